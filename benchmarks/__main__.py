@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument(
         "--text",
         type=Path,
-        help="for loss, ablation, tricks and gpu: Tiny Shakespeare, or another text",
+        help="for loss, ablation, tricks, recovery and gpu: Tiny Shakespeare, or another text",
     )
     parser.add_argument("--against", help="for loss and gpu: a shell command to time beside us")
     parser.add_argument(

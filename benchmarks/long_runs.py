@@ -9,7 +9,6 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-import torch
 from lightning.pytorch import Callback
 
 from benchmarks.measuring import column, fit, in_turn, print_table, ratio, run, spread
@@ -22,7 +21,11 @@ LARGE = (
     "--trainer.val_check_interval 8 --trainer.accelerator cpu --sample.max_new_tokens 0 "
     "--checkpoint.save_top_k -1 --trainer.callbacks benchmarks.long_runs.SaveClock"
 )
-BAD_STEPS = range(300, 360)
+RECOVERING = (
+    "--trainer.max_steps=600 --trainer.val_check_interval=50 --sample.max_new_tokens=0 "
+    "--trainer.gradient_clip_val=null --model.qk_norm=false"
+)
+BAD_STEPS = range(420, 480)
 
 
 class SaveClock(Callback):
@@ -67,21 +70,21 @@ def saving(options: Namespace) -> None:
 
 
 class BadStretch(Callback):
-    """Turns the batches at one place in the data into random tokens."""
+    """Turns the batches at one place in the data into one token, repeated, as padding would."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         from steadygpt.training.callbacks import need
         from steadygpt.training.callbacks.steps import Steps
 
         if trainer.global_step + need(trainer, Steps).passed_over in BAD_STEPS:
-            noise = torch.randint_like(batch[0], module.hparams["vocab_size"])
-            batch[0].copy_(noise)
-            batch[1].copy_(noise.roll(-1, 1))
+            for tokens in batch:
+                tokens.fill_(1)
 
 
 def recovery(options: Namespace) -> None:
     on, bad = "--recovery.enabled=true", "--trainer.callbacks=benchmarks.long_runs.BadStretch"
-    wild = "--model.peak_lr=1.0", "--trainer.gradient_clip_val=null"
+    # The rate climbs for half the run, so the model has learned something when it blows up.
+    wild = "--model.peak_lr=2.0", "--model.warmup=0.5"
     cases = {
         "Clean": (),
         "Clean, with recovery": (on,),
@@ -90,15 +93,22 @@ def recovery(options: Namespace) -> None:
         "A wild rate": wild,
         "A wild rate, with recovery": (*wild, on),
     }
+    recipe = [*RECOVERING.split(), *([f"--data.path={options.text}"] if options.text else [])]
 
     def outcome(run_folder: Path) -> dict:
+        from steadygpt.runs.folder import RunFolder
+        from steadygpt.runs.history import read_logged
+
         record = json.loads((run_folder / "run.json").read_text())
+        curve = read_logged(RunFolder(run_folder)).curves["val_loss"]
         actions = [event["action"] for event in record["events"]]
         counts = {action: actions.count(action) for action in ("skipped", "went_back")}
-        return counts | {"loss": record["best_val_loss"]}
+        return counts | {"loss": max(curve.items())[1]}
 
     def measure(flags: tuple[str, ...]):
-        return lambda seed: fit("gpt_small", f"--seed_everything={seed}", *flags, read=outcome)
+        return lambda seed: fit(
+            "shakespeare_fast", f"--seed_everything={seed}", *recipe, *flags, read=outcome
+        )
 
     results = in_turn({name: measure(flags) for name, flags in cases.items()}, options.rounds)
     rows = [
@@ -109,5 +119,5 @@ def recovery(options: Namespace) -> None:
         ]
         for name, each in results.items()
     ]
-    headings = ["gpt_small.yaml", "Best validation loss", "That / clean", "Skipped", "Went back"]
+    headings = ["Case", "Last validation loss", "That / clean", "Skipped", "Went back"]
     print_table("Recovery, with another seed in each round", headings, rows)

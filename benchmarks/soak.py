@@ -4,19 +4,27 @@ python -m benchmarks.soak --interruptions 300
 """
 
 import argparse
+import errno
+import fcntl
 import glob
 import os
 import random
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
+from benchmarks import ROOT
 from benchmarks.forked import Command
 from benchmarks.run_state import differences, run_state
+from steadygpt.data.cache import clear
+from steadygpt.support import locks
 
 WAYS = {"closed pipe": signal.SIGINT} | {
     number.name: number for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -24,7 +32,7 @@ WAYS = {"closed pipe": signal.SIGINT} | {
 STEPS_PER_INTERRUPTION = 12
 # Dropout, accumulation, loader workers, intervals that fall anywhere in an epoch, and recovery.
 SETTINGS = """
---data.path configs/texts/the_ferry.txt --data.bpe_vocab_size 300 --data.context_length 32
+--data.bpe_vocab_size 300 --data.context_length 32
 --data.batch_size 5 --data.num_workers 2 --data.val_fraction 0.02
 --model benchmarks.trouble.Troubled --model.period 60
 --model.n_layers 1 --model.emb_dim 32 --model.dropout 0.1 --model.peak_lr 0.02
@@ -43,25 +51,56 @@ def close_the_pipe(*_: object) -> None:
     os.dup2(writing, 2)
 
 
-def _close_the_pipe_when_told() -> None:
+def without_flock(host: str) -> None:
+    """As on a machine of that name, whose filesystem has no `flock`."""
+
+    def flock(*_: object) -> None:
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    fcntl.flock, socket.gethostname, locks.LEASE_SECONDS = flock, lambda: host, 1.5
+
+
+def _set_up(host: str | None) -> None:
     signal.signal(signal.SIGUSR2, close_the_pipe)
+    if host:
+        without_flock(host)
+
+
+def _clear(cache: Path) -> None:
+    with mock.patch.dict(os.environ, STEADYGPT_CACHE=str(cache)):
+        clear()
+
+
+def _overwrite_tokens(cache: Path) -> None:
+    for file in cache.glob("v1/tokens/*/train.bin"):
+        file.write_bytes(file.read_bytes()[::-1])
 
 
 def soak(
     folder: Path, interruptions: int, seed: int, extra: list[str], server=None
-) -> tuple[Counter, list]:
-    """The interruptions that were made, by kind, and what differs at the end.
+) -> tuple[Counter, Counter, list]:
+    """The interruptions and the mishaps that it met, by kind, and what differs at the end.
 
-    With an `S3Server` the run is kept there, and half the launches begin with an empty disk.
+    The run lies inside its own folder of text. With an `S3Server` it is kept there instead, and
+    half the launches begin with an empty disk.
     """
     steps, cache = STEPS_PER_INTERRUPTION * interruptions + 30, folder / "cache"
+    (work := folder / "work").mkdir()
+    shutil.copy(ROOT / "configs/texts/the_ferry.txt", work)
 
-    def start(name: str) -> Command:
-        root = f"{server.url}/{name}" if server and name == "broken" else folder / name
-        where = ["--trainer.default_root_dir", root, "--trainer.max_steps", steps]
+    def start(name: str, host: str | None = None) -> Command:
+        root = f"{server.url}/{name}" if server and name == "broken" else work / name
+        where = [
+            "--data.path",
+            work,
+            "--trainer.default_root_dir",
+            root,
+            "--trainer.max_steps",
+            steps,
+        ]
         arguments = ["fit", *SETTINGS.split(), *where, "--auto_resume", *extra]
         (folder / "log").unlink(missing_ok=True)
-        setup = _close_the_pipe_when_told
+        setup = partial(_set_up, host)
         return Command(arguments, folder / "log", setup, STEADYGPT_CACHE=str(cache))
 
     def finish(command: Command) -> None:
@@ -75,7 +114,7 @@ def soak(
     finish(command)
     startup, training = training_began - began, time.monotonic() - training_began
 
-    runs = cache / "v1/remote" if server else folder
+    runs = cache / "v1/remote" if server else work
     inside = "*/broken/*/*" if server else "broken/*/*"
     moments = {
         "any": lambda: True,
@@ -86,15 +125,26 @@ def soak(
         if server
         else {}
     )
-    chance, made = random.Random(seed), Counter()
-    for _ in range(interruptions):
+    mishaps = {"cache cleared": _clear, "tokens overwritten": _overwrite_tokens}
+    chance, made, mishaps_met = random.Random(seed), Counter(), Counter()
+    for number in range(interruptions):
         way = chance.choice([*WAYS, "SIGKILL"])
         aims = [*moments, "any", "save", *["start-up"] * (way != "closed pipe")]
-        aim, command = chance.choice(aims), start("broken")
+        mishap = chance.choice([*mishaps, "no flock", "damaged run.json", *[None] * 8])
+        if mishap == "damaged run.json":
+            for record in runs.glob(f"{inside}/run.json"):
+                record.write_text(record.read_text()[:50])
+                mishaps_met[mishap] += 1
+        mishaps_met["no flock"] += mishap == "no flock"
+        aim = chance.choice(aims)
+        command = start("broken", f"machine-{number}" if mishap == "no flock" else None)
         if aim == "start-up":
             time.sleep(chance.uniform(0, startup))
         else:
             command.wait_until(lambda: "time left" in command.output)  # noqa: B023
+            if mishap in mishaps:
+                mishaps[mishap](cache)
+                mishaps_met[mishap] += 1
             if aim != "recovery":
                 time.sleep(chance.uniform(0, 0.5 * training / interruptions))
             command.wait_until(moments[aim])
@@ -106,19 +156,20 @@ def soak(
         status = command.wait()
         if status == 0:
             break  # it ran to its end before the signal came
-        if status != 128 + WAYS[way] and aim != "start-up":
+        has_noticed = mishap == "tokens overwritten" and status == 1
+        if status != 128 + WAYS[way] and aim != "start-up" and not has_noticed:
             raise RuntimeError(f"Exit status {status} after {way}:\n{command.output}")
-        made[way, aim] += 1
+        made["its own check" if has_noticed else way, aim] += 1
         if server and chance.random() < 0.5:
             shutil.rmtree(runs, ignore_errors=True)
     finish(start("broken"))
     if server:
-        server.download("broken", folder / "broken")
+        server.download("broken", work / "broken")
     # A run that is stopped before its first save starts again in a new folder.
-    ends = [max(folder.glob(f"{name}/*/version_*"), key=_number) for name in ("unbroken", "broken")]
+    ends = [max(work.glob(f"{name}/*/version_*"), key=_number) for name in ("unbroken", "broken")]
     if len(run_state(ends[0])["logged curves"]["train_loss"]) != steps:
         raise RuntimeError("The unbroken run did not log every step.")
-    return made, differences(*ends)
+    return made, mishaps_met, differences(*ends)
 
 
 def _number(run: Path) -> int:
@@ -138,9 +189,13 @@ def main() -> None:
         os.environ.update((server := S3Server()).environment)
         server.connect()
     with tempfile.TemporaryDirectory() as folder:
-        made, different = soak(Path(folder), options.interruptions, options.seed, extra, server)
+        made, mishaps, different = soak(
+            Path(folder), options.interruptions, options.seed, extra, server
+        )
     for (name, aim), count in sorted(made.items()):
         print(f"{count:>4} {name:<12} aimed at: {aim}")
+    for name, count in sorted(mishaps.items()):
+        print(f"{count:>4} launches with: {name}")
     verdict = f"DIFFERENT: {', '.join(different)}" if different else "the same bits as unbroken"
     print(f"{made.total():>4} interruptions; {verdict}")
     sys.exit(bool(different))

@@ -112,16 +112,9 @@ def test_nohup_keeps_its_meaning(project):
 
 
 def without_flock(host):
-    import errno
-    import fcntl
-    import socket
+    from benchmarks import soak
 
-    from steadygpt.support import locks
-
-    def flock(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
-
-    fcntl.flock, socket.gethostname, locks.LEASE_SECONDS = flock, lambda: host, 1.5
+    soak.without_flock(host)
     if host == "first":
         at_step_six(wait_for_go)
 
@@ -265,6 +258,6 @@ def fit_as_nobody():
 def test_a_short_soak(tmp_path):
     from benchmarks.soak import soak
 
-    made, different = soak(tmp_path, interruptions=8, seed=1, extra=[])
+    made, _, different = soak(tmp_path, interruptions=8, seed=1, extra=[])
     assert made.total() >= 4
     assert different == []

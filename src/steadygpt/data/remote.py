@@ -5,6 +5,7 @@ import json
 import re
 import urllib.parse
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from steadygpt.support.files import REMOTE, UNSENT, url_of, write_text
 Listing = dict[Path, dict[str, Any]]  # each file's place in the cache, and what its storage says
 
 _URL = re.compile(r"([a-z][a-z0-9+.:-]+://[^/]*)/?(.*)", re.IGNORECASE | re.DOTALL)
+_FILES_AT_ONCE = 8
 _SIGNS_OF_CHANGE = ("ETag", "etag", "mtime", "modify", "created")  # each storage has its own
 
 
@@ -102,20 +104,27 @@ def is_unsent(path: Path) -> bool:
 
 def fetch(files: Listing) -> None:
     """Those that have changed, here or there, since they were last fetched."""
-    with progress("Downloading", sum(info["size"] for info in files.values())) as bar:
-        for path, info in files.items():
-            key = cache.key(str(path))
-            memo = cache.entry("fingerprints", key)
-            with cache.building(key) as scratch:
-                is_same = path.exists() and memo.exists() and memo.read_text() == _stamp(path, info)
-                if not (is_same or (path.exists() and is_unsent(path))):
-                    with storage_of(path) as (storage, name):
-                        storage.get_file(name, str(scratch / "file"))
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    (scratch / "file").replace(path)
-                    if any(sign in info for sign in _SIGNS_OF_CHANGE):
-                        write_text(memo, _stamp(path, info))
-            bar.update(info["size"])
+    with (
+        progress("Downloading", sum(info["size"] for info in files.values())) as bar,
+        ThreadPoolExecutor(_FILES_AT_ONCE) as pool,
+    ):
+        for size in pool.map(_fetch_file, files, files.values()):
+            bar.update(size)
+
+
+def _fetch_file(path: Path, info: dict[str, Any]) -> int:
+    key = cache.key(str(path))
+    memo = cache.entry("fingerprints", key)
+    with cache.building(key) as scratch:
+        is_same = path.exists() and memo.exists() and memo.read_text() == _stamp(path, info)
+        if not (is_same or (path.exists() and is_unsent(path))):
+            with storage_of(path) as (storage, name):
+                storage.get_file(name, str(scratch / "file"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (scratch / "file").replace(path)
+            if any(sign in info for sign in _SIGNS_OF_CHANGE):
+                write_text(memo, _stamp(path, info))
+    return info["size"]
 
 
 def _stamp(path: Path, info: dict[str, Any]) -> str:

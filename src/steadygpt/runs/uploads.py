@@ -16,7 +16,7 @@ from steadygpt.support import locks
 from steadygpt.support.display import duration, short
 from steadygpt.support.files import UNSENT, link_or_copy, url_of
 
-OUTBOX = ".outbox"
+OUTBOX, _EVENTS = ".outbox", "events.out."
 LONGEST_PAUSE = 30.0  # between two tries of an upload
 SECONDS_TO_FINISH = 600.0  # how long a run that has ended waits for a storage that fails
 
@@ -60,10 +60,11 @@ class _Uploader:
         self._failing_since: float | None = None
         self._closed = threading.Event()
         self._sent: dict[Path, tuple[int, int]] = {}  # each file's size and time
-        for path, info in remote.listing(run).items():  # these never change under their name
-            is_final = path.name.startswith("step=") or path.suffix == ".distcp"
+        for path, info in remote.listing(run).items():  # these are new or grow, and never change
+            is_final = path.name.startswith(("step=", _EVENTS)) or path.suffix == ".distcp"
             if is_final and path.exists() and path.stat().st_size == info["size"]:
                 self._sent[path] = info["size"], path.stat().st_mtime_ns
+        self._earlier_events = {path.name for path in run.glob(f"{_EVENTS}*")}
         shutil.rmtree(run / OUTBOX, ignore_errors=True)
         (run / OUTBOX).mkdir()
         (run / UNSENT).touch()
@@ -78,8 +79,9 @@ class _Uploader:
         for path in mirror.files_in(self.run):
             target = snapshot / path.relative_to(self.run)
             target.parent.mkdir(parents=True, exist_ok=True)
-            grows = path.parent == self.run  # an event file is appended to
             with suppress(FileNotFoundError):
+                # This launch appends to its own event file.
+                grows = path.parent == self.run and path.name not in self._earlier_events
                 (shutil.copy2 if grows else link_or_copy)(path, target)
         with self._turn:
             outdated, self._waiting = self._waiting, snapshot
@@ -166,7 +168,7 @@ class _Uploader:
 
     def _prunes(self, place: Path) -> bool:
         is_checkpoint = self.run / "checkpoints" in place.parents and mirror.is_live(place)
-        return is_checkpoint or place.name.startswith("events.out.") or place.suffix == ".partial"
+        return is_checkpoint or place.name.startswith(_EVENTS) or place.suffix == ".partial"
 
     def finish(self) -> None:
         began = time.monotonic()

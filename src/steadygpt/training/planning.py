@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from steadygpt.analysis.review.checks import CHECKS, review_plan
+from steadygpt.analysis.review.memory import estimate
 from steadygpt.analysis.review.plan import CONFIG_FACTS, Engine, Finding, Plan
 from steadygpt.analysis.review.plan_file import precision_name, read_value
 from steadygpt.data.corpus import Corpus
@@ -24,7 +25,7 @@ from steadygpt.training.length import RunLength, plan_length
 from steadygpt.training.module import GPTModule
 from steadygpt.training.network import materialize
 from steadygpt.training.optimizers import warmup_steps
-from steadygpt.training.saving import free_bytes
+from steadygpt.training.saving import LARGEST_SHARE_OF_MEMORY, SMALLEST_IN_BACKGROUND, free_bytes
 from steadygpt.training.trainer import SHARDED
 
 if TYPE_CHECKING:
@@ -90,7 +91,20 @@ def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
         plan = on_device(plan, run.device)
         plan.device_memory_gb = facts.get("device_memory_gb", plan.device_memory_gb)
         plan.disk_gb = free_bytes(run.root) / 1e9
+    if run.keep and settings["checkpoint"]["background"]:
+        plan = _with_background_saves(
+            plan, if_it_fits=settings["checkpoint"]["background"] == "auto"
+        )
     return plan
+
+
+def _with_background_saves(plan: Plan, if_it_fits: bool) -> Plan:
+    assert plan.engine
+    saving = replace(plan, engine=replace(plan.engine, saves_in_background=True))
+    needed = estimate(saving, plan.zero_stage or 0)
+    fits = needed.total <= LARGEST_SHARE_OF_MEMORY * (plan.device_memory_gb or 0) * 1e9
+    is_worth_it = needed.weights + needed.optimizer >= SMALLEST_IN_BACKGROUND
+    return saving if not if_it_fits or (fits and is_worth_it) else plan
 
 
 def on_device(plan: Plan, device: torch.device) -> Plan:

@@ -103,4 +103,6 @@ def _as_steadygpt_runs_it(plan: Plan, engine: Engine, stage: int, states: Memory
         working += states.gradients  # DDP's buckets, beside the gradients that accumulate
     if engine.muon:
         working += 2.5 * hidden / (shards(plan) if stage else 1)
+    if engine.saves_in_background and engine.on_cpu:
+        working += states.weights + optimizer
     return Memory(states.weights, states.gradients, optimizer, activations, logits, working)

@@ -20,6 +20,7 @@ class Engine:
     accumulation: int
     within_machine: bool  # FSDP shards within a machine, and repeats across machines
     averages: bool = False  # it keeps a mean of the weights
+    saves_in_background: bool = False  # from a copy in the host's memory
 
 
 @dataclass
