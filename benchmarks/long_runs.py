@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback
 
-from benchmarks.measuring import column, fit, in_turn, print_table, ratio, run, spread
+from benchmarks.measuring import Failed, column, fit, in_turn, print_table, ratio, run, spread
 
 # 124M parameters, with steps that are short but leave time for a write between two validations.
 LARGE = (
@@ -84,13 +84,18 @@ class BadStretch(Callback):
 def recovery(options: Namespace) -> None:
     on, bad = "--recovery.enabled=true", "--trainer.callbacks=benchmarks.long_runs.BadStretch"
     # The rate climbs for half the run, so the model has learned something when it blows up.
-    wild = "--model.peak_lr=2.0", "--model.warmup=0.5"
+    wild = [
+        "--model.optimizer=adamw",
+        "--model.peak_lr=3",
+        "--model.warmup=0.5",
+        "--model.embedding_lr=null",
+        "--model.head_lr=null",
+    ]
     cases = {
         "Clean": (),
         "Clean, with recovery": (on,),
         "A bad stretch": (bad,),
         "A bad stretch, with recovery": (bad, on),
-        "A wild rate": wild,
         "A wild rate, with recovery": (*wild, on),
     }
     recipe = [*RECOVERING.split(), *([f"--data.path={options.text}"] if options.text else [])]
@@ -120,4 +125,9 @@ def recovery(options: Namespace) -> None:
         for name, each in results.items()
     ]
     headings = ["Case", "Last validation loss", "That / clean", "Skipped", "Went back"]
+    try:
+        fit("shakespeare_fast", *recipe, *wild)
+        print("Without recovery, the wild rate finished.")
+    except Failed as failure:
+        print("Without recovery:", *re.findall("Training diverged.*", str(failure)))
     print_table("Recovery, with another seed in each round", headings, rows)
