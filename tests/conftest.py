@@ -114,9 +114,10 @@ def serve(monkeypatch):
                 requests.append(self)
                 answer(self)
 
-            def reply(self, body, status=200, length=None, kind="text/plain"):
+            def reply(self, body, status=200, length=None, kind="text/plain", **headers):
                 self.send_response(status)
-                self.send_header("Content-Type", kind)
+                for name, value in (headers | ({"Content-Type": kind} if kind else {})).items():
+                    self.send_header(name, value)
                 self.send_header("Content-Length", str(length or len(body)))
                 self.end_headers()
                 self.wfile.write(body)

@@ -20,6 +20,7 @@ from steadygpt.training.module import GPTModule
 ROOT = Path(__file__).resolve().parent.parent
 STORY = ROOT / "configs" / "texts" / "the_ferry.txt"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and fork")
+HINDI = "सुबह लड़की नदी किनारे गई और उसने सीढ़ियाँ गिनीं। नाव सूखी थी और रस्सी ठीक थी।\n"
 
 # 24 steps of 6 windows, over an epoch of 56 windows, validating every 4.
 TINY = {

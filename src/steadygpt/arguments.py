@@ -2,20 +2,29 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterator
+import json
+import logging
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from itertools import pairwise
 from typing import Any, get_type_hints
 
 from docstring_parser import parse as parse_docstring
 from jsonargparse import ArgumentError, ArgumentParser
 
+from steadygpt.data.download import without_secrets
 from steadygpt.errors import UserError
+from steadygpt.limits import MOST_DIGITS, check_limits
 from steadygpt.support.display import Amount, amount
 
 PARSER_OPTIONS: dict[str, Any] = {"exit_on_error": False, "allow_abbrev": False}
 # Text is taken as typed. As YAML, "yes" or "a: b" would turn into something else.
 _TEXT_TYPES = (str, str | None)
+
+log = logging.getLogger(__name__)
 
 
 class _AmountType:
@@ -26,17 +35,35 @@ class _AmountType:
         return "a number, like 25M or 2.5e7"  # as the help shows it
 
 
-def call_with_arguments(function: Callable[..., None], name: str, arguments: list[str]) -> None:
+def call_with_arguments(
+    function: Callable[..., None], name: str, arguments: list[str], has_limits: bool = True
+) -> None:
     parser = parser_for(function, name)
     with short_errors(parser, arguments):
         values = parser.parse_args(arguments).as_dict()
     values = {key: value for key, value in values.items() if value is not None}
+    check_limits("--", values if has_limits else {})
+    note_repeats(arguments, ["--text"])
     for key, hint in get_type_hints(function).items():
         if isinstance(hint, type) and is_dataclass(hint):
             values[key] = hint(
                 **{f.name: values.pop(f.name) for f in fields(hint) if f.name in values}
             )
     function(**values)
+
+
+def note_repeats(arguments: list[str], flags: Iterable[str]) -> None:
+    """For flags that name a source, where a second one looks as if it were added."""
+    words = [
+        part for word in arguments for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
+    for flag in flags:
+        values = list(dict.fromkeys(value for word, value in pairwise(words) if word == flag))
+        if values[1:]:
+            listed = shlex.quote(json.dumps(list(map(without_secrets, values)), ensure_ascii=False))
+            log.warning(
+                "Only the last %s counts. For all of them, write: %s %s", flag, flag, listed
+            )
 
 
 def parser_for(function: Callable[..., None], name: str) -> ArgumentParser:
@@ -94,6 +121,10 @@ def no_such_setting(key: str, keys: list[str], prog: str) -> str:
 
 @contextmanager
 def short_errors(parser: ArgumentParser, arguments: list[str], place: str = "") -> Iterator[None]:
+    for flag, word in pairwise(["An argument", *arguments]):
+        if re.fullmatch(rf"(--[\w.]+=)?-?\d{{{MOST_DIGITS + 1},}}", word):
+            name = word.partition("=")[0] if "=" in word else flag
+            raise UserError(f"{name} is over the limit of {MOST_DIGITS} digits. Lower it.")
     try:
         yield
     except ArgumentError as error:

@@ -12,13 +12,14 @@ import yaml
 from jsonargparse import ArgumentParser
 
 from steadygpt.arguments import known_keys, no_such_setting, short_errors
-from steadygpt.data.decoding import normalize, open_text
+from steadygpt.data.decoding import read_text
 from steadygpt.data.remote import is_remote
 from steadygpt.errors import UserError
+from steadygpt.limits import MOST_DIGITS
 from steadygpt.runs.mirror import fetched
 from steadygpt.support import files
 
-MAX_CHARS = 1 << 20
+MAX_CHARS, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 30
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,16 @@ def stated_value(arguments: list[Argument], *keys: str) -> object:
     return found
 
 
+def is_typed(arguments: list[Argument], key: str) -> bool:
+    """Whether the user chose its value. A run's `config.yaml` lists all, chosen or not."""
+    chosen = [
+        each
+        for each in arguments
+        if isinstance(each, str) or stated_value([each], "trainer.barebones") is None
+    ]
+    return stated_value(chosen, key) is not None
+
+
 def inline_configs(
     arguments: list[Argument], parser: ArgumentParser, optional: Container[str]
 ) -> list[str]:
@@ -123,10 +134,7 @@ def read_mapping(name: str) -> yaml.MappingNode | None:
         )
         raise UserError(f"There is no config file {name}. {hint}")
     try:
-        with open_text(path, name, remedy="Save it as UTF-8.") as (file, inferred):
-            if inferred:
-                log.warning("%s was read as %s.", name, file.encoding)
-            text = normalize(file.read(MAX_CHARS + 1)).rstrip("\x1a")
+        text = read_text(path, name, log.warning, MAX_CHARS + 1).rstrip("\x1a")
     except PermissionError:
         raise UserError(f"{name} may not be read. Change its permissions.") from None
     if len(text) > MAX_CHARS:
@@ -149,7 +157,43 @@ def read_mapping(name: str) -> yaml.MappingNode | None:
             f"{name} is not one YAML document of `key: value` lines. "
             "If it is the text to train on, pass it as --data.path."
         )
+    _check_nodes(documents[0], name)
     return documents[0]
+
+
+def _check_nodes(mapping: yaml.MappingNode, name: str) -> None:
+    """Aliases can make a few lines stand for billions of values, or for themselves."""
+    pending: list[tuple[yaml.Node, str, int]] = [(mapping, "", 0)]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return
+        node, prefix, depth = pending.pop()
+        place = f"{name}, line {node.start_mark.line + 1}"
+        if depth > MAX_DEPTH:
+            raise UserError(f"{place} is nested over the limit of {MAX_DEPTH} levels. Flatten it.")
+        if isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                place = f"{name}, line {key.start_mark.line + 1}"
+                if not isinstance(key, yaml.ScalarNode):
+                    raise UserError(f"{place}: a key must be a plain name. Check the brackets.")
+                if key.value in seen and key.value != "<<":
+                    raise UserError(f"{place}: {_given_twice(prefix + key.value)}")
+                seen.add(key.value)
+                pending += [(key, "", depth), (value, f"{prefix}{key.value}.", depth + 1)]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += [(item, prefix, depth + 1) for item in node.value]
+        elif node.tag.endswith((":int", ":float")) and len(node.value) > MOST_DIGITS:
+            raise UserError(
+                f"{place}: a number is over the limit of {MOST_DIGITS} digits. Lower it."
+            )
+    raise UserError(
+        f"{name} stands for more than the limit of {MAX_VALUES:,} values. Use fewer aliases."
+    )
+
+
+def _given_twice(key: str) -> str:
+    return f"{key} is given twice, and one would be lost. Keep one."
 
 
 def _checked_text(config: ConfigFile, parser: ArgumentParser, optional: Container[str]) -> str:
@@ -162,12 +206,14 @@ def _checked_text(config: ConfigFile, parser: ArgumentParser, optional: Containe
             place = f"{config.name}, line {key_node.start_mark.line + 1}"
             is_group = any(known.startswith(f"{key}.") for known in keys)
             if key in seen:
-                raise UserError(f"{place}: {key} is given twice, and one would be lost. Keep one.")
+                raise UserError(f"{place}: {_given_twice(key)}")
             seen.add(key)
             if is_group and isinstance(value, yaml.MappingNode):
                 check(value, f"{key}.", seen)
             elif is_group and value.value:
                 raise UserError(f"{place}: {key} is a group. Put its settings under it, indented.")
+            elif key == "branch" and key not in keys and value.value == "false":  # fit printed it
+                node.value.remove((key_node, value))
             elif not is_group and key.rstrip("+") not in keys and key_node.value != "<<":
                 if key not in optional or key.endswith(
                     ("model.vocab_size", "model.context_length")

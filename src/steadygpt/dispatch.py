@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from steadygpt.errors import Interrupted, NeedsOwnProcess, RunError, UserError
+from steadygpt.support.display import printable
 from steadygpt.support.terminal import LossyStream, stop_signals
 
 
@@ -61,10 +62,16 @@ def function_of(name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"steadygpt.commands.{COMMANDS[name].module}"), name)
 
 
+class _AsText(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))  # a file's name must not drive the terminal
+
+
 def execute(arguments: list[str], is_silent: bool = False, may_launch: bool = True) -> Any:
     """Its notices go to standard error. `fit` gives a `RunResult`."""
     name, *rest = arguments
     notices, log = logging.StreamHandler(sys.stderr), logging.getLogger("steadygpt")
+    notices.setFormatter(_AsText())
     log.setLevel(logging.ERROR if is_silent else logging.INFO)
     log.addHandler(notices)
     try:

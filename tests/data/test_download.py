@@ -1,7 +1,9 @@
 import gzip
 import hashlib
 import json
+import ssl
 import time
+from unittest import mock
 
 import pytest
 
@@ -61,3 +63,50 @@ def test_a_failed_download_says_why_and_leaves_nothing(
         download.download(f"{url}/a.txt{PIN}")
     assert len(requests) == tries
     assert not [path for path in own_cache.rglob("*") if path.is_file() and path.stat().st_size]
+
+
+@pytest.mark.parametrize(
+    ("answer", "named"),
+    [
+        (lambda handler: handler.reply(BODY, 206), "206"),
+        (lambda handler: handler.reply(b"\n<!DOCTYPE html><p>Log in", kind=""), "is a web page"),
+        (lambda handler: handler.reply(b""), "is empty"),
+        (lambda handler: handler.reply(b"", 429, **{"Retry-After": "3600"}), "wait of 60 min"),
+    ],
+)
+def test_an_answer_that_is_not_the_file_is_refused_and_not_kept(serve, answer, named):
+    is_mended = []
+    url, _ = serve(lambda handler: handler.reply(BODY) if is_mended else answer(handler))
+    with pytest.raises(UserError, match=named):
+        download.download(f"{url}/a.txt")
+    is_mended.append(True)
+    assert download.download(f"{url}/a.txt").read_bytes() == BODY
+
+
+def test_it_waits_as_long_as_the_server_asks(serve, monkeypatch):
+    monkeypatch.setattr(download, "time", mock.Mock(wraps=time, sleep=(sleep := mock.Mock())))
+    busy = {"Retry-After": "7"}
+    url, requests = serve(lambda handler: handler.reply(BODY, 200 if requests[1:] else 503, **busy))
+    download.download(f"{url}/a.txt")
+    sleep.assert_called_once_with(7)
+
+
+def test_a_tls_error_in_the_body_is_tried_again(serve):
+    url, _ = serve(lambda handler: handler.reply(BODY))
+    bodies = [ssl.SSLError("bad record"), iter([BODY])]
+    with mock.patch("httpx.Response.iter_raw", side_effect=bodies):
+        assert download.download(f"{url}/a.txt").read_bytes() == BODY
+
+
+def test_odd_urls_and_a_login_across_a_redirect(serve):
+    def answer(handler):
+        if "moved" in handler.path:
+            handler.reply(b"", 302, Location="/a.txt")
+        else:
+            handler.reply(BODY, 200 if handler.headers["Authorization"] else 401)
+
+    url = serve(answer)[0].replace("//", "//me:secret@")
+    for path in ("/moved", "/café.txt", "/a[.txt"):
+        assert download.download(url + path).read_bytes() == BODY
+    with pytest.raises(UserError, match="not a valid URL"):
+        corpus_of("http://[127.0.0.1:1/a.txt")

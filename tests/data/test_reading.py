@@ -12,7 +12,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadygpt.data import documents
+from steadygpt.data import documents, records
 from steadygpt.data.decoding import normalized_blocks
 from steadygpt.errors import UserError
 from tests.helpers import corpus_of, peer, text_of, write_jsonl
@@ -70,14 +70,60 @@ def test_an_inferred_encoding_is_announced_every_time():
         assert "old.txt: read as cp1252" in corpus_of("old.txt").card.warnings()[0]
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"), [(POLISH, "cp1250"), (CZECH, "cp1250"), (CLEAN, "mac_roman")], ids="abc"
+LITHUANIAN = (
+    "Mergaitė nuėjo prie upės ir suskaičiavo laiptus. Valtis buvo sausa, o virvė sveika.\n" * 9
 )
-def test_an_unclear_encoding_is_asked_for_and_then_used(text, encoding):
-    offset = next(i for i, char in enumerate(text) if not char.isascii())
-    with pytest.raises(UserError, match=rf"text.txt .* offset {offset},.*--data.encoding"):
-        read(text.encode(encoding))
+GREEK = "Το κορίτσι κατέβηκε στο ποτάμι και μέτρησε τα σκαλιά. Η βάρκα ήταν στεγνή.\n" * 9
+ARABIC = "نزلت الفتاة إلى النهر وعدت الدرجات. كان القارب جافا وكان الحبل سليما في الصباح.\n" * 9
+CODE_PAGES = [
+    *((POLISH, "cp1250"), (CZECH, "cp1250"), (LITHUANIAN, "cp1257"), (GREEK, "iso8859_7")),
+    *((RUSSIAN, "iso8859_5"), (RUSSIAN, "mac_cyrillic"), (ARABIC, "iso8859_6")),
+    *((JAPANESE, "iso2022_jp"), ("Plain words.\n" * 30_000 + CLEAN, "cp1252")),
+]
+
+
+@pytest.mark.parametrize(("text", "encoding"), CODE_PAGES, ids=[name for _, name in CODE_PAGES])
+def test_a_code_page_is_inferred_with_a_line_as_it_was_read(text, encoding):
+    assert read(text.encode(encoding)) == text
+    line = next(line for line in text.splitlines() if not line.isascii())
+    assert f'as in "{line[:25]}' in corpus_of("text.txt", split="cut").card.warnings()[0]
     assert read(text.encode(encoding), encoding=encoding) == text
+
+
+@pytest.mark.parametrize("stated", ["utf-16", "utf-16-be", "cp1251", "utf-32"])
+def test_a_stated_encoding_is_used_only_for_the_files_that_need_it(stated, story):
+    Path("in").mkdir()
+    for name, text in (
+        ("ascii", story[:500]),
+        ("utf-8", CLEAN),
+        ("utf-16", CLEAN),
+        (stated, RUSSIAN),
+    ):
+        Path("in", f"{name}-{len(text)}.txt").write_bytes(text.encode(name))
+    tokens = corpus_of("in", encoding=stated).card.tokens_sha256
+    assert tokens == corpus_of("in").card.tokens_sha256
+
+
+def test_utf16_with_neither_mark_nor_line_end_is_read_once_it_is_stated():
+    text = JAPANESE.replace("\n", "")
+    assert read(text.encode("utf-16-le"), encoding="utf-16") == text
+
+
+def test_a_declared_charset_does_not_beat_valid_utf8():
+    text = "# -*- coding: latin-1 -*-\n" + "x = 1\n" * 5000 + CLEAN
+    assert read(text.encode()) == text
+
+
+@pytest.mark.parametrize("copies", [1, 300])
+@pytest.mark.parametrize(
+    "tail",
+    [bytes(5000), CLEAN.encode("utf-16") * 9, ("plain " * 999).encode("utf-16-le")[1:]],
+    ids="abc",
+)
+def test_zeros_or_utf16_behind_utf8_are_refused_with_their_offset(copies, tail):
+    good = CLEAN.encode() * copies
+    with pytest.raises(UserError, match=f"offset {len(good)}"):
+        read(good + tail)
 
 
 def test_damage_deep_in_utf8_is_not_taken_for_another_encoding():
@@ -120,7 +166,7 @@ def test_a_folder_is_read_in_code_point_order_and_skips_are_counted():
     for name in ("b.txt", "Z.md", "a/z.txt", "a b [1].txt", "e\u0301.txt", "f.txt", ".hidden"):
         Path("in", name).parent.mkdir(parents=True, exist_ok=True)
         Path("in", name).write_text(f"This is {name}. " * 3, encoding="utf-8")
-    Path("in/picture.png").write_bytes(b"\x89PNG" + bytes(50))
+    Path("in/picture.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(50))
     Path("in/info.json").write_text('{\n"rows": 3\n}')
     os.symlink("..", "in/a/circle")
     corpus = corpus_of("in")
@@ -171,7 +217,7 @@ def test_json_lines_and_parquet_give_the_same_tokens():
     ids=lambda value: value[:16],
 )
 def test_a_bad_record_is_named_by_file_and_line(line, named, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_RECORD_CHARS", 8000)
+    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 8000)
     with pytest.raises(UserError, match=f"a.jsonl, line 3: .*{named}"):
         read(f'{{"text": "fine"}}\n\n{line}\n'.encode(), "a.jsonl")
 

@@ -12,6 +12,7 @@ from torch import nn
 from steadygpt import LanguageModel, load
 from steadygpt.data.vocabularies import named_tokenizer
 from steadygpt.inference.generation import Sampling, StopStrings, continue_tokens
+from steadygpt.inference.prompts import encode_prompt
 from steadygpt.support.display import printable
 from tests.helpers import SHAPES, random_network
 
@@ -150,3 +151,26 @@ def test_mistakes_are_refused_before_any_text(steady, unbroken, arguments, named
 @pytest.mark.parametrize("name", ["lightning_logs/version_7", "a.ckpt", "./nothing", "."])
 def test_a_missing_model_is_named(steady, name):
     steady("generate", name).refused(name)
+
+
+@pytest.mark.parametrize("ending", ["the ", "it.\n    "])
+def test_a_prompt_that_ends_in_whitespace_goes_on_as_it_would_have_been_tokenized(trained, ending):
+    model = load(trained("llama"), "cpu")
+    start = encode_prompt(model.tokenizer, prompt := f"The old man saw {ending}", 48)
+    whole = model.tokenizer.encode(f"{prompt}boat")
+    assert start.ids == whole[: len(start.ids)] and whole[len(start.ids)] in start.first_tokens
+    assert model.tokenizer.decode(start.ids) + start.pending == prompt
+
+
+def test_the_space_after_a_prompt_begins_the_next_token(trained):
+    model = load(trained("llama"), "cpu")
+    logits = model.network(torch.tensor([model.tokenizer.encode("The old man saw the")]))[0, -1]
+    ranked = (model.tokenizer.decode([token]) for token in logits.argsort(descending=True))
+    word = next(text for text in ranked if text.startswith(" "))
+    assert model.generate("The old man saw the ", 1, temperature=0) == word[1:]
+
+
+def test_only_the_end_of_a_long_prompt_is_encoded(trained, story):
+    tokenizer = load(trained("llama"), "cpu").tokenizer
+    ids = encode_prompt(tokenizer, text := story.strip(), 48).ids
+    assert len(ids) < 999 and ids[-48:] == tokenizer.encode(text)[-48:]

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from steadygpt import load
-from tests.helpers import SHAPES, STORY, unavailable
+from tests.helpers import HINDI, SHAPES, STORY, unavailable
 
 PROMPT = "The old man"
 
@@ -75,3 +75,14 @@ def test_the_modern_recipe_cut_down_by_flags_exports_its_average(steady):
     steady("export", run, "--format", "gguf", "--output", "a.gguf").ok()
     ours = load(run, "cpu").generate(PROMPT, 12, temperature=0)
     assert (PROMPT + ours).strip() in greedy("a.gguf", 12)
+
+
+def test_llama_cpp_reads_the_same_tokens_in_a_script_with_combining_marks(project):
+    text = (HINDI + " น้ำใสไหลเย็น கிணற்று நீர்.\r\n\n  It'S 1234 é🙂\tx ") * 20
+    project.text.write_text(text, "utf-8")
+    project.fit("--data.tokenizer=bpe", "--trainer.max_steps=4").ok()
+    project.steady("export", project.run(), "--format", "gguf", "--output", "a.gguf").ok()
+    Path("a.txt").write_bytes(text.encode())
+    ids = json.loads(llama("llama-tokenize", "-m", "a.gguf", "-f", "a.txt", "--ids"))
+    assert ids == load(project.run()).tokenizer.encode(text)
+    assert len(ids) < 2 * len(text.split())

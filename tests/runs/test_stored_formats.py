@@ -64,3 +64,20 @@ def test_each_kind_of_run_resumes_to_the_weights_that_its_release_reached(
 @pytest.mark.parametrize("setting", ["model.muon_neuron_norm", "model.muon_split_qkv"])
 def test_a_stored_muon_run_keeps_its_own_rule(steady, stored_runs, setting):
     steady("fit", "--ckpt_path", "muon", f"--{setting}=true").refused(setting, "false")
+
+
+@pytest.mark.parametrize("name", ["table", "hindi", "misread", "stated"])
+def test_a_run_resumes_on_the_tokens_that_its_release_read(steady, tmp_path, own_cache, name):
+    """Today's rules read each of these texts another way, and the cache is empty."""
+    shutil.copytree(ROOT / "tests/fixtures/v1_reading", tmp_path, dirs_exist_ok=True)
+    steady("fit", "--ckpt_path", name).ok()
+    weights = torch.load(f"{name}/checkpoints/last.ckpt", weights_only=True)["state_dict"]
+    released = load_file(f"{name}_at_step_12.safetensors")
+    torch.testing.assert_close(dict(weights), released, atol=1e-4, rtol=0)
+    card = json.loads((tmp_path / name / "run.json").read_text())["data"]
+    anew = "prepare", "--config", f"{name}/config.yaml", "--json"
+    assert card["reading_version"] == 1
+    assert steady(*anew).json()["tokens_sha256"] != card["tokens_sha256"]
+    if name != "misread":  # whose code page only the run knows
+        old_way = steady(*anew, "--data.reading_version=1").json()
+        assert old_way["tokens_sha256"] == card["tokens_sha256"]

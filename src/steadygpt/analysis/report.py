@@ -15,8 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
+from steadygpt.runs.folder import BY_SOURCE
 from steadygpt.runs.history import History, distinguishing
-from steadygpt.runs.record import EPOCHS_APART, Event, steady_speed, summary_of
+from steadygpt.runs.record import EPOCHS_APART, Event, describe_sources, steady_speed, summary_of
 from steadygpt.support import display
 from steadygpt.support.display import as_typed
 from steadygpt.support.timing import CATEGORIES
@@ -56,6 +57,10 @@ def _loss(figure: Figure, runs: list[History]) -> None:
         for axes, scale in ((by_step, 1), (by_tokens, record["tokens_per_step"])):
             _curve(axes, run, "train_loss", scale, color=color, alpha=0.4, label=labels[0])
             _curve(axes, run, "val_loss", scale, color=color, marker=".", label=labels[1])
+            tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE)]
+            for place, tag in enumerate(tags if len(runs) == 1 else (), 1):
+                name = " " + tag.removeprefix(BY_SOURCE)[-30:]  # a leading _ would hide the label
+                _curve(axes, run, tag, scale, color=f"C{place}", linestyle="--", label=name)
             if record.get("best_val_loss") is not None:
                 best = record["best_step"] * scale, record["best_val_loss"]
                 label = "best checkpoint" if run is runs[-1] else None
@@ -144,6 +149,7 @@ def overview(run: History) -> dict[str, str]:
         "Run": run.name,
         "Parent": parent and f"{parent.get('checkpoint')}, at step {parent.get('step')}",
         "Outcome": display.outcome(record),
+        "By source": describe_sources(record),
         "Recovery": events and summary_of(events),
         "Size": f"{record['parameters']:,} parameters, {record['tokens_per_step']:,} tokens a step",
         "Device": f"{record['device_name']}{threads}{processes}, precision {record['precision']}",

@@ -160,7 +160,7 @@ CASES = {case.__name__: case for case in (matmul, elementwise, allreduce, transf
 def cost(arguments: list[str]) -> None:
     case = arguments[0] if arguments else "--help"
     if case in CASES:
-        call_with_arguments(CASES[case], f"cost {case}", arguments[1:])
+        call_with_arguments(CASES[case], f"cost {case}", arguments[1:], has_limits=False)
     elif case in ("-h", "--help"):
         listing = [("  " + name, str(each.__doc__).splitlines()[0]) for name, each in CASES.items()]
         print(f"usage: steadygpt cost CASE [options]\n\n{display.table([], listing)}\n")

@@ -1,16 +1,26 @@
 """`evaluate`: score any text with one model or several."""
 
 import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from itertools import cycle
 from json import dumps
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from steadygpt.data.settings import TextSettings
-from steadygpt.data.spool import spooled
+import yaml
+
+from steadygpt.data.pretokenized import holds_tokens
+from steadygpt.data.settings import DEFAULT_FIELD, Format, TextSettings
+from steadygpt.data.sources import find_source
+from steadygpt.data.spool import Cleaner, Spool, idle_settings
 from steadygpt.errors import UserError
 from steadygpt.inference.loading import build, choose_device, is_own, open_model, positions_of
 from steadygpt.inference.scoring import Score, scoring_window
-from steadygpt.support.display import counted
+from steadygpt.support.display import counted, printable
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +31,8 @@ def evaluate(
     text: str,
     stride: int | None = None,
     context_length: int | None = None,
-    text_field: str = "text",
+    text_field: str | None = None,
+    format: Format = "auto",
     encoding: str | None = None,
     device: str = "auto",
     network: list[str] | None = None,
@@ -33,11 +44,12 @@ def evaluate(
 
     Args:
         models: Run folders (the best of each), checkpoints, Hugging Face folders or hub names.
-        text: A file, folder, glob or URL, read as `fit` reads it.
+        text: A file, folder, glob or URL, or a list like `[a, b]`, read as `fit` reads it.
         stride: Slide the window by this many tokens, so that each token has more text before it.
         context_length: Use a shorter window than the model's own.
-        text_field: The field of JSON Lines or Parquet records that holds the text.
-        encoding: The encoding of files that are not Unicode.
+        text_field: The field or column of records that holds the text, if not `text`.
+        format: What the text is, as in `data.format`.
+        encoding: The encoding of the files that need one stated.
         device: `auto`, `cpu`, `cuda` or `mps`.
         network: For a run that trained a network of your own, its class, like my_file.MyNet.
             Give it once for all such runs, or once for each, in their order.
@@ -48,16 +60,23 @@ def evaluate(
     classes = _class_of_each([is_own(each) for each in stored], network or [])
     for each, own in zip(stored, classes, strict=True):  # before any scoring, which may take long
         scoring_window(positions_of(each, own), context_length, stride)
-    with spooled(TextSettings((text,), text_field=text_field, encoding=encoding)) as spool:
-        for notice in spool.notices():
-            log.warning(notice)
-        if skipped := spool.skipped.total() + sum(spool.source.left_out.values()):
-            log.info("Skipped %d file(s) that are hidden or are not text.", skipped)
-        scores = []
+    settings = TextSettings(
+        _listed(text),
+        text_field=text_field or DEFAULT_FIELD,
+        is_field_typed=bool(text_field),
+        encoding=encoding,
+        formats=(format,),
+    )
+    with _as_our_flags(), _spooled(settings) as spools:
+        scores, size = [], sum(spool.bytes for spool in spools)
         for own in classes:  # one model in memory at a time
-            pieces = spool.read((document.start, document.end) for document in spool.index())
+            pieces = (
+                piece
+                for spool in spools
+                for piece in spool.read([(each.start, each.end)] for each in spool.index())
+            )
             model = build(stored.pop(0), chosen, own)
-            scores.append(model.score_pieces(pieces, spool.bytes, stride, context_length))
+            scores.append(model.score_pieces(pieces, size, stride, context_length))
             del model
     if json:
         rows = [
@@ -65,7 +84,47 @@ def evaluate(
         ]
         print(dumps(rows[0] | {"models": rows}))
     else:
-        _print_table(models, scores)
+        _print_table(list(map(printable, models)), scores)
+
+
+def _with_our_flags(message: str) -> str:
+    """The readers name `fit`'s settings."""
+    message = re.sub(r"(--)?\bdata\.(text_field|encoding|format)\b", r"--\2", message)
+    return message.replace("Check data.path", "Check --text")
+
+
+@contextmanager
+def _as_our_flags() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(_with_our_flags(str(error))) from None
+
+
+def _listed(text: str) -> tuple[str, ...]:
+    if text.startswith("[") and text.endswith("]") and not os.path.exists(text):
+        with suppress(yaml.YAMLError):
+            return tuple(map(str, yaml.load(text, yaml.BaseLoader)))
+    return (text,)
+
+
+@contextmanager
+def _spooled(settings: TextSettings) -> Iterator[list[Spool]]:
+    """In a temporary folder, since this text is not to be cached."""
+    sources = [find_source(name) for name in settings.paths]
+    if any(holds_tokens(source, settings.format_of(0)) for source in sources):
+        raise UserError("evaluate reads text. To score tokens, use validate with --data.val_path.")
+    with TemporaryDirectory() as folder, closing(Cleaner(settings, Path(folder))) as cleaner:
+        spools = [
+            Spool(source, settings, settings.format_of(0), cleaner, Path(folder, str(number)))
+            for number, source in enumerate(sources)
+        ]
+        notices = [each for spool in spools for each in spool.notices() + spool.source.notices()]
+        for notice in notices + idle_settings(settings, {spool.kind for spool in spools}, [], "--"):
+            log.warning(_with_our_flags(notice))
+        if skipped := sum(s.skipped.total() + sum(s.source.left_out.values()) for s in spools):
+            log.info("Skipped %d file(s) that are hidden or are not text.", skipped)
+        yield spools
 
 
 def _class_of_each(are_own: list[bool], given: list[str]) -> list[str | None]:

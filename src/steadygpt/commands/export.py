@@ -77,7 +77,8 @@ def export(
             f"Could not write {output} ({error}). Free some room and try again."
         ) from None
     written = [target] if format == "gguf" else [target / name for name in hf_export.FILES]
-    print(f"Wrote {output} ({display.size(sum(file.stat().st_size for file in written))}).")
+    size = display.size(sum(file.stat().st_size for file in written))
+    print(display.printable(f"Wrote {output} ({size})."))
 
 
 @contextmanager

@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from steadygpt.data.decoding import normalize, open_text
+from steadygpt.data.decoding import read_text
 from steadygpt.errors import UserError
 from steadygpt.inference.generation import Sampling
 from steadygpt.inference.loading import load
+from steadygpt.inference.prompts import encode_prompt
 from steadygpt.support.display import printable, valid_unicode
 
 SEPARATOR = "\n---\n"
@@ -64,12 +65,9 @@ def generate(
 
     def write(text: str) -> None:
         steps = loaded.stream_batch(text, max_new_tokens, num_samples, sampling, stops, seed)
-        if (length := len(loaded.tokenizer.encode(normalize(text)))) > loaded.context_length:
-            log.info(
-                "The model reads the last %d of the prompt's %d tokens.",
-                loaded.context_length,
-                length,
-            )
+        context = loaded.context_length
+        if len(encode_prompt(loaded.tokenizer, text, context).ids) > context:
+            log.info("The model reads the last %d of the prompt's tokens.", context)
         _print_samples(text, steps, num_samples)
 
     if not interactive:
@@ -84,12 +82,14 @@ def generate(
 
 def _print_samples(prompt: str, steps: Iterator[list[str]], samples: int) -> None:
     """The first as it is made, and the others when the batch is done."""
-    others = [prompt] * (samples - 1)
+    others = [""] * (samples - 1)
     print(printable(prompt), end="", flush=True)
     for first, *pieces in steps:
         print(printable(first), end="", flush=True)
         others = [text + piece for text, piece in zip(others, pieces, strict=True)]
-    print(printable("".join(SEPARATOR + text for text in others)), flush=True)
+    for text in others:
+        print(printable(SEPARATOR + prompt + text), end="")
+    print(flush=True)
 
 
 def _read_prompt(name: str) -> str:
@@ -102,10 +102,7 @@ def _read_prompt(name: str) -> str:
                     shutil.copyfileobj(sys.stdin.buffer, file)
                 else:
                     file.write(Path(name).expanduser().read_bytes())
-            with open_text(copy, name, remedy="Save it as UTF-8.") as (text, inferred):
-                if inferred:
-                    log.warning("%s was read as %s.", name, text.encoding)
-                return normalize(text.read()).removesuffix("\n")
+            return read_text(copy, name, log.warning).removesuffix("\n")
     except OSError as error:
         raise UserError(f"Cannot read {name} ({error.strerror}). Check --prompt_file.") from None
 

@@ -4,7 +4,7 @@ import logging
 import secrets
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from steadygpt import setting_checks as checks
-from steadygpt.arguments import PARSER_OPTIONS, known_keys, short_errors
-from steadygpt.config_files import expand_configs, inline_configs
+from steadygpt.arguments import PARSER_OPTIONS, known_keys, note_repeats, short_errors
+from steadygpt.config_files import expand_configs, inline_configs, is_typed
 from steadygpt.data.remote import local_path
 from steadygpt.errors import NeedsOwnProcess, UserError
 from steadygpt.inference.loading import StoredModel, open_model
+from steadygpt.limits import check_limits
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import Checkpoint
@@ -54,6 +55,7 @@ from steadygpt.training.trainer import (
 
 TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "log_every_n_steps": 10}
 SCORING = ("validate", "test", "predict")
+_SOURCES = ("--data.path", "--data.val_path")
 _SIZES = ("vocab_size", "context_length")
 
 log = logging.getLogger(__name__)
@@ -149,6 +151,8 @@ class SteadyCLI(LightningCLI):
         if not self.may_launch and starts_processes(self.config.trainer.as_dict()):
             raise NeedsOwnProcess
         self._settle_seed()
+        check_limits("", dict(self.config.items()))
+        note_repeats([each for each in self.arguments if isinstance(each, str)], _SOURCES)
 
     def _find_checkpoint(self, given: Namespace) -> Checkpoint | None:
         root, is_branch = local_path(given.trainer.default_root_dir or "."), given.get("branch")
@@ -205,7 +209,7 @@ class SteadyCLI(LightningCLI):
             config.model.optimizer.init_args.lr = config.model.peak_lr
         if checkpoint and is_fit:
             self.changes = changes(saved, self.settings, self._defaults())
-            refuse_fixed_changes(self.changes, checkpoint.path)
+            refuse_fixed_changes(self.changes, checkpoint.path, checkpoint.step)
         if checkpoint:  # it has the weights and the tokenizer, so their sources are not needed
             self._set("model.init_from", None)
             if checkpoint.has_tokenizer:
@@ -264,7 +268,9 @@ class SteadyCLI(LightningCLI):
         built = self.config_init = self.parser.instantiate(self.config)
         data = self.datamodule = self.classes["data"](**_arguments(built.data))
         if isinstance(data, TextDataModule) and self.checkpoint:
-            data.resumed = self.checkpoint.ours
+            data.take_up(self.checkpoint.ours)
+        elif isinstance(data, TextDataModule) and is_typed(self.arguments, "data.text_field"):
+            data.text = replace(data.text, is_field_typed=True)
         if self.command == "prepare":  # the data alone: the network may not even fit here
             return
         kind, arguments = self.classes["model"], _arguments(built.model)

@@ -63,6 +63,7 @@ def _figures(history: History) -> dict[str, Any]:
     launches = history.launches
     return {
         "run": history.name,
+        "val_by_source": history.record.get("val_by_source", []),
         "seconds": total_seconds(epoch for launch in launches for epoch in launch.epochs),
         "first_epoch_cause": first_epoch(launches[0]).cause if launches else None,
         "steady_state_cause": steady_state(launches).cause if launches else None,

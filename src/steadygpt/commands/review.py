@@ -2,7 +2,10 @@
 
 import argparse
 import json
+from contextlib import suppress
 from dataclasses import asdict
+from datetime import date
+from typing import Any
 
 import yaml
 
@@ -76,13 +79,27 @@ def _from_file(name: str) -> Plan:
     if not files.locate(name).is_file():
         raise UserError(f"There is no plan file {name}. docs/review.md shows how to write one.")
     mapping = read_mapping(name)
-    keys = [key.value for key, _ in mapping.value] if mapping else []
-    if twice := [key for key in keys if keys.count(key) > 1]:
-        raise UserError(f"{name}: {twice[0]} is given twice, and one would be lost. Keep one.")
-    try:
-        return plan_from(yaml.safe_load(yaml.serialize(mapping)) if mapping else {}, name)
-    except yaml.YAMLError as error:
-        raise UserError(f"{name} is not plain YAML: {str(error).splitlines()[0]}") from None
+    return plan_from(_as_typed(mapping, name) if mapping else {}, name)
+
+
+def _as_typed(node: yaml.Node, name: str) -> Any:
+    """Text stays text. YAML itself would read 010 as 8, and 1:30 as 90."""
+    if isinstance(node, yaml.MappingNode):
+        with suppress(yaml.YAMLError):  # a bad merge is then an unknown key
+            yaml.constructor.SafeConstructor().flatten_mapping(node)
+        return {key.value: _as_typed(value, name) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_typed(item, name) for item in node.value]
+    kind = node.tag.rpartition(":")[2]
+    with suppress(ValueError):  # a real date may be a source's name
+        kind = "str" if kind == "timestamp" and date.fromisoformat(node.value[:10]) else kind
+    if kind not in ("null", "str", "bool", "int", "float"):
+        what = "not a valid date" if kind == "timestamp" else "not plain YAML"
+        raise UserError(
+            f"{name}, line {node.start_mark.line + 1}: {node.value[:40]} is {what}. "
+            "If it is meant as text, put it in quotes."
+        )
+    return None if kind == "null" else node.value
 
 
 def _from_config(arguments: list[str], measure: bool) -> Plan:

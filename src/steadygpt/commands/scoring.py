@@ -54,7 +54,8 @@ def predict(arguments: list[str]) -> None:
     if cli.config.json:
         print(json.dumps({"output": str(output), "batches": len(batches)}))
     else:
-        print(f"Wrote {output}: a list with an entry for each of {len(batches):,} batch(es).")
+        entries = f"a list with an entry for each of {len(batches):,} batch(es)"
+        print(display.printable(f"Wrote {output}: {entries}."))
 
 
 def _require_room_for_logits(run: Run) -> None:

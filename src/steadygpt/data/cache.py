@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shutil
+import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ from steadygpt.support.files import REMOTE, UNSENT
 
 FORMAT_VERSION = 1
 SECTIONS = ("tokens", "tokenizers", "downloads", "fingerprints", REMOTE)
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +63,15 @@ def building(name: str) -> Iterator[Path]:
         held.callback(lock.release)
         shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
         scratch.mkdir()
+        (scratch / "room").write_bytes(bytes(1 << 14))  # a disk that is full already fails here
+        (scratch / "room").unlink()
     except OSError as error:
         held.close()
         raise _unwritable(error) from None
     try:
         yield scratch
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except (OSError, sqlite3.OperationalError) as error:
+        if getattr(error, "errno", errno.ENOSPC) not in _FULL:
             raise
         raise RunError(
             f"The disk that holds the cache ({root()}) is full. "
@@ -114,7 +118,8 @@ def _remove(path: Path, kept: list[Path]) -> None:
 
 
 def _unwritable(error: OSError) -> UserError:
+    remedy = "Free some room, or set" if error.errno in _FULL else "Set"
     return UserError(
         f"The cache folder {root()} cannot be written ({error.strerror}). "
-        "Set STEADYGPT_CACHE to a folder that can."
+        f"{remedy} STEADYGPT_CACHE to a folder that can."
     )

@@ -1,95 +1,18 @@
-"""A prepared corpus in the cache: its tokens, its tokenizer, and its data card."""
+"""A prepared corpus in the cache: its tokens, its tokenizer, its data card and its manifest."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from steadygpt.data import cache
+from steadygpt.data.card import Amount, DataCard
+from steadygpt.data.pretokenized import TokenSource
 from steadygpt.data.settings import PARTS, Part
-from steadygpt.data.token_file import TokenFile
+from steadygpt.data.token_file import Stretch, TokenChain, TokenFile
 from steadygpt.data.tokenizer import Tokenizer, Tokens
-from steadygpt.support import display
-from steadygpt.support.display import counted, row
-
-OVERLAP_WARNING = 0.05
-
-
-@dataclass
-class Amount:
-    documents: int = 0
-    bytes: int = 0
-    tokens: int = 0
-
-
-@dataclass
-class SourceCard:
-    name: str
-    files: int
-    split: str
-    validation_only: bool
-    skipped_files: dict[str, int]
-    dropped_documents: dict[str, int]
-    notes: list[str]
-    parts: dict[str, Amount] = field(default_factory=dict)
-    share: float = 0.0  # of the training windows
-
-
-@dataclass
-class DataCard:
-    sources: list[SourceCard]
-    parts: dict[str, Amount]
-    vocab_size: int
-    tokenizer_sha256: str
-    tokens_sha256: str
-    val_overlap: float
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "DataCard":
-        def with_amounts(values: dict[str, Any]) -> dict[str, Any]:
-            return values | {"parts": {k: Amount(**v) for k, v in values["parts"].items()}}
-
-        sources = [SourceCard(**with_amounts(source)) for source in stored["sources"]]
-        return cls(**with_amounts(stored | {"sources": sources}))
-
-    @property
-    def bytes_per_token(self) -> float:
-        return self.parts["train"].bytes / max(1, self.parts["train"].tokens)
-
-    def warnings(self) -> list[str]:
-        warnings = [note for source in self.sources for note in source.notes]
-        if self.val_overlap > OVERLAP_WARNING:
-            warnings.append(
-                f"{self.val_overlap:.0%} of the validation text also stands in the training text, "
-                "so the validation loss will flatter the model. Set data.dedup to near, "
-                "or hold out other text with data.val_path."
-            )
-        return warnings
-
-    def describe(self) -> str:
-        rows = []
-        for source in self.sources:
-            use = "validation only" if source.validation_only else f"{source.share:.0%} of training"
-            lines = [
-                f"{source.name}: {counted(source.files, 'file')}, {use}, split: {source.split}"
-            ]
-            lines += [f"skipped {counted(n, 'file')}: {k}" for k, n in source.skipped_files.items()]
-            lines += [
-                f"dropped {counted(n, 'document')}: {why}"
-                for why, n in source.dropped_documents.items()
-            ]
-            rows.append(row("Source", "\n".join(lines)))
-        for part, label in (("train", "Training"), ("val", "Validation"), ("test", "Test")):
-            if (amount := self.parts[part]).tokens:
-                tokens, documents = (
-                    counted(amount.tokens, "token"),
-                    counted(amount.documents, "document"),
-                )
-                rows.append(row(label, f"{tokens}, {display.size(amount.bytes)}, {documents}"))
-        vocabulary = f"{self.vocab_size:,} tokens, {self.bytes_per_token:.2f} bytes per token"
-        overlap = f"{self.val_overlap:.1%} of the validation text is also in the training text"
-        return "\n".join([*rows, row("Vocabulary", vocabulary), row("Overlap", overlap)])
-
 
 MANIFEST = "manifest.json"
 # Up to this size a file is hashed at each use. A larger one is hashed when its time has changed.
@@ -103,15 +26,39 @@ class Corpus:
     card: DataCard
     from_cache: bool = False
     text_sha256: str = ""  # of the sources' files, before any split or cleaning
-    held: dict[Part, TokenFile] = field(default_factory=dict)
+    hashes: dict[str, str] = field(default_factory=dict)  # of each part's file
+    in_place: dict[str, list[str]] = field(default_factory=dict)  # by source, its files' hashes
+    held: dict[Part, TokenChain] = field(default_factory=dict)
 
     def file(self, part: Part) -> Path:
+        """It holds the tokens of the sources that are text."""
         return self.folder / f"{part}.bin"
 
-    def hold_open(self) -> None:
-        hashes = json.loads((self.folder / MANIFEST).read_bytes())["files"]
-        dtype = self.tokenizer.dtype
-        self.held = {p: TokenFile(self.file(p), dtype, hashes[p]["sha256"]) for p in PARTS}
+    def hold_open(self, pretokenized: Mapping[int, TokenSource]) -> None:
+        for part in PARTS:
+            file = TokenFile(self.file(part), self.tokenizer.dtype, self.hashes[part])
+            stretches, start = [], 0
+            for number, source in enumerate(self.card.sources):
+                if number in pretokenized:
+                    stretches += pretokenized[number].stretches(part, self.in_place[str(number)])
+                else:
+                    stretches.append(Stretch(file, start, source.parts[part].tokens))
+                    start += source.parts[part].tokens
+            self.held[part] = TokenChain(stretches if pretokenized else [Stretch(file, 0, start)])
+
+    def add_up(self) -> None:
+        """Fills in the card's totals, from its sources and the files' hashes."""
+        card = self.card
+        for part in PARTS:
+            amounts = [astuple(source.parts[part]) for source in card.sources]
+            card.parts[part] = Amount(*map(sum, zip(*amounts, strict=True)))
+        for source in card.sources:
+            source.share = source.parts["train"].tokens / max(1, card.parts["train"].tokens)
+        hashed = "".join(self.hashes[part] for part in PARTS)
+        if self.in_place:
+            counts = [[each.parts[part].tokens for part in PARTS] for each in card.sources]
+            hashed += cache.key(self.in_place, counts)
+        card.tokens_sha256 = hashlib.sha256(hashed.encode()).hexdigest()
 
     def tokens(self, part: Part, start: int = 0, count: int | None = None) -> Tokens:
         return self.held[part].read([start], len(self.held[part]) if count is None else count)[0]
@@ -120,7 +67,7 @@ class Corpus:
         """The first token has nothing before it and is not scored, so its bytes do not count."""
         amount = self.card.parts[part]
         first = len(self.tokenizer.decode(self.tokens(part, count=1)).encode())
-        return max(1, amount.bytes - first) / (amount.tokens - 1)
+        return max(1, amount.bytes - amount.lost_bytes - first) / (amount.tokens - 1)
 
     def start_token(self) -> int:
         """What a text is begun from when there is no prompt. It must have been trained on."""
@@ -130,10 +77,10 @@ class Corpus:
         ends_line = (t for t in dict.fromkeys(start) if self.tokenizer.decode([t]).endswith("\n"))
         return int(next(ends_line, start[0]))
 
-    def write_manifest(self, hashes: dict[Part, str]) -> None:
+    def write_manifest(self) -> None:
         files = {
             part: {
-                "sha256": hashes[part],
+                "sha256": self.hashes[part],
                 "size": self.file(part).stat().st_size,
                 "mtime_ns": self.file(part).stat().st_mtime_ns,
             }
@@ -143,8 +90,10 @@ class Corpus:
             "format_version": cache.FORMAT_VERSION,
             "dtype": self.tokenizer.dtype.str,
             "files": files,
+            "in_place": self.in_place,
             "card": asdict(self.card),
         }
+        manifest["checksum"] = cache.key(manifest)
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
     @classmethod
@@ -152,11 +101,19 @@ class Corpus:
         """None unless the entry is whole."""
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
-            corpus = cls(folder, tokenizer, DataCard.from_dict(manifest["card"]), from_cache=True)
-            whole = manifest["format_version"] == cache.FORMAT_VERSION and all(
-                _is_whole(corpus.file(part), manifest["files"][part]) for part in PARTS
+            checksum, card = manifest.pop("checksum", None), DataCard.from_dict(manifest["card"])
+            hashes = {str(part): manifest["files"][part]["sha256"] for part in PARTS}
+            corpus = cls(folder, tokenizer, card, True, "", hashes, manifest.get("in_place", {}))
+            corpus.add_up()  # an entry of the first release has no checksum, but its sums must hold
+            whole = (
+                (checksum == cache.key(manifest) or not (checksum or "in_place" in manifest))
+                and card == DataCard.from_dict(manifest["card"])
+                and (card.vocab_size, card.tokenizer_sha256)
+                == (tokenizer.vocab_size, tokenizer.sha256)
+                and manifest["format_version"] == cache.FORMAT_VERSION
+                and all(_is_whole(corpus.file(part), manifest["files"][part]) for part in PARTS)
             )
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
         return corpus if whole else None
 

@@ -7,7 +7,7 @@ import re
 import sys
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
@@ -19,48 +19,34 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-PARQUET = b"PAR1"
+Note = Callable[[str], object]  # is told of anything that was inferred or mended
+
+BLOCK = 1 << 18
+SAMPLE = 1 << 14
+WIDE = ("utf-16", "utf-32")
+_SHIFTING = ("iso2022", "utf-7", "hz")  # their bytes are all ASCII
+_ZEROS = re.compile("\0.?\0")  # a zeroed tail, or UTF-16 behind UTF-8
+_FIRST_LINE = re.compile(rb"[^\0-\x08\x0e-\x1f]{16,}\n")
 _SAVE_AS_TEXT = "Save it as plain text"
-_CHOOSE_TEXT = "Choose a text file"
-_UNPACK = "Unpack it"
-_SIGNATURES = (
-    (b"%PDF-", "a PDF", "Extract its text, with pdftotext for example"),
-    (b"\xd0\xcf\x11\xe0", "a Word or other Office document", _SAVE_AS_TEXT),
-    (b"{\\rtf", "a Rich Text (RTF) document", _SAVE_AS_TEXT),
-    (b"\x89PNG", "a PNG image", _CHOOSE_TEXT),
-    (b"\xff\xd8\xff", "a JPEG image", _CHOOSE_TEXT),
-    ((b"GIF87a", b"GIF89a"), "a GIF image", _CHOOSE_TEXT),
-    ((b"II*\x00\x08", b"MM\x00*"), "a TIFF image", _CHOOSE_TEXT),
-    (b"\xfd7zXZ", "an xz archive", _UNPACK),
-    (b"7z\xbc\xaf", "a 7-Zip archive", _UNPACK),
-    (b"BZh91AY", "a bzip2 archive", _UNPACK),
-    (b"SQLite format 3\x00", "an SQLite database", "Export its text as JSON Lines"),
-    (b"version https://git-lfs", "a Git LFS pointer", "Fetch the real file with git lfs pull"),
-)
+# By a part of the media type that chardet gives, or by the start of a file that it takes for text.
+_KINDS = {
+    "pdf": ("a PDF", "Extract its text, with pdftotext for example"),
+    "wordprocessing": ("a Word document", _SAVE_AS_TEXT),
+    "spreadsheet": ("a spreadsheet", "Save it as CSV"),
+    "document|epub": ("an e-book or Office document", _SAVE_AS_TEXT),
+    "zip|-xz|-7z|-tar|rar$": ("an archive", "Unpack it"),
+    "sqlite": ("an SQLite database", "Export its text as JSON Lines"),
+    r"^\{\\rtf": ("a Rich Text (RTF) document", _SAVE_AS_TEXT),
+    "^version https://git-lfs": ("a Git LFS pointer", "Fetch the real file with git lfs pull"),
+}
 
 
 class NotText(UserError):
     """A file that is something else. In a folder it is skipped and counted."""
 
-    def __init__(self, label: str, kind: str, remedy: str = _CHOOSE_TEXT) -> None:
+    def __init__(self, label: str, kind: str, remedy: str = "Choose a text file") -> None:
         super().__init__(f"{label} is {kind}, not text that can be trained on. {remedy}.")
         self.kind = kind
-
-
-def refuse_known_types(head: bytes, label: str) -> None:
-    for signature, kind, remedy in _SIGNATURES:
-        if head.startswith(signature):
-            raise NotText(label, kind, remedy)
-    if head.startswith(b"RIFF") and head[8:12] == b"WEBP":
-        raise NotText(label, "a WebP image")
-    if head[257:263] in (b"ustar\x00", b"ustar "):
-        raise NotText(label, "a tar archive", _UNPACK)
-    if head.startswith(b"PK\x03\x04"):
-        if b"word/" in head or label.lower().endswith(".docx"):
-            raise NotText(label, "a Word document", _SAVE_AS_TEXT)
-        if b"mimetypeapplication/" in head or b"[Content_Types].xml" in head:
-            raise NotText(label, "an e-book or Office document", _SAVE_AS_TEXT)
-        raise NotText(label, "a ZIP archive", _UNPACK)
 
 
 @contextmanager
@@ -83,82 +69,17 @@ def open_unpacked(path: Path, label: str) -> Iterator[BinaryIO]:
             ) from None
 
 
-# Code pages for Latin letters share their byte values, so a detector's first choice is often wrong.
-# Windows-1252 is believed only if the result spells like a language that was written in it.
-_WESTERN_ALPHABETS = (
-    "àâæçéèêëîïôœùûüÿ",  # French
-    "äöüßé",  # German
-    "áéíóúüñ",  # Spanish
-    "áàâãçéêíóôõúü",  # Portuguese
-    "àèéìòóù",  # Italian
-    "åäöæøé",  # Nordic
-    "áéèëïóöü",  # Dutch
-)
-_LOANWORD_LETTERS = set("áàâäãåçéèêëíîïñóôöúûüß")
-_PUNCTUATION = set("\xa0\xad¡¢£¥§©«®°±²³µ¶·»¼½¾¿×÷–—‘’‚“”„†‡•…‰‹›€™ªº")
-# What stands inside a word when Polish or a Mac's quotation marks are read as Windows-1252.
-_MISREAD = re.compile(r"[a-z][¡¢£¥§©®°±²³¶¼½¾¿×÷†‡•‰€™ªº‚„][a-z]|[a-z][À-ÖØ-Þ]")
-_OTHER_SCRIPTS = (
-    *("cp1251", "koi8_r", "cp866", "cp1253", "cp1255", "cp1256", "cp874"),
-    *("cp932", "euc_jp", "gb18030", "big5", "cp949", "utf_16_le", "utf_16_be"),
-)
-_MIN_EVIDENCE = 60  # bytes beyond ASCII; a detector's word on fewer is a guess
-
-
-def clear_encoding(sample: bytes) -> str | None:
-    """The sample's encoding, or None if several could be meant."""
-    if _reads_as_western(sample):
-        return "cp1252"
-    beyond_ascii = sum(byte > 127 for byte in sample)
-    if beyond_ascii < max(_MIN_EVIDENCE, len(sample) / 4):
-        return None  # Latin letters with some accents, in one of many code pages
-    from charset_normalizer import from_bytes  # slow to import, and rarely needed
-
-    matches = list(from_bytes(sample, cp_isolation=list(_OTHER_SCRIPTS), threshold=0.1))
-    if not matches:
-        return None
-    best, *others = matches
-    rivals = [
-        m for m in others if m.chaos < best.chaos + 0.02 and m.coherence > best.coherence - 0.1
-    ]
-    return None if rivals else best.encoding
-
-
-def _reads_as_western(sample: bytes) -> bool:
-    try:
-        text = sample.decode("cp1252")
-    except UnicodeDecodeError:
-        return False
-    special = [char for char in text.lower() if not char.isascii() and char not in _PUNCTUATION]
-    letters = sum(unicodedata.category(char)[0] == "L" for char in text)
-    if _MISREAD.search(text) or len(special) > 0.15 * letters:
-        return False
-    if set(special) <= _LOANWORD_LETTERS and (len(special) < 0.02 * letters or len(special) < 12):
-        return True
-    slack = len(special) // 100  # a foreign name here and there
-    return any(sum(c not in alphabet for c in special) <= slack for alphabet in _WESTERN_ALPHABETS)
-
-
-BLOCK = 1 << 18
-_BOMS = (  # UTF-32 first, since its little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_CONTROL = re.compile("[\x00-\x07\x0e-\x19\x1c-\x1f]")
-_ENCODING_REMEDY = "Save it as UTF-8, or name its encoding, as in --data.encoding cp1252."
-
-
 @contextmanager
-def open_text(
-    path: Path, label: str, stated: str | None = None, remedy: str = _ENCODING_REMEDY
-) -> Iterator[tuple[TextIO, bool]]:
-    """The file as text with line feeds, and whether its encoding had to be inferred."""
-    encoding, inferred = _find_encoding(path, label, stated, remedy)
+def open_text(path: Path, label: str, encoding: str) -> Iterator[TextIO]:
     with open_unpacked(path, label) as file:
-        yield io.TextIOWrapper(file, encoding), inferred
+        yield io.TextIOWrapper(file, encoding)
+
+
+def read_text(path: Path, label: str, note: Note, most: int = -1) -> str:
+    """A config, a plan or a prompt."""
+    encoding = find_encoding(path, label, None, lambda what: note(f"{label}: {what}."), "")
+    with open_text(path, label, encoding) as file:
+        return normalize(file.read(most))
 
 
 def normalize(text: str) -> str:
@@ -180,77 +101,115 @@ def normalized_blocks(blocks: Iterable[str]) -> Iterator[str]:
     yield held
 
 
-def _find_encoding(path: Path, label: str, stated: str | None, remedy: str) -> tuple[str, bool]:
+def sample_of(path: Path, label: str, is_legacy: bool) -> bytes:
+    """The file's start. Of legacy text, then only the lines beyond ASCII, which tell the most."""
     with open_unpacked(path, label) as file:
-        head = file.read(1 << 14)
-    refuse_known_types(head, label)
-    marked = next((name for bom, name in _BOMS if head.startswith(bom)), None)
-    wide = marked or _wide_encoding(head)
-    if stated and codecs.lookup(stated).name in ("utf-16", "utf-32"):
-        stated = wide or f"{codecs.lookup(stated).name}-le"  # these two need a byte order
-    encoding = wide or stated or "utf-8"
-    if _is_binary(head.decode(encoding, "replace")):
-        raise NotText(label, "a binary file")
-    # A folder may mix old files with new ones, and legacy text is never valid UTF-8 by chance.
-    if stated and not wide and not head.isascii() and _first_bad_byte(path, label, "utf-8") is None:
-        return "utf-8", False
-    offset = _first_bad_byte(path, label, encoding)
-    if offset is None:
-        return encoding, False
-    if not (wide or stated):
-        guess = _infer_legacy(path, label)
-        if guess and _first_bad_byte(path, label, guess) is None:
-            return guess, True
-    raise UserError(
-        f"{label} is not valid {encoding} at byte offset {offset}, "
-        f"and it is not clear what else it is. {remedy}"
+        head = file.read(SAMPLE)
+        if not is_legacy or b"\0" in head:
+            return head
+        file.seek(0)
+        sample = file.readline(BLOCK)
+        while len(sample) < 4 * SAMPLE and (line := file.readline(BLOCK)):
+            sample += b"" if line.isascii() and len(sample) > SAMPLE // 4 else line
+    return sample
+
+
+def detect(sample: bytes, label: str) -> str | None:
+    """None for bytes that are neither text nor a known type of file."""
+    import chardet
+
+    eras = chardet.EncodingEra.ALL & ~chardet.EncodingEra.MAINFRAME
+    subsets = (
+        "shift_jis",
+        "shift_jis_2004",
+    )  # files come from Windows, whose cp932 differs a little
+    found = chardet.detect(
+        sample, encoding_era=eras, prefer_superset=True, exclude_encodings=subsets
     )
+    media_type, encoding = found["mime_type"] or "", found["encoding"]
+    for pattern, (kind, remedy) in _KINDS.items():
+        if re.search(pattern, sample[:40].decode("latin-1") if pattern[0] == "^" else media_type):
+            raise NotText(label, kind, remedy)
+    if media_type.startswith("image/"):
+        raise NotText(label, f"a {media_type[6:].upper()} image")
+    if not encoding and media_type != "application/octet-stream":
+        raise NotText(label, f"a binary file ({media_type})")
+    if b"\0" in sample and not sample.isascii() and not (encoding or "").lower().startswith("utf"):
+        # UTF-16 without spaces has too few zeros for chardet, but its line ends show.
+        texts = {name: sample.decode(name, "ignore") for name in ("utf-16-le", "utf-16-be")}
+        fitting = (
+            n for n, text in texts.items() if "\n" in text and "".join(text.split()).isprintable()
+        )
+        return next(fitting, None)
+    return encoding and codecs.lookup(encoding).name
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 without a mark. In the right one, spaces and line ends appear."""
-    if b"\x00" not in head:
-        return None
-    best, most = None, 0
-    for _, name in _BOMS[:4]:
-        try:
-            text = codecs.getincrementaldecoder(name)().decode(head)
-        except UnicodeDecodeError:
-            continue
-        plain = sum(char.isascii() or char in "。、，" for char in text)
-        if plain > most and plain > len(text) / 100 and not _is_binary(text):
-            best, most = name, plain
-    return best
+def find_encoding(
+    path: Path, label: str, stated: str | None, note: Note, setting: str = "--data.encoding"
+) -> str:
+    """An encoding in which the whole file is valid. `stated` is for a file that needs one."""
+    bad = first_bad_byte(path, label, "utf-8")
+    sample = sample_of(path, label, is_legacy=bad is not None)
+    found = detect(sample, label)
+    begins_as_utf8 = bad and _FIRST_LINE.match(sample[:bad])
+    stated = stated and re.sub("^utf-(16|32)$", r"\g<0>-le", codecs.lookup(stated).name)
+    if stated and stated.startswith(WIDE) and found and 20 * sample.count(b" ") > len(sample):
+        stated = None  # words of one byte a letter, in a folder that also holds wide files
+
+    if found and found.startswith((*WIDE, "utf-8-sig")) and not begins_as_utf8:
+        encoding = found
+    elif bad is None and found:
+        shifting = [each for each in (stated, found) if each and each.startswith(_SHIFTING)]
+        encoding = next((e for e in shifting if e == stated or e.startswith("iso")), "utf-8")
+    elif stated and (not begins_as_utf8 if stated.startswith(WIDE) else found):
+        encoding = stated
+    elif not found and begins_as_utf8 and bad and bad < SAMPLE:
+        raise NotText(label, f"binary from byte offset {bad} on", "Cut it there, or save it again")
+    elif not found and (bad or 0) < SAMPLE:
+        remedy = f"If it is UTF-16, add {setting} utf-16-le" if setting else "Save it as UTF-8"
+        raise NotText(label, "a binary file", remedy)
+    else:
+        is_legacy = (
+            found and not found.startswith(("utf", "ascii")) and not _is_damaged(sample, found)
+        )
+        encoding = found if found and is_legacy else "utf-8"
+
+    if (bad := bad if encoding == "utf-8" else first_bad_byte(path, label, encoding)) is not None:
+        naming = f", or name its encoding, as in {setting} cp1252" * bool(setting)
+        raise UserError(
+            f"{label} is not valid {encoding} at byte offset {bad}, and may be damaged or in two "
+            f"encodings. Save it as UTF-8{naming}."
+        )
+    if encoding != stated and not encoding.startswith("utf"):
+        lines = sample.decode(encoding, "replace").splitlines()
+        line = next((line for line in lines if not line.isascii()), "")
+        begin = max(0, next((n for n, char in enumerate(line) if not char.isascii()), 0) - 30)
+        remedy = f"set {setting.lstrip('-')}" if setting else "save it as UTF-8"
+        note(f'read as {encoding}, as in "{line[begin:][:70]}"; if that is wrong, {remedy}')
+    return encoding
 
 
-def _is_binary(text: str) -> bool:
-    return len(_CONTROL.findall(text)) > max(2, len(text) / 100)
+def _is_damaged(sample: bytes, found: str) -> bool:
+    """Whether it is UTF-8 with damage, which chardet takes for a code page."""
+    as_utf8 = sample.decode("utf-8", "replace")
+    broken = as_utf8.count("\ufffd")
+    valid = sum(not char.isascii() for char in as_utf8) - broken
+    # Other scripts are often valid UTF-8 by chance, and accented letters hardly ever.
+    return valid >= broken / (20 if len("é".encode(found, "ignore")) == 1 else 1)
 
 
-def _first_bad_byte(path: Path, label: str, encoding: str) -> int | None:
+def first_bad_byte(path: Path, label: str, encoding: str, zeros: bool = True) -> int | None:
     decoder, position = codecs.getincrementaldecoder(encoding)(), 0
     with open_unpacked(path, label) as file:
         while True:
             block = file.read(BLOCK)
             position += len(block)
             try:
-                decoder.decode(block, final=not block)
+                text = decoder.decode(block, final=not block)
             except UnicodeDecodeError as error:
                 return position - len(error.object) + error.start
+            if zeros and "\0" in text and (match := _ZEROS.search(text)):
+                rest = len(text[match.start() :].encode(encoding)) - len("".encode(encoding))
+                return position - len(decoder.getstate()[0]) - rest
             if not block:
                 return None
-
-
-def _infer_legacy(path: Path, label: str) -> str | None:
-    sample = b""
-    with open_unpacked(path, label) as file:
-        while len(sample) < 1 << 16 and (line := file.readline(BLOCK)):
-            if not line.isascii():
-                sample += line
-    as_utf8 = sample.decode("utf-8", "replace")
-    broken = as_utf8.count("\ufffd")
-    valid = sum(not char.isascii() for char in as_utf8) - broken
-    if valid >= broken:
-        return None  # UTF-8 with damage, or two encodings in one file
-    guess = clear_encoding(sample)
-    return None if guess == "cp1252" and valid > broken / 20 else guess

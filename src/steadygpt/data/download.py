@@ -5,6 +5,8 @@ import re
 import ssl
 import time
 import urllib.parse
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from steadygpt.support.display import progress
 MAX_BYTES = 200 * 10**9
 TIMEOUT_SECONDS = 30.0
 RETRY_PAUSES = (0.5, 2.0)
+LONGEST_PAUSE = 60.0  # that a server may ask for
+HTML = re.compile(r"[\s\ufeff]*(<[?!][^>]*>\s*)*<(!doctype html|html|head|body)\b", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +32,16 @@ def without_secrets(name: str) -> str:
     """A source's name for messages and records: no password, query or fragment from a URL."""
     if "://" not in name:
         return name
-    url = urllib.parse.urlsplit(name)
-    if not (is_url(name) or url.password or re.search(r"\w=", url.query)):
+    scheme, _, rest = name.partition("://")
+    host, slash, path = re.split("[?#]", rest)[0].partition("/")
+    has_password = ":" in host.rpartition("@")[0]
+    if not (is_url(name) or has_password or re.search(r"\?[^#]*\w=", rest)):
         return name  # in a storage's URL, a user or a question mark belongs to the address
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    return f"{scheme.lower()}://{host.rpartition('@')[2]}{slash}{path}"
 
 
 def download(url: str) -> Path:
-    address, fragment = urllib.parse.urldefrag(url)
+    address, _, fragment = url.partition("#")
     pin = re.fullmatch("sha256=([0-9a-f]{64})", fragment.lower())
     if fragment and not pin:
         raise UserError(
@@ -43,12 +49,15 @@ def download(url: str) -> Path:
             "To pin the content, end it in #sha256= and 64 hex digits."
         )
     # The suffixes tell the format. The rest of the name need not be legal on this system.
-    suffixes = re.search(r"(\.\w{1,8}){0,2}$", urllib.parse.urlsplit(address).path)
+    suffixes = re.search(
+        r"(\.\w{1,8}){0,2}$", without_secrets(address).partition("://")[2].partition("/")[2]
+    )
     name = (pin[1] if pin else cache.key(address)) + (suffixes[0] if suffixes else "")
     target, record = cache.entry("downloads", name), cache.entry("downloads", f"{name}.size")
 
     def is_whole() -> bool:
-        return target.exists() and record.exists() and record.read_text() == _stamp(target)
+        has_text = target.exists() and target.stat().st_size > 0
+        return has_text and record.exists() and record.read_text(errors="replace") == _stamp(target)
 
     if is_whole():
         return target
@@ -78,6 +87,7 @@ def _fetch_with_retries(url: str, target: Path) -> None:
 
     for pause in (*RETRY_PAUSES, None):
         try:
+            urllib.parse.urlsplit(url)  # httpx would take a stray [ for part of the host's name
             # With the system's certificates, which may hold a company's own.
             with httpx.stream(
                 "GET",
@@ -87,18 +97,24 @@ def _fetch_with_retries(url: str, target: Path) -> None:
                 follow_redirects=True,
                 timeout=TIMEOUT_SECONDS,
             ) as response:
-                if response.is_success:
+                if (code := response.status_code) in (200, 203):
                     return _save(response, without_secrets(url), target)
-            code = response.status_code
             reason, may_pass = (
                 f"HTTP {code} {response.reason_phrase}",
                 code >= 500 or code in (408, 429),
             )
-        except httpx.InvalidURL:
+            if may_pass and pause is not None:
+                pause = max(pause, _asked_pause(response.headers.get("Retry-After", "0")))
+                if pause > LONGEST_PAUSE:
+                    reason += f", and the server asks for a wait of {display.seconds(pause)}"
+                    may_pass = False
+        except UserError:
+            raise
+        except (httpx.InvalidURL, ValueError):
             reason, may_pass = "it is not a valid URL", False
         except httpx.RemoteProtocolError:
             reason, may_pass = "the connection closed before the end", True
-        except httpx.RequestError as error:
+        except (httpx.RequestError, ssl.SSLError, EOFError) as error:
             reason, may_pass = str(error) or type(error).__name__, True
         if pause is None or not may_pass:
             raise UserError(
@@ -109,16 +125,33 @@ def _fetch_with_retries(url: str, target: Path) -> None:
     return None
 
 
+def _asked_pause(retry_after: str) -> float:
+    with suppress(ValueError, TypeError):
+        if retry_after.strip().isdecimal():
+            return min(float(retry_after), 1e9)
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0.0
+
+
 def _save(response: Any, name: str, target: Path) -> None:
-    if response.headers.get("Content-Type", "").lower().startswith("text/html"):
-        raise UserError(
-            f"{name} is a web page, not a text file. Use the link to the raw file, "
-            "or save the page and pass that if you do want to train on HTML."
-        )
+    kind = response.headers.get("Content-Type", "").lower()
+    page = UserError(
+        f"{name} is a web page, not a text file. Use the link to the raw file, "
+        "or save the page and pass that if you do want to train on HTML."
+    )
+    if kind.startswith(("text/html", "application/xhtml")):
+        raise page
     announced, blocks = int(response.headers.get("Content-Length", 0)), response.iter_raw()
-    with target.open("wb") as file, progress("Downloading", announced or None) as bar:
+    with target.open("w+b") as file, progress("Downloading", announced or None) as bar:
         while max(announced, file.tell()) <= MAX_BYTES:
             if not (block := next(blocks, b"")):
+                if not file.tell():
+                    raise EOFError("the answer is empty")
+                file.seek(0)
+                if not kind.startswith("text/") and HTML.match(
+                    file.read(999).decode(errors="ignore")
+                ):
+                    raise page
                 return
             bar.update(file.write(block))
     raise UserError(

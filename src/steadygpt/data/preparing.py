@@ -5,24 +5,27 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from steadygpt.data import cache, vocabularies
-from steadygpt.data.corpus import Amount, Corpus, DataCard, SourceCard
-from steadygpt.data.settings import PARTS, Part, TextSettings
+from steadygpt.data import cache, documents, version_one, vocabularies
+from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
+from steadygpt.data.corpus import Corpus
+from steadygpt.data.overlap import overlap
+from steadygpt.data.pretokenized import TokenSource, holds_tokens
+from steadygpt.data.settings import LATER_SETTINGS, PARTS, Part, TextSettings
 from steadygpt.data.sources import Source, find_source, fingerprint
 from steadygpt.data.split import SplitSource
-from steadygpt.data.spool import Cleaner, Spool
+from steadygpt.data.spool import Cleaner, Spool, idle_settings
 from steadygpt.data.streaming import encode_stream
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.support.display import progress
-from steadygpt.support.files import write_text
+from steadygpt.support.files import link_or_copy, write_text
+
+Splits = dict[int, SplitSource]  # of the sources that are text, by their place among all
 
 
 def prepare_corpus(
@@ -41,114 +44,136 @@ def prepare_corpus(
     try:
         names = settings.paths + settings.val_paths
         sources = [find_source(name, also_from).as_of(until_ns) for name in names]
-        # By content: the same text under another name finds the same entry.
-        contents = [(fingerprint(source), source.is_collection) for source in sources]
+        pretokenized = _token_sources(sources, settings, tokenizer)
+        entry = _Entry(sources, settings, tokenizer, bpe_vocab_size)
     except PermissionError as error:
         raise UserError(f"{error.filename} may not be read. Change its permissions.") from None
-    counts = {"paths": len(settings.paths), "val_paths": len(settings.val_paths)}
-    text_key = cache.key(contents, asdict(settings) | counts)
-
-    def learned_file(kind: str) -> Path:
-        return cache.entry("tokenizers", cache.key(text_key, kind, bpe_vocab_size) + ".json")
-
-    def folder(known: Tokenizer) -> Path:
-        return cache.entry("tokens", cache.key(text_key, known.sha256))
-
-    def cached() -> Corpus | None:
-        known = _read_learned(learned_file(tokenizer)) if isinstance(tokenizer, str) else tokenizer
-        return Corpus.open(folder(known), known) if known else None
-
-    if not (corpus := cached()):
-        with cache.building(text_key) as scratch:
-            if not (corpus := cached()):  # another process may have built it meanwhile
-                splits = _read_and_split(sources, settings, scratch)
-                if isinstance(tokenizer, str):
-                    known = _learn(tokenizer, splits, bpe_vocab_size, settings.split_seed)
-                    write_text(learned_file(tokenizer), known.definition)
-                else:
-                    known = tokenizer
-                corpus = _encode(splits, known, scratch / "entry")
-                shutil.rmtree(folder(known), ignore_errors=True)
-                corpus.folder = corpus.folder.rename(folder(known))
-    corpus.hold_open()
-    corpus.text_sha256 = hashlib.sha256(repr(contents).encode()).hexdigest()
+    if not (corpus := entry.open()):
+        with cache.building(entry.key) as scratch:  # another process may have built it meanwhile
+            corpus = entry.open() or _build(entry, pretokenized, scratch)
+    corpus.hold_open(pretokenized)
+    corpus.text_sha256 = hashlib.sha256(repr(entry.contents).encode()).hexdigest()
     for card, source in zip(corpus.card.sources, sources, strict=True):
         card.notes = [note.replace(card.name, source.name, 1) for note in card.notes]
         card.name = source.name
         card.skipped_files |= source.left_out
+        card.notes += source.notices()
+    if settings.reading_version > 1:
+        formats = {card.format for card in corpus.card.sources}
+        notes = [note for card in corpus.card.sources for note in card.notes]
+        corpus.card.sources[0].notes += idle_settings(settings, formats, notes)
     return corpus
 
 
-def _read_learned(path: Path) -> Tokenizer | None:
-    try:
-        return Tokenizer(path.read_bytes().decode())
-    except Exception:  # missing or damaged; the library raises nothing narrower
-        return None
+def _token_sources(
+    sources: list[Source], settings: TextSettings, tokenizer: str | Tokenizer
+) -> dict[int, TokenSource]:
+    found = {}
+    for number, source in enumerate(sources if settings.reading_version > 1 else ()):
+        if holds_tokens(source, settings.format_of(number)):
+            if isinstance(tokenizer, str):
+                raise UserError(
+                    f"{source.name} holds tokens, so no tokenizer can be learned from it. Name the "
+                    "one that made them, as in --data.tokenizer openai-community/gpt2."
+                )
+            found[number] = TokenSource(source, settings, tokenizer, number >= len(settings.paths))
+    return found
+
+
+class _Entry:
+    """Where a corpus lies in the cache. The same text under another name finds the same entry."""
+
+    def __init__(
+        self, sources: list[Source], settings: TextSettings, tokenizer: str | Tokenizer, size: int
+    ) -> None:
+        self.sources, self.settings, self.tokenizer, self.size = sources, settings, tokenizer, size
+        rules = version_one if settings.reading_version == 1 else documents
+        self.contents = [(fingerprint(s, rules.suffix_of), s.is_collection) for s in sources]
+        stated = asdict(replace(settings, earlier_notes=()))
+        stated |= {"paths": len(settings.paths), "val_paths": len(settings.val_paths)}
+        stated = {k: v for k, v in stated.items() if (k, v) not in LATER_SETTINGS.items()}
+        self.key = cache.key(self.contents, stated)
+
+    def learned_file(self) -> Path:
+        return cache.entry("tokenizers", cache.key(self.key, self.tokenizer, self.size) + ".json")
+
+    def folder(self, tokenizer: Tokenizer) -> Path:
+        return cache.entry("tokens", cache.key(self.key, tokenizer.sha256))
+
+    def open(self) -> Corpus | None:
+        tokenizer = self.tokenizer
+        if isinstance(tokenizer, str):
+            try:
+                tokenizer = Tokenizer(self.learned_file().read_bytes().decode())
+            except Exception:  # missing or damaged; the library raises nothing narrower
+                return None
+        return Corpus.open(self.folder(tokenizer), tokenizer)
+
+
+def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -> Corpus:
+    settings, tokenizer = entry.settings, entry.tokenizer
+    splits = _read_and_split(entry.sources, settings, pretokenized, scratch)
+    if isinstance(tokenizer, str):
+        tokenizer = _learn(tokenizer, splits, entry.size, settings)
+        write_text(entry.learned_file(), tokenizer.definition)
+    card = DataCard([], {}, tokenizer.vocab_size, tokenizer.sha256, "", 0.0)
+    card.reading_version, card.dedup = settings.reading_version, settings.dedup
+    corpus = Corpus(scratch / "entry", tokenizer, card)
+    corpus.folder.mkdir()
+    for number in range(len(entry.sources)):
+        if number in splits:
+            card.sources.append(_source_card(splits[number], settings))
+        else:
+            described, corpus.in_place[str(number)] = pretokenized[number].describe()
+            card.sources.append(replace(described, format="tokens"))
+    corpus.from_cache = not pretokenized and _take_over(entry, corpus)
+    if not corpus.from_cache:
+        _encode(splits, corpus, measures_loss=settings.reading_version > 1)
+    corpus.add_up()
+    if card.lost_share > MOST_LOST:
+        raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")
+    corpus.hold_open(pretokenized)
+    card.val_overlap = overlap(
+        corpus.held["train"], corpus.held["val"], max(1, card.bytes_per_token)
+    )
+    corpus.held.clear()  # Windows cannot move a folder with open files
+    corpus.write_manifest()
+    shutil.rmtree(entry.folder(tokenizer), ignore_errors=True)
+    corpus.folder = corpus.folder.rename(entry.folder(tokenizer))
+    return corpus
 
 
 def _read_and_split(
-    sources: list[Source], settings: TextSettings, scratch: Path
-) -> list[SplitSource]:
-    training = len(settings.paths)
-    splits = {}
+    sources: list[Source], settings: TextSettings, left_out: dict[int, TokenSource], scratch: Path
+) -> Splits:
+    training, splits = len(settings.paths), {}
     with closing(Cleaner(settings, scratch)) as cleaner:
         # Validation sources first, so that it is training's copy of a duplicate that goes.
         for i in [*range(training, len(sources)), *range(training)]:
-            spool = Spool(sources[i], settings, cleaner, scratch / str(i))
-            splits[i] = SplitSource(spool, settings, validation_only=i >= training)
-    return [splits[i] for i in range(len(sources))]
+            if i not in left_out:
+                spool = Spool(
+                    sources[i], settings, settings.format_of(i), cleaner, scratch / str(i)
+                )
+                splits[i] = SplitSource(spool, settings, validation_only=i >= training)
+    return dict(sorted(splits.items()))
 
 
-def _texts(splits: list[SplitSource], *parts: Part) -> Iterator[str]:
-    return (text for part in parts for split in splits for text in split.read(part) if text)
+def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -> Tokenizer:
+    def texts(*parts: Part) -> Iterator[str]:
+        return (t for part in parts for split in splits.values() for t in split.read(part) if t)
 
-
-def _learn(kind: str, splits: list[SplitSource], vocab_size: int, seed: int) -> Tokenizer:
     if kind == "char":  # from all parts: a character with no token could not be scored
-        return vocabularies.character_tokenizer(_texts(splits, *PARTS))
-    total = sum(split.spool.bytes for split in splits if not split.validation_only)
-    return vocabularies.learn_bpe(_texts(splits, "train"), total, vocab_size, seed)
-
-
-def _encode(splits: list[SplitSource], tokenizer: Tokenizer, folder: Path) -> Corpus:
-    folder.mkdir()
-    sources = [_source_card(split) for split in splits]
-    card = DataCard(sources, {}, tokenizer.vocab_size, tokenizer.sha256, "", 0.0)
-    corpus = Corpus(folder, tokenizer, card)
-    separator = np.array([tokenizer.end_of_text], tokenizer.dtype)
-    hashes: dict[Part, str] = {}
-    with progress("Tokenizing", sum(split.spool.bytes for split in splits)) as bar:
-        for part in PARTS:
-            digest = hashlib.sha256()
-            with corpus.file(part).open("wb") as file:
-                for split, source in zip(splits, sources, strict=True):
-                    amount = source.parts[part] = Amount(sum(1 for _ in split.spans(part)))
-                    for ids, read in encode_stream(tokenizer, split.read(part)):
-                        if file.tell() and not amount.tokens:  # between two sources
-                            ids = np.concatenate([separator, ids])
-                        file.write(ids.data)
-                        digest.update(ids.data)
-                        amount.tokens += len(ids)
-                        amount.bytes += read
-                        bar.update(read)
-                file.flush()
-                os.fsync(file.fileno())
-            hashes[part] = digest.hexdigest()
-            amounts = [asdict(source.parts[part]).values() for source in sources]
-            card.parts[part] = Amount(*map(sum, zip(*amounts, strict=True)))
-    for source in sources:
-        source.share = source.parts["train"].tokens / max(1, card.parts["train"].tokens)
-    card.tokens_sha256 = hashlib.sha256("".join(hashes.values()).encode()).hexdigest()
-    card.val_overlap = overlap(
-        corpus.file("train"), corpus.file("val"), tokenizer.dtype, max(1, card.bytes_per_token)
+        return vocabularies.character_tokenizer(texts(*PARTS))
+    total = sum(split.spool.bytes for split in splits.values() if not split.validation_only)
+    return vocabularies.learn_bpe(
+        texts("train"), total, vocab_size, settings.split_seed, settings.reading_version
     )
-    corpus.write_manifest(hashes)
-    return corpus
 
 
-def _source_card(split: SplitSource) -> SourceCard:
+def _source_card(split: SplitSource, settings: TextSettings) -> SourceCard:
+    """Its amounts have no tokens yet."""
     spool = split.spool
-    return SourceCard(
+    card = SourceCard(
         spool.source.name,
         spool.files,
         split.method,
@@ -156,48 +181,61 @@ def _source_card(split: SplitSource) -> SourceCard:
         dict(spool.skipped),
         dict(spool.dropped),
         spool.notices() + split.notices,
+        {part: Amount() for part in PARTS},
+        format=spool.kind,
+        val_unlikeness=split.unlikeness() if settings.reading_version > 1 else 0.0,
     )
+    for part in PARTS:
+        for spans in split.spans(part):
+            card.parts[part].documents += 1
+            card.parts[part].bytes += sum(end - start for start, end in spans)
+    return card
 
 
-PASSAGE_BYTES = 64  # long enough that prose rarely repeats it by chance
-SAMPLES = 1 << 14
-_BLOCK = 1 << 16
-_FILTER_BITS = 20
-_MIX = np.uint64(0x9E3779B97F4A7C15)
+def _take_over(entry: _Entry, corpus: Corpus) -> bool:
+    """Use the tokens that the first release cached, if it read the text as it is read now."""
+    settings = replace(entry.settings, reading_version=1, is_field_typed=False)
+    was_inferred = any(": read as" in n for source in corpus.card.sources for n in source.notes)
+    if settings == entry.settings or was_inferred or corpus.tokenizer.may_lose_text:
+        return False
+    if not (earlier := _Entry(entry.sources, settings, corpus.tokenizer, entry.size).open()):
+        return False
+    pairs = list(zip(earlier.card.sources, corpus.card.sources, strict=True))
+    for then, now in pairs:
+        amounts = {part: replace(amount, tokens=0) for part, amount in then.parts.items()}
+        if (amounts, then.split) != (now.parts, now.split):
+            return False
+    for then, now in pairs:
+        now.parts = then.parts
+    for part in PARTS:
+        link_or_copy(earlier.file(part), corpus.file(part))
+    corpus.hashes = earlier.hashes
+    return True
 
 
-def overlap(train: Path, val: Path, dtype: np.dtype[Any], bytes_per_token: float) -> float:
-    """The share of evenly spaced validation passages that occur, token for token, in training."""
-    length = max(2, round(PASSAGE_BYTES / bytes_per_token))
-    count = val.stat().st_size // dtype.itemsize - length + 1
-    if count < 1:
-        return 0.0
-    step = -(-count // SAMPLES)
-    wanted = np.concatenate(
-        [
-            _passage_hashes(val, dtype, start, length)[-start % step :: step].copy()
-            for start in range(0, count, _BLOCK)
-        ]
-    )
-    wanted.sort()
-    found = np.zeros(len(wanted), bool)
-    shift = np.uint64(64 - _FILTER_BITS)
-    might_be_wanted = np.zeros(1 << _FILTER_BITS, bool)
-    might_be_wanted[wanted >> shift] = True
-    for start in range(0, train.stat().st_size // dtype.itemsize - length + 1, _BLOCK):
-        hashes = _passage_hashes(train, dtype, start, length)
-        hashes = hashes[might_be_wanted[(hashes >> shift).view(np.int64)]]
-        places = np.searchsorted(wanted, hashes).clip(max=len(wanted) - 1)
-        found[places[wanted[places] == hashes]] = True
-    return float(found[np.searchsorted(wanted, wanted)].mean())
+def _encode(splits: Splits, corpus: Corpus, measures_loss: bool) -> None:
+    tokenizer = corpus.tokenizer
+    separator = np.array([tokenizer.end_of_text], tokenizer.dtype)
+    with progress("Tokenizing", sum(split.spool.bytes for split in splits.values())) as bar:
+        for part in PARTS:
+            digest = hashlib.sha256()
+            with corpus.file(part).open("wb") as file:
+                for number, split in splits.items():
+                    amount = corpus.card.sources[number].parts[part]
 
+                    def lose(count: int, amount: Amount = amount) -> None:
+                        amount.lost_bytes = min(amount.lost_bytes + count, amount.bytes)
 
-def _passage_hashes(path: Path, dtype: np.dtype[Any], start: int, length: int) -> NDArray[Any]:
-    """A polynomial hash of the `length` tokens at each of `_BLOCK` positions from `start`."""
-    tokens = np.fromfile(path, dtype, _BLOCK + length - 1, offset=start * dtype.itemsize)
-    hashes, covered, factor = tokens.astype(np.uint64) + np.uint64(1), 1, int(_MIX)
-    while covered < length:  # doubling; the last step overlaps
-        reach = min(covered, length - covered)
-        hashes = hashes[:-reach] * np.uint64(factor) + hashes[reach:]
-        covered, factor = covered + reach, (factor * int(_MIX) + 2) % 2**64
-    return hashes * _MIX
+                    pieces = split.read(part)
+                    for ids, read in encode_stream(
+                        tokenizer, pieces, lose if measures_loss else None
+                    ):
+                        if file.tell() and not amount.tokens:  # between two sources
+                            ids = np.concatenate([separator, ids])
+                        file.write(ids.data)
+                        digest.update(ids.data)
+                        amount.tokens += len(ids)
+                        bar.update(read)
+                file.flush()
+                os.fsync(file.fileno())
+            corpus.hashes[part] = digest.hexdigest()

@@ -7,10 +7,22 @@ from typing import Literal
 
 from steadygpt.errors import UserError, require_at_least
 
-Split = Literal["auto", "cut", "documents"]
+Split = Literal["auto", "cut", "documents", "interleaved"]
+Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parquet", "tokens"]
 Dedup = Literal["none", "exact", "near"]
 Part = Literal["train", "val", "test"]
 PARTS: tuple[Part, ...] = ("train", "val", "test")
+# The rules by which files become tokens. A run keeps the version that it began with.
+READING_VERSION = 2
+DEFAULT_FIELD = "text"
+# The first release had none of these, and with these values a cache entry has the name it had then.
+LATER_SETTINGS = {
+    "formats": ("auto",),
+    "strip_gutenberg": False,
+    "is_field_typed": False,
+    "reading_version": 1,
+    "earlier_notes": (),
+}
 
 
 @dataclass(frozen=True)
@@ -19,7 +31,7 @@ class TextSettings:
 
     paths: tuple[str, ...]
     val_paths: tuple[str, ...] = ()
-    text_field: str = "text"
+    text_field: str = DEFAULT_FIELD
     encoding: str | None = None
     split: Split = "auto"
     split_seed: int = 0
@@ -29,8 +41,30 @@ class TextSettings:
     min_chars: int = 0
     max_symbol_share: float = 1.0
     max_repeated_lines: float = 1.0
+    formats: tuple[Format, ...] = ("auto",)  # one for all sources, or one for each
+    strip_gutenberg: bool = False
+    is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
+    reading_version: int = READING_VERSION
+    earlier_notes: tuple[str, ...] = ()  # of the data card of a run that is resumed
+
+    @property
+    def is_field_stated(self) -> bool:
+        return self.is_field_typed or self.text_field != DEFAULT_FIELD
+
+    def format_of(self, source: int) -> Format:
+        return self.formats[source if self.formats[1:] else 0]
 
     def __post_init__(self) -> None:
+        if len(self.formats) not in (1, sources := len(self.paths + self.val_paths)):
+            raise UserError(
+                f"data.format has {len(self.formats)} entries, for {sources} source(s). Give one "
+                "for all, or one for each source in data.path and then data.val_path."
+            )
+        if not 1 <= self.reading_version <= READING_VERSION:
+            raise UserError(
+                f"data.reading_version is {self.reading_version}, and this steadygpt has versions "
+                f"1 to {READING_VERSION}. Leave it out, or upgrade steadygpt."
+            )
         if not self.paths or not all(self.paths):
             raise UserError("There is no text to train on. Name it with --data.path my.txt.")
         if not (self.val_fraction > 0 and 0 <= self.test_fraction < 1 - self.val_fraction):
@@ -53,11 +87,21 @@ class TextSettings:
             ) from None
 
 
-def check_weights(weights: list[float] | None, sources: int) -> None:
-    if weights is None:
-        return
-    if len(weights) != sources or not all(0 < weight < math.inf for weight in weights):
-        raise UserError(
-            f"data.weights is {weights} and data.path names {sources} source(s). "
-            "Give one weight above 0 for each source, or leave data.weights out."
-        )
+def check_weights(
+    weights: list[float] | None, changes: dict[int, list[float]], sources: int
+) -> None:
+    """A source may rest in a phase, as long as it has a weight in another."""
+    phases = {"data.weights": weights or [1.0] * sources}
+    phases |= {f"data.weight_changes at step {step}": each for step, each in changes.items()}
+    for name, each in phases.items():
+        is_valid = len(each) == sources and all(0 <= weight < math.inf for weight in each)
+        if weights == [] or not (is_valid and any(each) and (changes or all(each))):
+            rule = "of 0 or more for each source" if changes else "above 0 for each source"
+            raise UserError(
+                f"{name} is {each if weights != [] else []} and data.path names {sources} "
+                f"source(s). Give one weight {rule}, or leave it out."
+            )
+    if not all(any(column) for column in zip(*phases.values(), strict=True)):
+        raise UserError("A source has the weight 0 throughout. Take it out of data.path.")
+    if min(changes, default=1) < 1:
+        raise UserError("data.weight_changes has a step below 1. Set the first with data.weights.")

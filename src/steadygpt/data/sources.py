@@ -6,6 +6,8 @@ import glob
 import os
 import time
 import unicodedata
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from steadygpt.data import cache, remote
 from steadygpt.data.download import download, is_url, without_secrets
 from steadygpt.errors import UserError
 from steadygpt.support import files
-from steadygpt.support.display import progress
+from steadygpt.support.display import first_and_more, progress
 from steadygpt.support.files import LOGS, write_text
 
 # A filesystem may round times to 2 s, so a file this fresh can still change without a trace.
@@ -28,9 +30,14 @@ class Source:
     left_out: dict[str, int] = field(default_factory=dict)  # how many files, by the reason
     # A file that the user named must be text. One that a folder or glob brought may be skipped.
     is_collection: bool = False
+    broken_links: tuple[Path, ...] = ()
 
     def label(self, file: Path) -> str:
         return (files.url_of(file) or str(file)) if self.is_collection else self.name
+
+    def notices(self) -> list[str]:
+        links = [str(link) for link in self.broken_links]
+        return [f"{first_and_more(links)}: skipped, as a broken link."] if links else []
 
     def as_of(self, until_ns: int | None) -> "Source":
         if not (until_ns and self.is_collection):
@@ -56,6 +63,9 @@ def find_source(name: str, also_from: Path | None = None) -> Source:
             return _collect(name, [base / path], base / path)
         if (base / path).exists():
             raise UserError(f"{name} is a pipe or a device. Save its text to a file first.")
+        if (base / path).is_symlink():
+            target = (base / path).readlink()
+            raise UserError(f"{name} is a broken link, to {target}. Mend it, or check data.path.")
         if matches := glob.glob(str(path), root_dir=base, recursive=True):
             named = remote.split_pattern(path)[0]
             return _collect(name, [base / match for match in matches], base / named)
@@ -89,6 +99,7 @@ def _collect(name: str, paths: list[Path], named: Path) -> Source:
     found: set[Path] = set()
     hidden: set[Path] = set()
     visited: set[Path] = set()
+    broken: list[Path] = []
 
     @functools.cache
     def is_ours(folder: Path) -> bool:
@@ -102,6 +113,8 @@ def _collect(name: str, paths: list[Path], named: Path) -> Source:
             continue
         if path.is_file():
             found.add(path)
+        elif not path.exists():
+            broken.append(path)
         elif path.is_dir() and path.resolve() not in visited:  # links may form a circle
             visited.add(path.resolve())
             for child in sorted(path.iterdir(), key=_sort_key, reverse=True):
@@ -110,9 +123,10 @@ def _collect(name: str, paths: list[Path], named: Path) -> Source:
                 else:
                     pending.append(child)
     if not found:
-        raise UserError(f"{name} holds no files, other than hidden ones and runs. Check data.path.")
-    left_out = {"hidden": len(hidden)} if hidden else {}
-    return Source(name, tuple(sorted(found, key=_sort_key)), left_out, is_collection=True)
+        others = "broken links" if broken else "hidden ones and runs"
+        raise UserError(f"{name} holds no files, other than {others}. Check data.path.")
+    left_out = {why: len(of) for why, of in (("hidden", hidden), ("a broken link", broken)) if of}
+    return Source(name, tuple(sorted(found, key=_sort_key)), left_out, True, tuple(broken))
 
 
 def _sort_key(path: Path) -> list[tuple[str, bytes]]:
@@ -121,31 +135,28 @@ def _sort_key(path: Path) -> list[tuple[str, bytes]]:
     return [(unicodedata.normalize("NFC", raw.decode("utf-8", "replace")), raw) for raw in names]
 
 
-def fingerprint(source: Source) -> str:
-    """A hash of the content, remembered for as long as no file's size or times change."""
+def fingerprint(source: Source, suffix_of: Callable[[Path], str]) -> str:
+    """A hash of the content, remembered for as long as no file's size or times change.
+
+    `suffix_of` gives the part of a file's name that changes how it is read.
+    """
+    suffixes = [suffix_of(file) for file in source.files]
     stats = [file.stat() for file in source.files]
     listing = [
         (str(file.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
         for file, stat in zip(source.files, stats, strict=True)
     ]
-    memo = cache.entry("fingerprints", cache.key(listing))
+    memo = cache.entry("fingerprints", cache.key(listing, suffixes))
     if memo.exists() and len(remembered := memo.read_text(errors="replace")) == 32:
         return remembered
     settled = all(time.time_ns() - stat.st_ctime_ns > SETTLED_NS for stat in stats)
     contents = []
     with progress("Checking", sum(stat.st_size for stat in stats)) as bar:
-        for file, stat in zip(source.files, stats, strict=True):
-            contents.append((cache.file_sha256(file), format_suffix(file)))
+        for file, stat, suffix in zip(source.files, stats, suffixes, strict=True):
+            contents.append((cache.file_sha256(file), suffix))
             bar.update(stat.st_size)
     digest = cache.key(contents)
-    if settled and os.access(memo.parent, os.W_OK):
-        write_text(memo, digest)
+    if settled:
+        with suppress(OSError):  # a cache that is full or read-only may still hold the tokens
+            write_text(memo, digest)
     return digest
-
-
-def format_suffix(file: Path) -> str:
-    """The one thing in a file's name that changes how it is read: whether it says JSON."""
-    name = file.name.lower()
-    for packed in (".gz", ".gzip", ".zst", ".zstd"):
-        name = name.removesuffix(packed)
-    return {".jsonl": ".jsonl", ".ndjson": ".jsonl", ".json": ".json"}.get(Path(name).suffix, "")

@@ -1,24 +1,32 @@
 """Dividing a source between training, validation and test, before any tokenizing."""
 
+import random
+import re
+from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
 
+from steadygpt.data import version_one
 from steadygpt.data.documents import Pieces
 from steadygpt.data.settings import PARTS, Part, TextSettings
-from steadygpt.data.sources import format_suffix
 from steadygpt.data.spool import Span, Spool
 from steadygpt.errors import UserError
 
 # With fewer, one document is too coarse a step to come near the share that was asked for.
 MIN_DOCUMENTS_FOR_AUTO = 20
 LOTS = 1 << 16
+TURNS, SHORTEST_TURN = (10, 100), 256  # of an interleaved split: how many, and their bytes
+PASSAGES, FEWEST_PASSAGES, PASSAGE_BYTES = 1024, 3, 64  # that are compared with the rest
+FEWEST_LINES = 20
+_TRIPLE = re.compile(rb"(?=(...))", re.DOTALL)
+_LINE_START = re.compile(rb"\n([^\n][\x80-\xbf]*)")
 FAIR_SHARES = (2 / 3, 3 / 2)  # of the share that was asked for
 
 
 class SplitSource:
-    """The parts lie in order between four bounds: byte offsets for a cut, else documents' lots."""
+    """The parts lie in turn between bounds: byte offsets, or for whole documents their lots."""
 
     def __init__(self, spool: Spool, settings: TextSettings, validation_only: bool = False) -> None:
         self.spool = spool
@@ -31,18 +39,35 @@ class SplitSource:
             self.method, self._bounds = "none", [0, 0, spool.bytes, spool.bytes]
         elif not (val or test):
             self.method, self._bounds = "none", [0, spool.bytes, spool.bytes, spool.bytes]
-        elif settings.split == "documents" or (settings.split == "auto" and self._has_many()):
+        elif settings.split == "documents" or (
+            settings.split == "auto" and self._has_many(settings)
+        ):
             self.method, self._bounds = "documents", self._draw_lots(val, test)
+        elif settings.split == "interleaved":
+            self.method, self._bounds = "interleaved", self._interleave(val, test)
         else:
             cuts = [spool.byte_offset(int(spool.chars * (1 - held))) for held in (val + test, test)]
             self.method, self._bounds = "cut", [0, *cuts, spool.bytes]
 
-    def _has_many(self) -> bool:
+    def _has_many(self, settings: TextSettings) -> bool:
         files = self.spool.source.files
-        one_text = len(files) == 1 and not (
-            format_suffix(files[0]) or files[0].suffix == ".parquet"
-        )
+        one_text = len(files) == 1 and self.spool.formats == {"text"}
+        if settings.reading_version == 1 and len(files) == 1:
+            one_text = not (version_one.suffix_of(files[0]) or files[0].suffix == ".parquet")
         return not one_text and self.spool.documents >= MIN_DOCUMENTS_FOR_AUTO
+
+    def _interleave(self, val: Fraction, test: Fraction) -> list[int]:
+        """The parts take turns through the whole text, at line ends where those are near."""
+        size, held = self.spool.bytes, self.spool.bytes * (val or test)
+        rounds = int(np.clip(held // SHORTEST_TURN, *TURNS))
+        bounds = [0]
+        for number in range(rounds):
+            for share in (1 - val - test, 1 - test, 1):
+                offset = int(size * (number + share) / rounds)
+                after = self.spool.bytes_at(offset, int(held / rounds) + 4)
+                start = re.search(rb"(?<=\n)", after) or re.search(rb"[^\x80-\xbf]|$", after)
+                bounds.append(max(bounds[-1], offset + (start.start() if start else 0)))
+        return bounds
 
     def _draw_lots(self, val: Fraction, test: Fraction) -> list[int]:
         """Bounds that give each part as near to its share of the characters as they can."""
@@ -75,14 +100,59 @@ class SplitSource:
                 "data.split_seed."
             )
 
-    def spans(self, part: Part) -> Iterator[Span]:
-        low, high = self._bounds[PARTS.index(part) : PARTS.index(part) + 2]
-        for document in self.spool.index() if low < high else ():
+    def spans(self, part: Part) -> Iterator[list[Span]]:
+        """For each document, what the part has of it."""
+        first = PARTS.index(part)
+        turns = zip(self._bounds[first::3], self._bounds[first + 1 :: 3], strict=False)
+        ranges = [(low, high) for low, high in turns if low < high]
+        for document in self.spool.index() if ranges else ():
             if self.method == "documents":
-                if low <= document.lot < high:
-                    yield document.start, document.end
-            elif document.start < high and document.end > low:
-                yield max(document.start, low), min(document.end, high)
+                if ranges[0][0] <= document.lot < ranges[0][1]:
+                    yield [(document.start, document.end)]
+            elif spans := [
+                (max(document.start, low), min(document.end, high))
+                for low, high in ranges
+                if document.start < high and document.end > low
+            ]:
+                yield spans
 
     def read(self, part: Part) -> Pieces:
         return self.spool.read(self.spans(part))
+
+    def unlikeness(self) -> float:
+        """How far a cut's held-out end is from the rest, beyond chance: 0 is alike and 1 disjoint.
+
+        It is the Jensen-Shannon divergence of their runs of three bytes, or if that is larger a
+        quarter of the divergence of their lines' first characters, which give a sorted list away.
+        """
+        if self.method != "cut" or self._bounds[1] == self._bounds[2]:
+            return 0.0
+        val = self._passages(self._bounds[1], self._bounds[2], PASSAGES)
+        train = self._passages(0, self._bounds[1], 2 * len(val))
+        if len(val) < FEWEST_PASSAGES or len(train) < 2 * len(val):
+            return 0.0
+        runs = [Counter(_found(_TRIPLE, each)) for each in (val, train[::2], train[1::2])]
+        gap = _divergence(runs[0], runs[1]) - _divergence(runs[2], runs[1])
+        held = _found(_LINE_START, val)
+        rest = _found(_LINE_START, self._passages(0, self._bounds[1], 8 * len(val)))
+        if not FEWEST_LINES <= len(held) <= len(rest) / 2:
+            return gap
+        random.Random(0).shuffle(rest)
+        chance, others = Counter(rest[: len(held)]), Counter(rest[len(held) :])
+        return max(gap, (_divergence(Counter(held), others) - _divergence(chance, others)) / 4)
+
+    def _passages(self, start: int, end: int, most: int) -> list[bytes]:
+        count = min(most, (end - start) // PASSAGE_BYTES)
+        places = (start + (end - start) * number // count for number in range(count))
+        return [self.spool.bytes_at(place, PASSAGE_BYTES) for place in places]
+
+
+def _found(pattern: re.Pattern[bytes], passages: list[bytes]) -> list[bytes]:
+    return [each for passage in passages for each in pattern.findall(passage)]
+
+
+def _divergence(first: Counter[bytes], second: Counter[bytes]) -> float:
+    found = list(first | second)
+    counts = np.array([[first[each] for each in found], [second[each] for each in found]])
+    shares = counts / counts.sum(1, keepdims=True)
+    return float((shares * np.log2((shares + 1e-30) / shares.mean(0))).sum() / 2)

@@ -5,10 +5,8 @@ import hashlib
 import re
 import sqlite3
 import struct
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -16,9 +14,9 @@ import numpy as np
 from rensa import RMinHash
 
 from steadygpt.data.decoding import BLOCK, NotText
-from steadygpt.data.documents import END, Pieces, read_documents
-from steadygpt.data.settings import TextSettings
-from steadygpt.data.sources import Source, find_source
+from steadygpt.data.documents import END, GUTENBERG_DROPPED, Pieces, Reader
+from steadygpt.data.settings import Format, TextSettings
+from steadygpt.data.sources import Source
 from steadygpt.errors import UserError
 from steadygpt.support import display
 from steadygpt.support.display import progress
@@ -125,9 +123,10 @@ _DOCUMENT = struct.Struct("<QQQH")
 
 class Spool:
     def __init__(
-        self, source: Source, settings: TextSettings, cleaner: Cleaner, path: Path
+        self, source: Source, settings: TextSettings, stated: Format, cleaner: Cleaner, path: Path
     ) -> None:
         self.source = source
+        self.formats: set[str] = set()  # that its files were read as
         self.documents = self.chars = self.bytes = self.files = 0
         self.dropped: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
@@ -140,7 +139,8 @@ class Spool:
         ):
             for file in source.files:
                 try:
-                    self._add(self._read(file, settings), text, index, cleaner, settings.split_seed)
+                    pieces = self._read(file, settings, stated)
+                    self._add(pieces, text, index, cleaner, settings.split_seed)
                     self.files += 1
                 except NotText as error:
                     if not source.is_collection:
@@ -153,7 +153,7 @@ class Spool:
         if not self.documents:
             raise UserError(self._why_empty())
 
-    def _read(self, file: Path, settings: TextSettings) -> Pieces:
+    def _read(self, file: Path, settings: TextSettings, stated: Format) -> Pieces:
         label = self.source.label(file)
 
         def note(what: str) -> None:
@@ -161,7 +161,9 @@ class Spool:
                 self._notes[what].append(label)
 
         try:
-            yield from read_documents(file, label, settings, note)
+            reader = Reader(file, label, settings, stated, note)
+            yield from reader.documents()
+            self.formats.add(reader.format)
         except PermissionError:
             raise UserError(f"{label} may not be read. Change its permissions.") from None
 
@@ -199,29 +201,35 @@ class Spool:
         return f"{self.source.name} is empty or has no text to train on{detail}. {remedy}"
 
     def notices(self) -> list[str]:
-        return [
-            f"{files[0]}{f' and {len(files) - 1} more' if files[1:] else ''}: {what}."
-            for what, files in self._notes.items()
-        ]
+        return [f"{display.first_and_more(files)}: {what}." for what, files in self._notes.items()]
+
+    @property
+    def kind(self) -> str:
+        return "records" if self.formats - {"text", "lines"} else "text"
 
     def index(self) -> Iterator[Document]:
         with self._index_path.open("rb") as file:
             while block := file.read(_DOCUMENT.size * 4096):
                 yield from map(Document._make, _DOCUMENT.iter_unpack(block))
 
-    def read(self, spans: Iterable[Span]) -> Pieces:
-        """Each span as a document."""
+    def read(self, documents: Iterable[Iterable[Span]]) -> Pieces:
         decoder = codecs.getincrementaldecoder("utf-8")()
         with self._text_path.open("rb") as file:
-            for start, end in spans:
-                file.seek(start)
-                for position in range(start, end, BLOCK):
-                    yield decoder.decode(file.read(min(BLOCK, end - position)))
+            for spans in documents:
+                for start, end in spans:
+                    file.seek(start)
+                    for position in range(start, end, BLOCK):
+                        yield decoder.decode(file.read(min(BLOCK, end - position)))
                 yield END
+
+    def bytes_at(self, start: int, count: int) -> bytes:
+        with self._text_path.open("rb") as file:
+            file.seek(start)
+            return file.read(max(0, min(count, self.bytes - start)))
 
     def byte_offset(self, char_offset: int) -> int:
         offset = 0
-        for piece in filter(None, self.read([(0, self.bytes)])):
+        for piece in filter(None, self.read([[(0, self.bytes)]])):
             if char_offset <= len(piece):
                 return offset + len(piece[:char_offset].encode())
             offset += len(piece.encode())
@@ -229,12 +237,22 @@ class Spool:
         return offset
 
 
-@contextmanager
-def spooled(settings: TextSettings) -> Iterator[Spool]:
-    """The first source, in a temporary folder: for reading a text that is not to be cached."""
-    source = find_source(settings.paths[0])
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(Cleaner(settings, Path(folder))) as cleaner,
-    ):
-        yield Spool(source, settings, cleaner, Path(folder, "spool"))
+def idle_settings(
+    settings: TextSettings, kinds: set[str], notes: list[str], prefix: str = "data."
+) -> list[str]:
+    """Notices for the settings that no source has used."""
+    cleaning = ("dedup", "min_chars", "max_symbol_share", "max_repeated_lines", "encoding", "split")
+    changed = [name for name in cleaning if getattr(settings, name) != getattr(TextSettings, name)]
+    idle = {
+        f"no source has records (for a table, set {prefix}format to csv)": ["text_field"]
+        * (settings.is_field_stated and "records" not in kinds),
+        "no file has Project Gutenberg's markers": ["strip_gutenberg"]
+        * (settings.strip_gutenberg and not any(GUTENBERG_DROPPED in note for note in notes)),
+        "tokens are taken as they are": changed * ("tokens" in kinds),
+    }
+    on = " on the tokens" * (len(kinds) > 1 and "tokens" in kinds)
+    return [
+        f"No effect{on * (names == changed)}, since {why}: {', '.join(prefix + n for n in names)}."
+        for why, names in idle.items()
+        if names
+    ]

@@ -6,7 +6,8 @@ treats the start of a text specially does so only once.
 """
 
 import re
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -29,8 +30,13 @@ class _Chunk(NamedTuple):
     starts_document: bool
 
 
-def encode_stream(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[tuple[Tokens, int]]:
-    """Blocks of ids, with end-of-text between documents, and the bytes read for each block."""
+def encode_stream(
+    tokenizer: Tokenizer, pieces: Pieces, lose: Callable[[int], None] | None = None
+) -> Iterator[tuple[Tokens, int]]:
+    """Blocks of ids, with end-of-text between documents, and the bytes read for each block.
+
+    `lose` is told of the bytes that the ids do not decode to.
+    """
     separator = np.array([tokenizer.end_of_text], np.uint32)
     read = 0
 
@@ -43,7 +49,10 @@ def encode_stream(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[tuple[Tokens
     is_first = True
     for batch in _batches(_chunks(tokenizer, counting())):
         blocks: list[Tokens] = []
-        for chunk, ids in zip(batch, tokenizer.encode_batch([c.text for c in batch]), strict=True):
+        encoded = tokenizer.encode_batch(texts := [chunk.text for chunk in batch])
+        if lose and tokenizer.may_lose_text:
+            lose(tokenizer.lost_bytes(texts, encoded))
+        for chunk, ids in zip(batch, encoded, strict=True):
             if chunk.starts_document and not is_first:
                 blocks.append(separator)
             blocks.append(ids[chunk.lead_tokens :])
@@ -81,7 +90,7 @@ def _chunks(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[_Chunk]:
 def _find_cut(tokenizer: Tokenizer, text: str) -> tuple[int, int, int] | None:
     """A cut, and the characters and tokens before it that lead the next chunk in."""
     word_ends = chain.from_iterable(
-        islice(pattern.finditer(text, CHUNK_CHARS, len(text) - MARGIN), 16)
+        islice(pattern.finditer(text, CHUNK_CHARS, min(len(text), BATCH_CHARS) - MARGIN), 16)
         for pattern in (_WORD_END, _LETTERS_END)
     )
     for match in word_ends:
@@ -92,14 +101,17 @@ def _find_cut(tokenizer: Tokenizer, text: str) -> tuple[int, int, int] | None:
         )
         if np.array_equal(before, across[: len(before)]):
             return cut, lead, len(before)
-    if len(text) < BATCH_CHARS:
-        return None
-    # One enormous word. Its middle is far from the end of what has been read, so a boundary that
-    # the whole of it shows there will not move.
-    whole = tokenizer.encode_batch([text])[0]
-    for cut in range(len(text) // 2, len(text) // 2 + MARGIN):
+    size = max(2 * CHUNK_CHARS, 8 * MARGIN)
+    return _cut_in_word(tokenizer, text[:size]) if len(text) >= size else None
+
+
+def _cut_in_word(tokenizer: Tokenizer, text: str) -> tuple[int, int, int] | None:
+    """In one enormous word, a boundary far from the end of `text` will not move as more follows."""
+    whole, starts = tokenizer.encode_with_starts(text)
+    latest = bisect_right(starts, len(text) * 3 // 4)
+    for cut in reversed(starts[max(1, latest - 4) : latest]):
         before = tokenizer.encode_batch([text[:cut]])[0]
-        if np.array_equal(before, whole[: len(before)]):
+        if cut and np.array_equal(before, whole[: len(before)]):
             for lead in range(min(cut, MARGIN)):
                 after = tokenizer.encode_batch([text[cut - lead :]])[0]
                 lead_tokens = len(after) - (len(whole) - len(before))

@@ -1,8 +1,11 @@
-"""A file of tokens that is held open, so that a run outlives the removal of its cache."""
+"""Tokens on disk: a file of them, and the stretches of files that make up one part of a corpus."""
 
 import hashlib
 import os
 import weakref
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,55 +18,110 @@ _BLOCK_BYTES = 1 << 20
 
 
 class TokenFile:
-    """It is read and not mapped, since a mapped file that is cut short ends the process."""
+    """It is read and not mapped, since a mapped file that is cut short ends the process.
 
-    def __init__(self, path: Path, dtype: np.dtype[Any], sha256: str) -> None:
+    A file in the cache is held open, so that a run outlives its removal. The user's own shards may
+    be more than a process can hold, so those are opened for each read.
+    """
+
+    def __init__(
+        self, path: Path, dtype: np.dtype[Any], sha256: str, header: int = 0, is_ours: bool = True
+    ) -> None:
         self.path, self.dtype, self.sha256 = path, dtype, sha256
-        self._open()
-        self._stamp = self._stamp_now()
+        self.header, self.is_ours = header, is_ours
+        self._hold()
+        self._stamp = _stamp_of(self._held if is_ours else path)
 
-    def _open(self) -> None:
-        self._descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        weakref.finalize(self, os.close, self._descriptor)
+    def _open(self) -> int:
+        return os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+
+    def _hold(self) -> None:
+        if self.is_ours:
+            self._held = self._open()
+            weakref.finalize(self, os.close, self._held)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """In a loader worker that was not forked."""
         vars(self).update(state)
-        self._open()
-
-    def __len__(self) -> int:
-        return self._stamp[0] // self.dtype.itemsize
-
-    def _stamp_now(self) -> tuple[int, int]:
-        stat = os.fstat(self._descriptor)
-        return stat.st_size, stat.st_mtime_ns
-
-    def _bytes(self, offset: int, count: int) -> bytes:
-        if hasattr(os, "pread"):  # forked workers share the file's position
-            return os.pread(self._descriptor, count, offset)
-        os.lseek(self._descriptor, offset, os.SEEK_SET)
-        return os.read(self._descriptor, count)
+        self._hold()
 
     def read(self, starts: list[int], length: int) -> Tokens:
-        """(len(starts), length), or shorter for one run of tokens that meets the end."""
+        """(len(starts), length)."""
         size = self.dtype.itemsize
         try:
-            runs = b"".join([self._bytes(start * size, length * size) for start in starts])
-            is_whole = self._stamp_now() == self._stamp or self._has_same_content()
+            file = self._held if self.is_ours else self._open()
+            try:
+                runs = [_bytes(file, self.header + at * size, length * size) for at in starts]
+                is_whole = _stamp_of(file) == self._stamp or self._has_same_content(file)
+            finally:
+                if not self.is_ours:
+                    os.close(file)
         except OSError:  # another machine has removed it
             is_whole = False
         if not is_whole:
+            remedy = (
+                "resuming makes them again" if self.is_ours else "it resumes once they are back"
+            )
             raise RunError(
                 f"The tokens in {self.path} were changed or lost while they were in use. No step "
-                "has used the changed ones, and resuming makes them again."
+                f"has used the changed ones, and {remedy}."
             )
-        return np.frombuffer(runs, self.dtype).reshape(len(starts), -1)
+        return np.frombuffer(b"".join(runs), self.dtype).reshape(len(starts), length)
 
-    def _has_same_content(self) -> bool:
+    def _has_same_content(self, file: int) -> bool:
         """A new time alone, as from `touch`, does no harm."""
-        stamp, digest = self._stamp_now(), hashlib.sha256()
+        stamp, digest = _stamp_of(file), hashlib.sha256()
         for offset in range(0, stamp[0], _BLOCK_BYTES):
-            digest.update(self._bytes(offset, _BLOCK_BYTES))
+            digest.update(_bytes(file, offset, _BLOCK_BYTES))
         if is_same := digest.hexdigest() == self.sha256:
             self._stamp = stamp
         return is_same
+
+
+def _stamp_of(file: int | Path) -> tuple[int, int]:
+    stat = os.stat(file)
+    return stat.st_size, stat.st_mtime_ns
+
+
+def _bytes(file: int, offset: int, count: int) -> bytes:
+    if hasattr(os, "pread"):  # forked workers share the file's position
+        return os.pread(file, count, offset)
+    os.lseek(file, offset, os.SEEK_SET)
+    return os.read(file, count)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    file: TokenFile
+    start: int
+    count: int
+
+
+class TokenChain:
+    """Stretches of files, read as one array."""
+
+    def __init__(self, stretches: list[Stretch]) -> None:
+        self.stretches = [stretch for stretch in stretches if stretch.count]
+        self._firsts = list(accumulate((each.count for each in self.stretches), initial=0))
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def read(self, starts: list[int], length: int) -> Tokens:
+        """(len(starts), length), or shorter for one run of tokens that meets the end."""
+        length = max(0, min(length, len(self) - max(starts)))
+        if len(self.stretches) == 1:
+            (only,) = self.stretches
+            return only.file.read([only.start + start for start in starts], length)
+        return np.stack([self._run(start, start + length) for start in starts])
+
+    def _run(self, start: int, end: int) -> Tokens:
+        pieces: list[Tokens] = [np.empty(0, np.uint8)]
+        while start < end:
+            index = bisect_right(self._firsts, start) - 1
+            stretch, count = self.stretches[index], min(end, self._firsts[index + 1]) - start
+            pieces.append(
+                stretch.file.read([stretch.start + start - self._firsts[index]], count)[0]
+            )
+            start += count
+        return np.concatenate(pieces)

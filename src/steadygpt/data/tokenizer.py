@@ -5,6 +5,7 @@ import json
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -60,6 +61,11 @@ class Tokenizer:
         """Encode on all cores."""
         return self._encoder(texts)
 
+    def encode_with_starts(self, text: str) -> tuple[Tokens, list[int]]:
+        """With the character at which each token begins."""
+        encoded = self._library.encode(text, add_special_tokens=False)
+        return np.array(encoded.ids, np.uint32), [start for start, _ in encoded.offsets]
+
     @cached_property
     def _encoder(self) -> Callable[[list[str]], list[Tokens]]:
         return fast_encoder(json.loads(self.definition), self._encode_plainly)
@@ -74,6 +80,48 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._library.decode([int(token) for token in ids], skip_special_tokens=False)
 
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return isinstance(self._library.decoder, tokenizers.decoders.ByteLevel)
+
+    @cached_property
+    def may_lose_text(self) -> bool:
+        spec = json.loads(self.definition)
+        if spec.get("normalizer") not in (None, {"type": "NFC"}):
+            return True
+        if self._is_byte_level:
+            return not all(symbol in spec["model"]["vocab"] for symbol in byte_symbols())
+        return not _is_by_character(spec)
+
+    def lost_bytes(self, texts: list[str], encoded: list[Tokens]) -> int:
+        """Of the characters that are missing once the ids are decoded."""
+        decoded = self._library.decode_batch([ids.tolist() for ids in encoded])  # without [UNK]
+        return sum(
+            count * len(char.encode())
+            for text, back in zip(texts, decoded, strict=True)
+            if text != back
+            for char, count in (Counter(text) - Counter(back)).items()
+        )
+
+    @cached_property
+    def token_texts(self) -> list[str]:
+        """Each id's text inside a longer one. Some decoders drop a first token's space."""
+        before = next(i for i in reversed(range(self.vocab_size)) if self.decode([i]).isascii())
+        pairs = [[before, token] for token in range(self.vocab_size)]
+        skipped = len(self.decode([before]))
+        return [text[skipped:] for text in self._library.decode_batch(pairs, False)]
+
+    @cached_property
+    def token_bytes(self) -> Tokens:
+        """How much text each id stands for. A special token stands for none."""
+        if self._is_byte_level:
+            sizes = [len(self._library.id_to_token(i) or "") for i in range(self.vocab_size)]
+        else:
+            sizes = [len(text.replace("\ufffd", "?").encode()) for text in self.token_texts]
+        for token, added in self._library.get_added_tokens_decoder().items():
+            sizes[token] = 0 if added.special else len(added.content.encode())
+        return np.array(sizes)
+
     def opening_tokens(self) -> list[int]:
         """What the tokenizer's own template puts before a text, like Llama's BOS."""
         encoded = self._library.encode("a")
@@ -86,8 +134,9 @@ class Tokenizer:
 class StreamDecoder:
     """Text for tokens as they come, in whole characters only."""
 
-    def __init__(self, tokenizer: Tokenizer, after: list[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, after: list[int], shown: str = "") -> None:
+        """The first token begins with the text `shown`, which is left out."""
+        self._tokenizer, self._shown = tokenizer, shown
         # Some decoders treat the start of a text specially, so a token is decoded behind others.
         self._stream = DecodeStream(after[-8:], skip_special_tokens=False)
         self._held: list[int] = []
@@ -99,17 +148,22 @@ class StreamDecoder:
         except Exception:  # a stray byte has spoilt a character that is out already
             self._stream, text = DecodeStream(skip_special_tokens=False), "\ufffd"
         if text:
-            self._held = []
+            text, self._held, self._shown = text.removeprefix(self._shown), [], ""
         return text or ""
 
     def finish(self) -> str:
-        return self._tokenizer.decode(self._held).rstrip("\ufffd")
+        return self._tokenizer.decode(self._held).removeprefix(self._shown).rstrip("\ufffd")
 
 
 Encoder = Callable[[list[str]], list[NDArray[Any]]]
 
 _GPT2_MERGES_SHA256 = "a57a62dc1129bcacabd1fdaf6bba1ecdb18d0c62b8bf410d55f50ce76a9a278c"
 _GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+# Qwen3.5's way to split words, which llama.cpp knows. Unlike GPT-2's, it keeps combining marks in.
+WORDS_WITH_MARKS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
@@ -150,12 +204,14 @@ def fast_encoder(spec: dict[str, Any], plain: Encoder) -> Encoder:
             return lambda texts: [table[np.frombuffer(t.encode(), np.uint8)] for t in texts]
         if merges_sha256(spec) == _GPT2_MERGES_SHA256:
             return _tiktoken_encoder(model["vocab"], plain)
-    by_character = model.get("merges") == [] and not (
-        spec.get("pre_tokenizer") or spec.get("normalizer") or model.get("unk_token")
-    )
-    if by_character and not model.get("byte_fallback"):
-        return _character_encoder(model["vocab"])
-    return plain
+    return _character_encoder(model["vocab"]) if _is_by_character(spec) else plain
+
+
+def _is_by_character(spec: dict[str, Any]) -> bool:
+    model = spec["model"]
+    steps = spec.get("pre_tokenizer") or spec.get("normalizer")
+    fallback = model.get("unk_token") or model.get("byte_fallback")
+    return model.get("merges") == [] and not (steps or fallback)
 
 
 def merges_sha256(spec: dict[str, Any]) -> str:
@@ -199,7 +255,10 @@ def _tiktoken_encoder(vocab: dict[str, int], plain: Encoder) -> Encoder:
         # The two libraries may follow different Unicode versions, and differ on the newest letters.
         if any(unicodedata.category(char) == "Cn" for char in set(_BEYOND_ASCII.findall(text))):
             return plain([text])[0]
-        return encoding.encode_to_numpy(text, disallowed_special=())
+        try:
+            return encoding.encode_to_numpy(text, disallowed_special=())
+        except ValueError:  # its regular expressions give up on a million spaces
+            return plain([text])[0]
 
     def encode(texts: list[str]) -> list[NDArray[Any]]:
         if len(texts) < 4:

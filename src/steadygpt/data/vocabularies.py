@@ -1,6 +1,10 @@
 """Making a tokenizer: from bytes, from a corpus's characters, by learning BPE, or from a file."""
 
+import math
 import random
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -8,12 +12,16 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from steadygpt.data import download
-from steadygpt.data.tokenizer import END_OF_TEXT, Tokenizer, byte_symbols
+from steadygpt.data.settings import READING_VERSION
+from steadygpt.data.tokenizer import END_OF_TEXT, WORDS_WITH_MARKS, Tokenizer, byte_symbols
 from steadygpt.errors import UserError
 
 LEARNED = ("char", "bpe")
 MIN_BPE_VOCAB = 257  # every byte, and end-of-text
 BPE_SAMPLE_BYTES = 16 * 2**20
+FEWEST_MARKS = 0.001  # the share of a text's characters from which combining marks count
+PIECE_OF_WORD, MOST_IN_ENORMOUS_WORDS = 32, 1 << 21  # characters
+_ENORMOUS_WORD = re.compile(r"\b(\w{256,})")
 _SAMPLE_PIECE_CHARS = 1 << 13
 _OFFLINE_CHOICES = "These need no network: bytes, char, bpe, or the path of a tokenizer.json."
 
@@ -52,9 +60,21 @@ def character_tokenizer(texts: Iterable[str]) -> Tokenizer:
     return Tokenizer(library.to_str())
 
 
-def learn_bpe(texts: Iterable[str], total_bytes: int, vocab_size: int, seed: int) -> Tokenizer:
+def learn_bpe(
+    texts: Iterable[str],
+    total_bytes: int,
+    vocab_size: int,
+    seed: int,
+    version: int = READING_VERSION,
+) -> Tokenizer:
     """Learn from a seeded sample of about `BPE_SAMPLE_BYTES`, spread over all of `texts`."""
     library = _byte_level(models.BPE())
+    sample = list(_sample(texts, BPE_SAMPLE_BYTES / total_bytes, seed))
+    if version > 1 and _has_marks(sample):
+        words = pre_tokenizers.Split(tokenizers.Regex(WORDS_WITH_MARKS), "isolated")
+        by_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        library.pre_tokenizer = pre_tokenizers.Sequence([words, by_bytes])
+    pieces = sample if version == 1 else _with_short_words(sample)
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
@@ -62,8 +82,32 @@ def learn_bpe(texts: Iterable[str], total_bytes: int, vocab_size: int, seed: int
         initial_alphabet=byte_symbols(),
         show_progress=False,
     )
-    library.train_from_iterator(_sample(texts, BPE_SAMPLE_BYTES / total_bytes, seed), trainer)
+    library.train_from_iterator(pieces, trainer)
     return Tokenizer(library.to_str())
+
+
+def _has_marks(sample: list[str]) -> bool:
+    """As Hindi, Thai and Tamil write their vowels. An emoji's selector does not count."""
+    counts: Counter[str] = Counter()
+    for text in sample:
+        counts.update(() if text.isascii() else text)
+    marks = sum(n for c, n in counts.items() if unicodedata.category(c)[0] == "M" and c != "\ufe0f")
+    return marks > FEWEST_MARKS * sum(map(len, sample))
+
+
+def _with_short_words(sample: list[str]) -> Iterator[str]:
+    """Each merge goes through every word that holds its pair, which in DNA is the whole text.
+
+    So enormous words are cut up, and only so many of their pieces are kept.
+    """
+    chars = sum(len(word) for text in sample for word in _ENORMOUS_WORD.findall(text))
+    step = PIECE_OF_WORD * math.ceil(max(1, chars) / MOST_IN_ENORMOUS_WORDS)
+    for text in sample:
+        for number, part in enumerate(_ENORMOUS_WORD.split(text)):
+            if number % 2:
+                yield from (part[n : n + PIECE_OF_WORD] for n in range(0, len(part), step))
+            else:
+                yield part
 
 
 def _sample(texts: Iterable[str], share: float, seed: int) -> Iterator[str]:

@@ -5,6 +5,7 @@ so a resumed run, a loader worker and any rank agree on it. Epochs follow one an
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,12 +71,19 @@ class WindowOrder:
         self.offsets = np.cumsum([0, *source_tokens])
         self.windows = [count_windows(tokens, context_length, stride) for tokens in source_tokens]
         # Each source's draws are spread evenly over a period, so any stretch keeps the weights.
-        self._draws = np.maximum(1, np.round(np.divide(weights, sum(weights)) * MIX_PERIOD))
-        self._draws = self._draws.astype(np.int64)
+        shares = np.divide(weights, sum(weights))
+        self._draws = np.maximum(shares > 0, np.round(shares * MIX_PERIOD)).astype(np.int64)
         source = np.repeat(np.arange(len(weights)), self._draws)
         draw = np.concatenate([np.arange(count) for count in self._draws])
         by_time = np.argsort((draw + 0.5) / self._draws[source], kind="stable")
         self._source, self._draw = source[by_time], draw[by_time]
+        self.drawn_earlier = np.zeros(len(weights), np.int64)  # by source, in earlier phases
+
+    def drawn(self, positions: int) -> Indices:
+        """How many windows each source has given after that many positions."""
+        periods, slots = divmod(positions, len(self._source))
+        in_period = np.bincount(self._source[:slots], minlength=len(self._draws))
+        return self.drawn_earlier + periods * self._draws + in_period
 
     def starts(self, positions: Indices) -> Indices:
         periods, slots = np.divmod(positions, len(self._source))
@@ -83,6 +91,7 @@ class WindowOrder:
         for source, count in enumerate(self.windows):
             mine = self._source[slots] == source
             drawn_before = periods[mine] * self._draws[source] + self._draw[slots[mine]]
+            drawn_before += self.drawn_earlier[source]
             window = shuffled(drawn_before, count, self.seed + (source << 32))
             start = window * self.stride
             if self.shift:  # the last window has no room to move
@@ -92,6 +101,28 @@ class WindowOrder:
         return starts
 
 
+class Phases:
+    """One order after another, where the weights change. Each source goes on where it was."""
+
+    def __init__(self, orders: dict[int, WindowOrder]) -> None:
+        """By the position at which each begins. The first is 0."""
+        self.firsts, self.orders = sorted(orders), [orders[first] for first in sorted(orders)]
+        for (first, earlier), (last, later) in pairwise(sorted(orders.items())):
+            if len(earlier.windows) == len(later.windows):  # without weights, all are one source
+                later.drawn_earlier = earlier.drawn(last - first)
+
+    def starts(self, positions: Indices) -> Indices:
+        phases, starts = (
+            np.searchsorted(self.firsts, positions, "right") - 1,
+            np.empty_like(positions),
+        )
+        for phase in np.unique(phases):
+            mine = phases == phase
+            starts[mine] = self.orders[phase].starts(positions[mine] - self.firsts[phase])
+        return starts
+
+
+Order = WindowOrder | Phases
 PADDING = -100  # a target that is not scored; torch's cross-entropy ignores it by default
 Batch = tuple[Indices, Indices]  # inputs and targets, each (batch, context_length)
 
@@ -107,7 +138,7 @@ class _Windows:
 class TrainingWindows(_Windows):
     """`windows[position]` is the batch that begins at that position of the order."""
 
-    def __init__(self, corpus: Corpus, context_length: int, batch_size: int, order: WindowOrder):
+    def __init__(self, corpus: Corpus, context_length: int, batch_size: int, order: Order):
         super().__init__(corpus, "train", context_length, batch_size)
         self.order = order
         self._first, self._starts = 0, np.empty(0, np.int64)

@@ -64,10 +64,12 @@ def continue_tokens(
     seed: int | None = None,
     samples: int = 1,
     use_cache: bool = True,
+    first_tokens: Sequence[int] = (),
 ) -> Iterator[list[int]]:
     """A token for each sample, without end. Ids from `vocab_size` up are padding, never chosen.
 
-    It draws from a generator of its own, so it leaves torch's random state as it was.
+    The first is one of `first_tokens`, if there are any. It draws from a generator of its own,
+    so it leaves torch's random state as it was.
     """
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
@@ -81,7 +83,12 @@ def continue_tokens(
             logits = gpt.next_logits(unread.to(device), caches)
         else:
             logits = network(window.to(device))[:, -1]
-        tokens = sampling.choose(logits[:, :vocab_size].float().cpu(), window, generator)
+        logits = logits[:, :vocab_size].float().cpu()
+        if first_tokens:
+            barred = torch.ones(logits.size(1), dtype=torch.bool)
+            barred[[token for token in first_tokens if token < len(barred)]] = False
+            logits, first_tokens = logits.masked_fill(barred, -math.inf), ()
+        tokens = sampling.choose(logits, window, generator)
         yield tokens.flatten().tolist()
         window = torch.cat([window, tokens], dim=1)
         if window.size(1) > context_length:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import gguf
 from gguf import GGMLQuantizationType as Kind
 
-from steadygpt.data.tokenizer import Tokenizer, is_plain_byte_level, merge_pairs
+from steadygpt.data.tokenizer import WORDS_WITH_MARKS, Tokenizer, is_plain_byte_level, merge_pairs
 from steadygpt.errors import UserError
 from steadygpt.inference.hf_format import model_type, to_transformers
 from steadygpt.inference.hf_import import HuggingFaceModel
@@ -85,6 +85,7 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_RULES = {_QWEN_WORDS: "qwen2", WORDS_WITH_MARKS: "qwen35"}
 # llama.cpp needs one merge at least. This one joins two 0xFF bytes, which UTF-8 never has.
 _IDLE_MERGE = "ÿ ÿ"
 
@@ -100,8 +101,8 @@ def splitting_rule(tokenizer: Tokenizer) -> str:
         if is_plain_byte_level(by_bytes):
             if first == {"type": "Digits", "individual_digits": True} and then["use_regex"]:
                 return "smollm"
-            if first.get("pattern") == {"Regex": _QWEN_WORDS} and not then["use_regex"]:
-                return "qwen2"
+            if (words := first.get("pattern", {}).get("Regex")) in _RULES and not then["use_regex"]:
+                return _RULES[words]
     raise UserError(
         "GGUF cannot express this model's tokenizer, so llama.cpp would read text differently. "
         "It takes bpe, bytes, and those of GPT-2, SmolLM and Qwen, but not char. "

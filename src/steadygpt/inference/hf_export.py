@@ -13,7 +13,7 @@ import yaml
 from safetensors.torch import save_file
 from torch import nn
 
-from steadygpt.data.corpus import DataCard
+from steadygpt.data.card import DataCard
 from steadygpt.data.download import is_url, without_secrets
 from steadygpt.data.remote import is_remote
 from steadygpt.errors import UserError
@@ -22,6 +22,7 @@ from steadygpt.inference.hf_import import WEIGHTS, HuggingFaceModel
 from steadygpt.inference.loading import Network, StoredModel, build_own
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
+from steadygpt.support.display import markdown, printable
 
 FILES = (
     "config.json",
@@ -135,7 +136,7 @@ def model_card(stored: StoredModel, title: str) -> str:
     shape = stored.architecture
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [steadygpt]\n---",
-        f"# {title}",
+        f"# {markdown(title)}",
         f"A language model of the `{model_type(shape)}` family: {shape.n_layers} layers of width "
         f"{shape.emb_dim}, a vocabulary of {shape.vocab_size:,} and a context of "
         f"{shape.context_length:,} tokens.",
@@ -148,7 +149,8 @@ def model_card(stored: StoredModel, title: str) -> str:
     if isinstance(stored, Checkpoint):
         sections += _training_sections(stored)
     else:
-        sections.append(f"Converted by steadygpt from {_public(stored.name)}. Its licence applies.")
+        source = markdown(_public(stored.name))
+        sections.append(f"Converted by steadygpt from {source}. Its licence applies.")
     return "\n\n".join(sections) + "\n"
 
 
@@ -192,4 +194,4 @@ def _public(value: Any) -> Any:
 
 
 def _block(text: str) -> str:
-    return textwrap.indent(text.rstrip(), "    ")
+    return textwrap.indent(printable(text.rstrip()), "    ")

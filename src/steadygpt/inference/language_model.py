@@ -1,5 +1,6 @@
 """A network together with its tokenizer: text in, and text or a score out."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,14 +10,18 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from steadygpt.data.decoding import normalize
+from steadygpt.data.card import MOST_LOST, lost_text
 from steadygpt.data.documents import Pieces, text_documents
 from steadygpt.data.streaming import encode_stream
 from steadygpt.data.tokenizer import StreamDecoder, Tokenizer, Tokens
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.generation import Sampling, StopStrings, continue_tokens
+from steadygpt.inference.prompts import encode_prompt
 from steadygpt.inference.scoring import Score, scoring_window, summed_nats
+from steadygpt.limits import check_limits
 from steadygpt.support.display import progress
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -64,13 +69,16 @@ class LanguageModel:
         """The next piece of each sample. Mistakes are raised now, and not at the first piece."""
         require_at_least(0, "--", max_new_tokens=max_new_tokens)
         require_at_least(1, "--", num_samples=samples)
-        ids = [*self.opening_tokens, *self.tokenizer.encode(normalize(prompt))] or [
-            self.start_token
+        check_limits("--", {"max_new_tokens": max_new_tokens, "num_samples": samples})
+        start = encode_prompt(self.tokenizer, prompt, self.context_length)
+        ids = [*self.opening_tokens, *start.ids] or [self.start_token]
+        rows = [
+            (StreamDecoder(self.tokenizer, ids, start.pending), StopStrings(stop))
+            for _ in range(samples)
         ]
-        rows = [(StreamDecoder(self.tokenizer, ids), StopStrings(stop)) for _ in range(samples)]
-        vocab_size = self.tokenizer.vocab_size
+        sizes = self.context_length, self.tokenizer.vocab_size
         steps = continue_tokens(
-            self.network, ids, self.context_length, vocab_size, sampling, seed, samples
+            self.network, ids, *sizes, sampling, seed, samples, first_tokens=start.first_tokens
         )
         return self._decode(islice(steps, max_new_tokens), rows)
 
@@ -107,11 +115,12 @@ class LanguageModel:
     ) -> Score:
         context_length, stride = scoring_window(self.context_length, context_length, stride)
         read = encoded = 0
+        lost: list[int] = []
 
         def blocks() -> Iterator[Tokens]:
             nonlocal read, encoded
             yield np.array(self.opening_tokens, np.int64)
-            for ids, byte_count in encode_stream(self.tokenizer, pieces):
+            for ids, byte_count in encode_stream(self.tokenizer, pieces, lost.append):
                 if not (encoded or self.opening_tokens):  # the first token is not scored
                     read -= len(self.tokenizer.decode(ids[:1]).encode())
                 read, encoded = read + byte_count, encoded + len(ids)
@@ -129,7 +138,11 @@ class LanguageModel:
             raise UserError(
                 f"The text has {encoded} token(s), and scoring needs 2. Use a longer one."
             )
-        return Score.from_sums(nats, tokens, max(1, read))
+        if sum(lost) > MOST_LOST * read:
+            raise UserError(lost_text(min(1, sum(lost) / max(1, read))))
+        if sum(lost):
+            log.warning(lost_text(sum(lost) / read))
+        return Score.from_sums(nats, tokens, max(1, read - sum(lost)))
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

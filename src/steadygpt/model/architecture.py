@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from steadygpt.errors import UserError, require_at_least
+from steadygpt.limits import check_limits
 
 Family = Literal["gpt2", "modern"]
 Initialization = Literal["normal", "torch"]
@@ -32,6 +33,7 @@ class Architecture:
     rope_theta: float = 10_000.0
 
     def __post_init__(self) -> None:
+        check_limits("model.", vars(self))
         sizes = ("n_layers", "n_heads", "emb_dim", "n_kv_heads", "head_dim", "mlp_dim")
         require_at_least(1, "model.", **{name: getattr(self, name) for name in sizes})
         if not 0 <= self.dropout < 1:

@@ -15,6 +15,8 @@ from steadygpt.model import kernels
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.kernels import Linear, RMSNorm, dropout
 
+FIRST_ROPE_POSITIONS = 1 << 16  # the table grows if a longer text comes
+
 
 class KVCache:
     """One layer's keys and values, in a buffer that grows with the text, up to `max_length`."""
@@ -164,6 +166,10 @@ class GPT(nn.Module):
         x = self.token_embedding(tokens)
         if self.position_embedding is not None:
             x = x + self.position_embedding.weight[start:end]
+        if self.rope is not None and end > len(self.rope):
+            self.rope = rope_table(2 * end, self.shape.head_size, self.shape.rope_theta).to(
+                self.rope
+            )
         rope = None if self.rope is None else self.rope[start:end]
         x = dropout(x, self.shape.dropout if self.training else 0.0)
         for index, block in enumerate(self.blocks):
@@ -213,7 +219,8 @@ class GPT(nn.Module):
 
     def reset_buffers(self) -> None:
         if (shape := self.shape).modern:
-            rope = rope_table(shape.context_length, shape.head_size, shape.rope_theta)
+            positions = min(shape.context_length, FIRST_ROPE_POSITIONS)
+            rope = rope_table(positions, shape.head_size, shape.rope_theta)
             self.rope = rope.to(self.token_embedding.weight.device)
 
     @classmethod

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from steadygpt.data.corpus import DataCard
+from steadygpt.data.card import DataCard
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.support.display import counted
@@ -58,9 +58,11 @@ def _has_whole_parts(record: dict[str, Any]) -> bool:
     try:
         if record["data"] is not None:
             DataCard.from_dict(record["data"])
+        for source in record.get("val_by_source", []):
+            describe_source(source)
         for event in record.get("events", []):
             Event(**event)
-    except (KeyError, TypeError, AttributeError):
+    except (KeyError, TypeError, AttributeError, ValueError):
         return False
     has_best = (record.get("best_val_loss") is None) or record.get("best_step") is not None
     return has_best and all(isinstance(each, str | None) for each in record["hashes"].values())
@@ -88,6 +90,22 @@ def progress_of(
         "best_val_bits_per_byte": best.get("val_bits_per_byte"),
         "best_checkpoint": f"checkpoints/{best_file}" if best_file else None,
     }
+
+
+def describe_source(entry: dict[str, Any]) -> str:
+    """One entry of `val_by_source`."""
+    if entry["val_loss"] is None:
+        return f"{entry['name']}: not validated"
+    bits = entry["val_bits_per_byte"]
+    return f"{entry['name']}: loss {entry['val_loss']:.4f}" + (
+        f", {bits:.4f} bits per byte" if bits else ""
+    )
+
+
+def describe_sources(record: dict[str, Any]) -> str:
+    """Nothing for a single source, whose figures are the run's."""
+    entries = record.get("val_by_source", [])
+    return "\n".join(map(describe_source, entries)) if entries[1:] else ""
 
 
 @dataclass

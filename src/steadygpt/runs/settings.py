@@ -56,7 +56,7 @@ _DECLARED = {
         Decides.SPLIT,
         OnResuming.APPLIES,
         data="text_field encoding split split_seed val_fraction test_fraction dedup min_chars "
-        "max_symbol_share max_repeated_lines",
+        "max_symbol_share max_repeated_lines format strip_gutenberg reading_version",
     ),
     **_declare(Decides.TOKENIZER, OnResuming.FIXED, data="tokenizer bpe_vocab_size"),
     **_declare(
@@ -68,7 +68,7 @@ _DECLARED = {
     **_declare(
         Decides.BATCHES,
         OnResuming.APPLIES,
-        data="batch_size global_batch_size",
+        data="batch_size global_batch_size weight_changes",
         trainer="accumulate_grad_batches limit_train_batches overfit_batches",
     ),
     **_declare(
@@ -123,9 +123,14 @@ def changes(old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any]) 
     return [Change(key, before[key], after[key]) for key in keys if before[key] != after[key]]
 
 
-def refuse_fixed_changes(found: list[Change], checkpoint: Path) -> None:
+def refuse_fixed_changes(found: list[Change], checkpoint: Path, step: int) -> None:
+    def so_far(weights: Any) -> dict[int, Any]:
+        return {int(first): each for first, each in (weights or {}).items() if int(first) < step}
+
     def is_fixed(change: Change) -> bool:
         old, new = change.old, change.new
+        if change.key == "data.weight_changes":  # those still to come may change
+            return so_far(old) != so_far(new)
         if change.key == "model.optimizer" and isinstance(old, dict) and isinstance(new, dict):
             return old.get("class_path") != new.get("class_path")  # its arguments may change
         return change.key in declared(OnResuming.FIXED)

@@ -24,6 +24,14 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def markdown(text: str) -> str:
+    """Text that stays text in Markdown: no emphasis, HTML, link, cell border or @mention."""
+    escaped = re.sub(
+        r"[\\|`*<>\[\]~$&#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split())
+    )
+    return printable(escaped.replace("@", "@<!-- -->"))
+
+
 def valid_unicode(text: str) -> str:
     """Under a locale that is not UTF-8, an argument holds bytes that Python did not decode."""
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
@@ -56,18 +64,22 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def first_and_more(names: Sequence[str]) -> str:
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+
+
 def short(path: Path) -> str:
     """The path from the current folder, if it lies inside it. For a remote file, its URL."""
     if url := url_of(path):
         return url
     absolute = path.absolute()
     inside = absolute.is_relative_to(Path.cwd())
-    return str(absolute.relative_to(Path.cwd()) if inside else absolute)
+    return printable(str(absolute.relative_to(Path.cwd()) if inside else absolute))
 
 
 def command(*arguments: str | Path, module: str | None = None) -> str:
     """A line that the user can paste: steadygpt as they started it, or another Python module."""
-    words = [short(word) if isinstance(word, Path) else word for word in arguments]
+    words = [short(word) if isinstance(word, Path) else printable(word) for word in arguments]
     python = (
         "python" if os.environ.get("VIRTUAL_ENV") == sys.prefix else short(Path(sys.executable))
     )
@@ -109,14 +121,14 @@ def wrapped(text: str, width: int = 88) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> str:
-    lines = [[cell or "" for cell in line] for line in (headings, *rows) if line]
+    lines = [[printable(cell or "") for cell in line] for line in (headings, *rows) if line]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def row(label: str, text: str) -> str:
     """One labelled entry of a summary, with any further lines aligned under the first."""
-    return f"{label:<12}" + text.replace("\n", "\n" + " " * 12)
+    return f"{label:<12}" + printable(text).replace("\n", "\n" + " " * 12)
 
 
 Amount = NewType("Amount", float)

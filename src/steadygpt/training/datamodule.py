@@ -10,15 +10,25 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 
-from steadygpt.data.corpus import Corpus, DataCard
+from steadygpt.data.card import DataCard
+from steadygpt.data.corpus import Corpus
 from steadygpt.data.preparing import prepare_corpus
 from steadygpt.data.remote import is_remote
-from steadygpt.data.settings import Dedup, Part, Split, TextSettings, check_weights
+from steadygpt.data.settings import (
+    READING_VERSION,
+    Dedup,
+    Format,
+    Part,
+    Split,
+    TextSettings,
+    check_weights,
+)
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.data.vocabularies import LEARNED, MIN_BPE_VOCAB, named_tokenizer
-from steadygpt.data.windows import WindowOrder
+from steadygpt.data.windows import Order, Phases, WindowOrder
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.language_model import LanguageModel
+from steadygpt.limits import check_limits
 from steadygpt.runs.checkpoint import Extras, read_best
 from steadygpt.runs.mirror import fetched
 from steadygpt.support.timing import stopwatch
@@ -45,18 +55,25 @@ class TextDataModule(LightningDataModule):
         val_fraction: The share of the characters that is held out for validation.
         test_fraction: A further share that only `test` reads.
         split: `cut` holds out the end. `documents` holds out a seeded choice of whole documents.
-            `auto` cuts one text or a few, and splits a collection of 20 or more by document.
+            `interleaved` holds out passages from all through the text. `auto` cuts one text or a
+            few, and splits a collection of 20 or more by document.
         split_seed: Seeds the split by document, and the sample that `bpe` learns from.
         val_path: Validate on this source, or list of sources, in place of `val_fraction`.
         weights: One weight for each source in `path`. Null mixes them by their sizes.
-        text_field: The field of JSON Lines or Parquet records that holds the text.
-        encoding: The encoding of files that are not Unicode. Null infers it where it is clear.
+        text_field: The field or column of JSON, CSV or Parquet records that holds the text.
+        encoding: The encoding of the files that need one stated. Null infers it.
         dedup: Drop documents that repeat an earlier one: `exact` ones, or `near` ones too.
         min_chars: Drop documents with fewer characters.
         max_symbol_share: Drop documents in which a larger share of the characters is neither a
             letter, a digit nor a space.
         max_repeated_lines: Drop documents in which a larger share of the lines are repeats.
         num_workers: Loader processes. They help only on a slow disk.
+        format: What the sources are: `text`, `lines` (a document for each line), `jsonl`, `json`,
+            `csv`, `tsv`, `parquet` or `tokens`, or a list with one for each. `auto` looks.
+        weight_changes: New weights from a step on, like `{800: [1, 3]}`.
+        strip_gutenberg: Drop Project Gutenberg's header and licence from its e-books.
+        reading_version: The version of the rules that turn files into tokens. Null: the newest,
+            or that of the run that is resumed.
     """
 
     def __init__(
@@ -83,8 +100,15 @@ class TextDataModule(LightningDataModule):
         max_symbol_share: float = 1.0,
         max_repeated_lines: float = 1.0,
         num_workers: int = 0,
+        format: Format | list[Format] = "auto",
+        weight_changes: dict[int, list[float]] | None = None,
+        strip_gutenberg: bool = False,
+        reading_version: int | None = None,
     ) -> None:
+        check_limits("data.", locals())
         super().__init__()
+        self.reading_version = reading_version
+        self.weight_changes = {int(step): each for step, each in (weight_changes or {}).items()}
         self.text = TextSettings(
             paths=_names(path),
             val_paths=_names(val_path or []),
@@ -98,8 +122,11 @@ class TextDataModule(LightningDataModule):
             min_chars=min_chars,
             max_symbol_share=max_symbol_share,
             max_repeated_lines=max_repeated_lines,
+            formats=(format,) if isinstance(format, str) else tuple(format),
+            strip_gutenberg=strip_gutenberg,
+            reading_version=READING_VERSION if reading_version is None else reading_version,
         )
-        check_weights(weights, len(self.text.paths))
+        check_weights(weights, self.weight_changes, len(self.text.paths))
         require_at_least(1, "data.", context_length=context_length, stride=stride)
         require_at_least(1, "data.", batch_size=batch_size, global_batch_size=global_batch_size)
         require_at_least(0, "data.", num_workers=num_workers)
@@ -112,6 +139,16 @@ class TextDataModule(LightningDataModule):
         self.global_batch_size, self.shift_windows = global_batch_size, shift_windows
         self.resumed: Extras = {}  # of the checkpoint whose text this is to be
         self.listed_ns = time.time_ns()  # when the run first looked for its files
+
+    def take_up(self, resumed: Extras) -> None:
+        """Read the text by the rules that the checkpoint's run began with."""
+        self.resumed = resumed
+        if card := resumed.get("data"):
+            version = self.reading_version or card.get("reading_version", 1)
+            if version != self.text.reading_version:
+                vars(self).pop("corpus", None)
+            notes = tuple(note for source in card["sources"] for note in source["notes"])
+            self.text = replace(self.text, reading_version=version, earlier_notes=notes)
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -154,14 +191,15 @@ class TextDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         self.check_text("test" if stage == "test" else "val")
 
-    def window_order(self) -> WindowOrder:
+    def window_order(self, weights: list[float] | None = None) -> WindowOrder:
+        weights = weights or self.weights
         sources = [source for source in self.corpus.card.sources if not source.validation_only]
         tokens = [source.parts["train"].tokens for source in sources]
         order = WindowOrder(
-            tokens, self.context_length, self.stride, run_seed(), self.weights, self.shift_windows
+            tokens, self.context_length, self.stride, run_seed(), weights, self.shift_windows
         )
         if 0 in order.windows:
-            short = [sources[order.windows.index(0)]] if self.weights else sources
+            short = [sources[order.windows.index(0)]] if weights else sources
             count = sum(source.parts["train"].tokens for source in short)
             lower = f", or lower data.context_length to {count - 1} or less" if count > 1 else ""
             raise UserError(
@@ -170,6 +208,14 @@ class TextDataModule(LightningDataModule):
                 f"(data.context_length + 1). Use a longer text{lower}."
             )
         return order
+
+    def phases(self, windows_per_step: int, passed_over: int = 0) -> Order:
+        """With the weights' changes. Recovery may have passed over some steps' windows."""
+        orders = {
+            (step + passed_over) * windows_per_step: self.window_order(weights)
+            for step, weights in self.weight_changes.items()
+        }
+        return Phases({0: self.window_order()} | orders) if orders else self.window_order()
 
     @property
     def length(self) -> RunLength:
@@ -180,11 +226,12 @@ class TextDataModule(LightningDataModule):
 
     def train_dataloader(self) -> TextLoader:
         windows = TextWindows(self.corpus, self.context_length, self.window_order())
+        self.phases(1)  # refuses a source that is too short for a later phase
         seeded = torch.Generator().manual_seed(run_seed())
         loader = TextLoader(
             windows, self.batch_size, shuffle=True, num_workers=self.num_workers, generator=seeded
         )
-        loader.global_batch_size = self.global_batch_size
+        loader.global_batch_size, loader.phases = self.global_batch_size, self.phases
         return loader
 
     def val_dataloader(self) -> ScoringLoader:

@@ -19,6 +19,7 @@ from steadygpt.training.callbacks.optimizer_state import OptimizerState
 from steadygpt.training.callbacks.progress import Progress
 from steadygpt.training.callbacks.recorder import Recorder, Timekeeper
 from steadygpt.training.callbacks.scores import Scores
+from steadygpt.training.callbacks.source_scores import SourceScores
 from steadygpt.training.callbacks.steps import Steps
 from steadygpt.training.callbacks.stopping import CleanStop
 from steadygpt.training.callbacks.tensorboard import TensorBoardUpkeep, TextSamples, run_logger
@@ -26,7 +27,7 @@ from steadygpt.training.resuming import FolderKeeper
 from steadygpt.training.saving import AtomicCheckpointIO, Background
 
 # Exact resume, the logged figures, and checkpoints that describe themselves.
-CORE: tuple[type[Callback], ...] = (Steps, Figures, Scores, OptimizerState, Contents)
+CORE: tuple[type[Callback], ...] = (Steps, Figures, Scores, SourceScores, OptimizerState, Contents)
 
 
 def _with_missing(callbacks: Iterable[Callback], kinds: Iterable[type[Callback]]) -> list[Callback]:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.settings import Part
-from steadygpt.data.windows import ScoringWindows, TrainingWindows, WindowOrder
+from steadygpt.data.windows import Order, ScoringWindows, TrainingWindows, WindowOrder
 from steadygpt.support.terminal import stop_signals
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed
@@ -43,6 +43,7 @@ class TextLoader(DataLoader[Any]):
 
     dataset: TextWindows
     global_batch_size: int | None = None
+    phases: Callable[[int, int], Order]
 
 
 class ScoringLoader:

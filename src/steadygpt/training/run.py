@@ -28,6 +28,7 @@ from steadygpt.training.callbacks import need, overrides
 from steadygpt.training.callbacks.averaging import WeightAverage
 from steadygpt.training.callbacks.recorder import Recorder, Timekeeper, facts_of
 from steadygpt.training.callbacks.recovery import Recovery
+from steadygpt.training.callbacks.source_scores import by_source
 from steadygpt.training.callbacks.steps import Steps
 from steadygpt.training.callbacks.stopping import CleanStop, ResumableEarlyStopping
 from steadygpt.training.callbacks.tensorboard import (
@@ -137,7 +138,7 @@ class Run:
         limits = length.steps, self.early_stopping.patience
         if checkpoint and (ended := resuming.ending_of(checkpoint, folder, *limits, self._facts)):
             for change in self.changes:
-                print(f"Not applied, since nothing was trained: {change}")
+                print(display.printable(f"Not applied, since nothing was trained: {change}"))
             self.result = RunResult.of(folder.path if folder else None, ended)
             return None
         if self.keep:
@@ -165,6 +166,8 @@ class Run:
         facts["hashes"]["initial_weights"] = saved.get("initial_weights_sha256")
         tokens = saved["windows_per_step"] * self.model.hparams.get("context_length", 1)
         events = saved.get("recovery", {}).get("events", [])
+        if text := text_of(self.trainer):
+            facts["val_by_source"] = by_source(text.card, saved["best"])
         return facts | {"tokens_per_step": tokens, "parent": saved.get("parent"), "events": events}
 
     def _checkpoint_bytes(self) -> int:

@@ -95,7 +95,9 @@ class TextStream(Stream):
     def batches(self, trainer: Trainer, length: RunLength, done: int, state: Any) -> Iterator[Any]:
         device, windows = trainer.strategy.root_device, self.loader.dataset
         on_cuda, positions = device.type == "cuda", _positions(trainer, length, done)
-        batched = windows.in_batches_of(length.batch_size)
+        passed_over = done // length.accumulation - trainer.global_step
+        order = self.loader.phases(length.windows_per_step, passed_over)
+        batched = windows.in_batches_of(length.batch_size, order=order)
         batches = read_at(batched, positions, self.loader.num_workers, pin_memory=on_cuda)
         return copied_ahead(batches, device) if on_cuda else batches
 

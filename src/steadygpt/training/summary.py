@@ -13,7 +13,7 @@ from steadygpt.errors import Interrupted
 from steadygpt.model.protocol import is_stock, shape_of
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.record import Event, summary_of
+from steadygpt.runs.record import Event, describe_sources, summary_of
 from steadygpt.runs.saved_settings import resume_command
 from steadygpt.support import display
 from steadygpt.support.display import counted, row
@@ -74,6 +74,11 @@ def _warnings(run: "Run") -> list[str]:
                 f"Left out {counted(newer, 'file')} in {source.name}, {NEWER_THAN_THE_RUN}. "
                 "To train on new text, start a run with --model.init_from."
             )
+    if late := [s for s in (text.weight_changes if text else ()) if s >= run.steps.length.steps]:
+        warnings.append(
+            f"No effect, since the run ends at step {run.steps.length.steps:,}: "
+            f"data.weight_changes at step {late[0]:,}."
+        )
     if not run.trainer.enable_validation and run.trainer.limit_val_batches:
         warnings.append(
             "There is no val_dataloader or validation_step, so no best checkpoint is kept and "
@@ -109,6 +114,9 @@ def _text(run: "Run") -> str:
         f"training and {card.parts['val'].tokens:,} validation tokens, "
         f"vocabulary {card.vocab_size:,}"
     )
+    for step, weights in sorted(data.weight_changes.items()):
+        shares = ", ".join(f"{weight / sum(weights):.0%}" for weight in weights)
+        text += f"\nafter step {step:,} their shares are {shares}"
     counts = (
         n for s in card.sources for n in (*s.skipped_files.values(), *s.dropped_documents.values())
     )
@@ -230,6 +238,8 @@ def print_summary(run: "Run", folder: RunFolder, record: dict[str, Any], sample:
             and f"\n{display.short(folder.path / record['best_checkpoint'])}"
         )
         print(row("Best", f"{_best_scores(run)}, at step {record['best_step']:,}{file or ''}"))
+        if sources := describe_sources(record):
+            print(row("By source", sources))
     if lines := [
         textwrap.fill(line, _SAMPLE_WIDTH) for line in sample.strip().splitlines() if line
     ]:

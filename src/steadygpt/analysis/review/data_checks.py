@@ -3,7 +3,7 @@
 import math
 
 from steadygpt.analysis.review.plan import Finding, Plan
-from steadygpt.data.corpus import OVERLAP_WARNING
+from steadygpt.data.card import OVERLAP_WARNING
 from steadygpt.support.display import brief
 
 IDEAL_RATIO = 20

@@ -26,6 +26,14 @@ _MAY_BE_ZERO = {"zero_stage", "gradient_clip", "warmup_steps", "val_overlap", "p
 }
 _AT_MOST = {"zero_stage": 3, "utilization": 1, "val_overlap": 1}
 _OFF = ("false", "no", "none", "off", "0")
+_NO = re.compile(r"(false|no?|none|off|0|never|disabled|not (yet|used|done))\.?")
+# A method's name says yes, unless something near it takes that back.
+_YES = re.compile(
+    r"(true|y|yes|on|1|enabled)\.?$|.*\b(dynamic|static|auto|exact|near|fuzzy|min-?hash|simhash|lsh"
+    r"|semantic|semdedup|suffix|bloom|url|hash|classifier|fasttext|heuristics?|perplexity|rules"
+    r"|gopher|c4|full|selective|flash|fa[234]|sdpa|fp32)"
+)
+_DOUBT = re.compile(r"\b(no|not|without|never|off|maybe|later|planned|todo|tbd|disabled)\b|n't|\?")
 
 
 def precision_name(typed: object) -> str:
@@ -49,6 +57,13 @@ def _number(key: str, typed: object) -> float:
     return KEYS[key](value)
 
 
+def _yes_or_no(typed: object) -> bool:
+    text = str(typed).lower().strip()
+    if not (_NO.fullmatch(text) or (_YES.match(text) and not _DOUBT.search(text))):
+        raise ValueError(typed)
+    return not _NO.fullmatch(text)
+
+
 def _sources(typed: Any) -> dict[str, float | None]:
     if isinstance(typed, dict):
         shares = {str(name): str(share).removesuffix("%") for name, share in typed.items()}
@@ -65,8 +80,8 @@ def _reader(key: str) -> tuple[Callable[[Any], Any], str]:
         return _sources, "names with their shares, like {web: 0.8, code: 0.2}"
     if key == "precision":
         return precision_name, "fp32, bf16 or fp16"
-    if KEYS[key] is bool:  # a method's name, like `dynamic` or `minhash`, says yes
-        return lambda typed: str(typed).lower() not in _OFF, "true or false"
+    if KEYS[key] is bool:
+        return _yes_or_no, "true or false"
     if KEYS[key] is str:
         return str, "text"
     if key in _AT_MOST:
@@ -84,9 +99,11 @@ def _no_such(key: str, known: list[str], place: str) -> UserError:
 def read_value(key: str, typed: Any, place: str) -> Any:
     read, expected = _reader(key)
     try:
+        if isinstance(typed, dict | list) and key not in ("sources", "total_cost"):
+            raise ValueError(typed)
         return read(typed)
     except ValueError:
-        raise UserError(f"{place}{key} is {typed}. Give {expected}.") from None
+        raise UserError(f"{place}{key} is {str(typed)[:80]}. Give {expected}.") from None
 
 
 def plan_from(stated: dict[Any, Any], name: str) -> Plan:
@@ -98,10 +115,14 @@ def plan_from(stated: dict[Any, Any], name: str) -> Plan:
     for key, reason in under_plan.items():
         if key not in CHECKS:
             raise _no_such(str(key), list(CHECKS), f"{name}: plan")
-        plan.reasons[key] = str(reason or "")
+        plan.reasons[key] = "" if str(reason).lower() in _OFF else str(reason)
     for key, typed in stated.items():
         if re.fullmatch("(total_)?(cost|budget)(_[a-z]+)?", str(key)):
             key = "total_cost"
+            if plan.total_cost:
+                raise UserError(
+                    f"{name}: the cost is given twice, and one would be lost. Keep one."
+                )
         if key not in KEYS and key != "plan":
             raise _no_such(str(key), list(KEYS), f"{name}: a plan")
         if key != "plan" and typed is not None:

@@ -1,13 +1,12 @@
 """A review's budget and verdict, as text for a terminal or as Markdown for a pull request."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 
 from steadygpt.analysis.review import memory
 from steadygpt.analysis.review.plan import Finding, Plan
 from steadygpt.analysis.review.recipe_checks import disk_bytes
-from steadygpt.support.display import brief, row, seconds, size, wrapped
+from steadygpt.support.display import brief, markdown, row, seconds, size, wrapped
 
 
 @dataclass
@@ -114,8 +113,7 @@ def as_text(review: Review) -> str:
 
 def _cell(*lines: str) -> str:
     """A plan's own words must not end the cell, or turn into a link or HTML."""
-    plain = (re.sub(r"([\\|`*<>\[\]])", r"\\\1", " ".join(line.split())) for line in lines if line)
-    return "<br>".join(plain)
+    return "<br>".join(markdown(line) for line in lines if line)
 
 
 def as_markdown(review: Review) -> str:

@@ -18,6 +18,7 @@ class Order(IntEnum):
     TIMING = auto()  # so that the other callbacks' work counts as theirs
     PLAN = auto()
     FIGURES = auto()  # in `callback_metrics` before any callback looks there
+    MORE_FIGURES = auto()
     STATE = auto()
     YOURS = auto()
     RECOVERY = auto()  # yours see the gradients of a step that is then skipped

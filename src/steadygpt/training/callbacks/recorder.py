@@ -47,6 +47,7 @@ from steadygpt.training.callbacks.contents import stated_settings
 from steadygpt.training.callbacks.figures import Figures
 from steadygpt.training.callbacks.recovery import Recovery
 from steadygpt.training.callbacks.scores import Scores
+from steadygpt.training.callbacks.source_scores import by_source
 from steadygpt.training.callbacks.steps import Steps
 from steadygpt.training.datamodule import TextDataModule, text_of
 from steadygpt.training.saving import store_of
@@ -166,6 +167,7 @@ class Recorder(Checkpoint):
         steps, top_k = need(trainer, Steps), find(trainer, TopK)
         best = need(trainer, Scores).best, Path(top_k.best_model_path).name if top_k else None
         self.record = progress_of(status, trainer.global_step, steps.length.steps, *best)
+        self.record["val_by_source"] = _by_source(trainer, best[0])
         self._facts["tokens_per_step"] = steps.tokens_per_step(trainer)
         store, record = store_of(trainer.strategy), self.record | self._facts | _events(trainer)
         store.then(lambda: write_record(self.run, record))
@@ -221,6 +223,10 @@ class Recorder(Checkpoint):
         ours["parent"] = self._parent
         if self.settings:
             ours["settings"] = self.settings
+
+
+def _by_source(trainer: Trainer, best: dict[str, float]) -> list[dict[str, Any]]:
+    return by_source(text.card, best) if (text := text_of(trainer)) else []
 
 
 def _events(trainer: Trainer) -> dict[str, Any]:
@@ -289,8 +295,8 @@ def _split_hash(data: TextDataModule) -> str:
 
 def _batches_hash(data: TextDataModule, windows_per_step: int) -> str:
     """Of the first steps' windows, however they are divided among batches and processes."""
-    count = HASHED_STEPS * windows_per_step
-    inputs, _ = TrainingWindows(data.corpus, data.context_length, count, data.window_order())[0]
+    count, order = HASHED_STEPS * windows_per_step, data.phases(windows_per_step)
+    inputs, _ = TrainingWindows(data.corpus, data.context_length, count, order)[0]
     return hashlib.sha256(inputs.astype("<i8").tobytes()).hexdigest()
 
 

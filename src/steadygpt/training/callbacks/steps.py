@@ -246,6 +246,8 @@ class Steps(Callback):
             return
         path = Path(str(trainer.ckpt_path))
         self.take_up(trainer, pl_module, Checkpoint(path, checkpoint))
+        if text := text_of(trainer):
+            text.take_up(self.resumed)
         self._impose_plan(trainer)
         self.refuse_other_data(trainer, path)
         if (seed := self.resumed.get("seed", run_seed())) != run_seed():

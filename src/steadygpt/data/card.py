@@ -1,0 +1,123 @@
+"""The data card: what a corpus holds, and what is amiss with it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from steadygpt.support import display
+from steadygpt.support.display import counted, row
+
+MOST_LOST = 0.8  # a tokenizer that loses a larger share of the text is refused
+OVERLAP_WARNING = 0.05
+UNLIKENESS_WARNING = 0.12  # other plays by one author give up to 0.08, and a licence 0.17 or more
+
+
+@dataclass
+class Amount:
+    documents: int = 0
+    bytes: int = 0
+    tokens: int = 0
+    lost_bytes: int = 0  # of the text, which the tokens do not decode to
+
+
+@dataclass
+class SourceCard:
+    name: str
+    files: int
+    split: str
+    validation_only: bool
+    skipped_files: dict[str, int]
+    dropped_documents: dict[str, int]
+    notes: list[str]
+    parts: dict[str, Amount] = field(default_factory=dict)
+    share: float = 0.0  # of the training windows
+    format: str = "text"  # or `records`, or `tokens`
+    val_unlikeness: float = 0.0
+
+
+@dataclass
+class DataCard:
+    sources: list[SourceCard]
+    parts: dict[str, Amount]
+    vocab_size: int
+    tokenizer_sha256: str
+    tokens_sha256: str
+    val_overlap: float
+    reading_version: int = 1
+    dedup: str = "none"
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "DataCard":
+        def with_amounts(values: dict[str, Any]) -> dict[str, Any]:
+            return values | {"parts": {k: Amount(**v) for k, v in values["parts"].items()}}
+
+        sources = [SourceCard(**with_amounts(source)) for source in stored["sources"]]
+        return cls(**with_amounts(stored | {"sources": sources}))
+
+    @property
+    def bytes_per_token(self) -> float:
+        return self.parts["train"].bytes / max(1, self.parts["train"].tokens)
+
+    @property
+    def lost_share(self) -> float:
+        lost = sum(amount.lost_bytes for amount in self.parts.values())
+        return lost / max(1, sum(amount.bytes for amount in self.parts.values()))
+
+    def warnings(self) -> list[str]:
+        warnings = [note for source in self.sources for note in source.notes]
+        if self.lost_share:
+            warnings.append(lost_text(self.lost_share))
+        for source in self.sources:
+            if source.val_unlikeness > UNLIKENESS_WARNING:
+                is_ebook = any("strip_gutenberg" in note for note in source.notes)
+                remedy = "--data.strip_gutenberg true" if is_ebook else "--data.split interleaved"
+                does = "drop the licence" if is_ebook else "hold out passages from all of it"
+                warnings.append(
+                    f"{source.name}: the held-out end is unlike the rest, as a licence, an index "
+                    f"or a sorted list would be, so the validation loss will mislead. To {does}, "
+                    f"add {remedy}."
+                )
+        if self.val_overlap > OVERLAP_WARNING:
+            # Cleaning drops whole documents, so it cannot mend repeats inside one.
+            texts = [source for source in self.sources if source.format != "tokens"]
+            has_many = any(source.parts["train"].documents > 1 for source in texts)
+            may_dedup = self.dedup != "near" and has_many
+            remedy = "Set data.dedup to near" if may_dedup else "Take the repeats out of the text"
+            warnings.append(
+                f"{self.val_overlap:.0%} of the validation text also stands in the training text, "
+                f"so the validation loss will flatter the model. {remedy}, "
+                "or hold out other text with data.val_path."
+            )
+        return warnings
+
+    def describe(self) -> str:
+        rows = []
+        for source in self.sources:
+            use = "validation only" if source.validation_only else f"{source.share:.0%} of training"
+            lines = [
+                f"{source.name}: {counted(source.files, 'file')}, {use}, split: {source.split}"
+            ]
+            lines += [f"skipped {counted(n, 'file')}: {k}" for k, n in source.skipped_files.items()]
+            lines += [
+                f"dropped {counted(n, 'document')}: {why}"
+                for why, n in source.dropped_documents.items()
+            ]
+            rows.append(row("Source", "\n".join(lines)))
+        for part, label in (("train", "Training"), ("val", "Validation"), ("test", "Test")):
+            if (amount := self.parts[part]).tokens:
+                tokens, documents = (
+                    counted(amount.tokens, "token"),
+                    counted(amount.documents, "document"),
+                )
+                rows.append(row(label, f"{tokens}, {display.size(amount.bytes)}, {documents}"))
+        vocabulary = f"{self.vocab_size:,} tokens, {self.bytes_per_token:.2f} bytes per token"
+        overlap = f"{self.val_overlap:.1%} of the validation text is also in the training text"
+        return "\n".join([*rows, row("Vocabulary", vocabulary), row("Overlap", overlap)])
+
+
+def lost_text(share: float) -> str:
+    amount = f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+    return (
+        f"The tokens do not decode to the text: this tokenizer loses {amount} of its bytes, like "
+        "line ends, capitals or unknown characters. The model cannot learn those, and bits per "
+        "byte leaves them out. The tokenizers bpe and bytes lose nothing."
+    )

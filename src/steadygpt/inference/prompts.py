@@ -1,0 +1,46 @@
+"""From a prompt to the tokens that the model goes on from."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from steadygpt.data.decoding import normalize
+from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.errors import UserError
+
+_SPARE_TOKENS = 64  # before the window, where cutting the text may change the tokens
+
+
+@dataclass
+class Prompt:
+    """Whitespace at its end may belong to the next token, as the space in " door" does.
+
+    That text is then `pending`, and `first_tokens` are those that begin with it.
+    """
+
+    ids: list[int]
+    pending: str = ""
+    first_tokens: list[int] = field(default_factory=list)
+
+
+def encode_prompt(tokenizer: Tokenizer, text: str, context_length: int) -> Prompt:
+    """Of a long prompt only the end is encoded: the window, and a little more."""
+    chars = 8 * (wanted := context_length + _SPARE_TOKENS)
+    while len(ids := tokenizer.encode(end := normalize(text[-chars:]))) < wanted and chars < len(
+        text
+    ):
+        chars *= 2
+    if end[-1:].isspace():
+        with suppress(UserError):  # a char tokenizer may lack the letter
+            return _before_a_word(tokenizer, end) or Prompt(ids)
+    return Prompt(ids)
+
+
+def _before_a_word(tokenizer: Tokenizer, text: str) -> Prompt | None:
+    """The tokens that the text has when a word follows, but for the last."""
+    ids, texts, tail = tokenizer.encode(f"{text}a"), tokenizer.token_texts, ""
+    while ids and len(tail) < 2:
+        tail = texts[ids.pop()] + tail
+    if not ((pending := tail[:-1]) and text.endswith(pending)):  # the tokenizer has lost it
+        return None
+    first = [token for token, each in enumerate(texts) if each.startswith(pending)]
+    return Prompt(ids, pending, first) if first[1:] else None
