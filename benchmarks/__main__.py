@@ -13,7 +13,14 @@ USUAL = {
 SUITES = USUAL | {
     suite.__name__: suite
     for suite in (
-        *(suites.head, suites.compiling, suites.data, ablation.ablation, ablation.tricks),
+        *(
+            suites.head,
+            suites.compiling,
+            suites.data,
+            suites.formats,
+            ablation.ablation,
+            ablation.tricks,
+        ),
         *(scaling.memory, gpu.gpu, accounting.recording, accounting.prediction),
         *(long_runs.saving, long_runs.recovery),
     )
@@ -37,7 +44,7 @@ def main() -> None:
     )
     parser.add_argument("--plot", type=Path, help="for loss: write loss against time as this PNG")
     parser.add_argument(
-        "--corpus", type=Path, help="for data and gpu: tens of megabytes of UTF-8 text"
+        "--corpus", type=Path, help="for data, formats and gpu: tens of megabytes of UTF-8 text"
     )
     parser.add_argument(
         "--recipe", default="shakespeare_char", help="for ablation and tricks: a config"

@@ -2,11 +2,13 @@
 
 import copy
 import json
+import re
 import statistics
 import sys
 import tempfile
 import time
 from itertools import pairwise
+from pathlib import Path
 from unittest import mock
 
 from steadygpt.support import startup
@@ -229,7 +231,10 @@ def preparing(path: str, tokenizer: str) -> dict:
     seconds = time.perf_counter() - began
     size = sum(part.bytes for part in corpus.card.parts.values())
     (corpus.folder.parents[2] / "tokenizer.json").write_text(corpus.tokenizer.definition, "utf-8")
-    return {"work_seconds": seconds, "mb_per_second": size / seconds / 1e6}
+    status = Path("/proc/self/status")  # getrusage would count the parent's memory at the fork
+    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    own = {"own_peak_gb": int(peak[1]) * 1024 / 1e9} if peak else {}
+    return {"work_seconds": seconds, "mb_per_second": size / seconds / 1e6} | own
 
 
 def library_encoding(path: str, tokenizer_file: str) -> dict:

@@ -1,5 +1,6 @@
 """The comparisons. Each prints one table."""
 
+import csv
 import os
 import shutil
 import statistics
@@ -8,6 +9,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 from benchmarks import ROOT, contenders
@@ -194,6 +196,44 @@ def data(options: Namespace) -> None:
         headings += ["Ratio", "MB/s, 10x text", "Library's MB/s", "Ratio"]
         print_table(f"Preparing {small.stat().st_size / 1e6:.0f} MB", headings, rows)
         _warm_start(large, Path(folder), options)
+
+
+def formats(options: Namespace) -> None:
+    """A table and a shard of tokens, made from `--corpus`, at its size and at ten times that."""
+    if options.corpus is None:
+        raise SystemExit("The formats suite needs --corpus: some tens of megabytes of UTF-8 text.")
+    text, rows = options.corpus.read_text("utf-8"), []
+    paragraphs = [text[start : start + 1000] for start in range(0, len(text), 1000)]
+    ids = np.random.default_rng(0).integers(50_257, size=len(text) // 2, dtype=np.uint16)
+
+    def table(file: Path, copies: int) -> None:
+        with file.open("w", encoding="utf-8", newline="") as opened:
+            csv.writer(opened).writerows([("id", "text"), *enumerate(paragraphs * copies)])
+
+    def shard(file: Path, copies: int) -> None:
+        header = np.array([20240520, 1, copies * len(ids), *[0] * 253], "<i4")
+        with file.open("wb") as opened:
+            opened.writelines([header.data, *[ids.data] * copies])
+
+    for write, name in ((table, "a.csv"), (shard, "a.bin")):
+        with tempfile.TemporaryDirectory() as folder:
+            files = {copies: Path(folder, f"{copies}{name}") for copies in (1, 10)}
+
+            def cold(file: Path) -> dict:
+                with tempfile.TemporaryDirectory() as cache:
+                    return contender(
+                        "preparing", file, "openai-community/gpt2", STEADYGPT_CACHE=cache
+                    )
+
+            for copies, file in files.items():
+                write(file, copies)
+            field = {file.name: lambda _, file=file: cold(file) for file in files.values()}
+            one, ten = in_turn(field, options.rounds).values()
+        rows.append([name])
+        for key, digits in (("work_seconds", 1), ("own_peak_gb", 3)):
+            rows[-1] += [column(one, key, digits), column(ten, key, digits), ratio(ten, one, key)]
+    headings = ["File", "Seconds", "Seconds, 10x", "Ratio", "Peak GB", "Peak GB, 10x", "Ratio"]
+    print_table(f"Preparing {len(text) / 1e6:.0f} MB", headings, rows)
 
 
 def _preparing(

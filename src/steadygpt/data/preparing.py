@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from steadygpt.data import cache, documents, version_one, vocabularies
+from steadygpt.data import cache, formats, version_one, vocabularies
 from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.overlap import overlap
@@ -59,9 +59,9 @@ def prepare_corpus(
         card.skipped_files |= source.left_out
         card.notes += source.notices()
     if settings.reading_version > 1:
-        formats = {card.format for card in corpus.card.sources}
+        kinds = {card.format for card in corpus.card.sources}
         notes = [note for card in corpus.card.sources for note in card.notes]
-        corpus.card.sources[0].notes += idle_settings(settings, formats, notes)
+        corpus.card.sources[0].notes += idle_settings(settings, kinds, notes)
     return corpus
 
 
@@ -87,7 +87,7 @@ class _Entry:
         self, sources: list[Source], settings: TextSettings, tokenizer: str | Tokenizer, size: int
     ) -> None:
         self.sources, self.settings, self.tokenizer, self.size = sources, settings, tokenizer, size
-        rules = version_one if settings.reading_version == 1 else documents
+        rules = version_one if settings.reading_version == 1 else formats
         self.contents = [(fingerprint(s, rules.suffix_of), s.is_collection) for s in sources]
         stated = asdict(replace(settings, earlier_notes=()))
         stated |= {"paths": len(settings.paths), "val_paths": len(settings.val_paths)}

@@ -14,7 +14,8 @@ import numpy as np
 from rensa import RMinHash
 
 from steadygpt.data.decoding import BLOCK, NotText
-from steadygpt.data.documents import END, GUTENBERG_DROPPED, Pieces, Reader
+from steadygpt.data.documents import END, Pieces, read_documents
+from steadygpt.data.formats import GUTENBERG_DROPPED
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.sources import Source
 from steadygpt.errors import UserError
@@ -161,9 +162,7 @@ class Spool:
                 self._notes[what].append(label)
 
         try:
-            reader = Reader(file, label, settings, stated, note)
-            yield from reader.documents()
-            self.formats.add(reader.format)
+            self.formats.add((yield from read_documents(file, label, settings, stated, note)))
         except PermissionError:
             raise UserError(f"{label} may not be read. Change its permissions.") from None
 

@@ -1,0 +1,95 @@
+"""Recognising tables, JSON under any name, markup and Project Gutenberg's e-books."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from steadygpt.data import records, version_one
+from steadygpt.data.decoding import Note, NotText
+from steadygpt.data.download import HTML
+from steadygpt.data.settings import Format, TextSettings
+from steadygpt.data.tables import find_table
+from steadygpt.errors import UserError
+
+GUTENBERG_DROPPED = "Project Gutenberg's header and licence were dropped"
+_NOTEBOOK = re.compile(r'\s*\{\s*"cells"\s*:')
+_GUTENBERG = re.compile(r"^\*{3} ?(START|END) OF TH\w+ PROJECT GUTENBERG.*", re.IGNORECASE | re.M)
+# Also with what a download or a shard adds, as in `a.csv (1).gz` and `a.json-00000-of-00002`.
+_SUFFIX = re.compile(r"\.(csv|tsv|html?|ipynb)(?: ?\(\d+\)|-\d+-of-\d+|\.(?:gz|gzip|zstd?))*$")
+
+
+def suffix_of(file: Path) -> str:
+    """The part of a file's name that changes how it is read."""
+    match = _SUFFIX.search(file.name.lower())
+    return f".{match[1]}" if match else version_one.suffix_of(file)
+
+
+def recognize(
+    file: TextIO, head: str, path: Path, label: str, settings: TextSettings, note: Note
+) -> Format:
+    """Records without the field are text like any other, unless the field was stated."""
+    field, suffix = settings.text_field, suffix_of(path)
+    if suffix == ".json":
+        _require_records(file, label, settings)
+    if suffix in (".json", ".jsonl") or settings.reading_version == 1:
+        return "jsonl" if version_one.suffix_of(path) else "text"
+    if suffix.startswith((".htm", ".ipynb")) or HTML.match(head[:999]) or _NOTEBOOK.match(head):
+        note("read with its markup; to train on its text alone, convert it first")
+        return "text"
+    kind: Format = "text"
+    fields: Iterable[str] = ()
+    if head.lstrip().startswith(("{", "[")) and isinstance(first := _first_json(file), dict | str):
+        kind, fields = "jsonl", first if isinstance(first, dict) else [field]
+    elif (is_named := suffix in (".csv", ".tsv")) or field in head[:4096]:
+        table = find_table(head, field)
+        is_first_line = settings.is_field_stated and head.startswith(f"{field}\n")
+        is_clear = table.is_regular and (table.header[1:] or is_first_line)
+        if is_named or (is_clear and field in table.columns):
+            kind, fields = "csv", table.columns
+    if kind != "text" and (field in fields or settings.is_field_stated):
+        return kind
+    if kind != "text":
+        note(f"read as plain text, since {records.no_such_field(field, fields)[:-1]}")
+    elif "***" in head and _GUTENBERG.search(head) and not settings.strip_gutenberg:
+        note("holds Project Gutenberg's header and licence; data.strip_gutenberg drops them")
+    return "text"
+
+
+def _first_json(file: TextIO) -> Any:
+    """If the text is JSON Lines of objects, or one array. Otherwise None."""
+    with suppress(UserError):
+        for place, record in list(islice(records.json_records(file, ""), 2)):
+            return record if isinstance(record, dict) or "record" in place else None
+    return None
+
+
+def _require_records(file: TextIO, label: str, settings: TextSettings) -> None:
+    """A `.json` file may be a folder's metadata, which is skipped."""
+    try:
+        for place, record in islice(records.json_records(file, label), 1):
+            is_allowed = settings.reading_version > 1 or not isinstance(record, str)
+            records.text_of(place, record if is_allowed else None, settings.text_field)
+    except UserError as error:
+        file.seek(0)
+        text, kind = file.read(records.MAX_RECORD_CHARS), "JSON without text records"
+        try:
+            json.JSONDecoder(strict=False).raw_decode(text.lstrip("\ufeff \t\n"))
+        except (ValueError, RecursionError):
+            kind = "damaged JSON" if len(text) < records.MAX_RECORD_CHARS else "JSON over the limit"
+        raise NotText(label, kind, f"At {error}".rstrip(".")) from None
+
+
+def without_gutenberg(lines: Iterable[str], head: str, note: Note) -> Iterator[str]:
+    """What lies between each start marker and its end marker."""
+    first = _GUTENBERG.search(head)
+    is_inside = not (first and first[1].upper() == "START")
+    for line in lines:
+        if marker := _GUTENBERG.match(line):
+            is_inside = marker[1].upper() == "START"
+            note(GUTENBERG_DROPPED)
+        elif is_inside:
+            yield line

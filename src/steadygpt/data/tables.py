@@ -1,0 +1,101 @@
+"""CSV and TSV, as spreadsheets and programs save them."""
+
+import csv
+import io
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TextIO
+
+from steadygpt.data.decoding import Note, normalize
+from steadygpt.data.records import MAX_RECORD_CHARS, TOO_LONG, Records, lines_of, no_such_field
+from steadygpt.errors import UserError
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # for one column, in which the others are text
+_ROWS_TO_LOOK_AT = 30
+
+
+@dataclass(frozen=True)
+class Table:
+    delimiter: str
+    header: list[str]  # as it stands in the file
+    is_regular: bool  # the rows below it have as many cells
+
+    @property
+    def columns(self) -> list[str]:
+        return [normalize(cell).strip() for cell in self.header]
+
+
+def find_table(head: str, field: str, delimiters: str = _DELIMITERS) -> Table:
+    """The header is the first row that has the field, or else the first of the widest."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    tables = []
+    for delimiter in delimiters + _NO_DELIMITER:
+        reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
+        rows = list(islice(filter(_has_text, reader), _ROWS_TO_LOOK_AT))
+        rows = rows[:-1] if rows[2:] else rows  # the last may be cut
+        for number, row in enumerate(rows):
+            below = [len(each) == len(row) for each in rows[number + 1 :]]
+            table = Table(delimiter, row, bool(below) and all(below))
+            if len(row) > 1 or delimiter == _NO_DELIMITER:
+                filled, has_field = sum(map(bool, table.columns)), field in table.columns
+                rank = (-number, filled) if has_field else (filled * (1 + sum(below)), -number)
+                tables.append((has_field, rank, table))
+    return max(tables, key=lambda each: each[:2], default=(0, 0, Table(",", [], False)))[2]
+
+
+def _has_text(row: list[str]) -> bool:
+    return bool("".join(row).strip("\x1a\ufeff \t\n\xa0"))
+
+
+def table_records(file: TextIO, label: str, table: Table, field: str, note: Note) -> Records:
+    if field not in table.columns:
+        raise UserError(f"{label}: {no_such_field(field, table.columns)}")
+    if table.columns.count(field) > 1:
+        raise UserError(f"{label}: two columns are called {field!r}. Rename one.")
+    options: dict[str, Any] = {"delimiter": table.delimiter, "strict": True}
+    if table.delimiter == "\t" and not _parses(file, options):
+        options["quoting"] = csv.QUOTE_NONE  # as programs write TSV, unlike spreadsheets
+        note("its quotation marks are read as text, since they do not enclose cells")
+    columns, line = table.columns, 1
+    for line_text in lines_of(file):  # any title, and the header
+        cells = next(csv.reader([line_text], delimiter=table.delimiter, skipinitialspace=True), [])
+        line += 1
+        if [normalize(cell).strip() for cell in cells] == columns:
+            break
+    else:
+        raise UserError(f"{label}: a column's name holds a line end. Take that out.")
+    is_spaced = line_text.count(f"{table.delimiter} ") >= len(columns) - 1 > 0
+    reader, first = csv.reader(lines_of(file), skipinitialspace=is_spaced, **options), line
+    try:
+        for row in reader:
+            if _has_text(row[len(columns) :]):
+                raise csv.Error(f"it has {len(row)} cells, and the header has {len(columns)}")
+            if _has_text(row) and not (len(row) > 1 and _is_header(row, columns)):
+                if len(row) < len(columns):
+                    note("some rows have fewer cells than the header, and the rest count as empty")
+                    row += [""] * len(columns)
+                yield f"{label}, line {line}", dict(zip(columns, row, strict=False))
+            line = first + reader.line_num
+    except csv.Error as error:
+        if "field larger" in str(error):
+            raise UserError(f"{label}, line {line}: {TOO_LONG.format(MAX_RECORD_CHARS)}") from None
+        raise UserError(
+            f"{label}, line {line}: the row is damaged ({error}). Put quotation marks around a "
+            "cell that holds the delimiter, and double those inside it. To read the file as plain "
+            "text, set data.format to text."
+        ) from None
+
+
+def _is_header(row: list[str], columns: list[str]) -> bool:
+    """Joining files repeats it."""
+    return row[-1].strip() == columns[-1] and [normalize(c).strip() for c in row] == columns
+
+
+def _parses(file: TextIO, options: dict[str, Any]) -> bool:
+    try:
+        return all(True for _ in csv.reader(lines_of(file), **options))
+    except csv.Error:
+        return False
+    finally:
+        file.seek(0)
