@@ -154,7 +154,7 @@ def soak(
             time.sleep(chance.uniform(0.01, 0.1))
         command.send(WAYS[way])
         status = command.wait()
-        if status == 0:
+        if status == 0 and ("finished" in command.output.lower() or way == "closed pipe"):
             break  # it ran to its end before the signal came
         has_noticed = mishap == "tokens overwritten" and status == 1
         if status != 128 + WAYS[way] and aim != "start-up" and not has_noticed:

@@ -1,10 +1,12 @@
 import math
 import signal
+from unittest import mock
 
 import pytest
 from torch.testing import assert_close
 
 from benchmarks.run_state import curves, differences
+from steadygpt.training.callbacks.figures import Figures
 from steadygpt.training.callbacks.recovery import Recovery
 from tests.helpers import TUNED, Project, during_step
 
@@ -113,3 +115,18 @@ def test_mistakes_with_recovery(project):
     project.fit(ON, "--recovery.lr_factor=2").refused("recovery.lr_factor")
     idle = project.fit("--recovery.patience=3", "--trainer.max_steps=4").ok()
     assert "recovery.enabled is false: recovery.patience" in idle.err
+
+
+def test_sigterm_while_a_run_starts_again_is_a_clean_stop(project, unbroken):
+    """Lightning has put in its own handler by then, which would exit with 0."""
+    project.interrupt(4)
+    stock = Figures.on_train_start
+
+    def on_train_start(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        stock(*arguments)
+
+    with mock.patch.object(Figures, "on_train_start", on_train_start):
+        assert project.resume().status == 128 + signal.SIGTERM
+    project.resume().ok()
+    assert differences(project.run(), unbroken.run()) == []

@@ -24,6 +24,7 @@ OF_THE_TRAINER = """
     fit_loop._data_source.dataloader fit_loop._combined_loader fit_loop.restarting
     fit_loop.epoch_progress.load_state_dict fit_loop.epoch_loop.max_steps
     fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop.update_lr_schedulers
+    _signal_connector.register_signal_handlers _signal_connector.received_sigterm
     fit_loop.epoch_loop.val_loop._combined_loader
 """
 

@@ -4,6 +4,7 @@ Lightning can resume only at the end of an epoch, and we resume at any step. So 
 whole run as one long epoch, and this file keeps its counters and epoch hooks in line with the data.
 """
 
+import signal
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from functools import partial
@@ -119,6 +120,27 @@ def start_epoch(trainer: Trainer, epoch: int, callbacks: list[Callback]) -> None
     finally:
         vars(trainer)["callbacks"] = everyone
     call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+
+
+# Signals
+
+
+def take_over_sigterm(trainer: Trainer, take: Callable[[], None]) -> None:
+    """Calls `take` as soon as Lightning has put in its handler.
+
+    Lightning's own would end the run with the status 0, and with no save.
+    """
+    connector = trainer._signal_connector
+
+    def register() -> None:
+        del vars(connector)["register_signal_handlers"]
+        connector.register_signal_handlers()
+        take()
+        if connector.received_sigterm:  # in between the two
+            connector.received_sigterm = False
+            signal.raise_signal(signal.SIGTERM)
+
+    vars(connector)["register_signal_handlers"] = register
 
 
 # `self.log`

@@ -18,7 +18,7 @@ from steadygpt.errors import Interrupted, require_at_least
 from steadygpt.runs.checkpoint import EARLY_STOPPING_STATE
 from steadygpt.support import ranks
 from steadygpt.support.terminal import stop_signals
-from steadygpt.training import distributed
+from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import Order, find, require_logged
 from steadygpt.training.callbacks.checkpoints import LastCheckpoint, Mode, is_between_steps
 from steadygpt.training.saving import store_of
@@ -131,8 +131,8 @@ class CleanStop(Callback):
             while self._earlier_handlers:
                 signal.signal(*self._earlier_handlers.popitem())
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._take_signals()  # again: Lightning has put in a SIGTERM handler of its own
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loop.take_over_sigterm(trainer, self._take_signals)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
