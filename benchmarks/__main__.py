@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import ablation, accounting, gpu, long_runs, scaling, suites
+from benchmarks import ablation, accounting, gpu, long_runs, rules, scaling, suites
 from benchmarks.measuring import hardware
 
 USUAL = {
@@ -22,7 +22,7 @@ SUITES = USUAL | {
             ablation.tricks,
         ),
         *(scaling.memory, gpu.gpu, accounting.recording, accounting.prediction),
-        *(long_runs.saving, long_runs.recovery),
+        *(long_runs.saving, long_runs.recovery, rules.rules),
     )
 }
 
@@ -51,6 +51,8 @@ def main() -> None:
     )
     parser.add_argument("--flags", default="", help="for tricks: more settings for every run")
     parser.add_argument("--seconds", type=float, default=8, help="for ablation: training time")
+    parser.add_argument("--texts", type=Path, nargs="+", help="for rules and budget")
+    parser.add_argument("--flops", type=float, nargs="+", default=[6e11], help="for rules")
     gpu.add_arguments(parser)
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

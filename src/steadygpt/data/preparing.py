@@ -1,6 +1,7 @@
 """The one path from files to a corpus: read, clean, split, learn a tokenizer, encode, cache."""
 
 import hashlib
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -164,7 +165,8 @@ def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -
 
     if kind == "char":  # from all parts: a character with no token could not be scored
         return vocabularies.character_tokenizer(texts(*PARTS))
-    total = sum(split.spool.bytes for split in splits.values() if not split.validation_only)
+    training = [split for split in splits.values() if not split.validation_only]
+    total = math.ceil(sum(split.spool.bytes * split.train_share for split in training))
     return vocabularies.learn_bpe(
         texts("train"), total, vocab_size, settings.split_seed, settings.reading_version
     )

@@ -19,6 +19,7 @@ DEFAULT_FIELD = "text"
 LATER_SETTINGS = {
     "formats": ("auto",),
     "strip_gutenberg": False,
+    "max_train_bytes": None,
     "is_field_typed": False,
     "reading_version": 1,
     "earlier_notes": (),
@@ -43,6 +44,7 @@ class TextSettings:
     max_repeated_lines: float = 1.0
     formats: tuple[Format, ...] = ("auto",)  # one for all sources, or one for each
     strip_gutenberg: bool = False
+    max_train_bytes: int | None = None  # of each source
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
     reading_version: int = READING_VERSION
     earlier_notes: tuple[str, ...] = ()  # of the data card of a run that is resumed
@@ -74,6 +76,7 @@ class TextSettings:
                 "and together they must stay below 1 (0.1 holds out 10%)."
             )
         require_at_least(0, "data.", min_chars=self.min_chars, split_seed=self.split_seed)
+        require_at_least(1, "data.", max_train_bytes=self.max_train_bytes)
         for name in ("max_symbol_share", "max_repeated_lines"):
             if not 0 <= getattr(self, name) <= 1:
                 raise UserError(f"data.{name} is {getattr(self, name)}. Give a share from 0 to 1.")

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
@@ -22,6 +23,8 @@ PASSAGES, FEWEST_PASSAGES, PASSAGE_BYTES = 1024, 3, 64  # that are compared with
 FEWEST_LINES = 20
 _TRIPLE = re.compile(rb"(?=(...))", re.DOTALL)
 _LINE_START = re.compile(rb"\n([^\n][\x80-\xbf]*)")
+SAMPLED_BYTES = 1 << 13  # in one passage
+_CONTINUATION = bytes(range(0x80, 0xC0))
 FAIR_SHARES = (2 / 3, 3 / 2)  # of the share that was asked for
 
 
@@ -32,6 +35,7 @@ class SplitSource:
         self.spool = spool
         self.validation_only = validation_only
         self.notices: list[str] = []
+        self._most_bytes = settings.max_train_bytes
         # Exact, since int(n * (1 - 0.1)) in floats falls one short for some n.
         test = Fraction(str(settings.test_fraction))
         val = Fraction(0 if settings.val_paths else str(settings.val_fraction))
@@ -64,9 +68,8 @@ class SplitSource:
         for number in range(rounds):
             for share in (1 - val - test, 1 - test, 1):
                 offset = int(size * (number + share) / rounds)
-                after = self.spool.bytes_at(offset, int(held / rounds) + 4)
-                start = re.search(rb"(?<=\n)", after) or re.search(rb"[^\x80-\xbf]|$", after)
-                bounds.append(max(bounds[-1], offset + (start.start() if start else 0)))
+                line_end = self.spool.bytes_at(offset, int(held / rounds)).find(b"\n")
+                bounds.append(max(bounds[-1], self._whole_character(offset + line_end + 1)))
         return bounds
 
     def _draw_lots(self, val: Fraction, test: Fraction) -> list[int]:
@@ -102,6 +105,38 @@ class SplitSource:
 
     def spans(self, part: Part) -> Iterator[list[Span]]:
         """For each document, what the part has of it."""
+        whole = self._whole_spans(part)
+        return self._sampled(whole) if part == "train" and self.train_share < 1 else whole
+
+    @cached_property
+    def train_share(self) -> float:
+        """How much of the training part `max_train_bytes` leaves."""
+        if not self._most_bytes:
+            return 1.0
+        size = sum(end - start for spans in self._whole_spans("train") for start, end in spans)
+        return min(1.0, self._most_bytes / max(1, size))
+
+    def _sampled(self, documents: Iterator[list[Span]]) -> Iterator[list[Span]]:
+        """Passages from all through them. A short document is one passage."""
+        allowance = 0.0
+        for spans in documents:
+            kept = []
+            for start, end in spans:
+                for low in range(start, end, SAMPLED_BYTES):
+                    high = min(low + SAMPLED_BYTES, end)
+                    if allowance >= 0:
+                        allowance -= high - low
+                        kept.append((self._whole_character(low), self._whole_character(high)))
+                    allowance += self.train_share * (high - low)
+            if kept:
+                yield kept
+
+    def _whole_character(self, offset: int) -> int:
+        """The offset, or if that is inside a character, the next character's."""
+        after = self.spool.bytes_at(offset, 4)
+        return offset + len(after) - len(after.lstrip(_CONTINUATION))
+
+    def _whole_spans(self, part: Part) -> Iterator[list[Span]]:
         first = PARTS.index(part)
         turns = zip(self._bounds[first::3], self._bounds[first + 1 :: 3], strict=False)
         ranges = [(low, high) for low, high in turns if low < high]

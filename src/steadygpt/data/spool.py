@@ -240,7 +240,15 @@ def idle_settings(
     settings: TextSettings, kinds: set[str], notes: list[str], prefix: str = "data."
 ) -> list[str]:
     """Notices for the settings that no source has used."""
-    cleaning = ("dedup", "min_chars", "max_symbol_share", "max_repeated_lines", "encoding", "split")
+    cleaning = (
+        "dedup",
+        "min_chars",
+        "max_symbol_share",
+        "max_repeated_lines",
+        "encoding",
+        "split",
+        "max_train_bytes",
+    )
     changed = [name for name in cleaning if getattr(settings, name) != getattr(TextSettings, name)]
     idle = {
         f"no source has records (for a table, set {prefix}format to csv)": ["text_field"]

@@ -74,6 +74,7 @@ class TextDataModule(LightningDataModule):
         strip_gutenberg: Drop Project Gutenberg's header and licence from its e-books.
         reading_version: The version of the rules that turn files into tokens. Null: the newest,
             or that of the run that is resumed.
+        max_train_bytes: Tokenize and train on only this much of each source, evenly sampled.
     """
 
     def __init__(
@@ -104,6 +105,7 @@ class TextDataModule(LightningDataModule):
         weight_changes: dict[int, list[float]] | None = None,
         strip_gutenberg: bool = False,
         reading_version: int | None = None,
+        max_train_bytes: int | None = None,
     ) -> None:
         check_limits("data.", locals())
         super().__init__()
@@ -124,6 +126,7 @@ class TextDataModule(LightningDataModule):
             max_repeated_lines=max_repeated_lines,
             formats=(format,) if isinstance(format, str) else tuple(format),
             strip_gutenberg=strip_gutenberg,
+            max_train_bytes=max_train_bytes,
             reading_version=READING_VERSION if reading_version is None else reading_version,
         )
         check_weights(weights, self.weight_changes, len(self.text.paths))

@@ -1,0 +1,268 @@
+"""The rules that turn an amount of compute and an amount of text into a recipe.
+
+Each curve passes through a few points, and is a straight line between them on log scales. The small
+points are fitted to `python -m benchmarks rules`. The large ones are nanochat's at depth 12 and
+beyond, and for repeated text those of qlabs-eng/slowrun.
+"""
+
+import math
+from bisect import bisect
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from steadygpt.model.architecture import Architecture
+from steadygpt.support.display import brief, size
+
+Curve = dict[float, float]
+
+MEASURED_UP_TO_FLOPS = 1e13
+# By the run's FLOPs. The last two points are 12 tokens for each parameter.
+PARAMETERS: Curve = {6e11: 2.5e5, 8e12: 7e5, 8.7e17: 1.1e8, 8.7e19: 1.1e9}
+VOCABULARY: Curve = {6e11: 1024, 8e12: 2048, 8.7e17: 32768, 8.7e19: 32768}
+# By the text's bytes: the most that it can bear.
+MOST_VOCABULARY: Curve = {1e5: 512, 1e6: 1024, 1e8: 16384}
+MOST_PARAMETERS: Curve = {1e5: 6e5, 1e6: 3e6, 4e8: 1e9}
+# By the tokens that the run trains on.
+CONTEXT: Curve = {1e5: 16, 1.6e6: 128, 1.3e9: 2048, 1e10: 2048}
+BATCH_TOKENS: Curve = {1e5: 768, 1.6e6: 2048, 1.3e9: 2**19, 1.3e10: 2**19 * 10**0.383}
+MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.02, 1.3e9: 0.02, 1e10: 0.02}
+HEAD_LR: Curve = {1e5: 0.016, 1.6e6: 0.006, 1.3e9: 0.006, 1e10: 0.006}
+# By the epochs.
+WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 16: 0.3, 32: 0.3}
+DROPOUT_FROM_EPOCHS, MOST_EPOCHS = 8, 24
+
+BYTES_PER_TOKEN = 3  # a guess, until the text has been tokenized
+VALIDATION_BYTES = 200_000
+FEWEST_STEPS = 10
+
+
+def along(curve: Curve, x: float) -> float:
+    """Beyond its ends, a curve keeps its slope."""
+    xs = sorted(curve)
+    place = min(max(bisect(xs, x), 1), len(xs) - 1)
+    low, high = xs[place - 1], xs[place]
+    return curve[low] * (curve[high] / curve[low]) ** (math.log(x / low) / math.log(high / low))
+
+
+def power_of_two(x: float) -> int:
+    return 2 ** max(0, round(math.log2(x)))
+
+
+def rounded(x: float) -> float:
+    return float(f"{x:.2g}")
+
+
+@dataclass
+class Recipe:
+    """What the user has stated is kept, and each later choice is fitted around it."""
+
+    stated: dict[str, Any]
+    chosen: dict[str, Any] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)  # for the choices that are printed
+    remarks: list[str] = field(default_factory=list)
+    most_steps: int = 0  # beyond which the text has nothing more to give
+
+    def choose(self, key: str, value: Any, reason: str = "") -> Any:
+        if key not in self.stated:
+            self.chosen[key] = value
+        if reason:
+            self.reasons[key] = "as stated" if key in self.stated else reason
+        return self[key]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.stated[key] if key in self.stated else self.chosen.get(key)
+
+    def shape(self, vocab_size: int, **changes: Any) -> Architecture:
+        values = {each.name: self[f"model.{each.name}"] for each in fields(Architecture)}
+        values |= {"vocab_size": vocab_size, "context_length": 1} | changes
+        return Architecture(**{name: value for name, value in values.items() if value is not None})
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self["data.global_batch_size"] * self["data.context_length"]
+
+
+def weights_of(shape: Architecture) -> int:
+    """Those that compute: the blocks and the head."""
+    return shape.n_layers * shape.block_weights + shape.vocab_size * shape.emb_dim
+
+
+def step_flops(recipe: Recipe, shape: Architecture, with_overhead: bool) -> float:
+    """The overhead is Muon's products, and the loop's own time as the FLOPs that it would buy."""
+    flops = recipe.tokens_per_step * shape.training_flops_per_token(recipe["data.context_length"])
+    muon = 240 * shape.n_layers * shape.emb_dim**3 * (recipe["model.optimizer"] == "muon")
+    return flops + with_overhead * (muon + 1.5e8 * (1 + shape.n_layers / 2))
+
+
+def choose_text(recipe: Recipe, flops: float, text_bytes: float, learns_tokens: bool) -> None:
+    """What must be settled before the text is tokenized."""
+    if not recipe["data.val_path"]:
+        share = rounded(min(0.1, max(0.002, VALIDATION_BYTES / text_bytes)))
+        why = f"about {size(share * text_bytes)} is enough to validate on" * (share < 0.1)
+        recipe.choose("data.val_fraction", share, why)
+    if learns_tokens and recipe["data.tokenizer"] in (None, "bpe"):
+        by_compute, by_text = along(VOCABULARY, flops), along(MOST_VOCABULARY, text_bytes)
+        why = "a larger one would have rare tokens in this text"
+        why = why if by_text < by_compute else "a larger one would take too much of the compute"
+        recipe.choose("data.bpe_vocab_size", max(512, power_of_two(min(by_compute, by_text))), why)
+    # Twice what a new model can read, since the text may be denser or the machine quicker.
+    readable = 2 * BYTES_PER_TOKEN * flops / (6 * along(PARAMETERS, flops))
+    if learns_tokens and text_bytes > 1.5 * (readable := max(readable, 1.5e6)):
+        why = "an even sample, since the run cannot read more, and tokenizing takes time"
+        recipe.choose("data.max_train_bytes", int(rounded(readable)), why)
+
+
+def choose_network(
+    recipe: Recipe, flops: float, text_bytes: float, vocab_size: int
+) -> Architecture:
+    is_modern = recipe.choose("model.architecture", "modern") == "modern"
+    recipe.choose("model.qk_norm", is_modern)
+    recipe.choose("model.zero_init_outputs", True)
+    by_compute, by_text = along(PARAMETERS, flops), along(MOST_PARAMETERS, text_bytes)
+    target = min(by_compute, by_text)
+
+    def sizes(width: int) -> dict[str, int]:
+        layers = recipe.stated.get("model.n_layers") or round(width / 64 + 0.7 * (width < 512))
+        head = recipe["model.head_dim"] or (32 if width < 128 else 64 if width < 768 else 128)
+        group = recipe.stated.get("model.n_kv_heads") or 1
+        counts = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [group]
+        heads = recipe.stated.get("model.n_heads") or min(
+            counts, key=lambda n: abs(width / n - head)
+        )
+        return {"emb_dim": width, "n_layers": max(1, layers), "n_heads": heads}
+
+    def distance(width: int) -> float:
+        return abs(math.log(weights_of(recipe.shape(vocab_size, **sizes(width))) / target))
+
+    unit = 2 * (recipe.stated.get("model.n_heads") or recipe.stated.get("model.n_kv_heads") or 1)
+    usual = [32, 48, 64, 80, 96, 128, 160, *range(192, 768, 64), *range(768, 8193, 128)]
+    widths = [-(-width // unit) * unit for width in usual]
+    best = sizes(recipe.stated.get("model.emb_dim") or min(widths, key=distance))
+    why = "this text bears" if by_text < by_compute else "this compute trains best"
+    recipe.choose("model.emb_dim", best["emb_dim"], f"{why} about {brief(target)} parameters")
+    recipe.choose("model.n_layers", best["n_layers"], "about one for each 64 of width")
+    recipe.choose("model.n_heads", best["n_heads"])
+    return recipe.shape(vocab_size)
+
+
+def choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: int) -> None:
+    """For a run that will train on about `tokens`."""
+    useful = min(tokens, 4 * text_tokens)  # repeats teach nothing about what lies far back
+    context = min(power_of_two(along(CONTEXT, useful)), power_of_two(text_tokens / 8))
+    context = min(max(context, 16), recipe["model.max_context_length"] or math.inf)
+    why = f"in {brief(tokens)} tokens it learns to use about that much"
+    context = recipe.choose("data.context_length", context, why)
+    wanted = max(512, along(BATCH_TOKENS, tokens))
+    if steps := recipe.stated.get("trainer.max_steps"):
+        wanted = tokens / steps
+    if per_process := recipe.stated.get("data.batch_size"):
+        windows, why = per_process * processes, "follows from data.batch_size"
+    else:
+        windows = max(1, round(wanted / context / processes))
+        windows = processes * (windows if windows < 32 or steps else power_of_two(windows))
+        why = f"{windows * context:,} tokens a step, since longer runs gain from larger steps"
+    accumulation = recipe.stated.get("trainer.accumulate_grad_batches", 1)
+    recipe.choose("data.global_batch_size", windows * accumulation, why)
+    recipe.choose("data.shift_windows", True)
+
+
+def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
+    is_muon = recipe.choose("model.optimizer", "muon") == "muon"
+    if is_muon:
+        recipe.choose("model.muon_neuron_norm", True)
+        recipe.choose("model.muon_split_qkv", True)
+        is_long = tokens / recipe.tokens_per_step > 400
+        recipe.choose("model.muon_momentum", 0.95 if is_long else 0.85)
+        recipe.choose("model.muon_momentum_warmup", 0.3 if is_long else 0)
+        recipe.choose("model.head_lr", rounded(along(HEAD_LR, max(tokens, 1e5))), "the head's rate")
+        recipe.choose("model.embedding_lr", 0.05)
+    rate = along(MUON_LR, max(tokens, 1e5)) if is_muon else 0.4 / recipe["model.emb_dim"]
+    rate = recipe.choose("model.peak_lr", rounded(rate), "shorter runs bear higher rates")
+    choose_schedule(recipe, rate, warmup=0.03, floor=0.1)
+    recipe.choose("averaging.last", 0.2)
+    if isinstance(recipe["model.optimizer"], str):
+        recipe.choose("model.betas", (0.8, 0.95))
+        why = f"the text is read {epochs:.2g} times, and each repeat calls for more"
+        why = why if epochs > 1 else "little, since no text is read twice"
+        recipe.choose("model.weight_decay", rounded(along(WEIGHT_DECAY, epochs)), why)
+    dropout = 0.1 if epochs > DROPOUT_FROM_EPOCHS else 0.0
+    recipe.choose("model.dropout", dropout, f"it helps from about {DROPOUT_FROM_EPOCHS} epochs on")
+
+
+def choose_schedule(recipe: Recipe, rate: float, warmup: float, floor: float) -> None:
+    if (schedule := recipe.choose("model.schedule", "wsd")) == "wsd":
+        recipe.choose("model.cooldown_fraction", 0.8)
+    if schedule in ("wsd", "cosine"):
+        recipe.choose("model.min_lr", rounded(floor * rate))
+    if isinstance(schedule, str):
+        recipe.choose("model.warmup", warmup)
+    recipe.choose("trainer.gradient_clip_val", 1.0)
+    recipe.choose("early_stopping.patience", None)
+
+
+def choose_length(
+    recipe: Recipe, flops: float, per_step: float, text_tokens: int, most_epochs: float
+) -> int:
+    recipe.most_steps = max(FEWEST_STEPS, round(most_epochs * text_tokens / recipe.tokens_per_step))
+    steps, why = max(1, round(flops / per_step)), "as many as fit"
+    if epochs := recipe.stated.get("trainer.max_epochs"):
+        steps, why = math.ceil(epochs * text_tokens / recipe.tokens_per_step), "trainer.max_epochs"
+    elif steps > recipe.most_steps:
+        steps, why = recipe.most_steps, f"after {most_epochs} epochs, more would only overfit"
+    return recipe.choose("trainer.max_steps", steps, why)
+
+
+def pretraining(
+    recipe: Recipe,
+    flops: float,
+    text: tuple[int, int, int],
+    processes: int = 1,
+    with_overhead: bool = False,
+) -> Architecture:
+    """`text` is the training part's bytes and tokens, and the vocabulary's size."""
+    text_bytes, text_tokens, vocab_size = text
+    is_sampled = recipe["data.max_train_bytes"] and "data.max_train_bytes" not in recipe.stated
+    shape = choose_network(recipe, flops, 1e30 if is_sampled else text_bytes, vocab_size)
+    epochs = recipe.stated.get("trainer.max_epochs") or MOST_EPOCHS
+    tokens = min(flops / shape.training_flops_per_token(64), epochs * text_tokens)
+    choose_windows(recipe, tokens, text_tokens, processes)
+    recipe.choose("model.optimizer", "muon")
+    per_step = step_flops(recipe, shape, with_overhead)
+    tokens = (
+        choose_length(recipe, flops, per_step, text_tokens, MOST_EPOCHS) * recipe.tokens_per_step
+    )
+    choose_optimizer(recipe, tokens, tokens / text_tokens)
+    return shape
+
+
+FINE_TUNING_EPOCHS, FINE_TUNING_STEPS = 3, 50
+
+
+def fine_tuning(
+    recipe: Recipe,
+    flops: float,
+    shape: Architecture,
+    text_tokens: int,
+    processes: int = 1,
+    with_overhead: bool = False,
+) -> Architecture:
+    """By custom, and not by sweeps: AdamW at a tenth of a pretraining rate, for a few epochs."""
+    tokens = min(flops / shape.training_flops_per_token(256), FINE_TUNING_EPOCHS * text_tokens)
+    per_step = min(
+        max(tokens / (recipe.stated.get("trainer.max_steps") or FINE_TUNING_STEPS), 64), 2**16
+    )
+    context = min(shape.context_length, 1024, power_of_two(min(per_step, text_tokens / 4)))
+    why = f"short enough for about {FINE_TUNING_STEPS} steps, and at most the model's"
+    context = recipe.choose("data.context_length", context, why)
+    windows = recipe.stated.get("data.batch_size") or max(1, round(per_step / context / processes))
+    windows *= processes * recipe.stated.get("trainer.accumulate_grad_batches", 1)
+    recipe.choose("data.global_batch_size", windows, f"{windows * context:,} tokens a step")
+    recipe.choose("data.shift_windows", True)
+    recipe.choose("model.optimizer", "adamw")
+    why = "low, so that the model keeps what it knows"
+    rate = recipe.choose("model.peak_lr", rounded(0.08 / shape.emb_dim), why)
+    choose_schedule(recipe, rate, warmup=0.1, floor=0.05)
+    recipe.choose("model.weight_decay", 0.01, "little, for the same reason")
+    per_step = step_flops(recipe, shape, with_overhead)
+    choose_length(recipe, flops, per_step, text_tokens, FINE_TUNING_EPOCHS)
+    return shape
