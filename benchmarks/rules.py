@@ -30,7 +30,9 @@ def trial(text: Path, flops: float, stated: dict, seed: int) -> tuple[float, dic
     from steadygpt.analysis import recipe as rules
 
     recipe = rules.Recipe(stated | {"data.path": str(text)})
-    rules.choose_text(recipe, flops, text.stat().st_size, learns_tokens=True)
+    rules.choose_text(
+        recipe, flops, text.stat().st_size, True, rules.along(rules.PARAMETERS, flops)
+    )
     data = {k[5:]: v for k, v in (recipe.chosen | recipe.stated).items() if k.startswith("data.")}
     card = steadygpt.TextDataModule(**data).card
     train = card.parts["train"]

@@ -20,6 +20,7 @@ from steadygpt.runs.mirror import fetched
 from steadygpt.support import files
 
 MAX_CHARS, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 30
+_UNSET_OPTIONS_OF_FIT = (("branch", "false"), ("budget", "null"))  # as `--print_config` has them
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +100,17 @@ def stated_value(arguments: list[Argument], *keys: str) -> object:
         for name, each in entries:
             found = each if name in keys else found
     return found
+
+
+def stated_keys(arguments: list[Argument]) -> set[str]:
+    """As `group.name`, also where an argument names something below that."""
+    names = [
+        name
+        for each in arguments
+        for name, _ in (_entries(each.mapping) if isinstance(each, ConfigFile) else [(each, "")])
+        if isinstance(each, ConfigFile) or name.startswith("--")
+    ]
+    return {".".join(re.split("[=+]", name.lstrip("-"))[0].split(".")[:2]) for name in names}
 
 
 def is_typed(arguments: list[Argument], key: str) -> bool:
@@ -212,7 +224,7 @@ def _checked_text(config: ConfigFile, parser: ArgumentParser, optional: Containe
                 check(value, f"{key}.", seen)
             elif is_group and value.value:
                 raise UserError(f"{place}: {key} is a group. Put its settings under it, indented.")
-            elif key == "branch" and key not in keys and value.value == "false":  # fit printed it
+            elif key not in keys and (key, value.value) in _UNSET_OPTIONS_OF_FIT:
                 node.value.remove((key_node, value))
             elif not is_group and key.rstrip("+") not in keys and key_node.value != "<<":
                 if key not in optional or key.endswith(

@@ -60,6 +60,7 @@ class Recipe:
     chosen: dict[str, Any] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)  # for the choices that are printed
     remarks: list[str] = field(default_factory=list)
+    was_cached: bool = True  # the text, before the planner measured it
     most_steps: int = 0  # beyond which the text has nothing more to give
 
     def choose(self, key: str, value: Any, reason: str = "") -> Any:
@@ -94,20 +95,22 @@ def step_flops(recipe: Recipe, shape: Architecture, with_overhead: bool) -> floa
     return flops + with_overhead * (muon + 1.5e8 * (1 + shape.n_layers / 2))
 
 
-def choose_text(recipe: Recipe, flops: float, text_bytes: float, learns_tokens: bool) -> None:
-    """What must be settled before the text is tokenized."""
+def choose_text(
+    recipe: Recipe, flops: float, text_bytes: float, is_bpe: bool, weights: float | None
+) -> None:
+    """What must be settled before the text is tokenized. Without `weights`, all of it is."""
     if not recipe["data.val_path"]:
         share = rounded(min(0.1, max(0.002, VALIDATION_BYTES / text_bytes)))
         why = f"about {size(share * text_bytes)} is enough to validate on" * (share < 0.1)
         recipe.choose("data.val_fraction", share, why)
-    if learns_tokens and recipe["data.tokenizer"] in (None, "bpe"):
+    if is_bpe:
         by_compute, by_text = along(VOCABULARY, flops), along(MOST_VOCABULARY, text_bytes)
         why = "a larger one would have rare tokens in this text"
         why = why if by_text < by_compute else "a larger one would take too much of the compute"
         recipe.choose("data.bpe_vocab_size", max(512, power_of_two(min(by_compute, by_text))), why)
-    # Twice what a new model can read, since the text may be denser or the machine quicker.
-    readable = 2 * BYTES_PER_TOKEN * flops / (6 * along(PARAMETERS, flops))
-    if learns_tokens and text_bytes > 1.5 * (readable := max(readable, 1.5e6)):
+    # More than the model can read, since the text may be denser or the machine quicker.
+    readable = max(1.4 * BYTES_PER_TOKEN * flops / (6 * weights), 1.5e6) if weights else math.inf
+    if text_bytes > 1.5 * readable:
         why = "an even sample, since the run cannot read more, and tokenizing takes time"
         recipe.choose("data.max_train_bytes", int(rounded(readable)), why)
 
@@ -120,6 +123,11 @@ def choose_network(
     recipe.choose("model.zero_init_outputs", True)
     by_compute, by_text = along(PARAMETERS, flops), along(MOST_PARAMETERS, text_bytes)
     target = min(by_compute, by_text)
+    sizes_of_run = [recipe.stated.get(f"data.{name}") for name in ("context_length", "batch_size")]
+    if all(lengths := [recipe.stated.get("trainer.max_steps"), *sizes_of_run]):
+        target = by_compute = by_text = (
+            flops / 7 / math.prod(filter(None, lengths))
+        )  # all that is left to fit
 
     def sizes(width: int) -> dict[str, int]:
         layers = recipe.stated.get("model.n_layers") or round(width / 64 + 0.7 * (width < 512))
@@ -148,7 +156,7 @@ def choose_network(
 def choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: int) -> None:
     """For a run that will train on about `tokens`."""
     useful = min(tokens, 4 * text_tokens)  # repeats teach nothing about what lies far back
-    context = min(power_of_two(along(CONTEXT, useful)), power_of_two(text_tokens / 8))
+    context: Any = min(power_of_two(along(CONTEXT, useful)), power_of_two(text_tokens / 8))
     context = min(max(context, 16), recipe["model.max_context_length"] or math.inf)
     why = f"in {brief(tokens)} tokens it learns to use about that much"
     context = recipe.choose("data.context_length", context, why)

@@ -5,17 +5,19 @@ import io
 import math
 import warnings
 from collections.abc import Callable
-from importlib.resources import files
+from functools import partial
 from typing import Any
 
 import jinja2
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
-from steadygpt.runs.folder import BY_SOURCE
+from steadygpt.analysis.learning import faults
+from steadygpt.runs.folder import BY_SOURCE, GRADIENT_BY_LAYER, UPDATE_BY_LAYER
 from steadygpt.runs.history import History, distinguishing
 from steadygpt.runs.record import EPOCHS_APART, Event, describe_sources, steady_speed, summary_of
 from steadygpt.support import display
@@ -29,68 +31,121 @@ _STYLE: Any = {
     "legend.frameon": False,
     "font.size": 9,
 }
-_MOST_KEYS_IN_A_LABEL = 3
+_MOST_KEYS_IN_A_LABEL, _MOST_IN_A_COLUMN, _MOST_SIDE_BY_SIDE = 3, 14, 3
 
 
-def _curve(axes: Axes, run: History, tag: str, scale: int = 1, **style: Any) -> None:
+def curve(axes: Axes, run: History, tag: str, scale: int = 1, **style: Any) -> None:
     if points := run.logged.curves.get(tag):
         style = {"marker": "." if len(points) == 1 else "", "linewidth": 1.2} | style
         axes.plot([step * scale for step in points], list(points.values()), **style)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
 
-def _legend(axes: Axes) -> None:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend()
+def color_of(number: int, count: int) -> Any:
+    """No two of `count` are alike."""
+    if count > 20:
+        return matplotlib.colormaps["turbo"](number / (count - 1))
+    return matplotlib.colormaps["tab20"](2 * number % 20 + number // 10)
+
+
+def legend_beside(axes: Axes) -> None:
+    if count := len(axes.get_legend_handles_labels()[0]):
+        columns = math.ceil(count / _MOST_IN_A_COLUMN)
+        size = "small" if count > 8 else "medium"
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, fontsize=size)
+
+
+def leave_out_the_wild(axes: Axes) -> None:
+    """A run that blew up must not flatten the others."""
+    lines = [np.asarray(line.get_ydata(), float) for line in axes.lines]
+    if firsts := [values[0] for values in lines if len(values)]:
+        top, lowest = (
+            1.5 * max(np.median(firsts), min(firsts)),
+            min(np.nanmin(v) for v in lines if len(v)),
+        )
+        if axes.get_ylim()[1] > 2 * top:
+            axes.set_ylim(0.9 * lowest, top)
 
 
 def _loss(figure: Figure, runs: list[History]) -> None:
     by_step, by_tokens = figure.subplots(1, 2, sharey=True)
+    is_crowded = len(runs) > _MOST_SIDE_BY_SIDE
     apart = list(distinguishing(runs).items())[:_MOST_KEYS_IN_A_LABEL]
     described = [
         ", ".join([run_label(n), *(f"{k.split('.')[-1]} {as_typed(v[n])[:16]}" for k, v in apart)])
         for n in range(len(runs))
     ]
     for number, run in enumerate(runs):
-        color, record = f"C{number}", run.record
+        color, record = color_of(number, len(runs)), run.record
         labels = ("training", "validation") if len(runs) == 1 else (None, described[number])
         for axes, scale in ((by_step, 1), (by_tokens, record["tokens_per_step"])):
-            _curve(axes, run, "train_loss", scale, color=color, alpha=0.4, label=labels[0])
-            _curve(axes, run, "val_loss", scale, color=color, marker=".", label=labels[1])
+            curve(
+                axes,
+                run,
+                "train_loss",
+                scale,
+                color=color,
+                alpha=0.15 if is_crowded else 0.4,
+                label=labels[0],
+            )
+            curve(axes, run, "val_loss", scale, color=color, marker=".", label=labels[1])
             tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE)]
             for place, tag in enumerate(tags if len(runs) == 1 else (), 1):
                 name = " " + tag.removeprefix(BY_SOURCE)[-30:]  # a leading _ would hide the label
-                _curve(axes, run, tag, scale, color=f"C{place}", linestyle="--", label=name)
+                curve(axes, run, tag, scale, color=f"C{place}", linestyle="--", label=name)
             if record.get("best_val_loss") is not None:
                 best = record["best_step"] * scale, record["best_val_loss"]
                 label = "best checkpoint" if run is runs[-1] else None
-                axes.plot(*best, "*", color=color, markersize=13, mec="black", label=label)
+                axes.plot(
+                    *best,
+                    "*",
+                    color=color,
+                    markersize=8 if is_crowded else 13,
+                    mec="black",
+                    label=label,
+                )
     by_step.set(xlabel="step", ylabel="loss, in nats for each token")
     by_tokens.set(xlabel="tokens")
     if runs[1:]:
         by_step.set_title("pale: training; dots: validation", loc="right", fontsize="medium")
     by_tokens.xaxis.set_major_formatter(EngFormatter(sep=""))
-    _legend(by_tokens)
+    leave_out_the_wild(by_step)
+    legend_beside(by_tokens)
 
 
 def _rate(figure: Figure, runs: list[History]) -> None:
     axes = figure.subplots()
     for number, run in enumerate(runs):
-        _curve(axes, run, "lr", color=f"C{number}", label=run_label(number) if runs[1:] else None)
+        curve(axes, run, "lr", color=color_of(number, len(runs)))
     axes.set(xlabel="step", ylabel="learning rate", ylim=(0, None))
-    _legend(axes)
 
 
 def _gradient_norm(figure: Figure, runs: list[History]) -> None:
     axes = figure.subplots()
     for number, run in enumerate(runs):
-        name = f"{run_label(number)}: " if runs[1:] else ""
-        _curve(axes, run, "grad_norm", color=f"C{number}", label=f"{name}before clipping")
+        curve(axes, run, "grad_norm", color=(color := color_of(number, len(runs))))
         by_norm = run.settings.get("trainer.gradient_clip_algorithm") != "value"
         if (clip := run.settings.get("trainer.gradient_clip_val")) and by_norm:
-            axes.axhline(clip, color=f"C{number}", linestyle=":", label=f"{name}clipped at {clip}")
-    axes.set(xlabel="step", ylabel="gradient norm", ylim=(0, None))
-    _legend(axes)
+            axes.axhline(clip, color=color, linestyle=":")
+            axes.set_title("dotted: clipped from here", loc="right", fontsize="medium")
+    axes.set(xlabel="step", ylabel="gradient norm, before clipping")
+    axes.set(**{"yscale": "log"} if axes.get_ylim()[1] > 30 else {"ylim": (0, None)})
+
+
+def _layers(figure: Figure, runs: list[History]) -> None:
+    """Of the first run that has logged them."""
+    run, labels = _with_layers(runs)[0], ("gradient norm", "update / weights")
+    prefixes = GRADIENT_BY_LAYER, UPDATE_BY_LAYER
+    layers = [tag.partition("/")[2] for tag in run.logged.curves if tag.startswith(prefixes[0])]
+    for axes, prefix, label in zip(figure.subplots(1, 2), prefixes, labels, strict=True):
+        for number, layer in enumerate(layers):
+            curve(axes, run, prefix + layer, color=color_of(number, len(layers)), label=layer)
+        axes.set(xlabel="step", ylabel=label, yscale="log")
+    legend_beside(axes)
+
+
+def _with_layers(runs: list[History]) -> list[History]:
+    return [r for r in runs if any(tag.startswith(GRADIENT_BY_LAYER) for tag in r.logged.curves)]
 
 
 def _time(figure: Figure, runs: list[History]) -> None:
@@ -118,7 +173,7 @@ def run_label(number: int) -> str:
     return chr(ord("A") + number) if number < 26 else str(number + 1)
 
 
-_PLOTS: dict[str, tuple[Callable[[Figure, list[History]], None], float]] = {
+_PLOTS: dict[str, tuple[Callable[..., None], float]] = {
     "loss": (_loss, 9),
     "rate": (_rate, 4.5),
     "grad_norm": (_gradient_norm, 4.5),
@@ -126,15 +181,16 @@ _PLOTS: dict[str, tuple[Callable[[Figure, list[History]], None], float]] = {
 }
 
 
-def draw(runs: list[History]) -> dict[str, bytes]:
-    pictures = {}
+def png(plot: Callable[[Figure], None], width: float, height: float = 3) -> bytes:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        for name, (plot, inches) in _PLOTS.items():
-            figure = Figure((inches, 3), layout="constrained")
-            plot(figure, runs)
-            figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
-            pictures[name] = picture.getvalue()
-    return pictures
+        plot(figure := Figure((width, height), layout="constrained"))
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
+    return picture.getvalue()
+
+
+def draw(runs: list[History]) -> dict[str, bytes]:
+    plots = _PLOTS | ({"layers": (_layers, 9)} if _with_layers(runs) else {})
+    return {name: png(partial(plot, runs=runs), inches) for name, (plot, inches) in plots.items()}
 
 
 _MOST_SAMPLES = 12
@@ -211,23 +267,35 @@ def _sample_rows(runs: list[History]) -> list[list[str]]:
     ]
 
 
+def findings(runs: list[History]) -> list[tuple[str, str]]:
+    """Each fault of learning, with its run's letter if there are several."""
+    labels = [run_label(number) if runs[1:] else "" for number in range(len(runs))]
+    return [(label, f.text) for label, run in zip(labels, runs, strict=True) for f in faults(run)]
+
+
+def render(template: str, pictures: dict[str, bytes], **values: Any) -> str:
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    encoded = {name: base64.b64encode(png).decode() for name, png in pictures.items()}
+    return pages.get_template(template).render(pictures=encoded, **values) + "\n"
+
+
 def page(runs: list[History], pictures: dict[str, bytes]) -> str:
     labels = [run_label(number) if runs[1:] else "" for number in range(len(runs))]
-    headings, overviews = ["", *labels], [overview(run) for run in runs]
-    labelled = dict.fromkeys(key for each in overviews for key in each)
-    settings = [
-        [key, *(display.as_typed(run.settings.get(key)) for run in runs)]
-        for key in runs[0].settings
-    ]
-    template = files(__package__).joinpath("report.html").read_text("utf-8")
-    return jinja2.Template(template, autoescape=True, keep_trailing_newline=True).render(
+    headings, samples = ["", *labels], _sample_rows(runs)
+    if is_crowded := len(runs) > _MOST_SIDE_BY_SIDE:  # then a row for each run, with its last
+        last = [run.logged.samples.get(max(run.logged.samples, default=0), "") for run in runs]
+        samples = [[label, text.strip()] for label, text in zip(labels, last, strict=True) if text]
+    return render(
+        "report.html",
+        pictures,
         headings=headings,
         ranking=runs[1:] and ranking(runs),
         caveat=ranking_caveat(runs),
-        overview=[[key, *(each.get(key, "") for each in overviews)] for key in labelled],
-        pictures={name: base64.b64encode(png).decode() for name, png in pictures.items()},
+        overviews=zip(labels, (overview(run).items() for run in runs), strict=True),
+        findings=findings(runs),
         explanations=zip(labels, map(sentences, runs), strict=True),
         times=time_rows(runs),
-        samples=_sample_rows(runs),
-        settings=settings,
+        sample_headings=[] if is_crowded else headings,
+        samples=samples,
+        settings=[[k, *(as_typed(run.settings.get(k)) for run in runs)] for k in runs[0].settings],
     )

@@ -6,7 +6,7 @@ from typing import Literal
 import shtab
 
 from steadygpt.arguments import parser_for
-from steadygpt.commands import review
+from steadygpt.commands import review, sweep
 from steadygpt.commands.cost import CASES
 from steadygpt.commands.lightning_cli import settings_parser
 from steadygpt.dispatch import COMMANDS, function_of
@@ -35,7 +35,9 @@ def completion(shell: Literal["bash", "zsh"]) -> None:
     root.add_argument("--version", action="store_true")
     commands = root.add_subparsers()
     for name, command in COMMANDS.items():
-        parser = commands.add_parser(name, help=command.summary, add_help=False)
+        parser = commands.add_parser(
+            name, help=command.summary, add_help=False, conflict_handler="resolve"
+        )
         if name == "cost":
             cases = parser.add_subparsers()
             for case, function in CASES.items():
@@ -43,6 +45,9 @@ def completion(shell: Literal["bash", "zsh"]) -> None:
                 _copy_arguments(parser_for(function, case), target)
         elif name == "review":
             _copy_arguments(review.own_parser(), parser)
+        elif name == "sweep":
+            _copy_arguments(sweep.own_parser(), parser)
+            _copy_arguments(settings_parser("fit"), parser)
         elif command.parses_itself:
             _copy_arguments(settings_parser(name), parser)
         else:

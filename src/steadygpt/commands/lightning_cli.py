@@ -16,6 +16,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from steadygpt import setting_checks as checks
 from steadygpt.arguments import PARSER_OPTIONS, known_keys, note_repeats, short_errors
+from steadygpt.commands.budgeting import spend_budget
 from steadygpt.config_files import expand_configs, inline_configs, is_typed
 from steadygpt.data.remote import local_path
 from steadygpt.errors import NeedsOwnProcess, UserError
@@ -34,8 +35,10 @@ from steadygpt.runs.settings import NETWORK_SETTINGS, Change, changes, flatten, 
 from steadygpt.support import ranks
 from steadygpt.support.startup import quieten_lightning
 from steadygpt.training import plan_settings
+from steadygpt.training.budget import Budget, BudgetPlan
 from steadygpt.training.callbacks import overrides
 from steadygpt.training.callbacks.averaging import WeightAverage
+from steadygpt.training.callbacks.layers import LayerSizes
 from steadygpt.training.callbacks.recovery import Recovery
 from steadygpt.training.callbacks.stopping import ResumableEarlyStopping
 from steadygpt.training.callbacks.tensorboard import TextSamples
@@ -71,6 +74,7 @@ class SteadyCLI(LightningCLI):
         self.command, self.may_launch = command, may_launch
         self.checkpoint: Checkpoint | None = None  # the one that is resumed or scored
         self.changes: list[Change] = []
+        self.budget: BudgetPlan | None = None
         self.has_corpus = True  # `review` can do without, if the plan states its size
         self.arguments = expand_configs(arguments)
         self.classes = checks.named_in(self.arguments, command)
@@ -112,6 +116,7 @@ class SteadyCLI(LightningCLI):
         parser.add_class_arguments(WeightAverage, "averaging")
         parser.add_class_arguments(Recovery, "recovery")
         parser.add_class_arguments(TextSamples, "sample")
+        parser.add_class_arguments(LayerSizes, "layer_sizes")
         plan_settings.add_to(parser)
         parser.add_argument(
             "--ckpt_path",
@@ -126,6 +131,11 @@ class SteadyCLI(LightningCLI):
             default=False,
             help="Resume the newest run if there is one, and otherwise start one.",
         )
+        if self.command in ("fit", "review"):
+            meaning = (
+                "A time like 90s, 5m or 2h, or FLOPs like 1e15. It chooses what is not stated."
+            )
+            parser.add_argument("--budget", type=str | None, help=meaning)
         if self.command == "fit":
             meaning = "Go on from --ckpt_path in a new run, and leave its own run as it is."
             parser.add_argument("--branch", action="store_true", help=meaning)
@@ -194,20 +204,26 @@ class SteadyCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         config, checkpoint, is_fit = self.config, self.checkpoint, self.command == "fit"
         saved = checkpoint.ours.get("settings", {}) if checkpoint else {}
-        init_from = config.get("model.init_from")
+        init_from, base = config.get("model.init_from"), None
         if self.command in SCORING and not (checkpoint or init_from):
             raise UserError(f"{self.command} needs weights. Add --ckpt_path FILE, last or best.")
         # On a resume, the config may still hold what `init_from` overrode when the run began.
         if checkpoint and (init_from or not is_fit):
             self._adopt(checkpoint, saved.get("data", {}).get("tokenizer"), announce=not is_fit)
         elif init_from:
-            self._adopt(open_model(init_from), init_from, announce=True)
+            self._adopt(base := open_model(init_from), init_from, announce=True)
+        if config.get("budget"):
+            self._spend_budget(base)
 
         self.settings = self._as_saved(config)
         if checks.leaves_lr_to_us(self.arguments, config) and "model.peak_lr" in config:
             del self.settings["model"]["optimizer"]["init_args"]["lr"]
             config.model.optimizer.init_args.lr = config.model.peak_lr
         if checkpoint and is_fit:
+            before, model = saved.get("model", {}), self.settings["model"]
+            has_new_end = model.get("decay_steps") != before.get("decay_steps")
+            if has_new_end and model.get("decay_changes") == (before.get("decay_changes") or {}):
+                config.model.decay_changes = model["decay_changes"] = None  # they were for the old
             self.changes = changes(saved, self.settings, self._defaults())
             refuse_fixed_changes(self.changes, checkpoint.path, checkpoint.step)
         if checkpoint:  # it has the weights and the tokenizer, so their sources are not needed
@@ -234,6 +250,21 @@ class SteadyCLI(LightningCLI):
                 config, self.gpt_class, self.parser.get_defaults()
             ):
                 log.warning(notice)
+
+    def _spend_budget(self, base: StoredModel | None) -> None:
+        config = self.config
+        Budget.parse(config.budget)
+        if self.checkpoint:
+            log.info("A run that goes on keeps its plan, so --budget has no effect.")
+            return
+        if config.get("model.network") and not self.gpt_class:
+            raise UserError("--budget sizes the GPT, and cannot size model.network. Leave one out.")
+        if self.command == "fit":
+            several = asks_for_several(config.trainer.as_dict())
+            config.trainer.accelerator = choose_accelerator(config.trainer.accelerator, several)
+        hardware = plan_settings.hardware(config, self.command == "review")
+        shape = base.base_architecture if base else None
+        self.budget = spend_budget(config, self.arguments, self.classes, hardware, shape)
 
     def _takes(self, key: str) -> bool:
         """A user's class may lack a setting of ours, or mean something else by its name."""
@@ -271,6 +302,8 @@ class SteadyCLI(LightningCLI):
             data.take_up(self.checkpoint.ours)
         elif isinstance(data, TextDataModule) and is_typed(self.arguments, "data.text_field"):
             data.text = replace(data.text, is_field_typed=True)
+        if self.budget and not self.budget.recipe.was_cached:
+            data.corpus.from_cache = False  # the planner has just put it there
         if self.command == "prepare":  # the data alone: the network may not even fit here
             return
         kind, arguments = self.classes["model"], _arguments(built.model)
@@ -312,6 +345,8 @@ class SteadyCLI(LightningCLI):
             checkpoint=self.checkpoint,
             changes=self.changes,
             is_branch=self.is_branch,
+            budget=self.budget,
+            layer_sizes=built.layer_sizes,
             max_seconds=max_seconds(built.trainer.max_time),
         )
 
@@ -320,12 +355,29 @@ def _arguments(group: Namespace) -> dict[str, Any]:
     return {k: v for k, v in vars(group).items() if k != "class_path" and not k.startswith("__")}
 
 
+class SettingsAlone(SteadyCLI):
+    """Parses and checks, and neither reads the text nor builds anything."""
+
+    def _settle_seed(self) -> None:
+        if isinstance(self.config.seed_everything, bool):  # a drawn seed would differ each time
+            self.config.seed_everything = self.seed_everything_default
+        super()._settle_seed()
+
+    def _spend_budget(self, base: StoredModel | None) -> None:
+        Budget.parse(self.config.budget)
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config
+        if config.get("budget"):  # the checks would hold the stated values against the defaults
+            self._spend_budget(None)
+            self.settings = self._as_saved(config)
+            self.device, self.precision = plan_settings.hardware(config, for_review=False)
+        elif self.arguments:
+            super().before_instantiate_classes()
+
+    def instantiate_classes(self) -> None:
+        pass
+
+
 def settings_parser(command: str) -> LightningArgumentParser:
-    class ParserAlone(SteadyCLI):
-        def before_instantiate_classes(self) -> None:
-            pass
-
-        def instantiate_classes(self) -> None:
-            pass
-
-    return ParserAlone(command, "", []).parser
+    return SettingsAlone(command, "", []).parser

@@ -1,11 +1,13 @@
 """`report`: a run's plots, and where its time went."""
 
+from dataclasses import asdict
 from json import dumps
 from pathlib import Path
 from typing import Any
 
 from steadygpt.analysis import report as contents
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
+from steadygpt.analysis.learning import faults
 from steadygpt.data.remote import output_path
 from steadygpt.errors import UserError
 from steadygpt.runs.history import History, read_history
@@ -13,9 +15,11 @@ from steadygpt.support import display
 from steadygpt.support.display import printable, row
 from steadygpt.support.files import atomic_write, url_of, write_text
 
+_OUTCOME = ("status", "step", "best_step", "best_val_loss", "best_val_bits_per_byte")
+
 
 def report(runs: list[str], *, output: str | None = None, json: bool = False) -> None:
-    """Write report.html and its plots, and say where the time went.
+    """Write report.html and its plots, and say how the run learned and where its time went.
 
     Example: steadygpt report lightning_logs/version_0
 
@@ -45,6 +49,9 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
         return
     text = display.table(*contents.ranking(histories)) if histories[1:] else _summary(histories[0])
     print(printable(text), end="\n\n")
+    if found := contents.findings(histories):
+        lines = (display.wrapped(f"{label}: " * bool(label) + text) for label, text in found)
+        print(row("Learning", "\n".join(lines)), end="\n\n")
     if caveat := contents.ranking_caveat(histories):
         print(display.wrapped(caveat), end="\n\n")
     print(row("Report", display.short(html)))
@@ -63,6 +70,10 @@ def _figures(history: History) -> dict[str, Any]:
     launches = history.launches
     return {
         "run": history.name,
+        **{key: history.record.get(key) for key in _OUTCOME},
+        "train_loss": history.logged.curves.get("train_loss", {}),
+        "val_loss": history.logged.curves.get("val_loss", {}),
+        "learning": [asdict(fault) for fault in faults(history)],
         "val_by_source": history.record.get("val_by_source", []),
         "seconds": total_seconds(epoch for launch in launches for epoch in launch.epochs),
         "first_epoch_cause": first_epoch(launches[0]).cause if launches else None,

@@ -2,10 +2,11 @@
 
 import argparse
 import json
+import textwrap
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import date
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -16,7 +17,10 @@ from steadygpt.analysis.review.rendering import Review, as_markdown, as_text, bu
 from steadygpt.config_files import read_mapping
 from steadygpt.errors import SteadyError, UserError
 from steadygpt.support import files, startup
-from steadygpt.support.display import counted, printable
+from steadygpt.support.display import counted, printable, row
+
+if TYPE_CHECKING:
+    from steadygpt.training.budget import BudgetPlan
 
 
 def own_parser() -> argparse.ArgumentParser:
@@ -30,6 +34,7 @@ def own_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--config", "-c", action="append", help="One of our configs.")
     parser.add_argument("--plan", help="Anyone's plan, as a short YAML file.")
+    parser.add_argument("--budget", help="Review what fit would choose for this time or FLOPs.")
     for flag, meaning in {
         "--measure": "Time a few steps of the config on this machine.",
         "--strict": "Exit with 1 unless every check is ok or has an accepted reason.",
@@ -49,6 +54,8 @@ def review(arguments: list[str]) -> None:
         options, overrides = own_parser().parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise UserError(f"{error}. See steadygpt review --help.") from None
+    overrides += [f"--budget={options.budget}"] * bool(options.budget)
+    chosen = None
     if options.json and options.markdown:
         raise UserError("Choose one of --json and --markdown.")
     if options.plan:
@@ -58,15 +65,20 @@ def review(arguments: list[str]) -> None:
         plan = _from_file(options.plan)
     elif options.config or overrides:
         configs = [f"--config={name}" for name in options.config or []]
-        plan = _from_config([*configs, *overrides], options.measure)
+        plan, chosen = _from_config([*configs, *overrides], options.measure)
     else:
         raise UserError("There is nothing to review. Give --config FILE or --plan FILE.")
 
     result = Review(review_plan(plan), budget(plan))
     if options.json:
         outcome = {"reviewable": result.reviewable, "passes": result.passes}
-        print(json.dumps(asdict(result) | outcome | {"verdict": result.verdict}))
+        settings = {"chosen": chosen.recipe.chosen} if chosen else {}
+        print(json.dumps(asdict(result) | outcome | {"verdict": result.verdict} | settings))
     else:
+        if chosen:
+            print(
+                textwrap.indent(row("Budget", chosen.describe()), "    " * options.markdown) + "\n"
+            )
         print(printable(as_markdown(result) if options.markdown else as_text(result)))
     if options.strict and not result.passes:
         open_checks = [finding.check for finding in result.findings if finding.status != "ok"]
@@ -102,7 +114,7 @@ def _as_typed(node: yaml.Node, name: str) -> Any:
     return None if kind == "null" else node.value
 
 
-def _from_config(arguments: list[str], measure: bool) -> Plan:
+def _from_config(arguments: list[str], measure: bool) -> tuple[Plan, "BudgetPlan | None"]:
     """A plan file needs no torch, so all that does is imported here."""
     startup.import_lightning()
     import torch
@@ -132,4 +144,4 @@ def _from_config(arguments: list[str], measure: bool) -> Plan:
         )
         with_threads = f" with {counted(threads, 'thread')}" if device.type == "cpu" else ""
         plan.measured_on = device_name(device) + with_threads
-    return plan
+    return plan, cli.budget

@@ -129,7 +129,7 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
             card.sources.append(replace(described, format="tokens"))
     corpus.from_cache = not pretokenized and _take_over(entry, corpus)
     if not corpus.from_cache:
-        _encode(splits, corpus, measures_loss=settings.reading_version > 1)
+        _encode(splits, corpus, settings.reading_version > 1)
     corpus.add_up()
     if card.lost_share > MOST_LOST:
         raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")

@@ -20,6 +20,7 @@ from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, url_of
 
 LAST = "last.ckpt"
 BY_SOURCE = "val_loss_by_source/"  # begins the tag of one source's curve
+GRADIENT_BY_LAYER, UPDATE_BY_LAYER = "grad_norm_by_layer/", "update_by_layer/"
 SAMPLE_TAG = "sample"
 SAMPLE_INDENT = "    "  # it makes a code block, in which TensorBoard reads no Markdown or HTML
 _TOP_K_NAME = re.compile(r"step=(\d+)-\w+=(-?\d+\.\d{4})\.ckpt")

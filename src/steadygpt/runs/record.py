@@ -68,6 +68,11 @@ def _has_whole_parts(record: dict[str, Any]) -> bool:
     return has_best and all(isinstance(each, str | None) for each in record["hashes"].values())
 
 
+def has_diverged(record: dict[str, Any]) -> bool:
+    is_failed = record.get("status") == "failed"
+    return is_failed and any(word in str(record.get("error")) for word in ("diverged", "gave up"))
+
+
 def write_record(run: RunFolder, record: dict[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION} | record, indent=2, allow_nan=False)
     write_text(run.record, text + "\n")

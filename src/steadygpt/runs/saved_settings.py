@@ -29,7 +29,16 @@ _HARMLESS_CLASSES = {
     ),
 }
 # Options of the command, which are not settings of the run.
-NOT_SAVED = ("config", "ckpt_path", "auto_resume", "branch", "json", "output", "print_config")
+NOT_SAVED = (
+    "config",
+    "ckpt_path",
+    "auto_resume",
+    "branch",
+    "budget",
+    "json",
+    "output",
+    "print_config",
+)
 
 log = logging.getLogger(__name__)
 

@@ -114,6 +114,11 @@ class Stopwatch:
         if not self._marks:
             self._clock, self._totals = Clock(), defaultdict(float)
             self._marks = [("startup", self._clock.mark() - seconds_ago)]
+            self._began = time.perf_counter() - seconds_ago
+
+    def elapsed(self) -> float:
+        """Wall time since it was started. If it is not running, a usual start-up's."""
+        return time.perf_counter() - self._began if self._marks else 4.0
 
     def stop(self) -> None:
         """What was timed up to the last switch can still be taken."""

@@ -6,7 +6,7 @@ whole run as one long epoch, and this file keeps its counters and epoch hooks in
 
 import signal
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,12 @@ def impose_limits(trainer: Trainer, limits: Limits) -> None:
     _stated[trainer] = stated_limits(trainer)
     for name, value in asdict(limits).items():
         setattr(trainer.fit_loop.epoch_loop if name == "max_steps" else trainer, name, value)
+
+
+def restate_max_steps(trainer: Trainer, steps: int) -> None:
+    """In the middle of a run."""
+    _stated[trainer] = replace(stated_limits(trainer), max_steps=steps)
+    trainer.fit_loop.epoch_loop.max_steps = steps
 
 
 def restore(trainer: Trainer) -> None:

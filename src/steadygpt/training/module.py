@@ -81,6 +81,8 @@ class GPTModule(LightningModule):
         compile: Use `torch.compile`. `auto` does where it is possible and the run repays it.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         fast_gpu: Take the fast paths for a CUDA GPU. `fit` prints those that apply.
+        decay_changes: `{500: 900}` stretches the schedule from step 500 on, to end at step 900.
+            `--budget` writes these, to end on time.
     """
 
     def __init__(
@@ -127,6 +129,7 @@ class GPTModule(LightningModule):
         compile: Compile = "auto",
         activation_checkpointing: bool = False,
         fast_gpu: bool = False,
+        decay_changes: dict[int, int] | None = None,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()

@@ -36,6 +36,7 @@ class Schedule:
     horizon: int
     decay: Decay = "cosine"
     cooldown_fraction: float = 0.2
+    changes: tuple[tuple[int, int], ...] = ()  # from each first step on, it ends at the second
 
     def __post_init__(self) -> None:
         check_warmup(self.warmup_steps, self.horizon)
@@ -48,21 +49,39 @@ class Schedule:
         if not isinstance(settings.get("schedule"), str):  # it is the user's own
             peak = settings["peak_lr"]
             return cls(peak, peak, peak, 0, horizon, "constant")
-        if steps > horizon and settings["min_lr"] == 0 and settings["schedule"] != "constant":
+        changes = sorted(
+            (int(at), end) for at, end in (settings.get("decay_changes") or {}).items()
+        )
+        end = changes[-1][1] if changes else horizon
+        if steps > end and settings["min_lr"] == 0 and settings["schedule"] != "constant":
             raise UserError(
-                f"The rate reaches model.min_lr = 0 at step {horizon:,}, so the steps from there "
+                f"The rate reaches model.min_lr = 0 at step {end:,}, so the steps from there "
                 f"to {steps:,} would learn nothing. Raise model.min_lr or model.decay_steps."
             )
         rates = settings["initial_lr"], settings["peak_lr"], settings["min_lr"]
         warmup = warmup_steps(settings["warmup"], horizon)
-        return cls(*rates, warmup, horizon, settings["schedule"], settings["cooldown_fraction"])
+        decay = settings["schedule"], settings["cooldown_fraction"]
+        return cls(*rates, warmup, horizon, *decay, tuple(changes))
+
+    @property
+    def end(self) -> int:
+        return self.changes[-1][1] if self.changes else self.horizon
+
+    def _as_first_planned(self, step: int) -> float:
+        """The place in the schedule that `step` has, once `changes` have stretched the rest."""
+        since, place, pace = 0, 0.0, 1.0
+        for first, end in (change for change in self.changes if change[0] < step):
+            since, place = first, place + (first - since) * pace
+            pace = (self.horizon - place) / (end - first)
+        return place + (step - since) * pace
 
     def factor(self, step: int) -> float:
         """What LambdaLR multiplies each group's peak rate by."""
         return self.rate(step) / self.peak_lr
 
-    def rate(self, step: int) -> float:
-        """The rate of the update that follows `step` finished ones."""
+    def rate(self, done: int) -> float:
+        """The rate of the update that follows `done` finished ones."""
+        step = self._as_first_planned(done)
         if step < self.warmup_steps:
             return self.initial_lr + (self.peak_lr - self.initial_lr) * step / self.warmup_steps
         if self.decay == "constant":
@@ -99,6 +118,8 @@ def check_settings(settings: Settings) -> None:
     names = ("initial_lr", "min_lr", "embedding_lr", "head_lr", "warmup", "muon_momentum_warmup")
     require_at_least(0, "model.", **{name: settings[name] for name in (*names, "weight_decay")})
     require_at_least(1, "model.", decay_steps=settings["decay_steps"])
+    if any(not 0 <= int(at) < end for at, end in (settings.get("decay_changes") or {}).items()):
+        raise UserError("In model.decay_changes, each end must lie after its step.")
     if not 0 < (peak_lr := settings["peak_lr"]) < math.inf:
         raise UserError(f"model.peak_lr is {peak_lr}. Set it above 0.")
     for name in ("initial_lr", "min_lr")[: 2 if settings["schedule"] in ("cosine", "wsd") else 1]:

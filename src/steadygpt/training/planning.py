@@ -1,5 +1,6 @@
 """Stating one of our configs as a plan, for `review`, `bench` and the start of `fit`."""
 
+import re
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -18,10 +19,12 @@ from steadygpt.data.download import without_secrets
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import shape_of
 from steadygpt.support.devices import device_name, has_bf16, memory_bytes, require_on, wait_for
+from steadygpt.support.files import ROOT
 from steadygpt.support.timing import Spread, measure
 from steadygpt.training.datamodule import TextDataModule
 from steadygpt.training.hardware import compute_dtype
 from steadygpt.training.length import RunLength, plan_length
+from steadygpt.training.loop import trainer_of
 from steadygpt.training.module import GPTModule
 from steadygpt.training.network import materialize
 from steadygpt.training.optimizers import warmup_steps
@@ -41,7 +44,8 @@ def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
     assert isinstance(model, GPTModule) and isinstance(data, TextDataModule)
     stated = {k: v for k, v in settings["plan"].items() if v is not None}
     facts = {k: read_value(k, v, "plan.") for k, v in stated.items() if k in CONFIG_FACTS}
-    plan = Plan(**facts, reasons={k: v for k, v in stated.items() if k in CHECKS})
+    others = _for_another_text(stated, data.text.paths)
+    plan = Plan(**facts, reasons={k: v for k, v in stated.items() if k in CHECKS.keys() - others})
     length = _state_data(run, data, plan, has_corpus)
     shape = shape_of(model.network)
     plan.parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -64,6 +68,8 @@ def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
     plan.tokens = length.steps * length.windows_per_step * data.context_length
     plan.decay_steps = model.hparams["decay_steps"] or run.steps.horizon or length.steps
     plan.warmup_steps = warmup_steps(model.hparams["warmup"], plan.decay_steps)
+    if changes := model.hparams.get("decay_changes"):
+        plan.decay_steps = changes[max(changes, key=int)]
     plan.gradient_clip = settings["trainer"]["gradient_clip_val"]
 
     validates = settings["trainer"]["limit_val_batches"] != 0
@@ -96,6 +102,14 @@ def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
             plan, if_it_fits=settings["checkpoint"]["background"] == "auto"
         )
     return plan
+
+
+def _for_another_text(reasons: dict[str, Any], paths: tuple[str, ...]) -> set[str]:
+    """A shipped config's reasons hold for its own text alone, also in a copy of that config."""
+    shipped = [file.read_text("utf-8") for file in (ROOT / "configs").glob("*.yaml")]
+    own_text = re.compile(rf"^ +path: {re.escape(', '.join(paths))}( |$)", re.MULTILINE)
+    homes = {key: [s for s in shipped if f"{key}: {why}\n" in s] for key, why in reasons.items()}
+    return {key for key, found in homes.items() if found and not any(map(own_text.search, found))}
 
 
 def _with_background_saves(plan: Plan, if_it_fits: bool) -> Plan:
@@ -172,11 +186,16 @@ _FEWEST_REPEATS = 3
 
 
 def time_step(
-    module: Any, device: torch.device, precision: str, batch_size: int, accumulation: int = 1
+    module: Any,
+    device: torch.device,
+    precision: str,
+    batch_size: int,
+    accumulation: int = 1,
+    seconds: float = _SECONDS,
 ) -> Spread:
     """Seconds for a step in one process, not compiled. The module stays as it is."""
     # The Trainer stays out of the copy, which draws its first weights through its own network.
-    copy = deepcopy(module, {id(module.trainer): None})
+    copy = deepcopy(module, {id(trainer_of(module)): None})
     materialize(copy)
     network, settings = copy.to(device).train().network, module.hparams
     optimizer = copy.build_optimizer(fused=device.type in ("cpu", "cuda"), horizon=1)
@@ -203,7 +222,7 @@ def time_step(
         optimizer.zero_grad()
 
     wait = partial(wait_for, device)
-    repeats = round(_SECONDS / measure(step, wait, repeats=1, warmups=1).median)
+    repeats = round(seconds / measure(step, wait, repeats=1, warmups=1).median)
     last = measure(step, wait, min(max(repeats, _FEWEST_REPEATS), 200), warmups=1)
     if accumulation == 1:
         return last

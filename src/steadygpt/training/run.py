@@ -7,6 +7,7 @@ import os
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,11 @@ from steadygpt.runs.settings import OF_ONE_LAUNCH, Change, flatten, scrubbed
 from steadygpt.support import display
 from steadygpt.support.files import url_of, write_text
 from steadygpt.training import distributed, resuming, summary
+from steadygpt.training.budget import ENDING_SECONDS, BudgetPlan
 from steadygpt.training.callbacks import need, overrides
 from steadygpt.training.callbacks.averaging import WeightAverage
+from steadygpt.training.callbacks.layers import LayerSizes
+from steadygpt.training.callbacks.pace import Pace
 from steadygpt.training.callbacks.recorder import Recorder, Timekeeper, facts_of
 from steadygpt.training.callbacks.recovery import Recovery
 from steadygpt.training.callbacks.source_scores import by_source
@@ -69,6 +73,8 @@ class Run:
     changes: list[Change] = field(default_factory=list)  # to the settings since then
     is_branch: bool = False
     max_seconds: float | None = None
+    layer_sizes: LayerSizes = field(default_factory=LayerSizes)
+    budget: BudgetPlan | None = None
     challenges: list[Finding] = field(default_factory=list)
     result: RunResult | None = None  # in the first process, once it has ended
 
@@ -187,12 +193,17 @@ class Run:
             *(stop, self.averaging, self.early_stopping, self.sample),
             *folder_callbacks(folder, self.keep, self.settings),
             summary.PlanPrinter(self, folder),
+            *[self.layer_sizes] * bool(self.layer_sizes.every_n_steps),
         )
         if self.checkpoint and self.is_branch:
             add_callbacks(trainer, resuming.Branch(self.checkpoint))
         if self.recovery.enabled or (self.checkpoint and "recovery" in self.checkpoint.ours):
             self.recovery.folder = folder
             add_callbacks(trainer, self.recovery)
+        if (plan := self.budget) and plan.is_paced and plan.budget.seconds:
+            limits = plan.budget.seconds - ENDING_SECONDS, plan.validation_seconds
+            record = partial(self._change_settings, folder)
+            add_callbacks(trainer, Pace(*limits, plan.recipe.most_steps, record))
         if self.keep:
             store = store_of(trainer.strategy)
             store.background, store.sharded = self.keep.background, self.keep.sharded
@@ -209,6 +220,13 @@ class Run:
             timekeeper.write()
             if recorder.record:
                 self.result = RunResult.of(folder.path, recorder.record)
+
+    def _change_settings(self, folder: RunFolder, changed: dict[str, Any]) -> None:
+        for key, value in changed.items():
+            group, _, name = key.partition(".")
+            self.settings[group][name] = value
+        if self.trainer.is_global_zero:
+            _write_config(folder, self.settings)
 
     def _fit_and_recover(self, folder: RunFolder) -> None:
         """Going back is resuming, so it gives the same bits as a kill at that moment would."""

@@ -58,6 +58,8 @@ class PlanPrinter(Callback):
         print(row("Model", f"{_network(pl_module)}, {parameters:,} parameters"))
         print(row("Length", _length(run)))
         print(row("Rate", _rates(run)))
+        if run.budget:
+            print(row("Budget", run.budget.describe()))
         for finding in run.challenges:
             print(row("Review", display.wrapped(f"{finding.message} {finding.remedy}")))
         if run.checkpoint:
@@ -195,9 +197,9 @@ def _print_resumption(run: "Run", checkpoint: Checkpoint) -> None:
         old, new = Schedule(**before).rate(step), schedule.rate(step)
         if not math.isclose(old, new):
             lines.append(f"the rate of the next step: {old:.3g} -> {new:.3g}")
-        if steps != schedule.horizon and schedule.decay != "constant":
-            beyond = f", and stays at {schedule.min_lr:g} after it" * (steps > schedule.horizon)
-            lines.append(f"the rate's decay still ends at step {schedule.horizon:,}{beyond}")
+        if steps != schedule.end and schedule.decay != "constant":
+            beyond = f", and stays at {schedule.min_lr:g} after it" * (steps > schedule.end)
+            lines.append(f"the rate's decay still ends at step {schedule.end:,}{beyond}")
             lines.append(f"to end it with the run instead, add --model.decay_steps {steps}")
     if events := checkpoint.ours.get("recovery", {}).get("events"):
         print(row("Recovery", summary_of([Event(**each) for each in events])))
@@ -211,6 +213,8 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
     print(f"\n{why} at step {run.trainer.global_step:,}, {saved}.")
     if folder.last.exists():
         print(row("Resume", resume_command(folder.last, run.settings)))
+    if not interruption.exit_status and not run.budget:
+        print("For a run that ends in a given time with its decay complete, use --budget instead.")
 
 
 def print_summary(run: "Run", folder: RunFolder, record: dict[str, Any], sample: str) -> None:

@@ -20,6 +20,7 @@ class Order(IntEnum):
     FIGURES = auto()  # in `callback_metrics` before any callback looks there
     MORE_FIGURES = auto()
     STATE = auto()
+    PACE = auto()
     YOURS = auto()
     RECOVERY = auto()  # yours see the gradients of a step that is then skipped
     OPTIMIZER = auto()  # once yours have put back any parameter groups that they added

@@ -47,6 +47,13 @@ class WeightAverage(Callback):
         count = int(self.last) if self.last >= 1 else math.ceil(self.last * steps - 1e-9)
         return max(1, steps - count + 1)
 
+    def replan(self, steps: int, done: int) -> None:
+        """For a new length in mid-run. `last` then gives the same first step from the start."""
+        first = self._first_step if self._count else max(self.first_step(steps), done + 1)
+        if first != self.first_step(steps):
+            self.last = steps - first + 1
+        self._steps, self._first_step = steps, first
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._steps, self._strategy = need(trainer, Steps).length.steps, trainer.strategy
         self._parameters: list[Tensor] = list(pl_module.parameters())

@@ -43,13 +43,13 @@ class Progress(ProgressBar):
             sys.stdout.flush()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._figures, self._length = need(trainer, Figures), need(trainer, Steps).length
+        self._figures, self._steps = need(trainer, Figures), need(trainer, Steps)
         self._first: tuple[int, float] | None = None
         self._shown_at = time.monotonic()
         self.print(_line(*_HEADINGS))
         if self._enabled and sys.stdout.isatty():
             self._bar = tqdm(
-                total=self._length.steps,
+                total=self._steps.length.steps,
                 initial=trainer.global_step,
                 file=sys.stdout,
                 leave=False,
@@ -62,7 +62,7 @@ class Progress(ProgressBar):
         if self._first is None or step <= self._first[0]:
             return "?"
         pace = (time.monotonic() - self._first[1]) / (step - self._first[0])
-        return duration(pace * (self._length.steps - step))
+        return duration(pace * (self._steps.length.steps - step))
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         now, step, latest = time.monotonic(), trainer.global_step, self._figures.latest
@@ -70,7 +70,7 @@ class Progress(ProgressBar):
             return
         self._first = self._first or (step, now)
         if self._bar is not None and now - self._shown_at >= REDRAW_SECONDS:
-            self._bar.n, self._shown_at = step, now
+            self._bar.n, self._bar.total, self._shown_at = step, self._steps.length.steps, now
             self._bar.set_postfix_str(
                 f"loss {latest.train_loss:.3f}, lr {latest.lr:.2e}, {self._time_left(step)} left"
             )
@@ -85,7 +85,7 @@ class Progress(ProgressBar):
 
     def _print_row(self, step: int, *validation: str) -> None:
         if latest := self._figures.latest:
-            epoch = f"{self._length.epochs * step / self._length.steps:.2f}"
+            epoch = f"{self._steps.length.epochs * step / self._steps.length.steps:.2f}"
             cells = str(step), epoch, f"{latest.train_loss:.4f}", *validation, f"{latest.lr:.2e}"
             self.print(_line(*cells, self._time_left(step)))
         self._shown_at = time.monotonic()

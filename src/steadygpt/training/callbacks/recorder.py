@@ -22,6 +22,7 @@ from lightning.pytorch.callbacks import Checkpoint
 import steadygpt
 from steadygpt.data.windows import TrainingWindows
 from steadygpt.errors import Interrupted
+from steadygpt.model.protocol import flops_per_token
 from steadygpt.runs import uploads
 from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.runs.folder import RunFolder
@@ -169,6 +170,7 @@ class Recorder(Checkpoint):
         self.record = progress_of(status, trainer.global_step, steps.length.steps, *best)
         self.record["val_by_source"] = _by_source(trainer, best[0])
         self._facts["tokens_per_step"] = steps.tokens_per_step(trainer)
+        self._facts["config"] = scrubbed(self.settings) if self.settings else self._facts["config"]
         store, record = store_of(trainer.strategy), self.record | self._facts | _events(trainer)
         store.then(lambda: write_record(self.run, record))
         store.then(lambda: uploads.changed(self.run.path))
@@ -238,6 +240,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
     """The part of the record that stays the same through a launch."""
     device, text = trainer.strategy.root_device, text_of(trainer)
     libraries, steps = (steadygpt, torch, lightning, tokenizers, numpy), need(trainer, Steps)
+    network = getattr(module, "network", module)
     hashes = dict.fromkeys(("text", "split", "tokenizer", "tokens", "first_batches"))
     if text:
         hashes["text"], hashes["split"] = text.corpus.text_sha256, _split_hash(text)
@@ -248,6 +251,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
     return {
         "seed": run_seed(),
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
+        "flops_per_token": flops_per_token(network, text.context_length) if text else None,
         "device": device.type,
         "device_name": device_name(device),
         "precision": trainer.precision,

@@ -41,6 +41,7 @@ class Steps(Callback):
         self.resumed: Extras = {}  # of the checkpoint that this fit goes on from
         self.horizon = self.epoch = 0
         self.passed_over = 0  # steps whose batches recovery has left out
+        self.may_grow_to = 0  # steps, if the run's length follows the clock
         self.loss_weight = 1.0  # of the current batch
         self._tuned: dict[str, Any] = {}  # what finders have set
         self.restated: set[str] = set()  # settings that the user has changed since
@@ -267,7 +268,7 @@ class _RunLoader:
         self.dataset = range(steps.length.windows_per_epoch)  # BatchSizeFinder stops at its length
 
     def __len__(self) -> int:
-        steps = max(self.steps.length.steps, self.trainer.max_steps)
+        steps = max(self.steps.length.steps, self.trainer.max_steps, self.steps.may_grow_to)
         return steps * self.trainer.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[Any]:

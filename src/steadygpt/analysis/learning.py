@@ -1,0 +1,155 @@
+"""What a run's curves say about its learning: each fault, with its step and a remedy."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import mean, median
+
+from steadygpt.runs.history import Curve, History
+from steadygpt.runs.record import has_diverged
+
+OVERFIT_RISE = 0.02  # of the validation loss, above its best
+SPIKE_RISE, SPIKE_DEVIATIONS = 0.15, 8  # above the losses just before it
+SETBACK = 0.1  # of the training loss, above its lowest so far, for a tenth of the run
+STILL_FALLING = 0.03  # of the training loss, in the second half of a run
+MOSTLY_CLIPPED = 0.9
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    step: int
+    text: str
+
+
+def faults(run: History) -> list[Fault]:
+    curves = run.logged.curves
+    train, val = (dict(sorted(curves.get(tag, {}).items())) for tag in ("train_loss", "val_loss"))
+    rate = _rate_too_high(run, train)
+    found = [_worse_than_chance(run, val or train), rate, _overfitting(train, val)]
+    if not any(found):  # any of those explains these too
+        found += [_spike(train), _still_improving(run, train, val)]
+    return [fault for fault in (*found, _clipping(run)) if fault]
+
+
+def _worse_than_chance(run: History, losses: Curve) -> Fault | None:
+    vocab_size = (run.record["data"] or {}).get("vocab_size")
+    if not (losses and vocab_size and (loss := losses[step := max(losses)]) > math.log(vocab_size)):
+        return None
+    text = (
+        f"The loss at step {step:,} is {loss:.2f}, which is worse than chance: an even guess among "
+        f"{vocab_size:,} tokens gets {math.log(vocab_size):.2f}. Lower model.peak_lr, and check "
+        "that the validation text is like the training text."
+    )
+    return Fault("worse_than_chance", step, text)
+
+
+def _between(losses: Curve, low: float, high: float) -> list[float]:
+    """Those logged in that part of the run."""
+    return [loss for step, loss in losses.items() if low < step / max(losses) <= high]
+
+
+def _rate_too_high(run: History, train: Curve) -> Fault | None:
+    def fault(step: int, sign: str) -> Fault:
+        remedy = "Try a third of model.peak_lr, or a longer model.warmup."
+        return Fault("rate_too_high", step, f"The learning rate looks too high: {sign}. {remedy}")
+
+    if has_diverged(run.record):
+        return fault(step := run.record["step"], f"the run diverged at step {step:,}")
+    if len(train) < 10:
+        return None
+    steps, losses, width = list(train), list(train.values()), max(3, len(train) // 10)
+    for start in range(1, len(losses) - width):
+        lowest = min(median(losses[max(0, n - 2) : n + 1]) for n in range(start)[-4 * width :])
+        if min(losses[start : start + width]) > (1 + SETBACK) * lowest:
+            if str(steps[start]) not in _near_changes(run, steps[1] - steps[0]):
+                return fault(steps[start], f"the loss rose at step {steps[start]:,} and stayed up")
+            return None
+    early, middle, end = (mean(_between(train, *part) or [math.nan]) for part in _PARTS)
+    if middle - end > 0.05 * middle and early - middle < 0.25 * (middle - end):
+        step = max(train) // 10
+        return fault(step, f"the loss stalled from step {step:,} on, and fell only as the rate did")
+    return None
+
+
+_PARTS = ((0.1, 0.2), (0.4, 0.5), (0.9, 1.0))
+
+
+def _near_changes(run: History, interval: int) -> set[str]:
+    """The logged steps at which new weights for the sources explain a new level of the loss."""
+    changes = run.settings.get("data.weight_changes") or {}
+    return {str(int(step) + later) for step in changes for later in range(2 * interval + 1)}
+
+
+def _overfitting(train: Curve, val: Curve) -> Fault | None:
+    if not (train and val):
+        return None
+    best, last = min(val, key=val.__getitem__), max(val)
+    then = [loss for step, loss in train.items() if step <= best][-3:]
+    has_learned_on = then and mean(list(train.values())[-3:]) < mean(then)
+    if not (has_learned_on and val[last] > (1 + OVERFIT_RISE) * val[best]):
+        return None
+    text = (
+        f"The model overfits from step {best:,} on: the validation loss rose from {val[best]:.3f} "
+        f"to {val[last]:.3f} while the training loss fell. Use the best checkpoint, and next time "
+        "more text, fewer steps, or a higher model.weight_decay or model.dropout."
+    )
+    return Fault("overfitting", best, text)
+
+
+def _spike(train: Curve) -> Fault | None:
+    steps, losses = list(train), list(train.values())
+    noise = median([abs(b - a) for a, b in pairwise(losses)] or [0])
+    for place in range(3, len(losses) - 1):
+        before = median(losses[max(0, place - 5) : place])
+        rise = losses[place] - max(before, min(losses[place + 1 : place + 6]))
+        if rise > max(SPIKE_RISE * before, SPIKE_DEVIATIONS * noise):
+            text = (
+                f"The loss spiked at step {steps[place]:,}, from {before:.2f} to "
+                f"{losses[place]:.2f}. With recovery.enabled, a run skips such an update and keeps "
+                "the text of its batch."
+            )
+            return Fault("spike", steps[place], text)
+    return None
+
+
+def _still_improving(run: History, train: Curve, val: Curve) -> Fault | None:
+    """The decay always brings a gain, so the sign is a model that has not begun to fit its text."""
+    record, card = run.record, run.record["data"]
+    if record["status"] != "finished" or not val or min(val, key=val.__getitem__) != max(val):
+        return None
+    middle, end = (mean(_between(train, *part) or [math.nan]) for part in ((0.3, 0.6), (0.8, 1.0)))
+    epochs = (
+        record["step"] * record["tokens_per_step"] / card["parts"]["train"]["tokens"] if card else 0
+    )
+    has_room = epochs < 2 or val[max(val)] < 1.03 * end
+    if not (has_room and middle - end > STILL_FALLING * middle):
+        return None
+    text = (
+        f"The model was still improving when the run ended at step {record['step']:,}, with no "
+        "sign of overfitting. A longer run would do better: raise trainer.max_steps or --budget."
+    )
+    return Fault("still_improving", record["step"], text)
+
+
+def _clipping(run: History) -> Fault | None:
+    norms, limit = (
+        run.logged.curves.get("grad_norm", {}),
+        run.settings.get("trainer.gradient_clip_val"),
+    )
+    if (
+        len(norms) < 5
+        or not limit
+        or run.settings.get("trainer.gradient_clip_algorithm") == "value"
+    ):
+        return None
+    clipped, usual = [step for step, norm in norms.items() if norm > limit], median(norms.values())
+    # AdamW and Muon hardly notice a gradient that is scaled down a little at every step.
+    if len(clipped) < MOSTLY_CLIPPED * len(norms) or usual < 2 * limit:
+        return None
+    text = (
+        f"Clipping cut the gradient at {len(clipped) / len(norms):.0%} of the logged steps, from "
+        f"step {min(clipped):,} on, so it cannot tell a spike from the usual norm of {usual:.2g}. "
+        f"Raise trainer.gradient_clip_val to about {2 * usual:.2g}."
+    )
+    return Fault("clipping", min(clipped), text)

@@ -1,0 +1,124 @@
+"""A sweep's table, its plots, and its page."""
+
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from steadygpt.analysis import learning, report
+from steadygpt.analysis.experiments import Group, Scaling, is_within_noise, verdict
+
+SCORES = {"best_val_bits_per_byte": "bits per byte", "best_val_loss": "validation loss"}
+
+
+def ranking(groups: list[Group]) -> tuple[list[str], list[list[str]]]:
+    best, rows = groups[0], []
+    for group in groups:
+        noise = {True: "within the noise", False: "beyond the noise", None: ""}
+        gap = group is not best and group.mean and best.mean
+        behind = (
+            f"{(group.mean or 0) - (best.mean or 0):+.4f} {noise[is_within_noise(best, group)]}"
+        )
+        figures = (f"{value:.4f}" if value is not None else "" for value in (group.mean, group.std))
+        seeds = f"{len(group.scores)}" + f", and {group.diverged} diverged" * bool(group.diverged)
+        rows.append([*group.settings.values(), *figures, seeds, behind.strip() if gap else ""])
+    return [*best.settings, f"Mean {SCORES[best.key]}", "Std", "Seeds", "Behind the best"], rows
+
+
+def _against(axes: Axes, groups: list[Group], key: str, values: list[str]) -> None:
+    """A line for each choice of the other settings, a bar of one deviation, and a dot a seed."""
+    places = dict(zip(values, np.arange(len(values), dtype=float), strict=True))
+    with suppress(ValueError):
+        places = {value: float(value) for value in values}
+        if min(places.values()) > 0:
+            axes.set_xscale("log")
+            axes.xaxis.set_minor_locator(NullLocator())
+    lines: dict[str, list[Group]] = {}
+    for group in sorted(groups, key=lambda group: places[group.settings[key]]):
+        others = {k: v for k, v in group.settings.items() if k != key}
+        lines.setdefault(Group(others, [], "").label, []).append(group)
+    for number, (label, line) in enumerate(lines.items()):
+        color, scored = report.color_of(number, len(lines)), [g for g in line if g.scores]
+        x, y = [places[g.settings[key]] for g in scored], [g.mean or 0 for g in scored]
+        axes.errorbar(x, y, [g.std or 0 for g in scored], color=color, capsize=3, label=label)
+        for place, group in zip(x, scored, strict=True):
+            axes.plot([place] * len(group.scores), group.scores, ".", color=color, alpha=0.5)
+        for group in (group for group in line if group.diverged):
+            top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            axes.plot(places[group.settings[key]], 1, "x", color=color, **top)  # type: ignore[arg-type]
+            axes.set_title("x: diverged", loc="left", fontsize="medium")
+    axes.set_xticks(list(places.values()), [value[:16] for value in places])
+    axes.set(xlabel=key, ylabel=SCORES[groups[0].key])
+    report.legend_beside(axes)
+
+
+def _scores(figure: Figure, groups: list[Group], varied: dict[str, list[str]]) -> None:
+    for axes, (key, values) in zip(
+        figure.subplots(len(varied), squeeze=False)[:, 0], varied.items(), strict=True
+    ):
+        _against(axes, groups, key, values)
+
+
+def _curves(figure: Figure, groups: list[Group]) -> None:
+    axes = figure.subplots()
+    for number, group in enumerate(groups):
+        for place, run in enumerate(group.runs):
+            tag = "val_loss" if len(run.logged.curves.get("val_loss", ())) > 2 else "train_loss"
+            style = {"color": report.color_of(number, len(groups)), "alpha": 0.7}
+            report.curve(axes, run, tag, label=None if place else group.label, **style)
+            axes.set(xlabel="step", ylabel=tag)
+    report.leave_out_the_wild(axes)
+    report.legend_beside(axes)
+
+
+def _scaling(figure: Figure, scaling: Scaling, score: str) -> None:
+    axes, (x, y) = figure.subplots(), zip(*scaling.points, strict=True)
+    flops = np.geomspace(min(*x, scaling.flops), max(*x, scaling.flops))
+    axes.plot(flops, scaling.floor + scaling.scale * flops**-scaling.exponent, "--", label="fitted")
+    axes.plot(x, y, "o", label="measured")
+    middle, half = (scaling.high + scaling.low) / 2, (scaling.high - scaling.low) / 2
+    axes.errorbar(scaling.flops, middle, half, capsize=4, label="predicted, with 90%")
+    axes.set(xscale="log", xlabel="FLOPs", ylabel=score)
+    report.legend_beside(axes)
+
+
+def draw(
+    groups: list[Group], varied: dict[str, list[str]], scaling: Scaling | None
+) -> dict[str, bytes]:
+    pictures = {}
+    if varied:
+        pictures["scores"] = report.png(
+            partial(_scores, groups=groups, varied=varied), 9, 2.8 * len(varied)
+        )
+    if scaling:
+        pictures["scaling"] = report.png(
+            partial(_scaling, scaling=scaling, score=SCORES[groups[0].key]), 9
+        )
+    return pictures | {"loss": report.png(partial(_curves, groups=groups), 9)}
+
+
+def page(
+    groups: list[Group], scaling: Scaling | None, pictures: dict[str, bytes], caveat: str
+) -> str:
+    trials = [
+        [
+            *(group.label, str(run.record["seed"])),
+            f"{score:.4f}" if (score := run.record.get(group.key)) is not None else "",
+            ", ".join(fault.kind.replace("_", " ") for fault in learning.faults(run)),
+            run.name,
+        ]
+        for group in groups
+        for run in group.runs
+    ]
+    return report.render(
+        "sweep.html",
+        pictures,
+        verdict=verdict(groups),
+        caveat=caveat,
+        ranking=ranking(groups),
+        scaling=scaling,
+        trials=(["Group", "Seed", "Score", "Findings", "Run"], trials),
+    )

@@ -1,0 +1,122 @@
+"""Running a sweep's trials side by side, each as an ordinary `fit` in a process of its own."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from steadygpt.errors import RunError, UserError
+from steadygpt.runs.folder import LOGS, RunFolder
+from steadygpt.runs.record import has_diverged, read_record
+from steadygpt.support import display
+
+Place = dict[str, str]  # the environment that gives a trial its GPUs or its threads
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Trial:
+    label: str
+    arguments: list[str]
+    root: Path
+
+    @property
+    def run(self) -> RunFolder:
+        """One that was killed before its first save has started again, in the next folder."""
+        numbers = (path.name.partition("_")[2] for path in (self.root / LOGS).glob("version_*"))
+        newest = max((int(number) for number in numbers if number.isdecimal()), default=0)
+        return RunFolder(self.root / LOGS / f"version_{newest}")
+
+    @property
+    def is_done(self) -> bool:
+        record = read_record(self.run)
+        return record.get("status") in ("finished", "early_stopped") or has_diverged(record)
+
+    @property
+    def is_running(self) -> bool:
+        """A trial may outlive a sweep that was killed."""
+        if self.run.checkpoints.is_dir():
+            try:
+                with self.run.writing():
+                    pass
+            except UserError as error:
+                return "Another process" in str(error)
+        return False
+
+    def start(self, place: Place) -> "subprocess.Popen[bytes]":
+        command = [sys.executable, "-m", "steadygpt", "fit", *self.arguments, "--auto_resume"]
+        paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
+        self.root.mkdir(parents=True, exist_ok=True)
+        with (self.root / "output.txt").open("wb") as output:
+            return subprocess.Popen(
+                [*command, f"--trainer.default_root_dir={self.root}"],
+                env=os.environ | place | {"PYTHONPATH": paths},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+
+
+def places(device: torch.device, processes: int, trials: int, jobs: int | None) -> list[Place]:
+    """For trials of that many processes: one for each GPU or core, unless `jobs` says."""
+    units = torch.get_num_threads() if device.type == "cpu" else torch.accelerator.device_count()
+    jobs = min(trials, jobs or max(1, units // processes))
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // jobs // processes))}
+    if device.type != "cuda":
+        return [threads] * jobs
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(units)))
+    gpus = visible.split(",")
+    shares = [
+        [gpus[(job * processes + n) % units] for n in range(processes)] for job in range(jobs)
+    ]
+    return [threads | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
+
+
+def run_trials(trials: list[Trial], free: list[Place]) -> None:
+    waiting = [trial for trial in trials if not trial.is_done]
+    if done := len(trials) - len(waiting):
+        log.info("%d of them have ended already.", done)
+    running: list[tuple[Trial, subprocess.Popen[bytes], Place]] = []
+    try:
+        while waiting or running:
+            if free and (trial := next((t for t in waiting if not t.is_running), None)):
+                waiting.remove(trial)
+                if not trial.is_done:
+                    running.append((trial, trial.start(free[-1]), free.pop()))
+                continue
+            time.sleep(0.05)
+            for entry in [entry for entry in running if entry[1].poll() is not None]:
+                running.remove(entry)
+                trial, process, place = entry
+                free.append(place)
+                _require_result(trial, process.returncode)
+                record, done = read_record(trial.run), len(trials) - len(waiting) - len(running)
+                outcome = "diverged" if has_diverged(record) else display.outcome(record)
+                log.info("%d of %d, %s: %s", done, len(trials), trial.label, outcome)
+    finally:
+        if running:
+            log.info("Stopping the trials, which save first. The same command goes on from there.")
+        for _, process, _ in running:
+            with suppress(OSError):
+                process.send_signal(signal.SIGTERM)
+        for _, process, _ in running:
+            process.wait()
+
+
+def _require_result(trial: Trial, status: int) -> None:
+    if trial.is_done:
+        return
+    output = (trial.root / "output.txt").read_text(errors="replace")
+    cause = output.partition("error: ")[2].strip() or "\n".join(output.splitlines()[-4:])
+    raise (UserError if status == UserError.exit_status else RunError)(
+        f"The trial with {trial.label} did not reach its end:\n{cause}\n"
+        "Once that is mended, the same command goes on. The other trials are kept."
+    )

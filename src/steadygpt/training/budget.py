@@ -1,0 +1,307 @@
+"""`--budget`: measuring the text and the machine, and filling in the unstated settings."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from steadygpt.analysis import recipe as rules
+from steadygpt.analysis.recipe import Recipe
+from steadygpt.analysis.review.plan_file import read_value
+from steadygpt.data.pretokenized import holds_tokens
+from steadygpt.data.sources import find_source
+from steadygpt.errors import UserError
+from steadygpt.model.architecture import Architecture
+from steadygpt.support import display, gpus
+from steadygpt.support.devices import device_name, memory_bytes, wait_for
+from steadygpt.support.timing import measure, stopwatch
+from steadygpt.training import plan_settings
+from steadygpt.training.datamodule import TextDataModule
+from steadygpt.training.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
+from steadygpt.training.hardware import compute_dtype
+from steadygpt.training.module import GPTModule
+from steadygpt.training.planning import time_step
+
+_UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+_UNITS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
+_TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(sorted(_UNITS, key=len, reverse=True))})s?")
+_PREFIXES = {"": 1, "g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}
+FLOPS_RANGE, MOST_SECONDS = (1e9, 1e26), 366 * 86400
+
+SHARE_OF_PRODUCT_RATE = 0.5  # what a training step reaches, until one has been timed
+USUAL_UTILIZATION, USUAL_CPU_FLOPS = 0.35, 6e10  # for what cannot be timed
+ENDING_SECONDS = 0.8  # the last save, the samples and Python's exit
+COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
+VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
+_FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
+_PACKED = (".gz", ".zst", ".zstd", ".parquet")
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float | None = None
+    flops: float | None = None
+
+    @classmethod
+    def parse(cls, typed: str) -> "Budget":
+        text = re.sub(r"\s", "", str(typed).lower())
+        if text and not _TIME.sub("", text):
+            seconds = sum(float(count) * _UNITS[unit] for count, unit in _TIME.findall(text))
+            if 0 < seconds <= MOST_SECONDS:
+                return cls(seconds=seconds)
+        elif match := re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?)(?:([gtpe]?)flops?)?", text):
+            flops = float(match[1].replace("_", "")) * _PREFIXES[match[2] or ""]
+            if FLOPS_RANGE[0] <= flops <= FLOPS_RANGE[1]:
+                return cls(flops=flops)
+        raise UserError(
+            f"--budget is {str(typed)[:40]}. Give a time with its unit, like 90s, 5m or 1h30m, up "
+            f"to a year, or from {FLOPS_RANGE[0]:g} to {FLOPS_RANGE[1]:g} FLOPs, like 2e15."
+        )
+
+    def __str__(self) -> str:
+        return display.seconds(self.seconds) if self.seconds else f"{self.flops:.3g} FLOPs"
+
+
+@dataclass
+class Machine:
+    device: torch.device | None  # None for a GPU that is not here
+    precision: str
+    processes: int
+    facts: dict[str, Any]  # under `plan:`
+
+    @property
+    def can_be_timed(self) -> bool:
+        """Several processes must each arrive at the same plan."""
+        return self.device is not None and self.processes == 1
+
+    def fact(self, name: str) -> Any:
+        stated = self.facts.get(name)
+        return None if stated is None else read_value(name, stated, "plan.")
+
+    def flops_per_second(self) -> float:
+        if self.device and self.can_be_timed:
+            size, dtype = (
+                (256 if self.device.type == "cpu" else 4096),
+                compute_dtype(self.precision),
+            )
+            matrix = torch.ones(size, size, device=self.device, dtype=dtype)
+            took = measure(partial(torch.mm, matrix, matrix), partial(wait_for, self.device))
+            return SHARE_OF_PRODUCT_RATE * 2 * size**3 / took.median
+        if self.device and self.device.type == "cpu":
+            return USUAL_CPU_FLOPS
+        gpu = self._gpu() or gpus.GPUS["T4"]
+        return self.processes * gpu.flops * (self.fact("utilization") or USUAL_UTILIZATION)
+
+    def _gpu(self) -> gpus.Gpu | None:
+        if self.device:
+            return gpus.recognize(device_name(self.device))
+        return gpus.named(self.fact("gpu") or "(none: state plan.gpu)")
+
+    def memory(self) -> float:
+        here = self.device and memory_bytes(self.device)
+        sharing = self.processes if self.device and self.device.type == "cpu" else 1
+        gpu = None if here or self.device else self._gpu()
+        return 1e9 * (
+            self.fact("device_memory_gb")
+            or (gpu.memory_gb if gpu else (here or 8e9) / 1e9 / sharing)
+        )
+
+
+@dataclass
+class BudgetPlan:
+    budget: Budget
+    recipe: Recipe
+    validation_seconds: float = 0.0  # as expected, for one
+    is_paced: bool = False  # the run's length follows the clock
+
+    def describe(self) -> str:
+        recipe = self.recipe
+        rows = [[key, display.as_typed(recipe[key]), why] for key, why in recipe.reasons.items()]
+        remarks = map(display.wrapped, recipe.remarks)
+        return "\n".join([f"{self.budget}, spent like this:", display.table([], rows), *remarks])
+
+
+def plan_budget(
+    budget: Budget,
+    stated: dict[str, Any],
+    make_data: Callable[[dict[str, Any]], TextDataModule],
+    machine: Machine,
+    base: Architecture | None,
+) -> BudgetPlan:
+    """`make_data` builds the data module with further settings. `base` is that of `init_from`."""
+    rate = machine.flops_per_second() if budget.seconds else 0.0
+    recipe = Recipe(stated)
+
+    def flops_left(reserved: float = 0.0) -> float:
+        if not budget.seconds:
+            return budget.flops or 0.0
+        spent = stopwatch.elapsed() if machine.can_be_timed else min(10, budget.seconds / 2)
+        return rate * max(budget.seconds / 20, budget.seconds - spent - reserved - ENDING_SECONDS)
+
+    text, val_tokens = _measure_text(recipe, flops_left(), make_data, machine, base)
+    of_the_text = recipe.chosen, recipe.reasons
+
+    def fill_in() -> tuple[Architecture, float]:
+        """The network, and the FLOPs of one validation."""
+        reserved = 0.0
+        for _ in range(2):  # the second time, less what the first says will be spent otherwise
+            recipe.chosen, recipe.reasons = map(dict, of_the_text)
+            flops, how = flops_left(reserved), (machine.processes, bool(budget.seconds))
+            if base:
+                shape = rules.fine_tuning(recipe, flops, base, text[1], *how)
+            else:
+                shape = rules.pretraining(recipe, flops, text, *how)
+            validation = _choose_validation(recipe, shape, flops, val_tokens)
+            compiling = _choose_hardware(recipe, shape, flops, budget, machine)
+            count = recipe["trainer.max_steps"] / _steps_between_validations(recipe)
+            reserved = compiling + math.ceil(count) * validation / rate if rate else 0.0
+        return shape, validation
+
+    shape, validation = fill_in()
+    if budget.seconds and machine.can_be_timed:
+        work = rules.step_flops(recipe, shape, with_overhead=True)
+        if work / rate < budget.seconds / 50:  # else the first real steps will tell
+            rate = work / _time_a_step(recipe, shape, machine, min(3.0, budget.seconds / 100))
+            shape, validation = fill_in()
+    plan = BudgetPlan(budget, recipe, validation / rate if rate else 0.0)
+    _finish(plan, shape, flops_left(), machine, is_fine_tuning=base is not None)
+    return plan
+
+
+def _measure_text(
+    recipe: Recipe,
+    flops: float,
+    make_data: Callable[[dict[str, Any]], TextDataModule],
+    machine: Machine,
+    base: Architecture | None,
+) -> tuple[tuple[int, int, int], int]:
+    """The training bytes and tokens with the vocabulary's size, and the validation tokens."""
+    data, unique = make_data({}), machine.fact("unique_tokens")
+    if unique and not machine.device and plan_settings.vocab_size(data):  # the text is not at hand
+        rules.choose_text(recipe, flops, 4 * unique, data.tokenizer_name == "bpe", None)
+        vocab_size = plan_settings.vocab_size(make_data(recipe.chosen)) or 0
+        return (int(4 * unique), int(unique), vocab_size), int(unique * 0.002)
+    sources = [find_source(name) for name in data.text.paths]
+    size = sum(
+        file.stat().st_size * (3 if file.suffix in _PACKED else 1)
+        for source in sources
+        for file in source.files
+    )
+    is_one_text = not (sources[1:] or holds_tokens(sources[0], data.text.format_of(0)))
+    weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
+    is_bpe = data.tokenizer_name == "bpe"
+    rules.choose_text(recipe, flops, max(1, size), is_bpe, weights if is_one_text else None)
+    (data := make_data(recipe.chosen)).check_text("val")
+    train, val = data.card.parts["train"], data.card.parts["val"]
+    recipe.was_cached = data.corpus.from_cache
+    return (train.bytes, max(2, train.tokens), data.vocab_size), val.tokens
+
+
+def _steps_between_validations(recipe: Recipe) -> float:
+    interval = recipe["trainer.val_check_interval"]
+    accumulation = recipe.stated.get("trainer.accumulate_grad_batches", 1)
+    return interval / accumulation if isinstance(interval, int) else math.inf
+
+
+def _choose_validation(recipe: Recipe, shape: Architecture, flops: float, tokens: int) -> float:
+    """Returns the FLOPs of one: a forward pass, with those that a sample and a save are worth."""
+    cost = tokens * shape.training_flops_per_token(recipe["data.context_length"]) / 3
+    cost += 200 * rules.weights_of(shape)
+    count = min(max(1, int(VALIDATING_SHARE * flops / (cost + 1e10))), MOST_VALIDATIONS)
+    # The last interval is the shorter, so a run that turns out a little longer has no more of them.
+    steps = math.ceil(recipe["trainer.max_steps"] / (count - 0.5))
+    if "trainer.check_val_every_n_epoch" not in recipe.stated:
+        batches = steps * recipe.stated.get("trainer.accumulate_grad_batches", 1)
+        why = f"{display.counted(count, 'validation')}, so that they take little of the time"
+        recipe.choose("trainer.val_check_interval", batches, why)
+    recipe.choose("trainer.log_every_n_steps", min(10, max(1, recipe["trainer.max_steps"] // 50)))
+    return cost
+
+
+def _choose_hardware(
+    recipe: Recipe, shape: Architecture, flops: float, budget: Budget, machine: Machine
+) -> float:
+    """Returns the seconds that compiling will take."""
+    kind = machine.device.type if machine.device else "cuda"
+    why = "the quickest that is safe on this device"
+    recipe.choose("trainer.precision", machine.precision, why)
+    seconds, repaid = COMPILING.get(kind, (0, math.inf))
+    if budget.seconds:
+        helps = budget.seconds >= repaid and (kind != "cpu" or shape.emb_dim <= MAX_CPU_WIDTH)
+        compiles = helps and not (machine.device and obstacle(machine.device))
+    else:
+        compiles = not machine.device or should_compile(
+            "auto", machine.device, flops, shape.emb_dim
+        )
+    why = "the run repays the wait" if compiles else "the run would not repay it, or cannot"
+    compiles = recipe.choose("model.compile", compiles, why)
+
+    # What a block keeps for the backward pass is about 20 numbers for each token and unit of width.
+    free = 0.6 * machine.memory() - 20 * rules.weights_of(shape)
+    window = 80 * shape.n_layers * shape.emb_dim * recipe["data.context_length"]
+    accumulation = recipe.stated.get("trainer.accumulate_grad_batches", 1)
+    share = max(1, recipe["data.global_batch_size"] // machine.processes // accumulation)
+    most = max(1, int(free // window))
+    size = max(n for n in range(1, min(share, most) + 1) if share % n == 0)
+    recipe.choose("data.batch_size", size, "as many as fit in memory at once" * (size < share))
+    return seconds * (compiles is True)
+
+
+def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds: float) -> float:
+    assert machine.device
+    settings = asdict(shape) | {"context_length": recipe["data.context_length"]}
+    settings["dropout"] = recipe["model.dropout"] or 0.0
+    if recipe["model.optimizer"] == "muon":
+        settings |= {"optimizer": "muon", "muon_neuron_norm": True, "muon_split_qkv": True}
+    batches = max(1, recipe["data.global_batch_size"] // recipe["data.batch_size"])
+    sizes = recipe["data.batch_size"], batches
+    with torch.random.fork_rng():  # so that the run starts as one without a budget would
+        return time_step(
+            GPTModule(**settings), machine.device, machine.precision, *sizes, seconds
+        ).median
+
+
+def _finish(
+    plan: BudgetPlan, shape: Architecture, flops: float, machine: Machine, is_fine_tuning: bool
+) -> None:
+    recipe, budget, steps = plan.recipe, plan.budget, plan.recipe["trainer.max_steps"]
+    used = steps * rules.step_flops(recipe, shape, bool(budget.seconds)) / flops
+    fixed = [key for key in _FIXING_THE_LENGTH if key in recipe.stated]
+    has_our_schedule = isinstance(recipe["model.schedule"], str)
+    if budget.seconds and has_our_schedule and not fixed:
+        plan.is_paced = True
+        recipe.choose("model.decay_steps", steps)
+    if fixed and not 0.8 < used < 1.1:
+        recipe.remarks.append(
+            f"With {fixed[0]} as stated, the run takes about {used:.0%} of the budget. "
+            "Leave that out to use all of it, and no more."
+        )
+    elif steps == recipe.most_steps and used < 0.8:
+        recipe.remarks.append(
+            f"More time cannot help this text, so the run ends early, after about {used:.0%} of "
+            "the budget. More text would help."
+        )
+    elif steps < rules.FEWEST_STEPS or (
+        budget.seconds and budget.seconds < 1.3 * stopwatch.elapsed()
+    ):
+        recipe.remarks.append("The budget leaves next to nothing for training. Raise it.")
+    if is_fine_tuning:
+        recipe.remarks.append("These are customary values for fine-tuning, and are not fitted.")
+    elif used * flops > rules.MEASURED_UP_TO_FLOPS:
+        recipe.remarks.append(
+            f"The rules were measured up to {rules.MEASURED_UP_TO_FLOPS:g} FLOPs. This run has "
+            f"{used * flops:.1g}, so the plan is extrapolating, towards published recipes."
+        )
+    if not machine.device:
+        recipe.choose("plan.utilization", USUAL_UTILIZATION)
+    for check in ("tokens_per_parameter", "tokenizer"):
+        recipe.choose(
+            f"plan.{check}", "The budget chose the sizes, for this text and this compute."
+        )
+    if recipe.stated.get("trainer.accumulate_grad_batches", 1) != 1:  # which then says the same
+        recipe.reasons.pop("data.global_batch_size")
+        recipe.chosen.pop("data.global_batch_size", None)

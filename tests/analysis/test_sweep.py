@@ -1,0 +1,109 @@
+"""`sweep`, and the statistics of its results."""
+
+import json
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.forked import Command
+from benchmarks.run_state import differences
+from steadygpt.analysis import experiments
+from steadygpt.analysis.experiments import Group
+from steadygpt.runs.trials import places
+from tests.analysis.test_report import Page
+from tests.helpers import posix_only
+
+
+def group(*scores, flops=1, **settings):
+    sizes = {"status": "finished", "flops_per_token": flops, "tokens_per_step": 1, "step": 1}
+    return Group(
+        settings, [SimpleNamespace(record=sizes | {"loss": each}) for each in scores], "loss"
+    )
+
+
+@posix_only
+def test_a_sweep_survives_a_kill_and_a_trial_that_diverges_is_a_result(project, unbroken):
+    flags = [
+        "--config",
+        project.config,
+        "--vary",
+        "model.peak_lr=0.02,1e30",
+        "--seeds=2",
+        "--jobs=2",
+    ]
+    killed = Command(["sweep", *flags], Path("log"))
+    assert killed.wait_until(
+        lambda: list(Path().glob("lightning_logs/*/*/*/*/*/checkpoints/last.ckpt"))
+    )
+    killed.send(signal.SIGKILL)
+    killed.wait()
+    best, wild = (result := project.steady("sweep", *flags, "--json").json())["groups"]
+    assert best["settings"] == {"model.peak_lr": 0.02} and (wild["diverged"], wild["mean"]) == (
+        2,
+        None,
+    )
+    scores = [
+        json.loads(Path(run, "run.json").read_text())["best_val_bits_per_byte"]
+        for run in best["runs"]
+    ]
+    assert (best["mean"], best["std"]) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))
+    assert differences(Path(best["runs"][0]), unbroken.run()) == []
+    assert "2 diverged" in Page(Path(result["report"])).text
+    assert "4 of them have ended" in project.steady("sweep", *flags).ok().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--vary model.peak_lr", "names no values"),
+        ("--vary model.peak_rl=1,2", "model.peak_lr"),
+        ("--vary model.n_heads=2,3", "does not divide"),
+        ("--vary model.peak_lr=0.1,0.1", "twice"),
+        ("--vary seed_everything=1,2", "--seeds"),
+        ("--vary budget=5m,5", "--budget is 5"),
+        ("--seeds 99999", "limit"),
+        ("--ckpt_path last", "run its command again"),
+    ],
+)
+def test_a_mistake_shows_before_any_trial(project, flags, named):
+    project.steady("sweep", "--config", project.config, *flags.split()).refused(named)
+    assert not Path("lightning_logs").exists()
+
+
+def test_a_difference_is_within_the_noise_as_often_as_it_should_be():
+    chance = np.random.default_rng(0)
+
+    def share_within(gap):
+        pairs = (
+            (group(*chance.normal(2, 0.01, 3)), group(*chance.normal(2 + gap, 0.01, 3)))
+            for _ in range(400)
+        )
+        return np.mean([experiments.is_within_noise(*pair) for pair in pairs])
+
+    assert 0.93 < share_within(0) < 0.99 and share_within(0.08) < 0.02
+    assert "--seeds" in experiments.verdict([group(1.0, a="1"), group(2.0, a="2")])
+
+
+def test_a_scaling_curve_predicts_a_larger_run_within_its_interval():
+    def law(flops):
+        return 1.5 + 60 * flops**-0.16
+
+    groups = [
+        group(law(c) - 0.004, law(c) + 0.004, flops=c, budget=str(c))
+        for c in (1e10, 3e10, 1e11, 3e11)
+    ]
+    scaling = experiments.fit_scaling(groups, 3e12)
+    assert scaling.low < law(3e12) < scaling.high < 1.1 * scaling.low
+    assert scaling.predicted == pytest.approx(law(3e12), rel=0.02)
+    assert experiments.fit_scaling(groups[:2], None) is None
+
+
+def test_each_trial_gets_its_own_gpus(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    found = places(torch.device("cuda"), processes=2, trials=9, jobs=None)
+    assert [place["CUDA_VISIBLE_DEVICES"] for place in found] == ["4,5", "6,7"]

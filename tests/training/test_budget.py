@@ -1,0 +1,216 @@
+"""`--budget`: what it chooses, what it keeps, and that its runs repeat."""
+
+import itertools
+import signal
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.run_state import curves, differences
+from steadygpt.analysis import recipe as rules
+from steadygpt.errors import UserError
+from steadygpt.support.timing import Stopwatch
+from steadygpt.training import budget
+from steadygpt.training.budget import Budget
+from steadygpt.training.callbacks import pace
+from steadygpt.training.optimizers import Schedule
+from tests.distributed.job import Job
+from tests.helpers import STORY, during_step, posix_only
+
+TEXT = "--data.path", STORY, "--trainer.accelerator=cpu", "--sample.max_new_tokens=0"
+
+
+def config_of(run):
+    return yaml.safe_load((run / "config.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *(("90s", Budget(90)), ("5m", Budget(300)), ("1h 30min", Budget(5400))),
+        *(
+            ("1.5 Hours", Budget(5400)),
+            ("2e15", Budget(flops=2e15)),
+            ("3 PFLOPs", Budget(flops=3e15)),
+        ),
+    ],
+)
+def test_a_budget_as_people_type_it(typed, meant):
+    assert Budget.parse(typed) == meant
+
+
+@pytest.mark.parametrize("typed", ["300", "0s", "-5m", "5 miles", "1:30", "1,5h", "9999d", "1e99"])
+def test_an_unclear_budget_is_refused(typed):
+    with pytest.raises(UserError, match="90s"):
+        Budget.parse(typed)
+
+
+@given(flops=st.floats(9, 22), text=st.floats(3, 12), processes=st.sampled_from([1, 3, 8]))
+def test_any_compute_and_text_give_a_valid_recipe_within_the_budget(flops, text, processes):
+    recipe, flops, size = rules.Recipe({}), 10**flops, int(10**text)
+    rules.choose_text(recipe, flops, size, True, None)
+    shape = rules.pretraining(
+        recipe, flops, (size, size // 3, recipe["data.bpe_vocab_size"]), processes
+    )
+    steps, step = recipe["trainer.max_steps"], rules.step_flops(recipe, shape, False)
+    assert steps * step <= flops + step and recipe["data.global_batch_size"] % processes == 0
+    assert steps * step >= flops - step or steps == recipe.most_steps
+
+
+def test_a_budget_in_flops_needs_no_config_and_no_clock_and_repeats(project, monkeypatch):
+    monkeypatch.setattr(budget, "measure", None)
+    monkeypatch.setattr(budget, "time_step", None)
+    printed = project.steady("fit", *TEXT, "--budget=1e10").ok().out
+    assert "model.emb_dim" in printed and "this compute trains best" in printed
+    record = project.record()
+    spent = record["flops_per_token"] * record["tokens_per_step"] * record["step"]
+    assert spent == pytest.approx(1e10, rel=0.05)
+    project.steady("fit", "--config", project.run() / "config.yaml").ok()
+    assert differences(project.run(0), project.run(1)) == []
+
+
+def test_what_is_stated_is_kept_and_the_rest_is_fitted_around_it(steady):
+    def chosen(*flags):
+        return steady("review", *TEXT, "--budget=1e11", "--json", *flags).json()["chosen"]
+
+    usual, deep = chosen(), chosen("--model.n_layers=9", "--model.n_heads=3")
+    assert "model.n_layers" not in deep and deep["model.emb_dim"] < usual["model.emb_dim"]
+    assert deep["model.emb_dim"] % 3 == 0
+    Path("mine.yaml").write_text("data:\n  batch_size: 2\n  context_length: 16")
+    assert chosen("--config=mine.yaml")["data.global_batch_size"] == 2
+    assert "model.muon_momentum" not in chosen("--model.optimizer=adamw")
+    assert "data.bpe_vocab_size" not in chosen("--data.tokenizer=char")
+
+
+def test_where_more_time_cannot_help_it_says_so(steady):
+    printed = " ".join(steady("review", *TEXT, "--budget=1e15").ok().out.split())
+    assert "More time cannot help" in printed
+
+
+def test_a_stated_length_that_misses_the_budget_is_named(steady):
+    review = "review", "--config=configs/gpt_small.yaml", "--budget=1e11"
+    assert "trainer.max_steps as stated" in steady(*review).ok().out
+
+
+def test_it_plans_for_a_gpu_and_a_text_that_are_not_here(steady):
+    flags = (
+        "--data.path=absent",
+        "--plan.unique_tokens=100B",
+        "--plan.gpu=H100",
+        "--trainer.devices=8",
+    )
+    result = steady("review", *flags, "--budget=2h", "--json").json()
+    assert result["budget"]["seconds"] == pytest.approx(7200, rel=0.15)
+    assert (
+        result["chosen"]["trainer.precision"] == "bf16-mixed" and result["chosen"]["model.compile"]
+    )
+    assert {finding["check"]: finding["status"] for finding in result["findings"]}["memory"] == "ok"
+    assert "extrapolating" in steady("review", *flags, "--budget=2h").ok().out
+
+
+def test_it_plans_fine_tuning(project, unbroken):
+    project.steady("fit", *TEXT, "--model.init_from", unbroken.run(), "--budget=1e9").ok()
+    model = config_of(project.run())["model"]
+    assert (model["emb_dim"], model["optimizer"]) == (16, "adamw")
+
+
+def test_a_large_text_is_sampled_evenly(project):
+    project.text.write_text("".join(f"é{n:06}\n" for n in range(30_000)), "utf-8")
+    flags = "--config", project.config, "--data.max_train_bytes=50000", "--json"
+    assert project.steady("prepare", *flags).json()["train_tokens"] == pytest.approx(
+        50_000, rel=0.15
+    )
+
+
+@given(changes=st.lists(st.integers(1, 60), min_size=2, max_size=6))
+def test_a_stretched_schedule_has_no_jump_and_ends_at_its_floor(changes):
+    firsts = itertools.accumulate(changes[::2])
+    pairs = [(first, first + 61 + more) for first, more in zip(firsts, changes[1::2], strict=False)]
+    plain = Schedule(0, 1, 0.1, 5, 100, "wsd", 0.8)
+    schedule = Schedule(0, 1, 0.1, 5, 100, "wsd", 0.8, tuple(pairs))
+    rates = [schedule.rate(step) for step in range(schedule.end + 1)]
+    assert rates[: pairs[0][0]] == [plain.rate(step) for step in range(pairs[0][0])]
+    assert rates[-1] == pytest.approx(0.1) and rates[-2] > 0.1
+    assert rates[20:] == sorted(rates[20:], reverse=True)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A clock that only steps move, by `machine.seconds(step)` each."""
+
+    class Machine:
+        now, seconds = 0.0, staticmethod(lambda step: 0.1)
+
+    stock = pace.Pace.on_train_batch_end
+
+    def step(self, trainer, *arguments):
+        Machine.now += Machine.seconds(trainer.global_step)
+        stock(self, trainer, *arguments)
+
+    monkeypatch.setattr(pace.Pace, "on_train_batch_end", step)
+    monkeypatch.setattr(pace, "time", type("Time", (), {"perf_counter": lambda: Machine.now}))
+    monkeypatch.setattr(Stopwatch, "elapsed", lambda self: Machine.now)
+    monkeypatch.setattr(budget, "_time_a_step", lambda *arguments: 0.1)
+    monkeypatch.setattr(budget.Machine, "flops_per_second", lambda self: 1e10)
+    return Machine
+
+
+TINY = (
+    *TEXT,
+    "--budget=10s",
+    "--model.emb_dim=16",
+    "--data.batch_size=2",
+    "--data.context_length=16",
+)
+
+
+@pytest.mark.parametrize("later", [0.05, 0.25])
+def test_a_run_ends_on_time_when_the_machine_drifts_and_repeats_with_no_clock(
+    project, machine, later
+):
+    machine.seconds = staticmethod(lambda step: 0.1 if step < 12 else later)
+    project.steady("fit", *TINY).ok()
+    assert machine.now == pytest.approx(10, rel=0.2)  # without the ending, which this clock lacks
+    config = config_of(project.run())
+    assert (
+        config["model"]["decay_changes"]
+        and config["trainer"]["max_steps"] == project.record()["step"]
+    )
+    assert list(curves(project.run())["lr"])[-1][1] < 1.5 * config["model"]["min_lr"]
+    project.steady("fit", "--config", project.run() / "config.yaml").ok()
+    assert differences(project.run(0), project.run(1)) == []
+    longer = project.steady(
+        "fit", "--ckpt_path=last", "--trainer.max_steps=300", "--model.decay_steps=300"
+    )
+    assert "decay_changes" in longer.ok().out and "still ends" not in longer.out
+
+
+def test_a_stopped_run_resumes_by_its_recorded_plan(project, machine):
+    machine.seconds = staticmethod(lambda step: 0.2)
+    with during_step(20, lambda module: signal.raise_signal(signal.SIGTERM)):
+        assert project.steady("fit", *TINY, "--auto_resume").status == 143
+    assert "has no effect" in project.steady("fit", *TINY, "--auto_resume").ok().err
+    project.steady("fit", "--config", project.run() / "config.yaml").ok()
+    assert config_of(project.run())["model"]["decay_changes"]
+    assert differences(project.run(0), project.run(1)) == []
+
+
+@posix_only
+def test_several_processes_agree_on_a_plan(project):
+    Job(project.folder, "fit", *TINY, "--config=configs/ddp.yaml", "--trainer.devices=2").ok()
+    assert project.record()["status"] == "finished" and project.record()["processes"] == 2
+
+
+def test_a_shipped_configs_reasons_do_not_excuse_another_text(steady, project):
+    def accepted(*flags):
+        review = steady("review", "--config=configs/gpt_small.yaml", "--json", *flags).json()
+        return {finding["check"] for finding in review["findings"] if finding["reason"]}
+
+    assert accepted() == {"tokens_per_parameter", "validation", "from_scratch"}
+    assert accepted("--data.path", project.text) == set()
+    assert accepted("--data.path", project.text, "--plan.from_scratch=To learn.") == {
+        "from_scratch"
+    }
