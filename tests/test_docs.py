@@ -56,7 +56,9 @@ def test_the_readmes_commands_run(steady):
         arguments = shlex.split(line, comments=True)
         if "configs/ddp.yaml" in arguments:  # it would start this test again in a second process
             arguments.append("--print_config")
-        steady(*arguments, *["--trainer.max_steps=6"] * (arguments[0] == "fit")).ok()
+        if arguments[0] == "sweep":
+            arguments.append("--seeds=1")
+        steady(*arguments, *["--trainer.max_steps=6"] * (arguments[0] in ("fit", "sweep"))).ok()
 
 
 def test_the_settings_page_is_what_make_docs_writes():

@@ -56,6 +56,10 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
 
     if has_diverged(run.record):
         return fault(step := run.record["step"], f"the run diverged at step {step:,}")
+    if (excess := _times_the_usual_rate(run)) > 10:
+        rates = run.logged.curves["lr"]
+        step = max(rates, key=rates.__getitem__)
+        return fault(step, f"at step {step:,} it was {excess:.0f} times the usual for this model")
     if len(train) < 10:
         return None
     steps, losses, width = list(train), list(train.values()), max(3, len(train) // 10)
@@ -72,7 +76,16 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
     return None
 
 
-_PARTS = ((0.1, 0.2), (0.4, 0.5), (0.9, 1.0))
+_PARTS = ((0.1, 0.2), (0.3, 0.4), (0.9, 1.0))
+
+
+def _times_the_usual_rate(run: History) -> float:
+    """Normalization hides such a rate: the loss falls, but to a worse level."""
+    settings, rates = run.settings, run.logged.curves.get("lr")
+    if not rates or settings.get("model.network") or settings.get("model.class_path"):
+        return 0.0
+    usual = {"muon": 0.03, "adamw": 0.4 / settings.get("model.emb_dim", 1)}
+    return max(rates.values()) / usual.get(str(settings.get("model.optimizer")), math.inf)
 
 
 def _near_changes(run: History, interval: int) -> set[str]:

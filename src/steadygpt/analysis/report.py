@@ -13,7 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, NullFormatter
 
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
 from steadygpt.analysis.learning import faults
@@ -70,7 +70,8 @@ def leave_out_the_wild(axes: Axes) -> None:
 def _loss(figure: Figure, runs: list[History]) -> None:
     by_step, by_tokens = figure.subplots(1, 2, sharey=True)
     is_crowded = len(runs) > _MOST_SIDE_BY_SIDE
-    apart = list(distinguishing(runs).items())[:_MOST_KEYS_IN_A_LABEL]
+    apart = sorted(distinguishing(runs).items(), key=lambda each: -len(set(map(str, each[1]))))
+    apart = apart[:_MOST_KEYS_IN_A_LABEL]
     described = [
         ", ".join([run_label(n), *(f"{k.split('.')[-1]} {as_typed(v[n])[:16]}" for k, v in apart)])
         for n in range(len(runs))
@@ -118,6 +119,7 @@ def _rate(figure: Figure, runs: list[History]) -> None:
     for number, run in enumerate(runs):
         curve(axes, run, "lr", color=color_of(number, len(runs)))
     axes.set(xlabel="step", ylabel="learning rate", ylim=(0, None))
+    axes.set_title("the colours are those above" * (len(runs) > 1), loc="right", fontsize="medium")
 
 
 def _gradient_norm(figure: Figure, runs: list[History]) -> None:
@@ -184,6 +186,11 @@ _PLOTS: dict[str, tuple[Callable[..., None], float]] = {
 def png(plot: Callable[[Figure], None], width: float, height: float = 3) -> bytes:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         plot(figure := Figure((width, height), layout="constrained"))
+        for axis in (each for axes in figure.axes for each in (axes.xaxis, axes.yaxis)):
+            if axis.get_scale() == "log":  # its own labels are in TeX, which is turned off
+                axis.set_minor_formatter(NullFormatter())
+                if isinstance(axis.get_major_formatter(), LogFormatter):
+                    axis.set_major_formatter("{x:g}")
         figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
     return picture.getvalue()
 
@@ -268,9 +275,12 @@ def _sample_rows(runs: list[History]) -> list[list[str]]:
 
 
 def findings(runs: list[History]) -> list[tuple[str, str]]:
-    """Each fault of learning, with its run's letter if there are several."""
-    labels = [run_label(number) if runs[1:] else "" for number in range(len(runs))]
-    return [(label, f.text) for label, run in zip(labels, runs, strict=True) for f in faults(run)]
+    """Each fault of learning, with the letters of its runs if there are several."""
+    having: dict[str, list[str]] = {}
+    for number, run in enumerate(runs):
+        for fault in faults(run):
+            having.setdefault(fault.text, []).append(run_label(number) if runs[1:] else "")
+    return [(", ".join(labels), text) for text, labels in having.items()]
 
 
 def render(template: str, pictures: dict[str, bytes], **values: Any) -> str:
