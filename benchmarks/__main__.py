@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import ablation, accounting, gpu, long_runs, rules, scaling, suites
+from benchmarks import ablation, accounting, budgets, gpu, long_runs, rules, scaling, suites
 from benchmarks.measuring import hardware
 
 USUAL = {
@@ -22,7 +22,7 @@ SUITES = USUAL | {
             ablation.tricks,
         ),
         *(scaling.memory, gpu.gpu, accounting.recording, accounting.prediction),
-        *(long_runs.saving, long_runs.recovery, rules.rules),
+        *(long_runs.saving, long_runs.recovery, rules.rules, budgets.budget),
     )
 }
 
@@ -53,6 +53,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="for ablation: training time")
     parser.add_argument("--texts", type=Path, nargs="+", help="for rules and budget")
     parser.add_argument("--flops", type=float, nargs="+", default=[6e11], help="for rules")
+    parser.add_argument("--budgets", type=float, nargs="+", default=[15, 120], help="in seconds")
+    parser.add_argument(
+        "--alone", dest="rivals", action="store_false", help="for budget: no configs"
+    )
     gpu.add_arguments(parser)
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

@@ -59,10 +59,13 @@ def contender(name: str, *arguments: object, **environment: str) -> Figures:
     return figures | json.loads(line)
 
 
-def fit(config: str, *arguments: object, read: Callable[[Path], Figures] | None = None) -> Figures:
+def fit(
+    config: str | None, *arguments: object, read: Callable[[Path], Figures] | None = None
+) -> Figures:
     """The real command, with an empty cache. `read` takes more figures from its run folder."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "src.cli", "fit", "--config", f"configs/{config}.yaml"]
+        command = [sys.executable, "-m", "src.cli", "fit"]
+        command += ["--config", f"configs/{config}.yaml"] if config else []
         command += [
             "--trainer.default_root_dir",
             folder,

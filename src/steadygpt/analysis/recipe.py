@@ -17,19 +17,19 @@ Curve = dict[float, float]
 
 MEASURED_UP_TO_FLOPS = 1e13
 # By the run's FLOPs. The last two points are 12 tokens for each parameter.
-PARAMETERS: Curve = {6e11: 2.5e5, 8e12: 7e5, 8.7e17: 1.1e8, 8.7e19: 1.1e9}
-VOCABULARY: Curve = {6e11: 1024, 8e12: 2048, 8.7e17: 32768, 8.7e19: 32768}
+PARAMETERS: Curve = {6e11: 1.9e5, 9e12: 6.5e5, 8.7e17: 1.1e8, 8.7e19: 1.1e9}
+VOCABULARY: Curve = {6e11: 2400, 9e12: 4500, 8.7e17: 32768, 8.7e19: 32768}
 # By the text's bytes: the most that it can bear.
-MOST_VOCABULARY: Curve = {1e5: 512, 1e6: 1024, 1e8: 16384}
-MOST_PARAMETERS: Curve = {1e5: 6e5, 1e6: 3e6, 4e8: 1e9}
+MOST_VOCABULARY: Curve = {1e5: 512, 1e6: 2048, 1e9: 32768}
+MOST_PARAMETERS: Curve = {1e5: 1.2e6, 4e8: 1e9}
 # By the tokens that the run trains on.
-CONTEXT: Curve = {1e5: 16, 1.6e6: 128, 1.3e9: 2048, 1e10: 2048}
-BATCH_TOKENS: Curve = {1e5: 768, 1.6e6: 2048, 1.3e9: 2**19, 1.3e10: 2**19 * 10**0.383}
-MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.02, 1.3e9: 0.02, 1e10: 0.02}
-HEAD_LR: Curve = {1e5: 0.016, 1.6e6: 0.006, 1.3e9: 0.006, 1e10: 0.006}
-# By the epochs.
-WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 16: 0.3, 32: 0.3}
-DROPOUT_FROM_EPOCHS, MOST_EPOCHS = 8, 24
+CONTEXT: Curve = {1e5: 16, 4e5: 56, 1.6e6: 128, 1.3e9: 2048, 1e10: 2048}
+BATCH_TOKENS: Curve = {1e5: 768, 1.5e6: 2200, 1.3e9: 2**19, 1.3e10: 2**19 * 10**0.383}
+MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.023, 1.3e9: 0.02, 1e10: 0.02}
+HEAD_LR: Curve = {1e5: 0.016, 1.6e6: 0.008, 1.3e9: 0.006, 1e10: 0.006}
+# By the epochs. Up to the last of them, strong decay did better than dropout.
+WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.6, 26: 1.6}
+MOST_EPOCHS = 13
 
 BYTES_PER_TOKEN = 3  # a guess, until the text has been tokenized
 VALIDATION_BYTES = 200_000
@@ -116,12 +116,14 @@ def choose_text(
 
 
 def choose_network(
-    recipe: Recipe, flops: float, text_bytes: float, vocab_size: int
+    recipe: Recipe, flops: float, text_bytes: float, text_tokens: float, vocab_size: int
 ) -> Architecture:
     is_modern = recipe.choose("model.architecture", "modern") == "modern"
     recipe.choose("model.qk_norm", is_modern)
     recipe.choose("model.zero_init_outputs", True)
     by_compute, by_text = along(PARAMETERS, flops), along(MOST_PARAMETERS, text_bytes)
+    # Compute that would only add epochs goes into a larger model.
+    by_compute = max(by_compute, flops / (7 * 0.85 * MOST_EPOCHS * text_tokens))
     target = min(by_compute, by_text)
     sizes_of_run = [recipe.stated.get(f"data.{name}") for name in ("context_length", "batch_size")]
     if all(lengths := [recipe.stated.get("trainer.max_steps"), *sizes_of_run]):
@@ -130,7 +132,7 @@ def choose_network(
         )  # all that is left to fit
 
     def sizes(width: int) -> dict[str, int]:
-        layers = recipe.stated.get("model.n_layers") or round(width / 64 + 0.7 * (width < 512))
+        layers = recipe.stated.get("model.n_layers") or round(width / 64 + 1.05 * (width < 512))
         head = recipe["model.head_dim"] or (32 if width < 128 else 64 if width < 768 else 128)
         group = recipe.stated.get("model.n_kv_heads") or 1
         counts = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [group]
@@ -143,20 +145,23 @@ def choose_network(
         return abs(math.log(weights_of(recipe.shape(vocab_size, **sizes(width))) / target))
 
     unit = 2 * (recipe.stated.get("model.n_heads") or recipe.stated.get("model.n_kv_heads") or 1)
-    usual = [32, 48, 64, 80, 96, 128, 160, *range(192, 768, 64), *range(768, 8193, 128)]
+    usual = [32, 48, 64, 80, 96, 112, 128, 160, *range(192, 768, 64), *range(768, 8193, 128)]
     widths = [-(-width // unit) * unit for width in usual]
     best = sizes(recipe.stated.get("model.emb_dim") or min(widths, key=distance))
     why = "this text bears" if by_text < by_compute else "this compute trains best"
     recipe.choose("model.emb_dim", best["emb_dim"], f"{why} about {brief(target)} parameters")
-    recipe.choose("model.n_layers", best["n_layers"], "about one for each 64 of width")
+    recipe.choose(
+        "model.n_layers",
+        best["n_layers"],
+        "about one for each 64 of width, and in a small model one more",
+    )
     recipe.choose("model.n_heads", best["n_heads"])
     return recipe.shape(vocab_size)
 
 
 def choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: int) -> None:
     """For a run that will train on about `tokens`."""
-    useful = min(tokens, 4 * text_tokens)  # repeats teach nothing about what lies far back
-    context: Any = min(power_of_two(along(CONTEXT, useful)), power_of_two(text_tokens / 8))
+    context: Any = min(power_of_two(along(CONTEXT, tokens)), power_of_two(text_tokens / 8))
     context = min(max(context, 16), recipe["model.max_context_length"] or math.inf)
     why = f"in {brief(tokens)} tokens it learns to use about that much"
     context = recipe.choose("data.context_length", context, why)
@@ -183,7 +188,7 @@ def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
         recipe.choose("model.muon_momentum", 0.95 if is_long else 0.85)
         recipe.choose("model.muon_momentum_warmup", 0.3 if is_long else 0)
         recipe.choose("model.head_lr", rounded(along(HEAD_LR, max(tokens, 1e5))), "the head's rate")
-        recipe.choose("model.embedding_lr", 0.05)
+        recipe.choose("model.embedding_lr", 0.1 if epochs < 2 and tokens < 1e8 else 0.05)
     rate = along(MUON_LR, max(tokens, 1e5)) if is_muon else 0.4 / recipe["model.emb_dim"]
     rate = recipe.choose("model.peak_lr", rounded(rate), "shorter runs bear higher rates")
     choose_schedule(recipe, rate, warmup=0.03, floor=0.1)
@@ -193,8 +198,8 @@ def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
         why = f"the text is read {epochs:.2g} times, and each repeat calls for more"
         why = why if epochs > 1 else "little, since no text is read twice"
         recipe.choose("model.weight_decay", rounded(along(WEIGHT_DECAY, epochs)), why)
-    dropout = 0.1 if epochs > DROPOUT_FROM_EPOCHS else 0.0
-    recipe.choose("model.dropout", dropout, f"it helps from about {DROPOUT_FROM_EPOCHS} epochs on")
+    why = f"weight decay does better, up to {MOST_EPOCHS} epochs"
+    recipe.choose("model.dropout", 0.1 if epochs > 1.2 * MOST_EPOCHS else 0.0, why)
 
 
 def choose_schedule(recipe: Recipe, rate: float, warmup: float, floor: float) -> None:
@@ -230,7 +235,9 @@ def pretraining(
     """`text` is the training part's bytes and tokens, and the vocabulary's size."""
     text_bytes, text_tokens, vocab_size = text
     is_sampled = recipe["data.max_train_bytes"] and "data.max_train_bytes" not in recipe.stated
-    shape = choose_network(recipe, flops, 1e30 if is_sampled else text_bytes, vocab_size)
+    shape = choose_network(
+        recipe, flops, 1e30 if is_sampled else text_bytes, text_tokens, vocab_size
+    )
     epochs = recipe.stated.get("trainer.max_epochs") or MOST_EPOCHS
     tokens = min(flops / shape.training_flops_per_token(64), epochs * text_tokens)
     choose_windows(recipe, tokens, text_tokens, processes)
