@@ -96,3 +96,13 @@ def test_a_file_that_changes_under_a_run_is_noticed(ids):
     write("a.bin", ids[::-1])
     with pytest.raises(RunError, match="changed or lost"):
         corpus.tokens("train", count=3)
+
+
+def test_tokens_are_never_read_as_text(ids, story):
+    write("in/train.bin", ids, "bare")
+    Path("in/input.txt").write_text(story[:999])
+    card = corpus_of("in").card
+    assert card.parts["train"].tokens == 899 and "data.format tokens" in card.warnings()[0]
+    np.save("a.npy", np.array(ids, np.uint16))
+    with pytest.raises(UserError, match="tofile"):
+        corpus_of("a.npy")

@@ -226,3 +226,10 @@ def test_half_a_surrogate_pair_is_replaced_with_a_notice():
     corpus = corpus_of(write_jsonl("a.jsonl", ["a cut \ud83d emoji and more text"]))
     assert "cut \ufffd emoji" in text_of(corpus, "train")
     assert "surrogate" in corpus.card.warnings()[0]
+
+
+def test_damaged_utf8_is_not_sent_to_a_code_page_and_is_quoted_if_one_is_stated():
+    damaged = "Grüße aus Köln.\n".encode() * 20 + b"\xff"
+    with pytest.raises(UserError, match=r"offset 380\. It is damaged"):
+        read(damaged)
+    assert "GrÃ¼" in corpus_of("text.txt", encoding="cp1252").card.warnings()[0]

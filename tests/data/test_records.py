@@ -46,6 +46,9 @@ SAVED = {
     "unicode text.txt": table("\t").encode("utf-16"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL, lineterminator="\r"),
     "title.csv": table(";", before=[["Posts, of May", "", ""], [], ["", "", ""]]),
+    "title with the field.csv": "text,,\n" + table(),
+    "title with commas.csv": "Posts, text, 2024\n" + table(";"),
+    "pandas.csv": table(header=("id", "text")).replace("id,text", ",text"),
     "sep.csv": "sep=;\n" + table(";"),
     "empty rows.csv": table(between=[[], ["", "", ""]]),
     "joined.csv": table(between=[["id", "text", "note"]]),
@@ -173,3 +176,13 @@ def test_a_damaged_parquet_page_is_named(compression):
     for start in (6, 60):
         with pytest.raises(UserError, match=r"a\.parquet is damaged"):
             tokens("a.parquet", whole[:start] + b"\xff" * 40 + whole[start + 40 :])
+
+
+def test_a_cell_that_equals_the_field_is_not_the_header():
+    tokens("a.csv", "id,type,body\n" + "".join(f"{n},text,Some words.\n" for n in range(50)))
+    assert "'id', 'type', 'body'" in corpus_of("a.csv").card.warnings()[0]
+
+
+def test_records_inside_an_object_are_to_be_unwrapped():
+    with pytest.raises(UserError, match="nothing around them"):
+        tokens("a.json", json.dumps({"data": [{"text": "a"}]}, indent=1))

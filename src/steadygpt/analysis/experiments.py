@@ -14,6 +14,9 @@ from steadygpt.support.display import counted
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45)
 SIZES = ("budget", "model.emb_dim", "model.n_layers", "trainer.max_steps", "trainer.max_epochs")
 LEAST_NOISE = 0.005  # of the loss: no curve is trusted to lie closer to the runs than this
+# Published fits have about this exponent: those of arXiv 2404.10102 give 0.18. A few small runs
+# alone often suggest a far steeper curve, whose floor then lies too high.
+USUAL_EXPONENT, EXPONENT_SPREAD = 0.18, 0.06
 
 
 @dataclass
@@ -138,7 +141,8 @@ def scaling_curve(x: np.ndarray, y: np.ndarray, noise: np.ndarray, target: float
     curves = floors[:, None] + np.exp(lines[:, 1:] + lines[:, :1] * np.log(x))  # (floors, runs)
     misfit = (((curves - y) / noise) ** 2).sum(1)
     widening = max(1, misfit.min() / max(1, len(x) - 3))  # if no curve fits, the noise is larger
-    weights = np.exp((misfit.min() - misfit) / widening / 2)
+    misfit = misfit / widening + ((-lines[:, 0] - USUAL_EXPONENT) / EXPONENT_SPREAD) ** 2
+    weights = np.exp((misfit.min() - misfit) / 2)
 
     chance, predictions = np.random.default_rng(0), []
     for floor in chance.choice(floors, 1000, p=weights / weights.sum()):

@@ -150,11 +150,7 @@ def choose_network(
     best = sizes(recipe.stated.get("model.emb_dim") or min(widths, key=distance))
     why = "this text bears" if by_text < by_compute else "this compute trains best"
     recipe.choose("model.emb_dim", best["emb_dim"], f"{why} about {brief(target)} parameters")
-    recipe.choose(
-        "model.n_layers",
-        best["n_layers"],
-        "about one for each 64 of width, and in a small model one more",
-    )
+    recipe.choose("model.n_layers", best["n_layers"], "depth grows with the width")
     recipe.choose("model.n_heads", best["n_heads"])
     return recipe.shape(vocab_size)
 
@@ -195,10 +191,10 @@ def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
     recipe.choose("averaging.last", 0.2)
     if isinstance(recipe["model.optimizer"], str):
         recipe.choose("model.betas", (0.8, 0.95))
-        why = f"the text is read {epochs:.2g} times, and each repeat calls for more"
+        why = f"the text is read {epochs:,.1f} times, and each repeat calls for more"
         why = why if epochs > 1 else "little, since no text is read twice"
         recipe.choose("model.weight_decay", rounded(along(WEIGHT_DECAY, epochs)), why)
-    why = f"weight decay does better, up to {MOST_EPOCHS} epochs"
+    why = f"it helps only beyond about {MOST_EPOCHS} epochs"
     recipe.choose("model.dropout", 0.1 if epochs > 1.2 * MOST_EPOCHS else 0.0, why)
 
 

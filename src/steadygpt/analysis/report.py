@@ -240,7 +240,12 @@ def ranking(runs: list[History]) -> tuple[list[str], list[list[str]]]:
 
 
 def ranking_caveat(runs: list[History]) -> str:
-    if len({run.record["hashes"].get("split") for run in runs}) == 1:
+    def validation_text(record: dict[str, Any]) -> str:
+        sources = (record["data"] or {}).get("sources", [])
+        held_out = [(each["split"], each["parts"]["val"]["bytes"]) for each in sources]
+        return repr((record["hashes"].get("text"), held_out))
+
+    if len({validation_text(run.record) for run in runs}) == 1:
         return ""
     return (
         "These runs differ in their text or its split, so their losses may not compare. "

@@ -70,6 +70,8 @@ def review(arguments: list[str]) -> None:
         raise UserError("There is nothing to review. Give --config FILE or --plan FILE.")
 
     result = Review(review_plan(plan), budget(plan))
+    if chosen and chosen.budget.seconds and not result.budget.seconds:
+        result.budget.working["Time"] = f"as planned above, for a budget of {chosen.budget}"
     if options.json:
         outcome = {"reviewable": result.reviewable, "passes": result.passes}
         settings = {"chosen": chosen.recipe.chosen} if chosen else {}

@@ -24,6 +24,7 @@ Note = Callable[[str], object]  # is told of anything that was inferred or mende
 BLOCK = 1 << 18
 SAMPLE = 1 << 14
 WIDE = ("utf-16", "utf-32")
+_CERTAIN = ("utf-8", "utf-8-sig", *WIDE)  # by their rules or their mark
 _SHIFTING = ("iso2022", "utf-7", "hz")  # their bytes are all ASCII
 _ZEROS = re.compile("\0.?\0")  # a zeroed tail, or UTF-16 behind UTF-8
 _FIRST_LINE = re.compile(rb"[^\0-\x08\x0e-\x1f]{16,}\n")
@@ -175,14 +176,14 @@ def find_encoding(
         encoding = found if found and is_legacy else "utf-8"
 
     if (bad := bad if encoding == "utf-8" else first_bad_byte(path, label, encoding)) is not None:
-        naming = f", or name its encoding, as in {setting} cp1252" * bool(setting)
-        raise UserError(
-            f"{label} is not valid {encoding} at byte offset {bad}, and may be damaged or in two "
-            f"encodings. Save it as UTF-8{naming}."
-        )
-    if encoding != stated and not encoding.startswith("utf"):
+        remedy = "Save it as UTF-8" + f", or name its encoding with {setting}" * bool(setting)
+        if encoding.startswith("utf") and not stated:  # another encoding would only garble it
+            remedy = "It is damaged there, or goes on in another encoding. Mend it, or cut it there"
+        raise UserError(f"{label} is not valid {encoding} at byte offset {bad}. {remedy}.")
+    is_doubtful = not encoding.startswith(WIDE) and _is_damaged(sample, encoding)
+    if encoding not in _CERTAIN and (encoding != stated or (is_doubtful and not sample.isascii())):
         lines = sample.decode(encoding, "replace").splitlines()
-        line = next((line for line in lines if not line.isascii()), "")
+        line = next((line for line in lines if not line.isascii()), "".join(lines[:1]))
         begin = max(0, next((n for n, char in enumerate(line) if not char.isascii()), 0) - 30)
         remedy = f"set {setting.lstrip('-')}" if setting else "save it as UTF-8"
         note(f'read as {encoding}, as in "{line[begin:][:70]}"; if that is wrong, {remedy}')

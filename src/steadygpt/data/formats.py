@@ -80,7 +80,12 @@ def _require_records(file: TextIO, label: str, settings: TextSettings) -> None:
             json.JSONDecoder(strict=False).raw_decode(text.lstrip("\ufeff \t\n"))
         except (ValueError, RecursionError):
             kind = "damaged JSON" if len(text) < records.MAX_RECORD_CHARS else "JSON over the limit"
-        raise NotText(label, kind, f"At {error}".rstrip(".")) from None
+        remedy = f"At {error}".rstrip(".")
+        if kind.endswith("records") and text.lstrip("\ufeff \t\n").startswith("{"):
+            remedy = "Save the records as one array, or one a line, with nothing around them. " + (
+                remedy * ("no field" in remedy)
+            )
+        raise NotText(label, kind, remedy.rstrip(". ")) from None
 
 
 def without_gutenberg(lines: Iterable[str], head: str, note: Note) -> Iterator[str]:

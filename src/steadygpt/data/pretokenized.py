@@ -23,6 +23,7 @@ from steadygpt.support.display import progress
 HEADER_BYTES = 1024
 _SHARD_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _MAGIC = tuple(magic.to_bytes(4, "little") for magic, _ in _SHARD_TYPES)
+_NUMPY = b"\x93NUMPY"
 _VALIDATION = re.compile(r"(^|[\W_])val(id|idation)?[\W_\d]", re.IGNORECASE)
 _TOKENS_AT_ONCE = 1 << 20
 
@@ -32,12 +33,13 @@ def _head(file: Path) -> bytes:
         return opened.read(4096)
 
 
-def holds_tokens(source: Source, stated: Format) -> bool:
-    def is_tokens(file: Path) -> bool:
-        head = _head(file)
-        is_text = b"\0" not in head and "\ufffd" not in head.decode(errors="replace")[:-1]
-        return head.startswith(_MAGIC) or (file.suffix.lower() == ".bin" and not is_text)
+def is_tokens(file: Path) -> bool:
+    head = _head(file)
+    is_text = b"\0" not in head and "\ufffd" not in head.decode(errors="replace")[:-1]
+    return head.startswith((*_MAGIC, _NUMPY)) or (file.suffix.lower() == ".bin" and not is_text)
 
+
+def holds_tokens(source: Source, stated: Format) -> bool:
     files = [file for file in source.files if file.name != "meta.pkl"]  # nanoGPT's own
     return stated == "tokens" or (stated == "auto" and bool(files) and all(map(is_tokens, files)))
 
@@ -72,7 +74,7 @@ def _layout(file: Path, label: str, tokenizer: Tokenizer) -> _Layout:
             f"{label} has no header, so its ids are taken for uint16, but they or the tokenizer "
             "need a wider type. Write it as uint16, or with llm.c's header for uint32."
         )
-    if head.startswith((b"\x93NUMPY", b"PK\x03\x04", b"\x1f\x8b\x08")):
+    if head.startswith((_NUMPY, b"PK\x03\x04", b"\x1f\x8b\x08")):
         raise UserError(
             f"{label} is an array file or an archive. Write its ids with numpy's tofile."
         )

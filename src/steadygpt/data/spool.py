@@ -16,6 +16,7 @@ from rensa import RMinHash
 from steadygpt.data.decoding import BLOCK, NotText
 from steadygpt.data.documents import END, Pieces, read_documents
 from steadygpt.data.formats import GUTENBERG_DROPPED
+from steadygpt.data.pretokenized import is_tokens
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.sources import Source
 from steadygpt.errors import UserError
@@ -162,6 +163,8 @@ class Spool:
                 self._notes[what].append(label)
 
         try:
+            if stated == "auto" and settings.reading_version > 1 and is_tokens(file):
+                raise NotText(label, "a file of tokens, which data.format tokens would read")
             self.formats.add((yield from read_documents(file, label, settings, stated, note)))
         except PermissionError:
             raise UserError(f"{label} may not be read. Change its permissions.") from None

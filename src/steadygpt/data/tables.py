@@ -27,21 +27,33 @@ class Table:
 
 
 def find_table(head: str, field: str, delimiters: str = _DELIMITERS) -> Table:
-    """The header is the first row that has the field, or else the first of the widest."""
+    """By the delimiter that gives a header with the field, or else the most regular columns."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    tables = []
+    tables = [((False, 0.0, 0), Table(",", [], False))]
     for delimiter in delimiters + _NO_DELIMITER:
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         rows = list(islice(filter(_has_text, reader), _ROWS_TO_LOOK_AT))
         rows = rows[:-1] if rows[2:] else rows  # the last may be cut
-        for number, row in enumerate(rows):
-            below = [len(each) == len(row) for each in rows[number + 1 :]]
-            table = Table(delimiter, row, bool(below) and all(below))
-            if len(row) > 1 or delimiter == _NO_DELIMITER:
-                filled, has_field = sum(map(bool, table.columns)), field in table.columns
-                rank = (-number, filled) if has_field else (filled * (1 + sum(below)), -number)
-                tables.append((has_field, rank, table))
-    return max(tables, key=lambda each: each[:2], default=(0, 0, Table(",", [], False)))[2]
+        if rows and len(header := rows[number := _header_among(rows, field)]) > (
+            delimiter != _NO_DELIMITER
+        ):
+            below = [len(row) == len(header) for row in rows[number + 1 :]]
+            table = Table(delimiter, header, bool(below) and all(below))
+            regularity = (1 + sum(below)) / (1 + len(below)) if header[1:] else 0.5
+            has_field = field in table.columns
+            tables.append(((has_field, regularity, number if has_field else len(header)), table))
+    return max(tables, key=lambda each: each[0])[1]
+
+
+def _header_among(rows: list[list[str]], field: str) -> int:
+    """A title fills fewer cells than the header, whose first may be empty, as pandas leaves it."""
+    filled = [sum(bool(cell.strip()) for cell in ["first", *row[1:]]) for row in rows]
+    usual = sorted(filled)[(len(filled) - 1) // 2]
+    naming = [n for n, row in enumerate(rows) if field in (normalize(c).strip() for c in row)]
+    if max(filled) == 1:
+        return next((n for n in naming if n < 4), 0)
+    first_full = next(n for n, count in enumerate(filled) if count >= max(2, usual))
+    return next((n for n in naming if n <= first_full and filled[n] > 1), first_full)
 
 
 def _has_text(row: list[str]) -> bool:

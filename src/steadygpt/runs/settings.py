@@ -137,9 +137,10 @@ def refuse_fixed_changes(found: list[Change], checkpoint: Path, step: int) -> No
         return change.key in declared(OnResuming.FIXED)
 
     if fixed := list(filter(is_fixed, found)):
-        raise cannot_resume(
-            "\n  ".join(["these settings cannot change:", *map(str, fixed)]), checkpoint
-        )
+        lines = ["these settings cannot change:", *map(str, fixed)]
+        if any(change.key == "data.weight_changes" for change in fixed):
+            lines.append(f"(keep its entries before step {step:,}; the later ones may change)")
+        raise cannot_resume("\n  ".join(lines), checkpoint)
 
 
 def cannot_resume(reason: str, checkpoint: Path) -> UserError:

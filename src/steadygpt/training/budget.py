@@ -291,14 +291,15 @@ def _finish(
         recipe.remarks.append("The budget leaves next to nothing for training. Raise it.")
     if is_fine_tuning:
         recipe.remarks.append("These are customary values for fine-tuning, and are not fitted.")
-    elif used * flops > rules.MEASURED_UP_TO_FLOPS:
+    elif (own := steps * rules.step_flops(recipe, shape, False)) > rules.MEASURED_UP_TO_FLOPS:
         recipe.remarks.append(
             f"The rules were measured up to {rules.MEASURED_UP_TO_FLOPS:g} FLOPs. This run has "
-            f"{used * flops:.1g}, so the plan is extrapolating, towards published recipes."
+            f"{own:.2g}, so the plan is extrapolating, towards published recipes."
         )
     if not machine.device:
         recipe.choose("plan.utilization", USUAL_UTILIZATION)
-    for check in ("tokens_per_parameter", "tokenizer"):
+    is_ours = not {"model.emb_dim", "data.bpe_vocab_size", *fixed} & recipe.stated.keys()
+    for check in ("tokens_per_parameter", "tokenizer") if is_ours else ():
         recipe.choose(
             f"plan.{check}", "The budget chose the sizes, for this text and this compute."
         )

@@ -121,7 +121,7 @@ def check_settings(settings: Settings) -> None:
     if any(not 0 <= int(at) < end for at, end in (settings.get("decay_changes") or {}).items()):
         raise UserError("In model.decay_changes, each end must lie after its step.")
     if not 0 < (peak_lr := settings["peak_lr"]) < math.inf:
-        raise UserError(f"model.peak_lr is {peak_lr}. Set it above 0.")
+        raise UserError(f"model.peak_lr is {peak_lr}. Set it to a finite number above 0.")
     for name in ("initial_lr", "min_lr")[: 2 if settings["schedule"] in ("cosine", "wsd") else 1]:
         if settings[name] > peak_lr:
             raise UserError(

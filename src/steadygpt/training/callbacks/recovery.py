@@ -195,8 +195,8 @@ class Recovery(Callback):
                 RunError(
                     f"Recovery gave up at step {step:,}, after going back "
                     f"{display.counted(tries, 'time')}: {reason}.\nRead the batches in "
-                    f"{display.short(self.folder.batches)}. If they look right, lower "
-                    "model.peak_lr, or raise recovery.max_tries."
+                    f"{display.short(self.folder.batches)}. If they look right, start a new "
+                    "run with a lower model.peak_lr, or raise recovery.max_tries."
                 )
             )
         # With no update since the last try, the data is to blame, and not the rate.
