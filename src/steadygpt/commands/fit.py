@@ -2,6 +2,7 @@
 
 from steadygpt.commands.lightning_cli import SteadyCLI
 from steadygpt.errors import Interrupted
+from steadygpt.support.cores import sharing_cores
 from steadygpt.support.terminal import lossy_output
 from steadygpt.support.timing import stopwatch
 from steadygpt.training.failures import explaining_failures
@@ -16,7 +17,7 @@ def fit(arguments: list[str], may_launch: bool = True) -> Run:
     """
     stopwatch.start()
     try:
-        with restoring_determinism(), lossy_output():
+        with restoring_determinism(), lossy_output(), sharing_cores():
             with explaining_failures(None):
                 run = SteadyCLI("fit", fit.__doc__ or "", arguments, may_launch).as_run()
             try:
