@@ -10,10 +10,11 @@ from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import read_launches
 
 STORY = "--data.path configs/texts/the_ferry.txt"
+LAST_SAVE_ALONE = "--checkpoint.background false"  # which is never in the background
 PLANS = {
     "gpt_small": "--trainer.max_steps 100",
     "shakespeare": f"{STORY} --trainer.max_steps 40",
-    "the_verdict": f"{STORY} --trainer.max_steps 5 --checkpoint.save_top_k 0",
+    "the_verdict": f"{STORY} --trainer.max_steps 5 --checkpoint.save_top_k 0 {LAST_SAVE_ALONE}",
 }
 
 

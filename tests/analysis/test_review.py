@@ -209,3 +209,13 @@ def test_every_shipped_config_passes_strictly(steady, request, name):
     if name in ("gpt_small", "gpt2_124m"):
         for overlay in ("ddp", "zero", "fsdp"):
             steady(*arguments, "--config", f"configs/{overlay}.yaml").ok()
+
+
+def test_the_copy_for_a_background_save_is_counted(project):
+    def needed(background):
+        flags = "--config", project.config, f"--checkpoint.background={background}", "--json"
+        return project.steady("review", *flags).json()["budget"]["memory_bytes"]
+
+    project.fit("--trainer.max_steps=4").ok()
+    assert needed("true") - needed("false") == 12 * project.record()["parameters"]
+    assert needed("auto") == needed("false")  # so small a file is written at once
