@@ -12,7 +12,7 @@ def test_a_sleeping_team_is_held_only_while_the_process_queues_for_a_core(monkey
         seen.append([team.is_set() for team in teams])
         if (nanoseconds := next(waited, None)) is None:
             ended.set()
-        return f"1 {nanoseconds or 2 * 10**12} 1"
+        return f"1 {2 * 10**12 if nanoseconds is None else nanoseconds} 1"
 
     def thread(target, args, daemon):
         return mock.Mock(start=lambda: teams.append(args[0]))

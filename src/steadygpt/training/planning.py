@@ -14,12 +14,13 @@ from steadygpt.analysis.review.checks import CHECKS, review_plan
 from steadygpt.analysis.review.memory import estimate
 from steadygpt.analysis.review.plan import CONFIG_FACTS, Engine, Finding, Plan
 from steadygpt.analysis.review.plan_file import precision_name, read_value
+from steadygpt.data.cache import file_sha256
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.download import without_secrets
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import shape_of
 from steadygpt.support.devices import device_name, has_bf16, memory_bytes, require_on, wait_for
-from steadygpt.support.files import ROOT
+from steadygpt.support.files import ROOT, locate
 from steadygpt.support.timing import Spread, measure
 from steadygpt.training.datamodule import TextDataModule
 from steadygpt.training.hardware import compute_dtype
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 # Those that need no pass over the tokens, and that a user can act on as a run begins.
 CHEAP_CHECKS = ("memory", "tokens_per_parameter", "tokenizer", "schedule")
+_LARGEST_SHIPPED_TEXT = 10**7  # bytes
 _TOKENS_AT_ONCE = 2**24
 
 
@@ -107,9 +109,21 @@ def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
 def _for_another_text(reasons: dict[str, Any], paths: tuple[str, ...]) -> set[str]:
     """A shipped config's reasons hold for its own text alone, also in a copy of that config."""
     shipped = [file.read_text("utf-8") for file in (ROOT / "configs").glob("*.yaml")]
-    own_text = re.compile(rf"^ +path: {re.escape(', '.join(paths))}( |$)", re.MULTILINE)
     homes = {key: [s for s in shipped if f"{key}: {why}\n" in s] for key, why in reasons.items()}
-    return {key for key, found in homes.items() if found and not any(map(own_text.search, found))}
+    return {
+        key for key, found in homes.items() if found and not any(_names(s, paths) for s in found)
+    }
+
+
+def _names(config: str, paths: tuple[str, ...]) -> bool:
+    """Whether that is the config's text, under its own name or as a copy."""
+    if paths[1:] or not (own := re.search(r"^ +path: (\S+)", config, re.MULTILINE)):
+        return False
+    copy = locate(paths[0])
+    if own[1] == paths[0] or not copy.is_file() or copy.stat().st_size > _LARGEST_SHIPPED_TEXT:
+        return own[1] == paths[0]
+    sha256, bundled = file_sha256(copy), ROOT / own[1]
+    return own[1].endswith(sha256) or (bundled.is_file() and file_sha256(bundled) == sha256)
 
 
 def _with_background_saves(plan: Plan, if_it_fits: bool) -> Plan:
