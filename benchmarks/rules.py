@@ -50,7 +50,7 @@ def trial(text: Path, flops: float, stated: dict, seed: int) -> tuple[float, dic
 def changed(key: str, value: float, factor: float) -> float:
     unit = 16 if key == "model.emb_dim" else 1
     if isinstance(value, int):
-        return max(unit, round(value * factor / unit) * unit)
+        return max(320 if key.endswith("vocab_size") else unit, round(value * factor / unit) * unit)
     return float(f"{value * factor:.2g}")
 
 

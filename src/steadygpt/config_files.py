@@ -239,7 +239,7 @@ def _checked_text(config: ConfigFile, parser: ArgumentParser, optional: Containe
         log.warning("No effect, since your class does not take them: %s.", ", ".join(dropped))
     # A group with nothing under it, like a lone `trainer:`, says nothing.
     mapping.value = [(k, v) for k, v in mapping.value if v.value or k.value not in groups]
-    text = yaml.serialize(mapping, allow_unicode=True)
+    text = yaml.serialize(mapping)  # in ASCII: the parser first tries it as a file's name
     with short_errors(parser, [], place=f"{config.name}: "):
         parser.parse_string(text, _skip_validation=True)
     return text

@@ -1,11 +1,15 @@
 """Sizes, names and plans as people type them."""
 
 import errno
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import yaml
 
 from steadygpt.limits import LIMITS
 from tests.helpers import ROOT, posix_only
@@ -125,3 +129,12 @@ def test_a_name_is_shown_as_text(project):
 def test_a_cache_disk_that_is_full_already_is_named(project, own_cache):
     with mock.patch.object(Path, "write_bytes", side_effect=OSError(errno.ENOSPC, "No space")):
         project.fit().refused(str(own_cache), "No space", "Free some room")
+
+
+@posix_only
+def test_a_config_with_accents_is_read_under_an_ascii_locale():
+    Path("a.yaml").write_text("sample:\n  prompt: Grüße 🙂\n", "utf-8")
+    narrow = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "steadygpt", "fit", "--config=a.yaml", "--print_config"]
+    printed = subprocess.check_output(command, env=os.environ | narrow)
+    assert yaml.safe_load(printed)["sample"]["prompt"] == "Grüße 🙂"
