@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import ablation, accounting, budgets, gpu, long_runs, rules, scaling, suites
+from benchmarks import ablation, accounting, budgets, gpu, long_runs, rules, scaling, suites, tuning
 from benchmarks.measuring import hardware
 
 USUAL = {
@@ -23,6 +23,7 @@ SUITES = USUAL | {
         ),
         *(scaling.memory, gpu.gpu, accounting.recording, accounting.prediction),
         *(long_runs.saving, long_runs.recovery, rules.rules, budgets.budget),
+        *(tuning.lora, tuning.habit),
     )
 }
 

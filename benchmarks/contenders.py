@@ -37,6 +37,27 @@ def book_step() -> dict:
     return _step_seconds(ends)
 
 
+def peft_step(name: str, rank: str, windows: str) -> dict:
+    """A bare loop, which has none of a Trainer's overhead. `windows` is a file of batches."""
+    import peft
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    adapters = peft.LoraConfig(r=int(rank), lora_alpha=2 * int(rank), target_modules="all-linear")
+    model = peft.get_peft_model(model, adapters).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, ends = torch.optim.AdamW(trained, lr=1e-3, fused=True), []
+    for inputs, targets in torch.load(windows):
+        labels = torch.cat([torch.full_like(targets[:, :1], -100), targets[:, :-1]], 1)
+        model(inputs, labels=labels, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(time.perf_counter())
+    return _step_seconds(ends) | {"trained": sum(parameter.numel() for parameter in trained)}
+
+
 def time_trainer(config: dict, windows, batch: int, accumulation: int = 1, **options) -> dict:
     """transformers' Trainer and GPT-2, once through windows (count, time)."""
     import torch

@@ -10,8 +10,7 @@ data:
   batch_size: 2
 
 model:
-  init_from: openai-community/gpt2 # the architecture and the tokenizer come with it
-  dropout: 0.1
+  init_from: openai-community/gpt2 # with its architecture, tokenizer and dropout
   peak_lr: 1.0e-4 # a tenth of a pretraining rate, so that it keeps what it knows
   min_lr: 1.0e-5
   warmup: 0.1

@@ -7,7 +7,7 @@ from steadygpt.errors import UserError
 # By a setting's last name, so that one limit holds in every command. docs/data.md lists them.
 LIMITS = {
     "n_layers": 1_000,
-    **dict.fromkeys(("n_heads", "n_kv_heads", "head_dim"), 4_096),
+    **dict.fromkeys(("n_heads", "n_kv_heads", "head_dim", "lora_rank"), 4_096),
     "emb_dim": 131_072,
     "mlp_dim": 1_048_576,
     **dict.fromkeys(("bpe_vocab_size", "vocab_size"), 2_097_152),

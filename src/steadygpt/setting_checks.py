@@ -102,6 +102,11 @@ def refuse_mistakes(config: Namespace, gpt_class: type | None, is_new_fit: bool)
         return  # it may read its settings another way, so it checks them when it is built
     model = vars(config.model) | {"vocab_size": 1, "context_length": 1}
     check_network_settings(model, gpt_class or model["network"])
+    if is_new_fit and model["lora_rank"] and not model["init_from"]:
+        raise UserError(
+            "model.lora_rank freezes the weights, and these would be random. "
+            "Name a trained model with --model.init_from, or leave model.lora_rank out."
+        )
     classes = {name: type for name in ("optimizer", "schedule") if not isinstance(model[name], str)}
     optimizers.check_settings(model | classes)
     if is_new_fit and config.trainer.max_steps > 0 and "schedule" not in classes:
@@ -135,6 +140,10 @@ def unused_settings(config: Namespace, gpt_class: type | None, defaults: Namespa
     note(network and not gpt_class, "model.network replaces the GPT", "model", *replaced)
     muon_settings = (f"muon_{name}" for name in (*muon, "split_qkv"))
     note(is_not("model.optimizer", "muon"), "model.optimizer is not muon", "model", *muon_settings)
+    has_lora = config.get("model.lora_rank")
+    note(not has_lora, "model.lora_rank is not set", "model", "lora_alpha", "lora_tokens")
+    note(has_lora, "LoRA freezes those", "model", "embedding_lr", "muon_split_qkv")
+    note(has_lora and is_not("model.optimizer", "muon"), "LoRA freezes those", "model", "head_lr")
     own = "model.optimizer takes its own arguments"
     note(is_class("model.optimizer"), own, "model", "betas", "weight_decay")
     note(is_class("model.schedule"), "model.schedule is a class", "model", *_OF_OUR_SCHEDULE)

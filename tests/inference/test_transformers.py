@@ -59,6 +59,7 @@ def test_an_export_is_the_same_model_in_transformers_and_comes_back_the_same(
     gap = (theirs(window).logits - ours.network(window)).abs().max().item()
     record_property("largest_gap", gap)
     assert gap < 1e-4
+    assert pipeline("The old")[0]["generated_text"].startswith("The old")  # within the context
     written = pipeline("The old", max_new_tokens=20, do_sample=False)[0]["generated_text"]
     assert written.rstrip("\ufffd") == "The old" + ours.generate("The old", 20, temperature=0)
 
@@ -126,9 +127,10 @@ def test_a_sharded_bf16_model_with_padding_fine_tunes_and_resumes_without_its_ba
     [
         ({"model_type": "mistral"}, "model_type mistral"),
         (
-            {"rope_scaling": {"rope_type": "llama3", "factor": 8}},
-            "rope scaling (rope_scaling: llama3)",
+            {"rope_scaling": {"rope_type": "linear", "factor": 8}},
+            "rope scaling (rope_scaling: linear)",
         ),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks 'low_freq_factor'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling"),
         ({"sliding_window": 16, "use_sliding_window": True}, "sliding window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),

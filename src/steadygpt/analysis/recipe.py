@@ -18,15 +18,16 @@ Curve = dict[float, float]
 MEASURED_UP_TO_FLOPS = 1e13
 # By the run's FLOPs. The last two points are 12 tokens for each parameter.
 PARAMETERS: Curve = {6e11: 1.9e5, 9e12: 6.5e5, 8.7e17: 1.1e8, 8.7e19: 1.1e9}
-VOCABULARY: Curve = {6e11: 2400, 9e12: 4500, 8.7e17: 32768, 8.7e19: 32768}
-# By the text's bytes: the most that it can bear.
+VOCABULARY: Curve = {1e10: 1500, 6e11: 2700, 9e12: 4500, 8.7e17: 32768, 8.7e19: 32768}
+# By the text's bytes: the most that it can bear. The vocabulary may be twice as large while
+# the compute is too little to exhaust the text.
 MOST_VOCABULARY: Curve = {1e5: 512, 1e6: 2048, 1e9: 32768}
 MOST_PARAMETERS: Curve = {1e5: 1.2e6, 4e8: 1e9}
 # By the tokens that the run trains on.
 CONTEXT: Curve = {1e5: 16, 4e5: 56, 1.6e6: 128, 1.3e9: 2048, 1e10: 2048}
 BATCH_TOKENS: Curve = {1e5: 768, 1.5e6: 2200, 1.3e9: 2**19, 1.3e10: 2**19 * 10**0.383}
 MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.023, 1.3e9: 0.02, 1e10: 0.02}
-HEAD_LR: Curve = {1e5: 0.016, 1.6e6: 0.008, 1.3e9: 0.006, 1e10: 0.006}
+HEAD_LR: Curve = {1e5: 0.026, 1.6e6: 0.011, 1.3e9: 0.006, 1e10: 0.006}
 # By the epochs. Up to the last of them, strong decay did better than dropout.
 WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.6, 26: 1.6}
 MOST_EPOCHS = 13
@@ -64,6 +65,8 @@ class Recipe:
     most_steps: int = 0  # beyond which the text has nothing more to give
 
     def choose(self, key: str, value: Any, reason: str = "") -> Any:
+        if key in self.chosen:  # the text has settled it
+            return self[key]
         if key not in self.stated:
             self.chosen[key] = value
         if reason:
@@ -103,13 +106,18 @@ def choose_text(
         share = rounded(min(0.1, max(0.002, VALIDATION_BYTES / text_bytes)))
         why = f"about {size(share * text_bytes)} is enough to validate on" * (share < 0.1)
         recipe.choose("data.val_fraction", share, why)
+    read = BYTES_PER_TOKEN * flops / (6 * weights) if weights else math.inf
     if is_bpe:
         by_compute, by_text = along(VOCABULARY, flops), along(MOST_VOCABULARY, text_bytes)
+        by_text *= 2 if read < MOST_EPOCHS * text_bytes else 1
         why = "a larger one would have rare tokens in this text"
         why = why if by_text < by_compute else "a larger one would take too much of the compute"
-        recipe.choose("data.bpe_vocab_size", max(512, power_of_two(min(by_compute, by_text))), why)
+        # In small steps, or the loss would jump between two budgets that are nearly the same.
+        tokens = min(by_compute, by_text)
+        unit = power_of_two(tokens / 8)
+        recipe.choose("data.bpe_vocab_size", max(512, round(tokens / unit) * unit), why)
     # More than the model can read, since the text may be denser or the machine quicker.
-    readable = max(1.4 * BYTES_PER_TOKEN * flops / (6 * weights), 1.5e6) if weights else math.inf
+    readable = max(1.4 * read, 1.5e6)
     if text_bytes > 1.5 * readable:
         why = "an even sample, since the run cannot read more, and tokenizing takes time"
         recipe.choose("data.max_train_bytes", int(rounded(readable)), why)
@@ -271,7 +279,10 @@ def fine_tuning(
     recipe.choose("data.shift_windows", True)
     recipe.choose("model.optimizer", "adamw")
     why = "low, so that the model keeps what it knows"
-    rate = recipe.choose("model.peak_lr", rounded(0.08 / shape.emb_dim), why)
+    rate = 0.08 / shape.emb_dim
+    if recipe["model.lora_rank"]:
+        rate, why = 10 * rate, "LoRA takes ten times the rate of whole weights"
+    rate = recipe.choose("model.peak_lr", rounded(rate), why)
     choose_schedule(recipe, rate, warmup=0.1, floor=0.05)
     recipe.choose("model.weight_decay", 0.01, "little, for the same reason")
     per_step = step_flops(recipe, shape, with_overhead)

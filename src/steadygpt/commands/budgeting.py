@@ -6,6 +6,7 @@ import torch
 from jsonargparse import Namespace
 
 from steadygpt.config_files import Argument, stated_keys
+from steadygpt.data.tokenizer import Conventions
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.runs.settings import NETWORK_SETTINGS
@@ -29,6 +30,7 @@ def spend_budget(
     classes: dict[str, Any],
     hardware: tuple[torch.device | None, str],
     base: Architecture | None,
+    conventions: Conventions,
 ) -> BudgetPlan:
     """Writes the chosen settings into `config`."""
     budget = Budget.parse(config.budget)
@@ -41,7 +43,7 @@ def spend_budget(
         )
     typed = stated_keys(arguments)
     keys = [key for key in typed | {"data.tokenizer"} if key in config]
-    keys += [f"model.{name}" for name in NETWORK_SETTINGS if base]
+    keys += [f"model.{name}" for name in (*NETWORK_SETTINGS, "dropout") if base]
     stated = {
         key: config[key]
         for key in keys
@@ -52,6 +54,7 @@ def spend_budget(
         own = {key.removeprefix("data."): v for key, v in chosen.items() if key.startswith("data.")}
         given = {k: v for k, v in vars(config.data).items() if k != "class_path" and k[0] != "_"}
         data: TextDataModule = classes["data"](**given | {k: own[k] for k in own if k in given})
+        data.inherit(conventions)
         return data
 
     machine = Machine(*hardware, processes_of(config, hardware[0]), vars(config.plan))

@@ -1,26 +1,31 @@
-"""`evaluate`: score any text with one model or several."""
+"""`evaluate`: score one model or several, on any text or on tasks."""
 
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from dataclasses import asdict
 from itertools import cycle
 from json import dumps
+from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import yaml
 
+from steadygpt.data.chat_template import require_template
 from steadygpt.data.pretokenized import holds_tokens
 from steadygpt.data.settings import DEFAULT_FIELD, Format, TextSettings
 from steadygpt.data.sources import find_source
 from steadygpt.data.spool import Cleaner, Spool, idle_settings
-from steadygpt.errors import UserError
+from steadygpt.errors import UserError, require_at_least
+from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import build, choose_device, is_own, open_model, positions_of
 from steadygpt.inference.scoring import Score, scoring_window
-from steadygpt.support.display import counted, printable
+from steadygpt.support.display import counted, printable, table
 
 log = logging.getLogger(__name__)
 
@@ -28,38 +33,66 @@ log = logging.getLogger(__name__)
 def evaluate(
     models: list[str],
     *,
-    text: str,
+    text: str | None = None,
+    tasks: list[str] | None = None,
     stride: int | None = None,
     context_length: int | None = None,
     text_field: str | None = None,
     format: Format = "auto",
     encoding: str | None = None,
+    limit: int | None = None,
+    num_fewshot: int | None = None,
+    apply_chat_template: bool = False,
     device: str = "auto",
     network: list[str] | None = None,
     json: bool = False,
 ) -> None:
-    """Score any text with one model or several.
+    """Score one model or several, on any text or on tasks.
 
     Example: steadygpt evaluate lightning_logs/version_0 openai-community/gpt2 --text other.txt
 
     Args:
         models: Run folders (the best of each), checkpoints, Hugging Face folders or hub names.
         text: A file, folder, glob or URL, or a list like `[a, b]`, read as `fit` reads it.
+        tasks: In place of a text: tasks of lm-evaluation-harness, or YAML files of your own tasks,
+            with commas between them.
         stride: Slide the window by this many tokens, so that each token has more text before it.
         context_length: Use a shorter window than the model's own.
         text_field: The field or column of records that holds the text, if not `text`.
         format: What the text is, as in `data.format`.
         encoding: The encoding of the files that need one stated.
+        limit: Take only this many examples of each task.
+        num_fewshot: Put this many solved examples before each of a task's questions.
+        apply_chat_template: Ask a task's questions through the model's chat template.
         device: `auto`, `cpu`, `cuda` or `mps`.
         network: For a run that trained a network of your own, its class, like my_file.MyNet.
             Give it once for all such runs, or once for each, in their order.
         json: Print one JSON object: the first model's scores, and all of them under `models`.
     """
+    if (text is None) == (tasks is None):
+        raise UserError("evaluate scores a text or tasks. Give one of --text and --tasks.")
+    for_text: dict[str, Any] = {"stride": stride, "text_field": text_field, "encoding": encoding}
+    for_text["format"] = None if format == "auto" else format
+    for_tasks: dict[str, Any] = {"limit": limit, "num_fewshot": num_fewshot}
+    require_at_least(1, "--", limit=limit)
+    require_at_least(0, "--", num_fewshot=num_fewshot)
+    for_tasks["apply_chat_template"] = apply_chat_template or None
+    for name, value in (for_text if tasks else for_tasks).items():
+        if value is not None:
+            raise UserError(f"--{name} is for {'--text' if tasks else '--tasks'}. Leave it out.")
     chosen = choose_device(device)
     stored = [open_model(name) for name in models]
     classes = _class_of_each([is_own(each) for each in stored], network or [])
     for each, own in zip(stored, classes, strict=True):  # before any scoring, which may take long
         scoring_window(positions_of(each, own), context_length, stride)
+    # One model is in memory at a time.
+    built = (build(stored.pop(0), chosen, own) for own in classes)
+    if text is None:
+        for name, each in zip(models, stored, strict=True) if apply_chat_template else ():
+            require_template(each.tokenizer, name)
+        options = {name: value for name, value in for_tasks.items() if value is not None}
+        _evaluate_tasks(models, built, tasks or [], context_length, options, json)
+        return
     settings = TextSettings(
         _listed(text),
         text_field=text_field or DEFAULT_FIELD,
@@ -69,13 +102,12 @@ def evaluate(
     )
     with _as_our_flags(), _spooled(settings) as spools:
         scores, size = [], sum(spool.bytes for spool in spools)
-        for own in classes:  # one model in memory at a time
+        for model in built:
             pieces = (
                 piece
                 for spool in spools
                 for piece in spool.read([(each.start, each.end)] for each in spool.index())
             )
-            model = build(stored.pop(0), chosen, own)
             scores.append(model.score_pieces(pieces, size, stride, context_length))
             del model
     if json:
@@ -85,6 +117,38 @@ def evaluate(
         print(dumps(rows[0] | {"models": rows}))
     else:
         _print_table(list(map(printable, models)), scores)
+
+
+def _evaluate_tasks(
+    names: list[str],
+    models: Iterator[LanguageModel],
+    typed: list[str],
+    context_length: int | None,
+    options: dict[str, Any],
+    as_json: bool,
+) -> None:
+    try:
+        from steadygpt.inference.harness import Tasks
+    except ImportError:
+        raise UserError("--tasks needs lm-evaluation-harness. Run: pip install lm-eval") from None
+    rows: list[dict[str, Any]] = []
+    with redirect_stdout(sys.stderr):  # the harness prints as it goes
+        tasks = Tasks([name.strip() for each in typed for name in each.split(",") if name.strip()])
+        for model in models:
+            model.context_length = context_length or model.context_length
+            rows.append({"model": names[len(rows)], "results": tasks.score(model, **options)})
+            del model
+    if as_json:
+        print(dumps(rows[0] | {"models": rows}, default=float))
+        return
+    lines = []
+    for row in rows:
+        for task, scores in row["results"].items():
+            for key in (key for key in scores if "," in key and "_stderr," not in key):
+                error = scores.get(key.replace(",", "_stderr,", 1))
+                figures = [f"{x:.4f}" if isinstance(x, Real) else "" for x in (scores[key], error)]
+                lines.append([row["model"], task, key.removesuffix(",none"), *figures])
+    print(table(["model", "task", "metric", "score", "standard error"], lines))
 
 
 def _with_our_flags(message: str) -> str:
@@ -119,6 +183,11 @@ def _spooled(settings: TextSettings) -> Iterator[list[Spool]]:
             Spool(source, settings, settings.format_of(0), cleaner, Path(folder, str(number)))
             for number, source in enumerate(sources)
         ]
+        if any(spool.has_chats for spool in spools):
+            raise UserError(
+                "evaluate reads text, and these are chats. To score their answers, use validate "
+                "with --data.val_path."
+            )
         notices = [each for spool in spools for each in spool.notices() + spool.source.notices()]
         for notice in notices + idle_settings(settings, {spool.kind for spool in spools}, [], "--"):
             log.warning(_with_our_flags(notice))

@@ -15,13 +15,16 @@ from steadygpt.errors import RunError, UserError
 from steadygpt.inference import hf_export
 from steadygpt.inference.gguf_export import WeightType, splitting_rule, write_gguf
 from steadygpt.inference.loading import is_own, open_model
+from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.support import display, locks
+
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def export(
     model: str,
     *,
-    format: Literal["hf", "gguf"],
+    format: Literal["hf", "gguf", "peft"],
     output: str,
     dtype: WeightType = "f32",
     overwrite: bool = False,
@@ -33,16 +36,17 @@ def export(
 
     Args:
         model: A run folder (its best checkpoint), a checkpoint, a Hugging Face folder or hub name.
-        format: `hf` is a folder for transformers, and `gguf` a file for llama.cpp.
+        format: `hf` is a folder for transformers, and `gguf` a file for llama.cpp. Both have
+            any LoRA adapters merged in. `peft` is a folder with the adapters alone.
         output: The folder or file to write.
         dtype: How the weights are stored. `q8_0` is for `gguf` only.
         overwrite: Replace an earlier export there. Other files in a folder stay.
         network: For a changed GPT, its class or its module's, like my_file.MyGPT.
     """
     target = output_path(output).absolute()
-    if format == "hf" and dtype == "q8_0":
-        raise UserError("q8_0 is a GGUF type. Use --format gguf, or --dtype f32 or f16.")
-    if target.exists() and target.is_dir() != (format == "hf"):
+    if format != "gguf" and dtype == "q8_0":
+        raise UserError("q8_0 is a GGUF type. Use --format gguf, or --dtype f32, f16 or bf16.")
+    if target.exists() and target.is_dir() != (format != "gguf"):
         found, wanted = ("a folder", "a file") if target.is_dir() else ("a file", "a folder")
         raise UserError(f"{output} is {found}, and {format} is {wanted}. Choose another --output.")
     if not overwrite and (target.is_file() or (target.is_dir() and any(target.iterdir()))):
@@ -56,8 +60,14 @@ def export(
     if network and is_own(stored):
         stored, activation = hf_export.as_stock(stored, network)
     _ = stored.architecture, stored.tokenizer  # each says why, if it is missing
-    if activation and format == "gguf":
-        raise UserError(f"GGUF cannot say that the activation is {activation}. Use --format hf.")
+    if format == "peft" and not (isinstance(stored, Checkpoint) and stored.lora):
+        raise UserError(
+            f"{model} has no LoRA adapters. Use --format hf, or train with model.lora_rank."
+        )
+    if activation and format != "hf":
+        raise UserError(
+            f"{format.upper()} cannot say that the activation is {activation}. Use --format hf."
+        )
     if format == "gguf":
         splitting_rule(stored.tokenizer)
 
@@ -65,20 +75,26 @@ def export(
         with _scratch_beside(target, output) as folder:
             if format == "gguf":
                 write_gguf(stored, folder / target.name, dtype, target.stem)
-                (folder / target.name).replace(target)
+            elif format == "peft" and isinstance(stored, Checkpoint):
+                hf_export.write_adapter(stored, folder, _DTYPES[dtype])
             else:
-                stored_as = torch.float32 if dtype == "f32" else torch.float16
-                hf_export.write_hf(stored, folder, stored_as, target.name, activation)
-                target.mkdir(exist_ok=True)
-                for file in folder.iterdir():
-                    file.replace(target / file.name)
+                hf_export.write_hf(stored, folder, _DTYPES[dtype], target.name, activation)
+            size = display.size(sum(file.stat().st_size for file in folder.iterdir()))
+            place = target.parent if format == "gguf" else target
+            place.mkdir(exist_ok=True)
+            for file in folder.iterdir():
+                file.replace(place / file.name)
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"Could not write {output} ({error}). Free some room and try again."
         ) from None
-    written = [target] if format == "gguf" else [target / name for name in hf_export.FILES]
-    size = display.size(sum(file.stat().st_size for file in written))
     print(display.printable(f"Wrote {output} ({size})."))
+    if format == "peft" and isinstance(stored, Checkpoint):
+        base = Path(hf_export.base_of(stored) or ".ckpt")
+        if base.name.endswith(".ckpt") or (base / "checkpoints").is_dir():
+            print(
+                "PEFT needs the base model in transformers' format. Export that with --format hf."
+            )
 
 
 @contextmanager

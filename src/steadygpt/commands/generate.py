@@ -59,7 +59,7 @@ def generate(
     if (prompt is not None) + (prompt_file is not None) + interactive > 1:
         raise UserError("Give only one of --prompt, --prompt_file and --interactive.")
     sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
-    stops = [text.replace("\\n", "\n") for text in stop]
+    stops = typed_stops(stop)
     prompt = _read_prompt(prompt_file) if prompt_file else valid_unicode(prompt or "")
     loaded = load(model, device, network)
 
@@ -73,7 +73,7 @@ def generate(
     if not interactive:
         write(prompt)
         return
-    for line in _typed_lines():
+    for line in typed_lines("prompt"):
         try:
             write(line)
         except UserError as error:  # a character that the tokenizer lacks need not end the talk
@@ -107,10 +107,14 @@ def _read_prompt(name: str) -> str:
         raise UserError(f"Cannot read {name} ({error.strerror}). Check --prompt_file.") from None
 
 
-def _typed_lines() -> Iterator[str]:
+def typed_stops(stops: list[str]) -> list[str]:
+    return [text.replace("\\n", "\n") for text in stops]
+
+
+def typed_lines(what: str) -> Iterator[str]:
     on_terminal = sys.stdin.isatty()
     if on_terminal:
-        log.info("Type a prompt and press Enter. Ctrl-D or Ctrl-C ends.")
+        log.info("Type a %s and press Enter. Ctrl-D or Ctrl-C ends.", what)
     while True:
         if on_terminal:
             print("> ", end="", file=sys.stderr, flush=True)

@@ -17,10 +17,11 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from steadygpt import setting_checks as checks
 from steadygpt.arguments import PARSER_OPTIONS, known_keys, note_repeats, short_errors
 from steadygpt.commands.budgeting import spend_budget
-from steadygpt.config_files import expand_configs, inline_configs, is_typed
+from steadygpt.config_files import expand_configs, inline_configs, is_typed, stated_keys
 from steadygpt.data.remote import local_path
+from steadygpt.data.tokenizer import Conventions
 from steadygpt.errors import NeedsOwnProcess, UserError
-from steadygpt.inference.loading import StoredModel, open_model
+from steadygpt.inference.loading import StoredModel, conventions_of, open_model
 from steadygpt.limits import check_limits
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
@@ -75,6 +76,7 @@ class SteadyCLI(LightningCLI):
         self.checkpoint: Checkpoint | None = None  # the one that is resumed or scored
         self.changes: list[Change] = []
         self.budget: BudgetPlan | None = None
+        self.conventions = Conventions()  # of the model of `init_from`
         self.has_corpus = True  # `review` can do without, if the plan states its size
         self.arguments = expand_configs(arguments)
         self.classes = checks.named_in(self.arguments, command)
@@ -212,6 +214,8 @@ class SteadyCLI(LightningCLI):
             self._adopt(checkpoint, saved.get("data", {}).get("tokenizer"), announce=not is_fit)
         elif init_from:
             self._adopt(base := open_model(init_from), init_from, announce=True)
+            if base.has_tokenizer:
+                self.conventions = conventions_of(base)
         if config.get("budget"):
             self._spend_budget(base)
 
@@ -264,7 +268,9 @@ class SteadyCLI(LightningCLI):
             config.trainer.accelerator = choose_accelerator(config.trainer.accelerator, several)
         hardware = plan_settings.hardware(config, self.command == "review")
         shape = base.base_architecture if base else None
-        self.budget = spend_budget(config, self.arguments, self.classes, hardware, shape)
+        self.budget = spend_budget(
+            config, self.arguments, self.classes, hardware, shape, self.conventions
+        )
 
     def _takes(self, key: str) -> bool:
         """A user's class may lack a setting of ours, or mean something else by its name."""
@@ -283,6 +289,18 @@ class SteadyCLI(LightningCLI):
             return
         shape = asdict(source.base_architecture)
         own = {f"model.{name}": shape[name] for name in NETWORK_SETTINGS}
+        if source is not self.checkpoint and "model.dropout" not in stated_keys(self.arguments):
+            own["model.dropout"] = shape["dropout"]
+        elif (
+            source is not self.checkpoint
+            and self.config.get("model.dropout")
+            and not shape["dropout"]
+        ):
+            log.warning(
+                "model.dropout is %g, and this model was trained with none. That can wreck it. "
+                "Leave model.dropout out, or set it to 0.",
+                self.config.model.dropout,
+            )
         own["data.tokenizer"] = tokenizer or str(source.path)
         own = {key: value for key, value in own.items() if self._takes(key)}
         replaced = [Change(k, self.config[k], v) for k, v in own.items() if self.config[k] != v]
@@ -300,8 +318,10 @@ class SteadyCLI(LightningCLI):
         data = self.datamodule = self.classes["data"](**_arguments(built.data))
         if isinstance(data, TextDataModule) and self.checkpoint:
             data.take_up(self.checkpoint.ours)
-        elif isinstance(data, TextDataModule) and is_typed(self.arguments, "data.text_field"):
-            data.text = replace(data.text, is_field_typed=True)
+        elif isinstance(data, TextDataModule):
+            data.inherit(self.conventions)
+            if is_typed(self.arguments, "data.text_field"):
+                data.text = replace(data.text, is_field_typed=True)
         if self.budget and not self.budget.recipe.was_cached:
             data.corpus.from_cache = False  # the planner has just put it there
         if self.command == "prepare":  # the data alone: the network may not even fit here
@@ -314,6 +334,9 @@ class SteadyCLI(LightningCLI):
         stated = {name: arguments.pop(name, None) for name in _SIZES}
         for name in checks.accepted(kind, _SIZES):
             arguments[name] = stated[name] or self._size(name)
+        is_open = arguments.get("lora_rank") and arguments.get("lora_tokens", ()) is None
+        if is_open and isinstance(data, TextDataModule) and self.has_corpus and data.new_tokens:
+            arguments["lora_tokens"] = self.settings["model"]["lora_tokens"] = data.new_tokens
         # As shapes alone, a network takes no memory until it has been checked and can be sharded.
         touches_weights = any(overrides(kind, m) for m in ("__init__", "setup", "configure_model"))
         is_stock = issubclass(kind, GPTModule) and not (touches_weights or arguments.get("network"))

@@ -17,6 +17,12 @@ class Amount:
     bytes: int = 0
     tokens: int = 0
     lost_bytes: int = 0  # of the text, which the tokens do not decode to
+    chats: int = 0  # among the documents. Their `bytes` are those of the answers
+    unscored_tokens: int = 0
+
+    @property
+    def scored_tokens(self) -> int:
+        return self.tokens - self.unscored_tokens
 
 
 @dataclass
@@ -30,8 +36,9 @@ class SourceCard:
     notes: list[str]
     parts: dict[str, Amount] = field(default_factory=dict)
     share: float = 0.0  # of the training windows
-    format: str = "text"  # or `records`, or `tokens`
+    format: str = "text"  # or `records`, `chats` or `tokens`
     val_unlikeness: float = 0.0
+    cut_chats: int = 0  # that are longer than a window
 
 
 @dataclass
@@ -55,7 +62,11 @@ class DataCard:
 
     @property
     def bytes_per_token(self) -> float:
-        return self.parts["train"].bytes / max(1, self.parts["train"].tokens)
+        return self.parts["train"].bytes / max(1, self.parts["train"].scored_tokens)
+
+    @property
+    def has_chats(self) -> bool:
+        return any(source.format == "chats" for source in self.sources)
 
     @property
     def lost_share(self) -> float:
@@ -108,7 +119,11 @@ class DataCard:
                     counted(amount.tokens, "token"),
                     counted(amount.documents, "document"),
                 )
-                rows.append(row(label, f"{tokens}, {display.size(amount.bytes)}, {documents}"))
+                line = f"{tokens}, {display.size(amount.bytes)}, {documents}"
+                if amount.chats:
+                    line += f"\n{counted(amount.chats, 'chat')}, "
+                    line += f"with {counted(amount.scored_tokens, 'scored token')}"
+                rows.append(row(label, line))
         vocabulary = f"{self.vocab_size:,} tokens, {self.bytes_per_token:.2f} bytes per token"
         overlap = f"{self.val_overlap:.1%} of the validation text is also in the training text"
         return "\n".join([*rows, row("Vocabulary", vocabulary), row("Overlap", overlap)])

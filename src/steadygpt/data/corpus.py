@@ -7,8 +7,12 @@ from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from steadygpt.data import cache
 from steadygpt.data.card import Amount, DataCard
+from steadygpt.data.packing import SCORED, Packed
 from steadygpt.data.pretokenized import TokenSource
 from steadygpt.data.settings import PARTS, Part
 from steadygpt.data.token_file import Stretch, TokenChain, TokenFile
@@ -29,10 +33,12 @@ class Corpus:
     hashes: dict[str, str] = field(default_factory=dict)  # of each part's file
     in_place: dict[str, list[str]] = field(default_factory=dict)  # by source, its files' hashes
     held: dict[Part, TokenChain] = field(default_factory=dict)
+    masks: dict[Part, dict[int, TokenChain]] = field(default_factory=dict)  # of sources with chats
+    _packed: dict[tuple[Part, int], Packed] = field(default_factory=dict)
 
-    def file(self, part: Part) -> Path:
-        """It holds the tokens of the sources that are text."""
-        return self.folder / f"{part}.bin"
+    def file(self, name: str) -> Path:
+        """A part's holds the tokens of the sources that are text. `train_mask` has their masks."""
+        return self.folder / f"{name}.bin"
 
     def hold_open(self, pretokenized: Mapping[int, TokenSource]) -> None:
         for part in PARTS:
@@ -45,6 +51,32 @@ class Corpus:
                     stretches.append(Stretch(file, start, source.parts[part].tokens))
                     start += source.parts[part].tokens
             self.held[part] = TokenChain(stretches if pretokenized else [Stretch(file, 0, start)])
+            if (name := f"{part}_mask") in self.hashes:
+                file, start = TokenFile(self.file(name), np.dtype(np.uint8), self.hashes[name]), 0
+                self.masks[part] = {}
+                for number, source in enumerate(self.card.sources):
+                    if source.format == "chats":
+                        count = source.parts[part].tokens
+                        self.masks[part][number] = TokenChain([Stretch(file, start, count)])
+                        start += count
+
+    def packed(self, part: Part, context_length: int) -> Packed | None:
+        """None without chats, since plain text needs no packing."""
+        if self.masks and (part, context_length) not in self._packed:
+            counts = [source.parts[part].tokens for source in self.card.sources]
+            packed = Packed(self.held[part], counts, self.masks[part], context_length)
+            self._packed[part, context_length] = packed
+        return self._packed.get((part, context_length))
+
+    def are_scored(self, starts: Tokens, length: int) -> NDArray[np.bool_]:
+        """Whether each of these runs of validation tokens lies outside every prompt."""
+        scored, first = np.ones(len(starts), bool), 0
+        for number, source in enumerate(self.card.sources):
+            if mask := self.masks.get("val", {}).get(number):
+                for at in np.flatnonzero((first <= starts) & (starts < first + len(mask))):
+                    scored[at] = (mask.read([int(starts[at]) - first], length) == SCORED).all()
+            first += source.parts["val"].tokens
+        return scored
 
     def add_up(self) -> None:
         """Fills in the card's totals, from its sources and the files' hashes."""
@@ -54,7 +86,7 @@ class Corpus:
             card.parts[part] = Amount(*map(sum, zip(*amounts, strict=True)))
         for source in card.sources:
             source.share = source.parts["train"].tokens / max(1, card.parts["train"].tokens)
-        hashed = "".join(self.hashes[part] for part in PARTS)
+        hashed = "".join(self.hashes[part] + self.hashes.get(f"{part}_mask", "") for part in PARTS)
         if self.in_place:
             counts = [[each.parts[part].tokens for part in PARTS] for each in card.sources]
             hashed += cache.key(self.in_place, counts)
@@ -66,11 +98,15 @@ class Corpus:
     def bytes_per_scored_token(self, part: Part) -> float:
         """The first token has nothing before it and is not scored, so its bytes do not count."""
         amount = self.card.parts[part]
+        if amount.chats:
+            return max(1, amount.bytes - amount.lost_bytes) / amount.scored_tokens
         first = len(self.tokenizer.decode(self.tokens(part, count=1)).encode())
         return max(1, amount.bytes - amount.lost_bytes - first) / (amount.tokens - 1)
 
     def start_token(self) -> int:
         """What a text is begun from when there is no prompt. It must have been trained on."""
+        if (inherited := self.tokenizer.conventions.start_token) is not None:
+            return inherited
         if self.card.parts["train"].documents > 1:
             return self.tokenizer.end_of_text
         start = self.tokens("train", count=4096).tolist()
@@ -79,12 +115,12 @@ class Corpus:
 
     def write_manifest(self) -> None:
         files = {
-            part: {
-                "sha256": self.hashes[part],
-                "size": self.file(part).stat().st_size,
-                "mtime_ns": self.file(part).stat().st_mtime_ns,
+            name: {
+                "sha256": sha256,
+                "size": self.file(name).stat().st_size,
+                "mtime_ns": self.file(name).stat().st_mtime_ns,
             }
-            for part in PARTS
+            for name, sha256 in self.hashes.items()
         }
         manifest = {
             "format_version": cache.FORMAT_VERSION,
@@ -102,7 +138,7 @@ class Corpus:
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             checksum, card = manifest.pop("checksum", None), DataCard.from_dict(manifest["card"])
-            hashes = {str(part): manifest["files"][part]["sha256"] for part in PARTS}
+            hashes = {name: file["sha256"] for name, file in manifest["files"].items()}
             corpus = cls(folder, tokenizer, card, True, "", hashes, manifest.get("in_place", {}))
             corpus.add_up()  # an entry of the first release has no checksum, but its sums must hold
             whole = (
@@ -111,7 +147,9 @@ class Corpus:
                 and (card.vocab_size, card.tokenizer_sha256)
                 == (tokenizer.vocab_size, tokenizer.sha256)
                 and manifest["format_version"] == cache.FORMAT_VERSION
-                and all(_is_whole(corpus.file(part), manifest["files"][part]) for part in PARTS)
+                and all(
+                    _is_whole(corpus.file(name), each) for name, each in manifest["files"].items()
+                )
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None

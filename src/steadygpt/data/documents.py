@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 from steadygpt.data import decoding, formats, records, tables, version_one
+from steadygpt.data.chats import Chat, has_form
 from steadygpt.data.decoding import BLOCK, Note, normalize, normalized_blocks
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tokenizer import END_OF_TEXT
@@ -23,9 +24,9 @@ def read_documents(
     path: Path, label: str, settings: TextSettings, kind: Format, note: Note
 ) -> Generator[str | None, None, Format]:
     """Returns the format that the file was read as."""
-    field, about = settings.text_field, (path, label, settings.encoding, note)
+    about = path, label, settings.encoding, note
     if kind == "parquet" or (kind == "auto" and records.is_parquet(path)):
-        yield from _of_records(records.parquet_records(path, label, field), settings, note)
+        yield from _of_records(records.parquet_records(path, label, settings), settings, note)
         return "parquet"
     if settings.reading_version == 1:
         encoding = version_one.find_encoding(*about, settings.earlier_notes)
@@ -41,7 +42,7 @@ def read_documents(
         if kind in ("json", "jsonl"):
             yield from _of_records(records.json_records(file, label), settings, note)
         elif kind in ("csv", "tsv"):
-            table = tables.find_table(head, field, *["\t"] * (kind == "tsv"))
+            table, field = tables.find_table(head, settings, *["\t"] * (kind == "tsv"))
             yield from _of_records(
                 tables.table_records(file, label, table, field, note), settings, note
             )
@@ -59,7 +60,16 @@ def read_documents(
 
 
 def _of_records(found: records.Records, settings: TextSettings, note: Note) -> Pieces:
+    follows_chats = False
     for place, record in found:
+        if isinstance(record, dict):
+            is_chat = settings.takes_as_chat(record)
+            if is_chat or (follows_chats and settings.text_field not in record):
+                follows_chats = True
+                yield from (Chat.from_record(place, record).as_document(), END)
+                continue
+            if settings.chats is None and not settings.is_field_stated and has_form(record):
+                note("read as plain text; to train on its answers alone, set data.chats to true")
         text = records.text_of(place, record, settings.text_field)
         if not text.isascii() and _SURROGATE.search(text):
             note("holds half of a surrogate pair, read as U+FFFD")

@@ -164,18 +164,27 @@ class NoSuchFile(UserError):
     """The repository or folder exists and has no such file."""
 
 
+def is_fetched(name: str, filename: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache  # slow to import
+
+    return isinstance(try_to_load_from_cache(name, filename), str)
+
+
 def fetch(name: str, filename: str, remedy: str) -> Path:
-    """One file of the repository `name`. A file that was fetched before needs no network."""
+    """One file of the repository `name`. What the hub has answered before is not asked again."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
 
+    missing = NoSuchFile(f"{name} on the Hugging Face hub has no {filename}. {remedy}")
     try:
         if isinstance(cached := try_to_load_from_cache(name, filename), str):
             return Path(cached)
+        if cached is not None:
+            raise missing
         return Path(hf_hub_download(name, filename))
     except errors.HFValidationError:
         raise UserError(f"{name} is neither a path here nor a hub name. {remedy}") from None
-    except errors.RemoteEntryNotFoundError:
-        raise NoSuchFile(f"{name} on the Hugging Face hub has no {filename}. {remedy}") from None
+    except (errors.RemoteEntryNotFoundError, NoSuchFile):
+        raise missing from None
     except errors.GatedRepoError:
         reason = "it is gated, so accept its terms and set HF_TOKEN"
     except errors.RepositoryNotFoundError:

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from steadygpt.data import records, version_one
+from steadygpt.data.chats import has_form
 from steadygpt.data.decoding import Note, NotText
 from steadygpt.data.download import HTML
 from steadygpt.data.settings import Format, TextSettings
@@ -41,11 +42,13 @@ def recognize(
         note("read with its markup; to train on its text alone, convert it first")
         return "text"
     kind: Format = "text"
-    fields: Iterable[str] = ()
+    fields: Collection[str] = ()
     if head.lstrip().startswith(("{", "[")) and isinstance(first := _first_json(file), dict | str):
         kind, fields = "jsonl", first if isinstance(first, dict) else [field]
-    elif (is_named := suffix in (".csv", ".tsv")) or field in head[:4096]:
-        table = find_table(head, field)
+        if settings.takes_as_chat(fields):
+            return kind
+    elif (is_named := suffix in (".csv", ".tsv")) or field in head[:4096] or has_form(head[:4096]):
+        table, field = find_table(head, settings)
         is_first_line = settings.is_field_stated and head.startswith(f"{field}\n")
         is_clear = table.is_regular and (table.header[1:] or is_first_line)
         if is_named or (is_clear and field in table.columns):
@@ -72,7 +75,8 @@ def _require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     try:
         for place, record in islice(records.json_records(file, label), 1):
             is_allowed = settings.reading_version > 1 or not isinstance(record, str)
-            records.text_of(place, record if is_allowed else None, settings.text_field)
+            if not (isinstance(record, dict) and settings.takes_as_chat(record)):
+                records.text_of(place, record if is_allowed else None, settings.text_field)
     except UserError as error:
         file.seek(0)
         text, kind = file.read(records.MAX_RECORD_CHARS), "JSON without text records"

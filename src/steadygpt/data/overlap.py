@@ -1,5 +1,6 @@
 """How much of the validation part also stands in the training part."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,16 @@ _FILTER_BITS = 20
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
-def overlap(train: TokenChain, val: TokenChain, bytes_per_token: float) -> float:
-    """The share of evenly spaced validation passages that occur, token for token, in training."""
+def overlap(
+    train: TokenChain,
+    val: TokenChain,
+    bytes_per_token: float,
+    are_scored: Callable[[NDArray[Any], int], NDArray[np.bool_]],
+) -> float:
+    """The share of evenly spaced validation passages that occur, token for token, in training.
+
+    Those in a chat's prompt do not count, since a system message may well stand in every chat.
+    """
     length = max(2, round(PASSAGE_BYTES / bytes_per_token))
     count = len(val) - length + 1
     if count < 1:
@@ -27,7 +36,9 @@ def overlap(train: TokenChain, val: TokenChain, bytes_per_token: float) -> float
             for start in range(0, count, _BLOCK)
         ]
     )
-    wanted.sort()
+    wanted = np.sort(wanted[are_scored(np.arange(0, count, step), length)])
+    if not len(wanted):
+        return 0.0
     found = np.zeros(len(wanted), bool)
     shift = np.uint64(64 - _FILTER_BITS)
     might_be_wanted = np.zeros(1 << _FILTER_BITS, bool)

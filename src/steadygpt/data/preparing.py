@@ -4,8 +4,8 @@ import hashlib
 import math
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -13,15 +13,18 @@ import numpy as np
 
 from steadygpt.data import cache, formats, version_one, vocabularies
 from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
+from steadygpt.data.chat_template import ready_for_chats
 from steadygpt.data.corpus import Corpus
+from steadygpt.data.documents import Pieces
 from steadygpt.data.overlap import overlap
+from steadygpt.data.packing import documents_in, encode_masked
 from steadygpt.data.pretokenized import TokenSource, holds_tokens
 from steadygpt.data.settings import LATER_SETTINGS, PARTS, Part, TextSettings
 from steadygpt.data.sources import Source, find_source, fingerprint
 from steadygpt.data.split import SplitSource
 from steadygpt.data.spool import Cleaner, Spool, idle_settings
 from steadygpt.data.streaming import encode_stream
-from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.tokenizer import Conventions, Tokenizer, Tokens
 from steadygpt.errors import UserError
 from steadygpt.support.display import progress
 from steadygpt.support.files import link_or_copy, write_text
@@ -35,10 +38,12 @@ def prepare_corpus(
     bpe_vocab_size: int = 1024,
     also_from: Path | None = None,
     until_ns: int | None = None,
+    conventions: Conventions | None = None,
 ) -> Corpus:
     """The corpus from the cache, built first if it is not there or not whole.
 
-    A folder's files that were written after the time `until_ns` are left out.
+    A folder's files that were written after the time `until_ns` are left out. `conventions` are
+    those of the model that will be trained on, whichever tokenizer it is.
     """
     if isinstance(tokenizer, str) and tokenizer not in vocabularies.LEARNED:
         tokenizer = vocabularies.named_tokenizer(tokenizer)
@@ -46,7 +51,7 @@ def prepare_corpus(
         names = settings.paths + settings.val_paths
         sources = [find_source(name, also_from).as_of(until_ns) for name in names]
         pretokenized = _token_sources(sources, settings, tokenizer)
-        entry = _Entry(sources, settings, tokenizer, bpe_vocab_size)
+        entry = _Entry(sources, settings, tokenizer, bpe_vocab_size, conventions)
     except PermissionError as error:
         raise UserError(f"{error.filename} may not be read. Change its permissions.") from None
     if not (corpus := entry.open()):
@@ -85,8 +90,14 @@ class _Entry:
     """Where a corpus lies in the cache. The same text under another name finds the same entry."""
 
     def __init__(
-        self, sources: list[Source], settings: TextSettings, tokenizer: str | Tokenizer, size: int
+        self,
+        sources: list[Source],
+        settings: TextSettings,
+        tokenizer: str | Tokenizer,
+        size: int,
+        conventions: Conventions | None = None,
     ) -> None:
+        self.conventions = conventions or Conventions()
         self.sources, self.settings, self.tokenizer, self.size = sources, settings, tokenizer, size
         rules = version_one if settings.reading_version == 1 else formats
         self.contents = [(fingerprint(s, rules.suffix_of), s.is_collection) for s in sources]
@@ -98,8 +109,15 @@ class _Entry:
     def learned_file(self) -> Path:
         return cache.entry("tokenizers", cache.key(self.key, self.tokenizer, self.size) + ".json")
 
+    def chats_marker(self) -> Path:
+        """Chats change the tokenizer, so this says that there are some before the text is read."""
+        return cache.entry("tokenizers", f"{self.key}.chats")
+
     def folder(self, tokenizer: Tokenizer) -> Path:
-        return cache.entry("tokens", cache.key(self.key, tokenizer.sha256))
+        own = tokenizer.conventions
+        framing = [own.opening_tokens, own.chat_template, own.special_tokens, own.chat_date]
+        more = framing if own.opening_tokens or own.chat_template else []
+        return cache.entry("tokens", cache.key(self.key, tokenizer.sha256, *more))
 
     def open(self) -> Corpus | None:
         tokenizer = self.tokenizer
@@ -108,7 +126,11 @@ class _Entry:
                 tokenizer = Tokenizer(self.learned_file().read_bytes().decode())
             except Exception:  # missing or damaged; the library raises nothing narrower
                 return None
-        return Corpus.open(self.folder(tokenizer), tokenizer)
+        tokenizer = tokenizer.with_conventions(self.conventions)
+        if self.chats_marker().exists():
+            tokenizer = ready_for_chats(tokenizer)
+        corpus = Corpus.open(self.folder(tokenizer), tokenizer)
+        return corpus if corpus and corpus.card.has_chats == self.chats_marker().exists() else None
 
 
 def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -> Corpus:
@@ -117,6 +139,10 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
     if isinstance(tokenizer, str):
         tokenizer = _learn(tokenizer, splits, entry.size, settings)
         write_text(entry.learned_file(), tokenizer.definition)
+    tokenizer = tokenizer.with_conventions(entry.conventions)
+    if has_chats := any(split.spool.has_chats for split in splits.values()):
+        tokenizer = ready_for_chats(tokenizer)
+        write_text(entry.chats_marker(), "")
     card = DataCard([], {}, tokenizer.vocab_size, tokenizer.sha256, "", 0.0)
     card.reading_version, card.dedup = settings.reading_version, settings.dedup
     corpus = Corpus(scratch / "entry", tokenizer, card)
@@ -127,7 +153,9 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
         else:
             described, corpus.in_place[str(number)] = pretokenized[number].describe()
             card.sources.append(replace(described, format="tokens"))
-    corpus.from_cache = not pretokenized and _take_over(entry, corpus)
+    corpus.from_cache = not (pretokenized or has_chats or tokenizer.opening) and _take_over(
+        entry, corpus
+    )
     if not corpus.from_cache:
         _encode(splits, corpus, settings.reading_version > 1)
     corpus.add_up()
@@ -135,9 +163,10 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
         raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")
     corpus.hold_open(pretokenized)
     card.val_overlap = overlap(
-        corpus.held["train"], corpus.held["val"], max(1, card.bytes_per_token)
+        corpus.held["train"], corpus.held["val"], max(1, card.bytes_per_token), corpus.are_scored
     )
     corpus.held.clear()  # Windows cannot move a folder with open files
+    corpus.masks.clear()
     corpus.write_manifest()
     shutil.rmtree(entry.folder(tokenizer), ignore_errors=True)
     corpus.folder = corpus.folder.rename(entry.folder(tokenizer))
@@ -161,7 +190,14 @@ def _read_and_split(
 
 def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -> Tokenizer:
     def texts(*parts: Part) -> Iterator[str]:
-        return (t for part in parts for split in splits.values() for t in split.read(part) if t)
+        for split, part in ((split, part) for part in parts for split in splits.values()):
+            if split.spool.has_chats:
+                yield from (
+                    each if isinstance(each, str) else each.text
+                    for each in documents_in(split.read(part))
+                )
+            else:
+                yield from filter(None, split.read(part))
 
     if kind == "char":  # from all parts: a character with no token could not be scored
         return vocabularies.character_tokenizer(texts(*PARTS))
@@ -216,28 +252,53 @@ def _take_over(entry: _Entry, corpus: Corpus) -> bool:
 
 
 def _encode(splits: Splits, corpus: Corpus, measures_loss: bool) -> None:
-    tokenizer = corpus.tokenizer
-    separator = np.array([tokenizer.end_of_text], tokenizer.dtype)
     with progress("Tokenizing", sum(split.spool.bytes for split in splits.values())) as bar:
         for part in PARTS:
-            digest = hashlib.sha256()
-            with corpus.file(part).open("wb") as file:
+            with ExitStack() as stack:
+                write = stack.enter_context(_writing(corpus, part))
+                if corpus.card.has_chats:
+                    write_mask = stack.enter_context(_writing(corpus, f"{part}_mask"))
+                follows_another = False
                 for number, split in splits.items():
-                    amount = corpus.card.sources[number].parts[part]
+                    amount, pieces = corpus.card.sources[number].parts[part], split.read(part)
+                    if split.spool.has_chats:
+                        size = amount.bytes
+                        for ids, mask in encode_masked(corpus.tokenizer, pieces, amount):
+                            amount.tokens += write(ids)
+                            write_mask(mask)
+                        bar.update(size)
+                    else:
+                        how = follows_another, measures_loss
+                        for ids, read in _encode_text(corpus.tokenizer, pieces, amount, *how):
+                            amount.tokens += write(ids)
+                            bar.update(read)
+                    follows_another = follows_another or amount.tokens > 0
 
-                    def lose(count: int, amount: Amount = amount) -> None:
-                        amount.lost_bytes = min(amount.lost_bytes + count, amount.bytes)
 
-                    pieces = split.read(part)
-                    for ids, read in encode_stream(
-                        tokenizer, pieces, lose if measures_loss else None
-                    ):
-                        if file.tell() and not amount.tokens:  # between two sources
-                            ids = np.concatenate([separator, ids])
-                        file.write(ids.data)
-                        digest.update(ids.data)
-                        amount.tokens += len(ids)
-                        bar.update(read)
-                file.flush()
-                os.fsync(file.fileno())
-            corpus.hashes[part] = digest.hexdigest()
+def _encode_text(
+    tokenizer: Tokenizer, pieces: Pieces, amount: Amount, follows_another: bool, measures_loss: bool
+) -> Iterator[tuple[Tokens, int]]:
+    def lose(count: int) -> None:
+        amount.lost_bytes = min(amount.lost_bytes + count, amount.bytes)
+
+    before = np.array(
+        [tokenizer.end_of_text] * follows_another + tokenizer.opening, tokenizer.dtype
+    )
+    for ids, read in encode_stream(tokenizer, pieces, lose if measures_loss else None):
+        yield (ids if amount.tokens else np.concatenate([before, ids])), read
+
+
+@contextmanager
+def _writing(corpus: Corpus, name: str) -> Iterator[Callable[[Tokens], int]]:
+    digest = hashlib.sha256()
+
+    def write(values: Tokens) -> int:
+        file.write(values.data)
+        digest.update(values.data)
+        return len(values)
+
+    with corpus.file(name).open("wb") as file:
+        yield write
+        file.flush()
+        os.fsync(file.fileno())
+    corpus.hashes[name] = digest.hexdigest()

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from steadygpt.data import chats
+from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
 
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
@@ -30,7 +32,11 @@ def text_of(place: str, record: Any, field: str) -> str:
 
 def no_such_field(field: str, fields: Iterable[str]) -> str:
     names = ", ".join(repr(name[:40]) for name in list(fields)[:12]) or "none"
-    return f"there is no field {field!r} (found: {names}). Name the text's with --data.text_field."
+    is_near_miss = {*fields} & {"prompt", "instruction", "question", "conversations"}
+    return (
+        f"there is no field {field!r} (found: {names}). Name the text's with --data.text_field."
+        + f" {chats.FORMS_IN_WORDS}" * bool(is_near_miss)
+    )
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
@@ -87,7 +93,7 @@ def is_parquet(path: Path) -> bool:
         return file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
 
 
-def parquet_records(path: Path, label: str, field: str) -> Records:
+def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -98,9 +104,11 @@ def parquet_records(path: Path, label: str, field: str) -> Records:
             table = pyarrow.parquet.ParquetFile(
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-            if field not in table.schema_arrow.names:
-                raise UserError(f"{label}: {no_such_field(field, table.schema_arrow.names)}")
-            batches = table.iter_batches(batch_size=256, columns=[field])
+            names, field = table.schema_arrow.names, settings.text_field
+            if field not in names and not settings.takes_as_chat(names):
+                raise UserError(f"{label}: {no_such_field(field, names)}")
+            columns = [name for name in names if name in (field, *chats.FIELDS)]
+            batches = table.iter_batches(batch_size=256, columns=columns)
             for number, record in enumerate((r for b in batches for r in b.to_pylist()), 1):
                 yield f"{label}, row {number}", record
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:

@@ -2,9 +2,11 @@
 
 import codecs
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
+from steadygpt.data.chats import has_form
 from steadygpt.errors import UserError, require_at_least
 
 Split = Literal["auto", "cut", "documents", "interleaved"]
@@ -20,6 +22,7 @@ LATER_SETTINGS = {
     "formats": ("auto",),
     "strip_gutenberg": False,
     "max_train_bytes": None,
+    "chats": None,
     "is_field_typed": False,
     "reading_version": 1,
     "earlier_notes": (),
@@ -45,6 +48,7 @@ class TextSettings:
     formats: tuple[Format, ...] = ("auto",)  # one for all sources, or one for each
     strip_gutenberg: bool = False
     max_train_bytes: int | None = None  # of each source
+    chats: bool | None = None
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
     reading_version: int = READING_VERSION
     earlier_notes: tuple[str, ...] = ()  # of the data card of a run that is resumed
@@ -52,6 +56,12 @@ class TextSettings:
     @property
     def is_field_stated(self) -> bool:
         return self.is_field_typed or self.text_field != DEFAULT_FIELD
+
+    def takes_as_chat(self, fields: Container[str]) -> bool:
+        """Whether a record with these fields is read as a chat."""
+        has_text = self.is_field_stated or self.text_field in fields
+        is_wanted = not has_text if self.chats is None else self.chats
+        return is_wanted and self.reading_version > 1 and has_form(fields)
 
     def format_of(self, source: int) -> Format:
         return self.formats[source if self.formats[1:] else 0]

@@ -44,9 +44,13 @@ class SplitSource:
         elif not (val or test):
             self.method, self._bounds = "none", [0, spool.bytes, spool.bytes, spool.bytes]
         elif settings.split == "documents" or (
-            settings.split == "auto" and self._has_many(settings)
+            spool.has_chats or (settings.split == "auto" and self._has_many(settings))
         ):
             self.method, self._bounds = "documents", self._draw_lots(val, test)
+            if settings.split in ("cut", "interleaved"):
+                self.notices.append(
+                    f"{spool.source.name}: chats are held out whole, so data.split has no effect."
+                )
         elif settings.split == "interleaved":
             self.method, self._bounds = "interleaved", self._interleave(val, test)
         else:
@@ -81,7 +85,7 @@ class SplitSource:
         if len(drawn) < 1 + bool(val) + bool(test):
             raise UserError(
                 f"{self.spool.source.name} has {len(drawn)} distinct document(s), too few to give "
-                "each part its own. Set data.split to cut, or add documents."
+                f"each part its own. Add documents, or set {self._other_way}."
             )
         before = np.concatenate([[0], np.cumsum(chars[drawn])]) / self.spool.chars
 
@@ -99,9 +103,13 @@ class SplitSource:
         if asked and not FAIR_SHARES[0] <= share / float(asked) <= FAIR_SHARES[1]:
             self.notices.append(
                 f"{self.spool.source.name}: data.{setting} is {float(asked):g}, but the nearest "
-                f"that whole documents come is {share:.2g}. Set data.split to cut, or try another "
-                "data.split_seed."
+                f"that whole documents come is {share:.2g}. Try another data.split_seed, or set "
+                f"{self._other_way}."
             )
+
+    @property
+    def _other_way(self) -> str:
+        return "data.val_path" if self.spool.has_chats else "data.split to cut"
 
     def spans(self, part: Part) -> Iterator[list[Span]]:
         """For each document, what the part has of it."""
@@ -117,13 +125,14 @@ class SplitSource:
         return min(1.0, self._most_bytes / max(1, size))
 
     def _sampled(self, documents: Iterator[list[Span]]) -> Iterator[list[Span]]:
-        """Passages from all through them. A short document is one passage."""
+        """Passages from all through them. A short document is one passage, and so is a chat."""
         allowance = 0.0
         for spans in documents:
             kept = []
             for start, end in spans:
-                for low in range(start, end, SAMPLED_BYTES):
-                    high = min(low + SAMPLED_BYTES, end)
+                passage = end - start if self.spool.has_chats else SAMPLED_BYTES
+                for low in range(start, end, passage):
+                    high = min(low + passage, end)
                     if allowance >= 0:
                         allowance -= high - low
                         kept.append((self._whole_character(low), self._whole_character(high)))

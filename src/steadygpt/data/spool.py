@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from rensa import RMinHash
 
+from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import BLOCK, NotText
 from steadygpt.data.documents import END, Pieces, read_documents
 from steadygpt.data.formats import GUTENBERG_DROPPED
@@ -130,6 +131,7 @@ class Spool:
         self.source = source
         self.formats: set[str] = set()  # that its files were read as
         self.documents = self.chars = self.bytes = self.files = 0
+        self.has_chats = False
         self.dropped: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
         self._notes: dict[str, list[str]] = {}  # what was inferred or mended, and in which files
@@ -176,9 +178,11 @@ class Spool:
         start, chars, length, digest = "", 0, 0, seeded.copy()
         for piece in pieces:
             if piece is not END:
-                encoded = piece.encode()
+                length += text.write(encoded := piece.encode())
+                if chat := Chat.in_document(piece):
+                    piece, self.has_chats = chat.text, True
+                    encoded = piece.encode()
                 digest.update(encoded)
-                length += text.write(encoded)
                 chars += len(piece)
                 start += piece[: JUDGED_CHARS - len(start)]
                 continue
@@ -207,6 +211,8 @@ class Spool:
 
     @property
     def kind(self) -> str:
+        if self.has_chats:
+            return "chats"
         return "records" if self.formats - {"text", "lines"} else "text"
 
     def index(self) -> Iterator[Document]:
@@ -255,9 +261,10 @@ def idle_settings(
     changed = [name for name in cleaning if getattr(settings, name) != getattr(TextSettings, name)]
     idle = {
         f"no source has records (for a table, set {prefix}format to csv)": ["text_field"]
-        * (settings.is_field_stated and "records" not in kinds),
+        * (settings.is_field_stated and not {"records", "chats"} & kinds),
         "no file has Project Gutenberg's markers": ["strip_gutenberg"]
         * (settings.strip_gutenberg and not any(GUTENBERG_DROPPED in note for note in notes)),
+        "no record is a chat": ["chats"] * bool(settings.chats and "chats" not in kinds),
         "tokens are taken as they are": changed * ("tokens" in kinds),
     }
     on = " on the tokens" * (len(kinds) > 1 and "tokens" in kinds)

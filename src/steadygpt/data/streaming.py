@@ -33,11 +33,12 @@ class _Chunk(NamedTuple):
 def encode_stream(
     tokenizer: Tokenizer, pieces: Pieces, lose: Callable[[int], None] | None = None
 ) -> Iterator[tuple[Tokens, int]]:
-    """Blocks of ids, with end-of-text between documents, and the bytes read for each block.
+    """Blocks of ids, and the bytes read for each block.
 
-    `lose` is told of the bytes that the ids do not decode to.
+    Between documents stand end-of-text and the model's opening tokens. `lose` is told of the
+    bytes that the ids do not decode to.
     """
-    separator = np.array([tokenizer.end_of_text], np.uint32)
+    separator = np.array([tokenizer.end_of_text, *tokenizer.opening], np.uint32)
     read = 0
 
     def counting() -> Pieces:
@@ -107,7 +108,8 @@ def _find_cut(tokenizer: Tokenizer, text: str) -> tuple[int, int, int] | None:
 
 def _cut_in_word(tokenizer: Tokenizer, text: str) -> tuple[int, int, int] | None:
     """In one enormous word, a boundary far from the end of `text` will not move as more follows."""
-    whole, starts = tokenizer.encode_with_starts(text)
+    ((whole, offsets),) = tokenizer.encode_with_offsets([text])
+    starts = offsets[:, 0].tolist()
     latest = bisect_right(starts, len(text) * 3 // 4)
     for cut in reversed(starts[max(1, latest - 4) : latest]):
         before = tokenizer.encode_batch([text[:cut]])[0]

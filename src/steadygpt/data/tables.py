@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TextIO
 
+from steadygpt.data.chats import FORMS
 from steadygpt.data.decoding import Note, normalize
 from steadygpt.data.records import MAX_RECORD_CHARS, TOO_LONG, Records, lines_of, no_such_field
+from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
 
 _DELIMITERS = ",;\t|"
@@ -26,7 +28,19 @@ class Table:
         return [normalize(cell).strip() for cell in self.header]
 
 
-def find_table(head: str, field: str, delimiters: str = _DELIMITERS) -> Table:
+def find_table(
+    head: str, settings: TextSettings, delimiters: str = _DELIMITERS
+) -> tuple[Table, str]:
+    """With the column by which its header is known: the text's, or the first of a chat's."""
+    for field, *_ in FORMS:
+        if field in head[:4096] and (field != "messages" or "role" in head):
+            table = _table_with(head, field, delimiters)
+            if field in table.columns and settings.takes_as_chat(table.columns):
+                return table, field
+    return _table_with(head, settings.text_field, delimiters), settings.text_field
+
+
+def _table_with(head: str, field: str, delimiters: str) -> Table:
     """By the delimiter that gives a header with the field, or else the most regular columns."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     tables = [((False, 0.0, 0), Table(",", [], False))]

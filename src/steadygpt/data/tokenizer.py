@@ -8,6 +8,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -25,6 +27,19 @@ _OTHER_END_TOKENS = ("<|end_of_text|>", "</s>", "<eos>")
 Tokens = NDArray[np.integer[Any]]
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """What a trained model expects around its text. They pass through fine-tuning and export."""
+
+    start_token: int | None = None  # what an empty prompt stands for
+    opening_tokens: list[int] = field(default_factory=list)  # before any text, like Llama's BOS
+    end_tokens: list[int] = field(default_factory=list)
+    special_tokens: dict[str, Any] = field(default_factory=dict)  # like {"pad_token": "<pad>"}
+    chat_template: str | None = None
+    chat_date: str | None = None  # that the template wrote into the training chats
+    generation: dict[str, Any] = field(default_factory=dict)  # as in generation_config.json
+
+
 class Tokenizer:
     """`definition` is the text of a `tokenizer.json`. One without an end-of-text token gets one."""
 
@@ -39,7 +54,31 @@ class Tokenizer:
         self.definition = definition
         self.end_of_text: int = next(token for token in known if token is not None)
         self.vocab_size: int = max(library.get_vocab().values()) + 1
+        self.conventions = Conventions()
         self._library = library
+
+    def with_conventions(self, conventions: Conventions) -> "Tokenizer":
+        twin = copy(self)
+        twin.conventions = conventions
+        return twin
+
+    def with_special_tokens(self, names: list[str]) -> "Tokenizer":
+        if all(self._library.token_to_id(name) in self.special_ids for name in names):
+            return self
+        library = tokenizers.Tokenizer.from_str(self.definition)
+        library.add_special_tokens(names)
+        return Tokenizer(library.to_str()).with_conventions(self.conventions)
+
+    @property
+    def opening(self) -> list[int]:
+        return self.conventions.opening_tokens
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        return {i for i, added in self._library.get_added_tokens_decoder().items() if added.special}
+
+    def id_of(self, token: str | None) -> int | None:
+        return self._library.token_to_id(token) if token else None
 
     @cached_property
     def sha256(self) -> str:
@@ -61,16 +100,34 @@ class Tokenizer:
         """Encode on all cores."""
         return self._encoder(texts)
 
-    def encode_with_starts(self, text: str) -> tuple[Tokens, list[int]]:
-        """With the character at which each token begins."""
-        encoded = self._library.encode(text, add_special_tokens=False)
-        return np.array(encoded.ids, np.uint32), [start for start, _ in encoded.offsets]
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[Tokens, Tokens]]:
+        """The ids of each, and (tokens, 2): the characters at which each token begins and ends."""
+        return [
+            (np.array(each.ids, np.uint32), np.array(each.offsets, np.int64).reshape(-1, 2))
+            for each in self._library.encode_batch(texts, add_special_tokens=False)
+        ]
+
+    def refuse_unknown(self, text: str) -> None:
+        """The library would drop a character that a char tokenizer lacks, without a word."""
+        if self._by_character:
+            for token in self.special_ids:
+                text = text.replace(self.decode([token]), "")
+            self._by_character([text])
+
+    @cached_property
+    def _by_character(self) -> "Encoder | None":
+        spec = None if self._is_byte_level else json.loads(self.definition)
+        return (
+            _character_encoder(spec["model"]["vocab"]) if spec and _is_by_character(spec) else None
+        )
 
     @cached_property
     def _encoder(self) -> Callable[[list[str]], list[Tokens]]:
         return fast_encoder(json.loads(self.definition), self._encode_plainly)
 
     def _encode_plainly(self, texts: list[str]) -> list[Tokens]:
+        for text in texts:
+            self.refuse_unknown(text)
         try:
             encoded = self._library.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:  # the library raises nothing narrower
@@ -122,7 +179,7 @@ class Tokenizer:
             sizes[token] = 0 if added.special else len(added.content.encode())
         return np.array(sizes)
 
-    def opening_tokens(self) -> list[int]:
+    def added_before_text(self) -> list[int]:
         """What the tokenizer's own template puts before a text, like Llama's BOS."""
         encoded = self._library.encode("a")
         added = takewhile(
@@ -227,7 +284,7 @@ def _character_encoder(vocab: dict[str, int]) -> Encoder:
 
     def encode(text: str) -> NDArray[Any]:
         ids = table[np.frombuffer(text.encode("utf-32-le"), np.uint32)]
-        if len(ids) and ids.min() < 0:  # the library would drop the character without a word
+        if len(ids) and ids.min() < 0:
             raise UserError(
                 f"The character {text[int(ids.argmin())]!r} is not in this char tokenizer, which "
                 "knows only those of its own corpus. Leave it out, or train with bytes or bpe."

@@ -4,7 +4,7 @@ Their order is a pure function of the seed and the position in the run. There is
 so a resumed run, a loader worker and any rank agree on it. Epochs follow one another with no gap.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -64,12 +64,20 @@ class WindowOrder:
         seed: int,
         weights: Sequence[float] | None = None,
         shift: bool = False,
+        packed: Collection[int] = (),
     ) -> None:
-        if weights is None:
-            source_tokens, weights = [sum(source_tokens)], [1.0]
-        self.stride, self.seed, self.shift = stride, seed, shift
-        self.offsets = np.cumsum([0, *source_tokens])
-        self.windows = [count_windows(tokens, context_length, stride) for tokens in source_tokens]
+        """The windows of the `packed` sources are fixed, and lie end to end."""
+        if weights is None and not packed:
+            source_tokens = [sum(source_tokens)]
+        self.seed, self.offsets = seed, np.cumsum([0, *source_tokens])
+        sources = range(len(source_tokens))
+        self.strides = [context_length if source in packed else stride for source in sources]
+        self.shifts = [shift and source not in packed for source in sources]
+        self.windows = [
+            count_windows(tokens + (source in packed), context_length, self.strides[source])
+            for source, tokens in enumerate(source_tokens)
+        ]
+        weights = weights or [max(1, count) for count in self.windows]
         # Each source's draws are spread evenly over a period, so any stretch keeps the weights.
         shares = np.divide(weights, sum(weights))
         self._draws = np.maximum(shares > 0, np.round(shares * MIX_PERIOD)).astype(np.int64)
@@ -93,10 +101,10 @@ class WindowOrder:
             drawn_before = periods[mine] * self._draws[source] + self._draw[slots[mine]]
             drawn_before += self.drawn_earlier[source]
             window = shuffled(drawn_before, count, self.seed + (source << 32))
-            start = window * self.stride
-            if self.shift:  # the last window has no room to move
-                moved = (drawn_before // count * _GOLDEN % 1 * self.stride).astype(np.int64)
-                start = np.minimum(start + moved, (count - 1) * self.stride)
+            start = window * (stride := self.strides[source])
+            if self.shifts[source]:  # the last window has no room to move
+                moved = (drawn_before // count * _GOLDEN % 1 * stride).astype(np.int64)
+                start = np.minimum(start + moved, (count - 1) * stride)
             starts[mine] = self.offsets[source] + start
         return starts
 
@@ -131,8 +139,19 @@ _STARTS_AT_ONCE = 4096
 
 class _Windows:
     def __init__(self, corpus: Corpus, part: Part, context_length: int, batch_size: int) -> None:
-        self.tokens = corpus.held[part]
+        packed = corpus.packed(part, context_length)
+        self.tokens = packed or corpus.held[part]
+        self.sizes = packed.sizes if packed else [s.parts[part].tokens for s in corpus.card.sources]
         self.context_length, self.batch_size = context_length, batch_size
+        self.opening, self.is_masked = corpus.tokenizer.opening[:1], bool(packed)
+
+    def _batch(self, inputs: Indices, targets: Indices) -> Batch:
+        """The opening token takes the first input's place, so the targets stay as they are."""
+        if self.opening:  # a chat's first token is not scored, and is the template's choice
+            inputs[inputs[:, 0] >= 0, 0] = self.opening
+        if not self.is_masked:
+            return inputs, targets
+        return np.where(inputs < 0, ~inputs, inputs), np.where(targets < 0, PADDING, targets)
 
 
 class TrainingWindows(_Windows):
@@ -151,7 +170,7 @@ class TrainingWindows(_Windows):
             )
         starts = self._starts[position - self._first :][: self.batch_size]
         windows = self.tokens.read(starts.tolist(), self.context_length + 1)
-        return windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
+        return self._batch(windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64))
 
 
 class ScoringWindows(_Windows):
@@ -169,4 +188,4 @@ class ScoringWindows(_Windows):
         padding = (0, -(len(run) - 1) % width)
         inputs = np.pad(run[:-1], padding)
         targets = np.pad(run[1:], padding, constant_values=PADDING)
-        return inputs.reshape(-1, width), targets.reshape(-1, width)
+        return self._batch(inputs.reshape(-1, width), targets.reshape(-1, width))

@@ -65,16 +65,22 @@ def continue_tokens(
     samples: int = 1,
     use_cache: bool = True,
     first_tokens: Sequence[int] = (),
+    opening: Sequence[int] = (),
 ) -> Iterator[list[int]]:
     """A token for each sample, without end. Ids from `vocab_size` up are padding, never chosen.
 
-    The first is one of `first_tokens`, if there are any. It draws from a generator of its own,
-    so it leaves torch's random state as it was.
+    The first is one of `first_tokens`, if there are any. The prompt's `opening` stays when the
+    window slides. It draws from a generator of its own, and leaves torch's random state as it was.
     """
+
+    def last(tokens: Tensor, count: int) -> Tensor:
+        kept = len(opening) if len(opening) < count < tokens.size(1) else 0
+        return torch.cat([tokens[:, :kept], tokens[:, kept - count :]], dim=1)
+
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
     device = next(network.parameters()).device
-    window, caches = torch.tensor([prompt[-context_length:]]).repeat(samples, 1), None
+    window, caches = last(torch.tensor([prompt]), context_length).repeat(samples, 1), None
     gpt = network if isinstance(network, GPT) and is_stock(network) else None
     while True:
         if gpt is not None:  # a changed block may look back in ways that the cache does not keep
@@ -92,7 +98,7 @@ def continue_tokens(
         yield tokens.flatten().tolist()
         window = torch.cat([window, tokens], dim=1)
         if window.size(1) > context_length:
-            window, caches = window[:, -max(1, int(context_length * KEPT_SHARE)) :], None
+            window, caches = last(window, max(1, int(context_length * KEPT_SHARE))), None
 
 
 class StopStrings:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,35 +12,42 @@ from gguf import GGMLQuantizationType as Kind
 from steadygpt.data.tokenizer import WORDS_WITH_MARKS, Tokenizer, is_plain_byte_level, merge_pairs
 from steadygpt.errors import UserError
 from steadygpt.inference.hf_format import model_type, to_transformers
-from steadygpt.inference.hf_import import HuggingFaceModel
 from steadygpt.inference.loading import StoredModel
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.gpt import rope_frequencies
 
-WeightType = Literal["f32", "f16", "q8_0"]
+WeightType = Literal["f32", "f16", "bf16", "q8_0"]
 _TYPES = {
     "f32": (Kind.F32, gguf.LlamaFileType.ALL_F32),
     "f16": (Kind.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "bf16": (Kind.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (Kind.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
 _Q8_BLOCK = 32
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "repetition_penalty": "penalty_repeat"}
 
 log = logging.getLogger(__name__)
 
 
 def write_gguf(stored: StoredModel, path: Path, weight_type: WeightType, title: str) -> None:
     shape, tokenizer = stored.architecture, stored.tokenizer
+    if shape.rope_scaling and model_type(shape) != "llama":
+        raise UserError("GGUF has model.rope_scaling for a Llama alone. Use --format hf.")
     family, (asked, file_type) = model_type(shape), _TYPES[weight_type]
     writer = gguf.GGUFWriter(path, family)
     writer.add_name(title)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, shape)
-    ends = stored.end_tokens if isinstance(stored, HuggingFaceModel) else []
-    add_tokenizer(writer, tokenizer, stored.start_token, next(iter(ends), tokenizer.end_of_text))
+    add_tokenizer(writer, tokenizer, stored.start_token)
+    _add_conventions(writer, tokenizer)
+    if shape.rope_scaling:  # as what each frequency is divided by
+        factors = rope_frequencies(replace(shape, rope_scaling=None)) / rope_frequencies(shape)
+        writer.add_tensor("rope_freqs.weight", factors.numpy())
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], shape.n_layers)
-    # llama.cpp lays out GPT-2 and Llama as we do, and Qwen3 as transformers does.
-    weights = to_transformers(stored.weights, shape, relay=family == "qwen3")
+    # llama.cpp lays out GPT-2 and Llama as we do, and Qwen as transformers does.
+    weights = to_transformers(stored.weights, shape, relay=family.startswith("qwen"))
     unquantized = 0
     for source_name, weight in weights.items():
         name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
@@ -85,7 +93,8 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_RULES = {_QWEN_WORDS: "qwen2", WORDS_WITH_MARKS: "qwen35"}
+_LLAMA3_WORDS = _QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_RULES = {_QWEN_WORDS: "qwen2", _LLAMA3_WORDS: "llama-bpe", WORDS_WITH_MARKS: "qwen35"}
 # llama.cpp needs one merge at least. This one joins two 0xFF bytes, which UTF-8 never has.
 _IDLE_MERGE = "ÿ ÿ"
 
@@ -105,12 +114,12 @@ def splitting_rule(tokenizer: Tokenizer) -> str:
                 return _RULES[words]
     raise UserError(
         "GGUF cannot express this model's tokenizer, so llama.cpp would read text differently. "
-        "It takes bpe, bytes, and those of GPT-2, SmolLM and Qwen, but not char. "
+        "It takes bpe, bytes, and those of GPT-2, SmolLM, Llama 3 and Qwen, but not char. "
         "Use --format hf, or train with --data.tokenizer bpe."
     )
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start: int, end: int) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start: int) -> None:
     spec = json.loads(tokenizer.definition)
     # An id that the vocabulary skips still needs an entry.
     entries = [(f"[unused {i}]", gguf.TokenType.UNUSED) for i in range(tokenizer.vocab_size)]
@@ -124,6 +133,22 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start: int, end
     writer.add_token_list([text for text, _ in entries])
     writer.add_token_types([kind for _, kind in entries])
     writer.add_token_merges(merge_pairs(spec) or [_IDLE_MERGE])
-    writer.add_bos_token_id(start)
-    writer.add_eos_token_id(end)
-    writer.add_add_bos_token(False)
+    writer.add_bos_token_id(next(iter(tokenizer.opening), start))
+    writer.add_add_bos_token(bool(tokenizer.opening))
+
+
+def _add_conventions(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
+    conventions, settings = tokenizer.conventions, tokenizer.conventions.generation
+    # llama.cpp stops at any of these three.
+    adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, token in zip(adders, conventions.end_tokens or [tokenizer.end_of_text], strict=False):
+        add(token)
+    if isinstance(padding := settings.get("pad_token_id"), int) and padding < tokenizer.vocab_size:
+        writer.add_pad_token_id(padding)
+    if conventions.chat_template:
+        writer.add_chat_template(conventions.chat_template)
+    if settings.get("top_k"):
+        writer.add_int32("general.sampling.top_k", settings["top_k"])
+    for ours, theirs in _SAMPLING.items():
+        if settings.get(ours) is not None:
+            writer.add_float32(f"general.sampling.{theirs}", settings[ours])

@@ -1,4 +1,4 @@
-"""Writing a folder that transformers loads with no custom code, with its model card."""
+"""Writing a folder that transformers loads with no custom code, or an adapter for PEFT."""
 
 import json
 import textwrap
@@ -17,22 +17,21 @@ from steadygpt.data.card import DataCard
 from steadygpt.data.download import is_url, without_secrets
 from steadygpt.data.remote import is_remote
 from steadygpt.errors import UserError
-from steadygpt.inference.hf_format import model_type, to_config, to_transformers
-from steadygpt.inference.hf_import import WEIGHTS, HuggingFaceModel
+from steadygpt.inference.hf_format import (
+    model_type,
+    module_name,
+    to_config,
+    to_peft,
+    to_transformers,
+)
+from steadygpt.inference.hf_import import WEIGHTS
 from steadygpt.inference.loading import Network, StoredModel, build_own
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
 from steadygpt.support.display import markdown, printable
 
-FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "README.md",
-    WEIGHTS,
-)
-
+# transformers' pipeline writes 256 tokens unless the model has a limit, whatever its context.
+SHORT_CONTEXT = 512
 
 # By transformers' names.
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -83,44 +82,90 @@ def write_hf(
     stored: StoredModel, folder: Path, dtype: torch.dtype, title: str, activation: str | None
 ) -> None:
     shape, tokenizer = stored.architecture, stored.tokenizer
-    definition = json.loads(tokenizer.definition)
-    ends = [tokenizer.end_of_text]
-    if isinstance(stored, HuggingFaceModel):
-        ends = stored.end_tokens or ends
-    else:
-        definition["post_processor"] = None  # training put nothing around a text
+    ends = tokenizer.conventions.end_tokens or [tokenizer.end_of_text]
     tokens = {"bos_token_id": stored.start_token, "eos_token_id": ends if ends[1:] else ends[0]}
+    generation: dict[str, Any] = {
+        "pad_token_id": ends[0],
+        **tokenizer.conventions.generation,
+        **tokens,
+    }
+    if shape.context_length < SHORT_CONTEXT:
+        generation.setdefault("max_length", shape.context_length)
     # The rows beyond the tokenizer are padding, and transformers would sample them.
-    padding = list(range(tokenizer.vocab_size, shape.vocab_size))
-    contents: dict[str, Any] = {
-        "config.json": to_config(shape) | tokens | {"dtype": str(dtype).removeprefix("torch.")},
-        "generation_config.json": tokens
-        | {"pad_token_id": ends[0]}
-        | ({"suppress_tokens": padding} if padding else {}),
-        "tokenizer.json": definition | {"truncation": None, "padding": None},
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            **dict.fromkeys(("eos_token", "pad_token"), tokenizer.decode(ends[:1])),
-            "model_max_length": shape.context_length,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": False,
-        },
-    }
+    kept = [i for i in generation.pop("suppress_tokens", None) or () if i < tokenizer.vocab_size]
+    if suppressed := [*kept, *range(tokenizer.vocab_size, shape.vocab_size)]:
+        generation["suppress_tokens"] = suppressed
+    config = to_config(shape) | tokens | {"dtype": str(dtype).removeprefix("torch.")}
     if activation:
-        contents["config.json"]["hidden_act" if shape.modern else "activation_function"] = (
-            activation
-        )
-    for name, content in contents.items():
-        (folder / name).write_text(json.dumps(content, indent=2, ensure_ascii=False), "utf-8")
+        config["hidden_act" if shape.modern else "activation_function"] = activation
+    _write_json(folder / "config.json", config)
+    _write_json(folder / "generation_config.json", generation)
+    _write_tokenizer(stored, folder)
     (folder / "README.md").write_text(model_card(stored, title), "utf-8", "backslashreplace")
-    weights = {
-        name: weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
-        for name, weight in to_transformers(stored.weights, shape).items()
+    _write_weights(to_transformers(stored.weights, shape), folder / WEIGHTS, dtype)
+
+
+def write_adapter(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
+    """For PEFT, with the tokenizer, which may have gained a chat template."""
+    shape, lora = checkpoint.architecture, checkpoint.lora
+    assert lora is not None
+    weights = to_peft(checkpoint.stored_weights, shape)
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_of(checkpoint),
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": sorted({name.split(".")[-3] for name in weights}),
+        "fan_in_fan_out": not shape.modern,
     }
-    save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
-    (folder / WEIGHTS).chmod(
-        (folder / "README.md").stat().st_mode
-    )  # it is made for its owner alone
+    if lora.tokens:
+        plain, config["trainable_token_indices"] = checkpoint.weights, {}
+        for layer in ("token_embedding", "head")[: 2 - shape.tie_weights]:
+            module = module_name(layer, shape)
+            config["trainable_token_indices"][module.rpartition(".")[2]] = lora.tokens
+            rows = plain[f"{layer}.weight"][list(lora.tokens)]
+            weights[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = rows
+    _write_json(folder / "adapter_config.json", config)
+    _write_tokenizer(checkpoint, folder)
+    _write_weights(weights, folder / "adapter_model.safetensors", dtype)
+
+
+def base_of(checkpoint: Checkpoint) -> str | None:
+    return checkpoint.ours.get("settings", {}).get("model", {}).get("init_from")
+
+
+def _write_tokenizer(stored: StoredModel, folder: Path) -> None:
+    tokenizer, conventions = stored.tokenizer, stored.tokenizer.conventions
+    definition = json.loads(tokenizer.definition) | {"truncation": None, "padding": None}
+    if isinstance(stored, Checkpoint) and not tokenizer.opening:
+        definition["post_processor"] = None  # training put nothing around a text
+    end = tokenizer.decode(conventions.end_tokens[:1] or [tokenizer.end_of_text])
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **dict.fromkeys(("eos_token", "pad_token"), end),
+        **conventions.special_tokens,
+        "model_max_length": stored.architecture.context_length,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    if conventions.chat_template:
+        config["chat_template"] = conventions.chat_template
+    _write_json(folder / "tokenizer.json", definition)
+    _write_json(folder / "tokenizer_config.json", config)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False), "utf-8")
+
+
+def _write_weights(weights: dict[str, torch.Tensor], path: Path, dtype: torch.dtype) -> None:
+    copies = {
+        name: weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        for name, weight in weights.items()
+    }
+    save_file(copies, path, metadata={"format": "pt"})
+    path.chmod(path.with_name("tokenizer.json").stat().st_mode)  # it is made for its owner alone
 
 
 _RECIPE_FROM_TRAINER = (
@@ -134,6 +179,11 @@ _RECIPE_FROM_TRAINER = (
 
 def model_card(stored: StoredModel, title: str) -> str:
     shape = stored.architecture
+    prompt = (
+        '[{"role": "user", "content": "Hello"}]'
+        if stored.tokenizer.conventions.chat_template
+        else '"The"'
+    )
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [steadygpt]\n---",
         f"# {markdown(title)}",
@@ -143,7 +193,7 @@ def model_card(stored: StoredModel, title: str) -> str:
         _block(
             "from transformers import pipeline\n\n"
             f'write = pipeline("text-generation", {title!r})\n'
-            f'print(write("The", max_new_tokens={min(50, shape.context_length // 2)}))'
+            f"print(write({prompt}, max_new_tokens={min(50, shape.context_length // 2)}))"
         ),
     ]
     if isinstance(stored, Checkpoint):

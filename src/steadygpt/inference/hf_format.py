@@ -1,6 +1,6 @@
-"""How transformers states a GPT-2, a Llama or a Qwen3: its `config.json`, and its weights.
+"""How transformers states a GPT-2, a Llama or a Qwen: its `config.json`, and its weights.
 
-Its GPT-2 stores each matrix transposed. Its Llama and Qwen3 keep Q, K and V apart, and RoPE there
+Its GPT-2 stores each matrix transposed. Its Llama and Qwen keep Q, K and V apart, and RoPE there
 pairs the two halves of a head, where ours pairs neighbours.
 """
 
@@ -11,9 +11,15 @@ import torch
 from torch import Tensor
 
 from steadygpt.errors import UserError
-from steadygpt.model.architecture import Architecture
+from steadygpt.model.architecture import ROPE_SCALING, Architecture
+from steadygpt.model.lora import adapters_in
 
-_CLASSES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_CLASSES = {
+    "gpt2": "GPT2LMHeadModel",
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
 # The values that we can express, each beginning with the one that holds if the key is absent.
 _REQUIRED: dict[str, tuple[Any, ...]] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
@@ -30,7 +36,9 @@ _REQUIRED: dict[str, tuple[Any, ...]] = {
 
 
 def model_type(shape: Architecture) -> str:
-    return ("qwen3" if shape.qk_norm else "llama") if shape.modern else "gpt2"
+    if not shape.modern:
+        return "gpt2"
+    return "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "llama"
 
 
 def to_config(shape: Architecture) -> dict[str, Any]:
@@ -64,7 +72,16 @@ def to_config(shape: Architecture) -> dict[str, Any]:
         "hidden_act": "silu",
         "rms_norm_eps": shape.norm_eps,
         "rope_theta": shape.rope_theta,
+        "attention_dropout": shape.dropout,
+        **_rope_scaling(shape),
     }
+
+
+def _rope_scaling(shape: Architecture) -> dict[str, Any]:
+    if not (scaling := shape.rope_scaling):
+        return {}
+    first_context = {ROPE_SCALING[-1]: int(scaling[ROPE_SCALING[-1]])}
+    return {"rope_scaling": {"rope_type": "llama3"} | scaling | first_context}
 
 
 def from_config(config: dict[str, Any], name: str) -> Architecture:
@@ -77,12 +94,14 @@ def from_config(config: dict[str, Any], name: str) -> Architecture:
             n_heads=config.get("n_head", 12),
             emb_dim=config.get("n_embd", 768),
             mlp_dim=config.get("n_inner"),
+            dropout=config.get("resid_pdrop", 0.1),
             qkv_bias=True,
             tie_weights=config.get("tie_word_embeddings", True),
             norm_eps=config.get("layer_norm_epsilon", 1e-5),
         )
-    is_qwen = config["model_type"] == "qwen3"
+    is_qwen3 = config["model_type"] == "qwen3"
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    is_scaled = rope.get("rope_type", rope.get("type")) == "llama3"
     try:
         return Architecture(
             vocab_size=config["vocab_size"],
@@ -92,12 +111,15 @@ def from_config(config: dict[str, Any], name: str) -> Architecture:
             n_heads=config["num_attention_heads"],
             emb_dim=config["hidden_size"],
             n_kv_heads=config.get("num_key_value_heads"),
-            head_dim=config.get("head_dim", 128 if is_qwen else None),
+            head_dim=config.get("head_dim", 128 if is_qwen3 else None),
             mlp_dim=config["intermediate_size"],
-            qk_norm=is_qwen,
+            dropout=config.get("attention_dropout") or 0.0,
+            qkv_bias=config["model_type"] == "qwen2",
+            qk_norm=is_qwen3,
             tie_weights=config.get("tie_word_embeddings", False),
             norm_eps=config.get("rms_norm_eps", 1e-6),
             rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 10_000))),
+            rope_scaling={key: float(rope[key]) for key in ROPE_SCALING} if is_scaled else None,
         )
     except KeyError as missing:
         raise UserError(f"The config.json of {name} lacks {missing}. Fetch it again.") from None
@@ -107,19 +129,25 @@ def _refuse_what_we_cannot_express(config: dict[str, Any], name: str) -> None:
     def refuse(what: str) -> UserError:
         return UserError(
             f"{name} has {what}, which steadygpt cannot express exactly. It opens plain GPT-2, "
-            "Llama and Qwen3 models, like openai-community/gpt2 or HuggingFaceTB/SmolLM2-135M."
+            "Llama, Qwen2 and Qwen3 models, like openai-community/gpt2 or "
+            "HuggingFaceTB/SmolLM2-135M."
         )
 
     if (kind := config.get("model_type")) not in _CLASSES:
         raise refuse(f"model_type {kind}")
     if any(layer != "full_attention" for layer in config.get("layer_types") or ()):
         raise refuse("a sliding window (layer_types)")
-    # Qwen3 states a window even where it is switched off.
-    if config.get("sliding_window") and config.get("use_sliding_window", kind != "qwen3"):
+    # Qwen states a window even where it is switched off.
+    if config.get("sliding_window") and config.get(
+        "use_sliding_window", not kind.startswith("qwen")
+    ):
         raise refuse(f"a sliding window (sliding_window {config['sliding_window']})")
     for key in ("rope_scaling", "rope_parameters"):
         rope = config.get(key) or {}
-        if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        if (scaling := rope.get("rope_type", rope.get("type", "default"))) not in (
+            "default",
+            "llama3",
+        ):
             raise refuse(f"a rope scaling ({key}: {scaling})")
         config = config | rope
     for key, allowed in _REQUIRED.items():
@@ -173,7 +201,7 @@ def _names(shape: Architecture) -> Iterator[tuple[str, str]]:
 def _relaid(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> Tensor:
     if not shape.modern:
         return weight.T if name.startswith("blocks.") and weight.ndim == 2 else weight
-    if not name.removesuffix(".weight").endswith(_ROTATED):
+    if not name.rpartition(".")[0].endswith(_ROTATED):
         return weight
     half = shape.head_size // 2
     by_head = weight.unflatten(0, (-1, half, 2) if to_theirs else (-1, 2, half))
@@ -189,9 +217,9 @@ def to_transformers(
         del weights["head.weight"]
     for prefix in (f"blocks.{i}.attention" for i in range(shape.n_layers)):
         if shape.modern:
-            rows = [n * shape.head_size for n in (shape.n_heads, shape.kv_heads, shape.kv_heads)]
-            parts = weights.pop(f"{prefix}.qkv.weight").split(rows)
-            weights |= {f"{prefix}.{n}.weight": part for n, part in zip("qkv", parts, strict=True)}
+            for kind in ("weight", "bias")[: 1 + shape.qkv_bias]:
+                parts = weights.pop(f"{prefix}.qkv.{kind}").split(shape.qkv_rows)
+                weights |= {f"{prefix}.{n}.{kind}": p for n, p in zip("qkv", parts, strict=True)}
         else:
             weights.setdefault(f"{prefix}.qkv.bias", torch.zeros(3 * shape.emb_dim))
     return {
@@ -199,6 +227,25 @@ def to_transformers(
         for ours, theirs in _names(shape)
         if ours in weights
     }
+
+
+def to_peft(stored: Mapping[str, Tensor], shape: Architecture) -> Weights:
+    """The LoRA adapters among these weights. B has the rows of its matrix, in their order."""
+    theirs_for, found = dict(_names(shape)), {}
+    for layer, adapters in adapters_in(stored, shape):
+        names = [layer.removesuffix("qkv") + name for name in "qkv"] if adapters[1:] else [layer]
+        for name, (a, b) in zip(names, adapters, strict=True):
+            if not (theirs := theirs_for.get(f"{name}.weight")):
+                raise UserError(f"PEFT knows no layer like {name}. Use --format hf.")
+            module = f"base_model.model.{theirs.removesuffix('.weight')}"
+            found[f"{module}.lora_A.weight"] = a
+            in_order = _relaid(f"{name}.weight", b, shape, to_theirs=True) if shape.modern else b
+            found[f"{module}.lora_B.weight"] = in_order
+    return found
+
+
+def module_name(layer: str, shape: Architecture) -> str:
+    return dict(_names(shape))[f"{layer}.weight"].removesuffix(".weight")
 
 
 def from_transformers(stored: Mapping[str, Tensor], shape: Architecture) -> Weights:
@@ -214,9 +261,10 @@ def from_transformers(stored: Mapping[str, Tensor], shape: Architecture) -> Weig
         if not name.endswith(_NOT_WEIGHTS)
     }
     for prefix in (f"blocks.{i}.attention" for i in range(shape.n_layers)):
-        if all(f"{prefix}.{name}.weight" in weights for name in "qkv"):
-            parts = [weights.pop(f"{prefix}.{name}.weight") for name in "qkv"]
-            weights[f"{prefix}.qkv.weight"] = torch.cat(parts)
+        for kind in ("weight", "bias"):
+            if all(f"{prefix}.{name}.{kind}" in weights for name in "qkv"):
+                parts = [weights.pop(f"{prefix}.{name}.{kind}") for name in "qkv"]
+                weights[f"{prefix}.qkv.{kind}"] = torch.cat(parts)
     if shape.tie_weights:
         for name, twin in (("head", "token_embedding"), ("token_embedding", "head")):
             if f"{twin}.weight" in weights:

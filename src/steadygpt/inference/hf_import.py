@@ -1,6 +1,8 @@
-"""A GPT-2, Llama or Qwen3 model from a Hugging Face folder or the hub, without transformers."""
+"""A GPT-2, Llama or Qwen model from a Hugging Face folder or the hub, without transformers."""
 
 import json
+import logging
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,14 +12,22 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from steadygpt.data import download
-from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.tokenizer import Conventions, Tokenizer
 from steadygpt.data.vocabularies import named_tokenizer
 from steadygpt.errors import UserError
 from steadygpt.inference.hf_format import Weights, from_config, from_transformers
 from steadygpt.model.gpt import GPT
 
 WEIGHTS = "model.safetensors"
+TEMPLATE = "chat_template.jinja"
+NAMED_TOKENS = (
+    *(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
+    *("additional_special_tokens", "extra_special_tokens"),
+)
+_NOT_SETTINGS = ("bos_token_id", "eos_token_id", "transformers_version", "_from_model_config")
 _REMEDY = "Check the name, or name a local folder or run."
+
+log = logging.getLogger(__name__)
 
 
 class HuggingFaceModel:
@@ -26,7 +36,7 @@ class HuggingFaceModel:
     has_tokenizer = True
 
     def __init__(self, name: str) -> None:
-        self.name, self.path = name, Path(name)
+        self.name, self.path, self._is_offline = name, Path(name), False
         self.config = self._json("config.json")
         self.architecture = self.base_architecture = from_config(self.config, name)
 
@@ -36,6 +46,21 @@ class HuggingFaceModel:
         if not (self.path / filename).is_file():
             raise download.NoSuchFile(f"{self.name} has no {filename}. Fetch or export it again.")
         return self.path / filename
+
+    def _has(self, filename: str) -> bool:
+        """For a file that a model may lack. A hub that cannot be reached is asked only once."""
+        if self._is_offline:
+            return download.is_fetched(self.name, filename)
+        try:
+            return bool(self._file(filename))
+        except download.NoSuchFile:
+            return False
+        except UserError:
+            log.warning(
+                "The hub cannot be reached, so %s opens without any %s.", self.name, filename
+            )
+            self._is_offline = True
+            return False
 
     def _json(self, filename: str) -> dict[str, Any]:
         content = self._file(filename).read_bytes()
@@ -53,32 +78,55 @@ class HuggingFaceModel:
                 f"end-of-text, and the model only {self.architecture.vocab_size:,}. "
                 "Put the model's own tokenizer.json beside it."
             )
-        return tokenizer
+        return tokenizer.with_conventions(self._conventions(tokenizer))
 
-    def _token_ids(self, key: str) -> list[int]:
-        ids = self.config.get(key)
-        listed = ids if isinstance(ids, list) else [ids]
-        return [i for i in listed if isinstance(i, int) and 0 <= i < self.tokenizer.vocab_size]
+    def _conventions(self, tokenizer: Tokenizer) -> Conventions:
+        stated, generation = (
+            self._json(name) if self._has(name) else {}
+            for name in ("tokenizer_config.json", "generation_config.json")
+        )
+        template = stated.get("chat_template")
+        if isinstance(template, list):  # of several, by their names
+            template = {each["name"]: each["template"] for each in template}.get("default")
+        if (self.path.is_dir() or not template) and self._has(TEMPLATE):
+            template = self._file(TEMPLATE).read_text("utf-8-sig", "replace")
+        named = {name: _content(stated[name]) for name in NAMED_TOKENS if stated.get(name)}
+
+        def ids(name: str) -> list[int]:
+            found = [tokenizer.id_of(named.get(name))]
+            for each in (generation.get(f"{name}_id"), self.config.get(f"{name}_id")):
+                found += each if isinstance(each, list) else [each]
+            known = (i for i in found if isinstance(i, int) and 0 <= i < tokenizer.vocab_size)
+            return list(dict.fromkeys(known))
+
+        settings = {key: value for key, value in generation.items() if key not in _NOT_SETTINGS}
+        if padding := ids("pad_token"):
+            settings.setdefault("pad_token_id", padding[0])
+        return Conventions(
+            start_token=next(iter(ids("bos_token")), tokenizer.end_of_text),
+            opening_tokens=tokenizer.added_before_text(),
+            end_tokens=ids("eos_token"),
+            special_tokens=named,
+            chat_template=template,
+            generation=settings,
+        )
 
     @property
     def start_token(self) -> int:
-        return next(iter(self._token_ids("bos_token_id")), self.tokenizer.end_of_text)
-
-    @property
-    def end_tokens(self) -> list[int]:
-        return self._token_ids("eos_token_id")
+        return self.tokenizer.conventions.start_token or 0
 
     def _weight_files(self) -> list[Path]:
+        index = f"{WEIGHTS}.index.json"
+        if self.path.is_dir() or not download.is_fetched(self.name, index):
+            with suppress(download.NoSuchFile):
+                return [self._file(WEIGHTS)]
         try:
-            return [self._file(WEIGHTS)]
+            shards = self._json(index).get("weight_map", {}).values()
         except download.NoSuchFile:
-            try:
-                shards = self._json(f"{WEIGHTS}.index.json").get("weight_map", {}).values()
-            except download.NoSuchFile:
-                raise UserError(
-                    f"{self.name} has no {WEIGHTS}. Pickled weights can run code and are not read: "
-                    "save the model again with transformers' save_pretrained."
-                ) from None
+            raise UserError(
+                f"{self.name} has no {WEIGHTS}. Pickled weights can run code and are not read: "
+                "save the model again with transformers' save_pretrained."
+            ) from None
         return [self._file(Path(shard).name) for shard in sorted(set(shards))]
 
     @cached_property
@@ -112,3 +160,10 @@ class HuggingFaceModel:
             f"The weights of {self.name} do not fit its config.json, at {where}. "
             "Name a whole causal language model, with its own config."
         )
+
+
+def _content(token: Any) -> Any:
+    """A token may be stated with its options, as {"content": "<s>", ...}."""
+    if isinstance(token, list):
+        return [_content(each) for each in token]
+    return token.get("content", token) if isinstance(token, dict) else token

@@ -5,6 +5,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from steadygpt.data.download import without_secrets
+from steadygpt.data.tokenizer import Conventions
 from steadygpt.errors import UserError
 from steadygpt.inference.hf_import import HuggingFaceModel
 from steadygpt.inference.language_model import LanguageModel
@@ -33,6 +35,8 @@ def open_model(model: str | Path) -> StoredModel:
     path = fetched(model, "one")
     if (path / "config.json").is_file():
         return HuggingFaceModel(str(path))
+    if (path / "adapter_config.json").is_file():
+        raise UserError(f"{model} is a PEFT adapter. Name its run, or a model with it merged in.")
     if path.suffix in (".gguf", ".safetensors", ".bin") and path.is_file():
         raise UserError(f"{model} cannot be opened alone. Name a run or a Hugging Face folder.")
     if path.exists():
@@ -68,7 +72,12 @@ def load(model: str | Path, device: str = "auto", network: Network | None = None
 
     `network` is the class, or its dotted name, for a run that trained a network of your own.
     """
-    stored = open_model(model)
+    return build_asked(open_model(model), model, device, network)
+
+
+def build_asked(
+    stored: StoredModel, model: str | Path, device: str, network: Network | None
+) -> LanguageModel:
     if network and not is_own(stored):
         raise UserError(f"{model} holds the built-in GPT. Leave the network out.")
     return build(stored, choose_device(device), network)
@@ -94,15 +103,14 @@ def build(
     else:
         network = GPT.from_weights(stored.architecture, stored.weights)
     positions = positions_of(stored, own_network)
-    model = LanguageModel(
+    return LanguageModel.around(
         network.to(device).eval(), stored.tokenizer, positions, stored.start_token
     )
-    if isinstance(stored, HuggingFaceModel):
-        model.opening_tokens, model.end_tokens = (
-            stored.tokenizer.opening_tokens(),
-            stored.end_tokens,
-        )
-    return model
+
+
+def conventions_of(base: StoredModel) -> Conventions:
+    """What a model that is trained on from `base` inherits."""
+    return replace(base.tokenizer.conventions, start_token=base.start_token)
 
 
 def import_class(name: str) -> Callable[..., nn.Module]:

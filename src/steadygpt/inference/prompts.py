@@ -1,13 +1,21 @@
 """From a prompt to the tokens that the model goes on from."""
 
+import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 
+from steadygpt.data.chat_template import render
+from steadygpt.data.chats import Message, checked_messages
 from steadygpt.data.decoding import normalize
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 
 _SPARE_TOKENS = 64  # before the window, where cutting the text may change the tokens
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -44,3 +52,25 @@ def _before_a_word(tokenizer: Tokenizer, text: str) -> Prompt | None:
         return None
     first = [token for token, each in enumerate(texts) if each.startswith(pending)]
     return Prompt(ids, pending, first) if first[1:] else None
+
+
+def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], room: int) -> Prompt:
+    """Up to the next answer. Without room the oldest turns go, and a system message stays."""
+    chat = checked_messages(messages)
+    system = chat[:1] if chat[0]["role"] == "system" else []
+    later = [n for n, each in enumerate(chat) if each["role"] == "user" and n > len(system)]
+    for first in (len(system), *later):
+        if len(ids := tokenizer.encode(render(tokenizer, system + chat[first:]))) <= room:
+            break
+    if left_out := first - len(system):
+        log.info("The context is full, so the model does not see the first %d messages.", left_out)
+    return Prompt(ids)
+
+
+def encode_pair(
+    tokenizer: Tokenizer, context: str, continuation: str
+) -> tuple[list[int], list[int]]:
+    """The tokens of the whole text. One that spans the seam belongs to the continuation."""
+    whole, alone = (tokenizer.encode(normalize(text)) for text in (context + continuation, context))
+    shared = sum(1 for _ in takewhile(bool, map(eq, whole, alone)))
+    return whole[:shared], whole[shared:]

@@ -1,18 +1,22 @@
-"""The loss of a text of any length, with each token after the first scored once."""
+"""The loss of a text of any length, with each token scored once, and that of continuations."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from steadygpt.data.tokenizer import Tokens
 from steadygpt.data.windows import PADDING
 from steadygpt.errors import UserError, require_at_least
-from steadygpt.model.protocol import summed_loss
+from steadygpt.model.gpt import GPT
+from steadygpt.model.protocol import is_stock, summed_loss
+from steadygpt.support.display import progress
 
 TOKENS_PER_BATCH = 2048
 
@@ -69,8 +73,12 @@ def summed_nats(
     context_length: int,
     stride: int,
     advance: Callable[[int], object],
+    opening: Sequence[int] = (),
 ) -> tuple[float, int]:
-    """The summed loss, and the tokens that it covers. `advance` is told of each batch of them."""
+    """The summed loss, and the tokens that it covers. `advance` is told of each batch of them.
+
+    A model's opening token takes the place of each window's first input, and is never scored.
+    """
     device = next(network.parameters()).device
     nats, tokens = 0.0, 0
     for _, alike in groupby(
@@ -81,8 +89,49 @@ def summed_nats(
             targets = runs[:, 1:].clone()
             for row, (_, new) in zip(targets, batch, strict=True):
                 row[:-new] = PADDING
-            nats += summed_loss(network, runs[:, :-1], targets).item()
-            count = sum(new for _, new in batch)
+            inputs = runs[:, :-1].clone()
+            for token in opening[:1]:
+                inputs[:, 0], targets[targets == token] = token, PADDING
+            nats += summed_loss(network, inputs, targets).item()
+            count = int((targets != PADDING).sum())
             tokens += count
             advance(count)
     return nats, tokens
+
+
+@torch.no_grad()
+def continuation_scores(
+    network: nn.Module,
+    pairs: Sequence[tuple[list[int], list[int]]],
+    context_length: int,
+    opening: Sequence[int] = (),
+) -> list[tuple[float, bool]]:
+    """For each (context, continuation): its log-probability, and whether greedy choice writes it.
+
+    A context loses its start where it must. A longer continuation is scored a window at a time.
+    """
+    rows = []  # the pair's place, the tokens, and how many at their end are scored
+    for place, (context, continuation) in enumerate(pairs):
+        for start in range(0, len(continuation), context_length):
+            piece = continuation[start : start + context_length]
+            tokens = [*context, *continuation[:start], *piece][-context_length - 1 :]
+            rows.append((place, [*opening[:1], *tokens[len(opening[:1]) :]], len(piece)))
+    rows.sort(key=lambda row: len(row[1]))  # so that a batch has little padding
+    device, scores = next(network.parameters()).device, [(0.0, True)] * len(pairs)
+    gpt = network if isinstance(network, GPT) and is_stock(network) else None
+    with progress("Scoring", len(rows), " texts") as bar:
+        while rows:
+            batch = [
+                rows.pop() for _ in range(min(len(rows), 1 + TOKENS_PER_BATCH // len(rows[-1][1])))
+            ]
+            runs = pad_sequence([torch.tensor(tokens) for _, tokens, _ in batch], batch_first=True)
+            runs = runs.to(device)
+            outputs = gpt.features(runs[:, :-1]) if gpt else network(runs[:, :-1])
+            for (place, tokens, count), run, output in zip(batch, runs, outputs, strict=True):
+                scored = slice(len(tokens) - 1 - count, len(tokens) - 1)
+                logits = (gpt.head(output[scored]) if gpt else output[scored]).float()
+                targets, (before, was_greedy) = run[1:][scored], scores[place]
+                nats = float(F.cross_entropy(logits, targets, reduction="sum"))
+                scores[place] = before - nats, was_greedy and logits.argmax(1).equal(targets)
+            bar.update(len(batch))
+    return scores

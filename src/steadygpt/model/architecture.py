@@ -1,6 +1,6 @@
 """The settings that fix a network's shape, and the sizes that follow from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from steadygpt.errors import UserError, require_at_least
@@ -8,6 +8,8 @@ from steadygpt.limits import check_limits
 
 Family = Literal["gpt2", "modern"]
 Initialization = Literal["normal", "torch"]
+# Llama 3's way to stretch RoPE, by transformers' names.
+ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Architecture:
     zero_init_outputs: bool = False
     norm_eps: float = 1e-5
     rope_theta: float = 10_000.0
+    rope_scaling: dict[str, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         check_limits("model.", vars(self))
@@ -45,8 +48,9 @@ class Architecture:
             )
         if self.modern:
             self._check_modern()
-        elif self.qk_norm or self.head_dim or self.kv_heads != self.n_heads:
-            name = "qk_norm" if self.qk_norm else "head_dim" if self.head_dim else "n_kv_heads"
+        elif self.qk_norm or self.head_dim or self.rope_scaling or self.kv_heads != self.n_heads:
+            names = ("qk_norm", "head_dim", "rope_scaling", "n_kv_heads")
+            name = next(name for name in names if getattr(self, name))
             raise UserError(
                 f"GPT-2 has no model.{name}. Leave it out, or set model.architecture to modern."
             )
@@ -62,10 +66,19 @@ class Architecture:
                 f"Rotary positions turn pairs of numbers, and a head has {self.head_size}. "
                 "Make model.emb_dim / model.n_heads, or model.head_dim, an even number."
             )
-        if self.qkv_bias:
+        if self.qkv_bias and self.qk_norm:
             raise UserError(
-                "The modern architecture has no biases. Set model.qkv_bias to false, "
-                "or model.architecture to gpt2."
+                "No format has both model.qkv_bias, as in Qwen2, and model.qk_norm, as in Qwen3. "
+                "Set one of them to false."
+            )
+        if (scaling := self.rope_scaling) and not (
+            scaling.keys() == {*ROPE_SCALING}
+            and min(scaling.values()) > 0
+            and scaling["low_freq_factor"] < scaling["high_freq_factor"]
+        ):
+            raise UserError(
+                f"model.rope_scaling is {scaling}. Give it {', '.join(ROPE_SCALING)}, each above "
+                "0, and the low factor below the high one."
             )
 
     @property
@@ -79,6 +92,10 @@ class Architecture:
     @property
     def kv_heads(self) -> int:
         return self.n_kv_heads or self.n_heads
+
+    @property
+    def qkv_rows(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.n_heads, self.kv_heads, self.kv_heads)]
 
     @property
     def hidden_dim(self) -> int:

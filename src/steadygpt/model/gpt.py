@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadygpt.model import kernels
-from steadygpt.model.architecture import Architecture
+from steadygpt.model.architecture import ROPE_SCALING, Architecture
 from steadygpt.model.kernels import Linear, RMSNorm, dropout
 
 FIRST_ROPE_POSITIONS = 1 << 16  # the table grows if a longer text comes
@@ -47,14 +47,24 @@ def make_norm(shape: Architecture) -> nn.Module:
     return kind(shape.emb_dim, eps=shape.norm_eps)
 
 
-def rope_table(length: int, head_dim: int, theta: float) -> Tensor:
+def rope_frequencies(shape: Architecture) -> Tensor:
+    """(head_dim / 2,). Llama 3 slows the slow ones by a factor, and blends those in between."""
+    pairs = torch.arange(0, shape.head_size, 2, dtype=torch.float32)
+    frequencies = shape.rope_theta ** (-pairs / shape.head_size)
+    if not shape.rope_scaling:
+        return frequencies
+    factor, low, high, first_context = (shape.rope_scaling[name] for name in ROPE_SCALING)
+    kept = ((first_context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+    return frequencies * (kept + (1 - kept) / factor)
+
+
+def rope_table(length: int, shape: Architecture) -> Tensor:
     """RoPE's cosine and sine for each position and pair: (length, 1, head_dim / 2, 2).
 
     Neighbouring numbers form a pair (Su et al., arXiv 2104.09864), as in Meta's Llama and in GGUF.
     transformers pairs the two halves of a head, which is the same with Q's and K's rows reordered.
     """
-    frequencies = theta ** (-torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
+    angles = torch.outer(torch.arange(length, dtype=torch.float32), rope_frequencies(shape))
     return torch.stack([angles.cos(), angles.sin()], dim=-1).unsqueeze(1)
 
 
@@ -126,14 +136,14 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """GPT-2, or with `architecture="modern"` a Llama (a Qwen3 when it has QK-norm)."""
+    """GPT-2, or with `architecture="modern"` a Llama: a Qwen2 with biases, a Qwen3 with QK-norm."""
 
     rope: Tensor | None
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
-        self._seed = int(torch.randint(2**62, (), device="cpu"))
+        self.seed = int(torch.randint(2**62, (), device="cpu"))
         self.token_embedding = nn.Embedding(shape.vocab_size, shape.emb_dim)
         self.position_embedding = None
         if not shape.modern:
@@ -167,9 +177,7 @@ class GPT(nn.Module):
         if self.position_embedding is not None:
             x = x + self.position_embedding.weight[start:end]
         if self.rope is not None and end > len(self.rope):
-            self.rope = rope_table(2 * end, self.shape.head_size, self.shape.rope_theta).to(
-                self.rope
-            )
+            self.rope = rope_table(2 * end, self.shape).to(self.rope)
         rope = None if self.rope is None else self.rope[start:end]
         x = dropout(x, self.shape.dropout if self.training else 0.0)
         for index, block in enumerate(self.blocks):
@@ -202,7 +210,7 @@ class GPT(nn.Module):
 
     def initial_weights(self) -> Iterator[tuple[str, Tensor]]:
         """One at a time, so that a process can keep its share of each and never hold them all."""
-        return draw_weights(self, self.shape, self._seed)
+        return draw_weights(self, self.shape, self.seed)
 
     def materialize(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take fp32 copies of these weights, on the CPU. It may have been on the meta device."""
@@ -218,9 +226,8 @@ class GPT(nn.Module):
         self.reset_buffers()
 
     def reset_buffers(self) -> None:
-        if (shape := self.shape).modern:
-            positions = min(shape.context_length, FIRST_ROPE_POSITIONS)
-            rope = rope_table(positions, shape.head_size, shape.rope_theta)
+        if self.shape.modern:
+            rope = rope_table(min(self.shape.context_length, FIRST_ROPE_POSITIONS), self.shape)
             self.rope = rope.to(self.token_embedding.weight.device)
 
     @classmethod

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
+from steadygpt.model.lora import is_adapter
 
 
 def is_pair(batch: Any) -> bool:
@@ -76,10 +77,13 @@ def _stock_parts(shape: Architecture) -> list[Any]:
 
 
 def _parts(network: nn.Module) -> list[Any]:
-    parts: list[Any] = [(name, tuple(weight.shape)) for name, weight in network.named_parameters()]
+    """Without LoRA's adapters, which merge into the stock weights."""
+    weights = network.named_parameters()
+    parts: list[Any] = [(name, tuple(each.shape)) for name, each in weights if not is_adapter(name)]
     for name, layer in network.named_modules():
         # FSDP gives a layer a class of its own, and the fast paths stand in for a block's forward.
-        kind = next(base for base in type(layer).__mro__ if not base.__name__.startswith("FSDP"))
+        kinds = (base for base in type(layer).__mro__ if base.__module__ != is_adapter.__module__)
+        kind = next(base for base in kinds if not base.__name__.startswith("FSDP"))
         forward = vars(layer).get("forward")
         is_patched = forward is not None and getattr(forward, "block", None) is not layer
         parts.append((name, kind, is_patched, layer.extra_repr()))

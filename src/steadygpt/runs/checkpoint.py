@@ -15,9 +15,10 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from steadygpt.data import remote
-from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.lora import Lora, merged
 from steadygpt.runs import shards
 from steadygpt.runs.folder import RunFolder, step_in_name, top_k_label
 from steadygpt.runs.record import read_record, refuse_newer_format
@@ -42,6 +43,8 @@ class Extras(TypedDict, total=False):
     base_architecture: dict[str, Any] | None
     tokenizer: str | None
     start_token: int
+    conventions: dict[str, Any]
+    lora: dict[str, Any] | None
     data: dict[str, Any] | None
     listed_ns: int | None
     dataset: str | None
@@ -127,14 +130,27 @@ class Checkpoint:
                 f"{self.path} holds no tokenizer, since its data had none. Give the data module "
                 "a `tokenizer` attribute, and resume the run for one more step."
             )
-        return Tokenizer(definition)
+        return Tokenizer(definition).with_conventions(
+            Conventions(**self.ours.get("conventions", {}))
+        )
 
     @property
     def start_token(self) -> int:
         return self.ours["start_token"]
 
     @property
+    def lora(self) -> Lora | None:
+        return Lora(**stated) if (stated := self.ours.get("lora")) else None
+
+    @property
     def weights(self) -> dict[str, Tensor]:
+        """The network's, with any adapters merged in."""
+        if lora := self.lora:
+            return merged(self.stored_weights, self.base_architecture, lora)
+        return self.stored_weights
+
+    @property
+    def stored_weights(self) -> dict[str, Tensor]:
         """The network's. A module may have more."""
         saved = shards.whole(self.contents["state_dict"]).items()
         return {k.removeprefix("network."): v for k, v in saved if k.startswith("network.")}

@@ -50,14 +50,15 @@ _DECLARED = {
     **_declare(
         Decides.NETWORK,
         OnResuming.FIXED,
-        model=" ".join(NETWORK_SETTINGS) + " class_path init_from network max_context_length",
+        model=" ".join(NETWORK_SETTINGS) + " class_path init_from network max_context_length"
+        " lora_rank lora_alpha lora_tokens",
     ),
     **_declare(
         Decides.SPLIT,
         OnResuming.APPLIES,
         data="text_field encoding split split_seed val_fraction test_fraction dedup min_chars "
         "max_symbol_share max_repeated_lines format strip_gutenberg reading_version "
-        "max_train_bytes",
+        "max_train_bytes chats",
     ),
     **_declare(Decides.TOKENIZER, OnResuming.FIXED, data="tokenizer bpe_vocab_size"),
     **_declare(

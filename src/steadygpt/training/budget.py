@@ -38,6 +38,7 @@ ENDING_SECONDS = 0.8  # the last save, the samples and Python's exit
 COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
 VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
 _FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
+MOST_CHAT_CONTEXT = 2048
 _PACKED = (".gz", ".zst", ".zstd", ".parquet")
 
 
@@ -89,8 +90,8 @@ class Machine:
                 compute_dtype(self.precision),
             )
             matrix = torch.ones(size, size, device=self.device, dtype=dtype)
-            took = measure(partial(torch.mm, matrix, matrix), partial(wait_for, self.device))
-            return SHARE_OF_PRODUCT_RATE * 2 * size**3 / took.median
+            took = measure(partial(torch.mm, matrix, matrix), partial(wait_for, self.device), 21)
+            return SHARE_OF_PRODUCT_RATE * 2 * size**3 / took.low  # the first may find idle cores
         if self.device and self.device.type == "cpu":
             return USUAL_CPU_FLOPS
         gpu = self._gpu() or gpus.GPUS["T4"]
@@ -195,8 +196,16 @@ def _measure_text(
     weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
     is_bpe = data.tokenizer_name == "bpe"
     rules.choose_text(recipe, flops, max(1, size), is_bpe, weights if is_one_text else None)
-    (data := make_data(recipe.chosen)).check_text("val")
-    train, val = data.card.parts["train"], data.card.parts["val"]
+    card = (data := make_data(recipe.chosen)).corpus.card
+    if card.has_chats:
+        longest = max(data.cuts(source).longest for source in range(len(card.sources)))
+        most = base.context_length if base else recipe["model.max_context_length"] or math.inf
+        context = min(-(-longest // 32) * 32, MOST_CHAT_CONTEXT, most)
+        why = "the longest chat fits" if context >= longest else "longer chats are cut"
+        recipe.choose("data.context_length", context, why)
+    else:
+        data.check_text("val")
+    train, val = card.parts["train"], card.parts["val"]
     recipe.was_cached = data.corpus.from_cache
     return (train.bytes, max(2, train.tokens), data.vocab_size), val.tokens
 
@@ -255,6 +264,7 @@ def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds:
     assert machine.device
     settings = asdict(shape) | {"context_length": recipe["data.context_length"]}
     settings["dropout"] = recipe["model.dropout"] or 0.0
+    settings["lora_rank"] = recipe["model.lora_rank"]
     if recipe["model.optimizer"] == "muon":
         settings |= {"optimizer": "muon", "muon_neuron_norm": True, "muon_split_qkv": True}
     batches = max(1, recipe["data.global_batch_size"] // recipe["data.batch_size"])

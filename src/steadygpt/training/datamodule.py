@@ -1,6 +1,7 @@
 """The LightningDataModule: text files in, batches of (inputs, targets) out."""
 
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,10 +12,13 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 
 from steadygpt.data.card import DataCard
+from steadygpt.data.chat_template import turn_tokens
 from steadygpt.data.corpus import Corpus
+from steadygpt.data.packing import Cuts
 from steadygpt.data.preparing import prepare_corpus
 from steadygpt.data.remote import is_remote
 from steadygpt.data.settings import (
+    PARTS,
     READING_VERSION,
     Dedup,
     Format,
@@ -23,7 +27,7 @@ from steadygpt.data.settings import (
     TextSettings,
     check_weights,
 )
-from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.tokenizer import Conventions, Tokenizer
 from steadygpt.data.vocabularies import LEARNED, MIN_BPE_VOCAB, named_tokenizer
 from steadygpt.data.windows import Order, Phases, WindowOrder
 from steadygpt.errors import UserError, require_at_least
@@ -75,6 +79,8 @@ class TextDataModule(LightningDataModule):
         reading_version: The version of the rules that turn files into tokens. Null: the newest,
             or that of the run that is resumed.
         max_train_bytes: Tokenize and train on only this much of each source, evenly sampled.
+        chats: Read records with `messages`, `prompt` and `completion`, or Alpaca's fields as chats,
+            and score only their answers. Null: unless they have `text_field` too.
     """
 
     def __init__(
@@ -106,6 +112,7 @@ class TextDataModule(LightningDataModule):
         strip_gutenberg: bool = False,
         reading_version: int | None = None,
         max_train_bytes: int | None = None,
+        chats: bool | None = None,
     ) -> None:
         check_limits("data.", locals())
         super().__init__()
@@ -127,6 +134,7 @@ class TextDataModule(LightningDataModule):
             formats=(format,) if isinstance(format, str) else tuple(format),
             strip_gutenberg=strip_gutenberg,
             max_train_bytes=max_train_bytes,
+            chats=chats,
             reading_version=READING_VERSION if reading_version is None else reading_version,
         )
         check_weights(weights, self.weight_changes, len(self.text.paths))
@@ -142,10 +150,18 @@ class TextDataModule(LightningDataModule):
         self.global_batch_size, self.shift_windows = global_batch_size, shift_windows
         self.resumed: Extras = {}  # of the checkpoint whose text this is to be
         self.listed_ns = time.time_ns()  # when the run first looked for its files
+        self.conventions = Conventions()
+
+    def inherit(self, conventions: Conventions) -> None:
+        """Frame the text as the model that is trained on expects it."""
+        if conventions != self.conventions:
+            self.conventions = conventions
+            vars(self).pop("corpus", None)
 
     def take_up(self, resumed: Extras) -> None:
         """Read the text by the rules that the checkpoint's run began with."""
         self.resumed = resumed
+        self.inherit(Conventions(**resumed.get("conventions", {})))
         if card := resumed.get("data"):
             version = self.reading_version or card.get("reading_version", 1)
             if version != self.text.reading_version:
@@ -164,7 +180,8 @@ class TextDataModule(LightningDataModule):
         if source.suffix == ".ckpt" or (source / "checkpoints").is_dir():
             tokenizer = read_best(source, verify=False).tokenizer
         also_from = Path(self.resumed["working_dir"]) if "working_dir" in self.resumed else None
-        prepare = partial(prepare_corpus, self.text, tokenizer, self.bpe_vocab_size, also_from)
+        stated = self.text, tokenizer, self.bpe_vocab_size, also_from
+        prepare = partial(prepare_corpus, *stated, conventions=self.conventions)
         with stopwatch.during("tokenizing"):
             # A folder may have gained files since, like the run's own log.
             if (listed := self.resumed.get("listed_ns")) and (card := self.resumed.get("data")):
@@ -180,29 +197,51 @@ class TextDataModule(LightningDataModule):
 
     @property
     def card(self) -> DataCard:
-        """The corpus's card, with the shares that `weights` gives the sources."""
-        card = self.corpus.card
-        if self.weights is None:
-            return card
-        shares = [weight / sum(self.weights) for weight in self.weights]
-        mixed = [replace(s, share=share) for s, share in zip(card.sources, shares, strict=False)]
-        return replace(card, sources=mixed + card.sources[len(mixed) :])
+        """The corpus's card, with what the weights and the window's length make of the sources."""
+        sources = [replace(source, notes=[*source.notes]) for source in self.corpus.card.sources]
+        for source, weight in zip(sources, self.weights or (), strict=False):
+            source.share = weight / sum(self.weights or ())
+        for number, source in enumerate(sources):
+            if (cuts := self.cuts(number)).cut:
+                source.cut_chats = cuts.cut
+                total = sum(amount.chats for amount in source.parts.values())
+                source.notes.append(f"{source.name}: {cuts.describe(total, self.context_length)}")
+        return replace(self.corpus.card, sources=sources)
+
+    def cuts(self, source: int) -> Cuts:
+        packed = filter(None, (self.corpus.packed(part, self.context_length) for part in PARTS))
+        return sum((each.chats[source].cuts for each in packed if source in each.chats), Cuts())
+
+    @property
+    def new_tokens(self) -> list[int]:
+        """Those of the chat template, if the inherited model has not learned to end an answer."""
+        tokenizer = self.corpus.tokenizer
+        is_new = tokenizer.conventions.end_tokens != self.conventions.end_tokens
+        return turn_tokens(tokenizer) if is_new else []
 
     def prepare_data(self) -> None:
+        module = self.trainer and self.trainer.lightning_module
+        if (base := getattr(module, "base_conventions", None)) and not self.resumed:
+            self.inherit(base)
         _ = self.corpus
 
     def setup(self, stage: str) -> None:
+        TextDataModule.prepare_data(self)  # which Lightning calls in one process alone
         self.check_text("test" if stage == "test" else "val")
 
     def window_order(self, weights: list[float] | None = None) -> WindowOrder:
         weights = weights or self.weights
         sources = [source for source in self.corpus.card.sources if not source.validation_only]
         tokens = [source.parts["train"].tokens for source in sources]
+        chats: Collection[int] = ()
+        if packed := self.corpus.packed("train", self.context_length):
+            self._require_answers("train")
+            tokens, chats = packed.sizes[: len(sources)], packed.chats.keys()
         order = WindowOrder(
-            tokens, self.context_length, self.stride, run_seed(), weights, self.shift_windows
+            tokens, self.context_length, self.stride, run_seed(), weights, self.shift_windows, chats
         )
         if 0 in order.windows:
-            short = [sources[order.windows.index(0)]] if weights else sources
+            short = [sources[order.windows.index(0)]] if order.windows[1:] else sources
             count = sum(source.parts["train"].tokens for source in short)
             lower = f", or lower data.context_length to {count - 1} or less" if count > 1 else ""
             raise UserError(
@@ -211,6 +250,16 @@ class TextDataModule(LightningDataModule):
                 f"(data.context_length + 1). Use a longer text{lower}."
             )
         return order
+
+    def _require_answers(self, part: Part) -> None:
+        packed = self.corpus.packed(part, self.context_length)
+        for number, windows in packed.chats.items() if packed else ():
+            if not len(windows):
+                raise UserError(
+                    f"{self.corpus.card.sources[number].name}: no answer in its {part} part begins "
+                    f"within a window of {self.context_length} tokens. "
+                    f"Raise data.context_length: the longest chat has {self.cuts(number).longest}."
+                )
 
     def phases(self, windows_per_step: int, passed_over: int = 0) -> Order:
         """With the weights' changes. Recovery may have passed over some steps' windows."""
@@ -251,6 +300,7 @@ class TextDataModule(LightningDataModule):
                 "This run holds out no test part. Train with --data.test_fraction 0.05, "
                 "or use validate."
             )
+        self._require_answers(part)
         if (count := self.corpus.card.parts[part].tokens) < 2:
             self.window_order()  # if the whole text is too short, say that instead
             raise UserError(
@@ -289,6 +339,8 @@ def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
         tokenizer = Tokenizer(definition)
     else:
         return None, 0
+    if base := getattr(module, "base_conventions", None):
+        return tokenizer.with_conventions(base), base.start_token
     # A tokenizer that had no end-of-text token has been given one, which the network lacks.
     known = tokenizer.end_of_text < module.hparams.get("vocab_size", tokenizer.vocab_size)
     return tokenizer, tokenizer.end_of_text if known else 0
@@ -300,4 +352,4 @@ def language_model_of(module: LightningModule, network: nn.Module) -> LanguageMo
         raise UserError("The data has no tokenizer. Give the data module a `tokenizer` attribute.")
     text = text_of(module.trainer)
     context_length = text.context_length if text else module.hparams["context_length"]
-    return LanguageModel(network, tokenizer, context_length, start_token)
+    return LanguageModel.around(network, tokenizer, context_length, start_token)

@@ -24,6 +24,7 @@ class TextWindows(Dataset[Any]):
     def __init__(self, corpus: Corpus, context_length: int, order: WindowOrder) -> None:
         self.in_batches_of = partial(TrainingWindows, corpus, context_length, order=order)
         self._singly, self._count = self.in_batches_of(1), sum(order.windows)
+        self.is_masked = self._singly.is_masked
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"in_batches_of": None}  # a loader worker needs no tokenizer

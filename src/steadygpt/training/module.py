@@ -44,8 +44,9 @@ class GPTModule(LightningModule):
         head_dim: The size of a head (`modern`). Null: `emb_dim` / `n_heads`.
         mlp_dim: The MLP's width. Null: 4 times `emb_dim`, or about 8/3 times for `modern`.
         max_context_length: Positions that the network has, if more than `data.context_length`.
-        dropout: Applied to the embeddings, the attention weights and each block's outputs.
-        qkv_bias: A bias on queries, keys and values (`gpt2`).
+        dropout: Applied to the embeddings, the attention weights and each block's outputs. With
+            `init_from`, the command line takes the model's own unless you state one.
+        qkv_bias: A bias on queries, keys and values, as in GPT-2 and Qwen2.
         qk_norm: RMSNorm on each head's queries and keys (`modern`).
         tie_weights: Use one matrix for the token embedding and the head.
         initialization: `normal` is GPT-2's (0.02, less for outputs), and `torch` each layer's own.
@@ -83,6 +84,13 @@ class GPTModule(LightningModule):
         fast_gpu: Take the fast paths for a CUDA GPU. `fit` prints those that apply.
         decay_changes: `{500: 900}` stretches the schedule from step 500 on, to end at step 900.
             `--budget` writes these, to end on time.
+        rope_scaling: Llama 3's: its `factor`, `low_freq_factor`, `high_freq_factor` and
+            `original_max_position_embeddings`.
+        lora_rank: Freeze the model of `init_from`, and train LoRA adapters of this rank on every
+            matrix of its blocks. Null or 0 trains all the weights.
+        lora_alpha: The adapters are scaled by this over the rank. Null: twice the rank.
+        lora_tokens: Ids of tokens whose embeddings train beside the adapters. Null: on the command
+            line, those of a chat template that is new to the model.
     """
 
     def __init__(
@@ -130,6 +138,10 @@ class GPTModule(LightningModule):
         activation_checkpointing: bool = False,
         fast_gpu: bool = False,
         decay_changes: dict[int, int] | None = None,
+        rope_scaling: dict[str, float] | None = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_tokens: list[int] | None = None,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()
@@ -142,6 +154,7 @@ class GPTModule(LightningModule):
         built = build_network(self.hparams, network)
         self.network = built.network
         self.first_weights, self.base_tokenizer = built.first_weights, built.tokenizer
+        self.base_conventions = built.conventions
         self.fast_paths: FastPaths | None = None
 
     # The network and the loss

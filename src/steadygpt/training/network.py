@@ -3,15 +3,19 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import asdict, dataclass, fields, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from steadygpt.data.chat_template import TURN_END, TURN_START
+from steadygpt.data.tokenizer import Conventions
 from steadygpt.errors import UserError
-from steadygpt.inference.loading import StoredModel, open_model
+from steadygpt.inference.loading import StoredModel, conventions_of, open_model
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
+from steadygpt.model.lora import Lora, adapt, initial_adapters, is_adapter
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.support.timing import stopwatch
 from steadygpt.training.callbacks import find
@@ -36,11 +40,12 @@ def architecture_from(settings: Mapping[str, Any]) -> Architecture:
 
 def check_network_settings(settings: Mapping[str, Any], own: Any) -> None:
     """Needs no data and builds nothing."""
+    lora = Lora.from_settings(settings)
     if own and not takes_shape(own):
-        if settings["init_from"] or settings["activation_checkpointing"]:
+        if settings["init_from"] or settings["activation_checkpointing"] or lora:
             raise UserError(
-                "model.init_from and model.activation_checkpointing are for the GPT and its "
-                "subclasses. Leave them out, or leave out model.network."
+                "model.init_from, model.lora_rank and model.activation_checkpointing are for the "
+                "GPT and its subclasses. Leave them out, or leave out model.network."
             )
     elif not settings["init_from"]:
         architecture_from(settings)
@@ -51,6 +56,7 @@ class Built:
     network: nn.Module
     first_weights: Weights | None = None  # for a network on the meta device
     tokenizer: str | None = None  # of the model that it was taken from
+    conventions: Conventions | None = None  # likewise
 
 
 def build_network(settings: MutableMapping[str, Any], own: Any) -> Built:
@@ -64,7 +70,12 @@ def build_network(settings: MutableMapping[str, Any], own: Any) -> Built:
         else:
             gpt = (own or GPT)(architecture_from(settings))
             built = Built(gpt, gpt.initial_weights if gpt.token_embedding.weight.is_meta else None)
-    assert isinstance(built.network, GPT)
+        assert isinstance(built.network, GPT)
+        if lora := Lora.from_settings(settings):
+            adapt(built.network, lora)
+            built.first_weights = built.first_weights and _with_adapters(
+                built.network, built.first_weights
+            )
     if settings["context_length"] > (positions := built.network.shape.context_length):
         raise UserError(
             f"data.context_length is {settings['context_length']}, and the network has "
@@ -73,31 +84,52 @@ def build_network(settings: MutableMapping[str, Any], own: Any) -> Built:
     return built
 
 
+def _with_adapters(gpt: GPT, weights: Weights) -> Weights:
+    return lambda: chain(
+        (each for each in weights() if not is_adapter(each[0])), initial_adapters(gpt)
+    )
+
+
 def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Built:
     with torch.device("cpu"):
         source = open_model(settings["init_from"])
     shape = source.base_architecture if own else source.architecture
+    about = (source.tokenizer.definition, conventions_of(source)) if source.has_tokenizer else ()
+    if about and settings["vocab_size"] <= source.tokenizer.vocab_size + len(
+        (TURN_START, TURN_END)
+    ):
+        shape = replace(shape, vocab_size=max(shape.vocab_size, settings["vocab_size"]))
     shape = replace(shape, dropout=settings["dropout"])
     # From here on the settings describe the network, and the source is not needed.
     windows = {"context_length": settings["context_length"], "init_from": None}
     settings.update(asdict(shape) | windows, max_context_length=shape.context_length)
-    tokenizer = source.tokenizer.definition if source.has_tokenizer else None
     if own:
-        return Built(_with_matching_weights(own(shape), source), None, tokenizer)
+        return Built(_with_matching_weights(own(shape), _weights_of(source, shape)), None, *about)
     if torch.get_default_device().type != "meta":
-        return Built(GPT.from_weights(shape, source.weights), None, tokenizer)
+        return Built(GPT.from_weights(shape, _weights_of(source, shape)), None, *about)
     gpt = GPT(shape)
+    names = [name for name, _ in gpt.named_parameters()]
 
     def stored_weights() -> Iterator[tuple[str, Tensor]]:
-        weights = source.weights
-        return ((name, weights[name]) for name, _ in gpt.named_parameters())
+        weights = _weights_of(source, shape)
+        return ((name, weights[name]) for name in names)
 
-    return Built(gpt, stored_weights, tokenizer)
+    return Built(gpt, stored_weights, *about)
 
 
-def _with_matching_weights(gpt: GPT, source: StoredModel) -> GPT:
+def _weights_of(source: StoredModel, shape: Architecture) -> dict[str, Tensor]:
+    """A chat template's new token starts as the mean of the others, which disturbs the least."""
+    weights = dict(source.weights)
+    for name in {"token_embedding.weight", "head.weight"} & weights.keys():
+        if (new := shape.vocab_size - len(weights[name])) > 0:
+            old = weights[name].float()
+            weights[name] = torch.cat([old, old.mean(0).expand(new, -1)])
+    return weights
+
+
+def _with_matching_weights(gpt: GPT, stored: Mapping[str, Tensor]) -> GPT:
     """A changed GPT takes each weight that has the same name and shape."""
-    own, stored = gpt.state_dict(), source.weights
+    own = gpt.state_dict()
     matching = {k: v for k, v in stored.items() if k in own and own[k].shape == v.shape}
     gpt.load_state_dict(matching, strict=False)
     for names, what in ((own, "start afresh"), (stored, "of model.init_from are not used")):
@@ -107,7 +139,7 @@ def _with_matching_weights(gpt: GPT, source: StoredModel) -> GPT:
 
 
 def prepare_network(module: "GPTModule") -> None:
-    """Adapt the network, compile it and shard it, in that order."""
+    """Set up recomputing, compile the network and shard it, in that order."""
     network, trainer = module.network, trainer_of(module)
     if module.hparams["activation_checkpointing"] and isinstance(network, GPT):
         network.checkpoint_activations()

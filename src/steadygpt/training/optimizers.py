@@ -140,6 +140,12 @@ def check_settings(settings: Settings) -> None:
         )
 
 
+def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Without those that LoRA has frozen. Any other frozen weight may be thawed later."""
+    has_lora = getattr(module, "hparams", {}).get("lora_rank")
+    return {name: p for name, p in module.named_parameters() if p.requires_grad or not has_lora}
+
+
 def parameter_groups(module: nn.Module, settings: Settings, muon: bool) -> list[dict[str, Any]]:
     """Hidden matrices, embeddings, the head, and vectors, each with its rate and weight decay."""
 
@@ -170,8 +176,8 @@ def _parameters_by_kind(module: nn.Module) -> dict[str, list[nn.Parameter]]:
     head = getattr(network, "head", linears[-1] if linears else None)
     embeddings = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
     kinds: dict[str, list[nn.Parameter]] = {"hidden": [], "embedding": [], "head": [], "vector": []}
-    for parameter in module.parameters():
-        if parameter.ndim < 2:
+    for name, parameter in trained_parameters(module).items():
+        if parameter.ndim < 2 or name.endswith("lora_rows"):
             kinds["vector"].append(parameter)
         elif parameter is getattr(head, "weight", None):
             kinds["head"].append(parameter)
@@ -220,7 +226,7 @@ def _muon_groups(
         return [group | {"muon": False}]
     group = group | {"muon": True, "neuron_norm": settings["muon_neuron_norm"]}
     layers = [layer for layer in module.modules() if isinstance(layer, Attention)]
-    if not (settings["muon_split_qkv"] and layers):
+    if not (settings["muon_split_qkv"] and layers) or settings.get("lora_rank"):
         return [group]
     qkv = [layer.qkv.weight for layer in layers]
     rows = [heads * layers[0].head_dim for heads in layers[0].heads]

@@ -28,7 +28,7 @@ from steadygpt.training.length import RunLength, plan_length
 from steadygpt.training.loop import trainer_of
 from steadygpt.training.module import GPTModule
 from steadygpt.training.network import materialize
-from steadygpt.training.optimizers import warmup_steps
+from steadygpt.training.optimizers import trained_parameters, warmup_steps
 from steadygpt.training.saving import LARGEST_SHARE_OF_MEMORY, SMALLEST_IN_BACKGROUND, free_bytes
 from steadygpt.training.trainer import SHARDED
 
@@ -95,6 +95,9 @@ def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
     muon, hybrid = model.optimizer_choice == "muon", strategy == "fsdp2_hybrid"
     averages = bool(run.averaging.last)
     plan.engine = Engine(shape, False, True, muon, length.accumulation, hybrid, averages)
+    plan.engine.trained = (
+        sum(p.numel() for p in trained_parameters(model).values()) / plan.parameters
+    )
     if run.device:
         plan = on_device(plan, run.device)
         plan.device_memory_gb = facts.get("device_memory_gb", plan.device_memory_gb)

@@ -46,6 +46,7 @@ from steadygpt.training.failures import explaining_failures
 from steadygpt.training.guarantees import CheckpointSettings, add_callbacks, folder_callbacks
 from steadygpt.training.module import GPTModule
 from steadygpt.training.network import materialize, wants_compiling
+from steadygpt.training.optimizers import trained_parameters
 from steadygpt.training.planning import review_before_fit
 from steadygpt.training.saving import require_room, store_of
 
@@ -178,10 +179,13 @@ class Run:
 
     def _checkpoint_bytes(self) -> int:
         """At most: the weights, two moments and perhaps an average for each, and the tokenizer."""
-        weights = sum(p.numel() * p.element_size() for p in self.model.parameters())
+        weights, trained = (
+            sum(parameter.numel() * parameter.element_size() for parameter in parameters)
+            for parameters in (self.model.parameters(), trained_parameters(self.model).values())
+        )
         text = text_of(self.trainer)
         tokenizer = len(text.corpus.tokenizer.definition.encode()) if text else 0
-        return (3 + bool(self.averaging.last)) * weights + tokenizer + 100_000
+        return weights + (2 + bool(self.averaging.last)) * trained + tokenizer + 100_000
 
     def _train(self, folder: RunFolder, stop: CleanStop) -> None:
         trainer = self.trainer

@@ -42,6 +42,7 @@ class Stream:
     windows: int | None  # in an epoch, over all processes, if that is known
     batch_size: int
     global_batch_size: int | None = None
+    scores_every_token = False  # so that its batches weigh alike
     caveat = ""  # why resuming may not be exact
 
     def batches(self, trainer: Trainer, length: RunLength, done: int, state: Any) -> Iterator[Any]:
@@ -91,6 +92,7 @@ class TextStream(Stream):
     def __init__(self, loader: TextLoader) -> None:
         self.loader, self.global_batch_size = loader, loader.global_batch_size
         self.windows, self.batch_size = len(loader.dataset), loader.batch_size or 1
+        self.scores_every_token = not loader.dataset.is_masked
 
     def batches(self, trainer: Trainer, length: RunLength, done: int, state: Any) -> Iterator[Any]:
         device, windows = trainer.strategy.root_device, self.loader.dataset

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 
 from steadygpt.data.sources import NEWER_THAN_THE_RUN
 from steadygpt.errors import Interrupted
+from steadygpt.model.lora import Lora
 from steadygpt.model.protocol import is_stock, shape_of
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
@@ -24,7 +25,7 @@ from steadygpt.training.fast_paths import FastPaths
 from steadygpt.training.hardware import describe_hardware
 from steadygpt.training.loop import stated_limits
 from steadygpt.training.module import GPTModule
-from steadygpt.training.optimizers import Schedule
+from steadygpt.training.optimizers import Schedule, trained_parameters
 
 if TYPE_CHECKING:
     from steadygpt.training.run import Run
@@ -56,6 +57,14 @@ class PlanPrinter(Callback):
         print(row("Text", _text(run)))
         parameters = sum(parameter.numel() for parameter in pl_module.parameters())
         print(row("Model", f"{_network(pl_module)}, {parameters:,} parameters"))
+        if (
+            lora := Lora.from_settings(pl_module.hparams)
+            if isinstance(pl_module, GPTModule)
+            else None
+        ):
+            trained = sum(parameter.numel() for parameter in trained_parameters(pl_module).values())
+            rows = f" and {counted(len(lora.tokens), 'token')}" * bool(lora.tokens)
+            print(row("LoRA", f"rank {lora.rank}{rows}: {trained:,} parameters are trained"))
         print(row("Length", _length(run)))
         print(row("Rate", _rates(run)))
         if run.budget:
@@ -116,6 +125,10 @@ def _text(run: "Run") -> str:
         f"training and {card.parts['val'].tokens:,} validation tokens, "
         f"vocabulary {card.vocab_size:,}"
     )
+    if (train := card.parts["train"]).chats:
+        text += f"\n{train.chats:,} chats to train on, with {train.scored_tokens:,} scored tokens"
+        if data.conventions.chat_template is None:
+            text += "\nthe model has no chat template, so it gets a plain one (ChatML)"
     for step, weights in sorted(data.weight_changes.items()):
         shares = ", ".join(f"{weight / sum(weights):.0%}" for weight in weights)
         text += f"\nafter step {step:,} their shares are {shares}"
@@ -252,7 +265,8 @@ def print_summary(run: "Run", folder: RunFolder, record: dict[str, Any], sample:
     if folder.last.exists():
         if (prompt := run.sample.prompt_for(run.model)) is not None:
             options = *_own_class(run), "--prompt", display.printable(prompt)
-            print(row("Generate", display.command("generate", folder.path, *options)))
+            name = "chat" if (text := text_of(run.trainer)) and text.card.has_chats else "generate"
+            print(row(name.capitalize(), display.command(name, folder.path, *options)))
         print(row("Train on", resume_command(folder.last, run.settings, *go_on)))
     print(row("Report", display.command("report", folder.path)))
     if run.trainer.loggers:

@@ -44,9 +44,10 @@ def estimate(plan: Plan, stage: int) -> Memory:
         held * size / (shards(plan) if stage >= from_stage else 1)
         for size, from_stage in zip(bytes_per_parameter(plan), (3, 2, 1), strict=True)
     )
+    if engine := plan.engine:
+        states = Memory(weights, engine.trained * gradients, engine.trained * optimizer)
+        return _as_steadygpt_runs_it(plan, engine, stage, states)
     states = Memory(weights, gradients, optimizer)
-    if plan.engine:
-        return _as_steadygpt_runs_it(plan, plan.engine, stage, states)
     if not (plan.layers and plan.emb_dim and plan.context_length and plan.batch_size):
         return states
     # Korthikanti et al., with sequence parallelism. A pipeline's first stage holds as many
@@ -91,18 +92,20 @@ def _as_steadygpt_runs_it(plan: Plan, engine: Engine, stage: int, states: Memory
     if engine.muon:  # one moment for the hidden matrices, and copies while it orthogonalizes
         optimizer *= 1 - hidden / 8 / plan.parameters
     if engine.averages:
-        optimizer += states.weights
+        optimizer += engine.trained * states.weights
     if number == 2 and plan.master_weights:
         working += (hidden + head) / 2 / (shape.n_layers if stage == 3 else 1)  # autocast's copies
-    if shape.tie_weights:
+    if shape.tie_weights and engine.trained == 1:
         working += 2 * head  # its two gradients, before they are added
     if several and stage == 3:  # gathered weights with their gradients, and all under accumulation
         gathered = (1 if shape.tie_weights else 2) * head + 2 * hidden / shape.n_layers
-        working += 2 * gathered + (4 * plan.parameters if engine.accumulation > 1 else 0)
+        working += 2 * gathered + (
+            4 * engine.trained * plan.parameters if engine.accumulation > 1 else 0
+        )
     elif several and engine.accumulation > 1:
         working += states.gradients  # DDP's buckets, beside the gradients that accumulate
     if engine.muon:
-        working += 2.5 * hidden / (shards(plan) if stage else 1)
+        working += 2.5 * engine.trained * hidden / (shards(plan) if stage else 1)
     if engine.saves_in_background and engine.on_cpu:
         working += states.weights + optimizer
     return Memory(states.weights, states.gradients, optimizer, activations, logits, working)

@@ -21,6 +21,7 @@ class Engine:
     within_machine: bool  # FSDP shards within a machine, and repeats across machines
     averages: bool = False  # it keeps a mean of the weights
     saves_in_background: bool = False  # from a copy in the host's memory
+    trained: float = 1.0  # the share of the parameters that LoRA has not frozen
 
 
 @dataclass

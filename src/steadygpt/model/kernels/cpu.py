@@ -58,8 +58,9 @@ class RMSNorm(torch.autograd.Function):
         grad = grad.contiguous()
         # LayerNorm's fused kernel, told that the mean is zero, does all the work. It also takes
         # off the gradient's own mean, which RMSNorm does not, so that is put back.
+        wanted = [True, ctx.needs_input_grad[1], False]
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         )
         taken_off = (grad @ weight).unsqueeze_(-1).mul_(scale)
         return grad_x.add_(taken_off, alpha=1 / x.size(-1)), grad_weight, None

@@ -33,6 +33,10 @@ def head_loss(
     one_pass: bool = False,
 ) -> Tensor:
     """Summed cross-entropy of features (n, dim) @ weight (vocab, dim).T against targets (n,)."""
+    if features.is_cpu and features.requires_grad and not (scored := targets >= 0).all():
+        # As in chats. A GPU would have to wait for the count, and would meet ever new shapes.
+        scored[0] = True  # so that one row is left
+        features, targets = features[scored], targets[scored]
     device = features.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     most_rows, cross_entropy = rows_of_logits(len(weight), features.is_cpu), _cross_entropy
@@ -84,6 +88,7 @@ class _HeadLoss(torch.autograd.Function):
         inputs, targets = features.to(head.dtype), targets.clamp(min=0).unsqueeze(1)
         buffer = inputs.new_empty(min(rows, len(inputs)), len(head))
         losses = inputs.new_empty(len(inputs), 1, dtype=exact)
+        grad_head: Tensor | None = None
         if with_gradients:
             inputs = inputs * scored  # so that padding adds nothing to the head's gradient
             grad_inputs = torch.empty_like(inputs)
@@ -96,7 +101,9 @@ class _HeadLoss(torch.autograd.Function):
             if not with_gradients:
                 continue
             torch.mm(errors, head, out=grad_inputs[part])
-            if not start:
+            if not ctx.needs_input_grad[1]:  # the head is frozen
+                continue
+            if grad_head is None:
                 grad_head = (errors.T @ x).to(exact)
             elif head.dtype == exact:
                 grad_head.addmm_(errors.T, x)
@@ -104,11 +111,13 @@ class _HeadLoss(torch.autograd.Function):
                 grad_head.add_(errors.T @ x)
 
         if with_gradients:
-            ctx.gradients = grad_inputs.to(exact).mul_(scored), grad_head[: len(weight)]
+            grad_weight = None if grad_head is None else grad_head[: len(weight)]
+            ctx.gradients = grad_inputs.to(exact).mul_(scored), grad_weight
         return losses.mul_(scored).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Handing over the only reference lets autograd adopt the buffers instead of copying them.
         (grad_features, grad_weight), ctx.gradients = ctx.gradients, None
-        return grad_features.mul_(grad), grad_weight.mul_(grad), None, None, None, None, None
+        grad_weight = None if grad_weight is None else grad_weight.mul_(grad)
+        return grad_features.mul_(grad), grad_weight, None, None, None, None, None

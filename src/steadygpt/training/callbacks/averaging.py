@@ -12,6 +12,7 @@ from steadygpt.errors import UserError
 from steadygpt.training.callbacks import Order, need
 from steadygpt.training.callbacks.steps import Steps
 from steadygpt.training.distributed import full_tensor, host_copy, is_sharded, shard_like
+from steadygpt.training.optimizers import trained_parameters
 from steadygpt.training.saving import writes_shards
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class WeightAverage(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._steps, self._strategy = need(trainer, Steps).length.steps, trainer.strategy
-        self._parameters: list[Tensor] = list(pl_module.parameters())
+        self._parameters: list[Tensor] = list(trained_parameters(pl_module).values())
         self._weights = [
             shard_like(parameter, weight).to(parameter.device, parameter.dtype).clone()
             for parameter, weight in zip(self._parameters, self._weights, strict=False)

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.errors import Diverged
+from steadygpt.model.lora import Lora, has_adapters
 from steadygpt.model.protocol import is_stock, shape_of
 from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, Extras
 from steadygpt.training import distributed
@@ -50,6 +51,9 @@ def describe_model(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     text, (tokenizer, start_token) = text_of(trainer), tokenizer_of(module)
     ours["tokenizer"] = tokenizer.definition if tokenizer else None
     ours["start_token"] = start_token
+    ours["conventions"] = asdict(tokenizer.conventions) if tokenizer else {}
+    lora = Lora.from_settings(module.hparams) if has_adapters(network) else None
+    ours["lora"] = asdict(lora) if lora else None
     ours["data"] = asdict(text.card) if text else None
     ours["listed_ns"] = text.listed_ns if text else None
     steps, scores = find(trainer, Steps), find(trainer, Scores)

@@ -7,6 +7,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
+from steadygpt.data.chat_template import ready_for_chats
+from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import is_pair, is_stock, shape_of
 from steadygpt.support.devices import require_on
@@ -27,11 +29,22 @@ class NetworkChecks(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if text := text_of(trainer):
-            another = pl_module.base_tokenizer not in (None, text.corpus.tokenizer.definition)
+            base = pl_module.base_tokenizer
+            if base and text.corpus.card.has_chats:
+                base = ready_for_chats(
+                    Tokenizer(base).with_conventions(text.conventions)
+                ).definition
+            another = base not in (None, text.corpus.tokenizer.definition)
             if another or text.vocab_size > pl_module.hparams["vocab_size"]:
                 raise UserError(
                     "The data's tokenizer is not the network's. Pass `vocab_size=data.vocab_size`, "
                     "and with `init_from` give the data module the same name as its `tokenizer`."
+                )
+            settings = pl_module.hparams
+            if settings["lora_rank"] and settings["lora_tokens"] is None and text.new_tokens:
+                raise UserError(
+                    "The chat template's tokens are new to this model, and LoRA would leave them "
+                    f"untrained. Pass `lora_tokens={text.new_tokens}`."
                 )
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:

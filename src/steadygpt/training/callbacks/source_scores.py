@@ -38,9 +38,9 @@ def by_source(card: DataCard, scores: Mapping[str, float]) -> list[dict[str, Any
         source, loss = card.sources[number], scores.get(tag if len(tags) > 1 else "val_loss")
         amount, bits = source.parts["val"], scores.get("val_bits_per_byte")
         if len(tags) > 1:
-            per_byte = amount.tokens / max(1, amount.bytes - amount.lost_bytes)
+            per_byte = amount.scored_tokens / max(1, amount.bytes - amount.lost_bytes)
             bits = loss and loss * per_byte / math.log(2)
-        figures = {"val_loss": loss, "val_bits_per_byte": bits, "tokens": amount.tokens}
+        figures = {"val_loss": loss, "val_bits_per_byte": bits, "tokens": amount.scored_tokens}
         entries.append({"name": source.name} | figures)
     return entries
 
@@ -55,7 +55,7 @@ class SourceScores(Callback):
         is_ours = isinstance(self._loader, ScoringLoader) and hasattr(pl_module, "loss")
         self._tags = tags_of(text.card) if text and is_ours else {}
         if text and len(self._tags) > 1:
-            self._ends = np.cumsum([source.parts["val"].tokens for source in text.card.sources])
+            self._ends = np.cumsum(self._loader.windows.sizes)  # type: ignore[union-attr]
             self._sums = torch.zeros(len(self._ends), 2, dtype=torch.float64)  # nats and tokens
         self._batches = 0
 

@@ -167,7 +167,7 @@ class Steps(Callback):
             if find(trainer, Steps) and not self._enter_epoch(trainer, length.epoch_after(step)):
                 return
             its_batches = islice(batches, trainer.accumulate_grad_batches)
-            if isinstance(stream, TextStream):  # every token is scored, so the batches weigh alike
+            if stream.scores_every_token:
                 yield from its_batches
                 continue
             self._states, listed = {step: stream.state()}, list(its_batches)

@@ -88,7 +88,8 @@ class TextSamples(Callback):
     """The text sample that goes to TensorBoard at each validation.
 
     Args:
-        prompt: What the sample continues. Null takes the first words of the training text.
+        prompt: What the sample continues. Null takes the first words of the training text. In a
+            run on chats it is the user's message, and null is a greeting.
         max_new_tokens: The sample's length. 0 turns sampling off.
         temperature: 0 is greedy.
     """
@@ -107,6 +108,8 @@ class TextSamples(Callback):
         tokenizer, text = tokenizer_of(module)[0], text_of(module.trainer)
         if tokenizer is None or not hasattr(module, "language_model"):
             return None
+        if self.prompt is None and text and text.corpus.card.has_chats:
+            return "hello"
         if self.prompt is not None or text is None:
             tokenizer.encode(self.prompt or "")  # refuses what the tokenizer cannot spell
             return self.prompt or ""
@@ -117,11 +120,14 @@ class TextSamples(Callback):
         """With the same seed each time, so that samples differ only by what was learned."""
         if not self.max_new_tokens or (prompt := self.prompt_for(module)) is None:
             return ""
+        model, text = module.language_model(), text_of(module.trainer)
+        options = {"temperature": self.temperature, "seed": run_seed()}
         with stopwatch.during("sampling"):
-            text = module.language_model().generate(
-                prompt, self.max_new_tokens, temperature=self.temperature, seed=run_seed()
-            )
-        return printable(prompt + text)
+            if text and text.corpus.card.has_chats:
+                return printable(
+                    f"> {prompt}\n{model.chat(prompt, self.max_new_tokens, **options)}"
+                )
+            return printable(prompt + model.generate(prompt, self.max_new_tokens, **options))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         writers = tensorboard_writers(trainer)

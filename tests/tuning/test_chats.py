@@ -1,0 +1,259 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.run_state import curves, differences
+from steadygpt import GPTModule, TextDataModule, load
+from steadygpt.data.chat_template import encode_chats, ready_for_chats
+from steadygpt.data.chats import Chat
+from steadygpt.data.packing import pack
+from steadygpt.data.windows import ScoringWindows, TrainingWindows
+from steadygpt.inference.loading import open_model
+from tests.distributed.job import OVERLAYS, Job, largest_gap
+from tests.helpers import STORY, corpus_of, peer, posix_only
+from tests.inference.test_transformers import from_hub
+from tests.tuning.conftest import CHATS, TALK, tuning, write_rows
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAIRS = [(f'Say "{n}",\nplease; é.', f"It is {n}." * (1 + n % 3)) for n in range(12)]
+
+
+def as_messages(question, answer):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def scored_text(tokenizer, chat):
+    ((ids, mask),) = encode_chats(tokenizer, [chat])
+    return tokenizer.decode(ids[mask])
+
+
+@pytest.mark.parametrize("family", ["llama3", "smol"])
+def test_ids_and_masks_are_those_of_apply_chat_template(bases, transformers, family):
+    name = SMOL if family == "smol" else bases[family]
+    ours = (from_hub(name) if family == "smol" else open_model(name)).tokenizer
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    chats = [TALK, *(json.loads(line)["messages"] for line in CHATS.read_text().splitlines())]
+    encoded = encode_chats(ready_for_chats(ours), [Chat("", each) for each in chats])
+    for messages, (ids, mask) in zip(chats, encoded, strict=True):
+        assert ids.tolist() == theirs.apply_chat_template(messages).input_ids
+        expected = np.zeros(len(ids), bool)
+        for n in (n for n, each in enumerate(messages) if each["role"] == "assistant"):
+            before = theirs.apply_chat_template(messages[:n], add_generation_prompt=True)
+            through = theirs.apply_chat_template(messages[: n + 1])
+            expected[len(before.input_ids) : len(through.input_ids)] = True
+        assert mask.tolist() == expected.tolist()
+
+
+def test_the_plain_template_gives_transformers_own_mask(steady, tuned, transformers):
+    steady("export", tuned("gpt2"), "--format", "hf", "--output", "out").ok()
+    theirs = transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(
+        TALK, return_assistant_tokens_mask=True
+    )
+    ((ids, mask),) = encode_chats(open_model(tuned("gpt2")).tokenizer, [Chat("", TALK)])
+    assert (ids.tolist(), mask.astype(int).tolist()) == (theirs.input_ids, theirs.assistant_masks)
+
+
+def test_a_template_that_rewrites_earlier_turns_still_has_each_answer_scored(bases):
+    tokenizer = ready_for_chats(open_model(bases["qwen2"]).tokenizer)
+    first, last = (TALK[n]["content"] + "<|im_end|>\n" for n in (2, 4))
+    assert scored_text(tokenizer, Chat("", TALK)) == f"{first}(hm){last}"
+    assert tokenizer.conventions.end_tokens == [2, 0]
+
+
+@pytest.mark.parametrize("family", ["llama3", "gpt2"])
+def test_a_prompts_own_answers_are_not_scored(bases, family):
+    chat = Chat.from_record("", {"prompt": TALK[:4], "completion": TALK[4:]})
+    text = scored_text(ready_for_chats(open_model(bases[family]).tokenizer), chat)
+    assert text.startswith(TALK[4]["content"]) and "steps" not in text
+
+
+def write_table(name, rows, **options):
+    with open(name, "w", newline="", encoding=options.pop("encoding", "utf-8")) as file:
+        writer = csv.DictWriter(file, list(rows[0]), **options)
+        writer.writeheader()
+        writer.writerows(rows)
+    return name
+
+
+def test_every_form_in_every_format_gives_the_same_tokens():
+    messages = [{"messages": as_messages(*pair)} for pair in PAIRS]
+    pairs = [{"prompt": q, "completion": a} for q, a in PAIRS]
+    alpaca = [{"instruction": q, "input": "", "output": a} for q, a in PAIRS]
+    listed = [{"prompt": m["messages"][:1], "completion": m["messages"][1:]} for m in messages]
+    Path("array.json").write_text(json.dumps(alpaca, indent=2))
+    table = peer("pyarrow").Table.from_pylist(messages)
+    peer("pyarrow.parquet").write_table(table, "a.parquet")
+    as_json = [{"id": 1, "messages": json.dumps(row["messages"])} for row in messages]
+    files = [
+        *(write_rows(f"{n}.jsonl", rows) for n, rows in enumerate((messages, pairs, listed))),
+        *(write_rows("no_suffix", alpaca), "array.json", "a.parquet"),
+        *(write_table("pairs.csv", pairs), write_table("json.csv", as_json)),
+        write_table("excel.csv", alpaca, delimiter=";", encoding="utf-16"),
+        write_table("pandas.tsv", messages, delimiter="\t"),
+    ]
+    cards = {name: corpus_of(name).card for name in files}
+    assert {card.tokens_sha256 for card in cards.values()} == {cards["0.jsonl"].tokens_sha256}
+    assert sum(amount.chats for amount in cards["0.jsonl"].parts.values()) == len(PAIRS)
+
+
+def test_a_row_with_a_text_field_stays_text_unless_chats_are_asked_for():
+    rows = [{"instruction": q, "input": "x", "output": a, "text": q + a} for q, a in PAIRS]
+    card = corpus_of(write_rows("a.jsonl", rows)).card
+    assert not card.has_chats and "set data.chats to true" in card.warnings()[0]
+    corpus = corpus_of("a.jsonl", chats=True)
+    assert "é.\n\nx<|im_end|>" in corpus.tokenizer.decode(corpus.tokens("train"))
+    assert "no record is a chat: data.chats" in corpus_of(STORY, chats=True).card.warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"messages": "hello"}, "not a list of messages"),
+        ({"messages": []}, "is empty"),
+        ({"messages": [{"role": "user"}]}, "message 1 of 'messages' has no 'content'"),
+        ({"messages": [{"from": "human", "value": "a"}]}, "has no 'role'"),
+        ({"messages": [TALK[1], {"role": "bot", "content": "a"}]}, "the role 'bot'"),
+        ({"messages": TALK[:2]}, "nothing to learn"),
+        ({"messages": [TALK[1], {"role": "assistant", "content": {"a": 1}}]}, "not text"),
+        ({"prompt": "a"}, "among chats"),
+        ({"messages": [{"role": "tool", "content": "a"}, *TALK]}, "No tools"),
+    ],
+)
+def test_a_malformed_row_is_named_by_file_and_line(project, bases, row, words):
+    write_rows("a.jsonl", [*({"messages": as_messages(*pair)} for pair in PAIRS), row])
+    result = project.fit(*tuning(bases["qwen2"], "--data.path=a.jsonl"))
+    result.refused("a.jsonl, line 13: ", words)
+    assert not project.run().exists()
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=60))
+def test_packing_overfills_no_window_and_leaves_at_most_one_half_empty(sizes):
+    filled = np.bincount(pack(np.array(sizes), 20), sizes)
+    assert filled.max() <= 20 and filled.min() > 0 and (filled <= 10).sum() <= 1
+
+
+def answers_in(batches, tokenizer):
+    targets = np.concatenate([targets.flatten() for _, targets in batches])
+    return tokenizer.decode(targets[targets >= 0])
+
+
+def test_an_epoch_scores_each_answer_once_behind_its_own_prompt():
+    write_rows("a.jsonl", [{"prompt": q, "completion": a} for q, a in PAIRS])
+    data = TextDataModule("a.jsonl", tokenizer="bytes", context_length=170, stride=9)
+    corpus, order = data.corpus, data.window_order()
+    train = TrainingWindows(corpus, 170, sum(order.windows), order)[0]
+    val = ScoringWindows(corpus, "val", 170, 2)
+    batches = [train, *(val[n] for n in range(len(val)))]
+    answers = answers_in(batches, corpus.tokenizer).split("<|im_end|>\n")
+    assert sorted(answers) == sorted(["", *(answer for _, answer in PAIRS)])
+    rows = [corpus.tokenizer.decode(row) for inputs, _ in batches for row in inputs]
+    assert len(rows) < len(PAIRS)
+    for question, answer in PAIRS:
+        whole = f"user\n{question}<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>"
+        assert sum(whole in row for row in rows) == 1
+    for inputs, targets in batches:
+        is_scored = targets[:, :-1] >= 0
+        assert (targets[:, :-1] == inputs[:, 1:])[is_scored].all()
+
+
+def test_cut_chats_are_counted_and_the_remedy_keeps_them_whole(steady):
+    rows = [{"prompt": "a" * n, "completion": "b" * 20} for n in (*range(1, 20), 30, 35, 90)]
+    prepare = ["prepare", "--data.path", write_rows("a.jsonl", rows), "--data.tokenizer=bytes"]
+    result = steady(*prepare, "--data.context_length=64", "--json")
+    assert result.json()["sources"][0]["cut_chats"] == 3
+    assert "3 of 22 chats are cut at the window's 64 tokens, and 1 of those lose" in result.err
+    assert "raise data.context_length to 131." in result.err
+    assert "cut" not in steady(*prepare, "--data.context_length=131").ok().err
+    steady(*prepare, "--data.context_length=16").refused("Raise data.context_length", "131")
+
+
+def test_plain_documents_among_chats_are_scored_whole():
+    Path("both").mkdir()
+    write_rows("both/a.jsonl", [{"prompt": "q", "completion": "a"}])
+    Path("both/b.txt").write_text(text := STORY.read_text()[:300])
+    corpus = corpus_of(STORY, val_paths=("both",))
+    windows = ScoringWindows(corpus, "val", 32, 3)
+    scored = answers_in((windows[n] for n in range(len(windows))), corpus.tokenizer)
+    assert sorted(scored) == sorted(f"a<|im_end|>\n{text[1:]}<|endoftext|>")
+
+
+def test_changing_a_prompts_target_changes_no_gradient():
+    data = TextDataModule(str(CHATS), tokenizer="bytes", context_length=160, batch_size=2)
+    inputs, targets = next(iter(data.val_dataloader()))
+    module = GPTModule(data.vocab_size, 160, n_layers=1, emb_dim=16)
+    is_answer = targets >= 0
+    assert 0.2 < is_answer.float().mean() < 0.7
+    ours = torch.autograd.grad(module.loss((inputs, targets)), list(module.parameters()))
+    for of_prompts in (inputs.roll(-1), torch.zeros_like(inputs)):
+        each = torch.nn.functional.cross_entropy(
+            module(inputs).mT, torch.where(is_answer, targets, of_prompts), reduction="none"
+        )
+        expected = torch.autograd.grad(each[is_answer].mean(), list(module.parameters()))
+        torch.testing.assert_close(ours, expected)
+
+
+def batches_of(size, accumulation):
+    interval = f"--trainer.val_check_interval={4 * accumulation}"
+    return (
+        f"--data.batch_size={size}",
+        f"--trainer.accumulate_grad_batches={accumulation}",
+        interval,
+    )
+
+
+@posix_only
+def test_a_batch_of_eight_equals_two_four_times_and_two_ranks(project, bases, record_property):
+    project.fit(*tuning(bases["llama3"], *batches_of(8, 1))).ok()
+    project.fit(*tuning(bases["llama3"], *batches_of(2, 4))).ok()
+    Job.fit(project, *OVERLAYS["ddp"], *tuning(bases["llama3"], *batches_of(2, 2))).ok()
+    for other in (1, 2):
+        for tag in ("train_loss", "grad_norm", "val_loss"):
+            record_property(tag, gap := largest_gap(project.run(0), project.run(other), tag))
+            assert gap < 2e-5
+
+
+def test_chats_mix_with_plain_text_and_resume_exactly(project, bases):
+    flags = tuning(bases["llama3"], "--data.path", json.dumps([str(CHATS), str(STORY)]))
+    flags += ["--data.weights=[1,1]", "--data.stride=50", "--data.shift_windows=true"]
+    project.fit(*flags).ok()
+    project.interrupt(3, *flags)
+    project.fit(*flags, "--auto_resume").ok()
+    assert differences(project.run(0), project.run(1)) == []
+    chats, story = project.record()["val_by_source"]
+    tokens = [chats["tokens"], story["tokens"] - 1]
+    mean = np.average([chats["val_loss"], story["val_loss"]], weights=tokens)
+    assert mean == pytest.approx(project.record()["best_val_loss"], rel=1e-6)
+
+
+def test_the_whole_way_from_text_to_chat(project, steady, monkeypatch):
+    scratch = f"--data.path {STORY} --data.tokenizer bpe --data.bpe_vocab_size 400 "
+    scratch += "--data.context_length 96 --model.emb_dim 48 --model.architecture modern"
+    project.fit(*scratch.split()).ok()
+    steady("chat", project.run(), "--prompt", "a").refused("no chat template", "finetune_chat.yaml")
+    rows = [
+        {"prompt": word, "completion": "Ahoy!"} for word in sorted({*STORY.read_text().split()})
+    ]
+    longer = "--data.context_length=96", "--trainer.max_steps=30"
+    result = project.fit(*tuning(project.run(), "--data.path", write_rows("a", rows[::9]), *longer))
+    assert "it gets a plain one" in result.ok().out and "\nChat " in result.out
+    assert steady("chat", project.run(1), "--prompt=boat", "--temperature=0").ok().out == "Ahoy!\n"
+    assert load(project.run(1)).network.shape.vocab_size == 402
+    assert curves(project.run(1))["train_loss"][-1][1] < 0.5
+
+
+def test_a_char_model_refuses_a_character_that_it_lacks_by_line(project):
+    project.fit("--data.tokenizer=char", "--data.context_length=64").ok()
+    write_rows("a.jsonl", [{"prompt": "a" * n, "completion": "a川"[n // 9]} for n in range(1, 10)])
+    project.fit(*tuning(project.run(), "--data.path=a.jsonl")).refused("line 9", "'川'")
+
+
+def test_a_budget_plans_windows_that_hold_the_chats(steady, bases):
+    flags = f"--model.init_from {bases['gpt2']} --data.path {CHATS} --model.lora_rank 2"
+    result = steady("fit", *flags.split(), "--budget=2e9").ok()
+    assert "the longest chat fits" in result.out and "are cut" not in result.err

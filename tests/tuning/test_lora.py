@@ -1,0 +1,92 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from benchmarks.run_state import differences
+from steadygpt import GPTModule, load
+from steadygpt.inference.loading import open_model
+from steadygpt.model.lora import is_adapter
+from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
+from tests.helpers import peer, posix_only
+from tests.tuning.conftest import FAMILIES, tuning
+
+IDS = torch.cat([torch.arange(40), torch.arange(360, 400)])[None]
+
+
+def test_only_the_adapters_move_and_have_optimizer_state(bases, tuned):
+    checkpoint, base = open_model(tuned("llama3")), open_model(bases["llama3"]).weights
+    stored = checkpoint.stored_weights
+    adapters = [weight for name, weight in stored.items() if is_adapter(name)]
+    assert_close({name: stored[name] for name in base}, base, atol=0, rtol=0)
+    assert len(adapters) == 2 * 5 * 2 and all(weight.any() for weight in adapters)
+    states = checkpoint.contents["optimizer_states"][0]["state"].values()
+    assert [state["exp_avg"].shape for state in states] == [each.shape for each in adapters]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_trained_merged_and_peft_give_the_same_logits(steady, tuned, transformers, family):
+    with torch.enable_grad():
+        run = tuned(family)
+    merged = load(run, "cpu").network
+    ids = torch.cat([IDS, torch.tensor([[merged.shape.vocab_size - 1]])], 1)
+    trained = GPTModule.load_from_checkpoint(open_model(run).path, map_location="cpu").eval()
+    assert_close(trained(ids), merged(ids), atol=1e-4, rtol=0)
+    for format in ("hf", "peft"):
+        steady("export", run, "--format", format, "--output", format).ok()
+    whole = transformers.AutoModelForCausalLM.from_pretrained("hf")
+    adapted = peer("peft").AutoPeftModelForCausalLM.from_pretrained("peft").eval()
+    for theirs in (whole, adapted):
+        assert_close(theirs(ids).logits, merged(ids), atol=1e-4, rtol=0)
+    tokens = json.loads(Path("peft/adapter_config.json").read_text()).get("trainable_token_indices")
+    expected = {"gpt2": {"wte": [400, 401]}, "qwen2": {"embed_tokens": [1, 2], "lm_head": [1, 2]}}
+    assert tokens == expected.get(family)
+
+
+@pytest.mark.parametrize("more", ["--averaging.last=0.7", "--model.optimizer=muon"])
+def test_it_resumes_exactly_without_its_base(project, bases, more):
+    shutil.copytree(bases["gpt2"], "base")
+    flags = tuning("base", "--model.lora_rank=4", "--model.dropout=0.1", more)
+    assert "rank 4 and 2 tokens" in project.fit(*flags).ok().out
+    project.interrupt(5, *flags)
+    shutil.rmtree("base")
+    project.fit(*flags, "--auto_resume", "--model.lora_rank=2").refused("model.lora_rank: 4 -> 2")
+    project.fit(*flags, "--auto_resume").ok()
+    assert differences(project.run(0), project.run(1)) == []
+
+
+@posix_only
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_two_processes_match_one_and_resume_exactly(project, bases, overlay):
+    flags = [*tuning(bases["gpt2"], "--model.lora_rank=4"), *ANY_WIDTH, "--trainer.max_steps=8"]
+    project.fit(*flags).ok()
+    Job.fit(project, *OVERLAYS[overlay], *flags).ok()
+    assert largest_gap(project.run(0), project.run(1), "train_loss") < 2e-5
+    branch = "--ckpt_path", project.top_k(1)[0], "--branch"
+    Job.fit(project, *OVERLAYS[overlay], *flags, *branch).ok()
+    assert_close(project.saved(1)["state_dict"], project.saved(2)["state_dict"], atol=0, rtol=0)
+
+
+def test_the_memory_estimate_counts_only_the_adapters_states(project, bases, steady):
+    def gradients(*more):
+        from steadygpt.analysis.review.memory import estimate
+        from steadygpt.commands.lightning_cli import SteadyCLI
+        from steadygpt.training.planning import plan_of
+
+        cli = SteadyCLI("review", "", ["--config", str(project.config), *tuning(*more)])
+        return estimate(plan_of(cli.as_run()), 0).gradients
+
+    assert gradients(bases["llama3"], "--model.lora_rank=1") < 0.03 * gradients(bases["llama3"])
+
+
+def test_mistakes(project, steady, unbroken):
+    project.fit("--model.lora_rank=4").refused("--model.init_from")
+    steady("export", unbroken.run(), "--format=peft", "--output=a").refused("no LoRA adapters")
+    tune = "--model.init_from", unbroken.run(), "--model.lora_rank=2"
+    project.fit(*tune, "--model.lora_tokens=[999]").refused("999")
+    project.fit(*tune, "--model.lora_alpha=0").refused("model.lora_alpha")
+    assert "No effect" in project.fit("--model.lora_alpha=2", "--trainer.max_steps=4").ok().err
