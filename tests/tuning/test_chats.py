@@ -96,6 +96,7 @@ def test_every_form_in_every_format_gives_the_same_tokens():
         *(write_table("pairs.csv", pairs), write_table("json.csv", as_json)),
         write_table("excel.csv", alpaca, delimiter=";", encoding="utf-16"),
         write_table("pandas.tsv", messages, delimiter="\t"),
+        write_table("typed.csv", [{"Prompt": q, "COMPLETION": a} for q, a in [*PAIRS, ("", "a")]]),
     ]
     cards = {name: corpus_of(name).card for name in files}
     assert {card.tokens_sha256 for card in cards.values()} == {cards["0.jsonl"].tokens_sha256}

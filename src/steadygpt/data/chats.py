@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,8 +22,10 @@ FORMS_IN_WORDS = (
 _AS_MESSAGES = 'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", ...}].'
 
 
-def has_form(fields: Container[str]) -> bool:
-    return any(all(name in fields for name in form) for form in FORMS)
+def has_form(fields: Iterable[str]) -> bool:
+    """In any case, since a spreadsheet's columns often have capitals."""
+    names = {name.lower() for name in fields}
+    return any(names.issuperset(form) for form in FORMS)
 
 
 @dataclass
@@ -41,9 +43,11 @@ class Chat:
 
     @property
     def text(self) -> str:
-        """What cleaning judges, and a tokenizer learns from. Empty if nothing is answered."""
-        answers = (self.messages[number] for number in self.answers)
-        if not any(each["content"].strip() or each.get("tool_calls") for each in answers):
+        """What cleaning judges, and BPE learns from. Empty if nothing is asked or answered."""
+        filled = {
+            n for n, m in enumerate(self.messages) if m["content"].strip() or m.get("tool_calls")
+        }
+        if not (filled & {*self.answers} and filled - {*self.answers}):
             return ""
         return "\n".join(f"{each['role']}\n{each['content']}" for each in self.messages)
 
@@ -58,6 +62,7 @@ class Chat:
 
     @classmethod
     def from_record(cls, place: str, record: dict[str, Any]) -> "Chat":
+        record = {name.lower(): value for name, value in record.items()}
         try:
             prompt, rest = _messages_in(record)
         except ValueError as error:

@@ -170,17 +170,21 @@ def is_fetched(name: str, filename: str) -> bool:
     return isinstance(try_to_load_from_cache(name, filename), str)
 
 
-def fetch(name: str, filename: str, remedy: str) -> Path:
+def fetch(name: str, filename: str, remedy: str, retries: bool = True) -> Path:
     """One file of the repository `name`. What the hub has answered before is not asked again."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
+    import huggingface_hub as hub  # slow to import
+    from huggingface_hub import errors
 
     missing = NoSuchFile(f"{name} on the Hugging Face hub has no {filename}. {remedy}")
     try:
-        if isinstance(cached := try_to_load_from_cache(name, filename), str):
+        if isinstance(cached := hub.try_to_load_from_cache(name, filename), str):
             return Path(cached)
         if cached is not None:
             raise missing
-        return Path(hf_hub_download(name, filename))
+        if not retries:  # offline, the download itself would go on trying for 20 seconds
+            with suppress(errors.RemoteEntryNotFoundError):
+                hub.get_hf_file_metadata(hub.hf_hub_url(name, filename))
+        return Path(hub.hf_hub_download(name, filename))
     except errors.HFValidationError:
         raise UserError(f"{name} is neither a path here nor a hub name. {remedy}") from None
     except (errors.RemoteEntryNotFoundError, NoSuchFile):

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from steadygpt.data import records, version_one
-from steadygpt.data.chats import has_form
 from steadygpt.data.decoding import Note, NotText
 from steadygpt.data.download import HTML
 from steadygpt.data.settings import Format, TextSettings
-from steadygpt.data.tables import find_table
+from steadygpt.data.tables import chat_columns, find_table
 from steadygpt.errors import UserError
 
 GUTENBERG_DROPPED = "Project Gutenberg's header and licence were dropped"
@@ -47,7 +46,7 @@ def recognize(
         kind, fields = "jsonl", first if isinstance(first, dict) else [field]
         if settings.takes_as_chat(fields):
             return kind
-    elif (is_named := suffix in (".csv", ".tsv")) or field in head[:4096] or has_form(head[:4096]):
+    elif (is_named := suffix in (".csv", ".tsv")) or field in head[:4096] or chat_columns(head):
         table, field = find_table(head, settings)
         is_first_line = settings.is_field_stated and head.startswith(f"{field}\n")
         is_clear = table.is_regular and (table.header[1:] or is_first_line)

@@ -107,7 +107,7 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
             names, field = table.schema_arrow.names, settings.text_field
             if field not in names and not settings.takes_as_chat(names):
                 raise UserError(f"{label}: {no_such_field(field, names)}")
-            columns = [name for name in names if name in (field, *chats.FIELDS)]
+            columns = [name for name in names if name == field or name.lower() in chats.FIELDS]
             batches = table.iter_batches(batch_size=256, columns=columns)
             for number, record in enumerate((r for b in batches for r in b.to_pylist()), 1):
                 yield f"{label}, row {number}", record

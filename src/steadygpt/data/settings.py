@@ -2,7 +2,7 @@
 
 import codecs
 import math
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,7 +57,7 @@ class TextSettings:
     def is_field_stated(self) -> bool:
         return self.is_field_typed or self.text_field != DEFAULT_FIELD
 
-    def takes_as_chat(self, fields: Container[str]) -> bool:
+    def takes_as_chat(self, fields: Collection[str]) -> bool:
         """Whether a record with these fields is read as a chat."""
         has_text = self.is_field_stated or self.text_field in fields
         is_wanted = not has_text if self.chats is None else self.chats

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TextIO
@@ -32,12 +33,17 @@ def find_table(
     head: str, settings: TextSettings, delimiters: str = _DELIMITERS
 ) -> tuple[Table, str]:
     """With the column by which its header is known: the text's, or the first of a chat's."""
-    for field, *_ in FORMS:
-        if field in head[:4096] and (field != "messages" or "role" in head):
+    for field in dict.fromkeys(chat_columns(head)):
+        if field.lower() != "messages" or "role" in head:
             table = _table_with(head, field, delimiters)
             if field in table.columns and settings.takes_as_chat(table.columns):
                 return table, field
     return _table_with(head, settings.text_field, delimiters), settings.text_field
+
+
+def chat_columns(head: str) -> list[str]:
+    """The words near the start that could name a chat's first column."""
+    return re.findall("|".join(form[0] for form in FORMS), head[:4096], re.IGNORECASE)
 
 
 def _table_with(head: str, field: str, delimiters: str) -> Table:

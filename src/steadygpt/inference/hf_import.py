@@ -40,9 +40,9 @@ class HuggingFaceModel:
         self.config = self._json("config.json")
         self.architecture = self.base_architecture = from_config(self.config, name)
 
-    def _file(self, filename: str) -> Path:
+    def _file(self, filename: str, retries: bool = True) -> Path:
         if not self.path.is_dir():
-            return download.fetch(self.name, filename, _REMEDY)
+            return download.fetch(self.name, filename, _REMEDY, retries)
         if not (self.path / filename).is_file():
             raise download.NoSuchFile(f"{self.name} has no {filename}. Fetch or export it again.")
         return self.path / filename
@@ -52,7 +52,7 @@ class HuggingFaceModel:
         if self._is_offline:
             return download.is_fetched(self.name, filename)
         try:
-            return bool(self._file(filename))
+            return bool(self._file(filename, retries=False))
         except download.NoSuchFile:
             return False
         except UserError:
