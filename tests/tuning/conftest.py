@@ -9,7 +9,7 @@ import torch
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from steadygpt.inference.gguf_export import _LLAMA3_WORDS, _QWEN_WORDS
-from tests.helpers import ROOT, STORY, peer
+from tests.helpers import ROOT, STORY, Project, peer
 
 CHATS = ROOT / "configs/texts/ferry_chats.jsonl"
 TALK = [
@@ -128,8 +128,6 @@ def tuning(base, *more):
 @pytest.fixture(scope="session")
 def tuned(tmp_path_factory, bases, steady, session_cache):
     """A run that has tuned that family with LoRA."""
-    from tests.helpers import Project
-
     made = {}
 
     def make(family):

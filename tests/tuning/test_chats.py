@@ -234,17 +234,19 @@ def test_chats_mix_with_plain_text_and_resume_exactly(project, bases):
 
 def test_the_whole_way_from_text_to_chat(project, steady, monkeypatch):
     scratch = f"--data.path {STORY} --data.tokenizer bpe --data.bpe_vocab_size 400 "
-    scratch += "--data.context_length 96 --model.emb_dim 48 --model.architecture modern"
+    scratch += "--data.context_length 24 --model.emb_dim 48 --model.architecture modern"
     project.fit(*scratch.split()).ok()
     steady("chat", project.run(), "--prompt", "a").refused("no chat template", "finetune_chat.yaml")
     rows = [
         {"prompt": word, "completion": "Ahoy!"} for word in sorted({*STORY.read_text().split()})
     ]
-    longer = "--data.context_length=96", "--trainer.max_steps=30"
+    longer = "--data.context_length=48", "--trainer.max_steps=30"
     result = project.fit(*tuning(project.run(), "--data.path", write_rows("a", rows[::9]), *longer))
     assert "it gets a plain one" in result.ok().out and "\nChat " in result.out
     assert steady("chat", project.run(1), "--prompt=boat", "--temperature=0").ok().out == "Ahoy!\n"
     assert load(project.run(1)).network.shape.vocab_size == 402
+    project.resume("--ckpt_path", project.run(1), "--trainer.max_steps=31").ok()
+    assert load(project.run(1)).context_length == 48
     assert curves(project.run(1))["train_loss"][-1][1] < 0.5
 
 

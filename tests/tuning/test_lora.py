@@ -4,15 +4,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
 from torch.testing import assert_close
 
 from benchmarks.run_state import differences
-from steadygpt import GPTModule, load
+from steadygpt import GPTModule, TextDataModule, UserError, load
+from steadygpt.analysis.review.memory import estimate
+from steadygpt.commands.lightning_cli import SteadyCLI
 from steadygpt.inference.loading import open_model
 from steadygpt.model.lora import is_adapter
+from steadygpt.training.planning import plan_of
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
 from tests.helpers import peer, posix_only
-from tests.tuning.conftest import FAMILIES, tuning
+from tests.tuning.conftest import CHATS, FAMILIES, tuning
 
 IDS = torch.cat([torch.arange(40), torch.arange(360, 400)])[None]
 
@@ -51,6 +55,7 @@ def test_trained_merged_and_peft_give_the_same_logits(steady, tuned, transformer
 def test_it_resumes_exactly_without_its_base(project, bases, more):
     shutil.copytree(bases["gpt2"], "base")
     flags = tuning("base", "--model.lora_rank=4", "--model.dropout=0.1", more)
+    flags.append("--checkpoint.background=true")
     assert "rank 4 and 2 tokens" in project.fit(*flags).ok().out
     project.interrupt(5, *flags)
     shutil.rmtree("base")
@@ -73,10 +78,6 @@ def test_two_processes_match_one_and_resume_exactly(project, bases, overlay):
 
 def test_the_memory_estimate_counts_only_the_adapters_states(project, bases, steady):
     def gradients(*more):
-        from steadygpt.analysis.review.memory import estimate
-        from steadygpt.commands.lightning_cli import SteadyCLI
-        from steadygpt.training.planning import plan_of
-
         cli = SteadyCLI("review", "", ["--config", str(project.config), *tuning(*more)])
         return estimate(plan_of(cli.as_run()), 0).gradients
 
@@ -90,3 +91,19 @@ def test_mistakes(project, steady, unbroken):
     project.fit(*tune, "--model.lora_tokens=[999]").refused("999")
     project.fit(*tune, "--model.lora_alpha=0").refused("model.lora_alpha")
     assert "No effect" in project.fit("--model.lora_alpha=2", "--trainer.max_steps=4").ok().err
+
+
+@pytest.mark.filterwarnings("ignore:.*(many workers|smaller than the logging interval)")
+def test_under_a_users_own_trainer(bases, steady):
+    data = TextDataModule(str(CHATS), tokenizer=str(bases["gpt2"]), context_length=160)
+    settings = {"init_from": str(bases["gpt2"]), "lora_rank": 2}
+    options = {"max_steps": 2, "logger": False, "enable_checkpointing": False, "devices": 1}
+    with pytest.raises(UserError, match=r"lora_tokens=\[400, 401\]"):
+        Trainer(**options).fit(GPTModule(data.vocab_size, 160, **settings), data)
+    trainer = Trainer(**options)
+    trainer.fit(GPTModule(data.vocab_size, 160, **settings, lora_tokens=[400, 401]), data)
+    trainer.save_checkpoint("a.ckpt")
+    assert load("a.ckpt").end_tokens == [401, 0]
+    flags = f"--ckpt_path a.ckpt --data.path {CHATS} --data.context_length 160 --json"
+    loss = steady("validate", *flags.split()).json()["val_loss"]
+    assert loss == pytest.approx(float(trainer.callback_metrics["val_loss"]), rel=1e-5)

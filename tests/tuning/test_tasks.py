@@ -33,6 +33,8 @@ KINDS = {
 def tasks(story, monkeypatch):
     peer("lm_eval")
     monkeypatch.setattr(peer("datasets.config"), "HF_DATASETS_CACHE", Path("data").absolute())
+    monkeypatch.setattr(peer("datasets.config"), "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(peer("huggingface_hub.constants"), "HF_HUB_OFFLINE", True)
     lines = [line for line in story.splitlines() if len(line) > 60][:8]
     rows = [
         {"start": line[:30], "rest": line[30:38], "long": line * 9, "label": n % 2}

@@ -289,18 +289,10 @@ class SteadyCLI(LightningCLI):
             return
         shape = asdict(source.base_architecture)
         own = {f"model.{name}": shape[name] for name in NETWORK_SETTINGS}
-        if source is not self.checkpoint and "model.dropout" not in stated_keys(self.arguments):
-            own["model.dropout"] = shape["dropout"]
-        elif (
-            source is not self.checkpoint
-            and self.config.get("model.dropout")
-            and not shape["dropout"]
-        ):
-            log.warning(
-                "model.dropout is %g, and this model was trained with none. That can wreck it. "
-                "Leave model.dropout out, or set it to 0.",
-                self.config.model.dropout,
-            )
+        if source is not self.checkpoint:
+            own |= self._dropout_of(source.base_architecture)
+        elif source.lora and "settings" not in source.ours:  # a user's own Trainer saved it
+            own |= {f"model.lora_{name}": value for name, value in asdict(source.lora).items()}
         own["data.tokenizer"] = tokenizer or str(source.path)
         own = {key: value for key, value in own.items() if self._takes(key)}
         replaced = [Change(k, self.config[k], v) for k, v in own.items() if self.config[k] != v]
@@ -309,7 +301,19 @@ class SteadyCLI(LightningCLI):
         for key, value in own.items():
             self.config[key] = value
         if self.config.get("model.init_from"):
-            self._set("model.max_context_length", shape["context_length"])
+            window = self.config.get("data.context_length") or 0
+            self._set("model.max_context_length", source.base_architecture.positions_for(window))
+
+    def _dropout_of(self, base: Architecture) -> dict[str, float]:
+        if "model.dropout" not in stated_keys(self.arguments):
+            return {"model.dropout": base.dropout}
+        if self.config.get("model.dropout") and not base.dropout:
+            log.warning(
+                "model.dropout is %g, and this model was trained with none. That can wreck it. "
+                "Leave model.dropout out, or set it to 0.",
+                self.config.model.dropout,
+            )
+        return {}
 
     # Building
 

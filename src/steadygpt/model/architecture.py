@@ -110,6 +110,10 @@ class Architecture:
         attention = 2 * (self.n_heads + self.kv_heads) * self.head_size
         return self.emb_dim * (attention + (3 if self.modern else 2) * self.hidden_dim)
 
+    def positions_for(self, window: int) -> int:
+        """For training on with such windows. Rotary positions have no weights, so they may grow."""
+        return max(self.context_length, window) if self.modern else self.context_length
+
     def training_flops_per_token(self, context_length: int) -> int:
         """Forward and backward, counted as in PaLM (arXiv 2204.02311, appendix B)."""
         attention = 12 * self.n_layers * self.n_heads * self.head_size * context_length

@@ -199,7 +199,11 @@ def _measure_text(
     card = (data := make_data(recipe.chosen)).corpus.card
     if card.has_chats:
         longest = max(data.cuts(source).longest for source in range(len(card.sources)))
-        most = base.context_length if base else recipe["model.max_context_length"] or math.inf
+        most = (
+            base.positions_for(MOST_CHAT_CONTEXT)
+            if base
+            else recipe["model.max_context_length"] or math.inf
+        )
         context = min(-(-longest // 32) * 32, MOST_CHAT_CONTEXT, most)
         why = "the longest chat fits" if context >= longest else "longer chats are cut"
         recipe.choose("data.context_length", context, why)

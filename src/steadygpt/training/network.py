@@ -99,7 +99,12 @@ def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Bui
         (TURN_START, TURN_END)
     ):
         shape = replace(shape, vocab_size=max(shape.vocab_size, settings["vocab_size"]))
-    shape = replace(shape, dropout=settings["dropout"])
+    positions = shape.positions_for(settings["context_length"])
+    if positions > shape.context_length:
+        log.info(
+            "The model has seen %d positions, and now learns to use more.", shape.context_length
+        )
+    shape = replace(shape, dropout=settings["dropout"], context_length=positions)
     # From here on the settings describe the network, and the source is not needed.
     windows = {"context_length": settings["context_length"], "init_from": None}
     settings.update(asdict(shape) | windows, max_context_length=shape.context_length)

@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import deepcopy
@@ -26,6 +26,7 @@ from steadygpt.support.devices import memory_bytes, peak_host_bytes
 from steadygpt.support.files import atomic_link, atomic_write, once_unread
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed, loop
+from steadygpt.training.optimizers import trained_parameters
 
 Background = bool | Literal["auto"]
 SMALLEST_IN_BACKGROUND = 20_000_000  # bytes; a smaller file is written in no time
@@ -44,6 +45,7 @@ class AtomicCheckpointIO(CheckpointIO):
         self.background, self.sharded = background, sharded
         self.is_runs_own = False  # a user's own save is one file, and is there when it returns
         self.is_ending, self.processes_here, self._largest_copy = False, 1, 0
+        self.frozen: set[int] = set()  # the addresses of weights in host memory that never change
         self._worker: ThreadPoolExecutor | None = None
         self._latest: Future[None] | None = None
         self._failure: BaseException | None = None
@@ -102,7 +104,7 @@ class AtomicCheckpointIO(CheckpointIO):
     ) -> None:
         self.wait()  # so that there is never more than one copy
         if self._takes_background(checkpoint):
-            self._queue(partial(_write, _on_host(checkpoint), Path(path)))
+            self._queue(partial(_write, _on_host(checkpoint, self.frozen), Path(path)))
         else:
             _write(checkpoint, Path(path))
 
@@ -175,7 +177,9 @@ def store_of(strategy: Strategy) -> AtomicCheckpointIO:
 def runs_own_save(trainer: Trainer) -> Iterator[None]:
     store = store_of(trainer.strategy)
     store.is_runs_own, store.is_ending = True, trainer.should_stop
-    store.processes_here = trainer.num_devices
+    store.processes_here, module = trainer.num_devices, trainer.lightning_module
+    frozen = set(module.parameters()) - set(trained_parameters(module).values())
+    store.frozen = {distributed.local_shard(weight).data_ptr() for weight in frozen}
     try:
         with stopwatch.during("saving"):
             yield
@@ -206,14 +210,14 @@ def _tensors_in(collection: Any) -> list[Tensor]:
     return found
 
 
-def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _on_host(checkpoint: dict[str, Any], frozen: Container[int] = ()) -> dict[str, Any]:
     """A copy that the next step cannot change. Tied weights stay one tensor."""
     copies: dict[Any, Tensor] = {}
     memo = {}
     for tensor in _tensors_in(checkpoint):
         key = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         if key not in copies:
-            is_safe = distributed.is_host_copy(tensor)
+            is_safe = distributed.is_host_copy(tensor) or (tensor.is_cpu and key[1] in frozen)
             copies[key] = tensor if is_safe else distributed.host_copy(tensor)
         memo[id(tensor)] = copies[key]
     return deepcopy(checkpoint, memo)

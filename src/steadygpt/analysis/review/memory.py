@@ -107,5 +107,5 @@ def _as_steadygpt_runs_it(plan: Plan, engine: Engine, stage: int, states: Memory
     if engine.muon:
         working += 2.5 * engine.trained * hidden / (shards(plan) if stage else 1)
     if engine.saves_in_background and engine.on_cpu:
-        working += states.weights + optimizer
+        working += engine.trained * states.weights + optimizer
     return Memory(states.weights, states.gradients, optimizer, activations, logits, working)
