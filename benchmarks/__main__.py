@@ -56,7 +56,17 @@ def main() -> None:
     parser.add_argument("--flops", type=float, nargs="+", default=[6e11], help="for rules")
     parser.add_argument("--budgets", type=float, nargs="+", default=[15, 120], help="in seconds")
     parser.add_argument(
-        "--alone", dest="rivals", action="store_false", help="for budget: no configs"
+        "--rivals",
+        nargs="*",
+        default=["shakespeare_fast", "shakespeare", "gpt_small"],
+        help="for budget: the configs to beat",
+    )
+    parser.add_argument(
+        "--lengths",
+        type=float,
+        nargs="+",
+        default=[1, 0.33],
+        help="for budget: shares of a config's steps that fit; a small text may want fewer",
     )
     gpu.add_arguments(parser)
     options = parser.parse_args()

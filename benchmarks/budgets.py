@@ -7,9 +7,7 @@ from pathlib import Path
 
 from benchmarks.measuring import column, fit, in_turn, print_table, spread
 
-RIVALS = ("shakespeare_fast", "shakespeare", "gpt_small")
 PROBE_STEPS = 30
-LENGTHS = (1, 1 / 3)  # of the steps that fit, since a small text may do better with fewer
 
 
 def _times(run: Path) -> dict:
@@ -18,14 +16,14 @@ def _times(run: Path) -> dict:
     return {"step": launch["step_seconds"]["median"], "steps": record["step"]}
 
 
-def _rivals(flags: list[str], seconds: float) -> dict:
+def _rivals(configs: list[str], flags: list[str], seconds: float, lengths: list[float]) -> dict:
     """Each config with the steps that a short probe says will fit."""
     field = {}
-    for config in RIVALS:
+    for config in configs:
         once = "--trainer.val_check_interval=1000000", "--model.compile=false"
         probe = fit(config, *flags, *once, f"--trainer.max_steps={PROBE_STEPS}", read=_times)
         fitting = PROBE_STEPS + (seconds - probe["seconds"]) / probe["step"]
-        for steps in (math.floor(share * fitting) for share in LENGTHS):
+        for steps in (math.floor(share * fitting) for share in lengths):
             if steps >= PROBE_STEPS:
                 length = [*flags, *once, f"--trainer.max_steps={steps}"]
                 field[f"{config}, {steps} steps"] = lambda seed, config=config, length=length: fit(
@@ -48,7 +46,7 @@ def budget(options: Namespace) -> None:
                 return fit(None, *flags, f"--budget={seconds}s", f"--seed_everything={seed}")
 
             # Only the best of the rivals' first round is run with the other seeds.
-            first = in_turn(_rivals(flags, seconds) if options.rivals else {}, 1)
+            first = in_turn(_rivals(options.rivals, flags, seconds, options.lengths), 1)
             name = min(first, key=lambda name: first[name][0]["bits_per_byte"], default=None)
             results = in_turn({"budget": ours}, options.rounds)["budget"]
             row = [text.name, f"{seconds:g}", spread(r["seconds"] / seconds for r in results)]
@@ -58,6 +56,7 @@ def budget(options: Namespace) -> None:
                 length = (
                     *flags,
                     "--trainer.val_check_interval=1000000",
+                    "--model.compile=false",
                     f"--trainer.max_steps={steps}",
                 )
                 more = [

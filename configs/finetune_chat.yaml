@@ -32,3 +32,4 @@ sample:
 # What `review` would challenge, and why it stays.
 plan:
   validation: A tenth of a few chats is all that can be spared, so the loss is only a rough guide.
+  dedup: The chats were written one by one, and none repeats another.

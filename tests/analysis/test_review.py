@@ -197,7 +197,7 @@ SHIPPED = [p.stem for p in sorted((ROOT / "configs").glob("*.yaml")) if "data:" 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_shipped_config_passes_strictly(steady, request, name):
     arguments = ["review", "--config", f"configs/{name}.yaml", "--strict"]
-    if name in ("the_verdict", "finetune_gpt2", "gpt2_124m"):
+    if name in ("the_verdict", "finetune_gpt2", "finetune_chat", "gpt2_124m"):
         request.getfixturevalue("gpt2_tokenizer")
     if name == "the_verdict" or name.startswith("shakespeare"):  # in place of the download
         text = request.getfixturevalue("verdict")

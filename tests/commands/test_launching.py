@@ -58,6 +58,7 @@ def test_the_wheel_holds_the_package_alone_and_trains_outside_the_checkout(tmp_p
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"steadygpt"}
         wheel.extractall("site")
     assert Path("site/steadygpt/configs/texts", STORY.name).exists()
+    assert {path.stem for path in Path("site").rglob("*.html")} == {"page", "report", "sweep"}
     launch = "import steadygpt.cli as cli; print(cli.__file__); cli.main()"
     arguments = ["fit", "--config", "configs/gpt_small.yaml", "--trainer.max_steps", 2]
     done = python("-c", launch, *arguments, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))

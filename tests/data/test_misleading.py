@@ -116,7 +116,8 @@ def test_any_changed_digit_of_a_manifest_rebuilds_the_entry(own_cache, story):
     card, file = corpus_of("a.txt").card, corpus_of("a.txt").folder / "manifest.json"
     for number in range(0, len(re.findall(r"\d", file.read_text())), 9):
         text = file.read_text()
-        at = [match.start() for match in re.finditer(r"\d", text)][number]
+        digits = [match.start() for match in re.finditer(r"\d", text)]
+        at = digits[number % len(digits)]  # each new checksum has another number of them
         file.write_text(text[:at] + str((int(text[at]) + 1) % 10) + text[at + 1 :])
         assert corpus_of("a.txt").card == card
     assert json.loads(file.read_text())["checksum"]

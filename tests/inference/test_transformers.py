@@ -130,7 +130,7 @@ def test_a_sharded_bf16_model_with_padding_fine_tunes_and_resumes_without_its_ba
             {"rope_scaling": {"rope_type": "linear", "factor": 8}},
             "rope scaling (rope_scaling: linear)",
         ),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks 'low_freq_factor'"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_scaling: llama3"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling"),
         ({"sliding_window": 16, "use_sliding_window": True}, "sliding window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),

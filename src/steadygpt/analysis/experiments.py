@@ -114,7 +114,8 @@ class Scaling:
         return (
             f"The score follows {self.floor:.3g} + {self.scale:.3g} x FLOPs^-{self.exponent:.3g}. "
             f"For a run of {self.flops:.2g} FLOPs that predicts {self.predicted:.3f} "
-            f"({self.low:.3f} to {self.high:.3f}), if the text does not run out."
+            f"({self.low:.3f} to {self.high:.3f}), if the text does not run out. On text that "
+            "repeats itself, as code does, a larger run often does better than that."
         )
 
 

@@ -85,7 +85,7 @@ class SplitSource:
         if len(drawn) < 1 + bool(val) + bool(test):
             raise UserError(
                 f"{self.spool.source.name} has {len(drawn)} distinct document(s), too few to give "
-                f"each part its own. Add documents, or set {self._other_way}."
+                f"each part its own. Set {self._other_way}, or add documents."
             )
         before = np.concatenate([[0], np.cumsum(chars[drawn])]) / self.spool.chars
 
@@ -103,8 +103,8 @@ class SplitSource:
         if asked and not FAIR_SHARES[0] <= share / float(asked) <= FAIR_SHARES[1]:
             self.notices.append(
                 f"{self.spool.source.name}: data.{setting} is {float(asked):g}, but the nearest "
-                f"that whole documents come is {share:.2g}. Try another data.split_seed, or set "
-                f"{self._other_way}."
+                f"that whole documents come is {share:.2g}. Set {self._other_way}, or try another "
+                "data.split_seed."
             )
 
     @property

@@ -72,7 +72,6 @@ def to_config(shape: Architecture) -> dict[str, Any]:
         "hidden_act": "silu",
         "rms_norm_eps": shape.norm_eps,
         "rope_theta": shape.rope_theta,
-        "attention_dropout": shape.dropout,
         **_rope_scaling(shape),
     }
 
@@ -144,10 +143,8 @@ def _refuse_what_we_cannot_express(config: dict[str, Any], name: str) -> None:
         raise refuse(f"a sliding window (sliding_window {config['sliding_window']})")
     for key in ("rope_scaling", "rope_parameters"):
         rope = config.get(key) or {}
-        if (scaling := rope.get("rope_type", rope.get("type", "default"))) not in (
-            "default",
-            "llama3",
-        ):
+        scaling = rope.get("rope_type", rope.get("type", "default"))
+        if scaling != "default" and not (scaling == "llama3" and rope.keys() >= {*ROPE_SCALING}):
             raise refuse(f"a rope scaling ({key}: {scaling})")
         config = config | rope
     for key, allowed in _REQUIRED.items():

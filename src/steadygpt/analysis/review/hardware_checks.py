@@ -52,6 +52,8 @@ def _show_memory(plan: Plan, finding: Finding, needed: memory_model.Memory) -> N
     finding.show(
         f"{brief(plan.parameters or 0)} parameters{split} x ({each}) bytes, before sharding"
     )
+    if plan.engine and plan.engine.trained < 1:
+        finding.show(f"under LoRA, only {plan.engine.trained:.1%} of them have the last two")
     parts = {
         "weights": needed.weights,
         "gradients": needed.gradients,

@@ -52,10 +52,15 @@ def schedule(plan: Plan, finding: Finding) -> None:
             finding.ok("The decay ends with the run.")
 
 
+def _saved_bytes(plan: Plan) -> float:
+    """For each parameter. A frozen one has its four, and no optimizer state."""
+    return 4 + (SAVED_BYTES_PER_PARAMETER - 4) * (plan.engine.trained if plan.engine else 1)
+
+
 def disk_bytes(plan: Plan) -> float | None:
     """The checkpoints that are kept, and the one that is being written."""
     files = (plan.checkpoints_kept or 1) + 1
-    return plan.parameters and files * SAVED_BYTES_PER_PARAMETER * plan.parameters
+    return plan.parameters and files * _saved_bytes(plan) * plan.parameters
 
 
 def checkpoints(plan: Plan, finding: Finding) -> None:
@@ -63,12 +68,13 @@ def checkpoints(plan: Plan, finding: Finding) -> None:
         return finding.warn("Nothing is saved, so any stop loses the run.", "Save checkpoints.")
     if disk := disk_bytes(plan):
         finding.show(
-            f"disk: ({plan.checkpoints_kept or 1} kept + 1) x 12 bytes a parameter = {size(disk)}"
+            f"disk: ({plan.checkpoints_kept or 1} kept + 1) x {_saved_bytes(plan):.2g} bytes "
+            f"a parameter = {size(disk)}"
         )
         if plan.disk_gb and disk > plan.disk_gb * 1e9:
             text = f"Checkpoints need {size(disk)}, and the disk has {size(plan.disk_gb * 1e9)}."
             finding.fail(text, "Keep fewer, or use another disk.")
-    writing = SAVED_BYTES_PER_PARAMETER * (plan.parameters or 0) / DISK_BYTES_PER_SECOND
+    writing = _saved_bytes(plan) * (plan.parameters or 0) / DISK_BYTES_PER_SECOND
     save = plan.save_seconds or writing / (1 if plan.engine else plan.nodes or 1)
     hours = plan.hours_between_failures or DEVICE_HOURS_BETWEEN_FAILURES / (plan.devices or 1)
     if not plan.checkpoint_minutes or not save:
