@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.measuring import Figures, column, fit, in_turn, print_table, spread
 
-PROBE_STEPS = 30
+PROBE_STEPS, PROBE_SECONDS = 30, 8
 
 
 def _times(run: Path) -> dict:
@@ -23,13 +23,24 @@ def _seeded(config: str | None, *flags: str) -> Callable[[int], Figures]:
     return cache(lambda seed: fit(config, *flags, f"--seed_everything={seed}"))
 
 
+def _steps_that_fit(config: str, flags: list[str], seconds: float) -> float:
+    """The first steps are slow, so a short probe sizes a longer one."""
+    steps = PROBE_STEPS
+    while True:
+        probe = fit(config, *flags, f"--trainer.max_steps={steps}", read=_times)
+        fitting = steps + (seconds - probe["seconds"]) / probe["step"]
+        longer = math.floor(min(fitting, PROBE_SECONDS / probe["step"]))
+        if steps > PROBE_STEPS or longer <= PROBE_STEPS:
+            return fitting
+        steps = longer
+
+
 def _rivals(configs: list[str], flags: list[str], seconds: float, lengths: list[float]) -> dict:
-    """Each config with the steps that a short probe says will fit."""
+    """Each config, at these shares of the steps that fit."""
     field = {}
     flags = [*flags, "--trainer.val_check_interval=1000000", "--model.compile=false"]
     for config in configs:
-        probe = fit(config, *flags, f"--trainer.max_steps={PROBE_STEPS}", read=_times)
-        fitting = PROBE_STEPS + (seconds - probe["seconds"]) / probe["step"]
+        fitting = _steps_that_fit(config, flags, seconds)
         for steps in (math.floor(share * fitting) for share in lengths):
             if steps >= PROBE_STEPS:
                 name = f"{config}, {steps} steps"

@@ -60,8 +60,8 @@ def first_epoch(launch: Launch) -> Explanation:
         if launch.step_seconds:
             usual["first_step"] = min(spent["first_step"], launch.step_seconds.median)
         start = (
-            f"There was no second epoch. The first {counted(first.steps, 'step')} took {took}, "
-            f"against {seconds(sum(usual.values()))} for as many more"
+            f"The first launch ended within one epoch, after {counted(first.steps, 'step')}. "
+            f"It took {took}, of which {seconds(sum(usual.values()))} is the usual cost of a step"
         )
     if sum(spent.values()) <= 1.05 * sum(usual.values()):
         return Explanation(None, f"{start}, so it was not slower.")

@@ -295,9 +295,14 @@ class SteadyCLI(LightningCLI):
             own |= {f"model.lora_{name}": value for name, value in asdict(source.lora).items()}
         own["data.tokenizer"] = tokenizer or str(source.path)
         own = {key: value for key, value in own.items() if self._takes(key)}
-        replaced = [Change(k, self.config[k], v) for k, v in own.items() if self.config[k] != v]
+        stated = stated_keys(self.arguments)
+        replaced = [
+            Change(key, self.config[key], value)
+            for key, value in own.items()
+            if key in stated and self.config[key] != value
+        ]
         if announce and replaced:
-            log.info("Taken from the model: %s.", "; ".join(map(str, replaced)))
+            log.info("The model's own settings replace yours: %s.", "; ".join(map(str, replaced)))
         for key, value in own.items():
             self.config[key] = value
         if self.config.get("model.init_from"):

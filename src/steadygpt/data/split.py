@@ -77,17 +77,20 @@ class SplitSource:
         return bounds
 
     def _draw_lots(self, val: Fraction, test: Fraction) -> list[int]:
-        """Bounds that give each part as near to its share of the characters as they can."""
-        chars = np.zeros(LOTS, np.int64)
+        """Bounds that give each part as near to its share of the characters as they can.
+
+        Chats count one each: a long one is cut to the context, so its size is not its worth.
+        """
+        sizes = np.zeros(LOTS, np.int64)
         for document in self.spool.index():
-            chars[document.lot] += document.chars
-        drawn = np.flatnonzero(chars)
+            sizes[document.lot] += 1 if self.spool.has_chats else document.chars
+        drawn = np.flatnonzero(sizes)
         if len(drawn) < 1 + bool(val) + bool(test):
             raise UserError(
                 f"{self.spool.source.name} has {len(drawn)} distinct document(s), too few to give "
                 f"each part its own. Set {self._other_way}, or add documents."
             )
-        before = np.concatenate([[0], np.cumsum(chars[drawn])]) / self.spool.chars
+        before = np.concatenate([[0], np.cumsum(sizes[drawn])]) / sizes.sum()
 
         def nearest(share: Fraction, lowest: int, highest: int) -> int:
             return int(np.clip(np.abs(before - float(share)).argmin(), lowest, highest))

@@ -126,7 +126,11 @@ def _text(run: "Run") -> str:
         f"vocabulary {card.vocab_size:,}"
     )
     if (train := card.parts["train"]).chats:
-        text += f"\n{train.chats:,} chats to train on, with {train.scored_tokens:,} scored tokens"
+        text += (
+            f"\n{counted(train.chats, 'chat')} to train on, with {train.scored_tokens:,} scored "
+            f"tokens{' before cutting' * any(source.cut_chats for source in card.sources)}, "
+            f"and {card.parts['val'].chats:,} to validate on"
+        )
         if data.conventions.chat_template is None:
             text += "\nthe model has no chat template, so it gets a plain one (ChatML)"
     for step, weights in sorted(data.weight_changes.items()):
@@ -161,8 +165,8 @@ def _length(run: "Run") -> str:
         each = f" in each of {trainer.world_size} processes" * (trainer.world_size > 1)
         lines.append(f"each step is {length.accumulation} x {length.batch_size} windows{each}")
     if (max_steps := stated_limits(trainer).max_steps) > 0 and (trainer.max_epochs or -1) > 0:
-        binding = "max_steps" if length.steps == max_steps else "max_epochs"
-        lines.append(f"trainer.{binding} ends it first; set that to -1 to go by the other limit")
+        first, other = ("max_steps", "max_epochs")[:: 1 if length.steps == max_steps else -1]
+        lines.append(f"trainer.{first} ends it first; set that to -1 to go by trainer.{other}")
     return "\n".join(lines)
 
 
