@@ -1,4 +1,4 @@
-# A small GPT that learns a story in about a minute on two CPU cores, with no network.
+# A small GPT that learns a story in about a minute on two CPU cores. It works offline.
 #   steadygpt fit --config configs/gpt_small.yaml
 #   steadygpt fit --config configs/gpt_small.yaml --data.path my.txt
 # Any key can be overridden like that. `fit --help` explains them all.
@@ -7,10 +7,10 @@ seed_everything: 123
 data:
   path: configs/texts/the_ferry.txt # a file, folder, glob or URL
   val_fraction: 0.1 # the last tenth is held out
-  tokenizer: bpe # learned from the training part; or bytes, char, a hub name, a tokenizer.json
+  tokenizer: bpe # learned from the training set; or bytes, char, a hub name, a tokenizer.json
   bpe_vocab_size: 512
   context_length: 64
-  stride: 32 # windows overlap by half, so a word is met at more than one place in a window
+  stride: 32 # sequences overlap by half, so each word is seen at more than one position
   shift_windows: true # and each epoch cuts the story in other places
   batch_size: 16
 

@@ -11,7 +11,7 @@ OPENING = """# Settings
 `make docs` writes this page from the code. Each key can stand in a config, or follow `fit`,
 `validate`, `test`, `prepare` or `review` as a flag. These are the defaults: a config sets its own.
 
-`seed_everything` (123) seeds the weights, the order of the windows and dropout. `trainer.*` is
+`seed_everything` (123) seeds the weights, the order of the sequences and dropout. `trainer.*` is
 Lightning's Trainer, with [these differences](training.md#steps-and-epochs). It takes one device
 by default."""
 

@@ -1,6 +1,8 @@
+import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 from steadygpt.analysis.review.checks import CHECKS
 from steadygpt.analysis.review.plan_file import KEYS
 from steadygpt.support.gpus import GPUS
-from tests.helpers import ROOT, STORY
+from tests.helpers import ROOT, STORY, Result
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -34,7 +36,11 @@ def test_the_extending_examples_run(steady, monkeypatch):
     lines = re.findall(r"^steadygpt (.*)", commands, re.M)
     assert len(lines) >= 12
     for arguments in map(shlex.split, lines):
-        steady(*arguments, *["--trainer.max_steps=4"] * (arguments[0] == "fit")).ok()
+        shorter = {
+            "fit": ["--trainer.max_steps=4"],
+            "sweep": ["--trainer.max_steps=4", "--seeds=1"],
+        }
+        steady(*arguments, *shorter.get(arguments[0], [])).ok()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -47,18 +53,26 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def as_a_program(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "src.cli", *arguments]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    return Result(ended.returncode, ended.stdout, ended.stderr).ok().out
+
+
 def test_the_readmes_commands_run(steady):
+    """Each as it is written, with only its number of steps cut short."""
     Path("my.txt").write_text(STORY.read_text()[:20_000])
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     lines = re.findall(r"^(?:steadygpt|python -m src.cli) (.*)", "".join(blocks), re.M)
     assert len(lines) >= 8
     for line in lines:
         arguments = shlex.split(line, comments=True)
-        if "configs/ddp.yaml" in arguments:  # it would start this test again in a second process
-            arguments.append("--print_config")
-        if arguments[0] == "sweep":
-            arguments.append("--seeds=1")
-        steady(*arguments, *["--trainer.max_steps=6"] * (arguments[0] in ("fit", "sweep"))).ok()
+        arguments += ["--trainer.max_steps=6"] * (arguments[0] in ("fit", "sweep"))
+        if "configs/ddp.yaml" in arguments:  # Lightning starts the program again for each rank
+            assert "ddp over 2" in as_a_program(*arguments)
+        else:
+            steady(*arguments).ok()
 
 
 def test_the_settings_page_is_what_make_docs_writes():

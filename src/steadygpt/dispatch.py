@@ -33,8 +33,8 @@ class Command(NamedTuple):
 COMMANDS = {
     "fit": Command("fit", "Train a model, or resume a run", True, True),
     "sweep": Command("sweep", "Compare settings over several seeds", True, True),
-    "validate": Command("scoring", "Score a checkpoint on the validation part", True, True),
-    "test": Command("scoring", "Score a checkpoint on the test part", True, True),
+    "validate": Command("scoring", "Score a checkpoint on the validation set", True, True),
+    "test": Command("scoring", "Score a checkpoint on the test set", True, True),
     "predict": Command("scoring", "Save a checkpoint's logits, or your predict_step's", True, True),
     "prepare": Command("prepare", "Turn the text into cached tokens", True, True),
     "generate": Command("generate", "Write text with a trained model"),

@@ -151,7 +151,7 @@ def unused_settings(config: Namespace, gpt_class: type | None, defaults: Namespa
     note(is_constant, "model.schedule is constant", "model", "min_lr")
     note(is_not("model.schedule", "wsd"), "model.schedule is not wsd", "model", "cooldown_fraction")
     is_gpt2 = is_not("model.architecture", "modern")
-    note(is_gpt2, "GPT-2 has no rotary positions", "model", "rope_theta")
+    note(is_gpt2, "GPT-2 has no RoPE", "model", "rope_theta")
     is_tied = config.get("model.tie_weights") and not is_gpt2
     note(is_tied, "the tied matrix follows model.head_lr", "model", "embedding_lr")
     limits = ("deviations", "window", "margin", "patience", "lr_factor", "max_tries")

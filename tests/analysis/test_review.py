@@ -124,7 +124,7 @@ def test_the_zero_papers_figures(review, stage, gigabytes):
         ("checkpoints", {"hours_between_failures": 2, "save_seconds": 9}, "warn", "every 6 min"),
         ("checkpoints", {"disk_gb": 20}, "fail", "31.2 GB"),
         ("validation", {"patience": 30}, "warn", "never stop"),
-        ("validation", {"test_tokens": 0}, "warn", "no test part"),
+        ("validation", {"test_tokens": 0}, "warn", "no test set"),
         ("from_scratch", {"plan": None}, "unstated", "fine-tuning"),
     ],
 )

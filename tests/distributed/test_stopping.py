@@ -57,7 +57,7 @@ def test_a_run_moves_from_two_processes_to_one_and_back(project, overlay):
     Job.fit(project, *settings, setups={0: at(5, signal.SIGINT)}).ends_with(130)
     alone = ["--ckpt_path", "last", "--trainer.devices", 1, "--trainer.strategy", "auto"]
     moved = project.interrupt(9, *alone, "--trainer.max_steps", 14)
-    assert "each step is 4 x 3 windows" in moved.out and "trainer.devices: 2 -> 1" in moved.out
+    assert "each step is 4 x 3 sequences" in moved.out and "trainer.devices: 2 -> 1" in moved.out
     Job.fit(project, *settings, "--ckpt_path", "last").ok()
     for tag in ("train_loss", "val_loss"):
         assert largest_gap(project.run(0), project.run(1), tag) < 1e-4

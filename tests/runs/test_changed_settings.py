@@ -22,7 +22,7 @@ def rates(project):
 def test_a_new_rate_and_decay_apply_and_are_shown(stopped, unbroken):
     out = stopped.resume("--model.peak_lr", 0.002, "--model.weight_decay", 0.3).ok().out
     assert "model.peak_lr: 0.02 -> 0.002" in out
-    assert "the rate of the next step: 0.0105 -> 0.0015" in out
+    assert "the learning rate of the next step: 0.0105 -> 0.0015" in out
     assert rates(stopped)[:15] == pytest.approx([*rates(unbroken)[:14], 0.0015])
     group = stopped.saved()["optimizer_states"][0]["param_groups"][0]
     assert (group["initial_lr"], group["weight_decay"]) == (0.002, 0.3)
@@ -51,7 +51,7 @@ def test_a_longer_run_keeps_its_horizon_so_the_rate_does_not_jump(project, unbro
 def test_a_stretched_decay_shows_the_jump(project):
     project.fit().ok()
     out = project.resume("--trainer.max_steps", 44, "--model.decay_steps", 44).ok().out
-    assert "the rate of the next step: 0.001 -> 0.0105" in out
+    assert "the learning rate of the next step: 0.001 -> 0.0105" in out
 
 
 def test_steps_at_a_rate_of_zero_are_refused(stopped):

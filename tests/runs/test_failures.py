@@ -128,9 +128,9 @@ def test_a_newer_format_is_refused_by_name(project, unbroken):
     (project.run() / "run.json").write_text('{"format_version": 9}')
     project.resume().refused("run.json has format version 9", "Upgrade")
     saved = project.saved()
-    saved["steadygpt"]["format_version"] = 2
+    saved["steadygpt"]["format_version"] = 9
     torch.save(saved, project.last)
-    project.resume().refused("last.ckpt has format version 2", "Upgrade")
+    project.resume().refused("last.ckpt has format version 9", "Upgrade")
 
 
 def test_two_cannot_write_one_run(project):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from steadygpt.runs.checkpoint import read_checkpoint
 from tests.distributed.job import Job
 from tests.helpers import ROOT, posix_only
 
@@ -81,3 +82,19 @@ def test_a_run_resumes_on_the_tokens_that_its_release_read(steady, tmp_path, own
     if name != "misread":  # whose code page only the run knows
         old_way = steady(*anew, "--data.reading_version=1").json()
         assert old_way["tokens_sha256"] == card["tokens_sha256"]
+
+
+@pytest.mark.parametrize("name", ["plain", "lora", pytest.param("shards", marks=posix_only)])
+def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_path, name):
+    shutil.copytree(ROOT / "tests/fixtures/v2", tmp_path, dirs_exist_ok=True)
+    assert read_checkpoint(tmp_path / name / "checkpoints/last.ckpt").ours["format_version"] == 2
+    steady(
+        "chat" if name == "lora" else "generate", name, "--prompt=The", "--max_new_tokens=2"
+    ).ok()
+    if name == "shards":
+        Job(tmp_path, "fit", "--ckpt_path", name, "--checkpoint.sharded=false").ok()
+    else:
+        steady("fit", "--ckpt_path", name).ok()
+    weights = torch.load(f"{name}/checkpoints/last.ckpt", weights_only=True)["state_dict"]
+    stored = load_file(f"{name}_at_step_12.safetensors")
+    torch.testing.assert_close(dict(weights), stored, atol=1e-4, rtol=0)

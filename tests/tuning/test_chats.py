@@ -168,7 +168,7 @@ def test_cut_chats_are_counted_and_the_remedy_keeps_them_whole(steady):
     prepare = ["prepare", "--data.path", write_rows("a.jsonl", rows), "--data.tokenizer=bytes"]
     result = steady(*prepare, "--data.context_length=64", "--json")
     assert result.json()["sources"][0]["cut_chats"] == 3
-    assert "3 of 22 chats are cut at the window's 64 tokens, and 1 of those lose" in result.err
+    assert "3 of 22 chats are cut at 64 tokens, and 1 of those lose" in result.err
     assert "raise data.context_length to 131." in result.err
     assert "cut" not in steady(*prepare, "--data.context_length=131").ok().err
     steady(*prepare, "--data.context_length=16").refused("Raise data.context_length", "131")
@@ -260,3 +260,11 @@ def test_a_budget_plans_windows_that_hold_the_chats(steady, bases):
     flags = f"--model.init_from {bases['gpt2']} --data.path {CHATS} --model.lora_rank 2"
     result = steady("fit", *flags.split(), "--budget=2e9").ok()
     assert "the longest chat fits" in result.out and "are cut" not in result.err
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tenth_of_the_chats_is_held_out_however_long_one_is(steady, seed):
+    rows = [{"prompt": f"Say {n}.", "completion": "Yes. " * (1 if n else 900)} for n in range(30)]
+    data = f"--data.path={write_rows('rows.jsonl', rows)}", f"--data.split_seed={seed}"
+    parts = steady("prepare", *data, "--data.tokenizer=bytes", "--json").json()["parts"]
+    assert (parts["train"]["chats"], parts["val"]["chats"]) == (27, 3)

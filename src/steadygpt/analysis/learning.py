@@ -72,7 +72,9 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
     early, middle, end = (mean(_between(train, *part) or [math.nan]) for part in _PARTS)
     if middle - end > 0.05 * middle and early - middle < 0.25 * (middle - end):
         step = max(train) // 10
-        return fault(step, f"the loss stalled from step {step:,} on, and fell only as the rate did")
+        return fault(
+            step, f"the loss stalled from step {step:,} on, and fell only with the learning rate"
+        )
     return None
 
 

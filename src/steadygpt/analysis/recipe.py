@@ -31,6 +31,7 @@ HEAD_LR: Curve = {1e5: 0.026, 1.6e6: 0.011, 1.3e9: 0.006, 1e10: 0.006}
 # By the epochs. Up to the last of them, strong decay did better than dropout.
 WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.6, 26: 1.6}
 MOST_EPOCHS = 13
+HEAD_LR_BY_EPOCHS = -0.35  # an exponent
 
 BYTES_PER_TOKEN = 3  # a guess, until the text has been tokenized
 VALIDATION_BYTES = 200_000
@@ -156,7 +157,7 @@ def choose_network(
     usual = [32, 48, 64, 80, 96, 112, 128, 160, *range(192, 768, 64), *range(768, 8193, 128)]
     widths = [-(-width // unit) * unit for width in usual]
     best = sizes(recipe.stated.get("model.emb_dim") or min(widths, key=distance))
-    why = "this text bears" if by_text < by_compute else "this compute trains best"
+    why = "this text supports" if by_text < by_compute else "this compute trains best"
     recipe.choose("model.emb_dim", best["emb_dim"], f"{why} about {brief(target)} parameters")
     recipe.choose("model.n_layers", best["n_layers"], "depth grows with the width")
     recipe.choose("model.n_heads", best["n_heads"])
@@ -191,10 +192,11 @@ def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
         is_long = tokens / recipe.tokens_per_step > 400
         recipe.choose("model.muon_momentum", 0.95 if is_long else 0.85)
         recipe.choose("model.muon_momentum_warmup", 0.3 if is_long else 0)
-        recipe.choose("model.head_lr", rounded(along(HEAD_LR, max(tokens, 1e5))), "the head's rate")
+        head_lr = along(HEAD_LR, max(tokens, 1e5)) * max(1.0, epochs) ** HEAD_LR_BY_EPOCHS
+        recipe.choose("model.head_lr", rounded(head_lr), "lower for longer runs and repeated text")
         recipe.choose("model.embedding_lr", 0.1 if epochs < 2 and tokens < 1e8 else 0.05)
     rate = along(MUON_LR, max(tokens, 1e5)) if is_muon else 0.4 / recipe["model.emb_dim"]
-    rate = recipe.choose("model.peak_lr", rounded(rate), "shorter runs bear higher rates")
+    rate = recipe.choose("model.peak_lr", rounded(rate), "a shorter run can take a higher one")
     choose_schedule(recipe, rate, warmup=0.03, floor=0.1)
     recipe.choose("averaging.last", 0.2)
     if isinstance(recipe["model.optimizer"], str):
@@ -236,7 +238,7 @@ def pretraining(
     processes: int = 1,
     with_overhead: bool = False,
 ) -> Architecture:
-    """`text` is the training part's bytes and tokens, and the vocabulary's size."""
+    """`text` is the training set's bytes and tokens, and the vocabulary's size."""
     text_bytes, text_tokens, vocab_size = text
     is_sampled = recipe["data.max_train_bytes"] and "data.max_train_bytes" not in recipe.stated
     shape = choose_network(

@@ -36,13 +36,13 @@ def chat(
     Args:
         model: A run folder (its best checkpoint), a checkpoint, a Hugging Face folder or hub name.
         prompt: Print the answer to this one message, and end.
-        system: A system message, which stands before the conversation.
+        system: A system message, which comes before the conversation.
         max_new_tokens: End an answer after this many tokens, if the model has not ended it.
-        temperature: Below 1 is safer and above 1 is wilder. 0 is greedy. This and the next three
+        temperature: Higher values make the text more random. 0 is greedy. This and the next three
             are by default the model's own, or else those of generate.
         top_k: Choose only among this many likeliest tokens.
         top_p: Choose only among the likeliest tokens that together have this probability.
-        repetition_penalty: Above 1, tokens that are already in the window become less likely.
+        repetition_penalty: Above 1, tokens that are already in the context become less likely.
         stop: End an answer before this string, in which \\n is a line end. May be repeated.
         seed: Makes the answers repeatable.
         device: `auto`, `cpu`, `cuda` or `mps`.

@@ -56,7 +56,7 @@ def _curves(points: list[Parting], parting: Parting | None, explained: bool) -> 
         return "they logged no loss at the same step"
     if parting is None:
         return f"the same, up to step {points[-1].step:,}"
-    text = f"part at step {parting.step:,}: {parting.curve} {parting.a:.7g} and {parting.b:.7g}"
+    text = f"differ from step {parting.step:,}: {parting.curve} {parting.a:.7g} and {parting.b:.7g}"
     if parting is points[0]:
         text += ", the first step that both logged"
     if not explained:

@@ -19,7 +19,7 @@ USUAL_LINK = 1.6e10  # PCIe 3.0 with 16 lanes
 
 @dataclass
 class Rates:
-    """The machine's figures. A given one beats a named GPU's, which beats a measured one.
+    """The machine's figures. A stated one overrides a named GPU's, which overrides a measured one.
 
     Args:
         cpu_flops: The CPU's operations a second.
@@ -97,7 +97,7 @@ def elementwise(*, elements: Amount, rates: Rates) -> None:
     Example: steadygpt cost elementwise --elements 100 --cpu_flops 4.8e10 --gpu_flops 1.5e13
 
     Args:
-        elements: The numbers in each tensor.
+        elements: The number of elements in each tensor.
     """
     _require_positive(elements=elements)
     rates.show(cost_model.elementwise(rates.machine(), elements))
@@ -111,9 +111,9 @@ def allreduce(
     Example: steadygpt cost allreduce --parameters 25M --devices 4 --batch_size 512
 
     Args:
-        parameters: The model's.
-        devices: How many share the batch.
-        batch_size: Over all of them.
+        parameters: The number of the model's parameters.
+        devices: The number of GPUs that share the batch.
+        batch_size: The batch size over all the GPUs.
     """
     _require_positive(parameters=parameters, devices=devices)
     _require_positive(batch_size=1 if batch_size is None else batch_size)
@@ -129,8 +129,8 @@ def transfer(
     Example: steadygpt cost transfer --samples 50k --shape 3x224x224 --compute_seconds 60
 
     Args:
-        samples: In an epoch.
-        shape: Of one sample, like 3x224x224 or 1024.
+        samples: The number of samples in an epoch.
+        shape: The shape of one sample, like 3x224x224 or 1024.
         compute_seconds: What the epoch takes without its transfer.
     """
     try:

@@ -66,7 +66,7 @@ def export(
         )
     if activation and format != "hf":
         raise UserError(
-            f"{format.upper()} cannot say that the activation is {activation}. Use --format hf."
+            f"{format.upper()} cannot express the activation {activation}. Use --format hf."
         )
     if format == "gguf":
         splitting_rule(stored.tokenizer)

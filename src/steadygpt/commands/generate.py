@@ -46,10 +46,10 @@ def generate(
         prompt_file: A file that holds the prompt, or `-` for standard input.
         max_new_tokens: Stop after this many tokens, if end-of-text has not come first.
         num_samples: Write this many texts in one batch, with a line of `---` between them.
-        temperature: Below 1 is safer and above 1 is wilder. 0 is greedy.
+        temperature: Higher values make the text more random. 0 is greedy.
         top_k: Choose only among this many likeliest tokens.
         top_p: Choose only among the likeliest tokens that together have this probability.
-        repetition_penalty: Above 1, tokens that are already in the window become less likely.
+        repetition_penalty: Above 1, tokens that are already in the context become less likely.
         stop: End the text before this string, in which \\n is a line end. May be repeated.
         seed: Makes the text repeatable.
         interactive: Ask for one prompt after another, with the model loaded once.

@@ -139,7 +139,7 @@ class SteadyCLI(LightningCLI):
             )
             parser.add_argument("--budget", type=str | None, help=meaning)
         if self.command == "fit":
-            meaning = "Go on from --ckpt_path in a new run, and leave its own run as it is."
+            meaning = "Continue from --ckpt_path in a new run, and leave the old run as it is."
             parser.add_argument("--branch", action="store_true", help=meaning)
         else:
             parser.add_argument("--json", action="store_true", help="Print one JSON object.")
@@ -259,7 +259,7 @@ class SteadyCLI(LightningCLI):
         config = self.config
         Budget.parse(config.budget)
         if self.checkpoint:
-            log.info("A run that goes on keeps its plan, so --budget has no effect.")
+            log.info("A resumed run keeps its plan, so --budget has no effect.")
             return
         if config.get("model.network") and not self.gpt_class:
             raise UserError("--budget sizes the GPT, and cannot size model.network. Leave one out.")

@@ -31,5 +31,5 @@ def prepare(arguments: list[str]) -> None:
         print(json.dumps(counts | more | asdict(card) | cached))
         return
     print(card.describe())
-    print(row("Windows", f"{windows:,} of {data.context_length} tokens in an epoch"))
+    print(row("Sequences", f"{windows:,} of {data.context_length} tokens in an epoch"))
     print(row("Cache", f"{corpus.folder} ({'reused' if corpus.from_cache else 'written'})"))

@@ -33,7 +33,7 @@ def own_parser() -> argparse.ArgumentParser:
         exit_on_error=False,
     )
     parser.add_argument("--config", "-c", action="append", help="One of our configs.")
-    parser.add_argument("--plan", help="Anyone's plan, as a short YAML file.")
+    parser.add_argument("--plan", help="A short YAML file that describes a run without a config.")
     parser.add_argument("--budget", help="Review what fit would choose for this time or FLOPs.")
     for flag, meaning in {
         "--measure": "Time a few steps of the config on this machine.",

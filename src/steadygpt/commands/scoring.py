@@ -20,7 +20,7 @@ from steadygpt.training.run import Run
 
 
 def validate(arguments: list[str], may_launch: bool = True) -> None:
-    """Score a checkpoint on the validation part.
+    """Score a checkpoint on the validation set.
 
     Example: steadygpt validate --ckpt_path best
     """
@@ -28,7 +28,7 @@ def validate(arguments: list[str], may_launch: bool = True) -> None:
 
 
 def test(arguments: list[str], may_launch: bool = True) -> None:
-    """Score a checkpoint on the test part, which nothing else reads.
+    """Score a checkpoint on the test set, which nothing else reads.
 
     Example: steadygpt test --ckpt_path best
     """
@@ -36,7 +36,7 @@ def test(arguments: list[str], may_launch: bool = True) -> None:
 
 
 def predict(arguments: list[str]) -> None:
-    """Save what the module's predict_step gives: by default, the validation part's logits.
+    """Save what the module's predict_step gives: by default, the validation set's logits.
 
     Example: steadygpt predict --ckpt_path best --output logits.pt
     """

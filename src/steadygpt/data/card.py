@@ -94,7 +94,7 @@ class DataCard:
             may_dedup = self.dedup != "near" and has_many
             remedy = "Set data.dedup to near" if may_dedup else "Take the repeats out of the text"
             warnings.append(
-                f"{self.val_overlap:.0%} of the validation text also stands in the training text, "
+                f"{self.val_overlap:.0%} of the validation text is also in the training text, "
                 f"so the validation loss will flatter the model. {remedy}, "
                 "or hold out other text with data.val_path."
             )

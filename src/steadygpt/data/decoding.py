@@ -178,7 +178,7 @@ def find_encoding(
     if (bad := bad if encoding == "utf-8" else first_bad_byte(path, label, encoding)) is not None:
         remedy = "Save it as UTF-8" + f", or name its encoding with {setting}" * bool(setting)
         if encoding.startswith("utf") and not stated:  # another encoding would only garble it
-            remedy = "It is damaged there, or goes on in another encoding. Mend it, or cut it there"
+            remedy = "It is damaged there, or goes on in another encoding. Fix it, or cut it there"
         raise UserError(f"{label} is not valid {encoding} at byte offset {bad}. {remedy}.")
     is_doubtful = not encoding.startswith(WIDE) and _is_damaged(sample, encoding)
     if encoding not in _CERTAIN and (encoding != stated or (is_doubtful and not sample.isascii())):

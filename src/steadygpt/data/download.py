@@ -119,7 +119,7 @@ def _fetch_with_retries(url: str, target: Path) -> None:
         if pause is None or not may_pass:
             raise UserError(
                 f"Could not download {without_secrets(url)}: {reason}. Check the address and "
-                "the network, or fetch it yourself and name the local file."
+                "your connection, or fetch it yourself and name the local file."
             )
         time.sleep(pause)
     return None

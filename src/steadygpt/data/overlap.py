@@ -1,4 +1,4 @@
-"""How much of the validation part also stands in the training part."""
+"""How much of the validation set also stands in the training set."""
 
 from collections.abc import Callable
 from typing import Any

@@ -75,7 +75,7 @@ class Cuts:
     def describe(self, chats: int, length: int) -> str:
         dropped = f", and {self.dropped:,} of those lose their whole answer" * (self.dropped > 0)
         return (
-            f"{self.cut:,} of {chats:,} chats are cut at the window's {length:,} tokens{dropped}. "
+            f"{self.cut:,} of {chats:,} chats are cut at {length:,} tokens{dropped}. "
             f"To keep all whole, raise data.context_length to {self.longest}."
         )
 

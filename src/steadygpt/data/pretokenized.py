@@ -94,7 +94,7 @@ class TokenSource:
         if validation_only or len(for_validation) == len(files):
             for_validation = []
         elif for_validation:
-            use = "left out" if settings.val_paths else "the validation part"
+            use = "left out" if settings.val_paths else "the validation set"
             self.notes.append(f"{source.label(for_validation[0])}: {use}, by its name.")
         self.files = [file for file in files if file not in for_validation]
         self.layouts = {file: _layout(file, source.label(file), tokenizer) for file in files}

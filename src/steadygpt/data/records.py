@@ -68,8 +68,8 @@ def _parse(line: str) -> Any:
         record = json.loads(line.rstrip().rstrip("\x1a"), strict=False)
     except json.JSONDecodeError as error:
         row = f"line {error.lineno}, " if "\n" in line.strip() else ""
-        remedy = "Each line must be one whole JSON object: mend or remove this one."
-        remedy = "The array is damaged: mend it." if line.lstrip().startswith("[") else remedy
+        remedy = "Each line must be one whole JSON object: fix or remove this one."
+        remedy = "The array is damaged: fix it." if line.lstrip().startswith("[") else remedy
         raise ValueError(
             f"not valid JSON ({error.msg}, {row}column {error.colno}). {remedy}"
         ) from None

@@ -70,7 +70,7 @@ def storage_of(path: Path) -> Iterator[tuple[Any, str]]:
     except Exception as error:  # each storage's library has its own errors
         raise UserError(
             f"Could not use {short(path)} ({type(error).__name__}: {error}). "
-            "Check the address, your credentials and the network."
+            "Check the address, your credentials and your connection."
         ) from None
 
 

@@ -65,7 +65,7 @@ def find_source(name: str, also_from: Path | None = None) -> Source:
             raise UserError(f"{name} is a pipe or a device. Save its text to a file first.")
         if (base / path).is_symlink():
             target = (base / path).readlink()
-            raise UserError(f"{name} is a broken link, to {target}. Mend it, or check data.path.")
+            raise UserError(f"{name} is a broken link, to {target}. Fix it, or check data.path.")
         if matches := glob.glob(str(path), root_dir=base, recursive=True):
             named = remote.split_pattern(path)[0]
             return _collect(name, [base / match for match in matches], base / named)

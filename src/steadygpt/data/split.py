@@ -121,7 +121,7 @@ class SplitSource:
 
     @cached_property
     def train_share(self) -> float:
-        """How much of the training part `max_train_bytes` leaves."""
+        """How much of the training set `max_train_bytes` leaves."""
         if not self._most_bytes:
             return 1.0
         size = sum(end - start for spans in self._whole_spans("train") for start, end in spans)

@@ -23,7 +23,7 @@ FEWEST_MARKS = 0.001  # the share of a text's characters from which combining ma
 PIECE_OF_WORD, MOST_IN_ENORMOUS_WORDS = 32, 1 << 21  # characters
 _ENORMOUS_WORD = re.compile(r"\b(\w{256,})")
 _SAMPLE_PIECE_CHARS = 1 << 13
-_OFFLINE_CHOICES = "These need no network: bytes, char, bpe, or the path of a tokenizer.json."
+_OFFLINE_CHOICES = "These work offline: bytes, char, bpe, or the path of a tokenizer.json."
 
 
 def named_tokenizer(name: str) -> Tokenizer:

@@ -213,7 +213,7 @@ def _training_sections(checkpoint: Checkpoint) -> list[str]:
     scores = checkpoint.ours["scores"]
     listed = ", ".join(form.format(scores[name]) for name, form in forms.items() if name in scores)
     result = (
-        f"{listed} on the validation part"
+        f"{listed} on the validation set"
         if listed
         else "these weights were saved between validations, so their loss was not measured"
     )

@@ -63,7 +63,7 @@ class Architecture:
             )
         if self.head_size % 2:
             raise UserError(
-                f"Rotary positions turn pairs of numbers, and a head has {self.head_size}. "
+                f"RoPE rotates pairs of numbers, and a head has {self.head_size}. "
                 "Make model.emb_dim / model.n_heads, or model.head_dim, an even number."
             )
         if self.qkv_bias and self.qk_norm:

@@ -25,7 +25,7 @@ from steadygpt.runs.record import read_record, refuse_newer_format
 from steadygpt.support import display
 from steadygpt.support.files import atomic_link, link_or_copy, url_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which only adds keys, so version 1 needs no migration
 OUR_KEY = "steadygpt"  # what we add to Lightning's checkpoint lies under this one key
 TOP_K_STATE = "top_k"
 EARLY_STOPPING_STATE = "early_stopping"
@@ -114,8 +114,9 @@ class Checkpoint:
     def base_architecture(self) -> Architecture:
         if not (shape := self.ours["architecture"] or self.ours.get("base_architecture")):
             raise UserError(
-                f"{self.path} holds a network of your own, which is not built unasked. To generate "
-                "or evaluate, name its class with --network. Export and init_from need the GPT."
+                f"{self.path} holds a network of your own, whose code is never imported for you. "
+                "To generate or evaluate, name its class with --network. "
+                "Export and init_from need the GPT."
             )
         return Architecture(**shape)
 

@@ -118,5 +118,5 @@ def _require_result(trial: Trial, status: int) -> None:
     cause = output.partition("error: ")[2].strip() or "\n".join(output.splitlines()[-4:])
     raise (UserError if status == UserError.exit_status else RunError)(
         f"The trial with {trial.label} did not reach its end:\n{cause}\n"
-        "Once that is mended, the same command goes on. The other trials are kept."
+        "Once that is fixed, the same command goes on. The other trials are kept."
     )

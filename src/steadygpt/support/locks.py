@@ -29,7 +29,9 @@ def acquire(path: Path, timeout: float) -> BaseFileLock:
     with suppress(Timeout):
         lock.acquire(0.1)
         return lock
-    log.info("Waiting up to %.0f s to see whether the holder of %s lives.", LEASE_SECONDS, path)
+    log.info(
+        "Waiting up to %.0f s to see whether the holder of %s is running.", LEASE_SECONDS, path
+    )
     lock.acquire(timeout if timeout < 0 else timeout + 1.2 * LEASE_SECONDS)
     return lock
 

@@ -250,7 +250,11 @@ def _choose_hardware(
         compiles = not machine.device or should_compile(
             "auto", machine.device, flops, shape.emb_dim
         )
-    why = "the run repays the wait" if compiles else "the run would not repay it, or cannot"
+    why = (
+        "the run is long enough to repay it"
+        if compiles
+        else "the run is too short, or cannot be compiled"
+    )
     compiles = recipe.choose("model.compile", compiles, why)
 
     # What a block keeps for the backward pass is about 20 numbers for each token and unit of width.

@@ -49,15 +49,17 @@ class TextDataModule(LightningDataModule):
             pin it.
         tokenizer: `bytes`, `char`, `bpe`, a hub name, a `tokenizer.json`, or a run or checkpoint.
         bpe_vocab_size: The most tokens that `bpe` may learn.
-        context_length: Tokens in a window.
-        stride: Tokens from the start of one training window to the next. Null: `context_length`.
-        shift_windows: Move all training windows by another part of the stride in each epoch, so
-            that repeated text is cut in new places.
-        batch_size: Windows in a batch, for each process.
-        global_batch_size: Windows in a step, over all processes. The accumulation is then derived,
-            `batch_size` is the most that a batch may hold, and intervals count steps.
+        context_length: The number of tokens in a sequence.
+        stride: The distance in tokens between the starts of two training sequences. Null means
+            `context_length`.
+        shift_windows: Start the training sequences at another offset in each epoch, so that
+            repeated text is cut in new places.
+        batch_size: The number of sequences in a micro-batch, in each process.
+        global_batch_size: The number of sequences in a step, over all processes. Gradient
+            accumulation is then worked out, `batch_size` is the largest allowed micro-batch, and
+            intervals count steps.
         val_fraction: The share of the characters that is held out for validation.
-        test_fraction: A further share that only `test` reads.
+        test_fraction: A further share that is held out as a test set, which only `test` reads.
         split: `cut` holds out the end. `documents` holds out a seeded choice of whole documents.
             `interleaved` holds out passages from all through the text. `auto` cuts one text or a
             few, and splits a collection of 20 or more by document.
@@ -71,16 +73,17 @@ class TextDataModule(LightningDataModule):
         max_symbol_share: Drop documents in which a larger share of the characters is neither a
             letter, a digit nor a space.
         max_repeated_lines: Drop documents in which a larger share of the lines are repeats.
-        num_workers: Loader processes. They help only on a slow disk.
+        num_workers: The number of loader processes. They help only on a slow disk.
         format: What the sources are: `text`, `lines` (a document for each line), `jsonl`, `json`,
-            `csv`, `tsv`, `parquet` or `tokens`, or a list with one for each. `auto` looks.
+            `csv`, `tsv`, `parquet` or `tokens`, or a list with one for each. `auto` finds
+            it out.
         weight_changes: New weights from a step on, like `{800: [1, 3]}`.
         strip_gutenberg: Drop Project Gutenberg's header and licence from its e-books.
-        reading_version: The version of the rules that turn files into tokens. Null: the newest,
-            or that of the run that is resumed.
+        reading_version: The version of the rules that turn files into tokens. Null means the
+            newest, or that of the run that is resumed.
         max_train_bytes: Tokenize and train on only this much of each source, evenly sampled.
         chats: Read records with `messages`, `prompt` and `completion`, or Alpaca's fields as chats,
-            and score only their answers. Null: unless they have `text_field` too.
+            and score only their answers. Null does so unless they have `text_field` too.
     """
 
     def __init__(
@@ -245,8 +248,8 @@ class TextDataModule(LightningDataModule):
             count = sum(source.parts["train"].tokens for source in short)
             lower = f", or lower data.context_length to {count - 1} or less" if count > 1 else ""
             raise UserError(
-                f"{', '.join(source.name for source in short)} is too short: its training part "
-                f"has {count} tokens, and one window needs {self.context_length + 1} "
+                f"{', '.join(source.name for source in short)} is too short: its training set "
+                f"has {count} tokens, and a sequence needs {self.context_length + 1} "
                 f"(data.context_length + 1). Use a longer text{lower}."
             )
         return order
@@ -256,8 +259,8 @@ class TextDataModule(LightningDataModule):
         for number, windows in packed.chats.items() if packed else ():
             if not len(windows):
                 raise UserError(
-                    f"{self.corpus.card.sources[number].name}: no answer in its {part} part begins "
-                    f"within a window of {self.context_length} tokens. "
+                    f"{self.corpus.card.sources[number].name}: no answer in its {part} set begins "
+                    f"within a sequence of {self.context_length} tokens. "
                     f"Raise data.context_length: the longest chat has {self.cuts(number).longest}."
                 )
 
@@ -297,14 +300,14 @@ class TextDataModule(LightningDataModule):
     def check_text(self, part: Part) -> None:
         if part == "test" and not self.text.test_fraction:
             raise UserError(
-                "This run holds out no test part. Train with --data.test_fraction 0.05, "
+                "This run holds out no test set. Train with --data.test_fraction 0.05, "
                 "or use validate."
             )
         self._require_answers(part)
         if (count := self.corpus.card.parts[part].tokens) < 2:
             self.window_order()  # if the whole text is too short, say that instead
             raise UserError(
-                f"The {part} part has {count} token(s), and scoring needs 2 or more. "
+                f"The {part} set has {count} token(s), and scoring needs 2 or more. "
                 f"Use a longer text, or raise data.{part}_fraction."
             )
 

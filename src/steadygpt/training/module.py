@@ -35,15 +35,16 @@ class GPTModule(LightningModule):
 
     Args:
         vocab_size: The number of tokens. On the command line it comes from the data.
-        context_length: Tokens in a window. On the command line it comes from the data.
-        architecture: `gpt2`, or `modern`: rotary positions, RMSNorm, SwiGLU and no biases.
-        n_layers: Transformer blocks.
-        n_heads: Attention heads. They must divide `emb_dim`.
+        context_length: Tokens in a sequence. On the command line it comes from the data.
+        architecture: `gpt2`, or `modern`: RoPE, RMSNorm, SwiGLU and no biases.
+        n_layers: The number of transformer blocks.
+        n_heads: The number of attention heads. It must divide `emb_dim`.
         emb_dim: The width of the network.
-        n_kv_heads: Key and value heads, for grouped-query attention (`modern`). Null: `n_heads`.
-        head_dim: The size of a head (`modern`). Null: `emb_dim` / `n_heads`.
-        mlp_dim: The MLP's width. Null: 4 times `emb_dim`, or about 8/3 times for `modern`.
-        max_context_length: Positions that the network has, if more than `data.context_length`.
+        n_kv_heads: The number of key and value heads, for grouped-query attention (`modern`). Null
+            means `n_heads`.
+        head_dim: The size of a head (`modern`). Null means `emb_dim` / `n_heads`.
+        mlp_dim: The MLP's width. Null means 4 times `emb_dim`, or about 8/3 times for `modern`.
+        max_context_length: The network's longest context, if more than `data.context_length`.
         dropout: Applied to the embeddings, the attention weights and each block's outputs. With
             `init_from`, the command line takes the model's own unless you state one.
         qkv_bias: A bias on queries, keys and values, as in GPT-2 and Qwen2.
@@ -52,45 +53,46 @@ class GPTModule(LightningModule):
         initialization: `normal` is GPT-2's (0.02, less for outputs), and `torch` each layer's own.
         zero_init_outputs: Start each block's output projections at zero.
         norm_eps: The epsilon of every norm.
-        rope_theta: The base of the rotary frequencies (`modern`).
+        rope_theta: The base of RoPE's frequencies (`modern`).
         init_from: Start a new run from the weights, architecture and tokenizer of this run,
             checkpoint, Hugging Face folder or hub name.
         network: A subclass of `GPT`, which gets these settings. Or any network from tokens to
             logits, which is called with the vocabulary size and the context length.
         optimizer: `adamw`, or `muon`: Muon for the hidden matrices and AdamW for the rest. Or a
             class path, like `torch.optim.SGD`.
-        initial_lr: The rate of the first step.
-        peak_lr: The rate at the end of warmup. About 0.002 suits AdamW here, and 0.02 Muon.
-        min_lr: The rate at the end of the decay.
-        embedding_lr: The embeddings' own peak rate. Null: `peak_lr`, or 0.05 under Muon.
-        head_lr: The head's own peak rate, also for a tied matrix, and under Muon for norms and
-            biases. Null: `peak_lr`, or 0.006 under Muon.
-        warmup: Steps of linear warmup, or below 1 a fraction of the run.
+        initial_lr: The learning rate of the first step.
+        peak_lr: The learning rate after warmup. About 0.002 suits AdamW here, and 0.02 suits Muon.
+        min_lr: The learning rate at the end of the decay.
+        embedding_lr: The embeddings' peak learning rate. Null means `peak_lr`, or 0.05 under Muon.
+        head_lr: The peak learning rate of the head, of a tied matrix, and under Muon of norms and
+            biases. Null means `peak_lr`, or 0.006 under Muon.
+        warmup: The steps of linear warmup. A value below 1 is a fraction of the run.
         schedule: After warmup, `cosine`, `constant`, or `wsd`: stay at the peak, then fall in a
             line. Or the class path of a scheduler, which replaces warmup too and counts steps.
-        cooldown_fraction: For `wsd`, the share of the steps after warmup in which the rate falls.
-        decay_steps: The step at which the rate reaches `min_lr`. Null: the run's first length.
+        cooldown_fraction: For `wsd`, the share of the steps after warmup that the decay takes.
+        decay_steps: The step at which the learning rate reaches `min_lr`. Null means the length
+            that the run had when it began.
         weight_decay: Decoupled weight decay.
         decay_all: Decay norms and biases too.
         betas: AdamW's two decay rates.
         muon_momentum: Muon's momentum.
-        muon_momentum_warmup: Steps in which the momentum rises by 0.1 to `muon_momentum`, or below
-            1 a fraction of the run.
+        muon_momentum_warmup: The steps over which the momentum rises by 0.1 to `muon_momentum`. A
+            value below 1 is a fraction of the run.
         muon_neuron_norm: NorMuon: scale each row of Muon's update by its running size.
-        muon_split_qkv: Orthogonalize the queries', keys' and values' matrices apart.
+        muon_split_qkv: Orthogonalize the query, key and value matrices separately.
         clip_after_warmup: Apply `trainer.gradient_clip_val` only once warmup has ended.
-        compile: Use `torch.compile`. `auto` does where it is possible and the run repays it.
+        compile: Use `torch.compile`. `auto` compiles if it can and the run is long enough.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         fast_gpu: Take the fast paths for a CUDA GPU. `fit` prints those that apply.
         decay_changes: `{500: 900}` stretches the schedule from step 500 on, to end at step 900.
             `--budget` writes these, to end on time.
-        rope_scaling: Llama 3's: its `factor`, `low_freq_factor`, `high_freq_factor` and
-            `original_max_position_embeddings`.
+        rope_scaling: Llama 3's RoPE scaling, with its `factor`, `low_freq_factor`,
+            `high_freq_factor` and `original_max_position_embeddings`.
         lora_rank: Freeze the model of `init_from`, and train LoRA adapters of this rank on every
             matrix of its blocks. Null or 0 trains all the weights.
-        lora_alpha: The adapters are scaled by this over the rank. Null: twice the rank.
-        lora_tokens: Ids of tokens whose embeddings train beside the adapters. Null: on the command
-            line, those of a chat template that is new to the model.
+        lora_alpha: The adapters are scaled by this over the rank. Null means twice the rank.
+        lora_tokens: Ids of tokens whose embeddings train beside the adapters. On the command line,
+            null means those of a chat template that is new to the model.
     """
 
     def __init__(

@@ -55,7 +55,7 @@ class Schedule:
         end = changes[-1][1] if changes else horizon
         if steps > end and settings["min_lr"] == 0 and settings["schedule"] != "constant":
             raise UserError(
-                f"The rate reaches model.min_lr = 0 at step {end:,}, so the steps from there "
+                f"The decay reaches model.min_lr = 0 at step {end:,}, so the steps from there "
                 f"to {steps:,} would learn nothing. Raise model.min_lr or model.decay_steps."
             )
         rates = settings["initial_lr"], settings["peak_lr"], settings["min_lr"]

@@ -22,7 +22,7 @@ def add_to(parser: ArgumentParser) -> None:
     for name, (kind, meaning) in CONFIG_FACTS.items():
         group.add_argument(f"--plan.{name}", type=kind | str | None, help=meaning)
     for name in CHECKS:
-        meaning = f"Why the plan departs from what the `{name}` check asks."
+        meaning = f"Your reason for departing from the `{name}` check."
         group.add_argument(f"--plan.{name}", type=str | None, help=meaning)
 
 

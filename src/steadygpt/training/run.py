@@ -138,7 +138,7 @@ class Run:
             stated = self.settings["trainer"]["default_root_dir"]
             if stated and not folder.path.resolve().is_relative_to(self.root.resolve()):
                 log.warning(
-                    "A run goes on in its own folder, so trainer.default_root_dir has no effect. "
+                    "A run resumes in its own folder, so trainer.default_root_dir has no effect. "
                     "To go on in a new run in %s, add --branch.",
                     display.short(self.root),
                 )

@@ -163,7 +163,7 @@ def _length(run: "Run") -> str:
     lines = [line + f", validating every {length.validate_every:,}" * trainer.enable_validation]
     if text and length.batch_size != length.windows_per_step:
         each = f" in each of {trainer.world_size} processes" * (trainer.world_size > 1)
-        lines.append(f"each step is {length.accumulation} x {length.batch_size} windows{each}")
+        lines.append(f"each step is {length.accumulation} x {length.batch_size} sequences{each}")
     if (max_steps := stated_limits(trainer).max_steps) > 0 and (trainer.max_epochs or -1) > 0:
         first, other = ("max_steps", "max_epochs")[:: 1 if length.steps == max_steps else -1]
         lines.append(f"trainer.{first} ends it first; set that to -1 to go by trainer.{other}")
@@ -213,10 +213,10 @@ def _print_resumption(run: "Run", checkpoint: Checkpoint) -> None:
     if (schedule := _our_schedule(run)) and (before := checkpoint.ours["schedule"]):
         old, new = Schedule(**before).rate(step), schedule.rate(step)
         if not math.isclose(old, new):
-            lines.append(f"the rate of the next step: {old:.3g} -> {new:.3g}")
+            lines.append(f"the learning rate of the next step: {old:.3g} -> {new:.3g}")
         if steps != schedule.end and schedule.decay != "constant":
             beyond = f", and stays at {schedule.min_lr:g} after it" * (steps > schedule.end)
-            lines.append(f"the rate's decay still ends at step {schedule.end:,}{beyond}")
+            lines.append(f"the decay still ends at step {schedule.end:,}{beyond}")
             lines.append(f"to end it with the run instead, add --model.decay_steps {steps}")
     if events := checkpoint.ours.get("recovery", {}).get("events"):
         print(row("Recovery", summary_of([Event(**each) for each in events])))

@@ -81,7 +81,7 @@ def check_strategy(strategy: Any, precision: Any, module: type) -> None:
         )
     if isinstance(strategy, str) and strategy not in (*NAMES, "ddp_notebook"):
         raise UserError(
-            f"trainer.strategy is {strategy}, which cannot keep a run's promises. "
+            f"trainer.strategy is {strategy}, which cannot resume a run exactly. "
             f"Choose from: {', '.join(NAMES)}."
         )
     if strategy in SHARDED and str(precision) in ("16", "16-mixed"):

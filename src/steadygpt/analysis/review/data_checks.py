@@ -59,7 +59,7 @@ def tokenizer(plan: Plan, finding: Finding) -> None:
     if plan.context_length and plan.bytes_per_token:
         window = plan.context_length * plan.bytes_per_token
         finding.show(
-            f"a window: {plan.context_length:,} x {plan.bytes_per_token:.2f} = {window:,.0f} bytes"
+            f"context: {plan.context_length:,} x {plan.bytes_per_token:.2f} = {window:,.0f} bytes"
         )
     if plan.init_from:
         return finding.ok(f"{text} It comes with the model.")
@@ -110,7 +110,10 @@ def tokens_per_parameter(plan: Plan, finding: Finding) -> None:
             f"This data fits a model of {fitting} parameters. A small one is cheaper to serve.",
         )
     elif epochs > CHEAP_EPOCHS:
-        finding.warn(f"{text}, but from {epochs:.3g} epochs.", "Past four, repeats fade. Add text.")
+        finding.warn(
+            f"{text}, but from {epochs:.3g} epochs.",
+            "Epochs after the fourth teach little. Add text.",
+        )
     else:
         finding.ok(f"{text} is near the best of 20 to 25.")
     if min(plan.parameters, worth / IDEAL_RATIO) < SMALLEST_FITTED_MODEL:

@@ -126,8 +126,11 @@ CONFIG_FACTS: dict[str, tuple[Any, str]] = {
         "Each device's memory, in place of what its name or this machine tells.",
     ),
     "utilization": (float, "The share of the GPU's peak that you expect, like 0.4."),
-    "hours_between_failures": (float, "For the whole job, such as between pre-emptions."),
-    "unique_tokens": (float, "The corpus's size, for a review where it is not at hand."),
+    "hours_between_failures": (
+        float,
+        "The usual time between two failures or pre-emptions of the job.",
+    ),
+    "unique_tokens": (float, "The corpus's size in tokens, if it is not on this machine."),
 }
 
 

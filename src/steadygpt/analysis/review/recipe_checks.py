@@ -48,7 +48,9 @@ def schedule(plan: Plan, finding: Finding) -> None:
         if ratio > 1.25:
             finding.warn(f"The decay is {ratio - 1:.0%} longer than the run.", remedy)
         elif ratio < 0.8:
-            finding.warn(f"The last {1 - ratio:.0%} of the run is at the lowest rate.", remedy)
+            finding.warn(
+                f"The last {1 - ratio:.0%} of the run is at the lowest learning rate.", remedy
+            )
         else:
             finding.ok("The decay ends with the run.")
 
@@ -124,7 +126,7 @@ def validation(plan: Plan, finding: Finding) -> None:
         )
     if plan.test_tokens == 0:
         finding.warn(
-            "There is no test part, and the best of many validations flatters the model.",
-            "Hold out a test part: data.test_fraction.",
+            "There is no test set, and the best of many validations flatters the model.",
+            "Hold out a test set: data.test_fraction.",
         )
     return None

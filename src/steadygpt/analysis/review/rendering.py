@@ -90,7 +90,7 @@ class Review:
         names = ("fail", "warn", "unstated", "accepted", "ok")
         text = ", ".join(f"{counts[name]} {name}" for name in names if counts[name]) + "."
         if counts["warn"] or counts["unstated"]:
-            text += " Mend each, or give its reason under plan, by the check's name."
+            text += " Fix each, or give its reason under plan, by the check's name."
         return text
 
 

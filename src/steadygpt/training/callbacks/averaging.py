@@ -22,7 +22,7 @@ class WeightAverage(Callback):
     """The mean of the last steps' weights, as the final model.
 
     Args:
-        last: How many steps are averaged, or below 1 a fraction of the run. 0 turns it off.
+        last: How many last steps are averaged. Below 1 it is a fraction of the run, and 0 is off.
     """
 
     order = Order.STATE

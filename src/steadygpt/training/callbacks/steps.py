@@ -106,7 +106,7 @@ class Steps(Callback):
             raise cannot_resume(f"the dataset is not the run's own: {change}.", path)
         if (windows := self.resumed["windows_per_step"]) != self.length.windows_per_step:
             raise cannot_resume(
-                "the windows in a step cannot change, though they may be divided another way:\n"
+                "a step must keep its number of sequences, however you divide them:\n"
                 f"  data.batch_size x trainer.accumulate_grad_batches x processes: "
                 f"{windows} -> {self.length.windows_per_step}",
                 path,
