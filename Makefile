@@ -11,8 +11,9 @@ CHECK_PYTHON := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 
 train: .venv/.installed
 	$(BIN)/python -m src.cli fit --config configs/gpt_small.yaml $(ARGS)
 
+# The slow tests alone: make test ARGS="-m slow"
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(if $(STEADYGPT_TEST_ALL),,-m "not slow") $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

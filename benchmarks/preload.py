@@ -4,4 +4,13 @@ from steadygpt.support import startup
 
 with startup.long_lived_imports():
     startup.import_lightning()
-    import steadygpt.commands.fit  # noqa: F401
+    import s3fs  # noqa: F401  # Lightning and TensorBoard import it and boto3, if they are installed
+    import torch.distributed.checkpoint
+    import torch.distributed.fsdp
+    import torch.distributed.optim
+    import torch.utils.tensorboard  # noqa: F401
+
+    from steadygpt.commands import fit  # noqa: F401
+    from steadygpt.commands.lightning_cli import settings_parser
+
+    settings_parser("fit")  # the first one reads and parses the classes' source

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import http.server
 import io
 import os
@@ -22,6 +23,18 @@ from tests.helpers import ROOT, STORY, Project, Result, unavailable  # noqa: E40
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    """DDP stands for the jobs of several processes in a quick run of the tests."""
+    if hasattr(item, "callspec") and item.callspec.params.get("overlay") in ("zero", "fsdp"):
+        item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """Most of a tiny run's time would go on collecting garbage among the libraries' objects."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -27,6 +27,7 @@ def test_the_python_examples_run():
     assert isinstance(names["module"].network, names["Recurrent"])
 
 
+@pytest.mark.slow
 def test_the_extending_examples_run(steady, monkeypatch):
     page = (ROOT / "docs/extending.md").read_text("utf-8")
     Path("mine.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
@@ -61,14 +62,17 @@ def as_a_program(*arguments):
 
 
 def test_the_readmes_commands_run(steady):
-    """Each as it is written, with only its number of steps cut short."""
+    """Each as it is written, and only cut short."""
     Path("my.txt").write_text(STORY.read_text()[:20_000])
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     lines = re.findall(r"^(?:steadygpt|python -m src.cli) (.*)", "".join(blocks), re.M)
     assert len(lines) >= 8
     for line in lines:
         arguments = shlex.split(line, comments=True)
-        arguments += ["--trainer.max_steps=6"] * (arguments[0] in ("fit", "sweep"))
+        if "--budget" in arguments:
+            arguments += ["--budget=1e9"]
+        elif arguments[0] in ("fit", "sweep"):
+            arguments += ["--trainer.max_steps=6", *["--seeds=1"] * ("--seeds" in arguments)]
         if "configs/ddp.yaml" in arguments:  # Lightning starts the program again for each rank
             assert "ddp over 2" in as_a_program(*arguments)
         else:

@@ -25,12 +25,13 @@ jobs:
       - run: .ci/run
   lowest:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - run: make test CONSTRAINTS=constraints-lowest.txt
+      - run: make test CONSTRAINTS=constraints-lowest.txt ARGS="-m slow"
   macos:
     runs-on: macos-latest
     timeout-minutes: 45
@@ -41,6 +42,7 @@ jobs:
       - run: make train
         env: {PYTORCH_MPS_HIGH_WATERMARK_RATIO: "0.0"} # a hosted runner's GPU has little memory
       - run: make test
+      - run: make test ARGS="-m slow"
   windows:
     runs-on: windows-latest
     timeout-minutes: 45

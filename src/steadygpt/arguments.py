@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, get_type_hints
 
@@ -104,6 +105,7 @@ def _add_parameters(parser: ArgumentParser, function: Callable[..., Any]) -> Non
         parser.add_argument(f"--{parameter.name}" if is_flag else parameter.name, **options)
 
 
+@lru_cache(maxsize=1)  # a command asks for each config, and the parser is slow to answer
 def known_keys(parser: ArgumentParser) -> list[str]:
     return list(parser.get_defaults().keys())
 

@@ -241,7 +241,7 @@ def _checked_text(config: ConfigFile, parser: ArgumentParser, optional: Containe
     mapping.value = [(k, v) for k, v in mapping.value if v.value or k.value not in groups]
     text = yaml.serialize(mapping)  # in ASCII: the parser first tries it as a file's name
     with short_errors(parser, [], place=f"{config.name}: "):
-        parser.parse_string(text, _skip_validation=True)
+        parser.parse_string(text, defaults=False, _skip_validation=True)
     return text
 
 

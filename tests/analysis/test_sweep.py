@@ -26,6 +26,7 @@ def group(*scores, flops=1, **settings):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_sweep_survives_a_kill_and_a_trial_that_diverges_is_a_result(project, unbroken):
     flags = [
         "--config",

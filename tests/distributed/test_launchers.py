@@ -45,6 +45,7 @@ def fit_arguments(project, overlay):
     return ["-m", "src.cli", "fit", "--config", project.config, *OVERLAYS[overlay], stopper]
 
 
+@pytest.mark.slow
 def test_lightning_starts_the_processes_itself(project):
     arguments = [*fit_arguments(project, "zero"), "--seed_everything", "true"]
     done = start([sys.executable, *arguments], STOP_AT="6")
@@ -65,6 +66,7 @@ LOOPBACK_UP = (
 )
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_with_their_own_caches_train_and_resume(project):
     if not can_isolate_the_network():
         pytest.skip("needs unshare, to keep torchrun to loopback")
@@ -97,6 +99,7 @@ print("handed back:", module.network.head.weight.equal(steadygpt.load("kept").ne
 """
 
 
+@pytest.mark.slow
 def test_a_trainer_of_ones_own_forks_its_processes_as_in_a_notebook(project):
     if not can_isolate_the_network():
         pytest.skip("needs unshare, to keep Lightning's launcher to loopback")

@@ -37,6 +37,7 @@ def test_each_kind_of_loader_resumes_exactly(project, monkeypatch, kind, workers
 
 @posix_only
 @pytest.mark.parametrize("kind", ["indexed", "stateful", "weighted"])
+@pytest.mark.slow
 def test_they_resume_exactly_on_two_processes(project, kind):
     settings = [*DATA, "--data.kind", kind, *OVERLAYS["ddp"], STOPPABLE, "--trainer.max_steps=12"]
     start = functools.partial(Job.fit, project, *settings)

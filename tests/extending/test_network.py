@@ -85,6 +85,7 @@ def test_any_other_change_is_not_exported(project, name):
 
 
 @posix_only
+@pytest.mark.slow
 def test_it_trains_the_same_when_it_is_sharded(project):
     settings = [*named("ReluGPT"), "--model.dropout=0", "--trainer.max_steps=4"]
     project.fit(*settings, "--trainer.accumulate_grad_batches=4").ok()

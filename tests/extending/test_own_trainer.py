@@ -139,6 +139,7 @@ def test_run_returns_how_the_run_stands(project):
 
 
 @posix_only
+@pytest.mark.slow
 def test_run_starts_several_processes_again_and_again_and_from_a_notebook(
     project, monkeypatch, capsys
 ):

@@ -4,10 +4,13 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import ROOT, STORY, peer, posix_only
 
 
 @posix_only
+@pytest.mark.slow
 def test_it_prints_every_row_and_goes_on_after_one_that_fails():
     peer("transformers")
     command = [sys.executable, "-m", "benchmarks", "gpu", "--toy", "--against", "sleep 0.2"]

@@ -73,6 +73,7 @@ def test_an_export_is_the_same_model_in_transformers_and_comes_back_the_same(
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_pretrained_model_gives_transformers_logits_and_text(transformers, name, record_property):
     ours = from_hub(name)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -59,6 +59,7 @@ def without_kernel_on_mps(operations):
 
 @each_kind
 @pytest.mark.parametrize("recipe", [[], TUNED], ids=["adamw", "tuned"])
+@pytest.mark.slow
 def test_fit_generate_and_evaluate_give_the_cpus_results(project, steady, kind, recipe):
     settings = [*SHORT, *recipe, "--model.dropout", 0, "--trainer.precision", "32-true"]
 

@@ -11,6 +11,7 @@ from tests.helpers import ROOT, peer
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")
 
 
+@pytest.mark.slow
 def test_the_kernels_values_on_a_card_or_else_in_the_interpreter():
     peer("triton")
     mode = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}

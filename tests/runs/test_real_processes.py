@@ -1,6 +1,7 @@
 """Signals, limits and permissions, which only a process of its own can meet."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import shutil
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from benchmarks.run_state import differences
 from steadygpt.training import loaders as loader
@@ -119,6 +121,7 @@ def without_flock(host):
         at_step_six(wait_for_go)
 
 
+@pytest.mark.slow
 def test_without_flock_a_killed_run_goes_on_from_another_machine(project, unbroken):
     first = start(project, setup=functools.partial(without_flock, "first"))
     assert first.wait_until(lambda: "waiting" in first.output)
@@ -163,12 +166,18 @@ def test_a_signal_while_the_workers_start_is_a_clean_stop(project):
     assert command.wait(60) == 143 and "Traceback" not in command.output
 
 
-def kill_a_worker():
+def kill_a_worker(with_the_lock):
+    if with_the_lock:  # as if it died while it looked whether to stop
+        (batches,) = (
+            each for each in gc.get_objects() if type(each) is _MultiProcessingDataLoaderIter
+        )
+        batches._workers_done_event._cond.acquire()
     multiprocessing.active_children()[0].kill()
 
 
-def test_a_worker_that_dies_ends_the_run_and_does_not_hang_it(project):
-    setup = functools.partial(at_step_six, kill_a_worker)
+@pytest.mark.parametrize("with_the_lock", [False, True])
+def test_a_worker_that_dies_ends_the_run_and_does_not_hang_it(project, with_the_lock):
+    setup = functools.partial(at_step_six, functools.partial(kill_a_worker, with_the_lock))
     command = start(project, "--data.num_workers", 2, setup=setup)
     assert command.wait(60) == 1
     assert project.record()["status"] == "failed"
@@ -255,6 +264,7 @@ def fit_as_nobody():
     fit._plan = plan
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     from benchmarks.soak import soak
 

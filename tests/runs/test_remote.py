@@ -66,6 +66,7 @@ def test_a_killed_run_goes_on_from_a_machine_with_an_empty_disk(
     assert not [path for path in files if b"dummy-" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_the_server_is_away(project, unbroken, s3, caplog):
     def come_back(module):
         until(lambda: "will try again" in caplog.text)
@@ -76,6 +77,7 @@ def test_training_goes_on_while_the_server_is_away(project, unbroken, s3, caplog
     assert differences(s3.download(RUN, Path("copy")), unbroken.run()) == []
 
 
+@pytest.mark.slow
 def test_a_failed_upload_replaces_nothing_and_the_run_is_kept(
     project, unbroken, s3, monkeypatch, own_cache
 ):

@@ -199,6 +199,7 @@ def test_a_stopped_run_resumes_by_its_recorded_plan(project, machine):
 
 
 @posix_only
+@pytest.mark.slow
 def test_several_processes_agree_on_a_plan(project):
     Job(project.folder, "fit", *TINY, "--config=configs/ddp.yaml", "--trainer.devices=2").ok()
     assert project.record()["status"] == "finished" and project.record()["processes"] == 2

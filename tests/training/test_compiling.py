@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -22,6 +23,7 @@ def test_without_a_compiler_auto_does_not_and_true_is_refused(project, monkeypat
     project.fit("--model.compile", "true").refused("no C++ compiler", "model.compile")
 
 
+@pytest.mark.slow
 def test_a_compiled_run_matches_an_eager_one_and_resumes_exactly(project, steady, compiler):
     settings = [*MODERN, "--model.dropout", 0, "--model.peak_lr", 0.003, "--model.compile"]
     project.interrupt(7, *settings, "true")

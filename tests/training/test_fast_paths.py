@@ -45,6 +45,7 @@ def test_a_run_that_casts_once_and_reads_late_is_the_plain_run(project):
     assert differences(project.run(0), project.run(1)) == []
 
 
+@pytest.mark.slow
 def test_compiled_with_every_path_it_follows_the_eager_run_and_resumes_exactly(project, compiler):
     plain = [*MIXED, "--model.dropout=0", "--trainer.deterministic=true"]
     fast = [*plain, "--model.fast_gpu=true", "--model.compile=true"]

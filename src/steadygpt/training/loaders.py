@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
 
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.settings import Part
@@ -101,7 +102,16 @@ def read(loader: Iterable[Any]) -> Iterator[Any]:
 def stop_workers(loader: Any, batches: Any) -> None:
     if getattr(loader, "persistent_workers", False):
         loader._iterator = None  # so that its next pass starts new ones
-    getattr(batches, "_shutdown_workers", lambda: None)()
+    workers = getattr(batches, "_workers", [])
+    try:
+        if any(worker.exitcode for worker in workers) and not batches._shutdown:
+            # A worker that died may hold a lock for which torch's own shutdown would wait for ever.
+            batches._shutdown = True
+            signal_handling._remove_worker_pids(id(batches))  # or torch reports each kill below
+        getattr(batches, "_shutdown_workers", lambda: None)()
+    finally:
+        for worker in workers:  # torch's last resort is SIGTERM, which they ignore
+            worker.kill()
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
