@@ -19,7 +19,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from steadygpt.data.download import without_secrets
 from steadygpt.errors import UserError
 from steadygpt.limits import MOST_DIGITS, check_limits
-from steadygpt.support.display import Amount, amount
+from steadygpt.support.display import Amount, amount, quoted
 
 PARSER_OPTIONS: dict[str, Any] = {"exit_on_error": False, "allow_abbrev": False}
 # Text is taken as typed. As YAML, "yes" or "a: b" would turn into something else.
@@ -136,7 +136,18 @@ def short_errors(parser: ArgumentParser, arguments: list[str], place: str = "") 
             # What lies below a setting is an argument of the class that it names.
             if flag.rstrip("+") not in known and not flag.startswith(tuple(f"{k}." for k in keys)):
                 raise UserError(no_such_setting(flag, keys, parser.prog)) from None
-        raise UserError(place + _shorten(str(error), parser)) from None
+        raise UserError(place + _shorten(str(error), parser) + _quoting(error, arguments)) from None
+
+
+def _quoting(error: ArgumentError, arguments: list[str]) -> str:
+    """For a value with spaces, which the shell has split into words."""
+    for flag, *words in (part.split("\0") for part in "\0".join(arguments).split("\0--")):
+        flag, _, first = flag.partition("=")
+        words = [first, *words] if first else words
+        if words[1:] and "unrecognized arguments" in str(error).lower() and words[-1] in str(error):
+            value = quoted(without_secrets(" ".join(words)))
+            return f"\nA value with spaces needs quotes: --{flag.lstrip('-')} {value}"
+    return ""
 
 
 def _shorten(message: str, parser: ArgumentParser) -> str:

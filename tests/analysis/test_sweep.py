@@ -66,6 +66,7 @@ def test_a_sweep_survives_a_kill_and_a_trial_that_diverges_is_a_result(project, 
         ("--vary model.peak_lr=0.1,0.1", "twice"),
         ("--vary seed_everything=1,2", "--seeds"),
         ("--vary budget=5m,5", "--budget is 5"),
+        ("--vary model.optimizer=adamw,muon --model.optimizer.momentum 0.9", "No group"),
         ("--seeds 99999", "limit"),
         ("--ckpt_path last", "run its command again"),
     ],
@@ -73,6 +74,20 @@ def test_a_sweep_survives_a_kill_and_a_trial_that_diverges_is_a_result(project, 
 def test_a_mistake_shows_before_any_trial(project, flags, named):
     project.steady("sweep", "--config", project.config, *flags.split()).refused(named)
     assert not Path("lightning_logs").exists()
+
+
+@pytest.mark.parametrize(
+    "given", ["--model.optimizer.momentum ", "--vary model.optimizer.momentum="]
+)
+def test_a_class_gets_its_arguments_in_the_groups_that_have_it(project, given):
+    flags = f"{given}0.5 --vary model.optimizer=adamw,torch.optim.SGD --trainer.max_steps 4 --json"
+    groups = project.steady("sweep", "--config", project.config, *flags.split()).json()["groups"]
+    configs = {
+        each["settings"]["model.optimizer"]: Path(each["runs"][0], "config.yaml").read_text()
+        for each in groups
+    }
+    assert " momentum: 0.5" in configs["torch.optim.SGD"]
+    assert " momentum: 0.5" not in configs["adamw"]
 
 
 def test_a_difference_is_within_the_noise_as_often_as_it_should_be():
@@ -86,6 +101,8 @@ def test_a_difference_is_within_the_noise_as_often_as_it_should_be():
         return np.mean([experiments.is_within_noise(*pair) for pair in pairs])
 
     assert 0.93 < share_within(0) < 0.99 and share_within(0.08) < 0.02
+    lucky_seeds = group(2.25, 2.27, 2.29), group(2.269, 2.293, 2.316)
+    assert experiments.is_within_noise(*lucky_seeds) is False
     assert "--seeds" in experiments.verdict([group(1.0, a="1"), group(2.0, a="2")])
 
 

@@ -9,6 +9,8 @@ import yaml
     ("mistake", "named"),
     [
         ("--data.path txet.txt", ["txet.txt", "Did you mean text.txt"]),
+        ("--data.path my plays.txt", ["needs quotes: --data.path 'my plays.txt'"]),
+        ("--sample.prompt=The old man", ["--sample.prompt 'The old man'"]),
         ("--data.context_length 2000", ["909 tokens", "needs 2001", "908 or less"]),
         ("--model.n_heads 3", ["(3)", "(16)", "1, 2, 4, 8, 16"]),
         ("--model.warmup 50", ["(50 steps)", "(24 steps)", "lower model.warmup"]),

@@ -80,7 +80,7 @@ def test_another_activation_is_exported_where_the_format_can_say_it(project, nam
 def test_any_other_change_is_not_exported(project, name):
     project.fit(*named(name), "--trainer.max_steps=4").ok()
     export = ["export", project.run(), "--output", "out", "--format", "hf"]
-    project.steady(*export, "--network", f"{EDITS}.{name}").refused("cannot say")
+    project.steady(*export, "--network", f"{EDITS}.{name}").refused("cannot be exported")
     assert not (project.folder / "out").exists()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from statistics import mean, stdev
+from statistics import mean, stdev, variance
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from steadygpt.runs.history import History
 from steadygpt.runs.record import has_diverged
 from steadygpt.support.display import counted
 
-# Student's t at 95%, on both sides, for 1 to 6 degrees of freedom.
-_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45)
+# Student's t at 97.5%, on both sides, for 1 to 6 degrees of freedom.
+_T = (25.45, 6.21, 4.18, 3.50, 3.16, 2.97)
+UNUSED = "n/a"  # the value of a class's argument, in a group that has no such class
 SIZES = ("budget", "model.emb_dim", "model.n_layers", "trainer.max_steps", "trainer.max_epochs")
 LEAST_NOISE = 0.005  # of the loss: no curve is trusted to lie closer to the runs than this
 # Published fits have about this exponent: those of arXiv 2404.10102 give 0.18. A few small runs
@@ -29,9 +30,8 @@ class Group:
 
     @property
     def label(self) -> str:
-        return ", ".join(
-            f"{key.rpartition('.')[2]} {value}" for key, value in self.settings.items()
-        )
+        used = ((key, value) for key, value in self.settings.items() if value != UNUSED)
+        return ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in used)
 
     @property
     def scores(self) -> list[float]:
@@ -64,20 +64,28 @@ def ranked(groups: list[Group]) -> list[Group]:
 
 
 def is_within_noise(a: Group, b: Group) -> bool | None:
-    """By Welch's test at 95%. None where there are too few seeds to tell."""
+    """At 95%, shared between two tests. None where there are too few seeds to tell.
+
+    Groups have the same seeds. Where a seed's luck carries over, the paired test sees a gap that
+    Welch's misses, and where it does not, Welch's has twice the degrees of freedom.
+    """
     if a.std is None or b.std is None or a.mean is None or b.mean is None:
         return None
     shares = [(group.std or 0) ** 2 / len(group.scores) for group in (a, b)]
     if not sum(shares):
         return a.mean == b.mean
     parts = (share**2 / (len(g.scores) - 1) for share, g in zip(shares, (a, b), strict=True))
-    freedom = sum(shares) ** 2 / sum(parts)
-    t = (
-        np.interp(freedom, range(1, len(_T) + 1), _T)
-        if freedom <= len(_T)
-        else 1.96 + 2.9 / freedom
-    )
-    return bool(abs(a.mean - b.mean) <= t * math.sqrt(sum(shares)))
+    margin = _margin(sum(shares), sum(shares) ** 2 / sum(parts))
+    if len(a.scores) == len(a.runs) == len(b.scores) == len(b.runs):
+        gaps = [x - y for x, y in zip(a.scores, b.scores, strict=True)]
+        margin = min(margin, _margin(variance(gaps) / len(gaps), len(gaps) - 1))
+    return abs(a.mean - b.mean) <= margin
+
+
+def _margin(squared_error: float, freedom: float) -> float:
+    if freedom > len(_T):
+        return (2.24 + 4.2 / freedom) * math.sqrt(squared_error)
+    return float(np.interp(freedom, range(1, len(_T) + 1), _T)) * math.sqrt(squared_error)
 
 
 def verdict(groups: list[Group]) -> str:
@@ -91,8 +99,8 @@ def verdict(groups: list[Group]) -> str:
         return f"The best is {best.label}. With one seed the noise is unknown, so add --seeds 3."
     if close := [group.label for group in others if is_within_noise(best, group)]:
         return (
-            f"The best is {best.label}, but its lead is within the noise over: {'; '.join(close)}. "
-            "More seeds may tell them apart."
+            f"The best is {best.label}, but its lead over {', and over '.join(close)} is within "
+            "the noise. More seeds may tell them apart."
         )
     return f"The best is {best.label}, and its lead over every other group is beyond the noise."
 

@@ -13,11 +13,11 @@ _COMPUTE = ("forward", "backward", "optimizer")
 _NOTABLE_SHARE = 0.15
 _MORE_COMPUTE = "Only a faster device, a smaller model or model.compile would change that."
 REMEDIES = {
-    "startup": "That is imports and checks, which come once for each launch.",
+    "startup": "Start-up is imports and checks, which come once for each launch.",
     "tokenizing": "The next run finds the tokens in the cache, and prepare can fill it beforehand.",
-    "building": "It comes once for each launch, and grows with the parameters.",
-    "compiling": "It is cached for the next run. For a short run, set model.compile to false.",
-    "first_step": "It allocates the gradients and the optimizer's state. Leave it out of timings.",
+    "building": "Building comes once for each launch, and grows with the parameters.",
+    "compiling": "The next run finds the compiled code. For a short run, turn model.compile off.",
+    "first_step": "The first step allocates the gradients and the optimizer's state.",
     "data": "Raise data.num_workers, or put STEADYGPT_CACHE on a faster disk.",
     "forward": _MORE_COMPUTE,
     "backward": _MORE_COMPUTE,
@@ -72,7 +72,8 @@ def first_epoch(launch: Launch) -> Explanation:
     remedy = REMEDIES[ranked[0]]
     if ranked[0] == "tokenizing" and launch.cache_hit:
         remedy = "The tokens were cached, so that is checking the files and loading the tokenizer."
-    return Explanation(ranked[0], f"{start}, because of {', then '.join(causes)}. {remedy}")
+    causes_text = f"The extra time went to {', then '.join(causes)}."
+    return Explanation(ranked[0], f"{start}. {causes_text} {remedy}")
 
 
 def _label(name: str, launch: Launch) -> str:

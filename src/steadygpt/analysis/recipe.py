@@ -158,7 +158,8 @@ def choose_network(
     widths = [-(-width // unit) * unit for width in usual]
     best = sizes(recipe.stated.get("model.emb_dim") or min(widths, key=distance))
     why = "this text supports" if by_text < by_compute else "this compute trains best"
-    recipe.choose("model.emb_dim", best["emb_dim"], f"{why} about {brief(target)} parameters")
+    why += f" about {brief(target)} parameters, besides the embedding"
+    recipe.choose("model.emb_dim", best["emb_dim"], why)
     recipe.choose("model.n_layers", best["n_layers"], "depth grows with the width")
     recipe.choose("model.n_heads", best["n_heads"])
     return recipe.shape(vocab_size)
@@ -204,7 +205,7 @@ def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
         why = f"the text is read {epochs:,.1f} times, and each repeat calls for more"
         why = why if epochs > 1 else "little, since no text is read twice"
         recipe.choose("model.weight_decay", rounded(along(WEIGHT_DECAY, epochs)), why)
-    why = f"it helps only beyond about {MOST_EPOCHS} epochs"
+    why = f"weight decay does better, up to about {MOST_EPOCHS} epochs"
     recipe.choose("model.dropout", 0.1 if epochs > 1.2 * MOST_EPOCHS else 0.0, why)
 
 

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from steadygpt.analysis import learning, report
-from steadygpt.analysis.experiments import Group, Scaling, is_within_noise, verdict
+from steadygpt.analysis.experiments import UNUSED, Group, Scaling, is_within_noise, verdict
 
 SCORES = {"best_val_bits_per_byte": "bits per byte", "best_val_loss": "validation loss"}
 
@@ -31,8 +32,10 @@ def ranking(groups: list[Group]) -> tuple[list[str], list[list[str]]]:
 def _against(axes: Axes, groups: list[Group], key: str, values: list[str]) -> None:
     """A line for each choice of the other settings, a bar of one deviation, and a dot a seed."""
     places = dict(zip(values, np.arange(len(values), dtype=float), strict=True))
+    line_style = "none"  # names have no order
+    axes.margins(x=0.15)
     with suppress(ValueError):
-        places = {value: float(value) for value in values}
+        places, line_style = {value: float(value) for value in values}, "solid"
         if min(places.values()) > 0:
             axes.set_xscale("log")
             axes.xaxis.set_minor_locator(NullLocator())
@@ -43,15 +46,16 @@ def _against(axes: Axes, groups: list[Group], key: str, values: list[str]) -> No
     for number, (label, line) in enumerate(lines.items()):
         color, scored = report.color_of(number, len(lines)), [g for g in line if g.scores]
         x, y = [places[g.settings[key]] for g in scored], [g.mean or 0 for g in scored]
-        axes.errorbar(x, y, [g.std or 0 for g in scored], color=color, capsize=3, label=label)
+        style: dict = {"color": color, "linestyle": line_style, "marker": "_", "capsize": 3}
+        axes.errorbar(x, y, [g.std or 0 for g in scored], label=label, **style)
         for place, group in zip(x, scored, strict=True):
             axes.plot([place] * len(group.scores), group.scores, ".", color=color, alpha=0.5)
         for group in (group for group in line if group.diverged):
             top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             axes.plot(places[group.settings[key]], 1, "x", color=color, **top)  # type: ignore[arg-type]
             axes.set_title("x: diverged", loc="left", fontsize="medium")
-    axes.set_xticks(list(places.values()), [value[:16] for value in places])
-    axes.set(xlabel=key, ylabel=SCORES[groups[0].key])
+    axes.set_xticks(list(places.values()), [fill(value, 64 // len(places) + 8) for value in places])
+    axes.set(xlabel=key, ylabel=f"{SCORES[groups[0].key]}, mean ± std")
     report.legend_beside(axes)
 
 
@@ -59,7 +63,7 @@ def _scores(figure: Figure, groups: list[Group], varied: dict[str, list[str]]) -
     for axes, (key, values) in zip(
         figure.subplots(len(varied), squeeze=False)[:, 0], varied.items(), strict=True
     ):
-        _against(axes, groups, key, values)
+        _against(axes, [group for group in groups if group.settings[key] != UNUSED], key, values)
 
 
 def _curves(figure: Figure, groups: list[Group]) -> None:

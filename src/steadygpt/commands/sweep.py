@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from steadygpt.analysis import experiments, report, sweep_report
-from steadygpt.analysis.experiments import Group
+from steadygpt.analysis.experiments import UNUSED, Group
 from steadygpt.commands.budgeting import processes_of
 from steadygpt.commands.lightning_cli import SettingsAlone
 from steadygpt.data import cache
@@ -76,7 +76,7 @@ def sweep(arguments: list[str]) -> None:
     if options.seeds * (count := math.prod(map(len, varied.values()))) > MOST_TRIALS:
         raise UserError(f"{options.seeds * count:,} trials are over the limit of {MOST_TRIALS:,}.")
 
-    choices = [dict(zip(varied, values, strict=True)) for values in product(*varied.values())]
+    choices = _choices(varied)
     trials, folder, device, processes = _trials(for_fit, choices, options.seeds)
     every = [trial for of_group in trials for trial in of_group]
     log.info("%s in %s.", display.counted(len(every), "trial"), display.short(folder))
@@ -108,6 +108,44 @@ def _varied(typed: list[str]) -> dict[str, list[str]]:
     return varied
 
 
+def _owner(key: str, choice: dict[str, str]) -> str | None:
+    """The varied value whose argument `key` is, as model.network's is for model.network.scale."""
+    return next((value for name, value in choice.items() if key.startswith(f"{name}.")), None)
+
+
+def _is_unused(key: str, choice: dict[str, str]) -> bool:
+    """A class has a dotted path. What is built in, like null or adamw, takes no arguments."""
+    return "." not in (_owner(key, choice) or ".")
+
+
+def _choices(varied: dict[str, list[str]]) -> list[dict[str, str]]:
+    choices = {}
+    for values in product(*varied.values()):
+        choice = dict(zip(varied, values, strict=True))
+        choice |= {key: UNUSED for key in choice if _is_unused(key, choice)}
+        choices[tuple(choice.values())] = choice
+    return list(choices.values())
+
+
+def _arguments(for_fit: list[str], choice: dict[str, str], choices: list[dict]) -> list[str]:
+    """A class's arguments come after the class, and only in the groups that have one."""
+    flags: list[list[str]] = []
+    for word in (*for_fit, *(f"--{key}={value}" for key, value in choice.items())):
+        if word.startswith("--") or not flags:
+            flags.append([])
+        flags[-1].append(word)
+    first, last = [], []
+    for words in flags:
+        key = words[0][2:].partition("=")[0]
+        if all(_is_unused(key, each) for each in choices):
+            raise UserError(f"No group of this sweep has a class that takes {key}. Leave it out.")
+        if not _owner(key, choice):
+            first += words
+        elif not _is_unused(key, choice):
+            last += words
+    return first + last
+
+
 def _trials(
     for_fit: list[str], choices: list[dict[str, str]], seeds: int
 ) -> tuple[list[list[Trial]], Path, torch.device, int]:
@@ -117,7 +155,7 @@ def _trials(
     """
     trials, folder, processes = [], None, 1
     for choice in choices:
-        arguments = [*for_fit, *(f"--{key}={value}" for key, value in choice.items())]
+        arguments = _arguments(for_fit, choice, choices)
         cli = SettingsAlone(
             "fit", "", arguments
         )  # a mistake in any group shows before the first trial

@@ -15,7 +15,7 @@ from steadygpt.data import cache, remote
 from steadygpt.data.download import download, is_url, without_secrets
 from steadygpt.errors import UserError
 from steadygpt.support import files
-from steadygpt.support.display import first_and_more, progress
+from steadygpt.support.display import first_and_more, progress, quoted
 from steadygpt.support.files import LOGS, write_text
 
 # A filesystem may round times to 2 s, so a file this fresh can still change without a trace.
@@ -71,7 +71,8 @@ def find_source(name: str, also_from: Path | None = None) -> Source:
             return _collect(name, [base / match for match in matches], base / named)
     neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
     similar = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
-    hint = f"Did you mean {path.with_name(similar[0])}?" if similar else "Check data.path."
+    meant = [quoted(str(path.with_name(each))) for each in similar]
+    hint = f"Did you mean {meant[0]}?" if meant else "Check data.path."
     raise UserError(f"No file or folder matches {name} (looking from {Path.cwd()}). {hint}")
 
 

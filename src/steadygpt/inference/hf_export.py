@@ -57,8 +57,8 @@ def as_stock(checkpoint: Checkpoint, network: Network) -> tuple[Checkpoint, str 
     """A changed GPT as the stock one that gives its logits, with any other activation's name."""
     shape, own = checkpoint.base_architecture, build_own(checkpoint, network).eval()
     refusal = UserError(
-        f"{network} computes what the format cannot say: of a GPT's parts, it lets only the "
-        f"MLP's activation differ ({', '.join(_ACTIVATIONS)}). Use generate with --network."
+        f"{network} cannot be exported, because the only change to a GPT that the format supports "
+        f"is the MLP's activation ({', '.join(_ACTIVATIONS)}). Use generate with --network."
     )
     try:
         stock = GPT.from_weights(shape, checkpoint.weights).eval()

@@ -89,7 +89,12 @@ def command(*arguments: str | Path, module: str | None = None) -> str:
         program = [python, "-m", "src.cli"]
     else:
         program = ["steadygpt"]
-    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([*program, *words])
+    return quoted(*program, *words)
+
+
+def quoted(*words: str) -> str:
+    """As the user would type them into this system's shell."""
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(words)
 
 
 def as_typed(value: object) -> str:

@@ -229,7 +229,8 @@ def _choose_validation(recipe: Recipe, shape: Architecture, flops: float, tokens
     steps = math.ceil(recipe["trainer.max_steps"] / (count - 0.5))
     if "trainer.check_val_every_n_epoch" not in recipe.stated:
         batches = steps * recipe.stated.get("trainer.accumulate_grad_batches", 1)
-        why = f"{display.counted(count, 'validation')}, so that they take little of the time"
+        why = f"{count} validations, so that they take little of the time"
+        why = why if count > 1 else "longer than the run, so it validates only at its end"
         recipe.choose("trainer.val_check_interval", batches, why)
     recipe.choose("trainer.log_every_n_steps", min(10, max(1, recipe["trainer.max_steps"] // 50)))
     return cost

@@ -160,7 +160,9 @@ def _length(run: "Run") -> str:
     line = f"{counted(length.steps, 'step')} of {size}"
     if run.steps.stream.windows:
         line += f" ({length.epochs:.1f} epochs)"
-    lines = [line + f", validating every {length.validate_every:,}" * trainer.enable_validation]
+    every = length.validate_every
+    when = f"every {every:,}" if every < length.steps else "at the end"
+    lines = [line + f", validating {when}" * trainer.enable_validation]
     if text and length.batch_size != length.windows_per_step:
         each = f" in each of {trainer.world_size} processes" * (trainer.world_size > 1)
         lines.append(f"each step is {length.accumulation} x {length.batch_size} sequences{each}")

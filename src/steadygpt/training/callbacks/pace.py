@@ -4,6 +4,7 @@ A few times along the way, the rest of the schedule is stretched or squeezed. Ea
 the run's settings, so the run repeats and resumes exactly with no clock.
 """
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,6 +21,8 @@ from steadygpt.training.callbacks.steps import Steps
 
 CHECKED_AT = (0.04, 0.12, 0.3, 0.5, 0.7, 0.85, 0.94)  # shares of the run's steps
 TOLERATED = 0.015  # the share of the budget by which the end may be off
+
+log = logging.getLogger(__name__)
 
 
 class Pace(Callback):
@@ -73,6 +76,7 @@ class Pace(Callback):
 
     def _replan(self, trainer: Trainer, module: Any, steps: int) -> None:
         plan, step = need(trainer, Steps), trainer.global_step
+        log.info("To end on time, the run now has %s steps.", f"{steps:,}")
         plan.length = replace(plan.length, steps=steps)
         loop.restate_max_steps(trainer, steps)
         changes = {int(at): end for at, end in (module.hparams["decay_changes"] or {}).items()}
