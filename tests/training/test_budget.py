@@ -16,7 +16,7 @@ from steadygpt.support.timing import Stopwatch
 from steadygpt.training import budget
 from steadygpt.training.budget import Budget
 from steadygpt.training.callbacks import pace
-from steadygpt.training.optimizers import Schedule
+from steadygpt.training.optimizers import Schedule, warmup_steps
 from tests.distributed.job import Job
 from tests.helpers import STORY, during_step, posix_only
 
@@ -58,6 +58,7 @@ def test_any_compute_and_text_give_a_valid_recipe_within_the_budget(flops, text,
     steps, step = recipe["trainer.max_steps"], rules.step_flops(recipe, shape, False)
     assert steps * step <= flops + step and recipe["data.global_batch_size"] % processes == 0
     assert steps * step >= flops - step or steps == recipe.most_steps
+    assert steps < 3 or warmup_steps(recipe["model.warmup"], steps) >= 1
 
 
 def test_a_budget_in_flops_needs_no_config_and_no_clock_and_repeats(project, monkeypatch):

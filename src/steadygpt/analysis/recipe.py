@@ -169,7 +169,7 @@ def choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: i
     """For a run that will train on about `tokens`."""
     context: Any = min(power_of_two(along(CONTEXT, tokens)), power_of_two(text_tokens / 8))
     context = min(max(context, 16), recipe["model.max_context_length"] or math.inf)
-    why = f"in {brief(tokens)} tokens it learns to use about that much"
+    why = "a longer context would pay off only in a longer run"
     context = recipe.choose("data.context_length", context, why)
     wanted = max(512, along(BATCH_TOKENS, tokens))
     if steps := recipe.stated.get("trainer.max_steps"):
@@ -215,7 +215,8 @@ def choose_schedule(recipe: Recipe, rate: float, warmup: float, floor: float) ->
     if schedule in ("wsd", "cosine"):
         recipe.choose("model.min_lr", rounded(floor * rate))
     if isinstance(schedule, str):
-        recipe.choose("model.warmup", warmup)
+        steps = recipe["trainer.max_steps"]
+        recipe.choose("model.warmup", 1 if 2 < steps < 1 / warmup else warmup)  # at least a step
     recipe.choose("trainer.gradient_clip_val", 1.0)
     recipe.choose("early_stopping.patience", None)
 
@@ -286,8 +287,8 @@ def fine_tuning(
     if recipe["model.lora_rank"]:
         rate, why = 10 * rate, "LoRA takes ten times the rate of whole weights"
     rate = recipe.choose("model.peak_lr", rounded(rate), why)
-    choose_schedule(recipe, rate, warmup=0.1, floor=0.05)
     recipe.choose("model.weight_decay", 0.01, "little, for the same reason")
     per_step = step_flops(recipe, shape, with_overhead)
     choose_length(recipe, flops, per_step, text_tokens, FINE_TUNING_EPOCHS)
+    choose_schedule(recipe, rate, warmup=0.1, floor=0.05)
     return shape
