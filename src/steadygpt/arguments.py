@@ -141,12 +141,12 @@ def short_errors(parser: ArgumentParser, arguments: list[str], place: str = "") 
 
 def _quoting(error: ArgumentError, arguments: list[str]) -> str:
     """For a value with spaces, which the shell has split into words."""
-    for flag, *words in (part.split("\0") for part in "\0".join(arguments).split("\0--")):
-        flag, _, first = flag.partition("=")
-        words = [first, *words] if first else words
-        if words[1:] and "unrecognized arguments" in str(error).lower() and words[-1] in str(error):
-            value = quoted(without_secrets(" ".join(words)))
-            return f"\nA value with spaces needs quotes: --{flag.lstrip('-')} {value}"
+    stray = str(error).partition("nrecognized arguments: ")[2].split()
+    line = "\0".join(arguments)
+    for flag, value in re.findall(r"(--[\w.]+)[=\0]((?:[^\s\0-][^\s\0]*(?:\0|$)){2,})", line):
+        if (words := value.strip("\0").split("\0"))[-1] in stray:
+            whole = quoted(without_secrets(" ".join(words)))
+            return f"\nA value with spaces needs quotes: {flag} {whole}"
     return ""
 
 

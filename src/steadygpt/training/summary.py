@@ -189,10 +189,9 @@ def _rates(run: "Run") -> str:
             if schedule.decay == "constant"
             else f"{schedule.decay} to {schedule.min_lr:g}"
         )
-        rates = (
-            f"{run.model.hparams['optimizer']}, up to {schedule.peak_lr:g} over "
-            f"{counted(schedule.warmup_steps, 'step')}, then {decay}"
-        )
+        peak, steps = f"{schedule.peak_lr:g}", schedule.warmup_steps
+        rise = f"up to {peak} over {counted(steps, 'step')}" if steps else f"{peak} with no warmup"
+        rates = f"{run.model.hparams['optimizer']}, {rise}, then {decay}"
     else:
         optimizer, configs = run.trainer.optimizers[0], run.trainer.lr_scheduler_configs
         group = optimizer.param_groups[0]

@@ -102,12 +102,12 @@ def tokens_per_parameter(plan: Plan, finding: Finding) -> None:
     if ratio < FAIR_RATIOS[0]:
         finding.warn(
             f"{text} is too few, against about 20 to 25.",
-            f"This data fits {fitting} parameters, and this model needs {needed} fresh tokens.",
+            f"Train on {needed} fresh tokens, or use a model of about {fitting} parameters.",
         )
     elif ratio > FAIR_RATIOS[1]:
         finding.warn(
             f"{text} is more than the 20 to 25 that make the most of the compute.",
-            f"This data fits a model of {fitting} parameters. A small one is cheaper to serve.",
+            f"These tokens suit {fitting} parameters, though a smaller model is cheaper to serve.",
         )
     elif epochs > CHEAP_EPOCHS:
         finding.warn(
