@@ -46,8 +46,8 @@ def _against(axes: Axes, groups: list[Group], key: str, values: list[str]) -> No
     for number, (label, line) in enumerate(lines.items()):
         color, scored = report.color_of(number, len(lines)), [g for g in line if g.scores]
         x, y = [places[g.settings[key]] for g in scored], [g.mean or 0 for g in scored]
-        style: dict = {"color": color, "linestyle": line_style, "marker": "_", "capsize": 3}
-        axes.errorbar(x, y, [g.std or 0 for g in scored], label=label, **style)
+        bars = [g.std or 0 for g in scored]
+        axes.errorbar(x, y, bars, color=color, ls=line_style, marker="_", capsize=3, label=label)
         for place, group in zip(x, scored, strict=True):
             axes.plot([place] * len(group.scores), group.scores, ".", color=color, alpha=0.5)
         for group in (group for group in line if group.diverged):

@@ -127,7 +127,9 @@ def _choices(varied: dict[str, list[str]]) -> list[dict[str, str]]:
     return list(choices.values())
 
 
-def _arguments(for_fit: list[str], choice: dict[str, str], choices: list[dict]) -> list[str]:
+def _arguments(
+    for_fit: list[str], choice: dict[str, str], choices: list[dict[str, str]]
+) -> list[str]:
     """A class's arguments come after the class, and only in the groups that have one."""
     flags: list[list[str]] = []
     for word in (*for_fit, *(f"--{key}={value}" for key, value in choice.items())):

@@ -35,8 +35,8 @@ def schedule(plan: Plan, finding: Finding) -> None:
     if plan.warmup_steps == 0:
         finding.warn(
             "There is no warmup, and the first updates are the least reliable.",
-            "Warm up for a few percent of the run, and for at least one step"
-            + (", with model.warmup." if plan.engine else "."),
+            "Warm up for a few percent of the run, and for at least one step."
+            + " A fraction in model.warmup is rounded down to whole steps." * bool(plan.engine),
         )
     elif plan.warmup_steps and steps and plan.warmup_steps > steps / 2:
         finding.warn(f"The warmup takes {plan.warmup_steps / steps:.0%} of the run.", "Shorten it.")
