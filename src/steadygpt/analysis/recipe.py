@@ -287,7 +287,7 @@ def fine_tuning(
     if recipe["model.lora_rank"]:
         rate, why = 10 * rate, "LoRA takes ten times the rate of whole weights"
     rate = recipe.choose("model.peak_lr", rounded(rate), why)
-    recipe.choose("model.weight_decay", 0.01, "little, for the same reason")
+    recipe.choose("model.weight_decay", 0.01, "little, so that the model keeps what it knows")
     per_step = step_flops(recipe, shape, with_overhead)
     choose_length(recipe, flops, per_step, text_tokens, FINE_TUNING_EPOCHS)
     choose_schedule(recipe, rate, warmup=0.1, floor=0.05)
