@@ -96,11 +96,16 @@ def test_init_from_with_another_tokenizer_is_refused(project, unbroken):
         trainer(max_steps=2).fit(GPTModule(data.vocab_size, 16, init_from=unbroken.run()), data)
 
 
-def test_after_fit_the_model_holds_the_best_weights_and_last_holds_the_latest(project):
+@pytest.mark.parametrize("rank", [None, 2])
+def test_after_fit_the_model_holds_the_best_weights_and_last_holds_the_latest(project, rank):
     project.text.write_text("abcd" * 225 + "dcba" * 25)  # the better it learns, the worse it scores
-    cli = fit(
-        ["--config", str(project.config), "--early_stopping.patience=null", "--model.peak_lr=0.05"]
-    )
+    flags = ["--early_stopping.patience=null", "--model.peak_lr=0.05"]
+    if rank:
+        project.fit(
+            "--model.peak_lr=1e-9", "--model.min_lr=0", "--trainer.default_root_dir=base"
+        ).ok()
+        flags += ["--model.init_from=base/lightning_logs/version_0", f"--model.lora_rank={rank}"]
+    cli = fit(["--config", str(project.config), *flags])
     best = torch.load(project.run() / project.record()["best_checkpoint"])
     assert best["global_step"] < project.saved()["global_step"] == 24
     assert_close(cli.model.state_dict(), best["state_dict"], atol=0, rtol=0)

@@ -146,6 +146,12 @@ def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in module.named_parameters() if p.requires_grad or not has_lora}
 
 
+def frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Those that never change, with a tied one under each of its names."""
+    trained = set(trained_parameters(module).values())
+    return {n: p for n, p in module.named_parameters(remove_duplicate=False) if p not in trained}
+
+
 def parameter_groups(module: nn.Module, settings: Settings, muon: bool) -> list[dict[str, Any]]:
     """Hidden matrices, embeddings, the head, and vectors, each with its rate and weight decay."""
 

@@ -26,7 +26,7 @@ from steadygpt.support.devices import memory_bytes, peak_host_bytes
 from steadygpt.support.files import atomic_link, atomic_write, once_unread
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed, loop
-from steadygpt.training.optimizers import trained_parameters
+from steadygpt.training.optimizers import frozen_parameters
 
 Background = bool | Literal["auto"]
 SMALLEST_IN_BACKGROUND = 20_000_000  # bytes; a smaller file is written in no time
@@ -178,7 +178,7 @@ def runs_own_save(trainer: Trainer) -> Iterator[None]:
     store = store_of(trainer.strategy)
     store.is_runs_own, store.is_ending = True, trainer.should_stop
     store.processes_here, module = trainer.num_devices, trainer.lightning_module
-    frozen = set(module.parameters()) - set(trained_parameters(module).values())
+    frozen = frozen_parameters(module).values()
     store.frozen = {distributed.local_shard(weight).data_ptr() for weight in frozen}
     try:
         with stopwatch.during("saving"):

@@ -16,6 +16,7 @@ from steadygpt.runs.folder import top_k_template
 from steadygpt.runs.shards import whole
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import Order, callbacks_of, find, overrides, require_logged
+from steadygpt.training.optimizers import frozen_parameters
 from steadygpt.training.saving import runs_own_save, store_of
 
 Mode = Literal["min", "max"]
@@ -106,10 +107,10 @@ class TopK(ModelCheckpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if path := distributed.from_first(lambda: self.best_model_path):
             weights = read_checkpoint(Path(path), verify=False).contents["state_dict"]
-            is_sharded = hasattr(trainer.strategy, "shard")
-            trainer.strategy.load_model_state_dict(
-                {"state_dict": weights if is_sharded else whole(weights)}
-            )
+            if not hasattr(trainer.strategy, "shard"):
+                # Reading the frozen weights again would be a LoRA run's peak of memory.
+                weights = whole(weights | frozen_parameters(pl_module))
+            trainer.strategy.load_model_state_dict({"state_dict": weights})
 
 
 def is_between_steps(trainer: Trainer, batch_idx: int) -> bool:
