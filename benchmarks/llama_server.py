@@ -10,10 +10,11 @@ import httpx
 
 
 def answers_of(model: str | Path, chats: list[list[dict]], most_tokens: int) -> list[str]:
-    """Greedy, and with keys and values in fp32 as ours are."""
+    """Greedy, and with keys and values in fp32 as ours are. Flash attention would round them."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = f"llama-server --host 127.0.0.1 --port {port} -ctk f32 -ctv f32 -np 1 -m".split()
+    exact = "-ctk f32 -ctv f32 --flash-attn off"
+    command = f"llama-server --host 127.0.0.1 --port {port} {exact} -np 1 -m".split()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with (
         subprocess.Popen([*command, model], **quiet) as server,

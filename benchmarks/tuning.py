@@ -91,6 +91,10 @@ def habit(options: Namespace) -> None:
         answers["PEFT"] = in_transformers(adapted, out / "peft")
         answers["llama-server"] = answers_of(out / "gguf", chats, MOST_TOKENS)
     print(*answers["chat"], sep="\n")
+    for name in ("transformers", "PEFT", "llama-server"):
+        for theirs, ours in zip(answers[name], answers["chat"], strict=True):
+            if theirs != ours:
+                print(f"{name} answered {theirs!r} in place of {ours!r}")
     rows = [
         [
             name,
