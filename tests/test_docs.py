@@ -61,6 +61,7 @@ def as_a_program(*arguments):
     return Result(ended.returncode, ended.stdout, ended.stderr).ok().out
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run(steady):
     """Each as it is written, and only cut short."""
     Path("my.txt").write_text(STORY.read_text()[:20_000])

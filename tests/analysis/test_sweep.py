@@ -76,6 +76,7 @@ def test_a_mistake_shows_before_any_trial(project, flags, named):
     assert not Path("lightning_logs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given", ["--model.optimizer.momentum ", "--vary model.optimizer.momentum="]
 )

@@ -57,6 +57,7 @@ def become_nobody():
         os.setuid(65534)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", ["SIGTERM", "SIGINT", "SIGHUP"])
 def test_a_signal_to_the_whole_group_finishes_the_step_and_saves(project, unbroken, number):
     number = getattr(signal, number)
