@@ -106,6 +106,11 @@ class Result:
         return json.loads(self.ok().out)
 
 
+def without_plots():
+    """Drawing takes most of the time of a report, and some tests only read its text."""
+    return mock.patch("steadygpt.analysis.report.png", return_value=b"")
+
+
 @contextlib.contextmanager
 def during_step(step, action):
     """Call `action(module)` inside the first batch of the update that makes `step`."""

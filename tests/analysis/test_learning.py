@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.run_state import curves, differences
-from tests.helpers import STORY, during_step
+from tests.helpers import STORY, during_step, without_plots
 
 LONGER = (
     "--trainer.max_steps=150",
@@ -16,7 +16,8 @@ PLENTY = "--data.path", STORY, "--trainer.limit_val_batches=2"
 
 
 def found(project):
-    (run,) = project.steady("report", project.run(), "--json").json()["runs"]
+    with without_plots():
+        (run,) = project.steady("report", project.run(), "--json").json()["runs"]
     assert run["val_loss"] and run["train_loss"] and run["best_val_loss"]
     return {fault["kind"]: fault["step"] for fault in run["learning"]}
 

@@ -12,7 +12,7 @@ from steadygpt.data import preparing
 from steadygpt.data.windows import TrainingWindows
 from steadygpt.model.gpt import GPT
 from steadygpt.support.timing import CATEGORIES, Clock
-from tests.helpers import during_step
+from tests.helpers import during_step, without_plots
 
 
 @pytest.fixture
@@ -34,7 +34,8 @@ def delay(monkeypatch):
 
 
 def explained(project, version=0):
-    return project.steady("report", project.run(version), "--json").json()["runs"][0]
+    with without_plots():
+        return project.steady("report", project.run(version), "--json").json()["runs"][0]
 
 
 def test_a_cold_cache_is_named(project, delay, own_cache):

@@ -36,6 +36,7 @@ def test_each_command_has_help_with_an_example(steady, command):
     assert f"Example: steadygpt {command}" in " ".join(steady(command, "--help").ok().out.split())
 
 
+@pytest.mark.slow
 def test_fit_is_quiet_and_lean_under_an_ascii_locale_with_an_odd_file_name(project):
     odd = project.text.rename(project.folder / "mý téxt [1] 川.txt")
     odd.write_text("川 é " + odd.read_text(), "utf-8")

@@ -35,7 +35,7 @@ def loss_of_each(run):
     return [part.mean().item() for part in nats.split([first - 1, *rest])]
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=posix_only)])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=[posix_only, pytest.mark.slow])])
 def test_each_source_has_its_own_validation_loss(project, processes):
     if processes == 1:
         project.fit(SOURCES).ok()

@@ -46,6 +46,7 @@ def test_sharded_checkpoints_hold_the_same_and_resume_at_any_width(project, over
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.slow
 def test_all_ranks_recover_together_from_trouble_in_one(project, overlay):
     recipe = *OVERLAYS[overlay], *TROUBLED, *[SHARDED[0]] * (overlay == "fsdp")
     Job.fit(project, *recipe).ok()

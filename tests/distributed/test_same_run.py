@@ -58,6 +58,7 @@ def test_the_tuned_recipe_moves_from_one_process_to_two_inside_its_average(proje
     torch.testing.assert_close(*averages, atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_slicing_within_two_machines_matches_one_process(project, record_property):
     """Dropout is on: a window's mask depends on its batch's place in the step, not on its rank."""
     project.fit(*ANY_WIDTH).ok()

@@ -50,6 +50,7 @@ def test_it_resumes_bit_for_bit_after_a_signal_to_one(project, overlay, processe
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.slow
 def test_a_run_moves_from_two_processes_to_one_and_back(project, overlay):
     """With no global batch stated: the accumulation follows by itself."""
     settings = [*OVERLAYS[overlay], "--trainer.max_steps", 14, "--model.tie_weights", "true"]

@@ -13,7 +13,7 @@ import yaml
 
 from benchmarks.run_state import curves, differences
 from tests.distributed.job import OVERLAYS, Job
-from tests.helpers import posix_only
+from tests.helpers import posix_only, without_plots
 
 EDITS = "tests.extending.edits"
 STOPPABLE = f"--trainer.callbacks+={EDITS}.StopsAt"
@@ -32,7 +32,8 @@ def resumes_exactly(project, monkeypatch, *settings, step=14):
     project.steady(*shlex.split(re.search("^Resume +steadygpt (.*)", stopped.out, re.M)[1])).ok()
     unbroken = project.fit(*settings, STOPPABLE).ok()
     assert differences(project.run(0), project.run(1)) == []
-    project.steady("report", project.run(0), project.run(1)).ok()
+    with without_plots():
+        project.steady("report", project.run(0), project.run(1)).ok()
     return unbroken
 
 

@@ -41,6 +41,7 @@ def on_machine(host):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_killed_run_goes_on_from_a_machine_with_an_empty_disk(
     project, unbroken, s3, own_cache, monkeypatch
 ):

@@ -66,6 +66,7 @@ def test_it_resumes_exactly_without_its_base(project, bases, more):
 
 @posix_only
 @pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.slow
 def test_two_processes_match_one_and_resume_exactly(project, bases, overlay):
     flags = [*tuning(bases["gpt2"], "--model.lora_rank=4"), *ANY_WIDTH, "--trainer.max_steps=8"]
     project.fit(*flags).ok()
