@@ -26,8 +26,11 @@ settings.load_profile("seeded")
 
 
 def pytest_itemcollected(item):
-    """DDP stands for the jobs of several processes in a quick run of the tests."""
-    if hasattr(item, "callspec") and item.callspec.params.get("overlay") in ("zero", "fsdp"):
+    """In a quick run, DDP stands for the other overlays, and a first case for its costly others."""
+    if not hasattr(item, "callspec"):
+        return
+    is_later = item.get_closest_marker("slow_after_first") and any(item.callspec.indices.values())
+    if is_later or item.callspec.params.get("overlay") in ("zero", "fsdp"):
         item.add_marker("slow")
 
 

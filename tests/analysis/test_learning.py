@@ -40,6 +40,7 @@ def found(project):
         ("clipping", [*PLENTY, "--trainer.gradient_clip_val=0.01"]),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_planted_fault_is_named(project, kind, flags):
     project.fit(*LONGER, *flags).ok()
     assert kind in found(project)

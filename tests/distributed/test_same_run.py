@@ -35,6 +35,7 @@ def assert_same_run(project, record_property, rtol=0):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.slow_after_first
 def test_two_processes_match_one(project, overlay, recipe, record_property):
     settings = [*ANY_WIDTH, *RECIPES[recipe].split()]
     project.fit(*settings).ok()

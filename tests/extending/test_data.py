@@ -25,6 +25,7 @@ DATA = ["--data", f"{EDITS}.Data"]
         ("endless", 1, True),
     ],
 )
+@pytest.mark.slow_after_first
 def test_each_kind_of_loader_resumes_exactly(project, monkeypatch, kind, workers, is_read_again):
     settings = [*DATA, "--data.kind", kind, "--data.workers", workers]
     result = resumes_exactly(project, monkeypatch, *settings, step=7)  # at the end of a pass

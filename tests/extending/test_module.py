@@ -43,6 +43,7 @@ def stop_at(when):
 
 @posix_only
 @pytest.mark.parametrize("overlay", [None, *OVERLAYS])
+@pytest.mark.slow_after_first
 def test_its_own_loss_and_optimizer_are_killed_and_resume_to_the_same_bits(project, overlay):
     processes = {None: 1, "zero": 3}.get(overlay, 2)
     settings = ["--model", f"{EDITS}.OwnLossAndOptimizer", "--model.z_loss", 0.02, STOPPABLE]
@@ -80,6 +81,7 @@ def test_the_logged_rate_is_the_optimizers(project, unbroken):
 
 
 @pytest.mark.parametrize("step", [10, 14])
+@pytest.mark.slow_after_first
 def test_epoch_hooks_and_schedulers_follow_the_datas_epochs(project, monkeypatch, step):
     resumes_exactly(project, monkeypatch, "--model", f"{EDITS}.ByEpoch", step=step)
     assert values(project.run(), "lr") == pytest.approx([0.8] * 10 + [0.4] * 9 + [0.2] * 5)
@@ -87,12 +89,14 @@ def test_epoch_hooks_and_schedulers_follow_the_datas_epochs(project, monkeypatch
 
 
 @pytest.mark.parametrize("step", [10, 14])
+@pytest.mark.slow_after_first
 def test_what_a_hook_sets_up_for_an_epoch_is_there_after_a_resume(project, monkeypatch, step):
     own = ["--model", f"{EDITS}.SetsUpEachEpoch", "--trainer.val_check_interval=1.0"]
     resumes_exactly(project, monkeypatch, *own, step=step)
 
 
 @pytest.mark.parametrize("step", [6, 14, 21])
+@pytest.mark.slow_after_first
 def test_weights_that_a_callback_has_unfrozen_stay_so(project, monkeypatch, step):
     own = ["--model", f"{EDITS}.TrainsWhatIsNotFrozen", f"--trainer.callbacks+={EDITS}.Unfreezes"]
     resumes_exactly(project, monkeypatch, *own, step=step)
@@ -124,6 +128,7 @@ def test_lightnings_callbacks_are_not_taken_for_changed_or_else_say_what_they_ne
          "--model.schedule.threshold 0.99", [0.02] * 12 + [0.002] * 8 + [0.0002] * 4),
     ],
 )  # fmt: skip
+@pytest.mark.slow_after_first
 def test_optimizers_and_schedules_by_name(project, monkeypatch, settings, rates):
     resumes_exactly(project, monkeypatch, *settings.split(), step=12)
     assert values(project.run(), "lr") == pytest.approx(rates)

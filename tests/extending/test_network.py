@@ -20,6 +20,7 @@ def named(name):
 @pytest.mark.parametrize(
     "name", ["ReluGPT", "ReluModule", "ShiftedGPT", "CappedGPT", "CappedModule"]
 )
+@pytest.mark.slow_after_first
 def test_it_keeps_the_settings_and_is_evaluated_as_it_was_trained(project, monkeypatch, name):
     result = resumes_exactly(project, monkeypatch, *named(name))
     assert "1 layer of width 16" in result.out and f"--network {EDITS}.{name}" in result.out
@@ -50,6 +51,7 @@ def test_a_subclass_that_takes_the_sizes_keeps_its_arguments(project):
 
 
 @pytest.mark.parametrize("name", ["ReluGPT", "ReluModule", "ShiftedGPT"])
+@pytest.mark.slow_after_first
 def test_it_starts_from_the_weights_that_still_match(project, unbroken, name):
     start = [
         "--model.init_from",

@@ -81,6 +81,7 @@ def test_fit_generate_and_evaluate_give_the_cpus_results(project, steady, kind, 
 
 
 @each_kind
+@pytest.mark.slow_after_first
 def test_a_run_with_dropout_and_every_fast_path_resumes_on_the_same_bits(project, kind):
     settings = [*SHORT, *TUNED, "--model.fast_gpu=true", "--trainer.deterministic=true"]
     with SimulatedDevice(kind), mock.patch("importlib.util.find_spec", return_value=None):

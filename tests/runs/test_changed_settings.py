@@ -36,6 +36,7 @@ def test_the_first_resumed_step_already_takes_the_new_rate(stopped):
 
 
 @pytest.mark.parametrize(("top_k", "files"), [(0, 0), (1, 1), (4, 4), (-1, 5)])
+@pytest.mark.slow_after_first
 def test_a_new_top_k_applies(stopped, top_k, files):
     stopped.resume("--checkpoint.save_top_k", top_k).ok()
     assert len(stopped.top_k()) == files

@@ -36,6 +36,7 @@ def overflowing_update(module):
         (overflowing_update, 12, "non-finite validation loss"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_divergence_stops_the_run_and_never_reaches_a_checkpoint(
     project, unbroken, fault, step, named
 ):

@@ -98,6 +98,7 @@ def lose_the_output_and_signal(way, number):
 
 @pytest.mark.parametrize("way", ["pipe", "terminal", *["disk"] * os.path.exists("/dev/full")])
 @pytest.mark.parametrize("number", [0, signal.SIGINT])
+@pytest.mark.slow_after_first
 def test_output_that_cannot_be_written_costs_no_step(project, way, number):
     action = functools.partial(lose_the_output_and_signal, way, number)
     command = start(project, setup=functools.partial(at_step_six, action))
@@ -177,6 +178,7 @@ def kill_a_worker(with_the_lock):
 
 
 @pytest.mark.parametrize("with_the_lock", [False, True])
+@pytest.mark.slow_after_first
 def test_a_worker_that_dies_ends_the_run_and_does_not_hang_it(project, with_the_lock):
     setup = functools.partial(at_step_six, functools.partial(kill_a_worker, with_the_lock))
     command = start(project, "--data.num_workers", 2, setup=setup)
@@ -195,6 +197,7 @@ def test_a_second_ctrl_c_stops_at_once(project):
 
 
 @pytest.mark.parametrize("size", [50_000, 3_000], ids=["in a checkpoint", "in the event file"])
+@pytest.mark.slow_after_first
 def test_a_full_disk_is_named_and_leaves_the_checkpoints_whole(project, unbroken, size):
     command = start(
         project, setup=functools.partial(at_step_six, functools.partial(limit_file_size, size))

@@ -61,6 +61,7 @@ def test_a_skipped_update_changes_neither_the_weights_nor_the_optimizer(project)
 
 
 @pytest.mark.parametrize("stop", ["before going back", "after going back", "among bad steps"])
+@pytest.mark.slow_after_first
 def test_a_run_that_recovers_resumes_to_the_same_bits(project, recovered, monkeypatch, stop):
     stock, done = Recovery._record, []
 
@@ -99,6 +100,7 @@ def test_it_gives_up_and_says_so(project):
 
 
 @pytest.mark.parametrize("kind", ["indexed", "stateful", "weighted"])
+@pytest.mark.slow_after_first
 def test_other_loaders_pass_over_the_same_batches_after_a_resume(project, kind):
     fit = *TROUBLED, "--data=tests.extending.edits.Data", f"--data.kind={kind}"
     project.fit(*fit).ok()

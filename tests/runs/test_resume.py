@@ -25,6 +25,7 @@ def kill(*arguments, **options):
 
 # Before the first validation, on one, just after one, at an epoch's end, and on the last but one.
 @pytest.mark.parametrize("step", [1, 4, 5, 10, 23])
+@pytest.mark.slow_after_first
 def test_a_stopped_run_resumes_to_the_same_bits_in_the_same_folder(project, unbroken, step):
     project.interrupt(step)
     assert (project.record()["status"], project.record()["step"]) == ("interrupted", step)
@@ -44,6 +45,7 @@ def test_a_stopped_run_resumes_to_the_same_bits_in_the_same_folder(project, unbr
         "--data.path+ configs/texts/the_ferry.txt --data.weights [2,1] --data.val_fraction 0.01",
     ],
 )
+@pytest.mark.slow_after_first
 def test_each_way_of_training_resumes_exactly(project, settings):
     project.interrupt(6, *settings.split(), number=signal.SIGINT)
     project.resume().ok()
@@ -78,6 +80,7 @@ def test_last_is_saved_on_a_time_interval(project):
 @pytest.mark.parametrize(
     "before", [(AtomicCheckpointIO, "remove_checkpoint"), (LastCheckpoint, "save")]
 )
+@pytest.mark.slow_after_first
 def test_a_kill_between_the_saves_of_one_validation_loses_nothing(project, unbroken, before, step):
     patch = mock.patch.object(*before, kill)
     with during_step(step, lambda module: patch.start()), pytest.raises(Killed):

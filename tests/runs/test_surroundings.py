@@ -14,6 +14,7 @@ from tests.helpers import during_step, posix_only
 
 
 @pytest.mark.parametrize("path", [".", "**/*"])
+@pytest.mark.slow_after_first
 def test_a_run_inside_its_own_text_resumes(project, own_cache, path):
     project.fit("--data.path", path).ok()
     Path("log").touch()  # as `tee` makes it
@@ -29,6 +30,7 @@ def test_a_run_inside_its_own_text_resumes(project, own_cache, path):
 
 @posix_only
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow_after_first
 def test_clearing_the_cache_does_not_touch_a_run(project, unbroken, own_cache, workers):
     with during_step(2, lambda module: project.steady("cache", "--clear").ok()):
         project.fit("--data.num_workers", workers).ok()
@@ -42,6 +44,7 @@ def overwrite(file):
 
 @pytest.mark.parametrize("part", ["train", "val"])
 @pytest.mark.parametrize("damage", [overwrite, lambda file: os.truncate(file, 10)])
+@pytest.mark.slow_after_first
 def test_changed_tokens_stop_the_run_before_they_are_used(
     project, unbroken, own_cache, part, damage
 ):
@@ -63,6 +66,7 @@ DAMAGE = [
 
 
 @pytest.mark.parametrize("damage", DAMAGE, ids=str)
+@pytest.mark.slow_after_first
 def test_resuming_mends_a_damaged_record_also_of_a_finished_run(project, unbroken, damage):
     shutil.copytree(unbroken.run(), project.run())
     file, whole = project.run() / "run.json", unbroken.record()

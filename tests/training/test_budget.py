@@ -169,6 +169,7 @@ TINY = (
 
 
 @pytest.mark.parametrize("later", [0.05, 0.25])
+@pytest.mark.slow_after_first
 def test_a_run_ends_on_time_when_the_machine_drifts_and_repeats_with_no_clock(
     project, machine, later
 ):

@@ -120,6 +120,7 @@ def test_a_sharded_model_in_the_hubs_cache_opens_offline(bases, transformers, mo
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow_after_first
 def test_chat_transformers_and_llama_server_give_one_answer(steady, tuned, transformers, family):
     if not shutil.which("llama-server"):
         unavailable("llama.cpp's llama-server is not on the PATH")

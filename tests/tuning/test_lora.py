@@ -33,6 +33,7 @@ def test_only_the_adapters_move_and_have_optimizer_state(bases, tuned):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
+@pytest.mark.slow_after_first
 def test_trained_merged_and_peft_give_the_same_logits(steady, tuned, transformers, family):
     with torch.enable_grad():
         run = tuned(family)
@@ -52,6 +53,7 @@ def test_trained_merged_and_peft_give_the_same_logits(steady, tuned, transformer
 
 
 @pytest.mark.parametrize("more", ["--averaging.last=0.7", "--model.optimizer=muon"])
+@pytest.mark.slow_after_first
 def test_it_resumes_exactly_without_its_base(project, bases, more):
     shutil.copytree(bases["gpt2"], "base")
     flags = tuning("base", "--model.lora_rank=4", "--model.dropout=0.1", more)
