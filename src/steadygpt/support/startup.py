@@ -57,18 +57,22 @@ def import_lightning() -> None:
     """Hides the extras from torchmetrics. Where they are installed, that saves about a second."""
     from lightning_utilities.core import imports
 
-    stock = imports.RequirementCache
+    stock = imports.RequirementCache, imports.package_available
 
     class WithoutExtras(imports.RequirementCache):
         def __bool__(self) -> bool:
             unwanted = (self.requirement or "").startswith(_NOT_FOR_TORCHMETRICS)
             return not unwanted and super().__bool__()
 
+    def is_available(name: str) -> bool:
+        return name not in _NOT_FOR_TORCHMETRICS and stock[1](name)
+
     imports.RequirementCache = WithoutExtras  # type: ignore[misc]
+    imports.package_available = is_available  # type: ignore[assignment]
     try:
         import torchmetrics  # noqa: F401
     finally:
-        imports.RequirementCache = stock  # type: ignore[misc]
+        imports.RequirementCache, imports.package_available = stock  # type: ignore[misc]
     import lightning.pytorch  # noqa: F401
 
 
