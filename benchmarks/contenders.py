@@ -254,7 +254,7 @@ def preparing(path: str, tokenizer: str) -> dict:
     (corpus.folder.parents[2] / "tokenizer.json").write_text(corpus.tokenizer.definition, "utf-8")
     status = Path("/proc/self/status")  # getrusage would count the parent's memory at the fork
     peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    own = {"own_peak_gb": int(peak[1]) * 1024 / 1e9} if peak else {}
+    own = {"peak_gb": int(peak[1]) * 1024 / 1e9} if peak else {}
     return {"work_seconds": seconds, "mb_per_second": size / seconds / 1e6} | own
 
 

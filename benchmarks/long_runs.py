@@ -5,11 +5,8 @@ import re
 import statistics
 import sys
 import tempfile
-import time
 from argparse import Namespace
 from pathlib import Path
-
-from lightning.pytorch import Callback
 
 from benchmarks.measuring import Failed, column, fit, in_turn, print_table, ratio, run, spread
 
@@ -19,27 +16,12 @@ LARGE = (
     "--data.val_fraction 0.01 --data.test_fraction 0 --data.context_length 128 --data.batch_size 1 "
     "--data.global_batch_size 1 --model.warmup 0 --model.compile false --trainer.max_steps 25 "
     "--trainer.val_check_interval 8 --trainer.accelerator cpu --sample.max_new_tokens 0 "
-    "--checkpoint.save_top_k -1 --trainer.callbacks benchmarks.long_runs.SaveClock"
+    "--checkpoint.save_top_k -1 --trainer.callbacks benchmarks.callbacks.SaveClock"
 )
 RECOVERING = (
     "--trainer.max_steps=600 --trainer.val_check_interval=50 --sample.max_new_tokens=0 "
     "--trainer.gradient_clip_val=null --model.qk_norm=false"
 )
-BAD_STEPS = range(420, 480)
-
-
-class SaveClock(Callback):
-    """The saves of a validation come after this callback, and before the next batch."""
-
-    since = None
-
-    def on_validation_end(self, *_):
-        self.since = time.perf_counter()
-
-    def on_train_batch_start(self, *_):
-        if self.since:
-            print(f"waited {time.perf_counter() - self.since}")
-        self.since = None
 
 
 def _wait(*arguments: str, folder: Path | None = None) -> dict:
@@ -52,7 +34,7 @@ def _wait(*arguments: str, folder: Path | None = None) -> dict:
 
 
 def saving(options: Namespace) -> None:
-    """`--against_dir` may name another checkout, with this file in it, to be timed as well."""
+    """`--against_dir` may name another checkout, with `callbacks.py` in it, to be timed as well."""
     field = {
         "In the background": lambda _: _wait(),
         "In the foreground": lambda _: _wait("--checkpoint.background=false"),
@@ -69,20 +51,8 @@ def saving(options: Namespace) -> None:
     print_table("Saving 124M parameters", headings, rows)
 
 
-class BadStretch(Callback):
-    """Turns the batches at one place in the data into one token, repeated, as padding would."""
-
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        from steadygpt.training.callbacks import need
-        from steadygpt.training.callbacks.steps import Steps
-
-        if trainer.global_step + need(trainer, Steps).passed_over in BAD_STEPS:
-            for tokens in batch:
-                tokens.fill_(1)
-
-
 def recovery(options: Namespace) -> None:
-    on, bad = "--recovery.enabled=true", "--trainer.callbacks=benchmarks.long_runs.BadStretch"
+    on, bad = "--recovery.enabled=true", "--trainer.callbacks=benchmarks.callbacks.BadStretch"
     # The rate climbs for half the run, so the model has learned something when it blows up.
     wild = [
         "--model.optimizer=adamw",

@@ -230,7 +230,7 @@ def formats(options: Namespace) -> None:
             field = {file.name: lambda _, file=file: cold(file) for file in files.values()}
             one, ten = in_turn(field, options.rounds).values()
         rows.append([name])
-        for key, digits in (("work_seconds", 1), ("own_peak_gb", 3)):
+        for key, digits in (("work_seconds", 1), ("peak_gb", 3)):
             rows[-1] += [column(one, key, digits), column(ten, key, digits), ratio(ten, one, key)]
     headings = ["File", "Seconds", "Seconds, 10x", "Ratio", "Peak GB", "Peak GB, 10x", "Ratio"]
     print_table(f"Preparing {len(text) / 1e6:.0f} MB", headings, rows)

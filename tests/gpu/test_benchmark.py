@@ -1,4 +1,4 @@
-"""`python -m benchmarks gpu` at a toy size, on whatever device there is."""
+"""`python -m benchmarks`, and its `gpu` suite at a toy size on whatever device there is."""
 
 import re
 import subprocess
@@ -30,3 +30,12 @@ def test_it_prints_every_row_and_goes_on_after_one_that_fails():
     ]
     assert re.search("(?s:.*)".join(f"\n{row}" for row in expected), done.stdout), done
     assert done.returncode == 1 and done.stderr.endswith("Not measured: shakespeare.\n")
+
+
+def test_the_measuring_process_loads_no_torch():
+    """Linux counts a parent's memory in its child's peak, so it would be a floor under each."""
+    command = [sys.executable, "-X", "importtime", "-m", "benchmarks", "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "benchmarks.suites" in imported
+    assert "torch" not in imported
