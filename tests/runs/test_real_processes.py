@@ -173,7 +173,8 @@ def kill_a_worker(with_the_lock):
         (batches,) = (
             each for each in gc.get_objects() if type(each) is _MultiProcessingDataLoaderIter
         )
-        batches._workers_done_event._cond.acquire()
+        batches._workers_done_event.shared._cond.acquire()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler can miss the death
     multiprocessing.active_children()[0].kill()
 
 

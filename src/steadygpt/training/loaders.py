@@ -1,6 +1,7 @@
 """The loaders of our own text, and reading batches by their position in the run."""
 
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -88,6 +89,8 @@ def read(loader: Iterable[Any]) -> Iterator[Any]:
     """One pass, timed. Any workers outlive a signal, and end with the pass."""
     with stopwatch.during("data"), _signals_held_back():
         batches, end = iter(loader), object()
+    if shared := getattr(batches, "_workers_done_event", None):
+        vars(batches)["_workers_done_event"] = _DoneEvent(shared)
     try:
         while True:
             with stopwatch.during("data"):
@@ -99,13 +102,25 @@ def read(loader: Iterable[Any]) -> Iterator[Any]:
         stop_workers(loader, batches)
 
 
+class _DoneEvent(threading.Event):
+    """Tells the workers to stop without taking their event's lock, which a dead one may hold."""
+
+    def __init__(self, shared: Any) -> None:
+        super().__init__()
+        self.shared = shared
+
+    def set(self) -> None:
+        super().set()
+        self.shared._flag.release()
+
+
 def stop_workers(loader: Any, batches: Any) -> None:
     if getattr(loader, "persistent_workers", False):
         loader._iterator = None  # so that its next pass starts new ones
     workers = getattr(batches, "_workers", [])
     try:
         if any(worker.exitcode for worker in workers) and not batches._shutdown:
-            # A worker that died may hold a lock for which torch's own shutdown would wait for ever.
+            # A worker that died may hold a lock, so the others may never stop when they are asked.
             batches._shutdown = True
             signal_handling._remove_worker_pids(id(batches))  # or torch reports each kill below
         getattr(batches, "_shutdown_workers", lambda: None)()
