@@ -187,6 +187,19 @@ def test_a_worker_that_dies_ends_the_run_and_does_not_hang_it(project, with_the_
     assert project.record()["status"] == "failed"
 
 
+def fail_to_stop_the_workers():
+    def interrupted(*_):
+        raise RuntimeError("torch reports a dead worker from a signal handler, at any line")
+
+    loader.stop_workers = interrupted
+    _MultiProcessingDataLoaderIter._shutdown_workers = lambda self: None
+
+
+def test_a_leftover_worker_does_not_hang_the_exit(project):
+    command = start(project, "--data.num_workers", 2, setup=fail_to_stop_the_workers)
+    assert command.wait(60) == 1
+
+
 def test_a_second_ctrl_c_stops_at_once(project):
     command = start(project, setup=functools.partial(at_step_six, wait_for_go))
     assert command.wait_until(lambda: "waiting" in command.output)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
@@ -91,6 +92,9 @@ def read(loader: Iterable[Any]) -> Iterator[Any]:
         batches, end = iter(loader), object()
     if shared := getattr(batches, "_workers_done_event", None):
         vars(batches)["_workers_done_event"] = _DoneEvent(shared)
+    # At exit, Python would send a leftover worker SIGTERM and wait for it for ever. One is left if
+    # torch's report of a dead worker, which a signal handler raises, cuts `stop_workers` short.
+    kills = [Finalize(None, each.kill, exitpriority=0) for each in getattr(batches, "_workers", [])]
     try:
         while True:
             with stopwatch.during("data"):
@@ -98,8 +102,10 @@ def read(loader: Iterable[Any]) -> Iterator[Any]:
             if batch is end:
                 return
             yield batch
-    finally:  # at exit, Python would send a leftover worker SIGTERM and wait for it for ever
+    finally:
         stop_workers(loader, batches)
+        for kill in kills:
+            kill.cancel()
 
 
 class _DoneEvent(threading.Event):
