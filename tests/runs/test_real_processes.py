@@ -197,7 +197,8 @@ def fail_to_stop_the_workers():
 
 def test_a_leftover_worker_does_not_hang_the_exit(project):
     command = start(project, "--data.num_workers", 2, setup=fail_to_stop_the_workers)
-    assert command.wait(60) == 1
+    assert command.wait(60) == 0
+    assert "torch reports a dead worker" in command.output
 
 
 def test_a_second_ctrl_c_stops_at_once(project):
