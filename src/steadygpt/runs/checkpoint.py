@@ -19,6 +19,7 @@ from steadygpt.data.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.lora import Lora, merged
+from steadygpt.model.probe import Probe
 from steadygpt.runs import shards
 from steadygpt.runs.folder import RunFolder, step_in_name, top_k_label
 from steadygpt.runs.record import read_record, refuse_newer_format
@@ -45,6 +46,7 @@ class Extras(TypedDict, total=False):
     start_token: int
     conventions: dict[str, Any]
     lora: dict[str, Any] | None
+    probe: dict[str, Any] | None
     data: dict[str, Any] | None
     listed_ns: int | None
     dataset: str | None
@@ -142,6 +144,10 @@ class Checkpoint:
     @property
     def lora(self) -> Lora | None:
         return Lora(**stated) if (stated := self.ours.get("lora")) else None
+
+    @property
+    def probe(self) -> Probe | None:
+        return Probe(**stored) if (stored := self.ours.get("probe")) else None
 
     @property
     def weights(self) -> dict[str, Tensor]:

@@ -10,9 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from platformdirs import user_cache_dir
+
 LOGS = "lightning_logs"
 PARTIAL_SUFFIX = ".partial"
+CACHE_VERSION = 1
 REMOTE = "remote"  # the section of the cache that holds copies of remote files
+REMOTE_FOR_READING = "remote_for_reading"  # likewise, where the first copy has unsent work
 UNSENT = ".unsent"  # marks a copy of a run that may be ahead of the remote one
 # Windows cannot replace or remove a file that another program reads, as `generate` or a virus
 # scanner may for a moment.
@@ -75,6 +79,14 @@ def _replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("STEADYGPT_CACHE") or user_cache_dir("steadygpt")).expanduser()
+
+
+def cache_section(section: str) -> Path:
+    return cache_root() / f"v{CACHE_VERSION}" / section
 
 
 def url_of(path: Path) -> str | None:

@@ -1,0 +1,101 @@
+"""A few of a network's logits for fixed tokens, by which it is recognised when it is built again.
+
+Weights mean nothing without the code that they were trained with, and that code may be edited.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+# A whole sequence, since a change like a sliding window shows only late in one.
+MOST_TOKENS, MOST_LOGITS = 2048, 2**26
+KEPT_POSITIONS, KEPT_COLUMNS = 16, 64
+# How far another device may round the logits, relative to their size, by the weights' type.
+FP32_ROUNDING = 2e-4
+ROUNDING = {torch.bfloat16: 0.05, torch.float16: 0.01}
+
+Forward = Callable[[Tensor], Tensor]  # tokens (1, time) on the CPU to logits (1, time, vocabulary)
+
+
+@dataclass(frozen=True)
+class Probe:
+    tokens: list[int]
+    columns: list[int]
+    logits: list[list[float]]  # (kept positions, columns)
+    rounding: float = FP32_ROUNDING
+
+    @classmethod
+    def take(
+        cls, forward: Forward, vocab_size: int, length: int, rounding: float = FP32_ROUNDING
+    ) -> "Probe":
+        length = max(1, min(length, MOST_TOKENS, MOST_LOGITS // vocab_size))
+        draws = torch.Generator().manual_seed(0)
+        tokens = torch.randint(vocab_size, (length,), generator=draws, device="cpu").tolist()
+        columns = _spread(vocab_size, KEPT_COLUMNS)
+        return cls(tokens, columns, _kept_logits(forward, tokens, columns).tolist(), rounding)
+
+    def gap(self, forward: Forward) -> float:
+        """The largest error of a position's logits, relative to the size of all."""
+        expected = torch.tensor(self.logits, device="cpu")
+        errors = _kept_logits(forward, self.tokens, self.columns) - expected
+        return float((errors.square().mean(1).max() / expected.square().mean().add(1e-20)).sqrt())
+
+    def accepts(self, forward: Forward, rounding: float = FP32_ROUNDING) -> bool:
+        return self.gap(forward) <= max(self.rounding, rounding)
+
+
+def _spread(count: int, most: int) -> list[int]:
+    """Evenly over range(count), with its last."""
+    return sorted({(count * (n + 1) - 1) // most for n in range(most)})
+
+
+@torch.no_grad()
+def _kept_logits(forward: Forward, tokens: list[int], columns: list[int]) -> Tensor:
+    logits = forward(torch.tensor([tokens], device="cpu"))[0]
+    kept = logits[_spread(len(tokens), KEPT_POSITIONS)][:, columns].to("cpu", torch.float32)
+    return kept.nan_to_num(0.0, 0.0, 0.0)  # a network may bar a token with -inf
+
+
+def rounding_of(network: nn.Module) -> float:
+    return max(ROUNDING.get(weight.dtype, FP32_ROUNDING) for weight in network.parameters())
+
+
+def forward_of(network: nn.Module) -> Forward:
+    """In evaluation mode and at full precision. It leaves no trace in a network that trains."""
+
+    def forward(tokens: Tensor) -> Tensor:
+        device = next(network.parameters()).device
+        with _untouched(network), _full_precision(device):
+            return network.eval()(tokens.to(device))
+
+    return forward
+
+
+@contextmanager
+def _untouched(network: nn.Module) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in network.modules()]
+    buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, before in buffers:
+            buffer.data.copy_(before)
+        for layer, training in modes:
+            layer.training = training
+            if reshard := getattr(layer, "reshard", None):  # FSDP leaves the root gathered
+                reshard()
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")  # no TF32
+        if "torch._dynamo" in sys.modules:  # compiling for one more shape would take long
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
