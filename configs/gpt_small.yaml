@@ -11,7 +11,6 @@ data:
   bpe_vocab_size: 512
   context_length: 64
   stride: 32 # sequences overlap by half, so each word is seen at more than one position
-  shift_windows: true # and each epoch cuts the story in other places
   batch_size: 16
 
 model:

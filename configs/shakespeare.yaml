@@ -7,7 +7,6 @@ data:
   tokenizer: bpe
   bpe_vocab_size: 1024
   context_length: 128
-  shift_windows: true # the text is read four times, each time cut in other places
   batch_size: 16
 
 model:
@@ -20,8 +19,6 @@ model:
   zero_init_outputs: true
 
   optimizer: muon
-  muon_neuron_norm: true
-  muon_split_qkv: true
   muon_momentum: 0.95
   muon_momentum_warmup: 0.3
   peak_lr: 0.02

@@ -19,8 +19,6 @@ model:
   zero_init_outputs: true
 
   optimizer: muon
-  muon_neuron_norm: true
-  muon_split_qkv: true
   peak_lr: 0.03
   min_lr: 1.0e-4
   embedding_lr: 0.07

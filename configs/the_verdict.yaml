@@ -10,6 +10,7 @@ data:
   val_fraction: 0.1
   context_length: 256
   stride: 256
+  shift_windows: false # the book cuts the text at the same places in each epoch
   batch_size: 2 # 18 windows, so 9 steps an epoch
 
 model:

@@ -36,7 +36,6 @@ TINY = {
 TUNED = [
     *("--model.architecture=modern", "--model.qk_norm=true", "--model.n_kv_heads=1"),
     "--model.optimizer=muon",
-    *("--model.muon_neuron_norm=true", "--model.muon_split_qkv=true"),
     *("--model.muon_momentum_warmup=0.5", "--averaging.last=0.4"),
 ]
 SHAPES = {

@@ -16,10 +16,10 @@ from typing import Any, get_type_hints
 from docstring_parser import parse as parse_docstring
 from jsonargparse import ArgumentError, ArgumentParser
 
-from steadygpt.data.download import without_secrets
 from steadygpt.errors import UserError
 from steadygpt.limits import MOST_DIGITS, check_limits
 from steadygpt.support.display import Amount, amount, quoted
+from steadygpt.support.places import scrubbed
 
 PARSER_OPTIONS: dict[str, Any] = {"exit_on_error": False, "allow_abbrev": False}
 # Text is taken as typed. As YAML, "yes" or "a: b" would turn into something else.
@@ -61,7 +61,7 @@ def note_repeats(arguments: list[str], flags: Iterable[str]) -> None:
     for flag in flags:
         values = list(dict.fromkeys(value for word, value in pairwise(words) if word == flag))
         if values[1:]:
-            listed = shlex.quote(json.dumps(list(map(without_secrets, values)), ensure_ascii=False))
+            listed = shlex.quote(json.dumps(scrubbed(values), ensure_ascii=False))
             log.warning(
                 "Only the last %s counts. For all of them, write: %s %s", flag, flag, listed
             )
@@ -145,7 +145,7 @@ def _quoting(error: ArgumentError, arguments: list[str]) -> str:
     line = "\0".join(arguments)
     for flag, value in re.findall(r"(--[\w.]+)[=\0]((?:[^\s\0-][^\s\0]*(?:\0|$)){2,})", line):
         if (words := value.strip("\0").split("\0"))[-1] in stray:
-            whole = quoted(without_secrets(" ".join(words)))
+            whole = quoted(scrubbed(" ".join(words)))
             return f"\nA value with spaces needs quotes: {flag} {whole}"
     return ""
 

@@ -13,11 +13,11 @@ from jsonargparse import ArgumentParser
 
 from steadygpt.arguments import known_keys, no_such_setting, short_errors
 from steadygpt.data.decoding import read_text
-from steadygpt.data.remote import is_remote
 from steadygpt.errors import UserError
 from steadygpt.limits import MOST_DIGITS
 from steadygpt.runs.mirror import fetched
 from steadygpt.support import files
+from steadygpt.support.places import Place
 
 MAX_CHARS, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 30
 _UNSET_OPTIONS_OF_FIT = (("branch", "false"), ("budget", "null"))  # as `--print_config` has them
@@ -137,7 +137,7 @@ def inline_configs(
 
 def read_mapping(name: str) -> yaml.MappingNode | None:
     """The file's one YAML document, unless it is empty."""
-    path = fetched(name, "none") if is_remote(name) else files.locate(name)
+    path = files.locate(name) if Place(name).is_local else fetched(name, "none")
     if not path.is_file():
         ours = sorted(f"configs/{p.name}" for p in (files.ROOT / "configs").glob("*.yaml"))
         similar = difflib.get_close_matches(name, ours, n=1, cutoff=0.8)

@@ -18,8 +18,9 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from steadygpt.errors import Interrupted, NeedsOwnProcess, RunError, UserError
+from steadygpt.errors import Interrupted, NeedsOwnProcess, RunError, SteadyError, UserError
 from steadygpt.support.display import printable
+from steadygpt.support.places import redacted
 from steadygpt.support.terminal import LossyStream, stop_signals
 
 
@@ -66,7 +67,7 @@ def function_of(name: str) -> Callable[..., Any]:
 
 class _AsText(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))  # a file's name must not drive the terminal
+        return printable(redacted(super().format(record)))  # a name must not drive the terminal
 
 
 def execute(arguments: list[str], is_silent: bool = False, may_launch: bool = True) -> Any:
@@ -86,6 +87,9 @@ def execute(arguments: list[str], is_silent: bool = False, may_launch: bool = Tr
             from steadygpt.arguments import call_with_arguments
 
             return call_with_arguments(function, name, rest)
+    except SteadyError as error:  # it may quote what the user typed, or what a library said
+        error.args = (redacted(str(error)),)
+        raise
     finally:
         log.removeHandler(notices)
 

@@ -37,7 +37,7 @@ class Interrupted(SystemExit):
     result: object = None  # how the run stands, if it had begun
 
     def __init__(self, signal_number: int, agreed: bool = False) -> None:
-        self.agreed = agreed
+        self.signal_number, self.agreed = signal_number, agreed
         self.exit_status = 128 + signal_number if signal_number else 0
         super().__init__(self.exit_status)
 

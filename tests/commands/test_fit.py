@@ -153,3 +153,13 @@ def test_the_precision_follows_the_hardware(cuda, bf16, chosen):
     ):
         assert choose_precision("auto", None) == chosen
         assert choose_precision("cpu", None) == "32-true"
+
+
+def test_the_best_recipe_is_the_default_and_the_book_keeps_its_own(steady):
+    usual = yaml.safe_load(steady("fit", "--print_config").ok().out)
+    assert usual["data"]["shift_windows"] is True and usual["trainer"]["gradient_clip_val"] == 1.0
+    assert usual["model"]["muon_neuron_norm"] and usual["model"]["muon_split_qkv"]
+    book = yaml.safe_load(
+        steady("fit", "--config=configs/the_verdict.yaml", "--print_config").ok().out
+    )
+    assert book["data"]["shift_windows"] is False

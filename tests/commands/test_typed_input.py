@@ -1,6 +1,7 @@
 """Sizes, names and plans as people type them."""
 
 import errno
+import io
 import os
 import re
 import subprocess
@@ -138,3 +139,8 @@ def test_a_config_with_accents_is_read_under_an_ascii_locale():
     command = [sys.executable, "-m", "steadygpt", "fit", "--config=a.yaml", "--print_config"]
     printed = subprocess.check_output(command, env=os.environ | narrow)
     assert yaml.safe_load(printed)["sample"]["prompt"] == "Grüße 🙂"
+
+
+def test_input_that_is_not_utf8_gets_a_message(steady, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\n"), "utf-8"))
+    steady("chat", ROOT / "tests/fixtures/v2/lora").refused("not valid utf-8")

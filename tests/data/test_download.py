@@ -3,6 +3,7 @@ import hashlib
 import json
 import ssl
 import time
+import zlib
 from unittest import mock
 
 import pytest
@@ -110,3 +111,26 @@ def test_odd_urls_and_a_login_across_a_redirect(serve):
         assert download.download(url + path).read_bytes() == BODY
     with pytest.raises(UserError, match="not a valid URL"):
         corpus_of("http://[127.0.0.1:1/a.txt")
+
+
+@pytest.mark.parametrize("encoding, pack", [("gzip", gzip.compress), ("deflate", zlib.compress)])
+def test_a_pin_is_of_the_file_however_the_server_sends_it(
+    project, serve, own_cache, encoding, pack
+):
+    text = project.text.read_bytes()
+    sent = pack(text)
+    url, _ = serve(lambda request: request.reply(sent, **{"Content-Encoding": encoding}))
+    pins = {"a.txt": text} | ({"a.txt.gz": sent} if encoding == "gzip" else {})
+    cards = [
+        project.steady("prepare", "--config", project.config, "--json", *more).json()[
+            "tokens_sha256"
+        ]
+        for more in [
+            (),
+            *(
+                (f"--data.path={url}/{k}#sha256={hashlib.sha256(v).hexdigest()}",)
+                for k, v in pins.items()
+            ),
+        ]
+    ]
+    assert len(set(cards)) == 1

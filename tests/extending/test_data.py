@@ -1,6 +1,7 @@
 """A data module of the user's own, through `fit`."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -103,3 +104,12 @@ def test_a_bare_one_is_told_what_it_lacks(project):
 def test_a_subclass_of_ours_keeps_its_text_and_changes_its_batches(project, monkeypatch):
     assert "bits per byte" in resumes_exactly(project, monkeypatch, "--data", f"{EDITS}.Masked").out
     project.steady("generate", project.run()).ok()
+
+
+@posix_only
+@pytest.mark.slow
+def test_validation_scores_each_item_once_on_any_number_of_processes(project):
+    project.fit(*DATA, "--trainer.max_steps=4").ok()  # 8 items, which 3 cannot share evenly
+    scoring = "validate", "--config", project.run() / "config.yaml", "--ckpt_path=last", "--json"
+    shared = json.loads(Job(project.folder, *scoring, *OVERLAYS["ddp"], processes=3).ok().output)
+    assert shared["val_loss"] == pytest.approx(project.record()["best_val_loss"], rel=1e-6)

@@ -203,3 +203,26 @@ def test_the_last_save_holds_no_gradients_in_memory(project):
     module.on_save_checkpoint = lambda _: held.extend(p.grad for p in module.parameters())
     trainer(**steadygpt.guarantees("run"), max_steps=2, limit_val_batches=0).fit(module, data)
     assert held and all(gradient is None for gradient in held)
+
+
+def test_a_stored_run_goes_on_under_its_own_seed_and_its_old_defaults(project):
+    def fit(steps, seed, ckpt_path=None, shift=(), muon=()):
+        pl.seed_everything(seed, verbose=False)
+        data = TextDataModule(project.text, tokenizer="bytes", context_length=16, **dict(shift))
+        module = GPTModule(
+            257, 16, n_layers=1, emb_dim=16, optimizer="muon", decay_steps=12, **dict(muon)
+        )
+        (done := trainer(max_steps=steps)).fit(module, data, ckpt_path=ckpt_path)
+        done.save_checkpoint("saved.ckpt")
+        return module.state_dict()
+
+    old = {"shift": {"shift_windows": False}}
+    old["muon"] = {"muon_neuron_norm": False, "muon_split_qkv": False}
+    unbroken = fit(12, 3, **old)
+    fit(4, 3, **old)
+    saved = torch.load("saved.ckpt", weights_only=True)
+    saved["steadygpt"]["format_version"] = 2
+    del saved["steadygpt"]["data_defaults"]
+    torch.save(saved, "saved.ckpt")
+    fit(8, 4, "saved.ckpt")
+    torch.testing.assert_close(fit(12, 5, "saved.ckpt"), unbroken, rtol=0, atol=0)

@@ -1,5 +1,6 @@
 import csv
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from steadygpt import GPTModule, TextDataModule, load
 from steadygpt.data.chat_template import encode_chats, ready_for_chats
 from steadygpt.data.chats import Chat
 from steadygpt.data.packing import pack
+from steadygpt.data.vocabularies import named_tokenizer
 from steadygpt.data.windows import ScoringWindows, TrainingWindows
 from steadygpt.inference.loading import open_model
 from tests.distributed.job import OVERLAYS, Job, largest_gap
@@ -268,3 +270,18 @@ def test_a_tenth_of_the_chats_is_held_out_however_long_one_is(steady, seed):
     data = f"--data.path={write_rows('rows.jsonl', rows)}", f"--data.split_seed={seed}"
     parts = steady("prepare", *data, "--data.tokenizer=bytes", "--json").json()["parts"]
     assert (parts["train"]["chats"], parts["val"]["chats"]) == (27, 3)
+
+
+def test_a_long_chat_takes_memory_in_proportion_to_its_length():
+    tokenizer = ready_for_chats(named_tokenizer("bytes"))
+
+    def peak(exchanges):
+        chat = Chat("", as_messages("Is it deep?", "Very.") * exchanges)
+        tracemalloc.start()
+        ((ids, is_scored),) = encode_chats(tokenizer, [chat])
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert tokenizer.decode(ids[is_scored]) == "Very.<|im_end|>\n" * exchanges
+        return most
+
+    assert peak(2000) < 12 * peak(200)

@@ -61,7 +61,7 @@ def test_it_resumes_exactly_without_its_base(project, bases, more):
     assert "rank 4 and 2 tokens" in project.fit(*flags).ok().out
     project.interrupt(5, *flags)
     shutil.rmtree("base")
-    project.fit(*flags, "--auto_resume", "--model.lora_rank=2").refused("model.lora_rank: 4 -> 2")
+    project.resume("--model.lora_rank=2").refused("model.lora_rank: 4 -> 2")
     project.fit(*flags, "--auto_resume").ok()
     assert differences(project.run(0), project.run(1)) == []
 

@@ -4,6 +4,7 @@ from json import dumps
 
 from steadygpt.data import cache as store
 from steadygpt.support import display
+from steadygpt.support.files import cache_root
 
 
 def cache(*, clear: bool = False, json: bool = False) -> None:
@@ -21,11 +22,11 @@ def cache(*, clear: bool = False, json: bool = False) -> None:
     sizes = store.sizes()
     total = sum(sizes.values())
     if json:
-        print(dumps({"path": str(store.root()), "bytes": total, "sections": sizes}))
+        print(dumps({"path": str(cache_root()), "bytes": total, "sections": sizes}))
     elif clear:
-        print(f"Removed {display.size(freed - total)} from {store.root()}.")
+        print(f"Removed {display.size(freed - total)} from {cache_root()}.")
     else:
-        print(f"{store.root()}: {display.size(total)}")
+        print(f"{cache_root()}: {display.size(total)}")
         for section, count in sizes.items():
             if count:
                 print(f"  {section:<14}{display.size(count):>10}")

@@ -26,6 +26,7 @@ from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import build, choose_device, is_own, open_model, positions_of
 from steadygpt.inference.scoring import Score, scoring_window
 from steadygpt.support.display import counted, printable, table
+from steadygpt.support.places import Place
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ def evaluate(
             raise UserError(f"--{name} is for {'--text' if tasks else '--tasks'}. Leave it out.")
     chosen = choose_device(device)
     stored = [open_model(name) for name in models]
+    models = [str(Place(name)) for name in models]
     classes = _class_of_each([is_own(each) for each in stored], network or [])
     for each, own in zip(stored, classes, strict=True):  # before any scoring, which may take long
         scoring_window(positions_of(each, own), context_length, stride)

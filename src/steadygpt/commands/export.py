@@ -10,13 +10,13 @@ import torch
 from filelock import Timeout
 from safetensors import SafetensorError
 
-from steadygpt.data.remote import output_path
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference import hf_export
 from steadygpt.inference.gguf_export import WeightType, splitting_rule, write_gguf
 from steadygpt.inference.loading import is_own, open_model
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.support import display, locks
+from steadygpt.support.places import output_path
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 

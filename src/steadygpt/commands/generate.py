@@ -118,6 +118,11 @@ def typed_lines(what: str) -> Iterator[str]:
     while True:
         if on_terminal:
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
+        try:
+            if not (line := sys.stdin.readline()):
+                return
+        except UnicodeDecodeError as error:
+            raise UserError(
+                f"The input is not valid {error.encoding}. Convert it first, as iconv does."
+            ) from None
         yield valid_unicode(line.rstrip("\r\n"))

@@ -1,8 +1,10 @@
 """The LightningCLI behind `fit`, `validate`, `test`, `predict`, `prepare` and `review`."""
 
+import io
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
@@ -18,7 +20,6 @@ from steadygpt import setting_checks as checks
 from steadygpt.arguments import PARSER_OPTIONS, known_keys, note_repeats, short_errors
 from steadygpt.commands.budgeting import spend_budget
 from steadygpt.config_files import expand_configs, inline_configs, is_typed, stated_keys
-from steadygpt.data.remote import local_path
 from steadygpt.data.tokenizer import Conventions
 from steadygpt.errors import NeedsOwnProcess, UserError
 from steadygpt.inference.loading import StoredModel, conventions_of, open_model
@@ -26,14 +27,18 @@ from steadygpt.limits import check_limits
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.finding import Experiment, find_checkpoint
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.mirror import fetched
 from steadygpt.runs.saved_settings import (
     NOT_SAVED,
-    find_branch,
-    find_checkpoint,
+    refuse_removed_secrets,
     restorable_settings,
+    without_secrets,
 )
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, changes, flatten, refuse_fixed_changes
 from steadygpt.support import ranks
+from steadygpt.support.places import Place, scrubbed
 from steadygpt.support.startup import quieten_lightning
 from steadygpt.training import plan_settings
 from steadygpt.training.budget import Budget, BudgetPlan
@@ -57,9 +62,15 @@ from steadygpt.training.trainer import (
     starts_processes,
 )
 
-TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "log_every_n_steps": 10}
+TRAINER_DEFAULTS = {
+    "devices": 1,
+    "num_sanity_val_steps": 0,
+    "log_every_n_steps": 10,
+    "gradient_clip_val": 1.0,
+}
 SCORING = ("validate", "test", "predict")
 _SOURCES = ("--data.path", "--data.val_path")
+_NULL_IS_TRUE = ("data.shift_windows", "data.strip_gutenberg")
 _SIZES = ("vocab_size", "context_length")
 
 log = logging.getLogger(__name__)
@@ -105,6 +116,9 @@ class SteadyCLI(LightningCLI):
             )
             meaning = f"A class of your own in place of ours. `--{group} my.Class` is short for it."
             parser.add_argument(f"--{group}.class_path", type=str | None, help=meaning)
+        if issubclass(self.classes["data"], TextDataModule):  # the saved settings say which it was
+            taken = (action for action in parser._actions if action.dest in _NULL_IS_TRUE)
+            parser.set_defaults({action.dest: True for action in taken if action.default is None})
         if self.gpt_class:
             parser.add_argument("--model.network", type=Callable[[Architecture], GPT] | None)
         if not issubclass(self.classes["data"], TextDataModule):
@@ -131,7 +145,7 @@ class SteadyCLI(LightningCLI):
             nargs="?",
             const=True,
             default=False,
-            help="Resume the newest run if there is one, and otherwise start one.",
+            help="Resume the newest run that has these settings, or else start one.",
         )
         if self.command in ("fit", "review"):
             meaning = (
@@ -151,7 +165,7 @@ class SteadyCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """The command line beats config files, which beat the settings in a checkpoint."""
         args = inline_configs(self.arguments, parser, checks.STOCK_KEYS)
-        with short_errors(parser, args):
+        with short_errors(parser, args), _printing_no_secrets(args):
             given = parser.parse_args([a for a in args if not a.startswith("--print_config")])
             found = self._find_checkpoint(given)
             self.checkpoint, self.config = found and found.without_tensors(), given
@@ -167,14 +181,44 @@ class SteadyCLI(LightningCLI):
         note_repeats([each for each in self.arguments if isinstance(each, str)], _SOURCES)
 
     def _find_checkpoint(self, given: Namespace) -> Checkpoint | None:
-        root, is_branch = local_path(given.trainer.default_root_dir or "."), given.get("branch")
-        if is_branch and not given.ckpt_path:
+        root, name = Place(given.trainer.default_root_dir or ".").path(), given.ckpt_path
+        self.is_branch, is_fit = bool(given.get("branch")), self.command == "fit"
+        if self.is_branch and not name:
             raise UserError("--branch needs a checkpoint to go on from. Add --ckpt_path FILE.")
-        optional, is_fit = given.auto_resume and not is_branch, self.command == "fit"
-        found = find_checkpoint(given.ckpt_path, root, training=is_fit, optional=optional)
-        begun = find_branch(found, root) if found and is_branch and given.auto_resume else None
-        self.is_branch = bool(is_branch and not begun)
-        return begun or found
+        if given.auto_resume:
+            if self.is_branch:
+                if begun := self._experiment(given).branch_in(root, name):
+                    name, self.is_branch = str(begun.path), False
+            elif name in (None, "last"):
+                begun = self._experiment(given).run_in(root)
+                name = str(begun.path) if begun else None
+            elif not (RunFolder.newest(root) if name == "best" else fetched(name, "one").exists()):
+                name = None
+        writes = is_fit and not self.is_branch
+        return find_checkpoint(name, root, latest=is_fit, writes=writes) if name else None
+
+    def _experiment(self, given: Namespace) -> Experiment:
+        settings = flatten(self._settings_of(given))
+        stated = stated_keys(self.arguments) & settings.keys()
+        return Experiment(scrubbed(settings), stated, flatten(self._defaults()), _budget_of(given))
+
+    def _request(self) -> dict[str, Any]:
+        """What the user has asked for over the run's life, by which `--auto_resume` knows it."""
+        if not self.checkpoint or self.is_branch:
+            stated = stated_keys(self.arguments) & flatten(self.settings).keys()
+            return {"stated": sorted(stated), "budget": _budget_of(self.config)}
+        earlier = self.checkpoint.ours.get("request", {})
+        stated = {*earlier.get("stated", ()), *(change.key for change in self.changes)}
+        return earlier | {"stated": sorted(stated)}
+
+    def _settings_of(self, config: Namespace) -> dict[str, Any]:
+        settings = self._as_saved(config)
+        if self._gives_our_lr_to_optimizer(config):
+            del settings["model"]["optimizer"]["init_args"]["lr"]
+        return settings
+
+    def _gives_our_lr_to_optimizer(self, config: Namespace) -> bool:
+        return checks.leaves_lr_to_us(self.arguments, config) and "model.peak_lr" in config
 
     def _saved_config(self, checkpoint: Checkpoint, given: Namespace) -> Namespace:
         defaults, stated = flatten(self._defaults()), flatten(self._as_saved(given))
@@ -219,17 +263,19 @@ class SteadyCLI(LightningCLI):
         if config.get("budget"):
             self._spend_budget(base)
 
-        self.settings = self._as_saved(config)
-        if checks.leaves_lr_to_us(self.arguments, config) and "model.peak_lr" in config:
-            del self.settings["model"]["optimizer"]["init_args"]["lr"]
+        self.settings = self._settings_of(config)
+        needed = ("model", "data", "trainer") if is_fit else ("model", "data")
+        refuse_removed_secrets({group: self.settings[group] for group in needed})
+        if self._gives_our_lr_to_optimizer(config):
             config.model.optimizer.init_args.lr = config.model.peak_lr
         if checkpoint and is_fit:
             before, model = saved.get("model", {}), self.settings["model"]
             has_new_end = model.get("decay_steps") != before.get("decay_steps")
             if has_new_end and model.get("decay_changes") == (before.get("decay_changes") or {}):
                 config.model.decay_changes = model["decay_changes"] = None  # they were for the old
-            self.changes = changes(saved, self.settings, self._defaults())
+            self.changes = changes(scrubbed(saved), scrubbed(self.settings), self._defaults())
             refuse_fixed_changes(self.changes, checkpoint.path, checkpoint.step)
+        self.request = self._request()
         if checkpoint:  # it has the weights and the tokenizer, so their sources are not needed
             self._set("model.init_from", None)
             if checkpoint.has_tokenizer:
@@ -366,7 +412,7 @@ class SteadyCLI(LightningCLI):
         built, trainer = self.config_init, self.trainer
         saves = built.trainer.enable_checkpointing is not False and not trainer.barebones
         return Run(
-            *(self.model, self.datamodule, trainer, self.settings),
+            *(self.model, self.datamodule, trainer, without_secrets(self.settings)),
             keep=built.checkpoint if saves else None,
             early_stopping=built.early_stopping,
             averaging=built.averaging,
@@ -378,9 +424,31 @@ class SteadyCLI(LightningCLI):
             changes=self.changes,
             is_branch=self.is_branch,
             budget=self.budget,
+            request=self.request,
             layer_sizes=built.layer_sizes,
             max_seconds=max_seconds(built.trainer.max_time),
         )
+
+
+@contextmanager
+def _printing_no_secrets(arguments: list[str]) -> Iterator[None]:
+    """The parser prints the config itself, and exits."""
+    if {"-h", "--help"} & {*arguments} or not any(
+        a.startswith("--print_config") for a in arguments
+    ):
+        yield
+        return
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed):
+            yield
+    finally:
+        text, config = printed.getvalue(), yaml.safe_load(printed.getvalue())
+        print(text if scrubbed(config) == config else yaml.safe_dump(scrubbed(config)), end="")
+
+
+def _budget_of(config: Namespace) -> str | None:
+    return str(Budget.parse(config.budget)) if config.get("budget") else None
 
 
 def _arguments(group: Namespace) -> dict[str, Any]:

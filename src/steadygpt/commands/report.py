@@ -8,12 +8,12 @@ from typing import Any
 from steadygpt.analysis import report as contents
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
 from steadygpt.analysis.learning import faults
-from steadygpt.data.remote import output_path
 from steadygpt.errors import UserError
 from steadygpt.runs.history import History, read_history
 from steadygpt.support import display
 from steadygpt.support.display import printable, row
-from steadygpt.support.files import atomic_write, url_of, write_text
+from steadygpt.support.files import atomic_write, write_text
+from steadygpt.support.places import is_copy, output_path
 
 _OUTCOME = ("status", "step", "best_step", "best_val_loss", "best_val_bits_per_byte")
 
@@ -31,7 +31,7 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
     histories = [read_history(name) for name in runs]
     pictures = contents.draw(histories)
     folder = output_path(output) if output else histories[0].run.path
-    if url_of(folder):
+    if is_copy(folder):
         folder = Path(f"{folder.name}_report")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from steadygpt.commands.lightning_cli import SteadyCLI
-from steadygpt.data.remote import output_path
 from steadygpt.errors import UserError
 from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes
 from steadygpt.support.files import atomic_write
+from steadygpt.support.places import output_path
 from steadygpt.training.callbacks import need, overrides
 from steadygpt.training.callbacks.scores import Scores
 from steadygpt.training.datamodule import text_of

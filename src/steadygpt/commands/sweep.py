@@ -18,13 +18,13 @@ from steadygpt.commands.budgeting import processes_of
 from steadygpt.commands.lightning_cli import SettingsAlone
 from steadygpt.data import cache
 from steadygpt.data.formats import suffix_of
-from steadygpt.data.remote import is_remote, local_path
 from steadygpt.data.sources import find_source, fingerprint
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.runs.history import read_history
 from steadygpt.runs.trials import Trial, places, run_trials
 from steadygpt.support import display
 from steadygpt.support.files import LOGS, atomic_write, write_text
+from steadygpt.support.places import Place
 from steadygpt.training.budget import Budget
 
 MOST_TRIALS = 10_000
@@ -162,13 +162,15 @@ def _trials(
             "fit", "", arguments
         )  # a mistake in any group shows before the first trial
         root = cli.config.trainer.default_root_dir or "."
-        if is_remote(root):
+        if not Place(root).is_local:
             raise UserError(
                 "A sweep is kept on this machine. Name a local trainer.default_root_dir."
             )
         settings = cli.settings | {"budget": cli.config.budget, "seed_everything": None}
         settings["text"] = _text_of(cli.config)
-        folder = folder or local_path(root) / LOGS / f"sweep_{cache.key(for_fit, list(choice))[:6]}"
+        folder = (
+            folder or Place(root).path() / LOGS / f"sweep_{cache.key(for_fit, list(choice))[:6]}"
+        )
         named = "_".join(f"{key.rpartition('.')[2]}={value}" for key, value in choice.items())
         name = re.sub(r"[^\w=.+-]", "", named)[:80] + "_" * bool(named) + cache.key(settings)[:6]
         label, first = Group(choice, [], "").label, cli.config.seed_everything

@@ -13,21 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
-from platformdirs import user_cache_dir
 
 from steadygpt.errors import RunError, UserError
 from steadygpt.support import locks
-from steadygpt.support.files import REMOTE, UNSENT
+from steadygpt.support.files import (
+    CACHE_VERSION,
+    REMOTE,
+    REMOTE_FOR_READING,
+    UNSENT,
+    cache_root,
+    cache_section,
+)
 
-FORMAT_VERSION = 1
-SECTIONS = ("tokens", "tokenizers", "downloads", "fingerprints", REMOTE)
+FORMAT_VERSION = CACHE_VERSION
+SECTIONS = ("tokens", "tokenizers", "downloads", "fingerprints", REMOTE, REMOTE_FOR_READING)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger(__name__)
-
-
-def root() -> Path:
-    return Path(os.environ.get("STEADYGPT_CACHE") or user_cache_dir("steadygpt")).expanduser()
 
 
 def key(*parts: Any) -> str:
@@ -37,7 +39,7 @@ def key(*parts: Any) -> str:
 
 def entry(section: str, name: str) -> Path:
     """The path of an entry. Its section is made, and the entry itself is not."""
-    folder = root() / f"v{FORMAT_VERSION}" / section
+    folder = cache_section(section)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -74,7 +76,7 @@ def building(name: str) -> Iterator[Path]:
         if getattr(error, "errno", errno.ENOSPC) not in _FULL:
             raise
         raise RunError(
-            f"The disk that holds the cache ({root()}) is full. "
+            f"The disk that holds the cache ({cache_root()}) is full. "
             "Free some room, or set STEADYGPT_CACHE to a folder on another disk."
         ) from None
     finally:
@@ -85,14 +87,16 @@ def building(name: str) -> Iterator[Path]:
 def sizes() -> dict[str, int]:
     """Bytes held in each section, over all format versions."""
     return {
-        section: sum(f.stat().st_size for f in root().glob(f"v*/{section}/**/*") if f.is_file())
+        section: sum(
+            f.stat().st_size for f in cache_root().glob(f"v*/{section}/**/*") if f.is_file()
+        )
         for section in (*SECTIONS, "scratch")
     }
 
 
 def clear() -> None:
     """Remove what steadygpt put there, other than work in progress. The root may hold more."""
-    for version in root().glob("v[0-9]*"):
+    for version in cache_root().glob("v[0-9]*"):
         unsent = [Path(folder) for folder, _, names in os.walk(version / REMOTE) if UNSENT in names]
         for section in SECTIONS:
             _remove(version / section, unsent)
@@ -120,6 +124,6 @@ def _remove(path: Path, kept: list[Path]) -> None:
 def _unwritable(error: OSError) -> UserError:
     remedy = "Free some room, or set" if error.errno in _FULL else "Set"
     return UserError(
-        f"The cache folder {root()} cannot be written ({error.strerror}). "
+        f"The cache folder {cache_root()} cannot be written ({error.strerror}). "
         f"{remedy} STEADYGPT_CACHE to a folder that can."
     )

@@ -128,9 +128,19 @@ def encode_chats(
             raise UserError(f"{chat.place}: {error}" if chat.place else str(error)) from None
     encoded = tokenizer.encode_with_offsets([text for text, _ in rendered])
     return [
-        (ids, np.any([(offsets[:, 1] > start) & (offsets[:, 0] < end) for start, end in spans], 0))
+        (ids, _touch(offsets, spans))
         for (ids, offsets), (_, spans) in zip(encoded, rendered, strict=True)
     ]
+
+
+def _touch(offsets: Tokens, spans: list[Span]) -> NDArray[np.bool_]:
+    """Whether each token of `offsets` (tokens, 2) reaches into any of the spans."""
+    starts, ends = np.sort(np.array(spans).reshape(-1, 2), axis=0).T
+    begun, ended = (
+        np.searchsorted(starts, offsets[:, 1]),
+        np.searchsorted(ends, offsets[:, 0], "right"),
+    )
+    return begun > ended
 
 
 def ready_for_chats(tokenizer: Tokenizer) -> Tokenizer:

@@ -34,6 +34,7 @@ class Corpus:
     in_place: dict[str, list[str]] = field(default_factory=dict)  # by source, its files' hashes
     held: dict[Part, TokenChain] = field(default_factory=dict)
     masks: dict[Part, dict[int, TokenChain]] = field(default_factory=dict)  # of sources with chats
+    file_ids: str = ""  # of the files in its folders, by which a resumed run finds them again
     _packed: dict[tuple[Part, int], Packed] = field(default_factory=dict)
 
     def file(self, name: str) -> Path:

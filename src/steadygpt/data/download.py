@@ -14,6 +14,8 @@ from steadygpt.data import cache
 from steadygpt.errors import UserError
 from steadygpt.support import display
 from steadygpt.support.display import progress
+from steadygpt.support.files import link_or_copy
+from steadygpt.support.places import Place
 
 MAX_BYTES = 200 * 10**9
 TIMEOUT_SECONDS = 30.0
@@ -21,39 +23,20 @@ RETRY_PAUSES = (0.5, 2.0)
 LONGEST_PAUSE = 60.0  # that a server may ask for
 HTML = re.compile(r"[\s\ufeff]*(<[?!][^>]*>\s*)*<(!doctype html|html|head|body)\b", re.IGNORECASE)
 
+_GIVE_AGAIN = "A run saves no password or query, so if the address had one, give it again in full."
+
 log = logging.getLogger(__name__)
 
 
-def is_url(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
-
-
-def without_secrets(name: str) -> str:
-    """A source's name for messages and records: no password, query or fragment from a URL."""
-    if "://" not in name:
-        return name
-    scheme, _, rest = name.partition("://")
-    host, slash, path = re.split("[?#]", rest)[0].partition("/")
-    has_password = ":" in host.rpartition("@")[0]
-    if not (is_url(name) or has_password or re.search(r"\?[^#]*\w=", rest)):
-        return name  # in a storage's URL, a user or a question mark belongs to the address
-    return f"{scheme.lower()}://{host.rpartition('@')[2]}{slash}{path}"
-
-
-def download(url: str) -> Path:
-    address, _, fragment = url.partition("#")
-    pin = re.fullmatch("sha256=([0-9a-f]{64})", fragment.lower())
-    if fragment and not pin:
+def download(place: Place) -> Path:
+    address, _, fragment = place.typed.partition("#")
+    if fragment and not place.pin:
         raise UserError(
-            f"{without_secrets(url)} ends in #{fragment}. "
-            "To pin the content, end it in #sha256= and 64 hex digits."
+            f"The address of {place} has a # that pins nothing. To pin the content, end it in "
+            "#sha256= and 64 hex digits. In a password, write # as %23."
         )
-    # The suffixes tell the format. The rest of the name need not be legal on this system.
-    suffixes = re.search(
-        r"(\.\w{1,8}){0,2}$", without_secrets(address).partition("://")[2].partition("/")[2]
-    )
-    name = (pin[1] if pin else cache.key(address)) + (suffixes[0] if suffixes else "")
-    target, record = cache.entry("downloads", name), cache.entry("downloads", f"{name}.size")
+    target = _entry(place)
+    record = target.with_name(f"{target.name}.size")
 
     def is_whole() -> bool:
         has_text = target.exists() and target.stat().st_size > 0
@@ -61,20 +44,57 @@ def download(url: str) -> Path:
 
     if is_whole():
         return target
-    with cache.building(name) as scratch:
+    with cache.building(target.name) as scratch:
         if is_whole():
             return target
         # A copied cache has new times, and a pin can vouch for the file without the network.
-        if not (pin and target.exists() and cache.file_sha256(target) == pin[1]):
-            log.info("Downloading %s", without_secrets(url))
-            _fetch_with_retries(address, scratch / name)
-            if pin and (found := cache.file_sha256(scratch / name)) != pin[1]:
+        if not (target.exists() and cache.file_sha256(target) == place.pin):
+            log.info("Downloading %s", place)
+            file = scratch / target.name
+            encoding = _fetch_with_retries(Place(address), file)
+            if encoding and cache.file_sha256(file) != place.pin:  # a server may call a .gz encoded
+                file = _decoded(file, encoding, place)
+            if place.pin and (found := cache.file_sha256(file)) != place.pin:
                 raise UserError(
-                    f"{without_secrets(url)} has SHA-256 {found}, not {pin[1]} as data.path says. "
-                    "If the file was meant to change, put the new hash in data.path."
+                    f"{place} has SHA-256 {found}, not {place.pin} as its address says. "
+                    f"If the file was meant to change, put in the new hash. {_GIVE_AGAIN}"
                 )
-            (scratch / name).replace(target)
+            file.replace(target)
         record.write_text(_stamp(target))
+    return target
+
+
+def pinned(place: Place) -> str:
+    """An address that has lost its secrets is pinned, so that it still finds its download."""
+    if not (place.is_http and place.has_secrets and (file := _entry(place)).exists()):
+        return place.saved
+    public = Place(f"{place}#sha256={place.pin or cache.file_sha256(file)}")
+    with cache.building(_entry(public).name):
+        if not _entry(public).exists():
+            link_or_copy(file, _entry(public))
+    return public.typed
+
+
+def _entry(place: Place) -> Path:
+    """The suffixes tell the format. The rest of the name need not be legal on this system."""
+    suffixes = re.search(r"(\.\w{1,8}){0,2}$", str(place).partition("://")[2].partition("/")[2])
+    name = place.pin or cache.key(place.typed.partition("#")[0])
+    return cache.entry("downloads", name + (suffixes[0] if suffixes else ""))
+
+
+def _decoded(file: Path, encoding: str, place: Place) -> Path:
+    """Some servers compress what they send, though they are asked not to."""
+    import httpx
+
+    with file.open("rb") as sent, (target := file.with_name("decoded")).open("wb") as decoded:
+        blocks = iter(lambda: sent.read(1 << 16), b"")
+        body = httpx.Response(200, headers={"Content-Encoding": encoding}, content=blocks)
+        try:
+            for block in body.iter_bytes():
+                if decoded.write(block) and decoded.tell() > MAX_BYTES:
+                    raise _too_large(place)
+        except httpx.DecodingError as error:
+            raise UserError(f"{place} arrived damaged ({error}). Try again.") from None
     return target
 
 
@@ -82,9 +102,11 @@ def _stamp(path: Path) -> str:
     return f"{path.stat().st_size} {path.stat().st_mtime_ns}"
 
 
-def _fetch_with_retries(url: str, target: Path) -> None:
+def _fetch_with_retries(place: Place, target: Path) -> str | None:
+    """Returns how the server has encoded the file, if it has."""
     import httpx  # slow to import
 
+    url = place.typed
     for pause in (*RETRY_PAUSES, None):
         try:
             urllib.parse.urlsplit(url)  # httpx would take a stray [ for part of the host's name
@@ -98,7 +120,8 @@ def _fetch_with_retries(url: str, target: Path) -> None:
                 timeout=TIMEOUT_SECONDS,
             ) as response:
                 if (code := response.status_code) in (200, 203):
-                    return _save(response, without_secrets(url), target)
+                    _save(response, place, target)
+                    return response.headers.get("Content-Encoding")
             reason, may_pass = (
                 f"HTTP {code} {response.reason_phrase}",
                 code >= 500 or code in (408, 429),
@@ -118,8 +141,8 @@ def _fetch_with_retries(url: str, target: Path) -> None:
             reason, may_pass = str(error) or type(error).__name__, True
         if pause is None or not may_pass:
             raise UserError(
-                f"Could not download {without_secrets(url)}: {reason}. Check the address and "
-                "your connection, or fetch it yourself and name the local file."
+                f"Could not download {place}: {reason}. Check the address and your "
+                f"connection, or fetch it yourself and name the local file. {_GIVE_AGAIN}"
             )
         time.sleep(pause)
     return None
@@ -133,10 +156,10 @@ def _asked_pause(retry_after: str) -> float:
     return 0.0
 
 
-def _save(response: Any, name: str, target: Path) -> None:
+def _save(response: Any, place: Place, target: Path) -> None:
     kind = response.headers.get("Content-Type", "").lower()
     page = UserError(
-        f"{name} is a web page, not a text file. Use the link to the raw file, "
+        f"{place} is a web page, not a text file. Use the link to the raw file, "
         "or save the page and pass that if you do want to train on HTML."
     )
     if kind.startswith(("text/html", "application/xhtml")):
@@ -154,8 +177,12 @@ def _save(response: Any, name: str, target: Path) -> None:
                     raise page
                 return
             bar.update(file.write(block))
-    raise UserError(
-        f"{name} is over the limit of {display.size(MAX_BYTES)} for a download. "
+    raise _too_large(place)
+
+
+def _too_large(place: Place) -> UserError:
+    return UserError(
+        f"{place} is over the limit of {display.size(MAX_BYTES)} for a download. "
         "Fetch it yourself and pass the file as --data.path."
     )
 

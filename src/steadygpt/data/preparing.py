@@ -20,7 +20,7 @@ from steadygpt.data.overlap import overlap
 from steadygpt.data.packing import documents_in, encode_masked
 from steadygpt.data.pretokenized import TokenSource, holds_tokens
 from steadygpt.data.settings import LATER_SETTINGS, PARTS, Part, TextSettings
-from steadygpt.data.sources import Source, find_source, fingerprint
+from steadygpt.data.sources import Source, file_ids, find_source, fingerprint
 from steadygpt.data.split import SplitSource
 from steadygpt.data.spool import Cleaner, Spool, idle_settings
 from steadygpt.data.streaming import encode_stream
@@ -37,19 +37,19 @@ def prepare_corpus(
     tokenizer: str | Tokenizer,
     bpe_vocab_size: int = 1024,
     also_from: Path | None = None,
-    until_ns: int | None = None,
+    listed: str | int | None = None,
     conventions: Conventions | None = None,
 ) -> Corpus:
     """The corpus from the cache, built first if it is not there or not whole.
 
-    A folder's files that were written after the time `until_ns` are left out. `conventions` are
+    A folder's files that are not among those `listed` are left out. `conventions` are
     those of the model that will be trained on, whichever tokenizer it is.
     """
     if isinstance(tokenizer, str) and tokenizer not in vocabularies.LEARNED:
         tokenizer = vocabularies.named_tokenizer(tokenizer)
     try:
         names = settings.paths + settings.val_paths
-        sources = [find_source(name, also_from).as_of(until_ns) for name in names]
+        sources = [find_source(name, also_from).as_listed(listed) for name in names]
         pretokenized = _token_sources(sources, settings, tokenizer)
         entry = _Entry(sources, settings, tokenizer, bpe_vocab_size, conventions)
     except PermissionError as error:
@@ -58,6 +58,7 @@ def prepare_corpus(
         with cache.building(entry.key) as scratch:  # another process may have built it meanwhile
             corpus = entry.open() or _build(entry, pretokenized, scratch)
     corpus.hold_open(pretokenized)
+    corpus.file_ids = file_ids(sources)
     corpus.text_sha256 = hashlib.sha256(repr(entry.contents).encode()).hexdigest()
     for card, source in zip(corpus.card.sources, sources, strict=True):
         card.notes = [note.replace(card.name, source.name, 1) for note in card.notes]

@@ -1,56 +1,25 @@
-"""Reading from any storage that fsspec knows. Each URL has its own place in the cache."""
+"""Reading from any storage that fsspec knows. Each URL has its own copy in the cache."""
 
 import glob
 import json
-import re
-import urllib.parse
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from steadygpt.data import cache
 from steadygpt.errors import SteadyError, UserError
 from steadygpt.support.display import progress, short
-from steadygpt.support.files import REMOTE, UNSENT, url_of, write_text
+from steadygpt.support.files import UNSENT, write_text
+from steadygpt.support.places import Place
 
-Listing = dict[Path, dict[str, Any]]  # each file's place in the cache, and what its storage says
+Info = dict[str, Any]  # what a storage says of a file
+Listing = dict[Path, Info]  # by each file's copy
 
-_URL = re.compile(r"([a-z][a-z0-9+.:-]+://[^/]*)/?(.*)", re.IGNORECASE | re.DOTALL)
 _FILES_AT_ONCE = 8
-_SIGNS_OF_CHANGE = ("ETag", "etag", "mtime", "modify", "created")  # each storage has its own
-
-
-def is_remote(name: str) -> bool:
-    return bool(_URL.fullmatch(name)) and not name.lower().startswith(("http:", "https:", "file:"))
-
-
-def local_path(name: str | Path) -> Path:
-    """The path itself, or for a URL its place in the cache. Nothing is fetched."""
-    if not (match := _URL.fullmatch(name := str(name))):
-        return Path(name).expanduser()
-    if name.lower().startswith("file://"):
-        from fsspec.core import strip_protocol
-
-        return Path(strip_protocol(name))
-    storage, inside = match.groups()
-    if re.search(r"://.*:.*@", storage) or re.search(r"\?\w+=", inside):
-        raise UserError(
-            f"The {storage.partition(':')[0]} URL holds a password or a query, which would be "
-            "saved with the run. Leave it out, and give credentials through the environment."
-        )
-    if not is_remote(name):
-        raise UserError("A run cannot be kept at an http URL. Name a folder, or one like s3://…")
-    if "://" in inside or ".." in inside.split("/"):
-        raise UserError(f"{name} holds .. or a second URL. Name the place directly.")
-    return cache.entry(REMOTE, urllib.parse.quote(storage, safe="")).absolute() / inside.strip("/")
-
-
-def output_path(name: str) -> Path:
-    if is_remote(name) or name.lower().startswith(("http://", "https://")):
-        raise UserError("--output takes a local path. Write it here, and then upload it.")
-    return local_path(name)
+_SIGNS_OF_CHANGE = ("ETag", "crc32c", "etag", "mtime", "modify", "created")  # by the storage
 
 
 @contextmanager
@@ -59,7 +28,7 @@ def storage_of(path: Path) -> Iterator[tuple[Any, str]]:
     import fsspec
 
     try:
-        storage, name = fsspec.url_to_fs(url_of(path))
+        storage, name = fsspec.url_to_fs(Place.of(path).typed)
     except (ImportError, ValueError) as error:  # fsspec names the package that it lacks
         raise UserError(f"Cannot open {short(path)}: {error}") from None
     try:
@@ -74,11 +43,24 @@ def storage_of(path: Path) -> Iterator[tuple[Any, str]]:
         ) from None
 
 
+@contextmanager
+def maybe_missing(storage: Any, name: str) -> Iterator[None]:
+    """For keys that are limited to a prefix, S3 says "forbidden" of a file that is not there."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except PermissionError:
+        folder, _, last = name.rpartition("/")
+        if not storage.async_impl or storage.find(folder, prefix=last):
+            raise
+
+
 def listing(path: Path, pattern: str = "") -> Listing:
     """The file at `path`, or those below it, or those below whatever `pattern` matches there."""
     with storage_of(path) as (storage, name):
         found: dict[str, Any] = {}
-        with suppress(FileNotFoundError):
+        with maybe_missing(storage, name):
             matches = storage.glob(f"{name}/{pattern}", detail=True) if pattern else {name: {}}
             for match, info in matches.items():
                 is_file = info.get("type") == "file"
@@ -97,9 +79,69 @@ def split_pattern(path: Path) -> tuple[Path, str]:
     return Path(*path.parts[:plain]), "/".join(path.parts[plain:])
 
 
-def is_unsent(path: Path) -> bool:
-    """Whether it lies in a run's copy that may be ahead of the remote one."""
-    return any((folder / UNSENT).exists() for folder in path.parents)
+def unsent_run(path: Path) -> Path | None:
+    """The copy of a run in which `path` lies, if that copy may be ahead of the remote one."""
+    return next((run for run in (path, *path.parents) if (run / UNSENT).exists()), None)
+
+
+# What each side held when a file was last sent or fetched
+
+
+def version_there(info: Info) -> str:
+    return f"{info['size']} {next((info[key] for key in _SIGNS_OF_CHANGE if key in info), '')}"
+
+
+def version_here(file: Path) -> str:
+    return f"{file.stat().st_size} {file.stat().st_mtime_ns}"
+
+
+@dataclass
+class Synced:
+    """It lies beside the copy, so that it lasts as long."""
+
+    here: str = ""
+    there: list[str] = field(default_factory=list)  # during an upload, the old one and the new
+
+    @classmethod
+    def of(cls, path: Path) -> "Synced":
+        with suppress(OSError, ValueError, TypeError):
+            return cls(**json.loads(_note_of(path).read_bytes()))
+        return cls()
+
+    def write(self, path: Path) -> None:
+        _note_of(path).parent.mkdir(parents=True, exist_ok=True)
+        write_text(_note_of(path), json.dumps(vars(self)))
+
+
+def _note_of(path: Path) -> Path:
+    return path.parent / ".synced" / cache.key(path.name)
+
+
+def forget(path: Path) -> None:
+    _note_of(path).unlink(missing_ok=True)
+
+
+def has_changed_here(path: Path) -> bool:
+    return path.exists() and version_here(path) != Synced.of(path).here
+
+
+def has_changed_there(path: Path, info: Info) -> bool:
+    return version_there(info) not in Synced.of(path).there
+
+
+# Fetching
+
+
+def get(path: Path, target: Path) -> Path:
+    with storage_of(path) as (storage, name):
+        storage.get_file(name, str(target))
+    return target
+
+
+def adopt(download: Path, path: Path, info: Info) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    download.replace(path)
+    Synced(version_here(path), [version_there(info)]).write(path)
 
 
 def fetch(files: Listing) -> None:
@@ -112,21 +154,9 @@ def fetch(files: Listing) -> None:
             bar.update(size)
 
 
-def _fetch_file(path: Path, info: dict[str, Any]) -> int:
-    key = cache.key(str(path))
-    memo = cache.entry("fingerprints", key)
-    with cache.building(key) as scratch:
-        is_same = path.exists() and memo.exists() and memo.read_text() == _stamp(path, info)
-        if not (is_same or (path.exists() and is_unsent(path))):
-            with storage_of(path) as (storage, name):
-                storage.get_file(name, str(scratch / "file"))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (scratch / "file").replace(path)
-            if any(sign in info for sign in _SIGNS_OF_CHANGE):
-                write_text(memo, _stamp(path, info))
+def _fetch_file(path: Path, info: Info) -> int:
+    with cache.building(cache.key(str(path))) as scratch:
+        may_differ = info.keys().isdisjoint(_SIGNS_OF_CHANGE) or has_changed_there(path, info)
+        if not path.exists() or ((may_differ or has_changed_here(path)) and not unsent_run(path)):
+            adopt(get(path, scratch / "file"), path, info)
     return info["size"]
-
-
-def _stamp(path: Path, info: dict[str, Any]) -> str:
-    sign, stat = next((info[key] for key in _SIGNS_OF_CHANGE if key in info), None), path.stat()
-    return json.dumps([info["size"], str(sign), stat.st_size, stat.st_mtime_ns])

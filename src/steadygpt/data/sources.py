@@ -12,11 +12,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from steadygpt.data import cache, remote
-from steadygpt.data.download import download, is_url, without_secrets
+from steadygpt.data.download import download
 from steadygpt.errors import UserError
 from steadygpt.support import files
 from steadygpt.support.display import first_and_more, progress, quoted
 from steadygpt.support.files import LOGS, write_text
+from steadygpt.support.places import Place
 
 # A filesystem may round times to 2 s, so a file this fresh can still change without a trace.
 SETTLED_NS = 2 * 10**9
@@ -33,29 +34,43 @@ class Source:
     broken_links: tuple[Path, ...] = ()
 
     def label(self, file: Path) -> str:
-        return (files.url_of(file) or str(file)) if self.is_collection else self.name
+        return str(Place.of(file)) if self.is_collection else self.name
 
     def notices(self) -> list[str]:
         links = [str(link) for link in self.broken_links]
         return [f"{first_and_more(links)}: skipped, as a broken link."] if links else []
 
-    def as_of(self, until_ns: int | None) -> "Source":
-        if not (until_ns and self.is_collection):
+    def as_listed(self, listed: str | int | None) -> "Source":
+        """With only the files that a run began with: those of these ids, or of this time."""
+        if not (listed and self.is_collection):
             return self
-        older = tuple(file for file in self.files if file.stat().st_mtime_ns <= until_ns)
+        if isinstance(listed, int):
+            older = tuple(file for file in self.files if file.stat().st_mtime_ns <= listed)
+        else:
+            ids = set(listed.split())
+            older = tuple(file for file in self.files if _id_of(file) in ids)
         if len(older) in (0, len(self.files)):
             return self
         newer = {NEWER_THAN_THE_RUN: len(self.files) - len(older)}
         return replace(self, files=older, left_out=self.left_out | newer)
 
 
+def file_ids(sources: list[Source]) -> str:
+    return " ".join(_id_of(file) for each in sources if each.is_collection for file in each.files)
+
+
+def _id_of(file: Path) -> str:
+    """The same on any machine, unlike its time."""
+    return cache.key(_sort_key(Path(file.name))[0][0], file.stat().st_size)[:10]
+
+
 def find_source(name: str, also_from: Path | None = None) -> Source:
     """`also_from` is tried for a relative name: the folder in which a resumed run began."""
-    if is_url(name):
-        return Source(without_secrets(name), (download(name),))
-    if remote.is_remote(name):
+    if (place := Place(name)).is_http:
+        return Source(str(place), (download(place),))
+    if place.is_storage:
         return _fetch(name)
-    path = files.locate(str(remote.local_path(name)))
+    path = files.locate(str(place.path()))
     for base in (Path(), also_from) if also_from else (Path(),):
         if (base / path).is_file():
             return Source(name, (base / path,))
@@ -77,10 +92,12 @@ def find_source(name: str, also_from: Path | None = None) -> Source:
 
 
 def _fetch(name: str) -> Source:
-    named, pattern = remote.split_pattern(remote.local_path(name))
+    if not (found := remote.listing(named := Place(name).path())):  # a name may hold brackets
+        named, pattern = remote.split_pattern(named)
+        found = remote.listing(named, pattern) if pattern else {}
     listed = {
         path: info
-        for path, info in remote.listing(named, pattern).items()
+        for path, info in found.items()
         if not any(part[0] == "." or part == LOGS for part in path.relative_to(named).parts)
     }
     if not listed:
@@ -92,7 +109,7 @@ def _fetch(name: str) -> Source:
 def _is_our_output(folder: Path) -> bool:
     """A run's own files would change its text, and it could not be resumed."""
     is_run = (folder / "run.json").is_file() and (folder / "checkpoints").is_dir()
-    return is_run or folder.name == LOGS or folder.absolute() == cache.root().absolute()
+    return is_run or folder.name == LOGS or folder.absolute() == files.cache_root().absolute()
 
 
 def _collect(name: str, paths: list[Path], named: Path) -> Source:

@@ -14,8 +14,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 from steadygpt.data.card import DataCard
-from steadygpt.data.download import is_url, without_secrets
-from steadygpt.data.remote import is_remote
 from steadygpt.errors import UserError
 from steadygpt.inference.hf_format import (
     model_type,
@@ -29,6 +27,7 @@ from steadygpt.inference.loading import Network, StoredModel, build_own
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
 from steadygpt.support.display import markdown, printable
+from steadygpt.support.places import Place
 
 # transformers' pipeline writes 256 tokens unless the model has a limit, whatever its context.
 SHORT_CONTEXT = 512
@@ -238,8 +237,8 @@ def _public(value: Any) -> Any:
         return [_public(item) for item in value]
     if not isinstance(value, str):
         return value
-    if is_url(value) or is_remote(value):
-        return without_secrets(value)
+    if not Place(value).is_local:
+        return str(Place(value))
     return PurePath(value).name if PurePath(value).is_absolute() else value
 
 

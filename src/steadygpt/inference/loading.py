@@ -4,7 +4,8 @@ import importlib
 import inspect
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -12,12 +13,12 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from steadygpt.data.download import without_secrets
 from steadygpt.data.tokenizer import Conventions
 from steadygpt.errors import UserError
 from steadygpt.inference.hf_import import HuggingFaceModel
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.gpt import GPT
+from steadygpt.model.probe import another_model
 from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.folder import LOGS
@@ -25,6 +26,7 @@ from steadygpt.runs.mirror import fetched
 from steadygpt.runs.shards import whole
 from steadygpt.support import display
 from steadygpt.support.devices import unusable_gpu
+from steadygpt.support.places import Place
 
 # Both have `path`, `architecture`, `tokenizer`, `weights` and `start_token`.
 StoredModel = Checkpoint | HuggingFaceModel
@@ -47,7 +49,7 @@ def open_model(model: str | Path) -> StoredModel:
     )
     if is_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(model)):
         raise UserError(
-            f"There is no model at {without_secrets(str(model))}. Name a run folder like "
+            f"There is no model at {Place(str(model))}. Name a run folder like "
             f"{LOGS}/version_0, a checkpoint, a Hugging Face folder or a hub name."
         )
     return HuggingFaceModel(str(model))
@@ -101,11 +103,31 @@ def build(
     if own_network and is_own(stored):
         network = build_own(stored, own_network)
     else:
-        network = GPT.from_weights(stored.architecture, stored.weights)
+        with fitting_weights(stored):
+            network = GPT.from_weights(stored.architecture, stored.weights)
+    require_itself(stored, network.to(device))
     positions = positions_of(stored, own_network)
-    return LanguageModel.around(
-        network.to(device).eval(), stored.tokenizer, positions, stored.start_token
-    )
+    return LanguageModel.around(network.eval(), stored.tokenizer, positions, stored.start_token)
+
+
+def require_itself(stored: StoredModel, network: nn.Module) -> None:
+    if stored.probe and not stored.probe.accepts_network(network):
+        raise another_model(stored.name)
+
+
+@contextmanager
+def fitting_weights(stored: StoredModel) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_misfit(error):
+            raise
+        raise another_model(stored.name, "it has other weights") from None
+
+
+def is_misfit(error: BaseException) -> bool:
+    """torch has no class for it."""
+    return isinstance(error, RuntimeError) and "in loading state_dict" in str(error)
 
 
 def conventions_of(base: StoredModel) -> Conventions:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from steadygpt.errors import UserError
+
 # A whole sequence, since a change like a sliding window shows only late in one.
 MOST_TOKENS, MOST_LOGITS = 2048, 2**26
 KEPT_POSITIONS, KEPT_COLUMNS = 16, 64
@@ -46,6 +48,18 @@ class Probe:
 
     def accepts(self, forward: Forward, rounding: float = FP32_ROUNDING) -> bool:
         return self.gap(forward) <= max(self.rounding, rounding)
+
+    def accepts_network(self, network: nn.Module) -> bool:
+        return self.accepts(forward_of(network), rounding_of(network))
+
+
+def another_model(name: str, sign: str = "it gives other logits than were recorded") -> UserError:
+    return UserError(
+        f"The network here is not the one of {name}: {sign}. Its class or steadygpt's source has "
+        "been edited, here or where it was trained. Use the code that it was trained with.\n"
+        "To train today's network from those weights, give fit --model.init_from, and name the "
+        "class with --model.network (steadygpt.GPT for the built-in one)."
+    )
 
 
 def _spread(count: int, most: int) -> list[int]:

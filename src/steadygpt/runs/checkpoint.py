@@ -5,7 +5,7 @@ import re
 import shutil
 import zipfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict
@@ -19,14 +19,17 @@ from steadygpt.data.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.lora import Lora, merged
-from steadygpt.model.probe import Probe
+from steadygpt.model.probe import Probe, another_model
 from steadygpt.runs import shards
-from steadygpt.runs.folder import RunFolder, step_in_name, top_k_label
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.layout import SET_ASIDE, SHARDS, step_in_name
+from steadygpt.runs.migrate import migrate
 from steadygpt.runs.record import read_record, refuse_newer_format
 from steadygpt.support import display
-from steadygpt.support.files import atomic_link, link_or_copy, url_of
+from steadygpt.support.files import atomic_copy, link_or_copy
+from steadygpt.support.places import is_copy
 
-FORMAT_VERSION = 2  # which only adds keys, so version 1 needs no migration
+FORMAT_VERSION = 3
 OUR_KEY = "steadygpt"  # what we add to Lightning's checkpoint lies under this one key
 TOP_K_STATE = "top_k"
 EARLY_STOPPING_STATE = "early_stopping"
@@ -48,7 +51,11 @@ class Extras(TypedDict, total=False):
     lora: dict[str, Any] | None
     probe: dict[str, Any] | None
     data: dict[str, Any] | None
-    listed_ns: int | None
+    listed_files: str | int | None
+    data_defaults: dict[str, bool]
+    code: str | None
+    retired: list[str]
+    request: dict[str, Any]
     dataset: str | None
     loader_states: list[Any]
     windows_per_step: int
@@ -74,6 +81,9 @@ class Extras(TypedDict, total=False):
 class Checkpoint:
     path: Path
     contents: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        migrate(self.ours, self.contents.get("hyper_parameters", {}))
 
     @property
     def ours(self) -> Extras:
@@ -120,6 +130,8 @@ class Checkpoint:
                 "To generate or evaluate, name its class with --network. "
                 "Export and init_from need the GPT."
             )
+        if unknown := shape.keys() - {field.name for field in fields(Architecture)}:
+            raise another_model(self.name, f"it has no setting {min(unknown)}")
         return Architecture(**shape)
 
     @property
@@ -144,6 +156,10 @@ class Checkpoint:
     @property
     def lora(self) -> Lora | None:
         return Lora(**stated) if (stated := self.ours.get("lora")) else None
+
+    @property
+    def name(self) -> str:
+        return display.short(self.path)
 
     @property
     def probe(self) -> Probe | None:
@@ -225,7 +241,7 @@ def _with_shards(checkpoint: Checkpoint, verify: bool) -> Checkpoint:
         return checkpoint
     index = checkpoint.ours["shards"]
     files = {chunk["file"] for each in index["tensors"].values() for chunk in each["chunks"]}
-    if url_of(folder) and not all((folder / file).exists() for file in files):
+    if is_copy(folder) and not all((folder / file).exists() for file in files):
         remote.fetch(remote.listing(folder))
     try:
         contents = shards.with_stored_tensors(checkpoint.contents, folder, index, verify)
@@ -238,11 +254,11 @@ def _with_shards(checkpoint: Checkpoint, verify: bool) -> Checkpoint:
 
 
 def remove_unused_shards(checkpoints: Path) -> None:
-    if (checkpoints / shards.SHARDS).is_dir():
+    if (checkpoints / SHARDS).is_dir():
         with suppress(UserError):  # a file that cannot be read may name any of them
-            files = [*checkpoints.glob("*.ckpt"), *checkpoints.glob("set_aside_*/*.ckpt")]
+            files = [*checkpoints.glob("*.ckpt"), *checkpoints.glob(f"{SET_ASIDE}*/*.ckpt")]
             used = {_read(file, verify=False).shard_folder for file in files}
-            for folder in set((checkpoints / shards.SHARDS).iterdir()) - used:
+            for folder in set((checkpoints / SHARDS).iterdir()) - used:
                 if re.fullmatch("[0-9a-f]{12}", folder.name):
                     shutil.rmtree(folder, ignore_errors=True)
 
@@ -307,13 +323,14 @@ def later_files(run: RunFolder, resumed: Checkpoint) -> list[Path]:
 
 def finish_interrupted_save(run: RunFolder, resumed: Checkpoint) -> None:
     """A kill can come after a top-k file is saved, and before the pruning and `last.ckpt`."""
-    label = top_k_label(resumed.callback_state(TOP_K_STATE).get("monitor", "val_loss"))
-    for path in run.top_k():
-        is_pruned = label in path.name and path.name not in resumed.top_k
-        if is_pruned and (step_in_name(path) or 0) < resumed.step:
-            path.unlink()
-    if not (run.last.exists() and run.last.samefile(resumed.path)):
-        atomic_link(resumed.path, run.last)
+    if resumed.path.absolute() == run.last.absolute():
+        return
+    with suppress(UserError):
+        if not run.last.exists() or _read(run.last, verify=False).step < resumed.step:
+            for path in run.top_k():
+                if path.name in resumed.ours.get("retired", ()):
+                    path.unlink()
+    atomic_copy(resumed.path, run.last)
 
 
 def bring_top_k(run: RunFolder, resumed: Checkpoint) -> None:
@@ -324,6 +341,6 @@ def bring_top_k(run: RunFolder, resumed: Checkpoint) -> None:
         if step_in_name(Path(name)) is not None and source.is_file():
             with suppress(UserError):
                 if folder := _read(source, verify=False).shard_folder:
-                    target = run.checkpoints / shards.SHARDS / folder.name
+                    target = run.checkpoints / SHARDS / folder.name
                     shutil.copytree(folder, target, copy_function=link_or_copy)
-                link_or_copy(source, run.checkpoints / name)
+                atomic_copy(source, run.checkpoints / name)

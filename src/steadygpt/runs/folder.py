@@ -2,10 +2,9 @@
 
 import errno
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -13,30 +12,17 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from steadygpt.data import remote
 from steadygpt.errors import UserError
-from steadygpt.runs import mirror, uploads
+from steadygpt.runs import layout, lease, mirror, uploads
 from steadygpt.support import display, locks
-from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, url_of
+from steadygpt.support.files import LOGS, PARTIAL_SUFFIX
+from steadygpt.support.places import is_copy
 
-LAST = "last.ckpt"
 BY_SOURCE = "val_loss_by_source/"  # begins the tag of one source's curve
 GRADIENT_BY_LAYER, UPDATE_BY_LAYER = "grad_norm_by_layer/", "update_by_layer/"
 SAMPLE_TAG = "sample"
 SAMPLE_INDENT = "    "  # it makes a code block, in which TensorBoard reads no Markdown or HTML
-_TOP_K_NAME = re.compile(r"step=(\d+)-\w+=(-?\d+\.\d{4})\.ckpt")
-
-
-def top_k_label(monitor: str) -> str:
-    return "-" + re.sub(r"\W", "_", monitor) + "="
-
-
-def top_k_template(monitor: str) -> str:
-    return f"step={{step}}{top_k_label(monitor)}{{{monitor}:.4f}}"
-
-
-def step_in_name(checkpoint: Path) -> int | None:
-    match = _TOP_K_NAME.fullmatch(checkpoint.name)
-    return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
@@ -45,16 +31,16 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
+        return self.path / layout.CHECKPOINTS
 
     @property
     def last(self) -> Path:
-        return self.checkpoints / LAST
+        return self.checkpoints / layout.LAST
 
     @property
     def good(self) -> Path:
         """The checkpoint that recovery goes back to."""
-        return self.checkpoints / "good.ckpt"
+        return self.checkpoints / layout.GOOD
 
     @property
     def batches(self) -> Path:
@@ -62,15 +48,15 @@ class RunFolder:
 
     @property
     def record(self) -> Path:
-        return self.path / "run.json"
+        return self.path / layout.RECORD
 
     @property
     def timing(self) -> Path:
-        return self.path / "timing.json"
+        return self.path / layout.TIMING
 
     @property
     def config(self) -> Path:
-        return self.path / "config.yaml"
+        return self.path / layout.CONFIG
 
     @classmethod
     def create(cls, root: Path) -> "RunFolder":
@@ -83,7 +69,7 @@ class RunFolder:
                     run.path.mkdir()
                 except FileExistsError:
                     continue
-                if url_of(root) and not mirror.claim(run.path):
+                if is_copy(root) and not lease.claim(run.path):
                     continue
                 run.checkpoints.mkdir()
                 break
@@ -95,13 +81,18 @@ class RunFolder:
         return run
 
     @classmethod
-    def newest(cls, root: Path) -> "RunFolder | None":
-        """The highest `version_N` that has a checkpoint."""
+    def all_in(cls, root: Path) -> Iterator["RunFolder"]:
+        """Each `version_N` that has a checkpoint, the highest first. None is fetched."""
         for _, path in sorted(_versions(root).items(), reverse=True):
-            mirror.pull(path)
-            if (run := cls(path)).last.exists() or run.top_k():
-                return run
-        return None
+            files = [*(run := cls(path)).checkpoints.glob("*.ckpt")]
+            if is_copy(path):
+                files = [*remote.listing(path), *(files if remote.unsent_run(path) else ())]
+            if any(layout.is_live_checkpoint(path, file) for file in files):
+                yield run
+
+    @classmethod
+    def newest(cls, root: Path) -> "RunFolder | None":
+        return next(cls.all_in(root), None)
 
     @classmethod
     def holding(cls, checkpoint: Path) -> "RunFolder | None":
@@ -113,17 +104,17 @@ class RunFolder:
 
     def top_k(self) -> list[Path]:
         """The top-k files, newest first."""
-        steps = {path: step_in_name(path) for path in self.checkpoints.glob("*.ckpt")}
+        steps = {path: layout.step_in_name(path) for path in self.checkpoints.glob("*.ckpt")}
         named = [(step, path) for path, step in steps.items() if step is not None]
         return [path for _, path in sorted(named, reverse=True)]
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, stop_signal: Callable[[], int | None] = lambda: None) -> Iterator[None]:
         """Be the run's only writer. The system frees the lock however the process ends."""
         try:
             for folder in (self.path, self.checkpoints):
                 tempfile.TemporaryFile(dir=folder).close()
-            lock = locks.acquire(self.path / ".lock", timeout=0.5)
+            lock = locks.acquire(self.path / mirror.LOCK, timeout=0.5)
         except Timeout:
             raise UserError(
                 f"Another process is writing {display.short(self.path)}. "
@@ -140,16 +131,14 @@ class RunFolder:
             for folder in (self.path, self.checkpoints):
                 for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # from a killed save
                     leftover.unlink()
-            with uploads.uploading(self.path):
+            with uploads.uploading(self.path, stop_signal):
                 yield
         finally:
             lock.release()
 
     def set_aside(self, files: Collection[Path]) -> Path:
         """Move checkpoints out of a resumed run's way, with the config and record of their time."""
-        folders = (self.checkpoints / f"set_aside_{number}" for number in count(1))
-        folder = next(folder for folder in folders if not folder.exists())
-        folder.mkdir()
+        (folder := layout.next_set_aside(self.path)).mkdir()
         for history in (self.config, self.record):
             if history.exists():
                 shutil.copy(history, folder)
@@ -159,6 +148,6 @@ class RunFolder:
 
 
 def _versions(root: Path) -> dict[int, Path]:
-    found = mirror.folders_in(root / LOGS) if url_of(root) else (root / LOGS).glob("version_*")
+    found = mirror.folders_in(root / LOGS) if is_copy(root) else (root / LOGS).glob("version_*")
     names = {path: path.name.partition("version_")[2] for path in found}
     return {int(name): path for path, name in names.items() if name.isdecimal()}

@@ -12,7 +12,7 @@ from steadygpt.runs.mirror import fetched
 from steadygpt.runs.record import Launch, read_launches, read_record
 from steadygpt.runs.settings import Decides, declared, flatten
 from steadygpt.support import display
-from steadygpt.support.files import url_of
+from steadygpt.support.places import is_copy
 
 Curve = dict[int, float]  # by optimizer step
 
@@ -56,7 +56,7 @@ class History:
 
 def read_history(name: str) -> History:
     path = fetched(name, "none")
-    run = RunFolder.holding(path) if path.is_file() or url_of(path) else None
+    run = RunFolder.holding(path) if path.is_file() or is_copy(path) else None
     run = run or RunFolder(path.parent if path.name == "run.json" else path)
     if not (run.record.is_file() or run.timing.is_file()):
         inside = sorted([*path.glob("version_*/run.json"), *path.glob("*/version_*/run.json")])

@@ -1,84 +1,98 @@
-"""The local copy of a remote run, and the lease that says who may write the run.
+"""Bringing a remote run into its local copy, to read it or to train on.
 
-The remote folder is the truth, unless its lease names this copy: then no one else has written it
-since, and the copy may be ahead.
+A copy with no unsent work is a cache of the remote folder. One with unsent work is never changed
+for reading. If both sides have gone on, the later is trained on, and the other is set aside.
 """
 
+import filecmp
 import json
 import logging
 import os
-import secrets
-import shutil
-import socket
-import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
+
+from filelock import Timeout
 
 from steadygpt.data import cache, remote
-from steadygpt.data.download import download, is_url
-from steadygpt.errors import UserError
+from steadygpt.data.download import download
+from steadygpt.data.remote import Listing
+from steadygpt.runs import layout, lease
+from steadygpt.runs.layout import CHECKPOINTS, LAST, RECORD
 from steadygpt.support import locks
 from steadygpt.support.display import short
-from steadygpt.support.files import UNSENT, url_of
+from steadygpt.support.files import REMOTE_FOR_READING, UNSENT
+from steadygpt.support.places import Place, is_copy
 
-LEASE, COPY = ".lease", ".copy"
+LOCK = ".lock"
 
 log = logging.getLogger(__name__)
 
 
-# Reading
-
-
 def fetched(name: str | Path, checkpoints: Literal["all", "one", "none"]) -> Path:
-    """The local path of a run, checkpoint or model. `one` is the named checkpoint, or the best."""
-    if is_url(str(name)):
-        return download(str(name))
-    if url_of(path := remote.local_path(name)):
-        run = path.parent.parent if path.parent.name == "checkpoints" else path
-        run = path.parent if path.name == "run.json" else run
-        pull(run, checkpoints, None if run == path else path)
-    return path
-
-
-def pull(run: Path, checkpoints: str = "all", named: Path | None = None) -> None:
-    if not url_of(run):
-        return
+    """A run, checkpoint or model as a local path. `one` is the named checkpoint, or the best."""
+    if (place := Place(str(name))).is_http:
+        return download(place)
+    if not is_copy(path := place.path()):
+        return path
+    if unsent := remote.unsent_run(path):
+        if path.exists() and _is_ahead(unsent, _remote_files(unsent)):
+            return path
+        path = Place.of(path).path(REMOTE_FOR_READING)
+    run = _run_of(path)
     with cache.building(cache.key("pull", str(run))):
-        lease = read_lease(run)
-        if is_ours(run, lease) or (remote.is_unsent(run / COPY) and not lease):
-            return
-        if lease:  # another machine has gone on, so what this copy had not sent is outdated
-            (run / UNSENT).unlink(missing_ok=True)
-        files = {path: info for path, info in remote.listing(run).items() if _counts(path, run)}
-        for stale in {run, *run.glob("*"), *files_in(run / "checkpoints")} - files.keys():
-            if stale.is_file() and _counts(stale, run):
-                stale.unlink()
-        remote.fetch({path: info for path, info in files.items() if run in (path, path.parent)})
-        if checkpoints == "one" and not named:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                named = run / json.loads((run / "run.json").read_bytes())["best_checkpoint"]
+        files = _remote_files(run)
+        _drop_stale(run, files)
+        remote.fetch(
+            {file: info for file, info in files.items() if file in (path, run / file.name)}
+        )
+        named = path if path != run else _best_of(run)
         if checkpoints == "one" and named in files:
             remote.fetch({named: files[named]})
         elif checkpoints != "none":
-            inside = run / "checkpoints"
-            remote.fetch({p: i for p, i in files.items() if inside in p.parents and is_live(p)})
+            remote.fetch(
+                {f: info for f, info in files.items() if layout.is_live_checkpoint(run, f)}
+            )
+    return path
+
+
+def pulled(name: str | Path) -> Path:
+    """Likewise, to train on: the copy then has all that either side had."""
+    if (place := Place(str(name))).is_http:
+        return download(place)
+    if is_copy(path := place.path()):
+        run = remote.unsent_run(path) or _run_of(path)
+        with suppress(Timeout), cache.building(cache.key("pull", str(run))):
+            if (run / LOCK).exists():  # if it is held, the writer here has the newest
+                locks.acquire(run / LOCK, timeout=0).release()
+            pull(run)
+    return path
+
+
+def pull(run: Path) -> None:
+    """Nothing else may be writing the copy."""
+    files = _remote_files(run)
+    if _is_ahead(run, files):
+        (run / UNSENT).touch()
+        _take_additions(run, files)
+    elif (run / UNSENT).exists():
+        _give_way(run, files)
+    else:
+        _drop_stale(run, files)
+        remote.fetch(files)
+
+
+def has_new_checkpoints(run: Path) -> bool:
+    return any(
+        layout.is_live_checkpoint(run, path) and remote.has_changed_there(path, info)
+        for path, info in _remote_files(run).items()
+    )
 
 
 def folders_in(logs: Path) -> list[Path]:
-    with remote.storage_of(logs) as (storage, name), suppress(FileNotFoundError):
+    with remote.storage_of(logs) as (storage, name), remote.maybe_missing(storage, name):
         return [logs / each.rstrip("/").rpartition("/")[2] for each in storage.ls(name, False)]
     return []
-
-
-def _counts(path: Path, run: Path) -> bool:
-    """Locks and half-written files are hidden. So is the index of torch's sharded format."""
-    parts = path.relative_to(run).parts
-    return not any(part.startswith(".") and part != ".metadata" for part in parts)
-
-
-def is_live(path: Path) -> bool:
-    return not path.parent.name.startswith("set_aside_")
 
 
 def files_in(run: Path) -> list[Path]:
@@ -90,72 +104,113 @@ def files_in(run: Path) -> list[Path]:
     return found
 
 
-# The lease, which keeps a second writer out
+def _counts(path: Path, run: Path) -> bool:
+    """Locks and half-written files are hidden. So is the index of torch's sharded format."""
+    parts = path.relative_to(run).parts
+    return not any(part.startswith(".") and part != ".metadata" for part in parts)
 
 
-def read_lease(run: Path) -> dict[str, Any]:
-    absent = suppress(FileNotFoundError, NotADirectoryError, ValueError)
-    with remote.storage_of(run) as (storage, name), absent:
-        return json.loads(storage.cat_file(f"{name}/{LEASE}"))
-    return {}
+def _remote_files(run: Path) -> Listing:
+    """Not those of other subfolders: `run` may be a whole bucket."""
+    return {
+        path: info
+        for path, info in remote.listing(run).items()
+        if _counts(path, run) and (run in (path, path.parent) or run / CHECKPOINTS in path.parents)
+    }
 
 
-def write_lease(run: Path, held: bool, mode: str = "overwrite") -> bool:
-    """False if `mode` is `create` and there is one already."""
-    holder = {"copy": (run / COPY).read_text(), "host": socket.gethostname(), "pid": os.getpid()}
-    lease = json.dumps(holder | {"held": held, "renewed": time.time()}).encode()
-    with remote.storage_of(run) as (storage, name), suppress(FileExistsError):
-        storage.pipe_file(f"{name}/{LEASE}", lease, mode=mode)
-        return True
-    return False
+def _run_of(path: Path) -> Path:
+    if path.parent.name == CHECKPOINTS and path.suffix == ".ckpt":
+        return path.parent.parent
+    return path.parent if path.name == RECORD else path
 
 
-def is_ours(run: Path, lease: dict[str, Any]) -> bool:
-    return (run / COPY).is_file() and lease.get("copy") == (run / COPY).read_text()
+def _best_of(run: Path) -> Path:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return run / json.loads((run / RECORD).read_bytes())["best_checkpoint"]
+    return run
 
 
-def claim(run: Path) -> bool:
-    """For a new run. False if another machine was first."""
-    (run / COPY).write_text(secrets.token_hex(16))
-    try:
-        with remote.storage_of(run) as (storage, name):
-            if not storage.exists(name.partition("/")[0] or "/"):  # or makedirs would create it
-                raise FileNotFoundError("there is no such bucket")
-            storage.makedirs(name, exist_ok=True)
-        is_claimed = write_lease(run, held=True, mode="create")
-    except UserError:
-        shutil.rmtree(run)
-        raise
-    return is_claimed
+def _drop_stale(run: Path, files: Listing) -> None:
+    for stale in {run, *run.glob("*"), *files_in(run / CHECKPOINTS)} - files.keys():
+        if stale.is_file() and _counts(stale, run) and not remote.unsent_run(stale):
+            stale.unlink()
+            remote.forget(stale)
 
 
-def _has_ended_here(lease: dict[str, Any]) -> bool:
-    if lease["host"] != socket.gethostname() or os.name != "posix":
+# Where both sides may have gone on
+
+
+def _is_ahead(run: Path, files: Listing) -> bool:
+    last, is_unsent = run / CHECKPOINTS / LAST, (run / UNSENT).exists()
+    if last not in files or not remote.has_changed_there(last, files[last]):
+        return is_unsent
+    has_gone_on = is_unsent and remote.has_changed_here(last)
+    # If no other writer has had the lease, the remote file was put there by hand, and may be old.
+    if not (has_gone_on or (last.exists() and lease.is_ours(run, lease.read(run)))):
         return False
-    try:
-        os.kill(lease["pid"], 0)  # signal 0 only asks whether it exists
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
+    with cache.building(cache.key(str(last))) as scratch:
+        return _step_of(last) > _step_of(remote.get(last, scratch / LAST))
 
 
-def take_lease(run: Path) -> None:
-    """Clocks differ between machines, so a lease counts as free once it has stood still."""
-    lease = read_lease(run)
-    if not is_ours(run, lease):
-        if lease.get("held") and not _has_ended_here(lease):
-            wait = locks.LEASE_SECONDS
-            log.info("Waiting %.0f s to see whether %s still writes this run.", wait, lease["host"])
-            deadline = time.monotonic() + wait
-            while (now := read_lease(run)) == lease and time.monotonic() < deadline:
-                time.sleep(wait / 30)
-            if now != lease and now.get("held"):
-                raise UserError(
-                    f"Another process is writing {short(run)}, on {now['host']}. "
-                    "Stop it or wait for it, or start a new run."
-                )
-        pull(run)
-        if not lease and claim(run):
-            return
-        (run / COPY).write_text(secrets.token_hex(16))
-    write_lease(run, held=True)
+def _step_of(checkpoint: Path) -> int:
+    import torch  # `report` and `compare` seldom come here
+
+    with suppress(Exception):  # damage surfaces as almost any error
+        return int(torch.load(checkpoint, "cpu", weights_only=True, mmap=True)["global_step"])
+    return -1
+
+
+def _take_additions(run: Path, files: Listing) -> None:
+    """The copy goes on. A remote file that is in its way is set aside here, and sent back so."""
+    changed = {path: info for path, info in files.items() if remote.has_changed_there(path, info)}
+    aside, has_forked = layout.next_set_aside(run, files), run / CHECKPOINTS / LAST in changed
+    for path, info in changed.items():
+        with cache.building(cache.key(str(path))) as scratch:
+            theirs = remote.get(path, scratch / "file")
+            is_runs_own = layout.is_live_checkpoint(run, path) or layout.is_record(run, path)
+            is_in_the_way = remote.has_changed_here(path) or (has_forked and is_runs_own)
+            if not is_in_the_way or _is_same(path, theirs):
+                remote.adopt(theirs, path, info)
+                continue
+            if has_forked or not layout.is_record(run, path):
+                _set_aside(theirs, path, aside)
+            remote.Synced("", [remote.version_there(info)]).write(path)  # so it may be replaced
+    if aside.exists():
+        log.info("This machine has the later work. What the storage had goes to %s.", short(aside))
+
+
+def _give_way(run: Path, files: Listing) -> None:
+    """The remote run goes on. Unsent checkpoints are set aside, with their records."""
+    unsent = [path for path in files_in(run) if remote.has_changed_here(path)]
+    for path in (path for path in unsent.copy() if path in files):
+        with cache.building(cache.key(str(path))) as scratch:
+            if _is_same(path, theirs := remote.get(path, scratch / "file")):
+                remote.adopt(theirs, path, files[path])
+                unsent.remove(path)
+    aside = layout.next_set_aside(run, files)
+    has_forked = any(layout.is_live_checkpoint(run, path) for path in unsent)
+    for path in unsent:
+        if layout.is_record(run, path) and not has_forked:
+            path.unlink()
+        elif path in files or layout.is_live_checkpoint(run, path) or layout.is_record(run, path):
+            _set_aside(path, path, aside)
+    for path in files_in(run):
+        is_retired = layout.is_live_checkpoint(run, path) or layout.is_record(run, path)
+        if remote.has_changed_there(path, files[path]) if path in files else is_retired:
+            path.unlink()
+            remote.forget(path)
+    remote.fetch(files)
+    if aside.exists():
+        log.info("The storage has the later work. What was not sent goes to %s.", short(aside))
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    return path.is_file() and filecmp.cmp(path, other, shallow=False)
+
+
+def _set_aside(file: Path, place: Path, aside: Path) -> None:
+    """Each side may have had a `set_aside_1` of its own."""
+    is_aside = place.parent.name.startswith(layout.SET_ASIDE)
+    aside.mkdir(parents=True, exist_ok=True)
+    file.rename(aside / (f"{place.parent.name}-{place.name}" if is_aside else place.name))

@@ -1,18 +1,16 @@
-"""Finding the checkpoint that a command starts from, and taking settings from it safely."""
+"""Saving a run's settings without their secrets, and taking them from a checkpoint safely."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
 
+from steadygpt.data.download import pinned
 from steadygpt.errors import UserError
-from steadygpt.runs.checkpoint import Checkpoint, read_best, read_checkpoint, read_latest
-from steadygpt.runs.folder import LOGS, RunFolder
-from steadygpt.runs.mirror import fetched
-from steadygpt.runs.record import read_record
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten
 from steadygpt.support import display
-from steadygpt.support.files import url_of
+from steadygpt.support.places import REMOVED, Place, scrubbed
 
 # These settings can name a class, which would be imported and called.
 _OBJECT_KEYS = {
@@ -40,52 +38,28 @@ NOT_SAVED = (
     "print_config",
 )
 
-log = logging.getLogger(__name__)
+
+def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    """Once the run has downloaded what it names."""
+
+    def with_pins(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: with_pins(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [with_pins(item) for item in value]
+        return pinned(Place(value)) if isinstance(value, str) else value
+
+    return scrubbed(with_pins(settings))
 
 
-def find_checkpoint(
-    ckpt_path: str | None, root: Path, *, training: bool, optional: bool
-) -> Checkpoint | None:
-    """`optional` is `--auto_resume`: the newest run if there is one."""
-    if ckpt_path not in (None, "last", "best"):
-        path = fetched(ckpt_path, "all" if training else "one")
-        if optional and not path.exists():
-            return None
-        if training and (RunFolder(path).last.exists() or RunFolder(path).top_k()):
-            return read_latest(RunFolder(path))
-        run = RunFolder.holding(path)
-        if training and run and path.name == run.last.name and path.exists():
-            return read_latest(run)
-        return read_best(path) if path.is_dir() else read_checkpoint(path)
-    if ckpt_path is None and not optional:
-        return None
-    run = RunFolder.newest(root)
-    if run is None:
-        if optional:
-            return None
-        raise UserError(
-            f"--ckpt_path {ckpt_path} found no run with a checkpoint in "
-            f"{display.short(root / LOGS)}. Name a file, "
-            "set --trainer.default_root_dir, or use --auto_resume to start a run if there is none."
-        )
-    log.info("The newest run is %s.", display.short(run.path))
-    return read_best(run.path) if ckpt_path == "best" else read_latest(run)
-
-
-def parent_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What a branch records of where it began."""
-    run, path = RunFolder.holding(checkpoint.path), checkpoint.path.absolute()
-    folder = run and (url_of(run.path) or str(run.path))
-    return {"run": folder, "checkpoint": url_of(path) or str(path), "step": checkpoint.step}
-
-
-def find_branch(parent: Checkpoint, root: Path) -> Checkpoint | None:
-    """For `--branch --auto_resume`: the newest run, if it is a branch of this checkpoint."""
-    run = RunFolder.newest(root)
-    began = (read_record(run).get("parent") or {}) if run else {}
-    if run and began.get("checkpoint") == parent_of(parent)["checkpoint"]:
-        return read_latest(run)
-    return None
+def refuse_removed_secrets(settings: Any, key: str = "") -> None:
+    if settings == REMOVED:
+        raise UserError(f"A run saves no secret, so it lacks {key}. Give it again: --{key} VALUE")
+    if isinstance(settings, dict):
+        for name, value in settings.items():
+            refuse_removed_secrets(value, f"{key}.{name}".lstrip("."))
+    for item in settings if isinstance(settings, list) else ():
+        refuse_removed_secrets(item, key)
 
 
 def restorable_settings(
@@ -133,5 +107,6 @@ def _is_harmless(value: Any) -> bool:
     if isinstance(value, dict):
         return str(value.get("class_path")) in _HARMLESS_CLASSES and "dict_kwargs" not in value
     if isinstance(value, str):  # a plain word like "auto", and not a class or a file that names one
-        return bool(re.fullmatch("[a-z0-9_]+", value)) and not Path(value).is_file()
+        is_word = bool(re.fullmatch("[a-z0-9_]+", value)) and not Path(value).is_file()
+        return is_word or value == REMOVED
     return value is None or isinstance(value, int | float)

@@ -1,15 +1,14 @@
 """A run's settings: what each decides, which may change on resuming, and which are safe to keep."""
 
-import re
 from dataclasses import dataclass, fields
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data.download import without_secrets
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.support import display
+from steadygpt.support.places import Place, scrubbed
 
 # Dropout has no weights, so it may change.
 NETWORK_SETTINGS = tuple(
@@ -104,7 +103,8 @@ class Change:
     new: Any
 
     def __str__(self) -> str:
-        return f"{self.key}: {display.as_typed(self.old)} -> {display.as_typed(self.new)}"
+        old, new = (scrubbed({self.key: value})[self.key] for value in (self.old, self.new))
+        return f"{self.key}: {display.as_typed(old)} -> {display.as_typed(new)}"
 
 
 def flatten(settings: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +122,20 @@ def changes(old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any]) 
     """A run that is older than a setting ran as that setting's default does."""
     before, after = flatten(defaults) | flatten(old) if old else {}, flatten(new)
     keys = [key for key in after if key in before and key not in OF_ONE_LAUNCH]
-    return [Change(key, before[key], after[key]) for key in keys if before[key] != after[key]]
+    return [
+        Change(key, before[key], after[key]) for key in keys if not is_same(before[key], after[key])
+    ]
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """A URL is the same without its secrets, or the pin that stands in for them."""
+
+    def bare(value: Any) -> Any:
+        if isinstance(value, list):
+            return [bare(item) for item in value]
+        return str(Place(value)) if isinstance(value, str) else scrubbed(value)
+
+    return bool(bare(old) == bare(new))
 
 
 def refuse_fixed_changes(found: list[Change], checkpoint: Path, step: int) -> None:
@@ -150,23 +163,3 @@ def cannot_resume(reason: str, checkpoint: Path) -> UserError:
         "To go on with the run's own settings, pass --ckpt_path alone. To start a new run from "
         f"its weights, pass --model.init_from {display.short(checkpoint)} instead."
     )
-
-
-_SECRET_NAME = re.compile(r"(.*_)?(api_?key|key|token|secret|password)", re.IGNORECASE)
-_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-REMOVED = "(removed)"
-
-
-def scrubbed(value: Any) -> Any:
-    """A URL loses its password and query and keeps its pin. An API key is removed."""
-    if isinstance(value, dict):
-        return {
-            name: REMOVED if item and _SECRET_NAME.fullmatch(str(name)) else scrubbed(item)
-            for name, item in value.items()
-        }
-    if isinstance(value, list):
-        return [scrubbed(item) for item in value]
-    if isinstance(value, str) and _URL.match(value):
-        pin = re.search("#sha256=[0-9a-fA-F]{64}$", value)
-        return without_secrets(value) + (pin[0] if pin else "")
-    return value

@@ -14,7 +14,8 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-SHARDS = "shards"  # the folder beside the checkpoints, and the key of the index
+from steadygpt.runs.layout import SET_ASIDE, SHARDS
+
 _MARK = "in_shards"  # a dict with this one key stands for a tensor
 _PARTS = (("state_dict",), ("optimizer_states",), ("callbacks", "averaging"))
 
@@ -99,7 +100,7 @@ def index_of(metadata: Any, folder: Path) -> dict[str, Any]:
 
 def folder_of(file: Path, index: dict[str, Any]) -> Path:
     """A checkpoint that was set aside has left its shards where they were."""
-    beside = file.parent.parent if file.parent.name.startswith("set_aside_") else file.parent
+    beside = file.parent.parent if file.parent.name.startswith(SET_ASIDE) else file.parent
     return beside / SHARDS / Path(index["folder"]).name
 
 

@@ -1,42 +1,52 @@
 """Sending a run's local copy to its remote folder, in a thread, while training goes on."""
 
 import logging
+import math
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from steadygpt.data import remote
-from steadygpt.errors import RunError, UserError
-from steadygpt.runs import mirror
+from steadygpt.errors import Interrupted, RunError, UserError
+from steadygpt.runs import layout, lease, mirror
 from steadygpt.support import locks
 from steadygpt.support.display import duration, short
-from steadygpt.support.files import UNSENT, link_or_copy, url_of
+from steadygpt.support.files import PARTIAL_SUFFIX, UNSENT, link_or_copy
+from steadygpt.support.places import is_copy
 
-OUTBOX, _EVENTS = ".outbox", "events.out."
+OUTBOX = ".outbox"
 LONGEST_PAUSE = 30.0  # between two tries of an upload
 SECONDS_TO_FINISH = 600.0  # how long a run that has ended waits for a storage that fails
+SECONDS_AFTER_A_SIGNAL = 3.0
 
 log = logging.getLogger(__name__)
 _uploaders: dict[Path, "_Uploader"] = {}
 
 
 @contextmanager
-def uploading(run: Path) -> Iterator[None]:
-    """Be the remote run's only writer. At the end, wait until it has everything."""
-    if not url_of(run):
+def uploading(run: Path, stop_signal: Callable[[], int | None]) -> Iterator[None]:
+    """Be the remote run's only writer. At the end, wait until it has everything, or a signal."""
+    if not is_copy(run):
         yield
         return
-    mirror.take_lease(run)
+    lease.take(run)
+    if mirror.has_new_checkpoints(run):  # the last writer has saved since this one looked
+        mirror.pull(run)
     uploader = _uploaders[run] = _Uploader(run)
+    stopped_by = 0
     try:
         yield
+    except Interrupted as interruption:
+        stopped_by = interruption.signal_number
+        raise
     finally:
         del _uploaders[run]
-        uploader.finish()
+        uploader.finish(stop_signal, stopped_by)
 
 
 def changed(run: Path) -> None:
@@ -47,9 +57,22 @@ def changed(run: Path) -> None:
 
 def _upload_order(path: Path) -> tuple[int, int]:
     """No file arrives before one that it relies on, so a cut upload leaves a run that resumes."""
-    if path.name.startswith("step=") and path.suffix == ".ckpt":
-        return 2, path.stat().st_mtime_ns
-    return {"good.ckpt": 1, "last.ckpt": 3, "run.json": 4}.get(path.name, 0), 0
+    if path.parent.name.startswith(layout.SET_ASIDE):
+        return 0, 0
+    if (step := layout.step_in_name(path)) is not None:
+        return 2, step
+    return {layout.GOOD: 1, layout.LAST: 3, layout.RECORD: 4}.get(path.name, 0), 0
+
+
+def _rename(storage: Any, source: str, target: str) -> None:
+    """fsspec's own `mv` would take brackets in a name for a pattern."""
+    from fsspec import AbstractFileSystem
+
+    if storage.async_impl or type(storage).mv is AbstractFileSystem.mv:
+        storage.cp_file(source, target)
+        storage.rm_file(source)
+    else:
+        storage.mv(source, target)
 
 
 class _Uploader:
@@ -59,12 +82,9 @@ class _Uploader:
         self._is_sending = self._is_lost = False
         self._failing_since: float | None = None
         self._closed = threading.Event()
-        self._sent: dict[Path, tuple[int, int]] = {}  # each file's size and time
-        for path, info in remote.listing(run).items():  # these are new or grow, and never change
-            is_final = path.name.startswith(("step=", _EVENTS)) or path.suffix == ".distcp"
-            if is_final and path.exists() and path.stat().st_size == info["size"]:
-                self._sent[path] = info["size"], path.stat().st_mtime_ns
-        self._earlier_events = {path.name for path in run.glob(f"{_EVENTS}*")}
+        # The remote files that this copy has sent or fetched. No other is replaced or removed.
+        self._ours = {path: remote.Synced.of(path) for path in remote.listing(run)}
+        self._earlier_events = {path.name for path in run.glob(f"{layout.EVENTS}*")}
         shutil.rmtree(run / OUTBOX, ignore_errors=True)
         (run / OUTBOX).mkdir()
         (run / UNSENT).touch()
@@ -94,15 +114,15 @@ class _Uploader:
             raise RunError(f"Another process has taken over {short(self.run)}, so this one ends.")
 
     def _holds_lease(self) -> bool:
-        if not self._is_lost and (lease := mirror.read_lease(self.run)):
-            self._is_lost = not mirror.is_ours(self.run, lease)
+        if not self._is_lost and (held := lease.read(self.run)):
+            self._is_lost = not lease.is_ours(self.run, held)
         return not self._is_lost
 
     def _renew(self) -> None:
         while not self._closed.wait(locks.LEASE_SECONDS / 5):
             with suppress(UserError, OSError):
                 if self._holds_lease():
-                    mirror.write_lease(self.run, held=True)
+                    lease.write(self.run, held=True)
 
     def _work(self) -> None:
         while True:
@@ -135,56 +155,100 @@ class _Uploader:
 
     def _send(self, snapshot: Path) -> None:
         files = sorted(mirror.files_in(snapshot), key=_upload_order)
-        places = {file: self.run / file.relative_to(snapshot) for file in files}
+        places = {self.run / file.relative_to(snapshot): file for file in files}
         there = remote.listing(self.run)
-        arrived: dict[int, str] = {}  # by inode
+        gone = [place for place in there if place not in places and self._prunes(place, there)]
+        arrived: dict[str, Path] = {}  # `last.ckpt` is often a copy of a top-k file
+        for place, file in places.items():
+            if place == self.run / layout.CHECKPOINTS / layout.LAST:  # in the order of a save
+                self._remove([each for each in gone if layout.step_in_name(each) is not None])
+            version = remote.version_here(file)
+            is_new = place not in there or version != self._ours.get(place, remote.Synced()).here
+            if is_new and not self._put(file, place, there, arrived.get(version)):
+                return
+            if layout.step_in_name(place) is not None and (is_new or self._is_ours(place, there)):
+                arrived[version] = place
+        self._remove(gone)
+
+    def _is_ours(self, place: Path, there: remote.Listing) -> bool:
+        return remote.version_there(there[place]) in self._ours.get(place, remote.Synced()).there
+
+    def _note(self, place: Path, synced: remote.Synced) -> None:
+        self._ours[place] = synced
+        synced.write(place)
+
+    def _put(self, file: Path, place: Path, there: remote.Listing, twin: Path | None) -> bool:
+        """Under another name first, since not every storage replaces a file in one step."""
+        partial = place.with_name(f".{place.name}{PARTIAL_SUFFIX}")
         with remote.storage_of(self.run) as (storage, folder):
 
-            def name_of(place: Path) -> str:
-                return f"{folder}/{place.relative_to(self.run).as_posix()}"
+            def name_of(path: Path) -> str:
+                name = f"{folder}/{path.relative_to(self.run).as_posix()}"
+                if not storage.async_impl:  # an object store has no folders
+                    storage.makedirs(name.rpartition("/")[0], exist_ok=True)
+                return name
 
-            for file, place in places.items():
-                stat, name = file.stat(), name_of(place)
-                if place not in there or self._sent.get(place) != (stat.st_size, stat.st_mtime_ns):
-                    # Under another name first: not every storage replaces a file in one step.
-                    parent, _, last = name.rpartition("/")
-                    partial = f"{parent}/.{last}.partial"
-                    storage.makedirs(parent, exist_ok=True)
-                    if stat.st_ino in arrived:  # `last.ckpt` is often a top-k file too
-                        storage.cp_file(arrived[stat.st_ino], partial)
-                    else:
-                        storage.put_file(str(file), partial)
-                    if not self._holds_lease():
-                        return
-                    storage.mv(partial, name)
-                    self._sent[place] = stat.st_size, stat.st_mtime_ns
-                if stat.st_ino and storage.async_impl:  # the object stores, which can all copy
-                    arrived[stat.st_ino] = name
-            gone = [place for place in there.keys() - places.values() if self._prunes(place)]
-            if gone and self._holds_lease():
-                for place in gone:
-                    with suppress(FileNotFoundError):
-                        storage.rm_file(name_of(place))
+            if twin and storage.async_impl and place.name == layout.LAST:
+                storage.cp_file(name_of(twin), name_of(partial))
+            else:
+                storage.put_file(str(file), name_of(partial))
+            if not self._holds_lease():
+                return False
+            if place.suffix == ".ckpt":
+                if (now := remote.listing(place)) and not self._is_ours(place, now):
+                    aside = layout.next_set_aside(self.run, there) / place.name
+                    _rename(storage, name_of(place), name_of(aside))
+                    there[aside] = now[place]
+                    log.info("Someone else's %s was moved to %s.", place.name, short(aside))
+                # After a kill from here on, either version may be there.
+                versions = [*now.values(), *remote.listing(partial).values()]
+                self._note(place, remote.Synced("", [*map(remote.version_there, versions)]))
+            _rename(storage, name_of(partial), name_of(place))
+        versions = [*remote.listing(place).values()]
+        here = remote.version_here(file)
+        self._note(place, remote.Synced(here, [*map(remote.version_there, versions)]))
+        return True
 
-    def _prunes(self, place: Path) -> bool:
-        is_checkpoint = self.run / "checkpoints" in place.parents and mirror.is_live(place)
-        return is_checkpoint or place.name.startswith(_EVENTS) or place.suffix == ".partial"
+    def _prunes(self, place: Path, there: remote.Listing) -> bool:
+        if place.name.startswith(".") and place.suffix == PARTIAL_SUFFIX:
+            return True
+        is_shard = place.parent.parent == self.run / layout.CHECKPOINTS / layout.SHARDS
+        may_go = layout.is_live_checkpoint(self.run, place) or layout.is_record(self.run, place)
+        return (is_shard or may_go) and self._is_ours(place, there)
 
-    def finish(self) -> None:
-        began = time.monotonic()
+    def _remove(self, places: list[Path]) -> None:
+        if not (places and self._holds_lease()):
+            return
+        for place in places:
+            with remote.storage_of(place) as (storage, name), suppress(FileNotFoundError):
+                storage.rm_file(name)
+            self._ours.pop(place, None)
+            remote.forget(place)
+
+    def _wait_for_the_rest(self, stop_signal: Callable[[], int | None], stopped_by: int) -> None:
+        """A run that a signal has stopped still sends its last save, if the storage works."""
+        began, deadline, has_told = time.monotonic(), math.inf, False
+        kept = f"The run is whole in {self.run}. Resume it on this machine to send it."
+        while not self._turn.wait_for(lambda: not (self._waiting or self._is_sending), 0.2):
+            now = time.monotonic()
+            if now > began + 5 and not has_told:
+                log.info("Waiting for the upload to %s.", short(self.run))
+                has_told = True
+            if number := stop_signal() or (stopped_by if self._failing_since else 0):
+                deadline = min(deadline, now + SECONDS_AFTER_A_SIGNAL)
+                if now >= deadline:
+                    log.warning("Stopped before the upload had ended. %s", kept)
+                    raise Interrupted(number)
+            if (failing := now - max(began, self._failing_since or now)) > SECONDS_TO_FINISH:
+                raise RunError(
+                    f"Uploading to {short(self.run)} has failed for {duration(failing)}. {kept}"
+                )
+
+    def finish(self, stop_signal: Callable[[], int | None], stopped_by: int) -> None:
         try:
             self.offer()
             with self._turn:
-                if not self._turn.wait_for(lambda: not (self._waiting or self._is_sending), 5):
-                    log.info("Waiting for the upload to %s.", short(self.run))
-                while self._waiting or self._is_sending:
-                    self._turn.wait(0.5)
-                    waited = time.monotonic() - max(began, self._failing_since or time.monotonic())
-                    if waited > SECONDS_TO_FINISH:
-                        raise RunError(
-                            f"Uploading to {short(self.run)} has failed for {duration(waited)}. "
-                            f"The run is whole in {self.run}. Resume it on this machine to send it."
-                        )
+                self._wait_for_the_rest(stop_signal, stopped_by)
             self._require_lease()
         finally:
             self._closed.set()
@@ -194,4 +258,4 @@ class _Uploader:
             thread.join()
         (self.run / UNSENT).unlink()
         with suppress(UserError):  # it will run out by itself
-            mirror.write_lease(self.run, held=False)
+            lease.write(self.run, held=False)

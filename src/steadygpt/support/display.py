@@ -13,7 +13,7 @@ from typing import Any, NewType
 
 from tqdm import tqdm
 
-from steadygpt.support.files import url_of
+from steadygpt.support.places import Place
 
 # Everything that a terminal would act on, other than a tab or a line feed.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -70,8 +70,8 @@ def first_and_more(names: Sequence[str]) -> str:
 
 def short(path: Path) -> str:
     """The path from the current folder, if it lies inside it. For a remote file, its URL."""
-    if url := url_of(path):
-        return url
+    if (place := Place.of(path)).is_storage:
+        return printable(str(place))
     absolute = path.absolute()
     inside = absolute.is_relative_to(Path.cwd())
     return printable(str(absolute.relative_to(Path.cwd()) if inside else absolute))

@@ -4,7 +4,6 @@ import os
 import shutil
 import time
 import unicodedata
-import urllib.parse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,14 +47,21 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # another filesystem, or one without links
-        shutil.copy2(source, target)
-        with open(target, "rb+") as file:
-            os.fsync(file.fileno())
+        _copy(source, target)
 
 
-def atomic_link(source: Path, path: Path) -> None:
+def atomic_copy(source: Path, path: Path) -> None:
+    """Not a link, through which a program that overwrites one name would overwrite both."""
     with _replacing(path) as partial:
-        link_or_copy(source, partial)
+        _copy(source, partial)
+
+
+def _copy(source: str | Path, target: str | Path) -> None:
+    shutil.copyfile(source, target)
+    with open(target, "rb+") as file:
+        os.fsync(file.fileno())
+    written = os.stat(source)
+    os.utime(target, ns=(written.st_atime_ns, written.st_mtime_ns))
 
 
 @contextmanager
@@ -87,14 +93,6 @@ def cache_root() -> Path:
 
 def cache_section(section: str) -> Path:
     return cache_root() / f"v{CACHE_VERSION}" / section
-
-
-def url_of(path: Path) -> str | None:
-    """If the path is the cache's copy of something remote."""
-    for n, part in enumerate(path.parts):
-        if "%3A%2F%2F" in part and path.parts[n - 1] == REMOTE:
-            return "/".join([urllib.parse.unquote(part), *path.parts[n + 1 :]])
-    return None
 
 
 _PACKAGE = Path(__file__).resolve().parent.parent

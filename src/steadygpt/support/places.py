@@ -13,7 +13,10 @@ REMOVED = "(removed)"  # stands for a secret among saved settings
 
 _SCHEME = r"[a-z][a-z0-9+.-]+://"
 _URL = re.compile(rf"((?:[a-z0-9]+::)*{_SCHEME})(.*)", re.IGNORECASE | re.DOTALL)
-_URL_IN_TEXT = re.compile(rf"(?<![a-z0-9+.-]){_SCHEME}\S*[^\s\"'.,:;)\]}}]", re.IGNORECASE)
+# Up to a space, or to the next URL of a list, and without the punctuation that follows it.
+_URL_IN_TEXT = re.compile(
+    rf"(?<![a-z0-9+.-]){_SCHEME}((?![\"',]+{_SCHEME})\S)*(?<![\"'.,:;)\]}}])", re.IGNORECASE
+)
 _HOST_WITH_PORT = re.compile(r"([^/@:]*\.[^/@:]*|localhost|\[[^]]*\]):\d{1,5}(?![^/?#])")
 _PASSWORD = re.compile(r"[^/?#:]*:[^@]*@([^/?#]*@)*")  # typed as it is, so it may hold a slash
 _USER = re.compile(r"[^/?#]*@")
@@ -114,6 +117,11 @@ class Place:
                 folder, *inside = path.absolute().relative_to(copies).parts
                 return cls("/".join([urllib.parse.unquote(folder), *inside]))
         return cls(str(path))
+
+
+def is_copy(path: Path) -> bool:
+    """Whether it is the cache's copy of something in a storage."""
+    return Place.of(path).is_storage
 
 
 def output_path(name: str) -> Path:

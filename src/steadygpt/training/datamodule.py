@@ -1,11 +1,11 @@
 """The LightningDataModule: text files in, batches of (inputs, targets) out."""
 
-import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from zipfile import is_zipfile
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
@@ -16,7 +16,6 @@ from steadygpt.data.chat_template import turn_tokens
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.packing import Cuts
 from steadygpt.data.preparing import prepare_corpus
-from steadygpt.data.remote import is_remote
 from steadygpt.data.settings import (
     PARTS,
     READING_VERSION,
@@ -35,6 +34,7 @@ from steadygpt.inference.language_model import LanguageModel
 from steadygpt.limits import check_limits
 from steadygpt.runs.checkpoint import Extras, read_best
 from steadygpt.runs.mirror import fetched
+from steadygpt.support.places import Place
 from steadygpt.support.timing import stopwatch
 from steadygpt.training.length import RunLength, plan_length
 from steadygpt.training.loaders import ScoringLoader, TextLoader, TextWindows
@@ -53,7 +53,7 @@ class TextDataModule(LightningDataModule):
         stride: The distance in tokens between the starts of two training sequences. Null means
             `context_length`.
         shift_windows: Start the training sequences at another offset in each epoch, so that
-            repeated text is cut in new places.
+            repeated text is cut in new places. Null is true, or as in the run that is resumed.
         batch_size: The number of sequences in a micro-batch, in each process.
         global_batch_size: The number of sequences in a step, over all processes. Gradient
             accumulation is then worked out, `batch_size` is the largest allowed micro-batch, and
@@ -94,7 +94,7 @@ class TextDataModule(LightningDataModule):
         bpe_vocab_size: int = 1024,
         context_length: int = 64,
         stride: int | None = None,
-        shift_windows: bool = False,
+        shift_windows: bool | None = None,
         batch_size: int = 16,
         global_batch_size: int | None = None,
         val_fraction: float = 0.1,
@@ -112,7 +112,7 @@ class TextDataModule(LightningDataModule):
         num_workers: int = 0,
         format: Format | list[Format] = "auto",
         weight_changes: dict[int, list[float]] | None = None,
-        strip_gutenberg: bool = False,
+        strip_gutenberg: bool | None = None,
         reading_version: int | None = None,
         max_train_bytes: int | None = None,
         chats: bool | None = None,
@@ -135,7 +135,7 @@ class TextDataModule(LightningDataModule):
             max_symbol_share=max_symbol_share,
             max_repeated_lines=max_repeated_lines,
             formats=(format,) if isinstance(format, str) else tuple(format),
-            strip_gutenberg=strip_gutenberg,
+            strip_gutenberg=strip_gutenberg is not False,
             max_train_bytes=max_train_bytes,
             chats=chats,
             reading_version=READING_VERSION if reading_version is None else reading_version,
@@ -150,9 +150,9 @@ class TextDataModule(LightningDataModule):
             self.tokenizer_name = self.tokenizer_name.lower()
         self.context_length, self.stride = context_length, stride or context_length
         self.batch_size, self.weights, self.num_workers = batch_size, weights, num_workers
-        self.global_batch_size, self.shift_windows = global_batch_size, shift_windows
+        self.global_batch_size, self.shift_windows = global_batch_size, shift_windows is not False
+        self._stated = {"shift_windows": shift_windows, "strip_gutenberg": strip_gutenberg}
         self.resumed: Extras = {}  # of the checkpoint whose text this is to be
-        self.listed_ns = time.time_ns()  # when the run first looked for its files
         self.conventions = Conventions()
 
     def inherit(self, conventions: Conventions) -> None:
@@ -165,6 +165,15 @@ class TextDataModule(LightningDataModule):
         """Read the text by the rules that the checkpoint's run began with."""
         self.resumed = resumed
         self.inherit(Conventions(**resumed.get("conventions", {})))
+        kept = self.settings_kept_on_resuming | {
+            name: value
+            for name, value in resumed.get("data_defaults", {}).items()
+            if self._stated[name] is None
+        }
+        self.shift_windows = kept["shift_windows"]
+        if kept["strip_gutenberg"] != self.text.strip_gutenberg:
+            self.text = replace(self.text, strip_gutenberg=kept["strip_gutenberg"])
+            vars(self).pop("corpus", None)
         if card := resumed.get("data"):
             version = self.reading_version or card.get("reading_version", 1)
             if version != self.text.reading_version:
@@ -172,25 +181,28 @@ class TextDataModule(LightningDataModule):
             notes = tuple(note for source in card["sources"] for note in source["notes"])
             self.text = replace(self.text, reading_version=version, earlier_notes=notes)
 
+    @property
+    def settings_kept_on_resuming(self) -> dict[str, bool]:
+        """Their defaults have changed, and a user's own Trainer saves no settings."""
+        return {"shift_windows": self.shift_windows, "strip_gutenberg": self.text.strip_gutenberg}
+
     @cached_property
     def corpus(self) -> Corpus:
         """Prepared at first use. The cache's lock makes that safe in any number of processes."""
         tokenizer: str | Tokenizer = self.tokenizer_name
-        source = Path(self.tokenizer_name).expanduser()
-        if is_remote(self.tokenizer_name):
-            source = fetched(self.tokenizer_name, "one")
+        source = fetched(self.tokenizer_name, "one")
+        if Place(self.tokenizer_name).scheme:
             tokenizer = str(source)
-        if source.suffix == ".ckpt" or (source / "checkpoints").is_dir():
+        if source.suffix == ".ckpt" or is_zipfile(source) or (source / "checkpoints").is_dir():
             tokenizer = read_best(source, verify=False).tokenizer
         also_from = Path(self.resumed["working_dir"]) if "working_dir" in self.resumed else None
         stated = self.text, tokenizer, self.bpe_vocab_size, also_from
         prepare = partial(prepare_corpus, *stated, conventions=self.conventions)
         with stopwatch.during("tokenizing"):
             # A folder may have gained files since, like the run's own log.
-            if (listed := self.resumed.get("listed_ns")) and (card := self.resumed.get("data")):
+            if (listed := self.resumed.get("listed_files")) and (card := self.resumed.get("data")):
                 with suppress(UserError):
                     if (then := prepare(listed)).card.tokens_sha256 == card["tokens_sha256"]:
-                        self.listed_ns = listed
                         return then
             return prepare()
 

@@ -9,6 +9,8 @@ import torch
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from steadygpt.errors import Diverged, PeerLost, RunError, UserError
+from steadygpt.inference.loading import is_misfit
+from steadygpt.model.probe import another_model
 from steadygpt.runs.checkpoint import newest_good
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.saved_settings import resume_command
@@ -58,6 +60,8 @@ def explaining_failures(run: RunFolder | None) -> Iterator[None]:
     except MisconfigurationException as error:
         raise UserError(f"Lightning refuses this: {error}") from error
     except Exception as error:
+        if is_misfit(error):
+            raise another_model("the checkpoint", "it has other weights") from None
         if isinstance(error, Diverged):
             message = f"{error}\n{_DIVERGENCE_REMEDY}"
         elif isinstance(error, RunError):

@@ -10,11 +10,12 @@ from lightning.pytorch.callbacks import ProgressBar
 
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.mirror import fetched
+from steadygpt.runs.mirror import pulled
 from steadygpt.training.callbacks import callbacks_of, in_order
 from steadygpt.training.callbacks.checkpoints import LastCheckpoint, Mode, TopK
 from steadygpt.training.callbacks.contents import Contents
 from steadygpt.training.callbacks.figures import Figures
+from steadygpt.training.callbacks.identity import Identity
 from steadygpt.training.callbacks.optimizer_state import OptimizerState
 from steadygpt.training.callbacks.progress import Progress
 from steadygpt.training.callbacks.recorder import Recorder, Timekeeper
@@ -27,7 +28,15 @@ from steadygpt.training.resuming import FolderKeeper
 from steadygpt.training.saving import AtomicCheckpointIO, Background
 
 # Exact resume, the logged figures, and checkpoints that describe themselves.
-CORE: tuple[type[Callback], ...] = (Steps, Figures, Scores, SourceScores, OptimizerState, Contents)
+CORE: tuple[type[Callback], ...] = (
+    Steps,
+    Figures,
+    Scores,
+    SourceScores,
+    OptimizerState,
+    Contents,
+    Identity,
+)
 
 
 def _with_missing(callbacks: Iterable[Callback], kinds: Iterable[type[Callback]]) -> list[Callback]:
@@ -92,7 +101,7 @@ def guarantees(
 
     `callbacks` are your own, and the other arguments are the `checkpoint.*` settings.
     """
-    run, own = RunFolder(fetched(folder, "all").absolute()), list(callbacks)
+    run, own = RunFolder(pulled(folder).absolute()), list(callbacks)
     keep = CheckpointSettings(**checkpoint)
     if keep.sharded:
         raise UserError("Sharded checkpoints need the strategies of fit. Leave `sharded` out.")

@@ -19,6 +19,7 @@ from steadygpt.training import optimizers
 from steadygpt.training.callbacks import find, overrides
 from steadygpt.training.callbacks.contents import describe_model
 from steadygpt.training.callbacks.figures import clip_gradients
+from steadygpt.training.callbacks.identity import add_probe, check_once_loaded
 from steadygpt.training.callbacks.network_checks import NetworkChecks
 from steadygpt.training.callbacks.scores import Scores
 from steadygpt.training.callbacks.steps import planned_steps
@@ -26,6 +27,7 @@ from steadygpt.training.datamodule import language_model_of
 from steadygpt.training.fast_paths import Compile, FastPaths
 from steadygpt.training.guarantees import add_callbacks
 from steadygpt.training.hardware import loss_scaler
+from steadygpt.training.loop import trainer_of
 from steadygpt.training.network import build_network, prepare_network
 from steadygpt.training.optimizers import Decay, OptimizerName, Schedule
 
@@ -133,8 +135,8 @@ class GPTModule(LightningModule):
         betas: tuple[float, float] = (0.9, 0.95),
         muon_momentum: float = 0.9,
         muon_momentum_warmup: int | float = 0,
-        muon_neuron_norm: bool = False,
-        muon_split_qkv: bool = False,
+        muon_neuron_norm: bool = True,
+        muon_split_qkv: bool = True,
         clip_after_warmup: bool = False,
         compile: Compile = "auto",
         activation_checkpointing: bool = False,
@@ -149,14 +151,17 @@ class GPTModule(LightningModule):
         super().__init__()
         # A checkpoint never names code, so classes stay out of the hyperparameters.
         classes = ["network", *(name for name, value in arguments.items() if callable(value))]
-        self.save_hyperparameters(ignore=classes)
+        self.save_hyperparameters(ignore=[*classes, "init_from"])  # whose URL may hold a secret
         self.hparams.update({k: v for k, v in arguments.items() if k not in classes})
         optimizers.check_settings(arguments)
         self.optimizer_choice, self.schedule_choice = optimizer, schedule
         built = build_network(self.hparams, network)
         self.network = built.network
         self.first_weights, self.base_tokenizer = built.first_weights, built.tokenizer
-        self.base_conventions = built.conventions
+        self.base_conventions, self.check_first_weights = (
+            built.conventions,
+            built.check_first_weights,
+        )
         self.fast_paths: FastPaths | None = None
 
     # The network and the loss
@@ -256,3 +261,8 @@ class GPTModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if OUR_KEY not in checkpoint:  # a save of the weights alone asks no callback
             describe_model(self, checkpoint)
+            add_probe(self, checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if trainer_of(self) is None:  # `load_from_checkpoint`, which asks no callback either
+            check_once_loaded(self, checkpoint)

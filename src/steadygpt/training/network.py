@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +13,17 @@ from torch import Tensor, nn
 from steadygpt.data.chat_template import TURN_END, TURN_START
 from steadygpt.data.tokenizer import Conventions
 from steadygpt.errors import UserError
-from steadygpt.inference.loading import StoredModel, conventions_of, open_model
+from steadygpt.inference.loading import (
+    StoredModel,
+    conventions_of,
+    fitting_weights,
+    open_model,
+    require_itself,
+)
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.model.lora import Lora, adapt, initial_adapters, is_adapter
+from steadygpt.model.probe import another_model
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.support.timing import stopwatch
 from steadygpt.training.callbacks import find
@@ -57,6 +65,7 @@ class Built:
     first_weights: Weights | None = None  # for a network on the meta device
     tokenizer: str | None = None  # of the model that it was taken from
     conventions: Conventions | None = None  # likewise
+    check_first_weights: Callable[[nn.Module], None] | None = None
 
 
 def build_network(settings: MutableMapping[str, Any], own: Any) -> Built:
@@ -111,15 +120,21 @@ def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Bui
     if own:
         return Built(_with_matching_weights(own(shape), _weights_of(source, shape)), None, *about)
     if torch.get_default_device().type != "meta":
-        return Built(GPT.from_weights(shape, _weights_of(source, shape)), None, *about)
+        with fitting_weights(source):
+            gpt = GPT.from_weights(shape, _weights_of(source, shape))
+        require_itself(source, gpt)
+        return Built(gpt, None, *about)
     gpt = GPT(shape)
     names = [name for name, _ in gpt.named_parameters()]
+    shapes = {name: weight.shape for name, weight in gpt.state_dict().items()}
 
     def stored_weights() -> Iterator[tuple[str, Tensor]]:
         weights = _weights_of(source, shape)
+        if {k: v.shape for k, v in weights.items()} != shapes:
+            raise another_model(source.name, "it has other weights")
         return ((name, weights[name]) for name in names)
 
-    return Built(gpt, stored_weights, *about)
+    return Built(gpt, stored_weights, *about or (None, None), partial(require_itself, source))
 
 
 def _weights_of(source: StoredModel, shape: Architecture) -> dict[str, Tensor]:
@@ -158,7 +173,7 @@ def prepare_network(module: "GPTModule") -> None:
     if trainer and (shard := getattr(trainer.strategy, "shard", None)):
         with stopwatch.during("building"):
             shard(module, module.first_weights() if module.first_weights else ())
-        module.first_weights = None
+        _after_first_weights(module)
     else:
         materialize(module)
 
@@ -168,7 +183,13 @@ def materialize(module: "GPTModule") -> None:
     if module.first_weights and isinstance(module.network, GPT):
         with stopwatch.during("building"):
             module.network.materialize(module.first_weights())
-        module.first_weights = None
+        _after_first_weights(module)
+
+
+def _after_first_weights(module: "GPTModule") -> None:
+    check, module.check_first_weights, module.first_weights = module.check_first_weights, None, None
+    if check:
+        check(module.network)
 
 
 def wants_compiling(module: "GPTModule") -> bool:

@@ -7,12 +7,11 @@ from jsonargparse import ArgumentParser, Namespace
 
 from steadygpt.analysis.review.checks import CHECKS
 from steadygpt.analysis.review.plan import CONFIG_FACTS
-from steadygpt.data.download import is_url
-from steadygpt.data.remote import is_remote
 from steadygpt.data.sources import find_source
 from steadygpt.data.vocabularies import named_tokenizer
 from steadygpt.errors import UserError
 from steadygpt.support import gpus
+from steadygpt.support.places import Place
 from steadygpt.training.hardware import choose_precision, device_here
 from steadygpt.training.trainer import CPU_PROCESSES
 
@@ -54,7 +53,7 @@ def vocab_size(data: Any) -> int | None:
     """None if the corpus is at hand, and can be measured."""
     try:
         for path in data.text.paths:
-            if not (is_url(path) or is_remote(path)):
+            if Place(path).is_local:
                 find_source(path, None)
     except UserError:
         if data.tokenizer_name == "char":

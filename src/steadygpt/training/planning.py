@@ -16,11 +16,11 @@ from steadygpt.analysis.review.plan import CONFIG_FACTS, Engine, Finding, Plan
 from steadygpt.analysis.review.plan_file import precision_name, read_value
 from steadygpt.data.cache import file_sha256
 from steadygpt.data.corpus import Corpus
-from steadygpt.data.download import without_secrets
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import shape_of
 from steadygpt.support.devices import device_name, has_bf16, memory_bytes, require_on, wait_for
 from steadygpt.support.files import ROOT, locate
+from steadygpt.support.places import Place
 from steadygpt.support.timing import Spread, measure
 from steadygpt.training.datamodule import TextDataModule
 from steadygpt.training.hardware import compute_dtype
@@ -157,7 +157,7 @@ def _state_data(run: "Run", data: TextDataModule, plan: Plan, has_corpus: bool) 
     plan.dedup, plan.quality_filter = text.dedup != "none", filters
     if not has_corpus:
         assert plan.unique_tokens
-        names = [f"{without_secrets(path)} (not at hand, so not measured)" for path in text.paths]
+        names = [f"{Place(path)} (not at hand, so not measured)" for path in text.paths]
         plan.sources = dict(zip_longest(names, data.weights or []))
         plan.val_tokens = None if text.val_paths else text.val_fraction * plan.unique_tokens
         plan.test_tokens = text.test_fraction * plan.unique_tokens

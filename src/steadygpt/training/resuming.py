@@ -19,9 +19,9 @@ from steadygpt.runs.checkpoint import (
     later_files,
     read_checkpoint,
 )
+from steadygpt.runs.finding import parent_of
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import Status, progress_of, read_record, write_record
-from steadygpt.runs.saved_settings import parent_of
 from steadygpt.support import display
 from steadygpt.support.terminal import lossy_output
 from steadygpt.support.timing import stopwatch
@@ -73,8 +73,7 @@ def ending_of(
 def reusable_bytes(folder: RunFolder, checkpoint: Checkpoint) -> int:
     """The size of the run's files that new checkpoints will replace."""
     files = {folder.last, *folder.top_k()} - set(later_files(folder, checkpoint))
-    stats = [file.stat() for file in files if file.exists()]
-    return sum({stat.st_ino: stat.st_size for stat in stats}.values())  # linked files count once
+    return sum(file.stat().st_size for file in files if file.exists())
 
 
 def rewind(folder: RunFolder, checkpoint: Checkpoint, is_new: bool) -> None:

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,14 +17,14 @@ import yaml
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from steadygpt.analysis.review.plan import Finding
-from steadygpt.data.remote import local_path
 from steadygpt.errors import Diverged, Interrupted, RunError, UserError, agreed
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import RunResult
-from steadygpt.runs.settings import OF_ONE_LAUNCH, Change, flatten, scrubbed
+from steadygpt.runs.settings import OF_ONE_LAUNCH, Change, flatten
 from steadygpt.support import display
-from steadygpt.support.files import url_of, write_text
+from steadygpt.support.files import write_text
+from steadygpt.support.places import Place, is_copy
 from steadygpt.training import distributed, resuming, summary
 from steadygpt.training.budget import ENDING_SECONDS, BudgetPlan
 from steadygpt.training.callbacks import need, overrides
@@ -38,6 +39,7 @@ from steadygpt.training.callbacks.stopping import CleanStop, ResumableEarlyStopp
 from steadygpt.training.callbacks.tensorboard import (
     TextSamples,
     date_event_files_before_now,
+    keep_loggers_inside,
     run_logger,
 )
 from steadygpt.training.datamodule import TextDataModule, text_of
@@ -76,6 +78,7 @@ class Run:
     max_seconds: float | None = None
     layer_sizes: LayerSizes = field(default_factory=LayerSizes)
     budget: BudgetPlan | None = None
+    request: dict[str, Any] = field(default_factory=dict)  # for `--auto_resume`
     challenges: list[Finding] = field(default_factory=list)
     result: RunResult | None = None  # in the first process, once it has ended
 
@@ -91,7 +94,11 @@ class Run:
 
     @property
     def root(self) -> Path:
-        return local_path(self.settings["trainer"]["default_root_dir"] or ".")
+        return Place(self.settings["trainer"]["default_root_dir"] or ".").path()
+
+    @property
+    def _is_remote(self) -> bool:
+        return is_copy(self.root) or bool(self.checkpoint and is_copy(self.checkpoint.path))
 
     def fit(self) -> None:
         """Until the folder is opened, a mistake leaves nothing behind."""
@@ -100,7 +107,7 @@ class Run:
         is_text = type(self.datamodule) is TextDataModule
         if is_text:
             _plan(self)
-        with joined(trainer), ExitStack() as stack:
+        with joined(trainer, transfers=self._is_remote), ExitStack() as stack:
             with explaining_failures(None):
                 if not is_text:
                     prepare_data(self.datamodule, trainer)
@@ -114,14 +121,16 @@ class Run:
                     self.result = RunResult(None, "finished", trainer.global_step)
                     return
                 stack.enter_context(stop.taking_signals())
-                folder = distributed.from_first(lambda: self._open_folder(stack))
+                folder = distributed.from_first(
+                    lambda: self._open_folder(stack, stop), is_slow=True
+                )
             if folder:
                 with explaining_failures(folder):
                     _require_shared(folder)
                     self._train(folder, stop)
 
     def _facts_to_share(self) -> dict[str, Any]:
-        settings, text = flatten(scrubbed(self.settings)), text_of(self.trainer)
+        settings, text = flatten(self.settings), text_of(self.trainer)
         return {
             "the step to resume from": self.checkpoint.step if self.checkpoint else None,
             **{k: v for k, v in settings.items() if k not in OF_ONE_LAUNCH + _OF_ONE_MACHINE},
@@ -129,12 +138,12 @@ class Run:
             "the run's length": self.steps.length,
         }
 
-    def _open_folder(self, stack: ExitStack) -> RunFolder | None:
+    def _open_folder(self, stack: ExitStack, stop: CleanStop) -> RunFolder | None:
         """Locked until `stack` closes. None if the run has nothing left to train."""
         checkpoint, length = None if self.is_branch else self.checkpoint, self.steps.length
         folder = RunFolder.holding(checkpoint.path) if checkpoint else None
         if folder:
-            stack.enter_context(folder.writing())
+            stack.enter_context(folder.writing(lambda: stop.signal_number))
             stated = self.settings["trainer"]["default_root_dir"]
             if stated and not folder.path.resolve().is_relative_to(self.root.resolve()):
                 log.warning(
@@ -159,7 +168,7 @@ class Run:
         is_new = folder is None
         if folder is None:
             folder = RunFolder.create(self.root)
-            stack.enter_context(folder.writing())
+            stack.enter_context(folder.writing(lambda: stop.signal_number))
         with explaining_failures(folder):
             if checkpoint:
                 resuming.rewind(folder, checkpoint, is_new)
@@ -191,6 +200,7 @@ class Run:
         trainer = self.trainer
         has_logger = self.settings["trainer"]["logger"] is not False and not trainer.barebones
         if has_logger:
+            keep_loggers_inside(folder, trainer.loggers)
             trainer.loggers = [run_logger(folder), *trainer.loggers]
         add_callbacks(
             trainer,
@@ -212,6 +222,7 @@ class Run:
             store = store_of(trainer.strategy)
             store.background, store.sharded = self.keep.background, self.keep.sharded
         recorder, timekeeper = need(trainer, Recorder), need(trainer, Timekeeper)
+        recorder.request = self.request
         try:
             self._fit_and_recover(folder)
             sample = self.sample.write(self.model)  # in every process: under FSDP each has a part
@@ -291,10 +302,9 @@ def prepare_data(data: LightningDataModule, trainer: Trainer) -> None:
 
 
 def _write_config(folder: RunFolder, stated: dict[str, Any]) -> None:
-    settings = scrubbed(stated)
-    note = "" if settings == stated else "# Passwords, keys and URL queries are left out.\n"
+    settings = deepcopy(stated)
     settings["trainer"]["max_time"] = None  # it was for this launch, and must not end the next
-    write_text(folder.config, note + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
 
 def _require_shared(folder: RunFolder) -> None:
@@ -305,6 +315,6 @@ def _require_shared(folder: RunFolder) -> None:
         with suppress(OSError):
             os.listdir(folder.path.parent)  # which makes NFS look again
     if distributed.in_any(not folder.config.exists()):
-        setting = "STEADYGPT_CACHE" if url_of(folder.path) else "trainer.default_root_dir"
+        setting = "STEADYGPT_CACHE" if is_copy(folder.path) else "trainer.default_root_dir"
         remedy = f"Set {setting} to a folder that they share."
         raise agreed(UserError(f"Not every machine can see {folder.path}. {remedy}"))

@@ -21,9 +21,10 @@ from torch import Tensor
 from steadygpt.errors import RunError, UserError
 from steadygpt.runs import shards
 from steadygpt.runs.checkpoint import OUR_KEY, read_checkpoint, remove_unused_shards
+from steadygpt.runs.layout import SHARDS
 from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes, peak_host_bytes
-from steadygpt.support.files import atomic_link, atomic_write, once_unread
+from steadygpt.support.files import atomic_copy, atomic_write, once_unread
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed, loop
 from steadygpt.training.optimizers import frozen_parameters
@@ -114,7 +115,7 @@ class AtomicCheckpointIO(CheckpointIO):
 
         self.wait()
         path, (marked, tensors) = Path(path), shards.take_tensors(checkpoint)
-        folder = path.parent / shards.SHARDS / distributed.from_first(lambda: secrets.token_hex(6))
+        folder = path.parent / SHARDS / distributed.from_first(lambda: secrets.token_hex(6))
         # A group of its own, since its messages would mix with those of the next step.
         self._group = self._group or torch.distributed.new_group(backend="gloo")
         options = {"checkpoint_id": folder, "process_group": self._group}
@@ -127,7 +128,7 @@ class AtomicCheckpointIO(CheckpointIO):
                 cause = next(iter(error.failures.values()))[0]
                 raise _not_saved(path, getattr(cause, "strerror", None) or cause) from None
             if is_first:
-                marked[OUR_KEY][shards.SHARDS] = shards.index_of(metadata, folder)
+                marked[OUR_KEY]["shards"] = shards.index_of(metadata, folder)
                 _write(marked, path)
 
         if distributed.in_any(not self._takes_background(tensors)):
@@ -136,17 +137,16 @@ class AtomicCheckpointIO(CheckpointIO):
             writing: Any = dcp.async_save(tensors, **options)
             self._queue(partial(write_index, writing.result))
 
-    def link_checkpoint(self, source: str | Path, path: Path) -> None:
-        """A second name for a checkpoint, without writing it again."""
+    def copy_checkpoint(self, source: str | Path, path: Path) -> None:
 
-        def link() -> None:
+        def copy() -> None:
             try:
-                atomic_link(Path(source), path)
+                atomic_copy(Path(source), path)
             except OSError as error:
                 raise _not_saved(path, error.strerror) from None
             remove_unused_shards(path.parent)
 
-        self.then(link)
+        self.then(copy)
 
     def remove_checkpoint(self, path: str | Path) -> None:
         def remove() -> None:

@@ -16,9 +16,9 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from steadygpt.data.remote import local_path
 from steadygpt.errors import UserError
 from steadygpt.support import ranks
+from steadygpt.support.places import Place
 from steadygpt.training.callbacks.progress import Progress
 from steadygpt.training.distributed.zero import ZeroStrategy
 from steadygpt.training.saving import AtomicCheckpointIO
@@ -51,7 +51,8 @@ def build_trainer(options: dict[str, Any], training: bool) -> Trainer:
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
         "enable_model_summary": bool(options["enable_model_summary"]),
         "enable_autolog_hparams": False,  # `fit` logs all the settings, not only the model's
-        "default_root_dir": options["default_root_dir"] and local_path(options["default_root_dir"]),
+        "default_root_dir": options["default_root_dir"]
+        and Place(options["default_root_dir"]).path(),
         "max_time": None,  # `CleanStop` keeps it, since Lightning's timer may stop inside a step
     }
     try:

@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from steadygpt.errors import RunError
 from steadygpt.runs import uploads
-from steadygpt.runs.checkpoint import TOP_K_STATE, read_checkpoint
-from steadygpt.runs.folder import top_k_template
+from steadygpt.runs.checkpoint import OUR_KEY, TOP_K_STATE, read_checkpoint
+from steadygpt.runs.layout import top_k_template
 from steadygpt.runs.shards import whole
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import Order, callbacks_of, find, overrides, require_logged
@@ -82,7 +82,7 @@ class TopK(ModelCheckpoint):
             return
         if self.save_top_k:
             require_logged(trainer, "checkpoint.monitor", str(self.monitor))
-        listed = set(self.best_k_models) | self._surplus
+        listed = self._listed = set(self.best_k_models) | self._surplus
         self._is_saving = True
         try:
             with runs_own_save(trainer):
@@ -99,8 +99,12 @@ class TopK(ModelCheckpoint):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Lightning's own save of the weights would leave out the settings and the tokenizer."""
-        if self.weights_only and self._is_saving:
+        if not self._is_saving:
+            return
+        # So that a resume can finish the pruning, if a kill comes before it.
+        retired = sorted(Path(path).name for path in self._listed - set(self.best_k_models))
+        checkpoint.setdefault(OUR_KEY, {})["retired"] = retired
+        if self.weights_only:  # Lightning's own way would leave out the settings and the tokenizer
             del checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
             checkpoint["callbacks"] = {TOP_K_STATE: self.state_dict()}
 
@@ -146,7 +150,7 @@ class LastCheckpoint(Checkpoint):
             if not (same_as and store is trainer.strategy.checkpoint_io):
                 trainer.save_checkpoint(self.path, weights_only=False)
             elif trainer.is_global_zero:
-                store.link_checkpoint(same_as, self.path)
+                store.copy_checkpoint(same_as, self.path)
             store.then(lambda: uploads.changed(self.path.parent.parent))
         self._saved, self._saved_at = place, time.monotonic()
 

@@ -11,6 +11,7 @@ from steadygpt.errors import Diverged
 from steadygpt.model.lora import Lora, has_adapters
 from steadygpt.model.protocol import is_stock, shape_of
 from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, Extras
+from steadygpt.support.places import scrubbed
 from steadygpt.training import distributed
 from steadygpt.training.callbacks import Order, find, overrides
 from steadygpt.training.callbacks.figures import Figures
@@ -55,7 +56,8 @@ def describe_model(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     lora = Lora.from_settings(module.hparams) if has_adapters(network) else None
     ours["lora"] = asdict(lora) if lora else None
     ours["data"] = asdict(text.card) if text else None
-    ours["listed_ns"] = text.listed_ns if text else None
+    ours["listed_files"] = text.corpus.file_ids if text else None
+    ours["data_defaults"] = text.settings_kept_on_resuming if text else {}
     steps, scores = find(trainer, Steps), find(trainer, Scores)
     ours["schedule"] = None
     if steps and steps.horizon and hasattr(module, "plan_schedule"):
@@ -76,7 +78,7 @@ def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:
         return type(value) in (bool, int, float, str, type(None))
 
     as_text = {k: str(v) if isinstance(v, PurePath) else v for k, v in settings.items()}
-    return {name: value for name, value in as_text.items() if is_plain(value)}
+    return scrubbed({name: value for name, value in as_text.items() if is_plain(value)})
 
 
 def stated_settings(trainer: Trainer) -> dict[str, Any]:

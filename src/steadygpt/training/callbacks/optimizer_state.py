@@ -1,5 +1,6 @@
 """Resuming any optimizer and scheduler exactly, while a setting that was changed still applies."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ from steadygpt.training import loop
 from steadygpt.training.callbacks import Order, require_logged
 
 _NOT_SETTINGS = ("params", "last_epoch", "_step_count", "_last_lr")
+_SHAPING_THE_STATE = ("muon_neuron_norm", "muon_split_qkv")
 _AT_VALIDATION = "validation"  # an interval that Lightning does not know, and so leaves to us
+
+log = logging.getLogger(__name__)
 
 
 def _settings(values: Mapping[str, Any]) -> dict[str, str]:
@@ -42,6 +46,12 @@ class OptimizerState(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self._checkpoint = checkpoint if loop.is_resuming(trainer) else None
+        settings, saved = pl_module.hparams, checkpoint.get("hyper_parameters", {})
+        if self._checkpoint and settings.get("optimizer") == "muon":
+            for name in _SHAPING_THE_STATE:  # under the user's own Trainer, nothing has checked
+                if settings.get(name) != saved.get(name, settings.get(name)):
+                    log.warning("The run keeps %s=%s, as it was begun.", name, saved[name])
+                    settings[name] = saved[name]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The optimizer has been built, and Lightning has yet to load its state."""

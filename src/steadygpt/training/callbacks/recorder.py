@@ -1,13 +1,12 @@
 """Keeping `timing.json` and `run.json` up to date: where the time went, and how the run stands."""
 
 import hashlib
-import inspect
 import logging
 import os
 import platform
 import subprocess
-import sys
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -37,15 +36,16 @@ from steadygpt.runs.record import (
     write_launches,
     write_record,
 )
-from steadygpt.runs.settings import scrubbed
 from steadygpt.support import files
 from steadygpt.support.devices import device_name
+from steadygpt.support.places import redacted
 from steadygpt.support.timing import Clock, stopwatch
 from steadygpt.training import loop
 from steadygpt.training.callbacks import Order, find, need
 from steadygpt.training.callbacks.checkpoints import TopK
 from steadygpt.training.callbacks.contents import stated_settings
 from steadygpt.training.callbacks.figures import Figures
+from steadygpt.training.callbacks.identity import code_hash
 from steadygpt.training.callbacks.recovery import Recovery
 from steadygpt.training.callbacks.scores import Scores
 from steadygpt.training.callbacks.source_scores import by_source
@@ -146,6 +146,7 @@ class Recorder(Checkpoint):
         self.run, self.settings = run, settings
         self.working_dir = os.getcwd()  # which the relative paths among the settings start from
         self.record: dict[str, Any] = {}
+        self.request: dict[str, Any] = {}  # by which `--auto_resume` knows the run
         self._initial_weights: str | None = None
         self._parent: dict[str, Any] | None = None  # of a branch
 
@@ -170,7 +171,7 @@ class Recorder(Checkpoint):
         self.record = progress_of(status, trainer.global_step, steps.length.steps, *best)
         self.record["val_by_source"] = _by_source(trainer, best[0])
         self._facts["tokens_per_step"] = steps.tokens_per_step(trainer)
-        self._facts["config"] = scrubbed(self.settings) if self.settings else self._facts["config"]
+        self._facts["config"] = deepcopy(self.settings) or self._facts["config"]
         store, record = store_of(trainer.strategy), self.record | self._facts | _events(trainer)
         store.then(lambda: write_record(self.run, record))
         store.then(lambda: uploads.changed(self.run.path))
@@ -180,10 +181,11 @@ class Recorder(Checkpoint):
             self._facts = facts_of(trainer, pl_module, self.settings or stated_settings(trainer))
             hashes, before = self._facts["hashes"], read_record(self.run).get("hashes", {})
             hashes["initial_weights"], self._facts["parent"] = self._initial_weights, self._parent
-            if before.get("network_code") not in (None, hashes["network_code"]):
+            has_probe = need(trainer, Steps).resumed.get("probe")
+            if before.get("network_code") not in (None, hashes["network_code"]) and not has_probe:
                 log.warning(
-                    "The code of your network or module has been edited since this run last "
-                    "trained. If it now computes something else, the loss will jump."
+                    "Your code has been edited since this run last trained, and its checkpoint "
+                    "holds no probe that could tell whether the network is still the same."
                 )
         self._write(trainer, "running")
 
@@ -208,7 +210,7 @@ class Recorder(Checkpoint):
                 self._write(trainer, "interrupted")
             elif self.record["status"] == "running":
                 # From the last record: after a failed save the top-k list is ahead of the disk.
-                error = f"{type(exception).__name__}: {exception}"
+                error = redacted(f"{type(exception).__name__}: {exception}")
                 failed = {"status": "failed", "step": trainer.global_step, "error": error}
                 on_disk = read_record(self.run) or self.record | self._facts
                 write_record(self.run, on_disk | failed | _events(trainer))
@@ -224,7 +226,7 @@ class Recorder(Checkpoint):
         ours.update(working_dir=self.working_dir, initial_weights_sha256=self._initial_weights)
         ours["parent"] = self._parent
         if self.settings:
-            ours["settings"] = self.settings
+            ours.update(settings=self.settings, request=self.request)
 
 
 def _by_source(trainer: Trainer, best: dict[str, float]) -> list[dict[str, Any]]:
@@ -260,8 +262,8 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
         "versions": {"python": platform.python_version()}
         | {library.__name__: str(library.__version__) for library in libraries},
         "git_commit": _git_commit(),
-        "hashes": hashes | {"network_code": _code_hash(module)},
-        "config": scrubbed(settings),
+        "hashes": hashes | {"network_code": code_hash(module)},
+        "config": settings,
         "data": asdict(text.card) if text else None,
     }
 
@@ -271,18 +273,6 @@ def _weights_hash(module: LightningModule) -> str:
     for _, weight in (getattr(module, "first_weights", None) or module.named_parameters)():
         digest.update(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
     return digest.hexdigest()
-
-
-def _code_hash(module: LightningModule) -> str | None:
-    """Of the files that define the user's own module and layers. Git may not know them."""
-    homes = {base.__module__ for layer in module.modules() for base in type(layer).__mro__}
-    libraries = ("builtins", "typing", "abc", "torch", "torchmetrics", "lightning", "steadygpt")
-    names = sorted(name for name in homes if name.partition(".")[0] not in libraries)
-    digest = hashlib.sha256()
-    for name in names:
-        with suppress(KeyError, OSError, TypeError):  # a notebook has no file
-            digest.update(inspect.getsource(sys.modules[name]).encode())
-    return digest.hexdigest() if names else None
 
 
 def _split_hash(data: TextDataModule) -> str:

@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 from steadygpt.errors import Diverged, RunError, UserError, agreed, require_at_least
 from steadygpt.model.protocol import is_pair
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint, read_checkpoint
-from steadygpt.runs.folder import RunFolder, step_in_name
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.layout import step_in_name
 from steadygpt.runs.record import Event
 from steadygpt.support import display
 from steadygpt.support.files import write_text
@@ -126,7 +127,7 @@ class Recovery(Callback):
                 last = need(trainer, LastCheckpoint)
                 last.save(trainer)
                 if trainer.is_global_zero:
-                    store_of(trainer.strategy).link_checkpoint(last.path, self.folder.good)
+                    store_of(trainer.strategy).copy_checkpoint(last.path, self.folder.good)
                 self._has_good = True
             self._batches = []
         if self.enabled:

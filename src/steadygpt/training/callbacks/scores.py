@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
+from steadygpt.data.windows import PADDING
 from steadygpt.errors import Diverged
 from steadygpt.model.protocol import is_pair
 from steadygpt.runs.checkpoint import OUR_KEY
@@ -71,6 +73,26 @@ class Scores(Callback):
         self._sums.update(summed, tokens, getattr(loader, "bytes_per_token", 0.0))
         self._has_batch = True
 
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, *args: Any
+    ) -> None:
+        """DistributedSampler evens out the ranks' shares with a repeated item, which is masked."""
+        loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        sampler, step = (
+            getattr(loader, "sampler", None),
+            "test_step" if trainer.testing else "validation_step",
+        )
+        if (
+            not isinstance(sampler, DistributedSampler)
+            or overrides(pl_module, step)
+            or not (is_pair(batch) and isinstance(batch, list))
+        ):
+            return
+        taken = batch_idx * (loader.batch_size or 0) + len(batch[1])  # type: ignore[union-attr]
+        if (taken - 1) * sampler.num_replicas + sampler.rank >= len(sampler.dataset):  # type: ignore[arg-type]
+            batch[1] = batch[1].to(torch.int64, copy=True)
+            batch[1][-1] = PADDING
+
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any
     ) -> None:
@@ -113,6 +135,7 @@ class Scores(Callback):
             self.best = {"step": self._step, **self.latest}
 
     on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start  # type: ignore[assignment]
     on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end

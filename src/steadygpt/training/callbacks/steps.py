@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.parsing import (
     lightning_getattr,
@@ -247,12 +247,13 @@ class Steps(Callback):
             return
         path = Path(str(trainer.ckpt_path))
         self.take_up(trainer, pl_module, Checkpoint(path, checkpoint))
+        if (seed := self.resumed.get("seed", run_seed())) != run_seed():
+            log.info("The run goes on with its own seed, %d.", seed)
+            seed_everything(seed, verbose=False)
         if text := text_of(trainer):
             text.take_up(self.resumed)
         self._impose_plan(trainer)
         self.refuse_other_data(trainer, path)
-        if (seed := self.resumed.get("seed", run_seed())) != run_seed():
-            log.warning("The batches will come in another order. Call seed_everything(%d).", seed)
         self.passed_over = self.resumed.get("passed_over", 0)
         self.epoch = self.resumed.get("epoch", self.length.epoch_after(checkpoint["global_step"]))
         loop.restate_progress(checkpoint, self.length.accumulation, self.epoch)

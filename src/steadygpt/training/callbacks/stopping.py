@@ -105,6 +105,7 @@ class CleanStop(Callback):
     def __init__(self, max_seconds: float | None = None) -> None:
         self.signal_number: int | None = None
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
+        self._has_ended = False  # the training, though an upload may go on
         self._earlier_handlers: dict[int, Any] = {}
 
     def _note(self, number: int, frame: Any) -> None:
@@ -113,7 +114,7 @@ class CleanStop(Callback):
             os._exit(128 + number)
         if self.signal_number is None:
             hint = b" Ctrl-C again stops at once." if number == signal.SIGINT else b""
-            _say(b"Finishing this step, then saving." + hint)
+            _say((b"Stopping." if self._has_ended else b"Finishing this step, then saving.") + hint)
         self.signal_number = number
 
     def _take_signals(self) -> None:
@@ -132,7 +133,13 @@ class CleanStop(Callback):
                 signal.signal(*self._earlier_handlers.popitem())
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_ended = False
         loop.take_over_sigterm(trainer, self._take_signals)
+
+    def teardown(self, *args: Any, **kwargs: Any) -> None:
+        self._has_ended = True
+
+    on_exception = teardown
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int

@@ -2,6 +2,9 @@
 
 import textwrap
 import time
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,7 +15,8 @@ from torch.utils.tensorboard.summary import hparams
 
 from steadygpt.errors import require_at_least
 from steadygpt.runs.folder import SAMPLE_INDENT, SAMPLE_TAG, RunFolder
-from steadygpt.runs.settings import flatten, scrubbed
+from steadygpt.runs.layout import EVENTS
+from steadygpt.runs.settings import flatten
 from steadygpt.support import ranks
 from steadygpt.support.display import printable, valid_unicode
 from steadygpt.support.timing import stopwatch
@@ -22,8 +26,6 @@ from steadygpt.training.callbacks.contents import stated_settings
 from steadygpt.training.datamodule import text_of, tokenizer_of
 from steadygpt.training.seeding import run_seed
 
-_EVENTS = "events.out.tfevents"
-
 
 def run_logger(run: RunFolder) -> TensorBoardLogger:
     if ranks.is_first():
@@ -31,14 +33,25 @@ def run_logger(run: RunFolder) -> TensorBoardLogger:
     return TensorBoardLogger(run.path.parent, "", run.path.name, default_hp_metric=False)
 
 
+def keep_loggers_inside(run: RunFolder, loggers: Iterable[Any]) -> None:
+    """Lightning's loggers number their folders too, so one beside the runs would pass for a run."""
+    for logger in loggers:
+        home = getattr(logger, "root_dir", None)
+        if home and Path(home).resolve() == run.path.parent.resolve():
+            names = (f"{type(logger).__name__}_{number}" for number in count())
+            unused = next(name for name in names if not (run.path / name).exists())
+            if vars(logger).get("_version", "") is None:  # the user has named none
+                logger._version = f"{run.path.name}/{unused}"
+
+
 def date_event_files_before_now(run: RunFolder) -> None:
     """TensorBoard reads them in the order of their names, and clocks differ between machines."""
     limit = int(time.time())
-    for file in sorted(run.path.glob(f"{_EVENTS}.{'[0-9]' * 10}.*"), reverse=True):
-        second, _, rest = file.name.removeprefix(f"{_EVENTS}.").partition(".")
+    for file in sorted(run.path.glob(f"{EVENTS}.{'[0-9]' * 10}.*"), reverse=True):
+        second, _, rest = file.name.removeprefix(f"{EVENTS}.").partition(".")
         limit = min(limit - 1, int(second))
         if limit != int(second):
-            file.rename(file.with_name(f"{_EVENTS}.{limit:010}.{rest}"))
+            file.rename(file.with_name(f"{EVENTS}.{limit:010}.{rest}"))
 
 
 def tensorboard_writers(trainer: Trainer) -> list[SummaryWriter]:
@@ -63,7 +76,7 @@ class TensorBoardUpkeep(Callback):
             _opened(writer).add_event(start, step=trainer.global_step + 1)
         values = {
             key: value if isinstance(value, bool | int | float) else valid_unicode(str(value))
-            for key, value in flatten(scrubbed(self.settings or stated_settings(trainer))).items()
+            for key, value in flatten(self.settings or stated_settings(trainer)).items()
             if value is not None
         }
         for logger in trainer.loggers:

@@ -4,6 +4,7 @@ Every rank must make the same calls in the same order. In a job of one process t
 """
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,8 @@ from steadygpt.errors import SteadyError, agreed
 from steadygpt.runs.shards import StoredTensor
 
 T = TypeVar("T")
+SLOWEST_WAIT = timedelta(days=7)  # a process that has ended is noticed at once
+_slow_waits: list[Any] = []  # the group for them, if the job has one
 _host_copies = WeakIdKeyDictionary()
 
 
@@ -75,7 +78,17 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def from_first(work: Callable[[], T]) -> T:
+def allow_slow_waits() -> None:
+    """A transfer by the first process may take longer than any collective is allowed to."""
+    _slow_waits[:] = [dist.new_group(backend="gloo", timeout=SLOWEST_WAIT)]
+
+
+def wait_for_all() -> None:
+    """Before parting."""
+    dist.barrier(_slow_waits.pop() if _slow_waits else None)
+
+
+def from_first(work: Callable[[], T], is_slow: bool = False) -> T:
     """The first process alone does the work. All get its result, or its error."""
     if not are_several():
         return work()
@@ -85,7 +98,7 @@ def from_first(work: Callable[[], T]) -> T:
             outcome[0] = work()
         except SteadyError as error:
             outcome[1] = agreed(error)
-    dist.broadcast_object_list(outcome)
+    dist.broadcast_object_list(outcome, group=_slow_waits[0] if is_slow and _slow_waits else None)
     if outcome[1]:
         raise outcome[1]
     return outcome[0]

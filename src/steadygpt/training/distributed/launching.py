@@ -29,13 +29,15 @@ QUIET_WAIT_SECONDS = 20  # longer than the other processes usually take to start
 
 
 @contextmanager
-def joined(trainer: Trainer) -> Iterator[None]:
+def joined(trainer: Trainer, transfers: bool = False) -> Iterator[None]:
     """`trainer.fit` would do this itself, too late for the processes to agree on a run folder."""
     if not isinstance(trainer.strategy, ParallelStrategy):
         yield
         return
     _start(trainer)
     _join(trainer)
+    if transfers:
+        distributed.allow_slow_waits()
     try:
         yield
     except (SteadyError, Interrupted) as ending:
@@ -96,7 +98,7 @@ def _join(trainer: Trainer) -> None:
         options["device_id"] = device
     backend = strategy.process_group_backend or dist.get_default_backend_for_device(device)
     with _waiting_aloud(trainer):
-        dist.init_process_group(backend, **options)
+        dist.init_process_group(backend, timeout=strategy._timeout, **options)
 
 
 @contextmanager
@@ -127,7 +129,7 @@ def _waiting_aloud(trainer: Trainer) -> Iterator[None]:
 
 
 def _part(trainer: Trainer) -> None:
-    trainer.strategy.barrier()  # a launcher ends all processes as soon as one has failed
+    distributed.wait_for_all()  # a launcher ends all processes as soon as one has failed
     dist.destroy_process_group()
     for child in getattr(trainer.strategy.launcher, "procs", []):
         child.wait()

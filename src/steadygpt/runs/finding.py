@@ -1,0 +1,168 @@
+"""Finding the checkpoint that a command starts from."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadygpt.errors import UserError
+from steadygpt.runs.checkpoint import Checkpoint, read_best, read_checkpoint, read_latest
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.layout import LAST
+from steadygpt.runs.mirror import fetched, pulled
+from steadygpt.runs.settings import NETWORK_SETTINGS, Change, flatten, is_same
+from steadygpt.support import display
+from steadygpt.support.files import LOGS
+from steadygpt.support.places import Place, is_copy
+
+OF_THE_NEWEST = ("last", "best")
+
+# What `--auto_resume` lets differ: the length and the launch. A dot stands for a whole group.
+_LENGTH = (
+    *("trainer.max_steps", "trainer.max_epochs", "model.decay_steps", "model.decay_changes"),
+    "early_stopping.patience",
+)
+_LAUNCH = (
+    *("trainer.", "checkpoint.", "recovery.", "sample.", "layer_sizes.", "plan."),
+    *("data.num_workers", "model.compile", "model.fast_gpu", "model.activation_checkpointing"),
+)
+_NOT_OF_THE_LAUNCH = (
+    *("trainer.gradient_clip_val", "trainer.gradient_clip_algorithm", "trainer.overfit_batches"),
+    *("trainer.limit_train_batches", "checkpoint.monitor", "checkpoint.mode"),
+)
+# These may differ as long as the tokens and a step's size do not, which resuming checks.
+_CHECKED_LATER = (
+    *("data.path", "data.val_path", "data.batch_size", "data.global_batch_size"),
+    "trainer.accumulate_grad_batches",
+)
+_FROM_THE_BASE = (
+    *(f"model.{name}" for name in (*NETWORK_SETTINGS, "max_context_length")),
+    "data.tokenizer",
+)
+
+log = logging.getLogger(__name__)
+
+
+def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -> Checkpoint:
+    """A run folder stands for its `latest` checkpoint, or else for its best."""
+    name: str | Path = ckpt_path
+    if ckpt_path in OF_THE_NEWEST:
+        if not (newest := RunFolder.newest(root)):
+            raise UserError(
+                f"--ckpt_path {ckpt_path} found no run with a checkpoint in "
+                f"{display.short(root / LOGS)}. Name a file, set --trainer.default_root_dir, or "
+                "use --auto_resume to start a run if there is none."
+            )
+        log.info("The newest run is %s.", display.short(newest.path))
+        name, latest = newest.path, ckpt_path == "last"
+    path = pulled(name) if writes else fetched(name, "all" if latest else "one")
+    run = RunFolder.holding(path) if path.name == LAST and path.exists() else RunFolder(path)
+    if latest and run and (run.last.exists() or run.top_k()):
+        return read_latest(run)
+    return read_best(path) if path.is_dir() else read_checkpoint(path)
+
+
+def parent_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What a branch records of where it began."""
+    run = RunFolder.holding(checkpoint.path)
+    names = {"run": run and _full_name(run.path), "checkpoint": _full_name(checkpoint.path)}
+    return names | {"step": checkpoint.step}
+
+
+def _full_name(path: Path) -> str:
+    return str(Place.of(path.absolute()))
+
+
+@dataclass
+class Experiment:
+    """What a command with `--auto_resume` asks for. The settings are by their dotted keys."""
+
+    settings: dict[str, Any]
+    stated: set[str]
+    defaults: dict[str, Any]
+    budget: str | None
+
+    def run_in(self, root: Path) -> RunFolder | None:
+        """The newest that is this experiment. A run comes before its branches."""
+        if not (self.budget or any(map(_is_of_the_experiment, self.stated))):
+            return RunFolder.newest(root)  # nothing tells one from another
+
+        def branches_last() -> Iterator[tuple[RunFolder, Checkpoint]]:
+            branches = []
+            for run, checkpoint in _runs_in(root):
+                if checkpoint.ours.get("parent"):
+                    branches.append((run, checkpoint))
+                else:
+                    yield run, checkpoint
+            yield from branches
+
+        return self._choose(branches_last())
+
+    def branch_in(self, root: Path, ckpt_path: str) -> RunFolder | None:
+        """The branch that this command has made before. Its parent's checkpoint may be gone."""
+        is_named = ckpt_path not in OF_THE_NEWEST and not Place(ckpt_path).is_http
+        named = _full_name(Place(ckpt_path).path()) if is_named else None
+
+        def branches() -> Iterator[tuple[RunFolder, Checkpoint]]:
+            for run, checkpoint in _runs_in(root):
+                parent = checkpoint.ours.get("parent")
+                if not (parent or named):
+                    return  # this is the run that `last` means
+                if parent and named in (None, parent["run"], parent["checkpoint"]):
+                    yield run, checkpoint
+
+        return self._choose(branches())
+
+    def _choose(self, runs: Iterator[tuple[RunFolder, Checkpoint]]) -> RunFolder | None:
+        nearest, others = None, []
+        for run, checkpoint in runs:
+            if not (found := self._differences(checkpoint)):
+                return run
+            if decisive := [change for change in found if change.key not in _CHECKED_LATER]:
+                others.append(f"{display.short(run.path)} ({'; '.join(map(str, decisive[:3]))})")
+            else:
+                nearest = nearest or run
+        if others and not nearest:
+            log.info(
+                "Starting a new run, since this is not the experiment of %s. To go on with that "
+                "run under new settings, name it with --ckpt_path.",
+                display.first_and_more(others),
+            )
+        return nearest
+
+    def _differences(self, checkpoint: Checkpoint) -> list[Change]:
+        """What neither command stated was left to a default, a budget or a base model."""
+        request = checkpoint.ours.get("request", {})
+        saved = self.defaults | flatten(checkpoint.ours.get("settings", {}))
+        keys = {key for key in self.stated.union(request.get("stated", ())) if key in self.settings}
+        if self.settings.get("model.init_from"):
+            keys -= {*_FROM_THE_BASE}
+        if isinstance(self.settings["seed_everything"], bool):  # it is drawn
+            keys -= {"seed_everything"}
+        if self.budget:  # it chooses what is null, and fits the average to the length
+            keys -= {"averaging.last", *(k for k in self.stated if self.settings.get(k) is None)}
+        if self.settings.get("model.lora_tokens") is None:
+            keys -= {"model.lora_tokens"}
+        found = [
+            Change(key, saved.get(key), self.settings[key])
+            for key in sorted(filter(_is_of_the_experiment, keys))
+            if not is_same(saved.get(key), self.settings[key])
+        ]
+        if self.budget and request.get("budget", self.budget) != self.budget:
+            found.insert(0, Change("budget", request["budget"], self.budget))
+        return found
+
+
+def _is_of_the_experiment(key: str) -> bool:
+    if key in _NOT_OF_THE_LAUNCH + _CHECKED_LATER:
+        return True
+    return not (key in _LENGTH or key.startswith(_LAUNCH))
+
+
+def _runs_in(root: Path) -> Iterator[tuple[RunFolder, Checkpoint]]:
+    """Each with a checkpoint that has its settings. Looking changes no run."""
+    for run in RunFolder.all_in(root):
+        copy = RunFolder(fetched(run.last, "one").parent.parent) if is_copy(run.path) else run
+        file = next(each for each in (copy.last, *copy.top_k(), copy.good) if each.exists())
+        yield run, read_checkpoint(file, verify=False).without_tensors()
