@@ -1,7 +1,25 @@
+from dataclasses import asdict
+
 import pytest
 import torch
 
+from steadygpt.model.gpt import GPT
+from steadygpt.model.probe import Probe, forward_of
+from steadygpt.runs.checkpoint import Checkpoint
 from tests.helpers import SHAPES, STORY, Project
+
+WITH_QWEN2 = SHAPES | {"qwen2": {"architecture": "modern", "qkv_bias": True, "n_kv_heads": 2}}
+
+
+def put_probe(path):
+    """Of the checkpoint's weights as they are now, under the source as it is now."""
+    saved = torch.load(path, weights_only=True)
+    checkpoint = Checkpoint(path, saved)
+    shape = checkpoint.architecture
+    network = GPT.from_weights(shape, checkpoint.weights)
+    probe = Probe.take(forward_of(network), shape.vocab_size, shape.context_length)
+    saved["steadygpt"]["probe"] = asdict(probe)
+    torch.save(saved, path)
 
 
 @pytest.fixture(scope="session")
@@ -12,7 +30,7 @@ def trained(tmp_path_factory, steady, session_cache):
     def make(shape, tokenizer="bpe"):
         if (shape, tokenizer) not in made:
             project = Project(tmp_path_factory.mktemp("trained"), steady)
-            settings = SHAPES[shape] | {
+            settings = WITH_QWEN2[shape] | {
                 "n_layers": 2,
                 "n_heads": 4,
                 "emb_dim": 64,
@@ -29,6 +47,7 @@ def trained(tmp_path_factory, steady, session_cache):
             for weight in saved["state_dict"].values():
                 weight += 0.2 * torch.randn(weight.shape, generator=generator)
             torch.save(saved, project.last)
+            put_probe(project.last)
             made[shape, tokenizer] = project.last
         return made[shape, tokenizer]
 

@@ -9,7 +9,8 @@ import torch
 from torch.testing import assert_close
 
 from steadygpt import load
-from tests.helpers import HINDI, SHAPES, STORY, unavailable
+from tests.helpers import HINDI, STORY, unavailable
+from tests.inference.conftest import WITH_QWEN2
 
 PROMPT = "The old man"
 
@@ -29,7 +30,7 @@ def greedy(file, tokens):
     return llama("llama-simple", "-m", file, "-n", tokens, PROMPT)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", WITH_QWEN2)
 def test_llama_cpp_writes_the_same_greedy_text(steady, trained, shape):
     steady("export", trained(shape), "--format", "gguf", "--output", "a.gguf").ok()
     ours = PROMPT + load(trained(shape), "cpu").generate(PROMPT, 30, temperature=0)

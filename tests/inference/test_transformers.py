@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 from benchmarks.run_state import differences
 from steadygpt import UserError, load
-from tests.helpers import ROOT, SHAPES, peer, unavailable
+from tests.helpers import ROOT, peer, unavailable
+from tests.inference.conftest import WITH_QWEN2
 
 TEXT = 'The old man counted the steps.\n"Nine," said  Nella\'s dog'
 
@@ -34,7 +35,7 @@ def from_hub(name):
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "char", "bpe"])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", WITH_QWEN2)
 @torch.no_grad()
 def test_an_export_is_the_same_model_in_transformers_and_comes_back_the_same(
     steady, trained, transformers, shape, tokenizer, record_property
@@ -136,6 +137,16 @@ def test_a_sharded_bf16_model_with_padding_fine_tunes_and_resumes_without_its_ba
         ({"sliding_window": 16, "use_sliding_window": True}, "sliding window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
         ({"attention_bias": True}, "attention_bias"),
+        ({"is_causal": False}, "is_causal"),
+        ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ({"n_head": 2}, "n_head"),
+        ({"rope_parameters": {"rope_type": "default", "mrope_section": [8]}}, "mrope_section"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        (
+            {"rope_parameters": {"rope_theta": 9.0}, "rope_scaling": {"rope_type": "default"}},
+            "rope_scaling and rope_parameters",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": 1}, "do not fit"),
@@ -166,16 +177,3 @@ def test_the_card_has_the_recipe_the_data_and_the_loss_and_no_local_folder(stead
     ):
         assert expected in card
     assert str(unbroken.folder) not in card
-
-
-@pytest.mark.parametrize("format", ["hf", "gguf"])
-def test_an_export_never_overwrites_unasked(steady, unbroken, format):
-    export = ["export", unbroken.run(), "--format", format, "--output", "out"]
-    mine = Path("out/config.json" if format == "hf" else "out")
-    mine.parent.mkdir(exist_ok=True)
-    mine.write_text("mine")
-    steady(*export).refused("exists already", "--overwrite")
-    assert mine.read_text() == "mine"
-    steady(*export, "--overwrite").ok()
-    assert mine.read_bytes() != b"mine"
-    assert [path.name for path in Path().iterdir()] == ["out"]

@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 import tokenizers
 import torch
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from steadygpt.inference.gguf_export import _LLAMA3_WORDS, _QWEN_WORDS
+from steadygpt.data.tokenizer import QWEN_WORDS
+from steadygpt.inference.gguf_export import _LLAMA3_WORDS
+from steadygpt.runs.checkpoint import read_best
 from tests.helpers import ROOT, STORY, Project, peer
+from tests.inference.conftest import put_probe
 
 CHATS = ROOT / "configs/texts/ferry_chats.jsonl"
 TALK = [
@@ -54,7 +57,7 @@ FAMILIES = {
     # A base model: it has a template, and has never ended an answer.
     "qwen2": {
         "config": ("qwen2", SIZES | {"vocab_size": 448}),
-        "words": _QWEN_WORDS,
+        "words": QWEN_WORDS,
         "special": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
         "named": {"eos_token": "<|endoftext|>", "chat_template": THINKING},
         "generation": {"bos_token_id": 0, "eos_token_id": 0},
@@ -81,6 +84,8 @@ def learned_tokenizer(words, special):
         split = pre_tokenizers.Split(tokenizers.Regex(words), "isolated")
         steps = [pre_tokenizers.Sequence([split, *steps])]
     library.pre_tokenizer, library.decoder = steps[0], decoders.ByteLevel()
+    if words == QWEN_WORDS:
+        library.normalizer = normalizers.NFC()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=400, special_tokens=special, initial_alphabet=alphabet, show_progress=False
@@ -136,6 +141,7 @@ def tuned(tmp_path_factory, bases, steady, session_cache):
             made[family].fit(
                 *tuning(bases[family], "--model.lora_rank=4", "--trainer.max_steps=48")
             ).ok()
+            put_probe(read_best(made[family].run()).path)
         return made[family].run()
 
     return make

@@ -34,6 +34,7 @@ def test_it_goes_in_and_out_as_the_same_model(steady, bases, transformers, famil
     assert_close(load(bases[family], "cpu").network(IDS), expected, atol=1e-4, rtol=0)
     steady("export", bases[family], "--format=hf", "--output=out").ok()
     assert_close(open_theirs("out")(IDS).logits, expected, atol=0, rtol=0)
+    assert read("out/config.json")["model_type"] == FAMILIES[family]["config"][0]
     steady("export", bases[family], "--format=hf", "--output=half", "--dtype=bf16").ok()
     assert_close(open_theirs("half").state_dict(), open_theirs("out").bfloat16().state_dict())
 

@@ -34,7 +34,7 @@ def test_only_the_adapters_move_and_have_optimizer_state(bases, tuned):
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 @pytest.mark.slow_after_first
-def test_trained_merged_and_peft_give_the_same_logits(steady, tuned, transformers, family):
+def test_trained_merged_and_peft_give_the_same_logits(steady, bases, tuned, transformers, family):
     with torch.enable_grad():
         run = tuned(family)
     merged = load(run, "cpu").network
@@ -44,6 +44,7 @@ def test_trained_merged_and_peft_give_the_same_logits(steady, tuned, transformer
     for format in ("hf", "peft"):
         steady("export", run, "--format", format, "--output", format).ok()
     whole = transformers.AutoModelForCausalLM.from_pretrained("hf")
+    shutil.copytree(bases[family], bases[family].name)  # the adapter names it without its path
     adapted = peer("peft").AutoPeftModelForCausalLM.from_pretrained("peft").eval()
     for theirs in (whole, adapted):
         assert_close(theirs(ids).logits, merged(ids), atol=1e-4, rtol=0)

@@ -1,10 +1,13 @@
+import json
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 
-from steadygpt import load
+from steadygpt import UserError, load
 from tests.helpers import peer
 from tests.tuning.conftest import write_rows
 
@@ -96,3 +99,62 @@ def test_batched_log_likelihoods_are_those_of_each_pair_alone(bases, story):
     assert model.log_likelihoods([("", story[:2000])])[0] == pytest.approx(
         -score.loss * score.tokens, rel=0.01
     )
+
+
+def both_models(folder):
+    peer("lm_eval")
+    from steadygpt.inference.harness import HarnessModel
+
+    theirs = peer("lm_eval.models.huggingface").HFLM(str(folder), device="cpu")
+    return HarnessModel(load(folder, "cpu")), theirs
+
+
+def written(model, options, prompts=("The old man", "Nine steps")):
+    return model.generate_until([SimpleNamespace(args=(each, options)) for each in prompts])
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen2"])  # the first trims a message
+def test_an_assistant_prefix_is_continued_as_by_the_hf_model(bases, family):
+    ours, theirs = both_models(bases[family])
+    for prefix in ("It is", "It is ", "", " ", "Why?\n", "<|"):
+        chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": prefix}]
+        assert ours.apply_chat_template(chat, False) == theirs.apply_chat_template(chat, False)
+
+
+@pytest.mark.parametrize("own", [{}, {"repetition_penalty": 1.5, "max_new_tokens": 3}])
+def test_generation_options_act_as_in_the_hf_model(bases, own):
+    file = Path(shutil.copytree(bases["llama3"], "model"), "generation_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | own))
+    ours, theirs = both_models("model")
+    for options in (
+        {"num_beams": 1, "min_p": 0.5},
+        {"repetition_penalty": 3.0, "until": "e"},
+        {"max_length": 12},
+        {"do_sample": True, "temperature": 5.0, "top_k": 1},
+        {"temperature": 5.0, "top_p": 1e-6},
+    ):
+        options = {"max_gen_toks": 20} | options
+        assert written(ours, options) == written(theirs, options), options
+
+
+def test_sampling_keeps_to_the_50_likeliest_and_other_options_are_refused(bases):
+    ours, _ = both_models(bases["gpt2"])
+    sampled = {"do_sample": True, "temperature": 100.0, "max_gen_toks": 1}
+    torch.manual_seed(0)
+    assert 25 < len({*written(ours, sampled, ["The"] * 200)}) <= 50
+    assert len({*written(ours, sampled | {"top_k": 0}, ["The"] * 200)}) > 50
+    for name, value in {"num_beams": 2, "min_p": 0.1, "min_new_tokens": 1, "mine": "a"}.items():
+        with pytest.raises(UserError, match=f"{name} is {value} in the task"):
+            written(ours, sampled | {name: value})
+    with pytest.raises(UserError, match="no temperature"):
+        written(ours, {"do_sample": True})
+    ours.model.tokenizer.conventions.generation["no_repeat_ngram_size"] = 2
+    with pytest.raises(UserError, match="no_repeat_ngram_size is 2 in the model's"):
+        written(ours, {})
+
+
+def test_a_special_token_can_be_a_stop(bases, monkeypatch):
+    ours, _ = both_models(bases["qwen2"])
+    tokens = [[token] for token in ours.tok_encode("The<|im_start|> old<|im_end|> man")]
+    monkeypatch.setattr("steadygpt.inference.harness.continue_tokens", lambda *_: iter(tokens))
+    assert written(ours, {"until": ["<|im_end|>"]}, ["a"]) == ["The old"]

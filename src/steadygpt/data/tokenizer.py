@@ -216,6 +216,10 @@ Encoder = Callable[[list[str]], list[NDArray[Any]]]
 
 _GPT2_MERGES_SHA256 = "a57a62dc1129bcacabd1fdaf6bba1ecdb18d0c62b8bf410d55f50ce76a9a278c"
 _GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # Qwen3.5's way to split words, which llama.cpp knows. Unlike GPT-2's, it keeps combining marks in.
 WORDS_WITH_MARKS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
@@ -242,6 +246,20 @@ def is_plain_byte_level(spec: dict[str, Any]) -> bool:
         and "merges" in model
         and not any(model.get(k) for k in ("dropout", "continuing_subword_prefix"))
         and not model.get("end_of_word_suffix")
+    )
+
+
+def is_qwens(spec: dict[str, Any]) -> bool:
+    """Whether it is the one that transformers builds for a Qwen2, from the vocabulary alone."""
+    words = {"pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+    steps = (spec.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    return (
+        len(steps) == 2
+        and words.items() <= steps[0].items()
+        and by_bytes.items() <= steps[1].items()
+        and spec.get("normalizer") == {"type": "NFC"}
+        and not spec["model"].get("ignore_merges")
     )
 
 

@@ -11,9 +11,10 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from steadygpt.data import download
+from steadygpt.data.hub import Repository
 from steadygpt.data.settings import READING_VERSION
 from steadygpt.data.tokenizer import END_OF_TEXT, WORDS_WITH_MARKS, Tokenizer, byte_symbols
+from steadygpt.data.tokenizer_files import configured, read_settings
 from steadygpt.errors import UserError
 
 LEARNED = ("char", "bpe")
@@ -31,22 +32,24 @@ def named_tokenizer(name: str) -> Tokenizer:
     if name == "bytes":
         vocab = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
         return Tokenizer(_byte_level(models.BPE(vocab, [])).to_str())
-    path = Path(name).expanduser()
-    if (path / "merges.txt").is_file() and not (
-        path / "tokenizer.json"
-    ).exists():  # GPT-2's old form
-        model = models.BPE.from_file(str(path / "vocab.json"), str(path / "merges.txt"))
-        library = _byte_level(model)
-        library.add_special_tokens([END_OF_TEXT])
-        return Tokenizer(library.to_str())
+    path, files = Path(name).expanduser(), Repository(name, _OFFLINE_CHOICES)
+    is_one_file = not path.is_dir() and (path.exists() or path.suffix == ".json")
+    is_old_form = (path / "merges.txt").is_file() and not (path / "tokenizer.json").exists()
     if path.is_dir():
-        path /= "tokenizer.json"
-    elif not path.exists() and path.suffix != ".json":
-        path = download.fetch(name, "tokenizer.json", _OFFLINE_CHOICES)
+        path /= "merges.txt" if is_old_form else "tokenizer.json"
+    elif not is_one_file:
+        path = files.file("tokenizer.json")
     if not path.is_file():
         raise UserError(f"There is no tokenizer at {path}. {_OFFLINE_CHOICES}")
+    settings = {} if is_one_file else read_settings(files, must_know=False)
     try:
-        return Tokenizer(path.read_bytes().decode("utf-8-sig"))
+        if is_old_form:  # GPT-2's
+            model = models.BPE.from_file(str(path.with_name("vocab.json")), str(path))
+            definition = _byte_level(model).to_str()
+            settings = {"unk_token": END_OF_TEXT} | settings
+        else:
+            definition = path.read_bytes().decode("utf-8-sig")
+        return Tokenizer(configured(definition, settings))
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"{path} is not a tokenizer.json ({error}). {_OFFLINE_CHOICES}") from None
 

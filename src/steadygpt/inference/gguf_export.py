@@ -2,21 +2,29 @@
 
 import json
 import logging
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import gguf
+import torch
 from gguf import GGMLQuantizationType as Kind
 
-from steadygpt.data.tokenizer import WORDS_WITH_MARKS, Tokenizer, is_plain_byte_level, merge_pairs
+from steadygpt.data.tokenizer import (
+    QWEN_WORDS,
+    WORDS_WITH_MARKS,
+    Tokenizer,
+    is_plain_byte_level,
+    merge_pairs,
+)
 from steadygpt.errors import UserError
-from steadygpt.inference.hf_format import model_type, to_transformers
+from steadygpt.inference import reference
+from steadygpt.inference.destination import GGUF_MARK
+from steadygpt.inference.hf_config import model_type, to_config
+from steadygpt.inference.hf_format import Weights, to_transformers
 from steadygpt.inference.loading import StoredModel
+from steadygpt.inference.read_back import WeightType, check_logits, check_tensors
 from steadygpt.model.architecture import Architecture
-from steadygpt.model.gpt import rope_frequencies
 
-WeightType = Literal["f32", "f16", "bf16", "q8_0"]
 _TYPES = {
     "f32": (Kind.F32, gguf.LlamaFileType.ALL_F32),
     "f16": (Kind.F16, gguf.LlamaFileType.MOSTLY_F16),
@@ -35,25 +43,15 @@ def write_gguf(stored: StoredModel, path: Path, weight_type: WeightType, title: 
         raise UserError("GGUF has model.rope_scaling for a Llama alone. Use --format hf.")
     family, (asked, file_type) = model_type(shape), _TYPES[weight_type]
     writer = gguf.GGUFWriter(path, family)
+    writer.add_bool(GGUF_MARK, True)
     writer.add_name(title)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, shape)
     add_tokenizer(writer, tokenizer, stored.start_token)
     _add_conventions(writer, tokenizer)
-    if shape.rope_scaling:  # as what each frequency is divided by
-        factors = rope_frequencies(replace(shape, rope_scaling=None)) / rope_frequencies(shape)
-        writer.add_tensor("rope_freqs.weight", factors.numpy())
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], shape.n_layers)
-    # llama.cpp lays out GPT-2 and Llama as we do, and Qwen as transformers does.
-    weights = to_transformers(stored.weights, shape, relay=family.startswith("qwen"))
-    unquantized = 0
-    for source_name, weight in weights.items():
-        name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
-        assert name is not None
-        if name in ("token_embd.weight", "output.weight"):
-            weight = weight[: tokenizer.vocab_size]  # one row for each token, and no padding
+    tensors, unquantized = _tensors(stored), 0
+    for name, weight in tensors.items():
         kind = asked if weight.ndim == 2 and name != "position_embd.weight" else Kind.F32
         if kind == Kind.Q8_0 and weight.size(1) % _Q8_BLOCK:
             kind, unquantized = Kind.F16, unquantized + 1
@@ -70,6 +68,33 @@ def write_gguf(stored: StoredModel, path: Path, weight_type: WeightType, title: 
         writer.write_tensors_to_file()
     finally:
         writer.close()
+    del writer  # with the rounded tensors
+    written = (
+        (each.name, torch.tensor(gguf.dequantize(each.data, each.tensor_type)))
+        for each in gguf.GGUFReader(path).tensors
+    )
+    check_tensors(written, tensors, weight_type)
+
+
+def _tensors(stored: StoredModel) -> Weights:
+    """By GGUF's names, before any rounding."""
+    shape, ours = stored.architecture, stored.weights
+    config, weights = to_config(shape), to_transformers(ours, shape)
+    check_logits(stored, config, weights, weights.__getitem__)
+    family, tensors = config["model_type"], {}
+    if not family.startswith("qwen"):  # llama.cpp lays out the others as we do
+        weights = to_transformers(ours, shape, relay=False)
+    if shape.rope_scaling:  # as what each frequency is divided by
+        unscaled = reference.frequencies(config | {"rope_scaling": None})
+        tensors["rope_freqs.weight"] = unscaled / reference.frequencies(config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], shape.n_layers)
+    for source_name, weight in weights.items():
+        name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
+        assert name is not None
+        if name in ("token_embd.weight", "output.weight"):
+            weight = weight[: stored.tokenizer.vocab_size]  # one row for each token, and no padding
+        tensors[name] = weight
+    return tensors
 
 
 def _add_shape(writer: gguf.GGUFWriter, shape: Architecture) -> None:
@@ -89,12 +114,8 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Architecture) -> None:
     writer.add_layer_norm_rms_eps(shape.norm_eps)
 
 
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3_WORDS = _QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_RULES = {_QWEN_WORDS: "qwen2", _LLAMA3_WORDS: "llama-bpe", WORDS_WITH_MARKS: "qwen35"}
+_LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_RULES = {QWEN_WORDS: "qwen2", _LLAMA3_WORDS: "llama-bpe", WORDS_WITH_MARKS: "qwen35"}
 # llama.cpp needs one merge at least. This one joins two 0xFF bytes, which UTF-8 never has.
 _IDLE_MERGE = "ÿ ÿ"
 

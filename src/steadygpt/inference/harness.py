@@ -11,7 +11,7 @@ from typing import Any
 import lm_eval
 import torch
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
@@ -23,6 +23,24 @@ from steadygpt.inference.scoring import continuation_scores
 from steadygpt.support.display import progress
 
 Scores = dict[str, dict[str, Any]]  # by task, and then by names like "acc,none"
+
+_HONOURED = (
+    *("until", "max_gen_toks", "max_new_tokens", "max_length", "do_sample", "temperature"),
+    *("top_k", "top_p", "repetition_penalty"),
+)
+# They are for speed, padding or beams, or the harness sets them itself.
+_CANNOT_MATTER = (
+    *("use_cache", "cache_implementation", "pad_token_id", "early_stopping", "length_penalty"),
+    *("output_attentions", "output_hidden_states", "output_scores"),
+)
+_FOR_SAMPLING = ("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+# The value at which an option does nothing, if that is not 0, false or empty.
+_IDLE_AT_ONE = (
+    *("num_beams", "num_beam_groups", "num_return_sequences", "typical_p"),
+    *("encoder_repetition_penalty", "guidance_scale"),
+)
+_DEFAULT_TOP_K = 50  # of transformers
+_PREFIX_END = "END_OF_THE_PREFIX"
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
@@ -48,10 +66,18 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return ids if is_bare else [*self.model.opening_tokens, *ids]
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
-        text, last = render(self._ours, chat_history, add_generation_prompt), chat_history[-1]
         if add_generation_prompt:
-            return text
-        return "".join(text.rpartition(last["content"].strip())[:2])  # to go on with that message
+            return render(self._ours, chat_history)
+        # The text stops inside the last message. The space shows whether the template trims it.
+        *earlier, last = chat_history
+        marked = last | {"content": f"{last['content']}{_PREFIX_END} "}
+        text, found, rest = render(self._ours, [*earlier, marked], False).rpartition(_PREFIX_END)
+        if not found:
+            raise UserError(
+                "The model's chat template leaves out the task's gen_prefix. Take that out of the "
+                "task, or leave out --apply_chat_template."
+            )
+        return text if rest.startswith(" ") else text.rstrip()
 
     def _loglikelihood_tokens(self, requests: Any, **_: Any) -> list[tuple[float, bool]]:
         pairs = [(context or [self.prefix_token_id], rest) for _, context, rest in requests]
@@ -67,34 +93,71 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return sums
 
     def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:
-        texts = []
+        texts, options = [], [self._options(request.args[1]) for request in requests]
         with progress("Generating", len(requests), " texts") as bar:
-            for request in requests:
-                texts.append(self._generate(request.args[0], normalize_gen_kwargs(request.args[1])))
+            for request, each in zip(requests, options, strict=True):
+                texts.append(self._generate(request.args[0], each))
                 bar.update()
         return texts
 
+    def _options(self, of_task: dict[str, Any]) -> dict[str, Any]:
+        """The task's, on top of the model's own. One that we would not honour is refused."""
+        own = {k: v for k, v in self._ours.conventions.generation.items() if v is not None}
+        own.pop("max_length", None)  # the harness always sets one
+        own["suppress_tokens"] = [  # padding is never chosen
+            token for token in own.get("suppress_tokens", ()) if token < self._ours.vocab_size
+        ]
+        asked = {"temperature": 0.0, **normalize_gen_kwargs(of_task)}
+        options = {"top_k": _DEFAULT_TOP_K} | own | asked
+        for name, value in options.items():
+            is_idle = value in (None, 1) if name in _IDLE_AT_ONE else value in (None, 0, [])
+            if name in _FOR_SAMPLING and not options["do_sample"]:
+                continue
+            if not (is_idle or name in _HONOURED or name in _CANNOT_MATTER):
+                place = "the task's generation_kwargs"
+                if name not in asked:
+                    place = "the model's generation_config.json"
+                raise UserError(
+                    f"{name} is {value} in {place}, and evaluate does not generate that way. "
+                    "Take it out, or export the model and run lm-eval --model hf on that."
+                )
+        if options["do_sample"] and not options["temperature"]:
+            raise UserError(
+                "The task has do_sample and no temperature above 0. Add one to its "
+                "generation_kwargs."
+            )
+        return options
+
     def _generate(self, prompt: str, options: dict[str, Any]) -> str:
-        model, most = self.model, options["max_gen_toks"]
-        settings = self._ours.conventions.generation | options
+        model, ours, most = self.model, self._ours, options["max_gen_toks"]
         sampling = Sampling(
-            settings.get("temperature", 1.0) if settings["do_sample"] else 0,
-            settings.get("top_k") or None,
-            settings.get("top_p") or 1.0,
-            settings.get("repetition_penalty") or 1.0,
+            options["temperature"],
+            options["top_k"] or None,
+            options.get("top_p") or 1.0,
+            options.get("repetition_penalty") or 1.0,
         )
         ids = self.tok_encode(prompt) or [self.prefix_token_id]
         if most < model.context_length:  # otherwise the window slides
             ids = ids[most - model.context_length :]
-        sizes = model.context_length, self._ours.vocab_size
+        if length := options.get("max_length"):
+            most = length - len(ids)
+        # In transformers, the model's own limit wins over the one that the harness passes.
+        if (most := options.get("max_new_tokens") or most) < 1:
+            raise UserError(
+                f"The task leaves no room for an answer after a prompt of {len(ids)} tokens. "
+                "Raise its max_length or max_gen_toks."
+            )
+        sizes = model.context_length, ours.vocab_size
         seed = int(torch.randint(2**62, ()))  # the harness has seeded torch
-        stops, written, text = [stop for stop in options["until"] if stop], [], ""
+        stops = [stop for stop in (*options["until"], ours.decode([self.eot_token_id])) if stop]
+        written = []
         for (token,) in islice(continue_tokens(model.network, ids, *sizes, sampling, seed), most):
-            written += [token] * (token not in self._ours.special_ids)
-            text = self._ours.decode(written)
+            written.append(token)
+            text = ours.decode(written)  # a stop may be a special token
             if token in self._ends or any(stop in text for stop in stops):
                 break
-        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+        text = ours.decode(token for token in written if token not in ours.special_ids)
+        return postprocess_generated_text(text, stops, None)
 
 
 class Tasks:

@@ -1,156 +1,17 @@
-"""How transformers states a GPT-2, a Llama or a Qwen: its `config.json`, and its weights.
+"""How transformers names and lays out the weights of a GPT-2, a Llama or a Qwen.
 
 Its GPT-2 stores each matrix transposed. Its Llama and Qwen keep Q, K and V apart, and RoPE there
 pairs the two halves of a head, where ours pairs neighbours.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from steadygpt.errors import UserError
-from steadygpt.model.architecture import ROPE_SCALING, Architecture
+from steadygpt.model.architecture import Architecture
 from steadygpt.model.lora import adapters_in
-
-_CLASSES = {
-    "gpt2": "GPT2LMHeadModel",
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-# The values that we can express, each beginning with the one that holds if the key is absent.
-_REQUIRED: dict[str, tuple[Any, ...]] = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "add_cross_attention": (False,),
-    "hidden_act": ("silu", "swish"),
-    "attention_bias": (False,),
-    "mlp_bias": (False,),
-    "partial_rotary_factor": (1.0,),
-    "use_sliding_window": (False,),
-    "quantization_config": (None,),
-}
-
-
-def model_type(shape: Architecture) -> str:
-    if not shape.modern:
-        return "gpt2"
-    return "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "llama"
-
-
-def to_config(shape: Architecture) -> dict[str, Any]:
-    kind = model_type(shape)
-    config = {
-        "model_type": kind,
-        "architectures": [_CLASSES[kind]],
-        "dtype": "float32",
-        "vocab_size": shape.vocab_size,
-        "tie_word_embeddings": shape.tie_weights,
-    }
-    if not shape.modern:
-        return config | {
-            "n_positions": shape.context_length,
-            "n_embd": shape.emb_dim,
-            "n_layer": shape.n_layers,
-            "n_head": shape.n_heads,
-            "n_inner": shape.hidden_dim,
-            "activation_function": "gelu_new",
-            "layer_norm_epsilon": shape.norm_eps,
-            **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), shape.dropout),
-        }
-    return config | {
-        "max_position_embeddings": shape.context_length,
-        "hidden_size": shape.emb_dim,
-        "num_hidden_layers": shape.n_layers,
-        "num_attention_heads": shape.n_heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_size,
-        "intermediate_size": shape.hidden_dim,
-        "hidden_act": "silu",
-        "rms_norm_eps": shape.norm_eps,
-        "rope_theta": shape.rope_theta,
-        **_rope_scaling(shape),
-    }
-
-
-def _rope_scaling(shape: Architecture) -> dict[str, Any]:
-    if not (scaling := shape.rope_scaling):
-        return {}
-    first_context = {ROPE_SCALING[-1]: int(scaling[ROPE_SCALING[-1]])}
-    return {"rope_scaling": {"rope_type": "llama3"} | scaling | first_context}
-
-
-def from_config(config: dict[str, Any], name: str) -> Architecture:
-    _refuse_what_we_cannot_express(config, name)
-    if config["model_type"] == "gpt2":  # a missing key has transformers' default
-        return Architecture(
-            vocab_size=config.get("vocab_size", 50257),
-            context_length=config.get("n_positions", 1024),
-            n_layers=config.get("n_layer", 12),
-            n_heads=config.get("n_head", 12),
-            emb_dim=config.get("n_embd", 768),
-            mlp_dim=config.get("n_inner"),
-            dropout=config.get("resid_pdrop", 0.1),
-            qkv_bias=True,
-            tie_weights=config.get("tie_word_embeddings", True),
-            norm_eps=config.get("layer_norm_epsilon", 1e-5),
-        )
-    is_qwen3 = config["model_type"] == "qwen3"
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    is_scaled = rope.get("rope_type", rope.get("type")) == "llama3"
-    try:
-        return Architecture(
-            vocab_size=config["vocab_size"],
-            context_length=config["max_position_embeddings"],
-            architecture="modern",
-            n_layers=config["num_hidden_layers"],
-            n_heads=config["num_attention_heads"],
-            emb_dim=config["hidden_size"],
-            n_kv_heads=config.get("num_key_value_heads"),
-            head_dim=config.get("head_dim", 128 if is_qwen3 else None),
-            mlp_dim=config["intermediate_size"],
-            dropout=config.get("attention_dropout") or 0.0,
-            qkv_bias=config["model_type"] == "qwen2",
-            qk_norm=is_qwen3,
-            tie_weights=config.get("tie_word_embeddings", False),
-            norm_eps=config.get("rms_norm_eps", 1e-6),
-            rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 10_000))),
-            rope_scaling={key: float(rope[key]) for key in ROPE_SCALING} if is_scaled else None,
-        )
-    except KeyError as missing:
-        raise UserError(f"The config.json of {name} lacks {missing}. Fetch it again.") from None
-
-
-def _refuse_what_we_cannot_express(config: dict[str, Any], name: str) -> None:
-    def refuse(what: str) -> UserError:
-        return UserError(
-            f"{name} has {what}, which steadygpt cannot express exactly. It opens plain GPT-2, "
-            "Llama, Qwen2 and Qwen3 models, like openai-community/gpt2 or "
-            "HuggingFaceTB/SmolLM2-135M."
-        )
-
-    if (kind := config.get("model_type")) not in _CLASSES:
-        raise refuse(f"model_type {kind}")
-    if any(layer != "full_attention" for layer in config.get("layer_types") or ()):
-        raise refuse("a sliding window (layer_types)")
-    # Qwen states a window even where it is switched off.
-    if config.get("sliding_window") and config.get(
-        "use_sliding_window", not kind.startswith("qwen")
-    ):
-        raise refuse(f"a sliding window (sliding_window {config['sliding_window']})")
-    for key in ("rope_scaling", "rope_parameters"):
-        rope = config.get(key) or {}
-        scaling = rope.get("rope_type", rope.get("type", "default"))
-        if scaling != "default" and not (scaling == "llama3" and rope.keys() >= {*ROPE_SCALING}):
-            raise refuse(f"a rope scaling ({key}: {scaling})")
-        config = config | rope
-    for key, allowed in _REQUIRED.items():
-        if config.get(key, allowed[0]) not in allowed:
-            raise refuse(f"{key} {str(config[key])[:60]}")
-
 
 Weights = dict[str, Tensor]
 
@@ -208,21 +69,24 @@ def _relaid(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> 
 def to_transformers(
     weights: Mapping[str, Tensor], shape: Architecture, relay: bool = True
 ) -> Weights:
-    """Without `relay`, only the names are theirs."""
+    """Without `relay`, only the names are theirs. A weight that they do not know keeps its name."""
     weights = dict(weights)
     if shape.tie_weights:
-        del weights["head.weight"]
+        weights.pop("head.weight", None)
     for prefix in (f"blocks.{i}.attention" for i in range(shape.n_layers)):
         if shape.modern:
             for kind in ("weight", "bias")[: 1 + shape.qkv_bias]:
-                parts = weights.pop(f"{prefix}.qkv.{kind}").split(shape.qkv_rows)
-                weights |= {f"{prefix}.{n}.{kind}": p for n, p in zip("qkv", parts, strict=True)}
+                if len(weights.get(fused := f"{prefix}.qkv.{kind}", ())) == sum(shape.qkv_rows):
+                    parts = zip("qkv", weights.pop(fused).split(shape.qkv_rows), strict=True)
+                    weights |= {f"{prefix}.{name}.{kind}": part for name, part in parts}
         else:
             weights.setdefault(f"{prefix}.qkv.bias", torch.zeros(3 * shape.emb_dim))
+    theirs_for = dict(_names(shape))
     return {
-        theirs: _relaid(ours, weights[ours], shape, to_theirs=True) if relay else weights[ours]
-        for ours, theirs in _names(shape)
-        if ours in weights
+        theirs_for.get(name, name): _relaid(name, weight, shape, to_theirs=True)
+        if relay
+        else weight
+        for name, weight in weights.items()
     }
 
 

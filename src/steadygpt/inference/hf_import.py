@@ -1,33 +1,27 @@
 """A GPT-2, Llama or Qwen model from a Hugging Face folder or the hub, without transformers."""
 
-import json
-import logging
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from steadygpt.data import download
+from steadygpt.data import hub
 from steadygpt.data.tokenizer import Conventions, Tokenizer
+from steadygpt.data.tokenizer_files import Settings, named_tokens, read_settings
 from steadygpt.data.vocabularies import named_tokenizer
 from steadygpt.errors import UserError
-from steadygpt.inference.hf_format import Weights, from_config, from_transformers
+from steadygpt.inference import reference
+from steadygpt.inference.hf_config import GENERATION_KEYS, from_config, to_config
+from steadygpt.inference.hf_format import Weights, from_transformers, to_transformers
 from steadygpt.model.gpt import GPT
+from steadygpt.model.probe import Probe
 
 WEIGHTS = "model.safetensors"
-TEMPLATE = "chat_template.jinja"
-NAMED_TOKENS = (
-    *(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
-    *("additional_special_tokens", "extra_special_tokens"),
-)
-_NOT_SETTINGS = ("bos_token_id", "eos_token_id", "transformers_version", "_from_model_config")
-_REMEDY = "Check the name, or name a local folder or run."
-
-log = logging.getLogger(__name__)
+PROBE_TOKENS = 16
+_NOT_SETTINGS = ("bos_token_id", "eos_token_id", "transformers_version")
 
 
 class HuggingFaceModel:
@@ -37,41 +31,19 @@ class HuggingFaceModel:
     probe = None
 
     def __init__(self, name: str) -> None:
-        self.name, self.path, self._is_offline = name, Path(name), False
-        self.config = self._json("config.json")
-        self.architecture = self.base_architecture = from_config(self.config, name)
-
-    def _file(self, filename: str, retries: bool = True) -> Path:
-        if not self.path.is_dir():
-            return download.fetch(self.name, filename, _REMEDY, retries)
-        if not (self.path / filename).is_file():
-            raise download.NoSuchFile(f"{self.name} has no {filename}. Fetch or export it again.")
-        return self.path / filename
-
-    def _has(self, filename: str) -> bool:
-        """For a file that a model may lack. A hub that cannot be reached is asked only once."""
-        if self._is_offline:
-            return download.is_fetched(self.name, filename)
-        try:
-            return bool(self._file(filename, retries=False))
-        except download.NoSuchFile:
-            return False
-        except UserError:
-            log.warning(
-                "The hub cannot be reached, so %s opens without any %s.", self.name, filename
+        self.name, self.path = name, Path(name)
+        self.files = hub.Repository(name, "Check the name, or name a local folder or run.")
+        if (self.path / "adapter_config.json").exists():
+            raise UserError(
+                f"{name} holds both a model and a PEFT adapter, which transformers would apply "
+                "to it. Move adapter_config.json out, or export the model again with --overwrite."
             )
-            self._is_offline = True
-            return False
-
-    def _json(self, filename: str) -> dict[str, Any]:
-        content = self._file(filename).read_bytes()
-        try:
-            return dict(json.loads(content))
-        except (ValueError, TypeError) as error:
-            raise UserError(f"The {filename} of {self.name} is not valid JSON ({error}).") from None
+        self.config = self.files.read_json(self.files.file("config.json"))
+        self.architecture = self.base_architecture = from_config(self.config, name)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        settings = read_settings(self.files, must_know=True)
         tokenizer = named_tokenizer(self.name)
         if tokenizer.vocab_size > self.architecture.vocab_size:
             raise UserError(
@@ -79,19 +51,23 @@ class HuggingFaceModel:
                 f"end-of-text, and the model only {self.architecture.vocab_size:,}. "
                 "Put the model's own tokenizer.json beside it."
             )
-        return tokenizer.with_conventions(self._conventions(tokenizer))
+        return tokenizer.with_conventions(self._conventions(tokenizer, settings))
 
-    def _conventions(self, tokenizer: Tokenizer) -> Conventions:
-        stated, generation = (
-            self._json(name) if self._has(name) else {}
-            for name in ("tokenizer_config.json", "generation_config.json")
-        )
+    def _conventions(self, tokenizer: Tokenizer, stated: Settings) -> Conventions:
         template = stated.get("chat_template")
         if isinstance(template, list):  # of several, by their names
             template = {each["name"]: each["template"] for each in template}.get("default")
-        if (self.path.is_dir() or not template) and self._has(TEMPLATE):
-            template = self._file(TEMPLATE).read_text("utf-8-sig", "replace")
-        named = {name: _content(stated[name]) for name in NAMED_TOKENS if stated.get(name)}
+        if file := self.files.find("chat_template.jinja", must_know=not template):
+            template = file.read_text("utf-8-sig", "replace")
+        generation = self.files.read_json(self.files.find("generation_config.json")) or {
+            key: self.config[key] for key in GENERATION_KEYS if self.config.get(key) is not None
+        }
+        named = named_tokens(stated)
+        if str(stated.get("tokenizer_class")).startswith("LlamaTokenizer"):
+            usual = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+            for name in sorted(usual.keys() - stated.keys()):
+                if tokenizer.id_of(usual[name]) is not None:
+                    named[name] = usual[name]
 
         def ids(name: str) -> list[int]:
             found = [tokenizer.id_of(named.get(name))]
@@ -100,7 +76,7 @@ class HuggingFaceModel:
             known = (i for i in found if isinstance(i, int) and 0 <= i < tokenizer.vocab_size)
             return list(dict.fromkeys(known))
 
-        settings = {key: value for key, value in generation.items() if key not in _NOT_SETTINGS}
+        settings = {k: v for k, v in generation.items() if k not in _NOT_SETTINGS and k[:1] != "_"}
         if padding := ids("pad_token"):
             settings.setdefault("pad_token_id", padding[0])
         return Conventions(
@@ -118,17 +94,17 @@ class HuggingFaceModel:
 
     def _weight_files(self) -> list[Path]:
         index = f"{WEIGHTS}.index.json"
-        if self.path.is_dir() or not download.is_fetched(self.name, index):
-            with suppress(download.NoSuchFile):
-                return [self._file(WEIGHTS)]
+        if self.path.is_dir() or not hub.is_fetched(self.name, index):
+            with suppress(hub.NoSuchFile):
+                return [self.files.file(WEIGHTS)]
         try:
-            shards = self._json(index).get("weight_map", {}).values()
-        except download.NoSuchFile:
+            shards = self.files.read_json(self.files.file(index)).get("weight_map", {}).values()
+        except hub.NoSuchFile:
             raise UserError(
                 f"{self.name} has no {WEIGHTS}. Pickled weights can run code and are not read: "
                 "save the model again with transformers' save_pretrained."
             ) from None
-        return [self._file(Path(shard).name) for shard in sorted(set(shards))]
+        return [self.files.file(Path(shard).name) for shard in sorted(set(shards))]
 
     @cached_property
     def weights(self) -> Weights:
@@ -138,6 +114,13 @@ class HuggingFaceModel:
                 stored |= load_file(file)
             except SafetensorError as error:
                 raise UserError(f"{file} is damaged ({error}). Fetch it again.") from None
+        if self.config["model_type"] == "llama" and self.architecture.qkv_bias:
+            biases = [name for name in stored if name.endswith("o_proj.bias")]
+            if not biases or any(stored.pop(name).any() for name in biases):
+                raise UserError(
+                    f"{self.name} has attention_bias, which steadygpt can express only where the "
+                    "output's bias is zero. Name a model without it."
+                )
         try:
             weights = from_transformers(stored, self.architecture)
         except RuntimeError:
@@ -156,15 +139,16 @@ class HuggingFaceModel:
             raise self._misfit("a head that is said to be tied")
         return weights
 
+    @cached_property
+    def probe(self) -> Probe:
+        """What the format says that these weights compute, whatever `model/gpt.py` says."""
+        shape = self.architecture
+        weights = to_transformers(self.weights, shape)
+        forward = partial(reference.logits, to_config(shape), weights.__getitem__)
+        return Probe.take(forward, shape.vocab_size, min(PROBE_TOKENS, shape.context_length))
+
     def _misfit(self, where: str) -> UserError:
         return UserError(
             f"The weights of {self.name} do not fit its config.json, at {where}. "
             "Name a whole causal language model, with its own config."
         )
-
-
-def _content(token: Any) -> Any:
-    """A token may be stated with its options, as {"content": "<s>", ...}."""
-    if isinstance(token, list):
-        return [_content(each) for each in token]
-    return token.get("content", token) if isinstance(token, dict) else token

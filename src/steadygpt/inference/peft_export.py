@@ -1,0 +1,139 @@
+"""Writing a run's LoRA adapters for PEFT, once they are seen to fit the base that they name."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadygpt.errors import UserError
+from steadygpt.inference.hf_config import to_config
+from steadygpt.inference.hf_export import read_json, write_json, write_tokenizer, write_weights
+from steadygpt.inference.hf_format import Weights, module_name, to_peft, to_transformers
+from steadygpt.inference.loading import StoredModel, open_model
+from steadygpt.inference.read_back import WeightType, check_logits
+from steadygpt.model.lora import is_adapter
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.support.places import Place
+
+_ROWS = "token_adapter.trainable_tokens_delta"  # which, despite its name, replaces those rows
+_HUB_NAME_WITHOUT_OWNER = re.compile(r"distilgpt2|gpt2(-medium|-large|-xl)?")
+
+
+def write_adapter(checkpoint: Checkpoint, folder: Path, dtype: WeightType) -> str | None:
+    """With the tokenizer, which may have gained a chat template. Returns advice on loading it."""
+    shape, lora, stored = checkpoint.architecture, checkpoint.lora, checkpoint.stored_weights
+    assert lora is not None
+    frozen = {name: weight for name, weight in stored.items() if not is_adapter(name)}
+    base_name, advice = _checked_base(checkpoint, frozen)
+    weights = to_peft(stored, shape)
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_name,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": sorted({name.split(".")[-3] for name in weights}),
+        "fan_in_fan_out": not shape.modern,
+    }
+    if lora.tokens:
+        config["trainable_token_indices"] = {}
+        for layer in ("token_embedding",) if shape.tie_weights else ("token_embedding", "head"):
+            module = module_name(layer, shape)
+            config["trainable_token_indices"][module.rpartition(".")[2]] = lora.tokens
+            rows = stored[f"{layer}.weight"][list(lora.tokens)] + stored[f"{layer}.lora_rows"]
+            weights[f"base_model.model.{module}.{_ROWS}"] = rows
+    write_json(folder / "adapter_config.json", config)
+    config, base = read_json(folder / "adapter_config.json"), to_transformers(frozen, shape)
+    check_logits(
+        checkpoint, to_config(shape), base, lambda name: _adapted(name, base, weights, config)
+    )
+    write_tokenizer(checkpoint, folder)
+    write_weights(weights, folder / "adapter_model.safetensors", dtype)
+    return advice
+
+
+def _adapted(name: str, base: Weights, adapter: Weights, config: dict[str, Any]) -> Tensor:
+    """One weight of the base, as PEFT makes it act."""
+    weight, module = base[name].float(), f"base_model.model.{name.removesuffix('.weight')}"
+    layer = module.rpartition(".")[2]
+    if layer in config["target_modules"]:
+        b, a = (adapter[f"{module}.lora_{half}.weight"].float() for half in "BA")
+        change = b @ a * (config["lora_alpha"] / config["r"])
+        return weight + (change.T if config["fan_in_fan_out"] else change)
+    if tokens := config.get("trainable_token_indices", {}).get(layer):
+        return weight.index_copy(0, torch.tensor(tokens), adapter[f"{module}.{_ROWS}"].float())
+    return weight
+
+
+def _init_from(stored: StoredModel) -> str | None:
+    """Of a LoRA run. One under a user's own Trainer does not record it."""
+    if not (isinstance(stored, Checkpoint) and stored.lora):
+        return None
+    return stored.ours.get("settings", {}).get("model", {}).get("init_from")
+
+
+def places_of_base(stored: StoredModel) -> list[Path]:
+    """A relative path starts where the run began, or here if the two have moved together."""
+    if not (isinstance(stored, Checkpoint) and (name := _init_from(stored))):
+        return []
+    if not Place(name).is_local:
+        return []
+    paths = (Path(start, Place(name).path()) for start in (stored.ours.get("working_dir", ""), ""))
+    return [path for path in dict.fromkeys(path.resolve() for path in paths) if path.exists()]
+
+
+def _checked_base(checkpoint: Checkpoint, frozen: Weights) -> tuple[str | None, str | None]:
+    """Its name for publishing, and how to load the adapter if PEFT cannot find it by that."""
+    advice = "Load the base model yourself, and pass it to peft.PeftModel.from_pretrained."
+    if not (name := _init_from(checkpoint)):
+        return None, advice
+    places, fault = places_of_base(checkpoint), "has changed since the run began"
+    for place in places or [name]:
+        try:
+            if _is_base(base := open_model(place), checkpoint, frozen):
+                break
+        except UserError as error:
+            fault = f"cannot be opened ({str(error).partition('. ')[0]})"
+    else:
+        raise UserError(
+            f"These adapters need their base model {Place(name)}, which {fault}. "
+            "Put it back as it was, or use --format hf, which needs no base."
+        )
+    new_tokens = range(base.base_architecture.vocab_size, checkpoint.architecture.vocab_size)
+    if checkpoint.lora and not {*new_tokens} <= {*checkpoint.lora.tokens}:
+        raise UserError(
+            "The run has tokens that its base lacks and that model.lora_tokens does not list, "
+            "so PEFT would draw their rows at random. Use --format hf."
+        )
+    published = Place(name).published
+    if isinstance(base, Checkpoint):
+        return published, f"Export {Place(name)} with --format hf. {advice}"
+    if not base.path.is_dir():
+        return name, None
+    # A folder's name must not lead PEFT to another model on the hub.
+    return f"./{published}" if _HUB_NAME_WITHOUT_OWNER.fullmatch(published) else published, advice
+
+
+def _is_base(base: StoredModel, checkpoint: Checkpoint, frozen: Weights) -> bool:
+    """The run may have its own dropout, a longer context, and more tokens."""
+    ours, theirs = checkpoint.architecture, base.base_architecture
+    as_trained = replace(
+        theirs,
+        dropout=ours.dropout,
+        context_length=ours.context_length,
+        vocab_size=max(ours.vocab_size, theirs.vocab_size),
+    )
+    if to_config(as_trained) != to_config(ours):
+        return False
+    weights = base.weights
+    return weights.keys() == frozen.keys() and all(
+        _is_same(weight, frozen[name][: len(weight)]) for name, weight in weights.items()
+    )
+
+
+def _is_same(theirs: Tensor, ours: Tensor) -> bool:
+    """A base that is a LoRA run itself is merged anew, which may round otherwise."""
+    return theirs.shape == ours.shape and theirs.to(ours.dtype).allclose(ours, 1e-6, 1e-7)
