@@ -8,7 +8,7 @@ from steadygpt.model.probe import Probe, forward_of
 from steadygpt.runs.checkpoint import Checkpoint
 from tests.helpers import SHAPES, STORY, Project
 
-WITH_QWEN2 = SHAPES | {"qwen2": {"architecture": "modern", "qkv_bias": True, "n_kv_heads": 2}}
+WITH_QWEN2 = SHAPES | {"qwen2": {"architecture": "modern", "qkv_bias": True, "n_kv_heads": 1}}
 
 
 def put_probe(path):

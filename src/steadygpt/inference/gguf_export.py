@@ -41,6 +41,11 @@ def write_gguf(stored: StoredModel, path: Path, weight_type: WeightType, title: 
     shape, tokenizer = stored.architecture, stored.tokenizer
     if shape.rope_scaling and model_type(shape) != "llama":
         raise UserError("GGUF has model.rope_scaling for a Llama alone. Use --format hf.")
+    if tokenizer.vocab_size > shape.vocab_size:
+        raise UserError(
+            f"GGUF needs a row for each of the {tokenizer.vocab_size:,} tokens, and the network "
+            f"has {shape.vocab_size:,}. Use --format hf."
+        )
     family, (asked, file_type) = model_type(shape), _TYPES[weight_type]
     writer = gguf.GGUFWriter(path, family)
     writer.add_bool(GGUF_MARK, True)

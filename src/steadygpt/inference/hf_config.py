@@ -38,7 +38,7 @@ GENERATION_KEYS = (
     *("num_return_sequences", "output_scores", "return_dict_in_generate", "remove_invalid_values"),
     *("suppress_tokens", "begin_suppress_tokens"),
 )
-# Bookkeeping, other heads, training and speed. So is a key that begins with an underscore.
+# Bookkeeping, other heads, training and speed, like any key that begins with an underscore.
 _CANNOT_MATTER = (
     *("architectures", "transformers_version", "transformers.js_config", "unsloth_version"),
     *("unsloth_fixed", "is_llama_config", "tokenizer_class", "task_specific_params", "dtype"),

@@ -91,7 +91,7 @@ def _checked_base(checkpoint: Checkpoint, frozen: Weights) -> tuple[str | None, 
     if not (name := _init_from(checkpoint)):
         return None, advice
     places, fault = places_of_base(checkpoint), "has changed since the run began"
-    for place in places or [name]:
+    for place in [*map(str, places)] or [name]:
         try:
             if _is_base(base := open_model(place), checkpoint, frozen):
                 break
