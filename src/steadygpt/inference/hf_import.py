@@ -28,7 +28,6 @@ class HuggingFaceModel:
     """The config is read and checked at once. The weights are fetched only when they are used."""
 
     has_tokenizer = True
-    probe = None
 
     def __init__(self, name: str) -> None:
         self.name, self.path = name, Path(name)

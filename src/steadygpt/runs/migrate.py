@@ -4,7 +4,7 @@ from typing import Any
 
 # What each setting was by default before format version 3. A run that is older than the setting
 # ran as this value does, so it resumes with it.
-OLD_DEFAULTS = {
+OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "data": {"shift_windows": False, "strip_gutenberg": False},
     "model": {"muon_neuron_norm": False, "muon_split_qkv": False, "fast_gpu": False},
     "trainer": {"gradient_clip_val": None},

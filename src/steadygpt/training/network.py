@@ -103,10 +103,13 @@ def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Bui
     with torch.device("cpu"):
         source = open_model(settings["init_from"])
     shape = source.base_architecture if own else source.architecture
-    about = (source.tokenizer.definition, conventions_of(source)) if source.has_tokenizer else ()
-    if about and settings["vocab_size"] <= source.tokenizer.vocab_size + len(
-        (TURN_START, TURN_END)
-    ):
+    about = (
+        (source.tokenizer.definition, conventions_of(source))
+        if source.has_tokenizer
+        else (None, None)
+    )
+    new_tokens = len((TURN_START, TURN_END))
+    if source.has_tokenizer and settings["vocab_size"] <= source.tokenizer.vocab_size + new_tokens:
         shape = replace(shape, vocab_size=max(shape.vocab_size, settings["vocab_size"]))
     positions = shape.positions_for(settings["context_length"])
     if positions > shape.context_length:
@@ -134,7 +137,7 @@ def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Bui
             raise another_model(source.name, "it has other weights")
         return ((name, weights[name]) for name in names)
 
-    return Built(gpt, stored_weights, *about or (None, None), partial(require_itself, source))
+    return Built(gpt, stored_weights, *about, check_first_weights=partial(require_itself, source))
 
 
 def _weights_of(source: StoredModel, shape: Architecture) -> dict[str, Tensor]:

@@ -82,7 +82,7 @@ def add_probe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
 def _probe_of(module: LightningModule) -> Probe | None:
     """None for a module that does not turn tokens into the same logits each time."""
     text, forward = text_of(module.trainer), forward_of(module)
-    sizes = text or module.hparams
+    sizes: Any = text or module.hparams
     if _is_stock(module):
         return Probe.take(forward, sizes.vocab_size, sizes.context_length, rounding_of(module))
     device = module.device
