@@ -168,7 +168,7 @@ def compiling(options: Namespace) -> None:
 
 
 def data(options: Namespace) -> None:
-    """`--corpus` as it is, and ten copies of it in one file."""
+    """`--corpus` as it is, and its words in ten orders in one file, since copies are taken out."""
     if options.corpus is None:
         raise SystemExit("The data suite needs --corpus: some tens of megabytes of UTF-8 text.")
     with tempfile.TemporaryDirectory() as folder:
@@ -178,9 +178,9 @@ def data(options: Namespace) -> None:
             Path(folder, "cache"),
         )
         with large.open("wb") as target:
-            for _ in range(10):
-                with small.open("rb") as source:
-                    shutil.copyfileobj(source, target)
+            words = np.array(small.read_bytes().split(b" "), object)
+            for seed in range(10):
+                target.write(b" ".join(np.random.default_rng(seed).permutation(words)))
         rows = [
             _preparing(small, large, cache, name, options)
             for name in ("bpe", "openai-community/gpt2")
@@ -213,7 +213,8 @@ def formats(options: Namespace) -> None:
     def shard(file: Path, copies: int) -> None:
         header = np.array([20240520, 1, copies * len(ids), *[0] * 253], "<i4")
         with file.open("wb") as opened:
-            opened.writelines([header.data, *[ids.data] * copies])
+            opened.write(header.data)
+            opened.writelines(np.random.default_rng(n).permutation(ids).data for n in range(copies))
 
     for write, name in ((table, "a.csv"), (shard, "a.bin")):
         with tempfile.TemporaryDirectory() as folder:

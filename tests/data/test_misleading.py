@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -13,16 +12,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from steadygpt.data import vocabularies
 from tests.helpers import HINDI, corpus_of, text_of
 
-PREPARE = "prepare", "--config", "configs/gpt_small.yaml", "--data.path", "a.txt"
 TERMS = "".join(
     f"{n}.{n % 7}. YOU MAY REDISTRIBUTE this Work pursuant to Section {n}, without Warranty.\n"
     for n in range(70)
 )
-
-
-def ebook(story):
-    marker = "*** {} OF THE PROJECT GUTENBERG EBOOK THE FERRY ***\n"
-    return "The header.\n" + marker.format("START") + story + marker.format("END") + TERMS
 
 
 def words_of(story):
@@ -30,7 +23,6 @@ def words_of(story):
 
 
 UNLIKE = {
-    "e-book": ebook,
     "licence": lambda story: story + TERMS,
     "index": lambda story: story + "".join(f"{w}, {len(w) * 7}\n" for w in words_of(story)[:500]),
     "sorted list": lambda story: "\n".join(words_of(story)),
@@ -38,22 +30,17 @@ UNLIKE = {
 
 
 @pytest.mark.parametrize("kind", UNLIKE)
-def test_an_unlike_end_is_warned_of_and_the_remedy_works(steady, story, kind):
+def test_an_unlike_end_is_held_out_only_if_a_cut_is_asked_for(story, kind):
     Path("a.txt").write_text(UNLIKE[kind](story))
-    (remedy,) = re.findall(r"unlike the rest.* add (--.*)\.", steady(*PREPARE).ok().err)
-    assert "unlike" not in steady(*PREPARE, *shlex.split(remedy)).ok().err
+    for split, used in (("auto", "interleaved"), ("cut", "cut")):
+        card = corpus_of("a.txt", split=split).card
+        assert card.sources[0].split == used and "unlike the rest" in card.warnings()[0]
 
 
 def test_ordinary_texts_get_no_warning(story, verdict):
     Path("a.txt").write_text(story)
     for file in ("a.txt", verdict, verdict.with_name("tinyshakespeare.txt")):
         assert corpus_of(file).card.warnings() == []
-
-
-def test_stripping_leaves_the_book_alone(story):
-    Path("a.txt").write_text(ebook(story) * 2)
-    corpus = corpus_of("a.txt", strip_gutenberg=True)
-    assert text_of(corpus, "train") + text_of(corpus, "val") == story * 2
 
 
 @pytest.mark.parametrize("separator", ["\n", " é川"])
@@ -64,13 +51,6 @@ def test_interleaving_holds_out_its_share_from_all_through_the_text(separator):
     assert sorted("".join(parts)) == sorted(text)
     assert len(parts[1]) / len(text) == pytest.approx(0.1, abs=0.01)
     assert {number[1] for number in re.findall(r"\d{5}", parts[1])} == set("012345678")
-
-
-def test_repeats_inside_one_file_are_not_sent_to_dedup(steady):
-    Path("a.txt").write_text("the same line again and again\n" * 400)
-    warning = steady(*PREPARE, "--data.dedup=near").ok().err
-    assert "data.val_path" in warning and "dedup" not in warning
-    assert "flatter" not in steady(*PREPARE, "--data.val_path=configs/texts/the_ferry.txt").ok().err
 
 
 def test_learned_bpe_keeps_combining_marks_inside_words():

@@ -103,6 +103,53 @@ def test_tokens_are_never_read_as_text(ids, story):
     Path("in/input.txt").write_text(story[:999])
     card = corpus_of("in").card
     assert card.parts["train"].tokens == 899 and "data.format tokens" in card.warnings()[0]
-    np.save("a.npy", np.array(ids, np.uint16))
-    with pytest.raises(UserError, match="tofile"):
+
+
+def test_a_readme_and_a_script_do_not_turn_a_folder_of_tokens_into_text(ids):
+    write("in/train.bin", ids, "bare")
+    Path("in/README.md").write_text("The tokens of a story.")
+    Path("in/prepare.py").write_text("print('Done.')")
+    assert corpus_of("in").tokens("train").tolist() == ids[:1800]
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("<u2", -1), ("<i8", (-1, 50)), (">u4", -1)])
+def test_numpys_shards_are_read_in_place(own_cache, ids, dtype, shape):
+    Path("in").mkdir()
+    for name, part in (("train_1", ids[:700]), ("train_2", ids[700:1500]), ("val_0", ids[1500:])):
+        np.save(f"in/shard_{name}.npy", np.array(part, dtype).reshape(shape))
+    corpus = corpus_of("in")
+    assert corpus.tokens("train").tolist() == ids[:1500]
+    assert corpus.tokens("val").tolist() == ids[1500:]
+    assert not any(file.stat().st_size for file in own_cache.rglob("*.bin"))
+
+
+@pytest.mark.parametrize(
+    ("array", "cut", "named"),
+    [
+        (np.arange(99.0), 0, "float64"),
+        (np.arange(99), 8, "is cut"),
+        (np.arange(99) - 1, 0, "id -1"),
+        (np.array([[1], None], object), 0, "holds no ids"),
+        (np.arange(99).reshape(9, 11).T, 0, "row after row"),
+    ],
+)
+def test_an_array_that_is_not_ids_is_refused(array, cut, named):
+    np.save("a.npy", array)
+    os.truncate("a.npy", os.path.getsize("a.npy") - cut)
+    with pytest.raises(UserError, match=named):
         corpus_of("a.npy")
+
+
+@pytest.mark.parametrize("part", ["val", "test"])
+def test_heavy_overlap_is_refused_since_it_cannot_be_cleaned(story, ids, part):
+    write("in/train.bin", ids), write(f"in/{part}.bin", [*ids[:900], *story[5000:5900].encode()])
+    with pytest.raises(UserError, match=f"% of the {part} set is also in the training set"):
+        corpus_of("in")
+
+
+def test_the_overlap_of_short_documents_is_measured(story):
+    lines = [[*f"Note {n:03} is short.".encode(), 256] for n in range(900)]
+    write("in/train.bin", np.concatenate(lines[:800]))
+    write("in/val.bin", np.concatenate(lines[800:890] + lines[:100:10]))
+    card = corpus_of("in").card
+    assert card.val_overlap == pytest.approx(0.1, abs=0.005) and "10%" in card.warnings()[-1]

@@ -75,10 +75,11 @@ LITHUANIAN = (
 )
 GREEK = "Το κορίτσι κατέβηκε στο ποτάμι και μέτρησε τα σκαλιά. Η βάρκα ήταν στεγνή.\n" * 9
 ARABIC = "نزلت الفتاة إلى النهر وعدت الدرجات. كان القارب جافا وكان الحبل سليما في الصباح.\n" * 9
+NUMBERED = "".join(f"Plain words, {n * n}.\n" for n in range(16_000))
 CODE_PAGES = [
     *((POLISH, "cp1250"), (CZECH, "cp1250"), (LITHUANIAN, "cp1257"), (GREEK, "iso8859_7")),
     *((RUSSIAN, "iso8859_5"), (RUSSIAN, "mac_cyrillic"), (ARABIC, "iso8859_6")),
-    *((JAPANESE, "iso2022_jp"), ("Plain words.\n" * 30_000 + CLEAN, "cp1252")),
+    *((JAPANESE, "iso2022_jp"), (NUMBERED + CLEAN, "cp1252")),
 ]
 
 
@@ -110,7 +111,7 @@ def test_utf16_with_neither_mark_nor_line_end_is_read_once_it_is_stated():
 
 
 def test_a_declared_charset_does_not_beat_valid_utf8():
-    text = "# -*- coding: latin-1 -*-\n" + "x = 1\n" * 5000 + CLEAN
+    text = "# -*- coding: latin-1 -*-\n" + NUMBERED + CLEAN
     assert read(text.encode()) == text
 
 
@@ -200,7 +201,7 @@ def test_json_lines_and_parquet_give_the_same_tokens():
     assert text_of(a, "val").endswith(".\nCafé.")
     assert a.card.sources[0].dropped_documents == {"empty": 1}
     with pytest.raises(UserError, match=r"no field 'text' \(found: 'body'\).*--data.text_field"):
-        corpus_of("a.parquet")
+        corpus_of("a.parquet", is_field_typed=True)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +227,16 @@ def test_half_a_surrogate_pair_is_replaced_with_a_notice():
     corpus = corpus_of(write_jsonl("a.jsonl", ["a cut \ud83d emoji and more text"]))
     assert "cut \ufffd emoji" in text_of(corpus, "train")
     assert "surrogate" in corpus.card.warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("good", "damage"),
+    [("It costs \ufffd2.\n" * 40, b"\xfd\xfd"), ("Un café.\n" * 6, bytes(range(0xC0, 0xFF)) * 3)],
+    ids=["beside replacement characters", "more broken bytes than accents"],
+)
+def test_damaged_utf8_gives_its_offset(good, damage):
+    with pytest.raises(UserError, match=f"offset {len(good.encode())}"):
+        read(good.encode() + damage + b" And the rest.\n")
 
 
 def test_damaged_utf8_is_not_sent_to_a_code_page_and_is_quoted_if_one_is_stated():

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,15 @@ def test_tabs_without_quoting_keep_their_quotation_marks():
     assert tokens("a.tsv", content) == corpus_of(write_jsonl("a.jsonl", texts)).card.tokens_sha256
 
 
+@pytest.mark.parametrize("last", ["note", "text"])
+def test_a_quotation_mark_in_unquoted_tabs_joins_no_rows(last):
+    texts = [f"Row {n} of the table" for n in range(30)]
+    texts[3], texts[20] = '"A quote begins', 'and it ends here"'
+    rows = [["text", "note"], *([text, "x"] for text in texts)]
+    content = "".join("\t".join(row[::-1] if last == "text" else row) + "\n" for row in rows)
+    assert tokens("a.tsv", content) == corpus_of(write_jsonl("a.jsonl", texts)).card.tokens_sha256
+
+
 def test_a_line_can_be_a_document():
     names = [f"Name {n}" for n in range(40)]
     found = tokens("a.txt", "\r\n".join(names) + "\r\n\r\n", formats=("lines",))
@@ -109,25 +119,53 @@ def test_prose_that_looks_a_little_like_records_stays_prose():
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.csv", table(";", header=("id", "body"))), ("a.jl", LINES.replace("text", "body"))],
-    ids="ab",
+    [
+        ("a.csv", table(";", header=("id", "body"))),
+        ("a.jl", LINES.replace("text", "body")),
+        ("a.txt", table("\t", header=("id", "body", "note"))),
+        ("a.json", json.dumps([{"id": "a1", "body": text} for text in TEXTS])),
+    ],
+    ids="abcd",
 )
-def test_without_the_field_it_is_text_with_a_notice_unless_the_field_was_stated(
-    steady, name, content
+def test_without_the_field_the_one_field_of_text_is_read_unless_another_was_stated(
+    steady, expected, name, content
 ):
-    assert tokens(name, content) == tokens(name, content, formats=("text",))
+    assert tokens(name, content) == expected
     prepare = "prepare", *CONFIG, "--data.path", name
     assert "'body'" in steady(*prepare).ok().err
     for field in ("text", "other"):
         steady(*prepare, "--data.text_field", field).refused(f"no field '{field}'", "'body'")
-    assert steady(*prepare, "--data.text_field=body").json()["sources"][0]["format"] == "records"
     Path("all.yaml").write_text(
         steady("fit", *prepare[1:5], "--data.path", name, "--print_config").out
     )
     steady("prepare", "--config", "all.yaml").ok()  # as a run's config.yaml lists every setting
 
 
-@pytest.mark.parametrize("setting", ["text_field=body", "text_field=text", "strip_gutenberg=true"])
+def test_parquet_gives_its_one_column_of_text(expected):
+    pyarrow, parquet = peer("pyarrow"), peer("pyarrow.parquet")
+    parquet.write_table(pyarrow.table({"id": range(30), "body": TEXTS}), "a.parquet")
+    assert corpus_of("a.parquet").card.tokens_sha256 == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("a.csv", "question,answer", "How many steps are in row {}?,7"),
+        ("a.csv", "title,body", "The title,The body of post {}."),
+        ("a.txt", "title\tbody", "The title\tThe body of post {}."),
+        ("a.csv", "width,height", "{},7"),
+        ("a.csv", "0,This table has no header.", "{},It goes on."),
+    ],
+)
+def test_a_table_without_one_column_of_text_is_refused_by_its_columns(name, header, row):
+    content = "\n".join([header, *map(row.format, range(30))])
+    with pytest.raises(UserError, match=r"found: .*data\.format to text") as refusal:
+        tokens(name, content)
+    assert all(repr(column) in str(refusal.value) for column in re.split("[,\t]", header))
+    assert content.startswith(text_of(corpus_of(name, formats=("text",)), "train"))
+
+
+@pytest.mark.parametrize("setting", ["text_field=body", "text_field=text"])
 def test_a_setting_that_no_source_uses_is_named(steady, setting):
     notice = steady("prepare", *CONFIG, f"--data.{setting}").ok().err
     assert "No effect" in notice and setting.partition("=")[0] in notice
@@ -135,7 +173,12 @@ def test_a_setting_that_no_source_uses_is_named(steady, setting):
 
 @pytest.mark.parametrize(
     ("row", "named"),
-    [("2,one, two", "3 cells"), ('2,"open', "damaged"), ('2,"a" b', "damaged")],
+    [
+        ("2,one, two", "3 cells"),
+        ("the rest of a row", "1 of the header's 2"),
+        ('2,"open', "damaged"),
+        ('2,"a" b', "damaged"),
+    ],
 )
 def test_a_damaged_row_is_named_by_its_line(row, named):
     with pytest.raises(UserError, match=f"a.csv, line 5: .*{named}"):
@@ -158,7 +201,7 @@ def test_markup_is_read_with_a_notice(name, content):
 def test_a_broken_link_and_a_cut_array_are_named(story):
     Path("in").mkdir()
     Path("in/a.txt").write_text(story[:999])
-    Path("in/b.json").write_text(json.dumps([{"text": text} for text in TEXTS])[:-50])
+    Path("in/b.json").write_text(json.dumps([{"option": text} for text in TEXTS])[:-50])
     os.symlink("nowhere", "in/c.txt")
     card = corpus_of("in").card
     assert card.sources[0].skipped_files == {"damaged JSON": 1, "a broken link": 1}
@@ -166,6 +209,9 @@ def test_a_broken_link_and_a_cut_array_are_named(story):
     for name, named in (("in/b.json", "damaged"), ("in/c.txt", "broken link")):
         with pytest.raises(UserError, match=named):
             corpus_of(name)
+    Path("in/b.json").write_text(json.dumps([{"text": text} for text in TEXTS])[:-50])
+    with pytest.raises(UserError, match=r"b\.json is damaged"):  # its texts would be lost
+        corpus_of("in")
 
 
 @pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])
@@ -179,8 +225,8 @@ def test_a_damaged_parquet_page_is_named(compression):
 
 
 def test_a_cell_that_equals_the_field_is_not_the_header():
-    tokens("a.csv", "id,type,body\n" + "".join(f"{n},text,Some words.\n" for n in range(50)))
-    assert "'id', 'type', 'body'" in corpus_of("a.csv").card.warnings()[0]
+    tokens("a.csv", "id,type,body\n" + "".join(f"{n},text,Some words {n}.\n" for n in range(50)))
+    assert "'body' (left out: 'id', 'type')" in corpus_of("a.csv").card.warnings()[0]
 
 
 def test_records_inside_an_object_are_to_be_unwrapped():

@@ -92,14 +92,3 @@ def test_each_filter_drops_its_own_and_the_card_counts_them():
 def test_filters_that_drop_everything_say_so():
     with pytest.raises(UserError, match=r"2 documents: too short.*Loosen"):
         corpus_of(write_jsonl("a.jsonl", ["a", "b"]), min_chars=5)
-
-
-@pytest.mark.parametrize("share", [0, 0.5, 1])
-def test_the_overlap_of_validation_with_training_is_measured(share):
-    train, copied = prose(0, 30_000), int(share * 20_000)
-    Path("a.txt").write_text(
-        train + " " + train[70_001:][:copied] + prose(1, 4000)[: 20_000 - copied]
-    )
-    card = corpus_of("a.txt").card
-    assert card.val_overlap == pytest.approx(share, abs=0.01)
-    assert bool(card.warnings()) == bool(share)

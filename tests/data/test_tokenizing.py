@@ -113,7 +113,7 @@ def test_gpt2s_quick_encoder_gives_the_librarys_ids(gpt2_tokenizer, story):
 
 def test_bpe_learns_nothing_from_the_validation_part(story):
     Path("a.txt").write_text(story[:9000] + "qzqz" * 250)
-    corpus = corpus_of("a.txt", tokenizer="bpe")
+    corpus = corpus_of("a.txt", tokenizer="bpe", split="cut")
     assert len(corpus.tokens("val")) == 1000
     assert corpus.tokenizer.vocab_size == 300
 

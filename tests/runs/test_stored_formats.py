@@ -35,10 +35,10 @@ def test_its_checkpoints_score_generate_and_export(steady, version_one):
     steady("export", version_one, "--format", "hf", "--output", "exported").ok()
 
 
-def test_its_records_config_and_cache_are_read(steady, version_one):
+def test_its_records_and_config_are_read(steady, version_one):
     assert "interrupted at step 6" in steady("report", version_one).ok().out
     assert steady("compare", version_one, version_one, "--json").json()["tokens_per_second"]
-    assert steady("prepare", "--config", version_one / "config.yaml", "--json").json()["from_cache"]
+    assert steady("prepare", "--config", version_one / "config.yaml", "--json").json()["val_tokens"]
 
 
 @pytest.fixture

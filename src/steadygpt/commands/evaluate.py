@@ -185,13 +185,15 @@ def _spooled(settings: TextSettings) -> Iterator[list[Spool]]:
             Spool(source, settings, settings.format_of(0), cleaner, Path(folder, str(number)))
             for number, source in enumerate(sources)
         ]
+        for spool in spools:
+            spool.require_text()
         if any(spool.has_chats for spool in spools):
             raise UserError(
                 "evaluate reads text, and these are chats. To score their answers, use validate "
                 "with --data.val_path."
             )
         notices = [each for spool in spools for each in spool.notices() + spool.source.notices()]
-        for notice in notices + idle_settings(settings, {spool.kind for spool in spools}, [], "--"):
+        for notice in notices + idle_settings(settings, {spool.kind for spool in spools}, "--"):
             log.warning(_with_our_flags(notice))
         if skipped := sum(s.skipped.total() + sum(s.source.left_out.values()) for s in spools):
             log.info("Skipped %d file(s) that are hidden or are not text.", skipped)

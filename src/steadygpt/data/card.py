@@ -8,7 +8,6 @@ from steadygpt.support.display import counted, row
 
 MOST_LOST = 0.8  # a tokenizer that loses a larger share of the text is refused
 OVERLAP_WARNING = 0.05
-UNLIKENESS_WARNING = 0.12  # other plays by one author give up to 0.08, and a licence 0.17 or more
 
 
 @dataclass
@@ -77,26 +76,9 @@ class DataCard:
         warnings = [note for source in self.sources for note in source.notes]
         if self.lost_share:
             warnings.append(lost_text(self.lost_share))
-        for source in self.sources:
-            if source.val_unlikeness > UNLIKENESS_WARNING:
-                is_ebook = any("strip_gutenberg" in note for note in source.notes)
-                remedy = "--data.strip_gutenberg true" if is_ebook else "--data.split interleaved"
-                does = "drop the licence" if is_ebook else "hold out passages from all of it"
-                warnings.append(
-                    f"{source.name}: the held-out end is unlike the rest, as a licence, an index "
-                    f"or a sorted list would be, so the validation loss will mislead. To {does}, "
-                    f"add {remedy}."
-                )
         if self.val_overlap > OVERLAP_WARNING:
-            # Cleaning drops whole documents, so it cannot mend repeats inside one.
-            texts = [source for source in self.sources if source.format != "tokens"]
-            has_many = any(source.parts["train"].documents > 1 for source in texts)
-            may_dedup = self.dedup != "near" and has_many
-            remedy = "Set data.dedup to near" if may_dedup else "Take the repeats out of the text"
             warnings.append(
-                f"{self.val_overlap:.0%} of the validation text is also in the training text, "
-                f"so the validation loss will flatter the model. {remedy}, "
-                "or hold out other text with data.val_path."
+                f"{self.val_overlap:.0%} of the validation text is also in the training text."
             )
         return warnings
 

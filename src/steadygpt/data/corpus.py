@@ -69,14 +69,14 @@ class Corpus:
             self._packed[part, context_length] = packed
         return self._packed.get((part, context_length))
 
-    def are_scored(self, starts: Tokens, length: int) -> NDArray[np.bool_]:
-        """Whether each of these runs of validation tokens lies outside every prompt."""
+    def are_scored(self, part: Part, starts: Tokens, length: int) -> NDArray[np.bool_]:
+        """Whether each of these runs of tokens lies outside every prompt."""
         scored, first = np.ones(len(starts), bool), 0
         for number, source in enumerate(self.card.sources):
-            if mask := self.masks.get("val", {}).get(number):
+            if mask := self.masks.get(part, {}).get(number):
                 for at in np.flatnonzero((first <= starts) & (starts < first + len(mask))):
                     scored[at] = (mask.read([int(starts[at]) - first], length) == SCORED).all()
-            first += source.parts["val"].tokens
+            first += source.parts[part].tokens
         return scored
 
     def add_up(self) -> None:
@@ -138,13 +138,11 @@ class Corpus:
         """None unless the entry is whole."""
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
-            checksum, card = manifest.pop("checksum", None), DataCard.from_dict(manifest["card"])
+            checksum, card = manifest.pop("checksum"), DataCard.from_dict(manifest["card"])
             hashes = {name: file["sha256"] for name, file in manifest["files"].items()}
-            corpus = cls(folder, tokenizer, card, True, "", hashes, manifest.get("in_place", {}))
-            corpus.add_up()  # an entry of the first release has no checksum, but its sums must hold
+            corpus = cls(folder, tokenizer, card, True, "", hashes, manifest["in_place"])
             whole = (
-                (checksum == cache.key(manifest) or not (checksum or "in_place" in manifest))
-                and card == DataCard.from_dict(manifest["card"])
+                checksum == cache.key(manifest)
                 and (card.vocab_size, card.tokenizer_sha256)
                 == (tokenizer.vocab_size, tokenizer.sha256)
                 and manifest["format_version"] == cache.FORMAT_VERSION

@@ -28,6 +28,7 @@ _CERTAIN = ("utf-8", "utf-8-sig", *WIDE)  # by their rules or their mark
 _SHIFTING = ("iso2022", "utf-7", "hz")  # their bytes are all ASCII
 _ZEROS = re.compile("\0.?\0")  # a zeroed tail, or UTF-16 behind UTF-8
 _FIRST_LINE = re.compile(rb"[^\0-\x08\x0e-\x1f]{16,}\n")
+_VALID_START = 5  # characters beyond ASCII; no code page begins with so many that are valid UTF-8
 _SAVE_AS_TEXT = "Save it as plain text"
 # By a part of the media type that chardet gives, or by the start of a file that it takes for text.
 _KINDS = {
@@ -145,8 +146,24 @@ def detect(sample: bytes, label: str) -> str | None:
     return encoding and codecs.lookup(encoding).name
 
 
+def is_damaged_utf8(sample: bytes, found: str) -> bool:
+    """Whether it is UTF-8 with damage, which chardet takes for the code page `found`."""
+    # A U+FFFD that is written in the file is valid UTF-8 like any other character.
+    as_utf8 = sample.replace("\ufffd".encode(), "é".encode()).decode("utf-8", "replace")
+    beyond_ascii = "".join(char for char in as_utf8 if not char.isascii())
+    broken = beyond_ascii.count("\ufffd")
+    # Other scripts are often valid UTF-8 by chance, and accented letters hardly ever.
+    by_chance = broken / (20 if len("é".encode(found, "ignore")) == 1 else 1)
+    return len(beyond_ascii) - broken >= by_chance or beyond_ascii.find("\ufffd") >= _VALID_START
+
+
 def find_encoding(
-    path: Path, label: str, stated: str | None, note: Note, setting: str = "--data.encoding"
+    path: Path,
+    label: str,
+    stated: str | None,
+    note: Note,
+    setting: str = "--data.encoding",
+    is_damaged: Callable[[bytes, str], bool] = is_damaged_utf8,
 ) -> str:
     """An encoding in which the whole file is valid. `stated` is for a file that needs one."""
     bad = first_bad_byte(path, label, "utf-8")
@@ -171,7 +188,7 @@ def find_encoding(
         raise NotText(label, "a binary file", remedy)
     else:
         is_legacy = (
-            found and not found.startswith(("utf", "ascii")) and not _is_damaged(sample, found)
+            found and not found.startswith(("utf", "ascii")) and not is_damaged(sample, found)
         )
         encoding = found if found and is_legacy else "utf-8"
 
@@ -180,7 +197,7 @@ def find_encoding(
         if encoding.startswith("utf") and not stated:  # another encoding would only garble it
             remedy = "It is damaged there, or goes on in another encoding. Fix it, or cut it there"
         raise UserError(f"{label} is not valid {encoding} at byte offset {bad}. {remedy}.")
-    is_doubtful = not encoding.startswith(WIDE) and _is_damaged(sample, encoding)
+    is_doubtful = not encoding.startswith(WIDE) and is_damaged(sample, encoding)
     if encoding not in _CERTAIN and (encoding != stated or (is_doubtful and not sample.isascii())):
         lines = sample.decode(encoding, "replace").splitlines()
         line = next((line for line in lines if not line.isascii()), "".join(lines[:1]))
@@ -188,15 +205,6 @@ def find_encoding(
         remedy = f"set {setting.lstrip('-')}" if setting else "save it as UTF-8"
         note(f'read as {encoding}, as in "{line[begin:][:70]}"; if that is wrong, {remedy}')
     return encoding
-
-
-def _is_damaged(sample: bytes, found: str) -> bool:
-    """Whether it is UTF-8 with damage, which chardet takes for a code page."""
-    as_utf8 = sample.decode("utf-8", "replace")
-    broken = as_utf8.count("\ufffd")
-    valid = sum(not char.isascii() for char in as_utf8) - broken
-    # Other scripts are often valid UTF-8 by chance, and accented letters hardly ever.
-    return valid >= broken / (20 if len("é".encode(found, "ignore")) == 1 else 1)
 
 
 def first_bad_byte(path: Path, label: str, encoding: str, zeros: bool = True) -> int | None:

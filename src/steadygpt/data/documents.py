@@ -8,7 +8,7 @@ import re
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
-from steadygpt.data import decoding, formats, records, tables, version_one
+from steadygpt.data import decoding, formats, gutenberg, records, tables, version_one, version_two
 from steadygpt.data.chats import Chat, has_form
 from steadygpt.data.decoding import BLOCK, Note, normalize, normalized_blocks
 from steadygpt.data.settings import Format, TextSettings
@@ -26,10 +26,14 @@ def read_documents(
     """Returns the format that the file was read as."""
     about = path, label, settings.encoding, note
     if kind == "parquet" or (kind == "auto" and records.is_parquet(path)):
-        yield from _of_records(records.parquet_records(path, label, settings), settings, note)
+        yield from _of_records(
+            records.parquet_records(path, label, settings), label, settings, note
+        )
         return "parquet"
     if settings.reading_version == 1:
         encoding = version_one.find_encoding(*about, settings.earlier_notes)
+    elif settings.reading_version == 2:
+        encoding = decoding.find_encoding(*about, is_damaged=version_two.is_damaged)
     else:
         encoding = decoding.find_encoding(*about)
     with decoding.open_text(path, label, encoding) as file:
@@ -40,26 +44,25 @@ def read_documents(
         )
         file.seek(0)
         if kind in ("json", "jsonl"):
-            yield from _of_records(records.json_records(file, label), settings, note)
+            yield from _of_records(records.json_records(file, label), label, settings, note)
         elif kind in ("csv", "tsv"):
             table, field = tables.find_table(head, settings, *["\t"] * (kind == "tsv"))
-            yield from _of_records(
-                tables.table_records(file, label, table, field, note), settings, note
-            )
+            rows = tables.table_records(file, label, table, field, settings, note)
+            yield from _of_records(rows, label, settings, note)
         else:
             blocks: Iterable[str] = iter(lambda: file.read(BLOCK), "")
-            if settings.strip_gutenberg:
-                blocks = formats.without_gutenberg(
-                    iter(lambda: file.readline(BLOCK), ""), head, note
-                )
-            blocks = normalized_blocks(blocks)
+            if settings.strip_gutenberg and settings.reading_version < 3:
+                lines = iter(lambda: file.readline(BLOCK), "")
+                blocks = version_two.without_gutenberg(lines, head, note)
+            blocks = _stripped(normalized_blocks(blocks), settings, note)
             if kind == "lines":
                 blocks = (re.sub("\n+", END_OF_TEXT, block) for block in blocks)
             yield from _separate(blocks)
     return kind
 
 
-def _of_records(found: records.Records, settings: TextSettings, note: Note) -> Pieces:
+def _of_records(found: records.Records, label: str, settings: TextSettings, note: Note) -> Pieces:
+    found, settings = records.with_text_field(found, label, settings, note)
     follows_chats = False
     for place, record in found:
         if isinstance(record, dict):
@@ -74,9 +77,14 @@ def _of_records(found: records.Records, settings: TextSettings, note: Note) -> P
         if not text.isascii() and _SURROGATE.search(text):
             note("holds half of a surrogate pair, read as U+FFFD")
             text = _SURROGATE.sub("\ufffd", text)
-        if settings.strip_gutenberg:
-            text = "".join(formats.without_gutenberg(text.splitlines(True), text, note))
-        yield from text_documents(text)
+        if settings.strip_gutenberg and settings.reading_version < 3:
+            text = "".join(version_two.without_gutenberg(text.splitlines(True), text, note))
+        yield from _separate(_stripped([_with_line_feeds(text)], settings, note))
+
+
+def _stripped(blocks: Iterable[str], settings: TextSettings, note: Note) -> Iterable[str]:
+    is_wanted = settings.strip_gutenberg and settings.reading_version > 2
+    return gutenberg.without_gutenberg(blocks, note) if is_wanted else blocks
 
 
 def _separate(blocks: Iterable[str]) -> Pieces:
@@ -98,4 +106,8 @@ def _separate(blocks: Iterable[str]) -> Pieces:
 
 def text_documents(text: str) -> Pieces:
     """A string, read as a file's text would be."""
-    return _separate([normalize(text.replace("\r\n", "\n").replace("\r", "\n"))])
+    return _separate([_with_line_feeds(text)])
+
+
+def _with_line_feeds(text: str) -> str:
+    return normalize(text.replace("\r\n", "\n").replace("\r", "\n"))

@@ -1,23 +1,23 @@
-"""Recognising tables, JSON under any name, markup and Project Gutenberg's e-books."""
+"""Recognising tables, JSON under any name, and markup."""
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from steadygpt.data import records, version_one
+from steadygpt.data.chats import FORMS
 from steadygpt.data.decoding import Note, NotText
 from steadygpt.data.download import HTML
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tables import chat_columns, find_table
 from steadygpt.errors import UserError
 
-GUTENBERG_DROPPED = "Project Gutenberg's header and licence were dropped"
 _NOTEBOOK = re.compile(r'\s*\{\s*"cells"\s*:')
-_GUTENBERG = re.compile(r"^\*{3} ?(START|END) OF TH\w+ PROJECT GUTENBERG.*", re.IGNORECASE | re.M)
+_HEADER = re.compile(r'"?[\w.-]*"?(?:[,;\t|]"?[^\W\d][\w .-]{0,40}"?)+\n')  # short names, unspaced
 # Also with what a download or a shard adds, as in `a.csv (1).gz` and `a.json-00000-of-00002`.
 _SUFFIX = re.compile(r"\.(csv|tsv|html?|ipynb)(?: ?\(\d+\)|-\d+-of-\d+|\.(?:gz|gzip|zstd?))*$")
 
@@ -31,7 +31,7 @@ def suffix_of(file: Path) -> str:
 def recognize(
     file: TextIO, head: str, path: Path, label: str, settings: TextSettings, note: Note
 ) -> Format:
-    """Records without the field are text like any other, unless the field was stated."""
+    """A table or records are never taken for plain text, whatever their fields."""
     field, suffix = settings.text_field, suffix_of(path)
     if suffix == ".json":
         _require_records(file, label, settings)
@@ -46,18 +46,19 @@ def recognize(
         kind, fields = "jsonl", first if isinstance(first, dict) else [field]
         if settings.takes_as_chat(fields):
             return kind
-    elif (is_named := suffix in (".csv", ".tsv")) or field in head[:4096] or chat_columns(head):
+    elif (
+        (is_named := suffix in (".csv", ".tsv"))
+        | (has_header := settings.reading_version > 2 and bool(_HEADER.match(head)))
+        or field in head[:4096]
+        or chat_columns(head)
+    ):
         table, field = find_table(head, settings)
         is_first_line = settings.is_field_stated and head.startswith(f"{field}\n")
         is_clear = table.is_regular and (table.header[1:] or is_first_line)
-        if is_named or (is_clear and field in table.columns):
+        if is_named or (is_clear and (field in table.columns or has_header)):
             kind, fields = "csv", table.columns
-    if kind != "text" and (field in fields or settings.is_field_stated):
+    if settings.reading_version > 2 or field in fields or settings.is_field_stated:
         return kind
-    if kind != "text":
-        note(f"read as plain text, since {records.no_such_field(field, fields)[:-1]}")
-    elif "***" in head and _GUTENBERG.search(head) and not settings.strip_gutenberg:
-        note("holds Project Gutenberg's header and licence; data.strip_gutenberg drops them")
     return "text"
 
 
@@ -74,7 +75,11 @@ def _require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     try:
         for place, record in islice(records.json_records(file, label), 1):
             is_allowed = settings.reading_version > 1 or not isinstance(record, str)
-            if not (isinstance(record, dict) and settings.takes_as_chat(record)):
+            is_one_of_many = "record" in place.removeprefix(label) or bool(file.readline(1).strip())
+            is_judged_later = settings.finds_text_field and is_one_of_many
+            if not (
+                isinstance(record, dict) and (is_judged_later or settings.takes_as_chat(record))
+            ):
                 records.text_of(place, record if is_allowed else None, settings.text_field)
     except UserError as error:
         file.seek(0)
@@ -88,16 +93,9 @@ def _require_records(file: TextIO, label: str, settings: TextSettings) -> None:
             remedy = "Save the records as one array, or one a line, with nothing around them. " + (
                 remedy * ("no field" in remedy)
             )
-        raise NotText(label, kind, remedy.rstrip(". ")) from None
-
-
-def without_gutenberg(lines: Iterable[str], head: str, note: Note) -> Iterator[str]:
-    """What lies between each start marker and its end marker."""
-    first = _GUTENBERG.search(head)
-    is_inside = not (first and first[1].upper() == "START")
-    for line in lines:
-        if marker := _GUTENBERG.match(line):
-            is_inside = marker[1].upper() == "START"
-            note(GUTENBERG_DROPPED)
-        elif is_inside:
-            yield line
+        skipped = NotText(label, kind, remedy.rstrip(". "))
+        keys = (settings.text_field, *(form[0] for form in FORMS))
+        is_data = text.lstrip("\ufeff \t\n").startswith("[") and any(f'"{k}"' in text for k in keys)
+        if is_data and settings.reading_version > 2:  # so a folder does not go on without it
+            raise UserError(str(skipped)) from None
+        raise skipped from None

@@ -4,9 +4,11 @@ import hashlib
 import math
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,22 +16,25 @@ import numpy as np
 from steadygpt.data import cache, formats, version_one, vocabularies
 from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
 from steadygpt.data.chat_template import ready_for_chats
+from steadygpt.data.copies import remove_copies
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.documents import Pieces
-from steadygpt.data.overlap import overlap
+from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division, divide
+from steadygpt.data.overlap import overlap, refuse_heavy_overlap
 from steadygpt.data.packing import documents_in, encode_masked
 from steadygpt.data.pretokenized import TokenSource, holds_tokens
-from steadygpt.data.settings import LATER_SETTINGS, PARTS, Part, TextSettings
-from steadygpt.data.sources import Source, file_ids, find_source, fingerprint
+from steadygpt.data.settings import PARTS, Part, TextSettings
+from steadygpt.data.sources import file_ids, find_source, fingerprint
 from steadygpt.data.split import SplitSource
 from steadygpt.data.spool import Cleaner, Spool, idle_settings
 from steadygpt.data.streaming import encode_stream
 from steadygpt.data.tokenizer import Conventions, Tokenizer, Tokens
 from steadygpt.errors import UserError
 from steadygpt.support.display import progress
-from steadygpt.support.files import link_or_copy, write_text
+from steadygpt.support.files import write_text
 
-Splits = dict[int, SplitSource]  # of the sources that are text, by their place among all
+# Of the sources that are text, by their place among all: the split that gives each part.
+Splits = dict[int, dict[Part, SplitSource]]
 
 
 def prepare_corpus(
@@ -50,8 +55,10 @@ def prepare_corpus(
     try:
         names = settings.paths + settings.val_paths
         sources = [find_source(name, also_from).as_listed(listed) for name in names]
-        pretokenized = _token_sources(sources, settings, tokenizer)
-        entry = _Entry(sources, settings, tokenizer, bpe_vocab_size, conventions)
+        count = len(settings.paths)
+        divisions = divide(sources[:count], sources[count:], settings.reading_version > 2)
+        pretokenized = _token_sources(divisions, settings, tokenizer)
+        entry = _Entry(divisions, settings, tokenizer, bpe_vocab_size, conventions)
     except PermissionError as error:
         raise UserError(f"{error.filename} may not be read. Change its permissions.") from None
     if not (corpus := entry.open()):
@@ -67,23 +74,23 @@ def prepare_corpus(
         card.notes += source.notices()
     if settings.reading_version > 1:
         kinds = {card.format for card in corpus.card.sources}
-        notes = [note for card in corpus.card.sources for note in card.notes]
-        corpus.card.sources[0].notes += idle_settings(settings, kinds, notes)
+        corpus.card.sources[0].notes += idle_settings(settings, kinds)
     return corpus
 
 
 def _token_sources(
-    sources: list[Source], settings: TextSettings, tokenizer: str | Tokenizer
+    divisions: list[Division], settings: TextSettings, tokenizer: str | Tokenizer
 ) -> dict[int, TokenSource]:
     found = {}
-    for number, source in enumerate(sources if settings.reading_version > 1 else ()):
-        if holds_tokens(source, settings.format_of(number)):
+    for number, division in enumerate(divisions if settings.reading_version > 1 else ()):
+        source = division.source
+        if holds_tokens(source, settings.format_of(number), settings.reading_version):
             if isinstance(tokenizer, str):
                 raise UserError(
                     f"{source.name} holds tokens, so no tokenizer can be learned from it. Name the "
                     "one that made them, as in --data.tokenizer openai-community/gpt2."
                 )
-            found[number] = TokenSource(source, settings, tokenizer, number >= len(settings.paths))
+            found[number] = TokenSource(division, settings, tokenizer)
     return found
 
 
@@ -92,20 +99,22 @@ class _Entry:
 
     def __init__(
         self,
-        sources: list[Source],
+        divisions: list[Division],
         settings: TextSettings,
         tokenizer: str | Tokenizer,
         size: int,
         conventions: Conventions | None = None,
     ) -> None:
         self.conventions = conventions or Conventions()
-        self.sources, self.settings, self.tokenizer, self.size = sources, settings, tokenizer, size
+        self.divisions, self.settings = divisions, settings
+        self.tokenizer, self.size = tokenizer, size
+        sources = [division.source for division in divisions]
         rules = version_one if settings.reading_version == 1 else formats
         self.contents = [(fingerprint(s, rules.suffix_of), s.is_collection) for s in sources]
         stated = asdict(replace(settings, earlier_notes=()))
         stated |= {"paths": len(settings.paths), "val_paths": len(settings.val_paths)}
-        stated = {k: v for k, v in stated.items() if (k, v) not in LATER_SETTINGS.items()}
-        self.key = cache.key(self.contents, stated)
+        named = [[each.named.get(file) for file in each.source.files] for each in divisions]
+        self.key = cache.key(self.contents, stated, named)
 
     def learned_file(self) -> Path:
         return cache.entry("tokenizers", cache.key(self.key, self.tokenizer, self.size) + ".json")
@@ -136,36 +145,35 @@ class _Entry:
 
 def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -> Corpus:
     settings, tokenizer = entry.settings, entry.tokenizer
-    splits = _read_and_split(entry.sources, settings, pretokenized, scratch)
+    splits = _read_and_split(entry.divisions, settings, pretokenized, scratch)
+    if settings.reading_version > 2:
+        has_tokens = any(source.ranges["train"][1] for source in pretokenized.values())
+        remove_copies(_each(splits), scratch, has_tokens)
     if isinstance(tokenizer, str):
         tokenizer = _learn(tokenizer, splits, entry.size, settings)
         write_text(entry.learned_file(), tokenizer.definition)
     tokenizer = tokenizer.with_conventions(entry.conventions)
-    if has_chats := any(split.spool.has_chats for split in splits.values()):
+    if any(split.spool.has_chats for split in _each(splits)):
         tokenizer = ready_for_chats(tokenizer)
         write_text(entry.chats_marker(), "")
     card = DataCard([], {}, tokenizer.vocab_size, tokenizer.sha256, "", 0.0)
     card.reading_version, card.dedup = settings.reading_version, settings.dedup
     corpus = Corpus(scratch / "entry", tokenizer, card)
     corpus.folder.mkdir()
-    for number in range(len(entry.sources)):
+    for number, division in enumerate(entry.divisions):
         if number in splits:
-            card.sources.append(_source_card(splits[number], settings))
+            card.sources.append(_source_card(division, splits[number]))
         else:
             described, corpus.in_place[str(number)] = pretokenized[number].describe()
             card.sources.append(replace(described, format="tokens"))
-    corpus.from_cache = not (pretokenized or has_chats or tokenizer.opening) and _take_over(
-        entry, corpus
-    )
-    if not corpus.from_cache:
-        _encode(splits, corpus, settings.reading_version > 1)
+    _encode(splits, corpus, settings.reading_version > 1)
     corpus.add_up()
     if card.lost_share > MOST_LOST:
         raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")
     corpus.hold_open(pretokenized)
-    card.val_overlap = overlap(
-        corpus.held["train"], corpus.held["val"], max(1, card.bytes_per_token), corpus.are_scored
-    )
+    card.val_overlap = overlap(corpus, "val")
+    if settings.reading_version > 2:
+        refuse_heavy_overlap(corpus)
     corpus.held.clear()  # Windows cannot move a folder with open files
     corpus.masks.clear()
     corpus.write_manifest()
@@ -175,23 +183,42 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
 
 
 def _read_and_split(
-    sources: list[Source], settings: TextSettings, left_out: dict[int, TokenSource], scratch: Path
+    divisions: list[Division],
+    settings: TextSettings,
+    left_out: dict[int, TokenSource],
+    scratch: Path,
 ) -> Splits:
-    training, splits = len(settings.paths), {}
+    texts = {number: each for number, each in enumerate(divisions) if number not in left_out}
+    spools: dict[int, dict[Part, Spool]] = {number: {} for number in texts}
     with closing(Cleaner(settings, scratch)) as cleaner:
-        # Validation sources first, so that it is training's copy of a duplicate that goes.
-        for i in [*range(training, len(sources)), *range(training)]:
-            if i not in left_out:
-                spool = Spool(
-                    sources[i], settings, settings.format_of(i), cleaner, scratch / str(i)
-                )
-                splits[i] = SplitSource(spool, settings, validation_only=i >= training)
-    return dict(sorted(splits.items()))
+        # Held-out files first, so that it is training's copy of a duplicate that goes.
+        for part, (number, division) in product((*PARTS[1:], PARTS[0]), texts.items()):
+            files = replace(division.source, files=division.files(part))
+            path = scratch / f"{number}_{part}"
+            spools[number][part] = Spool(files, settings, settings.format_of(number), cleaner, path)
+    splits: Splits = {}
+    for number, division in texts.items():
+        found = [part for part in PARTS if spools[number][part].documents]
+        for spool in reversed(spools[number].values()):
+            if spool.source.files and not found:
+                spool.require_text()
+        rest = SplitSource(spools[number]["train"], settings, division.parts_to_split(found))
+        splits[number] = dict.fromkeys(PARTS, rest)
+        for part in PARTS[1:]:
+            if part in found:
+                splits[number][part] = SplitSource(spools[number][part], settings, [part])
+            else:  # its files may have turned out not to be text, like `test.png`
+                rest.spool.take_notes_of(spools[number][part])
+    return splits
+
+
+def _each(splits: Splits) -> list[SplitSource]:
+    return list(dict.fromkeys(split for parts in splits.values() for split in parts.values()))
 
 
 def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -> Tokenizer:
     def texts(*parts: Part) -> Iterator[str]:
-        for split, part in ((split, part) for part in parts for split in splits.values()):
+        for split, part in ((each[part], part) for part in parts for each in splits.values()):
             if split.spool.has_chats:
                 yield from (
                     each if isinstance(each, str) else each.text
@@ -202,67 +229,51 @@ def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -
 
     if kind == "char":  # from all parts: a character with no token could not be scored
         return vocabularies.character_tokenizer(texts(*PARTS))
-    training = [split for split in splits.values() if not split.validation_only]
+    training = [each["train"] for each in splits.values()]
     total = math.ceil(sum(split.spool.bytes * split.train_share for split in training))
     return vocabularies.learn_bpe(
         texts("train"), total, vocab_size, settings.split_seed, settings.reading_version
     )
 
 
-def _source_card(split: SplitSource, settings: TextSettings) -> SourceCard:
+def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceCard:
     """Its amounts have no tokens yet."""
-    spool = split.spool
+    distinct = list(dict.fromkeys(splits.values()))
+    spools = [split.spool for split in distinct]
+    skipped = Counter({LEFT_FOR_VAL_PATH: len(division.left_out)})
+    named = [part for part in PARTS if splits[part] is not splits["train"]]
     card = SourceCard(
-        spool.source.name,
-        spool.files,
-        split.method,
-        split.validation_only,
-        dict(spool.skipped),
-        dict(spool.dropped),
-        spool.notices() + split.notices,
+        division.source.name,
+        sum(spool.files for spool in spools),
+        splits["train"].method,
+        division.validation_only,
+        dict(+sum((spool.skipped for spool in spools), skipped)),
+        dict(sum((spool.dropped for spool in spools), Counter())),
+        [note for split in distinct for note in split.spool.notices() + split.notices],
         {part: Amount() for part in PARTS},
-        format=spool.kind,
-        val_unlikeness=split.unlikeness() if settings.reading_version > 1 else 0.0,
+        format=min((spool.kind for spool in spools), key=("chats", "records", "text").index),
+        val_unlikeness=splits["train"].unlikeness,
     )
-    for part in PARTS:
+    card.notes += division.notes(named)
+    for part, split in splits.items():
         for spans in split.spans(part):
             card.parts[part].documents += 1
             card.parts[part].bytes += sum(end - start for start, end in spans)
     return card
 
 
-def _take_over(entry: _Entry, corpus: Corpus) -> bool:
-    """Use the tokens that the first release cached, if it read the text as it is read now."""
-    settings = replace(entry.settings, reading_version=1, is_field_typed=False)
-    was_inferred = any(": read as" in n for source in corpus.card.sources for n in source.notes)
-    if settings == entry.settings or was_inferred or corpus.tokenizer.may_lose_text:
-        return False
-    if not (earlier := _Entry(entry.sources, settings, corpus.tokenizer, entry.size).open()):
-        return False
-    pairs = list(zip(earlier.card.sources, corpus.card.sources, strict=True))
-    for then, now in pairs:
-        amounts = {part: replace(amount, tokens=0) for part, amount in then.parts.items()}
-        if (amounts, then.split) != (now.parts, now.split):
-            return False
-    for then, now in pairs:
-        now.parts = then.parts
-    for part in PARTS:
-        link_or_copy(earlier.file(part), corpus.file(part))
-    corpus.hashes = earlier.hashes
-    return True
-
-
 def _encode(splits: Splits, corpus: Corpus, measures_loss: bool) -> None:
-    with progress("Tokenizing", sum(split.spool.bytes for split in splits.values())) as bar:
+    with progress("Tokenizing", sum(split.spool.bytes for split in _each(splits))) as bar:
         for part in PARTS:
             with ExitStack() as stack:
                 write = stack.enter_context(_writing(corpus, part))
                 if corpus.card.has_chats:
                     write_mask = stack.enter_context(_writing(corpus, f"{part}_mask"))
                 follows_another = False
-                for number, split in splits.items():
-                    amount, pieces = corpus.card.sources[number].parts[part], split.read(part)
-                    if split.spool.has_chats:
+                for number, each in splits.items():
+                    source = corpus.card.sources[number]
+                    amount, pieces = source.parts[part], each[part].read(part)
+                    if source.format == "chats":
                         size = amount.bytes
                         for ids, mask in encode_masked(corpus.tokenizer, pieces, amount):
                             amount.tokens += write(ids)

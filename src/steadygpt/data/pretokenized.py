@@ -1,19 +1,20 @@
-"""Tokens that the user has already: nanoGPT's `.bin` files, and llm.c's shards.
+"""Tokens that the user has already: nanoGPT's `.bin` files, llm.c's shards and NumPy's arrays.
 
 They stay where they are. A shard begins with 256 int32: a magic number, a version and the count.
 """
 
 import re
+from collections import Counter
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from steadygpt.data import cache
+from steadygpt.data import cache, version_two
 from steadygpt.data.card import Amount, SourceCard
-from steadygpt.data.settings import PARTS, Format, Part, TextSettings
+from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division
+from steadygpt.data.settings import PARTS, READING_VERSION, Format, Part, TextSettings
 from steadygpt.data.sources import Source
 from steadygpt.data.token_file import Stretch, TokenChain, TokenFile
 from steadygpt.data.tokenizer import Tokenizer
@@ -24,7 +25,7 @@ HEADER_BYTES = 1024
 _SHARD_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _MAGIC = tuple(magic.to_bytes(4, "little") for magic, _ in _SHARD_TYPES)
 _NUMPY = b"\x93NUMPY"
-_VALIDATION = re.compile(r"(^|[\W_])val(id|idation)?[\W_\d]", re.IGNORECASE)
+_COMPANION = re.compile(r"meta\.pkl|prepare\.py|readme(\.\w+)?", re.IGNORECASE)  # as nanoGPT has
 _TOKENS_AT_ONCE = 1 << 20
 
 
@@ -39,8 +40,9 @@ def is_tokens(file: Path) -> bool:
     return head.startswith((*_MAGIC, _NUMPY)) or (file.suffix.lower() == ".bin" and not is_text)
 
 
-def holds_tokens(source: Source, stated: Format) -> bool:
-    files = [file for file in source.files if file.name != "meta.pkl"]  # nanoGPT's own
+def holds_tokens(source: Source, stated: Format, version: int = READING_VERSION) -> bool:
+    companion = _COMPANION if version > 2 else re.compile(r"meta\.pkl")
+    files = [file for file in source.files if not companion.fullmatch(file.name)]
     return stated == "tokens" or (stated == "auto" and bool(files) and all(map(is_tokens, files)))
 
 
@@ -53,6 +55,8 @@ class _Layout:
 
 def _layout(file: Path, label: str, tokenizer: Tokenizer) -> _Layout:
     head, size = _head(file), file.stat().st_size
+    if head.startswith(_NUMPY):
+        return _array_layout(file, label)
     if head.startswith(_MAGIC):
         magic, version, count = np.frombuffer(head.ljust(12, b"\0"), "<u4", 3).tolist()
         if size >= HEADER_BYTES and (magic, version) not in _SHARD_TYPES:
@@ -74,42 +78,50 @@ def _layout(file: Path, label: str, tokenizer: Tokenizer) -> _Layout:
             f"{label} has no header, so its ids are taken for uint16, but they or the tokenizer "
             "need a wider type. Write it as uint16, or with llm.c's header for uint32."
         )
-    if head.startswith((_NUMPY, b"PK\x03\x04", b"\x1f\x8b\x08")):
-        raise UserError(
-            f"{label} is an array file or an archive. Write its ids with numpy's tofile."
-        )
+    if head.startswith((b"PK\x03\x04", b"\x1f\x8b\x08")):
+        raise UserError(f"{label} is an archive. Unpack it, or save its ids with numpy's save.")
     return _Layout(np.dtype("<u2"), 0, size // 2)
 
 
-class TokenSource:
-    """Its files lie end to end, and the held-out parts are its last tokens."""
+def _array_layout(file: Path, label: str) -> _Layout:
+    """The rows of a matrix lie end to end."""
+    try:
+        array = np.load(file, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{label} is cut or holds no ids ({error}). Write it again.") from None
+    if array.dtype.kind not in "iu" or not (array.size and array.flags.c_contiguous):
+        raise UserError(
+            f"{label} holds {array.dtype} in the shape {array.shape}, not ids row after row. "
+            "Save them as one flat array of integers."
+        )
+    return _Layout(array.dtype, array.offset, array.size)
 
-    def __init__(
-        self, source: Source, settings: TextSettings, tokenizer: Tokenizer, validation_only: bool
-    ) -> None:
-        self.source, self.tokenizer, self.validation_only = source, tokenizer, validation_only
-        files = [file for file in source.files if file.suffix.lower() == ".bin"]
-        files = files or [file for file in source.files if file.name != "meta.pkl"]
-        self.notes, for_validation = [], [file for file in files if _VALIDATION.search(file.name)]
-        if validation_only or len(for_validation) == len(files):
-            for_validation = []
-        elif for_validation:
-            use = "left out" if settings.val_paths else "the validation set"
-            self.notes.append(f"{source.label(for_validation[0])}: {use}, by its name.")
-        self.files = [file for file in files if file not in for_validation]
+
+class TokenSource:
+    """Its files lie end to end, and a part that has no files of its own is the last tokens."""
+
+    def __init__(self, division: Division, settings: TextSettings, tokenizer: Tokenizer) -> None:
+        self.source = source = division.source
+        self.tokenizer, self.validation_only = tokenizer, division.validation_only
+        files = [file for file in source.files if file.suffix.lower() in (".bin", ".npy")]
+        files = files or [file for file in source.files if not _COMPANION.fullmatch(file.name)]
+        if settings.reading_version < 3:
+            division, files = version_two.of_tokens(division)
         self.layouts = {file: _layout(file, source.label(file), tokenizer) for file in files}
-        total = sum(self.layouts[file].count for file in self.files)
-        test = Fraction(str(settings.test_fraction))
-        val = Fraction(0 if settings.val_paths or for_validation else str(settings.val_fraction))
-        bounds = [0, int(total * (1 - val - test)), int(total * (1 - test)), total]
-        bounds = [0, 0, total, total] if validation_only else bounds
-        self.method = "cut" if (val or test) and not validation_only else "none"
+        by_part = {part: [f for f in division.files(part) if f in self.layouts] for part in PARTS}
+        self.files = [file for part in PARTS for file in by_part[part]]
+        found = [part for part in PARTS if by_part[part]]
+        self.notes = division.notes(found)
+        counts = [sum(self.layouts[file].count for file in by_part[part]) for part in PARTS]
+        val, test = settings.fractions(division.parts_to_split(found))
+        self.method = "cut" if (val or test) and counts[0] else "none"
+        cuts = [0, int(counts[0] * (1 - val - test)), int(counts[0] * (1 - test)), counts[0]]
         self.ranges: dict[Part, tuple[int, int]] = {
-            part: (bounds[n], bounds[n + 1]) for n, part in enumerate(PARTS)
+            part: (sum(counts[:n]), sum(counts[: n + 1]))
+            if n and counts[n]
+            else (cuts[n], cuts[n + 1])
+            for n, part in enumerate(PARTS)
         }
-        if for_validation and not settings.val_paths:
-            self.files += for_validation
-            self.ranges["val"] = total, sum(layout.count for layout in self.layouts.values())
 
     def stretches(self, part: Part, hashes: list[str]) -> list[Stretch]:
         (low, high), first, found = self.ranges[part], 0, []
@@ -125,10 +137,18 @@ class TokenSource:
     def describe(self) -> tuple[SourceCard, list[str]]:
         """Reads every token, and gives the card and each file's SHA-256."""
         hashes = [cache.file_sha256(file) for file in self.files]
-        others = len(self.source.files) - len(self.layouts)
-        skipped = {"not a file of tokens": others} if others else {}
+        skipped = Counter(
+            LEFT_FOR_VAL_PATH if file in self.layouts else "not a file of tokens"
+            for file in {*self.source.files} - {*self.files}
+        )
         card = SourceCard(
-            self.source.name, len(self.files), self.method, self.validation_only, skipped, {}, []
+            self.source.name,
+            len(self.files),
+            self.method,
+            self.validation_only,
+            dict(sorted(skipped.items())),
+            {},
+            [],
         )
         with progress("Checking", sum(high - low for low, high in self.ranges.values()), "") as bar:
             for part in PARTS:
@@ -136,26 +156,24 @@ class TokenSource:
                 for stretch in self.stretches(part, hashes):
                     self._count(stretch, amount)
                     bar.update(stretch.count)
-        first = TokenChain(self.stretches("val" if self.validation_only else "train", hashes))
-        ids = first.read([0], 16)[0]
-        begins = (
-            f"{self.source.name}: with this tokenizer it begins {self.tokenizer.decode(ids)!r}."
-        )
-        card.notes = [*self.notes, begins]
+        card.notes = [*self.notes]
+        if first := TokenChain([each for part in PARTS for each in self.stretches(part, hashes)]):
+            text = self.tokenizer.decode(first.read([0], 16)[0])
+            card.notes.append(f"{self.source.name}: with this tokenizer it begins {text!r}.")
         return card, hashes
 
     def _count(self, stretch: Stretch, amount: Amount) -> None:
         tokenizer, end = self.tokenizer, stretch.start + stretch.count
         for start in range(stretch.start, end, _TOKENS_AT_ONCE):
             ids = stretch.file.read([start], min(_TOKENS_AT_ONCE, end - start))[0]
-            if ids.max() >= tokenizer.vocab_size:
-                place = int((ids >= tokenizer.vocab_size).argmax())
+            if ids.max() >= tokenizer.vocab_size or ids.min() < 0:
+                place = int(((ids >= tokenizer.vocab_size) | (ids < 0)).argmax())
                 raise UserError(
                     f"{self.source.label(stretch.file.path)} has the id {ids[place]:,} at token "
                     f"{start + place:,}, and the tokenizer has {tokenizer.vocab_size:,}. "
                     "Set data.tokenizer to the one that made the file."
                 )
-            counts = np.bincount(ids, minlength=tokenizer.vocab_size)
+            counts = np.bincount(ids.astype(np.int64), minlength=tokenizer.vocab_size)
             opens = not amount.tokens and ids[0] != tokenizer.end_of_text
             amount.documents += int(counts[tokenizer.end_of_text] + opens)
             amount.bytes += int(counts @ tokenizer.token_bytes)

@@ -1,11 +1,15 @@
 """The texts of the records in JSON and Parquet files."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from steadygpt.data import chats
+from steadygpt.data.decoding import Note, NotText
 from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
 
@@ -17,6 +21,50 @@ TOO_LONG = (
     "the record is over the limit of {:,} characters. "
     "Write smaller records, one a line, or give plain text, which has no limit."
 )
+SAMPLED_RECORDS = 100  # in which the field with the text is looked for
+# Two words in a row, or a stretch of a script that has no spaces.
+PROSE = re.compile(r"[^\W\d]\W{0,3}\s\W{0,3}[^\W\d]{2}|[\u0e00-\u10ff\u3040-\u9fff]{8}")
+COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w-]+){0,2}(?<!\.)")
+_AS_IT_IS = "{} To train on the file as it stands, set data.format to text"
+_LETTER = re.compile(r"[^\W\d_]")
+_HALF_A_CHAT = {"prompt", "instruction", "question", "conversations"}
+
+
+def with_text_field(
+    found: Records, label: str, settings: TextSettings, note: Note
+) -> tuple[Records, TextSettings]:
+    """Records without the default field give their one field of text, if they have one."""
+    first = list(islice(found, SAMPLED_RECORDS if settings.finds_text_field else 0))
+    rows = [record for _, record in first if isinstance(record, dict)]
+    if rows and not any(settings.text_field in row or settings.takes_as_chat(row) for row in rows):
+        field = _only_text_field(rows, label, settings.text_field)
+        others = ", ".join(repr(name[:40]) for name in rows[0] if name != field) or "no other"
+        note(f"read from its one field of text, {field!r} (left out: {others})")
+        settings = replace(settings, text_field=field)
+    return chain(first, found), settings
+
+
+def _only_text_field(rows: list[dict[str, Any]], label: str, default: str) -> str:
+    """Beside a field with sentences, those of single words are taken for ids and labels."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+
+    def holding(pattern: re.Pattern[str]) -> list[str]:
+        def holds(value: Any) -> bool:
+            return isinstance(value, str | list | dict) and bool(pattern.search(str(value)))
+
+        return [name for name in names if any(holds(row.get(name)) for row in rows)]
+
+    texts = [name for name in names if name.lower() == default]
+    if not (texts := texts or holding(PROSE) or holding(_LETTER)):
+        kind = "a table without words"
+        raise NotText(label, kind, _AS_IT_IS.format("T" + no_such_field(default, names)[1:]))
+    is_string = all(isinstance(row.get(texts[0]), str | None) for row in rows)
+    is_pair = len(names) > 1 and _HALF_A_CHAT & {name.lower() for name in names}
+    # In a table without a header, the first row has been taken for one.
+    is_named = COLUMN_NAME.fullmatch(texts[0]) and not any(name.isdigit() for name in names)
+    if texts[1:] or is_pair or not (is_string and is_named):
+        raise UserError(f"{label}: {_AS_IT_IS.format(no_such_field(default, names))}.")
+    return texts[0]
 
 
 def text_of(place: str, record: Any, field: str) -> str:
@@ -32,7 +80,7 @@ def text_of(place: str, record: Any, field: str) -> str:
 
 def no_such_field(field: str, fields: Iterable[str]) -> str:
     names = ", ".join(repr(name[:40]) for name in list(fields)[:12]) or "none"
-    is_near_miss = {*fields} & {"prompt", "instruction", "question", "conversations"}
+    is_near_miss = {name.lower() for name in fields} & _HALF_A_CHAT
     return (
         f"there is no field {field!r} (found: {names}). Name the text's with --data.text_field."
         + f" {chats.FORMS_IN_WORDS}" * bool(is_near_miss)
@@ -105,9 +153,11 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
             names, field = table.schema_arrow.names, settings.text_field
-            if field not in names and not settings.takes_as_chat(names):
-                raise UserError(f"{label}: {no_such_field(field, names)}")
             columns = [name for name in names if name == field or name.lower() in chats.FIELDS]
+            if field not in names and not settings.takes_as_chat(names):
+                if not settings.finds_text_field:
+                    raise UserError(f"{label}: {no_such_field(field, names)}")
+                columns = names
             batches = table.iter_batches(batch_size=256, columns=columns)
             for number, record in enumerate((r for b in batches for r in b.to_pylist()), 1):
                 yield f"{label}, row {number}", record

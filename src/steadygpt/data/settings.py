@@ -4,6 +4,7 @@ import codecs
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
 from steadygpt.data.chats import has_form
@@ -15,18 +16,8 @@ Dedup = Literal["none", "exact", "near"]
 Part = Literal["train", "val", "test"]
 PARTS: tuple[Part, ...] = ("train", "val", "test")
 # The rules by which files become tokens. A run keeps the version that it began with.
-READING_VERSION = 2
+READING_VERSION = 3
 DEFAULT_FIELD = "text"
-# The first release had none of these, and with these values a cache entry has the name it had then.
-LATER_SETTINGS = {
-    "formats": ("auto",),
-    "strip_gutenberg": False,
-    "max_train_bytes": None,
-    "chats": None,
-    "is_field_typed": False,
-    "reading_version": 1,
-    "earlier_notes": (),
-}
 
 
 @dataclass(frozen=True)
@@ -46,7 +37,7 @@ class TextSettings:
     max_symbol_share: float = 1.0
     max_repeated_lines: float = 1.0
     formats: tuple[Format, ...] = ("auto",)  # one for all sources, or one for each
-    strip_gutenberg: bool = False
+    strip_gutenberg: bool = True
     max_train_bytes: int | None = None  # of each source
     chats: bool | None = None
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
@@ -57,11 +48,25 @@ class TextSettings:
     def is_field_stated(self) -> bool:
         return self.is_field_typed or self.text_field != DEFAULT_FIELD
 
+    @property
+    def finds_text_field(self) -> bool:
+        """Whether records that lack the field give their one field of text."""
+        return self.reading_version > 2 and not self.is_field_stated
+
     def takes_as_chat(self, fields: Collection[str]) -> bool:
         """Whether a record with these fields is read as a chat."""
         has_text = self.is_field_stated or self.text_field in fields
         is_wanted = not has_text if self.chats is None else self.chats
         return is_wanted and self.reading_version > 1 and has_form(fields)
+
+    def fractions(self, parts: Collection[Part]) -> tuple[Fraction, Fraction]:
+        """The shares for validation and test of a text that is divided between these parts.
+
+        They are exact, since int(n * (1 - 0.1)) in floats falls one short for some n.
+        """
+        val = self.val_fraction if "val" in parts else 0
+        test = self.test_fraction if "test" in parts else 0
+        return Fraction(str(val)), Fraction(str(test))
 
     def format_of(self, source: int) -> Format:
         return self.formats[source if self.formats[1:] else 0]

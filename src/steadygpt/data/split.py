@@ -2,17 +2,21 @@
 
 import random
 import re
+import struct
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fractions import Fraction
 from functools import cached_property
+from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 
 from steadygpt.data import version_one
 from steadygpt.data.documents import Pieces
 from steadygpt.data.settings import PARTS, Part, TextSettings
-from steadygpt.data.spool import Span, Spool
+from steadygpt.data.spool import Document, Span, Spool
 from steadygpt.errors import UserError
 
 # With fewer, one document is too coarse a step to come near the share that was asked for.
@@ -21,28 +25,32 @@ LOTS = 1 << 16
 TURNS, SHORTEST_TURN = (10, 100), 256  # of an interleaved split: how many, and their bytes
 PASSAGES, FEWEST_PASSAGES, PASSAGE_BYTES = 1024, 3, 64  # that are compared with the rest
 FEWEST_LINES = 20
+UNLIKE = 0.12  # other plays by one author give up to 0.08, and a licence 0.17 or more
 _TRIPLE = re.compile(rb"(?=(...))", re.DOTALL)
 _LINE_START = re.compile(rb"\n([^\n][\x80-\xbf]*)")
 SAMPLED_BYTES = 1 << 13  # in one passage
 _CONTINUATION = bytes(range(0x80, 0xC0))
 FAIR_SHARES = (2 / 3, 3 / 2)  # of the share that was asked for
+_KEPT = struct.Struct("<QQQ")  # a document's number, and a span of it
 
 
 class SplitSource:
     """The parts lie in turn between bounds: byte offsets, or for whole documents their lots."""
 
-    def __init__(self, spool: Spool, settings: TextSettings, validation_only: bool = False) -> None:
-        self.spool = spool
-        self.validation_only = validation_only
+    def __init__(
+        self, spool: Spool, settings: TextSettings, parts: Collection[Part] = PARTS
+    ) -> None:
+        """The text is divided between `parts`: training and any others, or one held-out part."""
+        self.spool, self.parts = spool, parts
         self.notices: list[str] = []
+        self.unlikeness = 0.0
         self._most_bytes = settings.max_train_bytes
-        # Exact, since int(n * (1 - 0.1)) in floats falls one short for some n.
-        test = Fraction(str(settings.test_fraction))
-        val = Fraction(0 if settings.val_paths else str(settings.val_fraction))
-        if validation_only:
-            self.method, self._bounds = "none", [0, 0, spool.bytes, spool.bytes]
-        elif not (val or test):
-            self.method, self._bounds = "none", [0, spool.bytes, spool.bytes, spool.bytes]
+        self._kept: dict[Part, Path] = {}
+        self.sizes: dict[Part, int] = {}  # in bytes, of the parts that `keep` has been given
+        val, test = settings.fractions(parts)
+        if len(parts) == 1 or not (val or test) or not spool.documents:
+            first = min(map(PARTS.index, parts))
+            self.method, self._bounds = "none", [0] * (first + 1) + [spool.bytes] * (3 - first)
         elif settings.split == "documents" or (
             spool.has_chats or (settings.split == "auto" and self._has_many(settings))
         ):
@@ -56,6 +64,17 @@ class SplitSource:
         else:
             cuts = [spool.byte_offset(int(spool.chars * (1 - held))) for held in (val + test, test)]
             self.method, self._bounds = "cut", [0, *cuts, spool.bytes]
+            self.unlikeness = max(map(self._unlikeness, cuts, [cuts[1], spool.bytes]))
+        if self.unlikeness > UNLIKE and settings.reading_version > 2:
+            notice = (
+                f"{spool.source.name}: its end is unlike the rest, as an index or a sorted list is"
+            )
+            if settings.split == "auto":
+                self.method, self._bounds = "interleaved", self._interleave(val, test)
+                self.notices.append(f"{notice}, so passages from all through it are held out.")
+                self.unlikeness = 0.0
+            else:
+                self.notices.append(f"{notice}, and data.split cut holds out that end.")
 
     def _has_many(self, settings: TextSettings) -> bool:
         files = self.spool.source.files
@@ -73,7 +92,7 @@ class SplitSource:
             for share in (1 - val - test, 1 - test, 1):
                 offset = int(size * (number + share) / rounds)
                 line_end = self.spool.bytes_at(offset, int(held / rounds)).find(b"\n")
-                bounds.append(max(bounds[-1], self._whole_character(offset + line_end + 1)))
+                bounds.append(max(bounds[-1], self.whole_character(offset + line_end + 1)))
         return bounds
 
     def _draw_lots(self, val: Fraction, test: Fraction) -> list[int]:
@@ -116,21 +135,48 @@ class SplitSource:
 
     def spans(self, part: Part) -> Iterator[list[Span]]:
         """For each document, what the part has of it."""
+        if part not in self._kept:
+            yield from (spans for _, spans in self.documents(part))
+            return
+        with self._kept[part].open("rb") as file:
+            blocks = iter(lambda: file.read(_KEPT.size * 4096), b"")
+            rows = (row for block in blocks for row in _KEPT.iter_unpack(block))
+            for _, document in groupby(rows, lambda row: row[0]):
+                yield [row[1:] for row in document]
+
+    def documents(self, part: Part) -> Iterator[tuple[Document, list[Span]]]:
+        """As they were divided, whatever has been taken out since."""
         whole = self._whole_spans(part)
         return self._sampled(whole) if part == "train" and self.train_share < 1 else whole
+
+    def keep(self, part: Part, documents: Iterable[list[Span]]) -> None:
+        """From now on the part has only these spans. They may be worked out from those it has."""
+        partial, size = self.spool.path.with_suffix(".partial"), 0
+        with partial.open("wb") as file:
+            for number, spans in enumerate(documents):
+                for start, end in spans:
+                    file.write(_KEPT.pack(number, start, end))
+                    size += end - start
+        self._kept[part], self.sizes[part] = partial.replace(partial.with_suffix(f".{part}")), size
+
+    def is_undivided(self, document: Document) -> bool:
+        turn = bisect_right(self._bounds, document.start)
+        return self.method == "documents" or turn == bisect_left(self._bounds, document.end)
 
     @cached_property
     def train_share(self) -> float:
         """How much of the training set `max_train_bytes` leaves."""
         if not self._most_bytes:
             return 1.0
-        size = sum(end - start for spans in self._whole_spans("train") for start, end in spans)
+        size = sum(end - start for _, spans in self._whole_spans("train") for start, end in spans)
         return min(1.0, self._most_bytes / max(1, size))
 
-    def _sampled(self, documents: Iterator[list[Span]]) -> Iterator[list[Span]]:
+    def _sampled(
+        self, documents: Iterator[tuple[Document, list[Span]]]
+    ) -> Iterator[tuple[Document, list[Span]]]:
         """Passages from all through them. A short document is one passage, and so is a chat."""
         allowance = 0.0
-        for spans in documents:
+        for document, spans in documents:
             kept = []
             for start, end in spans:
                 passage = end - start if self.spool.has_chats else SAMPLED_BYTES
@@ -138,43 +184,42 @@ class SplitSource:
                     high = min(low + passage, end)
                     if allowance >= 0:
                         allowance -= high - low
-                        kept.append((self._whole_character(low), self._whole_character(high)))
+                        first = low if low == start else self.whole_character(low)
+                        kept.append((first, high if high == end else self.whole_character(high)))
                     allowance += self.train_share * (high - low)
             if kept:
-                yield kept
+                yield document, kept
 
-    def _whole_character(self, offset: int) -> int:
+    def whole_character(self, offset: int) -> int:
         """The offset, or if that is inside a character, the next character's."""
         after = self.spool.bytes_at(offset, 4)
         return offset + len(after) - len(after.lstrip(_CONTINUATION))
 
-    def _whole_spans(self, part: Part) -> Iterator[list[Span]]:
+    def _whole_spans(self, part: Part) -> Iterator[tuple[Document, list[Span]]]:
         first = PARTS.index(part)
         turns = zip(self._bounds[first::3], self._bounds[first + 1 :: 3], strict=False)
         ranges = [(low, high) for low, high in turns if low < high]
         for document in self.spool.index() if ranges else ():
             if self.method == "documents":
                 if ranges[0][0] <= document.lot < ranges[0][1]:
-                    yield [(document.start, document.end)]
+                    yield document, [(document.start, document.end)]
             elif spans := [
                 (max(document.start, low), min(document.end, high))
                 for low, high in ranges
                 if document.start < high and document.end > low
             ]:
-                yield spans
+                yield document, spans
 
     def read(self, part: Part) -> Pieces:
         return self.spool.read(self.spans(part))
 
-    def unlikeness(self) -> float:
+    def _unlikeness(self, start: int, end: int) -> float:
         """How far a cut's held-out end is from the rest, beyond chance: 0 is alike and 1 disjoint.
 
         It is the Jensen-Shannon divergence of their runs of three bytes, or if that is larger a
         quarter of the divergence of their lines' first characters, which give a sorted list away.
         """
-        if self.method != "cut" or self._bounds[1] == self._bounds[2]:
-            return 0.0
-        val = self._passages(self._bounds[1], self._bounds[2], PASSAGES)
+        val = self._passages(start, end, PASSAGES)
         train = self._passages(0, self._bounds[1], 2 * len(val))
         if len(val) < FEWEST_PASSAGES or len(train) < 2 * len(val):
             return 0.0

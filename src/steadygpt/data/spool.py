@@ -16,7 +16,6 @@ from rensa import RMinHash
 from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import BLOCK, NotText
 from steadygpt.data.documents import END, Pieces, read_documents
-from steadygpt.data.formats import GUTENBERG_DROPPED
 from steadygpt.data.pretokenized import is_tokens
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.sources import Source
@@ -128,7 +127,7 @@ class Spool:
     def __init__(
         self, source: Source, settings: TextSettings, stated: Format, cleaner: Cleaner, path: Path
     ) -> None:
-        self.source = source
+        self.source, self.path = source, path
         self.formats: set[str] = set()  # that its files were read as
         self.documents = self.chars = self.bytes = self.files = 0
         self.has_chats = False
@@ -154,8 +153,6 @@ class Spool:
                         source.label(file)
                     )
                 bar.update()
-        if not self.documents:
-            raise UserError(self._why_empty())
 
     def _read(self, file: Path, settings: TextSettings, stated: Format) -> Pieces:
         label = self.source.label(file)
@@ -198,13 +195,21 @@ class Spool:
                 self.bytes += length
             start, chars, length, digest = "", 0, 0, seeded.copy()
 
-    def _why_empty(self) -> str:
+    def require_text(self) -> None:
+        if self.documents:
+            return
         losses = [f"{display.counted(n, 'document')}: {why}" for why, n in self.dropped.items()]
         losses += [f"{display.counted(n, 'file')}: {why}" for why, n in self.skipped.items()]
         filtered = set(self.dropped) - {"empty"}
         remedy = "Loosen the cleaning settings." if filtered else "Check data.path."
         detail = f" ({'; '.join(losses)})" if filtered or self.skipped else ""
-        return f"{self.source.name} is empty or has no text to train on{detail}. {remedy}"
+        raise UserError(f"{self.source.name} is empty or has no text to train on{detail}. {remedy}")
+
+    def take_notes_of(self, other: "Spool") -> None:
+        self.skipped += other.skipped
+        self.dropped += other.dropped
+        for what, files in other._notes.items():
+            self._notes.setdefault(what, []).extend(files)
 
     def notices(self) -> list[str]:
         return [f"{display.first_and_more(files)}: {what}." for what, files in self._notes.items()]
@@ -215,6 +220,9 @@ class Spool:
             return "chats"
         return "records" if self.formats - {"text", "lines"} else "text"
 
+    def open(self) -> BinaryIO:
+        return self._text_path.open("rb")
+
     def index(self) -> Iterator[Document]:
         with self._index_path.open("rb") as file:
             while block := file.read(_DOCUMENT.size * 4096):
@@ -222,7 +230,7 @@ class Spool:
 
     def read(self, documents: Iterable[Iterable[Span]]) -> Pieces:
         decoder = codecs.getincrementaldecoder("utf-8")()
-        with self._text_path.open("rb") as file:
+        with self.open() as file:
             for spans in documents:
                 for start, end in spans:
                     file.seek(start)
@@ -231,7 +239,7 @@ class Spool:
                 yield END
 
     def bytes_at(self, start: int, count: int) -> bytes:
-        with self._text_path.open("rb") as file:
+        with self.open() as file:
             file.seek(start)
             return file.read(max(0, min(count, self.bytes - start)))
 
@@ -245,9 +253,7 @@ class Spool:
         return offset
 
 
-def idle_settings(
-    settings: TextSettings, kinds: set[str], notes: list[str], prefix: str = "data."
-) -> list[str]:
+def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data.") -> list[str]:
     """Notices for the settings that no source has used."""
     cleaning = (
         "dedup",
@@ -262,8 +268,6 @@ def idle_settings(
     idle = {
         f"no source has records (for a table, set {prefix}format to csv)": ["text_field"]
         * (settings.is_field_stated and not {"records", "chats"} & kinds),
-        "no file has Project Gutenberg's markers": ["strip_gutenberg"]
-        * (settings.strip_gutenberg and not any(GUTENBERG_DROPPED in note for note in notes)),
         "no record is a chat": ["chats"] * bool(settings.chats and "chats" not in kinds),
         "tokens are taken as they are": changed * ("tokens" in kinds),
     }

@@ -9,13 +9,23 @@ from typing import Any, TextIO
 
 from steadygpt.data.chats import FORMS
 from steadygpt.data.decoding import Note, normalize
-from steadygpt.data.records import MAX_RECORD_CHARS, TOO_LONG, Records, lines_of, no_such_field
+from steadygpt.data.records import (
+    MAX_RECORD_CHARS,
+    PROSE,
+    TOO_LONG,
+    Records,
+    lines_of,
+    no_such_field,
+)
 from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for one column, in which the others are text
 _ROWS_TO_LOOK_AT = 30
+_AS_QUOTED = re.compile(
+    r'[^"]*|"[^"]*(?:""[^"]*)*"'
+)  # a cell of a table that is written with quoting
 
 
 @dataclass(frozen=True)
@@ -80,13 +90,19 @@ def _has_text(row: list[str]) -> bool:
     return bool("".join(row).strip("\x1a\ufeff \t\n\xa0"))
 
 
-def table_records(file: TextIO, label: str, table: Table, field: str, note: Note) -> Records:
-    if field not in table.columns:
+def table_records(
+    file: TextIO, label: str, table: Table, field: str, settings: TextSettings, note: Note
+) -> Records:
+    is_strict = settings.reading_version > 2
+    if field not in table.columns and not (settings.finds_text_field and table.columns):
         raise UserError(f"{label}: {no_such_field(field, table.columns)}")
-    if table.columns.count(field) > 1:
-        raise UserError(f"{label}: two columns are called {field!r}. Rename one.")
+    for name in [field] if field in table.columns else filter(None, table.columns):
+        if table.columns.count(name) > 1:
+            raise UserError(f"{label}: two columns are called {name!r}. Rename one.")
     options: dict[str, Any] = {"delimiter": table.delimiter, "strict": True}
-    if table.delimiter == "\t" and not _parses(file, options):
+    if table.delimiter == "\t" and (
+        (is_strict and _has_bare_quotes(file, len(table.header))) or not _parses(file, options)
+    ):
         options["quoting"] = csv.QUOTE_NONE  # as programs write TSV, unlike spreadsheets
         note("its quotation marks are read as text, since they do not enclose cells")
     columns, line = table.columns, 1
@@ -105,7 +121,10 @@ def table_records(file: TextIO, label: str, table: Table, field: str, note: Note
                 raise csv.Error(f"it has {len(row)} cells, and the header has {len(columns)}")
             if _has_text(row) and not (len(row) > 1 and _is_header(row, columns)):
                 if len(row) < len(columns):
-                    note("some rows have fewer cells than the header, and the rest count as empty")
+                    # Words in a row that stops before its text are the rest of the row above.
+                    is_cut = field not in columns[: len(row)] and PROSE.search(" ".join(row[:1]))
+                    if is_cut and is_strict:
+                        raise csv.Error(f"it has {len(row)} of the header's {len(columns)} cells")
                     row += [""] * len(columns)
                 yield f"{label}, line {line}", dict(zip(columns, row, strict=False))
             line = first + reader.line_num
@@ -114,14 +133,28 @@ def table_records(file: TextIO, label: str, table: Table, field: str, note: Note
             raise UserError(f"{label}, line {line}: {TOO_LONG.format(MAX_RECORD_CHARS)}") from None
         raise UserError(
             f"{label}, line {line}: the row is damaged ({error}). Put quotation marks around a "
-            "cell that holds the delimiter, and double those inside it. To read the file as plain "
-            "text, set data.format to text."
+            "cell that holds the delimiter or a line end, and double those inside it. To read the "
+            "file as plain text, set data.format to text."
         ) from None
 
 
 def _is_header(row: list[str], columns: list[str]) -> bool:
     """Joining files repeats it."""
     return row[-1].strip() == columns[-1] and [normalize(c).strip() for c in row] == columns
+
+
+def _has_bare_quotes(file: TextIO, columns: int) -> bool:
+    """Whether some quotation marks enclose no cell, and all such are in lines that are whole rows.
+
+    A quoted cell with a line end in it leaves such marks too, but in parts of a row.
+    """
+    widths = {
+        line.count("\t") + 1
+        for line in lines_of(file)
+        if '"' in line and not all(map(_AS_QUOTED.fullmatch, line.strip("\ufeff\n").split("\t")))
+    }
+    file.seek(0)
+    return widths == {columns}
 
 
 def _parses(file: TextIO, options: dict[str, Any]) -> bool:

@@ -77,7 +77,7 @@ class WindowOrder:
             count_windows(tokens + (source in packed), context_length, self.strides[source])
             for source, tokens in enumerate(source_tokens)
         ]
-        weights = weights or [max(1, count) for count in self.windows]
+        weights = weights or (self.windows if any(self.windows) else [1] * len(self.windows))
         # Each source's draws are spread evenly over a period, so any stretch keeps the weights.
         shares = np.divide(weights, sum(weights))
         self._draws = np.maximum(shares > 0, np.round(shares * MIX_PERIOD)).astype(np.int64)

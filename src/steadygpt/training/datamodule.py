@@ -62,7 +62,7 @@ class TextDataModule(LightningDataModule):
         test_fraction: A further share that is held out as a test set, which only `test` reads.
         split: `cut` holds out the end. `documents` holds out a seeded choice of whole documents.
             `interleaved` holds out passages from all through the text. `auto` cuts one text or a
-            few, and splits a collection of 20 or more by document.
+            few, unless the end is unlike the rest, and splits 20 or more by document.
         split_seed: Seeds the split by document, and the sample that `bpe` learns from.
         val_path: Validate on this source, or list of sources, in place of `val_fraction`.
         weights: One weight for each source in `path`. Null mixes them by their sizes.
@@ -255,8 +255,18 @@ class TextDataModule(LightningDataModule):
         order = WindowOrder(
             tokens, self.context_length, self.stride, run_seed(), weights, self.shift_windows, chats
         )
-        if 0 in order.windows:
-            short = [sources[order.windows.index(0)]] if order.windows[1:] else sources
+        if weights and 0 in tokens:
+            raise UserError(
+                f"{sources[tokens.index(0)].name} has a weight, but none of its text is left to "
+                "train on. Leave out data.weights, or move it from data.path to data.val_path."
+            )
+        short = [] if any(order.windows) else sources
+        if order.windows[1:]:  # one that is wholly held out is not short
+            rows = zip(sources, tokens, order.windows, strict=True)
+            short = [source for source, count, windows in rows if count and not windows][
+                :1
+            ] or short
+        if short:
             count = sum(source.parts["train"].tokens for source in short)
             lower = f", or lower data.context_length to {count - 1} or less" if count > 1 else ""
             raise UserError(
@@ -310,10 +320,10 @@ class TextDataModule(LightningDataModule):
     predict_dataloader = val_dataloader
 
     def check_text(self, part: Part) -> None:
-        if part == "test" and not self.text.test_fraction:
+        if part == "test" and not (self.text.test_fraction or self.corpus.held[part]):
             raise UserError(
                 "This run holds out no test set. Train with --data.test_fraction 0.05, "
-                "or use validate."
+                "or with a file named like test.txt among the others, or use validate."
             )
         self._require_answers(part)
         if (count := self.corpus.card.parts[part].tokens) < 2:

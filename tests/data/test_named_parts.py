@@ -1,0 +1,100 @@
+"""The names of files and folders give the three parts, where they are meant to."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from steadygpt.data.settings import PARTS
+from tests.helpers import corpus_of, text_of, write_jsonl
+
+
+def write(names):
+    """Each file says its own number in many ways."""
+    for number, name in enumerate(names):
+        (file := Path("in", name)).parent.mkdir(parents=True, exist_ok=True)
+        lines = [f"<{number}> has line {line * line}.\n" for line in range(25)]
+        if file.suffix == ".bin":
+            np.array(list("".join(lines).encode()), "<u2").tofile(file)
+        elif file.suffix == ".json":
+            file.write_text(json.dumps([{"prompt": "Say.", "completion": each} for each in lines]))
+        elif file.suffix == ".jsonl":
+            write_jsonl(file, lines)
+        else:
+            file.write_text("".join(lines))
+
+
+def files_in(corpus):
+    return [sorted({int(n) for n in re.findall(r"<(\d+)>", text_of(corpus, p))}) for p in PARTS]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.bin val.bin test.bin",
+        "train.json valid.json test.json",
+        "wiki.train.raw wiki.valid.raw wiki.test.raw",
+        "data/train-00-of-01.jsonl data/validation-00-of-01.jsonl data/test-00-of-01.jsonl",
+        "Train/a.py Dev/a.py Test/a.py",
+        "trainSet.txt my_dev.jsonl test_hard.txt",
+        "contest.txt val.txt test.txt",
+        "tales.jsonl tales_val.jsonl tales_test.jsonl",
+    ],
+)
+def test_names_give_the_three_parts(names):
+    write(names := names.split())
+    for paths in (
+        ["in"],
+        [f"in/{name.partition('/')[0] if '.py' in name else name}" for name in names],
+    ):
+        corpus = corpus_of(*paths, test_fraction=0.2)
+        assert files_in(corpus) == [[0], [1], [2]]
+        assert "line 576" in text_of(corpus, "train")
+        assert sum("by its name" in note for note in corpus.card.warnings()) == 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "contest.txt testament.txt interval.txt",
+        "a.txt b.txt c.txt night_train.txt the_acid_test.txt",
+        "train.py test.py test_train.py test/data.txt requirements.txt requirements-dev.txt",
+        "test.txt",
+        "test_1.txt test_2.txt",
+    ],
+)
+def test_other_names_do_not(names):
+    write(names.split() + ["z.py"] * (".py" in names))
+    corpus = corpus_of("in", split="interleaved")
+    assert len(files_in(corpus)[0]) >= len(names.split()) and not files_in(corpus)[2]
+
+
+def test_a_part_without_files_is_split_off_the_training_files():
+    write(["train.txt", "test.txt"])
+    Path("in/val.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(50))
+    corpus = corpus_of("in")
+    assert files_in(corpus) == [[0], [0], [1]]
+    assert corpus.card.sources[0].skipped_files == {"a PNG image": 1}
+
+
+@pytest.mark.parametrize("suffix", ["txt", "bin"])
+def test_a_stated_validation_set_leaves_the_named_one_out(suffix):
+    write([f"{name}.{suffix}" for name in ("train", "val", "test", "../other")])
+    corpus = corpus_of("in", val_paths=(f"other.{suffix}",))
+    assert files_in(corpus) == [[0], [3], [2]] and "left out" in corpus.card.warnings()[0]
+
+
+def test_a_renamed_file_is_not_served_from_the_cache():
+    write(["a.txt", "b.txt"])
+    corpus_of("in")
+    Path("in/b.txt").rename("in/test.txt")
+    assert files_in(corpus_of("in"))[2] == [1]
+
+
+@pytest.mark.parametrize("path", ["in", "[in/test.json, in/train.json, in/val.json]"])
+def test_a_named_test_set_is_scored_without_a_fraction(project, path):
+    write(["train.json", "val.json", "test.json"])
+    project.fit(f"--data.path={path}", "--data.context_length=64", "--trainer.max_steps=4").ok()
+    assert project.steady("test", "--ckpt_path", project.last, "--json").json()["test_loss"] > 0
