@@ -138,3 +138,13 @@ def test_boilerplate_stays(form):
         Path("a").write_text("".join(texts), "utf-8")
     corpus = corpus_of("a", split="auto" if form == "documents" else "cut")
     assert text_of(corpus, "train").count(prose(-1, 200)) >= 54
+
+
+@pytest.mark.parametrize("as_records", [False, True])
+def test_lines_that_were_drawn_from_the_training_text_leave_it(as_records):
+    lines = [prose(seed, words=1 + seed % 4) for seed in range(200)]
+    Path("all.txt").write_text("\n".join(lines))
+    Path("held.txt").write_text("\r\n".join(lines[3::7]))
+    held = write_jsonl("held.jsonl", lines[3::7]) if as_records else "held.txt"
+    corpus = corpus_of("all.txt", val_paths=(held,))
+    assert text_of(corpus, "train").splitlines() == [e for e in lines if e not in lines[3::7]]

@@ -1,13 +1,13 @@
-"""Taking copies of held-out text out of training: whole documents, and then long passages.
+"""Taking copies of held-out text out of training: whole documents, lines, and long passages.
 
-White space counts for nothing in either. Time is linear in the text, and memory is fixed.
+White space counts for nothing. Time is linear in the text, and memory does not grow with training.
 """
 
 import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import pairwise, product
+from itertools import islice, pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,7 @@ WINDOW = 96
 SHORTEST_COPY = 160  # about 35 words
 MOST_COPIES = 10  # what stands in training more often is boilerplate, and stays
 LONGEST_BOILERPLATE = 1 << 13
+LINES_BY_CHANCE = 0.2  # the share of a held-out file that may be lines of the training text
 ANCHORS = 1 << 18  # held-out windows that are looked for: every one, or so many, evenly spaced
 _BLOCK, _CARRY = 1 << 17, 2 * LONGEST_BOILERPLATE  # a block begins with the end of the one before
 _SPACES = b" \t\n\v\f\r"
@@ -41,6 +42,7 @@ def remove_copies(splits: list[SplitSource], scratch: Path, has_other_training: 
     if sum(split.spool.documents for split in splits) > 1:
         with closing(sqlite3.connect(scratch / "held_out.sqlite")) as keys:
             _remove_documents(splits, keys)
+    _remove_lines(splits)
     _remove_passages(splits)
     if sum(split.sizes["train"] for split in splits) <= before / 100 and not has_other_training:
         names = ", ".join(dict.fromkeys(split.spool.source.name for split in splits))
@@ -101,6 +103,49 @@ def _with_keys(
             yield spans, [(digest.digest()[:16], split.is_undivided(document))]
 
 
+def _remove_lines(splits: list[SplitSource]) -> None:
+    """For held-out files that were made by drawing lines from the training text."""
+    texts = [split for split in splits if not split.spool.has_chats]
+    given = [split for split in texts if "train" not in split.parts]
+    blocks = [block for split in given for part in HELD_OUT for block in _lines(split, part)]
+    if not blocks:
+        return
+    hashes, spans = (np.concatenate(each) for each in zip(*blocks, strict=True))
+    held = HashSet(hashes)
+    counts = np.zeros(len(held.hashes), np.int64)  # how often each stands in training
+    for block, _ in (block for split in texts for block in _lines(split, "train")):
+        np.add.at(counts, held.find(block)[1], 1)
+    is_copy, sizes = (counts > 0) & (counts <= MOST_COPIES), spans[:, 1] - spans[:, 0]
+    if sizes[is_copy[held.find(hashes)[1]]].sum() <= LINES_BY_CHANCE * sizes.sum():
+        return
+
+    def copies_in(split: SplitSource) -> Iterator[Span]:
+        for block, spans in _lines(split, "train"):
+            places, found = held.find(block)
+            yield from map(tuple, spans[places[is_copy[found]]].tolist())
+
+    for split in texts:
+        _take_out(split, copies_in(split), "lines")
+
+
+def _lines(split: SplitSource, part: Part) -> Iterator[tuple[np.ndarray, Indices]]:
+    """In blocks: each line's hash, and (lines, 2) where it lies in the part's spans end to end."""
+
+    def each() -> Iterator[tuple[int, int, int]]:
+        position = 0
+        with split.spool.open() as file:
+            for start, end in (span for spans in split.spans(part) for span in spans):
+                last = position + end - file.seek(start)
+                while line := file.readline(min(last - position, _BLOCK)):
+                    if text := _squeezed(line):
+                        yield hash(text), position, position + len(line)
+                    position += len(line)
+
+    lines = each()
+    while len(block := np.array(list(islice(lines, 1 << 14)), np.int64)):
+        yield block[:, 0].view(np.uint64), block[:, 1:]
+
+
 def _remove_passages(splits: list[SplitSource]) -> None:
     stride = -(-sum(split.sizes[part] for split in splits for part in HELD_OUT) // ANCHORS)
     windows = [
@@ -133,13 +178,17 @@ def _remove_passages(splits: list[SplitSource]) -> None:
 
     for split, offsets in zip(splits, suspects, strict=True):
         if offsets:
-            before = split.sizes["train"]
-            split.keep("train", _without(split, copies_in(split, offsets)))
-            if (removed := before - split.sizes["train"]) and not split.spool.has_chats:
-                split.notices.append(
-                    f"{split.spool.source.name}: passages that are also held out are not trained "
-                    f"on ({display.size(removed)})."
-                )
+            _take_out(split, copies_in(split, offsets), "passages")
+
+
+def _take_out(split: SplitSource, copies: Iterator[Span], what: str) -> None:
+    before = split.sizes["train"]
+    split.keep("train", _without(split, copies))
+    if (removed := before - split.sizes["train"]) and not split.spool.has_chats:
+        split.notices.append(
+            f"{split.spool.source.name}: {what} that are also held out are not trained on "
+            f"({display.size(removed)})."
+        )
 
 
 def _copies_among(places: Indices, is_rare: np.ndarray, stride: int) -> list[Span]:
