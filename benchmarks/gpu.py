@@ -118,7 +118,7 @@ class Benchmark:
         flags |= {"data.bpe_vocab_size": size.vocab, "data.context_length": size.context}
         flags |= {"data.batch_size": size.batch, "data.global_batch_size": windows}
         flags |= {"trainer.max_steps": steps, "trainer.enable_checkpointing": False}
-        flags |= {"model.compile": size.compiled, "model.fast_gpu": True}
+        flags |= {"model.compile": size.compiled}
         flags |= {"sample.max_new_tokens": 0, "early_stopping.patience": "null"}
         if self.options.toy:
             flags |= {"model.n_layers": size.layers, "model.n_heads": size.heads}
@@ -163,7 +163,7 @@ class Benchmark:
     def default_path(self) -> str:
         theirs = self._gpt2({"model.fast_gpu": False})
         gap = max(abs(v - theirs["train_loss"][k]) for k, v in self.ours["train_loss"].items())
-        speed = self._against_ours("ourselves without model.fast_gpu", theirs)
+        speed = self._against_ours("ourselves without the fast paths", theirs)
         return f"{speed}; the losses differ by at most {gap:.1e}"
 
     def memory(self) -> str:
@@ -194,7 +194,7 @@ class Benchmark:
     def shakespeare(self) -> str:
         if not self.options.text:
             return "left out. Name Tiny Shakespeare's file with --text."
-        flags = {"data.path": self.options.text.absolute(), "model.fast_gpu": True}
+        flags = {"data.path": self.options.text.absolute()}
         if self.options.toy:
             flags["trainer.max_steps"] = 4
         ours = self._fit("shakespeare", flags)

@@ -3,7 +3,7 @@
 # nanochat's at this depth, and the rest is what wins in shakespeare.yaml.
 #   hf download HuggingFaceFW/fineweb-edu --repo-type dataset --include "sample/10BT/00[0-3]_*" --local-dir data/fineweb-edu
 #   steadygpt prepare --config configs/modern_124m.yaml      (it needs the parquet extra)
-#   steadygpt fit --config configs/modern_124m.yaml --model.fast_gpu true
+#   steadygpt fit --config configs/modern_124m.yaml
 seed_everything: 123
 
 data:

@@ -14,6 +14,7 @@ class Net(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
         self.gru, self.norm = nn.GRU(8, 8, batch_first=True), nn.BatchNorm1d(8)
+        self.gate = nn.Parameter(torch.zeros(()))
 
     def forward(self, tokens):
         x = self.embedding(tokens)
@@ -44,10 +45,36 @@ def written(monkeypatch):
         ("self.head(nn.functional.scaled_dot_product_attention(x, x, x))", False),
         ("self.head(self.gru(x.flip(1))[0].flip(1))", False),
         ("self.head(x + x.roll(-1, 1))", False),
+        ("self.head(x + self.gate * x.roll(-1, 1))", False),  # hidden at the start
+        ("self.head(x + 0.01 * x.roll(-1, 1))", False),
+        ("self.head(x + self.training * x.roll(-1, 1))", False),
+        ("self.head(x.unflatten(1, (-1, 2)).mean(2).repeat_interleave(2, 1))", False),
+        # Later tokens change only how these round.
+        ("self.head(torch.fft.irfft(torch.fft.rfft(x, dim=1), dim=1))", True),
+        ("self.head(x + x.sum(1, True) - x.sum(1, True)).bfloat16()", True),
+        ("self.head(x).index_fill(2, torch.tensor([256]), -torch.inf)", True),
     ],
 )
-def test_a_network_that_reads_ahead_is_warned_of(project, written, result, causal):
-    assert ("not causal" not in project.fit(*written(result)).ok().err) == causal
+def test_a_network_that_looks_ahead_is_refused(project, written, result, causal):
+    outcome = project.fit(*written(result), "--trainer.max_steps=5")
+    outcome.ok() if causal else outcome.refused("not causal", "Mask its attention")
+    assert project.last.exists() == causal
+
+
+def test_a_network_may_declare_that_it_looks_ahead(project, written):
+    source = NETWORK.replace("(nn.Module):", "(nn.Module):\n    may_look_ahead = True")
+    project.fit(*written("self.head(x.flip(1))", source), "--trainer.max_steps=5").ok()
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+def test_a_gpt_that_was_edited_to_see_one_token_ahead_is_refused(project, monkeypatch, precision):
+    def attention(q, k, v, rate):
+        mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool).tril(1)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+    monkeypatch.setattr("steadygpt.model.kernels.causal_attention", attention)
+    flags = "--model.zero_init_outputs=true", "--trainer.precision", precision
+    project.fit(*flags).refused("not causal")
 
 
 def test_trying_the_network_leaves_its_buffers_and_its_mode(project, written):

@@ -88,10 +88,11 @@ def test_compiled_training_follows_eager_training(project):
 
 
 @pytest.mark.parametrize("compiled", ["false", "true"])
-def test_the_fast_paths_follow_the_default_ones(project, compiled):
+def test_the_fast_paths_prove_themselves_and_follow_the_plain_ones(project, compiled):
     settings = [*ON_GPU, *TUNED, "--model.emb_dim=128"]  # heads of 64, which cuDNN takes
-    project.fit(*settings).ok()
-    out = project.fit(*settings, "--model.fast_gpu=true", "--model.compile", compiled).ok().out
+    project.fit(*settings, "--model.fast_gpu=false").ok()
+    out = project.fit(*settings, "--model.compile", compiled).ok().out
+    assert project.record(1)["fast_paths"]["left_out"] == {}
     assert "weights cast once a step" in out
     for tag in ("train_loss", "val_loss"):
         assert largest_gap(project.run(0), project.run(1), tag) < 0.05
@@ -99,7 +100,7 @@ def test_the_fast_paths_follow_the_default_ones(project, compiled):
 
 @pytest.mark.parametrize("compiled", ["false", "true"])
 def test_deterministic_resumes_on_the_same_bits_with_every_fast_path(project, compiled):
-    settings = [*ON_GPU, *TUNED, "--model.fast_gpu=true", "--model.compile", compiled]
+    settings = [*ON_GPU, *TUNED, "--model.compile", compiled]
     # Long enough that attention's backward pass adds up several blocks.
     settings += ["--data.path", STORY, "--data.context_length=512", "--model.emb_dim=128"]
     settings += ["--trainer.deterministic=true", "--model.dropout=0.1"]

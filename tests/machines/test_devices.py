@@ -92,7 +92,7 @@ def test_a_run_with_dropout_and_every_fast_path_resumes_on_the_same_bits(project
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-@pytest.mark.parametrize(("fast", "waits"), [("false", 4), ("true", 0)])
+@pytest.mark.parametrize(("fast", "waits"), [("false", 4), ("auto", 0)])
 def test_with_fast_gpu_the_host_waits_only_on_a_step_that_is_logged(project, fast, waits):
     counts, rarely = [], ["--trainer.log_every_n_steps=8", "--trainer.val_check_interval=16"]
     with (
@@ -103,7 +103,7 @@ def test_with_fast_gpu_the_host_waits_only_on_a_step_that_is_logged(project, fas
     ):
         out = project.fit(*SHORT, *TUNED, *rarely, "--model.fast_gpu", fast).ok().out
     assert counts[1] - counts[0] == waits
-    assert ("cuDNN's attention, weights cast once a step" in out) == (fast == "true")
+    assert ("cuDNN's attention, weights cast once a step" in out) == (fast == "auto")
     assert [step for step, _ in curves(project.run())["train_loss"]] == [8]
 
 

@@ -17,7 +17,7 @@ def test_the_kernels_values_on_a_card_or_else_in_the_interpreter():
     mode = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "tests/model/triton_checks.py"]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | mode, capture_output=True, text=True)
-    assert done.returncode == 0 and "5 passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "10 passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(("generation", "dtype"), [(90, "bf16"), (80, "bf16"), (75, "fp16")])

@@ -61,13 +61,36 @@ def test_the_head_gives_the_plain_gradients_over_slices_and_masked_targets():
     assert_close(*(torch.autograd.grad(y, inputs) for y in (fast, plain)), atol=0.01, rtol=1e-3)
 
 
-def test_a_run_through_the_kernel_follows_the_plain_one_and_resumes_on_the_same_bits(project):
-    short = [*TUNED, "--trainer.max_steps=4", "--model.warmup=1", "--data.batch_size=1"]
-    short += ["--trainer.limit_val_batches=1", "--trainer.deterministic=true"]
-    short += ["--trainer.accelerator", DEVICE, "--trainer.precision=32-true"]
-    assert "the loss in one pass" in project.interrupt(3, *short, "--model.fast_gpu=true").out
+SHORT = [*TUNED, "--trainer.max_steps=4", "--model.warmup=1", "--data.batch_size=1"]
+SHORT += ["--trainer.limit_val_batches=1", "--trainer.deterministic=true"]
+SHORT += ["--trainer.accelerator", DEVICE, "--trainer.precision=32-true"]
+
+
+def test_the_default_takes_the_kernel_follows_the_plain_run_and_resumes_exactly(project):
+    assert "the loss in one pass" in project.interrupt(3, *SHORT).out
     project.resume().ok()
-    project.fit(*short, "--model.fast_gpu=true").ok()
+    assert project.record()["fast_paths"]["taken"] == ["one_pass_loss", "host_ahead"]
+    project.fit(*SHORT).ok()
     assert differences(project.run(0), project.run(1)) == []
-    project.fit(*short).ok()
+    project.fit(*SHORT, "--model.fast_gpu=false").ok()
     assert largest_gap(project.run(1), project.run(2), "train_loss") < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named", "setting"),
+    [
+        (lambda losses, errors, training: (losses + 0.02, errors), "loss is off", "auto"),
+        (lambda losses, errors, training: (losses * training, errors), "loss is off", "auto"),
+        (lambda losses, errors, training: (losses, errors * 1.02), "gradient of", "auto"),
+        (lambda losses, errors, training: (losses, errors * torch.nan), "gradient of", "true"),
+        (lambda losses, errors, training: 1 / 0, "raised ZeroDivisionError", "auto"),
+    ],
+)
+def test_a_kernel_that_is_made_wrong_is_left_out(project, monkeypatch, spoil, named, setting):
+    stock = triton_loss.cross_entropy
+    monkeypatch.setattr(triton_loss, "cross_entropy", lambda *args: spoil(*stock(*args), args[3]))
+    printed = project.fit(*SHORT, "--model.fast_gpu", setting).ok().err
+    assert "left out: the loss in one pass" in printed and named in printed
+    assert list(project.record()["fast_paths"]["left_out"]) == ["one_pass_loss"]
+    project.fit(*SHORT, "--model.fast_gpu=false").ok()
+    assert_close(project.saved(0)["state_dict"], project.saved(1)["state_dict"], atol=0, rtol=0)

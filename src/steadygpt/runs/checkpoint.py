@@ -70,6 +70,7 @@ class Extras(TypedDict, total=False):
     scores: dict[str, float]
     recovery: dict[str, Any]
     passed_over: int
+    fast_paths: dict[str, Any]
     shards: dict[str, Any]
     parent: dict[str, Any] | None
     settings: dict[str, Any]

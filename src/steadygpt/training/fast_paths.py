@@ -5,9 +5,10 @@ import os
 import shutil
 import sys
 import sysconfig
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Trainer
@@ -19,7 +20,7 @@ from steadygpt.model import kernels
 from steadygpt.model.gpt import GPT
 from steadygpt.training.hardware import compute_dtype
 
-Compile = bool | Literal["auto"]
+Switch = bool | Literal["auto"]
 
 # In FLOPs and not in measured time, so that the same config always makes the same choice.
 # Each is about ten minutes of training: on a small CPU, and on a data-centre GPU.
@@ -41,7 +42,7 @@ def obstacle(device: torch.device) -> str | None:
     return None
 
 
-def should_compile(setting: Compile, device: torch.device, run_flops: float, width: int) -> bool:
+def should_compile(setting: Switch, device: torch.device, run_flops: float, width: int) -> bool:
     if setting != "auto":
         if setting and (reason := obstacle(device)):
             raise UserError(f"model.compile is true, but {reason}. Set model.compile to false.")
@@ -56,6 +57,16 @@ def should_compile(setting: Compile, device: torch.device, run_flops: float, wid
 CUDNN_GENERATIONS, CUDNN_VERSION = (9, 10), 91501
 
 
+# By their names in `FastPaths` and in a run's record.
+PATHS = {
+    "one_pass_loss": "the loss in one pass",
+    "cudnn_attention": "cuDNN's attention",
+    "cast_once": "weights cast once a step",
+    "compiled_validation": "compiled validation",
+    "host_ahead": "the host ahead of the device",
+}
+
+
 @dataclass(frozen=True)
 class FastPaths:
     """All but `compiled` come with `model.fast_gpu`."""
@@ -66,35 +77,31 @@ class FastPaths:
     cudnn_attention: bool = False
     cast_once: torch.dtype | None = None
     host_ahead: bool = False
+    left_out: Mapping[str, str] = field(default_factory=dict)  # each with its reason
 
-    @classmethod
-    def choose(
-        cls, network: nn.Module, trainer: Trainer, compiled: bool, fast_gpu: bool
-    ) -> "FastPaths":
-        if not (fast_gpu and isinstance(network, GPT)):
-            return cls(compiled, host_ahead=fast_gpu)
-        device, dtype = trainer.strategy.root_device, compute_dtype(trainer.precision)
-        # FSDP gathers the weights anew for each batch. A step of one batch casts them once anyway.
-        keeps_weights = not isinstance(trainer.strategy, ModelParallelStrategy)
-        casts_often = trainer.precision.endswith("mixed") and trainer.accumulate_grad_batches > 1
-        return cls(
-            compiled,
-            compiled_validation=compiled,
-            one_pass_loss=dtype.itemsize <= 4 and _has_triton(device),
-            cudnn_attention=dtype.itemsize == 2 and _prefers_cudnn(device),
-            cast_once=dtype if casts_often and keeps_weights else None,
-            host_ahead=True,
-        )
+    @property
+    def taken(self) -> list[str]:
+        return [name for name in PATHS if getattr(self, name)]
+
+    def only(self, names: Collection[str]) -> "FastPaths":
+        return replace(self, **{name: getattr(FastPaths, name) for name in PATHS.keys() - names})
+
+    def without(self, reasons: Mapping[str, str]) -> "FastPaths":
+        known = {**self.left_out, **reasons}
+        left_out = {name: known[name] for name in PATHS if name in known}
+        return replace(self.only(PATHS.keys() - reasons), left_out=left_out)
+
+    def as_recorded(self) -> dict[str, Any]:
+        return {"taken": self.taken, "left_out": dict(self.left_out)}
+
+    def resuming(self, recorded: Mapping[str, Any]) -> "FastPaths":
+        """A run adds no path to those that it had."""
+        lost = set(recorded["taken"]) - {*self.taken, *self.left_out}
+        reasons = dict.fromkeys(lost, "it does not apply here") | recorded["left_out"]
+        return self.only(recorded["taken"]).without(reasons)
 
     def describe(self) -> str:
-        parts = {
-            "the loss in one pass": self.one_pass_loss,
-            "cuDNN's attention": self.cudnn_attention,
-            "weights cast once a step": self.cast_once,
-            "compiled validation": self.compiled_validation,
-            "the host ahead of the device": self.host_ahead,
-        }
-        return ", ".join(name for name, is_taken in parts.items() if is_taken)
+        return ", ".join(PATHS[name] for name in self.taken)
 
     def apply(self, network: nn.Module, validation_shape: tuple[int, int] | None) -> None:
         # Stated here too, since the backward pass is compiled later, on another thread.
@@ -106,8 +113,7 @@ class FastPaths:
             return
         if isinstance(network.head, kernels.Head):
             network.head.one_pass = self.one_pass_loss
-        if self.cudnn_attention:
-            kernels.prefer_cudnn(network.blocks)
+        kernels.prefer_cudnn(network.blocks, self.cudnn_attention)
         if self.compiled:
             shape = validation_shape if self.compiled_validation else None
             kernels.compile_blocks(network.blocks, options, shape)
@@ -127,11 +133,29 @@ class FastPaths:
         return [layer for layer in modules if isinstance(layer, kernels.Linear)]
 
 
-def _has_triton(device: torch.device) -> bool:
-    """Triton's interpreter runs a kernel on any device, slowly."""
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        return importlib.util.find_spec("triton") is not None
-    return device.type == "cuda" and obstacle(device) is None
+def available(network: nn.Module, trainer: Trainer, compiled: bool, fast_gpu: Switch) -> FastPaths:
+    """What this process could take. `true` also takes what a device other than CUDA can run."""
+    device, dtype = trainer.strategy.root_device, compute_dtype(trainer.precision)
+    is_cuda = device.type == "cuda"
+    # Triton's interpreter runs a kernel on any device, slowly.
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if not fast_gpu or (fast_gpu == "auto" and not (is_cuda or is_interpreted)):
+        return FastPaths(compiled)
+    if not isinstance(network, GPT):
+        return FastPaths(compiled, host_ahead=True)
+    can_launch = is_interpreted or (is_cuda and obstacle(device) is None)
+    has_triton = can_launch and importlib.util.find_spec("triton") is not None
+    # FSDP gathers the weights anew for each batch. A step of one batch casts them once anyway.
+    keeps_weights = not isinstance(trainer.strategy, ModelParallelStrategy)
+    casts_often = trainer.precision.endswith("mixed") and trainer.accumulate_grad_batches > 1
+    return FastPaths(
+        compiled,
+        compiled_validation=compiled,
+        one_pass_loss=dtype.itemsize <= 4 and has_triton,
+        cudnn_attention=dtype.itemsize == 2 and _prefers_cudnn(device),
+        cast_once=dtype if casts_often and keeps_weights else None,
+        host_ahead=True,
+    )
 
 
 def _prefers_cudnn(device: torch.device) -> bool:

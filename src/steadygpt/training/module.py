@@ -24,7 +24,7 @@ from steadygpt.training.callbacks.network_checks import NetworkChecks
 from steadygpt.training.callbacks.scores import Scores
 from steadygpt.training.callbacks.steps import planned_steps
 from steadygpt.training.datamodule import language_model_of
-from steadygpt.training.fast_paths import Compile, FastPaths
+from steadygpt.training.fast_paths import FastPaths, Switch
 from steadygpt.training.guarantees import add_callbacks
 from steadygpt.training.hardware import loss_scaler
 from steadygpt.training.loop import trainer_of
@@ -85,7 +85,8 @@ class GPTModule(LightningModule):
         clip_after_warmup: Apply `trainer.gradient_clip_val` only once warmup has ended.
         compile: Use `torch.compile`. `auto` compiles if it can and the run is long enough.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        fast_gpu: Take the fast paths for a CUDA GPU. `fit` prints those that apply.
+        fast_gpu: On a CUDA GPU, `auto` takes each fast path that agrees with the plain one in a
+            trial before training. `true` tries them on any device, and `false` takes none.
         decay_changes: `{500: 900}` stretches the schedule from step 500 on, to end at step 900.
             `--budget` writes these, to end on time.
         rope_scaling: Llama 3's RoPE scaling, with its `factor`, `low_freq_factor`,
@@ -138,9 +139,9 @@ class GPTModule(LightningModule):
         muon_neuron_norm: bool = True,
         muon_split_qkv: bool = True,
         clip_after_warmup: bool = False,
-        compile: Compile = "auto",
+        compile: Switch = "auto",
         activation_checkpointing: bool = False,
-        fast_gpu: bool = False,
+        fast_gpu: Switch = "auto",
         decay_changes: dict[int, int] | None = None,
         rope_scaling: dict[str, float] | None = None,
         lora_rank: int | None = None,

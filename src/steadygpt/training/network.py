@@ -29,7 +29,8 @@ from steadygpt.support.timing import stopwatch
 from steadygpt.training.callbacks import find
 from steadygpt.training.callbacks.steps import Steps
 from steadygpt.training.datamodule import text_of
-from steadygpt.training.fast_paths import FastPaths, should_compile
+from steadygpt.training.fast_paths import should_compile
+from steadygpt.training.fast_trial import proved_paths, validation_shape
 from steadygpt.training.loop import trainer_of
 
 if TYPE_CHECKING:
@@ -166,13 +167,13 @@ def prepare_network(module: "GPTModule") -> None:
     network, trainer = module.network, trainer_of(module)
     if module.hparams["activation_checkpointing"] and isinstance(network, GPT):
         network.checkpoint_activations()
-    if trainer and trainer.state.fn == "fit":
+    steps = trainer and find(trainer, Steps)
+    is_recovering = module.fast_paths and steps and steps.resumed  # so it has been set up
+    if trainer and trainer.state.fn == "fit" and not is_recovering:
         compiled = wants_compiling(module)
-        fast = FastPaths.choose(network, trainer, compiled, module.hparams["fast_gpu"])
-        text = text_of(trainer)
         with stopwatch.during("compiling" if compiled else "building"):
-            fast.apply(network, (text.batch_size, text.context_length) if text else None)
-        module.fast_paths = fast
+            module.fast_paths = proved_paths(module, compiled)
+            module.fast_paths.apply(network, validation_shape(trainer))
     if trainer and (shard := getattr(trainer.strategy, "shard", None)):
         with stopwatch.during("building"):
             shard(module, module.first_weights() if module.first_weights else ())

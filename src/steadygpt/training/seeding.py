@@ -3,9 +3,12 @@
 import hashlib
 import os
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 
 CPU = torch.device("cpu")
 
@@ -24,3 +27,11 @@ def reseed(device: torch.device, *place: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """All that `reseed` sets."""
+    devices = [] if device.type == "cpu" else [device]
+    with isolate_rng(include_cuda=False), torch.random.fork_rng(devices, device_type=device.type):
+        yield

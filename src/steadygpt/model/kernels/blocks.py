@@ -77,9 +77,10 @@ def recompute_blocks(blocks: Iterable[nn.Module]) -> None:
         _runner(block).recomputed = True
 
 
-def prefer_cudnn(blocks: Iterable[nn.Module], enabled: bool = True) -> None:
+def prefer_cudnn(blocks: Iterable[nn.Module], enabled: bool) -> None:
     for block in blocks:
-        _runner(block).cudnn = enabled
+        if enabled or isinstance(block.forward, _Runner):
+            _runner(block).cudnn = enabled
 
 
 def compile_blocks(

@@ -4,20 +4,26 @@ import logging
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor, nn
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
 
 from steadygpt.data.chat_template import ready_for_chats
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import is_pair, is_stock, shape_of
+from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.support.devices import require_on
 from steadygpt.support.timing import stopwatch
+from steadygpt.training import loop
 from steadygpt.training.callbacks import Order, need, overrides
 from steadygpt.training.callbacks.steps import Steps, dry_run
+from steadygpt.training.causality import require_causal
 from steadygpt.training.datamodule import text_of
-from steadygpt.training.fast_paths import FastPaths
-from steadygpt.training.seeding import reseed
+from steadygpt.training.fast_paths import PATHS, FastPaths
+from steadygpt.training.fast_trial import validation_shape
+
+# Parameters times tokens, for each pass that tries the stock GPT. Others need their whole context.
+TRIED_SIZE, FEWEST_TRIED_TOKENS = {"cpu": 1e8, "cuda": 1e11}, 8
 
 log = logging.getLogger(__name__)
 
@@ -47,21 +53,32 @@ class NetworkChecks(Callback):
                     f"untrained. Pass `lora_tokens={text.new_tokens}`."
                 )
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        if fast := pl_module.fast_paths:
+            checkpoint.setdefault(OUR_KEY, {})["fast_paths"] = fast.as_recorded()
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        """A resumed run keeps its fast paths, unless `fast_gpu` itself has been changed."""
+        recorded, fast = checkpoint.get(OUR_KEY, {}).get("fast_paths"), pl_module.fast_paths
+        setting = pl_module.hparams["fast_gpu"]
+        is_same = checkpoint.get("hyper_parameters", {}).get("fast_gpu", setting) == setting
+        if loop.is_resuming(trainer) and recorded and fast and is_same:
+            pl_module.fast_paths = fast.resuming(recorded)
+            if pl_module.fast_paths.taken != fast.taken:
+                pl_module.fast_paths.apply(pl_module.network, validation_shape(trainer))
+
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        settings, network, text = pl_module.hparams, pl_module.network, text_of(trainer)
-        is_asked = settings["compile"] is True or settings["fast_gpu"]
-        if pl_module.fast_paths is None and (is_asked or hasattr(trainer.strategy, "shard")):
+        settings, fast = pl_module.hparams, pl_module.fast_paths
+        is_asked = settings["compile"] is True or settings["fast_gpu"] is True
+        if fast is None and (is_asked or hasattr(trainer.strategy, "shard")):
             raise UserError(
                 "The network has not been compiled or sharded. "
                 "End your configure_model with super().configure_model()."
             )
-        own_forward = overrides(pl_module, "forward")
-        is_used_otherwise = overrides(pl_module, "training_step") and not shape_of(network)
-        if (own_forward or not is_stock(network)) and not is_used_otherwise:
-            vocab_size = text.vocab_size if text else settings["vocab_size"]
-            context = text.context_length if text else settings["context_length"]
-            with trainer.precision_plugin.forward_context():
-                check_network(pl_module, vocab_size, context, trainer.strategy.root_device)
+        _try_network(trainer, pl_module)
+        if fast and trainer.is_global_zero:
+            for name, reason in fast.left_out.items():
+                log.warning("A fast path is left out: %s, since %s.", PATHS[name], reason)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         require_on(trainer.strategy.root_device, "a weight", pl_module.parameters())
@@ -101,41 +118,16 @@ def _check_tokens(batch: list[Tensor], vocab_size: int) -> None:
         )
 
 
-def check_network(
-    module: LightningModule, vocab_size: int, context_length: int, device: torch.device
-) -> None:
-    """Refuse the wrong shape, and warn if a logit depends on a later token.
-
-    Only a warning, since some networks, like experts with a capacity, do so by design.
-    """
-    half = context_length // 2
-    tokens = torch.arange(context_length, device=device).unsqueeze(0) % vocab_size
-    other_end = torch.cat([tokens[:, :half], (tokens[:, half:] + 1) % vocab_size], dim=1)
-    first, second = (_logits(module, window, vocab_size) for window in (tokens, other_end))
-    rounding = max(1e-4, 4 * torch.finfo(first.dtype).eps) * first.abs().max()
-    if ((first - second)[:, :half].abs() > rounding).any():
-        log.warning(
-            "model.network is not causal: a later token changes an earlier logit. It can read what "
-            "it is to predict, so its loss will look far too good. Mask its attention, pad its "
-            "convolutions on the left alone, and run its recurrence forward only."
-        )
-
-
-@torch.no_grad()
-def _logits(module: nn.Module, tokens: Tensor, vocab_size: int) -> Tensor:
-    modes = [(layer, layer.training) for layer in module.modules()]
-    reseed(tokens.device, -1)  # the same draws for both windows, if it draws in evaluation too
-    logits = module.eval()(tokens)
-    for layer, training in modes:
-        layer.training = training
-    if reshard := getattr(module.network, "reshard", None):  # FSDP leaves the root gathered
-        reshard()
-    found = tuple(logits.shape) if isinstance(logits, Tensor) else None
-    # More columns than tokens are padding.
-    if not (found and found[:-1] == tokens.shape and found[-1] >= vocab_size):
-        gave = f"a tensor of shape {found}" if found else f"a {type(logits).__name__}"
-        raise UserError(
-            f"model.network turned tokens of shape {tuple(tokens.shape)} into {gave}. Make it "
-            f"return logits (batch, time, vocabulary), here {(*tokens.shape, vocab_size)}."
-        )
-    return logits
+def _try_network(trainer: Trainer, module: Any) -> None:
+    """The stock GPT too, since its source may have been edited."""
+    network, text = module.network, text_of(trainer)
+    is_used_otherwise = overrides(module, "training_step") and not shape_of(network)
+    if is_used_otherwise or getattr(network, "may_look_ahead", False):
+        return
+    vocab_size = text.vocab_size if text else module.hparams["vocab_size"]
+    length = text.context_length if text else module.hparams["context_length"]
+    if is_stock(network) and not overrides(module, "forward"):
+        size = TRIED_SIZE.get(trainer.strategy.root_device.type, TRIED_SIZE["cpu"])
+        affordable = int(size / sum(weight.numel() for weight in network.parameters()))
+        length = min(length, max(affordable, FEWEST_TRIED_TOKENS))
+    require_causal(module, vocab_size, length, trainer.precision_plugin.forward_context)

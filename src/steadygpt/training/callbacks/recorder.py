@@ -257,6 +257,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
         "device": device.type,
         "device_name": device_name(device),
         "precision": trainer.precision,
+        "fast_paths": (fast := getattr(module, "fast_paths", None)) and fast.as_recorded(),
         "threads": torch.get_num_threads(),
         "processes": trainer.world_size,
         "versions": {"python": platform.python_version()}
