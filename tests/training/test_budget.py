@@ -42,7 +42,10 @@ def test_a_budget_as_people_type_it(typed, meant):
     assert Budget.parse(typed) == meant
 
 
-@pytest.mark.parametrize("typed", ["300", "0s", "-5m", "5 miles", "1:30", "1,5h", "9999d", "1e99"])
+@pytest.mark.parametrize(
+    "typed",
+    ["300", "0s", "5ms", "0.005s", "2hs", "-5m", "5 miles", "1:30", "1,5h", "9999d", "1e99"],
+)
 def test_an_unclear_budget_is_refused(typed):
     with pytest.raises(UserError, match="90s"):
         Budget.parse(typed)
@@ -217,3 +220,50 @@ def test_a_shipped_configs_reasons_do_not_excuse_another_text(steady, project):
     assert accepted("--data.path", project.text, "--plan.from_scratch=To learn.") == {
         "from_scratch"
     }
+
+
+@pytest.fixture
+def small_samples(monkeypatch):
+    """So that a few hundred kB stand for a large text."""
+    monkeypatch.setattr(rules, "FEWEST_SAMPLED_BYTES", 30_000)
+    monkeypatch.setattr(rules, "VALIDATION_BYTES", 5_000)
+    Path("large.txt").write_text("".join(f"{n:07} is a number.\n" for n in range(18_000)))
+    Path("small.txt").write_text(STORY.read_text()[:20_000])
+    return "--trainer.accelerator=cpu", "--sample.max_new_tokens=0", "--data.tokenizer=bytes"
+
+
+def test_a_large_mixture_is_sampled_and_keeps_its_proportions(project, small_samples):
+    flags = *small_samples, "--data.path=[large.txt,small.txt]", "--budget=1e9"
+    project.steady("fit", *flags).ok()
+    large, small = project.record()["data"]["sources"]
+    sizes = [Path(name).stat().st_size for name in ("large.txt", "small.txt")]
+    assert large["parts"]["train"]["bytes"] < sizes[0] / 5
+    assert large["share"] / small["share"] == pytest.approx(sizes[0] / sizes[1], rel=0.03)
+    chosen = project.steady("review", *flags, "--data.weights=[1,1]", "--json").json()["chosen"]
+    assert "data.weights" not in chosen and chosen["data.max_train_bytes"]
+
+
+@given(sizes=st.lists(st.integers(10**3, 10**10), min_size=1, max_size=30))
+def test_the_sample_of_any_mixture_can_be_tokenized_in_time(sizes):
+    recipe = rules.Recipe({})
+    rules.choose_text(recipe, 1e15, sum(sizes), True, 1e6, sizes, affordable=1e6)
+    sampled = sum(min(size, recipe["data.max_train_bytes"] or size) for size in sizes)
+    assert min(sum(sizes), 0.95e6) <= sampled <= 1.5e6
+
+
+def test_a_large_val_path_does_not_take_the_budget(project, small_samples, monkeypatch):
+    flags = *small_samples, "--data.path=small.txt", "--data.val_path=large.txt"
+    project.steady("fit", *flags, "--budget=1e9").ok()
+    assert config_of(project.run())["trainer"]["limit_val_batches"] < 0.02
+    monkeypatch.setattr(budget, "TOKENIZED_BYTES", 1)
+    project.steady("review", *flags, "--budget=1m").refused("data.val_path", "raise --budget")
+
+
+def test_a_budget_that_starting_has_used_up_is_refused(project, machine):
+    machine.now = 3.0
+    project.steady("fit", *TEXT, "--budget=2s").refused("nothing is left", "Raise it")
+
+
+def test_no_long_step_is_timed(steady, machine, monkeypatch):
+    monkeypatch.setattr(budget, "_time_a_step", None)
+    steady("review", *TEXT, "--budget=366d", "--model.emb_dim=1024").ok()

@@ -7,7 +7,9 @@ beyond, and for repeated text those of qlabs-eng/slowrun.
 
 import math
 from bisect import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from itertools import accumulate
 from typing import Any
 
 from steadygpt.model.architecture import Architecture
@@ -35,6 +37,7 @@ HEAD_LR_BY_EPOCHS = -0.35  # an exponent
 
 BYTES_PER_TOKEN = 3  # a guess, until the text has been tokenized
 VALIDATION_BYTES = 200_000
+FEWEST_SAMPLED_BYTES = 1.5e6
 FEWEST_STEPS = 10
 
 
@@ -100,12 +103,22 @@ def step_flops(recipe: Recipe, shape: Architecture, with_overhead: bool) -> floa
 
 
 def choose_text(
-    recipe: Recipe, flops: float, text_bytes: float, is_bpe: bool, weights: float | None
+    recipe: Recipe,
+    flops: float,
+    text_bytes: float,
+    is_bpe: bool,
+    weights: float | None,
+    sizes: Sequence[float] = (),
+    affordable: float = math.inf,
 ) -> None:
-    """What must be settled before the text is tokenized. Without `weights`, all of it is."""
+    """What must be settled before the text is tokenized. Without `weights`, all of it is.
+
+    `sizes` are the bytes of each source of a mixture, and `affordable` those that there is time
+    to tokenize.
+    """
     if not recipe["data.val_path"]:
         share = rounded(min(0.1, max(0.002, VALIDATION_BYTES / text_bytes)))
-        why = f"about {size(share * text_bytes)} is enough to validate on" * (share < 0.1)
+        why = f"about {size(share * text_bytes)} is enough to validate on" if share < 0.1 else ""
         recipe.choose("data.val_fraction", share, why)
     read = BYTES_PER_TOKEN * flops / (6 * weights) if weights else math.inf
     if is_bpe:
@@ -118,8 +131,15 @@ def choose_text(
         unit = power_of_two(tokens / 8)
         recipe.choose("data.bpe_vocab_size", max(512, round(tokens / unit) * unit), why)
     # More than the model can read, since the text may be denser or the machine quicker.
-    readable = max(1.4 * read, 1.5e6)
-    if text_bytes > 1.5 * readable:
+    readable = max(1.4 * read, FEWEST_SAMPLED_BYTES)
+    sizes = sizes or [text_bytes]
+    # The limit is the same for each source, so it is what the one that is read the most needs.
+    phases = [recipe["data.weights"] or sizes, *(recipe["data.weight_changes"] or {}).values()]
+    readable *= max(max(phase) / sum(phase) for phase in phases)
+    # Short sources are taken whole, and the others share what is left.
+    short = accumulate([0.0, *sorted(sizes)[:-1]])
+    readable = min(readable, max((affordable - s) / (len(sizes) - n) for n, s in enumerate(short)))
+    if weights and max(sizes) > 1.5 * readable:
         why = "an even sample, since the run cannot read more, and tokenizing takes time"
         recipe.choose("data.max_train_bytes", int(rounded(readable)), why)
 
@@ -182,14 +202,11 @@ def choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: i
         why = f"{windows * context:,} tokens a step, since longer runs gain from larger steps"
     accumulation = recipe.stated.get("trainer.accumulate_grad_batches", 1)
     recipe.choose("data.global_batch_size", windows * accumulation, why)
-    recipe.choose("data.shift_windows", True)
 
 
 def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
     is_muon = recipe.choose("model.optimizer", "muon") == "muon"
     if is_muon:
-        recipe.choose("model.muon_neuron_norm", True)
-        recipe.choose("model.muon_split_qkv", True)
         is_long = tokens / recipe.tokens_per_step > 400
         recipe.choose("model.muon_momentum", 0.95 if is_long else 0.85)
         recipe.choose("model.muon_momentum_warmup", 0.3 if is_long else 0)
@@ -217,7 +234,6 @@ def choose_schedule(recipe: Recipe, rate: float, warmup: float, floor: float) ->
     if isinstance(schedule, str):
         steps = recipe["trainer.max_steps"]
         recipe.choose("model.warmup", 1 if 2 < steps < 1 / warmup else warmup)  # at least a step
-    recipe.choose("trainer.gradient_clip_val", 1.0)
     recipe.choose("early_stopping.patience", None)
 
 
@@ -280,7 +296,6 @@ def fine_tuning(
     windows = recipe.stated.get("data.batch_size") or max(1, round(per_step / context / processes))
     windows *= processes * recipe.stated.get("trainer.accumulate_grad_batches", 1)
     recipe.choose("data.global_batch_size", windows, f"{windows * context:,} tokens a step")
-    recipe.choose("data.shift_windows", True)
     recipe.choose("model.optimizer", "adamw")
     why = "low, so that the model keeps what it knows"
     rate = 0.08 / shape.emb_dim

@@ -12,8 +12,9 @@ import torch
 from steadygpt.analysis import recipe as rules
 from steadygpt.analysis.recipe import Recipe
 from steadygpt.analysis.review.plan_file import read_value
+from steadygpt.data.card import DataCard
 from steadygpt.data.pretokenized import holds_tokens
-from steadygpt.data.sources import find_source
+from steadygpt.data.sources import Source, find_source
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.support import display, gpus
@@ -26,17 +27,22 @@ from steadygpt.training.hardware import compute_dtype
 from steadygpt.training.module import GPTModule
 from steadygpt.training.planning import time_step
 
-_UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
-_UNITS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
-_TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(sorted(_UNITS, key=len, reverse=True))})s?")
+_WORDS = {"sec": 1, "second": 1, "min": 60, "minute": 60, "hr": 3600, "hour": 3600, "day": 86400}
+_UNITS = _WORDS | {f"{word}s": seconds for word, seconds in _WORDS.items()}
+_UNITS |= {"s": 1, "m": 60, "h": 3600, "d": 86400}  # with no plural, since 5ms is no five minutes
+_TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(sorted(_UNITS, key=len, reverse=True))})")
 _PREFIXES = {"": 1, "g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}
 FLOPS_RANGE, MOST_SECONDS = (1e9, 1e26), 366 * 86400
 
 SHARE_OF_PRODUCT_RATE = 0.5  # what a training step reaches, until one has been timed
-USUAL_UTILIZATION, USUAL_CPU_FLOPS = 0.35, 6e10  # for what cannot be timed
+USUAL_UTILIZATION, USUAL_CPU_FLOPS, USUAL_CORES = 0.35, 6e10, 16  # for what cannot be timed
 ENDING_SECONDS = 0.8  # the last save, the samples and Python's exit
 COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
 VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
+LONGEST_TIMED_BATCH = 1.0  # seconds, with an update. Timing takes about ten of them
+# In a second. One core reads, and all of them tokenize. Learning a vocabulary takes as long again.
+READ_BYTES, TOKENIZED_BYTES = 2e8, 1e6
+TOKENIZING_SHARE = 0.15  # of the time that is left
 _FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
 MOST_CHAT_CONTEXT = 2048
 _PACKED = (".gz", ".zst", ".zstd", ".parquet")
@@ -52,15 +58,16 @@ class Budget:
         text = re.sub(r"\s", "", str(typed).lower())
         if text and not _TIME.sub("", text):
             seconds = sum(float(count) * _UNITS[unit] for count, unit in _TIME.findall(text))
-            if 0 < seconds <= MOST_SECONDS:
+            if 1 <= seconds <= MOST_SECONDS:
                 return cls(seconds=seconds)
         elif match := re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?)(?:([gtpe]?)flops?)?", text):
             flops = float(match[1].replace("_", "")) * _PREFIXES[match[2] or ""]
             if FLOPS_RANGE[0] <= flops <= FLOPS_RANGE[1]:
                 return cls(flops=flops)
         raise UserError(
-            f"--budget is {str(typed)[:40]}. Give a time with its unit, like 90s, 5m or 1h30m, up "
-            f"to a year, or from {FLOPS_RANGE[0]:g} to {FLOPS_RANGE[1]:g} FLOPs, like 2e15."
+            f"--budget is {str(typed)[:40]}. Give a time with its unit, like 90s, 5m or 1h30m, "
+            f"from a second to a year, or from {FLOPS_RANGE[0]:g} to {FLOPS_RANGE[1]:g} FLOPs, "
+            "like 2e15."
         )
 
     def __str__(self) -> str:
@@ -78,6 +85,12 @@ class Machine:
     def can_be_timed(self) -> bool:
         """Several processes must each arrive at the same plan."""
         return self.device is not None and self.processes == 1
+
+    @property
+    def cores(self) -> int:
+        if self.can_be_timed:
+            return torch.get_num_threads()
+        return self.processes if self.device and self.device.type == "cpu" else USUAL_CORES
 
     def fact(self, name: str) -> Any:
         stated = self.facts.get(name)
@@ -134,6 +147,11 @@ def plan_budget(
     base: Architecture | None,
 ) -> BudgetPlan:
     """`make_data` builds the data module with further settings. `base` is that of `init_from`."""
+    if budget.seconds and machine.can_be_timed and budget.seconds <= stopwatch.elapsed():
+        raise UserError(
+            f"--budget is {budget}, and starting has taken {display.seconds(stopwatch.elapsed())}, "
+            "so nothing is left for training. Raise it."
+        )
     rate = machine.flops_per_second() if budget.seconds else 0.0
     recipe = Recipe(stated)
 
@@ -143,7 +161,8 @@ def plan_budget(
         spent = stopwatch.elapsed() if machine.can_be_timed else min(10, budget.seconds / 2)
         return rate * max(budget.seconds / 20, budget.seconds - spent - reserved - ENDING_SECONDS)
 
-    text, val_tokens = _measure_text(recipe, flops_left(), make_data, machine, base)
+    seconds = flops_left() / rate if rate else math.inf
+    text, held_out = _measure_text(recipe, seconds, flops_left(), make_data, machine, base)
     of_the_text = recipe.chosen, recipe.reasons
 
     def fill_in() -> tuple[Architecture, float]:
@@ -156,7 +175,7 @@ def plan_budget(
                 shape = rules.fine_tuning(recipe, flops, base, text[1], *how)
             else:
                 shape = rules.pretraining(recipe, flops, text, *how)
-            validation = _choose_validation(recipe, shape, flops, val_tokens)
+            validation = _choose_validation(recipe, shape, flops, held_out)
             compiling = _choose_hardware(recipe, shape, flops, budget, machine)
             count = recipe["trainer.max_steps"] / _steps_between_validations(recipe)
             reserved = compiling + math.ceil(count) * validation / rate if rate else 0.0
@@ -165,7 +184,10 @@ def plan_budget(
     shape, validation = fill_in()
     if budget.seconds and machine.can_be_timed:
         work = rules.step_flops(recipe, shape, with_overhead=True)
-        if work / rate < budget.seconds / 50:  # else the first real steps will tell
+        tokens = recipe.tokens_per_step - recipe["data.batch_size"] * recipe["data.context_length"]
+        untimed = tokens * shape.training_flops_per_token(recipe["data.context_length"])
+        is_quick = (work - untimed) / rate < LONGEST_TIMED_BATCH
+        if is_quick and work / rate < budget.seconds / 50:  # else the first real steps will tell
             rate = work / _time_a_step(recipe, shape, machine, min(3.0, budget.seconds / 100))
             shape, validation = fill_in()
     plan = BudgetPlan(budget, recipe, validation / rate if rate else 0.0)
@@ -175,28 +197,36 @@ def plan_budget(
 
 def _measure_text(
     recipe: Recipe,
+    seconds: float,
     flops: float,
     make_data: Callable[[dict[str, Any]], TextDataModule],
     machine: Machine,
     base: Architecture | None,
-) -> tuple[tuple[int, int, int], int]:
-    """The training bytes and tokens with the vocabulary's size, and the validation tokens."""
+) -> tuple[tuple[int, int, int], tuple[int, int]]:
+    """The training bytes and tokens with the vocabulary's size, and those for validation."""
     data, unique = make_data({}), machine.fact("unique_tokens")
     if unique and not machine.device and plan_settings.vocab_size(data):  # the text is not at hand
         rules.choose_text(recipe, flops, 4 * unique, data.tokenizer_name == "bpe", None)
         vocab_size = plan_settings.vocab_size(make_data(recipe.chosen)) or 0
-        return (int(4 * unique), int(unique), vocab_size), int(unique * 0.002)
-    sources = [find_source(name) for name in data.text.paths]
-    size = sum(
-        file.stat().st_size * (3 if file.suffix in _PACKED else 1)
-        for source in sources
-        for file in source.files
-    )
-    is_one_text = not (sources[1:] or holds_tokens(sources[0], data.text.format_of(0)))
+        return (int(4 * unique), int(unique), vocab_size), (
+            int(unique * 0.008),
+            int(unique * 0.002),
+        )
+    sources = [find_source(name) for name in data.text.paths + data.text.val_paths]
+    is_text = [not holds_tokens(each, data.text.format_of(n)) for n, each in enumerate(sources)]
+    sizes, count = list(map(_text_bytes, sources, is_text)), len(data.text.paths)
+    texts = [size if text else 0 for size, text in zip(sizes, is_text, strict=True)]
+    tokenized = TOKENIZED_BYTES * machine.cores
+    _require_time("data.path", sum(texts[:count]), READ_BYTES, seconds)
+    _require_time("data.val_path", sum(texts[count:]), tokenized, seconds)
+    affordable = max(TOKENIZING_SHARE * seconds * tokenized / 2, rules.VALIDATION_BYTES)
     weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
-    is_bpe = data.tokenizer_name == "bpe"
-    rules.choose_text(recipe, flops, max(1, size), is_bpe, weights if is_one_text else None)
+    is_bpe, sizes = data.tokenizer_name == "bpe", sizes[:count]
+    sampled_for = weights if any(is_text[:count]) else None
+    rules.choose_text(recipe, flops, sum(sizes), is_bpe, sampled_for, sizes, affordable)
     card = (data := make_data(recipe.chosen)).corpus.card
+    if sizes[1:] and "data.max_train_bytes" in recipe.chosen:
+        _keep_proportions(recipe, card, sizes)
     if card.has_chats:
         longest = max(data.cuts(source).longest for source in range(len(card.sources)))
         most = (
@@ -211,7 +241,35 @@ def _measure_text(
         data.check_text("val")
     train, val = card.parts["train"], card.parts["val"]
     recipe.was_cached = data.corpus.from_cache
-    return (train.bytes, max(2, train.tokens), data.vocab_size), val.tokens
+    return (train.bytes, max(2, train.tokens), data.vocab_size), (val.bytes, val.tokens)
+
+
+def _require_time(setting: str, size: int, bytes_per_second: float, seconds: float) -> None:
+    """For the work that no sample shortens."""
+    if (needed := size / bytes_per_second) > max(1, seconds / 2):
+        raise UserError(
+            f"{setting} holds {display.size(size)}, and preparing that takes about "
+            f"{display.seconds(needed)}, which is most of the budget. Name a part of it, like "
+            f"{display.size(bytes_per_second * seconds / 10)}, or raise --budget."
+        )
+
+
+def _text_bytes(source: Source, is_text: bool) -> int:
+    """An estimate from the sizes of its files."""
+    stored = (file.stat().st_size * (3 if file.suffix in _PACKED else 1) for file in source.files)
+    return max(1, sum(stored) * (1 if is_text else 2))  # a token takes about half its text's bytes
+
+
+def _keep_proportions(recipe: Recipe, card: DataCard, sizes: list[int]) -> None:
+    """Sampling shortens the long sources alone, so the weights are what each would have had."""
+    tokens = []
+    for source, size in zip(card.sources, sizes, strict=False):
+        train = source.parts["train"]
+        is_cut = source.format != "tokens" and train.bytes > 0.9 * recipe["data.max_train_bytes"]
+        whole = size - source.parts["val"].bytes - source.parts["test"].bytes
+        tokens.append(max(1, train.tokens) * (max(1, whole / train.bytes) if is_cut else 1))
+    shares = [float(f"{each / sum(tokens):.3g}") for each in tokens]
+    recipe.choose("data.weights", shares, "the sources' shares of the whole text")
 
 
 def _steps_between_validations(recipe: Recipe) -> float:
@@ -220,9 +278,19 @@ def _steps_between_validations(recipe: Recipe) -> float:
     return interval / accumulation if isinstance(interval, int) else math.inf
 
 
-def _choose_validation(recipe: Recipe, shape: Architecture, flops: float, tokens: int) -> float:
+def _choose_validation(
+    recipe: Recipe, shape: Architecture, flops: float, held_out: tuple[int, int]
+) -> float:
     """Returns the FLOPs of one: a forward pass, with those that a sample and a save are worth."""
+    size, tokens = held_out
     cost = tokens * shape.training_flops_per_token(recipe["data.context_length"]) / 3
+    # Whatever the budget, the same text is scored, so that the scores of a sweep compare.
+    share = rules.rounded(rules.VALIDATION_BYTES / max(1, size))
+    if recipe["data.val_path"] and share < 0.5 and cost > 2 * VALIDATING_SHARE * flops:
+        share = max(share, min(1.0, rules.rounded(2 * recipe.tokens_per_step / tokens)))
+        why = f"all of data.val_path would take too long, so its first {display.size(share * size)}"
+        if isinstance(share := recipe.choose("trainer.limit_val_batches", share, why), float):
+            cost *= share
     cost += 200 * rules.weights_of(shape)
     count = min(max(1, int(VALIDATING_SHARE * flops / (cost + 1e10))), MOST_VALIDATIONS)
     # The last interval is the shorter, so a run that turns out a little longer has no more of them.
@@ -265,8 +333,9 @@ def _choose_hardware(
     share = max(1, recipe["data.global_batch_size"] // machine.processes // accumulation)
     most = max(1, int(free // window))
     size = max(n for n in range(1, min(share, most) + 1) if share % n == 0)
-    recipe.choose("data.batch_size", size, "as many as fit in memory at once" * (size < share))
-    return seconds * (compiles is True)
+    why = "as many as fit in memory at once" if size < share else ""
+    recipe.choose("data.batch_size", size, why)
+    return seconds if compiles is True else 0
 
 
 def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds: float) -> float:
@@ -275,7 +344,7 @@ def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds:
     settings["dropout"] = recipe["model.dropout"] or 0.0
     settings["lora_rank"] = recipe["model.lora_rank"]
     if recipe["model.optimizer"] == "muon":
-        settings |= {"optimizer": "muon", "muon_neuron_norm": True, "muon_split_qkv": True}
+        settings["optimizer"] = "muon"
     batches = max(1, recipe["data.global_batch_size"] // recipe["data.batch_size"])
     sizes = recipe["data.batch_size"], batches
     with torch.random.fork_rng():  # so that the run starts as one without a budget would
