@@ -1,9 +1,14 @@
 """Each planted fault of learning is named, and a healthy run has none."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.run_state import curves, differences
+from steadygpt.analysis.learning import faults
+from steadygpt.runs.history import Logged
 from tests.helpers import STORY, during_step, without_plots
 
 LONGER = (
@@ -72,3 +77,31 @@ def test_the_layers_sizes_add_up_and_change_nothing(project, unbroken):
     assert differences(project.run(), unbroken.run()) == ["logged curves"]
     project.steady("report", project.run()).ok()
     assert (project.run() / "layers.png").exists()
+
+
+def test_ten_times_the_steps_take_ten_times_the_comparisons():
+    made = [0]
+
+    def counting(kind):
+        def counted(name):
+            def compare(a, b):
+                made[0] += 1
+                return getattr(kind, name)(a, b)
+
+            return compare
+
+        names = ("__lt__", "__le__", "__gt__", "__ge__")
+        return type("Counted", (kind,), {name: counted(name) for name in names})
+
+    def comparisons(count):
+        step, value = counting(int), counting(float)
+        losses = 3 - np.linspace(0, 1, count) + np.random.default_rng(0).normal(0, 0.01, count)
+        curve = {step(n): value(loss) for n, loss in enumerate(losses, 1)}
+        tags = dict.fromkeys(("train_loss", "val_loss", "lr"), curve | {step(count): value(1.9)})
+        record = {"status": "finished", "data": None, "step": count}
+        made[0] = 0
+        found = faults(SimpleNamespace(record=record, settings={}, logged=Logged(tags, {})))
+        assert [fault.kind for fault in found] == ["still_improving"]  # so every rule was tried
+        return made[0]
+
+    assert comparisons(2000) < 11 * comparisons(200)  # the windows at the ends are shorter

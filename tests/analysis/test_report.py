@@ -157,3 +157,15 @@ def test_another_logger_and_a_profiler_break_neither_resume_nor_report(project, 
 
 def test_what_is_not_a_run_folder(steady, unbroken):
     steady("report", unbroken.folder).refused("no run.json", "version_0")
+
+
+@pytest.mark.parametrize("name", ["report.html", "loss.png"])
+def test_a_report_replaces_only_its_own_files(steady, unbroken, tmp_path, name):
+    command = "report", unbroken.run(), "--output", tmp_path
+    (tmp_path / name).write_text("mine")
+    steady(*command).refused(name, "--output")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+    (tmp_path / name).unlink()
+    steady(*command).ok()
+    (tmp_path / name).unlink()  # as if it had been killed before it wrote that
+    steady(*command).ok()

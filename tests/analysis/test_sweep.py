@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,9 +14,11 @@ from benchmarks.forked import Command
 from benchmarks.run_state import differences
 from steadygpt.analysis import experiments
 from steadygpt.analysis.experiments import Group
-from steadygpt.runs.trials import places
+from steadygpt.commands import sweep
+from steadygpt.errors import UserError
+from steadygpt.runs.trials import slots
 from tests.analysis.test_report import Page
-from tests.helpers import posix_only
+from tests.helpers import STORY, posix_only, without_plots
 
 
 def group(*scores, flops=1, **settings):
@@ -68,6 +71,8 @@ def test_a_sweep_survives_a_kill_and_a_trial_that_diverges_is_a_result(project, 
         ("--vary budget=5m,5", "--budget is 5"),
         ("--vary model.optimizer=adamw,muon --model.optimizer.momentum 0.9", "No group"),
         ("--seeds 99999", "limit"),
+        ("--vary budget=20s,30s --jobs 2", "in FLOPs"),
+        ("--vary data.path=http://me:pass,word@127.0.0.1/a.txt", "%2C"),
         ("--ckpt_path last", "run its command again"),
     ],
 )
@@ -124,5 +129,116 @@ def test_a_scaling_curve_predicts_a_larger_run_within_its_interval():
 def test_each_trial_gets_its_own_gpus(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    found = places(torch.device("cuda"), processes=2, trials=9, jobs=None)
+    found = slots(torch.device("cuda"), processes=2, trials=9, jobs=None)
     assert [place["CUDA_VISIBLE_DEVICES"] for place in found] == ["4,5", "6,7"]
+
+
+def test_a_trial_with_a_time_budget_has_the_cores_that_fit_has(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    cpu = torch.device("cpu")
+    assert len(slots(cpu, processes=1, trials=4, jobs=None)) == 4
+    assert slots(cpu, 1, 4, None, is_timed=True) == [{"OMP_NUM_THREADS": "8"}]
+    with pytest.raises(UserError, match="Leave --jobs out"):
+        slots(cpu, 1, 4, 2, is_timed=True)
+
+
+OWN_NETWORK = """
+from steadygpt.model.gpt import GPT
+
+
+class Net(GPT):
+    def __init__(self, shape, table: str = ""):
+        from parts import sizes
+
+        super().__init__(shape)
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "changed"),
+    [
+        ("--data.val_path val.txt", "val.txt"),
+        ("--data.tokenizer tokenizer.json", "tokenizer.json"),
+        ("--model.init_from base", "base"),
+        ("--model.network swept.Net", "swept.py"),
+        ("--model.network swept.Net", "parts/sizes.py"),
+        ("--model.network swept.Net --model.network.table val.txt", "val.txt"),
+    ],
+)
+def test_a_changed_input_gives_new_trials(project, monkeypatch, flags, changed):
+    def folder():
+        arguments = ["--config", str(project.config), *flags.split()]
+        return sweep._trials(arguments, [{}], [{}], seeds=1)[0][0][0].root
+
+    def train_base(steps):
+        project.fit("--trainer.max_steps", steps, "--auto_resume").ok()
+
+    Path("parts").mkdir()
+    for name, text in {"val.txt": "Some text.", "swept.py": OWN_NETWORK}.items():
+        Path(name).write_text(text)
+    Path("parts/sizes.py").touch()
+    Path("tokenizer.json").write_text("{}")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "swept", raising=False)
+    if changed == "base":
+        train_base(5)
+        flags = f"--model.init_from {project.run()}"
+    before = folder()
+    Path("notes.txt").touch()
+    assert folder() == before
+    if changed == "base":
+        train_base(12)
+    else:
+        Path(changed).write_text(Path(changed).read_text() + "\n")
+    assert folder() != before
+
+
+@pytest.fixture
+def in_this_process(monkeypatch, steady):
+    def run_trials(trials, free):
+        for trial in (trial for trial in trials if not trial.is_done):
+            steady("fit", *trial.arguments, f"--trainer.default_root_dir={trial.root}").ok()
+
+    monkeypatch.setattr(sweep, "run_trials", run_trials)
+
+
+def test_a_sweep_shows_no_secret_and_keeps_its_groups_apart(project, serve, in_this_process):
+    url, _ = serve(lambda request: request.reply(project.text.read_bytes()))
+    urls = [f"{url}/a.txt?sig=HUSH1", f"{url}/a.txt?sig=HUSH2", f"{url}/b.txt"]
+    urls[2] = urls[2].replace("//", "//me:HUSH3@")
+    flags = "--config", project.config, "--trainer.max_steps=5", "--vary"
+    with without_plots():
+        result = project.steady("sweep", *flags, "data.path=" + ",".join(urls), "--json")
+        table = project.steady("sweep", *flags, "data.path=" + ",".join(urls)).ok()
+    groups, page = result.json()["groups"], Path(result.json()["report"]).read_text()
+    names = {group["settings"]["data.path"].removeprefix(url) for group in groups}
+    assert names == {"/a.txt #1", "/a.txt #2", "/b.txt"}
+    assert len({group["runs"][0] for group in groups}) == 3
+    assert "HUSH" not in repr([result, table, page, *Path().rglob("*")])
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "trainer.logger.api_key=HUSH1,HUSH2",
+        'trainer.logger={"init_args":{"api_key":"HUSH1"},"a":1},{"init_args":{"token":"HUSH2"}}',
+        "trainer.logger={class_path: A, init_args: {api_key: HUSH1}},false",
+        'data.path=["a","https://h/x?HUSH1"],["a","s3://b/x?X-Amz-Signature=HUSH2"]',
+        "model.init_from=s3://key:HUSH/1@b/run,s3://key:HUSH/2@b/run",
+    ],
+)
+def test_a_varied_value_is_named_without_its_secret(typed):
+    ((key, values),) = sweep._varied([typed]).items()
+    names = set(sweep._names(key, values).values())
+    assert len(names) == 2 and "HUSH" not in repr(names)
+
+
+def test_scores_on_different_texts_get_no_rank(project, in_this_process):
+    Path("other.txt").write_text(STORY.read_text()[2000:3000])
+    Path("val.txt").write_text(STORY.read_text()[4000:4100])
+    flags = "--config", project.config, "--trainer.max_steps=5", "--json"
+    flags += "--vary", f"data.path={project.text},other.txt"
+    with without_plots():
+        assert "not ranked" in project.steady("sweep", *flags).json()["verdict"]
+        one_text = project.steady("sweep", *flags, "--data.val_path=val.txt").json()
+    assert "The best is" in one_text["verdict"]

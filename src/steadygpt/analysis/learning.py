@@ -1,6 +1,7 @@
 """What a run's curves say about its learning: each fault, with its step and a remedy."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import mean, median
@@ -46,7 +47,21 @@ def _worse_than_chance(run: History, losses: Curve) -> Fault | None:
 
 def _between(losses: Curve, low: float, high: float) -> list[float]:
     """Those logged in that part of the run."""
-    return [loss for step, loss in losses.items() if low < step / max(losses) <= high]
+    last = max(losses, default=0) or 1
+    return [loss for step, loss in losses.items() if low < step / last <= high]
+
+
+def _running_minima(values: list[float], width: int) -> list[float]:
+    """For each value, the lowest of the `width` that end with it."""
+    minima, rising = [], deque[int]()  # the places whose values may yet be the lowest
+    for place, value in enumerate(values):
+        while rising and values[rising[-1]] >= value:
+            rising.pop()
+        rising.append(place)
+        if rising[0] <= place - width:
+            rising.popleft()
+        minima.append(values[rising[0]])
+    return minima
 
 
 def _rate_too_high(run: History, train: Curve) -> Fault | None:
@@ -63,9 +78,10 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
     if len(train) < 10:
         return None
     steps, losses, width = list(train), list(train.values()), max(3, len(train) // 10)
+    smoothed = [median(losses[max(0, n - 2) : n + 1]) for n in range(len(losses))]
+    before, after = _running_minima(smoothed, 4 * width), _running_minima(losses, width)
     for start in range(1, len(losses) - width):
-        lowest = min(median(losses[max(0, n - 2) : n + 1]) for n in range(start)[-4 * width :])
-        if min(losses[start : start + width]) > (1 + SETBACK) * lowest:
+        if after[start + width - 1] > (1 + SETBACK) * before[start - 1]:
             if str(steps[start]) not in _near_changes(run, steps[1] - steps[0]):
                 return fault(steps[start], f"the loss rose at step {steps[start]:,} and stayed up")
             return None

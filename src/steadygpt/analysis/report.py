@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -17,11 +18,13 @@ from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, NullForma
 
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
 from steadygpt.analysis.learning import faults
+from steadygpt.errors import UserError
 from steadygpt.runs.folder import BY_SOURCE, GRADIENT_BY_LAYER, UPDATE_BY_LAYER
 from steadygpt.runs.history import History, distinguishing
 from steadygpt.runs.record import EPOCHS_APART, Event, describe_sources, steady_speed, summary_of
 from steadygpt.support import display
 from steadygpt.support.display import as_typed
+from steadygpt.support.files import atomic_write, write_text
 from steadygpt.support.timing import CATEGORIES
 
 _STYLE: Any = {
@@ -31,6 +34,8 @@ _STYLE: Any = {
     "legend.frameon": False,
     "font.size": 9,
 }
+# By which a page and a picture are known to be ours.
+_OUR_TITLES, _OUR_SOFTWARE = (b"steadygpt report", b"steadygpt sweep"), "steadygpt"
 _MOST_KEYS_IN_A_LABEL, _MOST_IN_A_COLUMN, _MOST_SIDE_BY_SIDE = 3, 14, 3
 
 
@@ -191,7 +196,8 @@ def png(plot: Callable[[Figure], None], width: float, height: float = 3) -> byte
                 axis.set_minor_formatter(NullFormatter())
                 if isinstance(axis.get_major_formatter(), LogFormatter):
                     axis.set_major_formatter("{x:g}")
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png", dpi=120, metadata={"Software": _OUR_SOFTWARE})
     return picture.getvalue()
 
 
@@ -231,26 +237,46 @@ def ranking(runs: list[History]) -> tuple[list[str], list[list[str]]]:
     if not any(run.record.get(key) for run in runs):  # data of the user's own has no bytes
         key, heading = "best_val_loss", "Best validation loss"
     bits = [run.record.get(key) for run in runs]
+    order = list(range(len(runs)))
+    if not ranking_caveat(runs):
+        order.sort(key=lambda n: bits[n] or math.inf)
     rows = [
         [run_label(n), runs[n].name, f"{bits[n]:.4f}" if bits[n] else "none"]
         + [display.as_typed(values[n]) for values in apart.values()]
-        for n in sorted(range(len(runs)), key=lambda n: bits[n] or math.inf)
+        for n in order
     ]
     return ["", "Run", heading, *apart], rows
 
 
 def ranking_caveat(runs: list[History]) -> str:
-    def validation_text(record: dict[str, Any]) -> str:
-        sources = (record["data"] or {}).get("sources", [])
-        held_out = [(each["split"], each["parts"]["val"]["bytes"]) for each in sources]
-        return repr((record["hashes"].get("text"), held_out))
+    """Why the runs cannot be ranked, if they were validated on different texts."""
 
-    if len({validation_text(run.record) for run in runs}) == 1:
+    def by_split(run: History) -> str:
+        held_out = [(each["split"], each["parts"]["val"]["bytes"]) for each in _sources(run)]
+        return repr((run.record["hashes"].get("text"), held_out))
+
+    def by_val_path(run: History) -> str:
+        """With one, the training text makes no difference."""
+        apart = (each for each in _sources(run) if each["validation_only"])
+        return repr([(each["name"], each["parts"]["val"]["bytes"]) for each in apart] or run.name)
+
+    def scored_part(run: History) -> str:
+        limit = run.settings.get("trainer.limit_val_batches") or 1.0
+        sizes = ("data.batch_size", "data.context_length") if isinstance(limit, int) else ()
+        return repr((limit, *map(run.settings.get, sizes)))
+
+    limits = set(map(scored_part, runs))
+    if len(limits) == 1 and any(len(set(map(text, runs))) == 1 for text in (by_split, by_val_path)):
         return ""
     return (
-        "These runs differ in their text or its split, so their losses may not compare. "
-        "Score them on one text with evaluate."
+        "These runs differ in their validation text, so their losses may not compare, and they are "
+        "not ranked. Give them the same data.val_path and trainer.limit_val_batches 1.0, or score "
+        "them on one text with evaluate."
     )
+
+
+def _sources(run: History) -> list[dict[str, Any]]:
+    return (run.record["data"] or {}).get("sources", [])
 
 
 def sentences(run: History) -> list[str]:
@@ -314,3 +340,27 @@ def page(runs: list[History], pictures: dict[str, bytes]) -> str:
         samples=samples,
         settings=[[k, *(as_typed(run.settings.get(k)) for run in runs)] for k in runs[0].settings],
     )
+
+
+def write(folder: Path, html: str, pictures: dict[str, bytes]) -> Path:
+    """Returns the page's path. Nothing is written if a file that is not ours is in the way."""
+    path, files = folder / "report.html", {folder / f"{k}.png": v for k, v in pictures.items()}
+    earlier = path.read_bytes() if path.exists() else None
+    titles = (b"<title>%b</title>" % title for title in _OUR_TITLES)
+    foreign = [] if earlier is None or any(title in earlier for title in titles) else [path]
+    for file in filter(Path.exists, files):
+        is_marked = f"Software\0{_OUR_SOFTWARE}".encode() in (content := file.read_bytes())
+        # An unmarked picture is ours if our page shows it.
+        if not (is_marked or (earlier and base64.b64encode(content) in earlier)):
+            foreign.append(file)
+    if foreign:
+        raise UserError(
+            f"{display.short(foreign[0])} is in the way, and steadygpt did not write it. "
+            "Move it, or give report another folder with --output."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, picture in files.items():
+        with atomic_write(file) as opened:
+            opened.write(picture)
+    write_text(path, html)
+    return path

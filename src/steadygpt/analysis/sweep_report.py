@@ -10,23 +10,23 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from steadygpt.analysis import learning, report
-from steadygpt.analysis.experiments import UNUSED, Group, Scaling, is_within_noise, verdict
+from steadygpt.analysis.experiments import UNUSED, Group, Scaling, is_within_noise
 
 SCORES = {"best_val_bits_per_byte": "bits per byte", "best_val_loss": "validation loss"}
 
 
-def ranking(groups: list[Group]) -> tuple[list[str], list[list[str]]]:
-    best, rows = groups[0], []
+def ranking(groups: list[Group], best: Group | None) -> tuple[list[str], list[list[str]]]:
+    noise, rows = {True: " within the noise", False: " beyond the noise", None: ""}, []
     for group in groups:
-        noise = {True: "within the noise", False: "beyond the noise", None: ""}
-        gap = group is not best and group.mean and best.mean
-        behind = (
-            f"{(group.mean or 0) - (best.mean or 0):+.4f} {noise[is_within_noise(best, group)]}"
-        )
+        behind, seeds = "", str(len(group.scores))
+        if best and group is not best and group.mean and best.mean:
+            behind = f"{group.mean - best.mean:+.4f}{noise[is_within_noise(best, group)]}"
+        if group.diverged:
+            seeds += f", and {group.diverged} diverged"
         figures = (f"{value:.4f}" if value is not None else "" for value in (group.mean, group.std))
-        seeds = f"{len(group.scores)}" + f", and {group.diverged} diverged" * bool(group.diverged)
-        rows.append([*group.settings.values(), *figures, seeds, behind.strip() if gap else ""])
-    return [*best.settings, f"Mean {SCORES[best.key]}", "Std", "Seeds", "Behind the best"], rows
+        rows.append([*group.settings.values(), *figures, seeds, behind])
+    score = f"Mean {SCORES[groups[0].key]}"
+    return [*groups[0].settings, score, "Std", "Seeds", "Behind the best" if best else ""], rows
 
 
 def _against(axes: Axes, groups: list[Group], key: str, values: list[str]) -> None:
@@ -105,7 +105,11 @@ def draw(
 
 
 def page(
-    groups: list[Group], scaling: Scaling | None, pictures: dict[str, bytes], caveat: str
+    groups: list[Group],
+    best: Group | None,
+    verdict: str,
+    scaling: Scaling | None,
+    pictures: dict[str, bytes],
 ) -> str:
     trials = [
         [
@@ -120,9 +124,8 @@ def page(
     return report.render(
         "sweep.html",
         pictures,
-        verdict=verdict(groups),
-        caveat=caveat,
-        ranking=ranking(groups),
+        verdict=verdict,
+        ranking=ranking(groups, best),
         scaling=scaling,
         trials=(["Group", "Seed", "Score", "Findings", "Run"], trials),
     )

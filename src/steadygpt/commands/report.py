@@ -12,8 +12,7 @@ from steadygpt.errors import UserError
 from steadygpt.runs.history import History, read_history
 from steadygpt.support import display
 from steadygpt.support.display import printable, row
-from steadygpt.support.files import atomic_write, write_text
-from steadygpt.support.places import is_copy, output_path
+from steadygpt.support.places import Place, output_path, scrubbed
 
 _OUTCOME = ("status", "step", "best_step", "best_val_loss", "best_val_bits_per_byte")
 
@@ -29,16 +28,14 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
         json: Print one JSON object.
     """
     histories = [read_history(name) for name in runs]
+    for history in histories:  # an older run may have kept a secret
+        history.record = scrubbed(history.record)
     pictures = contents.draw(histories)
     folder = output_path(output) if output else histories[0].run.path
-    if is_copy(folder):
+    if not Place.of(folder).is_local:
         folder = Path(f"{folder.name}_report")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, picture in pictures.items():
-            with atomic_write(folder / f"{name}.png") as file:
-                file.write(picture)
-        write_text(html := folder / "report.html", contents.page(histories, pictures))
+        html = contents.write(folder, contents.page(histories, pictures), pictures)
     except OSError as error:
         raise UserError(
             f"Cannot write to {folder} ({error.strerror}). Name another folder with --output."

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -16,8 +16,9 @@ from steadygpt.errors import RunError, UserError
 from steadygpt.runs.folder import LOGS, RunFolder
 from steadygpt.runs.record import has_diverged, read_record
 from steadygpt.support import display
+from steadygpt.support.places import redacted
 
-Place = dict[str, str]  # the environment that gives a trial its GPUs or its threads
+Slot = dict[str, str]  # the environment that gives a trial its GPUs or its threads
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Trial:
     label: str
-    arguments: list[str]
+    arguments: list[str] = field(repr=False)  # with any secrets
     root: Path
 
     @property
@@ -51,24 +52,35 @@ class Trial:
                 return "Another process" in str(error)
         return False
 
-    def start(self, place: Place) -> "subprocess.Popen[bytes]":
+    def start(self, slot: Slot) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-m", "steadygpt", "fit", *self.arguments, "--auto_resume"]
         paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
         self.root.mkdir(parents=True, exist_ok=True)
         with (self.root / "output.txt").open("wb") as output:
             return subprocess.Popen(
                 [*command, f"--trainer.default_root_dir={self.root}"],
-                env=os.environ | place | {"PYTHONPATH": paths},
+                env=os.environ | slot | {"PYTHONPATH": paths},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )
 
 
-def places(device: torch.device, processes: int, trials: int, jobs: int | None) -> list[Place]:
-    """For trials of that many processes: one for each GPU or core, unless `jobs` says."""
+def slots(
+    device: torch.device, processes: int, trials: int, jobs: int | None, is_timed: bool = False
+) -> list[Slot]:
+    """For trials of that many processes: one for each GPU or core, unless `jobs` says.
+
+    A trial that is given a time has its device to itself, as `fit` would.
+    """
     units = torch.get_num_threads() if device.type == "cpu" else torch.accelerator.device_count()
-    jobs = min(trials, jobs or max(1, units // processes))
+    most = 1 if is_timed and device.type == "cpu" else max(1, units // processes)
+    jobs = min(trials, jobs or most)
+    if is_timed and jobs > most:
+        raise UserError(
+            f"With --jobs {jobs}, trials would share a device, and get less done in their time "
+            "than fit does. Leave --jobs out, or give the budget in FLOPs, like 1e12."
+        )
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // jobs // processes))}
     if device.type != "cuda":
         return [threads] * jobs
@@ -80,11 +92,11 @@ def places(device: torch.device, processes: int, trials: int, jobs: int | None) 
     return [threads | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
 
 
-def run_trials(trials: list[Trial], free: list[Place]) -> None:
+def run_trials(trials: list[Trial], free: list[Slot]) -> None:
     waiting = [trial for trial in trials if not trial.is_done]
     if done := len(trials) - len(waiting):
         log.info("%d of them have ended already.", done)
-    running: list[tuple[Trial, subprocess.Popen[bytes], Place]] = []
+    running: list[tuple[Trial, subprocess.Popen[bytes], Slot]] = []
     try:
         while waiting or running:
             if free and (trial := next((t for t in waiting if not t.is_running), None)):
@@ -95,8 +107,8 @@ def run_trials(trials: list[Trial], free: list[Place]) -> None:
             time.sleep(0.05)
             for entry in [entry for entry in running if entry[1].poll() is not None]:
                 running.remove(entry)
-                trial, process, place = entry
-                free.append(place)
+                trial, process, slot = entry
+                free.append(slot)
                 _require_result(trial, process.returncode)
                 record, done = read_record(trial.run), len(trials) - len(waiting) - len(running)
                 outcome = "diverged" if has_diverged(record) else display.outcome(record)
@@ -117,6 +129,6 @@ def _require_result(trial: Trial, status: int) -> None:
     output = (trial.root / "output.txt").read_text(errors="replace")
     cause = output.partition("error: ")[2].strip() or "\n".join(output.splitlines()[-4:])
     raise (UserError if status == UserError.exit_status else RunError)(
-        f"The trial with {trial.label} did not reach its end:\n{cause}\n"
+        f"The trial with {trial.label} did not reach its end:\n{redacted(cause)}\n"
         "Once that is fixed, the same command goes on. The other trials are kept."
     )
