@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from steadygpt.model import kernels
+from tests.distributed.job import OVERLAYS, Job
+from tests.helpers import posix_only
+
 NETWORK = """
 import torch
 from torch import nn
@@ -66,15 +70,28 @@ def test_a_network_may_declare_that_it_looks_ahead(project, written):
     project.fit(*written("self.head(x.flip(1))", source), "--trainer.max_steps=5").ok()
 
 
+def one_token_ahead(q, k, v, rate):
+    mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool).tril(1)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+
+def edit_the_gpt():
+    kernels.causal_attention = one_token_ahead
+
+
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
 def test_a_gpt_that_was_edited_to_see_one_token_ahead_is_refused(project, monkeypatch, precision):
-    def attention(q, k, v, rate):
-        mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool).tril(1)
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
-
-    monkeypatch.setattr("steadygpt.model.kernels.causal_attention", attention)
+    monkeypatch.setattr(kernels, "causal_attention", one_token_ahead)
     flags = "--model.zero_init_outputs=true", "--trainer.precision", precision
     project.fit(*flags).refused("not causal")
+
+
+@posix_only
+@pytest.mark.slow
+def test_a_sharded_gpt_that_looks_ahead_is_refused_in_every_process(project):
+    flags, setups = ["--model.zero_init_outputs=true"], dict.fromkeys((0, 1), edit_the_gpt)
+    job = Job.fit(project, *flags, *OVERLAYS["fsdp"], setups=setups).ends_with(2)
+    assert job.output.count("not causal") == 1
 
 
 def test_trying_the_network_leaves_its_buffers_and_its_mode(project, written):

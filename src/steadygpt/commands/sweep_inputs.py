@@ -55,7 +55,10 @@ def _may_be_input(name: str) -> bool:
 
 
 def _content_hash(name: str) -> str:
-    return fingerprint(find_source(name), suffix_of)
+    """With a folder's names, which may make a file the validation or the test set."""
+    source = find_source(name)
+    names = [str(file) for file in source.files] if source.is_collection else []
+    return cache.key(fingerprint(source, suffix_of), names)
 
 
 def _model_hash(name: str) -> str:

@@ -75,7 +75,8 @@ class NetworkChecks(Callback):
                 "The network has not been compiled or sharded. "
                 "End your configure_model with super().configure_model()."
             )
-        _try_network(trainer, pl_module)
+        if not loop.is_resuming(trainer):  # its probe says that it is the network that was tried
+            _try_network(trainer, pl_module)
         if fast and trainer.is_global_zero:
             for name, reason in fast.left_out.items():
                 log.warning("A fast path is left out: %s, since %s.", PATHS[name], reason)
