@@ -10,10 +10,15 @@ import pytest
 
 from steadygpt.data import download
 from steadygpt.errors import UserError
+from steadygpt.support.places import Place
 from tests.helpers import corpus_of, text_of
 
 BODY = b"The rope was good and the boat was dry.\n" * 20
 PIN = "#sha256=" + hashlib.sha256(BODY).hexdigest()
+
+
+def fetch(url):
+    return download.download(Place(url))
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +31,8 @@ def test_a_pinned_url_is_fetched_once_and_again_only_if_damaged(serve):
     for _ in range(2):
         assert BODY.decode().startswith(text_of(corpus_of(f"{url}/a.txt{PIN}"), "train"))
     assert len(requests) == 1
-    download.download(f"{url}/a.txt{PIN}").write_bytes(b"cut")
-    assert download.download(f"{url}/a.txt{PIN}").read_bytes() == BODY
+    fetch(f"{url}/a.txt{PIN}").write_bytes(b"cut")
+    assert fetch(f"{url}/a.txt{PIN}").read_bytes() == BODY
 
 
 def test_the_format_comes_from_the_url_and_its_secrets_stay_out_of_the_card(serve):
@@ -41,7 +46,7 @@ def test_the_format_comes_from_the_url_and_its_secrets_stay_out_of_the_card(serv
 
 def test_a_passing_failure_is_tried_again(serve):
     url, requests = serve(lambda handler: handler.reply(BODY, 503 if len(requests) < 3 else 200))
-    assert download.download(f"{url}/a.txt").read_bytes() == BODY
+    assert fetch(f"{url}/a.txt").read_bytes() == BODY
 
 
 @pytest.mark.parametrize(
@@ -61,7 +66,7 @@ def test_a_failed_download_says_why_and_leaves_nothing(
     monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.3 if named == "timed out" else 30)
     url, requests = serve(answer)
     with pytest.raises(UserError, match=named):
-        download.download(f"{url}/a.txt{PIN}")
+        fetch(f"{url}/a.txt{PIN}")
     assert len(requests) == tries
     assert not [path for path in own_cache.rglob("*") if path.is_file() and path.stat().st_size]
 
@@ -79,16 +84,16 @@ def test_an_answer_that_is_not_the_file_is_refused_and_not_kept(serve, answer, n
     is_mended = []
     url, _ = serve(lambda handler: handler.reply(BODY) if is_mended else answer(handler))
     with pytest.raises(UserError, match=named):
-        download.download(f"{url}/a.txt")
+        fetch(f"{url}/a.txt")
     is_mended.append(True)
-    assert download.download(f"{url}/a.txt").read_bytes() == BODY
+    assert fetch(f"{url}/a.txt").read_bytes() == BODY
 
 
 def test_it_waits_as_long_as_the_server_asks(serve, monkeypatch):
     monkeypatch.setattr(download, "time", mock.Mock(wraps=time, sleep=(sleep := mock.Mock())))
     busy = {"Retry-After": "7"}
     url, requests = serve(lambda handler: handler.reply(BODY, 200 if requests[1:] else 503, **busy))
-    download.download(f"{url}/a.txt")
+    fetch(f"{url}/a.txt")
     sleep.assert_called_once_with(7)
 
 
@@ -96,7 +101,7 @@ def test_a_tls_error_in_the_body_is_tried_again(serve):
     url, _ = serve(lambda handler: handler.reply(BODY))
     bodies = [ssl.SSLError("bad record"), iter([BODY])]
     with mock.patch("httpx.Response.iter_raw", side_effect=bodies):
-        assert download.download(f"{url}/a.txt").read_bytes() == BODY
+        assert fetch(f"{url}/a.txt").read_bytes() == BODY
 
 
 def test_odd_urls_and_a_login_across_a_redirect(serve):
@@ -108,7 +113,7 @@ def test_odd_urls_and_a_login_across_a_redirect(serve):
 
     url = serve(answer)[0].replace("//", "//me:secret@")
     for path in ("/moved", "/café.txt", "/a[.txt"):
-        assert download.download(url + path).read_bytes() == BODY
+        assert fetch(url + path).read_bytes() == BODY
     with pytest.raises(UserError, match="not a valid URL"):
         corpus_of("http://[127.0.0.1:1/a.txt")
 

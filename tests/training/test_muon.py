@@ -109,7 +109,8 @@ def test_only_hidden_matrices_take_muon_steps_and_the_others_have_their_own_rate
     project.fit(*rates.split(), "--trainer.max_steps", 4).ok()
     groups = project.saved()["optimizer_states"][0]["param_groups"]
     assert [(g["name"], g["muon"], g["initial_lr"], len(g["params"])) for g in groups] == [
-        ("hidden", True, 0.02, 4),
+        ("hidden", True, 0.02, 3),
+        ("qkv", True, 0.02, 1),
         ("embedding", False, 0.3, 2),
         ("head", False, 0.004, 1),
         ("vector", False, 0.004, 9),

@@ -70,7 +70,8 @@ def _spread(count: int, most: int) -> list[int]:
 @torch.no_grad()
 def _kept_logits(forward: Forward, tokens: list[int], columns: list[int]) -> Tensor:
     logits = forward(torch.tensor([tokens], device="cpu"))[0]
-    kept = logits[_spread(len(tokens), KEPT_POSITIONS)][:, columns].to("cpu", torch.float32)
+    rows = torch.stack([logits[position] for position in _spread(len(tokens), KEPT_POSITIONS)])
+    kept = rows.to("cpu", torch.float32)[:, columns]
     return kept.nan_to_num(0.0, 0.0, 0.0)  # a network may bar a token with -inf
 
 
