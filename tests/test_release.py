@@ -59,7 +59,7 @@ def surface(project):
     found = {"python": set(signatures()), "flags": set(), "json": set()}
     for command in (*COMMANDS, *(f"cost {case}" for case in COSTS)):
         options = re.findall(
-            r"^  (-.*?)(?:  |$)", steady(*command.split(), "--help").ok().out, re.M
+            r"^  (-.*?)(?:  |$)", steady(*command.split(), "--help", "all").ok().out, re.M
         )
         flags = re.findall(r"(?<!\S)--\w+(?![\w.+])", " ".join(options))
         if command not in ("validate", "test", "prepare"):  # which share fit's parser

@@ -80,3 +80,10 @@ def test_bash_completes_commands_cases_and_flags(steady):
     assert complete("fit", "--model.pe") == ["--model.peak_lr"]
     assert complete("cost", "claim", "--sec") == ["--seconds"]
     assert complete("generate", "run", "--top") == ["--top_k", "--top_p"]
+
+
+def test_the_help_of_fit_is_short_and_says_how_to_see_the_rest(steady):
+    lines = steady("fit", "--help").ok().out.splitlines()
+    assert len(lines) < 300 and any("--data.path" in line for line in lines[:10])
+    assert lines[-1].endswith("steadygpt fit --help all")
+    assert "--trainer.profiler" in steady("fit", "--help", "all").ok().out

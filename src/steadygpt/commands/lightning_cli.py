@@ -19,6 +19,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from steadygpt import setting_checks as checks
 from steadygpt.arguments import PARSER_OPTIONS, known_keys, note_repeats, short_errors
 from steadygpt.commands.budgeting import spend_budget
+from steadygpt.commands.settings_help import short_help
 from steadygpt.config_files import expand_configs, inline_configs, is_typed, stated_keys
 from steadygpt.data.tokenizer import Conventions
 from steadygpt.errors import NeedsOwnProcess, UserError
@@ -165,6 +166,9 @@ class SteadyCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """The command line beats config files, which beat the settings in a checkpoint."""
         args = inline_configs(self.arguments, parser, checks.STOCK_KEYS)
+        if {"-h", "--help"} & {*args}:
+            print(parser.format_help() if args[-1] == "all" else short_help(parser))
+            raise SystemExit(0)
         with short_errors(parser, args), _printing_no_secrets(args):
             given = parser.parse_args([a for a in args if not a.startswith("--print_config")])
             found = self._find_checkpoint(given)
@@ -433,9 +437,7 @@ class SteadyCLI(LightningCLI):
 @contextmanager
 def _printing_no_secrets(arguments: list[str]) -> Iterator[None]:
     """The parser prints the config itself, and exits."""
-    if {"-h", "--help"} & {*arguments} or not any(
-        a.startswith("--print_config") for a in arguments
-    ):
+    if not any(argument.startswith("--print_config") for argument in arguments):
         yield
         return
     printed = io.StringIO()

@@ -1,0 +1,70 @@
+"""`--help` for the commands that take a run's settings. The parser's own has every torch class."""
+
+import argparse
+import textwrap
+from itertools import groupby
+
+from steadygpt.support.display import as_typed
+
+COMMON = (
+    *("config", "data.path", "budget", "ckpt_path", "auto_resume", "model.init_from"),
+    *("trainer.max_steps", "model.peak_lr", "data.batch_size", "data.context_length"),
+    "trainer.default_root_dir",
+)
+# Lightning's own texts are long, and some of these mean something else in a run of ours.
+_RESTATED = {
+    "config": "A YAML file of settings. It may be repeated, and later values win.",
+    "print_config": "Print the settings, and end.",
+    "seed_everything": "Seeds the weights, the order of the sequences and dropout.",
+    "trainer.max_steps": "The length of the run in optimizer steps, or -1 to go by max_epochs.",
+    "trainer.max_epochs": "The length of the run in passes over the text.",
+    "trainer.max_time": "Stop this launch after DD:HH:MM:SS. The run can be resumed.",
+    "trainer.default_root_dir": "The folder or URL in which lightning_logs lies.",
+    "trainer.gradient_clip_val": "The largest gradient norm. Null does not clip.",
+    "trainer.accumulate_grad_batches": "The micro-batches in a step, in each process.",
+    "trainer.val_check_interval": "Validate after this many micro-batches, or share of an epoch.",
+    "trainer.accelerator": "auto, cpu, cuda or mps.",
+    "trainer.devices": "The number of processes on this machine, or auto.",
+    "trainer.strategy": "auto, ddp, zero, fsdp2 or fsdp2_hybrid.",
+    "trainer.precision": "Null takes the quickest that is safe on the device.",
+    "trainer.deterministic": "Use only kernels that repeat their bits, as exact resuming needs.",
+}
+_WIDTH, _COLUMN = 100, 34
+
+
+def short_help(parser: argparse.ArgumentParser) -> str:
+    actions = {action.dest: action for action in parser._actions if _is_shown(action)}
+    order = [*dict.fromkeys(["", "data", "model", "trainer", *map(_group_of, actions)])]
+    others = [dest for dest in actions if dest not in COMMON]
+    others.sort(key=lambda dest: order.index(_group_of(dest)))
+    sections = [("Common settings", [dest for dest in COMMON if dest in actions])]
+    sections += [
+        (group or "Other options", [*dests]) for group, dests in groupby(others, _group_of)
+    ]
+    lines = [f"usage: {parser.prog} [--config FILE] [--GROUP.NAME VALUE ...]", ""]
+    lines += [str(parser.description), str(parser.epilog).strip()]
+    for title, dests in sections:
+        lines += ["", f"{title}:", *(_entry(actions[dest]) for dest in dests)]
+    rest = f"For types, plan.* and the rest of Lightning's trainer.*, run: {parser.prog} --help all"
+    return "\n".join([*lines, "", rest])
+
+
+def _group_of(dest: str) -> str:
+    return dest.rpartition(".")[0]
+
+
+def _is_shown(action: argparse.Action) -> bool:
+    is_help = action.dest == "help" or action.dest.endswith(".help")
+    is_left_out = action.dest.startswith(("trainer", "plan.")) and action.dest not in _RESTATED
+    is_group = action.help is not None and action.help.startswith("Path to a configuration file")
+    return action.dest in _RESTATED or not (is_help or is_left_out or is_group)
+
+
+def _entry(action: argparse.Action) -> str:
+    meaning = _RESTATED.get(action.dest) or (action.help or "").replace("`", "")
+    if action.nargs != 0 and action.default not in (None, "", argparse.SUPPRESS):
+        meaning += f" Default: {as_typed(action.default)}."
+    flag = f"  --{action.dest}  ".ljust(_COLUMN)
+    return (
+        textwrap.fill(meaning, _WIDTH, initial_indent=flag, subsequent_indent=" " * _COLUMN) or flag
+    )
