@@ -2,12 +2,14 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
 import steadygpt
+from steadygpt.analysis import device_bench
 from steadygpt.dispatch import COMMANDS
 from steadygpt.support.places import Place, redacted, scrubbed
 from tests.helpers import without_plots
@@ -80,12 +82,13 @@ def commands(url, project, run):
         yield name, *data
         yield name, *data, "--json"
     yield "review", f"--plan={url('tiny.yaml')}"
-    yield "bench", f"--config={url('gone.yaml')}"
+    yield "bench", f"--config={url('tiny.yaml')}", "--json"
     yield "generate", model, "--max_new_tokens=1"
     yield "generate", run, f"--prompt_file={text}"
     yield "chat", model, "--prompt=a"
     yield "evaluate", model, f"--text={text}"
     yield "evaluate", model, run, f"--text={text}", "--json"
+    yield "evaluate", run, f"--tasks={url('').partition('?')[0]}task.yaml"
     yield "export", model, "--format=hf", "--output=exported"
     yield "export", run, "--format=gguf", f"--output={text}"
     for name in ("compare", "report"):
@@ -107,7 +110,8 @@ def test_no_command_lets_a_secret_out(project, steady, unbroken, site, form):
     }
     listed = list(commands(forms[form].format, project, unbroken.run()))
     assert {command[0] for command in listed} == {*COMMANDS}
-    results = [steady(*command) for command in listed]
+    with mock.patch.object(device_bench, "SIZES", (8,)):
+        results = [steady(*command) for command in listed]
     if form in ("query", "password"):
         for result in results[:5]:
             result.ok()

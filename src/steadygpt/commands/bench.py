@@ -14,6 +14,7 @@ from steadygpt.commands.lightning_cli import SteadyCLI
 from steadygpt.model.protocol import flops_per_token
 from steadygpt.support import display
 from steadygpt.support.display import counted, row, seconds
+from steadygpt.support.places import scrubbed
 from steadygpt.support.timing import Spread
 from steadygpt.training.hardware import choose_precision
 from steadygpt.training.planning import fits_alone, plan_of, time_step
@@ -59,6 +60,7 @@ def bench(*, config: list[str] | None = None, json: bool = False) -> None:
     """
     names = config or ["configs/gpt_small.yaml"]
     cli = SteadyCLI("review", "", [f"--config={name}" for name in names])
+    names = scrubbed(names)
     plan, devices = plan_of(cli.as_run(), cli.has_corpus), device_bench.present_devices()
     found = measure_devices(devices)
     tokens = int((plan.batch_size or 1) * (plan.context_length or 1))

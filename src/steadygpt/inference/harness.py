@@ -165,8 +165,9 @@ class Tasks:
 
     def __init__(self, names: list[str]) -> None:
         files = [Path(name).expanduser() for name in names if name.endswith((".yaml", ".yml"))]
-        if missing := [file for file in files if not file.is_file()]:
-            raise UserError(f"There is no task file at {missing[0]}. Check --tasks.")
+        for name in (name for name in names if name.endswith((".yaml", ".yml"))):
+            if not Path(name).expanduser().is_file():
+                raise UserError(f"There is no task file at {name}. Check --tasks.")
         others = [name for name in names if not name.endswith((".yaml", ".yml"))]
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         self._manager = TaskManager(include_defaults=bool(others))  # which takes seconds to list

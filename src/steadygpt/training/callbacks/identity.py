@@ -98,6 +98,8 @@ def code_hash(module: LightningModule, with_helpers: bool = False) -> str | None
     homes = {base.__module__ for layer in module.modules() for base in type(layer).__mro__}
     names = {name for name in homes if name.partition(".")[0] not in _LIBRARIES}
     if names and with_helpers:  # what those files import, and the layers that they build on
+        if not all(hasattr(sys.modules.get(name), "__file__") for name in names):
+            return None  # a notebook's cell may have been edited
         used = (value for name in names for value in vars(sys.modules.get(name, sys)).values())
         names |= {home.__name__ for value in used if (home := inspect.getmodule(value))}
         names |= {name for name in homes if name.startswith("steadygpt.model")}
