@@ -111,5 +111,6 @@ def test_a_subclass_of_ours_keeps_its_text_and_changes_its_batches(project, monk
 def test_validation_scores_each_item_once_on_any_number_of_processes(project):
     project.fit(*DATA, "--trainer.max_steps=4").ok()  # 8 items, which 3 cannot share evenly
     scoring = "validate", "--config", project.run() / "config.yaml", "--ckpt_path=last", "--json"
-    shared = json.loads(Job(project.folder, *scoring, *OVERLAYS["ddp"], processes=3).ok().output)
+    output = Job(project.folder, *scoring, *OVERLAYS["ddp"], processes=3).ok().output
+    shared = json.loads(output.splitlines()[-1])
     assert shared["val_loss"] == pytest.approx(project.record()["best_val_loss"], rel=1e-6)

@@ -23,7 +23,7 @@ from steadygpt.errors import UserError
 MIN_DOCUMENTS_FOR_AUTO = 20
 LOTS = 1 << 16
 TURNS, SHORTEST_TURN = (10, 100), 256  # of an interleaved split: how many, and their bytes
-PASSAGES, FEWEST_PASSAGES, PASSAGE_BYTES = 1024, 3, 64  # that are compared with the rest
+PASSAGES, FEWEST_PASSAGES, PASSAGE_BYTES = 1024, 4, 64  # that are compared with the rest
 FEWEST_LINES = 20
 UNLIKE = 0.12  # other plays by one author give up to 0.08, and a licence 0.17 or more
 _TRIPLE = re.compile(rb"(?=(...))", re.DOTALL)
