@@ -81,6 +81,27 @@ def test_normuon_and_split_matrices_match_the_plain_rule_for_each_part(neuron_no
     assert_close(ours, torch.cat(plain), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("neuron_norm", [False, True])
+@pytest.mark.parametrize("convolution", [False, True])
+@pytest.mark.parametrize("size", [(3, 12, 4), (1, 4, 12), (20, 2, 3, 3)])
+def test_a_stack_steps_as_its_matrices_and_a_convolution_as_one(neuron_norm, convolution, size):
+    def matrices(weight):
+        return [weight.flatten(1)] if convolution else list(weight.flatten(0, -3))
+
+    torch.manual_seed(0)
+    whole = torch.randn(size)
+    apart = [matrix.clone() for matrix in matrices(whole)]
+    rule = {"muon": True, "neuron_norm": neuron_norm, "weight_decay": 0.1}
+    groups = [rule | {"params": [whole], "convolution": convolution}, rule | {"params": apart}]
+    optimizer = MuonAdamW(groups, lr=0.05)
+    for _ in range(4):
+        whole.grad = torch.randn(size) * torch.rand(*size[:-1], 1)
+        for matrix, gradient in zip(apart, matrices(whole.grad), strict=True):
+            matrix.grad = gradient.clone()
+        optimizer.step()
+    assert_close(matrices(whole), apart, atol=1e-5, rtol=0)
+
+
 def test_normuon_leaves_a_matrix_with_no_gradient_alone():
     """As behind an output projection that starts at zero."""
     weight = torch.ones(6, 4)

@@ -93,6 +93,9 @@ class MuonAdamW(torch.optim.Optimizer):
 
     A Muon group with `neuron_norm` takes NorMuon's steps. With `split_rows`, each of its matrices
     is several matrices of those heights, one above the other, which are orthogonalized apart.
+
+    A weight (..., rows, columns) is a stack of matrices, like a layer's experts. In a group with
+    `convolution`, a weight (outputs, inputs, ...) is one matrix, with a row for each output.
     """
 
     def __init__(
@@ -122,9 +125,8 @@ class MuonAdamW(torch.optim.Optimizer):
             if not self.state[p]:
                 self.state[p]["momentum"] = torch.zeros_like(p)
                 if group["neuron_norm"]:
-                    self.state[p]["mean_square"] = shard_like(
-                        p, full_tensor(p).new_zeros(len(p), 1)
-                    )
+                    rows = p.shape[:1] if group.get("convolution") else p.shape[:-1]
+                    self.state[p]["mean_square"] = shard_like(p, full_tensor(p).new_zeros(*rows, 1))
         # Under FSDP, one matrix at a time is gathered, in every process.
         for batch in [[p] for p in params] if is_sharded(params[0]) else [params]:
             directions = [self._direction(p, group) for p in batch]
@@ -136,23 +138,24 @@ class MuonAdamW(torch.optim.Optimizer):
         """Nesterov's momentum, as the matrices that are orthogonalized."""
         assert p.grad is not None
         momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - group["momentum"])
-        return full_tensor(p.grad.lerp(momentum, group["momentum"])).split(
-            group["split_rows"] or len(p)
-        )
+        direction = full_tensor(p.grad.lerp(momentum, group["momentum"]))
+        if group.get("convolution"):
+            return [direction.flatten(1)]
+        return direction.flatten(0, -2).split(group["split_rows"] or p.size(-2))
 
     def _apply(self, p: Tensor, parts: list[Tensor], group: dict[str, Any]) -> None:
         if group["neuron_norm"]:
             mean_square = full_tensor(stored := self.state[p]["mean_square"])
-            rows = mean_square.split([len(part) for part in parts])
+            rows = mean_square.view(-1, 1).split([len(part) for part in parts])
             parts = [_normalize_neurons(*pair) for pair in zip(parts, rows, strict=True)]
             if is_sharded(p):
                 stored.copy_(shard_like(p, mean_square))
         if len(parts) == 1:
-            update, rate = parts[0], group["lr"] * _stretch(p)
+            update, rate = parts[0], group["lr"] * _stretch(parts[0])
         else:
             update, rate = torch.cat([part * _stretch(part) for part in parts]), group["lr"]
         p.mul_(1 - group["lr"] * group["weight_decay"])
-        p.add_(shard_like(p, update), alpha=-rate)
+        p.add_(shard_like(p, update.reshape(p.shape)), alpha=-rate)
 
     def _adamw_step(self, params: list[Any], group: dict[str, Any]) -> None:
         for p in params:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 
 from steadygpt.errors import UserError, require_at_least
@@ -231,13 +232,19 @@ def _muon_groups(
     if group["name"] != "hidden":
         return [group | {"muon": False}]
     group = group | {"muon": True, "neuron_norm": settings["muon_neuron_norm"]}
+    groups = []
     layers = [layer for layer in module.modules() if isinstance(layer, Attention)]
-    if not (settings["muon_split_qkv"] and layers) or settings.get("lora_rank"):
-        return [group]
-    qkv = [layer.qkv.weight for layer in layers]
-    rows = [heads * layers[0].head_dim for heads in layers[0].heads]
-    others = [p for p in group["params"] if not any(p is weight for weight in qkv)]
-    return [group | {"params": others}, group | {"name": "qkv", "params": qkv, "split_rows": rows}]
+    if settings["muon_split_qkv"] and layers and not settings.get("lora_rank"):
+        qkv = [layer.qkv.weight for layer in layers]
+        rows = [heads * layers[0].head_dim for heads in layers[0].heads]
+        groups.append(group | {"name": "qkv", "params": qkv, "split_rows": rows})
+    # By its shape alone, a convolution's weight could be a stack of matrices.
+    convolutions = [layer for layer in module.modules() if isinstance(layer, _ConvNd)]
+    filters = {weight for layer in convolutions for weight in layer.parameters()}
+    if params := [p for p in group["params"] if p in filters]:
+        groups.append(group | {"name": "convolution", "params": params, "convolution": True})
+    taken = {p for each in groups for p in each["params"]}
+    return [group | {"params": [p for p in group["params"] if p not in taken]}, *groups]
 
 
 def sharded_if_asked(kind: type[Optimizer], module: LightningModule) -> Callable[..., Optimizer]:
