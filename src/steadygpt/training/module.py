@@ -164,6 +164,8 @@ class GPTModule(LightningModule):
             built.check_first_weights,
         )
         self.fast_paths: FastPaths | None = None
+        # This batch's `train_loss`. Whatever `training_step` adds to it is `auxiliary_loss`.
+        self.main_loss: Tensor | None = None
 
     # The network and the loss
 
@@ -173,7 +175,10 @@ class GPTModule(LightningModule):
 
     def loss(self, batch: Sequence[Tensor]) -> Tensor:
         """The cross-entropy of (inputs, targets) for each token. A target of -100 is not scored."""
-        return mean_loss(self._tokens_to_logits(), batch)
+        loss = mean_loss(self._tokens_to_logits(), batch)
+        if self.main_loss is None and loss.requires_grad:
+            self.main_loss = loss.detach()
+        return loss
 
     def language_model(self) -> LanguageModel:
         """The network as it is now, with its tokenizer, to generate and score with."""

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,13 +29,24 @@ class StepFigures:
     train_loss: float  # the mean over all the step's batches
     lr: float  # of the optimizer's first group
     grad_norm: float  # before clipping
+    auxiliary_loss: float = 0.0  # what is trained on beyond `train_loss`
+
+    @property
+    def whole_loss(self) -> float:
+        return self.train_loss + self.auxiliary_loss
+
+    def scalars(self) -> dict[str, float]:
+        scalars = dict(vars(self))
+        if not self.auxiliary_loss:
+            del scalars["auxiliary_loss"]
+        return scalars
 
 
 class StepGradients:
     """One step's losses and gradients. Nothing here waits for the device."""
 
     def __init__(self) -> None:
-        self.losses: list[Tensor] = []  # of the step's batches so far
+        self.losses: list[Tensor] = []  # the main and the auxiliary one of each batch so far
         self._parameters: list[Tensor] = []
 
     def take_norm(self, optimizer: Optimizer) -> Tensor:
@@ -45,7 +56,7 @@ class StepGradients:
         return self._norm
 
     def measure(self, optimizer: Optimizer) -> Tensor:
-        """Each batch's loss and then the gradient's norm, the same in all processes."""
+        """Each batch's two losses and then the gradient's norm, the same in all processes."""
         losses, self.losses = distributed.mean(torch.stack(self.losses)), []
         return torch.cat([losses, self.take_norm(optimizer).reshape(1)])
 
@@ -93,6 +104,7 @@ class Figures(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        _take_main_loss(pl_module)  # any that is left is from outside a step
         if batch_idx % trainer.accumulate_grad_batches == 0:
             self.gradients.free()
 
@@ -100,12 +112,14 @@ class Figures(Callback):
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
         """Lightning has divided the loss by the accumulation, and under fp16 has scaled it."""
-        loss = loss.detach().reshape(()) * (
-            trainer.accumulate_grad_batches * self._steps.loss_weight
-        )
+        whole, batches = loss.detach().reshape(()), trainer.accumulate_grad_batches
         if self._scaler:
-            loss = loss / self._scaler.scale(torch.ones_like(loss))
-        self.gradients.losses.append(loss)
+            whole = whole / self._scaler.scale(torch.ones_like(whole))
+        main = _take_main_loss(pl_module)
+        # Divided as Lightning does, so that without an auxiliary loss exactly nothing is left.
+        main = whole if main is None else main.detach().reshape(()) / batches
+        weight = batches * self._steps.loss_weight
+        self.gradients.losses += [main * weight, (whole - main) * weight]
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -128,7 +142,7 @@ class Figures(Callback):
         if is_logged or is_last or not self._since or len(self._unread) in (0, MOST_UNREAD_STEPS):
             self.catch_up(trainer)
         if is_logged and self.latest:
-            log_figures(trainer, asdict(self.latest) | self._speed(trainer, pl_module))
+            log_figures(trainer, self.latest.scalars() | self._speed(trainer, pl_module))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.catch_up(trainer)
@@ -144,12 +158,13 @@ class Figures(Callback):
         while self._unread:
             step, lr, figures = self._unread.popleft()
             *losses, norm = figures.tolist()
-            if not math.isfinite(loss := sum(losses) / len(losses)):
+            loss, auxiliary = (sum(each) / len(each) for each in (losses[::2], losses[1::2]))
+            if not math.isfinite(loss + auxiliary):
                 raise Diverged("loss", step)
             if not math.isfinite(norm) and not self._skips_overflow:
                 raise Diverged("gradient", step)
-            self.latest, self._latest_step = StepFigures(loss, lr, norm), step
-            offer_to_callbacks(trainer, vars(self.latest))
+            self.latest, self._latest_step = StepFigures(loss, lr, norm, auxiliary), step
+            offer_to_callbacks(trainer, self.latest.scalars())
 
     def of_this_step(self, trainer: Trainer) -> StepFigures | None:
         """Before its update. This waits for the device."""
@@ -184,6 +199,13 @@ class Figures(Callback):
         speed = speed_scalars(trainer, getattr(module, "network", module), windows, context)
         offer_to_callbacks(trainer, speed)
         return speed
+
+
+def _take_main_loss(module: LightningModule) -> Tensor | None:
+    loss = vars(module).get("main_loss")
+    if loss is not None:
+        vars(module)["main_loss"] = None
+    return loss
 
 
 def log_figures(trainer: Trainer, figures: dict[str, float]) -> None:

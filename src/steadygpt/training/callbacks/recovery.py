@@ -153,25 +153,25 @@ class Recovery(Callback):
     ) -> None:
         if not (self.enabled and (figures := self._figures.of_this_step(trainer))):
             return
-        step, is_far_above = trainer.global_step + 1, figures.train_loss > self._best + self.margin
+        step, is_far_above = trainer.global_step + 1, figures.whole_loss > self._best + self.margin
         self._bad_steps = self._bad_steps + 1 if is_far_above else 0
         if self._bad_steps >= self.patience:
             reason = f"the loss has been far above its best for {self.patience} steps"
-            raise Diverged("loss", step, f"{reason} ({figures.train_loss:.3g} to {self._best:.3g})")
+            raise Diverged("loss", step, f"{reason} ({figures.whole_loss:.3g} to {self._best:.3g})")
         if spike := self._spike(figures):
             self._figures.gradients.free()  # an optimizer leaves out what has no gradient
             self._record(trainer, Event(step, "skipped", spike, lr_scale=self.lr_scale))
         self._has_updated = self._has_updated or not spike
         # A mild spike counts as recent, so that a lasting change of level is soon accepted.
         if not (spike and is_far_above) and math.isfinite(figures.grad_norm):
-            self._recent.append((figures.train_loss, figures.grad_norm))
+            self._recent.append((figures.whole_loss, figures.grad_norm))
             latest = range(-min(STEPS_IN_THE_BEST, len(self._recent)), 0)
             self._best = min(self._best, sum(self._recent[n][0] for n in latest) / len(latest))
 
     def _spike(self, figures: StepFigures) -> str | None:
         if 2 * len(self._recent) < (self._recent.maxlen or 0):
             return None
-        recent, values = np.array(self._recent), (figures.train_loss, figures.grad_norm)
+        recent, values = np.array(self._recent), (figures.whole_loss, figures.grad_norm)
         columns = zip(LEAST_FACTORS.items(), values, recent.mean(0), recent.std(0), strict=True)
         for (name, factor), value, mean, deviation in columns:
             if max(mean + self.deviations * deviation, factor * mean) < value < math.inf:
