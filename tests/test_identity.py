@@ -36,7 +36,7 @@ def scaled_features():
 def sliding_window():
     """It changes only the last positions of a sequence."""
 
-    def attention(q, k, v, rate):
+    def attention(q, k, v, rate, window):
         mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool).tril().triu(-13)
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
 

@@ -70,7 +70,7 @@ def test_a_network_may_declare_that_it_looks_ahead(project, written):
     project.fit(*written("self.head(x.flip(1))", source), "--trainer.max_steps=5").ok()
 
 
-def one_token_ahead(q, k, v, rate):
+def one_token_ahead(q, k, v, rate, window):
     mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool).tril(1)
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
 

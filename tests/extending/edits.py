@@ -107,6 +107,25 @@ class ScalesGradients(GPTModule):
             parameter.grad *= 100
 
 
+class WithPenalty(GPTModule):
+    """It has no gradient, so the run is the stock one. It differs from batch to batch."""
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + 1 + batch_idx % 2
+
+
+class NamesItsMainLoss(GPTModule):
+    def training_step(self, batch, batch_idx):
+        self.main_loss = F.cross_entropy(self(batch[0]).mT, batch[1])
+        return {"loss": self.main_loss + 1.5}
+
+
+class WithTeacher(GPTModule):
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.teacher = nn.Linear(1000, 1000).requires_grad_(False)
+
+
 class Manual(GPTModule):
     automatic_optimization = False
 
@@ -170,6 +189,35 @@ class ShiftedGPT(GPT):
     def make_block(self, index):
         block = super().make_block(index)
         block.mlp = Shifted(block.mlp, self.share)
+        return block
+
+
+class Convolved(nn.Module):
+    """It starts as the identity, and only training makes it look back."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.convolution = nn.Conv1d(width, width, 3, bias=False)
+        nn.init.zeros_(self.convolution.weight)
+
+    def forward(self, x):
+        return x + self.convolution(F.pad(x.mT, (2, 0))).mT
+
+
+class ConvolvedGPT(GPT):
+    def make_block(self, index):
+        block = super().make_block(index)
+        block.mlp = nn.Sequential(Convolved(self.shape.emb_dim), block.mlp)
+        return block
+
+
+class InitializedGPT(GPT):
+    def make_block(self, index):
+        block = super().make_block(index)
+        nn.init.constant_(block.mlp.up.weight, 0.25)
+        block.attention.qkv.weight.data.mul_(2)
+        block.mlp.output = nn.Linear(self.shape.hidden_dim, self.shape.emb_dim)
+        nn.init.eye_(block.mlp.output.weight)
         return block
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from steadygpt import GPTModule
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT, KVCache
 from tests.helpers import SHAPES, random_network
@@ -97,3 +98,37 @@ def test_zero_outputs_make_each_block_the_identity():
 def test_more_tokens_than_the_context_are_refused():
     with pytest.raises(ValueError, match="13 tokens exceed the context of 12"):
         random_network()(tokens(13))
+
+
+@each_shape
+@pytest.mark.parametrize("settings", [{}, {"initialization": "torch"}, {"zero_init_outputs": True}])
+def test_it_gets_the_same_first_weights_if_it_is_built_as_shapes_alone(shape, settings):
+    def build():
+        torch.manual_seed(0)
+        return GPTModule(50, 12, n_layers=2, emb_dim=32, **SHAPES[shape], **settings)
+
+    with torch.device("meta"):
+        deferred = build()
+    assert all(weight.is_meta for weight in deferred.parameters())
+    deferred.configure_model()
+    assert_close(deferred.state_dict(), build().state_dict(), atol=0, rtol=0)
+
+
+@each_shape
+@pytest.mark.parametrize("window", [1, 4, 12, 20])
+@torch.no_grad()
+def test_a_window_and_added_values_match_a_plain_loop_with_and_without_a_cache(shape, window):
+    attention = random_network(shape).blocks[0].attention
+    attention.window, attention.q_norm = window, None
+    x, added = torch.randn(12, 32), torch.randn(12, 8 * attention.heads[2])
+    q, k, v = attention.qkv(x).view(12, -1, 8).split(attention.heads, dim=1)
+    v, expected = v + added.view_as(v), torch.zeros(12, 4, 8)
+    for time in range(12):
+        for head in range(4):
+            seen = slice(max(0, time + 1 - window), time + 1), head * k.size(1) // 4
+            expected[time, head] = (k[seen] @ q[time, head] / 8**0.5).softmax(0) @ v[seen]
+    expected = attention.output(expected.flatten(1))
+    for sizes, cache in (([12], None), ([3, 1, 5, 1, 2], KVCache(12))):
+        pieces = zip(x[None].split(sizes, 1), added[None].split(sizes, 1), strict=True)
+        found = torch.cat([attention(piece, None, cache, values) for piece, values in pieces], 1)
+        assert_close(found[0], expected, atol=1e-4, rtol=1e-4)

@@ -90,7 +90,7 @@ def other_attention(scale=1.0):
     """A stand-in for cuDNN that rounds differently, and is right at a scale of one."""
     stock = kernels.causal_attention
 
-    def attention(q, k, v, rate):
+    def attention(q, k, v, rate, window):
         if torch._C._get_sdp_priority_order()[0] != int(kernels.blocks.CUDNN_FIRST[0]):
             return stock(q, k, v, rate)
         with torch.autocast("cpu", enabled=False):

@@ -11,7 +11,7 @@ from steadygpt.analysis import device_bench
 from steadygpt.analysis.device_bench import Device, Gain, Product
 from steadygpt.commands.cost import BENCH_FORMAT_VERSION
 from steadygpt.commands.lightning_cli import SteadyCLI
-from steadygpt.model.protocol import flops_per_token
+from steadygpt.model.size import flops_per_token
 from steadygpt.support import display
 from steadygpt.support.display import counted, row, seconds
 from steadygpt.support.places import scrubbed

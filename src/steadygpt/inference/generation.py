@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from steadygpt.errors import UserError, require_at_least
+from steadygpt.model.cache_trial import cache_holds
 from steadygpt.model.gpt import GPT
-from steadygpt.model.protocol import is_stock
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Sampling:
 # Cached keys depend on their position, so a full window cannot slide by one for free. It drops its
 # older part and is read again: one pass for each quarter of a window, not for each token.
 KEPT_SHARE = 0.75
+FIRST_TRIED_LENGTH = 64
 
 
 @torch.no_grad()
@@ -81,11 +82,16 @@ def continue_tokens(
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
     device = next(network.parameters()).device
     window, caches = last(torch.tensor([prompt]), context_length).repeat(samples, 1), None
-    gpt = network if isinstance(network, GPT) and is_stock(network) else None
+    gpt, tried_length = network if use_cache and isinstance(network, GPT) else None, 0
     while True:
-        if gpt is not None:  # a changed block may look back in ways that the cache does not keep
+        # The trial stays ahead of the text, so a short text never pays for a long context.
+        if gpt is not None and window.size(1) > tried_length:
+            tried_length = min(max(2 * window.size(1), FIRST_TRIED_LENGTH), context_length)
+            if not cache_holds(gpt, tried_length):
+                gpt = None
+        if gpt is not None:
             unread = window[:, -1:] if caches else window
-            caches = caches or (gpt.new_caches() if use_cache else None)
+            caches = caches or gpt.new_caches()
             logits = gpt.next_logits(unread.to(device), caches)
         else:
             logits = network(window.to(device))[:, -1]

@@ -15,6 +15,7 @@ from steadygpt.data.tokenizer import Tokens
 from steadygpt.data.windows import PADDING
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.model.gpt import GPT
+from steadygpt.model.kernels import is_head_of_features
 from steadygpt.model.protocol import is_stock, summed_loss
 from steadygpt.support.display import progress
 
@@ -118,7 +119,8 @@ def continuation_scores(
             rows.append((place, [*opening[:1], *tokens[len(opening[:1]) :]], len(piece)))
     rows.sort(key=lambda row: len(row[1]))  # so that a batch has little padding
     device, scores = next(network.parameters()).device, [(0.0, True)] * len(pairs)
-    gpt = network if isinstance(network, GPT) and is_stock(network) else None
+    is_plain = is_stock(network) and is_head_of_features(network)
+    gpt = network if isinstance(network, GPT) and is_plain else None
     with progress("Scoring", len(rows), " texts") as bar:
         while rows:
             batch = [

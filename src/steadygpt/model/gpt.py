@@ -5,7 +5,8 @@ plain one in torch would, by the quickest way that the device has.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,8 @@ from steadygpt.model.architecture import ROPE_SCALING, Architecture
 from steadygpt.model.kernels import Linear, RMSNorm, dropout
 
 FIRST_ROPE_POSITIONS = 1 << 16  # the table grows if a longer text comes
+
+Layer = TypeVar("Layer", bound=nn.Linear | nn.Embedding)
 
 
 class KVCache:
@@ -40,6 +43,39 @@ class KVCache:
         held_keys[:, :, start:] = keys
         held_values[:, :, start:] = values
         return held_keys, held_values
+
+
+class Initializer:
+    """Gives a layer its first weights as it is built, so whatever is done to it afterwards stays.
+
+    They are drawn on the CPU, so that they are the same for any device.
+    """
+
+    def __init__(self, shape: Architecture, seed: int) -> None:
+        self.shape = shape
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def __call__(self, layer: Layer, is_output: bool = False, is_head: bool = False) -> Layer:
+        """An output layer writes to the residual stream. A tied embedding is also the head."""
+        shape, generator = self.shape, self.generator
+        if layer.weight.is_meta:
+            return layer
+        for name, parameter in layer.named_parameters():
+            weight = torch.empty(parameter.shape, device="cpu")
+            if is_output and shape.zero_init_outputs:
+                weight.zero_()  # each block starts as the identity
+            elif shape.initialization == "torch" and (is_head or isinstance(layer, nn.Linear)):
+                bound = 1 / math.sqrt(layer.weight.size(1))
+                weight.uniform_(-bound, bound, generator=generator)
+            elif shape.initialization == "torch":
+                weight.normal_(generator=generator)
+            elif name == "bias":
+                weight.zero_()
+            else:  # GPT-2's rule: the sum of all blocks' outputs keeps its size at any depth
+                additions = 2 * shape.n_layers if is_output else 1
+                weight.normal_(std=0.02 / math.sqrt(additions), generator=generator)
+            parameter.data.copy_(weight)
+        return layer
 
 
 def make_norm(shape: Architecture) -> nn.Module:
@@ -71,19 +107,32 @@ def rope_table(length: int, shape: Architecture) -> Tensor:
 class Attention(nn.Module):
     """Causal self-attention. Several query heads may share one key and value head."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, initialize: Initializer) -> None:
         super().__init__()
         self.heads = [shape.n_heads, shape.kv_heads, shape.kv_heads]
         self.head_dim = shape.head_size
         self.dropout = shape.dropout
-        self.qkv = Linear(shape.emb_dim, sum(self.heads) * self.head_dim, bias=shape.qkv_bias)
+        self.window: int | None = None  # how many tokens each one sees, itself included
+        self.qkv = initialize(Linear(shape.emb_dim, sum(shape.qkv_rows), bias=shape.qkv_bias))
         self.q_norm = RMSNorm(self.head_dim, shape.norm_eps) if shape.qk_norm else None
         self.k_norm = RMSNorm(self.head_dim, shape.norm_eps) if shape.qk_norm else None
         self.output = Linear(shape.n_heads * self.head_dim, shape.emb_dim, bias=not shape.modern)
+        initialize(self.output, is_output=True)
 
-    def forward(self, x: Tensor, rope: Tensor | None, cache: KVCache | None) -> Tensor:
+    def extra_repr(self) -> str:
+        return f"window={self.window}"
+
+    def forward(
+        self,
+        x: Tensor,
+        rope: Tensor | None,
+        cache: KVCache | None,
+        added_values: Tensor | None = None,  # (batch, time, kv_heads * head_dim)
+    ) -> Tensor:
         # Each of the three is (batch, time, heads, head_dim).
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)
+        if added_values is not None:
+            v = v + added_values.reshape_as(v).type_as(v)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q).type_as(v), self.k_norm(k).type_as(v)
         if rope is not None:
@@ -91,28 +140,31 @@ class Attention(nn.Module):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(k, v)
-        mixed = kernels.causal_attention(q, k, v, self.dropout if self.training else 0.0)
+        mixed = kernels.causal_attention(
+            q, k, v, self.dropout if self.training else 0.0, self.window
+        )
         return self.output(mixed.transpose(1, 2).flatten(2))  # (batch, time, emb_dim)
 
 
 class GeluMLP(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, initialize: Initializer) -> None:
         super().__init__()
-        self.up = Linear(shape.emb_dim, shape.hidden_dim)
+        self.up = initialize(Linear(shape.emb_dim, shape.hidden_dim))
         self.activation: nn.Module = nn.GELU(approximate="tanh")
-        self.output = Linear(shape.hidden_dim, shape.emb_dim)
+        self.output = initialize(Linear(shape.hidden_dim, shape.emb_dim), is_output=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.activation(self.up(x)))
 
 
 class SwiGLU(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, initialize: Initializer) -> None:
         super().__init__()
-        self.gate = Linear(shape.emb_dim, shape.hidden_dim, bias=False)
-        self.up = Linear(shape.emb_dim, shape.hidden_dim, bias=False)
+        width, hidden = shape.emb_dim, shape.hidden_dim
+        self.gate = initialize(Linear(width, hidden, bias=False))
+        self.up = initialize(Linear(width, hidden, bias=False))
         self.activation: nn.Module = nn.SiLU()
-        self.output = Linear(shape.hidden_dim, shape.emb_dim, bias=False)
+        self.output = initialize(Linear(hidden, width, bias=False), is_output=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.activation(self.gate(x)) * self.up(x))
@@ -121,17 +173,19 @@ class SwiGLU(nn.Module):
 class Block(nn.Module):
     """Attention, then an MLP, each behind a norm and added to its input."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, initialize: Initializer) -> None:
         super().__init__()
         self.attention_norm = make_norm(shape)
-        self.attention = Attention(shape)
+        self.attention = Attention(shape, initialize)
         self.mlp_norm = make_norm(shape)
-        self.mlp = SwiGLU(shape) if shape.modern else GeluMLP(shape)
+        self.mlp = SwiGLU(shape, initialize) if shape.modern else GeluMLP(shape, initialize)
         self.dropout = shape.dropout
 
-    def forward(self, x: Tensor, rope: Tensor | None, cache: KVCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rope: Tensor | None, cache: KVCache | None, **for_attention: Tensor
+    ) -> Tensor:
         rate = self.dropout if self.training else 0.0
-        x = x + dropout(self.attention(self.attention_norm(x), rope, cache), rate)
+        x = x + dropout(self.attention(self.attention_norm(x), rope, cache, **for_attention), rate)
         return x + dropout(self.mlp(self.mlp_norm(x)), rate)
 
 
@@ -144,28 +198,33 @@ class GPT(nn.Module):
         super().__init__()
         self.shape = shape
         self.seed = int(torch.randint(2**62, (), device="cpu"))
+        self.initialize = Initializer(shape, self.seed)
         self.token_embedding = nn.Embedding(shape.vocab_size, shape.emb_dim)
+        self.initialize(self.token_embedding, is_head=shape.tie_weights)
         self.position_embedding = None
         if not shape.modern:
             self.position_embedding = nn.Embedding(shape.context_length, shape.emb_dim)
+            self.initialize(self.position_embedding)
         self.register_buffer("rope", None, persistent=False)
         self.blocks = nn.ModuleList(self.make_block(index) for index in range(shape.n_layers))
         self.final_norm = make_norm(shape)
         self.head = kernels.Head(shape.emb_dim, shape.vocab_size, bias=False)
         if shape.tie_weights:
-            self.token_embedding.weight = self.head.weight
+            self.head.weight = self.token_embedding.weight
+        else:
+            self.initialize(self.head)
         if not self.head.weight.is_meta:
-            for name, weight in self.initial_weights():
-                # Any other part keeps the weights that it gave itself.
-                if isinstance(
-                    self.get_submodule(name.rpartition(".")[0]), nn.Linear | nn.Embedding
-                ):
-                    self.get_parameter(name).data.copy_(weight)
             self.reset_buffers()
 
     def make_block(self, index: int) -> nn.Module:
         """Override this to change a block's parts."""
-        return Block(self.shape)
+        return Block(self.shape, self.initialize)
+
+    def run_block(
+        self, index: int, tokens: Tensor, x: Tensor, rope: Tensor | None, cache: KVCache | None
+    ) -> Tensor:
+        """Override this to give a block more than the residual stream."""
+        return self.blocks[index](x, rope, cache)
 
     def features(self, tokens: Tensor, caches: list[KVCache] | None = None) -> Tensor:
         """Tokens (batch, time) to what the head reads (batch, time, emb_dim)."""
@@ -180,37 +239,37 @@ class GPT(nn.Module):
             self.rope = rope_table(2 * end, self.shape).to(self.rope)
         rope = None if self.rope is None else self.rope[start:end]
         x = dropout(x, self.shape.dropout if self.training else 0.0)
-        for index, block in enumerate(self.blocks):
-            x = block(x, rope, caches[index] if caches else None)
+        for index in range(len(self.blocks)):
+            x = self.run_block(index, tokens, x, rope, caches[index] if caches else None)
         return self.final_norm(x)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Tokens (batch, time) to logits (batch, time, vocab_size)."""
-        return self.head(self.features(tokens))
+    def forward(self, tokens: Tensor, caches: list[KVCache] | None = None) -> Tensor:
+        """Tokens (batch, time), after any in the caches, to logits (batch, time, vocab_size)."""
+        return self.head(self.features(tokens, caches))
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy summed over the targets, in nats, without holding all the logits."""
-        if type(self).forward is GPT.forward and type(self.head) is kernels.Head:
+        """The cross-entropy summed over the targets, in nats."""
+        if kernels.is_head_of_features(self) and type(self.head) is kernels.Head:
+            # The same as below, without holding all the logits.
             return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
-        logits = self.forward(tokens).flatten(0, 1).float()  # a subclass computes them its own way
+        logits = self.forward(tokens).flatten(0, 1).float()
         return F.cross_entropy(logits, targets.flatten(), reduction="sum")
 
     def new_caches(self) -> list[KVCache]:
         return [KVCache(self.shape.context_length) for _ in self.blocks]
 
-    def next_logits(self, tokens: Tensor, caches: list[KVCache] | None = None) -> Tensor:
+    def next_logits(self, tokens: Tensor, caches: list[KVCache]) -> Tensor:
         """Logits (batch, vocab_size) for what follows the cached tokens and then `tokens`."""
-        return self.head(self.features(tokens, caches)[:, -1])
+        if kernels.is_head_of_features(self):
+            # The same as below, without the logits of the other positions.
+            return self.head(self.features(tokens, caches)[:, -1])
+        return self.forward(tokens, caches)[:, -1]
 
     def checkpoint_activations(self) -> None:
         """Recompute each block in the backward pass, in place of keeping what it computed."""
         kernels.recompute_blocks(self.blocks)
 
     # Weights
-
-    def initial_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """One at a time, so that a process can keep its share of each and never hold them all."""
-        return draw_weights(self, self.shape, self.seed)
 
     def materialize(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take fp32 copies of these weights, on the CPU. It may have been on the meta device."""
@@ -237,30 +296,3 @@ class GPT(nn.Module):
             network = cls(shape)
         network.materialize(weights.items())
         return network
-
-
-def draw_weights(
-    network: nn.Module, shape: Architecture, seed: int
-) -> Iterator[tuple[str, Tensor]]:
-    """On the CPU, so that they are the same for any device. `network` may be on the meta device."""
-    generator = torch.Generator().manual_seed(seed)
-    for name, parameter in network.named_parameters():
-        is_tied = shape.tie_weights and name == "token_embedding.weight"
-        layer = network.get_submodule("head" if is_tied else name.rpartition(".")[0])
-        weight = torch.empty(parameter.shape, device="cpu")
-        writes_to_residual, is_bias = ".output." in name, name.endswith("bias")
-        if not isinstance(layer, nn.Linear | nn.Embedding):  # a norm
-            weight.fill_(0 if is_bias else 1)
-        elif writes_to_residual and shape.zero_init_outputs:
-            weight.zero_()  # each block starts as the identity
-        elif shape.initialization == "torch" and isinstance(layer, nn.Linear):
-            bound = 1 / math.sqrt(layer.in_features)
-            weight.uniform_(-bound, bound, generator=generator)
-        elif shape.initialization == "torch":
-            weight.normal_(generator=generator)
-        elif is_bias:
-            weight.zero_()
-        else:  # GPT-2's rule: the sum of all blocks' outputs keeps its size at any depth
-            additions = 2 * shape.n_layers if writes_to_residual else 1
-            weight.normal_(std=0.02 / math.sqrt(additions), generator=generator)
-        yield name, weight

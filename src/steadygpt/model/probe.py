@@ -80,14 +80,20 @@ def rounding_of(network: nn.Module) -> float:
 
 
 def forward_of(network: nn.Module) -> Forward:
-    """In evaluation mode and at full precision. It leaves no trace in a network that trains."""
-
     def forward(tokens: Tensor) -> Tensor:
-        device = next(network.parameters()).device
-        with _untouched(network), _full_precision(device):
-            return network.eval()(tokens.to(device))
+        with evaluating(network) as device:
+            return network(tokens.to(device))
 
     return forward
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[torch.device]:
+    """In evaluation mode and at full precision. It leaves no trace in a network that trains."""
+    device = next(network.parameters()).device
+    with _untouched(network), _full_precision(device):
+        network.eval()
+        yield device
 
 
 @contextmanager

@@ -4,6 +4,7 @@ A network is the stock GPT, a changed GPT (a subclass, or one with other parts),
 """
 
 import inspect
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.model.lora import is_adapter
+
+MINIATURE_POSITIONS = 256
 
 
 def is_pair(batch: Any) -> bool:
@@ -57,11 +60,13 @@ def takes_shape(network: Any) -> bool:
     return is_gpt and "context_length" not in inspect.signature(network).parameters
 
 
-def flops_per_token(network: nn.Module, context_length: int) -> float:
-    """Forward and backward. Another network is taken to use each of its parameters once."""
-    if shape := shape_of(network):
-        return shape.training_flops_per_token(context_length)
-    return 6 * sum(parameter.numel() for parameter in network.parameters())
+def miniature(shape: Architecture) -> GPT:
+    """A narrow GPT with the same parts, on which to try what the source of `gpt.py` does."""
+    widths: dict[str, Any] = {"emb_dim": 4 * shape.n_heads, "head_dim": None, "mlp_dim": 16}
+    positions = min(shape.context_length, MINIATURE_POSITIONS)
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        return GPT(replace(shape, vocab_size=32, context_length=positions, **widths))
 
 
 def is_stock(network: nn.Module) -> bool:

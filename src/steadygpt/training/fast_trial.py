@@ -132,9 +132,8 @@ def _stand_in(module: Any) -> GPT:
     """One block stands for all of a stock GPT's. Only a copy can stand for a changed GPT."""
     reseed(torch.device("cpu"), -5)
     if is_stock(module.network):
-        with torch.device("meta"):
+        with torch.device("cpu"):
             network = GPT(replace(module.network.shape, n_layers=1))
-        network.materialize(network.initial_weights())
         if lora := Lora.from_settings(module.hparams):
             adapt(network, lora)
     else:

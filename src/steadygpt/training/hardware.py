@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from steadygpt.errors import UserError
-from steadygpt.model.protocol import flops_per_token
+from steadygpt.model.size import flops_per_token
 from steadygpt.support import gpus
 from steadygpt.support.devices import device_name, has_bf16, unusable_gpu, wait_for
 from steadygpt.support.display import counted

@@ -21,10 +21,12 @@ from steadygpt.inference.loading import (
     require_itself,
 )
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.deferred import can_defer, initial_weights
 from steadygpt.model.gpt import GPT
 from steadygpt.model.lora import Lora, adapt, initial_adapters, is_adapter
 from steadygpt.model.probe import another_model
 from steadygpt.model.protocol import shape_of, takes_shape
+from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
 from steadygpt.support.timing import stopwatch
 from steadygpt.training.callbacks import find
 from steadygpt.training.callbacks.steps import Steps
@@ -78,8 +80,7 @@ def build_network(settings: MutableMapping[str, Any], own: Any) -> Built:
         if settings["init_from"]:
             built = _take_over(settings, own)
         else:
-            gpt = (own or GPT)(architecture_from(settings))
-            built = Built(gpt, gpt.initial_weights if gpt.token_embedding.weight.is_meta else None)
+            built = _start_afresh(architecture_from(settings), own)
         assert isinstance(built.network, GPT)
         if lora := Lora.from_settings(settings):
             adapt(built.network, lora)
@@ -92,6 +93,16 @@ def build_network(settings: MutableMapping[str, Any], own: Any) -> Built:
             f"{positions} positions. Lower data.context_length."
         )
     return built
+
+
+def _start_afresh(shape: Architecture, own: type[GPT] | None) -> Built:
+    if torch.get_default_device().type != "meta":
+        return Built((own or GPT)(shape))
+    if not own and can_defer(shape):
+        gpt = GPT(shape)
+        return Built(gpt, partial(initial_weights, gpt))
+    with torch.device("cpu"):  # weights that are set on the meta device would be lost
+        return Built((own or GPT)(shape))
 
 
 def _with_adapters(gpt: GPT, weights: Weights) -> Weights:
@@ -170,6 +181,7 @@ def prepare_network(module: "GPTModule") -> None:
     steps = trainer and find(trainer, Steps)
     is_recovering = module.fast_paths and steps and steps.resumed  # so it has been set up
     if trainer and trainer.state.fn == "fit" and not is_recovering:
+        note_flops(network, module.hparams["context_length"])  # before it is sharded
         compiled = wants_compiling(module)
         with stopwatch.during("compiling" if compiled else "building"):
             module.fast_paths = proved_paths(module, compiled)
@@ -199,9 +211,12 @@ def _after_first_weights(module: "GPTModule") -> None:
 def wants_compiling(module: "GPTModule") -> bool:
     """By the length that the run began with, so that a longer one goes on as it was."""
     trainer, settings = module.trainer, module.hparams
-    steps, text, flops = find(trainer, Steps), text_of(trainer), 0
+    steps, text, flops = find(trainer, Steps), text_of(trainer), 0.0
     if steps and text:  # other batches may vary in shape, and each shape would be compiled anew
         windows = (settings["decay_steps"] or steps.horizon) * steps.length.windows_per_step
-        flops = 6 * windows * text.context_length * sum(p.numel() for p in module.parameters())
+        per_token = flops_per_token(module.network, text.context_length)
+        if fits_formula(module.network):  # a stored run must make the choice that it made before
+            per_token = 6 * count_parameters(module)
+        flops = windows * text.context_length * per_token
     width = getattr(shape_of(module.network), "emb_dim", settings["emb_dim"])
     return should_compile(settings["compile"], trainer.strategy.root_device, flops, width)

@@ -18,6 +18,7 @@ from steadygpt.data.cache import file_sha256
 from steadygpt.data.corpus import Corpus
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import shape_of
+from steadygpt.model.size import count_parameters, flops_per_token, model_parameters
 from steadygpt.support.devices import device_name, has_bf16, memory_bytes, require_on, wait_for
 from steadygpt.support.files import ROOT, locate
 from steadygpt.support.places import Place
@@ -50,7 +51,7 @@ def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
     plan = Plan(**facts, reasons={k: v for k, v in stated.items() if k in CHECKS.keys() - others})
     length = _state_data(run, data, plan, has_corpus)
     shape = shape_of(model.network)
-    plan.parameters = sum(parameter.numel() for parameter in model.parameters())
+    plan.parameters = count_parameters(model)
     plan.vocab_size, plan.init_from = (
         model.hparams["vocab_size"],
         settings["model"].get("init_from"),
@@ -95,9 +96,10 @@ def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
     muon, hybrid = model.optimizer_choice == "muon", strategy == "fsdp2_hybrid"
     averages = bool(run.averaging.last)
     plan.engine = Engine(shape, False, True, muon, length.accumulation, hybrid, averages)
-    plan.engine.trained = (
-        sum(p.numel() for p in trained_parameters(model).values()) / plan.parameters
-    )
+    trained = set(model_parameters(model)) & set(trained_parameters(model).values())
+    plan.engine.trained = sum(p.numel() for p in trained) / plan.parameters
+    plan.engine.held_beside = sum(p.numel() for p in model.parameters()) / plan.parameters - 1
+    plan.engine.flops_per_token = flops_per_token(model.network, data.context_length)
     if run.device:
         plan = on_device(plan, run.device)
         plan.device_memory_gb = facts.get("device_memory_gb", plan.device_memory_gb)

@@ -12,6 +12,7 @@ from steadygpt.data.sources import NEWER_THAN_THE_RUN
 from steadygpt.errors import Interrupted
 from steadygpt.model.lora import Lora
 from steadygpt.model.protocol import is_stock, shape_of
+from steadygpt.model.size import count_parameters
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import Event, describe_sources, summary_of
@@ -55,8 +56,7 @@ class PlanPrinter(Callback):
         if taken := fast.describe():
             print(row("Fast paths", display.wrapped(taken)))
         print(row("Text", _text(run)))
-        parameters = sum(parameter.numel() for parameter in pl_module.parameters())
-        print(row("Model", f"{_network(pl_module)}, {parameters:,} parameters"))
+        print(row("Model", f"{_network(pl_module)}, {count_parameters(pl_module):,} parameters"))
         if (
             lora := Lora.from_settings(pl_module.hparams)
             if isinstance(pl_module, GPTModule)

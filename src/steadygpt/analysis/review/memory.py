@@ -45,6 +45,7 @@ def estimate(plan: Plan, stage: int) -> Memory:
         for size, from_stage in zip(bytes_per_parameter(plan), (3, 2, 1), strict=True)
     )
     if engine := plan.engine:
+        weights *= 1 + engine.held_beside
         states = Memory(weights, engine.trained * gradients, engine.trained * optimizer)
         return _as_steadygpt_runs_it(plan, engine, stage, states)
     states = Memory(weights, gradients, optimizer)

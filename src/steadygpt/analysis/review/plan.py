@@ -22,6 +22,8 @@ class Engine:
     averages: bool = False  # it keeps a mean of the weights
     saves_in_background: bool = False  # from a copy in the host's memory
     trained: float = 1.0  # the share of the parameters that LoRA has not frozen
+    held_beside: float = 0.0  # frozen weights, like a teacher's, over the model's parameters
+    flops_per_token: float | None = None
 
 
 @dataclass

@@ -57,7 +57,9 @@ def schedule(plan: Plan, finding: Finding) -> None:
 
 def _saved_bytes(plan: Plan) -> float:
     """For each parameter. A frozen one has its four, and no optimizer state."""
-    return 4 + (SAVED_BYTES_PER_PARAMETER - 4) * (plan.engine.trained if plan.engine else 1)
+    if not (engine := plan.engine):
+        return SAVED_BYTES_PER_PARAMETER
+    return 4 * (1 + engine.held_beside) + (SAVED_BYTES_PER_PARAMETER - 4) * engine.trained
 
 
 def disk_bytes(plan: Plan) -> float | None:

@@ -23,8 +23,8 @@ def budget(plan: Plan) -> Budget:
     found = Budget()
     if plan.parameters and plan.tokens:
         each = 6 * plan.parameters
-        if plan.engine and plan.engine.shape and plan.context_length:
-            each = plan.engine.shape.training_flops_per_token(plan.context_length)
+        if plan.engine and plan.engine.flops_per_token:
+            each = plan.engine.flops_per_token
         found.flops = each * plan.tokens
         found.working["FLOPs"] = (
             f"{found.flops:.3g} = {brief(each)} a token x {brief(plan.tokens)} tokens"

@@ -4,10 +4,14 @@ Each operation here ends in the plain computation, and takes a quicker way first
 for its input. The tests hold each quicker way against the plain one, gradients included.
 """
 
+from types import SimpleNamespace
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steadygpt.errors import require_at_least
 from steadygpt.model.kernels import cpu, gpu
 from steadygpt.model.kernels.blocks import compile_blocks, prefer_cudnn, recompute_blocks
 from steadygpt.model.kernels.head_loss import head_loss
@@ -19,6 +23,7 @@ __all__ = [
     "causal_attention",
     "compile_blocks",
     "dropout",
+    "is_head_of_features",
     "prefer_cudnn",
     "recompute_blocks",
     "rotate",
@@ -52,6 +57,22 @@ class Head(Linear):
         return head_loss(features, self.weight, targets, cast_weight=cast, one_pass=self.one_pass)
 
 
+def is_head_of_features(network: nn.Module) -> bool:
+    """Whether its `forward` is `head(features(tokens))` and no more, so the two may be run apart.
+
+    It is run on markers in place of tensors, so any other step raises or gives another result.
+    """
+    tokens, features, logits = object(), object(), object()
+    stand_in: Any = SimpleNamespace(
+        features=lambda given, caches=None: {tokens: features}[given],
+        head=lambda given: {features: logits}[given],
+    )
+    try:
+        return type(network).forward(stand_in, tokens) is logits
+    except Exception:
+        return False
+
+
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if cpu.takes(x):
@@ -74,17 +95,29 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).type_as(x)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout_rate: float) -> Tensor:
-    """Each is (batch, heads, time, head_dim). Behind a cache, the queries are the last few."""
-    new, total = q.size(2), k.size(2)
-    if dropout_rate and new == total and cpu.takes(q):
-        return cpu.causal_attention_with_dropout(q, k, v, dropout_rate)
-    mask = None
-    if 1 < new < total:  # `is_causal` would align the first query with the first key
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, dropout_rate: float, window: int | None = None
+) -> Tensor:
+    """Each is (batch, heads, time, head_dim). Behind a cache, the queries are the last few.
+
+    With a `window`, a query sees only that many keys, its own included.
+    """
+    new = q.size(2)
+    if window is not None:
+        require_at_least(1, "attention.", window=window)
+        k, v = k[:, :, -(new + window - 1) :], v[:, :, -(new + window - 1) :]
+    total, mask = k.size(2), None
+    if window is not None and window < total:
         mask = torch.ones(new, total, dtype=torch.bool, device=q.device).tril(total - new)
+        mask = mask.triu(total - new - window + 1)
+    elif 1 < new < total:  # `is_causal` would align the first query with the first key
+        mask = torch.ones(new, total, dtype=torch.bool, device=q.device).tril(total - new)
+    is_causal = mask is None and new == total
+    if dropout_rate and is_causal and cpu.takes(q):
+        return cpu.causal_attention_with_dropout(q, k, v, dropout_rate)
     if q.size(1) != k.size(1) and gpu.needs_equal_heads(q, mask):
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     grouped = q.size(1) != k.size(1)
     return F.scaled_dot_product_attention(
-        q, k, v, mask, dropout_p=dropout_rate, is_causal=new == total, enable_gqa=grouped
+        q, k, v, mask, dropout_p=dropout_rate, is_causal=is_causal, enable_gqa=grouped
     )

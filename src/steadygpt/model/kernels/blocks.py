@@ -18,12 +18,12 @@ CUDNN_FIRST = [
 ]
 
 
-def _run(block: nn.Module, x: Tensor, rope: Tensor | None, cudnn: bool) -> Tensor:
+def _run(block: nn.Module, x: Tensor, rope: Tensor | None, cudnn: bool, more: Any) -> Tensor:
     if not cudnn:
-        return type(block).forward(block, x, rope, None)
+        return type(block).forward(block, x, rope, None, **more)
     # Inside the compiled function, so that the compiler's cache tells the two choices apart.
     with sdpa_kernel(CUDNN_FIRST, set_priority=True):
-        return type(block).forward(block, x, rope, None)
+        return type(block).forward(block, x, rope, None, **more)
 
 
 class _Runner:
@@ -35,16 +35,16 @@ class _Runner:
         self.validation_shape: tuple[int, int] | None = None
         self.recomputed = self.cudnn = False
 
-    def __call__(self, x: Tensor, rope: Tensor | None, cache: Any) -> Tensor:
+    def __call__(self, x: Tensor, rope: Tensor | None, cache: Any, **more: Any) -> Tensor:
         block = self.block
         # The compiler and cuDNN each prepare anew for every shape, so the odd ones do without.
         if cache is not None or not (block.training or x.shape[:2] == self.validation_shape):
-            return type(block).forward(block, x, rope, cache)
+            return type(block).forward(block, x, rope, cache, **more)
         run = self.compiled or _run
         if not (self.recomputed and block.training):
-            return run(block, x, rope, self.cudnn)
+            return run(block, x, rope, self.cudnn, more)
         contexts: dict[str, Any] = {"context_fn": _same_draws_on_mps} if x.is_mps else {}
-        return checkpoint(run, block, x, rope, self.cudnn, use_reentrant=False, **contexts)
+        return checkpoint(run, block, x, rope, self.cudnn, more, use_reentrant=False, **contexts)
 
 
 def _runner(block: nn.Module) -> _Runner:

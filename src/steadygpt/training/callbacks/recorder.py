@@ -21,7 +21,7 @@ from lightning.pytorch.callbacks import Checkpoint
 import steadygpt
 from steadygpt.data.windows import TrainingWindows
 from steadygpt.errors import Interrupted
-from steadygpt.model.protocol import flops_per_token
+from steadygpt.model.size import count_parameters, flops_per_token
 from steadygpt.runs import uploads
 from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.runs.folder import RunFolder
@@ -252,7 +252,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
         hashes["tokens"] = hashlib.sha256(steps.fingerprint.encode()).hexdigest()
     return {
         "seed": run_seed(),
-        "parameters": sum(parameter.numel() for parameter in module.parameters()),
+        "parameters": count_parameters(module),
         "flops_per_token": flops_per_token(network, text.context_length) if text else None,
         "device": device.type,
         "device_name": device_name(device),
