@@ -115,11 +115,9 @@ def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Bui
     with torch.device("cpu"):
         source = open_model(settings["init_from"])
     shape = source.base_architecture if own else source.architecture
-    about = (
-        (source.tokenizer.definition, conventions_of(source))
-        if source.has_tokenizer
-        else (None, None)
-    )
+    tokenizer, conventions = None, None
+    if source.has_tokenizer:
+        tokenizer, conventions = source.tokenizer.definition, conventions_of(source)
     new_tokens = len((TURN_START, TURN_END))
     if source.has_tokenizer and settings["vocab_size"] <= source.tokenizer.vocab_size + new_tokens:
         shape = replace(shape, vocab_size=max(shape.vocab_size, settings["vocab_size"]))
@@ -133,12 +131,13 @@ def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Bui
     windows = {"context_length": settings["context_length"], "init_from": None}
     settings.update(asdict(shape) | windows, max_context_length=shape.context_length)
     if own:
-        return Built(_with_matching_weights(own(shape), _weights_of(source, shape)), None, *about)
+        gpt = _with_matching_weights(own(shape), _weights_of(source, shape))
+        return Built(gpt, None, tokenizer, conventions)
     if torch.get_default_device().type != "meta":
         with fitting_weights(source):
             gpt = GPT.from_weights(shape, _weights_of(source, shape))
         require_itself(source, gpt)
-        return Built(gpt, None, *about)
+        return Built(gpt, None, tokenizer, conventions)
     gpt = GPT(shape)
     names = [name for name, _ in gpt.named_parameters()]
     shapes = {name: weight.shape for name, weight in gpt.state_dict().items()}
@@ -149,7 +148,7 @@ def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Bui
             raise another_model(source.name, "it has other weights")
         return ((name, weights[name]) for name in names)
 
-    return Built(gpt, stored_weights, *about, check_first_weights=partial(require_itself, source))
+    return Built(gpt, stored_weights, tokenizer, conventions, partial(require_itself, source))
 
 
 def _weights_of(source: StoredModel, shape: Architecture) -> dict[str, Tensor]:
