@@ -15,6 +15,7 @@ from steadygpt.arguments import known_keys, no_such_setting, short_errors
 from steadygpt.data.decoding import read_text
 from steadygpt.errors import UserError
 from steadygpt.limits import MOST_DIGITS
+from steadygpt.runs.migrate import REMOVED_SETTINGS, RENAMED_VALUES
 from steadygpt.runs.mirror import fetched
 from steadygpt.support import files
 from steadygpt.support.places import Place
@@ -220,12 +221,19 @@ def _checked_text(config: ConfigFile, parser: ArgumentParser, optional: Containe
             if key in seen:
                 raise UserError(f"{place}: {_given_twice(key)}")
             seen.add(key)
+            value.value = RENAMED_VALUES.get((key, str(value.value)), value.value)
             if is_group and isinstance(value, yaml.MappingNode):
                 check(value, f"{key}.", seen)
             elif is_group and value.value:
                 raise UserError(f"{place}: {key} is a group. Put its settings under it, indented.")
             elif key not in keys and (key, value.value) in _UNSET_OPTIONS_OF_FIT:
                 node.value.remove((key_node, value))
+            elif key not in keys and key in REMOVED_SETTINGS:
+                node.value.remove((key_node, value))
+                if not value.tag.endswith(":null"):
+                    log.warning(
+                        "%s: %s has no effect, since %s.", place, key, REMOVED_SETTINGS[key]
+                    )
             elif not is_group and key.rstrip("+") not in keys and key_node.value != "<<":
                 if key not in optional or key.endswith(
                     ("model.vocab_size", "model.context_length")

@@ -156,7 +156,7 @@ def test_run_starts_several_processes_again_and_again_and_from_a_notebook(
     ]
     first, second = (
         steadygpt.run(command),
-        steadygpt.run([*command, "--trainer.strategy=ddp_notebook"]),
+        steadygpt.run([*command, "--trainer.strategy=ddp"]),
     )
     assert (first.folder, second.folder) == (project.run(0), project.run(1))
     assert first.best_val_loss == second.best_val_loss and project.record(1)["processes"] == 2

@@ -77,11 +77,7 @@ def test_a_run_resumes_on_the_tokens_that_its_release_read(steady, tmp_path, own
     torch.testing.assert_close(dict(weights), released, atol=1e-4, rtol=0)
     card = json.loads((tmp_path / name / "run.json").read_text())["data"]
     anew = "prepare", "--config", f"{name}/config.yaml", "--json"
-    assert card["reading_version"] == 1
     assert steady(*anew).json()["tokens_sha256"] != card["tokens_sha256"]
-    if name != "misread":  # whose code page only the run knows
-        old_way = steady(*anew, "--data.reading_version=1").json()
-        assert old_way["tokens_sha256"] == card["tokens_sha256"]
 
 
 @pytest.mark.parametrize("name", ["plain", "lora", pytest.param("shards", marks=posix_only)])

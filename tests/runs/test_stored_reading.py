@@ -24,6 +24,42 @@ def test_a_run_resumes_on_its_own_tokens_with_an_empty_cache(steady, tmp_path, o
     released = load_file(f"{name}_at_step_12.safetensors")
     torch.testing.assert_close(dict(weights), released, atol=1e-4, rtol=0)  # processors round apart
     card = json.loads((tmp_path / name / "run.json").read_text())["data"]
-    assert (card["reading_version"], card["tokens_sha256"]) == (2, stored["tokens_sha256"])
+    assert card["tokens_sha256"] == stored["tokens_sha256"]
     anew = steady("prepare", "--config", f"{name}/config.yaml", "--json")
     assert anew.status == 2 or anew.json()["tokens_sha256"] != stored["tokens_sha256"]
+
+
+@pytest.fixture
+def copies(tmp_path, own_cache):
+    shutil.copytree(ROOT / "tests/fixtures/v2_reading", tmp_path, dirs_exist_ok=True)
+    return tmp_path / "copies"
+
+
+def test_a_run_resumes_with_its_own_config_and_then_again(steady, copies):
+    config = copies / "config.yaml"
+    old = config.read_text().replace("reading_version: null", "reading_version: 2")
+    config.write_text(old)
+    first = steady("fit", "--config", config, "--ckpt_path", copies, "--trainer.max_steps=8").ok()
+    assert "data.reading_version has no effect" in first.out + first.err
+    assert "reading_version" not in config.read_text() + (copies / "run.json").read_text()
+    steady("cache", "--clear").ok()
+    assert "from step 8" in steady("fit", "--ckpt_path", copies, "--trainer.max_steps=9").ok().out
+
+
+def test_a_new_run_cannot_ask_for_the_old_rules(steady, copies):
+    steady("prepare", "--data.path=named", "--data.reading_version=2").refused("reading_version")
+
+
+def test_a_stored_config_may_name_a_strategy_that_is_gone(steady, copies):
+    config = copies / "config.yaml"
+    config.write_text(config.read_text().replace("strategy: auto", "strategy: ddp_notebook"))
+    assert "strategy: ddp\n" in steady("fit", "--config", config, "--print_config").ok().out
+
+
+@pytest.mark.parametrize("name", ["encodings", "with_runs"])
+def test_a_folder_of_the_first_release_keeps_its_files_and_their_encodings(
+    steady, tmp_path, own_cache, name
+):
+    """`encodings` mixes three code pages, UTF-16 and tokens. `with_runs` holds another run."""
+    shutil.copytree(ROOT / "tests/fixtures/v1_folders", tmp_path, dirs_exist_ok=True)
+    steady("fit", "--ckpt_path", f"{name}.ckpt", "--trainer.max_steps=3").ok()

@@ -8,7 +8,6 @@ import lightning
 import pytest
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
-from lightning.pytorch.strategies.launchers import multiprocessing
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector import result
 from lightning.pytorch.tuner import batch_size_scaling, lr_finder
@@ -46,7 +45,7 @@ def test_each_name_is_still_there():
         except AttributeError:
             pytest.fail(MOVED.format(name))
     files = {batch_size_scaling: ".scale_batch_size_", lr_finder: ".lr_find_"}
-    for module, prefix in (files | {multiprocessing: loop.HANDED_BACK}).items():
+    for module, prefix in files.items():
         assert prefix in inspect.getsource(module), MOVED.format(f"the file {prefix}")
 
 

@@ -230,6 +230,8 @@ class SteadyCLI(LightningCLI):
         own = [k for k in keys if k.startswith(("model.", "data.")) and k not in checks.STOCK_KEYS]
         unstated = {key: value for key, value in defaults.items() if stated[key] == value}
         saved = restorable_settings(checkpoint, keys, own, unstated, training=self.command == "fit")
+        kept = flatten({"data": checkpoint.ours["data_defaults"]})  # also if it has no settings
+        saved = {key: value for key, value in kept.items() if key in keys} | saved
         return self.parser.parse_object(deepcopy(saved))  # it changes lists in place
 
     def _as_saved(self, config: Namespace) -> dict[str, Any]:

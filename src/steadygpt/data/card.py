@@ -48,7 +48,6 @@ class DataCard:
     tokenizer_sha256: str
     tokens_sha256: str
     val_overlap: float
-    reading_version: int = 1
     dedup: str = "none"
 
     @classmethod

@@ -77,6 +77,14 @@ def open_text(path: Path, label: str, encoding: str) -> Iterator[TextIO]:
         yield io.TextIOWrapper(file, encoding)
 
 
+def head_of(file: TextIO) -> str:
+    """Its first block. The file is left at its start."""
+    file.seek(0)
+    head = file.read(BLOCK).lstrip("\ufeff")
+    file.seek(0)
+    return head
+
+
 def read_text(path: Path, label: str, note: Note, most: int = -1) -> str:
     """A config, a plan or a prompt."""
     encoding = find_encoding(path, label, None, lambda what: note(f"{label}: {what}."), "")
@@ -146,7 +154,7 @@ def detect(sample: bytes, label: str) -> str | None:
     return encoding and codecs.lookup(encoding).name
 
 
-def is_damaged_utf8(sample: bytes, found: str) -> bool:
+def _is_damaged(sample: bytes, found: str) -> bool:
     """Whether it is UTF-8 with damage, which chardet takes for the code page `found`."""
     # A U+FFFD that is written in the file is valid UTF-8 like any other character.
     as_utf8 = sample.replace("\ufffd".encode(), "é".encode()).decode("utf-8", "replace")
@@ -158,12 +166,7 @@ def is_damaged_utf8(sample: bytes, found: str) -> bool:
 
 
 def find_encoding(
-    path: Path,
-    label: str,
-    stated: str | None,
-    note: Note,
-    setting: str = "--data.encoding",
-    is_damaged: Callable[[bytes, str], bool] = is_damaged_utf8,
+    path: Path, label: str, stated: str | None, note: Note, setting: str = "--data.encoding"
 ) -> str:
     """An encoding in which the whole file is valid. `stated` is for a file that needs one."""
     bad = first_bad_byte(path, label, "utf-8")
@@ -188,7 +191,7 @@ def find_encoding(
         raise NotText(label, "a binary file", remedy)
     else:
         is_legacy = (
-            found and not found.startswith(("utf", "ascii")) and not is_damaged(sample, found)
+            found and not found.startswith(("utf", "ascii")) and not _is_damaged(sample, found)
         )
         encoding = found if found and is_legacy else "utf-8"
 
@@ -197,7 +200,7 @@ def find_encoding(
         if encoding.startswith("utf") and not stated:  # another encoding would only garble it
             remedy = "It is damaged there, or goes on in another encoding. Fix it, or cut it there"
         raise UserError(f"{label} is not valid {encoding} at byte offset {bad}. {remedy}.")
-    is_doubtful = not encoding.startswith(WIDE) and is_damaged(sample, encoding)
+    is_doubtful = not encoding.startswith(WIDE) and _is_damaged(sample, encoding)
     if encoding not in _CERTAIN and (encoding != stated or (is_doubtful and not sample.isascii())):
         lines = sample.decode(encoding, "replace").splitlines()
         line = next((line for line in lines if not line.isascii()), "".join(lines[:1]))

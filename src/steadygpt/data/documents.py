@@ -5,10 +5,11 @@ any length passes through in little memory.
 """
 
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from steadygpt.data import decoding, formats, gutenberg, records, tables, version_one, version_two
+from steadygpt.data import decoding, gutenberg, records, tables
 from steadygpt.data.chats import Chat, has_form
 from steadygpt.data.decoding import BLOCK, Note, normalize, normalized_blocks
 from steadygpt.data.settings import Format, TextSettings
@@ -20,49 +21,44 @@ Pieces = Iterator[str | None]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_documents(
-    path: Path, label: str, settings: TextSettings, kind: Format, note: Note
-) -> Generator[str | None, None, Format]:
-    """Returns the format that the file was read as."""
-    about = path, label, settings.encoding, note
-    if kind == "parquet" or (kind == "auto" and records.is_parquet(path)):
-        yield from _of_records(
-            records.parquet_records(path, label, settings), label, settings, note
-        )
-        return "parquet"
-    if settings.reading_version == 1:
-        encoding = version_one.find_encoding(*about, settings.earlier_notes)
-    elif settings.reading_version == 2:
-        encoding = decoding.find_encoding(*about, is_damaged=version_two.is_damaged)
-    else:
-        encoding = decoding.find_encoding(*about)
-    with decoding.open_text(path, label, encoding) as file:
-        head = file.read(BLOCK).lstrip("\ufeff")
-        file.seek(0)
-        kind = (
-            formats.recognize(file, head, path, label, settings, note) if kind == "auto" else kind
-        )
-        file.seek(0)
+@dataclass(frozen=True)
+class FileFormat:
+    """How one file is read."""
+
+    kind: Format
+    encoding: str
+    settings: TextSettings
+    is_one_text: bool = False  # so it is cut, however many documents it holds
+    checks_rows: bool = True  # of a table, for bare quotation marks and rows that break off
+    # Takes the lines as they were decoded, and the start of the text. It gives those to keep.
+    trim: Callable[[Iterable[str], str, Note], Iterable[str]] | None = None
+
+
+def read_documents(path: Path, label: str, how: FileFormat, note: Note) -> Pieces:
+    kind, settings = how.kind, how.settings
+    if kind == "parquet":
+        yield from _of_records(records.parquet_records(path, label, settings), label, how, note)
+        return
+    with decoding.open_text(path, label, how.encoding) as file:
+        head = decoding.head_of(file)
         if kind in ("json", "jsonl"):
-            yield from _of_records(records.json_records(file, label), label, settings, note)
+            yield from _of_records(records.json_records(file, label), label, how, note)
         elif kind in ("csv", "tsv"):
             table, field = tables.find_table(head, settings, *["\t"] * (kind == "tsv"))
-            rows = tables.table_records(file, label, table, field, settings, note)
-            yield from _of_records(rows, label, settings, note)
+            rows = tables.table_records(file, label, table, field, settings, how.checks_rows, note)
+            yield from _of_records(rows, label, how, note)
         else:
             blocks: Iterable[str] = iter(lambda: file.read(BLOCK), "")
-            if settings.strip_gutenberg and settings.reading_version < 3:
-                lines = iter(lambda: file.readline(BLOCK), "")
-                blocks = version_two.without_gutenberg(lines, head, note)
+            if how.trim:
+                blocks = how.trim(iter(lambda: file.readline(BLOCK), ""), head, note)
             blocks = _stripped(normalized_blocks(blocks), settings, note)
             if kind == "lines":
                 blocks = (re.sub("\n+", END_OF_TEXT, block) for block in blocks)
             yield from _separate(blocks)
-    return kind
 
 
-def _of_records(found: records.Records, label: str, settings: TextSettings, note: Note) -> Pieces:
-    found, settings = records.with_text_field(found, label, settings, note)
+def _of_records(found: records.Records, label: str, how: FileFormat, note: Note) -> Pieces:
+    found, settings = records.with_text_field(found, label, how.settings, note)
     follows_chats = False
     for place, record in found:
         if isinstance(record, dict):
@@ -77,14 +73,13 @@ def _of_records(found: records.Records, label: str, settings: TextSettings, note
         if not text.isascii() and _SURROGATE.search(text):
             note("holds half of a surrogate pair, read as U+FFFD")
             text = _SURROGATE.sub("\ufffd", text)
-        if settings.strip_gutenberg and settings.reading_version < 3:
-            text = "".join(version_two.without_gutenberg(text.splitlines(True), text, note))
+        if how.trim:
+            text = "".join(how.trim(text.splitlines(True), text, note))
         yield from _separate(_stripped([_with_line_feeds(text)], settings, note))
 
 
 def _stripped(blocks: Iterable[str], settings: TextSettings, note: Note) -> Iterable[str]:
-    is_wanted = settings.strip_gutenberg and settings.reading_version > 2
-    return gutenberg.without_gutenberg(blocks, note) if is_wanted else blocks
+    return gutenberg.without_gutenberg(blocks, note) if settings.strip_gutenberg else blocks
 
 
 def _separate(blocks: Iterable[str]) -> Pieces:

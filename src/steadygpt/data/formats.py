@@ -2,68 +2,59 @@
 
 import json
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from steadygpt.data import records, version_one
+from steadygpt.data import records
 from steadygpt.data.chats import FORMS
-from steadygpt.data.decoding import Note, NotText
+from steadygpt.data.decoding import Note, NotText, head_of
 from steadygpt.data.download import HTML
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tables import chat_columns, find_table
 from steadygpt.errors import UserError
 
+JSON = (".json", ".jsonl")
 _NOTEBOOK = re.compile(r'\s*\{\s*"cells"\s*:')
 _HEADER = re.compile(r'"?[\w.-]*"?(?:[,;\t|]"?[^\W\d][\w .-]{0,40}"?)+\n')  # short names, unspaced
 # Also with what a download or a shard adds, as in `a.csv (1).gz` and `a.json-00000-of-00002`.
 _SUFFIX = re.compile(r"\.(csv|tsv|html?|ipynb)(?: ?\(\d+\)|-\d+-of-\d+|\.(?:gz|gzip|zstd?))*$")
+_JSON_SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(?:\.zstd)?(?:\.zst)?(?:\.gzip)?(?:\.gz)?$")
 
 
 def suffix_of(file: Path) -> str:
     """The part of a file's name that changes how it is read."""
-    match = _SUFFIX.search(file.name.lower())
-    return f".{match[1]}" if match else version_one.suffix_of(file)
+    match = _SUFFIX.search(name := file.name.lower()) or _JSON_SUFFIX.search(name)
+    return f".{match[1]}".replace("ndjson", "jsonl") if match else ""
 
 
-def recognize(
-    file: TextIO, head: str, path: Path, label: str, settings: TextSettings, note: Note
-) -> Format:
+def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note: Note) -> Format:
     """A table or records are never taken for plain text, whatever their fields."""
-    field, suffix = settings.text_field, suffix_of(path)
+    field, suffix, head = settings.text_field, suffix_of(path), head_of(file)
     if suffix == ".json":
         _require_records(file, label, settings)
-    if suffix in (".json", ".jsonl") or settings.reading_version == 1:
-        return "jsonl" if version_one.suffix_of(path) else "text"
+    if suffix in JSON:
+        return "jsonl"
     if suffix.startswith((".htm", ".ipynb")) or HTML.match(head[:999]) or _NOTEBOOK.match(head):
         note("read with its markup; to train on its text alone, convert it first")
         return "text"
-    kind: Format = "text"
-    fields: Collection[str] = ()
-    if head.lstrip().startswith(("{", "[")) and isinstance(first := _first_json(file), dict | str):
-        kind, fields = "jsonl", first if isinstance(first, dict) else [field]
-        if settings.takes_as_chat(fields):
-            return kind
-    elif (
-        (is_named := suffix in (".csv", ".tsv"))
-        | (has_header := settings.reading_version > 2 and bool(_HEADER.match(head)))
-        or field in head[:4096]
-        or chat_columns(head)
-    ):
+    if head.lstrip().startswith(("{", "[")) and isinstance(first_json(file), dict | str):
+        return "jsonl"
+    if suffix in (".csv", ".tsv"):
+        return "csv"
+    if (has_header := _HEADER.match(head)) or field in head[:4096] or chat_columns(head):
         table, field = find_table(head, settings)
         is_first_line = settings.is_field_stated and head.startswith(f"{field}\n")
         is_clear = table.is_regular and (table.header[1:] or is_first_line)
-        if is_named or (is_clear and (field in table.columns or has_header)):
-            kind, fields = "csv", table.columns
-    if settings.reading_version > 2 or field in fields or settings.is_field_stated:
-        return kind
+        if is_clear and (field in table.columns or has_header):
+            return "csv"
     return "text"
 
 
-def _first_json(file: TextIO) -> Any:
+def first_json(file: TextIO) -> Any:
     """If the text is JSON Lines of objects, or one array. Otherwise None."""
+    file.seek(0)
     with suppress(UserError):
         for place, record in list(islice(records.json_records(file, ""), 2)):
             return record if isinstance(record, dict) or "record" in place else None
@@ -74,13 +65,12 @@ def _require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     """A `.json` file may be a folder's metadata, which is skipped."""
     try:
         for place, record in islice(records.json_records(file, label), 1):
-            is_allowed = settings.reading_version > 1 or not isinstance(record, str)
             is_one_of_many = "record" in place.removeprefix(label) or bool(file.readline(1).strip())
-            is_judged_later = settings.finds_text_field and is_one_of_many
+            is_judged_later = is_one_of_many and not settings.is_field_stated
             if not (
                 isinstance(record, dict) and (is_judged_later or settings.takes_as_chat(record))
             ):
-                records.text_of(place, record if is_allowed else None, settings.text_field)
+                records.text_of(place, record, settings.text_field)
     except UserError as error:
         file.seek(0)
         text, kind = file.read(records.MAX_RECORD_CHARS), "JSON without text records"
@@ -96,6 +86,6 @@ def _require_records(file: TextIO, label: str, settings: TextSettings) -> None:
         skipped = NotText(label, kind, remedy.rstrip(". "))
         keys = (settings.text_field, *(form[0] for form in FORMS))
         is_data = text.lstrip("\ufeff \t\n").startswith("[") and any(f'"{k}"' in text for k in keys)
-        if is_data and settings.reading_version > 2:  # so a folder does not go on without it
+        if is_data:  # so a folder does not go on without it
             raise UserError(str(skipped)) from None
         raise skipped from None

@@ -44,6 +44,7 @@ class Division:
     elsewhere: frozenset[Part]  # the parts that other sources give
     has_val_path: bool
     validation_only: bool = False
+    token_files: tuple[Path, ...] = ()  # none if the source is text
 
     def files(self, part: Part) -> tuple[Path, ...]:
         if self.validation_only:
@@ -72,19 +73,15 @@ class Division:
         ]
 
 
-def divide(training: list[Source], validation: list[Source], by_name: bool) -> list[Division]:
+def divide(training: list[Source], validation: list[Source]) -> list[Division]:
     """A source that is all one held-out part stands in for that part's fraction of every source."""
-    named: list[NamedParts] = [{} for _ in training]
+    named = named_parts(training)
     elsewhere: set[Part] = {"val"} if validation else set()
-    if by_name:
-        named = named_parts(training)
-        stated = {file.resolve() for source in validation for file in source.files}
-        for source, own in zip(training, named, strict=True):
-            own.update(
-                {file: "val" for file in source.files if stated and file.resolve() in stated}
-            )
-            if len(own) == len(source.files):
-                elsewhere.update(own.values())
+    stated = {file.resolve() for source in validation for file in source.files}
+    for source, own in zip(training, named, strict=True):
+        own.update({file: "val" for file in source.files if stated and file.resolve() in stated})
+        if len(own) == len(source.files):
+            elsewhere.update(own.values())
     rest = frozenset(elsewhere), bool(validation)
     divisions = [Division(source, own, *rest) for source, own in zip(training, named, strict=True)]
     return divisions + [Division(source, {}, *rest, True) for source in validation]

@@ -13,18 +13,19 @@ from pathlib import Path
 
 import numpy as np
 
-from steadygpt.data import cache, formats, version_one, vocabularies
+from steadygpt.data import cache, formats, vocabularies
 from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
 from steadygpt.data.chat_template import ready_for_chats
 from steadygpt.data.copies import remove_copies
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.documents import Pieces
-from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division, divide
+from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division
 from steadygpt.data.overlap import overlap, refuse_heavy_overlap
 from steadygpt.data.packing import documents_in, encode_masked
-from steadygpt.data.pretokenized import TokenSource, holds_tokens
+from steadygpt.data.pretokenized import TokenSource
+from steadygpt.data.reader import Reader
 from steadygpt.data.settings import PARTS, Part, TextSettings
-from steadygpt.data.sources import file_ids, find_source, fingerprint
+from steadygpt.data.sources import file_ids, fingerprint
 from steadygpt.data.split import SplitSource
 from steadygpt.data.spool import Cleaner, Spool, idle_settings
 from steadygpt.data.streaming import encode_stream
@@ -42,23 +43,22 @@ def prepare_corpus(
     tokenizer: str | Tokenizer,
     bpe_vocab_size: int = 1024,
     also_from: Path | None = None,
-    listed: str | int | None = None,
+    reader: Reader | None = None,
     conventions: Conventions | None = None,
 ) -> Corpus:
     """The corpus from the cache, built first if it is not there or not whole.
 
-    A folder's files that are not among those `listed` are left out. `conventions` are
-    those of the model that will be trained on, whichever tokenizer it is.
+    `conventions` are those of the model that will be trained on, whichever tokenizer it is.
     """
+    reader = reader or Reader()
     if isinstance(tokenizer, str) and tokenizer not in vocabularies.LEARNED:
         tokenizer = vocabularies.named_tokenizer(tokenizer)
     try:
         names = settings.paths + settings.val_paths
-        sources = [find_source(name, also_from).as_listed(listed) for name in names]
-        count = len(settings.paths)
-        divisions = divide(sources[:count], sources[count:], settings.reading_version > 2)
+        sources = [reader.find(name, also_from) for name in names]
+        divisions = reader.divide(sources, settings)
         pretokenized = _token_sources(divisions, settings, tokenizer)
-        entry = _Entry(divisions, settings, tokenizer, bpe_vocab_size, conventions)
+        entry = _Entry(divisions, settings, reader, tokenizer, bpe_vocab_size, conventions)
     except PermissionError as error:
         raise UserError(f"{error.filename} may not be read. Change its permissions.") from None
     if not (corpus := entry.open()):
@@ -72,9 +72,8 @@ def prepare_corpus(
         card.name = source.name
         card.skipped_files |= source.left_out
         card.notes += source.notices()
-    if settings.reading_version > 1:
-        kinds = {card.format for card in corpus.card.sources}
-        corpus.card.sources[0].notes += idle_settings(settings, kinds)
+    kinds = {card.format for card in corpus.card.sources}
+    corpus.card.sources[0].notes += idle_settings(settings, kinds)
     return corpus
 
 
@@ -82,13 +81,12 @@ def _token_sources(
     divisions: list[Division], settings: TextSettings, tokenizer: str | Tokenizer
 ) -> dict[int, TokenSource]:
     found = {}
-    for number, division in enumerate(divisions if settings.reading_version > 1 else ()):
-        source = division.source
-        if holds_tokens(source, settings.format_of(number), settings.reading_version):
+    for number, division in enumerate(divisions):
+        if division.token_files:
             if isinstance(tokenizer, str):
                 raise UserError(
-                    f"{source.name} holds tokens, so no tokenizer can be learned from it. Name the "
-                    "one that made them, as in --data.tokenizer openai-community/gpt2."
+                    f"{division.source.name} holds tokens, so no tokenizer can be learned from it. "
+                    "Name the one that made them, as in --data.tokenizer openai-community/gpt2."
                 )
             found[number] = TokenSource(division, settings, tokenizer)
     return found
@@ -101,20 +99,20 @@ class _Entry:
         self,
         divisions: list[Division],
         settings: TextSettings,
+        reader: Reader,
         tokenizer: str | Tokenizer,
         size: int,
         conventions: Conventions | None = None,
     ) -> None:
         self.conventions = conventions or Conventions()
-        self.divisions, self.settings = divisions, settings
+        self.divisions, self.settings, self.reader = divisions, settings, reader
         self.tokenizer, self.size = tokenizer, size
         sources = [division.source for division in divisions]
-        rules = version_one if settings.reading_version == 1 else formats
-        self.contents = [(fingerprint(s, rules.suffix_of), s.is_collection) for s in sources]
-        stated = asdict(replace(settings, earlier_notes=()))
+        self.contents = [(fingerprint(s, formats.suffix_of), s.is_collection) for s in sources]
+        stated = asdict(settings)
         stated |= {"paths": len(settings.paths), "val_paths": len(settings.val_paths)}
         named = [[each.named.get(file) for file in each.source.files] for each in divisions]
-        self.key = cache.key(self.contents, stated, named)
+        self.key = cache.key(self.contents, stated, named, repr(reader))
 
     def learned_file(self) -> Path:
         return cache.entry("tokenizers", cache.key(self.key, self.tokenizer, self.size) + ".json")
@@ -144,9 +142,9 @@ class _Entry:
 
 
 def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -> Corpus:
-    settings, tokenizer = entry.settings, entry.tokenizer
-    splits = _read_and_split(entry.divisions, settings, pretokenized, scratch)
-    if settings.reading_version > 2:
+    settings, reader, tokenizer = entry.settings, entry.reader, entry.tokenizer
+    splits = _read_and_split(entry, scratch)
+    if reader.guards_split:
         has_tokens = any(source.ranges["train"][1] for source in pretokenized.values())
         remove_copies(_each(splits), scratch, has_tokens)
     if isinstance(tokenizer, str):
@@ -156,8 +154,7 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
     if any(split.spool.has_chats for split in _each(splits)):
         tokenizer = ready_for_chats(tokenizer)
         write_text(entry.chats_marker(), "")
-    card = DataCard([], {}, tokenizer.vocab_size, tokenizer.sha256, "", 0.0)
-    card.reading_version, card.dedup = settings.reading_version, settings.dedup
+    card = DataCard([], {}, tokenizer.vocab_size, tokenizer.sha256, "", 0.0, settings.dedup)
     corpus = Corpus(scratch / "entry", tokenizer, card)
     corpus.folder.mkdir()
     for number, division in enumerate(entry.divisions):
@@ -166,13 +163,13 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
         else:
             described, corpus.in_place[str(number)] = pretokenized[number].describe()
             card.sources.append(replace(described, format="tokens"))
-    _encode(splits, corpus, settings.reading_version > 1)
+    _encode(splits, corpus, reader.counts_lost_text)
     corpus.add_up()
     if card.lost_share > MOST_LOST:
         raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")
     corpus.hold_open(pretokenized)
     card.val_overlap = overlap(corpus, "val")
-    if settings.reading_version > 2:
+    if reader.guards_split:
         refuse_heavy_overlap(corpus)
     corpus.held.clear()  # Windows cannot move a folder with open files
     corpus.masks.clear()
@@ -182,20 +179,16 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
     return corpus
 
 
-def _read_and_split(
-    divisions: list[Division],
-    settings: TextSettings,
-    left_out: dict[int, TokenSource],
-    scratch: Path,
-) -> Splits:
-    texts = {number: each for number, each in enumerate(divisions) if number not in left_out}
+def _read_and_split(entry: _Entry, scratch: Path) -> Splits:
+    settings = entry.settings
+    texts = {number: each for number, each in enumerate(entry.divisions) if not each.token_files}
     spools: dict[int, dict[Part, Spool]] = {number: {} for number in texts}
     with closing(Cleaner(settings, scratch)) as cleaner:
         # Held-out files first, so that it is training's copy of a duplicate that goes.
         for part, (number, division) in product((*PARTS[1:], PARTS[0]), texts.items()):
             files = replace(division.source, files=division.files(part))
-            path = scratch / f"{number}_{part}"
-            spools[number][part] = Spool(files, settings, settings.format_of(number), cleaner, path)
+            path, kind = scratch / f"{number}_{part}", settings.format_of(number)
+            spools[number][part] = Spool(files, settings, kind, cleaner, path, entry.reader)
     splits: Splits = {}
     for number, division in texts.items():
         found = [part for part in PARTS if spools[number][part].documents]
@@ -231,9 +224,7 @@ def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -
         return vocabularies.character_tokenizer(texts(*PARTS))
     training = [each["train"] for each in splits.values()]
     total = math.ceil(sum(split.spool.bytes * split.train_share for split in training))
-    return vocabularies.learn_bpe(
-        texts("train"), total, vocab_size, settings.split_seed, settings.reading_version
-    )
+    return vocabularies.learn_bpe(texts("train"), total, vocab_size, settings.split_seed)
 
 
 def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceCard:

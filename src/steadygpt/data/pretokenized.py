@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from steadygpt.data import cache, version_two
+from steadygpt.data import cache
 from steadygpt.data.card import Amount, SourceCard
 from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division
-from steadygpt.data.settings import PARTS, READING_VERSION, Format, Part, TextSettings
+from steadygpt.data.settings import PARTS, Format, Part, TextSettings
 from steadygpt.data.sources import Source
 from steadygpt.data.token_file import Stretch, TokenChain, TokenFile
 from steadygpt.data.tokenizer import Tokenizer
@@ -40,10 +40,14 @@ def is_tokens(file: Path) -> bool:
     return head.startswith((*_MAGIC, _NUMPY)) or (file.suffix.lower() == ".bin" and not is_text)
 
 
-def holds_tokens(source: Source, stated: Format, version: int = READING_VERSION) -> bool:
-    companion = _COMPANION if version > 2 else re.compile(r"meta\.pkl")
-    files = [file for file in source.files if not companion.fullmatch(file.name)]
+def holds_tokens(source: Source, stated: Format) -> bool:
+    files = [file for file in source.files if not _COMPANION.fullmatch(file.name)]
     return stated == "tokens" or (stated == "auto" and bool(files) and all(map(is_tokens, files)))
+
+
+def token_files(source: Source) -> tuple[Path, ...]:
+    files = tuple(file for file in source.files if not _COMPANION.fullmatch(file.name))
+    return tuple(file for file in files if file.suffix.lower() in (".bin", ".npy")) or files
 
 
 @dataclass(frozen=True)
@@ -103,10 +107,7 @@ class TokenSource:
     def __init__(self, division: Division, settings: TextSettings, tokenizer: Tokenizer) -> None:
         self.source = source = division.source
         self.tokenizer, self.validation_only = tokenizer, division.validation_only
-        files = [file for file in source.files if file.suffix.lower() in (".bin", ".npy")]
-        files = files or [file for file in source.files if not _COMPANION.fullmatch(file.name)]
-        if settings.reading_version < 3:
-            division, files = version_two.of_tokens(division)
+        files = division.token_files
         self.layouts = {file: _layout(file, source.label(file), tokenizer) for file in files}
         by_part = {part: [f for f in division.files(part) if f in self.layouts] for part in PARTS}
         self.files = [file for part in PARTS for file in by_part[part]]

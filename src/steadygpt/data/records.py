@@ -34,7 +34,7 @@ def with_text_field(
     found: Records, label: str, settings: TextSettings, note: Note
 ) -> tuple[Records, TextSettings]:
     """Records without the default field give their one field of text, if they have one."""
-    first = list(islice(found, SAMPLED_RECORDS if settings.finds_text_field else 0))
+    first = list(islice(found, 0 if settings.is_field_stated else SAMPLED_RECORDS))
     rows = [record for _, record in first if isinstance(record, dict)]
     if rows and not any(settings.text_field in row or settings.takes_as_chat(row) for row in rows):
         field = _only_text_field(rows, label, settings.text_field)
@@ -155,7 +155,7 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
             names, field = table.schema_arrow.names, settings.text_field
             columns = [name for name in names if name == field or name.lower() in chats.FIELDS]
             if field not in names and not settings.takes_as_chat(names):
-                if not settings.finds_text_field:
+                if settings.is_field_stated:
                     raise UserError(f"{label}: {no_such_field(field, names)}")
                 columns = names
             batches = table.iter_batches(batch_size=256, columns=columns)

@@ -15,8 +15,6 @@ Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parque
 Dedup = Literal["none", "exact", "near"]
 Part = Literal["train", "val", "test"]
 PARTS: tuple[Part, ...] = ("train", "val", "test")
-# The rules by which files become tokens. A run keeps the version that it began with.
-READING_VERSION = 3
 DEFAULT_FIELD = "text"
 
 
@@ -41,23 +39,16 @@ class TextSettings:
     max_train_bytes: int | None = None  # of each source
     chats: bool | None = None
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
-    reading_version: int = READING_VERSION
-    earlier_notes: tuple[str, ...] = ()  # of the data card of a run that is resumed
 
     @property
     def is_field_stated(self) -> bool:
         return self.is_field_typed or self.text_field != DEFAULT_FIELD
 
-    @property
-    def finds_text_field(self) -> bool:
-        """Whether records that lack the field give their one field of text."""
-        return self.reading_version > 2 and not self.is_field_stated
-
     def takes_as_chat(self, fields: Collection[str]) -> bool:
         """Whether a record with these fields is read as a chat."""
         has_text = self.is_field_stated or self.text_field in fields
         is_wanted = not has_text if self.chats is None else self.chats
-        return is_wanted and self.reading_version > 1 and has_form(fields)
+        return is_wanted and has_form(fields)
 
     def fractions(self, parts: Collection[Part]) -> tuple[Fraction, Fraction]:
         """The shares for validation and test of a text that is divided between these parts.
@@ -76,11 +67,6 @@ class TextSettings:
             raise UserError(
                 f"data.format has {len(self.formats)} entries, for {sources} source(s). Give one "
                 "for all, or one for each source in data.path and then data.val_path."
-            )
-        if not 1 <= self.reading_version <= READING_VERSION:
-            raise UserError(
-                f"data.reading_version is {self.reading_version}, and this steadygpt has versions "
-                f"1 to {READING_VERSION}. Leave it out, or upgrade steadygpt."
             )
         if not self.paths or not all(self.paths):
             raise UserError("There is no text to train on. Name it with --data.path my.txt.")

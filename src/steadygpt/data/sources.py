@@ -40,15 +40,9 @@ class Source:
         links = [str(link) for link in self.broken_links]
         return [f"{first_and_more(links)}: skipped, as a broken link."] if links else []
 
-    def as_listed(self, listed: str | int | None) -> "Source":
-        """With only the files that a run began with: those of these ids, or of this time."""
-        if not (listed and self.is_collection):
-            return self
-        if isinstance(listed, int):
-            older = tuple(file for file in self.files if file.stat().st_mtime_ns <= listed)
-        else:
-            ids = set(listed.split())
-            older = tuple(file for file in self.files if _id_of(file) in ids)
+    def with_only(self, is_listed: Callable[[Path], bool]) -> "Source":
+        """Without the files that have come since a run began."""
+        older = tuple(filter(is_listed, self.files))
         if len(older) in (0, len(self.files)):
             return self
         newer = {NEWER_THAN_THE_RUN: len(self.files) - len(older)}
@@ -56,15 +50,15 @@ class Source:
 
 
 def file_ids(sources: list[Source]) -> str:
-    return " ".join(_id_of(file) for each in sources if each.is_collection for file in each.files)
+    return " ".join(id_of(file) for each in sources if each.is_collection for file in each.files)
 
 
-def _id_of(file: Path) -> str:
+def id_of(file: Path) -> str:
     """The same on any machine, unlike its time."""
     return cache.key(_sort_key(Path(file.name))[0][0], file.stat().st_size)[:10]
 
 
-def find_source(name: str, also_from: Path | None = None) -> Source:
+def find_source(name: str, also_from: Path | None = None, skips_runs: bool = True) -> Source:
     """`also_from` is tried for a relative name: the folder in which a resumed run began."""
     if (place := Place(name)).is_http:
         return Source(str(place), (download(place),))
@@ -75,7 +69,7 @@ def find_source(name: str, also_from: Path | None = None) -> Source:
         if (base / path).is_file():
             return Source(name, (base / path,))
         if (base / path).is_dir():
-            return _collect(name, [base / path], base / path)
+            return _collect(name, [base / path], base / path, skips_runs)
         if (base / path).exists():
             raise UserError(f"{name} is a pipe or a device. Save its text to a file first.")
         if (base / path).is_symlink():
@@ -83,7 +77,7 @@ def find_source(name: str, also_from: Path | None = None) -> Source:
             raise UserError(f"{name} is a broken link, to {target}. Fix it, or check data.path.")
         if matches := glob.glob(str(path), root_dir=base, recursive=True):
             named = remote.split_pattern(path)[0]
-            return _collect(name, [base / match for match in matches], base / named)
+            return _collect(name, [base / match for match in matches], base / named, skips_runs)
     neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
     similar = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
     meant = [quoted(str(path.with_name(each))) for each in similar]
@@ -112,7 +106,7 @@ def _is_our_output(folder: Path) -> bool:
     return is_run or folder.name == LOGS or folder.absolute() == files.cache_root().absolute()
 
 
-def _collect(name: str, paths: list[Path], named: Path) -> Source:
+def _collect(name: str, paths: list[Path], named: Path, skips_runs: bool = True) -> Source:
     """`named` is the folder that the user named, in which `paths` lie."""
     found: set[Path] = set()
     hidden: set[Path] = set()
@@ -127,7 +121,7 @@ def _collect(name: str, paths: list[Path], named: Path) -> Source:
     pending = sorted(paths, key=_sort_key, reverse=True)
     while pending:
         path = pending.pop()
-        if is_ours(path if path.is_dir() else path.parent):
+        if skips_runs and is_ours(path if path.is_dir() else path.parent):
             continue
         if path.is_file():
             found.add(path)

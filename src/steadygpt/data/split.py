@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 
-from steadygpt.data import version_one
 from steadygpt.data.documents import Pieces
 from steadygpt.data.settings import PARTS, Part, TextSettings
 from steadygpt.data.spool import Document, Span, Spool
@@ -48,11 +47,12 @@ class SplitSource:
         self._kept: dict[Part, Path] = {}
         self.sizes: dict[Part, int] = {}  # in bytes, of the parts that `keep` has been given
         val, test = settings.fractions(parts)
+        has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
         if len(parts) == 1 or not (val or test) or not spool.documents:
             first = min(map(PARTS.index, parts))
             self.method, self._bounds = "none", [0] * (first + 1) + [spool.bytes] * (3 - first)
         elif settings.split == "documents" or (
-            spool.has_chats or (settings.split == "auto" and self._has_many(settings))
+            spool.has_chats or (settings.split == "auto" and has_many)
         ):
             self.method, self._bounds = "documents", self._draw_lots(val, test)
             if settings.split in ("cut", "interleaved"):
@@ -65,7 +65,7 @@ class SplitSource:
             cuts = [spool.byte_offset(int(spool.chars * (1 - held))) for held in (val + test, test)]
             self.method, self._bounds = "cut", [0, *cuts, spool.bytes]
             self.unlikeness = max(map(self._unlikeness, cuts, [cuts[1], spool.bytes]))
-        if self.unlikeness > UNLIKE and settings.reading_version > 2:
+        if self.unlikeness > UNLIKE and spool.reader.guards_split:
             notice = (
                 f"{spool.source.name}: its end is unlike the rest, as an index or a sorted list is"
             )
@@ -75,13 +75,6 @@ class SplitSource:
                 self.unlikeness = 0.0
             else:
                 self.notices.append(f"{notice}, and data.split cut holds out that end.")
-
-    def _has_many(self, settings: TextSettings) -> bool:
-        files = self.spool.source.files
-        one_text = len(files) == 1 and self.spool.formats == {"text"}
-        if settings.reading_version == 1 and len(files) == 1:
-            one_text = not (version_one.suffix_of(files[0]) or files[0].suffix == ".parquet")
-        return not one_text and self.spool.documents >= MIN_DOCUMENTS_FOR_AUTO
 
     def _interleave(self, val: Fraction, test: Fraction) -> list[int]:
         """The parts take turns through the whole text, at line ends where those are near."""

@@ -16,7 +16,7 @@ from rensa import RMinHash
 from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import BLOCK, NotText
 from steadygpt.data.documents import END, Pieces, read_documents
-from steadygpt.data.pretokenized import is_tokens
+from steadygpt.data.reader import Reader
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.sources import Source
 from steadygpt.errors import UserError
@@ -125,12 +125,18 @@ _DOCUMENT = struct.Struct("<QQQH")
 
 class Spool:
     def __init__(
-        self, source: Source, settings: TextSettings, stated: Format, cleaner: Cleaner, path: Path
+        self,
+        source: Source,
+        settings: TextSettings,
+        stated: Format,
+        cleaner: Cleaner,
+        path: Path,
+        reader: Reader | None = None,
     ) -> None:
-        self.source, self.path = source, path
+        self.source, self.path, self.reader = source, path, reader or Reader()
         self.formats: set[str] = set()  # that its files were read as
         self.documents = self.chars = self.bytes = self.files = 0
-        self.has_chats = False
+        self.has_chats = self.is_one_text = False
         self.dropped: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
         self._notes: dict[str, list[str]] = {}  # what was inferred or mended, and in which files
@@ -162,9 +168,10 @@ class Spool:
                 self._notes[what].append(label)
 
         try:
-            if stated == "auto" and settings.reading_version > 1 and is_tokens(file):
-                raise NotText(label, "a file of tokens, which data.format tokens would read")
-            self.formats.add((yield from read_documents(file, label, settings, stated, note)))
+            how = self.reader.inspect(file, label, settings, stated, note)
+            yield from read_documents(file, label, how, note)
+            self.formats.add(how.kind)
+            self.is_one_text = how.is_one_text and len(self.source.files) == 1
         except PermissionError:
             raise UserError(f"{label} may not be read. Change its permissions.") from None
 

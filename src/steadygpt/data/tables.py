@@ -91,10 +91,15 @@ def _has_text(row: list[str]) -> bool:
 
 
 def table_records(
-    file: TextIO, label: str, table: Table, field: str, settings: TextSettings, note: Note
+    file: TextIO,
+    label: str,
+    table: Table,
+    field: str,
+    settings: TextSettings,
+    is_strict: bool,
+    note: Note,
 ) -> Records:
-    is_strict = settings.reading_version > 2
-    if field not in table.columns and not (settings.finds_text_field and table.columns):
+    if field not in table.columns and (settings.is_field_stated or not table.columns):
         raise UserError(f"{label}: {no_such_field(field, table.columns)}")
     for name in [field] if field in table.columns else filter(None, table.columns):
         if table.columns.count(name) > 1:

@@ -12,7 +12,6 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from steadygpt.data.hub import Repository
-from steadygpt.data.settings import READING_VERSION
 from steadygpt.data.tokenizer import END_OF_TEXT, WORDS_WITH_MARKS, Tokenizer, byte_symbols
 from steadygpt.data.tokenizer_files import configured, read_settings
 from steadygpt.errors import UserError
@@ -63,21 +62,14 @@ def character_tokenizer(texts: Iterable[str]) -> Tokenizer:
     return Tokenizer(library.to_str())
 
 
-def learn_bpe(
-    texts: Iterable[str],
-    total_bytes: int,
-    vocab_size: int,
-    seed: int,
-    version: int = READING_VERSION,
-) -> Tokenizer:
+def learn_bpe(texts: Iterable[str], total_bytes: int, vocab_size: int, seed: int) -> Tokenizer:
     """Learn from a seeded sample of about `BPE_SAMPLE_BYTES`, spread over all of `texts`."""
     library = _byte_level(models.BPE())
     sample = list(_sample(texts, BPE_SAMPLE_BYTES / total_bytes, seed))
-    if version > 1 and _has_marks(sample):
+    if _has_marks(sample):
         words = pre_tokenizers.Split(tokenizers.Regex(WORDS_WITH_MARKS), "isolated")
         by_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         library.pre_tokenizer = pre_tokenizers.Sequence([words, by_bytes])
-    pieces = sample if version == 1 else _with_short_words(sample)
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
@@ -85,7 +77,7 @@ def learn_bpe(
         initial_alphabet=byte_symbols(),
         show_progress=False,
     )
-    library.train_from_iterator(pieces, trainer)
+    library.train_from_iterator(_with_short_words(sample), trainer)
     return Tokenizer(library.to_str())
 
 

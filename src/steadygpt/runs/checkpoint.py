@@ -23,7 +23,7 @@ from steadygpt.model.probe import Probe, another_model
 from steadygpt.runs import shards
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import SET_ASIDE, SHARDS, step_in_name
-from steadygpt.runs.migrate import migrate
+from steadygpt.runs.migrate import migrate_checkpoint
 from steadygpt.runs.record import read_record, refuse_newer_format
 from steadygpt.support import display
 from steadygpt.support.files import atomic_copy, link_or_copy
@@ -51,7 +51,8 @@ class Extras(TypedDict, total=False):
     lora: dict[str, Any] | None
     probe: dict[str, Any] | None
     data: dict[str, Any] | None
-    listed_files: str | int | None
+    listed_files: str | None
+    reader: dict[str, Any] | None
     data_defaults: dict[str, bool]
     code: str | None
     retired: list[str]
@@ -84,7 +85,7 @@ class Checkpoint:
     contents: dict[str, Any]
 
     def __post_init__(self) -> None:
-        migrate(self.ours, self.contents.get("hyper_parameters", {}))
+        migrate_checkpoint(self.ours, self.contents.get("hyper_parameters", {}))
 
     @property
     def ours(self) -> Extras:
@@ -110,7 +111,7 @@ class Checkpoint:
     @property
     def has_shape(self) -> bool:
         """Whether it holds a GPT, stock or changed."""
-        return self.holds_gpt or bool(self.ours.get("base_architecture"))
+        return self.ours["base_architecture"] is not None
 
     @property
     def architecture(self) -> Architecture:
@@ -125,7 +126,7 @@ class Checkpoint:
 
     @property
     def base_architecture(self) -> Architecture:
-        if not (shape := self.ours["architecture"] or self.ours.get("base_architecture")):
+        if not (shape := self.ours["base_architecture"]):
             raise UserError(
                 f"{self.path} holds a network of your own, whose code is never imported for you. "
                 "To generate or evaluate, name its class with --network. "
@@ -146,9 +147,7 @@ class Checkpoint:
                 f"{self.path} holds no tokenizer, since its data had none. Give the data module "
                 "a `tokenizer` attribute, and resume the run for one more step."
             )
-        return Tokenizer(definition).with_conventions(
-            Conventions(**self.ours.get("conventions", {}))
-        )
+        return Tokenizer(definition).with_conventions(Conventions(**self.ours["conventions"]))
 
     @property
     def start_token(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from steadygpt.data.card import DataCard
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.migrate import migrate_record
 from steadygpt.support.display import counted
 from steadygpt.support.files import write_text
 from steadygpt.support.timing import Spread
@@ -51,7 +52,10 @@ def read_record(run: RunFolder) -> dict[str, Any]:
     """Empty if the file is missing or damaged. Resuming the run writes it again."""
     record = read_versioned(run.record, FORMAT_VERSION)
     is_whole = all(isinstance(record.get(key), kind) for key, kind in _RECORD_TYPES.items())
-    return record if is_whole and _has_whole_parts(record) else {}
+    if not is_whole:
+        return {}
+    migrate_record(record)
+    return record if _has_whole_parts(record) else {}
 
 
 def _has_whole_parts(record: dict[str, Any]) -> bool:

@@ -56,8 +56,7 @@ _DECLARED = {
         Decides.SPLIT,
         OnResuming.APPLIES,
         data="text_field encoding split split_seed val_fraction test_fraction dedup min_chars "
-        "max_symbol_share max_repeated_lines format strip_gutenberg reading_version "
-        "max_train_bytes chats",
+        "max_symbol_share max_repeated_lines format strip_gutenberg max_train_bytes chats",
     ),
     **_declare(Decides.TOKENIZER, OnResuming.FIXED, data="tokenizer bpe_vocab_size"),
     **_declare(

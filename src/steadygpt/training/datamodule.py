@@ -16,16 +16,7 @@ from steadygpt.data.chat_template import turn_tokens
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.packing import Cuts
 from steadygpt.data.preparing import prepare_corpus
-from steadygpt.data.settings import (
-    PARTS,
-    READING_VERSION,
-    Dedup,
-    Format,
-    Part,
-    Split,
-    TextSettings,
-    check_weights,
-)
+from steadygpt.data.settings import PARTS, Dedup, Format, Part, Split, TextSettings, check_weights
 from steadygpt.data.tokenizer import Conventions, Tokenizer
 from steadygpt.data.vocabularies import LEARNED, MIN_BPE_VOCAB, named_tokenizer
 from steadygpt.data.windows import Order, Phases, WindowOrder
@@ -33,6 +24,7 @@ from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.limits import check_limits
 from steadygpt.runs.checkpoint import Extras, read_best
+from steadygpt.runs.migrate import readers_of
 from steadygpt.runs.mirror import fetched
 from steadygpt.support.places import Place
 from steadygpt.support.timing import stopwatch
@@ -79,8 +71,6 @@ class TextDataModule(LightningDataModule):
             it out.
         weight_changes: New weights from a step on, like `{800: [1, 3]}`.
         strip_gutenberg: Drop Project Gutenberg's header and licence from its e-books.
-        reading_version: The version of the rules that turn files into tokens. Null means the
-            newest, or that of the run that is resumed.
         max_train_bytes: Tokenize and train on only this much of each source, evenly sampled.
         chats: Read records with `messages`, `prompt` and `completion`, or Alpaca's fields as chats,
             and score only their answers. Null does so unless they have `text_field` too.
@@ -113,13 +103,11 @@ class TextDataModule(LightningDataModule):
         format: Format | list[Format] = "auto",
         weight_changes: dict[int, list[float]] | None = None,
         strip_gutenberg: bool | None = None,
-        reading_version: int | None = None,
         max_train_bytes: int | None = None,
         chats: bool | None = None,
     ) -> None:
         check_limits("data.", locals())
         super().__init__()
-        self.reading_version = reading_version
         self.weight_changes = {int(step): each for step, each in (weight_changes or {}).items()}
         self.text = TextSettings(
             paths=_names(path),
@@ -138,7 +126,6 @@ class TextDataModule(LightningDataModule):
             strip_gutenberg=strip_gutenberg is not False,
             max_train_bytes=max_train_bytes,
             chats=chats,
-            reading_version=READING_VERSION if reading_version is None else reading_version,
         )
         check_weights(weights, self.weight_changes, len(self.text.paths))
         require_at_least(1, "data.", context_length=context_length, stride=stride)
@@ -163,23 +150,19 @@ class TextDataModule(LightningDataModule):
 
     def take_up(self, resumed: Extras) -> None:
         """Read the text by the rules that the checkpoint's run began with."""
+        if resumed.get("reader") != self.resumed.get("reader"):
+            vars(self).pop("corpus", None)
         self.resumed = resumed
-        self.inherit(Conventions(**resumed.get("conventions", {})))
+        self.inherit(Conventions(**resumed["conventions"]))
         kept = self.settings_kept_on_resuming | {
             name: value
-            for name, value in resumed.get("data_defaults", {}).items()
+            for name, value in resumed["data_defaults"].items()
             if self._stated[name] is None
         }
         self.shift_windows = kept["shift_windows"]
         if kept["strip_gutenberg"] != self.text.strip_gutenberg:
             self.text = replace(self.text, strip_gutenberg=kept["strip_gutenberg"])
             vars(self).pop("corpus", None)
-        if card := resumed.get("data"):
-            version = self.reading_version or card.get("reading_version", 1)
-            if version != self.text.reading_version:
-                vars(self).pop("corpus", None)
-            notes = tuple(note for source in card["sources"] for note in source["notes"])
-            self.text = replace(self.text, reading_version=version, earlier_notes=notes)
 
     @property
     def settings_kept_on_resuming(self) -> dict[str, bool]:
@@ -195,16 +178,19 @@ class TextDataModule(LightningDataModule):
             tokenizer = str(source)
         if source.suffix == ".ckpt" or is_zipfile(source) or (source / "checkpoints").is_dir():
             tokenizer = read_best(source, verify=False).tokenizer
+        if self.tokenizer_name in LEARNED and (own := self.resumed.get("tokenizer")):
+            tokenizer = Tokenizer(own)
         also_from = Path(self.resumed["working_dir"]) if "working_dir" in self.resumed else None
         stated = self.text, tokenizer, self.bpe_vocab_size, also_from
         prepare = partial(prepare_corpus, *stated, conventions=self.conventions)
         with stopwatch.during("tokenizing"):
-            # A folder may have gained files since, like the run's own log.
-            if (listed := self.resumed.get("listed_files")) and (card := self.resumed.get("data")):
+            *likelier, last = readers_of(self.resumed)
+            card = self.resumed.get("data") or {}
+            for reader in likelier:
                 with suppress(UserError):
-                    if (then := prepare(listed)).card.tokens_sha256 == card["tokens_sha256"]:
+                    if (then := prepare(reader)).card.tokens_sha256 == card["tokens_sha256"]:
                         return then
-            return prepare()
+            return prepare(last)
 
     @property
     def vocab_size(self) -> int:

@@ -18,7 +18,6 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.parsing import lightning_hasattr
 
 FINDERS = (BatchSizeFinder, LearningRateFinder)
-HANDED_BACK = ".temp.ckpt"  # the bare weights, which `ddp_notebook` returns to the notebook
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def check_strategy(strategy: Any, precision: Any, module: type) -> None:
         raise UserError(
             f"{strategy} is for GPTModule and its subclasses. Set trainer.strategy to ddp."
         )
-    if isinstance(strategy, str) and strategy not in (*NAMES, "ddp_notebook"):
+    if isinstance(strategy, str) and strategy not in NAMES:
         raise UserError(
             f"trainer.strategy is {strategy}, which cannot resume a run exactly. "
             f"Choose from: {', '.join(NAMES)}."
@@ -147,7 +147,7 @@ def distribution(options: dict[str, Any], plugins: list[Any]) -> dict[str, Any]:
     if strategy in SHARDED:  # FSDP's gathered weights cannot be inference tensors
         chosen["inference_mode"] = False
     is_several = machines > 1 or (isinstance(devices, int) and devices > 1)
-    if strategy == "ddp_notebook" or (strategy == "auto" and is_several):
+    if strategy == "auto" and is_several:
         strategy = "ddp"  # from a notebook, `steadygpt.run` starts it in a process of its own
     return chosen | {"strategy": _build(strategy)}
 

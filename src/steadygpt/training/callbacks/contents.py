@@ -57,6 +57,7 @@ def describe_model(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     ours["lora"] = asdict(lora) if lora else None
     ours["data"] = asdict(text.card) if text else None
     ours["listed_files"] = text.corpus.file_ids if text else None
+    ours["reader"] = text.resumed.get("reader") if text else None
     ours["data_defaults"] = text.settings_kept_on_resuming if text else {}
     steps, scores = find(trainer, Steps), find(trainer, Scores)
     ours["schedule"] = None

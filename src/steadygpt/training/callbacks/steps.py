@@ -19,7 +19,7 @@ from torch import Tensor
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import is_pair
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint, Extras
-from steadygpt.runs.settings import cannot_resume, flatten
+from steadygpt.runs.settings import cannot_resume
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import Order, callbacks_of, find, overrides
 from steadygpt.training.datamodule import text_of
@@ -64,7 +64,7 @@ class Steps(Callback):
                 "data.global_batch_size decides the accumulation. "
                 "Set trainer.accumulate_grad_batches to 1, or data.global_batch_size to null."
             )
-        if self.resumed and not per_step and self._share(trainer) == _saved_share(self.resumed):
+        if not per_step and self._share(trainer) == self.resumed.get("windows_per_process"):
             # Only the number of processes can differ, and the accumulation makes up for that.
             unit = trainer.world_size * (1 if isinstance(stream, TextStream) else stream.batch_size)
             before = self.resumed["windows_per_step"]
@@ -243,14 +243,16 @@ class Steps(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        path, text = Path(str(trainer.ckpt_path)), text_of(trainer)
+        if text and trainer.state.fn != "fit" and OUR_KEY in checkpoint:
+            text.take_up(Checkpoint(path, checkpoint).ours)  # so it scores the run's own split
         if not loop.is_resuming(trainer):
             return
-        path = Path(str(trainer.ckpt_path))
         self.take_up(trainer, pl_module, Checkpoint(path, checkpoint))
         if (seed := self.resumed.get("seed", run_seed())) != run_seed():
             log.info("The run goes on with its own seed, %d.", seed)
             seed_everything(seed, verbose=False)
-        if text := text_of(trainer):
+        if text:
             text.take_up(self.resumed)
         self._impose_plan(trainer)
         self.refuse_other_data(trainer, path)
@@ -311,12 +313,6 @@ def planned_steps(trainer: Trainer) -> tuple[int, int]:
 
 def _saves_state(callback: Callback) -> bool:
     return type(callback).state_dict is not Callback.state_dict
-
-
-def _saved_share(saved: Extras) -> int:
-    settings = flatten(saved.get("settings", {}))
-    stated = settings.get("data.batch_size", 0) * settings.get("trainer.accumulate_grad_batches", 0)
-    return saved.get("windows_per_process", stated)
 
 
 def _count_tokens(batch: Any) -> int:
