@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 import torch
+import yaml
+from lightning.pytorch import Trainer
 from safetensors.torch import load_file
 
+from steadygpt import GPTModule, TextDataModule
 from tests.helpers import ROOT
 
 
@@ -63,3 +66,15 @@ def test_a_folder_of_the_first_release_keeps_its_files_and_their_encodings(
     """`encodings` mixes three code pages, UTF-16 and tokens. `with_runs` holds another run."""
     shutil.copytree(ROOT / "tests/fixtures/v1_folders", tmp_path, dirs_exist_ok=True)
     steady("fit", "--ckpt_path", f"{name}.ckpt", "--trainer.max_steps=3").ok()
+
+
+def test_a_trainer_of_ones_own_scores_a_run_on_its_own_split(steady, tmp_path, own_cache):
+    """The first release read this table as plain text."""
+    shutil.copytree(ROOT / "tests/fixtures/v1_reading", tmp_path, dirs_exist_ok=True)
+    path = "table/checkpoints/last.ckpt"
+    settings = yaml.safe_load((tmp_path / "table/config.yaml").read_text())["data"]
+    data = TextDataModule(**settings | {"tokenizer": path})
+    module = GPTModule(**torch.load(path, weights_only=True)["hyper_parameters"])
+    (scores,) = Trainer(accelerator="cpu", logger=False).validate(module, data, ckpt_path=path)
+    expected = steady("validate", "--ckpt_path", path, "--json").json()["val_loss"]
+    assert scores["val_loss"] == pytest.approx(expected)

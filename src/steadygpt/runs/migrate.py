@@ -45,7 +45,7 @@ _GUTENBERG = re.compile(r"^\*{3} ?(START|END) OF TH\w+ PROJECT GUTENBERG.*", re.
 
 def migrate_checkpoint(ours: Any, hyperparameters: dict[str, Any]) -> None:
     """In place, for its `steadygpt` and `hyper_parameters`. A second time changes nothing."""
-    if ours.get("format_version", 3) >= 3 or "reader" in ours:
+    if ours.get("format_version", 3) >= 3 or "data_defaults" in ours:
         return
     if "muon_momentum" in hyperparameters:  # of a GPTModule
         hyperparameters.update(OLD_DEFAULTS["model"] | hyperparameters)
