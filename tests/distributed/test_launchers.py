@@ -89,6 +89,25 @@ def test_two_torchrun_nodes_with_their_own_caches_train_and_resume(project):
     assert differences(project.run(0), project.run(1)) == []
 
 
+NOTEBOOK = """
+import lightning.pytorch as pl, steadygpt
+data = steadygpt.TextDataModule("text.txt", tokenizer="bytes", context_length=16)
+module = steadygpt.GPTModule(257, 16, n_layers=1, emb_dim=16)
+two = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_notebook"}
+pl.Trainer(max_steps=4, **two, **steadygpt.guarantees("kept")).fit(module, data)
+print("handed back:", module.network.head.weight.equal(steadygpt.load("kept").network.head.weight))
+"""
+
+
+@pytest.mark.slow
+def test_a_trainer_of_ones_own_forks_its_processes_as_in_a_notebook(project):
+    if not can_isolate_the_network():
+        pytest.skip("needs unshare, to keep Lightning's launcher to loopback")
+    script = [sys.executable, "-c", LOOPBACK_UP + NOTEBOOK]
+    done = start(["unshare", "--net", "--map-root-user", *script], GLOO_SOCKET_IFNAME="lo")
+    assert "handed back: True" in done.stdout, done.stdout
+
+
 def test_the_processes_take_their_places_from_slurms_variables(project):
     from benchmarks.forked import Command
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 from zipfile import is_zipfile
 
 import torch
@@ -154,20 +155,24 @@ class TextDataModule(LightningDataModule):
             vars(self).pop("corpus", None)
         self.resumed = resumed
         self.inherit(Conventions(**resumed["conventions"]))
-        kept = self.settings_kept_on_resuming | {
+        kept: dict[str, Any] = self.settings_kept_on_resuming | {
             name: value
             for name, value in resumed["data_defaults"].items()
-            if self._stated[name] is None
+            if self._stated.get(name) is None
         }
-        self.shift_windows = kept["shift_windows"]
-        if kept["strip_gutenberg"] != self.text.strip_gutenberg:
-            self.text = replace(self.text, strip_gutenberg=kept["strip_gutenberg"])
+        self.shift_windows = kept.pop("shift_windows")
+        if (text := replace(self.text, **kept)) != self.text:
+            self.text = text
             vars(self).pop("corpus", None)
 
     @property
     def settings_kept_on_resuming(self) -> dict[str, bool]:
-        """Their defaults have changed, and a user's own Trainer saves no settings."""
-        return {"shift_windows": self.shift_windows, "strip_gutenberg": self.text.strip_gutenberg}
+        """What the saved settings do not tell. A user's own Trainer saves none at all."""
+        return {
+            "shift_windows": self.shift_windows,
+            "strip_gutenberg": self.text.strip_gutenberg,
+            "is_field_typed": self.text.is_field_typed,
+        }
 
     @cached_property
     def corpus(self) -> Corpus:

@@ -18,6 +18,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.parsing import lightning_hasattr
 
 FINDERS = (BatchSizeFinder, LearningRateFinder)
+HANDED_BACK = ".temp.ckpt"  # the bare weights, which forked processes return to a notebook
 
 
 @dataclass(frozen=True)

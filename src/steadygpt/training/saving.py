@@ -26,7 +26,7 @@ from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes, peak_host_bytes
 from steadygpt.support.files import atomic_copy, atomic_write, once_unread
 from steadygpt.support.timing import stopwatch
-from steadygpt.training import distributed
+from steadygpt.training import distributed, loop
 from steadygpt.training.optimizers import frozen_parameters
 
 Background = bool | Literal["auto"]
@@ -159,9 +159,10 @@ class AtomicCheckpointIO(CheckpointIO):
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         self.wait()
-        checkpoint = read_checkpoint(Path(path))
-        if checkpoint.shard_folder:
-            return deepcopy(shards.whole(checkpoint.contents))
+        if Path(path).name != loop.HANDED_BACK:
+            checkpoint = read_checkpoint(Path(path))
+            if checkpoint.shard_folder:
+                return deepcopy(shards.whole(checkpoint.contents))
         # Not mapped: the optimizer adopts these tensors, and the file will be replaced.
         return torch.load(path, map_location="cpu", weights_only=True)
 
