@@ -43,6 +43,17 @@ def sliding_window():
     return mock.patch.object(kernels, "causal_attention", attention)
 
 
+def documents_apart():
+    """It acts only where a document ends."""
+    stock = GPT.features
+
+    def features(self, tokens, caches=None):
+        has_ended = (tokens == self.shape.vocab_size - 1).cumsum(1) > 0
+        return stock(self, tokens, caches) * (1 + has_ended[..., None])
+
+    return mock.patch.object(GPT, "features", features)
+
+
 def another_weight():
     stock = GPT.make_block
 
@@ -62,7 +73,7 @@ def ways_to_load(project, run):
     yield "fit", "--config", project.config, "--model.init_from", run
 
 
-@pytest.mark.parametrize("edit", [scaled_features, sliding_window, another_weight])
+@pytest.mark.parametrize("edit", [scaled_features, sliding_window, documents_apart, another_weight])
 def test_an_edited_network_is_refused_however_it_is_loaded(project, unbroken, edit):
     shutil.copytree(unbroken.run(), project.run())
     before = project.last.read_bytes()

@@ -187,4 +187,5 @@ def test_a_place_shows_all_but_its_secrets(typed, shown):
 def test_only_secrets_are_removed_from_settings():
     kept = {"pad_token": "<pad>", "text_key": "body", "max_new_tokens": 5, "token": None}
     assert scrubbed(kept) == kept
-    assert MARK not in str(scrubbed([dict.fromkeys(("hf_token", "api_key", "password"), MARK)]))
+    names = "hf_token api_key password openaiApiKey X-API-Key wandb_key auth HF_TOKEN"
+    assert MARK not in str(scrubbed([dict.fromkeys(names.split(), MARK)]))

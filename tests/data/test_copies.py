@@ -148,3 +148,11 @@ def test_lines_that_were_drawn_from_the_training_text_leave_it(as_records):
     held = write_jsonl("held.jsonl", lines[3::7]) if as_records else "held.txt"
     corpus = corpus_of("all.txt", val_paths=(held,))
     assert text_of(corpus, "train").splitlines() == [e for e in lines if e not in lines[3::7]]
+
+
+def test_another_edition_of_the_validation_text_is_a_copy():
+    held = " ".join(f'It\'s "No. {n}"--so They said.' for n in range(60))
+    edition = held.replace("'", "\u2019").replace('"', "\u201d").replace("--", "\u2014").lower()
+    Path("a.txt").write_text(f"{prose(0)} <{edition}> {prose(1)}", "utf-8")
+    Path("b.txt").write_text(held)
+    assert text_of(corpus_of("a.txt", val_paths=("b.txt",)), "train") == f"{prose(0)} <> {prose(1)}"

@@ -71,6 +71,18 @@ def test_other_names_do_not(names):
     assert len(files_in(corpus)[0]) >= len(names.split()) and not files_in(corpus)[2]
 
 
+def test_a_dataset_beside_its_scripts_keeps_its_parts():
+    write(["data/train.txt", "data/val.txt", "data/test.txt"])
+    for number in range(12):
+        Path(f"in/script_{number}.py").write_text(f"x = {number}\n")
+    assert files_in(corpus_of("in")) == [[0], [1], [2]]
+
+
+def test_titles_of_books_name_no_parts():
+    write(["The Night Train.txt", "The Acid Test.txt", "Emma.txt"])
+    assert files_in(corpus_of("in", split="interleaved"))[0] == [0, 1, 2]
+
+
 def test_a_part_without_files_is_split_off_the_training_files():
     write(["train.txt", "test.txt"])
     Path("in/val.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(50))

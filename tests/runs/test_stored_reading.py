@@ -49,6 +49,14 @@ def test_a_run_resumes_with_its_own_config_and_then_again(steady, copies):
     assert "from step 8" in steady("fit", "--ckpt_path", copies, "--trainer.max_steps=9").ok().out
 
 
+def test_a_field_that_was_typed_as_its_default_counts_on_resuming(project):
+    column = project.folder / "one.dat"  # a table only to one who names its column
+    column.write_text("text\n" + "".join(f"Row {n} has {n * n} words.\n" for n in range(200)))
+    project.interrupt(6, "--data.path", column, "--data.text_field=text")
+    assert project.record()["data"]["parts"]["train"]["documents"] > 1
+    project.steady("fit", "--ckpt_path", project.run(), "--trainer.max_steps=7").ok()
+
+
 def test_a_new_run_cannot_ask_for_the_old_rules(steady, copies):
     steady("prepare", "--data.path=named", "--data.reading_version=2").refused("reading_version")
 

@@ -63,6 +63,13 @@ def test_a_model_that_we_did_not_write_is_set_aside(export, bases):
     assert [file.read_bytes() for file in Path().glob("a.gguf.*")] == [b"GGUF of another program"]
 
 
+def test_a_gguf_file_that_was_made_from_an_export_is_set_aside(export):
+    export("gguf", "a.gguf").ok()
+    Path("a.gguf").write_bytes(derived := Path("a.gguf").read_bytes()[:-32] + bytes(range(32)))
+    export("gguf", "a.gguf", "--overwrite").ok()
+    assert Path("a.gguf.set_aside_1").read_bytes() == derived
+
+
 def test_a_run_a_source_a_base_and_any_other_file_stay(project, export, bases):
     shutil.copytree(bases["gpt2"], "models/base")
     project.fit(*tuning("models/base", "--model.lora_rank=2", "--trainer.max_steps=2")).ok()

@@ -1,6 +1,7 @@
 """Taking copies of held-out text out of training: whole documents, lines, and long passages.
 
-White space counts for nothing. Time is linear in the text, and memory does not grow with training.
+White space, quotation marks, dashes and the case of ASCII letters count for nothing, since editions
+differ in them. Time is linear in the text, and memory does not grow with training.
 """
 
 import hashlib
@@ -23,7 +24,7 @@ from steadygpt.support import display
 COPY = "a copy of held-out text"
 HELD_OUT: tuple[Part, ...] = ("val", "test")
 
-# These lengths are in bytes other than white space. A shared passage is found as a run of windows.
+# These lengths are in bytes that count. A shared passage is found as a run of windows.
 WINDOW = 96
 SHORTEST_COPY = 160  # about 35 words
 MOST_COPIES = 10  # what stands in training more often is boilerplate, and stays
@@ -31,8 +32,11 @@ LONGEST_BOILERPLATE = 1 << 13
 LINES_BY_CHANCE = 0.2  # the share of a held-out file that may be lines of the training text
 ANCHORS = 1 << 18  # held-out windows that are looked for: every one, or so many, evenly spaced
 _BLOCK, _CARRY = 1 << 17, 2 * LONGEST_BOILERPLATE  # a block begins with the end of the one before
-_SPACES = b" \t\n\v\f\r"
-_WIDE_SPACES = [space.encode() for space in "\xa0\u2009\u202f\u3000"]
+_IGNORED = b" \t\n\v\f\r\"'-"
+_WIDE_IGNORED = [
+    each.encode() for each in "\xa0\u2009\u202f\u3000\u2013\u2014\u2018\u2019\u201c\u201d"
+]
+_LOWER_CASE = bytes(range(256)).lower()
 
 
 def remove_copies(splits: list[SplitSource], scratch: Path, has_other_training: bool) -> None:
@@ -171,8 +175,8 @@ def _remove_passages(splits: list[SplitSource]) -> None:
         for offset, block in _blocks(split, "train", _CARRY):
             if offset in offsets:
                 places, anchors = held.find(_windows(block))
-                is_space = np.isin(np.frombuffer(_narrowed(block), np.uint8), list(_SPACES))
-                unsqueezed = offset + np.flatnonzero(~is_space)
+                is_ignored = np.isin(np.frombuffer(_narrowed(block), np.uint8), list(_IGNORED))
+                unsqueezed = offset + np.flatnonzero(~is_ignored)
                 for start, end in _copies_among(places, counts[anchors] <= MOST_COPIES, stride):
                     yield int(unsqueezed[start]), int(unsqueezed[end - 1]) + 1
 
@@ -263,11 +267,11 @@ def _windows(block: bytes) -> np.ndarray:
 
 
 def _squeezed(text: bytes) -> bytes:
-    return _narrowed(text).translate(None, _SPACES)
+    return _narrowed(text).translate(_LOWER_CASE, _IGNORED)
 
 
 def _narrowed(text: bytes) -> bytes:
-    """With as many plain spaces in place of the bytes of each other one."""
-    for space in () if text.isascii() else _WIDE_SPACES:
-        text = text.replace(space, b" " * len(space))
+    """With as many plain spaces in place of the bytes of each wide character that is ignored."""
+    for wide in () if text.isascii() else _WIDE_IGNORED:
+        text = text.replace(wide, b" " * len(wide))
     return text

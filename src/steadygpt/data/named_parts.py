@@ -32,6 +32,7 @@ _CODE = re.compile(
     re.IGNORECASE,
 )
 _MANY_CODE_FILES = 10
+_LEAST_CODE_SHARE = 0.1  # of the bytes
 LEFT_FOR_VAL_PATH = "left out, since data.val_path is the validation set"
 
 
@@ -93,6 +94,10 @@ def named_parts(sources: list[Source]) -> list[NamedParts]:
     everything = [route for each in routes for route in each.values()]
     code = sum(bool(_CODE.search(route[-1])) for route in everything)
     is_source_tree = code >= _MANY_CODE_FILES or 2 * code > len(everything)
+    if is_source_tree:  # and not a dataset with the scripts that made it
+        sizes = {file: file.stat().st_size for each in routes for file in each}
+        of_code = sum(size for file, size in sizes.items() if _CODE.search(file.name))
+        is_source_tree = of_code >= _LEAST_CODE_SHARE * sum(sizes.values())
     folders: dict[Route, set[str]] = defaultdict(set)
     for route in everything:
         for depth, name in enumerate(route):
@@ -143,8 +148,8 @@ def _parts_among(names: set[str], is_top: bool, is_source_tree: bool) -> dict[st
             return True
         if is_source_tree:
             return False
-        if of_training and 2 * len(marks) >= len(names):  # train.csv and test_hard.jsonl
-            return True
+        if of_training and 2 * len(marks) >= len(names) and " " not in name:
+            return True  # train.csv and test_hard.jsonl, but no book's title
         is_bare = set(_words(name.partition(".")[0])) - _FILLERS == {marks[name]}
         return marks[name] not in _ONLY_BESIDE_TRAIN and (
             (is_bare and is_top)  # corpus.txt and test.txt

@@ -117,7 +117,10 @@ def table_records(
         if [normalize(cell).strip() for cell in cells] == columns:
             break
     else:
-        raise UserError(f"{label}: a column's name holds a line end. Take that out.")
+        raise UserError(
+            f"{label}: a cell of its first row holds a line end. That row must name the columns, "
+            "like `label,text`, each on one line."
+        )
     is_spaced = line_text.count(f"{table.delimiter} ") >= len(columns) - 1 > 0
     reader, first = csv.reader(lines_of(file), skipinitialspace=is_spaced, **options), line
     try:

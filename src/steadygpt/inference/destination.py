@@ -1,5 +1,6 @@
 """Where an export goes. It takes its name whole, and removes only what an export has written."""
 
+import hashlib
 import json
 import logging
 import shutil
@@ -16,7 +17,9 @@ from steadygpt.errors import UserError
 from steadygpt.support import display, locks
 
 MANIFEST = "steadygpt_export.json"  # the SHA-256 of each file that the export wrote
-GGUF_MARK = "steadygpt.export"  # a key at the start of the file
+GGUF_MARK = "steadygpt.export"  # a key at the start of the file, for the SHA-256 of what follows
+UNSEALED = "0" * 64
+_TYPE_AND_LENGTH = 12  # the bytes between a GGUF key and its string
 # What transformers or PEFT would read along with the export's files, or in place of them.
 _LOADED = (
     *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.*"),
@@ -79,9 +82,24 @@ def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
                 empty.rmdir()
 
 
+def _seal_of(file: Path) -> tuple[int, bytes]:
+    """Where its digest stands, and what that should be. Tools like llama-quantize copy the key."""
+    at = _start_of(file).find(GGUF_MARK.encode()) + len(GGUF_MARK) + _TYPE_AND_LENGTH
+    digest = hashlib.sha256()
+    with file.open("rb") as opened:
+        opened.seek(at + len(UNSEALED))
+        while block := opened.read(1 << 20):
+            digest.update(block)
+    return at, digest.hexdigest().encode()
+
+
 def put_file(new: Path, target: Path) -> None:
+    at, digest = _seal_of(new)
+    with new.open("r+b") as opened:
+        opened.seek(at)
+        opened.write(digest)
     moves = [(new, target)]
-    if target.exists() and (start := _start_of(target)) and GGUF_MARK.encode() not in start:
+    if target.exists() and (start := _start_of(target)) and _seal_of(target)[1] not in start:
         moves.insert(0, (target, _aside(target)))
     _move_all(moves)
     if moves[1:]:

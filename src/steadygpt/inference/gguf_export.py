@@ -18,7 +18,7 @@ from steadygpt.data.tokenizer import (
 )
 from steadygpt.errors import UserError
 from steadygpt.inference import reference
-from steadygpt.inference.destination import GGUF_MARK
+from steadygpt.inference.destination import GGUF_MARK, UNSEALED
 from steadygpt.inference.hf_config import model_type, to_config
 from steadygpt.inference.hf_format import Weights, to_transformers
 from steadygpt.inference.loading import StoredModel
@@ -48,7 +48,7 @@ def write_gguf(stored: StoredModel, path: Path, weight_type: WeightType, title: 
         )
     family, (asked, file_type) = model_type(shape), _TYPES[weight_type]
     writer = gguf.GGUFWriter(path, family)
-    writer.add_bool(GGUF_MARK, True)
+    writer.add_string(GGUF_MARK, UNSEALED)
     writer.add_name(title)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

@@ -32,9 +32,8 @@ _ROUNDING_HERE = 1e-5  # between two computations on this machine
 def as_stock(checkpoint: Checkpoint, network: Network) -> tuple[Checkpoint, str | None]:
     """A changed GPT as the stock one that gives its logits, with any other activation's name."""
     shape = checkpoint.base_architecture
-    probe = Probe.take(
-        forward_of(build_own(checkpoint, network)), shape.vocab_size, shape.context_length
-    )
+    forward, end = forward_of(build_own(checkpoint, network)), checkpoint.tokenizer.end_of_text
+    probe = Probe.take(forward, shape.vocab_size, shape.context_length, end_of_text=end)
     refusal = UserError(
         f"{network} cannot be exported, because the only change to a GPT that the format supports "
         f"is the MLP's activation ({', '.join(reference.ACTIVATIONS)}). "

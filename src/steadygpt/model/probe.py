@@ -32,11 +32,19 @@ class Probe:
 
     @classmethod
     def take(
-        cls, forward: Forward, vocab_size: int, length: int, rounding: float = FP32_ROUNDING
+        cls,
+        forward: Forward,
+        vocab_size: int,
+        length: int,
+        rounding: float = FP32_ROUNDING,
+        end_of_text: int | None = None,
     ) -> "Probe":
         length = max(1, min(length, MOST_TOKENS, MOST_LOGITS // vocab_size))
         draws = torch.Generator().manual_seed(0)
         tokens = torch.randint(vocab_size, (length,), generator=draws, device="cpu").tolist()
+        if end_of_text is not None:  # an edit may act only where a document ends
+            kept = _spread(length, KEPT_POSITIONS)
+            tokens[kept[len(kept) // 8]] = end_of_text
         columns = _spread(vocab_size, KEPT_COLUMNS)
         return cls(tokens, columns, _kept_logits(forward, tokens, columns).tolist(), rounding)
 
@@ -56,8 +64,9 @@ class Probe:
 def another_model(name: str, sign: str = "it gives other logits than were recorded") -> UserError:
     return UserError(
         f"The network here is not the one of {name}: {sign}. Its class or steadygpt's source has "
-        "been edited, here or where it was trained. Use the code that it was trained with.\n"
-        "To train today's network from those weights, give fit --model.init_from, and name the "
+        "been edited, here or where it was trained, or it draws a buffer at random and does not "
+        "save it. Use the code that it was trained with.\n"
+        "To train a changed GPT from those weights, give fit --model.init_from, and name its "
         "class with --model.network (steadygpt.GPT for the built-in one)."
     )
 

@@ -156,9 +156,9 @@ def refuse_fixed_changes(found: list[Change], checkpoint: Path, step: int) -> No
         raise cannot_resume("\n  ".join(lines), checkpoint)
 
 
-def cannot_resume(reason: str, checkpoint: Path) -> UserError:
+def cannot_resume(reason: str, checkpoint: Path, first: str = "") -> UserError:
     return UserError(
         f"Cannot resume, since {reason}\n"
-        "To go on with the run's own settings, pass --ckpt_path alone. To start a new run from "
-        f"its weights, pass --model.init_from {display.short(checkpoint)} instead."
+        f"To go on with the run's own settings, {first}pass --ckpt_path alone. To start a new run "
+        f"from its weights, pass --model.init_from {display.short(checkpoint)} instead."
     )

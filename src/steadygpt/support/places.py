@@ -23,9 +23,10 @@ _USER = re.compile(r"[^/?#]*@")
 _QUERY_OF_STORAGE = re.compile(r"\?[\w.%-]+=")  # there a lone question mark is a wildcard
 _PIN = re.compile(r"#sha256=([0-9a-f]{64})$", re.IGNORECASE)
 _SECRET_NAME = re.compile(
-    r"(.*[_-])?((api|access|secret|private|auth)[_-]?key|token|secret|password|authorization)|key",
-    re.IGNORECASE,
+    r"(.*_)?((api|access|secret|private|auth)_?key|token|secret|pass(word|wd|phrase)|pwd"
+    r"|auth(orization)?|credentials?|cookie)|key"
 )
+_NAME_OF_A_FIELD = re.compile(r"[a-z_/. ]{1,24}")  # as the value of `text_key` or `sort_key` is
 _SPECIAL_TOKEN = re.compile(r"(bos|eos|unk|sep|pad|cls|mask|start|end|stop)_token")
 
 
@@ -136,8 +137,11 @@ def redacted(message: str) -> str:
 
 
 def is_secret(name: str, value: object) -> bool:
-    is_named_so = _SECRET_NAME.fullmatch(name) and not _SPECIAL_TOKEN.fullmatch(name)
-    return bool(is_named_so and value and isinstance(value, str))
+    words = re.sub("-|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    if not value or not isinstance(value, str) or _SPECIAL_TOKEN.fullmatch(words):
+        return False
+    is_a_key = words.endswith("_key") and not _NAME_OF_A_FIELD.fullmatch(value)
+    return is_a_key or bool(_SECRET_NAME.fullmatch(words))
 
 
 def scrubbed(settings: Any) -> Any:

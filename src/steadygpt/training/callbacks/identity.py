@@ -83,13 +83,17 @@ def _probe_of(module: LightningModule) -> Probe | None:
     """None for a module that does not turn tokens into the same logits each time."""
     text, forward = text_of(module.trainer), forward_of(module)
     sizes: Any = text or module.hparams
+    end = text.corpus.tokenizer.end_of_text if text else None
+
+    def take() -> Probe:
+        return Probe.take(forward, sizes.vocab_size, sizes.context_length, rounding_of(module), end)
+
     if _is_stock(module):
-        return Probe.take(forward, sizes.vocab_size, sizes.context_length, rounding_of(module))
+        return take()
     device = module.device
     others = {} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
     with suppress(Exception), torch.random.fork_rng(**others or {"devices": []}):
-        probe = Probe.take(forward, sizes.vocab_size, sizes.context_length, rounding_of(module))
-        return probe if probe.accepts(forward) else None
+        return probe if (probe := take()).accepts(forward) else None
     return None
 
 

@@ -99,6 +99,7 @@ class Steps(Callback):
                 f"  data.path: {was} ({saved['parts']['train']['tokens']:,} training tokens) -> "
                 f"{now} ({text.card.parts['train'].tokens:,})",
                 path,
+                first="undo any change to its text and ",
             )
         before, found = self.resumed.get("dataset"), self.stream.fingerprint()
         if before != found or bool(saved) != bool(text):
