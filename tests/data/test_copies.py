@@ -110,7 +110,7 @@ def test_a_slice_of_the_text_is_cut_out_of_it_however_it_is_wrapped(monkeypatch,
 
 @pytest.mark.parametrize(("times", "split"), [(2, "cut"), (2, "interleaved"), (12, "cut")])
 def test_a_text_that_holds_itself_again_gives_no_flattering_score(story, times, split):
-    Path("a.txt").write_text(story.upper() + story * times)
+    Path("a.txt").write_text(story[::-1] + story * times)
     corpus = corpus_of("a.txt", split=split, test_fraction=0.05)
     train = text_of(corpus, "train")
     for held in (text_of(corpus, "val"), text_of(corpus, "test")):
