@@ -193,6 +193,11 @@ def test_a_run_ends_on_time_when_the_machine_drifts_and_repeats_with_no_clock(
     assert "decay_changes" in longer.ok().out and "still ends" not in longer.out
 
 
+def test_a_short_run_saves_long_before_its_end(project, machine):
+    project.steady("fit", "--data.path", project.text, "--budget=2m", "--trainer.max_steps=2").ok()
+    assert project.record()["config"]["checkpoint"]["every_n_seconds"] == 15
+
+
 def test_a_stopped_run_resumes_by_its_recorded_plan(project, machine):
     machine.seconds = staticmethod(lambda step: 0.2)
     with during_step(20, lambda module: signal.raise_signal(signal.SIGTERM)):

@@ -39,6 +39,7 @@ USUAL_UTILIZATION, USUAL_CPU_FLOPS, USUAL_CORES = 0.35, 6e10, 16  # for what can
 ENDING_SECONDS = 0.8  # the last save, the samples and Python's exit
 COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
 VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
+UNSAVED_SHARE, SAVING_SECONDS = 1 / 8, (10.0, 600.0)  # what a kill may cost, within these bounds
 LONGEST_TIMED_BATCH = 1.0  # seconds, with an update. Timing takes about ten of them
 # In a second. One core reads, and all of them tokenize. Learning a vocabulary takes as long again.
 READ_BYTES, TOKENIZED_BYTES = 2e8, 1e6
@@ -190,6 +191,10 @@ def plan_budget(
         if is_quick and work / rate < budget.seconds / 50:  # else the first real steps will tell
             rate = work / _time_a_step(recipe, shape, machine, min(3.0, budget.seconds / 100))
             shape, validation = fill_in()
+    if budget.seconds:
+        least, most = SAVING_SECONDS
+        every = min(max(least, UNSAVED_SHARE * budget.seconds), most)
+        recipe.choose("checkpoint.every_n_seconds", every, "so that a kill costs little of the run")
     plan = BudgetPlan(budget, recipe, validation / rate if rate else 0.0)
     _finish(plan, shape, flops_left(), machine, is_fine_tuning=base is not None)
     return plan
