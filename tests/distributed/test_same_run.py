@@ -43,8 +43,9 @@ def test_two_processes_match_one(project, overlay, recipe, record_property):
     assert job.output.count("Finished") == 1 and "Warning" not in job.output
     assert "each step is 2 x 3 sequences in each of 2 processes" in job.output
     assert len(list(project.run(1).glob("events.*"))) == 1 and not project.run(2).exists()
-    # NorMuon's running means are near 1, where the other states are near 0.
-    assert_same_run(project, record_property, rtol=1e-4 * (recipe == "tuned"))
+    # NorMuon's running means are near 1, where the other states are near 0. They are of the
+    # orthogonalized update, which magnifies the rounding of another order of sums.
+    assert_same_run(project, record_property, rtol=1e-3 if recipe == "tuned" else 0)
 
 
 @pytest.mark.parametrize("overlay", ["zero", "fsdp"])
