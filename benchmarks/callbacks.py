@@ -28,8 +28,8 @@ class BadStretch(Callback):
     """Turns the batches at one place in the data into one token, repeated, as padding would."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        from steadygpt.training.callbacks import need
-        from steadygpt.training.callbacks.steps import Steps
+        from steadygpt.engine.callbacks import need
+        from steadygpt.engine.callbacks.steps import Steps
 
         if trainer.global_step + need(trainer, Steps).passed_over in BAD_STEPS:
             for tokens in batch:

@@ -102,9 +102,9 @@ def recording_cost() -> dict:
     startup.import_lightning()
     from lightning.pytorch.trainer.call import _call_callback_hooks
 
-    from steadygpt.commands.fit import fit
+    from steadygpt.cli.commands.fit import fit
+    from steadygpt.engine.callbacks.recorder import Timekeeper
     from steadygpt.support.timing import measure, stopwatch
-    from steadygpt.training.callbacks.recorder import Timekeeper
 
     with tempfile.TemporaryDirectory() as folder:
         short = ["--config=configs/gpt_small.yaml", "--trainer.max_steps=2"]
@@ -172,8 +172,8 @@ def loop_overhead() -> dict:
     with startup.long_lived_imports():
         import torch
 
-        from steadygpt.commands.fit import fit
-        from steadygpt.training.module import GPTModule
+        from steadygpt.cli.commands.fit import fit
+        from steadygpt.module import GPTModule
     block, fit_seconds, bare_seconds, twin = 10, [], [], {}
     stock = GPTModule.on_train_batch_start
 

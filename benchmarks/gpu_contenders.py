@@ -84,7 +84,7 @@ def plain_loop(tokens: str, size: dict, steps: int, windows: int, device: str) -
 
     from steadygpt.model.architecture import Architecture
     from steadygpt.model.gpt import GPT
-    from steadygpt.training.optimizers import Schedule
+    from steadygpt.optim import Schedule
 
     torch.manual_seed(1)
     torch.set_float32_matmul_precision("high")

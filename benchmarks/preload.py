@@ -10,7 +10,7 @@ with startup.long_lived_imports():
     import torch.distributed.optim
     import torch.utils.tensorboard  # noqa: F401
 
-    from steadygpt.commands import fit  # noqa: F401
-    from steadygpt.commands.lightning_cli import settings_parser
+    from steadygpt.cli.commands import fit  # noqa: F401
+    from steadygpt.cli.commands.lightning_cli import settings_parser
 
     settings_parser("fit")  # the first one reads and parses the classes' source

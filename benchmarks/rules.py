@@ -27,7 +27,7 @@ FACTORS = {
 def trial(text: Path, flops: float, stated: dict, seed: int) -> tuple[float, dict]:
     """Bits per byte, and the settings."""
     import steadygpt
-    from steadygpt.analysis import recipe as rules
+    from steadygpt.plan import recipe as rules
 
     recipe = rules.Recipe(stated | {"data.path": str(text)})
     rules.choose_text(

@@ -3,8 +3,8 @@
 import math
 
 from steadygpt import GPTModule
-from steadygpt.training.callbacks import need
-from steadygpt.training.callbacks.steps import Steps
+from steadygpt.engine.callbacks import need
+from steadygpt.engine.callbacks.steps import Steps
 
 
 class Troubled(GPTModule):

@@ -18,7 +18,7 @@ startup.import_lightning()
 import torch  # noqa: E402
 
 from steadygpt import cli  # noqa: E402
-from steadygpt.training.fast_paths import obstacle  # noqa: E402
+from steadygpt.engine.fast_paths import obstacle  # noqa: E402
 from tests.helpers import ROOT, STORY, Project, Result, unavailable  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -15,7 +15,7 @@ from steadygpt.data.preparing import prepare_corpus
 from steadygpt.data.settings import TextSettings
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
-from steadygpt.training.module import GPTModule
+from steadygpt.module import GPTModule
 
 ROOT = Path(__file__).resolve().parent.parent
 STORY = ROOT / "configs" / "texts" / "the_ferry.txt"

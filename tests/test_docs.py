@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from steadygpt.analysis.review.checks import CHECKS
-from steadygpt.analysis.review.plan_file import KEYS
+from steadygpt.plan.checks import CHECKS
+from steadygpt.plan.plan_file import KEYS
 from steadygpt.support.gpus import GPUS
 from tests.helpers import ROOT, STORY, Result
 

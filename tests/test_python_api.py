@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import steadygpt
 from benchmarks.run_state import differences
 from steadygpt import GPTModule, TextDataModule, UserError
-from steadygpt.commands.fit import fit
+from steadygpt.cli.commands.fit import fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
 

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 import steadygpt
 from steadygpt.analysis import device_bench
-from steadygpt.dispatch import COMMANDS
+from steadygpt.cli.dispatch import COMMANDS
 from steadygpt.support.places import Place, redacted, scrubbed
 from tests.helpers import without_plots
 

@@ -6,40 +6,40 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from steadygpt.dispatch import run
+    from steadygpt.cli.dispatch import run
+    from steadygpt.datamodule import TextDataModule
+    from steadygpt.engine.callbacks.averaging import WeightAverage
+    from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
+    from steadygpt.engine.callbacks.stopping import CleanStop, ResumableEarlyStopping
+    from steadygpt.engine.callbacks.tensorboard import TextSamples
+    from steadygpt.engine.guarantees import guarantees
+    from steadygpt.engine.saving import AtomicCheckpointIO
     from steadygpt.errors import UserError
     from steadygpt.inference.language_model import LanguageModel
     from steadygpt.inference.loading import load
     from steadygpt.inference.scoring import Score
     from steadygpt.model.gpt import GPT
+    from steadygpt.module import GPTModule
     from steadygpt.runs.record import RunResult
-    from steadygpt.training.callbacks.averaging import WeightAverage
-    from steadygpt.training.callbacks.checkpoints import LastCheckpoint, TopK
-    from steadygpt.training.callbacks.stopping import CleanStop, ResumableEarlyStopping
-    from steadygpt.training.callbacks.tensorboard import TextSamples
-    from steadygpt.training.datamodule import TextDataModule
-    from steadygpt.training.guarantees import guarantees
-    from steadygpt.training.module import GPTModule
-    from steadygpt.training.saving import AtomicCheckpointIO
 
 _HOMES = {
-    "AtomicCheckpointIO": "training.saving",
-    "CleanStop": "training.callbacks.stopping",
+    "AtomicCheckpointIO": "engine.saving",
+    "CleanStop": "engine.callbacks.stopping",
     "GPT": "model.gpt",
-    "GPTModule": "training.module",
+    "GPTModule": "module",
     "LanguageModel": "inference.language_model",
-    "LastCheckpoint": "training.callbacks.checkpoints",
-    "ResumableEarlyStopping": "training.callbacks.stopping",
+    "LastCheckpoint": "engine.callbacks.checkpoints",
+    "ResumableEarlyStopping": "engine.callbacks.stopping",
     "RunResult": "runs.record",
     "Score": "inference.scoring",
-    "TextDataModule": "training.datamodule",
-    "TextSamples": "training.callbacks.tensorboard",
-    "TopK": "training.callbacks.checkpoints",
+    "TextDataModule": "datamodule",
+    "TextSamples": "engine.callbacks.tensorboard",
+    "TopK": "engine.callbacks.checkpoints",
     "UserError": "errors",
-    "WeightAverage": "training.callbacks.averaging",
-    "guarantees": "training.guarantees",
+    "WeightAverage": "engine.callbacks.averaging",
+    "guarantees": "engine.guarantees",
     "load": "inference.loading",
-    "run": "dispatch",
+    "run": "cli.dispatch",
 }
 __all__ = [
     "GPT",

@@ -64,7 +64,7 @@ def test_a_loader_that_is_slow_at_first_is_named(project, delay):
 def test_compiling_is_named(project, delay, monkeypatch):
     """The compiler works at the first call, so that is where the stand-in takes its time."""
     calls = []
-    monkeypatch.setattr("steadygpt.training.fast_paths.obstacle", lambda device: None)
+    monkeypatch.setattr("steadygpt.engine.fast_paths.obstacle", lambda device: None)
     monkeypatch.setattr("torch.compile", lambda function, dynamic: function)
     delay(GPT, "loss", 100, lambda *arguments: not calls.append(1) and len(calls) == 1)
     project.fit("--model.compile", "true").ok()

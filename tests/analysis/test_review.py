@@ -5,9 +5,9 @@ import pytest
 import yaml
 from pytest import approx
 
-from steadygpt.analysis.review.checks import CHECKS
-from steadygpt.analysis.review.data_checks import effective_tokens
 from steadygpt.model.gpt import GPT
+from steadygpt.plan.checks import CHECKS
+from steadygpt.plan.data_checks import effective_tokens
 from tests.commands.test_launching import python
 from tests.helpers import ROOT, unavailable
 

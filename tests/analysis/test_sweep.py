@@ -14,7 +14,7 @@ from benchmarks.forked import Command
 from benchmarks.run_state import differences
 from steadygpt.analysis import experiments
 from steadygpt.analysis.experiments import Group
-from steadygpt.commands import sweep
+from steadygpt.cli.commands import sweep
 from steadygpt.errors import UserError
 from steadygpt.runs.trials import slots
 from tests.analysis.test_report import Page

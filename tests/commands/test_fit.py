@@ -8,7 +8,7 @@ import yaml
 from tensorboard.plugins.hparams import metadata
 
 from benchmarks.run_state import curves, differences, events
-from steadygpt.training.hardware import choose_precision
+from steadygpt.engine.hardware import choose_precision
 from tests.helpers import ROOT, STORY
 
 

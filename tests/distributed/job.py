@@ -3,7 +3,7 @@
 import tempfile
 
 from benchmarks.run_state import curves
-from steadygpt.training.distributed.launching import MEETING_FILE
+from steadygpt.engine.distributed.launching import MEETING_FILE
 
 OVERLAYS = {name: ["--config", f"configs/{name}.yaml"] for name in ("ddp", "zero", "fsdp")}
 # Twelve windows in a step, on any number of processes.

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.run_state import differences
-from steadygpt.training.distributed import launching
-from steadygpt.training.distributed.launching import MEETING_FILE
+from steadygpt.engine.distributed import launching
+from steadygpt.engine.distributed.launching import MEETING_FILE
 from tests.distributed.job import OVERLAYS, Job
 from tests.helpers import ROOT, posix_only
 

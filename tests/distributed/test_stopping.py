@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from benchmarks.run_state import differences
-from steadygpt.training.module import GPTModule
+from steadygpt.module import GPTModule
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import posix_only
 

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.run_state import curves, differences
 from steadygpt.analysis.device_bench import Device
 from steadygpt.model import kernels
-from steadygpt.training.module import GPTModule
+from steadygpt.module import GPTModule
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import SHAPES, STORY, TUNED, during_step, random_network
 

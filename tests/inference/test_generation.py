@@ -90,7 +90,7 @@ def test_no_part_of_a_stop_string_is_shown(pieces, stop):
 
 def test_control_characters_do_not_reach_the_terminal(steady, monkeypatch):
     model = reciting([*"a\x1b[2J\r\x07\x9b\tb\n".encode(), 256])
-    monkeypatch.setattr("steadygpt.commands.generate.load", lambda *_: model)
+    monkeypatch.setattr("steadygpt.cli.commands.generate.load", lambda *_: model)
     assert steady("generate", "any").ok().out == "a\\x1b[2J\\x0d\\x07\\x9b\tb\n\n"
 
 

@@ -12,9 +12,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 from benchmarks.run_state import curves, differences
+from steadygpt.engine.callbacks.figures import StepGradients
+from steadygpt.engine.muon import MuonAdamW
 from steadygpt.model import kernels
-from steadygpt.training.callbacks.figures import StepGradients
-from steadygpt.training.muon import MuonAdamW
 from tests.helpers import TUNED, during_step, random_network
 from tests.machines.simulated import SimulatedDevice
 
@@ -128,7 +128,7 @@ def test_on_mps_a_recomputed_block_draws_the_same_dropout_masks():
 def test_on_a_mac_several_processes_take_the_cpu_and_float64_is_refused(project):
     with SimulatedDevice("mps"):
         project.fit(*SHORT, "--trainer.precision=64-true").refused("no float64")
-        with mock.patch("steadygpt.training.run.joined", side_effect=KeyError) as joining:
+        with mock.patch("steadygpt.engine.run.joined", side_effect=KeyError) as joining:
             with pytest.raises(KeyError):
                 project.fit(*SHORT, "--config", "configs/ddp.yaml")
             trainer = joining.call_args.args[0]

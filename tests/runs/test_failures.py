@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from benchmarks.run_state import differences
+from steadygpt.engine.saving import AtomicCheckpointIO
 from steadygpt.errors import UserError
+from steadygpt.module import GPTModule
 from steadygpt.runs.folder import RunFolder
-from steadygpt.training.module import GPTModule
-from steadygpt.training.saving import AtomicCheckpointIO
 from tests.helpers import during_step
 
 

@@ -17,9 +17,9 @@ import pytest
 import torch
 
 from benchmarks.run_state import differences
+from steadygpt.engine.saving import AtomicCheckpointIO
 from steadygpt.runs import uploads
 from steadygpt.support import files, locks
-from steadygpt.training.saving import AtomicCheckpointIO
 from tests.helpers import ROOT, during_step, posix_only
 
 RUN = "lightning_logs/version_0"

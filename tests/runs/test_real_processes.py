@@ -14,8 +14,8 @@ import pytest
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from benchmarks.run_state import differences
-from steadygpt.training import loaders as loader
-from steadygpt.training.module import GPTModule
+from steadygpt.engine import loaders as loader
+from steadygpt.module import GPTModule
 from tests.helpers import Project, posix_only
 
 pytestmark = posix_only
@@ -271,7 +271,7 @@ def test_an_unwritable_folder_is_refused_before_training(public):
 
 def fit_as_nobody():
     """Drop privileges once the imports are done: Python itself may lie where nobody cannot read."""
-    from steadygpt.training import run as fit
+    from steadygpt.engine import run as fit
 
     stock = fit._plan
 

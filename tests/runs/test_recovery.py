@@ -6,8 +6,8 @@ import pytest
 from torch.testing import assert_close
 
 from benchmarks.run_state import curves, differences
-from steadygpt.training.callbacks.figures import Figures
-from steadygpt.training.callbacks.recovery import Recovery
+from steadygpt.engine.callbacks.figures import Figures
+from steadygpt.engine.callbacks.recovery import Recovery
 from tests.helpers import TUNED, Project, during_step
 
 ON = "--recovery.enabled=true"

@@ -7,9 +7,9 @@ import pytest
 from lightning.pytorch import Callback
 
 from benchmarks.run_state import curves, differences, events
-from steadygpt.training.callbacks.checkpoints import LastCheckpoint
-from steadygpt.training.callbacks.stopping import ResumableEarlyStopping
-from steadygpt.training.saving import AtomicCheckpointIO
+from steadygpt.engine.callbacks.checkpoints import LastCheckpoint
+from steadygpt.engine.callbacks.stopping import ResumableEarlyStopping
+from steadygpt.engine.saving import AtomicCheckpointIO
 from tests.helpers import during_step
 
 NEVER_IMPROVES = ["--early_stopping.min_delta", 100, "--early_stopping.patience", 3]

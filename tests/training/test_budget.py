@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.run_state import curves, differences
-from steadygpt.analysis import recipe as rules
+from steadygpt.engine.callbacks import pace
 from steadygpt.errors import UserError
+from steadygpt.optim import Schedule, warmup_steps
+from steadygpt.plan import budget
+from steadygpt.plan import recipe as rules
+from steadygpt.plan.budget import Budget
 from steadygpt.support.timing import Stopwatch
-from steadygpt.training import budget
-from steadygpt.training.budget import Budget
-from steadygpt.training.callbacks import pace
-from steadygpt.training.optimizers import Schedule, warmup_steps
 from tests.distributed.job import Job
 from tests.helpers import STORY, during_step, posix_only
 

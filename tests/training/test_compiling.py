@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.run_state import curves, differences
-from steadygpt.training.fast_paths import should_compile
+from steadygpt.engine.fast_paths import should_compile
 from tests.helpers import Project
 
 CPU = torch.device("cpu")

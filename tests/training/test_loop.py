@@ -12,7 +12,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector import result
 from lightning.pytorch.tuner import batch_size_scaling, lr_finder
 
-from steadygpt.training import loop
+from steadygpt.engine import loop
 from tests.helpers import ROOT
 
 MOVED = f"Lightning {lightning.__version__} has moved {{}}. Mend src/steadygpt/training/loop.py."

@@ -9,10 +9,10 @@ from torch.testing import assert_close
 
 from benchmarks.run_state import curves, differences
 from steadygpt import load
-from steadygpt.commands.fit import fit
-from steadygpt.training.callbacks.scores import TextScores
-from steadygpt.training.module import GPTModule
-from steadygpt.training.optimizers import Schedule
+from steadygpt.cli.commands.fit import fit
+from steadygpt.engine.callbacks.scores import TextScores
+from steadygpt.module import GPTModule
+from steadygpt.optim import Schedule
 from tests.helpers import corpus_of
 
 

@@ -8,8 +8,8 @@ import torch
 import yaml
 
 from benchmarks.run_state import curves
-from steadygpt.commands.lightning_cli import SteadyCLI
-from steadygpt.training.module import GPTModule
+from steadygpt.cli.commands.lightning_cli import SteadyCLI
+from steadygpt.module import GPTModule
 from tests.helpers import ROOT, STORY, peer
 
 CONFIG = ROOT / "configs" / "the_verdict.yaml"

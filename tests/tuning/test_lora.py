@@ -9,11 +9,11 @@ from torch.testing import assert_close
 
 from benchmarks.run_state import differences
 from steadygpt import GPTModule, TextDataModule, UserError, load
-from steadygpt.analysis.review.memory import estimate
-from steadygpt.commands.lightning_cli import SteadyCLI
+from steadygpt.cli.commands.lightning_cli import SteadyCLI
 from steadygpt.inference.loading import open_model
 from steadygpt.model.lora import is_adapter
-from steadygpt.training.planning import plan_of
+from steadygpt.plan.memory import estimate
+from steadygpt.plan.planning import plan_of
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
 from tests.helpers import peer, posix_only
 from tests.tuning.conftest import CHATS, FAMILIES, tuning

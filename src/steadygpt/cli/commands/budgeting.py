@@ -1,0 +1,80 @@
+"""What the command line tells the planner of a `--budget`, and what it takes back."""
+
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+
+from steadygpt.cli.config_files import Argument, stated_keys
+from steadygpt.data.tokenizer import Conventions
+from steadygpt.datamodule import TextDataModule
+from steadygpt.engine.callbacks import overrides
+from steadygpt.engine.trainer import CPU_PROCESSES
+from steadygpt.errors import UserError
+from steadygpt.model.architecture import Architecture
+from steadygpt.module import GPTModule
+from steadygpt.plan.budget import Budget, BudgetPlan, Machine, plan_budget
+from steadygpt.runs.settings import NETWORK_SETTINGS
+from steadygpt.support import ranks
+
+# For these, null is a choice. For any other it leaves the choice open.
+_MAY_BE_NULL = (
+    *("early_stopping.patience", "trainer.gradient_clip_val", "data.max_train_bytes"),
+    *("model.head_lr", "model.embedding_lr"),
+)
+
+
+def spend_budget(
+    config: Namespace,
+    arguments: list[Argument],
+    classes: dict[str, Any],
+    hardware: tuple[torch.device | None, str],
+    base: Architecture | None,
+    conventions: Conventions,
+) -> BudgetPlan:
+    """Writes the chosen settings into `config`."""
+    budget = Budget.parse(config.budget)
+    if not (
+        issubclass(classes["data"], TextDataModule) and issubclass(classes["model"], GPTModule)
+    ):
+        raise UserError(
+            "--budget plans for GPTModule and TextDataModule, and their subclasses. "
+            "Leave it out, and set trainer.max_steps."
+        )
+    typed = stated_keys(arguments)
+    keys = [key for key in typed | {"data.tokenizer"} if key in config]
+    keys += [f"model.{name}" for name in (*NETWORK_SETTINGS, "dropout") if base]
+    stated = {
+        key: config[key]
+        for key in keys
+        if (config[key] is not None or key in _MAY_BE_NULL) and config[key] != -1
+    }
+
+    def make_data(chosen: dict[str, Any]) -> TextDataModule:
+        own = {key.removeprefix("data."): v for key, v in chosen.items() if key.startswith("data.")}
+        given = {k: v for k, v in vars(config.data).items() if k != "class_path" and k[0] != "_"}
+        data: TextDataModule = classes["data"](**given | {k: own[k] for k in own if k in given})
+        data.inherit(conventions)
+        return data
+
+    machine = Machine(*hardware, processes_of(config, hardware[0]), vars(config.plan))
+    plan = plan_budget(budget, stated, make_data, machine, base)
+    if overrides(classes["model"], "configure_optimizers") or "model.decay_changes" not in config:
+        plan.is_paced = False
+    for key, value in plan.recipe.chosen.items():
+        if key in config:
+            config[key] = value
+    return plan
+
+
+def processes_of(config: Namespace, device: torch.device | None) -> int:
+    if launch := ranks.outside_launch():
+        return launch.per_machine * launch.machines
+    devices = config.trainer.devices
+    if str(devices) in ("auto", "-1"):
+        on_cpu = CPU_PROCESSES if config.trainer.strategy != "auto" else 1
+        here = on_cpu if device and device.type == "cpu" else torch.accelerator.device_count()
+        devices = config.plan.devices_per_node or here or 1
+    elif isinstance(devices, str) and "," in devices:
+        devices = devices.strip(",").split(",")
+    return (len(devices) if isinstance(devices, list) else int(devices)) * config.trainer.num_nodes

@@ -1,0 +1,30 @@
+"""`fit`: train a model, or resume a run."""
+
+from steadygpt.cli.commands.lightning_cli import SteadyCLI
+from steadygpt.engine.failures import explaining_failures
+from steadygpt.engine.hardware import restoring_determinism
+from steadygpt.engine.run import Run
+from steadygpt.errors import Interrupted
+from steadygpt.support.cores import sharing_cores
+from steadygpt.support.terminal import lossy_output
+from steadygpt.support.timing import stopwatch
+
+
+def fit(arguments: list[str], may_launch: bool = True) -> Run:
+    """Train a model, or resume a run.
+
+    Example: steadygpt fit --config configs/gpt_small.yaml --data.path my.txt
+    """
+    stopwatch.start()
+    try:
+        with restoring_determinism(), lossy_output(), sharing_cores():
+            with explaining_failures(None):
+                run = SteadyCLI("fit", fit.__doc__ or "", arguments, may_launch).as_run()
+            try:
+                run.fit()
+            except Interrupted as interruption:
+                interruption.result = run.result
+                raise
+    finally:
+        stopwatch.stop()
+    return run

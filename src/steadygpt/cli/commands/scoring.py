@@ -1,0 +1,97 @@
+"""`validate`, `test` and `predict`: run a checkpoint over a held-out part of its data."""
+
+import json
+from typing import Any
+
+import torch
+
+from steadygpt.cli.commands.lightning_cli import SteadyCLI
+from steadygpt.datamodule import text_of
+from steadygpt.engine.callbacks import need, overrides
+from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.engine.distributed.launching import joined
+from steadygpt.engine.failures import explaining_failures
+from steadygpt.engine.run import Run
+from steadygpt.errors import UserError
+from steadygpt.support import display
+from steadygpt.support.devices import memory_bytes
+from steadygpt.support.files import atomic_write
+from steadygpt.support.places import output_path
+
+
+def validate(arguments: list[str], may_launch: bool = True) -> None:
+    """Score a checkpoint on the validation set.
+
+    Example: steadygpt validate --ckpt_path best
+    """
+    _score(SteadyCLI("validate", validate.__doc__ or "", arguments, may_launch))
+
+
+def test(arguments: list[str], may_launch: bool = True) -> None:
+    """Score a checkpoint on the test set, which nothing else reads.
+
+    Example: steadygpt test --ckpt_path best
+    """
+    _score(SteadyCLI("test", test.__doc__ or "", arguments, may_launch))
+
+
+def predict(arguments: list[str]) -> None:
+    """Save what the module's predict_step gives: by default, the validation set's logits.
+
+    Example: steadygpt predict --ckpt_path best --output logits.pt
+    """
+    cli = SteadyCLI("predict", predict.__doc__ or "", arguments)
+    run, output = cli.as_run(), output_path(cli.config.output)
+    if output.exists() or not output.absolute().parent.is_dir():
+        fault = "exists already" if output.exists() else "is in no folder"
+        raise UserError(f"{output} {fault}. Choose another --output.")
+    if run.trainer.world_size > 1:
+        raise UserError("predict takes one process. Set trainer.devices to 1.")
+    _require_room_for_logits(run)
+    batches = _go_through(run, "predict")
+    with atomic_write(output) as file:
+        torch.save(batches, file)
+    if cli.config.json:
+        print(json.dumps({"output": str(output), "batches": len(batches)}))
+    else:
+        entries = f"a list with an entry for each of {len(batches):,} batch(es)"
+        print(display.printable(f"Wrote {output}: {entries}."))
+
+
+def _require_room_for_logits(run: Run) -> None:
+    text, limit = text_of(run.trainer), run.trainer.limit_predict_batches
+    if not text or overrides(run.model, "predict_step"):
+        return
+    batches = len(text.val_dataloader())
+    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    size = 4 * batches * text.batch_size * text.context_length * text.vocab_size
+    if size > (memory_bytes(torch.device("cpu")) or size) / 2:
+        raise UserError(
+            f"The logits would take {display.size(size)} of memory. Set "
+            "trainer.limit_predict_batches, or override predict_step to keep less of them."
+        )
+
+
+def _go_through(run: Run, command: str, **options: Any) -> Any:
+    loader = f"{'val' if command == 'validate' else command}_dataloader"
+    if text := text_of(run.trainer):
+        text.check_text("test" if command == "test" else "val")
+    elif not overrides(run.datamodule, loader):
+        raise UserError(f"{command} needs a {loader}. Add one to your data module.")
+    path = run.checkpoint.path if run.checkpoint else None
+    with explaining_failures(None), joined(run.trainer):
+        return getattr(run.trainer, command)(
+            run.model, datamodule=run.datamodule, ckpt_path=path, **options
+        )
+
+
+def _score(cli: SteadyCLI) -> None:
+    _go_through(run := cli.as_run(), cli.command, verbose=False)
+    scores = need(run.trainer, Scores).latest
+    if cli.config.json:
+        print(json.dumps(scores))
+        return
+    if run.checkpoint:
+        print(f"{display.short(run.checkpoint.path)} (step {run.checkpoint.step:,})")
+    for name, value in scores.items():
+        print(f"{name:<19} {value:.4f}")

@@ -1,0 +1,93 @@
+"""What a trial reads besides its settings: text, models and code. If any changes, it runs anew."""
+
+import ast
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import steadygpt
+from steadygpt.cli.setting_checks import STOCK_KEYS
+from steadygpt.data import cache
+from steadygpt.data.formats import suffix_of
+from steadygpt.data.sources import find_source, fingerprint
+from steadygpt.errors import UserError
+from steadygpt.runs.checkpoint import read_best
+from steadygpt.runs.mirror import fetched
+
+_TEXTS, _MODELS = ("data.path", "data.val_path"), ("model.init_from", "data.tokenizer")
+
+
+def input_hashes(settings: dict[str, Any]) -> list[str]:
+    """`settings` are flat, and have their secrets."""
+    hashes, code = [], set(Path(steadygpt.__file__).parent.rglob("*.py"))  # it may be edited
+    for key, value in settings.items():
+        is_own = key not in STOCK_KEYS or isinstance(value, dict)  # a class with its arguments
+        is_argument = is_own and key.startswith(("model.", "data."))
+        for name in _strings(value):
+            if key in _MODELS:
+                hashes.append(_model_hash(name))
+            elif key in _TEXTS or (is_argument and _may_be_input(name)):
+                try:
+                    hashes.append(_content_hash(name))
+                except UserError:  # a class of the user's own may mean something else by it
+                    if key in _TEXTS and not settings.get("data.class_path"):
+                        raise
+            if (module := name.rpartition(".")[0]) in sys.modules:  # so it names a class
+                _add_code(module, _own_folders(), code)
+    return hashes + sorted(map(cache.file_sha256, code))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and value:
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _may_be_input(name: str) -> bool:
+    """An argument of the user's own class. The current folder changes with the sweep itself."""
+    return os.path.exists(path := os.path.expanduser(name)) and not os.path.samefile(path, ".")
+
+
+def _content_hash(name: str) -> str:
+    """With a folder's names, which may make a file the validation or the test set."""
+    source = find_source(name)
+    names = [str(file) for file in source.files] if source.is_collection else []
+    return cache.key(fingerprint(source, suffix_of), names)
+
+
+def _model_hash(name: str) -> str:
+    """A name on the hub stands for itself, since what the hub has answered is kept."""
+    path = fetched(name, "one")
+    if (path / "checkpoints").is_dir():
+        path = read_best(path, verify=False).path
+    return _content_hash(str(path)) if path.exists() else ""
+
+
+def _own_folders() -> list[Path]:
+    """Where Python finds modules, other than its own and the installed ones."""
+    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    folders = (Path(entry).absolute() for entry in sys.path)
+    return [each for each in folders if not any(map(each.is_relative_to, installed))]
+
+
+def _add_code(module: str, folders: list[Path], files: set[Path]) -> None:
+    """A module's file with those that it imports, also inside a function. Nothing is run."""
+    parts = module.split(".")
+    stems = [folder.joinpath(*parts[: n + 1]) for folder in folders for n in range(len(parts))]
+    for file in (each for stem in stems for each in (Path(f"{stem}.py"), stem / "__init__.py")):
+        if file in files or not file.is_file():
+            continue
+        files.add(file)
+        with suppress(SyntaxError):  # the trial will tell, if it imports that file
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    level, parent = getattr(node, "level", 0), getattr(node, "module", None)
+                    where = list(file.parents)[level - 1 : level] if level else folders
+                    for alias in node.names:
+                        _add_code(f"{parent}.{alias.name}" if parent else alias.name, where, files)

@@ -1,0 +1,134 @@
+"""Trying the network before the first step, and keeping its fast paths up to date in each."""
+
+import logging
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+
+from steadygpt.data.chat_template import ready_for_chats
+from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.datamodule import text_of
+from steadygpt.engine import loop
+from steadygpt.engine.callbacks import Order, need, overrides
+from steadygpt.engine.callbacks.steps import Steps, dry_run
+from steadygpt.engine.causality import require_causal
+from steadygpt.engine.fast_paths import PATHS, FastPaths
+from steadygpt.engine.fast_trial import validation_shape
+from steadygpt.errors import UserError
+from steadygpt.model.protocol import is_pair, is_stock, shape_of
+from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.support.devices import require_on
+from steadygpt.support.timing import stopwatch
+
+# Parameters times tokens, for each pass that tries the stock GPT. Others need their whole context.
+TRIED_SIZE, FEWEST_TRIED_TOKENS = {"cpu": 1e8, "cuda": 1e11}, 8
+
+log = logging.getLogger(__name__)
+
+
+class NetworkChecks(Callback):
+    """For a `GPTModule`."""
+
+    order = Order.PLAN
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if text := text_of(trainer):
+            base = pl_module.base_tokenizer
+            if base and text.corpus.card.has_chats:
+                base = ready_for_chats(
+                    Tokenizer(base).with_conventions(text.conventions)
+                ).definition
+            another = base not in (None, text.corpus.tokenizer.definition)
+            if another or text.vocab_size > pl_module.hparams["vocab_size"]:
+                raise UserError(
+                    "The data's tokenizer is not the network's. Pass `vocab_size=data.vocab_size`, "
+                    "and with `init_from` give the data module the same name as its `tokenizer`."
+                )
+            settings = pl_module.hparams
+            if settings["lora_rank"] and settings["lora_tokens"] is None and text.new_tokens:
+                raise UserError(
+                    "The chat template's tokens are new to this model, and LoRA would leave them "
+                    f"untrained. Pass `lora_tokens={text.new_tokens}`."
+                )
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        if fast := pl_module.fast_paths:
+            checkpoint.setdefault(OUR_KEY, {})["fast_paths"] = fast.as_recorded()
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        """A resumed run keeps its fast paths, unless `fast_gpu` itself has been changed."""
+        recorded, fast = checkpoint.get(OUR_KEY, {}).get("fast_paths"), pl_module.fast_paths
+        setting = pl_module.hparams["fast_gpu"]
+        is_same = checkpoint.get("hyper_parameters", {}).get("fast_gpu", setting) == setting
+        if loop.is_resuming(trainer) and recorded and fast and is_same:
+            pl_module.fast_paths = fast.resuming(recorded)
+            if pl_module.fast_paths.taken != fast.taken:
+                pl_module.fast_paths.apply(pl_module.network, validation_shape(trainer))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        settings, fast = pl_module.hparams, pl_module.fast_paths
+        is_asked = settings["compile"] is True or settings["fast_gpu"] is True
+        if fast is None and (is_asked or hasattr(trainer.strategy, "shard")):
+            raise UserError(
+                "The network has not been compiled or sharded. "
+                "End your configure_model with super().configure_model()."
+            )
+        if not loop.is_resuming(trainer):  # its probe says that it is the network that was tried
+            _try_network(trainer, pl_module)
+        if fast and trainer.is_global_zero:
+            for name, reason in fast.left_out.items():
+                log.warning("A fast path is left out: %s, since %s.", PATHS[name], reason)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        require_on(trainer.strategy.root_device, "a weight", pl_module.parameters())
+        fast = self._fast = pl_module.fast_paths or FastPaths()
+        self._has_seen_tokens = text_of(trainer) is not None
+        if (fast.compiled or trainer.world_size > 2) and not overrides(pl_module, "training_step"):
+            text = text_of(trainer)
+            context = text.context_length if text else pl_module.hparams["context_length"]
+            size = need(trainer, Steps).length.batch_size, context
+            blank = torch.zeros(size, dtype=torch.int64, device=pl_module.device)
+            # Compiling happens here, so that it can be timed apart from the first step.
+            with stopwatch.during("compiling" if fast.compiled else "first_step"):
+                fast.begin_step(pl_module.network)
+                dry_run(trainer, lambda: pl_module.loss([blank, blank]))
+                fast.end_step(pl_module.network)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if is_pair(batch):
+            require_on(trainer.strategy.root_device, "a batch", batch)
+            if not self._has_seen_tokens:
+                _check_tokens(batch, pl_module.hparams["vocab_size"])
+                self._has_seen_tokens = True
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            self._fast.begin_step(pl_module.network)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+        self._fast.end_step(pl_module.network)
+
+
+def _check_tokens(batch: list[Tensor], vocab_size: int) -> None:
+    if (largest := max(int(half.max()) for half in batch)) >= vocab_size:
+        raise UserError(
+            f"The first batch holds the token {largest}, and the vocabulary has {vocab_size}. "
+            "Raise vocab_size."
+        )
+
+
+def _try_network(trainer: Trainer, module: Any) -> None:
+    """The stock GPT too, since its source may have been edited."""
+    network, text = module.network, text_of(trainer)
+    is_used_otherwise = overrides(module, "training_step") and not shape_of(network)
+    if is_used_otherwise or getattr(network, "may_look_ahead", False):
+        return
+    vocab_size = text.vocab_size if text else module.hparams["vocab_size"]
+    length = text.context_length if text else module.hparams["context_length"]
+    if is_stock(network) and not overrides(module, "forward"):
+        size = TRIED_SIZE.get(trainer.strategy.root_device.type, TRIED_SIZE["cpu"])
+        affordable = int(size / sum(weight.numel() for weight in network.parameters()))
+        length = min(length, max(affordable, FEWEST_TRIED_TOKENS))
+    require_causal(module, vocab_size, length, trainer.precision_plugin.forward_context)

@@ -1,0 +1,178 @@
+"""The loaders of our own text, and reading batches by their position in the run."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
+
+from steadygpt.data.corpus import Corpus
+from steadygpt.data.settings import Part
+from steadygpt.data.windows import Order, ScoringWindows, TrainingWindows, WindowOrder
+from steadygpt.engine import distributed
+from steadygpt.support.terminal import stop_signals
+from steadygpt.support.timing import stopwatch
+
+
+class TextWindows(Dataset[Any]):
+    """One epoch's training windows, each as (inputs, targets)."""
+
+    def __init__(self, corpus: Corpus, context_length: int, order: WindowOrder) -> None:
+        self.in_batches_of = partial(TrainingWindows, corpus, context_length, order=order)
+        self._singly, self._count = self.in_batches_of(1), sum(order.windows)
+        self.is_masked = self._singly.is_masked
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"in_batches_of": None}  # a loader worker needs no tokenizer
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        if index >= self._count:
+            raise IndexError(index)
+        inputs, targets = self._singly[index]
+        return torch.from_numpy(inputs[0]), torch.from_numpy(targets[0])
+
+
+class TextLoader(DataLoader[Any]):
+    """An ordinary DataLoader. A run knows it by its class, and reads whole batches by position."""
+
+    dataset: TextWindows
+    global_batch_size: int | None = None
+    phases: Callable[[int, int], Order]
+
+
+class ScoringLoader:
+    """All processes take as many batches, since FSDP would hang. Those past the end are masked."""
+
+    def __init__(self, corpus: Corpus, part: Part, context_length: int, batch_size: int) -> None:
+        self.windows = ScoringWindows(corpus, part, context_length, batch_size)
+        self.bytes_per_token = corpus.bytes_per_scored_token(part)
+
+    def __len__(self) -> int:
+        return -(-len(self.windows) // distributed.world_size())
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        processes = distributed.world_size()
+        indices = range(distributed.rank(), len(self) * processes, processes)
+        return ([torch.from_numpy(half) for half in self.windows[index]] for index in indices)
+
+
+def read_at(
+    batches: Any,
+    positions: Iterable[int],
+    workers: int,
+    pin_memory: bool,
+    start_worker: Callable[[int], None] | None = None,
+) -> Iterator[Any]:
+    """`batches[position]` for each position, through loader workers if there are any."""
+    loader = DataLoader(
+        batches,
+        sampler=positions,
+        batch_size=None,  # each item is a whole batch already
+        num_workers=workers,
+        worker_init_fn=partial(_start_worker, start_worker),
+        pin_memory=pin_memory,
+        generator=torch.Generator(),  # or each start would draw from the global one
+    )
+    return read(loader)
+
+
+def read(loader: Iterable[Any]) -> Iterator[Any]:
+    """One pass, timed. Any workers outlive a signal, and end with the pass."""
+    with stopwatch.during("data"), _signals_held_back():
+        batches, end = iter(loader), object()
+    if shared := getattr(batches, "_workers_done_event", None):
+        vars(batches)["_workers_done_event"] = _DoneEvent(shared)
+    # At exit, Python would send a leftover worker SIGTERM and wait for it for ever. One is left if
+    # torch's report of a dead worker, which a signal handler raises, cuts `stop_workers` short.
+    kills = [Finalize(None, each.kill, exitpriority=0) for each in getattr(batches, "_workers", [])]
+    try:
+        while True:
+            with stopwatch.during("data"):
+                batch = next(batches, end)
+            if batch is end:
+                return
+            yield batch
+    finally:
+        stop_workers(loader, batches)
+        for kill in kills:
+            kill.cancel()
+
+
+class _DoneEvent(threading.Event):
+    """Tells the workers to stop without taking their event's lock, which a dead one may hold."""
+
+    def __init__(self, shared: Any) -> None:
+        super().__init__()
+        self.shared = shared
+
+    def set(self) -> None:
+        super().set()
+        self.shared._flag.release()
+
+
+def stop_workers(loader: Any, batches: Any) -> None:
+    if getattr(loader, "persistent_workers", False):
+        loader._iterator = None  # so that its next pass starts new ones
+    workers = getattr(batches, "_workers", [])
+    try:
+        if any(worker.exitcode for worker in workers) and not batches._shutdown:
+            # A worker that died may hold a lock, so the others may never stop when they are asked.
+            batches._shutdown = True
+            signal_handling._remove_worker_pids(id(batches))  # or torch reports each kill below
+        getattr(batches, "_shutdown_workers", lambda: None)()
+    finally:
+        for worker in workers:  # torch's last resort is SIGTERM, which they ignore
+            worker.kill()
+
+
+def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
+    _leave_signals_to_the_trainer(worker)
+    if users_own:
+        users_own(worker)
+
+
+def _leave_signals_to_the_trainer(_worker: int) -> None:
+    """Ctrl-C and schedulers signal the whole process group, and the step must still finish."""
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def _signals_held_back() -> Iterator[None]:
+    """A worker inherits this, so no signal ends it before it has learned to ignore them."""
+    if not hasattr(signal, "pthread_sigmask"):  # Windows
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def copied_ahead(batches: Iterator[list[Tensor]], device: torch.device) -> Iterator[list[Tensor]]:
+    """Each batch is copied on a stream of its own, while the one before it is computed."""
+    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+
+    def start_copy() -> list[Tensor]:
+        batch = next(batches, [])
+        with torch.cuda.stream(copying):
+            return [tensor.to(device, non_blocking=True) for tensor in batch]
+
+    coming = start_copy()
+    while batch := coming:
+        computing.wait_stream(copying)
+        for tensor in batch:
+            tensor.record_stream(computing)  # or its memory could be reused while it is read
+        coming = start_copy()
+        yield batch

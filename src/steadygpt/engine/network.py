@@ -1,0 +1,221 @@
+"""Building the module's network from its settings, and preparing it for the devices."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from steadygpt.data.chat_template import TURN_END, TURN_START
+from steadygpt.data.tokenizer import Conventions
+from steadygpt.datamodule import text_of
+from steadygpt.engine.callbacks import find
+from steadygpt.engine.callbacks.steps import Steps
+from steadygpt.engine.fast_paths import should_compile
+from steadygpt.engine.fast_trial import proved_paths, validation_shape
+from steadygpt.engine.loop import trainer_of
+from steadygpt.errors import UserError
+from steadygpt.inference.loading import (
+    StoredModel,
+    conventions_of,
+    fitting_weights,
+    open_model,
+    require_itself,
+)
+from steadygpt.model.architecture import Architecture
+from steadygpt.model.deferred import can_defer, initial_weights
+from steadygpt.model.gpt import GPT
+from steadygpt.model.lora import Lora, adapt, initial_adapters, is_adapter
+from steadygpt.model.probe import another_model
+from steadygpt.model.protocol import shape_of, takes_shape
+from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
+from steadygpt.support.timing import stopwatch
+
+if TYPE_CHECKING:
+    from steadygpt.module import GPTModule
+
+Weights = Callable[[], Iterable[tuple[str, Tensor]]]
+
+log = logging.getLogger(__name__)
+
+
+def architecture_from(settings: Mapping[str, Any]) -> Architecture:
+    positions = settings["max_context_length"] or settings["context_length"]
+    values = {field.name: settings[field.name] for field in fields(Architecture)}
+    return Architecture(**values | {"context_length": positions})
+
+
+def check_network_settings(settings: Mapping[str, Any], own: Any) -> None:
+    """Needs no data and builds nothing."""
+    lora = Lora.from_settings(settings)
+    if own and not takes_shape(own):
+        if settings["init_from"] or settings["activation_checkpointing"] or lora:
+            raise UserError(
+                "model.init_from, model.lora_rank and model.activation_checkpointing are for the "
+                "GPT and its subclasses. Leave them out, or leave out model.network."
+            )
+    elif not settings["init_from"]:
+        architecture_from(settings)
+
+
+@dataclass
+class Built:
+    network: nn.Module
+    first_weights: Weights | None = None  # for a network on the meta device
+    tokenizer: str | None = None  # of the model that it was taken from
+    conventions: Conventions | None = None  # likewise
+    check_first_weights: Callable[[nn.Module], None] | None = None
+
+
+def build_network(settings: MutableMapping[str, Any], own: Any) -> Built:
+    """Under `torch.device("meta")`, the stock GPT is built as shapes alone."""
+    check_network_settings(settings, own)
+    with stopwatch.during("building"):
+        if own and not takes_shape(own):
+            return Built(own(settings["vocab_size"], settings["context_length"]))
+        if settings["init_from"]:
+            built = _take_over(settings, own)
+        else:
+            built = _start_afresh(architecture_from(settings), own)
+        assert isinstance(built.network, GPT)
+        if lora := Lora.from_settings(settings):
+            adapt(built.network, lora)
+            built.first_weights = built.first_weights and _with_adapters(
+                built.network, built.first_weights
+            )
+    if settings["context_length"] > (positions := built.network.shape.context_length):
+        raise UserError(
+            f"data.context_length is {settings['context_length']}, and the network has "
+            f"{positions} positions. Lower data.context_length."
+        )
+    return built
+
+
+def _start_afresh(shape: Architecture, own: type[GPT] | None) -> Built:
+    if torch.get_default_device().type != "meta":
+        return Built((own or GPT)(shape))
+    if not own and can_defer(shape):
+        gpt = GPT(shape)
+        return Built(gpt, partial(initial_weights, gpt))
+    with torch.device("cpu"):  # weights that are set on the meta device would be lost
+        return Built((own or GPT)(shape))
+
+
+def _with_adapters(gpt: GPT, weights: Weights) -> Weights:
+    return lambda: chain(
+        (each for each in weights() if not is_adapter(each[0])), initial_adapters(gpt)
+    )
+
+
+def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Built:
+    with torch.device("cpu"):
+        source = open_model(settings["init_from"])
+    shape = source.base_architecture if own else source.architecture
+    tokenizer, conventions = None, None
+    if source.has_tokenizer:
+        tokenizer, conventions = source.tokenizer.definition, conventions_of(source)
+    new_tokens = len((TURN_START, TURN_END))
+    if source.has_tokenizer and settings["vocab_size"] <= source.tokenizer.vocab_size + new_tokens:
+        shape = replace(shape, vocab_size=max(shape.vocab_size, settings["vocab_size"]))
+    positions = shape.positions_for(settings["context_length"])
+    if positions > shape.context_length:
+        log.info(
+            "The model has seen %d positions, and now learns to use more.", shape.context_length
+        )
+    shape = replace(shape, dropout=settings["dropout"], context_length=positions)
+    # From here on the settings describe the network, and the source is not needed.
+    windows = {"context_length": settings["context_length"], "init_from": None}
+    settings.update(asdict(shape) | windows, max_context_length=shape.context_length)
+    if own:
+        gpt = _with_matching_weights(own(shape), _weights_of(source, shape))
+        return Built(gpt, None, tokenizer, conventions)
+    if torch.get_default_device().type != "meta":
+        with fitting_weights(source):
+            gpt = GPT.from_weights(shape, _weights_of(source, shape))
+        require_itself(source, gpt)
+        return Built(gpt, None, tokenizer, conventions)
+    gpt = GPT(shape)
+    names = [name for name, _ in gpt.named_parameters()]
+    shapes = {name: weight.shape for name, weight in gpt.state_dict().items()}
+
+    def stored_weights() -> Iterator[tuple[str, Tensor]]:
+        weights = _weights_of(source, shape)
+        if {k: v.shape for k, v in weights.items()} != shapes:
+            raise another_model(source.name, "it has other weights")
+        return ((name, weights[name]) for name in names)
+
+    return Built(gpt, stored_weights, tokenizer, conventions, partial(require_itself, source))
+
+
+def _weights_of(source: StoredModel, shape: Architecture) -> dict[str, Tensor]:
+    """A chat template's new token starts as the mean of the others, which disturbs the least."""
+    weights = dict(source.weights)
+    for name in {"token_embedding.weight", "head.weight"} & weights.keys():
+        if (new := shape.vocab_size - len(weights[name])) > 0:
+            old = weights[name].float()
+            weights[name] = torch.cat([old, old.mean(0).expand(new, -1)])
+    return weights
+
+
+def _with_matching_weights(gpt: GPT, stored: Mapping[str, Tensor]) -> GPT:
+    """A changed GPT takes each weight that has the same name and shape."""
+    own = gpt.state_dict()
+    matching = {k: v for k, v in stored.items() if k in own and own[k].shape == v.shape}
+    gpt.load_state_dict(matching, strict=False)
+    for names, what in ((own, "start afresh"), (stored, "of model.init_from are not used")):
+        if left := [name for name in names if name not in matching]:
+            log.warning("%d weights %s, like %s.", len(left), what, ", ".join(left[:3]))
+    return gpt
+
+
+def prepare_network(module: "GPTModule") -> None:
+    """Set up recomputing, compile the network and shard it, in that order."""
+    network, trainer = module.network, trainer_of(module)
+    if module.hparams["activation_checkpointing"] and isinstance(network, GPT):
+        network.checkpoint_activations()
+    steps = trainer and find(trainer, Steps)
+    is_recovering = module.fast_paths and steps and steps.resumed  # so it has been set up
+    if trainer and trainer.state.fn == "fit" and not is_recovering:
+        note_flops(network, module.hparams["context_length"])  # before it is sharded
+        compiled = wants_compiling(module)
+        with stopwatch.during("compiling" if compiled else "building"):
+            module.fast_paths = proved_paths(module, compiled)
+            module.fast_paths.apply(network, validation_shape(trainer))
+    if trainer and (shard := getattr(trainer.strategy, "shard", None)):
+        with stopwatch.during("building"):
+            shard(module, module.first_weights() if module.first_weights else ())
+        _after_first_weights(module)
+    else:
+        materialize(module)
+
+
+def materialize(module: "GPTModule") -> None:
+    """Give a network that was built as shapes alone its memory and its first weights."""
+    if module.first_weights and isinstance(module.network, GPT):
+        with stopwatch.during("building"):
+            module.network.materialize(module.first_weights())
+        _after_first_weights(module)
+
+
+def _after_first_weights(module: "GPTModule") -> None:
+    check, module.check_first_weights, module.first_weights = module.check_first_weights, None, None
+    if check:
+        check(module.network)
+
+
+def wants_compiling(module: "GPTModule") -> bool:
+    """By the length that the run began with, so that a longer one goes on as it was."""
+    trainer, settings = module.trainer, module.hparams
+    steps, text, flops = find(trainer, Steps), text_of(trainer), 0.0
+    if steps and text:  # other batches may vary in shape, and each shape would be compiled anew
+        windows = (settings["decay_steps"] or steps.horizon) * steps.length.windows_per_step
+        per_token = flops_per_token(module.network, text.context_length)
+        if fits_formula(module.network):  # a stored run must make the choice that it made before
+            per_token = 6 * count_parameters(module)
+        flops = windows * text.context_length * per_token
+    width = getattr(shape_of(module.network), "emb_dim", settings["emb_dim"])
+    return should_compile(settings["compile"], trainer.strategy.root_device, flops, width)

@@ -1,0 +1,297 @@
+"""What `fit` prints before and after training: the plan, the result and what to do next."""
+
+import logging
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import ParallelStrategy
+
+from steadygpt.data.sources import NEWER_THAN_THE_RUN
+from steadygpt.datamodule import text_of, tokenizer_of
+from steadygpt.engine.callbacks import Order, need, overrides
+from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.engine.fast_paths import FastPaths
+from steadygpt.engine.hardware import describe_hardware
+from steadygpt.engine.loop import stated_limits
+from steadygpt.errors import Interrupted
+from steadygpt.model.lora import Lora
+from steadygpt.model.protocol import is_stock, shape_of
+from steadygpt.model.size import count_parameters
+from steadygpt.module import GPTModule
+from steadygpt.optim import Schedule, trained_parameters
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.record import Event, describe_sources, summary_of
+from steadygpt.runs.saved_settings import resume_command
+from steadygpt.support import display
+from steadygpt.support.display import counted, row
+
+if TYPE_CHECKING:
+    from steadygpt.engine.run import Run
+
+_SAMPLE_WIDTH = 76
+
+log = logging.getLogger(__name__)
+
+
+class PlanPrinter(Callback):
+    """Once the optimizer is built and any finder has run, so that it prints what will happen."""
+
+    order = Order.STATE
+
+    def __init__(self, run: "Run", folder: RunFolder) -> None:
+        self.run, self.folder, self._has_printed = run, folder, False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_printed:  # recovery has gone back
+            return
+        self._has_printed = True
+        run, fast = self.run, getattr(pl_module, "fast_paths", None) or FastPaths()
+        for warning in _warnings(run):
+            log.warning(warning)
+        print(row("Run", display.short(self.folder.path)))
+        print(row("Device", _hardware(run, fast.compiled)))
+        if taken := fast.describe():
+            print(row("Fast paths", display.wrapped(taken)))
+        print(row("Text", _text(run)))
+        print(row("Model", f"{_network(pl_module)}, {count_parameters(pl_module):,} parameters"))
+        if (
+            lora := Lora.from_settings(pl_module.hparams)
+            if isinstance(pl_module, GPTModule)
+            else None
+        ):
+            trained = sum(parameter.numel() for parameter in trained_parameters(pl_module).values())
+            rows = f" and {counted(len(lora.tokens), 'token')}" * bool(lora.tokens)
+            print(row("LoRA", f"rank {lora.rank}{rows}: {trained:,} parameters are trained"))
+        print(row("Length", _length(run)))
+        print(row("Rate", _rates(run)))
+        if run.budget:
+            print(row("Budget", run.budget.describe()))
+        for finding in run.challenges:
+            print(row("Review", display.wrapped(f"{finding.message} {finding.remedy}")))
+        if run.checkpoint:
+            _print_resumption(run, run.checkpoint)
+        print(flush=True)
+
+
+def _warnings(run: "Run") -> list[str]:
+    text = text_of(run.trainer)
+    warnings = text.card.warnings() if text else []
+    for source in text.card.sources if text else ():
+        if newer := source.skipped_files.get(NEWER_THAN_THE_RUN):
+            warnings.append(
+                f"Left out {counted(newer, 'file')} in {source.name}, {NEWER_THAN_THE_RUN}. "
+                "To train on new text, start a run with --model.init_from."
+            )
+    if late := [s for s in (text.weight_changes if text else ()) if s >= run.steps.length.steps]:
+        warnings.append(
+            f"No effect, since the run ends at step {run.steps.length.steps:,}: "
+            f"data.weight_changes at step {late[0]:,}."
+        )
+    if not run.trainer.enable_validation and run.trainer.limit_val_batches:
+        warnings.append(
+            "There is no val_dataloader or validation_step, so no best checkpoint is kept and "
+            "the run cannot stop early."
+        )
+    if tokenizer_of(run.model)[0] is None:
+        warnings.append(
+            "The data module has no `tokenizer`, so there are no samples, and generate, evaluate "
+            "and export cannot use this run."
+        )
+    return warnings
+
+
+def _hardware(run: "Run", compiled: bool) -> str:
+    trainer, settings = run.trainer, run.settings["trainer"]
+    lines = [describe_hardware(trainer) + ", compiled" * compiled]
+    if isinstance(trainer.strategy, ParallelStrategy):
+        named = settings["strategy"]
+        strategy = named if isinstance(named, str) and named != "auto" else "ddp"
+        machines = counted(trainer.num_nodes, "machine")
+        lines.append(f"{strategy} over {trainer.world_size} of these, on {machines}")
+    if trainer.strategy.root_device.type != "cpu" and settings["deterministic"] is not True:
+        lines.append("for the same bits after a resume, a GPU needs --trainer.deterministic true")
+    return "\n".join(lines)
+
+
+def _text(run: "Run") -> str:
+    if not (data := text_of(run.trainer)):
+        return f"from {type(run.datamodule).__name__}"
+    card = data.card
+    text = (
+        f"{', '.join(source.name for source in card.sources)}: {card.parts['train'].tokens:,} "
+        f"training and {card.parts['val'].tokens:,} validation tokens, "
+        f"vocabulary {card.vocab_size:,}"
+    )
+    if (train := card.parts["train"]).chats:
+        text += (
+            f"\n{counted(train.chats, 'chat')} to train on, with {train.scored_tokens:,} scored "
+            f"tokens{' before cutting' * any(source.cut_chats for source in card.sources)}, "
+            f"and {card.parts['val'].chats:,} to validate on"
+        )
+        if data.conventions.chat_template is None:
+            text += "\nthe model has no chat template, so it gets a plain one (ChatML)"
+    for step, weights in sorted(data.weight_changes.items()):
+        shares = ", ".join(f"{weight / sum(weights):.0%}" for weight in weights)
+        text += f"\nafter step {step:,} their shares are {shares}"
+    counts = (
+        n for s in card.sources for n in (*s.skipped_files.values(), *s.dropped_documents.values())
+    )
+    if left_out := sum(counts):
+        text += f"\n{left_out:,} files or documents were left out; prepare says why"
+    return text
+
+
+def _network(module: LightningModule) -> str:
+    network = getattr(module, "network", module)
+    if not (shape := shape_of(network)):
+        return type(network).__name__
+    changed = "" if is_stock(network) else " with parts of your own"
+    layers = counted(shape.n_layers, "layer")
+    return f"{shape.architecture}{changed}, {layers} of width {shape.emb_dim}"
+
+
+def _length(run: "Run") -> str:
+    trainer, length, text = run.trainer, run.steps.length, text_of(run.trainer)
+    size = f"{length.windows_per_step} x {text.context_length} tokens" if text else ""
+    size = size or counted(length.accumulation * trainer.world_size, "batch").replace("chs", "ches")
+    line = f"{counted(length.steps, 'step')} of {size}"
+    if run.steps.stream.windows:
+        line += f" ({length.epochs:.1f} epochs)"
+    every = length.validate_every
+    when = f"every {every:,}" if every < length.steps else "at the end"
+    lines = [line + f", validating {when}" * trainer.enable_validation]
+    if text and length.batch_size != length.windows_per_step:
+        each = f" in each of {trainer.world_size} processes" * (trainer.world_size > 1)
+        lines.append(f"each step is {length.accumulation} x {length.batch_size} sequences{each}")
+    if (max_steps := stated_limits(trainer).max_steps) > 0 and (trainer.max_epochs or -1) > 0:
+        first, other = ("max_steps", "max_epochs")[:: 1 if length.steps == max_steps else -1]
+        lines.append(f"trainer.{first} ends it first; set that to -1 to go by trainer.{other}")
+    return "\n".join(lines)
+
+
+def _our_schedule(run: "Run") -> Schedule | None:
+    """None if the user's code decides the rate."""
+    model = run.model
+    if not isinstance(model, GPTModule) or overrides(model, "configure_optimizers"):
+        return None
+    if callable(model.schedule_choice) or callable(model.optimizer_choice):
+        return None
+    return model.plan_schedule(run.steps.length.steps, run.steps.horizon)
+
+
+def _rates(run: "Run") -> str:
+    if schedule := _our_schedule(run):
+        decay = (
+            "constant"
+            if schedule.decay == "constant"
+            else f"{schedule.decay} to {schedule.min_lr:g}"
+        )
+        peak, steps = f"{schedule.peak_lr:g}", schedule.warmup_steps
+        rise = f"up to {peak} over {counted(steps, 'step')}" if steps else f"{peak} with no warmup"
+        rates = f"{run.model.hparams['optimizer']}, {rise}, then {decay}"
+    else:
+        optimizer, configs = run.trainer.optimizers[0], run.trainer.lr_scheduler_configs
+        group = optimizer.param_groups[0]
+        schedulers = " and ".join(type(config.scheduler).__name__ for config in configs)
+        rates = (
+            f"{type(optimizer).__name__} from {group.get('initial_lr', group['lr']):g}, "
+            f"with {schedulers or 'no scheduler'}"
+        )
+    if run.averaging.last:
+        first = run.averaging.first_step(run.steps.length.steps)
+        rates += f"\nthe final model is the mean of the weights from step {first:,} on"
+    return rates
+
+
+def _print_resumption(run: "Run", checkpoint: Checkpoint) -> None:
+    step, steps = checkpoint.step, run.steps.length.steps
+    label = "Branching" if run.is_branch else "Resuming"
+    print(row(label, f"from step {step:,} of {display.short(checkpoint.path)}"))
+    lines = [str(change) for change in run.changes]
+    if (schedule := _our_schedule(run)) and (before := checkpoint.ours["schedule"]):
+        old, new = Schedule(**before).rate(step), schedule.rate(step)
+        if not math.isclose(old, new):
+            lines.append(f"the learning rate of the next step: {old:.3g} -> {new:.3g}")
+        if steps != schedule.end and schedule.decay != "constant":
+            beyond = f", and stays at {schedule.min_lr:g} after it" * (steps > schedule.end)
+            lines.append(f"the decay still ends at step {schedule.end:,}{beyond}")
+            lines.append(f"to end it with the run instead, add --model.decay_steps {steps}")
+    if events := checkpoint.ours.get("recovery", {}).get("events"):
+        print(row("Recovery", summary_of([Event(**each) for each in events])))
+    if lines:
+        print(row("Changed", "\n".join(lines)))
+
+
+def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted) -> None:
+    why = "Interrupted" if interruption.exit_status else "trainer.max_time is up"
+    saved = "and saved" if folder.last.exists() else "with no checkpoint"
+    print(f"\n{why} at step {run.trainer.global_step:,}, {saved}.")
+    if folder.last.exists():
+        print(row("Resume", resume_command(folder.last, run.settings)))
+    if not interruption.exit_status and not run.budget:
+        print("For a run that ends in a given time with its decay complete, use --budget instead.")
+
+
+def print_summary(run: "Run", folder: RunFolder, record: dict[str, Any], sample: str) -> None:
+    step, stopping, go_on = record["step"], run.early_stopping, []
+    if record["status"] == "finished":
+        print(f"\nFinished: all {counted(step, 'step')} are done.")
+        go_on = ["--trainer.max_steps", str(2 * step)]
+        if "decay_steps" in run.settings["model"]:
+            go_on += ["--model.decay_steps", str(2 * step)]
+        if (run.trainer.max_epochs or -1) > 0:
+            go_on += ["--trainer.max_epochs", "-1"]
+    elif stopping.exhausted:
+        waited = counted(stopping.wait_count, "validation")
+        print(f"\nStopped early at step {step:,}: no new best in {waited}.")
+    else:
+        print(f"\nStopped early at step {step:,}: a callback asked for it.")
+    if stopping.exhausted:
+        go_on += ["--early_stopping.patience", "null"]
+
+    if events := run.recovery.events:
+        print(row("Recovery", summary_of(events)))
+    if record["best_step"] is not None:
+        file = (
+            record["best_checkpoint"]
+            and f"\n{display.short(folder.path / record['best_checkpoint'])}"
+        )
+        print(row("Best", f"{_best_scores(run)}, at step {record['best_step']:,}{file or ''}"))
+        if sources := describe_sources(record):
+            print(row("By source", sources))
+    if lines := [
+        textwrap.fill(line, _SAMPLE_WIDTH) for line in sample.strip().splitlines() if line
+    ]:
+        print(row("Sample", "\n".join(lines)))
+    print()
+    if folder.last.exists():
+        if (prompt := run.sample.prompt_for(run.model)) is not None:
+            options = *_own_class(run), "--prompt", display.printable(prompt)
+            name = "chat" if (text := text_of(run.trainer)) and text.card.has_chats else "generate"
+            print(row(name.capitalize(), display.command(name, folder.path, *options)))
+        print(row("Train on", resume_command(folder.last, run.settings, *go_on)))
+    print(row("Report", display.command("report", folder.path)))
+    if run.trainer.loggers:
+        curves = display.command("--logdir", folder.path.parent, module="tensorboard.main")
+        print(row("Curves", curves))
+
+
+def _best_scores(run: "Run") -> str:
+    best, monitor = need(run.trainer, Scores).best, run.keep.monitor if run.keep else "val_loss"
+    forms = {"val_loss": "validation loss {:.4f}", "val_bits_per_byte": "{:.4f} bits per byte"}
+    forms = {monitor: monitor + " {:.4f}"} | forms
+    return ", ".join(form.format(best[name]) for name, form in forms.items() if name in best)
+
+
+def _own_class(run: "Run") -> list[str]:
+    """What `generate` must be told, since a checkpoint names no code."""
+    settings = run.settings["model"]
+    if own := settings.get("network"):
+        return ["--network", own["class_path"] if isinstance(own, dict) else own]
+    is_ours = is_stock(getattr(run.model, "network", run.model)) and not overrides(
+        run.model, "forward"
+    )
+    return [] if is_ours or not settings["class_path"] else ["--network", settings["class_path"]]

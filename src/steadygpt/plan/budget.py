@@ -1,0 +1,401 @@
+"""`--budget`: measuring the text and the machine, and filling in the unstated settings."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from steadygpt.data.card import DataCard
+from steadygpt.data.pretokenized import holds_tokens
+from steadygpt.data.sources import Source, find_source
+from steadygpt.datamodule import TextDataModule
+from steadygpt.engine.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
+from steadygpt.engine.hardware import compute_dtype
+from steadygpt.errors import UserError
+from steadygpt.model.architecture import Architecture
+from steadygpt.module import GPTModule
+from steadygpt.plan import hardware as plan_settings
+from steadygpt.plan import recipe as rules
+from steadygpt.plan.plan_file import read_value
+from steadygpt.plan.planning import time_step
+from steadygpt.plan.recipe import Recipe
+from steadygpt.support import display, gpus
+from steadygpt.support.devices import device_name, memory_bytes, wait_for
+from steadygpt.support.timing import measure, stopwatch
+
+_WORDS = {"sec": 1, "second": 1, "min": 60, "minute": 60, "hr": 3600, "hour": 3600, "day": 86400}
+_UNITS = _WORDS | {f"{word}s": seconds for word, seconds in _WORDS.items()}
+_UNITS |= {"s": 1, "m": 60, "h": 3600, "d": 86400}  # with no plural, since 5ms is no five minutes
+_TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(sorted(_UNITS, key=len, reverse=True))})")
+_PREFIXES = {"": 1, "g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}
+FLOPS_RANGE, MOST_SECONDS = (1e9, 1e26), 366 * 86400
+
+SHARE_OF_PRODUCT_RATE = 0.5  # what a training step reaches, until one has been timed
+USUAL_UTILIZATION, USUAL_CPU_FLOPS, USUAL_CORES = 0.35, 6e10, 16  # for what cannot be timed
+ENDING_SECONDS = 0.8  # the last save, the samples and Python's exit
+COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
+VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
+UNSAVED_SHARE, SAVING_SECONDS = 1 / 8, (10.0, 600.0)  # what a kill may cost, within these bounds
+LONGEST_TIMED_BATCH = 1.0  # seconds, with an update. Timing takes about ten of them
+# In a second. One core reads, and all of them tokenize. Learning a vocabulary takes as long again.
+READ_BYTES, TOKENIZED_BYTES = 2e8, 1e6
+TOKENIZING_SHARE = 0.15  # of the time that is left
+_FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
+MOST_CHAT_CONTEXT = 2048
+_PACKED = (".gz", ".zst", ".zstd", ".parquet")
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float | None = None
+    flops: float | None = None
+
+    @classmethod
+    def parse(cls, typed: str) -> "Budget":
+        text = re.sub(r"\s", "", str(typed).lower())
+        if text and not _TIME.sub("", text):
+            seconds = sum(float(count) * _UNITS[unit] for count, unit in _TIME.findall(text))
+            if 1 <= seconds <= MOST_SECONDS:
+                return cls(seconds=seconds)
+        elif match := re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?)(?:([gtpe]?)flops?)?", text):
+            flops = float(match[1].replace("_", "")) * _PREFIXES[match[2] or ""]
+            if FLOPS_RANGE[0] <= flops <= FLOPS_RANGE[1]:
+                return cls(flops=flops)
+        raise UserError(
+            f"--budget is {str(typed)[:40]}. Give a time with its unit, like 90s, 5m or 1h30m, "
+            f"from a second to a year, or from {FLOPS_RANGE[0]:g} to {FLOPS_RANGE[1]:g} FLOPs, "
+            "like 2e15."
+        )
+
+    def __str__(self) -> str:
+        return display.seconds(self.seconds) if self.seconds else f"{self.flops:.3g} FLOPs"
+
+
+@dataclass
+class Machine:
+    device: torch.device | None  # None for a GPU that is not here
+    precision: str
+    processes: int
+    facts: dict[str, Any]  # under `plan:`
+
+    @property
+    def can_be_timed(self) -> bool:
+        """Several processes must each arrive at the same plan."""
+        return self.device is not None and self.processes == 1
+
+    @property
+    def cores(self) -> int:
+        if self.can_be_timed:
+            return torch.get_num_threads()
+        return self.processes if self.device and self.device.type == "cpu" else USUAL_CORES
+
+    def fact(self, name: str) -> Any:
+        stated = self.facts.get(name)
+        return None if stated is None else read_value(name, stated, "plan.")
+
+    def flops_per_second(self) -> float:
+        if self.device and self.can_be_timed:
+            size, dtype = (
+                (256 if self.device.type == "cpu" else 4096),
+                compute_dtype(self.precision),
+            )
+            matrix = torch.ones(size, size, device=self.device, dtype=dtype)
+            took = measure(partial(torch.mm, matrix, matrix), partial(wait_for, self.device), 21)
+            return SHARE_OF_PRODUCT_RATE * 2 * size**3 / took.low  # the first may find idle cores
+        if self.device and self.device.type == "cpu":
+            return USUAL_CPU_FLOPS
+        gpu = self._gpu() or gpus.GPUS["T4"]
+        return self.processes * gpu.flops * (self.fact("utilization") or USUAL_UTILIZATION)
+
+    def _gpu(self) -> gpus.Gpu | None:
+        if self.device:
+            return gpus.recognize(device_name(self.device))
+        return gpus.named(self.fact("gpu") or "(none: state plan.gpu)")
+
+    def memory(self) -> float:
+        here = self.device and memory_bytes(self.device)
+        sharing = self.processes if self.device and self.device.type == "cpu" else 1
+        gpu = None if here or self.device else self._gpu()
+        return 1e9 * (
+            self.fact("device_memory_gb")
+            or (gpu.memory_gb if gpu else (here or 8e9) / 1e9 / sharing)
+        )
+
+
+@dataclass
+class BudgetPlan:
+    budget: Budget
+    recipe: Recipe
+    validation_seconds: float = 0.0  # as expected, for one
+    is_paced: bool = False  # the run's length follows the clock
+
+    def describe(self) -> str:
+        recipe = self.recipe
+        rows = [[key, display.as_typed(recipe[key]), why] for key, why in recipe.reasons.items()]
+        remarks = map(display.wrapped, recipe.remarks)
+        return "\n".join([f"{self.budget}, spent like this:", display.table([], rows), *remarks])
+
+
+def plan_budget(
+    budget: Budget,
+    stated: dict[str, Any],
+    make_data: Callable[[dict[str, Any]], TextDataModule],
+    machine: Machine,
+    base: Architecture | None,
+) -> BudgetPlan:
+    """`make_data` builds the data module with further settings. `base` is that of `init_from`."""
+    if budget.seconds and machine.can_be_timed and budget.seconds <= stopwatch.elapsed():
+        raise UserError(
+            f"--budget is {budget}, and starting has taken {display.seconds(stopwatch.elapsed())}, "
+            "so nothing is left for training. Raise it."
+        )
+    rate = machine.flops_per_second() if budget.seconds else 0.0
+    recipe = Recipe(stated)
+
+    def flops_left(reserved: float = 0.0) -> float:
+        if not budget.seconds:
+            return budget.flops or 0.0
+        spent = stopwatch.elapsed() if machine.can_be_timed else min(10, budget.seconds / 2)
+        return rate * max(budget.seconds / 20, budget.seconds - spent - reserved - ENDING_SECONDS)
+
+    seconds = flops_left() / rate if rate else math.inf
+    text, held_out = _measure_text(recipe, seconds, flops_left(), make_data, machine, base)
+    of_the_text = recipe.chosen, recipe.reasons
+
+    def fill_in() -> tuple[Architecture, float]:
+        """The network, and the FLOPs of one validation."""
+        reserved = 0.0
+        for _ in range(2):  # the second time, less what the first says will be spent otherwise
+            recipe.chosen, recipe.reasons = map(dict, of_the_text)
+            flops, how = flops_left(reserved), (machine.processes, bool(budget.seconds))
+            if base:
+                shape = rules.fine_tuning(recipe, flops, base, text[1], *how)
+            else:
+                shape = rules.pretraining(recipe, flops, text, *how)
+            validation = _choose_validation(recipe, shape, flops, held_out)
+            compiling = _choose_hardware(recipe, shape, flops, budget, machine)
+            count = recipe["trainer.max_steps"] / _steps_between_validations(recipe)
+            reserved = compiling + math.ceil(count) * validation / rate if rate else 0.0
+        return shape, validation
+
+    shape, validation = fill_in()
+    if budget.seconds and machine.can_be_timed:
+        work = rules.step_flops(recipe, shape, with_overhead=True)
+        tokens = recipe.tokens_per_step - recipe["data.batch_size"] * recipe["data.context_length"]
+        untimed = tokens * shape.training_flops_per_token(recipe["data.context_length"])
+        is_quick = (work - untimed) / rate < LONGEST_TIMED_BATCH
+        if is_quick and work / rate < budget.seconds / 50:  # else the first real steps will tell
+            rate = work / _time_a_step(recipe, shape, machine, min(3.0, budget.seconds / 100))
+            shape, validation = fill_in()
+    if budget.seconds:
+        least, most = SAVING_SECONDS
+        every = min(max(least, UNSAVED_SHARE * budget.seconds), most)
+        recipe.choose("checkpoint.every_n_seconds", every, "so that a kill costs little of the run")
+    plan = BudgetPlan(budget, recipe, validation / rate if rate else 0.0)
+    _finish(plan, shape, flops_left(), machine, is_fine_tuning=base is not None)
+    return plan
+
+
+def _measure_text(
+    recipe: Recipe,
+    seconds: float,
+    flops: float,
+    make_data: Callable[[dict[str, Any]], TextDataModule],
+    machine: Machine,
+    base: Architecture | None,
+) -> tuple[tuple[int, int, int], tuple[int, int]]:
+    """The training bytes and tokens with the vocabulary's size, and those for validation."""
+    data, unique = make_data({}), machine.fact("unique_tokens")
+    if unique and not machine.device and plan_settings.vocab_size(data):  # the text is not at hand
+        rules.choose_text(recipe, flops, 4 * unique, data.tokenizer_name == "bpe", None)
+        vocab_size = plan_settings.vocab_size(make_data(recipe.chosen)) or 0
+        return (int(4 * unique), int(unique), vocab_size), (
+            int(unique * 0.008),
+            int(unique * 0.002),
+        )
+    sources = [find_source(name) for name in data.text.paths + data.text.val_paths]
+    is_text = [not holds_tokens(each, data.text.format_of(n)) for n, each in enumerate(sources)]
+    sizes, count = list(map(_text_bytes, sources, is_text)), len(data.text.paths)
+    texts = [size if text else 0 for size, text in zip(sizes, is_text, strict=True)]
+    tokenized = TOKENIZED_BYTES * machine.cores
+    _require_time("data.path", sum(texts[:count]), READ_BYTES, seconds)
+    _require_time("data.val_path", sum(texts[count:]), tokenized, seconds)
+    affordable = max(TOKENIZING_SHARE * seconds * tokenized / 2, rules.VALIDATION_BYTES)
+    weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
+    is_bpe, sizes = data.tokenizer_name == "bpe", sizes[:count]
+    sampled_for = weights if any(is_text[:count]) else None
+    rules.choose_text(recipe, flops, sum(sizes), is_bpe, sampled_for, sizes, affordable)
+    card = (data := make_data(recipe.chosen)).corpus.card
+    if sizes[1:] and "data.max_train_bytes" in recipe.chosen:
+        _keep_proportions(recipe, card, sizes)
+    if card.has_chats:
+        longest = max(data.cuts(source).longest for source in range(len(card.sources)))
+        most = (
+            base.positions_for(MOST_CHAT_CONTEXT)
+            if base
+            else recipe["model.max_context_length"] or math.inf
+        )
+        context = min(-(-longest // 32) * 32, MOST_CHAT_CONTEXT, most)
+        why = "the longest chat fits" if context >= longest else "longer chats are cut"
+        recipe.choose("data.context_length", context, why)
+    else:
+        data.check_text("val")
+    train, val = card.parts["train"], card.parts["val"]
+    recipe.was_cached = data.corpus.from_cache
+    return (train.bytes, max(2, train.tokens), data.vocab_size), (val.bytes, val.tokens)
+
+
+def _require_time(setting: str, size: int, bytes_per_second: float, seconds: float) -> None:
+    """For the work that no sample shortens."""
+    if (needed := size / bytes_per_second) > max(1, seconds / 2):
+        raise UserError(
+            f"{setting} holds {display.size(size)}, and preparing that takes about "
+            f"{display.seconds(needed)}, which is most of the budget. Name a part of it, like "
+            f"{display.size(bytes_per_second * seconds / 10)}, or raise --budget."
+        )
+
+
+def _text_bytes(source: Source, is_text: bool) -> int:
+    """An estimate from the sizes of its files."""
+    stored = (file.stat().st_size * (3 if file.suffix in _PACKED else 1) for file in source.files)
+    return max(1, sum(stored) * (1 if is_text else 2))  # a token takes about half its text's bytes
+
+
+def _keep_proportions(recipe: Recipe, card: DataCard, sizes: list[int]) -> None:
+    """Sampling shortens the long sources alone, so the weights are what each would have had."""
+    tokens = []
+    for source, size in zip(card.sources, sizes, strict=False):
+        train = source.parts["train"]
+        is_cut = source.format != "tokens" and train.bytes > 0.9 * recipe["data.max_train_bytes"]
+        whole = size - source.parts["val"].bytes - source.parts["test"].bytes
+        tokens.append(max(1, train.tokens) * (max(1, whole / train.bytes) if is_cut else 1))
+    shares = [float(f"{each / sum(tokens):.3g}") for each in tokens]
+    recipe.choose("data.weights", shares, "the sources' shares of the whole text")
+
+
+def _steps_between_validations(recipe: Recipe) -> float:
+    interval = recipe["trainer.val_check_interval"]
+    accumulation = recipe.stated.get("trainer.accumulate_grad_batches", 1)
+    return interval / accumulation if isinstance(interval, int) else math.inf
+
+
+def _choose_validation(
+    recipe: Recipe, shape: Architecture, flops: float, held_out: tuple[int, int]
+) -> float:
+    """Returns the FLOPs of one: a forward pass, with those that a sample and a save are worth."""
+    size, tokens = held_out
+    cost = tokens * shape.training_flops_per_token(recipe["data.context_length"]) / 3
+    # Whatever the budget, the same text is scored, so that the scores of a sweep compare.
+    share = rules.rounded(rules.VALIDATION_BYTES / max(1, size))
+    if recipe["data.val_path"] and share < 0.5 and cost > 2 * VALIDATING_SHARE * flops:
+        share = max(share, min(1.0, rules.rounded(2 * recipe.tokens_per_step / tokens)))
+        why = f"all of data.val_path would take too long, so its first {display.size(share * size)}"
+        if isinstance(share := recipe.choose("trainer.limit_val_batches", share, why), float):
+            cost *= share
+    cost += 200 * rules.weights_of(shape)
+    count = min(max(1, int(VALIDATING_SHARE * flops / (cost + 1e10))), MOST_VALIDATIONS)
+    # The last interval is the shorter, so a run that turns out a little longer has no more of them.
+    steps = math.ceil(recipe["trainer.max_steps"] / (count - 0.5))
+    if "trainer.check_val_every_n_epoch" not in recipe.stated:
+        batches = steps * recipe.stated.get("trainer.accumulate_grad_batches", 1)
+        why = f"{count} validations, so that they take little of the time"
+        why = why if count > 1 else "longer than the run, so it validates only at its end"
+        recipe.choose("trainer.val_check_interval", batches, why)
+    recipe.choose("trainer.log_every_n_steps", min(10, max(1, recipe["trainer.max_steps"] // 50)))
+    return cost
+
+
+def _choose_hardware(
+    recipe: Recipe, shape: Architecture, flops: float, budget: Budget, machine: Machine
+) -> float:
+    """Returns the seconds that compiling will take."""
+    kind = machine.device.type if machine.device else "cuda"
+    why = "the quickest that is safe on this device"
+    recipe.choose("trainer.precision", machine.precision, why)
+    seconds, repaid = COMPILING.get(kind, (0, math.inf))
+    if budget.seconds:
+        helps = budget.seconds >= repaid and (kind != "cpu" or shape.emb_dim <= MAX_CPU_WIDTH)
+        compiles = helps and not (machine.device and obstacle(machine.device))
+    else:
+        compiles = not machine.device or should_compile(
+            "auto", machine.device, flops, shape.emb_dim
+        )
+    why = (
+        "the run is long enough to repay it"
+        if compiles
+        else "the run is too short, or cannot be compiled"
+    )
+    compiles = recipe.choose("model.compile", compiles, why)
+
+    # What a block keeps for the backward pass is about 20 numbers for each token and unit of width.
+    free = 0.6 * machine.memory() - 20 * rules.weights_of(shape)
+    window = 80 * shape.n_layers * shape.emb_dim * recipe["data.context_length"]
+    accumulation = recipe.stated.get("trainer.accumulate_grad_batches", 1)
+    share = max(1, recipe["data.global_batch_size"] // machine.processes // accumulation)
+    most = max(1, int(free // window))
+    size = max(n for n in range(1, min(share, most) + 1) if share % n == 0)
+    why = "as many as fit in memory at once" if size < share else ""
+    recipe.choose("data.batch_size", size, why)
+    return seconds if compiles is True else 0
+
+
+def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds: float) -> float:
+    assert machine.device
+    settings = asdict(shape) | {"context_length": recipe["data.context_length"]}
+    settings["dropout"] = recipe["model.dropout"] or 0.0
+    settings["lora_rank"] = recipe["model.lora_rank"]
+    if recipe["model.optimizer"] == "muon":
+        settings["optimizer"] = "muon"
+    batches = max(1, recipe["data.global_batch_size"] // recipe["data.batch_size"])
+    sizes = recipe["data.batch_size"], batches
+    with torch.random.fork_rng():  # so that the run starts as one without a budget would
+        return time_step(
+            GPTModule(**settings), machine.device, machine.precision, *sizes, seconds
+        ).median
+
+
+def _finish(
+    plan: BudgetPlan, shape: Architecture, flops: float, machine: Machine, is_fine_tuning: bool
+) -> None:
+    recipe, budget, steps = plan.recipe, plan.budget, plan.recipe["trainer.max_steps"]
+    used = steps * rules.step_flops(recipe, shape, bool(budget.seconds)) / flops
+    fixed = [key for key in _FIXING_THE_LENGTH if key in recipe.stated]
+    has_our_schedule = isinstance(recipe["model.schedule"], str)
+    if budget.seconds and has_our_schedule and not fixed:
+        plan.is_paced = True
+        recipe.choose("model.decay_steps", steps)
+    if fixed and not 0.8 < used < 1.1:
+        recipe.remarks.append(
+            f"With {fixed[0]} as stated, the run takes about {used:.0%} of the budget. "
+            "Leave that out to use all of it, and no more."
+        )
+    elif steps == recipe.most_steps and used < 0.8:
+        recipe.remarks.append(
+            f"More time cannot help this text, so the run ends early, after about {used:.0%} of "
+            "the budget. More text would help."
+        )
+    elif steps < rules.FEWEST_STEPS or (
+        budget.seconds and budget.seconds < 1.3 * stopwatch.elapsed()
+    ):
+        recipe.remarks.append("The budget leaves next to nothing for training. Raise it.")
+    if is_fine_tuning:
+        recipe.remarks.append("These are customary values for fine-tuning, and are not fitted.")
+    elif (own := steps * rules.step_flops(recipe, shape, False)) > rules.MEASURED_UP_TO_FLOPS:
+        recipe.remarks.append(
+            f"The rules were measured up to {rules.MEASURED_UP_TO_FLOPS:g} FLOPs. This run has "
+            f"{own:.2g}, so the plan is extrapolating, towards published recipes."
+        )
+    if not machine.device:
+        recipe.choose("plan.utilization", USUAL_UTILIZATION)
+    is_ours = not {"model.emb_dim", "data.bpe_vocab_size", *fixed} & recipe.stated.keys()
+    for check in ("tokens_per_parameter", "tokenizer") if is_ours else ():
+        recipe.choose(
+            f"plan.{check}", "The budget chose the sizes, for this text and this compute."
+        )
+    if recipe.stated.get("trainer.accumulate_grad_batches", 1) != 1:  # which then says the same
+        recipe.reasons.pop("data.global_batch_size")
+        recipe.chosen.pop("data.global_batch_size", None)
