@@ -28,9 +28,9 @@ class BadStretch(Callback):
     """Turns the batches at one place in the data into one token, repeated, as padding would."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        from steadygpt.engine.callbacks import need
-        from steadygpt.engine.callbacks.steps import Steps
+        from steadygpt.engine.state import state_of
 
-        if trainer.global_step + need(trainer, Steps).passed_over in BAD_STEPS:
+        state = state_of(trainer)
+        if trainer.global_step + state.passed_over // state.length.windows_per_step in BAD_STEPS:
             for tokens in batch:
                 tokens.fill_(1)

@@ -103,7 +103,7 @@ def recording_cost() -> dict:
     from lightning.pytorch.trainer.call import _call_callback_hooks
 
     from steadygpt.cli.commands.fit import fit
-    from steadygpt.engine.callbacks.recorder import Timekeeper
+    from steadygpt.engine.callbacks.timekeeper import Timekeeper, write_timing
     from steadygpt.support.timing import measure, stopwatch
 
     with tempfile.TemporaryDirectory() as folder:
@@ -123,7 +123,7 @@ def recording_cost() -> dict:
                     "train_batch_end",
                 ):
                     _call_callback_hooks(trainer, f"on_{hook}")
-            trainer.callbacks[0].write()
+            write_timing(trainer)
 
         return {"step": measure(hundred_steps, repeats=21).median / 100}
 

@@ -11,6 +11,6 @@ with startup.long_lived_imports():
     import torch.utils.tensorboard  # noqa: F401
 
     from steadygpt.cli.commands import fit  # noqa: F401
-    from steadygpt.cli.commands.lightning_cli import settings_parser
+    from steadygpt.cli.parser import settings_parser
 
-    settings_parser("fit")  # the first one reads and parses the classes' source
+    settings_parser("fit", with_help=False)  # the first one reads and parses the classes' source

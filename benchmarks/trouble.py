@@ -3,8 +3,7 @@
 import math
 
 from steadygpt import GPTModule
-from steadygpt.engine.callbacks import need
-from steadygpt.engine.callbacks.steps import Steps
+from steadygpt.engine.state import state_of
 
 
 class Troubled(GPTModule):
@@ -15,6 +14,8 @@ class Troubled(GPTModule):
         self.period = period
 
     def training_step(self, batch, batch_idx=0):
-        place = (self.global_step + 1 + need(self.trainer, Steps).passed_over) % self.period
+        state = state_of(self.trainer)
+        passed_over = state.passed_over // state.length.windows_per_step
+        place = (self.global_step + 1 + passed_over) % self.period
         factor = {10: 9, 14: math.nan, **dict.fromkeys(range(20, 24), 9)}.get(place, 1)
         return self.loss(batch) * (factor if self.trainer.is_global_zero else 1)

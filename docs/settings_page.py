@@ -3,7 +3,7 @@
 import json
 from itertools import groupby
 
-from steadygpt.cli.commands.lightning_cli import settings_parser
+from steadygpt.cli.parser import settings_parser
 from steadygpt.runs.saved_settings import NOT_SAVED
 
 OPENING = """# Settings

@@ -11,8 +11,11 @@ import pytest
 import torch
 import yaml
 
+from steadygpt.cli.request import read_request
+from steadygpt.cli.resolve import resolve
 from steadygpt.data.preparing import prepare_corpus
 from steadygpt.data.settings import TextSettings
+from steadygpt.fit import build
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.module import GPTModule
@@ -68,6 +71,11 @@ def random_network(shape="gpt2", **settings):
     for parameter in network.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     return network.eval()
+
+
+def built(command, *arguments):
+    """The run that a command would train or review."""
+    return build(resolve(read_request(command, [*map(str, arguments)])))
 
 
 def corpus_of(*paths, tokenizer="bytes", **settings):

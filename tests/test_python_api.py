@@ -105,7 +105,7 @@ def test_after_fit_the_model_holds_the_best_weights_and_last_holds_the_latest(pr
             "--model.peak_lr=1e-9", "--model.min_lr=0", "--trainer.default_root_dir=base"
         ).ok()
         flags += ["--model.init_from=base/lightning_logs/version_0", f"--model.lora_rank={rank}"]
-    cli = fit(["--config", str(project.config), *flags])
+    run = fit(["--config", str(project.config), *flags])
     best = torch.load(project.run() / project.record()["best_checkpoint"])
     assert best["global_step"] < project.saved()["global_step"] == 24
-    assert_close(cli.model.state_dict(), best["state_dict"], atol=0, rtol=0)
+    assert_close(run.module.state_dict(), best["state_dict"], atol=0, rtol=0)

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from dataclasses import fields
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ import steadygpt
 from benchmarks.run_state import curves
 from steadygpt.analysis import device_bench
 from steadygpt.cli import COMMANDS
+from steadygpt.settings import GROUPS
 from tests.helpers import ROOT, during_step
 
 METHODS = (
@@ -51,6 +53,8 @@ def signatures():
                     yield f"{name}({place}: {each.name})"
                 elif each.kind is each.KEYWORD_ONLY:
                     yield f"{name}({each.name})"
+    for name, group in (("GPTModule", "model"), ("TextDataModule", "data")):  # its `**settings`
+        yield from (f"{name}({each.name})" for each in fields(GROUPS[group]))
 
 
 def surface(project):

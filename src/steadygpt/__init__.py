@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from steadygpt.datamodule import TextDataModule
     from steadygpt.engine.callbacks.averaging import WeightAverage
     from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
+    from steadygpt.engine.callbacks.samples import TextSamples
     from steadygpt.engine.callbacks.stopping import CleanStop, ResumableEarlyStopping
-    from steadygpt.engine.callbacks.tensorboard import TextSamples
     from steadygpt.engine.guarantees import guarantees
     from steadygpt.engine.saving import AtomicCheckpointIO
     from steadygpt.errors import UserError
@@ -33,7 +33,7 @@ _HOMES = {
     "RunResult": "runs.record",
     "Score": "inference.scoring",
     "TextDataModule": "datamodule",
-    "TextSamples": "engine.callbacks.tensorboard",
+    "TextSamples": "engine.callbacks.samples",
     "TopK": "engine.callbacks.checkpoints",
     "UserError": "errors",
     "WeightAverage": "engine.callbacks.averaging",

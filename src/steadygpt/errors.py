@@ -26,7 +26,7 @@ class Diverged(RunError):
     agreed = True
 
     def __init__(self, what: str, step: int, reason: str = "") -> None:
-        self.what, self.step = what, step
+        self.what, self.step, self.is_non_finite = what, step, not reason
         self.reason = reason or f"non-finite {what} (NaN or infinity)"
         super().__init__(f"Training diverged at step {step}: {self.reason}.")
 

@@ -4,21 +4,21 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any
 
 from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 
 from steadygpt.engine.loop import trainer_of
 from steadygpt.engine.muon import MuonAdamW
-from steadygpt.errors import UserError, require_at_least
+from steadygpt.engine.parameters import trained_parameters
+from steadygpt.errors import UserError
 from steadygpt.model.gpt import Attention
+from steadygpt.settings import Decay
 
-Decay = Literal["cosine", "wsd", "constant"]
-OptimizerName = Literal["adamw", "muon"]
-Settings = Mapping[str, Any]  # `GPTModule` documents each
+Settings = Mapping[str, Any]  # the fields of `ModelSettings`
 
 # Under Muon, `peak_lr` is on another scale than AdamW's rates and cannot stand in for them.
 MUON_EMBEDDING_LR = 0.05
@@ -26,7 +26,7 @@ MUON_HEAD_LR = 0.006
 MOMENTUM_RISE = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schedule:
     """A line from `initial_lr` up to `peak_lr`, then a decay that reaches `min_lr` at `horizon`."""
 
@@ -40,7 +40,12 @@ class Schedule:
     changes: tuple[tuple[int, int], ...] = ()  # from each first step on, it ends at the second
 
     def __post_init__(self) -> None:
-        check_warmup(self.warmup_steps, self.horizon)
+        if self.warmup_steps > self.horizon:
+            raise UserError(
+                f"The warmup ({self.warmup_steps:,} steps) is longer than the run "
+                f"({self.horizon:,} steps). "
+                "Train for longer, or lower model.warmup: 0.1 makes it a tenth of the run."
+            )
 
     @classmethod
     def from_settings(
@@ -102,78 +107,26 @@ def warmup_steps(warmup: float, horizon: int) -> int:
     return int(warmup) if warmup >= 1 else int(warmup * horizon + 1e-9)
 
 
-def check_warmup(steps: int, horizon: int) -> None:
-    if steps > horizon:
-        raise UserError(
-            f"The warmup ({steps:,} steps) is longer than the run ({horizon:,} steps). "
-            "Train for longer, or lower model.warmup: 0.1 makes it a tenth of the run."
-        )
+def parameter_groups(module: nn.Module, settings: Settings) -> list[dict[str, Any]]:
+    """Hidden matrices, embeddings, the head, and vectors: the norms and biases.
 
-
-def check_settings(settings: Settings) -> None:
-    for name, names in (("optimizer", get_args(OptimizerName)), ("schedule", get_args(Decay))):
-        if not (callable(settings[name]) or settings[name] in names):
-            raise UserError(
-                f"model.{name} is {settings[name]}. Choose from {', '.join(names)}, or a class."
-            )
-    names = ("initial_lr", "min_lr", "embedding_lr", "head_lr", "warmup", "muon_momentum_warmup")
-    require_at_least(0, "model.", **{name: settings[name] for name in (*names, "weight_decay")})
-    require_at_least(1, "model.", decay_steps=settings["decay_steps"])
-    if any(not 0 <= int(at) < end for at, end in (settings.get("decay_changes") or {}).items()):
-        raise UserError("In model.decay_changes, each end must lie after its step.")
-    if not 0 < (peak_lr := settings["peak_lr"]) < math.inf:
-        raise UserError(f"model.peak_lr is {peak_lr}. Set it to a finite number above 0.")
-    for name in ("initial_lr", "min_lr")[: 2 if settings["schedule"] in ("cosine", "wsd") else 1]:
-        if settings[name] > peak_lr:
-            raise UserError(
-                f"model.{name} ({settings[name]:g}) is above model.peak_lr ({peak_lr:g}). "
-                f"Lower model.{name} too."
-            )
-    if (warmup := settings["warmup"]) >= 1 and warmup % 1 != 0:
-        raise UserError(f"model.warmup is {warmup}. Give whole steps, or a fraction below 1.")
-    if not 0 < (cooldown := settings["cooldown_fraction"]) <= 1:
-        raise UserError(f"model.cooldown_fraction is {cooldown}. Set it above 0 and at most 1.")
-    betas, momentum = settings["betas"], settings["muon_momentum"]
-    if not all(0 <= value < 1 for value in (*betas, momentum)):
-        raise UserError(
-            f"model.betas is {list(betas)} and model.muon_momentum is {momentum}. "
-            "Each number must be 0 or more, and below 1."
-        )
-
-
-def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Without those that LoRA has frozen. Any other frozen weight may be thawed later."""
-    has_lora = getattr(module, "hparams", {}).get("lora_rank")
-    return {name: p for name, p in module.named_parameters() if p.requires_grad or not has_lora}
-
-
-def frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Those that never change, with a tied one under each of its names."""
-    trained = set(trained_parameters(module).values())
-    return {n: p for n, p in module.named_parameters(remove_duplicate=False) if p not in trained}
-
-
-def parameter_groups(module: nn.Module, settings: Settings, muon: bool) -> list[dict[str, Any]]:
-    """Hidden matrices, embeddings, the head, and vectors, each with its rate and weight decay."""
-
-    def stated(name: str, under_muon: float) -> float:
-        default = under_muon if muon else settings["peak_lr"]
-        return default if settings[name] is None else settings[name]
-
-    rates = {
-        "hidden": settings["peak_lr"],
-        "embedding": stated("embedding_lr", MUON_EMBEDDING_LR),
-        "head": stated("head_lr", MUON_HEAD_LR),
-    }
-    rates["vector"] = rates["head" if muon else "hidden"]
-    decays = dict.fromkeys(rates, settings["weight_decay"])
-    if not settings["decay_all"]:
-        decays["vector"] = 0.0
-    return [
-        {"name": kind, "params": params, "lr": rates[kind], "weight_decay": decays[kind]}
-        for kind, params in _parameters_by_kind(module).items()
-        if params
-    ]
+    A group names a rate or a weight decay only where that differs from the optimizer's own.
+    """
+    rates = {"embedding": settings["embedding_lr"], "head": settings["head_lr"]}
+    if settings.get("optimizer") == "muon":
+        usual = {"embedding": MUON_EMBEDDING_LR, "head": MUON_HEAD_LR}
+        rates = {kind: usual[kind] if rate is None else rate for kind, rate in rates.items()}
+        rates["vector"] = rates["head"]
+    groups = []
+    for kind, parameters in _parameters_by_kind(module).items():
+        group: dict[str, Any] = {"name": kind, "params": parameters}
+        if rates.get(kind) is not None:
+            group["lr"] = rates[kind]
+        if kind == "vector" and not settings["decay_all"]:
+            group["weight_decay"] = 0.0
+        if parameters:
+            groups.append(group)
+    return groups
 
 
 def _parameters_by_kind(module: nn.Module) -> dict[str, list[nn.Parameter]]:
@@ -197,10 +150,7 @@ def build_own(
     make: Callable[..., Optimizer], groups: list[dict[str, Any]], peak_lr: float
 ) -> Optimizer:
     """It keeps its own weight decay. A class takes our rates, and a function brings its own."""
-    for group in groups:
-        if group["weight_decay"] or group["name"] != "vector":
-            del group["weight_decay"]
-    optimizer = make(groups)
+    optimizer = make([{"lr": peak_lr} | group for group in groups])
     if not isinstance(make, type) and (own_lr := optimizer.defaults.get("lr")):
         for group in optimizer.param_groups:
             group["lr"] *= own_lr / peak_lr
@@ -211,6 +161,7 @@ def build_muon(
     module: LightningModule, groups: list[dict[str, Any]], fused: bool, horizon: int
 ) -> Optimizer:
     settings = module.hparams
+    groups = [{"weight_decay": settings["weight_decay"]} | group for group in groups]
     groups = [each for group in groups for each in _muon_groups(group, module, settings)]
     options = {"betas": settings["betas"], "momentum": settings["muon_momentum"], "fused": fused}
     optimizer = sharded_if_asked(MuonAdamW, module)(groups, lr=settings["peak_lr"], **options)
@@ -255,8 +206,3 @@ def sharded_if_asked(kind: type[Optimizer], module: LightningModule) -> Callable
     from torch.distributed.optim import ZeroRedundancyOptimizer  # a slow import
 
     return partial(ZeroRedundancyOptimizer, optimizer_class=kind)
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order in which a checkpoint numbers them."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.run_state import differences
 from steadygpt.data import preparing
-from steadygpt.data.windows import TrainingWindows
+from steadygpt.engine.datasets import TrainingWindows
 from steadygpt.model.gpt import GPT
 from steadygpt.support.timing import CATEGORIES, Clock
 from tests.helpers import during_step, without_plots
@@ -48,7 +48,7 @@ def test_a_cold_cache_is_named(project, delay, own_cache):
 
 
 def test_a_slow_loader_is_named(project, delay):
-    delay(TrainingWindows, "__getitem__", 10, lambda windows, position: windows.batch_size == 3)
+    delay(TrainingWindows, "__getitems__", 10, lambda windows, indices: len(indices) == 3)
     project.fit().ok()
     found = explained(project)
     assert found["steady_state_cause"] == "data" and "data.num_workers" in found["explanation"]
@@ -56,7 +56,12 @@ def test_a_slow_loader_is_named(project, delay):
 
 
 def test_a_loader_that_is_slow_at_first_is_named(project, delay):
-    delay(TrainingWindows, "__getitem__", 20, lambda windows, position: 0 < position < 50)
+    delay(
+        TrainingWindows,
+        "__getitems__",
+        20,
+        lambda _, indices: 0 < getattr(indices, "position", 0) < 50,
+    )
     project.fit().ok()
     assert explained(project)["first_epoch_cause"] == "data"
 

@@ -12,7 +12,8 @@ from unittest import mock
 import pytest
 import yaml
 
-from steadygpt.limits import LIMITS
+from steadygpt.settings import RULES
+from steadygpt.support.limits import LIMITS
 from tests.helpers import ROOT, posix_only
 
 SIZES = [
@@ -47,7 +48,8 @@ def test_the_manual_states_each_limit():
         for names, limit in rows
         for name in re.findall(r"(\w+)`", names)
     }
-    assert stated == LIMITS
+    declared = {key.rpartition(".")[2]: rule.limit for key, rule in RULES.items() if rule.limit}
+    assert stated == LIMITS | declared
 
 
 def test_positions_that_are_never_read_cost_nothing(project):

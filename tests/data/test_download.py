@@ -92,7 +92,9 @@ def test_an_answer_that_is_not_the_file_is_refused_and_not_kept(serve, answer, n
 def test_it_waits_as_long_as_the_server_asks(serve, monkeypatch):
     monkeypatch.setattr(download, "time", mock.Mock(wraps=time, sleep=(sleep := mock.Mock())))
     busy = {"Retry-After": "7"}
-    url, requests = serve(lambda handler: handler.reply(BODY, 200 if requests[1:] else 503, **busy))
+    url, requests = serve(
+        lambda handler: handler.reply(BODY, 503 if len(requests) == 1 else 200, **busy)
+    )
     fetch(f"{url}/a.txt")
     sleep.assert_called_once_with(7)
 

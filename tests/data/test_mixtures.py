@@ -64,7 +64,9 @@ def test_the_weights_change_at_their_step_and_each_source_goes_on_where_it_was()
         weights=[1, 1],
         weight_changes=changes,
     )
-    starts = data.phases(windows_per_step=4).starts(np.arange(60))
+    sampler = data.train_dataloader().sampler
+    sampler.place_changes(lambda step: 4 * step)
+    starts = np.array([window.start for window in sampler.at(0, 60)])
     from_second = starts >= data.card.sources[0].parts["train"].tokens
     assert from_second[:20].sum() == 10 and from_second[20:28].all() and not from_second[28:].any()
     assert len(set(starts)) == 60

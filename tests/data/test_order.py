@@ -6,14 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from steadygpt import TextDataModule
 from steadygpt.data.windows import (
-    ScoringWindows,
-    TrainingWindows,
     WindowOrder,
     count_windows,
     shuffled,
 )
-from tests.helpers import STORY, corpus_of
+from tests.helpers import STORY
 
 
 @given(count=st.integers(1, 3000), seed=st.integers(0, 2**32 - 1))
@@ -58,12 +57,12 @@ def test_in_a_mix_each_source_goes_through_all_its_windows_in_turn():
 
 
 def test_a_batch_is_the_text_at_its_starts_whatever_was_read_before():
-    corpus = corpus_of(STORY)
-    tokens = corpus.tokens("train")
-    order = WindowOrder([len(tokens)], 8, 3, seed=0)
-    windows = TrainingWindows(corpus, 8, 4, order)
+    sizes = {"context_length": 8, "stride": 3, "shift_windows": False}
+    data = TextDataModule(str(STORY), tokenizer="bytes", **sizes)
+    tokens, loader = data.corpus.tokens("train"), data.train_dataloader()
+    order, windows = WindowOrder([len(tokens)], 8, 3, seed=0), loader.dataset
     for position in (0, 4, 4096, 4100, 2, 10**6):
-        inputs, targets = windows[position]
+        inputs, targets = loader.collate_fn([windows[n] for n in loader.sampler.at(position, 4)])
         for row, start in enumerate(order.starts(position + np.arange(4))):
             assert inputs[row].tolist() == tokens[start : start + 8].tolist()
             assert targets[row].tolist() == tokens[start + 1 : start + 9].tolist()
@@ -75,11 +74,9 @@ def test_a_batch_is_the_text_at_its_starts_whatever_was_read_before():
 @given(context=st.integers(1, 120), batch=st.integers(1, 9))
 def test_validation_scores_every_token_after_the_first_once_and_in_order(story, context, batch):
     Path("a.txt").write_text(story[:970])
-    corpus = corpus_of("a.txt")
-    windows = ScoringWindows(corpus, "val", context, batch)
-    inputs, targets = (
-        np.concatenate([windows[i][k].ravel() for i in range(len(windows))]) for k in (0, 1)
-    )
+    data = TextDataModule("a.txt", tokenizer="bytes", context_length=context, batch_size=batch)
+    corpus, batches = data.corpus, list(data.val_dataloader())
+    inputs, targets = (np.concatenate([each[k].ravel() for each in batches]) for k in (0, 1))
     assert targets[targets >= 0].tolist() == corpus.tokens("val")[1:].tolist()
     assert inputs[targets >= 0].tolist() == corpus.tokens("val")[:-1].tolist()
 

@@ -102,7 +102,9 @@ def test_gpt2s_quick_encoder_gives_the_librarys_ids(gpt2_tokenizer, story):
     chance = random.Random(0)
     odd = [chr(c) for c in chance.sample([*range(0xD800), *range(0xE000, 0x32000)], 4000)]
     samples = [story, *("".join(chance.choices(WORDS + odd[i::400], k=60)) for i in range(400))]
-    assert "tiktoken" in gpt2_tokenizer._encoder.__qualname__
+    with mock.patch("tiktoken.Encoding.encode_to_numpy") as quick:
+        gpt2_tokenizer.encode_batch(["the river"])
+    quick.assert_called_once()
     library = tokenizers.Tokenizer.from_str(gpt2_tokenizer.definition)
     for ids, expected in zip(
         gpt2_tokenizer.encode_batch(samples), library.encode_batch(samples), strict=True

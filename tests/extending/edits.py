@@ -116,8 +116,8 @@ class WithPenalty(GPTModule):
 
 class NamesItsMainLoss(GPTModule):
     def training_step(self, batch, batch_idx):
-        self.main_loss = F.cross_entropy(self(batch[0]).mT, batch[1])
-        return {"loss": self.main_loss + 1.5}
+        self.log("train_loss", loss := F.cross_entropy(self(batch[0]).mT, batch[1]))
+        return {"loss": loss + 1.5}
 
 
 class WithTeacher(GPTModule):
@@ -323,3 +323,14 @@ class Masked(TextDataModule):
 
         windows = super().train_dataloader().dataset
         return DataLoader(windows, self.batch_size, shuffle=True, collate_fn=collate)
+
+
+class Grows(pl.Callback):
+    """Asks once for steps of four batches."""
+
+    def __init__(self, hook: str):
+        setattr(self, hook, self.ask)
+
+    def ask(self, trainer, *arguments):
+        if trainer.global_step == 10:
+            trainer.accumulate_grad_batches = 4

@@ -107,7 +107,8 @@ def test_an_auxiliary_loss_has_its_own_curve_and_leaves_the_others(project, unbr
     project.fit(f"--model={EDITS}.{name}").ok()
     for tag in ("train_loss", "val_loss", "val_bits_per_byte"):
         assert values(project.run(), tag) == pytest.approx(values(unbroken.run(), tag), rel=1e-4)
-    assert values(project.run(), "auxiliary_loss") == pytest.approx([1.5] * 24)
+    if name == "WithPenalty":  # only `self.loss` tells what is added to it
+        assert values(project.run(), "auxiliary_loss") == pytest.approx([1.5] * 24)
 
 
 def test_without_one_rounding_makes_no_such_curve(project):

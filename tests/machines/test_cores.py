@@ -17,7 +17,7 @@ def test_a_sleeping_team_is_held_only_while_the_process_queues_for_a_core(monkey
     def thread(target, args, daemon):
         return mock.Mock(start=lambda: teams.append(args[0]))
 
-    monkeypatch.setattr(cores, "SECONDS_BETWEEN_LOOKS", 0.001)
+    monkeypatch.setattr(cores, "POLL_SECONDS", 0.001)
     with mock.patch.object(cores.threading, "Thread", thread):
         cores._watch(mock.Mock(read_text=statistics), ended)
     assert seen == [[], [], [], [False], [False], [True]]

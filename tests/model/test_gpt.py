@@ -90,7 +90,7 @@ def test_it_trains_under_bf16_autocast(shape):
 
 
 def test_zero_outputs_make_each_block_the_identity():
-    network = GPT(Architecture(50, 12, "modern", zero_init_outputs=True))
+    network = GPT(Architecture(50, 12, architecture="modern", zero_init_outputs=True))
     embedded = network.final_norm(network.token_embedding(tokens()))
     assert torch.equal(network.features(tokens()), embedded)
 

@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.plugins import Precision
 
 from benchmarks.run_state import differences
 from steadygpt.engine.saving import AtomicCheckpointIO
 from steadygpt.errors import UserError
-from steadygpt.module import GPTModule
 from steadygpt.runs.folder import RunFolder
 from tests.helpers import during_step
 
@@ -53,7 +53,7 @@ def test_divergence_stops_the_run_and_never_reaches_a_checkpoint(
 
 def test_under_loss_scaling_an_infinite_gradient_is_routine(project):
     with (
-        mock.patch.object(GPTModule, "_scales_loss", True),
+        mock.patch.object(Precision, "scaler", torch.amp.GradScaler(enabled=False), create=True),
         mock.patch("torch.nn.utils.get_total_norm", return_value=torch.tensor(math.inf)),
     ):
         project.fit("--trainer.max_steps", 4).ok()

@@ -271,16 +271,16 @@ def test_an_unwritable_folder_is_refused_before_training(public):
 
 def fit_as_nobody():
     """Drop privileges once the imports are done: Python itself may lie where nobody cannot read."""
-    from steadygpt.engine import run as fit
+    from steadygpt import fit
 
-    stock = fit._plan
+    stock = fit.review_before_fit
 
-    def plan(cli):
-        schedule = stock(cli)
+    def review(run):
+        challenges = stock(run)
         lose_permission()
-        return schedule
+        return challenges
 
-    fit._plan = plan
+    fit.review_before_fit = review
 
 
 @pytest.mark.slow

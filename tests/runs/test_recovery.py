@@ -6,7 +6,7 @@ import pytest
 from torch.testing import assert_close
 
 from benchmarks.run_state import curves, differences
-from steadygpt.engine.callbacks.figures import Figures
+from steadygpt import GPTModule
 from steadygpt.engine.callbacks.recovery import Recovery
 from tests.helpers import TUNED, Project, during_step
 
@@ -122,13 +122,13 @@ def test_mistakes_with_recovery(project):
 def test_sigterm_while_a_run_starts_again_is_a_clean_stop(project, unbroken):
     """Lightning has put in its own handler by then, which would exit with 0."""
     project.interrupt(4)
-    stock = Figures.on_train_start
+    stock = GPTModule.on_train_start
 
     def on_train_start(*arguments):
         signal.raise_signal(signal.SIGTERM)
         stock(*arguments)
 
-    with mock.patch.object(Figures, "on_train_start", on_train_start):
+    with mock.patch.object(GPTModule, "on_train_start", on_train_start):
         assert project.resume().status == 128 + signal.SIGTERM
     project.resume().ok()
     assert differences(project.run(), unbroken.run()) == []

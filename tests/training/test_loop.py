@@ -1,4 +1,4 @@
-"""Lightning's private state, as `training/loop.py` uses it. An upgrade that moves it fails here."""
+"""Lightning's private state, as `engine/loop.py` uses it. An upgrade that moves it fails here."""
 
 import inspect
 import re
@@ -15,7 +15,7 @@ from lightning.pytorch.tuner import batch_size_scaling, lr_finder
 from steadygpt.engine import loop
 from tests.helpers import ROOT
 
-MOVED = f"Lightning {lightning.__version__} has moved {{}}. Mend src/steadygpt/training/loop.py."
+MOVED = f"Lightning {lightning.__version__} has moved {{}}. Mend src/steadygpt/engine/loop.py."
 OF_THE_TRAINER = """
     _results _checkpoint_connector._ckpt_path
     _logger_connector.log_metrics _logger_connector.epoch_end_reached
@@ -24,7 +24,8 @@ OF_THE_TRAINER = """
     fit_loop.epoch_progress.load_state_dict fit_loop.epoch_loop.max_steps
     fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop.update_lr_schedulers
     _signal_connector.register_signal_handlers _signal_connector.received_sigterm
-    fit_loop.epoch_loop.val_loop._combined_loader
+    fit_loop.epoch_loop.val_loop._combined_loader fit_loop._data_fetcher fit_loop.max_batches
+    fit_loop.epoch_loop.batch_progress.load_state_dict strategy.on_train_batch_start
 """
 
 

@@ -8,9 +8,9 @@ import torch
 import yaml
 
 from benchmarks.run_state import curves
-from steadygpt.cli.commands.lightning_cli import SteadyCLI
 from steadygpt.module import GPTModule
-from tests.helpers import ROOT, STORY, peer
+from steadygpt.plan.of_run import plan_of
+from tests.helpers import ROOT, STORY, built, peer
 
 CONFIG = ROOT / "configs" / "the_verdict.yaml"
 
@@ -21,14 +21,12 @@ def test_the_verdict_has_the_references_tokens_steps_parameters_and_rates(
     pin = yaml.safe_load(CONFIG.read_text())["data"]["path"].partition("#")[2]
     assert pin == "sha256=" + hashlib.sha256(verdict.read_bytes()).hexdigest()
     url, _ = serve(lambda handler: handler.reply(verdict.read_bytes()))
-    with torch.device("meta"):
-        cli = SteadyCLI("fit", "", ["--config", str(CONFIG), "--data.path", f"{url}/a.txt#{pin}"])
-    data = cli.datamodule
-    data.trainer = cli.trainer
+    run = built("review", "--config", CONFIG, "--data.path", f"{url}/a.txt#{pin}")
+    data, plan = run.data, plan_of(run)
     assert (len(data.corpus.tokens("train")), len(data.corpus.tokens("val"))) == (4612, 534)
-    assert sum(parameter.numel() for parameter in cli.model.parameters()) == 162_419_712
-    assert (data.length.steps, data.length.validate_every) == (135, 5)
-    rates = [cli.model.plan_schedule(135).rate(step) for step in (0, 1, 26, 27, 81, 134)]
+    assert sum(parameter.numel() for parameter in run.module.parameters()) == 162_419_712
+    assert (plan.steps, plan.validate_every) == (135, 5)
+    rates = [run.module.plan_schedule(135).rate(step) for step in (0, 1, 26, 27, 81, 134)]
     assert rates == pytest.approx(
         [1e-5, 4.66667e-5, 9.63333e-4, 1e-3, 5.05e-4, 1.02094e-5], rel=1e-5
     )

@@ -9,7 +9,7 @@ import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from steadygpt.data.tokenizer import QWEN_WORDS
-from steadygpt.inference.gguf_export import _LLAMA3_WORDS
+from steadygpt.inference.gguf_export import LLAMA3_WORDS
 from steadygpt.runs.checkpoint import read_best
 from tests.helpers import ROOT, STORY, Project, peer
 from tests.inference.conftest import put_probe
@@ -43,7 +43,7 @@ BOS = "<|begin_of_text|>"
 FAMILIES = {
     "llama3": {
         "config": ("llama", SIZES | {"rope_parameters": SCALING, "tie_word_embeddings": True}),
-        "words": _LLAMA3_WORDS,
+        "words": LLAMA3_WORDS,
         "special": [
             BOS,
             "<|end_of_text|>",

@@ -15,7 +15,6 @@ from steadygpt.data.chat_template import encode_chats, ready_for_chats
 from steadygpt.data.chats import Chat
 from steadygpt.data.packing import pack
 from steadygpt.data.vocabularies import named_tokenizer
-from steadygpt.data.windows import ScoringWindows, TrainingWindows
 from steadygpt.inference.loading import open_model
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import STORY, corpus_of, peer, posix_only
@@ -149,10 +148,8 @@ def answers_in(batches, tokenizer):
 def test_an_epoch_scores_each_answer_once_behind_its_own_prompt():
     write_rows("a.jsonl", [{"prompt": q, "completion": a} for q, a in PAIRS])
     data = TextDataModule("a.jsonl", tokenizer="bytes", context_length=170, stride=9)
-    corpus, order = data.corpus, data.window_order()
-    train = TrainingWindows(corpus, 170, sum(order.windows), order)[0]
-    val = ScoringWindows(corpus, "val", 170, 2)
-    batches = [train, *(val[n] for n in range(len(val)))]
+    corpus, loaders = data.corpus, (data.train_dataloader(), data.val_dataloader())
+    batches = [[half.numpy() for half in batch] for loader in loaders for batch in loader]
     answers = answers_in(batches, corpus.tokenizer).split("<|im_end|>\n")
     assert sorted(answers) == sorted(["", *(answer for _, answer in PAIRS)])
     rows = [corpus.tokenizer.decode(row) for inputs, _ in batches for row in inputs]
@@ -180,9 +177,8 @@ def test_plain_documents_among_chats_are_scored_whole():
     Path("both").mkdir()
     write_rows("both/a.jsonl", [{"prompt": "q", "completion": "a"}])
     Path("both/b.txt").write_text(text := STORY.read_text()[:300])
-    corpus = corpus_of(STORY, val_paths=("both",))
-    windows = ScoringWindows(corpus, "val", 32, 3)
-    scored = answers_in((windows[n] for n in range(len(windows))), corpus.tokenizer)
+    data = TextDataModule(str(STORY), val_path="both", tokenizer="bytes", context_length=32)
+    scored = answers_in(data.val_dataloader(), data.corpus.tokenizer)
     assert sorted(scored) == sorted(f"a<|im_end|>\n{text[1:]}<|endoftext|>")
 
 

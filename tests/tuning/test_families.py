@@ -13,7 +13,8 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.llama_server import answers_of
-from steadygpt import LanguageModel, TextDataModule, load
+from steadygpt import TextDataModule, load
+from steadygpt.inference.generation import continue_tokens
 from steadygpt.inference.loading import open_model
 from tests.helpers import ROOT, STORY, unavailable
 from tests.inference.test_llama_cpp import PROMPT, greedy, llama
@@ -65,7 +66,7 @@ def test_tokens_template_and_settings_pass_through_two_tunings(project, bases, t
     written = read("out/generation_config.json")
     assert sorted(written.pop("eos_token_id")) == [1, 2]
     assert (written["bos_token_id"], written["top_p"], written["do_sample"]) == (0, 0.9, True)
-    assert {*load(project.run(1)).end_tokens} == {1, 2}
+    assert {*load(project.run(1)).tokenizer.conventions.end_tokens} == {1, 2}
 
 
 def test_the_opening_token_begins_every_window_and_document(bases):
@@ -136,14 +137,14 @@ def test_chat_transformers_and_llama_server_give_one_answer(steady, tuned, trans
 
 
 def test_chat_keeps_its_history_until_the_context_is_full(steady, tuned, monkeypatch):
-    prompts, stock = [], LanguageModel._continue
+    prompts, run = [], tuned("gpt2")
+    tokenizer = load(run).tokenizer
 
-    def watching(self, start, *arguments):
-        prompts.append(self.tokenizer.decode(start.ids))
-        return stock(self, start, *arguments)
+    def watching(network, prompt, *arguments, **options):
+        prompts.append(tokenizer.decode(prompt))
+        return continue_tokens(network, prompt, *arguments, **options)
 
-    run = tuned("gpt2")
-    monkeypatch.setattr(LanguageModel, "_continue", watching)
+    monkeypatch.setattr("steadygpt.inference.language_model.continue_tokens", watching)
     monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"Step {n}?\n\n" for n in range(12))))
     result = steady("chat", run, "--system=Be brief.", "--max_new_tokens=4", "--temperature=0").ok()
     assert len(prompts) == 12 and prompts[1].startswith(prompts[0] + result.out.split("\n")[0])

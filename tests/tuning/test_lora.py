@@ -9,13 +9,12 @@ from torch.testing import assert_close
 
 from benchmarks.run_state import differences
 from steadygpt import GPTModule, TextDataModule, UserError, load
-from steadygpt.cli.commands.lightning_cli import SteadyCLI
 from steadygpt.inference.loading import open_model
 from steadygpt.model.lora import is_adapter
 from steadygpt.plan.memory import estimate
-from steadygpt.plan.planning import plan_of
+from steadygpt.plan.of_run import plan_of
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
-from tests.helpers import peer, posix_only
+from tests.helpers import built, peer, posix_only
 from tests.tuning.conftest import CHATS, FAMILIES, tuning
 
 IDS = torch.cat([torch.arange(40), torch.arange(360, 400)])[None]
@@ -82,8 +81,8 @@ def test_two_processes_match_one_and_resume_exactly(project, bases, overlay):
 
 def test_the_memory_estimate_counts_only_the_adapters_states(project, bases, steady):
     def gradients(*more):
-        cli = SteadyCLI("review", "", ["--config", str(project.config), *tuning(*more)])
-        return estimate(plan_of(cli.as_run()), 0).gradients
+        run = built("review", "--config", project.config, *tuning(*more))
+        return estimate(plan_of(run), 0).gradients
 
     assert gradients(bases["llama3"], "--model.lora_rank=1") < 0.03 * gradients(bases["llama3"])
 
@@ -107,7 +106,7 @@ def test_under_a_users_own_trainer(bases, steady):
     trainer = Trainer(**options)
     trainer.fit(GPTModule(data.vocab_size, 160, **settings, lora_tokens=[400, 401]), data)
     trainer.save_checkpoint("a.ckpt")
-    assert load("a.ckpt").end_tokens == [401, 0]
+    assert load("a.ckpt").tokenizer.conventions.end_tokens == [401, 0]
     flags = f"--ckpt_path a.ckpt --data.path {CHATS} --data.context_length 160 --json"
     loss = steady("validate", *flags.split()).json()["val_loss"]
     assert loss == pytest.approx(float(trainer.callback_metrics["val_loss"]), rel=1e-5)

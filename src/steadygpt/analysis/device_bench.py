@@ -52,12 +52,10 @@ class Device:
 def present_devices() -> list[Device]:
     """The CPU, and then each accelerator."""
     kind = torch.accelerator.current_accelerator(check_available=True)
-    others = (
-        [torch.device(kind.type, n) for n in range(torch.accelerator.device_count())]
-        if kind
-        else []
-    )
-    return [Device(device) for device in (torch.device("cpu"), *others)]
+    devices = [torch.device("cpu")]
+    if kind:
+        devices += [torch.device(kind.type, n) for n in range(torch.accelerator.device_count())]
+    return [Device(device) for device in devices]
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Group:
 
     @property
     def std(self) -> float | None:
-        return stdev(self.scores) if self.scores[1:] else None
+        return stdev(self.scores) if len(self.scores) > 1 else None
 
     @property
     def flops(self) -> float:
@@ -148,14 +148,15 @@ def scaling_curve(x: np.ndarray, y: np.ndarray, noise: np.ndarray, target: float
     floors = np.linspace(0, 0.98 * y.min(), 200)
     lines = np.array([np.polyfit(np.log(x), np.log(y - f), 1, w=(y - f) / noise) for f in floors])
     curves = floors[:, None] + np.exp(lines[:, 1:] + lines[:, :1] * np.log(x))  # (floors, runs)
-    misfit = (((curves - y) / noise) ** 2).sum(1)
-    widening = max(1, misfit.min() / max(1, len(x) - 3))  # if no curve fits, the noise is larger
-    misfit = misfit / widening + ((-lines[:, 0] - USUAL_EXPONENT) / EXPONENT_SPREAD) ** 2
-    weights = np.exp((misfit.min() - misfit) / 2)
+    chi_squared = (((curves - y) / noise) ** 2).sum(1)
+    # If no curve fits, the noise is larger than it seemed.
+    widening = max(1, chi_squared.min() / max(1, len(x) - 3))
+    chi_squared = chi_squared / widening + ((-lines[:, 0] - USUAL_EXPONENT) / EXPONENT_SPREAD) ** 2
+    weights = np.exp((chi_squared.min() - chi_squared) / 2)
 
-    chance, predictions = np.random.default_rng(0), []
-    for floor in chance.choice(floors, 1000, p=weights / weights.sum()):
-        jitter = chance.normal(0, math.sqrt(widening) * noise / (y - floor))
+    rng, predictions = np.random.default_rng(0), []
+    for floor in rng.choice(floors, 1000, p=weights / weights.sum()):
+        jitter = rng.normal(0, math.sqrt(widening) * noise / (y - floor))
         line = np.polyfit(np.log(x), np.log(y - floor) + jitter, 1, w=(y - floor) / noise)
         predictions.append(floor + math.exp(np.polyval(line, math.log(target))))
     middle = int(np.searchsorted(np.cumsum(weights), weights.sum() / 2))

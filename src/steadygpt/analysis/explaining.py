@@ -48,9 +48,10 @@ def first_epoch(launch: Launch) -> Explanation:
     spent, later_steps = total_seconds([first]), sum(epoch.steps for epoch in later)
     took = seconds(sum(spent.values()))
     if later_steps:
-        pace = {name: value / later_steps for name, value in total_seconds(later).items()}
-        usual = {name: value * (first.steps - (name in _COMPUTE)) for name, value in pace.items()}
-        usual["first_step"] = sum(pace[name] for name in _COMPUTE)
+        per_step = {name: value / later_steps for name, value in total_seconds(later).items()}
+        usual = {name: value * first.steps for name, value in per_step.items()}
+        usual |= {name: per_step[name] * (first.steps - 1) for name in _COMPUTE}
+        usual["first_step"] = sum(per_step[name] for name in _COMPUTE)
         start = (
             f"The first epoch took {took}, "
             f"against {seconds(sum(usual.values()))} for as many later steps"
@@ -82,8 +83,8 @@ def _label(name: str, launch: Launch) -> str:
     return CATEGORIES[name]
 
 
-def steady_state(launches: list[Launch]) -> Explanation:
-    totals = total_seconds(epoch for launch in launches for epoch in launch.epochs)
+def steady_state(epochs: list[Epoch]) -> Explanation:
+    totals = total_seconds(epochs)
     recurring = {name: value for name, value in totals.items() if name not in _ONCE}
     if not recurring["forward"]:
         return Explanation(None, "There was no step after the first.")

@@ -35,7 +35,10 @@ def faults(run: History) -> list[Fault]:
 
 def _worse_than_chance(run: History, losses: Curve) -> Fault | None:
     vocab_size = (run.record["data"] or {}).get("vocab_size")
-    if not (losses and vocab_size and (loss := losses[step := max(losses)]) > math.log(vocab_size)):
+    if not (losses and vocab_size):
+        return None
+    step, loss = max(losses.items())
+    if not loss > math.log(vocab_size):
         return None
     text = (
         f"The loss at step {step:,} is {loss:.2f}, which is worse than chance: an even guess among "
@@ -45,10 +48,10 @@ def _worse_than_chance(run: History, losses: Curve) -> Fault | None:
     return Fault("worse_than_chance", step, text)
 
 
-def _between(losses: Curve, low: float, high: float) -> list[float]:
-    """Those logged in that part of the run."""
+def _mean_between(losses: Curve, low: float, high: float) -> float:
+    """Of those logged in that part of the run. NaN if there are none."""
     last = max(losses, default=0) or 1
-    return [loss for step, loss in losses.items() if low < step / last <= high]
+    return mean([loss for step, loss in losses.items() if low < step / last <= high] or [math.nan])
 
 
 def _running_minima(values: list[float], width: int) -> list[float]:
@@ -70,7 +73,8 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
         return Fault("rate_too_high", step, f"The learning rate looks too high: {sign}. {remedy}")
 
     if has_diverged(run.record):
-        return fault(step := run.record["step"], f"the run diverged at step {step:,}")
+        step = run.record["step"]
+        return fault(step, f"the run diverged at step {step:,}")
     if (excess := _times_the_usual_rate(run)) > 10:
         rates = run.logged.curves["lr"]
         step = max(rates, key=rates.__getitem__)
@@ -82,19 +86,16 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
     before, after = _running_minima(smoothed, 4 * width), _running_minima(losses, width)
     for start in range(1, len(losses) - width):
         if after[start + width - 1] > (1 + SETBACK) * before[start - 1]:
-            if str(steps[start]) not in _near_changes(run, steps[1] - steps[0]):
-                return fault(steps[start], f"the loss rose at step {steps[start]:,} and stayed up")
-            return None
-    early, middle, end = (mean(_between(train, *part) or [math.nan]) for part in _PARTS)
-    if middle - end > 0.05 * middle and early - middle < 0.25 * (middle - end):
+            if _follows_weight_change(run, steps[start], interval=steps[1] - steps[0]):
+                return None
+            return fault(steps[start], f"the loss rose at step {steps[start]:,} and stayed up")
+    early, middle = _mean_between(train, 0.1, 0.2), _mean_between(train, 0.3, 0.4)
+    late_fall = middle - _mean_between(train, 0.9, 1.0)
+    if late_fall > 0.05 * middle and early - middle < 0.25 * late_fall:
         step = max(train) // 10
-        return fault(
-            step, f"the loss stalled from step {step:,} on, and fell only with the learning rate"
-        )
+        sign = f"the loss stalled from step {step:,} on, and fell only with the learning rate"
+        return fault(step, sign)
     return None
-
-
-_PARTS = ((0.1, 0.2), (0.3, 0.4), (0.9, 1.0))
 
 
 def _times_the_usual_rate(run: History) -> float:
@@ -106,10 +107,10 @@ def _times_the_usual_rate(run: History) -> float:
     return max(rates.values()) / usual.get(str(settings.get("model.optimizer")), math.inf)
 
 
-def _near_changes(run: History, interval: int) -> set[str]:
-    """The logged steps at which new weights for the sources explain a new level of the loss."""
+def _follows_weight_change(run: History, step: int, interval: int) -> bool:
+    """New weights for the sources explain a new level of the loss, for two logged steps."""
     changes = run.settings.get("data.weight_changes") or {}
-    return {str(int(step) + later) for step in changes for later in range(2 * interval + 1)}
+    return any(0 <= step - int(change) <= 2 * interval for change in changes)
 
 
 def _overfitting(train: Curve, val: Curve) -> Fault | None:
@@ -149,10 +150,9 @@ def _still_improving(run: History, train: Curve, val: Curve) -> Fault | None:
     record, card = run.record, run.record["data"]
     if record["status"] != "finished" or not val or min(val, key=val.__getitem__) != max(val):
         return None
-    middle, end = (mean(_between(train, *part) or [math.nan]) for part in ((0.3, 0.6), (0.8, 1.0)))
-    epochs = (
-        record["step"] * record["tokens_per_step"] / card["parts"]["train"]["tokens"] if card else 0
-    )
+    middle, end = _mean_between(train, 0.3, 0.6), _mean_between(train, 0.8, 1.0)
+    tokens = record["step"] * record["tokens_per_step"]
+    epochs = tokens / card["parts"]["train"]["tokens"] if card else 0
     has_room = epochs < 2 or val[max(val)] < 1.03 * end
     if not (has_room and middle - end > STILL_FALLING * middle):
         return None
@@ -163,16 +163,16 @@ def _still_improving(run: History, train: Curve, val: Curve) -> Fault | None:
     return Fault("still_improving", record["step"], text)
 
 
+def clip_norm(run: History) -> float | None:
+    """The gradient norm from which the run clipped, if it clipped by the norm."""
+    if run.settings.get("trainer.gradient_clip_algorithm") == "value":
+        return None
+    return run.settings.get("trainer.gradient_clip_val")
+
+
 def _clipping(run: History) -> Fault | None:
-    norms, limit = (
-        run.logged.curves.get("grad_norm", {}),
-        run.settings.get("trainer.gradient_clip_val"),
-    )
-    if (
-        len(norms) < 5
-        or not limit
-        or run.settings.get("trainer.gradient_clip_algorithm") == "value"
-    ):
+    norms, limit = run.logged.curves.get("grad_norm", {}), clip_norm(run)
+    if len(norms) < 5 or not limit:
         return None
     clipped, usual = [step for step, norm in norms.items() if norm > limit], median(norms.values())
     # AdamW and Muon hardly notice a gradient that is scaled down a little at every step.

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, NullFormatter
 
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
-from steadygpt.analysis.learning import faults
+from steadygpt.analysis.learning import clip_norm, faults
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import BY_SOURCE, GRADIENT_BY_LAYER, UPDATE_BY_LAYER
 from steadygpt.runs.history import History, distinguishing
@@ -31,18 +31,21 @@ _STYLE: Any = {
     "text.parse_math": False,  # a folder's name may hold a dollar sign
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.titlesize": "medium",
     "legend.frameon": False,
     "font.size": 9,
 }
 # By which a page and a picture are known to be ours.
 _OUR_TITLES, _OUR_SOFTWARE = (b"steadygpt report", b"steadygpt sweep"), "steadygpt"
-_MOST_KEYS_IN_A_LABEL, _MOST_IN_A_COLUMN, _MOST_SIDE_BY_SIDE = 3, 14, 3
+_MOST_KEYS_IN_A_LABEL, _MOST_IN_A_COLUMN, _MOST_SIDE_BY_SIDE, _MOST_SAMPLES = 3, 14, 3, 12
 
 
-def curve(axes: Axes, run: History, tag: str, scale: int = 1, **style: Any) -> None:
+def curve(
+    axes: Axes, run: History, tag: str, on_axis: Callable[[int], int] = int, **style: Any
+) -> None:
     if points := run.logged.curves.get(tag):
         style = {"marker": "." if len(points) == 1 else "", "linewidth": 1.2} | style
-        axes.plot([step * scale for step in points], list(points.values()), **style)
+        axes.plot(list(map(on_axis, points)), list(points.values()), **style)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
 
@@ -60,63 +63,51 @@ def legend_beside(axes: Axes) -> None:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, fontsize=size)
 
 
-def leave_out_the_wild(axes: Axes) -> None:
+def crop_outliers(axes: Axes) -> None:
     """A run that blew up must not flatten the others."""
     lines = [np.asarray(line.get_ydata(), float) for line in axes.lines]
-    if firsts := [values[0] for values in lines if len(values)]:
-        top, lowest = (
-            1.5 * max(np.median(firsts), min(firsts)),
-            min(np.nanmin(v) for v in lines if len(v)),
-        )
+    lines = [values for values in lines if len(values)]
+    if lines:
+        top = 1.5 * float(np.median([values[0] for values in lines]))
         if axes.get_ylim()[1] > 2 * top:
-            axes.set_ylim(0.9 * lowest, top)
+            axes.set_ylim(0.9 * min(map(np.nanmin, lines)), top)
 
 
 def _loss(figure: Figure, runs: list[History]) -> None:
     by_step, by_tokens = figure.subplots(1, 2, sharey=True)
-    is_crowded = len(runs) > _MOST_SIDE_BY_SIDE
-    apart = sorted(distinguishing(runs).items(), key=lambda each: -len(set(map(str, each[1]))))
-    apart = apart[:_MOST_KEYS_IN_A_LABEL]
-    described = [
-        ", ".join([run_label(n), *(f"{k.split('.')[-1]} {as_typed(v[n])[:16]}" for k, v in apart)])
-        for n in range(len(runs))
-    ]
+    alpha, star_size = (0.15, 8) if len(runs) > _MOST_SIDE_BY_SIDE else (0.4, 13)
+    labels = ["validation"] if len(runs) == 1 else _legend_labels(runs)
+    train_label = "training" if len(runs) == 1 else None
     for number, run in enumerate(runs):
         color, record = color_of(number, len(runs)), run.record
-        labels = ("training", "validation") if len(runs) == 1 else (None, described[number])
-        for axes, scale in ((by_step, 1), (by_tokens, record["tokens_per_step"])):
-            curve(
-                axes,
-                run,
-                "train_loss",
-                scale,
-                color=color,
-                alpha=0.15 if is_crowded else 0.4,
-                label=labels[0],
-            )
-            curve(axes, run, "val_loss", scale, color=color, marker=".", label=labels[1])
+        for axes, on_axis in ((by_step, int), (by_tokens, run.tokens_after)):
+            curve(axes, run, "train_loss", on_axis, color=color, alpha=alpha, label=train_label)
+            curve(axes, run, "val_loss", on_axis, color=color, marker=".", label=labels[number])
             tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE)]
             for place, tag in enumerate(tags if len(runs) == 1 else (), 1):
                 name = " " + tag.removeprefix(BY_SOURCE)[-30:]  # a leading _ would hide the label
-                curve(axes, run, tag, scale, color=f"C{place}", linestyle="--", label=name)
+                curve(axes, run, tag, on_axis, color=f"C{place}", linestyle="--", label=name)
             if record.get("best_val_loss") is not None:
-                best = record["best_step"] * scale, record["best_val_loss"]
+                best = on_axis(record["best_step"]), record["best_val_loss"]
                 label = "best checkpoint" if run is runs[-1] else None
-                axes.plot(
-                    *best,
-                    "*",
-                    color=color,
-                    markersize=8 if is_crowded else 13,
-                    mec="black",
-                    label=label,
-                )
+                axes.plot(*best, "*", color=color, markersize=star_size, mec="black", label=label)
     by_step.set(xlabel="step", ylabel="loss, in nats for each token")
     by_tokens.set(xlabel="tokens")
-    if runs[1:]:
-        by_step.set_title("pale: training; dots: validation", loc="right", fontsize="medium")
+    if len(runs) > 1:
+        by_step.set_title("pale: training; dots: validation", loc="right")
     by_tokens.xaxis.set_major_formatter(EngFormatter(sep=""))
-    leave_out_the_wild(by_step)
+    crop_outliers(by_step)
     legend_beside(by_tokens)
+
+
+def _legend_labels(runs: list[History]) -> list[str]:
+    """Each run's letter, and its values of the settings that vary the most."""
+    varied = sorted(distinguishing(runs).items(), key=lambda each: -len(set(map(str, each[1]))))
+    labels = [run_label(number) for number in range(len(runs))]
+    for key, values in varied[:_MOST_KEYS_IN_A_LABEL]:
+        for number, value in enumerate(values):
+            labels[number] += f", {key.rpartition('.')[2]} {as_typed(value)[:16]}"
+    return labels
 
 
 def _rate(figure: Figure, runs: list[History]) -> None:
@@ -124,19 +115,23 @@ def _rate(figure: Figure, runs: list[History]) -> None:
     for number, run in enumerate(runs):
         curve(axes, run, "lr", color=color_of(number, len(runs)))
     axes.set(xlabel="step", ylabel="learning rate", ylim=(0, None))
-    axes.set_title("the colours are those above" * (len(runs) > 1), loc="right", fontsize="medium")
+    if len(runs) > 1:
+        axes.set_title("the colours are those above", loc="right")
 
 
 def _gradient_norm(figure: Figure, runs: list[History]) -> None:
     axes = figure.subplots()
     for number, run in enumerate(runs):
-        curve(axes, run, "grad_norm", color=(color := color_of(number, len(runs))))
-        by_norm = run.settings.get("trainer.gradient_clip_algorithm") != "value"
-        if (clip := run.settings.get("trainer.gradient_clip_val")) and by_norm:
+        color = color_of(number, len(runs))
+        curve(axes, run, "grad_norm", color=color)
+        if clip := clip_norm(run):
             axes.axhline(clip, color=color, linestyle=":")
-            axes.set_title("dotted: clipped from here", loc="right", fontsize="medium")
+            axes.set_title("dotted: clipped from here", loc="right")
     axes.set(xlabel="step", ylabel="gradient norm, before clipping")
-    axes.set(**{"yscale": "log"} if axes.get_ylim()[1] > 30 else {"ylim": (0, None)})
+    if axes.get_ylim()[1] > 30:
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(0, None)
 
 
 def _layers(figure: Figure, runs: list[History]) -> None:
@@ -158,16 +153,16 @@ def _with_layers(runs: list[History]) -> list[History]:
 def _time(figure: Figure, runs: list[History]) -> None:
     """One run's first epochs, or each run's total, stacked by category."""
     axes = figure.subplots()
-    epochs = [[epoch for launch in run.launches for epoch in launch.epochs] for run in runs]
     if len(runs) == 1:
-        numbers = sorted({epoch.number for epoch in epochs[0] if epoch.number <= EPOCHS_APART})
-        bars = {str(n): total_seconds(e for e in epochs[0] if e.number == n) for n in numbers}
+        epochs = runs[0].epochs
+        numbers = sorted({epoch.number for epoch in epochs if epoch.number <= EPOCHS_APART})
+        bars = {str(n): total_seconds(e for e in epochs if e.number == n) for n in numbers}
     else:
-        bars = {run_label(number): total_seconds(each) for number, each in enumerate(epochs)}
+        bars = {run_label(number): total_seconds(run.epochs) for number, run in enumerate(runs)}
     below = [0.0] * len(bars)
     for index, (name, label) in enumerate(CATEGORIES.items()):
         if any(heights := [totals[name] for totals in bars.values()]):
-            color = matplotlib.colormaps["tab20"](2 * index % 20 + index // 10)
+            color = color_of(index, len(CATEGORIES))
             axes.bar(list(bars), heights, bottom=below, label=label, color=color)
             below = [base + height for base, height in zip(below, heights, strict=True)]
     axes.set(xlabel="epoch" if len(runs) == 1 else "run", ylabel="seconds")
@@ -178,14 +173,6 @@ def _time(figure: Figure, runs: list[History]) -> None:
 
 def run_label(number: int) -> str:
     return chr(ord("A") + number) if number < 26 else str(number + 1)
-
-
-_PLOTS: dict[str, tuple[Callable[..., None], float]] = {
-    "loss": (_loss, 9),
-    "rate": (_rate, 4.5),
-    "grad_norm": (_gradient_norm, 4.5),
-    "time": (_time, 9),
-}
 
 
 def png(plot: Callable[[Figure], None], width: float, height: float = 3) -> bytes:
@@ -202,17 +189,20 @@ def png(plot: Callable[[Figure], None], width: float, height: float = 3) -> byte
 
 
 def draw(runs: list[History]) -> dict[str, bytes]:
-    plots = _PLOTS | ({"layers": (_layers, 9)} if _with_layers(runs) else {})
-    return {name: png(partial(plot, runs=runs), inches) for name, (plot, inches) in plots.items()}
-
-
-_MOST_SAMPLES = 12
+    plots = [("loss", _loss, 9), ("rate", _rate, 4.5), ("grad_norm", _gradient_norm, 4.5)]
+    plots.append(("time", _time, 9))
+    if _with_layers(runs):
+        plots.append(("layers", _layers, 9))
+    return {name: png(partial(plot, runs=runs), inches) for name, plot, inches in plots}
 
 
 def overview(run: History) -> dict[str, str]:
     record, speed = run.record, steady_speed(run.launches)
-    processes = f" x {record['processes']}" if record["processes"] > 1 else ""
-    threads = f", {display.counted(record['threads'], 'thread')}" * (record["device"] == "cpu")
+    device = record["device_name"]
+    if record["device"] == "cpu":
+        device += f", {display.counted(record['threads'], 'thread')}"
+    if record["processes"] > 1:
+        device += f" x {record['processes']}"
     parent, events = record.get("parent"), [Event(**each) for each in record.get("events", [])]
     facts = {
         "Run": run.name,
@@ -221,12 +211,14 @@ def overview(run: History) -> dict[str, str]:
         "By source": describe_sources(record),
         "Recovery": events and summary_of(events),
         "Size": f"{record['parameters']:,} parameters, {record['tokens_per_step']:,} tokens a step",
-        "Device": f"{record['device_name']}{threads}{processes}, precision {record['precision']}",
-        "Speed": f"{speed.describe('{:,.0f}'.format)} tokens a second: the median of "
-        f"{display.counted(speed.samples, 'step')}, and its quartiles"
-        if speed
-        else "not measured yet",
+        "Device": f"{device}, precision {record['precision']}",
+        "Speed": "not measured yet",
     }
+    if speed:
+        facts["Speed"] = (
+            f"{speed.describe('{:,.0f}'.format)} tokens a second: the median of "
+            f"{display.counted(speed.samples, 'step')}, and its quartiles"
+        )
     return {label: str(text) for label, text in facts.items() if text}
 
 
@@ -242,7 +234,7 @@ def ranking(runs: list[History]) -> tuple[list[str], list[list[str]]]:
         order.sort(key=lambda n: bits[n] or math.inf)
     rows = [
         [run_label(n), runs[n].name, f"{bits[n]:.4f}" if bits[n] else "none"]
-        + [display.as_typed(values[n]) for values in apart.values()]
+        + [as_typed(values[n]) for values in apart.values()]
         for n in order
     ]
     return ["", "Run", heading, *apart], rows
@@ -252,12 +244,12 @@ def ranking_caveat(runs: list[History]) -> str:
     """Why the runs cannot be ranked, if they were validated on different texts."""
 
     def by_split(run: History) -> str:
-        held_out = [(each["split"], each["parts"]["val"]["bytes"]) for each in _sources(run)]
+        held_out = [(each["split"], each["parts"]["val"]["bytes"]) for each in run.sources]
         return repr((run.record["hashes"].get("text"), held_out))
 
     def by_val_path(run: History) -> str:
         """With one, the training text makes no difference."""
-        apart = (each for each in _sources(run) if each["validation_only"])
+        apart = (each for each in run.sources if each["validation_only"])
         return repr([(each["name"], each["parts"]["val"]["bytes"]) for each in apart] or run.name)
 
     def scored_part(run: History) -> str:
@@ -275,18 +267,14 @@ def ranking_caveat(runs: list[History]) -> str:
     )
 
 
-def _sources(run: History) -> list[dict[str, Any]]:
-    return (run.record["data"] or {}).get("sources", [])
-
-
 def sentences(run: History) -> list[str]:
     if not run.launches:
         return ["No times are recorded yet. They are written at each validation and at any stop."]
-    return [first_epoch(run.launches[0]).text, steady_state(run.launches).text]
+    return [first_epoch(run.launches[0]).text, steady_state(run.epochs).text]
 
 
 def time_rows(runs: list[History]) -> list[list[str]]:
-    totals = [total_seconds(e for launch in run.launches for e in launch.epochs) for run in runs]
+    totals = [total_seconds(run.epochs) for run in runs]
     rows = [
         [label]
         + [f"{each[name]:,.2f} s, {each[name] / (sum(each.values()) or 1):.1%}" for each in totals]
@@ -310,7 +298,7 @@ def findings(runs: list[History]) -> list[tuple[str, str]]:
     having: dict[str, list[str]] = {}
     for number, run in enumerate(runs):
         for fault in faults(run):
-            having.setdefault(fault.text, []).append(run_label(number) if runs[1:] else "")
+            having.setdefault(fault.text, []).append(run_label(number) if len(runs) > 1 else "")
     return [(", ".join(labels), text) for text, labels in having.items()]
 
 
@@ -321,7 +309,7 @@ def render(template: str, pictures: dict[str, bytes], **values: Any) -> str:
 
 
 def page(runs: list[History], pictures: dict[str, bytes]) -> str:
-    labels = [run_label(number) if runs[1:] else "" for number in range(len(runs))]
+    labels = [run_label(number) if len(runs) > 1 else "" for number in range(len(runs))]
     headings, samples = ["", *labels], _sample_rows(runs)
     if is_crowded := len(runs) > _MOST_SIDE_BY_SIDE:  # then a row for each run, with its last
         last = [run.logged.samples.get(max(run.logged.samples, default=0), "") for run in runs]
@@ -330,7 +318,7 @@ def page(runs: list[History], pictures: dict[str, bytes]) -> str:
         "report.html",
         pictures,
         headings=headings,
-        ranking=runs[1:] and ranking(runs),
+        ranking=ranking(runs) if len(runs) > 1 else None,
         caveat=ranking_caveat(runs),
         overviews=zip(labels, (overview(run).items() for run in runs), strict=True),
         findings=findings(runs),

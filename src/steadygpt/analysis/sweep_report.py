@@ -15,6 +15,10 @@ from steadygpt.analysis.experiments import UNUSED, Group, Scaling, is_within_noi
 SCORES = {"best_val_bits_per_byte": "bits per byte", "best_val_loss": "validation loss"}
 
 
+def _cell(score: float | None) -> str:
+    return "" if score is None else f"{score:.4f}"
+
+
 def ranking(groups: list[Group], best: Group | None) -> tuple[list[str], list[list[str]]]:
     noise, rows = {True: " within the noise", False: " beyond the noise", None: ""}, []
     for group in groups:
@@ -23,13 +27,12 @@ def ranking(groups: list[Group], best: Group | None) -> tuple[list[str], list[li
             behind = f"{group.mean - best.mean:+.4f}{noise[is_within_noise(best, group)]}"
         if group.diverged:
             seeds += f", and {group.diverged} diverged"
-        figures = (f"{value:.4f}" if value is not None else "" for value in (group.mean, group.std))
-        rows.append([*group.settings.values(), *figures, seeds, behind])
+        rows.append([*group.settings.values(), _cell(group.mean), _cell(group.std), seeds, behind])
     score = f"Mean {SCORES[groups[0].key]}"
     return [*groups[0].settings, score, "Std", "Seeds", "Behind the best" if best else ""], rows
 
 
-def _against(axes: Axes, groups: list[Group], key: str, values: list[str]) -> None:
+def _score_by_setting(axes: Axes, groups: list[Group], key: str, values: list[str]) -> None:
     """A line for each choice of the other settings, a bar of one deviation, and a dot a seed."""
     places = dict(zip(values, np.arange(len(values), dtype=float), strict=True))
     line_style = "none"  # names have no order
@@ -53,17 +56,18 @@ def _against(axes: Axes, groups: list[Group], key: str, values: list[str]) -> No
         for group in (group for group in line if group.diverged):
             top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             axes.plot(places[group.settings[key]], 1, "x", color=color, **top)  # type: ignore[arg-type]
-            axes.set_title("x: diverged", loc="left", fontsize="medium")
+            axes.set_title("x: diverged", loc="left")
     axes.set_xticks(list(places.values()), [fill(value, 64 // len(places) + 8) for value in places])
     axes.set(xlabel=key, ylabel=f"{SCORES[groups[0].key]}, mean ± std")
     report.legend_beside(axes)
 
 
 def _scores(figure: Figure, groups: list[Group], varied: dict[str, list[str]]) -> None:
-    for axes, (key, values) in zip(
-        figure.subplots(len(varied), squeeze=False)[:, 0], varied.items(), strict=True
-    ):
-        _against(axes, [group for group in groups if group.settings[key] != UNUSED], key, values)
+    panels = figure.subplots(len(varied), squeeze=False)[:, 0]
+    for axes, (key, values) in zip(panels, varied.items(), strict=True):
+        _score_by_setting(
+            axes, [group for group in groups if group.settings[key] != UNUSED], key, values
+        )
 
 
 def _curves(figure: Figure, groups: list[Group]) -> None:
@@ -74,7 +78,7 @@ def _curves(figure: Figure, groups: list[Group]) -> None:
             style = {"color": report.color_of(number, len(groups)), "alpha": 0.7}
             report.curve(axes, run, tag, label=None if place else group.label, **style)
             axes.set(xlabel="step", ylabel=tag)
-    report.leave_out_the_wild(axes)
+    report.crop_outliers(axes)
     report.legend_beside(axes)
 
 
@@ -94,13 +98,11 @@ def draw(
 ) -> dict[str, bytes]:
     pictures = {}
     if varied:
-        pictures["scores"] = report.png(
-            partial(_scores, groups=groups, varied=varied), 9, 2.8 * len(varied)
-        )
+        plot = partial(_scores, groups=groups, varied=varied)
+        pictures["scores"] = report.png(plot, 9, 2.8 * len(varied))
     if scaling:
-        pictures["scaling"] = report.png(
-            partial(_scaling, scaling=scaling, score=SCORES[groups[0].key]), 9
-        )
+        plot = partial(_scaling, scaling=scaling, score=SCORES[groups[0].key])
+        pictures["scaling"] = report.png(plot, 9)
     return pictures | {"loss": report.png(partial(_curves, groups=groups), 9)}
 
 
@@ -111,16 +113,12 @@ def page(
     scaling: Scaling | None,
     pictures: dict[str, bytes],
 ) -> str:
-    trials = [
-        [
-            *(group.label, str(run.record["seed"])),
-            f"{score:.4f}" if (score := run.record.get(group.key)) is not None else "",
-            ", ".join(fault.kind.replace("_", " ") for fault in learning.faults(run)),
-            run.name,
-        ]
-        for group in groups
-        for run in group.runs
-    ]
+    trials = []
+    for group in groups:
+        for run in group.runs:
+            faults = ", ".join(fault.kind.replace("_", " ") for fault in learning.faults(run))
+            score = _cell(run.record.get(group.key))
+            trials.append([group.label, str(run.record["seed"]), score, faults, run.name])
     return report.render(
         "sweep.html",
         pictures,

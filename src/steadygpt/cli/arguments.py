@@ -17,8 +17,8 @@ from docstring_parser import parse as parse_docstring
 from jsonargparse import ArgumentError, ArgumentParser
 
 from steadygpt.errors import UserError
-from steadygpt.limits import MOST_DIGITS, check_limits
 from steadygpt.support.display import Amount, amount, quoted
+from steadygpt.support.limits import MOST_DIGITS, check_limits
 from steadygpt.support.places import scrubbed
 
 PARSER_OPTIONS: dict[str, Any] = {"exit_on_error": False, "allow_abbrev": False}
@@ -60,7 +60,7 @@ def note_repeats(arguments: list[str], flags: Iterable[str]) -> None:
     ]
     for flag in flags:
         values = list(dict.fromkeys(value for word, value in pairwise(words) if word == flag))
-        if values[1:]:
+        if len(values) > 1:
             listed = shlex.quote(json.dumps(scrubbed(values), ensure_ascii=False))
             log.warning(
                 "Only the last %s counts. For all of them, write: %s %s", flag, flag, listed

@@ -14,10 +14,10 @@ from jsonargparse import ArgumentParser
 from steadygpt.cli.arguments import known_keys, no_such_setting, short_errors
 from steadygpt.data.decoding import read_text
 from steadygpt.errors import UserError
-from steadygpt.limits import MOST_DIGITS
 from steadygpt.runs.migrate import REMOVED_SETTINGS, RENAMED_VALUES
 from steadygpt.runs.mirror import fetched
 from steadygpt.support import files
+from steadygpt.support.limits import MOST_DIGITS
 from steadygpt.support.places import Place
 
 MAX_CHARS, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 30

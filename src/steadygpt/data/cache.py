@@ -17,7 +17,6 @@ from filelock import Timeout
 from steadygpt.errors import RunError, UserError
 from steadygpt.support import locks
 from steadygpt.support.files import (
-    CACHE_VERSION,
     REMOTE,
     REMOTE_FOR_READING,
     UNSENT,
@@ -25,7 +24,6 @@ from steadygpt.support.files import (
     cache_section,
 )
 
-FORMAT_VERSION = CACHE_VERSION
 SECTIONS = ("tokens", "tokenizers", "downloads", "fingerprints", REMOTE, REMOTE_FOR_READING)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -85,30 +83,29 @@ def building(name: str) -> Iterator[Path]:
 
 
 def sizes() -> dict[str, int]:
-    """Bytes held in each section, over all format versions."""
+    """Bytes held in each section."""
     return {
-        section: sum(
-            f.stat().st_size for f in cache_root().glob(f"v*/{section}/**/*") if f.is_file()
-        )
+        section: sum(f.stat().st_size for f in cache_section(section).rglob("*") if f.is_file())
         for section in (*SECTIONS, "scratch")
     }
 
 
 def clear() -> None:
     """Remove what steadygpt put there, other than work in progress. The root may hold more."""
-    for version in cache_root().glob("v[0-9]*"):
-        unsent = [Path(folder) for folder, _, names in os.walk(version / REMOTE) if UNSENT in names]
-        for section in SECTIONS:
-            _remove(version / section, unsent)
-        for run in unsent:
-            log.info("Left %s, a run that is being written or has not been uploaded.", run)
-        for scratch in version.glob("scratch/*"):
-            try:
-                lock = locks.acquire(version / "locks" / scratch.name, timeout=0)
-                shutil.rmtree(scratch, ignore_errors=True)
-                lock.release()
-            except Timeout:
-                log.info("Left %s, which another process is writing.", scratch)
+    unsent = [
+        Path(folder) for folder, _, names in os.walk(cache_section(REMOTE)) if UNSENT in names
+    ]
+    for section in SECTIONS:
+        _remove(cache_section(section), unsent)
+    for run in unsent:
+        log.info("Left %s, a run that is being written or has not been uploaded.", run)
+    for scratch in cache_section("scratch").glob("*"):
+        try:
+            lock = locks.acquire(entry("locks", scratch.name), timeout=0)
+            shutil.rmtree(scratch, ignore_errors=True)
+            lock.release()
+        except Timeout:
+            log.info("Left %s, which another process is writing.", scratch)
 
 
 def _remove(path: Path, kept: list[Path]) -> None:

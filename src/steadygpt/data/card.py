@@ -23,6 +23,9 @@ class Amount:
     def scored_tokens(self) -> int:
         return self.tokens - self.unscored_tokens
 
+    def lose(self, count: int) -> None:
+        self.lost_bytes = min(self.lost_bytes + count, self.bytes)
+
 
 @dataclass
 class SourceCard:
@@ -85,22 +88,17 @@ class DataCard:
         rows = []
         for source in self.sources:
             use = "validation only" if source.validation_only else f"{source.share:.0%} of training"
-            lines = [
-                f"{source.name}: {counted(source.files, 'file')}, {use}, split: {source.split}"
-            ]
-            lines += [f"skipped {counted(n, 'file')}: {k}" for k, n in source.skipped_files.items()]
-            lines += [
-                f"dropped {counted(n, 'document')}: {why}"
-                for why, n in source.dropped_documents.items()
-            ]
+            files = counted(source.files, "file")
+            lines = [f"{source.name}: {files}, {use}, split: {source.split}"]
+            for why, count in source.skipped_files.items():
+                lines.append(f"skipped {counted(count, 'file')}: {why}")
+            for why, count in source.dropped_documents.items():
+                lines.append(f"dropped {counted(count, 'document')}: {why}")
             rows.append(row("Source", "\n".join(lines)))
         for part, label in (("train", "Training"), ("val", "Validation"), ("test", "Test")):
             if (amount := self.parts[part]).tokens:
-                tokens, documents = (
-                    counted(amount.tokens, "token"),
-                    counted(amount.documents, "document"),
-                )
-                line = f"{tokens}, {display.size(amount.bytes)}, {documents}"
+                line = f"{counted(amount.tokens, 'token')}, {display.size(amount.bytes)}, "
+                line += counted(amount.documents, "document")
                 if amount.chats:
                     line += f"\n{counted(amount.chats, 'chat')}, "
                     line += f"with {counted(amount.scored_tokens, 'scored token')}"

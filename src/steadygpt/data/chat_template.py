@@ -67,7 +67,8 @@ def _pieces(tokenizer: Tokenizer, messages: Sequence[Message], **variables: Any)
     """Every second one is an answer, if the template marks those."""
     conventions = tokenizer.conventions
     source = require_template(tokenizer)
-    now = datetime.fromisoformat(day) if (day := variables.pop("day", None)) else datetime.now()
+    day = variables.pop("day", None)
+    now = datetime.fromisoformat(day) if day else datetime.now()
     variables |= conventions.special_tokens | {"strftime_now": now.strftime}
     try:
         template = _compiled(source)
@@ -90,7 +91,7 @@ def _with_answers(tokenizer: Tokenizer, chat: Chat) -> tuple[str, list[Span]]:
     more = {"tools": chat.tools, "day": tokenizer.conventions.chat_date}
     pieces = _pieces(tokenizer, chat.messages, add_generation_prompt=False, **more)
     text, bounds = "".join(pieces), np.cumsum([len(piece) for piece in pieces]).tolist()
-    if pieces[1:]:
+    if len(pieces) > 1:
         return text, list(zip(bounds[::2], bounds[1::2], strict=False))[-len(chat.answers) :]
     spans: list[Span] = []
     for number in chat.answers:
@@ -99,9 +100,8 @@ def _with_answers(tokenizer: Tokenizer, chat: Chat) -> tuple[str, list[Span]]:
         start, end = len(before), len(through)
         # Some templates write a turn in another way once it is no longer the last.
         if not text.startswith(before):
-            start = text.find(
-                chat.messages[number]["content"].strip(), spans[-1][1] if spans else 0
-            )
+            answer = chat.messages[number]["content"].strip()
+            start = text.find(answer, spans[-1][1] if spans else 0)
         if not text.startswith(through):
             ends = [*tokenizer.conventions.end_tokens, tokenizer.end_of_text]
             names = "|".join(re.escape(tokenizer.decode([token])) for token in ends)
@@ -128,18 +128,16 @@ def encode_chats(
             raise UserError(f"{chat.place}: {error}" if chat.place else str(error)) from None
     encoded = tokenizer.encode_with_offsets([text for text, _ in rendered])
     return [
-        (ids, _touch(offsets, spans))
+        (ids, _answer_mask(offsets, spans))
         for (ids, offsets), (_, spans) in zip(encoded, rendered, strict=True)
     ]
 
 
-def _touch(offsets: Tokens, spans: list[Span]) -> NDArray[np.bool_]:
+def _answer_mask(offsets: Tokens, spans: list[Span]) -> NDArray[np.bool_]:
     """Whether each token of `offsets` (tokens, 2) reaches into any of the spans."""
     starts, ends = np.sort(np.array(spans).reshape(-1, 2), axis=0).T
-    begun, ended = (
-        np.searchsorted(starts, offsets[:, 1]),
-        np.searchsorted(ends, offsets[:, 0], "right"),
-    )
+    begun = np.searchsorted(starts, offsets[:, 1])
+    ended = np.searchsorted(ends, offsets[:, 0], "right")
     return begun > ended
 
 

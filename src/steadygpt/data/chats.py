@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from steadygpt.data.decoding import normalize
+from steadygpt.data.decoding import clean_text
 from steadygpt.data.tokenizer import END_OF_TEXT
 from steadygpt.errors import UserError
 
@@ -105,10 +105,8 @@ def _messages_in(record: dict[str, Any]) -> tuple[list[Message], list[Message]]:
 def _messages(record: dict[str, Any], field: str, role: str | None = None) -> list[Message]:
     """With a `role`, the field may be one message's text."""
     value = _as_list(record[field])
-    is_messages = isinstance(value, list) and any(
-        isinstance(m, dict) and "role" in m for m in value
-    )
-    if role and not (is_messages or isinstance(record[field], list)):
+    has_roles = isinstance(value, list) and any(map(_has_role, value))
+    if role and not (has_roles or isinstance(record[field], list)):
         return [{"role": role, "content": _text(record[field], field)}]
     if not isinstance(value, list):
         raise ValueError(f"{field!r} is not a list of messages. {_AS_MESSAGES}")
@@ -124,8 +122,12 @@ def _as_list(value: Any) -> Any:
     return value
 
 
+def _has_role(message: Any) -> bool:
+    return isinstance(message, dict) and "role" in message
+
+
 def _message(message: Any, name: str) -> Message:
-    if not (isinstance(message, dict) and "role" in message):
+    if not _has_role(message):
         raise ValueError(f"{name} has no 'role'. {_AS_MESSAGES}")
     if (role := str(message["role"]).strip().lower()) not in ROLES:
         raise ValueError(f"{name} has the role {role[:40]!r}. Use system, user, assistant or tool.")
@@ -145,4 +147,4 @@ def _text(value: Any, name: str) -> str:
 
 def _clean(text: str) -> str:
     whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return normalize(whole.replace("\r\n", "\n").replace("\r", "\n"))
+    return clean_text(whole)

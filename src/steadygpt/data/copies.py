@@ -8,7 +8,7 @@ import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice, pairwise, product
+from itertools import chain, islice, pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -96,14 +96,14 @@ def _with_keys(
                 keys, last = [], chat.answers[-1]
                 for number, message in enumerate(chat.messages):
                     said = f"\0{message['role']}\0{message['content']}{message.get('tool_calls')}"
-                    digest.update(_squeezed(said.encode(errors="replace")))
+                    digest.update(_canonical(said.encode(errors="replace")))
                     if message["role"] == "assistant":
                         keys.append((digest.digest()[:16], number == last))
                 yield spans, keys
                 continue
             file.seek(document.start)
             for done in range(0, size, _BLOCK):
-                digest.update(_squeezed(file.read(min(_BLOCK, size - done))))
+                digest.update(_canonical(file.read(min(_BLOCK, size - done))))
             yield spans, [(digest.digest()[:16], split.is_undivided(document))]
 
 
@@ -129,7 +129,7 @@ def _remove_lines(splits: list[SplitSource]) -> None:
             yield from map(tuple, spans[places[is_copy[found]]].tolist())
 
     for split in texts:
-        _take_out(split, copies_in(split), "lines")
+        _remove_spans(split, copies_in(split), "lines")
 
 
 def _lines(split: SplitSource, part: Part) -> Iterator[tuple[np.ndarray, Indices]]:
@@ -138,10 +138,11 @@ def _lines(split: SplitSource, part: Part) -> Iterator[tuple[np.ndarray, Indices
     def each() -> Iterator[tuple[int, int, int]]:
         position = 0
         with split.spool.open() as file:
-            for start, end in (span for spans in split.spans(part) for span in spans):
-                last = position + end - file.seek(start)
+            for start, end in chain.from_iterable(split.spans(part)):
+                file.seek(start)
+                last = position + end - start
                 while line := file.readline(min(last - position, _BLOCK)):
-                    if text := _squeezed(line):
+                    if text := _canonical(line):
                         yield hash(text), position, position + len(line)
                     position += len(line)
 
@@ -166,7 +167,7 @@ def _remove_passages(splits: list[SplitSource]) -> None:
     for split, offsets in zip(splits, suspects, strict=True):
         for offset, block in _blocks(split, "train", _CARRY):
             places, anchors = held.find(_windows(block))
-            carried = len(_squeezed(block[:_CARRY])) if offset and len(places) else 0
+            carried = len(_canonical(block[:_CARRY])) if offset and len(places) else 0
             np.add.at(counts, anchors[places + WINDOW > carried], 1)
             if _copies_among(places, np.ones(len(places), bool), stride):
                 offsets.add(offset)
@@ -175,17 +176,19 @@ def _remove_passages(splits: list[SplitSource]) -> None:
         for offset, block in _blocks(split, "train", _CARRY):
             if offset in offsets:
                 places, anchors = held.find(_windows(block))
-                is_ignored = np.isin(np.frombuffer(_narrowed(block), np.uint8), list(_IGNORED))
-                unsqueezed = offset + np.flatnonzero(~is_ignored)
+                is_ignored = np.isin(
+                    np.frombuffer(_with_plain_spaces(block), np.uint8), list(_IGNORED)
+                )
+                positions = offset + np.flatnonzero(~is_ignored)
                 for start, end in _copies_among(places, counts[anchors] <= MOST_COPIES, stride):
-                    yield int(unsqueezed[start]), int(unsqueezed[end - 1]) + 1
+                    yield int(positions[start]), int(positions[end - 1]) + 1
 
     for split, offsets in zip(splits, suspects, strict=True):
         if offsets:
-            _take_out(split, copies_in(split, offsets), "passages")
+            _remove_spans(split, copies_in(split, offsets), "passages")
 
 
-def _take_out(split: SplitSource, copies: Iterator[Span], what: str) -> None:
+def _remove_spans(split: SplitSource, copies: Iterator[Span], what: str) -> None:
     before = split.sizes["train"]
     split.keep("train", _without(split, copies))
     if (removed := before - split.sizes["train"]) and not split.spool.has_chats:
@@ -251,7 +254,7 @@ def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
     """Of a chat only the answers, padded to its size, and fenced so that no copy runs into it."""
     fence = b"\0" if part == "train" else b"\1"
     with split.spool.open() as file:
-        for start, end in (span for spans in split.spans(part) for span in spans):
+        for start, end in chain.from_iterable(split.spans(part)):
             file.seek(start)
             if split.spool.has_chats:
                 text = file.read(end - start).decode()
@@ -263,15 +266,17 @@ def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
 
 
 def _windows(block: bytes) -> np.ndarray:
-    return PassageHashes(np.frombuffer(_squeezed(block), np.uint8)).of_length(WINDOW)
+    return PassageHashes(np.frombuffer(_canonical(block), np.uint8)).of_length(WINDOW)
 
 
-def _squeezed(text: bytes) -> bytes:
-    return _narrowed(text).translate(_LOWER_CASE, _IGNORED)
+def _canonical(text: bytes) -> bytes:
+    return _with_plain_spaces(text).translate(_LOWER_CASE, _IGNORED)
 
 
-def _narrowed(text: bytes) -> bytes:
+def _with_plain_spaces(text: bytes) -> bytes:
     """With as many plain spaces in place of the bytes of each wide character that is ignored."""
-    for wide in () if text.isascii() else _WIDE_IGNORED:
+    if text.isascii():
+        return text
+    for wide in _WIDE_IGNORED:
         text = text.replace(wide, b" " * len(wide))
     return text

@@ -15,8 +15,9 @@ from steadygpt.data.card import Amount, DataCard
 from steadygpt.data.packing import SCORED, Packed
 from steadygpt.data.pretokenized import TokenSource
 from steadygpt.data.settings import PARTS, Part
-from steadygpt.data.token_file import Stretch, TokenChain, TokenFile
+from steadygpt.data.token_file import Segment, TokenChain, TokenFile
 from steadygpt.data.tokenizer import Tokenizer, Tokens
+from steadygpt.support.files import CACHE_VERSION
 
 MANIFEST = "manifest.json"
 # Up to this size a file is hashed at each use. A larger one is hashed when its time has changed.
@@ -44,21 +45,21 @@ class Corpus:
     def hold_open(self, pretokenized: Mapping[int, TokenSource]) -> None:
         for part in PARTS:
             file = TokenFile(self.file(part), self.tokenizer.dtype, self.hashes[part])
-            stretches, start = [], 0
+            segments, start = [], 0
             for number, source in enumerate(self.card.sources):
                 if number in pretokenized:
-                    stretches += pretokenized[number].stretches(part, self.in_place[str(number)])
+                    segments += pretokenized[number].segments(part, self.in_place[str(number)])
                 else:
-                    stretches.append(Stretch(file, start, source.parts[part].tokens))
+                    segments.append(Segment(file, start, source.parts[part].tokens))
                     start += source.parts[part].tokens
-            self.held[part] = TokenChain(stretches if pretokenized else [Stretch(file, 0, start)])
+            self.held[part] = TokenChain(segments if pretokenized else [Segment(file, 0, start)])
             if (name := f"{part}_mask") in self.hashes:
                 file, start = TokenFile(self.file(name), np.dtype(np.uint8), self.hashes[name]), 0
                 self.masks[part] = {}
                 for number, source in enumerate(self.card.sources):
                     if source.format == "chats":
                         count = source.parts[part].tokens
-                        self.masks[part][number] = TokenChain([Stretch(file, start, count)])
+                        self.masks[part][number] = TokenChain([Segment(file, start, count)])
                         start += count
 
     def packed(self, part: Part, context_length: int) -> Packed | None:
@@ -124,7 +125,7 @@ class Corpus:
             for name, sha256 in self.hashes.items()
         }
         manifest = {
-            "format_version": cache.FORMAT_VERSION,
+            "format_version": CACHE_VERSION,
             "dtype": self.tokenizer.dtype.str,
             "files": files,
             "in_place": self.in_place,
@@ -138,21 +139,15 @@ class Corpus:
         """None unless the entry is whole."""
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
-            checksum, card = manifest.pop("checksum"), DataCard.from_dict(manifest["card"])
-            hashes = {name: file["sha256"] for name, file in manifest["files"].items()}
-            corpus = cls(folder, tokenizer, card, True, "", hashes, manifest["in_place"])
-            whole = (
-                checksum == cache.key(manifest)
-                and (card.vocab_size, card.tokenizer_sha256)
-                == (tokenizer.vocab_size, tokenizer.sha256)
-                and manifest["format_version"] == cache.FORMAT_VERSION
-                and all(
-                    _is_whole(corpus.file(name), each) for name, each in manifest["files"].items()
-                )
-            )
+            if manifest.pop("checksum") != cache.key(manifest):
+                return None
+            files, card = manifest["files"], DataCard.from_dict(manifest["card"])
+            corpus = cls(folder, tokenizer, card, from_cache=True, in_place=manifest["in_place"])
+            corpus.hashes = {name: files[name]["sha256"] for name in files}
+            is_whole = all(_is_whole(corpus.file(name), files[name]) for name in files)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
-        return corpus if whole else None
+        return corpus if is_whole and card.tokenizer_sha256 == tokenizer.sha256 else None
 
 
 def _is_whole(path: Path, recorded: dict[str, Any]) -> bool:

@@ -59,9 +59,8 @@ def open_unpacked(path: Path, label: str) -> Iterator[BinaryIO]:
             if magic.startswith(b"\x1f\x8b"):
                 yield cast(BinaryIO, gzip.GzipFile(fileobj=file))
             elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":
-                widest = {
-                    int(zstd.DecompressionParameter.window_log_max): 31
-                }  # as `zstd --long` writes
+                # `zstd --long` writes windows that are over the default limit.
+                widest = {int(zstd.DecompressionParameter.window_log_max): 31}
                 yield cast(BinaryIO, zstd.ZstdFile(file, options=widest))
             else:
                 yield file
@@ -97,18 +96,23 @@ def normalize(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
 
 
+def clean_text(text: str) -> str:
+    """A string as it would be read from a file."""
+    return normalize(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
 def normalized_blocks(blocks: Iterable[str]) -> Iterator[str]:
     """`normalize` for a text that comes in blocks, which may part a letter from its accent."""
-    held = ""
+    pending = ""
     for block in blocks:
-        text = normalize(held + block)
+        text = normalize(pending + block)
         # The last letter and its marks may yet combine with what follows.
         cut = max(len(text) - 1, 0)
         while cut > max(len(text) - 1000, 0) and unicodedata.combining(text[cut]):
             cut -= 1
-        held = text[cut:]
+        pending = text[cut:]
         yield text[:cut]
-    yield held
+    yield pending
 
 
 def sample_of(path: Path, label: str, is_legacy: bool) -> bytes:
@@ -120,7 +124,8 @@ def sample_of(path: Path, label: str, is_legacy: bool) -> bytes:
         file.seek(0)
         sample = file.readline(BLOCK)
         while len(sample) < 4 * SAMPLE and (line := file.readline(BLOCK)):
-            sample += b"" if line.isascii() and len(sample) > SAMPLE // 4 else line
+            if not line.isascii() or len(sample) <= SAMPLE // 4:
+                sample += line
     return sample
 
 
@@ -129,10 +134,7 @@ def detect(sample: bytes, label: str) -> str | None:
     import chardet
 
     eras = chardet.EncodingEra.ALL & ~chardet.EncodingEra.MAINFRAME
-    subsets = (
-        "shift_jis",
-        "shift_jis_2004",
-    )  # files come from Windows, whose cp932 differs a little
+    subsets = ("shift_jis", "shift_jis_2004")  # files come from Windows, whose cp932 differs
     found = chardet.detect(
         sample, encoding_era=eras, prefer_superset=True, exclude_encodings=subsets
     )
@@ -146,11 +148,11 @@ def detect(sample: bytes, label: str) -> str | None:
         raise NotText(label, f"a binary file ({media_type})")
     if b"\0" in sample and not sample.isascii() and not (encoding or "").lower().startswith("utf"):
         # UTF-16 without spaces has too few zeros for chardet, but its line ends show.
-        texts = {name: sample.decode(name, "ignore") for name in ("utf-16-le", "utf-16-be")}
-        fitting = (
-            n for n, text in texts.items() if "\n" in text and "".join(text.split()).isprintable()
-        )
-        return next(fitting, None)
+        for name in ("utf-16-le", "utf-16-be"):
+            text = sample.decode(name, "ignore")
+            if "\n" in text and "".join(text.split()).isprintable():
+                return name
+        return None
     return encoding and codecs.lookup(encoding).name
 
 
@@ -189,25 +191,34 @@ def find_encoding(
     elif not found and (bad or 0) < SAMPLE:
         remedy = f"If it is UTF-16, add {setting} utf-16-le" if setting else "Save it as UTF-8"
         raise NotText(label, "a binary file", remedy)
+    elif found and not found.startswith(("utf", "ascii")) and not _is_damaged(sample, found):
+        encoding = found
     else:
-        is_legacy = (
-            found and not found.startswith(("utf", "ascii")) and not _is_damaged(sample, found)
-        )
-        encoding = found if found and is_legacy else "utf-8"
+        encoding = "utf-8"
 
-    if (bad := bad if encoding == "utf-8" else first_bad_byte(path, label, encoding)) is not None:
-        remedy = "Save it as UTF-8" + f", or name its encoding with {setting}" * bool(setting)
+    if encoding != "utf-8":
+        bad = first_bad_byte(path, label, encoding)
+    if bad is not None:
+        remedy = "Save it as UTF-8"
         if encoding.startswith("utf") and not stated:  # another encoding would only garble it
             remedy = "It is damaged there, or goes on in another encoding. Fix it, or cut it there"
+        elif setting:
+            remedy += f", or name its encoding with {setting}"
         raise UserError(f"{label} is not valid {encoding} at byte offset {bad}. {remedy}.")
     is_doubtful = not encoding.startswith(WIDE) and _is_damaged(sample, encoding)
     if encoding not in _CERTAIN and (encoding != stated or (is_doubtful and not sample.isascii())):
-        lines = sample.decode(encoding, "replace").splitlines()
-        line = next((line for line in lines if not line.isascii()), "".join(lines[:1]))
-        begin = max(0, next((n for n, char in enumerate(line) if not char.isascii()), 0) - 30)
+        excerpt = _excerpt(sample.decode(encoding, "replace"))
         remedy = f"set {setting.lstrip('-')}" if setting else "save it as UTF-8"
-        note(f'read as {encoding}, as in "{line[begin:][:70]}"; if that is wrong, {remedy}')
+        note(f'read as {encoding}, as in "{excerpt}"; if that is wrong, {remedy}')
     return encoding
+
+
+def _excerpt(text: str) -> str:
+    """Around the first character beyond ASCII, which shows whether the encoding is right."""
+    lines = text.splitlines()
+    line = next((line for line in lines if not line.isascii()), "".join(lines[:1]))
+    first = next((n for n, char in enumerate(line) if not char.isascii()), 0)
+    return line[max(0, first - 30) :][:70]
 
 
 def first_bad_byte(path: Path, label: str, encoding: str, zeros: bool = True) -> int | None:

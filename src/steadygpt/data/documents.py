@@ -11,7 +11,7 @@ from pathlib import Path
 
 from steadygpt.data import decoding, gutenberg, records, tables
 from steadygpt.data.chats import Chat, has_form
-from steadygpt.data.decoding import BLOCK, Note, normalize, normalized_blocks
+from steadygpt.data.decoding import BLOCK, Note, clean_text, normalized_blocks
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tokenizer import END_OF_TEXT
 
@@ -44,7 +44,8 @@ def read_documents(path: Path, label: str, how: FileFormat, note: Note) -> Piece
         if kind in ("json", "jsonl"):
             yield from _of_records(records.json_records(file, label), label, how, note)
         elif kind in ("csv", "tsv"):
-            table, field = tables.find_table(head, settings, *["\t"] * (kind == "tsv"))
+            delimiters = "\t" if kind == "tsv" else tables.DELIMITERS
+            table, field = tables.find_table(head, settings, delimiters)
             rows = tables.table_records(file, label, table, field, settings, how.checks_rows, note)
             yield from _of_records(rows, label, how, note)
         else:
@@ -75,7 +76,7 @@ def _of_records(found: records.Records, label: str, how: FileFormat, note: Note)
             text = _SURROGATE.sub("\ufffd", text)
         if how.trim:
             text = "".join(how.trim(text.splitlines(True), text, note))
-        yield from _separate(_stripped([_with_line_feeds(text)], settings, note))
+        yield from _separate(_stripped([clean_text(text)], settings, note))
 
 
 def _stripped(blocks: Iterable[str], settings: TextSettings, note: Note) -> Iterable[str]:
@@ -84,25 +85,21 @@ def _stripped(blocks: Iterable[str], settings: TextSettings, note: Note) -> Iter
 
 def _separate(blocks: Iterable[str]) -> Pieces:
     """A literal end-of-text marker ends a document, wherever it stands."""
-    held, is_ended = "", False
+    pending, is_ended = "", False
     for block in blocks:
-        *ended, held = (held + block).split(END_OF_TEXT)
+        *ended, pending = (pending + block).split(END_OF_TEXT)
         is_ended = is_ended or bool(ended)
         for text in ended:
             yield text
             yield END
-        if len(held) > BLOCK // 2:  # all but what could be the start of a marker
-            yield held[: -len(END_OF_TEXT)]
-            held = held[-len(END_OF_TEXT) :]
-    if held or not is_ended:
-        yield held
+        if len(pending) > BLOCK // 2:  # all but what could be the start of a marker
+            yield pending[: -len(END_OF_TEXT)]
+            pending = pending[-len(END_OF_TEXT) :]
+    if pending or not is_ended:
+        yield pending
         yield END
 
 
 def text_documents(text: str) -> Pieces:
     """A string, read as a file's text would be."""
-    return _separate([_with_line_feeds(text)])
-
-
-def _with_line_feeds(text: str) -> str:
-    return normalize(text.replace("\r\n", "\n").replace("\r", "\n"))
+    return _separate([clean_text(text)])

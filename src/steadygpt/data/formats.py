@@ -46,7 +46,7 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
     if (has_header := _HEADER.match(head)) or field in head[:4096] or chat_columns(head):
         table, field = find_table(head, settings)
         is_first_line = settings.is_field_stated and head.startswith(f"{field}\n")
-        is_clear = table.is_regular and (table.header[1:] or is_first_line)
+        is_clear = table.is_regular and (len(table.header) > 1 or is_first_line)
         if is_clear and (field in table.columns or has_header):
             return "csv"
     return "text"
@@ -54,38 +54,42 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
 
 def first_json(file: TextIO) -> Any:
     """If the text is JSON Lines of objects, or one array. Otherwise None."""
-    file.seek(0)
+    is_array = head_of(file).lstrip(records.BLANK).startswith("[")
     with suppress(UserError):
-        for place, record in list(islice(records.json_records(file, ""), 2)):
-            return record if isinstance(record, dict) or "record" in place else None
+        for _, record in list(islice(records.json_records(file, ""), 2)):
+            return record if isinstance(record, dict) or is_array else None
     return None
 
 
 def _require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     """A `.json` file may be a folder's metadata, which is skipped."""
+    is_array = head_of(file).lstrip(records.BLANK).startswith("[")
     try:
         for place, record in islice(records.json_records(file, label), 1):
-            is_one_of_many = "record" in place.removeprefix(label) or bool(file.readline(1).strip())
-            is_judged_later = is_one_of_many and not settings.is_field_stated
-            if not (
-                isinstance(record, dict) and (is_judged_later or settings.takes_as_chat(record))
-            ):
-                records.text_of(place, record, settings.text_field)
+            has_more = is_array or bool(file.readline(1).strip())
+            may_infer_field = has_more and not settings.is_field_stated
+            if isinstance(record, dict) and (may_infer_field or settings.takes_as_chat(record)):
+                return
+            records.text_of(place, record, settings.text_field)
     except UserError as error:
         file.seek(0)
-        text, kind = file.read(records.MAX_RECORD_CHARS), "JSON without text records"
-        try:
-            json.JSONDecoder(strict=False).raw_decode(text.lstrip("\ufeff \t\n"))
-        except (ValueError, RecursionError):
-            kind = "damaged JSON" if len(text) < records.MAX_RECORD_CHARS else "JSON over the limit"
-        remedy = f"At {error}".rstrip(".")
-        if kind.endswith("records") and text.lstrip("\ufeff \t\n").startswith("{"):
-            remedy = "Save the records as one array, or one a line, with nothing around them. " + (
-                remedy * ("no field" in remedy)
-            )
-        skipped = NotText(label, kind, remedy.rstrip(". "))
+        text = file.read(records.MAX_RECORD_CHARS)
+        refusal = NotText(label, *_diagnose_json(text, error))
         keys = (settings.text_field, *(form[0] for form in FORMS))
-        is_data = text.lstrip("\ufeff \t\n").startswith("[") and any(f'"{k}"' in text for k in keys)
-        if is_data:  # so a folder does not go on without it
-            raise UserError(str(skipped)) from None
-        raise skipped from None
+        if is_array and any(f'"{key}"' in text for key in keys):
+            raise UserError(str(refusal)) from None  # so a folder does not go on without its texts
+        raise refusal from None
+
+
+def _diagnose_json(text: str, error: UserError) -> tuple[str, str]:
+    """The kind of file that it is, and the remedy."""
+    cause = f"At {error}".rstrip(".")
+    try:
+        value, _ = json.JSONDecoder(strict=False).raw_decode(text.lstrip(records.BLANK))
+    except (ValueError, RecursionError):
+        is_whole = len(text) < records.MAX_RECORD_CHARS
+        return "damaged JSON" if is_whole else "JSON over the limit", cause
+    remedy = "Save the records as one array, or one a line, with nothing around them"
+    if isinstance(error, records.NoSuchField):
+        remedy += f". {cause}"
+    return "JSON without text records", remedy if isinstance(value, dict) else cause

@@ -31,17 +31,21 @@ _MENTION = re.compile(r"gutenberg.*\n?(?:.+\n)*", _FLAGS)  # to the end of its p
 
 
 def without_gutenberg(blocks: Iterable[str], note: Note) -> Iterator[str]:
-    held = ""
+    pending = ""
     for block in chain(blocks, [None]):
-        held += block or ""
-        while (marker := _find(held)) and (block is None or len(held) - marker.end() > REACH):
+        pending += block or ""
+        while (marker := _find(pending)) and (block is None or len(pending) - marker.end() > REACH):
             note(DROPPED)
-            yield held[: _header_start(held, marker.start()) if marker["start"] else marker.start()]
-            held = held[_licence_end(held, marker.end()) if marker["end"] else marker.end() :]
-        if (settled := (marker.start() if marker else len(held)) - REACH) > 0:
-            yield held[:settled]
-            held = held[settled:]
-    yield held
+            yield pending[
+                : _header_start(pending, marker.start()) if marker["start"] else marker.start()
+            ]
+            pending = pending[
+                _licence_end(pending, marker.end()) if marker["end"] else marker.end() :
+            ]
+        if (settled := (marker.start() if marker else len(pending)) - REACH) > 0:
+            yield pending[:settled]
+            pending = pending[settled:]
+    yield pending
 
 
 def _find(text: str) -> re.Match[str] | None:

@@ -22,7 +22,7 @@ class Repository:
 
     def __init__(self, name: str, remedy: str) -> None:
         self.name, self.folder, self._remedy = name, Path(name).expanduser(), remedy
-        self._is_away = False
+        self._is_offline = False
 
     def file(self, filename: str, retries: bool = True) -> Path:
         if not self.folder.is_dir():
@@ -36,7 +36,7 @@ class Repository:
         # The hub's own cache remembers a 404 only if it names a commit, and a mirror's does not.
         absence = f"{cache.key(self.name, filename)}.absent"
         try:
-            if not self._is_away or is_fetched(self.name, filename):
+            if not self._is_offline or is_fetched(self.name, filename):
                 return self.file(filename, retries=False)
         except NoSuchFile:
             if not self.folder.is_dir():
@@ -44,7 +44,7 @@ class Repository:
                     cache.entry("downloads", absence).touch()
             return None
         except Unreachable:
-            self._is_away = True  # so that it is waited for only once
+            self._is_offline = True  # so that it is waited for only once
         if must_know and not (
             _cached(self.name, filename) or cache.entry("downloads", absence).exists()
         ):

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -83,9 +84,9 @@ def divide(training: list[Source], validation: list[Source]) -> list[Division]:
         own.update({file: "val" for file in source.files if stated and file.resolve() in stated})
         if len(own) == len(source.files):
             elsewhere.update(own.values())
-    rest = frozenset(elsewhere), bool(validation)
-    divisions = [Division(source, own, *rest) for source, own in zip(training, named, strict=True)]
-    return divisions + [Division(source, {}, *rest, True) for source in validation]
+    division = partial(Division, elsewhere=frozenset(elsewhere), has_val_path=bool(validation))
+    held_out = [division(source, {}, validation_only=True) for source in validation]
+    return [*map(division, training, named), *held_out]
 
 
 def named_parts(sources: list[Source]) -> list[NamedParts]:

@@ -15,6 +15,7 @@ from steadygpt.data.card import Amount
 from steadygpt.data.chat_template import encode_chats
 from steadygpt.data.chats import Chat
 from steadygpt.data.documents import END, Pieces
+from steadygpt.data.hashing import Indices
 from steadygpt.data.streaming import encode_stream
 from steadygpt.data.token_file import TokenChain
 from steadygpt.data.tokenizer import Tokenizer, Tokens
@@ -25,17 +26,16 @@ PAD = ~0  # `Packed` gives the complement of an id that is not scored
 _AT_ONCE, _BLOCK = 512, 1 << 22
 
 Mask = NDArray[np.uint8]
-Indices = NDArray[np.int64]
 
 
 def documents_in(pieces: Pieces) -> Iterator[Chat | str]:
-    held: list[str] = []
+    parts: list[str] = []
     for piece in pieces:
         if piece is END:
-            document, held = "".join(held), []
+            document, parts = "".join(parts), []
             yield Chat.in_document(document) or document
         else:
-            held.append(piece)
+            parts.append(piece)
 
 
 def encode_masked(
@@ -73,11 +73,10 @@ class Cuts:
         return Cuts(self.cut + other.cut, self.dropped + other.dropped, longest)
 
     def describe(self, chats: int, length: int) -> str:
-        dropped = f", and {self.dropped:,} of those lose their whole answer" * (self.dropped > 0)
-        return (
-            f"{self.cut:,} of {chats:,} chats are cut at {length:,} tokens{dropped}. "
-            f"To keep all whole, raise data.context_length to {self.longest}."
-        )
+        text = f"{self.cut:,} of {chats:,} chats are cut at {length:,} tokens"
+        if self.dropped:
+            text += f", and {self.dropped:,} of those lose their whole answer"
+        return f"{text}. To keep all whole, raise data.context_length to {self.longest}."
 
 
 def examples_in(mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
@@ -91,10 +90,8 @@ def examples_in(mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
         answers.append(offset + np.flatnonzero((block == SCORED) & follows_prompt))
         before = block[-1:].astype(np.uint8)
     start, is_chat = np.concatenate(starts), np.concatenate(kinds) == FIRST_OF_CHAT
-    size, answer = (
-        np.diff(start, append=len(mask)),
-        np.concatenate([*answers, [len(mask) + length]]),
-    )
+    size = np.diff(start, append=len(mask))
+    answer = np.concatenate([*answers, [len(mask) + length]])
     is_kept = is_chat & (answer[np.searchsorted(answer, start)] < start + np.minimum(size, length))
     cuts = Cuts(int((is_chat & (size > length)).sum()), int((is_chat & ~is_kept).sum()))
     cuts.longest = int(size[is_chat].max(initial=0))
@@ -167,10 +164,10 @@ class Packed:
             length * (len(self.chats[source]) if source in self.chats else -(-count // length))
             for source, count in enumerate(counts)
         ]
-        self._firsts = list(accumulate(self.sizes, initial=0))
+        self._offsets = list(accumulate(self.sizes, initial=0))
 
     def __len__(self) -> int:
-        return self._firsts[-1] + 1  # the last window's last target
+        return self._offsets[-1] + 1  # the last window's last target
 
     def read(self, starts: list[int], length: int) -> Indices:
         length = max(0, min(length, len(self) - max(starts)))
@@ -184,13 +181,14 @@ class Packed:
 
     def _window(self, position: int, is_target_alone: bool) -> Indices:
         """Without its padding."""
-        source = bisect_right(self._firsts, position) - 1
-        offset, chats = position - self._firsts[source], self.chats.get(source)
+        source = bisect_right(self._offsets, position) - 1
+        offset, chats = position - self._offsets[source], self.chats.get(source)
         if source == len(self.sizes) or (is_target_alone and (chats or not offset)):
             return np.empty(0, np.int64)
         if chats:
             return chats[offset // self.length]
         count = min(self.length, self.counts[source] - offset)
         ids = self.tokens.read([self._stored_at[source] + offset], count)[0].astype(np.int64)
-        ids[0] = ids[0] if offset else ~ids[0]
+        if not offset:  # a source's first token is not scored
+            ids[0] = ~ids[0]
         return ids

@@ -16,9 +16,8 @@ import numpy as np
 from steadygpt.data import cache, formats, vocabularies
 from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
 from steadygpt.data.chat_template import ready_for_chats
-from steadygpt.data.copies import remove_copies
+from steadygpt.data.copies import HELD_OUT, remove_copies
 from steadygpt.data.corpus import Corpus
-from steadygpt.data.documents import Pieces
 from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division
 from steadygpt.data.overlap import overlap, refuse_heavy_overlap
 from steadygpt.data.packing import documents_in, encode_masked
@@ -102,7 +101,7 @@ class _Entry:
         reader: Reader,
         tokenizer: str | Tokenizer,
         size: int,
-        conventions: Conventions | None = None,
+        conventions: Conventions | None,
     ) -> None:
         self.conventions = conventions or Conventions()
         self.divisions, self.settings, self.reader = divisions, settings, reader
@@ -146,12 +145,12 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
     splits = _read_and_split(entry, scratch)
     if reader.guards_split:
         has_tokens = any(source.ranges["train"][1] for source in pretokenized.values())
-        remove_copies(_each(splits), scratch, has_tokens)
+        remove_copies(_distinct(splits), scratch, has_tokens)
     if isinstance(tokenizer, str):
         tokenizer = _learn(tokenizer, splits, entry.size, settings)
         write_text(entry.learned_file(), tokenizer.definition)
     tokenizer = tokenizer.with_conventions(entry.conventions)
-    if any(split.spool.has_chats for split in _each(splits)):
+    if any(split.spool.has_chats for split in _distinct(splits)):
         tokenizer = ready_for_chats(tokenizer)
         write_text(entry.chats_marker(), "")
     card = DataCard([], {}, tokenizer.vocab_size, tokenizer.sha256, "", 0.0, settings.dedup)
@@ -162,7 +161,7 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
             card.sources.append(_source_card(division, splits[number]))
         else:
             described, corpus.in_place[str(number)] = pretokenized[number].describe()
-            card.sources.append(replace(described, format="tokens"))
+            card.sources.append(described)
     _encode(splits, corpus, reader.counts_lost_text)
     corpus.add_up()
     if card.lost_share > MOST_LOST:
@@ -185,7 +184,7 @@ def _read_and_split(entry: _Entry, scratch: Path) -> Splits:
     spools: dict[int, dict[Part, Spool]] = {number: {} for number in texts}
     with closing(Cleaner(settings, scratch)) as cleaner:
         # Held-out files first, so that it is training's copy of a duplicate that goes.
-        for part, (number, division) in product((*PARTS[1:], PARTS[0]), texts.items()):
+        for part, (number, division) in product((*HELD_OUT, PARTS[0]), texts.items()):
             files = replace(division.source, files=division.files(part))
             path, kind = scratch / f"{number}_{part}", settings.format_of(number)
             spools[number][part] = Spool(files, settings, kind, cleaner, path, entry.reader)
@@ -197,7 +196,7 @@ def _read_and_split(entry: _Entry, scratch: Path) -> Splits:
                 spool.require_text()
         rest = SplitSource(spools[number]["train"], settings, division.parts_to_split(found))
         splits[number] = dict.fromkeys(PARTS, rest)
-        for part in PARTS[1:]:
+        for part in HELD_OUT:
             if part in found:
                 splits[number][part] = SplitSource(spools[number][part], settings, [part])
             else:  # its files may have turned out not to be text, like `test.png`
@@ -205,7 +204,7 @@ def _read_and_split(entry: _Entry, scratch: Path) -> Splits:
     return splits
 
 
-def _each(splits: Splits) -> list[SplitSource]:
+def _distinct(splits: Splits) -> list[SplitSource]:
     return list(dict.fromkeys(split for parts in splits.values() for split in parts.values()))
 
 
@@ -213,10 +212,8 @@ def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -
     def texts(*parts: Part) -> Iterator[str]:
         for split, part in ((each[part], part) for part in parts for each in splits.values()):
             if split.spool.has_chats:
-                yield from (
-                    each if isinstance(each, str) else each.text
-                    for each in documents_in(split.read(part))
-                )
+                for document in documents_in(split.read(part)):
+                    yield document if isinstance(document, str) else document.text
             else:
                 yield from filter(None, split.read(part))
 
@@ -231,14 +228,14 @@ def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceC
     """Its amounts have no tokens yet."""
     distinct = list(dict.fromkeys(splits.values()))
     spools = [split.spool for split in distinct]
-    skipped = Counter({LEFT_FOR_VAL_PATH: len(division.left_out)})
+    skipped = Counter(LEFT_FOR_VAL_PATH for _ in division.left_out)
     named = [part for part in PARTS if splits[part] is not splits["train"]]
     card = SourceCard(
         division.source.name,
         sum(spool.files for spool in spools),
         splits["train"].method,
         division.validation_only,
-        dict(+sum((spool.skipped for spool in spools), skipped)),
+        dict(sum((spool.skipped for spool in spools), skipped)),
         dict(sum((spool.dropped for spool in spools), Counter())),
         [note for split in distinct for note in split.spool.notices() + split.notices],
         {part: Amount() for part in PARTS},
@@ -254,41 +251,32 @@ def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceC
 
 
 def _encode(splits: Splits, corpus: Corpus, measures_loss: bool) -> None:
-    with progress("Tokenizing", sum(split.spool.bytes for split in _each(splits))) as bar:
+    tokenizer = corpus.tokenizer
+    with progress("Tokenizing", sum(split.spool.bytes for split in _distinct(splits))) as bar:
         for part in PARTS:
             with ExitStack() as stack:
                 write = stack.enter_context(_writing(corpus, part))
                 if corpus.card.has_chats:
                     write_mask = stack.enter_context(_writing(corpus, f"{part}_mask"))
-                follows_another = False
+                before = tokenizer.opening  # what is written ahead of a source of plain text
                 for number, each in splits.items():
                     source = corpus.card.sources[number]
                     amount, pieces = source.parts[part], each[part].read(part)
                     if source.format == "chats":
                         size = amount.bytes
-                        for ids, mask in encode_masked(corpus.tokenizer, pieces, amount):
+                        for ids, mask in encode_masked(tokenizer, pieces, amount):
                             amount.tokens += write(ids)
                             write_mask(mask)
                         bar.update(size)
                     else:
-                        how = follows_another, measures_loss
-                        for ids, read in _encode_text(corpus.tokenizer, pieces, amount, *how):
+                        lose = amount.lose if measures_loss else None
+                        for ids, read in encode_stream(tokenizer, pieces, lose):
+                            if not amount.tokens:
+                                amount.tokens = write(np.array(before, ids.dtype))
                             amount.tokens += write(ids)
                             bar.update(read)
-                    follows_another = follows_another or amount.tokens > 0
-
-
-def _encode_text(
-    tokenizer: Tokenizer, pieces: Pieces, amount: Amount, follows_another: bool, measures_loss: bool
-) -> Iterator[tuple[Tokens, int]]:
-    def lose(count: int) -> None:
-        amount.lost_bytes = min(amount.lost_bytes + count, amount.bytes)
-
-    before = np.array(
-        [tokenizer.end_of_text] * follows_another + tokenizer.opening, tokenizer.dtype
-    )
-    for ids, read in encode_stream(tokenizer, pieces, lose if measures_loss else None):
-        yield (ids if amount.tokens else np.concatenate([before, ids])), read
+                    if amount.tokens:
+                        before = [tokenizer.end_of_text, *tokenizer.opening]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ They stay where they are. A shard begins with 256 int32: a magic number, a versi
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from steadygpt.data.card import Amount, SourceCard
 from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division
 from steadygpt.data.settings import PARTS, Format, Part, TextSettings
 from steadygpt.data.sources import Source
-from steadygpt.data.token_file import Stretch, TokenChain, TokenFile
+from steadygpt.data.token_file import Segment, TokenChain, TokenFile
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.support.display import progress
@@ -117,21 +118,19 @@ class TokenSource:
         val, test = settings.fractions(division.parts_to_split(found))
         self.method = "cut" if (val or test) and counts[0] else "none"
         cuts = [0, int(counts[0] * (1 - val - test)), int(counts[0] * (1 - test)), counts[0]]
-        self.ranges: dict[Part, tuple[int, int]] = {
-            part: (sum(counts[:n]), sum(counts[: n + 1]))
-            if n and counts[n]
-            else (cuts[n], cuts[n + 1])
-            for n, part in enumerate(PARTS)
-        }
+        self.ranges: dict[Part, tuple[int, int]] = dict(zip(PARTS, pairwise(cuts), strict=True))
+        for n, part in enumerate(PARTS):
+            if part != "train" and counts[n]:
+                self.ranges[part] = sum(counts[:n]), sum(counts[: n + 1])
 
-    def stretches(self, part: Part, hashes: list[str]) -> list[Stretch]:
+    def segments(self, part: Part, hashes: list[str]) -> list[Segment]:
         (low, high), first, found = self.ranges[part], 0, []
         for file, sha256 in zip(self.files, hashes, strict=True):
             layout = self.layouts[file]
             start, end = max(low, first), min(high, first + layout.count)
             if start < end:
                 tokens = TokenFile(file.absolute(), layout.dtype, sha256, layout.header, False)
-                found.append(Stretch(tokens, start - first, end - start))
+                found.append(Segment(tokens, start - first, end - start))
             first += layout.count
         return found
 
@@ -147,35 +146,36 @@ class TokenSource:
             len(self.files),
             self.method,
             self.validation_only,
-            dict(sorted(skipped.items())),
-            {},
-            [],
+            skipped_files=dict(sorted(skipped.items())),
+            dropped_documents={},
+            notes=[*self.notes],
+            format="tokens",
         )
         with progress("Checking", sum(high - low for low, high in self.ranges.values()), "") as bar:
             for part in PARTS:
                 card.parts[part] = amount = Amount()
-                for stretch in self.stretches(part, hashes):
-                    self._count(stretch, amount)
-                    bar.update(stretch.count)
-        card.notes = [*self.notes]
-        if first := TokenChain([each for part in PARTS for each in self.stretches(part, hashes)]):
+                for segment in self.segments(part, hashes):
+                    self._count(segment, amount)
+                    bar.update(segment.count)
+        if first := TokenChain([each for part in PARTS for each in self.segments(part, hashes)]):
             text = self.tokenizer.decode(first.read([0], 16)[0])
             card.notes.append(f"{self.source.name}: with this tokenizer it begins {text!r}.")
         return card, hashes
 
-    def _count(self, stretch: Stretch, amount: Amount) -> None:
-        tokenizer, end = self.tokenizer, stretch.start + stretch.count
-        for start in range(stretch.start, end, _TOKENS_AT_ONCE):
-            ids = stretch.file.read([start], min(_TOKENS_AT_ONCE, end - start))[0]
+    def _count(self, segment: Segment, amount: Amount) -> None:
+        tokenizer, end = self.tokenizer, segment.start + segment.count
+        for start in range(segment.start, end, _TOKENS_AT_ONCE):
+            ids = segment.file.read([start], min(_TOKENS_AT_ONCE, end - start))[0]
             if ids.max() >= tokenizer.vocab_size or ids.min() < 0:
                 place = int(((ids >= tokenizer.vocab_size) | (ids < 0)).argmax())
                 raise UserError(
-                    f"{self.source.label(stretch.file.path)} has the id {ids[place]:,} at token "
+                    f"{self.source.label(segment.file.path)} has the id {ids[place]:,} at token "
                     f"{start + place:,}, and the tokenizer has {tokenizer.vocab_size:,}. "
                     "Set data.tokenizer to the one that made the file."
                 )
             counts = np.bincount(ids.astype(np.int64), minlength=tokenizer.vocab_size)
-            opens = not amount.tokens and ids[0] != tokenizer.end_of_text
-            amount.documents += int(counts[tokenizer.end_of_text] + opens)
+            amount.documents += int(counts[tokenizer.end_of_text])
+            if not amount.tokens and ids[0] != tokenizer.end_of_text:
+                amount.documents += 1  # the first has no separator before it
             amount.bytes += int(counts @ tokenizer.token_bytes)
             amount.tokens += len(ids)

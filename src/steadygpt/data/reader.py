@@ -22,10 +22,8 @@ class Reader:
     counts_lost_text: bool = True  # that the tokens do not decode to
 
     def find(self, name: str, also_from: Path | None) -> Source:
-        source, ids = (
-            find_source(name, also_from, self.skips_runs),
-            set((self.listed or "").split()),
-        )
+        source = find_source(name, also_from, self.skips_runs)
+        ids = set((self.listed or "").split())
         return source.with_only(lambda file: id_of(file) in ids) if ids else source
 
     def divide(self, sources: list[Source], settings: TextSettings) -> list[Division]:

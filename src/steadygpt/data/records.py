@@ -17,24 +17,27 @@ Records = Iterator[tuple[str, Any]]  # each with its place in the file
 
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_JSON_DEPTH = 100
-TOO_LONG = (
-    "the record is over the limit of {:,} characters. "
-    "Write smaller records, one a line, or give plain text, which has no limit."
-)
+BLANK = "\ufeff\x1a \t\n\xa0"  # what editors leave on a line that looks empty
 SAMPLED_RECORDS = 100  # in which the field with the text is looked for
 # Two words in a row, or a stretch of a script that has no spaces.
 PROSE = re.compile(r"[^\W\d]\W{0,3}\s\W{0,3}[^\W\d]{2}|[\u0e00-\u10ff\u3040-\u9fff]{8}")
 COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w-]+){0,2}(?<!\.)")
-_AS_IT_IS = "{} To train on the file as it stands, set data.format to text"
+_AS_IT_IS = "To train on the file as it stands, set data.format to text"
 _LETTER = re.compile(r"[^\W\d_]")
-_HALF_A_CHAT = {"prompt", "instruction", "question", "conversations"}
+_PROMPT_FIELDS = {"prompt", "instruction", "question", "conversations"}
+
+
+class NoSuchField(UserError):
+    """A record lacks the field that should hold its text."""
 
 
 def with_text_field(
     found: Records, label: str, settings: TextSettings, note: Note
 ) -> tuple[Records, TextSettings]:
     """Records without the default field give their one field of text, if they have one."""
-    first = list(islice(found, 0 if settings.is_field_stated else SAMPLED_RECORDS))
+    if settings.is_field_stated:
+        return found, settings
+    first = list(islice(found, SAMPLED_RECORDS))
     rows = [record for _, record in first if isinstance(record, dict)]
     if rows and not any(settings.text_field in row or settings.takes_as_chat(row) for row in rows):
         field = _only_text_field(rows, label, settings.text_field)
@@ -55,15 +58,16 @@ def _only_text_field(rows: list[dict[str, Any]], label: str, default: str) -> st
         return [name for name in names if any(holds(row.get(name)) for row in rows)]
 
     texts = [name for name in names if name.lower() == default]
-    if not (texts := texts or holding(PROSE) or holding(_LETTER)):
-        kind = "a table without words"
-        raise NotText(label, kind, _AS_IT_IS.format("T" + no_such_field(default, names)[1:]))
+    texts = texts or holding(PROSE) or holding(_LETTER)
+    remedy = f"{no_such_field(default, names)} {_AS_IT_IS}"
+    if not texts:
+        raise NotText(label, "a table without words", f"In it {remedy}")
     is_string = all(isinstance(row.get(texts[0]), str | None) for row in rows)
-    is_pair = len(names) > 1 and _HALF_A_CHAT & {name.lower() for name in names}
+    is_pair = len(names) > 1 and _PROMPT_FIELDS & {name.lower() for name in names}
     # In a table without a header, the first row has been taken for one.
     is_named = COLUMN_NAME.fullmatch(texts[0]) and not any(name.isdigit() for name in names)
-    if texts[1:] or is_pair or not (is_string and is_named):
-        raise UserError(f"{label}: {_AS_IT_IS.format(no_such_field(default, names))}.")
+    if len(texts) > 1 or is_pair or not (is_string and is_named):
+        raise UserError(f"{label}: {remedy}.")
     return texts[0]
 
 
@@ -71,8 +75,9 @@ def text_of(place: str, record: Any, field: str) -> str:
     if not isinstance(record, dict | str):
         raise UserError(f'{place}: this is not an object. Write each as {{"{field}": "..."}}.')
     if isinstance(record, dict) and field not in record:
-        raise UserError(f"{place}: {no_such_field(field, record)}")
-    if not isinstance(text := record[field] if isinstance(record, dict) else record, str | None):
+        raise NoSuchField(f"{place}: {no_such_field(field, record)}")
+    text = record[field] if isinstance(record, dict) else record
+    if not isinstance(text, str | None):
         kind = type(text).__name__
         raise UserError(f"{place}: {field!r} holds a {kind}, not text. Check data.text_field.")
     return text or ""  # a null is an empty document, which is counted and dropped
@@ -80,11 +85,12 @@ def text_of(place: str, record: Any, field: str) -> str:
 
 def no_such_field(field: str, fields: Iterable[str]) -> str:
     names = ", ".join(repr(name[:40]) for name in list(fields)[:12]) or "none"
-    is_near_miss = {name.lower() for name in fields} & _HALF_A_CHAT
-    return (
+    message = (
         f"there is no field {field!r} (found: {names}). Name the text's with --data.text_field."
-        + f" {chats.FORMS_IN_WORDS}" * bool(is_near_miss)
     )
+    if any(name.lower() in _PROMPT_FIELDS for name in fields):
+        message += f" {chats.FORMS_IN_WORDS}"
+    return message
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
@@ -110,14 +116,18 @@ def json_records(file: TextIO, label: str) -> Records:
 
 def _parse(line: str) -> Any:
     if len(line) > MAX_RECORD_CHARS:
-        raise ValueError(TOO_LONG.format(MAX_RECORD_CHARS))
+        raise ValueError(
+            f"the record is over the limit of {MAX_RECORD_CHARS:,} characters. "
+            "Write smaller records, one a line, or give plain text, which has no limit."
+        )
     too_deep = f"the record is nested over the limit of {MAX_JSON_DEPTH} levels. Flatten it."
     try:
         record = json.loads(line.rstrip().rstrip("\x1a"), strict=False)
     except json.JSONDecodeError as error:
         row = f"line {error.lineno}, " if "\n" in line.strip() else ""
         remedy = "Each line must be one whole JSON object: fix or remove this one."
-        remedy = "The array is damaged: fix it." if line.lstrip().startswith("[") else remedy
+        if line.lstrip().startswith("["):
+            remedy = "The array is damaged: fix it."
         raise ValueError(
             f"not valid JSON ({error.msg}, {row}column {error.colno}). {remedy}"
         ) from None
@@ -133,7 +143,9 @@ def _parse(line: str) -> Any:
 
 
 def _children(value: Any) -> Iterable[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def is_parquet(path: Path) -> bool:

@@ -12,14 +12,14 @@ from typing import Any
 from steadygpt.data import cache
 from steadygpt.errors import SteadyError, UserError
 from steadygpt.support.display import progress, short
-from steadygpt.support.files import UNSENT, write_text
+from steadygpt.support.files import UNSENT, stamp, write_text
 from steadygpt.support.places import Place
 
 Info = dict[str, Any]  # what a storage says of a file
 Listing = dict[Path, Info]  # by each file's copy
 
 _FILES_AT_ONCE = 8
-_SIGNS_OF_CHANGE = ("ETag", "crc32c", "etag", "mtime", "modify", "created")  # by the storage
+_VERSION_KEYS = ("ETag", "crc32c", "etag", "mtime", "modify", "created")  # by the storage
 
 
 @contextmanager
@@ -56,6 +56,11 @@ def maybe_missing(storage: Any, name: str) -> Iterator[None]:
             raise
 
 
+def make_folder(storage: Any, name: str) -> None:
+    if not storage.async_impl:  # an object store has no folders, and would make a bucket
+        storage.makedirs(name, exist_ok=True)
+
+
 def listing(path: Path, pattern: str = "") -> Listing:
     """The file at `path`, or those below it, or those below whatever `pattern` matches there."""
     with storage_of(path) as (storage, name):
@@ -63,8 +68,10 @@ def listing(path: Path, pattern: str = "") -> Listing:
         with maybe_missing(storage, name):
             matches = storage.glob(f"{name}/{pattern}", detail=True) if pattern else {name: {}}
             for match, info in matches.items():
-                is_file = info.get("type") == "file"
-                found |= {match: info} if is_file else storage.find(match, detail=True)
+                if info.get("type") == "file":
+                    found[match] = info
+                else:
+                    found |= storage.find(match, detail=True)
     inside = {key.lstrip("/").removeprefix(name.lstrip("/")): info for key, info in found.items()}
     return {
         path / key.lstrip("/"): info
@@ -84,20 +91,13 @@ def unsent_run(path: Path) -> Path | None:
     return next((run for run in (path, *path.parents) if (run / UNSENT).exists()), None)
 
 
-# What each side held when a file was last sent or fetched
-
-
 def version_there(info: Info) -> str:
-    return f"{info['size']} {next((info[key] for key in _SIGNS_OF_CHANGE if key in info), '')}"
-
-
-def version_here(file: Path) -> str:
-    return f"{file.stat().st_size} {file.stat().st_mtime_ns}"
+    return f"{info['size']} {next((info[key] for key in _VERSION_KEYS if key in info), '')}"
 
 
 @dataclass
 class Synced:
-    """It lies beside the copy, so that it lasts as long."""
+    """What each side held when a file was last sent or fetched. It lies beside the copy."""
 
     here: str = ""
     there: list[str] = field(default_factory=list)  # during an upload, the old one and the new
@@ -105,31 +105,28 @@ class Synced:
     @classmethod
     def of(cls, path: Path) -> "Synced":
         with suppress(OSError, ValueError, TypeError):
-            return cls(**json.loads(_note_of(path).read_bytes()))
+            return cls(**json.loads(_record_of(path).read_bytes()))
         return cls()
 
     def write(self, path: Path) -> None:
-        _note_of(path).parent.mkdir(parents=True, exist_ok=True)
-        write_text(_note_of(path), json.dumps(vars(self)))
+        _record_of(path).parent.mkdir(parents=True, exist_ok=True)
+        write_text(_record_of(path), json.dumps(vars(self)))
 
 
-def _note_of(path: Path) -> Path:
+def _record_of(path: Path) -> Path:
     return path.parent / ".synced" / cache.key(path.name)
 
 
 def forget(path: Path) -> None:
-    _note_of(path).unlink(missing_ok=True)
+    _record_of(path).unlink(missing_ok=True)
 
 
 def has_changed_here(path: Path) -> bool:
-    return path.exists() and version_here(path) != Synced.of(path).here
+    return path.exists() and stamp(path) != Synced.of(path).here
 
 
 def has_changed_there(path: Path, info: Info) -> bool:
     return version_there(info) not in Synced.of(path).there
-
-
-# Fetching
 
 
 def get(path: Path, target: Path) -> Path:
@@ -141,7 +138,7 @@ def get(path: Path, target: Path) -> Path:
 def adopt(download: Path, path: Path, info: Info) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     download.replace(path)
-    Synced(version_here(path), [version_there(info)]).write(path)
+    Synced(stamp(path), [version_there(info)]).write(path)
 
 
 def fetch(files: Listing) -> None:
@@ -156,7 +153,7 @@ def fetch(files: Listing) -> None:
 
 def _fetch_file(path: Path, info: Info) -> int:
     with cache.building(cache.key(str(path))) as scratch:
-        may_differ = info.keys().isdisjoint(_SIGNS_OF_CHANGE) or has_changed_there(path, info)
+        may_differ = info.keys().isdisjoint(_VERSION_KEYS) or has_changed_there(path, info)
         if not path.exists() or ((may_differ or has_changed_here(path)) and not unsent_run(path)):
             adopt(get(path, scratch / "file"), path, info)
     return info["size"]

@@ -8,36 +8,19 @@ from fractions import Fraction
 from typing import Literal
 
 from steadygpt.data.chats import has_form
-from steadygpt.errors import UserError, require_at_least
+from steadygpt.errors import UserError
+from steadygpt.settings import Format, ReadingSettings
 
-Split = Literal["auto", "cut", "documents", "interleaved"]
-Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parquet", "tokens"]
-Dedup = Literal["none", "exact", "near"]
 Part = Literal["train", "val", "test"]
 PARTS: tuple[Part, ...] = ("train", "val", "test")
-DEFAULT_FIELD = "text"
+DEFAULT_FIELD = ReadingSettings.text_field
 
 
 @dataclass(frozen=True)
-class TextSettings:
-    """`TextDataModule` documents each setting."""
-
+class TextSettings(ReadingSettings):
     paths: tuple[str, ...]
     val_paths: tuple[str, ...] = ()
-    text_field: str = DEFAULT_FIELD
-    encoding: str | None = None
-    split: Split = "auto"
-    split_seed: int = 0
-    val_fraction: float = 0.1
-    test_fraction: float = 0.0
-    dedup: Dedup = "none"
-    min_chars: int = 0
-    max_symbol_share: float = 1.0
-    max_repeated_lines: float = 1.0
     formats: tuple[Format, ...] = ("auto",)  # one for all sources, or one for each
-    strip_gutenberg: bool = True
-    max_train_bytes: int | None = None  # of each source
-    chats: bool | None = None
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
 
     @property
@@ -60,9 +43,10 @@ class TextSettings:
         return Fraction(str(val)), Fraction(str(test))
 
     def format_of(self, source: int) -> Format:
-        return self.formats[source if self.formats[1:] else 0]
+        return self.formats[source if len(self.formats) > 1 else 0]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if len(self.formats) not in (1, sources := len(self.paths + self.val_paths)):
             raise UserError(
                 f"data.format has {len(self.formats)} entries, for {sources} source(s). Give one "
@@ -70,17 +54,6 @@ class TextSettings:
             )
         if not self.paths or not all(self.paths):
             raise UserError("There is no text to train on. Name it with --data.path my.txt.")
-        if not (self.val_fraction > 0 and 0 <= self.test_fraction < 1 - self.val_fraction):
-            raise UserError(
-                f"data.val_fraction is {self.val_fraction} and data.test_fraction is "
-                f"{self.test_fraction}. They are shares of the text: the first must be above 0, "
-                "and together they must stay below 1 (0.1 holds out 10%)."
-            )
-        require_at_least(0, "data.", min_chars=self.min_chars, split_seed=self.split_seed)
-        require_at_least(1, "data.", max_train_bytes=self.max_train_bytes)
-        for name in ("max_symbol_share", "max_repeated_lines"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise UserError(f"data.{name} is {getattr(self, name)}. Give a share from 0 to 1.")
         try:
             b"".decode(codecs.lookup(self.encoding or "utf-8").name)
             "".encode(self.encoding or "utf-8")  # refuses codecs that are not for text, like hex

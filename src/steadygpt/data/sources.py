@@ -66,22 +66,26 @@ def find_source(name: str, also_from: Path | None = None, skips_runs: bool = Tru
         return _fetch(name)
     path = files.locate(str(place.path()))
     for base in (Path(), also_from) if also_from else (Path(),):
-        if (base / path).is_file():
-            return Source(name, (base / path,))
-        if (base / path).is_dir():
-            return _collect(name, [base / path], base / path, skips_runs)
-        if (base / path).exists():
+        found = base / path
+        if found.is_file():
+            return Source(name, (found,))
+        if found.is_dir():
+            return _collect(name, [found], found, skips_runs)
+        if found.exists():
             raise UserError(f"{name} is a pipe or a device. Save its text to a file first.")
-        if (base / path).is_symlink():
-            target = (base / path).readlink()
+        if found.is_symlink():
+            target = found.readlink()
             raise UserError(f"{name} is a broken link, to {target}. Fix it, or check data.path.")
         if matches := glob.glob(str(path), root_dir=base, recursive=True):
             named = remote.split_pattern(path)[0]
             return _collect(name, [base / match for match in matches], base / named, skips_runs)
     neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
     similar = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
-    meant = [quoted(str(path.with_name(each))) for each in similar]
-    hint = f"Did you mean {meant[0]}?" if meant else "Check data.path."
+    hint = (
+        f"Did you mean {quoted(str(path.with_name(similar[0])))}?"
+        if similar
+        else "Check data.path."
+    )
     raise UserError(f"No file or folder matches {name} (looking from {Path.cwd()}). {hint}")
 
 

@@ -15,12 +15,12 @@ import numpy as np
 
 from steadygpt.data.documents import Pieces
 from steadygpt.data.settings import PARTS, Part, TextSettings
-from steadygpt.data.spool import Document, Span, Spool
+from steadygpt.data.spool import Document, Span, Spool, read_rows
 from steadygpt.errors import UserError
 
 # With fewer, one document is too coarse a step to come near the share that was asked for.
 MIN_DOCUMENTS_FOR_AUTO = 20
-LOTS = 1 << 16
+BUCKETS = 1 << 16
 TURNS, SHORTEST_TURN = (10, 100), 256  # of an interleaved split: how many, and their bytes
 PASSAGES, FEWEST_PASSAGES, PASSAGE_BYTES = 1024, 4, 64  # that are compared with the rest
 FEWEST_LINES = 20
@@ -34,7 +34,7 @@ _KEPT = struct.Struct("<QQQ")  # a document's number, and a span of it
 
 
 class SplitSource:
-    """The parts lie in turn between bounds: byte offsets, or for whole documents their lots."""
+    """The parts lie in turn between bounds: byte offsets, or whole documents' hash buckets."""
 
     def __init__(
         self, spool: Spool, settings: TextSettings, parts: Collection[Part] = PARTS
@@ -48,13 +48,12 @@ class SplitSource:
         self.sizes: dict[Part, int] = {}  # in bytes, of the parts that `keep` has been given
         val, test = settings.fractions(parts)
         has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
+        by_documents = settings.split == "documents" or (settings.split == "auto" and has_many)
         if len(parts) == 1 or not (val or test) or not spool.documents:
             first = min(map(PARTS.index, parts))
             self.method, self._bounds = "none", [0] * (first + 1) + [spool.bytes] * (3 - first)
-        elif settings.split == "documents" or (
-            spool.has_chats or (settings.split == "auto" and has_many)
-        ):
-            self.method, self._bounds = "documents", self._draw_lots(val, test)
+        elif spool.has_chats or by_documents:
+            self.method, self._bounds = "documents", self._bucket_bounds(val, test)
             if settings.split in ("cut", "interleaved"):
                 self.notices.append(
                     f"{spool.source.name}: chats are held out whole, so data.split has no effect."
@@ -66,9 +65,8 @@ class SplitSource:
             self.method, self._bounds = "cut", [0, *cuts, spool.bytes]
             self.unlikeness = max(map(self._unlikeness, cuts, [cuts[1], spool.bytes]))
         if self.unlikeness > UNLIKE and spool.reader.guards_split:
-            notice = (
-                f"{spool.source.name}: its end is unlike the rest, as an index or a sorted list is"
-            )
+            name = spool.source.name
+            notice = f"{name}: its end is unlike the rest, as an index or a sorted list is"
             if settings.split == "auto":
                 self.method, self._bounds = "interleaved", self._interleave(val, test)
                 self.notices.append(f"{notice}, so passages from all through it are held out.")
@@ -88,42 +86,42 @@ class SplitSource:
                 bounds.append(max(bounds[-1], self.whole_character(offset + line_end + 1)))
         return bounds
 
-    def _draw_lots(self, val: Fraction, test: Fraction) -> list[int]:
+    def _bucket_bounds(self, val: Fraction, test: Fraction) -> list[int]:
         """Bounds that give each part as near to its share of the characters as they can.
 
         Chats count one each: a long one is cut to the context, so its size is not its worth.
         """
-        sizes = np.zeros(LOTS, np.int64)
+        sizes = np.zeros(BUCKETS, np.int64)
         for document in self.spool.index():
-            sizes[document.lot] += 1 if self.spool.has_chats else document.chars
-        drawn = np.flatnonzero(sizes)
-        if len(drawn) < 1 + bool(val) + bool(test):
+            sizes[document.bucket] += 1 if self.spool.has_chats else document.chars
+        used = np.flatnonzero(sizes)
+        if len(used) < 1 + bool(val) + bool(test):
             raise UserError(
-                f"{self.spool.source.name} has {len(drawn)} distinct document(s), too few to give "
-                f"each part its own. Set {self._other_way}, or add documents."
+                f"{self.spool.source.name} has {len(used)} distinct document(s), too few to give "
+                f"each part its own. Set {self._alternative}, or add documents."
             )
-        before = np.concatenate([[0], np.cumsum(sizes[drawn])]) / sizes.sum()
+        before = np.concatenate([[0], np.cumsum(sizes[used])]) / sizes.sum()
 
         def nearest(share: Fraction, lowest: int, highest: int) -> int:
             return int(np.clip(np.abs(before - float(share)).argmin(), lowest, highest))
 
-        test_start = nearest(1 - test, 1 + bool(val), len(drawn) - bool(test))
+        test_start = nearest(1 - test, 1 + bool(val), len(used) - bool(test))
         val_start = nearest(1 - test - val, 1, test_start - 1) if val else test_start
         self._note_if_far("val_fraction", val, before[test_start] - before[val_start])
         self._note_if_far("test_fraction", test, 1 - before[test_start])
-        lots = [*drawn.tolist(), LOTS]
-        return [0, lots[val_start], lots[test_start], LOTS]
+        buckets = [*used.tolist(), BUCKETS]
+        return [0, buckets[val_start], buckets[test_start], BUCKETS]
 
     def _note_if_far(self, setting: str, asked: Fraction, share: float) -> None:
         if asked and not FAIR_SHARES[0] <= share / float(asked) <= FAIR_SHARES[1]:
             self.notices.append(
                 f"{self.spool.source.name}: data.{setting} is {float(asked):g}, but the nearest "
-                f"that whole documents come is {share:.2g}. Set {self._other_way}, or try another "
-                "data.split_seed."
+                f"that whole documents come is {share:.2g}. Set {self._alternative}, or try "
+                "another data.split_seed."
             )
 
     @property
-    def _other_way(self) -> str:
+    def _alternative(self) -> str:
         return "data.val_path" if self.spool.has_chats else "data.split to cut"
 
     def spans(self, part: Part) -> Iterator[list[Span]]:
@@ -131,11 +129,8 @@ class SplitSource:
         if part not in self._kept:
             yield from (spans for _, spans in self.documents(part))
             return
-        with self._kept[part].open("rb") as file:
-            blocks = iter(lambda: file.read(_KEPT.size * 4096), b"")
-            rows = (row for block in blocks for row in _KEPT.iter_unpack(block))
-            for _, document in groupby(rows, lambda row: row[0]):
-                yield [row[1:] for row in document]
+        for _, rows in groupby(read_rows(self._kept[part], _KEPT), lambda row: row[0]):
+            yield [(start, end) for _, start, end in rows]
 
     def documents(self, part: Part) -> Iterator[tuple[Document, list[Span]]]:
         """As they were divided, whatever has been taken out since."""
@@ -150,7 +145,8 @@ class SplitSource:
                 for start, end in spans:
                     file.write(_KEPT.pack(number, start, end))
                     size += end - start
-        self._kept[part], self.sizes[part] = partial.replace(partial.with_suffix(f".{part}")), size
+        self._kept[part] = partial.replace(partial.with_suffix(f".{part}"))
+        self.sizes[part] = size
 
     def is_undivided(self, document: Document) -> bool:
         turn = bisect_right(self._bounds, document.start)
@@ -194,7 +190,7 @@ class SplitSource:
         ranges = [(low, high) for low, high in turns if low < high]
         for document in self.spool.index() if ranges else ():
             if self.method == "documents":
-                if ranges[0][0] <= document.lot < ranges[0][1]:
+                if ranges[0][0] <= document.bucket < ranges[0][1]:
                     yield document, [(document.start, document.end)]
             elif spans := [
                 (max(document.start, low), min(document.end, high))
@@ -216,10 +212,10 @@ class SplitSource:
         train = self._passages(0, self._bounds[1], 2 * len(val))
         if len(val) < FEWEST_PASSAGES or len(train) < 2 * len(val):
             return 0.0
-        runs = [Counter(_found(_TRIPLE, each)) for each in (val, train[::2], train[1::2])]
+        runs = [Counter(_matches(_TRIPLE, each)) for each in (val, train[::2], train[1::2])]
         gap = _divergence(runs[0], runs[1]) - _divergence(runs[2], runs[1])
-        held = _found(_LINE_START, val)
-        rest = _found(_LINE_START, self._passages(0, self._bounds[1], 8 * len(val)))
+        held = _matches(_LINE_START, val)
+        rest = _matches(_LINE_START, self._passages(0, self._bounds[1], 8 * len(val)))
         if not FEWEST_LINES <= len(held) <= len(rest) / 2:
             return gap
         random.Random(0).shuffle(rest)
@@ -232,7 +228,7 @@ class SplitSource:
         return [self.spool.bytes_at(place, PASSAGE_BYTES) for place in places]
 
 
-def _found(pattern: re.Pattern[bytes], passages: list[bytes]) -> list[bytes]:
+def _matches(pattern: re.Pattern[bytes], passages: list[bytes]) -> list[bytes]:
     return [each for passage in passages for each in pattern.findall(passage)]
 
 

@@ -5,7 +5,7 @@ import hashlib
 import re
 import sqlite3
 import struct
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -31,6 +31,9 @@ JUDGED_CHARS = 1 << 20
 SHINGLE_WORDS = 5
 BANDS, BAND_SIZE = 16, 8
 NEAR_SIMILARITY = 0.8
+
+_CLEANING = ("dedup", "min_chars", "max_symbol_share", "max_repeated_lines")
+_FOR_TEXT = (*_CLEANING, "encoding", "split", "max_train_bytes")  # settings that tokens ignore
 
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|\w+")  # Chinese and Japanese use no spaces
 # Combining marks are letters in Indic scripts, Thai and Arabic, though \w leaves them out.
@@ -117,10 +120,16 @@ class Document(NamedTuple):
     start: int
     end: int
     chars: int
-    lot: int  # a 16-bit hash of the seed and the text, so that equal documents draw the same lot
+    bucket: int  # a 16-bit hash of the seed and the text, so equal documents share a part
 
 
 _DOCUMENT = struct.Struct("<QQQH")
+
+
+def read_rows(path: Path, row: struct.Struct) -> Iterator[tuple[int, ...]]:
+    with path.open("rb") as file:
+        while block := file.read(row.size * 4096):
+            yield from row.iter_unpack(block)
 
 
 class Spool:
@@ -139,7 +148,8 @@ class Spool:
         self.has_chats = self.is_one_text = False
         self.dropped: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
-        self._notes: dict[str, list[str]] = {}  # what was inferred or mended, and in which files
+        # What was inferred or mended, and in which files.
+        self._notes: dict[str, list[str]] = defaultdict(list)
         self._text_path, self._index_path = path.with_suffix(".text"), path.with_suffix(".index")
         with (
             self._text_path.open("wb") as text,
@@ -155,16 +165,14 @@ class Spool:
                     if not source.is_collection:
                         raise
                     self.skipped[error.kind] += 1
-                    self._notes.setdefault(f"skipped, as {error.kind}", []).append(
-                        source.label(file)
-                    )
+                    self._notes[f"skipped, as {error.kind}"].append(source.label(file))
                 bar.update()
 
     def _read(self, file: Path, settings: TextSettings, stated: Format) -> Pieces:
         label = self.source.label(file)
 
         def note(what: str) -> None:
-            if self._notes.setdefault(what, [])[-1:] != [label]:
+            if self._notes[what][-1:] != [label]:
                 self._notes[what].append(label)
 
         try:
@@ -195,8 +203,8 @@ class Spool:
                 self.dropped[reason] += 1
                 text.seek(self.bytes)  # the next document is written over it
             else:
-                lot = int.from_bytes(hashed[:2])
-                index.write(_DOCUMENT.pack(self.bytes, self.bytes + length, chars, lot))
+                bucket = int.from_bytes(hashed[:2])
+                index.write(_DOCUMENT.pack(self.bytes, self.bytes + length, chars, bucket))
                 self.documents += 1
                 self.chars += chars
                 self.bytes += length
@@ -216,7 +224,7 @@ class Spool:
         self.skipped += other.skipped
         self.dropped += other.dropped
         for what, files in other._notes.items():
-            self._notes.setdefault(what, []).extend(files)
+            self._notes[what].extend(files)
 
     def notices(self) -> list[str]:
         return [f"{display.first_and_more(files)}: {what}." for what, files in self._notes.items()]
@@ -231,9 +239,7 @@ class Spool:
         return self._text_path.open("rb")
 
     def index(self) -> Iterator[Document]:
-        with self._index_path.open("rb") as file:
-            while block := file.read(_DOCUMENT.size * 4096):
-                yield from map(Document._make, _DOCUMENT.iter_unpack(block))
+        return map(Document._make, read_rows(self._index_path, _DOCUMENT))
 
     def read(self, documents: Iterable[Iterable[Span]]) -> Pieces:
         decoder = codecs.getincrementaldecoder("utf-8")()
@@ -262,25 +268,15 @@ class Spool:
 
 def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data.") -> list[str]:
     """Notices for the settings that no source has used."""
-    cleaning = (
-        "dedup",
-        "min_chars",
-        "max_symbol_share",
-        "max_repeated_lines",
-        "encoding",
-        "split",
-        "max_train_bytes",
-    )
-    changed = [name for name in cleaning if getattr(settings, name) != getattr(TextSettings, name)]
-    idle = {
-        f"no source has records (for a table, set {prefix}format to csv)": ["text_field"]
-        * (settings.is_field_stated and not {"records", "chats"} & kinds),
-        "no record is a chat": ["chats"] * bool(settings.chats and "chats" not in kinds),
-        "tokens are taken as they are": changed * ("tokens" in kinds),
-    }
-    on = " on the tokens" * (len(kinds) > 1 and "tokens" in kinds)
-    return [
-        f"No effect{on * (names == changed)}, since {why}: {', '.join(prefix + n for n in names)}."
-        for why, names in idle.items()
-        if names
-    ]
+    notices = []
+    if settings.is_field_stated and not {"records", "chats"} & kinds:
+        why = f"no source has records (for a table, set {prefix}format to csv)"
+        notices.append(f"No effect, since {why}: {prefix}text_field.")
+    if settings.chats and "chats" not in kinds:
+        notices.append(f"No effect, since no record is a chat: {prefix}chats.")
+    changed = [name for name in _FOR_TEXT if getattr(settings, name) != getattr(TextSettings, name)]
+    if changed and "tokens" in kinds:
+        effect = "No effect on the tokens" if len(kinds) > 1 else "No effect"
+        names = ", ".join(prefix + name for name in changed)
+        notices.append(f"{effect}, since tokens are taken as they are: {names}.")
+    return notices

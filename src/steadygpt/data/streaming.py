@@ -75,17 +75,17 @@ def _batches(chunks: Iterator[_Chunk]) -> Iterator[list[_Chunk]]:
 
 
 def _chunks(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[_Chunk]:
-    held, lead_tokens, starts_document = "", 0, True
+    pending, lead_tokens, starts_document = "", 0, True
     for piece in pieces:
         if piece is END:
-            yield _Chunk(held, lead_tokens, starts_document)
-            held, lead_tokens, starts_document = "", 0, True
+            yield _Chunk(pending, lead_tokens, starts_document)
+            pending, lead_tokens, starts_document = "", 0, True
             continue
-        held += piece
-        while len(held) > 2 * CHUNK_CHARS and (found := _find_cut(tokenizer, held)):
+        pending += piece
+        while len(pending) > 2 * CHUNK_CHARS and (found := _find_cut(tokenizer, pending)):
             cut, lead, next_lead_tokens = found
-            yield _Chunk(held[:cut], lead_tokens, starts_document)
-            held, lead_tokens, starts_document = held[cut - lead :], next_lead_tokens, False
+            yield _Chunk(pending[:cut], lead_tokens, starts_document)
+            pending, lead_tokens, starts_document = pending[cut - lead :], next_lead_tokens, False
 
 
 def _find_cut(tokenizer: Tokenizer, text: str) -> tuple[int, int, int] | None:

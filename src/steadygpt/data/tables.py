@@ -9,23 +9,14 @@ from typing import Any, TextIO
 
 from steadygpt.data.chats import FORMS
 from steadygpt.data.decoding import Note, normalize
-from steadygpt.data.records import (
-    MAX_RECORD_CHARS,
-    PROSE,
-    TOO_LONG,
-    Records,
-    lines_of,
-    no_such_field,
-)
+from steadygpt.data.records import BLANK, MAX_RECORD_CHARS, PROSE, Records, lines_of, no_such_field
 from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for one column, in which the others are text
 _ROWS_TO_LOOK_AT = 30
-_AS_QUOTED = re.compile(
-    r'[^"]*|"[^"]*(?:""[^"]*)*"'
-)  # a cell of a table that is written with quoting
+_QUOTED_CELL = re.compile(r'[^"]*|"[^"]*(?:""[^"]*)*"')  # as a writer that quotes leaves it
 
 
 @dataclass(frozen=True)
@@ -36,11 +27,15 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        return [normalize(cell).strip() for cell in self.header]
+        return _names(self.header)
+
+
+def _names(row: list[str]) -> list[str]:
+    return [normalize(cell).strip() for cell in row]
 
 
 def find_table(
-    head: str, settings: TextSettings, delimiters: str = _DELIMITERS
+    head: str, settings: TextSettings, delimiters: str = DELIMITERS
 ) -> tuple[Table, str]:
     """With the column by which its header is known: the text's, or the first of a chat's."""
     for field in dict.fromkeys(chat_columns(head)):
@@ -63,13 +58,16 @@ def _table_with(head: str, field: str, delimiters: str) -> Table:
     for delimiter in delimiters + _NO_DELIMITER:
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         rows = list(islice(filter(_has_text, reader), _ROWS_TO_LOOK_AT))
-        rows = rows[:-1] if rows[2:] else rows  # the last may be cut
-        if rows and len(header := rows[number := _header_among(rows, field)]) > (
-            delimiter != _NO_DELIMITER
-        ):
+        if not rows:
+            continue
+        if len(rows) > 2:
+            rows.pop()  # it may be cut
+        number = _header_among(rows, field)
+        header = rows[number]
+        if len(header) > 1 or delimiter == _NO_DELIMITER:
             below = [len(row) == len(header) for row in rows[number + 1 :]]
             table = Table(delimiter, header, bool(below) and all(below))
-            regularity = (1 + sum(below)) / (1 + len(below)) if header[1:] else 0.5
+            regularity = (1 + sum(below)) / (1 + len(below)) if len(header) > 1 else 0.5
             has_field = field in table.columns
             tables.append(((has_field, regularity, number if has_field else len(header)), table))
     return max(tables, key=lambda each: each[0])[1]
@@ -79,7 +77,7 @@ def _header_among(rows: list[list[str]], field: str) -> int:
     """A title fills fewer cells than the header, whose first may be empty, as pandas leaves it."""
     filled = [sum(bool(cell.strip()) for cell in ["first", *row[1:]]) for row in rows]
     usual = sorted(filled)[(len(filled) - 1) // 2]
-    naming = [n for n, row in enumerate(rows) if field in (normalize(c).strip() for c in row)]
+    naming = [n for n, row in enumerate(rows) if field in _names(row)]
     if max(filled) == 1:
         return next((n for n in naming if n < 4), 0)
     first_full = next(n for n, count in enumerate(filled) if count >= max(2, usual))
@@ -87,7 +85,7 @@ def _header_among(rows: list[list[str]], field: str) -> int:
 
 
 def _has_text(row: list[str]) -> bool:
-    return bool("".join(row).strip("\x1a\ufeff \t\n\xa0"))
+    return bool("".join(row).strip(BLANK))
 
 
 def table_records(
@@ -114,7 +112,7 @@ def table_records(
     for line_text in lines_of(file):  # any title, and the header
         cells = next(csv.reader([line_text], delimiter=table.delimiter, skipinitialspace=True), [])
         line += 1
-        if [normalize(cell).strip() for cell in cells] == columns:
+        if _names(cells) == columns:
             break
     else:
         raise UserError(
@@ -130,15 +128,13 @@ def table_records(
             if _has_text(row) and not (len(row) > 1 and _is_header(row, columns)):
                 if len(row) < len(columns):
                     # Words in a row that stops before its text are the rest of the row above.
-                    is_cut = field not in columns[: len(row)] and PROSE.search(" ".join(row[:1]))
+                    is_cut = field not in columns[: len(row)] and PROSE.search(row[0])
                     if is_cut and is_strict:
                         raise csv.Error(f"it has {len(row)} of the header's {len(columns)} cells")
                     row += [""] * len(columns)
                 yield f"{label}, line {line}", dict(zip(columns, row, strict=False))
             line = first + reader.line_num
     except csv.Error as error:
-        if "field larger" in str(error):
-            raise UserError(f"{label}, line {line}: {TOO_LONG.format(MAX_RECORD_CHARS)}") from None
         raise UserError(
             f"{label}, line {line}: the row is damaged ({error}). Put quotation marks around a "
             "cell that holds the delimiter or a line end, and double those inside it. To read the "
@@ -148,7 +144,7 @@ def table_records(
 
 def _is_header(row: list[str], columns: list[str]) -> bool:
     """Joining files repeats it."""
-    return row[-1].strip() == columns[-1] and [normalize(c).strip() for c in row] == columns
+    return row[-1].strip() == columns[-1] and _names(row) == columns
 
 
 def _has_bare_quotes(file: TextIO, columns: int) -> bool:
@@ -159,7 +155,7 @@ def _has_bare_quotes(file: TextIO, columns: int) -> bool:
     widths = {
         line.count("\t") + 1
         for line in lines_of(file)
-        if '"' in line and not all(map(_AS_QUOTED.fullmatch, line.strip("\ufeff\n").split("\t")))
+        if '"' in line and not all(map(_QUOTED_CELL.fullmatch, line.strip("\ufeff\n").split("\t")))
     }
     file.seek(0)
     return widths == {columns}

@@ -1,4 +1,4 @@
-"""Tokens on disk: a file of them, and the stretches of files that make up one part of a corpus."""
+"""Tokens on disk: a file of them, and the segments of files that make up one part of a corpus."""
 
 import hashlib
 import os
@@ -13,6 +13,7 @@ import numpy as np
 
 from steadygpt.data.tokenizer import Tokens
 from steadygpt.errors import RunError
+from steadygpt.support.files import stamp
 
 _BLOCK_BYTES = 1 << 20
 
@@ -30,15 +31,15 @@ class TokenFile:
         self.path, self.dtype, self.sha256 = path, dtype, sha256
         self.header, self.is_ours = header, is_ours
         self._hold()
-        self._stamp = _stamp_of(self._held if is_ours else path)
+        self._stamp = stamp(self._descriptor if is_ours else path)
 
     def _open(self) -> int:
         return os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
 
     def _hold(self) -> None:
         if self.is_ours:
-            self._held = self._open()
-            weakref.finalize(self, os.close, self._held)
+            self._descriptor = self._open()
+            weakref.finalize(self, os.close, self._descriptor)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """In a loader worker that was not forked."""
@@ -49,10 +50,10 @@ class TokenFile:
         """(len(starts), length)."""
         size = self.dtype.itemsize
         try:
-            file = self._held if self.is_ours else self._open()
+            file = self._descriptor if self.is_ours else self._open()
             try:
-                runs = [_bytes(file, self.header + at * size, length * size) for at in starts]
-                is_whole = _stamp_of(file) == self._stamp or self._has_same_content(file)
+                runs = [_read_at(file, self.header + at * size, length * size) for at in starts]
+                is_whole = stamp(file) == self._stamp or self._has_same_content(file)
             finally:
                 if not self.is_ours:
                     os.close(file)
@@ -70,20 +71,15 @@ class TokenFile:
 
     def _has_same_content(self, file: int) -> bool:
         """A new time alone, as from `touch`, does no harm."""
-        stamp, digest = _stamp_of(file), hashlib.sha256()
-        for offset in range(0, stamp[0], _BLOCK_BYTES):
-            digest.update(_bytes(file, offset, _BLOCK_BYTES))
+        before, digest = stamp(file), hashlib.sha256()
+        for offset in range(0, os.fstat(file).st_size, _BLOCK_BYTES):
+            digest.update(_read_at(file, offset, _BLOCK_BYTES))
         if is_same := digest.hexdigest() == self.sha256:
-            self._stamp = stamp
+            self._stamp = before
         return is_same
 
 
-def _stamp_of(file: int | Path) -> tuple[int, int]:
-    stat = os.stat(file)
-    return stat.st_size, stat.st_mtime_ns
-
-
-def _bytes(file: int, offset: int, count: int) -> bytes:
+def _read_at(file: int, offset: int, count: int) -> bytes:
     if hasattr(os, "pread"):  # forked workers share the file's position
         return os.pread(file, count, offset)
     os.lseek(file, offset, os.SEEK_SET)
@@ -91,37 +87,36 @@ def _bytes(file: int, offset: int, count: int) -> bytes:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     file: TokenFile
     start: int
     count: int
 
 
 class TokenChain:
-    """Stretches of files, read as one array."""
+    """Segments of files, read as one array."""
 
-    def __init__(self, stretches: list[Stretch]) -> None:
-        self.stretches = [stretch for stretch in stretches if stretch.count]
-        self._firsts = list(accumulate((each.count for each in self.stretches), initial=0))
+    def __init__(self, segments: list[Segment]) -> None:
+        self.segments = [segment for segment in segments if segment.count]
+        self._offsets = list(accumulate((each.count for each in self.segments), initial=0))
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._offsets[-1]
 
     def read(self, starts: list[int], length: int) -> Tokens:
         """(len(starts), length), or shorter for one run of tokens that meets the end."""
         length = max(0, min(length, len(self) - max(starts)))
-        if len(self.stretches) == 1:
-            (only,) = self.stretches
+        if len(self.segments) == 1:
+            (only,) = self.segments
             return only.file.read([only.start + start for start in starts], length)
         return np.stack([self._run(start, start + length) for start in starts])
 
     def _run(self, start: int, end: int) -> Tokens:
         pieces: list[Tokens] = [np.empty(0, np.uint8)]
         while start < end:
-            index = bisect_right(self._firsts, start) - 1
-            stretch, count = self.stretches[index], min(end, self._firsts[index + 1]) - start
-            pieces.append(
-                stretch.file.read([stretch.start + start - self._firsts[index]], count)[0]
-            )
+            index = bisect_right(self._offsets, start) - 1
+            segment, offset = self.segments[index], self._offsets[index]
+            count = min(end, offset + segment.count) - start
+            pieces.append(segment.file.read([segment.start + start - offset], count)[0])
             start += count
         return np.concatenate(pieces)

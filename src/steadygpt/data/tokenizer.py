@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -116,14 +115,14 @@ class Tokenizer:
 
     @cached_property
     def _by_character(self) -> "Encoder | None":
-        spec = None if self._is_byte_level else json.loads(self.definition)
-        return (
-            _character_encoder(spec["model"]["vocab"]) if spec and _is_by_character(spec) else None
-        )
+        if self._is_byte_level:
+            return None
+        spec = json.loads(self.definition)
+        return _character_encoder(spec["model"]["vocab"]) if _is_by_character(spec) else None
 
     @cached_property
     def _encoder(self) -> Callable[[list[str]], list[Tokens]]:
-        return fast_encoder(json.loads(self.definition), self._encode_plainly)
+        return _fast_encoder(json.loads(self.definition), self._encode_plainly)
 
     def _encode_plainly(self, texts: list[str]) -> list[Tokens]:
         for text in texts:
@@ -182,10 +181,7 @@ class Tokenizer:
     def added_before_text(self) -> list[int]:
         """What the tokenizer's own template puts before a text, like Llama's BOS."""
         encoded = self._library.encode("a")
-        added = takewhile(
-            lambda pair: pair[1], zip(encoded.ids, encoded.special_tokens_mask, strict=True)
-        )
-        return [token for token, _ in added]
+        return encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
 
 
 class StreamDecoder:
@@ -196,20 +192,20 @@ class StreamDecoder:
         self._tokenizer, self._shown = tokenizer, shown
         # Some decoders treat the start of a text specially, so a token is decoded behind others.
         self._stream = DecodeStream(after[-8:], skip_special_tokens=False)
-        self._held: list[int] = []
+        self._pending: list[int] = []
 
     def push(self, token: int) -> str:
-        self._held.append(token)
+        self._pending.append(token)
         try:
             text = self._stream.step(self._tokenizer._library, token)
         except Exception:  # a stray byte has spoilt a character that is out already
             self._stream, text = DecodeStream(skip_special_tokens=False), "\ufffd"
         if text:
-            text, self._held, self._shown = text.removeprefix(self._shown), [], ""
+            text, self._pending, self._shown = text.removeprefix(self._shown), [], ""
         return text or ""
 
     def finish(self) -> str:
-        return self._tokenizer.decode(self._held).removeprefix(self._shown).rstrip("\ufffd")
+        return self._tokenizer.decode(self._pending).removeprefix(self._shown).rstrip("\ufffd")
 
 
 Encoder = Callable[[list[str]], list[NDArray[Any]]]
@@ -244,8 +240,7 @@ def is_plain_byte_level(spec: dict[str, Any]) -> bool:
         and not splitter["add_prefix_space"]
         and not spec.get("normalizer")
         and "merges" in model
-        and not any(model.get(k) for k in ("dropout", "continuing_subword_prefix"))
-        and not model.get("end_of_word_suffix")
+        and not any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")))
     )
 
 
@@ -268,16 +263,17 @@ def merge_pairs(spec: dict[str, Any]) -> list[str]:
     return [m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]]
 
 
-def fast_encoder(spec: dict[str, Any], plain: Encoder) -> Encoder:
+def _fast_encoder(spec: dict[str, Any], plain: Encoder) -> Encoder:
     """An encoder for the parsed `tokenizer.json`. It is `plain` where nothing quicker is exact."""
     model = spec["model"]
-    if [token["content"] for token in spec["added_tokens"]] != ["<|endoftext|>"]:
+    if [token["content"] for token in spec["added_tokens"]] != [END_OF_TEXT]:
         return plain
     if is_plain_byte_level(spec):
         if not model["merges"] and all(symbol in model["vocab"] for symbol in byte_symbols()):
             table = np.array([model["vocab"][symbol] for symbol in byte_symbols()], np.uint32)
             return lambda texts: [table[np.frombuffer(t.encode(), np.uint8)] for t in texts]
-        if merges_sha256(spec) == _GPT2_MERGES_SHA256:
+        merges = json.dumps([sorted(model["vocab"].items()), merge_pairs(spec)])
+        if hashlib.sha256(merges.encode()).hexdigest() == _GPT2_MERGES_SHA256:
             return _tiktoken_encoder(model["vocab"], plain)
     return _character_encoder(model["vocab"]) if _is_by_character(spec) else plain
 
@@ -287,11 +283,6 @@ def _is_by_character(spec: dict[str, Any]) -> bool:
     steps = spec.get("pre_tokenizer") or spec.get("normalizer")
     fallback = model.get("unk_token") or model.get("byte_fallback")
     return model.get("merges") == [] and not (steps or fallback)
-
-
-def merges_sha256(spec: dict[str, Any]) -> str:
-    vocab = sorted(spec["model"]["vocab"].items())
-    return hashlib.sha256(json.dumps([vocab, merge_pairs(spec)]).encode()).hexdigest()
 
 
 def _character_encoder(vocab: dict[str, int]) -> Encoder:
@@ -320,7 +311,7 @@ def _tiktoken_encoder(vocab: dict[str, int], plain: Encoder) -> Encoder:
     ranks = {
         token.translate(to_bytes).encode("latin-1"): rank
         for token, rank in vocab.items()
-        if token != "<|endoftext|>"
+        if token != END_OF_TEXT
     }
     encoding = tiktoken.Encoding(
         "gpt2", pat_str=_GPT2_PATTERN, mergeable_ranks=ranks, special_tokens={}

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import tokenizers
@@ -83,9 +84,7 @@ def learn_bpe(texts: Iterable[str], total_bytes: int, vocab_size: int, seed: int
 
 def _has_marks(sample: list[str]) -> bool:
     """As Hindi, Thai and Tamil write their vowels. An emoji's selector does not count."""
-    counts: Counter[str] = Counter()
-    for text in sample:
-        counts.update(() if text.isascii() else text)
+    counts = Counter(chain.from_iterable(text for text in sample if not text.isascii()))
     marks = sum(n for c, n in counts.items() if unicodedata.category(c)[0] == "M" and c != "\ufe0f")
     return marks > FEWEST_MARKS * sum(map(len, sample))
 

@@ -1,20 +1,19 @@
-"""Batches of windows, read from the tokens on disk.
+"""The order of the training windows: a pure function of the seed and the position in the run.
 
-Their order is a pure function of the seed and the position in the run. There is no state to save,
-so a resumed run, a loader worker and any rank agree on it. Epochs follow one another with no gap.
+There is no state to save, so a resumed run, a loader worker and any rank agree on it. Epochs follow
+one another with no gap.
 """
 
 from collections.abc import Collection, Sequence
+from copy import copy
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steadygpt.data.corpus import Corpus
-from steadygpt.data.settings import Part
-
 Indices = NDArray[np.int64]
 
+PADDING = -100  # a target that is not scored; torch's cross-entropy ignores it by default
 MIX_PERIOD = 10_000  # weights are kept exactly over this many windows
 _ROUNDS = 6
 _GOLDEN = 0.618  # the fractions of its multiples lie far from one another
@@ -61,12 +60,12 @@ class WindowOrder:
         source_tokens: Sequence[int],
         context_length: int,
         stride: int,
-        seed: int,
+        seed: int | None,
         weights: Sequence[float] | None = None,
         shift: bool = False,
         packed: Collection[int] = (),
     ) -> None:
-        """The windows of the `packed` sources are fixed, and lie end to end."""
+        """Without a seed it is the text's order. The windows of `packed` sources are fixed."""
         if weights is None and not packed:
             source_tokens = [sum(source_tokens)]
         self.seed, self.offsets = seed, np.cumsum([0, *source_tokens])
@@ -87,6 +86,11 @@ class WindowOrder:
         self._source, self._draw = source[by_time], draw[by_time]
         self.drawn_earlier = np.zeros(len(weights), np.int64)  # by source, in earlier phases
 
+    def seeded(self, seed: int | None) -> "WindowOrder":
+        order = copy(self)
+        order.seed = seed
+        return order
+
     def drawn(self, positions: int) -> Indices:
         """How many windows each source has given after that many positions."""
         periods, slots = divmod(positions, len(self._source))
@@ -100,7 +104,9 @@ class WindowOrder:
             mine = self._source[slots] == source
             drawn_before = periods[mine] * self._draws[source] + self._draw[slots[mine]]
             drawn_before += self.drawn_earlier[source]
-            window = shuffled(drawn_before, count, self.seed + (source << 32))
+            window = drawn_before % max(1, count)
+            if self.seed is not None:
+                window = shuffled(drawn_before, count, self.seed + (source << 32))
             start = window * (stride := self.strides[source])
             if self.shifts[source]:  # the last window has no room to move
                 moved = (drawn_before // count * _GOLDEN % 1 * stride).astype(np.int64)
@@ -128,64 +134,3 @@ class Phases:
             mine = phases == phase
             starts[mine] = self.orders[phase].starts(positions[mine] - self.firsts[phase])
         return starts
-
-
-Order = WindowOrder | Phases
-PADDING = -100  # a target that is not scored; torch's cross-entropy ignores it by default
-Batch = tuple[Indices, Indices]  # inputs and targets, each (batch, context_length)
-
-_STARTS_AT_ONCE = 4096
-
-
-class _Windows:
-    def __init__(self, corpus: Corpus, part: Part, context_length: int, batch_size: int) -> None:
-        packed = corpus.packed(part, context_length)
-        self.tokens = packed or corpus.held[part]
-        self.sizes = packed.sizes if packed else [s.parts[part].tokens for s in corpus.card.sources]
-        self.context_length, self.batch_size = context_length, batch_size
-        self.opening, self.is_masked = corpus.tokenizer.opening[:1], bool(packed)
-
-    def _batch(self, inputs: Indices, targets: Indices) -> Batch:
-        """The opening token takes the first input's place, so the targets stay as they are."""
-        if self.opening:  # a chat's first token is not scored, and is the template's choice
-            inputs[inputs[:, 0] >= 0, 0] = self.opening
-        if not self.is_masked:
-            return inputs, targets
-        return np.where(inputs < 0, ~inputs, inputs), np.where(targets < 0, PADDING, targets)
-
-
-class TrainingWindows(_Windows):
-    """`windows[position]` is the batch that begins at that position of the order."""
-
-    def __init__(self, corpus: Corpus, context_length: int, batch_size: int, order: Order):
-        super().__init__(corpus, "train", context_length, batch_size)
-        self.order = order
-        self._first, self._starts = 0, np.empty(0, np.int64)
-
-    def __getitem__(self, position: int) -> Batch:
-        if not 0 <= position - self._first <= len(self._starts) - self.batch_size:
-            self._first = position  # the shuffle costs the same for thousands as for one batch
-            self._starts = self.order.starts(
-                position + np.arange(_STARTS_AT_ONCE + self.batch_size)
-            )
-        starts = self._starts[position - self._first :][: self.batch_size]
-        windows = self.tokens.read(starts.tolist(), self.context_length + 1)
-        return self._batch(windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64))
-
-
-class ScoringWindows(_Windows):
-    """Windows end to end, the last one padded, so that each token but the first is scored once."""
-
-    def __len__(self) -> int:
-        return -(-(len(self.tokens) - 1) // (self.context_length * self.batch_size))
-
-    def __getitem__(self, index: int) -> Batch:
-        if index >= len(self):  # for a process that has to keep in step with the others
-            return np.zeros((1, 1), np.int64), np.full((1, 1), PADDING, np.int64)
-        size = self.context_length * self.batch_size
-        run = self.tokens.read([index * size], size + 1)[0].astype(np.int64)
-        width = min(self.context_length, len(run) - 1)
-        padding = (0, -(len(run) - 1) % width)
-        inputs = np.pad(run[:-1], padding)
-        targets = np.pad(run[1:], padding, constant_values=PADDING)
-        return self._batch(inputs.reshape(-1, width), targets.reshape(-1, width))

@@ -1,1 +1,1 @@
-"""Everything that uses Lightning: the module, the data module, the recipe and the callbacks."""
+"""What makes a run exact and safe. It stands beside the core, and never imports it."""

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -19,8 +19,7 @@ from steadygpt.engine.hardware import compute_dtype
 from steadygpt.errors import UserError
 from steadygpt.model import kernels
 from steadygpt.model.gpt import GPT
-
-Switch = bool | Literal["auto"]
+from steadygpt.settings import Switch
 
 # In FLOPs and not in measured time, so that the same config always makes the same choice.
 # Each is about ten minutes of training: on a small CPU, and on a data-centre GPU.

@@ -11,13 +11,12 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from steadygpt.datamodule import text_of
 from steadygpt.engine import distributed
-from steadygpt.engine.callbacks import find
-from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.fast_paths import FastPaths, available
 from steadygpt.engine.hardware import compute_dtype
 from steadygpt.engine.seeding import keeping_random_state, reseed
+from steadygpt.engine.state import state_of
+from steadygpt.engine.text import text_of
 from steadygpt.model.gpt import GPT
 from steadygpt.model.lora import Lora, adapt, is_adapter
 from steadygpt.model.protocol import is_stock
@@ -64,9 +63,9 @@ class _Trial:
         trainer = module.trainer
         self.device, self.precision = trainer.strategy.root_device, trainer.precision_plugin
         self.network = self.precision.convert_module(_stand_in(module).to(self.device))
-        steps, shape = find(trainer, Steps), validation_shape(trainer)
+        length, shape = state_of(trainer).planned, validation_shape(trainer)
         self.shape = shape or (1, module.hparams["context_length"])
-        self.windows = steps.length.batch_size if steps and shape else 1
+        self.windows = length.batch_size if length and shape else 1
         dtype = compute_dtype(trainer.precision)
         has_tf32 = self.device.type == "cuda" and dtype == torch.float32
         depth = self.network.shape.n_layers ** (1 / 3)  # rounding adds up from block to block

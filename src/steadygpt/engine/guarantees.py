@@ -1,7 +1,6 @@
 """Putting the callbacks together: those that every run needs, and those that keep a run folder."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,89 +8,44 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
 from steadygpt.engine.callbacks import callbacks_of, in_order
-from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, Mode, TopK
-from steadygpt.engine.callbacks.contents import Contents
-from steadygpt.engine.callbacks.figures import Figures
-from steadygpt.engine.callbacks.identity import Identity
+from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
+from steadygpt.engine.callbacks.description import Description
 from steadygpt.engine.callbacks.optimizer_state import OptimizerState
 from steadygpt.engine.callbacks.progress import Progress
-from steadygpt.engine.callbacks.recorder import Recorder, Timekeeper
+from steadygpt.engine.callbacks.recorder import Recorder
+from steadygpt.engine.callbacks.samples import TextSamples
 from steadygpt.engine.callbacks.scores import Scores
-from steadygpt.engine.callbacks.source_scores import SourceScores
+from steadygpt.engine.callbacks.step_logger import StepLogger
 from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.callbacks.stopping import CleanStop
-from steadygpt.engine.callbacks.tensorboard import TensorBoardUpkeep, TextSamples, run_logger
+from steadygpt.engine.callbacks.timekeeper import Timekeeper
 from steadygpt.engine.resuming import FolderKeeper
-from steadygpt.engine.saving import AtomicCheckpointIO, Background
-from steadygpt.errors import UserError, require_at_least
+from steadygpt.engine.saving import AtomicCheckpointIO
+from steadygpt.engine.tensorboard import run_logger
+from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.mirror import pulled
+from steadygpt.settings import CheckpointSettings
 
-# Exact resume, the logged figures, and checkpoints that describe themselves.
-CORE: tuple[type[Callback], ...] = (
-    Steps,
-    Figures,
-    Scores,
-    SourceScores,
-    OptimizerState,
-    Contents,
-    Identity,
-)
+# Exact resuming, the logged metrics, and checkpoints that describe themselves.
+_OF_EVERY_RUN: tuple[type[Callback], ...] = (Steps, StepLogger, Scores, OptimizerState, Description)
+# For a run with a folder: `timing.json` and `run.json`.
+RECORDING: tuple[type[Callback], ...] = (Timekeeper, Recorder)
 
 
 def _with_missing(callbacks: Iterable[Callback], kinds: Iterable[type[Callback]]) -> list[Callback]:
     present = list(callbacks)
-    missing = [kind() for kind in kinds if not any(isinstance(each, kind) for each in present)]
-    return in_order([*present, *missing])
+    for kind in (*_OF_EVERY_RUN, *kinds):
+        if not any(isinstance(each, kind) for each in present):
+            present.append(kind())
+    return in_order(present)
 
 
-def add_callbacks(trainer: Trainer, *callbacks: Callback) -> None:
-    """With those of the core that the Trainer lacks, and all in their declared order."""
-    trainer.callbacks = _with_missing([*callbacks_of(trainer), *callbacks], CORE)  # type: ignore[attr-defined]
-
-
-@dataclass
-class CheckpointSettings:
-    """Which checkpoints are kept. `last.ckpt` is also saved at each validation and at any stop.
-
-    Args:
-        save_top_k: How many of the best to keep. -1 keeps all.
-        monitor: The metric that ranks them, as it stands after each validation.
-        mode: Whether the lowest or the highest is best.
-        every_n_train_steps: Save `last.ckpt` after this many optimizer steps.
-        every_n_seconds: Save `last.ckpt` when it is this old.
-        weights_only: Keep only the weights in the best checkpoints, which then cannot be resumed.
-        background: Write a copy while training goes on. `auto` does if the checkpoint is over
-            20 MB, and the run with that copy takes at most half the machine's memory.
-        sharded: Under FSDP or ZeRO, each process writes its own part, and none holds the whole.
-    """
-
-    save_top_k: int = 2
-    monitor: str = "val_loss"
-    mode: Mode = "min"
-    every_n_train_steps: int | None = None
-    every_n_seconds: float | None = 600.0
-    weights_only: bool = False
-    background: Background = "auto"
-    sharded: bool = False
-
-    def __post_init__(self) -> None:
-        require_at_least(-1, "checkpoint.", save_top_k=self.save_top_k)
-        require_at_least(1, "checkpoint.", every_n_train_steps=self.every_n_train_steps)
-        require_at_least(0, "checkpoint.", every_n_seconds=self.every_n_seconds)
-
-
-def folder_callbacks(
-    folder: RunFolder, keep: CheckpointSettings | None, settings: dict[str, Any] | None
-) -> list[Callback]:
-    """The best checkpoints and the last, `run.json`, `timing.json` and TensorBoard's extras."""
-    callbacks = [Timekeeper(folder), TensorBoardUpkeep(settings), Recorder(folder, settings)]
-    if keep:
-        callbacks += [
-            TopK(folder.checkpoints, keep.save_top_k, keep.monitor, keep.mode, keep.weights_only),
-            LastCheckpoint(folder.last, keep.every_n_train_steps, keep.every_n_seconds),
-        ]
-    return callbacks
+def add_callbacks(
+    trainer: Trainer, *callbacks: Callback, kinds: Iterable[type[Callback]] = ()
+) -> None:
+    """With one of each kind that the Trainer lacks, and all in their declared order."""
+    trainer.callbacks = _with_missing([*callbacks_of(trainer), *callbacks], kinds)  # type: ignore[attr-defined]
 
 
 def guarantees(
@@ -105,9 +59,14 @@ def guarantees(
     keep = CheckpointSettings(**checkpoint)
     if keep.sharded:
         raise UserError("Sharded checkpoints need the strategies of fit. Leave `sharded` out.")
-    ours = [*folder_callbacks(run, keep, None), FolderKeeper(run)]
-    has_bar = any(isinstance(callback, ProgressBar) for callback in own)
-    kinds = (*CORE, CleanStop, TextSamples, *(() if has_bar else (Progress,)))
+    ours = [
+        FolderKeeper(run),
+        TopK(run.checkpoints, keep.save_top_k, keep.monitor, keep.mode, keep.weights_only),
+        LastCheckpoint(run.last, keep.every_n_train_steps, keep.every_n_seconds),
+    ]
+    kinds: list[type[Callback]] = [*RECORDING, CleanStop, TextSamples]
+    if not any(isinstance(callback, ProgressBar) for callback in own):
+        kinds.append(Progress)
     return {
         "callbacks": _with_missing([*ours, *own], kinds),
         "plugins": [AtomicCheckpointIO(keep.background)],

@@ -89,9 +89,10 @@ def describe_hardware(trainer: Trainer) -> str:
 
 
 def speed_scalars(
-    trainer: Trainer, network: nn.Module, windows_per_second: float, context_length: int
+    trainer: Trainer, network: nn.Module, tokens: float, context_length: int
 ) -> dict[str, float]:
-    tokens, device = windows_per_second * context_length, trainer.strategy.root_device
+    """For so many tokens a second."""
+    device = trainer.strategy.root_device
     if not tokens or device.type == "cpu":
         return {"tokens_per_second": tokens} if tokens else {}
     peak = trainer.world_size * peak_flops(device, trainer.precision)

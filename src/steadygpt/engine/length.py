@@ -1,11 +1,15 @@
-"""How long a run is and when it validates, in optimizer steps.
+"""How long a run is, how large its steps are, and when it validates.
 
 The data's epochs follow one another with no gap. The Trainer's settings that speak of epochs and
-batches are translated here.
+batches are translated here. A window is one row of a batch.
 """
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 
@@ -13,22 +17,92 @@ from steadygpt.engine.loop import Limits, stated_limits
 from steadygpt.errors import UserError, require_at_least
 
 
+class Stretch(NamedTuple):
+    """Consecutive steps of one size."""
+
+    first_step: int  # the number of steps before it
+    windows_per_step: int
+    windows_before: int
+    unvalidated: int  # the windows between the last validation and its start
+
+
 @dataclass(frozen=True)
 class RunLength:
-    steps: int
-    validate_every: int
-    windows_per_step: int
+    max_steps: int | None
+    max_windows: int | None  # from `max_epochs`
+    validation_windows: float | Fraction  # between two validations, before rounding up to a step
     windows_per_epoch: int
-    batch_size: int  # each process takes a step's share in `accumulation` batches of this size
+    batch_size: int  # as the settings state it, each process takes `accumulation` of these a step
     accumulation: int
+    processes: int
+    sizes: tuple[tuple[int, int], ...] = ()  # where a callback changes that: a step and its windows
+
+    @property
+    def windows_per_step(self) -> int:
+        return self.accumulation * self.batch_size * self.processes
+
+    @property
+    def validate_every(self) -> int:
+        """In steps of the first size."""
+        return max(1, math.ceil(self.validation_windows / self.stretches[0].windows_per_step))
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        found = [Stretch(0, self.windows_per_step, 0, 0)]
+        for step, windows in self.sizes:
+            last = found.pop() if found[-1].first_step == step else found[-1]
+            before = last.windows_before + (step - last.first_step) * last.windows_per_step
+            found.append(Stretch(step, windows, before, self._unvalidated(last, step)))
+        return found
+
+    @cached_property
+    def steps(self) -> int:
+        limits = self.max_steps, self.max_windows and self.steps_for(self.max_windows)
+        return min(limit for limit in limits if limit is not None)
 
     @property
     def epochs(self) -> float:
-        return self.steps * self.windows_per_step / self.windows_per_epoch
+        return self.windows_before(self.steps) / self.windows_per_epoch
+
+    def _stretch_of(self, step: int) -> Stretch:
+        return self.stretches[bisect_right(self.stretches, step, key=lambda s: s.first_step) - 1]
+
+    def _unvalidated(self, stretch: Stretch, step: int) -> int:
+        """The windows since the last validation, once `step` steps are done."""
+        size, taken = stretch.windows_per_step, step - stretch.first_step
+        first = max(1, math.ceil((self.validation_windows - stretch.unvalidated) / size))
+        if taken < first:
+            return stretch.unvalidated + taken * size
+        return (taken - first) % max(1, math.ceil(self.validation_windows / size)) * size
+
+    def validates_at(self, step: int) -> bool:
+        """Whether a validation is due once `step` steps are done."""
+        return self._unvalidated(self._stretch_of(max(0, step - 1)), step) == 0
+
+    def accumulation_after(self, step: int) -> int:
+        return self._stretch_of(step).windows_per_step // (self.batch_size * self.processes)
+
+    def windows_before(self, step: int) -> int:
+        stretch = self._stretch_of(step)
+        return stretch.windows_before + (step - stretch.first_step) * stretch.windows_per_step
+
+    def steps_for(self, windows: int) -> int:
+        """The fewest that read so many."""
+        stretch = [each for each in self.stretches if each.windows_before <= windows][-1]
+        rest = windows - stretch.windows_before
+        return stretch.first_step + math.ceil(rest / stretch.windows_per_step)
 
     def epoch_after(self, step: int) -> int:
         """The epoch, from 0, in which the next step begins."""
-        return step * self.windows_per_step // self.windows_per_epoch
+        return self.windows_before(step) // self.windows_per_epoch
+
+    def with_accumulation(self, step: int, accumulation: int) -> "RunLength":
+        """From that step on."""
+        earlier = replace(self, sizes=tuple(each for each in self.sizes if each[0] < step))
+        if earlier.accumulation_after(step) == accumulation:
+            return earlier
+        change = step, accumulation * self.batch_size * self.processes
+        return replace(self, sizes=(*earlier.sizes, change))
 
     def checkpoint_files(self, top_k: int) -> int:
         """The most that the run keeps at once."""
@@ -39,9 +113,8 @@ class RunLength:
         """For one long epoch. With no validation, Lightning's callbacks act at epochs' ends."""
         if not validates:
             return Limits(self.steps, self.accumulation, 1.0, 1, 1.0)
-        return Limits(
-            self.steps, self.accumulation, self.validate_every * self.accumulation, None, 1.0
-        )
+        interval = self.validate_every * self.accumulation
+        return Limits(self.steps, self.accumulation, interval, None, 1.0)
 
 
 def divide_step(windows: int, processes: int, largest_batch: int) -> tuple[int, int]:
@@ -91,13 +164,10 @@ def plan_length(
         name = "overfit_batches" if trainer.overfit_batches else "limit_train_batches"  # type: ignore[attr-defined]
         raise UserError(f"trainer.{name} ({limit}) leaves no batch. Raise it.")
 
-    def steps_in(epochs: float) -> int:
-        return math.ceil(epochs * per_epoch / windows_per_step)
-
-    limits = [stated.max_steps] if stated.max_steps >= 0 else []
-    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-        limits.append(steps_in(trainer.max_epochs))
-    if not limits or min(limits) < 1:
+    max_steps = stated.max_steps if stated.max_steps >= 0 else None
+    epochs = trainer.max_epochs
+    max_windows = epochs * per_epoch if epochs is not None and epochs >= 0 else None
+    if max_steps is max_windows is None or 0 in (max_steps, max_windows):
         raise UserError(
             "The schedule needs the run's length. "
             "Set trainer.max_steps or trainer.max_epochs to 1 or more."
@@ -109,11 +179,10 @@ def plan_length(
             "trainer.check_val_every_n_epoch and trainer.val_check_interval both say when to "
             "validate. Set one of them to null."
         )
-    if isinstance(interval, int):  # batches, rounded up: a checkpoint needs a whole step
-        validate_every = math.ceil(interval / accumulation)
-    else:
-        validate_every = steps_in(interval * every_n_epochs)
-    return RunLength(min(limits), max(1, validate_every), windows_per_step, per_epoch, *division)
+    between: float | Fraction = interval * every_n_epochs * per_epoch
+    if isinstance(interval, int):  # micro-batches
+        between = Fraction(interval * windows_per_step, accumulation)
+    return RunLength(max_steps, max_windows, between, per_epoch, *division, trainer.world_size)
 
 
 def _refuse_what_cannot_apply(trainer: Trainer, stated: Limits) -> None:

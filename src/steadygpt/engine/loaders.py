@@ -1,89 +1,34 @@
-"""The loaders of our own text, and reading batches by their position in the run."""
+"""Iterating a DataLoader so that a signal to its workers does not end the run."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling
 
-from steadygpt.data.corpus import Corpus
-from steadygpt.data.settings import Part
-from steadygpt.data.windows import Order, ScoringWindows, TrainingWindows, WindowOrder
-from steadygpt.engine import distributed
 from steadygpt.support.terminal import stop_signals
 from steadygpt.support.timing import stopwatch
 
 
-class TextWindows(Dataset[Any]):
-    """One epoch's training windows, each as (inputs, targets)."""
-
-    def __init__(self, corpus: Corpus, context_length: int, order: WindowOrder) -> None:
-        self.in_batches_of = partial(TrainingWindows, corpus, context_length, order=order)
-        self._singly, self._count = self.in_batches_of(1), sum(order.windows)
-        self.is_masked = self._singly.is_masked
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"in_batches_of": None}  # a loader worker needs no tokenizer
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        if index >= self._count:
-            raise IndexError(index)
-        inputs, targets = self._singly[index]
-        return torch.from_numpy(inputs[0]), torch.from_numpy(targets[0])
-
-
-class TextLoader(DataLoader[Any]):
-    """An ordinary DataLoader. A run knows it by its class, and reads whole batches by position."""
-
-    dataset: TextWindows
-    global_batch_size: int | None = None
-    phases: Callable[[int, int], Order]
-
-
-class ScoringLoader:
-    """All processes take as many batches, since FSDP would hang. Those past the end are masked."""
-
-    def __init__(self, corpus: Corpus, part: Part, context_length: int, batch_size: int) -> None:
-        self.windows = ScoringWindows(corpus, part, context_length, batch_size)
-        self.bytes_per_token = corpus.bytes_per_scored_token(part)
-
-    def __len__(self) -> int:
-        return -(-len(self.windows) // distributed.world_size())
-
-    def __iter__(self) -> Iterator[list[Tensor]]:
-        processes = distributed.world_size()
-        indices = range(distributed.rank(), len(self) * processes, processes)
-        return ([torch.from_numpy(half) for half in self.windows[index]] for index in indices)
-
-
-def read_at(
-    batches: Any,
-    positions: Iterable[int],
-    workers: int,
-    pin_memory: bool,
-    start_worker: Callable[[int], None] | None = None,
-) -> Iterator[Any]:
-    """`batches[position]` for each position, through loader workers if there are any."""
-    loader = DataLoader(
-        batches,
-        sampler=positions,
-        batch_size=None,  # each item is a whole batch already
-        num_workers=workers,
-        worker_init_fn=partial(_start_worker, start_worker),
-        pin_memory=pin_memory,
+def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) -> Iterator[Any]:
+    """The loader's own workers, collation and pinning, on these lists of indices."""
+    same = copy(loader)
+    vars(same).update(  # a DataLoader refuses to have these set
+        dataset=dataset,
+        batch_sampler=batches,
+        worker_init_fn=partial(_start_worker, loader.worker_init_fn),
         generator=torch.Generator(),  # or each start would draw from the global one
+        in_order=True,
     )
-    return read(loader)
+    return read(same)
 
 
 def read(loader: Iterable[Any]) -> Iterator[Any]:

@@ -60,6 +60,7 @@ def restore(trainer: Trainer) -> None:
         del _stated[trainer]
     vars(trainer.fit_loop._data_source).pop("dataloader", None)
     vars(trainer._logger_connector).pop("log_metrics", None)
+    vars(trainer.strategy).pop("on_train_batch_start", None)
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
@@ -102,6 +103,34 @@ def restate_progress(checkpoint: dict[str, Any], accumulation: int, epoch: int) 
         "epoch_loop.state_dict": {"_batches_that_stepped": step},
         optimizer_progress: saved[optimizer_progress],
     }
+
+
+def resize_steps(trainer: Trainer, accumulation: int, steps: int) -> None:
+    """Between two steps. Lightning then counts as if every step had had this many batches."""
+    loop, done = trainer.fit_loop, trainer.global_step * accumulation
+    trainer.accumulate_grad_batches, loop.epoch_loop.max_steps = accumulation, steps
+    batches = dict.fromkeys(("ready", "started", "processed", "completed"), done)
+    progress = {"total": batches, "current": batches, "is_last_batch": False}
+    loop.epoch_loop.batch_progress.load_state_dict(progress)
+    assert loop._data_fetcher is not None
+    loop._data_fetcher.fetched = done
+    loop._data_fetcher.length = loop.max_batches = steps * accumulation
+
+
+def validate_after_this_step(trainer: Trainer, is_due: bool) -> None:
+    last_batch = (trainer.global_step + 1) * trainer.accumulate_grad_batches
+    trainer.val_check_batch = last_batch if is_due else last_batch + 1
+
+
+def before_each_batch(trainer: Trainer, hook: Callable[[], None]) -> None:
+    """After every callback's `on_train_batch_start`, and the module's."""
+    strategy = trainer.strategy
+
+    def on_train_batch_start(*args: Any, **kwargs: Any) -> None:
+        hook()
+        type(strategy).on_train_batch_start(strategy, *args, **kwargs)
+
+    vars(strategy)["on_train_batch_start"] = on_train_batch_start
 
 
 def end_epoch(trainer: Trainer) -> None:

@@ -5,19 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from steadygpt.data.chat_template import TURN_END, TURN_START
 from steadygpt.data.tokenizer import Conventions
-from steadygpt.datamodule import text_of
-from steadygpt.engine.callbacks import find
-from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.fast_paths import should_compile
 from steadygpt.engine.fast_trial import proved_paths, validation_shape
 from steadygpt.engine.loop import trainer_of
+from steadygpt.engine.state import state_of
+from steadygpt.engine.text import text_of
 from steadygpt.errors import UserError
 from steadygpt.inference.loading import (
     StoredModel,
@@ -34,9 +33,6 @@ from steadygpt.model.probe import another_model
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
 from steadygpt.support.timing import stopwatch
-
-if TYPE_CHECKING:
-    from steadygpt.module import GPTModule
 
 Weights = Callable[[], Iterable[tuple[str, Tensor]]]
 
@@ -63,46 +59,44 @@ def check_network_settings(settings: Mapping[str, Any], own: Any) -> None:
 
 
 @dataclass
-class Built:
-    network: nn.Module
-    first_weights: Weights | None = None  # for a network on the meta device
-    tokenizer: str | None = None  # of the model that it was taken from
+class WeightsSource:
+    """Where a network's first weights come from."""
+
+    tokenizer: str | None = None  # of the model of `init_from`
     conventions: Conventions | None = None  # likewise
-    check_first_weights: Callable[[nn.Module], None] | None = None
+    deferred: Weights | None = None  # while the network is on the meta device
+    check: Callable[[nn.Module], None] | None = None  # for once it has those
 
 
-def build_network(settings: MutableMapping[str, Any], own: Any) -> Built:
+def build_network(settings: MutableMapping[str, Any], own: Any) -> tuple[nn.Module, WeightsSource]:
     """Under `torch.device("meta")`, the stock GPT is built as shapes alone."""
     check_network_settings(settings, own)
     with stopwatch.during("building"):
         if own and not takes_shape(own):
-            return Built(own(settings["vocab_size"], settings["context_length"]))
+            return own(settings["vocab_size"], settings["context_length"]), WeightsSource()
         if settings["init_from"]:
-            built = _take_over(settings, own)
+            gpt, source = _take_over(settings, own)
         else:
-            built = _start_afresh(architecture_from(settings), own)
-        assert isinstance(built.network, GPT)
+            gpt, source = _start_afresh(architecture_from(settings), own)
         if lora := Lora.from_settings(settings):
-            adapt(built.network, lora)
-            built.first_weights = built.first_weights and _with_adapters(
-                built.network, built.first_weights
-            )
-    if settings["context_length"] > (positions := built.network.shape.context_length):
+            adapt(gpt, lora)
+            source.deferred = source.deferred and _with_adapters(gpt, source.deferred)
+    if settings["context_length"] > (positions := gpt.shape.context_length):
         raise UserError(
             f"data.context_length is {settings['context_length']}, and the network has "
             f"{positions} positions. Lower data.context_length."
         )
-    return built
+    return gpt, source
 
 
-def _start_afresh(shape: Architecture, own: type[GPT] | None) -> Built:
+def _start_afresh(shape: Architecture, own: type[GPT] | None) -> tuple[GPT, WeightsSource]:
     if torch.get_default_device().type != "meta":
-        return Built((own or GPT)(shape))
+        return (own or GPT)(shape), WeightsSource()
     if not own and can_defer(shape):
         gpt = GPT(shape)
-        return Built(gpt, partial(initial_weights, gpt))
+        return gpt, WeightsSource(deferred=partial(initial_weights, gpt))
     with torch.device("cpu"):  # weights that are set on the meta device would be lost
-        return Built((own or GPT)(shape))
+        return (own or GPT)(shape), WeightsSource()
 
 
 def _with_adapters(gpt: GPT, weights: Weights) -> Weights:
@@ -111,7 +105,9 @@ def _with_adapters(gpt: GPT, weights: Weights) -> Weights:
     )
 
 
-def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Built:
+def _take_over(
+    settings: MutableMapping[str, Any], own: type[GPT] | None
+) -> tuple[GPT, WeightsSource]:
     with torch.device("cpu"):
         source = open_model(settings["init_from"])
     shape = source.base_architecture if own else source.architecture
@@ -132,12 +128,12 @@ def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Bui
     settings.update(asdict(shape) | windows, max_context_length=shape.context_length)
     if own:
         gpt = _with_matching_weights(own(shape), _weights_of(source, shape))
-        return Built(gpt, None, tokenizer, conventions)
+        return gpt, WeightsSource(tokenizer, conventions)
     if torch.get_default_device().type != "meta":
         with fitting_weights(source):
             gpt = GPT.from_weights(shape, _weights_of(source, shape))
         require_itself(source, gpt)
-        return Built(gpt, None, tokenizer, conventions)
+        return gpt, WeightsSource(tokenizer, conventions)
     gpt = GPT(shape)
     names = [name for name, _ in gpt.named_parameters()]
     shapes = {name: weight.shape for name, weight in gpt.state_dict().items()}
@@ -148,7 +144,9 @@ def _take_over(settings: MutableMapping[str, Any], own: type[GPT] | None) -> Bui
             raise another_model(source.name, "it has other weights")
         return ((name, weights[name]) for name in names)
 
-    return Built(gpt, stored_weights, tokenizer, conventions, partial(require_itself, source))
+    return gpt, WeightsSource(
+        tokenizer, conventions, stored_weights, partial(require_itself, source)
+    )
 
 
 def _weights_of(source: StoredModel, shape: Architecture) -> dict[str, Tensor]:
@@ -172,47 +170,51 @@ def _with_matching_weights(gpt: GPT, stored: Mapping[str, Tensor]) -> GPT:
     return gpt
 
 
-def prepare_network(module: "GPTModule") -> None:
+def prepare_network(module: Any) -> None:
     """Set up recomputing, compile the network and shard it, in that order."""
     network, trainer = module.network, trainer_of(module)
     if module.hparams["activation_checkpointing"] and isinstance(network, GPT):
         network.checkpoint_activations()
-    steps = trainer and find(trainer, Steps)
-    is_recovering = module.fast_paths and steps and steps.resumed  # so it has been set up
-    if trainer and trainer.state.fn == "fit" and not is_recovering:
-        note_flops(network, module.hparams["context_length"])  # before it is sharded
-        compiled = wants_compiling(module)
-        with stopwatch.during("compiling" if compiled else "building"):
-            module.fast_paths = proved_paths(module, compiled)
-            module.fast_paths.apply(network, validation_shape(trainer))
+    if trainer and trainer.state.fn == "fit":
+        state = state_of(trainer)
+        if not (state.fast_paths and state.resumed):  # else recovery has gone back
+            note_flops(network, module.hparams["context_length"])  # before it is sharded
+            compiled = wants_compiling(module)
+            with stopwatch.during("compiling" if compiled else "building"):
+                state.fast_paths = proved_paths(module, compiled)
+                state.fast_paths.apply(network, validation_shape(trainer))
     if trainer and (shard := getattr(trainer.strategy, "shard", None)):
+        deferred = module.weights_source.deferred
         with stopwatch.during("building"):
-            shard(module, module.first_weights() if module.first_weights else ())
+            shard(module, deferred() if deferred else ())
         _after_first_weights(module)
     else:
         materialize(module)
 
 
-def materialize(module: "GPTModule") -> None:
+def materialize(module: Any) -> None:
     """Give a network that was built as shapes alone its memory and its first weights."""
-    if module.first_weights and isinstance(module.network, GPT):
+    if deferred := module.weights_source.deferred:
         with stopwatch.during("building"):
-            module.network.materialize(module.first_weights())
+            module.network.materialize(deferred())
         _after_first_weights(module)
 
 
-def _after_first_weights(module: "GPTModule") -> None:
-    check, module.check_first_weights, module.first_weights = module.check_first_weights, None, None
+def _after_first_weights(module: Any) -> None:
+    source = module.weights_source
+    check, source.check, source.deferred = source.check, None, None
     if check:
         check(module.network)
 
 
-def wants_compiling(module: "GPTModule") -> bool:
+def wants_compiling(module: Any) -> bool:
     """By the length that the run began with, so that a longer one goes on as it was."""
     trainer, settings = module.trainer, module.hparams
-    steps, text, flops = find(trainer, Steps), text_of(trainer), 0.0
-    if steps and text:  # other batches may vary in shape, and each shape would be compiled anew
-        windows = (settings["decay_steps"] or steps.horizon) * steps.length.windows_per_step
+    state, text, flops = state_of(trainer), text_of(trainer), 0.0
+    if (
+        state.planned and text
+    ):  # other batches may vary in shape, and each shape would be compiled anew
+        windows = state.length.windows_before(settings["decay_steps"] or state.horizon)
         per_token = flops_per_token(module.network, text.context_length)
         if fits_formula(module.network):  # a stored run must make the choice that it made before
             per_token = 6 * count_parameters(module)

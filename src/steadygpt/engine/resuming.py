@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.engine import distributed, loop
 from steadygpt.engine.callbacks import Order
+from steadygpt.engine.state import state_of
 from steadygpt.errors import Interrupted, UserError
 from steadygpt.runs.checkpoint import (
     EARLY_STOPPING_STATE,
@@ -21,7 +22,6 @@ from steadygpt.runs.checkpoint import (
     later_files,
     read_checkpoint,
 )
-from steadygpt.runs.finding import parent_of
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import Status, progress_of, read_record, write_record
 from steadygpt.support import display
@@ -35,7 +35,7 @@ def ending_of(
     checkpoint: Checkpoint,
     folder: RunFolder | None,
     steps: int,
-    patience: int,
+    patience: float,
     facts: Callable[[], dict[str, Any]],
 ) -> dict[str, Any] | None:
     """If there is nothing left to train under today's settings, say so, and give the record."""
@@ -95,24 +95,13 @@ def check_branch(parent: Checkpoint, steps: int) -> None:
         )
 
 
-class Branch(Callback):
-    """Goes on from another run's checkpoint, with best checkpoints and patience of its own."""
-
-    order = Order.TIMING  # before any other reads the checkpoint
-
-    def __init__(self, parent: Checkpoint) -> None:
-        self.parent: dict[str, Any] | None = parent_of(parent)
-
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if self.parent:  # only once: recovery loads the branch's own checkpoints
-            for key in (TOP_K_STATE, EARLY_STOPPING_STATE):
-                checkpoint["callbacks"].pop(key, None)
-            checkpoint[OUR_KEY].update(parent=self.parent, best={})
-            for event in checkpoint[OUR_KEY].get("recovery", {}).get("events", ()):
-                event["batch"] = None  # that file stays with the parent
-            self.parent = None
+def start_branch(checkpoint: dict[str, Any], parent: dict[str, Any]) -> None:
+    """As the parent's is loaded. A branch has best checkpoints and patience of its own."""
+    for key in (TOP_K_STATE, EARLY_STOPPING_STATE):
+        checkpoint["callbacks"].pop(key, None)
+    checkpoint[OUR_KEY].update(parent=parent, best={})
+    for event in checkpoint[OUR_KEY].get("recovery", {}).get("events", ()):
+        event["batch"] = None  # that file stays with the parent
 
 
 class FolderKeeper(Callback):
@@ -125,6 +114,7 @@ class FolderKeeper(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._resumed: Checkpoint | None = None
+        state_of(trainer).folder = self.folder
         if stage == "fit":
             stopwatch.start()
             self._lock.callback(stopwatch.stop)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -19,17 +19,17 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from steadygpt.engine import distributed, loop
+from steadygpt.engine.parameters import frozen_parameters
 from steadygpt.errors import RunError, UserError
-from steadygpt.optim import frozen_parameters
 from steadygpt.runs import shards
 from steadygpt.runs.checkpoint import OUR_KEY, read_checkpoint, remove_unused_shards
 from steadygpt.runs.layout import SHARDS
+from steadygpt.settings import Switch
 from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes, peak_host_bytes
 from steadygpt.support.files import atomic_copy, atomic_write, once_unread
 from steadygpt.support.timing import stopwatch
 
-Background = bool | Literal["auto"]
 SMALLEST_IN_BACKGROUND = 20_000_000  # bytes; a smaller file is written in no time
 LARGEST_SHARE_OF_MEMORY = 0.5  # for the machine's processes, with their copies
 
@@ -41,7 +41,7 @@ class AtomicCheckpointIO(CheckpointIO):
     pruned, or named by a record, before the save that came first is whole.
     """
 
-    def __init__(self, background: Background = False, sharded: bool = False) -> None:
+    def __init__(self, background: Switch = False, sharded: bool = False) -> None:
         super().__init__()
         self.background, self.sharded = background, sharded
         self.is_runs_own = False  # a user's own save is one file, and is there when it returns

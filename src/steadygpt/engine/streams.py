@@ -1,7 +1,8 @@
 """Any training loader as an endless stream of batches that can be entered at any step.
 
-Our text, and a DataLoader over an indexed dataset, are read by position and have no state. Any
-other loader is asked for its state, and one that has none is read again from its start.
+A DataLoader with a `StepSampler` or one of torch's plain samplers is asked for the batch at a
+position, and has no state. Any other loader is asked for its state, and one that has none is read
+again from its start.
 """
 
 import hashlib
@@ -18,15 +19,18 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    default_collate,
 )
 
 from steadygpt.data.windows import shuffled
+from steadygpt.engine.datasets import StepSampler, TrainingWindows
 from steadygpt.engine.length import RunLength
-from steadygpt.engine.loaders import TextLoader, copied_ahead, read, read_at
+from steadygpt.engine.loaders import copied_ahead, read, read_batches
 from steadygpt.engine.loop import stated_limits
 from steadygpt.engine.seeding import CPU, reseed, run_seed
 from steadygpt.errors import RunError, UserError
@@ -41,12 +45,16 @@ class Stream:
 
     windows: int | None  # in an epoch, over all processes, if that is known
     batch_size: int
-    global_batch_size: int | None = None
+    takes_any_batch_size = False
+    has_weight_changes = False
+    gives_our_windows = False  # as the text's dataset has them
     scores_every_token = False  # so that its batches weigh alike
     caveat = ""  # why resuming may not be exact
 
-    def batches(self, trainer: Trainer, length: RunLength, done: int, state: Any) -> Iterator[Any]:
-        """This process's, after the first `done`."""
+    def batches(
+        self, trainer: Trainer, length: RunLength, skipped: int, state: Any
+    ) -> Iterator[Any]:
+        """This process's, from the current step on. Recovery has `skipped` so many windows."""
         raise NotImplementedError
 
     def state(self) -> Any:
@@ -64,11 +72,12 @@ def stream_of(loader: Any, trainer: Trainer) -> Stream:
             "A run takes one training loader, and was given a collection. "
             "Join the datasets with torch's ConcatDataset, or in an IterableDataset."
         )
-    if isinstance(loader, TextLoader):
-        return TextStream(loader)
-    is_indexed = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
-    if is_indexed and loader.batch_size and _takes_each_once(loader.sampler, len(loader.dataset)):
-        return IndexedStream(loader)
+    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    if is_indexed and loader.batch_size:
+        if isinstance(loader.sampler, StepSampler):
+            return StepStream(loader)
+        if type(loader) is DataLoader and _takes_each_once(loader.sampler, len(loader.dataset)):  # type: ignore[arg-type]
+            return EpochStream(loader)
     return IteratedStream(loader, trainer)
 
 
@@ -78,37 +87,112 @@ def _takes_each_once(sampler: Any, size: int) -> bool:
     return type(sampler) in (SequentialSampler, DistributedSampler)
 
 
-def _positions(trainer: Trainer, length: RunLength, done: int) -> Iterator[int]:
-    """Where each of this process's batches begins, counted in windows from the run's start."""
-    across_processes = length.batch_size * trainer.world_size
-    first = done * across_processes + trainer.global_rank * length.batch_size
-    positions = count(first, across_processes)
-    if trainer.overfit_batches:  # type: ignore[attr-defined]
-        return (position % length.windows_per_epoch for position in positions)
-    return positions
+class _Indices(list[int]):
+    """Of one batch, which begins at `position`: so many windows after the run's start."""
+
+    position: int
 
 
-class TextStream(Stream):
-    def __init__(self, loader: TextLoader) -> None:
-        self.loader, self.global_batch_size = loader, loader.global_batch_size
-        self.windows, self.batch_size = len(loader.dataset), loader.batch_size or 1
-        self.scores_every_token = not loader.dataset.is_masked
+class _Seeded(Dataset[Any]):
+    """What the dataset and the collation draw for a batch follows from its position."""
 
-    def batches(self, trainer: Trainer, length: RunLength, done: int, state: Any) -> Iterator[Any]:
-        device, windows = trainer.strategy.root_device, self.loader.dataset
-        on_cuda, positions = device.type == "cuda", _positions(trainer, length, done)
-        passed_over = done // length.accumulation - trainer.global_step
-        order = self.loader.phases(length.windows_per_step, passed_over)
-        batched = windows.in_batches_of(length.batch_size, order=order)
-        batches = read_at(batched, positions, self.loader.num_workers, pin_memory=on_cuda)
-        return copied_ahead(batches, device) if on_cuda else batches
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitems__(self, indices: _Indices) -> Any:
+        reseed(CPU, _READING, indices.position)
+        return _items(self.dataset, indices)
 
 
-class IndexedStream(Stream):
-    """The loader's dataset, batch size and collation, in an order that follows from the seed."""
+def _items(dataset: Any, indices: list[int]) -> Any:
+    many = getattr(dataset, "__getitems__", None)
+    return many(indices) if many else [dataset[index] for index in indices]
 
+
+class _AddressedStream(Stream):
     def __init__(self, loader: Any) -> None:
         self.loader, self.batch_size, self.size = loader, loader.batch_size, len(loader.dataset)
+
+    def indices_at(self, position: int, batch_size: int) -> list[int]:
+        raise NotImplementedError
+
+    def batches(
+        self, trainer: Trainer, length: RunLength, skipped: int, state: Any
+    ) -> Iterator[Any]:
+        first = length.windows_before(trainer.global_step) + skipped
+        first += trainer.global_rank * length.batch_size
+
+        def indices() -> Iterator[_Indices]:
+            for position in count(first, length.batch_size * trainer.world_size):
+                if trainer.overfit_batches:  # type: ignore[attr-defined]
+                    position %= length.windows_per_epoch
+                batch = _Indices(self.indices_at(position, length.batch_size))
+                batch.position = position
+                yield batch
+
+        return read_batches(self.loader, _Seeded(self.loader.dataset), indices())
+
+    def fingerprint(self) -> str | None:
+        first, again = self._sample_hash(), self._sample_hash()
+        if first != again:
+            self.caveat = (
+                "Resuming will not be exact: the dataset gives other items each time that it is "
+                "read. Draw from torch's, numpy's or Python's global generator, which a run seeds."
+            )
+        return f"{self.size:,} items" + (f", {first}" if first == again else "")
+
+    def _sample_hash(self) -> str:
+        reseed(CPU, _READING)
+        items = _items(self.loader.dataset, [0, self.size // 2, self.size - 1])
+        digest, batch = hashlib.sha256(), self.loader.collate_fn(items)
+        apply_to_collection(batch, Tensor, lambda x: digest.update(repr(x.tolist()).encode()))
+        return digest.hexdigest()[:12]
+
+
+class StepStream(_AddressedStream):
+    takes_any_batch_size = True
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self.sampler: StepSampler = loader.sampler
+        if self.sampler.size != self.size:
+            raise UserError(
+                f"The training loader's dataset has {self.size:,} items, and its sampler's has "
+                f"{self.sampler.size:,}. Give both the same dataset."
+            )
+        self.windows, self.has_weight_changes = self.size, self.sampler.has_changes
+        is_plain = type(loader) is DataLoader and loader.collate_fn is default_collate
+        self.gives_our_windows = is_plain and type(loader.dataset) is TrainingWindows
+        self.scores_every_token = self.gives_our_windows and not loader.dataset.is_masked
+
+    def indices_at(self, position: int, batch_size: int) -> list[int]:
+        return self.sampler.at(position, batch_size)
+
+    def batches(
+        self, trainer: Trainer, length: RunLength, skipped: int, state: Any
+    ) -> Iterator[Any]:
+        self.sampler.place_changes(lambda step: length.windows_before(step) + skipped)
+        batches, device = (
+            super().batches(trainer, length, skipped, state),
+            trainer.strategy.root_device,
+        )
+        if device.type == "cuda" and self.gives_our_windows:
+            return copied_ahead(batches, device)
+        return batches
+
+    def fingerprint(self) -> str | None:
+        """The text has a hash of its own."""
+        return None if self.gives_our_windows else super().fingerprint()
+
+
+class EpochStream(_AddressedStream):
+    """Torch's order of epochs and batches, with a shuffle that follows from the run's seed."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
         whole, rest = divmod(self.size, self.batch_size)
         self.per_epoch = whole + bool(rest and not loader.drop_last)
         self.windows, self.seed = self.per_epoch * self.batch_size, run_seed()
@@ -119,39 +203,12 @@ class IndexedStream(Stream):
                 f"{self.batch_size}. Give it more, or lower the batch size."
             )
 
-    def __getitem__(self, position: int) -> Any:
-        epoch, first = divmod(position, self.per_epoch * self.batch_size)
-        indices = np.arange(first, min(first + self.batch_size, self.size))
+    def indices_at(self, position: int, batch_size: int) -> list[int]:
+        epoch, first = divmod(position, self.per_epoch * batch_size)
+        indices = np.arange(first, min(first + batch_size, self.size))
         if self.shuffles:
             indices = shuffled(indices + epoch * self.size, self.size, self.seed)
-        reseed(CPU, _READING, position)
-        return self._collated(indices.tolist())
-
-    def _collated(self, indices: list[int]) -> Any:
-        dataset = self.loader.dataset
-        many = getattr(dataset, "__getitems__", None)
-        return self.loader.collate_fn(many(indices) if many else [dataset[i] for i in indices])
-
-    def batches(self, trainer: Trainer, length: RunLength, done: int, state: Any) -> Iterator[Any]:
-        loader, positions = self.loader, _positions(trainer, length, done)
-        return read_at(
-            self, positions, loader.num_workers, loader.pin_memory, loader.worker_init_fn
-        )
-
-    def fingerprint(self) -> str | None:
-        first, again = self._sample_hash(), self._sample_hash()
-        if first != again:
-            self.caveat = (
-                "Resuming will not be exact: the dataset gives other items each time that it is "
-                "read. Draw from torch's, numpy's or Python's global generator, which a run seeds."
-            )
-        return f"{self.size:,} items" + f", {first}" * (first == again)
-
-    def _sample_hash(self) -> str:
-        reseed(CPU, _READING)
-        digest, batch = hashlib.sha256(), self._collated([0, self.size // 2, self.size - 1])
-        apply_to_collection(batch, Tensor, lambda x: digest.update(repr(x.tolist()).encode()))
-        return digest.hexdigest()[:12]
+        return indices.tolist()
 
 
 class IteratedStream(Stream):
@@ -191,7 +248,11 @@ class IteratedStream(Stream):
             "own": deepcopy(self.holder.state_dict()),
         }
 
-    def batches(self, trainer: Trainer, length: RunLength, done: int, state: Any) -> Iterator[Any]:
+    def batches(
+        self, trainer: Trainer, length: RunLength, skipped: int, state: Any
+    ) -> Iterator[Any]:
+        done = length.windows_before(trainer.global_step) + skipped
+        done //= length.batch_size * trainer.world_size
         if state and self.holder is not None:
             self.holder.load_state_dict(state["own"])
             self.passes, self.taken, self.in_all = state["passes"], state["taken"], state["in_all"]

@@ -9,18 +9,20 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 
 from steadygpt.data.sources import NEWER_THAN_THE_RUN
-from steadygpt.datamodule import text_of, tokenizer_of
-from steadygpt.engine.callbacks import Order, need, overrides
-from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks.averaging import WeightAverage
+from steadygpt.engine.callbacks.samples import TextSamples
+from steadygpt.engine.callbacks.stopping import ResumableEarlyStopping
 from steadygpt.engine.fast_paths import FastPaths
 from steadygpt.engine.hardware import describe_hardware
-from steadygpt.engine.loop import stated_limits
+from steadygpt.engine.overrides import is_gpt_module, is_stock_module
+from steadygpt.engine.parameters import trained_parameters
+from steadygpt.engine.streams import StepStream
+from steadygpt.engine.text import text_of, tokenizer_of
 from steadygpt.errors import Interrupted
 from steadygpt.model.lora import Lora
 from steadygpt.model.protocol import is_stock, shape_of
 from steadygpt.model.size import count_parameters
-from steadygpt.module import GPTModule
-from steadygpt.optim import Schedule, trained_parameters
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import Event, describe_sources, summary_of
@@ -48,7 +50,7 @@ class PlanPrinter(Callback):
         if self._has_printed:  # recovery has gone back
             return
         self._has_printed = True
-        run, fast = self.run, getattr(pl_module, "fast_paths", None) or FastPaths()
+        run, fast = self.run, self.run.state.fast_paths or FastPaths()
         for warning in _warnings(run):
             log.warning(warning)
         print(row("Run", display.short(self.folder.path)))
@@ -57,20 +59,16 @@ class PlanPrinter(Callback):
             print(row("Fast paths", display.wrapped(taken)))
         print(row("Text", _text(run)))
         print(row("Model", f"{_network(pl_module)}, {count_parameters(pl_module):,} parameters"))
-        if (
-            lora := Lora.from_settings(pl_module.hparams)
-            if isinstance(pl_module, GPTModule)
-            else None
-        ):
+        if is_gpt_module(pl_module) and (lora := Lora.from_settings(pl_module.hparams)):
             trained = sum(parameter.numel() for parameter in trained_parameters(pl_module).values())
-            rows = f" and {counted(len(lora.tokens), 'token')}" * bool(lora.tokens)
+            rows = f" and {counted(len(lora.tokens), 'token')}" if lora.tokens else ""
             print(row("LoRA", f"rank {lora.rank}{rows}: {trained:,} parameters are trained"))
         print(row("Length", _length(run)))
         print(row("Rate", _rates(run)))
-        if run.budget:
-            print(row("Budget", run.budget.describe()))
-        for finding in run.challenges:
-            print(row("Review", display.wrapped(f"{finding.message} {finding.remedy}")))
+        if run.start.budget:
+            print(row("Budget", run.start.budget.describe()))
+        for challenge in run.challenges:
+            print(row("Review", display.wrapped(challenge)))
         if run.checkpoint:
             _print_resumption(run, run.checkpoint)
         print(flush=True)
@@ -85,17 +83,19 @@ def _warnings(run: "Run") -> list[str]:
                 f"Left out {counted(newer, 'file')} in {source.name}, {NEWER_THAN_THE_RUN}. "
                 "To train on new text, start a run with --model.init_from."
             )
-    if late := [s for s in (text.weight_changes if text else ()) if s >= run.steps.length.steps]:
+    if late := [s for s in (text.weight_changes if text else ()) if s >= run.state.length.steps]:
         warnings.append(
-            f"No effect, since the run ends at step {run.steps.length.steps:,}: "
+            f"No effect, since the run ends at step {run.state.length.steps:,}: "
             f"data.weight_changes at step {late[0]:,}."
         )
+    if text and text.shift_windows and not isinstance(run.state.stream, StepStream):
+        warnings.append("No effect, since the loader has no StepSampler: data.shift_windows.")
     if not run.trainer.enable_validation and run.trainer.limit_val_batches:
         warnings.append(
             "There is no val_dataloader or validation_step, so no best checkpoint is kept and "
             "the run cannot stop early."
         )
-    if tokenizer_of(run.model)[0] is None:
+    if tokenizer_of(run.module)[0] is None:
         warnings.append(
             "The data module has no `tokenizer`, so there are no samples, and generate, evaluate "
             "and export cannot use this run."
@@ -105,7 +105,7 @@ def _warnings(run: "Run") -> list[str]:
 
 def _hardware(run: "Run", compiled: bool) -> str:
     trainer, settings = run.trainer, run.settings["trainer"]
-    lines = [describe_hardware(trainer) + ", compiled" * compiled]
+    lines = [describe_hardware(trainer) + (", compiled" if compiled else "")]
     if isinstance(trainer.strategy, ParallelStrategy):
         named = settings["strategy"]
         strategy = named if isinstance(named, str) and named != "auto" else "ddp"
@@ -118,7 +118,7 @@ def _hardware(run: "Run", compiled: bool) -> str:
 
 def _text(run: "Run") -> str:
     if not (data := text_of(run.trainer)):
-        return f"from {type(run.datamodule).__name__}"
+        return f"from {type(run.data).__name__}"
     card = data.card
     text = (
         f"{', '.join(source.name for source in card.sources)}: {card.parts['train'].tokens:,} "
@@ -126,9 +126,10 @@ def _text(run: "Run") -> str:
         f"vocabulary {card.vocab_size:,}"
     )
     if (train := card.parts["train"]).chats:
+        uncut = " before cutting" if any(source.cut_chats for source in card.sources) else ""
         text += (
             f"\n{counted(train.chats, 'chat')} to train on, with {train.scored_tokens:,} scored "
-            f"tokens{' before cutting' * any(source.cut_chats for source in card.sources)}, "
+            f"tokens{uncut}, "
             f"and {card.parts['val'].chats:,} to validate on"
         )
         if data.conventions.chat_template is None:
@@ -154,69 +155,79 @@ def _network(module: LightningModule) -> str:
 
 
 def _length(run: "Run") -> str:
-    trainer, length, text = run.trainer, run.steps.length, text_of(run.trainer)
-    size = f"{length.windows_per_step} x {text.context_length} tokens" if text else ""
-    size = size or counted(length.accumulation * trainer.world_size, "batch").replace("chs", "ches")
+    trainer, length, text = run.trainer, run.state.length, text_of(run.trainer)
+    first = length.stretches[0].windows_per_step
+    batches = first // length.batch_size
+    size = (
+        f"{first} x {text.context_length} tokens" if text else counted(batches, "batch", "batches")
+    )
     line = f"{counted(length.steps, 'step')} of {size}"
-    if run.steps.stream.windows:
+    if run.state.stream and run.state.stream.windows:
         line += f" ({length.epochs:.1f} epochs)"
-    every = length.validate_every
-    when = f"every {every:,}" if every < length.steps else "at the end"
-    lines = [line + f", validating {when}" * trainer.enable_validation]
-    if text and length.batch_size != length.windows_per_step:
-        each = f" in each of {trainer.world_size} processes" * (trainer.world_size > 1)
-        lines.append(f"each step is {length.accumulation} x {length.batch_size} sequences{each}")
-    if (max_steps := stated_limits(trainer).max_steps) > 0 and (trainer.max_epochs or -1) > 0:
-        first, other = ("max_steps", "max_epochs")[:: 1 if length.steps == max_steps else -1]
-        lines.append(f"trainer.{first} ends it first; set that to -1 to go by trainer.{other}")
+    if trainer.enable_validation:
+        every = length.validate_every
+        line += (
+            f", validating every {every:,}" if every < length.steps else ", validating at the end"
+        )
+    lines = [line]
+    if text and length.batch_size != first:
+        each = f" in each of {trainer.world_size} processes" if trainer.world_size > 1 else ""
+        lines.append(
+            f"each step is {length.accumulation_after(0)} x {length.batch_size} sequences{each}"
+        )
+    for stretch in length.stretches[1:]:
+        if stretch.first_step < length.steps:
+            size = counted(stretch.windows_per_step, "sequence")
+            lines.append(f"after step {stretch.first_step:,}, a step has {size}")
+    if length.max_steps and length.max_windows:
+        ending, other = "max_steps", "max_epochs"
+        if length.steps != length.max_steps:
+            ending, other = other, ending
+        lines.append(f"trainer.{ending} ends it first; set that to -1 to go by trainer.{other}")
     return "\n".join(lines)
 
 
-def _our_schedule(run: "Run") -> Schedule | None:
-    """None if the user's code decides the rate."""
-    model = run.model
-    if not isinstance(model, GPTModule) or overrides(model, "configure_optimizers"):
+def _our_schedule(run: "Run") -> Any:
+    """The module's `Schedule`, if that is what the optimizer follows."""
+    schedule, configs = getattr(run.module, "lr_schedule", None), run.trainer.lr_scheduler_configs
+    if not (schedule and configs) or run.module.classes.keys() & {"optimizer", "schedule"}:
         return None
-    if callable(model.schedule_choice) or callable(model.optimizer_choice):
-        return None
-    return model.plan_schedule(run.steps.length.steps, run.steps.horizon)
+    is_followed = schedule.factor in getattr(configs[0].scheduler, "lr_lambdas", ())
+    has_its_peak = run.trainer.optimizers[0].defaults.get("lr") == schedule.peak_lr
+    return schedule if is_followed and has_its_peak and configs[0].interval == "step" else None
 
 
 def _rates(run: "Run") -> str:
+    optimizer = run.trainer.optimizers[0]
+    name = type(getattr(optimizer, "optim", optimizer)).__name__  # ZeRO's holds another
     if schedule := _our_schedule(run):
-        decay = (
-            "constant"
-            if schedule.decay == "constant"
-            else f"{schedule.decay} to {schedule.min_lr:g}"
-        )
+        decay = f"{schedule.decay} to {schedule.min_lr:g}"
         peak, steps = f"{schedule.peak_lr:g}", schedule.warmup_steps
         rise = f"up to {peak} over {counted(steps, 'step')}" if steps else f"{peak} with no warmup"
-        rates = f"{run.model.hparams['optimizer']}, {rise}, then {decay}"
+        name = {"AdamW": "adamw", "MuonAdamW": "muon"}.get(name, name)
+        rates = f"{name}, {rise}, then {'constant' if schedule.decay == 'constant' else decay}"
     else:
-        optimizer, configs = run.trainer.optimizers[0], run.trainer.lr_scheduler_configs
-        group = optimizer.param_groups[0]
+        group, configs = optimizer.param_groups[0], run.trainer.lr_scheduler_configs
         schedulers = " and ".join(type(config.scheduler).__name__ for config in configs)
-        rates = (
-            f"{type(optimizer).__name__} from {group.get('initial_lr', group['lr']):g}, "
-            f"with {schedulers or 'no scheduler'}"
-        )
-    if run.averaging.last:
-        first = run.averaging.first_step(run.steps.length.steps)
+        rate = group.get("initial_lr", group["lr"])
+        rates = f"{name} from {rate:g}, with {schedulers or 'no scheduler'}"
+    if average := run.callback(WeightAverage):
+        first = average.first_step(run.state.length.steps)
         rates += f"\nthe final model is the mean of the weights from step {first:,} on"
     return rates
 
 
 def _print_resumption(run: "Run", checkpoint: Checkpoint) -> None:
-    step, steps = checkpoint.step, run.steps.length.steps
-    label = "Branching" if run.is_branch else "Resuming"
+    step, steps = checkpoint.step, run.state.length.steps
+    label = "Branching" if run.start.is_branch else "Resuming"
     print(row(label, f"from step {step:,} of {display.short(checkpoint.path)}"))
-    lines = [str(change) for change in run.changes]
+    lines = [str(change) for change in run.start.changes]
     if (schedule := _our_schedule(run)) and (before := checkpoint.ours["schedule"]):
-        old, new = Schedule(**before).rate(step), schedule.rate(step)
+        old, new = type(schedule)(**before).rate(step), schedule.rate(step)
         if not math.isclose(old, new):
             lines.append(f"the learning rate of the next step: {old:.3g} -> {new:.3g}")
         if steps != schedule.end and schedule.decay != "constant":
-            beyond = f", and stays at {schedule.min_lr:g} after it" * (steps > schedule.end)
+            beyond = f", and stays at {schedule.min_lr:g} after it" if steps > schedule.end else ""
             lines.append(f"the decay still ends at step {schedule.end:,}{beyond}")
             lines.append(f"to end it with the run instead, add --model.decay_steps {steps}")
     if events := checkpoint.ours.get("recovery", {}).get("events"):
@@ -231,12 +242,17 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
     print(f"\n{why} at step {run.trainer.global_step:,}, {saved}.")
     if folder.last.exists():
         print(row("Resume", resume_command(folder.last, run.settings)))
-    if not interruption.exit_status and not run.budget:
+    if not interruption.exit_status and not run.start.budget:
         print("For a run that ends in a given time with its decay complete, use --budget instead.")
 
 
-def print_summary(run: "Run", folder: RunFolder, record: dict[str, Any], sample: str) -> None:
-    step, stopping, go_on = record["step"], run.early_stopping, []
+def print_summary(run: "Run", folder: RunFolder, sample: str) -> None:
+    record, stopping, samples = (
+        run.state.record,
+        run.callback(ResumableEarlyStopping),
+        run.callback(TextSamples),
+    )
+    step, go_on = record["step"], []
     if record["status"] == "finished":
         print(f"\nFinished: all {counted(step, 'step')} are done.")
         go_on = ["--trainer.max_steps", str(2 * step)]
@@ -244,15 +260,15 @@ def print_summary(run: "Run", folder: RunFolder, record: dict[str, Any], sample:
             go_on += ["--model.decay_steps", str(2 * step)]
         if (run.trainer.max_epochs or -1) > 0:
             go_on += ["--trainer.max_epochs", "-1"]
-    elif stopping.exhausted:
+    elif stopping and stopping.exhausted:
         waited = counted(stopping.wait_count, "validation")
         print(f"\nStopped early at step {step:,}: no new best in {waited}.")
     else:
         print(f"\nStopped early at step {step:,}: a callback asked for it.")
-    if stopping.exhausted:
+    if stopping and stopping.exhausted:
         go_on += ["--early_stopping.patience", "null"]
 
-    if events := run.recovery.events:
+    if events := run.state.events:
         print(row("Recovery", summary_of(events)))
     if record["best_step"] is not None:
         file = (
@@ -268,7 +284,7 @@ def print_summary(run: "Run", folder: RunFolder, record: dict[str, Any], sample:
         print(row("Sample", "\n".join(lines)))
     print()
     if folder.last.exists():
-        if (prompt := run.sample.prompt_for(run.model)) is not None:
+        if samples and (prompt := samples.prompt_for(run.module)) is not None:
             options = *_own_class(run), "--prompt", display.printable(prompt)
             name = "chat" if (text := text_of(run.trainer)) and text.card.has_chats else "generate"
             print(row(name.capitalize(), display.command(name, folder.path, *options)))
@@ -280,7 +296,7 @@ def print_summary(run: "Run", folder: RunFolder, record: dict[str, Any], sample:
 
 
 def _best_scores(run: "Run") -> str:
-    best, monitor = need(run.trainer, Scores).best, run.keep.monitor if run.keep else "val_loss"
+    best, monitor = run.state.best, run.state.monitor
     forms = {"val_loss": "validation loss {:.4f}", "val_bits_per_byte": "{:.4f} bits per byte"}
     forms = {monitor: monitor + " {:.4f}"} | forms
     return ", ".join(form.format(best[name]) for name, form in forms.items() if name in best)
@@ -291,7 +307,6 @@ def _own_class(run: "Run") -> list[str]:
     settings = run.settings["model"]
     if own := settings.get("network"):
         return ["--network", own["class_path"] if isinstance(own, dict) else own]
-    is_ours = is_stock(getattr(run.model, "network", run.model)) and not overrides(
-        run.model, "forward"
-    )
-    return [] if is_ours or not settings["class_path"] else ["--network", settings["class_path"]]
+    if is_stock_module(run.module):
+        return []
+    return ["--network", settings["class_path"] or "steadygpt.GPTModule"]

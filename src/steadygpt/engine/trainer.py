@@ -1,11 +1,12 @@
-"""The Trainer as `fit` builds it from `trainer.*` and from what a launcher has started."""
+"""The Trainer's arguments, from `trainer.*` and from what a launcher has started."""
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
@@ -18,8 +19,10 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from steadygpt.engine.callbacks.progress import Progress
 from steadygpt.engine.distributed.zero import ZeroStrategy
+from steadygpt.engine.overrides import is_gpt_module
 from steadygpt.engine.saving import AtomicCheckpointIO
 from steadygpt.errors import UserError
+from steadygpt.settings import Settings
 from steadygpt.support import ranks
 from steadygpt.support.places import Place
 
@@ -30,24 +33,31 @@ CPU_PROCESSES = 2  # what `devices: auto` means on a CPU: enough to try a strate
 log = logging.getLogger(__name__)
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     if value is None or isinstance(value, bool):
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def build_trainer(options: dict[str, Any], training: bool) -> Trainer:
-    """Without what belongs to a run folder, which `fit` adds once every check has passed."""
-    callbacks, plugins = _as_list(options["callbacks"]), _as_list(options["plugins"])
+def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
+    """Without what belongs to a run folder, which the run adds once every check has passed."""
+    options = settings.trainer | stated
+    callbacks, plugins = as_list(options["callbacks"]), as_list(options["plugins"])
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if options["enable_progress_bar"] is not False and not has_bar and not options["barebones"]:
         callbacks.append(Progress())
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
-        plugins.append(AtomicCheckpointIO())
+        keep = settings.checkpoint
+        plugins.append(AtomicCheckpointIO(keep.background, keep.sharded))
+    elif settings.checkpoint.sharded or settings.checkpoint.background is True:
+        raise UserError(
+            "checkpoint.sharded and checkpoint.background need steadygpt's own CheckpointIO. "
+            "Leave them out, or take yours out of trainer.plugins."
+        )
     ours: dict[str, Any] = {
         "callbacks": callbacks,
         **distribution(options, plugins),
-        "logger": (training and _as_list(options["logger"])) or False,
+        "logger": (settings.start.command == "fit" and as_list(options["logger"])) or False,
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
         "enable_model_summary": bool(options["enable_model_summary"]),
         "enable_autolog_hparams": False,  # `fit` logs all the settings, not only the model's
@@ -55,17 +65,21 @@ def build_trainer(options: dict[str, Any], training: bool) -> Trainer:
         and Place(options["default_root_dir"]).path(),
         "max_time": None,  # `CleanStop` keeps it, since Lightning's timer may stop inside a step
     }
-    try:
-        trainer = Trainer(**options | ours)
-    except (MisconfigurationException, ValueError, TypeError) as error:
-        raise UserError(f"Lightning refuses a trainer setting: {error}") from None
-    if trainer.strategy.root_device.type == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
-    if options["deterministic"]:  # Lightning has set torch's algorithms and cuBLAS's workspace
+    if options["deterministic"]:  # Lightning sets torch's algorithms and cuBLAS's workspace
         torch.backends.cudnn.deterministic = True
         # A debugging aid that would write every new buffer, the logits included, once more.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    return trainer
+    if settings.start.device and settings.start.device.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32
+    return options | ours
+
+
+@contextmanager
+def explaining_refusals() -> Iterator[None]:
+    try:
+        yield
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise UserError(f"Lightning refuses a trainer setting: {error}") from None
 
 
 def max_seconds(max_time: Any) -> float | None:
@@ -76,7 +90,7 @@ def max_seconds(max_time: Any) -> float | None:
 
 
 def check_strategy(strategy: Any, precision: Any, module: type) -> None:
-    if strategy in SHARDED and not hasattr(module, "language_model"):
+    if strategy in SHARDED and not is_gpt_module(module):
         raise UserError(
             f"{strategy} is for GPTModule and its subclasses. Set trainer.strategy to ddp."
         )

@@ -27,7 +27,7 @@ _LOADED = (
     *("additional_chat_templates", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer*.json", "tokenizer.model*", "tekken.json", "vocab.json", "merges.txt"),
 )
-_OF_A_RUN = ("run.json", "*.ckpt", "checkpoints/*.ckpt")
+_RUN_FILES = ("run.json", "*.ckpt", "checkpoints/*.ckpt")
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +36,20 @@ def check_target(target: Path, typed: str, is_folder: bool, overwrite: bool) -> 
     def refuse(what: str) -> UserError:
         return UserError(f"{typed} {what}. Choose another --output.")
 
-    if target.suffix == ".ckpt" or any(any(target.glob(pattern)) for pattern in _OF_A_RUN):
+    if target.suffix == ".ckpt" or any(any(target.glob(pattern)) for pattern in _RUN_FILES):
         raise refuse("is the place of a run or its checkpoints, which no export replaces")
     if not target.exists():
         return
     if target.is_dir() != is_folder:
         found, wanted = ("a file", "a folder") if is_folder else ("a folder", "a file")
         raise refuse(f"is {found}, and this format is {wanted}")
-    if not (is_folder or (target.is_file() and _start_of(target)[:4] in (b"GGUF", b""))):
+    if not (is_folder or (target.is_file() and _header(target)[:4] in (b"GGUF", b""))):
         raise refuse("is not an earlier export, and --overwrite replaces nothing else")
     if not overwrite and (not is_folder or any(target.iterdir())):
         raise UserError(f"{typed} exists already. Choose another --output, or add --overwrite.")
 
 
-def _start_of(file: Path) -> bytes:
+def _header(file: Path) -> bytes:
     with file.open("rb") as opened:
         return opened.read(256)
 
@@ -82,28 +82,26 @@ def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
                 empty.rmdir()
 
 
-def _seal_of(file: Path) -> tuple[int, bytes]:
+def _checksum(file: Path) -> tuple[int, bytes]:
     """Where its digest stands, and what that should be. Tools like llama-quantize copy the key."""
-    at = _start_of(file).find(GGUF_MARK.encode()) + len(GGUF_MARK) + _TYPE_AND_LENGTH
-    digest = hashlib.sha256()
+    at = _header(file).find(GGUF_MARK.encode()) + len(GGUF_MARK) + _TYPE_AND_LENGTH
     with file.open("rb") as opened:
         opened.seek(at + len(UNSEALED))
-        while block := opened.read(1 << 20):
-            digest.update(block)
-    return at, digest.hexdigest().encode()
+        return at, hashlib.file_digest(opened, "sha256").hexdigest().encode()
 
 
 def put_file(new: Path, target: Path) -> None:
-    at, digest = _seal_of(new)
+    at, digest = _checksum(new)
     with new.open("r+b") as opened:
         opened.seek(at)
         opened.write(digest)
-    moves = [(new, target)]
-    if target.exists() and (start := _start_of(target)) and _seal_of(target)[1] not in start:
-        moves.insert(0, (target, _aside(target)))
-    _move_all(moves)
-    if moves[1:]:
-        _tell_of([target.name], moves[0][1])
+    start = _header(target) if target.exists() else b""
+    if not start or _checksum(target)[1] in start:  # there is nothing, or it is as we wrote it
+        new.replace(target)
+        return
+    aside = _aside(target)
+    _move_all([(target, aside), (new, target)])
+    log.info("Set aside %s in %s.", target.name, display.short(aside))
 
 
 def put_folder(new: Path, target: Path) -> None:
@@ -130,7 +128,7 @@ def put_folder(new: Path, target: Path) -> None:
         with suppress(OSError):
             aside.rmdir()
     if in_the_way:
-        _tell_of(in_the_way, aside)
+        log.info("Set aside %s in %s.", display.first_and_more(in_the_way), display.short(aside))
 
 
 def _written_by_us(folder: Path) -> set[str]:
@@ -146,10 +144,6 @@ def _written_by_us(folder: Path) -> set[str]:
 def _aside(target: Path) -> Path:
     names = (target.with_name(f"{target.name}.set_aside_{number}") for number in count(1))
     return next(name for name in names if not name.exists())
-
-
-def _tell_of(names: list[str], aside: Path) -> None:
-    log.info("Set aside %s in %s.", display.first_and_more(names), display.short(aside))
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:

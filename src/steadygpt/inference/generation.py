@@ -34,9 +34,8 @@ class Sampling:
         """Logits (batch, vocab) after tokens (batch, time) to tokens (batch, 1), on the CPU."""
         if (penalty := self.repetition_penalty) != 1:  # as in CTRL, arXiv 1909.05858
             used = logits.gather(1, earlier)
-            logits = logits.scatter(
-                1, earlier, torch.where(used > 0, used / penalty, used * penalty)
-            )
+            penalized = torch.where(used > 0, used / penalty, used * penalty)
+            logits = logits.scatter(1, earlier, penalized)
         if self.temperature == 0:
             return logits.argmax(dim=1, keepdim=True)
         # In float64 and from the top down, so that no temperature is too small.
@@ -121,7 +120,9 @@ class StopStrings:
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.stopped = True
             return text[: min(found)]
-        if not is_last:
-            begun = (s[:n] for s in self.stops for n in range(1, len(s)) if text.endswith(s[:n]))
-            self._held = max(begun, key=len, default="")
+        if is_last:
+            self.stopped = True
+            return text
+        begun = (s[:n] for s in self.stops for n in range(1, len(s)) if text.endswith(s[:n]))
+        self._held = max(begun, key=len, default="")
         return text.removesuffix(self._held)

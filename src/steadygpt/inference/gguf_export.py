@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from steadygpt.inference.destination import GGUF_MARK, UNSEALED
 from steadygpt.inference.hf_config import model_type, to_config
 from steadygpt.inference.hf_format import Weights, to_transformers
 from steadygpt.inference.loading import StoredModel
+from steadygpt.inference.prompts import end_tokens
 from steadygpt.inference.read_back import WeightType, check_logits, check_tensors
 from steadygpt.model.architecture import Architecture
 
@@ -53,27 +55,24 @@ def write_gguf(stored: StoredModel, path: Path, weight_type: WeightType, title: 
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, shape)
-    add_tokenizer(writer, tokenizer, stored.start_token)
+    _add_tokenizer(writer, tokenizer, stored.start_token)
     _add_conventions(writer, tokenizer)
     tensors, unquantized = _tensors(stored), 0
     for name, weight in tensors.items():
         kind = asked if weight.ndim == 2 and name != "position_embd.weight" else Kind.F32
         if kind == Kind.Q8_0 and weight.size(1) % _Q8_BLOCK:
             kind, unquantized = Kind.F16, unquantized + 1
-        writer.add_tensor(
-            name, gguf.quantize(weight.float().contiguous().numpy(), kind), raw_dtype=kind
-        )
+        rounded = gguf.quantize(weight.float().contiguous().numpy(), kind)
+        writer.add_tensor(name, rounded, raw_dtype=kind)
     if unquantized:
         log.info(
             "%d matrices are in f16: q8_0 needs a width that %d divides.", unquantized, _Q8_BLOCK
         )
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    finally:
-        writer.close()
-    del writer  # with the rounded tensors
+    del writer, rounded  # to make room for reading them back
     written = (
         (each.name, torch.tensor(gguf.dequantize(each.data, each.tensor_type)))
         for each in gguf.GGUFReader(path).tensors
@@ -88,7 +87,7 @@ def _tensors(stored: StoredModel) -> Weights:
     check_logits(stored, config, weights, weights.__getitem__)
     family, tensors = config["model_type"], {}
     if not family.startswith("qwen"):  # llama.cpp lays out the others as we do
-        weights = to_transformers(ours, shape, relay=False)
+        weights = to_transformers(ours, shape, keep_layout=True)
     if shape.rope_scaling:  # as what each frequency is divided by
         unscaled = reference.frequencies(config | {"rope_scaling": None})
         tensors["rope_freqs.weight"] = unscaled / reference.frequencies(config)
@@ -119,14 +118,14 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Architecture) -> None:
     writer.add_layer_norm_rms_eps(shape.norm_eps)
 
 
-_LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_RULES = {QWEN_WORDS: "qwen2", _LLAMA3_WORDS: "llama-bpe", WORDS_WITH_MARKS: "qwen35"}
+LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_PRE_TOKENIZERS = {QWEN_WORDS: "qwen2", LLAMA3_WORDS: "llama-bpe", WORDS_WITH_MARKS: "qwen35"}
 # llama.cpp needs one merge at least. This one joins two 0xFF bytes, which UTF-8 never has.
 _IDLE_MERGE = "ÿ ÿ"
 
 
-def splitting_rule(tokenizer: Tokenizer) -> str:
-    spec = json.loads(tokenizer.definition)
+def _pre_tokenizer(spec: dict[str, Any]) -> str:
+    """llama.cpp's name for the way that this `tokenizer.json` splits text into words."""
     if is_plain_byte_level(spec):
         return "gpt-2"
     steps: list[dict[str, Any]] = (spec.get("pre_tokenizer") or {}).get("pretokenizers", [])
@@ -136,8 +135,9 @@ def splitting_rule(tokenizer: Tokenizer) -> str:
         if is_plain_byte_level(by_bytes):
             if first == {"type": "Digits", "individual_digits": True} and then["use_regex"]:
                 return "smollm"
-            if (words := first.get("pattern", {}).get("Regex")) in _RULES and not then["use_regex"]:
-                return _RULES[words]
+            words = first.get("pattern", {}).get("Regex")
+            if words in _PRE_TOKENIZERS and not then["use_regex"]:
+                return _PRE_TOKENIZERS[words]
     raise UserError(
         "GGUF cannot express this model's tokenizer, so llama.cpp would read text differently. "
         "It takes bpe, bytes, and those of GPT-2, SmolLM, Llama 3 and Qwen, but not char. "
@@ -145,7 +145,7 @@ def splitting_rule(tokenizer: Tokenizer) -> str:
     )
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start: int) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start: int) -> None:
     spec = json.loads(tokenizer.definition)
     # An id that the vocabulary skips still needs an entry.
     entries = [(f"[unused {i}]", gguf.TokenType.UNUSED) for i in range(tokenizer.vocab_size)]
@@ -155,11 +155,11 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start: int) -> 
         kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
         entries[added["id"]] = added["content"], kind
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(splitting_rule(tokenizer))
+    writer.add_tokenizer_pre(_pre_tokenizer(spec))
     writer.add_token_list([text for text, _ in entries])
     writer.add_token_types([kind for _, kind in entries])
     writer.add_token_merges(merge_pairs(spec) or [_IDLE_MERGE])
-    writer.add_bos_token_id(next(iter(tokenizer.opening), start))
+    writer.add_bos_token_id(tokenizer.opening[0] if tokenizer.opening else start)
     writer.add_add_bos_token(bool(tokenizer.opening))
 
 
@@ -167,7 +167,7 @@ def _add_conventions(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     conventions, settings = tokenizer.conventions, tokenizer.conventions.generation
     # llama.cpp stops at any of these three.
     adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add, token in zip(adders, conventions.end_tokens or [tokenizer.end_of_text], strict=False):
+    for add, token in zip(adders, end_tokens(tokenizer), strict=False):
         add(token)
     if isinstance(padding := settings.get("pad_token_id"), int) and padding < tokenizer.vocab_size:
         writer.add_pad_token_id(padding)

@@ -19,12 +19,13 @@ from steadygpt.data.chat_template import render
 from steadygpt.errors import UserError
 from steadygpt.inference.generation import Sampling, continue_tokens
 from steadygpt.inference.language_model import LanguageModel
+from steadygpt.inference.prompts import end_tokens
 from steadygpt.inference.scoring import continuation_scores
 from steadygpt.support.display import progress
 
 Scores = dict[str, dict[str, Any]]  # by task, and then by names like "acc,none"
 
-_HONOURED = (
+_SUPPORTED = (
     *("until", "max_gen_toks", "max_new_tokens", "max_length", "do_sample", "temperature"),
     *("top_k", "top_p", "repetition_penalty"),
 )
@@ -49,7 +50,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(self, model: LanguageModel) -> None:
         super().__init__()
         self.model, self._ours = model, model.tokenizer
-        self._ends = [*model.end_tokens] or [model.tokenizer.end_of_text]
+        self._ends = end_tokens(model.tokenizer)
 
     @property
     def eot_token_id(self) -> int:
@@ -63,7 +64,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         ids = self._ours.encode(string)
         is_bare = add_special_tokens is False or ids[:1] == [self.prefix_token_id]
-        return ids if is_bare else [*self.model.opening_tokens, *ids]
+        return ids if is_bare else [*self._ours.opening, *ids]
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
         if add_generation_prompt:
@@ -113,7 +114,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             is_idle = value in (None, 1) if name in _IDLE_AT_ONE else value in (None, 0, [])
             if name in _FOR_SAMPLING and not options["do_sample"]:
                 continue
-            if not (is_idle or name in _HONOURED or name in _CANNOT_MATTER):
+            if not (is_idle or name in _SUPPORTED or name in _CANNOT_MATTER):
                 place = "the task's generation_kwargs"
                 if name not in asked:
                     place = "the model's generation_config.json"
@@ -164,14 +165,14 @@ class Tasks:
     """Names of the harness's tasks, and YAML files of tasks. A fault in one shows at once."""
 
     def __init__(self, names: list[str]) -> None:
-        files = [Path(name).expanduser() for name in names if name.endswith((".yaml", ".yml"))]
-        for name in (name for name in names if name.endswith((".yaml", ".yml"))):
+        files = [name for name in names if name.endswith((".yaml", ".yml"))]
+        others = [name for name in names if name not in files]
+        for name in files:
             if not Path(name).expanduser().is_file():
                 raise UserError(f"There is no task file at {name}. Check --tasks.")
-        others = [name for name in names if not name.endswith((".yaml", ".yml"))]
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         self._manager = TaskManager(include_defaults=bool(others))  # which takes seconds to list
-        self._names = [str(file) for file in files]
+        self._names = [str(Path(name).expanduser()) for name in files]
         for name in others:
             if not (found := self._manager.match_tasks([name])):
                 close = difflib.get_close_matches(name, self._manager.all_tasks, n=3)

@@ -14,7 +14,7 @@ _CLASSES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
-_ONLY: dict[str, tuple[Any, ...]] = {  # the values that we compute
+_SUPPORTED: dict[str, tuple[Any, ...]] = {  # the values that we compute
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
     "hidden_act": ("silu", "swish"),
     "scale_attn_weights": (True,),
@@ -55,10 +55,14 @@ _CANNOT_MATTER = (
 def model_type(shape: Architecture) -> str:
     if not shape.modern:
         return "gpt2"
-    return "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "llama"
+    if shape.qk_norm:
+        return "qwen3"
+    return "qwen2" if shape.qkv_bias else "llama"
 
 
-def to_config(shape: Architecture, kind: str | None = None) -> dict[str, Any]:
+def to_config(
+    shape: Architecture, kind: str | None = None, activation: str | None = None
+) -> dict[str, Any]:
     """A Qwen2 may be stated as a `llama` with biases."""
     kind = kind or model_type(shape)
     config: dict[str, Any] = {
@@ -75,13 +79,13 @@ def to_config(shape: Architecture, kind: str | None = None) -> dict[str, Any]:
             "n_layer": shape.n_layers,
             "n_head": shape.n_heads,
             "n_inner": shape.hidden_dim,
-            "activation_function": "gelu_new",
+            "activation_function": activation or "gelu_new",
             "layer_norm_epsilon": shape.norm_eps,
             **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), shape.dropout),
         }
     if kind == "llama" and shape.qkv_bias:
         config["attention_bias"] = True
-    return config | {
+    config |= {
         "max_position_embeddings": shape.context_length,
         "hidden_size": shape.emb_dim,
         "num_hidden_layers": shape.n_layers,
@@ -89,30 +93,26 @@ def to_config(shape: Architecture, kind: str | None = None) -> dict[str, Any]:
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_size,
         "intermediate_size": shape.hidden_dim,
-        "hidden_act": "silu",
+        "hidden_act": activation or "silu",
         "rms_norm_eps": shape.norm_eps,
         "rope_theta": shape.rope_theta,
-        **_rope_scaling(shape),
     }
-
-
-def _rope_scaling(shape: Architecture) -> dict[str, Any]:
-    if not (scaling := shape.rope_scaling):
-        return {}
-    first_context = {ROPE_SCALING[-1]: int(scaling[ROPE_SCALING[-1]])}
-    return {"rope_scaling": {"rope_type": "llama3"} | scaling | first_context}
+    if scaling := shape.rope_scaling:
+        first_context = {ROPE_SCALING[-1]: int(scaling[ROPE_SCALING[-1]])}
+        config["rope_scaling"] = {"rope_type": "llama3"} | scaling | first_context
+    return config
 
 
 def from_config(config: dict[str, Any], name: str) -> Architecture:
     left = dict(config)  # each key leaves it as it is used. A missing one has transformers' default
     try:
         if (kind := left.pop("model_type", None)) not in _CLASSES:
-            raise _Inexpressible(f"model_type {kind}")
+            raise _Unsupported(f"model_type {kind}")
         shape = _gpt2(left) if kind == "gpt2" else _modern(left, kind)
         for key, value in left.items():
-            if key in _ONLY and value not in _ONLY[key]:
-                raise _Inexpressible(f"{key} {str(value)[:60]}")
-            is_known = key in (*_ONLY, *GENERATION_KEYS, *_CANNOT_MATTER)
+            if key in _SUPPORTED and value not in _SUPPORTED[key]:
+                raise _Unsupported(f"{key} {str(value)[:60]}")
+            is_known = key in (*_SUPPORTED, *GENERATION_KEYS, *_CANNOT_MATTER)
             if not (is_known or value is None or key.startswith("_") or key.endswith("_token_id")):
                 raise UserError(
                     f"The config.json of {name} has {key}, which steadygpt does not know, and "
@@ -121,7 +121,7 @@ def from_config(config: dict[str, Any], name: str) -> Architecture:
                 )
     except KeyError as missing:
         raise UserError(f"The config.json of {name} lacks {missing}. Fetch it again.") from None
-    except _Inexpressible as what:
+    except _Unsupported as what:
         raise UserError(
             f"{name} has {what}, which steadygpt cannot express exactly. It opens plain GPT-2, "
             "Llama, Qwen2 and Qwen3 models, like openai-community/gpt2 or "
@@ -130,7 +130,7 @@ def from_config(config: dict[str, Any], name: str) -> Architecture:
     return shape
 
 
-class _Inexpressible(Exception):
+class _Unsupported(Exception):
     pass
 
 
@@ -152,10 +152,10 @@ def _gpt2(left: dict[str, Any]) -> Architecture:
 
 def _modern(left: dict[str, Any], kind: str) -> Architecture:
     if any(layer != "full_attention" for layer in left.pop("layer_types", None) or ()):
-        raise _Inexpressible("a sliding window (layer_types)")
+        raise _Unsupported("a sliding window (layer_types)")
     window = left.pop("sliding_window", None)  # Qwen states one even where it is switched off
     if window and left.get("use_sliding_window", kind == "llama"):
-        raise _Inexpressible(f"a sliding window (sliding_window {window})")
+        raise _Unsupported(f"a sliding window (sliding_window {window})")
     theta, scaling = _rope(left)
     has_bias = kind != "qwen3" and left.pop("attention_bias", False)
     return Architecture(
@@ -181,7 +181,7 @@ def _modern(left: dict[str, Any], kind: str) -> Architecture:
 def _rope(left: dict[str, Any]) -> tuple[float, dict[str, float] | None]:
     older, newer = left.pop("rope_scaling", None), left.pop("rope_parameters", None)
     if older and newer and older != newer:  # versions of transformers differ on which one holds
-        raise _Inexpressible("two rope scalings that differ (rope_scaling and rope_parameters)")
+        raise _Unsupported("two rope scalings that differ (rope_scaling and rope_parameters)")
     rope, key = dict(older or newer or {}), "rope_scaling" if older else "rope_parameters"
     theta = rope.pop("rope_theta", left.pop("rope_theta", 10_000))
     kind, scaling = rope.pop("rope_type", rope.pop("type", "default")), None
@@ -190,8 +190,8 @@ def _rope(left: dict[str, Any]) -> tuple[float, dict[str, float] | None]:
         rope[ROPE_SCALING[-1]] = first_context or rope[ROPE_SCALING[-1]]
         scaling = {name: float(rope.pop(name)) for name in ROPE_SCALING}
     elif kind != "default":
-        raise _Inexpressible(f"a rope scaling ({key}: {kind})")
+        raise _Unsupported(f"a rope scaling ({key}: {kind})")
     for name, value in rope.items():
-        if value not in _ONLY.get(name, (None,)):
-            raise _Inexpressible(f"{name} {value} in {key}")
+        if value not in _SUPPORTED.get(name, (None,)):
+            raise _Unsupported(f"{name} {value} in {key}")
     return float(theta), scaling

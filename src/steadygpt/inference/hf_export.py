@@ -16,10 +16,10 @@ from steadygpt.inference import reference
 from steadygpt.inference.hf_config import model_type, to_config
 from steadygpt.inference.hf_format import Weights, to_transformers
 from steadygpt.inference.hf_import import WEIGHTS
-from steadygpt.inference.loading import Network, StoredModel, build_own
+from steadygpt.inference.loading import Network, StoredModel, build_own, require_own
 from steadygpt.inference.model_card import model_card
+from steadygpt.inference.prompts import end_tokens
 from steadygpt.inference.read_back import WeightType, check_logits, check_tensors
-from steadygpt.model.architecture import Architecture
 from steadygpt.model.probe import Probe, forward_of
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
 
@@ -29,8 +29,9 @@ _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _ROUNDING_HERE = 1e-5  # between two computations on this machine
 
 
-def as_stock(checkpoint: Checkpoint, network: Network) -> tuple[Checkpoint, str | None]:
+def as_stock(stored: StoredModel, network: Network) -> tuple[Checkpoint, str | None]:
     """A changed GPT as the stock one that gives its logits, with any other activation's name."""
+    checkpoint = require_own(stored)
     shape = checkpoint.base_architecture
     forward, end = forward_of(build_own(checkpoint, network)), checkpoint.tokenizer.end_of_text
     probe = Probe.take(forward, shape.vocab_size, shape.context_length, end_of_text=end)
@@ -39,35 +40,30 @@ def as_stock(checkpoint: Checkpoint, network: Network) -> tuple[Checkpoint, str 
         f"is the MLP's activation ({', '.join(reference.ACTIVATIONS)}). "
         "Use generate with --network."
     )
-    config, key, gaps = to_config(shape), _activation_key(shape), {}
+    configs = {name: to_config(shape, activation=name) for name in reference.ACTIVATIONS}
     try:
         weight = to_transformers(checkpoint.weights, shape).__getitem__
-        for name in reference.ACTIVATIONS:
-            gaps[name] = probe.gap(partial(reference.logits, config | {key: name}, weight))
+        gaps = {k: probe.gap(partial(reference.logits, v, weight)) for k, v in configs.items()}
     except (KeyError, RuntimeError):  # other weights
         raise refusal from None
-    if not gaps[best := min(gaps, key=gaps.__getitem__)] < _ROUNDING_HERE:
+    best = min(gaps, key=gaps.__getitem__)
+    if not gaps[best] < _ROUNDING_HERE:
         raise refusal
     ours = {OUR_KEY: checkpoint.ours | {"architecture": asdict(shape)}}
     stock = Checkpoint(checkpoint.path, checkpoint.contents | ours)
-    return stock, None if best == config[key] else best
-
-
-def _activation_key(shape: Architecture) -> str:
-    return "hidden_act" if shape.modern else "activation_function"
+    return stock, None if configs[best] == to_config(shape) else best
 
 
 def write_hf(
     stored: StoredModel, folder: Path, dtype: WeightType, title: str, activation: str | None
 ) -> None:
     shape, tokenizer = stored.architecture, stored.tokenizer
-    ends = tokenizer.conventions.end_tokens or [tokenizer.end_of_text]
-    tokens = {"bos_token_id": stored.start_token, "eos_token_id": ends if ends[1:] else ends[0]}
-    generation: dict[str, Any] = {
-        "pad_token_id": ends[0],
-        **tokenizer.conventions.generation,
-        **tokens,
-    }
+    ends = end_tokens(tokenizer)
+    eos = ends if len(ends) > 1 else ends[0]
+    tokens = {"bos_token_id": stored.start_token, "eos_token_id": eos}
+    generation: dict[str, Any] = (
+        {"pad_token_id": ends[0]} | tokenizer.conventions.generation | tokens
+    )
     if shape.context_length < SHORT_CONTEXT:
         generation.setdefault("max_length", shape.context_length)
     # The rows beyond the tokenizer are padding, and transformers would sample them.
@@ -80,10 +76,8 @@ def write_hf(
         family = "llama"
         for index in range(shape.n_layers):
             weights[f"model.layers.{index}.self_attn.o_proj.bias"] = torch.zeros(shape.emb_dim)
-    config = to_config(shape, family) | tokens
+    config = to_config(shape, family, activation) | tokens
     config["dtype"] = str(_DTYPES[dtype]).removeprefix("torch.")
-    if activation:
-        config[_activation_key(shape)] = activation
     write_json(folder / "config.json", config)
     check_logits(stored, read_json(folder / "config.json"), weights, weights.__getitem__)
     write_json(folder / "generation_config.json", generation)
@@ -98,7 +92,7 @@ def write_tokenizer(stored: StoredModel, folder: Path) -> None:
     definition = json.loads(tokenizer.definition) | {"truncation": None, "padding": None}
     if isinstance(stored, Checkpoint) and not tokenizer.opening:
         definition["post_processor"] = None  # training put nothing around a text
-    end = tokenizer.decode(conventions.end_tokens[:1] or [tokenizer.end_of_text])
+    end = tokenizer.decode(end_tokens(tokenizer)[:1])
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         **dict.fromkeys(("eos_token", "pad_token"), end),

@@ -4,7 +4,7 @@ Its GPT-2 stores each matrix transposed. Its Llama and Qwen keep Q, K and V apar
 pairs the two halves of a head, where ours pairs neighbours.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -43,20 +43,18 @@ _ROTATED = ("attention.q", "attention.k", "attention.q_norm", "attention.k_norm"
 _NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 
 
-def _names(shape: Architecture) -> Iterator[tuple[str, str]]:
-    """Ours and theirs, for each weight that a network of this family may have."""
+def transformers_names(shape: Architecture) -> dict[str, str]:
+    """Theirs by ours, for each weight that a network of this family may have."""
     root, blocks = ("model", "layers") if shape.modern else ("transformer", "h")
     outer, inner = (_MODERN_OUTER, _MODERN_BLOCK) if shape.modern else (_GPT2_OUTER, _GPT2_BLOCK)
-    modules = [(ours, f"{root}.{theirs}") for ours, theirs in outer.items()] + [("head", "lm_head")]
-    modules += [
-        (f"blocks.{i}.{ours}", f"{root}.{blocks}.{i}.{theirs}")
-        for i in range(shape.n_layers)
-        for ours, theirs in inner.items()
-    ]
-    return ((f"{a}.{kind}", f"{b}.{kind}") for a, b in modules for kind in ("weight", "bias"))
+    modules = {ours: f"{root}.{theirs}" for ours, theirs in outer.items()} | {"head": "lm_head"}
+    for i in range(shape.n_layers):
+        for ours, theirs in inner.items():
+            modules[f"blocks.{i}.{ours}"] = f"{root}.{blocks}.{i}.{theirs}"
+    return {f"{a}.{kind}": f"{b}.{kind}" for a, b in modules.items() for kind in ("weight", "bias")}
 
 
-def _relaid(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> Tensor:
+def _permute(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> Tensor:
     if not shape.modern:
         return weight.T if name.startswith("blocks.") and weight.ndim == 2 else weight
     if not name.rpartition(".")[0].endswith(_ROTATED):
@@ -67,57 +65,56 @@ def _relaid(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> 
 
 
 def to_transformers(
-    weights: Mapping[str, Tensor], shape: Architecture, relay: bool = True
+    weights: Mapping[str, Tensor], shape: Architecture, keep_layout: bool = False
 ) -> Weights:
-    """Without `relay`, only the names are theirs. A weight that they do not know keeps its name."""
+    """A weight that they do not know keeps its name."""
     weights = dict(weights)
     if shape.tie_weights:
         weights.pop("head.weight", None)
     for prefix in (f"blocks.{i}.attention" for i in range(shape.n_layers)):
-        if shape.modern:
-            for kind in ("weight", "bias")[: 1 + shape.qkv_bias]:
-                if len(weights.get(fused := f"{prefix}.qkv.{kind}", ())) == sum(shape.qkv_rows):
-                    parts = zip("qkv", weights.pop(fused).split(shape.qkv_rows), strict=True)
-                    weights |= {f"{prefix}.{name}.{kind}": part for name, part in parts}
-        else:
+        if not shape.modern:
             weights.setdefault(f"{prefix}.qkv.bias", torch.zeros(3 * shape.emb_dim))
-    theirs_for = dict(_names(shape))
-    return {
-        theirs_for.get(name, name): _relaid(name, weight, shape, to_theirs=True)
-        if relay
-        else weight
-        for name, weight in weights.items()
-    }
+            continue
+        for kind in ("weight", "bias") if shape.qkv_bias else ("weight",):
+            fused = f"{prefix}.qkv.{kind}"
+            if fused in weights and len(weights[fused]) == sum(shape.qkv_rows):
+                for name, part in zip("qkv", weights.pop(fused).split(shape.qkv_rows), strict=True):
+                    weights[f"{prefix}.{name}.{kind}"] = part
+    if not keep_layout:
+        weights = {name: _permute(name, w, shape, to_theirs=True) for name, w in weights.items()}
+    names = transformers_names(shape)
+    return {names.get(name, name): weight for name, weight in weights.items()}
 
 
 def to_peft(stored: Mapping[str, Tensor], shape: Architecture) -> Weights:
     """The LoRA adapters among these weights. B has the rows of its matrix, in their order."""
-    theirs_for, found = dict(_names(shape)), {}
+    names = transformers_names(shape)
+    weights: Weights = {}
     for layer, adapters in adapters_in(stored, shape):
-        names = [layer.removesuffix("qkv") + name for name in "qkv"] if adapters[1:] else [layer]
-        for name, (a, b) in zip(names, adapters, strict=True):
-            if not (theirs := theirs_for.get(f"{name}.weight")):
-                raise UserError(f"PEFT knows no layer like {name}. Use --format hf.")
-            module = f"base_model.model.{theirs.removesuffix('.weight')}"
-            found[f"{module}.lora_A.weight"] = a
-            in_order = _relaid(f"{name}.weight", b, shape, to_theirs=True) if shape.modern else b
-            found[f"{module}.lora_B.weight"] = in_order
-    return found
+        parts = [layer] if len(adapters) == 1 else [layer.removesuffix("qkv") + x for x in "qkv"]
+        for part, (a, b) in zip(parts, adapters, strict=True):
+            if (name := f"{part}.weight") not in names:
+                raise UserError(f"PEFT knows no layer like {part}. Use --format hf.")
+            if shape.modern:
+                b = _permute(name, b, shape, to_theirs=True)
+            module = peft_module(names[name])
+            weights |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    return weights
 
 
-def module_name(layer: str, shape: Architecture) -> str:
-    return dict(_names(shape))[f"{layer}.weight"].removesuffix(".weight")
+def peft_module(transformers_name: str) -> str:
+    """PEFT's name for the layer of that weight."""
+    return f"base_model.model.{transformers_name.removesuffix('.weight')}"
 
 
 def from_transformers(stored: Mapping[str, Tensor], shape: Architecture) -> Weights:
     """A weight that we do not know keeps its name, so that the caller can refuse it."""
     ours_for = {}
-    for ours, theirs in _names(shape):  # a bare GPT2Model saves them without the first word
-        ours_for[theirs] = ours_for[theirs.removeprefix("transformer.").removeprefix("model.")] = (
-            ours
-        )
+    for ours, theirs in transformers_names(shape).items():
+        bare = theirs.removeprefix("transformer.").removeprefix("model.")  # as a GPT2Model saves it
+        ours_for[theirs] = ours_for[bare] = ours
     weights = {
-        ours_for.get(name, name): _relaid(ours_for.get(name, ""), weight, shape, to_theirs=False)
+        ours_for.get(name, name): _permute(ours_for.get(name, ""), weight, shape, to_theirs=False)
         for name, weight in stored.items()
         if not name.endswith(_NOT_WEIGHTS)
     }

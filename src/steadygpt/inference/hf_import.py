@@ -123,19 +123,16 @@ class HuggingFaceModel:
         try:
             weights = from_transformers(stored, self.architecture)
         except RuntimeError:
-            raise self._misfit("attention") from None
+            raise self._mismatch("attention") from None
         with torch.device("meta"):
             expected = GPT(self.architecture).state_dict()
         for name in sorted(weights.keys() | expected.keys()):
-            if (
-                name not in weights
-                or name not in expected
-                or weights[name].shape != expected[name].shape
-            ):
-                raise self._misfit(name)
+            is_in_both = name in weights and name in expected
+            if not is_in_both or weights[name].shape != expected[name].shape:
+                raise self._mismatch(name)
         head, embedding = weights["head.weight"], weights["token_embedding.weight"]
         if self.architecture.tie_weights and head is not embedding and not head.equal(embedding):
-            raise self._misfit("a head that is said to be tied")
+            raise self._mismatch("a head that is said to be tied")
         return weights
 
     @cached_property
@@ -146,7 +143,7 @@ class HuggingFaceModel:
         forward = partial(reference.logits, to_config(shape), weights.__getitem__)
         return Probe.take(forward, shape.vocab_size, min(PROBE_TOKENS, shape.context_length))
 
-    def _misfit(self, where: str) -> UserError:
+    def _mismatch(self, where: str) -> UserError:
         return UserError(
             f"The weights of {self.name} do not fit its config.json, at {where}. "
             "Name a whole causal language model, with its own config."

@@ -19,10 +19,26 @@ from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.generation import Sampling, StopStrings, continue_tokens
 from steadygpt.inference.prompts import Prompt, encode_chat, encode_pair, encode_prompt
 from steadygpt.inference.scoring import Score, continuation_scores, scoring_window, summed_nats
-from steadygpt.limits import check_limits
 from steadygpt.support.display import progress
+from steadygpt.support.limits import check_limits
 
 log = logging.getLogger(__name__)
+
+
+class _SampleText:
+    """Turns one sample's tokens into text, up to an end token or a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stop: str | Sequence[str]) -> None:
+        self.decoder = StreamDecoder(tokenizer, prompt.ids, prompt.pending)
+        self.stops = StopStrings([stop] if isinstance(stop, str) else stop)
+        self.ends = {tokenizer.end_of_text, *tokenizer.conventions.end_tokens}
+
+    def push(self, token: int) -> str:
+        if self.stops.stopped:
+            return ""
+        if token in self.ends:
+            return self.stops.push(self.decoder.finish(), is_last=True)
+        return self.stops.push(self.decoder.push(token))
 
 
 @dataclass
@@ -33,15 +49,6 @@ class LanguageModel:
     tokenizer: Tokenizer
     context_length: int
     start_token: int  # what an empty prompt stands for
-    opening_tokens: Sequence[int] = ()  # what an imported model expects before any text
-    end_tokens: Sequence[int] = ()  # what ends its text, other than end-of-text
-
-    @classmethod
-    def around(
-        cls, network: nn.Module, tokenizer: Tokenizer, context_length: int, start_token: int
-    ) -> "LanguageModel":
-        framing = tokenizer.opening, tokenizer.conventions.end_tokens
-        return cls(network, tokenizer, context_length, start_token, *framing)
 
     def generate(self, prompt: str = "", max_new_tokens: int = 200, **options: Any) -> str:
         """What follows the prompt. The options are those of `stream`."""
@@ -61,8 +68,7 @@ class LanguageModel:
     ) -> Iterator[str]:
         """What follows the prompt, in pieces as they are made."""
         sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
-        stops = [stop] if isinstance(stop, str) else stop
-        steps = self.stream_batch(prompt, max_new_tokens, 1, sampling, stops, seed)
+        steps = self.stream_batch(prompt, max_new_tokens, 1, sampling, stop, seed)
         return (piece for (piece,) in steps if piece)
 
     def stream_batch(
@@ -71,12 +77,12 @@ class LanguageModel:
         max_new_tokens: int,
         samples: int,
         sampling: Sampling,
-        stop: Sequence[str],
+        stop: str | Sequence[str],
         seed: int | None,
     ) -> Iterator[list[str]]:
         """The next piece of each sample. Mistakes are raised now, and not at the first piece."""
         start = encode_prompt(self.tokenizer, prompt, self.context_length)
-        start.ids = [*self.opening_tokens, *start.ids] or [self.start_token]
+        start.ids = [*self.tokenizer.opening, *start.ids] or [self.start_token]
         return self._continue(start, max_new_tokens, samples, sampling, stop, seed)
 
     def chat(
@@ -100,11 +106,8 @@ class LanguageModel:
         settings |= {name: value for name, value in sampling.items() if value is not None}
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         room = self.context_length - min(max_new_tokens, self.context_length // 4)
-        start, stops = (
-            encode_chat(self.tokenizer, chat, room),
-            [stop] if isinstance(stop, str) else stop,
-        )
-        steps = self._continue(start, max_new_tokens, 1, Sampling(**settings), stops, seed)
+        start = encode_chat(self.tokenizer, chat, room)
+        steps = self._continue(start, max_new_tokens, 1, Sampling(**settings), stop, seed)
         return (piece for (piece,) in steps if piece)
 
     def _continue(
@@ -113,41 +116,35 @@ class LanguageModel:
         max_new_tokens: int,
         samples: int,
         sampling: Sampling,
-        stop: Sequence[str],
+        stop: str | Sequence[str],
         seed: int | None,
     ) -> Iterator[list[str]]:
         require_at_least(0, "--", max_new_tokens=max_new_tokens)
         require_at_least(1, "--", num_samples=samples)
         check_limits("--", {"max_new_tokens": max_new_tokens, "num_samples": samples})
-        rows = [
-            (StreamDecoder(self.tokenizer, start.ids, start.pending), StopStrings(stop))
-            for _ in range(samples)
-        ]
-        sizes, opening = (self.context_length, self.tokenizer.vocab_size), [*self.opening_tokens]
+        texts = [_SampleText(self.tokenizer, start, stop) for _ in range(samples)]
+        opening = list(self.tokenizer.opening)
         steps = continue_tokens(
-            *(self.network, start.ids, *sizes, sampling, seed, samples),
+            self.network,
+            start.ids,
+            self.context_length,
+            self.tokenizer.vocab_size,
+            sampling,
+            seed,
+            samples,
             first_tokens=start.first_tokens,
             opening=opening if start.ids[: len(opening)] == opening else (),
         )
-        return self._decode(islice(steps, max_new_tokens), rows)
 
-    def _decode(
-        self, steps: Iterator[list[int]], rows: list[tuple[StreamDecoder, StopStrings]]
-    ) -> Iterator[list[str]]:
-        def piece(decoder: StreamDecoder, stops: StopStrings, token: int | None) -> str:
-            if stops.stopped:
-                return ""
-            if token is None or token == self.tokenizer.end_of_text or token in self.end_tokens:
-                rest, stops.stopped = stops.push(decoder.finish(), is_last=True), True
-                return rest
-            return stops.push(decoder.push(token))
+        def pieces() -> Iterator[list[str]]:
+            with self._evaluating():
+                for tokens in islice(steps, max_new_tokens):
+                    yield [text.push(token) for text, token in zip(texts, tokens, strict=True)]
+                    if all(text.stops.stopped for text in texts):
+                        return
+                yield [text.push(self.tokenizer.end_of_text) for text in texts]
 
-        with self._evaluating():
-            for tokens in steps:
-                yield [piece(*row, token) for row, token in zip(rows, tokens, strict=True)]
-                if all(stops.stopped for _, stops in rows):
-                    return
-            yield [piece(*row, None) for row in rows]
+        return pieces()
 
     def score(
         self, text: str, *, stride: int | None = None, context_length: int | None = None
@@ -168,9 +165,9 @@ class LanguageModel:
 
         def blocks() -> Iterator[Tokens]:
             nonlocal read, encoded
-            yield np.array(self.opening_tokens, np.int64)
+            yield np.array(self.tokenizer.opening, np.int64)
             for ids, byte_count in encode_stream(self.tokenizer, pieces, lost.append):
-                if not (encoded or self.opening_tokens):  # the first token is not scored
+                if not (encoded or self.tokenizer.opening):  # the first token is not scored
                     read -= len(self.tokenizer.decode(ids[:1]).encode())
                 read, encoded = read + byte_count, encoded + len(ids)
                 yield ids
@@ -182,7 +179,7 @@ class LanguageModel:
                 context_length,
                 stride,
                 lambda count: bar.update(count * read // encoded),
-                self.opening_tokens,
+                self.tokenizer.opening,
             )
         if not tokens:
             raise UserError(
@@ -197,11 +194,10 @@ class LanguageModel:
     def log_likelihoods(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
         """For each (context, continuation), the continuation's log-probability, in batches."""
         encoded = [encode_pair(self.tokenizer, *pair) for pair in pairs]
-        framed = [([*self.opening_tokens, *a] or [self.start_token], b) for a, b in encoded]
+        opening = self.tokenizer.opening
+        framed = [([*opening, *context] or [self.start_token], rest) for context, rest in encoded]
         with self._evaluating():
-            scores = continuation_scores(
-                self.network, framed, self.context_length, self.opening_tokens
-            )
+            scores = continuation_scores(self.network, framed, self.context_length, opening)
         return [score for score, _ in scores]
 
     @contextmanager

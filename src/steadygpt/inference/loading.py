@@ -21,11 +21,11 @@ from steadygpt.model.gpt import GPT
 from steadygpt.model.probe import another_model
 from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint, read_best
-from steadygpt.runs.folder import LOGS
 from steadygpt.runs.mirror import fetched
 from steadygpt.runs.shards import whole
 from steadygpt.support import display
 from steadygpt.support.devices import unusable_gpu
+from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place
 
 # Both have `path`, `architecture`, `tokenizer`, `weights` and `start_token`.
@@ -44,9 +44,8 @@ def open_model(model: str | Path) -> StoredModel:
     if path.exists():
         return read_best(path)
     # A mistyped path must not be sent to the hub as a name.
-    is_local = (
-        path.suffix == ".ckpt" or LOGS in path.parts or (path.parts[1:] and path.parent.is_dir())
-    )
+    is_in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
+    is_local = path.suffix == ".ckpt" or LOGS in path.parts or is_in_a_folder
     if is_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(model)):
         raise UserError(
             f"There is no model at {Place(str(model))}. Name a run folder like "
@@ -74,40 +73,39 @@ def load(model: str | Path, device: str = "auto", network: Network | None = None
 
     `network` is the class, or its dotted name, for a run that trained a network of your own.
     """
-    return build_asked(open_model(model), model, device, network)
-
-
-def build_asked(
-    stored: StoredModel, model: str | Path, device: str, network: Network | None
-) -> LanguageModel:
-    if network and not is_own(stored):
-        raise UserError(f"{model} holds the built-in GPT. Leave the network out.")
-    return build(stored, choose_device(device), network)
+    return build(open_model(model), choose_device(device), network)
 
 
 def is_own(stored: StoredModel) -> TypeGuard[Checkpoint]:
     return isinstance(stored, Checkpoint) and not stored.holds_gpt
 
 
-def positions_of(stored: StoredModel, own_network: Network | None = None) -> int:
-    if own_network and is_own(stored):
-        if stored.has_shape:
-            return stored.base_architecture.context_length
-        return _hyperparameters(stored)["context_length"]
-    return stored.architecture.context_length
+def require_own(stored: StoredModel) -> Checkpoint:
+    if not is_own(stored):
+        raise UserError(f"{stored.name} holds the built-in GPT. Leave --network out.")
+    return stored
+
+
+def context_length_of(stored: StoredModel, own_network: Network | None = None) -> int:
+    if not own_network:
+        return stored.architecture.context_length
+    checkpoint = require_own(stored)
+    if checkpoint.has_shape:
+        return checkpoint.base_architecture.context_length
+    return _hyperparameters(checkpoint)["context_length"]
 
 
 def build(
     stored: StoredModel, device: torch.device, own_network: Network | None = None
 ) -> LanguageModel:
-    if own_network and is_own(stored):
-        network = build_own(stored, own_network)
+    if own_network:
+        network = build_own(require_own(stored), own_network)
     else:
         with fitting_weights(stored):
             network = GPT.from_weights(stored.architecture, stored.weights)
     require_itself(stored, network.to(device))
-    positions = positions_of(stored, own_network)
-    return LanguageModel.around(network.eval(), stored.tokenizer, positions, stored.start_token)
+    context_length = context_length_of(stored, own_network)
+    return LanguageModel(network.eval(), stored.tokenizer, context_length, stored.start_token)
 
 
 def require_itself(stored: StoredModel, network: nn.Module) -> None:
@@ -141,11 +139,10 @@ def import_class(name: str) -> Callable[..., nn.Module]:
         return getattr(importlib.import_module(module), attribute)
     except Exception as error:  # importing runs the user's file
         remedy = (
-            f"Mend {place}."
-            if (place := _place_in_file(error))
-            else "Name it as my_file.MyClass, with my_file.py in the current folder or on "
-            "Python's path."
+            "Name it as my_file.MyClass, with my_file.py in the current folder or on Python's path."
         )
+        if place := _place_in_file(error):
+            remedy = f"Mend {place}."
         cause = f"{type(error).__name__}: {getattr(error, 'msg', error)}"
         raise UserError(f"Could not import {name} ({cause}). {remedy}") from None
 
@@ -184,14 +181,14 @@ def build_own(checkpoint: Checkpoint, network: Network) -> nn.Module:
     """A network or a LightningModule, with the arguments that the run gave it."""
     make = import_class(network) if isinstance(network, str) else network
     saved = checkpoint.ours.get("settings", {}).get("model", {}).get("network")
-    has_arguments = isinstance(saved, dict) and isinstance(make, type)
-    arguments, weights = saved.get("init_args", {}) if has_arguments else {}, checkpoint.weights
+    arguments: dict[str, Any] = {}
+    if isinstance(saved, dict) and isinstance(make, type):
+        arguments = saved.get("init_args", {})
+    weights = checkpoint.weights
     try:
         if hasattr(make, "training_step"):
-            built, weights = (
-                make(**_module_arguments(checkpoint, make)),
-                whole(checkpoint.contents["state_dict"]),
-            )
+            weights = whole(checkpoint.contents["state_dict"])
+            built = make(**_module_arguments(checkpoint, make))
             built.configure_model()  # type: ignore[operator]
         elif takes_shape(make):
             built = make(checkpoint.base_architecture, **arguments)

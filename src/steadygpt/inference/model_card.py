@@ -26,11 +26,9 @@ _RECIPE_FROM_TRAINER = (
 
 def model_card(stored: StoredModel, title: str, family: str) -> str:
     shape = stored.architecture
-    prompt = (
-        '[{"role": "user", "content": "Hello"}]'
-        if stored.tokenizer.conventions.chat_template
-        else '"The"'
-    )
+    prompt = '"The"'
+    if stored.tokenizer.conventions.chat_template:
+        prompt = '[{"role": "user", "content": "Hello"}]'
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [steadygpt]\n---",
         f"# {markdown(title)}",
@@ -59,11 +57,9 @@ def _training_sections(checkpoint: Checkpoint) -> list[str]:
     }
     scores = checkpoint.ours["scores"]
     listed = ", ".join(form.format(scores[name]) for name, form in forms.items() if name in scores)
-    result = (
-        f"{listed} on the validation set"
-        if listed
-        else "these weights were saved between validations, so their loss was not measured"
-    )
+    result = f"{listed} on the validation set"
+    if not listed:
+        result = "these weights were saved between validations, so their loss was not measured"
     sections = ["## Result", f"After {checkpoint.step:,} steps with steadygpt: {result}."]
     if described := checkpoint.ours["data"]:
         card = DataCard.from_dict(described)

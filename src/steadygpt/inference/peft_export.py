@@ -11,7 +11,13 @@ from torch import Tensor
 from steadygpt.errors import UserError
 from steadygpt.inference.hf_config import to_config
 from steadygpt.inference.hf_export import read_json, write_json, write_tokenizer, write_weights
-from steadygpt.inference.hf_format import Weights, module_name, to_peft, to_transformers
+from steadygpt.inference.hf_format import (
+    Weights,
+    peft_module,
+    to_peft,
+    to_transformers,
+    transformers_names,
+)
 from steadygpt.inference.loading import StoredModel, open_model
 from steadygpt.inference.read_back import WeightType, check_logits
 from steadygpt.model.lora import is_adapter
@@ -22,10 +28,15 @@ _ROWS = "token_adapter.trainable_tokens_delta"  # which, despite its name, repla
 _HUB_NAME_WITHOUT_OWNER = re.compile(r"distilgpt2|gpt2(-medium|-large|-xl)?")
 
 
-def write_adapter(checkpoint: Checkpoint, folder: Path, dtype: WeightType) -> str | None:
+def write_adapter(checkpoint: StoredModel, folder: Path, dtype: WeightType) -> str | None:
     """With the tokenizer, which may have gained a chat template. Returns advice on loading it."""
-    shape, lora, stored = checkpoint.architecture, checkpoint.lora, checkpoint.stored_weights
-    assert lora is not None
+    shape = checkpoint.architecture
+    if not (isinstance(checkpoint, Checkpoint) and checkpoint.lora):
+        raise UserError(
+            f"{checkpoint.name} has no LoRA adapters. "
+            "Use --format hf, or train with model.lora_rank."
+        )
+    lora, stored = checkpoint.lora, checkpoint.stored_weights
     frozen = {name: weight for name, weight in stored.items() if not is_adapter(name)}
     base_name, advice = _checked_base(checkpoint, frozen)
     weights = to_peft(stored, shape)
@@ -41,10 +52,10 @@ def write_adapter(checkpoint: Checkpoint, folder: Path, dtype: WeightType) -> st
     if lora.tokens:
         config["trainable_token_indices"] = {}
         for layer in ("token_embedding",) if shape.tie_weights else ("token_embedding", "head"):
-            module = module_name(layer, shape)
+            module = peft_module(transformers_names(shape)[f"{layer}.weight"])
             config["trainable_token_indices"][module.rpartition(".")[2]] = lora.tokens
             rows = stored[f"{layer}.weight"][list(lora.tokens)] + stored[f"{layer}.lora_rows"]
-            weights[f"base_model.model.{module}.{_ROWS}"] = rows
+            weights[f"{module}.{_ROWS}"] = rows
     write_json(folder / "adapter_config.json", config)
     config, base = read_json(folder / "adapter_config.json"), to_transformers(frozen, shape)
     check_logits(
@@ -57,7 +68,7 @@ def write_adapter(checkpoint: Checkpoint, folder: Path, dtype: WeightType) -> st
 
 def _adapted(name: str, base: Weights, adapter: Weights, config: dict[str, Any]) -> Tensor:
     """One weight of the base, as PEFT makes it act."""
-    weight, module = base[name].float(), f"base_model.model.{name.removesuffix('.weight')}"
+    weight, module = base[name].float(), peft_module(name)
     layer = module.rpartition(".")[2]
     if layer in config["target_modules"]:
         b, a = (adapter[f"{module}.lora_{half}.weight"].float() for half in "BA")
@@ -75,7 +86,7 @@ def _init_from(stored: StoredModel) -> str | None:
     return stored.ours.get("settings", {}).get("model", {}).get("init_from")
 
 
-def places_of_base(stored: StoredModel) -> list[Path]:
+def base_paths(stored: StoredModel) -> list[Path]:
     """A relative path starts where the run began, or here if the two have moved together."""
     if not (isinstance(stored, Checkpoint) and (name := _init_from(stored))):
         return []
@@ -90,18 +101,7 @@ def _checked_base(checkpoint: Checkpoint, frozen: Weights) -> tuple[str | None, 
     advice = "Load the base model yourself, and pass it to peft.PeftModel.from_pretrained."
     if not (name := _init_from(checkpoint)):
         return None, advice
-    places, fault = places_of_base(checkpoint), "has changed since the run began"
-    for place in [*map(str, places)] or [name]:
-        try:
-            if _is_base(base := open_model(place), checkpoint, frozen):
-                break
-        except UserError as error:
-            fault = f"cannot be opened ({str(error).partition('. ')[0]})"
-    else:
-        raise UserError(
-            f"These adapters need their base model {Place(name)}, which {fault}. "
-            "Put it back as it was, or use --format hf, which needs no base."
-        )
+    base = _open_base(name, checkpoint, frozen)
     new_tokens = range(base.base_architecture.vocab_size, checkpoint.architecture.vocab_size)
     if checkpoint.lora and not {*new_tokens} <= {*checkpoint.lora.tokens}:
         raise UserError(
@@ -115,6 +115,21 @@ def _checked_base(checkpoint: Checkpoint, frozen: Weights) -> tuple[str | None, 
         return name, None
     # A folder's name must not lead PEFT to another model on the hub.
     return f"./{published}" if _HUB_NAME_WITHOUT_OWNER.fullmatch(published) else published, advice
+
+
+def _open_base(name: str, checkpoint: Checkpoint, frozen: Weights) -> StoredModel:
+    fault, cause = "has changed since the run began", ""
+    for place in [str(path) for path in base_paths(checkpoint)] or [name]:
+        try:
+            base = open_model(place)
+            if _is_base(base, checkpoint, frozen):
+                return base
+        except UserError as error:
+            fault, cause = "cannot be opened", f"\n{error}"
+    raise UserError(
+        f"These adapters need their base model {Place(name)}, which {fault}. "
+        f"Put it back as it was, or use --format hf, which needs no base.{cause}"
+    )
 
 
 def _is_base(base: StoredModel, checkpoint: Checkpoint, frozen: Weights) -> bool:

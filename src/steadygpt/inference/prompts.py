@@ -4,8 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
-from operator import eq
 
 from steadygpt.data.chat_template import render
 from steadygpt.data.chats import Message, checked_messages
@@ -30,12 +28,20 @@ class Prompt:
     first_tokens: list[int] = field(default_factory=list)
 
 
+def end_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Those that end the model's text, as other programs are told."""
+    return list(tokenizer.conventions.end_tokens) or [tokenizer.end_of_text]
+
+
 def encode_prompt(tokenizer: Tokenizer, text: str, context_length: int) -> Prompt:
     """Of a long prompt only the end is encoded: the window, and a little more."""
-    chars = 8 * (wanted := context_length + _SPARE_TOKENS)
-    while len(ids := tokenizer.encode(end := normalize(text[-chars:]))) < wanted and chars < len(
-        text
-    ):
+    wanted = context_length + _SPARE_TOKENS
+    chars = 8 * wanted
+    while True:
+        end = normalize(text[-chars:])
+        ids = tokenizer.encode(end)
+        if len(ids) >= wanted or chars >= len(text):
+            break
         chars *= 2
     if end[-1:].isspace():
         with suppress(UserError):  # a char tokenizer may lack the letter
@@ -51,7 +57,7 @@ def _before_a_word(tokenizer: Tokenizer, text: str) -> Prompt | None:
     if not ((pending := tail[:-1]) and text.endswith(pending)):  # the tokenizer has lost it
         return None
     first = [token for token, each in enumerate(texts) if each.startswith(pending)]
-    return Prompt(ids, pending, first) if first[1:] else None
+    return Prompt(ids, pending, first) if len(first) > 1 else None
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], room: int) -> Prompt:
@@ -72,5 +78,7 @@ def encode_pair(
 ) -> tuple[list[int], list[int]]:
     """The tokens of the whole text. One that spans the seam belongs to the continuation."""
     whole, alone = (tokenizer.encode(normalize(text)) for text in (context + continuation, context))
-    shared = sum(1 for _ in takewhile(bool, map(eq, whole, alone)))
+    shared = 0
+    while shared < min(len(whole), len(alone)) and whole[shared] == alone[shared]:
+        shared += 1
     return whole[:shared], whole[shared:]

@@ -82,17 +82,17 @@ def summed_nats(
     """
     device = next(network.parameters()).device
     nats, tokens = 0.0, 0
-    for _, alike in groupby(
-        _windows(blocks, context_length, stride), lambda window: len(window[0])
-    ):
+    windows = _windows(blocks, context_length, stride)
+    for _, alike in groupby(windows, lambda window: len(window[0])):
         while batch := list(islice(alike, max(1, TOKENS_PER_BATCH // context_length))):
             runs = torch.from_numpy(np.stack([run for run, _ in batch])).to(device)
             targets = runs[:, 1:].clone()
             for row, (_, new) in zip(targets, batch, strict=True):
                 row[:-new] = PADDING
             inputs = runs[:, :-1].clone()
-            for token in opening[:1]:
-                inputs[:, 0], targets[targets == token] = token, PADDING
+            if opening:
+                inputs[:, 0] = opening[0]
+                targets[targets == opening[0]] = PADDING
             nats += summed_loss(network, inputs, targets).item()
             count = int((targets != PADDING).sum())
             tokens += count
@@ -111,29 +111,30 @@ def continuation_scores(
 
     A context loses its start where it must. A longer continuation is scored a window at a time.
     """
-    rows = []  # the pair's place, the tokens, and how many at their end are scored
-    for place, (context, continuation) in enumerate(pairs):
+    rows = []  # the pair's index, the tokens, and how many at their end are scored
+    for index, (context, continuation) in enumerate(pairs):
         for start in range(0, len(continuation), context_length):
             piece = continuation[start : start + context_length]
             tokens = [*context, *continuation[:start], *piece][-context_length - 1 :]
-            rows.append((place, [*opening[:1], *tokens[len(opening[:1]) :]], len(piece)))
+            if opening:
+                tokens[0] = opening[0]
+            rows.append((index, tokens, len(piece)))
     rows.sort(key=lambda row: len(row[1]))  # so that a batch has little padding
     device, scores = next(network.parameters()).device, [(0.0, True)] * len(pairs)
     is_plain = is_stock(network) and is_head_of_features(network)
     gpt = network if isinstance(network, GPT) and is_plain else None
     with progress("Scoring", len(rows), " texts") as bar:
         while rows:
-            batch = [
-                rows.pop() for _ in range(min(len(rows), 1 + TOKENS_PER_BATCH // len(rows[-1][1])))
-            ]
+            longest = len(rows[-1][1])
+            batch = [rows.pop() for _ in range(min(len(rows), 1 + TOKENS_PER_BATCH // longest))]
             runs = pad_sequence([torch.tensor(tokens) for _, tokens, _ in batch], batch_first=True)
             runs = runs.to(device)
             outputs = gpt.features(runs[:, :-1]) if gpt else network(runs[:, :-1])
-            for (place, tokens, count), run, output in zip(batch, runs, outputs, strict=True):
+            for (index, tokens, count), run, output in zip(batch, runs, outputs, strict=True):
                 scored = slice(len(tokens) - 1 - count, len(tokens) - 1)
                 logits = (gpt.head(output[scored]) if gpt else output[scored]).float()
-                targets, (before, was_greedy) = run[1:][scored], scores[place]
+                targets, (before, was_greedy) = run[1:][scored], scores[index]
                 nats = float(F.cross_entropy(logits, targets, reduction="sum"))
-                scores[place] = before - nats, was_greedy and logits.argmax(1).equal(targets)
+                scores[index] = before - nats, was_greedy and logits.argmax(1).equal(targets)
             bar.update(len(batch))
     return scores

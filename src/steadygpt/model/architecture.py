@@ -1,46 +1,25 @@
 """The settings that fix a network's shape, and the sizes that follow from them."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
 
-from steadygpt.errors import UserError, require_at_least
-from steadygpt.limits import check_limits
+from steadygpt.errors import UserError
+from steadygpt.settings import NetworkSettings
+from steadygpt.support.limits import check_limits
 
-Family = Literal["gpt2", "modern"]
-Initialization = Literal["normal", "torch"]
 # Llama 3's way to stretch RoPE, by transformers' names.
 ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """All that is needed to build a `GPT`. `GPTModule` documents each setting."""
+class Architecture(NetworkSettings):
+    """All that is needed to build a `GPT`."""
 
     vocab_size: int
     context_length: int
-    architecture: Family = "gpt2"
-    n_layers: int = 4
-    n_heads: int = 4
-    emb_dim: int = 128
-    n_kv_heads: int | None = None
-    head_dim: int | None = None
-    mlp_dim: int | None = None
-    dropout: float = 0.0
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    tie_weights: bool = False
-    initialization: Initialization = "normal"
-    zero_init_outputs: bool = False
-    norm_eps: float = 1e-5
-    rope_theta: float = 10_000.0
-    rope_scaling: dict[str, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        check_limits("model.", vars(self))
-        sizes = ("n_layers", "n_heads", "emb_dim", "n_kv_heads", "head_dim", "mlp_dim")
-        require_at_least(1, "model.", **{name: getattr(self, name) for name in sizes})
-        if not 0 <= self.dropout < 1:
-            raise UserError(f"model.dropout is {self.dropout}. Set it to 0 or more, and below 1.")
+        super().__post_init__()
+        check_limits("model.", {"vocab_size": self.vocab_size})
         if self.emb_dim % self.n_heads and not (self.head_dim and self.qk_norm):
             raise UserError(
                 f"model.n_heads ({self.n_heads}) does not divide model.emb_dim ({self.emb_dim}). "

@@ -45,8 +45,13 @@ def can_defer(shape: Architecture) -> bool:
         gpt = miniature(shape)
     except Exception:  # an edit may fit only the real widths
         return False
+    return has_initial_weights(gpt) and fits_formula(gpt)
+
+
+def has_initial_weights(gpt: GPT) -> bool:
+    """Whether it is just as `initial_weights` would make it."""
     drawn = dict(initial_weights(gpt))
     for name, weight in gpt.named_parameters():
         if name not in drawn or not torch.equal(weight, drawn[name].to(weight.dtype)):
             return False
-    return fits_formula(gpt) and all(name == "rope" for name, _ in gpt.named_buffers())
+    return all(name == "rope" for name, _ in gpt.named_buffers())

@@ -60,7 +60,9 @@ class LoraLinear(kernels.Linear):
     def forward(self, x: Tensor) -> Tensor:
         flat = x.flatten(0, -2)
         y = super().forward(flat)
-        b = torch.block_diag(*self.lora_b.split(self.rows)) if self.rows[1:] else self.lora_b
+        b: Tensor = self.lora_b
+        if len(self.rows) > 1:
+            b = torch.block_diag(*b.split(self.rows))
         # In place, since a second tensor of this size would cost more than the thin product does.
         y = y.addmm_(F.linear(flat, self.lora_a), b.T.to(y.dtype), alpha=self.scale)
         return y.unflatten(0, x.shape[:-1])
@@ -107,9 +109,8 @@ def adapt(gpt: GPT, lora: Lora) -> None:
         embedding.tokens = head.tokens = lora.tokens
         head.owner = (embedding if gpt.shape.tie_weights else head,)
         for layer in {embedding, *head.owner}:
-            layer.lora_rows = nn.Parameter(
-                head.weight.new_empty(len(lora.tokens), gpt.shape.emb_dim)
-            )
+            rows = head.weight.new_empty(len(lora.tokens), gpt.shape.emb_dim)
+            layer.lora_rows = nn.Parameter(rows)
     if not gpt.head.weight.is_meta:
         for name, weight in initial_adapters(gpt):
             gpt.get_parameter(name).data.copy_(weight)
@@ -121,8 +122,9 @@ def initial_adapters(gpt: GPT) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in gpt.named_parameters():
         if is_adapter(name):
             weight, bound = torch.zeros(parameter.shape, device="cpu"), parameter.size(1) ** -0.5
-            is_a = name.endswith("lora_a")
-            yield name, weight.uniform_(-bound, bound, generator=generator) if is_a else weight
+            if name.endswith("lora_a"):
+                weight.uniform_(-bound, bound, generator=generator)
+            yield name, weight
 
 
 def adapters_in(

@@ -18,10 +18,11 @@ from steadygpt.engine.hardware import compute_dtype
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.module import GPTModule
-from steadygpt.plan import hardware as plan_settings
 from steadygpt.plan import recipe as rules
+from steadygpt.plan.memory import estimate
+from steadygpt.plan.of_run import time_step
+from steadygpt.plan.plan import Engine, Plan
 from steadygpt.plan.plan_file import read_value
-from steadygpt.plan.planning import time_step
 from steadygpt.plan.recipe import Recipe
 from steadygpt.support import display, gpus
 from steadygpt.support.devices import device_name, memory_bytes, wait_for
@@ -46,6 +47,7 @@ READ_BYTES, TOKENIZED_BYTES = 2e8, 1e6
 TOKENIZING_SHARE = 0.15  # of the time that is left
 _FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
 MOST_CHAT_CONTEXT = 2048
+SHARE_OF_MEMORY = 0.6
 _PACKED = (".gz", ".zst", ".zstd", ".parquet")
 
 
@@ -131,7 +133,7 @@ class BudgetPlan:
     budget: Budget
     recipe: Recipe
     validation_seconds: float = 0.0  # as expected, for one
-    is_paced: bool = False  # the run's length follows the clock
+    deadline: float | None = None  # by the stopwatch, if the run's length follows the clock
 
     def describe(self) -> str:
         recipe = self.recipe
@@ -210,9 +212,9 @@ def _measure_text(
 ) -> tuple[tuple[int, int, int], tuple[int, int]]:
     """The training bytes and tokens with the vocabulary's size, and those for validation."""
     data, unique = make_data({}), machine.fact("unique_tokens")
-    if unique and not machine.device and plan_settings.vocab_size(data):  # the text is not at hand
+    if unique and not machine.device and data.vocab_size_if_absent():  # the text is not at hand
         rules.choose_text(recipe, flops, 4 * unique, data.tokenizer_name == "bpe", None)
-        vocab_size = plan_settings.vocab_size(make_data(recipe.chosen)) or 0
+        vocab_size = make_data(recipe.chosen).vocab_size_if_absent() or 0
         return (int(4 * unique), int(unique), vocab_size), (
             int(unique * 0.008),
             int(unique * 0.002),
@@ -230,7 +232,7 @@ def _measure_text(
     sampled_for = weights if any(is_text[:count]) else None
     rules.choose_text(recipe, flops, sum(sizes), is_bpe, sampled_for, sizes, affordable)
     card = (data := make_data(recipe.chosen)).corpus.card
-    if sizes[1:] and "data.max_train_bytes" in recipe.chosen:
+    if len(sizes) > 1 and "data.max_train_bytes" in recipe.chosen:
         _keep_proportions(recipe, card, sizes)
     if card.has_chats:
         longest = max(data.cuts(source).longest for source in range(len(card.sources)))
@@ -331,16 +333,27 @@ def _choose_hardware(
     )
     compiles = recipe.choose("model.compile", compiles, why)
 
-    # What a block keeps for the backward pass is about 20 numbers for each token and unit of width.
-    free = 0.6 * machine.memory() - 20 * rules.weights_of(shape)
-    window = 80 * shape.n_layers * shape.emb_dim * recipe["data.context_length"]
     accumulation = recipe.stated.get("trainer.accumulate_grad_batches", 1)
     share = max(1, recipe["data.global_batch_size"] // machine.processes // accumulation)
-    most = max(1, int(free // window))
-    size = max(n for n in range(1, min(share, most) + 1) if share % n == 0)
+    sizes = (n for n in range(share, 0, -1) if share % n == 0)
+    size = next((n for n in sizes if _fits(recipe, shape, machine, n)), 1)
     why = "as many as fit in memory at once" if size < share else ""
     recipe.choose("data.batch_size", size, why)
     return seconds if compiles is True else 0
+
+
+def _fits(recipe: Recipe, shape: Architecture, machine: Machine, batch_size: int) -> bool:
+    """By the review's estimate, with room to spare."""
+    on_cpu = bool(machine.device and machine.device.type == "cpu")
+    plan = Plan(
+        parameters=rules.weights_of(shape) + shape.vocab_size * shape.emb_dim,
+        context_length=recipe["data.context_length"],
+        batch_size=batch_size,
+        precision="fp32" if compute_dtype(machine.precision).itemsize > 2 else "bf16",
+        master_weights=True,
+        engine=Engine(shape, on_cpu, True, recipe["model.optimizer"] == "muon", 1, False),
+    )
+    return estimate(plan, stage=0).total <= SHARE_OF_MEMORY * machine.memory()
 
 
 def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds: float) -> float:
@@ -366,7 +379,7 @@ def _finish(
     fixed = [key for key in _FIXING_THE_LENGTH if key in recipe.stated]
     has_our_schedule = isinstance(recipe["model.schedule"], str)
     if budget.seconds and has_our_schedule and not fixed:
-        plan.is_paced = True
+        plan.deadline = budget.seconds - ENDING_SECONDS
         recipe.choose("model.decay_steps", steps)
     if fixed and not 0.8 < used < 1.1:
         recipe.remarks.append(

@@ -16,14 +16,15 @@ FEWEST_USES_OF_A_TOKEN = 10
 
 def data(plan: Plan, finding: Finding) -> None:
     if not plan.sources:
-        return finding.unstated("sources")
-    if len(plan.sources) == 1:
-        return finding.ok(f"One source: {next(iter(plan.sources))}.")
-    if None in plan.sources.values():
-        return finding.unstated("each source's share")
-    total = sum(share or 0 for share in plan.sources.values()) or 1
-    mix = ", ".join(f"{name} {(share or 0) / total:.0%}" for name, share in plan.sources.items())
-    return finding.ok(f"The mix is {mix}.")
+        finding.unstated("sources")
+    elif len(plan.sources) == 1:
+        finding.ok(f"One source: {next(iter(plan.sources))}.")
+    elif None in plan.sources.values():
+        finding.unstated("each source's share")
+    else:
+        total = sum(share or 0 for share in plan.sources.values()) or 1
+        mix = (f"{name} {(share or 0) / total:.0%}" for name, share in plan.sources.items())
+        finding.ok(f"The mix is {', '.join(mix)}.")
 
 
 def dedup(plan: Plan, finding: Finding) -> None:
@@ -58,9 +59,8 @@ def tokenizer(plan: Plan, finding: Finding) -> None:
     )
     if plan.context_length and plan.bytes_per_token:
         window = plan.context_length * plan.bytes_per_token
-        finding.show(
-            f"context: {plan.context_length:,} x {plan.bytes_per_token:.2f} = {window:,.0f} bytes"
-        )
+        product = f"{plan.context_length:,} x {plan.bytes_per_token:.2f}"
+        finding.show(f"context: {product} = {window:,.0f} bytes")
     if plan.init_from:
         return finding.ok(f"{text} It comes with the model.")
     smaller = "Use bpe with a lower data.bpe_vocab_size, or more text and a larger model."

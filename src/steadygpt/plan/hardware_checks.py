@@ -20,7 +20,8 @@ def memory(plan: Plan, finding: Finding) -> None:
         each = ", ".join(f"{name} {size(by_stage[n].total)}" for n, name in stages.items())
         finding.show(f"over {memory_model.shards(plan)} replicas: {each}")
     text = f"Each device needs {size(needed.total)}"
-    text += " before activations" if needed.activations is None else ""
+    if needed.activations is None:
+        text += " before activations"
     gigabytes = plan.device_memory_gb or (plan.known_gpu and plan.known_gpu.memory_gb)
     if not gigabytes:
         finding.ok(f"{text}.")
@@ -28,7 +29,9 @@ def memory(plan: Plan, finding: Finding) -> None:
     limit, text = gigabytes * 1e9, f"{text}, and has {size(gigabytes * 1e9)}."
     fitting = [name for stage, name in stages.items() if by_stage[stage].total <= limit]
     if needed.total <= limit:
-        finding.ok(text + (f" The least sharding that fits is {fitting[0]}." * (plan.replicas > 1)))
+        finding.ok(text)
+        if plan.replicas > 1:
+            finding.ok(f"The least sharding that fits is {fitting[0]}.")
         if needed.activations is None and needed.total > limit / 2 and not plan.engine:
             finding.unstated(*plan.missing("layers", "emb_dim", "context_length", "batch_size"))
         return None
@@ -49,9 +52,8 @@ def memory(plan: Plan, finding: Finding) -> None:
 def _show_memory(plan: Plan, finding: Finding, needed: memory_model.Memory) -> None:
     each = " + ".join(f"{count:g}" for count in memory_model.bytes_per_parameter(plan))
     split = f" / {plan.model_parallel} model-parallel" if plan.model_parallel > 1 else ""
-    finding.show(
-        f"{brief(plan.parameters or 0)} parameters{split} x ({each}) bytes, before sharding"
-    )
+    parameters = brief(plan.parameters or 0)
+    finding.show(f"{parameters} parameters{split} x ({each}) bytes, before sharding")
     if plan.engine and plan.engine.trained < 1:
         finding.show(f"under LoRA, only {plan.engine.trained:.1%} of them have the last two")
     parts = {
@@ -84,9 +86,7 @@ def parallelism(plan: Plan, finding: Finding) -> None:
         )
     if plan.layers and pipeline > plan.layers:
         finding.fail(f"{pipeline} stages need more than {plan.layers} layers.", "Use fewer stages.")
-    finding.ok(
-        f"{counted(plan.devices, 'device')}: {sizes}." if plan.devices > 1 else "One device."
-    )
+    finding.ok(f"{plan.devices:,} devices: {sizes}." if plan.devices > 1 else "One device.")
     if plan.parameters and replicas > 1:
         gradient = memory_model.bytes_per_parameter(plan)[1] * plan.parameters / plan.model_parallel
         more = 1.5 if plan.zero_stage == 3 else 1  # the weights are gathered twice as well
@@ -94,14 +94,9 @@ def parallelism(plan: Plan, finding: Finding) -> None:
             f"each sends {more:g} x 2 x {replicas - 1} / {replicas} x {size(gradient)} of gradients"
             f" = {size(more * ring_bytes(gradient, replicas))} a step"
         )
-    if (
-        tensor > 1
-        and plan.layers
-        and plan.emb_dim
-        and plan.global_batch_size
-        and plan.context_length
-    ):
-        stream = 2 * plan.global_batch_size / replicas * plan.context_length * plan.emb_dim
+    batch, context = plan.global_batch_size, plan.context_length
+    if tensor > 1 and plan.layers and plan.emb_dim and batch and context:
+        stream = 2 * batch / replicas * context * plan.emb_dim
         sent = 4 * plan.layers / pipeline * ring_bytes(stream, tensor)
         finding.show(f"and 4 all-reduces of {size(stream)} for each layer = {size(sent)} a step")
     return None

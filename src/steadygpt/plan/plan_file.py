@@ -21,9 +21,10 @@ PRECISIONS = {
     "bf16": "bf16 bfloat16",
     "fp16": "16 fp16 float16 half",
 }
-_MAY_BE_ZERO = {"zero_stage", "gradient_clip", "warmup_steps", "val_overlap", "patience"} | {
-    *("checkpoints_kept", "validate_every", "val_tokens", "test_tokens")
-}
+_MAY_BE_ZERO = (
+    *("zero_stage", "gradient_clip", "warmup_steps", "val_overlap", "patience"),
+    *("checkpoints_kept", "validate_every", "val_tokens", "test_tokens"),
+)
 _AT_MOST = {"zero_stage": 3, "utilization": 1, "val_overlap": 1}
 _OFF = ("false", "no", "none", "off", "0")
 _NO = re.compile(r"(false|no?|none|off|0|never|disabled|not (yet|used|done))\.?")
@@ -59,9 +60,11 @@ def _number(key: str, typed: object) -> float:
 
 def _yes_or_no(typed: object) -> bool:
     text = str(typed).lower().strip()
-    if not (_NO.fullmatch(text) or (_YES.match(text) and not _DOUBT.search(text))):
-        raise ValueError(typed)
-    return not _NO.fullmatch(text)
+    if _NO.fullmatch(text):
+        return False
+    if _YES.match(text) and not _DOUBT.search(text):
+        return True
+    raise ValueError(typed)
 
 
 def _sources(typed: Any) -> dict[str, float | None]:
@@ -120,9 +123,7 @@ def plan_from(stated: dict[Any, Any], name: str) -> Plan:
         if re.fullmatch("(total_)?(cost|budget)(_[a-z]+)?", str(key)):
             key = "total_cost"
             if plan.total_cost:
-                raise UserError(
-                    f"{name}: the cost is given twice, and one would be lost. Keep one."
-                )
+                raise UserError(f"{name}: the cost is given twice. Keep one.")
         if key not in KEYS and key != "plan":
             raise _no_such(str(key), list(KEYS), f"{name}: a plan")
         if key != "plan" and typed is not None:

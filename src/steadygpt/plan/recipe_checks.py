@@ -31,13 +31,15 @@ def clipping(plan: Plan, finding: Finding) -> None:
 
 def schedule(plan: Plan, finding: Finding) -> None:
     steps = plan.total_steps
-    finding.unstated(*plan.missing("warmup_steps", "decay_steps"), *["steps"] * (steps is None))
+    missing = plan.missing("warmup_steps", "decay_steps")
+    if steps is None:
+        missing.append("steps")
+    finding.unstated(*missing)
     if plan.warmup_steps == 0:
-        finding.warn(
-            "There is no warmup, and the first updates are the least reliable.",
-            "Warm up for a few percent of the run, and for at least one step."
-            + " A fraction in model.warmup is rounded down to whole steps." * bool(plan.engine),
-        )
+        remedy = "Warm up for a few percent of the run, and for at least one step."
+        if plan.engine:
+            remedy += " A fraction in model.warmup is rounded down to whole steps."
+        finding.warn("There is no warmup, and the first updates are the least reliable.", remedy)
     elif plan.warmup_steps and steps and plan.warmup_steps > steps / 2:
         finding.warn(f"The warmup takes {plan.warmup_steps / steps:.0%} of the run.", "Shorten it.")
     elif plan.warmup_steps:
@@ -48,9 +50,8 @@ def schedule(plan: Plan, finding: Finding) -> None:
         if ratio > 1.25:
             finding.warn(f"The decay is {ratio - 1:.0%} longer than the run.", remedy)
         elif ratio < 0.8:
-            finding.warn(
-                f"The last {1 - ratio:.0%} of the run is at the lowest learning rate.", remedy
-            )
+            text = f"The last {1 - ratio:.0%} of the run is at the lowest learning rate."
+            finding.warn(text, remedy)
         else:
             finding.ok("The decay ends with the run.")
 
@@ -90,11 +91,10 @@ def checkpoints(plan: Plan, finding: Finding) -> None:
     def lost(every: float) -> float:
         return min(1.0, save / every + every / 2 / between)
 
-    finding.show(f"a save takes {seconds(save)}" + ", at 0.5 GB/s" * (not plan.save_seconds))
-    finding.show(
-        f"a failure every {seconds(between)}"
-        + ", at Llama 3's rate" * (not plan.hours_between_failures)
-    )
+    assumed_speed = "" if plan.save_seconds else ", at 0.5 GB/s"
+    assumed_rate = "" if plan.hours_between_failures else ", at Llama 3's rate"
+    finding.show(f"a save takes {seconds(save)}{assumed_speed}")
+    finding.show(f"a failure every {seconds(between)}{assumed_rate}")
     finding.show(f"the best interval: sqrt(2 x save x time between failures) = {seconds(best)}")
     text = (
         f"With a save every {seconds(interval)}, a failure loses about {seconds(interval / 2)}."

@@ -26,9 +26,8 @@ def budget(plan: Plan) -> Budget:
         if plan.engine and plan.engine.flops_per_token:
             each = plan.engine.flops_per_token
         found.flops = each * plan.tokens
-        found.working["FLOPs"] = (
-            f"{found.flops:.3g} = {brief(each)} a token x {brief(plan.tokens)} tokens"
-        )
+        product = f"{brief(each)} a token x {brief(plan.tokens)} tokens"
+        found.working["FLOPs"] = f"{found.flops:.3g} = {product}"
     found.working["Time"] = _time(plan, found)
     if plan.parameters:
         needed = memory.estimate(plan, plan.zero_stage or 0)
@@ -44,10 +43,8 @@ def budget(plan: Plan) -> Budget:
 def _time(plan: Plan, found: Budget) -> str:
     steps = plan.total_steps
     if plan.step_seconds and steps:
-        found.step_seconds, found.seconds = (
-            plan.step_seconds.median,
-            plan.step_seconds.median * steps,
-        )
+        found.step_seconds = plan.step_seconds.median
+        found.seconds = found.step_seconds * steps
         return (
             f"{seconds(found.seconds)} = {steps:,} steps x {plan.step_seconds.describe(seconds)}, "
             f"measured on {plan.measured_on}, without validation, saving, compiling or traffic"

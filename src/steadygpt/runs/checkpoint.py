@@ -70,7 +70,8 @@ class Extras(TypedDict, total=False):
     best: dict[str, float]
     scores: dict[str, float]
     recovery: dict[str, Any]
-    passed_over: int
+    passed_over_sequences: int
+    step_sizes: list[tuple[int, int]]
     fast_paths: dict[str, Any]
     shards: dict[str, Any]
     parent: dict[str, Any] | None

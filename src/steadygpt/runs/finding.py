@@ -11,31 +11,14 @@ from steadygpt.runs.checkpoint import Checkpoint, read_best, read_checkpoint, re
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import LAST
 from steadygpt.runs.mirror import fetched, pulled
-from steadygpt.runs.settings import NETWORK_SETTINGS, Change, flatten, is_same
+from steadygpt.runs.settings import NETWORK_SETTINGS, Change, flatten, is_same, on_resume
 from steadygpt.support import display
+from steadygpt.support.declaring import OnResume
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place, is_copy
 
 OF_THE_NEWEST = ("last", "best")
 
-# What `--auto_resume` lets differ: the length and the launch. A dot stands for a whole group.
-_LENGTH = (
-    *("trainer.max_steps", "trainer.max_epochs", "model.decay_steps", "model.decay_changes"),
-    "early_stopping.patience",
-)
-_LAUNCH = (
-    *("trainer.", "checkpoint.", "recovery.", "sample.", "layer_sizes.", "plan."),
-    *("data.num_workers", "model.compile", "model.fast_gpu", "model.activation_checkpointing"),
-)
-_NOT_OF_THE_LAUNCH = (
-    *("trainer.gradient_clip_val", "trainer.gradient_clip_algorithm", "trainer.overfit_batches"),
-    *("trainer.limit_train_batches", "checkpoint.monitor", "checkpoint.mode"),
-)
-# These may differ as long as the tokens and a step's size do not, which resuming checks.
-_CHECKED_LATER = (
-    *("data.path", "data.val_path", "data.batch_size", "data.global_batch_size"),
-    "trainer.accumulate_grad_batches",
-)
 _FROM_THE_BASE = (
     *(f"model.{name}" for name in (*NETWORK_SETTINGS, "max_context_length")),
     "data.tokenizer",
@@ -119,7 +102,7 @@ class Experiment:
         for run, checkpoint in runs:
             if not (found := self._differences(checkpoint)):
                 return run
-            if decisive := [change for change in found if change.key not in _CHECKED_LATER]:
+            if decisive := [each for each in found if on_resume(each.key) is not OnResume.CHECKED]:
                 others.append(f"{display.short(run.path)} ({'; '.join(map(str, decisive[:3]))})")
             else:
                 nearest = nearest or run
@@ -155,9 +138,7 @@ class Experiment:
 
 
 def _is_of_the_experiment(key: str) -> bool:
-    if key in _NOT_OF_THE_LAUNCH + _CHECKED_LATER:
-        return True
-    return not (key in _LENGTH or key.startswith(_LAUNCH))
+    return on_resume(key) not in (OnResume.FREE, OnResume.NOT_KEPT)
 
 
 def _runs_in(root: Path) -> Iterator[tuple[RunFolder, Checkpoint]]:

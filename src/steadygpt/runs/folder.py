@@ -6,17 +6,20 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
+import yaml
 from filelock import Timeout
 
 from steadygpt.data import remote
 from steadygpt.errors import UserError
 from steadygpt.runs import layout, lease, mirror, uploads
 from steadygpt.support import display, locks
-from steadygpt.support.files import LOGS, PARTIAL_SUFFIX
+from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, write_text
 from steadygpt.support.places import is_copy
 
 BY_SOURCE = "val_loss_by_source/"  # begins the tag of one source's curve
@@ -101,6 +104,11 @@ class RunFolder:
         run = cls(Path(os.path.normpath(folder.parent)))
         is_run = run.record.exists() or run.timing.exists()
         return run if folder.name == "checkpoints" and is_run else None
+
+    def write_config(self, stated: dict[str, Any]) -> None:
+        settings = deepcopy(stated)
+        settings["trainer"]["max_time"] = None  # it was for one launch, and must not end the next
+        write_text(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
     def top_k(self) -> list[Path]:
         """The top-k files, newest first."""

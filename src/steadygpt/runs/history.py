@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import SAMPLE_INDENT, SAMPLE_TAG, RunFolder
 from steadygpt.runs.mirror import fetched
-from steadygpt.runs.record import Launch, read_launches, read_record
+from steadygpt.runs.record import Epoch, Launch, read_launches, read_record
 from steadygpt.runs.settings import Decides, declared, flatten
 from steadygpt.support import display
 from steadygpt.support.places import is_copy
@@ -49,9 +49,26 @@ class History:
     def name(self) -> str:
         return display.valid_unicode(display.short(self.run.path))
 
+    def tokens_after(self, step: int) -> int:
+        sizes = self.record["step_sizes"]
+        ends = [*(first for first, _ in sizes[1:]), step]
+        return sum(
+            size * max(0, min(step, end) - first)
+            for (first, size), end in zip(sizes, ends, strict=True)
+        )
+
     @property
     def settings(self) -> dict[str, Any]:
         return flatten(self.record["config"])
+
+    @property
+    def epochs(self) -> list[Epoch]:
+        return [epoch for launch in self.launches for epoch in launch.epochs]
+
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        """From the data card. Data of the user's own has none."""
+        return (self.record["data"] or {}).get("sources", [])
 
 
 def read_history(name: str) -> History:
@@ -61,12 +78,9 @@ def read_history(name: str) -> History:
     if not (run.record.is_file() or run.timing.is_file()):
         inside = sorted([*path.glob("version_*/run.json"), *path.glob("*/version_*/run.json")])
         example = display.short(inside[-1].parent) if inside else "lightning_logs/version_0"
-        is_lightnings = (path / "hparams.yaml").exists()
-        remedy = (
-            "Your Trainer writes one with steadygpt.guarantees."
-            if is_lightnings
-            else f"Name one like {example}."
-        )
+        remedy = f"Name one like {example}."
+        if (path / "hparams.yaml").exists():  # Lightning alone wrote it
+            remedy = "Your Trainer writes one with steadygpt.guarantees."
         raise UserError(f"{name} is not a run folder: it has no run.json. {remedy}")
     if not (record := read_record(run)):
         mend = display.command("fit", "--ckpt_path", run.path)
@@ -84,15 +98,8 @@ _ORDER = (
     *(*_NETWORK, "network_code", "initial_weights"),
     *("data.text", *_SPLIT, "data.parts", *_TOKENIZER, "data.vocabulary", "data.tokens"),
     *(*_LOADER, "data.", "batch_order"),
-    *(
-        "model.",
-        "averaging.",
-        "recovery.",
-        "trainer.",
-        "early_stopping.",
-        "versions.",
-        "git_commit",
-    ),
+    *("model.", "averaging.", "recovery.", "trainer.", "early_stopping."),
+    *("versions.", "git_commit"),
 )
 _TEXT = ("data.text", *_SPLIT)
 # A hash differs whenever one of these does. It is a cause of its own only if none of them does.
@@ -154,7 +161,10 @@ def differences(first: History, second: History) -> list[Difference]:
     for key in keys:
         cause = next((other for other in keys if other in _FOLLOWS_FROM.get(key, ())), None)
         if key == "data.text":
-            a[key], b[key] = f"{_sources(first)} ({a[key]})", f"{_sources(second)} ({b[key]})"
+            a[key], b[key] = (
+                f"{_source_names(first)} ({a[key]})",
+                f"{_source_names(second)} ({b[key]})",
+            )
         found.append(Difference(key, a[key], b[key], cause))
     return sorted(found, key=lambda difference: difference.follows_from is not None)
 
@@ -167,23 +177,22 @@ def distinguishing(runs: list[History]) -> dict[str, list[Any]]:
     return {key: [each.get(key) for each in facts] for key in keys}
 
 
-def _sources(history: History) -> str:
-    card = history.record["data"]
-    return ", ".join(source["name"] for source in card["sources"]) if card else "your own data"
+def _source_names(history: History) -> str:
+    return ", ".join(source["name"] for source in history.sources) or "your own data"
 
 
 @dataclass(frozen=True)
-class Parting:
+class LossPair:
     step: int
     curve: str
     a: float
     b: float
 
 
-def shared_points(first: History, second: History) -> list[Parting]:
+def paired_losses(first: History, second: History) -> list[LossPair]:
     """Each loss that both runs logged at the same step, by step."""
     points = []
     for curve in ("train_loss", "val_loss"):
         a, b = (history.logged.curves.get(curve, {}) for history in (first, second))
-        points += [Parting(step, curve, a[step], b[step]) for step in a if step in b]
+        points += [LossPair(step, curve, a[step], b[step]) for step in a if step in b]
     return sorted(points, key=lambda point: point.step)

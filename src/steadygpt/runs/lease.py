@@ -47,8 +47,7 @@ def claim(run: Path) -> bool:
     (run / COPY).write_text(secrets.token_hex(16))
     try:
         with remote.storage_of(run) as (storage, name):
-            if not storage.async_impl:  # an object store has no folders, and would make a bucket
-                storage.makedirs(name, exist_ok=True)
+            remote.make_folder(storage, name)
         return write(run, held=True, mode="create")
     except UserError:
         if os.listdir(run) == [COPY]:

@@ -61,6 +61,7 @@ def migrate_checkpoint(ours: Any, hyperparameters: dict[str, Any]) -> None:
     ours["data_defaults"] = {name: data[name] for name in OLD_DEFAULTS["data"]}
     ours.setdefault("base_architecture", ours["architecture"])
     ours.setdefault("conventions", {})
+    ours["passed_over_sequences"] = ours.pop("passed_over", 0) * ours.get("windows_per_step", 0)
     ours |= {"listed_files": None, "reader": None}
     if card := ours["data"]:
         notes = (_INFERRED.match(note) for each in card["sources"] for note in each["notes"])
@@ -75,6 +76,10 @@ def migrate_record(record: dict[str, Any]) -> None:
     if isinstance(record.get("data"), dict):
         record["data"].pop("reading_version", None)
     _migrate_settings(record["config"])
+    record.setdefault("step_sizes", [[0, record["tokens_per_step"]]])
+    # An earlier release said so only in the error's words.
+    error = str(record.get("error"))
+    record.setdefault("diverged", "diverged" in error or "gave up" in error)
 
 
 def _migrate_settings(settings: dict[str, Any]) -> None:
@@ -84,6 +89,11 @@ def _migrate_settings(settings: dict[str, Any]) -> None:
                 del values[name]
             elif renamed := RENAMED_VALUES.get((f"{group}.{name}", str(values[name]))):
                 values[name] = renamed
+
+
+def had_shuffled_windows(ours: Any) -> bool:
+    """0.2 shuffled inside the dataset, which shows if a subclass put it in its own loader."""
+    return bool(ours.get("reader") and ours.get("dataset"))
 
 
 def readers_of(ours: Any) -> list[Reader]:

@@ -43,16 +43,13 @@ def fetched(name: str | Path, checkpoints: Literal["all", "one", "none"]) -> Pat
     with cache.building(cache.key("pull", str(run))):
         files = _remote_files(run)
         _drop_stale(run, files)
-        remote.fetch(
-            {file: info for file, info in files.items() if file in (path, run / file.name)}
-        )
+        remote.fetch({file: files[file] for file in files if file == path or file.parent == run})
         named = path if path != run else _best_of(run)
         if checkpoints == "one" and named in files:
             remote.fetch({named: files[named]})
         elif checkpoints != "none":
-            remote.fetch(
-                {f: info for f, info in files.items() if layout.is_live_checkpoint(run, f)}
-            )
+            live = [file for file in files if layout.is_live_checkpoint(run, file)]
+            remote.fetch({file: files[file] for file in live})
     return path
 
 
@@ -74,9 +71,9 @@ def pull(run: Path) -> None:
     files = _remote_files(run)
     if _is_ahead(run, files):
         (run / UNSENT).touch()
-        _take_additions(run, files)
+        _keep_local(run, files)
     elif (run / UNSENT).exists():
-        _give_way(run, files)
+        _keep_remote(run, files)
     else:
         _drop_stale(run, files)
         remote.fetch(files)
@@ -100,11 +97,16 @@ def files_in(run: Path) -> list[Path]:
     found = []
     for folder, inner, names in os.walk(run):
         inner[:] = [name for name in inner if not name.startswith(".")]
-        found += [path for name in names if _counts(path := Path(folder, name), run)]
+        found += [path for name in names if _is_synced(path := Path(folder, name), run)]
     return found
 
 
-def _counts(path: Path, run: Path) -> bool:
+def is_run_state(run: Path, path: Path) -> bool:
+    """Whether training itself replaces or removes the file."""
+    return layout.is_live_checkpoint(run, path) or layout.is_record(run, path)
+
+
+def _is_synced(path: Path, run: Path) -> bool:
     """Locks and half-written files are hidden. So is the index of torch's sharded format."""
     parts = path.relative_to(run).parts
     return not any(part.startswith(".") and part != ".metadata" for part in parts)
@@ -115,7 +117,8 @@ def _remote_files(run: Path) -> Listing:
     return {
         path: info
         for path, info in remote.listing(run).items()
-        if _counts(path, run) and (run in (path, path.parent) or run / CHECKPOINTS in path.parents)
+        if _is_synced(path, run)
+        and (run in (path, path.parent) or run / CHECKPOINTS in path.parents)
     }
 
 
@@ -133,7 +136,7 @@ def _best_of(run: Path) -> Path:
 
 def _drop_stale(run: Path, files: Listing) -> None:
     for stale in {run, *run.glob("*"), *files_in(run / CHECKPOINTS)} - files.keys():
-        if stale.is_file() and _counts(stale, run) and not remote.unsent_run(stale):
+        if stale.is_file() and _is_synced(stale, run) and not remote.unsent_run(stale):
             stale.unlink()
             remote.forget(stale)
 
@@ -161,15 +164,16 @@ def _step_of(checkpoint: Path) -> int:
     return -1
 
 
-def _take_additions(run: Path, files: Listing) -> None:
+def _keep_local(run: Path, files: Listing) -> None:
     """The copy goes on. A remote file that is in its way is set aside here, and sent back so."""
     changed = {path: info for path, info in files.items() if remote.has_changed_there(path, info)}
     aside, has_forked = layout.next_set_aside(run, files), run / CHECKPOINTS / LAST in changed
     for path, info in changed.items():
         with cache.building(cache.key(str(path))) as scratch:
             theirs = remote.get(path, scratch / "file")
-            is_runs_own = layout.is_live_checkpoint(run, path) or layout.is_record(run, path)
-            is_in_the_way = remote.has_changed_here(path) or (has_forked and is_runs_own)
+            is_in_the_way = remote.has_changed_here(path) or (
+                has_forked and is_run_state(run, path)
+            )
             if not is_in_the_way or _is_same(path, theirs):
                 remote.adopt(theirs, path, info)
                 continue
@@ -180,10 +184,10 @@ def _take_additions(run: Path, files: Listing) -> None:
         log.info("This machine has the later work. What the storage had goes to %s.", short(aside))
 
 
-def _give_way(run: Path, files: Listing) -> None:
+def _keep_remote(run: Path, files: Listing) -> None:
     """The remote run goes on. Unsent checkpoints are set aside, with their records."""
     unsent = [path for path in files_in(run) if remote.has_changed_here(path)]
-    for path in (path for path in unsent.copy() if path in files):
+    for path in [path for path in unsent if path in files]:
         with cache.building(cache.key(str(path))) as scratch:
             if _is_same(path, theirs := remote.get(path, scratch / "file")):
                 remote.adopt(theirs, path, files[path])
@@ -193,11 +197,14 @@ def _give_way(run: Path, files: Listing) -> None:
     for path in unsent:
         if layout.is_record(run, path) and not has_forked:
             path.unlink()
-        elif path in files or layout.is_live_checkpoint(run, path) or layout.is_record(run, path):
+        elif path in files or is_run_state(run, path):
             _set_aside(path, path, aside)
     for path in files_in(run):
-        is_retired = layout.is_live_checkpoint(run, path) or layout.is_record(run, path)
-        if remote.has_changed_there(path, files[path]) if path in files else is_retired:
+        if path in files:
+            is_stale = remote.has_changed_there(path, files[path])
+        else:
+            is_stale = is_run_state(run, path)
+        if is_stale:
             path.unlink()
             remote.forget(path)
     remote.fetch(files)

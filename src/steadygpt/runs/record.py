@@ -64,6 +64,8 @@ def _has_whole_parts(record: dict[str, Any]) -> bool:
             DataCard.from_dict(record["data"])
         for source in record.get("val_by_source", []):
             describe_source(source)
+        if not all(isinstance(first + size, int) for first, size in record["step_sizes"]):
+            return False
         for event in record.get("events", []):
             Event(**event)
     except (KeyError, TypeError, AttributeError, ValueError):
@@ -73,8 +75,7 @@ def _has_whole_parts(record: dict[str, Any]) -> bool:
 
 
 def has_diverged(record: dict[str, Any]) -> bool:
-    is_failed = record.get("status") == "failed"
-    return is_failed and any(word in str(record.get("error")) for word in ("diverged", "gave up"))
+    return record.get("status") == "failed" and bool(record.get("diverged"))
 
 
 def write_record(run: RunFolder, record: dict[str, Any]) -> None:
@@ -114,7 +115,7 @@ def describe_source(entry: dict[str, Any]) -> str:
 def describe_sources(record: dict[str, Any]) -> str:
     """Nothing for a single source, whose figures are the run's."""
     entries = record.get("val_by_source", [])
-    return "\n".join(map(describe_source, entries)) if entries[1:] else ""
+    return "\n".join(map(describe_source, entries)) if len(entries) > 1 else ""
 
 
 @dataclass
@@ -140,7 +141,7 @@ def summary_of(events: list[Event]) -> str:
     skipped, back = (sum(e.action == kind for e in events) for kind in ("skipped", "went_back"))
     text = f"skipped {counted(skipped, 'update')}, and went back {counted(back, 'time')}"
     scale = events[-1].lr_scale
-    return text + f"; the learning rate is {scale:g} times the schedule's" * (scale != 1)
+    return text if scale == 1 else f"{text}; the learning rate is {scale:g} times the schedule's"
 
 
 @dataclass
@@ -172,7 +173,8 @@ def _summing_later(epochs: list[Epoch]) -> list[Epoch]:
     for epoch in (each for each in epochs if each.number > EPOCHS_APART):
         later.steps += epoch.steps
         later.add(epoch.seconds)
-    return [each for each in epochs if each.number <= EPOCHS_APART] + [later] * bool(later.seconds)
+    earlier = [each for each in epochs if each.number <= EPOCHS_APART]
+    return [*earlier, later] if later.seconds else earlier
 
 
 def read_launches(run: RunFolder) -> list[Launch]:

@@ -1,98 +1,30 @@
-"""A run's settings: what each decides, which may change on resuming, and which are safe to keep."""
+"""How a run's settings have changed since it was stored, and which changes it cannot take."""
 
 from dataclasses import dataclass, fields
-from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from steadygpt.errors import UserError
-from steadygpt.model.architecture import Architecture
+from steadygpt.settings import RULES, NetworkSettings
 from steadygpt.support import display
+from steadygpt.support.declaring import Decides, OnResume
 from steadygpt.support.places import Place, scrubbed
 
 # Dropout has no weights, so it may change.
-NETWORK_SETTINGS = tuple(
-    field.name
-    for field in fields(Architecture)
-    if field.name not in ("dropout", "vocab_size", "context_length")
-)
+NETWORK_SETTINGS = tuple(each.name for each in fields(NetworkSettings) if each.name != "dropout")
 
 
-class Decides(Enum):
-    """What a setting decides. `compare` lists the likeliest causes of a difference first."""
-
-    NETWORK = auto()
-    SPLIT = auto()
-    TOKENIZER = auto()
-    BATCHES = auto()
-    RECIPE = auto()
-    NOTHING = auto()  # a place, a wish whose outcome is recorded, or how the run is shown
+def declared(kind: Decides | OnResume) -> tuple[str, ...]:
+    return tuple(key for key, rule in RULES.items() if kind in (rule.decides, rule.resume))
 
 
-class OnResuming(Enum):
-    APPLIES = auto()
-    FIXED = auto()  # it fixes the weights, the optimizer's state, the tokens or their order
-    NOT_KEPT = auto()  # it was for one launch, so it is neither restored nor counted as changed
+def on_resume(key: str) -> OnResume:
+    if key in RULES:
+        return RULES[key].resume
+    return OnResume.FREE if key.startswith(("trainer.", "plan.")) else OnResume.APPLIES
 
 
-def _declare(
-    decides: Decides, resuming: OnResuming, **groups: str
-) -> dict[str, tuple[Decides, OnResuming]]:
-    keys = (f"{group}.{name}" for group, names in groups.items() for name in names.split())
-    return dict.fromkeys(keys, (decides, resuming))
-
-
-# Any other setting is part of the recipe, and may change on resuming. The text is compared by its
-# tokens and the batch by its total, so the settings behind those may change too.
-_DECLARED = {
-    "seed_everything": (Decides.NOTHING, OnResuming.FIXED),  # the record has the seed itself
-    **_declare(
-        Decides.NETWORK,
-        OnResuming.FIXED,
-        model=" ".join(NETWORK_SETTINGS) + " class_path init_from network max_context_length"
-        " lora_rank lora_alpha lora_tokens",
-    ),
-    **_declare(
-        Decides.SPLIT,
-        OnResuming.APPLIES,
-        data="text_field encoding split split_seed val_fraction test_fraction dedup min_chars "
-        "max_symbol_share max_repeated_lines format strip_gutenberg max_train_bytes chats",
-    ),
-    **_declare(Decides.TOKENIZER, OnResuming.FIXED, data="tokenizer bpe_vocab_size"),
-    **_declare(
-        Decides.BATCHES,
-        OnResuming.FIXED,
-        data="class_path context_length stride shift_windows weights",
-        model="context_length vocab_size",
-    ),
-    **_declare(
-        Decides.BATCHES,
-        OnResuming.APPLIES,
-        data="batch_size global_batch_size weight_changes",
-        trainer="accumulate_grad_batches limit_train_batches overfit_batches",
-    ),
-    **_declare(
-        Decides.RECIPE,
-        OnResuming.FIXED,
-        model="optimizer decay_all muon_neuron_norm muon_split_qkv",
-        checkpoint="monitor mode",
-        early_stopping="monitor mode",
-    ),
-    **_declare(
-        Decides.NOTHING,
-        OnResuming.APPLIES,
-        data="path val_path",
-        trainer="accelerator devices num_nodes precision logger enable_progress_bar",
-    ),
-    **_declare(Decides.NOTHING, OnResuming.NOT_KEPT, trainer="default_root_dir max_time"),
-}
-
-
-def declared(kind: Decides | OnResuming) -> tuple[str, ...]:
-    return tuple(key for key, declaration in _DECLARED.items() if kind in declaration)
-
-
-OF_ONE_LAUNCH = declared(OnResuming.NOT_KEPT)
+OF_ONE_LAUNCH = declared(OnResume.NOT_KEPT)
 
 
 @dataclass(frozen=True)
@@ -147,7 +79,7 @@ def refuse_fixed_changes(found: list[Change], checkpoint: Path, step: int) -> No
             return so_far(old) != so_far(new)
         if change.key == "model.optimizer" and isinstance(old, dict) and isinstance(new, dict):
             return old.get("class_path") != new.get("class_path")  # its arguments may change
-        return change.key in declared(OnResuming.FIXED)
+        return on_resume(change.key) is OnResume.FIXED
 
     if fixed := list(filter(is_fixed, found)):
         lines = ["these settings cannot change:", *map(str, fixed)]

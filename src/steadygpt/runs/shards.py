@@ -16,7 +16,7 @@ from torch import Tensor
 
 from steadygpt.runs.layout import SET_ASIDE, SHARDS
 
-_MARK = "in_shards"  # a dict with this one key stands for a tensor
+_PLACEHOLDER = "in_shards"  # a dict with this one key stands for a tensor
 _PARTS = (("state_dict",), ("optimizer_states",), ("callbacks", "averaging"))
 
 
@@ -58,28 +58,28 @@ def whole(value: Any) -> Any:
     return apply_to_collection(value, StoredTensor, StoredTensor.read)
 
 
-def _replacing(value: Any, path: tuple[Any, ...], replace: Callable[[Any, str], Any]) -> Any:
+def _map_tensors(value: Any, path: tuple[Any, ...], replace: Callable[[Any, str], Any]) -> Any:
     if not any(path[: len(part)] == part[: len(path)] for part in _PARTS):
         return value
-    if isinstance(value, Tensor) or (isinstance(value, dict) and _MARK in value):
+    if isinstance(value, Tensor) or (isinstance(value, dict) and _PLACEHOLDER in value):
         return replace(value, ".".join(map(str, path)))
     if isinstance(value, dict):
-        return {key: _replacing(item, (*path, key), replace) for key, item in value.items()}
+        return {key: _map_tensors(item, (*path, key), replace) for key, item in value.items()}
     if isinstance(value, list):
-        return [_replacing(item, (*path, n), replace) for n, item in enumerate(value)]
+        return [_map_tensors(item, (*path, n), replace) for n, item in enumerate(value)]
     return value
 
 
 def take_tensors(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The checkpoint with marks in their places, and this rank's. Another's is on `meta`."""
+    """The checkpoint with placeholders, and this rank's tensors. Another rank's are on `meta`."""
     tensors = {}
 
     def take(tensor: Tensor, key: str) -> dict[str, str]:
         if not tensor.is_meta:
             tensors[key] = tensor.detach()
-        return {_MARK: key}
+        return {_PLACEHOLDER: key}
 
-    return _replacing(checkpoint, (), take), tensors
+    return _map_tensors(checkpoint, (), take), tensors
 
 
 def index_of(metadata: Any, folder: Path) -> dict[str, Any]:
@@ -90,10 +90,9 @@ def index_of(metadata: Any, folder: Path) -> dict[str, Any]:
         chunks = []
         for chunk in sorted(stored.chunks, key=lambda chunk: tuple(chunk.offsets)):
             at = places[key, tuple(chunk.offsets)]
-            rows = {"row": (*chunk.offsets, 0)[0], "rows": (*chunk.sizes, 1)[0]}
-            chunks.append(
-                rows | {"file": at.relative_path, "offset": at.offset, "length": at.length}
-            )
+            row, rows = (chunk.offsets[0], chunk.sizes[0]) if chunk.sizes else (0, 1)  # a scalar
+            position = {"file": at.relative_path, "offset": at.offset, "length": at.length}
+            chunks.append({"row": row, "rows": rows} | position)
         tensors[key] = {"shape": list(stored.size), "chunks": chunks}
     return {"folder": folder.name, "tensors": tensors}
 
@@ -107,10 +106,10 @@ def folder_of(file: Path, index: dict[str, Any]) -> Path:
 def with_stored_tensors(
     contents: dict[str, Any], folder: Path, index: dict[str, Any], verify: bool
 ) -> dict[str, Any]:
-    def stored(mark: dict[str, str], _: str) -> StoredTensor:
-        tensor = StoredTensor(folder, index["tensors"][mark[_MARK]])
+    def stored(placeholder: dict[str, str], _: str) -> StoredTensor:
+        tensor = StoredTensor(folder, index["tensors"][placeholder[_PLACEHOLDER]])
         if verify:
             tensor.verify()
         return tensor
 
-    return _replacing(contents, (), stored)
+    return _map_tensors(contents, (), stored)

@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from filelock import Timeout
 
 from steadygpt.errors import RunError, UserError
 from steadygpt.runs.folder import LOGS, RunFolder
+from steadygpt.runs.mirror import LOCK
 from steadygpt.runs.record import has_diverged, read_record
-from steadygpt.support import display
+from steadygpt.support import display, locks
 from steadygpt.support.places import redacted
 
 Slot = dict[str, str]  # the environment that gives a trial its GPUs or its threads
@@ -44,12 +46,11 @@ class Trial:
     @property
     def is_running(self) -> bool:
         """A trial may outlive a sweep that was killed."""
-        if self.run.checkpoints.is_dir():
-            try:
-                with self.run.writing():
-                    pass
-            except UserError as error:
-                return "Another process" in str(error)
+        try:
+            if self.run.checkpoints.is_dir():
+                locks.acquire(self.run.path / LOCK, timeout=0.5).release()
+        except OSError as error:  # the trial itself reports any other fault of its folder
+            return isinstance(error, Timeout)
         return False
 
     def start(self, slot: Slot) -> "subprocess.Popen[bytes]":

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,13 +17,14 @@ from steadygpt.errors import Interrupted, RunError, UserError
 from steadygpt.runs import layout, lease, mirror
 from steadygpt.support import locks
 from steadygpt.support.display import duration, short
-from steadygpt.support.files import PARTIAL_SUFFIX, UNSENT, link_or_copy
+from steadygpt.support.files import PARTIAL_SUFFIX, UNSENT, link_or_copy, stamp
 from steadygpt.support.places import is_copy
 
 OUTBOX = ".outbox"
 LONGEST_PAUSE = 30.0  # between two tries of an upload
 SECONDS_TO_FINISH = 600.0  # how long a run that has ended waits for a storage that fails
 SECONDS_AFTER_A_SIGNAL = 3.0
+_WILL_RETRY = "The run is safe on this machine, and it will try again."
 
 log = logging.getLogger(__name__)
 _uploaders: dict[Path, "_Uploader"] = {}
@@ -77,13 +79,14 @@ def _rename(storage: Any, source: str, target: str) -> None:
 
 class _Uploader:
     def __init__(self, run: Path) -> None:
-        self.run, self._turn = run, threading.Condition()
+        self.run, self._condition = run, threading.Condition()
         self._waiting: Path | None = None  # the newest snapshot, if it has not been sent
         self._is_sending = self._is_lost = False
         self._failing_since: float | None = None
         self._closed = threading.Event()
         # The remote files that this copy has sent or fetched. No other is replaced or removed.
-        self._ours = {path: remote.Synced.of(path) for path in remote.listing(run)}
+        synced = {path: remote.Synced.of(path) for path in remote.listing(run)}
+        self._ours = defaultdict(remote.Synced, synced)
         self._earlier_events = {path.name for path in run.glob(f"{layout.EVENTS}*")}
         shutil.rmtree(run / OUTBOX, ignore_errors=True)
         (run / OUTBOX).mkdir()
@@ -100,12 +103,13 @@ class _Uploader:
             target = snapshot / path.relative_to(self.run)
             target.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):
-                # This launch appends to its own event file.
-                grows = path.parent == self.run and path.name not in self._earlier_events
-                (shutil.copy2 if grows else link_or_copy)(path, target)
-        with self._turn:
+                if path.parent == self.run and path.name not in self._earlier_events:
+                    shutil.copy2(path, target)  # this launch appends to its own event file
+                else:
+                    link_or_copy(path, target)
+        with self._condition:
             outdated, self._waiting = self._waiting, snapshot
-            self._turn.notify_all()
+            self._condition.notify_all()
         if outdated:
             shutil.rmtree(outdated, ignore_errors=True)
 
@@ -126,8 +130,8 @@ class _Uploader:
 
     def _work(self) -> None:
         while True:
-            with self._turn:
-                self._turn.wait_for(lambda: self._waiting or self._closed.is_set())
+            with self._condition:
+                self._condition.wait_for(lambda: self._waiting or self._closed.is_set())
                 if self._closed.is_set() or not (snapshot := self._waiting):
                     return
                 self._waiting, self._is_sending = None, True
@@ -138,17 +142,15 @@ class _Uploader:
                 self._failing_since = None
             except (UserError, OSError) as error:
                 if not self._failing_since:
-                    log.warning(
-                        "%s\nThe run is safe on this machine, and it will try again.", error
-                    )
-                self._failing_since = self._failing_since or time.monotonic()
-            with self._turn:
+                    log.warning("%s\n%s", error, _WILL_RETRY)
+                    self._failing_since = time.monotonic()
+            with self._condition:
                 if self._failing_since and not self._waiting:
                     self._waiting = snapshot
                 else:
                     shutil.rmtree(snapshot, ignore_errors=True)
                 self._is_sending = False
-                self._turn.notify_all()
+                self._condition.notify_all()
             if self._failing_since:
                 failing = time.monotonic() - self._failing_since
                 self._closed.wait(min(LONGEST_PAUSE, max(0.5, failing / 2)))
@@ -162,8 +164,8 @@ class _Uploader:
         for place, file in places.items():
             if place == self.run / layout.CHECKPOINTS / layout.LAST:  # in the order of a save
                 self._remove([each for each in gone if layout.step_in_name(each) is not None])
-            version = remote.version_here(file)
-            is_new = place not in there or version != self._ours.get(place, remote.Synced()).here
+            version = stamp(file)
+            is_new = place not in there or version != self._ours[place].here
             if is_new and not self._put(file, place, there, arrived.get(version)):
                 return
             if layout.step_in_name(place) is not None and (is_new or self._is_ours(place, there)):
@@ -171,25 +173,24 @@ class _Uploader:
         self._remove(gone)
 
     def _is_ours(self, place: Path, there: remote.Listing) -> bool:
-        return remote.version_there(there[place]) in self._ours.get(place, remote.Synced()).there
+        return remote.version_there(there[place]) in self._ours[place].there
 
-    def _note(self, place: Path, synced: remote.Synced) -> None:
-        self._ours[place] = synced
-        synced.write(place)
+    def _record(self, place: Path, here: str, there: remote.Listing) -> None:
+        self._ours[place] = remote.Synced(here, [*map(remote.version_there, there.values())])
+        self._ours[place].write(place)
 
-    def _put(self, file: Path, place: Path, there: remote.Listing, twin: Path | None) -> bool:
+    def _put(self, file: Path, place: Path, there: remote.Listing, duplicate: Path | None) -> bool:
         """Under another name first, since not every storage replaces a file in one step."""
         partial = place.with_name(f".{place.name}{PARTIAL_SUFFIX}")
         with remote.storage_of(self.run) as (storage, folder):
 
             def name_of(path: Path) -> str:
                 name = f"{folder}/{path.relative_to(self.run).as_posix()}"
-                if not storage.async_impl:  # an object store has no folders
-                    storage.makedirs(name.rpartition("/")[0], exist_ok=True)
+                remote.make_folder(storage, name.rpartition("/")[0])
                 return name
 
-            if twin and storage.async_impl and place.name == layout.LAST:
-                storage.cp_file(name_of(twin), name_of(partial))
+            if duplicate and storage.async_impl and place.name == layout.LAST:
+                storage.cp_file(name_of(duplicate), name_of(partial))
             else:
                 storage.put_file(str(file), name_of(partial))
             if not self._holds_lease():
@@ -201,20 +202,16 @@ class _Uploader:
                     there[aside] = now[place]
                     log.info("Someone else's %s was moved to %s.", place.name, short(aside))
                 # After a kill from here on, either version may be there.
-                versions = [*now.values(), *remote.listing(partial).values()]
-                self._note(place, remote.Synced("", [*map(remote.version_there, versions)]))
+                self._record(place, "", now | remote.listing(partial))
             _rename(storage, name_of(partial), name_of(place))
-        versions = [*remote.listing(place).values()]
-        here = remote.version_here(file)
-        self._note(place, remote.Synced(here, [*map(remote.version_there, versions)]))
+        self._record(place, stamp(file), remote.listing(place))
         return True
 
     def _prunes(self, place: Path, there: remote.Listing) -> bool:
         if place.name.startswith(".") and place.suffix == PARTIAL_SUFFIX:
             return True
         is_shard = place.parent.parent == self.run / layout.CHECKPOINTS / layout.SHARDS
-        may_go = layout.is_live_checkpoint(self.run, place) or layout.is_record(self.run, place)
-        return (is_shard or may_go) and self._is_ours(place, there)
+        return (is_shard or mirror.is_run_state(self.run, place)) and self._is_ours(place, there)
 
     def _remove(self, places: list[Path]) -> None:
         if not (places and self._holds_lease()):
@@ -229,7 +226,7 @@ class _Uploader:
         """A run that a signal has stopped still sends its last save, if the storage works."""
         began, deadline, has_told = time.monotonic(), math.inf, False
         kept = f"The run is whole in {self.run}. Resume it on this machine to send it."
-        while not self._turn.wait_for(lambda: not (self._waiting or self._is_sending), 0.2):
+        while not self._condition.wait_for(lambda: not (self._waiting or self._is_sending), 0.2):
             now = time.monotonic()
             if now > began + 5 and not has_told:
                 log.info("Waiting for the upload to %s.", short(self.run))
@@ -247,13 +244,13 @@ class _Uploader:
     def finish(self, stop_signal: Callable[[], int | None], stopped_by: int) -> None:
         try:
             self.offer()
-            with self._turn:
+            with self._condition:
                 self._wait_for_the_rest(stop_signal, stopped_by)
             self._require_lease()
         finally:
             self._closed.set()
-            with self._turn:
-                self._turn.notify_all()
+            with self._condition:
+                self._condition.notify_all()
         for thread in self._threads:
             thread.join()
         (self.run / UNSENT).unlink()

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-SECONDS_BETWEEN_LOOKS = 0.25
+POLL_SECONDS = 0.25
 BUSY, IDLE = 0.15, 0.03  # the share of its time that the training thread waits for a core
 
 
-def _hold_a_team(released: threading.Event) -> None:
+def _hold_idle_threads(released: threading.Event) -> None:
     torch.zeros(torch.get_num_threads() << 16).add_(1)  # large enough for every thread
     released.wait()
 
@@ -29,12 +29,12 @@ def _watch(statistics: Path, ended: threading.Event) -> None:
     released = None
     with suppress(OSError, ValueError, IndexError):  # only Linux keeps this count
         before, then = waited(), time.monotonic()
-        while not ended.wait(SECONDS_BETWEEN_LOOKS):
+        while not ended.wait(POLL_SECONDS):
             share = ((now := waited()) - before) / (time.monotonic() - then)
             before, then = now, time.monotonic()
             if share > BUSY and not released:
                 released = threading.Event()
-                threading.Thread(target=_hold_a_team, args=(released,), daemon=True).start()
+                threading.Thread(target=_hold_idle_threads, args=(released,), daemon=True).start()
             elif share < IDLE and released:
                 released.set()
                 released = None
@@ -44,10 +44,8 @@ def _watch(statistics: Path, ended: threading.Event) -> None:
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
-    ended, statistics = (
-        threading.Event(),
-        Path(f"/proc/self/task/{threading.get_native_id()}/schedstat"),
-    )
+    ended = threading.Event()
+    statistics = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
     if torch.get_num_threads() > 1:
         threading.Thread(target=_watch, args=(statistics, ended), daemon=True).start()
     try:

@@ -1,4 +1,4 @@
-"""Figures, commands, progress bars and untrusted text, as people read and type them."""
+"""Numbers, commands, progress bars and untrusted text, as people read and type them."""
 
 import math
 import os
@@ -60,12 +60,12 @@ def seconds(count: float, digits: int = 3) -> str:
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.{digits}g} {unit}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def first_and_more(names: Sequence[str]) -> str:
-    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
 def short(path: Path) -> str:
@@ -80,9 +80,8 @@ def short(path: Path) -> str:
 def command(*arguments: str | Path, module: str | None = None) -> str:
     """A line that the user can paste: steadygpt as they started it, or another Python module."""
     words = [short(word) if isinstance(word, Path) else printable(word) for word in arguments]
-    python = (
-        "python" if os.environ.get("VIRTUAL_ENV") == sys.prefix else short(Path(sys.executable))
-    )
+    is_activated = os.environ.get("VIRTUAL_ENV") == sys.prefix
+    python = "python" if is_activated else short(Path(sys.executable))
     if module:
         program = [python, "-m", module]
     elif Path(sys.argv[0]).parts[-2:] == ("src", "cli.py"):
@@ -94,7 +93,7 @@ def command(*arguments: str | Path, module: str | None = None) -> str:
 
 def quoted(*words: str) -> str:
     """As the user would type them into this system's shell."""
-    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(words)
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def as_typed(value: object) -> str:
@@ -114,10 +113,8 @@ def outcome(record: dict[str, Any]) -> str:
     text = f"{status} at step {record['step']:,} of {record['planned_steps']:,}"
     if record.get("best_val_loss") is None:
         return text
-    text, bits = (
-        f"{text}, best validation loss {record['best_val_loss']:.4f}",
-        record["best_val_bits_per_byte"],
-    )
+    text += f", best validation loss {record['best_val_loss']:.4f}"
+    bits = record["best_val_bits_per_byte"]
     return text if bits is None else f"{text} ({bits:.4f} bits per byte)"
 
 

@@ -5,7 +5,7 @@ import shutil
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -74,17 +74,20 @@ def _replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
     if os.name == "posix":  # the rename survives a power cut only once its folder is synced
         folder = os.open(path.parent, os.O_RDONLY)
-        try:
+        with suppress(OSError):  # some network filesystems cannot sync a folder
             os.fsync(folder)
-        except OSError:
-            pass  # some network filesystems cannot sync a folder
-        finally:
-            os.close(folder)
+        os.close(folder)
 
 
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def stamp(file: Path | int) -> str:
+    """The size and time of a file, by path or descriptor, which show that it has changed."""
+    stat = os.stat(file)
+    return f"{stat.st_size} {stat.st_mtime_ns}"
 
 
 def cache_root() -> Path:

@@ -31,7 +31,7 @@ GPUS = {
     )
 }
 # A name with one of these words is another GPU than the one in the table.
-_OTHER_CARDS = {"nvl", "ti", "d", "laptop", "mig"}
+_OTHER_MODELS = {"nvl", "ti", "d", "laptop", "mig"}
 
 
 def _words(name: str) -> set[str]:
@@ -42,7 +42,7 @@ def recognize(name: str) -> Gpu | None:
     """From a name as typed, or as the driver gives it, like "NVIDIA H100 80GB HBM3"."""
     words = _words(name)
     matches = [gpu for gpu in GPUS.values() if _words(gpu.name) - {"rtx"} <= words]
-    if words & _OTHER_CARDS:
+    if words & _OTHER_MODELS:
         return None
     return max(matches, key=lambda gpu: len(gpu.name), default=None)
 

@@ -24,7 +24,10 @@ def acquire(path: Path, timeout: float) -> BaseFileLock:
         if error.errno not in _NO_FLOCK:
             raise
     lock = SoftFileLease(
-        f"{path}.lease", lease_duration=LEASE_SECONDS, on_compromise=_give_way, thread_local=False
+        f"{path}.lease",
+        lease_duration=LEASE_SECONDS,
+        on_compromise=_exit_if_taken_over,
+        thread_local=False,
     )
     with suppress(Timeout):
         lock.acquire(0.1)
@@ -36,7 +39,7 @@ def acquire(path: Path, timeout: float) -> BaseFileLock:
     return lock
 
 
-def _give_way(lost: LeaseCompromise) -> None:
+def _exit_if_taken_over(lost: LeaseCompromise) -> None:
     """This process was frozen for so long that another has taken over. Its saves are whole."""
     if lost.reason in ("owner-changed", "evicted"):
         log.error("Another process has taken over %s, so this one ends.", lost.lock_file)

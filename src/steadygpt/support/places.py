@@ -60,7 +60,7 @@ class Place:
     def __str__(self) -> str:
         if not (match := _URL.match(self.typed)):
             return self.typed
-        rest, chain, inner = match[2].partition("::") if "://" in match[2] else (match[2], "", "")
+        rest, chain, inner = match[2].partition("::")
         if not _URL.match(inner):
             rest, chain, inner = match[2], "", ""
         password = None if _HOST_WITH_PORT.match(rest) else _PASSWORD.match(rest)

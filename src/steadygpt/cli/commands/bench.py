@@ -10,10 +10,12 @@ import torch
 from steadygpt.analysis import device_bench
 from steadygpt.analysis.device_bench import Device, Gain, Product
 from steadygpt.cli.commands.cost import BENCH_FORMAT_VERSION
-from steadygpt.cli.commands.lightning_cli import SteadyCLI
+from steadygpt.cli.request import read_request
+from steadygpt.cli.resolve import resolve
 from steadygpt.engine.hardware import choose_precision
+from steadygpt.fit import build
 from steadygpt.model.size import flops_per_token
-from steadygpt.plan.planning import fits_alone, plan_of, time_step
+from steadygpt.plan.of_run import fits_alone, plan_of, time_step
 from steadygpt.support import display
 from steadygpt.support.display import counted, row, seconds
 from steadygpt.support.places import scrubbed
@@ -59,17 +61,17 @@ def bench(*, config: list[str] | None = None, json: bool = False) -> None:
         json: Print one JSON object, which `cost --bench` reads.
     """
     names = config or ["configs/gpt_small.yaml"]
-    cli = SteadyCLI("review", "", [f"--config={name}" for name in names])
+    run = build(resolve(read_request("review", [f"--config={name}" for name in names])))
     names = scrubbed(names)
-    plan, devices = plan_of(cli.as_run(), cli.has_corpus), device_bench.present_devices()
+    plan, devices = plan_of(run), device_bench.present_devices()
     found = measure_devices(devices)
     tokens = int((plan.batch_size or 1) * (plan.context_length or 1))
-    flops = tokens * flops_per_token(cli.model.network, int(plan.context_length or 1))
+    flops = tokens * flops_per_token(run.module.network, int(plan.context_length or 1))
     for device, each in zip(devices, found, strict=True):
         if fits_alone(plan, device.device).status == "ok":
             each.step_precision = choose_precision(device.device.type, None)
             step = time_step(
-                cli.model, device.device, each.step_precision, int(plan.batch_size or 1)
+                run.module, device.device, each.step_precision, int(plan.batch_size or 1)
             )
             if not each.peak_flops or flops / step.median <= each.peak_flops:
                 each.step_seconds = step

@@ -1,17 +1,13 @@
 """`chat`: talk with a model that has a chat template."""
 
-import logging
 from typing import Any
 
-from steadygpt.cli.commands.generate import typed_lines, typed_stops
+from steadygpt.cli.commands.generate import for_each_line, typed_stops
 from steadygpt.data.chat_template import require_template
 from steadygpt.data.chats import Message
-from steadygpt.errors import UserError
 from steadygpt.inference.generation import Sampling
-from steadygpt.inference.loading import build_asked, open_model
+from steadygpt.inference.loading import build, choose_device, open_model
 from steadygpt.support.display import printable, valid_unicode
-
-log = logging.getLogger(__name__)
 
 
 def chat(
@@ -51,11 +47,12 @@ def chat(
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     sampling["repetition_penalty"] = repetition_penalty
     Sampling(**{name: value for name, value in sampling.items() if value is not None})
-    require_template((stored := open_model(model)).tokenizer, model)
-    loaded = build_asked(stored, model, device, network)
-    history: list[Message] = (
-        [{"role": "system", "content": valid_unicode(system)}] if system is not None else []
-    )
+    stored = open_model(model)
+    require_template(stored.tokenizer, model)
+    loaded = build(stored, choose_device(device), network)
+    history: list[Message] = []
+    if system is not None:
+        history.append({"role": "system", "content": valid_unicode(system)})
 
     def answer(text: str) -> None:
         asked, pieces = {"role": "user", "content": text}, []
@@ -66,11 +63,7 @@ def chat(
         print(flush=True)
         history.extend([asked, {"role": "assistant", "content": "".join(pieces)}])
 
-    if prompt is not None:
+    if prompt is None:
+        for_each_line("message", answer, skip_blank=True)
+    else:
         answer(valid_unicode(prompt))
-        return
-    for line in filter(str.strip, typed_lines("message")):
-        try:
-            answer(line)
-        except UserError as error:  # a character that the tokenizer lacks need not end the talk
-            log.warning(error)

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from json import dumps
 
 from steadygpt.errors import UserError
-from steadygpt.runs.history import History, Parting, differences, read_history, shared_points
+from steadygpt.runs.history import History, LossPair, differences, paired_losses, read_history
 from steadygpt.runs.record import steady_speed
 from steadygpt.support import display
-from steadygpt.support.display import as_typed, printable, row
+from steadygpt.support.display import as_typed, row
 from steadygpt.support.timing import Spread
 
 
@@ -25,8 +25,8 @@ def compare(folders: list[str], *, json: bool = False) -> None:
             f"compare takes two runs, and was given {len(folders)}. report ranks any number."
         )
     runs = read_history(folders[0]), read_history(folders[1])
-    found, points = differences(*runs), shared_points(*runs)
-    parting = next((point for point in points if point.a != point.b), None)
+    found, points = differences(*runs), paired_losses(*runs)
+    gap = next((point for point in points if point.a != point.b), None)
     first, second = (steady_speed(run.launches) for run in runs)
     if json:
         speed = None
@@ -34,30 +34,30 @@ def compare(folders: list[str], *, json: bool = False) -> None:
             exceeds = not first.overlaps(second)
             speed = {"a": asdict(first), "b": asdict(second), "exceeds_spread": exceeds}
         listed = [asdict(difference) for difference in found]
-        parts = {"curves_part_at": parting and parting.step, "tokens_per_second": speed}
-        print(dumps({"differences": listed} | parts))
+        step = gap.step if gap else None
+        print(dumps({"differences": listed, "curves_part_at": step, "tokens_per_second": speed}))
         return
     for label, run in zip("AB", runs, strict=True):
-        print(printable(row(label, f"{run.name}: {display.outcome(run.record)}")))
+        print(row(label, f"{run.name}: {display.outcome(run.record)}"))
     print()
     rows = [
         [d.key, as_typed(d.a), as_typed(d.b), d.follows_from and f"follows from {d.follows_from}"]
         for d in found
     ]
     same = "Nothing that they depend on differs."
-    print(printable(display.table(["Differs", "A", "B", ""], rows)) if rows else same)
+    print(display.table(["Differs", "A", "B", ""], rows) if rows else same)
     print()
-    print(row("Curves", _curves(points, parting, explained=bool(found))))
-    print(printable(row("Speed", _speeds(runs, first, second))))
+    print(row("Curves", _curves(points, gap, explained=bool(found))))
+    print(row("Speed", _speeds(runs, first, second)))
 
 
-def _curves(points: list[Parting], parting: Parting | None, explained: bool) -> str:
+def _curves(points: list[LossPair], gap: LossPair | None, explained: bool) -> str:
     if not points:
         return "they logged no loss at the same step"
-    if parting is None:
+    if gap is None:
         return f"the same, up to step {points[-1].step:,}"
-    text = f"differ from step {parting.step:,}: {parting.curve} {parting.a:.7g} and {parting.b:.7g}"
-    if parting is points[0]:
+    text = f"differ from step {gap.step:,}: {gap.curve} {gap.a:.7g} and {gap.b:.7g}"
+    if gap is points[0]:
         text += ", the first step that both logged"
     if not explained:
         text += (
@@ -75,12 +75,8 @@ def _speeds(runs: tuple[History, History], first: Spread | None, second: Spread 
         f"{run.record['tokens_per_step']:,} on {run.record['device_name']}"
         for label, speed, run in zip("AB", (first, second), runs, strict=True)
     ]
-    within = (
-        "within the spread: the quartiles overlap"
-        if first.overlaps(second)
-        else "beyond the spread"
-    )
-    verdict = f"B is {second.median / first.median:.2f} times as fast, which is {within}"
-    if not first.overlaps(second):
-        verdict += "\nOther work on the machine can cause that too."
-    return "\n".join([*lines, verdict])
+    verdict = "beyond the spread\nOther work on the machine can cause that too."
+    if first.overlaps(second):
+        verdict = "within the spread: the quartiles overlap"
+    lines.append(f"B is {second.median / first.median:.2f} times as fast, which is {verdict}")
+    return "\n".join(lines)

@@ -8,8 +8,8 @@ import shtab
 from steadygpt.cli.arguments import parser_for
 from steadygpt.cli.commands import review, sweep
 from steadygpt.cli.commands.cost import CASES
-from steadygpt.cli.commands.lightning_cli import settings_parser
 from steadygpt.cli.dispatch import COMMANDS, function_of
+from steadygpt.cli.parser import settings_parser
 
 
 def _copy_arguments(source: argparse.ArgumentParser, target: argparse.ArgumentParser) -> None:

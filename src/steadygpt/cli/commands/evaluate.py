@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from dataclasses import asdict
-from itertools import cycle
+from itertools import chain, cycle
 from json import dumps
 from numbers import Real
 from pathlib import Path
@@ -23,10 +23,12 @@ from steadygpt.data.sources import find_source
 from steadygpt.data.spool import Cleaner, Spool, idle_settings
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.language_model import LanguageModel
-from steadygpt.inference.loading import build, choose_device, is_own, open_model, positions_of
-from steadygpt.inference.scoring import Score, scoring_window
-from steadygpt.support.display import counted, printable, table
+from steadygpt.inference.loading import build, choose_device, context_length_of, is_own, open_model
+from steadygpt.inference.scoring import scoring_window
+from steadygpt.support.display import counted, table
 from steadygpt.support.places import Place
+
+Row = dict[str, Any]  # one model's scores, as --json prints them
 
 log = logging.getLogger(__name__)
 
@@ -72,99 +74,110 @@ def evaluate(
     """
     if (text is None) == (tasks is None):
         raise UserError("evaluate scores a text or tasks. Give one of --text and --tasks.")
+    require_at_least(1, "--", limit=limit)
+    require_at_least(0, "--", num_fewshot=num_fewshot)
     for_text: dict[str, Any] = {"stride": stride, "text_field": text_field, "encoding": encoding}
     for_text["format"] = None if format == "auto" else format
     for_tasks: dict[str, Any] = {"limit": limit, "num_fewshot": num_fewshot}
-    require_at_least(1, "--", limit=limit)
-    require_at_least(0, "--", num_fewshot=num_fewshot)
     for_tasks["apply_chat_template"] = apply_chat_template or None
     for name, value in (for_text if tasks else for_tasks).items():
         if value is not None:
             raise UserError(f"--{name} is for {'--text' if tasks else '--tasks'}. Leave it out.")
     chosen = choose_device(device)
     stored = [open_model(name) for name in models]
-    models = [str(Place(name)) for name in models]
+    names = [str(Place(name)) for name in models]
     classes = _class_of_each([is_own(each) for each in stored], network or [])
-    for each, own in zip(stored, classes, strict=True):  # before any scoring, which may take long
-        scoring_window(positions_of(each, own), context_length, stride)
+    for name, each, own in zip(names, stored, classes, strict=True):  # scoring may take long
+        scoring_window(context_length_of(each, own), context_length, stride)
+        if apply_chat_template:
+            require_template(each.tokenizer, name)
     # One model is in memory at a time.
     built = (build(stored.pop(0), chosen, own) for own in classes)
     if text is None:
-        for name, each in zip(models, stored, strict=True) if apply_chat_template else ():
-            require_template(each.tokenizer, name)
         options = {name: value for name, value in for_tasks.items() if value is not None}
-        _evaluate_tasks(models, built, tasks or [], context_length, options, json)
-        return
-    settings = TextSettings(
-        _listed(text),
-        text_field=text_field or DEFAULT_FIELD,
-        is_field_typed=bool(text_field),
-        encoding=encoding,
-        formats=(format,),
-    )
-    with _as_our_flags(), _spooled(settings) as spools:
-        scores, size = [], sum(spool.bytes for spool in spools)
-        for model in built:
-            pieces = (
-                piece
-                for spool in spools
-                for piece in spool.read([(each.start, each.end)] for each in spool.index())
-            )
-            scores.append(model.score_pieces(pieces, size, stride, context_length))
-            del model
-    if json:
-        rows = [
-            {"model": name, **asdict(score)} for name, score in zip(models, scores, strict=True)
-        ]
-        print(dumps(rows[0] | {"models": rows}))
+        results = _score_tasks(built, tasks or [], context_length, options)
     else:
-        _print_table(list(map(printable, models)), scores)
+        settings = TextSettings(
+            _listed(text),
+            text_field=text_field or DEFAULT_FIELD,
+            is_field_typed=bool(text_field),
+            encoding=encoding,
+            formats=(format,),
+        )
+        results = _score_text(built, settings, stride, context_length)
+    rows = [{"model": name} | result for name, result in zip(names, results, strict=True)]
+    if json:
+        print(dumps(rows[0] | {"models": rows}, default=float))
+    else:
+        print(_task_table(rows) if text is None else _text_table(rows))
 
 
-def _evaluate_tasks(
-    names: list[str],
+def _score_text(
+    models: Iterator[LanguageModel],
+    settings: TextSettings,
+    stride: int | None,
+    context_length: int | None,
+) -> list[Row]:
+    rows = []
+    try:
+        with _spooled(settings) as spools:
+            size = sum(spool.bytes for spool in spools)
+            for model in models:
+                pieces = chain.from_iterable(
+                    spool.read([(each.start, each.end)] for each in spool.index())
+                    for spool in spools
+                )
+                rows.append(asdict(model.score_pieces(pieces, size, stride, context_length)))
+                del model
+    except UserError as error:
+        raise UserError(_with_our_flags(str(error))) from None
+    return rows
+
+
+def _text_table(rows: list[Row]) -> str:
+    forms = {"model": "", "loss": ".4f", "perplexity": ".5g", "bits_per_byte": ".4f", "tokens": ","}
+    lines = [[format(row[key], form) for key, form in forms.items()] for row in rows]
+    text = table(["model", "loss", "perplexity", "bits/byte", "tokens"], lines)
+    if len({row["tokens"] for row in rows}) > 1:
+        text += "\nTheir tokenizers differ, so compare them by bits per byte."
+    return text
+
+
+def _score_tasks(
     models: Iterator[LanguageModel],
     typed: list[str],
     context_length: int | None,
     options: dict[str, Any],
-    as_json: bool,
-) -> None:
+) -> list[Row]:
     try:
         from steadygpt.inference.harness import Tasks
     except ImportError:
         raise UserError("--tasks needs lm-evaluation-harness. Run: pip install lm-eval") from None
-    rows: list[dict[str, Any]] = []
+    rows = []
     with redirect_stdout(sys.stderr):  # the harness prints as it goes
         tasks = Tasks([name.strip() for each in typed for name in each.split(",") if name.strip()])
         for model in models:
             model.context_length = context_length or model.context_length
-            rows.append({"model": names[len(rows)], "results": tasks.score(model, **options)})
+            rows.append({"results": tasks.score(model, **options)})
             del model
-    if as_json:
-        print(dumps(rows[0] | {"models": rows}, default=float))
-        return
+    return rows
+
+
+def _task_table(rows: list[Row]) -> str:
     lines = []
     for row in rows:
         for task, scores in row["results"].items():
             for key in (key for key in scores if "," in key and "_stderr," not in key):
                 error = scores.get(key.replace(",", "_stderr,", 1))
-                figures = [f"{x:.4f}" if isinstance(x, Real) else "" for x in (scores[key], error)]
-                lines.append([row["model"], task, key.removesuffix(",none"), *figures])
-    print(table(["model", "task", "metric", "score", "standard error"], lines))
+                cells = [f"{x:.4f}" if isinstance(x, Real) else "" for x in (scores[key], error)]
+                lines.append([row["model"], task, key.removesuffix(",none"), *cells])
+    return table(["model", "task", "metric", "score", "standard error"], lines)
 
 
 def _with_our_flags(message: str) -> str:
     """The readers name `fit`'s settings."""
     message = re.sub(r"(--)?\bdata\.(text_field|encoding|format)\b", r"--\2", message)
     return message.replace("Check data.path", "Check --text")
-
-
-@contextmanager
-def _as_our_flags() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(_with_our_flags(str(error))) from None
 
 
 def _listed(text: str) -> tuple[str, ...]:
@@ -210,13 +223,3 @@ def _class_of_each(are_own: list[bool], given: list[str]) -> list[str | None]:
         )
     names = cycle(given)
     return [next(names, None) if own else None for own in are_own]
-
-
-def _print_table(models: list[str], scores: list[Score]) -> None:
-    width = max(len("model"), *map(len, models))
-    print(f"{'model':<{width}}{'loss':>9}{'perplexity':>12}{'bits/byte':>11}{'tokens':>13}")
-    for name, score in zip(models, scores, strict=True):
-        figures = f"{score.loss:>9.4f}{score.perplexity:>12.5g}{score.bits_per_byte:>11.4f}"
-        print(f"{name:<{width}}{figures}{score.tokens:>13,}")
-    if len({score.tokens for score in scores}) > 1:
-        print("Their tokenizers differ, so compare them by bits per byte.")

@@ -6,12 +6,11 @@ from safetensors import SafetensorError
 
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference import destination, hf_export, peft_export
-from steadygpt.inference.gguf_export import splitting_rule, write_gguf
-from steadygpt.inference.loading import is_own, open_model
+from steadygpt.inference.gguf_export import write_gguf
+from steadygpt.inference.loading import open_model
 from steadygpt.inference.read_back import WeightType
-from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.support import display
-from steadygpt.support.places import Place, output_path
+from steadygpt.support.places import output_path
 
 
 def export(
@@ -37,39 +36,28 @@ def export(
             if they would be loaded with the model.
         network: For a changed GPT, its class or its module's, like my_file.MyGPT.
     """
-    target, shown = output_path(output).resolve(), Place(model)
+    target = output_path(output).resolve()
     if format != "gguf" and dtype == "q8_0":
         raise UserError("q8_0 is a GGUF type. Use --format gguf, or --dtype f32, f16 or bf16.")
     destination.check_target(target, output, format != "gguf", overwrite)
     stored = open_model(model)
-    for source in (stored.path, *peft_export.places_of_base(stored)):
+    for source in (stored.path, *peft_export.base_paths(stored)):
         if source.exists() and source.resolve().is_relative_to(target):
             raise UserError(
                 f"{output} holds the model itself, or its base. Choose another --output."
             )
-    activation = None
-    if network and not is_own(stored):
-        raise UserError(f"{shown} holds the built-in GPT. Leave --network out.")
-    if network and is_own(stored):
+    activation = advice = None
+    if network:
         stored, activation = hf_export.as_stock(stored, network)
-    _ = stored.architecture, stored.tokenizer  # each says why, if it is missing
-    if format == "peft" and not (isinstance(stored, Checkpoint) and stored.lora):
-        raise UserError(
-            f"{shown} has no LoRA adapters. Use --format hf, or train with model.lora_rank."
-        )
     if activation and format != "hf":
         raise UserError(
             f"{format.upper()} cannot express the activation {activation}. Use --format hf."
         )
-    if format == "gguf":
-        splitting_rule(stored.tokenizer)
-
     try:
         with destination.scratch_beside(target, output) as folder:
-            advice = None
             if format == "gguf":
                 write_gguf(stored, folder / target.name, dtype, target.stem)
-            elif format == "peft" and isinstance(stored, Checkpoint):
+            elif format == "peft":
                 advice = peft_export.write_adapter(stored, folder, dtype)
             else:
                 hf_export.write_hf(stored, folder, dtype, target.name, activation)

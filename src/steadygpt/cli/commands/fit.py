@@ -1,6 +1,8 @@
 """`fit`: train a model, or resume a run."""
 
-from steadygpt.cli.commands.lightning_cli import SteadyCLI
+from steadygpt import fit as core
+from steadygpt.cli.request import read_request
+from steadygpt.cli.resolve import resolve
 from steadygpt.engine.failures import explaining_failures
 from steadygpt.engine.hardware import restoring_determinism
 from steadygpt.engine.run import Run
@@ -19,9 +21,10 @@ def fit(arguments: list[str], may_launch: bool = True) -> Run:
     try:
         with restoring_determinism(), lossy_output(), sharing_cores():
             with explaining_failures(None):
-                run = SteadyCLI("fit", fit.__doc__ or "", arguments, may_launch).as_run()
+                request = read_request("fit", arguments, fit.__doc__ or "")
+                run = core.build(resolve(request, may_launch))
             try:
-                run.fit()
+                core.fit(run)
             except Interrupted as interruption:
                 interruption.result = run.result
                 raise

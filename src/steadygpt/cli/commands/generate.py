@@ -1,10 +1,9 @@
 """`generate`: continue a prompt."""
 
 import logging
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from steadygpt.data.decoding import read_text
@@ -56,7 +55,7 @@ def generate(
         device: `auto`, `cpu`, `cuda` or `mps`.
         network: For a run that trained a network of your own, its class, like my_file.MyNet.
     """
-    if (prompt is not None) + (prompt_file is not None) + interactive > 1:
+    if [prompt is not None, prompt_file is not None, interactive].count(True) > 1:
         raise UserError("Give only one of --prompt, --prompt_file and --interactive.")
     sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
     stops = typed_stops(stop)
@@ -70,14 +69,10 @@ def generate(
             log.info("The model reads the last %d of the prompt's tokens.", context)
         _print_samples(text, steps, num_samples)
 
-    if not interactive:
+    if interactive:
+        for_each_line("prompt", write)
+    else:
         write(prompt)
-        return
-    for line in typed_lines("prompt"):
-        try:
-            write(line)
-        except UserError as error:  # a character that the tokenizer lacks need not end the talk
-            log.warning(error)
 
 
 def _print_samples(prompt: str, steps: Iterator[list[str]], samples: int) -> None:
@@ -95,13 +90,10 @@ def _print_samples(prompt: str, steps: Iterator[list[str]], samples: int) -> Non
 def _read_prompt(name: str) -> str:
     """Without the line end that editors and `echo` add."""
     try:
+        content = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder, "prompt")  # a pipe can be read only once
-            with copy.open("wb") as file:
-                if name == "-":
-                    shutil.copyfileobj(sys.stdin.buffer, file)
-                else:
-                    file.write(Path(name).expanduser().read_bytes())
+            copy.write_bytes(content)
             return read_text(copy, name, log.warning).removesuffix("\n")
     except OSError as error:
         raise UserError(f"Cannot read {name} ({error.strerror}). Check --prompt_file.") from None
@@ -111,7 +103,7 @@ def typed_stops(stops: list[str]) -> list[str]:
     return [text.replace("\\n", "\n") for text in stops]
 
 
-def typed_lines(what: str) -> Iterator[str]:
+def for_each_line(what: str, answer: Callable[[str], None], skip_blank: bool = False) -> None:
     on_terminal = sys.stdin.isatty()
     if on_terminal:
         log.info("Type a %s and press Enter. Ctrl-D or Ctrl-C ends.", what)
@@ -125,4 +117,9 @@ def typed_lines(what: str) -> Iterator[str]:
             raise UserError(
                 f"The input is not valid {error.encoding}. Convert it first, as iconv does."
             ) from None
-        yield valid_unicode(line.rstrip("\r\n"))
+        if skip_blank and line.isspace():
+            continue
+        try:
+            answer(valid_unicode(line.rstrip("\r\n")))
+        except UserError as error:  # a character that the tokenizer lacks need not end the talk
+            log.warning(error)

@@ -4,8 +4,9 @@ import json
 import logging
 from dataclasses import asdict
 
-from steadygpt.cli.commands.lightning_cli import SteadyCLI
-from steadygpt.datamodule import TextDataModule
+from steadygpt.cli.request import read_request
+from steadygpt.cli.resolve import resolve
+from steadygpt.engine.building import build_data
 from steadygpt.support.display import row
 
 log = logging.getLogger(__name__)
@@ -16,15 +17,14 @@ def prepare(arguments: list[str]) -> None:
 
     Example: steadygpt prepare --config configs/gpt_small.yaml --data.path my_folder
     """
-    cli = SteadyCLI("prepare", prepare.__doc__ or "", arguments)
-    data = cli.datamodule
-    assert isinstance(data, TextDataModule)
+    request = read_request("prepare", arguments, prepare.__doc__ or "")
+    data = build_data(resolve(request))  # the data alone: the network may not even fit here
     data.check_text("val")
     windows = sum(data.window_order().windows)
     card, corpus = data.card, data.corpus
     for warning in card.warnings():
         log.warning(warning)
-    if cli.config.json:
+    if request.config.json:
         counts = {f"{part}_tokens": amount.tokens for part, amount in card.parts.items()}
         more = {"train_windows": windows, "bytes_per_token": card.bytes_per_token}
         cached = {"cache": str(corpus.folder), "from_cache": corpus.from_cache}

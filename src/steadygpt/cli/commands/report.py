@@ -11,7 +11,7 @@ from steadygpt.analysis.learning import faults
 from steadygpt.errors import UserError
 from steadygpt.runs.history import History, read_history
 from steadygpt.support import display
-from steadygpt.support.display import printable, row
+from steadygpt.support.display import row
 from steadygpt.support.places import Place, output_path, scrubbed
 
 _OUTCOME = ("status", "step", "best_step", "best_val_loss", "best_val_bits_per_byte")
@@ -42,12 +42,14 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
         ) from None
     if json:
         files = {"report": str(html), "plots": [str(folder / f"{name}.png") for name in pictures]}
-        print(dumps(files | {"runs": [_figures(history) for history in histories]}))
+        print(dumps(files | {"runs": [_as_json(history) for history in histories]}))
         return
-    text = display.table(*contents.ranking(histories)) if histories[1:] else _summary(histories[0])
-    print(printable(text), end="\n\n")
+    if len(histories) > 1:
+        print(display.table(*contents.ranking(histories)), end="\n\n")
+    else:
+        print(_summary(histories[0]), end="\n\n")
     if found := contents.findings(histories):
-        lines = (display.wrapped(f"{label}: " * bool(label) + text) for label, text in found)
+        lines = (display.wrapped(f"{label}: {text}" if label else text) for label, text in found)
         print(row("Learning", "\n".join(lines)), end="\n\n")
     if caveat := contents.ranking_caveat(histories):
         print(display.wrapped(caveat), end="\n\n")
@@ -58,12 +60,11 @@ def _summary(history: History) -> str:
     lines = [row(label, text) for label, text in contents.overview(history).items()]
     if times := contents.time_rows([history]):
         lines.append(row("Time", display.table([], times)))
-    return "\n".join(
-        [*lines, row("Why", "\n".join(map(display.wrapped, contents.sentences(history))))]
-    )
+    lines.append(row("Why", "\n".join(map(display.wrapped, contents.sentences(history)))))
+    return "\n".join(lines)
 
 
-def _figures(history: History) -> dict[str, Any]:
+def _as_json(history: History) -> dict[str, Any]:
     launches = history.launches
     return {
         "run": history.name,
@@ -72,8 +73,8 @@ def _figures(history: History) -> dict[str, Any]:
         "val_loss": history.logged.curves.get("val_loss", {}),
         "learning": [asdict(fault) for fault in faults(history)],
         "val_by_source": history.record.get("val_by_source", []),
-        "seconds": total_seconds(epoch for launch in launches for epoch in launch.epochs),
+        "seconds": total_seconds(history.epochs),
         "first_epoch_cause": first_epoch(launches[0]).cause if launches else None,
-        "steady_state_cause": steady_state(launches).cause if launches else None,
+        "steady_state_cause": steady_state(history.epochs).cause if launches else None,
         "explanation": " ".join(contents.sentences(history)),
     }

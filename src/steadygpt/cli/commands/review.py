@@ -54,7 +54,8 @@ def review(arguments: list[str]) -> None:
         options, overrides = own_parser().parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise UserError(f"{error}. See steadygpt review --help.") from None
-    overrides += [f"--budget={options.budget}"] * bool(options.budget)
+    if options.budget:
+        overrides.append(f"--budget={options.budget}")
     chosen = None
     if options.json and options.markdown:
         raise UserError("Choose one of --json and --markdown.")
@@ -121,29 +122,30 @@ def _from_config(arguments: list[str], measure: bool) -> tuple[Plan, "BudgetPlan
     startup.import_lightning()
     import torch
 
-    from steadygpt.cli.commands.lightning_cli import SteadyCLI
-    from steadygpt.plan import planning
-    from steadygpt.plan.planning import time_step
+    from steadygpt.cli.request import read_request
+    from steadygpt.cli.resolve import resolve
+    from steadygpt.fit import build
+    from steadygpt.plan.of_run import count_unseen_tokens, fits_alone, plan_of, time_step
     from steadygpt.support.devices import device_name
 
-    cli = SteadyCLI("review", review.__doc__ or "", arguments)
-    plan = planning.plan_of(cli.as_run(), cli.has_corpus)
-    if cli.has_corpus:
-        plan.unseen_tokens = planning.count_unseen_tokens(cli.datamodule.corpus)
+    run = build(resolve(read_request("review", arguments, review.__doc__ or "")))
+    plan = plan_of(run)
+    if run.start.has_corpus:
+        plan.unseen_tokens = count_unseen_tokens(run.data.corpus)
     if measure:
-        if not (device := cli.device):
+        if not (device := run.start.device):
             raise UserError(
                 f"The plan is for a {plan.gpu or 'GPU'}, and --measure times this machine. "
                 "Add --plan.gpu null, or leave --measure out."
             )
-        if (memory := planning.fits_alone(plan, device)).status == "fail":
+        if (memory := fits_alone(plan, device)).status == "fail":
             raise UserError(f"It cannot be measured in one process here. {memory.message}")
         assert plan.engine and plan.batch_size
         sharing = plan.devices_per_node or 1 if device.type == "cpu" else 1
         torch.set_num_threads(threads := max(1, torch.get_num_threads() // sharing))
         plan.step_seconds = time_step(
-            cli.model, device, cli.precision, plan.batch_size, plan.engine.accumulation
+            run.module, device, run.start.precision, plan.batch_size, plan.engine.accumulation
         )
         with_threads = f" with {counted(threads, 'thread')}" if device.type == "cpu" else ""
         plan.measured_on = device_name(device) + with_threads
-    return plan, cli.budget
+    return plan, run.start.budget

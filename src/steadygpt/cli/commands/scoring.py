@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from steadygpt.cli.commands.lightning_cli import SteadyCLI
-from steadygpt.datamodule import text_of
-from steadygpt.engine.callbacks import need, overrides
-from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.cli.request import Request, read_request
+from steadygpt.cli.resolve import resolve
 from steadygpt.engine.distributed.launching import joined
 from steadygpt.engine.failures import explaining_failures
+from steadygpt.engine.overrides import overrides
 from steadygpt.engine.run import Run
+from steadygpt.engine.text import text_of
 from steadygpt.errors import UserError
+from steadygpt.fit import build
 from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes
 from steadygpt.support.files import atomic_write
@@ -24,7 +25,7 @@ def validate(arguments: list[str], may_launch: bool = True) -> None:
 
     Example: steadygpt validate --ckpt_path best
     """
-    _score(SteadyCLI("validate", validate.__doc__ or "", arguments, may_launch))
+    _score(read_request("validate", arguments, validate.__doc__ or ""), may_launch)
 
 
 def test(arguments: list[str], may_launch: bool = True) -> None:
@@ -32,7 +33,7 @@ def test(arguments: list[str], may_launch: bool = True) -> None:
 
     Example: steadygpt test --ckpt_path best
     """
-    _score(SteadyCLI("test", test.__doc__ or "", arguments, may_launch))
+    _score(read_request("test", arguments, test.__doc__ or ""), may_launch)
 
 
 def predict(arguments: list[str]) -> None:
@@ -40,8 +41,8 @@ def predict(arguments: list[str]) -> None:
 
     Example: steadygpt predict --ckpt_path best --output logits.pt
     """
-    cli = SteadyCLI("predict", predict.__doc__ or "", arguments)
-    run, output = cli.as_run(), output_path(cli.config.output)
+    request = read_request("predict", arguments, predict.__doc__ or "")
+    run, output = build(resolve(request)), output_path(request.config.output)
     if output.exists() or not output.absolute().parent.is_dir():
         fault = "exists already" if output.exists() else "is in no folder"
         raise UserError(f"{output} {fault}. Choose another --output.")
@@ -51,7 +52,7 @@ def predict(arguments: list[str]) -> None:
     batches = _go_through(run, "predict")
     with atomic_write(output) as file:
         torch.save(batches, file)
-    if cli.config.json:
+    if request.config.json:
         print(json.dumps({"output": str(output), "batches": len(batches)}))
     else:
         entries = f"a list with an entry for each of {len(batches):,} batch(es)"
@@ -60,9 +61,9 @@ def predict(arguments: list[str]) -> None:
 
 def _require_room_for_logits(run: Run) -> None:
     text, limit = text_of(run.trainer), run.trainer.limit_predict_batches
-    if not text or overrides(run.model, "predict_step"):
+    if not text or overrides(run.module, "predict_step"):
         return
-    batches = len(text.val_dataloader())
+    batches = len(run.data.val_dataloader())
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     size = 4 * batches * text.batch_size * text.context_length * text.vocab_size
     if size > (memory_bytes(torch.device("cpu")) or size) / 2:
@@ -76,19 +77,19 @@ def _go_through(run: Run, command: str, **options: Any) -> Any:
     loader = f"{'val' if command == 'validate' else command}_dataloader"
     if text := text_of(run.trainer):
         text.check_text("test" if command == "test" else "val")
-    elif not overrides(run.datamodule, loader):
+    elif not overrides(run.data, loader):
         raise UserError(f"{command} needs a {loader}. Add one to your data module.")
-    path = run.checkpoint.path if run.checkpoint else None
     with explaining_failures(None), joined(run.trainer):
         return getattr(run.trainer, command)(
-            run.model, datamodule=run.datamodule, ckpt_path=path, **options
+            run.module, datamodule=run.data, ckpt_path=run.ckpt_path, **options
         )
 
 
-def _score(cli: SteadyCLI) -> None:
-    _go_through(run := cli.as_run(), cli.command, verbose=False)
-    scores = need(run.trainer, Scores).latest
-    if cli.config.json:
+def _score(request: Request, may_launch: bool) -> None:
+    run = build(resolve(request, may_launch))
+    _go_through(run, request.command, verbose=False)
+    scores = run.state.scores
+    if request.config.json:
         print(json.dumps(scores))
         return
     if run.checkpoint:

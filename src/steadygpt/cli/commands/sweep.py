@@ -17,15 +17,17 @@ import yaml
 
 from steadygpt.analysis import experiments, report, sweep_report
 from steadygpt.analysis.experiments import UNUSED, Group
-from steadygpt.cli.commands.budgeting import processes_of
-from steadygpt.cli.commands.lightning_cli import SettingsAlone
 from steadygpt.cli.commands.sweep_inputs import input_hashes
+from steadygpt.cli.hardware import processes_of, settle_hardware
+from steadygpt.cli.request import Request, read_request, seed_of
+from steadygpt.cli.resolve import settle
 from steadygpt.data import cache
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.plan.budget import Budget
 from steadygpt.runs.history import read_history
 from steadygpt.runs.settings import flatten
 from steadygpt.runs.trials import Trial, run_trials, slots
+from steadygpt.settings import SEED
 from steadygpt.support import display
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import REMOVED, Place, is_secret, redacted, scrubbed
@@ -190,6 +192,17 @@ def _arguments(
     return first + last
 
 
+def _checked(arguments: list[str]) -> tuple[Request, dict[str, Any], torch.device | None]:
+    """So that a mistake shows before the first trial. No text is read."""
+    request = read_request("fit", arguments)
+    is_drawn = isinstance(request.config.seed_everything, bool)  # it would differ each time
+    request.config.seed_everything = SEED if is_drawn else seed_of(request)
+    if request.budget:  # the checks would hold the stated values against the defaults
+        return request, request.settings(), settle_hardware(request.config, "fit")[0]
+    start = settle(request)
+    return request, start.stored, start.device
+
+
 def _trials(
     for_fit: list[str], choices: list[dict[str, str]], shown: list[dict[str, str]], seeds: int
 ) -> tuple[list[list[Trial]], Path, torch.device, int, bool]:
@@ -205,15 +218,16 @@ def _trials(
     public = [_without_secrets(flag.lstrip("-"), word) for flag, word in pairwise(["", *flags])]
     for choice, names in zip(choices, shown, strict=True):
         arguments = _arguments(for_fit, choice, choices)
-        cli = SettingsAlone("fit", "", arguments)  # so a mistake shows before the first trial
-        config, root = cli.config, Place(str(cli.config.trainer.default_root_dir or "."))
+        request, stored, device = _checked(arguments)
+        config = request.config
+        root = Place(str(config.trainer.default_root_dir or "."))
         if not root.is_local:
             raise UserError(
                 "A sweep is kept on this machine. Name a local trainer.default_root_dir."
             )
         folder = folder or root.path() / LOGS / f"sweep_{cache.key(public, list(choice))[:6]}"
-        stated = flatten(yaml.safe_load(cli.parser.dump(config, skip_validation=True)))
-        settings = scrubbed(cli.settings) | {"budget": config.budget, "seed_everything": None}
+        stated = flatten(yaml.safe_load(request.parser.dump(config, skip_validation=True)))
+        settings = scrubbed(stored) | {"budget": config.budget, "seed_everything": None}
         digest = cache.key(settings, input_hashes(stated), names)[:6]
         named = "_".join(f"{key.rpartition('.')[2]}={value}" for key, value in names.items())
         name = "_".join(filter(None, (re.sub(r"[^\w=.+-]", "", named)[:80], digest)))
@@ -228,10 +242,10 @@ def _trials(
                 for seed in range(first, first + seeds)
             ]
         )
-        processes = max(processes, processes_of(config, cli.device))
+        processes = max(processes, processes_of(config, device))
         is_timed = is_timed or bool(config.budget and Budget.parse(config.budget).seconds)
-    assert folder and cli.device
-    return trials, folder, cli.device, processes, is_timed
+    assert folder and device
+    return trials, folder, device, processes, is_timed
 
 
 def _present(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import steadygpt
-from steadygpt.cli.setting_checks import STOCK_KEYS
+from steadygpt.cli.parser import STOCK_KEYS
 from steadygpt.data import cache
 from steadygpt.data.formats import suffix_of
 from steadygpt.data.sources import find_source, fingerprint

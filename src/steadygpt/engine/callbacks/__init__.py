@@ -1,8 +1,7 @@
-"""The guarantees. Each is a callback that owns its state, and declares its place in the order."""
+"""The guarantees. Each is a callback that owns its state, and shares only the `RunState`."""
 
 from collections.abc import Iterable
 from enum import IntEnum, auto
-from typing import TypeVar
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -10,17 +9,14 @@ from lightning.pytorch.callbacks import Checkpoint
 from steadygpt.engine.loop import FINDERS
 from steadygpt.errors import UserError
 
-Kind = TypeVar("Kind")
-
 
 class Order(IntEnum):
     FINDER = auto()  # its trials come before the run is planned for good
     TIMING = auto()  # so that the other callbacks' work counts as theirs
     PLAN = auto()
-    FIGURES = auto()  # in `callback_metrics` before any callback looks there
-    MORE_FIGURES = auto()
+    METRICS = auto()  # in `callback_metrics` before any callback looks there
+    PACE = auto()  # the others see the new length in the same step
     STATE = auto()
-    PACE = auto()
     YOURS = auto()
     RECOVERY = auto()  # yours see the gradients of a step that is then skipped
     OPTIMIZER = auto()  # once yours have put back any parameter groups that they added
@@ -43,26 +39,6 @@ def in_order(callbacks: Iterable[Callback]) -> list[Callback]:
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
-
-
-def find(trainer: Trainer, kind: type[Kind]) -> Kind | None:
-    return next((each for each in callbacks_of(trainer) if isinstance(each, kind)), None)
-
-
-def need(trainer: Trainer, kind: type[Kind]) -> Kind:
-    if (found := find(trainer, kind)) is None:
-        raise UserError(
-            f"A callback needs steadygpt's {kind.__name__}. Return super().configure_callbacks() "
-            "with your own, or build the Trainer with steadygpt.guarantees."
-        )
-    return found
-
-
-def overrides(owner: object, method: str) -> bool:
-    """Whether the method is the user's, and neither ours nor Lightning's."""
-    kind = owner if isinstance(owner, type) else type(owner)
-    home = next((base.__module__ for base in kind.__mro__ if method in vars(base)), "steadygpt.")
-    return not home.startswith(("steadygpt.", "lightning."))
 
 
 def require_logged(trainer: Trainer, setting: str, metric: str) -> None:

@@ -8,36 +8,29 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from steadygpt.engine.callbacks import Order, need
-from steadygpt.engine.callbacks.steps import Steps
+from steadygpt.engine.callbacks import Order
 from steadygpt.engine.distributed import full_tensor, host_copy, is_sharded, shard_like
+from steadygpt.engine.parameters import trained_parameters
 from steadygpt.engine.saving import writes_shards
-from steadygpt.errors import UserError
-from steadygpt.optim import trained_parameters
+from steadygpt.engine.state import state_of
+from steadygpt.settings import AveragingSettings
 
 log = logging.getLogger(__name__)
 
 
 class WeightAverage(Callback):
-    """The mean of the last steps' weights, as the final model.
-
-    Args:
-        last: How many last steps are averaged. Below 1 it is a fraction of the run, and 0 is off.
-    """
+    """The mean of the last steps' weights, as the final model. See `AveragingSettings`."""
 
     order = Order.STATE
 
-    def __init__(self, last: int | float = 0) -> None:
-        if not (0 <= last < 1 or (1 <= last < math.inf and last % 1 == 0)):
-            raise UserError(
-                f"averaging.last is {last}. Give whole steps, a fraction below 1, or 0 for none."
-            )
+    def __init__(self, last: int | float = AveragingSettings.last) -> None:
+        AveragingSettings(last)  # which checks it
         self.last = last
         # The mean so far. After the last step it changes places with the trained weights, which
         # are kept so that a longer run goes on from them.
         self._weights: list[Tensor] = []
         self._swapped = False
-        self._first_step = self._count = 0
+        self._first_step = self._count = self._steps = 0
 
     @property
     def state_key(self) -> str:
@@ -48,15 +41,19 @@ class WeightAverage(Callback):
         count = int(self.last) if self.last >= 1 else math.ceil(self.last * steps - 1e-9)
         return max(1, steps - count + 1)
 
-    def replan(self, steps: int, done: int) -> None:
+    def _follow_length(self, trainer: Trainer, done: int) -> None:
         """For a new length in mid-run. `last` then gives the same first step from the start."""
+        state = state_of(trainer)
+        if (steps := state.length.steps) == self._steps:
+            return
         first = self._first_step if self._count else max(self.first_step(steps), done + 1)
         if first != self.first_step(steps):
             self.last = steps - first + 1
+            state.change_settings(trainer, {"averaging.last": self.last})
         self._steps, self._first_step = steps, first
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._steps, self._strategy = need(trainer, Steps).length.steps, trainer.strategy
+        self._steps, self._strategy = state_of(trainer).length.steps, trainer.strategy
         self._parameters: list[Tensor] = list(trained_parameters(pl_module).values())
         self._weights = [
             shard_like(parameter, weight).to(parameter.device, parameter.dtype).clone()
@@ -67,7 +64,9 @@ class WeightAverage(Callback):
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         """Not earlier: a resumed run first saves its checkpoint again, as it found it."""
         if self._has_begun:
+            self._follow_length(trainer, trainer.global_step)
             return
+        self._steps = state_of(trainer).length.steps
         self._has_begun, planned, done = True, self.first_step(self._steps), trainer.global_step
         if self._swapped:
             self._swap()
@@ -81,8 +80,11 @@ class WeightAverage(Callback):
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if trainer.global_step != self._first_step + self._count:
-            return  # too early, or still accumulating
+        if trainer.global_step == self._first_step + self._count:  # not while it accumulates
+            self._add(trainer)
+        self._follow_length(trainer, trainer.global_step)
+
+    def _add(self, trainer: Trainer) -> None:
         self._count += 1
         if self._weights:
             torch._foreach_lerp_(self._weights, self._parameters, 1 / self._count)

@@ -3,23 +3,24 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order, callbacks_of, find, overrides, require_logged
+from steadygpt.engine.callbacks import Order, callbacks_of, require_logged
+from steadygpt.engine.overrides import has_hook
+from steadygpt.engine.parameters import frozen_parameters
 from steadygpt.engine.saving import runs_own_save, store_of
-from steadygpt.errors import RunError
-from steadygpt.optim import frozen_parameters
+from steadygpt.engine.state import state_of
+from steadygpt.errors import RunError, UserError
 from steadygpt.runs import uploads
 from steadygpt.runs.checkpoint import OUR_KEY, TOP_K_STATE, read_checkpoint
 from steadygpt.runs.layout import top_k_template
 from steadygpt.runs.shards import whole
-
-Mode = Literal["min", "max"]
+from steadygpt.settings import CheckpointSettings, Mode
 
 
 class TopK(ModelCheckpoint):
@@ -34,13 +35,12 @@ class TopK(ModelCheckpoint):
     def __init__(
         self,
         dirpath: str | Path | None = None,
-        save_top_k: int = 2,
-        monitor: str = "val_loss",
-        mode: Mode = "min",
-        weights_only: bool = False,
+        save_top_k: int = CheckpointSettings.save_top_k,
+        monitor: str = CheckpointSettings.monitor,
+        mode: Mode = CheckpointSettings.mode,
+        weights_only: bool = CheckpointSettings.weights_only,
     ) -> None:
         self.weights_only, self._is_saving = weights_only, False
-        self.just_saved: str | None = None  # at this validation, with all that a resume needs
         self.sign = 1 if mode == "min" else -1  # so that the lowest product is best
         super().__init__(
             dirpath,
@@ -58,6 +58,18 @@ class TopK(ModelCheckpoint):
     @property
     def state_key(self) -> str:
         return TOP_K_STATE
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        state = state_of(trainer)
+        if self.dirpath is None and state.folder:
+            self.dirpath = str(state.folder.checkpoints.resolve())
+        super().setup(trainer, pl_module, stage)
+        state.monitor, state.sign = str(self.monitor), self.sign
+        state.best_have_weights_only = self.weights_only
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        state_of(trainer).best_checkpoint = Path(self.best_model_path).name
 
     def state_dict(self) -> dict[str, Any]:
         scores = {Path(path).name: float(value) for path, value in self.best_k_models.items()}
@@ -90,7 +102,9 @@ class TopK(ModelCheckpoint):
         finally:
             self._is_saving = False
         new = set() if self.weights_only else set(self.best_k_models) - listed
-        self.just_saved = next(iter(new), None)
+        state = state_of(trainer)
+        state.just_saved = next(iter(new), None)
+        state.best_checkpoint = Path(self.best_model_path).name
         # Lightning spares the file that it resumed from, and knows nothing of a lowered k.
         for path in listed - set(self.best_k_models):
             trainer.strategy.remove_checkpoint(path)
@@ -117,9 +131,26 @@ class TopK(ModelCheckpoint):
             trainer.strategy.load_model_state_dict({"state_dict": weights})
 
 
-def is_between_steps(trainer: Trainer, batch_idx: int) -> bool:
-    """At a batch's start: no gradient is half gathered, and any validation that was due is done."""
-    return batch_idx % trainer.accumulate_grad_batches == 0
+def save_last(trainer: Trainer, same_as: str | None = None) -> None:
+    """If the run keeps a `last.ckpt`, and that is not of this very step."""
+    state, place = state_of(trainer), (trainer.global_step, trainer.current_epoch)
+    if not (path := state.last_path) or state.last_saved == place:
+        return
+    store = store_of(trainer.strategy)
+    with runs_own_save(trainer):
+        if not (same_as and store is trainer.strategy.checkpoint_io):
+            trainer.save_checkpoint(path, weights_only=False)
+        elif trainer.is_global_zero:
+            store.copy_checkpoint(same_as, path)
+        store.then(lambda: uploads.changed(path.parent.parent))
+    state.last_saved, state.last_saved_at = place, time.monotonic()
+
+
+def save_at_the_end(trainer: Trainer) -> None:
+    saved = state_of(trainer).last_saved
+    if not (saved and saved[0] == trainer.global_step):  # Lightning has counted one more epoch
+        save_last(trainer)
+    store_of(trainer.strategy).wait()
 
 
 class LastCheckpoint(Checkpoint):
@@ -133,61 +164,50 @@ class LastCheckpoint(Checkpoint):
 
     def __init__(
         self,
-        path: str | Path,
+        path: str | Path | None = None,
         every_n_train_steps: int | None = None,
         every_n_seconds: float | None = None,
     ) -> None:
-        self.path = Path(path)
+        """Without a path, it is `last.ckpt` in the run's folder."""
+        self.path = Path(path) if path else None
         self.every_n_train_steps, self.every_n_seconds = every_n_train_steps, every_n_seconds
-        self._saved: tuple[int, int] | None = None  # the step and the epoch
-        self._saved_at = time.monotonic()
 
-    def save(self, trainer: Trainer, same_as: str | None = None) -> None:
-        if self._saved == (place := (trainer.global_step, trainer.current_epoch)):
-            return
-        store = store_of(trainer.strategy)
-        with runs_own_save(trainer):
-            if not (same_as and store is trainer.strategy.checkpoint_io):
-                trainer.save_checkpoint(self.path, weights_only=False)
-            elif trainer.is_global_zero:
-                store.copy_checkpoint(same_as, self.path)
-            store.then(lambda: uploads.changed(self.path.parent.parent))
-        self._saved, self._saved_at = place, time.monotonic()
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        state = state_of(trainer)
+        state.last_path = self.path or (state.folder.last if state.folder else None)
+        if not state.last_path:
+            raise UserError("LastCheckpoint needs a path under a Trainer of your own. Give it one.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved, self._saved_at = None, time.monotonic()
-        self._store, top_k = store_of(trainer.strategy), find(trainer, TopK)
+        state = self._state = state_of(trainer)
+        state.last_saved, state.last_saved_at = None, time.monotonic()
+        self._store = store_of(trainer.strategy)
         # At once, so that it holds the new settings, or is there before a file that cannot resume.
-        if loop.is_resuming(trainer) or (top_k and top_k.weights_only):
-            self.save(trainer)
+        if loop.is_resuming(trainer) or state.best_have_weights_only:
+            save_last(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self._store.check()
-        if not (trainer.global_step and is_between_steps(trainer, batch_idx)):
+        state, steps, seconds = self._state, self.every_n_train_steps, self.every_n_seconds
+        if not (trainer.global_step and state.begins_step(trainer, batch_idx)):
             return
-        steps, seconds = self.every_n_train_steps, self.every_n_seconds
         by_step = steps and trainer.global_step % steps == 0
-        if self._saved == (trainer.global_step, trainer.current_epoch - 1):
+        if state.last_saved == (trainer.global_step, trainer.current_epoch - 1):
             # Or a resume would call the user's hook for an epoch of which it has seen no batch.
             hooks = (pl_module, *callbacks_of(trainer))
-            by_step = by_step or any(overrides(each, "on_train_epoch_end") for each in hooks)
-        if by_step or (
-            seconds and distributed.in_any(time.monotonic() - self._saved_at >= seconds)
-        ):
-            self.save(trainer)
+            by_step = by_step or any(has_hook(each, "on_train_epoch_end") for each in hooks)
+        age = time.monotonic() - state.last_saved_at
+        if by_step or (seconds and distributed.in_any(age >= seconds)):
+            save_last(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            top_k = find(trainer, TopK)
-            self.save(trainer, top_k.just_saved if top_k else None)
+            save_last(trainer, self._state.just_saved)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        is_saved = self._saved is not None and self._saved[0] == trainer.global_step
-        if not is_saved:  # Lightning has counted one more epoch since, which was not begun
-            self.save(trainer)
-        self._store.wait()
+        save_at_the_end(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException

@@ -10,23 +10,17 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from steadygpt.engine.callbacks import Order
-from steadygpt.engine.callbacks.figures import log_figures
 from steadygpt.engine.distributed import full_tensor
-from steadygpt.errors import require_at_least
+from steadygpt.engine.step_log import log_scalars
 from steadygpt.runs.folder import GRADIENT_BY_LAYER, UPDATE_BY_LAYER
 
 
 class LayerSizes(Callback):
-    """Each layer's gradient norm before clipping, and its update's norm over its weights' norm.
-
-    Args:
-        every_n_steps: Log them this often, or never if 0. Such a step holds a copy of the weights.
-    """
+    """`LayerSizeSettings` describes it."""
 
     order = Order.STATE
 
-    def __init__(self, every_n_steps: int = 0) -> None:
-        require_at_least(0, "layer_sizes.", every_n_steps=every_n_steps)
+    def __init__(self, every_n_steps: int) -> None:
         self.every_n_steps = every_n_steps
         self._before: dict[str, Tensor] = {}
 
@@ -44,9 +38,9 @@ class LayerSizes(Callback):
             return
         self._before, weights = {}, _norms(before.items())
         moved = _norms((name, pl_module.get_parameter(name) - old) for name, old in before.items())
-        figures = {GRADIENT_BY_LAYER + layer: norm for layer, norm in self._gradients.items()}
-        figures |= {UPDATE_BY_LAYER + k: moved[k] / norm for k, norm in weights.items() if norm}
-        log_figures(trainer, figures)
+        sizes = {GRADIENT_BY_LAYER + layer: norm for layer, norm in self._gradients.items()}
+        sizes |= {UPDATE_BY_LAYER + k: moved[k] / norm for k, norm in weights.items() if norm}
+        log_scalars(trainer, sizes)
 
 
 def _norms(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Trying the network before the first step, and keeping its fast paths up to date in each."""
 
 import logging
+from inspect import signature
 from typing import Any
 
 import torch
@@ -9,15 +10,17 @@ from torch import Tensor
 
 from steadygpt.data.chat_template import ready_for_chats
 from steadygpt.data.tokenizer import Tokenizer
-from steadygpt.datamodule import text_of
 from steadygpt.engine import loop
-from steadygpt.engine.callbacks import Order, need, overrides
-from steadygpt.engine.callbacks.steps import Steps, dry_run
+from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks.steps import dry_run, takes_blank_batch
 from steadygpt.engine.causality import require_causal
 from steadygpt.engine.fast_paths import PATHS, FastPaths
 from steadygpt.engine.fast_trial import validation_shape
+from steadygpt.engine.overrides import is_stock_module, overrides
+from steadygpt.engine.state import state_of
+from steadygpt.engine.text import text_of
 from steadygpt.errors import UserError
-from steadygpt.model.protocol import is_pair, is_stock, shape_of
+from steadygpt.model.protocol import is_pair, shape_of
 from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.support.devices import require_on
 from steadygpt.support.timing import stopwatch
@@ -35,7 +38,7 @@ class NetworkChecks(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if text := text_of(trainer):
-            base = pl_module.base_tokenizer
+            base = pl_module.weights_source.tokenizer
             if base and text.corpus.card.has_chats:
                 base = ready_for_chats(
                     Tokenizer(base).with_conventions(text.conventions)
@@ -54,21 +57,22 @@ class NetworkChecks(Callback):
                 )
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        if fast := pl_module.fast_paths:
+        if fast := state_of(trainer).fast_paths:
             checkpoint.setdefault(OUR_KEY, {})["fast_paths"] = fast.as_recorded()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
         """A resumed run keeps its fast paths, unless `fast_gpu` itself has been changed."""
-        recorded, fast = checkpoint.get(OUR_KEY, {}).get("fast_paths"), pl_module.fast_paths
+        state = state_of(trainer)
+        recorded, fast = checkpoint.get(OUR_KEY, {}).get("fast_paths"), state.fast_paths
         setting = pl_module.hparams["fast_gpu"]
         is_same = checkpoint.get("hyper_parameters", {}).get("fast_gpu", setting) == setting
         if loop.is_resuming(trainer) and recorded and fast and is_same:
-            pl_module.fast_paths = fast.resuming(recorded)
-            if pl_module.fast_paths.taken != fast.taken:
-                pl_module.fast_paths.apply(pl_module.network, validation_shape(trainer))
+            state.fast_paths = fast.resuming(recorded)
+            if state.fast_paths.taken != fast.taken:
+                state.fast_paths.apply(pl_module.network, validation_shape(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        settings, fast = pl_module.hparams, pl_module.fast_paths
+        settings, fast = pl_module.hparams, state_of(trainer).fast_paths
         is_asked = settings["compile"] is True or settings["fast_gpu"] is True
         if fast is None and (is_asked or hasattr(trainer.strategy, "shard")):
             raise UserError(
@@ -83,17 +87,18 @@ class NetworkChecks(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         require_on(trainer.strategy.root_device, "a weight", pl_module.parameters())
-        fast = self._fast = pl_module.fast_paths or FastPaths()
+        fast = self._fast = state_of(trainer).fast_paths or FastPaths()
         self._has_seen_tokens = text_of(trainer) is not None
-        if (fast.compiled or trainer.world_size > 2) and not overrides(pl_module, "training_step"):
+        if (fast.compiled or trainer.world_size > 2) and takes_blank_batch(trainer):
             text = text_of(trainer)
             context = text.context_length if text else pl_module.hparams["context_length"]
-            size = need(trainer, Steps).length.batch_size, context
+            size = state_of(trainer).length.batch_size, context
             blank = torch.zeros(size, dtype=torch.int64, device=pl_module.device)
+            step, arguments = pl_module.training_step, ([blank, blank], 0)
             # Compiling happens here, so that it can be timed apart from the first step.
             with stopwatch.during("compiling" if fast.compiled else "first_step"):
                 fast.begin_step(pl_module.network)
-                dry_run(trainer, lambda: pl_module.loss([blank, blank]))
+                dry_run(trainer, lambda: step(*arguments[: len(signature(step).parameters)]))
                 fast.end_step(pl_module.network)
 
     def on_train_batch_start(
@@ -104,7 +109,7 @@ class NetworkChecks(Callback):
             if not self._has_seen_tokens:
                 _check_tokens(batch, pl_module.hparams["vocab_size"])
                 self._has_seen_tokens = True
-        if batch_idx % trainer.accumulate_grad_batches == 0:
+        if state_of(trainer).begins_step(trainer, batch_idx):
             self._fast.begin_step(pl_module.network)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
@@ -127,7 +132,7 @@ def _try_network(trainer: Trainer, module: Any) -> None:
         return
     vocab_size = text.vocab_size if text else module.hparams["vocab_size"]
     length = text.context_length if text else module.hparams["context_length"]
-    if is_stock(network) and not overrides(module, "forward"):
+    if is_stock_module(module):
         size = TRIED_SIZE.get(trainer.strategy.root_device.type, TRIED_SIZE["cpu"])
         affordable = int(size / sum(weight.numel() for weight in network.parameters()))
         length = min(length, max(affordable, FEWEST_TRIED_TOKENS))

@@ -6,17 +6,14 @@ the run's settings, so the run repeats and resumes exactly with no clock.
 
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order, need
-from steadygpt.engine.callbacks.averaging import WeightAverage
-from steadygpt.engine.callbacks.figures import Figures
-from steadygpt.engine.callbacks.steps import Steps
+from steadygpt.engine.callbacks import Order
+from steadygpt.engine.state import state_of
 from steadygpt.support.timing import stopwatch
 
 CHECKED_AT = (0.04, 0.12, 0.3, 0.5, 0.7, 0.85, 0.94)  # shares of the run's steps
@@ -28,20 +25,12 @@ log = logging.getLogger(__name__)
 class Pace(Callback):
     order = Order.PACE
 
-    def __init__(
-        self,
-        deadline: float,
-        validation_seconds: float,
-        most_steps: int,
-        record: Callable[[dict[str, Any]], None],
-    ) -> None:
-        """`deadline` is by the stopwatch. `record` is given the settings that have changed."""
+    def __init__(self, deadline: float, validation_seconds: float, most_steps: int) -> None:
+        """`deadline` is by the stopwatch."""
         self.deadline, self.validation_seconds = deadline, validation_seconds
-        self.most_steps, self.record = most_steps, record
-        self._shares = list(CHECKED_AT)
+        self.most_steps, self._shares = most_steps, list(CHECKED_AT)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        need(trainer, Steps).may_grow_to = self.most_steps
         self._step, self._since = trainer.global_step, (0, 0.0)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -53,14 +42,14 @@ class Pace(Callback):
             self._since = self._since[0], self._since[1] + self.validation_seconds
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        step, length = trainer.global_step, need(trainer, Steps).length
+        step, length = trainer.global_step, state_of(trainer).length
         if step == self._step:
             return
         self._step, (first, began) = step, self._since
         is_due = self._shares and self._shares[0] * length.steps <= step < length.steps - 1
         if first and not (is_due and step >= first + 2):
             return
-        need(trainer, Figures).catch_up(trainer)  # which waits for the device
+        state_of(trainer).step_log.catch_up(trainer)  # which waits for the device
         self._since = step, time.perf_counter()
         if not first:  # the first step is slower than the rest
             return
@@ -75,21 +64,9 @@ class Pace(Callback):
             self._replan(trainer, pl_module, steps)
 
     def _replan(self, trainer: Trainer, module: Any, steps: int) -> None:
-        plan, step = need(trainer, Steps), trainer.global_step
         log.info("To end on time, the run now has %s steps.", f"{steps:,}")
-        plan.length = replace(plan.length, steps=steps)
+        state = state_of(trainer)
+        state.change_length(trainer, replace(state.length, max_steps=steps))
         loop.restate_max_steps(trainer, steps)
-        changes = {int(at): end for at, end in (module.hparams["decay_changes"] or {}).items()}
-        # Recovery may have gone back before some, and those no longer happen.
-        changes = {at: end for at, end in changes.items() if at < step} | {step: steps}
-        module.hparams["decay_changes"] = changes
-        scheduler: Any = trainer.lr_scheduler_configs[0].scheduler
-        scheduler.lr_lambdas = [module.plan_schedule(steps).factor] * len(scheduler.lr_lambdas)
-        (average := need(trainer, WeightAverage)).replan(steps, step)
-        self.record(
-            {
-                "trainer.max_steps": steps,
-                "model.decay_changes": {str(at): end for at, end in changes.items()},
-                "averaging.last": average.last,
-            }
-        )
+        changes = {str(at): end for at, end in module.lr_schedule.changes}
+        state.change_settings(trainer, {"trainer.max_steps": steps, "model.decay_changes": changes})

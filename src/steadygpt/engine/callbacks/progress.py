@@ -8,10 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from steadygpt.engine.callbacks import need
-from steadygpt.engine.callbacks.figures import Figures
-from steadygpt.engine.callbacks.scores import Scores
-from steadygpt.engine.callbacks.steps import Steps
+from steadygpt.engine.state import state_of
 from steadygpt.support.display import duration
 
 REDRAW_SECONDS = 0.2
@@ -43,13 +40,13 @@ class Progress(ProgressBar):
             sys.stdout.flush()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._figures, self._steps = need(trainer, Figures), need(trainer, Steps)
+        self._state = state_of(trainer)
         self._first: tuple[int, float] | None = None
         self._shown_at = time.monotonic()
         self.print(_line(*_HEADINGS))
         if self._enabled and sys.stdout.isatty():
             self._bar = tqdm(
-                total=self._steps.length.steps,
+                total=self._state.length.steps,
                 initial=trainer.global_step,
                 file=sys.stdout,
                 leave=False,
@@ -62,15 +59,15 @@ class Progress(ProgressBar):
         if self._first is None or step <= self._first[0]:
             return "?"
         pace = (time.monotonic() - self._first[1]) / (step - self._first[0])
-        return duration(pace * (self._steps.length.steps - step))
+        return duration(pace * (self._state.length.steps - step))
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        now, step, latest = time.monotonic(), trainer.global_step, self._figures.latest
+        now, step, latest = time.monotonic(), trainer.global_step, self._state.step_log.latest
         if latest is None:
             return
         self._first = self._first or (step, now)
         if self._bar is not None and now - self._shown_at >= REDRAW_SECONDS:
-            self._bar.n, self._bar.total, self._shown_at = step, self._steps.length.steps, now
+            self._bar.n, self._bar.total, self._shown_at = step, self._state.length.steps, now
             self._bar.set_postfix_str(
                 f"loss {latest.train_loss:.3f}, lr {latest.lr:.2e}, {self._time_left(step)} left"
             )
@@ -79,13 +76,14 @@ class Progress(ProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            scores, names = need(trainer, Scores).latest, ("val_loss", "val_bits_per_byte")
+            scores, names = self._state.scores, ("val_loss", "val_bits_per_byte")
             cells = (f"{scores[name]:.4f}" if name in scores else "" for name in names)
             self._print_row(trainer.global_step, *cells)
 
     def _print_row(self, step: int, *validation: str) -> None:
-        if latest := self._figures.latest:
-            epoch = f"{self._steps.length.epochs * step / self._steps.length.steps:.2f}"
+        if latest := self._state.step_log.latest:
+            length = self._state.length
+            epoch = f"{length.windows_before(step) / length.windows_per_epoch:.2f}"
             cells = str(step), epoch, f"{latest.train_loss:.4f}", *validation, f"{latest.lr:.2e}"
             self.print(_line(*cells, self._time_left(step)))
         self._shown_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Keeping `timing.json` and `run.json` up to date: where the time went, and how the run stands."""
+"""Keeping `run.json` up to date: how the run stands, and what it depended on."""
 
 import hashlib
 import logging
@@ -15,122 +15,34 @@ import lightning
 import numpy
 import tokenizers
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 import steadygpt
-from steadygpt.data.windows import TrainingWindows
-from steadygpt.datamodule import TextDataModule, text_of
 from steadygpt.engine import loop
-from steadygpt.engine.callbacks import Order, find, need
-from steadygpt.engine.callbacks.checkpoints import TopK
-from steadygpt.engine.callbacks.contents import stated_settings
-from steadygpt.engine.callbacks.figures import Figures
-from steadygpt.engine.callbacks.identity import code_hash
-from steadygpt.engine.callbacks.recovery import Recovery
-from steadygpt.engine.callbacks.scores import Scores
-from steadygpt.engine.callbacks.source_scores import by_source
-from steadygpt.engine.callbacks.steps import Steps
+from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks.description import code_hash, stated_settings
+from steadygpt.engine.callbacks.timekeeper import write_timing
 from steadygpt.engine.saving import store_of
 from steadygpt.engine.seeding import run_seed
-from steadygpt.errors import Interrupted
+from steadygpt.engine.source_scores import by_source
+from steadygpt.engine.state import RunState, state_of
+from steadygpt.engine.streams import StepStream
+from steadygpt.engine.tensorboard import log_launch, tensorboard_writers
+from steadygpt.engine.text import TextOnDisk, text_of
+from steadygpt.errors import Diverged, Interrupted
 from steadygpt.model.size import count_parameters, flops_per_token
 from steadygpt.runs import uploads
 from steadygpt.runs.checkpoint import OUR_KEY
-from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import (
-    EPOCHS_APART,
-    Epoch,
-    Launch,
     Status,
     progress_of,
-    read_launches,
     read_record,
-    write_launches,
     write_record,
 )
 from steadygpt.support import files
 from steadygpt.support.devices import device_name
 from steadygpt.support.places import redacted
-from steadygpt.support.timing import Clock, stopwatch
-
-
-class CudaClock(Clock):
-    """Marks go into the GPU's queue, so work is timed when it runs, and nothing waits for it."""
-
-    def mark(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def between(self, earlier: Any, later: Any) -> float:
-        later.synchronize()
-        return earlier.elapsed_time(later) / 1000
-
-
-class Timekeeper(Callback):
-    order = Order.TIMING
-
-    def __init__(self, run: RunFolder) -> None:
-        self.run = run
-        self._launch: Launch | None = None
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._trainer, self._earlier, text = trainer, read_launches(self.run), text_of(trainer)
-        self._steps, self._figures = need(trainer, Steps), need(trainer, Figures)
-        self._step, cache_hit = trainer.global_step, not text or text.corpus.from_cache
-        self._launch = Launch(self._step, cache_hit, 0, [Epoch(self._epoch())])
-        if pl_module.device.type == "cuda":
-            stopwatch.use(CudaClock())
-
-    def _epoch(self) -> int:
-        """The one in which the next step begins."""
-        return min(self._steps.length.epoch_after(self._step), EPOCHS_APART) + 1
-
-    def _switch_within_step(self, category: str) -> None:
-        assert self._launch is not None
-        stopwatch.switch("first_step" if self._step == self._launch.first_step else category)
-
-    def on_train_batch_start(self, *args: Any) -> None:
-        assert self._launch is not None
-        if self._epoch() != self._launch.epochs[-1].number:
-            since_its_last_step = stopwatch.take()
-            waited = {"data": since_its_last_step.pop("data", 0.0)}  # for the new epoch's batch
-            self._launch.epochs[-1].add(since_its_last_step)
-            self._launch.epochs.append(Epoch(self._epoch()))
-            self._launch.epochs[-1].add(waited)
-        self._switch_within_step("forward")
-
-    def on_before_backward(self, *args: Any) -> None:
-        self._switch_within_step("backward")
-
-    def on_after_backward(self, *args: Any) -> None:
-        self._switch_within_step("optimizer")
-
-    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        assert self._launch is not None
-        stopwatch.switch("other")
-        self._launch.epochs[-1].steps += trainer.global_step - self._step
-        self._step = trainer.global_step
-        if self._epoch() != self._launch.epochs[-1].number:
-            self._launch.epochs[-1].add(stopwatch.take())
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.sanity_checking:
-            stopwatch.switch("validation")
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.sanity_checking:
-            stopwatch.switch("other")
-
-    def write(self) -> None:
-        if self._launch is not None and self._trainer.is_global_zero:
-            self._launch.tokens_per_step = self._steps.tokens_per_step(self._trainer)
-            self._launch.epochs[-1].add(stopwatch.take())
-            self._launch.step_seconds = self._figures.step_seconds()
-            with suppress(OSError):  # these figures are not worth a run
-                write_launches(self.run, [*self._earlier, self._launch])
-
 
 HASHED_STEPS = 4
 
@@ -142,18 +54,17 @@ class Recorder(Checkpoint):
 
     order = Order.RECORD
 
-    def __init__(self, run: RunFolder, settings: dict[str, Any] | None) -> None:
-        self.run, self.settings = run, settings
+    def __init__(self) -> None:
         self.working_dir = os.getcwd()  # which the relative paths among the settings start from
-        self.record: dict[str, Any] = {}
-        self.request: dict[str, Any] = {}  # by which `--auto_resume` knows the run
         self._initial_weights: str | None = None
         self._parent: dict[str, Any] | None = None  # of a branch
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Now, while the weights are neither sharded nor cast."""
-        self.record = {}
-        if stage == "fit" and trainer.is_global_zero and not need(trainer, Steps).resumed:
+        state = self._state = state_of(trainer)
+        assert state.folder is not None
+        self.run, state.record = state.folder, {}
+        if stage == "fit" and trainer.is_global_zero and not state.resumed:
             self._initial_weights = _weights_hash(pl_module)
 
     def on_load_checkpoint(
@@ -166,22 +77,26 @@ class Recorder(Checkpoint):
     def _write(self, trainer: Trainer, status: Status) -> None:
         if not trainer.is_global_zero:
             return
-        steps, top_k = need(trainer, Steps), find(trainer, TopK)
-        best = need(trainer, Scores).best, Path(top_k.best_model_path).name if top_k else None
-        self.record = progress_of(status, trainer.global_step, steps.length.steps, *best)
-        self.record["val_by_source"] = _by_source(trainer, best[0])
-        self._facts["tokens_per_step"] = steps.tokens_per_step(trainer)
-        self._facts["config"] = deepcopy(self.settings) or self._facts["config"]
-        store, record = store_of(trainer.strategy), self.record | self._facts | _events(trainer)
+        state, step = self._state, trainer.global_step
+        state.record = progress_of(
+            status, step, state.length.steps, state.best, state.best_checkpoint
+        )
+        state.record["val_by_source"] = _by_source(trainer, state.best)
+        self._facts |= state.sizes_until(step)
+        config = self._facts["config"] = deepcopy(state.settings) or self._facts["config"]
+        config["trainer"]["gradient_clip_val"] = trainer.gradient_clip_val  # `fit.py` may be edited
+        store, record = store_of(trainer.strategy), state.record | self._facts | _events(trainer)
         store.then(lambda: write_record(self.run, record))
         store.then(lambda: uploads.changed(self.run.path))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        settings = self._state.settings or stated_settings(trainer)
+        log_launch(trainer, settings)
         if trainer.is_global_zero:
-            self._facts = facts_of(trainer, pl_module, self.settings or stated_settings(trainer))
+            self._facts = facts_of(trainer, pl_module, settings)
             hashes, before = self._facts["hashes"], read_record(self.run).get("hashes", {})
             hashes["initial_weights"], self._facts["parent"] = self._initial_weights, self._parent
-            has_probe = need(trainer, Steps).resumed.get("probe")
+            has_probe = self._state.resumed.get("probe")
             if before.get("network_code") not in (None, hashes["network_code"]) and not has_probe:
                 log.warning(
                     "Your code has been edited since this run last trained, and its checkpoint "
@@ -192,32 +107,29 @@ class Recorder(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._write(trainer, "running")
-            need(trainer, Timekeeper).write()
+            write_timing(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        finished = trainer.global_step >= need(trainer, Steps).length.steps
+        finished = trainer.global_step >= self._state.length.steps
         self._write(trainer, "finished" if finished else "early_stopped")
-        need(trainer, Timekeeper).write()
+        write_timing(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if not self.record:
+        if not state_of(trainer).record:
             return  # training never began, so the earlier record still holds
-        need(trainer, Timekeeper).write()
+        write_timing(trainer)
         with suppress(OSError):  # a full disk may be the very cause
             if isinstance(exception, Interrupted | KeyboardInterrupt):
                 self._write(trainer, "interrupted")
-            elif self.record["status"] == "running":
+            elif self._state.record["status"] == "running":
                 # From the last record: after a failed save the top-k list is ahead of the disk.
                 error = redacted(f"{type(exception).__name__}: {exception}")
                 failed = {"status": "failed", "step": trainer.global_step, "error": error}
-                on_disk = read_record(self.run) or self.record | self._facts
+                failed["diverged"] = isinstance(exception, Diverged)
+                on_disk = read_record(self.run) or self._state.record | self._facts
                 write_record(self.run, on_disk | failed | _events(trainer))
-
-    def on_gave_up(self, trainer: Trainer, error: Exception) -> None:
-        if trainer.is_global_zero and (record := read_record(self.run)):
-            write_record(self.run, record | {"error": str(error)} | _events(trainer))
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -225,8 +137,16 @@ class Recorder(Checkpoint):
         ours = checkpoint.setdefault(OUR_KEY, {})
         ours.update(working_dir=self.working_dir, initial_weights_sha256=self._initial_weights)
         ours["parent"] = self._parent
-        if self.settings:
-            ours.update(settings=self.settings, request=self.request)
+        if self._state.settings:
+            ours.update(settings=self._state.settings, request=self._state.request)
+        for writer in tensorboard_writers(trainer):  # the steps before it are never replayed
+            writer.flush()
+
+
+def record_giving_up(trainer: Trainer, error: Exception) -> None:
+    folder = state_of(trainer).folder
+    if folder and trainer.is_global_zero and (record := read_record(folder)):
+        write_record(folder, record | {"error": str(error)} | _events(trainer))
 
 
 def _by_source(trainer: Trainer, best: dict[str, float]) -> list[dict[str, Any]]:
@@ -234,22 +154,21 @@ def _by_source(trainer: Trainer, best: dict[str, float]) -> list[dict[str, Any]]
 
 
 def _events(trainer: Trainer) -> dict[str, Any]:
-    recovery = find(trainer, Recovery)
-    return {"events": [asdict(event) for event in recovery.events] if recovery else []}
+    return {"events": [asdict(event) for event in state_of(trainer).events]}
 
 
 def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]) -> dict[str, Any]:
     """The part of the record that stays the same through a launch."""
     device, text = trainer.strategy.root_device, text_of(trainer)
-    libraries, steps = (steadygpt, torch, lightning, tokenizers, numpy), need(trainer, Steps)
+    libraries, state = (steadygpt, torch, lightning, tokenizers, numpy), state_of(trainer)
     network = getattr(module, "network", module)
     hashes = dict.fromkeys(("text", "split", "tokenizer", "tokens", "first_batches"))
     if text:
         hashes["text"], hashes["split"] = text.corpus.text_sha256, _split_hash(text)
         hashes["tokenizer"], hashes["tokens"] = text.card.tokenizer_sha256, text.card.tokens_sha256
-        hashes["first_batches"] = _batches_hash(text, steps.length.windows_per_step)
-    elif steps.fingerprint:
-        hashes["tokens"] = hashlib.sha256(steps.fingerprint.encode()).hexdigest()
+        hashes["first_batches"] = _batches_hash(state)
+    elif state.fingerprint:
+        hashes["tokens"] = hashlib.sha256(state.fingerprint.encode()).hexdigest()
     return {
         "seed": run_seed(),
         "parameters": count_parameters(module),
@@ -257,7 +176,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
         "device": device.type,
         "device_name": device_name(device),
         "precision": trainer.precision,
-        "fast_paths": (fast := getattr(module, "fast_paths", None)) and fast.as_recorded(),
+        "fast_paths": state.fast_paths and state.fast_paths.as_recorded(),
         "threads": torch.get_num_threads(),
         "processes": trainer.world_size,
         "versions": {"python": platform.python_version()}
@@ -271,12 +190,13 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
 
 def _weights_hash(module: LightningModule) -> str:
     digest = hashlib.sha256()
-    for _, weight in (getattr(module, "first_weights", None) or module.named_parameters)():
+    deferred = getattr(getattr(module, "weights_source", None), "deferred", None)
+    for _, weight in (deferred or module.named_parameters)():
         digest.update(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
     return digest.hexdigest()
 
 
-def _split_hash(data: TextDataModule) -> str:
+def _split_hash(data: TextOnDisk) -> str:
     """Of which text went to which part, whatever the tokenizer."""
     sources = [
         (
@@ -288,11 +208,16 @@ def _split_hash(data: TextDataModule) -> str:
     return hashlib.sha256(repr((data.corpus.text_sha256, sources)).encode()).hexdigest()
 
 
-def _batches_hash(data: TextDataModule, windows_per_step: int) -> str:
+def _batches_hash(state: RunState) -> str | None:
     """Of the first steps' windows, however they are divided among batches and processes."""
-    count, order = HASHED_STEPS * windows_per_step, data.phases(windows_per_step)
-    inputs, _ = TrainingWindows(data.corpus, data.context_length, count, order)[0]
-    return hashlib.sha256(inputs.astype("<i8").tobytes()).hexdigest()
+    if not (isinstance(stream := state.stream, StepStream) and stream.gives_our_windows):
+        return None
+    stream.sampler.place_changes(state.length.windows_before)
+    indices = stream.sampler.at(0, HASHED_STEPS * state.length.windows_per_step)
+    digest = hashlib.sha256()
+    for inputs, _ in stream.loader.dataset.__getitems__(indices):
+        digest.update(inputs.numpy().astype("<i8").tobytes())
+    return digest.hexdigest()
 
 
 def _git_commit() -> str | None:

@@ -14,21 +14,20 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from steadygpt.datamodule import tokenizer_of
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order, need
-from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, is_between_steps
-from steadygpt.engine.callbacks.figures import Figures, StepFigures
-from steadygpt.engine.callbacks.scores import Scores
-from steadygpt.engine.callbacks.steps import Steps
+from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks.checkpoints import save_at_the_end, save_last
 from steadygpt.engine.hardware import loss_scaler
 from steadygpt.engine.saving import store_of
-from steadygpt.errors import Diverged, RunError, UserError, agreed, require_at_least
+from steadygpt.engine.state import state_of
+from steadygpt.engine.step_log import StepMetrics
+from steadygpt.engine.text import tokenizer_of
+from steadygpt.errors import Diverged, RunError, agreed
 from steadygpt.model.protocol import is_pair
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint, read_checkpoint
-from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import step_in_name
 from steadygpt.runs.record import Event
+from steadygpt.settings import RecoverySettings
 from steadygpt.support import display
 from steadygpt.support.files import write_text
 
@@ -38,41 +37,15 @@ LEAST_FACTORS = {"loss": 1.1, "gradient norm": 3.0}
 
 
 class Recovery(Callback):
-    """Skipping spikes, and going back after a blow-up.
-
-    Args:
-        enabled: Recover. Without it, a non-finite value stops the run.
-        deviations: Skip an update whose loss or gradient norm is this many standard deviations
-            above the mean of the recent ones.
-        window: How many steps count as recent. Nothing is skipped until there are half as many.
-        margin: A loss that is this much above the best so far is far above it.
-        patience: Go back once the loss has been far above its best for this many steps in a row.
-        lr_factor: Multiplies the learning rate each time that the same trouble comes again.
-        max_tries: Give up after going back this many times without getting past the trouble.
-    """
+    """`RecoverySettings` describes it. Switched off, it keeps what an earlier launch decided."""
 
     order = Order.RECOVERY
-    folder: RunFolder
 
-    def __init__(
-        self,
-        enabled: bool = False,
-        deviations: float = 6.0,
-        window: int = 128,
-        margin: float = 1.0,
-        patience: int = 20,
-        lr_factor: float = 0.5,
-        max_tries: int = 8,
-    ) -> None:
-        require_at_least(1, "recovery.", deviations=deviations, patience=patience)
-        require_at_least(4, "recovery.", window=window)
-        require_at_least(0, "recovery.", margin=margin, max_tries=max_tries)
-        if not 0 < lr_factor <= 1:
-            raise UserError(f"recovery.lr_factor is {lr_factor}. Set it above 0 and at most 1.")
-        self.enabled, self.deviations, self.margin = enabled, deviations, margin
-        self.patience, self.lr_factor, self.max_tries = patience, lr_factor, max_tries
+    def __init__(self, settings: RecoverySettings) -> None:
+        self.settings = settings
         self.events: list[Event] = []
-        self._recent: deque[tuple[float, float]] = deque(maxlen=window)  # loss and gradient norm
+        # The loss and the gradient norm of each.
+        self._recent: deque[tuple[float, float]] = deque(maxlen=settings.window)
         self._best, self._bad_steps, self._has_updated = math.inf, 0, True
         self._batches: list[Any] = []  # of the current step
         self._passing_over: int | None = None  # set while it goes back
@@ -82,6 +55,9 @@ class Recovery(Callback):
         return self.events[-1].lr_scale if self.events else 1.0
 
     # State
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        state_of(trainer).events = self.events
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -106,44 +82,45 @@ class Recovery(Callback):
             self.events = [Event(**event) for event in state.get("events", ())]
             self._has_updated = state.get("has_updated", True)
         else:  # what has been learned since that checkpoint stays
-            need(trainer, Steps).passed_over = self._passing_over
+            state_of(trainer).passed_over = self._passing_over
             self._passing_over, self._has_updated = None, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._figures = need(trainer, Figures)
+        state = self._state = state_of(trainer)
+        assert state.folder is not None
+        self.folder, self._log = state.folder, state.step_log
         self._has_good = distributed.from_first(self.folder.good.exists)
         if self.lr_scale != 1:
             _scale_rates(trainer.optimizers[0], self.lr_scale)
             if loss_scaler(trainer):  # then the rate is read before the optimizer's step begins
-                self._figures.lr_scale = self.lr_scale
+                self._log.lr_scale = self.lr_scale
 
     # The good checkpoint
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self.enabled and is_between_steps(trainer, batch_idx):
+        if self.settings.enabled and self._state.begins_step(trainer, batch_idx):
             if not self._has_good or self._is_good(trainer):
-                last = need(trainer, LastCheckpoint)
-                last.save(trainer)
+                save_last(trainer)
                 if trainer.is_global_zero:
-                    store_of(trainer.strategy).copy_checkpoint(last.path, self.folder.good)
+                    store_of(trainer.strategy).copy_checkpoint(self.folder.last, self.folder.good)
                 self._has_good = True
             self._batches = []
-        if self.enabled:
+        if self.settings.enabled:
             self._batches.append(batch)
 
     def _is_good(self, trainer: Trainer) -> bool:
         """Only at a validation: when else `last.ckpt` is saved depends on clocks and signals."""
-        step, scores = trainer.global_step, need(trainer, Scores)
-        if step % need(trainer, Steps).length.validate_every or self._bad_steps:
+        state, step = self._state, trainer.global_step
+        if not state.length.validates_at(step) or self._bad_steps:
             return False
-        best = scores.best.get("val_loss", math.inf)
-        return scores.of_step(step).get("val_loss", 0) <= best + self.margin
+        best = state.best.get("val_loss", math.inf)
+        return state.scores_of(step).get("val_loss", 0) <= best + self.settings.margin
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_good:
-            need(trainer, LastCheckpoint).on_train_end(trainer, pl_module)  # which may yet diverge
+            save_at_the_end(trainer)  # which may yet diverge
             trainer.strategy.remove_checkpoint(self.folder.good)
 
     # Skipping
@@ -151,30 +128,33 @@ class Recovery(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        if not (self.enabled and (figures := self._figures.of_this_step(trainer))):
+        if not (self.settings.enabled and (metrics := self._log.of_this_step(trainer))):
             return
-        step, is_far_above = trainer.global_step + 1, figures.whole_loss > self._best + self.margin
+        step, is_far_above = (
+            trainer.global_step + 1,
+            metrics.whole_loss > self._best + self.settings.margin,
+        )
         self._bad_steps = self._bad_steps + 1 if is_far_above else 0
-        if self._bad_steps >= self.patience:
-            reason = f"the loss has been far above its best for {self.patience} steps"
-            raise Diverged("loss", step, f"{reason} ({figures.whole_loss:.3g} to {self._best:.3g})")
-        if spike := self._spike(figures):
-            self._figures.gradients.free()  # an optimizer leaves out what has no gradient
+        if self._bad_steps >= self.settings.patience:
+            reason = f"the loss has been far above its best for {self.settings.patience} steps"
+            raise Diverged("loss", step, f"{reason} ({metrics.whole_loss:.3g} to {self._best:.3g})")
+        if spike := self._spike(metrics):
+            self._log.gradients.free()  # an optimizer leaves out what has no gradient
             self._record(trainer, Event(step, "skipped", spike, lr_scale=self.lr_scale))
         self._has_updated = self._has_updated or not spike
         # A mild spike counts as recent, so that a lasting change of level is soon accepted.
-        if not (spike and is_far_above) and math.isfinite(figures.grad_norm):
-            self._recent.append((figures.whole_loss, figures.grad_norm))
+        if not (spike and is_far_above) and math.isfinite(metrics.grad_norm):
+            self._recent.append((metrics.whole_loss, metrics.grad_norm))
             latest = range(-min(STEPS_IN_THE_BEST, len(self._recent)), 0)
             self._best = min(self._best, sum(self._recent[n][0] for n in latest) / len(latest))
 
-    def _spike(self, figures: StepFigures) -> str | None:
+    def _spike(self, metrics: StepMetrics) -> str | None:
         if 2 * len(self._recent) < (self._recent.maxlen or 0):
             return None
-        recent, values = np.array(self._recent), (figures.whole_loss, figures.grad_norm)
+        recent, values = np.array(self._recent), (metrics.whole_loss, metrics.grad_norm)
         columns = zip(LEAST_FACTORS.items(), values, recent.mean(0), recent.std(0), strict=True)
         for (name, factor), value, mean, deviation in columns:
-            if max(mean + self.deviations * deviation, factor * mean) < value < math.inf:
+            if max(mean + self.settings.deviations * deviation, factor * mean) < value < math.inf:
                 return f"the {name} is {value:.3g}, and has lately been {mean:.3g}"
         return None
 
@@ -186,11 +166,11 @@ class Recovery(Callback):
         if not distributed.from_first(self.folder.good.exists):
             raise blow_up
         good, step, reason = read_checkpoint(self.folder.good), blow_up.step, blow_up.reason
-        if blow_up.what in ("loss", "weights") and "non-finite" in reason:
+        if blow_up.what in ("loss", "weights") and blow_up.is_non_finite:
             # A save finds such weights one step sooner than the loss does, if one happens to come.
             step, reason = step + (blow_up.what == "weights"), "non-finite loss or weights"
         tries = sum(e.action == "went_back" and e.step > good.step for e in self.events)
-        if tries >= self.max_tries:
+        if tries >= self.settings.max_tries:
             self._record(trainer, Event(step, "gave_up", reason, lr_scale=self.lr_scale))
             raise agreed(
                 RunError(
@@ -201,9 +181,12 @@ class Recovery(Callback):
                 )
             )
         # With no update since the last try, the data is to blame, and not the rate.
-        scale = self.lr_scale * (self.lr_factor if tries and self._has_updated else 1)
+        scale = self.lr_scale * (self.settings.lr_factor if tries and self._has_updated else 1)
         self._record(trainer, Event(step, "went_back", reason, None, good.step, scale))
-        self._passing_over = need(trainer, Steps).passed_over + step - good.step
+        windows_before = self._state.length.windows_before
+        self._passing_over = (
+            self._state.passed_over + windows_before(step) - windows_before(good.step)
+        )
         distributed.from_first(lambda: self._drop_files_after(good.step))
         return good.without_tensors()
 

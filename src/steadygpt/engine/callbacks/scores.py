@@ -12,9 +12,11 @@ from torchmetrics import Metric
 
 from steadygpt.data.windows import PADDING
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order, find, overrides
-from steadygpt.engine.callbacks.checkpoints import TopK
-from steadygpt.engine.callbacks.figures import log_figures, offer_to_callbacks
+from steadygpt.engine.callbacks import Order
+from steadygpt.engine.overrides import has_hook, overrides
+from steadygpt.engine.source_scores import SourceSums
+from steadygpt.engine.state import state_of
+from steadygpt.engine.step_log import log_scalars, offer_to_callbacks
 from steadygpt.errors import Diverged
 from steadygpt.model.protocol import is_pair
 from steadygpt.runs.checkpoint import OUR_KEY
@@ -51,88 +53,92 @@ class Scores(Callback):
     Each is the mean over its batch's scored tokens. A name that the module logs is left to it.
     """
 
-    order = Order.FIGURES
+    order = Order.METRICS
 
     def __init__(self) -> None:
-        self.latest: dict[str, float] = {}
-        self.best: dict[str, float] = {}  # the step and scores of the best validation so far
-        self._sums, self._step, self._has_batch = TextScores(), -1, False
+        self._returned, self._logged = TextScores(), TextScores()
+        self._sources: SourceSums | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and not trainer.global_step:
-            self.best = {}
+            state_of(trainer).best = {}
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._sums.reset()
-        self.latest = {}
-
-    def add(self, trainer: Trainer, loss: Tensor, batch: Any) -> None:
-        tokens = (batch[1] >= 0).sum().cpu() if is_pair(batch) else torch.tensor(1)
-        summed = loss.detach().cpu().double().reshape(()) * tokens if tokens else tokens
-        loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        self._sums.update(summed, tokens, getattr(loader, "bytes_per_token", 0.0))
-        self._has_batch = True
+        self._returned.reset()
+        self._logged.reset()
+        state_of(trainer).scores = {}
+        self._sources = None if trainer.testing else SourceSums.of(trainer)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, *args: Any
     ) -> None:
-        """DistributedSampler evens out the ranks' shares with a repeated item, which is masked."""
-        loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        sampler, step = (
-            getattr(loader, "sampler", None),
-            "test_step" if trainer.testing else "validation_step",
-        )
-        if (
-            not isinstance(sampler, DistributedSampler)
-            or overrides(pl_module, step)
-            or not (is_pair(batch) and isinstance(batch, list))
-        ):
-            return
-        taken = batch_idx * (loader.batch_size or 0) + len(batch[1])  # type: ignore[union-attr]
-        if (taken - 1) * sampler.num_replicas + sampler.rank >= len(sampler.dataset):  # type: ignore[arg-type]
-            batch[1] = batch[1].to(torch.int64, copy=True)
-            batch[1][-1] = PADDING
+        state, loader = state_of(trainer), _loader_of(trainer)
+        is_ours = not overrides(pl_module, "test_step" if trainer.testing else "validation_step")
+        is_only_loader = not isinstance(loader, list | tuple | Mapping)
+        state.takes_logged_loss = is_ours or (is_pair(batch) and is_only_loader)
+        state.logged_loss = None
+        if is_ours and is_pair(batch) and isinstance(batch, list):
+            _mask_repeated_item(loader, batch, batch_idx)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any
     ) -> None:
         """A step of the user's own only has to return its loss."""
+        state = state_of(trainer)
+        state.takes_logged_loss, logged = False, state.logged_loss
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if not self._has_batch and isinstance(loss, Tensor) and loss.numel() == 1:
-            self.add(trainer, loss, batch)
-        self._has_batch = False
+        if not (isinstance(loss, Tensor) and loss.numel() == 1):
+            loss = logged
+        if loss is None:
+            return
+        tokens = (batch[1] >= 0).sum().cpu() if is_pair(batch) else torch.tensor(1)
+        bytes_per_token = getattr(
+            getattr(_loader_of(trainer), "dataset", None), "bytes_per_token", 0
+        )
+        for sums, mean in (
+            (self._returned, loss),
+            (self._logged, loss if logged is None else logged),
+        ):
+            summed = mean.detach().cpu().double().reshape(()) * tokens if tokens else tokens
+            sums.update(summed, tokens, bytes_per_token)
+        if self._sources and is_pair(batch):
+            self._sources.add(trainer, batch, loss)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._sums.update_called:
+        if not self._returned.update_called:
             return
         part, hook = ("test", "test") if trainer.testing else ("val", "validation")
-        sums, taken = self._sums.compute(), loop.names_logged(trainer)
-        self.latest = {
-            f"{part}_{k}": float(v) for k, v in sums.items() if f"{part}_{k}" not in taken
-        }
-        offer_to_callbacks(trainer, self.latest)
-        trainer.progress_bar_metrics.update(self.latest)
-        if trainer.state.fn != "fit" and not overrides(pl_module, f"on_{hook}_epoch_end"):
+        sums = self._returned.compute() | {"loss": self._logged.compute()["loss"]}
+        named, taken = (
+            {f"{part}_{k}": float(v) for k, v in sums.items()},
+            loop.names_logged(trainer),
+        )
+        scores = {name: value for name, value in named.items() if name not in taken}
+        trainer.progress_bar_metrics.update(scores)
+        if trainer.state.fn != "fit" and not has_hook(pl_module, f"on_{hook}_epoch_end"):
             # So that `trainer.validate` returns them. The largest of equal values is not rounded.
-            pl_module.log_dict(self.latest, batch_size=1, sync_dist=True, reduce_fx="max")
+            pl_module.log_dict(scores, batch_size=1, sync_dist=True, reduce_fx="max")
+        scores |= self._sources.losses() if self._sources else {}
+        state_of(trainer).scores = scores
+        offer_to_callbacks(trainer, scores)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        log_figures(trainer, self.latest)
-        metrics, top_k = trainer.callback_metrics, find(trainer, TopK)
-        monitor, sign = (str(top_k.monitor), top_k.sign) if top_k else ("val_loss", 1)
-        self._step = trainer.global_step
+        state, metrics = state_of(trainer), trainer.callback_metrics
+        scores, monitor, sign = state.scores, state.monitor, state.sign
+        log_scalars(trainer, scores)
+        state.scored_step = trainer.global_step
         if trainer.state.fn != "fit":
-            self.latest |= {k: float(v) for k, v in metrics.items() if k not in self.latest}
+            scores |= {name: float(value) for name, value in metrics.items() if name not in scores}
             return
-        theirs = loop.names_logged(trainer) | ({monitor} - self.latest.keys())
-        self.latest |= {name: float(metrics[name]) for name in sorted(theirs) if name in metrics}
-        if distributed.in_any(not math.isfinite(self.latest.get("val_loss", 0))):
-            raise Diverged("validation loss", self._step)
-        best = sign * self.best.get(monitor, sign * math.inf)
-        if sign * self.latest.get(monitor, math.nan) < best:
-            self.best = {"step": self._step, **self.latest}
+        theirs = loop.names_logged(trainer) | ({monitor} - scores.keys())
+        scores |= {name: float(metrics[name]) for name in sorted(theirs) if name in metrics}
+        if distributed.in_any(not math.isfinite(scores.get("val_loss", 0))):
+            raise Diverged("validation loss", trainer.global_step)
+        best = sign * state.best.get(monitor, sign * math.inf)
+        if sign * scores.get(monitor, math.nan) < best:
+            state.best = {"step": trainer.global_step, **scores}
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start  # type: ignore[assignment]
@@ -140,12 +146,23 @@ class Scores(Callback):
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
 
-    def of_step(self, step: int) -> dict[str, float]:
-        return self.latest if self._step == step else {}
-
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if loop.is_resuming(trainer):
-            self.best, self.latest = checkpoint[OUR_KEY]["best"], checkpoint[OUR_KEY]["scores"]
-            self._step = checkpoint["global_step"]
+            state, ours = state_of(trainer), checkpoint[OUR_KEY]
+            state.best, state.scores = ours["best"], ours["scores"]
+            state.scored_step = checkpoint["global_step"]
+
+
+def _loader_of(trainer: Trainer) -> Any:
+    return trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+
+
+def _mask_repeated_item(loader: Any, batch: list[Tensor], batch_idx: int) -> None:
+    """A DistributedSampler evens out the processes' shares with one."""
+    if isinstance(sampler := getattr(loader, "sampler", None), DistributedSampler):
+        taken = batch_idx * (loader.batch_size or 0) + len(batch[1])
+        if (taken - 1) * sampler.num_replicas + sampler.rank >= len(sampler.dataset):  # type: ignore[arg-type]
+            batch[1] = batch[1].to(torch.int64, copy=True)
+            batch[1][-1] = PADDING

@@ -15,11 +15,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order, find, require_logged
-from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, Mode, is_between_steps
+from steadygpt.engine.callbacks import Order, require_logged
+from steadygpt.engine.callbacks.checkpoints import save_last
 from steadygpt.engine.saving import store_of
-from steadygpt.errors import Interrupted, require_at_least
+from steadygpt.engine.state import state_of
+from steadygpt.errors import Interrupted
 from steadygpt.runs.checkpoint import EARLY_STOPPING_STATE
+from steadygpt.settings import EarlyStoppingSettings, Mode
 from steadygpt.support import ranks
 from steadygpt.support.terminal import stop_signals
 
@@ -27,25 +29,18 @@ log = logging.getLogger(__name__)
 
 
 class ResumableEarlyStopping(EarlyStopping):
-    """Early stopping, checked after each validation.
-
-    Args:
-        patience: Stop after this many validations in a row without a new best. Null never stops.
-        min_delta: How much better a value must be to count as a new best.
-        monitor: The metric that is watched.
-        mode: Whether the lowest or the highest is best.
-    """
+    """Checked after each validation. `EarlyStoppingSettings` describes the arguments."""
 
     order = Order.STATE
 
     def __init__(
         self,
-        patience: int | None = 5,
-        min_delta: float = 0.0,
-        monitor: str = "val_loss",
-        mode: Mode = "min",
+        patience: int | None = EarlyStoppingSettings.patience,
+        min_delta: float = EarlyStoppingSettings.min_delta,
+        monitor: str = EarlyStoppingSettings.monitor,
+        mode: Mode = EarlyStoppingSettings.mode,
     ) -> None:
-        require_at_least(0, "early_stopping.", patience=patience, min_delta=min_delta)
+        EarlyStoppingSettings(patience, min_delta, monitor, mode)  # which checks them
         super().__init__(
             monitor=monitor,
             mode=mode,
@@ -144,13 +139,12 @@ class CleanStop(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if not is_between_steps(trainer, batch_idx):
+        if not state_of(trainer).begins_step(trainer, batch_idx):
             return
         out_of_time = self._deadline is not None and time.monotonic() >= self._deadline
         reason = distributed.highest(self.signal_number or (0 if out_of_time else -1))
         if reason >= 0:
-            if last := find(trainer, LastCheckpoint):
-                last.save(trainer)
-                store_of(trainer.strategy).wait()
+            save_last(trainer)
+            store_of(trainer.strategy).wait()
             self.signal_number = None
             raise Interrupted(int(reason), agreed=True)

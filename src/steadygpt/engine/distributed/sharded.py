@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
 from steadygpt.engine.distributed import full_tensor, host_copy, is_sharded, shard_like
+from steadygpt.engine.parameters import parameters_of
 from steadygpt.engine.saving import CanWriteShards, store_of, writes_shards
 from steadygpt.errors import UserError, agreed
 from steadygpt.model.gpt import GPT
-from steadygpt.optim import parameters_of
 from steadygpt.runs.checkpoint import read_checkpoint
 from steadygpt.runs.shards import whole
 

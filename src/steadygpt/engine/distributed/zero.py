@@ -13,8 +13,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from steadygpt.engine import distributed
+from steadygpt.engine.parameters import parameters_of
 from steadygpt.engine.saving import CanWriteShards, store_of, writes_shards
-from steadygpt.optim import parameters_of
 from steadygpt.runs.checkpoint import read_checkpoint
 from steadygpt.runs.shards import whole
 

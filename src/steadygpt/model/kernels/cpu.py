@@ -21,10 +21,10 @@ def takes(x: Tensor) -> bool:
 def dropout(x: Tensor, rate: float) -> Tensor:
     """Drawing the mask costs the most. torch draws 64 bits for each element, and this 16."""
     draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    lots = draws.view(torch.int16)[: x.numel()].view(x.shape)
+    numbers = draws.view(torch.int16)[: x.numel()].view(x.shape)
     levels = DROPOUT_LEVELS
     dropped = min(round(rate * levels), levels - 1)
-    mask = lots.float().ge_(dropped - levels // 2).mul_(levels / (levels - dropped))
+    mask = numbers.float().ge_(dropped - levels // 2).mul_(levels / (levels - dropped))
     return x * mask
 
 

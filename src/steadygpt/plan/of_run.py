@@ -1,29 +1,36 @@
 """Stating one of our configs as a plan, for `review`, `bench` and the start of `fit`."""
 
 import re
+import sys
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.callbacks import EarlyStopping
 
 from steadygpt.data.cache import file_sha256
 from steadygpt.data.corpus import Corpus
 from steadygpt.datamodule import TextDataModule
+from steadygpt.engine.callbacks.averaging import WeightAverage
+from steadygpt.engine.callbacks.checkpoints import LastCheckpoint
 from steadygpt.engine.hardware import compute_dtype
 from steadygpt.engine.length import RunLength, plan_length
 from steadygpt.engine.loop import trainer_of
 from steadygpt.engine.network import materialize
+from steadygpt.engine.parameters import trained_parameters
+from steadygpt.engine.planning import plan_steps
+from steadygpt.engine.run import Run
 from steadygpt.engine.saving import LARGEST_SHARE_OF_MEMORY, SMALLEST_IN_BACKGROUND, free_bytes
 from steadygpt.engine.trainer import SHARDED
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import shape_of
 from steadygpt.model.size import count_parameters, flops_per_token, model_parameters
 from steadygpt.module import GPTModule
-from steadygpt.optim import trained_parameters, warmup_steps
+from steadygpt.optim import warmup_steps
 from steadygpt.plan.checks import CHECKS, review_plan
 from steadygpt.plan.memory import estimate
 from steadygpt.plan.plan import CONFIG_FACTS, Engine, Finding, Plan
@@ -33,23 +40,20 @@ from steadygpt.support.files import ROOT, locate
 from steadygpt.support.places import Place
 from steadygpt.support.timing import Spread, measure
 
-if TYPE_CHECKING:
-    from steadygpt.engine.run import Run
-
 # Those that need no pass over the tokens, and that a user can act on as a run begins.
 CHEAP_CHECKS = ("memory", "tokens_per_parameter", "tokenizer", "schedule")
 _LARGEST_SHIPPED_TEXT = 10**7  # bytes
 _TOKENS_AT_ONCE = 2**24
 
 
-def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
-    model, data, settings = run.model, run.datamodule, run.settings
+def plan_of(run: Run) -> Plan:
+    model, data, settings, trainer = run.module, run.data, run.settings, run.trainer
     assert isinstance(model, GPTModule) and isinstance(data, TextDataModule)
     stated = {k: v for k, v in settings["plan"].items() if v is not None}
     facts = {k: read_value(k, v, "plan.") for k, v in stated.items() if k in CONFIG_FACTS}
     others = _for_another_text(stated, data.text.paths)
     plan = Plan(**facts, reasons={k: v for k, v in stated.items() if k in CHECKS.keys() - others})
-    length = _state_data(run, data, plan, has_corpus)
+    length = _state_data(run, data, plan)
     shape = shape_of(model.network)
     plan.parameters = count_parameters(model)
     plan.vocab_size, plan.init_from = (
@@ -68,43 +72,44 @@ def plan_of(run: "Run", has_corpus: bool = True) -> Plan:
     plan.activation_checkpointing = model.hparams["activation_checkpointing"]
     plan.context_length, plan.batch_size = data.context_length, length.batch_size
     plan.global_batch_size, plan.steps = length.windows_per_step, length.steps
-    plan.tokens = length.steps * length.windows_per_step * data.context_length
-    plan.decay_steps = model.hparams["decay_steps"] or run.steps.horizon or length.steps
+    plan.tokens = length.windows_before(length.steps) * data.context_length
+    plan.decay_steps = model.hparams["decay_steps"] or run.state.horizon or length.steps
     plan.warmup_steps = warmup_steps(model.hparams["warmup"], plan.decay_steps)
     if changes := model.hparams.get("decay_changes"):
         plan.decay_steps = changes[max(changes, key=int)]
-    plan.gradient_clip = settings["trainer"]["gradient_clip_val"]
+    plan.gradient_clip = trainer.gradient_clip_val
 
-    validates = settings["trainer"]["limit_val_batches"] != 0
+    validates = trainer.limit_val_batches != 0
     plan.validate_every = length.validate_every if validates else 0
-    plan.patience = settings["early_stopping"]["patience"]
+    stopping, last = run.callback(EarlyStopping), run.callback(LastCheckpoint)
+    plan.patience = stopping.patience if stopping and stopping.patience < sys.maxsize else None
     if isinstance(limit := run.trainer.limit_val_batches, int):
         scored = limit * data.batch_size * data.context_length * run.trainer.world_size
         plan.val_tokens = min(plan.val_tokens or scored, scored)
     elif plan.val_tokens:
         plan.val_tokens *= limit
-    plan.checkpoints_kept = length.checkpoint_files(run.keep.save_top_k) if run.keep else 0
-    plan.checkpoint_minutes = (settings["checkpoint"]["every_n_seconds"] or 0) / 60 or None
+    plan.checkpoints_kept = run.checkpoints_kept
+    plan.checkpoint_minutes = last.every_n_seconds / 60 if last and last.every_n_seconds else None
 
     strategy = settings["trainer"]["strategy"]
     plan.nodes, plan.devices_per_node = run.trainer.num_nodes, run.trainer.num_devices
     plan.zero_stage = 3 if strategy in SHARDED else 1 if strategy == "zero" else 0
-    precision = str(run.precision)
+    precision = str(run.start.precision)
     plan.precision = precision_name(precision) if not precision.startswith("64") else "fp32"
     plan.loss_scaling = precision in ("16", "16-mixed")
     plan.master_weights = not precision.endswith("16-true")
-    muon, hybrid = model.optimizer_choice == "muon", strategy == "fsdp2_hybrid"
-    averages = bool(run.averaging.last)
+    muon, hybrid = model.hparams.get("optimizer") == "muon", strategy == "fsdp2_hybrid"
+    averages = bool(run.callback(WeightAverage))
     plan.engine = Engine(shape, False, True, muon, length.accumulation, hybrid, averages)
     trained = set(model_parameters(model)) & set(trained_parameters(model).values())
     plan.engine.trained = sum(p.numel() for p in trained) / plan.parameters
     plan.engine.held_beside = sum(p.numel() for p in model.parameters()) / plan.parameters - 1
     plan.engine.flops_per_token = flops_per_token(model.network, data.context_length)
-    if run.device:
-        plan = on_device(plan, run.device)
+    if run.start.device:
+        plan = on_device(plan, run.start.device)
         plan.device_memory_gb = facts.get("device_memory_gb", plan.device_memory_gb)
         plan.disk_gb = free_bytes(run.root) / 1e9
-    if run.keep and settings["checkpoint"]["background"]:
+    if plan.checkpoints_kept and settings["checkpoint"]["background"]:
         plan = _with_background_saves(
             plan, if_it_fits=settings["checkpoint"]["background"] == "auto"
         )
@@ -122,7 +127,7 @@ def _for_another_text(reasons: dict[str, Any], paths: tuple[str, ...]) -> set[st
 
 def _names(config: str, paths: tuple[str, ...]) -> bool:
     """Whether that is the config's text, under its own name or as a copy."""
-    if paths[1:] or not (own := re.search(r"^ +path: (\S+)", config, re.MULTILINE)):
+    if len(paths) > 1 or not (own := re.search(r"^ +path: (\S+)", config, re.MULTILINE)):
         return False
     copy = locate(paths[0])
     if own[1] == paths[0] or not copy.is_file() or copy.stat().st_size > _LARGEST_SHIPPED_TEXT:
@@ -153,25 +158,27 @@ def on_device(plan: Plan, device: torch.device) -> Plan:
     )
 
 
-def _state_data(run: "Run", data: TextDataModule, plan: Plan, has_corpus: bool) -> RunLength:
+def _state_data(run: Run, data: TextDataModule, plan: Plan) -> RunLength:
     text = data.text
     filters = text.min_chars > 0 or min(text.max_symbol_share, text.max_repeated_lines) < 1
     plan.dedup, plan.quality_filter = text.dedup != "none", filters
-    if not has_corpus:
+    if not run.start.has_corpus:
         assert plan.unique_tokens
         names = [f"{Place(path)} (not at hand, so not measured)" for path in text.paths]
-        plan.sources = dict(zip_longest(names, data.weights or []))
+        plan.sources = dict(zip_longest(names, data.settings.weights or []))
         plan.val_tokens = None if text.val_paths else text.val_fraction * plan.unique_tokens
         plan.test_tokens = text.test_fraction * plan.unique_tokens
-        windows = int(plan.unique_tokens // data.stride)
-        return plan_length(run.trainer, windows, data.batch_size, data.global_batch_size)
+        windows = int(plan.unique_tokens // (data.settings.stride or data.context_length))
+        sizes = data.batch_size, data.settings.global_batch_size
+        run.state.planned = plan_length(run.trainer, windows, *sizes)
+        return run.state.planned
     data.check_text("val")
     card = data.card
     plan.sources = {s.name: s.share for s in card.sources if not s.validation_only}
     plan.unique_tokens, plan.documents = card.parts["train"].tokens, card.parts["train"].documents
     plan.val_tokens, plan.test_tokens = card.parts["val"].tokens, card.parts["test"].tokens
     plan.val_overlap, plan.bytes_per_token = card.val_overlap, card.bytes_per_token
-    return run.steps.length if run.steps.horizon else data.length  # a fit has planned it already
+    return run.state.planned or plan_steps(run.trainer, run.module, data.train_dataloader())
 
 
 def count_unseen_tokens(corpus: Corpus) -> int:
@@ -188,7 +195,7 @@ def fits_alone(plan: Plan, device: torch.device) -> Finding:
     return review_plan(on_device(alone, device), ["memory"])[0]
 
 
-def review_before_fit(run: "Run") -> list[Finding]:
+def review_before_fit(run: Run) -> list[str]:
     """Refuses what cannot run. Returns the challenges, unless the run has had them already."""
     findings = review_plan(plan_of(run), CHEAP_CHECKS)
     for finding in findings:
@@ -197,7 +204,8 @@ def review_before_fit(run: "Run") -> list[Finding]:
                 f"{finding.message} {finding.remedy}\n"
                 "review shows the working. If there is more memory, state plan.device_memory_gb."
             )
-    return [] if run.checkpoint else [finding for finding in findings if finding.status == "warn"]
+    challenges = [f"{each.message} {each.remedy}" for each in findings if each.status == "warn"]
+    return [] if run.checkpoint else challenges
 
 
 _SECONDS = 3  # short steps are repeated for about this long

@@ -61,7 +61,7 @@ def _is_shown(action: argparse.Action) -> bool:
 
 
 def _entry(action: argparse.Action) -> str:
-    meaning = _RESTATED.get(action.dest) or (action.help or "").replace("`", "")
+    meaning = _RESTATED.get(action.dest) or " ".join((action.help or "").replace("`", "").split())
     if action.nargs != 0 and action.default not in (None, "", argparse.SUPPRESS):
         meaning += f" Default: {as_typed(action.default)}."
     flag = f"  --{action.dest}  ".ljust(_COLUMN)

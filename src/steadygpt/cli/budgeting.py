@@ -3,19 +3,17 @@
 from typing import Any
 
 import torch
-from jsonargparse import Namespace
 
-from steadygpt.cli.config_files import Argument, stated_keys
+from steadygpt.cli.hardware import processes_of
+from steadygpt.cli.request import Request
 from steadygpt.data.tokenizer import Conventions
 from steadygpt.datamodule import TextDataModule
-from steadygpt.engine.callbacks import overrides
-from steadygpt.engine.trainer import CPU_PROCESSES
+from steadygpt.engine.overrides import overrides
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.module import GPTModule
 from steadygpt.plan.budget import Budget, BudgetPlan, Machine, plan_budget
 from steadygpt.runs.settings import NETWORK_SETTINGS
-from steadygpt.support import ranks
 
 # For these, null is a choice. For any other it leaves the choice open.
 _MAY_BE_NULL = (
@@ -25,15 +23,15 @@ _MAY_BE_NULL = (
 
 
 def spend_budget(
-    config: Namespace,
-    arguments: list[Argument],
-    classes: dict[str, Any],
+    request: Request,
     hardware: tuple[torch.device | None, str],
     base: Architecture | None,
     conventions: Conventions,
 ) -> BudgetPlan:
-    """Writes the chosen settings into `config`."""
-    budget = Budget.parse(config.budget)
+    """Writes the chosen settings into `request.config`."""
+    config, classes, budget = request.config, request.classes, Budget.parse(request.config.budget)
+    if config.get("model.network") and not request.gpt_class:
+        raise UserError("--budget sizes the GPT, and cannot size model.network. Leave one out.")
     if not (
         issubclass(classes["data"], TextDataModule) and issubclass(classes["model"], GPTModule)
     ):
@@ -41,8 +39,7 @@ def spend_budget(
             "--budget plans for GPTModule and TextDataModule, and their subclasses. "
             "Leave it out, and set trainer.max_steps."
         )
-    typed = stated_keys(arguments)
-    keys = [key for key in typed | {"data.tokenizer"} if key in config]
+    keys = [key for key in request.stated | {"data.tokenizer"} if key in config]
     keys += [f"model.{name}" for name in (*NETWORK_SETTINGS, "dropout") if base]
     stated = {
         key: config[key]
@@ -60,21 +57,8 @@ def spend_budget(
     machine = Machine(*hardware, processes_of(config, hardware[0]), vars(config.plan))
     plan = plan_budget(budget, stated, make_data, machine, base)
     if overrides(classes["model"], "configure_optimizers") or "model.decay_changes" not in config:
-        plan.is_paced = False
+        plan.deadline = None
     for key, value in plan.recipe.chosen.items():
         if key in config:
             config[key] = value
     return plan
-
-
-def processes_of(config: Namespace, device: torch.device | None) -> int:
-    if launch := ranks.outside_launch():
-        return launch.per_machine * launch.machines
-    devices = config.trainer.devices
-    if str(devices) in ("auto", "-1"):
-        on_cpu = CPU_PROCESSES if config.trainer.strategy != "auto" else 1
-        here = on_cpu if device and device.type == "cpu" else torch.accelerator.device_count()
-        devices = config.plan.devices_per_node or here or 1
-    elif isinstance(devices, str) and "," in devices:
-        devices = devices.strip(",").split(",")
-    return (len(devices) if isinstance(devices, list) else int(devices)) * config.trainer.num_nodes

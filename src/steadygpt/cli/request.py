@@ -1,0 +1,154 @@
+"""What a command asks for. Flags beat config files, which beat the settings in a checkpoint."""
+
+import io
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentParser, Namespace
+
+from steadygpt.cli.arguments import known_keys, note_repeats, short_errors
+from steadygpt.cli.config_files import Argument, expand_configs, inline_configs, stated_keys
+from steadygpt.cli.parser import STOCK, STOCK_KEYS, classes_in, gpt_class_in, settings_parser
+from steadygpt.cli.setting_checks import leaves_lr_to_us
+from steadygpt.cli.settings_help import short_help
+from steadygpt.engine.seeding import run_seed
+from steadygpt.errors import UserError
+from steadygpt.plan.budget import Budget
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.finding import Experiment, find_checkpoint
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.mirror import fetched
+from steadygpt.runs.saved_settings import NOT_SAVED, restorable_settings
+from steadygpt.runs.settings import flatten
+from steadygpt.support import ranks
+from steadygpt.support.limits import check_limits
+from steadygpt.support.places import Place, scrubbed
+from steadygpt.support.startup import quieten_lightning
+
+_SOURCES = ("--data.path", "--data.val_path")
+
+
+@dataclass
+class Request:
+    command: str
+    arguments: list[Argument]
+    classes: dict[str, Any]  # the module's and the data's
+    gpt_class: Any
+    parser: ArgumentParser
+    config: Namespace = field(default_factory=Namespace)
+    checkpoint: Checkpoint | None = None  # the one that is resumed or scored
+    is_branch: bool = False
+
+    @property
+    def stated(self) -> set[str]:
+        return stated_keys(self.arguments)
+
+    @property
+    def budget(self) -> str | None:
+        return str(Budget.parse(self.config.budget)) if self.config.get("budget") else None
+
+    def takes(self, key: str) -> bool:
+        """A user's class may lack a setting of ours, or mean something else by its name."""
+        group = key.partition(".")[0]
+        return key in self.config and issubclass(self.classes[group], STOCK[group])
+
+    def settings(self) -> dict[str, Any]:
+        """As `config.yaml` has them."""
+        settings = self._as_plain(self.config)
+        if leaves_lr_to_us(self.arguments, self.config):
+            del settings["model"]["optimizer"]["init_args"]["lr"]
+        return settings
+
+    def defaults(self) -> dict[str, Any]:
+        return self._as_plain(self.parser.get_defaults())
+
+    def _as_plain(self, config: Namespace) -> dict[str, Any]:
+        settings = yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))
+        return {key: value for key, value in settings.items() if key not in NOT_SAVED}
+
+
+def read_request(command: str, typed: list[str], description: str = "") -> Request:
+    quieten_lightning()
+    arguments = expand_configs(typed)
+    classes, gpt_class = classes_in(arguments, command), gpt_class_in(arguments)
+    asks_for_help = bool({"-h", "--help"} & {*typed})
+    parser = settings_parser(command, description, classes, bool(gpt_class), asks_for_help)
+    words = inline_configs(arguments, parser, STOCK_KEYS)
+    if asks_for_help:
+        print(parser.format_help() if words[-1] == "all" else short_help(parser))
+        raise SystemExit(0)
+    request = Request(command, arguments, classes, gpt_class, parser)
+    prints = [word for word in words if word.startswith("--print_config")]
+    with short_errors(parser, words), _printing_no_secrets() if prints else nullcontext():
+        request.config = parser.parse_args([word for word in words if word not in prints])
+        _find_checkpoint(request)
+        if request.checkpoint:
+            request.config = parser.parse_args(words, _saved_config(request, request.checkpoint))
+        elif prints:
+            parser.parse_args(words)
+    check_limits("", {k: v for k, v in request.config.items() if k not in STOCK_KEYS})
+    note_repeats([each for each in arguments if isinstance(each, str)], _SOURCES)
+    return request
+
+
+def _find_checkpoint(request: Request) -> None:
+    given, is_fit = request.config, request.command == "fit"
+    root, name = Place(given.trainer.default_root_dir or ".").path(), given.ckpt_path
+    request.is_branch = bool(given.get("branch"))
+    if request.is_branch and not name:
+        raise UserError("--branch needs a checkpoint to go on from. Add --ckpt_path FILE.")
+    if given.auto_resume:
+        settings, defaults = flatten(request.settings()), flatten(request.defaults())
+        stated = request.stated & settings.keys()
+        experiment = Experiment(scrubbed(settings), stated, defaults, request.budget)
+        if request.is_branch:
+            if begun := experiment.branch_in(root, name):
+                name, request.is_branch = str(begun.path), False
+        elif name in (None, "last"):
+            begun = experiment.run_in(root)
+            name = str(begun.path) if begun else None
+        elif not (RunFolder.newest(root) if name == "best" else fetched(name, "one").exists()):
+            name = None
+    if name:
+        writes = is_fit and not request.is_branch
+        found = find_checkpoint(name, root, latest=is_fit, writes=writes)
+        request.checkpoint = found.without_tensors()
+
+
+def _saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
+    defaults, given = flatten(request.defaults()), flatten(request.settings())
+    keys, is_fit = known_keys(request.parser), request.command == "fit"
+    own = [key for key in keys if key.startswith(("model.", "data.")) and key not in STOCK_KEYS]
+    unstated = {key: value for key, value in defaults.items() if given[key] == value}
+    saved = restorable_settings(checkpoint, keys, own, unstated, training=is_fit)
+    kept = flatten({"data": checkpoint.ours["data_defaults"]})  # also if it has no settings
+    saved = {key: value for key, value in kept.items() if key in keys} | saved
+    return request.parser.parse_object(deepcopy(saved))  # it changes lists in place
+
+
+def seed_of(request: Request) -> int:
+    """A run always has a seed, or it could not be resumed. `true` and `false` draw one."""
+    seed = request.config.seed_everything
+    if isinstance(seed, bool):
+        saved = request.checkpoint.ours.get("settings", {}) if request.checkpoint else {}
+        return saved.get("seed_everything", run_seed() if ranks.parent() else secrets.randbits(31))
+    if not 0 <= seed < 2**32:
+        raise UserError(f"seed_everything is {seed}. Set it from 0 to {2**32 - 1}.")
+    return seed
+
+
+@contextmanager
+def _printing_no_secrets() -> Iterator[None]:
+    """The parser prints the config itself, and exits."""
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed):
+            yield
+    finally:
+        text, config = printed.getvalue(), yaml.safe_load(printed.getvalue())
+        print(text if scrubbed(config) == config else yaml.safe_dump(scrubbed(config)), end="")

@@ -1,0 +1,106 @@
+"""What the hooks of `GPTModule` call. Each works under any Trainer, also without our callbacks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+
+from steadygpt.engine.callbacks import description
+from steadygpt.engine.callbacks.network_checks import NetworkChecks
+from steadygpt.engine.guarantees import add_callbacks
+from steadygpt.engine.hardware import loss_scaler
+from steadygpt.engine.loop import trainer_of
+from steadygpt.engine.overrides import tokens_to_logits
+from steadygpt.engine.state import state_of
+from steadygpt.engine.text import text_of, tokenizer_of
+from steadygpt.errors import UserError
+from steadygpt.inference.language_model import LanguageModel
+from steadygpt.model.probe import Probe, another_model
+from steadygpt.model.protocol import mean_loss
+from steadygpt.runs.checkpoint import OUR_KEY
+
+
+def cross_entropy(module: LightningModule, batch: Any) -> Tensor:
+    """A step's first is its main loss. Whatever the step adds to that is `auxiliary_loss`."""
+    loss = mean_loss(tokens_to_logits(module), batch)
+    if loss.requires_grad and (trainer := trainer_of(module)):
+        log = state_of(trainer).step_log
+        if log.in_batch and log.main_loss is None:
+            log.main_loss = loss
+    return loss
+
+
+def log_loss(module: LightningModule, name: str, value: Any, options: Mapping[str, Any]) -> bool:
+    """False for what is left to Lightning: other names, other options, and calls outside a step."""
+    trainer = trainer_of(module)
+    is_scalar = isinstance(value, Tensor) and value.numel() == 1
+    if not (trainer and is_scalar):
+        return False
+    state, is_plain = state_of(trainer), options.keys() <= {"prog_bar", "sync_dist"}
+    if name == "train_loss" and (log := state.step_log).in_batch:
+        # What a subclass has logged wins over the `super().training_step` that follows.
+        if log.logged_loss is None or value is not log.main_loss:
+            log.logged_loss = value
+        return is_plain
+    if (
+        name == ("test_loss" if trainer.testing else "val_loss")
+        and state.takes_logged_loss
+        and is_plain
+    ):
+        state.logged_loss = value
+        return True
+    return False
+
+
+def planned_steps(module: LightningModule) -> tuple[int, int]:
+    """The run's length, and the length that it began with."""
+    if (state := state_of(module.trainer)).planned:
+        return state.length.steps, state.horizon
+    steps = int(module.trainer.estimated_stepping_batches)
+    return steps, steps
+
+
+def can_fuse(module: LightningModule) -> bool:
+    """Under fp16 a fused optimizer unscales the gradients itself, too late for clipping."""
+    return module.device.type in ("cpu", "cuda") and loss_scaler(module.trainer) is None
+
+
+def clip_gradients(
+    module: LightningModule, optimizer: Optimizer, limit: float, algorithm: str | None
+) -> None:
+    state_of(module.trainer).step_log.clip(optimizer, limit, algorithm)
+
+
+def language_model_of(module: LightningModule) -> LanguageModel:
+    tokenizer, start_token = tokenizer_of(module)
+    if tokenizer is None:
+        raise UserError("The data has no tokenizer. Give the data module a `tokenizer` attribute.")
+    text = text_of(module.trainer)
+    context_length = text.context_length if text else module.hparams["context_length"]
+    return LanguageModel(tokens_to_logits(module), tokenizer, context_length, start_token)
+
+
+def add_core_callbacks(module: LightningModule) -> None:
+    """In their declared order, which Lightning would not keep for those that a module returns."""
+    add_callbacks(module.trainer, kinds=[NetworkChecks])
+
+
+def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    if OUR_KEY not in checkpoint:  # a save of the weights alone asks no callback
+        description.describe(module, checkpoint)
+
+
+def check_once_loaded(module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    """For `load_from_checkpoint`, which asks no callback either."""
+    stored = checkpoint.get(OUR_KEY, {}).get("probe")
+    if trainer_of(module) or not stored:
+        return
+
+    def check(*_: Any) -> None:
+        hook.remove()
+        if not Probe(**stored).accepts_network(module):
+            raise another_model("the checkpoint")
+
+    hook = module.register_load_state_dict_post_hook(check)

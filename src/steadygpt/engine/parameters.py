@@ -1,0 +1,21 @@
+"""Which parameters a run trains."""
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Without those that LoRA has frozen. Any other frozen weight may be thawed later."""
+    has_lora = getattr(module, "hparams", {}).get("lora_rank")
+    return {name: p for name, p in module.named_parameters() if p.requires_grad or not has_lora}
+
+
+def frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Those that never change, with a tied one under each of its names."""
+    trained = set(trained_parameters(module).values())
+    return {n: p for n, p in module.named_parameters(remove_duplicate=False) if p not in trained}
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """In the order in which a checkpoint numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

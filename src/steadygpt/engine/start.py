@@ -1,0 +1,36 @@
+"""What a launch begins with, besides its settings."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from steadygpt.data.tokenizer import Conventions
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.settings import Change
+
+if TYPE_CHECKING:
+    from steadygpt.plan.budget import BudgetPlan
+
+
+@dataclass
+class Start:
+    command: str
+    stored: dict[str, Any]  # the settings, as `config.yaml` has them
+    device: torch.device | None  # a review may be for hardware that is not here
+    precision: str
+    saves_checkpoints: bool
+    checkpoint: Checkpoint | None = None  # the one that is resumed or scored
+    changes: list[Change] = field(default_factory=list)  # to the settings since then
+    is_branch: bool = False
+    request: dict[str, Any] = field(default_factory=dict)  # by which `--auto_resume` knows the run
+    budget: "BudgetPlan | None" = None
+    max_seconds: float | None = None
+    conventions: Conventions = field(default_factory=Conventions)  # of the model of `init_from`
+    is_field_typed: bool = False  # whether the user chose `data.text_field`
+    has_corpus: bool = True  # a review can do without, if the plan states its size
+
+    @property
+    def has_recovered(self) -> bool:
+        """Whether the run has had recovery, whose decisions hold even if it is switched off."""
+        return bool(self.checkpoint and "recovery" in self.checkpoint.ours)

@@ -1,0 +1,73 @@
+"""A run's TensorBoard logger, with the settings, and with no gap or overlap after a kill."""
+
+import time
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.layout import EVENTS
+from steadygpt.runs.settings import flatten
+from steadygpt.support import ranks
+from steadygpt.support.display import valid_unicode
+
+
+def run_logger(run: RunFolder) -> TensorBoardLogger:
+    if ranks.is_first():
+        date_event_files_before_now(run)
+    return TensorBoardLogger(run.path.parent, "", run.path.name, default_hp_metric=False)
+
+
+def keep_loggers_inside(run: RunFolder, loggers: Iterable[Any]) -> None:
+    """Lightning's loggers number their folders too, so one beside the runs would pass for a run."""
+    for logger in loggers:
+        home = getattr(logger, "root_dir", None)
+        if home and Path(home).resolve() == run.path.parent.resolve():
+            names = (f"{type(logger).__name__}_{number}" for number in count())
+            unused = next(name for name in names if not (run.path / name).exists())
+            if vars(logger).get("_version", "") is None:  # the user has named none
+                logger._version = f"{run.path.name}/{unused}"
+
+
+def date_event_files_before_now(run: RunFolder) -> None:
+    """TensorBoard reads them in the order of their names, and clocks differ between machines."""
+    limit = int(time.time())
+    for file in sorted(run.path.glob(f"{EVENTS}.{'[0-9]' * 10}.*"), reverse=True):
+        second, _, rest = file.name.removeprefix(f"{EVENTS}.").partition(".")
+        limit = min(limit - 1, int(second))
+        if limit != int(second):
+            file.rename(file.with_name(f"{EVENTS}.{limit:010}.{rest}"))
+
+
+def tensorboard_writers(trainer: Trainer) -> list[SummaryWriter]:
+    if not trainer.is_global_zero:
+        return []
+    return [each.experiment for each in trainer.loggers if isinstance(each, TensorBoardLogger)]
+
+
+def _opened(writer: SummaryWriter) -> Any:
+    return writer._get_file_writer()  # which an earlier `trainer.fit` may have closed
+
+
+def log_launch(trainer: Trainer, settings: dict[str, Any]) -> None:
+    for writer in tensorboard_writers(trainer):  # what was logged after this step is superseded
+        start = Event(session_log=SessionLog(status=SessionLog.START))
+        _opened(writer).add_event(start, step=trainer.global_step + 1)
+    values = {
+        key: value if isinstance(value, bool | int | float) else valid_unicode(str(value))
+        for key, value in flatten(settings).items()
+        if value is not None
+    }
+    for logger in trainer.loggers:
+        logger.log_hyperparams(values)
+    # The HParams tab needs its metrics named. Lightning would log a made-up value for each.
+    for writer in tensorboard_writers(trainer):
+        for summary in hparams(values, dict.fromkeys(("val_loss", "val_bits_per_byte"), 0)):
+            _opened(writer).add_summary(summary)

@@ -1,0 +1,275 @@
+"""The tokens behind `TextDataModule`, and what may be asked of any run's data."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+from zipfile import is_zipfile
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+
+from steadygpt.data.card import DataCard
+from steadygpt.data.chat_template import turn_tokens
+from steadygpt.data.corpus import Corpus
+from steadygpt.data.packing import Cuts
+from steadygpt.data.preparing import prepare_corpus
+from steadygpt.data.settings import PARTS, Part, TextSettings, check_weights
+from steadygpt.data.sources import find_source
+from steadygpt.data.tokenizer import Conventions, Tokenizer
+from steadygpt.data.vocabularies import LEARNED, named_tokenizer
+from steadygpt.data.windows import WindowOrder
+from steadygpt.engine.datasets import ScoringWindows, TrainingWindows
+from steadygpt.engine.seeding import run_seed
+from steadygpt.errors import UserError
+from steadygpt.runs.checkpoint import Extras, read_best
+from steadygpt.runs.migrate import had_shuffled_windows, readers_of
+from steadygpt.runs.mirror import fetched
+from steadygpt.settings import DataSettings, ReadingSettings
+from steadygpt.support.places import Place
+from steadygpt.support.timing import stopwatch
+
+
+class TextOnDisk(LightningDataModule):
+    """Reads, splits and tokenizes a text once. A resumed run gets the tokens that it began with."""
+
+    context_length: int
+    batch_size: int
+
+    def __init__(self, settings: DataSettings, stated: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.settings = settings
+        self._stated = {name for name, value in stated.items() if value is not None}
+        reading = {each.name: getattr(settings, each.name) for each in fields(ReadingSettings)}
+        reading["strip_gutenberg"] = settings.strip_gutenberg is not False
+        sources: Any = map(_listed, (settings.path, settings.val_path or [], settings.format))
+        self.text = TextSettings(*sources, **reading)
+        self.shift_windows = settings.shift_windows is not False
+        changes = settings.weight_changes or {}
+        self.weight_changes = {int(step): weights for step, weights in changes.items()}
+        check_weights(settings.weights, self.weight_changes, len(self.text.paths))
+        self.tokenizer_name = str(settings.tokenizer)
+        if self.tokenizer_name.lower() in ("bytes", *LEARNED):
+            self.tokenizer_name = self.tokenizer_name.lower()
+        self.resumed: Extras = {}  # of the checkpoint whose text this is to be
+        self.conventions = Conventions()
+
+    def split(self) -> Corpus:
+        raise NotImplementedError
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        """Prepared at first use. The cache's lock makes that safe in any number of processes."""
+        return self.split()
+
+    def inherit(self, conventions: Conventions) -> None:
+        """Frame the text as the model that is trained on expects it."""
+        if conventions != self.conventions:
+            self.conventions = conventions
+            vars(self).pop("corpus", None)
+
+    def resume_from(self, resumed: Extras) -> None:
+        """Read the text by the rules that the checkpoint's run began with."""
+        if resumed.get("reader") != self.resumed.get("reader"):
+            vars(self).pop("corpus", None)
+        self.resumed = resumed
+        self.inherit(Conventions(**resumed["conventions"]))
+        kept: dict[str, Any] = self.settings_kept_on_resuming | {
+            name: value
+            for name, value in resumed["data_defaults"].items()
+            if name not in self._stated
+        }
+        self.shift_windows = kept.pop("shift_windows")
+        if (text := replace(self.text, **kept)) != self.text:
+            self.text = text
+            vars(self).pop("corpus", None)
+
+    @property
+    def settings_kept_on_resuming(self) -> dict[str, bool]:
+        """What the saved settings do not tell. A user's own Trainer saves none at all."""
+        return {
+            "shift_windows": self.shift_windows,
+            "strip_gutenberg": bool(self.text.strip_gutenberg),
+            "is_field_typed": self.text.is_field_typed,
+        }
+
+    def tokenized(self, **split: Any) -> Corpus:
+        self.text = replace(self.text, **split)
+        tokenizer: str | Tokenizer = self.tokenizer_name
+        source = fetched(self.tokenizer_name, "one")
+        if Place(self.tokenizer_name).scheme:
+            tokenizer = str(source)
+        if source.suffix == ".ckpt" or is_zipfile(source) or (source / "checkpoints").is_dir():
+            tokenizer = read_best(source, verify=False).tokenizer
+        if self.tokenizer_name in LEARNED and (own := self.resumed.get("tokenizer")):
+            tokenizer = Tokenizer(own)
+        also_from = Path(self.resumed["working_dir"]) if "working_dir" in self.resumed else None
+        stated = self.text, tokenizer, self.settings.bpe_vocab_size, also_from
+        prepare = partial(prepare_corpus, *stated, conventions=self.conventions)
+        with stopwatch.during("tokenizing"):
+            *likelier, last = readers_of(self.resumed)
+            card = self.resumed.get("data") or {}
+            for reader in likelier:
+                with suppress(UserError):
+                    if (then := prepare(reader)).card.tokens_sha256 == card["tokens_sha256"]:
+                        return then
+            return prepare(last)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.corpus.tokenizer.vocab_size
+
+    def vocab_size_if_absent(self) -> int | None:
+        """For a review. None if the text is at hand, and can be measured."""
+        try:
+            for path in self.text.paths:
+                if Place(path).is_local:
+                    find_source(path, None)
+        except UserError:
+            if self.tokenizer_name == "char":
+                raise
+            if self.tokenizer_name == "bpe":
+                return self.settings.bpe_vocab_size
+            return named_tokenizer(self.tokenizer_name).vocab_size
+        return None
+
+    @property
+    def card(self) -> DataCard:
+        """The corpus's card, with what the weights and the window's length make of the sources."""
+        sources = [replace(source, notes=[*source.notes]) for source in self.corpus.card.sources]
+        for source, weight in zip(sources, self.settings.weights or (), strict=False):
+            source.share = weight / sum(self.settings.weights or ())
+        for number, source in enumerate(sources):
+            if (cuts := self.cuts(number)).cut:
+                source.cut_chats = cuts.cut
+                total = sum(amount.chats for amount in source.parts.values())
+                source.notes.append(f"{source.name}: {cuts.describe(total, self.context_length)}")
+        return replace(self.corpus.card, sources=sources)
+
+    def cuts(self, source: int) -> Cuts:
+        packed = filter(None, (self.corpus.packed(part, self.context_length) for part in PARTS))
+        return sum((each.chats[source].cuts for each in packed if source in each.chats), Cuts())
+
+    @property
+    def new_tokens(self) -> list[int]:
+        """Those of the chat template, if the inherited model has not learned to end an answer."""
+        tokenizer = self.corpus.tokenizer
+        is_new = tokenizer.conventions.end_tokens != self.conventions.end_tokens
+        return turn_tokens(tokenizer) if is_new else []
+
+    def prepare_data(self) -> None:
+        source = getattr(self.trainer and self.trainer.lightning_module, "weights_source", None)
+        if source and source.conventions and not self.resumed:
+            self.inherit(source.conventions)
+        _ = self.corpus
+
+    def setup(self, stage: str) -> None:
+        TextOnDisk.prepare_data(self)  # which Lightning calls in one process alone
+        self.check_text("test" if stage == "test" else "val")
+
+    def window_order(self, weights: list[float] | None = None) -> WindowOrder:
+        """In the text's order. Refuses a source that is too short."""
+        weights = weights or self.settings.weights
+        sources = [source for source in self.corpus.card.sources if not source.validation_only]
+        tokens = [source.parts["train"].tokens for source in sources]
+        chats: Collection[int] = ()
+        if packed := self.corpus.packed("train", self.context_length):
+            self._require_answers("train")
+            tokens, chats = packed.sizes[: len(sources)], packed.chats.keys()
+        stride = self.settings.stride or self.context_length
+        order = WindowOrder(
+            tokens, self.context_length, stride, None, weights, self.shift_windows, chats
+        )
+        if weights and 0 in tokens:
+            raise UserError(
+                f"{sources[tokens.index(0)].name} has a weight, but none of its text is left to "
+                "train on. Leave out data.weights, or move it from data.path to data.val_path."
+            )
+        short = [] if any(order.windows) else sources
+        if len(order.windows) > 1:
+            for source, count, windows in zip(sources, tokens, order.windows, strict=True):
+                if count and not windows:  # one that is wholly held out is not short
+                    short = [source]
+                    break
+        if short:
+            count = sum(source.parts["train"].tokens for source in short)
+            lower = f", or lower data.context_length to {count - 1} or less" if count > 1 else ""
+            raise UserError(
+                f"{', '.join(source.name for source in short)} is too short: its training set "
+                f"has {count} tokens, and a sequence needs {self.context_length + 1} "
+                f"(data.context_length + 1). Use a longer text{lower}."
+            )
+        return order
+
+    def _require_answers(self, part: Part) -> None:
+        packed = self.corpus.packed(part, self.context_length)
+        for number, windows in packed.chats.items() if packed else ():
+            if not len(windows):
+                raise UserError(
+                    f"{self.corpus.card.sources[number].name}: no answer in its {part} set begins "
+                    f"within a sequence of {self.context_length} tokens. "
+                    f"Raise data.context_length: the longest chat has {self.cuts(number).longest}."
+                )
+
+    def training_windows(self) -> TrainingWindows:
+        orders = {step: self.window_order(each) for step, each in self.weight_changes.items()}
+        orders[0] = self.window_order()
+        if had_shuffled_windows(self.resumed):
+            orders[0] = orders[0].seeded(run_seed())
+        return TrainingWindows(self.corpus, self.context_length, orders)
+
+    def scoring_windows(self, part: Part) -> ScoringWindows:
+        return ScoringWindows(self.corpus, part, self.context_length)
+
+    @property
+    def is_for_cuda(self) -> bool:
+        return bool(self.trainer and self.trainer.strategy.root_device.type == "cuda")
+
+    def check_text(self, part: Part) -> None:
+        if part == "test" and not (self.text.test_fraction or self.corpus.held[part]):
+            raise UserError(
+                "This run holds out no test set. Train with --data.test_fraction 0.05, "
+                "or with a file named like test.txt among the others, or use validate."
+            )
+        self._require_answers(part)
+        if (count := self.corpus.card.parts[part].tokens) < 2:
+            self.window_order()  # if the whole text is too short, say that instead
+            raise UserError(
+                f"The {part} set has {count} token(s), and scoring needs 2 or more. "
+                f"Use a longer text, or raise data.{part}_fraction."
+            )
+
+
+def _listed(paths: Any) -> tuple[str, ...]:
+    return tuple(map(str, paths)) if isinstance(paths, list | tuple) else (str(paths),)
+
+
+def text_of(trainer: Trainer) -> TextOnDisk | None:
+    data = getattr(trainer, "datamodule", None)
+    return data if isinstance(data, TextOnDisk) else None
+
+
+def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
+    """With the token that an empty prompt stands for.
+
+    Another data module may have a `tokenizer`: a name like `bytes`, or one from `tokenizers` or
+    transformers. Without one, a model keeps that of its `init_from`.
+    """
+    if text := text_of(module.trainer):
+        return text.corpus.tokenizer, text.corpus.start_token()
+    own = getattr(getattr(module.trainer, "datamodule", None), "tokenizer", None)
+    own, source = getattr(own, "backend_tokenizer", own), getattr(module, "weights_source", None)
+    if isinstance(own, str) and own not in LEARNED:
+        tokenizer = named_tokenizer(own)
+    elif hasattr(own, "to_str"):
+        tokenizer = Tokenizer(own.to_str())  # type: ignore[union-attr]
+    elif source and source.tokenizer:
+        tokenizer = Tokenizer(source.tokenizer)
+    else:
+        return None, 0
+    if source and (base := source.conventions):
+        return tokenizer.with_conventions(base), base.start_token
+    # A tokenizer that had no end-of-text token has been given one, which the network lacks.
+    known = tokenizer.end_of_text < module.hparams.get("vocab_size", tokenizer.vocab_size)
+    return tokenizer, tokenizer.end_of_text if known else 0
