@@ -121,9 +121,9 @@ class GPTModule(LightningModule):
     # What stands beside the recipe
 
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
-        """As Lightning's, but a step's loss is the mean over all its tokens, in all processes.
+        """As Lightning's, but `train_loss`, `val_loss` and `test_loss` are means over all tokens.
 
-        Lightning would log the last micro-batch of the first process.
+        For any other name, a training step logs the last micro-batch of the first process.
         """
         if args or not hooks.log_loss(self, name, value, options):
             super().log(name, value, *args, **options)
@@ -138,7 +138,7 @@ class GPTModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         """Under any Trainer, a run resumes exactly and logs `lr`, `grad_norm` and its speed."""
-        hooks.add_core_callbacks(self)
+        hooks.add_core_callbacks(self)  # Lightning would reorder any that are returned
         return []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

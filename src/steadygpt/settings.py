@@ -81,7 +81,7 @@ UNSHARDED = Unless(
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSettings:
-    """The part of `model.*` that `GPT` is built from. It is `shape` in `model/gpt.py`."""
+    """The part of `model.*` that `GPT` is built from. In `model/gpt.py` it is in `shape`."""
 
     architecture: Literal["gpt2", "modern"] = network_setting("gpt2", OWN_NETWORK)
     """`gpt2`, or `modern`: RoPE, RMSNorm, SwiGLU and no biases."""

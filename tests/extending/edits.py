@@ -334,3 +334,11 @@ class Grows(pl.Callback):
     def ask(self, trainer, *arguments):
         if trainer.global_step == 10:
             trainer.accumulate_grad_batches = 4
+
+
+class LogsByEpoch(GPTModule):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        for reduction in ("mean", "max", "sum"):
+            self.log(reduction, loss, on_step=False, on_epoch=True, reduce_fx=reduction)
+        return loss

@@ -112,6 +112,13 @@ def test_the_clipping(project, edited, unbroken):
     assert project.record(0)["config"]["trainer"]["gradient_clip_val"] == 0.01
 
 
+def test_a_trainer_argument_is_recorded_as_it_ran(project, edited):
+    edited("fit.py", "        max_steps=", "        accumulate_grad_batches=1,\n        max_steps=")
+    record = project.record()
+    assert record["config"]["trainer"]["accumulate_grad_batches"] == 1
+    assert record["tokens_per_step"] == 3 * 16
+
+
 def test_the_best_checkpoints(project, edited):
     edited("fit.py", "save_top_k=checkpoint.save_top_k", "save_top_k=4")
     assert len(project.top_k()) == 4

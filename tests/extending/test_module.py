@@ -270,3 +270,8 @@ def test_what_cannot_work_is_refused_before_training(project, mistake, named):
 def test_a_checkpoint_that_could_not_be_loaded_is_not_written(project):
     project.fit("--trainer.callbacks+", f"{EDITS}.KeepsAnObject").refused("random.Random")
     assert not list(project.run().rglob("*.ckpt"))
+
+
+def test_what_is_logged_by_epoch_survives_a_resume(project, monkeypatch):
+    resumes_exactly(project, monkeypatch, f"--model={EDITS}.LogsByEpoch")
+    assert len(values(project.run(), "mean")) == 3

@@ -203,6 +203,28 @@ def names_logged(trainer: Trainer) -> set[str]:
     return {each.meta.name for each in results if not (each.has_reset or each.meta.forked)}
 
 
+def epoch_sums(trainer: Trainer) -> dict[str, tuple[float, int]]:
+    """Of each number that training logs with `on_epoch`, with its weight. Lightning saves none."""
+    return {
+        key: (float(each.value), int(getattr(each, "cumulated_batch_size", 0)))
+        for key, each in trainer.fit_loop.epoch_loop._results.items()
+        if each.meta.on_epoch and each.is_tensor and not each.has_reset
+    }
+
+
+def add_epoch_sums(trainer: Trainer, earlier: dict[str, tuple[float, int]]) -> None:
+    """Takes out of `earlier` those that have been logged again."""
+    results = trainer.fit_loop.epoch_loop._results
+    for key in earlier.keys() & results.keys():
+        each, (value, weight) = results[key], earlier.pop(key)
+        if each.meta.is_max_reduction or each.meta.is_min_reduction:
+            each.value = each.meta.reduce_fx(each.value, each.value.new_tensor(value))
+        else:
+            each.value = each.value + value
+        if each.meta.is_mean_reduction:
+            each.cumulated_batch_size = each.cumulated_batch_size + weight
+
+
 # BatchSizeFinder and LearningRateFinder
 
 

@@ -69,6 +69,7 @@ class Run:
         self.result: RunResult | None = None  # in the first process, once it has ended
         state = self.state = state_of(trainer)
         state.settings, state.request = self.settings, start.request
+        state.overridden = start.overridden
         state.changed = {change.key.partition(".")[2] for change in start.changes}
         # As `trainer.fit` will, so that the run can be planned and checked before it begins.
         module.trainer = data.trainer = trainer

@@ -28,6 +28,7 @@ class Start:
     max_seconds: float | None = None
     conventions: Conventions = field(default_factory=Conventions)  # of the model of `init_from`
     is_field_typed: bool = False  # whether the user chose `data.text_field`
+    overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
     has_corpus: bool = True  # a review can do without, if the plan states its size
 
     @property

@@ -25,6 +25,7 @@ class RunState:
     # Where the run is kept, and what the command line began it with
     folder: RunFolder | None = None
     settings: dict[str, Any] | None = None  # as `config.yaml` has them
+    overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
     request: dict[str, Any] = field(default_factory=dict)  # by which `--auto_resume` knows the run
     changed: set[str] = field(default_factory=set)  # settings' last names, since the checkpoint
     resumed: Extras = field(default_factory=Extras)  # of the checkpoint that this fit goes on from

@@ -29,7 +29,7 @@ class StepMetrics:
     train_loss: float  # as it was logged
     main_loss: float
     auxiliary_loss: float  # what is trained on beyond the main loss
-    lr: float  # of the optimizer's first group
+    lr: float  # of the group that has `peak_lr`, or else of the first
     grad_norm: float  # before clipping
 
     @property
@@ -74,7 +74,7 @@ class StepLog:
         self.losses: list[Tensor] = []  # (3,) for each of the step's batches so far
         self.gradients, self.norm_is_fresh = Gradients(), False
         self.skips_overflow = False  # as loss scaling does
-        self.lr_scale = 1.0
+        self.lr_scale, self.peak_lr = 1.0, math.nan
         self.latest: StepMetrics | None = None
         self.unread: deque[tuple[int, float, Tensor]] = deque()
         self.untimed_steps, self.timed_at = 0, 0.0
@@ -86,7 +86,9 @@ class StepLog:
         """Before the update. The figures are the same in all processes."""
         losses, self.losses = distributed.mean(torch.cat(self.losses)), []
         figures = torch.cat([losses, self.gradients.take_norm(optimizer).reshape(1)])
-        self.unread.append((step, float(optimizer.param_groups[0]["lr"]) * self.lr_scale, figures))
+        groups = optimizer.param_groups
+        group = next((each for each in groups if each.get("initial_lr") == self.peak_lr), groups[0])
+        self.unread.append((step, float(group["lr"]) * self.lr_scale, figures))
 
     def read(self, trainer: Trainer) -> None:
         """Raises for the first step that was not finite."""

@@ -23,7 +23,7 @@ from steadygpt.engine.overrides import is_gpt_module
 from steadygpt.engine.saving import AtomicCheckpointIO
 from steadygpt.errors import UserError
 from steadygpt.settings import Settings
-from steadygpt.support import ranks
+from steadygpt.support import display, ranks
 from steadygpt.support.places import Place
 
 SHARDED = ("fsdp2", "fsdp2_hybrid")
@@ -42,6 +42,11 @@ def as_list(value: Any) -> list[Any]:
 def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
     """Without what belongs to a run folder, which the run adds once every check has passed."""
     options = settings.trainer | stated
+    for name, value in stated.items():
+        if isinstance(value, int | float | str | None) and value != settings.trainer.get(name):
+            settings.start.overridden[name] = value
+            before = display.as_typed(settings.trainer.get(name))
+            log.info("fit.py sets %s to %s, in place of trainer.%s: %s.", name, value, name, before)
     callbacks, plugins = as_list(options["callbacks"]), as_list(options["plugins"])
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if options["enable_progress_bar"] is not False and not has_bar and not options["barebones"]:

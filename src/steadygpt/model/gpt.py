@@ -250,7 +250,7 @@ class GPT(nn.Module):
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy summed over the targets, in nats."""
         if kernels.is_head_of_features(self) and type(self.head) is kernels.Head:
-            # The same as below, without holding all the logits.
+            # `forward` has not been changed, so this is the same without holding all the logits.
             return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
         logits = self.forward(tokens).flatten(0, 1).float()
         return F.cross_entropy(logits, targets.flatten(), reduction="sum")
@@ -261,7 +261,7 @@ class GPT(nn.Module):
     def next_logits(self, tokens: Tensor, caches: list[KVCache]) -> Tensor:
         """Logits (batch, vocab_size) for what follows the cached tokens and then `tokens`."""
         if kernels.is_head_of_features(self):
-            # The same as below, without the logits of the other positions.
+            # `forward` has not been changed, so the other positions' logits can be left out.
             return self.head(self.features(tokens, caches)[:, -1])
         return self.forward(tokens, caches)[:, -1]
 

@@ -71,6 +71,7 @@ class Extras(TypedDict, total=False):
     scores: dict[str, float]
     recovery: dict[str, Any]
     passed_over_sequences: int
+    epoch_sums: list[dict[str, tuple[float, int]]]
     step_sizes: list[tuple[int, int]]
     fast_paths: dict[str, Any]
     shards: dict[str, Any]

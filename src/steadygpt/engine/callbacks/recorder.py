@@ -83,14 +83,13 @@ class Recorder(Checkpoint):
         )
         state.record["val_by_source"] = _by_source(trainer, state.best)
         self._facts |= state.sizes_until(step)
-        config = self._facts["config"] = deepcopy(state.settings) or self._facts["config"]
-        config["trainer"]["gradient_clip_val"] = trainer.gradient_clip_val  # `fit.py` may be edited
+        self._facts["config"] = _settings_as_run(trainer)
         store, record = store_of(trainer.strategy), state.record | self._facts | _events(trainer)
         store.then(lambda: write_record(self.run, record))
         store.then(lambda: uploads.changed(self.run.path))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        settings = self._state.settings or stated_settings(trainer)
+        settings = _settings_as_run(trainer)
         log_launch(trainer, settings)
         if trainer.is_global_zero:
             self._facts = facts_of(trainer, pl_module, settings)
@@ -147,6 +146,13 @@ def record_giving_up(trainer: Trainer, error: Exception) -> None:
     folder = state_of(trainer).folder
     if folder and trainer.is_global_zero and (record := read_record(folder)):
         write_record(folder, record | {"error": str(error)} | _events(trainer))
+
+
+def _settings_as_run(trainer: Trainer) -> dict[str, Any]:
+    state = state_of(trainer)
+    settings = deepcopy(state.settings) or stated_settings(trainer)
+    settings["trainer"] |= state.overridden
+    return settings
 
 
 def _by_source(trainer: Trainer, best: dict[str, float]) -> list[dict[str, Any]]:

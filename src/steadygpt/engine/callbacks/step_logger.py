@@ -8,11 +8,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from steadygpt.engine import distributed, loop
 from steadygpt.engine.callbacks import Order, callbacks_of
 from steadygpt.engine.hardware import loss_scaler, speed_scalars
 from steadygpt.engine.overrides import has_hook, overrides
 from steadygpt.engine.state import state_of
 from steadygpt.engine.step_log import StepLog, log_scalars, offer_to_callbacks
+from steadygpt.runs.checkpoint import OUR_KEY
 
 MOST_UNREAD_STEPS = 10
 
@@ -20,11 +22,33 @@ MOST_UNREAD_STEPS = 10
 class StepLogger(Callback):
     order = Order.METRICS
 
+    def __init__(self) -> None:
+        self._epoch = 0
+        self._sums: dict[
+            str, tuple[float, int]
+        ] = {}  # of what the module logs by epoch, before a resume
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: Any
+    ) -> None:
+        sums = self._sums if self._epoch == trainer.current_epoch else {}
+        if sums := sums | loop.epoch_sums(trainer):
+            checkpoint.setdefault(OUR_KEY, {})["epoch_sums"] = distributed.gather(sums)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: Any
+    ) -> None:
+        ours = checkpoint.get(OUR_KEY, {})
+        by_process, self._epoch, self._sums = ours.get("epoch_sums", []), ours.get("epoch", 0), {}
+        if loop.is_resuming(trainer) and by_process:
+            self._sums = dict(by_process[trainer.global_rank % len(by_process)])
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = self._state = state_of(trainer)
         log = self._log = state.step_log = StepLog()
         self._step, self._scaler = trainer.global_step, loss_scaler(trainer)
         log.skips_overflow = self._scaler is not None
+        log.peak_lr = getattr(getattr(pl_module, "lr_schedule", None), "peak_lr", log.peak_lr)
         log.has_train_loss = overrides(pl_module, "training_step")  # which need not log it
         self._reads_late = bool(state.fast_paths and state.fast_paths.host_ahead)
         # A user's hook may change the gradients after their norm was taken.
@@ -74,6 +98,8 @@ class StepLogger(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         log, step = self._log, trainer.global_step
         log.in_batch = False
+        if self._sums and self._epoch == trainer.current_epoch:
+            loop.add_epoch_sums(trainer, self._sums)
         if step == self._step:
             return  # still accumulating
         self._step, log.untimed_steps = step, log.untimed_steps + 1
