@@ -6,8 +6,7 @@ seed_everything: 123
 data:
   path: configs/texts/ferry_chats.jsonl
   chats: true
-  context_length: 256 # a longer chat is cut, and fit says how many are
-  batch_size: 1
+  batch_size: 4 # chats. The context is fitted to the longest one
 
 model:
   init_from: HuggingFaceTB/SmolLM2-135M-Instruct # with its tokenizer and chat template
@@ -23,7 +22,7 @@ trainer:
   log_every_n_steps: 1
 
 checkpoint:
-  save_top_k: 1 # each file holds the whole model, 570 MB
+  save_top_k: 1
 
 sample:
   prompt: What is a river?

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from steadygpt.inference.loading import load
     from steadygpt.inference.scoring import Score
     from steadygpt.model.gpt import GPT
+    from steadygpt.model.lora import adapters_off
     from steadygpt.module import GPTModule
+    from steadygpt.preference import PreferenceModule
     from steadygpt.runs.record import RunResult
 
 _HOMES = {
@@ -29,6 +31,7 @@ _HOMES = {
     "GPTModule": "module",
     "LanguageModel": "inference.language_model",
     "LastCheckpoint": "engine.callbacks.checkpoints",
+    "PreferenceModule": "preference",
     "ResumableEarlyStopping": "engine.callbacks.stopping",
     "RunResult": "runs.record",
     "Score": "inference.scoring",
@@ -37,6 +40,7 @@ _HOMES = {
     "TopK": "engine.callbacks.checkpoints",
     "UserError": "errors",
     "WeightAverage": "engine.callbacks.averaging",
+    "adapters_off": "model.lora",
     "guarantees": "engine.guarantees",
     "load": "inference.loading",
     "run": "cli.dispatch",
@@ -48,6 +52,7 @@ __all__ = [
     "GPTModule",
     "LanguageModel",
     "LastCheckpoint",
+    "PreferenceModule",
     "ResumableEarlyStopping",
     "RunResult",
     "Score",
@@ -56,6 +61,7 @@ __all__ = [
     "TopK",
     "UserError",
     "WeightAverage",
+    "adapters_off",
     "guarantees",
     "load",
     "run",

@@ -23,7 +23,6 @@ class TextDataModule(TextOnDisk):
     def __init__(self, path: str | list[str] = "", **settings: Any) -> None:
         data = DataSettings(path=path, **settings)
         super().__init__(data, stated=settings)
-        self.context_length = data.context_length
         self.batch_size = data.batch_size  # where BatchSizeFinder looks for it
         self.num_workers = data.num_workers
 
@@ -41,6 +40,8 @@ class TextDataModule(TextOnDisk):
 
     def train_dataloader(self) -> DataLoader[Any]:
         """An item is (inputs, targets), each (context_length,), the targets one token ahead.
+
+        A chat is an item of its own, and its batch is as wide as the longest one in it.
 
         The order is a function of the seed and the step, so a resumed run reads on where it was.
         A step may span two epochs, so no batch is short and no item is dropped.

@@ -49,6 +49,10 @@ class GPTModule(LightningModule):
         # `F.cross_entropy(self(inputs).mT, targets)`, without holding all the logits.
         return hooks.cross_entropy(self, batch)
 
+    def logits_at(self, tokens: Tensor, where: Tensor) -> Tensor:
+        """`self(tokens)[where]`, for a loss of your own, without the other positions' logits."""
+        return hooks.logits_at(self, tokens, where)
+
     # The steps
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:

@@ -245,8 +245,12 @@ class ReadingSettings:
     max_train_bytes: int | None = text_setting(None, least=1)
     """Tokenize and train on only this much of each source, evenly sampled."""
     chats: bool | None = text_setting(None)
-    """Read records with `messages`, `prompt` and `completion`, or Alpaca's fields as chats, and
+    """Read records with `messages`, or with fields like `prompt` and `completion`, as chats, and
     score only their answers. Null does so unless they have `text_field` too."""
+    ignore_fields: list[str] | None = text_setting(None, is_hashed=False)
+    """Fields of a chat's row or message to leave out. Any other that has no place is refused."""
+    special_tokens: bool = text_setting(False)
+    """Read a special token's name in a chat's message as that token, and not as text."""
 
     def __post_init__(self) -> None:
         check_values("data", self)
@@ -281,8 +285,11 @@ class DataSettings(ReadingSettings):
         1024, _is_not("data.tokenizer", "bpe"), least=257, limit=2_097_152
     )
     """The most tokens that `bpe` may learn."""
-    context_length: int = order_setting(64, least=1, limit=16_777_216)
-    """The number of tokens in a sequence."""
+    chat_template: str | None = tokenizer_setting(None)
+    """`plain`, or a Jinja file, in place of the model's own. `plain` is ChatML with tools and
+    reasoning, which a model without a template gets too."""
+    context_length: int | None = order_setting(None, least=1, limit=16_777_216)
+    """The most tokens in a sequence. Null means 64, or for chats the longest chat."""
     stride: int | None = order_setting(None, least=1, limit=1_073_741_824)
     """The distance in tokens between the starts of two training sequences. Null means
     `context_length`."""
@@ -294,7 +301,7 @@ class DataSettings(ReadingSettings):
     weight_changes: dict[int, list[float]] | None = setting(None, decides=Decides.BATCHES)
     """New weights from a step on, like `{800: [1, 3]}`."""
     batch_size: int = batch_setting(16, least=1, limit=1_048_576)
-    """The number of sequences in a micro-batch, in each process."""
+    """The number of sequences, chats or pairs in a micro-batch, in each process."""
     global_batch_size: int | None = batch_setting(None, least=1, limit=1_073_741_824)
     """The number of sequences in a step, over all processes. Gradient accumulation is then worked
     out, `batch_size` is the largest allowed micro-batch, and intervals count steps."""

@@ -5,7 +5,7 @@ import torch
 
 from steadygpt.model.gpt import GPT
 from steadygpt.model.probe import Probe, forward_of
-from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.checkpoint import read_checkpoint
 from tests.helpers import SHAPES, STORY, Project
 
 WITH_QWEN2 = SHAPES | {"qwen2": {"architecture": "modern", "qkv_bias": True, "n_kv_heads": 1}}
@@ -14,11 +14,12 @@ WITH_QWEN2 = SHAPES | {"qwen2": {"architecture": "modern", "qkv_bias": True, "n_
 def put_probe(path):
     """Of the checkpoint's weights as they are now, under the source as it is now."""
     saved = torch.load(path, weights_only=True)
-    checkpoint = Checkpoint(path, saved)
+    checkpoint = read_checkpoint(path)
     shape = checkpoint.architecture
     network = GPT.from_weights(shape, checkpoint.weights)
     probe = Probe.take(forward_of(network), shape.vocab_size, shape.context_length)
     saved["steadygpt"]["probe"] = asdict(probe)
+    del checkpoint  # which has the file mapped
     torch.save(saved, path)
 
 

@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from benchmarks.run_state import curves, differences
 from steadygpt import GPTModule, TextDataModule, load
-from steadygpt.data.chat_template import encode_chats, ready_for_chats
+from steadygpt.data.chat_examples import encode_chats
+from steadygpt.data.chat_rows import read_chat
+from steadygpt.data.chat_template import ready_for_chats
 from steadygpt.data.chats import Chat
-from steadygpt.data.packing import pack
 from steadygpt.data.vocabularies import named_tokenizer
 from steadygpt.inference.loading import open_model
 from tests.distributed.job import OVERLAYS, Job, largest_gap
@@ -30,8 +29,8 @@ def as_messages(question, answer):
 
 
 def scored_text(tokenizer, chat):
-    ((ids, mask),) = encode_chats(tokenizer, [chat])
-    return tokenizer.decode(ids[mask])
+    (examples,) = encode_chats(tokenizer, [chat])
+    return "".join(tokenizer.decode(ids[mask]) for ids, mask in examples)
 
 
 @pytest.mark.parametrize("family", ["llama3", "smol"])
@@ -41,7 +40,7 @@ def test_ids_and_masks_are_those_of_apply_chat_template(bases, transformers, fam
     theirs = transformers.AutoTokenizer.from_pretrained(name)
     chats = [TALK, *(json.loads(line)["messages"] for line in CHATS.read_text().splitlines())]
     encoded = encode_chats(ready_for_chats(ours), [Chat("", each) for each in chats])
-    for messages, (ids, mask) in zip(chats, encoded, strict=True):
+    for messages, ((ids, mask),) in zip(chats, encoded, strict=True):
         assert ids.tolist() == theirs.apply_chat_template(messages).input_ids
         expected = np.zeros(len(ids), bool)
         for n in (n for n, each in enumerate(messages) if each["role"] == "assistant"):
@@ -56,20 +55,20 @@ def test_the_plain_template_gives_transformers_own_mask(steady, tuned, transform
     theirs = transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(
         TALK, return_assistant_tokens_mask=True
     )
-    ((ids, mask),) = encode_chats(open_model(tuned("gpt2")).tokenizer, [Chat("", TALK)])
+    (((ids, mask),),) = encode_chats(open_model(tuned("gpt2")).tokenizer, [Chat("", TALK)])
     assert (ids.tolist(), mask.astype(int).tolist()) == (theirs.input_ids, theirs.assistant_masks)
 
 
 def test_a_template_that_rewrites_earlier_turns_still_has_each_answer_scored(bases):
     tokenizer = ready_for_chats(open_model(bases["qwen2"]).tokenizer)
     first, last = (TALK[n]["content"] + "<|im_end|>\n" for n in (2, 4))
-    assert scored_text(tokenizer, Chat("", TALK)) == f"{first}(hm){last}"
+    assert scored_text(tokenizer, Chat("", TALK)) == f"(hm){first}(hm){last}"
     assert tokenizer.conventions.end_tokens == [2, 0]
 
 
 @pytest.mark.parametrize("family", ["llama3", "gpt2"])
 def test_a_prompts_own_answers_are_not_scored(bases, family):
-    chat = Chat.from_record("", {"prompt": TALK[:4], "completion": TALK[4:]})
+    chat = read_chat("", {"prompt": TALK[:4], "completion": TALK[4:]})
     text = scored_text(ready_for_chats(open_model(bases[family]).tokenizer), chat)
     assert text.startswith(TALK[4]["content"]) and "steps" not in text
 
@@ -84,6 +83,10 @@ def write_table(name, rows, **options):
 
 def test_every_form_in_every_format_gives_the_same_tokens():
     messages = [{"messages": as_messages(*pair)} for pair in PAIRS]
+    shared = [
+        {"id": 7, "conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]}
+        for q, a in PAIRS
+    ]
     pairs = [{"prompt": q, "completion": a} for q, a in PAIRS]
     alpaca = [{"instruction": q, "input": "", "output": a} for q, a in PAIRS]
     listed = [{"prompt": m["messages"][:1], "completion": m["messages"][1:]} for m in messages]
@@ -92,7 +95,14 @@ def test_every_form_in_every_format_gives_the_same_tokens():
     peer("pyarrow.parquet").write_table(table, "a.parquet")
     as_json = [{"id": 1, "messages": json.dumps(row["messages"])} for row in messages]
     files = [
-        *(write_rows(f"{n}.jsonl", rows) for n, rows in enumerate((messages, pairs, listed))),
+        *(
+            write_rows(f"{n}.jsonl", rows)
+            for n, rows in enumerate((messages, pairs, listed, shared))
+        ),
+        write_table("faq.csv", [{"Question": q, "Answer": a} for q, a in PAIRS]),
+        write_table(
+            "replies.tsv", [{"prompt": q, "response": a} for q, a in PAIRS], delimiter="\t"
+        ),
         *(write_rows("no_suffix", alpaca), "array.json", "a.parquet"),
         *(write_table("pairs.csv", pairs), write_table("json.csv", as_json)),
         write_table("excel.csv", alpaca, delimiter=";", encoding="utf-16"),
@@ -119,11 +129,17 @@ def test_a_row_with_a_text_field_stays_text_unless_chats_are_asked_for():
         ({"messages": "hello"}, "not a list of messages"),
         ({"messages": []}, "is empty"),
         ({"messages": [{"role": "user"}]}, "message 1 of 'messages' has no 'content'"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "has no 'role'"),
+        ({"messages": [{"who": "human", "value": "a"}]}, "has no 'role'"),
         ({"messages": [TALK[1], {"role": "bot", "content": "a"}]}, "the role 'bot'"),
         ({"messages": TALK[:2]}, "nothing to learn"),
         ({"messages": [TALK[1], {"role": "assistant", "content": {"a": 1}}]}, "not text"),
         ({"prompt": "a"}, "among chats"),
+        ({"prompt": "a", "completion": "b", "persona": "c"}, "ignore_fields+ persona"),
+        ({"prompt": "a", "completion": "b", "label": "spam"}, "ignore_fields+ label"),
+        ({"messages": [TALK[1] | {"name": "Ann"}, TALK[2]]}, "ignore_fields+ name"),
+        ({"messages": [TALK[1], TALK[2] | {"thinking": "hm"}]}, "chat_template plain"),
+        ({"messages": [TALK[1], TALK[2] | {"weight": 0.5}]}, "'weight' is '0.5'"),
+        ({"messages": TALK, "tools": [{"name": "a"}]}, "no place for 'tools'"),
         ({"messages": [{"role": "tool", "content": "a"}, *TALK]}, "No tools"),
     ],
 )
@@ -132,12 +148,6 @@ def test_a_malformed_row_is_named_by_file_and_line(project, bases, row, words):
     result = project.fit(*tuning(bases["qwen2"], "--data.path=a.jsonl"))
     result.refused("a.jsonl, line 13: ", words)
     assert not project.run().exists()
-
-
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=60))
-def test_packing_overfills_no_window_and_leaves_at_most_one_half_empty(sizes):
-    filled = np.bincount(pack(np.array(sizes), 20), sizes)
-    assert filled.max() <= 20 and filled.min() > 0 and (filled <= 10).sum() <= 1
 
 
 def answers_in(batches, tokenizer):
@@ -153,7 +163,7 @@ def test_an_epoch_scores_each_answer_once_behind_its_own_prompt():
     answers = answers_in(batches, corpus.tokenizer).split("<|im_end|>\n")
     assert sorted(answers) == sorted(["", *(answer for _, answer in PAIRS)])
     rows = [corpus.tokenizer.decode(row) for inputs, _ in batches for row in inputs]
-    assert len(rows) < len(PAIRS)
+    assert len(rows) == len(PAIRS)
     for question, answer in PAIRS:
         whole = f"user\n{question}<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>"
         assert sum(whole in row for row in rows) == 1
@@ -167,9 +177,10 @@ def test_cut_chats_are_counted_and_the_remedy_keeps_them_whole(steady):
     prepare = ["prepare", "--data.path", write_rows("a.jsonl", rows), "--data.tokenizer=bytes"]
     result = steady(*prepare, "--data.context_length=64", "--json")
     assert result.json()["sources"][0]["cut_chats"] == 3
-    assert "3 of 22 chats are cut at 64 tokens, and 1 of those lose" in result.err
+    assert "3 of 22 chats are longer than 64 tokens" in result.err
     assert "raise data.context_length to 131." in result.err
-    assert "cut" not in steady(*prepare, "--data.context_length=131").ok().err
+    assert "longer" not in steady(*prepare, "--data.context_length=131").ok().err
+    assert "of 160 tokens" in (fitted := steady(*prepare).ok()).out and not fitted.err
     steady(*prepare, "--data.context_length=16").refused("Raise data.context_length", "131")
 
 
@@ -238,12 +249,12 @@ def test_the_whole_way_from_text_to_chat(project, steady, monkeypatch):
     rows = [
         {"prompt": word, "completion": "Ahoy!"} for word in sorted({*STORY.read_text().split()})
     ]
-    longer = "--data.context_length=48", "--trainer.max_steps=30"
+    longer = "--data.context_length=48", "--trainer.max_steps=60"
     result = project.fit(*tuning(project.run(), "--data.path", write_rows("a", rows[::9]), *longer))
     assert "it gets a plain one" in result.ok().out and "\nChat " in result.out
     assert steady("chat", project.run(1), "--prompt=boat", "--temperature=0").ok().out == "Ahoy!\n"
     assert load(project.run(1)).network.shape.vocab_size == 402
-    project.resume("--ckpt_path", project.run(1), "--trainer.max_steps=31").ok()
+    project.resume("--ckpt_path", project.run(1), "--trainer.max_steps=61").ok()
     assert load(project.run(1)).context_length == 48
     assert curves(project.run(1))["train_loss"][-1][1] < 0.5
 
@@ -257,7 +268,7 @@ def test_a_char_model_refuses_a_character_that_it_lacks_by_line(project):
 def test_a_budget_plans_windows_that_hold_the_chats(steady, bases):
     flags = f"--model.init_from {bases['gpt2']} --data.path {CHATS} --model.lora_rank 2"
     result = steady("fit", *flags.split(), "--budget=2e9").ok()
-    assert "the longest chat fits" in result.out and "are cut" not in result.err
+    assert "the longest chat fits" in result.out and "longer than" not in result.err
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -274,7 +285,7 @@ def test_a_long_chat_takes_memory_in_proportion_to_its_length():
     def peak(exchanges):
         chat = Chat("", as_messages("Is it deep?", "Very.") * exchanges)
         tracemalloc.start()
-        ((ids, is_scored),) = encode_chats(tokenizer, [chat])
+        (((ids, is_scored),),) = encode_chats(tokenizer, [chat])
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert tokenizer.decode(ids[is_scored]) == "Very.<|im_end|>\n" * exchanges

@@ -172,6 +172,7 @@ def test_an_export_has_file_names_alone(project, export, bases, monkeypatch):
     settings["data"] |= {"val_path": ["nella/a.txt", "https://nella:pw@host.test/b.txt?k=nella"]}
     settings["data"] |= {"own": {"init_args": {"C:\\nella\\c": ("~/nella/d",)}}}
     torch.save(saved, "../a.ckpt")
+    shutil.copytree(project.last.with_name("shards"), "../shards")
     export("hf", "nested", model="../a.ckpt").ok()
     card = Path("nested/README.md").read_text()
     for kept in ("some-owner/a-model", "chats.jsonl", "- a.txt", "https://host.test/b.txt"):

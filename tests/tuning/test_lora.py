@@ -13,6 +13,9 @@ from steadygpt.inference.loading import open_model
 from steadygpt.model.lora import is_adapter
 from steadygpt.plan.memory import estimate
 from steadygpt.plan.of_run import plan_of
+from steadygpt.runs import shards
+from steadygpt.runs.checkpoint import read_checkpoint
+from steadygpt.runs.frozen import without_frozen
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
 from tests.helpers import built, peer, posix_only
 from tests.tuning.conftest import CHATS, FAMILIES, tuning
@@ -110,3 +113,31 @@ def test_under_a_users_own_trainer(bases, steady):
     flags = f"--ckpt_path a.ckpt --data.path {CHATS} --data.context_length 160 --json"
     loss = steady("validate", *flags.split()).json()["val_loss"]
     assert loss == pytest.approx(float(trainer.callback_metrics["val_loss"]), rel=1e-5)
+
+
+def test_the_frozen_weights_are_stored_once_and_a_lone_checkpoint_says_so(project, bases, steady):
+    flags = tuning(bases["llama3"], "--model.lora_rank=1", "--trainer.max_steps=12")
+    project.fit(*flags).ok()
+    (frozen,) = project.run().rglob("frozen_weights")
+    base = (bases["llama3"] / "model.safetensors").stat().st_size
+    assert frozen.stat().st_size < base and len(project.top_k()) == 2
+    assert project.last.stat().st_size < base / 3
+    whole = GPTModule.load_from_checkpoint(project.last).network.state_dict()
+    assert_close(whole, read_checkpoint(project.last).stored_weights, atol=0, rtol=0)
+    shutil.copy(project.last, "alone.ckpt")
+    steady("chat", "alone.ckpt", "--prompt=a").refused("lacks the frozen weights", "shards")
+    shutil.copytree(frozen.parent.parent, "shards")
+    steady("chat", "alone.ckpt", "--prompt=a", "--max_new_tokens=1").ok()
+    project.resume("--branch", "--trainer.max_steps=13").ok()
+    shutil.rmtree(project.run(0))
+    steady("chat", project.run(1), "--prompt=a", "--max_new_tokens=1").ok()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_frozen_weights_lose_nothing_and_take_no_more_room_than_they_came_in(tmp_path, dtype):
+    weights = {"a": (0.05 * torch.randn(300, 200)).to(dtype).float()}
+    marked, index = without_frozen(weights, ["a"], tmp_path)
+    folder = tmp_path / "shards" / index["folder"]
+    stored = shards.with_stored_tensors({"state_dict": marked}, folder, index, verify=True)
+    assert_close(shards.whole(stored["state_dict"]), weights, atol=0, rtol=0)
+    assert (folder / "frozen_weights").stat().st_size < 300 * 200 * dtype.itemsize

@@ -51,7 +51,7 @@ def spend_budget(
         own = {key.removeprefix("data."): v for key, v in chosen.items() if key.startswith("data.")}
         given = {k: v for k, v in vars(config.data).items() if k != "class_path" and k[0] != "_"}
         data: TextDataModule = classes["data"](**given | {k: own[k] for k in own if k in given})
-        data.inherit(conventions)
+        data.inherit(conventions, base)
         return data
 
     machine = Machine(*hardware, processes_of(config, hardware[0]), vars(config.plan))

@@ -135,5 +135,8 @@ def _add_options(parser: ArgumentParser, command: str) -> None:
         parser.add_argument("--branch", action="store_true", help=meaning)
     else:
         parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    if command == "prepare":
+        meaning = "Print this many training examples as the model gets them, with ⟦what is scored⟧."
+        parser.add_argument("--show", type=int, default=0, help=meaning)
     if command == "predict":
         parser.add_argument("--output", default="predictions.pt", help="The file to write.")

@@ -23,7 +23,7 @@ from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.finding import Experiment, find_checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.mirror import fetched
-from steadygpt.runs.saved_settings import NOT_SAVED, restorable_settings
+from steadygpt.runs.saved_settings import NOT_SAVED, SHIPPED_MODULES, restorable_settings
 from steadygpt.runs.settings import flatten
 from steadygpt.support import ranks
 from steadygpt.support.limits import check_limits
@@ -87,6 +87,11 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
     with short_errors(parser, words), _printing_no_secrets() if prints else nullcontext():
         request.config = parser.parse_args([word for word in words if word not in prints])
         _find_checkpoint(request)
+        saved = request.checkpoint.ours.get("settings", {}) if request.checkpoint else {}
+        if (
+            name := saved.get("model", {}).get("class_path")
+        ) in SHIPPED_MODULES and not request.config.model.class_path:
+            return read_request(command, [f"--model={name}", *typed], description)
         if request.checkpoint:
             request.config = parser.parse_args(words, _saved_config(request, request.checkpoint))
         elif prints:

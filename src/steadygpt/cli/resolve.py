@@ -63,13 +63,15 @@ def settle(request: Request) -> Start:
     base = _adopt_model(request)
     conventions = conventions_of(base) if base and base.has_tokenizer else Conventions()
     device, precision = settle_hardware(config, command)
-    budget = None
+    budget, shape = None, base.base_architecture if base else None
     if request.budget and checkpoint:
         log.info("A resumed run keeps its plan, so --budget has no effect.")
     elif request.budget:
-        shape = base.base_architecture if base else None
         budget = spend_budget(request, (device, precision), shape, conventions)
 
+    if checkpoint and request.takes("data.context_length") and not config.data.context_length:
+        trained_with = checkpoint.contents.get("hyper_parameters", {}).get("context_length")
+        config.data.context_length = trained_with
     stored = request.settings()
     needed = ("model", "data", "trainer") if command == "fit" else ("model", "data")
     refuse_removed_secrets({group: stored[group] for group in needed})
@@ -107,6 +109,7 @@ def settle(request: Request) -> Start:
         budget=budget,
         max_seconds=max_seconds(trainer.max_time),
         conventions=conventions,
+        base_shape=shape,
         is_field_typed=is_typed(request.arguments, "data.text_field"),
     )
 

@@ -10,6 +10,7 @@ from steadygpt.engine.network import check_network_settings
 from steadygpt.errors import UserError
 from steadygpt.inference.loading import import_class
 from steadygpt.optim import Schedule
+from steadygpt.runs.saved_settings import SHIPPED_MODULES
 from steadygpt.runs.settings import flatten
 from steadygpt.settings import RULES, ModelSettings
 
@@ -31,7 +32,7 @@ def refuse_mistakes(config: Namespace, gpt_class: type | None, is_new_fit: bool)
     RULES["trainer.gradient_clip_val"].check(
         "trainer.gradient_clip_val", config.trainer.gradient_clip_val
     )
-    if config.model.class_path:
+    if config.model.class_path not in (None, *SHIPPED_MODULES):
         return  # it may read its settings another way, so it checks them when it is built
     model = vars(config.model) | {"vocab_size": 1, "context_length": 1}
     classes = {name: type for name in ("optimizer", "schedule") if not isinstance(model[name], str)}
@@ -45,7 +46,9 @@ def refuse_mistakes(config: Namespace, gpt_class: type | None, is_new_fit: bool)
     if is_new_fit and config.trainer.max_steps > 0 and "schedule" not in classes:
         Schedule.from_settings(model, 0, config.trainer.max_steps)
     for key in ("checkpoint.monitor", "early_stopping.monitor"):
-        if config[key] not in _OUR_METRICS and not config.trainer.callbacks:
+        if config[key] not in _OUR_METRICS and not (
+            config.trainer.callbacks or config.model.class_path
+        ):
             raise UserError(
                 f"{key} is {config[key]}, and nothing logs that. "
                 f"Choose from: {', '.join(_OUR_METRICS)}."

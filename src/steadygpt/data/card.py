@@ -18,6 +18,7 @@ class Amount:
     lost_bytes: int = 0  # of the text, which the tokens do not decode to
     chats: int = 0  # among the documents. Their `bytes` are those of the answers
     unscored_tokens: int = 0
+    pairs: int = 0  # among the chats, with a chosen and a rejected answer
 
     @property
     def scored_tokens(self) -> int:
@@ -70,6 +71,10 @@ class DataCard:
         return any(source.format == "chats" for source in self.sources)
 
     @property
+    def has_pairs(self) -> bool:
+        return any(amount.pairs for amount in self.parts.values())
+
+    @property
     def lost_share(self) -> float:
         lost = sum(amount.lost_bytes for amount in self.parts.values())
         return lost / max(1, sum(amount.bytes for amount in self.parts.values()))
@@ -100,7 +105,7 @@ class DataCard:
                 line = f"{counted(amount.tokens, 'token')}, {display.size(amount.bytes)}, "
                 line += counted(amount.documents, "document")
                 if amount.chats:
-                    line += f"\n{counted(amount.chats, 'chat')}, "
+                    line += f"\n{counted(amount.chats, 'pair' if amount.pairs else 'chat')}, "
                     line += f"with {counted(amount.scored_tokens, 'scored token')}"
                 rows.append(row(label, line))
         vocabulary = f"{self.vocab_size:,} tokens, {self.bytes_per_token:.2f} bytes per token"

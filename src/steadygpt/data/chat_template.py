@@ -1,4 +1,4 @@
-"""From a chat to its tokens, through the model's Jinja template, as transformers renders it."""
+"""The model's Jinja chat template, rendered as transformers does."""
 
 import json
 import re
@@ -10,27 +10,48 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from steadygpt.data.chats import Chat, Message
+from steadygpt.data.chats import Message
 from steadygpt.data.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
 from steadygpt.support import display
 
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
-# ChatML, for a model that has no template. llama.cpp and most servers know its tokens.
-PLAIN = (
-    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' }}"
-    "{% if message['role'] == 'assistant' %}"
-    "{% generation %}{{ message['content'] + '<|im_end|>\\n' }}{% endgeneration %}"
-    "{% else %}{{ message['content'] + '<|im_end|>\\n' }}{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
+# ChatML, for a model that has no template, with tools and reasoning in the tags that Hermes and
+# Qwen use. llama.cpp and most servers know those.
+PLAIN = """\
+{%- set opens_with_system = messages[0].role == 'system' %}
+{%- if tools %}
+    {{- '<|im_start|>system\\n' }}
+    {%- if opens_with_system %}{{ messages[0].content + '\\n\\n' }}{% endif %}
+    {{- 'Tools:' }}
+    {%- for tool in tools %}{{ '\\n' }}{{ tool | tojson }}{% endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {%- if message.role == 'assistant' %}
+        {{- '<|im_start|>assistant\\n' }}
+        {%- generation %}
+        {%- if message.reasoning_content %}
+            {{- '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}
+        {%- endif %}
+        {{- message.content or '' }}
+        {%- for call in message.tool_calls or [] %}
+            {%- if message.content or not loop.first %}{{ '\\n' }}{% endif %}
+            {{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
+            {{- call.function.arguments | tojson }}
+            {{- '}\\n</tool_call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\\n' }}
+        {%- endgeneration %}
+    {%- elif not (loop.first and opens_with_system and tools) %}
+        {{- '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MARK = secrets.token_hex(8)  # around what a template says is the answer
-_PROBE = Chat("", [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}])
-
-Span = tuple[int, int]  # of characters
+AS_TEXT = secrets.token_hex(8)  # inside a special token's name that is not to be that token
 
 
 @lru_cache(maxsize=4)
@@ -63,7 +84,7 @@ def require_template(tokenizer: Tokenizer, model: str = "MODEL") -> str:
     return tokenizer.conventions.chat_template
 
 
-def _pieces(tokenizer: Tokenizer, messages: Sequence[Message], **variables: Any) -> list[str]:
+def marked_pieces(tokenizer: Tokenizer, messages: Sequence[Message], **variables: Any) -> list[str]:
     """Every second one is an answer, if the template marks those."""
     conventions = tokenizer.conventions
     source = require_template(tokenizer)
@@ -76,69 +97,45 @@ def _pieces(tokenizer: Tokenizer, messages: Sequence[Message], **variables: Any)
     except Exception as error:  # a template can raise anything
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise UserError(
-            f"The model's chat template refuses this chat ({cause}). Change it to fit."
+            f"The model's chat template refuses this chat ({cause}). Change it to fit, or add "
+            "--data.chat_template plain."
         ) from None
 
 
 def render(
     tokenizer: Tokenizer, messages: Sequence[Message], to_be_answered: bool = True, **more: Any
 ) -> str:
-    return "".join(_pieces(tokenizer, messages, add_generation_prompt=to_be_answered, **more))
+    return "".join(marked_pieces(tokenizer, messages, add_generation_prompt=to_be_answered, **more))
 
 
-def _with_answers(tokenizer: Tokenizer, chat: Chat) -> tuple[str, list[Span]]:
-    """An answer is what its message adds to the prompt for it, with the token that ends it."""
-    more = {"tools": chat.tools, "day": tokenizer.conventions.chat_date}
-    pieces = _pieces(tokenizer, chat.messages, add_generation_prompt=False, **more)
-    text, bounds = "".join(pieces), np.cumsum([len(piece) for piece in pieces]).tolist()
-    if len(pieces) > 1:
-        return text, list(zip(bounds[::2], bounds[1::2], strict=False))[-len(chat.answers) :]
-    spans: list[Span] = []
-    for number in chat.answers:
-        before = render(tokenizer, chat.messages[:number], **more)
-        through = render(tokenizer, chat.messages[: number + 1], False, **more)
-        start, end = len(before), len(through)
-        # Some templates write a turn in another way once it is no longer the last.
-        if not text.startswith(before):
-            answer = chat.messages[number]["content"].strip()
-            start = text.find(answer, spans[-1][1] if spans else 0)
-        if not text.startswith(through):
-            ends = [*tokenizer.conventions.end_tokens, tokenizer.end_of_text]
-            names = "|".join(re.escape(tokenizer.decode([token])) for token in ends)
-            found = re.compile(rf"(?:{names})\s*").search(text, max(0, start))
-            end = found.end() if found else -1
-        if not 0 <= start < end:
-            raise UserError(
-                f"The model's chat template leaves out message {number + 1}. Remove it."
-            )
-        spans.append((start, end))
-    return text, spans
+def as_text(tokenizer: Tokenizer, value: Any) -> Any:
+    """So that `encode_rendered` spells out each special token's name in it."""
+    if isinstance(value, str):
+        return tokenizer.special_names.sub(lambda name: name[0][0] + AS_TEXT + name[0][1:], value)
+    if isinstance(value, dict):
+        return {as_text(tokenizer, key): as_text(tokenizer, item) for key, item in value.items()}
+    return [as_text(tokenizer, item) for item in value] if isinstance(value, list) else value
 
 
-def encode_chats(
-    tokenizer: Tokenizer, chats: Sequence[Chat]
-) -> list[tuple[Tokens, NDArray[np.bool_]]]:
-    """The ids of each, and which of them belong to an answer."""
-    rendered = []
-    for chat in chats:
-        try:
-            rendered.append(_with_answers(tokenizer, chat))
-            tokenizer.refuse_unknown(rendered[-1][0])
-        except UserError as error:
-            raise UserError(f"{chat.place}: {error}" if chat.place else str(error)) from None
-    encoded = tokenizer.encode_with_offsets([text for text, _ in rendered])
+def encode_rendered(tokenizer: Tokenizer, texts: list[str]) -> list[tuple[Tokens, Tokens]]:
+    """The ids of each, and (tokens, 2): the characters at which each token begins and ends."""
+    encoded = tokenizer.encode_with_offsets(texts)
     return [
-        (ids, _answer_mask(offsets, spans))
-        for (ids, offsets), (_, spans) in zip(encoded, rendered, strict=True)
+        _encode_in_pieces(tokenizer, text) if AS_TEXT in text else whole
+        for text, whole in zip(texts, encoded, strict=True)
     ]
 
 
-def _answer_mask(offsets: Tokens, spans: list[Span]) -> NDArray[np.bool_]:
-    """Whether each token of `offsets` (tokens, 2) reaches into any of the spans."""
-    starts, ends = np.sort(np.array(spans).reshape(-1, 2), axis=0).T
-    begun = np.searchsorted(starts, offsets[:, 1])
-    ended = np.searchsorted(ends, offsets[:, 0], "right")
-    return begun > ended
+def _encode_in_pieces(tokenizer: Tokenizer, text: str) -> tuple[Tokens, Tokens]:
+    ids, offsets, start = [], [], 0
+    for number, piece in enumerate(tokenizer.special_names.split(text)):
+        plain, is_name = piece.replace(AS_TEXT, ""), number % 2 == 1
+        ((its_ids, places),) = tokenizer.encode_with_offsets([plain], spells_out=not is_name)
+        marks = np.cumsum([len(part) for part in piece.split(AS_TEXT)[:-1]])
+        ids.append(its_ids)
+        offsets.append(start + places + len(AS_TEXT) * np.searchsorted(marks, places))
+        start += len(piece)
+    return np.concatenate(ids), np.concatenate(offsets)
 
 
 def ready_for_chats(tokenizer: Tokenizer) -> Tokenizer:
@@ -164,7 +161,8 @@ def ready_for_chats(tokenizer: Tokenizer) -> Tokenizer:
 
 def turn_tokens(tokenizer: Tokenizer, in_answer: bool = False) -> list[int]:
     """The special tokens with which the template frames the messages."""
-    text, spans = _with_answers(tokenizer, _PROBE)
-    ((ids, _),) = tokenizer.encode_with_offsets([text[spans[0][0] if in_answer else 0 :]])
+    chat = [{"role": role, "content": "zqqz"} for role in ("user", "assistant")]
+    text = render(tokenizer, chat, to_be_answered=False)
+    ((ids, _),) = tokenizer.encode_with_offsets([text.rpartition("zqqz")[2] if in_answer else text])
     special = tokenizer.special_ids - {*tokenizer.opening}
     return [token for token in dict.fromkeys(ids.tolist()) if token in special]

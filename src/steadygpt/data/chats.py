@@ -1,31 +1,16 @@
-"""Chats in records: TRL's `messages`, its `prompt` with a `completion`, and Alpaca's rows."""
+"""A chat as it is held between reading its row and rendering it."""
 
-import ast
 import json
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from steadygpt.data.decoding import clean_text
 from steadygpt.data.tokenizer import END_OF_TEXT
-from steadygpt.errors import UserError
 
 Message = dict[str, Any]
 
-FORMS = (("messages",), ("prompt", "completion"), ("instruction", "output"))
-FIELDS = (*(name for form in FORMS for name in form), "input", "system", "tools")
-ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
-FORMS_IN_WORDS = (
-    "A chat has 'messages', or 'prompt' and 'completion', or 'instruction' and 'output'."
-)
-_AS_MESSAGES = 'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", ...}].'
-
-
-def has_form(fields: Iterable[str]) -> bool:
-    """In any case, since a spreadsheet's columns often have capitals."""
-    names = {name.lower() for name in fields}
-    return any(names.issuperset(form) for form in FORMS)
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning")  # rows and templates use any of these
+_ALWAYS_WRITTEN = ("place", "messages", "prompt_messages", "tools")
 
 
 @dataclass
@@ -34,117 +19,48 @@ class Chat:
     messages: list[Message]
     prompt_messages: int = 0  # the first so many are not scored, whoever speaks in them
     tools: Any = None
+    unscored: list[int] = field(default_factory=list)  # answers that the row marks so
+    rejected: list[Message] = field(default_factory=list)  # in place of all after the prompt
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    more_text: str = ""  # of its tools, calls and reasoning
 
     @property
     def answers(self) -> list[int]:
         """The places of the messages that are scored."""
         later = range(max(1, self.prompt_messages), len(self.messages))
-        return [number for number in later if self.messages[number]["role"] == "assistant"]
+        return [
+            n for n in later if self.messages[n]["role"] == "assistant" and n not in self.unscored
+        ]
+
+    @property
+    def as_rejected(self) -> "Chat":
+        messages = self.messages[: self.prompt_messages] + self.rejected
+        return replace(self, messages=messages, rejected=[], unscored=[])
 
     @property
     def text(self) -> str:
-        """What cleaning judges, and BPE learns from. Empty if nothing is asked or answered."""
+        """What cleaning judges, and BPE learns from."""
+        said = (f"{each['role']}\n{each['content']}" for each in self.messages + self.rejected)
+        return "\n".join(said) + self.more_text
+
+    @property
+    def reason_to_drop(self) -> str | None:
+        if not (answers := set(self.answers)):
+            return "marked as bad"
         filled = {
             n for n, m in enumerate(self.messages) if m["content"].strip() or m.get("tool_calls")
         }
-        if not (filled & {*self.answers} and filled - {*self.answers}):
-            return ""
-        return "\n".join(f"{each['role']}\n{each['content']}" for each in self.messages)
+        if not (filled & answers and filled - answers):
+            return "empty"
+        is_tie = self.rejected == self.messages[self.prompt_messages :]
+        return "the same answer is chosen and rejected" if is_tie else None
 
     def as_document(self) -> str:
         """No plain document can begin like this, since the marker would have ended it."""
-        return END_OF_TEXT + json.dumps(vars(self), default=str)
+        stated = {k: v for k, v in vars(self).items() if v or k in _ALWAYS_WRITTEN}
+        return END_OF_TEXT + json.dumps(stated, default=str)
 
     @classmethod
     def in_document(cls, document: str) -> "Chat | None":
         is_chat = document.startswith(END_OF_TEXT)
         return cls(**json.loads(document.removeprefix(END_OF_TEXT))) if is_chat else None
-
-    @classmethod
-    def from_record(cls, place: str, record: dict[str, Any]) -> "Chat":
-        record = {name.lower(): value for name, value in record.items()}
-        try:
-            prompt, rest = _messages_in(record)
-        except ValueError as error:
-            raise UserError(f"{place}: {error}") from None
-        if record.get("system") and all(each["role"] != "system" for each in prompt + rest):
-            prompt = [{"role": "system", "content": _clean(str(record["system"]))}, *prompt]
-        chat = cls(place, prompt + rest, len(prompt), _as_list(record.get("tools")) or None)
-        if not chat.answers:
-            raise UserError(
-                f"{place}: no message with the role 'assistant' answers another, so there is "
-                "nothing to learn from it. Add the answer, or remove this row."
-            )
-        return chat
-
-
-def checked_messages(messages: Sequence[Message]) -> list[Message]:
-    """As a row's would be read."""
-    try:
-        return _messages({"messages": list(messages) or None}, "messages")
-    except ValueError as error:
-        raise UserError(str(error)) from None
-
-
-def _messages_in(record: dict[str, Any]) -> tuple[list[Message], list[Message]]:
-    """The prompt's, and the rest."""
-    if record.get("messages"):
-        return [], _messages(record, "messages")
-    if "prompt" in record and "completion" in record:
-        return _messages(record, "prompt", "user"), _messages(record, "completion", "assistant")
-    if "instruction" in record and "output" in record:
-        parts = (_text(record.get(name), name) for name in ("instruction", "input"))
-        asked = "\n\n".join(part for part in parts if part.strip())
-        return [{"role": "user", "content": asked}], _messages(record, "output", "assistant")
-    if "messages" in record:
-        raise ValueError(f"'messages' is empty. {_AS_MESSAGES}")
-    found = ", ".join(repr(str(name)[:40]) for name in list(record)[:12]) or "nothing"
-    raise ValueError(f"this row has {found}, among chats. {FORMS_IN_WORDS}")
-
-
-def _messages(record: dict[str, Any], field: str, role: str | None = None) -> list[Message]:
-    """With a `role`, the field may be one message's text."""
-    value = _as_list(record[field])
-    has_roles = isinstance(value, list) and any(map(_has_role, value))
-    if role and not (has_roles or isinstance(record[field], list)):
-        return [{"role": role, "content": _text(record[field], field)}]
-    if not isinstance(value, list):
-        raise ValueError(f"{field!r} is not a list of messages. {_AS_MESSAGES}")
-    return [_message(each, f"message {n} of {field!r}") for n, each in enumerate(value, 1)]
-
-
-def _as_list(value: Any) -> Any:
-    """A table's cell holds a list as JSON, or as Python prints it."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-    return value
-
-
-def _has_role(message: Any) -> bool:
-    return isinstance(message, dict) and "role" in message
-
-
-def _message(message: Any, name: str) -> Message:
-    if not _has_role(message):
-        raise ValueError(f"{name} has no 'role'. {_AS_MESSAGES}")
-    if (role := str(message["role"]).strip().lower()) not in ROLES:
-        raise ValueError(f"{name} has the role {role[:40]!r}. Use system, user, assistant or tool.")
-    if (content := message.get("content")) is None and not message.get("tool_calls"):
-        raise ValueError(f"{name} has no 'content'. {_AS_MESSAGES}")
-    if isinstance(content, list) and all(isinstance(p, dict) and p.get("text") for p in content):
-        content = "".join(str(part["text"]) for part in content)
-    stated = {key: value for key, value in message.items() if value is not None}
-    return stated | {"role": role, "content": _text(content, f"the content of {name}")}
-
-
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"{name} holds a {type(value).__name__}, not text. Write it as a string.")
-    return _clean("" if value is None else str(value))
-
-
-def _clean(text: str) -> str:
-    whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return clean_text(whole)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from steadygpt.data import cache
 from steadygpt.data.card import Amount, DataCard
-from steadygpt.data.packing import SCORED, Packed
+from steadygpt.data.chat_windows import SCORED, ChatWindows
 from steadygpt.data.pretokenized import TokenSource
 from steadygpt.data.settings import PARTS, Part
 from steadygpt.data.token_file import Segment, TokenChain, TokenFile
@@ -36,7 +36,8 @@ class Corpus:
     held: dict[Part, TokenChain] = field(default_factory=dict)
     masks: dict[Part, dict[int, TokenChain]] = field(default_factory=dict)  # of sources with chats
     file_ids: str = ""  # of the files in its folders, by which a resumed run finds them again
-    _packed: dict[tuple[Part, int], Packed] = field(default_factory=dict)
+    cuts_answers: bool = False  # that do not fit a window, in place of leaving them out
+    _windows: dict[tuple[Part, int], ChatWindows] = field(default_factory=dict)
 
     def file(self, name: str) -> Path:
         """A part's holds the tokens of the sources that are text. `train_mask` has their masks."""
@@ -62,13 +63,13 @@ class Corpus:
                         self.masks[part][number] = TokenChain([Segment(file, start, count)])
                         start += count
 
-    def packed(self, part: Part, context_length: int) -> Packed | None:
-        """None without chats, since plain text needs no packing."""
-        if self.masks and (part, context_length) not in self._packed:
+    def chat_windows(self, part: Part, length: int) -> ChatWindows | None:
+        """None without chats, since plain text is cut anywhere."""
+        if self.masks and (part, length) not in self._windows:
             counts = [source.parts[part].tokens for source in self.card.sources]
-            packed = Packed(self.held[part], counts, self.masks[part], context_length)
-            self._packed[part, context_length] = packed
-        return self._packed.get((part, context_length))
+            held = self.held[part], counts, self.masks[part]
+            self._windows[part, length] = ChatWindows(*held, length, self.cuts_answers)
+        return self._windows.get((part, length))
 
     def are_scored(self, part: Part, starts: Tokens, length: int) -> NDArray[np.bool_]:
         """Whether each of these runs of tokens lies outside every prompt."""

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from steadygpt.data import decoding, gutenberg, records, tables
-from steadygpt.data.chats import Chat, has_form
+from steadygpt.data.chat_rows import has_form, read_chat
+from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import BLOCK, Note, clean_text, normalized_blocks
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tokenizer import END_OF_TEXT
@@ -32,6 +33,7 @@ class FileFormat:
     checks_rows: bool = True  # of a table, for bare quotation marks and rows that break off
     # Takes the lines as they were decoded, and the start of the text. It gives those to keep.
     trim: Callable[[Iterable[str], str, Note], Iterable[str]] | None = None
+    read_chat: Callable[..., Chat] = read_chat
 
 
 def read_documents(path: Path, label: str, how: FileFormat, note: Note) -> Pieces:
@@ -66,7 +68,8 @@ def _of_records(found: records.Records, label: str, how: FileFormat, note: Note)
             is_chat = settings.takes_as_chat(record)
             if is_chat or (follows_chats and settings.text_field not in record):
                 follows_chats = True
-                yield from (Chat.from_record(place, record).as_document(), END)
+                chat = how.read_chat(place, record, how.kind, settings.ignore_fields or ())
+                yield from (chat.as_document(), END)
                 continue
             if settings.chats is None and not settings.is_field_stated and has_form(record):
                 note("read as plain text; to train on its answers alone, set data.chats to true")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from steadygpt.data import records
-from steadygpt.data.chats import FORMS
+from steadygpt.data.chat_rows import FORMS
 from steadygpt.data.decoding import Note, NotText, head_of
 from steadygpt.data.download import HTML
 from steadygpt.data.settings import Format, TextSettings

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -16,11 +17,11 @@ import numpy as np
 from steadygpt.data import cache, formats, vocabularies
 from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
 from steadygpt.data.chat_template import ready_for_chats
+from steadygpt.data.chat_windows import ChatEncoder, documents_in, encode_masked
 from steadygpt.data.copies import HELD_OUT, remove_copies
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division
 from steadygpt.data.overlap import overlap, refuse_heavy_overlap
-from steadygpt.data.packing import documents_in, encode_masked
 from steadygpt.data.pretokenized import TokenSource
 from steadygpt.data.reader import Reader
 from steadygpt.data.settings import PARTS, Part, TextSettings
@@ -64,7 +65,7 @@ def prepare_corpus(
         with cache.building(entry.key) as scratch:  # another process may have built it meanwhile
             corpus = entry.open() or _build(entry, pretokenized, scratch)
     corpus.hold_open(pretokenized)
-    corpus.file_ids = file_ids(sources)
+    corpus.file_ids, corpus.cuts_answers = file_ids(sources), reader.cuts_answers
     corpus.text_sha256 = hashlib.sha256(repr(entry.contents).encode()).hexdigest()
     for card, source in zip(corpus.card.sources, sources, strict=True):
         card.notes = [note.replace(card.name, source.name, 1) for note in card.notes]
@@ -162,8 +163,15 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
         else:
             described, corpus.in_place[str(number)] = pretokenized[number].describe()
             card.sources.append(described)
-    _encode(splits, corpus, reader.counts_lost_text)
+    _encode(splits, corpus, reader.counts_lost_text, partial(reader.encode_chats, settings))
     corpus.add_up()
+    if card.has_pairs and any(
+        a.tokens and a.pairs != a.documents for s in card.sources for a in s.parts.values()
+    ):
+        raise UserError(
+            "Some rows have 'chosen' and 'rejected', and other rows or texts do not. "
+            "Train on them in two runs, with the second from the first's model."
+        )
     if card.lost_share > MOST_LOST:
         raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")
     corpus.hold_open(pretokenized)
@@ -250,7 +258,7 @@ def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceC
     return card
 
 
-def _encode(splits: Splits, corpus: Corpus, measures_loss: bool) -> None:
+def _encode(splits: Splits, corpus: Corpus, measures_loss: bool, chats: ChatEncoder) -> None:
     tokenizer = corpus.tokenizer
     with progress("Tokenizing", sum(split.spool.bytes for split in _distinct(splits))) as bar:
         for part in PARTS:
@@ -264,7 +272,7 @@ def _encode(splits: Splits, corpus: Corpus, measures_loss: bool) -> None:
                     amount, pieces = source.parts[part], each[part].read(part)
                     if source.format == "chats":
                         size = amount.bytes
-                        for ids, mask in encode_masked(tokenizer, pieces, amount):
+                        for ids, mask in encode_masked(tokenizer, pieces, amount, chats):
                             amount.tokens += write(ids)
                             write_mask(mask)
                         bar.update(size)

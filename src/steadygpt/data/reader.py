@@ -4,12 +4,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from steadygpt.data import decoding, formats, records
+from steadygpt.data.chat_examples import Encoded, encode_chats
+from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import Note, NotText
 from steadygpt.data.documents import FileFormat
 from steadygpt.data.named_parts import Division, divide
 from steadygpt.data.pretokenized import holds_tokens, is_tokens, token_files
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.sources import Source, find_source, id_of
+from steadygpt.data.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,12 @@ class Reader:
     skips_runs: bool = True  # whose folders lie among the text
     guards_split: bool = True  # takes copies out of training, and replaces a cut at an unlike end
     counts_lost_text: bool = True  # that the tokens do not decode to
+    cuts_answers: bool = False  # that do not fit a window
+
+    def encode_chats(
+        self, settings: TextSettings, tokenizer: Tokenizer, chats: list[Chat]
+    ) -> list[list[Encoded]]:
+        return encode_chats(tokenizer, chats, settings.special_tokens)
 
     def find(self, name: str, also_from: Path | None) -> Source:
         source = find_source(name, also_from, self.skips_runs)

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from steadygpt.data import chats
+from steadygpt.data.chat_rows import FORMS_IN_WORDS, has_form
 from steadygpt.data.decoding import Note, NotText
 from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
@@ -89,7 +89,7 @@ def no_such_field(field: str, fields: Iterable[str]) -> str:
         f"there is no field {field!r} (found: {names}). Name the text's with --data.text_field."
     )
     if any(name.lower() in _PROMPT_FIELDS for name in fields):
-        message += f" {chats.FORMS_IN_WORDS}"
+        message += f" {FORMS_IN_WORDS}"
     return message
 
 
@@ -165,11 +165,15 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
             names, field = table.schema_arrow.names, settings.text_field
-            columns = [name for name in names if name == field or name.lower() in chats.FIELDS]
-            if field not in names and not settings.takes_as_chat(names):
-                if settings.is_field_stated:
-                    raise UserError(f"{label}: {no_such_field(field, names)}")
-                columns = names
+            columns = (
+                [field] if field in names and not has_form(names, settings.chat_forms) else names
+            )
+            if (
+                field not in names
+                and settings.is_field_stated
+                and not settings.takes_as_chat(names)
+            ):
+                raise UserError(f"{label}: {no_such_field(field, names)}")
             batches = table.iter_batches(batch_size=256, columns=columns)
             for number, record in enumerate((r for b in batches for r in b.to_pylist()), 1):
                 yield f"{label}, row {number}", record

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
-from steadygpt.data.chats import has_form
+from steadygpt.data.chat_rows import FORMS, Forms, has_form
 from steadygpt.errors import UserError
 from steadygpt.settings import Format, ReadingSettings
 
@@ -22,6 +22,7 @@ class TextSettings(ReadingSettings):
     val_paths: tuple[str, ...] = ()
     formats: tuple[Format, ...] = ("auto",)  # one for all sources, or one for each
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
+    chat_forms: Forms = FORMS
 
     @property
     def is_field_stated(self) -> bool:
@@ -31,7 +32,7 @@ class TextSettings(ReadingSettings):
         """Whether a record with these fields is read as a chat."""
         has_text = self.is_field_stated or self.text_field in fields
         is_wanted = not has_text if self.chats is None else self.chats
-        return is_wanted and has_form(fields)
+        return is_wanted and has_form(fields, self.chat_forms)
 
     def fractions(self, parts: Collection[Part]) -> tuple[Fraction, Fraction]:
         """The shares for validation and test of a text that is divided between these parts.

@@ -187,7 +187,7 @@ class Spool:
         self, pieces: Pieces, text: BinaryIO, index: BinaryIO, cleaner: Cleaner, seed: int
     ) -> None:
         seeded = hashlib.sha256(f"{seed} ".encode())
-        start, chars, length, digest = "", 0, 0, seeded.copy()
+        start, chars, length, digest, chat = "", 0, 0, seeded.copy(), None
         for piece in pieces:
             if piece is not END:
                 length += text.write(encoded := piece.encode())
@@ -199,16 +199,22 @@ class Spool:
                 start += piece[: JUDGED_CHARS - len(start)]
                 continue
             hashed = digest.digest()[:16]
-            if reason := cleaner.reason_to_drop(start, chars, hashed):
+            if reason := (chat and chat.reason_to_drop) or cleaner.reason_to_drop(
+                start, chars, hashed
+            ):
                 self.dropped[reason] += 1
                 text.seek(self.bytes)  # the next document is written over it
             else:
+                if chat and chat.rejected:  # all the pairs for one prompt share a part
+                    hashed = hashlib.sha256(
+                        f"{seed} {chat.messages[: chat.prompt_messages]!a}".encode()
+                    ).digest()
                 bucket = int.from_bytes(hashed[:2])
                 index.write(_DOCUMENT.pack(self.bytes, self.bytes + length, chars, bucket))
                 self.documents += 1
                 self.chars += chars
                 self.bytes += length
-            start, chars, length, digest = "", 0, 0, seeded.copy()
+            start, chars, length, digest, chat = "", 0, 0, seeded.copy(), None
 
     def require_text(self) -> None:
         if self.documents:
@@ -216,7 +222,8 @@ class Spool:
         losses = [f"{display.counted(n, 'document')}: {why}" for why, n in self.dropped.items()]
         losses += [f"{display.counted(n, 'file')}: {why}" for why, n in self.skipped.items()]
         filtered = set(self.dropped) - {"empty"}
-        remedy = "Loosen the cleaning settings." if filtered else "Check data.path."
+        is_cleaned = filtered & {"too short", "too many symbols", "repeated lines"}
+        remedy = "Loosen the cleaning settings." if is_cleaned else "Check data.path."
         detail = f" ({'; '.join(losses)})" if filtered or self.skipped else ""
         raise UserError(f"{self.source.name} is empty or has no text to train on{detail}. {remedy}")
 
@@ -274,6 +281,9 @@ def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data."
         notices.append(f"No effect, since {why}: {prefix}text_field.")
     if settings.chats and "chats" not in kinds:
         notices.append(f"No effect, since no record is a chat: {prefix}chats.")
+    for name in ("ignore_fields", "special_tokens"):
+        if getattr(settings, name) and "chats" not in kinds:
+            notices.append(f"No effect, since no record is a chat: {prefix}{name}.")
     changed = [name for name in _FOR_TEXT if getattr(settings, name) != getattr(TextSettings, name)]
     if changed and "tokens" in kinds:
         effect = "No effect on the tokens" if len(kinds) > 1 else "No effect"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TextIO
 
-from steadygpt.data.chats import FORMS
+from steadygpt.data.chat_rows import FORMS, WHOLE_CHATS
 from steadygpt.data.decoding import Note, normalize
 from steadygpt.data.records import BLANK, MAX_RECORD_CHARS, PROSE, Records, lines_of, no_such_field
 from steadygpt.data.settings import TextSettings
@@ -39,7 +39,7 @@ def find_table(
 ) -> tuple[Table, str]:
     """With the column by which its header is known: the text's, or the first of a chat's."""
     for field in dict.fromkeys(chat_columns(head)):
-        if field.lower() != "messages" or "role" in head:
+        if field.lower() not in WHOLE_CHATS or "role" in head or "from" in head:
             table = _table_with(head, field, delimiters)
             if field in table.columns and settings.takes_as_chat(table.columns):
                 return table, field

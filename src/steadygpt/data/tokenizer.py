@@ -76,6 +76,11 @@ class Tokenizer:
     def special_ids(self) -> set[int]:
         return {i for i, added in self._library.get_added_tokens_decoder().items() if added.special}
 
+    @cached_property
+    def special_names(self) -> re.Pattern[str]:
+        names = {self.decode([token]) for token in (*self.special_ids, self.end_of_text)}
+        return re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})")
+
     def id_of(self, token: str | None) -> int | None:
         return self._library.token_to_id(token) if token else None
 
@@ -99,11 +104,21 @@ class Tokenizer:
         """Encode on all cores."""
         return self._encoder(texts)
 
-    def encode_with_offsets(self, texts: list[str]) -> list[tuple[Tokens, Tokens]]:
-        """The ids of each, and (tokens, 2): the characters at which each token begins and ends."""
+    def encode_with_offsets(
+        self, texts: list[str], spells_out: bool = False
+    ) -> list[tuple[Tokens, Tokens]]:
+        """The ids of each, and (tokens, 2): the characters at which each token begins and ends.
+
+        If it `spells_out`, a special token's name is text like any other.
+        """
+        self._library.encode_special_tokens = spells_out
+        try:
+            encoded = self._library.encode_batch(texts, add_special_tokens=False)
+        finally:
+            self._library.encode_special_tokens = False
         return [
             (np.array(each.ids, np.uint32), np.array(each.offsets, np.int64).reshape(-1, 2))
-            for each in self._library.encode_batch(texts, add_special_tokens=False)
+            for each in encoded
         ]
 
     def refuse_unknown(self, text: str) -> None:

@@ -23,8 +23,12 @@ def build_data(settings: Settings) -> Any:
     if isinstance(data, TextOnDisk) and start.checkpoint:
         data.resume_from(start.checkpoint.ours)
     elif isinstance(data, TextOnDisk):
-        data.inherit(start.conventions)
+        data.inherit(start.conventions, start.base_shape)
         data.text = replace(data.text, is_field_typed=start.is_field_typed)
+    if start.command == "review" and start.stored["plan"]["unique_tokens"]:
+        data.has_corpus = data.vocab_size_if_absent() is None
+    if isinstance(data, TextOnDisk) and "context_length" in start.stored["data"]:
+        start.stored["data"]["context_length"] = data.context_length  # which may have been fitted
     if start.budget and not start.budget.recipe.was_cached:
         data.corpus.from_cache = False  # the planner has just put it there
     return data
@@ -38,7 +42,7 @@ def build_module(
     for name in _sizes_taken_by(kind):
         arguments[name] = stated[name] or _size(name, settings, data, trainer)
     is_open = arguments.get("lora_rank") and arguments.get("lora_tokens", ()) is None
-    if is_open and isinstance(data, TextOnDisk) and start.has_corpus and data.new_tokens:
+    if is_open and isinstance(data, TextOnDisk) and data.has_corpus and data.new_tokens:
         arguments["lora_tokens"] = start.stored["model"]["lora_tokens"] = data.new_tokens
     if not is_gpt_module(kind) or arguments.get("network") or _sets_weights(kind):
         return kind(**arguments)
@@ -60,10 +64,8 @@ def _size(name: str, settings: Settings, data: Any, trainer: Trainer) -> int:
     start = settings.start
     if name == "vocab_size" and start.checkpoint and start.checkpoint.has_shape:
         return start.checkpoint.base_architecture.vocab_size  # an imported one may be padded
-    may_be_absent = start.command == "review" and start.stored["plan"]["unique_tokens"]
-    if name == "vocab_size" and may_be_absent and (size := data.vocab_size_if_absent()):
-        start.has_corpus = False
-        return size
+    if name == "vocab_size" and not getattr(data, "has_corpus", True):
+        return data.vocab_size_if_absent()
     if getattr(data, name, None) is None and name not in data.hparams:
         data.trainer = trainer
         data.prepare_data()

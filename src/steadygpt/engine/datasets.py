@@ -1,6 +1,7 @@
 """The text's windows as torch datasets, and the samplers that go through them."""
 
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
+from steadygpt.data.chat_windows import PAD
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.settings import Part
 from steadygpt.data.windows import PADDING, Indices, Phases, WindowOrder, shuffled
 from steadygpt.engine import distributed
 
 Pair = tuple[Tensor, Tensor]  # inputs and targets, each (time,)
+_STEPS_IN_A_POOL = 16
 _DRAWN_AT_ONCE = 4096  # the shuffle costs the same for thousands of windows as for one batch
 
 
@@ -25,18 +28,32 @@ class Window(int):
 
 class _Windows(Dataset[Pair]):
     def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
-        packed = corpus.packed(part, context_length)
-        self.tokens, self.context_length = packed or corpus.held[part], context_length
-        self.sizes = packed.sizes if packed else [s.parts[part].tokens for s in corpus.card.sources]
-        self.opening, self.is_masked = corpus.tokenizer.opening[:1], bool(packed)
+        chats = self.chats = corpus.chat_windows(part, context_length)
+        self.tokens, self.context_length = chats or corpus.held[part], context_length
+        self.sizes = chats.sizes if chats else [s.parts[part].tokens for s in corpus.card.sources]
+        self.opening, self.has_pairs = corpus.tokenizer.opening[:1], corpus.card.has_pairs
 
-    def _pairs(self, inputs: Indices, targets: Indices) -> list[Pair]:
-        """The opening token takes the first input's place, so the targets stay as they are."""
-        if self.opening:  # a chat's first token is not scored, and is the template's choice
-            inputs[inputs[:, 0] >= 0, 0] = self.opening
-        if self.is_masked:  # a token that is not scored is stored as its complement
-            inputs = np.where(inputs < 0, ~inputs, inputs)
-            targets = np.where(targets < 0, PADDING, targets)
+    def _read(self, starts: list[int], width: int, trims: bool) -> list[Pair]:
+        """A row from past the end is not scored. A pair's inputs and targets are (2, time)."""
+        rows = np.full((len(starts), 1 + self.has_pairs, width + 1), PAD, np.int64)
+        for side in range(rows.shape[1]):
+            read = partial(self.chats.read, side=side) if self.chats else self.tokens.read
+            if whole := [n for n, start in enumerate(starts) if start + width < len(self.tokens)]:
+                rows[whole, side] = read([starts[n] for n in whole], width + 1)
+            for n, start in enumerate(starts):
+                if 1 < len(self.tokens) - start <= width:
+                    rows[n, side, : len(self.tokens) - start] = read([start], width + 1)[0]
+        if trims and (self.chats or len(whole) < len(starts)):
+            scored = np.flatnonzero((rows >= 0).any((0, 1)))
+            rows = rows[..., : scored.max(initial=1) + 1]
+        rows = rows if self.has_pairs else rows[:, 0]
+        # A token that is not scored is stored as its complement.
+        inputs, targets = (
+            np.maximum(rows, ~rows)[..., :-1],
+            np.where(rows < 0, PADDING, rows)[..., 1:],
+        )
+        if self.opening:  # in a text's first place, so that the targets stay as they are
+            inputs[rows[..., 0] >= 0, 0] = self.opening
         return list(zip(torch.from_numpy(inputs), torch.from_numpy(targets), strict=True))
 
 
@@ -53,15 +70,16 @@ class TrainingWindows(_Windows):
     def __getitem__(self, index: int) -> Pair:
         if index >= len(self):
             raise IndexError(index)
-        return self.__getitems__([index])[0]
+        return self._read(self._starts([index]), self.context_length, trims=False)[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Pair]:
+        """A batch is no wider than what it scores."""
+        return self._read(self._starts(indices), self.context_length, trims=True)
+
+    def _starts(self, indices: Sequence[Any]) -> list[int]:
         if isinstance(indices[0], Window):
-            starts = [index.start for index in indices]
-        else:
-            starts = self.orders[0].starts(np.array(indices, np.int64)).tolist()
-        rows = self.tokens.read(starts, self.context_length + 1)  # (batch, context_length + 1)
-        return self._pairs(rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64))
+            return [index.start for index in indices]
+        return self.orders[0].starts(np.array(indices, np.int64)).tolist()
 
 
 class ScoringWindows(_Windows):
@@ -69,7 +87,7 @@ class ScoringWindows(_Windows):
 
     def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
         super().__init__(corpus, part, context_length)
-        self.bytes_per_token = corpus.bytes_per_scored_token(part)
+        self.bytes_per_token = 0.0 if self.has_pairs else corpus.bytes_per_scored_token(part)
 
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.context_length)
@@ -77,30 +95,18 @@ class ScoringWindows(_Windows):
     def __getitem__(self, index: int) -> Pair:
         if index >= len(self):
             raise IndexError(index)
-        return self._read([index], self.context_length)[0]
+        return self._read([index * self.context_length], self.context_length, trims=False)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Pair]:
-        """A batch that holds only the end of the text is no wider than that."""
-        left = len(self.tokens) - 1 - min(indices) * self.context_length
-        return self._read(indices, min(self.context_length, max(1, left)))
-
-    def _read(self, indices: Sequence[int], width: int) -> list[Pair]:
-        """An index past the end gives a row that is not scored."""
-        inputs = np.zeros((len(indices), width), np.int64)
-        targets = np.full_like(inputs, PADDING)
         starts = [index * self.context_length for index in indices]
-        if whole := [row for row, start in enumerate(starts) if start + width < len(self.tokens)]:
-            rows = self.tokens.read([starts[row] for row in whole], width + 1)
-            inputs[whole], targets[whole] = rows[:, :-1], rows[:, 1:]
-        for row, start in enumerate(starts):
-            if 1 < len(self.tokens) - start <= width:
-                end = self.tokens.read([start], width + 1)[0]
-                inputs[row, : len(end) - 1], targets[row, : len(end) - 1] = end[:-1], end[1:]
-        return self._pairs(inputs, targets)
+        width = min(self.context_length, max(1, len(self.tokens) - 1 - min(starts)))
+        return self._read(starts, width, trims=True)
 
 
 class _OwnShare(DistributedSampler[int]):
     """It divides the items among the processes, so Lightning puts no other sampler in its place."""
+
+    dataset: Any
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.epoch = dataset, 0
@@ -110,7 +116,6 @@ class _OwnShare(DistributedSampler[int]):
     rank: Any = property(lambda self: distributed.rank())
 
     def __len__(self) -> int:
-        assert isinstance(self.dataset, Sized)
         return -(-len(self.dataset) // self.num_replicas)
 
     def _share(self) -> range:
@@ -121,7 +126,6 @@ class ScoringSampler(_OwnShare):
     """All processes take as many items, since FSDP would hang. Those past the end are masked."""
 
     def __iter__(self) -> Iterator[int]:
-        assert isinstance(self.dataset, Sized)
         if isinstance(self.dataset, ScoringWindows):
             return iter(self._share())
         return (index % len(self.dataset) for index in self._share())
@@ -140,18 +144,18 @@ class StepSampler(_OwnShare):
         if isinstance(dataset, TrainingWindows):
             orders = dataset.orders.items()
             self._orders = {step: each.seeded(seed if shuffle else None) for step, each in orders}
-        self.place_changes(lambda step: 0, only_first=True)
+        self._phases = Phases({0: self._orders[0]}) if self._orders else None
+        self._first, self._drawn, self._step_size = 0, np.empty(0, np.int64), 1
 
     @property
     def has_changes(self) -> bool:
         return len(self._orders) > 1
 
-    def place_changes(self, position_of: Callable[[int], int], only_first: bool = False) -> None:
-        """The weights change at given steps, and the run knows at which position each begins."""
-        later = {} if only_first else self._orders
-        placed = {position_of(step): order for step, order in later.items() if step}
-        self._phases = Phases({0: self._orders[0]} | placed) if self._orders else None
-        self._first, self._drawn = 0, np.empty(0, np.int64)
+    def plan(self, position_of: Callable[[int], int]) -> None:
+        """The run knows at which position each step begins. The weights change at given steps."""
+        placed = {position_of(step) if step else 0: order for step, order in self._orders.items()}
+        self._phases = Phases(placed) if placed else None
+        self._drawn, self._step_size = self._drawn[:0], position_of(1) - position_of(0)
 
     def at(self, position: int, count: int) -> list[int]:
         if not 0 <= position - self._first <= len(self._drawn) - count:
@@ -161,9 +165,38 @@ class StepSampler(_OwnShare):
         return [self._window(start) for start in drawn] if self._phases else drawn
 
     def _draw(self, positions: Indices) -> Indices:
+        if self._phases and self.dataset.chats and self._step_size > 1:
+            return self._by_width(int(positions[0]), len(positions))
         if self._phases:
             return self._phases.starts(positions)
         return shuffled(positions, self.size, self.seed) if self.shuffle else positions % self.size
+
+    def _by_width(self, first: int, count: int) -> Indices:
+        """Within a pool of whole steps, each step takes chats of like length, to pad little.
+
+        No pool spans two epochs or two mixtures, so each of those keeps its own items.
+        """
+        assert self._phases is not None
+        size, drawn, position = self._step_size, [], first
+        while position < first + count:
+            epoch = position - position % self.size
+            bounds = [epoch, epoch + self.size, *self._phases.firsts]
+            low, high = (
+                max(b for b in bounds if b <= position),
+                min(b for b in bounds if b > position),
+            )
+            pools = range(-(-low // size) * size, high // size * size, _STEPS_IN_A_POOL * size)
+            if pools.start <= position < pools.stop:
+                low = position - (position - pools.start) % pools.step
+                starts = self._phases.starts(np.arange(low, min(low + pools.step, pools.stop)))
+                steps = starts[np.argsort(self.dataset.chats.widths(starts), kind="stable")]
+                order = shuffled(np.arange(len(steps) // size), len(steps) // size, self.seed + low)
+                drawn.append(steps.reshape(-1, size)[order].ravel()[position - low :])
+            else:
+                end = min(high, position - position % size + size)
+                drawn.append(self._phases.starts(np.arange(position, end)))
+            position += len(drawn[-1])
+        return np.concatenate(drawn)
 
     def _window(self, start: int) -> Window:
         window = Window(min(start // self._orders[0].strides[0], self.size - 1))

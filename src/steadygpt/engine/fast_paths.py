@@ -115,7 +115,8 @@ class FastPaths:
         kernels.prefer_cudnn(network.blocks, self.cudnn_attention)
         if self.compiled:
             shape = validation_shape if self.compiled_validation else None
-            kernels.compile_blocks(network.blocks, options, shape)
+            varying = {} if validation_shape else {"dynamic": None}  # as the widths of chats are
+            kernels.compile_blocks(network.blocks, options | varying, shape)
 
     def begin_step(self, network: nn.Module) -> None:
         """Autocast would cast each weight again for every batch of the step."""

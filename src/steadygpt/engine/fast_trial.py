@@ -53,7 +53,9 @@ def proved_paths(module: Any, compiled: bool) -> FastPaths:
 
 
 def validation_shape(trainer: Trainer) -> tuple[int, int] | None:
-    return (text.batch_size, text.context_length) if (text := text_of(trainer)) else None
+    """None where batches may vary in shape."""
+    text = text_of(trainer)
+    return (text.batch_size, text.context_length) if text and not text.card.has_chats else None
 
 
 class _Trial:

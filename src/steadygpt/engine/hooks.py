@@ -1,6 +1,7 @@
 """What the hooks of `GPTModule` call. Each works under any Trainer, also without our callbacks."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -17,9 +18,11 @@ from steadygpt.engine.state import state_of
 from steadygpt.engine.text import text_of, tokenizer_of
 from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
+from steadygpt.model.gpt import GPT
+from steadygpt.model.kernels import is_head_of_features
 from steadygpt.model.probe import Probe, another_model
 from steadygpt.model.protocol import mean_loss
-from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.checkpoint import OUR_KEY, read_frozen_weights
 
 
 def cross_entropy(module: LightningModule, batch: Any) -> Tensor:
@@ -30,6 +33,14 @@ def cross_entropy(module: LightningModule, batch: Any) -> Tensor:
         if log.in_batch and log.main_loss is None:
             log.main_loss = loss
     return loss
+
+
+def logits_at(module: LightningModule, tokens: Tensor, where: Tensor) -> Tensor:
+    network = tokens_to_logits(module)
+    is_sharded = hasattr(network, "reshard")  # its weights are gathered only in its `forward`
+    if isinstance(network, GPT) and is_head_of_features(network) and not is_sharded:
+        return network.head(network.features(tokens)[where])
+    return network(tokens)[where]
 
 
 def log_loss(module: LightningModule, name: str, value: Any, options: Mapping[str, Any]) -> bool:
@@ -93,9 +104,11 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
 
 
 def check_once_loaded(module: LightningModule, checkpoint: dict[str, Any]) -> None:
-    """For `load_from_checkpoint`, which asks no callback either."""
+    """For Lightning's own ways to load. `load_from_checkpoint` asks no callback either."""
     stored = checkpoint.get(OUR_KEY, {}).get("probe")
-    if trainer_of(module) or not stored:
+    trainer = trainer_of(module)
+    read_frozen_weights(checkpoint, Path(str(trainer.ckpt_path)) if trainer else None)
+    if trainer or not stored:
         return
 
     def check(*_: Any) -> None:

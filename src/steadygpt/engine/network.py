@@ -150,12 +150,18 @@ def _take_over(
 
 
 def _weights_of(source: StoredModel, shape: Architecture) -> dict[str, Tensor]:
-    """A chat template's new token starts as the mean of the others, which disturbs the least."""
+    """A chat template's new token starts as the mean of the others, which disturbs the least.
+
+    The last ends an answer, and starts as the end of a text, so that the model soon learns to stop.
+    """
     weights = dict(source.weights)
     for name in {"token_embedding.weight", "head.weight"} & weights.keys():
         if (new := shape.vocab_size - len(weights[name])) > 0:
             old = weights[name].float()
-            weights[name] = torch.cat([old, old.mean(0).expand(new, -1)])
+            rows = torch.cat([old, old.mean(0).expand(new, -1)])
+            if source.has_tokenizer and source.tokenizer.end_of_text < len(old):
+                rows[-1] = old[source.tokenizer.end_of_text]
+            weights[name] = rows
     return weights
 
 
@@ -211,9 +217,8 @@ def wants_compiling(module: Any) -> bool:
     """By the length that the run began with, so that a longer one goes on as it was."""
     trainer, settings = module.trainer, module.hparams
     state, text, flops = state_of(trainer), text_of(trainer), 0.0
-    if (
-        state.planned and text
-    ):  # other batches may vary in shape, and each shape would be compiled anew
+    # Other batches vary in shape, and each shape would be compiled anew.
+    if state.planned and text and not text.card.has_chats:
         windows = state.length.windows_before(settings["decay_steps"] or state.horizon)
         per_token = flops_per_token(module.network, text.context_length)
         if fits_formula(module.network):  # a stored run must make the choice that it made before

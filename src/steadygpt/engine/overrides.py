@@ -9,6 +9,8 @@ from torch import nn
 
 from steadygpt.model.protocol import is_stock
 
+_OF_THE_CORE = ("steadygpt.module", "steadygpt.datamodule", "steadygpt.engine.", "lightning.")
+
 
 def _home(owner: object, method: str) -> str:
     kind = owner if isinstance(owner, type) else type(owner)
@@ -17,7 +19,7 @@ def _home(owner: object, method: str) -> str:
 
 def overrides(owner: object, method: str) -> bool:
     """Whether the method is a subclass's, and neither the core's nor Lightning's."""
-    return not _home(owner, method).startswith(("steadygpt.", "lightning."))
+    return not _home(owner, method).startswith(_OF_THE_CORE)
 
 
 def has_hook(owner: object, hook: str) -> bool:

@@ -54,6 +54,14 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
         )
     state, text = state_of(trainer), text_of(trainer)
     stream = state.stream = stream_of(loader, trainer)
+    if text and text.card.has_pairs != getattr(module, "takes_pairs", False):
+        raise UserError(
+            "These rows have a chosen and a rejected answer. Train on them with --config "
+            "configs/preference.yaml, or give your module the attribute takes_pairs = True."
+            if text.card.has_pairs
+            else f"{type(module).__name__} needs rows with 'prompt', 'chosen' and 'rejected'. "
+            "For plain chats, use --config configs/finetune_chat.yaml."
+        )
     if text and text.weight_changes and not stream.has_weight_changes:
         raise UserError(
             "data.weight_changes needs a training loader whose sampler is a StepSampler of the "
@@ -68,6 +76,8 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     state.planned = length
     state.horizon = (state.resumed.get("schedule") or {}).get("horizon") or length.steps
     state.tokens_per_window = getattr(text or module.hparams, "context_length", 1)
+    if text and (chats := text.corpus.chat_windows("train", text.context_length)):
+        state.tokens_per_window = chats.mean_tokens
     return length
 
 

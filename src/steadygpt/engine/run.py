@@ -29,7 +29,7 @@ from steadygpt.engine.failures import explaining_failures
 from steadygpt.engine.guarantees import RECORDING, add_callbacks
 from steadygpt.engine.network import materialize, wants_compiling
 from steadygpt.engine.overrides import has_hook, is_gpt_module, overrides
-from steadygpt.engine.parameters import trained_parameters
+from steadygpt.engine.parameters import frozen_parameters, trained_parameters
 from steadygpt.engine.planning import plan_steps, refuse_other_data, resume_from
 from steadygpt.engine.saving import require_room
 from steadygpt.engine.source_scores import by_source
@@ -184,6 +184,8 @@ class Run:
             if (best := self.callback(TopK)) and best.weights_only:
                 files = 1 + math.ceil((files - 1) / 3)
             files += bool(self.callback(Recovery))
+            if not folder:  # a new run stores any frozen weights once
+                held = -sum(each.nbytes for each in set(frozen_parameters(self.module).values()))
             require_room(
                 folder.path if folder else self.root, self._checkpoint_bytes(), files, held
             )
@@ -209,14 +211,11 @@ class Run:
         return facts | {"parent": saved.get("parent"), "events": events}
 
     def _checkpoint_bytes(self) -> int:
-        """At most: the weights, two moments and perhaps an average for each, and the tokenizer."""
-        weights, trained = (
-            sum(parameter.numel() * parameter.element_size() for parameter in parameters)
-            for parameters in (self.module.parameters(), trained_parameters(self.module).values())
-        )
+        """At most: each trained weight with two moments and any average, and the tokenizer."""
+        trained = sum(each.nbytes for each in trained_parameters(self.module).values())
         text = text_of(self.trainer)
         tokenizer = len(text.corpus.tokenizer.definition.encode()) if text else 0
-        return weights + (2 + bool(self.callback(WeightAverage))) * trained + tokenizer + 100_000
+        return (3 + bool(self.callback(WeightAverage))) * trained + tokenizer + 100_000
 
     # Training
 

@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import deepcopy
@@ -23,6 +23,7 @@ from steadygpt.engine.parameters import frozen_parameters
 from steadygpt.errors import RunError, UserError
 from steadygpt.runs import shards
 from steadygpt.runs.checkpoint import OUR_KEY, read_checkpoint, remove_unused_shards
+from steadygpt.runs.frozen import without_frozen
 from steadygpt.runs.layout import SHARDS
 from steadygpt.settings import Switch
 from steadygpt.support import display
@@ -46,7 +47,7 @@ class AtomicCheckpointIO(CheckpointIO):
         self.background, self.sharded = background, sharded
         self.is_runs_own = False  # a user's own save is one file, and is there when it returns
         self.is_ending, self.processes_here, self._largest_copy = False, 1, 0
-        self.frozen: set[int] = set()  # the addresses of weights in host memory that never change
+        self.frozen: set[str] = set()  # the weights that never change
         self._worker: ThreadPoolExecutor | None = None
         self._latest: Future[None] | None = None
         self._failure: BaseException | None = None
@@ -104,8 +105,19 @@ class AtomicCheckpointIO(CheckpointIO):
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
         self.wait()  # so that there is never more than one copy
+        if self.frozen and self.is_runs_own:
+            try:
+                weights, index = without_frozen(
+                    checkpoint["state_dict"], self.frozen, Path(path).parent
+                )
+            except OSError as error:
+                raise _not_saved(Path(path), error.strerror) from None
+            checkpoint = checkpoint | {
+                "state_dict": weights,
+                OUR_KEY: checkpoint[OUR_KEY] | {"shards": index},
+            }
         if self._takes_background(checkpoint):
-            self._queue(partial(_write, _on_host(checkpoint, self.frozen), Path(path)))
+            self._queue(partial(_write, _on_host(checkpoint), Path(path)))
         else:
             _write(checkpoint, Path(path))
 
@@ -162,7 +174,7 @@ class AtomicCheckpointIO(CheckpointIO):
         if Path(path).name != loop.HANDED_BACK:
             checkpoint = read_checkpoint(Path(path))
             if checkpoint.shard_folder:
-                return deepcopy(shards.whole(checkpoint.contents))
+                return shards.whole(deepcopy(checkpoint.contents))
         # Not mapped: the optimizer adopts these tensors, and the file will be replaced.
         return torch.load(path, map_location="cpu", weights_only=True)
 
@@ -178,8 +190,7 @@ def runs_own_save(trainer: Trainer) -> Iterator[None]:
     store = store_of(trainer.strategy)
     store.is_runs_own, store.is_ending = True, trainer.should_stop
     store.processes_here, module = trainer.num_devices, trainer.lightning_module
-    frozen = frozen_parameters(module).values()
-    store.frozen = {distributed.local_shard(weight).data_ptr() for weight in frozen}
+    store.frozen = set(frozen_parameters(module))
     try:
         with stopwatch.during("saving"):
             yield
@@ -210,15 +221,16 @@ def _tensors_in(collection: Any) -> list[Tensor]:
     return found
 
 
-def _on_host(checkpoint: dict[str, Any], frozen: Container[int] = ()) -> dict[str, Any]:
+def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A copy that the next step cannot change. Tied weights stay one tensor."""
     copies: dict[Any, Tensor] = {}
     memo = {}
     for tensor in _tensors_in(checkpoint):
         key = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         if key not in copies:
-            is_safe = distributed.is_host_copy(tensor) or (tensor.is_cpu and key[1] in frozen)
-            copies[key] = tensor if is_safe else distributed.host_copy(tensor)
+            copies[key] = (
+                tensor if distributed.is_host_copy(tensor) else distributed.host_copy(tensor)
+            )
         memo[id(tensor)] = copies[key]
     return deepcopy(checkpoint, memo)
 

@@ -57,7 +57,7 @@ class SourceSums:
         text, loader = text_of(trainer), trainer.val_dataloaders
         is_ours = isinstance(getattr(loader, "dataset", None), ScoringWindows)
         is_ours = is_ours and isinstance(getattr(loader, "sampler", None), ScoringSampler)
-        tags = tags_of(text.card) if text and is_ours else {}
+        tags = tags_of(text.card) if text and is_ours and not text.card.has_pairs else {}
         return (
             cls(loader, tags)
             if len(tags) > 1 and hasattr(trainer.lightning_module, "loss")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from steadygpt.data.tokenizer import Conventions
+from steadygpt.model.architecture import Architecture
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.settings import Change
 
@@ -27,9 +28,9 @@ class Start:
     budget: "BudgetPlan | None" = None
     max_seconds: float | None = None
     conventions: Conventions = field(default_factory=Conventions)  # of the model of `init_from`
+    base_shape: Architecture | None = None  # likewise
     is_field_typed: bool = False  # whether the user chose `data.text_field`
     overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
-    has_corpus: bool = True  # a review can do without, if the plan states its size
 
     @property
     def has_recovered(self) -> bool:

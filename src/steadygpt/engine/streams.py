@@ -166,7 +166,7 @@ class StepStream(_AddressedStream):
         self.windows, self.has_weight_changes = self.size, self.sampler.has_changes
         is_plain = type(loader) is DataLoader and loader.collate_fn is default_collate
         self.gives_our_windows = is_plain and type(loader.dataset) is TrainingWindows
-        self.scores_every_token = self.gives_our_windows and not loader.dataset.is_masked
+        self.scores_every_token = self.gives_our_windows and not loader.dataset.chats
 
     def indices_at(self, position: int, batch_size: int) -> list[int]:
         return self.sampler.at(position, batch_size)
@@ -174,7 +174,7 @@ class StepStream(_AddressedStream):
     def batches(
         self, trainer: Trainer, length: RunLength, skipped: int, state: Any
     ) -> Iterator[Any]:
-        self.sampler.place_changes(lambda step: length.windows_before(step) + skipped)
+        self.sampler.plan(lambda step: length.windows_before(step) + skipped)
         batches, device = (
             super().batches(trainer, length, skipped, state),
             trainer.strategy.root_device,

@@ -33,7 +33,7 @@ from steadygpt.support.display import counted, row
 if TYPE_CHECKING:
     from steadygpt.engine.run import Run
 
-_SAMPLE_WIDTH = 76
+_SAMPLE_WIDTH, _EXAMPLE_LINES = 76, 18
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,8 @@ class PlanPrinter(Callback):
         if taken := fast.describe():
             print(row("Fast paths", display.wrapped(taken)))
         print(row("Text", _text(run)))
+        if (text := text_of(trainer)) and text.card.has_chats:
+            print(row("Example", display.printable(_shortened(text.examples(1)[0]))))
         print(row("Model", f"{_network(pl_module)}, {count_parameters(pl_module):,} parameters"))
         if is_gpt_module(pl_module) and (lora := Lora.from_settings(pl_module.hparams)):
             trained = sum(parameter.numel() for parameter in trained_parameters(pl_module).values())
@@ -126,14 +128,19 @@ def _text(run: "Run") -> str:
         f"vocabulary {card.vocab_size:,}"
     )
     if (train := card.parts["train"]).chats:
+        kind = "pair" if train.pairs else "chat"
         uncut = " before cutting" if any(source.cut_chats for source in card.sources) else ""
         text += (
-            f"\n{counted(train.chats, 'chat')} to train on, with {train.scored_tokens:,} scored "
+            f"\n{counted(train.chats, kind)} to train on, with {train.scored_tokens:,} scored "
             f"tokens{uncut}, "
             f"and {card.parts['val'].chats:,} to validate on"
         )
         if data.conventions.chat_template is None:
-            text += "\nthe model has no chat template, so it gets a plain one (ChatML)"
+            text += (
+                "\nthe chat template is the plain one (ChatML)"
+                if data.inherited.chat_template
+                else "\nthe model has no chat template, so it gets a plain one (ChatML)"
+            )
     for step, weights in sorted(data.weight_changes.items()):
         shares = ", ".join(f"{weight / sum(weights):.0%}" for weight in weights)
         text += f"\nafter step {step:,} their shares are {shares}"
@@ -143,6 +150,13 @@ def _text(run: "Run") -> str:
     if left_out := sum(counts):
         text += f"\n{left_out:,} files or documents were left out; prepare says why"
     return text
+
+
+def _shortened(example: str) -> str:
+    lines = [each for line in example.splitlines() for each in textwrap.wrap(line, _SAMPLE_WIDTH)]
+    if len(lines) > _EXAMPLE_LINES:
+        lines[_EXAMPLE_LINES // 3 : -2 * _EXAMPLE_LINES // 3] = ["..."]
+    return "\n".join([*lines, "(⟦ ⟧ marks what is scored; prepare --show N prints more)"])
 
 
 def _network(module: LightningModule) -> str:
@@ -161,6 +175,8 @@ def _length(run: "Run") -> str:
     size = (
         f"{first} x {text.context_length} tokens" if text else counted(batches, "batch", "batches")
     )
+    if text and text.card.has_chats:
+        size = f"{first} x at most {text.context_length} tokens"
     line = f"{counted(length.steps, 'step')} of {size}"
     if run.state.stream and run.state.stream.windows:
         line += f" ({length.epochs:.1f} epochs)"
@@ -298,6 +314,7 @@ def print_summary(run: "Run", folder: RunFolder, sample: str) -> None:
 def _best_scores(run: "Run") -> str:
     best, monitor = run.state.best, run.state.monitor
     forms = {"val_loss": "validation loss {:.4f}", "val_bits_per_byte": "{:.4f} bits per byte"}
+    forms["val_reward_accuracy"] = "{:.0%} of the held-out pairs ranked right"
     forms = {monitor: monitor + " {:.4f}"} | forms
     return ", ".join(form.format(best[name]) for name, form in forms.items() if name in best)
 

@@ -1,9 +1,11 @@
 """The tokens behind `TextDataModule`, and what may be asked of any run's data."""
 
+import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
@@ -12,8 +14,9 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from steadygpt.data.card import DataCard
 from steadygpt.data.chat_template import turn_tokens
+from steadygpt.data.chat_windows import Cuts
 from steadygpt.data.corpus import Corpus
-from steadygpt.data.packing import Cuts
+from steadygpt.data.decoding import read_text
 from steadygpt.data.preparing import prepare_corpus
 from steadygpt.data.settings import PARTS, Part, TextSettings, check_weights
 from steadygpt.data.sources import find_source
@@ -23,6 +26,7 @@ from steadygpt.data.windows import WindowOrder
 from steadygpt.engine.datasets import ScoringWindows, TrainingWindows
 from steadygpt.engine.seeding import run_seed
 from steadygpt.errors import UserError
+from steadygpt.model.architecture import Architecture
 from steadygpt.runs.checkpoint import Extras, read_best
 from steadygpt.runs.migrate import had_shuffled_windows, readers_of
 from steadygpt.runs.mirror import fetched
@@ -30,11 +34,15 @@ from steadygpt.settings import DataSettings, ReadingSettings
 from steadygpt.support.places import Place
 from steadygpt.support.timing import stopwatch
 
+TEXT_CONTEXT = 64
+LONGEST_FITTED = 4096  # or the positions of a model that has more, or that cannot get more
+
+log = logging.getLogger(__name__)
+
 
 class TextOnDisk(LightningDataModule):
     """Reads, splits and tokenizes a text once. A resumed run gets the tokens that it began with."""
 
-    context_length: int
     batch_size: int
 
     def __init__(self, settings: DataSettings, stated: Mapping[str, Any]) -> None:
@@ -53,7 +61,11 @@ class TextOnDisk(LightningDataModule):
         if self.tokenizer_name.lower() in ("bytes", *LEARNED):
             self.tokenizer_name = self.tokenizer_name.lower()
         self.resumed: Extras = {}  # of the checkpoint whose text this is to be
-        self.conventions = Conventions()
+        self.inherited = self.conventions = Conventions()
+        self.has_corpus = True  # a review can do without, if the plan states its size
+        self.longest_fitted = LONGEST_FITTED  # of a context that is fitted to the chats
+        if settings.context_length:
+            self.context_length = settings.context_length
 
     def split(self) -> Corpus:
         raise NotImplementedError
@@ -63,10 +75,32 @@ class TextOnDisk(LightningDataModule):
         """Prepared at first use. The cache's lock makes that safe in any number of processes."""
         return self.split()
 
-    def inherit(self, conventions: Conventions) -> None:
+    @cached_property
+    def context_length(self) -> int:
+        """Unless it is stated."""
+        if not (self.has_corpus and self.corpus.card.has_chats):
+            return TEXT_CONTEXT
+        parts = (self.corpus.chat_windows(part, self.longest_fitted) for part in PARTS)
+        longest = max(each.cuts.longest for part in parts if part for each in part.chats.values())
+        return min(-(-longest // 32) * 32, self.longest_fitted)
+
+    def _with_stated_template(self, conventions: Conventions) -> Conventions:
+        if not (name := self.settings.chat_template) or self.resumed:
+            return conventions
+        if name == "plain":
+            return replace(conventions, chat_template=None)
+        if not (file := fetched(name, "none")).is_file():
+            raise UserError(f"data.chat_template is {Place(name)}. Name a Jinja file, or plain.")
+        return replace(
+            conventions, chat_template=read_text(file, str(Place(name)), log.warning, 1 << 20)
+        )
+
+    def inherit(self, conventions: Conventions, shape: Architecture | None = None) -> None:
         """Frame the text as the model that is trained on expects it."""
-        if conventions != self.conventions:
-            self.conventions = conventions
+        if shape:
+            self.longest_fitted = shape.positions_for(LONGEST_FITTED)
+        if conventions != self.inherited:
+            self.inherited = self.conventions = conventions
             vars(self).pop("corpus", None)
 
     def resume_from(self, resumed: Extras) -> None:
@@ -97,6 +131,7 @@ class TextOnDisk(LightningDataModule):
     def tokenized(self, **split: Any) -> Corpus:
         self.text = replace(self.text, **split)
         tokenizer: str | Tokenizer = self.tokenizer_name
+        self.conventions = self._with_stated_template(self.conventions)
         source = fetched(self.tokenizer_name, "one")
         if Place(self.tokenizer_name).scheme:
             tokenizer = str(source)
@@ -145,11 +180,17 @@ class TextOnDisk(LightningDataModule):
                 source.cut_chats = cuts.cut
                 total = sum(amount.chats for amount in source.parts.values())
                 source.notes.append(f"{source.name}: {cuts.describe(total, self.context_length)}")
+        if self.settings.chat_template and not self.corpus.card.has_chats:
+            sources[0].notes.append("No effect, since no record is a chat: data.chat_template.")
         return replace(self.corpus.card, sources=sources)
 
     def cuts(self, source: int) -> Cuts:
-        packed = filter(None, (self.corpus.packed(part, self.context_length) for part in PARTS))
-        return sum((each.chats[source].cuts for each in packed if source in each.chats), Cuts())
+        windows_of_chats = filter(
+            None, (self.corpus.chat_windows(part, self.context_length) for part in PARTS)
+        )
+        return sum(
+            (each.chats[source].cuts for each in windows_of_chats if source in each.chats), Cuts()
+        )
 
     @property
     def new_tokens(self) -> list[int]:
@@ -174,9 +215,9 @@ class TextOnDisk(LightningDataModule):
         sources = [source for source in self.corpus.card.sources if not source.validation_only]
         tokens = [source.parts["train"].tokens for source in sources]
         chats: Collection[int] = ()
-        if packed := self.corpus.packed("train", self.context_length):
+        if windows_of_chats := self.corpus.chat_windows("train", self.context_length):
             self._require_answers("train")
-            tokens, chats = packed.sizes[: len(sources)], packed.chats.keys()
+            tokens, chats = windows_of_chats.sizes[: len(sources)], windows_of_chats.chats.keys()
         stride = self.settings.stride or self.context_length
         order = WindowOrder(
             tokens, self.context_length, stride, None, weights, self.shift_windows, chats
@@ -203,11 +244,11 @@ class TextOnDisk(LightningDataModule):
         return order
 
     def _require_answers(self, part: Part) -> None:
-        packed = self.corpus.packed(part, self.context_length)
-        for number, windows in packed.chats.items() if packed else ():
+        windows_of_chats = self.corpus.chat_windows(part, self.context_length)
+        for number, windows in windows_of_chats.chats.items() if windows_of_chats else ():
             if not len(windows):
                 raise UserError(
-                    f"{self.corpus.card.sources[number].name}: no answer in its {part} set begins "
+                    f"{self.corpus.card.sources[number].name}: no answer in its {part} set ends "
                     f"within a sequence of {self.context_length} tokens. "
                     f"Raise data.context_length: the longest chat has {self.cuts(number).longest}."
                 )
@@ -218,6 +259,20 @@ class TextOnDisk(LightningDataModule):
         if had_shuffled_windows(self.resumed):
             orders[0] = orders[0].seeded(run_seed())
         return TrainingWindows(self.corpus, self.context_length, orders)
+
+    def examples(self, count: int) -> list[str]:
+        """The first of the training set, as text, with what is scored between ⟦ and ⟧."""
+        windows, shown = self.scoring_windows("train"), []
+        for number in range(min(count, len(windows))):
+            ((inputs, targets),) = windows.__getitems__([number])
+            rows = zip(
+                *(half.view(-1, half.size(-1)).tolist() for half in (inputs, targets)), strict=True
+            )
+            texts = [_marked(self.corpus.tokenizer, *row) for row in rows]
+            shown.append(
+                "chosen:\n{}\nrejected:\n{}".format(*texts) if len(texts) > 1 else texts[0]
+            )
+        return shown
 
     def scoring_windows(self, part: Part) -> ScoringWindows:
         return ScoringWindows(self.corpus, part, self.context_length)
@@ -239,6 +294,14 @@ class TextOnDisk(LightningDataModule):
                 f"The {part} set has {count} token(s), and scoring needs 2 or more. "
                 f"Use a longer text, or raise data.{part}_fraction."
             )
+
+
+def _marked(tokenizer: Tokenizer, inputs: list[int], targets: list[int]) -> str:
+    end = max((n + 1 for n, target in enumerate(targets) if target >= 0), default=0)
+    tokens = zip([*inputs[:end], *targets[end - 1 : end]], [-1, *targets[:end]], strict=True)
+    runs = groupby(tokens, key=lambda each: each[1] >= 0)
+    texts = ((tokenizer.decode(token for token, _ in run), is_scored) for is_scored, run in runs)
+    return "".join(f"⟦{text}⟧" if is_scored else text for text, is_scored in texts)
 
 
 def _listed(paths: Any) -> tuple[str, ...]:

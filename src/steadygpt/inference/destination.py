@@ -104,6 +104,21 @@ def put_file(new: Path, target: Path) -> None:
     log.info("Set aside %s in %s.", target.name, display.short(aside))
 
 
+def put_text(text: str, scratch: Path, target: Path) -> Path:
+    """Its last line is a comment with the hash of the rest, by which an edit shows."""
+
+    def sealed(body: bytes) -> bytes:
+        return body + b"# %s\n" % hashlib.sha256(body).hexdigest().encode()
+
+    (new := scratch / target.name).write_bytes(sealed(text.encode("utf-8", "surrogateescape")))
+    old = target.read_bytes() if target.is_file() else b""
+    if target.exists() and old != sealed(old[: -len(sealed(b""))]):
+        aside = _aside(target)
+        target.replace(aside)
+        log.info("Set aside %s in %s.", target.name, display.short(aside))
+    return new.replace(target)
+
+
 def put_folder(new: Path, target: Path) -> None:
     """The folder has another name while its files change, so it is never seen with some of each."""
     files = sorted(new.iterdir())

@@ -58,18 +58,8 @@ def write_hf(
     stored: StoredModel, folder: Path, dtype: WeightType, title: str, activation: str | None
 ) -> None:
     shape, tokenizer = stored.architecture, stored.tokenizer
-    ends = end_tokens(tokenizer)
-    eos = ends if len(ends) > 1 else ends[0]
-    tokens = {"bos_token_id": stored.start_token, "eos_token_id": eos}
-    generation: dict[str, Any] = (
-        {"pad_token_id": ends[0]} | tokenizer.conventions.generation | tokens
-    )
-    if shape.context_length < SHORT_CONTEXT:
-        generation.setdefault("max_length", shape.context_length)
-    # The rows beyond the tokenizer are padding, and transformers would sample them.
-    kept = [i for i in generation.pop("suppress_tokens", None) or () if i < tokenizer.vocab_size]
-    if suppressed := [*kept, *range(tokenizer.vocab_size, shape.vocab_size)]:
-        generation["suppress_tokens"] = suppressed
+    generation = generation_config(stored)
+    tokens = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
     family, weights = model_type(shape), to_transformers(stored.weights, shape)
     # transformers gives a Qwen2 the tokenizer of Qwen, whatever tokenizer.json says.
     if family == "qwen2" and not is_qwens(json.loads(tokenizer.definition)):
@@ -85,6 +75,23 @@ def write_hf(
     card = model_card(stored, title, family)
     (folder / "README.md").write_text(card, "utf-8", "backslashreplace")
     write_weights(weights, folder / WEIGHTS, dtype)
+
+
+def generation_config(stored: StoredModel) -> dict[str, Any]:
+    shape, tokenizer = stored.architecture, stored.tokenizer
+    ends = end_tokens(tokenizer)
+    eos = ends if len(ends) > 1 else ends[0]
+    tokens = {"bos_token_id": stored.start_token, "eos_token_id": eos}
+    generation: dict[str, Any] = (
+        {"pad_token_id": ends[0]} | tokenizer.conventions.generation | tokens
+    )
+    if shape.context_length < SHORT_CONTEXT:
+        generation.setdefault("max_length", shape.context_length)
+    # The rows beyond the tokenizer are padding, and transformers would sample them.
+    kept = [i for i in generation.pop("suppress_tokens", None) or () if i < tokenizer.vocab_size]
+    if suppressed := [*kept, *range(tokenizer.vocab_size, shape.vocab_size)]:
+        generation["suppress_tokens"] = suppressed
+    return generation
 
 
 def write_tokenizer(stored: StoredModel, folder: Path) -> None:

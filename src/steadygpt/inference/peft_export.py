@@ -10,7 +10,13 @@ from torch import Tensor
 
 from steadygpt.errors import UserError
 from steadygpt.inference.hf_config import to_config
-from steadygpt.inference.hf_export import read_json, write_json, write_tokenizer, write_weights
+from steadygpt.inference.hf_export import (
+    generation_config,
+    read_json,
+    write_json,
+    write_tokenizer,
+    write_weights,
+)
 from steadygpt.inference.hf_format import (
     Weights,
     peft_module,
@@ -62,6 +68,7 @@ def write_adapter(checkpoint: StoredModel, folder: Path, dtype: WeightType) -> s
         checkpoint, to_config(shape), base, lambda name: _adapted(name, base, weights, config)
     )
     write_tokenizer(checkpoint, folder)
+    write_json(folder / "generation_config.json", generation_config(checkpoint))
     write_weights(weights, folder / "adapter_model.safetensors", dtype)
     return advice
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from steadygpt.data.chat_template import render
-from steadygpt.data.chats import Message, checked_messages
+from steadygpt.data.chat_rows import checked_messages
+from steadygpt.data.chat_template import AS_TEXT, as_text, encode_rendered, render
+from steadygpt.data.chats import Message
 from steadygpt.data.decoding import normalize
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import UserError
@@ -62,11 +63,14 @@ def _before_a_word(tokenizer: Tokenizer, text: str) -> Prompt | None:
 
 def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], room: int) -> Prompt:
     """Up to the next answer. Without room the oldest turns go, and a system message stays."""
-    chat = checked_messages(messages)
+    chat = as_text(tokenizer, checked_messages(messages))
     system = chat[:1] if chat[0]["role"] == "system" else []
     later = [n for n, each in enumerate(chat) if each["role"] == "user" and n > len(system)]
     for first in (len(system), *later):
-        if len(ids := tokenizer.encode(render(tokenizer, system + chat[first:]))) <= room:
+        tokenizer.refuse_unknown(
+            (text := render(tokenizer, system + chat[first:])).replace(AS_TEXT, "")
+        )
+        if len(ids := encode_rendered(tokenizer, [text])[0][0].tolist()) <= room:
             break
     if left_out := first - len(system):
         log.info("The context is full, so the model does not see the first %d messages.", left_out)

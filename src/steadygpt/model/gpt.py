@@ -249,7 +249,7 @@ class GPT(nn.Module):
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy summed over the targets, in nats."""
-        if kernels.is_head_of_features(self) and type(self.head) is kernels.Head:
+        if kernels.is_head_of_features(self) and "loss" in vars(type(self.head)):
             # `forward` has not been changed, so this is the same without holding all the logits.
             return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
         logits = self.forward(tokens).flatten(0, 1).float()

@@ -5,6 +5,7 @@ As in PEFT, the queries, keys and values of a Llama each have an A and a B of th
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,10 +57,13 @@ class LoraLinear(kernels.Linear):
     lora_b: nn.Parameter  # (outputs, rank)
     rows: list[int]
     scale: float
+    is_off = False
 
     def forward(self, x: Tensor) -> Tensor:
         flat = x.flatten(0, -2)
         y = super().forward(flat)
+        if self.is_off:
+            return y.unflatten(0, x.shape[:-1])
         b: Tensor = self.lora_b
         if len(self.rows) > 1:
             b = torch.block_diag(*b.split(self.rows))
@@ -71,8 +75,11 @@ class LoraLinear(kernels.Linear):
 class LoraEmbedding(nn.Embedding):
     lora_rows: nn.Parameter  # (tokens, emb_dim), added to those tokens' rows
     tokens: Sequence[int]
+    is_off = False
 
     def forward(self, ids: Tensor) -> Tensor:
+        if self.is_off:
+            return super().forward(ids)
         is_token = ids.unsqueeze(-1) == ids.new_tensor(self.tokens)  # (batch, time, tokens)
         x = super().forward(ids)
         return x + (is_token.to(x.dtype) @ self.lora_rows).to(x.dtype)
@@ -81,12 +88,37 @@ class LoraEmbedding(nn.Embedding):
 class LoraHead(kernels.Head):
     tokens: Sequence[int]
     owner: tuple[nn.Module]  # of `lora_rows`: itself, or the embedding that it is tied to
+    is_off = False
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.is_off:
+            return super().forward(x)
         logits, rows = super().forward(x), self.owner[0].lora_rows
         assert isinstance(rows, Tensor)
         columns = torch.tensor(self.tokens, device=x.device)
         return logits.index_add_(-1, columns, F.linear(x, rows).to(logits.dtype))
+
+    def loss(self, features: Tensor, targets: Tensor) -> Tensor:
+        if features.is_cpu:  # a GPU would have to wait for the count
+            features, targets = features[targets >= 0], targets[targets >= 0]
+        return F.cross_entropy(self(features).float(), targets, reduction="sum")
+
+
+@contextmanager
+def adapters_off(network: nn.Module) -> Iterator[None]:
+    """The network computes as it did before it was tuned."""
+    layers = [
+        each
+        for each in network.modules()
+        if isinstance(each, LoraLinear | LoraEmbedding | LoraHead)
+    ]
+    for layer in layers:
+        layer.is_off = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.is_off = False
 
 
 def adapt(gpt: GPT, lora: Lora) -> None:

@@ -30,6 +30,14 @@ def is_pair(batch: Any) -> bool:
     )
 
 
+def scored_count(batch: Any) -> Tensor:
+    """What a batch's loss is the mean over: its scored tokens, or its pairs of sequences."""
+    if not is_pair(batch):
+        return torch.tensor(1)
+    is_scored = batch[1] >= 0
+    return is_scored.flatten(1).any(1).sum() if is_scored.ndim == 3 else is_scored.sum()
+
+
 def mean_loss(network: nn.Module, batch: Any) -> Tensor:
     """The cross-entropy for each scored token of the batch, in nats."""
     if not is_pair(batch) or batch[0].ndim != 2:

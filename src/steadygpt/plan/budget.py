@@ -46,7 +46,6 @@ LONGEST_TIMED_BATCH = 1.0  # seconds, with an update. Timing takes about ten of 
 READ_BYTES, TOKENIZED_BYTES = 2e8, 1e6
 TOKENIZING_SHARE = 0.15  # of the time that is left
 _FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
-MOST_CHAT_CONTEXT = 2048
 SHARE_OF_MEMORY = 0.6
 _PACKED = (".gz", ".zst", ".zstd", ".parquet")
 
@@ -235,20 +234,19 @@ def _measure_text(
     if len(sizes) > 1 and "data.max_train_bytes" in recipe.chosen:
         _keep_proportions(recipe, card, sizes)
     if card.has_chats:
-        longest = max(data.cuts(source).longest for source in range(len(card.sources)))
-        most = (
-            base.positions_for(MOST_CHAT_CONTEXT)
-            if base
-            else recipe["model.max_context_length"] or math.inf
-        )
-        context = min(-(-longest // 32) * 32, MOST_CHAT_CONTEXT, most)
-        why = "the longest chat fits" if context >= longest else "longer chats are cut"
-        recipe.choose("data.context_length", context, why)
+        data.longest_fitted = recipe["model.max_context_length"] or data.longest_fitted
+        is_cut = any(data.cuts(source).cut for source in range(len(card.sources)))
+        why = "longer chats are cut" if is_cut else "the longest chat fits"
+        recipe.choose("data.context_length", data.context_length, why)
+        tokens = (
+            sum(data.window_order().windows) * data.context_length
+        )  # so that epochs count right
     else:
         data.check_text("val")
+        tokens = card.parts["train"].tokens
     train, val = card.parts["train"], card.parts["val"]
     recipe.was_cached = data.corpus.from_cache
-    return (train.bytes, max(2, train.tokens), data.vocab_size), (val.bytes, val.tokens)
+    return (train.bytes, max(2, tokens), data.vocab_size), (val.bytes, val.tokens)
 
 
 def _require_time(setting: str, size: int, bytes_per_second: float, seconds: float) -> None:

@@ -72,7 +72,8 @@ def plan_of(run: Run) -> Plan:
     plan.activation_checkpointing = model.hparams["activation_checkpointing"]
     plan.context_length, plan.batch_size = data.context_length, length.batch_size
     plan.global_batch_size, plan.steps = length.windows_per_step, length.steps
-    plan.tokens = length.windows_before(length.steps) * data.context_length
+    per_window = run.state.tokens_per_window if data.has_corpus else data.context_length
+    plan.tokens = round(length.windows_before(length.steps) * per_window)
     plan.decay_steps = model.hparams["decay_steps"] or run.state.horizon or length.steps
     plan.warmup_steps = warmup_steps(model.hparams["warmup"], plan.decay_steps)
     if changes := model.hparams.get("decay_changes"):
@@ -162,7 +163,7 @@ def _state_data(run: Run, data: TextDataModule, plan: Plan) -> RunLength:
     text = data.text
     filters = text.min_chars > 0 or min(text.max_symbol_share, text.max_repeated_lines) < 1
     plan.dedup, plan.quality_filter = text.dedup != "none", filters
-    if not run.start.has_corpus:
+    if not data.has_corpus:
         assert plan.unique_tokens
         names = [f"{Place(path)} (not at hand, so not measured)" for path in text.paths]
         plan.sources = dict(zip_longest(names, data.settings.weights or []))

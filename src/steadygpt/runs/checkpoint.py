@@ -246,13 +246,30 @@ def _with_shards(checkpoint: Checkpoint, verify: bool) -> Checkpoint:
     if is_copy(folder) and not all((folder / file).exists() for file in files):
         remote.fetch(remote.listing(folder))
     try:
+        if "frozen_in" in index and not all((folder / file).exists() for file in files):
+            raise FileNotFoundError
         contents = shards.with_stored_tensors(checkpoint.contents, folder, index, verify)
     except Exception:
+        if "frozen_in" in index:
+            raise DamagedCheckpoint(
+                f"{display.short(checkpoint.path)} holds LoRA's adapters, and lacks the frozen "
+                f"weights: {display.short(folder)} is missing or damaged. Copy the folder "
+                f"{SHARDS} from beside the run's checkpoints too, or pass on an export."
+            ) from None
         raise DamagedCheckpoint(
             f"{display.short(checkpoint.path)} is sharded, and its shards in "
             f"{display.short(folder)} are damaged or missing."
         ) from None
     return Checkpoint(checkpoint.path, contents)
+
+
+def read_frozen_weights(contents: dict[str, Any], path: Path | None) -> None:
+    """In place, for a file that Lightning has loaded by itself."""
+    index = contents.get(OUR_KEY, {}).get("shards", {})
+    if "frozen_in" in index and dict in map(type, contents["state_dict"].values()):
+        path = path or Path(index["frozen_in"]).parent.with_name("the checkpoint")
+        found = _with_shards(Checkpoint(path, contents), verify=True)
+        contents["state_dict"] = shards.whole(found.contents["state_dict"])
 
 
 def remove_unused_shards(checkpoints: Path) -> None:

@@ -23,6 +23,7 @@ _FROM_THE_BASE = (
     *(f"model.{name}" for name in (*NETWORK_SETTINGS, "max_context_length")),
     "data.tokenizer",
 )
+_FROM_THE_DATA = ("model.lora_tokens", "data.context_length")  # where they are null
 
 log = logging.getLogger(__name__)
 
@@ -125,8 +126,7 @@ class Experiment:
             keys -= {"seed_everything"}
         if self.budget:  # it chooses what is null, and fits the average to the length
             keys -= {"averaging.last", *(k for k in self.stated if self.settings.get(k) is None)}
-        if self.settings.get("model.lora_tokens") is None:
-            keys -= {"model.lora_tokens"}
+        keys -= {key for key in _FROM_THE_DATA if self.settings.get(key) is None}
         found = [
             Change(key, saved.get(key), self.settings[key])
             for key in sorted(filter(_is_of_the_experiment, keys))

@@ -5,11 +5,15 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice, product
+from itertools import accumulate, islice, product
 from pathlib import Path
 from typing import Any, TextIO
 
 from steadygpt.data import decoding, formats, gutenberg, records, tables
+from steadygpt.data.chat_examples import Encoded, Example, scored
+from steadygpt.data.chat_rows import parsed, text_of
+from steadygpt.data.chat_template import marked_pieces, render
+from steadygpt.data.chats import Chat, Message
 from steadygpt.data.decoding import Note, NotText
 from steadygpt.data.documents import FileFormat
 from steadygpt.data.named_parts import Division, NamedParts
@@ -17,6 +21,7 @@ from steadygpt.data.pretokenized import is_tokens
 from steadygpt.data.reader import Reader
 from steadygpt.data.settings import Format, Part, TextSettings
 from steadygpt.data.sources import Source
+from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 
 # What each setting was by default before format version 3. A run that is older than the setting
@@ -35,6 +40,7 @@ _UNRECORDED: dict[int, list[dict[str, Any]]] = {
     1: [{}, {"uses_chardet": True}, {"skips_runs": False}],
     2: [{}, {"is_field_typed": True}],
 }
+_CHAT_FORMS = (("messages",), ("prompt", "completion"), ("instruction", "output"))
 _INFERRED = re.compile(r"(.*?)(?: and \d+ more)?: read as (\S+);.*", re.DOTALL)
 _CONTROL = re.compile("[\x00-\x07\x0e-\x19\x1c-\x1f]")
 _NOT_TEXT = (b"%PDF-", b"{\\rtf", b"version https://git-lfs", b"GIF87a", b"GIF89a", b"\x89PNG")
@@ -123,6 +129,16 @@ class _OldReader(Reader):
     is_field_typed: bool = False  # which the settings do not show, if it was typed as `text`
     listed_ns: int | None = field(default=None, repr=False)  # when 0.2 had listed the files
     guards_split: bool = False
+    cuts_answers: bool = True
+
+    def encode_chats(
+        self, settings: TextSettings, tokenizer: Tokenizer, chats: list[Chat]
+    ) -> list[list[Encoded]]:
+        examples = [_old_example(tokenizer, chat) for chat in chats]
+        encoded = tokenizer.encode_with_offsets([each.text for each in examples])
+        return [
+            [scored(*tokens, each.spans)] for tokens, each in zip(encoded, examples, strict=True)
+        ]
 
     def find(self, name: str, also_from: Path | None) -> Source:
         source, until = super().find(name, also_from), self.listed_ns
@@ -156,7 +172,11 @@ class _OldReader(Reader):
         trim = _between_markers if settings.strip_gutenberg else None
         chats = False if self.version == 1 else settings.chats
         settings = replace(
-            settings, strip_gutenberg=False, chats=chats, is_field_typed=self.is_field_typed
+            settings,
+            strip_gutenberg=False,
+            chats=chats,
+            is_field_typed=self.is_field_typed,
+            chat_forms=_CHAT_FORMS,
         )
         if kind == "auto" and self.version > 1 and is_tokens(path):
             raise NotText(label, "a file of tokens")
@@ -172,7 +192,9 @@ class _OldReader(Reader):
         is_one_text = kind == "text"
         if self.version == 1:
             is_one_text = not (formats.suffix_of(path) in formats.JSON or path.suffix == ".parquet")
-        return FileFormat(kind, encoding, settings, is_one_text, checks_rows=False, trim=trim)
+        return FileFormat(
+            kind, encoding, settings, is_one_text, checks_rows=False, trim=trim, read_chat=_old_chat
+        )
 
     def _format(self, file: TextIO, path: Path, label: str, settings: TextSettings) -> Format:
         """Version 1 went by the suffix. Version 2 read records without the field as plain text."""
@@ -277,3 +299,66 @@ def _between_markers(lines: Iterable[str], head: str, note: Note) -> Iterator[st
             note(gutenberg.DROPPED)
         elif is_inside:
             yield line
+
+
+def _old_chat(place: str, record: dict[str, Any], *_: Any) -> Chat:
+    """0.2 took these fields and no others. Its run has shown that they are well formed."""
+    row = {name.lower(): value for name, value in record.items()}
+
+    def listed(value: Any) -> Any:
+        return parsed(value) if isinstance(value, str) and value.lstrip()[:1] == "[" else value
+
+    def said(role: str, content: Any) -> Message:
+        return {"role": role, "content": text_of(content, place)}
+
+    def messages(name: str, role: str = "") -> list[Message]:
+        value = listed(row[name])
+        has_roles = isinstance(value, list) and any(
+            isinstance(m, dict) and "role" in m for m in value
+        )
+        if role and not (has_roles or isinstance(row[name], list)):
+            return [said(role, row[name])]
+        stated = [{key: item for key, item in each.items() if item is not None} for each in value]
+        return [
+            each | said(str(each["role"]).strip().lower(), each.get("content")) for each in stated
+        ]
+
+    try:
+        if row.get("messages"):
+            prompt, rest = [], messages("messages")
+        elif "prompt" in row and "completion" in row:
+            prompt, rest = messages("prompt", "user"), messages("completion", "assistant")
+        else:
+            parts = (text_of(each, place) for each in (row["instruction"], row.get("input")))
+            prompt = [said("user", "\n\n".join(part for part in parts if part.strip()))]
+            rest = messages("output", "assistant")
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise UserError(f"{place} is not as it was when the run began. Put it back.") from None
+    if row.get("system") and all(each["role"] != "system" for each in prompt + rest):
+        prompt = [said("system", str(row["system"])), *prompt]
+    return Chat(place, prompt + rest, len(prompt), listed(row.get("tools")) or None)
+
+
+def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
+    more = {"tools": chat.tools, "day": tokenizer.conventions.chat_date}
+    pieces = marked_pieces(tokenizer, chat.messages, add_generation_prompt=False, **more)
+    text, bounds = "".join(pieces), list(accumulate(map(len, pieces)))
+    if len(pieces) > 1:
+        return Example(
+            text, list(zip(bounds[::2], bounds[1::2], strict=False))[-len(chat.answers) :]
+        )
+    spans: list[tuple[int, int]] = []
+    for number in chat.answers:
+        before = render(tokenizer, chat.messages[:number], **more)
+        through = render(tokenizer, chat.messages[: number + 1], False, **more)
+        start, end = len(before), len(through)
+        if not text.startswith(before):
+            answer = chat.messages[number]["content"].strip()
+            start = text.find(answer, spans[-1][1] if spans else 0)
+        if not text.startswith(through):
+            ends = [*tokenizer.conventions.end_tokens, tokenizer.end_of_text]
+            names = "|".join(re.escape(tokenizer.decode([token])) for token in ends)
+            found = re.compile(rf"(?:{names})\s*").search(text, max(0, start))
+            end = found.end() if found else -1
+        spans.append((start, end))
+    return Example(text, spans)

@@ -19,6 +19,7 @@ _OBJECT_KEYS = {
 } | {"model.class_path", "data.class_path", "model.network", "model.optimizer", "model.schedule"}
 _OF_THE_JOB = ("trainer.strategy", "trainer.devices", "trainer.num_nodes")
 _FOR_TRAINING_ALONE = ("trainer.", "model.optimizer", "model.schedule")
+SHIPPED_MODULES = ("steadygpt.PreferenceModule",)
 _HARMLESS_CLASSES = {
     *(f"lightning.pytorch.loggers.{name}Logger" for name in ("CSV", "TensorBoard", "Wandb")),
     *(
@@ -35,6 +36,7 @@ NOT_SAVED = (
     "budget",
     "json",
     "output",
+    "show",
     "print_config",
 )
 
@@ -108,5 +110,5 @@ def _is_harmless(value: Any) -> bool:
         return str(value.get("class_path")) in _HARMLESS_CLASSES and "dict_kwargs" not in value
     if isinstance(value, str):  # a plain word like "auto", and not a class or a file that names one
         is_word = bool(re.fullmatch("[a-z0-9_]+", value)) and not Path(value).is_file()
-        return is_word or value == REMOVED
+        return is_word or value in (REMOVED, *SHIPPED_MODULES)
     return value is None or isinstance(value, int | float)

@@ -5,6 +5,7 @@ the `.ckpt` file holds a plain copy of it, and we read by that.
 """
 
 import io
+import math
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from steadygpt.data.decoding import zstd
 from steadygpt.runs.layout import SET_ASIDE, SHARDS
 
 _PLACEHOLDER = "in_shards"  # a dict with this one key stands for a tensor
@@ -33,7 +35,8 @@ class StoredTensor:
             return io.BytesIO(file.read(chunk["length"]))
 
     def _load(self, chunk: dict[str, Any]) -> Tensor:
-        return torch.load(self._bytes(chunk), map_location="cpu", weights_only=True)
+        stored = torch.load(self._bytes(chunk), map_location="cpu", weights_only=True)
+        return stored if isinstance(stored, Tensor) else _unpacked(stored, self.shape)
 
     def verify(self) -> None:
         for chunk in self.chunks:
@@ -50,7 +53,35 @@ class StoredTensor:
             for chunk in self.chunks
             if chunk["row"] < stop and start < chunk["row"] + chunk["rows"]
         ]
+        if len(pieces) == 1:
+            return pieces[0]
         return torch.cat(pieces or [self._load(self.chunks[0])[:0]])
+
+
+def packed(weight: Tensor) -> dict[str, Any]:
+    """Without loss. Most base models came in 16 bits, and the bytes of the exponents repeat."""
+    weight = weight.detach().cpu()
+    narrow = (weight.to(kind) for kind in (torch.bfloat16, torch.float16))
+    kept = next((each for each in narrow if torch.equal(each.to(weight.dtype), weight)), weight)
+    planes = kept.flatten().view(torch.uint8).view(-1, kept.element_size()).T.contiguous()
+    compressed = bytearray(zstd.compress(planes.numpy().tobytes(), level=1))
+    return {
+        "planes": torch.frombuffer(compressed, dtype=torch.uint8),
+        "as": kept.dtype,
+        "dtype": weight.dtype,
+    }
+
+
+def _unpacked(stored: dict[str, Any], shape: tuple[int, ...]) -> Tensor:
+    kind = stored["as"]
+    size = math.prod(shape) * kind.itemsize
+    raw = bytearray(zstd.ZstdDecompressor().decompress(stored["planes"].numpy().tobytes(), size))
+    planes = torch.frombuffer(raw, dtype=torch.uint8).view(kind.itemsize, -1)
+    return torch.stack(planes.unbind(), 1).view(kind).view(shape).to(stored["dtype"])
+
+
+def placeholder(key: str) -> dict[str, str]:
+    return {_PLACEHOLDER: key}
 
 
 def whole(value: Any) -> Any:
@@ -77,7 +108,7 @@ def take_tensors(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
     def take(tensor: Tensor, key: str) -> dict[str, str]:
         if not tensor.is_meta:
             tensors[key] = tensor.detach()
-        return {_PLACEHOLDER: key}
+        return placeholder(key)
 
     return _map_tensors(checkpoint, (), take), tensors
 
@@ -106,8 +137,10 @@ def folder_of(file: Path, index: dict[str, Any]) -> Path:
 def with_stored_tensors(
     contents: dict[str, Any], folder: Path, index: dict[str, Any], verify: bool
 ) -> dict[str, Any]:
-    def stored(placeholder: dict[str, str], _: str) -> StoredTensor:
-        tensor = StoredTensor(folder, index["tensors"][placeholder[_PLACEHOLDER]])
+    def stored(value: Any, _: str) -> StoredTensor | Tensor:
+        if isinstance(value, Tensor):  # beside frozen weights, the others are in the file itself
+            return value
+        tensor = StoredTensor(folder, index["tensors"][value[_PLACEHOLDER]])
         if verify:
             tensor.verify()
         return tensor

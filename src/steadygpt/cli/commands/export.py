@@ -1,5 +1,6 @@
 """`export`: write a model for another program."""
 
+from pathlib import Path
 from typing import Literal
 
 from safetensors import SafetensorError
@@ -7,7 +8,8 @@ from safetensors import SafetensorError
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference import destination, hf_export, peft_export
 from steadygpt.inference.gguf_export import write_gguf
-from steadygpt.inference.loading import open_model
+from steadygpt.inference.loading import StoredModel, open_model
+from steadygpt.inference.modelfile import modelfile
 from steadygpt.inference.read_back import WeightType
 from steadygpt.support import display
 from steadygpt.support.places import output_path
@@ -28,8 +30,9 @@ def export(
 
     Args:
         model: A run folder (its best checkpoint), a checkpoint, a Hugging Face folder or hub name.
-        format: `hf` is a folder for transformers, and `gguf` a file for llama.cpp. Both have
-            any LoRA adapters merged in. `peft` is a folder with the adapters alone.
+        format: `hf` is a folder for transformers, and `gguf` a file for llama.cpp, with a
+            Modelfile for Ollama. Both have any LoRA adapters merged in. `peft` is a folder
+            with the adapters alone.
         output: The folder or file to write.
         dtype: How the weights are stored. `q8_0` is for `gguf` only.
         overwrite: Replace an earlier export there. Other files in a folder stay, or are set aside
@@ -64,6 +67,7 @@ def export(
             size = display.size(sum(file.stat().st_size for file in folder.iterdir()))
             if format == "gguf":
                 destination.put_file(folder / target.name, target)
+                advice = _write_modelfile(stored, folder, target)
             else:
                 destination.put_folder(folder, target)
     except (OSError, SafetensorError) as error:
@@ -73,3 +77,12 @@ def export(
     print(display.printable(f"Wrote {output} ({size})."))
     if advice:
         print(display.printable(advice))
+
+
+def _write_modelfile(stored: StoredModel, scratch: Path, gguf: Path) -> str:
+    try:
+        text = modelfile(stored.tokenizer, gguf.name, stored.architecture.context_length)
+    except UserError as error:
+        return f"There is no Modelfile. {error}"
+    file = destination.put_text(text, scratch, gguf.with_name(f"{gguf.stem}.Modelfile"))
+    return f"For Ollama, run: ollama create NAME -f {display.quoted(display.short(file))}"

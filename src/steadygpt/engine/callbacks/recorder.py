@@ -218,7 +218,7 @@ def _batches_hash(state: RunState) -> str | None:
     """Of the first steps' windows, however they are divided among batches and processes."""
     if not (isinstance(stream := state.stream, StepStream) and stream.gives_our_windows):
         return None
-    stream.sampler.place_changes(state.length.windows_before)
+    stream.sampler.plan(state.length.windows_before)
     indices = stream.sampler.at(0, HASHED_STEPS * state.length.windows_per_step)
     digest = hashlib.sha256()
     for inputs, _ in stream.loader.dataset.__getitems__(indices):

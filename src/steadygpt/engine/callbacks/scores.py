@@ -18,7 +18,7 @@ from steadygpt.engine.source_scores import SourceSums
 from steadygpt.engine.state import state_of
 from steadygpt.engine.step_log import log_scalars, offer_to_callbacks
 from steadygpt.errors import Diverged
-from steadygpt.model.protocol import is_pair
+from steadygpt.model.protocol import is_pair, scored_count
 from steadygpt.runs.checkpoint import OUR_KEY
 
 
@@ -91,7 +91,7 @@ class Scores(Callback):
             loss = logged
         if loss is None:
             return
-        tokens = (batch[1] >= 0).sum().cpu() if is_pair(batch) else torch.tensor(1)
+        tokens = scored_count(batch).cpu()
         bytes_per_token = getattr(
             getattr(_loader_of(trainer), "dataset", None), "bytes_per_token", 0
         )
@@ -109,6 +109,8 @@ class Scores(Callback):
             return
         part, hook = ("test", "test") if trainer.testing else ("val", "validation")
         sums = self._returned.compute() | {"loss": self._logged.compute()["loss"]}
+        if getattr(pl_module, "takes_pairs", False):  # whose loss is no cross-entropy
+            del sums["perplexity"]
         named, taken = (
             {f"{part}_{k}": float(v) for k, v in sums.items()},
             loop.names_logged(trainer),

@@ -21,7 +21,7 @@ from steadygpt.engine.resuming import start_branch
 from steadygpt.engine.seeding import reseed, run_seed
 from steadygpt.engine.state import state_of
 from steadygpt.engine.text import text_of
-from steadygpt.model.protocol import is_pair
+from steadygpt.model.protocol import scored_count
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint, Extras
 
 log = logging.getLogger(__name__)
@@ -133,11 +133,12 @@ class Steps(Callback):
     def _weigh(self, trainer: Trainer, batches: list[Any]) -> list[float]:
         """Factors for the batches' mean losses, which make their mean the mean over all tokens."""
         state, count = state_of(trainer), len(batches) * distributed.world_size()
-        scored = [int((batch[1] >= 0).sum()) if is_pair(batch) else 1 for batch in batches]
+        scored = [int(scored_count(batch)) for batch in batches]
         total, tokens = distributed.total(sum(scored), sum(map(_count_tokens, batches)))
         self._tokens += tokens
         self._windows += count * state.length.batch_size
-        state.tokens_per_window = self._tokens / self._windows
+        if not (state.stream and state.stream.gives_our_windows):
+            state.tokens_per_window = self._tokens / self._windows
         return [each * count / max(1, total) for each in scored]
 
     # A step's size, which a callback may change through `trainer.accumulate_grad_batches`

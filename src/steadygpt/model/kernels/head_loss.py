@@ -33,7 +33,7 @@ def head_loss(
     one_pass: bool = False,
 ) -> Tensor:
     """Summed cross-entropy of features (n, dim) @ weight (vocab, dim).T against targets (n,)."""
-    if features.is_cpu and features.requires_grad and not (scored := targets >= 0).all():
+    if features.is_cpu and not (scored := targets >= 0).all():
         # As in chats. A GPU would have to wait for the count, and would meet ever new shapes.
         scored[0] = True  # so that one row is left
         features, targets = features[scored], targets[scored]

@@ -1,0 +1,336 @@
+"""Reading a row as a chat, in the forms of TRL, OpenAI, ShareGPT, Alpaca and plain tables.
+
+Each field is taken out of the row as it is used. One that is left over stops the reading.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+from steadygpt.data.chats import REASONING, REASONING_KEYS, Chat, Message
+from steadygpt.data.decoding import clean_text
+from steadygpt.errors import UserError
+
+Row = dict[str, Any]
+Forms = tuple[tuple[str, ...], ...]
+
+WHOLE_CHATS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input")
+ANSWERS = ("completion", "output", "response", "answer", "assistant", "solution")
+FORMS: Forms = (
+    *((name,) for name in WHOLE_CHATS),
+    ("chosen", "rejected"),
+    *product(PROMPTS, ANSWERS),
+)
+FORMS_IN_WORDS = (
+    "A chat has 'messages' or 'conversations', or two fields like 'prompt' and 'completion', "
+    "'instruction' and 'output', or 'question' and 'answer'."
+)
+ROLES = {name: name for name in ("system", "user", "assistant", "tool", "developer", "ipython")}
+ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
+ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
+# These say where a row came from. `text` is the rest of a row once more, as in Alpaca.
+CANNOT_MATTER = re.compile(
+    r"|(.*_)?id|idx|index|uuid|unnamed: \d+|__index_level_\d+__|source|dataset|category|language"
+    r"|lang|license|url|model|text|parallel_tool_calls|score_chosen|score_rejected"
+)
+_MARKS = ("weight", "label", "kto_tag", "train", "loss")  # false or 0 for what is not to be learned
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_AS_MESSAGES = 'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", ...}].'
+
+
+def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
+    """In any case, since a spreadsheet's columns often have capitals."""
+    names = {name.lower() for name in fields}
+    return any(names.issuperset(form) for form in forms)
+
+
+def ignoring(name: str) -> str:
+    return f"--data.ignore_fields+ {name if name.isidentifier() else repr(name)}"
+
+
+def read_chat(place: str, record: Row, kind: str = "json", ignored: Collection[str] = ()) -> Chat:
+    """`kind` is the file's format."""
+    try:
+        return _RowReader(kind, ignored).chat(place, record)
+    except ValueError as error:
+        raise UserError(f"{place}: {error}") from None
+
+
+def checked_messages(messages: Sequence[Message]) -> list[Message]:
+    """As a row's would be read."""
+    try:
+        return _RowReader("json", _MARKS).messages(list(messages) or None, "messages")
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+class _RowReader:
+    def __init__(self, kind: str, ignored: Collection[str]) -> None:
+        self.kind, self.ignored = kind, {name.lower() for name in ignored}
+        if self.ignored & {*REASONING_KEYS}:
+            self.ignored |= {*REASONING_KEYS}
+
+    def _fields(self, record: Row) -> Row:
+        fields = {str(name).lower(): value for name, value in record.items()}
+        if len(fields) < len(record):
+            raise ValueError("two fields differ only in their capitals. Rename one.")
+        return {name: value for name, value in fields.items() if name not in self.ignored}
+
+    def chat(self, place: str, record: Row) -> Chat:
+        # Parquet gives each object the keys of all the others, as nulls.
+        if self.kind == "parquet":
+            record = {name: _without_nulls(value) for name, value in record.items()}
+        row = self._fields(record)
+        tools = _tools(
+            _take(row, "tools", "functions"), is_bare="messages" not in row or "functions" in record
+        )
+        prompt, rest, rejected = self._turns(row)
+        history = _history(row.pop("history", None))
+        if rejected or len(prompt) > 1:
+            prompt = history + prompt
+        elif history:  # its answers are learned too, as in LLaMA-Factory
+            prompt, rest = [], history + prompt + rest
+        if system := text_of(_take(row, "system", "system_prompt"), "'system'"):
+            stated = [each["content"] for each in prompt + rest if each["role"] == "system"]
+            if stated and system not in stated:
+                raise ValueError("'system' differs from the row's system message. Keep one.")
+            prompt = prompt if stated else [_said("system", system), *prompt]
+        reasoning = text_of(_take(row, *REASONING_KEYS), "the reasoning")
+        if reasoning and rest and rest[-1].setdefault(REASONING, reasoning) != reasoning:
+            raise ValueError("the row and its last message each have a reasoning. Keep one.")
+        messages = prompt + rest
+        chat = Chat(place, messages, len(prompt), tools, rejected=rejected)
+        if not chat.answers or (rejected and not chat.as_rejected.answers):
+            raise ValueError(
+                "no message with the role 'assistant' answers another, so there is nothing to "
+                "learn from it. Add the answer, or remove this row."
+            )
+        is_good = _is_good(row)
+        marks = [_is_good(each) and is_good for each in messages + rejected]
+        chat.unscored = [number for number in chat.answers if not marks[number]]
+        chat.variables = parsed(row.pop("chat_template_kwargs", None)) or {}
+        if not isinstance(chat.variables, dict):
+            raise ValueError("'chat_template_kwargs' is not an object. Write it as one.")
+        more = [
+            tools,
+            *(m.get(key) for m in messages + rejected for key in (REASONING, "tool_calls")),
+        ]
+        chat.more_text = "".join(f"\n{_as_json(each)}" for each in more if each)
+        _refuse_left_over(row, messages)
+        return chat
+
+    def _turns(self, row: Row) -> tuple[list[Message], list[Message], list[Message]]:
+        """The prompt's messages, the rest, and any that are rejected in place of the rest."""
+        whole = next((name for name in WHOLE_CHATS if row.get(name)), None)
+        asked = next((name for name in PROMPTS if name in row), None)
+        if "chosen" in row and "rejected" in row:
+            return self._pair(row, whole, asked)
+        if whole:
+            return [], self.messages(row.pop(whole), whole), []
+        answered = next((name for name in ANSWERS if name in row), None)
+        if asked and answered:
+            prompt, is_listed = self._prompt(row, asked)
+            return prompt, self._answer(row.pop(answered), answered, is_listed), []
+        if empty := next((name for name in WHOLE_CHATS if name in row), None):
+            raise ValueError(f"{empty!r} is empty. {_AS_MESSAGES}")
+        found = ", ".join(repr(name[:40]) for name in list(row)[:12]) or "nothing"
+        raise ValueError(f"this row has {found}, among chats. {FORMS_IN_WORDS}")
+
+    def _pair(
+        self, row: Row, whole: str | None, asked: str | None
+    ) -> tuple[list[Message], list[Message], list[Message]]:
+        names = "chosen", "rejected"
+        chosen, rejected = (self._answer(row.pop(name), name, True) for name in names)
+        if chosen[0]["role"] != "assistant":  # each is a whole chat, and they begin alike
+            shared = 0
+            while (
+                shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]
+            ):
+                shared += 1
+            if whole and self.messages(row[whole], whole) == chosen:
+                del row[whole]
+            if not (chosen[shared]["role"] == rejected[shared]["role"] == "assistant"):
+                raise ValueError("'chosen' and 'rejected' answer different prompts. Give them one.")
+            return chosen[:shared], chosen[shared:], rejected[shared:]
+        if whole:
+            return self.messages(row.pop(whole), whole), chosen, rejected
+        if asked:
+            return self._prompt(row, asked)[0], chosen, rejected
+        raise ValueError("'chosen' and 'rejected' answer nothing. Add a 'prompt'.")
+
+    def _prompt(self, row: Row, name: str) -> tuple[list[Message], bool]:
+        """With whether it was a list of messages."""
+        value = row.pop(name)
+        if is_listed := _are_messages(self._from_cell(value)):
+            return self.messages(value, name), is_listed
+        parts = [text_of(value, repr(name))]
+        parts += [text_of(row.pop(more, None), repr(more)) for more in ("input", "context")]
+        return [_said("user", "\n\n".join(part for part in parts if part.strip()))], False
+
+    def _answer(self, value: Any, name: str, may_be_listed: bool) -> list[Message]:
+        """Behind a prompt that is plain text, text that looks like messages stays text."""
+        parsed = self._from_cell(value) if may_be_listed else value
+        if _are_messages(listed := [parsed] if isinstance(parsed, dict) else parsed):
+            return self.messages(listed, name)
+        return [_said("assistant", text_of(value, repr(name)))]
+
+    def _from_cell(self, value: Any) -> Any:
+        return parsed(value) if self.kind in ("csv", "tsv") else value
+
+    def messages(self, value: Any, field: str) -> list[Message]:
+        if not isinstance(value := parsed(value), list):
+            raise ValueError(f"{field!r} is not a list of messages. {_AS_MESSAGES}")
+        return [self._message(each, f"message {n} of {field!r}") for n, each in enumerate(value, 1)]
+
+    def _message(self, stated: Any, name: str) -> Message:
+        if not _are_messages([stated]):
+            raise ValueError(f"{name} has no 'role'. {_AS_MESSAGES}")
+        message = {key: value for key, value in self._fields(stated).items() if value is not None}
+        speaker = str(_take(message, "role", "from")).strip().lower()
+        if speaker not in ROLES:
+            raise ValueError(
+                f"{name} has the role {speaker[:40]!r}. Use system, user, assistant or tool."
+            )
+        content = _take(message, "content", "value")
+        calls = parsed(_take(message, "tool_calls", "function_call"))
+        if speaker == "function_call" and not calls:
+            content, calls = "", parsed(content)
+        if content is None and not calls:
+            raise ValueError(f"{name} has no 'content'. {_AS_MESSAGES}")
+        if ROLES[speaker] in ("tool", "ipython") and not isinstance(content, str):
+            content = content if _are_text_parts(content) else _as_json(content)
+        said = _said(ROLES[speaker], text_of(content, f"the content of {name}"))
+        if reasoning := text_of(_take(message, *REASONING_KEYS), f"the reasoning of {name}"):
+            said[REASONING] = reasoning
+        if calls:
+            said["tool_calls"] = [
+                _call(c, name) for c in (calls if isinstance(calls, list) else [calls])
+            ]
+        return said | {key: value for key, value in message.items() if not _is_empty(value)}
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or value in ("", [], {})
+
+
+def _take(fields: Row, *names: str) -> Any:
+    """The first of these that is filled. Another one stays, unless it says the same."""
+    value = next((fields[name] for name in names if not _is_empty(fields.get(name))), None)
+    if value is None:
+        value = next((fields[name] for name in names if name in fields), None)
+    for name in names:
+        if _is_empty(fields.get(name)) or fields[name] == value:
+            fields.pop(name, None)
+    return value
+
+
+def _is_good(fields: Row) -> bool:
+    is_good = True
+    for name in _MARKS:
+        if not _is_empty(mark := fields.pop(name, None)):
+            if (truth := _TRUTHS.get(str(mark).strip().lower())) is None:
+                raise ValueError(
+                    f"{name!r} is {str(mark)[:40]!r}. It is true or 1 for what is to be learned, "
+                    f"and false or 0 for what is not. If it means something else, "
+                    f"add {ignoring(name)}"
+                )
+            is_good = is_good and truth
+    return is_good
+
+
+def _refuse_left_over(row: Row, messages: list[Message]) -> None:
+    said = {each["content"] for each in messages}
+    for name, value in row.items():
+        is_repeated = isinstance(value, str) and _clean(value) in said
+        if not (_is_empty(value) or is_repeated or CANNOT_MATTER.fullmatch(name)):
+            raise ValueError(
+                f"the field {name[:40]!r} has no place in a chat. Put its text into a message, "
+                f"or leave it out with {ignoring(name)}"
+            )
+
+
+def _history(value: Any) -> list[Message]:
+    pairs = parsed(value) or []
+    if not (isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
+        raise ValueError(
+            """'history' is not a list of pairs. Write it as [["asked", "answered"]]."""
+        )
+    roles = "user", "assistant"
+    return [_said(role, text_of(p[n], "'history'")) for p in pairs for n, role in enumerate(roles)]
+
+
+def _tools(value: Any, is_bare: bool) -> list[Any] | None:
+    """ShareGPT lists the functions alone, and templates expect each inside OpenAI's wrapper."""
+    tools = parsed(value) or []
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise ValueError("'tools' is not a list of objects. Write it as JSON.")
+    if is_bare:
+        tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
+    return tools or None
+
+
+def _call(call: Any, name: str) -> Row:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError(
+            f"""a call in {name} is not like {{"name": "...", "arguments": {{}}}}. Mend it."""
+        )
+    arguments = parsed(function.get("arguments", function.get("parameters"))) or {}
+    if not isinstance(arguments, dict):
+        raise ValueError(f"the arguments of a call in {name} are not a JSON object. Mend them.")
+    wrapped = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"id": call["id"]} | wrapped if call.get("id") else wrapped
+
+
+def parsed(value: Any) -> Any:
+    """Text may hold a list or an object as JSON, or as Python prints it."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and any(
+        isinstance(each, dict) and ("role" in each or "from" in each) for each in value
+    )
+
+
+def _are_text_parts(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in value
+    )
+
+
+def _as_json(value: Any) -> str:
+    return _clean(
+        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    )
+
+
+def text_of(value: Any, name: str) -> str:
+    if _are_text_parts(value):
+        value = "".join(part["text"] for part in value)
+    if isinstance(value, list | dict | bytes):
+        raise ValueError(f"{name} holds a {type(value).__name__}, not text. Write it as a string.")
+    return _clean("" if value is None else str(value))
+
+
+def _clean(text: str) -> str:
+    return clean_text(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))

@@ -1,0 +1,154 @@
+"""DPO, against TRL, and as a run like any other."""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from benchmarks.run_state import curves, differences
+from steadygpt import PreferenceModule, TextDataModule
+from steadygpt.inference.hf_format import to_transformers
+from steadygpt.inference.loading import open_model
+from steadygpt.model.lora import Lora, merged
+from tests.distributed.job import OVERLAYS, Job, largest_gap
+from tests.helpers import ROOT, corpus_of, peer, posix_only
+from tests.tuning.conftest import tuning, write_rows
+
+PAIRS = ROOT / "configs/texts/ferry_pairs.jsonl"
+ROWS = [json.loads(line) for line in PAIRS.read_text().splitlines()]
+
+
+def preferring(base, *more):
+    return ["--model=steadygpt.PreferenceModule", *tuning(base, "--data.path", PAIRS, *more)]
+
+
+def as_messages(row):
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    return {key: [{"role": role, "content": row[key]}] for key, role in roles.items()}
+
+
+def test_trls_and_sharegpts_forms_give_the_same_pairs():
+    listed = list(map(as_messages, ROWS))
+    whole = [{side: row["prompt"] + row[side] for side in ("chosen", "rejected")} for row in listed]
+    repeated = [
+        row | {"prompt": r["prompt"], "messages": row["chosen"]}
+        for row, r in zip(whole, ROWS, strict=True)
+    ]
+    shared = [
+        {"conversations": [{"from": "human", "value": row["prompt"]}]}
+        | {side: {"from": "gpt", "value": row[side]} for side in ("chosen", "rejected")}
+        for row in ROWS
+    ]
+    forms = listed, whole, repeated, shared
+    hashes = {
+        corpus_of(write_rows(f"{n}.jsonl", rows)).card.tokens_sha256 for n, rows in enumerate(forms)
+    }
+    assert hashes == {corpus_of(PAIRS).card.tokens_sha256}
+
+
+def test_the_pairs_for_one_prompt_lie_on_one_side():
+    rows = [row | {"rejected": f"No {n}."} for row in ROWS[:20] for n in range(4)]
+    corpus = corpus_of(write_rows("a.jsonl", rows))
+    train, val = (corpus.tokenizer.decode(corpus.tokens(part)) for part in ("train", "val"))
+    assert all((row["prompt"] in train) != (row["prompt"] in val) for row in rows)
+
+
+@pytest.mark.parametrize("rank", [None, 4])
+def test_the_loss_and_its_gradients_are_trls(bases, transformers, rank, record_property):
+    trl, base, rows = peer("trl"), str(bases["llama3"]), ROWS[:6]
+    data = TextDataModule(str(PAIRS), val_path=write_rows("six.jsonl", rows), tokenizer=base)
+    data.inherit(open_model(base).tokenizer.conventions)
+    batch = next(iter(data.val_dataloader()))
+    ours = PreferenceModule(
+        data.vocab_size, data.context_length, 0.3, init_from=base, lora_rank=rank
+    )
+    if not rank:
+        with torch.no_grad():
+            first = ours.log_likelihoods(*batch)
+        ours.reference = lambda *_: first
+    for weight in ours.parameters():
+        weight.data += 0.01 * weight.requires_grad * torch.randn_like(weight)
+    (loss := ours.training_step(batch)).backward()
+
+    weights, shape = ours.network.state_dict(), ours.network.shape
+    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(base) for _ in range(2))
+    if rank:
+        weights = merged(weights, shape, Lora(rank, 2 * rank))
+    policy.load_state_dict(to_transformers(weights, shape), strict=False)
+    options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
+    trainer = trl.DPOTrainer(
+        policy,
+        reference,
+        args=trl.DPOConfig("trl", beta=0.3, **options),
+        train_dataset=peer("datasets").Dataset.from_list(list(map(as_messages, rows))),
+        processing_class=transformers.AutoTokenizer.from_pretrained(base),
+    )
+    theirs = trainer.compute_loss(
+        policy.train(), trainer.data_collator(list(trainer.train_dataset))
+    )
+    theirs.backward()
+    record_property("loss", abs(loss.item() - theirs.item()))
+    assert loss.item() == pytest.approx(theirs.item(), abs=1e-4) and abs(loss.item() - 0.693) > 0.01
+    if rank:  # by the chain rule, from the gradient at the merged weight
+        layer, at_merged = (
+            ours.network.blocks[1].mlp.up,
+            policy.model.layers[1].mlp.up_proj.weight.grad,
+        )
+        assert_close(layer.lora_b.grad, 2 * at_merged @ layer.lora_a.T, atol=1e-4, rtol=0)
+        assert_close(layer.lora_a.grad, 2 * layer.lora_b.T @ at_merged, atol=1e-4, rtol=0)
+    else:
+        named = ours.network.named_parameters(remove_duplicate=False)
+        gradients = to_transformers({name: each.grad for name, each in named}, shape)
+        for name, weight in policy.named_parameters():
+            assert_close(gradients[name], weight.grad, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_it_learns_resumes_exactly_and_exports(project, bases, steady, rank):
+    flags = preferring(bases["llama3"], f"--model.lora_rank={rank}", "--model.dropout=0.05")
+    stops = "--trainer.callbacks+=tests.extending.edits.StopsAt"
+    project.fit(*flags, stops).ok()
+    with pytest.MonkeyPatch.context() as stopping:
+        stopping.setenv("STOP_AT", "3 SIGTERM")
+        assert project.fit(*flags, stops).status == 143
+    project.fit(*flags, stops, "--auto_resume").ok()
+    assert differences(project.run(0), project.run(1)) == []
+    logged = curves(project.run())
+    assert logged["val_reward_accuracy"][-1][1] == 1 and logged["val_reward_margin"][-1][1] > 0
+    assert len(logged["reward_margin"]) == len(logged["reward_accuracy"]) == 8
+    assert not {"val_perplexity", "val_bits_per_byte"} & logged.keys()
+    scores = steady(
+        "validate", "--ckpt_path", project.run(), "--json", "--data.batch_size=5"
+    ).json()
+    assert scores["val_loss"] == pytest.approx(project.record()["best_val_loss"], abs=1e-5)
+    steady("export", project.run(), "--format=gguf", "--output=a.gguf").ok()
+    steady("chat", project.run(), "--prompt=Why?", "--max_new_tokens=2").ok()
+
+
+@posix_only
+@pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.slow_after_first
+def test_two_processes_match_one(project, bases, overlay, rank):
+    flags = preferring(bases["llama3"], f"--model.lora_rank={rank}", "--data.val_fraction=0.09")
+    flags += ["--data.global_batch_size=6", "--trainer.accumulate_grad_batches=1"]
+    flags += ["--trainer.val_check_interval=4", "--model.peak_lr=0.002"]
+    project.fit(*flags).ok()
+    Job.fit(project, *OVERLAYS[overlay], *flags).ok()
+    for tag in (
+        "train_loss",
+        "val_loss",
+        "reward_margin",
+        "val_reward_margin",
+        "val_reward_accuracy",
+    ):
+        assert largest_gap(project.run(0), project.run(1), tag) < 1e-3, tag
+
+
+def test_pairs_and_chats_are_not_taken_for_one_another(project, bases):
+    project.fit(*tuning(bases["llama3"], "--data.path", PAIRS)).refused("preference.yaml")
+    project.fit("--model=steadygpt.PreferenceModule", *tuning(bases["llama3"])).refused("'chosen'")
+    write_rows("a.jsonl", [*ROWS, {"prompt": "a", "completion": "b"}])
+    project.fit(*preferring(bases["llama3"], "--data.path=a.jsonl")).refused("two runs")
+    assert not project.run().exists()
