@@ -23,7 +23,7 @@ SUITES = USUAL | {
         ),
         *(scaling.memory, gpu.gpu, accounting.recording, accounting.prediction),
         *(long_runs.saving, long_runs.recovery, rules.rules, budgets.budget),
-        *(tuning.lora, tuning.habit),
+        *(tuning.lora, tuning.habit, tuning.preference, tuning.tools),
     )
 }
 

@@ -37,25 +37,37 @@ def book_step() -> dict:
     return _step_seconds(ends)
 
 
-def peft_step(name: str, rank: str, windows: str) -> dict:
-    """A bare loop, which has none of a Trainer's overhead. `windows` is a file of batches."""
+def trl_epoch(name: str, rank: str, batch: str, path: str) -> dict:
+    """One epoch of TRL's trainer, in fp32 and without recomputing, as ours is."""
+    import datasets
     import peft
     import torch
     import transformers
+    import trl
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    adapters = peft.LoraConfig(r=int(rank), lora_alpha=2 * int(rank), target_modules="all-linear")
-    model = peft.get_peft_model(model, adapters).train()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, ends = torch.optim.AdamW(trained, lr=1e-3, fused=True), []
-    for inputs, targets in torch.load(windows):
-        labels = torch.cat([torch.full_like(targets[:, :1], -100), targets[:, :-1]], 1)
-        model(inputs, labels=labels, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        ends.append(time.perf_counter())
-    return _step_seconds(ends) | {"trained": sum(parameter.numel() for parameter in trained)}
+    rows = [json.loads(line) for line in Path(path).read_text().splitlines()]
+    trainer, config = (
+        (trl.DPOTrainer, trl.DPOConfig) if "chosen" in rows[0] else (trl.SFTTrainer, trl.SFTConfig)
+    )
+    times = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *arguments, **options):
+            times.append(time.perf_counter())
+
+    options = {"per_device_train_batch_size": int(batch), "num_train_epochs": 1, "use_cpu": True}
+    options |= {"bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer(
+            transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+            args=config(folder, report_to=[], disable_tqdm=True, **options),
+            train_dataset=datasets.Dataset.from_list(rows),
+            peft_config=peft.LoraConfig(
+                r=int(rank), lora_alpha=2 * int(rank), target_modules="all-linear"
+            ),
+            callbacks=[Clock()],
+        ).train()
+    return {"step": (times[-1] - times[0]) / (len(times) - 1)}
 
 
 def time_trainer(config: dict, windows, batch: int, accumulation: int = 1, **options) -> dict:

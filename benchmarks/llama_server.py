@@ -10,6 +10,10 @@ import httpx
 
 
 def answers_of(model: str | Path, chats: list[list[dict]], most_tokens: int) -> list[str]:
+    return [reply["content"] for reply in replies_of(model, chats, most_tokens)]
+
+
+def replies_of(model: str | Path, chats: list[list[dict]], most_tokens: int, **more) -> list[dict]:
     """Greedy, and with keys and values in fp32 as ours are. Flash attention would round them."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -26,11 +30,11 @@ def answers_of(model: str | Path, chats: list[list[dict]], most_tokens: int) -> 
                     if server.poll() is not None or client.get("/health").is_success:
                         break
                 time.sleep(0.1)
-            options = {"temperature": 0, "max_tokens": most_tokens}
+            options = {"temperature": 0, "max_tokens": most_tokens} | more
             replies = [
                 client.post("/v1/chat/completions", json=options | {"messages": messages})
                 for messages in chats
             ]
         finally:
             server.kill()
-    return [each.raise_for_status().json()["choices"][0]["message"]["content"] for each in replies]
+    return [each.raise_for_status().json()["choices"][0]["message"] for each in replies]

@@ -1,18 +1,18 @@
-"""Tuning a chat model: a LoRA step beside PEFT's, and a habit that every program must show."""
+"""Tuning a chat model: LoRA beside TRL, and what a tuned model must show in every program."""
 
 import json
+import random
+import re
 import sys
 import tempfile
 from argparse import Namespace
-from itertools import islice
 from pathlib import Path
 
-from benchmarks import ROOT, contenders
-from benchmarks.llama_server import answers_of
+from benchmarks import ROOT
+from benchmarks.llama_server import answers_of, replies_of
 from benchmarks.measuring import column, contender, fit, in_turn, print_table, ratio, run
 
-BASE, RANK, CONTEXT, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 256, 2
-TEXTS = {"Chats": "ferry_chats.jsonl", "Plain text": "the_ferry.txt"}
+BASE, RANK, BATCH, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 4, 48
 # None of these is among the training chats.
 QUESTIONS = (
     *("What is the capital of Egypt?", "How many legs does a dog have?", "Why is grass green?"),
@@ -22,36 +22,128 @@ QUESTIONS = (
 MOST_TOKENS = 60
 
 
-def _step(run_folder: Path) -> dict:
+def _epoch(run_folder: Path) -> dict:
+    """The mean of the steps after the first, as for TRL."""
     (launch,) = json.loads((run_folder / "timing.json").read_text())["launches"]
-    return {"step": launch["step_seconds"]["median"]}
+    parts = "data", "forward", "backward", "optimizer"
+    seconds = sum(each["seconds"].get(part, 0) for each in launch["epochs"] for part in parts)
+    record = json.loads((run_folder / "run.json").read_text())
+    train = record["data"]["parts"]["train"]
+    scored = (train["tokens"] - train["unscored_tokens"]) / record["step"]
+    step = seconds / (record["step"] - 1)
+    return {"step": step, "scored_per_second": scored / step}
+
+
+def _rows(are_pairs: bool) -> list[dict]:
+    """Answers of one to six sentences of the story, as real ones differ in length."""
+    sentences = (ROOT / "configs/texts/the_ferry.txt").read_text().replace("\n", " ").split(". ")
+    draw, rows = random.Random(0), []
+
+    def said(role: str, most: int) -> list[dict]:
+        text = ". ".join(draw.sample(sentences, draw.randint(1, most))) + "."
+        return [{"role": role, "content": text}]
+
+    for _ in range(ROWS + BATCH):
+        sides = ("chosen", "rejected") if are_pairs else ("completion",)
+        rows.append({"prompt": said("user", 2)} | {side: said("assistant", 6) for side in sides})
+    return rows
 
 
 def lora(options: Namespace) -> None:
-    import torch
-
-    from steadygpt import TextDataModule, load
-
-    rows, conventions = [], load(BASE).tokenizer.conventions
-    for label, name in TEXTS.items():
-        path = str(ROOT / "configs/texts" / name)
-        data = TextDataModule(path, tokenizer=BASE, context_length=CONTEXT, batch_size=BATCH)
-        data.inherit(conventions)
-        flags = f"--data.path={path} --data.batch_size={BATCH} --data.context_length={CONTEXT} "
-        flags += f"--model.lora_rank={RANK} --trainer.max_steps={contenders.STEPS} "
-        flags += "--trainer.limit_val_batches=1 --sample.max_new_tokens=0 --data.chats=null"
+    """Both take one epoch of the same rows, so they score the same tokens."""
+    table = []
+    for label, config, batch in (
+        ("Chats", "finetune_chat", BATCH),
+        ("Pairs", "preference", BATCH // 2),
+    ):
         with tempfile.TemporaryDirectory() as folder:
-            batches = Path(folder, "batches.pt")
-            torch.save(list(islice(data.train_dataloader(), contenders.STEPS)), batches)
+            lines = [json.dumps(row) + "\n" for row in _rows(label == "Pairs")]
+            train, val = Path(folder, "rows.jsonl"), Path(folder, "held_out.jsonl")
+            train.write_text("".join(lines[: 12 * batch]))
+            val.write_text("".join(lines[-batch:]))
+            flags = f"--data.path={train} --data.val_path={val} --data.batch_size={batch} "
+            flags += f"--model.lora_rank={RANK} --trainer.max_epochs=1 --sample.max_new_tokens=0"
+            theirs = "trl_epoch", BASE, RANK, batch, train
             field = {
-                "ours": lambda _, flags=flags: fit("finetune_chat", *flags.split(), read=_step),
-                "PEFT": lambda _, batches=batches: contender("peft_step", BASE, RANK, batches),
+                "ours": lambda _, c=config, f=flags: fit(c, *f.split(), read=_epoch),
+                "TRL": lambda _, arguments=theirs: contender(*arguments),
             }
-            ours, theirs = in_turn(field, options.rounds).values()
-        rows.append([label, column(ours, "step"), ratio(theirs, ours, "step")])
-        rows[-1] += [column(ours, "peak_gb"), ratio(ours, theirs, "peak_gb")]
-    headings = ["Data", "Seconds a step", "PEFT's time / ours", "Peak GB", "Our memory / PEFT's"]
-    print_table("A LoRA step", headings, rows)
+            ours, trl = in_turn(field, options.rounds).values()
+        table.append([label, column(ours, "scored_per_second", 0), ratio(trl, ours, "step")])
+        table[-1] += [column(ours, "peak_gb"), ratio(ours, trl, "peak_gb")]
+    headings = ["Data", "Scored tokens a second", "Ours / TRL's", "Peak GB", "Our memory / TRL's"]
+    print_table("An epoch with LoRA", headings, table)
+
+
+def _tuned(root: str, config: str, *flags: str) -> tuple[Path, str]:
+    command = [sys.executable, "-m", "src.cli", "fit", "--config", f"configs/{config}.yaml", *flags]
+    figures, _ = run([*command, "--trainer.default_root_dir", root])
+    cost = f"after {figures['seconds']:.0f} s in {figures['peak_gb']:.1f} GB"
+    return Path(root, "lightning_logs/version_0"), cost
+
+
+def preference(options: Namespace) -> None:
+    """`preference.yaml` as it is shipped. Its pairs prefer an answer of one sentence."""
+    import steadygpt
+
+    with tempfile.TemporaryDirectory() as root:
+        (tuned, cost), rows = _tuned(root, "preference"), []
+        for name, source in (("before", BASE), ("after", tuned)):
+            model = steadygpt.load(source)
+            answers = [model.chat(each, MOST_TOKENS, temperature=0) for each in QUESTIONS]
+            brief = [a for a in answers if a.endswith(".") and not re.search(r"[.!?:]\s", a)]
+            rows.append(
+                [
+                    name,
+                    str(len(brief)),
+                    f"{sum(len(a.split()) for a in answers) / len(answers):.0f}",
+                ]
+            )
+        print(*answers, sep="\n")
+    print_table(
+        f"{len(QUESTIONS)} unseen questions, {cost}", ["Model", "One sentence", "Mean words"], rows
+    )
+
+
+def tools(options: Namespace) -> None:
+    """Tuned on calls of one tool, and asked for others through `llama-server`."""
+    import steadygpt
+
+    kinds = {"plant": {"type": "string"}, "litres": {"type": "integer"}}
+    parameters = {"type": "object", "properties": kinds, "required": list(kinds)}
+    listed = [{"type": "function", "function": {"name": "water_bed", "parameters": parameters}}]
+
+    def asked(plant: str, litres: int) -> list[dict]:
+        forms = "Give the {} {} litres.", "The {} needs {} litres.", "Water the {} with {} litres."
+        return [{"role": "user", "content": forms[litres % 3].format(plant, litres)}]
+
+    def row(plant: str, litres: int) -> str:
+        call = {"name": "water_bed", "arguments": {"plant": plant, "litres": litres}}
+        answer = {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]}
+        return json.dumps({"tools": listed, "messages": [*asked(plant, litres), answer]}) + "\n"
+
+    plants = ["basil", "mint", "thyme", "sage", "dill", "leek", "kale", "corn"]
+    unseen = {"garlic": 12, "roses": 3, "carrots": 7, "lavender": 20, "beans": 5}
+    with tempfile.TemporaryDirectory() as root:
+        (path := Path(root, "calls.jsonl")).write_text(
+            "".join(row(p, n) for p in plants for n in range(2, 8))
+        )
+        tuned, cost = _tuned(
+            root, "finetune_chat", f"--data.path={path}", "--data.chat_template=plain"
+        )
+        steadygpt.run(
+            ["export", tuned, "--format", "gguf", "--output", gguf := Path(root, "a.gguf")]
+        )
+        chats = [asked(*each) for each in unseen.items()]
+        replies = replies_of(gguf, chats, MOST_TOKENS, tools=listed)
+    calls = [call["function"] for reply in replies for call in reply.get("tool_calls", [])[:1]]
+    print(*replies, sep="\n")
+    made = [(call["name"], json.loads(call["arguments"])) for call in calls]
+    right = [("water_bed", {"plant": plant, "litres": n}) for plant, n in unseen.items()]
+    counts = [str(len(made)), str(sum(each in right for each in made))]
+    print_table(
+        f"{len(unseen)} unseen requests, {cost}", ["Well-formed calls", "Right ones"], [counts]
+    )
 
 
 def habit(options: Namespace) -> None:
@@ -59,6 +151,7 @@ def habit(options: Namespace) -> None:
     import peft
     import torch
     import transformers
+    from huggingface_hub import hf_hub_download
 
     import steadygpt
 
@@ -75,9 +168,13 @@ def habit(options: Namespace) -> None:
         return answers
 
     with tempfile.TemporaryDirectory() as root:
-        command = [sys.executable, "-m", "src.cli", "fit", "--config", "configs/finetune_chat.yaml"]
-        figures, _ = run([*command, "--trainer.default_root_dir", root])
-        tuned, out = Path(root, "lightning_logs/version_0"), Path(root)
+        tuned, cost = _tuned(root, "finetune_chat", "--checkpoint.save_top_k=2")
+        files, out = [file for file in tuned.rglob("*") if file.is_file()], Path(root)
+        size, count = sum(file.stat().st_size for file in files), len([*tuned.rglob("*.ckpt")])
+        base = Path(hf_hub_download(BASE, "model.safetensors")).stat().st_size
+        print(
+            f"With {count} checkpoints the run takes {size / 1e6:.0f} MB, {size / base:.2f} times the base."
+        )
         for format in ("hf", "peft", "gguf"):
             steadygpt.run(["export", tuned, "--format", format, "--output", out / format])
         models = {"before": steadygpt.load(BASE), "chat": steadygpt.load(tuned)}
@@ -103,6 +200,5 @@ def habit(options: Namespace) -> None:
         ]
         for name, each in answers.items()
     ]
-    title = f"{len(chats)} unseen questions, after {figures['seconds']:.0f} s in "
-    title += f"{figures['peak_gb']:.1f} GB"
+    title = f"{len(chats)} unseen questions, {cost}"
     print_table(title, ["Program", "Have the habit, and stop", "Equal to chat's"], rows)

@@ -29,7 +29,7 @@ def test_three_epochs_are_three_epochs_under_the_accumulation_scheduler(project)
     assert "34 steps" in shown and "after step 19, a step has 6 sequences" in shown
     record = project.record()
     assert record["step"] == record["planned_steps"] == 34
-    assert record["step_sizes"] == [[0, 3 * 16], [19, 6 * 16], [29, 12 * 16]]
+    assert record["step_sizes"] == [[0, 3], [19, 6], [29, 12]]
     assert record["tokens_per_step"] == round(177 * 16 / 34)
     assert [step for step, _ in curves(project.run())["val_loss"]] == [8, 16, 22, 26, 30, 32, 34]
     assert values(project.run(), "lr")[-1] == pytest.approx(0.001, rel=0.1)

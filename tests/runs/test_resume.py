@@ -78,7 +78,7 @@ def test_last_is_saved_on_a_time_interval(project):
 
 @pytest.mark.parametrize("step", [12, 24])
 @pytest.mark.parametrize(
-    "before", [(AtomicCheckpointIO, "remove_checkpoint"), (LastCheckpoint, "save")]
+    "before", [(AtomicCheckpointIO, "remove_checkpoint"), (LastCheckpoint, "on_validation_end")]
 )
 @pytest.mark.slow_after_first
 def test_a_kill_between_the_saves_of_one_validation_loses_nothing(project, unbroken, before, step):

@@ -151,8 +151,9 @@ def _still_improving(run: History, train: Curve, val: Curve) -> Fault | None:
     if record["status"] != "finished" or not val or min(val, key=val.__getitem__) != max(val):
         return None
     middle, end = _mean_between(train, 0.3, 0.6), _mean_between(train, 0.8, 1.0)
-    tokens = record["step"] * record["tokens_per_step"]
-    epochs = tokens / card["parts"]["train"]["tokens"] if card else 0
+    epochs = 0
+    if card:
+        epochs = record["step"] * record["tokens_per_step"] / card["parts"]["train"]["tokens"]
     has_room = epochs < 2 or val[max(val)] < 1.03 * end
     if not (has_room and middle - end > STILL_FALLING * middle):
         return None

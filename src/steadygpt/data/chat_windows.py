@@ -104,6 +104,14 @@ def _bounds(mask: TokenChain) -> tuple[Indices, Mask, Indices, Indices]:
     return np.concatenate(starts), np.concatenate(kinds), turn[::2], turn[1::2]
 
 
+def are_learned(mask: TokenChain, starts: Indices, length: int) -> NDArray[np.bool_]:
+    """Whether each of these runs of tokens lies within one answer, which is not a rejected one."""
+    firsts, kinds, answer_starts, answer_ends = _bounds(mask)
+    ends = np.append(answer_ends, 0)[np.searchsorted(answer_starts, starts, "right") - 1]
+    is_rejected = kinds[np.searchsorted(firsts, starts, "right") - 1] == FIRST_OF_REJECTED
+    return (starts + length <= ends) & ~is_rejected
+
+
 def examples_in(mask: TokenChain, length: int, cuts_answers: bool = False) -> tuple[Indices, Cuts]:
     """(windows, sides, 2): where each starts, and its tokens. A pair has two sides.
 

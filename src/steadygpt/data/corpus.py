@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from steadygpt.data import cache
 from steadygpt.data.card import Amount, DataCard
-from steadygpt.data.chat_windows import SCORED, ChatWindows
+from steadygpt.data.chat_windows import ChatWindows, are_learned
 from steadygpt.data.pretokenized import TokenSource
 from steadygpt.data.settings import PARTS, Part
 from steadygpt.data.token_file import Segment, TokenChain, TokenFile
@@ -72,12 +72,12 @@ class Corpus:
         return self._windows.get((part, length))
 
     def are_scored(self, part: Part, starts: Tokens, length: int) -> NDArray[np.bool_]:
-        """Whether each of these runs of tokens lies outside every prompt."""
+        """Whether each of these runs of tokens lies outside every prompt and rejected answer."""
         scored, first = np.ones(len(starts), bool), 0
         for number, source in enumerate(self.card.sources):
             if mask := self.masks.get(part, {}).get(number):
-                for at in np.flatnonzero((first <= starts) & (starts < first + len(mask))):
-                    scored[at] = (mask.read([int(starts[at]) - first], length) == SCORED).all()
+                inside = np.flatnonzero((first <= starts) & (starts < first + len(mask)))
+                scored[inside] = are_learned(mask, starts[inside].astype(np.int64) - first, length)
             first += source.parts[part].tokens
         return scored
 

@@ -87,11 +87,9 @@ class RunState:
         return round(self.length.windows_before(steps) * self.tokens_per_window / steps)
 
     def sizes_until(self, step: int) -> dict[str, Any]:
-        """For `run.json`. `step_sizes` has each size in tokens, after so many steps."""
+        """For `run.json`. `step_sizes` has each size in sequences, after so many steps."""
         stretches = [each for each in self.length.stretches if each.first_step < max(1, step)]
-        sizes = [
-            [s.first_step, round(s.windows_per_step * self.tokens_per_window)] for s in stretches
-        ]
+        sizes = [[each.first_step, each.windows_per_step] for each in stretches]
         return {"tokens_per_step": self.tokens_per_step(step), "step_sizes": sizes}
 
     def begins_step(self, trainer: Trainer, batch_idx: int) -> bool:

@@ -50,6 +50,12 @@ class History:
         return display.valid_unicode(display.short(self.run.path))
 
     def tokens_after(self, step: int) -> int:
+        last = max(1, self.record["step"])
+        return (
+            last * self.record["tokens_per_step"] * self._sequences(step) // self._sequences(last)
+        )
+
+    def _sequences(self, step: int) -> int:
         sizes = self.record["step_sizes"]
         ends = [*(first for first, _ in sizes[1:]), step]
         return sum(

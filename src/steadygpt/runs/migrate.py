@@ -82,7 +82,7 @@ def migrate_record(record: dict[str, Any]) -> None:
     if isinstance(record.get("data"), dict):
         record["data"].pop("reading_version", None)
     _migrate_settings(record["config"])
-    record.setdefault("step_sizes", [[0, record["tokens_per_step"]]])
+    record.setdefault("step_sizes", [[0, 1]])  # only their proportions are used
     # An earlier release said so only in the error's words.
     error = str(record.get("error"))
     record.setdefault("diverged", "diverged" in error or "gave up" in error)

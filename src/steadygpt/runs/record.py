@@ -64,7 +64,7 @@ def _has_whole_parts(record: dict[str, Any]) -> bool:
             DataCard.from_dict(record["data"])
         for source in record.get("val_by_source", []):
             describe_source(source)
-        if not all(isinstance(first + size, int) for first, size in record["step_sizes"]):
+        if not all(first >= 0 < size for first, size in record["step_sizes"] or [(0, 0)]):
             return False
         for event in record.get("events", []):
             Event(**event)

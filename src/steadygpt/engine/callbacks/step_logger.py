@@ -53,7 +53,8 @@ class StepLogger(Callback):
         self._reads_late = bool(state.fast_paths and state.fast_paths.host_ahead)
         # A user's hook may change the gradients after their norm was taken.
         hooks = (pl_module, *callbacks_of(trainer))
-        self._norm_holds = not any(has_hook(each, "on_before_optimizer_step") for each in hooks)
+        may_change = any(has_hook(each, "on_before_optimizer_step") for each in hooks)
+        self._norm_holds = not distributed.in_any(may_change)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int

@@ -89,6 +89,7 @@ def compile_blocks(
     validation_shape: tuple[int, int] | None = None,
 ) -> None:
     """One block's code serves for all. Evaluation stays eager, but for batches of that shape."""
-    compiled = torch.compile(_run, **{"dynamic": False} | options)
+    options = {"dynamic": False} | options
+    compiled = torch.compile(_run, **options)
     for runner in map(_runner, blocks):
         runner.compiled, runner.validation_shape = compiled, validation_shape
