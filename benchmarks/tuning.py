@@ -172,9 +172,7 @@ def habit(options: Namespace) -> None:
         files, out = [file for file in tuned.rglob("*") if file.is_file()], Path(root)
         size, count = sum(file.stat().st_size for file in files), len([*tuned.rglob("*.ckpt")])
         base = Path(hf_hub_download(BASE, "model.safetensors")).stat().st_size
-        print(
-            f"With {count} checkpoints the run takes {size / 1e6:.0f} MB, {size / base:.2f} times the base."
-        )
+        print(f"{count} checkpoints take {size / 1e6:.0f} MB, {size / base:.2f} times the base.")
         for format in ("hf", "peft", "gguf"):
             steadygpt.run(["export", tuned, "--format", format, "--output", out / format])
         models = {"before": steadygpt.load(BASE), "chat": steadygpt.load(tuned)}
