@@ -14,8 +14,8 @@ model:
   init_from: HuggingFaceTB/SmolLM2-135M-Instruct # or a run that you have tuned on chats
   dropout: 0.0 # which would blur the comparison with the reference
   lora_rank: 8
-  peak_lr: 5.0e-4 # without LoRA, take a tenth of both rates
-  min_lr: 5.0e-5
+  peak_lr: 3.0e-4 # without LoRA, take a tenth of both rates
+  min_lr: 3.0e-5
   warmup: 0.1
   weight_decay: 0.0
 
