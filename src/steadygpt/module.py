@@ -56,6 +56,7 @@ class GPTModule(LightningModule):
     # The steps
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        """What it returns beyond `self.loss` is also plotted, as `auxiliary_loss`."""
         loss = self.loss(batch)
         self.log("train_loss", loss)
         return loss

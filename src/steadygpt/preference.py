@@ -66,7 +66,7 @@ class PreferenceModule(GPTModule):
         margin, right, count = self.trainer.strategy.reduce(sums, reduce_op="sum")
         means = {"reward_margin": margin / count, "reward_accuracy": right / count}
         for name, mean in means.items():
-            self.log(prefix + name, mean, sync_dist=True, batch_size=1)
+            self.log(prefix + name, mean, prog_bar=bool(prefix), sync_dist=True, batch_size=1)
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         self.log_rewards("")

@@ -52,6 +52,14 @@ def test_the_logged_validation_loss_ranks_the_checkpoints(project, edited, unbro
     assert project.record()["best_val_loss"] == pytest.approx(-first)
 
 
+def test_a_new_metric_is_shown_and_can_be_watched(project, edited):
+    logged = 'self.log("val_loss", loss)'
+    more = '\n        self.log("val/gain", 9 - loss, prog_bar=True)'
+    watching = "--checkpoint.monitor=val/gain", "--checkpoint.mode=max"
+    assert "  val/gain " in edited("module.py", logged, logged + more, *watching)
+    assert "val_gain=" in project.record()["best_checkpoint"]
+
+
 def test_the_optimizer(project, edited):
     shown = edited("module.py", "import AdamW, Optimizer", "import Adam as AdamW, Optimizer")
     assert "Adam, up to 0.02" in shown

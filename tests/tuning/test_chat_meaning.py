@@ -38,7 +38,9 @@ def calling(**arguments):
 
 
 def with_template(template):
-    conventions = Conventions(chat_template=template, special_tokens={"bos_token": ""})
+    conventions = Conventions(
+        chat_template=template, special_tokens={"bos_token": "", "eos_token": "<|im_end|>"}
+    )
     return named_tokenizer("bytes").with_special_tokens(SPECIAL).with_conventions(conventions)
 
 
@@ -111,6 +113,7 @@ def test_the_spans_are_those_of_trls_training_template(name, has_tools, reasonin
         chat_template=of_trl(f"{name}_training"),
         return_assistant_tokens_mask=True,
         bos_token="",
+        eos_token="<|im_end|>",
     )
     ours = answers({"messages": messages, "tools": tools}, of_trl(name))
     # Where a line end meets the prompt, TRL moves it, so that it merges into one token.
@@ -125,6 +128,11 @@ def test_an_earlier_answer_is_learned_behind_the_prompt_that_asks_for_it():
     early, late = shown(row, of_trl("qwen3"))
     assert early.endswith("assistant\n⟦<think>\nTwice three.\n</think>\n\n6.<|im_end|>\n⟧")
     assert "assistant\n6.<|im_end|>" in late and late.count("⟦") == 1
+
+
+def test_a_template_may_ask_whether_tools_are_null():
+    tokenizer = ready_for_chats(with_template(of_trl("olmo3_instruct")))
+    assert tokenizer.decode(tokenizer.conventions.end_tokens[:1]) == "<|im_end|>"
 
 
 def test_deepseek_gets_its_calls_in_the_form_that_it_wants():
@@ -207,6 +215,20 @@ def test_calls_are_the_same_in_every_form():
     ]
     assert all(each == texts[0] for each in texts)
     assert '{"name": "water_bed", "arguments": {"litres": 2}}' in texts[0]
+
+
+def test_results_follow_the_order_of_their_calls():
+    calls = [calling(n=n)["tool_calls"][0] | {"id": str(n)} for n in (1, 2)]
+    results = [said("tool", f"result {n}", tool_call_id=str(n)) for n in (2, 1)]
+    (text,) = shown({"messages": [ASKED, said("assistant", "", tool_calls=calls), *results, GOOD]})
+    assert text.index("result 1") < text.index("result 2")
+
+
+def test_a_context_that_outgrows_the_base_resumes(project, steady):
+    project.fit("--model.architecture=modern", "--trainer.max_steps=4").ok()
+    project.interrupt(2, *tuning(project.run(), "--data.context_length=null"))
+    steady("fit", "--ckpt_path", project.run(1)).ok()
+    assert load(project.run(1)).context_length > 16
 
 
 def test_rows_that_are_marked_as_bad_are_left_out_and_counted(steady):

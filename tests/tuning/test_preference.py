@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -40,7 +41,18 @@ def test_trls_and_sharegpts_forms_give_the_same_pairs():
         | {side: {"from": "gpt", "value": row[side]} for side in ("chosen", "rejected")}
         for row in ROWS
     ]
-    forms = listed, whole, repeated, shared
+    openai = [
+        {"input": {"messages": row["prompt"]}}
+        | {"preferred_output": row["chosen"], "non_preferred_output": row["rejected"]}
+        for row in listed
+    ]
+    anthropic = [
+        {side: f"\n\nHuman: {row['prompt']}\n\nAssistant: {row[side]}" for side in whole[0]}
+        for row in ROWS
+    ]
+    printed = [{side: str(np.array(chat)) for side, chat in row.items()} for row in whole]
+    twice = [row | {"prompt": r["prompt"]} for row, r in zip(whole, listed, strict=True)]
+    forms = listed, whole, repeated, shared, openai, anthropic, printed, twice
     hashes = {
         corpus_of(write_rows(f"{n}.jsonl", rows)).card.tokens_sha256 for n, rows in enumerate(forms)
     }

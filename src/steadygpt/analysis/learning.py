@@ -11,7 +11,8 @@ from steadygpt.runs.record import has_diverged
 
 OVERFIT_RISE = 0.02  # of the validation loss, above its best
 SPIKE_RISE, SPIKE_DEVIATIONS = 0.15, 8  # above the losses just before it
-SETBACK = 0.1  # of the training loss, above its lowest so far, for a tenth of the run
+# Of the training loss, or of 1 nat if it is lower, above its lowest so far, for a tenth of the run.
+SETBACK = 0.1
 STILL_FALLING = 0.03  # of the training loss, in the second half of a run
 MOSTLY_CLIPPED = 0.9
 
@@ -85,7 +86,7 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
     smoothed = [median(losses[max(0, n - 2) : n + 1]) for n in range(len(losses))]
     before, after = _running_minima(smoothed, 4 * width), _running_minima(losses, width)
     for start in range(1, len(losses) - width):
-        if after[start + width - 1] > (1 + SETBACK) * before[start - 1]:
+        if after[start + width - 1] - before[start - 1] > SETBACK * max(1, before[start - 1]):
             if _follows_weight_change(run, steps[start], interval=steps[1] - steps[0]):
                 return None
             return fault(steps[start], f"the loss rose at step {steps[start]:,} and stayed up")

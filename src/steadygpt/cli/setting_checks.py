@@ -25,9 +25,6 @@ def leaves_lr_to_us(arguments: list[Argument], config: Namespace) -> bool:
     return usual is None or config[key] == usual.default
 
 
-_OUR_METRICS = ("val_loss", "val_perplexity", "val_bits_per_byte", "train_loss", "grad_norm", "lr")
-
-
 def refuse_mistakes(config: Namespace, gpt_class: type | None, is_new_fit: bool) -> None:
     RULES["trainer.gradient_clip_val"].check(
         "trainer.gradient_clip_val", config.trainer.gradient_clip_val
@@ -45,14 +42,6 @@ def refuse_mistakes(config: Namespace, gpt_class: type | None, is_new_fit: bool)
         )
     if is_new_fit and config.trainer.max_steps > 0 and "schedule" not in classes:
         Schedule.from_settings(model, 0, config.trainer.max_steps)
-    for key in ("checkpoint.monitor", "early_stopping.monitor"):
-        if config[key] not in _OUR_METRICS and not (
-            config.trainer.callbacks or config.model.class_path
-        ):
-            raise UserError(
-                f"{key} is {config[key]}, and nothing logs that. "
-                f"Choose from: {', '.join(_OUR_METRICS)}."
-            )
 
 
 def unused_settings(config: Namespace, gpt_class: type | None, defaults: Namespace) -> list[str]:

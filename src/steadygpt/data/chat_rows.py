@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from itertools import product
+from itertools import groupby, product
 from typing import Any
 
 from steadygpt.data.chats import REASONING, REASONING_KEYS, Chat, Message
@@ -24,6 +24,7 @@ ANSWERS = ("completion", "output", "response", "answer", "assistant", "solution"
 FORMS: Forms = (
     *((name,) for name in WHOLE_CHATS),
     ("chosen", "rejected"),
+    ("preferred_output", "non_preferred_output"),
     *product(PROMPTS, ANSWERS),
 )
 FORMS_IN_WORDS = (
@@ -32,6 +33,7 @@ FORMS_IN_WORDS = (
 )
 ROLES = {name: name for name in ("system", "user", "assistant", "tool", "developer", "ipython")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
+ROLES |= {"prompter": "user", "chatgpt": "assistant"}
 ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
 # These say where a row came from. `text` is the rest of a row once more, as in Alpaca.
 CANNOT_MATTER = re.compile(
@@ -72,7 +74,7 @@ def checked_messages(messages: Sequence[Message]) -> list[Message]:
 class _RowReader:
     def __init__(self, kind: str, ignored: Collection[str]) -> None:
         self.kind, self.ignored = kind, {name.lower() for name in ignored}
-        if self.ignored & {*REASONING_KEYS}:
+        if "reasoning" in self.ignored:  # under whichever name
             self.ignored |= {*REASONING_KEYS}
 
     def _fields(self, record: Row) -> Row:
@@ -86,6 +88,11 @@ class _RowReader:
         if self.kind == "parquet":
             record = {name: _without_nulls(value) for name, value in record.items()}
         row = self._fields(record)
+        if "preferred_output" in row and isinstance(asked := parsed(row.get("input")), dict):
+            del row["input"]  # OpenAI's pairs
+            row |= self._fields(asked)
+            row["chosen"] = row.pop("preferred_output")
+            row["rejected"] = row.pop("non_preferred_output", None)
         tools = _tools(
             _take(row, "tools", "functions"), is_bare="messages" not in row or "functions" in record
         )
@@ -145,7 +152,9 @@ class _RowReader:
         self, row: Row, whole: str | None, asked: str | None
     ) -> tuple[list[Message], list[Message], list[Message]]:
         names = "chosen", "rejected"
-        chosen, rejected = (self._answer(row.pop(name), name, True) for name in names)
+        chosen, rejected = (self._answer(_as_turns(row.pop(name)), name, True) for name in names)
+        if asked:
+            row[asked] = _as_turns(row[asked])
         if chosen[0]["role"] != "assistant":  # each is a whole chat, and they begin alike
             shared = 0
             while (
@@ -154,6 +163,12 @@ class _RowReader:
                 shared += 1
             if whole and self.messages(row[whole], whole) == chosen:
                 del row[whole]
+            if (
+                asked
+                and _are_messages(row[asked])
+                and self.messages(row[asked], asked) == chosen[:shared]
+            ):
+                del row[asked]
             if not (chosen[shared]["role"] == rejected[shared]["role"] == "assistant"):
                 raise ValueError("'chosen' and 'rejected' answer different prompts. Give them one.")
             return chosen[:shared], chosen[shared:], rejected[shared:]
@@ -185,7 +200,10 @@ class _RowReader:
     def messages(self, value: Any, field: str) -> list[Message]:
         if not isinstance(value := parsed(value), list):
             raise ValueError(f"{field!r} is not a list of messages. {_AS_MESSAGES}")
-        return [self._message(each, f"message {n} of {field!r}") for n, each in enumerate(value, 1)]
+        numbered = enumerate(value, 1)
+        return _in_order_of_calls(
+            [self._message(m, f"message {n} of {field!r}") for n, m in numbered]
+        )
 
     def _message(self, stated: Any, name: str) -> Message:
         if not _are_messages([stated]):
@@ -216,6 +234,28 @@ class _RowReader:
 
 def _said(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def _as_turns(value: Any) -> Any:
+    """A side of a pair may hold its messages as text: as JSON, or as Anthropic's transcript."""
+    if _are_messages(listed := parsed(value)):
+        return listed
+    if isinstance(value, str) and value.startswith("\n\nHuman:"):
+        parts = re.split("\n\n(Human|Assistant): ?", value)
+        return [_said(role, text) for role, text in zip(parts[1::2], parts[2::2], strict=True)]
+    return value
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Most templates write no ids, so only its place ties a result to its call."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, lambda each: "tool_call_id" in each):
+        found = list(run)
+        ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())] if ordered else []
+        if are_results and all(each["tool_call_id"] in ids for each in found):
+            found.sort(key=lambda each: ids.index(each["tool_call_id"]))
+        ordered += found
+    return ordered
 
 
 def _is_empty(value: Any) -> bool:
@@ -292,11 +332,13 @@ def _call(call: Any, name: str) -> Row:
 
 
 def parsed(value: Any) -> Any:
-    """Text may hold a list or an object as JSON, or as Python prints it."""
+    """Text may hold a list or an object as JSON, or as Python or NumPy prints it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
+                return parse(
+                    value.strip() if parse is json.loads else value.strip().replace("}\n {", "}, {")
+                )
     return value
 
 

@@ -90,6 +90,7 @@ def marked_pieces(tokenizer: Tokenizer, messages: Sequence[Message], **variables
     source = require_template(tokenizer)
     day = variables.pop("day", None)
     now = datetime.fromisoformat(day) if day else datetime.now()
+    variables = {"tools": None, "documents": None} | variables
     variables |= conventions.special_tokens | {"strftime_now": now.strftime}
     try:
         template = _compiled(source)

@@ -50,7 +50,10 @@ class Chat:
         filled = {
             n for n, m in enumerate(self.messages) if m["content"].strip() or m.get("tool_calls")
         }
-        if not (filled & answers and filled - answers):
+        has_rejected = any(
+            each["content"].strip() or each.get("tool_calls") for each in self.rejected
+        )
+        if not (filled & answers and filled - answers) or (self.rejected and not has_rejected):
             return "empty"
         is_tie = self.rejected == self.messages[self.prompt_messages :]
         return "the same answer is chosen and rejected" if is_tie else None

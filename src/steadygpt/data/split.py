@@ -224,8 +224,12 @@ class SplitSource:
 
     def _passages(self, start: int, end: int, most: int) -> list[bytes]:
         count = min(most, (end - start) // PASSAGE_BYTES)
-        places = (start + (end - start) * number // count for number in range(count))
-        return [self.spool.bytes_at(place, PASSAGE_BYTES) for place in places]
+        passages = []
+        with self.spool.open() as file:
+            for number in range(count):
+                file.seek(start + (end - start) * number // count)
+                passages.append(file.read(PASSAGE_BYTES))
+        return passages
 
 
 def _matches(pattern: re.Pattern[bytes], passages: list[bytes]) -> list[bytes]:

@@ -23,12 +23,16 @@ def build_data(settings: Settings) -> Any:
     if isinstance(data, TextOnDisk) and start.checkpoint:
         data.resume_from(start.checkpoint.ours)
     elif isinstance(data, TextOnDisk):
+        data.longest_fitted = settings.model.get("max_context_length") or data.longest_fitted
         data.inherit(start.conventions, start.base_shape)
         data.text = replace(data.text, is_field_typed=start.is_field_typed)
     if start.command == "review" and start.stored["plan"]["unique_tokens"]:
         data.has_corpus = data.vocab_size_if_absent() is None
     if isinstance(data, TextOnDisk) and "context_length" in start.stored["data"]:
         start.stored["data"]["context_length"] = data.context_length  # which may have been fitted
+        if start.base_shape and "max_context_length" in start.stored["model"]:
+            positions = start.base_shape.positions_for(data.context_length)
+            start.stored["model"]["max_context_length"] = positions
     if start.budget and not start.budget.recipe.was_cached:
         data.corpus.from_cache = False  # the planner has just put it there
     return data

@@ -157,6 +157,19 @@ def start_epoch(trainer: Trainer, epoch: int, callbacks: list[Callback]) -> None
     call._call_lightning_module_hook(trainer, "on_train_epoch_start")
 
 
+_HOOKS_OF_A_BATCH = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "on_train_batch_end"),
+)
+
+
+def skip_empty_hooks(callback: Callback) -> None:
+    """Lightning profiles each call of a hook, and passes over one that is not callable."""
+    for hook in _HOOKS_OF_A_BATCH:
+        if getattr(type(callback), hook) is getattr(Callback, hook):
+            vars(callback).setdefault(hook, None)
+
+
 # Signals
 
 

@@ -1,6 +1,9 @@
 """What the user has changed: in a subclass, or by editing the core."""
 
-from collections.abc import Callable
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterable
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -47,6 +50,17 @@ def tokens_to_logits(module: nn.Module) -> nn.Module:
 def is_gpt_module(module: object) -> bool:
     """For an instance of `GPTModule`, or its class."""
     return hasattr(module, "plan_schedule")
+
+
+def logs_only_ours(module: object, callbacks: Iterable[object]) -> bool:
+    """Whether it is sure that no subclass, edit or callback logs a metric of its own."""
+    homes = [type(each).__module__ for each in (module, *callbacks)]
+    if homes[0] != "steadygpt.module" or not all(
+        each.startswith("steadygpt.engine.") for each in homes[1:]
+    ):
+        return False
+    names = re.findall(r"self\.log\w*\(\s*([^,)]*)", inspect.getsource(sys.modules[homes[0]]))
+    return set(names) <= {'"train_loss"', '"val_loss"', '"test_loss"'}
 
 
 def is_stock_module(module: nn.Module) -> bool:

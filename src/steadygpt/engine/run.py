@@ -15,7 +15,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from steadygpt.engine import distributed, resuming, summary
-from steadygpt.engine.callbacks import callbacks_of
+from steadygpt.engine.callbacks import callbacks_of, require_logged
 from steadygpt.engine.callbacks.averaging import WeightAverage
 from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
 from steadygpt.engine.callbacks.pace import Pace
@@ -28,7 +28,7 @@ from steadygpt.engine.distributed.launching import joined, require_agreement
 from steadygpt.engine.failures import explaining_failures
 from steadygpt.engine.guarantees import RECORDING, add_callbacks
 from steadygpt.engine.network import materialize, wants_compiling
-from steadygpt.engine.overrides import has_hook, is_gpt_module, overrides
+from steadygpt.engine.overrides import has_hook, is_gpt_module, logs_only_ours, overrides
 from steadygpt.engine.parameters import frozen_parameters, trained_parameters
 from steadygpt.engine.planning import plan_steps, refuse_other_data, resume_from
 from steadygpt.engine.saving import require_room
@@ -54,6 +54,7 @@ Kind = TypeVar("Kind")
 
 # Each machine may have its own place for these. The tokens are compared instead.
 _OF_ONE_MACHINE = ("data.path", "data.val_path", "data.tokenizer", "model.init_from")
+_OUR_METRICS = ("val_loss", "val_perplexity", "val_bits_per_byte", "train_loss", "grad_norm", "lr")
 _SHARED_DISK_DELAY_SECONDS = 60  # a network filesystem may take this long to show a new file
 
 log = logging.getLogger(__name__)
@@ -149,6 +150,10 @@ class Run:
                 self.challenges = review(self)
         if samples := self.callback(TextSamples):
             samples.prompt_for(module)
+        if logs_only_ours(module, callbacks_of(trainer)):  # else the first validation tells
+            for group, kind in (("checkpoint", TopK), ("early_stopping", ResumableEarlyStopping)):
+                if watcher := self.callback(kind):
+                    require_logged(_OUR_METRICS, f"{group}.monitor", vars(watcher)["monitor"])
 
     def _facts_to_share(self) -> dict[str, Any]:
         settings, text = flatten(self.settings), text_of(self.trainer)

@@ -1,6 +1,6 @@
 """The guarantees. Each is a callback that owns its state, and shares only the `RunState`."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import IntEnum, auto
 
 from lightning.pytorch import Callback, Trainer
@@ -41,9 +41,9 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
-def require_logged(trainer: Trainer, setting: str, metric: str) -> None:
-    if metric not in trainer.callback_metrics:
+def require_logged(logged: Collection[str], setting: str, metric: str) -> None:
+    if metric not in logged:
         raise UserError(
             f"{setting} is {metric}, and nothing logs that. Log it with self.log, or choose "
-            f"from: {', '.join(trainer.callback_metrics)}."
+            f"from: {', '.join(logged)}."
         )

@@ -63,7 +63,8 @@ class TopK(ModelCheckpoint):
         state = state_of(trainer)
         if self.dirpath is None and state.folder:
             self.dirpath = str(state.folder.checkpoints.resolve())
-        super().setup(trainer, pl_module, stage)
+        if self.dirpath is None:  # else it would only import every storage library to list it
+            super().setup(trainer, pl_module, stage)
         state.monitor, state.sign = str(self.monitor), self.sign
         state.best_have_weights_only = self.weights_only
 
@@ -93,7 +94,7 @@ class TopK(ModelCheckpoint):
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         if self.save_top_k:
-            require_logged(trainer, "checkpoint.monitor", str(self.monitor))
+            require_logged(trainer.callback_metrics, "checkpoint.monitor", str(self.monitor))
         listed = self._listed = set(self.best_k_models) | self._surplus
         self._is_saving = True
         try:

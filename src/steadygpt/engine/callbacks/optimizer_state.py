@@ -99,7 +99,7 @@ class OptimizerState(Callback):
         for config in trainer.lr_scheduler_configs:
             if config.interval == _AT_VALIDATION:
                 metric = str(config.monitor)
-                require_logged(trainer, "The scheduler's monitor", metric)
+                require_logged(trainer.callback_metrics, "The scheduler's monitor", metric)
                 pl_module.lr_scheduler_step(config.scheduler, trainer.callback_metrics[metric])
 
     def on_save_checkpoint(

@@ -14,6 +14,7 @@ from steadygpt.support.display import duration
 REDRAW_SECONDS = 0.2
 QUIET_SECONDS = 60  # without a terminal, the longest that a log goes without a line
 _HEADINGS = ("step", "epoch", "train loss", "val loss", "bits/byte", "lr", "time left")
+_IN_COLUMNS = ("train_loss", "val_loss", "val_perplexity", "val_bits_per_byte")
 
 
 def _line(*cells: str) -> str:
@@ -54,6 +55,11 @@ class Progress(ProgressBar):
                 bar_format="{percentage:3.0f}% |{bar}| {n}/{total}{postfix}",
             )
 
+    def _yours(self) -> str:
+        """What is logged with `prog_bar`, and has no column."""
+        shown = self.trainer.progress_bar_metrics.items()
+        return "".join(f"  {name} {value:.4g}" for name, value in shown if name not in _IN_COLUMNS)
+
     def _time_left(self, step: int) -> str:
         """From the pace since the first step, which is slower than the rest."""
         if self._first is None or step <= self._first[0]:
@@ -70,6 +76,7 @@ class Progress(ProgressBar):
             self._bar.n, self._bar.total, self._shown_at = step, self._state.length.steps, now
             self._bar.set_postfix_str(
                 f"loss {latest.train_loss:.3f}, lr {latest.lr:.2e}, {self._time_left(step)} left"
+                + self._yours()
             )
         elif now - self._shown_at >= QUIET_SECONDS:
             self._print_row(step, "", "")
@@ -85,7 +92,7 @@ class Progress(ProgressBar):
             length = self._state.length
             epoch = f"{length.windows_before(step) / length.windows_per_epoch:.2f}"
             cells = str(step), epoch, f"{latest.train_loss:.4f}", *validation, f"{latest.lr:.2e}"
-            self.print(_line(*cells, self._time_left(step)))
+            self.print(_line(*cells, self._time_left(step)) + self._yours())
         self._shown_at = time.monotonic()
 
     def _close(self) -> None:

@@ -69,6 +69,9 @@ class Steps(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loop.before_each_batch(trainer, lambda: self._hold_accumulation(trainer))
+        for callback in callbacks_of(trainer):
+            if type(callback).__module__.startswith("steadygpt."):
+                loop.skip_empty_hooks(callback)
         is_ddp = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 2
         if is_ddp and not takes_blank_batch(trainer):
             weights = [weight for weight in pl_module.parameters() if weight.requires_grad]

@@ -76,7 +76,7 @@ class ResumableEarlyStopping(EarlyStopping):
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         if self.patience < sys.maxsize:
-            require_logged(trainer, "early_stopping.monitor", self.monitor)
+            require_logged(trainer.callback_metrics, "early_stopping.monitor", self.monitor)
         if self.monitor in trainer.callback_metrics:
             super().on_validation_end(trainer, pl_module)
 
