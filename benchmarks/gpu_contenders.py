@@ -89,8 +89,8 @@ def plain_loop(tokens: str, size: dict, steps: int, windows: int, device: str) -
     torch.manual_seed(1)
     torch.set_float32_matmul_precision("high")
     dtype, padded = _sixteen_bits(device), -(-size["vocab"] // 64) * 64
-    sizes = size["layers"], size["heads"], size["width"]
-    model = GPT(Architecture(padded, size["context"], "gpt2", *sizes, tie_weights=True)).to(device)
+    sizes = {"n_layers": size["layers"], "n_heads": size["heads"], "emb_dim": size["width"]}
+    model = GPT(Architecture(padded, size["context"], **sizes, tie_weights=True)).to(device)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim == ndim], "weight_decay": decay}
         for ndim, decay in ((2, 0.1), (1, 0.0))

@@ -17,7 +17,7 @@ model:
   weight_decay: 0.0
 
 trainer:
-  max_epochs: 2 # a new habit takes about 30 steps, so raise this for a few chats
+  max_epochs: 3 # a new habit takes about 30 steps, so raise this for a few chats
   gradient_clip_val: 1.0
   log_every_n_steps: 1
 

@@ -19,6 +19,8 @@ from steadygpt.fit import build
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.module import GPTModule
+from steadygpt.runs.checkpoint import read_checkpoint
+from steadygpt.runs.shards import whole
 
 ROOT = Path(__file__).resolve().parent.parent
 STORY = ROOT / "configs" / "texts" / "the_ferry.txt"
@@ -167,6 +169,10 @@ class Project:
 
     def record(self, version=0):
         return json.loads((self.run(version) / "run.json").read_text())
+
+    def weights(self, version=0, name="checkpoints/last.ckpt"):
+        """With any that are frozen, which the file itself does not hold."""
+        return whole(read_checkpoint(self.run(version) / name).contents["state_dict"])
 
     def saved(self, version=0):
         return torch.load(self.run(version) / "checkpoints" / "last.ckpt", weights_only=True)

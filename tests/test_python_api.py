@@ -108,4 +108,5 @@ def test_after_fit_the_model_holds_the_best_weights_and_last_holds_the_latest(pr
     run = fit(["--config", str(project.config), *flags])
     best = torch.load(project.run() / project.record()["best_checkpoint"])
     assert best["global_step"] < project.saved()["global_step"] == 24
-    assert_close(run.module.state_dict(), best["state_dict"], atol=0, rtol=0)
+    weights = project.weights(name=project.record()["best_checkpoint"])
+    assert_close(run.module.state_dict(), weights, atol=0, rtol=0)

@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ WITH_QWEN2 = SHAPES | {"qwen2": {"architecture": "modern", "qkv_bias": True, "n_
 def put_probe(path):
     """Of the checkpoint's weights as they are now, under the source as it is now."""
     saved = torch.load(path, weights_only=True)
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_checkpoint(Path(path))
     shape = checkpoint.architecture
     network = GPT.from_weights(shape, checkpoint.weights)
     probe = Probe.take(forward_of(network), shape.vocab_size, shape.context_length)

@@ -118,7 +118,7 @@ def test_wrong_attention_is_left_out_though_zero_weights_hide_it(project, unbrok
         assert "left out: cuDNN's attention" in project.fit(*SHORT, *flags).ok().err
     assert project.record(1)["fast_paths"]["taken"] == ["cast_once", "host_ahead"]
     project.fit(*SHORT, *flags, "--model.fast_gpu=false").ok()
-    assert_close(project.saved(1)["state_dict"], project.saved(2)["state_dict"], atol=0, rtol=0)
+    assert_close(project.weights(1), project.weights(2), atol=0, rtol=0)
 
 
 def test_a_resumed_run_keeps_its_choice_until_the_setting_changes(project, cudnn):

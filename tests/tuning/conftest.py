@@ -1,6 +1,7 @@
 """Tiny random models that transformers has saved, each with its family's tokens and template."""
 
 import json
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import tokenizers
 import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from steadygpt.data import chat_template
 from steadygpt.data.tokenizer import QWEN_WORDS
 from steadygpt.inference.gguf_export import LLAMA3_WORDS
 from steadygpt.runs.checkpoint import read_best
@@ -145,3 +147,16 @@ def tuned(tmp_path_factory, bases, steady, session_cache):
         return made[family].run()
 
     return make
+
+
+@pytest.fixture(autouse=True)
+def one_day(monkeypatch):
+    """Llama 3's template writes the date, so two runs on either side of midnight would differ."""
+    today = date.today()
+
+    class Today(date):
+        @classmethod
+        def today(cls):
+            return today
+
+    monkeypatch.setattr(chat_template, "date", Today)

@@ -79,7 +79,7 @@ def test_two_processes_match_one_and_resume_exactly(project, bases, overlay):
     assert largest_gap(project.run(0), project.run(1), "train_loss") < 2e-5
     branch = "--ckpt_path", project.top_k(1)[0], "--branch"
     Job.fit(project, *OVERLAYS[overlay], *flags, *branch).ok()
-    assert_close(project.saved(1)["state_dict"], project.saved(2)["state_dict"], atol=0, rtol=0)
+    assert_close(project.weights(1), project.weights(2), atol=0, rtol=0)
 
 
 def test_the_memory_estimate_counts_only_the_adapters_states(project, bases, steady):

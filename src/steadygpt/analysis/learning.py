@@ -136,7 +136,7 @@ def _spike(train: Curve) -> Fault | None:
     for place in range(3, len(losses) - 1):
         before = median(losses[max(0, place - 5) : place])
         rise = losses[place] - max(before, min(losses[place + 1 : place + 6]))
-        if rise > max(SPIKE_RISE * before, SPIKE_DEVIATIONS * noise):
+        if rise > max(SPIKE_RISE * max(1, before), SPIKE_DEVIATIONS * noise):
             text = (
                 f"The loss spiked at step {steps[place]:,}, from {before:.2f} to "
                 f"{losses[place]:.2f}. With recovery.enabled, a run skips such an update and keeps "
