@@ -1,4 +1,4 @@
-"""The sweeps behind `analysis/recipe.py`: each rule against half and double its value.
+"""The sweeps behind `plan/recipe.py`: each rule against half and double its value.
 
 Every trial gets the same compute, counted as the planner counts it, so no clock is involved.
 """
@@ -21,6 +21,8 @@ FACTORS = {
     "model.peak_lr": 1.7,
     "model.head_lr": 2,
     "model.weight_decay": 2.5,
+    "model.sampled_softmax": 2,
+    "data.bpe_dropout": 2,
 }
 
 
@@ -29,7 +31,7 @@ def trial(text: Path, flops: float, stated: dict, seed: int) -> tuple[float, dic
     import steadygpt
     from steadygpt.plan import recipe as rules
 
-    recipe = rules.Recipe(stated | {"data.path": str(text)})
+    recipe = rules.Recipe(stated | {"data.path": str(text)}, may_sample=True)
     rules.choose_text(
         recipe, flops, text.stat().st_size, True, rules.along(rules.PARAMETERS, flops)
     )
@@ -63,6 +65,8 @@ def rules(options: Namespace) -> None:
             runs = [trial(text, flops, {}, seed) for seed in seeds]
             base, settings, rows = sum(bits for bits, _ in runs) / len(runs), runs[0][1], []
             for key, factor in FACTORS.items():
+                if key not in settings:
+                    continue
                 rows.append([key, str(settings[key])])
                 for each in (1 / factor, factor):
                     stated = {key: changed(key, settings[key], each)}

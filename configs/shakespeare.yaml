@@ -5,7 +5,8 @@ seed_everything: 123
 data:
   path: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt#sha256=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed
   tokenizer: bpe
-  bpe_vocab_size: 1024
+  bpe_vocab_size: 8192
+  bpe_dropout: 0.1
   context_length: 128
   batch_size: 16
 
@@ -27,6 +28,7 @@ model:
   head_lr: 0.006
   betas: [0.8, 0.95]
   weight_decay: 0.1
+  sampled_softmax: 0.2
   warmup: 0.03
   schedule: wsd
   cooldown_fraction: 0.8
@@ -35,9 +37,9 @@ averaging:
   last: 0.2
 
 trainer:
-  max_steps: 800
+  max_steps: 560
   gradient_clip_val: 1.0
-  val_check_interval: 400
+  val_check_interval: 280
 
 checkpoint:
   save_top_k: 1

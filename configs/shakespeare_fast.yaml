@@ -5,7 +5,7 @@ seed_everything: 123
 data:
   path: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt#sha256=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed
   tokenizer: bpe
-  bpe_vocab_size: 1024
+  bpe_vocab_size: 8192
   context_length: 16 # so short a run learns nothing that lies further back
   batch_size: 64
 
@@ -13,7 +13,7 @@ model:
   architecture: modern
   n_layers: 1
   n_heads: 2
-  emb_dim: 64
+  emb_dim: 32
   qk_norm: true
   zero_init_outputs: true
 
@@ -21,7 +21,8 @@ model:
   peak_lr: 0.04
   min_lr: 1.0e-4
   embedding_lr: 0.06
-  head_lr: 0.02
+  head_lr: 0.06
+  sampled_softmax: 0.1
   betas: [0.7, 0.95]
   muon_momentum: 0.8
   weight_decay: 0.0
@@ -30,9 +31,9 @@ model:
   cooldown_fraction: 0.6
 
 trainer:
-  max_steps: 80
+  max_steps: 20
   gradient_clip_val: 1.0
-  val_check_interval: 80
+  val_check_interval: 20
 
 early_stopping:
   patience: null

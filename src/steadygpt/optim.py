@@ -1,6 +1,7 @@
 """The learning rate at each step, and which parameter gets which rule, rate and weight decay."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -80,6 +81,10 @@ class Schedule:
             since, place = first, place + (first - since) * pace
             pace = (self.horizon - place) / (end - first)
         return place + (step - since) * pace
+
+    def step_at(self, share: float) -> int:
+        """The first that lies this share of the way through the schedule."""
+        return bisect_left(range(self.end), share * self.horizon, key=self._as_first_planned)
 
     def factor(self, step: int) -> float:
         """What LambdaLR multiplies each group's peak rate by."""

@@ -177,6 +177,12 @@ class ModelSettings(NetworkSettings):
     """NorMuon: scale each row of Muon's update by its running size."""
     muon_split_qkv: bool = fixed_setting(True, OWN_NETWORK, NO_MUON, LORA)
     """Orthogonalize the query, key and value matrices separately."""
+    related_tokens: Switch = fixed_setting("auto")
+    """Tokens that are spelled alike share their gradients in the embedding and the head. `auto`
+    does so under Muon, for an untied head of 512 to 16,384 tokens."""
+    sampled_softmax: float | None = setting(None, above=0, most=1)
+    """In training, the head scores only the batch's targets and this share of the other tokens,
+    which is quicker on a CPU. `train_loss` is then an estimate."""
     clip_after_warmup: bool = setting(False, UNCLIPPED)
     """Apply `trainer.gradient_clip_val` only once warmup has ended."""
     compile: Switch = free_setting("auto")
@@ -296,6 +302,9 @@ class DataSettings(ReadingSettings):
     shift_windows: bool | None = order_setting(True)
     """Start the training sequences at another offset in each epoch, so that repeated text is cut
     in new places."""
+    bpe_dropout: float = setting(0.0, decides=Decides.BATCHES, least=0, below=1)
+    """The chance that a training token is split into the two that it was merged from. The last 30%
+    of the run, and all scoring, use the plain tokens."""
     weights: list[float] | None = order_setting(None)
     """One weight for each source in `path`. Null mixes them by their sizes."""
     weight_changes: dict[int, list[float]] | None = setting(None, decides=Decides.BATCHES)

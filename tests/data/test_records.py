@@ -150,7 +150,7 @@ def test_parquet_gives_its_one_column_of_text(expected):
 @pytest.mark.parametrize(
     ("name", "header", "row"),
     [
-        ("a.csv", "riddle,count", "How many steps are in row {}?,7"),
+        ("a.csv", "riddle,hint", "How many steps are in row {}?,Count them from the top."),
         ("a.csv", "title,body", "The title,The body of post {}."),
         ("a.txt", "title\tbody", "The title\tThe body of post {}."),
         ("a.csv", "width,height", "{},7"),

@@ -17,6 +17,9 @@ SIZES = ("budget", "model.emb_dim", "model.n_layers", "trainer.max_steps", "trai
 LEAST_NOISE = 0.005  # of the loss: no curve is trusted to lie closer to the runs than this
 # Published fits have about this exponent: those of arXiv 2404.10102 give 0.18. A few small runs
 # alone often suggest a far steeper curve, whose floor then lies too high.
+# No curve through small runs shows what a larger one newly learns, like copying from its context.
+# For each tenfold in FLOPs, the interval's ends move by these factors, which cover our misses.
+NEW_GAIN, NEW_LOSS = 0.85, 1.02
 USUAL_EXPONENT, EXPONENT_SPREAD = 0.18, 0.06
 
 
@@ -115,15 +118,15 @@ class Scaling:
     flops: float  # of the run that is predicted
     predicted: float
     low: float
-    high: float  # nine in ten of the curves that fit lie between these two
+    high: float
     points: list[tuple[float, float]]
 
     def __str__(self) -> str:
         return (
             f"The score follows {self.floor:.3g} + {self.scale:.3g} x FLOPs^-{self.exponent:.3g}. "
             f"For a run of {self.flops:.2g} FLOPs that predicts {self.predicted:.3f} "
-            f"({self.low:.3f} to {self.high:.3f}), if the text does not run out. On text that "
-            "repeats itself, as code does, a larger run often does better than that."
+            f"({self.low:.3f} to {self.high:.3f}), if the text does not run out. Text that "
+            "repeats itself, as code does, comes out near the lower end."
         )
 
 
@@ -162,5 +165,7 @@ def scaling_curve(x: np.ndarray, y: np.ndarray, noise: np.ndarray, target: float
     middle = int(np.searchsorted(np.cumsum(weights), weights.sum() / 2))
     floor, exponent = float(floors[middle]), -float(lines[middle, 0])
     scale, (low, high) = math.exp(lines[middle, 1]), np.quantile(predictions, [0.05, 0.95]).tolist()
+    decades = max(0.0, math.log10(target / x.max()))
+    low, high = low * NEW_GAIN**decades, high * NEW_LOSS**decades
     predicted, points = floor + scale * target**-exponent, zip(x.tolist(), y.tolist(), strict=True)
     return Scaling(floor, scale, exponent, float(target), float(predicted), low, high, [*points])

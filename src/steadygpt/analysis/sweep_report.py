@@ -88,7 +88,7 @@ def _scaling(figure: Figure, scaling: Scaling, score: str) -> None:
     axes.plot(flops, scaling.floor + scaling.scale * flops**-scaling.exponent, "--", label="fitted")
     axes.plot(x, y, "o", label="measured")
     middle, half = (scaling.high + scaling.low) / 2, (scaling.high - scaling.low) / 2
-    axes.errorbar(scaling.flops, middle, half, capsize=4, label="predicted, with 90%")
+    axes.errorbar(scaling.flops, middle, half, capsize=4, label="predicted interval")
     axes.set(xscale="log", xlabel="FLOPs", ylabel=score)
     report.legend_beside(axes)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from steadygpt.cli.hardware import processes_of
+from steadygpt.cli.parser import STOCK
 from steadygpt.cli.request import Request
 from steadygpt.data.tokenizer import Conventions
 from steadygpt.datamodule import TextDataModule
@@ -18,7 +19,7 @@ from steadygpt.runs.settings import NETWORK_SETTINGS
 # For these, null is a choice. For any other it leaves the choice open.
 _MAY_BE_NULL = (
     *("early_stopping.patience", "trainer.gradient_clip_val", "data.max_train_bytes"),
-    *("model.head_lr", "model.embedding_lr"),
+    *("model.head_lr", "model.embedding_lr", "model.sampled_softmax"),
 )
 
 
@@ -55,7 +56,8 @@ def spend_budget(
         return data
 
     machine = Machine(*hardware, processes_of(config, hardware[0]), vars(config.plan))
-    plan = plan_budget(budget, stated, make_data, machine, base)
+    is_stock = classes == STOCK and not request.gpt_class
+    plan = plan_budget(budget, stated, make_data, machine, base, is_stock)
     if overrides(classes["model"], "configure_optimizers") or "model.decay_changes" not in config:
         plan.deadline = None
     for key, value in plan.recipe.chosen.items():

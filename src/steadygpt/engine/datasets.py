@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
+from steadygpt.data.bpe_dropout import BpeDropout
 from steadygpt.data.chat_windows import PAD
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.settings import Part
@@ -24,6 +25,7 @@ class Window(int):
     """A window's number, which also knows the token at which it starts in this epoch."""
 
     start: int
+    seed: tuple[int, int] | None = None  # for BPE dropout, while that applies
 
 
 class _Windows(Dataset[Pair]):
@@ -33,8 +35,8 @@ class _Windows(Dataset[Pair]):
         self.sizes = chats.sizes if chats else [s.parts[part].tokens for s in corpus.card.sources]
         self.opening, self.has_pairs = corpus.tokenizer.opening[:1], corpus.card.has_pairs
 
-    def _read(self, starts: list[int], width: int, trims: bool) -> list[Pair]:
-        """A row from past the end is not scored. A pair's inputs and targets are (2, time)."""
+    def _rows(self, starts: list[int], width: int, trims: bool) -> Indices:
+        """(starts, width + 1), or for pairs (starts, 2, width + 1). Past the end is padding."""
         rows = np.full((len(starts), 1 + self.has_pairs, width + 1), PAD, np.int64)
         for side in range(rows.shape[1]):
             read = partial(self.chats.read, side=side) if self.chats else self.tokens.read
@@ -46,7 +48,9 @@ class _Windows(Dataset[Pair]):
         if trims and (self.chats or len(whole) < len(starts)):
             scored = np.flatnonzero((rows >= 0).any((0, 1)))
             rows = rows[..., : scored.max(initial=1) + 1]
-        rows = rows if self.has_pairs else rows[:, 0]
+        return rows if self.has_pairs else rows[:, 0]
+
+    def _items(self, rows: Indices) -> list[Pair]:
         # A token that is not scored is stored as its complement.
         inputs, targets = (
             np.maximum(rows, ~rows)[..., :-1],
@@ -60,9 +64,15 @@ class _Windows(Dataset[Pair]):
 class TrainingWindows(_Windows):
     """One epoch's windows. `orders` has the mixture that holds from each step on."""
 
-    def __init__(self, corpus: Corpus, context_length: int, orders: dict[int, WindowOrder]) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        context_length: int,
+        orders: dict[int, WindowOrder],
+        dropout: BpeDropout | None = None,
+    ) -> None:
         super().__init__(corpus, "train", context_length)
-        self.orders = orders
+        self.orders, self.dropout = orders, dropout
 
     def __len__(self) -> int:
         return sum(self.orders[0].windows)
@@ -70,16 +80,21 @@ class TrainingWindows(_Windows):
     def __getitem__(self, index: int) -> Pair:
         if index >= len(self):
             raise IndexError(index)
-        return self._read(self._starts([index]), self.context_length, trims=False)[0]
+        return self._read([index], trims=False)[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Pair]:
         """A batch is no wider than what it scores."""
-        return self._read(self._starts(indices), self.context_length, trims=True)
+        return self._read(indices, trims=True)
 
-    def _starts(self, indices: Sequence[Any]) -> list[int]:
-        if isinstance(indices[0], Window):
-            return [index.start for index in indices]
-        return self.orders[0].starts(np.array(indices, np.int64)).tolist()
+    def _read(self, indices: Sequence[Any], trims: bool) -> list[Pair]:
+        if not isinstance(indices[0], Window):
+            starts = self.orders[0].starts(np.array(indices, np.int64)).tolist()
+            return self._items(self._rows(starts, self.context_length, trims))
+        rows = self._rows([index.start for index in indices], self.context_length, trims)
+        for row, index in zip(rows, indices, strict=True):
+            if self.dropout and index.seed:  # what no longer fits is read in another epoch
+                row[:] = self.dropout(row, index.seed)[: len(row)]
+        return self._items(rows)
 
 
 class ScoringWindows(_Windows):
@@ -95,12 +110,12 @@ class ScoringWindows(_Windows):
     def __getitem__(self, index: int) -> Pair:
         if index >= len(self):
             raise IndexError(index)
-        return self._read([index * self.context_length], self.context_length, trims=False)[0]
+        return self._items(self._rows([index * self.context_length], self.context_length, False))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Pair]:
         starts = [index * self.context_length for index in indices]
         width = min(self.context_length, max(1, len(self.tokens) - 1 - min(starts)))
-        return self._read(starts, width, trims=True)
+        return self._items(self._rows(starts, width, trims=True))
 
 
 class _OwnShare(DistributedSampler[int]):
@@ -146,13 +161,15 @@ class StepSampler(_OwnShare):
             self._orders = {step: each.seeded(seed if shuffle else None) for step, each in orders}
         self._phases = Phases({0: self._orders[0]}) if self._orders else None
         self._first, self._drawn, self._step_size = 0, np.empty(0, np.int64), 1
+        self._plain_from = 0  # the position at which BPE dropout ends
 
     @property
     def has_changes(self) -> bool:
         return len(self._orders) > 1
 
-    def plan(self, position_of: Callable[[int], int]) -> None:
+    def plan(self, position_of: Callable[[int], int], first_plain_step: int = 0) -> None:
         """The run knows at which position each step begins. The weights change at given steps."""
+        self._plain_from = position_of(first_plain_step) if first_plain_step else 0
         placed = {position_of(step) if step else 0: order for step, order in self._orders.items()}
         self._phases = Phases(placed) if placed else None
         self._drawn, self._step_size = self._drawn[:0], position_of(1) - position_of(0)
@@ -162,7 +179,9 @@ class StepSampler(_OwnShare):
             self._first = position
             self._drawn = self._draw(position + np.arange(_DRAWN_AT_ONCE + count))
         drawn = self._drawn[position - self._first :][:count].tolist()
-        return [self._window(start) for start in drawn] if self._phases else drawn
+        return (
+            [self._window(*each) for each in enumerate(drawn, position)] if self._phases else drawn
+        )
 
     def _draw(self, positions: Indices) -> Indices:
         if self._phases and self.dataset.chats and self._step_size > 1:
@@ -198,9 +217,11 @@ class StepSampler(_OwnShare):
             position += len(drawn[-1])
         return np.concatenate(drawn)
 
-    def _window(self, start: int) -> Window:
+    def _window(self, position: int, start: int) -> Window:
         window = Window(min(start // self._orders[0].strides[0], self.size - 1))
         window.start = start
+        if position < self._plain_from:
+            window.seed = self.seed, position
         return window
 
     def __iter__(self) -> Iterator[int]:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from steadygpt.engine.callbacks import description
 from steadygpt.engine.callbacks.network_checks import NetworkChecks
+from steadygpt.engine.callbacks.related_tokens import RelatedTokens
 from steadygpt.engine.guarantees import add_callbacks
 from steadygpt.engine.hardware import loss_scaler
 from steadygpt.engine.loop import trainer_of
@@ -95,7 +96,9 @@ def language_model_of(module: LightningModule) -> LanguageModel:
 
 def add_core_callbacks(module: LightningModule) -> None:
     """In their declared order, which Lightning would not keep for those that a module returns."""
-    add_callbacks(module.trainer, kinds=[NetworkChecks])
+    settings = module.hparams
+    may_share = settings["related_tokens"] is True or settings.get("optimizer") == "muon"
+    add_callbacks(module.trainer, kinds=[NetworkChecks, *([RelatedTokens] if may_share else [])])
 
 
 def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:

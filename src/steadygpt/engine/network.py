@@ -81,6 +81,7 @@ def build_network(settings: MutableMapping[str, Any], own: Any) -> tuple[nn.Modu
         if lora := Lora.from_settings(settings):
             adapt(gpt, lora)
             source.deferred = source.deferred and _with_adapters(gpt, source.deferred)
+        gpt.head.sampled_share = settings["sampled_softmax"]
     if settings["context_length"] > (positions := gpt.shape.context_length):
         raise UserError(
             f"data.context_length is {settings['context_length']}, and the network has "

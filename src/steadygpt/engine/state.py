@@ -1,5 +1,6 @@
 """What the callbacks of a run share. None of them knows another."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from steadygpt.data.bpe_dropout import SHARE_OF_RUN
 from steadygpt.engine.fast_paths import FastPaths
 from steadygpt.engine.length import RunLength
 from steadygpt.engine.step_log import StepLog
@@ -95,6 +97,15 @@ class RunState:
     def begins_step(self, trainer: Trainer, batch_idx: int) -> bool:
         """At a batch's start: no gradient is half gathered, and any due validation is done."""
         return batch_idx % (self.accumulation or trainer.accumulate_grad_batches) == 0
+
+    def first_plain_step(self, trainer: Trainer) -> int:
+        """Where BPE dropout ends. A stretched schedule moves that, unless it is already past."""
+        if not (self.stream and self.stream.has_bpe_dropout):
+            return 0
+        schedule = getattr(trainer.lightning_module, "lr_schedule", None)
+        if schedule and (schedule.changes or schedule.end <= self.length.steps):
+            return schedule.step_at(SHARE_OF_RUN)
+        return math.ceil(SHARE_OF_RUN * self.length.steps)
 
     def change_length(self, trainer: Trainer, length: RunLength) -> None:
         """In mid-run. A decay that was to end with the run is stretched, so that it still does."""

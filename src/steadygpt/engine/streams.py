@@ -33,6 +33,7 @@ from steadygpt.engine.length import RunLength
 from steadygpt.engine.loaders import copied_ahead, read, read_batches
 from steadygpt.engine.loop import stated_limits
 from steadygpt.engine.seeding import CPU, reseed, run_seed
+from steadygpt.engine.state import state_of
 from steadygpt.errors import RunError, UserError
 
 _READING = -2  # sets the draws of a dataset apart from those of a step
@@ -46,7 +47,7 @@ class Stream:
     windows: int | None  # in an epoch, over all processes, if that is known
     batch_size: int
     takes_any_batch_size = False
-    has_weight_changes = False
+    has_weight_changes = has_bpe_dropout = False
     gives_our_windows = False  # as the text's dataset has them
     scores_every_token = False  # so that its batches weigh alike
     caveat = ""  # why resuming may not be exact
@@ -164,6 +165,7 @@ class StepStream(_AddressedStream):
                 f"{self.sampler.size:,}. Give both the same dataset."
             )
         self.windows, self.has_weight_changes = self.size, self.sampler.has_changes
+        self.has_bpe_dropout = bool(getattr(self.sampler.dataset, "dropout", None))
         is_plain = type(loader) is DataLoader and loader.collate_fn is default_collate
         self.gives_our_windows = is_plain and type(loader.dataset) is TrainingWindows
         self.scores_every_token = self.gives_our_windows and not loader.dataset.chats
@@ -174,7 +176,8 @@ class StepStream(_AddressedStream):
     def batches(
         self, trainer: Trainer, length: RunLength, skipped: int, state: Any
     ) -> Iterator[Any]:
-        self.sampler.plan(lambda step: length.windows_before(step) + skipped)
+        first_plain_step = state_of(trainer).first_plain_step(trainer)
+        self.sampler.plan(lambda step: length.windows_before(step) + skipped, first_plain_step)
         batches, device = (
             super().batches(trainer, length, skipped, state),
             trainer.strategy.root_device,

@@ -12,6 +12,7 @@ from zipfile import is_zipfile
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from steadygpt.data.bpe_dropout import BpeDropout
 from steadygpt.data.card import DataCard
 from steadygpt.data.chat_template import turn_tokens
 from steadygpt.data.chat_windows import Cuts
@@ -258,7 +259,11 @@ class TextOnDisk(LightningDataModule):
         orders[0] = self.window_order()
         if had_shuffled_windows(self.resumed):
             orders[0] = orders[0].seeded(run_seed())
-        return TrainingWindows(self.corpus, self.context_length, orders)
+        rate = self.settings.bpe_dropout
+        if rate and self.corpus.card.has_chats:
+            raise UserError("data.bpe_dropout is for plain text, and not for chats. Set it to 0.")
+        dropout = BpeDropout(self.corpus.tokenizer, rate) if rate else None
+        return TrainingWindows(self.corpus, self.context_length, orders, dropout)
 
     def examples(self, count: int) -> list[str]:
         """The first of the training set, as text, with what is scored between ⟦ and ⟧."""

@@ -12,6 +12,7 @@ import torch
 from steadygpt.data.card import DataCard
 from steadygpt.data.pretokenized import holds_tokens
 from steadygpt.data.sources import Source, find_source
+from steadygpt.data.vocabularies import MIN_BPE_VOCAB
 from steadygpt.datamodule import TextDataModule
 from steadygpt.engine.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
 from steadygpt.engine.hardware import compute_dtype
@@ -147,15 +148,20 @@ def plan_budget(
     make_data: Callable[[dict[str, Any]], TextDataModule],
     machine: Machine,
     base: Architecture | None,
+    is_stock: bool = True,
 ) -> BudgetPlan:
-    """`make_data` builds the data module with further settings. `base` is that of `init_from`."""
+    """`make_data` builds the data module with further settings. `base` is that of `init_from`.
+
+    Classes of the user's own get no setting that needs our head or our loader.
+    """
     if budget.seconds and machine.can_be_timed and budget.seconds <= stopwatch.elapsed():
         raise UserError(
             f"--budget is {budget}, and starting has taken {display.seconds(stopwatch.elapsed())}, "
             "so nothing is left for training. Raise it."
         )
     rate = machine.flops_per_second() if budget.seconds else 0.0
-    recipe = Recipe(stated)
+    on_cpu = bool(machine.device and machine.device.type == "cpu")
+    recipe = Recipe(stated, may_sample=bool(budget.seconds and on_cpu and is_stock and not base))
 
     def flops_left(reserved: float = 0.0) -> float:
         if not budget.seconds:
@@ -165,6 +171,7 @@ def plan_budget(
 
     seconds = flops_left() / rate if rate else math.inf
     text, held_out = _measure_text(recipe, seconds, flops_left(), make_data, machine, base)
+    recipe.has_own_bpe &= is_stock
     of_the_text = recipe.chosen, recipe.reasons
 
     def fill_in() -> tuple[Architecture, float]:
@@ -233,6 +240,7 @@ def _measure_text(
     card = (data := make_data(recipe.chosen)).corpus.card
     if len(sizes) > 1 and "data.max_train_bytes" in recipe.chosen:
         _keep_proportions(recipe, card, sizes)
+    recipe.has_own_bpe &= not card.has_chats and card.vocab_size > MIN_BPE_VOCAB
     if card.has_chats:
         data.longest_fitted = recipe["model.max_context_length"] or data.longest_fitted
         is_cut = any(data.cuts(source).cut for source in range(len(card.sources)))
@@ -358,7 +366,7 @@ def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds:
     assert machine.device
     settings = asdict(shape) | {"context_length": recipe["data.context_length"]}
     settings["dropout"] = recipe["model.dropout"] or 0.0
-    settings["lora_rank"] = recipe["model.lora_rank"]
+    settings |= {name: recipe[f"model.{name}"] for name in ("lora_rank", "sampled_softmax")}
     if recipe["model.optimizer"] == "muon":
         settings["optimizer"] = "muon"
     batches = max(1, recipe["data.global_batch_size"] // recipe["data.batch_size"])

@@ -230,7 +230,8 @@ def time_step(
     for group in optimizer.param_groups:
         group["lr"] *= 0.01  # no warmup here, and a diverged network computes at another speed
     shape = (2, batch_size, settings["context_length"])
-    inputs, targets = torch.randint(settings["vocab_size"], shape).to(device)
+    # By Zipf's law, since a sampled softmax takes longer for more kinds of target.
+    inputs, targets = (settings["vocab_size"] ** torch.rand(shape) - 1).long().to(device)
     require_on(device, "a weight or a batch", (inputs, *network.parameters()))
     dtype = compute_dtype(precision)
 

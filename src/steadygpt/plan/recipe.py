@@ -21,9 +21,10 @@ MEASURED_UP_TO_FLOPS = 1e13
 # By the run's FLOPs. The last two points are 12 tokens for each parameter.
 PARAMETERS: Curve = {6e11: 1.9e5, 9e12: 6.5e5, 8.7e17: 1.1e8, 8.7e19: 1.1e9}
 VOCABULARY: Curve = {1e10: 1500, 6e11: 2700, 9e12: 4500, 8.7e17: 32768, 8.7e19: 32768}
-# By the text's bytes: the most that it can bear. The vocabulary may be twice as large while
-# the compute is too little to exhaust the text.
-MOST_VOCABULARY: Curve = {1e5: 512, 1e6: 2048, 1e9: 32768}
+# A sampled softmax affords a larger vocabulary, of which it scores this share of the usual size.
+SAMPLED_GROWTH, SAMPLED_SHARE, MOST_SAMPLED_VOCABULARY = 3, 0.36, 12288
+# By the text's bytes: the most that it can bear.
+MOST_VOCABULARY: Curve = {1e5: 2048, 1e6: 8192, 1e9: 65536}
 MOST_PARAMETERS: Curve = {1e5: 1.2e6, 4e8: 1e9}
 # By the tokens that the run trains on.
 CONTEXT: Curve = {1e5: 16, 4e5: 56, 1.6e6: 128, 1.3e9: 2048, 1e10: 2048}
@@ -32,6 +33,8 @@ MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.023, 1.3e9: 0.02, 1e10: 0.02}
 HEAD_LR: Curve = {1e5: 0.026, 1.6e6: 0.011, 1.3e9: 0.006, 1e10: 0.006}
 # By the epochs. Up to the last of them, strong decay did better than dropout.
 WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.6, 26: 1.6}
+BPE_DROPOUT: Curve = {1: 0.05, 3.6: 0.1, 9: 0.25, 13: 0.3, 26: 0.3}
+FRESH_BY_BPE_DROPOUT = 0.8  # so many epochs call for as much decay as one does with it
 MOST_EPOCHS = 13
 HEAD_LR_BY_EPOCHS = -0.35  # an exponent
 
@@ -66,6 +69,8 @@ class Recipe:
     reasons: dict[str, str] = field(default_factory=dict)  # for the choices that are printed
     remarks: list[str] = field(default_factory=list)
     was_cached: bool = True  # the text, before the planner measured it
+    may_sample: bool = False  # the softmax: on a CPU, where the budget is a time
+    has_own_bpe: bool = False
     most_steps: int = 0  # beyond which the text has nothing more to give
 
     def choose(self, key: str, value: Any, reason: str = "") -> Any:
@@ -96,10 +101,17 @@ def weights_of(shape: Architecture) -> int:
 
 
 def step_flops(recipe: Recipe, shape: Architecture, with_overhead: bool) -> float:
-    """The overhead is Muon's products, and the loop's own time as the FLOPs that it would buy."""
-    flops = recipe.tokens_per_step * shape.training_flops_per_token(recipe["data.context_length"])
+    """The overhead is the optimizer's and the loop's time, as the FLOPs that it would buy."""
+    tokens = recipe.tokens_per_step
+    flops = tokens * shape.training_flops_per_token(recipe["data.context_length"])
+    if not with_overhead:
+        return flops
+    if share := recipe["model.sampled_softmax"]:
+        others = max(0, shape.vocab_size - 3 * tokens**0.73)  # Heaps' law, for the step's targets
+        flops -= 6 * tokens * shape.emb_dim * others * (1 - share)
     muon = 240 * shape.n_layers * shape.emb_dim**3 * (recipe["model.optimizer"] == "muon")
-    return flops + with_overhead * (muon + 1.5e8 * (1 + shape.n_layers / 2))
+    tables = 1000 * shape.vocab_size * shape.emb_dim * recipe.may_sample
+    return flops + muon + tables + 1.5e8 * (1 + shape.n_layers / 2)
 
 
 def choose_text(
@@ -121,9 +133,11 @@ def choose_text(
         why = f"about {size(share * text_bytes)} is enough to validate on" if share < 0.1 else ""
         recipe.choose("data.val_fraction", share, why)
     read = BYTES_PER_TOKEN * flops / (6 * weights) if weights else math.inf
+    recipe.has_own_bpe = is_bpe
     if is_bpe:
         by_compute, by_text = along(VOCABULARY, flops), along(MOST_VOCABULARY, text_bytes)
-        by_text *= 2 if read < MOST_EPOCHS * text_bytes else 1
+        if recipe.may_sample:
+            by_compute = max(by_compute, min(SAMPLED_GROWTH * by_compute, MOST_SAMPLED_VOCABULARY))
         why = "a larger one would have rare tokens in this text"
         why = why if by_text < by_compute else "a larger one would take too much of the compute"
         # In small steps, or the loss would jump between two budgets that are nearly the same.
@@ -142,6 +156,17 @@ def choose_text(
     if weights and max(sizes) > 1.5 * readable:
         why = "an even sample, since the run cannot read more, and tokenizing takes time"
         recipe.choose("data.max_train_bytes", int(rounded(readable)), why)
+
+
+def choose_sampling(recipe: Recipe, flops: float, vocab_size: int) -> int:
+    """Returns the size of a vocabulary that would cost as much without sampling."""
+    usual = along(VOCABULARY, flops)
+    share = rounded(SAMPLED_SHARE * usual / vocab_size)
+    if recipe.may_sample and recipe.has_own_bpe and share < 0.6:
+        why = "the head scores a sample of the tokens, which saves time"
+        if recipe.choose("model.sampled_softmax", share, why):
+            return min(vocab_size, round(usual))
+    return vocab_size
 
 
 def choose_network(
@@ -217,11 +242,16 @@ def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
     rate = recipe.choose("model.peak_lr", rounded(rate), "a shorter run can take a higher one")
     choose_schedule(recipe, rate, warmup=0.03, floor=0.1)
     recipe.choose("averaging.last", 0.2)
+    stale = epochs
+    if recipe.has_own_bpe and epochs > 0.8:
+        rate = rounded(along(BPE_DROPOUT, epochs))
+        if recipe.choose("data.bpe_dropout", rate, "repeated text is cut into other tokens"):
+            stale *= FRESH_BY_BPE_DROPOUT
     if isinstance(recipe["model.optimizer"], str):
         recipe.choose("model.betas", (0.8, 0.95))
         why = f"the text is read {epochs:,.1f} times, and each repeat calls for more"
         why = why if epochs > 1 else "little, since no text is read twice"
-        recipe.choose("model.weight_decay", rounded(along(WEIGHT_DECAY, epochs)), why)
+        recipe.choose("model.weight_decay", rounded(along(WEIGHT_DECAY, stale)), why)
     why = f"weight decay does better, up to about {MOST_EPOCHS} epochs"
     recipe.choose("model.dropout", 0.1 if epochs > 1.2 * MOST_EPOCHS else 0.0, why)
 
@@ -259,11 +289,11 @@ def pretraining(
     """`text` is the training set's bytes and tokens, and the vocabulary's size."""
     text_bytes, text_tokens, vocab_size = text
     is_sampled = recipe["data.max_train_bytes"] and "data.max_train_bytes" not in recipe.stated
-    shape = choose_network(
-        recipe, flops, 1e30 if is_sampled else text_bytes, text_tokens, vocab_size
-    )
+    scored = choose_sampling(recipe, flops, vocab_size)
+    shape = choose_network(recipe, flops, 1e30 if is_sampled else text_bytes, text_tokens, scored)
     epochs = recipe.stated.get("trainer.max_epochs") or MOST_EPOCHS
     tokens = min(flops / shape.training_flops_per_token(64), epochs * text_tokens)
+    shape = recipe.shape(vocab_size)
     choose_windows(recipe, tokens, text_tokens, processes)
     recipe.choose("model.optimizer", "muon")
     per_step = step_flops(recipe, shape, with_overhead)

@@ -28,7 +28,8 @@ from steadygpt.errors import UserError
 # ran as this value does, so it resumes with it.
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "data": {"shift_windows": False, "strip_gutenberg": False},
-    "model": {"muon_neuron_norm": False, "muon_split_qkv": False, "fast_gpu": False},
+    "model": {"muon_neuron_norm": False, "muon_split_qkv": False, "fast_gpu": False}
+    | {"related_tokens": False},
     "trainer": {"gradient_clip_val": None},
 }
 # A stored run's settings and its `config.yaml` may hold these.

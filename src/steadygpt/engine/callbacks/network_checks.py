@@ -16,10 +16,12 @@ from steadygpt.engine.callbacks.steps import dry_run, takes_blank_batch
 from steadygpt.engine.causality import require_causal
 from steadygpt.engine.fast_paths import PATHS, FastPaths
 from steadygpt.engine.fast_trial import validation_shape
-from steadygpt.engine.overrides import is_stock_module, overrides
+from steadygpt.engine.overrides import is_stock_module, overrides, tokens_to_logits
 from steadygpt.engine.state import state_of
 from steadygpt.engine.text import text_of
 from steadygpt.errors import UserError
+from steadygpt.model.gpt import GPT
+from steadygpt.model.kernels import Head, is_head_of_features
 from steadygpt.model.protocol import is_pair, shape_of
 from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.support.devices import require_on
@@ -37,6 +39,10 @@ class NetworkChecks(Callback):
     order = Order.PLAN
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if pl_module.hparams["sampled_softmax"] and not _has_fused_head(pl_module):
+            raise UserError(
+                "model.sampled_softmax needs the GPT's own head and cross-entropy. Set it to null."
+            )
         if text := text_of(trainer):
             base = pl_module.weights_source.tokenizer
             if base and text.corpus.card.has_chats:
@@ -114,6 +120,13 @@ class NetworkChecks(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         self._fast.end_step(pl_module.network)
+
+
+def _has_fused_head(module: Any) -> bool:
+    gpt = tokens_to_logits(module)
+    if not isinstance(gpt, GPT) or getattr(module, "takes_pairs", False):
+        return False
+    return is_head_of_features(gpt) and getattr(type(gpt.head), "loss", None) is Head.loss
 
 
 def _check_tokens(batch: list[Tensor], vocab_size: int) -> None:

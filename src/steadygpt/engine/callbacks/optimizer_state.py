@@ -14,7 +14,7 @@ from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.runs.settings import cannot_resume
 
 _NOT_SETTINGS = ("params", "last_epoch", "_step_count", "_last_lr")
-_SHAPING_THE_STATE = ("muon_neuron_norm", "muon_split_qkv")
+_SHAPING_THE_STATE = ("muon_neuron_norm", "muon_split_qkv", "related_tokens")
 _AT_VALIDATION = "validation"  # an interval that Lightning does not know, and so leaves to us
 
 log = logging.getLogger(__name__)

@@ -100,14 +100,16 @@ class Steps(Callback):
             trainer.accumulate_grad_batches = state.length.accumulation_after(trainer.global_step)
             unsaved = [each for each in callbacks_of(trainer) if not _saves_state(each)]
             self._start_epoch(trainer, unsaved)
+        planned = state.length
         while True:
-            step, sizes = trainer.global_step, state.length.sizes
+            step = trainer.global_step
             if not is_trial:
                 if not self._enter_epoch(trainer, state.length.epoch_after(step)):
                     return
                 self._fix_size(trainer)
-            if stream.has_weight_changes and state.length.sizes != sizes:  # they have moved
-                batches = stream.batches(trainer, state.length, *place)
+            if (stream.has_weight_changes or stream.has_bpe_dropout) and state.length != planned:
+                planned = state.length  # which moves the places where those change
+                batches = stream.batches(trainer, planned, *place)
             its_batches = islice(batches, trainer.accumulate_grad_batches)
             if stream.scores_every_token:
                 yield from its_batches

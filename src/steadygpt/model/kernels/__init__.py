@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from steadygpt.errors import require_at_least
 from steadygpt.model.kernels import cpu, gpu
 from steadygpt.model.kernels.blocks import compile_blocks, prefer_cudnn, recompute_blocks
-from steadygpt.model.kernels.head_loss import head_loss
+from steadygpt.model.kernels.head_loss import head_loss, sampled_loss
 
 __all__ = [
     "Head",
@@ -50,9 +50,12 @@ class Head(Linear):
     """The layer that gives the logits."""
 
     one_pass = False  # whether `loss` takes the Triton kernel
+    sampled_share: float | None = None  # with one, `loss` is an estimate in training
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """`F.cross_entropy(self(features), targets, reduction="sum")`, in less memory."""
+        if self.sampled_share and self.training and torch.is_grad_enabled():
+            return sampled_loss(features, self.weight, targets, self.sampled_share)
         cast = self._cast_for_training()
         return head_loss(features, self.weight, targets, cast_weight=cast, one_pass=self.one_pass)
 

@@ -53,6 +53,21 @@ def head_loss(
         return _HeadLoss.apply(features, weight, head, targets, rows, cross_entropy, with_gradients)
 
 
+def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float) -> Tensor:
+    """`head_loss` over the batch's targets and a random share of the other tokens.
+
+    Each of those stands for 1 / share, so the softmax's denominator is right on average.
+    """
+    chances = torch.full((len(weight),), share, device=weight.device)
+    chances[targets[targets >= 0]] = 1
+    is_kept = torch.rand_like(chances) < chances
+    kept, places = is_kept.nonzero().squeeze(1), is_kept.cumsum(0) - 1
+    targets = torch.where(targets >= 0, places[targets.clamp(min=0)], targets)
+    # One more feature, which is always 1, adds log(1 / chance) to each token's logit.
+    columns = torch.cat([weight.index_select(0, kept), -chances[kept, None].log().to(weight)], 1)
+    return head_loss(F.pad(features, (0, 1), value=1), columns, targets)
+
+
 def _cross_entropy(
     logits: Tensor, targets: Tensor, vocab_size: int, with_gradients: bool
 ) -> tuple[Tensor, Tensor]:
