@@ -41,7 +41,10 @@ def main() -> None:
     )
     parser.add_argument("--against", help="for loss and gpu: a shell command to time beside us")
     parser.add_argument(
-        "--against_dir", type=Path, default=Path(), help="where to run it; for saving, a checkout"
+        "--against_dir",
+        type=Path,
+        default=Path(),
+        help="where to run it; for saving and budget, a checkout",
     )
     parser.add_argument("--plot", type=Path, help="for loss: write loss against time as this PNG")
     parser.add_argument(
@@ -55,19 +58,6 @@ def main() -> None:
     parser.add_argument("--texts", type=Path, nargs="+", help="for rules and budget")
     parser.add_argument("--flops", type=float, nargs="+", default=[6e11], help="for rules")
     parser.add_argument("--budgets", type=float, nargs="+", default=[15, 120], help="in seconds")
-    parser.add_argument(
-        "--rivals",
-        nargs="*",
-        default=["shakespeare_fast", "shakespeare", "gpt_small"],
-        help="for budget: the configs to beat",
-    )
-    parser.add_argument(
-        "--lengths",
-        type=float,
-        nargs="+",
-        default=[1, 0.33],
-        help="for budget: shares of a config's steps that fit; a small text may want fewer",
-    )
     gpu.add_arguments(parser)
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

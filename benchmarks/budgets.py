@@ -1,74 +1,47 @@
-"""`--budget` beside the shipped configs at equal wall time, and how close to its time it ends."""
+"""`--budget` beside that of another version, and how close to its time it ends."""
 
-import json
-import math
+import tempfile
 from argparse import Namespace
-from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
-from benchmarks.measuring import Figures, column, fit, in_turn, print_table, spread
-
-PROBE_STEPS, PROBE_SECONDS = 30, 8
-
-
-def _times(run: Path) -> dict:
-    (launch,) = json.loads((run / "timing.json").read_text())["launches"]
-    record = json.loads((run / "run.json").read_text())
-    return {"step": launch["step_seconds"]["median"], "steps": record["step"]}
+from benchmarks import ROOT
+from benchmarks.measuring import column, fit, in_turn, print_table, spread
 
 
-def _seeded(config: str | None, *flags: str) -> Callable[[int], Figures]:
-    """Each seed is run once, so that the round which picks the best rival counts as its first."""
-    return cache(lambda seed: fit(config, *flags, f"--seed_everything={seed}"))
+def split_into(folder: Path, text: Path) -> list[str]:
+    """The last tenth, or 200 kB, with its copies out of the rest. Every contender gets these."""
+    from steadygpt import TextDataModule
 
-
-def _steps_that_fit(config: str, flags: list[str], seconds: float) -> float:
-    """The first steps are slow, so a short probe sizes a longer one."""
-    steps = PROBE_STEPS
-    while True:
-        probe = fit(config, *flags, f"--trainer.max_steps={steps}", read=_times)
-        fitting = steps + (seconds - probe["seconds"]) / probe["step"]
-        longer = math.floor(min(fitting, PROBE_SECONDS / probe["step"]))
-        if steps > PROBE_STEPS or longer <= PROBE_STEPS:
-            return fitting
-        steps = longer
-
-
-def _rivals(configs: list[str], flags: list[str], seconds: float, lengths: list[float]) -> dict:
-    """Each config, at these shares of the steps that fit."""
-    field = {}
-    flags = [*flags, "--trainer.val_check_interval=1000000", "--model.compile=false"]
-    for config in configs:
-        fitting = _steps_that_fit(config, flags, seconds)
-        for steps in (math.floor(share * fitting) for share in lengths):
-            if steps >= PROBE_STEPS:
-                name = f"{config}, {steps} steps"
-                field[name] = _seeded(config, *flags, f"--trainer.max_steps={steps}")
-    return field
+    share = min(0.1, 200_000 / text.stat().st_size)
+    corpus = TextDataModule(str(text), tokenizer="bytes", val_fraction=share, split="cut").corpus
+    flags = []
+    for part, setting in (("train", "path"), ("val", "val_path")):
+        tokens, file = corpus.tokens(part), folder / f"{setting}.txt"
+        file.write_bytes(tokens[tokens < 256].astype("u1").tobytes())
+        flags.append(f"--data.{setting}={file}")
+    return flags
 
 
 def budget(options: Namespace) -> None:
     if not options.texts:
         raise SystemExit("The budget suite needs --texts.")
-    rows = []
+    rows, checkouts = [], {"ours": ROOT, "other": options.against_dir.absolute()}
     for text in options.texts:
-        # All validate on the same text: a tenth, or the last 200 kB of a large one.
-        held_out = min(0.1, round(200_000 / text.stat().st_size, 3))
-        flags = [f"--data.path={text.absolute()}", f"--data.val_fraction={held_out}"]
-        for seconds in options.budgets:
-            rivals = _rivals(options.rivals, flags, seconds, options.lengths)
-            first = in_turn(rivals, 1)
-            best = min(first, key=lambda name: first[name][0]["bits_per_byte"], default=None)
-            field = {best: rivals[best]} if best else {}
-            field["budget"] = _seeded(None, *flags, f"--budget={seconds}s")
-            results = in_turn(field, options.rounds)
-            ours = results["budget"]
-            row = [text.name, f"{seconds:g}", spread(r["seconds"] / seconds for r in ours)]
-            row.append(column(ours, "bits_per_byte", 3))
-            if best:
-                theirs = results[best]
-                row += [best, column(theirs, "seconds", 1), column(theirs, "bits_per_byte", 3)]
-            rows.append(row + [""] * (7 - len(row)))
-    headings = ["Text", "Budget, s", "Took / budget", "Bits per byte"]
-    print_table("Budgets", [*headings, "The best config", "Its seconds", "Its bits per byte"], rows)
+        with tempfile.TemporaryDirectory() as folder:
+            flags = split_into(Path(folder), text)
+            for seconds in options.budgets:
+                asked = [*flags, f"--budget={seconds}s", "--seed_everything"]
+                field = {
+                    name: lambda seed, at=at, asked=asked: fit(None, *asked, seed + 1, checkout=at)
+                    for name, at in checkouts.items()
+                }
+                ours, other = in_turn(field, options.rounds).values()
+                pairs = zip(ours, other, strict=True)
+                gains = [100 * (1 - a["bits_per_byte"] / b["bits_per_byte"]) for a, b in pairs]
+                rows.append(
+                    [text.name, f"{seconds:g}", spread(r["seconds"] / seconds for r in ours)]
+                )
+                rows[-1] += [column(each, "bits_per_byte", 3) for each in (ours, other)]
+                rows[-1].append(spread(gains, 1))
+    headings = ["Text", "Budget, s", "Took / budget", "Bits per byte", "The other's", "% better"]
+    print_table("Budgets", headings, rows)

@@ -60,9 +60,13 @@ def contender(name: str, *arguments: object, **environment: str) -> Figures:
 
 
 def fit(
-    config: str | None, *arguments: object, read: Callable[[Path], Figures] | None = None
+    config: str | None,
+    *arguments: object,
+    read: Callable[[Path], Figures] | None = None,
+    checkout: Path = ROOT,
 ) -> Figures:
     """The real command, with an empty cache. `read` takes more figures from its run folder."""
+    source = str(checkout / "src")
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "src.cli", "fit"]
         command += ["--config", f"configs/{config}.yaml"] if config else []
@@ -73,7 +77,7 @@ def fit(
             "cpu",
             *arguments,
         ]
-        figures, _ = run(command, STEADYGPT_CACHE=f"{folder}/cache")
+        figures, _ = run(command, checkout, STEADYGPT_CACHE=f"{folder}/cache", PYTHONPATH=source)
         run_folder = Path(folder, "lightning_logs", "version_0")
         record = json.loads((run_folder / "run.json").read_text())
         more = read(run_folder) if read else {}

@@ -31,9 +31,9 @@ model:
   cooldown_fraction: 0.6
 
 trainer:
-  max_steps: 20
+  max_steps: 16
   gradient_clip_val: 1.0
-  val_check_interval: 20
+  val_check_interval: 16
 
 early_stopping:
   patience: null

@@ -17,10 +17,10 @@ SIZES = ("budget", "model.emb_dim", "model.n_layers", "trainer.max_steps", "trai
 LEAST_NOISE = 0.005  # of the loss: no curve is trusted to lie closer to the runs than this
 # Published fits have about this exponent: those of arXiv 2404.10102 give 0.18. A few small runs
 # alone often suggest a far steeper curve, whose floor then lies too high.
+USUAL_EXPONENT, EXPONENT_SPREAD = 0.18, 0.06
 # No curve through small runs shows what a larger one newly learns, like copying from its context.
 # For each tenfold in FLOPs, the interval's ends move by these factors, which cover our misses.
 NEW_GAIN, NEW_LOSS = 0.85, 1.02
-USUAL_EXPONENT, EXPONENT_SPREAD = 0.18, 0.06
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
+from itertools import islice
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch.utils.data._utils import signal_handling
 
 from steadygpt.support.terminal import stop_signals
 from steadygpt.support.timing import stopwatch
+
+_BURST = 16
 
 
 def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) -> Iterator[Any]:
@@ -103,6 +106,12 @@ def _signals_held_back() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def in_bursts(batches: Iterator[Any]) -> Iterator[Any]:
+    """A step empties the CPU's caches, so one batch alone takes several times as long to read."""
+    while burst := list(islice(batches, _BURST)):
+        yield from burst
 
 
 def copied_ahead(batches: Iterator[list[Tensor]], device: torch.device) -> Iterator[list[Tensor]]:

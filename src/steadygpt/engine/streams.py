@@ -30,7 +30,7 @@ from torch.utils.data import (
 from steadygpt.data.windows import shuffled
 from steadygpt.engine.datasets import StepSampler, TrainingWindows
 from steadygpt.engine.length import RunLength
-from steadygpt.engine.loaders import copied_ahead, read, read_batches
+from steadygpt.engine.loaders import copied_ahead, in_bursts, read, read_batches
 from steadygpt.engine.loop import stated_limits
 from steadygpt.engine.seeding import CPU, reseed, run_seed
 from steadygpt.engine.state import state_of
@@ -184,7 +184,7 @@ class StepStream(_AddressedStream):
         )
         if device.type == "cuda" and self.gives_our_windows:
             return copied_ahead(batches, device)
-        return batches
+        return in_bursts(batches) if self.gives_our_windows else batches
 
     def fingerprint(self) -> str | None:
         """The text has a hash of its own."""

@@ -38,9 +38,10 @@ FLOPS_RANGE, MOST_SECONDS = (1e9, 1e26), 366 * 86400
 
 SHARE_OF_PRODUCT_RATE = 0.5  # what a training step reaches, until one has been timed
 USUAL_UTILIZATION, USUAL_CPU_FLOPS, USUAL_CORES = 0.35, 6e10, 16  # for what cannot be timed
-ENDING_SECONDS = 0.8  # the last save, the samples and Python's exit
+ENDING_SECONDS = 1.0  # the last save, the samples and Python's exit
 COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
 VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
+SOFTMAX_FLOPS = 60  # what a logit's softmax is worth on a CPU
 UNSAVED_SHARE, SAVING_SECONDS = 1 / 8, (10.0, 600.0)  # what a kill may cost, within these bounds
 LONGEST_TIMED_BATCH = 1.0  # seconds, with an update. Timing takes about ten of them
 # In a second. One core reads, and all of them tokenize. Learning a vocabulary takes as long again.
@@ -297,6 +298,7 @@ def _choose_validation(
     """Returns the FLOPs of one: a forward pass, with those that a sample and a save are worth."""
     size, tokens = held_out
     cost = tokens * shape.training_flops_per_token(recipe["data.context_length"]) / 3
+    cost += tokens * shape.vocab_size * SOFTMAX_FLOPS * recipe.may_sample
     # Whatever the budget, the same text is scored, so that the scores of a sweep compare.
     share = rules.rounded(rules.VALIDATION_BYTES / max(1, size))
     if recipe["data.val_path"] and share < 0.5 and cost > 2 * VALIDATING_SHARE * flops:
