@@ -49,6 +49,7 @@ early_stopping:
 
 # What `review` would challenge, and why it stays.
 plan:
+  tokenizer: BPE dropout and shared gradients teach the rare tokens, and the softmax is sampled.
   tokens_per_parameter: A megabyte of text fits only a tiny model. At equal time, this size did best.
   validation: nanoGPT's split has no test part, and the comparison needs the same split.
   from_scratch: It is compared with nanoGPT, which trains from scratch.

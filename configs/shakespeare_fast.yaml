@@ -26,7 +26,7 @@ model:
   betas: [0.7, 0.95]
   muon_momentum: 0.8
   weight_decay: 0.0
-  warmup: 0.03
+  warmup: 0
   schedule: wsd
   cooldown_fraction: 0.6
 
@@ -45,5 +45,6 @@ sample:
 plan:
   tokenizer: In so short a run, most of what can be learned lies in the embeddings.
   tokens_per_parameter: It stops at a set loss as soon as it can, long before the text is used up.
+  schedule: A run of 16 steps has none to spare for a warmup.
   validation: One validation of the whole last tenth is the result, so nothing is chosen by it.
   from_scratch: It is compared with nanoGPT, which trains from scratch.

@@ -122,9 +122,7 @@ def test_a_scaling_curve_predicts_a_larger_run_within_its_interval():
     ]
     scaling = experiments.fit_scaling(groups, 3e12)
     assert scaling.low < law(3e12) < scaling.high < 1.1 * law(3e12)
-    assert (
-        0.7 * law(3e12) < scaling.low < 0.93 * law(3e12)
-    )  # room for what a larger run newly learns
+    assert 0.7 < scaling.low / law(3e12) < 0.93  # room for what a larger run newly learns
     assert scaling.predicted == pytest.approx(law(3e12), rel=0.02)
     assert experiments.fit_scaling(groups[:2], None) is None
 

@@ -184,7 +184,9 @@ def test_a_run_ends_on_time_when_the_machine_drifts_and_repeats_with_no_clock(
         config["model"]["decay_changes"]
         and config["trainer"]["max_steps"] == project.record()["step"]
     )
-    assert list(curves(project.run())["lr"])[-1][1] < 1.5 * config["model"]["min_lr"]
+    *_, (earlier, before), (step, last) = curves(project.run())["lr"]
+    after_the_last = last + (last - before) / (step - earlier)
+    assert after_the_last == pytest.approx(config["model"]["min_lr"], rel=0.1)
     project.steady("fit", "--config", project.run() / "config.yaml").ok()
     assert differences(project.run(0), project.run(1)) == []
     longer = project.steady(

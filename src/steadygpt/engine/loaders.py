@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
-from itertools import islice
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -16,9 +15,9 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling
 
 from steadygpt.support.terminal import stop_signals
-from steadygpt.support.timing import stopwatch
+from steadygpt.support.timing import Clock, stopwatch
 
-_BURST = 16
+_BURST, _BURST_SECONDS = 16, 0.005
 
 
 def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) -> Iterator[Any]:
@@ -109,9 +108,18 @@ def _signals_held_back() -> Iterator[None]:
 
 
 def in_bursts(batches: Iterator[Any]) -> Iterator[Any]:
-    """A step empties the CPU's caches, so one batch alone takes several times as long to read."""
-    while burst := list(islice(batches, _BURST)):
-        yield from burst
+    """A step empties the CPU's caches, so one batch alone takes several times as long to read.
+
+    A slow batch ends its burst, so that the report finds the wait at the step that it belongs to.
+    """
+    clock, burst = Clock(), []
+    began = clock.mark()
+    for batch in batches:
+        burst.append(batch)
+        if len(burst) == _BURST or clock.mark() - began > _BURST_SECONDS:
+            yield from burst
+            burst, began = [], clock.mark()
+    yield from burst
 
 
 def copied_ahead(batches: Iterator[list[Tensor]], device: torch.device) -> Iterator[list[Tensor]]:
