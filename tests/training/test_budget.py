@@ -65,7 +65,7 @@ def test_any_compute_and_text_give_a_valid_recipe_within_the_budget(flops, text,
 
 
 def test_a_budget_in_flops_needs_no_config_and_no_clock_and_repeats(project, monkeypatch):
-    monkeypatch.setattr(budget, "measure", None)
+    monkeypatch.setattr("steadygpt.plan.machine.measure", None)
     monkeypatch.setattr(budget, "time_step", None)
     printed = project.steady("fit", *TEXT, "--budget=1e10").ok().out
     assert "model.emb_dim" in printed and "this compute trains best" in printed

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback
 from torch.testing import assert_close
 
 from benchmarks.run_state import curves, differences
-from steadygpt import TextDataModule
+from steadygpt import GPTModule, TextDataModule
 from steadygpt.data.bpe_dropout import BpeDropout
 from steadygpt.engine.callbacks.related_tokens import SIZE_EXPONENT, STRENGTH, Relatives
 from steadygpt.model.kernels.head_loss import sampled_loss
@@ -124,12 +124,37 @@ def test_two_processes_match_one(project, overlay):
     assert largest_gap(project.run(0), project.run(1), "train_loss") < 1e-4
 
 
-def test_what_cannot_apply_is_refused(project):
-    project.fit("--data.bpe_dropout=0.1").refused("has none")
-    chats = f"--data.path={ROOT / 'configs/texts/ferry_chats.jsonl'}", "--data.context_length=512"
-    project.fit(*BPE, *chats, "--data.bpe_dropout=0.1").refused("not for chats")
+class Smoothed(GPTModule):
+    def loss(self, batch):
+        return F.cross_entropy(self(batch[0]).mT, batch[1], label_smoothing=0.1)
+
+
+CHATS = f"--data.path={ROOT / 'configs/texts/ferry_chats.jsonl'}", "--data.context_length=512"
+
+
+@pytest.mark.parametrize(
+    ("flags", "setting"),
+    [
+        ([], "data.bpe_dropout"),
+        ([*BPE, *CHATS], "data.bpe_dropout"),
+        ([f"--model.network={__name__}.Bigram"], "model.sampled_softmax"),
+        ([f"--model={__name__}.Smoothed"], "model.sampled_softmax"),
+    ],
+)
+def test_what_cannot_apply_is_named_once_and_changes_nothing(project, flags, setting):
+    flags = [*flags, "--trainer.max_steps=4"]
+    assert project.fit(*flags, f"--{setting}=0.5").ok().err.count(f": {setting}.") == 1
+    project.fit(*flags).ok()
+    assert_close(project.weights(0), project.weights(1), atol=0, rtol=0)
+
+
+def test_what_applies_gets_no_notice(project):
+    said = project.fit(*ALL, "--trainer.max_steps=4").ok().err
+    assert "bpe_dropout" not in said and "sampled_softmax" not in said
+
+
+def test_related_tokens_are_refused_for_another_network(project):
     own = f"--model.network={__name__}.Bigram"
-    project.fit(own, "--model.sampled_softmax=0.5").refused("own head")
     project.fit(own, "--model.related_tokens=true").refused("a GPT")
 
 

@@ -13,7 +13,8 @@ from steadygpt.engine.overrides import overrides
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.module import GPTModule
-from steadygpt.plan.budget import Budget, BudgetPlan, Machine, plan_budget
+from steadygpt.plan.budget import Budget, BudgetPlan, plan_budget
+from steadygpt.plan.machine import Machine
 from steadygpt.runs.settings import NETWORK_SETTINGS
 
 # For these, null is a choice. For any other it leaves the choice open.

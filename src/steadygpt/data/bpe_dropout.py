@@ -10,7 +10,6 @@ import numpy as np
 
 from steadygpt.data.tokenizer import Tokenizer, merge_pairs
 from steadygpt.data.windows import Indices
-from steadygpt.errors import UserError
 
 SHARE_OF_RUN = 0.7  # the rest trains on the plain tokens, which the model will be used with
 
@@ -26,10 +25,7 @@ class BpeDropout:
             if {left, right, left + right} <= vocab.keys():
                 self.parts[vocab[left + right]] = vocab[left], vocab[right]
         self.parts[list(tokenizer.special_ids)] = -1
-        if self.parts.max() < 0:
-            raise UserError(
-                "data.bpe_dropout undoes merges, and this tokenizer has none. Set it to 0."
-            )
+        self.has_merges = bool(self.parts.max() >= 0)
 
     def __call__(self, tokens: Indices, seed: tuple[int, ...]) -> Indices:
         """Each token falls into its two parts at the rate, and so may each of those."""

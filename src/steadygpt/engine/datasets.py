@@ -72,7 +72,8 @@ class TrainingWindows(_Windows):
         dropout: BpeDropout | None = None,
     ) -> None:
         super().__init__(corpus, "train", context_length)
-        self.orders, self.dropout = orders, dropout
+        self.orders = orders
+        self.bpe_dropout = dropout if dropout and dropout.has_merges else None
 
     def __len__(self) -> int:
         return sum(self.orders[0].windows)
@@ -92,8 +93,8 @@ class TrainingWindows(_Windows):
             return self._items(self._rows(starts, self.context_length, trims))
         rows = self._rows([index.start for index in indices], self.context_length, trims)
         for row, index in zip(rows, indices, strict=True):
-            if self.dropout and index.seed:  # what no longer fits is read in another epoch
-                row[:] = self.dropout(row, index.seed)[: len(row)]
+            if self.bpe_dropout and index.seed:  # the row keeps its length, and so loses its end
+                row[:] = self.bpe_dropout(row, index.seed)[: len(row)]
         return self._items(rows)
 
 

@@ -165,7 +165,7 @@ class StepStream(_AddressedStream):
                 f"{self.sampler.size:,}. Give both the same dataset."
             )
         self.windows, self.has_weight_changes = self.size, self.sampler.has_changes
-        self.has_bpe_dropout = bool(getattr(self.sampler.dataset, "dropout", None))
+        self.has_bpe_dropout = bool(getattr(self.sampler.dataset, "bpe_dropout", None))
         is_plain = type(loader) is DataLoader and loader.collate_fn is default_collate
         self.gives_our_windows = is_plain and type(loader.dataset) is TrainingWindows
         self.scores_every_token = self.gives_our_windows and not loader.dataset.chats

@@ -259,9 +259,7 @@ class TextOnDisk(LightningDataModule):
         orders[0] = self.window_order()
         if had_shuffled_windows(self.resumed):
             orders[0] = orders[0].seeded(run_seed())
-        rate = self.settings.bpe_dropout
-        if rate and self.corpus.card.has_chats:
-            raise UserError("data.bpe_dropout is for plain text, and not for chats. Set it to 0.")
+        rate = 0 if self.corpus.card.has_chats else self.settings.bpe_dropout
         dropout = BpeDropout(self.corpus.tokenizer, rate) if rate else None
         return TrainingWindows(self.corpus, self.context_length, orders, dropout)
 

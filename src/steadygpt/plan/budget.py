@@ -1,10 +1,9 @@
-"""`--budget`: measuring the text and the machine, and filling in the unstated settings."""
+"""`--budget`: measuring the text, and filling in the unstated settings."""
 
 import math
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,14 +19,13 @@ from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.module import GPTModule
 from steadygpt.plan import recipe as rules
+from steadygpt.plan.machine import USUAL_UTILIZATION, Machine
 from steadygpt.plan.memory import estimate
 from steadygpt.plan.of_run import time_step
 from steadygpt.plan.plan import Engine, Plan
-from steadygpt.plan.plan_file import read_value
 from steadygpt.plan.recipe import Recipe
-from steadygpt.support import display, gpus
-from steadygpt.support.devices import device_name, memory_bytes, wait_for
-from steadygpt.support.timing import measure, stopwatch
+from steadygpt.support import display
+from steadygpt.support.timing import stopwatch
 
 _WORDS = {"sec": 1, "second": 1, "min": 60, "minute": 60, "hr": 3600, "hour": 3600, "day": 86400}
 _UNITS = _WORDS | {f"{word}s": seconds for word, seconds in _WORDS.items()}
@@ -36,8 +34,6 @@ _TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(sorted(_UNITS, key=len, revers
 _PREFIXES = {"": 1, "g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}
 FLOPS_RANGE, MOST_SECONDS = (1e9, 1e26), 366 * 86400
 
-SHARE_OF_PRODUCT_RATE = 0.5  # what a training step reaches, until one has been timed
-USUAL_UTILIZATION, USUAL_CPU_FLOPS, USUAL_CORES = 0.35, 6e10, 16  # for what cannot be timed
 ENDING_SECONDS = 1.0  # the last save, the samples and Python's exit
 COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
 VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
@@ -79,57 +75,6 @@ class Budget:
 
 
 @dataclass
-class Machine:
-    device: torch.device | None  # None for a GPU that is not here
-    precision: str
-    processes: int
-    facts: dict[str, Any]  # under `plan:`
-
-    @property
-    def can_be_timed(self) -> bool:
-        """Several processes must each arrive at the same plan."""
-        return self.device is not None and self.processes == 1
-
-    @property
-    def cores(self) -> int:
-        if self.can_be_timed:
-            return torch.get_num_threads()
-        return self.processes if self.device and self.device.type == "cpu" else USUAL_CORES
-
-    def fact(self, name: str) -> Any:
-        stated = self.facts.get(name)
-        return None if stated is None else read_value(name, stated, "plan.")
-
-    def flops_per_second(self) -> float:
-        if self.device and self.can_be_timed:
-            size, dtype = (
-                (256 if self.device.type == "cpu" else 4096),
-                compute_dtype(self.precision),
-            )
-            matrix = torch.ones(size, size, device=self.device, dtype=dtype)
-            took = measure(partial(torch.mm, matrix, matrix), partial(wait_for, self.device), 21)
-            return SHARE_OF_PRODUCT_RATE * 2 * size**3 / took.low  # the first may find idle cores
-        if self.device and self.device.type == "cpu":
-            return USUAL_CPU_FLOPS
-        gpu = self._gpu() or gpus.GPUS["T4"]
-        return self.processes * gpu.flops * (self.fact("utilization") or USUAL_UTILIZATION)
-
-    def _gpu(self) -> gpus.Gpu | None:
-        if self.device:
-            return gpus.recognize(device_name(self.device))
-        return gpus.named(self.fact("gpu") or "(none: state plan.gpu)")
-
-    def memory(self) -> float:
-        here = self.device and memory_bytes(self.device)
-        sharing = self.processes if self.device and self.device.type == "cpu" else 1
-        gpu = None if here or self.device else self._gpu()
-        return 1e9 * (
-            self.fact("device_memory_gb")
-            or (gpu.memory_gb if gpu else (here or 8e9) / 1e9 / sharing)
-        )
-
-
-@dataclass
 class BudgetPlan:
     budget: Budget
     recipe: Recipe
@@ -161,8 +106,8 @@ def plan_budget(
             "so nothing is left for training. Raise it."
         )
     rate = machine.flops_per_second() if budget.seconds else 0.0
-    on_cpu = bool(machine.device and machine.device.type == "cpu")
-    recipe = Recipe(stated, may_sample=bool(budget.seconds and on_cpu and is_stock and not base))
+    may_sample = bool(budget.seconds) and machine.is_cpu and is_stock and not base
+    recipe = Recipe(stated, may_sample=may_sample)
 
     def flops_left(reserved: float = 0.0) -> float:
         if not budget.seconds:
@@ -352,14 +297,13 @@ def _choose_hardware(
 
 def _fits(recipe: Recipe, shape: Architecture, machine: Machine, batch_size: int) -> bool:
     """By the review's estimate, with room to spare."""
-    on_cpu = bool(machine.device and machine.device.type == "cpu")
     plan = Plan(
         parameters=rules.weights_of(shape) + shape.vocab_size * shape.emb_dim,
         context_length=recipe["data.context_length"],
         batch_size=batch_size,
         precision="fp32" if compute_dtype(machine.precision).itemsize > 2 else "bf16",
         master_weights=True,
-        engine=Engine(shape, on_cpu, True, recipe["model.optimizer"] == "muon", 1, False),
+        engine=Engine(shape, machine.is_cpu, True, recipe["model.optimizer"] == "muon", 1, False),
     )
     return estimate(plan, stage=0).total <= SHARE_OF_MEMORY * machine.memory()
 

@@ -21,8 +21,9 @@ MEASURED_UP_TO_FLOPS = 1e13
 # By the run's FLOPs. The last two points are 12 tokens for each parameter.
 PARAMETERS: Curve = {6e11: 1.9e5, 9e12: 6.5e5, 8.7e17: 1.1e8, 8.7e19: 1.1e9}
 VOCABULARY: Curve = {1e10: 1500, 6e11: 2700, 9e12: 4500, 8.7e17: 32768, 8.7e19: 32768}
-# A sampled softmax affords a larger vocabulary, of which it scores this share of the usual size.
-SAMPLED_GROWTH, SAMPLED_SHARE, MOST_SAMPLED_VOCABULARY = 3, 0.36, 12288
+# With a sampled softmax, the vocabulary is this many times the curve's, up to a limit.
+SAMPLED_GROWTH, MOST_SAMPLED_VOCABULARY = 3, 12288
+SAMPLED_SHARE = 0.36  # the tokens that a step samples, as a share of the curve's vocabulary
 # By the text's bytes: the most that it can bear.
 MOST_VOCABULARY: Curve = {1e5: 2048, 1e6: 8192, 1e9: 65536}
 MOST_PARAMETERS: Curve = {1e5: 1.2e6, 4e8: 1e9}
@@ -34,7 +35,7 @@ HEAD_LR: Curve = {1e5: 0.026, 1.6e6: 0.011, 1.3e9: 0.006, 1e10: 0.006}
 # By the epochs. Up to the last of them, strong decay did better than dropout.
 WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.6, 26: 1.6}
 BPE_DROPOUT: Curve = {1: 0.05, 3.6: 0.1, 9: 0.25, 13: 0.3, 26: 0.3}
-FRESH_BY_BPE_DROPOUT = 0.8  # so many epochs call for as much decay as one does with it
+FRESH_BY_BPE_DROPOUT = 0.8  # with it, an epoch counts as this much towards the weight decay
 MOST_EPOCHS = 13
 HEAD_LR_BY_EPOCHS = -0.35  # an exponent
 
@@ -69,7 +70,7 @@ class Recipe:
     reasons: dict[str, str] = field(default_factory=dict)  # for the choices that are printed
     remarks: list[str] = field(default_factory=list)
     was_cached: bool = True  # the text, before the planner measured it
-    may_sample: bool = False  # the softmax: on a CPU, where the budget is a time
+    may_sample: bool = False  # use a sampled softmax: on a CPU, where the budget is a time
     has_own_bpe: bool = False
     most_steps: int = 0  # beyond which the text has nothing more to give
 
@@ -110,6 +111,7 @@ def step_flops(recipe: Recipe, shape: Architecture, with_overhead: bool) -> floa
         others = max(0, shape.vocab_size - 3 * tokens**0.73)  # Heaps' law, for the step's targets
         flops -= 6 * tokens * shape.emb_dim * others * (1 - share)
     muon = 240 * shape.n_layers * shape.emb_dim**3 * (recipe["model.optimizer"] == "muon")
+    # On a CPU, updating the embedding and the head takes time too.
     tables = 1000 * shape.vocab_size * shape.emb_dim * recipe.may_sample
     return flops + muon + tables + 1.5e8 * (1 + shape.n_layers / 2)
 

@@ -16,12 +16,10 @@ from steadygpt.engine.callbacks.steps import dry_run, takes_blank_batch
 from steadygpt.engine.causality import require_causal
 from steadygpt.engine.fast_paths import PATHS, FastPaths
 from steadygpt.engine.fast_trial import validation_shape
-from steadygpt.engine.overrides import is_stock_module, overrides, tokens_to_logits
+from steadygpt.engine.overrides import is_stock_module, overrides
 from steadygpt.engine.state import state_of
 from steadygpt.engine.text import text_of
 from steadygpt.errors import UserError
-from steadygpt.model.gpt import GPT
-from steadygpt.model.kernels import Head, is_head_of_features
 from steadygpt.model.protocol import is_pair, shape_of
 from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.support.devices import require_on
@@ -39,10 +37,6 @@ class NetworkChecks(Callback):
     order = Order.PLAN
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if pl_module.hparams["sampled_softmax"] and not _has_fused_head(pl_module):
-            raise UserError(
-                "model.sampled_softmax needs the GPT's own head and cross-entropy. Set it to null."
-            )
         if text := text_of(trainer):
             base = pl_module.weights_source.tokenizer
             if base and text.corpus.card.has_chats:
@@ -95,6 +89,7 @@ class NetworkChecks(Callback):
         require_on(trainer.strategy.root_device, "a weight", pl_module.parameters())
         fast = self._fast = state_of(trainer).fast_paths or FastPaths()
         self._has_seen_tokens = text_of(trainer) is not None
+        self._should_sample = bool(pl_module.hparams["sampled_softmax"]) and trainer.is_global_zero
         if (fast.compiled or trainer.world_size > 2) and takes_blank_batch(trainer):
             text = text_of(trainer)
             context = text.context_length if text else pl_module.hparams["context_length"]
@@ -120,13 +115,10 @@ class NetworkChecks(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         self._fast.end_step(pl_module.network)
-
-
-def _has_fused_head(module: Any) -> bool:
-    gpt = tokens_to_logits(module)
-    if not isinstance(gpt, GPT) or getattr(module, "takes_pairs", False):
-        return False
-    return is_head_of_features(gpt) and getattr(type(gpt.head), "loss", None) is Head.loss
+        if self._should_sample:  # only a step shows whether an edit or a subclass goes around it
+            self._should_sample = False
+            if not any(getattr(layer, "has_sampled", False) for layer in pl_module.modules()):
+                log.warning("No effect, since your loss takes all logits: model.sampled_softmax.")
 
 
 def _check_tokens(batch: list[Tensor], vocab_size: int) -> None:

@@ -14,7 +14,7 @@ from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.runs.settings import cannot_resume
 
 _NOT_SETTINGS = ("params", "last_epoch", "_step_count", "_last_lr")
-_SHAPING_THE_STATE = ("muon_neuron_norm", "muon_split_qkv", "related_tokens")
+_KEPT_ON_RESUMING = ("muon_neuron_norm", "muon_split_qkv", "related_tokens")
 _AT_VALIDATION = "validation"  # an interval that Lightning does not know, and so leaves to us
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class OptimizerState(Callback):
         self._checkpoint = checkpoint if loop.is_resuming(trainer) else None
         settings, saved = pl_module.hparams, checkpoint.get("hyper_parameters", {})
         if self._checkpoint and settings.get("optimizer") == "muon":
-            for name in _SHAPING_THE_STATE:  # under the user's own Trainer, nothing has checked
+            for name in _KEPT_ON_RESUMING:  # under the user's own Trainer, nothing has checked
                 if settings.get(name) != saved.get(name, settings.get(name)):
                     log.warning("The run keeps %s=%s, as it was begun.", name, saved[name])
                     settings[name] = saved[name]

@@ -108,7 +108,7 @@ class Steps(Callback):
                     return
                 self._fix_size(trainer)
             if (stream.has_weight_changes or stream.has_bpe_dropout) and state.length != planned:
-                planned = state.length  # which moves the places where those change
+                planned = state.length  # the weights and the dropout now change at other places
                 batches = stream.batches(trainer, planned, *place)
             its_batches = islice(batches, trainer.accumulate_grad_batches)
             if stream.scores_every_token:

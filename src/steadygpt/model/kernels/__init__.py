@@ -51,10 +51,12 @@ class Head(Linear):
 
     one_pass = False  # whether `loss` takes the Triton kernel
     sampled_share: float | None = None  # with one, `loss` is an estimate in training
+    has_sampled = False
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """`F.cross_entropy(self(features), targets, reduction="sum")`, in less memory."""
         if self.sampled_share and self.training and torch.is_grad_enabled():
+            self.has_sampled = True
             return sampled_loss(features, self.weight, targets, self.sampled_share)
         cast = self._cast_for_training()
         return head_loss(features, self.weight, targets, cast_weight=cast, one_pass=self.one_pass)
