@@ -1,5 +1,6 @@
 """The `steadygpt` command: picks a subcommand, imports only that, and reports how it ended."""
 
+import atexit
 import io
 import os
 import signal
@@ -75,8 +76,11 @@ def main() -> None:
                 stream.reconfigure(encoding="utf-8", errors="surrogateescape")
             else:
                 stream.reconfigure(errors="backslashreplace")
+    status = None
     if arguments[:1] == ["fit"]:
         terminal.lose_output_for_good()
+    if arguments[:1] == ["fit"] and sys.orig_argv[-len(arguments) :] == arguments:  # no wrapper
+        atexit.register(lambda: status == 0 and startup.exit_without_teardown())
     if arguments and arguments[0] in COMMANDS:
         # An exception inside an import can be swallowed, and there is nothing to tidy yet.
         _on_stop_signals(lambda number, frame: os._exit(128 + number))

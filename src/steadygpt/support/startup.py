@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import io
 import logging
 import os
 import sys
@@ -24,6 +25,7 @@ _NEEDLESS_WARNINGS = (
     ".*callbacks used to create the checkpoint need to be provided",
 )
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_BUFFERS = {io.BufferedWriter, io.BufferedRandom}
 
 
 @contextmanager
@@ -73,7 +75,21 @@ def import_lightning() -> None:
         import torchmetrics  # noqa: F401
     finally:
         imports.RequirementCache, imports.package_available = stock  # type: ignore[misc]
-    import lightning.pytorch  # noqa: F401
+    from lightning.fabric.utilities import cloud_io
+
+    # It would import each cloud's library to ask whether a local folder is in that cloud.
+    cloud_io.module_available = sys.modules.__contains__  # type: ignore[assignment]
+
+
+def exit_without_teardown() -> None:
+    """For `atexit`, to come last. Freeing every module of torch takes half a second."""
+    gc.unfreeze()
+    files = (each for each in gc.get_objects() if type(each) in _BUFFERS)
+    with suppress(OSError, ValueError):
+        if all(file.closed or file.fileno() <= 2 for file in files):  # or teardown closes them
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
 
 
 def quieten_lightning() -> None:
