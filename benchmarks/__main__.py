@@ -3,7 +3,18 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import ablation, accounting, budgets, gpu, long_runs, rules, scaling, suites, tuning
+from benchmarks import (
+    ablation,
+    accounting,
+    budgets,
+    gpu,
+    long_runs,
+    nanochat_peer,
+    rules,
+    scaling,
+    suites,
+    tuning,
+)
 from benchmarks.measuring import hardware
 
 USUAL = {
@@ -22,7 +33,13 @@ SUITES = USUAL | {
             ablation.tricks,
         ),
         *(scaling.memory, gpu.gpu, accounting.recording, accounting.prediction),
-        *(long_runs.saving, long_runs.recovery, rules.rules, budgets.budget),
+        *(
+            long_runs.saving,
+            long_runs.recovery,
+            rules.rules,
+            budgets.budget,
+            nanochat_peer.nanochat,
+        ),
         *(tuning.lora, tuning.habit, tuning.preference, tuning.tools),
     )
 }
@@ -44,7 +61,7 @@ def main() -> None:
         "--against_dir",
         type=Path,
         default=Path(),
-        help="where to run it; for saving and budget, a checkout",
+        help="where to run it; for saving, budget and nanochat, a checkout",
     )
     parser.add_argument("--plot", type=Path, help="for loss: write loss against time as this PNG")
     parser.add_argument(
@@ -55,7 +72,7 @@ def main() -> None:
     )
     parser.add_argument("--flags", default="", help="for tricks: more settings for every run")
     parser.add_argument("--seconds", type=float, default=8, help="for ablation: training time")
-    parser.add_argument("--texts", type=Path, nargs="+", help="for rules and budget")
+    parser.add_argument("--texts", type=Path, nargs="+", help="for rules, budget and nanochat")
     parser.add_argument("--flops", type=float, nargs="+", default=[6e11], help="for rules")
     parser.add_argument("--budgets", type=float, nargs="+", default=[15, 120], help="in seconds")
     gpu.add_arguments(parser)

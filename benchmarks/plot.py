@@ -26,7 +26,7 @@ def plot_loss_against_time(results: dict[str, list[dict]], path: Path) -> None:
         axes.axhline(level, color="gray", linestyle=":", linewidth=1)
         axes.text(45, level + 0.01, label, color="gray", ha="center", va="bottom")
     axes.set(xlabel="seconds since the process started", ylabel="validation bits per byte")
-    axes.set(xlim=(0, None), ylim=(2.0, 2.85), title="Tiny Shakespeare, one line for each seed")
+    axes.set(xlim=(0, None), ylim=(1.95, 2.85), title="Tiny Shakespeare, one line for each seed")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="center right")
     figure.savefig(path, dpi=110)

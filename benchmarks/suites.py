@@ -1,5 +1,6 @@
 """The comparisons. Each prints one table."""
 
+import compileall
 import csv
 import os
 import shutil
@@ -27,6 +28,7 @@ def _curves(run_folder: Path) -> dict:
 
 def loss(options: Namespace) -> None:
     """Whole processes with cold caches, each round with another seed."""
+    compileall.compile_dir(ROOT / "src", quiet=1)  # as installing does, or a first run
     text = options.text
     if text is None:  # fetched now, so that the download is not timed
         from steadygpt.data.download import download
