@@ -63,6 +63,7 @@ def lora(options: Namespace) -> None:
             val.write_text("".join(lines[-batch:]))
             flags = f"--data.path={train} --data.val_path={val} --data.batch_size={batch} "
             flags += f"--model.lora_rank={RANK} --trainer.max_epochs=1 --sample.max_new_tokens=0"
+            flags += " --trainer.precision=32-true"
             theirs = "trl_epoch", BASE, RANK, batch, train
             field = {
                 "ours": lambda _, c=config, f=flags: fit(c, *f.split(), read=_epoch),

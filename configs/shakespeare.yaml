@@ -27,7 +27,7 @@ model:
   embedding_lr: 0.05
   head_lr: 0.006
   betas: [0.8, 0.95]
-  weight_decay: 0.1
+  weight_decay: 0.15
   sampled_softmax: 0.2
   warmup: 0.03
   schedule: wsd
@@ -37,9 +37,9 @@ averaging:
   last: 0.2
 
 trainer:
-  max_steps: 560
+  max_steps: 660
   gradient_clip_val: 1.0
-  val_check_interval: 280
+  val_check_interval: 330
 
 checkpoint:
   save_top_k: 1

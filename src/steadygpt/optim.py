@@ -172,13 +172,15 @@ def build_muon(
     optimizer = sharded_if_asked(MuonAdamW, module)(groups, lr=settings["peak_lr"], **options)
     steps = warmup_steps(settings["muon_momentum_warmup"], horizon)
 
-    def warm_up_momentum(optimizer: Optimizer, *args: Any) -> None:
-        """Early gradients age quickly."""
+    def before_step(optimizer: Optimizer, *args: Any) -> None:
+        """The momentum warms up, since early gradients age quickly."""
         to_go = max(0.0, 1 - module.global_step / steps) if steps else 0
         for group in optimizer.param_groups:
             group["momentum"] = max(0.0, settings["muon_momentum"] - MOMENTUM_RISE * to_go)
+            if trainer := trainer_of(module):
+                group["bf16"] = trainer.precision == "bf16-mixed"
 
-    optimizer.register_step_pre_hook(warm_up_momentum)
+    optimizer.register_step_pre_hook(before_step)
     return optimizer
 
 

@@ -105,11 +105,13 @@ class PreferenceModule(GPTModule):
         if self.hparams["lora_rank"] or self.references:
             return
         data = self.trainer.datamodule  # type: ignore[attr-defined]
+        plugin = self.trainer.precision_plugin
         for part in ("train", "val", "test"):
+            precision = plugin.train_step_context if part == "train" else plugin.val_step_context
             pairs = data.scoring_windows(part)
             for batch in DataLoader(pairs, data.batch_size, sampler=ScoringSampler(pairs)):
                 inputs, targets = (half.to(self.device) for half in batch)
-                with self.trainer.precision_plugin.forward_context():
+                with precision():
                     scores = self._without_dropout(inputs, targets).tolist()
                 self.references.update(zip(_digests(inputs, targets), scores, strict=True))
         if self.trainer.world_size > 1:

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -8,9 +10,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.run_state import differences
 from steadygpt import load
-from tests.helpers import HINDI, STORY, unavailable
+from tests.helpers import HINDI, STORY, posix_only, unavailable
 from tests.inference.conftest import WITH_QWEN2
+from tests.runs.test_real_processes import at_step_six, start
+from tests.training.test_small_text_recipe import ALL
 
 PROMPT = "The old man"
 
@@ -35,6 +40,23 @@ def test_llama_cpp_writes_the_same_greedy_text(steady, trained, shape):
     steady("export", trained(shape), "--format", "gguf", "--output", "a.gguf").ok()
     ours = PROMPT + load(trained(shape), "cpu").generate(PROMPT, 30, temperature=0)
     assert len(ours) > 40
+    assert greedy("a.gguf", 30).rstrip("\n\ufffd") == ours.rstrip("\n")
+
+
+def kill_at_step_six():
+    at_step_six(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+@posix_only
+@pytest.mark.slow
+def test_a_killed_run_with_bpe_dropout_ends_on_the_same_bits_and_text(project, steady):
+    flags = *ALL, "--data.context_length=48", "--trainer.max_steps=60", "--model.emb_dim=32"
+    assert start(project, *flags, setup=kill_at_step_six).wait() == 128 + signal.SIGKILL
+    project.resume().ok()
+    project.fit(*flags).ok()
+    assert not differences(project.run(0), project.run(1))
+    steady("export", project.run(), "--format", "gguf", "--output", "a.gguf").ok()
+    ours = PROMPT + load(project.run(), "cpu").generate(PROMPT, 30, temperature=0)
     assert greedy("a.gguf", 30).rstrip("\n\ufffd") == ours.rstrip("\n")
 
 

@@ -108,9 +108,7 @@ def test_it_plans_for_a_gpu_and_a_text_that_are_not_here(steady):
     )
     result = steady("review", *flags, "--budget=2h", "--json").json()
     assert result["budget"]["seconds"] == pytest.approx(7200, rel=0.15)
-    assert (
-        result["chosen"]["trainer.precision"] == "bf16-mixed" and result["chosen"]["model.compile"]
-    )
+    assert result["chosen"]["model.compile"] and "trainer.precision" not in result["chosen"]
     assert {finding["check"]: finding["status"] for finding in result["findings"]}["memory"] == "ok"
     assert "extrapolating" in steady("review", *flags, "--budget=2h").ok().out
 
@@ -158,7 +156,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(pace, "time", type("Time", (), {"perf_counter": lambda: Machine.now}))
     monkeypatch.setattr(Stopwatch, "elapsed", lambda self: Machine.now)
     monkeypatch.setattr(budget, "_time_a_step", lambda *arguments: 0.1)
-    monkeypatch.setattr(budget.Machine, "flops_per_second", lambda self: 1e10)
+    monkeypatch.setattr(budget.Machine, "flops_per_second", lambda self, width: 1e10)
     return Machine
 
 

@@ -1,11 +1,11 @@
 """What the command line tells the planner of a `--budget`, and what it takes back."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from steadygpt.cli.hardware import processes_of
-from steadygpt.cli.parser import STOCK
+from steadygpt.cli.hardware import precision_of, processes_of
 from steadygpt.cli.request import Request
 from steadygpt.data.tokenizer import Conventions
 from steadygpt.datamodule import TextDataModule
@@ -26,7 +26,7 @@ _MAY_BE_NULL = (
 
 def spend_budget(
     request: Request,
-    hardware: tuple[torch.device | None, str],
+    device: torch.device | None,
     base: Architecture | None,
     conventions: Conventions,
 ) -> BudgetPlan:
@@ -56,9 +56,9 @@ def spend_budget(
         data.inherit(conventions, base)
         return data
 
-    machine = Machine(*hardware, processes_of(config, hardware[0]), vars(config.plan))
-    is_stock = classes == STOCK and not request.gpt_class
-    plan = plan_budget(budget, stated, make_data, machine, base, is_stock)
+    precision = partial(precision_of, request, device)
+    machine = Machine(device, precision, processes_of(config, device), vars(config.plan))
+    plan = plan_budget(budget, stated, make_data, machine, base, request.is_stock)
     if overrides(classes["model"], "configure_optimizers") or "model.decay_changes" not in config:
         plan.deadline = None
     for key, value in plan.recipe.chosen.items():

@@ -3,22 +3,35 @@
 import torch
 from jsonargparse import Namespace
 
+from steadygpt.cli.request import Request
 from steadygpt.engine.hardware import choose_accelerator, choose_precision, device_here
-from steadygpt.engine.trainer import CPU_PROCESSES, asks_for_several
+from steadygpt.engine.trainer import CPU_PROCESSES, SHARDED, asks_for_several
 from steadygpt.support import gpus, ranks
+from steadygpt.support.devices import limit_kernel_caches
 
 
-def settle_hardware(config: Namespace, command: str) -> tuple[torch.device | None, str]:
-    """The device and the precision. A review may be for a GPU that is not here, and has none."""
+def settle_device(config: Namespace, command: str) -> torch.device | None:
+    """A review may be for a GPU that is not here, and has none."""
     trainer = config.trainer
     if command not in ("review", "prepare"):
         several = asks_for_several(trainer.as_dict())
         trainer.accelerator = choose_accelerator(trainer.accelerator, several)
-    device = device_here(trainer.accelerator)
-    if command == "review" and (config.plan.gpu or not device):
-        gpu = gpus.recognize(config.plan.gpu or "")
-        return None, trainer.precision or ("16-mixed" if gpu and not gpu.has_bf16 else "bf16-mixed")
-    return device, choose_precision(trainer.accelerator, trainer.precision)
+    limit_kernel_caches()
+    is_elsewhere = command == "review" and config.plan.gpu
+    return None if is_elsewhere else device_here(trainer.accelerator)
+
+
+def precision_of(request: Request, device: torch.device | None, width: int) -> str:
+    trainer, launch = request.config.trainer, ranks.outside_launch()
+    if request.command == "review" and not device:
+        gpu = gpus.recognize(request.config.plan.gpu or "")
+        return trainer.precision or ("16-mixed" if gpu and not gpu.has_bf16 else "bf16-mixed")
+    # A user's code may not run under a CPU's autocast, and other machines may have other CPUs.
+    is_known = request.is_stock and not trainer.plugins and trainer.strategy not in SHARDED
+    is_known &= (launch.machines if launch else trainer.num_nodes) == 1
+    if request.checkpoint:  # a run that began in fp32 goes on in it
+        is_known &= request.checkpoint.ours.get("precision") == "bf16-mixed"
+    return choose_precision(trainer.accelerator, trainer.precision, width if is_known else 0)
 
 
 def processes_of(config: Namespace, device: torch.device | None) -> int:

@@ -52,6 +52,11 @@ class Request:
     def budget(self) -> str | None:
         return str(Budget.parse(self.config.budget)) if self.config.get("budget") else None
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether the module, the network and the data module are all ours."""
+        return self.classes == STOCK and not self.config.get("model.network")
+
     def takes(self, key: str) -> bool:
         """A user's class may lack a setting of ours, or mean something else by its name."""
         group = key.partition(".")[0]

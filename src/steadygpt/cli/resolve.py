@@ -11,7 +11,7 @@ from lightning.pytorch import seed_everything
 from steadygpt.cli import setting_checks as checks
 from steadygpt.cli.budgeting import spend_budget
 from steadygpt.cli.config_files import is_typed
-from steadygpt.cli.hardware import settle_hardware, stand_in_for_the_trainer
+from steadygpt.cli.hardware import precision_of, settle_device, stand_in_for_the_trainer
 from steadygpt.cli.request import Request, seed_of
 from steadygpt.data.tokenizer import Conventions
 from steadygpt.engine.start import Start
@@ -62,12 +62,13 @@ def settle(request: Request) -> Start:
     config, checkpoint, command = request.config, request.checkpoint, request.command
     base = _adopt_model(request)
     conventions = conventions_of(base) if base and base.has_tokenizer else Conventions()
-    device, precision = settle_hardware(config, command)
+    device = settle_device(config, command)
     budget, shape = None, base.base_architecture if base else None
     if request.budget and checkpoint:
         log.info("A resumed run keeps its plan, so --budget has no effect.")
     elif request.budget:
-        budget = spend_budget(request, (device, precision), shape, conventions)
+        budget = spend_budget(request, device, shape, conventions)
+    precision = precision_of(request, device, config.get("model.emb_dim") or 0)
 
     if checkpoint and request.takes("data.context_length") and not config.data.context_length:
         trained_with = checkpoint.contents.get("hyper_parameters", {}).get("context_length")

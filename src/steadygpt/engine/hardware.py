@@ -2,20 +2,23 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from steadygpt.errors import UserError
 from steadygpt.model.size import flops_per_token
 from steadygpt.support import gpus
-from steadygpt.support.devices import device_name, has_bf16, unusable_gpu, wait_for
+from steadygpt.support.devices import device_name, has_bf16, has_quick_bf16, unusable_gpu, wait_for
 from steadygpt.support.display import counted
 from steadygpt.support.timing import measure
+
+BF16_CPU_WIDTH = 112  # in a narrower network, casting costs about what the products gain
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +36,11 @@ def choose_accelerator(accelerator: Any, several_processes: bool) -> Any:
     return accelerator
 
 
-def choose_precision(accelerator: Any, asked: Any) -> Any:
-    """bf16 on a GPU that has it, fp16 with loss scaling on one that has not, and otherwise fp32."""
+def choose_precision(accelerator: Any, asked: Any, width: int = 0) -> Any:
+    """bf16 on a GPU that has it, and fp16 with loss scaling on one that has not.
+
+    A CPU takes bf16 for a GPT of a `width` at which that is quicker, and otherwise fp32.
+    """
     cuda, mps = torch.cuda.is_available(), torch.backends.mps.is_available()
     if not {"gpu": cuda or mps, "cuda": cuda, "mps": mps}.get(accelerator, True):
         raise UserError(
@@ -43,6 +49,8 @@ def choose_precision(accelerator: Any, asked: Any) -> Any:
         )
     on_cpu = accelerator == "cpu" or (accelerator == "auto" and not (cuda or mps))
     if asked is None:
+        if on_cpu and width >= BF16_CPU_WIDTH and has_quick_bf16():
+            return "bf16-mixed"
         if on_cpu or not cuda:
             return "32-true"
         return "bf16-mixed" if has_bf16(torch.device("cuda")) else "16-mixed"
@@ -60,6 +68,18 @@ def choose_precision(accelerator: Any, asked: Any) -> Any:
             asked,
         )
     return asked
+
+
+class ScoringInFp32(MixedPrecision):
+    """bf16 for training alone, so that a CPU's scores are the ones that any other program gives."""
+
+    def __init__(self) -> None:
+        super().__init__("bf16-mixed", "cpu")
+
+    def val_step_context(self) -> Any:
+        return nullcontext()
+
+    test_step_context = predict_step_context = val_step_context
 
 
 def device_here(accelerator: Any) -> torch.device | None:

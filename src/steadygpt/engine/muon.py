@@ -50,11 +50,11 @@ def _quintic_factor(gram: Tensor) -> Tensor:
     return factor
 
 
-def _orthogonalize_alike(matrices: list[Tensor]) -> list[Tensor]:
+def _orthogonalize_alike(matrices: list[Tensor], bf16: bool) -> list[Tensor]:
     """Matrices of one shape, or of its transpose, in one batch."""
     tall = [x.size(0) > x.size(1) for x in matrices]
     batch = torch.stack([x.T if turn else x for x, turn in zip(matrices, tall, strict=True)])
-    if batch.is_cuda and has_bf16(batch.device):
+    if (batch.is_cuda or bf16) and has_bf16(batch.device):
         batch = orthogonalize(batch.bfloat16())
     elif batch.size(2) > 1.5 * batch.size(1):  # from here on, the Gram form takes fewer operations
         batch = orthogonalize_by_gram(batch.float())
@@ -63,13 +63,14 @@ def _orthogonalize_alike(matrices: list[Tensor]) -> list[Tensor]:
     return [x.T if turn else x for x, turn in zip(batch, tall, strict=True)]
 
 
-def _orthogonalize_all(matrices: list[Tensor]) -> list[Tensor]:
+def _orthogonalize_all(matrices: list[Tensor], bf16: bool) -> list[Tensor]:
     by_shape = defaultdict(list)
     for index, matrix in enumerate(matrices):
         by_shape[min(matrix.shape), max(matrix.shape)].append(index)
     done: dict[int, Tensor] = {}
     for indices in by_shape.values():
-        done.update(zip(indices, _orthogonalize_alike([matrices[i] for i in indices]), strict=True))
+        alike = _orthogonalize_alike([matrices[i] for i in indices], bf16)
+        done.update(zip(indices, alike, strict=True))
     return [done[index] for index in range(len(matrices))]
 
 
@@ -96,6 +97,7 @@ class MuonAdamW(torch.optim.Optimizer):
 
     A weight (..., rows, columns) is a stack of matrices, like a layer's experts. In a group with
     `convolution`, a weight (outputs, inputs, ...) is one matrix, with a row for each output.
+    A GPU orthogonalizes in bf16, and a CPU does in a group with `bf16`.
     """
 
     def __init__(
@@ -130,7 +132,8 @@ class MuonAdamW(torch.optim.Optimizer):
         # Under FSDP, one matrix at a time is gathered, in every process.
         for batch in [[p] for p in params] if is_sharded(params[0]) else [params]:
             directions = [self._direction(p, group) for p in batch]
-            updates = iter(_orthogonalize_all([part for parts in directions for part in parts]))
+            matrices = [part for parts in directions for part in parts]
+            updates = iter(_orthogonalize_all(matrices, group.get("bf16", False)))
             for p, parts in zip(batch, directions, strict=True):
                 self._apply(p, [next(updates) for _ in parts], group)
 

@@ -19,6 +19,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from steadygpt.engine.callbacks.progress import Progress
 from steadygpt.engine.distributed.zero import ZeroStrategy
+from steadygpt.engine.hardware import ScoringInFp32
 from steadygpt.engine.overrides import is_gpt_module
 from steadygpt.engine.saving import AtomicCheckpointIO
 from steadygpt.errors import UserError
@@ -59,6 +60,10 @@ def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
             "checkpoint.sharded and checkpoint.background need steadygpt's own CheckpointIO. "
             "Leave them out, or take yours out of trainer.plugins."
         )
+    is_cpu = settings.start.device and settings.start.device.type == "cpu"
+    is_sharded = options["strategy"] in SHARDED  # that strategy takes no other class
+    if options["precision"] == "bf16-mixed" and is_cpu and not is_sharded:
+        options["precision"], plugins = None, [*plugins, ScoringInFp32()]
     ours: dict[str, Any] = {
         "callbacks": callbacks,
         **distribution(options, plugins),

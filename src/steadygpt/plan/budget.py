@@ -14,7 +14,7 @@ from steadygpt.data.sources import Source, find_source
 from steadygpt.data.vocabularies import MIN_BPE_VOCAB
 from steadygpt.datamodule import TextDataModule
 from steadygpt.engine.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
-from steadygpt.engine.hardware import compute_dtype
+from steadygpt.engine.hardware import BF16_CPU_WIDTH, compute_dtype
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.module import GPTModule
@@ -45,6 +45,7 @@ READ_BYTES, TOKENIZED_BYTES = 2e8, 1e6
 TOKENIZING_SHARE = 0.15  # of the time that is left
 _FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
 SHARE_OF_MEMORY = 0.6
+WIDE_FROM_FLOPS = 2.5e12  # in fp32. With bf16's gain, the rules then give BF16_CPU_WIDTH or more
 _PACKED = (".gz", ".zst", ".zstd", ".parquet")
 
 
@@ -105,7 +106,7 @@ def plan_budget(
             f"--budget is {budget}, and starting has taken {display.seconds(stopwatch.elapsed())}, "
             "so nothing is left for training. Raise it."
         )
-    rate = machine.flops_per_second() if budget.seconds else 0.0
+    rate = _expected_rate(machine, budget.seconds, base) if budget.seconds else 0.0
     may_sample = bool(budget.seconds) and machine.is_cpu and is_stock and not base
     recipe = Recipe(stated, may_sample=may_sample)
 
@@ -152,6 +153,14 @@ def plan_budget(
     plan = BudgetPlan(budget, recipe, validation / rate if rate else 0.0)
     _finish(plan, shape, flops_left(), machine, is_fine_tuning=base is not None)
     return plan
+
+
+def _expected_rate(machine: Machine, seconds: float, base: Architecture | None) -> float:
+    """FLOPs a second. The precision depends on the width, which depends on them."""
+    if base:
+        return machine.flops_per_second(base.emb_dim)
+    rate = machine.flops_per_second(0)
+    return machine.flops_per_second(BF16_CPU_WIDTH) if rate * seconds > WIDE_FROM_FLOPS else rate
 
 
 def _measure_text(
@@ -269,8 +278,6 @@ def _choose_hardware(
 ) -> float:
     """Returns the seconds that compiling will take."""
     kind = machine.device.type if machine.device else "cuda"
-    why = "the quickest that is safe on this device"
-    recipe.choose("trainer.precision", machine.precision, why)
     seconds, repaid = COMPILING.get(kind, (0, math.inf))
     if budget.seconds:
         helps = budget.seconds >= repaid and (kind != "cpu" or shape.emb_dim <= MAX_CPU_WIDTH)
@@ -297,11 +304,12 @@ def _choose_hardware(
 
 def _fits(recipe: Recipe, shape: Architecture, machine: Machine, batch_size: int) -> bool:
     """By the review's estimate, with room to spare."""
+    is_fp32 = compute_dtype(machine.precision(shape.emb_dim)).itemsize > 2
     plan = Plan(
         parameters=rules.weights_of(shape) + shape.vocab_size * shape.emb_dim,
         context_length=recipe["data.context_length"],
         batch_size=batch_size,
-        precision="fp32" if compute_dtype(machine.precision).itemsize > 2 else "bf16",
+        precision="fp32" if is_fp32 else "bf16",
         master_weights=True,
         engine=Engine(shape, machine.is_cpu, True, recipe["model.optimizer"] == "muon", 1, False),
     )
@@ -318,9 +326,8 @@ def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds:
     batches = max(1, recipe["data.global_batch_size"] // recipe["data.batch_size"])
     sizes = recipe["data.batch_size"], batches
     with torch.random.fork_rng():  # so that the run starts as one without a budget would
-        return time_step(
-            GPTModule(**settings), machine.device, machine.precision, *sizes, seconds
-        ).median
+        module, precision = GPTModule(**settings), machine.precision(shape.emb_dim)
+        return time_step(module, machine.device, precision, *sizes, seconds).median
 
 
 def _finish(

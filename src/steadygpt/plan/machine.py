@@ -1,5 +1,6 @@
 """The speed and memory of the machine that a budget is planned for, measured or assumed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ USUAL_UTILIZATION, USUAL_CPU_FLOPS, USUAL_CORES = 0.35, 6e10, 16  # for what can
 @dataclass
 class Machine:
     device: torch.device | None  # None for a GPU that is not here
-    precision: str
+    precision: Callable[[int], str]  # for a network of a width
     processes: int
     facts: dict[str, Any]  # under `plan:`
 
@@ -42,9 +43,9 @@ class Machine:
         stated = self.facts.get(name)
         return None if stated is None else read_value(name, stated, "plan.")
 
-    def flops_per_second(self) -> float:
+    def flops_per_second(self, width: int) -> float:
         if self.device and self.can_be_timed:
-            size, dtype = 256 if self.is_cpu else 4096, compute_dtype(self.precision)
+            size, dtype = 256 if self.is_cpu else 4096, compute_dtype(self.precision(width))
             matrix = torch.ones(size, size, device=self.device, dtype=dtype)
             took = measure(partial(torch.mm, matrix, matrix), partial(wait_for, self.device), 21)
             return SHARE_OF_PRODUCT_RATE * 2 * size**3 / took.low  # the first may find idle cores

@@ -229,6 +229,7 @@ def time_step(
     optimizer = copy.build_optimizer(fused=device.type in ("cpu", "cuda"), horizon=1)
     for group in optimizer.param_groups:
         group["lr"] *= 0.01  # no warmup here, and a diverged network computes at another speed
+        group["bf16"] = precision == "bf16-mixed"
     shape = (2, batch_size, settings["context_length"])
     # By Zipf's law, since a sampled softmax takes longer for more kinds of target.
     inputs, targets = (settings["vocab_size"] ** torch.rand(shape) - 1).long().to(device)

@@ -73,6 +73,7 @@ class Extras(TypedDict, total=False):
     passed_over_sequences: int
     epoch_sums: list[dict[str, tuple[float, int]]]
     step_sizes: list[tuple[int, int]]
+    precision: str
     fast_paths: dict[str, Any]
     shards: dict[str, Any]
     parent: dict[str, Any] | None

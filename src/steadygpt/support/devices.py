@@ -26,6 +26,17 @@ def has_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def has_quick_bf16() -> bool:
+    """Whether this CPU has x86's instructions for it. On Arm's, nobody has measured a gain yet."""
+    return any(_cpu_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def limit_kernel_caches() -> None:
+    """A CPU keeps a bf16 kernel for each shape. With chats of all lengths, they take a gigabyte."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")  # each is read when its cache is first used
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

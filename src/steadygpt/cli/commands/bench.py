@@ -67,9 +67,10 @@ def bench(*, config: list[str] | None = None, json: bool = False) -> None:
     found = measure_devices(devices)
     tokens = int((plan.batch_size or 1) * (plan.context_length or 1))
     flops = tokens * flops_per_token(run.module.network, int(plan.context_length or 1))
+    width = run.module.hparams["emb_dim"]
     for device, each in zip(devices, found, strict=True):
         if fits_alone(plan, device.device).status == "ok":
-            each.step_precision = choose_precision(device.device.type, None)
+            each.step_precision = choose_precision(device.device.type, None, width)
             step = time_step(
                 run.module, device.device, each.step_precision, int(plan.batch_size or 1)
             )

@@ -18,7 +18,7 @@ import yaml
 from steadygpt.analysis import experiments, report, sweep_report
 from steadygpt.analysis.experiments import UNUSED, Group
 from steadygpt.cli.commands.sweep_inputs import input_hashes
-from steadygpt.cli.hardware import processes_of, settle_hardware
+from steadygpt.cli.hardware import processes_of, settle_device
 from steadygpt.cli.request import Request, read_request, seed_of
 from steadygpt.cli.resolve import settle
 from steadygpt.data import cache
@@ -198,7 +198,7 @@ def _checked(arguments: list[str]) -> tuple[Request, dict[str, Any], torch.devic
     is_drawn = isinstance(request.config.seed_everything, bool)  # it would differ each time
     request.config.seed_everything = SEED if is_drawn else seed_of(request)
     if request.budget:  # the checks would hold the stated values against the defaults
-        return request, request.settings(), settle_hardware(request.config, "fit")[0]
+        return request, request.settings(), settle_device(request.config, "fit")
     start = settle(request)
     return request, start.stored, start.device
 

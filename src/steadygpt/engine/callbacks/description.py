@@ -77,7 +77,7 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
         raise Diverged("weights", trainer.global_step)
 
     ours: Extras = checkpoint.setdefault(OUR_KEY, {})
-    ours["format_version"] = FORMAT_VERSION
+    ours["format_version"], ours["precision"] = FORMAT_VERSION, trainer.precision
     network = getattr(module, "network", module)
     shape = shape_of(network)
     ours["base_architecture"] = asdict(shape) if shape else None

@@ -80,9 +80,9 @@ def is_head_of_features(network: nn.Module) -> bool:
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if cpu.takes(x):
+        if cpu.takes(x := x.type_as(self.weight)):
             return cpu.RMSNorm.apply(x, self.weight, self.eps)
-        return super().forward(x.type_as(self.weight))
+        return super().forward(x)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -94,8 +94,8 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """RoPE: rotate each pair of x (batch, time, heads, head_dim) by its position's angle."""
     pairs = x.unflatten(-1, (-1, 2))
-    if cpu.takes(x) and cpu.takes(rope):
-        return cpu.rotate(pairs, rope).flatten(-2)
+    if cpu.takes(rope) and x.itemsize <= rope.itemsize:
+        return cpu.rotate(pairs.float(), rope).flatten(-2).type_as(x)
     (a, b), (cos, sin) = pairs.unbind(-1), rope.unbind(-1)
     return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).type_as(x)
 
@@ -107,6 +107,11 @@ def causal_attention(
 
     With a `window`, a query sees only that many keys, its own included.
     """
+    if q.is_cpu and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):  # its backward pass is twice as quick in fp32
+            return causal_attention(q.float(), k.float(), v.float(), dropout_rate, window).type_as(
+                q
+            )
     new = q.size(2)
     if window is not None:
         require_at_least(1, "attention.", window=window)

@@ -16,6 +16,8 @@ from steadygpt.model.architecture import rows_of_logits
 
 # Tensor cores want aligned sizes. Only the working copy is padded, never the parameter.
 GPU_VOCAB_MULTIPLE = 64
+# A CPU builds a bf16 kernel for each new shape, so a sampled vocabulary takes few sizes.
+SAMPLED_VOCAB_MULTIPLE = 128
 
 # From logits (rows, padded vocabulary), targets (rows, 1), the vocabulary's size and whether
 # gradients are wanted, to losses (rows, 1) and the gradient at the logits. It may overwrite them.
@@ -65,7 +67,8 @@ def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float
     targets = torch.where(targets >= 0, places[targets.clamp(min=0)], targets)
     # One more feature, which is always 1, adds log(1 / chance) to each token's logit.
     columns = torch.cat([weight.index_select(0, kept), -chances[kept, None].log().to(weight)], 1)
-    return head_loss(F.pad(features, (0, 1), value=1), columns, targets)
+    multiple = SAMPLED_VOCAB_MULTIPLE if torch.is_autocast_enabled(weight.device.type) else None
+    return head_loss(F.pad(features, (0, 1), value=1), columns, targets, vocab_multiple=multiple)
 
 
 def _cross_entropy(
