@@ -26,18 +26,19 @@ SAMPLED_GROWTH, MOST_SAMPLED_VOCABULARY = 3, 12288
 SAMPLED_SHARE = 0.36  # the tokens that a step samples, as a share of the curve's vocabulary
 # By the text's bytes: the most that it can bear.
 MOST_VOCABULARY: Curve = {1e5: 2048, 1e6: 8192, 1e9: 65536}
-MOST_PARAMETERS: Curve = {1e5: 1.2e6, 4e8: 1e9}
+MOST_PARAMETERS: Curve = {1e5: 7e5, 4e8: 1e9}
 # By the tokens that the run trains on.
 CONTEXT: Curve = {1e5: 16, 4e5: 56, 1.6e6: 128, 1.3e9: 2048, 1e10: 2048}
 BATCH_TOKENS: Curve = {1e5: 768, 1.5e6: 2200, 1.3e9: 2**19, 1.3e10: 2**19 * 10**0.383}
 MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.023, 1.3e9: 0.02, 1e10: 0.02}
 HEAD_LR: Curve = {1e5: 0.026, 1.6e6: 0.011, 1.3e9: 0.006, 1e10: 0.006}
-# By the epochs. Up to the last of them, strong decay did better than dropout.
-WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.6, 26: 1.6}
+# By the epochs.
+WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.7, 21: 2.5, 42: 2.5}
 BPE_DROPOUT: Curve = {1: 0.05, 3.6: 0.1, 9: 0.25, 13: 0.3, 26: 0.3}
 FRESH_BY_BPE_DROPOUT = 0.8  # with it, an epoch counts as this much towards the weight decay
-MOST_EPOCHS = 13
-HEAD_LR_BY_EPOCHS = -0.35  # an exponent
+HEAD_LR_BY_EPOCHS: Curve = {1: 1, 13: 0.41, 26: 0.22, 52: 0.2}  # a factor
+# Beyond the first, a larger model gains more, until it is as large as the text can bear.
+USUAL_EPOCHS, MOST_EPOCHS = 13, 26
 
 BYTES_PER_TOKEN = 3  # a guess, until the text has been tokenized
 VALIDATION_BYTES = 200_000
@@ -179,7 +180,7 @@ def choose_network(
     recipe.choose("model.zero_init_outputs", True)
     by_compute, by_text = along(PARAMETERS, flops), along(MOST_PARAMETERS, text_bytes)
     # Compute that would only add epochs goes into a larger model.
-    by_compute = max(by_compute, flops / (7 * 0.85 * MOST_EPOCHS * text_tokens))
+    by_compute = max(by_compute, flops / (7 * 0.85 * USUAL_EPOCHS * text_tokens))
     target = min(by_compute, by_text)
     sizes_of_run = [recipe.stated.get(f"data.{name}") for name in ("context_length", "batch_size")]
     if all(lengths := [recipe.stated.get("trainer.max_steps"), *sizes_of_run]):
@@ -237,7 +238,7 @@ def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
         is_long = tokens / recipe.tokens_per_step > 400
         recipe.choose("model.muon_momentum", 0.95 if is_long else 0.85)
         recipe.choose("model.muon_momentum_warmup", 0.3 if is_long else 0)
-        head_lr = along(HEAD_LR, max(tokens, 1e5)) * max(1.0, epochs) ** HEAD_LR_BY_EPOCHS
+        head_lr = along(HEAD_LR, max(tokens, 1e5)) * along(HEAD_LR_BY_EPOCHS, max(1.0, epochs))
         recipe.choose("model.head_lr", rounded(head_lr), "lower for longer runs and repeated text")
         recipe.choose("model.embedding_lr", 0.1 if epochs < 2 and tokens < 1e8 else 0.05)
     rate = along(MUON_LR, max(tokens, 1e5)) if is_muon else 0.4 / recipe["model.emb_dim"]
@@ -254,8 +255,8 @@ def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
         why = f"the text is read {epochs:,.1f} times, and each repeat calls for more"
         why = why if epochs > 1 else "little, since no text is read twice"
         recipe.choose("model.weight_decay", rounded(along(WEIGHT_DECAY, stale)), why)
-    why = f"weight decay does better, up to about {MOST_EPOCHS} epochs"
-    recipe.choose("model.dropout", 0.1 if epochs > 1.2 * MOST_EPOCHS else 0.0, why)
+    why = f"weight decay alone does better, up to about {USUAL_EPOCHS} epochs"
+    recipe.choose("model.dropout", 0.1 if epochs > 1.2 * USUAL_EPOCHS else 0.0, why)
 
 
 def choose_schedule(recipe: Recipe, rate: float, warmup: float, floor: float) -> None:
