@@ -18,9 +18,11 @@ startup.import_lightning()
 import torch  # noqa: E402
 
 from steadygpt import cli  # noqa: E402
+from steadygpt.engine import verdict as judging  # noqa: E402
 from steadygpt.engine.fast_paths import obstacle  # noqa: E402
 from tests.helpers import ROOT, STORY, Project, Result, unavailable  # noqa: E402
 
+judging.SHORTEST_RUN = 0  # a tiny run in this process has no start-up for a verdict to hide in
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

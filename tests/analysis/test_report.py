@@ -120,8 +120,8 @@ def test_runs_overlay_in_one_page_in_which_text_stays_text(project, unbroken, tm
     mailed = shutil.copytree(project.run(), tmp_path / "<b>$_$", ignore=lambda *_: ["checkpoints"])
     project.steady("report", mailed, unbroken.run()).ok()
     page = Page(mailed / "report.html")
-    assert hostile in page.text and "<b>$_$" in page.text and not page.tags & {"script", "b"}
-    assert len(page.sources) == 4 and all(s.startswith("data:image/png") for s in page.sources)
+    assert hostile in page.text and "<b>$_$" in page.text and "b" not in page.tags
+    assert not page.sources and "<script>alert" not in (mailed / "report.html").read_text("utf-8")
     assert all(png.read_bytes().startswith(b"\x89PNG") for png in mailed.glob("*.png"))
     assert len(list(mailed.glob("*.png"))) == 4
 
@@ -160,8 +160,17 @@ def test_another_logger_and_a_profiler_break_neither_resume_nor_report(project, 
     assert explained(project)["seconds"]["forward"] > 0
 
 
-def test_what_is_not_a_run_folder(steady, unbroken):
-    steady("report", unbroken.folder).refused("no run.json", "version_0")
+def test_a_folder_stands_for_its_runs(project, steady):
+    steady("report", project.folder).refused("no run.json", "version_0")
+    project.fit("--name=one").ok()
+    project.fit().ok()
+    for folder in (".", "lightning_logs"):
+        with without_plots():
+            found = steady("report", folder, "--json").json()["runs"]
+        assert [run["run"] for run in found] == [
+            "one",
+            str(project.run(1).relative_to(project.folder)),
+        ]
 
 
 @pytest.mark.parametrize("name", ["report.html", "loss.png"])

@@ -79,9 +79,10 @@ def test_another_activation_is_exported_where_the_format_can_say_it(project, nam
 
 
 @pytest.mark.parametrize("name", ["ShiftedGPT", "CappedGPT", "CappedModule"])
-def test_any_other_change_is_not_exported(project, name):
+def test_no_other_change_is_exported_as_a_stock_network(project, name):
     project.fit(*named(name), "--trainer.max_steps=4").ok()
-    export = ["export", project.run(), "--output", "out", "--format", "hf"]
+    form = "hf" if name == "CappedModule" else "gguf"  # a network's class would bring its code
+    export = ["export", project.run(), "--output", "out", "--format", form]
     project.steady(*export, "--network", f"{EDITS}.{name}").refused("cannot be exported")
     assert not (project.folder / "out").exists()
 

@@ -64,7 +64,7 @@ def test_the_manuals_example_resumes_and_generates_with_the_cache(project, monke
     assert losses[-1] < losses[0] - 1
     assert ("auxiliary_loss" in curves(project.run())) == (name == "ExpertsGPT")
     assert uses_the_cache_for_the_right_text(steadygpt.load(project.run(), network=f"mine.{name}"))
-    export = ["export", project.run(), "--output=out", "--format=hf", f"--network=mine.{name}"]
+    export = ["export", project.run(), "--output=out", "--format=gguf", f"--network=mine.{name}"]
     project.steady(*export).refused("cannot be exported")
 
 

@@ -8,7 +8,7 @@ from steadygpt.runs.record import Epoch, Launch
 from steadygpt.support.display import counted, seconds
 from steadygpt.support.timing import CATEGORIES
 
-_ONCE = ("startup", "tokenizing", "building", "compiling", "first_step")
+_ONCE = ("startup", "tokenizing", "building", "compiling", "first_step", "verdict")
 _COMPUTE = ("forward", "backward", "optimizer")
 _NOTABLE_SHARE = 0.15
 _MORE_COMPUTE = "Only a faster device, a smaller model or model.compile would change that."
@@ -25,6 +25,7 @@ REMEDIES = {
     "validation": "Raise trainer.val_check_interval, or lower data.val_fraction.",
     "sampling": "Lower sample.max_new_tokens.",
     "saving": "Validate less often, lower checkpoint.save_top_k, or use a faster disk.",
+    "verdict": "The verdict comes once, when the run ends.",
     "other": "Raise trainer.log_every_n_steps or data.batch_size, and look at your own callbacks.",
 }
 

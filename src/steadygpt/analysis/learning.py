@@ -80,7 +80,7 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
         rates = run.logged.curves["lr"]
         step = max(rates, key=rates.__getitem__)
         return fault(step, f"at step {step:,} it was {excess:.0f} times the usual for this model")
-    if len(train) < 10:
+    if len(train) < 10 or _tuning_has_helped(run):  # then its small batches are only noisy
         return None
     steps, losses, width = list(train), list(train.values()), max(3, len(train) // 10)
     smoothed = [median(losses[max(0, n - 2) : n + 1]) for n in range(len(losses))]
@@ -97,6 +97,13 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
         sign = f"the loss stalled from step {step:,} on, and fell only with the learning rate"
         return fault(step, sign)
     return None
+
+
+def _tuning_has_helped(run: History) -> bool:
+    """By every validation."""
+    before = (run.record.get("verdict") or {}).get("initial_bits_per_byte")
+    scores = run.logged.curves.get("val_bits_per_byte", {}).values()
+    return bool(before and scores and max(scores) < before)
 
 
 def _times_the_usual_rate(run: History) -> float:

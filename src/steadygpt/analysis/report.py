@@ -1,10 +1,12 @@
-"""The report: its plots, and one HTML page that needs no other file and runs no script."""
+"""The report: its plots, and one HTML page that needs no other file."""
 
 import base64
+import hashlib
 import io
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +16,15 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogFormatter, MaxNLocator, NullFormatter
 
+from steadygpt.analysis.charts import Chart, charts_of, color_of, cropped_range, run_label
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
-from steadygpt.analysis.learning import clip_norm, faults
+from steadygpt.analysis.learning import faults
+from steadygpt.analysis.verdict import Verdict
 from steadygpt.errors import UserError
-from steadygpt.runs.folder import BY_SOURCE, GRADIENT_BY_LAYER, UPDATE_BY_LAYER
 from steadygpt.runs.history import History, distinguishing
-from steadygpt.runs.record import EPOCHS_APART, Event, describe_sources, steady_speed, summary_of
+from steadygpt.runs.record import Event, describe_sources, steady_speed, summary_of
 from steadygpt.support import display
 from steadygpt.support.display import as_typed
 from steadygpt.support.files import atomic_write, write_text
@@ -37,23 +40,22 @@ _STYLE: Any = {
 }
 # By which a page and a picture are known to be ours.
 _OUR_TITLES, _OUR_SOFTWARE = (b"steadygpt report", b"steadygpt sweep"), "steadygpt"
-_MOST_KEYS_IN_A_LABEL, _MOST_IN_A_COLUMN, _MOST_SIDE_BY_SIDE, _MOST_SAMPLES = 3, 14, 3, 12
+_MOST_IN_A_COLUMN, _MOST_SAMPLES = 14, 12
+_PICTURES = {"loss": 9, "rate": 4.5, "grad_norm": 4.5, "time": 9, "layers": 9}  # their inches
+_LINES: dict[str, Any] = {
+    "plain": {"linewidth": 1.2},
+    "pale": {"linewidth": 1.2, "alpha": 0.25},
+    "dots": {"linewidth": 1.2, "marker": "."},
+    "dashed": {"linewidth": 1.2, "linestyle": ":"},
+    "star": {"linestyle": "", "marker": "*", "markersize": 11, "markeredgecolor": "black"},
+}
 
 
-def curve(
-    axes: Axes, run: History, tag: str, on_axis: Callable[[int], int] = int, **style: Any
-) -> None:
+def curve(axes: Axes, run: History, tag: str, **style: Any) -> None:
     if points := run.logged.curves.get(tag):
-        style = {"marker": "." if len(points) == 1 else "", "linewidth": 1.2} | style
-        axes.plot(list(map(on_axis, points)), list(points.values()), **style)
+        marker = "." if len(points) == 1 else ""
+        axes.plot(list(points), list(points.values()), marker=marker, linewidth=1.2, **style)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-
-
-def color_of(number: int, count: int) -> Any:
-    """No two of `count` are alike."""
-    if count > 20:
-        return matplotlib.colormaps["turbo"](number / (count - 1))
-    return matplotlib.colormaps["tab20"](2 * number % 20 + number // 10)
 
 
 def legend_beside(axes: Axes) -> None:
@@ -64,115 +66,30 @@ def legend_beside(axes: Axes) -> None:
 
 
 def crop_outliers(axes: Axes) -> None:
-    """A run that blew up must not flatten the others."""
-    lines = [np.asarray(line.get_ydata(), float) for line in axes.lines]
-    lines = [values for values in lines if len(values)]
-    if lines:
-        top = 1.5 * float(np.median([values[0] for values in lines]))
-        if axes.get_ylim()[1] > 2 * top:
-            axes.set_ylim(0.9 * min(map(np.nanmin, lines)), top)
+    axes.set_ylim(cropped_range([np.asarray(line.get_ydata()).tolist() for line in axes.lines]))
 
 
-def _loss(figure: Figure, runs: list[History]) -> None:
-    by_step, by_tokens = figure.subplots(1, 2, sharey=True)
-    alpha, star_size = (0.15, 8) if len(runs) > _MOST_SIDE_BY_SIDE else (0.4, 13)
-    labels = ["validation"] if len(runs) == 1 else _legend_labels(runs)
-    train_label = "training" if len(runs) == 1 else None
-    for number, run in enumerate(runs):
-        color, record = color_of(number, len(runs)), run.record
-        for axes, on_axis in ((by_step, int), (by_tokens, run.tokens_after)):
-            curve(axes, run, "train_loss", on_axis, color=color, alpha=alpha, label=train_label)
-            curve(axes, run, "val_loss", on_axis, color=color, marker=".", label=labels[number])
-            tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE)]
-            for place, tag in enumerate(tags if len(runs) == 1 else (), 1):
-                name = " " + tag.removeprefix(BY_SOURCE)[-30:]  # a leading _ would hide the label
-                curve(axes, run, tag, on_axis, color=f"C{place}", linestyle="--", label=name)
-            if record.get("best_val_loss") is not None:
-                best = on_axis(record["best_step"]), record["best_val_loss"]
-                label = "best checkpoint" if run is runs[-1] else None
-                axes.plot(*best, "*", color=color, markersize=star_size, mec="black", label=label)
-    by_step.set(xlabel="step", ylabel="loss, in nats for each token")
-    by_tokens.set(xlabel="tokens")
-    if len(runs) > 1:
-        by_step.set_title("pale: training; dots: validation", loc="right")
-    by_tokens.xaxis.set_major_formatter(EngFormatter(sep=""))
-    crop_outliers(by_step)
-    legend_beside(by_tokens)
-
-
-def _legend_labels(runs: list[History]) -> list[str]:
-    """Each run's letter, and its values of the settings that vary the most."""
-    varied = sorted(distinguishing(runs).items(), key=lambda each: -len(set(map(str, each[1]))))
-    labels = [run_label(number) for number in range(len(runs))]
-    for key, values in varied[:_MOST_KEYS_IN_A_LABEL]:
-        for number, value in enumerate(values):
-            labels[number] += f", {key.rpartition('.')[2]} {as_typed(value)[:16]}"
-    return labels
-
-
-def _rate(figure: Figure, runs: list[History]) -> None:
-    axes = figure.subplots()
-    for number, run in enumerate(runs):
-        curve(axes, run, "lr", color=color_of(number, len(runs)))
-    axes.set(xlabel="step", ylabel="learning rate", ylim=(0, None))
-    if len(runs) > 1:
-        axes.set_title("the colours are those above", loc="right")
-
-
-def _gradient_norm(figure: Figure, runs: list[History]) -> None:
-    axes = figure.subplots()
-    for number, run in enumerate(runs):
-        color = color_of(number, len(runs))
-        curve(axes, run, "grad_norm", color=color)
-        if clip := clip_norm(run):
-            axes.axhline(clip, color=color, linestyle=":")
-            axes.set_title("dotted: clipped from here", loc="right")
-    axes.set(xlabel="step", ylabel="gradient norm, before clipping")
-    if axes.get_ylim()[1] > 30:
-        axes.set_yscale("log")
-    else:
-        axes.set_ylim(0, None)
-
-
-def _layers(figure: Figure, runs: list[History]) -> None:
-    """Of the first run that has logged them."""
-    run, labels = _with_layers(runs)[0], ("gradient norm", "update / weights")
-    prefixes = GRADIENT_BY_LAYER, UPDATE_BY_LAYER
-    layers = [tag.partition("/")[2] for tag in run.logged.curves if tag.startswith(prefixes[0])]
-    for axes, prefix, label in zip(figure.subplots(1, 2), prefixes, labels, strict=True):
-        for number, layer in enumerate(layers):
-            curve(axes, run, prefix + layer, color=color_of(number, len(layers)), label=layer)
-        axes.set(xlabel="step", ylabel=label, yscale="log")
-    legend_beside(axes)
-
-
-def _with_layers(runs: list[History]) -> list[History]:
-    return [r for r in runs if any(tag.startswith(GRADIENT_BY_LAYER) for tag in r.logged.curves)]
-
-
-def _time(figure: Figure, runs: list[History]) -> None:
-    """One run's first epochs, or each run's total, stacked by category."""
-    axes = figure.subplots()
-    if len(runs) == 1:
-        epochs = runs[0].epochs
-        numbers = sorted({epoch.number for epoch in epochs if epoch.number <= EPOCHS_APART})
-        bars = {str(n): total_seconds(e for e in epochs if e.number == n) for n in numbers}
-    else:
-        bars = {run_label(number): total_seconds(run.epochs) for number, run in enumerate(runs)}
-    below = [0.0] * len(bars)
-    for index, (name, label) in enumerate(CATEGORIES.items()):
-        if any(heights := [totals[name] for totals in bars.values()]):
-            color = color_of(index, len(CATEGORIES))
-            axes.bar(list(bars), heights, bottom=below, label=label, color=color)
-            below = [base + height for base, height in zip(below, heights, strict=True)]
-    axes.set(xlabel="epoch" if len(runs) == 1 else "run", ylabel="seconds")
-    if bars:
-        axes.set_ylim(0, 1.05 * max(below) or 1)
-        figure.legend(loc="outside right upper", reverse=True)
-
-
-def run_label(number: int) -> str:
-    return chr(ord("A") + number) if number < 26 else str(number + 1)
+def _plot(figure: Figure, charts: list[Chart]) -> None:
+    """Side by side, with one legend below."""
+    keys = {}
+    for axes, chart in zip(figure.subplots(1, len(charts), squeeze=False)[0], charts, strict=True):
+        below: Any = 0
+        for line in chart.lines:
+            drawn: Any
+            if line.style == "bar":
+                drawn = axes.bar(line.x, line.y, bottom=below, color=line.color)
+                below = np.add(below, line.y)
+            else:
+                (drawn,) = axes.plot(line.x, line.y, color=line.color, **_LINES[line.style])
+            if line.run is None:
+                keys[line.label] = drawn
+            elif line.style in ("plain", "dots"):
+                keys[run_label(line.run)] = drawn
+        axes.set(xlabel=chart.x_title, ylabel=chart.y_title, ylim=chart.y_range)
+        axes.set_yscale("log" if chart.is_log else "linear")
+    if len(keys) > 1:
+        columns = int(8 * figure.get_figwidth() / (max(map(len, keys)) + 4)) or 1
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=columns, fontsize=8)
 
 
 def png(plot: Callable[[Figure], None], width: float, height: float = 3) -> bytes:
@@ -189,11 +106,12 @@ def png(plot: Callable[[Figure], None], width: float, height: float = 3) -> byte
 
 
 def draw(runs: list[History]) -> dict[str, bytes]:
-    plots = [("loss", _loss, 9), ("rate", _rate, 4.5), ("grad_norm", _gradient_norm, 4.5)]
-    plots.append(("time", _time, 9))
-    if _with_layers(runs):
-        plots.append(("layers", _layers, 9))
-    return {name: png(partial(plot, runs=runs), inches) for name, plot, inches in plots}
+    charts = charts_of(runs)
+    return {
+        name: png(partial(_plot, charts=charts[name]), inches, 3.6)
+        for name, inches in _PICTURES.items()
+        if charts[name]
+    }
 
 
 def overview(run: History) -> dict[str, str]:
@@ -273,24 +191,33 @@ def sentences(run: History) -> list[str]:
     return [first_epoch(run.launches[0]).text, steady_state(run.epochs).text]
 
 
-def time_rows(runs: list[History]) -> list[list[str]]:
-    totals = [total_seconds(run.epochs) for run in runs]
+def time_rows(run: History) -> list[list[str]]:
+    totals = total_seconds(run.epochs)
+    whole = sum(totals.values())
     rows = [
-        [label]
-        + [f"{each[name]:,.2f} s, {each[name] / (sum(each.values()) or 1):.1%}" for each in totals]
+        [label, f"{totals[name]:,.2f} s, {totals[name] / whole:.1%}"]
         for name, label in CATEGORIES.items()
-        if any(each[name] for each in totals)
+        if totals[name]
     ]
-    return [*rows, ["in all", *(f"{sum(each.values()):,.2f} s" for each in totals)]] if rows else []
+    return [*rows, ["in all", f"{whole:,.2f} s"]] if rows else []
 
 
-def _sample_rows(runs: list[History]) -> list[list[str]]:
-    steps = sorted({step for run in runs for step in run.logged.samples})
-    if len(steps) > _MOST_SAMPLES:  # evenly spread, with the first and the last
+def _samples(runs: list[History], titles: list[str]) -> list[tuple[str, str]]:
+    """Each run's last one. Or for one run, some from its last back to its first."""
+    if len(runs) > 1:
+        pairs = zip(titles, (run.logged.samples for run in runs), strict=True)
+        return [(title, each[max(each)].strip()) for title, each in pairs if each]
+    steps = sorted(samples := runs[0].logged.samples, reverse=True)
+    if len(steps) > _MOST_SAMPLES:
         steps = [steps[n * (len(steps) - 1) // (_MOST_SAMPLES - 1)] for n in range(_MOST_SAMPLES)]
-    return [
-        [f"step {s:,}", *(run.logged.samples.get(s, "").strip() for run in runs)] for s in steps
-    ]
+    return [(f"Step {step:,}", samples[step].strip()) for step in steps]
+
+
+def verdict_of(run: History) -> tuple[list[str], str]:
+    """Its lines, and the next step's command."""
+    if verdict := Verdict.of(run.record):
+        return verdict.lines(), verdict.next_command
+    return [f"The run is {display.outcome(run.record)}. It has no verdict."], ""
 
 
 def findings(runs: list[History]) -> list[tuple[str, str]]:
@@ -308,25 +235,39 @@ def render(template: str, pictures: dict[str, bytes], **values: Any) -> str:
     return pages.get_template(template).render(pictures=encoded, **values) + "\n"
 
 
-def page(runs: list[History], pictures: dict[str, bytes]) -> str:
+def page(runs: list[History]) -> str:
+    from plotly.offline import get_plotlyjs
+
+    headings, rows = ranking(runs)
     labels = [run_label(number) if len(runs) > 1 else "" for number in range(len(runs))]
-    headings, samples = ["", *labels], _sample_rows(runs)
-    if is_crowded := len(runs) > _MOST_SIDE_BY_SIDE:  # then a row for each run, with its last
-        last = [run.logged.samples.get(max(run.logged.samples, default=0), "") for run in runs]
-        samples = [[label, text.strip()] for label, text in zip(labels, last, strict=True) if text]
+    titles = [
+        f"{label}, {run.name}" if label else run.name
+        for label, run in zip(labels, runs, strict=True)
+    ]
+    ranked = [labels.index(row[0]) for row in rows] if len(runs) > 1 else [0]
+    # The settings share one cell, which wraps, so that any number of them fits.
+    apart = [", ".join(map(" ".join, zip(headings[3:], row[3:], strict=True))) for row in rows]
+    table = [[*row[:3], cell] for row, cell in zip(rows, apart, strict=True)]
+    scripts = [get_plotlyjs(), Path(__file__).with_name("charts.js").read_text("utf-8")]
+    digests = (base64.b64encode(hashlib.sha256(each.encode()).digest()) for each in scripts)
     return render(
         "report.html",
-        pictures,
-        headings=headings,
-        ranking=ranking(runs) if len(runs) > 1 else None,
+        {},
+        scripts=scripts,
+        script_hashes=[f"sha256-{digest.decode()}" for digest in digests],
+        charts={name: list(map(asdict, group)) for name, group in charts_of(runs).items()},
+        keys=[(title, color_of(number, len(runs))) for number, title in enumerate(titles)],
+        ranking=([*headings[:3], "What sets it apart"], table) if len(runs) > 1 else None,
         caveat=ranking_caveat(runs),
-        overviews=zip(labels, (overview(run).items() for run in runs), strict=True),
+        verdicts=[(titles[n], *verdict_of(runs[n])) for n in ranked],
+        samples=_samples([runs[n] for n in ranked], [titles[n] for n in ranked]),
+        shown_samples=2 if len(runs) > 1 else 1,
         findings=findings(runs),
-        explanations=zip(labels, map(sentences, runs), strict=True),
-        times=time_rows(runs),
-        sample_headings=[] if is_crowded else headings,
-        samples=samples,
-        settings=[[k, *(as_typed(run.settings.get(k)) for run in runs)] for k in runs[0].settings],
+        timings=zip(labels, map(sentences, runs), map(time_rows, runs), strict=True),
+        overviews=[
+            (title, overview(run).items(), [(k, as_typed(v)) for k, v in run.settings.items()])
+            for title, run in zip(titles, runs, strict=True)
+        ],
     )
 
 
@@ -338,7 +279,7 @@ def write(folder: Path, html: str, pictures: dict[str, bytes]) -> Path:
     foreign = [] if earlier is None or any(title in earlier for title in titles) else [path]
     for file in filter(Path.exists, files):
         is_marked = f"Software\0{_OUR_SOFTWARE}".encode() in (content := file.read_bytes())
-        # An unmarked picture is ours if our page shows it.
+        # An unmarked picture is ours if an earlier page of ours shows it.
         if not (is_marked or (earlier and base64.b64encode(content) in earlier)):
             foreign.append(file)
     if foreign:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from steadygpt.analysis import learning, report
+from steadygpt.analysis.charts import color_of
 from steadygpt.analysis.experiments import UNUSED, Group, Scaling, is_within_noise
 
 SCORES = {"best_val_bits_per_byte": "bits per byte", "best_val_loss": "validation loss"}
@@ -47,7 +48,7 @@ def _score_by_setting(axes: Axes, groups: list[Group], key: str, values: list[st
         others = {k: v for k, v in group.settings.items() if k != key}
         lines.setdefault(Group(others, [], "").label, []).append(group)
     for number, (label, line) in enumerate(lines.items()):
-        color, scored = report.color_of(number, len(lines)), [g for g in line if g.scores]
+        color, scored = color_of(number, len(lines)), [g for g in line if g.scores]
         x, y = [places[g.settings[key]] for g in scored], [g.mean or 0 for g in scored]
         bars = [g.std or 0 for g in scored]
         axes.errorbar(x, y, bars, color=color, ls=line_style, marker="_", capsize=3, label=label)
@@ -75,7 +76,7 @@ def _curves(figure: Figure, groups: list[Group]) -> None:
     for number, group in enumerate(groups):
         for place, run in enumerate(group.runs):
             tag = "val_loss" if len(run.logged.curves.get("val_loss", ())) > 2 else "train_loss"
-            style = {"color": report.color_of(number, len(groups)), "alpha": 0.7}
+            style = {"color": color_of(number, len(groups)), "alpha": 0.7}
             report.curve(axes, run, tag, label=None if place else group.label, **style)
             axes.set(xlabel="step", ylabel=tag)
     report.crop_outliers(axes)

@@ -80,7 +80,7 @@ def main() -> None:
     if arguments[:1] == ["fit"]:
         terminal.lose_output_for_good()
     if arguments[:1] == ["fit"] and sys.orig_argv[-len(arguments) :] == arguments:  # no wrapper
-        atexit.register(lambda: status == 0 and startup.exit_without_teardown())
+        atexit.register(lambda: startup.exit_without_teardown() if status == 0 else None)
     if arguments and arguments[0] in COMMANDS:
         # An exception inside an import can be swallowed, and there is nothing to tidy yet.
         _on_stop_signals(lambda number, frame: os._exit(128 + number))

@@ -98,7 +98,9 @@ def _add_parameters(parser: ArgumentParser, function: Callable[..., Any]) -> Non
             options |= {"action": "append"} if is_flag else {"nargs": "+"}
         elif hint not in _TEXT_TYPES:
             options["type"] = _AmountType() if hint in (Amount, Amount | None) else hint
-        if is_flag and parameter.default is parameter.empty:
+        if not is_flag and parameter.default is not parameter.empty:
+            options["nargs"] = "?"
+        elif is_flag and parameter.default is parameter.empty:
             options["required"] = True
         elif is_flag and hint is not bool:
             options["default"] = None if is_list else parameter.default

@@ -43,6 +43,7 @@ COMMANDS = {
     "evaluate": Command("evaluate", "Score one model or several, on any text or on tasks"),
     "export": Command("export", "Write a model for transformers or llama.cpp"),
     "review": Command("review", "Check a plan before it spends the compute", parses_itself=True),
+    "runs": Command("runs", "List runs, or prune their checkpoints"),
     "report": Command("report", "Plot a run, and say where its time went"),
     "compare": Command("compare", "Say why two runs differ"),
     "bench": Command("bench", "Measure this machine's devices", uses_lightning=True),

@@ -117,7 +117,7 @@ def _add_options(parser: ArgumentParser, command: str) -> None:
     parser.add_argument(
         "--ckpt_path",
         type=str | None,
-        help="A checkpoint, a run folder, or `last` or `best` for those of the newest run.",
+        help="A checkpoint, a run's folder or name, or `last` or `best` of the newest run.",
     )
     parser.add_argument(
         "--auto_resume",
@@ -133,6 +133,7 @@ def _add_options(parser: ArgumentParser, command: str) -> None:
     if command == "fit":
         meaning = "Continue from --ckpt_path in a new run, and leave the old run as it is."
         parser.add_argument("--branch", action="store_true", help=meaning)
+        parser.add_argument("--name", help="A name for the run, which every command then takes.")
     else:
         parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     if command == "prepare":

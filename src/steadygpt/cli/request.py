@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -16,12 +17,14 @@ from steadygpt.cli.config_files import Argument, expand_configs, inline_configs,
 from steadygpt.cli.parser import STOCK, STOCK_KEYS, classes_in, gpt_class_in, settings_parser
 from steadygpt.cli.setting_checks import leaves_lr_to_us
 from steadygpt.cli.settings_help import short_help
+from steadygpt.data.vocabularies import LEARNED
 from steadygpt.engine.seeding import run_seed
 from steadygpt.errors import UserError
 from steadygpt.plan.budget import Budget
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.finding import Experiment, find_checkpoint
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.listing import check_name, holder_of, model_path
 from steadygpt.runs.mirror import fetched
 from steadygpt.runs.saved_settings import NOT_SAVED, SHIPPED_MODULES, restorable_settings
 from steadygpt.runs.settings import flatten
@@ -51,6 +54,10 @@ class Request:
     @property
     def budget(self) -> str | None:
         return str(Budget.parse(self.config.budget)) if self.config.get("budget") else None
+
+    @property
+    def root(self) -> Path:
+        return Place(self.config.trainer.default_root_dir or ".").path()
 
     @property
     def is_stock(self) -> bool:
@@ -101,18 +108,32 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
             request.config = parser.parse_args(words, _saved_config(request, request.checkpoint))
         elif prints:
             parser.parse_args(words)
+    _expand_names(request)
     check_limits("", {k: v for k, v in request.config.items() if k not in STOCK_KEYS})
     note_repeats([each for each in arguments if isinstance(each, str)], _SOURCES)
     return request
 
 
+def _expand_names(request: Request) -> None:
+    """A run stores where its model came from, since `last` will soon mean another."""
+    for key in ("model.init_from", "data.tokenizer"):
+        name = key in request.stated and request.takes(key) and request.config[key]
+        if isinstance(name, str) and name.lower() not in ("auto", "bytes", *LEARNED):
+            request.config[key] = model_path(name, request.root)
+
+
 def _find_checkpoint(request: Request) -> None:
     given, is_fit = request.config, request.command == "fit"
-    root, name = Place(given.trainer.default_root_dir or ".").path(), given.ckpt_path
+    root, name = request.root, given.ckpt_path
     request.is_branch = bool(given.get("branch"))
     if request.is_branch and not name:
         raise UserError("--branch needs a checkpoint to go on from. Add --ckpt_path FILE.")
-    if given.auto_resume:
+    called = given.get("name")
+    if given.auto_resume and called and (request.is_branch or name in (None, "last")):
+        if (begun := holder_of(called, root)) or not request.is_branch:
+            name, request.is_branch = begun and str(begun.path), False
+    elif given.auto_resume:
+        _expand_names(request)
         settings, defaults = flatten(request.settings()), flatten(request.defaults())
         stated = request.stated & settings.keys()
         experiment = Experiment(scrubbed(settings), stated, defaults, request.budget)
@@ -128,6 +149,9 @@ def _find_checkpoint(request: Request) -> None:
         writes = is_fit and not request.is_branch
         found = find_checkpoint(name, root, latest=is_fit, writes=writes)
         request.checkpoint = found.without_tensors()
+    if called is not None:
+        is_resumed = request.checkpoint and not request.is_branch
+        check_name(called, root, RunFolder.holding(found.path) if is_resumed else None)
 
 
 def _saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:

@@ -9,7 +9,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
 from steadygpt.cli import setting_checks as checks
-from steadygpt.cli.budgeting import spend_budget
+from steadygpt.cli.budgeting import choose_init_from, spend_budget
 from steadygpt.cli.config_files import is_typed
 from steadygpt.cli.hardware import precision_of, settle_device, stand_in_for_the_trainer
 from steadygpt.cli.request import Request, seed_of
@@ -60,9 +60,11 @@ def _arguments(group: Namespace) -> dict[str, Any]:
 def settle(request: Request) -> Start:
     """Completes `request.config`, and makes every check that needs no data."""
     config, checkpoint, command = request.config, request.checkpoint, request.command
+    device = settle_device(config, command)
+    if config.get("model.init_from") == "auto":
+        config.model.init_from = choose_init_from(request, device)
     base = _adopt_model(request)
     conventions = conventions_of(base) if base and base.has_tokenizer else Conventions()
-    device = settle_device(config, command)
     budget, shape = None, base.base_architecture if base else None
     if request.budget and checkpoint:
         log.info("A resumed run keeps its plan, so --budget has no effect.")
@@ -141,11 +143,13 @@ def _implied(request: Request) -> dict[str, Any]:
 
 def _asked_for(request: Request, stored: dict[str, Any], changed: list[Change]) -> dict[str, Any]:
     """Over the run's whole life. `--auto_resume` knows the run by it."""
+    name = {"name": request.config.name} if request.config.get("name") else {}
     if not request.checkpoint or request.is_branch:
-        return {"stated": sorted(request.stated & flatten(stored).keys()), "budget": request.budget}
+        asked = {"stated": sorted(request.stated & flatten(stored).keys())}
+        return asked | {"budget": request.budget} | name
     earlier = request.checkpoint.ours.get("request", {})
     stated = {*earlier.get("stated", ()), *(change.key for change in changed)}
-    return earlier | {"stated": sorted(stated)}
+    return earlier | {"stated": sorted(stated)} | name
 
 
 def _adopt_model(request: Request) -> StoredModel | None:

@@ -7,7 +7,7 @@ from itertools import groupby
 from steadygpt.support.display import as_typed
 
 COMMON = (
-    *("config", "data.path", "budget", "ckpt_path", "auto_resume", "model.init_from"),
+    *("config", "data.path", "budget", "name", "ckpt_path", "auto_resume", "model.init_from"),
     *("trainer.max_steps", "model.peak_lr", "data.batch_size", "data.context_length"),
     "trainer.default_root_dir",
 )

@@ -151,6 +151,18 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._library.decode([int(token) for token in ids], skip_special_tokens=False)
 
+    def to_bytes(self, ids: Tokens) -> bytes:
+        """With one byte for a special token, which UTF-8 never has. It is quicker than `decode`."""
+        used = np.flatnonzero(np.bincount(ids)).tolist()
+        if self._is_byte_level:
+            table = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
+            names = (self._library.id_to_token(token) or "" for token in used)
+            pieces = [name.translate(table).encode("latin-1", "replace") for name in names]
+        else:
+            pieces = [self.token_texts[token].encode() for token in used]
+        of = dict(zip(used, pieces, strict=True)) | dict.fromkeys(self.special_ids, b"\xff")
+        return b"".join(map(of.__getitem__, ids.tolist()))
+
     @cached_property
     def _is_byte_level(self) -> bool:
         return isinstance(self._library.decoder, tokenizers.decoders.ByteLevel)

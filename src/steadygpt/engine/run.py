@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,10 +15,12 @@ from typing import Any, TypeVar
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from steadygpt.analysis.verdict import Verdict
 from steadygpt.engine import distributed, resuming, summary
 from steadygpt.engine.callbacks import callbacks_of, require_logged
 from steadygpt.engine.callbacks.averaging import WeightAverage
 from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
+from steadygpt.engine.callbacks.initial_score import InitialScore, can_score_initially
 from steadygpt.engine.callbacks.pace import Pace
 from steadygpt.engine.callbacks.recorder import facts_of, record_giving_up
 from steadygpt.engine.callbacks.recovery import Recovery
@@ -31,7 +34,7 @@ from steadygpt.engine.network import materialize, wants_compiling
 from steadygpt.engine.overrides import has_hook, is_gpt_module, logs_only_ours, overrides
 from steadygpt.engine.parameters import frozen_parameters, trained_parameters
 from steadygpt.engine.planning import plan_steps, refuse_other_data, resume_from
-from steadygpt.engine.saving import require_room
+from steadygpt.engine.saving import require_room, store_of
 from steadygpt.engine.source_scores import by_source
 from steadygpt.engine.start import Start
 from steadygpt.engine.state import state_of
@@ -41,14 +44,16 @@ from steadygpt.engine.tensorboard import (
     run_logger,
 )
 from steadygpt.engine.text import text_of
+from steadygpt.engine.verdict import allowance, judge
 from steadygpt.errors import Diverged, Interrupted, RunError, UserError, agreed
 from steadygpt.runs.finding import parent_of
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.record import RunResult
+from steadygpt.runs.record import RunResult, read_record, write_record
 from steadygpt.runs.saved_settings import without_secrets
 from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten
 from steadygpt.support import display
 from steadygpt.support.places import Place, is_copy
+from steadygpt.support.timing import stopwatch
 
 Kind = TypeVar("Kind")
 
@@ -182,6 +187,8 @@ class Run:
         if checkpoint and (ended := resuming.ending_of(checkpoint, folder, *limits, self._facts)):
             for change in self.start.changes:
                 print(display.printable(f"Not applied, since nothing was trained: {change}"))
+            if self.start.request.get("name") != checkpoint.ours.get("request", {}).get("name"):
+                print("Not applied, since nothing was trained: --name")
             self.result = RunResult.of(folder.path if folder else None, ended)
             return None
         if files := self.checkpoints_kept:
@@ -243,16 +250,18 @@ class Run:
                 keep_loggers_inside(folder, trainer.loggers)
                 trainer.loggers = [run_logger(folder), *trainer.loggers]
             add_callbacks(trainer, stop, summary.PlanPrinter(self, folder), kinds=RECORDING)
+            if self.settings["model"].get("init_from") and can_score_initially(self.module):
+                add_callbacks(trainer, InitialScore())
             if (plan := self.start.budget) and plan.deadline:
-                most_steps = plan.recipe.most_steps
-                add_callbacks(trainer, Pace(plan.deadline, plan.validation_seconds, most_steps))
+                deadline, most = plan.deadline - allowance(plan.deadline), plan.recipe.most_steps
+                add_callbacks(trainer, Pace(deadline, plan.validation_seconds, most))
             try:
                 yield
                 samples = self.callback(TextSamples)
                 # In every process, since under FSDP each has only a part of the weights.
                 sample = samples.write(self.module) if samples else ""
                 if trainer.is_global_zero:
-                    summary.print_summary(self, folder, sample)
+                    summary.print_summary(self, folder, sample, self._judged(folder))
             except Interrupted as interruption:
                 summary.print_interruption(self, folder, interruption)
                 raise
@@ -260,6 +269,14 @@ class Run:
                 write_timing(trainer)
                 if state.record:
                     self.result = RunResult.of(folder.path, state.record)
+
+    def _judged(self, folder: RunFolder) -> Verdict:
+        with stopwatch.during("verdict"):
+            verdict = judge(self)
+        store_of(self.trainer.strategy).wait()  # for the last record, which waits for the last save
+        with suppress(OSError):  # the run itself is whole
+            write_record(folder, read_record(folder) | {"verdict": asdict(verdict)})
+        return verdict
 
     @contextmanager
     def recovering(self) -> Iterator[None]:

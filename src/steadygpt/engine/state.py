@@ -56,6 +56,7 @@ class RunState:
     scores: dict[str, float] = field(default_factory=dict)  # of the latest validation
     scored_step: int = -1
     best: dict[str, float] = field(default_factory=dict)  # the best one's step and scores
+    initial: dict[str, float] = field(default_factory=dict)  # a fine-tune's score before it began
     monitor: str = "val_loss"
     sign: int = 1  # so that the lowest product is best
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 
+from steadygpt.analysis.verdict import Verdict
 from steadygpt.data.sources import NEWER_THAN_THE_RUN
 from steadygpt.engine.callbacks import Order
 from steadygpt.engine.callbacks.averaging import WeightAverage
@@ -262,7 +263,7 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
         print("For a run that ends in a given time with its decay complete, use --budget instead.")
 
 
-def print_summary(run: "Run", folder: RunFolder, sample: str) -> None:
+def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) -> None:
     record, stopping, samples = (
         run.state.record,
         run.callback(ResumableEarlyStopping),
@@ -304,11 +305,13 @@ def print_summary(run: "Run", folder: RunFolder, sample: str) -> None:
             options = *_own_class(run), "--prompt", display.printable(prompt)
             name = "chat" if (text := text_of(run.trainer)) and text.card.has_chats else "generate"
             print(row(name.capitalize(), display.command(name, folder.path, *options)))
-        print(row("Train on", resume_command(folder.last, run.settings, *go_on)))
+        if verdict.can_train_on:
+            print(row("Train on", resume_command(folder.last, run.settings, *go_on)))
     print(row("Report", display.command("report", folder.path)))
     if run.trainer.loggers:
         curves = display.command("--logdir", folder.path.parent, module="tensorboard.main")
         print(row("Curves", curves))
+    print("\n" + row("Verdict", verdict.describe()))
 
 
 def _best_scores(run: "Run") -> str:

@@ -57,7 +57,7 @@ FIRST_TRIED_LENGTH = 64
 @torch.no_grad()
 def continue_tokens(
     network: nn.Module,
-    prompt: list[int],
+    prompt: list[int] | list[list[int]],  # or several of one length
     context_length: int,
     vocab_size: int,
     sampling: Sampling,
@@ -80,7 +80,10 @@ def continue_tokens(
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
     device = next(network.parameters()).device
-    window, caches = last(torch.tensor([prompt]), context_length).repeat(samples, 1), None
+    window, caches = (
+        last(torch.atleast_2d(torch.tensor(prompt)), context_length).repeat(samples, 1),
+        None,
+    )
     gpt, tried_length = network if use_cache and isinstance(network, GPT) else None, 0
     while True:
         # The trial stays ahead of the text, so a short text never pays for a long context.

@@ -11,7 +11,6 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from steadygpt.data.tokenizer import is_qwens
-from steadygpt.errors import UserError
 from steadygpt.inference import reference
 from steadygpt.inference.hf_config import model_type, to_config
 from steadygpt.inference.hf_format import Weights, to_transformers
@@ -29,26 +28,22 @@ _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _ROUNDING_HERE = 1e-5  # between two computations on this machine
 
 
-def as_stock(stored: StoredModel, network: Network) -> tuple[Checkpoint, str | None]:
-    """A changed GPT as the stock one that gives its logits, with any other activation's name."""
-    checkpoint = require_own(stored)
+def as_stock(stored: StoredModel, network: Network) -> tuple[Checkpoint, str | None] | None:
+    """A changed GPT as any stock one that gives its logits, with another activation's name."""
+    if not (checkpoint := require_own(stored)).has_shape:
+        return None
     shape = checkpoint.base_architecture
     forward, end = forward_of(build_own(checkpoint, network)), checkpoint.tokenizer.end_of_text
     probe = Probe.take(forward, shape.vocab_size, shape.context_length, end_of_text=end)
-    refusal = UserError(
-        f"{network} cannot be exported, because the only change to a GPT that the format supports "
-        f"is the MLP's activation ({', '.join(reference.ACTIVATIONS)}). "
-        "Use generate with --network."
-    )
     configs = {name: to_config(shape, activation=name) for name in reference.ACTIVATIONS}
     try:
         weight = to_transformers(checkpoint.weights, shape).__getitem__
         gaps = {k: probe.gap(partial(reference.logits, v, weight)) for k, v in configs.items()}
     except (KeyError, RuntimeError):  # other weights
-        raise refusal from None
+        return None
     best = min(gaps, key=gaps.__getitem__)
     if not gaps[best] < _ROUNDING_HERE:
-        raise refusal
+        return None
     ours = {OUR_KEY: checkpoint.ours | {"architecture": asdict(shape)}}
     stock = Checkpoint(checkpoint.path, checkpoint.contents | ours)
     return stock, None if configs[best] == to_config(shape) else best
@@ -58,7 +53,7 @@ def write_hf(
     stored: StoredModel, folder: Path, dtype: WeightType, title: str, activation: str | None
 ) -> None:
     shape, tokenizer = stored.architecture, stored.tokenizer
-    generation = generation_config(stored)
+    generation = generation_config(stored, shape.vocab_size, shape.context_length)
     tokens = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
     family, weights = model_type(shape), to_transformers(stored.weights, shape)
     # transformers gives a Qwen2 the tokenizer of Qwen, whatever tokenizer.json says.
@@ -67,34 +62,43 @@ def write_hf(
         for index in range(shape.n_layers):
             weights[f"model.layers.{index}.self_attn.o_proj.bias"] = torch.zeros(shape.emb_dim)
     config = to_config(shape, family, activation) | tokens
-    config["dtype"] = str(_DTYPES[dtype]).removeprefix("torch.")
+    config["dtype"] = dtype_name(dtype)
     write_json(folder / "config.json", config)
     check_logits(stored, read_json(folder / "config.json"), weights, weights.__getitem__)
     write_json(folder / "generation_config.json", generation)
-    write_tokenizer(stored, folder)
-    card = model_card(stored, title, family)
+    write_tokenizer(stored, folder, shape.context_length)
+    about = (
+        f"A language model of the `{family}` family: {shape.n_layers} layers of width "
+        f"{shape.emb_dim}, a vocabulary of {shape.vocab_size:,} and a context of "
+        f"{shape.context_length:,} tokens."
+    )
+    card = model_card(stored, title, about, shape.context_length)
     (folder / "README.md").write_text(card, "utf-8", "backslashreplace")
     write_weights(weights, folder / WEIGHTS, dtype)
 
 
-def generation_config(stored: StoredModel) -> dict[str, Any]:
-    shape, tokenizer = stored.architecture, stored.tokenizer
+def dtype_name(dtype: WeightType) -> str:
+    return str(_DTYPES[dtype]).removeprefix("torch.")
+
+
+def generation_config(stored: StoredModel, logits: int, context_length: int) -> dict[str, Any]:
+    tokenizer = stored.tokenizer
     ends = end_tokens(tokenizer)
     eos = ends if len(ends) > 1 else ends[0]
     tokens = {"bos_token_id": stored.start_token, "eos_token_id": eos}
     generation: dict[str, Any] = (
         {"pad_token_id": ends[0]} | tokenizer.conventions.generation | tokens
     )
-    if shape.context_length < SHORT_CONTEXT:
-        generation.setdefault("max_length", shape.context_length)
+    if context_length < SHORT_CONTEXT:
+        generation.setdefault("max_length", context_length)
     # The rows beyond the tokenizer are padding, and transformers would sample them.
     kept = [i for i in generation.pop("suppress_tokens", None) or () if i < tokenizer.vocab_size]
-    if suppressed := [*kept, *range(tokenizer.vocab_size, shape.vocab_size)]:
+    if suppressed := [*kept, *range(tokenizer.vocab_size, logits)]:
         generation["suppress_tokens"] = suppressed
     return generation
 
 
-def write_tokenizer(stored: StoredModel, folder: Path) -> None:
+def write_tokenizer(stored: StoredModel, folder: Path, context_length: int) -> None:
     tokenizer, conventions = stored.tokenizer, stored.tokenizer.conventions
     definition = json.loads(tokenizer.definition) | {"truncation": None, "padding": None}
     if isinstance(stored, Checkpoint) and not tokenizer.opening:
@@ -104,7 +108,7 @@ def write_tokenizer(stored: StoredModel, folder: Path) -> None:
         "tokenizer_class": "PreTrainedTokenizerFast",
         **dict.fromkeys(("eos_token", "pad_token"), end),
         **conventions.special_tokens,
-        "model_max_length": stored.architecture.context_length,
+        "model_max_length": context_length,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }

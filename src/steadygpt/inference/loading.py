@@ -21,6 +21,8 @@ from steadygpt.model.gpt import GPT
 from steadygpt.model.probe import another_model
 from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint, read_best
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.listing import model_path
 from steadygpt.runs.mirror import fetched
 from steadygpt.runs.shards import whole
 from steadygpt.support import display
@@ -34,7 +36,7 @@ Network = str | Callable[..., nn.Module]  # a class, or its dotted name
 
 
 def open_model(model: str | Path) -> StoredModel:
-    path = fetched(model, "one")
+    path = fetched(model := model_path(str(model)), "one")
     if (path / "config.json").is_file():
         return HuggingFaceModel(str(path))
     if (path / "adapter_config.json").is_file():
@@ -48,7 +50,7 @@ def open_model(model: str | Path) -> StoredModel:
     is_local = path.suffix == ".ckpt" or LOGS in path.parts or is_in_a_folder
     if is_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(model)):
         raise UserError(
-            f"There is no model at {Place(str(model))}. Name a run folder like "
+            f"There is no model at {Place(str(model))}. Name a run, a run folder like "
             f"{LOGS}/version_0, a checkpoint, a Hugging Face folder or a hub name."
         )
     return HuggingFaceModel(str(model))
@@ -177,13 +179,26 @@ def _module_arguments(checkpoint: Checkpoint, kind: Any) -> dict[str, Any]:
     return {name: values[name] for name in names if name in kept and (takes_any or name in taken)}
 
 
+def network_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    saved = checkpoint.ours.get("settings", {}).get("model", {}).get("network")
+    return saved.get("init_args", {}) if isinstance(saved, dict) else {}
+
+
+def class_for(checkpoint: Checkpoint, network: Network) -> Callable[..., nn.Module]:
+    """The run's own copy of the file is code that it names, so only the user may choose that."""
+    try:
+        return import_class(network) if isinstance(network, str) else network
+    except UserError as error:
+        if (run := RunFolder.holding(checkpoint.path)) and run.code.is_dir():
+            copy = display.quoted(display.short(run.code))
+            error.args = (f"{error}\nIf you trust the run's copy, set PYTHONPATH={copy}",)
+        raise
+
+
 def build_own(checkpoint: Checkpoint, network: Network) -> nn.Module:
     """A network or a LightningModule, with the arguments that the run gave it."""
-    make = import_class(network) if isinstance(network, str) else network
-    saved = checkpoint.ours.get("settings", {}).get("model", {}).get("network")
-    arguments: dict[str, Any] = {}
-    if isinstance(saved, dict) and isinstance(make, type):
-        arguments = saved.get("init_args", {})
+    make = class_for(checkpoint, network)
+    arguments = network_arguments(checkpoint) if isinstance(make, type) else {}
     weights = checkpoint.weights
     try:
         if hasattr(make, "training_step"):

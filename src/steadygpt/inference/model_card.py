@@ -24,21 +24,20 @@ _RECIPE_FROM_TRAINER = (
 )
 
 
-def model_card(stored: StoredModel, title: str, family: str) -> str:
-    shape = stored.architecture
+def model_card(
+    stored: StoredModel, title: str, about: str, context_length: int, options: str = ""
+) -> str:
     prompt = '"The"'
     if stored.tokenizer.conventions.chat_template:
         prompt = '[{"role": "user", "content": "Hello"}]'
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [steadygpt]\n---",
         f"# {markdown(title)}",
-        f"A language model of the `{family}` family: {shape.n_layers} layers of width "
-        f"{shape.emb_dim}, a vocabulary of {shape.vocab_size:,} and a context of "
-        f"{shape.context_length:,} tokens.",
+        about,
         _block(
             "from transformers import pipeline\n\n"
-            f'write = pipeline("text-generation", {title!r})\n'
-            f"print(write({prompt}, max_new_tokens={min(50, shape.context_length // 2)}))"
+            f'write = pipeline("text-generation", {title!r}{options})\n'
+            f"print(write({prompt}, max_new_tokens={min(50, context_length // 2)}))"
         ),
     ]
     if isinstance(stored, Checkpoint):

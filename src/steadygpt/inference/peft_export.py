@@ -67,8 +67,9 @@ def write_adapter(checkpoint: StoredModel, folder: Path, dtype: WeightType) -> s
     check_logits(
         checkpoint, to_config(shape), base, lambda name: _adapted(name, base, weights, config)
     )
-    write_tokenizer(checkpoint, folder)
-    write_json(folder / "generation_config.json", generation_config(checkpoint))
+    sizes = checkpoint.architecture.vocab_size, checkpoint.architecture.context_length
+    write_tokenizer(checkpoint, folder, sizes[1])
+    write_json(folder / "generation_config.json", generation_config(checkpoint, *sizes))
     write_weights(weights, folder / "adapter_model.safetensors", dtype)
     return advice
 

@@ -37,6 +37,8 @@ FLOPS_RANGE, MOST_SECONDS = (1e9, 1e26), 366 * 86400
 ENDING_SECONDS = 1.0  # the last save, the samples and Python's exit
 COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
 VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
+LONGEST_VALIDATION = 0.15  # of a fine-tune's budget, where one could take all of it
+SCORING_IN_FP32 = 2.0  # how much slower that is, on a CPU that trains in bf16
 SOFTMAX_FLOPS = 60  # what a logit's softmax is worth on a CPU
 UNSAVED_SHARE, SAVING_SECONDS = 1 / 8, (10.0, 600.0)  # what a kill may cost, within these bounds
 LONGEST_TIMED_BATCH = 1.0  # seconds, with an update. Timing takes about ten of them
@@ -131,7 +133,8 @@ def plan_budget(
                 shape = rules.fine_tuning(recipe, flops, base, text[1], *how)
             else:
                 shape = rules.pretraining(recipe, flops, text, *how)
-            validation = _choose_validation(recipe, shape, flops, held_out)
+            is_mixed = machine.is_cpu and machine.precision(shape.emb_dim) == "bf16-mixed"
+            validation = _choose_validation(recipe, shape, flops, held_out, is_mixed, bool(base))
             compiling = _choose_hardware(recipe, shape, flops, budget, machine)
             count = recipe["trainer.max_steps"] / _steps_between_validations(recipe)
             reserved = compiling + math.ceil(count) * validation / rate if rate else 0.0
@@ -182,7 +185,7 @@ def _measure_text(
         )
     sources = [find_source(name) for name in data.text.paths + data.text.val_paths]
     is_text = [not holds_tokens(each, data.text.format_of(n)) for n, each in enumerate(sources)]
-    sizes, count = list(map(_text_bytes, sources, is_text)), len(data.text.paths)
+    sizes, count = list(map(text_bytes, sources, is_text)), len(data.text.paths)
     texts = [size if text else 0 for size, text in zip(sizes, is_text, strict=True)]
     tokenized = TOKENIZED_BYTES * machine.cores
     _require_time("data.path", sum(texts[:count]), READ_BYTES, seconds)
@@ -222,7 +225,7 @@ def _require_time(setting: str, size: int, bytes_per_second: float, seconds: flo
         )
 
 
-def _text_bytes(source: Source, is_text: bool) -> int:
+def text_bytes(source: Source, is_text: bool) -> int:
     """An estimate from the sizes of its files."""
     stored = (file.stat().st_size * (3 if file.suffix in _PACKED else 1) for file in source.files)
     return max(1, sum(stored) * (1 if is_text else 2))  # a token takes about half its text's bytes
@@ -247,17 +250,28 @@ def _steps_between_validations(recipe: Recipe) -> float:
 
 
 def _choose_validation(
-    recipe: Recipe, shape: Architecture, flops: float, held_out: tuple[int, int]
+    recipe: Recipe,
+    shape: Architecture,
+    flops: float,
+    held_out: tuple[int, int],
+    trains_in_bf16: bool,
+    is_fine_tuning: bool,
 ) -> float:
     """Returns the FLOPs of one: a forward pass, with those that a sample and a save are worth."""
     size, tokens = held_out
     cost = tokens * shape.training_flops_per_token(recipe["data.context_length"]) / 3
     cost += tokens * shape.vocab_size * SOFTMAX_FLOPS * recipe.may_sample
+    cost *= SCORING_IN_FP32 if trains_in_bf16 else 1
     # Whatever the budget, the same text is scored, so that the scores of a sweep compare.
     share = rules.rounded(rules.VALIDATION_BYTES / max(1, size))
-    if recipe["data.val_path"] and share < 0.5 and cost > 2 * VALIDATING_SHARE * flops:
+    is_cut = recipe["data.val_path"] and share < 0.5 and cost > 2 * VALIDATING_SHARE * flops
+    if is_fine_tuning and cost * (share if is_cut else 1) > LONGEST_VALIDATION * flops:
+        is_cut, share = True, rules.rounded(LONGEST_VALIDATION * flops / cost)
+    if is_cut:
         share = max(share, min(1.0, rules.rounded(2 * recipe.tokens_per_step / tokens)))
-        why = f"all of data.val_path would take too long, so its first {display.size(share * size)}"
+        why = (
+            f"all the held-out text would take too long, so its first {display.size(share * size)}"
+        )
         if isinstance(share := recipe.choose("trainer.limit_val_batches", share, why), float):
             cost *= share
     cost += 200 * rules.weights_of(shape)

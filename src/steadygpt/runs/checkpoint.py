@@ -69,6 +69,7 @@ class Extras(TypedDict, total=False):
     trainable: dict[str, bool]
     best: dict[str, float]
     scores: dict[str, float]
+    initial: dict[str, Any]
     recovery: dict[str, Any]
     passed_over_sequences: int
     epoch_sums: list[dict[str, tuple[float, int]]]
@@ -132,8 +133,8 @@ class Checkpoint:
         if not (shape := self.ours["base_architecture"]):
             raise UserError(
                 f"{self.path} holds a network of your own, whose code is never imported for you. "
-                "To generate or evaluate, name its class with --network. "
-                "Export and init_from need the GPT."
+                "To generate, evaluate or export, name its class with --network. "
+                "init_from needs the GPT."
             )
         if unknown := shape.keys() - {field.name for field in fields(Architecture)}:
             raise another_model(self.name, f"it has no setting {min(unknown)}")

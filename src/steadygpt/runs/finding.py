@@ -10,14 +10,13 @@ from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint, read_best, read_checkpoint, read_latest
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import LAST
+from steadygpt.runs.listing import OF_THE_NEWEST, run_called
 from steadygpt.runs.mirror import fetched, pulled
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, flatten, is_same, on_resume
 from steadygpt.support import display
 from steadygpt.support.declaring import OnResume
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place, is_copy
-
-OF_THE_NEWEST = ("last", "best")
 
 _FROM_THE_BASE = (
     *(f"model.{name}" for name in (*NETWORK_SETTINGS, "max_context_length")),
@@ -40,6 +39,8 @@ def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -
             )
         log.info("The newest run is %s.", display.short(newest.path))
         name, latest = newest.path, ckpt_path == "last"
+    elif named := run_called(ckpt_path, root):
+        name = named.path
     path = pulled(name) if writes else fetched(name, "all" if latest else "one")
     run = RunFolder.holding(path) if path.name == LAST and path.exists() else RunFolder(path)
     if latest and run and (run.last.exists() or run.top_k()):
@@ -86,7 +87,8 @@ class Experiment:
     def branch_in(self, root: Path, ckpt_path: str) -> RunFolder | None:
         """The branch that this command has made before. Its parent's checkpoint may be gone."""
         is_named = ckpt_path not in OF_THE_NEWEST and not Place(ckpt_path).is_http
-        named = _full_name(Place(ckpt_path).path()) if is_named else None
+        called = run_called(ckpt_path, root) if is_named else None
+        named = _full_name(called.path if called else Place(ckpt_path).path()) if is_named else None
 
         def branches() -> Iterator[tuple[RunFolder, Checkpoint]]:
             for run, checkpoint in _runs_in(root):
@@ -122,6 +124,10 @@ class Experiment:
         keys = {key for key in self.stated.union(request.get("stated", ())) if key in self.settings}
         if self.settings.get("model.init_from"):
             keys -= {*_FROM_THE_BASE}
+        if self.settings.get("model.init_from") == "auto" and "model.init_from" in request.get(
+            "stated", ()
+        ):
+            keys -= {"model.init_from"}
         if isinstance(self.settings["seed_everything"], bool):  # it is drawn
             keys -= {"seed_everything"}
         if self.budget:  # it chooses what is null, and fits the average to the length

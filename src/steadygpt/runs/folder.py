@@ -50,6 +50,11 @@ class RunFolder:
         return self.path / "batches"
 
     @property
+    def code(self) -> Path:
+        """A copy of the user's own source files."""
+        return self.path / "code"
+
+    @property
     def record(self) -> Path:
         return self.path / layout.RECORD
 

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import SAMPLE_INDENT, SAMPLE_TAG, RunFolder
+from steadygpt.runs.listing import run_called
 from steadygpt.runs.mirror import fetched
 from steadygpt.runs.record import Epoch, Launch, read_launches, read_record
 from steadygpt.runs.settings import Decides, declared, flatten
@@ -47,7 +48,7 @@ class History:
 
     @property
     def name(self) -> str:
-        return display.valid_unicode(display.short(self.run.path))
+        return self.record.get("name") or display.valid_unicode(display.short(self.run.path))
 
     def tokens_after(self, step: int) -> int:
         last = max(1, self.record["step"])
@@ -78,7 +79,7 @@ class History:
 
 
 def read_history(name: str) -> History:
-    path = fetched(name, "none")
+    path = named.path if (named := run_called(name)) else fetched(name, "none")
     run = RunFolder.holding(path) if path.is_file() or is_copy(path) else None
     run = run or RunFolder(path.parent if path.name == "run.json" else path)
     if not (run.record.is_file() or run.timing.is_file()):

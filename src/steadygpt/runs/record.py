@@ -21,8 +21,8 @@ _RECORD_TYPES: dict[str, Any] = {
     **dict.fromkeys(("threads", "processes"), int),
     **dict.fromkeys(("config", "hashes", "versions"), dict),
     **dict.fromkeys(("best_step", "best_val_loss", "best_val_bits_per_byte"), int | float | None),
-    "best_checkpoint": str | None,
-    "parent": dict | None,
+    **dict.fromkeys(("best_checkpoint", "name"), str | None),
+    **dict.fromkeys(("parent", "verdict"), dict | None),
 }
 EPOCHS_APART = 30  # `timing.json` sums the later ones, so that it does not grow with the run
 

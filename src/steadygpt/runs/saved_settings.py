@@ -33,6 +33,7 @@ NOT_SAVED = (
     "ckpt_path",
     "auto_resume",
     "branch",
+    "name",
     "budget",
     "json",
     "output",

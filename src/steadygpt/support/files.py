@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import site
+import sysconfig
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import BinaryIO
 
 from platformdirs import user_cache_dir
@@ -20,6 +23,14 @@ UNSENT = ".unsent"  # marks a copy of a run that may be ahead of the remote one
 # Windows cannot replace or remove a file that another program reads, as `generate` or a virus
 # scanner may for a moment.
 SECONDS_TO_WAIT_FOR_READERS = 60 if os.name == "nt" else 0
+
+
+def is_users_module(module: ModuleType | None) -> bool:
+    """Whether it is in a file that is neither Python's, nor installed, nor steadygpt's."""
+    place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
+    others = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    folders = [_PACKAGE, *(Path(folder).resolve() for folder in others)]
+    return bool(place) and not any(map(Path(str(place)).resolve().is_relative_to, folders))
 
 
 def once_unread(change: Callable[[], object]) -> None:

@@ -87,6 +87,7 @@ CATEGORIES = {
     "validation": "validation",
     "sampling": "sampling",
     "saving": "saving",
+    "verdict": "the verdict",
     "other": "logging and the loop",
 }
 _MOST_UNREAD_MARKS = 4096
@@ -139,6 +140,16 @@ class Stopwatch:
             yield
         finally:
             self.switch(before)
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Left out of `elapsed`, by which a budget is spent."""
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            if self._marks:
+                self._began += time.perf_counter() - began
 
     def use(self, clock: Clock) -> None:
         if self._marks:

@@ -17,6 +17,7 @@ from typing import Any
 import yaml
 
 from steadygpt.data.chat_template import require_template
+from steadygpt.data.documents import Pieces
 from steadygpt.data.pretokenized import holds_tokens
 from steadygpt.data.settings import DEFAULT_FIELD, Format, TextSettings
 from steadygpt.data.sources import find_source
@@ -25,7 +26,10 @@ from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import build, choose_device, context_length_of, is_own, open_model
 from steadygpt.inference.scoring import scoring_window
-from steadygpt.support.display import counted, table
+from steadygpt.inference.unseen import is_from_text, split_by_training
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.support import display
+from steadygpt.support.display import command, counted, table, wrapped
 from steadygpt.support.places import Place
 
 Row = dict[str, Any]  # one model's scores, as --json prints them
@@ -91,6 +95,7 @@ def evaluate(
         scoring_window(context_length_of(each, own), context_length, stride)
         if apply_chat_template:
             require_template(each.tokenizer, name)
+    cards = [each.ours["data"] if isinstance(each, Checkpoint) else None for each in stored]
     # One model is in memory at a time.
     built = (build(stored.pop(0), chosen, own) for own in classes)
     if text is None:
@@ -104,43 +109,70 @@ def evaluate(
             encoding=encoding,
             formats=(format,),
         )
-        results = _score_text(built, settings, stride, context_length)
+        results = _score_text(built, cards, settings, stride, context_length)
     rows = [{"model": name} | result for name, result in zip(names, results, strict=True)]
     if json:
         print(dumps(rows[0] | {"models": rows}, default=float))
     else:
-        print(_task_table(rows) if text is None else _text_table(rows))
+        print(_task_table(rows) if text is None else _text_table(rows, [*map(is_from_text, cards)]))
 
 
 def _score_text(
     models: Iterator[LanguageModel],
+    cards: list[dict[str, Any] | None],
     settings: TextSettings,
     stride: int | None,
     context_length: int | None,
 ) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     try:
         with _spooled(settings) as spools:
             size = sum(spool.bytes for spool in spools)
-            for model in models:
-                pieces = chain.from_iterable(
+
+            def pieces() -> Pieces:
+                return chain.from_iterable(
                     spool.read([(each.start, each.end)] for each in spool.index())
                     for spool in spools
                 )
-                rows.append(asdict(model.score_pieces(pieces, size, stride, context_length)))
+
+            for model in models:
+                row = asdict(model.score_pieces(pieces(), size, stride, context_length))
+                card, window = cards[len(rows)], (stride, context_length)
+                share, rest = split_by_training(model, card, pieces(), *window)
+                unseen = row if share == 0 else rest and asdict(rest)
+                rows.append(row | {"trained_share": share, "unseen": unseen})
                 del model
     except UserError as error:
         raise UserError(_with_our_flags(str(error))) from None
     return rows
 
 
-def _text_table(rows: list[Row]) -> str:
+def _text_table(rows: list[Row], are_ours: list[bool]) -> str:
     forms = {"model": "", "loss": ".4f", "perplexity": ".5g", "bits_per_byte": ".4f", "tokens": ","}
     lines = [[format(row[key], form) for key, form in forms.items()] for row in rows]
     text = table(["model", "loss", "perplexity", "bits/byte", "tokens"], lines)
     if len({row["tokens"] for row in rows}) > 1:
         text += "\nTheir tokenizers differ, so compare them by bits per byte."
-    return text
+    return "\n".join([text, *filter(None, map(_training_note, rows, are_ours))])
+
+
+def _training_note(row: Row, is_ours: bool) -> str:
+    name, share, unseen = row["model"], row["trained_share"], row["unseen"]
+    if share is None and is_ours:
+        return (
+            f"{name} may have been trained on this text. Its training set is not in the cache. "
+            f"To put it there, run: {command('prepare', '--ckpt_path', name)}"
+        )
+    if not share:
+        return "" if share is None else f"{name} was trained on none of this text."
+    rest = "Score text that it has not seen."
+    if unseen:
+        amount, bits = display.size(unseen["bytes"]), unseen["bits_per_byte"]
+        rest = f"On the other {amount} it needs {bits:.4f} bits per byte."
+    percent = f"{share:.0%}" if 0.01 < share < 0.99 or not unseen else f"{share:.1%}"
+    return wrapped(
+        f"{name} was trained on {percent} of this text, which flatters its score. {rest}"
+    )
 
 
 def _score_tasks(

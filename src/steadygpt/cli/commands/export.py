@@ -7,8 +7,9 @@ from safetensors import SafetensorError
 
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference import destination, hf_export, peft_export
+from steadygpt.inference.code_export import write_with_code
 from steadygpt.inference.gguf_export import write_gguf
-from steadygpt.inference.loading import StoredModel, open_model
+from steadygpt.inference.loading import StoredModel, open_model, require_own
 from steadygpt.inference.modelfile import modelfile
 from steadygpt.inference.read_back import WeightType
 from steadygpt.support import display
@@ -37,7 +38,8 @@ def export(
         dtype: How the weights are stored. `q8_0` is for `gguf` only.
         overwrite: Replace an earlier export there. Other files in a folder stay, or are set aside
             if they would be loaded with the model.
-        network: For a changed GPT, its class or its module's, like my_file.MyGPT.
+        network: For a network of your own, its class, like my_file.MyGPT. Where transformers has
+            no such network, the folder brings its code.
     """
     target = output_path(output).resolve()
     if format != "gguf" and dtype == "q8_0":
@@ -50,8 +52,10 @@ def export(
                 f"{output} holds the model itself, or its base. Choose another --output."
             )
     activation = advice = None
-    if network:
-        stored, activation = hf_export.as_stock(stored, network)
+    if network and (stock := hf_export.as_stock(stored, network)):
+        (stored, activation), network = stock, None
+    if network and format != "hf":
+        raise UserError(f"{network} cannot be exported as {format.upper()}. Use --format hf.")
     if activation and format != "hf":
         raise UserError(
             f"{format.upper()} cannot express the activation {activation}. Use --format hf."
@@ -62,6 +66,8 @@ def export(
                 write_gguf(stored, folder / target.name, dtype, target.stem)
             elif format == "peft":
                 advice = peft_export.write_adapter(stored, folder, dtype)
+            elif network:
+                advice = write_with_code(require_own(stored), network, folder, dtype, target.name)
             else:
                 hf_export.write_hf(stored, folder, dtype, target.name, activation)
             size = display.size(sum(file.stat().st_size for file in folder.iterdir()))

@@ -8,13 +8,16 @@ from typing import Any
 from steadygpt.analysis import report as contents
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
 from steadygpt.analysis.learning import faults
+from steadygpt.analysis.verdict import Verdict
 from steadygpt.errors import UserError
 from steadygpt.runs.history import History, read_history
+from steadygpt.runs.listing import is_run, run_called, runs_under, status_of
+from steadygpt.runs.mirror import fetched
 from steadygpt.support import display
 from steadygpt.support.display import row
 from steadygpt.support.places import Place, output_path, scrubbed
 
-_OUTCOME = ("status", "step", "best_step", "best_val_loss", "best_val_bits_per_byte")
+_OUTCOME = ("status", "step", "best_step", "best_val_loss", "best_val_bits_per_byte", "verdict")
 
 
 def report(runs: list[str], *, output: str | None = None, json: bool = False) -> None:
@@ -23,19 +26,20 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
     Example: steadygpt report lightning_logs/version_0
 
     Args:
-        runs: Run folders, finished or not. Several are ranked, and drawn over one another.
+        runs: Runs, finished or not, or a folder of them. Several are ranked and drawn together.
         output: The folder to write into, if not the first run's. For a remote run, a local one.
         json: Print one JSON object.
     """
-    histories = [read_history(name) for name in runs]
+    histories = [read_history(each) for name in runs for each in _runs_meant_by(name)]
     for history in histories:  # an older run may have kept a secret
         history.record = scrubbed(history.record)
+        history.record["status"] = status_of(history.run, history.record)
     pictures = contents.draw(histories)
     folder = output_path(output) if output else histories[0].run.path
     if not Place.of(folder).is_local:
         folder = Path(f"{folder.name}_report")
     try:
-        html = contents.write(folder, contents.page(histories, pictures), pictures)
+        html = contents.write(folder, contents.page(histories), pictures)
     except OSError as error:
         raise UserError(
             f"Cannot write to {folder} ({error.strerror}). Name another folder with --output."
@@ -56,9 +60,18 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
     print(row("Report", display.short(html)))
 
 
+def _runs_meant_by(name: str) -> list[str]:
+    place = Place(name)
+    if place.is_http or run_called(name) or is_run(fetched(name, "none")):
+        return [name]
+    return [str(Place.of(run.path)) for run in runs_under(place.path())] or [name]
+
+
 def _summary(history: History) -> str:
     lines = [row(label, text) for label, text in contents.overview(history).items()]
-    if times := contents.time_rows([history]):
+    if verdict := Verdict.of(history.record):
+        lines.insert(0, row("Verdict", verdict.describe()) + "\n")
+    if times := contents.time_rows(history):
         lines.append(row("Time", display.table([], times)))
     lines.append(row("Why", "\n".join(map(display.wrapped, contents.sentences(history)))))
     return "\n".join(lines)

@@ -33,7 +33,7 @@ from steadygpt.support.files import LOGS
 from steadygpt.support.places import REMOVED, Place, is_secret, redacted, scrubbed
 
 MOST_TRIALS = 10_000
-_NOT_FOR_A_SWEEP = ("ckpt_path", "auto_resume", "branch", "print_config")
+_NOT_FOR_A_SWEEP = ("ckpt_path", "auto_resume", "branch", "name", "print_config")
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,8 @@
 """What a trial reads besides its settings: text, models and code. If any changes, it runs anew."""
 
-import ast
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +14,7 @@ from steadygpt.data.sources import find_source, fingerprint
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import read_best
 from steadygpt.runs.mirror import fetched
+from steadygpt.runs.own_code import own_files
 
 _TEXTS, _MODELS = ("data.path", "data.val_path"), ("model.init_from", "data.tokenizer")
 
@@ -37,7 +35,7 @@ def input_hashes(settings: dict[str, Any]) -> list[str]:
                     if key in _TEXTS and not settings.get("data.class_path"):
                         raise
             if (module := name.rpartition(".")[0]) in sys.modules:  # so it names a class
-                _add_code(module, _own_folders(), code)
+                code |= own_files([module]).keys()
     return hashes + sorted(map(cache.file_sha256, code))
 
 
@@ -67,27 +65,3 @@ def _model_hash(name: str) -> str:
     if (path / "checkpoints").is_dir():
         path = read_best(path, verify=False).path
     return _content_hash(str(path)) if path.exists() else ""
-
-
-def _own_folders() -> list[Path]:
-    """Where Python finds modules, other than its own and the installed ones."""
-    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    folders = (Path(entry).absolute() for entry in sys.path)
-    return [each for each in folders if not any(map(each.is_relative_to, installed))]
-
-
-def _add_code(module: str, folders: list[Path], files: set[Path]) -> None:
-    """A module's file with those that it imports, also inside a function. Nothing is run."""
-    parts = module.split(".")
-    stems = [folder.joinpath(*parts[: n + 1]) for folder in folders for n in range(len(parts))]
-    for file in (each for stem in stems for each in (Path(f"{stem}.py"), stem / "__init__.py")):
-        if file in files or not file.is_file():
-            continue
-        files.add(file)
-        with suppress(SyntaxError):  # the trial will tell, if it imports that file
-            for node in ast.walk(ast.parse(file.read_bytes())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    level, parent = getattr(node, "level", 0), getattr(node, "module", None)
-                    where = list(file.parents)[level - 1 : level] if level else folders
-                    for alias in node.names:
-                        _add_code(f"{parent}.{alias.name}" if parent else alias.name, where, files)

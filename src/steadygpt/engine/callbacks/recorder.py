@@ -20,7 +20,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 import steadygpt
 from steadygpt.engine import loop
-from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks import Order, callbacks_of
 from steadygpt.engine.callbacks.description import code_hash, stated_settings
 from steadygpt.engine.callbacks.timekeeper import write_timing
 from steadygpt.engine.saving import store_of
@@ -34,6 +34,7 @@ from steadygpt.errors import Diverged, Interrupted
 from steadygpt.model.size import count_parameters, flops_per_token
 from steadygpt.runs import uploads
 from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.own_code import keep_code, read_code
 from steadygpt.runs.record import (
     Status,
     progress_of,
@@ -64,6 +65,8 @@ class Recorder(Checkpoint):
         state = self._state = state_of(trainer)
         assert state.folder is not None
         self.run, state.record = state.folder, {}
+        data = getattr(trainer, "datamodule", None)
+        self._code = read_code([*pl_module.modules(), data, *callbacks_of(trainer)])
         if stage == "fit" and trainer.is_global_zero and not state.resumed:
             self._initial_weights = _weights_hash(pl_module)
 
@@ -92,6 +95,7 @@ class Recorder(Checkpoint):
         settings = _settings_as_run(trainer)
         log_launch(trainer, settings)
         if trainer.is_global_zero:
+            keep_code(self.run, self._code)  # once any checkpoint has accepted it
             self._facts = facts_of(trainer, pl_module, settings)
             hashes, before = self._facts["hashes"], read_record(self.run).get("hashes", {})
             hashes["initial_weights"], self._facts["parent"] = self._initial_weights, self._parent
@@ -176,6 +180,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
     elif state.fingerprint:
         hashes["tokens"] = hashlib.sha256(state.fingerprint.encode()).hexdigest()
     return {
+        "name": state.request.get("name"),
         "seed": run_seed(),
         "parameters": count_parameters(module),
         "flops_per_token": flops_per_token(network, text.context_length) if text else None,

@@ -1,0 +1,101 @@
+"""A run's verdict, as `run.json` holds it and as people read it."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from steadygpt.support import display
+
+RECITES_FROM = 0.1  # of the sampled text
+SHOWN_CHARACTERS = 160
+_PARTS = {
+    "all": "There is no verdict",
+    "initial": "The score before tuning is left out",
+    "baseline": "The counting baseline is left out",
+    "recitation": "The check for recited text is left out",
+}
+
+
+@dataclass
+class Verdict:
+    bits_per_byte: float | None = None
+    baseline_bits_per_byte: float | None = None
+    baseline_fitted_share: float = 1.0
+    initial_bits_per_byte: float | None = None
+    initial_scored_share: float = 1.0
+    recited_share: float | None = None
+    longest_recited: str = ""
+    sampled_bytes: int = 0
+    searched_share: float = 1.0
+    sampled_is_best: bool = True
+    can_train_on: bool = True
+    next_step: str = ""
+    next_command: str = ""
+    left_out: dict[str, str] = field(default_factory=dict)  # each part's reason
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> "Verdict | None":
+        stored, names = record.get("verdict"), {each.name for each in fields(cls)}
+        return cls(**{name: stored[name] for name in names & stored.keys()}) if stored else None
+
+    @property
+    def is_worse(self) -> bool:
+        """Than before tuning."""
+        return (self.bits_per_byte or 0) > (self.initial_bits_per_byte or float("inf"))
+
+    @property
+    def recites(self) -> bool:
+        return (self.recited_share or 0) >= RECITES_FROM
+
+    def lines(self) -> list[str]:
+        """Without the next step's command, which must not be wrapped."""
+        lines = [self._score(), self._baseline(), self._recitation()]
+        for reason in dict.fromkeys(self.left_out.values()):
+            parts = [_PARTS.get(part, part) for part, why in self.left_out.items() if why == reason]
+            if len(parts) > 1:
+                parts = ["The counting baseline and the check for recited text are left out"]
+            lines.append(f"{parts[0]}, since {reason}.")
+        return [line for line in (*lines, self.next_step) if line]
+
+    def _score(self) -> str:
+        bits, before = self.bits_per_byte, self.initial_bits_per_byte
+        if bits is None:
+            return ""
+        if before is None:
+            return (
+                f"The model needs {bits:.3f} bits per byte of the held-out text. Fewer is better."
+            )
+        about = "about " if self.initial_scored_share < 1 else ""
+        return (
+            f"Tuning made the model {'worse' if self.is_worse else 'better'}: it needs {bits:.3f} "
+            f"bits per byte of the held-out text, and needed {about}{before:.3f} before."
+        )
+
+    def _baseline(self) -> str:
+        bits, counted = self.bits_per_byte, self.baseline_bits_per_byte
+        if bits is None or not counted:
+            return ""
+        share = self.baseline_fitted_share
+        text = "the training text" if share == 1 else f"{100 * share:.2g}% of the training text"
+        gap = f"{abs(1 - bits / counted):.0%} {'better' if bits < counted else 'worse'} than"
+        gap = "as good as" if gap.startswith("0%") else gap
+        return f"That is {gap} counting n-grams in {text}, which needs {counted:.3f}."
+
+    def _recitation(self) -> str:
+        if (share := self.recited_share) is None:
+            return ""
+        who = "It" if self.sampled_is_best else "The last checkpoint"
+        samples, where = f"{display.size(self.sampled_bytes)} of samples", "the training text"
+        if self.searched_share < 1:
+            where = f"the first {100 * self.searched_share:.2g}% of {where}"
+        if not share:
+            return f"{who} copied no long passage from {where}, in {samples}."
+        passage = " ".join(self.longest_recited.split())
+        passage = passage[:SHOWN_CHARACTERS] + "..." if passage[SHOWN_CHARACTERS:] else passage
+        return (
+            f"{who} {'recites' if self.recites else 'seldom copies'}: {share:.0%} of {samples} "
+            f"is in long passages from {where}. The longest has {len(self.longest_recited):,} "
+            f'characters: "{passage}"'
+        )
+
+    def describe(self) -> str:
+        return "\n".join(filter(None, [*map(display.wrapped, self.lines()), self.next_command]))

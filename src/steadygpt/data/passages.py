@@ -1,0 +1,63 @@
+"""Finding which parts of some tokens stand word for word in a training set."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadygpt.data.corpus import MANIFEST, Corpus
+from steadygpt.data.hashing import HashSet, PassageHashes
+from steadygpt.data.token_file import TokenChain
+from steadygpt.data.tokenizer import Tokenizer, Tokens
+from steadygpt.support.files import cache_section
+
+_BLOCK = (1 << 18) - 1
+
+
+class Passages:
+    """Every run of `length` tokens in some rows of them, and how often it has been found."""
+
+    def __init__(self, rows: Tokens, length: int) -> None:
+        self.length = length
+        self._hashes = np.stack([PassageHashes(row).of_length(length) for row in rows])
+        self._set = HashSet(self._hashes.ravel())
+        self._found = np.zeros(self._hashes.size, np.int64)
+
+    def search(self, text: TokenChain) -> Iterator[int]:
+        """Yields how many of its tokens have been searched, so that the caller may stop."""
+        for start in range(0, len(text) - self.length + 1, _BLOCK - self.length + 1):
+            block = text.read([start], _BLOCK)[0]
+            np.add.at(
+                self._found, self._set.find(PassageHashes(block).of_length(self.length))[1], 1
+            )
+            yield start + len(block)
+
+    def found(self, most: float = np.inf) -> NDArray[np.bool_]:
+        """For each place: whether the run that begins there was found, at most so many times."""
+        counts = self._found[np.searchsorted(self._set.hashes, self._hashes)]
+        return (counts > 0) & (counts <= most)
+
+    def covered(self, most: float = np.inf) -> NDArray[np.bool_]:
+        """For each token: whether it lies in such a run."""
+        begun = np.pad(self.found(most), ((0, 0), (self.length, self.length - 1))).cumsum(1)
+        return begun[:, self.length :] > begun[:, : -self.length]
+
+
+def stretches(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
+    """The start and the end of each run of true ones."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def cached_training_set(tokens_sha256: str, tokenizer: Tokenizer) -> TokenChain | None:
+    """From the cache alone, since a checkpoint is not trusted to name files or URLs to read."""
+    for manifest in cache_section("tokens").glob(f"*/{MANIFEST}"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            is_it = json.loads(manifest.read_bytes())["card"]["tokens_sha256"] == tokens_sha256
+            corpus = Corpus.open(manifest.parent, tokenizer) if is_it else None
+            if corpus and not corpus.in_place:
+                corpus.hold_open({})
+                return corpus.held["train"]
+    return None

@@ -1,0 +1,69 @@
+"""The share of a text that a model was trained on, and its score on the rest."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from steadygpt.data.card import DataCard
+from steadygpt.data.copies import WINDOW
+from steadygpt.data.documents import Pieces, text_documents
+from steadygpt.data.passages import Passages, cached_training_set, stretches
+from steadygpt.data.streaming import encode_stream
+from steadygpt.data.tokenizer import Tokens
+from steadygpt.errors import UserError
+from steadygpt.inference.language_model import LanguageModel
+from steadygpt.inference.scoring import Score
+
+SEARCHED_AT_ONCE = 1 << 22  # tokens, for each of which the training set is read again
+FEWEST_TOKENS = 8  # a shorter gap is where a passage was cut into other tokens
+
+
+def is_from_text(card: dict[str, Any] | None) -> bool:
+    """Whether the cache could hold all of its training set."""
+    return bool(card) and all(each["format"] != "tokens" for each in (card or {})["sources"])
+
+
+def split_by_training(
+    model: LanguageModel,
+    card: dict[str, Any] | None,
+    pieces: Pieces,
+    stride: int | None,
+    context_length: int | None,
+) -> tuple[float | None, Score | None]:
+    """No share if the training set is not at hand. No score if the rest is all, or nothing."""
+    tokenizer = model.tokenizer
+    if not card or (training := cached_training_set(card["tokens_sha256"], tokenizer)) is None:
+        return None, None
+    length = math.ceil(WINDOW / max(1, DataCard.from_dict(card).bytes_per_token))
+    rest, total = [], 0
+    for tokens in _joined(ids for ids, _ in encode_stream(tokenizer, pieces)):
+        passages = Passages(tokens[None], min(length, len(tokens)))
+        for _ in passages.search(training):
+            pass
+        gaps = stretches(~passages.covered()[0])
+        rest += [tokens[a:b] for a, b in gaps if b - a >= min(FEWEST_TOKENS, len(tokens))]
+        total += int(tokenizer.token_bytes[tokens].sum())
+    share = 1 - sum(int(tokenizer.token_bytes[tokens].sum()) for tokens in rest) / max(1, total)
+
+    def documents() -> Pieces:
+        for tokens in rest:
+            yield from text_documents(tokenizer.decode(tokens).strip("\ufffd"))
+
+    if share and rest:
+        with suppress(UserError):  # it is only white space
+            return share, model.score_pieces(documents(), None, stride, context_length)
+    return share, None
+
+
+def _joined(blocks: Iterable[Tokens]) -> Iterator[Tokens]:
+    held: list[Tokens] = []
+    for block in blocks:
+        held.append(block)
+        if sum(map(len, held)) >= SEARCHED_AT_ONCE:
+            yield np.concatenate(held)
+            held = []
+    if sum(map(len, held)):
+        yield np.concatenate(held)

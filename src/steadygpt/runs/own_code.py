@@ -1,0 +1,61 @@
+"""The user's own source files behind some classes, and a run's copy of them."""
+
+import ast
+import sys
+import sysconfig
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from steadygpt.runs.folder import RunFolder
+from steadygpt.support.files import atomic_write, is_users_module
+
+_PACKAGE = Path(__file__).absolute().parents[1]
+
+
+def own_files(modules: Iterable[str]) -> dict[Path, Path]:
+    """Those of these modules and of what they import, each with its place on Python's path."""
+    folders, files = _own_folders(), set[Path]()
+    for module in modules:
+        _add_code(module, folders, files)
+    deepest = sorted(folders, key=lambda folder: -len(folder.parts))
+    homes = {file: next(filter(file.is_relative_to, deepest), file.parent) for file in files}
+    return {file: file.relative_to(home) for file, home in homes.items()}
+
+
+def read_code(objects: Iterable[object]) -> dict[Path, bytes]:
+    """As a launch begins, since a file may be edited while it trains."""
+    homes = {base.__module__ for each in objects for base in type(each).__mro__}
+    files = own_files(name for name in homes if is_users_module(sys.modules.get(name)))
+    return {place: file.read_bytes() for file, place in files.items()}
+
+
+def keep_code(run: RunFolder, code: dict[Path, bytes]) -> None:
+    for place, source in code.items():
+        (run.code / place).parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(run.code / place) as file:
+            file.write(source)
+
+
+def _own_folders() -> list[Path]:
+    """Where Python finds modules, other than its own and the installed ones."""
+    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    folders = (Path(entry).absolute() for entry in sys.path)
+    return [each for each in folders if not any(map(each.is_relative_to, installed))]
+
+
+def _add_code(module: str, folders: list[Path], files: set[Path]) -> None:
+    """A module's file with those that it imports, also inside a function. Nothing is run."""
+    parts = module.split(".")
+    stems = [folder.joinpath(*parts[: n + 1]) for folder in folders for n in range(len(parts))]
+    for file in (each for stem in stems for each in (Path(f"{stem}.py"), stem / "__init__.py")):
+        if file in files or not file.is_file() or file.is_relative_to(_PACKAGE):
+            continue
+        files.add(file)
+        with suppress(SyntaxError):  # the trial will tell, if it imports that file
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    level, parent = getattr(node, "level", 0), getattr(node, "module", None)
+                    where = list(file.parents)[level - 1 : level] if level else folders
+                    for alias in node.names:
+                        _add_code(f"{parent}.{alias.name}" if parent else alias.name, where, files)

@@ -1,0 +1,156 @@
+"""The verdict that ends a run, and what `evaluate` says of text that was trained on."""
+
+import math
+import random
+import re
+import shlex
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+
+from steadygpt.data.ngram import DISCOUNT, ORDER, kneser_ney_bits
+from steadygpt.data.passages import Passages
+from steadygpt.engine import verdict as judging
+from steadygpt.engine.callbacks import initial_score
+from tests.helpers import HINDI, ROOT, STORY, corpus_of, text_of
+
+
+@pytest.fixture(autouse=True)
+def with_time(monkeypatch):
+    monkeypatch.setattr(judging, "SHORTEST_RUN", 1e4)
+
+
+def plain_kneser_ney(training, held_out):
+    def grams(text):
+        return [(bytes(ORDER - 1) + text)[n : n + ORDER] for n in range(len(text))]
+
+    tables, counts = [], Counter(grams(training))
+    for _ in range(ORDER):
+        tables.insert(0, defaultdict(dict))
+        for gram, count in counts.items():
+            tables[0][gram[:-1]][gram[-1]] = count
+        counts = Counter(gram[1:] for gram in counts)
+    bits = 0
+    for gram in grams(held_out):
+        chance = 1 / 256
+        for length, table in enumerate(tables, 1):
+            if seen := table.get(gram[-length:-1]):
+                own = max(seen.get(gram[-1], 0) - DISCOUNT, 0)
+                chance = (own + DISCOUNT * len(seen) * chance) / sum(seen.values())
+        bits -= math.log2(chance)
+    return bits
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "bpe", "char"])
+def test_the_baseline_is_a_plain_kneser_ney_on_the_runs_own_split(project, story, tokenizer):
+    project.text.write_text(HINDI + story[:9000], "utf-8")
+    flags = f"--data.tokenizer={tokenizer}", "--data.bpe_vocab_size=300", "--trainer.max_steps=6"
+    assert "counting n-grams" in project.fit(*flags).ok().out
+    corpus = corpus_of(project.text)
+    training, held_out = (text_of(corpus, part).encode() for part in ("train", "val"))
+    expected = plain_kneser_ney(training, held_out) / len(held_out)
+    assert kneser_ney_bits(training, held_out) / len(held_out) == pytest.approx(expected)
+    found = project.record()["verdict"]
+    assert found["baseline_bits_per_byte"] == pytest.approx(expected, rel=0.01)
+    assert found["initial_bits_per_byte"] is None and found["recited_share"] == 0
+
+
+def test_the_baseline_on_tiny_shakespeare(verdict):
+    text = verdict.with_name("tinyshakespeare.txt").read_bytes()
+    cut = len(text) * 9 // 10
+    assert kneser_ney_bits(text[:cut], text[cut:]) / (len(text) - cut) < 1.03 * 2.197
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_passages_are_those_that_a_plain_search_finds(tmp_path, seed):
+    draws = random.Random(seed)
+    (tmp_path / "a.txt").write_text("".join(draws.choices("ab", k=300)))
+    corpus = corpus_of(tmp_path / "a.txt")
+    text, rows = text_of(corpus, "train"), ["".join(draws.choices("ab", k=40)) for _ in range(3)]
+    passages = Passages(np.array([corpus.tokenizer.encode(row) for row in rows]), 10)
+    list(passages.search(corpus.held["train"]))
+    expected = [
+        [
+            any(row[s : s + 10] in text for s in range(max(0, n - 9), min(n, 30) + 1))
+            for n in range(40)
+        ]
+        for row in rows
+    ]
+    assert passages.covered().tolist() == expected
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("kind", ["prose", "code", "hindi"])
+def test_a_model_that_knows_its_text_by_heart_recites(project, kind):
+    words = random.Random(0).choices(HINDI.split(), k=60)
+    code = (ROOT / "src/steadygpt/data/hashing.py").read_text()
+    text = {"prose": STORY.read_text()[:500], "code": code[:500], "hindi": " ".join(words)}[kind]
+    project.text.write_text(text, "utf-8")
+    flags = "--model.emb_dim=48 --model.dropout=0 --model.n_layers=2 --data.batch_size=16 "
+    flags += "--model.optimizer=muon --model.architecture=modern "
+    flags += "--data.context_length=32 --data.split=cut "
+    flags += "--trainer.accumulate_grad_batches=1 --early_stopping.patience=null "
+    flags += "--trainer.val_check_interval=100 --trainer.max_steps"
+    result = project.fit(*flags.split(), 300).ok()
+    found = project.record()["verdict"]
+    assert found["recited_share"] > 0.5 and found["longest_recited"] in text
+    assert "recites" in result.out and "\nTrain on " not in result.out
+    assert "recites" not in project.fit(*flags.split(), 10).ok().out
+
+
+def test_a_fine_tune_is_held_against_its_start_also_after_a_resume(project, steady, unbroken):
+    tuning = "--model.init_from", unbroken.run()
+    project.interrupt(2, *tuning, "--model.peak_lr=0.005")
+    assert "Verdict     Tuning made the model better" in project.resume().ok().out
+    before = unbroken.record()["best_val_bits_per_byte"]
+    assert project.record()["verdict"]["initial_bits_per_byte"] == pytest.approx(before)
+    result = project.fit(*tuning, "--model.peak_lr=3", "--model.min_lr=3").ok()
+    assert (
+        "Verdict     Tuning made the model worse" in result.out and "\nTrain on" not in result.out
+    )
+
+
+def test_a_costly_first_score_is_estimated_from_a_part(project, monkeypatch, unbroken, story):
+    project.text.write_text(story)
+    tuning = "--model.init_from", unbroken.run(), "--model.peak_lr=0.005"
+    project.fit(*tuning).ok()
+    monkeypatch.setattr(initial_score, "FREE_FLOPS", 5e6)
+    assert "about" in project.fit(*tuning).ok().out
+    exact, estimate = (project.record(n)["verdict"] for n in (0, 1))
+    assert estimate["initial_scored_share"] < 0.5
+    assert estimate["initial_bits_per_byte"] == pytest.approx(
+        exact["initial_bits_per_byte"], rel=0.02
+    )
+
+
+def test_what_does_not_fit_the_time_is_left_out_with_a_word(project, monkeypatch):
+    monkeypatch.setattr(judging, "MOST_SECONDS", 0)
+    assert "are left out, since it would take" in " ".join(project.fit().ok().out.split())
+    assert project.record()["verdict"]["recited_share"] is None
+
+
+def test_chats_get_a_verdict(project):
+    chats = f"--data.path={ROOT / 'configs/texts/ferry_chats.jsonl'}", "--data.context_length=512"
+    project.fit(*chats, "--trainer.max_steps=6").ok()
+    found = project.record()["verdict"]
+    assert 0 < found["baseline_bits_per_byte"] < found["bits_per_byte"] and not found["left_out"]
+
+
+def test_evaluate_scores_apart_what_was_not_trained_on(project, steady, story, own_cache):
+    project.text.write_text(story[:5000])
+    project.fit().ok()
+    evaluate = "evaluate", project.run(), "--text"
+    whole = steady(*evaluate, project.text, "--json").json()
+    assert whole["trained_share"] == pytest.approx(0.9, abs=0.005)
+    best = project.record()["best_val_bits_per_byte"]
+    assert whole["unseen"]["bits_per_byte"] == pytest.approx(best, rel=0.01)
+    assert "trained on 90% of this text" in " ".join(
+        steady(*evaluate, project.text).ok().out.split()
+    )
+    (other := project.folder / "other.txt").write_text(story[6000:8000])
+    assert steady(*evaluate, other, "--json").json()["trained_share"] == 0
+    steady("cache", "--clear").ok()
+    remedy = re.search("run: steadygpt (.*)", steady(*evaluate, other).ok().out)[1]
+    steady(*shlex.split(remedy)).ok()
+    assert "none of this text" in steady(*evaluate, other).ok().out

@@ -1,0 +1,62 @@
+"""`--model.init_from auto`, with tiny local models in place of the open ones."""
+
+import pytest
+
+from steadygpt.plan import start
+from steadygpt.plan.start import Candidate
+from tests.helpers import HINDI, ROOT, STORY, Project
+
+AUTO = "--model.init_from=auto", "--budget=2e9", "--sample.max_new_tokens=0"
+
+
+@pytest.fixture(scope="module")
+def storyteller(tmp_path_factory, steady):
+    project = Project(tmp_path_factory.mktemp("base"), steady)
+    flags = "--model.optimizer=muon --model.emb_dim=32 --model.dropout=0 --data.batch_size=16 "
+    flags += "--model.architecture=modern --trainer.max_steps=150 --trainer.val_check_interval=300"
+    project.fit(f"--data.path={STORY}", *flags.split()).ok()
+    steady("export", project.run(), "--format=hf", "--output", project.folder / "model").ok()
+    return str(project.folder / "model")
+
+
+@pytest.fixture(autouse=True)
+def candidates(monkeypatch, storyteller, project, story):
+    project.text.write_text(story[:3000])
+
+    def fetch(name, *arguments, **options):
+        if name != storyteller:
+            raise start.hub.Unreachable("offline")
+
+    listed = (storyteller, 2e4), ("someone/absent", 2e4), ("someone/huge", 1e7)
+    monkeypatch.setattr(start, "CANDIDATES", [Candidate(*each, 5e6) for each in listed])
+    monkeypatch.setattr(start.hub, "fetch", fetch)
+    monkeypatch.setattr(start.hub, "is_fetched", lambda name, file: name == storyteller)
+
+
+def test_it_takes_the_model_that_knows_such_text_and_says_why(project, steady, storyteller):
+    command = "fit", f"--data.path={project.text}", *AUTO, "--auto_resume"
+    said = steady(*command).ok().err
+    assert f"Starting from {storyteller}" in said and "too slow to tune" in said
+    assert "Downloading someone/absent (5.0 MB)" in said and "Downloading someone/huge" not in said
+    assert project.record()["config"]["model"]["init_from"] == storyteller
+    again = steady(*command).ok()
+    assert "already finished" in again.out and "Downloading" not in again.err
+
+
+def test_it_trains_from_scratch_on_text_that_no_model_knows(project, steady):
+    project.text.write_text("".join(f"{n} {HINDI}" for n in range(40)), "utf-8")
+    result = steady("fit", f"--data.path={project.text}", *AUTO).ok()
+    assert "Starting from scratch" in result.err and "init_from auto" not in result.out
+    assert project.record()["config"]["model"]["init_from"] is None
+
+
+def test_only_a_run_that_asks_for_it_downloads(project, steady, storyteller):
+    result = steady("fit", f"--data.path={project.text}", *AUTO[1:]).ok()
+    assert "Downloading" not in result.err
+    advice = result.out.splitlines()[-1].split()
+    assert f"Starting from {storyteller}" in steady(*advice[1:]).ok().err
+
+
+def test_mistakes(project, steady):
+    project.fit("--model.init_from=auto").refused("--budget 5m")
+    steady("fit", f"--data.path={ROOT / 'configs/texts/ferry_chats.jsonl'}", *AUTO).refused("chats")
