@@ -21,8 +21,8 @@ from benchmarks.budgets import split_into
 from benchmarks.measuring import fit, print_table, run, spread
 
 SECONDS, VOCABULARY, CONTEXT = 120, 4096, 128
-DEPTHS, BATCHES = (1, 2, 3), (2048, 1024, 4096)  # tokens a step. The depths are tried at the first
-OUR_BUDGETS = (15, 20, 27, 35, 45, 60, 80, 120)
+DEPTHS, BATCHES = (2, 3, 4), (2048, 1024, 4096)  # tokens a step. The depths are tried at the first
+OUR_BUDGETS = (8, 10, 12, 15, 20, 27, 35, 45, 60, 80, 120)
 
 
 def tokenize(folder: Path) -> None:
@@ -132,7 +132,9 @@ def nanochat(options: Namespace) -> None:
             tokenize(Path(folder))
             tried = {(depth, BATCHES[0]): theirs(depth, BATCHES[0], 1) for depth in DEPTHS}
             depth, _ = min(tried, key=tried.get)
-            tried |= {(depth, batch): theirs(depth, batch, 1) for batch in BATCHES[1:]}
+            for batch in BATCHES[1:]:  # where a smaller one gains, a larger one is not tried
+                if min(tried, key=tried.get)[1] == BATCHES[0]:
+                    tried[depth, batch] = theirs(depth, batch, 1)
             best, losses, seconds = min(tried, key=tried.get), [], []
             for seed in range(1, options.rounds + 1):
                 losses.append(tried[best] if seed == 1 else theirs(*best, seed))

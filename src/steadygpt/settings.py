@@ -129,7 +129,7 @@ class ModelSettings(NetworkSettings):
 
     init_from: str | None = network_setting(None)
     """Start a new run from the weights, architecture and tokenizer of this run, checkpoint,
-    Hugging Face folder or hub name."""
+    Hugging Face folder or hub name. With --budget, `auto` chooses an open model, or none."""
     network: "Callable[[int, int], nn.Module] | type[GPT] | None" = network_setting(None)
     """A subclass of `GPT`, which gets these settings. Or any network from tokens to logits, which
     is called with the vocabulary size and the context length."""

@@ -9,10 +9,12 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
+from steadygpt.analysis.learning import faults
 from steadygpt.data.ngram import DISCOUNT, ORDER, kneser_ney_bits
 from steadygpt.data.passages import Passages
 from steadygpt.engine import verdict as judging
 from steadygpt.engine.callbacks import initial_score
+from steadygpt.runs.history import read_history
 from tests.helpers import HINDI, ROOT, STORY, corpus_of, text_of
 
 
@@ -154,3 +156,12 @@ def test_evaluate_scores_apart_what_was_not_trained_on(project, steady, story, o
     remedy = re.search("run: steadygpt (.*)", steady(*evaluate, other).ok().out)[1]
     steady(*shlex.split(remedy)).ok()
     assert "none of this text" in steady(*evaluate, other).ok().out
+
+
+def test_noise_in_a_fine_tune_that_helped_is_no_fault(project, unbroken):
+    project.fit("--model.init_from", unbroken.run(), "--model.peak_lr=0.005").ok()
+    run = read_history(str(project.run()))
+    run.logged.curves["train_loss"] = {step: 2.0 + (step > 8) for step in range(1, 25)}
+    assert "rate_too_high" not in [fault.kind for fault in faults(run)]
+    run.record["verdict"]["initial_bits_per_byte"] = 0.1
+    assert "rate_too_high" in [fault.kind for fault in faults(run)]

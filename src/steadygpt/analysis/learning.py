@@ -181,7 +181,7 @@ def clip_norm(run: History) -> float | None:
 
 def _clipping(run: History) -> Fault | None:
     norms, limit = run.logged.curves.get("grad_norm", {}), clip_norm(run)
-    if len(norms) < 5 or not limit:
+    if len(norms) < 5 or not limit or _tuning_has_helped(run):
         return None
     clipped, usual = [step for step, norm in norms.items() if norm > limit], median(norms.values())
     # AdamW and Muon hardly notice a gradient that is scaled down a little at every step.

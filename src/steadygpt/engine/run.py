@@ -275,7 +275,8 @@ class Run:
             verdict = judge(self)
         store_of(self.trainer.strategy).wait()  # for the last record, which waits for the last save
         with suppress(OSError):  # the run itself is whole
-            write_record(folder, read_record(folder) | {"verdict": asdict(verdict)})
+            if record := read_record(folder):
+                write_record(folder, record | {"verdict": asdict(verdict)})
         return verdict
 
     @contextmanager

@@ -47,7 +47,7 @@ def judge(run: "Run") -> Verdict:
     if not text or text.card.has_pairs:
         verdict.left_out["all"] = "it needs text or chats from TextDataModule"
     elif verdict.bits_per_byte is None:
-        verdict.left_out["all"] = "the run was not validated"
+        verdict.left_out["all"] = "the run has no validation score in bits per byte"
     else:
         _add_initial(verdict, run)
         _add_baseline(verdict, run, text, 0.6 * (deadline - time.perf_counter()))
@@ -101,7 +101,15 @@ def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: flo
         return
     found, samples = None, 16 if count_parameters(module) < 2e7 else 4
     if seconds > FEWEST_SECONDS_TO_SAMPLE:
-        found = measure_recitation(module.language_model(), text.corpus, samples, seconds)
+        try:
+            found = measure_recitation(module.language_model(), text.corpus, samples, seconds)
+        except Exception as error:
+            if is_stock_module(module):
+                raise
+            verdict.left_out["recitation"] = (
+                f"your network cannot write samples ({type(error).__name__})"
+            )
+            return
     if not found:
         verdict.left_out["recitation"] = TOO_SLOW
         return

@@ -27,15 +27,17 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
 
     Args:
         runs: Runs, finished or not, or a folder of them. Several are ranked and drawn together.
-        output: The folder to write into, if not the first run's. For a remote run, a local one.
+        output: The folder to write into, if not the first one named. For a remote run, a local one.
         json: Print one JSON object.
     """
-    histories = [read_history(each) for name in runs for each in _runs_meant_by(name)]
+    meant = [_runs_meant_by(name) for name in runs]
+    histories = [read_history(name) for names in meant for name in names]
     for history in histories:  # an older run may have kept a secret
         history.record = scrubbed(history.record)
         history.record["status"] = status_of(history.run, history.record)
     pictures = contents.draw(histories)
-    folder = output_path(output) if output else histories[0].run.path
+    folder = histories[0].run.path
+    folder = output_path(output) if output else folder if meant[0] == runs[:1] else folder.parent
     if not Place.of(folder).is_local:
         folder = Path(f"{folder.name}_report")
     try:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.utils.data import DataLoader
 
 from steadygpt.engine import distributed
 from steadygpt.engine.callbacks import Order
@@ -40,12 +41,13 @@ class InitialScore(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         state, text = state_of(trainer), text_of(trainer)
-        if trainer.global_step or not (text and trainer.enable_validation):
+        loader = trainer.val_dataloaders
+        if trainer.global_step or not (text and isinstance(loader, DataLoader)):
             return
         per_token = flops_per_token(pl_module.network, text.context_length) / 3
         trained = state.length.windows_before(state.length.steps) * text.context_length
         tokens = max(SCORED_SHARE * trained, FREE_FLOPS / per_token)
-        loader, count = text.val_dataloader(), int(sum(trainer.num_val_batches))
+        count = int(sum(trainer.num_val_batches))
         batch_tokens = text.batch_size * text.context_length * trainer.world_size
         every = min(count, max(1, int(count * batch_tokens / tokens)))
         chosen, nats = list(range((every - 1) // 2, count, every or 1)), 0.0
