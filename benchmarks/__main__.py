@@ -26,6 +26,7 @@ SUITES = USUAL | {
     for suite in (
         *(
             suites.head,
+            suites.precision,
             suites.compiling,
             suites.data,
             suites.formats,

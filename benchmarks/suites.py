@@ -150,16 +150,32 @@ def head(options: Namespace) -> None:
     print_table("Head and loss, forward and backward, in ms", headings, rows)
 
 
+def _pace(run_folder: Path) -> dict:
+    rates = _curves(run_folder)["tokens_per_second"][1:]
+    return {"tokens_per_second": statistics.median(rate.value for rate in rates)}
+
+
+def precision(options: Namespace) -> None:
+    short = "--data.path configs/texts/the_ferry.txt --trainer.max_steps 20 --model.warmup 1 "
+    short += "--trainer.log_every_n_steps 2 --sample.max_new_tokens 0 --model.emb_dim"
+    rows = []
+    for width in (64, 128, 256):
+        flags = *short.split(), width, "--trainer.precision"
+        field = {
+            name: lambda _, name=name, flags=flags: fit("shakespeare", *flags, name, read=_pace)
+            for name in ("32-true", "bf16-mixed")
+        }
+        plain, mixed = in_turn(field, options.rounds).values()
+        rows.append([str(width), ratio(mixed, plain, "tokens_per_second")])
+    print_table("shakespeare.yaml at other widths", ["Width", "bf16's speed / fp32's"], rows)
+
+
 def compiling(options: Namespace) -> None:
     def timed(setting: str) -> dict:
-        def pace(run_folder: Path) -> dict:
-            rates = _curves(run_folder)["tokens_per_second"][1:]
-            return {"tokens_per_second": statistics.median(rate.value for rate in rates)}
-
         short = "--data.path configs/texts/the_ferry.txt --trainer.max_steps 60 --model.compile"
         with tempfile.TemporaryDirectory() as empty:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
-            return fit("shakespeare", *short.split(), setting, read=pace)
+            return fit("shakespeare", *short.split(), setting, read=_pace)
 
     field = {"eager": lambda _: timed("false"), "compiled": lambda _: timed("true")}
     eager, compiled = in_turn(field, options.rounds).values()

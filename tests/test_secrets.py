@@ -95,7 +95,7 @@ def commands(url, project, run):
         yield name, url("run"), run
     yield "cost", "matmul", "--size=8", f"--bench={text}"
     yield "sweep", *config, "--vary", f"model.init_from={url('gone.ckpt')},null"
-    for name in ("cache", "completion"):
+    for name in ("cache", "completion", "runs"):
         yield name, text
 
 
@@ -133,7 +133,7 @@ def test_resuming_takes_the_cache_or_asks_again(project, site, own_cache):
     shutil.rmtree(own_cache)
     project.resume("--trainer.max_steps=5").refused("403", "give it again")
     result = project.resume("--trainer.max_steps=5", f"{path}-renewed").ok()
-    assert "data.path" not in result.out and leaks([result]) == []
+    assert "data.path:" not in result.out and leaks([result]) == []
 
 
 def test_a_loggers_key_is_asked_for_again(project):

@@ -177,7 +177,7 @@ def test_a_config_is_measured_and_its_parameters_counted_without_memory(project,
     )
     unseen = 257 - len(set(project.text.read_bytes()[:909]))
     assert f"{unseen} tokens are never seen in training" in found["tokenizer"]["working"]
-    project.fit(*huge).refused("Each device needs 2.", "smaller model")
+    project.fit(*huge, "--trainer.precision=32").refused("Each device needs 2.", "smaller model")
     assert not project.run().exists()
 
 

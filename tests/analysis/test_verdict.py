@@ -148,14 +148,14 @@ def test_evaluate_scores_apart_what_was_not_trained_on(project, steady, story, o
     best = project.record()["best_val_bits_per_byte"]
     assert whole["unseen"]["bits_per_byte"] == pytest.approx(best, rel=0.01)
     assert "trained on 90% of this text" in " ".join(
-        steady(*evaluate, project.text).ok().out.split()
+        steady(*evaluate, project.text).ok().err.split()
     )
     (other := project.folder / "other.txt").write_text(story[6000:8000])
     assert steady(*evaluate, other, "--json").json()["trained_share"] == 0
     steady("cache", "--clear").ok()
-    remedy = re.search("run: steadygpt (.*)", steady(*evaluate, other).ok().out)[1]
+    remedy = re.search("run: steadygpt (.*)", steady(*evaluate, other).ok().err)[1]
     steady(*shlex.split(remedy)).ok()
-    assert "none of this text" in steady(*evaluate, other).ok().out
+    assert "none of this text" in steady(*evaluate, other).ok().err
 
 
 def test_noise_in_a_fine_tune_that_helped_is_no_fault(project, unbroken):

@@ -31,6 +31,12 @@ class Writer(Callback):
 def test_the_quick_exit_loses_nothing_that_a_callback_has_written(project):
     (project.folder / "writer.py").write_text(WRITER)
     python(
-        "-m", "steadygpt", "fit", "--config", project.config, "--trainer.callbacks+=writer.Writer"
+        "-m",
+        "steadygpt",
+        "fit",
+        "--config",
+        project.config,
+        "--trainer.callbacks+=writer.Writer",
+        cwd=project.folder,
     )
     assert (project.folder / "notes.txt").read_text() == "kept"

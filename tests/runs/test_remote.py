@@ -100,8 +100,9 @@ def test_a_failed_upload_replaces_nothing_and_the_run_is_kept(
     assert result.status == 1 and "Resume it on this machine" in result.err
     assert s3.files.cat(last) == good
     type(s3.files).clear_instance_cache()
-    for near_miss in (s3.url, f"{s3.url}/runs", f"{s3.url}/{RUN}/checkpoints"):
+    for near_miss in (s3.url, f"{s3.url}/{RUN}/checkpoints"):
         project.steady("report", near_miss).refused("not a run folder")  # and it must undo nothing
+    project.steady("report", f"{s3.url}/runs").ok()  # nor must this, which stands for its runs
     assert "has not been uploaded" in project.steady("cache", "--clear").ok().err
     assert "already finished" in project.fit(root_in(s3), "--auto_resume").ok().out
     assert differences(s3.download(RUN, Path("copy")), unbroken.run()) == []

@@ -21,7 +21,8 @@ from steadygpt.support.limits import MOST_DIGITS
 from steadygpt.support.places import Place
 
 MAX_CHARS, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 30
-_UNSET_OPTIONS_OF_FIT = (("branch", "false"), ("budget", "null"))  # as `--print_config` has them
+# As `--print_config` has them.
+_UNSET_OPTIONS_OF_FIT = (("branch", "false"), ("budget", "null"), ("name", "null"))
 
 log = logging.getLogger(__name__)
 

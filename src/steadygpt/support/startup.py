@@ -25,7 +25,7 @@ _NEEDLESS_WARNINGS = (
     ".*callbacks used to create the checkpoint need to be provided",
 )
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_BUFFERS = {io.BufferedWriter, io.BufferedRandom}
+_BUFFERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
 
 @contextmanager
@@ -84,11 +84,11 @@ def import_lightning() -> None:
 def exit_without_teardown() -> None:
     """For `atexit`, to come last. Freeing every module of torch takes half a second."""
     gc.unfreeze()
-    files = (each for each in gc.get_objects() if type(each) in _BUFFERS)
     with suppress(OSError, ValueError):
-        if all(file.closed or file.fileno() <= 2 for file in files):  # or teardown closes them
-            sys.stdout.flush()
-            sys.stderr.flush()
+        files = [each for each in gc.get_objects() if type(each) in _BUFFERS and not each.closed]
+        for file in files:  # the teardown itself may close a file below its buffer
+            file.flush()
+        if all(file.fileno() <= 2 for file in files if not isinstance(file, io.TextIOWrapper)):
             os._exit(0)
 
 

@@ -114,7 +114,10 @@ def evaluate(
     if json:
         print(dumps(rows[0] | {"models": rows}, default=float))
     else:
-        print(_task_table(rows) if text is None else _text_table(rows, [*map(is_from_text, cards)]))
+        print(_task_table(rows) if text is None else _text_table(rows), flush=True)
+        if text is not None:
+            for note in filter(None, map(_training_note, rows, map(is_from_text, cards))):
+                log.info(note)
 
 
 def _score_text(
@@ -147,13 +150,13 @@ def _score_text(
     return rows
 
 
-def _text_table(rows: list[Row], are_ours: list[bool]) -> str:
+def _text_table(rows: list[Row]) -> str:
     forms = {"model": "", "loss": ".4f", "perplexity": ".5g", "bits_per_byte": ".4f", "tokens": ","}
     lines = [[format(row[key], form) for key, form in forms.items()] for row in rows]
     text = table(["model", "loss", "perplexity", "bits/byte", "tokens"], lines)
     if len({row["tokens"] for row in rows}) > 1:
         text += "\nTheir tokenizers differ, so compare them by bits per byte."
-    return "\n".join([text, *filter(None, map(_training_note, rows, are_ours))])
+    return text
 
 
 def _training_note(row: Row, is_ours: bool) -> str:
