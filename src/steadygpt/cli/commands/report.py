@@ -11,7 +11,7 @@ from steadygpt.analysis.learning import faults
 from steadygpt.analysis.verdict import Verdict
 from steadygpt.errors import UserError
 from steadygpt.runs.history import History, read_history
-from steadygpt.runs.listing import is_run, run_called, runs_under, status_of
+from steadygpt.runs.listing import OF_THE_NEWEST, is_run, run_called, runs_under, status_of
 from steadygpt.runs.mirror import fetched
 from steadygpt.support import display
 from steadygpt.support.display import row
@@ -64,7 +64,7 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
 
 def _runs_meant_by(name: str) -> list[str]:
     place = Place(name)
-    if place.is_http or run_called(name) or is_run(fetched(name, "none")):
+    if place.is_http or name in OF_THE_NEWEST or run_called(name) or is_run(fetched(name, "none")):
         return [name]
     return [str(Place.of(run.path)) for run in runs_under(place.path())] or [name]
 
