@@ -30,7 +30,7 @@ COUNTED_BYTES, SCORED_BYTES = 6e6, 1.5e6
 FEWEST_BYTES, MOST_BYTES = 5e5, 1.6e7
 PIECE_TOKENS = 4096
 SMALL_TEXT_BYTES = 5e7
-TOO_SLOW = "it would take more than 3% of the run's time"
+TOO_SLOW = "it would take too much of the run's time"
 TEXT_SETTINGS = ("path", "val_path", "format", *(each.name for each in fields(ReadingSettings)))
 
 
@@ -133,7 +133,7 @@ def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
     elif verdict.recites:
         step = "Do not share it if the text is private. Train on more text, or for fewer steps."
     elif is_small and is_text and not (is_tuned or "data.max_train_bytes" in _chosen(run)):
-        step = "On so little text, a pretrained model often does better. To weigh that, run:"
+        step = "On so little text, a pretrained model often does better. To find out, run:"
         verdict.next_command = _command_for_auto(run)
     elif not verdict.can_train_on:
         step = "More steps cannot help, since the model has learned what this text gives. Add text."

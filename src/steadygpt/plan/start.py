@@ -101,8 +101,8 @@ def choose_start(
             bits = expected[candidate.name] = score.bits_per_byte * (1 - gain)
             rows.append([candidate.name, f"{score.bits_per_byte:.2f}", f"{bits:.2f}"])
         else:
-            rows.append([candidate.name, "", f"not weighed: {reason}"])
-    table = display.table(["start", "as it is", f"expected after {budget}"], rows)
+            rows.append([candidate.name, "", f"left out: {reason}"])
+    table = display.table(["start", "before tuning", f"expected after {budget}"], rows)
     if not expected:
         raise UserError(f"No model can be tuned here. Leave model.lora_rank out.\n{table}")
     best = min(expected, key=expected.__getitem__)
