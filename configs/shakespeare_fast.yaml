@@ -5,7 +5,8 @@ seed_everything: 123
 data:
   path: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt#sha256=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed
   tokenizer: bpe
-  bpe_vocab_size: 8192
+  bpe_vocab_size: 2048
+  max_train_bytes: 150000 # the run reads no more. Set it to null for a longer one
   context_length: 16 # so short a run learns nothing that lies further back
   batch_size: 64
 
@@ -22,7 +23,7 @@ model:
   min_lr: 1.0e-4
   embedding_lr: 0.06
   head_lr: 0.06
-  sampled_softmax: 0.1
+  sampled_softmax: 0.2
   betas: [0.7, 0.95]
   muon_momentum: 0.8
   weight_decay: 0.0
@@ -31,9 +32,9 @@ model:
   cooldown_fraction: 0.6
 
 trainer:
-  max_steps: 16
+  max_steps: 44
   gradient_clip_val: 1.0
-  val_check_interval: 16
+  val_check_interval: 44
 
 early_stopping:
   patience: null
@@ -45,6 +46,6 @@ sample:
 plan:
   tokenizer: In so short a run, most of what can be learned lies in the embeddings.
   tokens_per_parameter: It stops at a set loss as soon as it can, long before the text is used up.
-  schedule: A run of 16 steps has none to spare for a warmup.
+  schedule: A run of 44 steps has none to spare for a warmup.
   validation: One validation of the whole last tenth is the result, so nothing is chosen by it.
   from_scratch: It is compared with nanoGPT, which trains from scratch.

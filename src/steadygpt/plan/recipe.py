@@ -34,6 +34,9 @@ MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.023, 1.3e9: 0.02, 1e10: 0.02}
 HEAD_LR: Curve = {1e5: 0.026, 1.6e6: 0.011, 1.3e9: 0.006, 1e10: 0.006}
 # By the epochs.
 WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.7, 21: 2.5, 42: 2.5}
+# Muon's weights remember about 1 / (rate x decay) steps. Where an epoch has few steps, the curve
+# is raised, so that from this many epochs on they remember only one.
+FORGETTING_FROM_EPOCHS = 6
 BPE_DROPOUT: Curve = {1: 0.05, 3.6: 0.1, 9: 0.25, 13: 0.3, 26: 0.3}
 FRESH_BY_BPE_DROPOUT = 0.8  # with it, an epoch counts as this much towards the weight decay
 HEAD_LR_BY_EPOCHS: Curve = {1: 1, 13: 0.41, 26: 0.22, 52: 0.2}  # a factor
@@ -247,14 +250,19 @@ def choose_optimizer(recipe: Recipe, tokens: float, epochs: float) -> None:
     recipe.choose("averaging.last", 0.2)
     stale = epochs
     if recipe.has_own_bpe and epochs > 0.8:
-        rate = rounded(along(BPE_DROPOUT, epochs))
-        if recipe.choose("data.bpe_dropout", rate, "repeated text is cut into other tokens"):
+        share = rounded(along(BPE_DROPOUT, epochs))
+        if recipe.choose("data.bpe_dropout", share, "repeated text is cut into other tokens"):
             stale *= FRESH_BY_BPE_DROPOUT
     if isinstance(recipe["model.optimizer"], str):
         recipe.choose("model.betas", (0.8, 0.95))
         why = f"the text is read {epochs:,.1f} times, and each repeat calls for more"
         why = why if epochs > 1 else "little, since no text is read twice"
-        recipe.choose("model.weight_decay", rounded(along(WEIGHT_DECAY, stale)), why)
+        decay = along(WEIGHT_DECAY, stale)
+        if is_muon:
+            forgetting = epochs / (rate * tokens / recipe.tokens_per_step)
+            forgetting *= min(1, epochs / FORGETTING_FROM_EPOCHS) ** 2
+            decay = max(decay, min(forgetting, max(WEIGHT_DECAY.values())))
+        recipe.choose("model.weight_decay", rounded(decay), why)
     why = f"weight decay alone does better, up to about {USUAL_EPOCHS} epochs"
     recipe.choose("model.dropout", 0.1 if epochs > 1.2 * USUAL_EPOCHS else 0.0, why)
 
