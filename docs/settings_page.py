@@ -5,6 +5,10 @@ from itertools import groupby
 
 from steadygpt.cli.parser import settings_parser
 from steadygpt.runs.saved_settings import NOT_SAVED
+from steadygpt.runs.settings import on_resume
+from steadygpt.settings import RULES
+from steadygpt.support.declaring import OnResume
+from steadygpt.support.limits import ANY_OTHER, LIMITS
 
 OPENING = """# Settings
 
@@ -13,7 +17,13 @@ OPENING = """# Settings
 
 `seed_everything` (123) seeds the weights, the order of the sequences and dropout. `trainer.*` is
 Lightning's Trainer, with [these differences](training.md#steps-and-epochs). It takes one device
-by default."""
+by default.
+
+The third column says what another value does when a run is [resumed](resuming.md#changed-settings).
+`Free` applies, and is the same experiment for `--auto_resume`, while `Applies` makes another one.
+`Checked` is free if the tokens and a step's size stay the same. Of `trainer.*`, clipping,
+`limit_train_batches` and `overfit_batches` make another experiment."""
+ON_RESUMING = {OnResume.FIXED: "Refused", OnResume.NOT_KEPT: "Free"}
 
 
 def page():
@@ -27,11 +37,24 @@ def page():
     ]
     lines = [OPENING]
     for group, actions in groupby(settings, lambda action: action.dest.partition(".")[0]):
-        lines += ["", f"## `{group}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [
+            "",
+            f"## `{group}`",
+            "",
+            "| Key | Default | On resuming | Meaning |",
+            "|---" * 4 + "|",
+        ]
         for action in actions:
             default = json.dumps(defaults[action.dest]).strip('"') or '""'
             meaning = " ".join(action.help.split())
-            lines.append(f"| `{action.dest.partition('.')[2]}` | `{default}` | {meaning} |")
+            name, rule = action.dest.partition(".")[2], on_resume(action.dest)
+            resuming = ON_RESUMING.get(rule, rule.name.capitalize())
+            lines.append(f"| `{name}` | `{default}` | {resuming} | {meaning} |")
+    limits = LIMITS | {key: rule.limit for key, rule in RULES.items() if rule.limit}
+    lines += ["", "## Limits", "", "| Setting or option | At most |", "|---|---|"]
+    for most, keys in groupby(sorted(limits, key=limits.get), limits.get):
+        lines.append(f"| {', '.join(f'`{key}`' for key in keys)} | {most:,} |")
+    lines.append(f"| Any other whole number | {ANY_OTHER:,} |")
     return "\n".join(lines)
 
 

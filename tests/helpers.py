@@ -117,7 +117,7 @@ class Result:
 
 def without_plots():
     """Drawing takes most of the time of a report, and some tests only read its text."""
-    return mock.patch("steadygpt.analysis.report.png", return_value=b"")
+    return mock.patch("matplotlib.figure.Figure.savefig")
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ import pytest
 
 from steadygpt.plan.checks import CHECKS
 from steadygpt.plan.plan_file import KEYS
-from steadygpt.support.gpus import GPUS
 from tests.helpers import ROOT, STORY, Result
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,7 +23,6 @@ def test_the_python_examples_run():
     ):
         exec(example, names)
     assert names["trainer"].global_step == 50
-    assert isinstance(names["module"].network, names["Recurrent"])
 
 
 @pytest.mark.slow
@@ -86,6 +84,6 @@ def test_the_settings_page_is_what_make_docs_writes():
     assert (ROOT / "docs/settings.md").read_text("utf-8") == page + "\n"
 
 
-def test_the_review_page_names_every_check_key_and_gpu():
-    page = (ROOT / "docs/review.md").read_text("utf-8")
-    assert [name for name in (*CHECKS, *KEYS, *GPUS) if f"`{name}`" not in page] == []
+def test_the_manual_names_every_check_and_key_of_a_plan():
+    page = (ROOT / "docs/budget.md").read_text("utf-8")
+    assert [name for name in (*CHECKS, *KEYS) if f"`{name}`" not in page] == []

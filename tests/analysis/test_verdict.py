@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from steadygpt.analysis.learning import faults
+from steadygpt.analysis.verdict import Verdict
 from steadygpt.data.ngram import DISCOUNT, ORDER, kneser_ney_bits
 from steadygpt.data.passages import Passages
 from steadygpt.engine import verdict as judging
@@ -165,3 +166,12 @@ def test_noise_in_a_fine_tune_that_helped_is_no_fault(project, unbroken):
     assert "rate_too_high" not in [fault.kind for fault in faults(run)]
     run.record["verdict"]["initial_bits_per_byte"] = 0.1
     assert "rate_too_high" in [fault.kind for fault in faults(run)]
+
+
+@pytest.mark.parametrize(
+    ("after", "scored_share", "said"),
+    [(2.01, 1, "worse"), (2.01, 0.2, "hardly"), (1.99, 0.2, "hardly"), (2.05, 0.2, "worse")],
+)
+def test_an_estimated_first_score_decides_no_close_call(after, scored_share, said):
+    verdict = Verdict(after, initial_bits_per_byte=2.0, initial_scored_share=scored_share)
+    assert said in verdict.lines()[0] and verdict.is_worse == (said == "worse")

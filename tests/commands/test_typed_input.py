@@ -12,8 +12,6 @@ from unittest import mock
 import pytest
 import yaml
 
-from steadygpt.settings import RULES
-from steadygpt.support.limits import LIMITS
 from tests.helpers import ROOT, posix_only
 
 SIZES = [
@@ -39,17 +37,6 @@ def test_a_size_over_its_limit_is_refused_before_any_work(project, own_cache, se
 
 def test_generate_has_limits_too(steady):
     steady("generate", "no/model", "--num_samples", 10**9).refused("limit of 10,000")
-
-
-def test_the_manual_states_each_limit():
-    rows = re.findall(r"^\| (.*) \| ([\d,]+) \|$", (ROOT / "docs/data.md").read_text(), re.M)
-    stated = {
-        name: int(limit.replace(",", ""))
-        for names, limit in rows
-        for name in re.findall(r"(\w+)`", names)
-    }
-    declared = {key.rpartition(".")[2]: rule.limit for key, rule in RULES.items() if rule.limit}
-    assert stated == LIMITS | declared
 
 
 def test_positions_that_are_never_read_cost_nothing(project):

@@ -44,11 +44,9 @@ for folder in sys.argv[1:]:
 
 @pytest.fixture
 def parts(project, mine):  # noqa: F811
-    manual = re.search(
-        r"from torch import nn\n.*?\n\n\nmodule", (ROOT / "docs/python.md").read_text(), re.S
-    )
+    manual = re.search(r"class Recurrent.*?(?=```)", (ROOT / "docs/extending.md").read_text(), re.S)
     (folder := project.folder / "parts").mkdir()
-    (folder / "base.py").write_text(manual[0].removesuffix("module"))
+    (folder / "base.py").write_text(f"from torch import nn\n{manual[0]}")
     (folder / "sizes.py").write_text('SCALES = {}\nSCALES["logits"] = 2\ndef shift(): return 1\n')
     (folder / "recurrent.py").write_text(PARTS)
     yield folder

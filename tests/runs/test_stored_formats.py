@@ -102,3 +102,18 @@ def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_p
         assert resumed.step == 12 and weights.keys() == stored.keys()
         stored = {key: weights[key] if "lora_" in key else each for key, each in stored.items()}
     torch.testing.assert_close(dict(weights), stored, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["muon", "lora", "dpo", pytest.param("shards", marks=posix_only)])
+def test_a_version_three_run_opens_and_resumes_to_its_stored_weights(steady, tmp_path, name):
+    shutil.copytree(ROOT / "tests/fixtures/v3", tmp_path, dirs_exist_ok=True)
+    stored = read_checkpoint(tmp_path / name / "checkpoints/last.ckpt")
+    assert (stored.ours["format_version"], stored.step) == (3, 6) and stored.ours["probe"]
+    steady("generate", name, "--prompt=The", "--max_new_tokens=2").ok()
+    if name == "shards":
+        Job(tmp_path, "fit", "--ckpt_path", name, "--checkpoint.sharded=false").ok()
+    else:
+        steady("fit", "--ckpt_path", name).ok()
+    weights = whole(read_checkpoint(Path(name, "checkpoints/last.ckpt")).contents["state_dict"])
+    released = load_file(f"{name}_at_step_12.safetensors")
+    torch.testing.assert_close(dict(weights), released, atol=1e-4, rtol=0)

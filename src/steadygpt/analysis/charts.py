@@ -71,7 +71,7 @@ def _thinned(points: dict[int, float]) -> list[tuple[int, float]]:
     return sorted({pairs[0], *ends, pairs[-1]})
 
 
-def _line(run: History, tag: str, label: str, color: str, style: str = "plain") -> Line:
+def line_of(run: History, tag: str, label: str, color: str, style: str = "plain") -> Line:
     pairs = _thinned(run.logged.curves.get(tag, {}))
     style = "dots" if len(pairs) == 1 and style == "plain" else style
     return Line(label, [float(x) for x, _ in pairs], [y for _, y in pairs], color, style)
@@ -90,19 +90,19 @@ def _of_each(
 
 
 def _of_tag(runs: list[History], tag: str, y_title: str, style: str = "plain") -> Chart:
-    return _of_each(runs, y_title, lambda run, color: [_line(run, tag, tag, color, style)])
+    return _of_each(runs, y_title, lambda run, color: [line_of(run, tag, tag, color, style)])
 
 
 def _loss(runs: list[History], by_tokens: bool) -> Chart:
     def lines(run: History, color: str) -> list[Line]:
         found = [
-            _line(run, "train_loss", "training", color, "pale"),
-            _line(run, "val_loss", "validation", color, "dots"),
+            line_of(run, "train_loss", "training", color, "pale"),
+            line_of(run, "val_loss", "validation", color, "dots"),
         ]
         tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE) and len(runs) == 1]
         for place, tag in enumerate(tags, 1):
             name = tag.removeprefix(BY_SOURCE)[-30:]
-            found.append(_line(run, tag, name, color_of(place, len(tags) + 1), "dashed"))
+            found.append(line_of(run, tag, name, color_of(place, len(tags) + 1), "dashed"))
         if (best := run.record.get("best_val_loss")) is not None:
             found.append(Line("best checkpoint", [run.record["best_step"]], [best], color, "star"))
         for line in found if by_tokens else ():
@@ -117,7 +117,7 @@ def _loss(runs: list[History], by_tokens: bool) -> Chart:
 
 def _gradient_norm(runs: list[History]) -> Chart:
     def lines(run: History, color: str) -> list[Line]:
-        norm, clip = _line(run, "grad_norm", "gradient norm", color), clip_norm(run)
+        norm, clip = line_of(run, "grad_norm", "gradient norm", color), clip_norm(run)
         ends: list[float] = [0, run.record["step"]]
         return (
             [norm, Line("clipped from here", ends, [clip] * 2, color, "dashed")] if clip else [norm]
@@ -137,7 +137,10 @@ def _layers(runs: list[History]) -> list[Chart]:
             titles = {GRADIENT_BY_LAYER: "gradient norm", UPDATE_BY_LAYER: "update / weights"}
             return [
                 Chart(
-                    "step", title, [_line(run, prefix + n, n, color) for n, color in colored], True
+                    "step",
+                    title,
+                    [line_of(run, prefix + n, n, color) for n, color in colored],
+                    True,
                 )
                 for prefix, title in titles.items()
             ]

@@ -1,26 +1,18 @@
-"""The report: its plots, and one HTML page that needs no other file."""
+"""The report: one HTML page that needs no other file."""
 
 import base64
 import hashlib
-import io
 import math
-import warnings
-from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator, NullFormatter
 
-from steadygpt.analysis.charts import Chart, charts_of, color_of, cropped_range, run_label
+from steadygpt.analysis.charts import charts_of, color_of, run_label
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
 from steadygpt.analysis.learning import faults
+from steadygpt.analysis.pictures import SOFTWARE
 from steadygpt.analysis.verdict import Verdict
 from steadygpt.errors import UserError
 from steadygpt.runs.history import History, distinguishing
@@ -30,88 +22,8 @@ from steadygpt.support.display import as_typed
 from steadygpt.support.files import atomic_write, write_text
 from steadygpt.support.timing import CATEGORIES
 
-_STYLE: Any = {
-    "text.parse_math": False,  # a folder's name may hold a dollar sign
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": "medium",
-    "legend.frameon": False,
-    "font.size": 9,
-}
-# By which a page and a picture are known to be ours.
-_OUR_TITLES, _OUR_SOFTWARE = (b"steadygpt report", b"steadygpt sweep"), "steadygpt"
-_MOST_IN_A_COLUMN, _MOST_SAMPLES = 14, 12
-_PICTURES = {"loss": 9, "rate": 4.5, "grad_norm": 4.5, "time": 9, "layers": 9}  # their inches
-_LINES: dict[str, Any] = {
-    "plain": {"linewidth": 1.2},
-    "pale": {"linewidth": 1.2, "alpha": 0.25},
-    "dots": {"linewidth": 1.2, "marker": "."},
-    "dashed": {"linewidth": 1.2, "linestyle": ":"},
-    "star": {"linestyle": "", "marker": "*", "markersize": 11, "markeredgecolor": "black"},
-}
-
-
-def curve(axes: Axes, run: History, tag: str, **style: Any) -> None:
-    if points := run.logged.curves.get(tag):
-        marker = "." if len(points) == 1 else ""
-        axes.plot(list(points), list(points.values()), marker=marker, linewidth=1.2, **style)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-
-
-def legend_beside(axes: Axes) -> None:
-    if count := len(axes.get_legend_handles_labels()[0]):
-        columns = math.ceil(count / _MOST_IN_A_COLUMN)
-        size = "small" if count > 8 else "medium"
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, fontsize=size)
-
-
-def crop_outliers(axes: Axes) -> None:
-    axes.set_ylim(cropped_range([np.asarray(line.get_ydata()).tolist() for line in axes.lines]))
-
-
-def _plot(figure: Figure, charts: list[Chart]) -> None:
-    """Side by side, with one legend below."""
-    keys = {}
-    for axes, chart in zip(figure.subplots(1, len(charts), squeeze=False)[0], charts, strict=True):
-        below: Any = 0
-        for line in chart.lines:
-            drawn: Any
-            if line.style == "bar":
-                drawn = axes.bar(line.x, line.y, bottom=below, color=line.color)
-                below = np.add(below, line.y)
-            else:
-                (drawn,) = axes.plot(line.x, line.y, color=line.color, **_LINES[line.style])
-            if line.run is None:
-                keys[line.label] = drawn
-            elif line.style in ("plain", "dots"):
-                keys[run_label(line.run)] = drawn
-        axes.set(xlabel=chart.x_title, ylabel=chart.y_title, ylim=chart.y_range)
-        axes.set_yscale("log" if chart.is_log else "linear")
-    if len(keys) > 1:
-        columns = int(8 * figure.get_figwidth() / (max(map(len, keys)) + 4)) or 1
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=columns, fontsize=8)
-
-
-def png(plot: Callable[[Figure], None], width: float, height: float = 3) -> bytes:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        plot(figure := Figure((width, height), layout="constrained"))
-        for axis in (each for axes in figure.axes for each in (axes.xaxis, axes.yaxis)):
-            if axis.get_scale() == "log":  # its own labels are in TeX, which is turned off
-                axis.set_minor_formatter(NullFormatter())
-                if isinstance(axis.get_major_formatter(), LogFormatter):
-                    axis.set_major_formatter("{x:g}")
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=120, metadata={"Software": _OUR_SOFTWARE})
-    return picture.getvalue()
-
-
-def draw(runs: list[History]) -> dict[str, bytes]:
-    charts = charts_of(runs)
-    return {
-        name: png(partial(_plot, charts=charts[name]), inches, 3.6)
-        for name, inches in _PICTURES.items()
-        if charts[name]
-    }
+_OUR_TITLES = (b"steadygpt report", b"steadygpt sweep")  # by which a page is known to be ours
+_MOST_SAMPLES = 12
 
 
 def overview(run: History) -> dict[str, str]:
@@ -278,7 +190,7 @@ def write(folder: Path, html: str, pictures: dict[str, bytes]) -> Path:
     titles = (b"<title>%b</title>" % title for title in _OUR_TITLES)
     foreign = [] if earlier is None or any(title in earlier for title in titles) else [path]
     for file in filter(Path.exists, files):
-        is_marked = f"Software\0{_OUR_SOFTWARE}".encode() in (content := file.read_bytes())
+        is_marked = f"Software\0{SOFTWARE}".encode() in (content := file.read_bytes())
         # An unmarked picture is ours if an earlier page of ours shows it.
         if not (is_marked or (earlier and base64.b64encode(content) in earlier)):
             foreign.append(file)

@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from steadygpt.analysis import learning, report
-from steadygpt.analysis.charts import color_of
+from steadygpt.analysis.charts import Chart, color_of, cropped_range, line_of
 from steadygpt.analysis.experiments import UNUSED, Group, Scaling, is_within_noise
+from steadygpt.analysis.pictures import legend_beside, plot_charts, png
 
 SCORES = {"best_val_bits_per_byte": "bits per byte", "best_val_loss": "validation loss"}
 
@@ -60,7 +61,7 @@ def _score_by_setting(axes: Axes, groups: list[Group], key: str, values: list[st
             axes.set_title("x: diverged", loc="left")
     axes.set_xticks(list(places.values()), [fill(value, 64 // len(places) + 8) for value in places])
     axes.set(xlabel=key, ylabel=f"{SCORES[groups[0].key]}, mean ± std")
-    report.legend_beside(axes)
+    legend_beside(axes)
 
 
 def _scores(figure: Figure, groups: list[Group], varied: dict[str, list[str]]) -> None:
@@ -71,16 +72,16 @@ def _scores(figure: Figure, groups: list[Group], varied: dict[str, list[str]]) -
         )
 
 
-def _curves(figure: Figure, groups: list[Group]) -> None:
-    axes = figure.subplots()
+def _curves(groups: list[Group]) -> Chart:
+    """A line for each trial, in its group's colour."""
+    runs = [run for group in groups for run in group.runs]
+    is_validated = any(len(run.logged.curves.get("val_loss", ())) > 2 for run in runs)
+    chart = Chart("step", "val_loss" if is_validated else "train_loss")
     for number, group in enumerate(groups):
-        for place, run in enumerate(group.runs):
-            tag = "val_loss" if len(run.logged.curves.get("val_loss", ())) > 2 else "train_loss"
-            style = {"color": color_of(number, len(groups)), "alpha": 0.7}
-            report.curve(axes, run, tag, label=None if place else group.label, **style)
-            axes.set(xlabel="step", ylabel=tag)
-    report.crop_outliers(axes)
-    report.legend_beside(axes)
+        color = color_of(number, len(groups))
+        chart.lines += [line_of(run, chart.y_title, group.label, color) for run in group.runs]
+    chart.y_range = cropped_range([line.y for line in chart.lines])
+    return chart
 
 
 def _scaling(figure: Figure, scaling: Scaling, score: str) -> None:
@@ -91,7 +92,7 @@ def _scaling(figure: Figure, scaling: Scaling, score: str) -> None:
     middle, half = (scaling.high + scaling.low) / 2, (scaling.high - scaling.low) / 2
     axes.errorbar(scaling.flops, middle, half, capsize=4, label="predicted interval")
     axes.set(xscale="log", xlabel="FLOPs", ylabel=score)
-    report.legend_beside(axes)
+    legend_beside(axes)
 
 
 def draw(
@@ -100,11 +101,11 @@ def draw(
     pictures = {}
     if varied:
         plot = partial(_scores, groups=groups, varied=varied)
-        pictures["scores"] = report.png(plot, 9, 2.8 * len(varied))
+        pictures["scores"] = png(plot, 9, 2.8 * len(varied))
     if scaling:
         plot = partial(_scaling, scaling=scaling, score=SCORES[groups[0].key])
-        pictures["scaling"] = report.png(plot, 9)
-    return pictures | {"loss": report.png(partial(_curves, groups=groups), 9)}
+        pictures["scaling"] = png(plot, 9)
+    return pictures | {"loss": png(partial(plot_charts, charts=[_curves(groups)]), 9, 3.6)}
 
 
 def page(

@@ -7,6 +7,7 @@ from steadygpt.support import display
 
 RECITES_FROM = 0.1  # of the sampled text
 SHOWN_CHARACTERS = 160
+UNCLEAR_CHANGE = 0.01  # within which a first score from some batches may err in its sign
 _PARTS = {
     "all": "There is no verdict",
     "initial": "The score before tuning is left out",
@@ -38,9 +39,16 @@ class Verdict:
         return cls(**{name: stored[name] for name in names & stored.keys()}) if stored else None
 
     @property
+    def change(self) -> float:
+        """By tuning, as a share of the score before it. 0 where an estimate cannot tell."""
+        if not (self.bits_per_byte and self.initial_bits_per_byte):
+            return 0
+        change = self.bits_per_byte / self.initial_bits_per_byte - 1
+        return 0 if self.initial_scored_share < 1 and abs(change) < UNCLEAR_CHANGE else change
+
+    @property
     def is_worse(self) -> bool:
-        """Than before tuning."""
-        return (self.bits_per_byte or 0) > (self.initial_bits_per_byte or float("inf"))
+        return self.change > 0
 
     @property
     def recites(self) -> bool:
@@ -65,8 +73,9 @@ class Verdict:
                 f"The model needs {bits:.3f} bits per byte of the held-out text. Fewer is better."
             )
         about = "about " if self.initial_scored_share < 1 else ""
+        effect = "made the model worse" if self.is_worse else "made the model better"
         return (
-            f"Tuning made the model {'worse' if self.is_worse else 'better'}: it needs {bits:.3f} "
+            f"Tuning {effect if self.change else 'hardly changed the model'}: it needs {bits:.3f} "
             f"bits per byte of the held-out text, and needed {about}{before:.3f} before."
         )
 

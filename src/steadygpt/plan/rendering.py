@@ -7,6 +7,7 @@ from steadygpt.plan import memory
 from steadygpt.plan.plan import Finding, Plan
 from steadygpt.plan.recipe_checks import disk_bytes
 from steadygpt.support.display import brief, markdown, row, seconds, size, wrapped
+from steadygpt.support.gpus import GPUS
 
 
 @dataclass
@@ -59,7 +60,7 @@ def _time(plan: Plan, found: Budget) -> str:
         )
     if plan.engine:
         return "unknown: add --measure, or state plan.gpu and plan.utilization"
-    listed = " (one from the table in docs/review.md)" if plan.gpu and not plan.known_gpu else ""
+    listed = f" (one of {', '.join(GPUS)})" if plan.gpu and not plan.known_gpu else ""
     return f"unknown: it needs parameters, tokens, gpu{listed} and utilization"
 
 

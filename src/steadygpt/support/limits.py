@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from steadygpt.errors import UserError
 
-# For what `settings.py` does not declare, by the last name. docs/data.md lists them all.
+# For what `settings.py` does not declare, by the last name. docs/settings.md lists them all.
 LIMITS = {
     "vocab_size": 2_097_152,
     "accumulate_grad_batches": 1_048_576,

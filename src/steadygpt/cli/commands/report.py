@@ -8,6 +8,7 @@ from typing import Any
 from steadygpt.analysis import report as contents
 from steadygpt.analysis.explaining import first_epoch, steady_state, total_seconds
 from steadygpt.analysis.learning import faults
+from steadygpt.analysis.pictures import draw
 from steadygpt.analysis.verdict import Verdict
 from steadygpt.errors import UserError
 from steadygpt.runs.history import History, read_history
@@ -35,7 +36,7 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
     for history in histories:  # an older run may have kept a secret
         history.record = scrubbed(history.record)
         history.record["status"] = status_of(history.run, history.record)
-    pictures = contents.draw(histories)
+    pictures = draw(histories)
     folder = histories[0].run.path
     folder = output_path(output) if output else folder if meant[0] == runs[:1] else folder.parent
     if not Place.of(folder).is_local:

@@ -92,7 +92,7 @@ def review(arguments: list[str]) -> None:
 
 def _from_file(name: str) -> Plan:
     if not files.locate(name).is_file():
-        raise UserError(f"There is no plan file {name}. docs/review.md shows how to write one.")
+        raise UserError(f"There is no plan file {name}. docs/budget.md shows how to write one.")
     mapping = read_mapping(name)
     return plan_from(_as_typed(mapping, name) if mapping else {}, name)
 
