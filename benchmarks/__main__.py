@@ -39,6 +39,7 @@ SUITES = USUAL | {
             long_runs.recovery,
             rules.rules,
             budgets.budget,
+            budgets.starts,
             nanochat_peer.nanochat,
         ),
         *(tuning.lora, tuning.habit, tuning.preference, tuning.tools),
@@ -73,7 +74,9 @@ def main() -> None:
     )
     parser.add_argument("--flags", default="", help="for tricks: more settings for every run")
     parser.add_argument("--seconds", type=float, default=8, help="for ablation: training time")
-    parser.add_argument("--texts", type=Path, nargs="+", help="for rules, budget and nanochat")
+    parser.add_argument(
+        "--texts", type=Path, nargs="+", help="for rules, budget, starts and nanochat"
+    )
     parser.add_argument("--flops", type=float, nargs="+", default=[6e11], help="for rules")
     parser.add_argument("--budgets", type=float, nargs="+", default=[15, 120], help="in seconds")
     gpu.add_arguments(parser)

@@ -178,16 +178,15 @@ def transformers_generation() -> dict:
     )
 
 
-def loop_overhead() -> dict:
-    """Blocks of `fit`'s steps and of a bare loop's, taking turns in one process."""
+def loop_overhead(trainer: str) -> dict:
+    """Blocks of a trainer's steps and of a bare loop's, taking turns in one process."""
     startup.keep_freed_memory()
     with startup.long_lived_imports():
         import torch
+        from lightning.pytorch import LightningModule
 
         from steadygpt.cli.commands.fit import fit
-        from steadygpt.module import GPTModule
-    block, fit_seconds, bare_seconds, twin = 10, [], [], {}
-    stock = GPTModule.on_train_batch_start
+    block, steps, fit_seconds, bare_seconds, twin = 10, 250, [], [], {}
 
     def take_turns(module, batch, batch_idx):
         if batch_idx % block == 0:
@@ -204,28 +203,59 @@ def loop_overhead() -> dict:
                 twin["optimizer"].zero_grad()
             twin["handed_back"] = time.perf_counter()
             bare_seconds.append(twin["handed_back"] - began)
-        stock(module, batch, batch_idx)
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(GPTModule, "on_train_batch_start", take_turns),
+        mock.patch.object(LightningModule, "on_train_batch_start", take_turns),
     ):
-        settings = (
-            "--config configs/gpt_small.yaml --trainer.max_steps 250 --trainer.accelerator cpu"
-        )
-        fit(
-            [
-                *settings.split(),
-                "--trainer.val_check_interval=250",
-                f"--trainer.default_root_dir={folder}",
-            ]
-        )
+        if trainer == "fit":
+            settings = f"--config configs/gpt_small.yaml --trainer.max_steps {steps}"
+            settings += f" --trainer.val_check_interval {steps} --trainer.accelerator cpu"
+            fit([*settings.split(), f"--trainer.default_root_dir={folder}"])
+        else:
+            _plain_lightning(folder, steps)
     pairs = list(zip(fit_seconds[1:], bare_seconds[1:], strict=False))
     return {
         "fit_ms": 1000 * statistics.median(fit_seconds) / block,
         "bare_ms": 1000 * statistics.median(bare_seconds) / block,
         "ratio": statistics.median(a / b for a, b in pairs),
     }
+
+
+def _plain_lightning(folder: str, steps: int) -> None:
+    """The network of `gpt_small.yaml`, in a module that has nothing of ours."""
+    import lightning.pytorch as pl
+    import torch
+    import yaml
+    from torch.utils.data import DataLoader, TensorDataset
+
+    from steadygpt import GPTModule
+
+    config = yaml.safe_load(Path("configs/gpt_small.yaml").read_text())
+    vocab, context = config["data"]["bpe_vocab_size"], config["data"]["context_length"]
+
+    class Plain(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = GPTModule(vocab, context, **config["model"]).network
+
+        def training_step(self, batch, batch_idx):
+            self.log("train_loss", loss := self.network.loss(*batch) / batch[1].numel())
+            return loss
+
+        def configure_gradient_clipping(self, *args, **options):  # Lightning's refuses fused AdamW
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), fused=True)
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    size = config["data"]["batch_size"]
+    rows = torch.randint(vocab, (steps * size, context))
+    options = {"accelerator": "cpu", "log_every_n_steps": 10, "enable_progress_bar": False}
+    trainer = pl.Trainer(max_steps=steps, default_root_dir=folder, **options)
+    trainer.fit(Plain(), DataLoader(TensorDataset(rows, rows), size, shuffle=True))
 
 
 def head_losses() -> dict:

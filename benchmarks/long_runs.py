@@ -68,7 +68,8 @@ def recovery(options: Namespace) -> None:
         "A bad stretch, with recovery": (bad, on),
         "A wild rate, with recovery": (*wild, on),
     }
-    recipe = [*RECOVERING.split(), *([f"--data.path={options.text}"] if options.text else [])]
+    recipe = [*RECOVERING.split(), "--data.max_train_bytes=null"]
+    recipe += [f"--data.path={options.text}"] if options.text else []
 
     def outcome(run_folder: Path) -> dict:
         from steadygpt.runs.folder import RunFolder

@@ -77,11 +77,13 @@ def fit(
             "cpu",
             *arguments,
         ]
-        figures, _ = run(command, checkout, STEADYGPT_CACHE=f"{folder}/cache", PYTHONPATH=source)
+        figures, printed = run(
+            command, checkout, STEADYGPT_CACHE=f"{folder}/cache", PYTHONPATH=source
+        )
         run_folder = Path(folder, "lightning_logs", "version_0")
         record = json.loads((run_folder / "run.json").read_text())
         more = read(run_folder) if read else {}
-    return figures | {"bits_per_byte": record["best_val_bits_per_byte"]} | more
+    return figures | {"bits_per_byte": record["best_val_bits_per_byte"], "printed": printed} | more
 
 
 def in_turn(

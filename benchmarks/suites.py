@@ -118,9 +118,14 @@ def step(options: Namespace) -> None:
 
 
 def overhead(options: Namespace) -> None:
-    rounds = in_turn({"fit": lambda _: contender("loop_overhead")}, options.rounds)["fit"]
-    row = [column(rounds, "fit_ms", 1), column(rounds, "bare_ms", 1), column(rounds, "ratio", 3)]
-    print_table("fit against a bare loop", ["fit, ms a step", "Bare loop", "Ratio"], [row])
+    field = {
+        name: lambda _, name=name: contender("loop_overhead", name) for name in ("fit", "Lightning")
+    }
+    rows = [
+        [name, column(each, "fit_ms", 1), column(each, "bare_ms", 1), column(each, "ratio", 3)]
+        for name, each in in_turn(field, options.rounds).items()
+    ]
+    print_table("Against a bare loop", ["Trainer", "ms a step", "Bare loop", "Ratio"], rows)
 
 
 def generation(options: Namespace) -> None:
