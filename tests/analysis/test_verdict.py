@@ -159,6 +159,33 @@ def test_evaluate_scores_apart_what_was_not_trained_on(project, steady, story, o
     assert "none of this text" in steady(*evaluate, other).ok().err
 
 
+@pytest.mark.parametrize("block", [64, 1 << 18])
+def test_evaluate_knows_short_documents_in_any_order(
+    project, steady, own_cache, monkeypatch, block
+):
+    monkeypatch.setattr("steadygpt.data.passages._BLOCK", block + 100)
+    draw = random.Random(0)
+    names = ["".join(draw.choices("abcdefghij", k=6)) for _ in range(600)]
+    project.text.write_text("\n".join(names[:400]))
+    (held_out := project.folder / "held_out.txt").write_text("\n".join(names[400:500]))
+    project.fit("--data.format=lines", "--data.tokenizer=bytes", f"--data.val_path={held_out}").ok()
+    mixed = draw.sample(names[:300] + names[500:], 400)
+    (other := project.folder / "other.txt").write_text("\n".join(mixed))
+    evaluate = "evaluate", project.run(), "--format=lines", "--json", "--text", other
+    found = steady(*evaluate).json()
+    assert found["trained_share"] == pytest.approx(0.75)
+    other.write_text("\n".join(name for name in mixed if name in names[500:]))
+    assert found["unseen"]["loss"] == pytest.approx(steady(*evaluate).json()["loss"])
+
+
+def test_evaluate_does_not_vouch_for_the_base_of_a_fine_tune(project, steady, story, own_cache):
+    project.text.write_text(story[:3000])
+    project.fit().ok()
+    (other := project.folder / "other.txt").write_text(story[6000:9000])
+    project.fit(f"--model.init_from={project.run()}", f"--data.path={other}").ok()
+    assert "its base may" in steady("evaluate", project.run(1), "--text", project.text).ok().err
+
+
 def test_noise_in_a_fine_tune_that_helped_is_no_fault(project, unbroken):
     project.fit("--model.init_from", unbroken.run(), "--model.peak_lr=0.005").ok()
     run = read_history(str(project.run()))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadygpt.data.corpus import MANIFEST, Corpus
-from steadygpt.data.hashing import HashSet, PassageHashes
+from steadygpt.data.hashing import Hashes, HashSet, Indices, PassageHashes
 from steadygpt.data.token_file import TokenChain
 from steadygpt.data.tokenizer import Tokenizer, Tokens
 from steadygpt.support.files import cache_section
@@ -43,6 +43,27 @@ class Passages:
         """For each token: whether it lies in such a run."""
         begun = np.pad(self.found(most), ((0, 0), (self.length, self.length - 1))).cumsum(1)
         return begun[:, self.length :] > begun[:, : -self.length]
+
+
+def in_found_documents(
+    tokens: Tokens, text: TokenChain, end_of_text: int, longest: int
+) -> NDArray[np.bool_]:
+    """For each token: whether it lies in a short document that stands whole in the text."""
+
+    def documents(block: Tokens) -> tuple[Indices, Hashes]:
+        ends = np.append(np.flatnonzero(block == end_of_text), len(block))
+        starts = np.append(0, ends[:-1] + 1)
+        return ends - starts, PassageHashes(block).between(starts, ends)
+
+    lengths, hashes = documents(tokens)
+    is_short, found = lengths <= longest, [hashes[:0]]
+    wanted = HashSet(hashes[is_short])
+    for start in range(0, len(text), _BLOCK - longest - 2) if is_short.any() else ():
+        block = text.read([start], _BLOCK)[0]
+        is_last = start + len(block) == len(text)
+        whole = documents(block)[1][start > 0 : None if is_last else -1]
+        found.append(np.unique(whole[wanted.find(whole)[0]]))
+    return np.repeat(np.isin(hashes, np.concatenate(found)), lengths + 1)[:-1]
 
 
 def stretches(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ import numpy as np
 from steadygpt.data.card import DataCard
 from steadygpt.data.copies import WINDOW
 from steadygpt.data.documents import Pieces, text_documents
-from steadygpt.data.passages import Passages, cached_training_set, stretches
+from steadygpt.data.passages import Passages, cached_training_set, in_found_documents, stretches
 from steadygpt.data.streaming import encode_stream
 from steadygpt.data.tokenizer import Tokens
 from steadygpt.errors import UserError
@@ -38,14 +38,17 @@ def split_by_training(
     if not card or (training := cached_training_set(card["tokens_sha256"], tokenizer)) is None:
         return None, None
     length = math.ceil(WINDOW / max(1, DataCard.from_dict(card).bytes_per_token))
-    rest, total = [], 0
+    rest, total, end = [], 0, tokenizer.end_of_text
     for tokens in _joined(ids for ids, _ in encode_stream(tokenizer, pieces)):
         passages = Passages(tokens[None], min(length, len(tokens)))
         for _ in passages.search(training):
             pass
-        gaps = stretches(~passages.covered()[0])
-        rest += [tokens[a:b] for a, b in gaps if b - a >= min(FEWEST_TOKENS, len(tokens))]
-        total += int(tokenizer.token_bytes[tokens].sum())
+        in_documents = in_found_documents(tokens, training, end, length)
+        for first, last in stretches(~(passages.covered()[0] | in_documents)):
+            gap = tokens[first:last]
+            if len(gap) >= min(FEWEST_TOKENS, len(tokens)) or end in gap:
+                rest += [gap[a:b] for a, b in stretches(gap != end)]
+        total += int(tokenizer.token_bytes[tokens[tokens != end]].sum())
     share = 1 - sum(int(tokenizer.token_bytes[tokens].sum()) for tokens in rest) / max(1, total)
 
     def documents() -> Pieces:

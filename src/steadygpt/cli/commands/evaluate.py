@@ -96,6 +96,7 @@ def evaluate(
         if apply_chat_template:
             require_template(each.tokenizer, name)
     cards = [each.ours["data"] if isinstance(each, Checkpoint) else None for each in stored]
+    are_tuned = [isinstance(each, Checkpoint) and _is_tuned(each) for each in stored]
     # One model is in memory at a time.
     built = (build(stored.pop(0), chosen, own) for own in classes)
     if text is None:
@@ -116,7 +117,7 @@ def evaluate(
     else:
         print(_task_table(rows) if text is None else _text_table(rows), flush=True)
         if text is not None:
-            for note in filter(None, map(_training_note, rows, map(is_from_text, cards))):
+            for note in filter(None, map(_training_note, rows, cards, are_tuned)):
                 log.info(note)
 
 
@@ -159,12 +160,20 @@ def _text_table(rows: list[Row]) -> str:
     return text
 
 
-def _training_note(row: Row, is_ours: bool) -> str:
+def _is_tuned(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.ours.get("settings", {}).get("model", {}).get("init_from"))
+
+
+def _training_note(row: Row, card: dict[str, Any] | None, is_tuned: bool) -> str:
     name, share, unseen = row["model"], row["trained_share"], row["unseen"]
-    if share is None and is_ours:
+    if share is None and is_from_text(card):
         return (
             f"{name} may have been trained on this text. Its training set is not in the cache. "
             f"To put it there, run: {command('prepare', '--ckpt_path', name)}"
+        )
+    if share == 0 and is_tuned:
+        return (
+            f"{name} was tuned on none of this text, though its base may have been trained on it."
         )
     if not share:
         return "" if share is None else f"{name} was trained on none of this text."
