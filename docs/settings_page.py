@@ -21,8 +21,8 @@ by default.
 
 The third column says what another value does when a run is [resumed](resuming.md#changed-settings).
 `Free` applies, and is the same experiment for `--auto_resume`, while `Applies` makes another one.
-`Checked` is free if the tokens and a step's size stay the same. Of `trainer.*`, clipping,
-`limit_train_batches` and `overfit_batches` make another experiment."""
+`Checked` is free if a step keeps its size. Any setting that changes the tokens is refused. Of
+`trainer.*`, clipping, `limit_train_batches` and `overfit_batches` make another experiment."""
 ON_RESUMING = {OnResume.FIXED: "Refused", OnResume.NOT_KEPT: "Free"}
 
 

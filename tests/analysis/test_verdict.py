@@ -9,12 +9,14 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
+import steadygpt
 from steadygpt.analysis.learning import faults
 from steadygpt.analysis.verdict import Verdict
 from steadygpt.data.ngram import DISCOUNT, ORDER, kneser_ney_bits
 from steadygpt.data.passages import Passages
 from steadygpt.engine import verdict as judging
 from steadygpt.engine.callbacks import initial_score
+from steadygpt.inference.recitation import Recitation
 from steadygpt.runs.history import read_history
 from tests.helpers import HINDI, ROOT, STORY, corpus_of, text_of
 
@@ -121,7 +123,7 @@ def test_a_costly_first_score_is_estimated_from_a_part(project, monkeypatch, unb
     monkeypatch.setattr(initial_score, "FREE_FLOPS", 5e6)
     assert "about" in project.fit(*tuning).ok().out
     exact, estimate = (project.record(n)["verdict"] for n in (0, 1))
-    assert estimate["initial_scored_share"] < 0.5
+    assert estimate["initial_margin"] > exact["initial_margin"] == 0
     assert estimate["initial_bits_per_byte"] == pytest.approx(
         exact["initial_bits_per_byte"], rel=0.02
     )
@@ -196,9 +198,41 @@ def test_noise_in_a_fine_tune_that_helped_is_no_fault(project, unbroken):
 
 
 @pytest.mark.parametrize(
-    ("after", "scored_share", "said"),
-    [(2.01, 1, "worse"), (2.01, 0.2, "hardly"), (1.99, 0.2, "hardly"), (2.05, 0.2, "worse")],
+    ("after", "margin", "said"),
+    [(2.01, 0, "worse"), (2.01, 0.01, "no clear"), (1.99, 0.01, "no clear"), (2.05, 0.01, "worse")],
 )
-def test_an_estimated_first_score_decides_no_close_call(after, scored_share, said):
-    verdict = Verdict(after, initial_bits_per_byte=2.0, initial_scored_share=scored_share)
+def test_an_estimated_first_score_decides_no_close_call(after, margin, said):
+    verdict = Verdict(after, initial_bits_per_byte=2.0, initial_margin=margin)
     assert said in verdict.lines()[0] and verdict.is_worse == (said == "worse")
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_the_verdict_names_the_weights_that_it_sampled(project, monkeypatch, kept):
+    sampled = []
+
+    def measure(model, *args):
+        sampled.append(model.network.head.weight.detach().clone())
+        return Recitation(0.5, "a private passage", 1000, 1.0)
+
+    monkeypatch.setattr(judging, "measure_recitation", measure)
+    worsening = "--model.warmup=0.9", "--model.peak_lr=3", "--model.min_lr=3"
+    flags = f"--checkpoint.save_top_k={kept}", f"--sample.max_new_tokens={kept}"
+    said = project.fit(*worsening, *flags).ok().out
+    record = project.record()
+    assert record["best_step"] < record["step"]
+    last = steadygpt.load(project.run() / "checkpoints/last.ckpt").network.head.weight
+    assert ("The last checkpoint recites" in said) == sampled[0].equal(last) == (not kept)
+    assert ("private" in record["verdict"]["longest_recited"]) == bool(kept)
+
+
+def test_a_part_that_fails_costs_the_run_nothing(project, monkeypatch):
+    monkeypatch.setattr(judging, "kneser_ney_bits", None)
+    assert "measuring it failed" in " ".join(project.fit().ok().out.split())
+    assert project.record()["verdict"]["recited_share"] == 0
+
+
+def test_the_verdict_says_what_was_only_sampled(project, story):
+    project.text.write_text(story)
+    result = project.fit("--trainer.limit_val_batches=0.5", "--data.max_train_bytes=8000").ok()
+    said = " ".join(result.out.split())
+    assert re.search(r"of the first (49|50)% of the held-out", said) and "It read a sample" in said

@@ -5,10 +5,13 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import steadygpt
+from steadygpt.runs.own_code import own_files
 from tests.extending.test_research import mine  # noqa: F401
 from tests.helpers import ROOT, TUNED, peer
 
@@ -99,3 +102,74 @@ def test_a_run_keeps_its_code_and_uses_it_only_when_asked(project, parts, monkey
     exporting(project, "parts.recurrent.Scaled").refused("PYTHONPATH=lightning_logs")
     monkeypatch.syspath_prepend(kept)
     exporting(project, "parts.recurrent.Scaled").ok()
+
+
+OWN = """
+import os
+import torch
+from torch import nn
+
+key = "of-something-else"
+os.environ["STEADYGPT_TEST_TOKEN"] = "hf_0123456789abcdef"
+api_key = "sk-0123456789abcdef"
+
+class Buffers(nn.Module):
+    def __init__(self, vocab_size: int, context_length: int):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
+        self.register_buffer("order", torch.randperm(vocab_size))
+        self.register_buffer("turns", torch.polar(torch.ones(4), torch.arange(4.0)))
+        self.register_buffer("mask", torch.full((context_length,) * 2, -torch.inf).triu(1))
+        self.name = os.name
+
+    def forward(self, tokens):
+        key, length = self.embedding(self.order[tokens]), tokens.size(1)
+        turned = torch.view_as_complex(key.unflatten(-1, (4, 2))) * self.turns
+        mixed = self.mask[:length, :length].softmax(-1) @ torch.view_as_real(turned).flatten(2)
+        return self.head(mixed)
+
+class Keyed(Buffers):
+    name = api_key
+
+class Reading(Buffers):
+    name = None
+"""
+
+
+@pytest.fixture
+def network_py(project, monkeypatch):
+    (project.folder / "notes.txt").write_text("private")
+    source = OWN.replace("name = None", 'name = open("notes.txt").close()')
+    (project.folder / "network.py").write_text(source)
+    monkeypatch.syspath_prepend(project.folder)
+    monkeypatch.setenv("STEADYGPT_TEST_TOKEN", "")
+    yield
+    sys.modules.pop("network", None)
+
+
+def test_an_export_keeps_every_kind_of_buffer_and_takes_nothing_private(project, network_py):
+    project.fit("--model.network=network.Buffers").ok()
+    flags = "--format=hf", "--output=out", "--dtype=bf16", "--network=network.Buffers"
+    project.steady("export", project.run(), *flags).ok()
+    written = load_file("out/model.safetensors")
+    for name, buffer in steadygpt.load(
+        project.run(), network="network.Buffers"
+    ).network.named_buffers():
+        assert written[f"network.{name}"].tolist() == buffer.tolist()
+    assert not re.search("0123|something", Path("out/code_network.py").read_text())
+    assert "0123" not in (project.run() / "code/network.py").read_text()
+
+
+@pytest.mark.parametrize(("name", "cause"), [("Keyed", "api_key"), ("Reading", "notes.txt")])
+def test_code_that_needs_something_private_is_refused(project, network_py, name, cause):
+    project.fit(f"--model.network=network.{name}").ok()
+    exporting(project, f"network.{name}").refused(cause)
+
+
+def test_installed_packages_are_not_the_users_code(tmp_path, monkeypatch):
+    for name, source in {"own/a.py": "import b, c", "own/b.py": "", "libs/c.py": ""}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+        monkeypatch.syspath_prepend((tmp_path / name).parent)
+    (tmp_path / "libs/c-1.0.dist-info").mkdir()
+    assert sorted(map(str, own_files(["a"]).values())) == ["a.py", "b.py"]

@@ -7,7 +7,9 @@ import pytest
 
 import steadygpt
 from benchmarks.run_state import differences
+from steadygpt.analysis.report import ranking_caveat
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.history import read_history
 
 NAME = "<b>a & b</b>"
 
@@ -80,6 +82,34 @@ def test_pruning_shows_what_goes_and_the_run_still_resumes(project, steady, unbr
     steady("runs", "--prune", "--only_best", "--yes").ok()
     assert [*project.last.parent.iterdir()] == [project.run() / project.record()["best_checkpoint"]]
     steady("generate", "best", "--max_new_tokens=2").ok()
+
+
+def test_pruning_spares_the_base_of_another_run(project, steady):
+    project.fit().ok()
+    project.fit("--model.init_from=last", "--trainer.max_steps=6").ok()
+    steady("runs", "--prune", "--only_best", "--yes").ok()
+    assert [(project.run(n) / "checkpoints/last.ckpt").exists() for n in (0, 1)] == [True, False]
+
+
+def test_a_repeated_command_cannot_start_from_the_newest_run(project):
+    project.fit().ok()
+    project.fit("--model.init_from=best", "--auto_resume").refused("version_0", "--auto_resume")
+
+
+def test_runs_of_one_name_on_other_texts_are_not_ranked(project, steady, story):
+    for root, size in (("a", 3000), ("b", 4000)):
+        project.text.write_text(story[:size])
+        project.fit("--name=same", f"--trainer.default_root_dir={root}").ok()
+    assert ranking_caveat([read_history(f"{root}/lightning_logs/version_0") for root in "ab"])
+
+
+@pytest.mark.slow
+def test_a_sweep_starts_from_a_named_run_and_its_trials_are_listed(project, steady):
+    project.fit("--name=base").ok()
+    flags = "--model.init_from=base", f"--data.path={project.text}", "--data.context_length=16"
+    steady("sweep", *flags, "--trainer.max_steps=2", "--model.warmup=0").ok()
+    (trial,) = steady("runs", *Path("lightning_logs").glob("sweep_*"), "--json").json()
+    assert trial["status"] == "finished"
 
 
 def test_remote_runs_are_listed_and_found_by_name(project, steady, s3):

@@ -80,7 +80,8 @@ def ranking_caveat(runs: list[History]) -> str:
     def by_val_path(run: History) -> str:
         """With one, the training text makes no difference."""
         apart = (each for each in run.sources if each["validation_only"])
-        return repr([(each["name"], each["parts"]["val"]["bytes"]) for each in apart] or run.name)
+        texts = [(each["name"], each["parts"]["val"]["bytes"]) for each in apart]
+        return repr(texts or run.run.path)
 
     def scored_part(run: History) -> str:
         limit = run.settings.get("trainer.limit_val_batches") or 1.0

@@ -7,7 +7,6 @@ from steadygpt.support import display
 
 RECITES_FROM = 0.1  # of the sampled text
 SHOWN_CHARACTERS = 160
-UNCLEAR_CHANGE = 0.01  # within which a first score from some batches may err in its sign
 _PARTS = {
     "all": "There is no verdict",
     "initial": "The score before tuning is left out",
@@ -19,10 +18,11 @@ _PARTS = {
 @dataclass
 class Verdict:
     bits_per_byte: float | None = None
+    scored_share: float = 1.0  # of the held-out text, from its start
     baseline_bits_per_byte: float | None = None
     baseline_fitted_share: float = 1.0
     initial_bits_per_byte: float | None = None
-    initial_scored_share: float = 1.0
+    initial_margin: float = 0.0  # where it is estimated, the share by which it may be off
     recited_share: float | None = None
     longest_recited: str = ""
     sampled_bytes: int = 0
@@ -44,7 +44,7 @@ class Verdict:
         if not (self.bits_per_byte and self.initial_bits_per_byte):
             return 0
         change = self.bits_per_byte / self.initial_bits_per_byte - 1
-        return 0 if self.initial_scored_share < 1 and abs(change) < UNCLEAR_CHANGE else change
+        return change if abs(change) > self.initial_margin else 0
 
     @property
     def is_worse(self) -> bool:
@@ -68,15 +68,14 @@ class Verdict:
         bits, before = self.bits_per_byte, self.initial_bits_per_byte
         if bits is None:
             return ""
+        part = "" if self.scored_share == 1 else f"the first {100 * self.scored_share:.2g}% of "
+        score = f"{bits:.3f} bits per byte of {part}the held-out text"
         if before is None:
-            return (
-                f"The model needs {bits:.3f} bits per byte of the held-out text. Fewer is better."
-            )
-        about = "about " if self.initial_scored_share < 1 else ""
-        effect = "made the model worse" if self.is_worse else "made the model better"
+            return f"The model needs {score}. Fewer is better."
+        effect = "the model worse" if self.is_worse else "the model better"
         return (
-            f"Tuning {effect if self.change else 'hardly changed the model'}: it needs {bits:.3f} "
-            f"bits per byte of the held-out text, and needed {about}{before:.3f} before."
+            f"Tuning made {effect if self.change else 'no clear change'}: it needs {score}, and "
+            f"needed {'about ' if self.initial_margin else ''}{before:.3f} before."
         )
 
     def _baseline(self) -> str:
@@ -98,13 +97,12 @@ class Verdict:
             where = f"the first {100 * self.searched_share:.2g}% of {where}"
         if not share:
             return f"{who} copied no long passage from {where}, in {samples}."
-        passage = " ".join(self.longest_recited.split())
+        habit = "recites" if self.recites else "seldom copies"
+        found = f"{who} {habit}: {share:.0%} of {samples} is in long passages from {where}."
+        if not (passage := " ".join(self.longest_recited.split())):
+            return found
         passage = passage[:SHOWN_CHARACTERS] + "..." if passage[SHOWN_CHARACTERS:] else passage
-        return (
-            f"{who} {'recites' if self.recites else 'seldom copies'}: {share:.0%} of {samples} "
-            f"is in long passages from {where}. The longest has {len(self.longest_recited):,} "
-            f'characters: "{passage}"'
-        )
+        return f'{found} The longest has {len(self.longest_recited):,} characters: "{passage}"'
 
     def describe(self) -> str:
         return "\n".join(filter(None, [*map(display.wrapped, self.lines()), self.next_command]))

@@ -24,11 +24,11 @@ from steadygpt.plan.budget import Budget
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.finding import Experiment, find_checkpoint
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.listing import check_name, holder_of, model_path
+from steadygpt.runs.listing import OF_THE_NEWEST, check_name, holder_of, model_path
 from steadygpt.runs.mirror import fetched
 from steadygpt.runs.saved_settings import NOT_SAVED, SHIPPED_MODULES, restorable_settings
 from steadygpt.runs.settings import flatten
-from steadygpt.support import ranks
+from steadygpt.support import display, ranks
 from steadygpt.support.limits import check_limits
 from steadygpt.support.places import Place, scrubbed
 from steadygpt.support.startup import quieten_lightning
@@ -116,10 +116,20 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
 
 def _expand_names(request: Request) -> None:
     """A run stores where its model came from, since `last` will soon mean another."""
-    for key in ("model.init_from", "data.tokenizer"):
-        name = key in request.stated and request.takes(key) and request.config[key]
-        if isinstance(name, str) and name.lower() not in ("auto", "bytes", *LEARNED):
-            request.config[key] = model_path(name, request.root)
+    for key, name in stated_models(request).items():
+        path = request.config[key] = model_path(name, request.root)
+        if name in OF_THE_NEWEST and path != name and request.config.auto_resume:
+            raise UserError(
+                f"{key} is {name}, which will mean this run itself when --auto_resume repeats the "
+                f"command. Set it to {display.quoted(path)}."
+            )
+
+
+def stated_models(request: Request) -> dict[str, str]:
+    keys = [key for key in ("model.init_from", "data.tokenizer") if key in request.stated]
+    names = {key: request.config[key] for key in keys if request.takes(key)}
+    words = ("auto", "bytes", *LEARNED)
+    return {k: v for k, v in names.items() if isinstance(v, str) and v.lower() not in words}
 
 
 def _find_checkpoint(request: Request) -> None:

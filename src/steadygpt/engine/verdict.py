@@ -29,6 +29,7 @@ FEWEST_SECONDS_TO_SAMPLE = 0.05
 COUNTED_BYTES, SCORED_BYTES = 6e6, 1.5e6
 FEWEST_BYTES, MOST_BYTES = 5e5, 1.6e7
 PIECE_TOKENS = 4096
+MARGIN_OF_ONE_TOKEN = 0.3  # assumed: twice the spread of tuning's effect on a token, over its loss
 SMALL_TEXT_BYTES = 5e7
 TOO_SLOW = "it would take too much of the run's time"
 TEXT_SETTINGS = ("path", "val_path", "format", *(each.name for each in fields(ReadingSettings)))
@@ -49,25 +50,38 @@ def judge(run: "Run") -> Verdict:
     elif verdict.bits_per_byte is None:
         verdict.left_out["all"] = "the run has no validation score in bits per byte"
     else:
-        _add_initial(verdict, run)
-        _add_baseline(verdict, run, text, 0.6 * (deadline - time.perf_counter()))
-        _add_recitation(verdict, run, text, deadline - time.perf_counter())
+        windows = _scored_windows(run, text) or math.inf  # none, if a resume has turned it off
+        verdict.scored_share = min(1, windows / len(text.scoring_windows("val")))
+        _add_initial(verdict, run, text)
+        for part, add, share in (
+            ("baseline", _add_baseline, 0.6),
+            ("recitation", _add_recitation, 1),
+        ):
+            try:
+                add(verdict, run, text, share * (deadline - time.perf_counter()))
+            except Exception as error:  # the run has ended well, and may have the user's own code
+                verdict.left_out[part] = f"measuring it failed ({type(error).__name__})"
         _add_next_step(verdict, run, text)
     return verdict
 
 
-def _add_initial(verdict: Verdict, run: "Run") -> None:
+def _scored_windows(run: "Run", text: TextOnDisk) -> int:
+    return int(sum(run.trainer.num_val_batches)) * text.batch_size * run.trainer.world_size
+
+
+def _add_initial(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
     if initial := run.state.initial:
         verdict.initial_bits_per_byte = initial["bits_per_byte"]
-        verdict.initial_scored_share = initial["scored_share"]
+        if (share := initial["scored_share"] * verdict.scored_share) < verdict.scored_share:
+            tokens = share * text.card.parts["val"].scored_tokens
+            verdict.initial_margin = MARGIN_OF_ONE_TOKEN / math.sqrt(max(1, tokens))
     elif run.settings["model"].get("init_from"):
         verdict.left_out["initial"] = "this run did not score it"
 
 
 def _add_baseline(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
-    trainer, train, val = run.trainer, text.card.parts["train"], text.card.parts["val"]
-    windows = int(sum(trainer.num_val_batches)) * text.batch_size * trainer.world_size
-    scored_bytes = val.bytes * min(1, windows / len(text.scoring_windows("val")))
+    train, windows = text.card.parts["train"], _scored_windows(run, text)
+    scored_bytes = text.card.parts["val"].bytes * verdict.scored_share
     size = min((seconds - scored_bytes / SCORED_BYTES) * COUNTED_BYTES, MOST_BYTES, train.bytes)
     if size < min(FEWEST_BYTES, train.bytes):
         verdict.left_out["baseline"] = TOO_SLOW
@@ -101,38 +115,39 @@ def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: flo
         return
     found, samples = None, 16 if count_parameters(module) < 2e7 else 4
     if seconds > FEWEST_SECONDS_TO_SAMPLE:
-        try:
-            found = measure_recitation(module.language_model(), text.corpus, samples, seconds)
-        except Exception as error:
-            if is_stock_module(module):
-                raise
-            verdict.left_out["recitation"] = (
-                f"your network cannot write samples ({type(error).__name__})"
-            )
-            return
+        found = measure_recitation(module.language_model(), text.corpus, samples, seconds)
     if not found:
         verdict.left_out["recitation"] = TOO_SLOW
         return
-    verdict.recited_share, verdict.longest_recited = found.share, found.longest
+    verdict.recited_share = found.share
+    verdict.longest_recited = found.longest if run.settings["sample"]["max_new_tokens"] else ""
     verdict.sampled_bytes, verdict.searched_share = found.sampled_bytes, found.searched_share
-    verdict.sampled_is_best = run.state.best["step"] == run.trainer.global_step
+    is_last_best = run.state.best["step"] == run.trainer.global_step
+    verdict.sampled_is_best = is_last_best or bool(run.state.best_checkpoint)  # which is put back
 
 
 def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
     state, plan = run.state, run.start.budget
-    is_tuned = "model.init_from" in state.request.get("stated", ()) and plan  # or was weighed
+    stated = state.request.get("stated", ())
+    is_tuned = "model.init_from" in stated and state.request.get("budget")  # or was weighed
     is_tuned = is_tuned or run.settings["model"].get("init_from")
     last, best = (each.get("val_loss", 0) for each in (state.scores, state.best))
     is_used_up = bool(plan and run.trainer.global_step >= plan.recipe.most_steps)
     has_overfit = state.length.epoch_after(run.trainer.global_step) > 0 and last > best
     verdict.can_train_on = not (verdict.is_worse or verdict.recites or is_used_up or has_overfit)
     is_small = text.card.parts["train"].bytes < SMALL_TEXT_BYTES
+    most = run.settings["data"].get("max_train_bytes") or math.inf
+    is_sampled = any(each.parts["train"].bytes > 0.9 * most for each in text.card.sources)
     is_text = not any(source.format in ("tokens", "chats") for source in text.card.sources)
     if verdict.is_worse:
         step = "Keep the model that you began with, or tune it with a third of model.peak_lr."
     elif verdict.recites:
         step = "Do not share it if the text is private. Train on more text, or for fewer steps."
-    elif is_small and is_text and not (is_tuned or "data.max_train_bytes" in _chosen(run)):
+    elif is_sampled:
+        step = "It read a sample of the text. Give a new run more time and data.max_train_bytes."
+        if state.request.get("budget") and "data.max_train_bytes" not in stated:
+            step = "It had time for a sample of the text. Give a new run a larger --budget."
+    elif is_small and is_text and not is_tuned:
         step = "On so little text, a pretrained model often does better. To find out, run:"
         verdict.next_command = _command_for_auto(run)
     elif not verdict.can_train_on:
@@ -140,10 +155,6 @@ def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
     else:
         step = "Nothing shows that the text is used up, so train for longer."
     verdict.next_step = step
-
-
-def _chosen(run: "Run") -> dict[str, Any]:
-    return run.start.budget.recipe.chosen if run.start.budget else {}
 
 
 def _command_for_auto(run: "Run") -> str:
@@ -155,5 +166,6 @@ def _command_for_auto(run: "Run") -> str:
         if data.get(n) is not None and (f"data.{n}" in stated or n == "path")
     ]
     flags = [word for n in names for word in (f"--data.{n}", display.as_typed(data[n]))]
-    budget = (run.state.request.get("budget") or "5m").replace(" ", "").replace(",", "")
+    plan = run.start.budget  # in much less than five minutes, no model could be tuned
+    budget = f"{math.ceil(max(300, (plan and plan.budget.seconds) or 0) / 60)}m"
     return display.command("fit", *flags, "--budget", budget, "--model.init_from", "auto")

@@ -8,6 +8,7 @@ import ast
 import importlib
 import inspect
 import re
+import symtable
 import sys
 from collections import defaultdict
 from contextlib import suppress
@@ -41,8 +42,16 @@ def _statements(module: str) -> list[ast.stmt]:
         raise UserError(f"The source of {module} cannot be read. Put it in a .py file.") from None
 
 
+def _globals_in(scope: symtable.SymbolTable) -> set[str]:
+    """What it may read from its module. A class may read a name there before it sets its own."""
+    is_function = isinstance(scope, symtable.Function)
+    read = (each for each in scope.get_symbols() if each.is_referenced())
+    names = {each.get_name() for each in read if each.is_global() or not is_function}
+    return names.union(*map(_globals_in, scope.get_children()))
+
+
 def _bound_by(statement: ast.stmt) -> set[str]:
-    """The names that it sets, or sets a part of."""
+    """The names that it sets, or sets a part of. Python's own modules are no part of a network."""
     if isinstance(statement, _DEFINITIONS):
         return {statement.name}
     if isinstance(statement, _IMPORTS):
@@ -54,7 +63,9 @@ def _bound_by(statement: ast.stmt) -> set[str]:
         if isinstance(node, ast.stmt | ast.ExceptHandler):
             names |= _bound_by(node)  # type: ignore[arg-type]
         elif isinstance(getattr(node, "ctx", None), ast.Store):
-            names |= {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+            found = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+            is_part = isinstance(node, ast.Attribute | ast.Subscript)
+            names |= found - sys.stdlib_module_names if is_part else found
     return names
 
 
@@ -75,7 +86,8 @@ class Bundle:
             self.take(root.__module__, root.__name__)
         while self._unread:
             module, number = self._unread.pop()
-            _Rewriter(self, module).visit(self._kept[module][number])
+            statement = self._kept[module][number]
+            _Rewriter(self, module, statement).visit(statement)
 
     @property
     def files(self) -> dict[str, str]:
@@ -137,17 +149,18 @@ class Bundle:
 class _Rewriter(ast.NodeTransformer):
     """Takes what one statement uses into the bundle."""
 
-    def __init__(self, bundle: Bundle, module: str) -> None:
+    def __init__(self, bundle: Bundle, module: str, statement: ast.stmt) -> None:
         self.bundle, self.module = bundle, module
+        self.globals = _globals_in(symtable.symtable(ast.unparse(statement), module, "exec"))
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        if not node.id.startswith("__"):
+        if node.id in self.globals and not node.id.startswith("__"):
             self.bundle.take(self.module, node.id)
         return node
 
     def _module_named(self, node: ast.expr) -> ModuleType | None:
         value = None
-        if isinstance(node, ast.Name):
+        if isinstance(node, ast.Name) and node.id in self.globals:
             value = vars(sys.modules[self.module]).get(node.id)
         elif isinstance(node, ast.Attribute) and (parent := self._module_named(node.value)):
             value = getattr(parent, node.attr, None)

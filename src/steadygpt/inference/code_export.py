@@ -2,9 +2,10 @@
 
 import importlib
 import json
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
@@ -30,8 +31,9 @@ from steadygpt.model.architecture import Architecture
 from steadygpt.model.probe import Probe, forward_of
 from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.own_code import secrets_in
 
-MODELING = "modeling_steadygpt"
+MODELING, _BUILDER = "modeling_steadygpt", "building_steadygpt"
 _PACKAGE = "steadygpt_export"  # while the written code is tried
 
 
@@ -47,6 +49,12 @@ def write_with_code(
         )
     require_itself(checkpoint, network := build_own(checkpoint, kind))
     context, arguments = context_length_of(checkpoint, kind), network_arguments(checkpoint)
+    for key, value in arguments.items():
+        if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):
+            raise UserError(
+                f"{name} takes a local path as {key}, which others would not have. Train a "
+                "network that keeps what it needs in a buffer."
+            )
     width = _count_logits(network)
     shape: dict[str, Any] = {"vocab_size": width, "context_length": context}
     shape = asdict(checkpoint.base_architecture) if takes_shape(kind) else shape
@@ -96,12 +104,17 @@ def _write_code(kind: type, folder: Path) -> set[str]:
         else 'shape["vocab_size"], shape["context_length"]'
     )
     files = bundle.files
+    if secrets := [name for source in files.values() for name in secrets_in(source)]:
+        raise UserError(
+            f"{kind.__name__} uses {secrets[0]}, which looks like a secret and would be exported "
+            "with its code. Read it from the environment, or rename it if it is none."
+        )
     lines = ["# transformers copies only the files that are imported like this."]
     lines += [f"from .{name} import __name__ as _" for name in sorted(files)]
     lines += [f"from .{flat_name(each.__module__)} import {each.__name__}" for each in roots]
     lines += ["\n\ndef build_network(shape, arguments):"]
     lines += [f"    return {kind.__name__}({sizes}, **arguments)\n"]
-    files["code_network"] = "\n".join(lines)
+    files[_BUILDER] = "\n".join(lines)
     files[MODELING] = Path(__file__).with_name(f"{MODELING}.py.txt").read_text("utf-8")
     for name, source in files.items():
         (folder / f"{name}.py").write_text(source, "utf-8")
@@ -118,8 +131,8 @@ def _check(
 ) -> None:
     """The written code must give the network's logits, from the arguments as JSON has them."""
     try:
-        with _importable(folder):
-            build = importlib.import_module(f"{_PACKAGE}.code_network").build_network
+        with _importable(folder), chdir(folder):  # where the user's other files are out of reach
+            build = importlib.import_module(f"{_PACKAGE}.{_BUILDER}").build_network
             twin = build(*json.loads(json.dumps(arguments)))
             for layer in twin.modules():
                 layer._non_persistent_buffers_set.clear()
@@ -137,7 +150,8 @@ def _check(
 @contextmanager
 def _importable(folder: Path) -> Iterator[None]:
     package, before = ModuleType(_PACKAGE), sys.dont_write_bytecode
-    package.__path__, sys.modules[_PACKAGE], sys.dont_write_bytecode = [str(folder)], package, True
+    package.__path__ = [str(folder.absolute())]
+    sys.modules[_PACKAGE], sys.dont_write_bytecode = package, True
     try:
         yield
     finally:

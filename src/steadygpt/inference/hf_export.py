@@ -32,8 +32,10 @@ def as_stock(stored: StoredModel, network: Network) -> tuple[Checkpoint, str | N
     """A changed GPT as any stock one that gives its logits, with another activation's name."""
     if not (checkpoint := require_own(stored)).has_shape:
         return None
-    shape = checkpoint.base_architecture
-    forward, end = forward_of(build_own(checkpoint, network)), checkpoint.tokenizer.end_of_text
+    shape, built = checkpoint.base_architecture, build_own(checkpoint, network)
+    if any(getattr(layer, "window", None) for layer in built.modules()):
+        return None  # a probe may be too short to show it
+    forward, end = forward_of(built), checkpoint.tokenizer.end_of_text
     probe = Probe.take(forward, shape.vocab_size, shape.context_length, end_of_text=end)
     configs = {name: to_config(shape, activation=name) for name in reference.ACTIVATIONS}
     try:
@@ -127,10 +129,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_weights(weights: Weights, path: Path, dtype: WeightType) -> None:
-    copies = {
-        name: weight.to(_DTYPES[dtype], memory_format=torch.contiguous_format, copy=True)
-        for name, weight in weights.items()
-    }
+    copies = {}
+    for name, weight in weights.items():
+        kind = _DTYPES[dtype] if weight.is_floating_point() else weight.dtype  # as of a buffer
+        copies[name] = weight.to(kind, memory_format=torch.contiguous_format, copy=True)
     save_file(copies, path, metadata={"format": "pt"})
     del copies
     path.chmod(path.with_name("tokenizer.json").stat().st_mode)  # it is made for its owner alone

@@ -49,6 +49,9 @@ def check_tensors(
     for name, found in written:
         if name not in left or found.shape != left[name].shape:
             break
+        if torch.equal(found.to(left[name].dtype), left[name]):  # as integers and masks must be
+            del left[name]
+            continue
         expected = left[name].float()
         size = max(float(expected.max()), -float(expected.min()), _SMALLEST_SIZE)
         if dtype in ("f16", "q8_0") and not found.isfinite().all():

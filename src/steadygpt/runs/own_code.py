@@ -1,21 +1,24 @@
 """The user's own source files behind some classes, and a run's copy of them."""
 
 import ast
+import re
 import sys
-import sysconfig
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from steadygpt.runs.folder import RunFolder
-from steadygpt.support.files import atomic_write, is_users_module
+from steadygpt.support.files import atomic_write, is_users_module, is_users_path
+from steadygpt.support.places import REMOVED, is_secret
 
 _PACKAGE = Path(__file__).absolute().parents[1]
+_LONG_WORD = re.compile(r"(?=.*\d)[\w+/=-]{16,}")  # with a digit, as keys have
 
 
 def own_files(modules: Iterable[str]) -> dict[Path, Path]:
     """Those of these modules and of what they import, each with its place on Python's path."""
-    folders, files = _own_folders(), set[Path]()
+    folders = [Path(entry).absolute() for entry in sys.path if is_users_path(Path(entry))]
+    files: set[Path] = set()
     for module in modules:
         _add_code(module, folders, files)
     deepest = sorted(folders, key=lambda folder: -len(folder.parts))
@@ -27,7 +30,7 @@ def read_code(objects: Iterable[object]) -> dict[Path, bytes]:
     """As a launch begins, since a file may be edited while it trains."""
     homes = {base.__module__ for each in objects for base in type(each).__mro__}
     files = own_files(name for name in homes if is_users_module(sys.modules.get(name)))
-    return {place: file.read_bytes() for file, place in files.items()}
+    return {place: _without_secrets(file.read_bytes()) for file, place in files.items()}
 
 
 def keep_code(run: RunFolder, code: dict[Path, bytes]) -> None:
@@ -37,11 +40,24 @@ def keep_code(run: RunFolder, code: dict[Path, bytes]) -> None:
             file.write(source)
 
 
-def _own_folders() -> list[Path]:
-    """Where Python finds modules, other than its own and the installed ones."""
-    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    folders = (Path(entry).absolute() for entry in sys.path)
-    return [each for each in folders if not any(map(each.is_relative_to, installed))]
+def secrets_in(source: str | bytes) -> dict[str, str]:
+    """Each long word that the code gives a name like `api_key`, by that name."""
+    found = {}
+    for node in ast.walk(ast.parse(source)):
+        value = getattr(node, "value", None)
+        if isinstance(value, ast.Constant) and _LONG_WORD.fullmatch(str(value.value)):
+            targets = getattr(node, "targets", [getattr(node, "target", None)])
+            names = [getattr(node, "arg", None), *(ast.unparse(t) for t in targets if t)]
+            for name in (re.findall(r"\w+", name)[-1] for name in names if name):
+                found |= {name: str(value.value)} if is_secret(name, value.value) else {}
+    return found
+
+
+def _without_secrets(source: bytes) -> bytes:
+    with suppress(SyntaxError):
+        for secret in secrets_in(source).values():
+            source = source.replace(secret.encode(), REMOVED.encode())
+    return source
 
 
 def _add_code(module: str, folders: list[Path], files: set[Path]) -> None:

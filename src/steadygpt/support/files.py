@@ -3,6 +3,7 @@
 import os
 import shutil
 import site
+import sys
 import sysconfig
 import time
 import unicodedata
@@ -25,12 +26,16 @@ UNSENT = ".unsent"  # marks a copy of a run that may be ahead of the remote one
 SECONDS_TO_WAIT_FOR_READERS = 60 if os.name == "nt" else 0
 
 
+def is_users_path(path: Path) -> bool:
+    """Whether it is neither Python's, nor steadygpt's, nor in a folder of installed packages."""
+    others = [_PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages()]
+    others += [entry for entry in sys.path if any(Path(entry).glob("*.dist-info"))]
+    return not any(path.resolve().is_relative_to(Path(folder).resolve()) for folder in others)
+
+
 def is_users_module(module: ModuleType | None) -> bool:
-    """Whether it is in a file that is neither Python's, nor installed, nor steadygpt's."""
     place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
-    others = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    folders = [_PACKAGE, *(Path(folder).resolve() for folder in others)]
-    return bool(place) and not any(map(Path(str(place)).resolve().is_relative_to, folders))
+    return bool(place) and is_users_path(Path(str(place)))
 
 
 def once_unread(change: Callable[[], object]) -> None:

@@ -30,7 +30,7 @@ def runs(
     Example: steadygpt runs --prune
 
     Args:
-        folder: The project's folder, any other folder of runs, or one run.
+        folder: The project's folder, any other folder of runs, a sweep, or one run.
         prune: Remove the checkpoints other than each run's best and last. It shows them, and asks.
         only_best: With --prune, remove the last one of a run that has ended too.
         yes: With --prune, do not ask.
@@ -44,6 +44,8 @@ def runs(
     if not (path.is_dir() or is_copy(path)):
         raise UserError(f"{Place(folder)} is no folder, and no run's name. Check it.")
     found = [RunFolder(path)] if is_run(path) else runs_under(path)
+    if not (found or is_copy(path)):  # a sweep's trials
+        found = [run for root in sorted(path.glob("*/seed=*")) for run in runs_under(root)]
     if prune:
         _prune(found, only_best, yes)
     elif json:
@@ -98,7 +100,10 @@ def _spare_checkpoints(run: RunFolder, only_best: bool) -> list[Path]:
     spare = [file for file in run.top_k() if file != run.path / best]
     if status in _ENDED:
         spare += [run.good, *[run.last] * only_best]
-    return [file for file in spare if file.exists()] if run.last.exists() else []
+    spare = [file for file in spare if file.exists() and run.last.exists()]
+    configs = (read_record(each).get("config", {}) for each in runs_under(run.path.parent))
+    bases = {Path(str(each.get("model", {}).get("init_from"))).resolve() for each in configs}
+    return [file for file in spare if file.resolve() not in bases]  # a LoRA export needs its base
 
 
 def _prune(found: list[RunFolder], only_best: bool, yes: bool) -> None:

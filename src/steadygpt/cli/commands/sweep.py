@@ -19,7 +19,7 @@ from steadygpt.analysis import experiments, report, sweep_report
 from steadygpt.analysis.experiments import UNUSED, Group
 from steadygpt.cli.commands.sweep_inputs import input_hashes
 from steadygpt.cli.hardware import processes_of, settle_device
-from steadygpt.cli.request import Request, read_request, seed_of
+from steadygpt.cli.request import Request, read_request, seed_of, stated_models
 from steadygpt.cli.resolve import settle
 from steadygpt.data import cache
 from steadygpt.errors import UserError, require_at_least
@@ -192,15 +192,14 @@ def _arguments(
     return first + last
 
 
-def _checked(arguments: list[str]) -> tuple[Request, dict[str, Any], torch.device | None]:
+def _checked(request: Request) -> tuple[dict[str, Any], torch.device | None]:
     """So that a mistake shows before the first trial. No text is read."""
-    request = read_request("fit", arguments)
     is_drawn = isinstance(request.config.seed_everything, bool)  # it would differ each time
     request.config.seed_everything = SEED if is_drawn else seed_of(request)
     if request.budget:  # the checks would hold the stated values against the defaults
-        return request, request.settings(), settle_device(request.config, "fit")
+        return request.settings(), settle_device(request.config, "fit")
     start = settle(request)
-    return request, start.stored, start.device
+    return start.stored, start.device
 
 
 def _trials(
@@ -218,7 +217,10 @@ def _trials(
     public = [_without_secrets(flag.lstrip("-"), word) for flag, word in pairwise(["", *flags])]
     for choice, names in zip(choices, shown, strict=True):
         arguments = _arguments(for_fit, choice, choices)
-        request, stored, device = _checked(arguments)
+        request = read_request("fit", arguments)
+        # A trial has a root of its own, under which it would find no run by its name.
+        arguments += [f"--{key}={path}" for key, path in stated_models(request).items()]
+        stored, device = _checked(request)
         config = request.config
         root = Place(str(config.trainer.default_root_dir or "."))
         if not root.is_local:
