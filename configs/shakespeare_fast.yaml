@@ -6,7 +6,7 @@ data:
   path: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt#sha256=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed
   tokenizer: bpe
   bpe_vocab_size: 2048
-  max_train_bytes: 150000 # the run reads no more. Set it to null for a longer one
+  max_train_bytes: 150000 # about what the run reads. Set it to null for a longer one
   context_length: 16 # so short a run learns nothing that lies further back
   batch_size: 64
 
@@ -32,9 +32,9 @@ model:
   cooldown_fraction: 0.6
 
 trainer:
-  max_steps: 44
+  max_steps: 54
   gradient_clip_val: 1.0
-  val_check_interval: 44
+  val_check_interval: 54
 
 early_stopping:
   patience: null
@@ -46,6 +46,6 @@ sample:
 plan:
   tokenizer: In so short a run, most of what can be learned lies in the embeddings.
   tokens_per_parameter: It stops at a set loss as soon as it can, long before the text is used up.
-  schedule: A run of 44 steps has none to spare for a warmup.
+  schedule: A run of 54 steps has none to spare for a warmup.
   validation: One validation of the whole last tenth is the result, so nothing is chosen by it.
   from_scratch: It is compared with nanoGPT, which trains from scratch.
