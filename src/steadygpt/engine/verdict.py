@@ -144,6 +144,7 @@ def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
     elif verdict.recites:
         step = "Do not share it if the text is private. Train on more text, or for fewer steps."
     elif is_sampled:
+        verdict.can_train_on = False  # it would only repeat the sample
         step = "It read a sample of the text. Give a new run more time and data.max_train_bytes."
         if state.request.get("budget") and "data.max_train_bytes" not in stated:
             step = "It had time for a sample of the text. Give a new run a larger --budget."
