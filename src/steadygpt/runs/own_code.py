@@ -42,7 +42,7 @@ def keep_code(run: RunFolder, code: dict[Path, bytes]) -> None:
 
 def secrets_in(source: str | bytes) -> dict[str, str]:
     """Each long word that the code gives a name like `api_key`, by that name."""
-    found = {}
+    found: dict[str, str] = {}
     for node in ast.walk(ast.parse(source)):
         value = getattr(node, "value", None)
         if isinstance(value, ast.Constant) and _LONG_WORD.fullmatch(str(value.value)):

@@ -28,7 +28,7 @@ SECONDS_TO_WAIT_FOR_READERS = 60 if os.name == "nt" else 0
 
 def is_users_path(path: Path) -> bool:
     """Whether it is neither Python's, nor steadygpt's, nor in a folder of installed packages."""
-    others = [_PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages()]
+    others = [str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages()]
     others += [entry for entry in sys.path if any(Path(entry).glob("*.dist-info"))]
     return not any(path.resolve().is_relative_to(Path(folder).resolve()) for folder in others)
 
