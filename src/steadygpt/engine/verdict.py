@@ -29,7 +29,8 @@ FEWEST_SECONDS_TO_SAMPLE = 0.05
 COUNTED_BYTES, SCORED_BYTES = 6e6, 1.5e6
 FEWEST_BYTES, MOST_BYTES = 5e5, 1.6e7
 PIECE_TOKENS = 4096
-MARGIN_OF_ONE_TOKEN = 0.3  # assumed: twice the spread of tuning's effect on a token, over its loss
+# Tuning's effect on a token is assumed to vary by 15% of the loss. This is twice that.
+MARGIN_OF_ONE_TOKEN = 0.3
 SMALL_TEXT_BYTES = 5e7
 TOO_SLOW = "it would take too much of the run's time"
 TEXT_SETTINGS = ("path", "val_path", "format", *(each.name for each in fields(ReadingSettings)))
@@ -72,8 +73,8 @@ def _scored_windows(run: "Run", text: TextOnDisk) -> int:
 def _add_initial(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
     if initial := run.state.initial:
         verdict.initial_bits_per_byte = initial["bits_per_byte"]
-        if (share := initial["scored_share"] * verdict.scored_share) < verdict.scored_share:
-            tokens = share * text.card.parts["val"].scored_tokens
+        if (share := initial["scored_share"]) < 1:
+            tokens = share * verdict.scored_share * text.card.parts["val"].scored_tokens
             verdict.initial_margin = MARGIN_OF_ONE_TOKEN / math.sqrt(max(1, tokens))
     elif run.settings["model"].get("init_from"):
         verdict.left_out["initial"] = "this run did not score it"
@@ -145,9 +146,9 @@ def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
         step = "Do not share it if the text is private. Train on more text, or for fewer steps."
     elif is_sampled:
         verdict.can_train_on = False  # it would only repeat the sample
-        step = "It read a sample of the text. Give a new run more time and data.max_train_bytes."
+        step = "It read a sample of the text. Raise data.max_train_bytes in a new, longer run."
         if state.request.get("budget") and "data.max_train_bytes" not in stated:
-            step = "It had time for a sample of the text. Give a new run a larger --budget."
+            step = "It had time for only a sample of the text. Run it again with a larger --budget."
     elif is_small and is_text and not is_tuned:
         step = "On so little text, a pretrained model often does better. To find out, run:"
         verdict.next_command = _command_for_auto(run)

@@ -131,7 +131,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_weights(weights: Weights, path: Path, dtype: WeightType) -> None:
     copies = {}
     for name, weight in weights.items():
-        kind = _DTYPES[dtype] if weight.is_floating_point() else weight.dtype  # as of a buffer
+        # A buffer of integers or complex numbers keeps its type.
+        kind = _DTYPES[dtype] if weight.is_floating_point() else weight.dtype
         copies[name] = weight.to(kind, memory_format=torch.contiguous_format, copy=True)
     save_file(copies, path, metadata={"format": "pt"})
     del copies

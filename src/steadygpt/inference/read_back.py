@@ -49,7 +49,7 @@ def check_tensors(
     for name, found in written:
         if name not in left or found.shape != left[name].shape:
             break
-        if torch.equal(found.to(left[name].dtype), left[name]):  # as integers and masks must be
+        if torch.equal(found.to(left[name].dtype), left[name]):  # integers, and masks of -inf
             del left[name]
             continue
         expected = left[name].float()

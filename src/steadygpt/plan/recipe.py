@@ -35,7 +35,7 @@ HEAD_LR: Curve = {1e5: 0.026, 1.6e6: 0.011, 1.3e9: 0.006, 1e10: 0.006}
 # By the epochs.
 WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.7, 21: 2.5, 42: 2.5}
 # Muon's weights remember about 1 / (rate x decay) steps. Where an epoch has few steps, the curve
-# is raised, so that from this many epochs on they remember only one.
+# is raised, so that from this many epochs on they remember only about one epoch.
 FORGETTING_FROM_EPOCHS = 6
 BPE_DROPOUT: Curve = {1: 0.05, 3.6: 0.1, 9: 0.25, 13: 0.3, 26: 0.3}
 FRESH_BY_BPE_DROPOUT = 0.8  # with it, an epoch counts as this much towards the weight decay

@@ -28,9 +28,14 @@ SECONDS_TO_WAIT_FOR_READERS = 60 if os.name == "nt" else 0
 
 def is_users_path(path: Path) -> bool:
     """Whether it is neither Python's, nor steadygpt's, nor in a folder of installed packages."""
-    others = [str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages()]
-    others += [entry for entry in sys.path if any(Path(entry).glob("*.dist-info"))]
-    return not any(path.resolve().is_relative_to(Path(folder).resolve()) for folder in others)
+    path = path.resolve()
+
+    def holds_it(folder: str) -> bool:
+        return path.is_relative_to(Path(folder).resolve())
+
+    if any(map(holds_it, (str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages()))):
+        return False  # with no folder listed, since each start asks this of many modules
+    return not any(any(Path(entry).glob("*.dist-info")) for entry in filter(holds_it, sys.path))
 
 
 def is_users_module(module: ModuleType | None) -> bool:
