@@ -259,7 +259,7 @@ class Run:
                 yield
                 samples = self.callback(TextSamples)
                 # In every process, since under FSDP each has only a part of the weights.
-                sample = samples.write(self.module) if samples else ""
+                sample = samples.of_best(trainer, self.module) if samples else ""
                 if trainer.is_global_zero:
                     summary.print_summary(self, folder, sample, self._judged(folder))
             except Interrupted as interruption:

@@ -34,7 +34,10 @@ _TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(sorted(_UNITS, key=len, revers
 _PREFIXES = {"": 1, "g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}
 FLOPS_RANGE, MOST_SECONDS = (1e9, 1e26), 366 * 86400
 
-ENDING_SECONDS = 1.0  # the last save, the samples and Python's exit
+ENDING_SECONDS = 1.0  # the summary and Python's exit
+# Seconds for each weight: to write a sample on a CPU, and to save it with its optimizer's state.
+WRITING, SAVING = 2.2e-8, 2.6e-8
+MOST_SAVING_SHARE = 0.05  # of the time between two saves
 COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
 VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
 LONGEST_VALIDATION = 0.15  # of a fine-tune's budget, where one could take all of it
@@ -134,10 +137,14 @@ def plan_budget(
             else:
                 shape = rules.pretraining(recipe, flops, text, *how)
             is_mixed = machine.is_cpu and machine.precision(shape.emb_dim) == "bf16-mixed"
-            validation = _choose_validation(recipe, shape, flops, held_out, is_mixed, bool(base))
+            pause = rate * _pause_seconds(recipe, shape, machine)
+            validation = _choose_validation(
+                recipe, shape, flops, held_out, pause, is_mixed, bool(base)
+            )
             compiling = _choose_hardware(recipe, shape, flops, budget, machine)
             count = recipe["trainer.max_steps"] / _steps_between_validations(recipe)
             reserved = compiling + math.ceil(count) * validation / rate if rate else 0.0
+            reserved += _saving_seconds(recipe, shape)
         return shape, validation
 
     shape, validation = fill_in()
@@ -151,11 +158,22 @@ def plan_budget(
             shape, validation = fill_in()
     if budget.seconds:
         least, most = SAVING_SECONDS
+        least = max(least, round(_saving_seconds(recipe, shape) / MOST_SAVING_SHARE))
         every = min(max(least, UNSAVED_SHARE * budget.seconds), most)
         recipe.choose("checkpoint.every_n_seconds", every, "so that a kill costs little of the run")
     plan = BudgetPlan(budget, recipe, validation / rate if rate else 0.0)
     _finish(plan, shape, flops_left(), machine, is_fine_tuning=base is not None)
     return plan
+
+
+def _saving_seconds(recipe: Recipe, shape: Architecture) -> float:
+    """For one checkpoint. With LoRA, it holds next to no weights."""
+    return 0.0 if recipe["model.lora_rank"] else SAVING * rules.weights_of(shape)
+
+
+def _pause_seconds(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
+    """After each validation, for a sample and a save."""
+    return WRITING * rules.weights_of(shape) * machine.is_cpu + _saving_seconds(recipe, shape)
 
 
 def _expected_rate(machine: Machine, seconds: float, base: Architecture | None) -> float:
@@ -254,10 +272,11 @@ def _choose_validation(
     shape: Architecture,
     flops: float,
     held_out: tuple[int, int],
+    pause: float,
     trains_in_bf16: bool,
     is_fine_tuning: bool,
 ) -> float:
-    """Returns the FLOPs of one: a forward pass, with those that a sample and a save are worth."""
+    """Returns the FLOPs of one: a forward pass, with those that the `pause` after it is worth."""
     size, tokens = held_out
     cost = tokens * shape.training_flops_per_token(recipe["data.context_length"]) / 3
     cost += tokens * shape.vocab_size * SOFTMAX_FLOPS * recipe.may_sample
@@ -274,7 +293,7 @@ def _choose_validation(
         )
         if isinstance(share := recipe.choose("trainer.limit_val_batches", share, why), float):
             cost *= share
-    cost += 200 * rules.weights_of(shape)
+    cost += max(pause, 200 * rules.weights_of(shape))
     count = min(max(1, int(VALIDATING_SHARE * flops / (cost + 1e10))), MOST_VALIDATIONS)
     # The last interval is the shorter, so a run that turns out a little longer has no more of them.
     steps = math.ceil(recipe["trainer.max_steps"] / (count - 0.5))
@@ -352,7 +371,8 @@ def _finish(
     fixed = [key for key in _FIXING_THE_LENGTH if key in recipe.stated]
     has_our_schedule = isinstance(recipe["model.schedule"], str)
     if budget.seconds and has_our_schedule and not fixed:
-        plan.deadline = budget.seconds - ENDING_SECONDS
+        # The last checkpoint is written twice, as the best and as the last.
+        plan.deadline = budget.seconds - ENDING_SECONDS - _saving_seconds(recipe, shape)
         recipe.choose("model.decay_steps", steps)
     if fixed and not 0.8 < used < 1.1:
         recipe.remarks.append(

@@ -315,7 +315,8 @@ def pretraining(
     return shape
 
 
-FINE_TUNING_EPOCHS, FINE_TUNING_STEPS = 3, 50
+# A third epoch made SmolLM2-135M worse on 20 kB of English, and no better on German.
+FINE_TUNING_EPOCHS, LORA_EPOCHS, FINE_TUNING_STEPS = 2, 3, 50
 
 
 def fine_tuning(
@@ -327,7 +328,8 @@ def fine_tuning(
     with_overhead: bool = False,
 ) -> Architecture:
     """By custom, and not by sweeps: AdamW at a tenth of a pretraining rate, for a few epochs."""
-    tokens = min(flops / shape.training_flops_per_token(256), FINE_TUNING_EPOCHS * text_tokens)
+    epochs = LORA_EPOCHS if recipe["model.lora_rank"] else FINE_TUNING_EPOCHS
+    tokens = min(flops / shape.training_flops_per_token(256), epochs * text_tokens)
     per_step = min(
         max(tokens / (recipe.stated.get("trainer.max_steps") or FINE_TUNING_STEPS), 64), 2**16
     )
@@ -345,6 +347,6 @@ def fine_tuning(
     rate = recipe.choose("model.peak_lr", rounded(rate), why)
     recipe.choose("model.weight_decay", 0.01, "little, so that the model keeps what it knows")
     per_step = step_flops(recipe, shape, with_overhead)
-    choose_length(recipe, flops, per_step, text_tokens, FINE_TUNING_EPOCHS)
+    choose_length(recipe, flops, per_step, text_tokens, epochs)
     choose_schedule(recipe, rate, warmup=0.1, floor=0.05)
     return shape

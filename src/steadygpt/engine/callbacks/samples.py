@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from steadygpt.engine import distributed
 from steadygpt.engine.callbacks import Order
 from steadygpt.engine.seeding import run_seed
+from steadygpt.engine.state import state_of
 from steadygpt.engine.tensorboard import tensorboard_writers
 from steadygpt.engine.text import text_of, tokenizer_of
 from steadygpt.runs.folder import SAMPLE_INDENT, SAMPLE_TAG
@@ -32,6 +33,7 @@ class TextSamples(Callback):
         SampleSettings(prompt, max_new_tokens, temperature)  # which checks them
         self.prompt, self.max_new_tokens = prompt and valid_unicode(prompt), max_new_tokens
         self.temperature = temperature
+        self._latest: tuple[int, str] | None = None  # a step and its sample
 
     def prompt_for(self, module: LightningModule) -> str | None:
         """None where no sample can be written."""
@@ -59,11 +61,18 @@ class TextSamples(Callback):
                 )
             return printable(prompt + model.generate(prompt, self.max_new_tokens, **options))
 
+    def of_best(self, trainer: Trainer, module: Any) -> str:
+        """Once the run has ended. A large model takes seconds to write one again."""
+        step, sample = self._latest or (-1, "")
+        is_current = step == trainer.global_step == state_of(trainer).best.get("step")
+        return sample if is_current else self.write(module)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         writers = tensorboard_writers(trainer)
         # Every process writes it, since under FSDP each has only a part of the weights.
         is_wanted = distributed.in_any(writers) and not trainer.sanity_checking
         if is_wanted and (sample := self.write(pl_module)):
+            self._latest = trainer.global_step, sample
             block = textwrap.indent(sample, SAMPLE_INDENT, lambda line: True)
             for writer in writers:
                 writer.add_text(SAMPLE_TAG, block, trainer.global_step)
