@@ -81,7 +81,8 @@ def test_pruning_shows_what_goes_and_the_run_still_resumes(project, steady, unbr
     assert "weights" not in differences(project.run(), unbroken.run())
     steady("runs", "--prune", "--only_best", "--yes").ok()
     assert [*project.last.parent.iterdir()] == [project.run() / project.record()["best_checkpoint"]]
-    steady("generate", "best", "--max_new_tokens=2").ok()
+    for name in ("best", "last"):
+        steady("generate", name, "--max_new_tokens=2").ok()
 
 
 def test_pruning_spares_the_base_of_another_run(project, steady):

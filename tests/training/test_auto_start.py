@@ -50,6 +50,27 @@ def test_it_trains_from_scratch_on_text_that_no_model_knows(project, steady):
     assert project.record()["config"]["model"]["init_from"] is None
 
 
+@pytest.mark.parametrize("first", ["present", "absent"])
+def test_a_fallback_is_weighed_only_if_no_other_model_is(
+    project, steady, monkeypatch, storyteller, first
+):
+    names = [storyteller, "someone/absent"][:: 1 if first == "present" else -1]
+    listed = [Candidate(names[0], 2e4, 5e6), Candidate(names[1], 2e4, 5e6, is_fallback=True)]
+    monkeypatch.setattr(start, "CANDIDATES", listed)
+    said = steady("fit", f"--data.path={project.text}", *AUTO).ok().err
+    assert f"Starting from {storyteller}" in said
+    assert ("someone/absent" in said) == (first == "absent")
+
+
+def test_a_model_whose_loading_and_saving_fill_the_budget_is_left_out(project, steady, monkeypatch):
+    monkeypatch.setattr(start.Machine, "flops_per_second", lambda self, width: 1e15)
+    monkeypatch.setattr(start.Machine, "memory", lambda self: 1e12)
+    monkeypatch.setattr(start, "CANDIDATES", [Candidate("someone/large", 4e8, 8e8)])
+    flags = "review", f"--data.path={project.text}", "--trainer.accelerator=cpu", AUTO[0]
+    assert "too slow to tune" in steady(*flags, "--budget=90s").err
+    assert "Downloading someone/large" in steady(*flags, "--budget=10m").err
+
+
 def test_only_a_run_that_asks_for_it_downloads(project, steady, storyteller):
     result = steady("fit", f"--data.path={project.text}", *AUTO[1:]).ok()
     assert "Downloading" not in result.err

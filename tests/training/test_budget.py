@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from benchmarks.run_state import curves, differences
 from steadygpt.engine.callbacks import pace
 from steadygpt.errors import UserError
+from steadygpt.model.architecture import Architecture
 from steadygpt.optim import Schedule, warmup_steps
 from steadygpt.plan import budget
 from steadygpt.plan import recipe as rules
@@ -117,6 +118,24 @@ def test_it_plans_fine_tuning(project, unbroken):
     project.steady("fit", *TEXT, "--model.init_from", unbroken.run(), "--budget=1e9").ok()
     model = config_of(project.run())["model"]
     assert (model["emb_dim"], model["optimizer"]) == (16, "adamw")
+
+
+SMOL = Architecture(49152, 8192, emb_dim=576, n_layers=30, n_heads=9)
+
+
+@given(flops=st.floats(5e12, 1e14), tokens=st.integers(3000, 10**7))
+def test_a_short_fine_tune_keeps_a_long_context_and_a_low_rate(flops, tokens):
+    rules.fine_tuning(recipe := rules.Recipe({}), flops, SMOL, tokens)
+    assert recipe["data.context_length"] == 512 and recipe["model.peak_lr"] <= 1.4e-4
+    assert recipe["trainer.max_steps"] * recipe.tokens_per_step <= 2 * tokens + 2048
+
+
+def test_a_used_up_text_is_known_as_such_after_a_resume(project, unbroken, monkeypatch):
+    monkeypatch.setattr("steadygpt.engine.verdict.SHORTEST_RUN", 1e4)
+    flags = "--data.path", project.text, "--model.init_from", unbroken.run(), "--budget=1e13"
+    with during_step(3, lambda module: signal.raise_signal(signal.SIGTERM)):
+        assert project.steady("fit", *flags).status == 143
+    assert "More steps cannot help" in project.resume().ok().out
 
 
 def test_a_large_text_is_sampled_evenly(project):

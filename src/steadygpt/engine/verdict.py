@@ -128,12 +128,12 @@ def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: flo
 
 
 def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
-    state, plan = run.state, run.start.budget
+    state = run.state
     stated = state.request.get("stated", ())
     is_tuned = "model.init_from" in stated and state.request.get("budget")  # or was weighed
     is_tuned = is_tuned or run.settings["model"].get("init_from")
     last, best = (each.get("val_loss", 0) for each in (state.scores, state.best))
-    is_used_up = bool(plan and run.trainer.global_step >= plan.recipe.most_steps)
+    is_used_up = run.trainer.global_step >= state.request.get("most_steps", math.inf)
     has_overfit = state.length.epoch_after(run.trainer.global_step) > 0 and last > best
     verdict.can_train_on = not (verdict.is_worse or verdict.recites or is_used_up or has_overfit)
     is_small = text.card.parts["train"].bytes < SMALL_TEXT_BYTES

@@ -389,7 +389,7 @@ def _finish(
     ):
         recipe.remarks.append("The budget leaves next to nothing for training. Raise it.")
     if is_fine_tuning:
-        recipe.remarks.append("These are customary values for fine-tuning, and are not fitted.")
+        recipe.remarks.append("These values for fine-tuning rest on a few trials and on custom.")
     elif (own := steps * rules.step_flops(recipe, shape, False)) > rules.MEASURED_UP_TO_FLOPS:
         recipe.remarks.append(
             f"The rules were measured up to {rules.MEASURED_UP_TO_FLOPS:g} FLOPs. This run has "

@@ -315,8 +315,11 @@ def pretraining(
     return shape
 
 
-# A third epoch made SmolLM2-135M worse on 20 kB of English, and no better on German.
-FINE_TUNING_EPOCHS, LORA_EPOCHS, FINE_TUNING_STEPS = 2, 3, 50
+# From trials of SmolLM2-135M on English, German and Russian: a third epoch overfits, a shorter
+# context scores far worse, and at 512 tokens a step twice this rate undoes the gain.
+FINE_TUNING_EPOCHS, FINE_TUNING_STEPS, FINE_TUNING_CONTEXT = 2, 50, 512
+RATE_TIMES_WIDTH, MOST_RATE_TIMES_WIDTH = 0.035, 0.08  # it grows with the root of a step's tokens
+LORA_EPOCHS, LORA_RATE_TIMES_WIDTH = 3, 0.8  # by custom
 
 
 def fine_tuning(
@@ -327,24 +330,27 @@ def fine_tuning(
     processes: int = 1,
     with_overhead: bool = False,
 ) -> Architecture:
-    """By custom, and not by sweeps: AdamW at a tenth of a pretraining rate, for a few epochs."""
+    """AdamW at a low rate, for a few epochs."""
     epochs = LORA_EPOCHS if recipe["model.lora_rank"] else FINE_TUNING_EPOCHS
     tokens = min(flops / shape.training_flops_per_token(256), epochs * text_tokens)
-    per_step = min(
-        max(tokens / (recipe.stated.get("trainer.max_steps") or FINE_TUNING_STEPS), 64), 2**16
-    )
-    context = min(shape.context_length, 1024, power_of_two(min(per_step, text_tokens / 4)))
-    why = f"short enough for about {FINE_TUNING_STEPS} steps, and at most the model's"
+    per_step = max(tokens / FINE_TUNING_STEPS, min(FINE_TUNING_CONTEXT, tokens / FEWEST_STEPS))
+    if steps := recipe.stated.get("trainer.max_steps"):
+        per_step = tokens / steps
+    per_step = min(max(per_step, 64), 2**16)
+    longest = FINE_TUNING_CONTEXT * (2 if per_step >= 8 * FINE_TUNING_CONTEXT else 1)
+    context = min(shape.context_length, longest, power_of_two(min(per_step, text_tokens / 4)))
+    why = "as long as the model and the run's steps allow"
     context = recipe.choose("data.context_length", context, why)
     windows = recipe.stated.get("data.batch_size") or max(1, round(per_step / context / processes))
     windows *= processes * recipe.stated.get("trainer.accumulate_grad_batches", 1)
     recipe.choose("data.global_batch_size", windows, f"{windows * context:,} tokens a step")
     recipe.choose("model.optimizer", "adamw")
     why = "low, so that the model keeps what it knows"
-    rate = 0.08 / shape.emb_dim
+    growth = math.sqrt(recipe.tokens_per_step / FINE_TUNING_CONTEXT)
+    rate = min(RATE_TIMES_WIDTH * growth, MOST_RATE_TIMES_WIDTH)
     if recipe["model.lora_rank"]:
-        rate, why = 10 * rate, "LoRA takes ten times the rate of whole weights"
-    rate = recipe.choose("model.peak_lr", rounded(rate), why)
+        rate, why = LORA_RATE_TIMES_WIDTH, "LoRA takes about ten times the rate of whole weights"
+    rate = recipe.choose("model.peak_lr", rounded(rate / shape.emb_dim), why)
     recipe.choose("model.weight_decay", 0.01, "little, so that the model keeps what it knows")
     per_step = step_flops(recipe, shape, with_overhead)
     choose_length(recipe, flops, per_step, text_tokens, epochs)

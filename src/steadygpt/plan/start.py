@@ -33,26 +33,27 @@ class Candidate:
     name: str
     parameters: float
     download_bytes: float
+    is_fallback: bool = False  # weighed only if no other is
 
 
 CANDIDATES = (
-    Candidate("distilbert/distilgpt2", 82e6, 353e6),
     Candidate("HuggingFaceTB/SmolLM2-135M", 135e6, 269e6),
     Candidate("HuggingFaceTB/SmolLM2-360M", 362e6, 724e6),
+    # On English, code and Russian, SmolLM2-135M needs 17% to 32% fewer bits in the same time.
+    Candidate("distilbert/distilgpt2", 82e6, 353e6, is_fallback=True),
 )
-FEWEST_TUNED_TOKENS = 10_000  # that the budget must afford, since scoring and saving take time too
+FEWEST_TUNED_TOKENS = 4000  # that the budget must afford
+# For each parameter, to weigh, load, check, validate and save a model. A GPU does only some sooner.
+OVERHEAD_SECONDS = {True: 2.8e-7, False: 1e-7}  # by whether it is on a CPU
 BYTES_PER_PARAMETER = 32  # with AdamW's state, a copy for saving, and the activations
 FEWEST_BYTES, COUNTED_BYTES = 1000, 3_000_000
-PIECE_BYTES, FEWEST_PIECES, MOST_PIECES = 600, 4, 32
+PIECE_BYTES, FEWEST_PIECES, MOST_PIECES = 1200, 4, 32
 SCORING_SHARE = 0.02  # of the budget's FLOPs
 # Our loss from scratch over the baseline's: by the run's FLOPs, and at best for a text's bytes.
 BY_COMPUTE: Curve = {5e11: 0.99, 1e13: 0.91, 1e15: 0.75, 1e18: 0.55, 1e20: 0.5}
 BY_TEXT: Curve = {1e4: 0.95, 1e5: 0.9, 1e6: 0.87, 1e8: 0.62, 1e10: 0.5, 1e12: 0.45}
-GAIN_PER_DOUBLING, FIRST_TOKENS, MOST_GAIN = (
-    0.025,
-    2000,
-    0.35,
-)  # from tuning, as a share of the loss
+# What tuning gains, as a share of the loss.
+GAIN_PER_DOUBLING, FIRST_TOKENS, MOST_GAIN = 0.025, 2000, 0.35
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +78,10 @@ def choose_start(
             "on. Use a longer text, or name a model as model.init_from."
         )
     size = len(text) if len(text) < 0.9 * COUNTED_BYTES else _whole_size(make_data({}))
-    plain, wide = (
-        budget.flops or (budget.seconds or 0) * machine.flops_per_second(w) for w in (0, 768)
-    )
-    reasons = {each: _obstacle(each, wide, machine) for each in CANDIDATES}
-    possible = [each for each, reason in reasons.items() if not reason]
+    plain = budget.flops or (budget.seconds or 0) * machine.flops_per_second(0)
+    affordable = _affordable_tokens(budget, machine)
+    reasons = {each: _obstacle(each, affordable[each], machine) for each in CANDIDATES}
+    possible = [each for each, reason in reasons.items() if not (reason or each.is_fallback)]
     per_piece = 2 * sum(each.parameters for each in possible) * PIECE_BYTES / 3
     count = min(max(FEWEST_PIECES, int(SCORING_SHARE * plain / max(1, per_piece))), MOST_PIECES)
     sample, rest = _hold_out(text, count)
@@ -93,10 +93,12 @@ def choose_start(
         expected[None] = counted * max(along(BY_COMPUTE, plain), along(BY_TEXT, size))
         rows.append(["from scratch", "", f"{expected[None]:.2f}"])
     for candidate, reason in reasons.items():
+        if candidate.is_fallback and any(expected):
+            continue
         if not reason and (reason := _download(candidate)) is None:
             score = _score(candidate, sample, machine)
             readable = FINE_TUNING_EPOCHS * size * score.tokens / score.bytes
-            tokens = min(wide / 7 / candidate.parameters, readable)
+            tokens = min(affordable[candidate], readable)
             gain = min(GAIN_PER_DOUBLING * math.log2(1 + tokens / FIRST_TOKENS), MOST_GAIN)
             bits = expected[candidate.name] = score.bits_per_byte * (1 - gain)
             rows.append([candidate.name, f"{score.bits_per_byte:.2f}", f"{bits:.2f}"])
@@ -125,10 +127,19 @@ def _whole_size(data: TextDataModule) -> int:
     return sum(text_bytes(find_source(name), True) for name in data.text.paths)
 
 
-def _obstacle(candidate: Candidate, flops: float, machine: Machine) -> str | None:
+def _affordable_tokens(budget: Budget, machine: Machine) -> dict[Candidate, float]:
+    """Those that each model could be tuned on."""
+    if not budget.seconds:
+        return {each: (budget.flops or 0) / 7 / each.parameters for each in CANDIDATES}
+    rate, overhead = machine.flops_per_second(768), OVERHEAD_SECONDS[machine.is_cpu]
+    seconds = budget.seconds - (stopwatch.elapsed() if machine.can_be_timed else 0)
+    return {each: rate * (seconds / each.parameters - overhead) / 7 for each in CANDIDATES}
+
+
+def _obstacle(candidate: Candidate, tokens: float, machine: Machine) -> str | None:
     if BYTES_PER_PARAMETER * candidate.parameters > machine.memory():
         return "too large for this memory"
-    if flops < 7 * candidate.parameters * FEWEST_TUNED_TOKENS:
+    if tokens < FEWEST_TUNED_TOKENS:
         return "too slow to tune in this budget"
     return None
 

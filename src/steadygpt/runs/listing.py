@@ -86,7 +86,8 @@ def model_path(name: str, root: Path = HERE) -> str:
     """What a run's name, `last` or `best` stands for. Anything else stays as it is."""
     if not (run := run_called(name, root, is_model=True)):
         return name
-    return str(Place.of(run.last if name == "last" else run.path))
+    has_last = is_copy(run.path) or run.last.exists()  # pruning may have left the best alone
+    return str(Place.of(run.last if name == "last" and has_last else run.path))
 
 
 def holder_of(name: str, root: Path) -> RunFolder | None:
