@@ -85,6 +85,15 @@ def test_passages_are_those_that_a_plain_search_finds(tmp_path, seed):
     assert passages.covered().tolist() == expected
 
 
+def test_boilerplate_around_a_rare_word_is_not_counted_as_copied(tmp_path):
+    line = "<<the same long opening>>{}<<and the same long end>>"
+    (tmp_path / "a.txt").write_text("".join(line.format(f"{n:03}") for n in range(100)))
+    corpus = corpus_of(tmp_path / "a.txt")
+    passages = Passages(np.array([corpus.tokenizer.encode(line.format("042"))]), 12)
+    list(passages.search(corpus.held["train"]))
+    assert passages.covered().all() and 0 < passages.covered(10).sum() <= 3
+
+
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", ["prose", "code", "hindi"])
 def test_a_model_that_knows_its_text_by_heart_recites(project, kind):
@@ -102,6 +111,9 @@ def test_a_model_that_knows_its_text_by_heart_recites(project, kind):
     assert found["recited_share"] > 0.5 and found["longest_recited"] in text
     assert "recites" in result.out and "\nTrain on " not in result.out
     assert "recites" not in project.fit(*flags.split(), 10).ok().out
+    for number in (0, 1):
+        export = "export", project.run(number), "--format=hf", f"--output=model_{number}"
+        assert ("recites" in project.steady(*export).ok().out) == (number == 0)
 
 
 def test_a_fine_tune_is_held_against_its_start_also_after_a_resume(project, steady, unbroken):

@@ -40,8 +40,12 @@ class Passages:
         return (counts > 0) & (counts <= most)
 
     def covered(self, most: float = np.inf) -> NDArray[np.bool_]:
-        """For each token: whether it lies in such a run."""
-        begun = np.pad(self.found(most), ((0, 0), (self.length, self.length - 1))).cumsum(1)
+        """For each token: whether it lies in such a run, and in none that was found more often."""
+        rare = self.found(most)
+        return self._within(rare) & ~self._within(self.found() & ~rare)
+
+    def _within(self, begins: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        begun = np.pad(begins, ((0, 0), (self.length, self.length - 1))).cumsum(1)
         return begun[:, self.length :] > begun[:, : -self.length]
 
 

@@ -75,7 +75,7 @@ def _add_initial(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
         verdict.initial_bits_per_byte = initial["bits_per_byte"]
         if (share := initial["scored_share"]) < 1:
             tokens = share * verdict.scored_share * text.card.parts["val"].scored_tokens
-            verdict.initial_margin = MARGIN_OF_ONE_TOKEN / math.sqrt(max(1, tokens))
+            verdict.initial_margin = MARGIN_OF_ONE_TOKEN * math.sqrt((1 - share) / max(1, tokens))
     elif run.settings["model"].get("init_from"):
         verdict.left_out["initial"] = "this run did not score it"
 
