@@ -57,6 +57,8 @@ def test_it_is_readable_and_answers_the_mouse(project, mine, browser, monkeypatc
         assert "accuracy" in page.locator(".ytitle").all_text_contents()
         overflows = "all => all.some(each => each.scrollWidth > each.clientWidth)"
         assert not page.locator("html, .scrolls").evaluate_all(overflows)
+        is_cut = "all => all.some(each => each.scrollHeight > each.clientHeight)"
+        assert not page.locator(".scrolls").evaluate_all(is_cut)
         areas = page.locator(".nsewdrag")
         assert all(
             box["width"] > 280 < 2 * box["height"]
