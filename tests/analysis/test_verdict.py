@@ -114,6 +114,8 @@ def test_a_model_that_knows_its_text_by_heart_recites(project, kind):
     for number in (0, 1):
         export = "export", project.run(number), "--format=hf", f"--output=model_{number}"
         assert ("recites" in project.steady(*export).ok().out) == (number == 0)
+    assert "Its base recites" in project.fit("--model.init_from", project.run()).ok().out
+    assert "recites" in project.steady("export", "last", "--format=hf", "--output=tuned").ok().out
 
 
 def test_a_fine_tune_is_held_against_its_start_also_after_a_resume(project, steady, unbroken):
@@ -126,6 +128,20 @@ def test_a_fine_tune_is_held_against_its_start_also_after_a_resume(project, stea
     assert (
         "Verdict     Tuning made the model worse" in result.out and "\nTrain on" not in result.out
     )
+
+
+def test_held_out_text_that_the_base_was_trained_on_is_told(project, story):
+    project.text.write_text(story[:3000])
+    project.fit("--trainer.max_steps=8").ok()
+    tuning = "--model.init_from", project.run(), "--trainer.max_steps=8"
+    project.text.write_text(story[5000:8000] + story[:3000])  # so the cut moves 300 bytes back
+    assert "Its base was trained on" in project.fit(*tuning).ok().out
+    verdict = project.record(1)["verdict"]
+    assert verdict["seen_by_base"] == pytest.approx(0.5, abs=0.05)
+    assert verdict["baseline_bits_per_byte"] is None and "data.val_path" in verdict["next_step"]
+    project.text.write_text(story[5000:8000])
+    assert "Only 300" in project.fit(*tuning, "--data.split=cut").ok().out
+    project.steady("prepare", "--ckpt_path", project.run()).refused("The text has changed")
 
 
 def test_a_costly_first_score_is_estimated_from_a_part(project, monkeypatch, unbroken, story):

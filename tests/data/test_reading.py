@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from steadygpt.data import documents, records
 from steadygpt.data.decoding import normalized_blocks
 from steadygpt.errors import UserError
-from tests.helpers import corpus_of, peer, text_of, write_jsonl
+from tests.helpers import corpus_of, peer, text_of, without_plots, write_jsonl
 
 CLEAN = "“Le café est prêt,” dit-elle — à côté.\nThe naïve keeper said no more.\n" * 20
 RUSSIAN = (
@@ -244,3 +244,15 @@ def test_damaged_utf8_is_not_sent_to_a_code_page_and_is_quoted_if_one_is_stated(
     with pytest.raises(UserError, match=r"offset 380\. It is damaged"):
         read(damaged)
     assert "GrÃ¼" in corpus_of("text.txt", encoding="cp1252").card.warnings()[0]
+
+
+def test_reports_exports_and_lock_files_among_the_text_are_not_read(steady, unbroken, story):
+    Path("in").mkdir()
+    Path("in/story.txt").write_text(story)
+    before = corpus_of("in").card.tokens_sha256
+    steady("export", unbroken.run(), "--format=hf", "--output=in/model").ok()
+    steady("export", unbroken.run(), "--format=gguf", "--output=in/model.gguf").ok()
+    with without_plots():
+        steady("report", unbroken.run(), "--output=in/report").ok()
+    Path("in/~$story.docx").write_bytes("Ann Lee ".encode("utf-16") * 9)
+    assert corpus_of("in").card.tokens_sha256 == before

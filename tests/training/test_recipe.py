@@ -1,5 +1,6 @@
 import math
 from itertools import pairwise
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -161,7 +162,7 @@ def test_validation_is_the_exact_mean_over_tokens_at_any_batch_size(steady, unbr
 
 def test_the_metric_sums_in_float64():
     metric = TextScores()
-    metric.update(torch.tensor(2.0**30), torch.tensor(2**23), 4.0)
+    metric.update(torch.tensor(2.0**30), torch.tensor(2**23), 4 * 2**23)
     metric.update(torch.tensor(1.0, dtype=torch.bfloat16), torch.tensor(1), 4.0)
     loss = (2**30 + 1) / (2**23 + 1)
     expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": loss / 4 / math.log(2)}
@@ -170,3 +171,13 @@ def test_the_metric_sums_in_float64():
 
 def test_the_validation_loss_falls(unbroken):
     assert all(a > b for a, b in pairwise(values(unbroken.run(), "val_loss")[:4]))
+
+
+def test_a_partial_validation_counts_the_bytes_that_it_scored(project):
+    Path("val.txt").write_text("the and " * 40 + "qzx" * 200)
+    flags = "--data.tokenizer=bpe", "--data.bpe_vocab_size=300", "--data.val_path=val.txt"
+    project.fit(*flags, "--trainer.limit_val_batches=1").ok()
+    tokenizer, record = load(project.run()).tokenizer, project.record()
+    scored = tokenizer.encode(Path("val.txt").read_text())[1:49]  # 3 windows of 16
+    bits = record["best_val_loss"] * 48 / len(tokenizer.decode(scored)) / math.log(2)
+    assert record["best_val_bits_per_byte"] == pytest.approx(bits)

@@ -1,5 +1,6 @@
 import csv
 import json
+import shlex
 import tracemalloc
 from pathlib import Path
 
@@ -127,11 +128,9 @@ def test_a_row_with_a_text_field_stays_text_unless_chats_are_asked_for():
     ("row", "words"),
     [
         ({"messages": "hello"}, "not a list of messages"),
-        ({"messages": []}, "is empty"),
         ({"messages": [{"role": "user"}]}, "message 1 of 'messages' has no 'content'"),
         ({"messages": [{"who": "human", "value": "a"}]}, "has no 'role'"),
         ({"messages": [TALK[1], {"role": "bot", "content": "a"}]}, "the role 'bot'"),
-        ({"messages": TALK[:2]}, "nothing to learn"),
         ({"messages": [TALK[1], {"role": "assistant", "content": {"a": 1}}]}, "not text"),
         ({"prompt": "a"}, "among chats"),
         ({"prompt": "a", "completion": "b", "persona": "c"}, "ignore_fields+ persona"),
@@ -292,3 +291,40 @@ def test_a_long_chat_takes_memory_in_proportion_to_its_length():
         return most
 
     assert peak(2000) < 12 * peak(200)
+
+
+def test_rows_without_an_answer_are_counted_and_loose_messages_refused(steady):
+    rows = [{"messages": as_messages(*pair)} for pair in PAIRS]
+    rows += [{"messages": []}, {"messages": None}, {"messages": TALK[:2]}]
+    (source,) = corpus_of(write_rows("a.jsonl", rows)).card.sources
+    assert source.dropped_documents == {"no answer": 3}
+    loose = write_rows("b.jsonl", [{"text": text, "role": "prompter"} for text, _ in PAIRS])
+    steady("prepare", "--data.path", loose, "--data.chats=true").refused("one message")
+
+
+def test_one_message_names_every_unknown_field_and_its_remedy_works(steady):
+    rows = [{"prompt": q, "completion": a, "mood": "x", "my rating": 2} for q, a in PAIRS]
+    prepare = "prepare", "--data.path", write_rows("a.jsonl", rows), "--data.tokenizer=bytes"
+    message = steady(*prepare).refused("'mood', 'my rating'").err
+    steady(*prepare, *shlex.split(message.partition("leave it out with")[2])).ok()
+
+
+def test_validate_scores_every_chat_of_another_file_and_only_the_bytes_that_it_scores(
+    project, steady, bases
+):
+    short, long = as_messages("a", "Yes."), as_messages("Is it deep? " * 9, "Very, very deep.")
+    write_rows("a.jsonl", [{"messages": as_messages("a" * n, "b")} for n in range(1, 12)])
+    flags = "--data.path=a.jsonl", "--data.context_length=null"
+    project.fit(*tuning(bases["llama3"], *flags)).ok()
+
+    def score(chats, *more):
+        file = write_rows("v.jsonl", [{"messages": each} for each in chats])
+        return steady("validate", "--ckpt_path=last", "--data.val_path", file, "--json", *more)
+
+    fitted = f"--data.context_length={project.record()['config']['data']['context_length']}"
+    whole = score([short, long], "--data.context_length=256").json()
+    assert score([short, long]).json() == pytest.approx(whole)
+    cut = score([short, long], fitted)
+    assert "have none left" in cut.err
+    assert cut.json() == pytest.approx(score([short]).json()) != whole
+    assert "shares 1 document" in score([short, as_messages("aaa", "b")]).ok().err

@@ -52,7 +52,8 @@ def test_trls_and_sharegpts_forms_give_the_same_pairs():
     ]
     printed = [{side: str(np.array(chat)) for side, chat in row.items()} for row in whole]
     twice = [row | {"prompt": r["prompt"]} for row, r in zip(whole, listed, strict=True)]
-    forms = listed, whole, repeated, shared, openai, anthropic, printed, twice
+    cued = [row | {"prompt": f"\n\nHuman: {row['prompt']}\n\nAssistant:"} for row in ROWS]
+    forms = listed, whole, repeated, shared, openai, anthropic, printed, twice, cued
     hashes = {
         corpus_of(write_rows(f"{n}.jsonl", rows)).card.tokens_sha256 for n, rows in enumerate(forms)
     }
@@ -64,6 +65,8 @@ def test_the_pairs_for_one_prompt_lie_on_one_side():
     corpus = corpus_of(write_rows("a.jsonl", rows))
     train, val = (corpus.tokenizer.decode(corpus.tokens(part)) for part in ("train", "val"))
     assert all((row["prompt"] in train) != (row["prompt"] in val) for row in rows)
+    held = write_rows("held.jsonl", [row | {"chosen": "Aye."} for row in ROWS[:5]])
+    assert corpus_of("a.jsonl", val_paths=(str(held),)).card.parts["train"].pairs == 60
 
 
 @pytest.mark.parametrize("rank", [None, 4])

@@ -1,14 +1,19 @@
 """A run's verdict, as `run.json` holds it and as people read it."""
 
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.record import read_record
 from steadygpt.support import display
 
 RECITES_FROM = 0.1  # of the sampled text
+FEWEST_BYTES = 1000  # of held-out text, for a score that is more than a hint
 SHOWN_CHARACTERS = 160
 _PARTS = {
     "all": "There is no verdict",
+    "base": "The check of what its base was trained on is left out",
     "initial": "The score before tuning is left out",
     "baseline": "The counting baseline is left out",
     "recitation": "The check for recited text is left out",
@@ -19,6 +24,9 @@ _PARTS = {
 class Verdict:
     bits_per_byte: float | None = None
     scored_share: float = 1.0  # of the held-out text, from its start
+    scored_bytes: int = 0
+    seen_by_base: float = 0.0  # the share of the held-out text that its base was trained on
+    base_recites: bool = False
     baseline_bits_per_byte: float | None = None
     baseline_fitted_share: float = 1.0
     initial_bits_per_byte: float | None = None
@@ -56,7 +64,9 @@ class Verdict:
 
     def lines(self) -> list[str]:
         """Without the next step's command, which must not be wrapped."""
-        lines = [self._score(), self._baseline(), self._recitation()]
+        lines = [self._score(), self._baseline(), self._doubt(), self._recitation()]
+        if self.base_recites:
+            lines.append("Its base recites its own training text, and this model may do so too.")
         for reason in dict.fromkeys(self.left_out.values()):
             parts = [_PARTS.get(part, part) for part, why in self.left_out.items() if why == reason]
             if len(parts) > 1:
@@ -88,6 +98,14 @@ class Verdict:
         gap = "as good as" if gap.startswith("0%") else gap
         return f"That is {gap} counting n-grams in {text}, which needs {counted:.3f}."
 
+    def _doubt(self) -> str:
+        if self.seen_by_base:
+            share = f"{self.seen_by_base:.0%}"
+            return f"Its base was trained on {share} of the held-out text, which flatters it."
+        if 0 < self.scored_bytes < FEWEST_BYTES:
+            return f"Only {display.size(self.scored_bytes)} were scored, so that is a rough figure."
+        return ""
+
     def _recitation(self) -> str:
         if (share := self.recited_share) is None:
             return ""
@@ -106,3 +124,10 @@ class Verdict:
 
     def describe(self) -> str:
         return "\n".join(filter(None, [*map(display.wrapped, self.lines()), self.next_command]))
+
+
+def may_recite(checkpoint: Path) -> bool:
+    """By the verdict of the run that holds it."""
+    run = RunFolder.holding(checkpoint)
+    verdict = Verdict.of(read_record(run)) if run else None
+    return bool(verdict and (verdict.recites or verdict.base_recites))

@@ -8,6 +8,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
+from steadygpt.analysis.verdict import may_recite
 from steadygpt.cli import setting_checks as checks
 from steadygpt.cli.budgeting import choose_init_from, spend_budget
 from steadygpt.cli.config_files import is_typed
@@ -73,6 +74,8 @@ def settle(request: Request) -> Start:
         budget = spend_budget(request, device, shape, conventions)
     precision = precision_of(request, device, config.get("model.emb_dim") or 0)
 
+    has_context = "data.context_length" in request.stated and config.get("data.context_length")
+    has_text = bool({"data.path", "data.val_path"} & request.stated)
     if checkpoint and request.takes("data.context_length") and not config.data.context_length:
         trained_with = checkpoint.contents.get("hyper_parameters", {}).get("context_length")
         config.data.context_length = trained_with
@@ -109,11 +112,12 @@ def settle(request: Request) -> Start:
         checkpoint=checkpoint,
         changes=changed,
         is_branch=request.is_branch,
-        request=_asked_for(request, stored, changed, budget),
+        request=_asked_for(request, stored, changed, budget) | _known_of(base),
         budget=budget,
         max_seconds=max_seconds(trainer.max_time),
         conventions=conventions,
         base_shape=shape,
+        scores_other_text=command in SCORING and has_text and not has_context,
         is_field_typed=is_typed(request.arguments, "data.text_field"),
     )
 
@@ -154,6 +158,14 @@ def _asked_for(
     earlier = request.checkpoint.ours.get("request", {})
     stated = {*earlier.get("stated", ()), *(change.key for change in changed)}
     return earlier | {"stated": sorted(stated)} | name
+
+
+def _known_of(base: StoredModel | None) -> dict[str, Any]:
+    """For the verdict. The base may be gone by then."""
+    if not isinstance(base, Checkpoint):
+        return {}
+    tokens = (base.ours.get("data") or {}).get("tokens_sha256")
+    return {"base": {"tokens_sha256": tokens, "recites": may_recite(base.path)}}
 
 
 def _adopt_model(request: Request) -> StoredModel | None:

@@ -14,6 +14,7 @@ from typing import Any
 from steadygpt.data.chats import REASONING, REASONING_KEYS, Chat, Message
 from steadygpt.data.decoding import clean_text
 from steadygpt.errors import UserError
+from steadygpt.support import display
 
 Row = dict[str, Any]
 Forms = tuple[tuple[str, ...], ...]
@@ -33,7 +34,7 @@ FORMS_IN_WORDS = (
 )
 ROLES = {name: name for name in ("system", "user", "assistant", "tool", "developer", "ipython")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
-ROLES |= {"prompter": "user", "chatgpt": "assistant"}
+ROLES |= {"prompter": "user", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
 # These say where a row came from. `text` is the rest of a row once more, as in Alpaca.
 CANNOT_MATTER = re.compile(
@@ -51,8 +52,9 @@ def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
     return any(names.issuperset(form) for form in forms)
 
 
-def ignoring(name: str) -> str:
-    return f"--data.ignore_fields+ {name if name.isidentifier() else repr(name)}"
+def ignoring(*names: str) -> str:
+    value = names[0] if len(names) == 1 else json.dumps(names, ensure_ascii=False)
+    return f"--data.ignore_fields+ {display.quoted(value)}"
 
 
 def read_chat(place: str, record: Row, kind: str = "json", ignored: Collection[str] = ()) -> Chat:
@@ -112,11 +114,8 @@ class _RowReader:
             raise ValueError("the row and its last message each have a reasoning. Keep one.")
         messages = prompt + rest
         chat = Chat(place, messages, len(prompt), tools, rejected=rejected)
-        if not chat.answers or (rejected and not chat.as_rejected.answers):
-            raise ValueError(
-                "no message with the role 'assistant' answers another, so there is nothing to "
-                "learn from it. Add the answer, or remove this row."
-            )
+        if rejected and not chat.as_rejected.answers:
+            raise ValueError("'rejected' has no message with the role 'assistant'. Add one.")
         is_good = _is_good(row)
         marks = [_is_good(each) and is_good for each in messages + rejected]
         chat.unscored = [number for number in chat.answers if not marks[number]]
@@ -144,7 +143,7 @@ class _RowReader:
             prompt, is_listed = self._prompt(row, asked)
             return prompt, self._answer(row.pop(answered), answered, is_listed), []
         if empty := next((name for name in WHOLE_CHATS if name in row), None):
-            raise ValueError(f"{empty!r} is empty. {_AS_MESSAGES}")
+            return [], self.messages(row.pop(empty) or [], empty), []
         found = ", ".join(repr(name[:40]) for name in list(row)[:12]) or "nothing"
         raise ValueError(f"this row has {found}, among chats. {FORMS_IN_WORDS}")
 
@@ -155,6 +154,8 @@ class _RowReader:
         chosen, rejected = (self._answer(_as_turns(row.pop(name)), name, True) for name in names)
         if asked:
             row[asked] = _as_turns(row[asked])
+            if _are_messages(row[asked]) and row[asked][-1] == _said("Assistant", ""):
+                row[asked].pop()  # a transcript ends with the cue for the answer
         if chosen[0]["role"] != "assistant":  # each is a whole chat, and they begin alike
             shared = 0
             while (
@@ -289,13 +290,17 @@ def _is_good(fields: Row) -> bool:
 
 def _refuse_left_over(row: Row, messages: list[Message]) -> None:
     said = {each["content"] for each in messages}
-    for name, value in row.items():
-        is_repeated = isinstance(value, str) and _clean(value) in said
-        if not (_is_empty(value) or is_repeated or CANNOT_MATTER.fullmatch(name)):
-            raise ValueError(
-                f"the field {name[:40]!r} has no place in a chat. Put its text into a message, "
-                f"or leave it out with {ignoring(name)}"
-            )
+    left = [
+        name
+        for name, value in row.items()
+        if not (_is_empty(value) or CANNOT_MATTER.fullmatch(name))
+        and not (isinstance(value, str) and _clean(value) in said)
+    ]
+    if left:
+        raise ValueError(
+            f"a chat has no place for {', '.join(repr(name[:40]) for name in left)}. Put any such "
+            f"text into a message, or leave it out with {ignoring(*left)}"
+        )
 
 
 def _history(value: Any) -> list[Message]:

@@ -46,7 +46,7 @@ class Chat:
     @property
     def reason_to_drop(self) -> str | None:
         if not (answers := set(self.answers)):
-            return "marked as bad"
+            return "marked as bad" if self.unscored else "no answer"
         filled = {
             n for n, m in enumerate(self.messages) if m["content"].strip() or m.get("tool_calls")
         }

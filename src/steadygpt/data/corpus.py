@@ -22,6 +22,7 @@ from steadygpt.support.files import CACHE_VERSION
 MANIFEST = "manifest.json"
 # Up to this size a file is hashed at each use. A larger one is hashed when its time has changed.
 ALWAYS_HASHED_BYTES = 16 * 2**20
+_BLOCK = 1 << 22
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Corpus:
     file_ids: str = ""  # of the files in its folders, by which a resumed run finds them again
     cuts_answers: bool = False  # that do not fit a window, in place of leaving them out
     _windows: dict[tuple[Part, int], ChatWindows] = field(default_factory=dict)
+    _scales: dict[Part, float] = field(default_factory=dict)
 
     def file(self, name: str) -> Path:
         """A part's holds the tokens of the sources that are text. `train_mask` has their masks."""
@@ -98,13 +100,14 @@ class Corpus:
     def tokens(self, part: Part, start: int = 0, count: int | None = None) -> Tokens:
         return self.held[part].read([start], len(self.held[part]) if count is None else count)[0]
 
-    def bytes_per_scored_token(self, part: Part) -> float:
-        """The first token has nothing before it and is not scored, so its bytes do not count."""
-        amount = self.card.parts[part]
-        if amount.chats:
-            return max(1, amount.bytes - amount.lost_bytes) / amount.scored_tokens
-        first = len(self.tokenizer.decode(self.tokens(part, count=1)).encode())
-        return max(1, amount.bytes - amount.lost_bytes - first) / (amount.tokens - 1)
+    def bytes_in(self, part: Part, tokens: Tokens) -> float:
+        """The text that some of this part's tokens stand for."""
+        sizes, amount = self.tokenizer.token_bytes, self.card.parts[part]
+        if part not in self._scales:  # a decoder may add or drop spaces, which `sizes` cannot know
+            starts = range(0, 0 if amount.chats else amount.tokens, _BLOCK)
+            whole = sum(int(sizes[self.tokens(part, start, _BLOCK)].sum()) for start in starts)
+            self._scales[part] = max(1, amount.bytes - amount.lost_bytes) / whole if whole else 1.0
+        return int(sizes[tokens].sum()) * self._scales[part]
 
     def start_token(self) -> int:
         """What a text is begun from when there is no prompt. It must have been trained on."""

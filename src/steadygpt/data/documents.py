@@ -15,6 +15,7 @@ from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import BLOCK, Note, clean_text, normalized_blocks
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tokenizer import END_OF_TEXT
+from steadygpt.errors import UserError
 
 END = None
 Pieces = Iterator[str | None]
@@ -30,7 +31,7 @@ class FileFormat:
     encoding: str
     settings: TextSettings
     is_one_text: bool = False  # so it is cut, however many documents it holds
-    checks_rows: bool = True  # of a table, for bare quotation marks and rows that break off
+    checks_rows: bool = True  # for bare quotation marks, rows that break off, and loose messages
     # Takes the lines as they were decoded, and the start of the text. It gives those to keep.
     trim: Callable[[Iterable[str], str, Note], Iterable[str]] | None = None
     read_chat: Callable[..., Chat] = read_chat
@@ -71,6 +72,11 @@ def _of_records(found: records.Records, label: str, how: FileFormat, note: Note)
                 chat = how.read_chat(place, record, how.kind, settings.ignore_fields or ())
                 yield from (chat.as_document(), END)
                 continue
+            if settings.chats and how.checks_rows and "role" in record:
+                raise UserError(
+                    f"{place}: this row is one message, and a chat is a whole row. Join each "
+                    "chat's messages under 'messages', or set data.chats to false."
+                )
             if settings.chats is None and not settings.is_field_stated and has_form(record):
                 note("read as plain text; to train on its answers alone, set data.chats to true")
         text = records.text_of(place, record, settings.text_field)

@@ -11,7 +11,7 @@ from steadygpt.data.documents import FileFormat
 from steadygpt.data.named_parts import Division, divide
 from steadygpt.data.pretokenized import holds_tokens, is_tokens, token_files
 from steadygpt.data.settings import Format, TextSettings
-from steadygpt.data.sources import Source, find_source, id_of
+from steadygpt.data.sources import Source, find_files, id_of
 from steadygpt.data.tokenizer import Tokenizer
 
 
@@ -21,6 +21,7 @@ class Reader:
 
     listed: str | None = field(default=None, repr=False)  # ids of the files that a run began with
     skips_runs: bool = True  # whose folders lie among the text
+    skips_by_products: bool = field(default=True, repr=False)
     guards_split: bool = True  # takes copies out of training, and replaces a cut at an unlike end
     counts_lost_text: bool = True  # that the tokens do not decode to
     cuts_answers: bool = False  # that do not fit a window
@@ -31,7 +32,8 @@ class Reader:
         return encode_chats(tokenizer, chats, settings.special_tokens)
 
     def find(self, name: str, also_from: Path | None) -> Source:
-        source = find_source(name, also_from, self.skips_runs)
+        source = find_files(name, also_from, self.skips_runs)
+        source = source.without_by_products() if self.skips_by_products else source
         ids = set((self.listed or "").split())
         return source.with_only(lambda file: id_of(file) in ids) if ids else source
 

@@ -16,7 +16,7 @@ from steadygpt.data.download import download
 from steadygpt.errors import UserError
 from steadygpt.support import files
 from steadygpt.support.display import first_and_more, progress, quoted
-from steadygpt.support.files import LOGS, write_text
+from steadygpt.support.files import EXPORT_MANIFEST, LOGS, write_text
 from steadygpt.support.places import Place
 
 # A filesystem may round times to 2 s, so a file this fresh can still change without a trace.
@@ -48,6 +48,23 @@ class Source:
         newer = {NEWER_THAN_THE_RUN: len(self.files) - len(older)}
         return replace(self, files=older, left_out=self.left_out | newer)
 
+    def without_by_products(self) -> "Source":
+        """Reports, exports and an editor's lock files may lie among the text."""
+        kept = tuple(file for file in self.files if not _is_by_product(file))
+        if not self.is_collection or len(kept) in (0, len(self.files)):
+            return self
+        others = {"a report, an export or a lock file": len(self.files) - len(kept)}
+        return replace(self, files=kept, left_out=self.left_out | others)
+
+
+def _is_by_product(file: Path) -> bool:
+    if file.name == "report.html" or file.suffix == ".Modelfile":
+        with file.open("rb") as opened:
+            return b"steadygpt" in opened.read(1000)
+    if (manifest := file.with_name(EXPORT_MANIFEST)).exists():
+        return file == manifest or f'"{file.name}"' in manifest.read_text(errors="replace")
+    return file.name.startswith("~$")
+
 
 def file_ids(sources: list[Source]) -> str:
     return " ".join(id_of(file) for each in sources if each.is_collection for file in each.files)
@@ -58,7 +75,11 @@ def id_of(file: Path) -> str:
     return cache.key(_sort_key(Path(file.name))[0][0], file.stat().st_size)[:10]
 
 
-def find_source(name: str, also_from: Path | None = None, skips_runs: bool = True) -> Source:
+def find_source(name: str, also_from: Path | None = None) -> Source:
+    return find_files(name, also_from).without_by_products()
+
+
+def find_files(name: str, also_from: Path | None, skips_runs: bool = True) -> Source:
     """`also_from` is tried for a relative name: the folder in which a resumed run began."""
     if (place := Place(name)).is_http:
         return Source(str(place), (download(place),))

@@ -22,6 +22,9 @@ def build_data(settings: Settings) -> Any:
     data, start = settings.data_class(**settings.data), settings.start
     if isinstance(data, TextOnDisk) and start.checkpoint:
         data.resume_from(start.checkpoint.ours)
+        if start.scores_other_text and (most := settings.model.get("max_context_length")):
+            data.longest_fitted = most
+            data.context_length = max(data.context_length, data.context_for_chats())
     elif isinstance(data, TextOnDisk):
         data.longest_fitted = settings.model.get("max_context_length") or data.longest_fitted
         data.inherit(start.conventions, start.base_shape)

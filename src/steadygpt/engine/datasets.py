@@ -103,7 +103,11 @@ class ScoringWindows(_Windows):
 
     def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
         super().__init__(corpus, part, context_length)
-        self.bytes_per_token = 0.0 if self.has_pairs else corpus.bytes_per_scored_token(part)
+        self._bytes_in = partial(corpus.bytes_in, part)
+
+    def scored_bytes(self, targets: Tensor) -> float:
+        """0 for pairs, whose loss is no cross-entropy."""
+        return 0 if self.has_pairs else self._bytes_in(targets[targets >= 0].cpu().numpy())
 
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.context_length)

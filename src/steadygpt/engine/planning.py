@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.utilities.parsing import lightning_hasattr, lightning_setattr
 
+from steadygpt.data.chat_rows import ignoring
 from steadygpt.engine import loop
 from steadygpt.engine.callbacks import callbacks_of
 from steadygpt.engine.length import RunLength, plan_length
@@ -57,7 +58,8 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     if text and text.card.has_pairs != getattr(module, "takes_pairs", False):
         raise UserError(
             "These rows have a chosen and a rejected answer. Train on them with --config "
-            "configs/preference.yaml, or give your module the attribute takes_pairs = True."
+            "configs/preference.yaml, or give your module the attribute takes_pairs = True. If "
+            f"they also have 'messages', tune on those with {ignoring('chosen', 'rejected')}"
             if text.card.has_pairs
             else f"{type(module).__name__} needs rows with 'prompt', 'chosen' and 'rejected'. "
             "For plain chats, use --config configs/finetune_chat.yaml."

@@ -36,7 +36,7 @@ def by_source(card: DataCard, scores: Mapping[str, float]) -> list[dict[str, Any
         amount, bits = source.parts["val"], scores.get("val_bits_per_byte")
         if len(tags) > 1:
             per_byte = amount.scored_tokens / max(1, amount.bytes - amount.lost_bytes)
-            bits = loss and loss * per_byte / math.log(2)
+            bits = loss * per_byte / math.log(2) if loss and not source.cut_chats else None
         figures = {"val_loss": loss, "val_bits_per_byte": bits, "tokens": amount.scored_tokens}
         entries.append({"name": source.name} | figures)
     return entries

@@ -29,6 +29,7 @@ class Start:
     max_seconds: float | None = None
     conventions: Conventions = field(default_factory=Conventions)  # of the model of `init_from`
     base_shape: Architecture | None = None  # likewise
+    scores_other_text: bool = False  # than the run's, with no context stated for it
     is_field_typed: bool = False  # whether the user chose `data.text_field`
     overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
 

@@ -79,8 +79,12 @@ class TextOnDisk(LightningDataModule):
     @cached_property
     def context_length(self) -> int:
         """Unless it is stated."""
-        if not (self.has_corpus and self.corpus.card.has_chats):
-            return TEXT_CONTEXT
+        return (self.has_corpus and self.context_for_chats()) or TEXT_CONTEXT
+
+    def context_for_chats(self) -> int:
+        """That holds the longest, as far as the model allows. 0 without chats."""
+        if not self.corpus.card.has_chats:
+            return 0
         parts = (self.corpus.chat_windows(part, self.longest_fitted) for part in PARTS)
         longest = max(each.cuts.longest for part in parts if part for each in part.chats.values())
         return min(-(-longest // 32) * 32, self.longest_fitted)

@@ -9,7 +9,9 @@ import numpy as np
 
 from steadygpt.analysis.explaining import total_seconds
 from steadygpt.analysis.verdict import Verdict
+from steadygpt.data.copies import MOST_COPIES, WINDOW
 from steadygpt.data.ngram import kneser_ney_bits
+from steadygpt.data.passages import Passages, cached_training_set
 from steadygpt.data.settings import Part
 from steadygpt.data.tokenizer import Tokens
 from steadygpt.engine.overrides import is_stock_module
@@ -28,7 +30,8 @@ FEWEST_SECONDS_TO_SAMPLE = 0.05
 # The baseline's bytes a second, and the sizes of a sample that is worth fitting and that fits.
 COUNTED_BYTES, SCORED_BYTES = 6e6, 1.5e6
 FEWEST_BYTES, MOST_BYTES = 5e5, 1.6e7
-PIECE_TOKENS = 4096
+PIECE_TOKENS, MOST_SEARCHED = 4096, 1 << 18
+FLATTERS_FROM = 0.02  # of the held-out text
 # Tuning's effect on a token is assumed to vary by 15% of the loss. This is twice that.
 MARGIN_OF_ONE_TOKEN = 0.3
 SMALL_TEXT_BYTES = 5e7
@@ -46,15 +49,19 @@ def judge(run: "Run") -> Verdict:
     spent = total_seconds(epoch for launch in state.launches for epoch in launch.epochs)
     deadline = time.perf_counter() + allowance(sum(spent.values()))
     verdict.bits_per_byte = state.best.get("val_bits_per_byte")
-    if not text or text.card.has_pairs:
+    if not text:
         verdict.left_out["all"] = "it needs text or chats from TextDataModule"
+    elif text.card.has_pairs:
+        verdict.left_out["all"] = "preferences have no bits per byte. See val_reward_accuracy"
     elif verdict.bits_per_byte is None:
         verdict.left_out["all"] = "the run has no validation score in bits per byte"
     else:
         windows = _scored_windows(run, text) or math.inf  # none, if a resume has turned it off
         verdict.scored_share = min(1, windows / len(text.scoring_windows("val")))
+        verdict.scored_bytes = round(text.card.parts["val"].bytes * verdict.scored_share)
         _add_initial(verdict, run, text)
         for part, add, share in (
+            ("base", _add_base, 0.3),
             ("baseline", _add_baseline, 0.6),
             ("recitation", _add_recitation, 1),
         ):
@@ -80,10 +87,32 @@ def _add_initial(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
         verdict.left_out["initial"] = "this run did not score it"
 
 
+def _add_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
+    """A base of the user's own may have been trained on this text, under another split."""
+    base, deadline = run.state.request.get("base", {}), time.perf_counter() + seconds
+    verdict.base_recites = base.get("recites", False)
+    tokens, card = base.get("tokens_sha256"), text.card
+    if tokens in (None, card.tokens_sha256) or card.has_chats:
+        return
+    if training := cached_training_set(tokens, text.corpus.tokenizer):
+        count = math.ceil(verdict.scored_share * card.parts["val"].tokens)
+        held_out = text.corpus.tokens("val", count=min(count, MOST_SEARCHED))
+        length = min(math.ceil(WINDOW / max(1, card.bytes_per_token)), len(held_out))
+        passages = Passages(held_out[None], length)
+        for _ in passages.search(training):
+            if time.perf_counter() > deadline:
+                break
+        share = float(passages.covered(MOST_COPIES).mean())
+        verdict.seen_by_base = share if share >= FLATTERS_FROM else 0
+
+
 def _add_baseline(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
     train, windows = text.card.parts["train"], _scored_windows(run, text)
-    scored_bytes = text.card.parts["val"].bytes * verdict.scored_share
-    size = min((seconds - scored_bytes / SCORED_BYTES) * COUNTED_BYTES, MOST_BYTES, train.bytes)
+    if verdict.seen_by_base:
+        verdict.left_out["baseline"] = "it has not seen that text"
+        return
+    seconds -= verdict.scored_bytes / SCORED_BYTES
+    size = min(seconds * COUNTED_BYTES, MOST_BYTES, train.bytes)
     if size < min(FEWEST_BYTES, train.bytes):
         verdict.left_out["baseline"] = TOO_SLOW
         return
@@ -94,7 +123,7 @@ def _add_baseline(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float
     pieces = np.linspace(0, count, math.ceil(share * count), endpoint=False).round().astype(int)
     training = _scored_tokens(text, "train", length, pieces)
     bits = kneser_ney_bits(tokenizer.to_bytes(training), tokenizer.to_bytes(held_out))
-    byte_count = len(held_out) * text.corpus.bytes_per_scored_token("val")
+    byte_count = text.corpus.bytes_in("val", held_out)
     verdict.baseline_bits_per_byte, verdict.baseline_fitted_share = bits / byte_count, share
 
 
@@ -140,7 +169,9 @@ def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
     most = run.settings["data"].get("max_train_bytes") or math.inf
     is_sampled = any(each.parts["train"].bytes > 0.9 * most for each in text.card.sources)
     is_text = not any(source.format in ("tokens", "chats") for source in text.card.sources)
-    if verdict.is_worse:
+    if verdict.seen_by_base:
+        step = "For a true score, give text that the base has not seen as data.val_path."
+    elif verdict.is_worse:
         step = "Keep the model that you began with, or tune it with a third of model.peak_lr."
     elif verdict.recites:
         step = "Do not share it if the text is private. Train on more text, or for fewer steps."

@@ -15,8 +15,8 @@ from filelock import Timeout
 from steadygpt.data.cache import file_sha256
 from steadygpt.errors import UserError
 from steadygpt.support import display, locks
+from steadygpt.support.files import EXPORT_MANIFEST
 
-MANIFEST = "steadygpt_export.json"  # the SHA-256 of each file that the export wrote
 GGUF_MARK = "steadygpt.export"  # a key at the start of the file, for the SHA-256 of what follows
 UNSEALED = "0" * 64
 _TYPE_AND_LENGTH = 12  # the bytes between a GGUF key and its string
@@ -123,20 +123,20 @@ def put_folder(new: Path, target: Path) -> None:
     """The folder has another name while its files change, so it is never seen with some of each."""
     files = sorted(new.iterdir())
     hashes = {file.name: file_sha256(file) for file in files}
-    (new / MANIFEST).write_text(json.dumps(hashes, indent=2))
+    (new / EXPORT_MANIFEST).write_text(json.dumps(hashes, indent=2))
     held = target.with_name(f"{target.name}.half-replaced")
     old = target if target.exists() else held  # which a killed export may have left
     if not old.exists():
         new.rename(target)
         return
-    ours, patterns = _written_by_us(old), [*_LOADED, MANIFEST, *map(str.lower, hashes)]
+    ours, patterns = _written_by_us(old), [*_LOADED, EXPORT_MANIFEST, *map(str.lower, hashes)]
     others = sorted({entry.name for entry in old.iterdir()} - ours)
     in_the_way = [n for n in others if any(fnmatchcase(n.lower(), each) for each in patterns)]
     replaced, aside = new / "replaced", _aside(target)
     moves = [(target, held)] if old == target else []
     moves += [(held / name, replaced / name) for name in sorted(ours)]
     moves += [(held / name, aside / name) for name in in_the_way]
-    moves += [(new / name, held / name) for name in (MANIFEST, *hashes)]
+    moves += [(new / name, held / name) for name in (EXPORT_MANIFEST, *hashes)]
     try:
         _move_all([*moves, (held, target)])
     finally:
@@ -149,11 +149,13 @@ def put_folder(new: Path, target: Path) -> None:
 def _written_by_us(folder: Path) -> set[str]:
     """The files that are still as an export wrote them."""
     try:
-        hashes = dict(json.loads((folder / MANIFEST).read_bytes()))
+        hashes = dict(json.loads((folder / EXPORT_MANIFEST).read_bytes()))
     except (OSError, ValueError, TypeError):
         return set()
     listed = (file for file in folder.iterdir() if file.name in hashes and file.is_file())
-    return {MANIFEST} | {file.name for file in listed if file_sha256(file) == hashes[file.name]}
+    return {EXPORT_MANIFEST} | {
+        file.name for file in listed if file_sha256(file) == hashes[file.name]
+    }
 
 
 def _aside(target: Path) -> Path:

@@ -56,7 +56,9 @@ def _training_sections(checkpoint: Checkpoint) -> list[str]:
     }
     scores = checkpoint.ours["scores"]
     listed = ", ".join(form.format(scores[name]) for name, form in forms.items() if name in scores)
-    result = f"{listed} on the validation set"
+    limit = checkpoint.ours.get("settings", {}).get("trainer", {}).get("limit_val_batches")
+    is_whole = limit is None or (isinstance(limit, float) and limit == 1)
+    result = f"{listed} on {'' if is_whole else 'the start of '}the validation set"
     if not listed:
         result = "these weights were saved between validations, so their loss was not measured"
     sections = ["## Result", f"After {checkpoint.step:,} steps with steadygpt: {result}."]

@@ -288,9 +288,7 @@ def _choose_validation(
         is_cut, share = True, rules.rounded(LONGEST_VALIDATION * flops / cost)
     if is_cut:
         share = max(share, min(1.0, rules.rounded(2 * recipe.tokens_per_step / tokens)))
-        why = (
-            f"all the held-out text would take too long, so its first {display.size(share * size)}"
-        )
+        why = f"all the held-out text would take too long, so about {display.size(share * size)}"
         if isinstance(share := recipe.choose("trainer.limit_val_batches", share, why), float):
             cost *= share
     cost += max(pause, 200 * rules.weights_of(shape))

@@ -129,6 +129,7 @@ class _OldReader(Reader):
     uses_chardet: bool = False  # for version 1, as 0.2 did and 0.1 did not
     is_field_typed: bool = False  # which the settings do not show, if it was typed as `text`
     listed_ns: int | None = field(default=None, repr=False)  # when 0.2 had listed the files
+    skips_by_products: bool = field(default=False, repr=False)
     guards_split: bool = False
     cuts_answers: bool = True
 

@@ -16,6 +16,7 @@ from typing import BinaryIO
 from platformdirs import user_cache_dir
 
 LOGS = "lightning_logs"
+EXPORT_MANIFEST = "steadygpt_export.json"  # the SHA-256 of each file that an export wrote
 PARTIAL_SUFFIX = ".partial"
 CACHE_VERSION = 1
 REMOTE = "remote"  # the section of the cache that holds copies of remote files

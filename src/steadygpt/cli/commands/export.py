@@ -5,7 +5,7 @@ from typing import Literal
 
 from safetensors import SafetensorError
 
-from steadygpt.analysis.verdict import Verdict
+from steadygpt.analysis.verdict import may_recite
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference import destination, hf_export, peft_export
 from steadygpt.inference.code_export import write_with_code
@@ -13,8 +13,6 @@ from steadygpt.inference.gguf_export import write_gguf
 from steadygpt.inference.loading import StoredModel, open_model, require_own
 from steadygpt.inference.modelfile import modelfile
 from steadygpt.inference.read_back import WeightType
-from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.record import read_record
 from steadygpt.support import display
 from steadygpt.support.places import output_path
 
@@ -86,13 +84,8 @@ def export(
     print(display.printable(f"Wrote {output} ({size})."))
     if advice:
         print(display.printable(advice))
-    if _recites(stored):
-        print("By its verdict, it recites its training text. Do not share it if that is private.")
-
-
-def _recites(stored: StoredModel) -> bool:
-    run = RunFolder.holding(stored.path)
-    return bool(run and (verdict := Verdict.of(read_record(run))) and verdict.recites)
+    if may_recite(stored.path):
+        print("By its verdict, it or its base recites. Do not share it if their text is private.")
 
 
 def _write_modelfile(stored: StoredModel, scratch: Path, gguf: Path) -> str:

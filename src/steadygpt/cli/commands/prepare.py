@@ -7,7 +7,7 @@ from dataclasses import asdict
 from steadygpt.cli.request import read_request
 from steadygpt.cli.resolve import resolve
 from steadygpt.engine.building import build_data
-from steadygpt.errors import require_at_least
+from steadygpt.errors import UserError, require_at_least
 from steadygpt.support.display import printable, row
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,12 @@ def prepare(arguments: list[str]) -> None:
     data.check_text("val")
     windows = sum(data.window_order().windows)
     card, corpus = data.card, data.corpus
+    then = (data.resumed.get("data") or {}).get("tokens_sha256", card.tokens_sha256)
+    if then != card.tokens_sha256 and not any(key.startswith("data.") for key in request.stated):
+        raise UserError(
+            "The text has changed since this run, so its training set cannot be made again. "
+            "Restore the files, or name a copy of them with --data.path."
+        )
     for warning in card.warnings():
         log.warning(warning)
     examples = data.examples(request.config.show)

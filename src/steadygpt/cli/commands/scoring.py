@@ -1,12 +1,15 @@
 """`validate`, `test` and `predict`: run a checkpoint over a held-out part of its data."""
 
 import json
+import logging
 from typing import Any
 
 import torch
 
 from steadygpt.cli.request import Request, read_request
 from steadygpt.cli.resolve import resolve
+from steadygpt.data.card import DataCard
+from steadygpt.data.copies import COPY
 from steadygpt.engine.distributed.launching import joined
 from steadygpt.engine.failures import explaining_failures
 from steadygpt.engine.overrides import overrides
@@ -18,6 +21,8 @@ from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes
 from steadygpt.support.files import atomic_write
 from steadygpt.support.places import output_path
+
+log = logging.getLogger(__name__)
 
 
 def validate(arguments: list[str], may_launch: bool = True) -> None:
@@ -85,8 +90,29 @@ def _go_through(run: Run, command: str, **options: Any) -> Any:
         )
 
 
+def _warnings(run: Run) -> list[str]:
+    """What `fit` would say of a text, unless it has said so."""
+    if not (text := text_of(run.trainer)):
+        return []
+    then = DataCard.from_dict(saved) if (saved := text.resumed.get("data")) else None
+    if then and then.tokens_sha256 == text.card.tokens_sha256:
+        return []
+    warnings = text.card.warnings()
+    copies = [
+        sum(s.dropped_documents.get(COPY, 0) for s in c.sources) for c in (text.card, then) if c
+    ]
+    if then and (count := copies[0] - copies[1]) > 0:
+        warnings.append(
+            f"This text shares {display.counted(count, 'document')} with data.path. If the model "
+            "was trained on those, the score flatters it."
+        )
+    return warnings
+
+
 def _score(request: Request, may_launch: bool) -> None:
     run = build(resolve(request, may_launch))
+    for warning in _warnings(run):
+        log.warning(warning)
     _go_through(run, request.command, verbose=False)
     scores = run.state.scores
     if request.config.json:

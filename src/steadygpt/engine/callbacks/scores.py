@@ -13,6 +13,7 @@ from torchmetrics import Metric
 from steadygpt.data.windows import PADDING
 from steadygpt.engine import distributed, loop
 from steadygpt.engine.callbacks import Order
+from steadygpt.engine.datasets import ScoringWindows
 from steadygpt.engine.overrides import has_hook, overrides
 from steadygpt.engine.source_scores import SourceSums
 from steadygpt.engine.state import state_of
@@ -35,11 +36,10 @@ class TextScores(Metric):
         for name in ("nats", "tokens", "bytes"):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, summed_loss: Tensor, tokens: Tensor, bytes_per_token: float) -> None:
-        counted = tokens.cpu().double()
+    def update(self, summed_loss: Tensor, tokens: Tensor, byte_count: float) -> None:
         self.nats += summed_loss.cpu().double()
-        self.tokens += counted
-        self.bytes += counted * bytes_per_token
+        self.tokens += tokens.cpu().double()
+        self.bytes += byte_count
 
     def compute(self) -> dict[str, Tensor]:
         loss = self.nats / self.tokens
@@ -92,15 +92,15 @@ class Scores(Callback):
         if loss is None:
             return
         tokens = scored_count(batch).cpu()
-        bytes_per_token = getattr(
-            getattr(_loader_of(trainer), "dataset", None), "bytes_per_token", 0
-        )
+        windows = getattr(_loader_of(trainer), "dataset", None)
+        has_bytes = isinstance(windows, ScoringWindows) and is_pair(batch)
+        byte_count = windows.scored_bytes(batch[1]) if windows and has_bytes else 0
         for sums, mean in (
             (self._returned, loss),
             (self._logged, loss if logged is None else logged),
         ):
             summed = mean.detach().cpu().double().reshape(()) * tokens if tokens else tokens
-            sums.update(summed, tokens, bytes_per_token)
+            sums.update(summed, tokens, byte_count)
         if self._sources and is_pair(batch):
             self._sources.add(trainer, batch, loss)
 
