@@ -16,7 +16,7 @@ from steadygpt.analysis import experiments
 from steadygpt.analysis.experiments import Group
 from steadygpt.cli.commands import sweep
 from steadygpt.errors import UserError
-from steadygpt.runs.trials import slots
+from steadygpt.runs.trials import Trial, slots
 from tests.analysis.test_report import Page
 from tests.helpers import STORY, posix_only, without_plots
 
@@ -194,6 +194,19 @@ def test_a_changed_input_gives_new_trials(project, monkeypatch, flags, changed):
     else:
         Path(changed).write_text(Path(changed).read_text() + "\n")
     assert folder() != before
+
+
+@pytest.mark.parametrize("name", ["text", "config"])
+def test_an_edit_while_it_runs_spoils_no_trial(project, monkeypatch, name):
+    def start(trial, slot):
+        (file := getattr(project, name)).write_text(file.read_text() + edit)
+        project.fit(*trial.arguments, f"--trainer.default_root_dir={trial.root}").ok()
+        return SimpleNamespace(poll=lambda: 0, wait=int, send_signal=int, returncode=0)
+
+    edit = "model.weight_decay: 0.5\n"
+    monkeypatch.setattr(Trial, "start", start)
+    project.steady("sweep", "--config", project.config).refused("has changed while")
+    assert [each.name for each in Path().glob("lightning_logs/sweep_*/*/*")] == ["set_aside_1"]
 
 
 @pytest.fixture

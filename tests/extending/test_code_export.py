@@ -95,7 +95,11 @@ def test_code_that_does_not_work_by_itself_is_refused(project, parts):
 def test_a_run_keeps_its_code_and_uses_it_only_when_asked(project, parts, monkeypatch):
     project.fit("--model.network=parts.recurrent.Scaled").ok()
     kept = project.run() / "code"
-    assert {file.name for file in kept.rglob("*.py")} == {"base.py", "sizes.py", "recurrent.py"}
+    assert {file.name for file in kept.glob("parts/*.py")} == {
+        "base.py",
+        "sizes.py",
+        "recurrent.py",
+    }
     parts.rename(parts.with_name("gone"))
     for name in [name for name in sys.modules if name.partition(".")[0] == "parts"]:
         del sys.modules[name]

@@ -167,3 +167,11 @@ def test_a_new_setting_is_a_flag_a_hyperparameter_and_in_the_help(project, edite
     assert curves(project.run())["auxiliary_loss"][0][1] == pytest.approx(2)
     assert "Added to the loss. Default: 0.0." in edited.command("fit", "--help")
     assert torch.load(project.last)["hyper_parameters"]["tax"] == 2
+
+
+def test_an_edit_is_kept_and_is_told_on_comparing_and_resuming(project, edited, unbroken):
+    edited("module.py", "return loss", "return 2 * loss")
+    assert "core_code" in project.steady("compare", unbroken.run(), project.run()).ok().out
+    assert "source has changed" in project.resume("--trainer.max_steps=25").ok().err
+    kept = [file.read_text() for file in project.run().glob("code/core_*/module.py")]
+    assert sorted("return 2 * loss" in each for each in kept) == [False, True]

@@ -384,3 +384,15 @@ def test_a_logger_beside_the_runs_makes_no_second_folder(project):
     assert [path.name for path in project.run().parent.iterdir()] == ["version_0"]
     assert len(list(project.run().rglob("metrics.csv"))) == 2
     assert json.loads(project.steady("compare", project.run(), project.run(), "--json").ok().out)
+
+
+@pytest.mark.parametrize("way", ["--auto_resume --name=one", "--ckpt_path=one"])
+def test_a_name_resumes_its_run_on_a_machine_that_has_older_unsent_work(world, way):
+    with during_step(9, kill), pytest.raises(Killed):
+        world.fit("--name=one", "--trainer.max_steps=12")
+    (copy,) = world.project.folder.glob(f"cache_a/*/remote/**/{RUN}")
+    (copy / files.UNSENT).touch()
+    world.on("b").resume("--trainer.max_steps=16").ok()
+    assert "no effect" not in world.on("a").fit(*way.split(), "--trainer.max_steps=20").ok().err
+    assert world.step_of_last() == identity((copy / "checkpoints/last.ckpt").read_bytes())[0] == 20
+    assert not any("version_1" in name for name in world.bucket())

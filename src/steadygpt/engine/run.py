@@ -48,6 +48,7 @@ from steadygpt.engine.verdict import allowance, judge
 from steadygpt.errors import Diverged, Interrupted, RunError, UserError, agreed
 from steadygpt.runs.finding import parent_of
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.own_code import core_edit
 from steadygpt.runs.record import RunResult, read_record, write_record
 from steadygpt.runs.saved_settings import without_secrets
 from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten
@@ -175,6 +176,8 @@ class Run:
         folder = RunFolder.holding(checkpoint.path) if checkpoint else None
         if folder:
             stack.enter_context(folder.writing(lambda: stop.signal_number))
+            if notice := core_edit(folder):
+                log.warning(notice)
             stated = self.settings["trainer"]["default_root_dir"]
             if stated and not folder.path.resolve().is_relative_to(self.root.resolve()):
                 log.warning(

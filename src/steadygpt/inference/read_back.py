@@ -37,8 +37,8 @@ def check_logits(
         raise UserError(
             f"{stored.path} cannot be exported: as a {config['model_type']} model it does not give "
             "the logits that it was trained to, as happens when the network's source was edited. "
-            "Run it with generate and that source. To export a model, undo the edit and train "
-            "again. Another activation can be exported from a subclass, with --network."
+            "Run it with generate and that source. To export such a network, undo the edit, make "
+            "it in a subclass of GPT, and train that with --model.network."
         )
 
 

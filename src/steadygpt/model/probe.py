@@ -61,11 +61,12 @@ class Probe:
         return self.accepts(forward_of(network), rounding_of(network))
 
 
-def another_model(name: str, sign: str = "it gives other logits than were recorded") -> UserError:
+def another_model(name: str) -> UserError:
     return UserError(
-        f"The network here is not the one of {name}: {sign}. Its class or steadygpt's source has "
-        "been edited, here or where it was trained, or it draws a buffer at random and does not "
-        "save it. Use the code that it was trained with.\n"
+        f"The network here is not the one of {name}: it gives other logits than were recorded. "
+        "Its class or steadygpt's source has been edited, here or where it was trained, or it "
+        "draws a buffer at random and does not save it. Use the code that it was trained with, "
+        "which a run keeps in its folder `code`.\n"
         "To train a changed GPT from those weights, give fit --model.init_from, and name its "
         "class with --model.network (steadygpt.GPT for the built-in one)."
     )

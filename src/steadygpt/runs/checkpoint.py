@@ -19,7 +19,7 @@ from steadygpt.data.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.lora import Lora, merged
-from steadygpt.model.probe import Probe, another_model
+from steadygpt.model.probe import Probe
 from steadygpt.runs import shards
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import SET_ASIDE, SHARDS, step_in_name
@@ -151,7 +151,11 @@ class Checkpoint:
                 "init_from needs the GPT."
             )
         if unknown := shape.keys() - {field.name for field in fields(Architecture)}:
-            raise another_model(self.name, f"it has no setting {min(unknown)}")
+            raise UserError(
+                f"The network here is not the one of {self.name}: it has no setting "
+                f"{min(unknown)}. Use the source that it was trained with, whose core is in the "
+                "run's folder `code`."
+            )
         return Architecture(**shape)
 
     @property

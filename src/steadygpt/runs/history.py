@@ -102,7 +102,7 @@ _TOKENIZER, _LOADER = declared(Decides.TOKENIZER), declared(Decides.BATCHES)
 # The most likely cause first. A name that ends in a dot stands for the rest of its group.
 _ORDER = (
     *("device", "device_name", "precision", "processes", "trainer.strategy", "threads", "seed"),
-    *(*_NETWORK, "network_code", "initial_weights"),
+    *(*_NETWORK, "network_code", "core_code", "initial_weights"),
     *("data.text", *_SPLIT, "data.parts", *_TOKENIZER, "data.vocabulary", "data.tokens"),
     *(*_LOADER, "data.", "batch_order"),
     *("model.", "averaging.", "recovery.", "trainer.", "early_stopping."),
@@ -112,6 +112,7 @@ _TEXT = ("data.text", *_SPLIT)
 # A hash differs whenever one of these does. It is a cause of its own only if none of them does.
 _FOLLOWS_FROM = {
     "network_code": ("model.network", "model.class_path"),
+    "core_code": ("versions.steadygpt",),
     "initial_weights": (
         *("seed", *_NETWORK, "network_code"),
         *("data.vocabulary", "data.context_length"),
@@ -127,6 +128,7 @@ _HASHES = {
     "data.vocabulary": "tokenizer",
     "data.tokens": "tokens",
     "network_code": "network_code",
+    "core_code": "core",
     "initial_weights": "initial_weights",
     "batch_order": "first_batches",
 }

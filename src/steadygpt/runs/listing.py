@@ -60,7 +60,7 @@ def _called(name: str, root: Path) -> Iterator[RunFolder]:
     for run in reversed(runs_under(root / LOGS)):
         with suppress(UserError):  # a later version has written it
             if read_record(run).get("name") == name:
-                yield run
+                yield RunFolder(Place.of(run.path).path())  # and not a copy that is for reading
 
 
 def run_called(name: str, root: Path = HERE, is_model: bool = False) -> RunFolder | None:

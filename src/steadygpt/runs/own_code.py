@@ -1,6 +1,8 @@
-"""The user's own source files behind some classes, and a run's copy of them."""
+"""The core and the user's own source files behind some classes, and a run's copy of them."""
 
 import ast
+import functools
+import hashlib
 import re
 import sys
 from collections.abc import Iterable
@@ -8,10 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.record import read_record
+from steadygpt.support import display
 from steadygpt.support.files import atomic_write, is_users_module, is_users_path
 from steadygpt.support.places import REMOVED, is_secret
 
 _PACKAGE = Path(__file__).absolute().parents[1]
+_CORE = ("fit.py", "module.py", "datamodule.py", "optim.py", "settings.py", "model/gpt.py")
 _LONG_WORD = re.compile(r"(?=.*\d)[\w+/=-]{16,}")  # with a digit, as keys have
 
 
@@ -30,7 +35,30 @@ def read_code(objects: Iterable[object]) -> dict[Path, bytes]:
     """As a launch begins, since a file may be edited while it trains."""
     homes = {base.__module__ for each in objects for base in type(each).__mro__}
     files = own_files(name for name in homes if is_users_module(sys.modules.get(name)))
-    return {place: _without_secrets(file.read_bytes()) for file, place in files.items()}
+    code = {place: file.read_bytes() for file, place in files.items()} | core_code()[1]
+    return {place: _without_secrets(source) for place, source in code.items()}
+
+
+@functools.cache
+def core_code() -> tuple[str, dict[Path, bytes]]:
+    """The hash of the core, which users edit in place, and its files in a folder named for that."""
+    sources = {name: (_PACKAGE / name).read_text("utf-8").encode() for name in _CORE}
+    digest = hashlib.sha256(b"\0".join(sources.values())).hexdigest()
+    return digest, {_core_folder(digest) / name: each for name, each in sources.items()}
+
+
+def _core_folder(digest: str) -> Path:
+    return Path(f"core_{digest[:12]}")
+
+
+def core_edit(run: RunFolder) -> str | None:
+    """A notice, if the run has last trained with another core."""
+    if (before := read_record(run).get("hashes", {}).get("core")) in (None, core_code()[0]):
+        return None
+    return (
+        "The core's source has changed since this run last trained, and any further steps use "
+        f"the new one. The earlier is in {display.short(run.code / _core_folder(before))}."
+    )
 
 
 def keep_code(run: RunFolder, code: dict[Path, bytes]) -> None:
@@ -53,6 +81,7 @@ def secrets_in(source: str | bytes) -> dict[str, str]:
     return found
 
 
+@functools.lru_cache(64)
 def _without_secrets(source: bytes) -> bytes:
     with suppress(SyntaxError):
         for secret in secrets_in(source).values():
@@ -62,7 +91,8 @@ def _without_secrets(source: bytes) -> bytes:
 
 def _add_code(module: str, folders: list[Path], files: set[Path]) -> None:
     """A module's file with those that it imports, also inside a function. Nothing is run."""
-    parts = module.split(".")
+    if (parts := module.split("."))[0] == _PACKAGE.name:
+        return
     stems = [folder.joinpath(*parts[: n + 1]) for folder in folders for n in range(len(parts))]
     for file in (each for stem in stems for each in (Path(f"{stem}.py"), stem / "__init__.py")):
         if file in files or not file.is_file() or file.is_relative_to(_PACKAGE):

@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -30,6 +32,7 @@ class Trial:
     label: str
     arguments: list[str] = field(repr=False)  # with any secrets
     root: Path
+    is_unchanged: Callable[[], bool]  # its configs, texts and code, since the sweep began
 
     @property
     def run(self) -> RunFolder:
@@ -52,6 +55,11 @@ class Trial:
         except OSError as error:  # the trial itself reports any other fault of its folder
             return isinstance(error, Timeout)
         return False
+
+    def set_aside(self) -> None:
+        """It may have read something else than its folder is named for."""
+        places = (self.root.with_name(f"set_aside_{number}") for number in count(1))
+        self.root.rename(next(place for place in places if not place.exists()))
 
     def start(self, slot: Slot) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-m", "steadygpt", "fit", *self.arguments, "--auto_resume"]
@@ -107,21 +115,29 @@ def run_trials(trials: list[Trial], free: list[Slot]) -> None:
                 continue
             time.sleep(0.05)
             for entry in [entry for entry in running if entry[1].poll() is not None]:
-                running.remove(entry)
                 trial, process, slot = entry
+                if not trial.is_unchanged():
+                    raise UserError(
+                        "A config, text or source file has changed while the sweep ran, so the "
+                        "trials under way are set aside. Undo the change and run the command "
+                        "again to go on, or keep it to start anew."
+                    )
+                running.remove(entry)
                 free.append(slot)
                 _require_result(trial, process.returncode)
                 record, done = read_record(trial.run), len(trials) - len(waiting) - len(running)
                 outcome = "diverged" if has_diverged(record) else display.outcome(record)
                 log.info("%d of %d, %s: %s", done, len(trials), trial.label, outcome)
     finally:
-        if running:
+        if any(process.poll() is None for _, process, _ in running):
             log.info("Stopping the trials, which save first. The same command goes on from there.")
         for _, process, _ in running:
             with suppress(OSError):
                 process.send_signal(signal.SIGTERM)
-        for _, process, _ in running:
+        for trial, process, _ in running:
             process.wait()
+            if not trial.is_unchanged():
+                trial.set_aside()
 
 
 def _require_result(trial: Trial, status: int) -> None:

@@ -98,15 +98,16 @@ def _warnings(run: Run) -> list[str]:
     if then and then.tokens_sha256 == text.card.tokens_sha256:
         return []
     warnings = text.card.warnings()
-    copies = [
-        sum(s.dropped_documents.get(COPY, 0) for s in c.sources) for c in (text.card, then) if c
-    ]
-    if then and (count := copies[0] - copies[1]) > 0:
+    if then and (count := _copies(text.card) - _copies(then)) > 0:
         warnings.append(
             f"This text shares {display.counted(count, 'document')} with data.path. If the model "
             "was trained on those, the score flatters it."
         )
     return warnings
+
+
+def _copies(card: DataCard) -> int:
+    return sum(source.dropped_documents.get(COPY, 0) for source in card.sources)
 
 
 def _score(request: Request, may_launch: bool) -> None:

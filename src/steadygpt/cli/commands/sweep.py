@@ -17,7 +17,7 @@ import yaml
 
 from steadygpt.analysis import experiments, report, sweep_report
 from steadygpt.analysis.experiments import UNUSED, Group
-from steadygpt.cli.commands.sweep_inputs import input_hashes
+from steadygpt.cli.commands.sweep_inputs import input_hashes, watching
 from steadygpt.cli.hardware import processes_of, settle_device
 from steadygpt.cli.request import Request, read_request, seed_of, stated_models
 from steadygpt.cli.resolve import settle
@@ -234,12 +234,14 @@ def _trials(
         named = "_".join(f"{key.rpartition('.')[2]}={value}" for key, value in names.items())
         name = "_".join(filter(None, (re.sub(r"[^\w=.+-]", "", named)[:80], digest)))
         label, first = Group(names, [], "").label, config.seed_everything
+        is_unchanged = watching(stated, arguments)
         trials.append(
             [
                 Trial(
                     f"{label}, seed {seed}".lstrip(", "),
                     [*arguments, f"--seed_everything={seed}"],
                     folder / name / f"seed={seed}",
+                    is_unchanged,
                 )
                 for seed in range(first, first + seeds)
             ]

@@ -2,11 +2,15 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 import steadygpt
+from steadygpt.cli.config_files import ConfigFile, expand_configs
 from steadygpt.cli.parser import STOCK_KEYS
 from steadygpt.data import cache
 from steadygpt.data.formats import suffix_of
@@ -37,6 +41,22 @@ def input_hashes(settings: dict[str, Any]) -> list[str]:
             if (module := name.rpartition(".")[0]) in sys.modules:  # so it names a class
                 code |= own_files([module]).keys()
     return hashes + sorted(map(cache.file_sha256, code))
+
+
+def watching(settings: dict[str, Any], arguments: list[str]) -> Callable[[], bool]:
+    """Whether all that a trial reads is still as it is now."""
+
+    def inputs() -> list[str]:
+        configs = (each for each in expand_configs(arguments) if isinstance(each, ConfigFile))
+        return input_hashes(settings) + [yaml.serialize(each.mapping) for each in configs]
+
+    def is_unchanged() -> bool:
+        with suppress(UserError, OSError):  # it is gone, or damaged
+            return inputs() == before
+        return False
+
+    before = inputs()
+    return is_unchanged
 
 
 def _strings(value: Any) -> Iterator[str]:

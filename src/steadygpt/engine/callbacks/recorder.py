@@ -34,7 +34,7 @@ from steadygpt.errors import Diverged, Interrupted
 from steadygpt.model.size import count_parameters, flops_per_token
 from steadygpt.runs import uploads
 from steadygpt.runs.checkpoint import OUR_KEY
-from steadygpt.runs.own_code import keep_code, read_code
+from steadygpt.runs.own_code import core_code, keep_code, read_code
 from steadygpt.runs.record import (
     Status,
     progress_of,
@@ -193,7 +193,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
         "versions": {"python": platform.python_version()}
         | {library.__name__: str(library.__version__) for library in libraries},
         "git_commit": _git_commit(),
-        "hashes": hashes | {"network_code": code_hash(module)},
+        "hashes": hashes | {"network_code": code_hash(module), "core": core_code()[0]},
         "config": settings,
         "data": asdict(text.card) if text else None,
     }
