@@ -73,6 +73,7 @@ def ways_to_load(project, run):
     yield "fit", "--config", project.config, "--model.init_from", run
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("edit", [scaled_features, sliding_window, documents_apart, another_weight])
 def test_an_edited_network_is_refused_however_it_is_loaded(project, unbroken, edit):
     shutil.copytree(unbroken.run(), project.run())
@@ -93,6 +94,7 @@ def test_the_way_out_trains_the_edited_network_from_the_weights(project, unbroke
     project.steady("generate", project.run()).refused(REFUSAL)
 
 
+@pytest.mark.slow
 def test_an_edited_subclass_is_refused(project, monkeypatch):
     monkeypatch.syspath_prepend(project.folder)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -133,6 +135,7 @@ def test_a_source_that_is_edited_in_place_gives_no_wrong_model(project):
     project.steady("generate", project.run()).refused(REFUSAL)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "64-true"])
 def test_another_precision_only_rounds(project, unbroken, precision):
     project.steady(

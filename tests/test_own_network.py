@@ -127,6 +127,7 @@ def test_a_failed_import_gives_its_cause(project, written, source, words):
     project.fit("--config", "more.yaml").refused("Could not import mine.Net", *words)
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_network_shows_on_resuming_and_in_compare(project, written):
     project.fit(*written()).ok()
     config = "--config", project.run() / "config.yaml"

@@ -58,6 +58,7 @@ def test_a_users_own_network_in_python(project):
         steadygpt.load("own.ckpt")
 
 
+@pytest.mark.slow
 def test_a_users_own_network_on_the_command_line_resumes_exactly(project):
     own = ["--model.network", f"{__name__}.Bigram", "--model.network.width", 12]
     assert "No effect, since model.network" in project.interrupt(6, *own).err
@@ -96,6 +97,7 @@ def test_init_from_with_another_tokenizer_is_refused(project, unbroken):
         trainer(max_steps=2).fit(GPTModule(data.vocab_size, 16, init_from=unbroken.run()), data)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("rank", [None, 2])
 def test_after_fit_the_model_holds_the_best_weights_and_last_holds_the_latest(project, rank):
     project.text.write_text("abcd" * 225 + "dcba" * 25)  # the better it learns, the worse it scores

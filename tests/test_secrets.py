@@ -126,6 +126,7 @@ def test_no_command_lets_a_secret_out(project, steady, unbroken, site, form):
     assert not [result for result in results if "Traceback" in result.err]
 
 
+@pytest.mark.slow
 def test_resuming_takes_the_cache_or_asks_again(project, site, own_cache):
     path = f"--data.path={site}/text.txt?token={MARK}"
     project.interrupt(3, path)

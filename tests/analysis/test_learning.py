@@ -45,13 +45,14 @@ def found(project):
         ("clipping", [*PLENTY, "--trainer.gradient_clip_val=0.01"]),
     ],
 )
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_a_planted_fault_is_named(project, kind, flags):
     project.fit(*LONGER, *flags).ok()
     assert kind in found(project)
     assert "Learning" in project.steady("report", project.run()).ok().out
 
 
+@pytest.mark.slow
 def test_a_spike_is_named_with_its_step(project):
     def blow(module):
         handle = module.network.final_norm.register_forward_hook(
@@ -68,6 +69,7 @@ def test_a_healthy_run_gets_no_warning(project):
     assert found(project) == {}
 
 
+@pytest.mark.slow
 def test_the_layers_sizes_add_up_and_change_nothing(project, unbroken):
     project.fit("--layer_sizes.every_n_steps=4").ok()
     logged = {tag: dict(points) for tag, points in curves(project.run()).items()}

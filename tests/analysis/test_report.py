@@ -38,6 +38,7 @@ def explained(project, version=0):
         return project.steady("report", project.run(version), "--json").json()["runs"][0]
 
 
+@pytest.mark.slow
 def test_a_cold_cache_is_named(project, delay, own_cache):
     delay(preparing, "_encode", 100)
     project.fit().ok()
@@ -89,6 +90,7 @@ def test_every_moment_is_in_one_category_and_one_epoch(project, monkeypatch):
     assert launch["step_seconds"]["samples"] == 23  # the first is not of the steady state
 
 
+@pytest.mark.slow
 def test_a_live_an_interrupted_and_a_resumed_run(project):
     live = []
     with during_step(2, lambda _: live.append(project.steady("report", project.run()))):
@@ -126,6 +128,7 @@ def test_runs_overlay_in_one_page_in_which_text_stays_text(project, unbroken, tm
     assert len(list(mailed.glob("*.png"))) == 4
 
 
+@pytest.mark.slow
 def test_several_runs_are_ranked_with_what_sets_them_apart(project):
     for rate in (0.002, 0.02):
         project.fit("--model.peak_lr", rate).ok()
@@ -136,6 +139,7 @@ def test_several_runs_are_ranked_with_what_sets_them_apart(project):
     project.steady("compare", *runs, runs[0]).refused("report ranks")
 
 
+@pytest.mark.slow
 def test_a_ranking_over_different_validation_texts_says_so(project, unbroken):
     project.fit().ok()
     project.fit("--data.val_fraction", 0.2).ok()
@@ -149,6 +153,7 @@ def test_a_run_that_logged_nothing_still_has_a_report(project):
     assert "no step after the first" in project.steady("report", project.run()).ok().out
 
 
+@pytest.mark.slow
 def test_another_logger_and_a_profiler_break_neither_resume_nor_report(project, unbroken, caplog):
     logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "csv"}}
     project.interrupt(10, "--trainer.logger", json.dumps(logger), "--trainer.profiler", "simple")
@@ -160,6 +165,7 @@ def test_another_logger_and_a_profiler_break_neither_resume_nor_report(project, 
     assert explained(project)["seconds"]["forward"] > 0
 
 
+@pytest.mark.slow
 def test_a_folder_stands_for_its_runs(project, steady):
     steady("report", project.folder).refused("no run.json", "version_0")
     project.fit("--name=one").ok()
@@ -173,6 +179,7 @@ def test_a_folder_stands_for_its_runs(project, steady):
         ]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["report.html", "loss.png"])
 def test_a_report_replaces_only_its_own_files(steady, unbroken, tmp_path, name):
     command = "report", unbroken.run(), "--output", tmp_path

@@ -168,6 +168,7 @@ def test_mistakes_in_a_plan(steady, text, words):
     steady("review", "--plan", "plan.yaml").refused(words)
 
 
+@pytest.mark.slow
 def test_a_config_is_measured_and_its_parameters_counted_without_memory(project, monkeypatch):
     monkeypatch.delattr(GPT, "materialize")
     huge = ["--model.n_layers", "96", "--model.emb_dim", "12288", "--model.n_heads", "96"]

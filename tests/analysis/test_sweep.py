@@ -157,6 +157,7 @@ class Net(GPT):
 """
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("flags", "changed"),
     [
@@ -196,6 +197,7 @@ def test_a_changed_input_gives_new_trials(project, monkeypatch, flags, changed):
     assert folder() != before
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["text", "config"])
 def test_an_edit_while_it_runs_spoils_no_trial(project, monkeypatch, name):
     def start(trial, slot):
@@ -218,6 +220,7 @@ def in_this_process(monkeypatch, steady):
     monkeypatch.setattr(sweep, "run_trials", run_trials)
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_no_secret_and_keeps_its_groups_apart(project, serve, in_this_process):
     url, _ = serve(lambda request: request.reply(project.text.read_bytes()))
     urls = [f"{url}/a.txt?sig=HUSH1", f"{url}/a.txt?sig=HUSH2", f"{url}/b.txt"]
@@ -249,6 +252,7 @@ def test_a_varied_value_is_named_without_its_secret(typed):
     assert len(names) == 2 and "HUSH" not in repr(names)
 
 
+@pytest.mark.slow
 def test_scores_on_different_texts_get_no_rank(project, in_this_process):
     Path("other.txt").write_text(STORY.read_text()[2000:3000])
     Path("val.txt").write_text(STORY.read_text()[4000:4100])

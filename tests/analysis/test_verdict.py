@@ -47,6 +47,7 @@ def plain_kneser_ney(training, held_out):
     return bits
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("tokenizer", ["bytes", "bpe", "char"])
 def test_the_baseline_is_a_plain_kneser_ney_on_the_runs_own_split(project, story, tokenizer):
     project.text.write_text(HINDI + story[:9000], "utf-8")
@@ -94,7 +95,7 @@ def test_boilerplate_around_a_rare_word_is_not_counted_as_copied(tmp_path):
     assert passages.covered().all() and 0 < passages.covered(10).sum() <= 3
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["prose", "code", "hindi"])
 def test_a_model_that_knows_its_text_by_heart_recites(project, kind):
     words = random.Random(0).choices(HINDI.split(), k=60)
@@ -118,6 +119,7 @@ def test_a_model_that_knows_its_text_by_heart_recites(project, kind):
     assert "recites" in project.steady("export", "last", "--format=hf", "--output=tuned").ok().out
 
 
+@pytest.mark.slow
 def test_a_fine_tune_is_held_against_its_start_also_after_a_resume(project, steady, unbroken):
     tuning = "--model.init_from", unbroken.run()
     project.interrupt(2, *tuning, "--model.peak_lr=0.005")
@@ -130,6 +132,7 @@ def test_a_fine_tune_is_held_against_its_start_also_after_a_resume(project, stea
     )
 
 
+@pytest.mark.slow
 def test_held_out_text_that_the_base_was_trained_on_is_told(project, story):
     project.text.write_text(story[:3000])
     project.fit("--trainer.max_steps=8").ok()
@@ -144,6 +147,7 @@ def test_held_out_text_that_the_base_was_trained_on_is_told(project, story):
     project.steady("prepare", "--ckpt_path", project.run()).refused("The text has changed")
 
 
+@pytest.mark.slow
 def test_a_costly_first_score_is_estimated_from_a_part(project, monkeypatch, unbroken, story):
     project.text.write_text(story)
     tuning = "--model.init_from", unbroken.run(), "--model.peak_lr=0.005"
@@ -170,6 +174,7 @@ def test_chats_get_a_verdict(project):
     assert 0 < found["baseline_bits_per_byte"] < found["bits_per_byte"] and not found["left_out"]
 
 
+@pytest.mark.slow
 def test_evaluate_scores_apart_what_was_not_trained_on(project, steady, story, own_cache):
     project.text.write_text(story[:5000])
     project.fit().ok()
@@ -189,6 +194,7 @@ def test_evaluate_scores_apart_what_was_not_trained_on(project, steady, story, o
     assert "none of this text" in steady(*evaluate, other).ok().err
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("block", [64, 1 << 18])
 def test_evaluate_knows_short_documents_in_any_order(
     project, steady, own_cache, monkeypatch, block
@@ -208,6 +214,7 @@ def test_evaluate_knows_short_documents_in_any_order(
     assert found["unseen"]["loss"] == pytest.approx(steady(*evaluate).json()["loss"])
 
 
+@pytest.mark.slow
 def test_evaluate_does_not_vouch_for_the_base_of_a_fine_tune(project, steady, story, own_cache):
     project.text.write_text(story[:3000])
     project.fit().ok()
@@ -234,6 +241,7 @@ def test_an_estimated_first_score_decides_no_close_call(after, margin, said):
     assert said in verdict.lines()[0] and verdict.is_worse == (said == "worse")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kept", [0, 1])
 def test_the_verdict_names_the_weights_that_it_sampled(project, monkeypatch, kept):
     sampled = []

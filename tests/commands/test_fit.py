@@ -51,6 +51,7 @@ def test_the_saved_config_repeats_the_run(steady, unbroken, tmp_path):
     assert differences(tmp_path / "lightning_logs" / "version_0", unbroken.run()) == []
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "stopping", ["", "--early_stopping.min_delta 100 --early_stopping.patience 1"]
 )
@@ -75,6 +76,7 @@ def test_a_second_config_keeps_the_checkpoints_and_may_add_a_logger(project, unb
     assert "val_loss" in next(Path("csv").rglob("metrics.csv")).read_text()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("switch", "has_last", "has_curves"),
     [

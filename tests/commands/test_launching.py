@@ -52,6 +52,7 @@ def test_fit_is_quiet_and_lean_under_an_ascii_locale_with_an_odd_file_name(proje
     project.resume("--trainer.max_steps", 26).ok()
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_package_alone_and_trains_outside_the_checkout(tmp_path):
     built = python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
     assert built.returncode == 0, built.stderr

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.commands.test_launching import python
 
 SCRIPT = """
@@ -13,6 +15,7 @@ print(package_available("scipy"), bool(RequirementCache("matplotlib")))
 """
 
 
+@pytest.mark.slow
 def test_lightning_loads_without_the_slow_extras_and_they_stay_available():
     assert python("-c", SCRIPT).stdout.splitlines() == ["[]", "True True"]
 
@@ -28,6 +31,7 @@ class Writer(Callback):
 """
 
 
+@pytest.mark.slow
 def test_the_quick_exit_loses_nothing_that_a_callback_has_written(project):
     (project.folder / "writer.py").write_text(WRITER)
     python(

@@ -91,6 +91,7 @@ def test_a_second_source_flag_is_pointed_to_the_list_form(project, unbroken):
         assert both[count] > 1.9 * twice.json()[count]
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_name_is_shown_as_text(project):
     name = "<b>_u_ @name \x1b[31m"
@@ -121,6 +122,7 @@ def test_a_cache_disk_that_is_full_already_is_named(project, own_cache):
         project.fit().refused(str(own_cache), "No space", "Free some room")
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_config_with_accents_is_read_under_an_ascii_locale():
     Path("a.yaml").write_text("sample:\n  prompt: Grüße 🙂\n", "utf-8")

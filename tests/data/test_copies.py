@@ -36,6 +36,7 @@ def write_chats(path, chats):
     return path
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(seed=st.integers(0, 10**6), are_chats=st.booleans())
 def test_nothing_is_on_two_sides_and_no_test_file_is_trained_on(tmp_path_factory, seed, are_chats):

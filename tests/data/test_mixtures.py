@@ -72,6 +72,7 @@ def test_the_weights_change_at_their_step_and_each_source_goes_on_where_it_was()
     assert len(set(starts)) == 60
 
 
+@pytest.mark.slow
 def test_a_run_with_changing_weights_resumes_exactly_and_only_the_future_may_change(project):
     both = "--data.weight_changes=" + json.dumps({4: [1, 0, 3], 12: [0, 1, 0]})
     project.fit(SOURCES, both).ok()

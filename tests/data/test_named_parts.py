@@ -105,6 +105,7 @@ def test_a_renamed_file_is_not_served_from_the_cache():
     assert files_in(corpus_of("in"))[2] == [1]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("path", ["in", "[in/test.json, in/train.json, in/val.json]"])
 def test_a_named_test_set_is_scored_without_a_fraction(project, path):
     write(["train.json", "val.json", "test.json"])

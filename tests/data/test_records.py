@@ -117,6 +117,7 @@ def test_prose_that_looks_a_little_like_records_stays_prose():
         assert text.startswith(text_of(corpus_of("a.txt"), "train"))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "content"),
     [

@@ -108,6 +108,7 @@ def test_a_trainer_of_ones_own_forks_its_processes_as_in_a_notebook(project):
     assert "handed back: True" in done.stdout, done.stdout
 
 
+@pytest.mark.slow
 def test_the_processes_take_their_places_from_slurms_variables(project):
     from benchmarks.forked import Command
 

@@ -28,6 +28,7 @@ def at(step, number):
     return functools.partial(signal_at, step, number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overlay", "processes", "optimizer"),
     [("ddp", 2, "adamw"), ("zero", 2, "adamw"), ("fsdp", 2, "adamw"), ("zero", 3, "muon")],

@@ -26,7 +26,7 @@ DATA = ["--data", f"{EDITS}.Data"]
         ("endless", 1, True),
     ],
 )
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_each_kind_of_loader_resumes_exactly(project, monkeypatch, kind, workers, is_read_again):
     settings = [*DATA, "--data.kind", kind, "--data.workers", workers]
     result = resumes_exactly(project, monkeypatch, *settings, step=7)  # at the end of a pass
@@ -49,6 +49,7 @@ def test_they_resume_exactly_on_two_processes(project, kind):
     assert differences(project.run(0), project.run(1)) == []
 
 
+@pytest.mark.slow
 @posix_only
 def test_the_loss_is_the_mean_over_a_steps_scored_tokens_however_it_is_divided(project):
     settings = [*DATA, "--data.kind=ordered", "--data.size=24", "--model.dropout=0"]
@@ -101,6 +102,7 @@ def test_a_bare_one_is_told_what_it_lacks(project):
     project.steady("report", project.run(1)).ok()
 
 
+@pytest.mark.slow
 def test_a_subclass_of_ours_keeps_its_text_and_changes_its_batches(project, monkeypatch):
     assert "bits per byte" in resumes_exactly(project, monkeypatch, "--data", f"{EDITS}.Masked").out
     project.steady("generate", project.run()).ok()

@@ -43,7 +43,7 @@ def stop_at(when):
 
 @posix_only
 @pytest.mark.parametrize("overlay", [None, *OVERLAYS])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_its_own_loss_and_optimizer_are_killed_and_resume_to_the_same_bits(project, overlay):
     processes = {None: 1, "zero": 3}.get(overlay, 2)
     settings = ["--model", f"{EDITS}.OwnLossAndOptimizer", "--model.z_loss", 0.02, STOPPABLE]
@@ -62,6 +62,7 @@ def test_its_own_loss_and_optimizer_are_killed_and_resume_to_the_same_bits(proje
     )
 
 
+@pytest.mark.slow
 def test_a_changed_argument_applies_to_its_own_optimizer_on_resuming(project):
     own = ["--model", f"{EDITS}.OwnLossAndOptimizer"]
     project.fit(*own).ok()
@@ -81,7 +82,7 @@ def test_the_logged_rate_is_the_optimizers(project, unbroken):
 
 
 @pytest.mark.parametrize("step", [10, 14])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_epoch_hooks_and_schedulers_follow_the_datas_epochs(project, monkeypatch, step):
     resumes_exactly(project, monkeypatch, "--model", f"{EDITS}.ByEpoch", step=step)
     assert values(project.run(), "lr") == pytest.approx([0.8] * 10 + [0.4] * 9 + [0.2] * 5)
@@ -89,14 +90,14 @@ def test_epoch_hooks_and_schedulers_follow_the_datas_epochs(project, monkeypatch
 
 
 @pytest.mark.parametrize("step", [10, 14])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_what_a_hook_sets_up_for_an_epoch_is_there_after_a_resume(project, monkeypatch, step):
     own = ["--model", f"{EDITS}.SetsUpEachEpoch", "--trainer.val_check_interval=1.0"]
     resumes_exactly(project, monkeypatch, *own, step=step)
 
 
 @pytest.mark.parametrize("step", [6, 14, 21])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_weights_that_a_callback_has_unfrozen_stay_so(project, monkeypatch, step):
     own = ["--model", f"{EDITS}.TrainsWhatIsNotFrozen", f"--trainer.callbacks+={EDITS}.Unfreezes"]
     resumes_exactly(project, monkeypatch, *own, step=step)
@@ -128,7 +129,7 @@ def test_lightnings_callbacks_are_not_taken_for_changed_or_else_say_what_they_ne
          "--model.schedule.threshold 0.99", [0.02] * 12 + [0.002] * 8 + [0.0002] * 4),
     ],
 )  # fmt: skip
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_optimizers_and_schedules_by_name(project, monkeypatch, settings, rates):
     resumes_exactly(project, monkeypatch, *settings.split(), step=12)
     assert values(project.run(), "lr") == pytest.approx(rates)
@@ -136,6 +137,7 @@ def test_optimizers_and_schedules_by_name(project, monkeypatch, settings, rates)
     project.steady("validate", "--ckpt_path", project.run()).ok()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "key", ["model.optimizer", "model.schedule", "model.class_path", "data.class_path"]
 )
@@ -165,6 +167,7 @@ def test_a_config_names_the_class_in_either_form(project, model):
     assert expected.items() <= yaml.safe_load(printed.ok().out)["model"].items()
 
 
+@pytest.mark.slow
 def test_a_users_names_win_and_rank_the_checkpoints(project, monkeypatch):
     watched = [f"--{group}.{key}" for group in ("checkpoint", "early_stopping")
                for key in ("monitor=val/peak", "mode=max")]  # fmt: skip
@@ -205,6 +208,7 @@ def test_gradients_that_a_hook_changes_are_clipped_as_they_then_are(project):
     torch.testing.assert_close(project.saved(0)["state_dict"], project.saved(1)["state_dict"])
 
 
+@pytest.mark.slow
 def test_any_lightning_module_gets_the_guarantees(project, monkeypatch):
     result = resumes_exactly(project, monkeypatch, "--model", f"{EDITS}.Plain", "--model.width", 12)
     assert "your class does not take them: model.n_layers" in result.err
@@ -212,6 +216,7 @@ def test_any_lightning_module_gets_the_guarantees(project, monkeypatch):
     project.steady("generate", project.run(), "--network", f"{EDITS}.Plain").ok()
 
 
+@pytest.mark.slow
 def test_a_run_is_planned_anew_for_the_batch_size_that_is_found(project, monkeypatch):
     by_epochs = ["--trainer.max_steps=-1", "--trainer.max_epochs=6"]
     finder = ["--trainer.callbacks+=BatchSizeFinder", "--trainer.callbacks.max_trials=3"]
@@ -221,6 +226,7 @@ def test_a_run_is_planned_anew_for_the_batch_size_that_is_found(project, monkeyp
     assert not list(project.folder.glob(".*.ckpt"))
 
 
+@pytest.mark.slow
 def test_the_learning_rate_that_is_found_is_the_peak(project, monkeypatch):
     finder = [
         "--trainer.callbacks+=LearningRateFinder",
@@ -232,6 +238,7 @@ def test_the_learning_rate_that_is_found_is_the_peak(project, monkeypatch):
     assert found != 0.02 and differences(project.run(0), project.run(2)) == []
 
 
+@pytest.mark.slow
 def test_overfit_batches_learns_those_batches_by_heart(project, monkeypatch):
     settings = ["--trainer.overfit_batches=2", "--model.dropout=0", "--trainer.max_steps=60"]
     resumes_exactly(project, monkeypatch, *settings, "--model.peak_lr=0.05")
@@ -272,6 +279,7 @@ def test_a_checkpoint_that_could_not_be_loaded_is_not_written(project):
     assert not list(project.run().rglob("*.ckpt"))
 
 
+@pytest.mark.slow
 def test_what_is_logged_by_epoch_survives_a_resume(project, monkeypatch):
     resumes_exactly(project, monkeypatch, f"--model={EDITS}.LogsByEpoch")
     assert len(values(project.run(), "mean")) == 3

@@ -20,7 +20,7 @@ def named(name):
 @pytest.mark.parametrize(
     "name", ["ReluGPT", "ReluModule", "ShiftedGPT", "CappedGPT", "CappedModule"]
 )
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_it_keeps_the_settings_and_is_evaluated_as_it_was_trained(project, monkeypatch, name):
     result = resumes_exactly(project, monkeypatch, *named(name))
     assert "1 layer of width 16" in result.out and f"--network {EDITS}.{name}" in result.out
@@ -66,6 +66,7 @@ def test_it_starts_from_the_weights_that_still_match(project, unbroken, name):
     project.resume("--config", project.run() / "config.yaml").ok()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "family"), [("ReluGPT", "modern"), ("ReluModule", "gpt2")])
 def test_another_activation_is_exported_where_the_format_can_say_it(project, name, family):
     project.fit(*named(name), "--model.architecture", family).ok()

@@ -34,6 +34,7 @@ def trainer(**settings):
     )
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("own_loaders", [False, True])
 def test_one_call_gives_the_whole_set(project, monkeypatch, own_loaders):
     def fit(folder, **options):
@@ -124,6 +125,7 @@ def test_our_data_serves_any_module_and_our_module_needs_no_callback(project):
         assert own.global_step == 2 * 14
 
 
+@pytest.mark.slow
 def test_run_returns_how_the_run_stands(project):
     command = ["fit", "--config", project.config]
     stopped = steadygpt.run([*command, "--trainer.max_time=00:00:00:00"])

@@ -57,6 +57,7 @@ def uses_the_cache_for_the_right_text(model, count=12):
     return lengths[-1] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_manuals_example_resumes_and_generates_with_the_cache(project, monkeypatch, mine, name):
     resumes_exactly(project, monkeypatch, *example(name))
@@ -79,6 +80,7 @@ def test_the_manuals_example_trains_the_same_when_it_is_sharded(project, mine, n
     assert project.record(0)["flops_per_token"] == project.record(1)["flops_per_token"]
 
 
+@pytest.mark.slow
 def test_a_convolution_trains_under_muon_and_generates_without_the_cache(project, monkeypatch):
     resumes_exactly(project, monkeypatch, f"--model.network={EDITS}.ConvolvedGPT", *TUNED)
     groups = project.saved()["optimizer_states"][0]["param_groups"]
@@ -139,6 +141,7 @@ def test_a_frozen_teacher_is_not_counted_but_takes_memory(project, unbroken):
     assert beside["memory_bytes"] - alone["memory_bytes"] == pytest.approx(4 * 1001 * 1000)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("context", [16, 80])
 def test_only_the_experts_that_a_token_uses_count_as_flops(project, mine, context):
     settings = [f"--data.context_length={context}", "--trainer.max_steps=4"]

@@ -36,14 +36,14 @@ def test_three_epochs_are_three_epochs_under_the_accumulation_scheduler(project)
 
 
 @pytest.mark.parametrize("step", [25, 19, 20, 29])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_a_scheduled_run_resumes_exactly(project, monkeypatch, step):
     resumes_exactly(project, monkeypatch, *THREE_EPOCHS, *SCHEDULED, step=step)
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_batch_start"])
 @pytest.mark.parametrize("step", [11, 10, 16])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_any_callback_may_change_it(project, monkeypatch, hook, step):
     grows = [f"--trainer.callbacks+={EDITS}.Grows", f"--trainer.callbacks.hook={hook}"]
     resumes_exactly(project, monkeypatch, *THREE_EPOCHS, *grows, "--averaging.last=0.2", step=step)

@@ -35,6 +35,7 @@ def greedy(file, tokens):
     return llama("llama-simple", "-m", file, "-n", tokens, PROMPT)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("shape", WITH_QWEN2)
 def test_llama_cpp_writes_the_same_greedy_text(steady, trained, shape):
     steady("export", trained(shape), "--format", "gguf", "--output", "a.gguf").ok()
@@ -88,6 +89,7 @@ def test_a_tokenizer_that_gguf_cannot_express_is_refused(steady, trained):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_the_modern_recipe_cut_down_by_flags_exports_its_average(steady):
     flags = f"--data.path {STORY} --data.tokenizer bpe --data.bpe_vocab_size 300 "
     flags += "--data.context_length 48 --data.global_batch_size 8 --data.batch_size 4 "

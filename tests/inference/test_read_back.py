@@ -45,6 +45,7 @@ def slow_the_rotation(monkeypatch):
     monkeypatch.setattr(gpt, "rope_frequencies", lambda shape: stock(shape) / 2)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("edit", [scale_the_features, slow_the_rotation])
 def test_a_model_of_an_edited_source_is_refused_in_any_format(project, monkeypatch, edit):
     flags = "--model.architecture=modern", "--trainer.max_steps=8"

@@ -34,6 +34,7 @@ def from_hub(name):
         unavailable(f"{name} cannot be fetched from the Hugging Face hub")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("tokenizer", ["bytes", "char", "bpe"])
 @pytest.mark.parametrize("shape", WITH_QWEN2)
 @torch.no_grad()
@@ -88,6 +89,7 @@ def test_a_pretrained_model_gives_transformers_logits_and_text(transformers, nam
     assert ours.generate(TEXT, 16, temperature=0) == tokenizer.decode(new, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_gpt2_scores_the_verdict_as_transformers_does(verdict):
     score = from_hub("openai-community/gpt2").score(verdict.read_text("utf-8")[18431:])
     assert (round(score.loss, 3), score.tokens) == (3.487, 533)

@@ -81,7 +81,7 @@ def test_fit_generate_and_evaluate_give_the_cpus_results(project, steady, kind, 
 
 
 @each_kind
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_a_run_with_dropout_and_every_fast_path_resumes_on_the_same_bits(project, kind):
     settings = [*SHORT, *TUNED, "--model.fast_gpu=true", "--trainer.deterministic=true"]
     with SimulatedDevice(kind), mock.patch("importlib.util.find_spec", return_value=None):
@@ -92,6 +92,7 @@ def test_a_run_with_dropout_and_every_fast_path_resumes_on_the_same_bits(project
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("fast", "waits"), [("false", 4), ("auto", 0)])
 def test_with_fast_gpu_the_host_waits_only_on_a_step_that_is_logged(project, fast, waits):
     counts, rarely = [], ["--trainer.log_every_n_steps=8", "--trainer.val_check_interval=16"]

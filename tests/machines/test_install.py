@@ -29,6 +29,7 @@ def nvidia_smi(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow_after_first
 @no_gpu
 @posix_only
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def refused(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 @needs_proc
 def test_no_command_changes_a_file_that_it_still_holds(project, steady, own_cache, refused):
     project.interrupt(18, *TUNED, "--data.tokenizer=bpe", "--data.dedup=exact")

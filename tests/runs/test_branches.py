@@ -18,6 +18,7 @@ def parent(tmp_path_factory, steady):
     return project
 
 
+@pytest.mark.slow
 def test_a_branch_goes_on_as_its_parent_did_and_leaves_it_alone(parent, steady):
     before, start = contents(parent.run()), parent.top_k()[1]
     steady("fit", "--ckpt_path", start, "--branch", "--trainer.default_root_dir=other").ok()
@@ -34,6 +35,7 @@ def test_a_branch_goes_on_as_its_parent_did_and_leaves_it_alone(parent, steady):
     assert start.name in steady("report", branch).ok().out
 
 
+@pytest.mark.slow
 def test_a_branch_takes_another_rate_and_is_requeued_as_itself(parent, project):
     branch = "--ckpt_path", parent.top_k()[1], "--branch", "--auto_resume"
     rate = "--model.schedule=constant", "--model.peak_lr=0.005"

@@ -42,6 +42,7 @@ def test_a_new_top_k_applies(stopped, top_k, files):
     assert len(stopped.top_k()) == files
 
 
+@pytest.mark.slow
 def test_a_longer_run_keeps_its_horizon_so_the_rate_does_not_jump(project, unbroken):
     project.fit().ok()
     assert "--model.decay_steps 30" in project.resume("--trainer.max_steps", 30).ok().out
@@ -59,6 +60,7 @@ def test_steps_at_a_rate_of_zero_are_refused(stopped):
     stopped.resume("--trainer.max_steps", 30, "--model.min_lr", 0).refused("would learn nothing")
 
 
+@pytest.mark.slow
 def test_the_batch_may_be_divided_another_way(project):
     project.interrupt(6, "--model.dropout", 0)
     another_way = (
@@ -71,6 +73,7 @@ def test_the_batch_may_be_divided_another_way(project):
     )
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("change", "shown"),
     [
@@ -92,6 +95,7 @@ def test_what_cannot_change_is_refused_and_nothing_is_touched(stopped, change, s
     } == before
 
 
+@pytest.mark.slow
 def test_the_text_is_known_by_its_content(stopped, unbroken):
     shutil.copy(stopped.text, "renamed.txt")
     stopped.text.write_text(stopped.text.read_text().replace("river", "RIVER"))
@@ -105,6 +109,7 @@ def test_a_change_to_a_finished_run_is_said_not_to_apply(project):
     assert "Not applied" in project.resume("--model.peak_lr", 0.01).ok().out
 
 
+@pytest.mark.slow
 def test_init_from_starts_a_new_schedule_from_the_weights_and_then_needs_no_source(
     project, unbroken, story
 ):

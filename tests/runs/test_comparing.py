@@ -27,6 +27,7 @@ def compared(project, unbroken):
     return project.steady("compare", unbroken.run(), project.run(), "--json").json()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("key", PLANTED)
 def test_a_planted_difference_is_named_first(project, unbroken, key):
     (project.folder / "other.txt").write_text(STORY.read_text()[2000:3010])
@@ -76,6 +77,7 @@ def test_the_device_comes_first_and_speed_is_held_against_its_spread(project, un
     assert [d["key"] for d in found["differences"]][:3] == ["device", "seed", "versions.torch"]
 
 
+@pytest.mark.slow
 def test_no_secret_of_a_url_is_in_what_would_be_mailed(project, serve):
     url, _ = serve(lambda request: request.reply(project.text.read_bytes()))
     secret = url.replace("//", "//ann:hunter2@") + "/text.txt?token=sesame"

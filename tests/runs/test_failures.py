@@ -36,7 +36,7 @@ def overflowing_update(module):
         (overflowing_update, 12, "non-finite validation loss"),
     ],
 )
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_divergence_stops_the_run_and_never_reaches_a_checkpoint(
     project, unbroken, fault, step, named
 ):
@@ -83,6 +83,7 @@ def flip_a_bit(content):
     return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("damage", [cut, flip_a_bit, lambda content: b""])
 def test_a_damaged_checkpoint_names_the_newest_good_one(project, unbroken, damage):
     project.interrupt(14)
@@ -111,6 +112,7 @@ def test_a_strangers_pickle_runs_no_code(steady, unbroken, serve):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("key", ["callbacks", "logger", "profiler", "strategy", "plugins"])
 @pytest.mark.parametrize("value", ["planted.Class", {"class_path": "planted.Class"}])
 def test_a_strangers_settings_import_nothing(steady, unbroken, monkeypatch, tmp_path, key, value):
@@ -134,6 +136,7 @@ def test_a_newer_format_is_refused_by_name(project, unbroken):
     project.resume().refused("last.ckpt has format version 9", "Upgrade")
 
 
+@pytest.mark.slow
 def test_two_cannot_write_one_run(project):
     project.interrupt(5)
     with RunFolder(project.run()).writing():

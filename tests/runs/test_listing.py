@@ -18,6 +18,7 @@ def listed(steady, *arguments):
     return {row["name"]: row for row in steady("runs", *arguments, "--json").json()}
 
 
+@pytest.mark.slow
 def test_a_name_last_and_best_stand_for_a_run_or_a_model(project, steady):
     project.fit("--name", NAME, "--model.peak_lr=0.01").ok()
     project.fit().ok()
@@ -38,6 +39,7 @@ def test_a_name_last_and_best_stand_for_a_run_or_a_model(project, steady):
     assert Path(project.record(2)["config"]["model"]["init_from"]).samefile(project.run(1))
 
 
+@pytest.mark.slow
 def test_a_name_outlasts_a_resume_and_is_taken_once(project, steady, unbroken):
     project.interrupt(6, "--name=one")
     project.fit("--name=one").refused("called one already", "--ckpt_path one")
@@ -113,6 +115,7 @@ def test_a_sweep_starts_from_a_named_run_and_its_trials_are_listed(project, stea
     assert trial["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_remote_runs_are_listed_and_found_by_name(project, steady, s3):
     root = f"{s3.url}/project"
     project.fit("--name=far", f"--trainer.default_root_dir={root}", "--trainer.max_steps=6").ok()

@@ -187,7 +187,7 @@ def check_a_sequence(world, retired, seed):
         assert copies.items() <= world.bucket().items(), (turn, command)
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_no_checkpoint_is_lost_that_top_k_did_not_retire(world, retired, seed):
     check_a_sequence(world, retired, seed)
@@ -205,6 +205,7 @@ def test_overwriting_the_last_checkpoint_leaves_the_best(project):
     assert project.top_k()[-1].read_bytes() == best
 
 
+@pytest.mark.slow
 def test_a_pruned_checkpoint_that_the_user_puts_back_stays(project):
     project.interrupt(5)
     kept = {path: path.read_bytes() for path in project.top_k()}
@@ -216,6 +217,7 @@ def test_a_pruned_checkpoint_that_the_user_puts_back_stays(project):
     assert all(path.exists() for path in kept)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("synced_steps", [16, 4])
 def test_of_a_run_that_is_synced_back_the_later_one_goes_on(world, project, synced_steps):
     world.fit("--trainer.max_steps=8", "--model.decay_steps=24").ok()
@@ -238,6 +240,7 @@ def test_a_checkpoint_that_is_put_in_the_way_during_training_is_set_aside(world,
     assert world.step_of_last() == 8
 
 
+@pytest.mark.slow
 def test_reading_leaves_a_run_that_was_not_uploaded_and_resuming_sends_it(world):
     world.fit("--trainer.max_steps=4", "--model.decay_steps=24").ok()
     with world.offline_after(0):
@@ -253,6 +256,7 @@ def test_reading_leaves_a_run_that_was_not_uploaded_and_resuming_sends_it(world)
     assert identity(world.bucket()[f"{world.run}/checkpoints/set_aside_1/last.ckpt"]) == theirs
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_second_machine_keeps_what_was_set_aside_with_its_shards(world):
     shutil.copytree(ROOT / "tests/fixtures/v2", ".", dirs_exist_ok=True)
@@ -271,6 +275,7 @@ def test_a_second_machine_keeps_what_was_set_aside_with_its_shards(world):
     assert kept.items() <= world.bucket().items()
 
 
+@pytest.mark.slow
 def test_brackets_and_keys_that_are_limited_to_a_prefix(on_s3, s3, unbroken, monkeypatch):
     kind, stock = type(s3.files), type(s3.files)._call_s3
 
@@ -343,6 +348,7 @@ def test_a_signal_ends_the_wait_for_the_last_upload(world, monkeypatch):
 # --auto_resume
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "first, second",
     [((), ("--model.peak_lr=0.01", "--model.dropout=0")), (("--model.weight_decay=0",), ())],
@@ -366,6 +372,7 @@ def test_auto_resume_knows_a_stored_run_whose_defaults_have_changed(steady):
         assert f"from step {first}" in steady(*command, f"--trainer.max_steps={last}").ok().out
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("start", ["a file", "last", "the folder"])
 def test_a_branch_resumes_whatever_has_become_of_its_parent(project, start):
     project.interrupt(5)
@@ -386,6 +393,7 @@ def test_a_logger_beside_the_runs_makes_no_second_folder(project):
     assert json.loads(project.steady("compare", project.run(), project.run(), "--json").ok().out)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("way", ["--auto_resume --name=one", "--ckpt_path=one"])
 def test_a_name_resumes_its_run_on_a_machine_that_has_older_unsent_work(world, way):
     with during_step(9, kill), pytest.raises(Killed):

@@ -98,7 +98,7 @@ def lose_the_output_and_signal(way, number):
 
 @pytest.mark.parametrize("way", ["pipe", "terminal", *["disk"] * os.path.exists("/dev/full")])
 @pytest.mark.parametrize("number", [0, signal.SIGINT])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_output_that_cannot_be_written_costs_no_step(project, way, number):
     action = functools.partial(lose_the_output_and_signal, way, number)
     command = start(project, setup=functools.partial(at_step_six, action))

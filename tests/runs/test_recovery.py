@@ -34,6 +34,7 @@ def test_a_healthy_run_has_no_event_and_the_same_bits(project, unbroken):
     assert not (project.run() / "checkpoints/good.ckpt").exists()
 
 
+@pytest.mark.slow
 def test_each_event_is_printed_and_recorded_with_its_batch(recovered):
     assert events_of(recovered) == [
         (10, "skipped", None),
@@ -61,7 +62,7 @@ def test_a_skipped_update_changes_neither_the_weights_nor_the_optimizer(project)
 
 
 @pytest.mark.parametrize("stop", ["before going back", "after going back", "among bad steps"])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_a_run_that_recovers_resumes_to_the_same_bits(project, recovered, monkeypatch, stop):
     stock, done = Recovery._record, []
 
@@ -79,6 +80,7 @@ def test_a_run_that_recovers_resumes_to_the_same_bits(project, recovered, monkey
     assert differences(project.run(), recovered.run()) == []
 
 
+@pytest.mark.slow
 def test_a_rate_that_blows_up_is_lowered_until_it_does_not(project):
     wild = "--model.peak_lr=3", "--recovery.patience=3", "--early_stopping.patience=null"
     assert "times the schedule's" in project.fit(ON, *wild).ok().out
@@ -100,7 +102,7 @@ def test_it_gives_up_and_says_so(project):
 
 
 @pytest.mark.parametrize("kind", ["indexed", "stateful", "weighted"])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_other_loaders_pass_over_the_same_batches_after_a_resume(project, kind):
     fit = *TROUBLED, "--data=tests.extending.edits.Data", f"--data.kind={kind}"
     project.fit(*fit).ok()

@@ -110,6 +110,7 @@ def test_a_failed_upload_replaces_nothing_and_the_run_is_kept(
     assert not list(own_cache.rglob("*.ckpt"))
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_url(project, steady, unbroken, s3, own_cache):
     s3.files.put(f"{unbroken.run()}/", f"{s3.bucket}/{RUN}", recursive=True)
     run, sample = f"{s3.url}/{RUN}", ("--seed=1", "--max_new_tokens=9")
@@ -130,6 +131,7 @@ def test_every_command_takes_a_url(project, steady, unbroken, s3, own_cache):
     assert json.loads(s3.files.cat(f"{s3.bucket}/{RUN}/run.json"))["step"] == 26
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["texts", "texts/", "texts/**/*.txt"])
 def test_remote_text_gives_the_same_tokens_and_follows_changes(project, s3, story, name):
     Path("texts/more").mkdir(parents=True)
@@ -158,6 +160,7 @@ def test_mistakes_with_urls(project, s3):
     assert not s3.files.exists("no-such-bucket") and not project.run().exists()
 
 
+@pytest.mark.slow
 def test_other_storages_and_a_trainer_of_ones_own(project, unbroken, own_cache):
     root = f"memory://{secrets.token_hex(4)}"
     project.interrupt(6, f"--trainer.default_root_dir={root}")

@@ -25,7 +25,7 @@ def kill(*arguments, **options):
 
 # Before the first validation, on one, just after one, at an epoch's end, and on the last but one.
 @pytest.mark.parametrize("step", [1, 4, 5, 10, 23])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_bits_in_the_same_folder(project, unbroken, step):
     project.interrupt(step)
     assert (project.record()["status"], project.record()["step"]) == ("interrupted", step)
@@ -53,6 +53,7 @@ def test_each_way_of_training_resumes_exactly(project, settings):
     assert differences(project.run(0), project.run(1)) == []
 
 
+@pytest.mark.slow
 def test_replayed_steps_are_logged_once(project, unbroken):
     with during_step(12, kill), pytest.raises(Killed):
         project.fit("--checkpoint.every_n_train_steps", 9)
@@ -125,6 +126,7 @@ def test_last_finds_the_newest_run_and_says_which(project, unbroken):
     assert differences(project.run(1), unbroken.run()) == []
 
 
+@pytest.mark.slow
 def test_auto_resume_starts_resumes_and_then_says_it_is_finished(project, unbroken):
     project.interrupt(9, "--auto_resume")
     project.fit("--auto_resume").ok()
@@ -134,6 +136,7 @@ def test_auto_resume_starts_resumes_and_then_says_it_is_finished(project, unbrok
     assert differences(project.run(), unbroken.run()) == []
 
 
+@pytest.mark.slow
 def test_the_early_stopping_count_goes_on_and_a_stopped_run_stays_stopped(project):
     project.interrupt(13, *NEVER_IMPROVES)
     assert "Stopped early at step 16" in project.resume().ok().out
@@ -167,6 +170,7 @@ def test_max_time_stops_cleanly_and_applies_to_one_launch(project, unbroken):
     assert differences(project.run(), unbroken.run()) == []
 
 
+@pytest.mark.slow
 def test_a_drawn_seed_is_kept(project):
     project.interrupt(6, "--seed_everything", "true")
     seed = project.record()["seed"]

@@ -56,6 +56,7 @@ def test_a_background_save_has_the_same_contents(project):
     assert weights["network.head.weight"].is_set_to(weights["network.token_embedding.weight"])
 
 
+@pytest.mark.slow
 def test_top_k_files_with_weights_alone(project, unbroken):
     light = "--checkpoint.weights_only=true"
     for step in (4, 12):  # as if killed between a top-k file and last.ckpt

@@ -49,6 +49,7 @@ def stored_runs(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/v1_runs", tmp_path, dirs_exist_ok=True)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "name", ["adamw", "muon", "finetuned", pytest.param("sharded", marks=posix_only)]
 )
@@ -69,6 +70,7 @@ def test_a_stored_muon_run_keeps_its_own_rule(steady, stored_runs, setting):
     steady("fit", "--ckpt_path", "muon", f"--{setting}=true").refused(setting, "false")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["table", "hindi", "misread", "stated"])
 def test_a_run_resumes_on_the_tokens_that_its_release_read(steady, tmp_path, own_cache, name):
     """Today's rules read each of these texts another way, and the cache is empty."""
@@ -104,6 +106,7 @@ def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_p
     torch.testing.assert_close(dict(weights), stored, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["muon", "lora", "dpo", pytest.param("shards", marks=posix_only)])
 def test_a_version_three_run_opens_and_resumes_to_its_stored_weights(steady, tmp_path, name):
     shutil.copytree(ROOT / "tests/fixtures/v3", tmp_path, dirs_exist_ok=True)

@@ -13,6 +13,7 @@ from steadygpt import GPTModule, TextDataModule
 from tests.helpers import ROOT
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["misread", "copies", "tokens"])
 def test_a_run_resumes_on_its_own_tokens_with_an_empty_cache(steady, tmp_path, own_cache, name):
     """Each was stopped at step 6 of 12.

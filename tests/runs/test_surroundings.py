@@ -14,7 +14,7 @@ from tests.helpers import during_step, posix_only
 
 
 @pytest.mark.parametrize("path", [".", "**/*"])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_a_run_inside_its_own_text_resumes(project, own_cache, path):
     project.fit("--data.path", path).ok()
     Path("log").touch()  # as `tee` makes it

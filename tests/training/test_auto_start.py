@@ -33,6 +33,7 @@ def candidates(monkeypatch, storyteller, project, story):
     monkeypatch.setattr(start.hub, "is_fetched", lambda name, file: name == storyteller)
 
 
+@pytest.mark.slow
 def test_it_takes_the_model_that_knows_such_text_and_says_why(project, steady, storyteller):
     command = "fit", f"--data.path={project.text}", *AUTO, "--auto_resume"
     said = steady(*command).ok().err
@@ -62,6 +63,7 @@ def test_a_fallback_is_weighed_only_if_no_other_model_is(
     assert ("someone/absent" in said) == (first == "absent")
 
 
+@pytest.mark.slow
 def test_a_model_whose_loading_and_saving_fill_the_budget_is_left_out(project, steady, monkeypatch):
     monkeypatch.setattr(start.Machine, "flops_per_second", lambda self, width: 1e15)
     monkeypatch.setattr(start.Machine, "memory", lambda self: 1e12)
@@ -71,6 +73,7 @@ def test_a_model_whose_loading_and_saving_fill_the_budget_is_left_out(project, s
     assert "Downloading someone/large" in steady(*flags, "--budget=10m").err
 
 
+@pytest.mark.slow
 def test_only_a_run_that_asks_for_it_downloads(project, steady, storyteller):
     result = steady("fit", f"--data.path={project.text}", *AUTO[1:]).ok()
     assert "Downloading" not in result.err

@@ -15,7 +15,7 @@ class Watcher(Callback):
 
 
 @pytest.mark.parametrize(("last", "first_step"), [(0.25, 19), (3, 22), (100, 1)])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_the_final_model_is_the_mean_and_is_what_was_scored(project, unbroken, last, first_step):
     project.fit("--trainer.callbacks+", f"{__name__}.Watcher").ok()
     project.fit("--averaging.last", last).ok()
@@ -31,7 +31,7 @@ def test_the_final_model_is_the_mean_and_is_what_was_scored(project, unbroken, l
 
 # Before the average begins, at its first step, inside it, and before the last step.
 @pytest.mark.parametrize("step", [14, 15, 18, 23])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_the_tuned_recipe_resumes_on_the_same_bits(project, step):
     project.interrupt(step, *TUNED)
     project.resume().ok()
@@ -39,6 +39,7 @@ def test_the_tuned_recipe_resumes_on_the_same_bits(project, step):
     assert differences(project.run(0), project.run(1)) == []
 
 
+@pytest.mark.slow
 def test_a_finished_run_trains_on_from_its_trained_weights_and_not_from_the_mean(project):
     project.fit("--averaging.last=4").ok()
     project.resume("--trainer.max_steps=32").ok()

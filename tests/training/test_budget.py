@@ -65,6 +65,7 @@ def test_any_compute_and_text_give_a_valid_recipe_within_the_budget(flops, text,
     assert steps < 3 or warmup_steps(recipe["model.warmup"], steps) >= 1
 
 
+@pytest.mark.slow
 def test_a_budget_in_flops_needs_no_config_and_no_clock_and_repeats(project, monkeypatch):
     monkeypatch.setattr("steadygpt.plan.machine.measure", None)
     monkeypatch.setattr(budget, "time_step", None)
@@ -189,7 +190,7 @@ TINY = (
 
 
 @pytest.mark.parametrize("later", [0.05, 0.25])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_a_run_ends_on_time_when_the_machine_drifts_and_repeats_with_no_clock(
     project, machine, later
 ):
@@ -217,6 +218,7 @@ def test_a_short_run_saves_long_before_its_end(project, machine):
     assert project.record()["config"]["checkpoint"]["every_n_seconds"] == 15
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_by_its_recorded_plan(project, machine):
     machine.seconds = staticmethod(lambda step: 0.2)
     with during_step(20, lambda module: signal.raise_signal(signal.SIGTERM)):

@@ -37,6 +37,7 @@ def test_the_default_takes_it_for_a_wide_stock_network(project, monkeypatch, fla
     assert built("fit", "--config", project.config, *WIDE, *flags).trainer.precision == precision
 
 
+@pytest.mark.slow
 def test_it_learns_as_fp32_does_and_scores_in_fp32(project, steady):
     project.fit(*WIDE).ok()
     project.fit(*WIDE, "--trainer.precision=32-true").ok()
@@ -46,6 +47,7 @@ def test_it_learns_as_fp32_does_and_scores_in_fp32(project, steady):
     assert again.json()["val_loss"] == pytest.approx(mixed[-1], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly(project):
     project.interrupt(10, *WIDE)
     project.resume().ok()
@@ -54,6 +56,7 @@ def test_it_resumes_exactly(project):
     assert not differences(project.run(0), project.run(1))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("at_first", [True, False])
 def test_a_run_that_moves_between_kinds_of_cpu_goes_on_in_fp32(project, has_instructions, at_first):
     has_instructions(at_first)

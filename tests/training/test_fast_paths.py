@@ -104,6 +104,7 @@ def cudnn(monkeypatch):
     monkeypatch.setattr(fast_paths, "_prefers_cudnn", lambda device: True)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("start", ["zero outputs", "lora", "subclass"])
 def test_wrong_attention_is_left_out_though_zero_weights_hide_it(project, unbroken, cudnn, start):
     flags = {
@@ -121,6 +122,7 @@ def test_wrong_attention_is_left_out_though_zero_weights_hide_it(project, unbrok
     assert_close(project.weights(1), project.weights(2), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_choice_until_the_setting_changes(project, cudnn):
     with other_attention(scale=1.2):
         project.interrupt(1, *SHORT)

@@ -50,6 +50,7 @@ def test_warmup_stable_decay_holds_the_peak_and_then_falls_in_a_line():
     assert [schedule.rate(step) for step in range(12)] == pytest.approx(expected)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("arguments", "validated_at"),
     [
@@ -93,6 +94,7 @@ def test_batch_8_equals_batch_2_accumulated_four_times_across_an_epochs_end(proj
         assert values(project.run(1), tag) == pytest.approx(values(project.run(0), tag), rel=1e-5)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("after_warmup", [False, True])
 def test_clipping_applies_when_asked_and_the_norm_before_it_is_logged(
@@ -124,6 +126,7 @@ def test_adamw_is_fused_and_spares_norms_and_biases_by_default(project, decay_al
             assert group["weight_decay"] == (0.1 if parameter.ndim == 2 or decay_all else 0)
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_run_and_sampling_does_not_disturb_it(project, unbroken):
     project.fit("--sample.max_new_tokens", 0, "--trainer.num_sanity_val_steps", 2).ok()
     assert differences(project.run(), unbroken.run()) == []

@@ -53,6 +53,7 @@ def test_dropout_keeps_the_text_and_splits_at_its_rate(tmp_path, seed):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "first_plain"),
     [
@@ -70,6 +71,7 @@ def test_the_last_steps_and_the_validation_read_plain_tokens(project, more, firs
     assert scores.json()["val_loss"] == pytest.approx(project.record(1)["best_val_loss"], abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [5, 17])
 def test_it_resumes_exactly_and_with_any_number_of_workers(project, step):
     project.fit(*ALL).ok()
@@ -104,6 +106,7 @@ def test_relatives_share_as_a_plain_loop_says():
     assert_close(Relatives(spellings, torch.device("cpu")).share(gradient), expected)
 
 
+@pytest.mark.slow
 def test_related_tokens_are_muons_default_and_leave_the_logged_norm(project):
     for flags in ([], ["--model.related_tokens=true"], ["--model.related_tokens=false"]):
         project.fit(*BPE, "--data.batch_size=16", *flags).ok()
@@ -132,6 +135,7 @@ class Smoothed(GPTModule):
 CHATS = f"--data.path={ROOT / 'configs/texts/ferry_chats.jsonl'}", "--data.context_length=512"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("flags", "setting"),
     [

@@ -216,6 +216,7 @@ def batches_of(size, accumulation):
     )
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_batch_of_eight_equals_two_four_times_and_two_ranks(project, bases, record_property):
     project.fit(*tuning(bases["llama3"], *batches_of(8, 1))).ok()
@@ -227,6 +228,7 @@ def test_a_batch_of_eight_equals_two_four_times_and_two_ranks(project, bases, re
             assert gap < 2e-5
 
 
+@pytest.mark.slow
 def test_chats_mix_with_plain_text_and_resume_exactly(project, bases):
     flags = tuning(bases["llama3"], "--data.path", json.dumps([str(CHATS), str(STORY)]))
     flags += ["--data.weights=[1,1]", "--data.stride=50", "--data.shift_windows=true"]
@@ -240,6 +242,7 @@ def test_chats_mix_with_plain_text_and_resume_exactly(project, bases):
     assert mean == pytest.approx(project.record()["best_val_loss"], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_whole_way_from_text_to_chat(project, steady, monkeypatch):
     scratch = f"--data.path {STORY} --data.tokenizer bpe --data.bpe_vocab_size 400 "
     scratch += "--data.context_length 24 --model.emb_dim 48 --model.architecture modern"
@@ -309,6 +312,7 @@ def test_one_message_names_every_unknown_field_and_its_remedy_works(steady):
     steady(*prepare, *shlex.split(message.partition("leave it out with")[2])).ok()
 
 
+@pytest.mark.slow
 def test_validate_scores_every_chat_of_another_file_and_only_the_bytes_that_it_scores(
     project, steady, bases
 ):

@@ -40,6 +40,7 @@ def test_it_goes_in_and_out_as_the_same_model(steady, bases, transformers, famil
     assert_close(open_theirs("half").state_dict(), open_theirs("out").bfloat16().state_dict())
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", ["llama3", "qwen2"])
 def test_llama_cpp_reads_and_writes_the_same(steady, bases, family, story):
     model, text = load(bases[family], "cpu"), story[:300] + " It's 1234567 é川."
@@ -95,6 +96,7 @@ def test_the_opening_token_stays_in_a_long_prompt_and_in_each_scored_window(base
     assert score.loss == pytest.approx(nats / len(ids))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("family", "dropout"), [("gpt2", 0.1), ("llama3", 0)])
 def test_fine_tuning_takes_the_bases_own_dropout(steady, bases, family, dropout):
     flags = ["--config", ROOT / "configs/finetune_gpt2.yaml", "--trainer.max_steps=1"]
@@ -122,7 +124,7 @@ def test_a_sharded_model_in_the_hubs_cache_opens_offline(bases, transformers, mo
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_chat_transformers_and_llama_server_give_one_answer(steady, tuned, transformers, family):
     if not shutil.which("llama-server"):
         unavailable("llama.cpp's llama-server is not on the PATH")
@@ -145,8 +147,8 @@ def test_chat_keeps_its_history_until_the_context_is_full(steady, tuned, monkeyp
         return continue_tokens(network, prompt, *arguments, **options)
 
     monkeypatch.setattr("steadygpt.inference.language_model.continue_tokens", watching)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"Step {n}?\n\n" for n in range(12))))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"Step {n}?\n\n" for n in range(24))))
     result = steady("chat", run, "--system=Be brief.", "--max_new_tokens=4", "--temperature=0").ok()
-    assert len(prompts) == 12 and prompts[1].startswith(prompts[0] + result.out.split("\n")[0])
-    assert "Step 0" not in prompts[-1] and "Step 10" in prompts[-1] and "is full" in result.err
+    assert len(prompts) == 24 and prompts[1].startswith(prompts[0] + result.out.split("\n")[0])
+    assert "Step 0" not in prompts[-1] and "Step 22" in prompts[-1] and "is full" in result.err
     assert prompts[-1].startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user")

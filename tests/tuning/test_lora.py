@@ -56,7 +56,7 @@ def test_trained_merged_and_peft_give_the_same_logits(steady, bases, tuned, tran
 
 
 @pytest.mark.parametrize("more", ["--averaging.last=0.7", "--model.optimizer=muon"])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_it_resumes_exactly_without_its_base(project, bases, more):
     shutil.copytree(bases["gpt2"], "base")
     flags = tuning("base", "--model.lora_rank=4", "--model.dropout=0.1", more)
@@ -115,6 +115,7 @@ def test_under_a_users_own_trainer(bases, steady):
     assert loss == pytest.approx(float(trainer.callback_metrics["val_loss"]), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_frozen_weights_are_stored_once_and_a_lone_checkpoint_says_so(project, bases, steady):
     flags = tuning(bases["llama3"], "--model.lora_rank=1", "--trainer.max_steps=12")
     project.fit(*flags).ok()

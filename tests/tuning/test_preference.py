@@ -75,6 +75,7 @@ def test_the_loss_and_its_gradients_are_trls(bases, transformers, rank, record_p
     data = TextDataModule(str(PAIRS), val_path=write_rows("six.jsonl", rows), tokenizer=base)
     data.inherit(open_model(base).tokenizer.conventions)
     batch = next(iter(data.val_dataloader()))
+    torch.manual_seed(0)
     ours = PreferenceModule(
         data.vocab_size, data.context_length, 0.3, init_from=base, lora_rank=rank
     )
@@ -119,6 +120,7 @@ def test_the_loss_and_its_gradients_are_trls(bases, transformers, rank, record_p
             assert_close(gradients[name], weight.grad, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 4])
 def test_it_learns_resumes_exactly_and_exports(project, bases, steady, rank):
     flags = preferring(bases["llama3"], f"--model.lora_rank={rank}", "--model.dropout=0.05")

@@ -53,7 +53,7 @@ def tasks(story, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "as_chat"), [("llama3", False), ("gpt2", True)])
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_the_scores_are_those_of_the_hf_model_on_the_export(steady, tuned, tasks, family, as_chat):
     run, more = tuned(family), ["--apply_chat_template"] * as_chat
     ours = steady("evaluate", run, "--tasks", ",".join(tasks), "--json", *more).json()["results"]

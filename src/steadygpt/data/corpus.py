@@ -104,9 +104,11 @@ class Corpus:
         """The text that some of this part's tokens stand for."""
         sizes, amount = self.tokenizer.token_bytes, self.card.parts[part]
         if part not in self._scales:  # a decoder may add or drop spaces, which `sizes` cannot know
-            starts = range(0, 0 if amount.chats else amount.tokens, _BLOCK)
+            starts = range(1, 0 if amount.chats else amount.tokens, _BLOCK)  # those that are scored
             whole = sum(int(sizes[self.tokens(part, start, _BLOCK)].sum()) for start in starts)
-            self._scales[part] = max(1, amount.bytes - amount.lost_bytes) / whole if whole else 1.0
+            first = len(self.tokenizer.decode(self.tokens(part, count=1)).encode())
+            text = max(1, amount.bytes - amount.lost_bytes - first)
+            self._scales[part] = text / whole if whole else 1.0
         return int(sizes[tokens].sum()) * self._scales[part]
 
     def start_token(self) -> int:

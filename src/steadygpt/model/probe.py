@@ -61,9 +61,9 @@ class Probe:
         return self.accepts(forward_of(network), rounding_of(network))
 
 
-def another_model(name: str) -> UserError:
+def another_model(name: str, sign: str = "it gives other logits than were recorded") -> UserError:
     return UserError(
-        f"The network here is not the one of {name}: it gives other logits than were recorded. "
+        f"The network here is not the one of {name}: {sign}. "
         "Its class or steadygpt's source has been edited, here or where it was trained, or it "
         "draws a buffer at random and does not save it. Use the code that it was trained with, "
         "which a run keeps in its folder `code`.\n"
