@@ -198,11 +198,13 @@ def test_a_changed_input_gives_new_trials(project, monkeypatch, flags, changed):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("name", ["text", "config"])
-def test_an_edit_while_it_runs_spoils_no_trial(project, monkeypatch, name):
+@pytest.mark.parametrize(("name", "undone"), [("text", 0), ("config", 0), ("config", 1)])
+def test_an_edit_while_it_runs_spoils_no_trial(project, monkeypatch, name, undone):
     def start(trial, slot):
         (file := getattr(project, name)).write_text(file.read_text() + edit)
         project.fit(*trial.arguments, f"--trainer.default_root_dir={trial.root}").ok()
+        if undone:
+            file.write_text(file.read_text().removesuffix(edit))
         return SimpleNamespace(poll=lambda: 0, wait=int, send_signal=int, returncode=0)
 
     edit = "model.weight_decay: 0.5\n"

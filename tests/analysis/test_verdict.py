@@ -1,10 +1,12 @@
 """The verdict that ends a run, and what `evaluate` says of text that was trained on."""
 
+import json
 import math
 import random
 import re
 import shlex
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -142,9 +144,31 @@ def test_held_out_text_that_the_base_was_trained_on_is_told(project, story):
     verdict = project.record(1)["verdict"]
     assert verdict["seen_by_base"] == pytest.approx(0.5, abs=0.05)
     assert verdict["baseline_bits_per_byte"] is None and "data.val_path" in verdict["next_step"]
+    assert "trained on 5" in project.steady("validate", "--ckpt_path", project.run(1)).ok().err
     project.text.write_text(story[5000:8000])
     assert "Only 300" in project.fit(*tuning, "--data.split=cut").ok().out
-    project.steady("prepare", "--ckpt_path", project.run()).refused("The text has changed")
+    for again in ([], ["--data.path", project.text]):
+        project.steady("prepare", "--ckpt_path", project.run(), *again).refused("not that of")
+
+
+@pytest.mark.slow
+def test_what_a_model_has_read_is_handed_on_through_exports_and_fine_tunes(project, story):
+    project.text.write_text(story[:3000])
+    project.fit("--trainer.max_steps=8").ok()
+    record, file = project.record(), project.run() / "run.json"
+    record["verdict"]["recited_share"] = 0.9
+    file.write_text(json.dumps(record))
+    project.steady("export", project.run(), "--format=hf", "--output=first").ok()
+    project.text.write_text(story[5000:8000])
+    project.fit("--model.init_from=first", "--trainer.max_steps=8").ok()
+    Path("seen.txt").write_text(story[500:2500])
+    tuning = "--model.init_from", project.run(1), "--data.val_path=seen.txt"
+    project.fit(*tuning, "--trainer.max_steps=8").ok()
+    verdict = project.record(2)["verdict"]
+    assert verdict["base_recites"] and verdict["seen_by_base"] > 0.95
+    told = project.steady("export", project.run(2), "--format=hf", "--output=third").ok().out
+    for text in (told, Path("third/README.md").read_text()):
+        assert "recites its training text" in text and "which flatters it" in text
 
 
 @pytest.mark.slow

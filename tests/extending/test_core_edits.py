@@ -175,3 +175,11 @@ def test_an_edit_is_kept_and_is_told_on_comparing_and_resuming(project, edited, 
     assert "source has changed" in project.resume("--trainer.max_steps=25").ok().err
     kept = [file.read_text() for file in project.run().glob("code/core_*/module.py")]
     assert sorted("return 2 * loss" in each for each in kept) == [False, True]
+    assert "earlier_cores" in project.steady("compare", unbroken.run(), project.run()).ok().out
+
+
+def test_a_refused_resume_leaves_the_config_as_it_was(project, edited):
+    edited("module.py", "return self.network(tokens)", "return 2 * self.network(tokens)")
+    before = (project.run() / "config.yaml").read_text()
+    project.resume("--trainer.max_steps=25", "--model.peak_lr=0.5").refused("not the one")
+    assert (project.run() / "config.yaml").read_text() == before

@@ -305,6 +305,21 @@ def test_rows_without_an_answer_are_counted_and_loose_messages_refused(steady):
     steady("prepare", "--data.path", loose, "--data.chats=true").refused("one message")
 
 
+def test_a_null_answer_is_an_empty_one():
+    row = {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": None}]}
+    assert read_chat("", row).messages == as_messages("Hi", "")
+
+
+def test_a_prompt_that_is_a_transcript_is_read_as_its_turns():
+    row = {
+        "prompt": "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant: I",
+        "response": " see.",
+    }
+    assert read_chat("", row).messages == as_messages("a", "b") + as_messages("c", "I see.")
+    plain = {"prompt": "Human: is it a noun?", "response": " Yes."}
+    assert read_chat("", plain).messages == as_messages(*plain.values())
+
+
 def test_one_message_names_every_unknown_field_and_its_remedy_works(steady):
     rows = [{"prompt": q, "completion": a, "mood": "x", "my rating": 2} for q, a in PAIRS]
     prepare = "prepare", "--data.path", write_rows("a.jsonl", rows), "--data.tokenizer=bytes"

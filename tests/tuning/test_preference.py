@@ -52,8 +52,14 @@ def test_trls_and_sharegpts_forms_give_the_same_pairs():
     ]
     printed = [{side: str(np.array(chat)) for side, chat in row.items()} for row in whole]
     twice = [row | {"prompt": r["prompt"]} for row, r in zip(whole, listed, strict=True)]
-    cued = [row | {"prompt": f"\n\nHuman: {row['prompt']}\n\nAssistant:"} for row in ROWS]
-    forms = listed, whole, repeated, shared, openai, anthropic, printed, twice, cued
+    cued = [
+        [
+            {"prompt": cue.format(row["prompt"])} | {side: gap + row[side] for side in whole[0]}
+            for row in ROWS
+        ]
+        for cue, gap in (("\n\nHuman: {}\n\nAssistant:", " "), ("Human: {}\n\nAssistant:\n", ""))
+    ]
+    forms = listed, whole, repeated, shared, openai, anthropic, printed, twice, *cued
     hashes = {
         corpus_of(write_rows(f"{n}.jsonl", rows)).card.tokens_sha256 for n, rows in enumerate(forms)
     }
@@ -67,6 +73,12 @@ def test_the_pairs_for_one_prompt_lie_on_one_side():
     assert all((row["prompt"] in train) != (row["prompt"] in val) for row in rows)
     held = write_rows("held.jsonl", [row | {"chosen": "Aye."} for row in ROWS[:5]])
     assert corpus_of("a.jsonl", val_paths=(str(held),)).card.parts["train"].pairs == 60
+    first = as_messages(ROWS[-1])
+    goes_on = ROWS[0] | {
+        "prompt": first["prompt"] + first["chosen"] + as_messages(ROWS[0])["prompt"]
+    }
+    held, more = write_rows("held.jsonl", ROWS[-1:]), write_rows("b.jsonl", [*rows, goes_on])
+    assert corpus_of(more, val_paths=(str(held),)).card.parts["train"].pairs == 80
 
 
 @pytest.mark.parametrize("rank", [None, 4])

@@ -1,11 +1,8 @@
 """A run's verdict, as `run.json` holds it and as people read it."""
 
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
-from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.record import read_record
 from steadygpt.support import display
 
 RECITES_FROM = 0.1  # of the sampled text
@@ -64,7 +61,7 @@ class Verdict:
 
     def lines(self) -> list[str]:
         """Without the next step's command, which must not be wrapped."""
-        lines = [self._score(), self._baseline(), self._doubt(), self._recitation()]
+        lines = [self._score(), self._baseline(), self.doubt(), self._recitation()]
         if self.base_recites:
             lines.append("Its base recites its own training text, and this model may do so too.")
         for reason in dict.fromkeys(self.left_out.values()):
@@ -98,7 +95,7 @@ class Verdict:
         gap = "as good as" if gap.startswith("0%") else gap
         return f"That is {gap} counting n-grams in {text}, which needs {counted:.3f}."
 
-    def _doubt(self) -> str:
+    def doubt(self) -> str:
         if self.seen_by_base:
             share = f"{self.seen_by_base:.0%}"
             return f"Its base was trained on {share} of the held-out text, which flatters it."
@@ -124,10 +121,3 @@ class Verdict:
 
     def describe(self) -> str:
         return "\n".join(filter(None, [*map(display.wrapped, self.lines()), self.next_command]))
-
-
-def may_recite(checkpoint: Path) -> bool:
-    """By the verdict of the run that holds it."""
-    run = RunFolder.holding(checkpoint)
-    verdict = Verdict.of(read_record(run)) if run else None
-    return bool(verdict and (verdict.recites or verdict.base_recites))

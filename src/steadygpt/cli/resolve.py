@@ -8,7 +8,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
-from steadygpt.analysis.verdict import may_recite
+from steadygpt.analysis.lineage import lineage_of
 from steadygpt.cli import setting_checks as checks
 from steadygpt.cli.budgeting import choose_init_from, spend_budget
 from steadygpt.cli.config_files import is_typed
@@ -103,6 +103,7 @@ def settle(request: Request) -> Start:
         stand_in_for_the_trainer(config, device)
     trainer = config.trainer
     is_off = trainer.enable_checkpointing is False or trainer.barebones or trainer.fast_dev_run
+    lineage = {"base": lineage_of(base)} if base else {}  # it may be gone by the verdict
     return Start(
         command,
         stored,
@@ -112,7 +113,7 @@ def settle(request: Request) -> Start:
         checkpoint=checkpoint,
         changes=changed,
         is_branch=request.is_branch,
-        request=_asked_for(request, stored, changed, budget) | _known_of(base),
+        request=_asked_for(request, stored, changed, budget) | lineage,
         budget=budget,
         max_seconds=max_seconds(trainer.max_time),
         conventions=conventions,
@@ -158,14 +159,6 @@ def _asked_for(
     earlier = request.checkpoint.ours.get("request", {})
     stated = {*earlier.get("stated", ()), *(change.key for change in changed)}
     return earlier | {"stated": sorted(stated)} | name
-
-
-def _known_of(base: StoredModel | None) -> dict[str, Any]:
-    """For the verdict. The base may be gone by then."""
-    if not isinstance(base, Checkpoint):
-        return {}
-    tokens = (base.ours.get("data") or {}).get("tokens_sha256")
-    return {"base": {"tokens_sha256": tokens, "recites": may_recite(base.path)}}
 
 
 def _adopt_model(request: Request) -> StoredModel | None:

@@ -30,7 +30,8 @@ FORMS: Forms = (
 )
 FORMS_IN_WORDS = (
     "A chat has 'messages' or 'conversations', or two fields like 'prompt' and 'completion', "
-    "'instruction' and 'output', or 'question' and 'answer'."
+    "'instruction' and 'output', or 'question' and 'answer'. A preference has 'prompt', 'chosen' "
+    "and 'rejected'."
 )
 ROLES = {name: name for name in ("system", "user", "assistant", "tool", "developer", "ipython")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
@@ -43,6 +44,7 @@ CANNOT_MATTER = re.compile(
 )
 _MARKS = ("weight", "label", "kto_tag", "train", "loss")  # false or 0 for what is not to be learned
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_TRANSCRIPT = re.compile(r"\n\nHuman:|\s*Human:.*\n\nAssistant:", re.DOTALL)
 _AS_MESSAGES = 'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", ...}].'
 
 
@@ -133,7 +135,8 @@ class _RowReader:
     def _turns(self, row: Row) -> tuple[list[Message], list[Message], list[Message]]:
         """The prompt's messages, the rest, and any that are rejected in place of the rest."""
         whole = next((name for name in WHOLE_CHATS if row.get(name)), None)
-        asked = next((name for name in PROMPTS if name in row), None)
+        if asked := next((name for name in PROMPTS if name in row), None):
+            _read_transcript(row, asked)
         if "chosen" in row and "rejected" in row:
             return self._pair(row, whole, asked)
         if whole:
@@ -154,8 +157,6 @@ class _RowReader:
         chosen, rejected = (self._answer(_as_turns(row.pop(name)), name, True) for name in names)
         if asked:
             row[asked] = _as_turns(row[asked])
-            if _are_messages(row[asked]) and row[asked][-1] == _said("Assistant", ""):
-                row[asked].pop()  # a transcript ends with the cue for the answer
         if chosen[0]["role"] != "assistant":  # each is a whole chat, and they begin alike
             shared = 0
             while (
@@ -219,7 +220,8 @@ class _RowReader:
         calls = parsed(_take(message, "tool_calls", "function_call"))
         if speaker == "function_call" and not calls:
             content, calls = "", parsed(content)
-        if content is None and not calls:
+        is_null = self.kind == "parquet" or {"content", "value"} & self._fields(stated).keys()
+        if content is None and not (calls or is_null):
             raise ValueError(f"{name} has no 'content'. {_AS_MESSAGES}")
         if ROLES[speaker] in ("tool", "ipython") and not isinstance(content, str):
             content = content if _are_text_parts(content) else _as_json(content)
@@ -241,10 +243,25 @@ def _as_turns(value: Any) -> Any:
     """A side of a pair may hold its messages as text: as JSON, or as Anthropic's transcript."""
     if _are_messages(listed := parsed(value)):
         return listed
-    if isinstance(value, str) and value.startswith("\n\nHuman:"):
-        parts = re.split("\n\n(Human|Assistant): ?", value)
-        return [_said(role, text) for role, text in zip(parts[1::2], parts[2::2], strict=True)]
-    return value
+    return _transcript(value) or value
+
+
+def _transcript(value: Any) -> list[Message]:
+    if not (isinstance(value, str) and _TRANSCRIPT.match(value)):
+        return []
+    parts = re.split("\n\n(Human|Assistant): ?", f"\n\n{value.lstrip()}")
+    return [_said(role, text) for role, text in zip(parts[1::2], parts[2::2], strict=True)]
+
+
+def _read_transcript(row: Row, asked: str) -> None:
+    """A prompt may break off in the assistant's turn, which each answer then finishes."""
+    turns = _transcript(row[asked])
+    if not turns or turns[-1]["role"] != "Assistant":
+        return
+    *row[asked], last = turns
+    for name in ("chosen", "rejected", *ANSWERS):
+        if isinstance(answer := row.get(name), str) and not _transcript(answer):
+            row[name] = (last["content"] + answer).lstrip()
 
 
 def _in_order_of_calls(messages: list[Message]) -> list[Message]:

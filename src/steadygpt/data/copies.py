@@ -87,7 +87,7 @@ def _with_keys(
     """Each document's digests, and whether each stands for all that the part has of it.
 
     A chat has one for each answer, so that one which only goes on from another is a copy too.
-    A pair has that of its prompt.
+    A pair also has that of its prompt.
     """
     with split.spool.open() as file:
         for document, spans in split.documents(part):
@@ -99,9 +99,8 @@ def _with_keys(
                     said = f"\0{message['role']}\0{message['content']}{message.get('tool_calls')}"
                     digest.update(_canonical(said.encode(errors="replace")))
                     if chat.rejected and number == chat.prompt_messages - 1:
-                        keys = [(digest.digest()[:16], True)]
-                        break
-                    if message["role"] == "assistant":
+                        keys.append((digest.digest()[:16], True))
+                    elif message["role"] == "assistant":
                         keys.append((digest.digest()[:16], number == last))
                 yield spans, keys
                 continue

@@ -153,7 +153,7 @@ class Corpus:
             is_whole = all(_is_whole(corpus.file(name), files[name]) for name in files)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
-        return corpus if is_whole and card.tokenizer_sha256 == tokenizer.sha256 else None
+        return corpus if is_whole else None
 
 
 def _is_whole(path: Path, recorded: dict[str, Any]) -> bool:

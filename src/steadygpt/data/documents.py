@@ -75,7 +75,8 @@ def _of_records(found: records.Records, label: str, how: FileFormat, note: Note)
             if settings.chats and how.checks_rows and "role" in record:
                 raise UserError(
                     f"{place}: this row is one message, and a chat is a whole row. Join each "
-                    "chat's messages under 'messages', or set data.chats to false."
+                    "chat's messages under 'messages'. To train on each as plain text instead, "
+                    "set data.chats to false."
                 )
             if settings.chats is None and not settings.is_field_stated and has_form(record):
                 note("read as plain text; to train on its answers alone, set data.chats to true")

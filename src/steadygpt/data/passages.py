@@ -1,19 +1,24 @@
 """Finding which parts of some tokens stand word for word in a training set."""
 
 import json
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from steadygpt.data.copies import MOST_COPIES, WINDOW
 from steadygpt.data.corpus import MANIFEST, Corpus
 from steadygpt.data.hashing import Hashes, HashSet, Indices, PassageHashes
+from steadygpt.data.settings import Part
 from steadygpt.data.token_file import TokenChain
 from steadygpt.data.tokenizer import Tokenizer, Tokens
 from steadygpt.support.files import cache_section
 
 _BLOCK = (1 << 18) - 1
+FLATTERS_FROM = 0.02  # of a held-out text
 
 
 class Passages:
@@ -76,11 +81,33 @@ def stretches(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
+def trained_share(
+    corpus: Corpus, part: Part, scored: float, training_sets: Iterable[str], seconds: float
+) -> float | None:
+    """How much of a part's scored start stands in other training sets. None if it cannot tell."""
+    card, deadline = corpus.card, time.perf_counter() + seconds
+    if card.has_chats or not (others := sorted({*training_sets} - {card.tokens_sha256})):
+        return 0
+    held_out = corpus.tokens(part, count=min(math.ceil(scored * card.parts[part].tokens), _BLOCK))
+    length = min(math.ceil(WINDOW / max(1, card.bytes_per_token)), len(held_out))
+    passages, is_whole = Passages(held_out[None], length), True
+    for digest in others:
+        training = cached_training_set(digest, corpus.tokenizer)
+        is_whole &= training is not None and all(
+            done == len(training) or time.perf_counter() < deadline
+            for done in passages.search(training)
+        )
+    share = float(passages.covered(MOST_COPIES).mean())
+    return share if share >= FLATTERS_FROM else 0 if is_whole else None
+
+
 def cached_training_set(tokens_sha256: str, tokenizer: Tokenizer) -> TokenChain | None:
     """From the cache alone, since a checkpoint is not trusted to name files or URLs to read."""
     for manifest in cache_section("tokens").glob(f"*/{MANIFEST}"):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            is_it = json.loads(manifest.read_bytes())["card"]["tokens_sha256"] == tokens_sha256
+            # An export or a chat template rewrites a tokenizer, but keeps its ids.
+            entry, wanted = json.loads(manifest.read_bytes()), (tokens_sha256, tokenizer.dtype.str)
+            is_it = (entry["card"]["tokens_sha256"], entry["dtype"]) == wanted
             corpus = Corpus.open(manifest.parent, tokenizer) if is_it else None
             if corpus and not corpus.in_place:
                 corpus.hold_open({})

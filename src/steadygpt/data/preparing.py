@@ -138,7 +138,9 @@ class _Entry:
         if self.chats_marker().exists():
             tokenizer = ready_for_chats(tokenizer)
         corpus = Corpus.open(self.folder(tokenizer), tokenizer)
-        return corpus if corpus and corpus.card.has_chats == self.chats_marker().exists() else None
+        if not (corpus and corpus.card.tokenizer_sha256 == tokenizer.sha256):
+            return None
+        return corpus if corpus.card.has_chats == self.chats_marker().exists() else None
 
 
 def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -> Corpus:

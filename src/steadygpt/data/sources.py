@@ -49,11 +49,11 @@ class Source:
         return replace(self, files=older, left_out=self.left_out | newer)
 
     def without_by_products(self) -> "Source":
-        """Reports, exports and an editor's lock files may lie among the text."""
+        """Reports, exports and an editor's locks and backups may lie among the text."""
         kept = tuple(file for file in self.files if not _is_by_product(file))
         if not self.is_collection or len(kept) in (0, len(self.files)):
             return self
-        others = {"a report, an export or a lock file": len(self.files) - len(kept)}
+        others = {"a report, an export, a lock or a backup": len(self.files) - len(kept)}
         return replace(self, files=kept, left_out=self.left_out | others)
 
 
@@ -63,7 +63,7 @@ def _is_by_product(file: Path) -> bool:
             return b"steadygpt" in opened.read(1000)
     if (manifest := file.with_name(EXPORT_MANIFEST)).exists():
         return file == manifest or f'"{file.name}"' in manifest.read_text(errors="replace")
-    return file.name.startswith("~$")
+    return file.name.startswith("~$") or file.name.endswith("~")
 
 
 def file_ids(sources: list[Source]) -> str:

@@ -211,7 +211,8 @@ class Run:
         with explaining_failures(folder):
             if checkpoint:
                 resuming.rewind(folder, checkpoint, is_new)
-            folder.write_config(self.settings)
+            if not folder.config.exists():  # else once the checkpoint has accepted this launch
+                folder.write_config(self.settings)
         return folder
 
     def _facts(self) -> dict[str, Any]:

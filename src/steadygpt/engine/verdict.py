@@ -9,9 +9,8 @@ import numpy as np
 
 from steadygpt.analysis.explaining import total_seconds
 from steadygpt.analysis.verdict import Verdict
-from steadygpt.data.copies import MOST_COPIES, WINDOW
 from steadygpt.data.ngram import kneser_ney_bits
-from steadygpt.data.passages import Passages, cached_training_set
+from steadygpt.data.passages import trained_share
 from steadygpt.data.settings import Part
 from steadygpt.data.tokenizer import Tokens
 from steadygpt.engine.overrides import is_stock_module
@@ -30,8 +29,7 @@ FEWEST_SECONDS_TO_SAMPLE = 0.05
 # The baseline's bytes a second, and the sizes of a sample that is worth fitting and that fits.
 COUNTED_BYTES, SCORED_BYTES = 6e6, 1.5e6
 FEWEST_BYTES, MOST_BYTES = 5e5, 1.6e7
-PIECE_TOKENS, MOST_SEARCHED = 4096, 1 << 18
-FLATTERS_FROM = 0.02  # of the held-out text
+PIECE_TOKENS = 4096
 # Tuning's effect on a token is assumed to vary by 15% of the loss. This is twice that.
 MARGIN_OF_ONE_TOKEN = 0.3
 SMALL_TEXT_BYTES = 5e7
@@ -89,21 +87,12 @@ def _add_initial(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
 
 def _add_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
     """A base of the user's own may have been trained on this text, under another split."""
-    base, deadline = run.state.request.get("base", {}), time.perf_counter() + seconds
-    verdict.base_recites = base.get("recites", False)
-    tokens, card = base.get("tokens_sha256"), text.card
-    if tokens in (None, card.tokens_sha256) or card.has_chats:
-        return
-    if training := cached_training_set(tokens, text.corpus.tokenizer):
-        count = math.ceil(verdict.scored_share * card.parts["val"].tokens)
-        held_out = text.corpus.tokens("val", count=min(count, MOST_SEARCHED))
-        length = min(math.ceil(WINDOW / max(1, card.bytes_per_token)), len(held_out))
-        passages = Passages(held_out[None], length)
-        for _ in passages.search(training):
-            if time.perf_counter() > deadline:
-                break
-        share = float(passages.covered(MOST_COPIES).mean())
-        verdict.seen_by_base = share if share >= FLATTERS_FROM else 0
+    base = run.state.request.get("base", {})
+    verdict.base_recites, sets = base.get("recites", False), base.get("training_sets", ())
+    share = trained_share(text.corpus, "val", verdict.scored_share, sets, seconds)
+    if share is None:
+        verdict.left_out["base"] = "that text is not in the cache, or is too long to search"
+    verdict.seen_by_base = share or 0
 
 
 def _add_baseline(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:

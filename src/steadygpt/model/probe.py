@@ -66,7 +66,8 @@ def another_model(name: str, sign: str = "it gives other logits than were record
         f"The network here is not the one of {name}: {sign}. "
         "Its class or steadygpt's source has been edited, here or where it was trained, or it "
         "draws a buffer at random and does not save it. Use the code that it was trained with, "
-        "which a run keeps in its folder `code`.\n"
+        "which a run keeps in its folder `code`: in a clean clone, copy the files of its `core_*` "
+        "into src/steadygpt.\n"
         "To train a changed GPT from those weights, give fit --model.init_from, and name its "
         "class with --model.network (steadygpt.GPT for the built-in one)."
     )

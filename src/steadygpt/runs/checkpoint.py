@@ -237,7 +237,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
 def _read(path: Path, verify: bool) -> Checkpoint:
     name = display.short(path)
     if not path.is_file():
-        raise UserError(f"There is no checkpoint at {name}. Check the path.")
+        raise UserError(f"There is no checkpoint at {name}. Check the path, or the run's name.")
     try:
         with zipfile.ZipFile(path) as archive:  # torch itself does not check the CRCs
             if verify and archive.testzip() is not None:

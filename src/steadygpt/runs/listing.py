@@ -103,5 +103,5 @@ def check_name(name: str, root: Path, own: RunFolder | None) -> None:
     if (other := holder_of(name, root)) and not (own and own.path.samefile(other.path)):
         raise UserError(
             f"{display.short(other.path)} is called {name} already. Choose another --name, or "
-            f"resume that run with --ckpt_path {display.quoted(name)}."
+            f"resume that run with --ckpt_path {display.quoted(display.short(other.path))}."
         )

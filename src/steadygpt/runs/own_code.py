@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import read_record
@@ -49,6 +50,13 @@ def core_code() -> tuple[str, dict[Path, bytes]]:
 
 def _core_folder(digest: str) -> Path:
     return Path(f"core_{digest[:12]}")
+
+
+def earlier_cores(record: dict[str, Any]) -> list[str] | None:
+    """The folders of the other cores that have trained a run which this one now goes on with."""
+    before = record.get("hashes", {}).get("core")
+    names = {*(record.get("earlier_cores") or ()), *([_core_folder(before).name] if before else [])}
+    return sorted(names - {_core_folder(core_code()[0]).name}) or None
 
 
 def core_edit(run: RunFolder) -> str | None:

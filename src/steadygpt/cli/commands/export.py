@@ -1,11 +1,11 @@
 """`export`: write a model for another program."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from safetensors import SafetensorError
 
-from steadygpt.analysis.verdict import may_recite
+from steadygpt.analysis.lineage import LINEAGE, cautions, lineage_of
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference import destination, hf_export, peft_export
 from steadygpt.inference.code_export import write_with_code
@@ -52,6 +52,7 @@ def export(
             raise UserError(
                 f"{output} holds the model itself, or its base. Choose another --output."
             )
+    lineage, told = lineage_of(stored), cautions(stored)
     activation = advice = None
     if network and (stock := hf_export.as_stock(stored, network)):
         (stored, activation), network = stock, None
@@ -71,6 +72,8 @@ def export(
                 advice = write_with_code(require_own(stored), network, folder, dtype, target.name)
             else:
                 hf_export.write_hf(stored, folder, dtype, target.name, activation)
+            if format != "gguf":
+                _add_lineage(folder, lineage, told)
             size = display.size(sum(file.stat().st_size for file in folder.iterdir()))
             if format == "gguf":
                 destination.put_file(folder / target.name, target)
@@ -82,10 +85,16 @@ def export(
             f"Could not write {output} ({error}). Free some room, or choose another --output."
         ) from None
     print(display.printable(f"Wrote {output} ({size})."))
-    if advice:
-        print(display.printable(advice))
-    if may_recite(stored.path):
-        print("By its verdict, it or its base recites. Do not share it if their text is private.")
+    for line in filter(None, [advice, *told]):
+        print(display.printable(line))
+
+
+def _add_lineage(folder: Path, lineage: dict[str, Any], told: list[str]) -> None:
+    if lineage["training_sets"]:
+        hf_export.write_json(folder / LINEAGE, lineage)
+    if told:
+        with (folder / "README.md").open("a", encoding="utf-8") as card:
+            card.write("\n## Cautions\n" + "".join(f"\n{line}\n" for line in told))
 
 
 def _write_modelfile(stored: StoredModel, scratch: Path, gguf: Path) -> str:

@@ -25,10 +25,10 @@ def prepare(arguments: list[str]) -> None:
     windows = sum(data.window_order().windows)
     card, corpus = data.card, data.corpus
     then = (data.resumed.get("data") or {}).get("tokens_sha256", card.tokens_sha256)
-    if then != card.tokens_sha256 and not any(key.startswith("data.") for key in request.stated):
+    if then != card.tokens_sha256:
         raise UserError(
-            "The text has changed since this run, so its training set cannot be made again. "
-            "Restore the files, or name a copy of them with --data.path."
+            "The text or its split is not that of this run. Restore its files and settings, name "
+            "a true copy with --data.path, or leave --ckpt_path out to prepare another text."
         )
     for warning in card.warnings():
         log.warning(warning)

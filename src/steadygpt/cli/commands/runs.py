@@ -71,6 +71,7 @@ def _facts(run: RunFolder) -> dict[str, Any]:
         "status": status_of(run, record),
         "date": date,
         **{key: record.get(key) for key in ("step", "best_val_loss", "best_val_bits_per_byte")},
+        "scored_share": (record.get("verdict") or {}).get("scored_share"),
         "bytes": size,
     }
 
@@ -82,11 +83,12 @@ def _size(files: list[Path]) -> int:
 
 def _cells(facts: dict[str, Any]) -> list[str]:
     bits, loss = facts["best_val_bits_per_byte"], facts["best_val_loss"]
+    part = " (on a part)" * ((facts["scored_share"] or 1) < 1)
     return [
         *(facts["name"], facts["folder"], facts["status"].replace("_", " ")),
         (facts["date"] or "")[:16].replace("T", " "),
         "" if facts["step"] is None else f"{facts['step']:,}",
-        f"{bits:.4f}" if bits else f"loss {loss:.4f}" if loss else "",
+        f"{bits:.4f}{part}" if bits else f"loss {loss:.4f}" if loss else "",
         display.size(facts["bytes"]),
     ]
 

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 
+from steadygpt.analysis.lineage import lineage_of
 from steadygpt.cli.request import Request, read_request
 from steadygpt.cli.resolve import resolve
 from steadygpt.data.card import DataCard
 from steadygpt.data.copies import COPY
+from steadygpt.data.passages import trained_share
+from steadygpt.data.settings import Part
 from steadygpt.engine.distributed.launching import joined
 from steadygpt.engine.failures import explaining_failures
 from steadygpt.engine.overrides import overrides
@@ -21,6 +24,8 @@ from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes
 from steadygpt.support.files import atomic_write
 from steadygpt.support.places import output_path
+
+SEARCH_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
@@ -90,19 +95,27 @@ def _go_through(run: Run, command: str, **options: Any) -> Any:
         )
 
 
-def _warnings(run: Run) -> list[str]:
-    """What `fit` would say of a text, unless it has said so."""
+def _warnings(run: Run, part: Part) -> list[str]:
+    """Why the score may mislead. What `fit` has said of this text is not said again."""
+    warnings, limit = [], getattr(run.trainer, setting := f"limit_{part}_batches")
+    if not (isinstance(limit, float) and limit == 1):
+        warnings.append(f"trainer.{setting} is {limit}. To score the whole set, set it to 1.0.")
     if not (text := text_of(run.trainer)):
-        return []
+        return warnings
+    text.check_text(part)
     then = DataCard.from_dict(saved) if (saved := text.resumed.get("data")) else None
-    if then and then.tokens_sha256 == text.card.tokens_sha256:
-        return []
-    warnings = text.card.warnings()
-    if then and (count := _copies(text.card) - _copies(then)) > 0:
+    if not (then and then.tokens_sha256 == text.card.tokens_sha256):
+        warnings += text.card.warnings()
+    sets = lineage_of(run.checkpoint)["training_sets"] if run.checkpoint else ()
+    if share := trained_share(text.corpus, part, 1, sets, SEARCH_SECONDS):
+        warnings.append(f"The model was trained on {share:.0%} of this text, which flatters it.")
+    elif then and (count := _copies(text.card) - _copies(then)) > 0:
         warnings.append(
             f"This text shares {display.counted(count, 'document')} with data.path. If the model "
             "was trained on those, the score flatters it."
         )
+    elif share is None:
+        warnings.append("What the model was trained on could not be searched for this text.")
     return warnings
 
 
@@ -112,7 +125,7 @@ def _copies(card: DataCard) -> int:
 
 def _score(request: Request, may_launch: bool) -> None:
     run = build(resolve(request, may_launch))
-    for warning in _warnings(run):
+    for warning in _warnings(run, "test" if request.command == "test" else "val"):
         log.warning(warning)
     _go_through(run, request.command, verbose=False)
     scores = run.state.scores

@@ -25,7 +25,7 @@ _TEXTS, _MODELS = ("data.path", "data.val_path"), ("model.init_from", "data.toke
 
 def input_hashes(settings: dict[str, Any]) -> list[str]:
     """`settings` are flat, and have their secrets."""
-    hashes, code = [], set(Path(steadygpt.__file__).parent.rglob("*.py"))  # it may be edited
+    hashes = []
     for key, value in settings.items():
         is_own = key not in STOCK_KEYS or isinstance(value, dict)  # a class with its arguments
         is_argument = is_own and key.startswith(("model.", "data."))
@@ -38,17 +38,24 @@ def input_hashes(settings: dict[str, Any]) -> list[str]:
                 except UserError:  # a class of the user's own may mean something else by it
                     if key in _TEXTS and not settings.get("data.class_path"):
                         raise
-            if (module := name.rpartition(".")[0]) in sys.modules:  # so it names a class
-                code |= own_files([module]).keys()
-    return hashes + sorted(map(cache.file_sha256, code))
+    return hashes + sorted(map(cache.file_sha256, _code(settings)))
+
+
+def _code(settings: dict[str, Any]) -> set[Path]:
+    """Ours, which may be edited, and that of each class that a setting names."""
+    modules = {name.rpartition(".")[0] for name in _strings(settings)} & sys.modules.keys()
+    return {*Path(steadygpt.__file__).parent.rglob("*.py"), *own_files(modules)}
 
 
 def watching(settings: dict[str, Any], arguments: list[str]) -> Callable[[], bool]:
     """Whether all that a trial reads is still as it is now."""
 
-    def inputs() -> list[str]:
-        configs = (each for each in expand_configs(arguments) if isinstance(each, ConfigFile))
-        return input_hashes(settings) + [yaml.serialize(each.mapping) for each in configs]
+    def inputs() -> list[object]:
+        configs = [each for each in expand_configs(arguments) if isinstance(each, ConfigFile)]
+        # By their times too, since a trial may have read an edit that has been undone.
+        edited = [*_code(settings), *filter(Path.is_file, (Path(each.name) for each in configs))]
+        times = {file: file.stat().st_mtime_ns for file in edited}
+        return [input_hashes(settings), times, *(yaml.serialize(each.mapping) for each in configs)]
 
     def is_unchanged() -> bool:
         with suppress(UserError, OSError):  # it is gone, or damaged

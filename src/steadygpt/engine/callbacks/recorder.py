@@ -34,7 +34,7 @@ from steadygpt.errors import Diverged, Interrupted
 from steadygpt.model.size import count_parameters, flops_per_token
 from steadygpt.runs import uploads
 from steadygpt.runs.checkpoint import OUR_KEY
-from steadygpt.runs.own_code import core_code, keep_code, read_code
+from steadygpt.runs.own_code import core_code, earlier_cores, keep_code, read_code
 from steadygpt.runs.record import (
     Status,
     progress_of,
@@ -96,8 +96,11 @@ class Recorder(Checkpoint):
         log_launch(trainer, settings)
         if trainer.is_global_zero:
             keep_code(self.run, self._code)  # once any checkpoint has accepted it
-            self._facts = facts_of(trainer, pl_module, settings)
-            hashes, before = self._facts["hashes"], read_record(self.run).get("hashes", {})
+            if self._state.settings and self._state.resumed:
+                self.run.write_config(self._state.settings)
+            self._facts, record = facts_of(trainer, pl_module, settings), read_record(self.run)
+            self._facts["earlier_cores"] = earlier_cores(record)
+            hashes, before = self._facts["hashes"], record.get("hashes", {})
             hashes["initial_weights"], self._facts["parent"] = self._initial_weights, self._parent
             has_probe = self._state.resumed.get("probe")
             if before.get("network_code") not in (None, hashes["network_code"]) and not has_probe:
