@@ -56,6 +56,9 @@ def test_a_sweep_survives_a_kill_and_a_trial_that_diverges_is_a_result(project, 
     ]
     assert (best["mean"], best["std"]) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))
     assert differences(Path(best["runs"][0]), unbroken.run()) == []
+    of_trials = project.steady("report", Path(result["report"]).parent, "--json").json()
+    reported = {Path(each["run"]).resolve() for each in of_trials["runs"]}
+    assert reported >= {Path(run).resolve() for run in best["runs"] + wild["runs"]}
     assert "2 diverged" in Page(Path(result["report"])).text
     assert "4 of them have ended" in project.steady("sweep", *flags).ok().err
 

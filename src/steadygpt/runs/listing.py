@@ -29,13 +29,14 @@ def is_run(path: Path) -> bool:
 
 
 def runs_under(folder: Path) -> list[RunFolder]:
-    """Of a project, of its `lightning_logs`, or of any other folder of runs. The oldest first."""
+    """Of a project, its `lightning_logs`, a sweep or any other folder of runs. The oldest first."""
     for parent in (folder / LOGS, folder):
         inside = mirror.folders_in(parent) if is_copy(parent) else parent.glob("*")
         paths = (mirror.fetched(str(Place.of(path)), "none") for path in inside if is_copy(path))
         if found := list(filter(is_run, paths if is_copy(parent) else inside)):
             return [RunFolder(path) for path in sorted(found, key=lambda p: (len(p.name), p.name))]
-    return []
+    trials = [] if is_copy(folder) else sorted(folder.glob("*/seed=*"))
+    return [run for root in trials for run in runs_under(root)]
 
 
 def status_of(run: RunFolder, record: dict[str, Any]) -> str:

@@ -44,8 +44,6 @@ def runs(
     if not (path.is_dir() or is_copy(path)):
         raise UserError(f"{Place(folder)} is no folder, and no run's name. Check it.")
     found = [RunFolder(path)] if is_run(path) else runs_under(path)
-    if not (found or is_copy(path)):  # a sweep's trials
-        found = [run for root in sorted(path.glob("*/seed=*")) for run in runs_under(root)]
     if prune:
         _prune(found, only_best, yes)
     elif json:
