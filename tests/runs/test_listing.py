@@ -42,7 +42,7 @@ def test_a_name_last_and_best_stand_for_a_run_or_a_model(project, steady):
 @pytest.mark.slow
 def test_a_name_outlasts_a_resume_and_is_taken_once(project, steady, unbroken):
     project.interrupt(6, "--name=one")
-    project.fit("--name=one").refused("called one already", "--ckpt_path one")
+    project.fit("--name=one").refused("called one already", "--ckpt_path lightning_logs")
     project.fit("--name=best").refused("--name cannot be")
     project.run().joinpath("run.json").write_text("{")
     project.resume("--trainer.max_time=00:00:00:00").ok()
