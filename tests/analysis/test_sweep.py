@@ -216,6 +216,23 @@ def test_an_edit_while_it_runs_spoils_no_trial(project, monkeypatch, name, undon
     assert [each.name for each in Path().glob("lightning_logs/sweep_*/*/*")] == ["set_aside_1"]
 
 
+@pytest.mark.slow
+def test_a_trial_that_was_trained_on_by_hand_runs_anew(project, monkeypatch):
+    def start(trial, slot):
+        project.fit(*trial.arguments, f"--trainer.default_root_dir={trial.root}").ok()
+        return SimpleNamespace(poll=lambda: 0, wait=int, send_signal=int, returncode=0)
+
+    monkeypatch.setattr(Trial, "start", start)
+    command = "sweep", "--config", project.config, "--json"
+    (before,) = project.steady(*command).json()["groups"]
+    last = Path(before["runs"][0], "checkpoints/last.ckpt")
+    project.steady("fit", "--ckpt_path", last, "--trainer.max_steps=48").ok()
+    again = project.steady(*command)
+    assert again.json()["groups"] == [before] and "changed by hand" in again.err
+    (kept,) = Path().glob("lightning_logs/sweep_*/*/set_aside_1/*/*/run.json")
+    assert json.loads(kept.read_text())["changed_settings"] == ["trainer.max_steps"]
+
+
 @pytest.fixture
 def in_this_process(monkeypatch, steady):
     def run_trials(trials, free):

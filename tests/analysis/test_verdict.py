@@ -5,6 +5,7 @@ import math
 import random
 import re
 import shlex
+import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -117,6 +118,12 @@ def test_a_model_that_knows_its_text_by_heart_recites(project, kind):
     for number in (0, 1):
         export = "export", project.run(number), "--format=hf", f"--output=model_{number}"
         assert ("recites" in project.steady(*export).ok().out) == (number == 0)
+    # Where no verdict has sampled the weights, the export does.
+    for number in (0, 1):
+        shutil.copy(project.run(number) / "checkpoints/last.ckpt", "lone.ckpt")
+        project.steady("export", "lone.ckpt", "--format=hf", f"--output=lone_{number}").ok()
+        lineage = json.loads(Path(f"lone_{number}/steadygpt_lineage.json").read_text())
+        assert lineage["recites"] is (number == 0)
     assert "Its base recites" in project.fit("--model.init_from", project.run()).ok().out
     assert "recites" in project.steady("export", "last", "--format=hf", "--output=tuned").ok().out
 
@@ -169,6 +176,34 @@ def test_what_a_model_has_read_is_handed_on_through_exports_and_fine_tunes(proje
     told = project.steady("export", project.run(2), "--format=hf", "--output=third").ok().out
     for text in (told, Path("third/README.md").read_text()):
         assert "recites its training text" in text and "which flatters it" in text
+
+
+@pytest.mark.slow
+def test_a_verdict_clears_only_the_checkpoint_that_it_sampled(project, steady, own_cache):
+    project.fit("--model.warmup=0.9", "--model.peak_lr=3", "--model.min_lr=3").ok()
+    assert project.record()["best_step"] < project.record()["step"]
+    steady("cache", "--clear").ok()
+    for name in ("best", "last"):
+        said = project.steady("export", name, "--format=hf", f"--output=model_{name}").ok().out
+        assert ("could not be checked" in said) == (name == "last")
+
+
+@pytest.mark.slow
+def test_held_out_chats_that_the_base_was_trained_on_are_told(project, story):
+    rows = [
+        {"system": story[:200], "prompt": f"Part {n}?", "completion": story[n : n + 150].strip()}
+        for n in range(200, 6200, 150)
+    ]
+    for name, some in {"a": rows[:30], "seen": rows[10:20], "new": rows[30:]}.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
+    flags = "--data.path=a.jsonl", "--data.context_length=512", "--trainer.max_steps=6"
+    project.fit(*flags, "--data.val_path=new.jsonl").ok()
+    tuning = *flags, "--model.init_from", project.run()
+    project.fit(*tuning, "--data.val_path=seen.jsonl").ok()
+    project.fit(*tuning, "--data.path=seen.jsonl", "--data.val_path=new.jsonl").ok()
+    seen, unseen = (project.record(n)["verdict"] for n in (1, 2))
+    assert seen["seen_by_base"] > 0.95
+    assert unseen["seen_by_base"] == 0 and "base" not in unseen["left_out"]
 
 
 @pytest.mark.slow
@@ -239,12 +274,17 @@ def test_evaluate_knows_short_documents_in_any_order(
 
 
 @pytest.mark.slow
-def test_evaluate_does_not_vouch_for_the_base_of_a_fine_tune(project, steady, story, own_cache):
+def test_evaluate_searches_what_the_base_of_a_fine_tune_has_read(project, steady, story, own_cache):
     project.text.write_text(story[:3000])
     project.fit().ok()
     (other := project.folder / "other.txt").write_text(story[6000:9000])
     project.fit(f"--model.init_from={project.run()}", f"--data.path={other}").ok()
-    assert "its base may" in steady("evaluate", project.run(1), "--text", project.text).ok().err
+    steady("export", project.run(1), "--format=hf", "--output", project.folder / "model").ok()
+    for model in (project.run(1), project.folder / "model"):
+        found = steady("evaluate", model, "--text", project.text, "--json").json()
+        assert found["trained_share"] == pytest.approx(0.9, abs=0.01)
+    other.write_text(story[10000:12000])
+    assert "its base may" in steady("evaluate", project.run(1), "--text", other).ok().err
 
 
 def test_noise_in_a_fine_tune_that_helped_is_no_fault(project, unbroken):

@@ -255,4 +255,6 @@ def test_reports_exports_and_lock_files_among_the_text_are_not_read(steady, unbr
     with without_plots():
         steady("report", unbroken.run(), "--output=in/report").ok()
     Path("in/~$story.docx").write_bytes("Ann Lee ".encode("utf-16") * 9)
+    for backup in ("a.txt~", "a.txt.bak", "#a.md#"):
+        Path("in", backup).write_text("An earlier draft.")
     assert corpus_of("in").card.tokens_sha256 == before

@@ -175,6 +175,7 @@ def test_an_edit_is_kept_and_is_told_on_comparing_and_resuming(project, edited, 
     assert "source has changed" in project.resume("--trainer.max_steps=25").ok().err
     kept = [file.read_text() for file in project.run().glob("code/core_*/module.py")]
     assert sorted("return 2 * loss" in each for each in kept) == [False, True]
+    assert len(list(project.run().glob("code/core_*/model/kernels/__init__.py"))) == 2
     assert "earlier_cores" in project.steady("compare", unbroken.run(), project.run()).ok().out
 
 

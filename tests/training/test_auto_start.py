@@ -51,6 +51,15 @@ def test_it_trains_from_scratch_on_text_that_no_model_knows(project, steady):
     assert project.record()["config"]["model"]["init_from"] is None
 
 
+def test_a_second_draft_does_not_flatter_training_from_scratch(story):
+    def counted(text):
+        sample, rest = start._hold_out(text, 4)
+        return start.kneser_ney_bits(rest, b"".join(sample)) / sum(map(len, sample))
+
+    text = story.encode()
+    assert counted(text + text[500:]) > 0.85 * counted(text)
+
+
 @pytest.mark.parametrize("first", ["present", "absent"])
 def test_a_fallback_is_weighed_only_if_no_other_model_is(
     project, steady, monkeypatch, storyteller, first

@@ -175,6 +175,32 @@ def test_two_processes_match_one(project, bases, overlay, rank):
         assert largest_gap(project.run(0), project.run(1), tag) < 1e-3, tag
 
 
+def test_tuning_on_the_chosen_answers_holds_out_the_prompts_that_the_pairs_do():
+    def held_out(corpus):
+        text = corpus.tokenizer.decode(corpus.tokens("val"))
+        return {row["prompt"] for row in ROWS if row["prompt"] in text}
+
+    whole = [
+        {side: row["prompt"] + row[side] for side in ("chosen", "rejected")}
+        for row in map(as_messages, ROWS)
+    ]
+    file = write_rows("a.jsonl", [row | {"messages": row["chosen"]} for row in whole])
+    for path, ignored in ((PAIRS, ()), (file, ()), (file, ("chosen",))):
+        chats = corpus_of(path, ignore_fields=("rejected", *ignored))
+        assert chats.card.parts["train"].chats and not chats.card.has_pairs
+        assert held_out(chats) == held_out(corpus_of(PAIRS)) != set()
+
+
+@pytest.mark.slow
+def test_held_out_pairs_that_the_base_was_tuned_on_are_told(project, bases):
+    project.fit(
+        *tuning(bases["llama3"], "--data.path", PAIRS, "--data.ignore_fields+=rejected")
+    ).ok()
+    assert "Its base was trained" not in project.fit(*preferring(project.run())).ok().out
+    said = project.fit(*preferring(project.run(), "--data.split_seed=1")).ok().out
+    assert "Its base was trained" in said and project.record(2)["verdict"]["seen_by_base"] > 0.5
+
+
 def test_pairs_and_chats_are_not_taken_for_one_another(project, bases):
     project.fit(*tuning(bases["llama3"], "--data.path", PAIRS)).refused("preference.yaml")
     project.fit("--model=steadygpt.PreferenceModule", *tuning(bases["llama3"])).refused("'chosen'")

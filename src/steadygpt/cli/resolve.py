@@ -157,8 +157,9 @@ def _asked_for(
         limit = {"most_steps": plan.recipe.most_steps} if plan else {}
         return asked | {"budget": request.budget} | limit | name
     earlier = request.checkpoint.ours.get("request", {})
-    stated = {*earlier.get("stated", ()), *(change.key for change in changed)}
-    return earlier | {"stated": sorted(stated)} | name
+    keys = {change.key for change in changed}
+    lists = {kind: sorted({*earlier.get(kind, ()), *keys}) for kind in ("stated", "changed")}
+    return earlier | {kind: each for kind, each in lists.items() if each} | name
 
 
 def _adopt_model(request: Request) -> StoredModel | None:

@@ -40,7 +40,8 @@ ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"
 # These say where a row came from. `text` is the rest of a row once more, as in Alpaca.
 CANNOT_MATTER = re.compile(
     r"|(.*_)?id|idx|index|uuid|unnamed: \d+|__index_level_\d+__|source|dataset|category|language"
-    r"|lang|license|url|model|text|parallel_tool_calls|score_chosen|score_rejected"
+    r"|lang|license|url|model|text|parallel_tool_calls|score_(chosen|rejected)"
+    r"|(chosen|rejected)[_-](score|rating|model)"
 )
 _MARKS = ("weight", "label", "kto_tag", "train", "loss")  # false or 0 for what is not to be learned
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -92,6 +93,9 @@ class _RowReader:
         if self.kind == "parquet":
             record = {name: _without_nulls(value) for name, value in record.items()}
         row = self._fields(record)
+        unwanted = [v for k, v in record.items() if str(k).lower() in self.ignored & {"rejected"}]
+        if unwanted and "chosen" in row:
+            row["rejected"] = unwanted[0]  # it shows where the prompt ends
         if "preferred_output" in row and isinstance(asked := parsed(row.get("input")), dict):
             del row["input"]  # OpenAI's pairs
             row |= self._fields(asked)
@@ -115,7 +119,8 @@ class _RowReader:
         if reasoning and rest and rest[-1].setdefault(REASONING, reasoning) != reasoning:
             raise ValueError("the row and its last message each have a reasoning. Keep one.")
         messages = prompt + rest
-        chat = Chat(place, messages, len(prompt), tools, rejected=rejected)
+        rejected = [] if unwanted else rejected
+        chat = Chat(place, messages, len(prompt), tools, rejected=rejected, was_pair=bool(unwanted))
         if rejected and not chat.as_rejected.answers:
             raise ValueError("'rejected' has no message with the role 'assistant'. Add one.")
         is_good = _is_good(row)

@@ -23,6 +23,12 @@ class Chat:
     rejected: list[Message] = field(default_factory=list)  # in place of all after the prompt
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     more_text: str = ""  # of its tools, calls and reasoning
+    was_pair: bool = False  # its rejected answer is ignored
+
+    @property
+    def pair_prompt(self) -> list[Message]:
+        """What a pair is held out by, also where it is tuned on as a chat."""
+        return self.messages[: self.prompt_messages or -1] if self.rejected or self.was_pair else []
 
     @property
     def answers(self) -> list[int]:

@@ -20,12 +20,16 @@ from steadygpt.support.files import cache_section
 _BLOCK = (1 << 18) - 1
 FLATTERS_FROM = 0.02  # of a held-out text
 
+Flags = NDArray[np.bool_]
+
 
 class Passages:
     """Every run of `length` tokens in some rows of them, and how often it has been found."""
 
-    def __init__(self, rows: Tokens, length: int) -> None:
+    def __init__(self, rows: Tokens, length: int, may_end: Flags | None = None) -> None:
+        """With `may_end`, only the runs that end at one of those places count."""
         self.length = length
+        self._counts = np.True_ if may_end is None else may_end[length - 1 :]
         self._hashes = np.stack([PassageHashes(row).of_length(length) for row in rows])
         self._set = HashSet(self._hashes.ravel())
         self._found = np.zeros(self._hashes.size, np.int64)
@@ -39,24 +43,22 @@ class Passages:
             )
             yield start + len(block)
 
-    def found(self, most: float = np.inf) -> NDArray[np.bool_]:
+    def found(self, most: float = np.inf) -> Flags:
         """For each place: whether the run that begins there was found, at most so many times."""
         counts = self._found[np.searchsorted(self._set.hashes, self._hashes)]
-        return (counts > 0) & (counts <= most)
+        return (counts > 0) & (counts <= most) & self._counts
 
-    def covered(self, most: float = np.inf) -> NDArray[np.bool_]:
+    def covered(self, most: float = np.inf) -> Flags:
         """For each token: whether it lies in such a run, and in none that was found more often."""
         rare = self.found(most)
         return self._within(rare) & ~self._within(self.found() & ~rare)
 
-    def _within(self, begins: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    def _within(self, begins: Flags) -> Flags:
         begun = np.pad(begins, ((0, 0), (self.length, self.length - 1))).cumsum(1)
         return begun[:, self.length :] > begun[:, : -self.length]
 
 
-def in_found_documents(
-    tokens: Tokens, text: TokenChain, end_of_text: int, longest: int
-) -> NDArray[np.bool_]:
+def in_found_documents(tokens: Tokens, text: TokenChain, end_of_text: int, longest: int) -> Flags:
     """For each token: whether it lies in a short document that stands whole in the text."""
 
     def documents(block: Tokens) -> tuple[Indices, Hashes]:
@@ -75,7 +77,7 @@ def in_found_documents(
     return np.repeat(np.isin(hashes, np.concatenate(found)), lengths + 1)[:-1]
 
 
-def stretches(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
+def stretches(flags: Flags) -> list[tuple[int, int]]:
     """The start and the end of each run of true ones."""
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
@@ -86,22 +88,23 @@ def trained_share(
 ) -> float | None:
     """How much of a part's scored start stands in other training sets. None if it cannot tell."""
     card, deadline = corpus.card, time.perf_counter() + seconds
-    if card.has_chats or not (others := sorted({*training_sets} - {card.tokens_sha256})):
+    if not (others := sorted({*training_sets} - {card.tokens_sha256})):
         return 0
     held_out = corpus.tokens(part, count=min(math.ceil(scored * card.parts[part].tokens), _BLOCK))
     length = min(math.ceil(WINDOW / max(1, card.bytes_per_token)), len(held_out))
-    passages, is_whole = Passages(held_out[None], length), True
+    is_scored = corpus.are_scored(part, np.arange(len(held_out)), 1)  # of a chat, the answers
+    passages, is_whole = Passages(held_out[None], length, is_scored), True
     for digest in others:
-        training = cached_training_set(digest, corpus.tokenizer)
-        is_whole &= training is not None and all(
-            done == len(training) or time.perf_counter() < deadline
-            for done in passages.search(training)
+        base = cached_corpus(digest, corpus.tokenizer)
+        is_whole &= base is not None and all(
+            done == len(base.held["train"]) or time.perf_counter() < deadline
+            for done in passages.search(base.held["train"])
         )
-    share = float(passages.covered(MOST_COPIES).mean())
+    share = float(passages.covered(MOST_COPIES)[0, is_scored].sum() / max(1, is_scored.sum()))
     return share if share >= FLATTERS_FROM else 0 if is_whole else None
 
 
-def cached_training_set(tokens_sha256: str, tokenizer: Tokenizer) -> TokenChain | None:
+def cached_corpus(tokens_sha256: str, tokenizer: Tokenizer) -> Corpus | None:
     """From the cache alone, since a checkpoint is not trusted to name files or URLs to read."""
     for manifest in cache_section("tokens").glob(f"*/{MANIFEST}"):
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -111,5 +114,5 @@ def cached_training_set(tokens_sha256: str, tokenizer: Tokenizer) -> TokenChain 
             corpus = Corpus.open(manifest.parent, tokenizer) if is_it else None
             if corpus and not corpus.in_place:
                 corpus.hold_open({})
-                return corpus.held["train"]
+                return corpus
     return None

@@ -4,6 +4,7 @@ import difflib
 import functools
 import glob
 import os
+import re
 import time
 import unicodedata
 from collections.abc import Callable
@@ -63,7 +64,7 @@ def _is_by_product(file: Path) -> bool:
             return b"steadygpt" in opened.read(1000)
     if (manifest := file.with_name(EXPORT_MANIFEST)).exists():
         return file == manifest or f'"{file.name}"' in manifest.read_text(errors="replace")
-    return file.name.startswith("~$") or file.name.endswith("~")
+    return bool(re.fullmatch(r"~\$.*|.*~|#.*#|.*\.bak", file.name, re.IGNORECASE))
 
 
 def file_ids(sources: list[Source]) -> str:

@@ -205,10 +205,8 @@ class Spool:
                 self.dropped[reason] += 1
                 text.seek(self.bytes)  # the next document is written over it
             else:
-                if chat and chat.rejected:  # all the pairs for one prompt share a part
-                    hashed = hashlib.sha256(
-                        f"{seed} {chat.messages[: chat.prompt_messages]!a}".encode()
-                    ).digest()
+                if chat and chat.pair_prompt:  # all the pairs for one prompt share a part
+                    hashed = hashlib.sha256(f"{seed} {chat.pair_prompt!a}".encode()).digest()
                 bucket = int.from_bytes(hashed[:2])
                 index.write(_DOCUMENT.pack(self.bytes, self.bytes + length, chars, bucket))
                 self.documents += 1

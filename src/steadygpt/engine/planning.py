@@ -58,8 +58,8 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     if text and text.card.has_pairs != getattr(module, "takes_pairs", False):
         raise UserError(
             "These rows have a chosen and a rejected answer. Train on them with --config "
-            "configs/preference.yaml, or give your module the attribute takes_pairs = True. If "
-            f"they also have 'messages', tune on those with {ignoring('chosen', 'rejected')}"
+            "configs/preference.yaml, or give your module the attribute takes_pairs = True. To "
+            f"tune on the chosen answers as chats, add {ignoring('rejected')}"
             if text.card.has_pairs
             else f"{type(module).__name__} needs rows with 'prompt', 'chosen' and 'rejected'. "
             "For plain chats, use --config configs/finetune_chat.yaml."

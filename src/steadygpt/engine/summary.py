@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import textwrap
 from typing import TYPE_CHECKING, Any
 
@@ -154,10 +155,13 @@ def _text(run: "Run") -> str:
 
 
 def _shortened(example: str) -> str:
-    lines = [each for line in example.splitlines() for each in textwrap.wrap(line, _SAMPLE_WIDTH)]
-    if len(lines) > _EXAMPLE_LINES:
-        lines[_EXAMPLE_LINES // 3 : -2 * _EXAMPLE_LINES // 3] = ["..."]
-    return "\n".join([*lines, "(⟦ ⟧ marks what is scored; prepare --show N prints more)"])
+    shown = []
+    for side in re.split("(?=\nrejected:\n)", example, maxsplit=1):
+        lines = [each for line in side.splitlines() for each in textwrap.wrap(line, _SAMPLE_WIDTH)]
+        if len(lines) > _EXAMPLE_LINES:
+            lines[_EXAMPLE_LINES // 3 : -2 * _EXAMPLE_LINES // 3] = ["..."]
+        shown += lines
+    return "\n".join([*shown, "(⟦ ⟧ marks what is scored; prepare --show N prints more)"])
 
 
 def _network(module: LightningModule) -> str:

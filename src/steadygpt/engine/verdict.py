@@ -16,7 +16,6 @@ from steadygpt.data.tokenizer import Tokens
 from steadygpt.engine.overrides import is_stock_module
 from steadygpt.engine.text import TextOnDisk, text_of
 from steadygpt.inference.recitation import measure_recitation
-from steadygpt.model.size import count_parameters
 from steadygpt.settings import ReadingSettings
 from steadygpt.support import display
 
@@ -34,6 +33,7 @@ PIECE_TOKENS = 4096
 MARGIN_OF_ONE_TOKEN = 0.3
 SMALL_TEXT_BYTES = 5e7
 TOO_SLOW = "it would take too much of the run's time"
+UNSEEN_TEXT = "For a true score, give text that the base has not seen as data.val_path."
 TEXT_SETTINGS = ("path", "val_path", "format", *(each.name for each in fields(ReadingSettings)))
 
 
@@ -51,6 +51,8 @@ def judge(run: "Run") -> Verdict:
         verdict.left_out["all"] = "it needs text or chats from TextDataModule"
     elif text.card.has_pairs:
         verdict.left_out["all"] = "preferences have no bits per byte. See val_reward_accuracy"
+        _add_base(verdict, run, text, deadline - time.perf_counter())
+        verdict.next_step = UNSEEN_TEXT if verdict.seen_by_base else ""
     elif verdict.bits_per_byte is None:
         verdict.left_out["all"] = "the run has no validation score in bits per byte"
     else:
@@ -88,7 +90,7 @@ def _add_initial(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
 def _add_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
     """A base of the user's own may have been trained on this text, under another split."""
     base = run.state.request.get("base", {})
-    verdict.base_recites, sets = base.get("recites", False), base.get("training_sets", ())
+    verdict.base_recites, sets = bool(base.get("recites")), base.get("training_sets", ())
     share = trained_share(text.corpus, "val", verdict.scored_share, sets, seconds)
     if share is None:
         verdict.left_out["base"] = "that text is not in the cache, or is too long to search"
@@ -132,9 +134,9 @@ def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: flo
     if not hasattr(module, "language_model") or (run.trainer.world_size > 1 and needs_others):
         verdict.left_out["recitation"] = "this module cannot write text in one process"
         return
-    found, samples = None, 16 if count_parameters(module) < 2e7 else 4
+    found = None
     if seconds > FEWEST_SECONDS_TO_SAMPLE:
-        found = measure_recitation(module.language_model(), text.corpus, samples, seconds)
+        found = measure_recitation(module.language_model(), text.corpus, seconds)
     if not found:
         verdict.left_out["recitation"] = TOO_SLOW
         return
@@ -159,7 +161,7 @@ def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
     is_sampled = any(each.parts["train"].bytes > 0.9 * most for each in text.card.sources)
     is_text = not any(source.format in ("tokens", "chats") for source in text.card.sources)
     if verdict.seen_by_base:
-        step = "For a true score, give text that the base has not seen as data.val_path."
+        step = UNSEEN_TEXT
     elif verdict.is_worse:
         step = "Keep the model that you began with, or tune it with a third of model.peak_lr."
     elif verdict.recites:

@@ -13,6 +13,7 @@ from steadygpt.data.passages import Passages, stretches
 from steadygpt.inference.generation import Sampling, continue_tokens
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.probe import evaluating
+from steadygpt.model.size import count_parameters
 
 PASSAGE_BYTES = 50  # about ten words, which ordinary writing seldom repeats by chance
 PROMPT_TOKENS, MOST_PASSAGES_IN_A_SAMPLE = 8, 8
@@ -27,15 +28,13 @@ class Recitation:
     searched_share: float  # of the training text
 
 
-def measure_recitation(
-    model: LanguageModel, corpus: Corpus, samples: int, seconds: float
-) -> Recitation | None:
+def measure_recitation(model: LanguageModel, corpus: Corpus, seconds: float) -> Recitation | None:
     """Each sample goes on from a few words of the training text. None if the time is too short.
 
     What stands in that text very often is boilerplate, and does not count.
     """
     began, text, tokenizer = time.perf_counter(), corpus.held["train"], model.tokenizer
-    amount = corpus.card.parts["train"]
+    amount, samples = corpus.card.parts["train"], 16 if count_parameters(model.network) < 2e7 else 4
     length = math.ceil(PASSAGE_BYTES * amount.scored_tokens / max(1, amount.bytes))
     starts = np.linspace(0, max(0, len(text) - 2 * length), samples, endpoint=False).astype(int)
     prompts = [

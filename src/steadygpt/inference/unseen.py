@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from steadygpt.data.card import DataCard
 from steadygpt.data.copies import WINDOW
 from steadygpt.data.documents import Pieces, text_documents
-from steadygpt.data.passages import Passages, cached_training_set, in_found_documents, stretches
+from steadygpt.data.passages import Passages, cached_corpus, in_found_documents, stretches
 from steadygpt.data.streaming import encode_stream
+from steadygpt.data.token_file import TokenChain
 from steadygpt.data.tokenizer import Tokens
 from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
@@ -28,16 +28,18 @@ def is_from_text(card: dict[str, Any] | None) -> bool:
 
 def split_by_training(
     model: LanguageModel,
-    card: dict[str, Any] | None,
+    training_sets: list[str],
     pieces: Pieces,
     stride: int | None,
     context_length: int | None,
 ) -> tuple[float | None, Score | None]:
-    """No share if the training set is not at hand. No score if the rest is all, or nothing."""
+    """No share if its own set, the first, is not at hand. No score if the rest is all, or none."""
     tokenizer = model.tokenizer
-    if not card or (training := cached_training_set(card["tokens_sha256"], tokenizer)) is None:
+    corpora = [cached_corpus(each, tokenizer) for each in training_sets]
+    if not (own := next(iter(corpora), None)):
         return None, None
-    length = math.ceil(WINDOW / max(1, DataCard.from_dict(card).bytes_per_token))
+    training = TokenChain([s for each in corpora if each for s in each.held["train"].segments])
+    length = math.ceil(WINDOW / max(1, own.card.bytes_per_token))
     rest, total, end = [], 0, tokenizer.end_of_text
     for tokens in _joined(ids for ids, _ in encode_stream(tokenizer, pieces)):
         passages = Passages(tokens[None], min(length, len(tokens)))

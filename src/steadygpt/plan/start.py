@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from steadygpt.data import hub
+from steadygpt.data.copies import WINDOW
 from steadygpt.data.ngram import kneser_ney_bits
 from steadygpt.data.sources import find_source
 from steadygpt.datamodule import TextDataModule
@@ -147,14 +148,18 @@ def _obstacle(candidate: Candidate, tokens: float, machine: Machine) -> str | No
 def _hold_out(text: bytes, count: int) -> tuple[list[bytes], bytes]:
     """Evenly spaced pieces, and the text without them.
 
-    Their surroundings go too, since real held-out text has no neighbours to be counted in.
+    Their surroundings and their copies go too, since real held-out text has neither in training.
     """
     step = max(1, len(text) // count)
     length, margin = min(PIECE_BYTES, max(1, step // 8)), min(20_000, step // 20)
     starts = np.arange(step // 2, len(text), step)[:count].tolist()
     ends = [0, *(start + length + margin for start in starts)]
     kept = zip(ends, [*(start - margin for start in starts), len(text)], strict=True)
-    return [text[s : s + length] for s in starts], b"".join(text[a:b] for a, b in kept)
+    pieces, rest = [text[s : s + length] for s in starts], b"".join(text[a:b] for a, b in kept)
+    for piece in pieces:
+        for start in range(0, len(piece) - WINDOW + 1, WINDOW):
+            rest = rest.replace(piece[start : start + WINDOW], b"")
+    return pieces, rest
 
 
 def _download(candidate: Candidate) -> str | None:

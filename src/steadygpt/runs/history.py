@@ -105,7 +105,7 @@ _ORDER = (
     *(*_NETWORK, "network_code", "core_code", "earlier_cores", "initial_weights"),
     *("data.text", *_SPLIT, "data.parts", *_TOKENIZER, "data.vocabulary", "data.tokens"),
     *(*_LOADER, "data.", "batch_order"),
-    *("model.", "averaging.", "recovery.", "trainer.", "early_stopping."),
+    *("model.", "averaging.", "recovery.", "trainer.", "early_stopping.", "changed_settings"),
     *("versions.", "git_commit"),
 )
 _TEXT = ("data.text", *_SPLIT)
@@ -150,7 +150,7 @@ def _facts(history: History) -> dict[str, Any]:
     named = ("device", "device_name", "precision", "processes", "threads", "seed", "git_commit")
     return (
         {key: value for key, value in history.settings.items() if not key.startswith(_INCIDENTAL)}
-        | {key: record.get(key) for key in (*named, "earlier_cores")}
+        | {key: record.get(key) for key in (*named, "earlier_cores", "changed_settings")}
         | {key: (record["hashes"].get(name) or "")[:12] for key, name in _HASHES.items()}
         | {f"versions.{name}": version for name, version in record["versions"].items()}
     )

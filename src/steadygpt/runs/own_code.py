@@ -17,7 +17,10 @@ from steadygpt.support.files import atomic_write, is_users_module, is_users_path
 from steadygpt.support.places import REMOVED, is_secret
 
 _PACKAGE = Path(__file__).absolute().parents[1]
-_CORE = ("fit.py", "module.py", "datamodule.py", "optim.py", "settings.py", "model/gpt.py")
+_CORE = (
+    *("fit.py", "module.py", "datamodule.py", "optim.py", "settings.py", "model/gpt.py"),
+    *("model/architecture.py", "model/kernels/*.py"),  # with what the network is made of
+)
 _LONG_WORD = re.compile(r"(?=.*\d)[\w+/=-]{16,}")  # with a digit, as keys have
 
 
@@ -43,7 +46,8 @@ def read_code(objects: Iterable[object]) -> dict[Path, bytes]:
 @functools.cache
 def core_code() -> tuple[str, dict[Path, bytes]]:
     """The hash of the core, which users edit in place, and its files in a folder named for that."""
-    sources = {name: (_PACKAGE / name).read_text("utf-8").encode() for name in _CORE}
+    files = (file for pattern in _CORE for file in sorted(_PACKAGE.glob(pattern)))
+    sources = {file.relative_to(_PACKAGE): file.read_text("utf-8").encode() for file in files}
     digest = hashlib.sha256(b"\0".join(sources.values())).hexdigest()
     return digest, {_core_folder(digest) / name: each for name, each in sources.items()}
 

@@ -18,11 +18,13 @@ from filelock import Timeout
 from steadygpt.errors import RunError, UserError
 from steadygpt.runs.folder import LOGS, RunFolder
 from steadygpt.runs.mirror import LOCK
+from steadygpt.runs.own_code import core_code
 from steadygpt.runs.record import has_diverged, read_record
 from steadygpt.support import display, locks
 from steadygpt.support.places import redacted
 
 Slot = dict[str, str]  # the environment that gives a trial its GPUs or its threads
+_ALTERATIONS = ("changed_settings", "earlier_cores", "parent")
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,13 @@ class Trial:
         return record.get("status") in ("finished", "early_stopped") or has_diverged(record)
 
     @property
+    def was_altered(self) -> bool:
+        """By someone who went on with it by hand, under other settings or another core."""
+        record = read_record(self.run)
+        is_our_core = record.get("hashes", {}).get("core") in (None, core_code()[0])
+        return not is_our_core or any(map(record.get, _ALTERATIONS))
+
+    @property
     def is_running(self) -> bool:
         """A trial may outlive a sweep that was killed."""
         try:
@@ -56,10 +65,10 @@ class Trial:
             return isinstance(error, Timeout)
         return False
 
-    def set_aside(self) -> None:
+    def set_aside(self) -> Path:
         """It may have read something else than its folder is named for."""
         places = (self.root.with_name(f"set_aside_{number}") for number in count(1))
-        self.root.rename(next(place for place in places if not place.exists()))
+        return self.root.rename(next(place for place in places if not place.exists()))
 
     def start(self, slot: Slot) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-m", "steadygpt", "fit", *self.arguments, "--auto_resume"]
@@ -102,6 +111,11 @@ def slots(
 
 
 def run_trials(trials: list[Trial], free: list[Slot]) -> None:
+    for each in (trial for trial in trials if trial.was_altered):
+        if each.is_running:
+            raise UserError(f"{display.short(each.run.path)} is training. Wait for it to end.")
+        place = display.short(each.set_aside())
+        log.warning("%s was changed by hand, so it runs anew. It is kept in %s.", each.label, place)
     waiting = [trial for trial in trials if not trial.is_done]
     if done := len(trials) - len(waiting):
         log.info("%d of them have ended already.", done)

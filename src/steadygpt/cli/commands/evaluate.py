@@ -16,6 +16,7 @@ from typing import Any
 
 import yaml
 
+from steadygpt.analysis.lineage import lineage_of
 from steadygpt.data.chat_template import require_template
 from steadygpt.data.documents import Pieces
 from steadygpt.data.pretokenized import holds_tokens
@@ -96,6 +97,7 @@ def evaluate(
         if apply_chat_template:
             require_template(each.tokenizer, name)
     cards = [each.ours["data"] if isinstance(each, Checkpoint) else None for each in stored]
+    sets = [lineage_of(each)["training_sets"] for each in stored]
     are_tuned = [isinstance(each, Checkpoint) and _is_tuned(each) for each in stored]
     # One model is in memory at a time.
     built = (build(stored.pop(0), chosen, own) for own in classes)
@@ -110,7 +112,7 @@ def evaluate(
             encoding=encoding,
             formats=(format,),
         )
-        results = _score_text(built, cards, settings, stride, context_length)
+        results = _score_text(built, sets, settings, stride, context_length)
     rows = [{"model": name} | result for name, result in zip(names, results, strict=True)]
     if json:
         print(dumps(rows[0] | {"models": rows}, default=float))
@@ -123,7 +125,7 @@ def evaluate(
 
 def _score_text(
     models: Iterator[LanguageModel],
-    cards: list[dict[str, Any] | None],
+    training_sets: list[list[str]],
     settings: TextSettings,
     stride: int | None,
     context_length: int | None,
@@ -141,8 +143,8 @@ def _score_text(
 
             for model in models:
                 row = asdict(model.score_pieces(pieces(), size, stride, context_length))
-                card, window = cards[len(rows)], (stride, context_length)
-                share, rest = split_by_training(model, card, pieces(), *window)
+                sets, window = training_sets[len(rows)], (stride, context_length)
+                share, rest = split_by_training(model, sets, pieces(), *window)
                 unseen = row if share == 0 else rest and asdict(rest)
                 rows.append(row | {"trained_share": share, "unseen": unseen})
                 del model
@@ -176,7 +178,7 @@ def _training_note(row: Row, card: dict[str, Any] | None, is_tuned: bool) -> str
             f"{name} was tuned on none of this text, though its base may have been trained on it."
         )
     if not share:
-        return "" if share is None else f"{name} was trained on none of this text."
+        return f"{name} was trained on none of this text." if share == 0 and card else ""
     rest = "Score text that it has not seen."
     if unseen:
         amount, bits = display.size(unseen["bytes"]), unseen["bits_per_byte"]

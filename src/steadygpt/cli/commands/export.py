@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from safetensors import SafetensorError
 
-from steadygpt.analysis.lineage import LINEAGE, cautions, lineage_of
+from steadygpt.analysis.lineage import LINEAGE, cautions, checked_lineage
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference import destination, hf_export, peft_export
 from steadygpt.inference.code_export import write_with_code
@@ -52,7 +52,7 @@ def export(
             raise UserError(
                 f"{output} holds the model itself, or its base. Choose another --output."
             )
-    lineage, told = lineage_of(stored), cautions(stored)
+    told = cautions(stored, lineage := checked_lineage(stored, network))
     activation = advice = None
     if network and (stock := hf_export.as_stock(stored, network)):
         (stored, activation), network = stock, None

@@ -100,6 +100,7 @@ class Recorder(Checkpoint):
                 self.run.write_config(self._state.settings)
             self._facts, record = facts_of(trainer, pl_module, settings), read_record(self.run)
             self._facts["earlier_cores"] = earlier_cores(record)
+            self._facts["changed_settings"] = self._state.request.get("changed")
             hashes, before = self._facts["hashes"], record.get("hashes", {})
             hashes["initial_weights"], self._facts["parent"] = self._initial_weights, self._parent
             has_probe = self._state.resumed.get("probe")

@@ -150,6 +150,7 @@ def require_agreement(facts: dict[str, Any]) -> None:
                 message = (
                     f"The processes disagree on {name}: {value} in process 0, and "
                     f"{theirs.get(name)} in process {rank}. Give every machine the same command "
-                    "and text, a stated seed, and a trainer.default_root_dir that all can read."
+                    "and text, a stated seed, and a trainer.default_root_dir that all can read, "
+                    "and stop any other job that writes this run."
                 )
                 raise agreed(UserError(message))
