@@ -80,7 +80,7 @@ def test_make_refuses_a_python_that_the_pinned_torch_does_not_serve(version):
     for name in ("Makefile", "pyproject.toml", "constraints.txt"):
         shutil.copy(ROOT / name, name)
     Path("sitecustomize.py").write_text(f"import sys; sys.version_info = {(*version, 0)}")
-    with mock.patch.dict("os.environ", PYTHONPATH=".", MAKEFLAGS=""):
+    with mock.patch.dict("os.environ", PYTHONPATH=".", MAKEFLAGS="", CONSTRAINTS="constraints.txt"):
         done = subprocess.run(["make", f"PYTHON={sys.executable}"], capture_output=True, text=True)
     assert done.returncode and "make PYTHON=python3.13" in done.stderr
     assert not Path(".venv").exists()

@@ -52,8 +52,7 @@ def export(
             raise UserError(
                 f"{output} holds the model itself, or its base. Choose another --output."
             )
-    told = cautions(stored, lineage := checked_lineage(stored, network))
-    activation = advice = None
+    as_trained, activation, advice = (stored, network), None, None
     if network and (stock := hf_export.as_stock(stored, network)):
         (stored, activation), network = stock, None
     if network and format != "hf":
@@ -72,6 +71,7 @@ def export(
                 advice = write_with_code(require_own(stored), network, folder, dtype, target.name)
             else:
                 hf_export.write_hf(stored, folder, dtype, target.name, activation)
+            told = cautions(as_trained[0], lineage := checked_lineage(*as_trained))
             if format != "gguf":
                 _add_lineage(folder, lineage, told)
             size = display.size(sum(file.stat().st_size for file in folder.iterdir()))
