@@ -56,7 +56,7 @@ def _fit(options: Namespace, variant: str, steps: int, seed: int) -> tuple[float
         )
         text = [f"--data.path={options.text}"] if options.text else []
         arguments = [*settings.split(), *text, f"--trainer.default_root_dir={folder}"]
-        data = fit_here(arguments).datamodule
+        data = fit_here(arguments).data
         run = Path(folder, "lightning_logs", "version_0")
         rate = statistics.median(value for _, value in curves(run)["tokens_per_second"])
         bits = json.loads((run / "run.json").read_text())["best_val_bits_per_byte"]

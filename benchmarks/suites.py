@@ -32,9 +32,10 @@ def loss(options: Namespace) -> None:
     text = options.text
     if text is None:  # fetched now, so that the download is not timed
         from steadygpt.data.download import download
+        from steadygpt.support.places import Place
 
         config = yaml.safe_load((ROOT / "configs/shakespeare.yaml").read_text())
-        text = download(config["data"]["path"])
+        text = download(Place(config["data"]["path"]))
 
     def validations(run_folder: Path) -> dict:
         points = _curves(run_folder)["val_bits_per_byte"]
