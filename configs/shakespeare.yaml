@@ -1,4 +1,4 @@
-# The best loss that we reach on Tiny Shakespeare in about two minutes on two CPU cores.
+# The best loss that we reach on Tiny Shakespeare in a minute or two on two CPU cores.
 # It suits any megabyte of prose: add --data.path my.txt.
 seed_everything: 123
 
