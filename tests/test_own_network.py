@@ -134,7 +134,8 @@ def test_an_edit_to_the_network_shows_on_resuming_and_in_compare(project, writte
     assert "edited" not in project.resume(*config, "--trainer.max_steps", 26).ok().err
     project.fit(*written("self.head(x.relu())"), "--trainer.max_steps", 26).ok()
     found = project.steady("compare", project.run(0), project.run(1), "--json").json()
-    assert [difference["key"] for difference in found["differences"]] == ["network_code"]
+    keys = [difference["key"] for difference in found["differences"]]
+    assert keys == ["network_code", "changed_settings"]  # the first run was lengthened
     project.resume(*config, "--trainer.max_steps", 28).refused("is not the one of")
     saved = project.saved()
     del saved["steadygpt"]["probe"]  # as in a checkpoint of an earlier version
