@@ -228,7 +228,7 @@ def test_a_trial_that_was_trained_on_by_hand_runs_anew(project, monkeypatch):
     last = Path(before["runs"][0], "checkpoints/last.ckpt")
     project.steady("fit", "--ckpt_path", last, "--trainer.max_steps=48").ok()
     again = project.steady(*command)
-    assert again.json()["groups"] == [before] and "changed by hand" in again.err
+    assert again.json()["groups"] == [before] and "so it runs again" in again.err
     (kept,) = Path().glob("lightning_logs/sweep_*/*/set_aside_1/*/*/run.json")
     assert json.loads(kept.read_text())["changed_settings"] == ["trainer.max_steps"]
 

@@ -186,12 +186,15 @@ def test_a_verdict_clears_only_the_checkpoint_that_it_sampled(project, steady, o
     for name in ("best", "last"):
         said = project.steady("export", name, "--format=hf", f"--output=model_{name}").ok().out
         assert ("could not be checked" in said) == (name == "last")
+    steady(*shlex.split(said.partition("export again: ")[2])[1:]).ok()
+    assert "checked" not in project.steady("export", "last", "--format=hf", "--output=b").ok().out
 
 
 @pytest.mark.slow
-def test_held_out_chats_that_the_base_was_trained_on_are_told(project, story):
+@pytest.mark.parametrize(("system", "size"), [(200, 150), (0, 12)])
+def test_held_out_chats_that_the_base_was_trained_on_are_told(project, story, system, size):
     rows = [
-        {"system": story[:200], "prompt": f"Part {n}?", "completion": story[n : n + 150].strip()}
+        {"system": story[:system], "prompt": f"Part {n}?", "completion": story[n : n + size]}
         for n in range(200, 6200, 150)
     ]
     for name, some in {"a": rows[:30], "seen": rows[10:20], "new": rows[30:]}.items():

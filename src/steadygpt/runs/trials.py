@@ -115,7 +115,12 @@ def run_trials(trials: list[Trial], free: list[Slot]) -> None:
         if each.is_running:
             raise UserError(f"{display.short(each.run.path)} is training. Wait for it to end.")
         place = display.short(each.set_aside())
-        log.warning("%s was changed by hand, so it runs anew. It is kept in %s.", each.label, place)
+        log.warning(
+            "The trial with %s was resumed with other settings or source, so it runs again. "
+            "The changed one is kept in %s.",
+            each.label,
+            place,
+        )
     waiting = [trial for trial in trials if not trial.is_done]
     if done := len(trials) - len(waiting):
         log.info("%d of them have ended already.", done)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from safetensors import SafetensorError
 
 from steadygpt.analysis.lineage import LINEAGE, cautions, checked_lineage
+from steadygpt.data.passages import cached_corpus
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference import destination, hf_export, peft_export
 from steadygpt.inference.code_export import write_with_code
@@ -13,6 +14,8 @@ from steadygpt.inference.gguf_export import write_gguf
 from steadygpt.inference.loading import StoredModel, open_model, require_own
 from steadygpt.inference.modelfile import modelfile
 from steadygpt.inference.read_back import WeightType
+from steadygpt.inference.unseen import is_from_text
+from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.support import display
 from steadygpt.support.places import output_path
 
@@ -52,10 +55,9 @@ def export(
             raise UserError(
                 f"{output} holds the model itself, or its base. Choose another --output."
             )
-    as_trained, activation, advice = (stored, network), None, None
-    if network and (stock := hf_export.as_stock(stored, network)):
-        (stored, activation), network = stock, None
-    if network and format != "hf":
+    stock = hf_export.as_stock(stored, network) if network else None
+    (plain, activation), advice = stock or (stored, None), None
+    if network and not stock and format != "hf":
         raise UserError(f"{network} cannot be exported as {format.upper()}. Use --format hf.")
     if activation and format != "hf":
         raise UserError(
@@ -64,20 +66,20 @@ def export(
     try:
         with destination.scratch_beside(target, output) as folder:
             if format == "gguf":
-                write_gguf(stored, folder / target.name, dtype, target.stem)
+                write_gguf(plain, folder / target.name, dtype, target.stem)
             elif format == "peft":
-                advice = peft_export.write_adapter(stored, folder, dtype)
-            elif network:
+                advice = peft_export.write_adapter(plain, folder, dtype)
+            elif network and not stock:
                 advice = write_with_code(require_own(stored), network, folder, dtype, target.name)
             else:
-                hf_export.write_hf(stored, folder, dtype, target.name, activation)
-            told = cautions(as_trained[0], lineage := checked_lineage(*as_trained))
+                hf_export.write_hf(plain, folder, dtype, target.name, activation)
+            told = cautions(stored, lineage := checked_lineage(stored, network))
             if format != "gguf":
                 _add_lineage(folder, lineage, told)
             size = display.size(sum(file.stat().st_size for file in folder.iterdir()))
             if format == "gguf":
                 destination.put_file(folder / target.name, target)
-                advice = _write_modelfile(stored, folder, target)
+                advice = _write_modelfile(plain, folder, target)
             else:
                 destination.put_folder(folder, target)
     except (OSError, SafetensorError) as error:
@@ -87,6 +89,11 @@ def export(
     print(display.printable(f"Wrote {output} ({size})."))
     for line in filter(None, [advice, *told]):
         print(display.printable(line))
+    card = stored.ours.get("data") if isinstance(stored, Checkpoint) else None
+    is_unchecked = lineage["recites"] is None and is_from_text(card)
+    if card and is_unchecked and not cached_corpus(card["tokens_sha256"], stored.tokenizer):
+        restore = display.command("prepare", "--ckpt_path", model)
+        print(f"To check it, put its training set into the cache, and export again: {restore}")
 
 
 def _add_lineage(folder: Path, lineage: dict[str, Any], told: list[str]) -> None:
