@@ -329,7 +329,7 @@ def test_one_message_names_every_unknown_field_and_its_remedy_works(steady):
 
 @pytest.mark.slow
 def test_validate_scores_every_chat_of_another_file_and_only_the_bytes_that_it_scores(
-    project, steady, bases
+    project, steady, bases, own_cache
 ):
     short, long = as_messages("a", "Yes."), as_messages("Is it deep? " * 9, "Very, very deep.")
     write_rows("a.jsonl", [{"messages": as_messages("a" * n, "b")} for n in range(1, 12)])
@@ -346,4 +346,7 @@ def test_validate_scores_every_chat_of_another_file_and_only_the_bytes_that_it_s
     cut = score([short, long], fitted)
     assert "have none left" in cut.err
     assert cut.json() == pytest.approx(score([short]).json()) != whole
-    assert "shares 1 document" in score([short, as_messages("aaa", "b")]).ok().err
+    with_a_copy = [short, as_messages("aaa", "b")]
+    assert "The model was trained on" in score(with_a_copy).ok().err
+    steady("cache", "--clear").ok()
+    assert "shares 1 document" in score(with_a_copy).ok().err
