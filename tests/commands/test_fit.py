@@ -1,14 +1,12 @@
 import re
 import shlex
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import yaml
 from tensorboard.plugins.hparams import metadata
 
 from benchmarks.run_state import curves, differences, events
-from steadygpt.engine.hardware import choose_precision
 from tests.helpers import ROOT, STORY
 
 
@@ -143,18 +141,6 @@ def test_the_default_config_learns_the_story(steady, tmp_path):
     assert 8000 <= len(STORY.read_text().split()) <= 12_000
     out = steady("fit", "--config", "configs/gpt_small.yaml", "--trainer.max_steps", 60).ok().out
     assert float(re.search(r"([\d.]+) bits per byte", out)[1]) < 3.2  # 4.2 when untrained
-
-
-@pytest.mark.parametrize(
-    ("cuda", "bf16", "chosen"),
-    [(False, False, "32-true"), (True, True, "bf16-mixed"), (True, False, "16-mixed")],
-)
-def test_the_precision_follows_the_hardware(cuda, bf16, chosen):
-    with mock.patch.multiple(
-        "torch.cuda", is_available=lambda: cuda, is_bf16_supported=lambda including_emulation: bf16
-    ):
-        assert choose_precision("auto", None) == chosen
-        assert choose_precision("cpu", None) == "32-true"
 
 
 def test_the_best_recipe_is_the_default_and_the_book_keeps_its_own(steady):

@@ -17,6 +17,7 @@ import torch
 from lightning import fabric
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 from torch.overrides import TorchFunctionMode
+from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -140,6 +141,8 @@ class SimulatedDevice(contextlib.ExitStack):
         )
         if is_cuda:
             self._patch_cuda()
+        else:
+            self._patch(torch, __version__=TorchVersion("2.14.1"))
         self.enter_context(Operations())
         self.enter_context(Factories())
         return self
@@ -196,6 +199,7 @@ class SimulatedDevice(contextlib.ExitStack):
         self._patch(torch.accelerator, current_stream=lambda: stream)
         self._patch(
             torch.cuda,
+            init=mock.Mock(),
             get_device_name=lambda *_: "NVIDIA H100 80GB HBM3",
             get_device_capability=lambda *_: self.capability,
             get_device_properties=lambda *_: card,

@@ -7,17 +7,18 @@ from steadygpt.cli.request import Request
 from steadygpt.engine.hardware import choose_accelerator, choose_precision, device_here
 from steadygpt.engine.trainer import CPU_PROCESSES, SHARDED, asks_for_several
 from steadygpt.support import gpus, ranks
-from steadygpt.support.devices import limit_kernel_caches
+from steadygpt.support.devices import gpu_count, limit_kernel_caches
 
 
 def settle_device(config: Namespace, command: str) -> torch.device | None:
     """A review may be for a GPU that is not here, and has none."""
     trainer = config.trainer
-    if command not in ("review", "prepare"):
+    is_elsewhere = command == "review" and config.plan.gpu
+    is_review_of_default = command == "review" and trainer.accelerator == "auto"
+    if command not in ("review", "prepare") or (is_review_of_default and not is_elsewhere):
         several = asks_for_several(trainer.as_dict())
         trainer.accelerator = choose_accelerator(trainer.accelerator, several)
     limit_kernel_caches()
-    is_elsewhere = command == "review" and config.plan.gpu
     return None if is_elsewhere else device_here(trainer.accelerator)
 
 
@@ -43,7 +44,7 @@ def processes_of(config: Namespace, device: torch.device | None) -> int:
 def _devices_per_node(config: Namespace, device: torch.device | None) -> int:
     devices = config.trainer.devices
     if str(devices) in ("auto", "-1"):
-        here = torch.accelerator.device_count() if device else 1
+        here = gpu_count() if device else 1
         if device and device.type == "cpu":
             here = CPU_PROCESSES if config.trainer.strategy != "auto" else 1
         return config.plan.devices_per_node or here

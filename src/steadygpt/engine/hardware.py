@@ -14,7 +14,16 @@ from torch import nn
 from steadygpt.errors import UserError
 from steadygpt.model.size import flops_per_token
 from steadygpt.support import gpus
-from steadygpt.support.devices import device_name, has_bf16, has_quick_bf16, unusable_gpu, wait_for
+from steadygpt.support.devices import (
+    CPU,
+    choose_device,
+    default_device,
+    device_name,
+    has_bf16,
+    has_quick_bf16,
+    usable_gpu,
+    wait_for,
+)
 from steadygpt.support.display import counted
 from steadygpt.support.timing import measure
 
@@ -24,16 +33,17 @@ log = logging.getLogger(__name__)
 
 
 def choose_accelerator(accelerator: Any, several_processes: bool) -> Any:
-    """`auto` becomes `cpu` where Lightning would take a GPU that cannot do the run."""
-    if accelerator in ("auto", "gpu", "cuda") and (fault := unusable_gpu()):
-        if accelerator != "auto":
-            raise UserError(f"trainer.accelerator is {accelerator}. {fault}")
-        log.warning("%s\nUntil then, the CPU does the work.", fault)
-        return "cpu"
-    if accelerator == "auto" and several_processes and torch.backends.mps.is_available():
+    """Refuse a GPU that is not here, and turn `auto` into `cpu` where it passes over a GPU."""
+    if accelerator not in ("auto", "cpu", "gpu", "cuda", "mps"):
+        return accelerator  # Lightning knows it, or refuses it
+    device = choose_device(accelerator, "trainer.accelerator")
+    if accelerator != "auto":
+        return accelerator
+    if device.type == "mps" and several_processes:
         log.info("Apple's GPU serves only one process, so the processes run on the CPU.")
         return "cpu"
-    return accelerator
+    lightning_finds_a_gpu = torch.cuda.device_count() or torch.backends.mps.is_available()
+    return "cpu" if device.type == "cpu" and lightning_finds_a_gpu else "auto"
 
 
 def choose_precision(accelerator: Any, asked: Any, width: int = 0) -> Any:
@@ -41,20 +51,16 @@ def choose_precision(accelerator: Any, asked: Any, width: int = 0) -> Any:
 
     A CPU takes bf16 for a GPT of a `width` at which that is quicker, and otherwise fp32.
     """
-    cuda, mps = torch.cuda.is_available(), torch.backends.mps.is_available()
-    if not {"gpu": cuda or mps, "cuda": cuda, "mps": mps}.get(accelerator, True):
-        raise UserError(
-            f"trainer.accelerator is {accelerator}, but torch {torch.__version__} finds no such "
-            "GPU. Set trainer.accelerator to auto, or install a torch that is built for your GPU."
-        )
-    on_cpu = accelerator == "cpu" or (accelerator == "auto" and not (cuda or mps))
+    device = device_here(accelerator)
+    kind = device.type if device else None
+    on_cpu = kind == "cpu"
     if asked is None:
         if on_cpu and width >= BF16_CPU_WIDTH and has_quick_bf16():
             return "bf16-mixed"
-        if on_cpu or not cuda:
+        if kind != "cuda":
             return "32-true"
         return "bf16-mixed" if has_bf16(torch.device("cuda")) else "16-mixed"
-    if not on_cpu and not cuda and mps and str(asked).startswith("64"):
+    if kind == "mps" and str(asked).startswith("64"):
         raise UserError(
             f"trainer.precision is {asked}, and Apple's GPU has no float64. "
             "Set it to null, or trainer.accelerator to cpu."
@@ -84,10 +90,12 @@ class ScoringInFp32(MixedPrecision):
 
 def device_here(accelerator: Any) -> torch.device | None:
     """The device that `trainer.accelerator` means on this machine, if it has one."""
-    present = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator == "cpu" or (accelerator == "auto" and not present):
-        return torch.device("cpu")
-    return present if present and accelerator in ("auto", "gpu", present.type) else None
+    gpu = usable_gpu()
+    if accelerator == "cpu":
+        return CPU
+    if accelerator == "auto":
+        return default_device()
+    return gpu if gpu and accelerator in ("gpu", gpu.type) else None
 
 
 @contextmanager

@@ -19,12 +19,13 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from steadygpt.engine.callbacks.progress import Progress
 from steadygpt.engine.distributed.zero import ZeroStrategy
-from steadygpt.engine.hardware import ScoringInFp32
+from steadygpt.engine.hardware import ScoringInFp32, device_here
 from steadygpt.engine.overrides import is_gpt_module
 from steadygpt.engine.saving import AtomicCheckpointIO
 from steadygpt.errors import UserError
 from steadygpt.settings import Settings
 from steadygpt.support import display, ranks
+from steadygpt.support.devices import CPU, gpu_count
 from steadygpt.support.places import Place
 
 SHARDED = ("fsdp2", "fsdp2_hybrid")
@@ -124,10 +125,9 @@ def asks_for_several(options: dict[str, Any]) -> bool:
 
 def starts_processes(options: dict[str, Any]) -> bool:
     """Whether this process would start others. Under a launcher, they have been started."""
-    devices, gpus = options["devices"], torch.accelerator.device_count()
-    on_several_gpus = (
-        gpus > 1 and devices != 1 and not (isinstance(devices, list) and not devices[1:])
-    )
+    devices = options["devices"]
+    asks_for_one = devices == 1 or (isinstance(devices, list) and len(devices) <= 1)
+    on_several_gpus = not asks_for_one and gpu_count() > 1
     is_started = ranks.outside_launch() or "LOCAL_RANK" in os.environ
     return (asks_for_several(options) or on_several_gpus) and not is_started
 
@@ -177,7 +177,7 @@ def distribution(options: dict[str, Any], plugins: list[Any]) -> dict[str, Any]:
 
 
 def _is_on_cpu(accelerator: Any) -> bool:
-    return accelerator == "cpu" or (accelerator == "auto" and not torch.accelerator.is_available())
+    return device_here(accelerator) == CPU
 
 
 def _build(strategy: Any) -> Any:

@@ -1,9 +1,12 @@
-"""This machine's devices: naming one, waiting for it, and noticing a GPU that torch cannot use."""
+"""This machine's devices: which of them torch can use, choosing one, and waiting for it."""
 
+import logging
 import os
 import platform
+import re
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +14,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
-from steadygpt.errors import RunError
+from steadygpt.errors import RunError, UserError
 from steadygpt.support import display
+
+CPU = torch.device("cpu")
+# CUDA 13 needs this driver and this compute capability. The builds for CUDA 12.6 take older ones.
+CUDA_13_DRIVER = 580
+CUDA_13_CAPABILITY = 7.5
+TESTED_TORCH = "torch==2.13.0"  # as in constraints.txt. From 2.15 on there is no build for 12.6
+# Before this version, some matrix products on Apple's GPU are wrong, and raise nothing.
+FIRST_TORCH_FOR_MPS = "2.14"
+
+log = logging.getLogger(__name__)
 
 
 def _cpu_capabilities() -> dict[str, Any]:
@@ -77,18 +91,91 @@ def require_on(device: torch.device, what: str, tensors: Iterable[Tensor]) -> No
             )
 
 
-# CUDA 13 needs this driver and this compute capability. The builds for CUDA 12.6 take older ones.
-CUDA_13_DRIVER, CUDA_13_CAPABILITY = 580, 7.5
-TESTED_TORCH = "torch==2.13.0"  # as in constraints.txt. From 2.15 on there is no build for 12.6
+# Which devices torch can use
+
+
+def cuda_starts() -> bool:
+    """Try to start CUDA, and make `torch.cuda.is_available()` give the same answer from now on.
+
+    Once Lightning is imported, that function only asks NVML, which lists a card under any driver.
+    Lightning and torch then start CUDA to save its random state, even in a run on the CPU.
+    """
+    with warnings.catch_warnings(action="ignore"):  # torch's own, which has no remedy
+        if not torch.cuda.is_available():
+            return False
+        try:
+            torch.cuda.init()
+        except RuntimeError:
+            os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"
+            torch.cuda.is_available()  # it warns the first time
+            return False
+    return True
+
+
+def usable_gpu() -> torch.device | None:
+    """Return the kind of GPU on which torch can compute here, if there is one."""
+    if cuda_starts():
+        return torch.device("cuda") if _has_code_for_the_card() else None
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    return None if gpu is None or gpu.type == "cuda" else gpu
+
+
+def gpu_count() -> int:
+    """Count the GPUs on which torch can compute."""
+    return torch.accelerator.device_count() if usable_gpu() else 0
+
+
+def default_device() -> torch.device:
+    """Return the device that `auto` means."""
+    gpu = usable_gpu()
+    return CPU if gpu is None or _mps_fault(gpu) else gpu
+
+
+def choose_device(name: str, setting: str = "--device") -> torch.device:
+    """Return the device that the user named, and say why `auto` passes over a GPU.
+
+    `gpu` means whichever kind is here. `setting` is where the user gave the name.
+    """
+    gpu = usable_gpu()  # also for the CPU, so that no library starts a CUDA that cannot start
+    if name == "cpu":
+        return CPU
+    fault = _mps_fault(gpu) if gpu else unusable_gpu()
+    if name == "auto":
+        if fault:
+            log.warning("%s\nUntil then, the CPU does the work.", fault)
+        return default_device()
+    if fault and not gpu:
+        raise UserError(f"{setting} is {name}. {fault}")
+    if not (gpu and re.fullmatch(rf"gpu|{gpu.type}(:\d+)?", name)):
+        choices = f"auto, cpu or {gpu.type}" if gpu else "auto or cpu"
+        raise UserError(
+            f"There is no device {name} here: torch {torch.__version__} finds no such GPU. "
+            f"Set {setting} to {choices}."
+        )
+    if fault:
+        log.warning(fault)
+    return gpu if name == "gpu" else torch.device(name)
+
+
+def _mps_fault(gpu: torch.device) -> str | None:
+    """Give the cause and the remedy, if this is Apple's GPU under a torch that errs on it."""
+    if gpu.type != "mps" or TorchVersion(torch.__version__) >= FIRST_TORCH_FOR_MPS:
+        return None
+    upgrade = display.command("install", f"torch>={FIRST_TORCH_FOR_MPS}", module="pip")
+    return (
+        f"On Apple's GPU, torch {torch.__version__} can give wrong results. "
+        f"Install a later one, which needs macOS 14:\n  {upgrade}"
+    )
 
 
 def unusable_gpu() -> str | None:
-    """The cause and the remedy, if there is such a GPU."""
-    if torch.cuda.is_available():
-        if torch.version.hip or _has_code_for(capability := torch.cuda.get_device_capability()):
+    """Give the cause and the remedy, if there is an NVIDIA card that torch cannot use."""
+    if cuda_starts():
+        if _has_code_for_the_card():
             return None
-        name, cause = torch.cuda.get_device_name(), "has no code for it"
-        remedy = _install(cuda_13=capability >= (10, 0))
+        name = torch.cuda.get_device_name()
+        cause = "has no code for it"
+        remedy = _install(cuda_13=torch.cuda.get_device_capability() >= (10, 0))
     elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (found := _ask_the_driver()):
         return None
     else:
@@ -110,8 +197,11 @@ def _install(cuda_13: bool) -> str:
     return f"Install a build that fits:\n  {display.command(*words, module='pip')}"
 
 
-def _has_code_for(capability: tuple[int, int]) -> bool:
+def _has_code_for_the_card() -> bool:
     """Machine code runs within its generation, and portable code on every later GPU too."""
+    if torch.version.hip:
+        return True
+    capability = torch.cuda.get_device_capability()
     for entry in torch.cuda.get_arch_list():  # like sm_86 or compute_120
         kind, _, number = entry.partition("_")
         built = divmod(int(number.rstrip("af")), 10)
