@@ -164,7 +164,9 @@ def test_an_export_keeps_every_kind_of_buffer_and_takes_nothing_private(project,
     assert "0123" not in (project.run() / "code/network.py").read_text()
 
 
-@pytest.mark.parametrize(("name", "cause"), [("Keyed", "api_key"), ("Reading", "notes.txt")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("Keyed", "network.py, line 8"), ("Reading", "notes.txt")]
+)
 def test_code_that_needs_something_private_is_refused(project, network_py, name, cause):
     project.fit(f"--model.network=network.{name}").ok()
     exporting(project, f"network.{name}").refused(cause)

@@ -99,6 +99,14 @@ class Bundle:
             sources[flat_name(module)] = "\n\n\n".join(["\n".join(imports), *body]).lstrip() + "\n"
         return sources
 
+    @property
+    def originals(self) -> dict[str, list[ast.stmt]]:
+        """The statements that were taken, as they stand in each file, by that file's path."""
+        return {
+            inspect.getfile(sys.modules[module]): [self._statements(module)[n] for n in kept]
+            for module, kept in self._kept.items()
+        }
+
     def take(self, module: str, name: str) -> None:
         if (module, name) in self._taken or not hasattr(sys.modules[module], name):
             return  # or it is a local name, or a built-in one

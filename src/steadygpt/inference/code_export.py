@@ -31,7 +31,7 @@ from steadygpt.model.architecture import Architecture
 from steadygpt.model.probe import Probe, forward_of
 from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.runs.own_code import secrets_in
+from steadygpt.support import display
 
 MODELING, _BUILDER = "modeling_steadygpt", "building_steadygpt"
 _PACKAGE = "steadygpt_export"  # while the written code is tried
@@ -98,17 +98,13 @@ def _write_code(kind: type, folder: Path) -> set[str]:
     """Returns the libraries that it imports."""
     roots = [kind, Architecture] if takes_shape(kind) else [kind]
     bundle = Bundle(*roots)
+    _refuse_keys(kind, bundle)
     sizes = (
         "Architecture(**shape)"
         if takes_shape(kind)
         else 'shape["vocab_size"], shape["context_length"]'
     )
     files = bundle.files
-    if secrets := [name for source in files.values() for name in secrets_in(source)]:
-        raise UserError(
-            f"{kind.__name__} uses {secrets[0]}, which looks like a secret and would be exported "
-            "with its code. Read it from the environment, or rename it if it is none."
-        )
     lines = ["# transformers copies only the files that are imported like this."]
     lines += [f"from .{name} import __name__ as _" for name in sorted(files)]
     lines += [f"from .{flat_name(each.__module__)} import {each.__name__}" for each in roots]
@@ -119,6 +115,19 @@ def _write_code(kind: type, folder: Path) -> set[str]:
     for name, source in files.items():
         (folder / f"{name}.py").write_text(source, "utf-8")
     return bundle.libraries
+
+
+def _refuse_keys(kind: type, bundle: Bundle) -> None:
+    from steadygpt.inference import key_scan  # no other export needs detect-secrets
+
+    findings = key_scan.find_keys(bundle.originals)
+    if findings:
+        places = [f"{display.short(Path(each.file))}, line {each.line}" for each in findings]
+        raise UserError(
+            f"The code of {kind.__name__} would be exported with what looks like a key or a "
+            f"password: {'; '.join(places)}. Take it out of what the class uses. If it is no "
+            f"secret, end its line with: {key_scan.ALLOWING_COMMENT}"
+        )
 
 
 def _all_tensors(network: nn.Module) -> dict[str, Tensor]:

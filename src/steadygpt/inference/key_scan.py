@@ -1,0 +1,133 @@
+"""Finding keys and passwords in source that is about to be exported, with detect-secrets.
+
+The scanner reads a line at a time, and knows a password only in the form `password = "..."`. So it
+is given each string of the source in that form, under the name that stands before it.
+"""
+
+import ast
+import linecache
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from detect_secrets.filters.heuristic import is_sequential_string, is_templated_secret
+from detect_secrets.plugins.base import BasePlugin, RegexBasedDetector
+from detect_secrets.plugins.high_entropy_strings import Base64HighEntropyString
+from detect_secrets.settings import default_settings, get_plugins
+
+ALLOWING_COMMENT = "# pragma: allowlist secret"  # the scanner's own
+# The scanner's 4.5 bits misses a third of random keys of 32 characters.
+_ENTROPY_LIMIT_BITS = 4.2
+_UNBROKEN_RUN = re.compile("[A-Za-z0-9]{16}")
+_CAPITALIZED_WORD = re.compile("[A-Z][a-z]{3,}")
+_ANNOTATIONS = ("str", "bytes", "Final", "Optional")
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    """Where a key stands. It does not hold the key, so it is safe to print."""
+
+    file: str
+    line: int
+
+
+class _TokenDetector(RegexBasedDetector):
+    """The tokens that are common in this field, and that the scanner has no rule for."""
+
+    secret_type = "Access Token"
+    denylist = (
+        re.compile(r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{16,})"),
+        re.compile(r'(?i)(?:token|key|auth\w*|credentials?) = "((?=[^"]*\d)[\w+/=.-]{16,})"'),
+    )
+
+
+def find_keys(statements: Mapping[str, list[ast.stmt]]) -> list[Finding]:
+    """Finds the lines that seem to hold a key, among these statements of each file."""
+    findings = set()
+    # These settings lack the filter that would send a key to its provider to verify it.
+    with default_settings() as settings:
+        settings.disable_plugins("IPPublicDetector")  # an address is no key
+        settings.configure_plugins(
+            [{"name": "Base64HighEntropyString", "limit": _ENTROPY_LIMIT_BITS}]
+        )
+        detectors = [*get_plugins(), _TokenDetector()]
+        for file, body in statements.items():
+            for name, string in _named_strings(body):
+                if _holds_key(detectors, name, _text_of(string)) and not _is_allowed(file, string):
+                    findings.add(Finding(file, string.lineno))
+    return sorted(findings)
+
+
+def _holds_key(detectors: list[BasePlugin], name: str, text: str) -> bool:
+    # A key may also be one word of a header, like "Bearer KEY", or one field of a URL's query.
+    words = filter(_UNBROKEN_RUN.search, re.split(r"[\s?&=\"']", text))
+    lines = [f'{name} = "{value}"' for value in dict.fromkeys([text, *words])]
+    for detector in detectors:
+        for line in lines:
+            for found in detector.analyze_line(filename="export.py", line=line):
+                if not _is_harmless(detector, found.secret_value or ""):
+                    return True
+    return False
+
+
+def _is_harmless(detector: BasePlugin, value: str) -> bool:
+    """Whether what the detector has found is an alphabet, a placeholder or a name."""
+    if isinstance(detector, Base64HighEntropyString) and _reads_as_name(value):
+        return True
+    return is_sequential_string(value) or is_templated_secret(value)
+
+
+def _reads_as_name(value: str) -> bool:
+    """Whether it is made of words, as the name of a class or of a hub model is."""
+    letters_in_words = sum(map(len, _CAPITALIZED_WORD.findall(value)))
+    return letters_in_words > len(value) / 2 or not _UNBROKEN_RUN.search(value)
+
+
+def _is_allowed(file: str, string: ast.Constant) -> bool:
+    last_line = string.end_lineno or string.lineno
+    return ALLOWING_COMMENT in linecache.getline(file, last_line)
+
+
+def _named_strings(body: list[ast.stmt]) -> Iterator[tuple[str, ast.Constant]]:
+    """Yields each string with the name or string before it in its statement.
+
+    That is a variable, an argument, a dict's key, or the first argument of `os.getenv`.
+    """
+    nodes = ast.walk(ast.Module(body, type_ignores=[]))
+    for statement in (node for node in nodes if isinstance(node, ast.stmt)):
+        words = sorted(_words_in(statement), key=_position)
+        for before, word in pairwise([None, *words]):
+            if isinstance(word, ast.Constant):
+                name = _text_of(before)
+                yield (name if re.fullmatch(r"[\w.-]+", name) else "").replace("-", "_"), word
+
+
+def _words_in(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields the names and strings of a statement, without those of the statements inside it."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt):
+            continue
+        text = _text_of(child)
+        if text and text not in _ANNOTATIONS:
+            yield child
+        yield from _words_in(child)
+
+
+def _position(word: Any) -> tuple[int, int]:
+    if isinstance(word, ast.Attribute):  # it begins with its object
+        return word.end_lineno or 0, (word.end_col_offset or 0) - 1
+    return word.lineno, word.col_offset
+
+
+def _text_of(node: ast.AST | None) -> str:
+    """Returns a name or a string as text, and "" for any other node."""
+    match node:
+        case ast.Constant(value=bytes(content)):
+            return content.decode("latin-1")
+        case ast.Constant(value=str(text)) | ast.Name(id=text) | ast.Attribute(attr=text):
+            return text
+        case ast.arg(arg=text) | ast.keyword(arg=str(text)):
+            return text
+    return ""
