@@ -171,11 +171,12 @@ def test_a_new_setting_is_a_flag_a_hyperparameter_and_in_the_help(project, edite
 
 def test_an_edit_is_kept_and_is_told_on_comparing_and_resuming(project, edited, unbroken):
     edited("module.py", "return loss", "return 2 * loss")
-    assert "core_code" in project.steady("compare", unbroken.run(), project.run()).ok().out
-    assert "source has changed" in project.resume("--trainer.max_steps=25").ok().err
-    kept = [file.read_text() for file in project.run().glob("code/core_*/module.py")]
-    assert sorted("return 2 * loss" in each for each in kept) == [False, True]
-    assert len(list(project.run().glob("code/core_*/model/kernels/__init__.py"))) == 2
+    compared = project.steady("compare", unbroken.run(), project.run()).ok().out
+    core = Path(os.environ["STEADYGPT_CODE"], project.record()["kept_code"]["core"])
+    assert "core_code" in compared and f"B {core}" in compared
+    assert f"The earlier is in {core}" in project.resume("--trainer.max_steps=25").ok().err
+    assert "return 2 * loss" in (core / "module.py").read_text()
+    assert (core / "model/kernels/__init__.py").is_file()
     assert "earlier_cores" in project.steady("compare", unbroken.run(), project.run()).ok().out
 
 

@@ -9,10 +9,10 @@ import torch
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from steadygpt.errors import Diverged, PeerLost, RunError, UserError
-from steadygpt.inference.loading import is_misfit
-from steadygpt.model.probe import another_model
-from steadygpt.runs.checkpoint import newest_good
+from steadygpt.inference.loading import is_misfit, other_network
+from steadygpt.runs.checkpoint import Checkpoint, newest_good
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.kept_code import OTHER_WEIGHTS, another_model
 from steadygpt.runs.saved_settings import resume_command
 from steadygpt.support import display
 
@@ -46,7 +46,8 @@ def _is_disk_error(error: BaseException | None) -> bool:
 
 
 @contextmanager
-def explaining_failures(run: RunFolder | None) -> Iterator[None]:
+def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None) -> Iterator[None]:
+    """Turn failures into messages. `loaded` is the checkpoint that the Trainer will load."""
     stock_hook = threading.excepthook
 
     def thread_hook(failure: threading.ExceptHookArgs) -> None:
@@ -60,8 +61,10 @@ def explaining_failures(run: RunFolder | None) -> Iterator[None]:
     except MisconfigurationException as error:
         raise UserError(f"Lightning refuses this: {error}") from error
     except Exception as error:
+        if is_misfit(error) and loaded:
+            raise other_network(loaded, OTHER_WEIGHTS) from None
         if is_misfit(error):
-            raise another_model("the checkpoint", "it has other weights") from None
+            raise another_model("the checkpoint", {}, sign=OTHER_WEIGHTS) from None
         if isinstance(error, Diverged):
             message = f"{error}\n{_DIVERGENCE_REMEDY}"
         elif isinstance(error, RunError):

@@ -21,9 +21,10 @@ from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.gpt import GPT
 from steadygpt.model.kernels import is_head_of_features
-from steadygpt.model.probe import Probe, another_model
+from steadygpt.model.probe import Probe
 from steadygpt.model.protocol import mean_loss
 from steadygpt.runs.checkpoint import OUR_KEY, read_frozen_weights
+from steadygpt.runs.kept_code import another_model
 
 
 def cross_entropy(module: LightningModule, batch: Any) -> Tensor:
@@ -117,6 +118,6 @@ def check_once_loaded(module: LightningModule, checkpoint: dict[str, Any]) -> No
     def check(*_: Any) -> None:
         hook.remove()
         if not Probe(**stored).accepts_network(module):
-            raise another_model("the checkpoint")
+            raise another_model("the checkpoint", checkpoint[OUR_KEY])
 
     hook = module.register_load_state_dict_post_hook(check)

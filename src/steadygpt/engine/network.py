@@ -23,15 +23,16 @@ from steadygpt.inference.loading import (
     conventions_of,
     fitting_weights,
     open_model,
+    other_network,
     require_itself,
 )
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.deferred import can_defer, initial_weights
 from steadygpt.model.gpt import GPT
 from steadygpt.model.lora import Lora, adapt, initial_adapters, is_adapter
-from steadygpt.model.probe import another_model
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
+from steadygpt.runs.kept_code import OTHER_WEIGHTS
 from steadygpt.support.timing import stopwatch
 
 Weights = Callable[[], Iterable[tuple[str, Tensor]]]
@@ -142,7 +143,7 @@ def _take_over(
     def stored_weights() -> Iterator[tuple[str, Tensor]]:
         weights = _weights_of(source, shape)
         if {k: v.shape for k, v in weights.items()} != shapes:
-            raise another_model(source.name, "it has other weights")
+            raise other_network(source, OTHER_WEIGHTS)
         return ((name, weights[name]) for name in names)
 
     return gpt, WeightsSource(

@@ -18,15 +18,15 @@ from steadygpt.errors import UserError
 from steadygpt.inference.hf_import import HuggingFaceModel
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.gpt import GPT
-from steadygpt.model.probe import another_model
 from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.kept_code import OTHER_LOGITS, OTHER_WEIGHTS, another_model, how_to_restore
 from steadygpt.runs.listing import model_path
 from steadygpt.runs.mirror import fetched
 from steadygpt.runs.shards import whole
 from steadygpt.support import display
-from steadygpt.support.devices import unusable_gpu
+from steadygpt.support.devices import choose_device
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place
 
@@ -54,20 +54,6 @@ def open_model(model: str | Path) -> StoredModel:
             f"{LOGS}/version_0, a checkpoint, a Hugging Face folder or a hub name."
         )
     return HuggingFaceModel(str(model))
-
-
-def choose_device(name: str) -> torch.device:
-    present = torch.accelerator.current_accelerator(check_available=True)
-    if name != "cpu" and (fault := unusable_gpu()):
-        if name != "auto":
-            raise UserError(f"--device is {name}. {fault}")
-        present = None
-    if name == "auto":
-        return present or torch.device("cpu")
-    if name != "cpu" and not (present and re.fullmatch(rf"{present.type}(:\d+)?", name)):
-        choices = f"auto, cpu or {present.type}" if present else "auto or cpu"
-        raise UserError(f"There is no device {name} here. Set --device to {choices}.")
-    return torch.device(name)
 
 
 def load(model: str | Path, device: str = "auto", network: Network | None = None) -> LanguageModel:
@@ -110,9 +96,15 @@ def build(
     return LanguageModel(network.eval(), stored.tokenizer, context_length, stored.start_token)
 
 
+def other_network(stored: StoredModel, sign: str = OTHER_LOGITS) -> UserError:
+    """Return the refusal of a network that is not the stored one."""
+    extras = stored.ours if isinstance(stored, Checkpoint) else {}
+    return another_model(stored.name, extras, stored.path, sign)
+
+
 def require_itself(stored: StoredModel, network: nn.Module) -> None:
     if stored.probe and not stored.probe.accepts_network(network):
-        raise another_model(stored.name)
+        raise other_network(stored)
 
 
 @contextmanager
@@ -122,7 +114,7 @@ def fitting_weights(stored: StoredModel) -> Iterator[None]:
     except RuntimeError as error:
         if not is_misfit(error):
             raise
-        raise another_model(stored.name, "it has other weights") from None
+        raise other_network(stored, OTHER_WEIGHTS) from None
 
 
 def is_misfit(error: BaseException) -> bool:
@@ -185,14 +177,16 @@ def network_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def class_for(checkpoint: Checkpoint, network: Network) -> Callable[..., nn.Module]:
-    """The run's own copy of the file is code that it names, so only the user may choose that."""
+    """Import the class. The kept copy of its file is offered, and only the user may choose it."""
     try:
         return import_class(network) if isinstance(network, str) else network
     except UserError as error:
-        if (run := RunFolder.holding(checkpoint.path)) and run.code.is_dir():
-            copy = display.quoted(display.short(run.code))
-            error.args = (f"{error}\nIf you trust the run's copy, set PYTHONPATH={copy}",)
+        error.args = (f"{error}\n{_way_to_its_code(checkpoint)}",)
         raise
+
+
+def _way_to_its_code(checkpoint: Checkpoint) -> str:
+    return how_to_restore(checkpoint.ours, RunFolder.holding(checkpoint.path))
 
 
 def build_own(checkpoint: Checkpoint, network: Network) -> nn.Module:
@@ -215,6 +209,7 @@ def build_own(checkpoint: Checkpoint, network: Network) -> nn.Module:
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise UserError(
             f"That network does not fit {checkpoint.path}: {cause}. "
-            "Name the one that was trained, with the same arguments."
+            "Name the one that was trained, with the same arguments.\n"
+            f"{_way_to_its_code(checkpoint)}"
         ) from None
     return built

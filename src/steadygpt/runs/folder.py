@@ -51,8 +51,8 @@ class RunFolder:
 
     @property
     def code(self) -> Path:
-        """A copy of the user's own source files."""
-        return self.path / "code"
+        """Where an earlier release copied the run's source. It is read, and never written."""
+        return self.path / layout.CODE
 
     @property
     def record(self) -> Path:

@@ -9,6 +9,7 @@ LAST, GOOD = "last.ckpt", "good.ckpt"
 RECORD, TIMING, CONFIG = "run.json", "timing.json", "config.yaml"
 EVENTS = "events.out.tfevents"
 SET_ASIDE = "set_aside_"
+CODE = "code"  # the source that an earlier release copied into a run
 
 _TOP_K_NAME = re.compile(r"step=(\d+)-\w+=(-?\d+\.\d{4})\.ckpt")
 

@@ -107,8 +107,13 @@ def is_run_state(run: Path, path: Path) -> bool:
 
 
 def _is_synced(path: Path, run: Path) -> bool:
-    """Locks and half-written files are hidden. So is the index of torch's sharded format."""
+    """Whether a file is sent and fetched. Source is not, since it may hold keys.
+
+    Nor are locks and half-written files, which are hidden, as is the index of torch's shards.
+    """
     parts = path.relative_to(run).parts
+    if parts[:1] == (layout.CODE,):
+        return False
     return not any(part.startswith(".") and part != ".metadata" for part in parts)
 
 

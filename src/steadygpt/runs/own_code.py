@@ -1,4 +1,4 @@
-"""The core and the user's own source files behind some classes, and a run's copy of them."""
+"""Reading the core, and the user's own source files behind some classes."""
 
 import ast
 import functools
@@ -10,11 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.record import read_record
-from steadygpt.support import display
-from steadygpt.support.files import atomic_write, is_users_module, is_users_path
-from steadygpt.support.places import REMOVED, is_secret
+from steadygpt.support.files import is_users_module, is_users_path
+from steadygpt.support.places import is_secret
+
+Sources = dict[Path, bytes]  # by each file's place on Python's path, or in steadygpt
 
 _PACKAGE = Path(__file__).absolute().parents[1]
 _CORE = (
@@ -35,49 +34,25 @@ def own_files(modules: Iterable[str]) -> dict[Path, Path]:
     return {file: file.relative_to(home) for file, home in homes.items()}
 
 
-def read_code(objects: Iterable[object]) -> dict[Path, bytes]:
-    """As a launch begins, since a file may be edited while it trains."""
+def own_sources(objects: Iterable[object]) -> Sources:
+    """Read the user's files that define these objects' classes, and those that they import."""
     homes = {base.__module__ for each in objects for base in type(each).__mro__}
     files = own_files(name for name in homes if is_users_module(sys.modules.get(name)))
-    code = {place: file.read_bytes() for file, place in files.items()} | core_code()[1]
-    return {place: _without_secrets(source) for place, source in code.items()}
+    return {place: file.read_bytes() for file, place in files.items()}
 
 
 @functools.cache
-def core_code() -> tuple[str, dict[Path, bytes]]:
-    """The hash of the core, which users edit in place, and its files in a folder named for that."""
+def core_code() -> tuple[str, Sources]:
+    """Return the SHA-256 and the files of the core, which users edit in place."""
     files = (file for pattern in _CORE for file in sorted(_PACKAGE.glob(pattern)))
     sources = {file.relative_to(_PACKAGE): file.read_text("utf-8").encode() for file in files}
-    digest = hashlib.sha256(b"\0".join(sources.values())).hexdigest()
-    return digest, {_core_folder(digest) / name: each for name, each in sources.items()}
+    return hashlib.sha256(b"\0".join(sources.values())).hexdigest(), sources
 
 
-def _core_folder(digest: str) -> Path:
-    return Path(f"core_{digest[:12]}")
+def core_edit(run: Any) -> str | None:
+    from steadygpt.runs import kept_code
 
-
-def earlier_cores(record: dict[str, Any]) -> list[str] | None:
-    """The folders of the other cores that have trained a run which this one now goes on with."""
-    before = record.get("hashes", {}).get("core")
-    names = {*(record.get("earlier_cores") or ()), *([_core_folder(before).name] if before else [])}
-    return sorted(names - {_core_folder(core_code()[0]).name}) or None
-
-
-def core_edit(run: RunFolder) -> str | None:
-    """A notice, if the run has last trained with another core."""
-    if (before := read_record(run).get("hashes", {}).get("core")) in (None, core_code()[0]):
-        return None
-    return (
-        "The core's source has changed since this run last trained, and any further steps use "
-        f"the new one. The earlier is in {display.short(run.code / _core_folder(before))}."
-    )
-
-
-def keep_code(run: RunFolder, code: dict[Path, bytes]) -> None:
-    for place, source in code.items():
-        (run.code / place).parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(run.code / place) as file:
-            file.write(source)
+    return kept_code.core_edit(run)
 
 
 def secrets_in(source: str | bytes) -> dict[str, str]:
@@ -91,14 +66,6 @@ def secrets_in(source: str | bytes) -> dict[str, str]:
             for name in (re.findall(r"\w+", name)[-1] for name in names if name):
                 found |= {name: str(value.value)} if is_secret(name, value.value) else {}
     return found
-
-
-@functools.lru_cache(64)
-def _without_secrets(source: bytes) -> bytes:
-    with suppress(SyntaxError):
-        for secret in secrets_in(source).values():
-            source = source.replace(secret.encode(), REMOVED.encode())
-    return source
 
 
 def _add_code(module: str, folders: list[Path], files: set[Path]) -> None:

@@ -21,6 +21,7 @@ from steadygpt.runs.mirror import LOCK
 from steadygpt.runs.own_code import core_code
 from steadygpt.runs.record import has_diverged, read_record
 from steadygpt.support import display, locks
+from steadygpt.support.devices import gpu_count
 from steadygpt.support.places import redacted
 
 Slot = dict[str, str]  # the environment that gives a trial its GPUs or its threads
@@ -91,7 +92,7 @@ def slots(
 
     A trial that is given a time has its device to itself, as `fit` would.
     """
-    units = torch.get_num_threads() if device.type == "cpu" else torch.accelerator.device_count()
+    units = torch.get_num_threads() if device.type == "cpu" else gpu_count()
     most = 1 if is_timed and device.type == "cpu" else max(1, units // processes)
     jobs = min(trials, jobs or most)
     if is_timed and jobs > most:

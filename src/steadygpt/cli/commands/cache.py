@@ -3,6 +3,7 @@
 from json import dumps
 
 from steadygpt.data import cache as store
+from steadygpt.runs.kept_code import code_root
 from steadygpt.support import display
 from steadygpt.support.files import cache_root
 
@@ -13,7 +14,7 @@ def cache(*, clear: bool = False, json: bool = False) -> None:
     Example: steadygpt cache --clear
 
     Args:
-        clear: Remove it all. Runs and checkpoints are not touched, and rebuild what they need.
+        clear: Remove it all. Runs and their code are not touched, and rebuild what they need.
         json: Print one JSON object.
     """
     freed = sum(store.sizes().values())
@@ -22,7 +23,8 @@ def cache(*, clear: bool = False, json: bool = False) -> None:
     sizes = store.sizes()
     total = sum(sizes.values())
     if json:
-        print(dumps({"path": str(cache_root()), "bytes": total, "sections": sizes}))
+        places = {"path": str(cache_root()), "code_path": str(code_root())}
+        print(dumps(places | {"bytes": total, "sections": sizes}))
     elif clear:
         print(f"Removed {display.size(freed - total)} from {cache_root()}.")
     else:
@@ -30,3 +32,4 @@ def cache(*, clear: bool = False, json: bool = False) -> None:
         for section, count in sizes.items():
             if count:
                 print(f"  {section:<14}{display.size(count):>10}")
+        print(f"The code of this machine's runs is kept apart, in {code_root()}")

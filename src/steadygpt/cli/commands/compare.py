@@ -5,6 +5,7 @@ from json import dumps
 
 from steadygpt.errors import UserError
 from steadygpt.runs.history import History, LossPair, differences, paired_losses, read_history
+from steadygpt.runs.kept_code import copy_names, core_name, place_of
 from steadygpt.runs.record import steady_speed
 from steadygpt.support import display
 from steadygpt.support.display import as_typed, row
@@ -47,8 +48,33 @@ def compare(folders: list[str], *, json: bool = False) -> None:
     same = "Nothing that they depend on differs."
     print(display.table(["Differs", "A", "B", ""], rows) if rows else same)
     print()
+    if places := _code_places(runs):
+        print(row("Code", "\n".join(places)))
     print(row("Curves", _curves(points, gap, explained=bool(found))))
     print(row("Speed", _speeds(runs, first, second)))
+
+
+def _code_places(runs: tuple[History, History]) -> list[str]:
+    """Say where each run's copies are, of the core and of the user's own files, if they differ."""
+    lines = []
+    for copies_of in (_cores_of, _own_files_of):
+        if copies_of(runs[0]) == copies_of(runs[1]):
+            continue
+        for label, history in zip("AB", runs, strict=True):
+            lines += [f"{label} {place_of(name, history.run)}" for name in copies_of(history)]
+    return lines
+
+
+def _cores_of(history: History) -> list[str]:
+    names = list(history.record.get("earlier_cores") or ())
+    if latest := history.record["hashes"].get("core"):
+        names.append(core_name(latest))
+    return names
+
+
+def _own_files_of(history: History) -> list[str]:
+    name = copy_names(history.record).get("own")
+    return [name] if name else []
 
 
 def _curves(points: list[LossPair], gap: LossPair | None, explained: bool) -> str:

@@ -34,7 +34,8 @@ from steadygpt.errors import Diverged, Interrupted
 from steadygpt.model.size import count_parameters, flops_per_token
 from steadygpt.runs import uploads
 from steadygpt.runs.checkpoint import OUR_KEY
-from steadygpt.runs.own_code import core_code, earlier_cores, keep_code, read_code
+from steadygpt.runs.kept_code import KEPT_CODE, LaunchCode, earlier_cores
+from steadygpt.runs.own_code import core_code
 from steadygpt.runs.record import (
     Status,
     progress_of,
@@ -66,7 +67,7 @@ class Recorder(Checkpoint):
         assert state.folder is not None
         self.run, state.record = state.folder, {}
         data = getattr(trainer, "datamodule", None)
-        self._code = read_code([*pl_module.modules(), data, *callbacks_of(trainer)])
+        self._code = LaunchCode([*pl_module.modules(), data, *callbacks_of(trainer)])
         if stage == "fit" and trainer.is_global_zero and not state.resumed:
             self._initial_weights = _weights_hash(pl_module)
 
@@ -95,10 +96,11 @@ class Recorder(Checkpoint):
         settings = _settings_as_run(trainer)
         log_launch(trainer, settings)
         if trainer.is_global_zero:
-            keep_code(self.run, self._code)  # once any checkpoint has accepted it
+            self._code.keep()  # once any checkpoint has accepted it
             if self._state.settings and self._state.resumed:
                 self.run.write_config(self._state.settings)
             self._facts, record = facts_of(trainer, pl_module, settings), read_record(self.run)
+            self._facts[KEPT_CODE] = self._code.names
             self._facts["earlier_cores"] = earlier_cores(record)
             self._facts["changed_settings"] = self._state.request.get("changed")
             hashes, before = self._facts["hashes"], record.get("hashes", {})
@@ -144,6 +146,7 @@ class Recorder(Checkpoint):
         ours = checkpoint.setdefault(OUR_KEY, {})
         ours.update(working_dir=self.working_dir, initial_weights_sha256=self._initial_weights)
         ours["parent"] = self._parent
+        ours[KEPT_CODE] = self._code.names
         if self._state.settings:
             ours.update(settings=self._state.settings, request=self._state.request)
         for writer in tensorboard_writers(trainer):  # the steps before it are never replayed
