@@ -51,8 +51,11 @@ class DataCard:
     vocab_size: int
     tokenizer_sha256: str
     tokens_sha256: str
-    val_overlap: float
+    val_overlap: float  # the share of the validation text's passages that training has too
     dedup: str = "none"
+    # Both are None without chats in the validation set, and where they were not measured.
+    val_answer_overlap: float | None = None  # the share of its answers that training has too
+    val_question_overlap: float | None = None  # of its chats that ask what a training chat asks
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "DataCard":
@@ -87,6 +90,11 @@ class DataCard:
             warnings.append(
                 f"{self.val_overlap:.0%} of the validation text is also in the training text."
             )
+        if self.val_question_overlap:
+            warnings.append(
+                f"{_percent(self.val_question_overlap)} of the validation chats ask what a "
+                "training chat asks."
+            )
         return warnings
 
     def describe(self) -> str:
@@ -110,11 +118,17 @@ class DataCard:
                 rows.append(row(label, line))
         vocabulary = f"{self.vocab_size:,} tokens, {self.bytes_per_token:.2f} bytes per token"
         overlap = f"{self.val_overlap:.1%} of the validation text is also in the training text"
+        if self.val_answer_overlap is not None:
+            overlap += f"\n{self.val_answer_overlap:.1%} of its answers are also training answers"
         return "\n".join([*rows, row("Vocabulary", vocabulary), row("Overlap", overlap)])
 
 
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+
+
 def lost_text(share: float) -> str:
-    amount = f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+    amount = _percent(share)
     return (
         f"The tokens do not decode to the text: this tokenizer loses {amount} of its bytes, like "
         "line ends, capitals or unknown characters. The model cannot learn those, and bits per "
