@@ -15,6 +15,7 @@ from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import OTHER_WEIGHTS, another_model
 from steadygpt.runs.saved_settings import resume_command
 from steadygpt.support import display
+from steadygpt.support.held_folders import FolderMoved, require_in_place
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 _DIVERGENCE_REMEDY = (
@@ -58,9 +59,15 @@ def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None)
     threading.excepthook = thread_hook
     try:
         yield
+        if run:  # its last writes, of the verdict and the timings, fail quietly
+            require_in_place(run.path)
+    except FolderMoved:
+        raise  # with no way back, since the old path may hold another run
     except MisconfigurationException as error:
         raise UserError(f"Lightning refuses this: {error}") from error
     except Exception as error:
+        if run:
+            require_in_place(run.path)
         if is_misfit(error) and loaded:
             raise other_network(loaded, OTHER_WEIGHTS) from None
         if is_misfit(error):

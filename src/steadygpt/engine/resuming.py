@@ -40,9 +40,7 @@ def ending_of(
 ) -> dict[str, Any] | None:
     """If there is nothing left to train under today's settings, say so, and give the record."""
     record, step = read_record(folder) if folder else {}, checkpoint.step
-    # It was read before the lock was taken, when an earlier writer may still have been saving.
-    is_last = folder and checkpoint.path.name == folder.last.name
-    if folder and is_last and read_checkpoint(folder.last, verify=False).step != step:
+    if folder and _is_replaced(checkpoint):
         raise UserError("Another process wrote this run just now. Run the command again.")
     waited = checkpoint.callback_state(EARLY_STOPPING_STATE).get("wait_count", 0)
     status: Status
@@ -68,6 +66,15 @@ def ending_of(
         write_record(folder, (record or facts()) | ending)
     print(f"{reason} To train on, {remedy}.")
     return ending
+
+
+def _is_replaced(checkpoint: Checkpoint) -> bool:
+    """Whether the file is no longer the one that was read before the run's lock was taken.
+
+    An earlier writer may still have been saving, or another run may have taken the folder's path.
+    """
+    now = read_checkpoint(checkpoint.path, verify=False)
+    return now.step != checkpoint.step or now.ours.get("probe") != checkpoint.ours.get("probe")
 
 
 def reusable_bytes(folder: RunFolder, checkpoint: Checkpoint) -> int:

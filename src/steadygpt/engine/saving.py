@@ -28,7 +28,8 @@ from steadygpt.runs.layout import SHARDS
 from steadygpt.settings import Switch
 from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes, peak_host_bytes
-from steadygpt.support.files import atomic_copy, atomic_write, once_unread
+from steadygpt.support.files import atomic_copy, atomic_write, make_folder, remove
+from steadygpt.support.held_folders import require_in_place
 from steadygpt.support.timing import stopwatch
 
 SMALLEST_IN_BACKGROUND = 20_000_000  # bytes; a smaller file is written in no time
@@ -127,10 +128,13 @@ class AtomicCheckpointIO(CheckpointIO):
 
         self.wait()
         path, (marked, tensors) = Path(path), shards.take_tensors(checkpoint)
-        folder = path.parent / SHARDS / distributed.from_first(lambda: secrets.token_hex(6))
+        folder = path.parent / SHARDS / distributed.from_first(lambda: _new_shard_folder(path))
+        writer = dcp.FileSystemWriter(folder)
+        # Or each process would make the folder again at its old path, if the run's had moved.
+        writer.fs.mkdir = lambda path: None  # type: ignore[method-assign]
         # A group of its own, since its messages would mix with those of the next step.
         self._group = self._group or torch.distributed.new_group(backend="gloo")
-        options = {"checkpoint_id": folder, "process_group": self._group}
+        options = {"storage_writer": writer, "process_group": self._group}
         is_first, marked = distributed.rank() == 0, _on_host(marked)
 
         def write_index(write_shards: Callable[[], Any]) -> None:
@@ -156,16 +160,16 @@ class AtomicCheckpointIO(CheckpointIO):
                 atomic_copy(Path(source), path)
             except OSError as error:
                 raise _not_saved(path, error.strerror) from None
-            remove_unused_shards(path.parent)
+            _prune_shards(path.parent)
 
         self.then(copy)
 
     def remove_checkpoint(self, path: str | Path) -> None:
-        def remove() -> None:
-            once_unread(lambda: Path(path).unlink(missing_ok=True))
-            remove_unused_shards(Path(path).parent)
+        def remove_with_shards() -> None:
+            remove(Path(path))
+            _prune_shards(Path(path).parent)
 
-        self.then(remove)
+        self.then(remove_with_shards)
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
@@ -237,7 +241,7 @@ def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def _write(checkpoint: dict[str, Any], path: Path) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with atomic_write(path) as file:
             torch.save(checkpoint, file)
             file.flush()
@@ -248,10 +252,26 @@ def _write(checkpoint: dict[str, Any], path: Path) -> None:
         if not isinstance(cause, OSError):
             raise
         raise _not_saved(path, cause.strerror) from None
-    remove_unused_shards(path.parent)
+    _prune_shards(path.parent)
+
+
+def _new_shard_folder(checkpoint: Path) -> str:
+    """Make the folder for a checkpoint's shards, and return its name."""
+    name = secrets.token_hex(6)
+    try:
+        make_folder(checkpoint.parent / SHARDS / name)
+    except OSError as error:
+        raise _not_saved(checkpoint, error.strerror) from None
+    return name
+
+
+def _prune_shards(checkpoints: Path) -> None:
+    require_in_place(checkpoints)
+    remove_unused_shards(checkpoints)
 
 
 def _not_saved(path: Path, cause: object) -> RunError:
+    require_in_place(path)  # which would be the real cause
     return RunError(
         f"Could not save {display.short(path)}: {cause}. "
         "Free some room, or make the folder writable. Earlier checkpoints are whole."

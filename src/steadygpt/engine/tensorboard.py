@@ -17,6 +17,7 @@ from steadygpt.runs.layout import EVENTS
 from steadygpt.runs.settings import flatten
 from steadygpt.support import ranks
 from steadygpt.support.display import valid_unicode
+from steadygpt.support.held_folders import require_in_place
 
 
 def run_logger(run: RunFolder) -> TensorBoardLogger:
@@ -38,6 +39,7 @@ def keep_loggers_inside(run: RunFolder, loggers: Iterable[Any]) -> None:
 
 def date_event_files_before_now(run: RunFolder) -> None:
     """TensorBoard reads them in the order of their names, and clocks differ between machines."""
+    require_in_place(run.path)
     limit = int(time.time())
     for file in sorted(run.path.glob(f"{EVENTS}.{'[0-9]' * 10}.*"), reverse=True):
         second, _, rest = file.name.removeprefix(f"{EVENTS}.").partition(".")

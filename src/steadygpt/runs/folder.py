@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -19,7 +18,8 @@ from steadygpt.data import remote
 from steadygpt.errors import UserError
 from steadygpt.runs import layout, lease, mirror, uploads
 from steadygpt.support import display, locks
-from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, write_text
+from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, atomic_copy, make_folder, move, write_text
+from steadygpt.support.held_folders import holding
 from steadygpt.support.places import is_copy
 
 BY_SOURCE = "val_loss_by_source/"  # begins the tag of one source's curve
@@ -144,19 +144,20 @@ class RunFolder:
             for folder in (self.path, self.checkpoints):
                 for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # from a killed save
                     leftover.unlink()
-            with uploads.uploading(self.path, stop_signal):
+            with holding(self.path), uploads.uploading(self.path, stop_signal):
                 yield
         finally:
             lock.release()
 
     def set_aside(self, files: Collection[Path]) -> Path:
         """Move checkpoints out of a resumed run's way, with the config and record of their time."""
-        (folder := layout.next_set_aside(self.path)).mkdir()
+        folder = layout.next_set_aside(self.path)
+        make_folder(folder)
         for history in (self.config, self.record):
             if history.exists():
-                shutil.copy(history, folder)
+                atomic_copy(history, folder / history.name)
         for file in files:
-            file.rename(folder / file.name)
+            move(file, folder / file.name)
         return folder
 
 

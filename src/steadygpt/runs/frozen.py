@@ -13,7 +13,7 @@ from torch import Tensor
 
 from steadygpt.runs import shards
 from steadygpt.runs.layout import SHARDS
-from steadygpt.support.files import atomic_write, write_text
+from steadygpt.support.files import atomic_write, make_folder, write_text
 
 _WEIGHTS, _INDEX = "frozen_weights", "frozen_weights.json"
 
@@ -47,7 +47,7 @@ def _stored(folder: Path) -> Any:
 
 
 def _write(frozen: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     tensors, by_address = {}, {}  # tied weights are stored once
     with atomic_write(folder / _WEIGHTS) as file:
         for name, weight in frozen.items():

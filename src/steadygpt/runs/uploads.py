@@ -18,6 +18,7 @@ from steadygpt.runs import layout, lease, mirror
 from steadygpt.support import locks
 from steadygpt.support.display import duration, short
 from steadygpt.support.files import PARTIAL_SUFFIX, UNSENT, link_or_copy, stamp
+from steadygpt.support.held_folders import is_in_place, require_in_place
 from steadygpt.support.places import is_copy
 
 OUTBOX = ".outbox"
@@ -114,10 +115,13 @@ class _Uploader:
             shutil.rmtree(outdated, ignore_errors=True)
 
     def _require_lease(self) -> None:
+        require_in_place(self.run)
         if self._is_lost:
             raise RunError(f"Another process has taken over {short(self.run)}, so this one ends.")
 
     def _holds_lease(self) -> bool:
+        if not is_in_place(self.run):  # the id by which the lease knows this copy has moved too
+            return False
         if not self._is_lost and (held := lease.read(self.run)):
             self._is_lost = not lease.is_ours(self.run, held)
         return not self._is_lost

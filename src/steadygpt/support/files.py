@@ -1,4 +1,7 @@
-"""Local files: writing one atomically, and finding one that the user names or that is shipped."""
+"""Local files: changing one safely, and finding one that the user names or that is shipped.
+
+Change a run's files through these functions, which refuse once its folder has been moved.
+"""
 
 import os
 import shutil
@@ -14,6 +17,8 @@ from types import ModuleType
 from typing import BinaryIO
 
 from platformdirs import user_cache_dir
+
+from steadygpt.support.held_folders import require_in_place
 
 LOGS = "lightning_logs"
 EXPORT_MANIFEST = "steadygpt_export.json"  # the SHA-256 of each file that an export wrote
@@ -89,9 +94,11 @@ def _copy(source: str | Path, target: str | Path) -> None:
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    require_in_place(path)
     try:
         yield partial
-        once_unread(lambda: partial.replace(path))
+        # If the folder moves after this check, `partial` moves with it, and nothing is replaced.
+        move(partial, path)
     finally:
         partial.unlink(missing_ok=True)
     if os.name == "posix":  # the rename survives a power cut only once its folder is synced
@@ -99,6 +106,24 @@ def _replacing(path: Path) -> Iterator[Path]:
         with suppress(OSError):  # some network filesystems cannot sync a folder
             os.fsync(folder)
         os.close(folder)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file, and replace any that is there."""
+    require_in_place(target)
+    once_unread(lambda: source.replace(target))
+
+
+def remove(path: Path) -> None:
+    """Remove a file, if it is there."""
+    require_in_place(path)
+    once_unread(lambda: path.unlink(missing_ok=True))
+
+
+def make_folder(path: Path) -> None:
+    """Make a folder and its parents, if they are not there."""
+    require_in_place(path)
+    path.mkdir(parents=True, exist_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -29,7 +29,7 @@ from steadygpt.runs.layout import step_in_name
 from steadygpt.runs.record import Event
 from steadygpt.settings import RecoverySettings
 from steadygpt.support import display
-from steadygpt.support.files import write_text
+from steadygpt.support.files import make_folder, remove, write_text
 
 STEPS_IN_THE_BEST = 16  # the best loss is a mean over this many steps, so that no luck sets it
 # Very even figures have a tiny deviation, and a value must also be this many times their mean.
@@ -193,7 +193,7 @@ class Recovery(Callback):
     def _drop_files_after(self, step: int) -> None:
         for file in self.folder.top_k():
             if (step_in_name(file) or 0) > step:
-                file.unlink()
+                remove(file)
 
     def _record(self, trainer: Trainer, event: Event) -> None:
         texts = distributed.gather([_text_of(trainer, batch) for batch in self._batches])
@@ -203,7 +203,7 @@ class Recovery(Callback):
         self.events.append(event)
         if trainer.is_global_zero:
             with suppress(OSError):  # the text is not worth a run
-                file.parent.mkdir(exist_ok=True)
+                make_folder(file.parent)
                 write_text(file, "".join(text for of_rank in texts for text in of_rank))
             bar = trainer.progress_bar_callback
             (bar.print if bar else print)(f"{line} Its batch: {display.short(file)}")

@@ -1,0 +1,62 @@
+"""Writing only to the folder that this process has locked.
+
+A lock moves with its folder, and a path does not. If the folder is renamed, moved or deleted,
+another run may take its path. So each change to a file of a run asks `require_in_place` first.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from steadygpt.errors import RunError
+
+
+class FolderMoved(RunError, OSError):
+    """It is an OSError too, so that a write which may fail, like that of the timings, still may."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Held:
+    spellings: frozenset[Path]  # the folder's path as it was given, absolute, and without links
+    identity: os.stat_result  # no other folder gets its inode while the lock's file is open
+
+    def is_in_place(self) -> bool:
+        try:
+            return all(os.path.samestat(os.stat(path), self.identity) for path in self.spellings)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # a passing fault of the disk, which a write will meet for itself
+            return True
+
+
+_held: list[_Held] = []
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Remember which folder the path leads to, for as long as this process has its lock."""
+    held = _Held(frozenset({folder, folder.absolute(), folder.resolve()}), os.stat(folder))
+    _held.append(held)
+    try:
+        yield
+    finally:
+        _held.remove(held)
+
+
+def is_in_place(path: Path) -> bool:
+    """Return False if `path` lay in a locked folder, and now leads elsewhere or nowhere."""
+    for held in _held[::-1]:  # the latest first, since it may have taken an earlier one's path
+        if any(path.is_relative_to(spelling) for spelling in held.spellings):
+            return held.is_in_place()
+    return True
+
+
+def require_in_place(path: Path) -> None:
+    if not is_in_place(path):
+        raise FolderMoved(
+            "This run's folder was moved, renamed or deleted while it trained, so the run has "
+            "stopped, and has left the old path alone.\nIf you moved it, its checkpoints are "
+            "whole. Resume with: steadygpt fit --ckpt_path ITS_NEW_FOLDER"
+        )
