@@ -156,7 +156,8 @@ def test_the_checks_leave_no_trace(cudnn):
     module = GPTModule(50, 8, emb_dim=16, dropout=0.1, zero_init_outputs=True, fast_gpu=True)
     module.trainer = Trainer(accelerator="cpu", precision="bf16-mixed", logger=False)
     before = state()
-    assert fast_trial.proved_paths(module, compiled=False).cudnn_attention
+    with mock.patch.object(fast_trial, "validation_shape", return_value=(2, 8)):
+        assert fast_trial.proved_paths(module, compiled=False).cudnn_attention
     network_checks._try_network(module.trainer, module)
     assert_close(state(), before, atol=0, rtol=0)
 

@@ -102,7 +102,7 @@ def run(command: str | Sequence[str]) -> Any:
     stops returns, and one that a signal stops raises KeyboardInterrupt, once it is saved.
     """
     warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, in a notebook
-    arguments = (shlex.split(command) if isinstance(command, str) else [*map(str, command)]) or [""]
+    arguments = (_split(command) if isinstance(command, str) else [*map(str, command)]) or [""]
     try:
         try:
             return execute(arguments, may_launch=False)
@@ -117,6 +117,16 @@ def run(command: str | Sequence[str]) -> Any:
         if ending.code:
             raise
         return None
+
+
+def _split(command: str) -> list[str]:
+    """Split a command into words as a shell does. On Windows a backslash is part of a path."""
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split = True
+    words.commenters = ""
+    if os.name == "nt":
+        words.escape = ""
+    return list(words)
 
 
 def _run_in_own_process(arguments: list[str]) -> Any:

@@ -105,7 +105,6 @@ def _fetch(place: Place, file: Path, decode: bool) -> bool:
                 "GET",
                 place.typed,
                 headers={"User-Agent": "steadygpt", "Accept-Encoding": "identity"},
-                verify=ssl.create_default_context(),  # the system's certificates
                 follow_redirects=True,
                 timeout=TIMEOUT_SECONDS,
             ) as response:

@@ -10,38 +10,60 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_hook
 
 from steadygpt.engine import distributed
+from steadygpt.engine.fast_trial import describe_failure
 from steadygpt.engine.seeding import keeping_random_state, reseed
-from steadygpt.errors import UserError, agreed
+from steadygpt.errors import SteadyError, UserError, agreed
 from steadygpt.model.probe import forward_of
 
 FAINT = 1e-3  # a weight that is smaller throughout would hide a leak behind it
+
+Precision = Callable[[], AbstractContextManager[Any]]
 
 
 def require_causal(
     module: nn.Module,
     vocab_size: int,
     length: int,
-    precision: Callable[[], AbstractContextManager[Any]],
-) -> None:
-    """Changes the end of a sequence, and looks at the logits before it. It leaves no trace."""
+    precision: Precision,
+) -> str | None:
+    """Change the end of a sequence, and refuse the module if an earlier logit changes with it.
+
+    It leaves no trace. Returns the reason if the check could not be made in one of the two modes.
+    """
     device = next(module.parameters()).device
+    not_made = None
     with keeping_random_state(device), _awakened(module):
         for training in (False, True):
-            try:  # without autocast, whose rounding would hide a faint leak
-                found = _leak(_Tried(module, vocab_size, training, nullcontext), length)
-            except RuntimeError:  # some kernels take nothing but 16 bits
-                found = _leak(_Tried(module, vocab_size, training, precision), length)
-            if found := next(filter(None, distributed.gather(found)), None):
-                when = " in training mode" if training else ""
-                raise agreed(
-                    UserError(
-                        f"The network is not causal{when}: {found}. It can read what it is to "
-                        "predict, so its loss would be false. Mask its attention, pad its "
-                        "convolutions on the left alone, and run its recurrence forward only.\n"
-                        "If its task is not to predict the next token, set may_look_ahead = True "
-                        "in its class."
-                    )
-                )
+            leak = None
+            try:
+                leak = _leak_in_either_precision(module, vocab_size, length, training, precision)
+            except SteadyError:
+                raise
+            except Exception as error:  # if the network is at fault, its first step will say so
+                not_made = describe_failure(error)
+            leaks = [each for each in distributed.gather(leak) if each]
+            if leaks:
+                raise agreed(_not_causal(leaks[0], training))
+    return not_made
+
+
+def _not_causal(leak: str, training: bool) -> UserError:
+    when = " in training mode" if training else ""
+    return UserError(
+        f"The network is not causal{when}: {leak}. It can read what it is to predict, so its loss "
+        "would be false. Mask its attention, pad its convolutions on the left alone, and run its "
+        "recurrence forward only.\n"
+        "If its task is not to predict the next token, set may_look_ahead = True in its class."
+    )
+
+
+def _leak_in_either_precision(
+    module: nn.Module, vocab_size: int, length: int, training: bool, precision: Precision
+) -> str | None:
+    try:  # without autocast, whose rounding would hide a faint leak
+        return _leak(_Tried(module, vocab_size, training, nullcontext), length)
+    except RuntimeError:  # some kernels take nothing but 16 bits
+        return _leak(_Tried(module, vocab_size, training, precision), length)
 
 
 class _Tried(nn.Module):
@@ -52,7 +74,7 @@ class _Tried(nn.Module):
         module: nn.Module,
         vocab_size: int,
         in_training: bool,
-        precision: Callable[[], AbstractContextManager[Any]],
+        precision: Precision,
     ) -> None:
         super().__init__()
         self.module, self.vocab_size = module, vocab_size

@@ -26,11 +26,14 @@ from steadygpt.settings import Switch
 REPAID_AFTER_FLOPS = {"cpu": 6e13, "cuda": 6e16}
 # A wider network spends its time on a CPU in matrix products, which compiling leaves as they are.
 MAX_CPU_WIDTH = 256
+TRITON_CAPABILITY = (7, 0)  # a V100's. Pascal cards, like the P100 and GTX 10xx, are below it
 
 
 def obstacle(device: torch.device) -> str | None:
     if device.type not in REPAID_AFTER_FLOPS:
         return f"it is not supported on {device.type}"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < TRITON_CAPABILITY:
+        return "this GPU is too old for Triton"
     if device.type == "cuda" and not importlib.util.find_spec("triton"):
         return "Triton is not installed"
     usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
@@ -133,15 +136,20 @@ class FastPaths:
         return [layer for layer in modules if isinstance(layer, kernels.Linear)]
 
 
-def available(network: nn.Module, trainer: Trainer, compiled: bool, fast_gpu: Switch) -> FastPaths:
-    """What this process could take. `true` also takes what a device other than CUDA can run."""
+def available(
+    network: nn.Module, trainer: Trainer, compiled: bool, fast_gpu: Switch, has_one_shape: bool
+) -> FastPaths:
+    """List the paths that this process could take. `true` also takes what a CPU can run.
+
+    cuDNN plans its attention anew for each shape, in about a second, so batches must have one.
+    """
     device, dtype = trainer.strategy.root_device, compute_dtype(trainer.precision)
     is_cuda = device.type == "cuda"
     # Triton's interpreter runs a kernel on any device, slowly.
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not fast_gpu or (fast_gpu == "auto" and not (is_cuda or is_interpreted)):
         return FastPaths(compiled)
-    if not isinstance(network, GPT):
+    if not isinstance(network, GPT) or device.type == "mps":  # these take no kernel of ours
         return FastPaths(compiled, host_ahead=True)
     can_launch = is_interpreted or (is_cuda and obstacle(device) is None)
     has_triton = can_launch and importlib.util.find_spec("triton") is not None
@@ -152,7 +160,7 @@ def available(network: nn.Module, trainer: Trainer, compiled: bool, fast_gpu: Sw
         compiled,
         compiled_validation=compiled,
         one_pass_loss=dtype.itemsize <= 4 and has_triton,
-        cudnn_attention=dtype.itemsize == 2 and _prefers_cudnn(device),
+        cudnn_attention=has_one_shape and dtype.itemsize == 2 and _prefers_cudnn(device),
         cast_once=dtype if casts_often and keeps_weights else None,
         host_ahead=True,
     )

@@ -32,7 +32,8 @@ Outcome = tuple[Tensor, dict[str, Tensor]]  # the training and validation loss, 
 def proved_paths(module: Any, compiled: bool) -> FastPaths:
     """Those that the device has and that agree with the plain ones, in every process."""
     trainer, plain = module.trainer, FastPaths(compiled)
-    wanted = available(module.network, trainer, compiled, module.hparams["fast_gpu"])
+    has_one_shape = validation_shape(trainer) is not None
+    wanted = available(module.network, trainer, compiled, module.hparams["fast_gpu"], has_one_shape)
     faults: dict[str, str] = {}
     # The host's lead changes when a number is read, and not what it is.
     if untried := [name for name in wanted.taken if name != "host_ahead"]:
@@ -40,7 +41,7 @@ def proved_paths(module: Any, compiled: bool) -> FastPaths:
             try:
                 faults = _Trial(module, plain).faults(wanted.only(untried))
             except Exception as error:  # like a changed GPT that fits only once it is sharded
-                faults = dict.fromkeys(untried, f"the plain path {_failure(error)}")
+                faults = dict.fromkeys(untried, f"the plain path {describe_failure(error)}")
         if compiled:
             torch.compiler.reset()
     ranks = distributed.gather((wanted.taken, faults))
@@ -87,7 +88,7 @@ class _Trial:
         try:
             losses, gradients = self._outcome(paths)
         except Exception as error:  # a kernel or its compiler may raise anything
-            return f"it {_failure(error)}"
+            return f"it {describe_failure(error)}"
         plain_losses, plain_gradients = self.expected
         gap = float(((losses - plain_losses) / plain_losses).abs().max())
         if not gap <= self.rounding / 10:  # written so that NaN fails too
@@ -156,6 +157,7 @@ def _stand_in(module: Any) -> GPT:
     return network
 
 
-def _failure(error: Exception) -> str:
+def describe_failure(error: Exception) -> str:
+    """Say in a few words what was raised, to follow "it"."""
     first_line = str(error).strip().partition("\n")[0][:120].rstrip(".")
     return f"raised {type(error).__name__}: {first_line}"

@@ -15,6 +15,7 @@ from steadygpt.engine.callbacks.progress import Progress
 from steadygpt.engine.callbacks.recorder import Recorder
 from steadygpt.engine.callbacks.samples import TextSamples
 from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.engine.callbacks.skipped_steps import SkippedSteps
 from steadygpt.engine.callbacks.step_logger import StepLogger
 from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.callbacks.stopping import CleanStop
@@ -26,9 +27,17 @@ from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.mirror import pulled
 from steadygpt.settings import CheckpointSettings
+from steadygpt.support.devices import cuda_starts
 
 # Exact resuming, the logged metrics, and checkpoints that describe themselves.
-_OF_EVERY_RUN: tuple[type[Callback], ...] = (Steps, StepLogger, Scores, OptimizerState, Description)
+_OF_EVERY_RUN: tuple[type[Callback], ...] = (
+    Steps,
+    StepLogger,
+    Scores,
+    SkippedSteps,
+    OptimizerState,
+    Description,
+)
 # For a run with a folder: `timing.json` and `run.json`.
 RECORDING: tuple[type[Callback], ...] = (Timekeeper, Recorder)
 
@@ -55,6 +64,7 @@ def guarantees(
 
     `callbacks` are your own, and the other arguments are the `checkpoint.*` settings.
     """
+    cuda_starts()  # or Lightning would try to start a CUDA that cannot, even for a run on the CPU
     run, own = RunFolder(pulled(folder).absolute()), list(callbacks)
     keep = CheckpointSettings(**checkpoint)
     if keep.sharded:

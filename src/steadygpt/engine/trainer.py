@@ -81,7 +81,9 @@ def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
         # A debugging aid that would write every new buffer, the logits included, once more.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if settings.start.device and settings.start.device.type == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
+        # TF32, unless the user has turned it off. By torch's older switch, which Lightning reads.
+        is_turned_off = torch.backends.cuda.matmul.fp32_precision == "ieee"
+        torch.set_float32_matmul_precision("highest" if is_turned_off else "high")
     return options | ours
 
 

@@ -5,11 +5,13 @@ Weights mean nothing without the code that they were trained with, and that code
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from steadygpt.errors import UserError
 
@@ -19,6 +21,7 @@ KEPT_POSITIONS, KEPT_COLUMNS = 16, 64
 # How far another device may round the logits, relative to their size, by the weights' type.
 FP32_ROUNDING = 2e-4
 ROUNDING = {torch.bfloat16: 0.05, torch.float16: 0.01}
+CUDNN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.RNNBase)
 
 Forward = Callable[[Tensor], Tensor]  # tokens (1, time) on the CPU to logits (1, time, vocabulary)
 
@@ -29,6 +32,7 @@ class Probe:
     columns: list[int]
     logits: list[list[float]]  # (kept positions, columns)
     rounding: float = FP32_ROUNDING
+    cudnn_tf32: bool = True  # a stored probe that does not say was taken with cuDNN's TF32 left on
 
     @classmethod
     def take(
@@ -46,7 +50,8 @@ class Probe:
             kept = _spread(length, KEPT_POSITIONS)
             tokens[kept[len(kept) // 8]] = end_of_text
         columns = _spread(vocab_size, KEPT_COLUMNS)
-        return cls(tokens, columns, _kept_logits(forward, tokens, columns).tolist(), rounding)
+        logits = _kept_logits(forward, tokens, columns).tolist()
+        return cls(tokens, columns, logits, rounding, cudnn_tf32=False)
 
     def gap(self, forward: Forward) -> float:
         """The largest error of a position's logits, relative to the size of all."""
@@ -58,7 +63,10 @@ class Probe:
         return self.gap(forward) <= max(self.rounding, rounding)
 
     def accepts_network(self, network: nn.Module) -> bool:
-        return self.accepts(forward_of(network), rounding_of(network))
+        rounding = rounding_of(network)
+        if self.cudnn_tf32 and any(isinstance(each, CUDNN_LAYERS) for each in network.modules()):
+            rounding = max(rounding, ROUNDING[torch.float16])  # TF32 has the digits of fp16
+        return self.accepts(forward_of(network), rounding)
 
 
 def another_model(name: str, sign: str = "it gives other logits than were recorded") -> UserError:
@@ -91,11 +99,25 @@ def rounding_of(network: nn.Module) -> float:
 
 
 def forward_of(network: nn.Module) -> Forward:
+    """Give the network's forward pass for a check. One that its device refuses runs on the CPU."""
+
     def forward(tokens: Tensor) -> Tensor:
         with evaluating(network) as device:
-            return network(tokens.to(device))
+            try:
+                return network(tokens.to(device))
+            except RuntimeError:  # it has too little memory, or no kernel for this mode or type
+                if device.type == "cpu" or is_sharded(network):
+                    raise
+            # Copies stand in for the weights, since moving those would undo DDP's hooks.
+            tensors = [*network.named_parameters(), *network.named_buffers()]
+            copies = {name: tensor.detach().cpu() for name, tensor in tensors}
+            return functional_call(network, copies, (tokens,))
 
     return forward
+
+
+def is_sharded(network: nn.Module) -> bool:
+    return any(type(weight.data) is not Tensor for weight in network.parameters())
 
 
 @contextmanager
@@ -126,8 +148,28 @@ def _untouched(network: nn.Module) -> Iterator[None]:
 def _full_precision(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")  # no TF32
+        stack.enter_context(_without_tf32())
         if "torch._dynamo" in sys.modules:  # compiling for one more shape would take long
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Compute fp32 products, convolutions and recurrences in full, whichever switch was set."""
+    backends = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    # The general ones come first. One that has followed them is left alone, so it still follows.
+    switches: list[Any] = [backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul]
+    switches += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
+    with ExitStack() as stack:
+        with suppress(RuntimeError):  # torch's older switch cannot be read once a newer one is set
+            older = torch.get_float32_matmul_precision()
+            if older != "highest":
+                stack.callback(torch.set_float32_matmul_precision, older)
+                torch.set_float32_matmul_precision("highest")
+        for switch in switches:
+            if switch.fp32_precision != "ieee":
+                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
         yield

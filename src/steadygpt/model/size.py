@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from steadygpt.model.lora import is_adapter
-from steadygpt.model.probe import evaluating
+from steadygpt.model.probe import evaluating, is_sharded
 from steadygpt.model.protocol import is_stock, shape_of
 
 MEASURED_TOKENS = 64
@@ -60,7 +60,7 @@ def _measure(network: nn.Module, length: int) -> tuple[float, float]:
     """At two short lengths, since attention's share grows in a line with the context."""
     each_weight_once = 6.0 * count_parameters(network), 0.0
     # A sharded network's pass would wait for processes that may not be making it.
-    if any(type(weight.data) is not torch.Tensor for weight in network.parameters()):
+    if is_sharded(network):
         return each_weight_once
     try:
         with torch.random.fork_rng(devices=[]):

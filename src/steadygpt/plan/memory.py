@@ -64,15 +64,24 @@ def estimate(plan: Plan, stage: int) -> Memory:
     return Memory(weights, gradients, optimizer, activations, 4 * tokens * (plan.vocab_size or 0))
 
 
-def _numbers_kept_by_a_block(shape: Architecture, context_length: int, on_cpu: bool) -> int:
+def _numbers_kept_by_a_block(shape: Architecture) -> int:
     """For each token, until the backward pass."""
     queries, keys = shape.n_heads * shape.head_size, shape.kv_heads * shape.head_size
     kept = 4 * shape.emb_dim + 2 * queries + 2 * keys  # around the two norms, QKV and its result
     kept += (4 if shape.modern else 2) * shape.hidden_dim
     kept += (queries + keys) * (shape.modern + shape.qk_norm)
-    if shape.dropout:  # the CPU's attention then keeps its scores, their mask and the product
-        kept += 2 * shape.emb_dim + (3 * shape.n_heads * context_length if on_cpu else 0)
+    if shape.dropout:
+        kept += 2 * shape.emb_dim
     return kept
+
+
+def _scores_kept_by_a_block(shape: Architecture, context_length: int, engine: Engine) -> int:
+    """Count attention's scores for each token. A fused kernel keeps none."""
+    is_fused = not (engine.on_mps or (engine.on_cpu and shape.dropout))
+    if is_fused:
+        return 0
+    copies = 3 if shape.dropout else 1  # the scores, their dropout mask and the product
+    return copies * shape.n_heads * context_length
 
 
 def _as_steadygpt_runs_it(plan: Plan, engine: Engine, stage: int, states: Memory) -> Memory:
@@ -81,12 +90,15 @@ def _as_steadygpt_runs_it(plan: Plan, engine: Engine, stage: int, states: Memory
         return Memory(states.weights, states.gradients, states.optimizer, working=working)
     assert plan.parameters and plan.batch_size and plan.context_length
     tokens, number = plan.batch_size * plan.context_length, 4 if plan.precision == "fp32" else 2
-    block = number * _numbers_kept_by_a_block(shape, plan.context_length, engine.on_cpu)
+    block = number * _numbers_kept_by_a_block(shape)
+    block += 4 * _scores_kept_by_a_block(shape, plan.context_length, engine)  # always in fp32
     block += (4 - number) * 2 * shape.emb_dim  # the residual stream stays fp32
     kept = shape.n_layers * (4 * shape.emb_dim if plan.activation_checkpointing else block)
     activations = tokens * (kept + block * (1.5 if plan.activation_checkpointing else 0.5))
     rows = min(tokens, rows_of_logits(shape.vocab_size, engine.on_cpu))
     logits = rows * shape.vocab_size * (4 if number == 4 else 8)
+    if engine.on_mps:  # all rows: the log-probabilities, their gradient and that of the logits
+        logits = tokens * shape.vocab_size * 3 * 4
 
     head, hidden = 4 * shape.vocab_size * shape.emb_dim, 4 * shape.n_layers * shape.block_weights
     optimizer, several = states.optimizer, plan.replicas > 1

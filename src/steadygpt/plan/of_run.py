@@ -153,7 +153,9 @@ def on_device(plan: Plan, device: torch.device) -> Plan:
     sharing = plan.devices_per_node or 1 if on_cpu else 1
     return replace(
         plan,
-        engine=replace(plan.engine, on_cpu=on_cpu, has_bf16=has_bf16(device)),
+        engine=replace(
+            plan.engine, on_cpu=on_cpu, on_mps=device.type == "mps", has_bf16=has_bf16(device)
+        ),
         gpu=device_name(device) if device.type == "cuda" else None,
         device_memory_gb=memory and memory / sharing / 1e9,
     )

@@ -24,6 +24,7 @@ class Engine:
     trained: float = 1.0  # the share of the parameters that LoRA has not frozen
     held_beside: float = 0.0  # frozen weights, like a teacher's, over the model's parameters
     flops_per_token: float | None = None
+    on_mps: bool = False  # Apple's GPU, on which neither attention nor the loss is fused
 
 
 @dataclass

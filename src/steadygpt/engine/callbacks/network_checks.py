@@ -36,7 +36,27 @@ class NetworkChecks(Callback):
 
     order = Order.PLAN
 
+    def __init__(self) -> None:
+        self.not_made: dict[str, str] = {}  # checks that no device could make, with the reasons
+        self._has_turned_cudnn_off = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"not_made": self.not_made} if self.not_made else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.not_made = dict(state_dict["not_made"])
+
+    def as_recorded(self) -> dict[str, Any]:
+        """Give its entries of `run.json`."""
+        return {"checks_not_made": self.not_made}
+
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        # On an H100 torch takes cuDNN's attention by itself, for any shape. The GPT takes it only
+        # as a fast path, and another network only for batches of one shape.
+        is_left_to_torch = validation_shape(trainer) and not shape_of(pl_module.network)
+        if torch.backends.cuda.cudnn_sdp_enabled() and not is_left_to_torch:
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            self._has_turned_cudnn_off = True
         if text := text_of(trainer):
             base = pl_module.weights_source.tokenizer
             if base and text.corpus.card.has_chats:
@@ -55,6 +75,13 @@ class NetworkChecks(Callback):
                     "The chat template's tokens are new to this model, and LoRA would leave them "
                     f"untrained. Pass `lora_tokens={text.new_tokens}`."
                 )
+
+    def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._has_turned_cudnn_off:
+            torch.backends.cuda.enable_cudnn_sdp(True)
+            self._has_turned_cudnn_off = False
+
+    on_exception = teardown
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
         if fast := state_of(trainer).fast_paths:
@@ -80,7 +107,10 @@ class NetworkChecks(Callback):
                 "End your configure_model with super().configure_model()."
             )
         if not loop.is_resuming(trainer):  # its probe says that it is the network that was tried
-            _try_network(trainer, pl_module)
+            reason = _try_network(trainer, pl_module)
+            self.not_made = {"causality": reason} if reason else {}
+            if reason and trainer.is_global_zero:
+                log.warning("Whether the network looks ahead was not checked: it %s.", reason)
         if fast and trainer.is_global_zero:
             for name, reason in fast.left_out.items():
                 log.warning("A fast path is left out: %s, since %s.", PATHS[name], reason)
@@ -129,16 +159,19 @@ def _check_tokens(batch: list[Tensor], vocab_size: int) -> None:
         )
 
 
-def _try_network(trainer: Trainer, module: Any) -> None:
-    """The stock GPT too, since its source may have been edited."""
+def _try_network(trainer: Trainer, module: Any) -> str | None:
+    """Refuse a network that looks ahead, or give the reason why it could not be tried.
+
+    The stock GPT is tried too, since its source may have been edited.
+    """
     network, text = module.network, text_of(trainer)
     is_used_otherwise = overrides(module, "training_step") and not shape_of(network)
     if is_used_otherwise or getattr(network, "may_look_ahead", False):
-        return
+        return None
     vocab_size = text.vocab_size if text else module.hparams["vocab_size"]
     length = text.context_length if text else module.hparams["context_length"]
     if is_stock_module(module):
         size = TRIED_SIZE.get(trainer.strategy.root_device.type, TRIED_SIZE["cpu"])
         affordable = int(size / sum(weight.numel() for weight in network.parameters()))
         length = min(length, max(affordable, FEWEST_TRIED_TOKENS))
-    require_causal(module, vocab_size, length, trainer.precision_plugin.forward_context)
+    return require_causal(module, vocab_size, length, trainer.precision_plugin.forward_context)

@@ -125,6 +125,8 @@ def causal_attention(
     is_causal = mask is None and new == total
     if dropout_rate and is_causal and cpu.takes(q):
         return cpu.causal_attention_with_dropout(q, k, v, dropout_rate)
+    if dropout_rate and gpu.refuses_dropout(q, k, v):
+        return gpu.attention_with_dropout(q, k, v, mask, dropout_rate)
     if q.size(1) != k.size(1) and gpu.needs_equal_heads(q, mask):
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     grouped = q.size(1) != k.size(1)

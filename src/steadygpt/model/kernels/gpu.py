@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 FLASH_MAX_HEAD_DIM = 192  # some GPUs reach 256, but not all of them in the backward pass
@@ -28,6 +29,28 @@ def needs_equal_heads(q: Tensor, mask: Tensor | None) -> bool:
         return False
     fits_flash = q.dtype.itemsize == 2 and q.size(-1) <= FLASH_MAX_HEAD_DIM and mask is None
     return not (fits_flash and _has_flash_attention(q.device))
+
+
+def refuses_dropout(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether torch would take Apple's fused attention, which has no dropout.
+
+    It does where no gradient is needed, as in a frozen block of a network that trains.
+    """
+    return q.is_mps and not (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
+
+
+def attention_with_dropout(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float
+) -> Tensor:
+    """Compute attention step by step. Without a mask it is causal, with the queries last."""
+    _, heads, new, head_dim = q.shape
+    total = k.size(2)
+    if mask is None:
+        mask = torch.ones(new, total, dtype=torch.bool, device=q.device).tril(total - new)
+    k, v = (x.repeat_interleave(heads // x.size(1), dim=1) for x in (k, v))
+    scores = (q * head_dim**-0.5) @ k.mT  # (batch, heads, new, total)
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
+    return F.dropout(weights, rate) @ v
 
 
 class _StandIn(torch.autograd.Function):

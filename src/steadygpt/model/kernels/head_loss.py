@@ -18,6 +18,7 @@ from steadygpt.model.architecture import rows_of_logits
 GPU_VOCAB_MULTIPLE = 64
 # A CPU builds a bf16 kernel for each new shape, so a sampled vocabulary takes few sizes.
 SAMPLED_VOCAB_MULTIPLE = 128
+FP16_SAFE_SUM = 2**15  # half of the largest number that fp16 holds
 
 # From logits (rows, padded vocabulary), targets (rows, 1), the vocabulary's size and whether
 # gradients are wanted, to losses (rows, 1) and the gradient at the logits. It may overwrite them.
@@ -35,6 +36,9 @@ def head_loss(
     one_pass: bool = False,
 ) -> Tensor:
     """Summed cross-entropy of features (n, dim) @ weight (vocab, dim).T against targets (n,)."""
+    if features.is_mps:  # Apple's GPU takes plain operations alone
+        logits = F.linear(features, weight).float()
+        return F.cross_entropy(logits, targets.where(targets >= 0, -100), reduction="sum")
     if features.is_cpu and not (scored := targets >= 0).all():
         # As in chats. A GPU would have to wait for the count, and would meet ever new shapes.
         scored[0] = True  # so that one row is left
@@ -79,14 +83,26 @@ def _cross_entropy(
         exact[:, vocab_size:] = -torch.inf
     # Through the largest probability, since the target's own may round to zero.
     below_top = exact.amax(1, keepdim=True) - exact.gather(1, targets)
-    # Apple's kernels make no promise for an output that is also the input.
-    probabilities = exact.softmax(1) if exact.is_mps else torch.softmax(exact, 1, out=exact)
+    probabilities = torch.softmax(exact, 1, out=exact)
     losses = below_top - probabilities.amax(1, keepdim=True).log()
     if not with_gradients:
         return losses, logits
     # The gradient at the logits is the probabilities, less one at the target.
     errors = probabilities.scatter_(1, targets, probabilities.gather(1, targets) - 1)
     return losses, errors.to(logits.dtype)
+
+
+def _head_gradient(errors: Tensor, x: Tensor) -> Tensor:
+    """Compute errors (rows, vocabulary).T @ x (rows, dim), without overflowing fp16.
+
+    This sum over the rows comes before the mean and the loss scale, so no scale can keep it finite.
+    """
+    if x.dtype != torch.float16:
+        return errors.T @ x
+    # No error is larger than 1, so this bounds the result. A power of two changes no digit.
+    bound = x.abs().sum(0, dtype=torch.float32).max()
+    divisor = (bound / FP16_SAFE_SUM).log2().ceil().clamp(min=0).exp2()
+    return (errors.T @ (x / divisor)).float().mul_(divisor)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -122,11 +138,11 @@ class _HeadLoss(torch.autograd.Function):
             if not ctx.needs_input_grad[1]:  # the head is frozen
                 continue
             if grad_head is None:
-                grad_head = (errors.T @ x).to(exact)
+                grad_head = _head_gradient(errors, x).to(exact)
             elif head.dtype == exact:
                 grad_head.addmm_(errors.T, x)
             else:
-                grad_head.add_(errors.T @ x)
+                grad_head.add_(_head_gradient(errors, x))
 
         if with_gradients:
             grad_weight = None if grad_head is None else grad_head[: len(weight)]
