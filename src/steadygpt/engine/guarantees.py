@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from steadygpt.engine.callbacks import callbacks_of, in_order
 from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
 from steadygpt.engine.callbacks.description import Description
+from steadygpt.engine.callbacks.folder_guard import FolderGuard
 from steadygpt.engine.callbacks.optimizer_state import OptimizerState
 from steadygpt.engine.callbacks.progress import Progress
 from steadygpt.engine.callbacks.recorder import Recorder
@@ -39,7 +40,7 @@ _OF_EVERY_RUN: tuple[type[Callback], ...] = (
     Description,
 )
 # For a run with a folder: `timing.json` and `run.json`.
-RECORDING: tuple[type[Callback], ...] = (Timekeeper, Recorder)
+RECORDING: tuple[type[Callback], ...] = (FolderGuard, Timekeeper, Recorder)
 
 
 def _with_missing(callbacks: Iterable[Callback], kinds: Iterable[type[Callback]]) -> list[Callback]:
