@@ -45,6 +45,7 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def session_cache(tmp_path_factory):
     os.environ["STEADYGPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["STEADYGPT_CODE"] = str(tmp_path_factory.mktemp("code"))
 
 
 @pytest.fixture(autouse=True)

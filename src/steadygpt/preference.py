@@ -33,7 +33,10 @@ class PreferenceModule(GPTModule):
         self.hparams["beta"] = beta
         # Without LoRA: the first weights' two log-likelihoods, by a digest of the pair.
         self.references: dict[str, list[float]] = {}
-        self.margins: list[Tensor] = []  # of the batches that are not yet logged
+        # Of the batches that are not yet logged: each pair's margin, and for the chosen answers,
+        # their summed loss, that under the first weights, and their tokens.
+        self.margins: list[Tensor] = []
+        self.chosen_sums: list[Tensor] = []
 
     def log_likelihoods(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """(pairs, 2): of the chosen and the rejected answer."""
@@ -42,16 +45,17 @@ class PreferenceModule(GPTModule):
         losses = F.cross_entropy(logits, targets[is_scored], reduction="none")
         return -losses.new_zeros(targets.shape).masked_scatter(is_scored, losses).sum(-1)
 
-    def reward_margins(self, batch: Any) -> Tensor:
-        """(pairs,), without the empty ones that even out the processes' shares."""
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         inputs, targets = batch
         reference = self.reference(inputs, targets)
-        rewards = self.hparams["beta"] * (self.log_likelihoods(inputs, targets) - reference)
-        return (rewards[:, 0] - rewards[:, 1])[(targets >= 0).flatten(1).any(1)]
-
-    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        margins = self.reward_margins(batch)
+        likelihoods = self.log_likelihoods(inputs, targets)
+        rewards = self.hparams["beta"] * (likelihoods - reference)
+        is_scored = targets >= 0
+        # (pairs,), without the empty ones that even out the processes' shares.
+        margins = (rewards[:, 0] - rewards[:, 1])[is_scored.flatten(1).any(1)]
         self.margins.append(margins.detach())
+        chosen = [-likelihoods[:, 0].sum(), -reference[:, 0].sum(), is_scored[:, 0].sum()]
+        self.chosen_sums.append(torch.stack(chosen).detach())
         return -F.logsigmoid(margins).sum() / max(1, len(margins))
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
@@ -60,13 +64,24 @@ class PreferenceModule(GPTModule):
     test_step = validation_step
 
     def log_rewards(self, prefix: str) -> None:
-        """Over all batches since it was last called, in all processes."""
-        margins, self.margins = torch.cat(self.margins), []
+        """Log the means over all batches since it was last called, in all processes."""
+        margins = torch.cat(self.margins)
         sums = torch.stack([margins.sum(), (margins > 0).sum(), margins.new_tensor(len(margins))])
-        margin, right, count = self.trainer.strategy.reduce(sums, reduce_op="sum")
-        means = {"reward_margin": margin / count, "reward_accuracy": right / count}
+        sums = torch.cat([sums, torch.stack(self.chosen_sums).sum(0)])
+        self.margins = []
+        self.chosen_sums = []
+        totals = self.trainer.strategy.reduce(sums, reduce_op="sum")
+        margin, right, pairs, nats, initial_nats, tokens = totals
+        means = {
+            "reward_margin": margin / pairs,
+            "reward_accuracy": right / pairs,
+            # A model can rank every pair right, and have forgotten how to write either answer.
+            "chosen_loss": nats / tokens,
+            "initial_chosen_loss": initial_nats / tokens,
+        }
         for name, mean in means.items():
-            self.log(prefix + name, mean, prog_bar=bool(prefix), sync_dist=True, batch_size=1)
+            is_shown = bool(prefix) and name.startswith("reward")
+            self.log(prefix + name, mean, prog_bar=is_shown, sync_dist=True, batch_size=1)
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         self.log_rewards("")

@@ -14,14 +14,14 @@ import pytest
 
 import steadygpt
 from steadygpt.analysis.learning import faults
-from steadygpt.analysis.verdict import Verdict
 from steadygpt.data.ngram import DISCOUNT, ORDER, kneser_ney_bits
 from steadygpt.data.passages import Passages
 from steadygpt.engine import verdict as judging
-from steadygpt.engine.callbacks import initial_score
 from steadygpt.inference.recitation import Recitation
 from steadygpt.runs.history import read_history
-from tests.helpers import HINDI, ROOT, STORY, corpus_of, text_of
+from tests.helpers import HINDI, ROOT, STORY, corpus_of, text_of, without_plots
+from tests.machines.simulated import SimulatedDevice
+from tests.tuning.conftest import write_rows
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +118,7 @@ def test_a_model_that_knows_its_text_by_heart_recites(project, kind):
     for number in (0, 1):
         export = "export", project.run(number), "--format=hf", f"--output=model_{number}"
         assert ("recites" in project.steady(*export).ok().out) == (number == 0)
-    # Where no verdict has sampled the weights, the export does.
+    # Where no verdict has checked the weights, the export does.
     for number in (0, 1):
         shutil.copy(project.run(number) / "checkpoints/last.ckpt", "lone.ckpt")
         project.steady("export", "lone.ckpt", "--format=hf", f"--output=lone_{number}").ok()
@@ -179,7 +179,7 @@ def test_what_a_model_has_read_is_handed_on_through_exports_and_fine_tunes(proje
 
 
 @pytest.mark.slow
-def test_a_verdict_clears_only_the_checkpoint_that_it_sampled(project, steady, own_cache):
+def test_a_verdict_clears_only_the_checkpoint_that_it_checked(project, steady, own_cache):
     project.fit("--model.warmup=0.9", "--model.peak_lr=3", "--model.min_lr=3").ok()
     assert project.record()["best_step"] < project.record()["step"]
     steady("cache", "--clear").ok()
@@ -209,24 +209,11 @@ def test_held_out_chats_that_the_base_was_trained_on_are_told(project, story, sy
     assert unseen["seen_by_base"] == 0 and "base" not in unseen["left_out"]
 
 
-@pytest.mark.slow
-def test_a_costly_first_score_is_estimated_from_a_part(project, monkeypatch, unbroken, story):
-    project.text.write_text(story)
-    tuning = "--model.init_from", unbroken.run(), "--model.peak_lr=0.005"
-    project.fit(*tuning).ok()
-    monkeypatch.setattr(initial_score, "FREE_FLOPS", 5e6)
-    assert "about" in project.fit(*tuning).ok().out
-    exact, estimate = (project.record(n)["verdict"] for n in (0, 1))
-    assert estimate["initial_margin"] > exact["initial_margin"] == 0
-    assert estimate["initial_bits_per_byte"] == pytest.approx(
-        exact["initial_bits_per_byte"], rel=0.02
-    )
-
-
-def test_what_does_not_fit_the_time_is_left_out_with_a_word(project, monkeypatch):
+def test_a_baseline_that_does_not_fit_the_time_is_left_out_with_a_word(project, monkeypatch):
     monkeypatch.setattr(judging, "MOST_SECONDS", 0)
-    assert "are left out, since it would take" in " ".join(project.fit().ok().out.split())
-    assert project.record()["verdict"]["recited_share"] is None
+    assert "baseline is left out, since it would take" in " ".join(project.fit().ok().out.split())
+    verdict = project.record()["verdict"]
+    assert verdict["baseline_bits_per_byte"] is None and verdict["recited_share"] == 0
 
 
 def test_chats_get_a_verdict(project):
@@ -299,23 +286,14 @@ def test_noise_in_a_fine_tune_that_helped_is_no_fault(project, unbroken):
     assert "rate_too_high" in [fault.kind for fault in faults(run)]
 
 
-@pytest.mark.parametrize(
-    ("after", "margin", "said"),
-    [(2.01, 0, "worse"), (2.01, 0.01, "no clear"), (1.99, 0.01, "no clear"), (2.05, 0.01, "worse")],
-)
-def test_an_estimated_first_score_decides_no_close_call(after, margin, said):
-    verdict = Verdict(after, initial_bits_per_byte=2.0, initial_margin=margin)
-    assert said in verdict.lines()[0] and verdict.is_worse == (said == "worse")
-
-
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("kept", [0, 1])
-def test_the_verdict_names_the_weights_that_it_sampled(project, monkeypatch, kept):
+def test_the_verdict_names_the_weights_that_it_checked(project, monkeypatch, kept):
     sampled = []
 
     def measure(model, *args):
         sampled.append(model.network.head.weight.detach().clone())
-        return Recitation(0.5, "a private passage", 1000, 1.0)
+        return Recitation(checked_bytes=1000, recited_bytes=500, longest="a private passage")
 
     monkeypatch.setattr(judging, "measure_recitation", measure)
     worsening = "--model.warmup=0.9", "--model.peak_lr=3", "--model.min_lr=3"
@@ -339,3 +317,168 @@ def test_the_verdict_says_what_was_only_sampled(project, story):
     result = project.fit("--trainer.limit_val_batches=0.5", "--data.max_train_bytes=8000").ok()
     said = " ".join(result.out.split())
     assert re.search(r"of the first (49|50)% of the held-out", said) and "It read a sample" in said
+
+
+def test_any_overlap_of_the_held_out_text_is_in_the_verdict_and_the_card(project):
+    rows = [{"prompt": f"What follows {n}?", "completion": f"Answer {n % 5}."} for n in range(50)]
+    write_rows("chats.jsonl", rows)
+    flags = "--data.path=chats.jsonl", "--data.context_length=96", "--trainer.max_steps=6"
+    said = project.fit(*flags).ok().out
+    assert project.record()["verdict"]["answers_in_training"] == 1
+    project.steady("export", project.run(), "--format=hf", "--output=model").ok()
+    for text in (said, Path("model/README.md").read_text()):
+        assert "100% of the held-out answers are also in the training" in " ".join(text.split())
+
+
+@pytest.mark.slow
+def test_a_small_overlap_is_told_too(project, story):
+    project.text.write_text(story)
+    said = " ".join(project.fit("--trainer.max_steps=6").ok().out.split())
+    overlap = project.record()["data"]["val_overlap"]
+    assert 0 < overlap < 0.05
+    assert f"{overlap:.1%} of the held-out text is also in the training text" in said
+
+
+# Advice
+
+
+def advice_of(project, said):
+    """All that the closing lines, the verdict and the report recommend."""
+    with without_plots():
+        report = project.steady("report", project.run()).ok().out
+    return " ".join((said.partition("\nFinished")[2] + report).split())
+
+
+@pytest.mark.slow
+def test_a_single_validation_of_an_overfitted_model_gives_no_advice(project):
+    flags = "--model.emb_dim=64 --model.dropout=0 --data.batch_size=16 --trainer.max_steps=250 "
+    flags += "--trainer.accumulate_grad_batches=1 --trainer.val_check_interval=1000"
+    said = advice_of(project, project.fit(*flags.split(), "--model.peak_lr=0.01").ok().out)
+    verdict = project.record()["verdict"]
+    assert verdict["bits_per_byte"] > 1.3 * verdict["baseline_bits_per_byte"]
+    for advice in ("Train on", "longer", "more steps", "Add text", "init_from", "peak_lr"):
+        assert advice not in said
+
+
+def test_training_on_is_advised_where_the_validation_loss_was_falling(project):
+    said = project.fit("--trainer.max_steps=8").ok().out
+    earlier, last = (loss for _, loss in sorted(read_validation_losses(project).items()))
+    assert f"still falling at the end, from {earlier:.3f} to {last:.3f}" in " ".join(said.split())
+    assert "\nTrain on " in said
+
+
+def test_training_on_is_not_advised_where_the_validation_loss_rose(project):
+    said = project.fit("--model.warmup=0.9", "--model.peak_lr=3", "--model.min_lr=3").ok().out
+    losses = read_validation_losses(project)
+    best, last = min(losses.values()), losses[max(losses)]
+    assert f"rose from {best:.3f} to {last:.3f}" in " ".join(said.split())
+    assert "\nTrain on " not in said
+
+
+def read_validation_losses(project):
+    return read_history(str(project.run())).logged.curves["val_loss"]
+
+
+# Where and when it is measured
+
+
+@pytest.mark.slow
+def test_the_verdict_and_the_closing_sample_use_the_runs_device(project, monkeypatch):
+    devices = []
+    language_model = steadygpt.GPTModule.language_model
+
+    def noting_its_device(module):
+        devices.append(next(module.parameters()).device.type)
+        return language_model(module)
+
+    monkeypatch.setattr(steadygpt.GPTModule, "language_model", noting_its_device)
+    flags = "--trainer.accelerator=cuda --model.fast_gpu=false --trainer.logger=false"
+    with SimulatedDevice("cuda"):
+        said = project.fit(*flags.split(), "--trainer.max_steps=6").ok().out
+    assert "\nSample " in said and project.record()["verdict"]["recited_share"] == 0
+    assert devices == ["cuda", "cuda"]
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--trainer.limit_val_batches=0.7",
+        "--early_stopping.min_delta=100 --early_stopping.patience=1 --checkpoint.save_top_k=0",
+        "--model.warmup=0.9 --model.peak_lr=3 --model.min_lr=3 --model.lora_rank=2",
+    ],
+)
+@pytest.mark.parametrize("status", [None, "running"])
+def test_resuming_adds_the_verdict_of_a_run_that_was_killed_before_it(
+    project, unbroken, flags, status
+):
+    project.fit("--model.init_from", unbroken.run(), *flags.split()).ok()
+    record = project.record()
+    verdict = record.pop("verdict")
+    record["status"] = status or record["status"]
+    (project.run() / "run.json").write_text(json.dumps(record))
+    assert "\nVerdict " in project.resume().ok().out
+    assert project.record()["verdict"] == verdict and verdict["initial_bits_per_byte"]
+    assert "Verdict" not in project.resume().ok().out
+
+
+@pytest.mark.slow
+def test_a_resume_that_scores_other_tokens_compares_nothing(project, unbroken):
+    project.interrupt(2, "--model.init_from", unbroken.run())
+    said = project.resume("--trainer.limit_val_batches=1").ok().out
+    assert "did not score it on the same tokens" in " ".join(said.split())
+    assert project.record()["verdict"]["initial_bits_per_byte"] is None
+
+
+# What the last release stored
+
+RELEASED_VERDICT = {
+    "bits_per_byte": 1.274,
+    "scored_share": 1,
+    "scored_bytes": 7500,
+    "seen_by_base": 0,
+    "base_recites": False,
+    "baseline_bits_per_byte": 2.412,
+    "baseline_fitted_share": 1.0,
+    "initial_bits_per_byte": 1.477,
+    "initial_margin": 0.012,
+    "recited_share": 0.0,
+    "longest_recited": "",
+    "sampled_bytes": 900,
+    "searched_share": 1.0,
+    "sampled_is_best": True,
+    "can_train_on": True,
+    "next_step": "Nothing shows that the text is used up, so train for longer.",
+    "next_command": "",
+    "left_out": {},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.0, 0.4])
+def test_a_released_verdict_shows_what_it_measured_and_clears_nothing(project, own_cache, share):
+    project.fit("--trainer.max_steps=6").ok()
+    record = project.record() | {"verdict": RELEASED_VERDICT | {"recited_share": share}}
+    (project.run() / "run.json").write_text(json.dumps(record))
+    said = advice_of(project, "")
+    assert "needs 1.274 bits per byte" in said and "which needs 2.412" in said
+    assert "1.477" not in said and "train for longer" not in said
+    assert ("It recites: 40% of 900" if share else "recites is not checked") in said
+    assert "version_0" in project.steady("runs", project.run().parent).ok().out
+    project.steady("cache", "--clear").ok()
+    project.steady("export", project.run(), "--format=hf", "--output=model").ok()
+    lineage = json.loads(Path("model/steadygpt_lineage.json").read_text())
+    assert lineage["recites"] is (True if share else None)
+
+
+@pytest.mark.slow
+def test_a_released_export_vouches_for_nothing(project, unbroken):
+    project.steady("export", unbroken.run(), "--format=hf", "--output=base").ok()
+    file = Path("base/steadygpt_lineage.json")
+    lineage = json.loads(file.read_text())
+    assert lineage["recites"] is False
+    file.write_text(json.dumps({"training_sets": lineage["training_sets"], "recites": False}))
+    project.fit("--model.init_from=base", "--trainer.max_steps=6").ok()
+    assert project.record()["verdict"]["base_recites"] is None
+    project.steady("export", project.run(), "--format=hf", "--output=tuned").ok()
+    assert json.loads(Path("tuned/steadygpt_lineage.json").read_text())["recites"] is None

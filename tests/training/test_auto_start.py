@@ -83,11 +83,17 @@ def test_a_model_whose_loading_and_saving_fill_the_budget_is_left_out(project, s
 
 
 @pytest.mark.slow
-def test_only_a_run_that_asks_for_it_downloads(project, steady, storyteller):
+def test_only_a_run_that_asks_for_it_downloads(project, steady):
     result = steady("fit", f"--data.path={project.text}", *AUTO[1:]).ok()
     assert "Downloading" not in result.err
-    advice = result.out.splitlines()[-1].split()
-    assert f"Starting from {storyteller}" in steady(*advice[1:]).ok().err
+
+
+@pytest.mark.slow
+def test_offline_with_nothing_cached_it_claims_no_comparison(project, steady, monkeypatch):
+    monkeypatch.setattr(start, "CANDIDATES", [Candidate("someone/absent", 2e4, 5e6)])
+    result = steady("fit", f"--data.path={project.text}", *AUTO).ok()
+    assert "from scratch, since no pretrained model could be weighed" in result.err
+    assert "do best" not in result.err and "Add text" not in result.out
 
 
 def test_mistakes(project, steady):

@@ -91,9 +91,9 @@ def test_what_is_stated_is_kept_and_the_rest_is_fitted_around_it(steady):
     assert "data.bpe_vocab_size" not in chosen("--data.tokenizer=char")
 
 
-def test_where_more_time_cannot_help_it_says_so(steady):
+def test_a_run_that_ends_early_says_so(steady):
     printed = " ".join(steady("review", *TEXT, "--budget=1e15").ok().out.split())
-    assert "More time cannot help" in printed
+    assert "so the run ends early" in printed
 
 
 def test_a_stated_length_that_misses_the_budget_is_named(steady):
@@ -131,12 +131,21 @@ def test_a_short_fine_tune_keeps_a_long_context_and_a_low_rate(flops, tokens):
     assert recipe["trainer.max_steps"] * recipe.tokens_per_step <= 2 * tokens + 2048
 
 
-def test_a_used_up_text_is_known_as_such_after_a_resume(project, unbroken, monkeypatch):
-    monkeypatch.setattr("steadygpt.engine.verdict.SHORTEST_RUN", 1e4)
-    flags = "--data.path", project.text, "--model.init_from", unbroken.run(), "--budget=1e13"
-    with during_step(3, lambda module: signal.raise_signal(signal.SIGTERM)):
-        assert project.steady("fit", *flags).status == 143
-    assert "More steps cannot help" in project.resume().ok().out
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [30_000, 60_000])  # all of the held-out text, and only its start
+def test_budget_fine_tunes_of_one_base_give_one_score_before_tuning(project, story, size):
+    project.fit("--data.context_length=128", "--trainer.max_steps=6").ok()
+    project.text.write_text((story + story[::-1])[:size])
+    flags = "--data.path", project.text, "--model.init_from", project.run()
+    for more in ("--budget=1e9", "--budget=1.3e9 --model.lora_rank=2"):
+        project.steady("fit", *flags, *more.split()).ok()
+    first, second = (project.record(n)["verdict"] for n in (1, 2))
+    assert first["initial_bits_per_byte"] == pytest.approx(second["initial_bits_per_byte"])
+    assert first["scored_share"] == second["scored_share"]
+    assert (first["scored_share"] < 1) == (size > 30_000)
+    config = "--config", project.run(1) / "config.yaml"
+    before = project.steady("validate", *config, "--json").json()["val_bits_per_byte"]
+    assert first["initial_bits_per_byte"] == pytest.approx(before)
 
 
 def test_a_large_text_is_sampled_evenly(project):

@@ -201,6 +201,24 @@ def test_held_out_pairs_that_the_base_was_tuned_on_are_told(project, bases):
     assert "Its base was trained" in said and project.record(2)["verdict"]["seen_by_base"] > 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 4])
+def test_the_verdict_shows_the_harm_of_too_high_a_rate(project, bases, steady, rank):
+    as_chats = "--data.path", PAIRS, "--data.ignore_fields+=rejected"
+    project.fit(*tuning(bases["llama3"], *as_chats, "--trainer.max_steps=40")).ok()
+    flags = preferring(project.run(), f"--model.lora_rank={rank}")
+    said = project.fit(*flags, "--model.peak_lr=0.5").ok().out
+    assert "Tuning made the model worse" in said and "\nTrain on" not in said
+    gentle = "--model.peak_lr=1e-4", "--model.min_lr=1e-5"
+    assert "worse" not in project.fit(*flags, *gentle).ok().out
+    # Both losses are what a chat run scores on the chosen answers.
+    verdict = project.record(1)["verdict"]
+    assert verdict["initial_chosen_loss"] == pytest.approx(project.record()["best_val_loss"], 1e-4)
+    scoring = "validate", "--config", project.config, *tuning(project.run(1), *as_chats), "--json"
+    assert verdict["chosen_loss"] == pytest.approx(steady(*scoring).json()["val_loss"], 1e-3)
+    assert verdict["recited_share"] is not None
+
+
 def test_pairs_and_chats_are_not_taken_for_one_another(project, bases):
     project.fit(*tuning(bases["llama3"], "--data.path", PAIRS)).refused("preference.yaml")
     project.fit("--model=steadygpt.PreferenceModule", *tuning(bases["llama3"])).refused("'chosen'")

@@ -9,7 +9,14 @@ from itertools import pairwise
 import torch
 
 from steadygpt.support import gpus
-from steadygpt.support.devices import device_name, has_bf16, require_on, wait_for
+from steadygpt.support.devices import (
+    device_name,
+    gpu_count,
+    has_bf16,
+    require_on,
+    usable_gpu,
+    wait_for,
+)
 from steadygpt.support.timing import Spread, measure
 
 SIZES = tuple(2**power for power in range(3, 14))
@@ -51,10 +58,10 @@ class Device:
 
 def present_devices() -> list[Device]:
     """The CPU, and then each accelerator."""
-    kind = torch.accelerator.current_accelerator(check_available=True)
+    kind = usable_gpu()
     devices = [torch.device("cpu")]
     if kind:
-        devices += [torch.device(kind.type, n) for n in range(torch.accelerator.device_count())]
+        devices += [torch.device(kind.type, n) for n in range(gpu_count())]
     return [Device(device) for device in devices]
 
 

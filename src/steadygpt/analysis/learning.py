@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import mean, median
 
+from steadygpt.analysis.verdict import Verdict
 from steadygpt.runs.history import Curve, History
 from steadygpt.runs.record import has_diverged
 
@@ -28,24 +29,31 @@ def faults(run: History) -> list[Fault]:
     curves = run.logged.curves
     train, val = (dict(sorted(curves.get(tag, {}).items())) for tag in ("train_loss", "val_loss"))
     rate = _rate_too_high(run, train)
-    found = [_worse_than_chance(run, val or train), rate, _overfitting(train, val)]
+    found = [_worse_than_chance(run, train, val), rate, _overfitting(train, val)]
     if not any(found):  # any of those explains these too
         found += [_spike(train), _still_improving(run, train, val)]
     return [fault for fault in (*found, _clipping(run)) if fault]
 
 
-def _worse_than_chance(run: History, losses: Curve) -> Fault | None:
+def _worse_than_chance(run: History, train: Curve, val: Curve) -> Fault | None:
     vocab_size = (run.record["data"] or {}).get("vocab_size")
-    if not (losses and vocab_size):
+    if not ((val or train) and vocab_size):
         return None
-    step, loss = max(losses.items())
-    if not loss > math.log(vocab_size):
+    step, loss = max((val or train).items())
+    chance = math.log(vocab_size)
+    if not loss > chance:
         return None
     text = (
         f"The loss at step {step:,} is {loss:.2f}, which is worse than chance: an even guess among "
-        f"{vocab_size:,} tokens gets {math.log(vocab_size):.2f}. Lower model.peak_lr, and check "
-        "that the validation text is like the training text."
+        f"{vocab_size:,} tokens gets {chance:.2f}."
     )
+    if train:
+        first_loss = train[min(train)]
+        last_loss = train[max(train)]
+        if last_loss > max(chance, (1 + SETBACK) * first_loss):
+            text += f" The training loss rose from {first_loss:.2f}, so lower model.peak_lr."
+        elif last_loss < chance:
+            text += f" On its training text, the model gets {last_loss:.2f}."
     return Fault("worse_than_chance", step, text)
 
 
@@ -76,7 +84,8 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
     if has_diverged(run.record):
         step = run.record["step"]
         return fault(step, f"the run diverged at step {step:,}")
-    if (excess := _times_the_usual_rate(run)) > 10:
+    excess = _times_the_usual_rate(run)
+    if excess > 10 and not _has_done_well(run):
         rates = run.logged.curves["lr"]
         step = max(rates, key=rates.__getitem__)
         return fault(step, f"at step {step:,} it was {excess:.0f} times the usual for this model")
@@ -101,9 +110,16 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
 
 def _tuning_has_helped(run: History) -> bool:
     """By every validation."""
-    before = (run.record.get("verdict") or {}).get("initial_bits_per_byte")
+    before = (Verdict.of(run.record) or Verdict()).initial_bits_per_byte
     scores = run.logged.curves.get("val_bits_per_byte", {}).values()
     return bool(before and scores and max(scores) < before)
+
+
+def _has_done_well(run: History) -> bool:
+    """Whether the model beats the counting baseline, or the model that it was tuned from."""
+    verdict = Verdict.of(run.record) or Verdict()
+    rival = verdict.initial_bits_per_byte or verdict.baseline_bits_per_byte
+    return bool(rival and verdict.bits_per_byte and verdict.bits_per_byte < rival)
 
 
 def _times_the_usual_rate(run: History) -> float:
@@ -156,7 +172,9 @@ def _spike(train: Curve) -> Fault | None:
 def _still_improving(run: History, train: Curve, val: Curve) -> Fault | None:
     """The decay always brings a gain, so the sign is a model that has not begun to fit its text."""
     record, card = run.record, run.record["data"]
-    if record["status"] != "finished" or not val or min(val, key=val.__getitem__) != max(val):
+    if record["status"] != "finished" or len(val) < 2:  # a single validation shows no trend
+        return None
+    if min(val, key=val.__getitem__) != max(val):
         return None
     middle, end = _mean_between(train, 0.3, 0.6), _mean_between(train, 0.8, 1.0)
     epochs = 0
@@ -167,7 +185,7 @@ def _still_improving(run: History, train: Curve, val: Curve) -> Fault | None:
         return None
     text = (
         f"The model was still improving when the run ended at step {record['step']:,}, with no "
-        "sign of overfitting. A longer run would do better: raise trainer.max_steps or --budget."
+        "sign of overfitting. A longer run may do better: raise trainer.max_steps or --budget."
     )
     return Fault("still_improving", record["step"], text)
 

@@ -126,11 +126,10 @@ def _samples(runs: list[History], titles: list[str]) -> list[tuple[str, str]]:
     return [(f"Step {step:,}", samples[step].strip()) for step in steps]
 
 
-def verdict_of(run: History) -> tuple[list[str], str]:
-    """Its lines, and the next step's command."""
+def verdict_lines(run: History) -> list[str]:
     if verdict := Verdict.of(run.record):
-        return verdict.lines(), verdict.next_command
-    return [f"The run is {display.outcome(run.record)}. It has no verdict."], ""
+        return verdict.lines()
+    return [f"The run is {display.outcome(run.record)}. It has no verdict."]
 
 
 def findings(runs: list[History]) -> list[tuple[str, str]]:
@@ -172,7 +171,7 @@ def page(runs: list[History]) -> str:
         keys=[(title, color_of(number, len(runs))) for number, title in enumerate(titles)],
         ranking=([*headings[:3], "What sets it apart"], table) if len(runs) > 1 else None,
         caveat=ranking_caveat(runs),
-        verdicts=[(titles[n], *verdict_of(runs[n])) for n in ranked],
+        verdicts=[(titles[n], verdict_lines(runs[n])) for n in ranked],
         samples=_samples([runs[n] for n in ranked], [titles[n] for n in ranked]),
         shown_samples=2 if len(runs) > 1 else 1,
         findings=findings(runs),

@@ -18,7 +18,6 @@ from steadygpt.data.tokenizer import Tokenizer, Tokens
 from steadygpt.support.files import cache_section
 
 _BLOCK = (1 << 18) - 1
-FLATTERS_FROM = 0.02  # of a held-out text
 
 Flags = NDArray[np.bool_]
 
@@ -104,7 +103,7 @@ def trained_share(
             for done in passages.search(base.held["train"])
         )
     share = float(passages.covered(MOST_COPIES)[0, is_scored].sum() / max(1, is_scored.sum()))
-    return share if share >= FLATTERS_FROM else 0 if is_whole else None
+    return share if share or is_whole else None
 
 
 def cached_corpus(tokens_sha256: str, tokenizer: Tokenizer) -> Corpus | None:

@@ -46,10 +46,11 @@ from steadygpt.engine.tensorboard import (
 from steadygpt.engine.text import text_of
 from steadygpt.engine.verdict import allowance, judge
 from steadygpt.errors import Diverged, Interrupted, RunError, UserError, agreed
+from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.finding import parent_of
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.own_code import core_edit
-from steadygpt.runs.record import RunResult, read_record, write_record
+from steadygpt.runs.kept_code import core_edit
+from steadygpt.runs.record import RunResult, read_launches, read_record, write_record
 from steadygpt.runs.saved_settings import without_secrets
 from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten
 from steadygpt.support import display
@@ -192,6 +193,8 @@ class Run:
                 print(display.printable(f"Not applied, since nothing was trained: {change}"))
             if self.start.request.get("name") != checkpoint.ours.get("request", {}).get("name"):
                 print("Not applied, since nothing was trained: --name")
+            if folder and not self.start.changes:
+                self._add_missing_verdict(folder, checkpoint, ended["step"])
             self.result = RunResult.of(folder.path if folder else None, ended)
             return None
         if files := self.checkpoints_kept:
@@ -247,7 +250,7 @@ class Run:
     @contextmanager
     def _training_in(self, folder: RunFolder, stop: CleanStop) -> Iterator[None]:
         trainer, state = self.trainer, self.state
-        with explaining_failures(folder):
+        with explaining_failures(folder, self.checkpoint):
             _require_shared(folder)
             state.folder, self.has_steps_left = folder, True
             if self.settings["trainer"]["logger"] is not False and not trainer.barebones:
@@ -261,11 +264,7 @@ class Run:
                 add_callbacks(trainer, Pace(deadline, plan.validation_seconds, most))
             try:
                 yield
-                samples = self.callback(TextSamples)
-                # In every process, since under FSDP each has only a part of the weights.
-                sample = samples.of_best(trainer, self.module) if samples else ""
-                if trainer.is_global_zero:
-                    summary.print_summary(self, folder, sample, self._judged(folder))
+                self._conclude(folder)
             except Interrupted as interruption:
                 summary.print_interruption(self, folder, interruption)
                 raise
@@ -273,15 +272,6 @@ class Run:
                 write_timing(trainer)
                 if state.record:
                     self.result = RunResult.of(folder.path, state.record)
-
-    def _judged(self, folder: RunFolder) -> Verdict:
-        with stopwatch.during("verdict"):
-            verdict = judge(self)
-        store_of(self.trainer.strategy).wait()  # for the last record, which waits for the last save
-        with suppress(OSError):  # the run itself is whole
-            if record := read_record(folder):
-                write_record(folder, record | {"verdict": asdict(verdict)})
-        return verdict
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
@@ -303,6 +293,43 @@ class Run:
             except RunError as error:
                 record_giving_up(trainer, error)
                 raise
+
+    # After training
+
+    def _conclude(self, folder: RunFolder) -> None:
+        """Write a sample and the verdict. Every process takes part, as FSDP needs."""
+        trainer = self.trainer
+        self.module.to(trainer.strategy.root_device)  # Lightning's teardown has moved it to the CPU
+        samples = self.callback(TextSamples)
+        sample = samples.of_best(trainer, self.module) if samples else ""
+        with stopwatch.during("verdict"):
+            verdict = judge(self, trainer.global_step)
+        if trainer.is_global_zero:
+            store_of(trainer.strategy).wait()  # for the last record, which waits for the last save
+            _record_verdict(folder, verdict)
+            summary.print_summary(self, folder, sample, verdict)
+
+    def _add_missing_verdict(self, folder: RunFolder, checkpoint: Checkpoint, step: int) -> None:
+        """Judge a run that has ended, if it was killed between its last save and its verdict."""
+        record = read_record(folder)
+        has_ended = record.get("status") in ("finished", "early_stopped") and record["step"] == step
+        if not has_ended or record.get("verdict"):
+            return
+        state = self.state
+        state.best = checkpoint.ours["best"]
+        state.scores = checkpoint.ours["scores"]
+        state.initial = checkpoint.ours.get("initial", {})
+        state.best_checkpoint = record["best_checkpoint"]
+        state.launches = read_launches(folder)
+        verdict = judge(self, step, read_best(folder.path))
+        _record_verdict(folder, verdict)
+        print("\n" + display.row("Verdict", verdict.describe()))
+
+
+def _record_verdict(folder: RunFolder, verdict: Verdict) -> None:
+    with suppress(OSError):  # the run itself is whole
+        if record := read_record(folder):
+            write_record(folder, record | {"verdict": asdict(verdict)})
 
 
 def prepare_data(data: LightningDataModule, trainer: Trainer) -> None:

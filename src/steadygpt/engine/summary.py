@@ -14,6 +14,7 @@ from steadygpt.data.sources import NEWER_THAN_THE_RUN
 from steadygpt.engine.callbacks import Order
 from steadygpt.engine.callbacks.averaging import WeightAverage
 from steadygpt.engine.callbacks.samples import TextSamples
+from steadygpt.engine.callbacks.skipped_steps import SkippedSteps
 from steadygpt.engine.callbacks.stopping import ResumableEarlyStopping
 from steadygpt.engine.fast_paths import FastPaths
 from steadygpt.engine.hardware import describe_hardware
@@ -289,6 +290,9 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) 
     if stopping and stopping.exhausted:
         go_on += ["--early_stopping.patience", "null"]
 
+    skipped = run.callback(SkippedSteps)
+    if skipped and skipped.count:
+        print(row("Skipped", skipped.describe(step)))
     if events := run.state.events:
         print(row("Recovery", summary_of(events)))
     if record["best_step"] is not None:
@@ -322,6 +326,7 @@ def _best_scores(run: "Run") -> str:
     best, monitor = run.state.best, run.state.monitor
     forms = {"val_loss": "validation loss {:.4f}", "val_bits_per_byte": "{:.4f} bits per byte"}
     forms["val_reward_accuracy"] = "{:.0%} of the held-out pairs ranked right"
+    forms["val_chosen_loss"] = "a loss of {:.4f} on their chosen answers"
     forms = {monitor: monitor + " {:.4f}"} | forms
     return ", ".join(form.format(best[name]) for name, form in forms.items() if name in best)
 

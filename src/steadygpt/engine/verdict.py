@@ -2,120 +2,172 @@
 
 import math
 import time
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from steadygpt.analysis.explaining import total_seconds
+from steadygpt.analysis.learning import OVERFIT_RISE
+from steadygpt.analysis.lineage import known_of
 from steadygpt.analysis.verdict import Verdict
 from steadygpt.data.ngram import kneser_ney_bits
 from steadygpt.data.passages import trained_share
 from steadygpt.data.settings import Part
 from steadygpt.data.tokenizer import Tokens
-from steadygpt.engine.overrides import is_stock_module
+from steadygpt.engine.callbacks.initial_score import scored_windows
 from steadygpt.engine.text import TextOnDisk, text_of
-from steadygpt.inference.recitation import measure_recitation
-from steadygpt.settings import ReadingSettings
-from steadygpt.support import display
+from steadygpt.inference.language_model import LanguageModel
+from steadygpt.inference.loading import build
+from steadygpt.inference.recitation import measure_recitation, tokens_to_check
+from steadygpt.model.size import count_parameters
+from steadygpt.runs.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from steadygpt.engine.run import Run
 
-TIME_SHARE, MOST_SECONDS = 0.02, 30.0  # a fine-tune has spent up to 1% more, on its first score
+# The time for the baseline and for searching a base's text. Reciting is checked in any case.
+TIME_SHARE = 0.02
+MOST_SECONDS = 30.0
 SHORTEST_RUN = 7.0  # seconds, of which a process's start takes more than half
-FEWEST_SECONDS_TO_SAMPLE = 0.05
-# The baseline's bytes a second, and the sizes of a sample that is worth fitting and that fits.
-COUNTED_BYTES, SCORED_BYTES = 6e6, 1.5e6
-FEWEST_BYTES, MOST_BYTES = 5e5, 1.6e7
+
+# The baseline's speeds, and the sizes of a sample that is worth fitting and that fits in memory.
+FITTED_BYTES_PER_SECOND = 6e6
+SCORED_BYTES_PER_SECOND = 1.5e6
+FEWEST_FITTED_BYTES = 5e5
+MOST_FITTED_BYTES = 1.6e7
 PIECE_TOKENS = 4096
-# Tuning's effect on a token is assumed to vary by 15% of the loss. This is twice that.
-MARGIN_OF_ONE_TOKEN = 0.3
-SMALL_TEXT_BYTES = 5e7
-TOO_SLOW = "it would take too much of the run's time"
-UNSEEN_TEXT = "For a true score, give text that the base has not seen as data.val_path."
-TEXT_SETTINGS = ("path", "val_path", "format", *(each.name for each in fields(ReadingSettings)))
+
+STILL_FALLING = 0.002  # the share of the loss that the last validation gained, late in the decay
 
 
 def allowance(run_seconds: float) -> float:
+    """Return the seconds for the parts of the verdict that are fitted to the clock."""
     return min(TIME_SHARE * max(run_seconds, SHORTEST_RUN), MOST_SECONDS)
 
 
-def judge(run: "Run") -> Verdict:
-    """In the first process alone, once training has ended."""
-    state, text, verdict = run.state, text_of(run.trainer), Verdict()
-    spent = total_seconds(epoch for launch in state.launches for epoch in launch.epochs)
-    deadline = time.perf_counter() + allowance(sum(spent.values()))
-    verdict.bits_per_byte = state.best.get("val_bits_per_byte")
+def judge(run: "Run", step: int, stored: Checkpoint | None = None) -> Verdict:
+    """Measure the model of a run that has ended at that step.
+
+    Every process must call this, since under FSDP each has only a part of the weights. Only the
+    first one's verdict is whole. `stored` is the model of a run that ended in an earlier launch.
+    """
+    verdict = Verdict(bits_per_byte=run.state.best.get("val_bits_per_byte"))
+    text = text_of(run.trainer)
     if not text:
         verdict.left_out["all"] = "it needs text or chats from TextDataModule"
-    elif text.card.has_pairs:
-        verdict.left_out["all"] = "preferences have no bits per byte. See val_reward_accuracy"
-        _add_base(verdict, run, text, deadline - time.perf_counter())
-        verdict.next_step = UNSEEN_TEXT if verdict.seen_by_base else ""
-    elif verdict.bits_per_byte is None:
-        verdict.left_out["all"] = "the run has no validation score in bits per byte"
+        verdict.left_out["recitation"] = "that needs them too"
     else:
-        windows = _scored_windows(run, text) or math.inf  # none, if a resume has turned it off
-        verdict.scored_share = min(1, windows / len(text.scoring_windows("val")))
-        verdict.scored_bytes = round(text.card.parts["val"].bytes * verdict.scored_share)
-        _add_initial(verdict, run, text)
-        for part, add, share in (
-            ("base", _add_base, 0.3),
-            ("baseline", _add_baseline, 0.6),
-            ("recitation", _add_recitation, 1),
-        ):
-            try:
-                add(verdict, run, text, share * (deadline - time.perf_counter()))
-            except Exception as error:  # the run has ended well, and may have the user's own code
-                verdict.left_out[part] = f"measuring it failed ({type(error).__name__})"
-        _add_next_step(verdict, run, text)
+        with _leaving_out_on_failure(verdict, "recitation"):
+            _add_recitation(verdict, run, text, step, stored)
+        if run.trainer.is_global_zero:
+            _add_scores(verdict, run, text)
+    _add_next_step(verdict, run, text, step)
     return verdict
 
 
-def _scored_windows(run: "Run", text: TextOnDisk) -> int:
-    return int(sum(run.trainer.num_val_batches)) * text.batch_size * run.trainer.world_size
+@contextmanager
+def _leaving_out_on_failure(verdict: Verdict, part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the run has ended well, and may have the user's own code
+        verdict.left_out[part] = f"measuring it failed ({type(error).__name__})"
 
 
-def _add_initial(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
-    if initial := run.state.initial:
+def _add_recitation(
+    verdict: Verdict, run: "Run", text: TextOnDisk, step: int, stored: Checkpoint | None
+) -> None:
+    state = run.state
+    model: LanguageModel
+    if stored and stored.holds_gpt:
+        model = build(stored, run.trainer.strategy.root_device)
+        model.context_length = text.context_length
+    elif not stored and hasattr(run.module, "language_model"):
+        model = run.module.language_model()
+    else:
+        verdict.left_out["recitation"] = "that needs the model's class. Give it to export"
+        return
+    trained_tokens = step * state.tokens_per_step(step)
+    token_count = tokens_to_check(2 * count_parameters(model.network), trained_tokens)
+    found = measure_recitation(model, text.corpus, token_count)
+    verdict.add_recitation(found, may_quote=bool(run.settings["sample"]["max_new_tokens"]))
+    # A best checkpoint's weights are put back when `fit` ends.
+    verdict.checked_best = state.best.get("step") == step or bool(state.best_checkpoint)
+
+
+def _add_scores(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
+    """Add what the best validation is to be held against."""
+    state = run.state
+    spent = total_seconds(epoch for launch in state.launches for epoch in launch.epochs)
+    seconds = allowance(sum(spent.values()))
+    deadline = time.perf_counter() + seconds
+    total = len(text.scoring_windows("val"))
+    windows = scored_windows(run.trainer, text) or total  # none, if a resume has turned it off
+    verdict.scored_share = windows / total
+    verdict.add_overlap(text.card)
+    with _leaving_out_on_failure(verdict, "base"):
+        _add_base(verdict, run, text, seconds / 3)
+
+    verdict.chosen_loss = state.best.get("val_chosen_loss")
+    verdict.initial_chosen_loss = state.best.get("val_initial_chosen_loss")
+    if verdict.bits_per_byte is None:
+        if verdict.chosen_loss is None:
+            verdict.left_out["all"] = "no validation gave it"
+        return
+    verdict.scored_bytes = round(text.card.parts["val"].bytes * verdict.scored_share)
+    _add_initial(verdict, run, windows)
+    with _leaving_out_on_failure(verdict, "baseline"):
+        _add_baseline(verdict, text, windows, deadline - time.perf_counter())
+
+
+def _add_initial(verdict: Verdict, run: "Run", windows: int) -> None:
+    initial = run.state.initial
+    is_whole_of_earlier_release = initial.get("scored_share") == 1
+    if initial.get("windows") == windows or is_whole_of_earlier_release:
         verdict.initial_bits_per_byte = initial["bits_per_byte"]
-        if (share := initial["scored_share"]) < 1:
-            tokens = share * verdict.scored_share * text.card.parts["val"].scored_tokens
-            verdict.initial_margin = MARGIN_OF_ONE_TOKEN * math.sqrt((1 - share) / max(1, tokens))
     elif run.settings["model"].get("init_from"):
-        verdict.left_out["initial"] = "this run did not score it"
+        verdict.left_out["initial"] = "this run did not score it on the same tokens"
 
 
 def _add_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
-    """A base of the user's own may have been trained on this text, under another split."""
-    base = run.state.request.get("base", {})
-    verdict.base_recites, sets = bool(base.get("recites")), base.get("training_sets", ())
-    share = trained_share(text.corpus, "val", verdict.scored_share, sets, seconds)
+    """Search what a base was trained on for the held-out text, which another split may hold."""
+    if not run.settings["model"].get("init_from"):
+        verdict.seen_by_base = 0.0
+        verdict.base_recites = False
+        return
+    base = known_of(run.state.request.get("base", {}))
+    verdict.base_recites = base["recites"]
+    share = trained_share(text.corpus, "val", verdict.scored_share, base["training_sets"], seconds)
     if share is None:
         verdict.left_out["base"] = "that text is not in the cache, or is too long to search"
-    verdict.seen_by_base = share or 0
+    elif not share and base["has_unknown_text"]:
+        verdict.left_out["base"] = "not all of that text is at hand"
+    else:
+        verdict.seen_by_base = share
 
 
-def _add_baseline(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
-    train, windows = text.card.parts["train"], _scored_windows(run, text)
-    if verdict.seen_by_base:
+def _add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: float) -> None:
+    """Fit the counting baseline to as much text as the time allows, and score the same windows."""
+    if verdict.is_flattered_by_base:
         verdict.left_out["baseline"] = "it has not seen that text"
         return
-    seconds -= verdict.scored_bytes / SCORED_BYTES
-    size = min(seconds * COUNTED_BYTES, MOST_BYTES, train.bytes)
-    if size < min(FEWEST_BYTES, train.bytes):
-        verdict.left_out["baseline"] = TOO_SLOW
+    train_bytes = text.card.parts["train"].bytes
+    seconds -= verdict.scored_bytes / SCORED_BYTES_PER_SECOND
+    fitted_bytes = min(seconds * FITTED_BYTES_PER_SECOND, MOST_FITTED_BYTES, train_bytes)
+    if fitted_bytes < min(FEWEST_FITTED_BYTES, train_bytes):
+        verdict.left_out["baseline"] = "it would take too much of the run's time"
         return
-    share, tokenizer = size / train.bytes, text.corpus.tokenizer
+    share = fitted_bytes / train_bytes
     held_out = _scored_tokens(text, "val", text.context_length, np.arange(windows))
     length = text.context_length if text.card.has_chats else PIECE_TOKENS
     count = len(text.scoring_windows("train")) * text.context_length // length + 1
     pieces = np.linspace(0, count, math.ceil(share * count), endpoint=False).round().astype(int)
     training = _scored_tokens(text, "train", length, pieces)
+    tokenizer = text.corpus.tokenizer
     bits = kneser_ney_bits(tokenizer.to_bytes(training), tokenizer.to_bytes(held_out))
-    byte_count = text.corpus.bytes_in("val", held_out)
-    verdict.baseline_bits_per_byte, verdict.baseline_fitted_share = bits / byte_count, share
+    verdict.baseline_bits_per_byte = bits / text.corpus.bytes_in("val", held_out)
+    verdict.baseline_fitted_share = share
 
 
 def _scored_tokens(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -> Tokens:
@@ -128,68 +180,36 @@ def _scored_tokens(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -
     return tokens[tokens >= 0]
 
 
-def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
-    module: Any = run.module
-    needs_others = hasattr(run.trainer.strategy, "shard") or not is_stock_module(module)
-    if not hasattr(module, "language_model") or (run.trainer.world_size > 1 and needs_others):
-        verdict.left_out["recitation"] = "this module cannot write text in one process"
-        return
-    found = None
-    if seconds > FEWEST_SECONDS_TO_SAMPLE:
-        found = measure_recitation(module.language_model(), text.corpus, seconds)
-    if not found:
-        verdict.left_out["recitation"] = TOO_SLOW
-        return
-    verdict.recited_share = found.share
-    verdict.longest_recited = found.longest if run.settings["sample"]["max_new_tokens"] else ""
-    verdict.sampled_bytes, verdict.searched_share = found.sampled_bytes, found.searched_share
-    is_last_best = run.state.best["step"] == run.trainer.global_step
-    verdict.sampled_is_best = is_last_best or bool(run.state.best_checkpoint)  # which is put back
-
-
-def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
-    state = run.state
-    stated = state.request.get("stated", ())
-    is_tuned = "model.init_from" in stated and state.request.get("budget")  # or was weighed
-    is_tuned = is_tuned or run.settings["model"].get("init_from")
-    last, best = (each.get("val_loss", 0) for each in (state.scores, state.best))
-    is_used_up = run.trainer.global_step >= state.request.get("most_steps", math.inf)
-    has_overfit = state.length.epoch_after(run.trainer.global_step) > 0 and last > best
-    verdict.can_train_on = not (verdict.is_worse or verdict.recites or is_used_up or has_overfit)
-    is_small = text.card.parts["train"].bytes < SMALL_TEXT_BYTES
-    most = run.settings["data"].get("max_train_bytes") or math.inf
-    is_sampled = any(each.parts["train"].bytes > 0.9 * most for each in text.card.sources)
-    is_text = not any(source.format in ("tokens", "chats") for source in text.card.sources)
-    if verdict.seen_by_base:
-        step = UNSEEN_TEXT
+def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk | None, step: int) -> None:
+    """Give the advice that follows from a measurement of this run, or none."""
+    best = run.state.best
+    best_loss = best.get("val_loss", math.nan)
+    last_loss = run.state.scores.get("val_loss", math.nan)
+    earlier_loss = best.get("earlier_val_loss", math.nan)  # a single validation shows no trend
+    is_falling = best.get("step") == step and best_loss < (1 - STILL_FALLING) * earlier_loss
+    steps = []
+    if verdict.is_flattered_by_base:
+        steps.append("For a true score, give text that the base has not seen as data.val_path.")
     elif verdict.is_worse:
-        step = "Keep the model that you began with, or tune it with a third of model.peak_lr."
-    elif verdict.recites:
-        step = "Do not share it if the text is private. Train on more text, or for fewer steps."
-    elif is_sampled:
-        verdict.can_train_on = False  # it would only repeat the sample
-        step = "It read a sample of the text. Raise data.max_train_bytes in a new, longer run."
-        if state.request.get("budget") and "data.max_train_bytes" not in stated:
-            step = "It had time for only a sample of the text. Run it again with a larger --budget."
-    elif is_small and is_text and not is_tuned:
-        step = "On so little text, a pretrained model often does better. To find out, run:"
-        verdict.next_command = _command_for_auto(run)
-    elif not verdict.can_train_on:
-        step = "More steps cannot help, since the model has learned what this text gives. Add text."
-    else:
-        step = "Nothing shows that the text is used up, so train for longer."
-    verdict.next_step = step
+        steps.append("Keep the model that you began with.")
+    elif last_loss > (1 + OVERFIT_RISE) * best_loss:
+        steps.append(
+            f"The steps after {best['step']:,} did not help: the validation loss rose from "
+            f"{best_loss:.3f} to {last_loss:.3f}."
+        )
+    elif text and _is_sampled(run, text):
+        steps.append("It read a sample of the text, as data.max_train_bytes had it.")
+    elif is_falling and not verdict.recites_often:
+        verdict.can_train_on = True
+        steps.append(
+            f"The validation loss was still falling at the end, from {earlier_loss:.3f} to "
+            f"{best_loss:.3f}, so more steps may help."
+        )
+    if verdict.recites:
+        steps.append("Do not share the model if its training text is private.")
+    verdict.next_step = " ".join(steps)
 
 
-def _command_for_auto(run: "Run") -> str:
-    """With the settings that say what the text is, so that the two scores compare."""
-    data, stated = run.settings["data"], run.state.request.get("stated", ())
-    names = [
-        n
-        for n in TEXT_SETTINGS
-        if data.get(n) is not None and (f"data.{n}" in stated or n == "path")
-    ]
-    flags = [word for n in names for word in (f"--data.{n}", display.as_typed(data[n]))]
-    plan = run.start.budget  # in much less than five minutes, no model could be tuned
-    budget = f"{math.ceil(max(300, (plan and plan.budget.seconds) or 0) / 60)}m"
-    return display.command("fit", *flags, "--budget", budget, "--model.init_from", "auto")
+def _is_sampled(run: "Run", text: TextOnDisk) -> bool:
+    most_bytes = run.settings["data"].get("max_train_bytes") or math.inf
+    return any(source.parts["train"].bytes > 0.9 * most_bytes for source in text.card.sources)

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
-
 from steadygpt.data.card import DataCard
 from steadygpt.data.pretokenized import holds_tokens
 from steadygpt.data.sources import Source, find_source
@@ -15,7 +13,9 @@ from steadygpt.data.vocabularies import MIN_BPE_VOCAB
 from steadygpt.datamodule import TextDataModule
 from steadygpt.engine.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
 from steadygpt.engine.hardware import BF16_CPU_WIDTH, compute_dtype
+from steadygpt.engine.seeding import keeping_random_state
 from steadygpt.errors import UserError
+from steadygpt.inference.recitation import tokens_to_check
 from steadygpt.model.architecture import Architecture
 from steadygpt.module import GPTModule
 from steadygpt.plan import recipe as rules
@@ -40,7 +40,12 @@ WRITING, SAVING = 2.2e-8, 2.6e-8
 MOST_SAVING_SHARE = 0.05  # of the time between two saves
 COMPILING = {"cpu": (25, 400), "cuda": (60, 300)}  # its seconds, and the budget that repays them
 VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 10
-LONGEST_VALIDATION = 0.15  # of a fine-tune's budget, where one could take all of it
+# A fine-tune is scored before and after. Where one validation would take over this share of the
+# budget, it scores a fixed start of the held-out text. The speeds that decide this are nominal, so
+# that two fine-tunes score the same tokens however busy the machine is.
+LONGEST_VALIDATION = 0.08
+SHORT_VALIDATION_TOKENS = 2048
+NOMINAL_FLOPS_PER_SECOND = {"cpu": 1e11, "gpu": 1e13}
 SCORING_IN_FP32 = 2.0  # how much slower that is, on a CPU that trains in bf16
 SOFTMAX_FLOPS = 60  # what a logit's softmax is worth on a CPU
 UNSAVED_SHARE, SAVING_SECONDS = 1 / 8, (10.0, 600.0)  # what a kill may cost, within these bounds
@@ -78,6 +83,15 @@ class Budget:
 
     def __str__(self) -> str:
         return display.seconds(self.seconds) if self.seconds else f"{self.flops:.3g} FLOPs"
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The size of the validation set."""
+
+    bytes: int
+    tokens: int
+    chats: int = 0
 
 
 @dataclass
@@ -136,14 +150,17 @@ def plan_budget(
                 shape = rules.fine_tuning(recipe, flops, base, text[1], *how)
             else:
                 shape = rules.pretraining(recipe, flops, text, *how)
-            is_mixed = machine.is_cpu and machine.precision(shape.emb_dim) == "bf16-mixed"
+            windows = _short_validation(recipe, shape, budget, held_out, machine) if base else None
+            compiling = _choose_hardware(recipe, shape, flops, budget, machine, windows)
+            scoring = _choose_scored_text(recipe, shape, flops, held_out, machine, windows)
             pause = rate * _pause_seconds(recipe, shape, machine)
-            validation = _choose_validation(
-                recipe, shape, flops, held_out, pause, is_mixed, bool(base)
-            )
-            compiling = _choose_hardware(recipe, shape, flops, budget, machine)
+            validation = scoring + max(pause, 200 * rules.weights_of(shape))
+            _choose_validations(recipe, flops, validation)
             count = recipe["trainer.max_steps"] / _steps_between_validations(recipe)
-            reserved = compiling + math.ceil(count) * validation / rate if rate else 0.0
+            measuring = math.ceil(count) * validation + _reciting_flops(recipe, shape, machine)
+            if base:  # its score before tuning
+                measuring += scoring
+            reserved = compiling + measuring / rate if rate else 0.0
             reserved += _saving_seconds(recipe, shape)
         return shape, validation
 
@@ -163,6 +180,9 @@ def plan_budget(
         recipe.choose("checkpoint.every_n_seconds", every, "so that a kill costs little of the run")
     plan = BudgetPlan(budget, recipe, validation / rate if rate else 0.0)
     _finish(plan, shape, flops_left(), machine, is_fine_tuning=base is not None)
+    if plan.deadline:  # the check has large batches, whatever a step's size
+        speed = machine.flops_per_second(shape.emb_dim)
+        plan.deadline -= _reciting_flops(recipe, shape, machine) / speed
     return plan
 
 
@@ -191,16 +211,14 @@ def _measure_text(
     make_data: Callable[[dict[str, Any]], TextDataModule],
     machine: Machine,
     base: Architecture | None,
-) -> tuple[tuple[int, int, int], tuple[int, int]]:
-    """The training bytes and tokens with the vocabulary's size, and those for validation."""
+) -> tuple[tuple[int, int, int], HeldOut]:
+    """The training bytes and tokens with the vocabulary's size, and the validation set's."""
     data, unique = make_data({}), machine.fact("unique_tokens")
     if unique and not machine.device and data.vocab_size_if_absent():  # the text is not at hand
         rules.choose_text(recipe, flops, 4 * unique, data.tokenizer_name == "bpe", None)
         vocab_size = make_data(recipe.chosen).vocab_size_if_absent() or 0
-        return (int(4 * unique), int(unique), vocab_size), (
-            int(unique * 0.008),
-            int(unique * 0.002),
-        )
+        held_out = HeldOut(int(unique * 0.008), int(unique * 0.002))
+        return (int(4 * unique), int(unique), vocab_size), held_out
     sources = [find_source(name) for name in data.text.paths + data.text.val_paths]
     is_text = [not holds_tokens(each, data.text.format_of(n)) for n, each in enumerate(sources)]
     sizes, count = list(map(text_bytes, sources, is_text)), len(data.text.paths)
@@ -230,7 +248,7 @@ def _measure_text(
         tokens = card.parts["train"].tokens
     train, val = card.parts["train"], card.parts["val"]
     recipe.was_cached = data.corpus.from_cache
-    return (train.bytes, max(2, tokens), data.vocab_size), (val.bytes, val.tokens)
+    return (train.bytes, max(2, tokens), data.vocab_size), HeldOut(val.bytes, val.tokens, val.chats)
 
 
 def _require_time(setting: str, size: int, bytes_per_second: float, seconds: float) -> None:
@@ -267,31 +285,70 @@ def _steps_between_validations(recipe: Recipe) -> float:
     return interval / accumulation if isinstance(interval, int) else math.inf
 
 
-def _choose_validation(
+def _scoring_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
+    """Return what scoring one token costs, in FLOPs at the speed of training."""
+    flops = shape.training_flops_per_token(recipe["data.context_length"]) / 3
+    flops += shape.vocab_size * SOFTMAX_FLOPS * recipe.may_sample
+    trains_in_bf16 = machine.is_cpu and machine.precision(shape.emb_dim) == "bf16-mixed"
+    return flops * SCORING_IN_FP32 if trains_in_bf16 else flops
+
+
+def _reciting_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
+    """Return what the verdict's check for reciting costs."""
+    trained_tokens = recipe["trainer.max_steps"] * recipe.tokens_per_step
+    tokens = tokens_to_check(2 * rules.weights_of(shape), trained_tokens)
+    return tokens * _scoring_flops(recipe, shape, machine)
+
+
+def _tokens_per_window(recipe: Recipe, held_out: HeldOut) -> float:
+    return held_out.tokens / held_out.chats if held_out.chats else recipe["data.context_length"]
+
+
+def _short_validation(
+    recipe: Recipe, shape: Architecture, budget: Budget, held_out: HeldOut, machine: Machine
+) -> int | None:
+    """Return the windows that a fine-tune scores, if its budget is too short for all of them."""
+    speed = NOMINAL_FLOPS_PER_SECOND["cpu" if machine.is_cpu else "gpu"]
+    flops = budget.flops or (budget.seconds or 0) * speed * machine.processes
+    tokens = held_out.tokens * min(1, rules.VALIDATION_BYTES / max(1, held_out.bytes))
+    cost = tokens * shape.training_flops_per_token(recipe["data.context_length"]) / 3
+    if tokens <= 2 * SHORT_VALIDATION_TOKENS or cost <= LONGEST_VALIDATION * flops:
+        return None
+    windows = SHORT_VALIDATION_TOKENS / _tokens_per_window(recipe, held_out)
+    return rules.power_of_two(max(1, windows))
+
+
+def _choose_scored_text(
     recipe: Recipe,
     shape: Architecture,
     flops: float,
-    held_out: tuple[int, int],
-    pause: float,
-    trains_in_bf16: bool,
-    is_fine_tuning: bool,
+    held_out: HeldOut,
+    machine: Machine,
+    short_windows: int | None,
 ) -> float:
-    """Returns the FLOPs of one: a forward pass, with those that the `pause` after it is worth."""
-    size, tokens = held_out
-    cost = tokens * shape.training_flops_per_token(recipe["data.context_length"]) / 3
-    cost += tokens * shape.vocab_size * SOFTMAX_FLOPS * recipe.may_sample
-    cost *= SCORING_IN_FP32 if trains_in_bf16 else 1
+    """Limit what a validation scores, if all would take too long. Returns the FLOPs of scoring."""
+    cost = held_out.tokens * _scoring_flops(recipe, shape, machine)
+    windows_per_batch = recipe["data.batch_size"] * machine.processes
+    batch_share = windows_per_batch * _tokens_per_window(recipe, held_out) / max(1, held_out.tokens)
     # Whatever the budget, the same text is scored, so that the scores of a sweep compare.
-    share = rules.rounded(rules.VALIDATION_BYTES / max(1, size))
-    is_cut = recipe["data.val_path"] and share < 0.5 and cost > 2 * VALIDATING_SHARE * flops
-    if is_fine_tuning and cost * (share if is_cut else 1) > LONGEST_VALIDATION * flops:
-        is_cut, share = True, rules.rounded(LONGEST_VALIDATION * flops / cost)
-    if is_cut:
-        share = max(share, min(1.0, rules.rounded(2 * recipe.tokens_per_step / tokens)))
-        why = f"all the held-out text would take too long, so about {display.size(share * size)}"
-        if isinstance(share := recipe.choose("trainer.limit_val_batches", share, why), float):
-            cost *= share
-    cost += max(pause, 200 * rules.weights_of(shape))
+    share = rules.rounded(rules.VALIDATION_BYTES / max(1, held_out.bytes))
+    limit: float
+    if short_windows:
+        limit = math.ceil(short_windows / windows_per_batch)
+        share = limit * batch_share
+    elif recipe["data.val_path"] and share < 0.5 and cost > 2 * VALIDATING_SHARE * flops:
+        share = max(share, min(1.0, rules.rounded(2 * recipe.tokens_per_step / held_out.tokens)))
+        limit = share
+    else:
+        return cost
+    size = display.size(share * held_out.bytes)
+    why = f"all the held-out text would take too long, so about {size}"
+    limit = recipe.choose("trainer.limit_val_batches", limit, why)  # unless it is stated
+    return cost * min(1, limit if isinstance(limit, float) else limit * batch_share)
+
+
+def _choose_validations(recipe: Recipe, flops: float, cost: float) -> None:
+    """Choose how often to validate, where one validation with its pause costs that many FLOPs."""
     count = min(max(1, int(VALIDATING_SHARE * flops / (cost + 1e10))), MOST_VALIDATIONS)
     # The last interval is the shorter, so a run that turns out a little longer has no more of them.
     steps = math.ceil(recipe["trainer.max_steps"] / (count - 0.5))
@@ -301,13 +358,17 @@ def _choose_validation(
         why = why if count > 1 else "longer than the run, so it validates only at its end"
         recipe.choose("trainer.val_check_interval", batches, why)
     recipe.choose("trainer.log_every_n_steps", min(10, max(1, recipe["trainer.max_steps"] // 50)))
-    return cost
 
 
 def _choose_hardware(
-    recipe: Recipe, shape: Architecture, flops: float, budget: Budget, machine: Machine
+    recipe: Recipe,
+    shape: Architecture,
+    flops: float,
+    budget: Budget,
+    machine: Machine,
+    scored_windows: int | None,
 ) -> float:
-    """Returns the seconds that compiling will take."""
+    """Returns the seconds that compiling will take. `scored_windows` are to fill whole batches."""
     kind = machine.device.type if machine.device else "cuda"
     seconds, repaid = COMPILING.get(kind, (0, math.inf))
     if budget.seconds:
@@ -326,9 +387,10 @@ def _choose_hardware(
 
     accumulation = recipe.stated.get("trainer.accumulate_grad_batches", 1)
     share = max(1, recipe["data.global_batch_size"] // machine.processes // accumulation)
-    sizes = (n for n in range(share, 0, -1) if share % n == 0)
+    largest = math.gcd(share, scored_windows or share)
+    sizes = (n for n in range(largest, 0, -1) if largest % n == 0)
     size = next((n for n in sizes if _fits(recipe, shape, machine, n)), 1)
-    why = "as many as fit in memory at once" if size < share else ""
+    why = "as many as fit in memory at once" if size < largest else ""
     recipe.choose("data.batch_size", size, why)
     return seconds if compiles is True else 0
 
@@ -336,13 +398,15 @@ def _choose_hardware(
 def _fits(recipe: Recipe, shape: Architecture, machine: Machine, batch_size: int) -> bool:
     """By the review's estimate, with room to spare."""
     is_fp32 = compute_dtype(machine.precision(shape.emb_dim)).itemsize > 2
+    has_muon = recipe["model.optimizer"] == "muon"
+    on_mps = bool(machine.device and machine.device.type == "mps")
     plan = Plan(
         parameters=rules.weights_of(shape) + shape.vocab_size * shape.emb_dim,
         context_length=recipe["data.context_length"],
         batch_size=batch_size,
         precision="fp32" if is_fp32 else "bf16",
         master_weights=True,
-        engine=Engine(shape, machine.is_cpu, True, recipe["model.optimizer"] == "muon", 1, False),
+        engine=Engine(shape, machine.is_cpu, True, has_muon, 1, False, on_mps=on_mps),
     )
     return estimate(plan, stage=0).total <= SHARE_OF_MEMORY * machine.memory()
 
@@ -356,7 +420,9 @@ def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds:
         settings["optimizer"] = "muon"
     batches = max(1, recipe["data.global_batch_size"] // recipe["data.batch_size"])
     sizes = recipe["data.batch_size"], batches
-    with torch.random.fork_rng():  # so that the run starts as one without a budget would
+    with keeping_random_state(
+        machine.device
+    ):  # so that the run starts as one without a budget would
         module, precision = GPTModule(**settings), machine.precision(shape.emb_dim)
         return time_step(module, machine.device, precision, *sizes, seconds).median
 
@@ -379,8 +445,8 @@ def _finish(
         )
     elif steps == recipe.most_steps and used < 0.8:
         recipe.remarks.append(
-            f"More time cannot help this text, so the run ends early, after about {used:.0%} of "
-            "the budget. More text would help."
+            f"The rules read a text only so often, so the run ends early, after about {used:.0%} "
+            "of the budget. To read it more often, state trainer.max_epochs."
         )
     elif steps < rules.FEWEST_STEPS or (
         budget.seconds and budget.seconds < 1.3 * stopwatch.elapsed()

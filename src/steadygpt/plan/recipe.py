@@ -286,7 +286,7 @@ def choose_length(
     if epochs := recipe.stated.get("trainer.max_epochs"):
         steps, why = math.ceil(epochs * text_tokens / recipe.tokens_per_step), "trainer.max_epochs"
     elif steps > recipe.most_steps:
-        steps, why = recipe.most_steps, f"after {most_epochs} epochs, more would only overfit"
+        steps, why = recipe.most_steps, f"{most_epochs} epochs, the most that the rules allow"
     return recipe.choose("trainer.max_steps", steps, why)
 
 
@@ -337,9 +337,11 @@ def fine_tuning(
     if steps := recipe.stated.get("trainer.max_steps"):
         per_step = tokens / steps
     per_step = min(max(per_step, 64), 2**16)
-    longest = FINE_TUNING_CONTEXT * (2 if per_step >= 8 * FINE_TUNING_CONTEXT else 1)
-    context = min(shape.context_length, longest, power_of_two(min(per_step, text_tokens / 4)))
-    why = "as long as the model and the run's steps allow"
+    # Not by the budget, so that all fine-tunes of a model on a text are scored in the same windows.
+    by_text = max(64, FINE_TUNING_EPOCHS * text_tokens / FEWEST_STEPS)
+    by_text = power_of_two(min(by_text, text_tokens / 4))
+    context = min(shape.context_length, FINE_TUNING_CONTEXT, by_text)
+    why = "as long as the model and the text allow"
     context = recipe.choose("data.context_length", context, why)
     windows = recipe.stated.get("data.batch_size") or max(1, round(per_step / context / processes))
     windows *= processes * recipe.stated.get("trainer.accumulate_grad_batches", 1)

@@ -109,9 +109,14 @@ def choose_start(
     if not expected:
         raise UserError(f"No model can be tuned here. Leave model.lora_rank out.\n{table}")
     best = min(expected, key=expected.__getitem__)
+    why = (
+        "which is expected to do best"
+        if any(expected)
+        else "since no pretrained model could be weighed"
+    )
     log.info(
-        "Bits per byte on %s of the training text:\n%s\nStarting from %s, which should do best.",
-        *(display.size(sum(map(len, sample))), table, best or "scratch"),
+        "Bits per byte on %s of the training text:\n%s\nStarting from %s, %s.",
+        *(display.size(sum(map(len, sample))), table, best or "scratch", why),
     )
     return best
 

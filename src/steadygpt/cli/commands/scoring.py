@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from steadygpt.analysis.lineage import lineage_of
+from steadygpt.analysis.verdict import overlap_sentence
 from steadygpt.cli.request import Request, read_request
 from steadygpt.cli.resolve import resolve
 from steadygpt.data.card import DataCard
@@ -89,7 +90,7 @@ def _go_through(run: Run, command: str, **options: Any) -> Any:
         text.check_text("test" if command == "test" else "val")
     elif not overrides(run.data, loader):
         raise UserError(f"{command} needs a {loader}. Add one to your data module.")
-    with explaining_failures(None), joined(run.trainer):
+    with explaining_failures(None, run.checkpoint), joined(run.trainer):
         return getattr(run.trainer, command)(
             run.module, datamodule=run.data, ckpt_path=run.ckpt_path, **options
         )
@@ -108,7 +109,7 @@ def _warnings(run: Run, part: Part) -> list[str]:
         warnings += text.card.warnings()
     sets = lineage_of(run.checkpoint)["training_sets"] if run.checkpoint else ()
     if share := trained_share(text.corpus, part, 1, sets, SEARCH_SECONDS):
-        warnings.append(f"The model was trained on {share:.0%} of this text, which flatters it.")
+        warnings.append(overlap_sentence("The model was trained on {} of this text", share))
     elif then and (count := _copies(text.card) - _copies(then)) > 0:
         warnings.append(
             f"This text shares {display.counted(count, 'document')} with data.path. If the model "

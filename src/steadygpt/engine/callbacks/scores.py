@@ -140,7 +140,10 @@ class Scores(Callback):
             raise Diverged("validation loss", trainer.global_step)
         best = sign * state.best.get(monitor, sign * math.inf)
         if sign * scores.get(monitor, math.nan) < best:
+            earlier_best = state.best
             state.best = {"step": trainer.global_step, **scores}
+            if "val_loss" in earlier_best:  # by which the verdict sees a trend
+                state.best["earlier_val_loss"] = earlier_best["val_loss"]
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start  # type: ignore[assignment]
