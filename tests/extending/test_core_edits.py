@@ -167,6 +167,7 @@ def test_a_new_setting_is_a_flag_a_hyperparameter_and_in_the_help(project, edite
     assert curves(project.run())["auxiliary_loss"][0][1] == pytest.approx(2)
     assert "Added to the loss. Default: 0.0." in edited.command("fit", "--help")
     assert torch.load(project.last)["hyper_parameters"]["tax"] == 2
+    project.resume("--trainer.max_steps=25").refused("model.tax (2.0)")  # this source lacks it
 
 
 def test_an_edit_is_kept_and_is_told_on_comparing_and_resuming(project, edited, unbroken):

@@ -125,3 +125,20 @@ def test_init_from_starts_a_new_schedule_from_the_weights_and_then_needs_no_sour
     project.interrupt(5, *settings, "--ckpt_path", project.last)
     project.resume().ok()
     assert differences(project.run(0), project.run(1)) == []
+
+
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_a_setting_that_the_source_has_lost_is_named(project, is_stated):
+    project.interrupt(3)
+    saved = project.saved()
+    saved["steadygpt"]["settings"]["model"]["tax"] = 2.0
+    if is_stated:
+        saved["steadygpt"]["request"]["stated"].append("model.tax")
+    torch.save(saved, project.last)
+    assert "model.tax" in project.steady("validate", "--ckpt_path", project.last).ok().err
+    go_on = ["--trainer.max_steps=4"]
+    if is_stated:
+        project.resume(*go_on).refused("model.tax (2.0)", "--branch", "core_")
+        project.fit(*go_on, "--auto_resume").refused("model.tax (2.0)")
+        go_on.append("--branch")
+    assert "model.tax (2.0)" in project.resume(*go_on).ok().err

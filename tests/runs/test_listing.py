@@ -122,3 +122,49 @@ def test_remote_runs_are_listed_and_found_by_name(project, steady, s3):
     assert listed(steady, root)["far"]["status"] == "finished"
     steady("validate", "--ckpt_path=far", f"--trainer.default_root_dir={root}").ok()
     steady("runs", root, "--prune").refused("local runs")
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("root", [".", "tuned"])
+def test_pruning_from_a_subfolder_spares_the_base_of_a_lora_run(project, steady, monkeypatch, root):
+    project.fit().ok()
+    lora = "--model.init_from=lightning_logs/version_0/checkpoints/last.ckpt", "--model.lora_rank=2"
+    project.fit(*lora, "--trainer.max_steps=6", f"--trainer.default_root_dir={root}").ok()
+    tuned = max(Path(root, "lightning_logs").absolute().iterdir())
+    Path("notebooks").mkdir()
+    monkeypatch.chdir("notebooks")
+    steady("runs", "..", "--prune", "--only_best", "--yes").ok()
+    assert project.last.exists()
+    steady("export", tuned, "--format=peft", "--output=adapters").ok()
+
+
+FIRST_IS_BEST = "--checkpoint.mode=max", "--early_stopping.mode=max"
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    "flags, ending",
+    [
+        ([], "already finished"),
+        (["--early_stopping.patience=1"], "stopped early"),
+        (["--checkpoint.weights_only=true"], "already finished"),
+    ],
+)
+def test_a_run_that_was_pruned_to_its_best_has_ended(project, steady, flags, ending):
+    project.fit(*FIRST_IS_BEST, *flags).ok()
+    steady("runs", "--prune", "--only_best", "--yes").ok()
+    before = project.record()
+    assert before["best_step"] < before["step"] and not project.last.exists()
+    assert ending in project.fit(*FIRST_IS_BEST, *flags, "--auto_resume").ok().out
+    assert ending in steady("fit", "--ckpt_path=last").ok().out
+    assert project.record() == before and not (project.last.exists() or project.run(1).exists())
+
+
+@pytest.mark.slow
+def test_a_pruned_run_keeps_its_final_length_and_trains_on_when_asked(project, steady):
+    project.interrupt(23, *FIRST_IS_BEST, "--early_stopping.patience=9", "--trainer.max_steps=40")
+    project.resume("--trainer.max_steps=24").ok()
+    steady("runs", "--prune", "--only_best", "--yes").ok()
+    assert "already finished" in steady("fit", "--ckpt_path=last").ok().out
+    assert "was pruned" in steady("fit", "--ckpt_path=last", "--trainer.max_steps=26").ok().err
+    assert project.record()["step"] == 26

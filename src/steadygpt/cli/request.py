@@ -24,15 +24,31 @@ from steadygpt.plan.budget import Budget
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.finding import Experiment, find_checkpoint
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.listing import OF_THE_NEWEST, check_name, holder_of, model_path
 from steadygpt.runs.mirror import fetched
-from steadygpt.runs.saved_settings import NOT_SAVED, SHIPPED_MODULES, restorable_settings
+from steadygpt.runs.names import (
+    OF_THE_NEWEST,
+    check_name,
+    holder_of,
+    model_path,
+    require_model,
+    run_called,
+)
+from steadygpt.runs.saved_settings import (
+    NOT_SAVED,
+    SHIPPED_MODULES,
+    check_lost_settings,
+    restorable_settings,
+)
 from steadygpt.runs.settings import flatten
 from steadygpt.support import display, ranks
 from steadygpt.support.limits import check_limits
 from steadygpt.support.places import Place, scrubbed
 from steadygpt.support.startup import quieten_lightning
 
+_TOKENIZERS = (
+    "data.tokenizer takes bytes, char, bpe, a tokenizer.json, a run, a model's folder, "
+    "or a model of the hub as OWNER/NAME."
+)
 _SOURCES = ("--data.path", "--data.val_path")
 
 
@@ -109,6 +125,10 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
         elif prints:
             parser.parse_args(words)
     _expand_names(request)
+    # A checkpoint has its own weights and tokenizer, and a user's class may know more names.
+    if not request.checkpoint and request.classes == STOCK:
+        for key, name in stated_models(request).items():
+            require_model(name, request.root, _TOKENIZERS if key == "data.tokenizer" else "")
     check_limits("", {k: v for k, v in request.config.items() if k not in STOCK_KEYS})
     note_repeats([each for each in arguments if isinstance(each, str)], _SOURCES)
     return request
@@ -116,7 +136,10 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
 
 def _expand_names(request: Request) -> None:
     """A run stores where its model came from, since `last` will soon mean another."""
+    saved = flatten(request.checkpoint.ours.get("settings", {})) if request.checkpoint else {}
     for key, name in stated_models(request).items():
+        if name == saved.get(key):  # whatever else has taken that name since the run began
+            continue
         path = request.config[key] = model_path(name, request.root)
         if name in OF_THE_NEWEST and path != name and request.config.auto_resume:
             raise UserError(
@@ -153,7 +176,7 @@ def _find_checkpoint(request: Request) -> None:
         elif name in (None, "last"):
             begun = experiment.run_in(root)
             name = str(begun.path) if begun else None
-        elif not (RunFolder.newest(root) if name == "best" else fetched(name, "one").exists()):
+        elif not _exists(name, root):
             name = None
     if name:
         writes = is_fit and not request.is_branch
@@ -164,12 +187,19 @@ def _find_checkpoint(request: Request) -> None:
         check_name(called, root, RunFolder.holding(found.path) if is_resumed else None)
 
 
+def _exists(ckpt_path: str, root: Path) -> bool:
+    if ckpt_path in OF_THE_NEWEST:
+        return RunFolder.newest(root) is not None
+    return bool(run_called(ckpt_path, root)) or fetched(ckpt_path, "one").exists()
+
+
 def _saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
     defaults, given = flatten(request.defaults()), flatten(request.settings())
     keys, is_fit = known_keys(request.parser), request.command == "fit"
     own = [key for key in keys if key.startswith(("model.", "data.")) and key not in STOCK_KEYS]
     unstated = {key: value for key, value in defaults.items() if given[key] == value}
     saved = restorable_settings(checkpoint, keys, own, unstated, training=is_fit)
+    check_lost_settings(checkpoint, given, is_resumed=is_fit and not request.is_branch)
     kept = flatten({"data": checkpoint.ours["data_defaults"]})  # also if it has no settings
     saved = {key: value for key, value in kept.items() if key in keys} | saved
     return request.parser.parse_object(deepcopy(saved))  # it changes lists in place

@@ -1,12 +1,34 @@
 """The files of a model, from the Hugging Face hub or from a folder that is laid out like it."""
 
+import difflib
 import json
+import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from steadygpt.data import cache
 from steadygpt.errors import UserError
+from steadygpt.support.files import LOGS
+
+# The hub's models from before it had owners. No other name without an owner is sent to it.
+BARE_NAMES = {
+    name: f"{owner}/{name}"
+    for owner, names in {
+        "openai-community": "gpt2 gpt2-medium gpt2-large gpt2-xl openai-gpt",
+        "distilbert": "distilgpt2 distilbert-base-cased distilbert-base-uncased distilroberta-base",
+        "google-bert": "bert-base-cased bert-base-uncased bert-large-cased bert-large-uncased "
+        "bert-base-chinese bert-base-multilingual-cased bert-base-multilingual-uncased",
+        "FacebookAI": "roberta-base roberta-large xlm-roberta-base xlm-roberta-large",
+        "google-t5": "t5-small t5-base t5-large",
+    }.items()
+    for name in names.split()
+}
+_OWNER_AND_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# The last part of a path to a run, or to one of a model's files.
+_LOCAL_NAME = re.compile(r"version_\d+|checkpoints|.*\.(ckpt|json|safetensors|bin|pt)")
+_SAME_BUT_FOR_A_SLIP = 0.8  # difflib's ratio
 
 
 class NoSuchFile(UserError):
@@ -15,6 +37,37 @@ class NoSuchFile(UserError):
 
 class Unreachable(UserError):
     """The hub has not said whether it has the file."""
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether a name that is no path here may be sent to the hub. A mistyped path may not."""
+    if name in BARE_NAMES:
+        return True
+    if not _OWNER_AND_NAME.fullmatch(name):
+        return False
+    owner, model = name.split("/")
+    if owner == LOGS or os.path.isdir(owner) or _LOCAL_NAME.fullmatch(model):
+        return False
+    meant = nearest_path(Path(name))  # as `models/mine` is for `modls/mine`
+    return meant is None or meant.name != model
+
+
+def nearest_path(path: Path) -> Path | None:
+    """Return the path that exists and is like this one, but for slips in typing its parts."""
+    found = Path()
+    for part in path.parts:
+        if os.path.exists(found / part):
+            found /= part
+            continue
+        try:
+            names = os.listdir(found)
+        except OSError:
+            return None
+        nearest = difflib.get_close_matches(part, names, n=1, cutoff=_SAME_BUT_FOR_A_SLIP)
+        if not nearest:
+            return None
+        found /= nearest[0]
+    return found
 
 
 class Repository:
@@ -78,6 +131,10 @@ def is_fetched(name: str, filename: str) -> bool:
 
 def fetch(name: str, filename: str, remedy: str, retries: bool = True) -> Path:
     """One file of the repository `name`. What the hub has answered before is not asked again."""
+    not_a_name = UserError(f"{name} is neither a path here nor a hub name. {remedy}")
+    if not is_hub_name(name):
+        raise not_a_name
+
     import huggingface_hub as hub  # slow to import
     from huggingface_hub import errors
 
@@ -96,7 +153,7 @@ def fetch(name: str, filename: str, remedy: str, retries: bool = True) -> Path:
                 hub.get_hf_file_metadata(hub.hf_hub_url(name, filename))
         return Path(hub.hf_hub_download(name, filename))
     except errors.HFValidationError:
-        raise UserError(f"{name} is neither a path here nor a hub name. {remedy}") from None
+        raise not_a_name from None
     except errors.GatedRepoError:
         reason = "it is gated, so accept its terms and set HF_TOKEN"
     except errors.RepositoryNotFoundError:

@@ -19,15 +19,21 @@ from steadygpt.engine.streams import Stream, stream_of
 from steadygpt.engine.text import text_of
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.pruning import pruned_ending
 from steadygpt.runs.settings import cannot_resume
 
 log = logging.getLogger(__name__)
 
 
-def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoint) -> None:
-    """Before planning. The run keeps its seed and what its finders found, and runs none again."""
+def require_optimizer(checkpoint: Checkpoint) -> None:
     if not checkpoint.can_resume:
         raise cannot_resume("the checkpoint holds only weights.", checkpoint.path)
+
+
+def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoint) -> None:
+    """Before planning. The run keeps its seed and what its finders found, and runs none again."""
+    if not pruned_ending(checkpoint):  # such a run may have nothing left to train
+        require_optimizer(checkpoint)
     state, saved = state_of(trainer), checkpoint.ours
     state.resumed, state.resumed_step = saved, checkpoint.step
     state.tuned = {k: v for k, v in saved.get("tuned", {}).items() if k not in state.changed}

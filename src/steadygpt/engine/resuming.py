@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.engine import distributed, loop
 from steadygpt.engine.callbacks import Order
+from steadygpt.engine.planning import require_optimizer
 from steadygpt.engine.state import state_of
 from steadygpt.errors import Interrupted, UserError
 from steadygpt.runs.checkpoint import (
@@ -23,6 +24,7 @@ from steadygpt.runs.checkpoint import (
     read_checkpoint,
 )
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.pruning import pruned_ending
 from steadygpt.runs.record import Status, progress_of, read_record, write_record
 from steadygpt.support import display
 from steadygpt.support.terminal import lossy_output
@@ -43,6 +45,10 @@ def ending_of(
     if folder and _is_replaced(checkpoint):
         raise UserError("Another process wrote this run just now. Run the command again.")
     waited = checkpoint.callback_state(EARLY_STOPPING_STATE).get("wait_count", 0)
+    if folder and pruned_ending(checkpoint):
+        step = record["step"]
+        if record["status"] == "early_stopped":
+            waited = record["config"].get("early_stopping", {}).get("patience") or waited
     status: Status
     if step >= steps:
         status, reason = "finished", f"This run has already finished, at step {step:,}."
@@ -54,6 +60,9 @@ def ending_of(
         )
         remedy = f"set --early_stopping.patience above {waited}"
     else:
+        require_optimizer(checkpoint)
+        if step > checkpoint.step:
+            log.info("Its last checkpoint was pruned, so it goes on from step %d.", checkpoint.step)
         return None
 
     ending = progress_of(status, step, steps, checkpoint.ours["best"], *checkpoint.top_k[:1])
@@ -95,6 +104,7 @@ def rewind(folder: RunFolder, checkpoint: Checkpoint, is_new: bool) -> None:
 
 
 def check_branch(parent: Checkpoint, steps: int) -> None:
+    require_optimizer(parent)
     if parent.step >= steps:
         raise UserError(
             f"The branch would end at step {steps:,}, and its checkpoint is from step "

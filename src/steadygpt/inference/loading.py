@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,12 +21,11 @@ from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import OTHER_LOGITS, OTHER_WEIGHTS, another_model, how_to_restore
-from steadygpt.runs.listing import model_path
 from steadygpt.runs.mirror import fetched
+from steadygpt.runs.names import model_path, require_model
 from steadygpt.runs.shards import whole
 from steadygpt.support import display
 from steadygpt.support.devices import choose_device
-from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place
 
 # Both have `path`, `architecture`, `tokenizer`, `weights` and `start_token`.
@@ -36,7 +34,9 @@ Network = str | Callable[..., nn.Module]  # a class, or its dotted name
 
 
 def open_model(model: str | Path) -> StoredModel:
-    path = fetched(model := model_path(str(model)), "one")
+    """Open a model by its name, path or URL. A `Path` is never taken for a name."""
+    model = str(model) if isinstance(model, Path) else model_path(model)
+    path = fetched(model, "one")
     if (path / "config.json").is_file():
         return HuggingFaceModel(str(path))
     if (path / "adapter_config.json").is_file():
@@ -45,15 +45,10 @@ def open_model(model: str | Path) -> StoredModel:
         raise UserError(f"{model} cannot be opened alone. Name a run or a Hugging Face folder.")
     if path.exists():
         return read_best(path)
-    # A mistyped path must not be sent to the hub as a name.
-    is_in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
-    is_local = path.suffix == ".ckpt" or LOGS in path.parts or is_in_a_folder
-    if is_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(model)):
-        raise UserError(
-            f"There is no model at {Place(str(model))}. Name a run, a run folder like "
-            f"{LOGS}/version_0, a checkpoint, a Hugging Face folder or a hub name."
-        )
-    return HuggingFaceModel(str(model))
+    if Place(model).scheme:
+        raise UserError(f"There is no model at {Place(model)}. Check the address.")
+    require_model(model)
+    return HuggingFaceModel(model)
 
 
 def load(model: str | Path, device: str = "auto", network: Network | None = None) -> LanguageModel:

@@ -1,6 +1,7 @@
 """Finding the checkpoint that a command starts from."""
 
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,9 @@ from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint, read_best, read_checkpoint, read_latest
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import LAST
-from steadygpt.runs.listing import OF_THE_NEWEST, run_called
 from steadygpt.runs.mirror import fetched, pulled
+from steadygpt.runs.names import OF_THE_NEWEST, did_you_mean, run_called
+from steadygpt.runs.pruning import with_final_limits
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, flatten, is_same, on_resume
 from steadygpt.support import display
 from steadygpt.support.declaring import OnResume
@@ -29,22 +31,23 @@ log = logging.getLogger(__name__)
 
 def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -> Checkpoint:
     """A run folder stands for its `latest` checkpoint, or else for its best."""
-    name: str | Path = ckpt_path
-    if ckpt_path in OF_THE_NEWEST:
-        if not (newest := RunFolder.newest(root)):
-            raise UserError(
-                f"--ckpt_path {ckpt_path} found no run with a checkpoint in "
-                f"{display.short(root / LOGS)}. Name a file, set --trainer.default_root_dir, or "
-                "use --auto_resume to start a run if there is none."
-            )
-        log.info("The newest run is %s.", display.short(newest.path))
-        name, latest = newest.path, ckpt_path == "last"
-    elif named := run_called(ckpt_path, root):
-        name = named.path
+    is_of_the_newest = ckpt_path in OF_THE_NEWEST
+    if is_of_the_newest and not RunFolder.newest(root):
+        raise UserError(
+            f"--ckpt_path {ckpt_path} found no run with a checkpoint in "
+            f"{display.short(root / LOGS)}. Name a file, set --trainer.default_root_dir, or "
+            "use --auto_resume to start a run if there is none."
+        )
+    if is_of_the_newest:
+        latest = ckpt_path == "last"
+    named = run_called(ckpt_path, root)
+    name = named.path if named else ckpt_path
     path = pulled(name) if writes else fetched(name, "all" if latest else "one")
+    if not os.path.exists(path) and (hint := did_you_mean(ckpt_path, root)):
+        raise UserError(f"There is no checkpoint at {Place(ckpt_path)}. {hint.rstrip()}")
     run = RunFolder.holding(path) if path.name == LAST and path.exists() else RunFolder(path)
     if latest and run and (run.last.exists() or run.top_k()):
-        return read_latest(run)
+        return with_final_limits(read_latest(run))
     return read_best(path) if path.is_dir() else read_checkpoint(path)
 
 

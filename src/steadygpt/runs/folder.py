@@ -92,11 +92,8 @@ class RunFolder:
     def all_in(cls, root: Path) -> Iterator["RunFolder"]:
         """Each `version_N` that has a checkpoint, the highest first. None is fetched."""
         for _, path in sorted(_versions(root).items(), reverse=True):
-            files = [*(run := cls(path)).checkpoints.glob("*.ckpt")]
-            if is_copy(path):
-                files = [*remote.listing(path), *(files if remote.unsent_run(path) else ())]
-            if any(layout.is_live_checkpoint(path, file) for file in files):
-                yield run
+            if cls(path).has_checkpoint():
+                yield cls(path)
 
     @classmethod
     def newest(cls, root: Path) -> "RunFolder | None":
@@ -109,6 +106,14 @@ class RunFolder:
         run = cls(Path(os.path.normpath(folder.parent)))
         is_run = run.record.exists() or run.timing.exists()
         return run if folder.name == "checkpoints" and is_run else None
+
+    def has_checkpoint(self) -> bool:
+        """For a remote run, in its storage or among its unsent work."""
+        files = list(self.checkpoints.glob("*.ckpt"))
+        if is_copy(self.path):
+            unsent = files if remote.unsent_run(self.path) else []
+            files = [*remote.listing(self.path), *unsent]
+        return any(layout.is_live_checkpoint(self.path, file) for file in files)
 
     def write_config(self, stated: dict[str, Any]) -> None:
         settings = deepcopy(stated)

@@ -8,8 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import SAMPLE_INDENT, SAMPLE_TAG, RunFolder
-from steadygpt.runs.listing import run_called
 from steadygpt.runs.mirror import fetched
+from steadygpt.runs.names import did_you_mean, run_called
 from steadygpt.runs.record import Epoch, Launch, read_launches, read_record
 from steadygpt.runs.settings import Decides, declared, flatten
 from steadygpt.support import display
@@ -85,7 +85,7 @@ def read_history(name: str) -> History:
     if not (run.record.is_file() or run.timing.is_file()):
         inside = sorted([*path.glob("version_*/run.json"), *path.glob("*/version_*/run.json")])
         example = display.short(inside[-1].parent) if inside else "lightning_logs/version_0"
-        remedy = f"Name one like {example}."
+        remedy = f"{did_you_mean(name)}Name one like {example}."
         if (path / "hparams.yaml").exists():  # Lightning alone wrote it
             remedy = "Your Trainer writes one with steadygpt.guarantees."
         raise UserError(f"{name} is not a run folder: it has no run.json. {remedy}")

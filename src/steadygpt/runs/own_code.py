@@ -3,15 +3,12 @@
 import ast
 import functools
 import hashlib
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from steadygpt.support.files import is_users_module, is_users_path
-from steadygpt.support.places import is_secret
 
 Sources = dict[Path, bytes]  # by each file's place on Python's path, or in steadygpt
 
@@ -20,7 +17,6 @@ _CORE = (
     *("fit.py", "module.py", "datamodule.py", "optim.py", "settings.py", "model/gpt.py"),
     *("model/architecture.py", "model/kernels/*.py"),  # with what the network is made of
 )
-_LONG_WORD = re.compile(r"(?=.*\d)[\w+/=-]{16,}")  # with a digit, as keys have
 
 
 def own_files(modules: Iterable[str]) -> dict[Path, Path]:
@@ -49,25 +45,6 @@ def core_code() -> tuple[str, Sources]:
     return hashlib.sha256(b"\0".join(sources.values())).hexdigest(), sources
 
 
-def core_edit(run: Any) -> str | None:
-    from steadygpt.runs import kept_code
-
-    return kept_code.core_edit(run)
-
-
-def secrets_in(source: str | bytes) -> dict[str, str]:
-    """Each long word that the code gives a name like `api_key`, by that name."""
-    found: dict[str, str] = {}
-    for node in ast.walk(ast.parse(source)):
-        value = getattr(node, "value", None)
-        if isinstance(value, ast.Constant) and _LONG_WORD.fullmatch(str(value.value)):
-            targets = getattr(node, "targets", [getattr(node, "target", None)])
-            names = [getattr(node, "arg", None), *(ast.unparse(t) for t in targets if t)]
-            for name in (re.findall(r"\w+", name)[-1] for name in names if name):
-                found |= {name: str(value.value)} if is_secret(name, value.value) else {}
-    return found
-
-
 def _add_code(module: str, folders: list[Path], files: set[Path]) -> None:
     """A module's file with those that it imports, also inside a function. Nothing is run."""
     if (parts := module.split("."))[0] == _PACKAGE.name:
@@ -84,3 +61,9 @@ def _add_code(module: str, folders: list[Path], files: set[Path]) -> None:
                     where = list(file.parents)[level - 1 : level] if level else folders
                     for alias in node.names:
                         _add_code(f"{parent}.{alias.name}" if parent else alias.name, where, files)
+
+
+def core_edit(run: object) -> str | None:
+    from steadygpt.runs import kept_code
+
+    return kept_code.core_edit(run)  # type: ignore[arg-type]

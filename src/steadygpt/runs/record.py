@@ -15,6 +15,7 @@ from steadygpt.support.timing import Spread
 
 FORMAT_VERSION = 1
 Status = Literal["running", "finished", "early_stopped", "interrupted", "failed"]
+ENDED = ("finished", "early_stopped")
 _RECORD_TYPES: dict[str, Any] = {
     **dict.fromkeys(("status", "device", "device_name", "precision"), str),
     **dict.fromkeys(("step", "planned_steps", "tokens_per_step", "parameters"), int),

@@ -1,5 +1,6 @@
 """Saving a run's settings without their secrets, and taking them from a checkpoint safely."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from steadygpt.data.download import pinned
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten
+from steadygpt.runs.kept_code import how_to_restore
+from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten, on_resume
 from steadygpt.support import display
+from steadygpt.support.declaring import OnResume
 from steadygpt.support.places import REMOVED, Place, scrubbed
 
 # These settings can name a class, which would be imported and called.
@@ -40,6 +43,8 @@ NOT_SAVED = (
     "show",
     "print_config",
 )
+
+log = logging.getLogger(__name__)
 
 
 def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +99,32 @@ def restorable_settings(
                 f"that. If you trust the run, add --config {config}."
             )
     return saved
+
+
+def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resumed: bool) -> None:
+    """Name the run's settings that today's source lacks. It does not resume without a stated one.
+
+    `given` has each of today's settings, by its dotted key.
+    """
+    saved = flatten(scrubbed(checkpoint.ours.get("settings", {})))
+    if any(saved.get(key) != given.get(key) for key in ("model.class_path", "data.class_path")):
+        return  # another class has other settings, and that change is told by itself
+    lost = {
+        key: f"{key} ({display.as_typed(value)})"
+        for key, value in saved.items()
+        if key not in given and key not in NOT_SAVED
+    }
+    stated = checkpoint.ours.get("request", {}).get("stated", ())
+    needed = [lost[key] for key in lost if key in stated and on_resume(key) is not OnResume.FREE]
+    if needed and is_resumed:
+        restore = how_to_restore(checkpoint.ours, RunFolder.holding(checkpoint.path))
+        raise UserError(
+            f"Cannot resume, since the run was trained with {', '.join(needed)}, and the source "
+            "has no such setting now. To go on without it in a new run, add --branch. "
+            f"Or use the code that it was trained with.\n{restore}"
+        )
+    if lost:
+        log.warning("No effect, since the source no longer has them: %s.", ", ".join(lost.values()))
 
 
 def resume_command(checkpoint: Path, settings: dict[str, Any], *more: str) -> str:

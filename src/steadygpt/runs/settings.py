@@ -59,12 +59,14 @@ def changes(old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any]) 
 
 
 def is_same(old: Any, new: Any) -> bool:
-    """A URL is the same without its secrets, or the pin that stands in for them."""
+    """A URL is the same without its secrets, or the pin in their place, and a path without ./"""
 
     def bare(value: Any) -> Any:
         if isinstance(value, list):
             return [bare(item) for item in value]
-        return str(Place(value)) if isinstance(value, str) else scrubbed(value)
+        if isinstance(value, str):
+            return str(Place(value)).removeprefix("./")
+        return scrubbed(value)
 
     return bool(bare(old) == bare(new))
 

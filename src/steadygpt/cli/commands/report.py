@@ -12,8 +12,9 @@ from steadygpt.analysis.pictures import draw
 from steadygpt.analysis.verdict import Verdict
 from steadygpt.errors import UserError
 from steadygpt.runs.history import History, read_history
-from steadygpt.runs.listing import OF_THE_NEWEST, is_run, run_called, runs_under, status_of
+from steadygpt.runs.listing import is_run, runs_under, status_of
 from steadygpt.runs.mirror import fetched
+from steadygpt.runs.names import OF_THE_NEWEST, run_called
 from steadygpt.support import display
 from steadygpt.support.display import row
 from steadygpt.support.places import Place, output_path, scrubbed
@@ -65,7 +66,8 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
 
 def _runs_meant_by(name: str) -> list[str]:
     place = Place(name)
-    if place.is_http or name in OF_THE_NEWEST or run_called(name) or is_run(fetched(name, "none")):
+    is_named = name in OF_THE_NEWEST or run_called(name, takes="runs")
+    if place.is_http or is_named or is_run(fetched(name, "none")):
         return [name]
     return [str(Place.of(run.path)) for run in runs_under(place.path())] or [name]
 

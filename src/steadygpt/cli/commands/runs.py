@@ -9,12 +9,12 @@ from typing import Any
 from steadygpt.data import remote
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.listing import is_run, run_called, runs_under, status_of
+from steadygpt.runs.listing import is_run, runs_under, status_of
+from steadygpt.runs.names import did_you_mean, run_called
 from steadygpt.runs.record import read_record
 from steadygpt.support import display
+from steadygpt.support.files import remove
 from steadygpt.support.places import Place, is_copy
-
-_ENDED = ("finished", "early_stopped")
 
 
 def runs(
@@ -40,9 +40,11 @@ def runs(
         raise UserError(f"--{'yes' if yes else 'only_best'} is for --prune. Add that.")
     if prune and json:
         raise UserError("--json is for the list. Leave it out, or --prune.")
-    path = named.path if (named := run_called(folder)) else Place(folder).path()
+    named = run_called(folder, takes="runs")
+    path = named.path if named else Place(folder).path()
     if not (path.is_dir() or is_copy(path)):
-        raise UserError(f"{Place(folder)} is no folder, and no run's name. Check it.")
+        hint = did_you_mean(folder, takes="runs").rstrip() or "Check it."
+        raise UserError(f"{Place(folder)} is no folder, and no run's name. {hint}")
     found = [RunFolder(path)] if is_run(path) else runs_under(path)
     if prune:
         _prune(found, only_best, yes)
@@ -91,27 +93,15 @@ def _cells(facts: dict[str, Any]) -> list[str]:
     ]
 
 
-def _spare_checkpoints(run: RunFolder, only_best: bool) -> list[Path]:
-    """Only of a run that has ended, since another's record may be behind its checkpoints."""
-    record = read_record(run)
-    status, best = record.get("status"), record.get("best_checkpoint")
-    if status not in (*_ENDED, "interrupted") or not (best and (run.path / best).is_file()):
-        return []
-    spare = [file for file in run.top_k() if file != run.path / best]
-    if status in _ENDED:
-        spare += [run.good, *[run.last] * only_best]
-    spare = [file for file in spare if file.exists() and run.last.exists()]
-    configs = (read_record(each).get("config", {}) for each in runs_under(run.path.parent))
-    bases = {Path(str(each.get("model", {}).get("init_from"))).resolve() for each in configs}
-    return [file for file in spare if file.resolve() not in bases]  # a LoRA export needs its base
-
-
 def _prune(found: list[RunFolder], only_best: bool, yes: bool) -> None:
-    from steadygpt.runs.checkpoint import read_best, read_latest, remove_unused_shards  # torch
+    # These import torch, which the list does without.
+    from steadygpt.runs.checkpoint import read_best, read_latest, remove_unused_shards
+    from steadygpt.runs.pruning import bases_near, spare_checkpoints
 
     if any(is_copy(run.path) for run in found):
         raise UserError("--prune is for local runs. Use your storage's own tools there.")
-    doomed = {run: files for run in found if (files := _spare_checkpoints(run, only_best))}
+    bases = bases_near(found)
+    doomed = {run: files for run in found if (files := spare_checkpoints(run, only_best, bases))}
     if not (files := [file for each in doomed.values() for file in each]):
         print("There is nothing to prune.")
         return
@@ -122,10 +112,11 @@ def _prune(found: list[RunFolder], only_best: bool, yes: bool) -> None:
         return
     if not yes and input(f"Remove these {amount}? [y/N] ").strip().lower() not in ("y", "yes"):
         return
+    bases = bases_near(found)  # a run may have begun while the question waited
     for run, shown in doomed.items():
         with run.writing():
             read_best(run.path), read_latest(run)  # what stays must be whole
-            for file in set(shown) & set(_spare_checkpoints(run, only_best)):
-                file.unlink()
+            for file in set(shown) & set(spare_checkpoints(run, only_best, bases)):
+                remove(file)
             remove_unused_shards(run.checkpoints)
     print(f"Removed {amount}.")

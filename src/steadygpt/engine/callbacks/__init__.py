@@ -11,6 +11,7 @@ from steadygpt.errors import UserError
 
 
 class Order(IntEnum):
+    GUARD = auto()  # before any other writes to the run's folder, or lets go of it
     FINDER = auto()  # its trials come before the run is planned for good
     TIMING = auto()  # so that the other callbacks' work counts as theirs
     PLAN = auto()

@@ -3,21 +3,24 @@
 Our own writes check for themselves, in `support/files.py`. A logger's do not.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.engine.callbacks import Order
+from steadygpt.engine.saving import store_of
 from steadygpt.engine.state import state_of
 from steadygpt.engine.tensorboard import tensorboard_writers
+from steadygpt.errors import RunError
 from steadygpt.support.held_folders import is_in_place, require_in_place
 
 
 class FolderGuard(Callback):
     """Stops the run after a batch's long work, and before anything of that batch is logged."""
 
-    order = Order.TIMING
+    order = Order.GUARD
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -41,10 +44,14 @@ class FolderGuard(Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         folder = state_of(trainer).folder
-        if folder and not is_in_place(folder.path):
-            for writer in tensorboard_writers(trainer):
-                writer.close()
-            trainer.loggers = []  # or Lightning would have each write what it has gathered
+        if not folder or is_in_place(folder.path):
+            return
+        with suppress(RunError):  # what waits to be saved is refused
+            store_of(trainer.strategy).wait()
+        for writer in tensorboard_writers(trainer):
+            writer.close()
+        trainer.loggers = []  # or Lightning would have each write what it has gathered
+        state_of(trainer).record = {}  # there is no run.json left to update
 
 
 class _EventFile:

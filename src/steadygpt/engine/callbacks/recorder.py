@@ -22,6 +22,8 @@ import steadygpt
 from steadygpt.engine import loop
 from steadygpt.engine.callbacks import Order, callbacks_of
 from steadygpt.engine.callbacks.description import code_hash, stated_settings
+from steadygpt.engine.callbacks.network_checks import NetworkChecks
+from steadygpt.engine.callbacks.skipped_steps import SkippedSteps
 from steadygpt.engine.callbacks.timekeeper import write_timing
 from steadygpt.engine.saving import store_of
 from steadygpt.engine.seeding import run_seed
@@ -171,7 +173,12 @@ def _by_source(trainer: Trainer, best: dict[str, float]) -> list[dict[str, Any]]
 
 
 def _events(trainer: Trainer) -> dict[str, Any]:
-    return {"events": [asdict(event) for event in state_of(trainer).events]}
+    """Collect what has befallen the run: recoveries, skipped steps and checks not made."""
+    entries: dict[str, Any] = {"events": [asdict(event) for event in state_of(trainer).events]}
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, SkippedSteps | NetworkChecks):
+            entries |= callback.as_recorded()
+    return entries
 
 
 def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]) -> dict[str, Any]:
