@@ -5,15 +5,20 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
+from torch.testing import assert_close
 
 import steadygpt
 from steadygpt.runs.own_code import own_files
 from tests.extending.test_research import mine  # noqa: F401
 from tests.helpers import ROOT, TUNED, peer
+from tests.inference.conftest import loss_in_windows, stated_loss
 
 NETWORKS = {
     "mine.ParallelGPT": ["--model.network.scale=0.5", "--model.tie_weights=true"],
@@ -83,6 +88,7 @@ def test_the_export_writes_the_same_text_without_steadygpt(project, parts, tmp_p
     assert [json.loads(line) for line in done.stdout.splitlines()] == expected
 
 
+@pytest.mark.slow
 def test_code_that_does_not_work_by_itself_is_refused(project, parts):
     (parts / "sizes.py").write_text(
         "SCALES = {'logits': 1}\nSCALES.update(logits=2)\nshift = int\n"
@@ -92,6 +98,7 @@ def test_code_that_does_not_work_by_itself_is_refused(project, parts):
     assert not list(project.folder.glob("out_*"))
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_code_and_uses_it_only_when_asked(project, parts, monkeypatch):
     project.fit("--model.network=parts.recurrent.Scaled").ok()
     kept = Path(os.environ["STEADYGPT_CODE"], project.record()["kept_code"]["own"])
@@ -106,6 +113,102 @@ def test_a_run_keeps_its_code_and_uses_it_only_when_asked(project, parts, monkey
     exporting(project, "parts.recurrent.Scaled").refused(f"PYTHONPATH={kept}")
     monkeypatch.syspath_prepend(kept)
     exporting(project, "parts.recurrent.Scaled").ok()
+
+
+ENVIRONMENT = """
+import os
+from torch import nn
+
+class Scaled(nn.Sequential):
+    def __init__(self, vocab_size: int, context_length: int):
+        super().__init__(nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size))
+
+    def forward(self, tokens):
+        return super().forward(tokens) * float(READ)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("read", "cause"),
+    [('os.getenv("LOGIT_SCALE", 1)', "other logits"), ('os.environ["LOGIT_SCALE"]', "LOGIT_SCALE")],
+)
+def test_code_that_depends_on_the_environment_is_refused(project, parts, monkeypatch, read, cause):
+    monkeypatch.setenv("LOGIT_SCALE", "2")
+    (parts / "scaled.py").write_text(ENVIRONMENT.replace("READ", read))
+    project.fit("--model.network=parts.scaled.Scaled").ok()
+    exporting(project, "parts.scaled.Scaled").refused(cause, "environment variables")
+    assert not list(project.folder.glob("out_*"))
+
+    (parts / "scaled.py").write_text(ENVIRONMENT.replace("READ", "2"))
+    del sys.modules["parts.scaled"]
+    exporting(project, "parts.scaled.Scaled").ok()
+
+
+@pytest.fixture
+def load_folder(tmp_path, monkeypatch):
+    """Loads an export with its code, which transformers then keeps in this test's folder."""
+    transformers = peer("transformers")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
+    yield partial(transformers.AutoModelForCausalLM.from_pretrained, trust_remote_code=True)
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        del sys.modules[name]
+
+
+@pytest.mark.slow
+def test_in_transformers_it_works_as_other_models_do(project, parts, load_folder):
+    transformers = peer("transformers")
+    flags = "--model.network.window=3", "--model.tie_weights=true", "--model.dropout=0"
+    project.fit("--model.network=mine.WindowGPT", "--model.architecture=modern", *flags).ok()
+    exporting(project, "mine.WindowGPT").ok()
+    model = load_folder("out_0")
+    tokens = torch.randint(256, (4, 8), generator=torch.Generator().manual_seed(0))
+    logits = steadygpt.load(project.run(), "cpu", "mine.WindowGPT").network(tokens)
+    assert_close(model(tokens).logits, logits)
+    assert_close(model(tokens, return_dict=False)[0], logits)
+
+    mask = torch.ones_like(tokens)
+    mask[0, :3] = 0
+    for beams in (1, 2):
+        write = partial(model.generate, tokens, attention_mask=mask, num_beams=beams, max_length=14)
+        assert write(use_cache=True).equal(write(use_cache=False))
+    cache = model(tokens[:, :5], use_cache=True).past_key_values
+    assert_close(model(tokens[:, 5:], past_key_values=cache).logits, logits[:, 5:])
+
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    for size in (4, 1):
+        settings = transformers.TrainingArguments(
+            "trainer",
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=4 // size,
+            max_steps=1,
+            save_strategy="no",
+            report_to=[],
+            use_cpu=True,
+        )
+        model = load_folder("out_0")
+        loss = transformers.Trainer(model, settings, train_dataset=rows).train().training_loss
+        expected = F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+        assert loss == pytest.approx(expected.item(), abs=1e-4)
+
+    model.save_pretrained("saved")
+    again = load_folder("saved")
+    assert_close(again(tokens).logits, model.eval()(tokens).logits)
+    for each in (model, again):
+        assert each.get_output_embeddings().weight is each.get_input_embeddings().weight
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mine.WindowGPT", "parts.recurrent.Scaled"])
+def test_its_card_has_the_score_of_the_written_type(project, parts, load_folder, name):
+    project.fit(f"--model.network={name}", "--model.architecture=modern").ok()
+    flags = "--format=hf", "--output=out", "--dtype=bf16", "--network", name
+    said = project.steady("export", project.run(), *flags).ok().out
+    held_out = list(project.text.read_bytes()[909:])
+    expected = loss_in_windows(load_folder("out", dtype=torch.float32), held_out, 16)
+    for text in (said, Path("out/README.md").read_text()):
+        assert stated_loss(text, "bf16") == pytest.approx(expected, abs=1e-4)
+    assert loss_in_windows(load_folder("out"), held_out, 16) == pytest.approx(expected, abs=0.02)
 
 
 OWN = """
@@ -151,6 +254,7 @@ def network_py(project, monkeypatch):
     sys.modules.pop("network", None)
 
 
+@pytest.mark.slow
 def test_an_export_keeps_every_kind_of_buffer_and_takes_nothing_private(project, network_py):
     project.fit("--model.network=network.Buffers").ok()
     flags = "--format=hf", "--output=out", "--dtype=bf16", "--network=network.Buffers"
@@ -163,6 +267,7 @@ def test_an_export_keeps_every_kind_of_buffer_and_takes_nothing_private(project,
     assert not re.search("0123|something", Path("out/code_network.py").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cause"), [("Keyed", "network.py, line 8"), ("Reading", "notes.txt")]
 )

@@ -1,3 +1,4 @@
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -22,6 +23,22 @@ def put_probe(path):
     saved["steadygpt"]["probe"] = asdict(probe)
     del checkpoint  # which has the file mapped
     torch.save(saved, path)
+
+
+def stated_loss(text, dtype):
+    """The export's own loss, from its card or from what the command has printed."""
+    return float(re.search(rf"As written, in {dtype}: loss ([\d.]+),", text)[1])
+
+
+@torch.no_grad()
+def loss_in_windows(model, tokens, length):
+    """The loss of a model of transformers on consecutive windows, in a plain loop."""
+    nats = 0.0
+    for start in range(0, len(tokens) - 1, length):
+        window = torch.tensor(tokens[start : start + length + 1])
+        logits = model(window[None, :-1]).logits[0].float()
+        nats += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
+    return nats / (len(tokens) - 1)
 
 
 @pytest.fixture(scope="session")

@@ -1,22 +1,21 @@
 """A transformers folder that brings its own code, for a network that no stock class expresses."""
 
-import importlib
-import json
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadygpt.errors import UserError
 from steadygpt.inference import hf_export
 from steadygpt.inference.bundling import Bundle, flat_name
+from steadygpt.inference.code_trial import TrialFailed, logits_elsewhere
+from steadygpt.inference.export_score import Losses, Scorer
+from steadygpt.inference.hf_format import Weights
 from steadygpt.inference.hf_import import WEIGHTS
 from steadygpt.inference.loading import (
     build_own,
@@ -25,7 +24,7 @@ from steadygpt.inference.loading import (
     network_arguments,
     require_itself,
 )
-from steadygpt.inference.model_card import model_card
+from steadygpt.inference.model_card import pipeline_usage, write_card
 from steadygpt.inference.read_back import WeightType
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.probe import Probe, forward_of
@@ -34,13 +33,13 @@ from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.support import display
 
 MODELING, _BUILDER = "modeling_steadygpt", "building_steadygpt"
-_PACKAGE = "steadygpt_export"  # while the written code is tried
+_PREFIX = "network."  # of each tensor's name in the file
 
 
 def write_with_code(
-    checkpoint: Checkpoint, name: str, folder: Path, dtype: WeightType, title: str
-) -> str:
-    """Returns what the receiver must know."""
+    checkpoint: Checkpoint, name: str, folder: Path, scorer: Scorer, title: str
+) -> list[str]:
+    """Writes the folder, and returns what to tell the user."""
     kind: Any = class_for(checkpoint, name)
     if hasattr(kind, "training_step") or not isinstance(kind, type):
         raise UserError(
@@ -59,12 +58,9 @@ def write_with_code(
     shape: dict[str, Any] = {"vocab_size": width, "context_length": context}
     shape = asdict(checkpoint.base_architecture) if takes_shape(kind) else shape
     libraries = _write_code(kind, folder)
-    weights = _all_tensors(network)
-    _check(
-        name, folder, (shape, arguments), weights, Probe.take(forward_of(network), width, context)
-    )
 
-    generation = hf_export.generation_config(checkpoint, width, context) | {"use_cache": False}
+    shared = _shared_tensors(network)
+    generation = hf_export.generation_config(checkpoint, width, context)
     classes = {"AutoConfig": "SteadyConfig", "AutoModelForCausalLM": "SteadyForCausalLM"}
     config = {
         "model_type": "steadygpt",
@@ -74,20 +70,29 @@ def write_with_code(
         "network_arguments": arguments,
         "vocab_size": width,
         "max_position_embeddings": context,
-        "dtype": hf_export.dtype_name(dtype),
+        "shared_tensors": shared,
+        "tie_word_embeddings": bool(shared),  # without which transformers ties nothing
+        "dtype": hf_export.dtype_name(scorer.dtype),
         **{key: generation[key] for key in ("bos_token_id", "eos_token_id")},
     }
     hf_export.write_json(folder / "config.json", config)
     hf_export.write_json(folder / "generation_config.json", generation)
     hf_export.write_tokenizer(checkpoint, folder, context)
+
+    trained = {key: tensor.detach().clone() for key, tensor in _all_tensors(network).items()}
+    written = _write_weights(network, folder, scorer.dtype)
+    _load(network, written)
+    _try_elsewhere(name, folder, Probe.take(forward_of(network), width, context))
+    result = scorer.describe(trained, written, partial(_losses_with, network))
+
     needs = f"It needs {', '.join(sorted({'torch', 'transformers', *libraries}))}."
     about = f"A language model with a network of its own, whose code is in this folder. {needs}"
-    card = model_card(checkpoint, title, about, context, ", trust_remote_code=True")
-    (folder / "README.md").write_text(card, "utf-8", "backslashreplace")
-    hf_export.write_weights(
-        {f"network.{k}": v for k, v in weights.items()}, folder / WEIGHTS, dtype
-    )
-    return f"It holds the code of {name}, so load it with trust_remote_code=True. {needs}"
+    usage = pipeline_usage(checkpoint, title, context, ", trust_remote_code=True")
+    write_card(folder, checkpoint, title, about=about, usage=usage, result=result)
+    return [
+        *result,
+        f"It holds the code of {name}, so load it with trust_remote_code=True. {needs}",
+    ]
 
 
 def _count_logits(network: nn.Module) -> int:
@@ -130,40 +135,59 @@ def _refuse_keys(kind: type, bundle: Bundle) -> None:
         )
 
 
-def _all_tensors(network: nn.Module) -> dict[str, Tensor]:
+def _all_tensors(network: nn.Module) -> Weights:
     """With the buffers that a checkpoint leaves out, since transformers would not fill them."""
-    return dict(network.named_buffers(remove_duplicate=False)) | network.state_dict()
+    return dict(network.named_buffers(remove_duplicate=False)) | network.state_dict(keep_vars=True)
 
 
-def _check(
-    name: str, folder: Path, arguments: Any, weights: dict[str, Tensor], probe: Probe
-) -> None:
-    """The written code must give the network's logits, from the arguments as JSON has them."""
+def _shared_tensors(network: nn.Module) -> dict[str, str]:
+    """Returns each later name of a tensor with its first, as a tied head has the embedding's."""
+    first_names: dict[int, str] = {}
+    shared = {}
+    for name, tensor in _all_tensors(network).items():
+        first = first_names.setdefault(id(tensor), name)
+        if first != name:
+            shared[_PREFIX + name] = _PREFIX + first
+    return shared
+
+
+def _write_weights(network: nn.Module, folder: Path, dtype: WeightType) -> Weights:
+    """Writes each tensor once, and returns all as they are read back, by the network's names."""
+    shared = _shared_tensors(network)
+    tensors = {_PREFIX + name: tensor.detach() for name, tensor in _all_tensors(network).items()}
+    distinct = {name: tensor for name, tensor in tensors.items() if name not in shared}
+    buffers = {_PREFIX + name for name, _ in network.named_buffers()}  # like RoPE's table
+    written = hf_export.write_weights(distinct, folder / WEIGHTS, dtype, unrounded=buffers)
+    return {name.removeprefix(_PREFIX): written[shared.get(name, name)] for name in tensors}
+
+
+@torch.no_grad()
+def _load(network: nn.Module, weights: Weights) -> None:
+    for name, parameter in network.named_parameters():
+        parameter.copy_(weights[name])
+
+
+def _losses_with(network: nn.Module, weights: Weights) -> Losses:
+    _load(network, weights)
+
+    def losses(inputs: Tensor, targets: Tensor) -> Tensor:
+        is_scored = targets >= 0
+        logits = forward_of(network)(inputs)[is_scored].float()
+        return F.cross_entropy(logits, targets[is_scored], reduction="none")
+
+    return losses
+
+
+def _try_elsewhere(name: str, folder: Path, probe: Probe) -> None:
+    """Refuses a folder that does not give the network's logits in a clean environment."""
     try:
-        with _importable(folder), chdir(folder):  # where the user's other files are out of reach
-            build = importlib.import_module(f"{_PACKAGE}.{_BUILDER}").build_network
-            twin = build(*json.loads(json.dumps(arguments)))
-            for layer in twin.modules():
-                layer._non_persistent_buffers_set.clear()
-            twin.load_state_dict(weights)
-            cause = None if probe.accepts_network(twin) else "it gives other logits"
-    except Exception as error:  # it is the user's code
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-    if cause:
-        raise UserError(
-            f"The code of {name} does not work by itself ({cause}). An export takes only the "
-            "definitions that the class names. Move any other set-up into the class."
-        )
-
-
-@contextmanager
-def _importable(folder: Path) -> Iterator[None]:
-    package, before = ModuleType(_PACKAGE), sys.dont_write_bytecode
-    package.__path__ = [str(folder.absolute())]
-    sys.modules[_PACKAGE], sys.dont_write_bytecode = package, True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = before
-        for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
-            del sys.modules[name]
+        if probe.accepts(partial(logits_elsewhere, folder)):
+            return
+        cause = "it gives other logits"
+    except TrialFailed as error:
+        cause = str(error)
+    raise UserError(
+        f"The code of {name} does not work by itself ({cause}). An export takes only the "
+        "definitions that the class names, without your other files and environment variables. "
+        "Write what it needs into the class."
+    )

@@ -20,11 +20,13 @@ from steadygpt.data.tokenizer import (
 from steadygpt.errors import UserError
 from steadygpt.inference import reference
 from steadygpt.inference.destination import GGUF_MARK, UNSEALED
+from steadygpt.inference.export_score import Scorer
 from steadygpt.inference.hf_config import model_type, to_config
-from steadygpt.inference.hf_format import Weights, to_transformers
+from steadygpt.inference.hf_export import stock_losses
+from steadygpt.inference.hf_format import Weights, from_transformers, to_transformers
 from steadygpt.inference.loading import StoredModel
 from steadygpt.inference.prompts import end_tokens
-from steadygpt.inference.read_back import WeightType, check_logits, check_tensors
+from steadygpt.inference.read_back import check_logits, check_tensors
 from steadygpt.model.architecture import Architecture
 
 _TYPES = {
@@ -39,7 +41,8 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "repetition_penalty": "pen
 log = logging.getLogger(__name__)
 
 
-def write_gguf(stored: StoredModel, path: Path, weight_type: WeightType, title: str) -> None:
+def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> list[str]:
+    """Writes the file, with its score as the description, and returns what to tell the user."""
     shape, tokenizer = stored.architecture, stored.tokenizer
     if shape.rope_scaling and model_type(shape) != "llama":
         raise UserError("GGUF has model.rope_scaling for a Llama alone. Use --format hf.")
@@ -48,8 +51,8 @@ def write_gguf(stored: StoredModel, path: Path, weight_type: WeightType, title: 
             f"GGUF needs a row for each of the {tokenizer.vocab_size:,} tokens, and the network "
             f"has {shape.vocab_size:,}. Use --format hf."
         )
-    family, (asked, file_type) = model_type(shape), _TYPES[weight_type]
-    writer = gguf.GGUFWriter(path, family)
+    matrix_kind, file_type = _TYPES[scorer.dtype]
+    writer = gguf.GGUFWriter(path, model_type(shape))
     writer.add_string(GGUF_MARK, UNSEALED)
     writer.add_name(title)
     writer.add_file_type(file_type)
@@ -57,48 +60,76 @@ def write_gguf(stored: StoredModel, path: Path, weight_type: WeightType, title: 
     _add_shape(writer, shape)
     _add_tokenizer(writer, tokenizer, stored.start_token)
     _add_conventions(writer, tokenizer)
-    tensors, unquantized = _tensors(stored), 0
-    for name, weight in tensors.items():
-        kind = asked if weight.ndim == 2 and name != "position_embd.weight" else Kind.F32
-        if kind == Kind.Q8_0 and weight.size(1) % _Q8_BLOCK:
-            kind, unquantized = Kind.F16, unquantized + 1
-        rounded = gguf.quantize(weight.float().contiguous().numpy(), kind)
-        writer.add_tensor(name, rounded, raw_dtype=kind)
-    if unquantized:
-        log.info(
-            "%d matrices are in f16: q8_0 needs a width that %d divides.", unquantized, _Q8_BLOCK
-        )
+
+    trained = stored.weights
+    names, tensors = _tensors(stored, trained)
+    rounded = _add_tensors(writer, tensors, matrix_kind)
+    check_tensors(rounded.items(), tensors, scorer.dtype)
+    # The score goes into the header, so it is taken from the very numbers that will follow that.
+    written = {theirs: rounded[name] for theirs, name in names.items()}
+    written = from_transformers(written, shape, keep_layout=_has_our_layout(shape))
+    unpadded = {name: weight[: len(written[name])] for name, weight in trained.items()}
+    result = scorer.describe(unpadded, written, stock_losses(shape))
+    writer.add_description(" ".join(result))
+
     with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    del writer, rounded  # to make room for reading them back
-    written = (
+    read_back = (
         (each.name, torch.tensor(gguf.dequantize(each.data, each.tensor_type)))
         for each in gguf.GGUFReader(path).tensors
     )
-    check_tensors(written, tensors, weight_type)
+    check_tensors(read_back, rounded, "f32")
+    return result
 
 
-def _tensors(stored: StoredModel) -> Weights:
-    """By GGUF's names, before any rounding."""
-    shape, ours = stored.architecture, stored.weights
-    config, weights = to_config(shape), to_transformers(ours, shape)
+def _has_our_layout(shape: Architecture) -> bool:
+    """Whether llama.cpp lays out this family's matrices as we do, and not as transformers does."""
+    return not model_type(shape).startswith("qwen")
+
+
+def _tensors(stored: StoredModel, trained: Weights) -> tuple[dict[str, str], Weights]:
+    """Returns GGUF's names by those of transformers, and the unrounded tensors by GGUF's names."""
+    shape = stored.architecture
+    config = to_config(shape)
+    weights = to_transformers(trained, shape)
     check_logits(stored, config, weights, weights.__getitem__)
-    family, tensors = config["model_type"], {}
-    if not family.startswith("qwen"):  # llama.cpp lays out the others as we do
-        weights = to_transformers(ours, shape, keep_layout=True)
+    if _has_our_layout(shape):
+        weights = to_transformers(trained, shape, keep_layout=True)
+    tensors = {}
     if shape.rope_scaling:  # as what each frequency is divided by
         unscaled = reference.frequencies(config | {"rope_scaling": None})
         tensors["rope_freqs.weight"] = unscaled / reference.frequencies(config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], shape.n_layers)
-    for source_name, weight in weights.items():
-        name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
+    known = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model_type(shape).upper()], shape.n_layers)
+    names = {}
+    for theirs, weight in weights.items():
+        name = known.get_name(theirs, try_suffixes=(".weight", ".bias"))
         assert name is not None
         if name in ("token_embd.weight", "output.weight"):
             weight = weight[: stored.tokenizer.vocab_size]  # one row for each token, and no padding
+        names[theirs] = name
         tensors[name] = weight
-    return tensors
+    return names, tensors
+
+
+def _add_tensors(writer: gguf.GGUFWriter, tensors: Weights, matrix_kind: Kind) -> Weights:
+    """Rounds and adds each tensor. Returns the numbers that they then stand for."""
+    rounded = {}
+    unquantized = 0
+    for name, weight in tensors.items():
+        kind = matrix_kind if weight.ndim == 2 and name != "position_embd.weight" else Kind.F32
+        if kind == Kind.Q8_0 and weight.size(1) % _Q8_BLOCK:
+            kind = Kind.F16
+            unquantized += 1
+        stored = gguf.quantize(weight.float().contiguous().numpy(), kind)
+        writer.add_tensor(name, stored, raw_dtype=kind)
+        rounded[name] = torch.from_numpy(gguf.dequantize(stored, kind))
+    if unquantized:
+        log.info(
+            "%d matrices are in f16: q8_0 needs a width that %d divides.", unquantized, _Q8_BLOCK
+        )
+    return rounded
 
 
 def _add_shape(writer: gguf.GGUFWriter, shape: Architecture) -> None:

@@ -1,24 +1,26 @@
 """Writing a folder that transformers loads with no custom code."""
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from steadygpt.data.tokenizer import is_qwens
 from steadygpt.inference import reference
+from steadygpt.inference.export_score import Losses, LossesWith, Scorer
 from steadygpt.inference.hf_config import model_type, to_config
-from steadygpt.inference.hf_format import Weights, to_transformers
+from steadygpt.inference.hf_format import Weights, from_transformers, to_transformers
 from steadygpt.inference.hf_import import WEIGHTS
 from steadygpt.inference.loading import Network, StoredModel, build_own, require_own
-from steadygpt.inference.model_card import model_card
+from steadygpt.inference.model_card import pipeline_usage, write_card
 from steadygpt.inference.prompts import end_tokens
 from steadygpt.inference.read_back import WeightType, check_logits, check_tensors
+from steadygpt.model.architecture import Architecture
 from steadygpt.model.probe import Probe, forward_of
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
 
@@ -52,31 +54,45 @@ def as_stock(stored: StoredModel, network: Network) -> tuple[Checkpoint, str | N
 
 
 def write_hf(
-    stored: StoredModel, folder: Path, dtype: WeightType, title: str, activation: str | None
-) -> None:
+    stored: StoredModel, folder: Path, scorer: Scorer, title: str, activation: str | None
+) -> list[str]:
+    """Writes the folder, and returns what to tell the user."""
     shape, tokenizer = stored.architecture, stored.tokenizer
+    trained = stored.weights
     generation = generation_config(stored, shape.vocab_size, shape.context_length)
     tokens = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
-    family, weights = model_type(shape), to_transformers(stored.weights, shape)
+    family, weights = model_type(shape), to_transformers(trained, shape)
     # transformers gives a Qwen2 the tokenizer of Qwen, whatever tokenizer.json says.
     if family == "qwen2" and not is_qwens(json.loads(tokenizer.definition)):
         family = "llama"
         for index in range(shape.n_layers):
             weights[f"model.layers.{index}.self_attn.o_proj.bias"] = torch.zeros(shape.emb_dim)
     config = to_config(shape, family, activation) | tokens
-    config["dtype"] = dtype_name(dtype)
+    config["dtype"] = dtype_name(scorer.dtype)
     write_json(folder / "config.json", config)
     check_logits(stored, read_json(folder / "config.json"), weights, weights.__getitem__)
     write_json(folder / "generation_config.json", generation)
     write_tokenizer(stored, folder, shape.context_length)
+    written = from_transformers(write_weights(weights, folder / WEIGHTS, scorer.dtype), shape)
+    result = scorer.describe(trained, written, stock_losses(shape, activation))
     about = (
         f"A language model of the `{family}` family: {shape.n_layers} layers of width "
         f"{shape.emb_dim}, a vocabulary of {shape.vocab_size:,} and a context of "
         f"{shape.context_length:,} tokens."
     )
-    card = model_card(stored, title, about, shape.context_length)
-    (folder / "README.md").write_text(card, "utf-8", "backslashreplace")
-    write_weights(weights, folder / WEIGHTS, dtype)
+    usage = pipeline_usage(stored, title, shape.context_length)
+    write_card(folder, stored, title, about=about, usage=usage, result=result)
+    return result
+
+
+def stock_losses(shape: Architecture, activation: str | None = None) -> LossesWith:
+    """Returns the way to score weights as the stock network of transformers would."""
+    config = to_config(shape, activation=activation)
+
+    def losses_with(weights: Weights) -> Losses:
+        return partial(reference.losses, config, to_transformers(weights, shape).__getitem__)
+
+    return losses_with
 
 
 def dtype_name(dtype: WeightType) -> str:
@@ -128,14 +144,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes())
 
 
-def write_weights(weights: Weights, path: Path, dtype: WeightType) -> None:
+def write_weights(
+    weights: Weights, path: Path, dtype: WeightType, unrounded: Collection[str] = ()
+) -> Weights:
+    """Writes a safetensors file, and returns its tensors as they are read back."""
     copies = {}
     for name, weight in weights.items():
-        # A buffer of integers or complex numbers keeps its type.
-        kind = _DTYPES[dtype] if weight.is_floating_point() else weight.dtype
+        keeps_type = name in unrounded or not weight.is_floating_point()
+        kind = weight.dtype if keeps_type else _DTYPES[dtype]
         copies[name] = weight.to(kind, memory_format=torch.contiguous_format, copy=True)
     save_file(copies, path, metadata={"format": "pt"})
     del copies
     path.chmod(path.with_name("tokenizer.json").stat().st_mode)  # it is made for its owner alone
-    with safe_open(path, "pt") as file:
-        check_tensors(((name, file.get_tensor(name)) for name in weights), weights, dtype)
+    written = load_file(path)
+    check_tensors(written.items(), weights, dtype)
+    return written

@@ -107,17 +107,20 @@ def peft_module(transformers_name: str) -> str:
     return f"base_model.model.{transformers_name.removesuffix('.weight')}"
 
 
-def from_transformers(stored: Mapping[str, Tensor], shape: Architecture) -> Weights:
+def from_transformers(
+    stored: Mapping[str, Tensor], shape: Architecture, keep_layout: bool = False
+) -> Weights:
     """A weight that we do not know keeps its name, so that the caller can refuse it."""
     ours_for = {}
     for ours, theirs in transformers_names(shape).items():
         bare = theirs.removeprefix("transformer.").removeprefix("model.")  # as a GPT2Model saves it
         ours_for[theirs] = ours_for[bare] = ours
-    weights = {
-        ours_for.get(name, name): _permute(ours_for.get(name, ""), weight, shape, to_theirs=False)
-        for name, weight in stored.items()
-        if not name.endswith(_NOT_WEIGHTS)
-    }
+    weights = {}
+    for name, weight in stored.items():
+        if name in ours_for and not keep_layout:
+            weight = _permute(ours_for[name], weight, shape, to_theirs=False)
+        if not name.endswith(_NOT_WEIGHTS):
+            weights[ours_for.get(name, name)] = weight
     for prefix in (f"blocks.{i}.attention" for i in range(shape.n_layers)):
         for kind in ("weight", "bias"):
             if all(f"{prefix}.{name}.{kind}" in weights for name in "qkv"):

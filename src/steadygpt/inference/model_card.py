@@ -24,44 +24,47 @@ _RECIPE_FROM_TRAINER = (
 )
 
 
-def model_card(
-    stored: StoredModel, title: str, about: str, context_length: int, options: str = ""
-) -> str:
-    prompt = '"The"'
-    if stored.tokenizer.conventions.chat_template:
-        prompt = '[{"role": "user", "content": "Hello"}]'
+def write_card(
+    folder: Path,
+    stored: StoredModel,
+    title: str,
+    *,
+    about: str,
+    usage: str,
+    result: list[str],
+    library: str = "transformers",
+) -> None:
+    """Writes the README. `usage` is a few lines of Python, and `result` has the export's score."""
     sections = [
-        "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [steadygpt]\n---",
+        f"---\nlibrary_name: {library}\npipeline_tag: text-generation\ntags: [steadygpt]\n---",
         f"# {markdown(title)}",
         about,
-        _block(
-            "from transformers import pipeline\n\n"
-            f'write = pipeline("text-generation", {title!r}{options})\n'
-            f"print(write({prompt}, max_new_tokens={min(50, context_length // 2)}))"
-        ),
+        _block(usage),
+        "## Result",
+        " ".join(result),
     ]
     if isinstance(stored, Checkpoint):
         sections += _training_sections(stored)
     else:
         source = markdown(published_model(stored.name))
         sections.append(f"Converted by steadygpt from {source}. Its licence applies.")
-    return "\n\n".join(sections) + "\n"
+    (folder / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8", "backslashreplace")
+
+
+def pipeline_usage(stored: StoredModel, title: str, context_length: int, options: str = "") -> str:
+    """Returns the Python that writes some text with the exported folder."""
+    prompt = '"The"'
+    if stored.tokenizer.conventions.chat_template:
+        prompt = '[{"role": "user", "content": "Hello"}]'
+    return (
+        "from transformers import pipeline\n\n"
+        f'write = pipeline("text-generation", {title!r}{options})\n'
+        f"print(write({prompt}, max_new_tokens={min(50, context_length // 2)}))"
+    )
 
 
 def _training_sections(checkpoint: Checkpoint) -> list[str]:
-    forms = {
-        "val_loss": "loss {:.4f}",
-        "val_perplexity": "perplexity {:.2f}",
-        "val_bits_per_byte": "{:.4f} bits per byte",
-    }
-    scores = checkpoint.ours["scores"]
-    listed = ", ".join(form.format(scores[name]) for name, form in forms.items() if name in scores)
-    limit = checkpoint.ours.get("settings", {}).get("trainer", {}).get("limit_val_batches")
-    is_whole = limit is None or (isinstance(limit, float) and limit == 1)
-    result = f"{listed} on {'' if is_whole else 'the start of '}the validation set"
-    if not listed:
-        result = "these weights were saved between validations, so their loss was not measured"
-    sections = ["## Result", f"After {checkpoint.step:,} steps with steadygpt: {result}."]
+    sections = [f"It was trained with steadygpt for {checkpoint.step:,} steps."]
     if described := checkpoint.ours["data"]:
         card = DataCard.from_dict(described)
         for source in card.sources:

@@ -9,33 +9,42 @@ import torch
 from torch import Tensor
 
 from steadygpt.errors import UserError
+from steadygpt.inference.base_model import base_paths, init_from
+from steadygpt.inference.export_score import Scorer
 from steadygpt.inference.hf_config import to_config
 from steadygpt.inference.hf_export import (
     generation_config,
     read_json,
+    stock_losses,
     write_json,
     write_tokenizer,
     write_weights,
 )
 from steadygpt.inference.hf_format import (
     Weights,
+    from_transformers,
     peft_module,
     to_peft,
     to_transformers,
     transformers_names,
 )
 from steadygpt.inference.loading import StoredModel, open_model
-from steadygpt.inference.read_back import WeightType, check_logits
+from steadygpt.inference.model_card import write_card
+from steadygpt.inference.read_back import check_logits
 from steadygpt.model.lora import is_adapter
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.support.display import markdown
 from steadygpt.support.places import Place
 
 _ROWS = "token_adapter.trainable_tokens_delta"  # which, despite its name, replaces those rows
 _HUB_NAME_WITHOUT_OWNER = re.compile(r"distilgpt2|gpt2(-medium|-large|-xl)?")
 
 
-def write_adapter(checkpoint: StoredModel, folder: Path, dtype: WeightType) -> str | None:
-    """With the tokenizer, which may have gained a chat template. Returns advice on loading it."""
+def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: str) -> list[str]:
+    """Writes them with the tokenizer, which may have gained a chat template.
+
+    Returns what to tell the user.
+    """
     shape = checkpoint.architecture
     if not (isinstance(checkpoint, Checkpoint) and checkpoint.lora):
         raise UserError(
@@ -70,8 +79,19 @@ def write_adapter(checkpoint: StoredModel, folder: Path, dtype: WeightType) -> s
     sizes = checkpoint.architecture.vocab_size, checkpoint.architecture.context_length
     write_tokenizer(checkpoint, folder, sizes[1])
     write_json(folder / "generation_config.json", generation_config(checkpoint, *sizes))
-    write_weights(weights, folder / "adapter_model.safetensors", dtype)
-    return advice
+    written = write_weights(weights, folder / "adapter_model.safetensors", scorer.dtype)
+    adapted = from_transformers(
+        {name: _adapted(name, base, written, config) for name in base}, shape
+    )
+    result = scorer.describe(checkpoint.weights, adapted, stock_losses(shape))
+    about = f"LoRA adapters of rank {lora.rank} for {markdown(base_name or 'another model')}."
+    usage = (
+        "from peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
+        f"base = AutoModelForCausalLM.from_pretrained({base_name or 'BASE'!r})\n"
+        f"model = PeftModel.from_pretrained(base, {title!r})"
+    )
+    write_card(folder, checkpoint, title, about=about, usage=usage, result=result, library="peft")
+    return [*result, advice] if advice else result
 
 
 def _adapted(name: str, base: Weights, adapter: Weights, config: dict[str, Any]) -> Tensor:
@@ -87,27 +107,10 @@ def _adapted(name: str, base: Weights, adapter: Weights, config: dict[str, Any])
     return weight
 
 
-def _init_from(stored: StoredModel) -> str | None:
-    """Of a LoRA run. One under a user's own Trainer does not record it."""
-    if not (isinstance(stored, Checkpoint) and stored.lora):
-        return None
-    return stored.ours.get("settings", {}).get("model", {}).get("init_from")
-
-
-def base_paths(stored: StoredModel) -> list[Path]:
-    """A relative path starts where the run began, or here if the two have moved together."""
-    if not (isinstance(stored, Checkpoint) and (name := _init_from(stored))):
-        return []
-    if not Place(name).is_local:
-        return []
-    paths = (Path(start, Place(name).path()) for start in (stored.ours.get("working_dir", ""), ""))
-    return [path for path in dict.fromkeys(path.resolve() for path in paths) if path.exists()]
-
-
 def _checked_base(checkpoint: Checkpoint, frozen: Weights) -> tuple[str | None, str | None]:
     """Its name for publishing, and how to load the adapter if PEFT cannot find it by that."""
     advice = "Load the base model yourself, and pass it to peft.PeftModel.from_pretrained."
-    if not (name := _init_from(checkpoint)):
+    if not (name := init_from(checkpoint)):
         return None, advice
     base = _open_base(name, checkpoint, frozen)
     new_tokens = range(base.base_architecture.vocab_size, checkpoint.architecture.vocab_size)

@@ -15,6 +15,8 @@ from torch import Tensor
 Config = dict[str, Any]
 Weight = Callable[[str], Tensor]  # by its name. Each is asked for once, so few need be in memory
 
+_SCORED_AT_ONCE = 512  # tokens
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
@@ -29,13 +31,31 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def logits(config: Config, weight: Weight, tokens: Tensor) -> Tensor:
     """Tokens (batch, time) to logits (batch, time, vocabulary), in fp32 on the CPU."""
-    is_gpt2 = config["model_type"] == "gpt2"
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        embedding = weight("transformer.wte.weight" if is_gpt2 else "model.embed_tokens.weight")
-        blocks = _gpt2 if is_gpt2 else _llama
-        x = blocks(config, lambda name: weight(name).float(), embedding[tokens].float())
-        head = embedding if config["tie_word_embeddings"] else weight("lm_head.weight")
-        return F.linear(x, head.float())
+        return F.linear(*_features_and_head(config, weight, tokens))
+
+
+def losses(config: Config, weight: Weight, tokens: Tensor, targets: Tensor) -> Tensor:
+    """Returns the nats of each target that is not negative, without holding all the logits."""
+    is_scored = targets >= 0
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        features, head = _features_and_head(config, weight, tokens)
+        blocks = zip(
+            features[is_scored].split(_SCORED_AT_ONCE),
+            targets[is_scored].split(_SCORED_AT_ONCE),
+            strict=True,
+        )
+        nats = [F.cross_entropy(F.linear(x, head), true, reduction="none") for x, true in blocks]
+    return torch.cat(nats)
+
+
+def _features_and_head(config: Config, weight: Weight, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    is_gpt2 = config["model_type"] == "gpt2"
+    embedding = weight("transformer.wte.weight" if is_gpt2 else "model.embed_tokens.weight")
+    blocks = _gpt2 if is_gpt2 else _llama
+    features = blocks(config, lambda name: weight(name).float(), embedding[tokens].float())
+    head = embedding if config["tie_word_embeddings"] else weight("lm_head.weight")
+    return features, head.float()
 
 
 def _gpt2(config: Config, weight: Weight, x: Tensor) -> Tensor:

@@ -7,11 +7,14 @@ from safetensors import SafetensorError
 
 from steadygpt.analysis.lineage import LINEAGE, cautions, checked_lineage
 from steadygpt.data.passages import cached_corpus
+from steadygpt.engine.datasets import ScoringWindows
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference import destination, hf_export, peft_export
+from steadygpt.inference.base_model import base_paths
 from steadygpt.inference.code_export import write_with_code
+from steadygpt.inference.export_score import HeldOut, Scorer
 from steadygpt.inference.gguf_export import write_gguf
-from steadygpt.inference.loading import StoredModel, open_model, require_own
+from steadygpt.inference.loading import StoredModel, context_length_of, open_model, require_own
 from steadygpt.inference.modelfile import modelfile
 from steadygpt.inference.read_back import WeightType
 from steadygpt.inference.unseen import is_from_text
@@ -39,7 +42,8 @@ def export(
             Modelfile for Ollama. Both have any LoRA adapters merged in. `peft` is a folder
             with the adapters alone.
         output: The folder or file to write.
-        dtype: How the weights are stored. `q8_0` is for `gguf` only.
+        dtype: How the weights are stored. `q8_0` is for `gguf` only. The export is scored in this
+            type, and refused if that loses most of a fine-tune.
         overwrite: Replace an earlier export there. Other files in a folder stay, or are set aside
             if they would be loaded with the model.
         network: For a network of your own, its class, like my_file.MyGPT. Where transformers has
@@ -50,36 +54,38 @@ def export(
         raise UserError("q8_0 is a GGUF type. Use --format gguf, or --dtype f32, f16 or bf16.")
     destination.check_target(target, output, format != "gguf", overwrite)
     stored = open_model(model)
-    for source in (stored.path, *peft_export.base_paths(stored)):
+    needs_base = isinstance(stored, Checkpoint) and stored.lora
+    for source in (stored.path, *(base_paths(stored) if needs_base else ())):
         if source.exists() and source.resolve().is_relative_to(target):
             raise UserError(
                 f"{output} holds the model itself, or its base. Choose another --output."
             )
     stock = hf_export.as_stock(stored, network) if network else None
-    (plain, activation), advice = stock or (stored, None), None
+    plain, activation = stock or (stored, None)
     if network and not stock and format != "hf":
         raise UserError(f"{network} cannot be exported as {format.upper()}. Use --format hf.")
     if activation and format != "hf":
         raise UserError(
             f"{format.upper()} cannot express the activation {activation}. Use --format hf."
         )
+    scorer = Scorer(stored, dtype, _held_out(stored, network))
     try:
         with destination.scratch_beside(target, output) as folder:
             if format == "gguf":
-                write_gguf(plain, folder / target.name, dtype, target.stem)
+                said = write_gguf(plain, folder / target.name, scorer, target.stem)
             elif format == "peft":
-                advice = peft_export.write_adapter(plain, folder, dtype)
+                said = peft_export.write_adapter(plain, folder, scorer, target.name)
             elif network and not stock:
-                advice = write_with_code(require_own(stored), network, folder, dtype, target.name)
+                said = write_with_code(require_own(stored), network, folder, scorer, target.name)
             else:
-                hf_export.write_hf(plain, folder, dtype, target.name, activation)
+                said = hf_export.write_hf(plain, folder, scorer, target.name, activation)
             told = cautions(stored, lineage := checked_lineage(stored, network))
             if format != "gguf":
                 _add_lineage(folder, lineage, told)
             size = display.size(sum(file.stat().st_size for file in folder.iterdir()))
             if format == "gguf":
                 destination.put_file(folder / target.name, target)
-                advice = _write_modelfile(plain, folder, target)
+                said.append(_write_modelfile(plain, folder, target))
             else:
                 destination.put_folder(folder, target)
     except (OSError, SafetensorError) as error:
@@ -87,13 +93,26 @@ def export(
             f"Could not write {output} ({error}). Free some room, or choose another --output."
         ) from None
     print(display.printable(f"Wrote {output} ({size})."))
-    for line in filter(None, [advice, *told]):
+    for line in (*said, *told):
         print(display.printable(line))
     card = stored.ours.get("data") if isinstance(stored, Checkpoint) else None
-    is_unchecked = lineage["recites"] is None and is_from_text(card)
-    if card and is_unchecked and not cached_corpus(card["tokens_sha256"], stored.tokenizer):
+    if card and is_from_text(card) and not cached_corpus(card["tokens_sha256"], stored.tokenizer):
         restore = display.command("prepare", "--ckpt_path", model)
-        print(f"To check it, put its training set into the cache, and export again: {restore}")
+        print(f"To check it, put its text into the cache, and export again: {restore}")
+
+
+def _held_out(stored: StoredModel, network: str | None) -> HeldOut | None:
+    """Returns the validation set of the model's run, if the cache has it."""
+    if not isinstance(stored, Checkpoint):
+        return None
+    card = stored.ours.get("data")
+    corpus = cached_corpus(card["tokens_sha256"], stored.tokenizer) if card else None
+    if not corpus:
+        return None
+    # A fine-tune's windows may be shorter than the model's context.
+    trained_at = stored.contents.get("hyper_parameters", {}).get("context_length")
+    windows = ScoringWindows(corpus, "val", trained_at or context_length_of(stored, network))
+    return HeldOut(corpus, windows) if len(windows) > 0 else None
 
 
 def _add_lineage(folder: Path, lineage: dict[str, Any], told: list[str]) -> None:

@@ -1,0 +1,69 @@
+"""Running an export's code as its receiver would: in a new process, with nothing of the user's."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from safetensors.torch import load, save_file
+from torch import Tensor
+
+from steadygpt.support.files import is_users_path
+
+# What Python and libraries need in order to start, and to find the hub and its cache.
+_KEPT_VARIABLES = re.compile(
+    r"PATH|SYSTEMROOT|HOME|USERPROFILE|USERNAME|TE?MP|TMPDIR|(DY)?LD_LIBRARY_PATH|OMP_NUM_THREADS"
+    r"|HF_(HOME|ENDPOINT|HUB_\w+)|XDG_CACHE_HOME|\w+_PROXY|SSL_CERT_\w+",
+    re.IGNORECASE,
+)
+_RECEIVER = """
+import json, pathlib, sys, types
+folder, sys.path[:] = pathlib.Path(sys.argv[1]), json.loads(sys.argv[2])
+sys.modules["steadygpt"] = None
+sys.modules["export"] = types.ModuleType("export")
+sys.modules["export"].__path__ = [str(folder)]
+
+import torch
+from safetensors.torch import load_file, save_file
+from export.building_steadygpt import build_network
+
+config = json.loads((folder / "config.json").read_bytes())
+model = torch.nn.Module()
+model.network = build_network(config["shape"], config["network_arguments"])
+for layer in model.modules():
+    layer._non_persistent_buffers_set.clear()
+weights = load_file(folder / "model.safetensors")
+weights |= {name: weights[source] for name, source in config["shared_tensors"].items()}
+model.load_state_dict(weights)
+with torch.no_grad():
+    logits = model.network.eval()(load_file("tokens")["tokens"])
+save_file({"logits": logits.contiguous()}, "logits")
+"""
+
+
+class TrialFailed(Exception):
+    """Its text is the last line that the other process printed."""
+
+
+def logits_elsewhere(folder: Path, tokens: Tensor) -> Tensor:
+    """Returns the logits that the folder gives without the user's files and environment."""
+    libraries = [os.path.abspath(entry) for entry in sys.path if not is_users_path(Path(entry))]
+    variables = {name: os.environ[name] for name in filter(_KEPT_VARIABLES.fullmatch, os.environ)}
+    # -I keeps Python's path to what is given here, and -B leaves no __pycache__ in the export.
+    python = [sys.executable, "-I", "-B", "-c", _RECEIVER]
+    with tempfile.TemporaryDirectory() as empty:
+        save_file({"tokens": tokens}, Path(empty, "tokens"))
+        done = subprocess.run(
+            [*python, str(folder.absolute()), json.dumps(libraries)],
+            cwd=empty,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        if done.returncode:
+            lines = done.stderr.decode(errors="replace").strip().splitlines()
+            raise TrialFailed(lines[-1].strip()[:200] if lines else f"status {done.returncode}")
+        return load(Path(empty, "logits").read_bytes())["logits"]
