@@ -71,13 +71,20 @@ def listing(path: Path, pattern: str = "") -> Listing:
                 if info.get("type") == "file":
                     found[match] = info
                 else:
-                    found |= storage.find(match, detail=True)
+                    found |= _files_at(storage, match)
     inside = {key.lstrip("/").removeprefix(name.lstrip("/")): info for key, info in found.items()}
     return {
         path / key.lstrip("/"): info
         for key, info in inside.items()
         if key[:1] in ("", "/") and not key.endswith("/") and ".." not in key.split("/")
     }
+
+
+def _files_at(storage: Any, name: str) -> dict[str, Info]:
+    found = storage.find(name, detail=True)
+    if isinstance(found, dict):
+        return found
+    return {file: storage.info(file) for file in found}  # adlfs gives one file's name alone
 
 
 def split_pattern(path: Path) -> tuple[Path, str]:
