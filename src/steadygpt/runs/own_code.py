@@ -61,9 +61,3 @@ def _add_code(module: str, folders: list[Path], files: set[Path]) -> None:
                     where = list(file.parents)[level - 1 : level] if level else folders
                     for alias in node.names:
                         _add_code(f"{parent}.{alias.name}" if parent else alias.name, where, files)
-
-
-def core_edit(run: object) -> str | None:
-    from steadygpt.runs import kept_code
-
-    return kept_code.core_edit(run)  # type: ignore[arg-type]
