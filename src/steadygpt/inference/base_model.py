@@ -11,7 +11,7 @@ from steadygpt.inference.hf_format import Weights
 from steadygpt.inference.hf_import import WEIGHTS
 from steadygpt.inference.loading import StoredModel, open_model
 from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.runs.listing import model_path
+from steadygpt.runs.names import model_path
 from steadygpt.support.places import Place
 
 
