@@ -187,6 +187,7 @@ def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk | None, step: 
     last_loss = run.state.scores.get("val_loss", math.nan)
     earlier_loss = best.get("earlier_val_loss", math.nan)  # a single validation shows no trend
     is_falling = best.get("step") == step and best_loss < (1 - STILL_FALLING) * earlier_loss
+    has_hurt_chosen_answers = (verdict.chosen_loss or 0) > (verdict.initial_chosen_loss or 0)
     steps = []
     if verdict.is_flattered_by_base:
         steps.append("For a true score, give text that the base has not seen as data.val_path.")
@@ -199,7 +200,7 @@ def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk | None, step: 
         )
     elif text and _is_sampled(run, text):
         steps.append("It read a sample of the text, as data.max_train_bytes had it.")
-    elif is_falling and not verdict.recites_often:
+    elif is_falling and not (verdict.recites_often or has_hurt_chosen_answers):
         verdict.can_train_on = True
         steps.append(
             f"The validation loss was still falling at the end, from {earlier_loss:.3f} to "

@@ -79,7 +79,9 @@ def measure_recitation(model: LanguageModel, corpus: Corpus, token_count: int) -
     """Check an even sample of that many training tokens, and the text's most repeated lines."""
     lines = []
     if windows := corpus.chat_windows("train", model.context_length):
-        examples, is_whole_text = _sample_chats(windows, model.tokenizer, token_count)
+        tokens_per_chat = windows.mean_tokens / (2 if corpus.card.has_pairs else 1)
+        chat_count = max(1, int(token_count / max(1, tokens_per_chat)))
+        examples, is_whole_text = _sample_chats(windows, model.tokenizer, chat_count)
     else:
         examples, is_whole_text = _sample_text(corpus.held["train"], token_count)
         lines = _recited_lines(model, corpus, token_count)
@@ -137,11 +139,11 @@ def _sample_text(text: TokenChain, token_count: int) -> tuple[list[_Example], bo
 
 
 def _sample_chats(
-    windows: ChatWindows, tokenizer: Tokenizer, token_count: int
+    windows: ChatWindows, tokenizer: Tokenizer, chat_count: int
 ) -> tuple[list[_Example], bool]:
     """Return evenly spaced chats, and whether they are all. A pair gives its chosen side."""
     total = len(windows) // windows.length
-    count = min(total, max(1, int(token_count / max(1, windows.mean_tokens))))
+    count = min(total, chat_count)
     examples = []
     for number in np.linspace(0, total - 1, count).round().astype(int).tolist():
         row = windows.read([number * windows.length], windows.length)[0]
