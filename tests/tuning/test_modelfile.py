@@ -14,6 +14,7 @@ import pytest
 from steadygpt import load
 from steadygpt.data.chat_template import PLAIN, render
 from steadygpt.inference.modelfile import modelfile
+from tests.helpers import unavailable
 from tests.tuning.conftest import TALK
 from tests.tuning.test_chat_meaning import TOOLS, calling, of_trl, said, with_template
 
@@ -32,7 +33,7 @@ def test_it_stands_beside_the_gguf_file_and_an_edited_one_is_set_aside(steady, t
 @pytest.fixture
 def ollama(tmp_path):
     if not shutil.which("ollama"):
-        pytest.skip("ollama is not installed")
+        unavailable("ollama is not on the PATH")
     with socket.create_server(("127.0.0.1", 0)) as free:
         host = f"127.0.0.1:{free.getsockname()[1]}"
     own = {"OLLAMA_HOST": host, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1", "no_proxy": "*"}
@@ -70,8 +71,10 @@ def test_ollama_renders_each_template_as_we_do_and_gives_our_answer(steady, tune
         tokenizer = with_template(PLAIN if name == "plain" else of_trl(name))
         Path("b.Modelfile").write_text(modelfile(tokenizer, "a.gguf", 4096))
         chats = [(TALK[:2], None), (TALK[1:4], None)]
+        chats += [(TALK[2:4], None), ([TALK[0], *TALK[2:4]], None)]  # as a long one is cut
         if name in ("plain", "qwen2_5"):
             chats += [(results, TOOLS), ([TALK[0], *results[:3]], TOOLS)]
+            chats += [(results[1:], TOOLS), (results[2:], TOOLS), ([*results[:3], TALK[3]], TOOLS)]
         for messages, tools in chats:
             shown = ollama(
                 "b.Modelfile", messages, tools=tools, truncate=False, _debug_render_only=True
@@ -85,3 +88,22 @@ def test_ollama_renders_each_template_as_we_do_and_gives_our_answer(steady, tune
                     t.replace(" ", "").replace(',"properties":null', "") for t in (theirs, ours)
                 )
             assert theirs == ours, name
+
+
+ALTERNATING = (
+    "{% if messages[0].role != 'user' %}{{ raise_exception('The user must begin') }}{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+)
+
+
+@pytest.mark.slow
+def test_in_a_chat_that_outgrows_the_context_each_turn_has_its_role(steady, tuned, ollama):
+    steady("export", tuned("gpt2"), "--format=gguf", "--output=a.gguf").ok()
+    chat = [said("user", "Tell me of the river. " * 99), said("assistant", "A"), said("user", "Q")]
+
+    def shown(file):
+        return ollama(file, chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
+
+    assert shown("a.Modelfile") == render(with_template(PLAIN), chat[1:])
+    Path("b.Modelfile").write_text(modelfile(with_template(ALTERNATING), "a.gguf", 256))
+    assert shown("b.Modelfile") == "[user]Q[assistant]"

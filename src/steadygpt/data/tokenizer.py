@@ -16,12 +16,15 @@ from typing import Any
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
+from tokenizers import decoders
 from tokenizers.decoders import DecodeStream
 
 from steadygpt.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
 _OTHER_END_TOKENS = ("<|end_of_text|>", "</s>", "<eos>")
+# Two characters that Unicode keeps out of any text.
+_MARK_OF_ADDED = "\ufdd0\ufdd1"
 
 Tokens = NDArray[np.integer[Any]]
 
@@ -55,6 +58,14 @@ class Tokenizer:
         self.vocab_size: int = max(library.get_vocab().values()) + 1
         self.conventions = Conventions()
         self._library = library
+        self._is_byte_level = _decodes_bytes(library.decoder)
+        if self._is_byte_level:
+            _keep_added_texts(library)
+
+    @property
+    def decoder_definition(self) -> dict[str, Any] | None:
+        """The `decoder` for a `tokenizer.json`, with which others read ids as we do."""
+        return json.loads(self._library.to_str())["decoder"]
 
     def with_conventions(self, conventions: Conventions) -> "Tokenizer":
         twin = copy(self)
@@ -160,12 +171,10 @@ class Tokenizer:
             pieces = [name.translate(table).encode("latin-1", "replace") for name in names]
         else:
             pieces = [self.token_texts[token].encode() for token in used]
-        of = dict(zip(used, pieces, strict=True)) | dict.fromkeys(self.special_ids, b"\xff")
+        of = dict(zip(used, pieces, strict=True))
+        for token, added in self._library.get_added_tokens_decoder().items():
+            of[token] = b"\xff" if added.special else added.content.encode()
         return b"".join(map(of.__getitem__, ids.tolist()))
-
-    @cached_property
-    def _is_byte_level(self) -> bool:
-        return isinstance(self._library.decoder, tokenizers.decoders.ByteLevel)
 
     @cached_property
     def may_lose_text(self) -> bool:
@@ -209,6 +218,33 @@ class Tokenizer:
         """What the tokenizer's own template puts before a text, like Llama's BOS."""
         encoded = self._library.encode("a")
         return encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
+
+
+def _decodes_bytes(decoder: decoders.Decoder | None) -> bool:
+    """Whether it is ByteLevel, alone or as `_keep_added_texts` leaves it in an export."""
+    if isinstance(decoder, decoders.Sequence):
+        return _MARK_OF_ADDED in decoder.__getstate__().decode()
+    return isinstance(decoder, decoders.ByteLevel)
+
+
+def _keep_added_texts(library: tokenizers.Tokenizer) -> None:
+    """Makes a byte-level tokenizer decode an added token like "Brötchen" as that text.
+
+    The library takes the ö for the symbol of one byte, unless the token also has a character that
+    stands for none. So such a token is marked before the bytes are decoded, and the mark then goes.
+    """
+    added = (token.content for token in library.get_added_tokens_decoder().values())
+    symbols = set(byte_symbols())
+    misread = sorted(text for text in added if not text.isascii() and set(text) <= symbols)
+    if misread:
+        starts = tokenizers.Regex(rf"\A(?=(?:{'|'.join(map(re.escape, misread))})\z)")
+        library.decoder = decoders.Sequence(
+            [
+                decoders.Replace(starts, _MARK_OF_ADDED),
+                decoders.ByteLevel(),
+                decoders.Replace(_MARK_OF_ADDED, ""),
+            ]
+        )
 
 
 class StreamDecoder:

@@ -2,7 +2,11 @@
 
 import json
 import logging
+import re
+from bisect import bisect_right
 from contextlib import closing
+from itertools import takewhile
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -153,6 +157,7 @@ LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _PRE_TOKENIZERS = {QWEN_WORDS: "qwen2", LLAMA3_WORDS: "llama-bpe", WORDS_WITH_MARKS: "qwen35"}
 # llama.cpp needs one merge at least. This one joins two 0xFF bytes, which UTF-8 never has.
 _IDLE_MERGE = "ÿ ÿ"
+_LATER_WORD = re.compile(r"(?<=\W)\w")  # where a word begins, other than at the start
 
 
 def _pre_tokenizer(spec: dict[str, Any]) -> str:
@@ -176,8 +181,34 @@ def _pre_tokenizer(spec: dict[str, Any]) -> str:
     )
 
 
+def _check_added_tokens(added_tokens: list[dict[str, Any]]) -> None:
+    """Refuses those that llama.cpp would find elsewhere in a text than the tokenizer does."""
+    for added in added_tokens:
+        options = [name for name in ("single_word", "lstrip", "rstrip") if added.get(name)]
+        if options:
+            raise _other_ids(f"the added token {added['content']!r} has {' and '.join(options)}")
+
+    # Of two that overlap, the tokenizer takes the first, and llama.cpp the longer.
+    texts = sorted(added["content"] for added in added_tokens)
+    for first in texts:
+        for word in _LATER_WORD.finditer(first):
+            shared = first[word.start() :]
+            later = texts[bisect_right(texts, shared) :]
+            for second in takewhile(methodcaller("startswith", shared), later):
+                if len(second.encode()) >= len(first.encode()) and not second.startswith(first):
+                    raise _other_ids(f"the added tokens {first!r} and {second!r} can overlap")
+
+
+def _other_ids(cause: str) -> UserError:
+    return UserError(
+        f"GGUF cannot express this model's tokenizer: {cause}, so llama.cpp would read text as "
+        "other ids. Use --format hf."
+    )
+
+
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start: int) -> None:
     spec = json.loads(tokenizer.definition)
+    _check_added_tokens(spec["added_tokens"])
     # An id that the vocabulary skips still needs an entry.
     entries = [(f"[unused {i}]", gguf.TokenType.UNUSED) for i in range(tokenizer.vocab_size)]
     for text, index in spec["model"]["vocab"].items():

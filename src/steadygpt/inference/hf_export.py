@@ -119,6 +119,7 @@ def generation_config(stored: StoredModel, logits: int, context_length: int) -> 
 def write_tokenizer(stored: StoredModel, folder: Path, context_length: int) -> None:
     tokenizer, conventions = stored.tokenizer, stored.tokenizer.conventions
     definition = json.loads(tokenizer.definition) | {"truncation": None, "padding": None}
+    definition["decoder"] = tokenizer.decoder_definition
     if isinstance(stored, Checkpoint) and not tokenizer.opening:
         definition["post_processor"] = None  # training put nothing around a text
     end = tokenizer.decode(end_tokens(tokenizer)[:1])

@@ -22,6 +22,12 @@ _TEXT = "zqqz"
 _TOOL = {"type": "function", "function": {"name": "zqname", "description": "", "parameters": {}}}
 _ARGUMENTS = {"zq": 1}
 _CALL = {"type": "function", "function": {"name": _TEXT, "arguments": _ARGUMENTS}}
+# A short chat that opens with each role.
+_OPENINGS = {
+    "user": ["user"],
+    "assistant": ["assistant", "user"],
+    "tool": ["tool", "assistant", "user"],
+}
 
 log = logging.getLogger(__name__)
 
@@ -81,38 +87,65 @@ class _Deriver:
         return parts
 
     def template(self) -> str:
-        opening, to_answer, to_user, ending = self._between("user", "assistant", "user")
-        head = _literal(opening)
-        with suppress(UserError):  # it may take no system message
-            before, after, _ = self._between("system", "user")
-            head = _if(".System", _system(before, after), head)
+        _, to_answer, to_user, ending = self._between("user", "assistant", "user")
         # By the kinds of two neighbouring messages, what stands between them.
         joints = {("user", "assistant"): to_answer, ("assistant", "user"): to_user}
-        endings, calls = {"user": ending}, ""
+        endings = {"user": ending}
         try:
-            head, calls = self._with_tools(head, joints, endings)
+            self._head_with_tools("user")
+            calls = self._calls(joints, endings)
         except UserError:
+            calls = ""
             if "tool_calls" in (self.tokenizer.conventions.chat_template or ""):
                 log.warning(
                     "The Modelfile has no tools, since Ollama cannot express "
                     "how this template writes them."
                 )
+
+        # Ollama drops the oldest messages of a long chat one by one, so any role may come first.
+        # If the model's template cannot open with that role, the message is left out too.
+        heads = {"user": self._head("user", bool(calls))}
+        for role in ("assistant", "tool") if calls else ("assistant",):
+            with suppress(UserError):
+                heads[role] = self._head(role, bool(calls))
+        may_open = "eq .Role " + " ".join(f'"{role}"' for role in heads)
+        find_first = _each(
+            ".Messages", _if(f"and (not $first) ({may_open})", _do("$first = .Role"))
+        )
+        head = "".join(_if(f'eq $first "{role}"', text) for role, text in heads.items())
+
         between = "".join(
             _if(f'and (eq $last "{last}") (eq .Role "{role}")', _literal(text))
             for (last, role), text in joints.items()
         )
         message = between + _do(".Content") + calls + _do("$last = .Role")
-        messages = _do('$last := ""') + _each(".Messages", _if('ne .Role "system"', message))
-        ends = (_if(f'eq $last "{role}"', _literal(text)) for role, text in endings.items())
-        return head + messages + "".join(ends)
+        is_shown = 'and (ne .Role "system") (or $last (eq .Role $first))'
+        messages = _each(".Messages", _if(is_shown, message))
+        ends = "".join(_if(f'eq $last "{role}"', _literal(text)) for role, text in endings.items())
+        return _do('$first := ""') + _do('$last := ""') + find_first + head + messages + ends
 
-    def _with_tools(
-        self, head: str, joints: dict[tuple[str, str], str], endings: dict[str, str]
-    ) -> tuple[str, str]:
-        """The head with the list of tools, and how an answer's calls are written."""
+    def _head(self, role: str, has_tools: bool) -> str:
+        """Returns all that stands before the text of a first message of this role."""
+        head = _literal(self._between(*_OPENINGS[role])[0])
+        with suppress(UserError):  # it may take no system message
+            before, after, *_ = self._between("system", *_OPENINGS[role])
+            head = _if(".System", _system(before, after), head)
+        return _if(".Tools", self._head_with_tools(role), head) if has_tools else head
+
+    def _head_with_tools(self, role: str) -> str:
+        """Returns the same for a chat that has a list of tools."""
+        chat = _OPENINGS[role]
         two: dict[str, Any] = {"tools": [_TOOL, _TOOL]}
-        first, comma, last, _ = self._between("user", count=3, **two)
-        before, after, _, last_with_system, _ = self._between("system", "user", count=4, **two)
+        first, comma, last, *_ = self._between(*chat, count=len(chat) + 2, **two)
+        before, after, _, last_with_system, *_ = self._between(
+            "system", *chat, count=len(chat) + 3, **two
+        )
+        listed = _each("$n, $tool := .Tools", _if("$n", _literal(comma)) + _do("json $tool"))
+        with_system = _system(before, after) + listed + _literal(last_with_system)
+        return _if(".System", with_system, _literal(first) + listed + _literal(last))
+
+    def _calls(self, joints: dict[tuple[str, str], str], endings: dict[str, str]) -> str:
+        """Returns how an answer's calls are written, and adds what stands around their results."""
         calling = {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL]}
         chat = "user", calling, "tool", "tool", "assistant", "user"
         _, to_call, inside, to_next, _, to_tool, tools_apart, to_answer, *_ = self._between(
@@ -129,11 +162,9 @@ class _Deriver:
         joints["assistant", "tool"] = to_tool.removeprefix(closes)
         joints["tool", "tool"], joints["tool", "assistant"] = tools_apart, to_answer
         endings["tool"] = ending
-        listed = _each("$n, $tool := .Tools", _if("$n", _literal(comma)) + _do("json $tool"))
-        with_system = _system(before, after) + listed + _literal(last_with_system)
-        with_tools = _if(".System", with_system, _literal(first) + listed + _literal(last))
+        with suppress(UserError):  # it may want an answer after each result
+            joints["tool", "user"] = self._between(*chat[:3], "user", count=7)[-2]
         # Ollama finds a call in the model's text by the plain text that opens one here.
         call = opens + _do(".Function.Name") + inside + _do(".Function.Arguments")
         call = _if("$apart", _literal(apart)) + call + _literal(closes) + _do('$apart = "yes"')
-        calls = _if(".ToolCalls", _do("$apart := .Content") + _each(".ToolCalls", call))
-        return _if(".Tools", with_tools, head), calls
+        return _if(".ToolCalls", _do("$apart := .Content") + _each(".ToolCalls", call))
