@@ -2,7 +2,7 @@
 
 import functools
 import gc
-import multiprocessing
+import multiprocessing.synchronize
 import os
 import shutil
 import signal
@@ -170,10 +170,9 @@ def test_a_signal_while_the_workers_start_is_a_clean_stop(project):
 
 def kill_a_worker(with_the_lock):
     if with_the_lock:  # as if it died while it looked whether to stop
-        (batches,) = (
-            each for each in gc.get_objects() if type(each) is _MultiProcessingDataLoaderIter
-        )
-        batches._workers_done_event.shared._cond.acquire()
+        for each in gc.get_objects():
+            if type(each) is multiprocessing.synchronize.Event:
+                each._cond.acquire()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler can miss the death
     multiprocessing.active_children()[0].kill()
 

@@ -10,8 +10,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import hparams
 
+from steadygpt.engine.dashboard import write_dashboard
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import EVENTS
 from steadygpt.runs.settings import flatten
@@ -54,14 +54,8 @@ def tensorboard_writers(trainer: Trainer) -> list[SummaryWriter]:
     return [each.experiment for each in trainer.loggers if isinstance(each, TensorBoardLogger)]
 
 
-def _opened(writer: SummaryWriter) -> Any:
-    return writer._get_file_writer()  # which an earlier `trainer.fit` may have closed
-
-
 def log_launch(trainer: Trainer, settings: dict[str, Any]) -> None:
-    for writer in tensorboard_writers(trainer):  # what was logged after this step is superseded
-        start = Event(session_log=SessionLog(status=SessionLog.START))
-        _opened(writer).add_event(start, step=trainer.global_step + 1)
+    """Log the settings and the dashboard, and supersede what was logged after this step."""
     values = {
         key: value if isinstance(value, bool | int | float) else valid_unicode(str(value))
         for key, value in flatten(settings).items()
@@ -69,7 +63,8 @@ def log_launch(trainer: Trainer, settings: dict[str, Any]) -> None:
     }
     for logger in trainer.loggers:
         logger.log_hyperparams(values)
-    # The HParams tab needs its metrics named. Lightning would log a made-up value for each.
     for writer in tensorboard_writers(trainer):
-        for summary in hparams(values, dict.fromkeys(("val_loss", "val_bits_per_byte"), 0)):
-            _opened(writer).add_summary(summary)
+        write_dashboard(writer, values)
+        assert writer.file_writer  # which is open now, even if an earlier `trainer.fit` closed it
+        start = Event(session_log=SessionLog(status=SessionLog.START))
+        writer.file_writer.add_event(start, step=trainer.global_step + 1)
