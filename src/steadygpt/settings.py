@@ -72,6 +72,7 @@ UNCLIPPED = Unless(
     "trainer.gradient_clip_val is not set", lambda s: not s["trainer.gradient_clip_val"]
 )
 VAL_PATH = Unless("data.val_path is the validation text", lambda s: s.get("data.val_path"))
+TEST_PATH = Unless("data.test_path is the test text", lambda s: s.get("data.test_path"))
 NO_RECOVERY = Unless("recovery.enabled is false", lambda s: not s["recovery.enabled"])
 UNSHARDED = Unless(
     "trainer.strategy is neither FSDP nor ZeRO",
@@ -225,14 +226,18 @@ class ReadingSettings:
 
     val_fraction: float = text_setting(0.1, VAL_PATH, above=0, below=1)
     """The share of the characters that is held out for validation."""
-    test_fraction: float = text_setting(0.0, least=0, below=1)
+    test_fraction: float = text_setting(0.0, TEST_PATH, least=0, below=1)
     """A further share that is held out as a test set, which only `test` reads."""
     split: Split = text_setting("auto")
     """`cut` holds out the end. `documents` holds out a seeded choice of whole documents.
     `interleaved` holds out passages from all through the text. `auto` cuts one text or a few,
-    unless the end is unlike the rest, and splits 20 or more by document."""
+    unless the end is unlike the rest, and splits 20 or more by document. A stated split also
+    trains on a file whose name may or may not mean a held-out set."""
     split_seed: int = text_setting(0, least=0)
     """Seeds the split by document, and the sample that `bpe` learns from."""
+    exclude: str | list[str] | None = text_setting(None, is_hashed=False)
+    """Patterns as in `.gitignore`, for the files of a folder or a glob that are not to be read.
+    One that begins with `!` brings back a file that git ignores."""
     text_field: str = text_setting("text")
     """The field or column of JSON, CSV or Parquet records that holds the text."""
     encoding: str | None = text_setting(None)
@@ -254,7 +259,8 @@ class ReadingSettings:
     """Read records with `messages`, or with fields like `prompt` and `completion`, as chats, and
     score only their answers. Null does so unless they have `text_field` too."""
     ignore_fields: list[str] | None = text_setting(None, is_hashed=False)
-    """Fields of a chat's row or message to leave out. Any other that has no place is refused."""
+    """Fields of a chat's row or message to leave out. Any other that has no place is refused.
+    With `split` among them, that column gives no sets."""
     special_tokens: bool = text_setting(False)
     """Read a special token's name in a chat's message as that token, and not as text."""
 
@@ -282,6 +288,8 @@ class DataSettings(ReadingSettings):
     it."""
     val_path: str | list[str] | None = source_setting(None)
     """Validate on this source, or list of sources, in place of `val_fraction`."""
+    test_path: str | list[str] | None = source_setting(None)
+    """The test set: this source, or list of sources, in place of `test_fraction`."""
     format: Format | list[Format] = text_setting("auto")
     """What the sources are: `text`, `lines` (a document for each line), `jsonl`, `json`, `csv`,
     `tsv`, `parquet` or `tokens`, or a list with one for each. `auto` finds it out."""

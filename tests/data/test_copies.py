@@ -80,13 +80,16 @@ def test_copies_of_validation_documents_go_and_other_duplicates_stay(spaced):
     assert corpus.card.val_overlap == 0
 
 
-def test_copies_of_short_chats_go_and_so_do_chats_that_go_on_from_them():
+def test_copies_of_named_chats_go_and_distinct_chats_stay():
     kept = [["Which family is mint in?", "A herb."], ["Which family is leek in?", "A root."]]
     held = [["Which family is dill in?", "A herb."], ["Tell me more.", prose(0)]]
     others = [[*held[0], "And sage?", "The same."], ["Go on.", f"Well, {prose(0)}"]]
     write_chats("all.jsonl", [kept[0], *held, *others, kept[1]])
     corpus = corpus_of("all.jsonl", val_paths=(write_chats("held.jsonl", held),))
-    assert re.findall("(?:is|And|Go) (\\w+)", text_of(corpus, "train")) == ["mint", "leek"]
+    asked = re.findall("(?:is|And|Go|Tell) (\\w+)", text_of(corpus, "train"))
+    assert asked == ["mint", "dill", "sage", "on", "leek"]
+    assert corpus.card.sources[0].dropped_documents == {copies.COPY: 2}
+    assert corpus.card.val_answer_overlap == 0.5
 
 
 @pytest.mark.parametrize("paths", [["in"], ["in/a.txt", "in/b.txt"]])

@@ -40,6 +40,9 @@ def files_in(corpus):
         "Train/a.py Dev/a.py Test/a.py",
         "trainSet.txt my_dev.jsonl test_hard.txt",
         "contest.txt val.txt test.txt",
+        "traindata.txt valdata.txt testdata.txt",
+        "wikitrain.txt wikivalid.txt wikitest.txt",
+        "wiki.train wiki.dev wiki.test",
         "tales.jsonl tales_val.jsonl tales_test.jsonl",
     ],
 )
@@ -69,6 +72,72 @@ def test_other_names_do_not(names):
     write(names.split() + ["z.py"] * (".py" in names))
     corpus = corpus_of("in", split="interleaved")
     assert len(files_in(corpus)[0]) >= len(names.split()) and not files_in(corpus)[2]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["Turing test.txt", "Turing.txt"],
+        ["Turing_test.txt", "Turing.txt", "Hopper.txt"],
+        ["validation.md", "training.md", "install.md"],
+        ["test.md", "train.md", "index.md"],
+        ["holdout.txt", "train.txt"],
+        ["held_out.jsonl", "chats.jsonl"],
+        ["test.txt", "bus.txt", "car.txt", "train.txt", "ship.txt"],
+        ["wiki_test.txt", "corpus.txt"],
+        ["dev.txt", "corpus.txt"],
+    ],
+)
+def test_a_name_with_two_readings_stops_and_each_way_out_works(steady, names):
+    write(names)
+    doubtful = f"in/{names[0]}"
+    ways_out = "--data.val_path", "--data.test_path", "--data.split"
+    steady("prepare", "--data.path=in").refused(names[0], "held-out", "train on", *ways_out)
+
+    trained, val, _ = files_in(corpus_of("in", val_paths=(doubtful,)))
+    assert 0 not in trained and val == [0]
+    trained, val, test = files_in(corpus_of("in", test_paths=(doubtful,)))
+    assert 0 not in trained + val and val and test == [0]
+    corpus = corpus_of("in", split="interleaved")
+    assert files_in(corpus)[0] == list(range(len(names))) and not files_in(corpus)[2]
+    assert "not held out by its name" in corpus.card.warnings()[-1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["The Acid Test.txt", "Emma.txt", "Kim.txt", "Nana.txt", "Walden.txt"],
+        ["test/data.txt", "requirements-dev.txt", "a.py", "b.py", "c.py"],
+        ["test.txt", "README.md"],
+    ],
+)
+def test_a_name_that_can_only_be_a_title_asks_nothing(names):
+    write(names)
+    assert not files_in(corpus_of("in"))[2]
+
+
+def test_a_picture_asks_nothing():
+    write(["a.txt"])
+    Path("in/holdout.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(50))
+    assert files_in(corpus_of("in")) == [[0], [0], []]
+
+
+@pytest.mark.parametrize("suffix", ["txt", "bin"])
+def test_a_stated_test_set_leaves_the_named_one_out(suffix):
+    write([f"{name}.{suffix}" for name in ("train", "val", "test", "../other")])
+    corpus = corpus_of("in", test_paths=(f"other.{suffix}",))
+    assert files_in(corpus) == [[0], [1], [3]] and "left out" in corpus.card.warnings()[0]
+    assert "test only" in corpus.card.describe()
+
+
+@pytest.mark.slow
+def test_a_stated_test_set_is_scored_and_takes_no_weight(project):
+    write(["a.txt", "b.txt", "c.txt"])
+    sources = "--data.path=[in/a.txt, in/b.txt]", "--data.weights=[1, 2]"
+    project.fit(*sources, "--data.test_path=in/c.txt", "--trainer.max_steps=4").ok()
+    scoring = "test", "--ckpt_path", project.last, "--json"
+    own = project.steady(*scoring).json()["test_loss"]
+    assert project.steady(*scoring, "--data.test_path", project.text).json()["test_loss"] != own
 
 
 def test_a_dataset_beside_its_scripts_keeps_its_parts():

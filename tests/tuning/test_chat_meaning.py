@@ -183,6 +183,99 @@ def test_each_field_has_its_place(row, scored, read):
     assert read in re.sub("⟦.*?⟧", "", shown(row)[0], flags=re.S)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("source", "The ferry left before the bell had rung"),
+        ("source", "Il pleut."),
+        ("source", "渡し船は朝に出た。"),
+        ("category", "One line\nand another"),
+        ("passage_id", {"body": "The ferry left before dawn."}),
+        ("text", "Rain fell on the ferry."),
+    ],
+)
+def test_a_field_that_holds_prose_is_no_label(steady, name, value):
+    rows = [{"instruction": f"Sum up {n}.", name: value, "output": "Rain"} for n in range(9)]
+    flags = "prepare", "--data.path", write_rows("a.jsonl", rows), "--data.chats=true"
+    steady(*flags).refused(repr(name), f"--data.ignore_fields+ {name}")
+    steady(*flags, "--data.ignore_fields+", name).ok()
+
+
+def test_a_messages_field_that_holds_prose_is_no_label(steady):
+    row = {"messages": [ASKED | {"source": "The ferry left before dawn."}, GOOD]}
+    steady("prepare", "--data.path", write_rows("a.jsonl", [row])).refused("'source'")
+
+
+def test_a_source_of_other_words_in_each_row_is_no_label(steady):
+    def prepare(sources):
+        rows = [
+            {"instruction": f"Translate {n}.", "source": source, "output": "mot"}
+            for n, source in enumerate(sources)
+        ]
+        return steady("prepare", "--data.path", write_rows("a.jsonl", rows))
+
+    prepare(["cat", "the dog", "rain", "a boat", "bread"]).refused("'source'")
+    prepare(["The Ferry Times", "Stack Exchange"] * 3).ok()
+    prepare([f"https://example.org/{n}" for n in range(6)]).ok()
+
+
+@pytest.mark.parametrize("means_special_tokens", [False, True])
+@pytest.mark.parametrize("end", ["<|im_end|>", "<|im_end|>\n", "<|im_end|><|endoftext|>", "</s>"])
+def test_an_answer_that_has_its_end_token_gets_no_second(end, means_special_tokens):
+    def ids_of(row):
+        tokenizer = ready_for_chats(with_template(PLAIN))
+        (examples,) = encode_chats(tokenizer, [read_chat("a", row)], means_special_tokens)
+        return [ids.tolist() for ids, _ in examples]
+
+    for row in ({"completion": "Rain."}, {"chosen": "Rain.", "rejected": "Sun."}):
+        ended = {name: text + end for name, text in row.items()}
+        assert ids_of({"prompt": "Why?"} | ended) == ids_of({"prompt": "Why?"} | row)
+
+
+def test_struck_out_text_keeps_its_tag():
+    assert answers({"prompt": "Why?", "completion": "<s>Sun</s>"}) == ["<s>Sun</s><|im_end|>\n"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek_r1_distill_training",
+        "qwen3",
+        "qwen3_thinking_2507",
+        "qwen3_5_think",
+        "olmo3_think",
+    ],
+)
+@pytest.mark.parametrize("thinks", [(True, False), (False, True), (True, True), (False, False)])
+def test_both_sides_of_a_pair_follow_the_prompt_that_trl_gives_them(name, thinks, tmp_path):
+    trl, transformers = peer("trl"), peer("transformers")
+    row = {"prompt": [ASKED]}
+    for side, has_thought in zip(("chosen", "rejected"), thinks, strict=True):
+        thought = f"<think>\nIt is {side}.\n</think>\n\n" * has_thought
+        row[side] = [said("assistant", f"{thought}{side}.")]
+    tokenizer = with_template(of_trl(name))
+    (tmp_path / "tokenizer.json").write_text(tokenizer.definition, "utf-8")
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(tmp_path / "tokenizer.json"),
+        chat_template=of_trl(name),
+        eos_token="<|im_end|>",
+        bos_token="",
+    )
+    shape = transformers.GPT2Config(vocab_size=tokenizer.vocab_size, n_embd=4, n_layer=1, n_head=1)
+    (expected,) = trl.DPOTrainer(
+        model=transformers.GPT2LMHeadModel(shape),
+        ref_model=transformers.GPT2LMHeadModel(shape),
+        args=trl.DPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to=[]),
+        train_dataset=peer("datasets").Dataset.from_list([row]),
+        processing_class=theirs,
+    ).train_dataset
+
+    (sides,) = encode_chats(tokenizer, [read_chat("a", row)])
+    for side, (ids, is_scored) in zip(("chosen", "rejected"), sides, strict=True):
+        assert tokenizer.decode(ids[~is_scored]) == tokenizer.decode(expected["prompt_ids"])
+        assert tokenizer.decode(ids[is_scored]) == tokenizer.decode(expected[f"{side}_ids"])
+
+
 def test_calls_are_the_same_in_every_form():
     def rows(arguments, tools=TOOLS):
         call = {

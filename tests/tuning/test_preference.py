@@ -71,14 +71,15 @@ def test_the_pairs_for_one_prompt_lie_on_one_side():
     corpus = corpus_of(write_rows("a.jsonl", rows))
     train, val = (corpus.tokenizer.decode(corpus.tokens(part)) for part in ("train", "val"))
     assert all((row["prompt"] in train) != (row["prompt"] in val) for row in rows)
-    held = write_rows("held.jsonl", [row | {"chosen": "Aye."} for row in ROWS[:5]])
-    assert corpus_of("a.jsonl", val_paths=(str(held),)).card.parts["train"].pairs == 60
-    first = as_messages(ROWS[-1])
-    goes_on = ROWS[0] | {
-        "prompt": first["prompt"] + first["chosen"] + as_messages(ROWS[0])["prompt"]
-    }
-    held, more = write_rows("held.jsonl", ROWS[-1:]), write_rows("b.jsonl", [*rows, goes_on])
-    assert corpus_of(more, val_paths=(str(held),)).card.parts["train"].pairs == 80
+
+
+def test_a_named_set_takes_only_its_own_pairs_out_of_training():
+    rows = [row | {"rejected": f"No {n}."} for row in ROWS[:20] for n in range(4)]
+    held = write_rows("held.jsonl", [rows[0], ROWS[-1]])
+    card = corpus_of(write_rows("a.jsonl", rows), val_paths=(held,)).card
+    assert card.parts["train"].pairs == 79
+    assert card.val_question_overlap == 0.5
+    assert "50.0% of the validation chats ask what a training chat asks." in card.warnings()
 
 
 @pytest.mark.parametrize("rank", [None, 4])

@@ -42,6 +42,18 @@ class SourceCard:
     format: str = "text"  # or `records`, `chats` or `tokens`
     val_unlikeness: float = 0.0
     cut_chats: int = 0  # that are longer than a window
+    test_only: bool = False
+
+    @property
+    def is_for_training(self) -> bool:
+        """Whether it is a source of `data.path`."""
+        return not (self.validation_only or self.test_only)
+
+    @property
+    def use(self) -> str:
+        if self.is_for_training:
+            return f"{self.share:.0%} of training"
+        return "test only" if self.test_only else "validation only"
 
 
 @dataclass
@@ -100,9 +112,8 @@ class DataCard:
     def describe(self) -> str:
         rows = []
         for source in self.sources:
-            use = "validation only" if source.validation_only else f"{source.share:.0%} of training"
             files = counted(source.files, "file")
-            lines = [f"{source.name}: {files}, {use}, split: {source.split}"]
+            lines = [f"{source.name}: {files}, {source.use}, split: {source.split}"]
             for why, count in source.skipped_files.items():
                 lines.append(f"skipped {counted(count, 'file')}: {why}")
             for why, count in source.dropped_documents.items():

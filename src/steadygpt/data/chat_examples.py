@@ -6,6 +6,7 @@ its own, so that each answer is learned behind the very prompt that it will be a
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from steadygpt.data.chat_rows import CANNOT_MATTER, ignoring
+from steadygpt.data.chat_rows import LABEL_NAMES, ignoring
 from steadygpt.data.chat_template import AS_TEXT, as_text, encode_rendered, marked_pieces, render
 from steadygpt.data.chats import REASONING, REASONING_KEYS, Chat, Message
 from steadygpt.data.tokenizer import Tokenizer, Tokens
@@ -24,6 +25,12 @@ Span = tuple[int, int]  # of characters
 Encoded = tuple[Tokens, NDArray[np.bool_]]  # the ids, and which are scored
 
 _THINKING_ENDS = "</think>"
+# What other models end an answer with. A row may have been written for one of them.
+_USUAL_ENDS = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>", "<|end|>", "<|return|>"),
+    *("<end_of_turn>", "<eos>", "</s>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+)
+_STRUCK_OUT = re.compile("<s>((?!</s>).)*</s>\\s*$", re.DOTALL)  # HTML, and no end token
 _STAND_IN = "zq{}qz"  # for a text, to see where a template puts it
 
 
@@ -44,31 +51,82 @@ class Style(NamedTuple):
 def encode_chats(
     tokenizer: Tokenizer, chats: Sequence[Chat], means_special_tokens: bool = False
 ) -> list[list[Encoded]]:
-    """Each chat's examples. A pair has two: the chosen one and the rejected one."""
-    styles: dict[str, Style] = {}  # by a chat's outline
+    """Return each chat's examples. A pair has two: the chosen one and the rejected one."""
+    writer = ExampleWriter(tokenizer, means_special_tokens)
+    own_ends = [*tokenizer.conventions.end_tokens, tokenizer.end_of_text]
+    ends = (*(tokenizer.decode([token]) for token in own_ends), *_USUAL_ENDS)
     of_chats = []
     for chat in chats:
+        examples = writer.examples(_without_end_tokens(chat, ends))
+        of_chats.append(_behind_one_prompt(*examples) if chat.rejected else examples)
+    return encode_examples(tokenizer, of_chats)
+
+
+class ExampleWriter:
+    def __init__(self, tokenizer: Tokenizer, means_special_tokens: bool) -> None:
+        self.tokenizer = tokenizer
+        self.means_special_tokens = means_special_tokens
+        self._styles: dict[str, Style] = {}  # by a chat's outline
+
+    def examples(self, chat: Chat) -> list[Example]:
+        """Render a chat, or each side of a pair."""
         try:
             sides = [chat, chat.as_rejected] if chat.rejected else [chat]
-            found = []
-            for side in sides:
-                outline, fields = _outline(side)
-                if (key := outline.as_document()) not in styles:
-                    styles[key] = _style_that_keeps_all(tokenizer, outline, fields)
-                kept = side if means_special_tokens else _with_plain_text(tokenizer, side)
-                found += _examples(tokenizer, kept, styles[key])
+            found = [example for side in sides for example in self._of_side(side)]
             if chat.rejected and len(found) > 2:
                 raise UserError(
                     "the template rewrites earlier turns, so each side of a pair can have "
                     "only one answer. Move the others into the prompt."
                 )
             for example in found:
-                tokenizer.refuse_unknown(example.text.replace(AS_TEXT, ""))
+                self.tokenizer.refuse_unknown(example.text.replace(AS_TEXT, ""))
         except UserError as error:
             raise UserError(f"{chat.place}: {error}" if chat.place else str(error)) from None
-        of_chats.append(found)
+        return found
+
+    def _of_side(self, chat: Chat) -> list[Example]:
+        outline, fields = _outline(chat)
+        key = outline.as_document()
+        if key not in self._styles:
+            self._styles[key] = _style_that_keeps_all(self.tokenizer, outline, fields)
+        if not self.means_special_tokens:
+            chat = _with_plain_text(self.tokenizer, chat)
+        return _examples(self.tokenizer, chat, self._styles[key])
+
+
+def encode_examples(tokenizer: Tokenizer, of_chats: list[list[Example]]) -> list[list[Encoded]]:
     encoded = iter(encode_rendered(tokenizer, [each.text for found in of_chats for each in found]))
     return [[scored(*next(encoded), each.spans) for each in found] for found in of_chats]
+
+
+def _without_end_tokens(chat: Chat, ends: tuple[str, ...]) -> Chat:
+    """Take the end token off each answer that has it already, since the template adds its own."""
+
+    def trimmed(message: Message) -> Message:
+        content = message["content"]
+        while message["role"] == "assistant" and content.rstrip().endswith(ends):
+            end = max(filter(content.rstrip().endswith, ends), key=len)
+            if not end or (end == "</s>" and _STRUCK_OUT.search(content)):
+                break
+            content = content.rstrip().removesuffix(end)
+        return message | {"content": content}
+
+    messages = [trimmed(message) for message in chat.messages]
+    return replace(chat, messages=messages, rejected=[trimmed(each) for each in chat.rejected])
+
+
+def _behind_one_prompt(chosen: Example, rejected: Example) -> list[Example]:
+    """Score both sides of a pair from one place, as TRL does.
+
+    A prompt may open `<think>`, which only an answer with reasoning goes on from. The prompt then
+    ends where the two sides part, so that they are compared as answers to the same.
+    """
+    start = min(min(chosen.spans)[0], min(rejected.spans)[0], _shared(chosen.text, rejected.text))
+    sides = []
+    for side in (chosen, rejected):
+        (_, end), *later = sorted(side.spans)
+        sides.append(Example(side.text, [(start, end), *later]))
+    return sides
 
 
 def scored(ids: Tokens, offsets: Tokens, spans: list[Span]) -> Encoded:
@@ -189,7 +247,7 @@ def _outline(chat: Chat) -> tuple[Chat, dict[str, _Field]]:
                     key,
                     [{"id": "abcdefghi", "type": "function", "function": f} for f in functions],
                 )
-            elif CANNOT_MATTER.fullmatch(key) or (key == "name" and message["role"] == "tool"):
+            elif LABEL_NAMES.fullmatch(key) or (key == "name" and message["role"] == "tool"):
                 yield key, "abcdefghi"  # it ties a result to its call, as their order does
             else:  # when it is used, a model does not see its earlier reasoning either
                 yield key, stand_in(key, number, key != REASONING or number in answers)

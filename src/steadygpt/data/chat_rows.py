@@ -37,12 +37,20 @@ ROLES = {name: name for name in ("system", "user", "assistant", "tool", "develop
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 ROLES |= {"prompter": "user", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
-# These say where a row came from. `text` is the rest of a row once more, as in Alpaca.
-CANNOT_MATTER = re.compile(
+# These say where a row came from, as long as they hold no prose.
+LABEL_NAMES = re.compile(
     r"|(.*_)?id|idx|index|uuid|unnamed: \d+|__index_level_\d+__|source|dataset|category|language"
-    r"|lang|license|url|model|text|parallel_tool_calls|score_(chosen|rejected)"
+    r"|lang|license|url|model|parallel_tool_calls|score_(chosen|rejected)"
     r"|(chosen|rejected)[_-](score|rating|model)"
 )
+# Six words, a sentence, two lines, or a stretch of a script that has no spaces.
+_PROSE = re.compile(
+    r"(\S+\s+){5}\S|\s.*[^\W\d][.?!][\"'\u201d]?$|[\u3002\uff01\uff1f]|\n"
+    r"|[\u0e00-\u10ff\u3040-\u9fff]{12}"
+)
+_LONGEST_LABEL = 2048  # a URL may be that long
+_NO_WORDS = re.compile(r"\S*[\d_/:]\S*|.*\.[a-zA-Z]\w{1,6}|\W*")  # an id, a URL or a file's name
+_FEWEST_SOURCES = 4
 _MARKS = ("weight", "label", "kto_tag", "train", "loss")  # false or 0 for what is not to be learned
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _TRANSCRIPT = re.compile(r"\n\nHuman:|\s*Human:.*\n\nAssistant:", re.DOTALL)
@@ -63,24 +71,67 @@ def ignoring(*names: str) -> str:
 def read_chat(place: str, record: Row, kind: str = "json", ignored: Collection[str] = ()) -> Chat:
     """`kind` is the file's format."""
     try:
-        return _RowReader(kind, ignored).chat(place, record)
+        return RowReader(kind, ignored).chat(place, record)
     except ValueError as error:
         raise UserError(f"{place}: {error}") from None
+
+
+def refuse_text_in_source(label: str, rows: list[Row], ignored: Collection[str]) -> None:
+    """Refuse a `source` that is the text to work on, where each is too short to show as prose.
+
+    A label is shared by many rows, or is an id, a path or a URL.
+    """
+    sources = [str(row[name]) for row in rows for name in row if name.lower() == "source"]
+    words = {each for each in sources if not _NO_WORDS.fullmatch(each)}
+    is_varied = len(words) >= _FEWEST_SOURCES and len(words) > len(sources) * 2 / 3
+    if is_varied and "source" not in map(str.lower, ignored):
+        raise UserError(f"{label}: {_no_place_for(['source'])}")
 
 
 def checked_messages(messages: Sequence[Message]) -> list[Message]:
     """As a row's would be read."""
     try:
-        return _RowReader("json", _MARKS).messages(list(messages) or None, "messages")
+        return RowReader("json", _MARKS).messages(list(messages) or None, "messages")
     except ValueError as error:
         raise UserError(str(error)) from None
 
 
-class _RowReader:
+class RowReader:
     def __init__(self, kind: str, ignored: Collection[str]) -> None:
         self.kind, self.ignored = kind, {name.lower() for name in ignored}
         if "reasoning" in self.ignored:  # under whichever name
             self.ignored |= {*REASONING_KEYS}
+
+    def is_label(self, name: str, value: Any) -> bool:
+        """Whether a field only says where its row or its message came from."""
+        return bool(LABEL_NAMES.fullmatch(name)) and not _holds_prose(value)
+
+    def left_over(self, row: Row, messages: list[Message]) -> list[str]:
+        """Return the names of the fields that have no place, in a row and in its messages."""
+        said = {each["content"] for each in messages}
+        # Alpaca's `text` is the whole row once more, so it has the question and the answer.
+        turns = [each["content"] for each in messages if each["role"] != "system"]
+        openings = [turn.strip().partition("\n\n")[0] for turn in turns]
+
+        def repeats(name: str, value: Any) -> bool:
+            if not isinstance(value, str):
+                return False
+            text = _clean(value)
+            return text in said or (name == "text" and all(each in text for each in openings))
+
+        # A message's other fields go to the template, which must have a place for them.
+        of_messages = [
+            (name, value)
+            for message in messages
+            for name, value in message.items()
+            if LABEL_NAMES.fullmatch(name)
+        ]
+        left = [
+            name
+            for name, value in [*row.items(), *of_messages]
+            if not (_is_empty(value) or self.is_label(name, value) or repeats(name, value))
+        ]
+        return list(dict.fromkeys(left))
 
     def _fields(self, record: Row) -> Row:
         fields = {str(name).lower(): value for name, value in record.items()}
@@ -134,7 +185,8 @@ class _RowReader:
             *(m.get(key) for m in messages + rejected for key in (REASONING, "tool_calls")),
         ]
         chat.more_text = "".join(f"\n{_as_json(each)}" for each in more if each)
-        _refuse_left_over(row, messages)
+        if left := self.left_over(row, messages):
+            raise ValueError(_no_place_for(left))
         return chat
 
     def _turns(self, row: Row) -> tuple[list[Message], list[Message], list[Message]]:
@@ -310,19 +362,19 @@ def _is_good(fields: Row) -> bool:
     return is_good
 
 
-def _refuse_left_over(row: Row, messages: list[Message]) -> None:
-    said = {each["content"] for each in messages}
-    left = [
-        name
-        for name, value in row.items()
-        if not (_is_empty(value) or CANNOT_MATTER.fullmatch(name))
-        and not (isinstance(value, str) and _clean(value) in said)
-    ]
-    if left:
-        raise ValueError(
-            f"a chat has no place for {', '.join(repr(name[:40]) for name in left)}. Put any such "
-            f"text into a message, or leave it out with {ignoring(*left)}"
-        )
+def _holds_prose(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_prose, value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, str):
+        return False
+    return len(value) > _LONGEST_LABEL or bool(_PROSE.search(value.strip()))
+
+
+def _no_place_for(names: list[str]) -> str:
+    return (
+        f"a chat has no place for {', '.join(repr(name[:40]) for name in names)}. Put any such "
+        f"text into a message, or leave it out with {ignoring(*names)}"
+    )
 
 
 def _history(value: Any) -> list[Message]:

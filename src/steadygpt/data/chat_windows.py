@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice, repeat
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,7 +90,7 @@ class Cuts:
         return f"{text}. To keep all whole, raise data.context_length to {self.longest}."
 
 
-def _bounds(mask: TokenChain) -> tuple[Indices, Mask, Indices, Indices]:
+def bounds_in(mask: TokenChain) -> tuple[Indices, Mask, Indices, Indices]:
     """Where each example starts, with its kind, and where each answer starts and ends."""
     starts, kinds, turns, before = [], [], [], np.zeros(1, bool)
     for offset in range(0, len(mask), _BLOCK):
@@ -106,28 +105,33 @@ def _bounds(mask: TokenChain) -> tuple[Indices, Mask, Indices, Indices]:
 
 def are_learned(mask: TokenChain, starts: Indices, length: int) -> NDArray[np.bool_]:
     """Whether each of these runs of tokens lies within one answer, which is not a rejected one."""
-    firsts, kinds, answer_starts, answer_ends = _bounds(mask)
+    firsts, kinds, answer_starts, answer_ends = bounds_in(mask)
     ends = np.append(answer_ends, 0)[np.searchsorted(answer_starts, starts, "right") - 1]
     is_rejected = kinds[np.searchsorted(firsts, starts, "right") - 1] == FIRST_OF_REJECTED
     return (starts + length <= ends) & ~is_rejected
 
 
-def examples_in(mask: TokenChain, length: int, cuts_answers: bool = False) -> tuple[Indices, Cuts]:
+def examples_in(mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
     """(windows, sides, 2): where each starts, and its tokens. A pair has two sides.
 
     A chat ends with its last answer that fits. A long plain document gives several windows.
     """
-    start, kind, answer_starts, answer_ends = _bounds(mask)
-    size, is_text = np.diff(start, append=len(mask)), kind == FIRST_OF_TEXT
+    start, kind, _, answer_ends = bounds_in(mask)
+    size = np.diff(start, append=len(mask))
     ends = np.concatenate([[0], answer_ends])
 
     def until(limit: Indices) -> Indices:
         return ends[np.searchsorted(ends, start + limit, "right") - 1] - start
 
     needed, fitting = until(size), until(np.minimum(size, length))
-    if cuts_answers:
-        first = np.append(answer_starts, len(mask))[np.searchsorted(answer_starts, start)] - start
-        fitting = np.where(first < length, np.minimum(needed, length), 0)
+    return windows_of(start, kind, size, needed, fitting, length)
+
+
+def windows_of(
+    start: Indices, kind: Mask, size: Indices, needed: Indices, fitting: Indices, length: int
+) -> tuple[Indices, Cuts]:
+    """Lay out examples, of whose `size` tokens the answers need so many, and so many are kept."""
+    is_text = kind == FIRST_OF_TEXT
     sides = 2 if (kind == FIRST_OF_REJECTED).any() else 1
     chats = np.stack([start, fitting, needed], 1)[~is_text].reshape(-1, sides, 3)
     is_cut = (chats[:, :, 1] < chats[:, :, 2]).any(1)
@@ -142,10 +146,15 @@ def examples_in(mask: TokenChain, length: int, cuts_answers: bool = False) -> tu
     return np.concatenate([chats[is_kept, :, :2], texts]), cuts
 
 
+ExampleFinder = Callable[[TokenChain, int], tuple[Indices, Cuts]]
+
+
 class _OfSource:
-    def __init__(self, tokens: TokenChain, first: int, mask: TokenChain, *cutting: Any) -> None:
+    def __init__(
+        self, tokens: TokenChain, first: int, mask: TokenChain, found: tuple[Indices, Cuts]
+    ) -> None:
         self.tokens, self.first, self.mask = tokens, first, mask
-        self.examples, self.cuts = examples_in(mask, *cutting)
+        self.examples, self.cuts = found
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -167,13 +176,13 @@ class ChatWindows:
         counts: list[int],
         masks: dict[int, TokenChain],
         length: int,
-        cuts_answers: bool,
+        find_examples: ExampleFinder,
     ) -> None:
         """`counts` has each source's tokens, and `masks` those sources that have chats."""
         self.tokens, self.counts, self.length = tokens, counts, length
         self._stored_at = list(accumulate(counts, initial=0))
         self.chats = {
-            source: _OfSource(tokens, self._stored_at[source], mask, length, cuts_answers)
+            source: _OfSource(tokens, self._stored_at[source], mask, find_examples(mask, length))
             for source, mask in masks.items()
             if len(mask)
         }

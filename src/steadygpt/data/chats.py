@@ -31,6 +31,12 @@ class Chat:
         return self.messages[: self.prompt_messages or -1] if self.rejected or self.was_pair else []
 
     @property
+    def questions(self) -> list[str]:
+        """What the user says in it. Of a pair, in its prompt."""
+        messages = self.pair_prompt or self.messages
+        return [each["content"] for each in messages if each["role"] == "user"]
+
+    @property
     def answers(self) -> list[int]:
         """The places of the messages that are scored."""
         later = range(max(1, self.prompt_messages), len(self.messages))

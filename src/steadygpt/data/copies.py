@@ -1,28 +1,26 @@
 """Taking copies of held-out text out of training: whole documents, lines, and long passages.
 
-White space, quotation marks, dashes and the case of ASCII letters count for nothing, since editions
-differ in them. Time is linear in the text, and memory does not grow with training.
+White space, quotation marks and case count for nothing. A chat goes only if it equals one that the
+user has named as held out. Time is linear in the text, and memory does not grow with training.
 """
 
-import hashlib
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
-from itertools import chain, islice, pairwise, product
-from pathlib import Path
+from itertools import chain, islice
 
 import numpy as np
 
 from steadygpt.data.chats import Chat
+from steadygpt.data.equality import key_of
 from steadygpt.data.hashing import HashSet, Indices, PassageHashes
-from steadygpt.data.settings import PARTS, Part
-from steadygpt.data.split import SplitSource
+from steadygpt.data.settings import HELD_OUT, Part
+from steadygpt.data.split_source import SplitSource
 from steadygpt.data.spool import Span
+from steadygpt.data.tokenizer import END_OF_TEXT
 from steadygpt.errors import UserError
 from steadygpt.support import display
 
 COPY = "a copy of held-out text"
-HELD_OUT: tuple[Part, ...] = ("val", "test")
 
 # These lengths are in bytes that count. A shared passage is found as a run of windows.
 WINDOW = 96
@@ -32,88 +30,61 @@ LONGEST_BOILERPLATE = 1 << 13
 LINES_BY_CHANCE = 0.2  # the share of a held-out file that may be lines of the training text
 ANCHORS = 1 << 18  # held-out windows that are looked for: every one, or so many, evenly spaced
 _BLOCK, _CARRY = 1 << 17, 2 * LONGEST_BOILERPLATE  # a block begins with the end of the one before
-_IGNORED = b" \t\n\v\f\r\"'-"
+_IGNORED = b" \t\n\v\f\r\"'"
+# Editions write a long dash in either way. A single hyphen may be a minus sign, so it counts.
 _WIDE_IGNORED = [
-    each.encode() for each in "\xa0\u2009\u202f\u3000\u2013\u2014\u2018\u2019\u201c\u201d"
+    each.encode() for each in (*"\xa0\u2009\u202f\u3000\u2018\u2019\u201c\u201d\u2014", "--")
 ]
 _LOWER_CASE = bytes(range(256)).lower()
 
 
-def remove_copies(splits: list[SplitSource], scratch: Path, has_other_training: bool) -> None:
-    for split, part in product(splits, PARTS):  # each later pass then skips the other parts
-        split.keep(part, split.spans(part))
+def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connection) -> None:
+    """Drop each document that equals one which the user has named as held out.
+
+    A named test set gives up its copies of named validation documents too.
+    """
+    if not any(split.is_named for split in splits):
+        return
+    database.execute("CREATE TABLE named (key BLOB PRIMARY KEY) WITHOUT ROWID")
+
+    def key_of_chat(chat: Chat) -> bytes:
+        return key_of(chat.text)
+
+    def is_named(key: bytes) -> bool:
+        return bool(database.execute("SELECT 1 FROM named WHERE key = ?", [key]).fetchone())
+
+    def drop_copies(split: SplitSource) -> None:
+        originals = (each for each, key in split.spool.keys(key_of_chat) if not is_named(key))
+        split.spool.keep_only(originals, COPY)
+
+    for part in HELD_OUT:
+        of_part = [split for split in splits if split.is_named and part in split.parts]
+        for split in of_part if part == "test" else ():
+            drop_copies(split)
+        keys = (key for split in of_part for _, key in split.spool.keys(key_of_chat))
+        database.executemany("INSERT OR IGNORE INTO named VALUES (?)", zip(keys))
+    for split in splits:
+        if not split.is_named:
+            drop_copies(split)
+
+
+def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool) -> None:
+    """Cut held-out lines and long passages out of the plain text that is trained on."""
     before = sum(split.sizes["train"] for split in splits)
-    if sum(split.spool.documents for split in splits) > 1:
-        with closing(sqlite3.connect(scratch / "held_out.sqlite")) as keys:
-            _remove_documents(splits, keys)
-    _remove_lines(splits)
-    _remove_passages(splits)
+    _remove_lines([split for split in splits if not split.spool.has_chats])
+    _remove_passages([split for split in splits if split.spool.has_plain_text])
     if sum(split.sizes["train"] for split in splits) <= before / 100 and not has_other_training:
         names = ", ".join(dict.fromkeys(split.spool.source.name for split in splits))
         raise UserError(
             f"{names}: nothing is left to train on, since all the text is held out or is a copy "
-            "of held-out text. Add other text to data.path, or give other text as data.val_path."
+            "of held-out text. Add other text to data.path, or give other text as data.val_path. "
+            "If a column 'split' holds it all out, add --data.ignore_fields+ split"
         )
 
 
-def _remove_documents(splits: list[SplitSource], keys: sqlite3.Connection) -> None:
-    """The test set gives up its copies of validation documents too."""
-    keys.executescript(
-        """
-        PRAGMA journal_mode = OFF;
-        CREATE TABLE held (key BLOB, is_whole INTEGER, PRIMARY KEY (key, is_whole)) WITHOUT ROWID;
-        """
-    )
-
-    def originals(split: SplitSource, part: Part) -> Iterator[list[Span]]:
-        # Two documents that are both held out only in part are left to `_remove_passages`.
-        query = "SELECT 1 FROM held WHERE key = ? AND (is_whole OR ?)"
-        for spans, own in _with_keys(split, part):
-            if any(keys.execute(query, key).fetchone() for key in own):
-                split.spool.dropped[COPY] += 1
-            else:
-                yield spans
-
-    for held, other in pairwise((*HELD_OUT, PARTS[0])):  # val and test, then test and train
-        rows = (key for split in splits for _, own in _with_keys(split, held) for key in own)
-        keys.executemany("INSERT OR IGNORE INTO held VALUES (?, ?)", rows)
-        for split in splits:
-            split.keep(other, originals(split, other))
-
-
-def _with_keys(
-    split: SplitSource, part: Part
-) -> Iterator[tuple[list[Span], list[tuple[bytes, bool]]]]:
-    """Each document's digests, and whether each stands for all that the part has of it.
-
-    A chat has one for each answer, so that one which only goes on from another is a copy too.
-    A pair also has that of its prompt.
-    """
-    with split.spool.open() as file:
-        for document, spans in split.documents(part):
-            file.seek(document.start)
-            digest, size = hashlib.sha256(), document.end - document.start
-            if split.spool.has_chats and (chat := Chat.in_document(file.read(size).decode())):
-                keys, last = [], chat.answers[-1]
-                for number, message in enumerate(chat.messages):
-                    said = f"\0{message['role']}\0{message['content']}{message.get('tool_calls')}"
-                    digest.update(_canonical(said.encode(errors="replace")))
-                    if chat.rejected and number == chat.prompt_messages - 1:
-                        keys.append((digest.digest()[:16], True))
-                    elif message["role"] == "assistant":
-                        keys.append((digest.digest()[:16], number == last))
-                yield spans, keys
-                continue
-            file.seek(document.start)
-            for done in range(0, size, _BLOCK):
-                digest.update(_canonical(file.read(min(_BLOCK, size - done))))
-            yield spans, [(digest.digest()[:16], split.is_undivided(document))]
-
-
-def _remove_lines(splits: list[SplitSource]) -> None:
+def _remove_lines(texts: list[SplitSource]) -> None:
     """For held-out files that were made by drawing lines from the training text."""
-    texts = [split for split in splits if not split.spool.has_chats]
-    given = [split for split in texts if "train" not in split.parts]
+    given = [split for split in texts if split.is_named]
     blocks = [block for split in given for part in HELD_OUT for block in _lines(split, part)]
     if not blocks:
         return
@@ -194,7 +165,7 @@ def _remove_passages(splits: list[SplitSource]) -> None:
 def _remove_spans(split: SplitSource, copies: Iterator[Span], what: str) -> None:
     before = split.sizes["train"]
     split.keep("train", _without(split, copies))
-    if (removed := before - split.sizes["train"]) and not split.spool.has_chats:
+    if removed := before - split.sizes["train"]:
         split.notices.append(
             f"{split.spool.source.name}: {what} that are also held out are not trained on "
             f"({display.size(removed)})."
@@ -214,7 +185,7 @@ def _copies_among(places: Indices, is_rare: np.ndarray, stride: int) -> list[Spa
 
 
 def _without(split: SplitSource, copies: Iterator[Span]) -> Iterator[list[Span]]:
-    """`copies` count the bytes of the training spans, end to end. A chat goes whole."""
+    """`copies` count the bytes of the training spans, end to end."""
     none = (1 << 62, 1 << 62)
     position, (low, high) = 0, next(copies, none)
     for spans in split.spans("train"):
@@ -223,8 +194,8 @@ def _without(split: SplitSource, copies: Iterator[Span]) -> Iterator[list[Span]]
             shift = start - position
             position += end - start
             while low < position:
-                kept.append((start, split.whole_character(max(start, low + shift))))
-                start = split.whole_character(min(max(start, high + shift), end))
+                kept.append((start, split.spool.whole_character(max(start, low + shift))))
+                start = split.spool.whole_character(min(max(start, high + shift), end))
                 if high > position:
                     break
                 low, high = next(copies, none)
@@ -235,7 +206,7 @@ def _without(split: SplitSource, copies: Iterator[Span]) -> Iterator[list[Span]]
                 for start, end in kept
                 if end - start > WINDOW or split.spool.bytes_at(start, end - start).strip()
             ]
-        if kept == spans or (kept and not split.spool.has_chats):
+        if kept:
             yield kept
         else:
             split.spool.dropped[COPY] += 1
@@ -254,16 +225,15 @@ def _blocks(split: SplitSource, part: Part, carry: int) -> Iterator[tuple[int, b
 
 
 def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
-    """Of a chat only the answers, padded to its size, and fenced so that no copy runs into it."""
-    fence = b"\0" if part == "train" else b"\1"
+    """Yield the part's bytes. A chat among the text is blanked, so that no copy runs into it."""
+    blank = b"\0" if part == "train" else b" "
+    opens_a_chat = END_OF_TEXT.encode()
     with split.spool.open() as file:
         for start, end in chain.from_iterable(split.spans(part)):
             file.seek(start)
             if split.spool.has_chats:
-                text = file.read(end - start).decode()
-                if chat := Chat.in_document(text):
-                    text = " ".join(chat.messages[number]["content"] for number in chat.answers)
-                yield (fence + text.encode()).ljust(end - start)[: end - start]
+                document = file.read(end - start)
+                yield blank * len(document) if document.startswith(opens_a_chat) else document
             else:
                 yield from (file.read(min(_BLOCK, end - at)) for at in range(start, end, _BLOCK))
 
@@ -279,7 +249,7 @@ def _canonical(text: bytes) -> bytes:
 def _with_plain_spaces(text: bytes) -> bytes:
     """With as many plain spaces in place of the bytes of each wide character that is ignored."""
     if text.isascii():
-        return text
+        return text.replace(b"--", b"  ")
     for wide in _WIDE_IGNORED:
         text = text.replace(wide, b" " * len(wide))
     return text

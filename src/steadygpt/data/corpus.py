@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from steadygpt.data import cache
 from steadygpt.data.card import Amount, DataCard
-from steadygpt.data.chat_windows import ChatWindows, are_learned
+from steadygpt.data.chat_windows import ChatWindows, ExampleFinder, are_learned, examples_in
 from steadygpt.data.pretokenized import TokenSource
 from steadygpt.data.settings import PARTS, Part
 from steadygpt.data.token_file import Segment, TokenChain, TokenFile
@@ -37,7 +37,7 @@ class Corpus:
     held: dict[Part, TokenChain] = field(default_factory=dict)
     masks: dict[Part, dict[int, TokenChain]] = field(default_factory=dict)  # of sources with chats
     file_ids: str = ""  # of the files in its folders, by which a resumed run finds them again
-    cuts_answers: bool = False  # that do not fit a window, in place of leaving them out
+    find_examples: ExampleFinder = examples_in  # that of the reader which made it
     _windows: dict[tuple[Part, int], ChatWindows] = field(default_factory=dict)
     _scales: dict[Part, float] = field(default_factory=dict)
 
@@ -70,7 +70,7 @@ class Corpus:
         if self.masks and (part, length) not in self._windows:
             counts = [source.parts[part].tokens for source in self.card.sources]
             held = self.held[part], counts, self.masks[part]
-            self._windows[part, length] = ChatWindows(*held, length, self.cuts_answers)
+            self._windows[part, length] = ChatWindows(*held, length, self.find_examples)
         return self._windows.get((part, length))
 
     def are_scored(self, part: Part, starts: Tokens, length: int) -> NDArray[np.bool_]:

@@ -7,12 +7,15 @@ any length passes through in little memory.
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
-from steadygpt.data import decoding, gutenberg, records, tables
-from steadygpt.data.chat_rows import has_form, read_chat
+from steadygpt.data import decoding, formats, gutenberg, records, tables
+from steadygpt.data.chat_rows import has_form, read_chat, refuse_text_in_source
 from steadygpt.data.chats import Chat
-from steadygpt.data.decoding import BLOCK, Note, clean_text, normalized_blocks
+from steadygpt.data.decoding import BLOCK, Note, NotText, clean_text, normalized_blocks
+from steadygpt.data.pretokenized import is_tokens
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tokenizer import END_OF_TEXT
 from steadygpt.errors import UserError
@@ -20,7 +23,11 @@ from steadygpt.errors import UserError
 END = None
 Pieces = Iterator[str | None]
 
+_NOT_AS_CHATS = "read as plain text; to train on its answers alone, set data.chats to true"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+Select = Callable[[Path, records.Records, Note], records.Records]  # which of a file's rows to read
 
 
 @dataclass(frozen=True)
@@ -31,62 +38,90 @@ class FileFormat:
     encoding: str
     settings: TextSettings
     is_one_text: bool = False  # so it is cut, however many documents it holds
-    checks_rows: bool = True  # for bare quotation marks, rows that break off, and loose messages
-    # Takes the lines as they were decoded, and the start of the text. It gives those to keep.
-    trim: Callable[[Iterable[str], str, Note], Iterable[str]] | None = None
-    read_chat: Callable[..., Chat] = read_chat
 
-
-def read_documents(path: Path, label: str, how: FileFormat, note: Note) -> Pieces:
-    kind, settings = how.kind, how.settings
-    if kind == "parquet":
-        yield from _of_records(records.parquet_records(path, label, settings), label, how, note)
-        return
-    with decoding.open_text(path, label, how.encoding) as file:
-        head = decoding.head_of(file)
-        if kind in ("json", "jsonl"):
-            yield from _of_records(records.json_records(file, label), label, how, note)
-        elif kind in ("csv", "tsv"):
-            delimiters = "\t" if kind == "tsv" else tables.DELIMITERS
-            table, field = tables.find_table(head, settings, delimiters)
-            rows = tables.table_records(file, label, table, field, settings, how.checks_rows, note)
-            yield from _of_records(rows, label, how, note)
+    def documents(self, path: Path, label: str, note: Note, select: Select | None) -> Pieces:
+        if self.kind in ("text", "lines"):
+            with decoding.open_text(path, label, self.encoding) as file:
+                yield from self.of_text(iter(lambda: file.read(BLOCK), ""), note)
         else:
-            blocks: Iterable[str] = iter(lambda: file.read(BLOCK), "")
-            if how.trim:
-                blocks = how.trim(iter(lambda: file.readline(BLOCK), ""), head, note)
-            blocks = _stripped(normalized_blocks(blocks), settings, note)
-            if kind == "lines":
-                blocks = (re.sub("\n+", END_OF_TEXT, block) for block in blocks)
-            yield from _separate(blocks)
+            found = self.rows(path, label, note)
+            yield from self.of_rows(select(path, found, note) if select else found, label, note)
+
+    def rows(self, path: Path, label: str, note: Note) -> records.Records:
+        if self.kind == "parquet":
+            yield from records.parquet_records(path, label, self.settings)
+            return
+        with decoding.open_text(path, label, self.encoding) as file:
+            if self.kind in ("json", "jsonl"):
+                yield from records.json_records(file, label)
+            else:
+                delimiters = "\t" if self.kind == "tsv" else tables.DELIMITERS
+                table, field = tables.find_table(decoding.head_of(file), self.settings, delimiters)
+                yield from tables.table_records(file, label, table, field, self.settings, note)
+
+    def of_text(self, blocks: Iterable[str], note: Note) -> Pieces:
+        blocks = _stripped(normalized_blocks(blocks), self.settings, note)
+        if self.kind == "lines":
+            blocks = (re.sub("\n+", END_OF_TEXT, block) for block in blocks)
+        return _separate(blocks)
+
+    def of_rows(self, found: records.Records, label: str, note: Note) -> Pieces:
+        found, settings = records.with_text_field(found, label, self.settings, note)
+        first = list(islice(found, records.SAMPLED_RECORDS))
+        self.check_first_rows([record for _, record in first], label)
+        follows_chats = False
+        for place, record in chain(first, found):
+            if isinstance(record, dict):
+                is_chat = settings.takes_as_chat(record)
+                if is_chat or (follows_chats and settings.text_field not in record):
+                    follows_chats = True
+                    yield from (self.chat(place, record).as_document(), END)
+                    continue
+                if settings.chats is None and not settings.is_field_stated and has_form(record):
+                    note(_NOT_AS_CHATS)
+            text = self.text(place, record, settings.text_field, note)
+            yield from _separate(_stripped([clean_text(text)], settings, note))
+
+    def check_first_rows(self, rows: list[Any], label: str) -> None:
+        chats = [row for row in rows if isinstance(row, dict) and self.settings.takes_as_chat(row)]
+        refuse_text_in_source(label, chats, self.settings.ignore_fields or ())
+
+    def chat(self, place: str, record: dict[str, Any]) -> Chat:
+        return read_chat(place, record, self.kind, self.settings.ignore_fields or ())
+
+    def text(self, place: str, record: Any, field: str, note: Note) -> str:
+        if self.settings.chats and isinstance(record, dict) and "role" in record:
+            raise UserError(
+                f"{place}: this row is one message, and a chat is a whole row. Join each "
+                "chat's messages under 'messages'. To train on each as plain text instead, "
+                "set data.chats to false."
+            )
+        return without_surrogates(records.text_of(place, record, field), note)
 
 
-def _of_records(found: records.Records, label: str, how: FileFormat, note: Note) -> Pieces:
-    found, settings = records.with_text_field(found, label, how.settings, note)
-    follows_chats = False
-    for place, record in found:
-        if isinstance(record, dict):
-            is_chat = settings.takes_as_chat(record)
-            if is_chat or (follows_chats and settings.text_field not in record):
-                follows_chats = True
-                chat = how.read_chat(place, record, how.kind, settings.ignore_fields or ())
-                yield from (chat.as_document(), END)
-                continue
-            if settings.chats and how.checks_rows and "role" in record:
-                raise UserError(
-                    f"{place}: this row is one message, and a chat is a whole row. Join each "
-                    "chat's messages under 'messages'. To train on each as plain text instead, "
-                    "set data.chats to false."
-                )
-            if settings.chats is None and not settings.is_field_stated and has_form(record):
-                note("read as plain text; to train on its answers alone, set data.chats to true")
-        text = records.text_of(place, record, settings.text_field)
-        if not text.isascii() and _SURROGATE.search(text):
-            note("holds half of a surrogate pair, read as U+FFFD")
-            text = _SURROGATE.sub("\ufffd", text)
-        if how.trim:
-            text = "".join(how.trim(text.splitlines(True), text, note))
-        yield from _separate(_stripped([clean_text(text)], settings, note))
+Inspect = Callable[[Path, str, TextSettings, Format, Note], FileFormat]
+
+
+def inspect_file(
+    path: Path, label: str, settings: TextSettings, kind: Format, note: Note
+) -> FileFormat:
+    """Find out a file's encoding, and its format unless `kind` states it."""
+    if kind == "auto" and is_tokens(path):
+        raise NotText(label, "a file of tokens, which data.format tokens would read")
+    if kind == "parquet" or (kind == "auto" and records.is_parquet(path)):
+        return FileFormat("parquet", "", settings)
+    encoding = decoding.find_encoding(path, label, settings.encoding, note)
+    if kind == "auto":
+        with decoding.open_text(path, label, encoding) as file:
+            kind = formats.recognize(file, path, label, settings, note)
+    return FileFormat(kind, encoding, settings, is_one_text=kind == "text")
+
+
+def without_surrogates(text: str, note: Note) -> str:
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    note("holds half of a surrogate pair, read as U+FFFD")
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def _stripped(blocks: Iterable[str], settings: TextSettings, note: Note) -> Iterable[str]:

@@ -6,10 +6,9 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,25 +16,20 @@ import numpy as np
 from steadygpt.data import cache, formats, vocabularies
 from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
 from steadygpt.data.chat_template import ready_for_chats
-from steadygpt.data.chat_windows import ChatEncoder, documents_in, encode_masked
-from steadygpt.data.copies import HELD_OUT, remove_copies
+from steadygpt.data.chat_windows import documents_in, encode_masked
 from steadygpt.data.corpus import Corpus
-from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division
-from steadygpt.data.overlap import overlap, refuse_heavy_overlap
+from steadygpt.data.division import Division
+from steadygpt.data.overlap import overlap
 from steadygpt.data.pretokenized import TokenSource
 from steadygpt.data.reader import Reader
 from steadygpt.data.settings import PARTS, Part, TextSettings
-from steadygpt.data.sources import file_ids, fingerprint
-from steadygpt.data.split import SplitSource
-from steadygpt.data.spool import Cleaner, Spool, idle_settings
-from steadygpt.data.streaming import encode_stream
+from steadygpt.data.sources import Source, file_ids, fingerprint
+from steadygpt.data.split_source import Splits, SplitSource, distinct
+from steadygpt.data.spool import idle_settings
 from steadygpt.data.tokenizer import Conventions, Tokenizer, Tokens
 from steadygpt.errors import UserError
 from steadygpt.support.display import progress
 from steadygpt.support.files import write_text
-
-# Of the sources that are text, by their place among all: the split that gives each part.
-Splits = dict[int, dict[Part, SplitSource]]
 
 
 def prepare_corpus(
@@ -54,8 +48,7 @@ def prepare_corpus(
     if isinstance(tokenizer, str) and tokenizer not in vocabularies.LEARNED:
         tokenizer = vocabularies.named_tokenizer(tokenizer)
     try:
-        names = settings.paths + settings.val_paths
-        sources = [reader.find(name, also_from) for name in names]
+        sources = [reader.find(name, settings, also_from) for name in settings.all_paths]
         divisions = reader.divide(sources, settings)
         pretokenized = _token_sources(divisions, settings, tokenizer)
         entry = _Entry(divisions, settings, reader, tokenizer, bpe_vocab_size, conventions)
@@ -65,7 +58,8 @@ def prepare_corpus(
         with cache.building(entry.key) as scratch:  # another process may have built it meanwhile
             corpus = entry.open() or _build(entry, pretokenized, scratch)
     corpus.hold_open(pretokenized)
-    corpus.file_ids, corpus.cuts_answers = file_ids(sources), reader.cuts_answers
+    corpus.file_ids = file_ids(sources)
+    corpus.find_examples = reader.examples_in
     corpus.text_sha256 = hashlib.sha256(repr(entry.contents).encode()).hexdigest()
     for card, source in zip(corpus.card.sources, sources, strict=True):
         card.notes = [note.replace(card.name, source.name, 1) for note in card.notes]
@@ -74,7 +68,17 @@ def prepare_corpus(
         card.notes += source.notices()
     kinds = {card.format for card in corpus.card.sources}
     corpus.card.sources[0].notes += idle_settings(settings, kinds)
+    corpus.card.sources[0].notes += _idle_patterns(settings, sources)
     return corpus
+
+
+def _idle_patterns(settings: TextSettings, sources: list[Source]) -> list[str]:
+    patterns = [settings.exclude] if isinstance(settings.exclude, str) else settings.exclude or []
+    return [
+        f"No effect, since it matches nothing from the named folder on: data.exclude {pattern!r}."
+        for pattern in patterns
+        if not any(pattern in source.used_patterns for source in sources)
+    ]
 
 
 def _token_sources(
@@ -110,9 +114,10 @@ class _Entry:
         sources = [division.source for division in divisions]
         self.contents = [(fingerprint(s, formats.suffix_of), s.is_collection) for s in sources]
         stated = asdict(settings)
-        stated |= {"paths": len(settings.paths), "val_paths": len(settings.val_paths)}
+        stated |= {name: len(stated[name]) for name in ("paths", "val_paths", "test_paths")}
         named = [[each.named.get(file) for file in each.source.files] for each in divisions]
-        self.key = cache.key(self.contents, stated, named, repr(reader))
+        noted = [[file.name for file in each.despite_names] for each in divisions]
+        self.key = cache.key(self.contents, stated, named, noted, repr(reader))
 
     def learned_file(self) -> Path:
         return cache.entry("tokenizers", cache.key(self.key, self.tokenizer, self.size) + ".json")
@@ -145,15 +150,14 @@ class _Entry:
 
 def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -> Corpus:
     settings, reader, tokenizer = entry.settings, entry.reader, entry.tokenizer
-    splits = _read_and_split(entry, scratch)
-    if reader.guards_split:
-        has_tokens = any(source.ranges["train"][1] for source in pretokenized.values())
-        remove_copies(_distinct(splits), scratch, has_tokens)
+    texts = {number: each for number, each in enumerate(entry.divisions) if not each.token_files}
+    has_tokens = any(source.ranges["train"][1] for source in pretokenized.values())
+    splits = reader.split(texts, settings, scratch, has_tokens)
     if isinstance(tokenizer, str):
         tokenizer = _learn(tokenizer, splits, entry.size, settings)
         write_text(entry.learned_file(), tokenizer.definition)
     tokenizer = tokenizer.with_conventions(entry.conventions)
-    if any(split.spool.has_chats for split in _distinct(splits)):
+    if any(split.spool.has_chats for split in distinct(splits)):
         tokenizer = ready_for_chats(tokenizer)
         write_text(entry.chats_marker(), "")
     card = DataCard([], {}, tokenizer.vocab_size, tokenizer.sha256, "", 0.0, settings.dedup)
@@ -165,7 +169,7 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
         else:
             described, corpus.in_place[str(number)] = pretokenized[number].describe()
             card.sources.append(described)
-    _encode(splits, corpus, reader.counts_lost_text, partial(reader.encode_chats, settings))
+    _encode(splits, corpus, reader, settings)
     corpus.add_up()
     if card.has_pairs and any(
         a.tokens and a.pairs != a.documents for s in card.sources for a in s.parts.values()
@@ -178,44 +182,16 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
         raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")
     corpus.hold_open(pretokenized)
     card.val_overlap = overlap(corpus, "val")
-    if reader.guards_split:
-        refuse_heavy_overlap(corpus)
+    if shared := reader.chat_overlap(splits):
+        card.val_question_overlap = shared.questions
+        card.val_answer_overlap = shared.answers
+    reader.check(corpus)
     corpus.held.clear()  # Windows cannot move a folder with open files
     corpus.masks.clear()
     corpus.write_manifest()
     shutil.rmtree(entry.folder(tokenizer), ignore_errors=True)
     corpus.folder = corpus.folder.rename(entry.folder(tokenizer))
     return corpus
-
-
-def _read_and_split(entry: _Entry, scratch: Path) -> Splits:
-    settings = entry.settings
-    texts = {number: each for number, each in enumerate(entry.divisions) if not each.token_files}
-    spools: dict[int, dict[Part, Spool]] = {number: {} for number in texts}
-    with closing(Cleaner(settings, scratch)) as cleaner:
-        # Held-out files first, so that it is training's copy of a duplicate that goes.
-        for part, (number, division) in product((*HELD_OUT, PARTS[0]), texts.items()):
-            files = replace(division.source, files=division.files(part))
-            path, kind = scratch / f"{number}_{part}", settings.format_of(number)
-            spools[number][part] = Spool(files, settings, kind, cleaner, path, entry.reader)
-    splits: Splits = {}
-    for number, division in texts.items():
-        found = [part for part in PARTS if spools[number][part].documents]
-        for spool in reversed(spools[number].values()):
-            if spool.source.files and not found:
-                spool.require_text()
-        rest = SplitSource(spools[number]["train"], settings, division.parts_to_split(found))
-        splits[number] = dict.fromkeys(PARTS, rest)
-        for part in HELD_OUT:
-            if part in found:
-                splits[number][part] = SplitSource(spools[number][part], settings, [part])
-            else:  # its files may have turned out not to be text, like `test.png`
-                rest.spool.take_notes_of(spools[number][part])
-    return splits
-
-
-def _distinct(splits: Splits) -> list[SplitSource]:
-    return list(dict.fromkeys(split for parts in splits.values() for split in parts.values()))
 
 
 def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -> Tokenizer:
@@ -236,21 +212,23 @@ def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -
 
 def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceCard:
     """Its amounts have no tokens yet."""
-    distinct = list(dict.fromkeys(splits.values()))
-    spools = [split.spool for split in distinct]
-    skipped = Counter(LEFT_FOR_VAL_PATH for _ in division.left_out)
+    own = list(dict.fromkeys(splits.values()))
+    spools = [split.spool for split in own]
+    skipped = Counter(division.left_out.values())
+    notes = [note for split in own for note in split.spool.notices() + split.notices]
     named = [part for part in PARTS if splits[part] is not splits["train"]]
     card = SourceCard(
         division.source.name,
-        sum(spool.files for spool in spools),
+        len({file for spool in spools for file in spool.files}),
         splits["train"].method,
-        division.validation_only,
+        division.only == "val",
         dict(sum((spool.skipped for spool in spools), skipped)),
         dict(sum((spool.dropped for spool in spools), Counter())),
-        [note for split in distinct for note in split.spool.notices() + split.notices],
+        list(dict.fromkeys(notes)),
         {part: Amount() for part in PARTS},
         format=min((spool.kind for spool in spools), key=("chats", "records", "text").index),
         val_unlikeness=splits["train"].unlikeness,
+        test_only=division.only == "test",
     )
     card.notes += division.notes(named)
     for part, split in splits.items():
@@ -260,9 +238,10 @@ def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceC
     return card
 
 
-def _encode(splits: Splits, corpus: Corpus, measures_loss: bool, chats: ChatEncoder) -> None:
+def _encode(splits: Splits, corpus: Corpus, reader: Reader, settings: TextSettings) -> None:
     tokenizer = corpus.tokenizer
-    with progress("Tokenizing", sum(split.spool.bytes for split in _distinct(splits))) as bar:
+    chats = partial(reader.encode_chats, settings)
+    with progress("Tokenizing", sum(split.spool.bytes for split in distinct(splits))) as bar:
         for part in PARTS:
             with ExitStack() as stack:
                 write = stack.enter_context(_writing(corpus, part))
@@ -279,8 +258,7 @@ def _encode(splits: Splits, corpus: Corpus, measures_loss: bool, chats: ChatEnco
                             write_mask(mask)
                         bar.update(size)
                     else:
-                        lose = amount.lose if measures_loss else None
-                        for ids, read in encode_stream(tokenizer, pieces, lose):
+                        for ids, read in reader.encode_text(tokenizer, pieces, amount):
                             if not amount.tokens:
                                 amount.tokens = write(np.array(before, ids.dtype))
                             amount.tokens += write(ids)

@@ -14,7 +14,7 @@ import numpy as np
 
 from steadygpt.data import cache
 from steadygpt.data.card import Amount, SourceCard
-from steadygpt.data.named_parts import LEFT_FOR_VAL_PATH, Division
+from steadygpt.data.division import Division
 from steadygpt.data.settings import PARTS, Format, Part, TextSettings
 from steadygpt.data.sources import Source
 from steadygpt.data.token_file import Segment, TokenChain, TokenFile
@@ -107,7 +107,8 @@ class TokenSource:
 
     def __init__(self, division: Division, settings: TextSettings, tokenizer: Tokenizer) -> None:
         self.source = source = division.source
-        self.tokenizer, self.validation_only = tokenizer, division.validation_only
+        self.tokenizer = tokenizer
+        self.division = division
         files = division.token_files
         self.layouts = {file: _layout(file, source.label(file), tokenizer) for file in files}
         by_part = {part: [f for f in division.files(part) if f in self.layouts] for part in PARTS}
@@ -137,15 +138,17 @@ class TokenSource:
     def describe(self) -> tuple[SourceCard, list[str]]:
         """Reads every token, and gives the card and each file's SHA-256."""
         hashes = [cache.file_sha256(file) for file in self.files]
+        left_out = self.division.left_out
         skipped = Counter(
-            LEFT_FOR_VAL_PATH if file in self.layouts else "not a file of tokens"
+            left_out[file] if file in self.layouts else "not a file of tokens"
             for file in {*self.source.files} - {*self.files}
         )
         card = SourceCard(
             self.source.name,
             len(self.files),
             self.method,
-            self.validation_only,
+            validation_only=self.division.only == "val",
+            test_only=self.division.only == "test",
             skipped_files=dict(sorted(skipped.items())),
             dropped_documents={},
             notes=[*self.notes],

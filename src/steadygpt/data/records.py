@@ -18,6 +18,7 @@ Records = Iterator[tuple[str, Any]]  # each with its place in the file
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_JSON_DEPTH = 100
 BLANK = "\ufeff\x1a \t\n\xa0"  # what editors leave on a line that looks empty
+SPLIT_COLUMN = "split"
 SAMPLED_RECORDS = 100  # in which the field with the text is looked for
 # Two words in a row, or a stretch of a script that has no spaces.
 PROSE = re.compile(r"[^\W\d]\W{0,3}\s\W{0,3}[^\W\d]{2}|[\u0e00-\u10ff\u3040-\u9fff]{8}")
@@ -165,9 +166,9 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
             names, field = table.schema_arrow.names, settings.text_field
-            columns = (
-                [field] if field in names and not has_form(names, settings.chat_forms) else names
-            )
+            columns = names
+            if field in names and not has_form(names, settings.chat_forms):
+                columns = [name for name in names if name == field or name.lower() == SPLIT_COLUMN]
             if (
                 field not in names
                 and settings.is_field_stated

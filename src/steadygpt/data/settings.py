@@ -13,6 +13,7 @@ from steadygpt.settings import Format, ReadingSettings
 
 Part = Literal["train", "val", "test"]
 PARTS: tuple[Part, ...] = ("train", "val", "test")
+HELD_OUT: tuple[Part, ...] = ("val", "test")
 DEFAULT_FIELD = ReadingSettings.text_field
 
 
@@ -21,8 +22,20 @@ class TextSettings(ReadingSettings):
     paths: tuple[str, ...]
     val_paths: tuple[str, ...] = ()
     formats: tuple[Format, ...] = ("auto",)  # one for all sources, or one for each
+    test_paths: tuple[str, ...] = ()
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
     chat_forms: Forms = FORMS
+
+    @property
+    def all_paths(self) -> tuple[str, ...]:
+        return self.paths + self.val_paths + self.test_paths
+
+    @property
+    def part_of_each_source(self) -> list[Part | None]:
+        """The set that each of `all_paths` is stated to be. None for those of `paths`."""
+        stated: dict[Part | None, tuple[str, ...]]
+        stated = {None: self.paths, "val": self.val_paths, "test": self.test_paths}
+        return [part for part, paths in stated.items() for _ in paths]
 
     @property
     def is_field_stated(self) -> bool:
@@ -48,10 +61,10 @@ class TextSettings(ReadingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self.formats) not in (1, sources := len(self.paths + self.val_paths)):
+        if len(self.formats) not in (1, sources := len(self.all_paths)):
             raise UserError(
                 f"data.format has {len(self.formats)} entries, for {sources} source(s). Give one "
-                "for all, or one for each source in data.path and then data.val_path."
+                "for all, or one for each source in data.path, data.val_path and data.test_path."
             )
         if not self.paths or not all(self.paths):
             raise UserError("There is no text to train on. Name it with --data.path my.txt.")

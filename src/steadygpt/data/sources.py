@@ -7,13 +7,15 @@ import os
 import re
 import time
 import unicodedata
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from steadygpt.data import cache, remote
 from steadygpt.data.download import download
+from steadygpt.data.ignoring import EXCLUDED, IGNORED, Skipping, git_rules_for
 from steadygpt.errors import UserError
 from steadygpt.support import files
 from steadygpt.support.display import first_and_more, progress, quoted
@@ -23,6 +25,9 @@ from steadygpt.support.places import Place
 # A filesystem may round times to 2 s, so a file this fresh can still change without a trace.
 SETTLED_NS = 2 * 10**9
 NEWER_THAN_THE_RUN = "written since the run began"
+HIDDEN = "hidden"
+BROKEN_LINK = "a broken link"
+FRONT_MATTER = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,22 @@ class Source:
     left_out: dict[str, int] = field(default_factory=dict)  # how many files, by the reason
     # A file that the user named must be text. One that a folder or glob brought may be skipped.
     is_collection: bool = False
-    broken_links: tuple[Path, ...] = ()
+    noted: dict[str, list[Path]] = field(default_factory=dict)  # skipped ones that a notice names
+    used_patterns: frozenset[str] = frozenset()  # of `data.exclude`
 
     def label(self, file: Path) -> str:
         return str(Place.of(file)) if self.is_collection else self.name
 
     def notices(self) -> list[str]:
-        links = [str(link) for link in self.broken_links]
-        return [f"{first_and_more(links)}: skipped, as a broken link."] if links else []
+        uses = {
+            BROKEN_LINK: "skipped, as a broken link",
+            IGNORED: "skipped, as git does. A pattern with ! in data.exclude brings a file back",
+        }
+        return [
+            f"{first_and_more([str(path) for path in self.noted[why]])}: {use}."
+            for why, use in uses.items()
+            if self.noted.get(why)
+        ]
 
     def with_only(self, is_listed: Callable[[Path], bool]) -> "Source":
         """Without the files that have come since a run began."""
@@ -73,26 +86,35 @@ def file_ids(sources: list[Source]) -> str:
 
 def id_of(file: Path) -> str:
     """The same on any machine, unlike its time."""
-    return cache.key(_sort_key(Path(file.name))[0][0], file.stat().st_size)[:10]
+    return cache.key(sort_key(Path(file.name))[0][0], file.stat().st_size)[:10]
 
 
-def find_source(name: str, also_from: Path | None = None) -> Source:
-    return find_files(name, also_from).without_by_products()
+# From a source's name, the paths that it matches and the folder that they lie in, to its files.
+Collect = Callable[[str, list[Path], Path], Source]
 
 
-def find_files(name: str, also_from: Path | None, skips_runs: bool = True) -> Source:
+def find_source(
+    name: str, also_from: Path | None = None, exclude: str | Sequence[str] | None = None
+) -> Source:
+    """Find the files of a source, without those that `exclude` matches."""
+    patterns = [exclude] if isinstance(exclude, str) else exclude or []
+    collect = functools.partial(_collect, exclude=patterns)
+    return locate(name, also_from, collect).without_by_products()
+
+
+def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
     """`also_from` is tried for a relative name: the folder in which a resumed run began."""
     if (place := Place(name)).is_http:
         return Source(str(place), (download(place),))
     if place.is_storage:
-        return _fetch(name)
+        return _fetch(name, collect)
     path = files.locate(str(place.path()))
     for base in (Path(), also_from) if also_from else (Path(),):
         found = base / path
         if found.is_file():
             return Source(name, (found,))
         if found.is_dir():
-            return _collect(name, [found], found, skips_runs)
+            return collect(name, [found], found)
         if found.exists():
             raise UserError(f"{name} is a pipe or a device. Save its text to a file first.")
         if found.is_symlink():
@@ -100,7 +122,7 @@ def find_files(name: str, also_from: Path | None, skips_runs: bool = True) -> So
             raise UserError(f"{name} is a broken link, to {target}. Fix it, or check data.path.")
         if matches := glob.glob(str(path), root_dir=base, recursive=True):
             named = remote.split_pattern(path)[0]
-            return _collect(name, [base / match for match in matches], base / named, skips_runs)
+            return collect(name, [base / match for match in matches], base / named)
     neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
     similar = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
     hint = (
@@ -111,7 +133,7 @@ def find_files(name: str, also_from: Path | None, skips_runs: bool = True) -> So
     raise UserError(f"No file or folder matches {name} (looking from {Path.cwd()}). {hint}")
 
 
-def _fetch(name: str) -> Source:
+def _fetch(name: str, collect: Collect) -> Source:
     if not (found := remote.listing(named := Place(name).path())):  # a name may hold brackets
         named, pattern = remote.split_pattern(named)
         found = remote.listing(named, pattern) if pattern else {}
@@ -123,51 +145,80 @@ def _fetch(name: str) -> Source:
     if not listed:
         raise UserError(f"No file matches {name}. Check data.path.")
     remote.fetch(listed)
-    return Source(name, (named,)) if named in listed else _collect(name, list(listed), named)
+    return Source(name, (named,)) if named in listed else collect(name, list(listed), named)
 
 
-def _is_our_output(folder: Path) -> bool:
+def is_our_output(folder: Path) -> bool:
     """A run's own files would change its text, and it could not be resumed."""
     is_run = (folder / "run.json").is_file() and (folder / "checkpoints").is_dir()
     return is_run or folder.name == LOGS or folder.absolute() == files.cache_root().absolute()
 
 
-def _collect(name: str, paths: list[Path], named: Path, skips_runs: bool = True) -> Source:
-    """`named` is the folder that the user named, in which `paths` lie."""
+def _collect(name: str, paths: list[Path], named: Path, exclude: Sequence[str]) -> Source:
+    """List `paths` as git would. They lie in `named`, the folder that the user named."""
+    # A copy of remote storage lies in the cache, where no checkout's rules apply.
+    for git in [None] if Place(name).is_storage else git_rules_for(named):
+        skipping = Skipping(named, exclude, git)
+        found, skipped = _walk(paths, named, skipping)
+        has_text = not all(FRONT_MATTER.fullmatch(file.name) for file in found)
+        if has_text or not skipped[IGNORED]:
+            break
+    if not found and skipped[EXCLUDED]:
+        raise UserError(f"data.exclude leaves no file of {name}. Check its patterns.")
+    if not found:
+        others = "broken links" if skipped[BROKEN_LINK] else "hidden ones, ignored ones and runs"
+        raise UserError(f"{name} holds no files, other than {others}. Check data.path.")
+    return Source(
+        name,
+        tuple(sorted(found, key=sort_key)),
+        left_out={why: len(of) for why, of in skipped.items() if of},
+        is_collection=True,
+        noted={why: sorted(skipped[why], key=sort_key) for why in (BROKEN_LINK, IGNORED)},
+        used_patterns=frozenset(skipping.used_patterns),
+    )
+
+
+def _walk(
+    paths: list[Path], named: Path, skipping: Skipping
+) -> tuple[set[Path], dict[str, set[Path]]]:
+    """Return the files in and below `paths`, and by the reason what is skipped."""
     found: set[Path] = set()
-    hidden: set[Path] = set()
+    skipped: dict[str, set[Path]] = defaultdict(set)
     visited: set[Path] = set()
-    broken: list[Path] = []
+    depth = len(named.parts)
 
     @functools.cache
-    def is_ours(folder: Path) -> bool:
-        is_inside = folder not in (named, folder.parent)
-        return is_inside and (_is_our_output(folder) or is_ours(folder.parent))
+    def is_open(folder: Path) -> bool:
+        """A glob may reach into a skipped folder, so each folder on the way is asked."""
+        if len(folder.parts) <= depth:
+            return True
+        return is_open(folder.parent) and not is_our_output(folder) and is_kept(folder, True)
 
-    pending = sorted(paths, key=_sort_key, reverse=True)
+    def is_kept(path: Path, is_folder: bool) -> bool:
+        if reason := skipping.reason(path.parts[depth:], is_folder):
+            skipped[reason].add(path)
+        return not reason
+
+    pending = sorted(paths, key=sort_key, reverse=True)
     while pending:
         path = pending.pop()
-        if skips_runs and is_ours(path if path.is_dir() else path.parent):
-            continue
-        if path.is_file():
-            found.add(path)
-        elif not path.exists():
-            broken.append(path)
-        elif path.is_dir() and path.resolve() not in visited:  # links may form a circle
-            visited.add(path.resolve())
-            for child in sorted(path.iterdir(), key=_sort_key, reverse=True):
-                if child.name.startswith("."):
-                    hidden.add(child)
-                else:
-                    pending.append(child)
-    if not found:
-        others = "broken links" if broken else "hidden ones and runs"
-        raise UserError(f"{name} holds no files, other than {others}. Check data.path.")
-    left_out = {why: len(of) for why, of in (("hidden", hidden), ("a broken link", broken)) if of}
-    return Source(name, tuple(sorted(found, key=_sort_key)), left_out, True, tuple(broken))
+        if path.is_dir():
+            if is_open(path) and path.resolve() not in visited:  # links may form a circle
+                visited.add(path.resolve())
+                for child in sorted(path.iterdir(), key=sort_key, reverse=True):
+                    if child.name.startswith("."):
+                        skipped[HIDDEN].add(child)
+                    else:
+                        pending.append(child)
+        elif is_open(path.parent) and is_kept(path, False):
+            if path.is_file():
+                found.add(path)
+            elif not path.exists():
+                skipped[BROKEN_LINK].add(path)
+    return found, skipped
 
 
-def _sort_key(path: Path) -> list[tuple[str, bytes]]:
+def sort_key(path: Path) -> list[tuple[str, bytes]]:
     """By code point, whatever the locale, the separator, or how the system stores accents."""
     names = [os.fsencode(part) for part in path.parts]
     return [(unicodedata.normalize("NFC", raw.decode("utf-8", "replace")), raw) for raw in names]

@@ -1,243 +1,217 @@
-"""Dividing a source between training, validation and test, before any tokenizing."""
+"""Dividing each source between training, validation and test, before any tokenizing."""
 
-import random
-import re
-import struct
-from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+import sqlite3
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
-from itertools import groupby
-from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from steadygpt.data.documents import Pieces
-from steadygpt.data.settings import PARTS, Part, TextSettings
-from steadygpt.data.spool import Document, Span, Spool, read_rows
+from steadygpt.data.links import IN_TRAINING, Leader, Links
+from steadygpt.data.settings import HELD_OUT, PARTS, Part, TextSettings
+from steadygpt.data.split_source import SplitSource
+from steadygpt.data.spool import BUCKETS, Document, Span, Spool
+from steadygpt.data.unlikeness import UNLIKE, unlikeness
 from steadygpt.errors import UserError
 
 # With fewer, one document is too coarse a step to come near the share that was asked for.
 MIN_DOCUMENTS_FOR_AUTO = 20
-BUCKETS = 1 << 16
-TURNS, SHORTEST_TURN = (10, 100), 256  # of an interleaved split: how many, and their bytes
-PASSAGES, FEWEST_PASSAGES, PASSAGE_BYTES = 1024, 4, 64  # that are compared with the rest
-FEWEST_LINES = 20
-UNLIKE = 0.12  # other plays by one author give up to 0.08, and a licence 0.17 or more
-_TRIPLE = re.compile(rb"(?=(...))", re.DOTALL)
-_LINE_START = re.compile(rb"\n([^\n][\x80-\xbf]*)")
-SAMPLED_BYTES = 1 << 13  # in one passage
-_CONTINUATION = bytes(range(0x80, 0xC0))
+TURNS = (10, 100)  # the fewest and the most of an interleaved split
+SHORTEST_TURN_BYTES = 256
 FAIR_SHARES = (2 / 3, 3 / 2)  # of the share that was asked for
-_KEPT = struct.Struct("<QQQ")  # a document's number, and a span of it
+
+Placed = dict[Part, list[Span]]  # what each part has of one document
 
 
-class SplitSource:
-    """The parts lie in turn between bounds: byte offsets, or whole documents' hash buckets."""
+@dataclass
+class ByDocument:
+    """Whole documents are held out, by their hash buckets."""
 
-    def __init__(
-        self, spool: Spool, settings: TextSettings, parts: Collection[Part] = PARTS
-    ) -> None:
-        """The text is divided between `parts`: training and any others, or one held-out part."""
-        self.spool, self.parts = spool, parts
-        self.notices: list[str] = []
-        self.unlikeness = 0.0
-        self._most_bytes = settings.max_train_bytes
-        self._kept: dict[Part, Path] = {}
-        self.sizes: dict[Part, int] = {}  # in bytes, of the parts that `keep` has been given
-        val, test = settings.fractions(parts)
-        has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
-        by_documents = settings.split == "documents" or (settings.split == "auto" and has_many)
-        if len(parts) == 1 or not (val or test) or not spool.documents:
-            first = min(map(PARTS.index, parts))
-            self.method, self._bounds = "none", [0] * (first + 1) + [spool.bytes] * (3 - first)
-        elif spool.has_chats or by_documents:
-            self.method, self._bounds = "documents", self._bucket_bounds(val, test)
-            if settings.split in ("cut", "interleaved"):
-                self.notices.append(
-                    f"{spool.source.name}: chats are held out whole, so data.split has no effect."
-                )
-        elif settings.split == "interleaved":
-            self.method, self._bounds = "interleaved", self._interleave(val, test)
-        else:
-            cuts = [spool.byte_offset(int(spool.chars * (1 - held))) for held in (val + test, test)]
-            self.method, self._bounds = "cut", [0, *cuts, spool.bytes]
-            self.unlikeness = max(map(self._unlikeness, cuts, [cuts[1], spool.bytes]))
-        if self.unlikeness > UNLIKE and spool.reader.guards_split:
-            name = spool.source.name
-            notice = f"{name}: its end is unlike the rest, as an index or a sorted list is"
-            if settings.split == "auto":
-                self.method, self._bounds = "interleaved", self._interleave(val, test)
-                self.notices.append(f"{notice}, so passages from all through it are held out.")
-                self.unlikeness = 0.0
-            else:
-                self.notices.append(f"{notice}, and data.split cut holds out that end.")
+    held_out: dict[int, Part]
 
-    def _interleave(self, val: Fraction, test: Fraction) -> list[int]:
-        """The parts take turns through the whole text, at line ends where those are near."""
-        size, held = self.spool.bytes, self.spool.bytes * (val or test)
-        rounds = int(np.clip(held // SHORTEST_TURN, *TURNS))
-        bounds = [0]
-        for number in range(rounds):
-            for share in (1 - val - test, 1 - test, 1):
-                offset = int(size * (number + share) / rounds)
-                line_end = self.spool.bytes_at(offset, int(held / rounds)).find(b"\n")
-                bounds.append(max(bounds[-1], self.whole_character(offset + line_end + 1)))
-        return bounds
+    def place(self, document: Document | Leader) -> Placed:
+        return {self.held_out.get(document.bucket, "train"): [(document.start, document.end)]}
 
-    def _bucket_bounds(self, val: Fraction, test: Fraction) -> list[int]:
-        """Bounds that give each part as near to its share of the characters as they can.
 
-        Chats count one each: a long one is cut to the context, so its size is not its worth.
-        """
-        sizes = np.zeros(BUCKETS, np.int64)
-        for document in self.spool.index():
-            sizes[document.bucket] += 1 if self.spool.has_chats else document.chars
-        used = np.flatnonzero(sizes)
-        if len(used) < 1 + bool(val) + bool(test):
-            raise UserError(
-                f"{self.spool.source.name} has {len(used)} distinct document(s), too few to give "
-                f"each part its own. Set {self._alternative}, or add documents."
+@dataclass
+class ByOffset:
+    """The three parts take turns between these byte offsets."""
+
+    bounds: list[int]
+
+    def place(self, document: Document | Leader) -> Placed:
+        placed: Placed = {}
+        start = document.start
+        while start < document.end:
+            turn = bisect_right(self.bounds, start) - 1
+            end = min(self.bounds[turn + 1], document.end)
+            placed.setdefault(PARTS[turn % len(PARTS)], []).append((start, end))
+            start = end
+        return placed
+
+
+Rule = ByDocument | ByOffset
+
+
+def divide_text(
+    splits: list[SplitSource], settings: TextSettings, database: sqlite3.Connection
+) -> None:
+    """Give every document to the parts. Linked ones go to the same, and none is dropped."""
+    for split in splits:
+        if split.is_named:
+            (part,) = split.parts
+            with split.writing() as add:
+                for document in split.spool.index():
+                    add(part, [(document.start, document.end)])
+    ours = [split for split in splits if not split.is_named]
+    links = Links(ours, database)
+    rules = [_choose_rule(split, settings, links, source) for source, split in enumerate(ours)]
+    for source, split in enumerate(ours):
+        with split.writing() as add:
+            for document, leader in links.documents(source):
+                if leader:
+                    placed = _like_leader(split.spool, document, leader, rules)
+                else:
+                    placed = rules[source].place(document)
+                for part, spans in placed.items():
+                    add(part, spans)
+        split.sample_training(settings.max_train_bytes)
+    _require_held_out_documents(splits, settings)
+
+
+def _like_leader(spool: Spool, document: Document, leader: Leader, rules: list[Rule]) -> Placed:
+    """Place a document with its leader. If a cut runs through that, it runs through both."""
+    whole = [(document.start, document.end)]
+    if leader.source == IN_TRAINING:
+        return {"train": whole}
+    placed = rules[leader.source].place(leader)
+    if len(placed) == 1:
+        return dict.fromkeys(placed, whole)
+
+    def own_offset(offset: int) -> int:
+        share = Fraction(offset - leader.start, leader.end - leader.start)
+        return spool.whole_character(document.start + int(share * (document.end - document.start)))
+
+    return {
+        part: [(own_offset(start), own_offset(end)) for start, end in spans]
+        for part, spans in placed.items()
+    }
+
+
+def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, source: int) -> Rule:
+    spool = split.spool
+    val, test = settings.fractions(split.parts)
+    if not (val or test) or not spool.documents:
+        return ByDocument({})
+
+    has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
+    if spool.has_chats or settings.split == "documents" or (settings.split == "auto" and has_many):
+        split.method = "documents"
+        if settings.split in ("cut", "interleaved"):
+            split.notices.append(
+                f"{spool.source.name}: chats are held out whole, so data.split has no effect."
             )
-        before = np.concatenate([[0], np.cumsum(sizes[used])]) / sizes.sum()
+        return _choose_documents(split, links.leaders(source), {"test": test, "val": val})
 
-        def nearest(share: Fraction, lowest: int, highest: int) -> int:
-            return int(np.clip(np.abs(before - float(share)).argmin(), lowest, highest))
+    if settings.split != "interleaved":
+        chars = sum(document.chars * members for document, members in links.leaders(source))
+        val_start = _offset_of(spool, links.leaders(source), int(chars * (1 - val - test)))
+        test_start = _offset_of(spool, links.leaders(source), int(chars * (1 - test)))
+        gap = unlikeness(spool, val_start, test_start)
+        notice = f"{spool.source.name}: its end is unlike the rest, as an index or a sorted list is"
+        if gap <= UNLIKE or settings.split == "cut":
+            split.method = "cut"
+            split.unlikeness = gap
+            if gap > UNLIKE:
+                split.notices.append(f"{notice}, and data.split cut holds out that end.")
+            return ByOffset([0, val_start, test_start, spool.bytes])
+        split.notices.append(f"{notice}, so passages from all through it are held out.")
+    split.method = "interleaved"
+    return ByOffset(interleaved_bounds(spool, val, test))
 
-        test_start = nearest(1 - test, 1 + bool(val), len(used) - bool(test))
-        val_start = nearest(1 - test - val, 1, test_start - 1) if val else test_start
-        self._note_if_far("val_fraction", val, before[test_start] - before[val_start])
-        self._note_if_far("test_fraction", test, 1 - before[test_start])
-        buckets = [*used.tolist(), BUCKETS]
-        return [0, buckets[val_start], buckets[test_start], BUCKETS]
 
-    def _note_if_far(self, setting: str, asked: Fraction, share: float) -> None:
-        if asked and not FAIR_SHARES[0] <= share / float(asked) <= FAIR_SHARES[1]:
-            self.notices.append(
-                f"{self.spool.source.name}: data.{setting} is {float(asked):g}, but the nearest "
-                f"that whole documents come is {share:.2g}. Set {self._alternative}, or try "
+def _offset_of(spool: Spool, leaders: Iterable[tuple[Document, int]], chars: int) -> int:
+    """Return the byte offset after so many characters. A leader's count for its whole group."""
+    for document, members in leaders:
+        if chars < document.chars * members:
+            return spool.byte_offset(chars // members, document.start)
+        chars -= document.chars * members
+    return spool.bytes
+
+
+def interleaved_bounds(spool: Spool, val: Fraction, test: Fraction) -> list[int]:
+    """Let the parts take turns through the whole text, at line ends where those are near."""
+    held_bytes = spool.bytes * (val or test)
+    rounds = int(np.clip(held_bytes // SHORTEST_TURN_BYTES, *TURNS))
+    bounds = [0]
+    for number in range(rounds):
+        for share in (1 - val - test, 1 - test, 1):
+            offset = int(spool.bytes * (number + share) / rounds)
+            line_end = spool.bytes_at(offset, int(held_bytes / rounds)).find(b"\n")
+            bounds.append(max(bounds[-1], spool.whole_character(offset + line_end + 1)))
+    return bounds
+
+
+def _choose_documents(
+    split: SplitSource, leaders: Iterable[tuple[Document, int]], shares: dict[Part, Fraction]
+) -> ByDocument:
+    """Fill each held-out part as near to its share of the characters as whole groups come.
+
+    Chats count one each: a long one is cut to the context, so its size is not its worth.
+    """
+    spool = split.spool
+    sizes = np.zeros(BUCKETS, np.int64)
+    for document, members in leaders:
+        sizes[document.bucket] += members * (1 if spool.has_chats else document.chars)
+    wanted = {part: share for part, share in shares.items() if share}
+    by_size = sorted(np.flatnonzero(sizes).tolist(), key=sizes.__getitem__)
+    if len(by_size) <= len(wanted):
+        if by_size:
+            split.notices.append(f"{spool.source.name}: it has too few documents to hold any out.")
+        return ByDocument({})
+
+    held_out: dict[int, Part] = {}
+    total = int(sizes.sum())
+    for_training = max(by_size, key=sizes.__getitem__)
+    by_size.remove(for_training)
+    for done, (part, share) in enumerate(wanted.items(), 1):
+        later_parts = len(wanted) - done  # for each of which a small group is kept back
+        free = [bucket for bucket in by_size if bucket not in held_out][later_parts:]
+        chosen = _fill(sorted(free, reverse=True), sizes, share * total) or free[:1]
+        held_out |= dict.fromkeys(chosen, part)
+    for part, share in reversed(wanted.items()):
+        reached = sum(sizes[bucket] for bucket, its in held_out.items() if its == part) / total
+        if not FAIR_SHARES[0] <= reached / float(share) <= FAIR_SHARES[1]:
+            split.notices.append(
+                f"{spool.source.name}: data.{part}_fraction is {float(share):g}, but the nearest "
+                f"that whole documents come is {reached:.2g}. Set {_other_way(spool)}, or try "
                 "another data.split_seed."
             )
-
-    @property
-    def _alternative(self) -> str:
-        return "data.val_path" if self.spool.has_chats else "data.split to cut"
-
-    def spans(self, part: Part) -> Iterator[list[Span]]:
-        """For each document, what the part has of it."""
-        if part not in self._kept:
-            yield from (spans for _, spans in self.documents(part))
-            return
-        for _, rows in groupby(read_rows(self._kept[part], _KEPT), lambda row: row[0]):
-            yield [(start, end) for _, start, end in rows]
-
-    def documents(self, part: Part) -> Iterator[tuple[Document, list[Span]]]:
-        """As they were divided, whatever has been taken out since."""
-        whole = self._whole_spans(part)
-        return self._sampled(whole) if part == "train" and self.train_share < 1 else whole
-
-    def keep(self, part: Part, documents: Iterable[list[Span]]) -> None:
-        """From now on the part has only these spans. They may be worked out from those it has."""
-        partial, size = self.spool.path.with_suffix(".partial"), 0
-        with partial.open("wb") as file:
-            for number, spans in enumerate(documents):
-                for start, end in spans:
-                    file.write(_KEPT.pack(number, start, end))
-                    size += end - start
-        self._kept[part] = partial.replace(partial.with_suffix(f".{part}"))
-        self.sizes[part] = size
-
-    def is_undivided(self, document: Document) -> bool:
-        turn = bisect_right(self._bounds, document.start)
-        return self.method == "documents" or turn == bisect_left(self._bounds, document.end)
-
-    @cached_property
-    def train_share(self) -> float:
-        """How much of the training set `max_train_bytes` leaves."""
-        if not self._most_bytes:
-            return 1.0
-        size = sum(end - start for _, spans in self._whole_spans("train") for start, end in spans)
-        return min(1.0, self._most_bytes / max(1, size))
-
-    def _sampled(
-        self, documents: Iterator[tuple[Document, list[Span]]]
-    ) -> Iterator[tuple[Document, list[Span]]]:
-        """Passages from all through them. A short document is one passage, and so is a chat."""
-        allowance = 0.0
-        for document, spans in documents:
-            kept = []
-            for start, end in spans:
-                passage = end - start if self.spool.has_chats else SAMPLED_BYTES
-                for low in range(start, end, passage):
-                    high = min(low + passage, end)
-                    if allowance >= 0:
-                        allowance -= high - low
-                        first = low if low == start else self.whole_character(low)
-                        kept.append((first, high if high == end else self.whole_character(high)))
-                    allowance += self.train_share * (high - low)
-            if kept:
-                yield document, kept
-
-    def whole_character(self, offset: int) -> int:
-        """The offset, or if that is inside a character, the next character's."""
-        after = self.spool.bytes_at(offset, 4)
-        return offset + len(after) - len(after.lstrip(_CONTINUATION))
-
-    def _whole_spans(self, part: Part) -> Iterator[tuple[Document, list[Span]]]:
-        first = PARTS.index(part)
-        turns = zip(self._bounds[first::3], self._bounds[first + 1 :: 3], strict=False)
-        ranges = [(low, high) for low, high in turns if low < high]
-        for document in self.spool.index() if ranges else ():
-            if self.method == "documents":
-                if ranges[0][0] <= document.bucket < ranges[0][1]:
-                    yield document, [(document.start, document.end)]
-            elif spans := [
-                (max(document.start, low), min(document.end, high))
-                for low, high in ranges
-                if document.start < high and document.end > low
-            ]:
-                yield document, spans
-
-    def read(self, part: Part) -> Pieces:
-        return self.spool.read(self.spans(part))
-
-    def _unlikeness(self, start: int, end: int) -> float:
-        """How far a cut's held-out end is from the rest, beyond chance: 0 is alike and 1 disjoint.
-
-        It is the Jensen-Shannon divergence of their runs of three bytes, or if that is larger a
-        quarter of the divergence of their lines' first characters, which give a sorted list away.
-        """
-        val = self._passages(start, end, PASSAGES)
-        train = self._passages(0, self._bounds[1], 2 * len(val))
-        if len(val) < FEWEST_PASSAGES or len(train) < 2 * len(val):
-            return 0.0
-        runs = [Counter(_matches(_TRIPLE, each)) for each in (val, train[::2], train[1::2])]
-        gap = _divergence(runs[0], runs[1]) - _divergence(runs[2], runs[1])
-        held = _matches(_LINE_START, val)
-        rest = _matches(_LINE_START, self._passages(0, self._bounds[1], 8 * len(val)))
-        if not FEWEST_LINES <= len(held) <= len(rest) / 2:
-            return gap
-        random.Random(0).shuffle(rest)
-        chance, others = Counter(rest[: len(held)]), Counter(rest[len(held) :])
-        return max(gap, (_divergence(Counter(held), others) - _divergence(chance, others)) / 4)
-
-    def _passages(self, start: int, end: int, most: int) -> list[bytes]:
-        count = min(most, (end - start) // PASSAGE_BYTES)
-        passages = []
-        with self.spool.open() as file:
-            for number in range(count):
-                file.seek(start + (end - start) * number // count)
-                passages.append(file.read(PASSAGE_BYTES))
-        return passages
+    return ByDocument(held_out)
 
 
-def _matches(pattern: re.Pattern[bytes], passages: list[bytes]) -> list[bytes]:
-    return [each for passage in passages for each in pattern.findall(passage)]
+def _fill(buckets: list[int], sizes: NDArray[np.int64], room: Fraction) -> list[int]:
+    """Take each bucket in turn that brings the total nearer to `room`."""
+    chosen = []
+    twice_left = int(2 * room)
+    for bucket, size in zip(buckets, sizes[buckets].tolist(), strict=True):
+        if size <= twice_left:
+            chosen.append(bucket)
+            twice_left -= 2 * size
+    return chosen
 
 
-def _divergence(first: Counter[bytes], second: Counter[bytes]) -> float:
-    found = list(first | second)
-    counts = np.array([[first[each] for each in found], [second[each] for each in found]])
-    shares = counts / counts.sum(1, keepdims=True)
-    return float((shares * np.log2((shares + 1e-30) / shares.mean(0))).sum() / 2)
+def _other_way(spool: Spool) -> str:
+    return "data.val_path" if spool.has_chats else "data.split to cut"
+
+
+def _require_held_out_documents(splits: list[SplitSource], settings: TextSettings) -> None:
+    for split in splits:
+        for part, share in zip(HELD_OUT, settings.fractions(split.parts), strict=True):
+            if share and split.method == "documents" and not any(s.sizes[part] for s in splits):
+                raise UserError(
+                    f"{split.spool.source.name} has too few distinct documents to give each part "
+                    f"its own. Set {_other_way(split.spool)}, or add documents."
+                )

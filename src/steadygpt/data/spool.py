@@ -6,7 +6,7 @@ import re
 import sqlite3
 import struct
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -15,8 +15,9 @@ from rensa import RMinHash
 
 from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import BLOCK, NotText
-from steadygpt.data.documents import END, Pieces, read_documents
-from steadygpt.data.reader import Reader
+from steadygpt.data.documents import END, Inspect, Pieces, Select, inspect_file
+from steadygpt.data.equality import key_of, key_of_blocks
+from steadygpt.data.records import SPLIT_COLUMN
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.sources import Source
 from steadygpt.errors import UserError
@@ -45,6 +46,7 @@ class Cleaner:
 
     def __init__(self, settings: TextSettings, scratch: Path) -> None:
         self.settings = settings
+        (scratch / "seen.sqlite").unlink(missing_ok=True)  # of an earlier reading
         self._seen = sqlite3.connect(scratch / "seen.sqlite")
         self._seen.executescript(
             """
@@ -120,9 +122,11 @@ class Document(NamedTuple):
     start: int
     end: int
     chars: int
-    bucket: int  # a 16-bit hash of the seed and the text, so equal documents share a part
+    bucket: int  # a hash of the seed and the text, by which it may be held out
 
 
+BUCKETS = 1 << 16
+_CONTINUATION = bytes(range(0x80, 0xC0))
 _DOCUMENT = struct.Struct("<QQQH")
 
 
@@ -140,12 +144,17 @@ class Spool:
         stated: Format,
         cleaner: Cleaner,
         path: Path,
-        reader: Reader | None = None,
+        select: Select | None = None,
+        inspect: Inspect = inspect_file,
     ) -> None:
-        self.source, self.path, self.reader = source, path, reader or Reader()
+        self.source = source
+        self.path = path
+        self._select = select
+        self._inspect = inspect
+        self.files: set[Path] = set()  # that were read
         self.formats: set[str] = set()  # that its files were read as
-        self.documents = self.chars = self.bytes = self.files = 0
-        self.has_chats = self.is_one_text = False
+        self.documents = self.chars = self.bytes = 0
+        self.has_chats = self.has_plain_text = self.is_one_text = False
         self.dropped: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
         # What was inferred or mended, and in which files.
@@ -160,7 +169,7 @@ class Spool:
                 try:
                     pieces = self._read(file, settings, stated)
                     self._add(pieces, text, index, cleaner, settings.split_seed)
-                    self.files += 1
+                    self.files.add(file)
                 except NotText as error:
                     if not source.is_collection:
                         raise
@@ -176,8 +185,8 @@ class Spool:
                 self._notes[what].append(label)
 
         try:
-            how = self.reader.inspect(file, label, settings, stated, note)
-            yield from read_documents(file, label, how, note)
+            how = self._inspect(file, label, settings, stated, note)
+            yield from how.documents(file, label, note, self._select)
             self.formats.add(how.kind)
             self.is_one_text = how.is_one_text and len(self.source.files) == 1
         except PermissionError:
@@ -209,6 +218,7 @@ class Spool:
                     hashed = hashlib.sha256(f"{seed} {chat.pair_prompt!a}".encode()).digest()
                 bucket = int.from_bytes(hashed[:2])
                 index.write(_DOCUMENT.pack(self.bytes, self.bytes + length, chars, bucket))
+                self.has_plain_text |= not chat
                 self.documents += 1
                 self.chars += chars
                 self.bytes += length
@@ -246,6 +256,32 @@ class Spool:
     def index(self) -> Iterator[Document]:
         return map(Document._make, read_rows(self._index_path, _DOCUMENT))
 
+    def keys(self, key_of_chat: Callable[[Chat], bytes]) -> Iterator[tuple[Document, bytes]]:
+        """Yield each document with a digest that equal ones share, or with its chat's key."""
+        with self.open() as file:
+            for document in self.index():
+                file.seek(document.start)
+                size = document.end - document.start
+                if self.has_chats or size <= BLOCK:
+                    text = file.read(size).decode()
+                    chat = self.has_chats and Chat.in_document(text)
+                    yield document, key_of_chat(chat) if chat else key_of(text)
+                else:
+                    blocks = (file.read(min(BLOCK, size - at)) for at in range(0, size, BLOCK))
+                    yield document, key_of_blocks(blocks)
+
+    def keep_only(self, documents: Iterable[Document], reason: str) -> None:
+        """Drop the other documents from the index. Their text stays where it is."""
+        draft = self._index_path.with_suffix(".index_draft")
+        kept = 0
+        with draft.open("wb") as index:
+            for document in documents:
+                index.write(_DOCUMENT.pack(*document))
+                kept += 1
+        draft.replace(self._index_path)
+        self.dropped += Counter({reason: self.documents - kept})
+        self.documents = kept
+
     def read(self, documents: Iterable[Iterable[Span]]) -> Pieces:
         decoder = codecs.getincrementaldecoder("utf-8")()
         with self.open() as file:
@@ -261,9 +297,15 @@ class Spool:
             file.seek(start)
             return file.read(max(0, min(count, self.bytes - start)))
 
-    def byte_offset(self, char_offset: int) -> int:
-        offset = 0
-        for piece in filter(None, self.read([[(0, self.bytes)]])):
+    def whole_character(self, offset: int) -> int:
+        """Return the offset, or if that is inside a character, the next character's."""
+        after = self.bytes_at(offset, 4)
+        return offset + len(after) - len(after.lstrip(_CONTINUATION))
+
+    def byte_offset(self, char_offset: int, start: int = 0) -> int:
+        """Return the byte offset that lies so many characters after the byte offset `start`."""
+        offset = start
+        for piece in filter(None, self.read([[(start, self.bytes)]])):
             if char_offset <= len(piece):
                 return offset + len(piece[:char_offset].encode())
             offset += len(piece.encode())
@@ -279,8 +321,12 @@ def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data."
         notices.append(f"No effect, since {why}: {prefix}text_field.")
     if settings.chats and "chats" not in kinds:
         notices.append(f"No effect, since no record is a chat: {prefix}chats.")
-    for name in ("ignore_fields", "special_tokens"):
-        if getattr(settings, name) and "chats" not in kinds:
+    for_chats = {
+        "ignore_fields": {*map(str.lower, settings.ignore_fields or ())} - {SPLIT_COLUMN},
+        "special_tokens": settings.special_tokens,
+    }
+    for name, value in for_chats.items():
+        if value and "chats" not in kinds:
             notices.append(f"No effect, since no record is a chat: {prefix}{name}.")
     changed = [name for name in _FOR_TEXT if getattr(settings, name) != getattr(TextSettings, name)]
     if changed and "tokens" in kinds:

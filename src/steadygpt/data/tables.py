@@ -89,13 +89,7 @@ def _has_text(row: list[str]) -> bool:
 
 
 def table_records(
-    file: TextIO,
-    label: str,
-    table: Table,
-    field: str,
-    settings: TextSettings,
-    is_strict: bool,
-    note: Note,
+    file: TextIO, label: str, table: Table, field: str, settings: TextSettings, note: Note
 ) -> Records:
     if field not in table.columns and (settings.is_field_stated or not table.columns):
         raise UserError(f"{label}: {no_such_field(field, table.columns)}")
@@ -104,7 +98,7 @@ def table_records(
             raise UserError(f"{label}: two columns are called {name!r}. Rename one.")
     options: dict[str, Any] = {"delimiter": table.delimiter, "strict": True}
     if table.delimiter == "\t" and (
-        (is_strict and _has_bare_quotes(file, len(table.header))) or not _parses(file, options)
+        _has_bare_quotes(file, len(table.header)) or not parses(file, options)
     ):
         options["quoting"] = csv.QUOTE_NONE  # as programs write TSV, unlike spreadsheets
         note("its quotation marks are read as text, since they do not enclose cells")
@@ -125,11 +119,10 @@ def table_records(
         for row in reader:
             if _has_text(row[len(columns) :]):
                 raise csv.Error(f"it has {len(row)} cells, and the header has {len(columns)}")
-            if _has_text(row) and not (len(row) > 1 and _is_header(row, columns)):
+            if _has_text(row) and not (len(row) > 1 and is_header(row, columns)):
                 if len(row) < len(columns):
                     # Words in a row that stops before its text are the rest of the row above.
-                    is_cut = field not in columns[: len(row)] and PROSE.search(row[0])
-                    if is_cut and is_strict:
+                    if field not in columns[: len(row)] and PROSE.search(row[0]):
                         raise csv.Error(f"it has {len(row)} of the header's {len(columns)} cells")
                     row += [""] * len(columns)
                 yield f"{label}, line {line}", dict(zip(columns, row, strict=False))
@@ -142,7 +135,7 @@ def table_records(
         ) from None
 
 
-def _is_header(row: list[str], columns: list[str]) -> bool:
+def is_header(row: list[str], columns: list[str]) -> bool:
     """Joining files repeats it."""
     return row[-1].strip() == columns[-1] and _names(row) == columns
 
@@ -161,7 +154,7 @@ def _has_bare_quotes(file: TextIO, columns: int) -> bool:
     return widths == {columns}
 
 
-def _parses(file: TextIO, options: dict[str, Any]) -> bool:
+def parses(file: TextIO, options: dict[str, Any]) -> bool:
     try:
         return all(True for _ in csv.reader(lines_of(file), **options))
     except csv.Error:

@@ -52,8 +52,14 @@ class TextOnDisk(LightningDataModule):
         self._stated = {name for name, value in stated.items() if value is not None}
         reading = {each.name: getattr(settings, each.name) for each in fields(ReadingSettings)}
         reading["strip_gutenberg"] = settings.strip_gutenberg is not False
-        sources: Any = map(_listed, (settings.path, settings.val_path or [], settings.format))
-        self.text = TextSettings(*sources, **reading)
+        formats: Any = _listed(settings.format)
+        self.text = TextSettings(
+            paths=_listed(settings.path),
+            val_paths=_listed(settings.val_path or []),
+            test_paths=_listed(settings.test_path or []),
+            formats=formats,
+            **reading,
+        )
         self.shift_windows = settings.shift_windows is not False
         changes = settings.weight_changes or {}
         self.weight_changes = {int(step): weights for step, weights in changes.items()}
@@ -148,7 +154,7 @@ class TextOnDisk(LightningDataModule):
         stated = self.text, tokenizer, self.settings.bpe_vocab_size, also_from
         prepare = partial(prepare_corpus, *stated, conventions=self.conventions)
         with stopwatch.during("tokenizing"):
-            *likelier, last = readers_of(self.resumed)
+            *likelier, last = readers_of(self.resumed, self.text)
             card = self.resumed.get("data") or {}
             for reader in likelier:
                 with suppress(UserError):
@@ -165,7 +171,7 @@ class TextOnDisk(LightningDataModule):
         try:
             for path in self.text.paths:
                 if Place(path).is_local:
-                    find_source(path, None)
+                    find_source(path, exclude=self.text.exclude)
         except UserError:
             if self.tokenizer_name == "char":
                 raise
@@ -217,7 +223,7 @@ class TextOnDisk(LightningDataModule):
     def window_order(self, weights: list[float] | None = None) -> WindowOrder:
         """In the text's order. Refuses a source that is too short."""
         weights = weights or self.settings.weights
-        sources = [source for source in self.corpus.card.sources if not source.validation_only]
+        sources = [source for source in self.corpus.card.sources if source.is_for_training]
         tokens = [source.parts["train"].tokens for source in sources]
         chats: Collection[int] = ()
         if windows_of_chats := self.corpus.chat_windows("train", self.context_length):
@@ -292,7 +298,7 @@ class TextOnDisk(LightningDataModule):
         if part == "test" and not (self.text.test_fraction or self.corpus.held[part]):
             raise UserError(
                 "This run holds out no test set. Train with --data.test_fraction 0.05, "
-                "or with a file named like test.txt among the others, or use validate."
+                "name one with --data.test_path, or use validate."
             )
         self._require_answers(part)
         if (count := self.corpus.card.parts[part].tokens) < 2:

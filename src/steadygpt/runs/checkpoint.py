@@ -22,6 +22,7 @@ from steadygpt.model.lora import Lora, merged
 from steadygpt.model.probe import Probe
 from steadygpt.runs import shards
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.kept_code import how_to_restore
 from steadygpt.runs.layout import SET_ASIDE, SHARDS, step_in_name
 from steadygpt.runs.migrate import migrate_checkpoint
 from steadygpt.runs.record import read_record, refuse_newer_format
@@ -29,7 +30,7 @@ from steadygpt.support import display
 from steadygpt.support.files import atomic_copy, link_or_copy
 from steadygpt.support.places import is_copy
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 OUR_KEY = "steadygpt"  # what we add to Lightning's checkpoint lies under this one key
 TOP_K_STATE = "top_k"
 EARLY_STOPPING_STATE = "early_stopping"
@@ -53,6 +54,7 @@ class Extras(TypedDict, total=False):
     lora: dict[str, Any] | None  # its tensors lie beside the frozen ones: lora_a, lora_b, lora_rows
     probe: dict[str, Any] | None  # see model/probe.py
     code: str | None  # a hash of the files of the user's classes
+    kept_code: dict[str, str | None]  # the names of the `core` and `own` copies; see kept_code.py
     # Where tensors lie apart: the `folder`, and the `shape` and `chunks` of each of the `tensors`,
     # whose own place holds {"in_shards": KEY}. For LoRA's frozen weights, `frozen_in` is its path.
     shards: dict[str, Any]
@@ -153,8 +155,8 @@ class Checkpoint:
         if unknown := shape.keys() - {field.name for field in fields(Architecture)}:
             raise UserError(
                 f"The network here is not the one of {self.name}: it has no setting "
-                f"{min(unknown)}. Use the source that it was trained with, whose core is in the "
-                "run's folder `code`."
+                f"{min(unknown)}. Use the source that it was trained with.\n"
+                f"{how_to_restore(self.ours, RunFolder.holding(self.path))}"
             )
         return Architecture(**shape)
 

@@ -12,7 +12,6 @@ from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.engine import distributed
@@ -20,13 +19,15 @@ from steadygpt.engine.callbacks import Order
 from steadygpt.engine.distributed import local_shard
 from steadygpt.engine.loop import stated_limits
 from steadygpt.engine.overrides import is_stock_module, overrides
+from steadygpt.engine.seeding import keeping_random_state
 from steadygpt.engine.state import state_of
 from steadygpt.engine.text import text_of, tokenizer_of
 from steadygpt.errors import Diverged
 from steadygpt.model.lora import Lora, has_adapters
-from steadygpt.model.probe import Probe, another_model, forward_of, rounding_of
+from steadygpt.model.probe import Probe, forward_of, rounding_of
 from steadygpt.model.protocol import shape_of
 from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, Extras
+from steadygpt.runs.kept_code import another_model
 from steadygpt.support import display
 from steadygpt.support.places import scrubbed
 
@@ -55,12 +56,14 @@ class Description(Callback):
         is_unedited = self._code is not None and ours.get("code") == self._code
         if ours.get("probe") and not (is_unedited and _may_have_state(pl_module)):
             self._expected = Probe(**ours["probe"])
+            self._kept_code = {"kept_code": ours.get("kept_code")}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The weights are loaded, and on their device."""
         probe, self._expected = self._expected, None
         if probe and distributed.in_any(not probe.accepts_network(pl_module)):
-            refusal = another_model(display.short(Path(str(trainer.ckpt_path))))
+            path = Path(str(trainer.ckpt_path))
+            refusal = another_model(display.short(path), self._kept_code, path)
             refusal.agreed = True
             raise refusal
 
@@ -117,12 +120,9 @@ def _probe_of(module: LightningModule) -> Probe | None:
     def take() -> Probe:
         return Probe.take(forward, sizes.vocab_size, sizes.context_length, rounding_of(module), end)
 
-    if is_stock_module(module):
-        return take()
-    device = module.device
-    others = {} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
-    with suppress(Exception), torch.random.fork_rng(**others or {"devices": []}):
-        return probe if (probe := take()).accepts(forward) else None
+    with suppress(Exception), keeping_random_state(module.device):  # a check never fails a run
+        probe = take()
+        return probe if is_stock_module(module) or probe.accepts(forward) else None
     return None
 
 
