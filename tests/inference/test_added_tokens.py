@@ -42,6 +42,7 @@ def test_an_added_token_has_its_own_text_and_bytes():
     assert tokenizer.token_texts[-len(WORDS) :] == WORDS
 
 
+@pytest.mark.slow
 def test_exports_read_and_write_added_tokens_as_we_do(project):
     train_with(project, WORDS)
     ids = load(project.run()).tokenizer.encode(TEXT)

@@ -2,15 +2,20 @@
 
 import re
 import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import gguf
+import httpx
 import pytest
 import torch
 
 from steadygpt import load
 from steadygpt.inference import export_score
-from tests.helpers import ROOT, STORY, peer
+from tests.helpers import ROOT, STORY, peer, unavailable
 from tests.inference.conftest import WITH_QWEN2, loss_in_windows, stated_loss
 from tests.tuning.conftest import bases, transformers, tuned, tuning  # noqa: F401
 
@@ -57,6 +62,47 @@ def test_a_gguf_file_holds_its_own_score(steady, trained, shape):
     assert losses["f32"] == pytest.approx(exact, abs=1e-4)
     assert losses["q8_0"] != losses["f32"]
     assert losses == pytest.approx(dict.fromkeys(losses, exact), abs=0.05)
+
+
+@contextmanager
+def llama_server(file):
+    """Yields a client of llama.cpp's server, on loopback."""
+    if not shutil.which("llama-server"):
+        unavailable("llama.cpp's llama-server is not on the PATH")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", port, "-t", "1"]
+    with (
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+    ):
+        try:
+            for _ in range(600):
+                with suppress(httpx.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.1)
+            yield client
+        finally:
+            server.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "dtype"), [("gpt2", "f16"), ("modern", "q8_0")])
+def test_a_gguf_files_score_is_the_one_that_llama_cpp_finds(project, architecture, dtype):
+    sizes = "--model.emb_dim=32", "--data.context_length=128"  # one window holds the 101 tokens
+    project.fit(f"--model.architecture={architecture}", *sizes).ok()
+    said = export(project.steady, project.run(), "gguf", dtype).ok().out
+    tokens = list(project.text.read_bytes()[909:])
+    # The probabilities are those before the bias, which only makes it write a whole character.
+    options = {"n_predict": 1, "n_probs": 257, "temperature": 0, "logit_bias": [[ord("a"), 1000]]}
+    nats = []
+    with llama_server("out") as client:
+        for end in range(1, len(tokens)):
+            reply = client.post("/completion", json=options | {"prompt": tokens[:end]}).json()
+            choices = reply["completion_probabilities"][0]["top_logprobs"]
+            nats += [-each["logprob"] for each in choices if each["id"] == tokens[end]]
+    assert stated_loss(said, dtype) == pytest.approx(sum(nats) / 100, abs=2e-3)
 
 
 def test_an_f32_export_has_the_runs_own_figures(steady, unbroken):

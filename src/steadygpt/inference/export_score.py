@@ -184,6 +184,8 @@ def _run_figures(checkpoint: Checkpoint) -> list[str]:
         "val_bits_per_byte": "{:.4f} bits per byte",
     }
     scores = checkpoint.ours["scores"]
+    if "val_perplexity" not in scores:  # as for preferences, whose loss is no cross-entropy
+        forms["val_loss"] = "a training objective of {:.4f}"
     listed = ", ".join(form.format(scores[name]) for name, form in forms.items() if name in scores)
     limit = checkpoint.ours.get("settings", {}).get("trainer", {}).get("limit_val_batches")
     is_whole = limit is None or (isinstance(limit, float) and limit == 1)
