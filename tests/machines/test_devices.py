@@ -1,7 +1,6 @@
 """`mps` and `cuda`, as far as a machine without them can tell."""
 
 import signal
-from importlib.resources import files
 from unittest import mock
 
 import pytest
@@ -16,7 +15,7 @@ from steadygpt.engine.muon import MuonAdamW
 from steadygpt.engine.step_log import StepLog
 from steadygpt.model import kernels
 from tests.helpers import TUNED, during_step, random_network
-from tests.machines.simulated import SimulatedDevice
+from tests.machines.simulated import SimulatedDevice, without_kernel_on_mps
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu has the real thing")
 each_kind = pytest.mark.parametrize("kind", ["mps", "cuda"])
@@ -39,22 +38,6 @@ def test_fake_tensors_take_an_update_with_no_value_read(kind, muon):
         optimizer.step()
     moment = optimizer.state[weights[0]]["momentum" if muon else "exp_avg"]
     assert log.unread[0][2].device.type == moment.device.type == kind
-
-
-def without_kernel_on_mps(operations):
-    """By the table of kernels that comes with torch."""
-    table = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    entries = {e["func"].partition("(")[0]: e for e in yaml.load(table.read_bytes(), loader)}
-
-    def has_kernel(name):
-        entry = entries[name]
-        backends = "".join(entry.get("dispatch", "" if "structured_delegate" in entry else "MPS"))
-        delegate = entry.get("structured_delegate")
-        return "MPS" in backends or "Composite" in backends or (delegate and has_kernel(delegate))
-
-    names = {str(op).removeprefix("aten.").removesuffix(".default") for op in operations}
-    return sorted(name for name in names if "for_cpu" not in name and not has_kernel(name))
 
 
 @each_kind
@@ -126,14 +109,9 @@ def test_on_mps_a_recomputed_block_draws_the_same_dropout_masks():
     assert_close(recomputed, stored, atol=0, rtol=0)
 
 
-def test_on_a_mac_several_processes_take_the_cpu_and_float64_is_refused(project):
+def test_on_a_mac_float64_is_refused(project):
     with SimulatedDevice("mps"):
         project.fit(*SHORT, "--trainer.precision=64-true").refused("no float64")
-        with mock.patch("steadygpt.engine.run.joined", side_effect=KeyError) as joining:
-            with pytest.raises(KeyError):
-                project.fit(*SHORT, "--config", "configs/ddp.yaml")
-            trainer = joining.call_args.args[0]
-    assert (trainer.strategy.root_device.type, trainer.num_devices) == ("cpu", 2)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """A Python or a build of torch that does not fit the machine."""
 
 import shutil
+import ssl
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
+import certifi
 import pytest
 import torch
 
@@ -67,6 +69,16 @@ def test_a_card_for_which_torch_has_no_code_is_left_alone(unbroken, steady, capa
         steady("generate", unbroken.run(), "--max_new_tokens", 2).ok()
     assert (f"whl/{build}" in fault) if build else fault is None
     assert bool(device.operations) == (build is None)
+
+
+def test_a_download_needs_no_certificates_of_the_system(project, serve, own_cache, monkeypatch):
+    """python.org's Python for macOS has none, so httpx's own are loaded."""
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    url, _ = serve(lambda handler: handler.reply(project.text.read_bytes()))
+    with mock.patch.object(ssl, "create_default_context", wraps=ssl.create_default_context) as made:
+        project.steady("prepare", "--config", project.config, f"--data.path={url}/text.txt").ok()
+    assert {call.kwargs.get("cafile") for call in made.call_args_list} == {certifi.where()}
 
 
 def test_the_remedy_names_the_tested_torch():

@@ -3,9 +3,11 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from steadygpt.cli import dispatch
 from steadygpt.support import files as atomic
 from tests.helpers import TUNED, during_step
 
@@ -68,3 +70,17 @@ def test_a_save_waits_for_another_program_to_let_go_of_the_file(project, monkeyp
     monkeypatch.setattr(atomic, "SECONDS_TO_WAIT_FOR_READERS", 60)
     project.fit("--trainer.max_steps", 4).ok()
     assert not refusals and project.saved()["global_step"] == 4
+
+
+@pytest.mark.parametrize(
+    ("system", "typed", "path"),
+    [
+        ("nt", r"C:\Users\me\story.txt", r"C:\Users\me\story.txt"),
+        ("nt", r'"\\server\My Texts\#1\"', "\\\\server\\My Texts\\#1\\"),
+        ("posix", r"my\ story.txt", "my story.txt"),
+    ],
+)
+def test_run_reads_a_path_as_the_systems_shell_would(system, typed, path):
+    with mock.patch.object(dispatch, "execute") as execute, mock.patch("os.name", system):
+        dispatch.run(f"fit --data.path {typed} --sample.prompt 'The old'")
+    assert execute.call_args.args[0] == ["fit", "--data.path", path, "--sample.prompt", "The old"]
