@@ -71,11 +71,27 @@ class _AsText(logging.Formatter):
         return printable(redacted(super().format(record)))  # a name must not drive the terminal
 
 
+class _DeviceNoticesOnce(logging.Filter):
+    """A command may choose its device for each of many trials or models."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.name != "steadygpt.support.devices":
+            return True
+        is_new = record.getMessage() not in self._shown
+        self._shown.add(record.getMessage())
+        return is_new
+
+
 def execute(arguments: list[str], is_silent: bool = False, may_launch: bool = True) -> Any:
     """Its notices go to standard error. `fit` gives a `RunResult`."""
     name, *rest = arguments
     notices, log = logging.StreamHandler(sys.stderr), logging.getLogger("steadygpt")
     notices.setFormatter(_AsText())
+    notices.addFilter(_DeviceNoticesOnce())
     log.setLevel(logging.ERROR if is_silent else logging.INFO)
     log.addHandler(notices)
     try:
