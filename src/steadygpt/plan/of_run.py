@@ -41,7 +41,10 @@ from steadygpt.support.places import Place
 from steadygpt.support.timing import Spread, measure
 
 # Those that need no pass over the tokens, and that a user can act on as a run begins.
-CHEAP_CHECKS = ("memory", "tokens_per_parameter", "tokenizer", "schedule")
+CHEAP_CHECKS = ("memory", "schedule")
+# These rest on scaling laws, so `fit` makes them only from the size of Hoffmann's smallest model.
+SCALING_CHECKS = ("tokens_per_parameter", "tokenizer")
+SMALLEST_MEASURED_PARAMETERS = 70e6
 _LARGEST_SHIPPED_TEXT = 10**7  # bytes
 _TOKENS_AT_ONCE = 2**24
 
@@ -200,7 +203,10 @@ def fits_alone(plan: Plan, device: torch.device) -> Finding:
 
 def review_before_fit(run: Run) -> list[str]:
     """Refuses what cannot run. Returns the challenges, unless the run has had them already."""
-    findings = review_plan(plan_of(run), CHEAP_CHECKS)
+    plan = plan_of(run)
+    findings = review_plan(plan, CHEAP_CHECKS)
+    if (plan.parameters or 0) >= SMALLEST_MEASURED_PARAMETERS:
+        findings += review_plan(plan, SCALING_CHECKS)
     for finding in findings:
         if finding.status == "fail":
             raise UserError(
