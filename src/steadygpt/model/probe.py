@@ -157,11 +157,11 @@ def _full_precision(device: torch.device) -> Iterator[None]:
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """Compute fp32 products, convolutions and recurrences in full, whichever switch was set."""
-    backends = torch.backends
+    backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
     # The general ones come first. One that has followed them is left alone, so it still follows.
-    switches: list[Any] = [backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul]
-    switches += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
+    switches = [backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul]
+    switches += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
     with ExitStack() as stack:
         with suppress(RuntimeError):  # torch's older switch cannot be read once a newer one is set
             older = torch.get_float32_matmul_precision()
