@@ -1,23 +1,30 @@
 """Iterating a DataLoader so that a signal to its workers does not end the run."""
 
+import multiprocessing
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
-from torch.utils.data._utils import signal_handling
 
 from steadygpt.support.terminal import stop_signals
 from steadygpt.support.timing import Clock, stopwatch
 
 _BURST, _BURST_SECONDS = 16, 0.005
+
+# Iterators that lost a worker. It may have held a queue's lock or sent half a batch, so torch
+# could wait for ever if it shut them down, as it does when one is dropped.
+_abandoned: list[Iterator[Any]] = []
 
 
 def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) -> Iterator[Any]:
@@ -34,14 +41,13 @@ def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) 
 
 
 def read(loader: Iterable[Any]) -> Iterator[Any]:
-    """One pass, timed. Any workers outlive a signal, and end with the pass."""
-    with stopwatch.during("data"), _signals_held_back():
-        batches, end = iter(loader), object()
-    if shared := getattr(batches, "_workers_done_event", None):
-        vars(batches)["_workers_done_event"] = _DoneEvent(shared)
+    """Make one pass, timed. Any workers outlive a signal, and end with the pass."""
+    with stopwatch.during("data"), _signals_held_back(), _noting_workers(loader) as workers:
+        batches = iter(loader)
     # At exit, Python would send a leftover worker SIGTERM and wait for it for ever. One is left if
-    # torch's report of a dead worker, which a signal handler raises, cuts `stop_workers` short.
-    kills = [Finalize(None, each.kill, exitpriority=0) for each in getattr(batches, "_workers", [])]
+    # the pass is still open, or an error from a signal handler has cut its end short.
+    kills_at_exit = [Finalize(None, worker.kill, exitpriority=0) for worker in workers]
+    end = object()
     try:
         while True:
             with stopwatch.during("data"):
@@ -49,37 +55,90 @@ def read(loader: Iterable[Any]) -> Iterator[Any]:
             if batch is end:
                 return
             yield batch
+    except Exception as error:
+        if workers:
+            traceback.clear_frames(error.__traceback__)  # they hold the iterator
+        raise
     finally:
-        stop_workers(loader, batches)
-        for kill in kills:
+        if any(worker.exitcode for worker in workers):
+            _abandoned.append(batches)
+        del batches  # torch asks the workers of a dropped iterator to stop, and waits for them
+        stop_workers(workers)
+        for kill in kills_at_exit:
             kill.cancel()
 
 
-class _DoneEvent(threading.Event):
-    """Tells the workers to stop without taking their event's lock, which a dead one may hold."""
+@contextmanager
+def _noting_workers(loader: Iterable[Any]) -> Iterator[list[BaseProcess]]:
+    """Yield a list that gains each worker which a DataLoader starts within the block."""
+    if not (isinstance(loader, DataLoader) and loader.num_workers):
+        yield []
+        return
+    # Each pass starts new workers, as that of a resumed run must. A DataLoader refuses `setattr`.
+    vars(loader)["persistent_workers"] = False
+    users_own = loader.multiprocessing_context
+    context = _WorkerContext(users_own or multiprocessing.get_context())
+    loader.multiprocessing_context = context
+    try:
+        yield context.workers
+    finally:
+        loader.multiprocessing_context = users_own
 
-    def __init__(self, shared: Any) -> None:
-        super().__init__()
-        self.shared = shared
+
+class _WorkerContext(BaseContext):
+    """A `multiprocessing_context` that notes its processes, and whose event takes no lock."""
+
+    def __init__(self, context: Any) -> None:
+        self.context = context
+        self.workers: list[BaseProcess] = []
+
+    def get_context(self, method: str | None = None) -> Any:
+        """Return the context that makes the queues."""
+        return self.context.get_context(method)
+
+    def Process(self, *args: Any, **kwargs: Any) -> BaseProcess:
+        self.workers.append(self.context.Process(*args, **kwargs))
+        return self.workers[-1]
+
+    def Event(self) -> Any:
+        return _LockFreeEvent()
+
+
+class _LockFreeEvent:
+    """Tells the workers to stop. One that is killed could hold a usual event's lock for ever."""
+
+    def __init__(self) -> None:
+        self.flag = multiprocessing.RawValue("b", 0)
 
     def set(self) -> None:
-        super().set()
-        self.shared._flag.release()
+        self.flag.value = 1
+
+    def is_set(self) -> bool:
+        return bool(self.flag.value)
 
 
-def stop_workers(loader: Any, batches: Any) -> None:
-    if getattr(loader, "persistent_workers", False):
-        loader._iterator = None  # so that its next pass starts new ones
-    workers = getattr(batches, "_workers", [])
-    try:
-        if any(worker.exitcode for worker in workers) and not batches._shutdown:
-            # A worker that died may hold a lock, so the others may never stop when they are asked.
-            batches._shutdown = True
-            signal_handling._remove_worker_pids(id(batches))  # or torch reports each kill below
-        getattr(batches, "_shutdown_workers", lambda: None)()
-    finally:
-        for worker in workers:  # torch's last resort is SIGTERM, which they ignore
+def stop_workers(workers: list[BaseProcess]) -> None:
+    """Kill those that are left. Torch's last resort is SIGTERM, which they ignore."""
+    left = [worker for worker in workers if worker.is_alive()]
+    if not left:
+        return
+    with _deaths_unreported():
+        for worker in left:
             worker.kill()
+            worker.join()
+
+
+@contextmanager
+def _deaths_unreported() -> Iterator[None]:
+    """Set aside torch's handler of SIGCHLD, which raises when a worker is killed."""
+    if not hasattr(signal, "SIGCHLD") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
