@@ -18,13 +18,14 @@ CHARTS = {
     "Gradient norm, before clipping": ["^grad_norm$"],
 }
 
-# The table opens with five settings and then the scores. The other settings are ticked in.
+# The table opens with five settings, and then the scores. The number of steps is not among them,
+# since TensorBoard keeps the values of a run's first launch, and a run can be trained on.
 LEADING_SETTINGS = (
     "data.batch_size",
+    "model.dropout",
     "model.emb_dim",
     "model.n_layers",
     "model.peak_lr",
-    "trainer.max_steps",
 )
 SCORES = ("best_val_loss", "val_loss", "val_bits_per_byte")
 
@@ -43,7 +44,7 @@ def write_dashboard(writer: SummaryWriter, settings: Mapping[str, float | str]) 
 
 
 def _put_leading_settings_first(columns: Summary) -> None:
-    """Mark them as differing between runs, which is all that TensorBoard puts before the names."""
+    """Mark them as differing between runs. TensorBoard sorts by that mark, and then by name."""
     plugin_data = columns.value[0].metadata.plugin_data
     table = HParamsPluginData.FromString(plugin_data.content)
     for column in table.experiment.hparam_infos:
