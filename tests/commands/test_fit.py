@@ -23,9 +23,8 @@ def test_the_run_folder_holds_what_the_manual_says(unbroken):
     )
     assert record["data"]["parts"]["train"]["tokens"] == 909
     assert len(unbroken.top_k()) == 2
-    assert set(logged) == {"train_loss", "lr", "grad_norm", "tokens_per_second"} | {
-        f"val_{name}" for name in ("loss", "perplexity", "bits_per_byte")
-    }
+    scores = {"val_loss", "val_perplexity", "val_bits_per_byte", "best_val_loss"}
+    assert set(logged) == {"train_loss", "lr", "grad_norm", "tokens_per_second"} | scores
 
 
 def test_tensorboard_gets_the_settings_and_the_samples_as_plain_text(unbroken):

@@ -247,10 +247,11 @@ def test_several_processes_agree_on_a_plan(project):
 
 def test_a_shipped_configs_reasons_do_not_excuse_another_text(steady, project):
     def accepted(*flags):
-        review = steady("review", "--config=configs/gpt_small.yaml", "--json", *flags).json()
+        config = "--config=configs/modern_124m.yaml", "--data.tokenizer=bytes"
+        review = steady("review", *config, "--data.context_length=16", "--json", *flags).json()
         return {finding["check"] for finding in review["findings"] if finding["reason"]}
 
-    assert accepted() == {"tokens_per_parameter", "validation", "from_scratch"}
+    assert accepted() == {"dedup", "from_scratch"}
     assert accepted("--data.path", project.text) == set()
     assert accepted("--data.path", project.text, "--plan.from_scratch=To learn.") == {
         "from_scratch"

@@ -18,7 +18,7 @@ from steadygpt.support.timing import CATEGORIES
 MOST_POINTS = 600  # of a line
 _OUR_TAGS = (
     *("train_loss", "val_loss", "val_perplexity", "val_bits_per_byte", "lr", "grad_norm"),
-    *("epoch", "tokens_per_second", "utilization"),
+    *("best_val_loss", "epoch", "tokens_per_second", "utilization"),
 )
 
 

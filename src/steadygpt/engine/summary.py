@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 
 from steadygpt.analysis.verdict import Verdict
 from steadygpt.data.sources import NEWER_THAN_THE_RUN
+from steadygpt.engine import dashboard
 from steadygpt.engine.callbacks import Order
 from steadygpt.engine.callbacks.averaging import WeightAverage
 from steadygpt.engine.callbacks.samples import TextSamples
@@ -318,7 +319,7 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) 
     print(row("Report", display.command("report", folder.path)))
     if run.trainer.loggers:
         curves = display.command("--logdir", folder.path.parent, module="tensorboard.main")
-        print(row("Curves", curves))
+        print(row("Curves", f"{curves}\nthen open {dashboard.ADDRESS}"))
     print("\n" + row("Verdict", verdict.describe()))
 
 

@@ -144,6 +144,8 @@ class Scores(Callback):
             state.best = {"step": trainer.global_step, **scores}
             if "val_loss" in earlier_best:  # by which the verdict sees a trend
                 state.best["earlier_val_loss"] = earlier_best["val_loss"]
+        if "val_loss" in state.best:
+            log_scalars(trainer, {"best_val_loss": state.best["val_loss"]})
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start  # type: ignore[assignment]
