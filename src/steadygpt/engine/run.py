@@ -60,7 +60,13 @@ from steadygpt.support.timing import stopwatch
 Kind = TypeVar("Kind")
 
 # Each machine may have its own place for these. The tokens are compared instead.
-_OF_ONE_MACHINE = ("data.path", "data.val_path", "data.tokenizer", "model.init_from")
+_OF_ONE_MACHINE = (
+    "data.path",
+    "data.val_path",
+    "data.test_path",
+    "data.tokenizer",
+    "model.init_from",
+)
 _OUR_METRICS = ("val_loss", "val_perplexity", "val_bits_per_byte", "train_loss", "grad_norm", "lr")
 _SHARED_DISK_DELAY_SECONDS = 60  # a network filesystem may take this long to show a new file
 

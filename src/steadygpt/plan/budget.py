@@ -219,7 +219,7 @@ def _measure_text(
         vocab_size = make_data(recipe.chosen).vocab_size_if_absent() or 0
         held_out = HeldOut(int(unique * 0.008), int(unique * 0.002))
         return (int(4 * unique), int(unique), vocab_size), held_out
-    sources = [find_source(name) for name in data.text.paths + data.text.val_paths]
+    sources = [find_source(name, exclude=data.text.exclude) for name in data.text.all_paths]
     is_text = [not holds_tokens(each, data.text.format_of(n)) for n, each in enumerate(sources)]
     sizes, count = list(map(text_bytes, sources, is_text)), len(data.text.paths)
     texts = [size if text else 0 for size, text in zip(sizes, is_text, strict=True)]

@@ -130,7 +130,8 @@ def _score(candidate: Candidate, sample: list[bytes], machine: Machine) -> Score
 
 
 def _whole_size(data: TextDataModule) -> int:
-    return sum(text_bytes(find_source(name), True) for name in data.text.paths)
+    sources = [find_source(name, exclude=data.text.exclude) for name in data.text.paths]
+    return sum(text_bytes(source, True) for source in sources)
 
 
 def _affordable_tokens(budget: Budget, machine: Machine) -> dict[Candidate, float]:
