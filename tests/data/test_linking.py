@@ -136,6 +136,7 @@ def test_a_source_with_its_own_validation_set_trains_on_what_it_shares():
     assert not set(documents(corpus, "train")) & set(documents(corpus, "val"))
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(seed=st.integers(0, 10**6), sources=st.integers(1, 3))
 def test_every_chat_is_used_and_no_held_out_question_is_trained_on(seed, sources):

@@ -1,4 +1,4 @@
-"""Runs of 0.2.0 keep the tokens that it read, with all that it read wrongly."""
+"""Runs of earlier releases keep the tokens that those read, with all that they read wrongly."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from safetensors.torch import load_file
 
 from steadygpt import GPTModule, TextDataModule
+from steadygpt.runs.checkpoint import read_checkpoint
 from tests.helpers import ROOT
 
 
@@ -31,6 +32,40 @@ def test_a_run_resumes_on_its_own_tokens_with_an_empty_cache(steady, tmp_path, o
     assert card["tokens_sha256"] == stored["tokens_sha256"]
     anew = steady("prepare", "--config", f"{name}/config.yaml", "--json")
     assert anew.status == 2 or anew.json()["tokens_sha256"] != stored["tokens_sha256"]
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("name", ["folder", "chats", "pairs"])
+def test_a_run_of_the_third_release_resumes_on_its_own_tokens(steady, tmp_path, own_cache, name):
+    """Each was stopped at step 6 of 12, and is resumed twice.
+
+    `folder` has an ignored file, a lock file, doubtful names, a split column and sums with signs.
+    `chats` ask the same, and have prose as `source` and end tokens. `pairs` follow two prompts.
+    """
+    shutil.copytree(ROOT / "tests/fixtures/v3_reading", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "pages/.gitignore").write_text("private.txt")
+    stored = json.loads((tmp_path / name / "run.json").read_text())["data"]["tokens_sha256"]
+    anew = "prepare", "--config", f"{name}/config.yaml", "--json", "--data.ignore_fields+=source"
+    anew += ("--data.split=interleaved",) * (name == "folder")
+    assert steady(*anew).json()["tokens_sha256"] != stored
+
+    steady("fit", "--ckpt_path", name, "--trainer.max_steps=8").ok()
+    steady("cache", "--clear").ok()
+    steady("fit", "--ckpt_path", name, "--trainer.max_steps=12").ok()
+    resumed = read_checkpoint(tmp_path / name / "checkpoints/last.ckpt")
+    assert (resumed.ours["format_version"], resumed.ours["data"]["tokens_sha256"]) == (4, stored)
+    released = load_file(f"{name}_at_step_12.safetensors")
+    torch.testing.assert_close(dict(resumed.contents["state_dict"]), released, atol=1e-4, rtol=0)
+
+
+def test_the_cache_keeps_todays_tokens_and_a_releases_apart(steady, tmp_path, own_cache):
+    shutil.copytree(ROOT / "tests/fixtures/v3_reading", tmp_path, dirs_exist_ok=True)
+    stored = json.loads((tmp_path / "pairs/run.json").read_text())["data"]["tokens_sha256"]
+    for _ in range(2):
+        assert steady("prepare", "--ckpt_path=pairs", "--json").json()["tokens_sha256"] == stored
+        anew = steady("prepare", "--config=pairs/config.yaml", "--json").json()
+        assert anew["tokens_sha256"] != stored
+    assert anew["from_cache"]
 
 
 @pytest.fixture

@@ -25,19 +25,19 @@ class _Pattern:
         from pathspec import GitIgnoreSpec
 
         self.line = line
-        (self._compiled,) = GitIgnoreSpec.from_lines([line]).patterns
+        self._is_for_folders = line.rstrip().endswith("/")
+        text = line.rstrip().removesuffix("/") if self._is_for_folders else line
+        (self._compiled,) = GitIgnoreSpec.from_lines([text or "#"]).patterns
         self.leaves_out = self._compiled.include  # None for a comment
-        text = line.rstrip()
-        self._is_for_folders = text.endswith("/")
-        self._is_for_any_depth = "/" not in text.removesuffix("/")
-        self._is_for_all_below = text.removesuffix("/").endswith(("/**", "**/*"))
+        self._is_for_any_depth = "/" not in text
+        self._is_for_all_below = text.rstrip().endswith(("/**", "**/*"))
 
     def matches(self, names: Names, is_folder: bool) -> bool:
         """Whether it names this very path. pathspec also matches all inside a matched folder."""
         if self._is_for_folders and not is_folder:
             return False
         path = names[-1] if self._is_for_any_depth else "/".join(names)
-        if not self._compiled.match_file(path + "/" * self._is_for_folders):
+        if not self._compiled.match_file(path):
             return False
         parent = path.rpartition("/")[0]
         return self._is_for_all_below or not (parent and self._compiled.match_file(parent + "/"))
