@@ -23,7 +23,7 @@ FEWEST_TOKENS = 8  # a shorter gap is where a passage was cut into other tokens
 
 def is_from_text(card: dict[str, Any] | None) -> bool:
     """Whether the cache could hold all of its training set."""
-    return bool(card) and all(each["format"] != "tokens" for each in (card or {})["sources"])
+    return bool(card) and all(each.get("format") != "tokens" for each in (card or {})["sources"])
 
 
 def split_by_training(
