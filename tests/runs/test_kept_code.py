@@ -17,6 +17,8 @@ KEY = "swordfish"
 NETWORK = f'''
 import os
 
+import torch
+
 from steadygpt import GPT
 
 import keyed_helper
@@ -29,6 +31,15 @@ class Scaled(GPT):
         return 2 * super().forward(tokens, caches)
 '''
 OWN = "--model.network=keyed.Scaled"
+WITHOUT_THE_MLP = (
+    "    def forward",
+    """    def make_block(self, index):
+        block = super().make_block(index)
+        block.mlp = torch.nn.Identity()
+        return block
+
+    def forward""",
+)
 SHORT = "--trainer.max_steps=4"
 
 
@@ -92,7 +103,7 @@ def test_only_the_user_can_read_the_copies(project, source, kept):
     [
         ("2 *", "3 *"),
         ("class Scaled", "class Renamed"),
-        ("def forward", "def make_block(self, i): return super().make_block(i).mlp\n    def f"),
+        WITHOUT_THE_MLP,
     ],
     ids=["other logits", "no such class", "other weights"],
 )
@@ -106,6 +117,19 @@ def test_a_refused_network_runs_from_the_place_that_is_printed(
     monkeypatch.syspath_prepend(re.search(r"PYTHONPATH=(\S+)", refusal.err)[1])
     forget_modules()
     generate(project, alone).ok()
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [("2 *", "3 *"), WITHOUT_THE_MLP],
+    ids=["other logits", "other weights"],
+)
+def test_resuming_and_validating_print_the_place_too(project, source, kept, old, new):
+    project.interrupt(3, OWN)
+    rewrite(source, old, new)
+    place = f"PYTHONPATH={kept / project.record()['kept_code']['own']}"
+    project.resume(OWN).refused("not the one", place)
+    project.steady("validate", "--ckpt_path", project.last, OWN).refused("not the one", place)
 
 
 def test_compare_says_where_two_runs_code_is(project, source, kept):

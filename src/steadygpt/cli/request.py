@@ -49,7 +49,7 @@ _TOKENIZERS = (
     "data.tokenizer takes bytes, char, bpe, a tokenizer.json, a run, a model's folder, "
     "or a model of the hub as OWNER/NAME."
 )
-_SOURCES = ("--data.path", "--data.val_path")
+_SOURCES = ("--data.path", "--data.val_path", "--data.test_path")
 
 
 @dataclass

@@ -75,7 +75,7 @@ def settle(request: Request) -> Start:
     precision = precision_of(request, device, config.get("model.emb_dim") or 0)
 
     has_context = "data.context_length" in request.stated and config.get("data.context_length")
-    has_text = bool({"data.path", "data.val_path"} & request.stated)
+    has_text = bool({"data.path", "data.val_path", "data.test_path"} & request.stated)
     if checkpoint and request.takes("data.context_length") and not config.data.context_length:
         trained_with = checkpoint.contents.get("hyper_parameters", {}).get("context_length")
         config.data.context_length = trained_with

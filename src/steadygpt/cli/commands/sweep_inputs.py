@@ -20,7 +20,8 @@ from steadygpt.runs.checkpoint import read_best
 from steadygpt.runs.mirror import fetched
 from steadygpt.runs.own_code import own_files
 
-_TEXTS, _MODELS = ("data.path", "data.val_path"), ("model.init_from", "data.tokenizer")
+_TEXTS = ("data.path", "data.val_path", "data.test_path")
+_MODELS = ("model.init_from", "data.tokenizer")
 
 
 def input_hashes(settings: dict[str, Any]) -> list[str]:
@@ -34,7 +35,8 @@ def input_hashes(settings: dict[str, Any]) -> list[str]:
                 hashes.append(_model_hash(name))
             elif key in _TEXTS or (is_argument and _may_be_input(name)):
                 try:
-                    hashes.append(_content_hash(name))
+                    exclude = settings.get("data.exclude") if key in _TEXTS else None
+                    hashes.append(_content_hash(name, exclude))
                 except UserError:  # a class of the user's own may mean something else by it
                     if key in _TEXTS and not settings.get("data.class_path"):
                         raise
@@ -79,9 +81,9 @@ def _may_be_input(name: str) -> bool:
     return os.path.exists(path := os.path.expanduser(name)) and not os.path.samefile(path, ".")
 
 
-def _content_hash(name: str) -> str:
+def _content_hash(name: str, exclude: str | list[str] | None = None) -> str:
     """With a folder's names, which may make a file the validation or the test set."""
-    source = find_source(name)
+    source = find_source(name, exclude=exclude)
     names = [str(file) for file in source.files] if source.is_collection else []
     return cache.key(fingerprint(source, suffix_of), names)
 
