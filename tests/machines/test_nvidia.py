@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from benchmarks.run_state import differences
+from benchmarks.run_state import curves, differences
 from steadygpt.model.kernels.head_loss import head_loss
 from steadygpt.model.probe import Probe, forward_of
 from steadygpt.module import GPTModule
@@ -63,6 +63,7 @@ def test_skipped_steps_are_counted_exactly_across_a_resume(project):
         project.fit(*settings).ok()
     assert project.record(0)["skipped_steps"] == project.record(1)["skipped_steps"] == 4
     assert differences(project.run(0), project.run(1)) == []
+    assert [step for step, _ in curves(project.run())["grad_norm"]] == [3, 4, 6, 7, 8, 10, 11, 12]
 
 
 @pytest.mark.slow_after_first
@@ -113,6 +114,7 @@ class Recurrent(nn.Module):
         return self.head(self.gru(self.embedding(tokens))[0])
 
 
+@pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
 @pytest.mark.parametrize("kind", [Convolved, Recurrent])
 def test_a_network_that_trained_under_cudnns_tf32_is_itself_on_a_cpu(project, steady, kind):
     name = f"{__name__}.{kind.__name__}"
@@ -141,23 +143,18 @@ def test_only_a_probe_that_was_stored_with_cudnns_tf32_is_allowed_its_rounding()
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(
-    ("switch", "value", "in_training"),
-    [
-        ("torch.backends", "tf32", "tf32"),
-        ("torch.backends.cuda.matmul", "tf32", "tf32"),
-        ("torch.backends.cuda.matmul", "ieee", "ieee"),
-    ],
+    ("switch", "value"),
+    [(torch.backends, "tf32"), (torch.backends.cuda.matmul, "tf32"), (torch.backends, "ieee")],
 )
-def test_tf32_may_be_set_by_torchs_newer_switches(project, steady, switch, value, in_training):
+def test_tf32_may_be_set_by_torchs_newer_switches(project, steady, switch, value):
     settings = ["--trainer.max_steps=4", "--trainer.precision=32-true"]
-    owner = {"torch.backends": torch.backends}.get(switch, torch.backends.cuda.matmul)
-    owner.fp32_precision = value
+    switch.fp32_precision = value
     try:
         project.fit(*settings).ok()
-        assert owner.fp32_precision == value
+        assert switch.fp32_precision == value
         with SimulatedDevice("cuda", H100):
             project.fit(AUTO, *settings).ok()
-            assert torch.backends.cuda.matmul.fp32_precision == in_training
+            assert torch.backends.cuda.matmul.fp32_precision == value
             assert torch.get_float32_matmul_precision()  # Lightning reads it, and it may raise
     finally:
         reset_tf32()
@@ -198,3 +195,13 @@ def test_a_pascal_card_does_not_compile(project):
         project.fit(AUTO, "--trainer.max_steps=4").ok()
         project.fit(AUTO, "--model.compile=true").refused("too old for Triton")
     assert project.record()["fast_paths"] == {"taken": ["cast_once", "host_ahead"], "left_out": {}}
+
+
+# Checks
+
+
+def test_a_probe_that_cannot_be_taken_does_not_end_the_run(project):
+    no_room = mock.patch.object(Probe, "take", side_effect=torch.OutOfMemoryError)
+    with SimulatedDevice("cuda", H100), no_room:
+        project.fit(AUTO, "--trainer.max_steps=4").ok()
+    assert project.saved()["steadygpt"]["probe"] is None

@@ -1,5 +1,6 @@
 """Filling and logging the `StepLog`, from Lightning's hooks."""
 
+import math
 import time
 from typing import Any
 
@@ -110,7 +111,10 @@ class StepLogger(Callback):
         if is_logged or is_last or not log.timed_at or len(log.unread) in (0, MOST_UNREAD_STEPS):
             log.catch_up(trainer)
         if is_logged and log.latest:
-            log_scalars(trainer, log.scalars() | self._speed(trainer, pl_module))
+            scalars = log.scalars() | self._speed(trainer, pl_module)
+            if not math.isfinite(log.latest.grad_norm):  # fp16 has skipped this step
+                del scalars["grad_norm"]
+            log_scalars(trainer, scalars)
             if log.has_train_loss:
                 trainer.progress_bar_metrics["train_loss"] = log.latest.train_loss
 
