@@ -13,8 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from steadygpt.errors import UserError
-
 # A whole sequence, since a change like a sliding window shows only late in one.
 MOST_TOKENS, MOST_LOGITS = 2048, 2**26
 KEPT_POSITIONS, KEPT_COLUMNS = 16, 64
@@ -67,18 +65,6 @@ class Probe:
         if self.cudnn_tf32 and any(isinstance(each, CUDNN_LAYERS) for each in network.modules()):
             rounding = max(rounding, ROUNDING[torch.float16])  # TF32 has the digits of fp16
         return self.accepts(forward_of(network), rounding)
-
-
-def another_model(name: str, sign: str = "it gives other logits than were recorded") -> UserError:
-    return UserError(
-        f"The network here is not the one of {name}: {sign}. "
-        "Its class or steadygpt's source has been edited, here or where it was trained, or it "
-        "draws a buffer at random and does not save it. Use the code that it was trained with, "
-        "which a run keeps in its folder `code`: in a clean clone, copy the files of its `core_*` "
-        "into src/steadygpt.\n"
-        "To train a changed GPT from those weights, give fit --model.init_from, and name its "
-        "class with --model.network (steadygpt.GPT for the built-in one)."
-    )
 
 
 def _spread(count: int, most: int) -> list[int]:

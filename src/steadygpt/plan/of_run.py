@@ -173,14 +173,14 @@ def _state_data(run: Run, data: TextDataModule, plan: Plan) -> RunLength:
         names = [f"{Place(path)} (not at hand, so not measured)" for path in text.paths]
         plan.sources = dict(zip_longest(names, data.settings.weights or []))
         plan.val_tokens = None if text.val_paths else text.val_fraction * plan.unique_tokens
-        plan.test_tokens = text.test_fraction * plan.unique_tokens
+        plan.test_tokens = None if text.test_paths else text.test_fraction * plan.unique_tokens
         windows = int(plan.unique_tokens // (data.settings.stride or data.context_length))
         sizes = data.batch_size, data.settings.global_batch_size
         run.state.planned = plan_length(run.trainer, windows, *sizes)
         return run.state.planned
     data.check_text("val")
     card = data.card
-    plan.sources = {s.name: s.share for s in card.sources if not s.validation_only}
+    plan.sources = {s.name: s.share for s in card.sources if s.is_for_training}
     plan.unique_tokens, plan.documents = card.parts["train"].tokens, card.parts["train"].documents
     plan.val_tokens, plan.test_tokens = card.parts["val"].tokens, card.parts["test"].tokens
     plan.val_overlap, plan.bytes_per_token = card.val_overlap, card.bytes_per_token
