@@ -110,13 +110,14 @@ def _write_code(kind: type, folder: Path) -> set[str]:
         else 'shape["vocab_size"], shape["context_length"]'
     )
     files = bundle.files
-    lines = ["# transformers copies only the files that are imported like this."]
-    lines += [f"from .{name} import __name__ as _" for name in sorted(files)]
-    lines += [f"from .{flat_name(each.__module__)} import {each.__name__}" for each in roots]
+    imports = ["\n\n# transformers copies only the files that this one imports like this."]
+    imports += [f"from .{name} import __name__ as _" for name in sorted(files)]
+    lines = [f"from .{flat_name(each.__module__)} import {each.__name__}" for each in roots]
     lines += ["\n\ndef build_network(shape, arguments):"]
     lines += [f"    return {kind.__name__}({sizes}, **arguments)\n"]
     files[_BUILDER] = "\n".join(lines)
-    files[MODELING] = Path(__file__).with_name(f"{MODELING}.py.txt").read_text("utf-8")
+    modeling = Path(__file__).with_name(f"{MODELING}.py.txt").read_text("utf-8")
+    files[MODELING] = modeling + "\n".join(imports) + "\n"
     for name, source in files.items():
         (folder / f"{name}.py").write_text(source, "utf-8")
     return bundle.libraries
