@@ -42,12 +42,3 @@ checkpoint:
 
 early_stopping:
   patience: 4 # validations in a row without a new best
-
-sample:
-  max_new_tokens: 80
-
-# What `review` would challenge, and why it stays.
-plan:
-  tokens_per_parameter: It is meant to overfit one story in a minute, and the best checkpoint is kept.
-  validation: A tenth of a story is all that can be spared, so the loss is only a rough guide.
-  from_scratch: The aim is to watch a model learn from nothing, with no network.
