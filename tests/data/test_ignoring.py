@@ -80,7 +80,6 @@ def test_the_files_are_those_that_git_lists(git, seed):
     [
         (".gitignore", "data/"),
         (".gitignore", "data/*\n!data/README.md"),
-        (".gitignore", "*.txt"),
         ("data/.gitignore", "*\n!.gitignore"),
     ],
 )
@@ -91,6 +90,25 @@ def test_a_user_who_names_what_is_ignored_means_it(git, file, patterns):
     assert read("data") == ["data/README.md", "data/a.txt", "data/more/b.txt"]
     assert read("data/more") == read("data/more/*.txt") == ["data/more/b.txt"]
     assert read("data/more/secret.txt") == ["data/more/secret.txt"]
+
+
+def test_a_folder_or_a_glob_with_only_ignored_files_is_meant(git):
+    write("data/a.txt", "b.txt", "c.md")
+    Path(".gitignore").write_text("*.txt")
+    assert read("data", "*.txt") == ["b.txt", "data/a.txt"]
+
+
+@pytest.mark.parametrize("folder", [".", "in"])
+def test_a_readme_alone_does_not_bring_ignored_files_back(git, folder):
+    write("in/README.md", "in/passwords.txt")
+    Path(".gitignore").write_text("passwords.txt")
+    assert read(folder) == ["in/README.md"]
+
+
+def test_a_checkout_with_only_ignored_files_is_refused(git, steady):
+    write("passwords.txt")
+    Path(".gitignore").write_text("passwords.txt")
+    steady("prepare", "--data.path=.").refused("no files", "ignored ones")
 
 
 def test_a_linked_work_tree_has_the_excludes_of_its_repository(git, monkeypatch):

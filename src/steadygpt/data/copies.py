@@ -6,7 +6,7 @@ user has named as held out. Time is linear in the text, and memory does not grow
 
 import sqlite3
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 
@@ -112,7 +112,7 @@ def _lines(split: SplitSource, part: Part) -> Iterator[tuple[np.ndarray, Indices
     def each() -> Iterator[tuple[int, int, int]]:
         position = 0
         with split.spool.open() as file:
-            for start, end in chain.from_iterable(split.spans(part)):
+            for start, end in split.all_spans(part):
                 file.seek(start)
                 last = position + end - start
                 while line := file.readline(min(last - position, _BLOCK)):
@@ -229,7 +229,7 @@ def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
     blank = b"\0" if part == "train" else b" "
     opens_a_chat = END_OF_TEXT.encode()
     with split.spool.open() as file:
-        for start, end in chain.from_iterable(split.spans(part)):
+        for start, end in split.all_spans(part):
             file.seek(start)
             if split.spool.has_chats:
                 document = file.read(end - start)

@@ -94,7 +94,7 @@ def git_rules_for(folder: Path) -> Iterable[GitRules]:
     A user who names an ignored folder means it, as when `data/` or `data/*` is ignored.
     """
     folder = folder.resolve()
-    checkout = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+    checkout = next((each for each in (folder, *folder.parents) if is_checkout(each)), None)
     if checkout and checkout != folder:
         rules = GitRules(checkout)
         names = folder.relative_to(checkout).parts
@@ -102,6 +102,10 @@ def git_rules_for(folder: Path) -> Iterable[GitRules]:
             yield rules
     yield GitRules(folder)
     yield GitRules(folder, reads_own=False)
+
+
+def is_checkout(folder: Path) -> bool:
+    return (folder / ".git").exists()
 
 
 class Skipping:
@@ -117,6 +121,11 @@ class Skipping:
             raise UserError(
                 f"data.exclude has a line that is no pattern ({error}). Write it as in .gitignore."
             ) from None
+
+    @property
+    def ignores_any_name(self) -> bool:
+        """Whether git ignores all in the folder that it is not told to keep, as with `data/*`."""
+        return bool(self._git and self._git.ignores((*self._from_top, "\ufffd"), False))
 
     def reason(self, names: Names, is_folder: bool) -> str | None:
         matching = [each for each in self._excludes if each.matches(names, is_folder)]

@@ -7,7 +7,6 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -113,11 +112,7 @@ class _Entry:
         self.tokenizer, self.size = tokenizer, size
         sources = [division.source for division in divisions]
         self.contents = [(fingerprint(s, formats.suffix_of), s.is_collection) for s in sources]
-        stated = asdict(settings)
-        stated |= {name: len(stated[name]) for name in ("paths", "val_paths", "test_paths")}
-        named = [[each.named.get(file) for file in each.source.files] for each in divisions]
-        noted = [[file.name for file in each.despite_names] for each in divisions]
-        self.key = cache.key(self.contents, stated, named, noted, repr(reader))
+        self.key = reader.cache_key(self.contents, divisions, settings)
 
     def learned_file(self) -> Path:
         return cache.entry("tokenizers", cache.key(self.key, self.tokenizer, self.size) + ".json")
@@ -225,16 +220,13 @@ def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceC
         dict(sum((spool.skipped for spool in spools), skipped)),
         dict(sum((spool.dropped for spool in spools), Counter())),
         list(dict.fromkeys(notes)),
-        {part: Amount() for part in PARTS},
         format=min((spool.kind for spool in spools), key=("chats", "records", "text").index),
         val_unlikeness=splits["train"].unlikeness,
         test_only=division.only == "test",
     )
     card.notes += division.notes(named)
     for part, split in splits.items():
-        for spans in split.spans(part):
-            card.parts[part].documents += 1
-            card.parts[part].bytes += sum(end - start for start, end in spans)
+        card.parts[part] = Amount(documents=split.counts[part], bytes=split.sizes[part])
     return card
 
 

@@ -7,10 +7,11 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from steadygpt.data import copies, named_parts
+from steadygpt.data import cache, copies, named_parts
 from steadygpt.data.card import Amount
 from steadygpt.data.chat_examples import Encoded, encode_chats
 from steadygpt.data.chat_overlap import ChatOverlap, chat_overlap
@@ -41,8 +42,6 @@ _Rows = dict[tuple[int, Part], Counter[Path]]  # by source and part, its rows in
 
 @dataclass(frozen=True)
 class Reader:
-    """Its `repr` is part of the cache's key, so readers never get each other's tokens."""
-
     listed: str | None = field(default=None, repr=False)  # ids of the files that a run began with
 
     def find(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
@@ -58,6 +57,14 @@ class Reader:
         """Say which set each file is in, and which sources hold tokens."""
         divisions = named_parts.divide(sources, settings, lambda file: _is_read(file, settings))
         return with_token_files(divisions, settings)
+
+    def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
+        """Name this reading of these contents. No other reader has the same name for them."""
+        stated = asdict(settings)
+        stated |= {name: len(stated[name]) for name in ("paths", "val_paths", "test_paths")}
+        named = [[each.named.get(file) for file in each.source.files] for each in divisions]
+        noted = [[file.name for file in each.despite_names] for each in divisions]
+        return cache.key(contents, stated, named, noted, repr(self))
 
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from steadygpt.data import cache, remote
 from steadygpt.data.download import download
-from steadygpt.data.ignoring import EXCLUDED, IGNORED, Skipping, git_rules_for
+from steadygpt.data.ignoring import EXCLUDED, IGNORED, Skipping, git_rules_for, is_checkout
 from steadygpt.errors import UserError
 from steadygpt.support import files
 from steadygpt.support.display import first_and_more, progress, quoted
@@ -160,8 +160,10 @@ def _collect(name: str, paths: list[Path], named: Path, exclude: Sequence[str]) 
     for git in [None] if Place(name).is_storage else git_rules_for(named):
         skipping = Skipping(named, exclude, git)
         found, skipped = _walk(paths, named, skipping)
-        has_text = not all(FRONT_MATTER.fullmatch(file.name) for file in found)
-        if has_text or not skipped[IGNORED]:
+        has_only_readme = all(FRONT_MATTER.fullmatch(file.name) for file in found)
+        is_ignored = not found or (has_only_readme and skipping.ignores_any_name)
+        is_whole_checkout = paths == [named] and is_checkout(named)
+        if not (is_ignored and skipped[IGNORED]) or is_whole_checkout:
             break
     if not found and skipped[EXCLUDED]:
         raise UserError(f"data.exclude leaves no file of {name}. Check its patterns.")

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import count, groupby
+from itertools import groupby
 from pathlib import Path
 
 from steadygpt.data.documents import Pieces
@@ -13,7 +13,7 @@ from steadygpt.data.spool import Span, Spool, read_rows
 SAMPLED_BYTES = 1 << 13  # in one passage
 _KEPT = struct.Struct("<QQQ")  # a document's number, and a span of it
 
-AddDocument = Callable[[Part, Iterable[Span]], None]
+AddDocument = Callable[[Part, list[Span]], None]
 
 
 class SplitSource:
@@ -26,6 +26,7 @@ class SplitSource:
         self.unlikeness = 0.0  # of a held-out end
         self.train_share = 1.0  # of the training set, that `sample_training` has left
         self.sizes: dict[Part, int] = {}  # in bytes
+        self.counts: dict[Part, int] = {}  # of documents
 
     @property
     def is_named(self) -> bool:
@@ -36,6 +37,10 @@ class SplitSource:
         """Yield what the part has of each of its documents."""
         for _, rows in groupby(read_rows(self._file(part), _KEPT), lambda row: row[0]):
             yield [(start, end) for _, start, end in rows]
+
+    def all_spans(self, part: Part) -> Iterator[Span]:
+        """Yield the part's spans, whatever their documents."""
+        return ((start, end) for _, start, end in read_rows(self._file(part), _KEPT))
 
     def read(self, part: Part) -> Pieces:
         return self.spool.read(self.spans(part))
@@ -50,14 +55,14 @@ class SplitSource:
     def writing(self, parts: Collection[Part] = PARTS) -> Iterator[AddDocument]:
         """Replace these parts with the documents that are added, once all have been."""
         sizes = dict.fromkeys(parts, 0)
-        numbers = count()
+        counts = dict.fromkeys(parts, 0)
         drafts = {part: self._file(part).with_suffix(f".{part}_draft") for part in parts}
 
-        def add(part: Part, spans: Iterable[Span]) -> None:
-            number = next(numbers)
+        def add(part: Part, spans: list[Span]) -> None:
             for start, end in spans:
-                files[part].write(_KEPT.pack(number, start, end))
+                files[part].write(_KEPT.pack(counts[part], start, end))
                 sizes[part] += end - start
+            counts[part] += bool(spans)
 
         with ExitStack() as stack:
             files = {part: stack.enter_context(draft.open("wb")) for part, draft in drafts.items()}
@@ -65,6 +70,7 @@ class SplitSource:
         for part, draft in drafts.items():
             draft.replace(self._file(part))
         self.sizes |= sizes
+        self.counts |= counts
 
     def sample_training(self, most_bytes: int | None) -> None:
         """Keep passages from all through training. A short document is one, and so is a chat."""

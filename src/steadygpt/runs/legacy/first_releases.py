@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from steadygpt.data import decoding, formats, gutenberg, records, tables
+from steadygpt.data import cache, decoding, formats, gutenberg, records, tables
 from steadygpt.data.card import Amount
 from steadygpt.data.chat_examples import Encoded, Example, scored
 from steadygpt.data.chat_rows import parsed, text_of
@@ -59,6 +59,9 @@ class FirstReleases(ThirdRelease):
     is_field_typed: bool = False  # which the settings do not show, if it was typed as `text`
     listed_ns: int | None = field(default=None, repr=False)  # when 0.2 had listed the files
     skips_runs: bool = True  # whose folders lie among the text
+
+    def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
+        return cache.key(super().cache_key(contents, divisions, settings), repr(self))
 
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool

@@ -1,12 +1,13 @@
 """How release 0.3 read text."""
 
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from steadygpt.data import cache
 from steadygpt.data.chat_examples import Encoded, ExampleWriter, encode_examples
 from steadygpt.data.chat_rows import Row, RowReader
 from steadygpt.data.chats import Chat
@@ -24,6 +25,10 @@ from steadygpt.runs.legacy import listing, named_parts
 from steadygpt.runs.legacy.copies import remove_copies
 from steadygpt.runs.legacy.split import OldSplit
 
+_NAME_IN_KEYS = (
+    "Reader(skips_runs=True, guards_split=True, counts_lost_text=True, cuts_answers=False)"
+)
+
 
 @dataclass(frozen=True)
 class ThirdRelease(Reader):
@@ -33,6 +38,14 @@ class ThirdRelease(Reader):
     def divide(self, sources: list[Source], settings: TextSettings) -> list[Division]:
         count = len(settings.paths)
         return with_token_files(named_parts.divide(sources[:count], sources[count:]), settings)
+
+    def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
+        """The release's own, so that the tokens which it has cached are found."""
+        stated = asdict(settings) | {"paths": len(settings.paths)}
+        stated["val_paths"] = len(settings.val_paths)
+        del stated["test_paths"], stated["exclude"]
+        named = [[each.named.get(file) for file in each.source.files] for each in divisions]
+        return cache.key(contents, stated, named, _NAME_IN_KEYS)
 
     def inspect(
         self, path: Path, label: str, settings: TextSettings, kind: Format, note: Note
