@@ -109,6 +109,23 @@ def test_a_small_set_has_a_chat_held_out(count):
     assert chats_in(corpus_of(write_chats("a.jsonl", chats))) == [count - 1, 1, 0]
 
 
+def test_small_sources_do_not_each_give_up_a_chat():
+    chats = [[None, f"Question {n}?", "Yes."] for n in range(12)]
+    paths = [write_chats(f"{n}.jsonl", chats[n::4]) for n in range(4)]
+    assert chats_in(corpus_of(*paths)) == [11, 1, 0]
+
+
+@pytest.mark.parametrize("split_seed", range(4))
+def test_a_question_is_on_one_side_behind_any_of_many_openings(split_seed):
+    chats = [
+        [None, f"Hello, {'abcdefghijkl'[n % 12]}.", "Hello.", f"Question {n // 3}?", "Yes."]
+        for n in range(24)
+    ]
+    corpus = corpus_of(write_chats("a.jsonl", chats), split_seed=split_seed)
+    train, val = (set(re.findall(r"\d+", " ".join(asked_in(corpus, p)))) for p in ("train", "val"))
+    assert len(val) == 1 and not train & val
+
+
 def test_one_chat_cannot_be_split():
     with pytest.raises(UserError, match=r"Set data\.val_path"):
         corpus_of(write_chats("a.jsonl", [[None, "Why?", "Rain."]] * 3))
@@ -132,7 +149,7 @@ def test_a_source_with_its_own_validation_set_trains_on_what_it_shares():
     write_jsonl("a/train.jsonl", [f"Line {n}." for n in range(30)])
     write_jsonl("a/val.jsonl", ["Line 99."])
     corpus = corpus_of("a", write_jsonl("b.jsonl", [f"Line {n}." for n in range(60)]))
-    assert len(documents(corpus, "train")) == 87
+    assert len(documents(corpus, "train")) == 84
     assert not set(documents(corpus, "train")) & set(documents(corpus, "val"))
 
 

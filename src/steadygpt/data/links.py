@@ -58,10 +58,15 @@ class Links:
                 yield document, None
 
     def leaders(self, source: int) -> Iterator[tuple[Document, int]]:
-        """Yield each document that the split is to place, with how many go where it goes."""
+        """Yield each document that follows no other, with how many go where the split puts it.
+
+        That is none for a document which must train.
+        """
         for document, leader in self.documents(source):
             if not leader:
                 yield document, 1
+            elif leader.source == IN_TRAINING:
+                yield document, 0
             elif leader.source == source and leader.start == document.start:
                 yield document, leader.members
 

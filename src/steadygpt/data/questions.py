@@ -1,8 +1,8 @@
 """Grouping chats by what they ask, so that no held-out question is trained on.
 
 Chats whose user says all the same things are always one group. A single message that several chats
-share joins their groups too, the rarest first, unless the group would grow large. Such a message is
-a greeting or a stock phrase, which would chain most of a set together.
+share joins their groups too, unless the group would grow large. So a greeting or a stock phrase,
+which would chain most of a set together, joins nothing.
 """
 
 import sqlite3
@@ -14,7 +14,8 @@ from steadygpt.data.equality import key_of
 
 LARGEST_SHARE = 0.2  # of all the chats, that single messages may join into one group
 LARGEST_GROUP = 200
-SMALL_GROUP = 4  # which they may join in a set of any size, up to half of it
+SMALL_GROUP = 4  # which a last question may join in a set of any size, up to half of it
+MOST_KEPT_BACK = 2 / 3  # of the chats, since something must be left to hold out
 
 
 def key_of_questions(chat: Chat) -> bytes:
@@ -23,7 +24,7 @@ def key_of_questions(chat: Chat) -> bytes:
 
 
 class Questions:
-    """It keeps the chats' messages on disk, and in memory only those that chats share."""
+    """It keeps the chats' messages on disk, and in memory one key for each distinct chat."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -47,42 +48,60 @@ class Questions:
     def join(self) -> tuple[dict[bytes, bytes], set[bytes]]:
         """Return the group of each key that has joined another, and the groups that must train.
 
-        A chat must train if it asks nothing but stock phrases, since other chats teach those.
+        A group trains if other groups teach what it asks: if it shares all its messages with them,
+        or a rare one.
         """
         chats = sum(self._sizes.values())
         largest = min(int(LARGEST_SHARE * chats), LARGEST_GROUP)
-        stock_phrases = []
-        for message, is_last, keys in self._shared_messages():
+        unjoined = []  # the messages whose groups were too large to join
+        with_rare_ones = []  # for each of those that is no stock phrase, the groups that have it
+        for message, is_last, times, keys in self._shared_messages():
+            most = max(largest, min(SMALL_GROUP, chats // 2)) if is_last else largest
             roots = sorted({self._root(key) for key in keys})
             size = sum(self._sizes[root] for root in roots)
-            if size <= largest or (is_last and size <= min(SMALL_GROUP, chats // 2)):
+            if len(roots) == 1 or size <= most:
                 self._parents |= dict.fromkeys(roots[1:], roots[0])
                 self._sizes[roots[0]] = size
-            elif len(roots) > 1:
-                stock_phrases.append(message)
-        must_train = {self._root(key) for key in self._asking_only(stock_phrases)}
-        if 2 * sum(self._sizes[root] for root in must_train) > chats:
-            must_train = set()  # the whole set is made of a few phrases
+            else:
+                unjoined.append(message)
+                if times <= most:
+                    with_rare_ones.append(roots)
+        must_train = self._kept_back([self._asking_only(unjoined), *with_rare_ones], chats)
         return {key: self._root(key) for key in list(self._parents)}, must_train
+
+    def _kept_back(self, wishes: list[list[bytes]], chats: int) -> set[bytes]:
+        """Return the groups of each list of keys in turn, as far as enough chats are left."""
+        kept: set[bytes] = set()
+        room = MOST_KEPT_BACK * chats
+        for keys in wishes:
+            roots = {self._root(key) for key in keys} - kept
+            size = sum(self._sizes[root] for root in roots)
+            if size <= room:
+                kept |= roots
+                room -= size
+        return kept
 
     def _root(self, key: bytes) -> bytes:
         while key in self._parents:
             key = self._parents[key]
         return key
 
-    def _shared_messages(self) -> Iterator[tuple[bytes, bool, list[bytes]]]:
-        """Yield each, the rarest first, with whether a chat ends on it, and the chats' keys."""
+    def _shared_messages(self) -> Iterator[tuple[bytes, bool, int, list[bytes]]]:
+        """Yield each with whether most chats end on it, how often it is said, and the chats' keys.
+
+        Last questions come first, and among those and the others the rarest.
+        """
         rows = self._database.execute(
             """
-            SELECT DISTINCT message, is_ever_last, asks FROM messages JOIN (
-                SELECT message, max(is_last) AS is_ever_last, count(*) AS times FROM messages
-                GROUP BY message HAVING min(asks) != max(asks)
+            SELECT DISTINCT message, is_mostly_last, times, asks FROM messages JOIN (
+                SELECT message, avg(is_last) > 0.5 AS is_mostly_last, count(*) AS times
+                FROM messages GROUP BY message HAVING min(asks) != max(asks)
             ) USING (message)
-            ORDER BY times, is_ever_last DESC, message
+            ORDER BY is_mostly_last DESC, times, message
             """
         )
-        for (message, is_last), sharing in groupby(rows, lambda row: row[:2]):
-            yield message, is_last, [row[2] for row in sharing]
+        for (message, is_last, times), sharing in groupby(rows, lambda row: row[:3]):
+            yield message, bool(is_last), times, [row[3] for row in sharing]
 
     def _asking_only(self, phrases: Iterable[bytes]) -> list[bytes]:
         self._database.execute("CREATE TABLE phrases (message BLOB PRIMARY KEY)")

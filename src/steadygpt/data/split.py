@@ -68,6 +68,7 @@ def divide_text(
     ours = [split for split in splits if not split.is_named]
     links = Links(ours, database)
     rules = [_choose_rule(split, settings, links, source) for source, split in enumerate(ours)]
+    _hold_out_something(ours, rules, settings, links)
     for source, split in enumerate(ours):
         with split.writing() as add:
             for document, leader in links.documents(source):
@@ -109,11 +110,7 @@ def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, sourc
     has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
     if spool.has_chats or settings.split == "documents" or (settings.split == "auto" and has_many):
         split.method = "documents"
-        if settings.split in ("cut", "interleaved"):
-            split.notices.append(
-                f"{spool.source.name}: chats are held out whole, so data.split has no effect."
-            )
-        return _choose_documents(split, links.leaders(source), {"test": test, "val": val})
+        return _choose_documents(split, links.leaders(source), settings, must_hold=False)
 
     if settings.split != "interleaved":
         chars = sum(document.chars * members for document, members in links.leaders(source))
@@ -130,6 +127,26 @@ def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, sourc
         split.notices.append(f"{notice}, so passages from all through it are held out.")
     split.method = "interleaved"
     return ByOffset(interleaved_bounds(spool, val, test))
+
+
+def _hold_out_something(
+    splits: list[SplitSource], rules: list[Rule], settings: TextSettings, links: Links
+) -> None:
+    """If no source has a group small enough for a part, let the largest give its smallest."""
+    sources = [source for source, split in enumerate(splits) if split.method == "documents"]
+    for source in sorted(sources, key=lambda each: -splits[each].spool.documents):
+        given = {
+            p for rule in rules if isinstance(rule, ByDocument) for p in rule.held_out.values()
+        }
+        if _shares(splits[source], settings).keys() - given:
+            leaders = links.leaders(source)
+            rules[source] = _choose_documents(splits[source], leaders, settings, must_hold=True)
+
+
+def _shares(split: SplitSource, settings: TextSettings) -> dict[Part, Fraction]:
+    """Return the share of each part that is to be split off."""
+    shares = zip(HELD_OUT, settings.fractions(split.parts), strict=True)
+    return {part: share for part, share in shares if share}
 
 
 def _offset_of(spool: Spool, leaders: Iterable[tuple[Document, int]], chars: int) -> int:
@@ -155,7 +172,10 @@ def interleaved_bounds(spool: Spool, val: Fraction, test: Fraction) -> list[int]
 
 
 def _choose_documents(
-    split: SplitSource, leaders: Iterable[tuple[Document, int]], shares: dict[Part, Fraction]
+    split: SplitSource,
+    leaders: Iterable[tuple[Document, int]],
+    settings: TextSettings,
+    must_hold: bool,
 ) -> ByDocument:
     """Fill each held-out part as near to its share of the characters as whole groups come.
 
@@ -163,25 +183,31 @@ def _choose_documents(
     """
     spool = split.spool
     sizes = np.zeros(BUCKETS, np.int64)
+    total = 0
     for document, members in leaders:
-        sizes[document.bucket] += members * (1 if spool.has_chats else document.chars)
-    wanted = {part: share for part, share in shares.items() if share}
-    by_size = sorted(np.flatnonzero(sizes).tolist(), key=sizes.__getitem__)
-    if len(by_size) <= len(wanted):
-        if by_size:
-            split.notices.append(f"{spool.source.name}: it has too few documents to hold any out.")
-        return ByDocument({})
+        size = 1 if spool.has_chats else document.chars
+        sizes[document.bucket] += members * size
+        total += max(1, members) * size
+    shares = _shares(split, settings)
+    free = sorted(np.flatnonzero(sizes).tolist(), key=sizes.__getitem__)  # the smallest first
+    if free:
+        free.remove(max(free, key=sizes.__getitem__))  # so that something is left to train on
 
     held_out: dict[int, Part] = {}
-    total = int(sizes.sum())
-    for_training = max(by_size, key=sizes.__getitem__)
-    by_size.remove(for_training)
-    for done, (part, share) in enumerate(wanted.items(), 1):
-        later_parts = len(wanted) - done  # for each of which a small group is kept back
-        free = [bucket for bucket in by_size if bucket not in held_out][later_parts:]
-        chosen = _fill(sorted(free, reverse=True), sizes, share * total) or free[:1]
+    for done, part in enumerate(reversed(shares), 1):
+        later_parts = len(shares) - done  # for each of which a small group is kept back
+        candidates = [bucket for bucket in free if bucket not in held_out][later_parts:]
+        chosen = _fill(sorted(candidates, reverse=True), sizes, shares[part] * total)
+        if must_hold and not chosen:
+            chosen = candidates[:1]
         held_out |= dict.fromkeys(chosen, part)
-    for part, share in reversed(wanted.items()):
+
+    split.notices = []
+    if settings.split in ("cut", "interleaved"):
+        split.notices.append(
+            f"{spool.source.name}: chats are held out whole, so data.split has no effect."
+        )
+    for part, share in shares.items() if total else ():
         reached = sum(sizes[bucket] for bucket, its in held_out.items() if its == part) / total
         if not FAIR_SHARES[0] <= reached / float(share) <= FAIR_SHARES[1]:
             split.notices.append(
@@ -209,8 +235,8 @@ def _other_way(spool: Spool) -> str:
 
 def _require_held_out_documents(splits: list[SplitSource], settings: TextSettings) -> None:
     for split in splits:
-        for part, share in zip(HELD_OUT, settings.fractions(split.parts), strict=True):
-            if share and split.method == "documents" and not any(s.sizes[part] for s in splits):
+        for part in _shares(split, settings):
+            if split.method == "documents" and not any(s.sizes[part] for s in splits):
                 raise UserError(
                     f"{split.spool.source.name} has too few distinct documents to give each part "
                     f"its own. Set {_other_way(split.spool)}, or add documents."
