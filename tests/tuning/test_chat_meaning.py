@@ -206,6 +206,10 @@ def test_a_messages_field_that_holds_prose_is_no_label(steady):
     steady("prepare", "--data.path", write_rows("a.jsonl", [row])).refused("'source'")
 
 
+def test_a_message_may_repeat_its_content_as_text():
+    assert answers({"messages": [ASKED, GOOD | {"text": "Rain."}]}) == ["Rain.<|im_end|>\n"]
+
+
 def test_a_source_of_other_words_in_each_row_is_no_label(steady):
     def prepare(sources):
         rows = [

@@ -37,10 +37,10 @@ ROLES = {name: name for name in ("system", "user", "assistant", "tool", "develop
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 ROLES |= {"prompter": "user", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
-# These say where a row came from, as long as they hold no prose.
+# These say where a row came from, as long as they hold no prose. `text` may repeat the row.
 LABEL_NAMES = re.compile(
     r"|(.*_)?id|idx|index|uuid|unnamed: \d+|__index_level_\d+__|source|dataset|category|language"
-    r"|lang|license|url|model|parallel_tool_calls|score_(chosen|rejected)"
+    r"|lang|license|url|model|text|parallel_tool_calls|score_(chosen|rejected)"
     r"|(chosen|rejected)[_-](score|rating|model)"
 )
 # Six words, a sentence, two lines, or a stretch of a script that has no spaces.
@@ -104,7 +104,7 @@ class RowReader:
 
     def is_label(self, name: str, value: Any) -> bool:
         """Whether a field only says where its row or its message came from."""
-        return bool(LABEL_NAMES.fullmatch(name)) and not _holds_prose(value)
+        return name != "text" and bool(LABEL_NAMES.fullmatch(name)) and not _holds_prose(value)
 
     def left_over(self, row: Row, messages: list[Message]) -> list[str]:
         """Return the names of the fields that have no place, in a row and in its messages."""

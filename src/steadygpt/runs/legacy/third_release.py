@@ -9,7 +9,7 @@ from typing import Any
 
 from steadygpt.data import cache
 from steadygpt.data.chat_examples import Encoded, ExampleWriter, encode_examples
-from steadygpt.data.chat_rows import Row, RowReader
+from steadygpt.data.chat_rows import LABEL_NAMES, Row, RowReader
 from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import Note
 from steadygpt.data.division import Division
@@ -95,4 +95,4 @@ class _File(FileFormat):
 class _Rows(RowReader):
     def is_label(self, name: str, value: Any) -> bool:
         """A label was known by its name alone."""
-        return name == "text" or super().is_label(name, "")
+        return bool(LABEL_NAMES.fullmatch(name))
