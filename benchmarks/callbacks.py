@@ -28,9 +28,12 @@ class BadStretch(Callback):
     """Turns the batches at one place in the data into one token, repeated, as padding would."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        from steadygpt.engine.callbacks import require
+        from steadygpt.engine.callbacks.steps import Steps
         from steadygpt.engine.state import state_of
 
-        state = state_of(trainer)
-        if trainer.global_step + state.passed_over // state.length.windows_per_step in BAD_STEPS:
+        windows_per_step = state_of(trainer).length.windows_per_step
+        passed_over = require(trainer, Steps).passed_over // windows_per_step
+        if trainer.global_step + passed_over in BAD_STEPS:
             for tokens in batch:
                 tokens.fill_(1)

@@ -46,7 +46,7 @@ def run_state(run: Path) -> dict:
         "optimizer state": _bits(last["optimizer_states"]),
         "callback state": _bits(last["callbacks"]),
         "top-k files": {name: _bits(saved["state_dict"]) for name, saved in files.items()},
-        "logged curves": {k: v for k, v in curves(run).items() if k not in SPEEDS},
+        "logged curves": {k: repr(v) for k, v in curves(run).items() if k not in SPEEDS},  # NaN too
         "recovery's events": record.get("events", []),
         "outcome": {k: v for k, v in record.items() if k.startswith(("status", "step", "best"))},
     }

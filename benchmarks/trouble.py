@@ -3,6 +3,8 @@
 import math
 
 from steadygpt import GPTModule
+from steadygpt.engine.callbacks import require
+from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.state import state_of
 
 
@@ -14,8 +16,8 @@ class Troubled(GPTModule):
         self.period = period
 
     def training_step(self, batch, batch_idx=0):
-        state = state_of(self.trainer)
-        passed_over = state.passed_over // state.length.windows_per_step
+        windows_per_step = state_of(self.trainer).length.windows_per_step
+        passed_over = require(self.trainer, Steps).passed_over // windows_per_step
         place = (self.global_step + 1 + passed_over) % self.period
         factor = {10: 9, 14: math.nan, **dict.fromkeys(range(20, 24), 9)}.get(place, 1)
         return self.loss(batch) * (factor if self.trainer.is_global_zero else 1)

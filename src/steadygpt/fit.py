@@ -1,17 +1,35 @@
 """Building a run from its settings, and training it. `steadygpt fit` comes here."""
 
 from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from steadygpt.engine.building import build_data, build_module
 from steadygpt.engine.callbacks.averaging import WeightAverage
 from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
+from steadygpt.engine.callbacks.description import Description
+from steadygpt.engine.callbacks.folder_guard import FolderGuard
+from steadygpt.engine.callbacks.initial_score import InitialScore
 from steadygpt.engine.callbacks.layers import LayerSizes
+from steadygpt.engine.callbacks.monitor_check import MonitorCheck
+from steadygpt.engine.callbacks.network_checks import NetworkChecks
+from steadygpt.engine.callbacks.optimizer_state import OptimizerState
+from steadygpt.engine.callbacks.pace import Pace
+from steadygpt.engine.callbacks.progress import Progress
+from steadygpt.engine.callbacks.recorder import Recorder
 from steadygpt.engine.callbacks.recovery import Recovery
+from steadygpt.engine.callbacks.related_tokens import RelatedTokens, may_relate_tokens
 from steadygpt.engine.callbacks.samples import TextSamples
-from steadygpt.engine.callbacks.stopping import ResumableEarlyStopping
+from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.engine.callbacks.skipped_steps import SkippedSteps
+from steadygpt.engine.callbacks.step_logger import StepLogger
+from steadygpt.engine.callbacks.steps import Steps
+from steadygpt.engine.callbacks.stopping import CleanStop, ResumableEarlyStopping
+from steadygpt.engine.callbacks.timekeeper import Timekeeper
 from steadygpt.engine.run import Run
+from steadygpt.engine.summary import PlanPrinter
 from steadygpt.engine.trainer import explaining_refusals, trainer_options
 from steadygpt.plan.of_run import review_before_fit
+from steadygpt.runs.folder import RunFolder
 from steadygpt.settings import Settings
 
 
@@ -19,15 +37,16 @@ def fit(run: Run) -> None:
     """Train a new run, or go on with the one whose checkpoint the settings name."""
     # This plans and checks the run, starts any other processes, and opens the run's folder:
     # lightning_logs/version_N, for TensorBoard, the checkpoints and run.json.
-    with run.opened(review=review_before_fit):
+    with run.opened(review=review_before_fit, build_logger=build_logger):
         # Once, unless the run has finished already, or `recovery` goes back after a blow-up.
         while run.has_steps_left:
             with run.recovering():
+                # The path is None for a new run, and last.ckpt under `--ckpt_path last`.
                 run.trainer.fit(run.module, run.data, ckpt_path=run.ckpt_path)
 
 
 def build(settings: Settings) -> Run:
-    """`validate`, `test`, `predict` and `review` begin here too."""
+    """Build the data, the Trainer and the module. `validate`, `test` and `review` do so too."""
     seed_everything(settings.seed_everything, workers=True, verbose=False)
     data = build_data(settings)  # TextDataModule(**settings.data)
     trainer = build_trainer(settings)
@@ -36,26 +55,45 @@ def build(settings: Settings) -> Run:
 
 
 def build_trainer(settings: Settings) -> Trainer:
-    """Any argument of the Trainer may be added here. It then holds over the `trainer.*` setting.
+    """Build the Trainer. Any argument that you add to `trainer_options` holds over `trainer.*`.
 
     A step is an optimizer update, and `val_check_interval` counts micro-batches. The last step is
-    always validated.
+    always validated. The Trainer gets `build_logger`'s logger once the run has a folder.
     """
     options = trainer_options(
         settings,  # the rest of `trainer.*`, with the devices, the precision and atomic saving
         max_steps=settings.trainer["max_steps"],
         val_check_interval=settings.trainer["val_check_interval"],
         gradient_clip_val=settings.trainer["gradient_clip_val"],
-        callbacks=[*settings.trainer["callbacks"], *build_callbacks(settings)],
+        callbacks=build_callbacks(settings),
     )
     with explaining_refusals():
         return Trainer(**options)
 
 
+def build_logger(folder: RunFolder) -> TensorBoardLogger:
+    """Log to the run's own folder, so that a resumed run continues its curves."""
+    return TensorBoardLogger(
+        save_dir=folder.path.parent, name="", version=folder.path.name, default_hp_metric=False
+    )
+
+
 def build_callbacks(settings: Settings) -> list[Callback]:
-    """The module and the run add those for exact resuming, clean stops and the run's record."""
-    checkpoint, stopping, sample = settings.checkpoint, settings.early_stopping, settings.sample
-    callbacks: list[Callback] = [
+    """List every callback of a run, in the order in which Lightning calls them.
+
+    `trainer_options` leaves out those that are switched off, or that need a run's folder where the
+    command keeps none.
+    """
+    checkpoint = settings.checkpoint
+    stopping = settings.early_stopping
+    sample = settings.sample
+    return [
+        FolderGuard(),  # stops a run whose folder has been moved, before another writes there
+        Timekeeper(),  # timing.json. It comes early, so that the others' work counts as theirs
+        Steps(),  # exact resuming: a step's batches and random draws follow from its number
+        NetworkChecks(),  # refuses a network or a batch that shows the model its targets
+        StepLogger(),  # logs `lr` and the speed, and stops at a loss that is not finite
+        Scores(),  # keeps the scores of the latest validation and of the best
         # Lightning's EarlyStopping, whose patience may change on resuming.
         ResumableEarlyStopping(
             patience=stopping.patience,
@@ -64,26 +102,49 @@ def build_callbacks(settings: Settings) -> list[Callback]:
             mode=stopping.mode,
         ),
         TextSamples(sample.prompt, sample.max_new_tokens, sample.temperature),
+        CleanStop(settings.start.max_seconds),  # on Ctrl-C or SIGTERM: ends the step, and saves
+        PlanPrinter(),
+        *settings.trainer["callbacks"],  # yours
+        *optional_callbacks(settings),
+        Progress(),
+        # From here on they save, so a checkpoint holds what the others have made of its step.
+        OptimizerState(),  # resumes the optimizer exactly, while a changed rate still applies
+        Description(),  # puts the architecture and the tokenizer into each checkpoint
+        # Lightning's ModelCheckpoint, whose list of the best survives a resume.
+        TopK(
+            save_top_k=checkpoint.save_top_k,
+            monitor=checkpoint.monitor,
+            mode=checkpoint.mode,
+            weights_only=checkpoint.weights_only,
+        ),
+        # last.ckpt: after each validation, at any stop, and on these intervals. ModelCheckpoint's
+        # own `save_last` would write it only together with one of the best.
+        LastCheckpoint(
+            every_n_train_steps=checkpoint.every_n_train_steps,
+            every_n_seconds=checkpoint.every_n_seconds,
+        ),
+        Recorder(),  # run.json. It comes last, so that it names no file that is not there yet
     ]
-    if settings.start.saves_checkpoints:
-        callbacks += [
-            # Lightning's ModelCheckpoint, whose list of the best survives a resume.
-            TopK(
-                save_top_k=checkpoint.save_top_k,
-                monitor=checkpoint.monitor,
-                mode=checkpoint.mode,
-                weights_only=checkpoint.weights_only,
-            ),
-            # last.ckpt: after each validation, at any stop, and on these intervals.
-            LastCheckpoint(
-                every_n_train_steps=checkpoint.every_n_train_steps,
-                every_n_seconds=checkpoint.every_n_seconds,
-            ),
-        ]
+
+
+def optional_callbacks(settings: Settings) -> list[Callback]:
+    """List the callbacks that a setting asks for. A default run has none of them."""
+    start = settings.start
+    callbacks: list[Callback] = []
+    if start.budget and start.budget.deadline:
+        callbacks.append(Pace(start.budget))
+    if start.stored["model"].get("init_from"):
+        callbacks.append(InitialScore())
+    if {settings.checkpoint.monitor, settings.early_stopping.monitor} != {"val_loss"}:
+        callbacks.append(MonitorCheck())
+    if start.may_scale_loss:
+        callbacks.append(SkippedSteps())
     if settings.averaging.last:
         callbacks.append(WeightAverage(settings.averaging.last))
-    if settings.recovery.enabled or settings.start.has_recovered:
-        callbacks.append(Recovery(settings.recovery))
     if settings.layer_sizes.every_n_steps:
         callbacks.append(LayerSizes(settings.layer_sizes.every_n_steps))
+    if settings.recovery.enabled or start.has_recovered:
+        callbacks.append(Recovery(settings.recovery))
+    if may_relate_tokens(settings.model):
+        callbacks.append(RelatedTokens())
     return callbacks

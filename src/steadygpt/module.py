@@ -1,8 +1,10 @@
-"""The LightningModule: a network, its loss, and the recipe that trains it."""
+"""The LightningModule: a network, its loss and metrics, and the recipe that trains it."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor
@@ -10,10 +12,19 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from steadygpt import optim
-from steadygpt.engine import hooks
-from steadygpt.engine.network import build_network, prepare_network
+from steadygpt.engine import distributed, optimizers
+from steadygpt.engine.callbacks import description
+from steadygpt.engine.fused_loss import may_fuse_loss
+from steadygpt.engine.guarantees import complete_callbacks
+from steadygpt.engine.metrics import StepLoss, TextScores, scored_bytes
+from steadygpt.engine.network import build_network, language_model_of, prepare_network
+from steadygpt.engine.parameters import parameters_of
+from steadygpt.engine.state import planned_steps
 from steadygpt.inference.language_model import LanguageModel
+from steadygpt.model.protocol import count_scored, inputs_and_targets
 from steadygpt.settings import ModelSettings
+
+Batch = Sequence[Tensor]  # inputs and targets, each (batch, time). A target of -100 is not scored
 
 
 class GPTModule(LightningModule):
@@ -29,76 +40,120 @@ class GPTModule(LightningModule):
         given = vars(ModelSettings(**settings))  # checked, and with the defaults
         # A checkpoint names no code, so an optimizer, schedule or network class is kept apart.
         self.classes = {name: value for name, value in given.items() if callable(value)}
-        self.save_hyperparameters(ignore=[*self.classes, "init_from"])  # a URL may hold a secret
+        # So is `init_from`, whose URL may hold a secret. `build_network` reads it and clears it.
+        self.save_hyperparameters(ignore=[*self.classes, "init_from"])
         self.hparams.update({name: given[name] for name in given if name not in self.classes})
         self.hparams.update(vocab_size=vocab_size, context_length=context_length)
+
         # `GPT` in model/gpt.py, unless `model.network` names another.
         self.network, self.weights_source = build_network(self.hparams, given["network"])
+        self.fuses_loss: bool | None = None  # `configure_model` decides
+
+        # Both are torchmetrics objects, so they add up over batches and processes.
+        self.train_loss = StepLoss()  # over the tokens of a step's micro-batches
+        self.held_out_scores = TextScores()  # over a whole validation or test set
 
     # The network and the loss
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Tokens (batch, time) to logits (batch, time, vocab_size)."""
+        """Turn tokens (batch, time) into logits (batch, time, vocab_size)."""
         return self.network(tokens)
 
-    def loss(self, batch: Sequence[Tensor]) -> Tensor:
-        """The mean cross-entropy of (inputs, targets). A target of -100 is not scored.
+    def loss(self, batch: Batch) -> Tensor:
+        """Compute the loss that is trained on: the mean cross-entropy of the scored tokens.
 
-        Bits per byte follow from it, so a term for training alone belongs in `training_step`.
+        The fused branch saves memory above 1,024 tokens of vocabulary, and has the sampled softmax.
+        It is taken only if a trial has matched the plain lines, so an edit to them turns it off.
         """
-        # `F.cross_entropy(self(inputs).mT, targets)`, without holding all the logits.
-        return hooks.cross_entropy(self, batch)
+        inputs, targets = inputs_and_targets(batch)
+        if self.fuses_loss:
+            return self.network.loss(inputs, targets) / count_scored(targets)
+        logits = self(inputs).float()
+        summed = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+        return summed / count_scored(targets)
+
+    def nats(self, batch: Batch) -> Tensor:
+        """Compute the summed cross-entropy of the logits, from which `val_loss` comes.
+
+        It stands apart from `loss`, so that the held-out scores stay true whatever is trained on.
+        """
+        inputs, targets = inputs_and_targets(batch)
+        if self.fuses_loss:
+            return self.network.loss(inputs, targets)
+        logits = self(inputs).float()
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
 
     def logits_at(self, tokens: Tensor, where: Tensor) -> Tensor:
-        """`self(tokens)[where]`, for a loss of your own, without the other positions' logits."""
-        return hooks.logits_at(self, tokens, where)
+        """Compute `self(tokens)[where]` for a loss of your own, in less memory if it can."""
+        if self.fuses_loss and not distributed.is_sharded_network(self.network):
+            return self.network.head(self.network.features(tokens)[where])
+        return self(tokens)[where]
 
     # The steps
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        """What it returns beyond `self.loss` is also plotted, as `auxiliary_loss`."""
         loss = self.loss(batch)
-        self.log("train_loss", loss)
+        self.train_loss.update(loss, tokens=(batch[1] >= 0).sum())
         return loss
 
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Log the step's loss, now that all its micro-batches are done."""
+        if self.train_loss.update_called:  # a subclass's own `training_step` may not use it
+            self.log("train_loss", self.train_loss.compute())
+            self.train_loss.reset()
+
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """The loss that it returns also gives `val_perplexity` and `val_bits_per_byte`."""
-        loss = self.loss(batch)
-        self.log("val_loss", loss)
+        loss = self.score(batch)  # which updates the metrics
+        scores = self.held_out_scores  # Lightning computes and resets them after the last batch
+        self.log("val_loss", scores["loss"], prog_bar=True)
+        self.log("val_perplexity", scores["perplexity"])
+        if scores.knows_bytes:
+            self.log("val_bits_per_byte", scores["bits_per_byte"], prog_bar=True)
         return loss
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        loss = self.loss(batch)
-        self.log("test_loss", loss)
+        loss = self.score(batch)
+        self.log_dict(self.held_out_scores.named("test_"))
         return loss
 
+    def score(self, batch: Batch) -> Tensor:
+        """Add a held-out batch to the metrics, and return its mean cross-entropy."""
+        nats = self.nats(batch)
+        targets = batch[1]
+        self.held_out_scores.add(nats, (targets >= 0).sum(), scored_bytes(self.trainer, targets))
+        return nats / count_scored(targets)
+
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """The logits for a batch of tokens, or of (inputs, targets)."""
+        """Return the logits for a batch of tokens, or of (inputs, targets)."""
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
     # The optimizer, the schedule and clipping
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        # A run with a time budget stretches `lr_schedule` as it goes, to end on time.
-        self.lr_schedule = self.plan_schedule(*hooks.planned_steps(self))
-        optimizer = self.build_optimizer(hooks.can_fuse(self), self.lr_schedule.horizon)
+        steps, first_planned_steps = planned_steps(self.trainer)  # which a resume may have changed
+        self.lr_schedule = self.plan_schedule(steps, first_planned_steps)
+        optimizer = self.build_optimizer(optimizers.can_fuse(self), self.lr_schedule.horizon)
         if "schedule" in self.classes:
             scheduler = self.classes["schedule"](optimizer)
         else:
-            scheduler = LambdaLR(optimizer, self.lr_schedule.factor)  # warmup, then the decay
+            scheduler = LambdaLR(optimizer, self.lr_schedule.factor)  # warmup, then the cosine
         return {
             "optimizer": optimizer,
+            # The monitor is for a ReduceLROnPlateau, which a run steps after each validation.
             "lr_scheduler": {"scheduler": scheduler, "interval": "step", "monitor": "val_loss"},
         }
 
     def build_optimizer(self, fused: bool, horizon: int) -> Optimizer:
+        """Build AdamW, unless `model.optimizer` names Muon or a class."""
         settings = self.hparams
         groups = optim.parameter_groups(self, settings)
         if "optimizer" in self.classes:
-            return optim.build_own(self.classes["optimizer"], groups, settings["peak_lr"])
+            return optimizers.build_own(self.classes["optimizer"], groups, settings["peak_lr"])
         if settings["optimizer"] == "muon":
-            return optim.build_muon(self, groups, fused, horizon)
-        return optim.sharded_if_asked(AdamW, self)(
+            momentum_steps = optim.warmup_steps(settings["muon_momentum_warmup"], horizon)
+            return optimizers.build_muon(self, groups, fused, momentum_steps)
+        adamw = optimizers.sharded_under_zero(AdamW, self)  # or else AdamW itself
+        return adamw(
             groups,
             lr=settings["peak_lr"],
             betas=settings["betas"],
@@ -107,7 +162,7 @@ class GPTModule(LightningModule):
         )
 
     def plan_schedule(self, steps: int, earlier_horizon: int | None = None) -> optim.Schedule:
-        """A resumed run keeps its decay's horizon, so that a new length moves no rate."""
+        """Plan the rates of a run. A resumed one keeps its horizon, so that no rate jumps."""
         return optim.Schedule.from_settings(self.hparams, steps, earlier_horizon)
 
     def configure_gradient_clipping(
@@ -116,39 +171,52 @@ class GPTModule(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        first_step = 0
-        if self.hparams["clip_after_warmup"]:
-            first_step = self.plan_schedule(*hooks.planned_steps(self)).warmup_steps
-        if gradient_clip_val and self.global_step >= first_step:
-            # `self.clip_gradients` would take the norm a second time, and refuses fused AdamW.
-            hooks.clip_gradients(self, optimizer, gradient_clip_val, gradient_clip_algorithm)
+        """Log the gradient's norm, and clip it to the Trainer's `gradient_clip_val`.
+
+        `self.clip_gradients` would take the norm a second time, and refuses fused AdamW.
+        """
+        parameters = parameters_of(optimizer)
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        if not gradients:  # `training_step` has skipped this step
+            return
+        norm = torch.nn.utils.get_total_norm(gradients)
+        norm = distributed.full_tensor(norm)  # under FSDP, over all the shards
+        self.log("grad_norm", norm)
+
+        if not gradient_clip_val or self._waits_to_clip():
+            return
+        if gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
+        elif not norm.is_cpu or norm > gradient_clip_val:  # asking a GPU would wait for it
+            torch.nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, norm)
+
+    def _waits_to_clip(self) -> bool:
+        """Tell whether `model.clip_after_warmup` leaves this step unclipped."""
+        if not self.hparams["clip_after_warmup"]:
+            return False
+        return self.global_step < self.plan_schedule(*planned_steps(self.trainer)).warmup_steps
 
     # What stands beside the recipe
 
-    def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
-        """As Lightning's, but `train_loss`, `val_loss` and `test_loss` are means over all tokens.
-
-        For any other name, a training step logs the last micro-batch of the first process.
-        """
-        if args or not hooks.log_loss(self, name, value, options):
-            super().log(name, value, *args, **options)
-
     def language_model(self) -> LanguageModel:
-        """The network as it is now, with its tokenizer, to generate and score with."""
-        return hooks.language_model_of(self)
+        """Return the network as it is now, with its tokenizer, to generate and score with."""
+        return language_model_of(self)
 
     def configure_model(self) -> None:
-        """Compile the network and shard it, if the settings ask for that."""
+        """Try the fused loss. Then compile and shard the network, if the settings ask for that."""
+        if self.fuses_loss is None:
+            self.fuses_loss = may_fuse_loss(self, GPTModule.loss, GPTModule.nats)
         prepare_network(self)
 
     def configure_callbacks(self) -> list[Callback]:
-        """Under any Trainer, a run resumes exactly and logs `lr`, `grad_norm` and its speed."""
-        hooks.add_core_callbacks(self)  # Lightning would reorder any that are returned
+        """Give a Trainer of your own the callbacks for exact resuming, which `fit.py` lists."""
+        complete_callbacks(self.trainer)  # some must come first, and returned ones would come last
         return []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """A checkpoint holds the architecture, the tokenizer and a probe of the logits."""
-        hooks.describe(self, checkpoint)
+        """Add the architecture, the tokenizer and a probe of the logits."""
+        description.describe_if_missing(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        hooks.check_once_loaded(self, checkpoint)
+        """Take the tokenizer, and refuse a network that does not give the probe's logits."""
+        description.take_description(self, checkpoint)

@@ -123,7 +123,7 @@ class PreferenceModule(GPTModule):
         plugin = self.trainer.precision_plugin
         for part in ("train", "val", "test"):
             precision = plugin.train_step_context if part == "train" else plugin.val_step_context
-            pairs = data.scoring_windows(part)
+            pairs = data.text.scoring_windows(part)
             for batch in DataLoader(pairs, data.batch_size, sampler=ScoringSampler(pairs)):
                 inputs, targets = (half.to(self.device) for half in batch)
                 with precision():

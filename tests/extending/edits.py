@@ -89,7 +89,7 @@ class Unfreezes(pl.callbacks.BaseFinetuning):
 class LogsItsOwn(GPTModule):
     def training_step(self, batch, batch_idx):
         self.log("train_loss", 7.0)
-        return super().training_step(batch, batch_idx)
+        return self.loss(batch)
 
     def validation_step(self, batch, batch_idx):
         super().validation_step(batch, batch_idx)
@@ -111,12 +111,13 @@ class WithPenalty(GPTModule):
     """It has no gradient, so the run is the stock one. It differs from batch to batch."""
 
     def training_step(self, batch, batch_idx):
-        return self.loss(batch) + 1 + batch_idx % 2
+        return super().training_step(batch, batch_idx) + 1 + batch_idx % 2
 
 
 class NamesItsMainLoss(GPTModule):
     def training_step(self, batch, batch_idx):
-        self.log("train_loss", loss := F.cross_entropy(self(batch[0]).mT, batch[1]))
+        loss = F.cross_entropy(self(batch[0]).mT, batch[1])
+        self.train_loss.update(loss.detach())
         return {"loss": loss + 1.5}
 
 

@@ -10,11 +10,20 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.run_state import curves
 from tests.extending.test_module import values
+from tests.extending.test_template_edits import LARGE_VOCABULARY
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow
+
+
+END_OF_INIT = "self.held_out_scores = TextScores()  # over a whole validation or test set"
+
+
+def edit_only(file, old, new):
+    source = Path("clone/src/steadygpt", file)
+    assert old in source.read_text()
+    source.write_text(source.read_text().replace(old, new, 1))
 
 
 @pytest.fixture
@@ -30,9 +39,7 @@ def edited(project):
         return done.stdout
 
     def fit(file, old, new, *arguments):
-        source = Path("clone/src/steadygpt", file)
-        assert old in source.read_text()
-        source.write_text(source.read_text().replace(old, new, 1))
+        edit_only(file, old, new)
         return command("fit", "--config", project.config, *arguments)
 
     fit.command = command
@@ -40,24 +47,73 @@ def edited(project):
 
 
 def test_the_logged_training_loss(project, edited, unbroken):
-    edited("module.py", 'self.log("train_loss", loss)', 'self.log("train_loss", loss / 2)')
+    edited("module.py", "self.train_loss.compute())", "self.train_loss.compute() / 2)")
     halves = [value / 2 for value in values(unbroken.run(), "train_loss")]
     assert values(project.run(), "train_loss") == pytest.approx(halves)
 
 
 def test_the_logged_validation_loss_ranks_the_checkpoints(project, edited, unbroken):
-    edited("module.py", 'self.log("val_loss", loss)', 'self.log("val_loss", -loss)')
+    edited("module.py", 'self.log("val_loss", scores["loss"],', 'self.log("val_loss", -loss,')
     assert project.record()["best_step"] == 4
     first = values(unbroken.run(), "val_loss")[0]
     assert project.record()["best_val_loss"] == pytest.approx(-first)
 
 
 def test_a_new_metric_is_shown_and_can_be_watched(project, edited):
-    logged = 'self.log("val_loss", loss)'
+    logged = 'self.log("val_perplexity", scores["perplexity"])'
     more = '\n        self.log("val/gain", 9 - loss, prog_bar=True)'
     watching = "--checkpoint.monitor=val/gain", "--checkpoint.mode=max"
     assert "  val/gain " in edited("module.py", logged, logged + more, *watching)
     assert "val_gain=" in project.record()["best_checkpoint"]
+
+
+def test_another_name_for_the_validation_loss_has_the_same_value(project, edited, unbroken):
+    edited("module.py", 'self.log("val_loss"', 'self.log("val/loss"')
+    assert values(project.run(), "val/loss") == values(unbroken.run(), "val_loss")
+
+
+def test_a_torchmetrics_metric_in_init(project, edited):
+    logged = 'self.log("val_perplexity", scores["perplexity"])'
+    more = '\n        self.worst.update(loss)\n        self.log("val_worst", self.worst)'
+    edit_only("module.py", logged, logged + more)
+    edit_only("module.py", "import torch\n", "import torch\nfrom torchmetrics import MaxMetric\n")
+    edited("module.py", END_OF_INIT, END_OF_INIT + "\n        self.worst = MaxMetric()")
+    pairs = zip(values(project.run(), "val_worst"), values(project.run(), "val_loss"), strict=True)
+    assert all(mean < worst < mean + 1 for worst, mean in pairs)
+
+
+# Under FSDP the network is built as shapes alone at any size, as a large one always is.
+@pytest.mark.parametrize("arguments", [[], LARGE_VOCABULARY, ["--trainer.strategy=fsdp2"]])
+@pytest.mark.parametrize(
+    "zeros", ["torch.zeros(vocab_size)", "torch.zeros_like(self.network.head.weight[:, 0])"]
+)
+def test_a_tensor_from_init_is_added_to_the_logits(project, edited, arguments, zeros):
+    made = f"\n        self.bias = {zeros}\n        self.bias[255] = 30"
+    edit_only("module.py", END_OF_INIT, END_OF_INIT + made)
+    added = "return self.network(tokens).clone().add_(self.bias)"
+    edited("module.py", "return self.network(tokens)", added, *arguments, "--trainer.max_steps=4")
+    assert values(project.run(), "train_loss")[0] == pytest.approx(30, abs=0.5)
+    assert values(project.run(), "val_loss")[0] > 25
+
+
+@pytest.mark.parametrize("arguments", [[], LARGE_VOCABULARY])
+def test_label_smoothing_is_trained_on_and_not_scored(project, edited, arguments):
+    plain_line = 'targets.flatten(), reduction="sum"'
+    edited("module.py", plain_line, f"{plain_line}, label_smoothing=0.3", *arguments)
+    scores = project.steady("validate", "--ckpt_path", project.last, "--json").json()
+    for tag in ("val_loss", "val_bits_per_byte"):  # by the source as it is shipped
+        assert values(project.run(), tag)[-1] == pytest.approx(scores[tag], rel=1e-5)
+    project.fit(*arguments).ok()
+    smoothed, plain = (values(project.run(version), "train_loss")[-1] for version in (0, 1))
+    assert smoothed > plain + 0.05
+
+
+def test_an_edit_that_acts_only_later_is_not_passed_over_by_the_fused_loss(project, edited):
+    plain_line = "return summed / count_scored(targets)"
+    edited(
+        "module.py", plain_line, f"{plain_line} + 10 * (self.global_step > 3)", *LARGE_VOCABULARY
+    )
+    assert [loss > 10 for loss in values(project.run(), "train_loss")] == [False] * 4 + [True] * 4
 
 
 def test_the_optimizer(project, edited):
@@ -85,7 +141,9 @@ def test_the_cosine(project, edited):
 
 
 def test_the_split(project, edited):
-    edited("datamodule.py", "val_fraction=self.settings.val_fraction", "val_fraction=0.3")
+    edited(
+        "datamodule.py", "train_end = 1 - val_share - test_share", "train_end, val_share = 0.7, 0.3"
+    )
     parts = project.record()["data"]["parts"]
     held_out = parts["val"]["bytes"] / (parts["val"]["bytes"] + parts["train"]["bytes"])
     assert held_out == pytest.approx(0.3, abs=0.01)
@@ -160,11 +218,11 @@ def test_a_changed_forward_is_trained_and_generates_by_the_printed_command(proje
 def test_a_new_setting_is_a_flag_a_hyperparameter_and_in_the_help(project, edited):
     source = Path("clone/src/steadygpt/module.py")
     source.write_text(
-        source.read_text().replace("return loss", "return loss + self.hparams.tax", 1)
+        source.read_text().replace("= self.loss(batch)", "= self.loss(batch) + self.hparams.tax")
     )
     declared = 'tax: float = setting(0.0, least=0)\n    """Added to the loss."""\n    peak_lr:'
     edited("settings.py", "peak_lr:", declared, "--model.tax=2")
-    assert curves(project.run())["auxiliary_loss"][0][1] == pytest.approx(2)
+    assert values(project.run(), "train_loss")[0] == pytest.approx(math.log(257) + 2, abs=0.05)
     assert "Added to the loss. Default: 0.0." in edited.command("fit", "--help")
     assert torch.load(project.last)["hyper_parameters"]["tax"] == 2
     project.resume("--trainer.max_steps=25").refused("model.tax (2.0)")  # this source lacks it

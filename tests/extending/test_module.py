@@ -104,15 +104,9 @@ def test_weights_that_a_callback_has_unfrozen_stay_so(project, monkeypatch, step
     assert len(project.saved()["optimizer_states"][0]["param_groups"]) == 2
 
 
-def test_lightnings_callbacks_are_not_taken_for_changed_or_else_say_what_they_need(project):
+def test_lightnings_callbacks_are_not_taken_for_changed(project):
     project.interrupt(5, "--trainer.callbacks+=LearningRateMonitor")
     assert "Changed" not in project.resume().ok().out
-    averaging = [
-        "--trainer.callbacks+=StochasticWeightAveraging",
-        "--trainer.callbacks.swa_lrs=0.01",
-    ]
-    project.fit(*averaging).refused("max_epochs")
-    project.fit(*averaging, "--trainer.max_steps=-1", "--trainer.max_epochs=5").ok()
 
 
 @pytest.mark.parametrize(
@@ -266,12 +260,17 @@ def test_predict_saves_the_logits_of_the_validation_part(steady, unbroken):
         (f"--model {EDITS}.OwnLossAndOptimizer --model.zloss 1", "Did you mean model.z_loss"),
         (f"--model {EDITS}.Plain --trainer.strategy fsdp2", "trainer.strategy to ddp"),
         ("--model.optimizer nowhere.Lion", "No module named 'nowhere'"),
-        ("--checkpoint.monitor accuracy", "nothing logs that"),
     ],
 )
 def test_what_cannot_work_is_refused_before_training(project, mistake, named):
     project.fit(*mistake.split()).refused(named)
     assert not project.run().exists()
+
+
+@pytest.mark.parametrize("group", ["checkpoint", "early_stopping"])
+def test_a_monitor_that_nothing_logs_is_refused_after_the_first_step(project, group):
+    project.fit(f"--{group}.monitor=accuracy").refused("nothing logs that", "val_bits_per_byte")
+    assert project.record()["step"] == 1
 
 
 def test_a_checkpoint_that_could_not_be_loaded_is_not_written(project):

@@ -63,7 +63,7 @@ def test_the_manuals_example_resumes_and_generates_with_the_cache(project, monke
     resumes_exactly(project, monkeypatch, *example(name))
     losses = values(project.run(), "train_loss")
     assert losses[-1] < losses[0] - 1
-    assert ("auxiliary_loss" in curves(project.run())) == (name == "ExpertsGPT")
+    assert ("imbalance" in curves(project.run())) == (name == "ExpertsGPT")
     assert uses_the_cache_for_the_right_text(steadygpt.load(project.run(), network=f"mine.{name}"))
     export = ["export", project.run(), "--output=out", "--format=gguf", f"--network=mine.{name}"]
     project.steady(*export).refused("cannot be exported")
@@ -105,17 +105,10 @@ def test_weights_that_are_set_in_make_block_stay(project):
 
 
 @pytest.mark.parametrize("name", ["WithPenalty", "NamesItsMainLoss"])
-def test_an_auxiliary_loss_has_its_own_curve_and_leaves_the_others(project, unbroken, name):
+def test_an_auxiliary_loss_leaves_the_curves_as_they_are(project, unbroken, name):
     project.fit(f"--model={EDITS}.{name}").ok()
     for tag in ("train_loss", "val_loss", "val_bits_per_byte"):
         assert values(project.run(), tag) == pytest.approx(values(unbroken.run(), tag), rel=1e-4)
-    if name == "WithPenalty":  # only `self.loss` tells what is added to it
-        assert values(project.run(), "auxiliary_loss") == pytest.approx([1.5] * 24)
-
-
-def test_without_one_rounding_makes_no_such_curve(project):
-    project.fit("--trainer.accumulate_grad_batches=3").ok()
-    assert "auxiliary_loss" not in curves(project.run())
 
 
 def test_an_auxiliary_loss_is_trained_on(project, mine):
@@ -159,9 +152,10 @@ def test_only_the_experts_that_a_token_uses_count_as_flops(project, mine, contex
 # Edits of gpt.py in place
 
 
-def test_the_stock_loss_never_holds_the_logits():
-    module, tokens = GPTModule(50, 8, n_layers=1, emb_dim=16), torch.randint(50, (2, 8))
+def test_the_loss_of_a_large_vocabulary_never_holds_the_logits():
+    module, tokens = GPTModule(5000, 8, n_layers=1, emb_dim=16), torch.randint(5000, (2, 8))
     expected = F.cross_entropy(module(tokens).mT, tokens)
+    module.configure_model()
     with mock.patch.object(type(module.network.head), "forward", side_effect=AssertionError):
         assert_close(module.loss((tokens, tokens)), expected)
 

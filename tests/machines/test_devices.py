@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 from benchmarks.run_state import curves, differences
+from steadygpt import GPTModule
 from steadygpt.engine.muon import MuonAdamW
-from steadygpt.engine.step_log import StepLog
 from steadygpt.model import kernels
 from tests.helpers import TUNED, during_step, random_network
 from tests.machines.simulated import SimulatedDevice, without_kernel_on_mps
@@ -31,13 +31,11 @@ def test_fake_tensors_take_an_update_with_no_value_read(kind, muon):
             weight.grad = torch.empty_like(weight)
         group = {"params": weights, "muon": True, "neuron_norm": True}
         optimizer = MuonAdamW([group], 0.01) if muon else torch.optim.AdamW(weights)
-        log = StepLog()
-        log.losses.append(torch.empty(3, device=kind))
-        log.measure(1, optimizer)
-        log.clip(optimizer, 1.0, "norm")
+        module = mock.Mock(_waits_to_clip=lambda: False)
+        GPTModule.configure_gradient_clipping(module, optimizer, 1.0, "norm")
         optimizer.step()
     moment = optimizer.state[weights[0]]["momentum" if muon else "exp_avg"]
-    assert log.unread[0][2].device.type == moment.device.type == kind
+    assert module.log.call_args.args[1].device.type == moment.device.type == kind
 
 
 @each_kind

@@ -1,6 +1,7 @@
 """NVIDIA's cards, by the rules that the simulated ones keep."""
 
 import contextlib
+import math
 from unittest import mock
 
 import pytest
@@ -63,7 +64,9 @@ def test_skipped_steps_are_counted_exactly_across_a_resume(project):
         project.fit(*settings).ok()
     assert project.record(0)["skipped_steps"] == project.record(1)["skipped_steps"] == 4
     assert differences(project.run(0), project.run(1)) == []
-    assert [step for step, _ in curves(project.run())["grad_norm"]] == [3, 4, 6, 7, 8, 10, 11, 12]
+    norms = curves(project.run())["grad_norm"]
+    assert [step for step, norm in norms if not math.isfinite(norm)] == [1, 2, 5, 9]
+    assert "NaN" not in project.steady("report", project.run(), "--json").ok().out
 
 
 @pytest.mark.slow_after_first

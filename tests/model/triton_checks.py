@@ -11,7 +11,7 @@ from benchmarks.run_state import differences
 from steadygpt.model.kernels import triton_loss
 from steadygpt.model.kernels.head_loss import head_loss
 from tests.distributed.job import largest_gap
-from tests.helpers import TUNED
+from tests.helpers import STORY, TUNED
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -64,6 +64,7 @@ def test_the_head_gives_the_plain_gradients_over_slices_and_masked_targets():
 SHORT = [*TUNED, "--trainer.max_steps=4", "--model.warmup=1", "--data.batch_size=1"]
 SHORT += ["--trainer.limit_val_batches=1", "--trainer.deterministic=true"]
 SHORT += ["--trainer.accelerator", DEVICE, "--trainer.precision=32-true"]
+SHORT += ["--data.tokenizer=bpe", "--data.bpe_vocab_size=1100", f"--data.path={STORY}"]  # fused
 
 
 def test_the_default_takes_the_kernel_follows_the_plain_run_and_resumes_exactly(project):

@@ -162,8 +162,8 @@ def test_a_stretched_schedule_has_no_jump_and_ends_at_its_floor(changes):
     pairs = [(first, first + 61 + more) for first, more in zip(firsts, changes[1::2], strict=False)]
     plain = Schedule(0, 1, 0.1, 5, 100, "wsd", 0.8)
     schedule = Schedule(0, 1, 0.1, 5, 100, "wsd", 0.8, tuple(pairs))
-    rates = [schedule.rate(step) for step in range(schedule.end + 1)]
-    assert rates[: pairs[0][0]] == [plain.rate(step) for step in range(pairs[0][0])]
+    rates = [schedule.factor(step) for step in range(schedule.end + 1)]
+    assert rates[: pairs[0][0]] == [plain.factor(step) for step in range(pairs[0][0])]
     assert rates[-1] == pytest.approx(0.1) and rates[-2] > 0.1
     assert rates[20:] == sorted(rates[20:], reverse=True)
 

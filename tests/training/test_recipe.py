@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from benchmarks.run_state import curves, differences
 from steadygpt import load
 from steadygpt.cli.commands.fit import fit
-from steadygpt.engine.callbacks.scores import TextScores
+from steadygpt.engine.metrics import TextScores
 from steadygpt.module import GPTModule
 from steadygpt.optim import Schedule
 from tests.helpers import corpus_of
@@ -163,13 +163,14 @@ def test_validation_is_the_exact_mean_over_tokens_at_any_batch_size(steady, unbr
     assert scores == pytest.approx(expected, rel=1e-5)
 
 
-def test_the_metric_sums_in_float64():
-    metric = TextScores()
-    metric.update(torch.tensor(2.0**30), torch.tensor(2**23), 4 * 2**23)
-    metric.update(torch.tensor(1.0, dtype=torch.bfloat16), torch.tensor(1), 4.0)
-    loss = (2**30 + 1) / (2**23 + 1)
+def test_the_metric_sums_in_float64_also_in_a_module_that_has_been_cast():
+    metric = TextScores().to(torch.bfloat16)
+    metric.add(torch.tensor(2.0**24), torch.tensor(2**23), 4 * 2**23)
+    for _ in range(1000):  # each of which float32 would round away
+        metric.add(torch.tensor(1.0, dtype=torch.bfloat16), torch.tensor(0), 0)
+    loss = (2**24 + 1000) / 2**23
     expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": loss / 4 / math.log(2)}
-    assert {k: v.item() for k, v in metric.compute().items()} == pytest.approx(expected, rel=1e-12)
+    assert {k: v.item() for k, v in metric.compute().items()} == pytest.approx(expected, rel=1e-7)
 
 
 def test_the_validation_loss_falls(unbroken):

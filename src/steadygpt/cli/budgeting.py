@@ -10,6 +10,7 @@ from steadygpt.cli.request import Request
 from steadygpt.data.tokenizer import Conventions
 from steadygpt.datamodule import TextDataModule
 from steadygpt.engine.overrides import overrides
+from steadygpt.engine.text import TextOnDisk
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.module import GPTModule
@@ -90,11 +91,11 @@ def _machine_of(request: Request, device: torch.device | None) -> Machine:
 
 def _data_with(
     request: Request, conventions: Conventions, base: Architecture | None, chosen: dict[str, Any]
-) -> TextDataModule:
+) -> TextOnDisk:
     own = {key.removeprefix("data."): v for key, v in chosen.items() if key.startswith("data.")}
     given = {
         k: v for k, v in vars(request.config.data).items() if k != "class_path" and k[0] != "_"
     }
     data: TextDataModule = request.classes["data"](**given | {k: own[k] for k in own if k in given})
-    data.inherit(conventions, base)
-    return data
+    data.text.inherit(conventions, base)
+    return data.text

@@ -18,6 +18,7 @@ from steadygpt.cli.parser import STOCK, STOCK_KEYS, classes_in, gpt_class_in, se
 from steadygpt.cli.setting_checks import leaves_lr_to_us
 from steadygpt.cli.settings_help import short_help
 from steadygpt.data.vocabularies import LEARNED
+from steadygpt.engine.overrides import overridden
 from steadygpt.engine.seeding import run_seed
 from steadygpt.errors import UserError
 from steadygpt.plan.budget import Budget
@@ -77,8 +78,12 @@ class Request:
 
     @property
     def is_stock(self) -> bool:
-        """Whether the module, the network and the data module are all ours."""
-        return self.classes == STOCK and not self.config.get("model.network")
+        """Whether the module, the network and the data module are ours, or add nothing to ours."""
+        if self.config.get("model.network") and not self.gpt_class:
+            return False
+        are_ours = all(issubclass(self.classes[group], stock) for group, stock in STOCK.items())
+        classes = filter(None, [*self.classes.values(), self.gpt_class])
+        return are_ours and not any(overridden(kind) for kind in classes)
 
     def takes(self, key: str) -> bool:
         """A user's class may lack a setting of ours, or mean something else by its name."""

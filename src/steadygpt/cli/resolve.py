@@ -19,7 +19,6 @@ from steadygpt.engine.start import Start
 from steadygpt.engine.trainer import as_list, check_strategy, max_seconds, starts_processes
 from steadygpt.errors import NeedsOwnProcess, UserError
 from steadygpt.inference.loading import StoredModel, conventions_of, open_model
-from steadygpt.plan.budget import BudgetPlan
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.saved_settings import refuse_removed_secrets
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, changes, flatten, refuse_fixed_changes
@@ -113,7 +112,7 @@ def settle(request: Request) -> Start:
         checkpoint=checkpoint,
         changes=changed,
         is_branch=request.is_branch,
-        request=_asked_for(request, stored, changed, budget) | lineage,
+        request=_asked_for(request, stored, changed) | lineage,
         budget=budget,
         max_seconds=max_seconds(trainer.max_time),
         conventions=conventions,
@@ -147,15 +146,12 @@ def _implied(request: Request) -> dict[str, Any]:
     return implied
 
 
-def _asked_for(
-    request: Request, stored: dict[str, Any], changed: list[Change], plan: BudgetPlan | None
-) -> dict[str, Any]:
+def _asked_for(request: Request, stored: dict[str, Any], changed: list[Change]) -> dict[str, Any]:
     """Over the run's whole life. `--auto_resume` knows the run by it."""
     name = {"name": request.config.name} if request.config.get("name") else {}
     if not request.checkpoint or request.is_branch:
         asked = {"stated": sorted(request.stated & flatten(stored).keys())}
-        limit = {"most_steps": plan.recipe.most_steps} if plan else {}
-        return asked | {"budget": request.budget} | limit | name
+        return asked | {"budget": request.budget} | name
     earlier = request.checkpoint.ours.get("request", {})
     keys = {change.key for change in changed}
     lists = {kind: sorted({*earlier.get(kind, ()), *keys}) for kind in ("stated", "changed")}

@@ -1,44 +1,57 @@
 """Building the data module and the module from a command's settings."""
 
 import inspect
+import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning_utilities import apply_to_collection
 
+from steadygpt.engine.network import deferring_weights
 from steadygpt.engine.overrides import has_hook, is_gpt_module, overrides
-from steadygpt.engine.text import TextOnDisk
+from steadygpt.engine.text import TextOnDisk, text_in
 from steadygpt.errors import UserError
 from steadygpt.model.deferred import has_initial_weights
 from steadygpt.model.protocol import is_stock
 from steadygpt.settings import Settings
 
 SIZES = ("vocab_size", "context_length")  # which the module gets from the data
+LARGE_NETWORK_PARAMETERS = 50e6
 
 
 def build_data(settings: Settings) -> Any:
-    data, start = settings.data_class(**settings.data), settings.start
-    if isinstance(data, TextOnDisk) and start.checkpoint:
-        data.resume_from(start.checkpoint.ours)
-        if start.scores_other_text and (most := settings.model.get("max_context_length")):
-            data.longest_fitted = most
-            data.context_length = max(data.context_length, data.context_for_chats())
-    elif isinstance(data, TextOnDisk):
-        data.longest_fitted = settings.model.get("max_context_length") or data.longest_fitted
-        data.inherit(start.conventions, start.base_shape)
-        data.text = replace(data.text, is_field_typed=start.is_field_typed)
+    data = settings.data_class(**settings.data)
+    if text := text_in(data):
+        _adapt_text(text, settings)
+    return data
+
+
+def _adapt_text(text: TextOnDisk, settings: Settings) -> None:
+    """Have the text read as the resumed run read it, or framed as the tuned model expects it."""
+    start = settings.start
+    longest_context = settings.model.get("max_context_length")
+    if start.checkpoint:
+        text.resume_from(start.checkpoint.ours)
+        if start.scores_other_text and longest_context:
+            text.longest_fitted = longest_context
+            text.context_length = max(text.context_length, text.context_for_chats())
+    else:
+        text.longest_fitted = longest_context or text.longest_fitted
+        text.inherit(start.conventions, start.base_shape)
+        text.reading = replace(text.reading, is_field_typed=start.is_field_typed)
     if start.command == "review" and start.stored["plan"]["unique_tokens"]:
-        data.has_corpus = data.vocab_size_if_absent() is None
-    if isinstance(data, TextOnDisk) and "context_length" in start.stored["data"]:
-        start.stored["data"]["context_length"] = data.context_length  # which may have been fitted
+        text.has_corpus = text.vocab_size_if_absent() is None
+    if "context_length" in start.stored["data"]:
+        start.stored["data"]["context_length"] = text.context_length  # which may have been fitted
         if start.base_shape and "max_context_length" in start.stored["model"]:
-            positions = start.base_shape.positions_for(data.context_length)
+            positions = start.base_shape.positions_for(text.context_length)
             start.stored["model"]["max_context_length"] = positions
     if start.budget and not start.budget.recipe.was_cached:
-        data.corpus.from_cache = False  # the planner has just put it there
-    return data
+        text.corpus.from_cache = False  # the planner has just put it there
 
 
 def build_module(
@@ -49,13 +62,46 @@ def build_module(
     for name in _sizes_taken_by(kind):
         arguments[name] = stated[name] or _size(name, settings, data, trainer)
     is_open = arguments.get("lora_rank") and arguments.get("lora_tokens", ()) is None
-    if is_open and isinstance(data, TextOnDisk) and data.has_corpus and data.new_tokens:
-        arguments["lora_tokens"] = start.stored["model"]["lora_tokens"] = data.new_tokens
-    if not is_gpt_module(kind) or arguments.get("network") or _sets_weights(kind):
-        return kind(**arguments)
-    # As shapes alone, a network takes no memory until it has been checked and can be sharded.
-    with torch.device("meta"):
-        return kind(**arguments)
+    text = text_in(data)
+    if is_open and text and text.has_corpus and text.new_tokens:
+        arguments["lora_tokens"] = start.stored["model"]["lora_tokens"] = text.new_tokens
+    # As shapes alone, a large network takes no memory until it has been checked and is sharded.
+    is_sharded = hasattr(trainer.strategy, "shard")
+    with deferring_weights(0 if is_sharded else LARGE_NETWORK_PARAMETERS):
+        module = _built_if_sound(kind, arguments)
+    return module or kind(**arguments)
+
+
+def _built_if_sound(kind: type, arguments: dict[str, Any]) -> LightningModule | None:
+    """Build a `GPTModule`. None if its network is deferred, and the user's code needs its weights.
+
+    The random state is then put back, so that building it again gives the same network.
+    """
+    may_use_weights = overrides(kind, "__init__") or overrides(kind, "configure_model")
+    if not is_gpt_module(kind) or may_use_weights or has_hook(kind, "setup"):
+        return None
+    random_state = torch.get_rng_state()
+    with suppress(RuntimeError, NotImplementedError):  # an edit has read a weight that has no value
+        module = kind(**arguments)
+        is_real = not module.weights_source.deferred
+        if is_real or not (_copies_weights(module) or _sets_weights(kind)):
+            return module
+    torch.set_rng_state(random_state)
+    return None
+
+
+def _copies_weights(module: LightningModule) -> bool:
+    """Tell whether anything beside a deferred network is on the meta device, as a copy would be."""
+    found: list[torch.Tensor] = []
+
+    def collect(holder: Any) -> None:
+        if isinstance(holder, torch.Tensor):
+            found.append(holder)
+        elif holder is not module.network:
+            apply_to_collection(vars(holder), (torch.Tensor, torch.nn.Module), collect)
+
+    collect(module)
+    return any(tensor.is_meta for tensor in found)
 
 
 def _sizes_taken_by(kind: type) -> list[str]:
@@ -71,8 +117,9 @@ def _size(name: str, settings: Settings, data: Any, trainer: Trainer) -> int:
     start = settings.start
     if name == "vocab_size" and start.checkpoint and start.checkpoint.has_shape:
         return start.checkpoint.base_architecture.vocab_size  # an imported one may be padded
-    if name == "vocab_size" and not getattr(data, "has_corpus", True):
-        return data.vocab_size_if_absent()
+    text: Any = text_in(data)
+    if name == "vocab_size" and text and not text.has_corpus:
+        return text.vocab_size_if_absent()
     if getattr(data, name, None) is None and name not in data.hparams:
         data.trainer = trainer
         data.prepare_data()
@@ -86,11 +133,9 @@ def _size(name: str, settings: Settings, data: Any, trainer: Trainer) -> int:
 
 
 def _sets_weights(kind: type) -> bool:
-    """Whether the module may do more to its weights than `GPT` does. A tiny one shows an edit."""
-    if has_hook(kind, "setup") or overrides(kind, "__init__") or overrides(kind, "configure_model"):
-        return True
+    """Tell whether an edit of the module's `__init__` changes its network. A tiny one shows it."""
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), deferring_weights(math.inf):
             tiny = kind(vocab_size=32, context_length=8, n_layers=2, n_heads=1, emb_dim=8)
     except Exception:  # an edit may fit only the real sizes
         return True

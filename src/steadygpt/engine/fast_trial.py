@@ -16,7 +16,7 @@ from steadygpt.engine.fast_paths import FastPaths, available
 from steadygpt.engine.hardware import compute_dtype
 from steadygpt.engine.seeding import keeping_random_state, reseed
 from steadygpt.engine.state import state_of
-from steadygpt.engine.text import text_of
+from steadygpt.engine.text import batch_size_of, text_of
 from steadygpt.model.gpt import GPT
 from steadygpt.model.lora import Lora, adapt, is_adapter
 from steadygpt.model.protocol import is_stock
@@ -34,6 +34,8 @@ def proved_paths(module: Any, compiled: bool) -> FastPaths:
     trainer, plain = module.trainer, FastPaths(compiled)
     has_one_shape = validation_shape(trainer) is not None
     wanted = available(module.network, trainer, compiled, module.hparams["fast_gpu"], has_one_shape)
+    if not module.fuses_loss:
+        wanted = replace(wanted, one_pass_loss=False)
     faults: dict[str, str] = {}
     # The host's lead changes when a number is read, and not what it is.
     if untried := [name for name in wanted.taken if name != "host_ahead"]:
@@ -56,7 +58,9 @@ def proved_paths(module: Any, compiled: bool) -> FastPaths:
 def validation_shape(trainer: Trainer) -> tuple[int, int] | None:
     """None where batches may vary in shape."""
     text = text_of(trainer)
-    return (text.batch_size, text.context_length) if text and not text.card.has_chats else None
+    if not text or text.card.has_chats:
+        return None
+    return batch_size_of(trainer), text.context_length
 
 
 class _Trial:

@@ -1,19 +1,22 @@
-"""Putting the callbacks together: those that every run needs, and those that keep a run folder."""
+"""The callbacks of `fit.py` for a Trainer that the user builds."""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
 
-from steadygpt.engine.callbacks import callbacks_of, in_order
+from steadygpt.engine.callbacks import callbacks_of, find, require
 from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
 from steadygpt.engine.callbacks.description import Description
 from steadygpt.engine.callbacks.folder_guard import FolderGuard
+from steadygpt.engine.callbacks.network_checks import NetworkChecks
 from steadygpt.engine.callbacks.optimizer_state import OptimizerState
 from steadygpt.engine.callbacks.progress import Progress
 from steadygpt.engine.callbacks.recorder import Recorder
+from steadygpt.engine.callbacks.related_tokens import RelatedTokens
 from steadygpt.engine.callbacks.samples import TextSamples
 from steadygpt.engine.callbacks.scores import Scores
 from steadygpt.engine.callbacks.skipped_steps import SkippedSteps
@@ -21,66 +24,81 @@ from steadygpt.engine.callbacks.step_logger import StepLogger
 from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.callbacks.stopping import CleanStop
 from steadygpt.engine.callbacks.timekeeper import Timekeeper
+from steadygpt.engine.loop import FINDERS
 from steadygpt.engine.resuming import FolderKeeper
 from steadygpt.engine.saving import AtomicCheckpointIO
-from steadygpt.engine.tensorboard import run_logger
+from steadygpt.engine.state import state_of
+from steadygpt.engine.tensorboard import date_event_files_before_now
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.mirror import pulled
 from steadygpt.settings import CheckpointSettings
+from steadygpt.support import ranks
 from steadygpt.support.devices import cuda_starts
 
-# Exact resuming, the logged metrics, and checkpoints that describe themselves.
-_OF_EVERY_RUN: tuple[type[Callback], ...] = (
-    Steps,
-    StepLogger,
-    Scores,
-    SkippedSteps,
-    OptimizerState,
-    Description,
-)
-# For a run with a folder: `timing.json` and `run.json`.
-RECORDING: tuple[type[Callback], ...] = (FolderGuard, Timekeeper, Recorder)
+
+def _around(own: Iterable[Callback]) -> list[Callback]:
+    """Put what exact resuming needs before and behind the user's callbacks, as in `fit.py`."""
+    own = list(own)
+    finders = [each for each in own if isinstance(each, FINDERS)]
+    savers = [each for each in own if isinstance(each, Checkpoint)]
+    others = [each for each in own if each not in finders + savers]
+    savers.sort(key=lambda each: isinstance(each, LastCheckpoint))  # it holds the top-k list
+    return [
+        *finders,
+        Steps(),
+        StepLogger(),
+        Scores(),
+        SkippedSteps(),
+        *others,
+        RelatedTokens(),
+        OptimizerState(),
+        Description(),
+        *savers,
+    ]
 
 
-def _with_missing(callbacks: Iterable[Callback], kinds: Iterable[type[Callback]]) -> list[Callback]:
-    present = list(callbacks)
-    for kind in (*_OF_EVERY_RUN, *kinds):
-        if not any(isinstance(each, kind) for each in present):
-            present.append(kind())
-    return in_order(present)
-
-
-def add_callbacks(
-    trainer: Trainer, *callbacks: Callback, kinds: Iterable[type[Callback]] = ()
-) -> None:
-    """With one of each kind that the Trainer lacks, and all in their declared order."""
-    trainer.callbacks = _with_missing([*callbacks_of(trainer), *callbacks], kinds)  # type: ignore[attr-defined]
+def complete_callbacks(trainer: Trainer) -> None:
+    """Add what a `GPTModule` needs to the callbacks of a Trainer that `fit.py` has not built."""
+    if state_of(trainer).settings:
+        return
+    if not find(trainer, Steps):
+        trainer.callbacks = _around(callbacks_of(trainer))  # type: ignore[attr-defined]
+    if not find(trainer, NetworkChecks):
+        callbacks = callbacks_of(trainer)
+        callbacks.insert(callbacks.index(require(trainer, Steps)) + 1, NetworkChecks())
 
 
 def guarantees(
     folder: str | Path, callbacks: Iterable[Callback] = (), **checkpoint: Any
 ) -> dict[str, Any]:
-    """Arguments for a Trainer of your own, which keep its run in `folder` as `fit` would.
+    """Return arguments for a Trainer of your own, which keep its run in `folder` as `fit` would.
 
     `callbacks` are your own, and the other arguments are the `checkpoint.*` settings.
     """
     cuda_starts()  # or Lightning would try to start a CUDA that cannot, even for a run on the CPU
-    run, own = RunFolder(pulled(folder).absolute()), list(callbacks)
+    run = RunFolder(pulled(folder).absolute())
     keep = CheckpointSettings(**checkpoint)
     if keep.sharded:
         raise UserError("Sharded checkpoints need the strategies of fit. Leave `sharded` out.")
-    ours = [
-        FolderKeeper(run),
+    own = list(callbacks)
+    usual = {TextSamples: TextSamples, CleanStop: CleanStop, ProgressBar: Progress}
+    missing = [make() for kind, make in usual.items() if not any(isinstance(c, kind) for c in own)]
+    savers = [
         TopK(run.checkpoints, keep.save_top_k, keep.monitor, keep.mode, keep.weights_only),
         LastCheckpoint(run.last, keep.every_n_train_steps, keep.every_n_seconds),
     ]
-    kinds: list[type[Callback]] = [*RECORDING, CleanStop, TextSamples]
-    if not any(isinstance(callback, ProgressBar) for callback in own):
-        kinds.append(Progress)
+    if ranks.is_first():
+        date_event_files_before_now(run)
     return {
-        "callbacks": _with_missing([*ours, *own], kinds),
+        "callbacks": [
+            FolderGuard(),
+            FolderKeeper(run),
+            Timekeeper(),
+            *_around([*missing, *own, *savers]),
+            Recorder(),
+        ],
         "plugins": [AtomicCheckpointIO(keep.background)],
-        "logger": run_logger(run),
+        "logger": TensorBoardLogger(run.path.parent, "", run.path.name, default_hp_metric=False),
         "enable_autolog_hparams": False,
     }

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 
-from steadygpt.engine.loop import Limits, stated_limits
+from steadygpt.engine.loop import Limits, stated_epochs, stated_limits
 from steadygpt.errors import UserError, require_at_least
 
 
@@ -165,7 +165,7 @@ def plan_length(
         raise UserError(f"trainer.{name} ({limit}) leaves no batch. Raise it.")
 
     max_steps = stated.max_steps if stated.max_steps >= 0 else None
-    epochs = trainer.max_epochs
+    epochs = stated_epochs(trainer)
     max_windows = epochs * per_epoch if epochs is not None and epochs >= 0 else None
     if max_steps is max_windows is None or 0 in (max_steps, max_windows):
         raise UserError(

@@ -1,12 +1,17 @@
-"""All that touches Lightning's private state. `tests/training/test_loop.py` guards each use.
+"""All that touches Lightning's private state. `tests/training/test_loop.py` tries each use.
 
 Lightning can resume only at the end of an epoch, and we resume at any step. So it is given the
 whole run as one long epoch, and this file keeps its counters and epoch hooks in line with the data.
+
+These functions put something in the place of a method: `replace_train_loader`, `before_each_batch`,
+`take_over_sigterm`, `log_by_optimizer_step`, `skip_empty_hooks`, `without_logging` and `as_step`.
 """
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +38,7 @@ class Limits:
 
 
 _stated: WeakKeyDictionary[Trainer, Limits] = WeakKeyDictionary()
+_stated_epochs: WeakKeyDictionary[Trainer, int | None] = WeakKeyDictionary()
 
 
 def stated_limits(trainer: Trainer) -> Limits:
@@ -53,8 +59,20 @@ def restate_max_steps(trainer: Trainer, steps: int) -> None:
     trainer.fit_loop.epoch_loop.max_steps = steps
 
 
+def show_epochs(trainer: Trainer, epochs: int) -> None:
+    """Tell progress bars the run's epochs. Nothing stops by them inside the one long epoch."""
+    _stated_epochs.setdefault(trainer, trainer.max_epochs)
+    trainer.fit_loop.max_epochs = epochs
+
+
+def stated_epochs(trainer: Trainer) -> int | None:
+    """Return `max_epochs` as the user gave it."""
+    return _stated_epochs.get(trainer, trainer.max_epochs)
+
+
 def restore(trainer: Trainer) -> None:
     """Leave the Trainer as its user made it."""
+    trainer.fit_loop.max_epochs = _stated_epochs.pop(trainer, trainer.max_epochs)
     if trainer in _stated:
         impose_limits(trainer, _stated[trainer])
         del _stated[trainer]
@@ -147,13 +165,14 @@ def end_epoch(trainer: Trainer) -> None:
 
 
 def start_epoch(trainer: Trainer, epoch: int, callbacks: list[Callback]) -> None:
-    counts, everyone = _epoch_counts(epoch), trainer.callbacks  # type: ignore[attr-defined]
+    """Count a new epoch, and call the hook for its start of these callbacks and of the module."""
+    counts = _epoch_counts(epoch)
     trainer.fit_loop.epoch_progress.load_state_dict({"total": counts, "current": counts})
-    vars(trainer)["callbacks"] = callbacks
-    try:
-        call._call_callback_hooks(trainer, "on_train_epoch_start")
-    finally:
-        vars(trainer)["callbacks"] = everyone
+    module = trainer.lightning_module
+    module._current_fx_name = "on_train_epoch_start"  # or `self.log` would refuse the hook
+    for callback in callbacks:
+        callback.on_train_epoch_start(trainer, module)
+    module._current_fx_name = None
     call._call_lightning_module_hook(trainer, "on_train_epoch_start")
 
 
@@ -205,6 +224,36 @@ def log_by_optimizer_step(trainer: Trainer) -> None:
     vars(connector)["log_metrics"] = log_metrics
 
 
+def weigh_logged_means(trainer: Trainer, tokens: int) -> None:
+    """Count this held-out batch by its scored tokens, in each mean that states no `batch_size`.
+
+    Lightning would count its rows, of which a padded one or a short chat holds fewer tokens.
+    """
+    assert trainer._results is not None
+    trainer._results.batch_size = tokens
+
+
+@contextmanager
+def without_logging(module: LightningModule) -> Iterator[None]:
+    """Make `self.log` do nothing, while a step runs outside Lightning's loops."""
+    vars(module)["log"] = lambda *args, **options: None
+    try:
+        yield
+    finally:
+        del vars(module)["log"]
+
+
+def as_step(trainer: Trainer, loss: Callable[[], Any]) -> Any:
+    """Call `loss` as the strategy calls `training_step`: inside DDP's wrapper and autocast."""
+    module = trainer.lightning_module
+    vars(module)["training_step"] = loss
+    try:
+        with without_logging(module):
+            return trainer.strategy.training_step()
+    finally:
+        del vars(module)["training_step"]
+
+
 def count_logged_steps(trainer: Trainer) -> None:
     """This count decides which steps are logged, and Lightning adds one to it on some resumes."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
@@ -236,6 +285,20 @@ def add_epoch_sums(trainer: Trainer, earlier: dict[str, tuple[float, int]]) -> N
             each.value = each.value + value
         if each.meta.is_mean_reduction:
             each.cumulated_batch_size = each.cumulated_batch_size + weight
+
+
+# Loggers and strategies
+
+
+def name_version(logger: Any, version: str) -> None:
+    """Choose the folder of a logger that has been built, unless its user has named one."""
+    if getattr(logger, "_version", "") is None:
+        logger._version = version
+
+
+def timeout_of(strategy: Any) -> timedelta | None:
+    """Return how long the strategy's processes wait for one another."""
+    return strategy._timeout
 
 
 # BatchSizeFinder and LearningRateFinder

@@ -1,7 +1,10 @@
 """Building the module's network from its settings, and preparing it for the devices."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from itertools import chain
@@ -15,9 +18,11 @@ from steadygpt.data.tokenizer import Conventions
 from steadygpt.engine.fast_paths import should_compile
 from steadygpt.engine.fast_trial import proved_paths, validation_shape
 from steadygpt.engine.loop import trainer_of
+from steadygpt.engine.overrides import tokens_to_logits
 from steadygpt.engine.state import state_of
-from steadygpt.engine.text import text_of
+from steadygpt.engine.text import text_of, tokenizer_of
 from steadygpt.errors import UserError
+from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import (
     StoredModel,
     conventions_of,
@@ -37,7 +42,23 @@ from steadygpt.support.timing import stopwatch
 
 Weights = Callable[[], Iterable[tuple[str, Tensor]]]
 
+# The fewest parameters at which the built-in network is built as shapes alone, if it may be.
+_deferred_from: ContextVar[float] = ContextVar("deferred_from", default=math.inf)
+
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def deferring_weights(fewest_parameters: float) -> Iterator[None]:
+    """Let the built-in network take no memory until `materialize`, if it is at least that large.
+
+    Whatever else a module makes meanwhile is real.
+    """
+    token = _deferred_from.set(fewest_parameters)
+    try:
+        yield
+    finally:
+        _deferred_from.reset(token)
 
 
 def architecture_from(settings: Mapping[str, Any]) -> Architecture:
@@ -69,8 +90,8 @@ class WeightsSource:
     check: Callable[[nn.Module], None] | None = None  # for once it has those
 
 
-def build_network(settings: MutableMapping[str, Any], own: Any) -> tuple[nn.Module, WeightsSource]:
-    """Under `torch.device("meta")`, the stock GPT is built as shapes alone."""
+def build_network(settings: MutableMapping[str, Any], own: Any) -> tuple[Any, WeightsSource]:
+    """Build the network that the settings describe, or the user's `own`, with any adapters."""
     check_network_settings(settings, own)
     with stopwatch.during("building"):
         if own and not takes_shape(own):
@@ -92,13 +113,11 @@ def build_network(settings: MutableMapping[str, Any], own: Any) -> tuple[nn.Modu
 
 
 def _start_afresh(shape: Architecture, own: type[GPT] | None) -> tuple[GPT, WeightsSource]:
-    if torch.get_default_device().type != "meta":
+    if own or shape.matrix_weights < _deferred_from.get() or not can_defer(shape):
         return (own or GPT)(shape), WeightsSource()
-    if not own and can_defer(shape):
+    with torch.device("meta"):
         gpt = GPT(shape)
-        return gpt, WeightsSource(deferred=partial(initial_weights, gpt))
-    with torch.device("cpu"):  # weights that are set on the meta device would be lost
-        return (own or GPT)(shape), WeightsSource()
+    return gpt, WeightsSource(deferred=partial(initial_weights, gpt))
 
 
 def _with_adapters(gpt: GPT, weights: Weights) -> Weights:
@@ -110,8 +129,7 @@ def _with_adapters(gpt: GPT, weights: Weights) -> Weights:
 def _take_over(
     settings: MutableMapping[str, Any], own: type[GPT] | None
 ) -> tuple[GPT, WeightsSource]:
-    with torch.device("cpu"):
-        source = open_model(settings["init_from"])
+    source = open_model(settings["init_from"])
     shape = source.base_architecture if own else source.architecture
     tokenizer, conventions = None, None
     if source.has_tokenizer:
@@ -131,12 +149,13 @@ def _take_over(
     if own:
         gpt = _with_matching_weights(own(shape), _weights_of(source, shape))
         return gpt, WeightsSource(tokenizer, conventions)
-    if torch.get_default_device().type != "meta":
+    if shape.matrix_weights < _deferred_from.get():
         with fitting_weights(source):
             gpt = GPT.from_weights(shape, _weights_of(source, shape))
         require_itself(source, gpt)
         return gpt, WeightsSource(tokenizer, conventions)
-    gpt = GPT(shape)
+    with torch.device("meta"):
+        gpt = GPT(shape)
     names = [name for name, _ in gpt.named_parameters()]
     shapes = {name: weight.shape for name, weight in gpt.state_dict().items()}
 
@@ -213,6 +232,19 @@ def _after_first_weights(module: Any) -> None:
     check, source.check, source.deferred = source.check, None, None
     if check:
         check(module.network)
+
+
+def language_model_of(module: Any) -> LanguageModel:
+    """Join a module's network with the tokenizer of its data, or else of its checkpoint."""
+    tokenizer, start_token = tokenizer_of(module)
+    if tokenizer is None:
+        raise UserError(
+            "The module has no tokenizer. Train it on a data module with a `tokenizer` attribute."
+        )
+    trainer = trainer_of(module)
+    text = text_of(trainer) if trainer else None
+    context_length = text.context_length if text else module.hparams["context_length"]
+    return LanguageModel(tokens_to_logits(module), tokenizer, context_length, start_token)
 
 
 def wants_compiling(module: Any) -> bool:

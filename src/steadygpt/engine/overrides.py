@@ -1,10 +1,12 @@
-"""What the user has changed: in a subclass, or by editing the core."""
+"""What the user has changed: in a subclass, or by editing the core.
 
-import inspect
-import re
-import sys
-from collections.abc import Callable, Iterable
+Each answer follows from a class alone, so it is worked out once, as the run is built. A subclass
+that defines nothing has changed nothing.
+"""
+
+from collections.abc import Callable
 from functools import cache
+from inspect import isroutine
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,28 +14,50 @@ from torch import nn
 
 from steadygpt.model.protocol import is_stock
 
-_OF_THE_CORE = ("steadygpt.module", "steadygpt.datamodule", "steadygpt.engine.", "lightning.")
+_CORE = ("steadygpt.module", "steadygpt.datamodule", "steadygpt.model.gpt")
+_NOT_THE_USERS = ("steadygpt.engine.", "lightning.", "torch.", "builtins", "abc")
 
 
-def _home(owner: object, method: str) -> str:
-    kind = owner if isinstance(owner, type) else type(owner)
-    return next((base.__module__ for base in kind.__mro__ if method in vars(base)), "lightning.")
+@cache
+def _names_defined(kind: type, with_core: bool) -> frozenset[str]:
+    """Collect the names that the user's classes define, among `kind` and its bases."""
+    passed_over = _NOT_THE_USERS if with_core else _NOT_THE_USERS + _CORE
+    return frozenset(
+        name
+        for base in kind.__mro__
+        if not base.__module__.startswith(passed_over)
+        for name, value in vars(base).items()
+        if isroutine(value) or not name.startswith("__")  # every class has `__doc__` and its like
+    )
+
+
+def _class_of(owner: object) -> Any:
+    return owner if isinstance(owner, type) else type(owner)
+
+
+def overridden(owner: object) -> frozenset[str]:
+    """Return the methods and attributes that subclasses of the core define."""
+    return _names_defined(_class_of(owner), with_core=False)
 
 
 def overrides(owner: object, method: str) -> bool:
-    """Whether the method is a subclass's, and neither the core's nor Lightning's."""
-    return not _home(owner, method).startswith(_OF_THE_CORE)
+    """Tell whether the method is a subclass's, and neither the core's nor Lightning's."""
+    return method in overridden(owner)
 
 
 def has_hook(owner: object, hook: str) -> bool:
-    """For a hook that the core leaves to Lightning: whether a subclass or an edit has added it."""
-    return not _home(owner, hook).startswith(("steadygpt.engine.", "lightning."))
+    """Tell whether a subclass or an edit has added a hook that the core leaves to Lightning."""
+    return hook in _names_defined(_class_of(owner), with_core=True)
 
 
 @cache
 def _forwards_to_network(forward: Callable[..., Any]) -> bool:
-    """It gets markers in place of tensors, so any other step raises or changes the result."""
-    tokens, logits = object(), object()
+    """Tell whether a module's `forward` only calls its network.
+
+    It gets markers in place of tensors, so any other step raises or changes the result.
+    """
+    tokens = object()
+    logits = object()
     stand_in: Any = SimpleNamespace(network=lambda given: {tokens: logits}[given])
     try:
         return forward(stand_in, tokens) is logits
@@ -42,27 +66,16 @@ def _forwards_to_network(forward: Callable[..., Any]) -> bool:
 
 
 def tokens_to_logits(module: nn.Module) -> nn.Module:
-    """The module's network, if `forward` only calls that, since a GPT has shortcuts."""
+    """Return what computes a module's logits: its network, unless `forward` adds to that."""
     network: Any = module.network if _forwards_to_network(type(module).forward) else module
     return network
 
 
 def is_gpt_module(module: object) -> bool:
-    """For an instance of `GPTModule`, or its class."""
+    """Tell whether this is a `GPTModule`, or such a class."""
     return hasattr(module, "plan_schedule")
 
 
-def logs_only_ours(module: object, callbacks: Iterable[object]) -> bool:
-    """Whether it is sure that no subclass, edit or callback logs a metric of its own."""
-    homes = [type(each).__module__ for each in (module, *callbacks)]
-    if homes[0] != "steadygpt.module" or not all(
-        each.startswith("steadygpt.engine.") for each in homes[1:]
-    ):
-        return False
-    names = re.findall(r"self\.log\w*\(\s*([^,)]*)", inspect.getsource(sys.modules[homes[0]]))
-    return set(names) <= {'"train_loss"', '"val_loss"', '"test_loss"'}
-
-
 def is_stock_module(module: nn.Module) -> bool:
-    """Whether the settings alone say what it computes."""
+    """Tell whether the settings alone say what a module computes."""
     return is_stock(tokens_to_logits(module))

@@ -19,3 +19,9 @@ def frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """In the order in which a checkpoint numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def free_gradients(optimizer: Optimizer) -> None:
+    """Drop the gradients. This is `zero_grad` without its profiling, which costs more."""
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None

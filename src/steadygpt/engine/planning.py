@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.utilities.parsing import lightning_hasattr, lightning_setattr
 
 from steadygpt.data.chat_rows import ignoring
 from steadygpt.engine import loop
-from steadygpt.engine.callbacks import callbacks_of
+from steadygpt.engine.callbacks import callbacks_of, find
 from steadygpt.engine.length import RunLength, plan_length
 from steadygpt.engine.seeding import run_seed
-from steadygpt.engine.state import state_of
+from steadygpt.engine.state import RunState, state_of
 from steadygpt.engine.streams import Stream, stream_of
 from steadygpt.engine.text import text_of
 from steadygpt.errors import UserError
@@ -36,10 +39,9 @@ def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoin
         require_optimizer(checkpoint)
     state, saved = state_of(trainer), checkpoint.ours
     state.resumed, state.resumed_step = saved, checkpoint.step
-    state.tuned = {k: v for k, v in saved.get("tuned", {}).items() if k not in state.changed}
     kept = [each for each in callbacks_of(trainer) if not isinstance(each, loop.FINDERS)]
     trainer.callbacks = kept  # type: ignore[attr-defined]
-    for name, value in state.tuned.items():
+    for name, value in findings_kept(state).items():
         if isinstance(value, int | float) and lightning_hasattr(module, name):
             lightning_setattr(module, name, value)
     if (seed := saved.get("seed", run_seed())) != run_seed():
@@ -53,6 +55,12 @@ def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoin
         module.hparams["decay_changes"] = stated or dict(saved["schedule"]["changes"]) or None
 
 
+def findings_kept(state: RunState) -> dict[str, Any]:
+    """Return what Lightning's finders set in the resumed run, but for what is now stated anew."""
+    found = state.resumed.get("tuned", {})
+    return {name: value for name, value in found.items() if name not in state.changed}
+
+
 def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLength:
     if not module.automatic_optimization:
         raise UserError(
@@ -60,6 +68,13 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
             "Leave automatic_optimization on, and give one optimizer several parameter groups."
         )
     state, text = state_of(trainer), text_of(trainer)
+    is_kept = bool(state.settings or state.folder or state.resumed)
+    if is_kept and find(trainer, StochasticWeightAveraging) is not None:
+        raise UserError(
+            "StochasticWeightAveraging replaces the scheduler in mid-run and averages after the "
+            "last checkpoint, so the run could neither resume nor keep the average. Leave it out, "
+            "and average the last quarter of the steps with --averaging.last 0.25."
+        )
     stream = state.stream = stream_of(loader, trainer)
     if text and text.card.has_pairs != getattr(module, "takes_pairs", False):
         raise UserError(
@@ -82,7 +97,7 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
         )
     length = plan_length(trainer, stream.windows, stream.batch_size, _step_size(trainer, stream))
     length = replace(length, sizes=tuple(state.resumed.get("step_sizes", ())))
-    if scheduler := _scheduler_of(trainer):
+    if scheduler := find(trainer, GradientAccumulationScheduler):
         for epoch in sorted(scheduler.scheduling):
             if (step := length.steps_for(epoch * length.windows_per_epoch)) >= state.resumed_step:
                 length = length.with_accumulation(step, scheduler.scheduling[epoch])
@@ -94,18 +109,13 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     return length
 
 
-def _scheduler_of(trainer: Trainer) -> GradientAccumulationScheduler | None:
-    found = (c for c in callbacks_of(trainer) if isinstance(c, GradientAccumulationScheduler))
-    return next(found, None)
-
-
 def _step_size(trainer: Trainer, stream: Stream) -> int | None:
     """In windows over all processes, where the stated accumulation does not decide it."""
     text, resumed = text_of(trainer), state_of(trainer).resumed
     asked = text.settings.global_batch_size if text else None
     accumulation = loop.stated_limits(trainer).accumulate_grad_batches
     unit = trainer.world_size * (1 if stream.takes_any_batch_size else stream.batch_size)
-    if _scheduler_of(trainer):
+    if find(trainer, GradientAccumulationScheduler):
         if asked or accumulation != 1:
             raise UserError(
                 "GradientAccumulationScheduler decides the accumulation. Set "

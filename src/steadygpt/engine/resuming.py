@@ -9,7 +9,6 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order
 from steadygpt.engine.planning import require_optimizer
 from steadygpt.engine.state import state_of
 from steadygpt.errors import Interrupted, UserError
@@ -123,8 +122,6 @@ def start_branch(checkpoint: dict[str, Any], parent: dict[str, Any]) -> None:
 
 class FolderKeeper(Callback):
     """Under a user's own Trainer: times the run, locks its folder, and overwrites no other."""
-
-    order = Order.TIMING
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._lock = folder, ExitStack()

@@ -14,24 +14,23 @@ from typing import Any, TypeVar
 
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import Logger
 
 from steadygpt.analysis.verdict import Verdict
 from steadygpt.engine import distributed, resuming, summary
-from steadygpt.engine.callbacks import callbacks_of, require_logged
+from steadygpt.engine.callbacks import callbacks_of, find, require
 from steadygpt.engine.callbacks.averaging import WeightAverage
 from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
-from steadygpt.engine.callbacks.initial_score import InitialScore, can_score_initially
-from steadygpt.engine.callbacks.pace import Pace
-from steadygpt.engine.callbacks.recorder import facts_of, record_giving_up
+from steadygpt.engine.callbacks.recorder import Recorder, facts_of, record_giving_up
 from steadygpt.engine.callbacks.recovery import Recovery
 from steadygpt.engine.callbacks.samples import TextSamples
+from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.callbacks.stopping import CleanStop, ResumableEarlyStopping
 from steadygpt.engine.callbacks.timekeeper import write_timing
 from steadygpt.engine.distributed.launching import joined, require_agreement
 from steadygpt.engine.failures import explaining_failures
-from steadygpt.engine.guarantees import RECORDING, add_callbacks
 from steadygpt.engine.network import materialize, wants_compiling
-from steadygpt.engine.overrides import has_hook, is_gpt_module, logs_only_ours, overrides
+from steadygpt.engine.overrides import has_hook, is_gpt_module, overrides
 from steadygpt.engine.parameters import frozen_parameters, trained_parameters
 from steadygpt.engine.planning import plan_steps, refuse_other_data, resume_from
 from steadygpt.engine.saving import require_room, store_of
@@ -41,10 +40,9 @@ from steadygpt.engine.state import state_of
 from steadygpt.engine.tensorboard import (
     date_event_files_before_now,
     keep_loggers_inside,
-    run_logger,
 )
 from steadygpt.engine.text import text_of
-from steadygpt.engine.verdict import allowance, judge
+from steadygpt.engine.verdict import Outcome, judge
 from steadygpt.errors import Diverged, Interrupted, RunError, UserError, agreed
 from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.finding import parent_of
@@ -67,7 +65,6 @@ _OF_ONE_MACHINE = (
     "data.tokenizer",
     "model.init_from",
 )
-_OUR_METRICS = ("val_loss", "val_perplexity", "val_bits_per_byte", "train_loss", "grad_norm", "lr")
 _SHARED_DISK_DELAY_SECONDS = 60  # a network filesystem may take this long to show a new file
 
 log = logging.getLogger(__name__)
@@ -83,15 +80,13 @@ class Run:
         self.result: RunResult | None = None  # in the first process, once it has ended
         state = self.state = state_of(trainer)
         state.settings, state.request = self.settings, start.request
-        state.overridden = start.overridden
         state.changed = {change.key.partition(".")[2] for change in start.changes}
         # As `trainer.fit` will, so that the run can be planned and checked before it begins.
         module.trainer = data.trainer = trainer
         trainer.datamodule = data  # type: ignore[attr-defined]
-        add_callbacks(trainer)
 
     def callback(self, kind: type[Kind]) -> Kind | None:
-        return next((each for each in callbacks_of(self.trainer) if isinstance(each, kind)), None)
+        return find(self.trainer, kind)
 
     @property
     def ckpt_path(self) -> Path | None:
@@ -111,13 +106,18 @@ class Run:
     # Before training
 
     @contextmanager
-    def opened(self, review: Callable[["Run"], list[str]]) -> Iterator[None]:
-        """Until the folder is opened, a mistake leaves nothing behind."""
-        trainer, stop, folder = self.trainer, CleanStop(self.start.max_seconds), None
+    def opened(
+        self, review: Callable[["Run"], list[str]], build_logger: Callable[[RunFolder], Logger]
+    ) -> Iterator[None]:
+        """Plan the run, and hold its folder. Until that is opened, a mistake leaves nothing."""
+        trainer = self.trainer
+        stop = self.callback(CleanStop)
+        folder = None
         is_remote = is_copy(self.root) or bool(self.ckpt_path and is_copy(self.ckpt_path))
         # Our text is safe to prepare in any number of processes, so its mistakes show at once.
-        prepares_itself = any(has_hook(self.data, hook) for hook in ("prepare_data", "setup"))
-        is_text = self.state.is_planned_ahead = bool(text_of(trainer)) and not prepares_itself
+        prepares_itself = has_hook(self.data, "prepare_data") or overrides(self.data, "setup")
+        is_text = bool(text_of(trainer)) and not prepares_itself
+        require(trainer, Steps).is_planned_ahead = is_text
         if is_text:
             self._plan(review)
         with joined(trainer, transfers=is_remote), ExitStack() as stack:
@@ -129,11 +129,12 @@ class Run:
                     materialize(self.module)
                 require_agreement(self._facts_to_share())
                 if not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                    stack.enter_context(stop.taking_signals())
-                    open_folder = partial(self._open_folder, stack, stop)
+                    if stop:
+                        stack.enter_context(stop.taking_signals())
+                    open_folder = partial(self._open_folder, stack)
                     folder = distributed.from_first(open_folder, is_slow=True)
             if folder:
-                stack.enter_context(self._training_in(folder, stop))
+                stack.enter_context(self._training_in(folder, build_logger))
             elif trainer.fast_dev_run:  # type: ignore[attr-defined]
                 stack.enter_context(self._trying())
             yield
@@ -149,11 +150,9 @@ class Run:
             refuse_other_data(trainer, checkpoint.path)
             if self.start.is_branch:
                 resuming.check_branch(checkpoint, length.steps)
-                self.state.branch_of = parent_of(checkpoint)
+                require(trainer, Steps).branch_of = parent_of(checkpoint)
         recovery = self.callback(Recovery)
-        if recovery and trainer.fast_dev_run:  # type: ignore[attr-defined]
-            callbacks_of(trainer).remove(recovery)
-        elif recovery and recovery.settings.enabled and not self.callback(LastCheckpoint):
+        if recovery and recovery.settings.enabled and not self.callback(LastCheckpoint):
             raise UserError("recovery needs checkpoints. Leave trainer.enable_checkpointing on.")
         if is_gpt_module(module):
             if not overrides(module, "configure_optimizers"):
@@ -163,10 +162,6 @@ class Run:
                 self.challenges = review(self)
         if samples := self.callback(TextSamples):
             samples.prompt_for(module)
-        if logs_only_ours(module, callbacks_of(trainer)):  # else the first validation tells
-            for group, kind in (("checkpoint", TopK), ("early_stopping", ResumableEarlyStopping)):
-                if watcher := self.callback(kind):
-                    require_logged(_OUR_METRICS, f"{group}.monitor", vars(watcher)["monitor"])
 
     def _facts_to_share(self) -> dict[str, Any]:
         settings, text = flatten(self.settings), text_of(self.trainer)
@@ -177,12 +172,16 @@ class Run:
             "the run's length": self.state.length,
         }
 
-    def _open_folder(self, stack: ExitStack, stop: CleanStop) -> RunFolder | None:
+    def _signal_received(self) -> int | None:
+        stop = self.callback(CleanStop)
+        return stop.signal_number if stop else None
+
+    def _open_folder(self, stack: ExitStack) -> RunFolder | None:
         """Locked until `stack` closes. None if the run has nothing left to train."""
         checkpoint, length = None if self.start.is_branch else self.checkpoint, self.state.length
         folder = RunFolder.holding(checkpoint.path) if checkpoint else None
         if folder:
-            stack.enter_context(folder.writing(lambda: stop.signal_number))
+            stack.enter_context(folder.writing(self._signal_received))
             if notice := core_edit(folder):
                 log.warning(notice)
             stated = self.settings["trainer"]["default_root_dir"]
@@ -216,7 +215,7 @@ class Run:
         is_new = folder is None
         if folder is None:
             folder = RunFolder.create(self.root)
-            stack.enter_context(folder.writing(lambda: stop.signal_number))
+            stack.enter_context(folder.writing(self._signal_received))
         with explaining_failures(folder):
             if checkpoint:
                 resuming.rewind(folder, checkpoint, is_new)
@@ -246,7 +245,9 @@ class Run:
 
     @contextmanager
     def _trying(self) -> Iterator[None]:
-        self.checkpoint, self.has_steps_left, self.state.is_planned_ahead = None, True, False
+        self.checkpoint = None
+        self.has_steps_left = True
+        require(self.trainer, Steps).is_planned_ahead = False
         self.state.resumed = {}
         with explaining_failures(None):
             yield
@@ -254,20 +255,24 @@ class Run:
         self.result = RunResult(None, "finished", self.trainer.global_step)
 
     @contextmanager
-    def _training_in(self, folder: RunFolder, stop: CleanStop) -> Iterator[None]:
+    def _training_in(
+        self, folder: RunFolder, build_logger: Callable[[RunFolder], Logger]
+    ) -> Iterator[None]:
         trainer, state = self.trainer, self.state
         with explaining_failures(folder, self.checkpoint):
             _require_shared(folder)
             state.folder, self.has_steps_left = folder, True
             if self.settings["trainer"]["logger"] is not False and not trainer.barebones:
                 keep_loggers_inside(folder, trainer.loggers)
-                trainer.loggers = [run_logger(folder), *trainer.loggers]
-            add_callbacks(trainer, stop, summary.PlanPrinter(self, folder), kinds=RECORDING)
-            if self.settings["model"].get("init_from") and can_score_initially(self.module):
-                add_callbacks(trainer, InitialScore())
-            if (plan := self.start.budget) and plan.deadline:
-                deadline, most = plan.deadline - allowance(plan.deadline), plan.recipe.most_steps
-                add_callbacks(trainer, Pace(deadline, plan.validation_seconds, most))
+                if trainer.is_global_zero:
+                    date_event_files_before_now(folder)
+                trainer.loggers = [build_logger(folder), *trainer.loggers]
+            if trainer.barebones:
+                callbacks_of(trainer).append(Recorder())
+            recorder = require(trainer, Recorder)
+            recorder.overridden = self.start.overridden
+            if printer := self.callback(summary.PlanPrinter):
+                printer.run = self
             try:
                 yield
                 self._conclude(folder)
@@ -276,8 +281,8 @@ class Run:
                 raise
             finally:
                 write_timing(trainer)
-                if state.record:
-                    self.result = RunResult.of(folder.path, state.record)
+                if recorder.progress:
+                    self.result = RunResult.of(folder.path, recorder.progress)
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
@@ -309,7 +314,7 @@ class Run:
         samples = self.callback(TextSamples)
         sample = samples.of_best(trainer, self.module) if samples else ""
         with stopwatch.during("verdict"):
-            verdict = judge(self, trainer.global_step)
+            verdict = judge(self, Outcome.of_trainer(trainer))
         if trainer.is_global_zero:
             store_of(trainer.strategy).wait()  # for the last record, which waits for the last save
             _record_verdict(folder, verdict)
@@ -321,13 +326,15 @@ class Run:
         has_ended = record.get("status") in ("finished", "early_stopped") and record["step"] == step
         if not has_ended or record.get("verdict"):
             return
-        state = self.state
-        state.best = checkpoint.ours["best"]
-        state.scores = checkpoint.ours["scores"]
-        state.initial = checkpoint.ours.get("initial", {})
-        state.best_checkpoint = record["best_checkpoint"]
-        state.launches = read_launches(folder)
-        verdict = judge(self, step, read_best(folder.path))
+        outcome = Outcome(
+            step,
+            best=checkpoint.ours["best"],
+            latest=checkpoint.ours["scores"],
+            initial=checkpoint.ours.get("initial", {}),
+            has_best_checkpoint=bool(record["best_checkpoint"]),
+            launches=read_launches(folder),
+        )
+        verdict = judge(self, outcome, read_best(folder.path))
         _record_verdict(folder, verdict)
         print("\n" + display.row("Verdict", verdict.describe()))
 

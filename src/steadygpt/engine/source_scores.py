@@ -60,19 +60,22 @@ class SourceSums:
         tags = tags_of(text.card) if text and is_ours and not text.card.has_pairs else {}
         return (
             cls(loader, tags)
-            if len(tags) > 1 and hasattr(trainer.lightning_module, "loss")
+            if len(tags) > 1 and hasattr(trainer.lightning_module, "nats")
             else None
         )
 
-    def add(self, trainer: Trainer, batch: Any, loss: Tensor) -> None:
-        """All processes make the same passes, since under FSDP each has a part of the weights."""
+    def add(self, trainer: Trainer, batch: Any, mean_loss: Tensor | None) -> None:
+        """Add a batch, whose mean cross-entropy may be known already.
+
+        All processes make the same passes, since under FSDP each has a part of the weights.
+        """
         processes, length = distributed.world_size(), self.windows.context_length
         first, self.batches = self.batches * self.batch_size * processes, self.batches + 1
         last_target = min((first + self.batch_size * processes) * length, self.ends[-1] - 1)
         low, high = np.searchsorted(self.ends, (first * length + 1, last_target), "right").tolist()
         inputs, targets = batch
-        if low == high:
-            self._add(low, loss, targets)
+        if low == high and mean_loss is not None:
+            self._add(low, float(mean_loss) * int((targets >= 0).sum()), targets)
             return
         rows = first + distributed.rank() + processes * np.arange(len(targets))
         places = rows[:, None] * length + 1 + np.arange(targets.size(1))  # (batch, time)
@@ -81,11 +84,11 @@ class SourceSums:
         for source in sorted(self.tags.keys() & range(low, high + 1)):
             own = targets.where(owners == source, PADDING)
             with trainer.precision_plugin.val_step_context():
-                self._add(source, module.loss((inputs, own)), own)
+                self._add(source, float(module.nats((inputs, own))), own)
 
-    def _add(self, source: int, loss: Tensor, targets: Tensor) -> None:
+    def _add(self, source: int, nats: float, targets: Tensor) -> None:
         if tokens := int((targets >= 0).sum()):
-            self.sums[source] += torch.tensor([float(loss) * tokens, tokens], dtype=torch.float64)
+            self.sums[source] += torch.tensor([nats, tokens], dtype=torch.float64)
 
     def losses(self) -> dict[str, float]:
         sums = self.sums

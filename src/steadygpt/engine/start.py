@@ -34,6 +34,13 @@ class Start:
     overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
 
     @property
+    def may_scale_loss(self) -> bool:
+        """Whether fp16's loss scaling may skip steps in this launch, or did in an earlier one."""
+        has_skipped = self.checkpoint and self.checkpoint.callback_state("SkippedSteps")
+        has_plugin = self.stored["trainer"].get("plugins")  # which may bring a scaler of its own
+        return bool(str(self.precision) in ("16", "16-mixed") or has_plugin or has_skipped)
+
+    @property
     def has_recovered(self) -> bool:
         """Whether the run has had recovery, whose decisions hold even if it is switched off."""
         return bool(self.checkpoint and "recovery" in self.checkpoint.ours)

@@ -1,22 +1,19 @@
-"""What the callbacks of a run share. None of them knows another."""
+"""What the callbacks of a run share: where it is kept, what it resumes, and its plan."""
 
 import math
-import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from steadygpt.data.bpe_dropout import SHARE_OF_RUN
+from steadygpt.engine import stretching
 from steadygpt.engine.fast_paths import FastPaths
 from steadygpt.engine.length import RunLength
-from steadygpt.engine.step_log import StepLog
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Extras
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.record import Event, Launch
 
 if TYPE_CHECKING:
     from steadygpt.engine.streams import Stream
@@ -27,49 +24,19 @@ class RunState:
     # Where the run is kept, and what the command line began it with
     folder: RunFolder | None = None
     settings: dict[str, Any] | None = None  # as `config.yaml` has them
-    overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
     request: dict[str, Any] = field(default_factory=dict)  # by which `--auto_resume` knows the run
-    changed: set[str] = field(default_factory=set)  # settings' last names, since the checkpoint
-    resumed: Extras = field(default_factory=Extras)  # of the checkpoint that this fit goes on from
+
+    # The checkpoint that this fit goes on from
+    resumed: Extras = field(default_factory=Extras)
     resumed_step: int = 0
-    branch_of: dict[str, Any] | None = None  # until the parent's checkpoint has been loaded
+    changed: set[str] = field(default_factory=set)  # the last names of the settings changed since
 
     # The plan
     planned: RunLength | None = None
-    stream: "Stream | None" = None
-    is_planned_ahead: bool = False  # by the command, for the coming `trainer.fit`
     horizon: int = 0  # the length that the run began with
-    tuned: dict[str, Any] = field(default_factory=dict)  # what finders have set
-    fingerprint: str | None = None  # of a dataset of the user's own
-    fast_paths: FastPaths | None = None
-
-    # The current step
-    accumulation: int | None = None  # fixed as it begins
-    loss_weight: float = 1.0  # of the current batch
-    passed_over: int = 0  # the windows that recovery has left out
+    stream: "Stream | None" = None
     tokens_per_window: float = 1.0
-    step_log: StepLog = field(default_factory=StepLog)
-
-    # Validation
-    takes_logged_loss: bool = False  # inside a batch whose `val_loss` is weighted by its tokens
-    logged_loss: Tensor | None = None
-    scores: dict[str, float] = field(default_factory=dict)  # of the latest validation
-    scored_step: int = -1
-    best: dict[str, float] = field(default_factory=dict)  # the best one's step and scores
-    initial: dict[str, float] = field(default_factory=dict)  # a fine-tune's score before it began
-    monitor: str = "val_loss"
-    sign: int = 1  # so that the lowest product is best
-
-    # Checkpoints and records
-    best_checkpoint: str | None = None
-    best_have_weights_only: bool = False
-    just_saved: str | None = None  # at this validation, with all that a resume needs
-    last_path: Path | None = None
-    last_saved: tuple[int, int] | None = None  # the step and the epoch
-    last_saved_at: float = field(default_factory=time.monotonic)
-    events: list[Event] = field(default_factory=list)  # what recovery has done
-    launches: list[Launch] = field(default_factory=list)  # the last is this one
-    record: dict[str, Any] = field(default_factory=dict)  # the part of `run.json` that changes
+    fast_paths: FastPaths | None = None
 
     @property
     def length(self) -> RunLength:
@@ -80,9 +47,6 @@ class RunState:
                 "steadygpt.guarantees."
             )
         return self.planned
-
-    def scores_of(self, step: int) -> dict[str, float]:
-        return self.scores if self.scored_step == step else {}
 
     def tokens_per_step(self, step: int) -> int:
         """The mean over that many steps."""
@@ -95,17 +59,13 @@ class RunState:
         sizes = [[each.first_step, each.windows_per_step] for each in stretches]
         return {"tokens_per_step": self.tokens_per_step(step), "step_sizes": sizes}
 
-    def begins_step(self, trainer: Trainer, batch_idx: int) -> bool:
-        """At a batch's start: no gradient is half gathered, and any due validation is done."""
-        return batch_idx % (self.accumulation or trainer.accumulate_grad_batches) == 0
-
     def first_plain_step(self, trainer: Trainer) -> int:
         """Where BPE dropout ends. A stretched schedule moves that, unless it is already past."""
         if not (self.stream and self.stream.has_bpe_dropout):
             return 0
         schedule = getattr(trainer.lightning_module, "lr_schedule", None)
         if schedule and (schedule.changes or schedule.end <= self.length.steps):
-            return schedule.step_at(SHARE_OF_RUN)
+            return stretching.first_step_past(SHARE_OF_RUN, schedule.horizon, schedule.changes)
         return math.ceil(SHARE_OF_RUN * self.length.steps)
 
     def change_length(self, trainer: Trainer, length: RunLength) -> None:
@@ -129,7 +89,19 @@ class RunState:
                 self.folder.write_config(self.settings)
 
 
+_states: WeakKeyDictionary[Trainer, RunState] = WeakKeyDictionary()
+
+
 def state_of(trainer: Trainer) -> RunState:
-    if "run_state" not in vars(trainer):
-        vars(trainer)["run_state"] = RunState()
-    return vars(trainer)["run_state"]
+    if trainer not in _states:
+        _states[trainer] = RunState()
+    return _states[trainer]
+
+
+def planned_steps(trainer: Trainer) -> tuple[int, int]:
+    """Return the run's length, and the length that it began with."""
+    state = state_of(trainer)
+    if state.planned:
+        return state.planned.steps, state.horizon
+    steps = int(trainer.estimated_stepping_batches)
+    return steps, steps

@@ -12,9 +12,12 @@ from lightning.pytorch.strategies import ParallelStrategy
 from steadygpt.analysis.verdict import Verdict
 from steadygpt.data.sources import NEWER_THAN_THE_RUN
 from steadygpt.engine import dashboard
-from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks import require
 from steadygpt.engine.callbacks.averaging import WeightAverage
+from steadygpt.engine.callbacks.recorder import Recorder
+from steadygpt.engine.callbacks.recovery import Recovery
 from steadygpt.engine.callbacks.samples import TextSamples
+from steadygpt.engine.callbacks.scores import Scores
 from steadygpt.engine.callbacks.skipped_steps import SkippedSteps
 from steadygpt.engine.callbacks.stopping import ResumableEarlyStopping
 from steadygpt.engine.fast_paths import FastPaths
@@ -45,10 +48,10 @@ log = logging.getLogger(__name__)
 class PlanPrinter(Callback):
     """Once the optimizer is built and any finder has run, so that it prints what will happen."""
 
-    order = Order.STATE
+    run: "Run"  # which names itself here, once it has its folder
 
-    def __init__(self, run: "Run", folder: RunFolder) -> None:
-        self.run, self.folder, self._has_printed = run, folder, False
+    def __init__(self) -> None:
+        self._has_printed = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_printed:  # recovery has gone back
@@ -57,7 +60,8 @@ class PlanPrinter(Callback):
         run, fast = self.run, self.run.state.fast_paths or FastPaths()
         for warning in _warnings(run):
             log.warning(warning)
-        print(row("Run", display.short(self.folder.path)))
+        assert run.state.folder is not None
+        print(row("Run", display.short(run.state.folder.path)))
         print(row("Device", _hardware(run, fast.compiled)))
         if taken := fast.describe():
             print(row("Fast paths", display.wrapped(taken)))
@@ -246,7 +250,8 @@ def _print_resumption(run: "Run", checkpoint: Checkpoint) -> None:
     print(row(label, f"from step {step:,} of {display.short(checkpoint.path)}"))
     lines = [str(change) for change in run.start.changes]
     if (schedule := _our_schedule(run)) and (before := checkpoint.ours["schedule"]):
-        old, new = type(schedule)(**before).rate(step), schedule.rate(step)
+        old = type(schedule)(**before).factor(step) * before["peak_lr"]
+        new = schedule.factor(step) * schedule.peak_lr
         if not math.isclose(old, new):
             lines.append(f"the learning rate of the next step: {old:.3g} -> {new:.3g}")
         if steps != schedule.end and schedule.decay != "constant":
@@ -271,7 +276,7 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
 
 def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) -> None:
     record, stopping, samples = (
-        run.state.record,
+        require(run.trainer, Recorder).progress,
         run.callback(ResumableEarlyStopping),
         run.callback(TextSamples),
     )
@@ -294,8 +299,9 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) 
     skipped = run.callback(SkippedSteps)
     if skipped and skipped.count:
         print(row("Skipped", skipped.describe(step)))
-    if events := run.state.events:
-        print(row("Recovery", summary_of(events)))
+    recovery = run.callback(Recovery)
+    if recovery and recovery.events:
+        print(row("Recovery", summary_of(recovery.events)))
     if record["best_step"] is not None:
         file = (
             record["best_checkpoint"]
@@ -324,7 +330,9 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) 
 
 
 def _best_scores(run: "Run") -> str:
-    best, monitor = run.state.best, run.state.monitor
+    scores = require(run.trainer, Scores)
+    best = scores.best
+    monitor = scores.monitor
     forms = {"val_loss": "validation loss {:.4f}", "val_bits_per_byte": "{:.4f} bits per byte"}
     forms["val_reward_accuracy"] = "{:.0%} of the held-out pairs ranked right"
     forms["val_chosen_loss"] = "a loss of {:.4f} on their chosen answers"

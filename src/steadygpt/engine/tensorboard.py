@@ -12,18 +12,12 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from torch.utils.tensorboard import SummaryWriter
 
 from steadygpt.engine.dashboard import write_dashboard
+from steadygpt.engine.loop import name_version
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import EVENTS
 from steadygpt.runs.settings import flatten
-from steadygpt.support import ranks
 from steadygpt.support.display import valid_unicode
 from steadygpt.support.held_folders import require_in_place
-
-
-def run_logger(run: RunFolder) -> TensorBoardLogger:
-    if ranks.is_first():
-        date_event_files_before_now(run)
-    return TensorBoardLogger(run.path.parent, "", run.path.name, default_hp_metric=False)
 
 
 def keep_loggers_inside(run: RunFolder, loggers: Iterable[Any]) -> None:
@@ -33,8 +27,7 @@ def keep_loggers_inside(run: RunFolder, loggers: Iterable[Any]) -> None:
         if home and Path(home).resolve() == run.path.parent.resolve():
             names = (f"{type(logger).__name__}_{number}" for number in count())
             unused = next(name for name in names if not (run.path / name).exists())
-            if vars(logger).get("_version", "") is None:  # the user has named none
-                logger._version = f"{run.path.name}/{unused}"
+            name_version(logger, f"{run.path.name}/{unused}")
 
 
 def date_event_files_before_now(run: RunFolder) -> None:

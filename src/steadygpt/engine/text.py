@@ -1,16 +1,17 @@
 """The tokens behind `TextDataModule`, and what may be asked of any run's data."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
+from fractions import Fraction
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import is_zipfile
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from steadygpt.data.bpe_dropout import BpeDropout
 from steadygpt.data.card import DataCard
@@ -25,6 +26,7 @@ from steadygpt.data.tokenizer import Conventions, Tokenizer
 from steadygpt.data.vocabularies import LEARNED, named_tokenizer
 from steadygpt.data.windows import WindowOrder
 from steadygpt.engine.datasets import ScoringWindows, TrainingWindows
+from steadygpt.engine.loop import trainer_of
 from steadygpt.engine.seeding import run_seed
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
@@ -41,19 +43,28 @@ LONGEST_FITTED = 4096  # or the positions of a model that has more, or that cann
 log = logging.getLogger(__name__)
 
 
-class TextOnDisk(LightningDataModule):
+class SplitPoints(NamedTuple):
+    """Training has the text from 0 to `train_end`, validation to `val_end`, and the test to 1."""
+
+    train_end: Fraction | float
+    val_end: Fraction | float
+    method: str  # as in `data.split`
+    seed: int
+
+
+class TextOnDisk:
     """Reads, splits and tokenizes a text once. A resumed run gets the tokens that it began with."""
 
-    batch_size: int
-
-    def __init__(self, settings: DataSettings, stated: Mapping[str, Any]) -> None:
-        super().__init__()
+    def __init__(
+        self, settings: DataSettings, stated: Mapping[str, Any], split: Callable[[], SplitPoints]
+    ) -> None:
         self.settings = settings
+        self._split = split
         self._stated = {name for name, value in stated.items() if value is not None}
         reading = {each.name: getattr(settings, each.name) for each in fields(ReadingSettings)}
         reading["strip_gutenberg"] = settings.strip_gutenberg is not False
         formats: Any = _listed(settings.format)
-        self.text = TextSettings(
+        self.reading = TextSettings(
             paths=_listed(settings.path),
             val_paths=_listed(settings.val_path or []),
             test_paths=_listed(settings.test_path or []),
@@ -63,7 +74,7 @@ class TextOnDisk(LightningDataModule):
         self.shift_windows = settings.shift_windows is not False
         changes = settings.weight_changes or {}
         self.weight_changes = {int(step): weights for step, weights in changes.items()}
-        check_weights(settings.weights, self.weight_changes, len(self.text.paths))
+        check_weights(settings.weights, self.weight_changes, len(self.reading.paths))
         self.tokenizer_name = str(settings.tokenizer)
         if self.tokenizer_name.lower() in ("bytes", *LEARNED):
             self.tokenizer_name = self.tokenizer_name.lower()
@@ -74,13 +85,18 @@ class TextOnDisk(LightningDataModule):
         if settings.context_length:
             self.context_length = settings.context_length
 
-    def split(self) -> Corpus:
-        raise NotImplementedError
-
     @cached_property
     def corpus(self) -> Corpus:
         """Prepared at first use. The cache's lock makes that safe in any number of processes."""
-        return self.split()
+        split = self._split()
+        train_end = Fraction(str(split.train_end))
+        val_end = Fraction(str(split.val_end))
+        return self._tokenized(
+            val_fraction=float(val_end - train_end),
+            test_fraction=float(1 - val_end),
+            split=split.method,
+            split_seed=split.seed,
+        )
 
     @cached_property
     def context_length(self) -> int:
@@ -126,8 +142,8 @@ class TextOnDisk(LightningDataModule):
             if name not in self._stated
         }
         self.shift_windows = kept.pop("shift_windows")
-        if (text := replace(self.text, **kept)) != self.text:
-            self.text = text
+        if (text := replace(self.reading, **kept)) != self.reading:
+            self.reading = text
             vars(self).pop("corpus", None)
 
     @property
@@ -135,12 +151,12 @@ class TextOnDisk(LightningDataModule):
         """What the saved settings do not tell. A user's own Trainer saves none at all."""
         return {
             "shift_windows": self.shift_windows,
-            "strip_gutenberg": bool(self.text.strip_gutenberg),
-            "is_field_typed": self.text.is_field_typed,
+            "strip_gutenberg": bool(self.reading.strip_gutenberg),
+            "is_field_typed": self.reading.is_field_typed,
         }
 
-    def tokenized(self, **split: Any) -> Corpus:
-        self.text = replace(self.text, **split)
+    def _tokenized(self, **split: Any) -> Corpus:
+        self.reading = replace(self.reading, **split)
         tokenizer: str | Tokenizer = self.tokenizer_name
         self.conventions = self._with_stated_template(self.conventions)
         source = fetched(self.tokenizer_name, "one")
@@ -151,10 +167,10 @@ class TextOnDisk(LightningDataModule):
         if self.tokenizer_name in LEARNED and (own := self.resumed.get("tokenizer")):
             tokenizer = Tokenizer(own)
         also_from = Path(self.resumed["working_dir"]) if "working_dir" in self.resumed else None
-        stated = self.text, tokenizer, self.settings.bpe_vocab_size, also_from
+        stated = self.reading, tokenizer, self.settings.bpe_vocab_size, also_from
         prepare = partial(prepare_corpus, *stated, conventions=self.conventions)
         with stopwatch.during("tokenizing"):
-            *likelier, last = readers_of(self.resumed, self.text)
+            *likelier, last = readers_of(self.resumed, self.reading)
             card = self.resumed.get("data") or {}
             for reader in likelier:
                 with suppress(UserError):
@@ -169,9 +185,9 @@ class TextOnDisk(LightningDataModule):
     def vocab_size_if_absent(self) -> int | None:
         """For a review. None if the text is at hand, and can be measured."""
         try:
-            for path in self.text.paths:
+            for path in self.reading.paths:
                 if Place(path).is_local:
-                    find_source(path, exclude=self.text.exclude)
+                    find_source(path, exclude=self.reading.exclude)
         except UserError:
             if self.tokenizer_name == "char":
                 raise
@@ -210,15 +226,11 @@ class TextOnDisk(LightningDataModule):
         is_new = tokenizer.conventions.end_tokens != self.conventions.end_tokens
         return turn_tokens(tokenizer) if is_new else []
 
-    def prepare_data(self) -> None:
-        source = getattr(self.trainer and self.trainer.lightning_module, "weights_source", None)
+    def frame_for(self, module: LightningModule | None) -> None:
+        """Take on the conventions of the model that a module is tuned from, if there is one."""
+        source = getattr(module, "weights_source", None)
         if source and source.conventions and not self.resumed:
             self.inherit(source.conventions)
-        _ = self.corpus
-
-    def setup(self, stage: str) -> None:
-        TextOnDisk.prepare_data(self)  # which Lightning calls in one process alone
-        self.check_text("test" if stage == "test" else "val")
 
     def window_order(self, weights: list[float] | None = None) -> WindowOrder:
         """In the text's order. Refuses a source that is too short."""
@@ -290,12 +302,8 @@ class TextOnDisk(LightningDataModule):
     def scoring_windows(self, part: Part) -> ScoringWindows:
         return ScoringWindows(self.corpus, part, self.context_length)
 
-    @property
-    def is_for_cuda(self) -> bool:
-        return bool(self.trainer and self.trainer.strategy.root_device.type == "cuda")
-
     def check_text(self, part: Part) -> None:
-        if part == "test" and not (self.text.test_fraction or self.corpus.held[part]):
+        if part == "test" and not (self.reading.test_fraction or self.corpus.held[part]):
             raise UserError(
                 "This run holds out no test set. Train with --data.test_fraction 0.05, "
                 "name one with --data.test_path, or use validate."
@@ -322,19 +330,30 @@ def _listed(paths: Any) -> tuple[str, ...]:
 
 
 def text_of(trainer: Trainer) -> TextOnDisk | None:
-    data = getattr(trainer, "datamodule", None)
-    return data if isinstance(data, TextOnDisk) else None
+    """Return the text of the Trainer's data module, if that is a `TextDataModule`."""
+    return text_in(getattr(trainer, "datamodule", None))
+
+
+def text_in(data: object) -> TextOnDisk | None:
+    text = getattr(data, "text", None)
+    return text if isinstance(text, TextOnDisk) else None
+
+
+def batch_size_of(trainer: Trainer) -> int:
+    """Return that of the Trainer's `TextDataModule`, which a finder may have changed."""
+    return trainer.datamodule.batch_size  # type: ignore[attr-defined]
 
 
 def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
     """With the token that an empty prompt stands for.
 
     Another data module may have a `tokenizer`: a name like `bytes`, or one from `tokenizers` or
-    transformers. Without one, a model keeps that of its `init_from`.
+    transformers. Without one, a model keeps that of its `init_from` or its checkpoint.
     """
-    if text := text_of(module.trainer):
+    trainer = trainer_of(module)
+    if trainer and (text := text_of(trainer)):
         return text.corpus.tokenizer, text.corpus.start_token()
-    own = getattr(getattr(module.trainer, "datamodule", None), "tokenizer", None)
+    own = getattr(getattr(trainer, "datamodule", None), "tokenizer", None)
     own, source = getattr(own, "backend_tokenizer", own), getattr(module, "weights_source", None)
     if isinstance(own, str) and own not in LEARNED:
         tokenizer = named_tokenizer(own)

@@ -17,11 +17,22 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
+from steadygpt.engine.callbacks.folder_guard import FolderGuard
+from steadygpt.engine.callbacks.initial_score import InitialScore
+from steadygpt.engine.callbacks.monitor_check import MonitorCheck
+from steadygpt.engine.callbacks.network_checks import NetworkChecks
+from steadygpt.engine.callbacks.pace import Pace
 from steadygpt.engine.callbacks.progress import Progress
+from steadygpt.engine.callbacks.recorder import Recorder
+from steadygpt.engine.callbacks.recovery import Recovery
+from steadygpt.engine.callbacks.stopping import CleanStop
+from steadygpt.engine.callbacks.timekeeper import Timekeeper
 from steadygpt.engine.distributed.zero import ZeroStrategy
 from steadygpt.engine.hardware import ScoringInFp32, device_here
 from steadygpt.engine.overrides import is_gpt_module
 from steadygpt.engine.saving import AtomicCheckpointIO
+from steadygpt.engine.summary import PlanPrinter
 from steadygpt.errors import UserError
 from steadygpt.settings import Settings
 from steadygpt.support import display, ranks
@@ -49,10 +60,8 @@ def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
             settings.start.overridden[name] = value
             before = display.as_typed(settings.trainer.get(name))
             log.info("fit.py sets %s to %s, in place of trainer.%s: %s.", name, value, name, before)
-    callbacks, plugins = as_list(options["callbacks"]), as_list(options["plugins"])
-    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-    if options["enable_progress_bar"] is not False and not has_bar and not options["barebones"]:
-        callbacks.append(Progress())
+    callbacks = _switched_on(as_list(options["callbacks"]), options, settings)
+    plugins = as_list(options["plugins"])
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         keep = settings.checkpoint
         plugins.append(AtomicCheckpointIO(keep.background, keep.sharded))
@@ -85,6 +94,26 @@ def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
         is_turned_off = torch.backends.cuda.matmul.fp32_precision == "ieee"
         torch.set_float32_matmul_precision("highest" if is_turned_off else "high")
     return options | ours
+
+
+def _switched_on(callbacks: list[Any], options: dict[str, Any], settings: Settings) -> list[Any]:
+    """Leave out those of our callbacks that this command has no use for."""
+    start = settings.start
+    unused: list[type] = []
+    if start.command != "fit" or options["fast_dev_run"]:  # so there is no run folder
+        unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder, Pace, InitialScore]
+        unused += [MonitorCheck, Recovery]
+    if options["barebones"]:  # Lightning then refuses any `Checkpoint`, so the run adds it later
+        unused.append(Recorder)
+    if not start.saves_checkpoints:
+        unused += [TopK, LastCheckpoint]
+    if not is_gpt_module(settings.module_class):
+        unused.append(NetworkChecks)
+    has_own_bar = any(isinstance(each, ProgressBar) for each in settings.trainer["callbacks"])
+    if has_own_bar or options["enable_progress_bar"] is False or options["barebones"]:
+        unused.append(Progress)
+    own = settings.trainer["callbacks"]
+    return [each for each in callbacks if each in own or type(each) not in unused]
 
 
 @contextmanager

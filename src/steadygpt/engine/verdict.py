@@ -4,9 +4,11 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from lightning.pytorch import Trainer
 
 from steadygpt.analysis.explaining import total_seconds
 from steadygpt.analysis.learning import OVERFIT_RISE
@@ -16,13 +18,18 @@ from steadygpt.data.ngram import kneser_ney_bits
 from steadygpt.data.passages import trained_share
 from steadygpt.data.settings import Part
 from steadygpt.data.tokenizer import Tokens
-from steadygpt.engine.callbacks.initial_score import scored_windows
+from steadygpt.engine.callbacks import find, require
+from steadygpt.engine.callbacks.checkpoints import best_checkpoint_name
+from steadygpt.engine.callbacks.initial_score import InitialScore, scored_windows
+from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.engine.callbacks.timekeeper import Timekeeper
 from steadygpt.engine.text import TextOnDisk, text_of
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import build
 from steadygpt.inference.recitation import measure_recitation, tokens_to_check
 from steadygpt.model.size import count_parameters
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.record import Launch
 
 if TYPE_CHECKING:
     from steadygpt.engine.run import Run
@@ -42,28 +49,52 @@ PIECE_TOKENS = 4096
 STILL_FALLING = 0.002  # the share of the loss that the last validation gained, late in the decay
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What a run has measured by the time that it ends."""
+
+    step: int
+    best: dict[str, float]  # the step and the scores of its best validation
+    latest: dict[str, float]  # the scores of its last one
+    initial: dict[str, Any]  # a fine-tune's score before it began
+    has_best_checkpoint: bool
+    launches: list[Launch]
+
+    @classmethod
+    def of_trainer(cls, trainer: Trainer) -> "Outcome":
+        scores = require(trainer, Scores)
+        return cls(
+            trainer.global_step,
+            scores.best,
+            scores.latest,
+            initial=(find(trainer, InitialScore) or InitialScore()).score,
+            has_best_checkpoint=best_checkpoint_name(trainer) is not None,
+            launches=(find(trainer, Timekeeper) or Timekeeper()).launches,
+        )
+
+
 def allowance(run_seconds: float) -> float:
     """Return the seconds for the parts of the verdict that are fitted to the clock."""
     return min(TIME_SHARE * max(run_seconds, SHORTEST_RUN), MOST_SECONDS)
 
 
-def judge(run: "Run", step: int, stored: Checkpoint | None = None) -> Verdict:
-    """Measure the model of a run that has ended at that step.
+def judge(run: "Run", outcome: Outcome, stored: Checkpoint | None = None) -> Verdict:
+    """Measure the model of a run that has ended.
 
     Every process must call this, since under FSDP each has only a part of the weights. Only the
     first one's verdict is whole. `stored` is the model of a run that ended in an earlier launch.
     """
-    verdict = Verdict(bits_per_byte=run.state.best.get("val_bits_per_byte"))
+    verdict = Verdict(bits_per_byte=outcome.best.get("val_bits_per_byte"))
     text = text_of(run.trainer)
     if not text:
         verdict.left_out["all"] = "it needs text or chats from TextDataModule"
         verdict.left_out["recitation"] = "that needs them too"
     else:
         with _leaving_out_on_failure(verdict, "recitation"):
-            _add_recitation(verdict, run, text, step, stored)
+            _add_recitation(verdict, run, text, outcome, stored)
         if run.trainer.is_global_zero:
-            _add_scores(verdict, run, text)
-    _add_next_step(verdict, run, text, step)
+            _add_scores(verdict, run, text, outcome)
+    _add_next_step(verdict, run, text, outcome)
     return verdict
 
 
@@ -76,9 +107,9 @@ def _leaving_out_on_failure(verdict: Verdict, part: str) -> Iterator[None]:
 
 
 def _add_recitation(
-    verdict: Verdict, run: "Run", text: TextOnDisk, step: int, stored: Checkpoint | None
+    verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome, stored: Checkpoint | None
 ) -> None:
-    state = run.state
+    step = outcome.step
     model: LanguageModel
     if stored and stored.holds_gpt:
         model = build(stored, run.trainer.strategy.root_device)
@@ -88,18 +119,17 @@ def _add_recitation(
     else:
         verdict.left_out["recitation"] = "that needs the model's class. Give it to export"
         return
-    trained_tokens = step * state.tokens_per_step(step)
+    trained_tokens = step * run.state.tokens_per_step(step)
     token_count = tokens_to_check(2 * count_parameters(model.network), trained_tokens)
     found = measure_recitation(model, text.corpus, token_count)
     verdict.add_recitation(found, may_quote=bool(run.settings["sample"]["max_new_tokens"]))
     # A best checkpoint's weights are put back when `fit` ends.
-    verdict.checked_best = state.best.get("step") == step or bool(state.best_checkpoint)
+    verdict.checked_best = outcome.best.get("step") == step or outcome.has_best_checkpoint
 
 
-def _add_scores(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
+def _add_scores(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome) -> None:
     """Add what the best validation is to be held against."""
-    state = run.state
-    spent = total_seconds(epoch for launch in state.launches for epoch in launch.epochs)
+    spent = total_seconds(epoch for launch in outcome.launches for epoch in launch.epochs)
     seconds = allowance(sum(spent.values()))
     deadline = time.perf_counter() + seconds
     total = len(text.scoring_windows("val"))
@@ -109,20 +139,20 @@ def _add_scores(verdict: Verdict, run: "Run", text: TextOnDisk) -> None:
     with _leaving_out_on_failure(verdict, "base"):
         _add_base(verdict, run, text, seconds / 3)
 
-    verdict.chosen_loss = state.best.get("val_chosen_loss")
-    verdict.initial_chosen_loss = state.best.get("val_initial_chosen_loss")
+    verdict.chosen_loss = outcome.best.get("val_chosen_loss")
+    verdict.initial_chosen_loss = outcome.best.get("val_initial_chosen_loss")
     if verdict.bits_per_byte is None:
         if verdict.chosen_loss is None:
             verdict.left_out["all"] = "no validation gave it"
         return
     verdict.scored_bytes = round(text.card.parts["val"].bytes * verdict.scored_share)
-    _add_initial(verdict, run, windows)
+    _add_initial(verdict, run, outcome, windows)
     with _leaving_out_on_failure(verdict, "baseline"):
         _add_baseline(verdict, text, windows, deadline - time.perf_counter())
 
 
-def _add_initial(verdict: Verdict, run: "Run", windows: int) -> None:
-    initial = run.state.initial
+def _add_initial(verdict: Verdict, run: "Run", outcome: Outcome, windows: int) -> None:
+    initial = outcome.initial
     is_whole_of_earlier_release = initial.get("scored_share") == 1
     if initial.get("windows") == windows or is_whole_of_earlier_release:
         verdict.initial_bits_per_byte = initial["bits_per_byte"]
@@ -180,14 +210,15 @@ def _scored_tokens(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -
     return tokens[tokens >= 0]
 
 
-def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk | None, step: int) -> None:
+def _add_next_step(verdict: Verdict, run: "Run", text: TextOnDisk | None, outcome: Outcome) -> None:
     """Give the advice that follows from a measurement of this run, or none."""
-    best = run.state.best
+    best = outcome.best
     best_loss = best.get("val_loss", math.nan)
-    last_loss = run.state.scores.get("val_loss", math.nan)
+    last_loss = outcome.latest.get("val_loss", math.nan)
     earlier_loss = best.get("earlier_val_loss", math.nan)  # a single validation shows no trend
-    is_falling = best.get("step") == step and best_loss < (1 - STILL_FALLING) * earlier_loss
     has_hurt_chosen_answers = (verdict.chosen_loss or 0) > (verdict.initial_chosen_loss or 0)
+    is_last_best = best.get("step") == outcome.step
+    is_falling = is_last_best and best_loss < (1 - STILL_FALLING) * earlier_loss
     steps = []
     if verdict.is_flattered_by_base:
         steps.append("For a true score, give text that the base has not seen as data.val_path.")

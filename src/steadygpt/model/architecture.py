@@ -89,6 +89,12 @@ class Architecture(NetworkSettings):
         attention = 2 * (self.n_heads + self.kv_heads) * self.head_size
         return self.emb_dim * (attention + (3 if self.modern else 2) * self.hidden_dim)
 
+    @property
+    def matrix_weights(self) -> int:
+        """Those of the blocks, the token embedding and the head, which are nearly all."""
+        tables = 1 if self.tie_weights else 2
+        return self.n_layers * self.block_weights + tables * self.vocab_size * self.emb_dim
+
     def positions_for(self, window: int) -> int:
         """For training on with such windows. Rotary positions have no weights, so they may grow."""
         return max(self.context_length, window) if self.modern else self.context_length

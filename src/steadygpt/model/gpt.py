@@ -248,8 +248,12 @@ class GPT(nn.Module):
         return self.head(self.features(tokens, caches))
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy summed over the targets, in nats."""
-        if kernels.is_head_of_features(self) and "loss" in vars(type(self.head)):
+        """Sum the cross-entropy over the targets, in nats. This is the fused loss.
+
+        To change what is trained on, edit `GPTModule.loss`.
+        """
+        has_fused_head = "loss" in vars(type(self.head))  # which a head of your own lacks
+        if has_fused_head and kernels.is_head_of_features(self):
             # `forward` has not been changed, so this is the same without holding all the logits.
             return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
         logits = self.forward(tokens).flatten(0, 1).float()

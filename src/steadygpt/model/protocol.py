@@ -38,15 +38,19 @@ def scored_count(batch: Any) -> Tensor:
     return is_scored.flatten(1).any(1).sum() if is_scored.ndim == 3 else is_scored.sum()
 
 
-def mean_loss(network: nn.Module, batch: Any) -> Tensor:
-    """The cross-entropy for each scored token of the batch, in nats."""
+def count_scored(targets: Tensor) -> Tensor:
+    """Count the targets that a mean is over. It is at least 1, so that no loss is 0 / 0."""
+    return (targets >= 0).sum().clamp(min=1)
+
+
+def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
+    """Return a batch's two halves as int64, or say what a batch must be."""
     if not is_pair(batch) or batch[0].ndim != 2:
         raise UserError(
             "A batch must be (inputs, targets): two tensors of token ids, each (batch, time), with "
             "the targets one token ahead. Change the loader, or override the module's steps."
         )
-    inputs, targets = (half.long() for half in batch)
-    return summed_loss(network, inputs, targets) / (targets >= 0).sum().clamp(min=1)
+    return batch[0].long(), batch[1].long()
 
 
 def summed_loss(network: nn.Module, tokens: Tensor, targets: Tensor) -> Tensor:

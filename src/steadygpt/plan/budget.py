@@ -10,10 +10,10 @@ from steadygpt.data.card import DataCard
 from steadygpt.data.pretokenized import holds_tokens
 from steadygpt.data.sources import Source, find_source
 from steadygpt.data.vocabularies import MIN_BPE_VOCAB
-from steadygpt.datamodule import TextDataModule
 from steadygpt.engine.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
 from steadygpt.engine.hardware import BF16_CPU_WIDTH, compute_dtype
 from steadygpt.engine.seeding import keeping_random_state
+from steadygpt.engine.text import TextOnDisk
 from steadygpt.errors import UserError
 from steadygpt.inference.recitation import tokens_to_check
 from steadygpt.model.architecture import Architecture
@@ -111,7 +111,7 @@ class BudgetPlan:
 def plan_budget(
     budget: Budget,
     stated: dict[str, Any],
-    make_data: Callable[[dict[str, Any]], TextDataModule],
+    make_data: Callable[[dict[str, Any]], TextOnDisk],
     machine: Machine,
     base: Architecture | None,
     is_stock: bool = True,
@@ -208,7 +208,7 @@ def _measure_text(
     recipe: Recipe,
     seconds: float,
     flops: float,
-    make_data: Callable[[dict[str, Any]], TextDataModule],
+    make_data: Callable[[dict[str, Any]], TextOnDisk],
     machine: Machine,
     base: Architecture | None,
 ) -> tuple[tuple[int, int, int], HeldOut]:
@@ -219,9 +219,9 @@ def _measure_text(
         vocab_size = make_data(recipe.chosen).vocab_size_if_absent() or 0
         held_out = HeldOut(int(unique * 0.008), int(unique * 0.002))
         return (int(4 * unique), int(unique), vocab_size), held_out
-    sources = [find_source(name, exclude=data.text.exclude) for name in data.text.all_paths]
-    is_text = [not holds_tokens(each, data.text.format_of(n)) for n, each in enumerate(sources)]
-    sizes, count = list(map(text_bytes, sources, is_text)), len(data.text.paths)
+    sources = [find_source(name, exclude=data.reading.exclude) for name in data.reading.all_paths]
+    is_text = [not holds_tokens(each, data.reading.format_of(n)) for n, each in enumerate(sources)]
+    sizes, count = list(map(text_bytes, sources, is_text)), len(data.reading.paths)
     texts = [size if text else 0 for size, text in zip(sizes, is_text, strict=True)]
     tokenized = TOKENIZED_BYTES * machine.cores
     _require_time("data.path", sum(texts[:count]), READ_BYTES, seconds)

@@ -97,7 +97,8 @@ def _as_steadygpt_runs_it(plan: Plan, engine: Engine, stage: int, states: Memory
     activations = tokens * (kept + block * (1.5 if plan.activation_checkpointing else 0.5))
     rows = min(tokens, rows_of_logits(shape.vocab_size, engine.on_cpu))
     logits = rows * shape.vocab_size * (4 if number == 4 else 8)
-    if engine.on_mps:  # all rows: the log-probabilities, their gradient and that of the logits
+    if engine.on_mps or not engine.fuses_loss:
+        # All rows: the log-probabilities, their gradient and that of the logits
         logits = tokens * shape.vocab_size * 3 * 4
 
     head, hidden = 4 * shape.vocab_size * shape.emb_dim, 4 * shape.n_layers * shape.block_weights

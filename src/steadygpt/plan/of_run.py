@@ -17,6 +17,7 @@ from steadygpt.data.corpus import Corpus
 from steadygpt.datamodule import TextDataModule
 from steadygpt.engine.callbacks.averaging import WeightAverage
 from steadygpt.engine.callbacks.checkpoints import LastCheckpoint
+from steadygpt.engine.fused_loss import is_worth_fusing, may_fuse_loss
 from steadygpt.engine.hardware import compute_dtype
 from steadygpt.engine.length import RunLength, plan_length
 from steadygpt.engine.loop import trainer_of
@@ -54,7 +55,7 @@ def plan_of(run: Run) -> Plan:
     assert isinstance(model, GPTModule) and isinstance(data, TextDataModule)
     stated = {k: v for k, v in settings["plan"].items() if v is not None}
     facts = {k: read_value(k, v, "plan.") for k, v in stated.items() if k in CONFIG_FACTS}
-    others = _for_another_text(stated, data.text.paths)
+    others = _for_another_text(stated, data.text.reading.paths)
     plan = Plan(**facts, reasons={k: v for k, v in stated.items() if k in CHECKS.keys() - others})
     length = _state_data(run, data, plan)
     shape = shape_of(model.network)
@@ -75,7 +76,7 @@ def plan_of(run: Run) -> Plan:
     plan.activation_checkpointing = model.hparams["activation_checkpointing"]
     plan.context_length, plan.batch_size = data.context_length, length.batch_size
     plan.global_batch_size, plan.steps = length.windows_per_step, length.steps
-    per_window = run.state.tokens_per_window if data.has_corpus else data.context_length
+    per_window = run.state.tokens_per_window if data.text.has_corpus else data.context_length
     plan.tokens = round(length.windows_before(length.steps) * per_window)
     plan.decay_steps = model.hparams["decay_steps"] or run.state.horizon or length.steps
     plan.warmup_steps = warmup_steps(model.hparams["warmup"], plan.decay_steps)
@@ -108,6 +109,7 @@ def plan_of(run: Run) -> Plan:
     trained = set(model_parameters(model)) & set(trained_parameters(model).values())
     plan.engine.trained = sum(p.numel() for p in trained) / plan.parameters
     plan.engine.held_beside = sum(p.numel() for p in model.parameters()) / plan.parameters - 1
+    plan.engine.fuses_loss = is_worth_fusing(model)
     plan.engine.flops_per_token = flops_per_token(model.network, data.context_length)
     if run.start.device:
         plan = on_device(plan, run.start.device)
@@ -165,10 +167,10 @@ def on_device(plan: Plan, device: torch.device) -> Plan:
 
 
 def _state_data(run: Run, data: TextDataModule, plan: Plan) -> RunLength:
-    text = data.text
+    text = data.text.reading
     filters = text.min_chars > 0 or min(text.max_symbol_share, text.max_repeated_lines) < 1
     plan.dedup, plan.quality_filter = text.dedup != "none", filters
-    if not data.has_corpus:
+    if not data.text.has_corpus:
         assert plan.unique_tokens
         names = [f"{Place(path)} (not at hand, so not measured)" for path in text.paths]
         plan.sources = dict(zip_longest(names, data.settings.weights or []))
@@ -178,8 +180,8 @@ def _state_data(run: Run, data: TextDataModule, plan: Plan) -> RunLength:
         sizes = data.batch_size, data.settings.global_batch_size
         run.state.planned = plan_length(run.trainer, windows, *sizes)
         return run.state.planned
-    data.check_text("val")
-    card = data.card
+    data.text.check_text("val")
+    card = data.text.card
     plan.sources = {s.name: s.share for s in card.sources if s.is_for_training}
     plan.unique_tokens, plan.documents = card.parts["train"].tokens, card.parts["train"].documents
     plan.val_tokens, plan.test_tokens = card.parts["val"].tokens, card.parts["test"].tokens
@@ -232,6 +234,7 @@ def time_step(
     """Seconds for a step in one process, not compiled. The module stays as it is."""
     # The Trainer stays out of the copy, which draws its first weights through its own network.
     copy = deepcopy(module, {id(trainer_of(module)): None})
+    copy.fuses_loss = may_fuse_loss(copy, GPTModule.loss)
     materialize(copy)
     network, settings = copy.to(device).train().network, module.hparams
     optimizer = copy.build_optimizer(fused=device.type in ("cpu", "cuda"), horizon=1)

@@ -25,6 +25,7 @@ class Engine:
     held_beside: float = 0.0  # frozen weights, like a teacher's, over the model's parameters
     flops_per_token: float | None = None
     on_mps: bool = False  # Apple's GPU, on which neither attention nor the loss is fused
+    fuses_loss: bool = True
 
 
 @dataclass

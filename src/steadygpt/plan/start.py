@@ -17,7 +17,7 @@ from steadygpt.data import hub
 from steadygpt.data.copies import WINDOW
 from steadygpt.data.ngram import kneser_ney_bits
 from steadygpt.data.sources import find_source
-from steadygpt.datamodule import TextDataModule
+from steadygpt.engine.text import TextOnDisk
 from steadygpt.errors import UserError
 from steadygpt.inference.hf_import import WEIGHTS, HuggingFaceModel
 from steadygpt.inference.loading import build
@@ -61,7 +61,7 @@ log = logging.getLogger(__name__)
 
 def choose_start(
     budget: Budget,
-    make_data: Callable[[dict[str, Any]], TextDataModule],
+    make_data: Callable[[dict[str, Any]], TextOnDisk],
     machine: Machine,
     may_be_scratch: bool,
 ) -> str | None:
@@ -129,8 +129,8 @@ def _score(candidate: Candidate, sample: list[bytes], machine: Machine) -> Score
     return Score.from_sums(nats, sum(s.tokens for s in scores), sum(s.bytes for s in scores))
 
 
-def _whole_size(data: TextDataModule) -> int:
-    sources = [find_source(name, exclude=data.text.exclude) for name in data.text.paths]
+def _whole_size(data: TextOnDisk) -> int:
+    sources = [find_source(name, exclude=data.reading.exclude) for name in data.reading.paths]
     return sum(text_bytes(source, True) for source in sources)
 
 

@@ -93,7 +93,7 @@ class Extras(TypedDict, total=False):
 
     # From the command line alone.
     settings: dict[str, Any]
-    request: dict[str, Any]  # what `--auto_resume` knows the run by, any name, a budget's limit
+    request: dict[str, Any]  # what `--auto_resume` knows the run by, and any name
     parent: dict[str, Any] | None  # of a branch
     working_dir: str  # where relative paths start
     initial_weights_sha256: str | None

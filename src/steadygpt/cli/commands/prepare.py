@@ -20,7 +20,7 @@ def prepare(arguments: list[str]) -> None:
     """
     request = read_request("prepare", arguments, prepare.__doc__ or "")
     require_at_least(0, "--", show=request.config.show)
-    data = build_data(resolve(request))  # the data alone: the network may not even fit here
+    data = build_data(resolve(request)).text  # the data alone: the network may not even fit here
     data.check_text("val")
     windows = sum(data.window_order().windows)
     card, corpus = data.card, data.corpus

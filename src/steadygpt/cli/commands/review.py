@@ -130,7 +130,7 @@ def _from_config(arguments: list[str], measure: bool) -> tuple[Plan, "BudgetPlan
 
     run = build(resolve(read_request("review", arguments, review.__doc__ or "")))
     plan = plan_of(run)
-    if run.data.has_corpus:
+    if run.data.text.has_corpus:
         plan.unseen_tokens = count_unseen_tokens(run.data.corpus)
     if measure:
         if not (device := run.start.device):

@@ -14,6 +14,8 @@ from steadygpt.data.card import DataCard
 from steadygpt.data.copies import COPY
 from steadygpt.data.passages import trained_share
 from steadygpt.data.settings import Part
+from steadygpt.engine.callbacks import require
+from steadygpt.engine.callbacks.scores import Scores
 from steadygpt.engine.distributed.launching import joined
 from steadygpt.engine.failures import explaining_failures
 from steadygpt.engine.overrides import overrides
@@ -76,7 +78,7 @@ def _require_room_for_logits(run: Run) -> None:
         return
     batches = len(run.data.val_dataloader())
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
-    size = 4 * batches * text.batch_size * text.context_length * text.vocab_size
+    size = 4 * batches * run.data.batch_size * text.context_length * text.vocab_size
     if size > (memory_bytes(torch.device("cpu")) or size) / 2:
         raise UserError(
             f"The logits would take {display.size(size)} of memory. Set "
@@ -129,7 +131,7 @@ def _score(request: Request, may_launch: bool) -> None:
     for warning in _warnings(run, "test" if request.command == "test" else "val"):
         log.warning(warning)
     _go_through(run, request.command, verbose=False)
-    scores = run.state.scores
+    scores = require(run.trainer, Scores).latest
     if request.config.json:
         print(json.dumps(scores))
         return

@@ -1,45 +1,33 @@
-"""The guarantees. Each is a callback that owns its state, and shares only the `RunState`."""
+"""The guarantees. Each is a callback that owns its state, and `fit.py` lists them in order."""
 
-from collections.abc import Collection, Iterable
-from enum import IntEnum, auto
+from collections.abc import Collection
+from typing import TypeVar
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint
 
-from steadygpt.engine.loop import FINDERS
 from steadygpt.errors import UserError
 
-
-class Order(IntEnum):
-    GUARD = auto()  # before any other writes to the run's folder, or lets go of it
-    FINDER = auto()  # its trials come before the run is planned for good
-    TIMING = auto()  # so that the other callbacks' work counts as theirs
-    PLAN = auto()
-    METRICS = auto()  # in `callback_metrics` before any callback looks there
-    PACE = auto()  # the others see the new length in the same step
-    STATE = auto()
-    YOURS = auto()
-    RECOVERY = auto()  # yours see the gradients of a step that is then skipped
-    OPTIMIZER = auto()  # once yours have put back any parameter groups that they added
-    YOUR_SAVING = auto()  # a checkpoint must hold the other callbacks' state for its own step
-    TOP_K = auto()
-    LAST = auto()  # it holds the top-k list
-    RECORD = auto()  # it must name no file that is not there yet
-
-
-def in_order(callbacks: Iterable[Callback]) -> list[Callback]:
-    def order(callback: Callback) -> Order:
-        if isinstance(declared := getattr(callback, "order", None), Order):
-            return declared
-        if isinstance(callback, FINDERS):
-            return Order.FINDER
-        return Order.YOUR_SAVING if isinstance(callback, Checkpoint) else Order.YOURS
-
-    return sorted(callbacks, key=order)
+Kind = TypeVar("Kind")
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def find(trainer: Trainer, kind: type[Kind]) -> Kind | None:
+    """Return the Trainer's callback of that kind, if it has one."""
+    return next((each for each in callbacks_of(trainer) if isinstance(each, kind)), None)
+
+
+def require(trainer: Trainer, kind: type[Kind]) -> Kind:
+    """Return the Trainer's callback of a kind that another one builds on."""
+    callback = find(trainer, kind)
+    if callback is None:
+        raise UserError(
+            f"This run needs steadygpt's callback {kind.__name__}. Put it back in fit.py. Under a "
+            "Trainer of your own, call super().configure_callbacks() or use steadygpt.guarantees."
+        )
+    return callback
 
 
 def require_logged(logged: Collection[str], setting: str, metric: str) -> None:

@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from steadygpt.engine.callbacks import Order
 from steadygpt.engine.distributed import full_tensor, host_copy, is_sharded, shard_like
 from steadygpt.engine.parameters import trained_parameters
 from steadygpt.engine.saving import writes_shards
@@ -20,8 +19,6 @@ log = logging.getLogger(__name__)
 
 class WeightAverage(Callback):
     """The mean of the last steps' weights, as the final model. See `AveragingSettings`."""
-
-    order = Order.STATE
 
     def __init__(self, last: int | float = AveragingSettings.last) -> None:
         AveragingSettings(last)  # which checks it

@@ -10,7 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order, callbacks_of, require_logged
+from steadygpt.engine.callbacks import callbacks_of, find, require, require_logged
+from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.overrides import has_hook
 from steadygpt.engine.parameters import frozen_parameters
 from steadygpt.engine.saving import runs_own_save, store_of
@@ -29,8 +30,6 @@ class TopK(ModelCheckpoint):
     It saves only after a validation, so that a file is ranked by its own loss. When `fit` ends, it
     puts the best weights back into the model.
     """
-
-    order = Order.TOP_K
 
     def __init__(
         self,
@@ -54,6 +53,7 @@ class TopK(ModelCheckpoint):
             enable_version_counter=False,
         )
         self._surplus: set[str] = set()
+        self.just_saved: str | None = None  # at this validation, with all that a resume needs
 
     @property
     def state_key(self) -> str:
@@ -65,12 +65,6 @@ class TopK(ModelCheckpoint):
             self.dirpath = str(state.folder.checkpoints.resolve())
         if self.dirpath is None:  # else it would only import every storage library to list it
             super().setup(trainer, pl_module, stage)
-        state.monitor, state.sign = str(self.monitor), self.sign
-        state.best_have_weights_only = self.weights_only
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
-        state_of(trainer).best_checkpoint = Path(self.best_model_path).name
 
     def state_dict(self) -> dict[str, Any]:
         scores = {Path(path).name: float(value) for path, value in self.best_k_models.items()}
@@ -103,9 +97,7 @@ class TopK(ModelCheckpoint):
         finally:
             self._is_saving = False
         new = set() if self.weights_only else set(self.best_k_models) - listed
-        state = state_of(trainer)
-        state.just_saved = next(iter(new), None)
-        state.best_checkpoint = Path(self.best_model_path).name
+        self.just_saved = next(iter(new), None)
         # Lightning spares the file that it resumed from, and knows nothing of a lowered k.
         for path in listed - set(self.best_k_models):
             trainer.strategy.remove_checkpoint(path)
@@ -132,26 +124,10 @@ class TopK(ModelCheckpoint):
             trainer.strategy.load_model_state_dict({"state_dict": weights})
 
 
-def save_last(trainer: Trainer, same_as: str | None = None) -> None:
-    """If the run keeps a `last.ckpt`, and that is not of this very step."""
-    state, place = state_of(trainer), (trainer.global_step, trainer.current_epoch)
-    if not (path := state.last_path) or state.last_saved == place:
-        return
-    store = store_of(trainer.strategy)
-    with runs_own_save(trainer):
-        if not (same_as and store is trainer.strategy.checkpoint_io):
-            trainer.save_checkpoint(path, weights_only=False)
-        elif trainer.is_global_zero:
-            store.copy_checkpoint(same_as, path)
-        store.then(lambda: uploads.changed(path.parent.parent))
-    state.last_saved, state.last_saved_at = place, time.monotonic()
-
-
-def save_at_the_end(trainer: Trainer) -> None:
-    saved = state_of(trainer).last_saved
-    if not (saved and saved[0] == trainer.global_step):  # Lightning has counted one more epoch
-        save_last(trainer)
-    store_of(trainer.strategy).wait()
+def best_checkpoint_name(trainer: Trainer) -> str | None:
+    """Return the name of the best checkpoint's file, if the run has kept one."""
+    top_k = find(trainer, TopK)
+    return Path(top_k.best_model_path).name if top_k and top_k.best_model_path else None
 
 
 class LastCheckpoint(Checkpoint):
@@ -161,8 +137,6 @@ class LastCheckpoint(Checkpoint):
     this runs after the ordinary callbacks, so it holds their state for the same step.
     """
 
-    order = Order.LAST
-
     def __init__(
         self,
         path: str | Path | None = None,
@@ -171,44 +145,73 @@ class LastCheckpoint(Checkpoint):
     ) -> None:
         """Without a path, it is `last.ckpt` in the run's folder."""
         self.path = Path(path) if path else None
-        self.every_n_train_steps, self.every_n_seconds = every_n_train_steps, every_n_seconds
+        self.every_n_train_steps = every_n_train_steps
+        self.every_n_seconds = every_n_seconds
+        self._saved_step: int | None = None
+        self._saved_epoch: int | None = None
+        self._saved_at = time.monotonic()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        state = state_of(trainer)
-        state.last_path = self.path or (state.folder.last if state.folder else None)
-        if not state.last_path:
+        folder = state_of(trainer).folder
+        self.path = self.path or (folder.last if folder else None)
+        if not self.path:
             raise UserError("LastCheckpoint needs a path under a Trainer of your own. Give it one.")
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state = self._state = state_of(trainer)
-        state.last_saved, state.last_saved_at = None, time.monotonic()
-        self._store = store_of(trainer.strategy)
-        # At once, so that it holds the new settings, or is there before a file that cannot resume.
-        if loop.is_resuming(trainer) or state.best_have_weights_only:
-            save_last(trainer)
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        self._store.check()
-        state, steps, seconds = self._state, self.every_n_train_steps, self.every_n_seconds
-        if not (trainer.global_step and state.begins_step(trainer, batch_idx)):
+    def save(self, trainer: Trainer, same_as: str | None = None) -> None:
+        """Save, unless the file is of this very step. `same_as` is a file that may be copied."""
+        path = self.path
+        assert path is not None
+        if (self._saved_step, self._saved_epoch) == (trainer.global_step, trainer.current_epoch):
             return
-        by_step = steps and trainer.global_step % steps == 0
-        if state.last_saved == (trainer.global_step, trainer.current_epoch - 1):
+        store = store_of(trainer.strategy)
+        with runs_own_save(trainer):
+            if not (same_as and store is trainer.strategy.checkpoint_io):
+                trainer.save_checkpoint(path, weights_only=False)
+            elif trainer.is_global_zero:
+                store.copy_checkpoint(same_as, path)
+            store.then(lambda: uploads.changed(path.parent.parent))
+        self._saved_step = trainer.global_step
+        self._saved_epoch = trainer.current_epoch
+        self._saved_at = time.monotonic()
+
+    def save_at_the_end(self, trainer: Trainer) -> None:
+        """Save the last step, and wait until it is on the disk."""
+        if self._saved_step != trainer.global_step:  # Lightning has counted one more epoch
+            self.save(trainer)
+        store_of(trainer.strategy).wait()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._feed = require(trainer, Steps)
+        self._top_k = find(trainer, TopK)
+        self._store = store_of(trainer.strategy)
+        self._saved_step = self._saved_epoch = None
+        self._saved_at = time.monotonic()
+        owners = (pl_module, *callbacks_of(trainer))
+        self._has_epoch_hook = any(has_hook(each, "on_train_epoch_end") for each in owners)
+        # At once, so that it holds the new settings, or is there before a file that cannot resume.
+        if loop.is_resuming(trainer) or (self._top_k and self._top_k.weights_only):
+            self.save(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        self._store.check()
+        step = trainer.global_step
+        if not (step and self._feed.begins_step):
+            return
+        is_due = self.every_n_train_steps and step % self.every_n_train_steps == 0
+        if (self._saved_step, self._saved_epoch) == (step, trainer.current_epoch - 1):
             # Or a resume would call the user's hook for an epoch of which it has seen no batch.
-            hooks = (pl_module, *callbacks_of(trainer))
-            by_step = by_step or any(has_hook(each, "on_train_epoch_end") for each in hooks)
-        age = time.monotonic() - state.last_saved_at
-        if by_step or (seconds and distributed.in_any(age >= seconds)):
-            save_last(trainer)
+            is_due = is_due or self._has_epoch_hook
+        age_seconds = time.monotonic() - self._saved_at
+        seconds = self.every_n_seconds
+        if is_due or (seconds and distributed.in_any(age_seconds >= seconds)):
+            self.save(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            save_last(trainer, self._state.just_saved)
+            self.save(trainer, self._top_k.just_saved if self._top_k else None)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        save_at_the_end(trainer)
+        self.save_at_the_end(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException

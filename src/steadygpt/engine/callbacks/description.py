@@ -14,10 +14,13 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from steadygpt.data.tokenizer import Conventions
 from steadygpt.engine import distributed
-from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks import find
+from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.engine.callbacks.step_logger import StepLogger
 from steadygpt.engine.distributed import local_shard
-from steadygpt.engine.loop import stated_limits
+from steadygpt.engine.loop import stated_epochs, stated_limits, trainer_of
 from steadygpt.engine.overrides import is_stock_module, overrides
 from steadygpt.engine.seeding import keeping_random_state
 from steadygpt.engine.state import state_of
@@ -26,7 +29,7 @@ from steadygpt.errors import Diverged
 from steadygpt.model.lora import Lora, has_adapters
 from steadygpt.model.probe import Probe, forward_of, rounding_of
 from steadygpt.model.protocol import shape_of
-from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, Extras
+from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, Extras, read_frozen_weights
 from steadygpt.runs.kept_code import another_model
 from steadygpt.support import display
 from steadygpt.support.places import scrubbed
@@ -36,8 +39,6 @@ _SWAPPED = "current_model_state"  # Lightning's WeightAveraging saves other weig
 
 
 class Description(Callback):
-    order = Order.OPTIMIZER  # after yours, which may change what is saved
-
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._code = code_hash(pl_module, with_helpers=True)  # now, since a file may be edited
         self._expected: Probe | None = None
@@ -73,7 +74,8 @@ class Description(Callback):
 def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     """Raises rather than let a value that is not finite be saved."""
     trainer, state = module.trainer, state_of(module.trainer)
-    state.step_log.catch_up(trainer)
+    if logger := find(trainer, StepLogger):
+        logger.steps.catch_up()
     # A finite gradient can still make an update overflow.
     finite = all(local_shard(weight.detach()).sum().isfinite() for weight in module.parameters())
     if distributed.in_any(not finite):
@@ -99,12 +101,40 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     ours["schedule"] = None
     if state.horizon and hasattr(module, "plan_schedule"):
         ours["schedule"] = asdict(module.plan_schedule(0, state.horizon))  # type: ignore[operator]
-    ours["best"], ours["scores"] = state.best, state.scores_of(trainer.global_step)
+    scores = find(trainer, Scores) or Scores()
+    ours["best"] = scores.best
+    ours["scores"] = scores.of_step(trainer.global_step)
     probe = None if _SWAPPED in checkpoint else _probe_of(module)
     ours["probe"] = asdict(probe) if probe else None
     for key in ("hyper_parameters", "datamodule_hyper_parameters"):
         if key in checkpoint:
             checkpoint[key] = plain_values(checkpoint[key])
+
+
+def describe_if_missing(module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    """Describe the module in a save of the weights alone, which asks no callback."""
+    if OUR_KEY not in checkpoint:
+        describe(module, checkpoint)
+
+
+def take_description(module: Any, checkpoint: dict[str, Any]) -> None:
+    """Do for Lightning's own ways to load, like `load_from_checkpoint`, what no callback can."""
+    trainer = trainer_of(module)
+    read_frozen_weights(checkpoint, Path(str(trainer.ckpt_path)) if trainer else None)
+    ours = checkpoint.get(OUR_KEY, {})
+    if trainer:
+        return
+    if ours.get("tokenizer"):
+        conventions = ours.get("conventions", {}) | {"start_token": ours["start_token"]}
+        module.weights_source.tokenizer = ours["tokenizer"]
+        module.weights_source.conventions = Conventions(**conventions)
+
+    def check_probe(*_: Any) -> None:
+        hook.remove()
+        if ours.get("probe") and not Probe(**ours["probe"]).accepts_network(module):
+            raise another_model("the checkpoint", ours)
+
+    hook = module.register_load_state_dict_post_hook(check_probe)
 
 
 def _may_have_state(module: LightningModule) -> bool:
@@ -157,8 +187,11 @@ def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def stated_settings(trainer: Trainer) -> dict[str, Any]:
     """What stands in for the command line's settings under a user's own Trainer."""
-    names = ("max_epochs", "gradient_clip_val", "precision")
-    stated = {name: getattr(trainer, name) for name in names} | asdict(stated_limits(trainer))
+    stated = {
+        "max_epochs": stated_epochs(trainer),
+        "gradient_clip_val": trainer.gradient_clip_val,
+        "precision": trainer.precision,
+    } | asdict(stated_limits(trainer))
     return {
         "model": plain_values(trainer.lightning_module.hparams),
         "trainer": plain_values(stated),

@@ -9,7 +9,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks import require
+from steadygpt.engine.callbacks.recorder import Recorder
 from steadygpt.engine.saving import store_of
 from steadygpt.engine.state import state_of
 from steadygpt.engine.tensorboard import tensorboard_writers
@@ -19,8 +20,6 @@ from steadygpt.support.held_folders import is_in_place, require_in_place
 
 class FolderGuard(Callback):
     """Stops the run after a batch's long work, and before anything of that batch is logged."""
-
-    order = Order.GUARD
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -51,7 +50,7 @@ class FolderGuard(Callback):
         for writer in tensorboard_writers(trainer):
             writer.close()
         trainer.loggers = []  # or Lightning would have each write what it has gathered
-        state_of(trainer).record = {}  # there is no run.json left to update
+        require(trainer, Recorder).progress = {}  # there is no run.json left to update
 
 
 class _EventFile:

@@ -5,30 +5,21 @@ from itertools import islice
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 
 from steadygpt.engine import distributed
-from steadygpt.engine.callbacks import Order
 from steadygpt.engine.datasets import ScoringWindows
-from steadygpt.engine.overrides import is_gpt_module, overrides
-from steadygpt.engine.state import state_of
-from steadygpt.engine.text import TextOnDisk, text_of
+from steadygpt.engine.overrides import is_gpt_module
+from steadygpt.engine.text import TextOnDisk, batch_size_of, text_of
 from steadygpt.model.probe import evaluating
-from steadygpt.model.protocol import scored_count
 from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.support.timing import stopwatch
-
-
-def can_score_initially(module: LightningModule) -> bool:
-    """Whether its validation gives just the cross-entropy."""
-    is_changed = any(overrides(module, name) for name in ("loss", "validation_step"))
-    return is_gpt_module(module) and not is_changed
 
 
 def scored_windows(trainer: Trainer, text: TextOnDisk) -> int:
     """Return how many windows a validation scores, from the start of the held-out text."""
     windows = len(text.scoring_windows("val"))
-    windows_per_batch = text.batch_size * trainer.world_size
+    windows_per_batch = batch_size_of(trainer) * trainer.world_size
     batches = trainer.limit_val_batches
     if isinstance(batches, float):
         batches = int(batches * math.ceil(windows / windows_per_batch))
@@ -38,9 +29,12 @@ def scored_windows(trainer: Trainer, text: TextOnDisk) -> int:
 class InitialScore(Callback):
     """Before the first step, scores the very batches that each validation will."""
 
-    order = Order.STATE
+    def __init__(self) -> None:
+        self.score: dict[str, Any] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not is_gpt_module(pl_module) or getattr(pl_module, "takes_pairs", False):
+            return
         text = text_of(trainer)
         loader: Any = trainer.val_dataloaders
         dataset = getattr(loader, "dataset", None)
@@ -55,19 +49,18 @@ class InitialScore(Callback):
             trainer.precision_plugin.val_step_context(),
         ):
             for batch in islice(loader, int(sum(trainer.num_val_batches))):
-                loss = pl_module.loss(trainer.strategy.batch_to_device(batch))
-                nats += float(loss) * int(scored_count(batch))
+                nats += float(pl_module.nats(trainer.strategy.batch_to_device(batch)))
                 byte_count += dataset.scored_bytes(batch[1])
         nats = sum(distributed.gather(nats))
         byte_count = sum(distributed.gather(byte_count))
         if byte_count and math.isfinite(nats):
-            state_of(trainer).initial = {
+            self.score = {
                 "bits_per_byte": nats / byte_count / math.log(2),
                 "windows": scored_windows(trainer, text),  # which a resumed run may change
             }
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint.setdefault(OUR_KEY, {})["initial"] = state_of(trainer).initial
+        checkpoint.setdefault(OUR_KEY, {})["initial"] = self.score
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        state_of(trainer).initial = checkpoint[OUR_KEY].get("initial", {})
+        self.score = checkpoint[OUR_KEY].get("initial", {})

@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from steadygpt.engine.callbacks import Order
 from steadygpt.engine.distributed import full_tensor
 from steadygpt.engine.step_log import log_scalars
 from steadygpt.runs.folder import GRADIENT_BY_LAYER, UPDATE_BY_LAYER
@@ -17,8 +16,6 @@ from steadygpt.runs.folder import GRADIENT_BY_LAYER, UPDATE_BY_LAYER
 
 class LayerSizes(Callback):
     """`LayerSizeSettings` describes it."""
-
-    order = Order.STATE
 
     def __init__(self, every_n_steps: int) -> None:
         self.every_n_steps = every_n_steps

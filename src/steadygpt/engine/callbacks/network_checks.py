@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from torch import Tensor
 
 from steadygpt.data.chat_template import ready_for_chats
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.engine import loop
-from steadygpt.engine.callbacks import Order
-from steadygpt.engine.callbacks.steps import dry_run, takes_blank_batch
+from steadygpt.engine.batch_checks import require_known_tokens, require_shifted_targets
+from steadygpt.engine.callbacks import require
+from steadygpt.engine.callbacks.steps import Steps, dry_run, takes_blank_batch
 from steadygpt.engine.causality import require_causal
 from steadygpt.engine.fast_paths import PATHS, FastPaths
 from steadygpt.engine.fast_trial import validation_shape
@@ -32,9 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class NetworkChecks(Callback):
-    """For a `GPTModule`."""
-
-    order = Order.PLAN
+    """For a `GPTModule`, so a run of any other module leaves it out."""
 
     def __init__(self) -> None:
         self.not_made: dict[str, str] = {}  # checks that no device could make, with the reasons
@@ -118,7 +116,9 @@ class NetworkChecks(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         require_on(trainer.strategy.root_device, "a weight", pl_module.parameters())
         fast = self._fast = state_of(trainer).fast_paths or FastPaths()
-        self._has_seen_tokens = text_of(trainer) is not None
+        self._feed = require(trainer, Steps)
+        stream = state_of(trainer).stream
+        self._has_seen_batch = bool(stream and stream.gives_our_windows)  # which need no check
         self._should_sample = bool(pl_module.hparams["sampled_softmax"]) and trainer.is_global_zero
         if (fast.compiled or trainer.world_size > 2) and takes_blank_batch(trainer):
             text = text_of(trainer)
@@ -131,16 +131,18 @@ class NetworkChecks(Callback):
                 fast.begin_step(pl_module.network)
                 dry_run(trainer, lambda: step(*arguments[: len(signature(step).parameters)]))
                 fast.end_step(pl_module.network)
+            pl_module.train_loss.reset()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         if is_pair(batch):
             require_on(trainer.strategy.root_device, "a batch", batch)
-            if not self._has_seen_tokens:
-                _check_tokens(batch, pl_module.hparams["vocab_size"])
-                self._has_seen_tokens = True
-        if state_of(trainer).begins_step(trainer, batch_idx):
+            if not self._has_seen_batch:
+                self._has_seen_batch = True
+                require_known_tokens(batch, pl_module.hparams["vocab_size"])
+                require_shifted_targets(pl_module, batch)
+        if self._feed.begins_step:
             self._fast.begin_step(pl_module.network)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
@@ -149,14 +151,6 @@ class NetworkChecks(Callback):
             self._should_sample = False
             if not any(getattr(layer, "has_sampled", False) for layer in pl_module.modules()):
                 log.warning("No effect, since your loss takes all logits: model.sampled_softmax.")
-
-
-def _check_tokens(batch: list[Tensor], vocab_size: int) -> None:
-    if (largest := max(int(half.max()) for half in batch)) >= vocab_size:
-        raise UserError(
-            f"The first batch holds the token {largest}, and the vocabulary has {vocab_size}. "
-            "Raise vocab_size."
-        )
 
 
 def _try_network(trainer: Trainer, module: Any) -> str | None:

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim.lr_scheduler import LambdaLR
 
 from steadygpt.engine import loop
-from steadygpt.engine.callbacks import Order, require_logged
+from steadygpt.engine.callbacks import require_logged
 from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.runs.settings import cannot_resume
 
@@ -34,8 +34,6 @@ class OptimizerState(Callback):
     So a checkpoint also says how each was configured. What is configured otherwise now replaces
     the saved value, and the rest goes on as it was saved.
     """
-
-    order = Order.OPTIMIZER
 
     def __init__(self) -> None:
         self._configured: list[dict[str, str]] = []  # each group, and then each scheduler

@@ -7,14 +7,19 @@ the run's settings, so the run repeats and resumes exactly with no clock.
 import logging
 import time
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks import require
+from steadygpt.engine.callbacks.step_logger import StepLogger
 from steadygpt.engine.state import state_of
+from steadygpt.engine.verdict import allowance
 from steadygpt.support.timing import stopwatch
+
+if TYPE_CHECKING:
+    from steadygpt.plan.budget import BudgetPlan
 
 CHECKED_AT = (0.04, 0.12, 0.3, 0.5, 0.7, 0.85, 0.94)  # shares of the run's steps
 TOLERATED = 0.015  # the share of the budget by which the end may be off
@@ -23,12 +28,12 @@ log = logging.getLogger(__name__)
 
 
 class Pace(Callback):
-    order = Order.PACE
-
-    def __init__(self, deadline: float, validation_seconds: float, most_steps: int) -> None:
-        """`deadline` is by the stopwatch."""
-        self.deadline, self.validation_seconds = deadline, validation_seconds
-        self.most_steps, self._shares = most_steps, list(CHECKED_AT)
+    def __init__(self, plan: "BudgetPlan") -> None:
+        assert plan.deadline is not None
+        self.deadline = plan.deadline - allowance(plan.deadline)  # by the stopwatch
+        self.validation_seconds = plan.validation_seconds
+        self.most_steps = plan.recipe.most_steps
+        self._shares = list(CHECKED_AT)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step, self._since = trainer.global_step, (0, 0.0)
@@ -49,7 +54,7 @@ class Pace(Callback):
         is_due = self._shares and self._shares[0] * length.steps <= step < length.steps - 1
         if first and not (is_due and step >= first + 2):
             return
-        state_of(trainer).step_log.catch_up(trainer)  # which waits for the device
+        require(trainer, StepLogger).steps.catch_up()  # which waits for the device
         self._since = step, time.perf_counter()
         if not first:  # the first step is slower than the rest
             return

@@ -8,6 +8,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from steadygpt.engine.callbacks import require
+from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.engine.callbacks.step_logger import StepLogger
 from steadygpt.engine.state import state_of
 from steadygpt.support.display import duration
 
@@ -42,6 +45,7 @@ class Progress(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._state = state_of(trainer)
+        self._logger = require(trainer, StepLogger)
         self._first: tuple[int, float] | None = None
         self._shown_at = time.monotonic()
         self.print(_line(*_HEADINGS))
@@ -68,7 +72,9 @@ class Progress(ProgressBar):
         return duration(pace * (self._state.length.steps - step))
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        now, step, latest = time.monotonic(), trainer.global_step, self._state.step_log.latest
+        now = time.monotonic()
+        step = trainer.global_step
+        latest = self._logger.steps.latest
         if latest is None:
             return
         self._first = self._first or (step, now)
@@ -83,12 +89,13 @@ class Progress(ProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            scores, names = self._state.scores, ("val_loss", "val_bits_per_byte")
+            scores = require(trainer, Scores).latest
+            names = ("val_loss", "val_bits_per_byte")
             cells = (f"{scores[name]:.4f}" if name in scores else "" for name in names)
             self._print_row(trainer.global_step, *cells)
 
     def _print_row(self, step: int, *validation: str) -> None:
-        if latest := self._state.step_log.latest:
+        if latest := self._logger.steps.latest:
             length = self._state.length
             epoch = f"{length.windows_before(step) / length.windows_per_epoch:.2f}"
             cells = str(step), epoch, f"{latest.train_loss:.4f}", *validation, f"{latest.lr:.2e}"

@@ -20,10 +20,14 @@ from lightning.pytorch.callbacks import Checkpoint
 
 import steadygpt
 from steadygpt.engine import loop
-from steadygpt.engine.callbacks import Order, callbacks_of
+from steadygpt.engine.callbacks import callbacks_of, find, require
+from steadygpt.engine.callbacks.checkpoints import best_checkpoint_name
 from steadygpt.engine.callbacks.description import code_hash, stated_settings
 from steadygpt.engine.callbacks.network_checks import NetworkChecks
+from steadygpt.engine.callbacks.recovery import Recovery
+from steadygpt.engine.callbacks.scores import Scores
 from steadygpt.engine.callbacks.skipped_steps import SkippedSteps
+from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.callbacks.timekeeper import write_timing
 from steadygpt.engine.saving import store_of
 from steadygpt.engine.seeding import run_seed
@@ -56,10 +60,10 @@ log = logging.getLogger(__name__)
 class Recorder(Checkpoint):
     """As a `Checkpoint`, Lightning keeps it behind the callbacks that save."""
 
-    order = Order.RECORD
-
     def __init__(self) -> None:
         self.working_dir = os.getcwd()  # which the relative paths among the settings start from
+        self.overridden: dict[str, Any] = {}  # the Trainer's arguments that `fit.py` sets itself
+        self.progress: dict[str, Any] = {}  # the part of `run.json` that changes
         self._initial_weights: str | None = None
         self._parent: dict[str, Any] | None = None  # of a branch
 
@@ -67,7 +71,8 @@ class Recorder(Checkpoint):
         """Now, while the weights are neither sharded nor cast."""
         state = self._state = state_of(trainer)
         assert state.folder is not None
-        self.run, state.record = state.folder, {}
+        self.run = state.folder
+        self.progress = {}
         data = getattr(trainer, "datamodule", None)
         self._code = LaunchCode([*pl_module.modules(), data, *callbacks_of(trainer)])
         if stage == "fit" and trainer.is_global_zero and not state.resumed:
@@ -83,19 +88,21 @@ class Recorder(Checkpoint):
     def _write(self, trainer: Trainer, status: Status) -> None:
         if not trainer.is_global_zero:
             return
-        state, step = self._state, trainer.global_step
-        state.record = progress_of(
-            status, step, state.length.steps, state.best, state.best_checkpoint
-        )
-        state.record["val_by_source"] = _by_source(trainer, state.best)
+        state = self._state
+        step = trainer.global_step
+        best = require(trainer, Scores).best
+        best_file = best_checkpoint_name(trainer)
+        self.progress = progress_of(status, step, state.length.steps, best, best_file)
+        self.progress["val_by_source"] = _by_source(trainer, best)
         self._facts |= state.sizes_until(step)
-        self._facts["config"] = _settings_as_run(trainer)
-        store, record = store_of(trainer.strategy), state.record | self._facts | _events(trainer)
+        self._facts["config"] = _settings_as_run(trainer, self.overridden)
+        record = self.progress | self._facts | _events(trainer)
+        store = store_of(trainer.strategy)
         store.then(lambda: write_record(self.run, record))
         store.then(lambda: uploads.changed(self.run.path))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        settings = _settings_as_run(trainer)
+        settings = _settings_as_run(trainer, self.overridden)
         log_launch(trainer, settings)
         if trainer.is_global_zero:
             self._code.keep()  # once any checkpoint has accepted it
@@ -128,18 +135,18 @@ class Recorder(Checkpoint):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if not state_of(trainer).record:
+        if not self.progress:
             return  # training never began, so the earlier record still holds
         write_timing(trainer)
         with suppress(OSError):  # a full disk may be the very cause
             if isinstance(exception, Interrupted | KeyboardInterrupt):
                 self._write(trainer, "interrupted")
-            elif self._state.record["status"] == "running":
+            elif self.progress["status"] == "running":
                 # From the last record: after a failed save the top-k list is ahead of the disk.
                 error = redacted(f"{type(exception).__name__}: {exception}")
                 failed = {"status": "failed", "step": trainer.global_step, "error": error}
                 failed["diverged"] = isinstance(exception, Diverged)
-                on_disk = read_record(self.run) or self._state.record | self._facts
+                on_disk = read_record(self.run) or self.progress | self._facts
                 write_record(self.run, on_disk | failed | _events(trainer))
 
     def on_save_checkpoint(
@@ -161,10 +168,10 @@ def record_giving_up(trainer: Trainer, error: Exception) -> None:
         write_record(folder, record | {"error": str(error)} | _events(trainer))
 
 
-def _settings_as_run(trainer: Trainer) -> dict[str, Any]:
+def _settings_as_run(trainer: Trainer, overridden: dict[str, Any]) -> dict[str, Any]:
     state = state_of(trainer)
     settings = deepcopy(state.settings) or stated_settings(trainer)
-    settings["trainer"] |= state.overridden
+    settings["trainer"] |= overridden
     return settings
 
 
@@ -174,7 +181,9 @@ def _by_source(trainer: Trainer, best: dict[str, float]) -> list[dict[str, Any]]
 
 def _events(trainer: Trainer) -> dict[str, Any]:
     """Collect what has befallen the run: recoveries, skipped steps and checks not made."""
-    entries: dict[str, Any] = {"events": [asdict(event) for event in state_of(trainer).events]}
+    recovery = find(trainer, Recovery)
+    events = recovery.events if recovery else []
+    entries: dict[str, Any] = {"events": [asdict(event) for event in events], "skipped_steps": 0}
     for callback in callbacks_of(trainer):
         if isinstance(callback, SkippedSteps | NetworkChecks):
             entries |= callback.as_recorded()
@@ -191,8 +200,8 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
         hashes["text"], hashes["split"] = text.corpus.text_sha256, _split_hash(text)
         hashes["tokenizer"], hashes["tokens"] = text.card.tokenizer_sha256, text.card.tokens_sha256
         hashes["first_batches"] = _batches_hash(state)
-    elif state.fingerprint:
-        hashes["tokens"] = hashlib.sha256(state.fingerprint.encode()).hexdigest()
+    elif fingerprint := require(trainer, Steps).fingerprint:
+        hashes["tokens"] = hashlib.sha256(fingerprint.encode()).hexdigest()
     return {
         "name": state.request.get("name"),
         "seed": run_seed(),
@@ -225,7 +234,7 @@ def _split_hash(data: TextOnDisk) -> str:
     """Of which text went to which part, whatever the tokenizer."""
     sources = [
         (
-            data.text.split_seed if source.split == "documents" else source.split,
+            data.reading.split_seed if source.split == "documents" else source.split,
             [(amount.documents, amount.bytes) for amount in source.parts.values()],
         )
         for source in data.card.sources

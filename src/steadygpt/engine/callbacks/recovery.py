@@ -15,9 +15,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order
-from steadygpt.engine.callbacks.checkpoints import save_at_the_end, save_last
+from steadygpt.engine.callbacks import require
+from steadygpt.engine.callbacks.checkpoints import LastCheckpoint
+from steadygpt.engine.callbacks.scores import Scores
+from steadygpt.engine.callbacks.step_logger import StepLogger
+from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.hardware import loss_scaler
+from steadygpt.engine.optimizers import before_update
+from steadygpt.engine.parameters import free_gradients
 from steadygpt.engine.saving import store_of
 from steadygpt.engine.state import state_of
 from steadygpt.engine.step_log import StepMetrics
@@ -39,8 +44,6 @@ LEAST_FACTORS = {"loss": 1.1, "gradient norm": 3.0}
 class Recovery(Callback):
     """`RecoverySettings` describes it. Switched off, it keeps what an earlier launch decided."""
 
-    order = Order.RECOVERY
-
     def __init__(self, settings: RecoverySettings) -> None:
         self.settings = settings
         self.events: list[Event] = []
@@ -55,9 +58,6 @@ class Recovery(Callback):
         return self.events[-1].lr_scale if self.events else 1.0
 
     # State
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state_of(trainer).events = self.events
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -82,27 +82,31 @@ class Recovery(Callback):
             self.events = [Event(**event) for event in state.get("events", ())]
             self._has_updated = state.get("has_updated", True)
         else:  # what has been learned since that checkpoint stays
-            state_of(trainer).passed_over = self._passing_over
+            require(trainer, Steps).passed_over = self._passing_over
             self._passing_over, self._has_updated = None, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = self._state = state_of(trainer)
         assert state.folder is not None
-        self.folder, self._log = state.folder, state.step_log
+        self.folder = state.folder
+        self._feed = require(trainer, Steps)
+        self._logger = require(trainer, StepLogger)
+        if self.settings.enabled:
+            before_update(trainer.optimizers[0], lambda: self._judge_step(trainer))
         self._has_good = distributed.from_first(self.folder.good.exists)
         if self.lr_scale != 1:
             _scale_rates(trainer.optimizers[0], self.lr_scale)
             if loss_scaler(trainer):  # then the rate is read before the optimizer's step begins
-                self._log.lr_scale = self.lr_scale
+                self._logger.lr_scale = self.lr_scale
 
     # The good checkpoint
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self.settings.enabled and self._state.begins_step(trainer, batch_idx):
+        if self.settings.enabled and self._feed.begins_step:
             if not self._has_good or self._is_good(trainer):
-                save_last(trainer)
+                require(trainer, LastCheckpoint).save(trainer)
                 if trainer.is_global_zero:
                     store_of(trainer.strategy).copy_checkpoint(self.folder.last, self.folder.good)
                 self._has_good = True
@@ -115,43 +119,43 @@ class Recovery(Callback):
         state, step = self._state, trainer.global_step
         if not state.length.validates_at(step) or self._bad_steps:
             return False
-        best = state.best.get("val_loss", math.inf)
-        return state.scores_of(step).get("val_loss", 0) <= best + self.settings.margin
+        scores = require(trainer, Scores)
+        best = scores.best.get("val_loss", math.inf)
+        return scores.of_step(step).get("val_loss", 0) <= best + self.settings.margin
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_good:
-            save_at_the_end(trainer)  # which may yet diverge
+            require(trainer, LastCheckpoint).save_at_the_end(trainer)  # which may yet diverge
             trainer.strategy.remove_checkpoint(self.folder.good)
 
     # Skipping
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
-        if not (self.settings.enabled and (metrics := self._log.of_this_step(trainer))):
+    def _judge_step(self, trainer: Trainer) -> None:
+        """Before the update: skip a spike, and raise once the loss has stayed far too high."""
+        metrics = self._logger.metrics_before_update(trainer)
+        if metrics is None:
             return
-        step, is_far_above = (
-            trainer.global_step + 1,
-            metrics.whole_loss > self._best + self.settings.margin,
-        )
+        step = metrics.step
+        is_far_above = metrics.trained_loss > self._best + self.settings.margin
         self._bad_steps = self._bad_steps + 1 if is_far_above else 0
         if self._bad_steps >= self.settings.patience:
             reason = f"the loss has been far above its best for {self.settings.patience} steps"
-            raise Diverged("loss", step, f"{reason} ({metrics.whole_loss:.3g} to {self._best:.3g})")
+            losses = f"{metrics.trained_loss:.3g} to {self._best:.3g}"
+            raise Diverged("loss", step, f"{reason} ({losses})")
         if spike := self._spike(metrics):
-            self._log.gradients.free()  # an optimizer leaves out what has no gradient
+            free_gradients(trainer.optimizers[0])  # an optimizer leaves out what has no gradient
             self._record(trainer, Event(step, "skipped", spike, lr_scale=self.lr_scale))
         self._has_updated = self._has_updated or not spike
         # A mild spike counts as recent, so that a lasting change of level is soon accepted.
         if not (spike and is_far_above) and math.isfinite(metrics.grad_norm):
-            self._recent.append((metrics.whole_loss, metrics.grad_norm))
+            self._recent.append((metrics.trained_loss, metrics.grad_norm))
             latest = range(-min(STEPS_IN_THE_BEST, len(self._recent)), 0)
             self._best = min(self._best, sum(self._recent[n][0] for n in latest) / len(latest))
 
     def _spike(self, metrics: StepMetrics) -> str | None:
         if 2 * len(self._recent) < (self._recent.maxlen or 0):
             return None
-        recent, values = np.array(self._recent), (metrics.whole_loss, metrics.grad_norm)
+        recent, values = np.array(self._recent), (metrics.trained_loss, metrics.grad_norm)
         columns = zip(LEAST_FACTORS.items(), values, recent.mean(0), recent.std(0), strict=True)
         for (name, factor), value, mean, deviation in columns:
             if max(mean + self.settings.deviations * deviation, factor * mean) < value < math.inf:
@@ -185,7 +189,7 @@ class Recovery(Callback):
         self._record(trainer, Event(step, "went_back", reason, None, good.step, scale))
         windows_before = self._state.length.windows_before
         self._passing_over = (
-            self._state.passed_over + windows_before(step) - windows_before(good.step)
+            self._feed.passed_over + windows_before(step) - windows_before(good.step)
         )
         distributed.from_first(lambda: self._drop_files_after(good.step))
         return good.without_tensors()

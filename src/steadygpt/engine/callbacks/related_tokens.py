@@ -4,7 +4,7 @@ For the head these are tokens that begin alike, and for the embedding those that
 count the same word in another case, or without its space. The network stays as it is.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from steadygpt.engine.callbacks import Order
 from steadygpt.engine.distributed import full_tensor, local_shard, shard_like
+from steadygpt.engine.optimizers import before_update
+from steadygpt.engine.overrides import is_gpt_module
 from steadygpt.engine.text import tokenizer_of
 from steadygpt.errors import UserError
 from steadygpt.model.gpt import GPT
@@ -43,14 +44,21 @@ class Relatives:
         return F.pad(shared, (0, 0, 0, padding)) if padding else shared
 
 
-class RelatedTokens(Callback):
-    """For `model.related_tokens`. `grad_norm` is that of the gradient before it is shared."""
+def may_relate_tokens(settings: Mapping[str, Any]) -> bool:
+    """Tell whether `model.related_tokens` is on, or is left to the vocabulary's size."""
+    setting = settings.get("related_tokens")
+    return setting is True or (setting == "auto" and settings.get("optimizer") == "muon")
 
-    order = Order.OPTIMIZER
+
+class RelatedTokens(Callback):
+    """For `model.related_tokens`. The gradient is logged and clipped before it is shared."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._tables: list[tuple[Tensor, Relatives]] = []
-        setting, gpt = pl_module.hparams["related_tokens"], pl_module.network
+        if not (is_gpt_module(pl_module) and may_relate_tokens(pl_module.hparams)):
+            return
+        setting = pl_module.hparams["related_tokens"]
+        gpt = pl_module.network
         tokenizer = tokenizer_of(pl_module)[0]
         if not (tokenizer and isinstance(gpt, GPT) and gpt.token_embedding.weight.requires_grad):
             if setting is True:
@@ -68,8 +76,9 @@ class RelatedTokens(Callback):
         for layer, spellings in ((gpt.head, begins), (gpt.token_embedding, ends)):
             if (weight := getattr(layer, "weight", None)) is not None:
                 self._tables.append((weight, Relatives(spellings, weight.device)))
+        before_update(trainer.optimizers[0], self._share_gradients)
 
-    def on_before_optimizer_step(self, *args: Any) -> None:
+    def _share_gradients(self) -> None:
         for weight, relatives in self._tables:
             if weight.grad is not None:
                 shared = shard_like(weight, relatives.share(full_tensor(weight.grad)))

@@ -6,9 +6,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.engine import distributed
-from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks import require
+from steadygpt.engine.callbacks.scores import Scores
 from steadygpt.engine.seeding import run_seed
-from steadygpt.engine.state import state_of
 from steadygpt.engine.tensorboard import tensorboard_writers
 from steadygpt.engine.text import text_of, tokenizer_of
 from steadygpt.runs.folder import SAMPLE_INDENT, SAMPLE_TAG
@@ -21,8 +21,6 @@ _PROMPT_WORDS = 4
 
 class TextSamples(Callback):
     """It goes to TensorBoard. `SampleSettings` describes the arguments."""
-
-    order = Order.STATE
 
     def __init__(
         self,
@@ -64,7 +62,7 @@ class TextSamples(Callback):
     def of_best(self, trainer: Trainer, module: Any) -> str:
         """Once the run has ended. A large model takes seconds to write one again."""
         step, sample = self._latest or (-1, "")
-        is_current = step == trainer.global_step == state_of(trainer).best.get("step")
+        is_current = step == trainer.global_step == require(trainer, Scores).best.get("step")
         return sample if is_current else self.write(module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

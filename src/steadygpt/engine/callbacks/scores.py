@@ -1,151 +1,134 @@
-"""Loss, perplexity and bits per byte over a whole text, and the best validation so far."""
+"""Keeping the scores of the latest validation and of the best."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler
-from torchmetrics import Metric
 
 from steadygpt.data.windows import PADDING
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order
-from steadygpt.engine.datasets import ScoringWindows
-from steadygpt.engine.overrides import has_hook, overrides
+from steadygpt.engine.callbacks import find
+from steadygpt.engine.callbacks.checkpoints import TopK
+from steadygpt.engine.metrics import NatsPerUnit, held_out_loader
+from steadygpt.engine.overrides import has_hook, is_gpt_module, overrides
 from steadygpt.engine.source_scores import SourceSums
-from steadygpt.engine.state import state_of
-from steadygpt.engine.step_log import log_scalars, offer_to_callbacks
+from steadygpt.engine.step_log import log_scalars, not_logged, offer_to_callbacks
 from steadygpt.errors import Diverged
 from steadygpt.model.protocol import is_pair, scored_count
 from steadygpt.runs.checkpoint import OUR_KEY
 
 
-class TextScores(Metric):
-    """Exact for batches of any size. Its sums are float64, so keep it on the CPU: MPS has none."""
-
-    full_state_update = False
-    nats: Tensor
-    tokens: Tensor
-    bytes: Tensor
-
-    def __init__(self) -> None:
-        super().__init__(dist_sync_fn=distributed.gather_tensors)
-        for name in ("nats", "tokens", "bytes"):
-            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
-
-    def update(self, summed_loss: Tensor, tokens: Tensor, byte_count: float) -> None:
-        self.nats += summed_loss.cpu().double()
-        self.tokens += tokens.cpu().double()
-        self.bytes += byte_count
-
-    def compute(self) -> dict[str, Tensor]:
-        loss = self.nats / self.tokens
-        bits = {"bits_per_byte": self.nats / self.bytes / math.log(2)} if self.bytes else {}
-        return {"loss": loss, "perplexity": loss.exp()} | bits
-
-
 class Scores(Callback):
-    """Sums up the losses of `validation_step` and `test_step`, and logs them.
+    """Notes what each validation has logged, and adds each source's loss in a mixture.
 
-    Each is the mean over its batch's scored tokens. A name that the module logs is left to it.
+    For a `validation_step` or `test_step` of the user's own, it logs what that leaves out: the mean
+    of the losses that it returns, and the perplexity and bits per byte of the logits.
     """
 
-    order = Order.METRICS
-
     def __init__(self) -> None:
-        self._returned, self._logged = TextScores(), TextScores()
+        self.latest: dict[str, float] = {}
+        self.latest_step = -1
+        self.best: dict[str, float] = {}  # its `step` and its scores
+        self.monitor = "val_loss"
+        self._sign = 1  # so that the lowest product is best
+        self._returned_loss = NatsPerUnit()
         self._sources: SourceSums | None = None
 
+    def of_step(self, step: int) -> dict[str, float]:
+        """Return the scores of the weights after that step, if they are the latest."""
+        return self.latest if self.latest_step == step else {}
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if top_k := find(trainer, TopK):
+            self.monitor = str(top_k.monitor)
+            self._sign = top_k.sign
         if stage == "fit" and not trainer.global_step:
-            state_of(trainer).best = {}
+            self.best = {}
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._returned.reset()
-        self._logged.reset()
-        state_of(trainer).scores = {}
+        self.latest = {}
+        self._returned_loss.reset()
+        step = "test_step" if trainer.testing else "validation_step"
+        self._is_own_step = overrides(pl_module, step)
+        self._has_metrics = is_gpt_module(pl_module)
         self._sources = None if trainer.testing else SourceSums.of(trainer)
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, *args: Any
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, *args: Any
     ) -> None:
-        state, loader = state_of(trainer), _loader_of(trainer)
-        is_ours = not overrides(pl_module, "test_step" if trainer.testing else "validation_step")
-        is_only_loader = not isinstance(loader, list | tuple | Mapping)
-        state.takes_logged_loss = is_ours or (is_pair(batch) and is_only_loader)
-        state.logged_loss = None
-        if is_ours and is_pair(batch) and isinstance(batch, list):
-            _mask_repeated_item(loader, batch, batch_idx)
+        if self._has_metrics:
+            if batch_idx == 0:  # each of several loaders is scored apart
+                pl_module.held_out_scores.reset()
+            self._batches_scored = pl_module.held_out_scores["loss"].update_count
+        if is_pair(batch):
+            if isinstance(batch, list) and not self._is_own_step:
+                _mask_repeated_item(held_out_loader(trainer), batch, batch_idx)
+            loop.weigh_logged_means(trainer, int(scored_count(batch)))
 
     def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *args: Any
     ) -> None:
-        """A step of the user's own only has to return its loss."""
-        state = state_of(trainer)
-        state.takes_logged_loss, logged = False, state.logged_loss
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if not (isinstance(loss, Tensor) and loss.numel() == 1):
-            loss = logged
-        if loss is None:
-            return
-        tokens = scored_count(batch).cpu()
-        windows = getattr(_loader_of(trainer), "dataset", None)
-        has_bytes = isinstance(windows, ScoringWindows) and is_pair(batch)
-        byte_count = windows.scored_bytes(batch[1]) if windows and has_bytes else 0
-        for sums, mean in (
-            (self._returned, loss),
-            (self._logged, loss if logged is None else logged),
-        ):
-            summed = mean.detach().cpu().double().reshape(()) * tokens if tokens else tokens
-            sums.update(summed, tokens, byte_count)
-        if self._sources and is_pair(batch):
-            self._sources.add(trainer, batch, loss)
+        returned = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(returned, Tensor) and returned.numel() == 1:
+            count = int(scored_count(batch))
+            self._returned_loss.update(float(returned) * count if count else 0.0, count)
+        if not (self._has_metrics and is_pair(batch) and batch[0].ndim == 2):
+            return  # it holds no next tokens, like a batch of preferences
+        if pl_module.held_out_scores["loss"].update_count == self._batches_scored:
+            if getattr(pl_module.network, "may_look_ahead", False):
+                return
+            with trainer.precision_plugin.val_step_context():
+                returned = pl_module.score(batch)
+        elif self._is_own_step:
+            returned = None  # it may be any other loss
+        if self._sources:
+            self._sources.add(trainer, batch, returned)
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._returned.update_called:
-            return
-        part, hook = ("test", "test") if trainer.testing else ("val", "validation")
-        sums = self._returned.compute() | {"loss": self._logged.compute()["loss"]}
-        if getattr(pl_module, "takes_pairs", False):  # whose loss is no cross-entropy
-            del sums["perplexity"]
-        named, taken = (
-            {f"{part}_{k}": float(v) for k, v in sums.items()},
-            loop.names_logged(trainer),
-        )
-        scores = {name: value for name, value in named.items() if name not in taken}
-        trainer.progress_bar_metrics.update(scores)
-        if trainer.state.fn != "fit" and not has_hook(pl_module, f"on_{hook}_epoch_end"):
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        prefix = "test_" if trainer.testing else "val_"
+        metrics = {}
+        if self._has_metrics and not isinstance(held_out_loader(trainer), list | tuple | Mapping):
+            metrics = pl_module.held_out_scores.named(prefix)
+        if self._returned_loss.update_called:
+            metrics[prefix + "loss"] = self._returned_loss
+        taken = loop.names_logged(trainer)
+        left_out = {name: each.compute() for name, each in metrics.items() if name not in taken}
+        self.latest = {name: float(value) for name, value in left_out.items()}
+        hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
+        if trainer.state.fn != "fit" and not has_hook(pl_module, hook):  # which may log them next
             # So that `trainer.validate` returns them. The largest of equal values is not rounded.
-            pl_module.log_dict(scores, batch_size=1, sync_dist=True, reduce_fx="max")
-        scores |= self._sources.losses() if self._sources else {}
-        state_of(trainer).scores = scores
-        offer_to_callbacks(trainer, scores)
+            pl_module.log_dict(self.latest, batch_size=1, sync_dist=True, reduce_fx="max")
+        self.latest |= self._sources.losses() if self._sources else {}
+        offer_to_callbacks(trainer, self.latest)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        state, metrics = state_of(trainer), trainer.callback_metrics
-        scores, monitor, sign = state.scores, state.monitor, state.sign
-        log_scalars(trainer, scores)
-        state.scored_step = trainer.global_step
+        log_scalars(trainer, self.latest)
+        metrics = trainer.callback_metrics
+        names = loop.names_logged(trainer) | {self.monitor}
         if trainer.state.fn != "fit":
-            scores |= {name: float(value) for name, value in metrics.items() if name not in scores}
-            return
-        theirs = loop.names_logged(trainer) | ({monitor} - scores.keys())
-        scores |= {name: float(metrics[name]) for name in sorted(theirs) if name in metrics}
-        if distributed.in_any(not math.isfinite(scores.get("val_loss", 0))):
-            raise Diverged("validation loss", trainer.global_step)
-        best = sign * state.best.get(monitor, sign * math.inf)
-        if sign * scores.get(monitor, math.nan) < best:
-            earlier_best = state.best
-            state.best = {"step": trainer.global_step, **scores}
-            if "val_loss" in earlier_best:  # by which the verdict sees a trend
-                state.best["earlier_val_loss"] = earlier_best["val_loss"]
-        if "val_loss" in state.best:
-            log_scalars(trainer, {"best_val_loss": state.best["val_loss"]})
+            names = set(metrics)
+        logged = {name: float(value) for name, value in metrics.items() if name in names}
+        self.latest = logged | not_logged(trainer, self.latest)
+        self.latest_step = trainer.global_step
+        if trainer.state.fn == "fit":
+            if distributed.in_any(not math.isfinite(self.latest.get("val_loss", 0))):
+                raise Diverged("validation loss", trainer.global_step)
+            self._keep_if_best()
+            if "val_loss" in self.best:  # for TensorBoard's table of settings
+                log_scalars(trainer, {"best_val_loss": self.best["val_loss"]})
+
+    def _keep_if_best(self) -> None:
+        earlier = self.best
+        to_beat = self._sign * earlier.get(self.monitor, self._sign * math.inf)
+        if self._sign * self.latest.get(self.monitor, math.nan) < to_beat:
+            self.best = {"step": self.latest_step, **self.latest}
+            if "val_loss" in earlier:  # by which the verdict sees a trend
+                self.best["earlier_val_loss"] = earlier["val_loss"]
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start  # type: ignore[assignment]
@@ -157,19 +140,18 @@ class Scores(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if loop.is_resuming(trainer):
-            state, ours = state_of(trainer), checkpoint[OUR_KEY]
-            state.best, state.scores = ours["best"], ours["scores"]
-            state.scored_step = checkpoint["global_step"]
-
-
-def _loader_of(trainer: Trainer) -> Any:
-    return trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+            self.best = checkpoint[OUR_KEY]["best"]
+            self.latest = checkpoint[OUR_KEY]["scores"]
+            self.latest_step = checkpoint["global_step"]
 
 
 def _mask_repeated_item(loader: Any, batch: list[Tensor], batch_idx: int) -> None:
-    """A DistributedSampler evens out the processes' shares with one."""
-    if isinstance(sampler := getattr(loader, "sampler", None), DistributedSampler):
-        taken = batch_idx * (loader.batch_size or 0) + len(batch[1])
-        if (taken - 1) * sampler.num_replicas + sampler.rank >= len(sampler.dataset):  # type: ignore[arg-type]
-            batch[1] = batch[1].to(torch.int64, copy=True)
-            batch[1][-1] = PADDING
+    """Leave unscored the item with which a DistributedSampler evens out the processes' shares."""
+    sampler: Any = getattr(loader, "sampler", None)
+    if not isinstance(sampler, DistributedSampler):
+        return
+    taken = batch_idx * (loader.batch_size or 0) + len(batch[1])
+    last_item = (taken - 1) * sampler.num_replicas + sampler.rank
+    if last_item >= len(sampler.dataset):  # type: ignore[arg-type]
+        batch[1] = batch[1].long().clone()
+        batch[1][-1] = PADDING

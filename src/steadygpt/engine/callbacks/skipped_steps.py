@@ -4,7 +4,6 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from steadygpt.engine.callbacks import Order
 from steadygpt.engine.hardware import loss_scaler
 from steadygpt.errors import RunError, agreed
 
@@ -14,8 +13,6 @@ LOWEST_SCALE = 2**-14
 
 class SkippedSteps(Callback):
     """torch's GradScaler skips a step whose gradient has overflowed, and says nothing."""
-
-    order = Order.STATE
 
     def __init__(self) -> None:
         self.count = 0

@@ -1,4 +1,4 @@
-"""Filling and logging the `StepLog`, from Lightning's hooks."""
+"""Logging each step's learning rate and speed, and stopping a run that has diverged."""
 
 import math
 import time
@@ -10,134 +10,161 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order, callbacks_of
+from steadygpt.engine.callbacks import require
+from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.hardware import loss_scaler, speed_scalars
-from steadygpt.engine.overrides import has_hook, overrides
+from steadygpt.engine.overrides import is_gpt_module, overrides
+from steadygpt.engine.parameters import free_gradients, parameters_of
 from steadygpt.engine.state import state_of
-from steadygpt.engine.step_log import StepLog, log_scalars, offer_to_callbacks
+from steadygpt.engine.step_log import StepLog, StepMetrics, log_scalars, offer_to_callbacks
 from steadygpt.runs.checkpoint import OUR_KEY
 
-MOST_UNREAD_STEPS = 10
+MOST_UNREAD_STEPS = 10  # by which the host may run ahead of a GPU
 
 
 class StepLogger(Callback):
-    order = Order.METRICS
+    """Logs `lr` and `tokens_per_second`, and raises for a loss or gradient that is not finite.
+
+    For a module that does not log them itself, it also logs `train_loss` and `grad_norm`.
+    """
 
     def __init__(self) -> None:
-        self._epoch = 0
-        self._sums: dict[
-            str, tuple[float, int]
-        ] = {}  # of what the module logs by epoch, before a resume
+        self.steps = StepLog()
+        self.lr_scale = 1.0  # that recovery applies after the rate has been read here
+        self._losses: list[Tensor] = []  # of the step's batches so far
+        self._lr = math.nan
+        self._grad_norm: Tensor | None = None  # if it is taken here
+        # What the module had logged by epoch before a resume, and in which epoch.
+        self._epoch_sums: dict[str, tuple[float, int]] = {}
+        self._epoch_of_sums = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._state = state_of(trainer)
+        self._feed = require(trainer, Steps)
+        self._step = trainer.global_step
+        self._scaler = loss_scaler(trainer)
+        self._losses = []
+        self.steps = StepLog(skips_overflow=self._scaler is not None)
+        self.lr_scale = 1.0
+        self._reads_late = bool(self._state.fast_paths and self._state.fast_paths.host_ahead)
+        self._peak_lr = getattr(getattr(pl_module, "lr_schedule", None), "peak_lr", None)
+        clips_as_ours = not overrides(pl_module, "configure_gradient_clipping")
+        self._takes_norm = trainer.barebones or not (is_gpt_module(pl_module) and clips_as_ours)
+
+    # A step
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        if self._feed.begins_step:  # Lightning would keep them through the forward pass
+            free_gradients(trainer.optimizers[0])
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        """Note the batch's share of the step's loss. Lightning has divided it by the batches."""
+        share = loss.detach().reshape(()).float()
+        if self._scaler:
+            share = share / self._scaler.scale(torch.ones_like(share))
+        self._losses.append(share * self._feed.loss_weight)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        groups = optimizer.param_groups
+        at_peak = (group for group in groups if group.get("initial_lr") == self._peak_lr)
+        self._lr = float(next(at_peak, groups[0])["lr"]) * self.lr_scale
+        if self._takes_norm:
+            gradients = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+            self._grad_norm = distributed.full_tensor(torch.nn.utils.get_total_norm(gradients))
+
+    def metrics_before_update(self, trainer: Trainer) -> StepMetrics | None:
+        """Return the figures of the step that is under way, which waits for the device."""
+        step = trainer.global_step + 1
+        self._note_step(trainer, step)
+        self.steps.read()
+        latest = self.steps.latest
+        return latest if latest and latest.step == step else None
+
+    def _note_step(self, trainer: Trainer, step: int) -> None:
+        """Queue the step's figures. Its trained loss and norm are the same in all processes."""
+        if not self._losses:  # they are queued already, or `training_step` has returned None
+            return
+        loss = distributed.mean(torch.stack(self._losses).sum())
+        self._losses = []
+        logged = trainer.callback_metrics
+        taken = loop.names_logged(trainer)
+        train_loss = logged["train_loss"] if "train_loss" in taken else loss
+        norm = self._grad_norm if self._grad_norm is not None else logged.get("grad_norm")
+        figures = [loss, train_loss, torch.zeros_like(loss) if norm is None else norm]
+        self.steps.add(step, self._lr, torch.stack([each.to(loss) for each in figures]))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        if self._epoch_sums and self._epoch_of_sums == trainer.current_epoch:
+            loop.add_epoch_sums(trainer, self._epoch_sums)
+        step = trainer.global_step
+        if step == self._step:
+            return  # still accumulating
+        self._step = step
+        self._note_step(trainer, step)
+        self.steps.untimed_steps += 1
+
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        is_last = step >= self._state.length.steps
+        is_logged = every and (step % every == 0 or is_last)
+        is_far_ahead = len(self.steps.unread) >= MOST_UNREAD_STEPS
+        may_wait = self._reads_late and self.steps.timed_at and not is_far_ahead
+        if is_logged or is_last or not may_wait:
+            self.steps.catch_up()
+            offer_to_callbacks(trainer, self._scalars())
+        if is_logged and self.steps.latest:
+            speed = self._speed(trainer, pl_module)
+            offer_to_callbacks(trainer, speed)
+            log_scalars(trainer, self._scalars() | speed)
+            trainer.progress_bar_metrics["train_loss"] = self.steps.latest.train_loss
+
+    def _scalars(self) -> dict[str, float]:
+        latest = self.steps.latest
+        if latest is None:
+            return {}
+        norm = {"grad_norm": latest.grad_norm} if self._takes_norm else {}
+        return {"train_loss": latest.train_loss, "lr": latest.lr} | norm
+
+    def _speed(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        """Work out the speed since it was last logged."""
+        length = self._state.length
+        steps, seconds = self.steps.take_unreported()
+        windows = length.windows_before(self._step) - length.windows_before(self._step - steps)
+        tokens_per_second = windows * self._state.tokens_per_window / seconds if seconds else 0
+        network = getattr(module, "network", module)
+        context_length = module.hparams.get("context_length", 1)
+        return speed_scalars(trainer, network, tokens_per_second, context_length)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.steps.catch_up()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.steps.timed_at:  # so that the validation counts as no step's time
+            self.steps.timed_at = time.perf_counter()
+        if trainer.state.fn == "fit":
+            offer_to_callbacks(trainer, self._scalars())
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        free_gradients(trainer.optimizers[0])  # before the last save, a sharded run's peak
+
+    # What the module logs by epoch. Lightning saves none of it.
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: Any
     ) -> None:
-        sums = self._sums if self._epoch == trainer.current_epoch else {}
-        if sums := sums | loop.epoch_sums(trainer):
+        earlier = self._epoch_sums if self._epoch_of_sums == trainer.current_epoch else {}
+        if sums := earlier | loop.epoch_sums(trainer):
             checkpoint.setdefault(OUR_KEY, {})["epoch_sums"] = distributed.gather(sums)
 
     def on_load_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: Any
     ) -> None:
         ours = checkpoint.get(OUR_KEY, {})
-        by_process, self._epoch, self._sums = ours.get("epoch_sums", []), ours.get("epoch", 0), {}
+        by_process = ours.get("epoch_sums", [])
+        self._epoch_of_sums = ours.get("epoch", 0)
+        self._epoch_sums = {}
         if loop.is_resuming(trainer) and by_process:
-            self._sums = dict(by_process[trainer.global_rank % len(by_process)])
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state = self._state = state_of(trainer)
-        log = self._log = state.step_log = StepLog()
-        self._step, self._scaler = trainer.global_step, loss_scaler(trainer)
-        log.skips_overflow = self._scaler is not None
-        log.peak_lr = getattr(getattr(pl_module, "lr_schedule", None), "peak_lr", log.peak_lr)
-        log.has_train_loss = overrides(pl_module, "training_step")  # which need not log it
-        self._reads_late = bool(state.fast_paths and state.fast_paths.host_ahead)
-        # A user's hook may change the gradients after their norm was taken.
-        hooks = (pl_module, *callbacks_of(trainer))
-        may_change = any(has_hook(each, "on_before_optimizer_step") for each in hooks)
-        self._norm_holds = not distributed.in_any(may_change)
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        log = self._log
-        log.in_batch, log.main_loss, log.logged_loss = True, None, None
-        if self._state.begins_step(trainer, batch_idx):
-            log.gradients.free()
-
-    def on_before_backward(
-        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
-    ) -> None:
-        """Lightning has divided the loss by the accumulation, and under fp16 has scaled it."""
-        log, batches, whole = self._log, trainer.accumulate_grad_batches, loss.detach().reshape(())
-        if self._scaler:
-            whole = whole / self._scaler.scale(torch.ones_like(whole))
-        main, logged = whole, log.logged_loss
-        if log.main_loss is not None:
-            # Divided as Lightning does, so that without an auxiliary loss exactly nothing is left.
-            main = log.main_loss.detach().reshape(()) / batches
-        log.has_train_loss = log.has_train_loss or logged is not None
-        is_main = logged is None or logged is log.main_loss
-        logged = (
-            main if logged is None or is_main else logged.detach().reshape(()).to(main) / batches
-        )
-        log.losses.append(
-            torch.stack([logged, main, whole - main]) * (batches * self._state.loss_weight)
-        )
-        log.main_loss = log.logged_loss = None
-
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
-        log = self._log
-        has_loss = bool(log.losses)  # a `training_step` may return None
-        log.norm_is_fresh = has_loss and self._norm_holds
-        if has_loss:
-            log.measure(trainer.global_step + 1, optimizer)
-        if not self._reads_late:
-            log.read(trainer)  # the step's one wait for the device
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        log, step = self._log, trainer.global_step
-        log.in_batch = False
-        if self._sums and self._epoch == trainer.current_epoch:
-            loop.add_epoch_sums(trainer, self._sums)
-        if step == self._step:
-            return  # still accumulating
-        self._step, log.untimed_steps = step, log.untimed_steps + 1
-        is_last = step >= self._state.length.steps
-        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        is_logged = every and (step % every == 0 or is_last)
-        if is_logged or is_last or not log.timed_at or len(log.unread) in (0, MOST_UNREAD_STEPS):
-            log.catch_up(trainer)
-        if is_logged and log.latest:
-            scalars = log.scalars() | self._speed(trainer, pl_module)
-            if not math.isfinite(log.latest.grad_norm):  # fp16 has skipped this step
-                del scalars["grad_norm"]
-            log_scalars(trainer, scalars)
-            if log.has_train_loss:
-                trainer.progress_bar_metrics["train_loss"] = log.latest.train_loss
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state_of(trainer).step_log.catch_up(trainer)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        log = state_of(trainer).step_log
-        log.timed_at = log.timed_at and time.perf_counter()
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._log.gradients.free()  # before the last save, which is a sharded run's peak
-
-    def _speed(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        """Since it was last logged."""
-        log, length, step = self._log, self._state.length, trainer.global_step
-        windows = length.windows_before(step) - length.windows_before(step - log.unreported_steps)
-        seconds, log.unreported_steps, log.unreported_seconds = log.unreported_seconds, 0, 0.0
-        tokens = windows * self._state.tokens_per_window / seconds if seconds else 0
-        network, context = (
-            getattr(module, "network", module),
-            module.hparams.get("context_length", 1),
-        )
-        speed = speed_scalars(trainer, network, tokens, context)
-        offer_to_callbacks(trainer, speed)
-        return speed
+            self._epoch_sums = dict(by_process[trainer.global_rank % len(by_process)])

@@ -1,6 +1,7 @@
 """Exact resume: a step's batches and random draws follow from the seed and the step's number."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -13,10 +14,10 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order, callbacks_of
+from steadygpt.engine.callbacks import callbacks_of
 from steadygpt.engine.length import RunLength
 from steadygpt.engine.overrides import overrides
-from steadygpt.engine.planning import plan_steps, refuse_other_data, resume_from
+from steadygpt.engine.planning import findings_kept, plan_steps, refuse_other_data, resume_from
 from steadygpt.engine.resuming import start_branch
 from steadygpt.engine.seeding import reseed, run_seed
 from steadygpt.engine.state import state_of
@@ -30,12 +31,26 @@ log = logging.getLogger(__name__)
 class Steps(Callback):
     """Feeds the planned steps to Lightning as one long epoch."""
 
-    order = Order.PLAN
-
     def __init__(self) -> None:
+        # Set by the command, for the coming `trainer.fit`
+        self.is_planned_ahead = False
+        self.branch_of: dict[str, Any] | None = None  # until the parent's checkpoint is loaded
+
+        # The place in the run
         self.epoch = 0
+        self.passed_over = 0  # the windows that recovery has left out
+        self.tuned: dict[str, Any] = {}  # what Lightning's finders have set
+        self.fingerprint: str | None = None  # of a dataset of the user's own
+
+        # The current batch
+        self.begins_step = True  # no gradient is half gathered, and any due validation is done
+        self.loss_weight = 1.0
+        self._forget_steps()
+
+    def _forget_steps(self) -> None:
         self._loader_states: dict[int, Any] = {}  # after each of the latest steps
         self._begun = -1  # the latest step whose size is fixed, by the steps before it
+        self._accumulation: int | None = None  # of that step
         self._asked: int | None = None  # an accumulation that must wait for the next step
 
     def _impose_plan(self, trainer: Trainer, is_new: bool = True) -> None:
@@ -47,11 +62,12 @@ class Steps(Callback):
         loop.log_by_optimizer_step(trainer)
         if stage != "fit":
             return
-        state = state_of(trainer)
-        self._impose_plan(trainer, is_new=not state.is_planned_ahead)
-        Steps.__init__(self)
-        self.epoch, state.loss_weight = state.length.epoch_after(trainer.global_step), 1.0
-        state.passed_over = state.passed_over if trainer.global_step else 0
+        self._impose_plan(trainer, is_new=not self.is_planned_ahead)
+        self._forget_steps()
+        self.epoch = state_of(trainer).length.epoch_after(trainer.global_step)
+        self.loss_weight = 1.0
+        if not trainer.global_step:
+            self.passed_over = 0
         loop.replace_train_loader(trainer, lambda: _RunLoader(self, trainer))
         names = (loop.tuned_setting(trainer, callback) for callback in callbacks_of(trainer))
         self._to_tune = [name for name in names if name]
@@ -59,15 +75,16 @@ class Steps(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = state_of(trainer)
         if any(isinstance(callback, loop.FINDERS) for callback in callbacks_of(trainer)):
-            state.tuned = {name: lightning_getattr(pl_module, name) for name in self._to_tune}
+            self.tuned = {name: lightning_getattr(pl_module, name) for name in self._to_tune}
             self._impose_plan(trainer)
             loop.forget_trials(trainer)
         assert state.stream is not None
-        state.fingerprint = state.stream.fingerprint()
+        self.fingerprint = state.stream.fingerprint()
         if state.stream.caveat and trainer.is_global_zero:
             log.warning(state.stream.caveat)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loop.show_epochs(trainer, math.ceil(state_of(trainer).length.epochs))
         loop.before_each_batch(trainer, lambda: self._hold_accumulation(trainer))
         for callback in callbacks_of(trainer):
             if type(callback).__module__.startswith("steadygpt."):
@@ -80,8 +97,10 @@ class Steps(Callback):
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         loop.restore(trainer)
         state = state_of(trainer)
-        state.resumed, state.resumed_step = {}, 0
-        state.is_planned_ahead, state.accumulation = False, None
+        state.resumed = {}
+        state.resumed_step = 0
+        self.is_planned_ahead = False
+        self._accumulation = None
 
     on_exception = teardown
 
@@ -92,7 +111,7 @@ class Steps(Callback):
         state, is_trial = state_of(trainer), self not in callbacks_of(trainer)  # of a finder
         stream, saved = state.stream, state.resumed.get("loader_states")
         assert stream is not None
-        place = state.passed_over, saved and saved[trainer.global_rank]
+        place = self.passed_over, saved and saved[trainer.global_rank]
         batches = stream.batches(trainer, state.length, *place)
         self._tokens = self._windows = 0
         self._imposed = state.length, state.length.accumulation
@@ -117,7 +136,7 @@ class Steps(Callback):
             self._loader_states, listed = {step: stream.state()}, list(its_batches)
             self._loader_states[step + 1] = stream.state()
             for batch, weight in zip(listed, self._weigh(trainer, listed), strict=True):
-                state.loss_weight = weight
+                self.loss_weight = weight
                 yield batch
 
     def _enter_epoch(self, trainer: Trainer, epoch: int) -> bool:
@@ -149,13 +168,14 @@ class Steps(Callback):
     # A step's size, which a callback may change through `trainer.accumulate_grad_batches`
 
     def _hold_accumulation(self, trainer: Trainer) -> None:
-        if (fixed := state_of(trainer).accumulation) and trainer.accumulate_grad_batches != fixed:
-            self._asked, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, fixed
+        if self._accumulation and trainer.accumulate_grad_batches != self._accumulation:
+            self._asked = trainer.accumulate_grad_batches
+            trainer.accumulate_grad_batches = self._accumulation
 
     def _length_as_asked(self, trainer: Trainer) -> RunLength:
         """With the size that the next step will have."""
         state, step, asked = state_of(trainer), trainer.global_step, trainer.accumulate_grad_batches
-        if asked == state.accumulation:
+        if asked == self._accumulation:
             asked = self._asked or asked
         if asked == state.length.accumulation_after(step):
             return state.length
@@ -165,10 +185,11 @@ class Steps(Callback):
         state, step = state_of(trainer), trainer.global_step
         state.change_length(trainer, self._length_as_asked(trainer))
         length, self._asked, self._begun = state.length, None, step
-        accumulation = state.accumulation = length.accumulation_after(step)
+        accumulation = self._accumulation = length.accumulation_after(step)
         if self._imposed != (length, accumulation):
             self._imposed = length, accumulation
             loop.resize_steps(trainer, accumulation, length.steps)
+            loop.show_epochs(trainer, math.ceil(length.epochs))
         if length.sizes and trainer.enable_validation:
             loop.validate_after_this_step(trainer, length.validates_at(step + 1))
 
@@ -180,13 +201,14 @@ class Steps(Callback):
         loop.count_logged_steps(trainer)
         self._hold_accumulation(trainer)
         in_step = batch_idx % trainer.accumulate_grad_batches
+        self.begins_step = in_step == 0
         place = in_step * trainer.world_size + trainer.global_rank
         reseed(trainer.strategy.root_device, trainer.global_step, place)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        if (weight := state_of(trainer).loss_weight) != 1:
+        if (weight := self.loss_weight) != 1:
             loss.register_hook(lambda gradient: gradient * weight)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
@@ -202,7 +224,7 @@ class Steps(Callback):
         if not (state.planned and state.stream):  # it has only validated
             return
         # A size that was asked for during the last step would not be asked for again.
-        is_asked = self._asked or state.accumulation not in (None, trainer.accumulate_grad_batches)
+        is_asked = self._asked or self._accumulation not in (None, trainer.accumulate_grad_batches)
         if is_asked and self._begun < step < state.length.steps:
             state.change_length(trainer, self._length_as_asked(trainer))
         ours: Extras = checkpoint.setdefault(OUR_KEY, {})
@@ -210,8 +232,8 @@ class Steps(Callback):
         ours["windows_per_step"] = state.length.windows_per_step
         ours["windows_per_process"] = state.stream.batch_size * stated
         ours["step_sizes"] = [each for each in state.length.sizes if each[0] <= step]
-        ours["epoch"], ours["seed"], ours["tuned"] = self.epoch, run_seed(), state.tuned
-        ours["dataset"], ours["passed_over_sequences"] = state.fingerprint, state.passed_over
+        ours["epoch"], ours["seed"], ours["tuned"] = self.epoch, run_seed(), self.tuned
+        ours["dataset"], ours["passed_over_sequences"] = self.fingerprint, self.passed_over
         if (of_loader := self._loader_states.get(step)) is not None:
             ours["loader_states"] = distributed.gather(of_loader)
         elif "loader_states" in state.resumed:  # no batch has been read since
@@ -226,14 +248,15 @@ class Steps(Callback):
         if not loop.is_resuming(trainer):
             return
         loaded = Checkpoint(path, checkpoint)
-        if state.branch_of:  # only once: recovery loads the branch's own checkpoints
-            start_branch(checkpoint, state.branch_of)
-            state.branch_of = None
-        if not state.is_planned_ahead:
+        if self.branch_of:  # only once: recovery loads the branch's own checkpoints
+            start_branch(checkpoint, self.branch_of)
+            self.branch_of = None
+        if not self.is_planned_ahead:
             resume_from(trainer, pl_module, loaded)
             self._impose_plan(trainer)
             refuse_other_data(trainer, path)
-        state.passed_over = loaded.ours.get("passed_over_sequences", 0)
+        self.tuned = findings_kept(state)
+        self.passed_over = loaded.ours.get("passed_over_sequences", 0)
         self.epoch = loaded.ours.get("epoch", state.length.epoch_after(loaded.step))
         loop.restate_progress(checkpoint, state.length.accumulation, self.epoch)
 
@@ -277,12 +300,7 @@ def dry_run(trainer: Trainer, loss: Callable[[], Any]) -> None:
     """
     module = trainer.lightning_module
     buffers = [buffer.clone() for buffer in module.buffers()]
-    vars(module).update(training_step=loss, log=lambda *args, **options: None)
-    try:
-        result: Any = trainer.strategy.training_step()
-    finally:
-        del vars(module)["training_step"], vars(module)["log"]
-    result.backward()
+    loop.as_step(trainer, loss).backward()
     module.zero_grad()
     for buffer, before in zip(module.buffers(), buffers, strict=True):
         buffer.copy_(before)

@@ -15,10 +15,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 from steadygpt.engine import distributed, loop
-from steadygpt.engine.callbacks import Order, require_logged
-from steadygpt.engine.callbacks.checkpoints import save_last
+from steadygpt.engine.callbacks import find, require, require_logged
+from steadygpt.engine.callbacks.checkpoints import LastCheckpoint
+from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.saving import store_of
-from steadygpt.engine.state import state_of
 from steadygpt.errors import Interrupted
 from steadygpt.runs.checkpoint import EARLY_STOPPING_STATE
 from steadygpt.settings import EarlyStoppingSettings, Mode
@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 
 class ResumableEarlyStopping(EarlyStopping):
     """Checked after each validation. `EarlyStoppingSettings` describes the arguments."""
-
-    order = Order.STATE
 
     def __init__(
         self,
@@ -95,8 +93,6 @@ class CleanStop(Callback):
     the top-k list and the early-stopping count.
     """
 
-    order = Order.STATE
-
     def __init__(self, max_seconds: float | None = None) -> None:
         self.signal_number: int | None = None
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
@@ -129,6 +125,7 @@ class CleanStop(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_ended = False
+        self._feed = require(trainer, Steps)
         loop.take_over_sigterm(trainer, self._take_signals)
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
@@ -139,12 +136,13 @@ class CleanStop(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if not state_of(trainer).begins_step(trainer, batch_idx):
+        if not self._feed.begins_step:
             return
         out_of_time = self._deadline is not None and time.monotonic() >= self._deadline
         reason = distributed.highest(self.signal_number or (0 if out_of_time else -1))
         if reason >= 0:
-            save_last(trainer)
+            if last := find(trainer, LastCheckpoint):
+                last.save(trainer)
             store_of(trainer.strategy).wait()
             self.signal_number = None
             raise Interrupted(int(reason), agreed=True)

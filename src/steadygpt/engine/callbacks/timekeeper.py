@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from steadygpt.engine.callbacks import Order
+from steadygpt.engine.callbacks import find, require
+from steadygpt.engine.callbacks.step_logger import StepLogger
 from steadygpt.engine.state import state_of
 from steadygpt.engine.text import text_of
 from steadygpt.runs.record import EPOCHS_APART, Epoch, Launch, read_launches, write_launches
@@ -27,7 +28,8 @@ class CudaClock(Clock):
 
 
 class Timekeeper(Callback):
-    order = Order.TIMING
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []  # the last is this one
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state, text = state_of(trainer), text_of(trainer)
@@ -35,7 +37,7 @@ class Timekeeper(Callback):
         self._state, self._step = state, trainer.global_step
         cache_hit = not text or text.corpus.from_cache
         self._launch = Launch(self._step, cache_hit, 0, [Epoch(self._epoch())])
-        state.launches = [*read_launches(state.folder), self._launch]
+        self.launches = [*read_launches(state.folder), self._launch]
         if pl_module.device.type == "cuda":
             stopwatch.use(CudaClock())
 
@@ -78,11 +80,14 @@ class Timekeeper(Callback):
 
 
 def write_timing(trainer: Trainer) -> None:
+    """Bring `timing.json` up to date, if the run keeps one and has begun to train."""
     state = state_of(trainer)
-    if state.launches and state.folder and trainer.is_global_zero:
-        launch = state.launches[-1]
-        launch.tokens_per_step = state.tokens_per_step(trainer.global_step)
-        launch.epochs[-1].add(stopwatch.take())
-        launch.step_seconds = state.step_log.step_seconds()
-        with suppress(OSError):  # these figures are not worth a run
-            write_launches(state.folder, state.launches)
+    keeper = find(trainer, Timekeeper)
+    if not (keeper and keeper.launches and state.folder and trainer.is_global_zero):
+        return
+    launch = keeper.launches[-1]
+    launch.tokens_per_step = state.tokens_per_step(trainer.global_step)
+    launch.epochs[-1].add(stopwatch.take())
+    launch.step_seconds = require(trainer, StepLogger).steps.step_seconds()
+    with suppress(OSError):  # these figures are not worth a run
+        write_launches(state.folder, keeper.launches)

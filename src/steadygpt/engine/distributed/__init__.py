@@ -108,6 +108,11 @@ def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")  # importing DTensor would slow every start
 
 
+def is_sharded_network(network: Any) -> bool:
+    """Tell whether FSDP holds it, so that its weights are gathered only in its own methods."""
+    return hasattr(network, "reshard")
+
+
 def full_tensor(tensor: Any) -> Tensor:
     """Every process must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor

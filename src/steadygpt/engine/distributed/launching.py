@@ -19,6 +19,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 
 from steadygpt.engine import distributed
+from steadygpt.engine.loop import timeout_of
 from steadygpt.errors import Interrupted, SteadyError, UserError, agreed
 from steadygpt.support import ranks
 from steadygpt.support.terminal import stop_signals
@@ -98,7 +99,7 @@ def _join(trainer: Trainer) -> None:
         options["device_id"] = device
     backend = strategy.process_group_backend or dist.get_default_backend_for_device(device)
     with _waiting_aloud(trainer):
-        dist.init_process_group(backend, timeout=strategy._timeout, **options)
+        dist.init_process_group(backend, timeout=timeout_of(strategy), **options)
 
 
 @contextmanager

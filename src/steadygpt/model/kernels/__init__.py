@@ -4,6 +4,7 @@ Each operation here ends in the plain computation, and takes a quicker way first
 for its input. The tests hold each quicker way against the plain one, gradients included.
 """
 
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -63,17 +64,20 @@ class Head(Linear):
 
 
 def is_head_of_features(network: nn.Module) -> bool:
-    """Whether its `forward` is `head(features(tokens))` and no more, so the two may be run apart.
+    """Tell whether `forward` is `head(features(tokens))` and no more, so the two may run apart."""
+    return _only_calls_head(type(network).forward)
 
-    It is run on markers in place of tensors, so any other step raises or gives another result.
-    """
+
+@cache
+def _only_calls_head(forward: Any) -> bool:
+    """Run it on markers in place of tensors, so any other step raises or gives another result."""
     tokens, features, logits = object(), object(), object()
     stand_in: Any = SimpleNamespace(
         features=lambda given, caches=None: {tokens: features}[given],
         head=lambda given: {features: logits}[given],
     )
     try:
-        return type(network).forward(stand_in, tokens) is logits
+        return forward(stand_in, tokens) is logits
     except Exception:
         return False
 

@@ -1,0 +1,37 @@
+"""Stretching the rest of a schedule when a run's length changes on the way, so that no rate jumps.
+
+A time budget does that to end on time, and so does a change of the steps' size under `max_epochs`.
+"""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from typing import Any
+
+# For each change in turn: the step from which it holds, and the step at which the decay then ends.
+Changes = tuple[tuple[int, int], ...]
+
+
+def changes_from(decay_changes: Mapping[Any, int] | None) -> Changes:
+    """Read `model.decay_changes`, whose keys are text once they have been through JSON."""
+    return tuple(sorted((int(step), end) for step, end in (decay_changes or {}).items()))
+
+
+def as_first_planned(step: int, horizon: int, changes: Changes) -> float:
+    """Return the place that `step` has in the schedule as it was first planned, to `horizon`."""
+    last_change = 0
+    place_then = 0.0
+    pace = 1.0  # planned steps for each real one
+    for first_step, end in changes:
+        if first_step < step:
+            place_then += (first_step - last_change) * pace
+            pace = (horizon - place_then) / (end - first_step)
+            last_change = first_step
+    return place_then + (step - last_change) * pace
+
+
+def first_step_past(share: float, horizon: int, changes: Changes) -> int:
+    """Return the first step that lies at least this share of the way through the schedule."""
+    end = changes[-1][1] if changes else horizon
+    return bisect_left(
+        range(end), share * horizon, key=lambda step: as_first_planned(step, horizon, changes)
+    )
