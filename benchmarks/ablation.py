@@ -44,8 +44,8 @@ TRIAL_STEPS = 24
 
 def _fit(options: Namespace, variant: str, steps: int, seed: int) -> tuple[float, float]:
     """Bits per byte, and the seconds that a step took."""
-    from benchmarks.run_state import curves
     from steadygpt.cli.commands.fit import fit as fit_here
+    from tests.support.run_state import curves
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         settings = (

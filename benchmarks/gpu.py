@@ -204,7 +204,7 @@ class Benchmark:
         return line if bits <= SHAKESPEARE_BITS else f"{line}, which misses {SHAKESPEARE_BITS}"
 
     def resume(self) -> str:
-        from benchmarks.run_state import differences
+        from tests.support.run_state import differences
 
         flags = {"trainer.deterministic": True, "trainer.enable_checkpointing": True}
         unbroken, root = self._gpt2(flags), self.folder / "killed"

@@ -9,8 +9,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from benchmarks import ROOT
-from benchmarks.llama_server import answers_of, replies_of
 from benchmarks.measuring import column, contender, fit, in_turn, print_table, ratio, run
+from tests.support.llama_server import answers_of, replies_of
 
 BASE, RANK, BATCH, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 4, 48
 # None of these is among the training chats.

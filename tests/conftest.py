@@ -104,8 +104,8 @@ def verdict():
 
 @pytest.fixture(scope="session")
 def gpt2_tokenizer():
+    from steadygpt import UserError
     from steadygpt.data.vocabularies import named_tokenizer
-    from steadygpt.errors import UserError
 
     try:
         return named_tokenizer("openai-community/gpt2")
@@ -156,7 +156,7 @@ def serve(monkeypatch):
 
 @pytest.fixture
 def s3(monkeypatch, own_cache):
-    from benchmarks.s3 import S3Server
+    from tests.support.s3 import S3Server
 
     server = S3Server()
     for name, value in server.environment.items():

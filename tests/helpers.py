@@ -11,18 +11,17 @@ import pytest
 import torch
 import yaml
 
+from steadygpt import GPT, GPTModule
 from steadygpt.cli.request import read_request
 from steadygpt.cli.resolve import resolve
 from steadygpt.data.preparing import prepare_corpus
 from steadygpt.data.settings import TextSettings
 from steadygpt.fit import build
 from steadygpt.model.architecture import Architecture
-from steadygpt.model.gpt import GPT
-from steadygpt.module import GPTModule
 from steadygpt.runs.checkpoint import read_checkpoint
 from steadygpt.runs.shards import whole
+from tests.support import ROOT
 
-ROOT = Path(__file__).resolve().parent.parent
 STORY = ROOT / "configs" / "texts" / "the_ferry.txt"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and fork")
 HINDI = "सुबह लड़की नदी किनारे गई और उसने सीढ़ियाँ गिनीं। नाव सूखी थी और रस्सी ठीक थी।\n"

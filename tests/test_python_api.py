@@ -8,9 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import steadygpt
-from benchmarks.run_state import differences
 from steadygpt import GPTModule, TextDataModule, UserError
 from steadygpt.cli.commands.fit import fit
+from tests.support.run_state import differences
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
 

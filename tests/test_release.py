@@ -10,11 +10,11 @@ from unittest import mock
 import yaml
 
 import steadygpt
-from benchmarks.run_state import curves
 from steadygpt.analysis import device_bench
 from steadygpt.cli import COMMANDS
 from steadygpt.settings import GROUPS
 from tests.helpers import ROOT, during_step
+from tests.support.run_state import curves
 
 METHODS = (
     "GPTModule.language_model GPTModule.loss GPT.make_block LanguageModel.generate "

@@ -4,12 +4,12 @@ import pytest
 import torch
 from pytest import approx
 
+from steadygpt import GPT
 from steadygpt.analysis import device_bench
 from steadygpt.cli.commands import bench
 from steadygpt.engine import hardware as utilization
 from steadygpt.errors import RunError
 from steadygpt.model.architecture import Architecture
-from steadygpt.model.gpt import GPT
 from steadygpt.support.devices import require_on
 from steadygpt.support.timing import Clock, Spread, Stopwatch, measure
 

@@ -7,8 +7,8 @@ import pytest
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams import metadata
 
-from benchmarks.run_state import curves, events
 from tests.helpers import during_step, without_plots
+from tests.support.run_state import curves, events
 
 
 def test_the_charts_are_both_losses_and_then_the_rate_and_the_norm(unbroken):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.run_state import curves, differences
 from steadygpt.analysis.learning import faults
 from steadygpt.runs.history import Logged
 from tests.helpers import STORY, during_step, without_plots
+from tests.support.run_state import curves, differences
 
 LONGER = (
     "--trainer.max_steps=150",

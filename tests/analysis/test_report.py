@@ -7,12 +7,12 @@ from html.parser import HTMLParser
 
 import pytest
 
-from benchmarks.run_state import differences
+from steadygpt import GPT
 from steadygpt.data import preparing
 from steadygpt.engine.datasets import TrainingWindows
-from steadygpt.model.gpt import GPT
 from steadygpt.support.timing import CATEGORIES, Clock
 from tests.helpers import during_step, without_plots
+from tests.support.run_state import differences
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from pytest import approx
 
-from steadygpt.model.gpt import GPT
+from steadygpt import GPT
 from steadygpt.plan.checks import CHECKS
 from steadygpt.plan.data_checks import effective_tokens
 from tests.commands.test_launching import python

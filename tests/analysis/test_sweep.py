@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.forked import Command
-from benchmarks.run_state import differences
+from steadygpt import UserError
 from steadygpt.analysis import experiments
 from steadygpt.analysis.experiments import Group
 from steadygpt.cli.commands import sweep
-from steadygpt.errors import UserError
 from steadygpt.runs.trials import Trial, slots
 from tests.analysis.test_report import Page
 from tests.helpers import STORY, posix_only, without_plots
+from tests.support.forked import Command
+from tests.support.run_state import differences
 
 
 def group(*scores, flops=1, **settings):
@@ -149,7 +149,7 @@ def test_a_trial_with_a_time_budget_has_the_cores_that_fit_has(monkeypatch):
 
 
 OWN_NETWORK = """
-from steadygpt.model.gpt import GPT
+from steadygpt import GPT
 
 
 class Net(GPT):

@@ -6,8 +6,8 @@ import pytest
 import yaml
 from tensorboard.plugins.hparams import metadata
 
-from benchmarks.run_state import curves, differences, events
 from tests.helpers import ROOT, STORY
+from tests.support.run_state import curves, differences, events
 
 
 def test_the_run_folder_holds_what_the_manual_says(unbroken):

@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 
+from steadygpt import UserError
 from steadygpt.data import cache, corpus, preparing, sources
-from steadygpt.errors import RunError, UserError
+from steadygpt.errors import RunError
 from tests.helpers import corpus_of
 
 

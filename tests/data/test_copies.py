@@ -10,10 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steadygpt import TextDataModule
+from steadygpt import TextDataModule, UserError
 from steadygpt.data import copies
 from steadygpt.data.settings import PARTS
-from steadygpt.errors import UserError
 from tests.helpers import corpus_of, text_of, write_jsonl
 
 

@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
+from steadygpt import UserError
 from steadygpt.data import download
-from steadygpt.errors import UserError
 from steadygpt.support.places import Place
 from tests.helpers import corpus_of, text_of
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.run_state import curves, differences
 from steadygpt import TextDataModule, load
 from tests.distributed.job import Job
 from tests.helpers import posix_only
+from tests.support.run_state import curves, differences
 
 SOURCES = "--data.path=[a.txt, b.txt, c.txt]"
 

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.run_state import differences
-from steadygpt.errors import RunError, UserError
+from steadygpt import UserError
+from steadygpt.errors import RunError
 from tests.helpers import corpus_of
+from tests.support.run_state import differences
 
 HEADERS = {"bare": None, "uint16": (20240520, 1), "uint32": (20240801, 7)}
 

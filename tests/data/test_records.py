@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from steadygpt.errors import UserError
+from steadygpt import UserError
 from tests.helpers import corpus_of, peer, text_of, write_jsonl
 
 TEXTS = [f' Row {n}, "quoted";\tcafé|\nand a second line.' for n in range(30)]

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from steadygpt import UserError
 from steadygpt.data.settings import PARTS
-from steadygpt.errors import UserError
 from tests.helpers import corpus_of, text_of, write_jsonl
 
 

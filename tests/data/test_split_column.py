@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from steadygpt import UserError
 from steadygpt.data.settings import PARTS
-from steadygpt.errors import UserError
 from tests.helpers import corpus_of, peer, text_of, write_jsonl
 
 MARKS = ["train"] * 6 + ["validation", "test", "train", "test"]

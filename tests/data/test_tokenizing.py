@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from steadygpt import UserError
 from steadygpt.data import hub, streaming, vocabularies
 from steadygpt.data.tokenizer import StreamDecoder, Tokenizer
-from steadygpt.errors import UserError
 from tests.helpers import corpus_of, text_of
 
 WORDS = [

@@ -2,8 +2,8 @@
 
 import tempfile
 
-from benchmarks.run_state import curves
 from steadygpt.engine.distributed.launching import MEETING_FILE
+from tests.support.run_state import curves
 
 OVERLAYS = {name: ["--config", f"configs/{name}.yaml"] for name in ("ddp", "zero", "fsdp")}
 # Twelve windows in a step, on any number of processes.
@@ -16,7 +16,7 @@ ANY_WIDTH = [
 class Job:
     def __init__(self, folder, *arguments, processes=2, machines=1, setups=None, of_rank=None):
         """`setups` and `of_rank` give some ranks a function to call first, and more arguments."""
-        from benchmarks.forked import Command
+        from tests.support.forked import Command
 
         meeting = {MEETING_FILE: f"{tempfile.mkdtemp(dir=folder)}/meeting"}
         where = ["--trainer.devices", processes // machines, "--trainer.num_nodes", machines]

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.run_state import differences
 from steadygpt.engine.distributed import launching
 from steadygpt.engine.distributed.launching import MEETING_FILE
 from tests.distributed.job import OVERLAYS, Job
 from tests.helpers import ROOT, posix_only
+from tests.support.run_state import differences
 
 pytestmark = posix_only
 # A callback for a process that the test does not start itself.
@@ -110,7 +110,7 @@ def test_a_trainer_of_ones_own_forks_its_processes_as_in_a_notebook(project):
 
 @pytest.mark.slow
 def test_the_processes_take_their_places_from_slurms_variables(project):
-    from benchmarks.forked import Command
+    from tests.support.forked import Command
 
     job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_STEP_ID": "0"}
     job[MEETING_FILE] = str(project.folder / "meeting")
@@ -148,7 +148,7 @@ def impatient():
 
 @pytest.mark.parametrize(("rank", "number"), [("0", signal.SIGTERM), ("1", signal.SIGINT)])
 def test_a_process_says_what_it_waits_for_and_a_signal_ends_it(project, rank, number):
-    from benchmarks.forked import Command
+    from tests.support.forked import Command
 
     job = {"SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "SLURM_PROCID": rank, "SLURM_LOCALID": rank}
     job |= {"SLURM_NODEID": "0", MEETING_FILE: str(project.folder / "meeting")}

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.run_state import differences
 from steadygpt.runs import lease, uploads
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
 from tests.helpers import TUNED, posix_only
 from tests.runs.test_recovery import TROUBLED, events_of
+from tests.support.run_state import differences
 
 pytestmark = posix_only
 SHARDED = "--checkpoint.sharded=true", "--checkpoint.save_top_k=3"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from steadygpt.module import GPTModule
+from steadygpt import GPTModule
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
 from tests.helpers import TUNED, posix_only
 

@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from benchmarks.run_state import differences
-from steadygpt.module import GPTModule
+from steadygpt import GPTModule
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import posix_only
+from tests.support.run_state import differences
 
 pytestmark = posix_only
 

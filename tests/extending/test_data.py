@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.run_state import differences
 from tests.distributed.job import OVERLAYS, Job
 from tests.extending.test_module import EDITS, STOPPABLE, resumes_exactly, stop_at, values
 from tests.helpers import posix_only
+from tests.support.run_state import differences
 
 DATA = ["--data", f"{EDITS}.Data"]
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 import yaml
 
-from benchmarks.run_state import curves, differences
 from tests.distributed.job import OVERLAYS, Job
 from tests.helpers import posix_only, without_plots
+from tests.support.run_state import curves, differences
 
 EDITS = "tests.extending.edits"
 STOPPABLE = f"--trainer.callbacks+={EDITS}.StopsAt"

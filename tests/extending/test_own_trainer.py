@@ -13,10 +13,10 @@ from lightning.pytorch.tuner import Tuner
 from torch.testing import assert_close
 
 import steadygpt
-from benchmarks.run_state import curves, differences
 from steadygpt import GPTModule, TextDataModule, UserError
 from tests.extending import edits
 from tests.helpers import posix_only
+from tests.support.run_state import curves, differences
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|is not empty|logging interval)")
 

@@ -8,9 +8,9 @@ import lightning.pytorch as pl
 import pytest
 import yaml
 
-from benchmarks.run_state import curves
 from tests.extending import plain_lightning
 from tests.helpers import ROOT, STORY
+from tests.support.run_state import curves
 
 RECORDED = json.loads((ROOT / "tests/fixtures/recorded_curves.json").read_text())
 

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import steadygpt
-from benchmarks.run_state import curves
 from steadygpt import GPTModule
 from tests.distributed.job import OVERLAYS, Job
 from tests.extending import edits
 from tests.extending.test_module import EDITS, resumes_exactly, values
 from tests.helpers import ROOT, TUNED, posix_only
+from tests.support.run_state import curves
 
 NO_STEP = "--trainer.max_time=00:00:00:00"
 EXAMPLES = {

@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves
 from steadygpt import GPTModule, TextDataModule
 from tests.distributed.job import Job
 from tests.extending.test_module import EDITS, resumes_exactly, values
 from tests.helpers import STORY, posix_only
+from tests.support.run_state import curves
 
 # An epoch has 56 sequences, and a batch 3. A validation is due after 8 batches.
 THREE_EPOCHS = ["--trainer.max_steps=-1", "--trainer.max_epochs=3"]

@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, default_collate
 from torchmetrics.classification import MulticlassAccuracy
 
 import steadygpt
-from benchmarks.run_state import curves
 from steadygpt import GPT, GPTModule, TextDataModule
 from tests.extending.test_module import values
 from tests.helpers import STORY
+from tests.support.run_state import curves
 
 LARGE_VOCABULARY = ["--data.tokenizer=bpe", "--data.bpe_vocab_size=1200", f"--data.path={STORY}"]
 LARGE_VOCABULARY += ["--trainer.limit_val_batches=4", "--trainer.max_steps=8"]

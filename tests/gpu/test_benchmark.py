@@ -8,6 +8,10 @@ import pytest
 
 from tests.helpers import ROOT, STORY, peer, posix_only
 
+pytestmark = pytest.mark.skipif(
+    not (ROOT / "benchmarks").is_dir(), reason="benchmarks/ was deleted"
+)
+
 
 @posix_only
 @pytest.mark.slow

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.run_state import curves, differences
+from steadygpt import GPTModule
 from steadygpt.analysis.device_bench import Device
 from steadygpt.model import kernels
-from steadygpt.module import GPTModule
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import SHAPES, STORY, TUNED, during_step, random_network
+from tests.support.run_state import curves, differences
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 ON_GPU = ["--trainer.accelerator", "cuda", "--model.dropout", 0, "--model.peak_lr", 0.005]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from steadygpt.model.gpt import GPT
+from steadygpt import GPT
 from steadygpt.model.probe import Probe, forward_of
 from steadygpt.runs.checkpoint import read_checkpoint
 from tests.helpers import SHAPES, STORY, Project

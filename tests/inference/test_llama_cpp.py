@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.run_state import differences
 from steadygpt import load
 from tests.helpers import HINDI, STORY, posix_only, unavailable
 from tests.inference.conftest import WITH_QWEN2
 from tests.runs.test_real_processes import at_step_six, start
+from tests.support.run_state import differences
 from tests.training.test_small_text_recipe import ALL
 
 PROMPT = "The old man"

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.run_state import differences
 from steadygpt import UserError, load
 from tests.helpers import ROOT, peer, unavailable
 from tests.inference.conftest import WITH_QWEN2
+from tests.support.run_state import differences
 
 TEXT = 'The old man counted the steps.\n"Nine," said  Nella\'s dog'
 

@@ -10,12 +10,12 @@ import yaml
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
 from steadygpt import GPTModule
 from steadygpt.engine.muon import MuonAdamW
 from steadygpt.model import kernels
 from tests.helpers import TUNED, during_step, random_network
 from tests.machines.simulated import SimulatedDevice, without_kernel_on_mps
+from tests.support.run_state import curves, differences
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu has the real thing")
 each_kind = pytest.mark.parametrize("kind", ["mps", "cuda"])

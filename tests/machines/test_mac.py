@@ -7,9 +7,9 @@ from packaging.requirements import Requirement
 from torch import nn
 from torch.testing import assert_close
 
+from steadygpt import GPT
 from steadygpt.model import kernels
 from steadygpt.model.architecture import Architecture
-from steadygpt.model.gpt import GPT
 from steadygpt.model.kernels.head_loss import head_loss
 from steadygpt.plan.memory import estimate
 from steadygpt.plan.of_run import on_device

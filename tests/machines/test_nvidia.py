@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
+from steadygpt import GPTModule
 from steadygpt.model.kernels.head_loss import head_loss
 from steadygpt.model.probe import Probe, forward_of
-from steadygpt.module import GPTModule
 from tests.helpers import ROOT
 from tests.machines.simulated import SimulatedDevice, reset_tf32
+from tests.support.run_state import curves, differences
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu has the real thing")
 AUTO = "--trainer.accelerator=auto"

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steadygpt import GPTModule
+from steadygpt import GPT, GPTModule
 from steadygpt.model.architecture import Architecture
-from steadygpt.model.gpt import GPT, KVCache
+from steadygpt.model.gpt import KVCache
 from tests.helpers import SHAPES, random_network
 
 each_shape = pytest.mark.parametrize("shape", SHAPES)

@@ -7,11 +7,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from benchmarks.run_state import differences
 from steadygpt.model.kernels import triton_loss
 from steadygpt.model.kernels.head_loss import head_loss
 from tests.distributed.job import largest_gap
 from tests.helpers import STORY, TUNED
+from tests.support.run_state import differences
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.run_state import curves, run_state
 from tests.helpers import Project
+from tests.support.run_state import curves, run_state
 
 
 def contents(folder):

@@ -6,7 +6,7 @@ import torch
 import yaml
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
+from tests.support.run_state import curves, differences
 
 
 @pytest.fixture

@@ -8,11 +8,10 @@ import pytest
 import torch
 from lightning.pytorch.plugins import Precision
 
-from benchmarks.run_state import differences
-from steadygpt.engine.saving import AtomicCheckpointIO
-from steadygpt.errors import UserError
+from steadygpt import AtomicCheckpointIO, UserError
 from steadygpt.runs.folder import RunFolder
 from tests.helpers import during_step
+from tests.support.run_state import differences
 
 
 def nan_loss(module):

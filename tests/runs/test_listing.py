@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import steadygpt
-from benchmarks.run_state import differences
 from steadygpt.analysis.report import ranking_caveat
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.history import read_history
+from tests.support.run_state import differences
 
 NAME = "<b>a & b</b>"
 

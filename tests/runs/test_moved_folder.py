@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Callback
 
 import steadygpt
-from steadygpt.module import GPTModule
+from steadygpt import GPTModule
 from tests.distributed.job import OVERLAYS, Job
 from tests.extending.test_own_trainer import parts, trainer
 from tests.helpers import during_step, posix_only

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import steadygpt
-from steadygpt.errors import UserError
+from steadygpt import UserError
 
 SHORT = "--trainer.max_steps=4"
 TWO = "has 2 meanings"

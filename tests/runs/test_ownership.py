@@ -16,11 +16,11 @@ import fsspec
 import pytest
 import torch
 
-from benchmarks.run_state import differences
-from steadygpt.engine.saving import AtomicCheckpointIO
+from steadygpt import AtomicCheckpointIO
 from steadygpt.runs import uploads
 from steadygpt.support import files, locks
 from tests.helpers import ROOT, during_step, posix_only
+from tests.support.run_state import differences
 
 RUN = "lightning_logs/version_0"
 QUICK = ("--sample.max_new_tokens=0", "--trainer.logger=false")

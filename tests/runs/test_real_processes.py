@@ -13,16 +13,16 @@ from pathlib import Path
 import pytest
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from benchmarks.run_state import differences
+from steadygpt import GPTModule
 from steadygpt.engine import loaders as loader
-from steadygpt.module import GPTModule
 from tests.helpers import Project, posix_only
+from tests.support.run_state import differences
 
 pytestmark = posix_only
 
 
 def start(project, *arguments, setup=None):
-    from benchmarks.forked import Command
+    from tests.support.forked import Command
 
     return Command(["fit", "--config", project.config, *arguments], project.folder / "log", setup)
 
@@ -77,7 +77,7 @@ def test_a_signal_to_the_whole_group_finishes_the_step_and_saves(project, unbrok
 
 
 def lose_the_output(way):
-    from benchmarks.soak import close_the_pipe
+    from tests.support.soak import close_the_pipe
 
     if way == "pipe":
         return close_the_pipe()
@@ -116,7 +116,7 @@ def test_nohup_keeps_its_meaning(project):
 
 
 def without_flock(host):
-    from benchmarks import soak
+    from tests.support import soak
 
     soak.without_flock(host)
     if host == "first":
@@ -144,7 +144,7 @@ def die_while_exporting():
 
 
 def test_a_killed_export_hides_nothing_and_the_next_tidies_up(steady, unbroken, tmp_path):
-    from benchmarks.forked import Command
+    from tests.support.forked import Command
 
     arguments = ["export", unbroken.run(), "--format=hf", f"--output={tmp_path}/out/model"]
     assert Command(arguments, tmp_path / "log", die_while_exporting).wait() == 137
@@ -284,7 +284,7 @@ def fit_as_nobody():
 
 @pytest.mark.slow
 def test_a_short_soak(tmp_path):
-    from benchmarks.soak import soak
+    from tests.support.soak import soak
 
     made, _, different = soak(tmp_path, interruptions=8, seed=1, extra=[])
     assert made.total() >= 4

@@ -5,14 +5,19 @@ from unittest import mock
 import pytest
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
 from steadygpt import GPTModule
 from steadygpt.engine.callbacks.recovery import Recovery
 from tests.helpers import TUNED, Project, during_step
+from tests.support.run_state import curves, differences
 
 ON = "--recovery.enabled=true"
 TROUBLED = [
-    *(ON, "--model=benchmarks.trouble.Troubled", "--recovery.window=12", "--recovery.patience=3"),
+    *(
+        ON,
+        "--model=tests.support.trouble.Troubled",
+        "--recovery.window=12",
+        "--recovery.patience=3",
+    ),
     "--checkpoint.every_n_train_steps=1",
 ]
 

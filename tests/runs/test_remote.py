@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 import steadygpt
-from benchmarks.run_state import differences
 from steadygpt.runs import uploads
 from steadygpt.support import locks
 from tests.extending.test_own_trainer import parts, trainer
 from tests.helpers import during_step, posix_only
 from tests.runs.test_real_processes import at_step_six, start, wait_for_go
+from tests.support.run_state import differences
 
 RUN = "runs/lightning_logs/version_0"
 

@@ -6,11 +6,9 @@ from unittest import mock
 import pytest
 from lightning.pytorch import Callback
 
-from benchmarks.run_state import curves, differences, events
-from steadygpt.engine.callbacks.checkpoints import LastCheckpoint
-from steadygpt.engine.callbacks.stopping import ResumableEarlyStopping
-from steadygpt.engine.saving import AtomicCheckpointIO
+from steadygpt import AtomicCheckpointIO, LastCheckpoint, ResumableEarlyStopping
 from tests.helpers import during_step
+from tests.support.run_state import curves, differences, events
 
 NEVER_IMPROVES = ["--early_stopping.min_delta", 100, "--early_stopping.patience", 3]
 

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.run_state import differences, run_state
 from tests.helpers import TUNED, during_step
+from tests.support.run_state import differences, run_state
 
 BACKGROUND = "--checkpoint.background=true"
 

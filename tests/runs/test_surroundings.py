@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
 
-from benchmarks.run_state import differences
 from steadygpt.runs.record import EPOCHS_APART
 from tests.helpers import during_step, posix_only
+from tests.support.run_state import differences
 
 
 @pytest.mark.parametrize("path", [".", "**/*"])

@@ -3,8 +3,8 @@ import torch
 from lightning.pytorch import Callback
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
 from tests.helpers import TUNED
+from tests.support.run_state import curves, differences
 
 WEIGHTS = {}
 

@@ -9,9 +9,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.run_state import curves, differences
+from steadygpt import UserError
 from steadygpt.engine.callbacks import pace
-from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.optim import Schedule, warmup_steps
 from steadygpt.plan import budget
@@ -20,6 +19,7 @@ from steadygpt.plan.budget import Budget
 from steadygpt.support.timing import Stopwatch
 from tests.distributed.job import Job
 from tests.helpers import STORY, during_step, posix_only
+from tests.support.run_state import curves, differences
 
 TEXT = "--data.path", STORY, "--trainer.accelerator=cpu", "--sample.max_new_tokens=0"
 

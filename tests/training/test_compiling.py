@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
 from steadygpt.engine.fast_paths import should_compile
 from tests.helpers import Project
+from tests.support.run_state import curves, differences
 
 CPU = torch.device("cpu")
 MODERN = ["--model.architecture", "modern", "--model.qk_norm", "true", "--model.n_kv_heads", "1"]

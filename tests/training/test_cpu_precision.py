@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from benchmarks.run_state import curves, differences
 from steadygpt.engine import hardware
 from tests.helpers import TUNED, built
+from tests.support.run_state import curves, differences
 
 WIDE = [*TUNED, "--model.emb_dim=112", "--model.sampled_softmax=0.5", "--model.peak_lr=0.01"]
 

@@ -9,15 +9,14 @@ import torch
 from lightning.pytorch import Trainer
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
+from steadygpt import GPT, GPTModule
 from steadygpt.engine import fast_paths, fast_trial
 from steadygpt.engine.callbacks import network_checks
 from steadygpt.engine.fast_paths import FastPaths
 from steadygpt.model import kernels
-from steadygpt.model.gpt import GPT
-from steadygpt.module import GPTModule
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import SHAPES, TUNED, posix_only, random_network
+from tests.support.run_state import curves, differences
 
 MIXED = [*TUNED, "--trainer.precision=bf16-mixed", "--trainer.max_steps=8"]
 

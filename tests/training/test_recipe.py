@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
-from steadygpt import load
+from steadygpt import GPTModule, load
 from steadygpt.cli.commands.fit import fit
 from steadygpt.engine.metrics import TextScores
-from steadygpt.module import GPTModule
 from steadygpt.optim import Schedule
 from tests.helpers import corpus_of
+from tests.support.run_state import curves, differences
 
 
 def values(run, tag):

@@ -7,10 +7,10 @@ import pytest
 import torch
 import yaml
 
-from benchmarks.run_state import curves
-from steadygpt.module import GPTModule
+from steadygpt import GPTModule
 from steadygpt.plan.of_run import plan_of
 from tests.helpers import ROOT, STORY, built, peer
+from tests.support.run_state import curves
 
 CONFIG = ROOT / "configs" / "the_verdict.yaml"
 

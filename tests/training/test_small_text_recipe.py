@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
 from steadygpt import GPTModule, TextDataModule
 from steadygpt.data.bpe_dropout import BpeDropout
 from steadygpt.engine.callbacks.related_tokens import SIZE_EXPONENT, STRENGTH, Relatives
 from steadygpt.model.kernels.head_loss import sampled_loss
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import HINDI, ROOT, STORY, TUNED, corpus_of, posix_only
+from tests.support.run_state import curves, differences
 
 BPE = [*TUNED, f"--data.path={STORY}", "--data.tokenizer=bpe", "--data.bpe_vocab_size=600"]
 ALL = [*BPE, "--data.bpe_dropout=0.2", "--model.sampled_softmax=0.3"]

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.run_state import curves, differences
 from steadygpt import GPTModule, TextDataModule, load
 from steadygpt.data.chat_examples import encode_chats
 from steadygpt.data.chat_rows import read_chat
@@ -19,6 +18,7 @@ from steadygpt.inference.loading import open_model
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import STORY, corpus_of, peer, posix_only
 from tests.inference.test_transformers import from_hub
+from tests.support.run_state import curves, differences
 from tests.tuning.conftest import CHATS, TALK, tuning, write_rows
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

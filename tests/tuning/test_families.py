@@ -12,12 +12,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.llama_server import answers_of
 from steadygpt import TextDataModule, load
 from steadygpt.inference.generation import continue_tokens
 from steadygpt.inference.loading import open_model
 from tests.helpers import ROOT, STORY, unavailable
 from tests.inference.test_llama_cpp import PROMPT, greedy, llama
+from tests.support.llama_server import answers_of
 from tests.tuning.conftest import FAMILIES, TALK, tuning
 
 IDS = torch.arange(3, 250)[None]

@@ -7,7 +7,6 @@ import torch
 from lightning.pytorch import Trainer
 from torch.testing import assert_close
 
-from benchmarks.run_state import differences
 from steadygpt import GPTModule, TextDataModule, UserError, load
 from steadygpt.inference.loading import open_model
 from steadygpt.model.lora import is_adapter
@@ -18,6 +17,7 @@ from steadygpt.runs.checkpoint import read_checkpoint
 from steadygpt.runs.frozen import without_frozen
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
 from tests.helpers import built, peer, posix_only
+from tests.support.run_state import differences
 from tests.tuning.conftest import CHATS, FAMILIES, tuning
 
 IDS = torch.cat([torch.arange(40), torch.arange(360, 400)])[None]

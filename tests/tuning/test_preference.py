@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.run_state import curves, differences
 from steadygpt import PreferenceModule, TextDataModule
 from steadygpt.inference.hf_format import to_transformers
 from steadygpt.inference.loading import open_model
 from steadygpt.model.lora import Lora, merged
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import ROOT, corpus_of, peer, posix_only
+from tests.support.run_state import curves, differences
 from tests.tuning.conftest import tuning, write_rows
 
 PAIRS = ROOT / "configs/texts/ferry_pairs.jsonl"

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from benchmarks import ROOT
+from tests.support import ROOT
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["benchmarks.preload"])
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
 def _main(
