@@ -36,7 +36,7 @@ def trial(text: Path, flops: float, stated: dict, seed: int) -> tuple[float, dic
         recipe, flops, text.stat().st_size, True, rules.along(rules.PARAMETERS, flops)
     )
     data = {k[5:]: v for k, v in (recipe.chosen | recipe.stated).items() if k.startswith("data.")}
-    card = steadygpt.TextDataModule(**data).card
+    card = steadygpt.TextDataModule(**data).text.card
     train = card.parts["train"]
     rules.pretraining(recipe, flops, (train.bytes, train.tokens, card.vocab_size), 1, True)
     settings = recipe.chosen | recipe.stated

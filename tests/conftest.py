@@ -17,10 +17,10 @@ startup.import_lightning()
 
 import torch  # noqa: E402
 
-from steadygpt import cli  # noqa: E402
+from steadygpt import UserError, cli  # noqa: E402
 from steadygpt.engine import verdict as judging  # noqa: E402
 from steadygpt.engine.fast_paths import obstacle  # noqa: E402
-from tests.helpers import ROOT, STORY, Project, Result, unavailable  # noqa: E402
+from tests.helpers import ROOT, STORY, Project, Result, tokenizer_named, unavailable  # noqa: E402
 
 judging.SHORTEST_RUN = 0  # a tiny run in this process has no start-up for a verdict to hide in
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -104,13 +104,16 @@ def verdict():
 
 @pytest.fixture(scope="session")
 def gpt2_tokenizer():
-    from steadygpt import UserError
-    from steadygpt.data.vocabularies import named_tokenizer
-
     try:
-        return named_tokenizer("openai-community/gpt2")
+        return tokenizer_named("openai-community/gpt2")
     except UserError:
         unavailable("the Hugging Face hub cannot be reached")
+
+
+@pytest.fixture
+def time_for_the_verdict(monkeypatch):
+    """Let the verdict measure all its parts, however short the run is."""
+    monkeypatch.setattr(judging, "SHORTEST_RUN", 1e4)
 
 
 @pytest.fixture
@@ -152,6 +155,28 @@ def serve(monkeypatch):
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def serve_hub(serve, monkeypatch):
+    """Like `serve`, with the server in the hub's place. Returns the requests alone."""
+    from huggingface_hub import constants
+
+    def start(answer):
+        url, requests = serve(answer)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(
+            http.server.BaseHTTPRequestHandler, "do_HEAD", lambda h: h.do_GET(), raising=False
+        )
+        return requests
+
+    return start
 
 
 @pytest.fixture

@@ -11,18 +11,21 @@ import pytest
 import torch
 import yaml
 
-from steadygpt import GPT, GPTModule
+from steadygpt import GPT, GPTModule, TextDataModule
 from steadygpt.cli.request import read_request
 from steadygpt.cli.resolve import resolve
-from steadygpt.data.preparing import prepare_corpus
-from steadygpt.data.settings import TextSettings
 from steadygpt.fit import build
 from steadygpt.model.architecture import Architecture
-from steadygpt.runs.checkpoint import read_checkpoint
-from steadygpt.runs.shards import whole
+from steadygpt.runs.folder import RunFolder
 from tests.support import ROOT
+from tests.support.run_state import whole_checkpoint
 
 STORY = ROOT / "configs" / "texts" / "the_ferry.txt"
+PARTS = ("train", "val", "test")
+COMMANDS = (
+    *("fit", "sweep", "validate", "test", "predict", "prepare", "generate", "chat", "evaluate"),
+    *("export", "review", "runs", "report", "compare", "bench", "cost", "cache", "completion"),
+)
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and fork")
 HINDI = "सुबह लड़की नदी किनारे गई और उसने सीढ़ियाँ गिनीं। नाव सूखी थी और रस्सी ठीक थी।\n"
 
@@ -79,8 +82,20 @@ def built(command, *arguments):
     return build(resolve(read_request(command, [*map(str, arguments)])))
 
 
-def corpus_of(*paths, tokenizer="bytes", **settings):
-    return prepare_corpus(TextSettings(tuple(map(str, paths)), **settings), tokenizer, 300)
+def corpus_of(*paths, tokenizer="bytes", bpe_vocab_size=300, **settings):
+    """The tokenizer, the data card and the tokens of a `TextDataModule` with these settings."""
+    paths = [str(path) for path in paths]
+    settings |= {"tokenizer": str(tokenizer), "bpe_vocab_size": bpe_vocab_size}
+    return TextDataModule(paths, **settings).corpus
+
+
+def tokenizer_named(name):
+    """The tokenizer that a run gets from `--data.tokenizer NAME`."""
+    return corpus_of(STORY, tokenizer=name).tokenizer
+
+
+def best_checkpoint(run):
+    return run / json.loads((run / "run.json").read_text())["best_checkpoint"]
 
 
 def text_of(corpus, part):
@@ -155,6 +170,10 @@ class Project:
     def resume(self, *arguments):
         return self.steady("fit", "--ckpt_path", self.last, *arguments)
 
+    def written_by_another(self):
+        """Hold the run's lock, as a process that trains it would."""
+        return RunFolder(self.run()).writing()
+
     def run(self, version=0):
         return self.folder / "lightning_logs" / f"version_{version}"
 
@@ -171,7 +190,7 @@ class Project:
 
     def weights(self, version=0, name="checkpoints/last.ckpt"):
         """With any that are frozen, which the file itself does not hold."""
-        return whole(read_checkpoint(self.run(version) / name).contents["state_dict"])
+        return whole_checkpoint(self.run(version) / name)["state_dict"]
 
     def saved(self, version=0):
         return torch.load(self.run(version) / "checkpoints" / "last.ckpt", weights_only=True)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import steadygpt
 from steadygpt import GPTModule, TextDataModule, UserError
-from steadygpt.cli.commands.fit import fit
+from tests.helpers import during_step
 from tests.support.run_state import differences
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
@@ -107,8 +107,10 @@ def test_after_fit_the_model_holds_the_best_weights_and_last_holds_the_latest(pr
             "--model.peak_lr=1e-9", "--model.min_lr=0", "--trainer.default_root_dir=base"
         ).ok()
         flags += ["--model.init_from=base/lightning_logs/version_0", f"--model.lora_rank={rank}"]
-    run = fit(["--config", str(project.config), *flags])
+    modules = []
+    with during_step(1, modules.append):
+        project.fit(*flags).ok()
     best = torch.load(project.run() / project.record()["best_checkpoint"])
     assert best["global_step"] < project.saved()["global_step"] == 24
     weights = project.weights(name=project.record()["best_checkpoint"])
-    assert_close(run.module.state_dict(), weights, atol=0, rtol=0)
+    assert_close(modules[0].state_dict(), weights, atol=0, rtol=0)

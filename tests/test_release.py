@@ -11,9 +11,8 @@ import yaml
 
 import steadygpt
 from steadygpt.analysis import device_bench
-from steadygpt.cli import COMMANDS
 from steadygpt.settings import GROUPS
-from tests.helpers import ROOT, during_step
+from tests.helpers import COMMANDS, ROOT, during_step
 from tests.support.run_state import curves
 
 METHODS = (

@@ -10,9 +10,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 import steadygpt
 from steadygpt.analysis import device_bench
-from steadygpt.cli.dispatch import COMMANDS
 from steadygpt.support.places import Place, redacted, scrubbed
-from tests.helpers import without_plots
+from tests.helpers import COMMANDS, without_plots
 
 MARK = "hunter2"
 SHORT = ("--trainer.max_steps=4", "--sample.max_new_tokens=0")

@@ -1,12 +1,13 @@
 """The worked cases: 16 cores at 3 GHz, 10,000 GPU cores at 1.5 GHz, a link of 16 GB/s, fp32."""
 
 import json
+from pathlib import Path
 
 import pytest
+import yaml
 from pytest import approx
 
 from steadygpt.support import gpus
-from steadygpt.support.display import amount
 from tests.commands.test_launching import python
 
 MACHINE = "--cpu_flops 4.8e10 --gpu_flops 1.5e13 --link_bytes_per_s 1.6e10"
@@ -101,15 +102,19 @@ def test_it_imports_no_torch():
     assert done.returncode == 0 and "Break-even" in done.stdout and "torch" not in done.stderr
 
 
+def review_of_tokens(steady, tokens):
+    Path("plan.yaml").write_text(yaml.safe_dump({"parameters": "1B", "tokens": tokens}))
+    return steady("review", "--plan=plan.yaml", "--json")
+
+
 @pytest.mark.parametrize("typed", ["50B", "5e10", "5E+10", "50,000,000,000", "50 billion", 5e10])
-def test_amounts_as_people_type_them(typed):
-    assert amount(typed) == 5e10
+def test_amounts_as_people_type_them(steady, typed):
+    assert review_of_tokens(steady, typed).json()["budget"]["flops"] == 6 * 1e9 * 5e10
 
 
 @pytest.mark.parametrize("typed", ["1,5B", "-3", "nan", "1e999", "", "B", True])
-def test_an_unclear_amount_is_refused(typed):
-    with pytest.raises(ValueError):
-        amount(typed)
+def test_an_unclear_amount_is_refused(steady, typed):
+    review_of_tokens(steady, typed).refused("tokens")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 
-from steadygpt.engine import verdict as judging
 from tests.extending.test_research import mine  # noqa: F401
 from tests.helpers import peer, unavailable, without_plots
 
@@ -35,9 +34,9 @@ def write_runs(project, count):
         (project.run(number) / "run.json").write_text(json.dumps(record))
 
 
+@pytest.mark.usefixtures("time_for_the_verdict")
 @pytest.mark.parametrize("count", [1, 15, 50])
-def test_it_is_readable_and_answers_the_mouse(project, mine, browser, monkeypatch, count):  # noqa: F811
-    monkeypatch.setattr(judging, "SHORTEST_RUN", 1e4)
+def test_it_is_readable_and_answers_the_mouse(project, mine, browser, count):  # noqa: F811
     write_runs(project, count)
     with without_plots():
         project.steady("report", ".", "--output=out").ok()

@@ -21,12 +21,10 @@ from steadygpt.inference.recitation import Recitation
 from steadygpt.runs.history import read_history
 from tests.helpers import HINDI, ROOT, STORY, corpus_of, text_of, without_plots
 from tests.machines.simulated import SimulatedDevice
+from tests.support.run_state import curves
 from tests.tuning.conftest import write_rows
 
-
-@pytest.fixture(autouse=True)
-def with_time(monkeypatch):
-    monkeypatch.setattr(judging, "SHORTEST_RUN", 1e4)
+pytestmark = pytest.mark.usefixtures("time_for_the_verdict")
 
 
 def plain_kneser_ney(training, held_out):
@@ -376,7 +374,7 @@ def test_training_on_is_not_advised_where_the_validation_loss_rose(project):
 
 
 def read_validation_losses(project):
-    return read_history(str(project.run())).logged.curves["val_loss"]
+    return dict(curves(project.run())["val_loss"])
 
 
 # Where and when it is measured

@@ -1,6 +1,7 @@
 """The real entry points, each in a fresh interpreter."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from steadygpt.cli import COMMANDS
-from tests.helpers import ROOT, STORY
+from tests.helpers import COMMANDS, ROOT, STORY
 
 
 def python(*arguments, cwd=ROOT, **environment):
@@ -29,6 +29,10 @@ def test_help_imports_no_torch():
     done = python("-X", "importtime", "-m", "src.cli", "--help")
     assert done.returncode == 0 and "generate" in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_the_help_lists_the_commands_that_the_tests_know(steady):
+    assert tuple(re.findall(r"^  (\w+) ", steady("--help").ok().out, re.M)) == COMMANDS
 
 
 @pytest.mark.parametrize("command", COMMANDS)

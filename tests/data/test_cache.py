@@ -9,7 +9,6 @@ import pytest
 
 from steadygpt import UserError
 from steadygpt.data import cache, corpus, preparing, sources
-from steadygpt.errors import RunError
 from tests.helpers import corpus_of
 
 
@@ -28,7 +27,9 @@ def test_an_entry_is_keyed_by_content_tokenizer_and_settings():
 
 
 def test_a_learned_tokenizer_given_outright_finds_the_same_entry():
-    assert corpus_of("a.txt", tokenizer=corpus_of("a.txt", tokenizer="bpe").tokenizer).from_cache
+    learned = corpus_of("a.txt", tokenizer="bpe").tokenizer
+    Path("tokenizer.json").write_text(learned.definition, "utf-8")
+    assert corpus_of("a.txt", tokenizer="tokenizer.json").from_cache
 
 
 @pytest.mark.parametrize("settled_ns", [0, sources.SETTLED_NS])
@@ -62,12 +63,9 @@ def test_a_damaged_entry_is_rebuilt(name, damage):
     assert second.tokens("train").tolist() == tokens
 
 
-def test_a_full_disk_is_named_and_leaves_no_entry(own_cache):
-    with (
-        mock.patch.object(preparing, "overlap", side_effect=OSError(errno.ENOSPC, "full")),
-        pytest.raises(RunError, match="STEADYGPT_CACHE"),
-    ):
-        corpus_of("a.txt")
+def test_a_full_disk_is_named_and_leaves_no_entry(steady, own_cache):
+    with mock.patch.object(preparing, "overlap", side_effect=OSError(errno.ENOSPC, "full")):
+        steady("prepare", "--data.path=a.txt").refused("STEADYGPT_CACHE", status=1)
     assert not list(own_cache.rglob("*.bin"))
 
 

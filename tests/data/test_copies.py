@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from steadygpt import TextDataModule, UserError
 from steadygpt.data import copies
-from steadygpt.data.settings import PARTS
-from tests.helpers import corpus_of, text_of, write_jsonl
+from tests.helpers import PARTS, corpus_of, text_of, write_jsonl
 
 
 def prose(seed, words=60):
@@ -59,7 +58,7 @@ def test_nothing_is_on_two_sides_and_no_test_file_is_trained_on(tmp_path_factory
     corpus = corpus_of(
         folder / "a",
         folder / "b",
-        val_paths=(str(folder / "other.jsonl"),) if "other" in numbers else (),
+        val_path=str(folder / "other.jsonl") if "other" in numbers else None,
         split=chance.choice(["auto", "cut", "documents", "interleaved"]),
         test_fraction=chance.choice([0, 0.1]),
     )
@@ -73,9 +72,9 @@ def test_nothing_is_on_two_sides_and_no_test_file_is_trained_on(tmp_path_factory
 def test_copies_of_validation_documents_go_and_other_duplicates_stay(spaced):
     write_jsonl("a.jsonl", ["It is short.", prose(0), prose(1), prose(0), prose(1)])
     write_jsonl("b.jsonl", map(spaced, [prose(1), "It is short."]))
-    corpus = corpus_of("a.jsonl", val_paths=("b.jsonl",))
+    corpus = corpus_of("a.jsonl", val_path="b.jsonl")
     assert documents(corpus, "train") == [prose(0)] * 2
-    assert corpus.card.sources[0].dropped_documents == {copies.COPY: 3}
+    assert corpus.card.sources[0].dropped_documents == {"a copy of held-out text": 3}
     assert corpus.card.val_overlap == 0
 
 
@@ -84,10 +83,10 @@ def test_copies_of_named_chats_go_and_distinct_chats_stay():
     held = [["Which family is dill in?", "A herb."], ["Tell me more.", prose(0)]]
     others = [[*held[0], "And sage?", "The same."], ["Go on.", f"Well, {prose(0)}"]]
     write_chats("all.jsonl", [kept[0], *held, *others, kept[1]])
-    corpus = corpus_of("all.jsonl", val_paths=(write_chats("held.jsonl", held),))
+    corpus = corpus_of("all.jsonl", val_path=write_chats("held.jsonl", held))
     asked = re.findall("(?:is|And|Go|Tell) (\\w+)", text_of(corpus, "train"))
     assert asked == ["mint", "dill", "sage", "on", "leek"]
-    assert corpus.card.sources[0].dropped_documents == {copies.COPY: 2}
+    assert corpus.card.sources[0].dropped_documents == {"a copy of held-out text": 2}
     assert corpus.card.val_answer_overlap == 0.5
 
 
@@ -96,7 +95,8 @@ def test_a_validation_file_among_the_training_files_is_not_trained_on(paths):
     Path("in").mkdir()
     Path("in/a.txt").write_text(prose(0), "utf-8"), Path("in/b.txt").write_text(prose(1), "utf-8")
     data = TextDataModule(paths, val_path="in/b.txt", tokenizer="bytes")
-    assert documents(data.corpus, "train") == [prose(0)] and data.window_order().windows
+    assert documents(data.corpus, "train") == [prose(0)]
+    assert next(iter(data.train_dataloader()))[0].numel()
 
 
 @pytest.mark.parametrize("anchors", [copies.ANCHORS, 5000])
@@ -105,7 +105,7 @@ def test_a_slice_of_the_text_is_cut_out_of_it_however_it_is_wrapped(monkeypatch,
     before, held, after = (prose(anchors + n, 25_000) for n in range(3))  # each over a block
     Path("a.txt").write_text(f"{before} <{held}> {after}", "utf-8")
     Path("b.txt").write_text(textwrap.fill(held), "utf-8")
-    corpus = corpus_of("a.txt", val_paths=("b.txt",))
+    corpus = corpus_of("a.txt", val_path="b.txt")
     left = text_of(corpus, "train").removeprefix(f"{before} <").removesuffix(f"> {after}")
     assert len(left) <= (0 if anchors > len(held) * 2 else 80)
     assert "not trained on" in corpus.card.warnings()[0]
@@ -127,7 +127,7 @@ def test_a_text_of_nothing_but_repeats_is_refused_with_a_way_out(story, times):
     with pytest.raises(UserError, match=r"data\.val_path"):
         corpus_of("a.txt")
     Path("b.txt").write_text(story[:999])
-    assert corpus_of("a.txt", val_paths=("b.txt",)).card.parts["train"].bytes == 30 * times
+    assert corpus_of("a.txt", val_path="b.txt").card.parts["train"].bytes == 30 * times
 
 
 @pytest.mark.parametrize("form", ["documents", "one text", "chats"])
@@ -149,7 +149,7 @@ def test_lines_that_were_drawn_from_the_training_text_leave_it(as_records):
     Path("all.txt").write_text("\n".join(lines))
     Path("held.txt").write_text("\r\n".join(lines[3::7]))
     held = write_jsonl("held.jsonl", lines[3::7]) if as_records else "held.txt"
-    corpus = corpus_of("all.txt", val_paths=(held,))
+    corpus = corpus_of("all.txt", val_path=held)
     assert text_of(corpus, "train").splitlines() == [e for e in lines if e not in lines[3::7]]
 
 
@@ -158,4 +158,4 @@ def test_another_edition_of_the_validation_text_is_a_copy():
     edition = held.replace("'", "\u2019").replace('"', "\u201d").replace("--", "\u2014").lower()
     Path("a.txt").write_text(f"{prose(0)} <{edition}> {prose(1)}", "utf-8")
     Path("b.txt").write_text(held)
-    assert text_of(corpus_of("a.txt", val_paths=("b.txt",)), "train") == f"{prose(0)} <> {prose(1)}"
+    assert text_of(corpus_of("a.txt", val_path="b.txt"), "train") == f"{prose(0)} <> {prose(1)}"

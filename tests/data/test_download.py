@@ -10,7 +10,6 @@ import pytest
 
 from steadygpt import UserError
 from steadygpt.data import download
-from steadygpt.support.places import Place
 from tests.helpers import corpus_of, text_of
 
 BODY = b"The rope was good and the boat was dry.\n" * 20
@@ -18,7 +17,9 @@ PIN = "#sha256=" + hashlib.sha256(BODY).hexdigest()
 
 
 def fetch(url):
-    return download.download(Place(url))
+    """The bytes that a run on this URL reads."""
+    corpus = corpus_of(url)
+    return (text_of(corpus, "train") + text_of(corpus, "val")).encode()
 
 
 @pytest.fixture(autouse=True)
@@ -26,13 +27,14 @@ def quick(own_cache, monkeypatch):
     monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
 
 
-def test_a_pinned_url_is_fetched_once_and_again_only_if_damaged(serve):
+def test_a_pinned_url_is_fetched_once_and_again_only_if_damaged(serve, own_cache):
     url, requests = serve(lambda handler: handler.reply(BODY))
     for _ in range(2):
         assert BODY.decode().startswith(text_of(corpus_of(f"{url}/a.txt{PIN}"), "train"))
     assert len(requests) == 1
-    fetch(f"{url}/a.txt{PIN}").write_bytes(b"cut")
-    assert fetch(f"{url}/a.txt{PIN}").read_bytes() == BODY
+    (file,) = own_cache.glob("v1/downloads/*.txt")
+    file.write_bytes(b"cut")
+    assert fetch(f"{url}/a.txt{PIN}") == file.read_bytes() == BODY
 
 
 def test_the_format_comes_from_the_url_and_its_secrets_stay_out_of_the_card(serve):
@@ -46,7 +48,7 @@ def test_the_format_comes_from_the_url_and_its_secrets_stay_out_of_the_card(serv
 
 def test_a_passing_failure_is_tried_again(serve):
     url, requests = serve(lambda handler: handler.reply(BODY, 503 if len(requests) < 3 else 200))
-    assert fetch(f"{url}/a.txt").read_bytes() == BODY
+    assert fetch(f"{url}/a.txt") == BODY
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_an_answer_that_is_not_the_file_is_refused_and_not_kept(serve, answer, n
     with pytest.raises(UserError, match=named):
         fetch(f"{url}/a.txt")
     is_mended.append(True)
-    assert fetch(f"{url}/a.txt").read_bytes() == BODY
+    assert fetch(f"{url}/a.txt") == BODY
 
 
 def test_it_waits_as_long_as_the_server_asks(serve, monkeypatch):
@@ -103,7 +105,7 @@ def test_a_tls_error_in_the_body_is_tried_again(serve):
     url, _ = serve(lambda handler: handler.reply(BODY))
     bodies = [ssl.SSLError("bad record"), iter([BODY])]
     with mock.patch("httpx.Response.iter_raw", side_effect=bodies):
-        assert fetch(f"{url}/a.txt").read_bytes() == BODY
+        assert fetch(f"{url}/a.txt") == BODY
 
 
 def test_odd_urls_and_a_login_across_a_redirect(serve):
@@ -115,7 +117,7 @@ def test_odd_urls_and_a_login_across_a_redirect(serve):
 
     url = serve(answer)[0].replace("//", "//me:secret@")
     for path in ("/moved", "/café.txt", "/a[.txt"):
-        assert fetch(url + path).read_bytes() == BODY
+        assert fetch(url + path) == BODY
     with pytest.raises(UserError, match="not a valid URL"):
         corpus_of("http://[127.0.0.1:1/a.txt")
 

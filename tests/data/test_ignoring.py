@@ -21,7 +21,7 @@ def write(*names):
 
 def read(*paths, **settings):
     Path("../held.txt").write_text("Something else.")
-    corpus = corpus_of(*paths, val_paths=("../held.txt",), **settings)
+    corpus = corpus_of(*paths, val_path="../held.txt", **settings)
     return sorted(re.findall("<([^|>]+)>", text_of(corpus, "train")))
 
 

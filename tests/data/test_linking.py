@@ -11,9 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadygpt import UserError
-from steadygpt.data.settings import PARTS
 from tests.data.test_copies import documents, prose
-from tests.helpers import corpus_of, text_of, write_jsonl
+from tests.helpers import PARTS, corpus_of, text_of, write_jsonl
 
 
 def write_chats(path, chats):
@@ -58,7 +57,7 @@ def test_a_greeting_that_is_named_as_held_out_takes_no_other_chat_with_it():
     greeting = [None, "Hello!", "Good day. What can I do?"]
     chats = [greeting] + [[*greeting, f"Question {n}?", f"Answer {n}."] for n in range(150)]
     held = write_chats("held.jsonl", [greeting])
-    assert chats_in(corpus_of(write_chats("a.jsonl", chats), val_paths=(held,))) == [150, 1, 0]
+    assert chats_in(corpus_of(write_chats("a.jsonl", chats), val_path=held)) == [150, 1, 0]
 
 
 @pytest.mark.parametrize("sources", [1, 3])
@@ -92,7 +91,7 @@ def test_signs_count(form):
         return name
 
     formats = ("lines" if form == "lines" else "auto",)
-    corpus = corpus_of(write("a", "-"), val_paths=(write("b", ""),), formats=formats)
+    corpus = corpus_of(write("a", "-"), val_path=write("b", ""), format=formats)
     assert text_of(corpus, "train").count("-") == 2 * 144
 
 

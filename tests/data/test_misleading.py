@@ -9,7 +9,6 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from steadygpt.data import vocabularies
 from tests.helpers import HINDI, corpus_of, text_of
 
 TERMS = "".join(
@@ -55,7 +54,9 @@ def test_interleaving_holds_out_its_share_from_all_through_the_text(separator):
 
 def test_learned_bpe_keeps_combining_marks_inside_words():
     words = random.Random(0).choices(HINDI.replace("।", "").split(), k=3000)
-    tokenizer = vocabularies.learn_bpe([text := " ".join(words)], len(text), 4096, seed=0)
+    text = " ".join(words)
+    Path("a.txt").write_text(text, "utf-8")
+    tokenizer = corpus_of("a.txt", tokenizer="bpe", bpe_vocab_size=4096).tokenizer
     assert len(tokenizer.encode(text)) < 1.01 * len(words)
     assert tokenizer.decode(tokenizer.encode(text)) == text
 

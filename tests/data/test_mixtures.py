@@ -67,7 +67,7 @@ def test_the_weights_change_at_their_step_and_each_source_goes_on_where_it_was()
     sampler = data.train_dataloader().sampler
     sampler.plan(lambda step: 4 * step)
     starts = np.array([window.start for window in sampler.at(0, 60)])
-    from_second = starts >= data.card.sources[0].parts["train"].tokens
+    from_second = starts >= data.corpus.card.sources[0].parts["train"].tokens
     assert from_second[:20].sum() == 10 and from_second[20:28].all() and not from_second[28:].any()
     assert len(set(starts)) == 60
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from steadygpt.data.settings import PARTS
-from tests.helpers import corpus_of, text_of, write_jsonl
+from tests.helpers import PARTS, corpus_of, text_of, write_jsonl
 
 
 def write(names):
@@ -94,9 +93,9 @@ def test_a_name_with_two_readings_stops_and_each_way_out_works(steady, names):
     ways_out = "--data.val_path", "--data.test_path", "--data.split"
     steady("prepare", "--data.path=in").refused(names[0], "held-out", "train on", *ways_out)
 
-    trained, val, _ = files_in(corpus_of("in", val_paths=(doubtful,)))
+    trained, val, _ = files_in(corpus_of("in", val_path=doubtful))
     assert 0 not in trained and val == [0]
-    trained, val, test = files_in(corpus_of("in", test_paths=(doubtful,)))
+    trained, val, test = files_in(corpus_of("in", test_path=doubtful))
     assert 0 not in trained + val and val and test == [0]
     corpus = corpus_of("in", split="interleaved")
     assert files_in(corpus)[0] == list(range(len(names))) and not files_in(corpus)[2]
@@ -125,7 +124,7 @@ def test_a_picture_asks_nothing():
 @pytest.mark.parametrize("suffix", ["txt", "bin"])
 def test_a_stated_test_set_leaves_the_named_one_out(suffix):
     write([f"{name}.{suffix}" for name in ("train", "val", "test", "../other")])
-    corpus = corpus_of("in", test_paths=(f"other.{suffix}",))
+    corpus = corpus_of("in", test_path=f"other.{suffix}")
     assert files_in(corpus) == [[0], [1], [3]] and "left out" in corpus.card.warnings()[0]
     assert "test only" in corpus.card.describe()
 
@@ -163,7 +162,7 @@ def test_a_part_without_files_is_split_off_the_training_files():
 @pytest.mark.parametrize("suffix", ["txt", "bin"])
 def test_a_stated_validation_set_leaves_the_named_one_out(suffix):
     write([f"{name}.{suffix}" for name in ("train", "val", "test", "../other")])
-    corpus = corpus_of("in", val_paths=(f"other.{suffix}",))
+    corpus = corpus_of("in", val_path=f"other.{suffix}")
     assert files_in(corpus) == [[0], [3], [2]] and "left out" in corpus.card.warnings()[0]
 
 

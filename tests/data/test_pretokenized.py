@@ -44,7 +44,7 @@ def test_shards_are_read_in_place_and_end_to_end(own_cache, ids, kind):
 def test_nanogpts_folder_validates_on_its_val_file(ids):
     write("in/train.bin", ids[:1500], "bare"), write("in/val.bin", ids[1500:], "bare")
     Path("in/meta.pkl").write_bytes(b"never opened")
-    for corpus in (corpus_of("in"), corpus_of("in/train.bin", val_paths=("in/val.bin",))):
+    for corpus in (corpus_of("in"), corpus_of("in/train.bin", val_path="in/val.bin")):
         assert corpus.tokens("train").tolist() == ids[:1500]
         assert corpus.tokens("val").tolist() == ids[1500:]
 

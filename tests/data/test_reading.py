@@ -188,7 +188,7 @@ def test_a_literal_end_of_text_separates_documents(monkeypatch):
     assert text_of(corpus, "train").startswith("one one<|endoftext|>two two<|endoftext|>three")
 
 
-def test_json_lines_and_parquet_give_the_same_tokens():
+def test_json_lines_and_parquet_give_the_same_tokens(steady):
     pyarrow, parquet = peer("pyarrow"), peer("pyarrow.parquet")
     texts = [f"Document {i}.\r\nCafe\u0301." for i in range(30)] + [None]
     parquet.write_table(pyarrow.table({"body": texts}), "a.parquet")
@@ -200,8 +200,8 @@ def test_json_lines_and_parquet_give_the_same_tokens():
     assert corpus_of("a.json", text_field="body").card.tokens_sha256 == a.card.tokens_sha256
     assert text_of(a, "val").endswith(".\nCafé.")
     assert a.card.sources[0].dropped_documents == {"empty": 1}
-    with pytest.raises(UserError, match=r"no field 'text' \(found: 'body'\).*--data.text_field"):
-        corpus_of("a.parquet", is_field_typed=True)
+    typed = steady("prepare", "--data.path=a.parquet", "--data.text_field=text")
+    typed.refused("no field 'text' (found: 'body')", "--data.text_field")
 
 
 @pytest.mark.parametrize(

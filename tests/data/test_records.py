@@ -99,16 +99,16 @@ def test_a_quotation_mark_in_unquoted_tabs_joins_no_rows(last):
 
 def test_a_line_can_be_a_document():
     names = [f"Name {n}" for n in range(40)]
-    found = tokens("a.txt", "\r\n".join(names) + "\r\n\r\n", formats=("lines",))
+    found = tokens("a.txt", "\r\n".join(names) + "\r\n\r\n", format="lines")
     assert found == corpus_of(write_jsonl("a.jsonl", names)).card.tokens_sha256
 
 
 def test_the_format_can_be_stated_for_each_source():
     tokens("a.csv", table())
-    card = corpus_of("a.csv", "a.csv", formats=("text", "csv")).card
+    card = corpus_of("a.csv", "a.csv", format=["text", "csv"]).card
     assert [source.format for source in card.sources] == ["text", "records"]
     with pytest.raises(UserError, match="2 entries, for 1 source"):
-        corpus_of("a.csv", formats=("text", "csv"))
+        corpus_of("a.csv", format=["text", "csv"])
 
 
 def test_prose_that_looks_a_little_like_records_stays_prose():
@@ -163,7 +163,7 @@ def test_a_table_without_one_column_of_text_is_refused_by_its_columns(name, head
     with pytest.raises(UserError, match=r"found: .*data\.format to text") as refusal:
         tokens(name, content)
     assert all(repr(column) in str(refusal.value) for column in re.split("[,\t]", header))
-    assert content.startswith(text_of(corpus_of(name, formats=("text",)), "train"))
+    assert content.startswith(text_of(corpus_of(name, format="text"), "train"))
 
 
 @pytest.mark.parametrize("setting", ["text_field=body", "text_field=text"])

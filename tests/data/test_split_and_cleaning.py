@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadygpt import UserError
-from steadygpt.data.settings import PARTS
-from tests.helpers import corpus_of, text_of, write_jsonl
+from tests.helpers import PARTS, corpus_of, text_of, write_jsonl
 
 
 def prose(seed, words=60):
@@ -66,7 +65,7 @@ def test_one_document_cannot_be_split_by_document():
 def test_a_validation_source_leaves_all_the_text_for_training_but_its_duplicates():
     write_jsonl("a.jsonl", [prose(0), prose(1), prose(2)])
     write_jsonl("b.jsonl", [prose(1), prose(3)])
-    corpus = corpus_of("a.jsonl", val_paths=("b.jsonl",), dedup="exact")
+    corpus = corpus_of("a.jsonl", val_path="b.jsonl", dedup="exact")
     assert documents(corpus, "train") == [prose(0), prose(2)]
     assert documents(corpus, "val") == [prose(1), prose(3)]
 

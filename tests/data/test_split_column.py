@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from steadygpt import UserError
-from steadygpt.data.settings import PARTS
-from tests.helpers import corpus_of, peer, text_of, write_jsonl
+from tests.helpers import PARTS, corpus_of, peer, text_of, write_jsonl
 
 MARKS = ["train"] * 6 + ["validation", "test", "train", "test"]
 BY_PART = [[0, 1, 2, 3, 4, 5, 8], [6], [7, 9]]
@@ -67,7 +66,7 @@ def test_a_test_row_is_not_lost_as_the_duplicate_of_a_training_row():
 
 
 def test_a_stated_set_takes_the_place_of_its_rows():
-    corpus = corpus_of(write("a.csv"), test_paths=(write_jsonl("b.jsonl", ["Row <99>."]),))
+    corpus = corpus_of(write("a.csv"), test_path=write_jsonl("b.jsonl", ["Row <99>."]))
     assert rows_in(corpus) == [*BY_PART[:2], [99]]
     assert list(corpus.card.sources[0].dropped_documents.values()) == [2]
 

@@ -13,7 +13,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from steadygpt import UserError
 from steadygpt.data import hub, streaming, vocabularies
 from steadygpt.data.tokenizer import StreamDecoder, Tokenizer
-from tests.helpers import corpus_of, text_of
+from tests.helpers import corpus_of, text_of, tokenizer_named
 
 WORDS = [
     "the",
@@ -51,7 +51,7 @@ def kinds(story):
     prefixing.decoder = decoders.Metaspace()
     prefixing.train_from_iterator(sample, trainers.BpeTrainer(vocab_size=300, show_progress=False))
     return {
-        "bytes": vocabularies.named_tokenizer("bytes"),
+        "bytes": tokenizer_named("bytes"),
         "char": vocabularies.character_tokenizer(sample),
         "bpe": vocabularies.learn_bpe(sample, 9000, 500, seed=0),
         "prefixing": Tokenizer(prefixing.to_str()),
@@ -154,7 +154,7 @@ def test_offline_the_offline_choices_are_named():
         mock.patch("huggingface_hub.hf_hub_download", side_effect=ConnectionError),
         pytest.raises(UserError, match=r"offline.*bytes, char, bpe"),
     ):
-        vocabularies.named_tokenizer("someone/some-model")
+        tokenizer_named("someone/some-model")
     with pytest.raises(UserError, match="neither a path here nor a hub name"):
         hub.fetch("not a/valid/name", "tokenizer.json", "")
 
@@ -162,4 +162,4 @@ def test_offline_the_offline_choices_are_named():
 def test_a_file_that_is_no_tokenizer_is_refused():
     Path("a.json").write_text(json.dumps({"a": 1}))
     with pytest.raises(UserError, match=r"is not a tokenizer\.json"):
-        vocabularies.named_tokenizer("a.json")
+        tokenizer_named("a.json")

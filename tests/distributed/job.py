@@ -2,9 +2,9 @@
 
 import tempfile
 
-from steadygpt.engine.distributed.launching import MEETING_FILE
 from tests.support.run_state import curves
 
+MEETING_FILE = "STEADYGPT_MEETING_FILE"  # by which the processes of one machine find each other
 OVERLAYS = {name: ["--config", f"configs/{name}.yaml"] for name in ("ddp", "zero", "fsdp")}
 # Twelve windows in a step, on any number of processes.
 ANY_WIDTH = [

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from steadygpt.engine.distributed import launching
-from steadygpt.engine.distributed.launching import MEETING_FILE
-from tests.distributed.job import OVERLAYS, Job
+from tests.distributed.job import MEETING_FILE, OVERLAYS, Job
 from tests.helpers import ROOT, posix_only
 from tests.support.run_state import differences
 

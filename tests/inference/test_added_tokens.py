@@ -10,8 +10,7 @@ from tokenizers import AddedToken
 
 from steadygpt import load
 from steadygpt.data.tokenizer import StreamDecoder, Tokenizer
-from steadygpt.data.vocabularies import named_tokenizer
-from tests.helpers import peer
+from tests.helpers import peer, tokenizer_named
 from tests.inference.test_llama_cpp import llama
 
 WORDS = ["Brötchen", "crème fraîche", "Łódź", "½(x)", "川é", "[OVEN]", "rye"]
@@ -19,7 +18,7 @@ TEXT = "The dryer held one Brötchen, crème fraîche from Łódź, ½(x) of 川
 
 
 def definition_with(tokens):
-    library = tokenizers.Tokenizer.from_str(named_tokenizer("bytes").definition)
+    library = tokenizers.Tokenizer.from_str(tokenizer_named("bytes").definition)
     library.add_tokens(tokens)
     return library.to_str()
 

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from steadygpt import LanguageModel, load
-from steadygpt.data.vocabularies import named_tokenizer
 from steadygpt.inference.generation import Sampling, StopStrings, continue_tokens
 from steadygpt.inference.prompts import encode_prompt
 from steadygpt.support.display import printable
-from tests.helpers import SHAPES, random_network
+from tests.helpers import SHAPES, random_network, tokenizer_named
 
 
 class Recites(nn.Module):
@@ -29,7 +28,7 @@ class Recites(nn.Module):
 
 
 def reciting(ids):
-    return LanguageModel(Recites(ids), named_tokenizer("bytes"), 8, start_token=10)
+    return LanguageModel(Recites(ids), tokenizer_named("bytes"), 8, start_token=10)
 
 
 def tokens(network, vocab_size=50, **options):

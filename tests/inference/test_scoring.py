@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from steadygpt import LanguageModel, load
 from steadygpt.data import streaming
-from steadygpt.data.vocabularies import named_tokenizer
-from tests.helpers import corpus_of, random_network, text_of
+from tests.helpers import corpus_of, random_network, text_of, tokenizer_named
 
 
 @given(length=st.integers(2, 150), stride=st.integers(1, 12))
@@ -20,7 +19,7 @@ def test_each_token_is_scored_once_behind_the_most_context_that_the_stride_allow
 ):
     network, text = random_network(vocab_size=257, n_layers=1), story[:length]
     with mock.patch.multiple(streaming, CHUNK_CHARS=8, BATCH_CHARS=20, MARGIN=4):
-        score = LanguageModel(network, named_tokenizer("bytes"), 12, 10).score(text, stride=stride)
+        score = LanguageModel(network, tokenizer_named("bytes"), 12, 10).score(text, stride=stride)
     ids, losses = torch.tensor(list(text.encode())), []
     for target in range(1, length):
         start = max(0, math.ceil((target - 12) / stride) * stride)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from steadygpt import GPT, GPTModule
-from steadygpt.model.architecture import Architecture
+from steadygpt.engine.network import deferring_weights
 from steadygpt.model.gpt import KVCache
 from tests.helpers import SHAPES, random_network
 
@@ -90,7 +90,7 @@ def test_it_trains_under_bf16_autocast(shape):
 
 
 def test_zero_outputs_make_each_block_the_identity():
-    network = GPT(Architecture(50, 12, architecture="modern", zero_init_outputs=True))
+    network = GPTModule(50, 12, architecture="modern", zero_init_outputs=True).network
     embedded = network.final_norm(network.token_embedding(tokens()))
     assert torch.equal(network.features(tokens()), embedded)
 
@@ -107,7 +107,7 @@ def test_it_gets_the_same_first_weights_if_it_is_built_as_shapes_alone(shape, se
         torch.manual_seed(0)
         return GPTModule(50, 12, n_layers=2, emb_dim=32, **SHAPES[shape], **settings)
 
-    with torch.device("meta"):
+    with deferring_weights(fewest_parameters=0):
         deferred = build()
     assert all(weight.is_meta for weight in deferred.parameters())
     deferred.configure_model()

@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch.plugins import Precision
 
 from steadygpt import AtomicCheckpointIO, UserError
-from steadygpt.runs.folder import RunFolder
 from tests.helpers import during_step
 from tests.support.run_state import differences
 
@@ -138,6 +137,6 @@ def test_a_newer_format_is_refused_by_name(project, unbroken):
 @pytest.mark.slow
 def test_two_cannot_write_one_run(project):
     project.interrupt(5)
-    with RunFolder(project.run()).writing():
+    with project.written_by_another():
         project.resume().refused("Another process is writing")
     project.resume().ok()

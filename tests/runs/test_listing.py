@@ -6,9 +6,7 @@ from pathlib import Path
 import pytest
 
 import steadygpt
-from steadygpt.analysis.report import ranking_caveat
-from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.history import read_history
+from tests.helpers import without_plots
 from tests.support.run_state import differences
 
 NAME = "<b>a & b</b>"
@@ -63,7 +61,7 @@ def test_a_killed_run_is_not_listed_as_running(project, steady):
     project.run().joinpath("run.json").write_text(
         json.dumps(project.record() | {"status": "running"})
     )
-    with RunFolder(project.run()).writing():
+    with project.written_by_another():
         assert listed(steady, "lightning_logs")["version_0"]["status"] == "running"
     assert listed(steady, project.run())["version_0"]["status"] == "killed"
     assert "killed" in steady("runs").ok().out
@@ -103,7 +101,9 @@ def test_runs_of_one_name_on_other_texts_are_not_ranked(project, steady, story):
     for root, size in (("a", 3000), ("b", 4000)):
         project.text.write_text(story[:size])
         project.fit("--name=same", f"--trainer.default_root_dir={root}").ok()
-    assert ranking_caveat([read_history(f"{root}/lightning_logs/version_0") for root in "ab"])
+    with without_plots():
+        said = steady("report", *(f"{root}/lightning_logs/version_0" for root in "ab")).ok().out
+    assert "they are not ranked" in " ".join(said.split())
 
 
 @pytest.mark.slow

@@ -15,22 +15,9 @@ TWO = "has 2 meanings"
 
 
 @pytest.fixture
-def asked(serve, monkeypatch):
+def asked(serve_hub):
     """The requests that reach the hub, which here is a server that has nothing."""
-    from http.server import BaseHTTPRequestHandler
-
-    from huggingface_hub import constants
-
-    url, requests = serve(lambda handler: handler.reply(b"", 404))
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-    monkeypatch.setenv("HF_ENDPOINT", url)
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(BaseHTTPRequestHandler, "do_HEAD", lambda h: h.do_GET(), raising=False)
-    return requests
+    return serve_hub(lambda handler: handler.reply(b"", 404))
 
 
 @pytest.fixture

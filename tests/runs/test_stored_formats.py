@@ -2,16 +2,14 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from steadygpt.runs.checkpoint import read_checkpoint
-from steadygpt.runs.shards import whole
 from tests.distributed.job import Job
 from tests.helpers import ROOT, posix_only
+from tests.support.run_state import whole_checkpoint
 
 
 @pytest.fixture
@@ -87,7 +85,8 @@ def test_a_run_resumes_on_the_tokens_that_its_release_read(steady, tmp_path, own
 @pytest.mark.parametrize("name", ["plain", "lora", pytest.param("shards", marks=posix_only)])
 def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_path, name):
     shutil.copytree(ROOT / "tests/fixtures/v2", tmp_path, dirs_exist_ok=True)
-    assert read_checkpoint(tmp_path / name / "checkpoints/last.ckpt").ours["format_version"] == 2
+    last = tmp_path / name / "checkpoints/last.ckpt"
+    assert torch.load(last, weights_only=True)["steadygpt"]["format_version"] == 2
     steady(
         "chat" if name == "lora" else "generate", name, "--prompt=The", "--max_new_tokens=2"
     ).ok()
@@ -95,13 +94,11 @@ def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_p
         Job(tmp_path, "fit", "--ckpt_path", name, "--checkpoint.sharded=false").ok()
     else:
         steady("fit", "--ckpt_path", name).ok()
-    resumed = read_checkpoint(Path(name, "checkpoints/last.ckpt"))
-    weights, stored = (
-        whole(resumed.contents["state_dict"]),
-        load_file(f"{name}_at_step_12.safetensors"),
-    )
+    resumed = whole_checkpoint(last)
+    weights = resumed["state_dict"]
+    stored = load_file(f"{name}_at_step_12.safetensors")
     if name == "lora":  # its chats are no longer packed, so it goes on with other batches
-        assert resumed.step == 12 and weights.keys() == stored.keys()
+        assert resumed["global_step"] == 12 and weights.keys() == stored.keys()
         stored = {key: weights[key] if "lora_" in key else each for key, each in stored.items()}
     torch.testing.assert_close(dict(weights), stored, atol=1e-4, rtol=0)
 
@@ -110,13 +107,15 @@ def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_p
 @pytest.mark.parametrize("name", ["muon", "lora", "dpo", pytest.param("shards", marks=posix_only)])
 def test_a_version_three_run_opens_and_resumes_to_its_stored_weights(steady, tmp_path, name):
     shutil.copytree(ROOT / "tests/fixtures/v3", tmp_path, dirs_exist_ok=True)
-    stored = read_checkpoint(tmp_path / name / "checkpoints/last.ckpt")
-    assert (stored.ours["format_version"], stored.step) == (3, 6) and stored.ours["probe"]
+    last = tmp_path / name / "checkpoints/last.ckpt"
+    stored = torch.load(last, weights_only=True)
+    assert stored["global_step"] == 6
+    assert stored["steadygpt"]["format_version"] == 3 and stored["steadygpt"]["probe"]
     steady("generate", name, "--prompt=The", "--max_new_tokens=2").ok()
     if name == "shards":
         Job(tmp_path, "fit", "--ckpt_path", name, "--checkpoint.sharded=false").ok()
     else:
         steady("fit", "--ckpt_path", name).ok()
-    weights = whole(read_checkpoint(Path(name, "checkpoints/last.ckpt")).contents["state_dict"])
+    weights = whole_checkpoint(last)["state_dict"]
     released = load_file(f"{name}_at_step_12.safetensors")
     torch.testing.assert_close(dict(weights), released, atol=1e-4, rtol=0)

@@ -10,7 +10,6 @@ from lightning.pytorch import Trainer
 from safetensors.torch import load_file
 
 from steadygpt import GPTModule, TextDataModule
-from steadygpt.runs.checkpoint import read_checkpoint
 from tests.helpers import ROOT
 
 
@@ -52,10 +51,11 @@ def test_a_run_of_the_third_release_resumes_on_its_own_tokens(steady, tmp_path, 
     steady("fit", "--ckpt_path", name, "--trainer.max_steps=8").ok()
     steady("cache", "--clear").ok()
     steady("fit", "--ckpt_path", name, "--trainer.max_steps=12").ok()
-    resumed = read_checkpoint(tmp_path / name / "checkpoints/last.ckpt")
-    assert (resumed.ours["format_version"], resumed.ours["data"]["tokens_sha256"]) == (4, stored)
+    resumed = torch.load(tmp_path / name / "checkpoints/last.ckpt", weights_only=True)
+    assert resumed["steadygpt"]["format_version"] == 4
+    assert resumed["steadygpt"]["data"]["tokens_sha256"] == stored
     released = load_file(f"{name}_at_step_12.safetensors")
-    torch.testing.assert_close(dict(resumed.contents["state_dict"]), released, atol=1e-4, rtol=0)
+    torch.testing.assert_close(dict(resumed["state_dict"]), released, atol=1e-4, rtol=0)
 
 
 def test_the_cache_keeps_todays_tokens_and_a_releases_apart(steady, tmp_path, own_cache):

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
 
-from steadygpt.runs.record import EPOCHS_APART
 from tests.helpers import during_step, posix_only
 from tests.support.run_state import differences
 
@@ -87,7 +86,7 @@ def test_the_times_do_not_grow_with_the_epochs(project):
     short = "--trainer.limit_train_batches=2", "--trainer.val_check_interval=100"
     project.fit(*short, "--trainer.max_steps=50").ok()
     (launch,) = json.loads((project.run() / "timing.json").read_text())["launches"]
-    assert [epoch["steps"] for epoch in launch["epochs"]] == [1] * EPOCHS_APART + [20]
+    assert [epoch["steps"] for epoch in launch["epochs"]] == [1] * 30 + [20]
 
 
 def test_tensorboards_python_loader_shows_each_step_once(project):

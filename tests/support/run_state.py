@@ -26,6 +26,11 @@ def curves(run: Path) -> dict[str, list[tuple[int, float]]]:
     }
 
 
+def whole_checkpoint(path: Path) -> dict:
+    """What `torch.load` gives, with the tensors that a sharded or LoRA run stores beside it."""
+    return whole(read_checkpoint(path).contents)
+
+
 def _bits(value):
     if isinstance(value, torch.Tensor):
         return value.numpy().tobytes()
@@ -36,7 +41,7 @@ def _bits(value):
 
 def run_state(run: Path) -> dict:
     files = {
-        path.name: whole(read_checkpoint(path).contents)
+        path.name: whole_checkpoint(path)
         for path in sorted((run / "checkpoints").glob("*.ckpt"))
         if path.name != "good.ckpt"
     }

@@ -9,7 +9,6 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadygpt import UserError
 from steadygpt.engine.callbacks import pace
 from steadygpt.model.architecture import Architecture
 from steadygpt.optim import Schedule, warmup_steps
@@ -47,9 +46,8 @@ def test_a_budget_as_people_type_it(typed, meant):
     "typed",
     ["300", "0s", "5ms", "0.005s", "2hs", "-5m", "5 miles", "1:30", "1,5h", "9999d", "1e99"],
 )
-def test_an_unclear_budget_is_refused(typed):
-    with pytest.raises(UserError, match="90s"):
-        Budget.parse(typed)
+def test_an_unclear_budget_is_refused(steady, typed):
+    steady("fit", *TEXT, f"--budget={typed}").refused("90s")
 
 
 @given(flops=st.floats(9, 22), text=st.floats(3, 12), processes=st.sampled_from([1, 3, 8]))

@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from steadygpt import GPTModule, load
-from steadygpt.cli.commands.fit import fit
 from steadygpt.engine.metrics import TextScores
 from steadygpt.optim import Schedule
-from tests.helpers import corpus_of
+from tests.helpers import corpus_of, during_step
 from tests.support.run_state import curves, differences
 
 
@@ -114,10 +113,10 @@ def test_clipping_by_value(project):
 
 @pytest.mark.parametrize("decay_all", [False, True])
 def test_adamw_is_fused_and_spares_norms_and_biases_by_default(project, decay_all):
-    cli = fit(
-        ["--config", str(project.config), f"--model.decay_all={decay_all}", "--trainer.max_steps=4"]
-    )
-    (optimizer,) = cli.trainer.optimizers
+    optimizers = []
+    with during_step(1, lambda module: optimizers.extend(module.trainer.optimizers)):
+        project.fit(f"--model.decay_all={decay_all}", "--trainer.max_steps=4").ok()
+    (optimizer,) = optimizers
     assert type(optimizer) is torch.optim.AdamW
     for group in optimizer.param_groups:
         assert group["fused"]

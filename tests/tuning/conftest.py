@@ -10,12 +10,15 @@ import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from steadygpt.data import chat_template
-from steadygpt.data.tokenizer import QWEN_WORDS
-from steadygpt.inference.gguf_export import LLAMA3_WORDS
-from steadygpt.runs.checkpoint import read_best
-from tests.helpers import ROOT, STORY, Project, peer
+from tests.helpers import ROOT, STORY, Project, best_checkpoint, peer
 from tests.inference.conftest import put_probe
 
+# How the two families split a text into words, as their tokenizer.json files have it.
+QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 CHATS = ROOT / "configs/texts/ferry_chats.jsonl"
 TALK = [
     {"role": "system", "content": "Be brief."},
@@ -125,6 +128,20 @@ def write_rows(name, rows):
     return name
 
 
+@pytest.fixture
+def shown(steady):
+    """The one example that `prepare` shows for a row, with what is scored between ⟦ and ⟧."""
+
+    def show(row):
+        held_out = {"prompt": "Which row is held out?", "completion": "This other one."}
+        flags = ["--data.path", write_rows("row.jsonl", [row]), "--data.tokenizer=bytes"]
+        flags += ["--data.val_path", write_rows("held_out.jsonl", [held_out])]
+        (example,) = steady("prepare", *flags, "--show=9", "--json").json()["examples"]
+        return example
+
+    return show
+
+
 def tuning(base, *more):
     """Flags on top of the tiny config, for eight steps on the bundled chats."""
     flags = f"--model.init_from {base} --data.path {CHATS} --data.context_length 160 "
@@ -143,7 +160,7 @@ def tuned(tmp_path_factory, bases, steady, session_cache):
             made[family].fit(
                 *tuning(bases[family], "--model.lora_rank=4", "--trainer.max_steps=48")
             ).ok()
-            put_probe(read_best(made[family].run()).path)
+            put_probe(best_checkpoint(made[family].run()))
         return made[family].run()
 
     return make

@@ -13,10 +13,8 @@ from steadygpt.data.chat_examples import encode_chats
 from steadygpt.data.chat_rows import read_chat
 from steadygpt.data.chat_template import ready_for_chats
 from steadygpt.data.chats import Chat
-from steadygpt.data.vocabularies import named_tokenizer
-from steadygpt.inference.loading import open_model
 from tests.distributed.job import OVERLAYS, Job, largest_gap
-from tests.helpers import STORY, corpus_of, peer, posix_only
+from tests.helpers import STORY, corpus_of, peer, posix_only, tokenizer_named
 from tests.inference.test_transformers import from_hub
 from tests.support.run_state import curves, differences
 from tests.tuning.conftest import CHATS, TALK, tuning, write_rows
@@ -37,7 +35,7 @@ def scored_text(tokenizer, chat):
 @pytest.mark.parametrize("family", ["llama3", "smol"])
 def test_ids_and_masks_are_those_of_apply_chat_template(bases, transformers, family):
     name = SMOL if family == "smol" else bases[family]
-    ours = (from_hub(name) if family == "smol" else open_model(name)).tokenizer
+    ours = (from_hub(name) if family == "smol" else load(name)).tokenizer
     theirs = transformers.AutoTokenizer.from_pretrained(name)
     chats = [TALK, *(json.loads(line)["messages"] for line in CHATS.read_text().splitlines())]
     encoded = encode_chats(ready_for_chats(ours), [Chat("", each) for each in chats])
@@ -56,12 +54,12 @@ def test_the_plain_template_gives_transformers_own_mask(steady, tuned, transform
     theirs = transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(
         TALK, return_assistant_tokens_mask=True
     )
-    (((ids, mask),),) = encode_chats(open_model(tuned("gpt2")).tokenizer, [Chat("", TALK)])
+    (((ids, mask),),) = encode_chats(load(tuned("gpt2")).tokenizer, [Chat("", TALK)])
     assert (ids.tolist(), mask.astype(int).tolist()) == (theirs.input_ids, theirs.assistant_masks)
 
 
 def test_a_template_that_rewrites_earlier_turns_still_has_each_answer_scored(bases):
-    tokenizer = ready_for_chats(open_model(bases["qwen2"]).tokenizer)
+    tokenizer = ready_for_chats(load(bases["qwen2"]).tokenizer)
     first, last = (TALK[n]["content"] + "<|im_end|>\n" for n in (2, 4))
     assert scored_text(tokenizer, Chat("", TALK)) == f"(hm){first}(hm){last}"
     assert tokenizer.conventions.end_tokens == [2, 0]
@@ -70,7 +68,7 @@ def test_a_template_that_rewrites_earlier_turns_still_has_each_answer_scored(bas
 @pytest.mark.parametrize("family", ["llama3", "gpt2"])
 def test_a_prompts_own_answers_are_not_scored(bases, family):
     chat = read_chat("", {"prompt": TALK[:4], "completion": TALK[4:]})
-    text = scored_text(ready_for_chats(open_model(bases[family]).tokenizer), chat)
+    text = scored_text(ready_for_chats(load(bases[family]).tokenizer), chat)
     assert text.startswith(TALK[4]["content"]) and "steps" not in text
 
 
@@ -282,7 +280,7 @@ def test_a_tenth_of_the_chats_is_held_out_however_long_one_is(steady, seed):
 
 
 def test_a_long_chat_takes_memory_in_proportion_to_its_length():
-    tokenizer = ready_for_chats(named_tokenizer("bytes"))
+    tokenizer = ready_for_chats(tokenizer_named("bytes"))
 
     def peak(exchanges):
         chat = Chat("", as_messages("Is it deep?", "Very.") * exchanges)
@@ -305,19 +303,21 @@ def test_rows_without_an_answer_are_counted_and_loose_messages_refused(steady):
     steady("prepare", "--data.path", loose, "--data.chats=true").refused("one message")
 
 
-def test_a_null_answer_is_an_empty_one():
-    row = {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": None}]}
-    assert read_chat("", row).messages == as_messages("Hi", "")
+def test_a_null_answer_is_an_empty_one(shown):
+    turns = [("human", "Hi"), ("gpt", None), ("human", "Well?"), ("gpt", "Hello.")]
+    row = {"conversations": [{"from": role, "value": text} for role, text in turns]}
+    assert shown(row) == shown({"messages": as_messages("Hi", "") + as_messages("Well?", "Hello.")})
 
 
-def test_a_prompt_that_is_a_transcript_is_read_as_its_turns():
+def test_a_prompt_that_is_a_transcript_is_read_as_its_turns(shown):
     row = {
         "prompt": "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant: I",
         "response": " see.",
     }
-    assert read_chat("", row).messages == as_messages("a", "b") + as_messages("c", "I see.")
+    turns = {"prompt": [*as_messages("a", "b"), {"role": "user", "content": "c"}]}
+    assert shown(row) == shown(turns | {"completion": [{"role": "assistant", "content": "I see."}]})
     plain = {"prompt": "Human: is it a noun?", "response": " Yes."}
-    assert read_chat("", plain).messages == as_messages(*plain.values())
+    assert shown(plain) == shown({"messages": as_messages(*plain.values())})
 
 
 def test_one_message_names_every_unknown_field_and_its_remedy_works(steady):

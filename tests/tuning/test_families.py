@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 from steadygpt import TextDataModule, load
 from steadygpt.inference.generation import continue_tokens
-from steadygpt.inference.loading import open_model
 from tests.helpers import ROOT, STORY, unavailable
 from tests.inference.test_llama_cpp import PROMPT, greedy, llama
 from tests.support.llama_server import answers_of
@@ -71,10 +70,10 @@ def test_tokens_template_and_settings_pass_through_two_tunings(project, bases, t
 
 
 def test_the_opening_token_begins_every_window_and_document(bases):
-    base = open_model(bases["llama3"])
+    base = load(bases["llama3"], "cpu")
     Path("a.txt").write_text(STORY.read_text()[:3000].replace("\n\n", "<|endoftext|>"))
     data = TextDataModule("a.txt", tokenizer=str(bases["llama3"]), context_length=16)
-    data.inherit(base.tokenizer.conventions)
+    data.text.inherit(base.tokenizer.conventions)
     for inputs, targets in (*islice(data.train_dataloader(), 3), *data.val_dataloader()):
         assert (inputs[:, 0] == 0).all()
         assert (targets[(inputs == 1) & (targets >= 0)] == 0).all()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -15,11 +14,10 @@ from torch.testing import assert_close
 
 from steadygpt import UserError, load
 from steadygpt.data.chat_template import render
-from steadygpt.data.vocabularies import named_tokenizer
 from steadygpt.inference.hf_config import from_config
 from steadygpt.inference.loading import open_model
 from steadygpt.model.probe import forward_of
-from tests.helpers import STORY
+from tests.helpers import STORY, tokenizer_named
 from tests.tuning.conftest import FAMILIES, SCALING, TALK
 
 TEXT = "The old<|im_end|> man <tool>went<|im_start|>down  <s>the</s> steps é川"
@@ -39,11 +37,11 @@ def change(file, **keys):
 
 def assert_reads_alike(transformers):
     ours, theirs = (
-        open_model("model").tokenizer,
+        load("model", "cpu").tokenizer,
         transformers.AutoTokenizer.from_pretrained("model"),
     )
     ids = theirs(TEXT, add_special_tokens=False).input_ids
-    assert ours.encode(TEXT) == named_tokenizer("model").encode(TEXT) == ids
+    assert ours.encode(TEXT) == tokenizer_named("model").encode(TEXT) == ids
     assert ours.decode(ids) == theirs.decode(ids)
     assert ours.conventions.end_tokens[0] == theirs.eos_token_id
     if theirs.chat_template:
@@ -149,10 +147,8 @@ def test_an_output_bias_or_a_leftover_adapter_is_refused(steady, bases, transfor
 
 
 @pytest.fixture
-def hub(bases, serve, monkeypatch, own_cache):
+def hub(bases, serve_hub, own_cache):
     """Serves the folder `model` under any name. A file in `away` gets no proper answer."""
-    from huggingface_hub import constants
-
     shutil.copytree(bases["qwen2"], "model")
     away = set()
 
@@ -164,33 +160,25 @@ def hub(bases, serve, monkeypatch, own_cache):
         sent = body if handler.command == "GET" else b""
         handler.reply(sent, status, len(body), **headers if status == 200 else {})
 
-    url, _ = serve(answer)
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-    monkeypatch.setenv("HF_ENDPOINT", url)
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(BaseHTTPRequestHandler, "do_HEAD", lambda h: h.do_GET(), raising=False)
+    serve_hub(answer)
     return away
 
 
 def test_while_the_hub_is_away_a_model_has_its_cached_files_or_is_refused(hub):
-    expected = open_model("model").tokenizer.conventions
+    expected = load("model", "cpu").tokenizer.conventions
     for file in ("chat_template.jinja", "generation_config.json"):
         hub.add(file)
         with pytest.raises(UserError, match=f"{file}.*cannot be reached"):
-            _ = open_model("some/model").tokenizer
+            _ = load("some/model", "cpu").tokenizer
         hub.clear()
-    assert open_model("some/model").tokenizer.conventions == expected
+    assert load("some/model", "cpu").tokenizer.conventions == expected
     hub.update(os.listdir("model"), ["special_tokens_map.json"])
-    assert open_model("some/model").tokenizer.conventions == expected
+    assert load("some/model", "cpu").tokenizer.conventions == expected
 
 
 def test_the_template_file_wins_on_the_hub_too(hub):
     change("tokenizer_config.json", chat_template="the other one")
-    template = open_model("some/model").tokenizer.conventions.chat_template
+    template = load("some/model", "cpu").tokenizer.conventions.chat_template
     assert template == Path("model/chat_template.jinja").read_text()
 
 
@@ -198,7 +186,7 @@ def test_a_404_means_no_such_file_and_is_remembered(hub, steady):
     Path("model/chat_template.jinja").unlink()
     assert not steady("generate", "some/model", "--max_new_tokens=1").ok().err.count("reached")
     hub.add("chat_template.jinja")
-    assert open_model("some/model").tokenizer.conventions.chat_template is None
+    assert load("some/model", "cpu").tokenizer.conventions.chat_template is None
     Path("model/model.safetensors").rename("model/pytorch_model.bin")
     hub.clear()
     steady("generate", "other/model").refused("has no model.safetensors")

@@ -8,28 +8,26 @@ from lightning.pytorch import Trainer
 from torch.testing import assert_close
 
 from steadygpt import GPTModule, TextDataModule, UserError, load
-from steadygpt.inference.loading import open_model
-from steadygpt.model.lora import is_adapter
 from steadygpt.plan.memory import estimate
 from steadygpt.plan.of_run import plan_of
 from steadygpt.runs import shards
-from steadygpt.runs.checkpoint import read_checkpoint
 from steadygpt.runs.frozen import without_frozen
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
-from tests.helpers import built, peer, posix_only
-from tests.support.run_state import differences
+from tests.helpers import best_checkpoint, built, peer, posix_only
+from tests.support.run_state import differences, whole_checkpoint
 from tests.tuning.conftest import CHATS, FAMILIES, tuning
 
 IDS = torch.cat([torch.arange(40), torch.arange(360, 400)])[None]
 
 
 def test_only_the_adapters_move_and_have_optimizer_state(bases, tuned):
-    checkpoint, base = open_model(tuned("llama3")), open_model(bases["llama3"]).weights
-    stored = checkpoint.stored_weights
-    adapters = [weight for name, weight in stored.items() if is_adapter(name)]
+    checkpoint = whole_checkpoint(best_checkpoint(tuned("llama3")))
+    stored = checkpoint["state_dict"]
+    base = load(bases["llama3"], "cpu").network.state_dict(prefix="network.")
+    adapters = [weight for name, weight in stored.items() if "lora_" in name]
     assert_close({name: stored[name] for name in base}, base, atol=0, rtol=0)
     assert len(adapters) == 2 * 5 * 2 and all(weight.any() for weight in adapters)
-    states = checkpoint.contents["optimizer_states"][0]["state"].values()
+    states = checkpoint["optimizer_states"][0]["state"].values()
     assert [state["exp_avg"].shape for state in states] == [each.shape for each in adapters]
 
 
@@ -41,7 +39,7 @@ def test_trained_merged_and_peft_give_the_same_logits(steady, bases, tuned, tran
         run = tuned(family)
     merged = load(run, "cpu").network
     ids = torch.cat([IDS, torch.tensor([[merged.shape.vocab_size - 1]])], 1)
-    trained = GPTModule.load_from_checkpoint(open_model(run).path, map_location="cpu").eval()
+    trained = GPTModule.load_from_checkpoint(best_checkpoint(run), map_location="cpu").eval()
     assert_close(trained(ids), merged(ids), atol=1e-4, rtol=0)
     for format in ("hf", "peft"):
         steady("export", run, "--format", format, "--output", format).ok()
@@ -123,8 +121,8 @@ def test_the_frozen_weights_are_stored_once_and_a_lone_checkpoint_says_so(projec
     base = (bases["llama3"] / "model.safetensors").stat().st_size
     assert frozen.stat().st_size < base and len(project.top_k()) == 2
     assert project.last.stat().st_size < base / 3
-    whole = GPTModule.load_from_checkpoint(project.last).network.state_dict()
-    assert_close(whole, read_checkpoint(project.last).stored_weights, atol=0, rtol=0)
+    whole = GPTModule.load_from_checkpoint(project.last).state_dict()
+    assert_close(whole, project.weights(), atol=0, rtol=0)
     shutil.copy(project.last, "alone.ckpt")
     steady("chat", "alone.ckpt", "--prompt=a").refused("lacks the frozen weights", "shards")
     shutil.copytree(frozen.parent.parent, "shards")

@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steadygpt import PreferenceModule, TextDataModule
+from steadygpt import PreferenceModule, TextDataModule, load
 from steadygpt.inference.hf_format import to_transformers
-from steadygpt.inference.loading import open_model
 from steadygpt.model.lora import Lora, merged
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import ROOT, corpus_of, peer, posix_only
@@ -76,7 +75,7 @@ def test_the_pairs_for_one_prompt_lie_on_one_side():
 def test_a_named_set_takes_only_its_own_pairs_out_of_training():
     rows = [row | {"rejected": f"No {n}."} for row in ROWS[:20] for n in range(4)]
     held = write_rows("held.jsonl", [rows[0], ROWS[-1]])
-    card = corpus_of(write_rows("a.jsonl", rows), val_paths=(held,)).card
+    card = corpus_of(write_rows("a.jsonl", rows), val_path=held).card
     assert card.parts["train"].pairs == 79
     assert card.val_question_overlap == 0.5
     assert "50.0% of the validation chats ask what a training chat asks." in card.warnings()
@@ -86,7 +85,7 @@ def test_a_named_set_takes_only_its_own_pairs_out_of_training():
 def test_the_loss_and_its_gradients_are_trls(bases, transformers, rank, record_property):
     trl, base, rows = peer("trl"), str(bases["llama3"]), ROWS[:6]
     data = TextDataModule(str(PAIRS), val_path=write_rows("six.jsonl", rows), tokenizer=base)
-    data.inherit(open_model(base).tokenizer.conventions)
+    data.text.inherit(load(base, "cpu").tokenizer.conventions)
     batch = next(iter(data.val_dataloader()))
     torch.manual_seed(0)
     ours = PreferenceModule(
