@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning_utilities import apply_to_collection
 
 from steadygpt.engine.network import deferring_weights
 from steadygpt.engine.overrides import has_hook, is_gpt_module, overrides
@@ -92,16 +91,22 @@ def _built_if_sound(kind: type, arguments: dict[str, Any]) -> LightningModule | 
 
 def _copies_weights(module: LightningModule) -> bool:
     """Tell whether anything beside a deferred network is on the meta device, as a copy would be."""
-    found: list[torch.Tensor] = []
-
-    def collect(holder: Any) -> None:
-        if isinstance(holder, torch.Tensor):
-            found.append(holder)
-        elif holder is not module.network:
-            apply_to_collection(vars(holder), (torch.Tensor, torch.nn.Module), collect)
-
-    collect(module)
-    return any(tensor.is_meta for tensor in found)
+    seen = {id(module.network)}
+    unseen: list[Any] = [module]
+    while unseen:
+        value = unseen.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            return True
+        if isinstance(value, torch.nn.Module):
+            unseen += vars(value).values()
+        elif isinstance(value, dict):
+            unseen += value.values()
+        elif isinstance(value, list | tuple | set):
+            unseen += value
+    return False
 
 
 def _sizes_taken_by(kind: type) -> list[str]:
