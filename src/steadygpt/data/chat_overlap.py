@@ -7,33 +7,46 @@ from typing import NamedTuple
 from steadygpt.data.chat_windows import documents_in
 from steadygpt.data.chats import Chat
 from steadygpt.data.equality import key_of
-from steadygpt.data.questions import key_of_questions
+from steadygpt.data.questions import is_stock_phrase, key_of_questions
 from steadygpt.data.settings import Part
 from steadygpt.data.split_source import SplitSource
 
 
 class ChatOverlap(NamedTuple):
-    questions: float  # the share of the chats that ask what a training chat asks
+    questions: float  # the share of the chats with a question that a training chat asks too
     answers: float  # the share of their scored answers that training has too
 
 
 def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
     """Measure both shares, or return None if the validation set has no chats."""
-    questions: Counter[bytes] = Counter()
+    held_out = []  # for each chat, the key of all that it asks and the key of each question
     answers: Counter[bytes] = Counter()
     for chat in _chats(splits, "val"):
-        questions[key_of_questions(chat)] += 1
+        held_out.append((key_of_questions(chat), set(map(key_of, chat.questions))))
         answers.update(_answer_keys(chat))
-    if not questions:
+    if not held_out:
         return None
-    all_questions = questions.total()
     all_answers = answers.total()
+    untrained = {asks for asks, _ in held_out}
+    times_held_out = Counter(key for _, questions in held_out for key in questions)
+    times_trained: Counter[bytes] = Counter()
+    chats = len(held_out)
     for chat in _chats(splits, "train"):
-        del questions[key_of_questions(chat)]
+        chats += 1
+        untrained.discard(key_of_questions(chat))
+        times_trained.update(
+            key for key in set(map(key_of, chat.questions)) if key in times_held_out
+        )
         for key in _answer_keys(chat):
             del answers[key]
+    shared = {
+        key
+        for key, times in times_trained.items()
+        if not is_stock_phrase(times + times_held_out[key], chats)
+    }
+    overlapping = sum(asks not in untrained or bool(shared & each) for asks, each in held_out)
     return ChatOverlap(
-        questions=(all_questions - questions.total()) / all_questions,
+        questions=overlapping / len(held_out),
         answers=(all_answers - answers.total()) / all_answers,
     )
 

@@ -88,6 +88,19 @@ def refuse_text_in_source(label: str, rows: list[Row], ignored: Collection[str])
         raise UserError(f"{label}: {_no_place_for(['source'])}")
 
 
+def refuse_chats_beside_text(label: str, rows: list[Row], kind: str) -> None:
+    """Refuse to read only the `text` of rows that also have a chat, which it does not repeat."""
+    reader = RowReader(kind, ())
+    if sum(map(reader.has_more_than_text, rows)) > len(rows) / 2:
+        names = ", ".join(repr(name[:40]) for name in list(rows[0])[:12])
+        raise UserError(
+            f"{label}: its rows ({names}) may be chats, or plain text in 'text'. Say which.\n"
+            "If 'text' is what a prompt works on, rename it to 'input'.\n"
+            f"To train on the chats without it, add --data.chats true {ignoring('text')}\n"
+            "To train on 'text' alone, add --data.chats false"
+        )
+
+
 def checked_messages(messages: Sequence[Message]) -> list[Message]:
     """As a row's would be read."""
     try:
@@ -106,18 +119,24 @@ class RowReader:
         """Whether a field only says where its row or its message came from."""
         return name != "text" and bool(LABEL_NAMES.fullmatch(name)) and not _holds_prose(value)
 
+    def has_more_than_text(self, record: Row) -> bool:
+        """Whether a row holds a chat that its `text` does not repeat."""
+        try:
+            row = self._fields(record)
+            prompt, rest, _ = self._turns(row)
+        except ValueError:
+            return False
+        return not _repeats_turns(_clean(str(row.get("text") or "")), prompt + rest)
+
     def left_over(self, row: Row, messages: list[Message]) -> list[str]:
         """Return the names of the fields that have no place, in a row and in its messages."""
         said = {each["content"] for each in messages}
-        # Alpaca's `text` is the whole row once more, so it has the question and the answer.
-        turns = [each["content"] for each in messages if each["role"] != "system"]
-        openings = [turn.strip().partition("\n\n")[0] for turn in turns]
 
         def repeats(name: str, value: Any) -> bool:
             if not isinstance(value, str):
                 return False
             text = _clean(value)
-            return text in said or (name == "text" and all(each in text for each in openings))
+            return text in said or (name == "text" and _repeats_turns(text, messages))
 
         # A message's other fields go to the template, which must have a place for them.
         of_messages = [
@@ -290,6 +309,12 @@ class RowReader:
                 _call(c, name) for c in (calls if isinstance(calls, list) else [calls])
             ]
         return said | {key: value for key, value in message.items() if not _is_empty(value)}
+
+
+def _repeats_turns(text: str, messages: list[Message]) -> bool:
+    """Whether it has the question and the answer, as Alpaca's `text` has the whole row again."""
+    turns = [each["content"] for each in messages if each["role"] != "system"]
+    return all(turn.strip().partition("\n\n")[0] in text for turn in turns)
 
 
 def _said(role: str, content: str) -> Message:

@@ -12,7 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.data import decoding, formats, gutenberg, records, tables
-from steadygpt.data.chat_rows import has_form, read_chat, refuse_text_in_source
+from steadygpt.data.chat_rows import (
+    has_form,
+    read_chat,
+    refuse_chats_beside_text,
+    refuse_text_in_source,
+)
 from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import BLOCK, Note, NotText, clean_text, normalized_blocks
 from steadygpt.data.pretokenized import is_tokens
@@ -83,8 +88,13 @@ class FileFormat:
             yield from _separate(_stripped([clean_text(text)], settings, note))
 
     def check_first_rows(self, rows: list[Any], label: str) -> None:
-        chats = [row for row in rows if isinstance(row, dict) and self.settings.takes_as_chat(row)]
-        refuse_text_in_source(label, chats, self.settings.ignore_fields or ())
+        settings = self.settings
+        with_form = [row for row in rows if isinstance(row, dict) and has_form(row)]
+        chats = [row for row in with_form if settings.takes_as_chat(row)]
+        refuse_text_in_source(label, chats, settings.ignore_fields or ())
+        if settings.chats is None and not settings.is_field_stated:
+            with_text = [row for row in with_form if settings.text_field in row]
+            refuse_chats_beside_text(label, with_text, self.kind)
 
     def chat(self, place: str, record: dict[str, Any]) -> Chat:
         return read_chat(place, record, self.kind, self.settings.ignore_fields or ())

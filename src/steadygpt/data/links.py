@@ -25,7 +25,9 @@ class Leader(NamedTuple):
 
 
 class Links:
-    def __init__(self, splits: list[SplitSource], database: sqlite3.Connection) -> None:
+    def __init__(
+        self, splits: list[SplitSource], database: sqlite3.Connection, held_out_sets: int
+    ) -> None:
         self._splits = splits
         self._database = database
         database.executescript(
@@ -42,7 +44,7 @@ class Links:
         )
         has_several = sum(split.spool.documents for split in splits) > 1
         if has_several and any(len(split.parts) > 1 for split in splits):
-            self._find_keys()
+            self._find_keys(held_out_sets)
             self._find_groups()
 
     def documents(self, source: int) -> Iterator[tuple[Document, Leader | None]]:
@@ -70,7 +72,7 @@ class Links:
             elif leader.source == source and leader.start == document.start:
                 yield document, leader.members
 
-    def _find_keys(self) -> None:
+    def _find_keys(self, held_out_sets: int) -> None:
         questions = Questions(self._database)
         for source, split in enumerate(self._splits):
             self._add(source, split.spool.keys(questions.add))
@@ -80,7 +82,7 @@ class Links:
             for source, split in enumerate(self._splits):
                 self._add(source, split.spool.keys(lambda chat: key_of(chat.text)))
             return
-        joined, must_train = questions.join()
+        joined, must_train = questions.join(held_out_sets)
         self._database.executemany("INSERT INTO joined VALUES (?, ?)", joined.items())
         self._database.executemany("INSERT INTO must_train VALUES (?)", zip(must_train))
         if joined:

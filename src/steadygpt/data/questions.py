@@ -15,12 +15,23 @@ from steadygpt.data.equality import key_of
 LARGEST_SHARE = 0.2  # of all the chats, that single messages may join into one group
 LARGEST_GROUP = 200
 SMALL_GROUP = 4  # which a last question may join in a set of any size, up to half of it
-MOST_KEPT_BACK = 2 / 3  # of the chats, since something must be left to hold out
+FEW_TIMES = 8  # that a question may well be asked in a small set, in up to half of its chats
+SMALLEST_HELD_OUT = 0.02  # of the chats: with fewer that share no question, others are held out too
+MOST_KEPT_BACK = 2 / 3  # of the chats in that case, since something must be left to hold out
 
 
 def key_of_questions(chat: Chat) -> bytes:
     """Return a digest that chats share if they ask the same, whatever their system message."""
     return key_of("\0".join(chat.questions or [chat.text]))
+
+
+def is_stock_phrase(times: int, chats: int) -> bool:
+    """Return whether a message that `times` of these chats have is a greeting or the like."""
+    return times > max(_largest_group(chats), min(FEW_TIMES, chats // 2))
+
+
+def _largest_group(chats: int) -> int:
+    return min(int(LARGEST_SHARE * chats), LARGEST_GROUP)
 
 
 class Questions:
@@ -37,7 +48,9 @@ class Questions:
         asks = key_of_questions(chat)
         self._sizes[asks] = self._sizes.get(asks, 0) + 1
         last = len(chat.questions) - 1
-        rows = [(key_of(text), asks, n == last) for n, text in enumerate(chat.questions)]
+        # A message that a chat repeats counts once.
+        is_last = {key_of(text): n == last for n, text in enumerate(chat.questions)}
+        rows = [(message, asks, is_last[message]) for message in is_last]
         self._database.executemany("INSERT INTO messages VALUES (?, ?, ?)", rows)
         return asks
 
@@ -45,14 +58,14 @@ class Questions:
     def distinct(self) -> int:
         return len(self._sizes)
 
-    def join(self) -> tuple[dict[bytes, bytes], set[bytes]]:
+    def join(self, held_out_sets: int) -> tuple[dict[bytes, bytes], set[bytes]]:
         """Return the group of each key that has joined another, and the groups that must train.
 
         A group trains if other groups teach what it asks: if it shares all its messages with them,
         or a rare one.
         """
         chats = sum(self._sizes.values())
-        largest = min(int(LARGEST_SHARE * chats), LARGEST_GROUP)
+        largest = _largest_group(chats)
         unjoined = []  # the messages whose groups were too large to join
         with_rare_ones = []  # for each of those that is no stock phrase, the groups that have it
         for message, is_last, times, keys in self._shared_messages():
@@ -64,10 +77,22 @@ class Questions:
                 self._sizes[roots[0]] = size
             else:
                 unjoined.append(message)
-                if times <= most:
+                if not is_stock_phrase(times, chats):
                     with_rare_ones.append(roots)
-        must_train = self._kept_back([self._asking_only(unjoined), *with_rare_ones], chats)
+        wishes = [self._asking_only(unjoined), *with_rare_ones]
+        must_train = {self._root(key) for keys in wishes for key in keys}
+        if not self._leaves_enough(must_train, held_out_sets, chats):
+            must_train = self._kept_back(wishes, chats)
+        if not self._leaves_enough(must_train, held_out_sets, chats):
+            must_train = set()
         return {key: self._root(key) for key in list(self._parents)}, must_train
+
+    def _leaves_enough(self, must_train: set[bytes], held_out_sets: int, chats: int) -> bool:
+        """Return whether the other groups that are small enough can make the held-out sets."""
+        others = self._sizes.keys() - self._parents.keys() - must_train
+        largest = max(1, LARGEST_SHARE * chats)
+        sizes = [self._sizes[root] for root in others if self._sizes[root] <= largest]
+        return len(sizes) >= held_out_sets and sum(sizes) >= SMALLEST_HELD_OUT * chats
 
     def _kept_back(self, wishes: list[list[bytes]], chats: int) -> set[bytes]:
         """Return the groups of each list of keys in turn, as far as enough chats are left."""
@@ -87,7 +112,7 @@ class Questions:
         return key
 
     def _shared_messages(self) -> Iterator[tuple[bytes, bool, int, list[bytes]]]:
-        """Yield each with whether most chats end on it, how often it is said, and the chats' keys.
+        """Yield each with whether most chats end on it, how many have it, and the chats' keys.
 
         Last questions come first, and among those and the others the rarest.
         """

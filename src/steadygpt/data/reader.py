@@ -74,11 +74,11 @@ class Reader:
         if any(part in HELD_OUT and part not in texts[n].stated for n, part in rows):
             spools, rows = _spool(texts, settings, scratch, rows)  # a column has named more
         splits = arrange(_with_wholly_held_out(texts, spools), spools, SplitSource)
-        _note_rows(texts, splits, rows)
         with closing(sqlite3.connect(scratch / "keys.sqlite")) as database:
             database.execute("PRAGMA journal_mode = OFF")
             copies.remove_named_documents(distinct(splits), database)
             divide_text(distinct(splits), settings, database)
+        _note_rows(texts, splits, rows)
         copies.remove_held_out_passages(distinct(splits), has_tokens)
         return splits
 

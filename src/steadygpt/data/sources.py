@@ -162,11 +162,17 @@ def _collect(name: str, paths: list[Path], named: Path, exclude: Sequence[str]) 
         found, skipped = _walk(paths, named, skipping)
         has_only_readme = all(FRONT_MATTER.fullmatch(file.name) for file in found)
         is_ignored = not found or (has_only_readme and skipping.ignores_any_name)
-        is_whole_checkout = paths == [named] and is_checkout(named)
+        is_whole_checkout = (paths == [named] or "**" in name) and is_checkout(named)
         if not (is_ignored and skipped[IGNORED]) or is_whole_checkout:
             break
     if not found and skipped[EXCLUDED]:
         raise UserError(f"data.exclude leaves no file of {name}. Check its patterns.")
+    if not found and skipped[IGNORED]:
+        ignored = first_and_more([str(path) for path in sorted(skipped[IGNORED], key=sort_key)])
+        raise UserError(
+            f"{name} holds no files, other than ignored ones: git ignores {ignored}. "
+            "To train on such a file or folder, name it itself in data.path."
+        )
     if not found:
         others = "broken links" if skipped[BROKEN_LINK] else "hidden ones, ignored ones and runs"
         raise UserError(f"{name} holds no files, other than {others}. Check data.path.")

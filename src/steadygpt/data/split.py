@@ -66,7 +66,8 @@ def divide_text(
                 for document in split.spool.index():
                     add(part, [(document.start, document.end)])
     ours = [split for split in splits if not split.is_named]
-    links = Links(ours, database)
+    held_out_sets = {part for split in ours for part in _shares(split, settings)}
+    links = Links(ours, database, len(held_out_sets))
     rules = [_choose_rule(split, settings, links, source) for source, split in enumerate(ours)]
     _hold_out_something(ours, rules, settings, links)
     for source, split in enumerate(ours):
@@ -190,7 +191,8 @@ def _choose_documents(
         total += max(1, members) * size
     shares = _shares(split, settings)
     free = sorted(np.flatnonzero(sizes).tolist(), key=sizes.__getitem__)  # the smallest first
-    if free:
+    some_must_train = sizes.sum() < total
+    if len(free) > (len(shares) if some_must_train else 0):
         free.remove(max(free, key=sizes.__getitem__))  # so that something is left to train on
 
     held_out: dict[int, Part] = {}

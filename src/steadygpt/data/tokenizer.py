@@ -25,6 +25,8 @@ END_OF_TEXT = "<|endoftext|>"
 _OTHER_END_TOKENS = ("<|end_of_text|>", "</s>", "<eos>")
 # Two characters that Unicode keeps out of any text.
 _MARK_OF_ADDED = "\ufdd0\ufdd1"
+# The symbols of the bytes C0, C1 and F5 to FF, which no text has.
+_SYMBOLS_OUTSIDE_UTF8 = frozenset("ÀÁõö÷øùúûüýþÿ")
 
 Tokens = NDArray[np.integer[Any]]
 
@@ -60,7 +62,24 @@ class Tokenizer:
         self._library = library
         self._is_byte_level = _decodes_bytes(library.decoder)
         if self._is_byte_level:
-            _keep_added_texts(library)
+            _keep_added_texts(library, self._added_tokens.values())
+
+    @cached_property
+    def _added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        """The added tokens that stand for their own text, by id."""
+        added = self._library.get_added_tokens_decoder()
+        return {i: token for i, token in added.items() if not self._stands_for_bytes(token)}
+
+    def _stands_for_bytes(self, added: tokenizers.AddedToken) -> bool:
+        """Whether an added token has the id of other text, since it is spelled like its bytes.
+
+        "é" is also the symbol of the byte E9, with which 関 begins. That reading stays.
+        """
+        text = added.content
+        if not self._is_byte_level or added.special or text.isascii():
+            return False
+        is_in_vocabulary = self._library.model.token_to_id(text) is not None
+        return is_in_vocabulary and _SYMBOLS_OUTSIDE_UTF8.isdisjoint(text)
 
     @property
     def decoder_definition(self) -> dict[str, Any] | None:
@@ -172,7 +191,7 @@ class Tokenizer:
         else:
             pieces = [self.token_texts[token].encode() for token in used]
         of = dict(zip(used, pieces, strict=True))
-        for token, added in self._library.get_added_tokens_decoder().items():
+        for token, added in self._added_tokens.items():
             of[token] = b"\xff" if added.special else added.content.encode()
         return b"".join(map(of.__getitem__, ids.tolist()))
 
@@ -180,6 +199,8 @@ class Tokenizer:
     def may_lose_text(self) -> bool:
         spec = json.loads(self.definition)
         if spec.get("normalizer") not in (None, {"type": "NFC"}):
+            return True
+        if len(self._added_tokens) < len(spec["added_tokens"]):
             return True
         if self._is_byte_level:
             return not all(symbol in spec["model"]["vocab"] for symbol in byte_symbols())
@@ -210,7 +231,7 @@ class Tokenizer:
             sizes = [len(self._library.id_to_token(i) or "") for i in range(self.vocab_size)]
         else:
             sizes = [len(text.replace("\ufffd", "?").encode()) for text in self.token_texts]
-        for token, added in self._library.get_added_tokens_decoder().items():
+        for token, added in self._added_tokens.items():
             sizes[token] = 0 if added.special else len(added.content.encode())
         return np.array(sizes)
 
@@ -227,13 +248,15 @@ def _decodes_bytes(decoder: decoders.Decoder | None) -> bool:
     return isinstance(decoder, decoders.ByteLevel)
 
 
-def _keep_added_texts(library: tokenizers.Tokenizer) -> None:
+def _keep_added_texts(
+    library: tokenizers.Tokenizer, tokens: Iterable[tokenizers.AddedToken]
+) -> None:
     """Makes a byte-level tokenizer decode an added token like "Brötchen" as that text.
 
     The library takes the ö for the symbol of one byte, unless the token also has a character that
     stands for none. So such a token is marked before the bytes are decoded, and the mark then goes.
     """
-    added = (token.content for token in library.get_added_tokens_decoder().values())
+    added = (token.content for token in tokens)
     symbols = set(byte_symbols())
     misread = sorted(text for text in added if not text.isascii() and set(text) <= symbols)
     if misread:
