@@ -13,6 +13,7 @@ from steadygpt.inference.loading import is_misfit, other_network
 from steadygpt.runs.checkpoint import Checkpoint, newest_good
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import OTHER_WEIGHTS, another_model
+from steadygpt.runs.record import read_record
 from steadygpt.runs.saved_settings import resume_command
 from steadygpt.support import display
 from steadygpt.support.held_folders import FolderMoved, require_in_place
@@ -21,6 +22,10 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.ERO
 _DIVERGENCE_REMEDY = (
     "Lower model.peak_lr (try a third of it), lengthen model.warmup, "
     "or set trainer.gradient_clip_val to 1.0. With recovery.enabled, a run goes back by itself."
+)
+_FP16_REMEDY = (
+    "This run computes in fp16, where any value above 65,504 is infinite, even in a sound network. "
+    "Try --trainer.precision 32-true first, or bf16-mixed on a GPU that has it. If it fails too:"
 )
 _MEMORY_MESSAGE = (
     "Out of memory. Lower data.batch_size and raise trainer.accumulate_grad_batches by the same "
@@ -73,7 +78,7 @@ def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None)
         if is_misfit(error):
             raise another_model("the checkpoint", {}, sign=OTHER_WEIGHTS) from None
         if isinstance(error, Diverged):
-            message = f"{error}\n{_DIVERGENCE_REMEDY}"
+            message = f"{error}\n{_divergence_remedy(error, run)}"
         elif isinstance(error, RunError):
             if run is None:
                 raise
@@ -95,6 +100,13 @@ def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None)
         raise failure from error
     finally:
         threading.excepthook = stock_hook
+
+
+def _divergence_remedy(error: Diverged, run: RunFolder | None) -> str:
+    precision = read_record(run).get("precision") if run else None
+    if error.is_non_finite and precision in ("16-mixed", "16-true"):
+        return f"{_FP16_REMEDY}\n{_DIVERGENCE_REMEDY}"
+    return _DIVERGENCE_REMEDY
 
 
 def _way_back(run: RunFolder) -> str:
