@@ -81,7 +81,10 @@ class Scorer:
 
     def _on_the_tuning(self, checkpoint: Checkpoint, kept_share: float | None) -> list[str]:
         if kept_share is None:
-            unchecked = "Its base was not at hand, so how much of the tuning is left is not known."
+            unchecked = (
+                "The weights that it began with were not at hand, "
+                "so how much of the tuning is left is not known."
+            )
             return [unchecked] if init_from(checkpoint) else []
         if kept_share < REFUSED_BELOW:
             adapters = ", or --format peft for the adapters alone" if checkpoint.lora else ""
