@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from steadygpt import GPT
+from steadygpt import GPTModule
 from steadygpt.data import preparing
 from steadygpt.engine.datasets import TrainingWindows
 from steadygpt.support.timing import CATEGORIES, Clock
@@ -72,7 +72,7 @@ def test_compiling_is_named(project, delay, monkeypatch):
     calls = []
     monkeypatch.setattr("steadygpt.engine.fast_paths.obstacle", lambda device: None)
     monkeypatch.setattr("torch.compile", lambda function, dynamic: function)
-    delay(GPT, "loss", 100, lambda *arguments: not calls.append(1) and len(calls) == 1)
+    delay(GPTModule, "loss", 100, lambda *arguments: not calls.append(1) and len(calls) == 1)
     project.fit("--model.compile", "true").ok()
     found = explained(project)
     assert found["first_epoch_cause"] == "compiling" and found["seconds"]["first_step"] < 100

@@ -133,7 +133,7 @@ def test_a_scaling_curve_predicts_a_larger_run_within_its_interval():
 
 
 def test_each_trial_gets_its_own_gpus(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    monkeypatch.setattr("steadygpt.runs.trials.gpu_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     found = slots(torch.device("cuda"), processes=2, trials=9, jobs=None)
     assert [place["CUDA_VISIBLE_DEVICES"] for place in found] == ["4,5", "6,7"]

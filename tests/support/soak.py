@@ -18,7 +18,7 @@ from steadygpt.data.cache import clear
 from steadygpt.support import locks
 from tests.support import ROOT
 from tests.support.forked import Command
-from tests.support.run_state import differences, run_state
+from tests.support.run_state import curves, differences
 
 WAYS = {"closed pipe": signal.SIGINT} | {
     number.name: number for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -161,7 +161,7 @@ def soak(
         server.download("broken", work / "broken")
     # A run that is stopped before its first save starts again in a new folder.
     ends = [max(work.glob(f"{name}/*/version_*"), key=_number) for name in ("unbroken", "broken")]
-    if len(run_state(ends[0])["logged curves"]["train_loss"]) != steps:
+    if len(curves(ends[0])["train_loss"]) != steps:
         raise RuntimeError("The unbroken run did not log every step.")
     return made, mishaps_met, differences(*ends)
 

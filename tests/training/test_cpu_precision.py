@@ -27,10 +27,12 @@ def has_instructions(monkeypatch):
         (["--model.emb_dim=96"], "32-true"),
         (["--trainer.precision=32-true"], "32-true"),
         (["--model=mine.Mine"], "32-true"),
+        (["--model=mine.Same"], "bf16-mixed"),
     ],
 )
 def test_the_default_takes_it_for_a_wide_stock_network(project, monkeypatch, flags, precision):
-    code = "from steadygpt import GPTModule\nclass Mine(GPTModule): pass\n"
+    code = "from steadygpt import GPTModule\nclass Same(GPTModule): pass\n"
+    code += "class Mine(GPTModule):\n    def loss(self, batch): return super().loss(batch)\n"
     (project.folder / "mine.py").write_text(code)
     monkeypatch.syspath_prepend(project.folder)
     monkeypatch.delitem(sys.modules, "mine", raising=False)

@@ -53,6 +53,10 @@ class StepLoss(Ratio):
     def update(self, loss: Tensor, tokens: Any = 1) -> None:
         super().update(loss.detach().float() * tokens, tokens)
 
+    def reset(self) -> None:
+        self.total = self.count = torch.zeros(())  # or the new zeros would be sent to their device
+        super().reset()
+
 
 class NatsPerUnit(Ratio):
     """A summed cross-entropy for each token or byte. On the CPU, as Apple's GPU has no float64."""

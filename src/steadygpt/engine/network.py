@@ -26,7 +26,6 @@ from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import (
     StoredModel,
     conventions_of,
-    fitting_weights,
     open_model,
     other_network,
     require_itself,
@@ -149,11 +148,6 @@ def _take_over(
     if own:
         gpt = _with_matching_weights(own(shape), _weights_of(source, shape))
         return gpt, WeightsSource(tokenizer, conventions)
-    if shape.matrix_weights < _deferred_from.get():
-        with fitting_weights(source):
-            gpt = GPT.from_weights(shape, _weights_of(source, shape))
-        require_itself(source, gpt)
-        return gpt, WeightsSource(tokenizer, conventions)
     with torch.device("meta"):
         gpt = GPT(shape)
     names = [name for name, _ in gpt.named_parameters()]
@@ -165,9 +159,12 @@ def _take_over(
             raise other_network(source, OTHER_WEIGHTS)
         return ((name, weights[name]) for name in names)
 
-    return gpt, WeightsSource(
-        tokenizer, conventions, stored_weights, partial(require_itself, source)
-    )
+    check = partial(require_itself, source)
+    if shape.matrix_weights >= _deferred_from.get():
+        return gpt, WeightsSource(tokenizer, conventions, stored_weights, check)
+    gpt.materialize(stored_weights())
+    check(gpt)
+    return gpt, WeightsSource(tokenizer, conventions)
 
 
 def _weights_of(source: StoredModel, shape: Architecture) -> dict[str, Tensor]:
