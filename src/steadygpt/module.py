@@ -21,7 +21,7 @@ from steadygpt.engine.network import build_network, language_model_of, prepare_n
 from steadygpt.engine.parameters import parameters_of
 from steadygpt.engine.state import planned_steps
 from steadygpt.inference.language_model import LanguageModel
-from steadygpt.model.protocol import count_scored, inputs_and_targets
+from steadygpt.model.protocol import count_scored, inputs_and_targets, scored_count
 from steadygpt.settings import ModelSettings
 
 Batch = Sequence[Tensor]  # inputs and targets, each (batch, time). A target of -100 is not scored
@@ -93,7 +93,7 @@ class GPTModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         loss = self.loss(batch)
-        self.train_loss.update(loss, tokens=(batch[1] >= 0).sum())
+        self.train_loss.update(loss, tokens=scored_count(batch))
         return loss
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -118,9 +118,9 @@ class GPTModule(LightningModule):
 
     def score(self, batch: Batch) -> Tensor:
         """Add a held-out batch to the metrics, and return its mean cross-entropy."""
+        _, targets = inputs_and_targets(batch)
         nats = self.nats(batch)
-        targets = batch[1]
-        self.held_out_scores.add(nats, (targets >= 0).sum(), scored_bytes(self.trainer, targets))
+        self.held_out_scores.add(nats, (targets >= 0).sum(), scored_bytes(self, targets))
         return nats / count_scored(targets)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
@@ -173,12 +173,10 @@ class GPTModule(LightningModule):
     ) -> None:
         """Log the gradient's norm, and clip it to the Trainer's `gradient_clip_val`.
 
-        `self.clip_gradients` would take the norm a second time, and refuses fused AdamW.
+        `self.clip_gradients` would take the norm a second time.
         """
         parameters = parameters_of(optimizer)
         gradients = [each.grad for each in parameters if each.grad is not None]
-        if not gradients:  # `training_step` has skipped this step
-            return
         norm = torch.nn.utils.get_total_norm(gradients)
         norm = distributed.full_tensor(norm)  # under FSDP, over all the shards
         self.log("grad_norm", norm)

@@ -1,13 +1,16 @@
 """Refusing a first batch of the user's own loader that cannot teach the model the next token."""
 
 from collections.abc import Mapping
+from copy import copy
 from inspect import signature
+from itertools import permutations
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from steadygpt.engine import distributed, loop
+from steadygpt.engine.metrics import keeping_metrics
 from steadygpt.engine.seeding import keeping_random_state
 from steadygpt.errors import UserError, agreed
 
@@ -23,13 +26,11 @@ def require_known_tokens(batch: list[Tensor], vocab_size: int) -> None:
         )
 
 
-def require_shifted_targets(module: Any, batch: list[Tensor]) -> None:
+def require_shifted_targets(module: Any, batch: Any) -> None:
     """Refuse targets that equal the inputs, unless the module's own step shifts them."""
     if getattr(module.network, "may_look_ahead", False):  # its task is not the next token
         return
-    inputs, targets = batch
-    is_scored = targets >= 0
-    repeats_inputs = is_scored.any() and torch.equal(inputs[is_scored], targets[is_scored])
+    repeats_inputs = _repeats_inputs(batch)
     if not distributed.in_any(repeats_inputs):
         return
     try:
@@ -47,7 +48,21 @@ def require_shifted_targets(module: Any, batch: list[Tensor]) -> None:
         )
 
 
-def _loss_of_oracle(module: Any, batch: list[Tensor], ahead: int) -> float:
+def _repeats_inputs(batch: Any) -> bool:
+    """Tell whether a tensor of ids in a tuple or a dict equals another, wherever it is scored."""
+    if not isinstance(batch, Mapping | list | tuple):
+        return False
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    ids = [part for part in parts if isinstance(part, Tensor) and not part.is_floating_point()]
+    for inputs, targets in permutations(ids, 2):
+        is_scored = targets >= 0
+        is_comparable = inputs.shape == targets.shape and is_scored.any()
+        if is_comparable and torch.equal(inputs[is_scored], targets[is_scored]):
+            return True
+    return False
+
+
+def _loss_of_oracle(module: Any, batch: Any, ahead: int) -> float:
     """Return the training loss of a network that predicts the input token so many places ahead."""
 
     def predict(network: Any, arguments: Any, logits: Tensor) -> Tensor:
@@ -61,12 +76,12 @@ def _loss_of_oracle(module: Any, batch: list[Tensor], ahead: int) -> float:
             module.network.register_forward_hook(predict),
             torch.no_grad(),
             keeping_random_state(module.device),
+            keeping_metrics(module),
             loop.without_logging(module),
         ):
-            outputs = call_training_step(module, batch)
+            outputs = call_training_step(module, copy(batch))  # a step may pop from a dict
     finally:
         module.fuses_loss = fuses_loss
-        module.train_loss.reset()
     return float(outputs["loss"] if isinstance(outputs, Mapping) else outputs)
 
 

@@ -1,7 +1,7 @@
 """The trial that lets a module take the fused loss, which never holds all the logits.
 
-Each function that has a fused branch runs on one batch, by that branch and by its plain lines. An
-edit to those lines or to `forward` makes the two differ, and the run then takes the plain ones.
+Each function that has a fused branch runs on one batch, by that branch and by its plain lines. The
+two must make the same calls to torch and give the same numbers, or the run takes the plain lines.
 """
 
 import logging
@@ -12,13 +12,14 @@ from itertools import chain
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from steadygpt.data.windows import PADDING
-from steadygpt.engine.loop import trainer_of
 from steadygpt.engine.overrides import tokens_to_logits
 from steadygpt.engine.seeding import CPU, keeping_random_state, reseed
-from steadygpt.engine.text import text_of
 from steadygpt.model.gpt import GPT
 from steadygpt.model.kernels import is_head_of_features
 
@@ -69,34 +70,66 @@ class _BareModule:
         return self.network(tokens)
 
 
+@dataclass
+class _SpelledOut:
+    """A network whose `loss` makes the plain calls that the fused loss stands for."""
+
+    network: Any
+
+    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        logits = self.network(tokens).float()
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+
+
+class _CallRecorder(TorchFunctionMode):
+    """Notes each call to torch with its arguments, and a tensor among them by its shape."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = apply_to_collection((args, kwargs or {}), Tensor, Tensor.size)
+        self.calls.append((func, arguments))
+        return func(*args, **(kwargs or {}))
+
+
 def _agrees_with_plain_lines(module: Any, loss: Loss) -> bool:
-    """Compare the two ways' values and gradients, on the CPU and on a stand-in for the network."""
-    outcomes = []
+    """Compare the two ways on the CPU, with a stand-in for the network."""
     with keeping_random_state(CPU), torch.inference_mode(False), torch.enable_grad():
         try:
             reseed(CPU, -6)
-            batch = _trial_batch(module)
+            batch = _trial_batch(module.network.shape.vocab_size)
             network = _stand_in(module.network)
-            for fuses_loss in (False, True):
-                value = loss(_BareModule(network, fuses_loss), batch)
-                gradients = torch.autograd.grad(
-                    value, [network.fixed_features, network.head.weight]
-                )
-                outcomes.append([value, *gradients])
+            return _has_same_calls(loss, network, batch) and _has_same_numbers(loss, network, batch)
         except Exception:  # an edit needs more than the trial has, and the plain lines are right
             return False
+
+
+def _has_same_calls(loss: Loss, network: Any, batch: Any) -> bool:
+    """This finds an edit that acts only on other batches, like an ignored token or a high cap."""
+    with _CallRecorder() as plain:
+        loss(_BareModule(network, fuses_loss=False), batch)
+    with _CallRecorder() as fused:
+        loss(_BareModule(_SpelledOut(network), fuses_loss=True), batch)
+    return plain.calls == fused.calls
+
+
+def _has_same_numbers(loss: Loss, network: Any, batch: Any) -> bool:
+    """Compare the values and the gradients, which finds an edit of the network's head."""
+    outcomes = []
+    for fuses_loss in (False, True):
+        value = loss(_BareModule(network, fuses_loss), batch)
+        gradients = torch.autograd.grad(value, [network.fixed_features, network.head.weight])
+        outcomes.append([value, *gradients])
     pairs = zip(*outcomes, strict=True)
     return all((plain - fused).norm() <= ROUNDING * plain.norm() for plain, fused in pairs)
 
 
-def _trial_batch(module: Any) -> tuple[Tensor, Tensor]:
-    """Draw two rows of tokens, with the targets that an edit is likely to single out."""
-    vocab_size = module.network.shape.vocab_size
+def _trial_batch(vocab_size: int) -> tuple[Tensor, Tensor]:
+    """Draw two rows of tokens, each with a target that is not scored."""
     inputs, targets = torch.randint(vocab_size, (2, 2, TRIED_POSITIONS))
-    trainer = trainer_of(module)
-    text = text_of(trainer) if trainer else None
-    end_of_text = text.corpus.tokenizer.end_of_text if text and text.has_corpus else 0
-    targets[:, 1:5] = torch.tensor([PADDING, 0, end_of_text, vocab_size - 1])
+    targets[:, 1] = PADDING
     return inputs, targets
 
 

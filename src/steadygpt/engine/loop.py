@@ -21,6 +21,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.parsing import lightning_hasattr
+from torch.optim import Optimizer
 
 FINDERS = (BatchSizeFinder, LearningRateFinder)
 HANDED_BACK = ".temp.ckpt"  # the bare weights, which forked processes return to a notebook
@@ -274,6 +275,13 @@ def epoch_sums(trainer: Trainer) -> dict[str, tuple[float, int]]:
     }
 
 
+def epoch_metrics(trainer: Trainer) -> list[str]:
+    """Name the module's torchmetrics objects that training logs with `on_epoch`."""
+    results = trainer.fit_loop.epoch_loop._results.values()
+    names = [each.meta.metric_attribute for each in results if each.meta.on_epoch]
+    return [name for name in names if name]
+
+
 def add_epoch_sums(trainer: Trainer, earlier: dict[str, tuple[float, int]]) -> None:
     """Takes out of `earlier` those that have been logged again."""
     results = trainer.fit_loop.epoch_loop._results
@@ -285,6 +293,18 @@ def add_epoch_sums(trainer: Trainer, earlier: dict[str, tuple[float, int]]) -> N
             each.value = each.value + value
         if each.meta.is_mean_reduction:
             each.cumulated_batch_size = each.cumulated_batch_size + weight
+
+
+# Clipping
+
+
+def allow_clipping(optimizer: Optimizer) -> None:
+    """Let `self.clip_gradients` take a fused optimizer, in a run that scales no loss.
+
+    Lightning refuses one under any mixed precision, since under fp16 it would unscale too late.
+    """
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
 # Loggers and strategies

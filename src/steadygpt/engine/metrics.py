@@ -6,15 +6,19 @@ each update, to look for NaN, or ignores the weights.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
-from lightning.pytorch import Trainer
-from torch import Tensor
+from lightning.pytorch import LightningModule, Trainer
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from steadygpt.engine import distributed
 from steadygpt.engine.datasets import ScoringWindows
+from steadygpt.engine.loop import trainer_of
 
 
 class Ratio(Metric):
@@ -102,12 +106,38 @@ class TextScores(MetricCollection):
         return {prefix + name: self[name] for name in names if self[name].update_called}
 
 
+def copy_state(metric: Metric) -> dict[str, Any]:
+    """Copy what a metric has added up to the CPU. Its `state_dict` leaves that out."""
+    return apply_to_collection(
+        metric.metric_state, Tensor, lambda each: each.detach().to("cpu", copy=True)
+    )
+
+
+def restore_state(metric: Metric, state: dict[str, Any]) -> None:
+    """Give a metric what `copy_state` has returned, in place of what it holds."""
+    metric.reset()
+    for name, value in state.items():
+        setattr(metric, name, apply_to_collection(value, Tensor, Tensor.to, metric.device))
+
+
+@contextmanager
+def keeping_metrics(module: nn.Module) -> Iterator[None]:
+    """Undo what the block adds to the module's metrics, as a step that is only tried does."""
+    states = [(each, copy_state(each)) for each in module.modules() if isinstance(each, Metric)]
+    try:
+        yield
+    finally:
+        for metric, state in states:
+            restore_state(metric, state)
+
+
 def held_out_loader(trainer: Trainer) -> Any:
     """Return the loader of the validation or the test that is running."""
     return trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
 
 
-def scored_bytes(trainer: Trainer, targets: Tensor) -> float | None:
+def scored_bytes(module: LightningModule, targets: Tensor) -> float | None:
     """Count the bytes of text that held-out targets stand for. None for data of the user's own."""
-    windows = getattr(held_out_loader(trainer), "dataset", None)
+    trainer = trainer_of(module)
+    windows = getattr(held_out_loader(trainer), "dataset", None) if trainer else None
     return windows.scored_bytes(targets) if isinstance(windows, ScoringWindows) else None

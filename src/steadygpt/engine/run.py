@@ -42,6 +42,7 @@ from steadygpt.engine.tensorboard import (
     keep_loggers_inside,
 )
 from steadygpt.engine.text import text_of
+from steadygpt.engine.trainer import as_list
 from steadygpt.engine.verdict import Outcome, judge
 from steadygpt.errors import Diverged, Interrupted, RunError, UserError, agreed
 from steadygpt.runs.checkpoint import Checkpoint, read_best
@@ -266,7 +267,7 @@ class Run:
                 keep_loggers_inside(folder, trainer.loggers)
                 if trainer.is_global_zero:
                     date_event_files_before_now(folder)
-                trainer.loggers = [build_logger(folder), *trainer.loggers]
+                trainer.loggers = [*as_list(build_logger(folder)), *trainer.loggers]
             if trainer.barebones:
                 callbacks_of(trainer).append(Recorder())
             recorder = require(trainer, Recorder)

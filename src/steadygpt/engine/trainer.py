@@ -109,7 +109,8 @@ def _switched_on(callbacks: list[Any], options: dict[str, Any], settings: Settin
         unused += [TopK, LastCheckpoint]
     if not is_gpt_module(settings.module_class):
         unused.append(NetworkChecks)
-    has_own_bar = any(isinstance(each, ProgressBar) for each in settings.trainer["callbacks"])
+    bars = [each for each in callbacks if isinstance(each, ProgressBar)]
+    has_own_bar = len(bars) > 1
     if has_own_bar or options["enable_progress_bar"] is False or options["barebones"]:
         unused.append(Progress)
     own = settings.trainer["callbacks"]

@@ -112,8 +112,8 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
 
 
 def describe_if_missing(module: LightningModule, checkpoint: dict[str, Any]) -> None:
-    """Describe the module in a save of the weights alone, which asks no callback."""
-    if OUR_KEY not in checkpoint:
+    """Describe the module where no `Description` has, as in a save of the weights alone."""
+    if "format_version" not in checkpoint.get(OUR_KEY, {}):
         describe(module, checkpoint)
 
 

@@ -27,7 +27,8 @@ class MonitorCheck(Callback):
             trainer.num_sanity_val_steps = trainer.num_sanity_val_steps or 1
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.sanity_checking and self._can_tell:
+        # Of several loaders, Lightning's sanity check gives callbacks no names.
+        if trainer.sanity_checking and self._can_tell and len(trainer.num_sanity_val_batches) == 1:
             self._validation_names = list(trainer.callback_metrics)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:

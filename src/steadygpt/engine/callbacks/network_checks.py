@@ -131,17 +131,17 @@ class NetworkChecks(Callback):
                 fast.begin_step(pl_module.network)
                 dry_run(trainer, lambda: step(*arguments[: len(signature(step).parameters)]))
                 fast.end_step(pl_module.network)
-            pl_module.train_loss.reset()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         if is_pair(batch):
             require_on(trainer.strategy.root_device, "a batch", batch)
-            if not self._has_seen_batch:
-                self._has_seen_batch = True
+        if not self._has_seen_batch:
+            self._has_seen_batch = True
+            if is_pair(batch):
                 require_known_tokens(batch, pl_module.hparams["vocab_size"])
-                require_shifted_targets(pl_module, batch)
+            require_shifted_targets(pl_module, batch)
         if self._feed.begins_step:
             self._fast.begin_step(pl_module.network)
 

@@ -13,6 +13,7 @@ from steadygpt.engine import distributed, loop
 from steadygpt.engine.callbacks import require
 from steadygpt.engine.callbacks.steps import Steps
 from steadygpt.engine.hardware import loss_scaler, speed_scalars
+from steadygpt.engine.metrics import copy_state, restore_state
 from steadygpt.engine.overrides import is_gpt_module, overrides
 from steadygpt.engine.parameters import free_gradients, parameters_of
 from steadygpt.engine.state import state_of
@@ -33,9 +34,10 @@ class StepLogger(Callback):
         self.lr_scale = 1.0  # that recovery applies after the rate has been read here
         self._losses: list[Tensor] = []  # of the step's batches so far
         self._lr = math.nan
-        self._grad_norm: Tensor | None = None  # if it is taken here
+        self._grad_norm = torch.zeros(())  # if it is taken here
         # What the module had logged by epoch before a resume, and in which epoch.
         self._epoch_sums: dict[str, tuple[float, int]] = {}
+        self._metric_states: dict[str, dict[str, Any]] = {}  # by their names in the module
         self._epoch_of_sums = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -49,11 +51,14 @@ class StepLogger(Callback):
         self._reads_late = bool(self._state.fast_paths and self._state.fast_paths.host_ahead)
         self._peak_lr = getattr(getattr(pl_module, "lr_schedule", None), "peak_lr", None)
         clips_as_ours = not overrides(pl_module, "configure_gradient_clipping")
-        self._takes_norm = trainer.barebones or not (is_gpt_module(pl_module) and clips_as_ours)
+        self._trusts_logged_norm = is_gpt_module(pl_module) and clips_as_ours
+        self._takes_norm = True  # until the module has logged it, which an edit may not do
 
     # A step
 
-    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        if self._metric_states:
+            self._restore_metrics(trainer, pl_module)
         if self._feed.begins_step:  # Lightning would keep them through the forward pass
             free_gradients(trainer.optimizers[0])
 
@@ -93,8 +98,10 @@ class StepLogger(Callback):
         logged = trainer.callback_metrics
         taken = loop.names_logged(trainer)
         train_loss = logged["train_loss"] if "train_loss" in taken else loss
-        norm = self._grad_norm if self._grad_norm is not None else logged.get("grad_norm")
-        figures = [loss, train_loss, torch.zeros_like(loss) if norm is None else norm]
+        if self._trusts_logged_norm and "grad_norm" in taken:
+            self._takes_norm = False
+        norm = self._grad_norm if self._takes_norm else logged["grad_norm"]
+        figures = [loss, train_loss, norm]
         self.steps.add(step, self._lr, torch.stack([each.to(loss) for each in figures]))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
@@ -123,7 +130,7 @@ class StepLogger(Callback):
 
     def _scalars(self) -> dict[str, float]:
         latest = self.steps.latest
-        if latest is None:
+        if latest is None or latest.step != self._step:  # `training_step` has skipped this one
             return {}
         norm = {"grad_norm": latest.grad_norm} if self._takes_norm else {}
         return {"train_loss": latest.train_loss, "lr": latest.lr} | norm
@@ -152,19 +159,40 @@ class StepLogger(Callback):
 
     # What the module logs by epoch. Lightning saves none of it.
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, module: LightningModule, checkpoint: Any
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: Any) -> None:
         earlier = self._epoch_sums if self._epoch_of_sums == trainer.current_epoch else {}
-        if sums := earlier | loop.epoch_sums(trainer):
-            checkpoint.setdefault(OUR_KEY, {})["epoch_sums"] = distributed.gather(sums)
+        names = loop.epoch_metrics(trainer)
+        states = {name: copy_state(each) for name, each in module.named_modules() if name in names}
+        shares = {
+            "epoch_sums": earlier | loop.epoch_sums(trainer),
+            "metric_states": states | self._metric_states,  # those wait for the first batch
+        }
+        for key, share in shares.items():
+            by_process = distributed.gather(share)  # by all, though one alone may have logged
+            if any(by_process):
+                checkpoint.setdefault(OUR_KEY, {})[key] = by_process
 
     def on_load_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: Any
     ) -> None:
         ours = checkpoint.get(OUR_KEY, {})
-        by_process = ours.get("epoch_sums", [])
         self._epoch_of_sums = ours.get("epoch", 0)
-        self._epoch_sums = {}
-        if loop.is_resuming(trainer) and by_process:
-            self._epoch_sums = dict(by_process[trainer.global_rank % len(by_process)])
+        self._epoch_sums = _resumed_share(trainer, ours.get("epoch_sums"))
+        self._metric_states = _resumed_share(trainer, ours.get("metric_states"))
+
+    def _restore_metrics(self, trainer: Trainer, module: Any) -> None:
+        """Put their states back, now that any hook at the epoch's start has reset them."""
+        states = self._metric_states
+        self._metric_states = {}
+        if self._epoch_of_sums != trainer.current_epoch:
+            return
+        for name, metric in module.named_modules():
+            if name in states:
+                restore_state(metric, states[name])
+
+
+def _resumed_share(trainer: Trainer, by_process: list[dict[str, Any]] | None) -> dict[str, Any]:
+    """Return this process's entry of what a checkpoint holds for each, if the run resumes it."""
+    if not (by_process and loop.is_resuming(trainer)) or trainer.global_rank >= len(by_process):
+        return {}
+    return dict(by_process[trainer.global_rank])

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from steadygpt.engine import distributed, loop
 from steadygpt.engine.callbacks import callbacks_of
+from steadygpt.engine.hardware import loss_scaler
 from steadygpt.engine.length import RunLength
+from steadygpt.engine.metrics import keeping_metrics
 from steadygpt.engine.overrides import overrides
 from steadygpt.engine.planning import findings_kept, plan_steps, refuse_other_data, resume_from
 from steadygpt.engine.resuming import start_branch
@@ -89,6 +91,8 @@ class Steps(Callback):
         for callback in callbacks_of(trainer):
             if type(callback).__module__.startswith("steadygpt."):
                 loop.skip_empty_hooks(callback)
+        if not loss_scaler(trainer):
+            loop.allow_clipping(trainer.optimizers[0])
         is_ddp = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 2
         if is_ddp and not takes_blank_batch(trainer):
             weights = [weight for weight in pl_module.parameters() if weight.requires_grad]
@@ -293,14 +297,15 @@ def takes_blank_batch(trainer: Trainer) -> bool:
 
 
 def dry_run(trainer: Trainer, loss: Callable[[], Any]) -> None:
-    """A forward and backward pass that leaves no trace in the weights, buffers or gradients.
+    """A forward and backward pass that leaves no trace in weights, buffers, metrics or gradients.
 
     DDP regroups the gradients once, after its first pass, which changes the order in which three or
     more processes add them up. A resumed run's first step would round unlike an unbroken run's.
     """
     module = trainer.lightning_module
     buffers = [buffer.clone() for buffer in module.buffers()]
-    loop.as_step(trainer, loss).backward()
+    with keeping_metrics(module):
+        loop.as_step(trainer, loss).backward()
     module.zero_grad()
     for buffer, before in zip(module.buffers(), buffers, strict=True):
         buffer.copy_(before)
