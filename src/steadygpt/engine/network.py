@@ -22,9 +22,9 @@ from steadygpt.engine.overrides import tokens_to_logits
 from steadygpt.engine.state import state_of
 from steadygpt.engine.text import text_of, tokenizer_of
 from steadygpt.errors import UserError
+from steadygpt.inference.base_model import starting_weights
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import (
-    StoredModel,
     conventions_of,
     open_model,
     other_network,
@@ -146,7 +146,7 @@ def _take_over(
     windows = {"context_length": settings["context_length"], "init_from": None}
     settings.update(asdict(shape) | windows, max_context_length=shape.context_length)
     if own:
-        gpt = _with_matching_weights(own(shape), _weights_of(source, shape))
+        gpt = _with_matching_weights(own(shape), starting_weights(source, shape))
         return gpt, WeightsSource(tokenizer, conventions)
     with torch.device("meta"):
         gpt = GPT(shape)
@@ -154,7 +154,7 @@ def _take_over(
     shapes = {name: weight.shape for name, weight in gpt.state_dict().items()}
 
     def stored_weights() -> Iterator[tuple[str, Tensor]]:
-        weights = _weights_of(source, shape)
+        weights = starting_weights(source, shape)
         if {k: v.shape for k, v in weights.items()} != shapes:
             raise other_network(source, OTHER_WEIGHTS)
         return ((name, weights[name]) for name in names)
@@ -165,22 +165,6 @@ def _take_over(
     gpt.materialize(stored_weights())
     check(gpt)
     return gpt, WeightsSource(tokenizer, conventions)
-
-
-def _weights_of(source: StoredModel, shape: Architecture) -> dict[str, Tensor]:
-    """A chat template's new token starts as the mean of the others, which disturbs the least.
-
-    The last ends an answer, and starts as the end of a text, so that the model soon learns to stop.
-    """
-    weights = dict(source.weights)
-    for name in {"token_embedding.weight", "head.weight"} & weights.keys():
-        if (new := shape.vocab_size - len(weights[name])) > 0:
-            old = weights[name].float()
-            rows = torch.cat([old, old.mean(0).expand(new, -1)])
-            if source.has_tokenizer and source.tokenizer.end_of_text < len(old):
-                rows[-1] = old[source.tokenizer.end_of_text]
-            weights[name] = rows
-    return weights
 
 
 def _with_matching_weights(gpt: GPT, stored: Mapping[str, Tensor]) -> GPT:

@@ -37,6 +37,7 @@ from steadygpt.engine.streams import StepStream
 from steadygpt.engine.tensorboard import log_launch, tensorboard_writers
 from steadygpt.engine.text import TextOnDisk, text_of
 from steadygpt.errors import Diverged, Interrupted
+from steadygpt.inference.base_model import weights_hash
 from steadygpt.model.size import count_parameters, flops_per_token
 from steadygpt.runs import uploads
 from steadygpt.runs.checkpoint import OUR_KEY
@@ -223,11 +224,8 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
 
 
 def _weights_hash(module: LightningModule) -> str:
-    digest = hashlib.sha256()
     deferred = getattr(getattr(module, "weights_source", None), "deferred", None)
-    for _, weight in (deferred or module.named_parameters)():
-        digest.update(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
-    return digest.hexdigest()
+    return weights_hash(weight for _, weight in (deferred or module.named_parameters)())
 
 
 def _split_hash(data: TextOnDisk) -> str:
