@@ -116,5 +116,11 @@ def test_an_added_token_that_is_a_bytes_symbol_spoils_no_other_text(added, text)
 
 def test_the_text_that_such_a_token_loses_is_told():
     Path("a.txt").write_text("".join(f"Le café {n} est fermé.\n" for n in range(50)), "utf-8")
-    warnings = corpus_of("a.txt", tokenizer=with_added("é")).card.warnings()
-    assert any("los" in warning for warning in warnings)
+    with_added("é")
+    warnings = corpus_of("a.txt", tokenizer="tokenizer.json").card.warnings()
+    assert any("this tokenizer loses" in warning for warning in warnings)
+
+
+def test_a_text_beside_an_empty_answer_is_plain_text():
+    rows = [{"user": "ann", "text": f"Post {n}.", "response": None} for n in range(30)]
+    assert corpus_of(write_rows("a.jsonl", rows)).card.parts["train"].documents == 27

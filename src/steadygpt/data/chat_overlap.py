@@ -34,9 +34,7 @@ def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
     for chat in _chats(splits, "train"):
         chats += 1
         untrained.discard(key_of_questions(chat))
-        times_trained.update(
-            key for key in set(map(key_of, chat.questions)) if key in times_held_out
-        )
+        times_trained.update(times_held_out.keys() & set(map(key_of, chat.questions)))
         for key in _answer_keys(chat):
             del answers[key]
     shared = {

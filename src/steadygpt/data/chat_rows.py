@@ -126,7 +126,8 @@ class RowReader:
             prompt, rest, _ = self._turns(row)
         except ValueError:
             return False
-        return not _repeats_turns(_clean(str(row.get("text") or "")), prompt + rest)
+        has_answer = any(each["content"].strip() for each in rest)
+        return has_answer and not _repeats_turns(_clean(str(row.get("text") or "")), prompt + rest)
 
     def left_over(self, row: Row, messages: list[Message]) -> list[str]:
         """Return the names of the fields that have no place, in a row and in its messages."""
