@@ -75,6 +75,7 @@ class Extras(TypedDict, total=False):
     passed_over_sequences: int  # by recovery
     loader_states: list[Any]  # of each process
     epoch_sums: list[dict[str, tuple[float, int]]]  # of each process, for what is logged by epoch
+    metric_states: list[dict[str, dict[str, Any]]]  # likewise, of its torchmetrics objects
 
     # The recipe.
     schedule: dict[str, Any] | None  # the rates, the warmup, and the step at which the decay ends
