@@ -21,7 +21,7 @@ from steadygpt.engine.network import build_network, language_model_of, prepare_n
 from steadygpt.engine.parameters import parameters_of
 from steadygpt.engine.state import planned_steps
 from steadygpt.inference.language_model import LanguageModel
-from steadygpt.model.protocol import count_scored, inputs_and_targets, scored_count
+from steadygpt.model.protocol import inputs_and_targets, scored_count
 from steadygpt.settings import ModelSettings
 
 Batch = Sequence[Tensor]  # inputs and targets, each (batch, time). A target of -100 is not scored
@@ -66,11 +66,12 @@ class GPTModule(LightningModule):
         It is taken only if a trial has matched the plain lines, so an edit to them turns it off.
         """
         inputs, targets = inputs_and_targets(batch)
+        tokens = scored_count(batch).clamp(min=1)  # a batch with none has a loss of 0
         if self.fuses_loss:
-            return self.network.loss(inputs, targets) / count_scored(targets)
+            return self.network.loss(inputs, targets) / tokens
         logits = self(inputs).float()
         summed = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
-        return summed / count_scored(targets)
+        return summed / tokens
 
     def nats(self, batch: Batch) -> Tensor:
         """Compute the summed cross-entropy of the logits, from which `val_loss` comes.
@@ -120,8 +121,9 @@ class GPTModule(LightningModule):
         """Add a held-out batch to the metrics, and return its mean cross-entropy."""
         _, targets = inputs_and_targets(batch)
         nats = self.nats(batch)
-        self.held_out_scores.add(nats, (targets >= 0).sum(), scored_bytes(self, targets))
-        return nats / count_scored(targets)
+        tokens = scored_count(batch)
+        self.held_out_scores.add(nats, tokens, scored_bytes(self, targets))
+        return nats / tokens.clamp(min=1)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Return the logits for a batch of tokens, or of (inputs, targets)."""
@@ -181,7 +183,7 @@ class GPTModule(LightningModule):
         norm = distributed.full_tensor(norm)  # under FSDP, over all the shards
         self.log("grad_norm", norm)
 
-        if not gradient_clip_val or self._waits_to_clip():
+        if not (gradients and gradient_clip_val) or self._waits_to_clip():
             return
         if gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)

@@ -109,7 +109,7 @@ def test_label_smoothing_is_trained_on_and_not_scored(project, edited, arguments
 
 
 def test_an_edit_that_acts_only_later_is_not_passed_over_by_the_fused_loss(project, edited):
-    plain_line = "return summed / count_scored(targets)"
+    plain_line = "return summed / tokens"
     edited(
         "module.py", plain_line, f"{plain_line} + 10 * (self.global_step > 3)", *LARGE_VOCABULARY
     )

@@ -18,7 +18,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from steadygpt import GPTModule, TextDataModule
 from steadygpt.engine.fused_loss import may_fuse_loss
-from steadygpt.model.protocol import count_scored, inputs_and_targets
+from steadygpt.model.protocol import inputs_and_targets
 from tests.extending.test_core_edits import END_OF_INIT, edit_only
 from tests.extending.test_core_edits import edited as edited
 from tests.extending.test_module import values
@@ -42,8 +42,8 @@ def loss_with(plain_lines):
     def loss(self, batch):
         inputs, targets = inputs_and_targets(batch)
         if self.fuses_loss:
-            return self.network.loss(inputs, targets) / count_scored(targets)
-        return plain_lines(self(inputs).float(), targets) / count_scored(targets)
+            return self.network.loss(inputs, targets) / (targets >= 0).sum()
+        return plain_lines(self(inputs).float(), targets) / (targets >= 0).sum()
 
     return loss
 

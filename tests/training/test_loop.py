@@ -18,6 +18,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LambdaCallback, Learnin
 from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 from steadygpt.engine import loop
 from tests.helpers import ROOT
@@ -249,6 +250,32 @@ def test_what_is_logged_by_epoch_can_be_read_and_added_to():
     trainer = fit(on_train_batch_end=at_step(3, note_and_add))
     assert noted == [{"number", "mean"}, {"training_step.mean": (3, 3)}]
     assert logged(trainer, "mean")[0][1] == (0 + 1 + 2 + 3 + 14) / 5
+
+
+def test_the_metrics_that_are_logged_by_epoch_are_named():
+    noted = []
+
+    def log_metric(trainer):
+        module = trainer.lightning_module
+        module.total = SumMetric()
+        module.total.update(1)
+        module.log("total", module.total, on_epoch=True, metric_attribute="total")
+        noted.extend(loop.epoch_metrics(trainer))
+
+    fit(on_train_batch_end=at_step(3, log_metric))
+    assert noted == ["total"]
+
+
+def test_a_fused_optimizer_can_be_clipped_in_mixed_precision():
+    weight = torch.nn.Parameter(torch.ones(()))
+    weight.grad = torch.tensor(5.0)
+    optimizer = torch.optim.AdamW([weight], fused=True)
+    precision = pl.plugins.MixedPrecision("bf16-mixed", "cpu")
+    with pytest.raises(RuntimeError, match="fused"):
+        precision.clip_gradients(optimizer, 1.0)
+    loop.allow_clipping(optimizer)
+    precision.clip_gradients(optimizer, 1.0)
+    assert weight.grad == pytest.approx(1)
 
 
 def test_a_loss_can_stand_in_for_the_step_and_logs_nothing():

@@ -38,11 +38,6 @@ def scored_count(batch: Any) -> Tensor:
     return is_scored.flatten(1).any(1).sum() if is_scored.ndim == 3 else is_scored.sum()
 
 
-def count_scored(targets: Tensor) -> Tensor:
-    """Count the targets that a mean is over. It is at least 1, so that no loss is 0 / 0."""
-    return (targets >= 0).sum().clamp(min=1)
-
-
 def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
     """Return a batch's two halves as int64, or say what a batch must be."""
     if not is_pair(batch) or batch[0].ndim != 2:
