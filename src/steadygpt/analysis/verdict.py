@@ -222,7 +222,8 @@ class Verdict:
 def overlap_sentence(form: str, share: float) -> str:
     """Put the share of held-out text that was trained on into the form, with its effect."""
     effect = ", which flatters it." if share >= FLATTERS_FROM else "."
-    return form.format(percent(share)) + effect
+    sentence = form.format(percent(share)) + effect
+    return sentence[0].upper() + sentence[1:]
 
 
 def percent(share: float) -> str:

@@ -14,7 +14,7 @@ SET_NAMES: dict[Part, str] = {"train": "training", "val": "validation", "test": 
 
 def left_out_for(part: Part) -> str:
     """Return why text that is named for this part is not used."""
-    return f"left out, since data.{part}_path is the {SET_NAMES[part]} set"
+    return f"left out of data.path, since data.{part}_path is the {SET_NAMES[part]} set"
 
 
 @dataclass(frozen=True)
