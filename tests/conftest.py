@@ -4,6 +4,7 @@ import gc
 import http.server
 import io
 import os
+import sys
 import threading
 from pathlib import Path
 
@@ -52,6 +53,7 @@ def session_cache(tmp_path_factory):
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    sys.modules.pop("mine", None)  # several tests write a file of that name
 
 
 @pytest.fixture

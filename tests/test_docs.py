@@ -30,7 +30,6 @@ def test_the_extending_examples_run(steady, monkeypatch):
     page = (ROOT / "docs/extending.md").read_text("utf-8")
     Path("mine.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.delitem(sys.modules, "mine", raising=False)
     commands = "".join(re.findall(r"```bash\n(.*?)```", page, re.S))
     lines = re.findall(r"^steadygpt (.*)", commands, re.M)
     assert len(lines) >= 12

@@ -35,8 +35,6 @@ def mine(project, monkeypatch):
     assert max(example.count("\n") for example in examples) < 40
     (project.folder / "mine.py").write_text("\n".join(examples))
     monkeypatch.syspath_prepend(project.folder)
-    yield
-    sys.modules.pop("mine", None)
 
 
 def example(name):

@@ -1,7 +1,5 @@
 """bf16 on a CPU. Any CPU can emulate it, so the tests pretend that it is quick."""
 
-import sys
-
 import pytest
 
 from steadygpt.engine import hardware
@@ -35,7 +33,6 @@ def test_the_default_takes_it_for_a_wide_stock_network(project, monkeypatch, fla
     code += "class Mine(GPTModule):\n    def loss(self, batch): return super().loss(batch)\n"
     (project.folder / "mine.py").write_text(code)
     monkeypatch.syspath_prepend(project.folder)
-    monkeypatch.delitem(sys.modules, "mine", raising=False)
     assert built("fit", "--config", project.config, *WIDE, *flags).trainer.precision == precision
 
 
