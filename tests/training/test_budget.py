@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from steadygpt.engine.callbacks import pace
 from steadygpt.model.architecture import Architecture
 from steadygpt.optim import Schedule, warmup_steps
-from steadygpt.plan import budget
+from steadygpt.plan import budget, budget_text
 from steadygpt.plan import recipe as rules
 from steadygpt.plan.budget import Budget
 from steadygpt.support.timing import Stopwatch
@@ -289,7 +289,7 @@ def test_a_large_val_path_does_not_take_the_budget(project, small_samples, monke
     flags = *small_samples, "--data.path=small.txt", "--data.val_path=large.txt"
     project.steady("fit", *flags, "--budget=1e9").ok()
     assert config_of(project.run())["trainer"]["limit_val_batches"] < 0.02
-    monkeypatch.setattr(budget, "TOKENIZED_BYTES", 1)
+    monkeypatch.setattr(budget_text, "TOKENIZED_BYTES", 1)
     project.steady("review", *flags, "--budget=1m").refused("data.val_path", "raise --budget")
 
 

@@ -8,7 +8,8 @@ import json
 
 import numpy as np
 
-from steadygpt.data.tokenizer import Tokenizer, merge_pairs
+from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.tokenizer_spec import merge_pairs
 from steadygpt.data.windows import Indices
 
 SHARE_OF_RUN = 0.7  # the rest trains on the plain tokens, which the model will be used with

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from steadygpt.data.chat_rows import LABEL_NAMES, ignoring
 from steadygpt.data.chat_template import AS_TEXT, as_text, encode_rendered, marked_pieces, render
 from steadygpt.data.chats import REASONING, REASONING_KEYS, Chat, Message
+from steadygpt.data.spare_fields import LABEL_NAMES, ignoring
 from steadygpt.data.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from steadygpt.data.chats import REASONING, REASONING_KEYS, Chat, Message
 from steadygpt.data.decoding import clean_text
+from steadygpt.data.spare_fields import LABEL_NAMES, holds_prose, ignoring, no_place_for
 from steadygpt.errors import UserError
-from steadygpt.support import display
 
 Row = dict[str, Any]
 Forms = tuple[tuple[str, ...], ...]
@@ -37,20 +37,6 @@ ROLES = {name: name for name in ("system", "user", "assistant", "tool", "develop
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 ROLES |= {"prompter": "user", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
-# These say where a row came from, as long as they hold no prose. `text` may repeat the row.
-LABEL_NAMES = re.compile(
-    r"|(.*_)?id|idx|index|uuid|unnamed: \d+|__index_level_\d+__|source|dataset|category|language"
-    r"|lang|license|url|model|text|parallel_tool_calls|score_(chosen|rejected)"
-    r"|(chosen|rejected)[_-](score|rating|model)"
-)
-# Six words, a sentence, two lines, or a stretch of a script that has no spaces.
-_PROSE = re.compile(
-    r"(\S+\s+){5}\S|\s.*[^\W\d][.?!][\"'\u201d]?$|[\u3002\uff01\uff1f]|\n"
-    r"|[\u0e00-\u10ff\u3040-\u9fff]{12}"
-)
-_LONGEST_LABEL = 2048  # a URL may be that long
-_NO_WORDS = re.compile(r"\S*[\d_/:]\S*|.*\.[a-zA-Z]\w{1,6}|\W*")  # an id, a URL or a file's name
-_FEWEST_SOURCES = 4
 _MARKS = ("weight", "label", "kto_tag", "train", "loss")  # false or 0 for what is not to be learned
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _TRANSCRIPT = re.compile(r"\n\nHuman:|\s*Human:.*\n\nAssistant:", re.DOTALL)
@@ -63,29 +49,12 @@ def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
     return any(names.issuperset(form) for form in forms)
 
 
-def ignoring(*names: str) -> str:
-    value = names[0] if len(names) == 1 else json.dumps(names, ensure_ascii=False)
-    return f"--data.ignore_fields+ {display.quoted(value)}"
-
-
 def read_chat(place: str, record: Row, kind: str = "json", ignored: Collection[str] = ()) -> Chat:
     """`kind` is the file's format."""
     try:
         return RowReader(kind, ignored).chat(place, record)
     except ValueError as error:
         raise UserError(f"{place}: {error}") from None
-
-
-def refuse_text_in_source(label: str, rows: list[Row], ignored: Collection[str]) -> None:
-    """Refuse a `source` that is the text to work on, where each is too short to show as prose.
-
-    A label is shared by many rows, or is an id, a path or a URL.
-    """
-    sources = [str(row[name]) for row in rows for name in row if name.lower() == "source"]
-    words = {each for each in sources if not _NO_WORDS.fullmatch(each)}
-    is_varied = len(words) >= _FEWEST_SOURCES and len(words) > len(sources) * 2 / 3
-    if is_varied and "source" not in map(str.lower, ignored):
-        raise UserError(f"{label}: {_no_place_for(['source'])}")
 
 
 def refuse_chats_beside_text(label: str, rows: list[Row], kind: str) -> None:
@@ -117,7 +86,7 @@ class RowReader:
 
     def is_label(self, name: str, value: Any) -> bool:
         """Whether a field only says where its row or its message came from."""
-        return name != "text" and bool(LABEL_NAMES.fullmatch(name)) and not _holds_prose(value)
+        return name != "text" and bool(LABEL_NAMES.fullmatch(name)) and not holds_prose(value)
 
     def has_more_than_text(self, record: Row) -> bool:
         """Whether a row holds a chat that its `text` does not repeat."""
@@ -180,7 +149,8 @@ class RowReader:
         if rejected or len(prompt) > 1:
             prompt = history + prompt
         elif history:  # its answers are learned too, as in LLaMA-Factory
-            prompt, rest = [], history + prompt + rest
+            rest = history + prompt + rest
+            prompt = []
         if system := text_of(_take(row, "system", "system_prompt"), "'system'"):
             stated = [each["content"] for each in prompt + rest if each["role"] == "system"]
             if stated and system not in stated:
@@ -206,7 +176,7 @@ class RowReader:
         ]
         chat.more_text = "".join(f"\n{_as_json(each)}" for each in more if each)
         if left := self.left_over(row, messages):
-            raise ValueError(_no_place_for(left))
+            raise ValueError(no_place_for(left))
         return chat
 
     def _turns(self, row: Row) -> tuple[list[Message], list[Message], list[Message]]:
@@ -386,21 +356,6 @@ def _is_good(fields: Row) -> bool:
                 )
             is_good = is_good and truth
     return is_good
-
-
-def _holds_prose(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_holds_prose, value.values() if isinstance(value, dict) else value))
-    if not isinstance(value, str):
-        return False
-    return len(value) > _LONGEST_LABEL or bool(_PROSE.search(value.strip()))
-
-
-def _no_place_for(names: list[str]) -> str:
-    return (
-        f"a chat has no place for {', '.join(repr(name[:40]) for name in names)}. Put any such "
-        f"text into a message, or leave it out with {ignoring(*names)}"
-    )
 
 
 def _history(value: Any) -> list[Message]:

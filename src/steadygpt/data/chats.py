@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from steadygpt.data.tokenizer import END_OF_TEXT
+from steadygpt.data.tokenizer_spec import END_OF_TEXT
 
 Message = dict[str, Any]
 

@@ -16,7 +16,7 @@ from steadygpt.data.hashing import HashSet, Indices, PassageHashes
 from steadygpt.data.settings import HELD_OUT, Part
 from steadygpt.data.split_source import SplitSource
 from steadygpt.data.spool import Span
-from steadygpt.data.tokenizer import END_OF_TEXT
+from steadygpt.data.tokenizer_spec import END_OF_TEXT
 from steadygpt.errors import UserError
 from steadygpt.support import display
 
@@ -178,7 +178,8 @@ def _copies_among(places: Indices, is_rare: np.ndarray, stride: int) -> list[Spa
         return []
     gaps = np.diff(places, prepend=-stride - 1)
     firsts = np.flatnonzero(gaps > stride)
-    starts, ends = places[firsts], np.maximum.reduceat(places, firsts) + WINDOW
+    starts = places[firsts]
+    ends = np.maximum.reduceat(places, firsts) + WINDOW
     rare = WINDOW + np.add.reduceat(np.where(is_rare & (gaps <= stride), gaps, 0), firsts)
     is_copy = (rare >= SHORTEST_COPY) | (ends - starts > LONGEST_BOILERPLATE)
     return list(zip(starts[is_copy].tolist(), ends[is_copy].tolist(), strict=True))
@@ -214,7 +215,8 @@ def _without(split: SplitSource, copies: Iterator[Span]) -> Iterator[list[Span]]
 
 def _blocks(split: SplitSource, part: Part, carry: int) -> Iterator[tuple[int, bytes]]:
     """The part's spans end to end, in blocks that overlap by `carry`, each with its offset."""
-    offset, block = 0, bytearray()
+    offset = 0
+    block = bytearray()
     for piece in _pieces(split, part):
         block += piece
         while len(block) > _BLOCK:

@@ -12,17 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.data import decoding, formats, gutenberg, records, tables
-from steadygpt.data.chat_rows import (
-    has_form,
-    read_chat,
-    refuse_chats_beside_text,
-    refuse_text_in_source,
-)
+from steadygpt.data.chat_rows import has_form, read_chat, refuse_chats_beside_text
 from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import BLOCK, Note, NotText, clean_text, normalized_blocks
 from steadygpt.data.pretokenized import is_tokens
 from steadygpt.data.settings import Format, TextSettings
-from steadygpt.data.tokenizer import END_OF_TEXT
+from steadygpt.data.spare_fields import refuse_text_in_source
+from steadygpt.data.tokenizer_spec import END_OF_TEXT
 from steadygpt.errors import UserError
 
 END = None

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from steadygpt.data.decoding import Note
-from steadygpt.data.tokenizer import END_OF_TEXT
+from steadygpt.data.tokenizer_spec import END_OF_TEXT
 
 DROPPED = "Project Gutenberg's header and licence were dropped"
 REACH = 30_000  # characters; the licence has about 19,000, and the longest headers 16,000

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data.chat_rows import ignoring
 from steadygpt.data.decoding import Note
 from steadygpt.data.division import SET_NAMES, Division
 from steadygpt.data.named_parts import parts_in
 from steadygpt.data.records import SPLIT_COLUMN, Records
 from steadygpt.data.settings import Part, TextSettings
+from steadygpt.data.spare_fields import ignoring
 from steadygpt.errors import UserError
 
 

@@ -2,12 +2,9 @@
 
 import hashlib
 import json
-import os
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,9 +16,10 @@ from numpy.typing import NDArray
 from tokenizers import decoders
 from tokenizers.decoders import DecodeStream
 
+from steadygpt.data.fast_encoders import Encoder, character_encoder, fast_encoder
+from steadygpt.data.tokenizer_spec import END_OF_TEXT, byte_symbols, is_by_character
 from steadygpt.errors import UserError
 
-END_OF_TEXT = "<|endoftext|>"
 _OTHER_END_TOKENS = ("<|end_of_text|>", "</s>", "<eos>")
 # Two characters that Unicode keeps out of any text.
 _MARK_OF_ADDED = "\ufdd0\ufdd1"
@@ -159,15 +157,15 @@ class Tokenizer:
             self._by_character([text])
 
     @cached_property
-    def _by_character(self) -> "Encoder | None":
+    def _by_character(self) -> Encoder | None:
         if self._is_byte_level:
             return None
         spec = json.loads(self.definition)
-        return _character_encoder(spec["model"]["vocab"]) if _is_by_character(spec) else None
+        return character_encoder(spec["model"]["vocab"]) if is_by_character(spec) else None
 
     @cached_property
     def _encoder(self) -> Callable[[list[str]], list[Tokens]]:
-        return _fast_encoder(json.loads(self.definition), self._encode_plainly)
+        return fast_encoder(json.loads(self.definition), self._encode_plainly)
 
     def _encode_plainly(self, texts: list[str]) -> list[Tokens]:
         for text in texts:
@@ -204,7 +202,7 @@ class Tokenizer:
             return True
         if self._is_byte_level:
             return not all(symbol in spec["model"]["vocab"] for symbol in byte_symbols())
-        return not _is_by_character(spec)
+        return not is_by_character(spec)
 
     def lost_bytes(self, texts: list[str], encoded: list[Tokens]) -> int:
         """Of the characters that are missing once the ids are decoded."""
@@ -292,133 +290,3 @@ class StreamDecoder:
 
     def finish(self) -> str:
         return self._tokenizer.decode(self._pending).removeprefix(self._shown).rstrip("\ufffd")
-
-
-Encoder = Callable[[list[str]], list[NDArray[Any]]]
-
-_GPT2_MERGES_SHA256 = "a57a62dc1129bcacabd1fdaf6bba1ecdb18d0c62b8bf410d55f50ce76a9a278c"
-_GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
-QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# Qwen3.5's way to split words, which llama.cpp knows. Unlike GPT-2's, it keeps combining marks in.
-WORDS_WITH_MARKS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]")
-
-
-def byte_symbols() -> list[str]:
-    """The visible character that stands for each byte in a byte-level vocabulary."""
-    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    stand_ins = iter(range(256, 512))
-    return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
-
-
-def is_plain_byte_level(spec: dict[str, Any]) -> bool:
-    """Whether the tokenizer is a BPE over bytes that splits words just as GPT-2's does."""
-    splitter, model = spec.get("pre_tokenizer") or {}, spec["model"]
-    return (
-        splitter.get("type") == "ByteLevel"
-        and splitter.get("use_regex", True)
-        and not splitter["add_prefix_space"]
-        and not spec.get("normalizer")
-        and "merges" in model
-        and not any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")))
-    )
-
-
-def is_qwens(spec: dict[str, Any]) -> bool:
-    """Whether it is the one that transformers builds for a Qwen2, from the vocabulary alone."""
-    words = {"pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False}
-    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
-    steps = (spec.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    return (
-        len(steps) == 2
-        and words.items() <= steps[0].items()
-        and by_bytes.items() <= steps[1].items()
-        and spec.get("normalizer") == {"type": "NFC"}
-        and not spec["model"].get("ignore_merges")
-    )
-
-
-def merge_pairs(spec: dict[str, Any]) -> list[str]:
-    """Each merge as "left right". Files hold that form or a list of the two."""
-    return [m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]]
-
-
-def _fast_encoder(spec: dict[str, Any], plain: Encoder) -> Encoder:
-    """An encoder for the parsed `tokenizer.json`. It is `plain` where nothing quicker is exact."""
-    model = spec["model"]
-    if [token["content"] for token in spec["added_tokens"]] != [END_OF_TEXT]:
-        return plain
-    if is_plain_byte_level(spec):
-        if not model["merges"] and all(symbol in model["vocab"] for symbol in byte_symbols()):
-            table = np.array([model["vocab"][symbol] for symbol in byte_symbols()], np.uint32)
-            return lambda texts: [table[np.frombuffer(t.encode(), np.uint8)] for t in texts]
-        merges = json.dumps([sorted(model["vocab"].items()), merge_pairs(spec)])
-        if hashlib.sha256(merges.encode()).hexdigest() == _GPT2_MERGES_SHA256:
-            return _tiktoken_encoder(model["vocab"], plain)
-    return _character_encoder(model["vocab"]) if _is_by_character(spec) else plain
-
-
-def _is_by_character(spec: dict[str, Any]) -> bool:
-    model = spec["model"]
-    steps = spec.get("pre_tokenizer") or spec.get("normalizer")
-    fallback = model.get("unk_token") or model.get("byte_fallback")
-    return model.get("merges") == [] and not (steps or fallback)
-
-
-def _character_encoder(vocab: dict[str, int]) -> Encoder:
-    table = np.full(0x110000, -1, np.int32)
-    for token, index in vocab.items():
-        if len(token) == 1:
-            table[ord(token)] = index
-
-    def encode(text: str) -> NDArray[Any]:
-        ids = table[np.frombuffer(text.encode("utf-32-le"), np.uint32)]
-        if len(ids) and ids.min() < 0:
-            raise UserError(
-                f"The character {text[int(ids.argmin())]!r} is not in this char tokenizer, which "
-                "knows only those of its own corpus. Leave it out, or train with bytes or bpe."
-            )
-        return ids
-
-    return lambda texts: [encode(text) for text in texts]
-
-
-def _tiktoken_encoder(vocab: dict[str, int], plain: Encoder) -> Encoder:
-    """tiktoken merges by a token's rank, not by pairs. That is the same for GPT-2's vocabulary."""
-    import tiktoken
-
-    to_bytes = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
-    ranks = {
-        token.translate(to_bytes).encode("latin-1"): rank
-        for token, rank in vocab.items()
-        if token != END_OF_TEXT
-    }
-    encoding = tiktoken.Encoding(
-        "gpt2", pat_str=_GPT2_PATTERN, mergeable_ranks=ranks, special_tokens={}
-    )
-
-    def encode_one(text: str) -> NDArray[Any]:
-        # The two libraries may follow different Unicode versions, and differ on the newest letters.
-        if any(unicodedata.category(char) == "Cn" for char in set(_BEYOND_ASCII.findall(text))):
-            return plain([text])[0]
-        try:
-            return encoding.encode_to_numpy(text, disallowed_special=())
-        except ValueError:  # its regular expressions give up on a million spaces
-            return plain([text])[0]
-
-    def encode(texts: list[str]) -> list[NDArray[Any]]:
-        if len(texts) < 4:
-            return [encode_one(text) for text in texts]
-        size = -(-len(texts) // (4 * (os.cpu_count() or 1)))
-        groups = [texts[start : start + size] for start in range(0, len(texts), size)]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            encoded = pool.map(lambda group: [encode_one(text) for text in group], groups)
-            return [ids for group in encoded for ids in group]
-
-    return encode

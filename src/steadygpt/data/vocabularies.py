@@ -13,8 +13,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from steadygpt.data.hub import Repository
-from steadygpt.data.tokenizer import END_OF_TEXT, WORDS_WITH_MARKS, Tokenizer, byte_symbols
+from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.data.tokenizer_files import configured, read_settings
+from steadygpt.data.tokenizer_spec import END_OF_TEXT, WORDS_WITH_MARKS, byte_symbols
 from steadygpt.errors import UserError
 
 LEARNED = ("char", "bpe")

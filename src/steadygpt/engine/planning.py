@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.utilities.parsing import lightning_hasattr, lightning_setattr
 
-from steadygpt.data.chat_rows import ignoring
+from steadygpt.data.spare_fields import ignoring
 from steadygpt.engine import loop
 from steadygpt.engine.callbacks import callbacks_of, find
 from steadygpt.engine.length import RunLength, plan_length

@@ -14,10 +14,10 @@ import gguf
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from steadygpt.data.tokenizer import (
+from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.tokenizer_spec import (
     QWEN_WORDS,
     WORDS_WITH_MARKS,
-    Tokenizer,
     is_plain_byte_level,
     merge_pairs,
 )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from steadygpt.data.tokenizer import is_qwens
+from steadygpt.data.tokenizer_spec import is_qwens
 from steadygpt.inference import reference
 from steadygpt.inference.export_score import Losses, LossesWith, Scorer
 from steadygpt.inference.hf_config import model_type, to_config

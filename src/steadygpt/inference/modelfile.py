@@ -122,7 +122,8 @@ class _Deriver:
         is_shown = 'and (ne .Role "system") (or $last (eq .Role $first))'
         messages = _each(".Messages", _if(is_shown, message))
         ends = "".join(_if(f'eq $last "{role}"', _literal(text)) for role, text in endings.items())
-        return _do('$first := ""') + _do('$last := ""') + find_first + head + messages + ends
+        variables = _do('$first := ""') + _do('$last := ""')
+        return variables + find_first + head + messages + ends
 
     def _head(self, role: str, has_tools: bool) -> str:
         """Returns all that stands before the text of a first message of this role."""

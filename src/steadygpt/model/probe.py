@@ -144,7 +144,8 @@ def _full_precision(device: torch.device) -> Iterator[None]:
 def _without_tf32() -> Iterator[None]:
     """Compute fp32 products, convolutions and recurrences in full, whichever switch was set."""
     backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
     # The general ones come first. One that has followed them is left alone, so it still follows.
     switches = [backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul]
     switches += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]

@@ -1,4 +1,4 @@
-"""`--budget`: measuring the text, and filling in the unstated settings."""
+"""`--budget`: filling in the settings that the user has not stated."""
 
 import math
 import re
@@ -6,10 +6,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from steadygpt.data.card import DataCard
-from steadygpt.data.pretokenized import holds_tokens
-from steadygpt.data.sources import Source, find_source
-from steadygpt.data.vocabularies import MIN_BPE_VOCAB
 from steadygpt.engine.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
 from steadygpt.engine.hardware import BF16_CPU_WIDTH, compute_dtype
 from steadygpt.engine.seeding import keeping_random_state
@@ -19,6 +15,7 @@ from steadygpt.inference.recitation import tokens_to_check
 from steadygpt.model.architecture import Architecture
 from steadygpt.module import GPTModule
 from steadygpt.plan import recipe as rules
+from steadygpt.plan.budget_text import HeldOut, measure_text
 from steadygpt.plan.machine import USUAL_UTILIZATION, Machine
 from steadygpt.plan.memory import estimate
 from steadygpt.plan.of_run import time_step
@@ -50,13 +47,9 @@ SCORING_IN_FP32 = 2.0  # how much slower that is, on a CPU that trains in bf16
 SOFTMAX_FLOPS = 60  # what a logit's softmax is worth on a CPU
 UNSAVED_SHARE, SAVING_SECONDS = 1 / 8, (10.0, 600.0)  # what a kill may cost, within these bounds
 LONGEST_TIMED_BATCH = 1.0  # seconds, with an update. Timing takes about ten of them
-# In a second. One core reads, and all of them tokenize. Learning a vocabulary takes as long again.
-READ_BYTES, TOKENIZED_BYTES = 2e8, 1e6
-TOKENIZING_SHARE = 0.15  # of the time that is left
 _FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
 SHARE_OF_MEMORY = 0.6
 WIDE_FROM_FLOPS = 2.5e12  # in fp32. With bf16's gain, the rules then give BF16_CPU_WIDTH or more
-_PACKED = (".gz", ".zst", ".zstd", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -83,15 +76,6 @@ class Budget:
 
     def __str__(self) -> str:
         return display.seconds(self.seconds) if self.seconds else f"{self.flops:.3g} FLOPs"
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """The size of the validation set."""
-
-    bytes: int
-    tokens: int
-    chats: int = 0
 
 
 @dataclass
@@ -136,7 +120,7 @@ def plan_budget(
         return rate * max(budget.seconds / 20, budget.seconds - spent - reserved - ENDING_SECONDS)
 
     seconds = flops_left() / rate if rate else math.inf
-    text, held_out = _measure_text(recipe, seconds, flops_left(), make_data, machine, base)
+    text, held_out = measure_text(recipe, seconds, flops_left(), make_data, machine, base)
     recipe.has_own_bpe &= is_stock
     of_the_text = recipe.chosen, recipe.reasons
 
@@ -202,81 +186,6 @@ def _expected_rate(machine: Machine, seconds: float, base: Architecture | None) 
         return machine.flops_per_second(base.emb_dim)
     rate = machine.flops_per_second(0)
     return machine.flops_per_second(BF16_CPU_WIDTH) if rate * seconds > WIDE_FROM_FLOPS else rate
-
-
-def _measure_text(
-    recipe: Recipe,
-    seconds: float,
-    flops: float,
-    make_data: Callable[[dict[str, Any]], TextOnDisk],
-    machine: Machine,
-    base: Architecture | None,
-) -> tuple[tuple[int, int, int], HeldOut]:
-    """The training bytes and tokens with the vocabulary's size, and the validation set's."""
-    data, unique = make_data({}), machine.fact("unique_tokens")
-    if unique and not machine.device and data.vocab_size_if_absent():  # the text is not at hand
-        rules.choose_text(recipe, flops, 4 * unique, data.tokenizer_name == "bpe", None)
-        vocab_size = make_data(recipe.chosen).vocab_size_if_absent() or 0
-        held_out = HeldOut(int(unique * 0.008), int(unique * 0.002))
-        return (int(4 * unique), int(unique), vocab_size), held_out
-    sources = [find_source(name, exclude=data.reading.exclude) for name in data.reading.all_paths]
-    is_text = [not holds_tokens(each, data.reading.format_of(n)) for n, each in enumerate(sources)]
-    sizes, count = list(map(text_bytes, sources, is_text)), len(data.reading.paths)
-    texts = [size if text else 0 for size, text in zip(sizes, is_text, strict=True)]
-    tokenized = TOKENIZED_BYTES * machine.cores
-    _require_time("data.path", sum(texts[:count]), READ_BYTES, seconds)
-    _require_time("data.val_path", sum(texts[count:]), tokenized, seconds)
-    affordable = max(TOKENIZING_SHARE * seconds * tokenized / 2, rules.VALIDATION_BYTES)
-    weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
-    is_bpe, sizes = data.tokenizer_name == "bpe", sizes[:count]
-    sampled_for = weights if any(is_text[:count]) else None
-    rules.choose_text(recipe, flops, sum(sizes), is_bpe, sampled_for, sizes, affordable)
-    card = (data := make_data(recipe.chosen)).corpus.card
-    if len(sizes) > 1 and "data.max_train_bytes" in recipe.chosen:
-        _keep_proportions(recipe, card, sizes)
-    recipe.has_own_bpe &= not card.has_chats and card.vocab_size > MIN_BPE_VOCAB
-    if card.has_chats:
-        data.longest_fitted = recipe["model.max_context_length"] or data.longest_fitted
-        is_cut = any(data.cuts(source).cut for source in range(len(card.sources)))
-        why = "longer chats are cut" if is_cut else "the longest chat fits"
-        recipe.choose("data.context_length", data.context_length, why)
-        tokens = (
-            sum(data.window_order().windows) * data.context_length
-        )  # so that epochs count right
-    else:
-        data.check_text("val")
-        tokens = card.parts["train"].tokens
-    train, val = card.parts["train"], card.parts["val"]
-    recipe.was_cached = data.corpus.from_cache
-    return (train.bytes, max(2, tokens), data.vocab_size), HeldOut(val.bytes, val.tokens, val.chats)
-
-
-def _require_time(setting: str, size: int, bytes_per_second: float, seconds: float) -> None:
-    """For the work that no sample shortens."""
-    if (needed := size / bytes_per_second) > max(1, seconds / 2):
-        raise UserError(
-            f"{setting} holds {display.size(size)}, and preparing that takes about "
-            f"{display.seconds(needed)}, which is most of the budget. Name a part of it, like "
-            f"{display.size(bytes_per_second * seconds / 10)}, or raise --budget."
-        )
-
-
-def text_bytes(source: Source, is_text: bool) -> int:
-    """An estimate from the sizes of its files."""
-    stored = (file.stat().st_size * (3 if file.suffix in _PACKED else 1) for file in source.files)
-    return max(1, sum(stored) * (1 if is_text else 2))  # a token takes about half its text's bytes
-
-
-def _keep_proportions(recipe: Recipe, card: DataCard, sizes: list[int]) -> None:
-    """Sampling shortens the long sources alone, so the weights are what each would have had."""
-    tokens = []
-    for source, size in zip(card.sources, sizes, strict=False):
-        train = source.parts["train"]
-        is_cut = source.format != "tokens" and train.bytes > 0.9 * recipe["data.max_train_bytes"]
-        whole = size - source.parts["val"].bytes - source.parts["test"].bytes
-        tokens.append(max(1, train.tokens) * (max(1, whole / train.bytes) if is_cut else 1))
-    shares = [float(f"{each / sum(tokens):.3g}") for each in tokens]
-    recipe.choose("data.weights", shares, "the sources' shares of the whole text")
 
 
 def _steps_between_validations(recipe: Recipe) -> float:
@@ -420,10 +329,9 @@ def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds:
         settings["optimizer"] = "muon"
     batches = max(1, recipe["data.global_batch_size"] // recipe["data.batch_size"])
     sizes = recipe["data.batch_size"], batches
-    with keeping_random_state(
-        machine.device
-    ):  # so that the run starts as one without a budget would
-        module, precision = GPTModule(**settings), machine.precision(shape.emb_dim)
+    precision = machine.precision(shape.emb_dim)
+    with keeping_random_state(machine.device):  # so the run starts as one without a budget would
+        module = GPTModule(**settings)
         return time_step(module, machine.device, precision, *sizes, seconds).median
 
 

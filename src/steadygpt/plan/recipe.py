@@ -282,11 +282,14 @@ def choose_length(
     recipe: Recipe, flops: float, per_step: float, text_tokens: int, most_epochs: float
 ) -> int:
     recipe.most_steps = max(FEWEST_STEPS, round(most_epochs * text_tokens / recipe.tokens_per_step))
-    steps, why = max(1, round(flops / per_step)), "as many as fit"
+    steps = max(1, round(flops / per_step))
+    why = "as many as fit"
     if epochs := recipe.stated.get("trainer.max_epochs"):
-        steps, why = math.ceil(epochs * text_tokens / recipe.tokens_per_step), "trainer.max_epochs"
+        steps = math.ceil(epochs * text_tokens / recipe.tokens_per_step)
+        why = "trainer.max_epochs"
     elif steps > recipe.most_steps:
-        steps, why = recipe.most_steps, f"{most_epochs} epochs, the most that the rules allow"
+        steps = recipe.most_steps
+        why = f"{most_epochs} epochs, the most that the rules allow"
     return recipe.choose("trainer.max_steps", steps, why)
 
 

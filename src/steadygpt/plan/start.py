@@ -22,7 +22,8 @@ from steadygpt.errors import UserError
 from steadygpt.inference.hf_import import WEIGHTS, HuggingFaceModel
 from steadygpt.inference.loading import build
 from steadygpt.inference.scoring import Score
-from steadygpt.plan.budget import Budget, text_bytes
+from steadygpt.plan.budget import Budget
+from steadygpt.plan.budget_text import text_bytes
 from steadygpt.plan.machine import Machine
 from steadygpt.plan.recipe import FINE_TUNING_EPOCHS, Curve, along
 from steadygpt.support import display

@@ -90,7 +90,8 @@ def _with_keys(
             file.seek(document.start)
             digest, size = hashlib.sha256(), document.end - document.start
             if split.spool.has_chats and (chat := Chat.in_document(file.read(size).decode())):
-                keys, last = [], chat.answers[-1]
+                keys = []
+                last = chat.answers[-1]
                 for number, message in enumerate(chat.messages):
                     said = f"\0{message['role']}\0{message['content']}{message.get('tool_calls')}"
                     digest.update(_canonical(said.encode(errors="replace")))
@@ -203,7 +204,8 @@ def _copies_among(places: Indices, is_rare: np.ndarray, stride: int) -> list[Spa
         return []
     gaps = np.diff(places, prepend=-stride - 1)
     firsts = np.flatnonzero(gaps > stride)
-    starts, ends = places[firsts], np.maximum.reduceat(places, firsts) + WINDOW
+    starts = places[firsts]
+    ends = np.maximum.reduceat(places, firsts) + WINDOW
     rare = WINDOW + np.add.reduceat(np.where(is_rare & (gaps <= stride), gaps, 0), firsts)
     is_copy = (rare >= SHORTEST_COPY) | (ends - starts > LONGEST_BOILERPLATE)
     return list(zip(starts[is_copy].tolist(), ends[is_copy].tolist(), strict=True))
@@ -239,7 +241,8 @@ def _without(split: OldSplit, copies: Iterator[Span]) -> Iterator[list[Span]]:
 
 def _blocks(split: OldSplit, part: Part, carry: int) -> Iterator[tuple[int, bytes]]:
     """The part's spans end to end, in blocks that overlap by `carry`, each with its offset."""
-    offset, block = 0, bytearray()
+    offset = 0
+    block = bytearray()
     for piece in _pieces(split, part):
         block += piece
         while len(block) > _BLOCK:

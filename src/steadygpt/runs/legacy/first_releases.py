@@ -143,7 +143,8 @@ class FirstReleases(ThirdRelease):
         if kind == "auto" and self.version > 1 and is_tokens(path):
             raise NotText(label, "a file of tokens")
         if kind == "parquet" or (kind == "auto" and records.is_parquet(path)):
-            kind, encoding = "parquet", ""
+            kind = "parquet"
+            encoding = ""
         elif self.version == 1:
             encoding = self._first_encoding(path, label, settings.encoding, note)
         else:
@@ -349,7 +350,8 @@ def _old_chat(place: str, record: dict[str, Any]) -> Chat:
 
     try:
         if row.get("messages"):
-            prompt, rest = [], messages("messages")
+            prompt = []
+            rest = messages("messages")
         elif "prompt" in row and "completion" in row:
             prompt, rest = messages("prompt", "user"), messages("completion", "assistant")
         else:

@@ -9,7 +9,7 @@ from typing import Any
 
 from steadygpt.data import cache
 from steadygpt.data.chat_examples import Encoded, ExampleWriter, encode_examples
-from steadygpt.data.chat_rows import LABEL_NAMES, Row, RowReader
+from steadygpt.data.chat_rows import Row, RowReader
 from steadygpt.data.chats import Chat
 from steadygpt.data.decoding import Note
 from steadygpt.data.division import Division
@@ -17,6 +17,7 @@ from steadygpt.data.documents import FileFormat, inspect_file
 from steadygpt.data.reader import Reader, Spools, arrange, with_token_files
 from steadygpt.data.settings import HELD_OUT, PARTS, Format, TextSettings
 from steadygpt.data.sources import Source, locate
+from steadygpt.data.spare_fields import LABEL_NAMES
 from steadygpt.data.split_source import Splits, distinct
 from steadygpt.data.spool import Cleaner, Spool
 from steadygpt.data.tokenizer import Tokenizer
