@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from tests.helpers import HINDI, corpus_of, text_of
+from tests.helpers import HINDI, corpus_of, text_of, tokenizer_named
 
 TERMS = "".join(
     f"{n}.{n % 7}. YOU MAY REDISTRIBUTE this Work pursuant to Section {n}, without Warranty.\n"
@@ -85,6 +85,21 @@ def test_lost_text_is_counted_and_left_out_of_bits_per_byte(project, lossy):
     record = project.record()
     nats = record["best_val_loss"] * (record["data"]["parts"]["val"]["tokens"] - 1)
     assert record["best_val_bits_per_byte"] == pytest.approx(nats / 0.693147 / 140, rel=1e-4)
+
+
+@pytest.mark.parametrize("option", ["lstrip", "rstrip"])
+def test_spaces_that_an_added_token_swallows_are_left_out_of_bits_per_byte(project, option):
+    library = tokenizers.Tokenizer.from_str(tokenizer_named("bytes").definition)
+    library.add_tokens([tokenizers.AddedToken("rye", **{option: True})])
+    library.save("stripping.json")
+    Path("a.txt").write_text("a  rye  b." * 200)  # either option takes two bytes of the ten
+    fitted = project.fit("--data.tokenizer=stripping.json", "--data.path=a.txt").ok()
+    record = project.record()
+    nats = record["best_val_loss"] * (record["data"]["parts"]["val"]["tokens"] - 1)
+    scored_bytes = 160 - 1  # the first token is not scored
+    expected = nats / 0.693147 / scored_bytes
+    assert record["best_val_bits_per_byte"] == pytest.approx(expected, rel=1e-4)
+    assert "loses 20.0%" in fitted.err
 
 
 def test_a_tokenizer_that_keeps_nothing_is_refused(project, lossy):

@@ -195,11 +195,14 @@ class Tokenizer:
 
     @cached_property
     def may_lose_text(self) -> bool:
+        """Whether some text may not come back from its ids, so that `lost_bytes` must count."""
         spec = json.loads(self.definition)
         if spec.get("normalizer") not in (None, {"type": "NFC"}):
             return True
         if len(self._added_tokens) < len(spec["added_tokens"]):
             return True
+        if any(added.lstrip or added.rstrip for added in self._added_tokens.values()):
+            return True  # such a token swallows the white space beside it
         if self._is_byte_level:
             return not all(symbol in spec["model"]["vocab"] for symbol in byte_symbols())
         return not is_by_character(spec)
