@@ -58,8 +58,8 @@ def checked_lineage(model: StoredModel, network: str | None) -> dict[str, Any]:
             found = measure_recitation(built, corpus, _tokens_to_check(built))
             findings[digest].add_recitation(found, _may_quote(model))
     for finding in findings.values():
-        for quotation in finding.quotations():
-            log.warning(display.printable(f"The model recites. {quotation}"))
+        if quotations := finding.quotations():
+            log.warning("\n".join(["The model recites.", *map(display.printable, quotations)]))
 
     lineage = _joined(model, findings[own_set])
     if any(finding.recites for finding in findings.values()):

@@ -215,6 +215,8 @@ class Verdict:
         longest = self.longest_recited.strip()
         if longest and longest not in self.recited_lines:
             size = counted(len(longest), "character")
+            if "  " in longest:  # which the quotation shows as one space
+                size += " with its white space"
             quotations.append(f"The longest passage has {size}: {_quoted(longest)}")
         return quotations
 
