@@ -9,6 +9,8 @@ from unittest import mock
 import pytest
 import torch
 from lightning.pytorch import Callback
+from tensorboard.summary.writer import event_file_writer
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 import steadygpt
 from steadygpt import GPTModule
@@ -164,3 +166,16 @@ def test_no_process_of_a_job_writes_to_the_old_path(project, unbroken, flags):
     job = Job.fit(project, *flags, setups=setups).ends_with(1)
     assert job.output.count("error:") == 1 and MOVED in job.output
     assert contents(LOGS) == contents(other)
+
+
+def test_a_tensorboard_with_other_private_names_fails_no_run(project, monkeypatch):
+    class RenamedWriter:
+        def __init__(self, file):
+            records = RecordWriter(file)
+            self.write = records.write
+            self.flush = records.flush
+            self.close = records.close
+
+    monkeypatch.setattr(event_file_writer, "RecordWriter", RenamedWriter)
+    project.fit("--trainer.max_steps=4").ok()
+    assert list(project.run().glob("events.*"))

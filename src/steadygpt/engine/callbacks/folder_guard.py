@@ -26,9 +26,11 @@ class FolderGuard(Callback):
             return
         for writer in tensorboard_writers(trainer):
             # TensorBoard's thread opens its file by path for each event, and offers no hook.
-            events: Any = writer._get_file_writer().event_writer
-            records = events._async_writer._writer
-            records._writer = _EventFile(records._writer, Path(writer.log_dir))
+            # Another version may have other private names. `_check` then still stops the run.
+            with suppress(AttributeError):
+                events: Any = writer._get_file_writer().event_writer
+                records = events._async_writer._writer
+                records._writer = _EventFile(records._writer, Path(writer.log_dir))
 
     def _check(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if folder := state_of(trainer).folder:
