@@ -52,7 +52,7 @@ def budget(options: Namespace) -> None:
 
 def starts(options: Namespace) -> None:
     """The held-out text is short, so that every run can score all of it."""
-    from steadygpt.plan.start import CANDIDATES
+    from steadygpt.addons.budget.start import CANDIDATES
 
     if not options.texts:
         raise SystemExit("The starts suite needs --texts.")

@@ -28,9 +28,9 @@ class BadStretch(Callback):
     """Turns the batches at one place in the data into one token, repeated, as padding would."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        from steadygpt.engine.callbacks import require
-        from steadygpt.engine.callbacks.steps import Steps
-        from steadygpt.engine.state import state_of
+        from steadygpt.training.callbacks import require
+        from steadygpt.training.resume.steps import Steps
+        from steadygpt.training.state import state_of
 
         windows_per_step = state_of(trainer).length.windows_per_step
         passed_over = require(trainer, Steps).passed_over // windows_per_step

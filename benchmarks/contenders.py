@@ -115,8 +115,8 @@ def recording_cost() -> dict:
     from lightning.pytorch.trainer.call import _call_callback_hooks
 
     from steadygpt.cli.commands.fit import fit
-    from steadygpt.engine.callbacks.timekeeper import Timekeeper, write_timing
     from steadygpt.support.timing import measure, stopwatch
+    from steadygpt.training.logs.timekeeper import Timekeeper, write_timing
 
     with tempfile.TemporaryDirectory() as folder:
         short = ["--config=configs/gpt_small.yaml", "--trainer.max_steps=2"]

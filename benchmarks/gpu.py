@@ -100,8 +100,8 @@ class Benchmark:
         return self._contender(name or "plain_loop", steps=steps, windows=windows, **job)
 
     def _fit(self, config: str, flags: dict, root: Path | None = None, **job: object) -> dict:
+        from steadygpt.addons.reports.history import read_logged
         from steadygpt.runs.folder import RunFolder
-        from steadygpt.runs.history import read_logged
 
         self._runs += 1
         root = root or self.folder / f"run{self._runs}"

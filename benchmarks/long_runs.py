@@ -72,8 +72,8 @@ def recovery(options: Namespace) -> None:
     recipe += [f"--data.path={options.text}"] if options.text else []
 
     def outcome(run_folder: Path) -> dict:
+        from steadygpt.addons.reports.history import read_logged
         from steadygpt.runs.folder import RunFolder
-        from steadygpt.runs.history import read_logged
 
         record = json.loads((run_folder / "run.json").read_text())
         curve = read_logged(RunFolder(run_folder)).curves["val_loss"]

@@ -1,4 +1,4 @@
-"""The sweeps behind `plan/recipe.py`: each rule against half and double its value.
+"""The sweeps behind `addons/budget/recipe.py`: each rule against half and double its value.
 
 Every trial gets the same compute, counted as the planner counts it, so no clock is involved.
 """
@@ -29,7 +29,7 @@ FACTORS = {
 def trial(text: Path, flops: float, stated: dict, seed: int) -> tuple[float, dict]:
     """Bits per byte, and the settings."""
     import steadygpt
-    from steadygpt.plan import recipe as rules
+    from steadygpt.addons.budget import recipe as rules
 
     recipe = rules.Recipe(stated | {"data.path": str(text)}, may_sample=True)
     rules.choose_text(

@@ -31,7 +31,7 @@ def loss(options: Namespace) -> None:
     compileall.compile_dir(ROOT / "src", quiet=1)  # as installing does, or a first run
     text = options.text
     if text is None:  # fetched now, so that the download is not timed
-        from steadygpt.data.download import download
+        from steadygpt.data.reading.download import download
         from steadygpt.support.places import Place
 
         config = yaml.safe_load((ROOT / "configs/shakespeare.yaml").read_text())

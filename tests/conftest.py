@@ -18,14 +18,30 @@ startup.import_lightning()
 
 import torch  # noqa: E402
 
-from steadygpt import UserError, cli  # noqa: E402
-from steadygpt.engine import verdict as judging  # noqa: E402
-from steadygpt.engine.fast_paths import obstacle  # noqa: E402
+from steadygpt import UserError, cli, seams  # noqa: E402
+from steadygpt.addons.verdict import judging  # noqa: E402
+from steadygpt.training.devices.fast_paths import obstacle  # noqa: E402
 from tests.helpers import ROOT, STORY, Project, Result, tokenizer_named, unavailable  # noqa: E402
 
+pytest_plugins = ["tests.support.trained", "tests.support.tuning"]  # their fixtures
 judging.SHORTEST_RUN = 0  # a tiny run in this process has no start-up for a verdict to hide in
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path):
+    """Leave out the tests of an add-on that has been deleted."""
+    is_of_an_addon = (
+        collection_path.parent == ROOT / "tests" / "addons" and collection_path.is_dir()
+    )
+    return True if is_of_an_addon and not seams.has_addon(collection_path.name) else None
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs_addon"):
+        for name in marker.args:
+            if not seams.has_addon(name):
+                pytest.skip(f"the add-on {name} has been deleted")
 
 
 def pytest_itemcollected(item):

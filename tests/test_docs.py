@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from steadygpt.plan.checks import CHECKS
-from steadygpt.plan.plan_file import KEYS
+from steadygpt.addons.review.checks import CHECKS
+from steadygpt.addons.review.plan_file import KEYS
 from tests.helpers import ROOT, STORY, Result
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,7 +10,7 @@ from unittest import mock
 import yaml
 
 import steadygpt
-from steadygpt.analysis import device_bench
+from steadygpt.addons.review import device_bench
 from steadygpt.settings import GROUPS
 from tests.helpers import COMMANDS, ROOT, during_step
 from tests.support.run_state import curves

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 import steadygpt
-from steadygpt.analysis import device_bench
+from steadygpt.addons.review import device_bench
 from steadygpt.support.places import Place, redacted, scrubbed
 from tests.helpers import COMMANDS, without_plots
 

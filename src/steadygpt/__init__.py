@@ -3,47 +3,46 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from steadygpt import seams
+from steadygpt.seams.shipped import refuse_deleted_public_name
+
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from steadygpt.cli.dispatch import run
     from steadygpt.datamodule import TextDataModule
-    from steadygpt.engine.callbacks.averaging import WeightAverage
-    from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
-    from steadygpt.engine.callbacks.samples import TextSamples
-    from steadygpt.engine.callbacks.stopping import CleanStop, ResumableEarlyStopping
-    from steadygpt.engine.guarantees import guarantees
-    from steadygpt.engine.saving import AtomicCheckpointIO
     from steadygpt.errors import UserError
     from steadygpt.inference.language_model import LanguageModel
     from steadygpt.inference.loading import load
     from steadygpt.inference.scoring import Score
     from steadygpt.model.gpt import GPT
-    from steadygpt.model.lora import adapters_off
     from steadygpt.module import GPTModule
-    from steadygpt.preference import PreferenceModule
     from steadygpt.runs.record import RunResult
+    from steadygpt.training.checkpoints.averaging import WeightAverage
+    from steadygpt.training.checkpoints.keeping import LastCheckpoint, TopK
+    from steadygpt.training.checkpoints.saving import AtomicCheckpointIO
+    from steadygpt.training.guarantees import guarantees
+    from steadygpt.training.logs.samples import TextSamples
+    from steadygpt.training.stopping import CleanStop, ResumableEarlyStopping
 
 _HOMES = {
-    "AtomicCheckpointIO": "engine.saving",
-    "CleanStop": "engine.callbacks.stopping",
-    "GPT": "model.gpt",
-    "GPTModule": "module",
-    "LanguageModel": "inference.language_model",
-    "LastCheckpoint": "engine.callbacks.checkpoints",
-    "PreferenceModule": "preference",
-    "ResumableEarlyStopping": "engine.callbacks.stopping",
-    "RunResult": "runs.record",
-    "Score": "inference.scoring",
-    "TextDataModule": "datamodule",
-    "TextSamples": "engine.callbacks.samples",
-    "TopK": "engine.callbacks.checkpoints",
-    "UserError": "errors",
-    "WeightAverage": "engine.callbacks.averaging",
-    "adapters_off": "model.lora",
-    "guarantees": "engine.guarantees",
-    "load": "inference.loading",
-    "run": "cli.dispatch",
+    "AtomicCheckpointIO": "steadygpt.training.checkpoints.saving",
+    "CleanStop": "steadygpt.training.stopping",
+    "GPT": "steadygpt.model.gpt",
+    "GPTModule": "steadygpt.module",
+    "LanguageModel": "steadygpt.inference.language_model",
+    "LastCheckpoint": "steadygpt.training.checkpoints.keeping",
+    "ResumableEarlyStopping": "steadygpt.training.stopping",
+    "RunResult": "steadygpt.runs.record",
+    "Score": "steadygpt.inference.scoring",
+    "TextDataModule": "steadygpt.datamodule",
+    "TextSamples": "steadygpt.training.logs.samples",
+    "TopK": "steadygpt.training.checkpoints.keeping",
+    "UserError": "steadygpt.errors",
+    "WeightAverage": "steadygpt.training.checkpoints.averaging",
+    "guarantees": "steadygpt.training.guarantees",
+    "load": "steadygpt.inference.loading",
+    "run": "steadygpt.cli.dispatch",
 }
 __all__ = [
     "GPT",
@@ -52,7 +51,6 @@ __all__ = [
     "GPTModule",
     "LanguageModel",
     "LastCheckpoint",
-    "PreferenceModule",
     "ResumableEarlyStopping",
     "RunResult",
     "Score",
@@ -61,7 +59,6 @@ __all__ = [
     "TopK",
     "UserError",
     "WeightAverage",
-    "adapters_off",
     "guarantees",
     "load",
     "run",
@@ -71,5 +68,16 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `steadygpt --help` does not wait for torch."""
     if name not in _HOMES:
+        refuse_deleted_public_name(name)
         raise AttributeError(f"module 'steadygpt' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"steadygpt.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def _add_names_of_addons() -> None:
+    for addon_name, addon in seams.working().items():
+        for name, module in addon.public_names.items():
+            _HOMES[name] = seams.module_in(addon_name, module)
+            __all__.append(name)
+
+
+_add_names_of_addons()

@@ -7,10 +7,10 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from steadygpt.data.corpus import Corpus
-from steadygpt.engine.datasets import ScoringSampler, StepSampler
-from steadygpt.engine.seeding import run_seed
-from steadygpt.engine.text import SplitPoints, TextOnDisk
 from steadygpt.settings import DataSettings
+from steadygpt.training.resume.seeding import run_seed
+from steadygpt.training.text.datasets import ScoringSampler, StepSampler
+from steadygpt.training.text.on_disk import SplitPoints, TextOnDisk
 
 
 class TextDataModule(LightningDataModule):

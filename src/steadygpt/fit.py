@@ -3,34 +3,36 @@
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from steadygpt.engine.building import build_data, build_module
-from steadygpt.engine.callbacks.averaging import WeightAverage
-from steadygpt.engine.callbacks.checkpoints import LastCheckpoint, TopK
-from steadygpt.engine.callbacks.description import Description
-from steadygpt.engine.callbacks.folder_guard import FolderGuard
-from steadygpt.engine.callbacks.initial_score import InitialScore
-from steadygpt.engine.callbacks.layers import LayerSizes
-from steadygpt.engine.callbacks.monitor_check import MonitorCheck
-from steadygpt.engine.callbacks.network_checks import NetworkChecks
-from steadygpt.engine.callbacks.optimizer_state import OptimizerState
-from steadygpt.engine.callbacks.pace import Pace
-from steadygpt.engine.callbacks.progress import Progress
-from steadygpt.engine.callbacks.recorder import Recorder
-from steadygpt.engine.callbacks.recovery import Recovery
-from steadygpt.engine.callbacks.related_tokens import RelatedTokens, may_relate_tokens
-from steadygpt.engine.callbacks.samples import TextSamples
-from steadygpt.engine.callbacks.scores import Scores
-from steadygpt.engine.callbacks.skipped_steps import SkippedSteps
-from steadygpt.engine.callbacks.step_logger import StepLogger
-from steadygpt.engine.callbacks.steps import Steps
-from steadygpt.engine.callbacks.stopping import CleanStop, ResumableEarlyStopping
-from steadygpt.engine.callbacks.timekeeper import Timekeeper
-from steadygpt.engine.run import Run
-from steadygpt.engine.summary import PlanPrinter
-from steadygpt.engine.trainer import explaining_refusals, trainer_options
-from steadygpt.plan.of_run import review_before_fit
+from steadygpt import seams
+from steadygpt.addons.budget.pace import Pace
+from steadygpt.addons.recovery.callback import Recovery
+from steadygpt.addons.review.of_run import review_before_fit
+from steadygpt.addons.small_text.related_tokens import RelatedTokens, may_relate_tokens
+from steadygpt.addons.verdict.initial_score import InitialScore
 from steadygpt.runs.folder import RunFolder
+from steadygpt.seams.callbacks import AddsCallbacks
 from steadygpt.settings import Settings
+from steadygpt.training.building import build_data, build_module
+from steadygpt.training.checkpoints.averaging import WeightAverage
+from steadygpt.training.checkpoints.description import Description
+from steadygpt.training.checkpoints.keeping import LastCheckpoint, TopK
+from steadygpt.training.devices.skipped_steps import SkippedSteps
+from steadygpt.training.logs.folder_guard import FolderGuard
+from steadygpt.training.logs.layers import LayerSizes
+from steadygpt.training.logs.progress import Progress
+from steadygpt.training.logs.recorder import Recorder
+from steadygpt.training.logs.samples import TextSamples
+from steadygpt.training.logs.step_logger import StepLogger
+from steadygpt.training.logs.summary import PlanPrinter
+from steadygpt.training.logs.timekeeper import Timekeeper
+from steadygpt.training.network.network_checks import NetworkChecks
+from steadygpt.training.resume.optimizer_state import OptimizerState
+from steadygpt.training.resume.steps import Steps
+from steadygpt.training.run import Run
+from steadygpt.training.scores.latest_and_best import Scores
+from steadygpt.training.scores.monitor_check import MonitorCheck
+from steadygpt.training.stopping import CleanStop, ResumableEarlyStopping
+from steadygpt.training.trainer import explaining_refusals, trainer_options
 
 
 def fit(run: Run) -> None:
@@ -106,6 +108,7 @@ def build_callbacks(settings: Settings) -> list[Callback]:
         PlanPrinter(),
         *settings.trainer["callbacks"],  # yours
         *optional_callbacks(settings),
+        *callbacks_of_addons(settings),
         Progress(),
         # From here on they save, so a checkpoint holds what the others have made of its step.
         OptimizerState(),  # resumes the optimizer exactly, while a changed rate still applies
@@ -143,8 +146,16 @@ def optional_callbacks(settings: Settings) -> list[Callback]:
         callbacks.append(WeightAverage(settings.averaging.last))
     if settings.layer_sizes.every_n_steps:
         callbacks.append(LayerSizes(settings.layer_sizes.every_n_steps))
-    if settings.recovery.enabled or start.has_recovered:
-        callbacks.append(Recovery(settings.recovery))
+    if settings.addon_groups["recovery"].enabled or start.has_recovered:
+        callbacks.append(Recovery(settings.addon_groups["recovery"]))
     if may_relate_tokens(settings.model):
         callbacks.append(RelatedTokens())
+    return callbacks
+
+
+def callbacks_of_addons(settings: Settings) -> list[Callback]:
+    """List those that the folders in `addons/` ask for, in the order of the folders' names."""
+    callbacks: list[Callback] = []
+    for addon in seams.addons_with(AddsCallbacks):
+        callbacks += addon.callbacks(settings)
     return callbacks

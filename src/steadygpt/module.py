@@ -12,17 +12,17 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from steadygpt import optim
-from steadygpt.engine import distributed, optimizers
-from steadygpt.engine.callbacks import description
-from steadygpt.engine.fused_loss import may_fuse_loss
-from steadygpt.engine.guarantees import complete_callbacks
-from steadygpt.engine.metrics import StepLoss, TextScores, scored_bytes
-from steadygpt.engine.network import build_network, language_model_of, prepare_network
-from steadygpt.engine.parameters import parameters_of
-from steadygpt.engine.state import planned_steps
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.protocol import inputs_and_targets, scored_count
 from steadygpt.settings import ModelSettings
+from steadygpt.training import distributed, optimizers
+from steadygpt.training.checkpoints import description
+from steadygpt.training.devices.fused_loss import may_fuse_loss
+from steadygpt.training.guarantees import complete_callbacks
+from steadygpt.training.network.building import build_network, language_model_of, prepare_network
+from steadygpt.training.network.parameters import parameters_of
+from steadygpt.training.scores.metrics import StepLoss, TextScores, scored_bytes
+from steadygpt.training.state import planned_steps
 
 Batch = Sequence[Tensor]  # inputs and targets, each (batch, time). A target of -100 is not scored
 

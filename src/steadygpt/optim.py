@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from steadygpt.engine import stretching
-from steadygpt.engine.parameters import trained_parameters
 from steadygpt.errors import UserError
 from steadygpt.settings import Decay
+from steadygpt.training.network.parameters import trained_parameters
+from steadygpt.training.resume import stretching
 
 Settings = Mapping[str, Any]  # the fields of `ModelSettings`
 

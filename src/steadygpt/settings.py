@@ -2,34 +2,44 @@
 
 A field of `ModelSettings` is the flag `--model.NAME`, a key under `model:` in a config, a keyword
 argument of `GPTModule`, and `self.hparams.NAME` inside it. The other groups are alike. A config
-file overrides these defaults, and a flag overrides both.
+file overrides these defaults, and a flag overrides both. An add-on declares its own settings in
+its folder, and they join these.
 """
 
 # ruff: noqa: RUF009
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from steadygpt import seams
 from steadygpt.errors import UserError
+from steadygpt.seams.fields import groups_of_addons, joined_by_addons
 from steadygpt.support.declaring import (
     Decides,
     OnResume,
     Rule,
     Unless,
+    batch_setting,
     check_values,
+    fixed_setting,
+    free_setting,
+    network_setting,
+    order_setting,
     rule_of,
     setting,
+    source_setting,
+    text_setting,
+    tokenizer_setting,
 )
 
 if TYPE_CHECKING:
     from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
     from torch import nn
 
-    from steadygpt.engine.start import Start
     from steadygpt.model.gpt import GPT
+    from steadygpt.training.start import Start
 
 OptimizerName = Literal["adamw", "muon"]
 Decay = Literal["cosine", "wsd", "constant"]
@@ -37,12 +47,6 @@ Switch = bool | Literal["auto"]
 Mode = Literal["min", "max"]
 Split = Literal["auto", "cut", "documents", "interleaved"]
 Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parquet", "tokens"]
-
-# The usual rules. A plain `setting` may change when a run is resumed.
-network_setting = partial(setting, decides=Decides.NETWORK, resume=OnResume.FIXED)
-text_setting = partial(setting, decides=Decides.SPLIT)
-fixed_setting = partial(setting, resume=OnResume.FIXED)
-free_setting = partial(setting, resume=OnResume.FREE)
 
 
 def _is_not(key: str, value: str, reason: str = "") -> Unless:
@@ -60,9 +64,6 @@ OWN_NETWORK = Unless("model.network replaces the GPT", lambda s: s["replaces_gpt
 OWN_OPTIMIZER, OWN_SCHEDULE = _is_class("model.optimizer"), _is_class("model.schedule")
 NO_MUON = _is_not("model.optimizer", "muon")
 NO_ROPE = _is_not("model.architecture", "modern", "GPT-2 has no RoPE")
-NO_LORA = Unless("model.lora_rank is not set", lambda s: not s.get("model.lora_rank"))
-LORA = Unless("LoRA freezes those", lambda s: s.get("model.lora_rank"))
-LORA_WITH_ADAMW = Unless(LORA.reason, lambda s: LORA.holds(s) and NO_MUON.holds(s))
 CONSTANT = Unless("model.schedule is constant", lambda s: s.get("model.schedule") == "constant")
 TIED = Unless(
     "the tied matrix follows model.head_lr",
@@ -73,7 +74,6 @@ UNCLIPPED = Unless(
 )
 VAL_PATH = Unless("data.val_path is the validation text", lambda s: s.get("data.val_path"))
 TEST_PATH = Unless("data.test_path is the test text", lambda s: s.get("data.test_path"))
-NO_RECOVERY = Unless("recovery.enabled is false", lambda s: not s["recovery.enabled"])
 UNSHARDED = Unless(
     "trainer.strategy is neither FSDP nor ZeRO",
     lambda s: s["trainer.strategy"] not in ("zero", "fsdp2", "fsdp2_hybrid"),
@@ -124,6 +124,7 @@ class NetworkSettings:
         check_values("model", self)
 
 
+@joined_by_addons("model")
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(NetworkSettings):
     """The network and its recipe."""
@@ -145,9 +146,9 @@ class ModelSettings(NetworkSettings):
     """The learning rate after warmup. About 0.002 suits AdamW here, and 0.02 suits Muon."""
     min_lr: float = setting(1e-5, OWN_SCHEDULE, CONSTANT, least=0)
     """The learning rate at the end of the decay."""
-    embedding_lr: float | None = setting(None, LORA, TIED, least=0)
+    embedding_lr: float | None = setting(None, TIED, least=0)
     """The embeddings' peak learning rate. Null means `peak_lr`, or 0.05 under Muon."""
-    head_lr: float | None = setting(None, LORA_WITH_ADAMW, least=0)
+    head_lr: float | None = setting(None, least=0)
     """The peak learning rate of the head, of a tied matrix, and under Muon of norms and biases.
     Null means `peak_lr`, or 0.006 under Muon."""
     warmup: int | float = setting(0.05, OWN_SCHEDULE, least=0)
@@ -176,14 +177,8 @@ class ModelSettings(NetworkSettings):
     fraction of the run."""
     muon_neuron_norm: bool = fixed_setting(True, NO_MUON)
     """NorMuon: scale each row of Muon's update by its running size."""
-    muon_split_qkv: bool = fixed_setting(True, OWN_NETWORK, NO_MUON, LORA)
+    muon_split_qkv: bool = fixed_setting(True, OWN_NETWORK, NO_MUON)
     """Orthogonalize the query, key and value matrices separately."""
-    related_tokens: Switch = fixed_setting("auto")
-    """Tokens that are spelled alike share their gradients in the embedding and the head. `auto`
-    does so under Muon, for an untied head of 512 to 16,384 tokens."""
-    sampled_softmax: float | None = setting(None, above=0, most=1)
-    """In training, the head scores only the batch's targets and this share of the other tokens,
-    which is quicker on a CPU. `train_loss` is then an estimate."""
     clip_after_warmup: bool = setting(False, UNCLIPPED)
     """Apply `trainer.gradient_clip_val` only once warmup has ended."""
     compile: Switch = free_setting("auto")
@@ -193,14 +188,6 @@ class ModelSettings(NetworkSettings):
     fast_gpu: Switch = free_setting("auto")
     """On a CUDA GPU, `auto` takes each fast path that agrees with the plain one in a trial before
     training. `true` tries them on any device, and `false` takes none."""
-    lora_rank: int | None = network_setting(None, limit=4_096)
-    """Freeze the model of `init_from`, and train LoRA adapters of this rank on every matrix of its
-    blocks. Null or 0 trains all the weights."""
-    lora_alpha: float | None = network_setting(None, NO_LORA)
-    """The adapters are scaled by this over the rank. Null means twice the rank."""
-    lora_tokens: list[int] | None = network_setting(None, NO_LORA)
-    """Ids of tokens whose embeddings train beside the adapters. On the command line, null means
-    those of a chat template that is new to the model."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -220,6 +207,7 @@ class ModelSettings(NetworkSettings):
                 )
 
 
+@joined_by_addons("reading")
 @dataclass(frozen=True, kw_only=True)
 class ReadingSettings:
     """The part of `data.*` that decides which text is read, and how it is split."""
@@ -255,14 +243,6 @@ class ReadingSettings:
     """Drop Project Gutenberg's header and licence from its e-books."""
     max_train_bytes: int | None = text_setting(None, least=1)
     """Tokenize and train on only this much of each source, evenly sampled."""
-    chats: bool | None = text_setting(None)
-    """Read records with `messages`, or with fields like `prompt` and `completion`, as chats, and
-    score only their answers. Null does so unless they have `text_field` too."""
-    ignore_fields: list[str] | None = text_setting(None, is_hashed=False)
-    """Fields of a chat's row or message to leave out. Any other that has no place is refused.
-    With `split` among them, that column gives no sets."""
-    special_tokens: bool = text_setting(False)
-    """Read a special token's name in a chat's message as that token, and not as text."""
 
     def __post_init__(self) -> None:
         check_values("data", self)
@@ -273,12 +253,7 @@ class ReadingSettings:
             )
 
 
-source_setting = partial(setting, decides=Decides.NOTHING, resume=OnResume.CHECKED)
-tokenizer_setting = partial(setting, decides=Decides.TOKENIZER, resume=OnResume.FIXED)
-order_setting = partial(setting, decides=Decides.BATCHES, resume=OnResume.FIXED)
-batch_setting = partial(setting, decides=Decides.BATCHES, resume=OnResume.CHECKED)
-
-
+@joined_by_addons("data")
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(ReadingSettings):
     """The text, its split and its batches."""
@@ -299,9 +274,6 @@ class DataSettings(ReadingSettings):
         1024, _is_not("data.tokenizer", "bpe"), least=257, limit=2_097_152
     )
     """The most tokens that `bpe` may learn."""
-    chat_template: str | None = tokenizer_setting(None)
-    """`plain`, or a Jinja file, in place of the model's own. `plain` is ChatML with tools and
-    reasoning, which a model without a template gets too."""
     context_length: int | None = order_setting(None, least=1, limit=16_777_216)
     """The most tokens in a sequence. Null means 64, or for chats the longest chat."""
     stride: int | None = order_setting(None, least=1, limit=1_073_741_824)
@@ -310,9 +282,6 @@ class DataSettings(ReadingSettings):
     shift_windows: bool | None = order_setting(True)
     """Start the training sequences at another offset in each epoch, so that repeated text is cut
     in new places."""
-    bpe_dropout: float = setting(0.0, decides=Decides.BATCHES, least=0, below=1)
-    """The chance that a training token is split into the two that it was merged from. The last 30%
-    of the run, and all scoring, use the plain tokens."""
     weights: list[float] | None = order_setting(None)
     """One weight for each source in `path`. Null mixes them by their sizes."""
     weight_changes: dict[int, list[float]] | None = setting(None, decides=Decides.BATCHES)
@@ -382,30 +351,6 @@ class AveragingSettings:
 
 
 @dataclass(frozen=True)
-class RecoverySettings:
-    """Skipping spikes, and going back after a blow-up."""
-
-    enabled: bool = free_setting(False)
-    """Recover. Without it, a non-finite value stops the run."""
-    deviations: float = free_setting(6.0, NO_RECOVERY, least=1)
-    """Skip an update whose loss or gradient norm is this many standard deviations above the mean
-    of the recent ones."""
-    window: int = free_setting(128, NO_RECOVERY, least=4, limit=1_048_576)
-    """How many steps count as recent. Nothing is skipped until there are half as many."""
-    margin: float = free_setting(1.0, NO_RECOVERY, least=0)
-    """A loss that is this much above the best so far is far above it."""
-    patience: int = free_setting(20, NO_RECOVERY, least=1)
-    """Go back once the loss has been far above its best for this many steps in a row."""
-    lr_factor: float = free_setting(0.5, NO_RECOVERY, above=0, most=1)
-    """Multiplies the learning rate each time that the same trouble comes again."""
-    max_tries: int = free_setting(8, NO_RECOVERY, least=0)
-    """Give up after going back this many times without getting past the trouble."""
-
-    def __post_init__(self) -> None:
-        check_values("recovery", self)
-
-
-@dataclass(frozen=True)
 class SampleSettings:
     """The text sample that goes to TensorBoard at each validation."""
 
@@ -456,9 +401,9 @@ class Settings:
     checkpoint: CheckpointSettings
     early_stopping: EarlyStoppingSettings
     averaging: AveragingSettings
-    recovery: RecoverySettings
     sample: SampleSettings
     layer_sizes: LayerSizeSettings
+    addon_groups: dict[str, Any]  # the dataclass of each group that an add-on brings, by its name
     start: "Start"  # the checkpoint to resume, if any, and what else this launch begins with
 
 
@@ -468,17 +413,27 @@ GROUPS: dict[str, Any] = {
     "checkpoint": CheckpointSettings,
     "early_stopping": EarlyStoppingSettings,
     "averaging": AveragingSettings,
-    "recovery": RecoverySettings,
     "sample": SampleSettings,
     "layer_sizes": LayerSizeSettings,
+    **groups_of_addons(),
 }
 
+
+def _rules_of_fields() -> dict[str, Rule]:
+    """Collect each field's rule, with the cases in which an add-on leaves it without effect."""
+    rules = {
+        f"{group}.{declared.name}": rule_of(declared)
+        for group, kind in GROUPS.items()
+        for declared in fields(kind)
+    }
+    for addon in seams.working().values():
+        for key, case in addon.overrules.items():
+            rules[key] = replace(rules[key], unless=(*rules[key].unless, case))
+    return rules
+
+
 # By dotted key: the fields above, and the keys that are no field. Any other `trainer.*` is free.
-RULES = {
-    f"{group}.{declared.name}": rule_of(declared)
-    for group, kind in GROUPS.items()
-    for declared in fields(kind)
-} | {
+RULES = _rules_of_fields() | {
     "seed_everything": Rule(Decides.NOTHING, OnResume.FIXED),
     "model.class_path": Rule(Decides.NETWORK, OnResume.FIXED),
     "model.vocab_size": Rule(Decides.BATCHES, OnResume.FIXED),

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from steadygpt.plan.of_run import review_before_fit
+from steadygpt.addons.review.of_run import review_before_fit
 from tests.helpers import ROOT, STORY, built
 
 CONFIG = ROOT / "configs" / "gpt_small.yaml"

@@ -8,7 +8,8 @@ from unittest import mock
 import pytest
 
 from steadygpt import UserError
-from steadygpt.data import cache, corpus, preparing, sources
+from steadygpt.data import cache, corpus, preparing
+from steadygpt.data.reading import sources
 from tests.helpers import corpus_of
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadygpt import TextDataModule, UserError
-from steadygpt.data import copies
+from steadygpt.data.splitting import copies
 from tests.helpers import PARTS, corpus_of, text_of, write_jsonl
 
 

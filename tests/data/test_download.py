@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from steadygpt import UserError
-from steadygpt.data import download
+from steadygpt.data.reading import download
 from tests.helpers import corpus_of, text_of
 
 BODY = b"The rope was good and the boat was dry.\n" * 20

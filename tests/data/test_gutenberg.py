@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from steadygpt.data.gutenberg import without_gutenberg
+from steadygpt.data.reading.gutenberg import without_gutenberg
 from tests.helpers import corpus_of, text_of, write_jsonl
 
 TERMS = "".join(f"{n}. You may pass on this Project Gutenberg work.\n" for n in range(300))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadygpt import TextDataModule
-from steadygpt.data.windows import (
+from steadygpt.data.tokens.windows import (
     WindowOrder,
     count_windows,
     shuffled,

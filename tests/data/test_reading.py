@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadygpt import UserError
-from steadygpt.data import documents, records
-from steadygpt.data.decoding import normalized_blocks
+from steadygpt.data.reading import documents, records
+from steadygpt.data.reading.decoding import normalized_blocks
 from tests.helpers import corpus_of, peer, text_of, without_plots, write_jsonl
 
 CLEAN = "“Le café est prêt,” dit-elle — à côté.\nThe naïve keeper said no more.\n" * 20

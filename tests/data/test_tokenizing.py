@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from steadygpt import UserError
-from steadygpt.data import hub, streaming, vocabularies
-from steadygpt.data.tokenizer import StreamDecoder, Tokenizer
+from steadygpt.addons.pretrained import hub
+from steadygpt.data.tokens import streaming, vocabularies
+from steadygpt.data.tokens.tokenizer import StreamDecoder, Tokenizer
 from tests.helpers import corpus_of, text_of, tokenizer_named
 
 WORDS = [

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from steadygpt.engine.distributed import launching
+from steadygpt.training.distributed import launching
 from tests.distributed.job import MEETING_FILE, OVERLAYS, Job
 from tests.helpers import ROOT, posix_only
 from tests.support.run_state import differences

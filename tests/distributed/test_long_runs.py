@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from steadygpt.runs import lease, uploads
+from steadygpt.addons.buckets import lease, uploads
+from tests.addons.recovery.test_recovery import TROUBLED, events_of
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
 from tests.helpers import TUNED, posix_only
-from tests.runs.test_recovery import TROUBLED, events_of
 from tests.support.run_state import differences
 
 pytestmark = posix_only

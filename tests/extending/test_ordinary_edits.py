@@ -17,8 +17,8 @@ from torchmetrics import CatMetric, MetricCollection, SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from steadygpt import GPTModule, TextDataModule
-from steadygpt.engine.fused_loss import may_fuse_loss
 from steadygpt.model.protocol import inputs_and_targets
+from steadygpt.training.devices.fused_loss import may_fuse_loss
 from tests.extending.test_core_edits import END_OF_INIT, edit_only
 from tests.extending.test_core_edits import edited as edited
 from tests.extending.test_module import values
@@ -264,7 +264,7 @@ def test_a_dict_that_reaches_a_stock_step_is_refused_in_a_sentence(project):
 
 @pytest.mark.slow
 def test_a_copy_of_a_large_network_in_init_has_its_weights(project, edited):
-    edit_only("engine/building.py", "PARAMETERS = 50e6", "PARAMETERS = 50")
+    edit_only("training/building.py", "PARAMETERS = 50e6", "PARAMETERS = 50")
     edit_only("module.py", "import torch\n", "import copy\nimport torch\n")
     copied = "\n        self.average = copy.deepcopy(self.network)"
     edited("module.py", END_OF_INIT, END_OF_INIT + copied, SHORT, "--model.peak_lr=0.001")

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steadygpt import GPTModule
-from steadygpt.analysis.device_bench import Device
+from steadygpt.addons.review.device_bench import Device
 from steadygpt.model import kernels
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import SHAPES, STORY, TUNED, during_step, random_network

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadygpt import LanguageModel, load
-from steadygpt.data import streaming
+from steadygpt.data.tokens import streaming
 from tests.helpers import corpus_of, random_network, text_of, tokenizer_named
 
 

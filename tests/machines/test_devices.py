@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 from steadygpt import GPTModule
-from steadygpt.engine.muon import MuonAdamW
 from steadygpt.model import kernels
+from steadygpt.training.optimizers.muon import MuonAdamW
 from tests.helpers import TUNED, during_step, random_network
 from tests.machines.simulated import SimulatedDevice, without_kernel_on_mps
 from tests.support.run_state import curves, differences

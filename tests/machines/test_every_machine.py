@@ -110,7 +110,7 @@ def test_the_other_commands_take_the_same_device_and_say_why(project, steady, un
 @pytest.mark.parametrize("name", OVERLAYS)
 @pytest.mark.parametrize("machine", ["mac", "macos 14, torch 2.13", "old driver"])
 def test_an_overlay_takes_two_cpu_processes_where_the_gpu_cannot_serve(project, machine, name):
-    with MACHINES[machine][0](), mock.patch("steadygpt.engine.run.joined") as joining:
+    with MACHINES[machine][0](), mock.patch("steadygpt.training.run.joined") as joining:
         joining.side_effect = KeyError  # the other processes would not be simulated
         with pytest.raises(KeyError):
             project.fit("--config", f"configs/{name}.yaml", "--trainer.accelerator=auto")
@@ -129,7 +129,7 @@ def test_under_an_old_driver_the_cpu_can_be_asked_for_and_the_gpu_is_refused(pro
 
 @pytest.mark.slow
 def test_under_an_old_driver_bench_and_sweep_take_the_cpu(project, steady):
-    with old_driver(), mock.patch("steadygpt.analysis.device_bench.SIZES", (8, 16)):
+    with old_driver(), mock.patch("steadygpt.addons.review.device_bench.SIZES", (8, 16)):
         bench = steady("bench", "--json")
     assert [each["device"] for each in bench.json()["devices"]] == ["cpu"]
     assert bench.err.count("needs driver 580") == 1

@@ -8,12 +8,12 @@ from torch import nn
 from torch.testing import assert_close
 
 from steadygpt import GPT
+from steadygpt.addons.review.memory import estimate
+from steadygpt.addons.review.of_run import on_device
+from steadygpt.addons.review.plan import Engine, Plan
 from steadygpt.model import kernels
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.kernels.head_loss import head_loss
-from steadygpt.plan.memory import estimate
-from steadygpt.plan.of_run import on_device
-from steadygpt.plan.plan import Engine, Plan
 from tests.helpers import ROOT
 from tests.machines.simulated import SimulatedDevice
 

@@ -193,7 +193,7 @@ def test_on_an_h100_text_gives_cudnn_one_shape(project):
 
 
 def test_a_pascal_card_does_not_compile(project):
-    is_long = mock.patch.dict("steadygpt.engine.fast_paths.REPAID_AFTER_FLOPS", cuda=0)
+    is_long = mock.patch.dict("steadygpt.training.devices.fast_paths.REPAID_AFTER_FLOPS", cuda=0)
     with SimulatedDevice("cuda", P100, cuda="12.6"), is_long:
         project.fit(AUTO, "--trainer.max_steps=4").ok()
         project.fit(AUTO, "--model.compile=true").refused("too old for Triton")

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from steadygpt import GPT, GPTModule
-from steadygpt.engine.network import deferring_weights
 from steadygpt.model.gpt import KVCache
+from steadygpt.training.network.building import deferring_weights
 from tests.helpers import SHAPES, random_network
 
 each_shape = pytest.mark.parametrize("shape", SHAPES)

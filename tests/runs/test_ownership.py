@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from steadygpt import AtomicCheckpointIO
-from steadygpt.runs import uploads
+from steadygpt.addons.buckets import uploads
 from steadygpt.support import files, locks
 from tests.helpers import ROOT, during_step, posix_only
 from tests.support.run_state import differences

@@ -14,7 +14,7 @@ import pytest
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from steadygpt import GPTModule
-from steadygpt.engine import loaders as loader
+from steadygpt.training.resume import loaders as loader
 from tests.helpers import Project, posix_only
 from tests.support.run_state import differences
 
@@ -138,7 +138,7 @@ def test_without_flock_a_killed_run_goes_on_from_another_machine(project, unbrok
 
 
 def die_while_exporting():
-    from steadygpt.inference import hf_export
+    from steadygpt.addons.export import hf_export
 
     hf_export.write_hf = lambda *_: signal.raise_signal(signal.SIGKILL)
 

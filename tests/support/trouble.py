@@ -3,9 +3,9 @@
 import math
 
 from steadygpt import GPTModule
-from steadygpt.engine.callbacks import require
-from steadygpt.engine.callbacks.steps import Steps
-from steadygpt.engine.state import state_of
+from steadygpt.training.callbacks import require
+from steadygpt.training.resume.steps import Steps
+from steadygpt.training.state import state_of
 
 
 class Troubled(GPTModule):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steadygpt.engine.fast_paths import should_compile
+from steadygpt.training.devices.fast_paths import should_compile
 from tests.helpers import Project
 from tests.support.run_state import curves, differences
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from steadygpt.engine import hardware
+from steadygpt.training.devices import hardware
 from tests.helpers import TUNED, built
 from tests.support.run_state import curves, differences
 

@@ -10,10 +10,10 @@ from lightning.pytorch import Trainer
 from torch.testing import assert_close
 
 from steadygpt import GPT, GPTModule
-from steadygpt.engine import fast_paths, fast_trial
-from steadygpt.engine.callbacks import network_checks
-from steadygpt.engine.fast_paths import FastPaths
 from steadygpt.model import kernels
+from steadygpt.training.devices import fast_paths, fast_trial
+from steadygpt.training.devices.fast_paths import FastPaths
+from steadygpt.training.network import network_checks
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import SHAPES, TUNED, posix_only, random_network
 from tests.support.run_state import curves, differences
@@ -54,7 +54,7 @@ def test_a_run_that_casts_once_and_reads_late_is_the_plain_run(project):
 def test_compiled_with_every_path_it_follows_the_eager_run_and_resumes_exactly(project, compiler):
     plain = [*MIXED, "--model.dropout=0", "--trainer.deterministic=true"]
     fast = [*plain, "--model.fast_gpu=true", "--model.compile=true"]
-    with mock.patch("steadygpt.engine.fast_paths._prefers_cudnn", return_value=True):
+    with mock.patch("steadygpt.training.devices.fast_paths._prefers_cudnn", return_value=True):
         assert "compiled validation" in project.interrupt(5, *fast).out
         project.resume().ok()
         project.fit(*fast).ok()

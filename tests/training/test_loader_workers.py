@@ -8,7 +8,7 @@ import signal
 import pytest
 from torch.utils.data import DataLoader, Dataset
 
-from steadygpt.engine.loaders import read
+from steadygpt.training.resume.loaders import read
 from tests.helpers import ROOT, posix_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")

@@ -1,4 +1,4 @@
-"""What `engine/loop.py` relies on in Lightning's private state, tried on a plain module.
+"""What `training/loop.py` relies on in Lightning's private state, tried on a plain module.
 
 An upgrade of Lightning that changes one of these behaviours fails here, by its name.
 """
@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
-from steadygpt.engine import loop
+from steadygpt.training import loop
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|logging interval|resuming from)")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steadygpt.engine.muon import MuonAdamW, orthogonalize, orthogonalize_by_gram
+from steadygpt.training.optimizers.muon import MuonAdamW, orthogonalize, orthogonalize_by_gram
 from tests.helpers import TUNED, during_step
 
 

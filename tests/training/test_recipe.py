@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from steadygpt import GPTModule, load
-from steadygpt.engine.metrics import TextScores
 from steadygpt.optim import Schedule
+from steadygpt.training.scores.metrics import TextScores
 from tests.helpers import corpus_of, during_step
 from tests.support.run_state import curves, differences
 

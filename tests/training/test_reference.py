@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from steadygpt import GPTModule
-from steadygpt.plan.of_run import plan_of
+from steadygpt.addons.review.of_run import plan_of
 from tests.helpers import ROOT, STORY, built, peer
 from tests.support.run_state import curves
 

@@ -16,7 +16,9 @@ from typing import Any, get_type_hints
 from docstring_parser import parse as parse_docstring
 from jsonargparse import ArgumentError, ArgumentParser
 
+from steadygpt import seams
 from steadygpt.errors import UserError
+from steadygpt.seams.shipped import deleted_addon_of
 from steadygpt.support.display import Amount, amount, quoted
 from steadygpt.support.limits import MOST_DIGITS, check_limits
 from steadygpt.support.places import scrubbed
@@ -113,6 +115,9 @@ def known_keys(parser: ArgumentParser) -> list[str]:
 
 
 def no_such_setting(key: str, keys: list[str], prog: str) -> str:
+    """Say that a key is none of `keys`, with the nearest of them or the add-on that it needs."""
+    if addon := deleted_addon_of(key):
+        return str(seams.refusal(addon, key if "." in key else f"--{key}"))
     keys = keys + sorted({known.partition(".")[0] for known in keys if "." in known})  # the groups
     leaf = key.rpartition(".")[2].replace("-", "_").lower()
     elsewhere = [known for known in keys if known.rpartition(".")[2] == leaf]

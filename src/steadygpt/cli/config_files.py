@@ -11,11 +11,12 @@ from pathlib import Path
 import yaml
 from jsonargparse import ArgumentParser
 
+from steadygpt.addons.legacy.migrate import REMOVED_SETTINGS, RENAMED_VALUES
 from steadygpt.cli.arguments import known_keys, no_such_setting, short_errors
-from steadygpt.data.decoding import read_text
+from steadygpt.data.reading.decoding import read_text
 from steadygpt.errors import UserError
-from steadygpt.runs.migrate import REMOVED_SETTINGS, RENAMED_VALUES
-from steadygpt.runs.mirror import fetched
+from steadygpt.runs.locating import fetched
+from steadygpt.seams.shipped import deleted_addon_of, is_idle_without_addon
 from steadygpt.support import files
 from steadygpt.support.limits import MOST_DIGITS
 from steadygpt.support.places import Place
@@ -219,11 +220,17 @@ def _checked_text(config: ConfigFile, parser: ArgumentParser, optional: Containe
             key = f"{prefix}{key_node.value}"
             place = f"{config.name}, line {key_node.start_mark.line + 1}"
             is_group = any(known.startswith(f"{key}.") for known in keys)
+            is_of_deleted_addon = key not in keys and deleted_addon_of(key)
             if key in seen:
                 raise UserError(f"{place}: {_given_twice(key)}")
             seen.add(key)
             value.value = RENAMED_VALUES.get((key, str(value.value)), value.value)
-            if is_group and isinstance(value, yaml.MappingNode):
+            if is_of_deleted_addon and isinstance(value, yaml.MappingNode):
+                check(value, f"{key}.", seen)
+                node.value.remove((key_node, value))
+            elif is_of_deleted_addon and is_idle_without_addon(key, _value_of(value)):
+                node.value.remove((key_node, value))
+            elif is_group and isinstance(value, yaml.MappingNode):
                 check(value, f"{key}.", seen)
             elif is_group and value.value:
                 raise UserError(f"{place}: {key} is a group. Put its settings under it, indented.")
@@ -252,6 +259,10 @@ def _checked_text(config: ConfigFile, parser: ArgumentParser, optional: Containe
     with short_errors(parser, [], place=f"{config.name}: "):
         parser.parse_string(text, defaults=False, _skip_validation=True)
     return text
+
+
+def _value_of(node: yaml.Node) -> object:
+    return yaml.safe_load(yaml.serialize(node))
 
 
 def _plain_whitespace(text: str) -> Iterator[str]:

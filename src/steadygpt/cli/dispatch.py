@@ -15,55 +15,59 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
+from steadygpt import seams
 from steadygpt.errors import Interrupted, NeedsOwnProcess, RunError, SteadyError, UserError
+from steadygpt.seams.addon import Command
+from steadygpt.seams.shipped import refuse_deleted_command
 from steadygpt.support.display import printable
 from steadygpt.support.places import redacted
 from steadygpt.support.terminal import LossyStream, stop_signals
 
+_with_settings = partial(Command, parses_itself=True, uses_lightning=True)
 
-class Command(NamedTuple):
-    module: str
-    summary: str
-    parses_itself: bool = False  # otherwise its function's signature is its arguments
-    uses_lightning: bool = False
-
-
-COMMANDS = {
-    "fit": Command("fit", "Train a model, or resume a run", True, True),
-    "sweep": Command("sweep", "Compare settings over several seeds", True, True),
-    "validate": Command("scoring", "Score a checkpoint on the validation set", True, True),
-    "test": Command("scoring", "Score a checkpoint on the test set", True, True),
-    "predict": Command("scoring", "Save a checkpoint's logits, or your predict_step's", True, True),
-    "prepare": Command("prepare", "Turn the text into cached tokens", True, True),
+# Those of the base, each in that file of `commands/`.
+_BASE_COMMANDS = {
+    "fit": _with_settings("fit", "Train a model, or resume a run"),
+    "validate": _with_settings("scoring", "Score a checkpoint on the validation set"),
+    "test": _with_settings("scoring", "Score a checkpoint on the test set"),
+    "predict": _with_settings("scoring", "Save a checkpoint's logits, or your predict_step's"),
+    "prepare": _with_settings("prepare", "Turn the text into cached tokens"),
     "generate": Command("generate", "Write text with a trained model"),
-    "chat": Command("chat", "Talk with a chat model"),
     "evaluate": Command("evaluate", "Score one model or several, on any text or on tasks"),
-    "export": Command("export", "Write a model for transformers or llama.cpp"),
-    "review": Command("review", "Check a plan before it spends the compute", parses_itself=True),
-    "runs": Command("runs", "List runs, or prune their checkpoints"),
-    "report": Command("report", "Plot a run, and say where its time went"),
-    "compare": Command("compare", "Say why two runs differ"),
-    "bench": Command("bench", "Measure this machine's devices", uses_lightning=True),
-    "cost": Command("cost", "Predict what a GPU would gain", parses_itself=True),
     "cache": Command("cache", "Show the size of the cache, or clear it"),
     "completion": Command("completion", "Print a script that completes these in a shell"),
 }
 
 
+def _all_commands() -> dict[str, Command]:
+    """List the base's commands and then the add-ons', each with its module's whole name."""
+    commands = {}
+    for name, command in _BASE_COMMANDS.items():
+        commands[name] = command._replace(module=f"steadygpt.cli.commands.{command.module}")
+    for addon_name, addon in seams.working().items():
+        for name, command in addon.commands.items():
+            commands[name] = command._replace(module=seams.module_in(addon_name, command.module))
+    return commands
+
+
+COMMANDS = _all_commands()
 FOR_SEVERAL_PROCESSES = ("fit", "validate", "test")
 # Set for a process that `run` has started: the file into which it writes how it ended.
 OUTCOME_FILE = "STEADYGPT_OUTCOME_FILE"
 
 
 def function_of(name: str) -> Callable[..., Any]:
+    """Import the function of a command, or refuse a name that is none."""
     if name not in COMMANDS:
+        refuse_deleted_command(name)
         similar = difflib.get_close_matches("fit" if name == "train" else name, COMMANDS, n=1)
         hint = f"Did you mean {similar[0]}?" if similar else f"Choose from: {', '.join(COMMANDS)}."
         raise UserError(f"There is no command {name}. {hint}")
-    return getattr(importlib.import_module(f"steadygpt.cli.commands.{COMMANDS[name].module}"), name)
+    return getattr(importlib.import_module(COMMANDS[name].module), name)
 
 
 class _AsText(logging.Formatter):

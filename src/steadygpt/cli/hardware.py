@@ -4,10 +4,10 @@ import torch
 from jsonargparse import Namespace
 
 from steadygpt.cli.request import Request
-from steadygpt.engine.hardware import choose_accelerator, choose_precision, device_here
-from steadygpt.engine.trainer import CPU_PROCESSES, SHARDED, asks_for_several
 from steadygpt.support import gpus, ranks
 from steadygpt.support.devices import gpu_count, limit_kernel_caches
+from steadygpt.training.devices.hardware import choose_accelerator, choose_precision, device_here
+from steadygpt.training.trainer import CPU_PROCESSES, SHARDED, asks_for_several
 
 
 def settle_device(config: Namespace, command: str) -> torch.device | None:

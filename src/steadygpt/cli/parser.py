@@ -7,20 +7,20 @@ from jsonargparse import ArgumentParser, set_parsing_settings
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 
+from steadygpt.addons.review.checks import CHECKS
+from steadygpt.addons.review.plan import CONFIG_FACTS
 from steadygpt.cli.arguments import PARSER_OPTIONS
 from steadygpt.cli.config_files import Argument, stated_class
 from steadygpt.datamodule import TextDataModule
-from steadygpt.engine.building import SIZES
-from steadygpt.engine.overrides import overrides
 from steadygpt.errors import UserError
 from steadygpt.inference.loading import import_class
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import takes_shape
 from steadygpt.module import GPTModule
-from steadygpt.plan.checks import CHECKS
-from steadygpt.plan.plan import CONFIG_FACTS
 from steadygpt.settings import GROUPS, RULES, SEED, TRAINER_DEFAULTS
+from steadygpt.training.building import SIZES
+from steadygpt.training.overrides import overrides
 
 STOCK: dict[str, type] = {"model": GPTModule, "data": TextDataModule}
 STOCK_KEYS = frozenset(

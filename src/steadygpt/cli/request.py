@@ -12,20 +12,18 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
+from steadygpt.addons.budget.budget import Budget
 from steadygpt.cli.arguments import known_keys, note_repeats, short_errors
 from steadygpt.cli.config_files import Argument, expand_configs, inline_configs, stated_keys
 from steadygpt.cli.parser import STOCK, STOCK_KEYS, classes_in, gpt_class_in, settings_parser
 from steadygpt.cli.setting_checks import leaves_lr_to_us
 from steadygpt.cli.settings_help import short_help
-from steadygpt.data.vocabularies import LEARNED
-from steadygpt.engine.overrides import overridden
-from steadygpt.engine.seeding import run_seed
+from steadygpt.data.tokens.vocabularies import LEARNED
 from steadygpt.errors import UserError
-from steadygpt.plan.budget import Budget
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.finding import Experiment, find_checkpoint
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.mirror import fetched
+from steadygpt.runs.locating import fetched
 from steadygpt.runs.names import (
     OF_THE_NEWEST,
     check_name,
@@ -41,10 +39,13 @@ from steadygpt.runs.saved_settings import (
     restorable_settings,
 )
 from steadygpt.runs.settings import flatten
+from steadygpt.seams.shipped import refuse_run_of_deleted_addon
 from steadygpt.support import display, ranks
 from steadygpt.support.limits import check_limits
 from steadygpt.support.places import Place, scrubbed
 from steadygpt.support.startup import quieten_lightning
+from steadygpt.training.overrides import overridden
+from steadygpt.training.resume.seeding import run_seed
 
 _TOKENIZERS = (
     "data.tokenizer takes bytes, char, bpe, a tokenizer.json, a run, a model's folder, "
@@ -120,6 +121,8 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
     with short_errors(parser, words), _printing_no_secrets() if prints else nullcontext():
         request.config = parser.parse_args([word for word in words if word not in prints])
         _find_checkpoint(request)
+        if request.checkpoint and command == "fit":
+            refuse_run_of_deleted_addon(request.checkpoint.ours)
         saved = request.checkpoint.ours.get("settings", {}) if request.checkpoint else {}
         if (
             name := saved.get("model", {}).get("class_path")

@@ -8,22 +8,23 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
-from steadygpt.analysis.lineage import lineage_of
+from steadygpt.addons.budget.budgeting import choose_init_from, spend_budget
+from steadygpt.addons.verdict.lineage import lineage_of
 from steadygpt.cli import setting_checks as checks
-from steadygpt.cli.budgeting import choose_init_from, spend_budget
 from steadygpt.cli.config_files import is_typed
 from steadygpt.cli.hardware import precision_of, settle_device, stand_in_for_the_trainer
 from steadygpt.cli.request import Request, seed_of
-from steadygpt.data.tokenizer import Conventions
-from steadygpt.engine.start import Start
-from steadygpt.engine.trainer import as_list, check_strategy, max_seconds, starts_processes
+from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import NeedsOwnProcess, UserError
 from steadygpt.inference.loading import StoredModel, conventions_of, open_model
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.saved_settings import refuse_removed_secrets
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, changes, flatten, refuse_fixed_changes
+from steadygpt.seams.fields import groups_of_addons
 from steadygpt.settings import GROUPS, Settings
 from steadygpt.support.places import scrubbed
+from steadygpt.training.start import Start
+from steadygpt.training.trainer import as_list, check_strategy, max_seconds, starts_processes
 
 SCORING = ("validate", "test", "predict")
 
@@ -42,6 +43,7 @@ def resolve(request: Request, may_launch: bool = True) -> Settings:
     if request.gpt_class:
         own = config.model.network.get("init_args", Namespace())
         model["network"] = partial(request.gpt_class, **vars(own))
+    groups = {name: built[name] for name in GROUPS if name not in request.classes}
     return Settings(
         config.seed_everything,
         module_class=request.classes["model"],
@@ -50,7 +52,8 @@ def resolve(request: Request, may_launch: bool = True) -> Settings:
         data=_arguments(built.data),
         trainer=trainer | {"callbacks": as_list(trainer["callbacks"])},
         start=start,
-        **{group: built[group] for group in GROUPS if group not in request.classes},
+        addon_groups={name: groups.pop(name) for name in groups_of_addons()},
+        **groups,
     )
 
 

@@ -6,13 +6,13 @@ from dataclasses import fields
 from jsonargparse import Namespace
 
 from steadygpt.cli.config_files import Argument, stated_value
-from steadygpt.engine.network import check_network_settings
 from steadygpt.errors import UserError
 from steadygpt.inference.loading import import_class
 from steadygpt.optim import Schedule
 from steadygpt.runs.saved_settings import SHIPPED_MODULES
 from steadygpt.runs.settings import flatten
 from steadygpt.settings import RULES, ModelSettings
+from steadygpt.training.network.building import check_network_settings
 
 
 def leaves_lr_to_us(arguments: list[Argument], config: Namespace) -> bool:

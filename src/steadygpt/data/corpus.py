@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steadygpt.addons.chat.chat_windows import ChatWindows, ExampleFinder, are_learned, examples_in
 from steadygpt.data import cache
 from steadygpt.data.card import Amount, DataCard
-from steadygpt.data.chat_windows import ChatWindows, ExampleFinder, are_learned, examples_in
-from steadygpt.data.pretokenized import TokenSource
+from steadygpt.data.reading.pretokenized import TokenSource
 from steadygpt.data.settings import PARTS, Part
-from steadygpt.data.token_file import Segment, TokenChain, TokenFile
-from steadygpt.data.tokenizer import Tokenizer, Tokens
+from steadygpt.data.tokens.token_file import Segment, TokenChain, TokenFile
+from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.support.files import CACHE_VERSION
 
 MANIFEST = "manifest.json"

@@ -12,20 +12,22 @@ from pathlib import Path
 
 import numpy as np
 
-from steadygpt.data import cache, formats, vocabularies
+from steadygpt.addons.chat.chat_template import ready_for_chats
+from steadygpt.addons.chat.chat_windows import documents_in, encode_masked
+from steadygpt.data import cache
 from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
-from steadygpt.data.chat_template import ready_for_chats
-from steadygpt.data.chat_windows import documents_in, encode_masked
 from steadygpt.data.corpus import Corpus
-from steadygpt.data.division import Division
-from steadygpt.data.overlap import overlap
-from steadygpt.data.pretokenized import TokenSource
 from steadygpt.data.reader import Reader
+from steadygpt.data.reading import formats
+from steadygpt.data.reading.pretokenized import TokenSource
+from steadygpt.data.reading.sources import Source, file_ids, fingerprint
+from steadygpt.data.reading.spool import idle_settings
 from steadygpt.data.settings import PARTS, Part, TextSettings
-from steadygpt.data.sources import Source, file_ids, fingerprint
-from steadygpt.data.split_source import Splits, SplitSource, distinct
-from steadygpt.data.spool import idle_settings
-from steadygpt.data.tokenizer import Conventions, Tokenizer, Tokens
+from steadygpt.data.splitting.division import Division
+from steadygpt.data.splitting.overlap import overlap
+from steadygpt.data.splitting.split_source import Splits, SplitSource, distinct
+from steadygpt.data.tokens import vocabularies
+from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer, Tokens
 from steadygpt.errors import UserError
 from steadygpt.support.display import progress
 from steadygpt.support.files import write_text

@@ -11,28 +11,29 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data import cache, copies, named_parts
+from steadygpt.addons.chat.chat_examples import Encoded, encode_chats
+from steadygpt.addons.chat.chat_overlap import ChatOverlap, chat_overlap
+from steadygpt.addons.chat.chat_windows import Cuts, examples_in
+from steadygpt.addons.chat.chats import Chat
+from steadygpt.data import cache
 from steadygpt.data.card import Amount
-from steadygpt.data.chat_examples import Encoded, encode_chats
-from steadygpt.data.chat_overlap import ChatOverlap, chat_overlap
-from steadygpt.data.chat_windows import Cuts, examples_in
-from steadygpt.data.chats import Chat
 from steadygpt.data.corpus import Corpus
-from steadygpt.data.decoding import NotText
-from steadygpt.data.division import SET_NAMES, Division, left_out_for
-from steadygpt.data.documents import Pieces, inspect_file
-from steadygpt.data.hashing import Indices
-from steadygpt.data.overlap import refuse_heavy_overlap
-from steadygpt.data.pretokenized import holds_tokens, is_tokens, token_files
+from steadygpt.data.reading.decoding import NotText
+from steadygpt.data.reading.documents import Pieces, inspect_file
+from steadygpt.data.reading.pretokenized import holds_tokens, is_tokens, token_files
+from steadygpt.data.reading.sources import Source, find_source, id_of
+from steadygpt.data.reading.spool import Cleaner, Spool
 from steadygpt.data.settings import HELD_OUT, PARTS, Part, TextSettings
-from steadygpt.data.sources import Source, find_source, id_of
-from steadygpt.data.split import divide_text
-from steadygpt.data.split_column import RowsOfPart
-from steadygpt.data.split_source import Splits, SplitSource, distinct
-from steadygpt.data.spool import Cleaner, Spool
-from steadygpt.data.streaming import encode_stream
-from steadygpt.data.token_file import TokenChain
-from steadygpt.data.tokenizer import Tokenizer, Tokens
+from steadygpt.data.splitting import copies, named_parts
+from steadygpt.data.splitting.division import SET_NAMES, Division, left_out_for
+from steadygpt.data.splitting.hashing import Indices
+from steadygpt.data.splitting.overlap import refuse_heavy_overlap
+from steadygpt.data.splitting.split import divide_text
+from steadygpt.data.splitting.split_column import RowsOfPart
+from steadygpt.data.splitting.split_source import Splits, SplitSource, distinct
+from steadygpt.data.tokens.streaming import encode_stream
+from steadygpt.data.tokens.token_file import TokenChain
+from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.support.display import counted
 
 # Of the sources that are text, by their place among all: the spool of each part's own files.

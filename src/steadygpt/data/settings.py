@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
-from steadygpt.data.chat_rows import FORMS, Forms, has_form
+from steadygpt.addons.chat.chat_rows import FORMS, Forms, has_form
 from steadygpt.errors import UserError
 from steadygpt.settings import Format, ReadingSettings
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from steadygpt.data import hub
+from steadygpt.addons.pretrained import hub
+from steadygpt.addons.pretrained.hf_format import Weights
+from steadygpt.addons.pretrained.hf_import import WEIGHTS
 from steadygpt.errors import UserError
-from steadygpt.inference.hf_format import Weights
-from steadygpt.inference.hf_import import WEIGHTS
 from steadygpt.inference.loading import StoredModel, open_model
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT

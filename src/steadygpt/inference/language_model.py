@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from steadygpt.addons.chat.chats import Message
 from steadygpt.data.card import MOST_LOST, lost_text
-from steadygpt.data.chats import Message
-from steadygpt.data.documents import Pieces, text_documents
-from steadygpt.data.streaming import encode_stream
-from steadygpt.data.tokenizer import StreamDecoder, Tokenizer, Tokens
+from steadygpt.data.reading.documents import Pieces, text_documents
+from steadygpt.data.tokens.streaming import encode_stream
+from steadygpt.data.tokens.tokenizer import StreamDecoder, Tokenizer, Tokens
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.generation import Sampling, StopStrings, continue_tokens
 from steadygpt.inference.prompts import Prompt, encode_chat, encode_pair, encode_prompt

@@ -12,16 +12,16 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from steadygpt.data.tokenizer import Conventions
+from steadygpt.addons.pretrained.hf_import import HuggingFaceModel
+from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import UserError
-from steadygpt.inference.hf_import import HuggingFaceModel
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import OTHER_LOGITS, OTHER_WEIGHTS, another_model, how_to_restore
-from steadygpt.runs.mirror import fetched
+from steadygpt.runs.locating import fetched
 from steadygpt.runs.names import model_path, require_model
 from steadygpt.runs.shards import whole
 from steadygpt.support import display

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from steadygpt.data.chat_rows import checked_messages
-from steadygpt.data.chat_template import AS_TEXT, as_text, encode_rendered, render
-from steadygpt.data.chats import Message
-from steadygpt.data.decoding import normalize
-from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.addons.chat.chat_rows import checked_messages
+from steadygpt.addons.chat.chat_template import AS_TEXT, as_text, encode_rendered, render
+from steadygpt.addons.chat.chats import Message
+from steadygpt.data.reading.decoding import normalize
+from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 
 _SPARE_TOKENS = 64  # before the window, where cutting the text may change the tokens

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from steadygpt.data.tokenizer import Tokens
-from steadygpt.data.windows import PADDING
+from steadygpt.data.tokens.tokenizer import Tokens
+from steadygpt.data.tokens.windows import PADDING
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.model.gpt import GPT
 from steadygpt.model.kernels import is_head_of_features

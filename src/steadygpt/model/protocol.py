@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steadygpt.addons.lora.adapters import is_adapter
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
-from steadygpt.model.lora import is_adapter
 
 MINIATURE_POSITIONS = 256
 

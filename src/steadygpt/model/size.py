@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from steadygpt.model.lora import is_adapter
+from steadygpt.addons.lora.adapters import is_adapter
 from steadygpt.model.probe import evaluating, is_sharded
 from steadygpt.model.protocol import is_stock, shape_of
 

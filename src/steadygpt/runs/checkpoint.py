@@ -14,17 +14,17 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from steadygpt.data import remote
-from steadygpt.data.tokenizer import Conventions, Tokenizer
+from steadygpt.addons.buckets import remote
+from steadygpt.addons.legacy.migrate import migrate_checkpoint
+from steadygpt.addons.lora.adapters import Lora, merged
+from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
-from steadygpt.model.lora import Lora, merged
 from steadygpt.model.probe import Probe
 from steadygpt.runs import shards
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import how_to_restore
 from steadygpt.runs.layout import SET_ASIDE, SHARDS, step_in_name
-from steadygpt.runs.migrate import migrate_checkpoint
 from steadygpt.runs.record import read_record, refuse_newer_format
 from steadygpt.support import display
 from steadygpt.support.files import atomic_copy, link_or_copy

@@ -11,7 +11,7 @@ from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint, read_best, read_checkpoint, read_latest
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import LAST
-from steadygpt.runs.mirror import fetched, pulled
+from steadygpt.runs.locating import fetched, pulled
 from steadygpt.runs.names import OF_THE_NEWEST, did_you_mean, run_called
 from steadygpt.runs.pruning import with_final_limits
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, flatten, is_same, on_resume

@@ -14,9 +14,9 @@ from typing import Any
 import yaml
 from filelock import Timeout
 
-from steadygpt.data import remote
+from steadygpt.addons.buckets import lease, mirror, remote, uploads
 from steadygpt.errors import UserError
-from steadygpt.runs import layout, lease, mirror, uploads
+from steadygpt.runs import layout
 from steadygpt.support import display, locks
 from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, atomic_copy, make_folder, move, write_text
 from steadygpt.support.held_folders import holding
@@ -132,7 +132,7 @@ class RunFolder:
         try:
             for folder in (self.path, self.checkpoints):
                 tempfile.TemporaryFile(dir=folder).close()
-            lock = locks.acquire(self.path / mirror.LOCK, timeout=0.5)
+            lock = locks.acquire(self.path / layout.LOCK, timeout=0.5)
         except Timeout:
             raise UserError(
                 f"Another process is writing {display.short(self.path)}. "

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+LOCK = ".lock"  # held by the one process that writes the run
 CHECKPOINTS, SHARDS = "checkpoints", "shards"
 LAST, GOOD = "last.ckpt", "good.ckpt"
 RECORD, TIMING, CONFIG = "run.json", "timing.json", "config.yaml"

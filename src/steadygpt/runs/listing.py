@@ -6,7 +6,8 @@ from typing import Any
 
 from filelock import Timeout
 
-from steadygpt.runs import lease, mirror
+from steadygpt.addons.buckets import lease, mirror
+from steadygpt.runs import layout
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import RECORD, TIMING
 from steadygpt.support import locks
@@ -40,8 +41,8 @@ def _is_written(run: RunFolder) -> bool:
         held = lease.read(run.path)
         return bool(held.get("held")) and time.time() - held["renewed"] < 2 * locks.LEASE_SECONDS
     try:
-        if any(run.path.glob(f"{mirror.LOCK}*")):
-            locks.acquire(run.path / mirror.LOCK, timeout=0).release()
+        if any(run.path.glob(f"{layout.LOCK}*")):
+            locks.acquire(run.path / layout.LOCK, timeout=0).release()
     except (Timeout, OSError):  # someone else's lock cannot be tried, so the record holds
         return True
     return False

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from steadygpt.addons.legacy.migrate import migrate_record
 from steadygpt.data.card import DataCard
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.migrate import migrate_record
 from steadygpt.support.display import counted
 from steadygpt.support.files import write_text
 from steadygpt.support.timing import Spread

@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data.download import pinned
+from steadygpt.data.reading.download import pinned
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import how_to_restore
 from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten, on_resume
+from steadygpt.seams.shipped import is_idle_without_addon
 from steadygpt.support import display
 from steadygpt.support.declaring import OnResume
 from steadygpt.support.places import REMOVED, Place, scrubbed
@@ -112,7 +113,7 @@ def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resume
     lost = {
         key: f"{key} ({display.as_typed(value)})"
         for key, value in saved.items()
-        if key not in given and key not in NOT_SAVED
+        if key not in given and key not in NOT_SAVED and not is_idle_without_addon(key, value)
     }
     stated = checkpoint.ours.get("request", {}).get("stated", ())
     needed = [lost[key] for key in lost if key in stated and on_resume(key) is not OnResume.FREE]

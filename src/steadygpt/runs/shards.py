@@ -15,7 +15,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from steadygpt.data.decoding import zstd
+from steadygpt.data.reading.decoding import zstd
 from steadygpt.runs.layout import SET_ASIDE, SHARDS
 
 _PLACEHOLDER = "in_shards"  # a dict with this one key stands for a tensor

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from steadygpt.errors import UserError
@@ -74,6 +75,17 @@ class Rule:
 def setting(default: Any, *unless: Unless, is_hashed: bool = True, **rule: Any) -> Any:
     """A dataclass field with a `Rule`. The string below the field is its help."""
     return field(default=default, hash=is_hashed, metadata={"rule": Rule(unless=unless, **rule)})
+
+
+# The usual rules. A plain `setting` may change when a run is resumed.
+fixed_setting = partial(setting, resume=OnResume.FIXED)
+free_setting = partial(setting, resume=OnResume.FREE)
+network_setting = partial(setting, decides=Decides.NETWORK, resume=OnResume.FIXED)
+source_setting = partial(setting, decides=Decides.NOTHING, resume=OnResume.CHECKED)
+text_setting = partial(setting, decides=Decides.SPLIT)
+tokenizer_setting = partial(setting, decides=Decides.TOKENIZER, resume=OnResume.FIXED)
+order_setting = partial(setting, decides=Decides.BATCHES, resume=OnResume.FIXED)
+batch_setting = partial(setting, decides=Decides.BATCHES, resume=OnResume.CHECKED)
 
 
 def rule_of(declared: "Field[Any]") -> Rule:

@@ -1,13 +1,12 @@
 """`completion`: a script that makes the shell complete commands and flags."""
 
 import argparse
+import importlib
 from typing import Literal
 
 import shtab
 
 from steadygpt.cli.arguments import parser_for
-from steadygpt.cli.commands import review, sweep
-from steadygpt.cli.commands.cost import CASES
 from steadygpt.cli.dispatch import COMMANDS, function_of
 from steadygpt.cli.parser import settings_parser
 
@@ -21,6 +20,16 @@ def _copy_arguments(source: argparse.ArgumentParser, target: argparse.ArgumentPa
             nargs = None if action.option_strings else "*"
             copy = target.add_argument(*action.option_strings or [action.dest], nargs=nargs)
             vars(copy)["complete"] = shtab.FILE
+
+
+def _parsers_of(name: str) -> dict[str, list[argparse.ArgumentParser]]:
+    """Return a command's parsers: its own under "", and those of each of its subcommands."""
+    command = COMMANDS[name]
+    if command.parsers:
+        return getattr(importlib.import_module(command.module), command.parsers)()
+    if command.parses_itself:
+        return {"": [settings_parser(name)]}
+    return {"": [parser_for(function_of(name), name)]}
 
 
 def completion(shell: Literal["bash", "zsh"]) -> None:
@@ -38,18 +47,13 @@ def completion(shell: Literal["bash", "zsh"]) -> None:
         parser = commands.add_parser(
             name, help=command.summary, add_help=False, conflict_handler="resolve"
         )
-        if name == "cost":
-            cases = parser.add_subparsers()
-            for case, function in CASES.items():
-                target = cases.add_parser(case, help=case, add_help=False)
-                _copy_arguments(parser_for(function, case), target)
-        elif name == "review":
-            _copy_arguments(review.own_parser(), parser)
-        elif name == "sweep":
-            _copy_arguments(sweep.own_parser(), parser)
-            _copy_arguments(settings_parser("fit"), parser)
-        elif command.parses_itself:
-            _copy_arguments(settings_parser(name), parser)
-        else:
-            _copy_arguments(parser_for(function_of(name), name), parser)
+        sources = _parsers_of(name)
+        for source in sources.pop("", []):
+            _copy_arguments(source, parser)
+        cases = parser.add_subparsers() if sources else None
+        for case, of_case in sources.items():
+            assert cases is not None
+            target = cases.add_parser(case, help=case, add_help=False)
+            for source in of_case:
+                _copy_arguments(source, target)
     print(shtab.complete(root, shell).replace("_shtab_steadygpt", "_steadygpt"))

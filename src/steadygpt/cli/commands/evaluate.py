@@ -16,18 +16,18 @@ from typing import Any
 
 import yaml
 
-from steadygpt.analysis.lineage import lineage_of
-from steadygpt.data.chat_template import require_template
-from steadygpt.data.documents import Pieces
-from steadygpt.data.pretokenized import holds_tokens
+from steadygpt.addons.chat.chat_template import require_template
+from steadygpt.addons.verdict.lineage import lineage_of
+from steadygpt.addons.verdict.unseen import is_from_text, split_by_training
+from steadygpt.data.reading.documents import Pieces
+from steadygpt.data.reading.pretokenized import holds_tokens
+from steadygpt.data.reading.sources import find_source
+from steadygpt.data.reading.spool import Cleaner, Spool, idle_settings
 from steadygpt.data.settings import DEFAULT_FIELD, Format, TextSettings
-from steadygpt.data.sources import find_source
-from steadygpt.data.spool import Cleaner, Spool, idle_settings
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import build, choose_device, context_length_of, is_own, open_model
 from steadygpt.inference.scoring import scoring_window
-from steadygpt.inference.unseen import is_from_text, split_by_training
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.support import display
 from steadygpt.support.display import command, counted, table, wrapped
@@ -196,7 +196,7 @@ def _score_tasks(
     options: dict[str, Any],
 ) -> list[Row]:
     try:
-        from steadygpt.inference.harness import Tasks
+        from steadygpt.addons.pretrained.harness import Tasks
     except ImportError:
         raise UserError("--tasks needs lm-evaluation-harness. Run: pip install lm-eval") from None
     rows = []

@@ -3,13 +3,13 @@
 from steadygpt import fit as core
 from steadygpt.cli.request import read_request
 from steadygpt.cli.resolve import resolve
-from steadygpt.engine.failures import explaining_failures
-from steadygpt.engine.hardware import restoring_determinism
-from steadygpt.engine.run import Run
 from steadygpt.errors import Interrupted
 from steadygpt.support.cores import sharing_cores
 from steadygpt.support.terminal import lossy_output
 from steadygpt.support.timing import stopwatch
+from steadygpt.training.devices.hardware import restoring_determinism
+from steadygpt.training.failures import explaining_failures
+from steadygpt.training.run import Run
 
 
 def fit(arguments: list[str], may_launch: bool = True) -> Run:

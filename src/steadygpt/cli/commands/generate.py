@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from steadygpt.data.decoding import read_text
+from steadygpt.data.reading.decoding import read_text
 from steadygpt.errors import UserError
 from steadygpt.inference.generation import Sampling
 from steadygpt.inference.loading import load

@@ -6,9 +6,9 @@ from dataclasses import asdict
 
 from steadygpt.cli.request import read_request
 from steadygpt.cli.resolve import resolve
-from steadygpt.engine.building import build_data
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.support.display import printable, row
+from steadygpt.training.building import build_data
 
 log = logging.getLogger(__name__)
 

@@ -6,27 +6,27 @@ from typing import Any
 
 import torch
 
-from steadygpt.analysis.lineage import lineage_of
-from steadygpt.analysis.verdict import overlap_sentence
+from steadygpt.addons.verdict.lineage import lineage_of
+from steadygpt.addons.verdict.passages import trained_share
+from steadygpt.addons.verdict.verdict import overlap_sentence
 from steadygpt.cli.request import Request, read_request
 from steadygpt.cli.resolve import resolve
 from steadygpt.data.card import DataCard
-from steadygpt.data.copies import COPY
-from steadygpt.data.passages import trained_share
 from steadygpt.data.settings import Part
-from steadygpt.engine.callbacks import require
-from steadygpt.engine.callbacks.scores import Scores
-from steadygpt.engine.distributed.launching import joined
-from steadygpt.engine.failures import explaining_failures
-from steadygpt.engine.overrides import overrides
-from steadygpt.engine.run import Run
-from steadygpt.engine.text import text_of
+from steadygpt.data.splitting.copies import COPY
 from steadygpt.errors import UserError
 from steadygpt.fit import build
 from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes
 from steadygpt.support.files import atomic_write
 from steadygpt.support.places import output_path
+from steadygpt.training.callbacks import require
+from steadygpt.training.distributed.launching import joined
+from steadygpt.training.failures import explaining_failures
+from steadygpt.training.overrides import overrides
+from steadygpt.training.run import Run
+from steadygpt.training.scores.latest_and_best import Scores
+from steadygpt.training.text.on_disk import text_of
 
 SEARCH_SECONDS = 30
 

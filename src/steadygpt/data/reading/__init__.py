@@ -1,0 +1,1 @@
+"""From what the user named to clean documents: sources, decoding, tables and records."""

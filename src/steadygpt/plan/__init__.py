@@ -1,1 +1,0 @@
-"""Reviewing a training plan. `checks.py` lists the checks, and each is one function."""

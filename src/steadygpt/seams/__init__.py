@@ -1,0 +1,80 @@
+"""How the base finds the add-ons, and calls them without importing any.
+
+An add-on is a folder in `addons/` whose `__init__.py` defines `ADDON`. Each seam is a small
+protocol in this package, and the base asks for the add-ons that inherit it:
+
+    for addon in seams.addons_with(AddsCallbacks):
+        callbacks += addon.callbacks(settings)
+
+Nothing here imports torch, since `--help` loads it.
+"""
+
+import importlib
+import pkgutil
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from steadygpt.errors import UserError
+from steadygpt.seams.addon import Addon
+
+Seam = TypeVar("Seam")
+
+_PACKAGE = "steadygpt.addons"
+_FOLDER = Path(__file__).parents[1] / "addons"
+
+
+@cache
+def _found() -> dict[str, Addon]:
+    """Import each add-on's `__init__.py`, in the order of the folders' names."""
+    names = sorted(each.name for each in pkgutil.iter_modules([str(_FOLDER)]) if each.ispkg)
+    return {name: importlib.import_module(f"{_PACKAGE}.{name}").ADDON for name in names}
+
+
+def _deleted_for(name: str) -> str | None:
+    """Name the deleted add-on that keeps this one from working: itself, or one that it needs."""
+    if name not in _found():
+        return name
+    deleted = (_deleted_for(needed) for needed in _found()[name].needs)
+    return next(filter(None, deleted), None)
+
+
+@cache
+def working() -> dict[str, Addon]:
+    """Return the add-ons that are there and have all that they need, by their folders' names."""
+    return {name: addon for name, addon in _found().items() if not _deleted_for(name)}
+
+
+def lacking_another() -> dict[str, Addon]:
+    """Return the add-ons that are there, but need one that has been deleted."""
+    return {name: addon for name, addon in _found().items() if name not in working()}
+
+
+def addons_with(seam: type[Seam]) -> list[Seam]:
+    """Return the working add-ons that inherit a seam's protocol."""
+    return [addon for addon in working().values() if seam in type(addon).__mro__]  # type: ignore[misc]
+
+
+def module_in(addon_name: str, module: str) -> str:
+    """Return the dotted name of a module in an add-on's folder."""
+    return f"{_PACKAGE}.{addon_name}.{module}"
+
+
+def has_addon(name: str) -> bool:
+    """Tell an add-on whether it can import another, which it names under `uses`."""
+    return name in working()
+
+
+def refusal(name: str, what: str) -> UserError:
+    """Return the sentence that refuses `what`, like a flag, for want of the add-on `name`."""
+    deleted = _deleted_for(name)
+    wanted = name if deleted == name else f"{name}, and that needs the add-on {deleted}"
+    return UserError(
+        f"{what} needs the add-on {wanted}: put back the folder src/steadygpt/addons/{deleted}."
+    )
+
+
+def require_addon(name: str, what: str) -> None:
+    """Refuse `what`, like "--format peft", unless the add-on `name` works."""
+    if not has_addon(name):
+        raise refusal(name, what)

@@ -1,0 +1,68 @@
+"""The seam of a run: an add-on's Lightning callbacks, and its part before and after training."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
+
+    from steadygpt.errors import Diverged
+    from steadygpt.runs.checkpoint import Checkpoint
+    from steadygpt.runs.folder import RunFolder
+    from steadygpt.settings import Settings
+    from steadygpt.training.run import Run
+
+Row = tuple[str, str]  # a label and its text, as `fit` prints them
+
+
+# For an add-on to inherit
+
+
+class AddsCallbacks(Protocol):
+    def callbacks(self, settings: "Settings") -> "list[Callback]":
+        """Return its callbacks for the Trainer of `fit`, `validate`, `test` or `predict`."""
+
+
+class AddsCallbacksToOwnTrainer(Protocol):
+    def callbacks_for_own_trainer(self) -> "list[Callback]":
+        """Return those that its `model.*` settings need under a Trainer that the user builds."""
+
+
+class SeesPlan(Protocol):
+    def on_planned(self, run: "Run") -> list[Row]:
+        """Return its rows of the printed plan, or refuse the run, which has no folder yet."""
+
+
+@dataclass
+class Closing:
+    """What the add-ons give to the last lines of `fit`."""
+
+    events: list[Row] = field(default_factory=list)  # above the best score
+    commands: list[Row] = field(default_factory=list)  # among what to do next
+    conclusions: list[Row] = field(default_factory=list)  # at the very end
+    offers_training_on: bool = True
+
+
+class SeesEnding(Protocol):
+    def on_ended(self, run: "Run", folder: "RunFolder", closing: Closing) -> None:
+        """Add to the closing lines of a run that has trained to its end, in each process."""
+
+
+class SeesEndedRun(Protocol):
+    def on_found_ended(self, run: "Run", folder: "RunFolder", step: int) -> None:
+        """Make up for an `on_ended` that a kill may have cut off, as a finished run is resumed."""
+
+
+# For a callback to have
+
+
+@runtime_checkable
+class AddsToRecord(Protocol):
+    def as_recorded(self) -> dict[str, Any]:
+        """Return its entries of `run.json`."""
+
+
+@runtime_checkable
+class GoesBack(Protocol):
+    def go_back(self, trainer: "Trainer", blow_up: "Diverged") -> "Checkpoint":
+        """Return the checkpoint from which a diverged run trains again, or raise."""

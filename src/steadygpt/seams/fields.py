@@ -1,0 +1,61 @@
+"""The seam of settings: an add-on's fields join a group of the base, or form one of their own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, TypeVar
+
+from steadygpt import seams
+from steadygpt.seams.shipped import without_deleted_settings
+
+Group = TypeVar("Group", bound=type)
+
+# The groups that an add-on's fields can join, each with the word that begins its keys.
+JOINED_GROUPS = {"model": "model", "data": "data", "reading": "data"}
+
+
+def joined_by_addons(group: str) -> Callable[[Group], Group]:
+    """Return a decorator that adds the add-ons' fields to the dataclass of a group.
+
+    The result inherits from each add-on's dataclass, so an add-on can `cast` it to its own.
+    """
+
+    def join(ours: Group) -> Group:
+        addons = seams.working().values()
+        theirs = [addon.settings[group] for addon in addons if group in addon.settings]
+
+        def check_all(settings: Any) -> None:
+            for part in (ours, *theirs):
+                if hasattr(part, "__post_init__"):
+                    part.__post_init__(settings)
+
+        members = {"__module__": ours.__module__, "__doc__": ours.__doc__}
+        # A dataclass lists the fields of its last base first.
+        bases: tuple[type, ...] = (*reversed(theirs), ours)
+        joined = type(ours.__name__, bases, members | {"__post_init__": check_all})
+        return _knowing_deleted_fields(dataclass(frozen=True, kw_only=True)(joined), group)
+
+    return join
+
+
+def _knowing_deleted_fields(kind: Any, group: str) -> Any:
+    """Let a dataclass take a deleted add-on's field while that is off, as a checkpoint has it."""
+    stock_init = kind.__init__
+
+    @wraps(stock_init)
+    def init(self: Any, **values: Any) -> None:
+        unknown = {name: values.pop(name) for name in values.keys() - kind.__dataclass_fields__}
+        stock_init(self, **values, **without_deleted_settings(JOINED_GROUPS[group], unknown))
+
+    kind.__init__ = init
+    return kind
+
+
+def groups_of_addons() -> dict[str, type]:
+    """Return the dataclass of each group that an add-on brings whole, like `recovery`."""
+    return {
+        group: kind
+        for addon in seams.working().values()
+        for group, kind in addon.settings.items()
+        if group not in JOINED_GROUPS
+    }

@@ -1,0 +1,1 @@
+"""Writing checkpoints: which are kept, what they say of their model, and atomic saving."""

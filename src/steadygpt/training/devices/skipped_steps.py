@@ -1,0 +1,69 @@
+"""Counting the steps that fp16's loss scaling skips, and failing a run that skips most of them."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from steadygpt.errors import RunError, agreed
+from steadygpt.training.devices.hardware import loss_scaler
+
+# The scale starts at 2**16, and each skipped step halves it. Below this, no scale will help.
+LOWEST_SCALE = 2**-14
+
+
+class SkippedSteps(Callback):
+    """torch's GradScaler skips a step whose gradient has overflowed, and says nothing."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._scaler: Any = None
+        self._scale_before_step: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count} if self._scaler or self.count else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.count = state_dict["count"]
+
+    def as_recorded(self) -> dict[str, Any]:
+        """Give its entries of `run.json`."""
+        return {"skipped_steps": self.count}
+
+    def describe(self, steps: int) -> str:
+        return f"{self.count:,} of {steps:,} steps, whose gradients overflowed in fp16"
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._scaler = loss_scaler(trainer)
+
+    def on_before_optimizer_step(self, trainer: Trainer, *args: Any) -> None:
+        if self._scaler:
+            self._scale_before_step = self._scaler.get_scale()
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if self._scale_before_step is None:  # no fp16, or it is still accumulating
+            return
+        scale = self._scaler.get_scale()
+        was_skipped = scale < self._scale_before_step
+        self._scale_before_step = None
+        self.count += was_skipped
+        if was_skipped and scale < LOWEST_SCALE:
+            raise self._failure(trainer, "No loss scale has helped.")
+        if trainer.should_stop:  # before the last checkpoint, which would say that it has finished
+            self._require_most_steps(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._scaler:  # early stopping ends a run after a validation
+            self._require_most_steps(trainer)
+
+    def _require_most_steps(self, trainer: Trainer) -> None:
+        is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
+        if 2 * self.count > trainer.global_step and not is_trial:
+            raise self._failure(trainer, "A few are usual while the loss scale settles.")
+
+    def _failure(self, trainer: Trainer, remark: str) -> Exception:
+        return agreed(
+            RunError(
+                f"Training skipped {self.describe(trainer.global_step)}. {remark}\n"
+                "Train with --trainer.precision 32-true, or with bf16-mixed on a GPU that has it."
+            )
+        )

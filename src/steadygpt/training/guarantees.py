@@ -1,0 +1,104 @@
+"""The callbacks of `fit.py` for a Trainer that the user builds."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from steadygpt.addons.small_text.related_tokens import RelatedTokens
+from steadygpt.errors import UserError
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.locating import pulled
+from steadygpt.settings import CheckpointSettings
+from steadygpt.support import ranks
+from steadygpt.support.devices import cuda_starts
+from steadygpt.training.callbacks import callbacks_of, find, require
+from steadygpt.training.checkpoints.description import Description
+from steadygpt.training.checkpoints.keeping import LastCheckpoint, TopK
+from steadygpt.training.checkpoints.saving import AtomicCheckpointIO
+from steadygpt.training.devices.skipped_steps import SkippedSteps
+from steadygpt.training.logs.folder_guard import FolderGuard
+from steadygpt.training.logs.progress import Progress
+from steadygpt.training.logs.recorder import Recorder
+from steadygpt.training.logs.samples import TextSamples
+from steadygpt.training.logs.step_logger import StepLogger
+from steadygpt.training.logs.tensorboard import date_event_files_before_now
+from steadygpt.training.logs.timekeeper import Timekeeper
+from steadygpt.training.loop import FINDERS
+from steadygpt.training.network.network_checks import NetworkChecks
+from steadygpt.training.resume.optimizer_state import OptimizerState
+from steadygpt.training.resume.resuming import FolderKeeper
+from steadygpt.training.resume.steps import Steps
+from steadygpt.training.scores.latest_and_best import Scores
+from steadygpt.training.state import state_of
+from steadygpt.training.stopping import CleanStop
+
+
+def _around(own: Iterable[Callback]) -> list[Callback]:
+    """Put what exact resuming needs before and behind the user's callbacks, as in `fit.py`."""
+    own = list(own)
+    finders = [each for each in own if isinstance(each, FINDERS)]
+    savers = [each for each in own if isinstance(each, Checkpoint)]
+    others = [each for each in own if each not in finders + savers]
+    savers.sort(key=lambda each: isinstance(each, LastCheckpoint))  # it holds the top-k list
+    return [
+        *finders,
+        Steps(),
+        StepLogger(),
+        Scores(),
+        SkippedSteps(),
+        *others,
+        RelatedTokens(),
+        OptimizerState(),
+        Description(),
+        *savers,
+    ]
+
+
+def complete_callbacks(trainer: Trainer) -> None:
+    """Add what a `GPTModule` needs to the callbacks of a Trainer that `fit.py` has not built."""
+    if state_of(trainer).settings:
+        return
+    if not find(trainer, Steps):
+        trainer.callbacks = _around(callbacks_of(trainer))  # type: ignore[attr-defined]
+    if not find(trainer, NetworkChecks):
+        callbacks = callbacks_of(trainer)
+        callbacks.insert(callbacks.index(require(trainer, Steps)) + 1, NetworkChecks())
+
+
+def guarantees(
+    folder: str | Path, callbacks: Iterable[Callback] = (), **checkpoint: Any
+) -> dict[str, Any]:
+    """Return arguments for a Trainer of your own, which keep its run in `folder` as `fit` would.
+
+    `callbacks` are your own, and the other arguments are the `checkpoint.*` settings.
+    """
+    cuda_starts()  # or Lightning would try to start a CUDA that cannot, even for a run on the CPU
+    run = RunFolder(pulled(folder).absolute())
+    keep = CheckpointSettings(**checkpoint)
+    if keep.sharded:
+        raise UserError("Sharded checkpoints need the strategies of fit. Leave `sharded` out.")
+    own = list(callbacks)
+    usual = {TextSamples: TextSamples, CleanStop: CleanStop, ProgressBar: Progress}
+    missing = [make() for kind, make in usual.items() if not any(isinstance(c, kind) for c in own)]
+    savers = [
+        TopK(run.checkpoints, keep.save_top_k, keep.monitor, keep.mode, keep.weights_only),
+        LastCheckpoint(run.last, keep.every_n_train_steps, keep.every_n_seconds),
+    ]
+    if ranks.is_first():
+        date_event_files_before_now(run)
+    return {
+        "callbacks": [
+            FolderGuard(),
+            FolderKeeper(run),
+            Timekeeper(),
+            *_around([*missing, *own, *savers]),
+            Recorder(),
+        ],
+        "plugins": [AtomicCheckpointIO(keep.background)],
+        "logger": TensorBoardLogger(run.path.parent, "", run.path.name, default_hp_metric=False),
+        "enable_autolog_hparams": False,
+    }

@@ -1,0 +1,70 @@
+"""Keeping the loggers from writing to a run's old path, once its folder has been moved.
+
+Our own writes check for themselves, in `support/files.py`. A logger's do not.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from steadygpt.errors import RunError
+from steadygpt.support.held_folders import is_in_place, require_in_place
+from steadygpt.training.callbacks import require
+from steadygpt.training.checkpoints.saving import store_of
+from steadygpt.training.logs.recorder import Recorder
+from steadygpt.training.logs.tensorboard import tensorboard_writers
+from steadygpt.training.state import state_of
+
+
+class FolderGuard(Callback):
+    """Stops the run after a batch's long work, and before anything of that batch is logged."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        for writer in tensorboard_writers(trainer):
+            # TensorBoard's thread opens its file by path for each event, and offers no hook.
+            # Another version may have other private names. `_check` then still stops the run.
+            with suppress(AttributeError):
+                events: Any = writer._get_file_writer().event_writer
+                records = events._async_writer._writer
+                records._writer = _EventFile(records._writer, Path(writer.log_dir))
+
+    def _check(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if folder := state_of(trainer).folder:
+            require_in_place(folder.path)
+
+    on_train_start = _check
+    on_after_backward = _check
+    on_train_batch_end = _check
+    on_validation_batch_end = _check
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        folder = state_of(trainer).folder
+        if not folder or is_in_place(folder.path):
+            return
+        with suppress(RunError):  # what waits to be saved is refused
+            store_of(trainer.strategy).wait()
+        for writer in tensorboard_writers(trainer):
+            writer.close()
+        trainer.loggers = []  # or Lightning would have each write what it has gathered
+        require(trainer, Recorder).progress = {}  # there is no run.json left to update
+
+
+class _EventFile:
+    """TensorBoard's file, which drops what comes after its folder has moved."""
+
+    def __init__(self, file: Any, folder: Path) -> None:
+        self._file = file
+        self._folder = folder
+
+    def write(self, record: bytes) -> None:
+        if is_in_place(self._folder):
+            self._file.write(record)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)

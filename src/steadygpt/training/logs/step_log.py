@@ -1,0 +1,100 @@
+"""Each step's loss, learning rate, gradient norm and time.
+
+They stay on the device until they are read, since reading waits for it. Only a step that has been
+read is known to be done, so only then is it timed.
+"""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from lightning.pytorch import Trainer
+from torch import Tensor, tensor
+
+from steadygpt.errors import Diverged
+from steadygpt.support.timing import Spread
+from steadygpt.training import loop
+
+REMEMBERED_STEPS = 2000
+
+
+@dataclass
+class StepMetrics:
+    step: int
+    lr: float  # of the group that has `peak_lr`, or else of the first
+    trained_loss: float  # what `training_step` returned, as a mean over all the step's tokens
+    train_loss: float  # what the module logged under that name, or else the same
+    grad_norm: float  # before clipping
+
+
+class StepLog:
+    """The steps that are done. Their times leave out validation and a launch's first step."""
+
+    def __init__(self, skips_overflow: bool = False) -> None:
+        self.skips_overflow = skips_overflow  # as fp16's loss scaling does
+        self.latest: StepMetrics | None = None  # that has been read
+        self.unread: deque[tuple[int, float, Tensor]] = deque()
+        self.untimed_steps = 0
+        self.timed_at = 0.0
+        self._unreported_steps = 0
+        self._unreported_seconds = 0.0
+        self._seconds: deque[float] = deque(maxlen=REMEMBERED_STEPS)
+
+    def add(self, step: int, lr: float, figures: Tensor) -> None:
+        """Note a step. `figures` is (3,): its trained loss, its `train_loss` and its norm."""
+        self.unread.append((step, lr, figures))
+
+    def read(self) -> None:
+        """Fetch the steps' figures from the device, and raise for the first that is not finite."""
+        while self.unread:
+            step, lr, figures = self.unread.popleft()
+            metrics = StepMetrics(step, lr, *figures.tolist())
+            if not math.isfinite(metrics.trained_loss):
+                raise Diverged("loss", step)
+            if not math.isfinite(metrics.grad_norm) and not self.skips_overflow:
+                raise Diverged("gradient", step)
+            self.latest = metrics
+
+    def catch_up(self) -> None:
+        """Read and time every step that has ended."""
+        self.read()
+        if not self.untimed_steps:
+            return
+        now = time.perf_counter()
+        if self.timed_at:
+            seconds = now - self.timed_at
+            self._seconds += [seconds / self.untimed_steps] * self.untimed_steps
+            self._unreported_steps += self.untimed_steps
+            self._unreported_seconds += seconds
+        self.untimed_steps = 0
+        self.timed_at = now
+
+    def take_unreported(self) -> tuple[int, float]:
+        """Return the steps that were timed since the last call, and their seconds."""
+        unreported = self._unreported_steps, self._unreported_seconds
+        self._unreported_steps = 0
+        self._unreported_seconds = 0.0
+        return unreported
+
+    def step_seconds(self) -> Spread | None:
+        return Spread.of(self._seconds) if self._seconds else None
+
+
+def not_logged(trainer: Trainer, scalars: dict[str, float]) -> dict[str, float]:
+    """Leave out the names that `self.log` has been given, since the module's own values win."""
+    taken = loop.names_logged(trainer)
+    return {name: value for name, value in scalars.items() if name not in taken}
+
+
+def log_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:
+    """Send a callback's figures straight to the loggers, which is quicker than `self.log`."""
+    for logger in trainer.loggers:
+        logger.log_metrics(not_logged(trainer, scalars), trainer.global_step)
+
+
+def offer_to_callbacks(trainer: Trainer, scalars: dict[str, float]) -> None:
+    """Put a callback's figures where a monitor looks."""
+    offered = not_logged(trainer, scalars)
+    values = tensor(list(offered.values())).unbind()
+    trainer.callback_metrics.update(zip(offered, values, strict=True))

@@ -1,0 +1,350 @@
+"""What `fit` prints before and after training: the plan, the result and what to do next."""
+
+import logging
+import math
+import re
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import ParallelStrategy
+
+from steadygpt.addons.lora.adapters import Lora
+from steadygpt.addons.recovery.callback import Recovery
+from steadygpt.addons.verdict.verdict import Verdict
+from steadygpt.data.reading.sources import NEWER_THAN_THE_RUN
+from steadygpt.errors import Interrupted
+from steadygpt.model.protocol import is_stock, shape_of
+from steadygpt.model.size import count_parameters
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.record import Event, describe_sources, summary_of
+from steadygpt.runs.saved_settings import resume_command
+from steadygpt.support import display
+from steadygpt.support.display import counted, row
+from steadygpt.training.callbacks import require
+from steadygpt.training.checkpoints.averaging import WeightAverage
+from steadygpt.training.devices.fast_paths import FastPaths
+from steadygpt.training.devices.hardware import describe_hardware
+from steadygpt.training.devices.skipped_steps import SkippedSteps
+from steadygpt.training.logs import dashboard
+from steadygpt.training.logs.recorder import Recorder
+from steadygpt.training.logs.samples import TextSamples
+from steadygpt.training.network.parameters import trained_parameters
+from steadygpt.training.overrides import is_gpt_module, is_stock_module
+from steadygpt.training.resume.streams import StepStream
+from steadygpt.training.scores.latest_and_best import Scores
+from steadygpt.training.stopping import ResumableEarlyStopping
+from steadygpt.training.text.on_disk import text_of, tokenizer_of
+
+if TYPE_CHECKING:
+    from steadygpt.training.run import Run
+
+_SAMPLE_WIDTH, _EXAMPLE_LINES = 76, 18
+
+log = logging.getLogger(__name__)
+
+
+class PlanPrinter(Callback):
+    """Once the optimizer is built and any finder has run, so that it prints what will happen."""
+
+    run: "Run"  # which names itself here, once it has its folder
+
+    def __init__(self) -> None:
+        self._has_printed = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_printed:  # recovery has gone back
+            return
+        self._has_printed = True
+        run, fast = self.run, self.run.state.fast_paths or FastPaths()
+        for warning in _warnings(run):
+            log.warning(warning)
+        assert run.state.folder is not None
+        print(row("Run", display.short(run.state.folder.path)))
+        print(row("Device", _hardware(run, fast.compiled)))
+        if taken := fast.describe():
+            print(row("Fast paths", display.wrapped(taken)))
+        print(row("Text", _text(run)))
+        if (text := text_of(trainer)) and text.card.has_chats:
+            print(row("Example", display.printable(_shortened(text.examples(1)[0]))))
+        print(row("Model", f"{_network(pl_module)}, {count_parameters(pl_module):,} parameters"))
+        if is_gpt_module(pl_module) and (lora := Lora.from_settings(pl_module.hparams)):
+            trained = sum(parameter.numel() for parameter in trained_parameters(pl_module).values())
+            rows = f" and {counted(len(lora.tokens), 'token')}" if lora.tokens else ""
+            print(row("LoRA", f"rank {lora.rank}{rows}: {trained:,} parameters are trained"))
+        print(row("Length", _length(run)))
+        print(row("Rate", _rates(run)))
+        if run.start.budget:
+            print(row("Budget", run.start.budget.describe()))
+        for challenge in run.challenges:
+            print(row("Review", display.wrapped(challenge)))
+        if run.checkpoint:
+            _print_resumption(run, run.checkpoint)
+        print(flush=True)
+
+
+def _warnings(run: "Run") -> list[str]:
+    text = text_of(run.trainer)
+    warnings = text.card.warnings() if text else []
+    for source in text.card.sources if text else ():
+        if newer := source.skipped_files.get(NEWER_THAN_THE_RUN):
+            warnings.append(
+                f"Left out {counted(newer, 'file')} in {source.name}, {NEWER_THAN_THE_RUN}. "
+                "To train on new text, start a run with --model.init_from."
+            )
+    if late := [s for s in (text.weight_changes if text else ()) if s >= run.state.length.steps]:
+        warnings.append(
+            f"No effect, since the run ends at step {run.state.length.steps:,}: "
+            f"data.weight_changes at step {late[0]:,}."
+        )
+    if text and text.shift_windows and not isinstance(run.state.stream, StepStream):
+        warnings.append("No effect, since the loader has no StepSampler: data.shift_windows.")
+    if not run.trainer.enable_validation and run.trainer.limit_val_batches:
+        warnings.append(
+            "There is no val_dataloader or validation_step, so no best checkpoint is kept and "
+            "the run cannot stop early."
+        )
+    if tokenizer_of(run.module)[0] is None:
+        warnings.append(
+            "The data module has no `tokenizer`, so there are no samples, and generate, evaluate "
+            "and export cannot use this run."
+        )
+    return warnings
+
+
+def _hardware(run: "Run", compiled: bool) -> str:
+    trainer, settings = run.trainer, run.settings["trainer"]
+    lines = [describe_hardware(trainer) + (", compiled" if compiled else "")]
+    if isinstance(trainer.strategy, ParallelStrategy):
+        named = settings["strategy"]
+        strategy = named if isinstance(named, str) and named != "auto" else "ddp"
+        machines = counted(trainer.num_nodes, "machine")
+        lines.append(f"{strategy} over {trainer.world_size} of these, on {machines}")
+    if trainer.strategy.root_device.type != "cpu" and settings["deterministic"] is not True:
+        lines.append("for the same bits after a resume, a GPU needs --trainer.deterministic true")
+    return "\n".join(lines)
+
+
+def _text(run: "Run") -> str:
+    if not (data := text_of(run.trainer)):
+        return f"from {type(run.data).__name__}"
+    card = data.card
+    text = (
+        f"{', '.join(source.name for source in card.sources)}: {card.parts['train'].tokens:,} "
+        f"training and {card.parts['val'].tokens:,} validation tokens, "
+        f"vocabulary {card.vocab_size:,}"
+    )
+    if (train := card.parts["train"]).chats:
+        kind = "pair" if train.pairs else "chat"
+        uncut = " before cutting" if any(source.cut_chats for source in card.sources) else ""
+        text += (
+            f"\n{counted(train.chats, kind)} to train on, with {train.scored_tokens:,} scored "
+            f"tokens{uncut}, "
+            f"and {card.parts['val'].chats:,} to validate on"
+        )
+        if data.conventions.chat_template is None:
+            text += (
+                "\nthe chat template is the plain one (ChatML)"
+                if data.inherited.chat_template
+                else "\nthe model has no chat template, so it gets a plain one (ChatML)"
+            )
+    for step, weights in sorted(data.weight_changes.items()):
+        shares = ", ".join(f"{weight / sum(weights):.0%}" for weight in weights)
+        text += f"\nafter step {step:,} their shares are {shares}"
+    counts = (
+        n for s in card.sources for n in (*s.skipped_files.values(), *s.dropped_documents.values())
+    )
+    if left_out := sum(counts):
+        text += f"\n{left_out:,} files or documents were left out; prepare says why"
+    return text
+
+
+def _shortened(example: str) -> str:
+    shown = []
+    for side in re.split("(?=\nrejected:\n)", example, maxsplit=1):
+        lines = [each for line in side.splitlines() for each in textwrap.wrap(line, _SAMPLE_WIDTH)]
+        if len(lines) > _EXAMPLE_LINES:
+            lines[_EXAMPLE_LINES // 3 : -2 * _EXAMPLE_LINES // 3] = ["..."]
+        shown += lines
+    return "\n".join([*shown, "(⟦ ⟧ marks what is scored; prepare --show N prints more)"])
+
+
+def _network(module: LightningModule) -> str:
+    network = getattr(module, "network", module)
+    if not (shape := shape_of(network)):
+        return type(network).__name__
+    changed = "" if is_stock(network) else " with parts of your own"
+    layers = counted(shape.n_layers, "layer")
+    return f"{shape.architecture}{changed}, {layers} of width {shape.emb_dim}"
+
+
+def _length(run: "Run") -> str:
+    trainer, length, text = run.trainer, run.state.length, text_of(run.trainer)
+    first = length.stretches[0].windows_per_step
+    batches = first // length.batch_size
+    size = (
+        f"{first} x {text.context_length} tokens" if text else counted(batches, "batch", "batches")
+    )
+    if text and text.card.has_chats:
+        size = f"{first} x at most {text.context_length} tokens"
+    line = f"{counted(length.steps, 'step')} of {size}"
+    if run.state.stream and run.state.stream.windows:
+        line += f" ({length.epochs:.1f} epochs)"
+    if trainer.enable_validation:
+        every = length.validate_every
+        line += (
+            f", validating every {every:,}" if every < length.steps else ", validating at the end"
+        )
+    lines = [line]
+    if text and length.batch_size != first:
+        each = f" in each of {trainer.world_size} processes" if trainer.world_size > 1 else ""
+        lines.append(
+            f"each step is {length.accumulation_after(0)} x {length.batch_size} sequences{each}"
+        )
+    for stretch in length.stretches[1:]:
+        if stretch.first_step < length.steps:
+            size = counted(stretch.windows_per_step, "sequence")
+            lines.append(f"after step {stretch.first_step:,}, a step has {size}")
+    if length.max_steps and length.max_windows:
+        ending, other = "max_steps", "max_epochs"
+        if length.steps != length.max_steps:
+            ending, other = other, ending
+        lines.append(f"trainer.{ending} ends it first; set that to -1 to go by trainer.{other}")
+    return "\n".join(lines)
+
+
+def _our_schedule(run: "Run") -> Any:
+    """The module's `Schedule`, if that is what the optimizer follows."""
+    schedule, configs = getattr(run.module, "lr_schedule", None), run.trainer.lr_scheduler_configs
+    if not (schedule and configs) or run.module.classes.keys() & {"optimizer", "schedule"}:
+        return None
+    is_followed = schedule.factor in getattr(configs[0].scheduler, "lr_lambdas", ())
+    has_its_peak = run.trainer.optimizers[0].defaults.get("lr") == schedule.peak_lr
+    return schedule if is_followed and has_its_peak and configs[0].interval == "step" else None
+
+
+def _rates(run: "Run") -> str:
+    optimizer = run.trainer.optimizers[0]
+    name = type(getattr(optimizer, "optim", optimizer)).__name__  # ZeRO's holds another
+    if schedule := _our_schedule(run):
+        decay = f"{schedule.decay} to {schedule.min_lr:g}"
+        peak, steps = f"{schedule.peak_lr:g}", schedule.warmup_steps
+        rise = f"up to {peak} over {counted(steps, 'step')}" if steps else f"{peak} with no warmup"
+        name = {"AdamW": "adamw", "MuonAdamW": "muon"}.get(name, name)
+        rates = f"{name}, {rise}, then {'constant' if schedule.decay == 'constant' else decay}"
+    else:
+        group, configs = optimizer.param_groups[0], run.trainer.lr_scheduler_configs
+        schedulers = " and ".join(type(config.scheduler).__name__ for config in configs)
+        rate = group.get("initial_lr", group["lr"])
+        rates = f"{name} from {rate:g}, with {schedulers or 'no scheduler'}"
+    if average := run.callback(WeightAverage):
+        first = average.first_step(run.state.length.steps)
+        rates += f"\nthe final model is the mean of the weights from step {first:,} on"
+    return rates
+
+
+def _print_resumption(run: "Run", checkpoint: Checkpoint) -> None:
+    step, steps = checkpoint.step, run.state.length.steps
+    label = "Branching" if run.start.is_branch else "Resuming"
+    print(row(label, f"from step {step:,} of {display.short(checkpoint.path)}"))
+    lines = [str(change) for change in run.start.changes]
+    if (schedule := _our_schedule(run)) and (before := checkpoint.ours["schedule"]):
+        old = type(schedule)(**before).factor(step) * before["peak_lr"]
+        new = schedule.factor(step) * schedule.peak_lr
+        if not math.isclose(old, new):
+            lines.append(f"the learning rate of the next step: {old:.3g} -> {new:.3g}")
+        if steps != schedule.end and schedule.decay != "constant":
+            beyond = f", and stays at {schedule.min_lr:g} after it" if steps > schedule.end else ""
+            lines.append(f"the decay still ends at step {schedule.end:,}{beyond}")
+            lines.append(f"to end it with the run instead, add --model.decay_steps {steps}")
+    if events := checkpoint.ours.get("recovery", {}).get("events"):
+        print(row("Recovery", summary_of([Event(**each) for each in events])))
+    if lines:
+        print(row("Changed", "\n".join(lines)))
+
+
+def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted) -> None:
+    why = "Interrupted" if interruption.exit_status else "trainer.max_time is up"
+    saved = "and saved" if folder.last.exists() else "with no checkpoint"
+    print(f"\n{why} at step {run.trainer.global_step:,}, {saved}.")
+    if folder.last.exists():
+        print(row("Resume", resume_command(folder.last, run.settings)))
+    if not interruption.exit_status and not run.start.budget:
+        print("For a run that ends in a given time with its decay complete, use --budget instead.")
+
+
+def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) -> None:
+    record, stopping, samples = (
+        require(run.trainer, Recorder).progress,
+        run.callback(ResumableEarlyStopping),
+        run.callback(TextSamples),
+    )
+    step, go_on = record["step"], []
+    if record["status"] == "finished":
+        print(f"\nFinished: all {counted(step, 'step')} are done.")
+        go_on = ["--trainer.max_steps", str(2 * step)]
+        if "decay_steps" in run.settings["model"]:
+            go_on += ["--model.decay_steps", str(2 * step)]
+        if (run.trainer.max_epochs or -1) > 0:
+            go_on += ["--trainer.max_epochs", "-1"]
+    elif stopping and stopping.exhausted:
+        waited = counted(stopping.wait_count, "validation")
+        print(f"\nStopped early at step {step:,}: no new best in {waited}.")
+    else:
+        print(f"\nStopped early at step {step:,}: a callback asked for it.")
+    if stopping and stopping.exhausted:
+        go_on += ["--early_stopping.patience", "null"]
+
+    skipped = run.callback(SkippedSteps)
+    if skipped and skipped.count:
+        print(row("Skipped", skipped.describe(step)))
+    recovery = run.callback(Recovery)
+    if recovery and recovery.events:
+        print(row("Recovery", summary_of(recovery.events)))
+    if record["best_step"] is not None:
+        file = (
+            record["best_checkpoint"]
+            and f"\n{display.short(folder.path / record['best_checkpoint'])}"
+        )
+        print(row("Best", f"{_best_scores(run)}, at step {record['best_step']:,}{file or ''}"))
+        if sources := describe_sources(record):
+            print(row("By source", sources))
+    if lines := [
+        textwrap.fill(line, _SAMPLE_WIDTH) for line in sample.strip().splitlines() if line
+    ]:
+        print(row("Sample", "\n".join(lines)))
+    print()
+    if folder.last.exists():
+        if samples and (prompt := samples.prompt_for(run.module)) is not None:
+            options = *_own_class(run), "--prompt", display.printable(prompt)
+            name = "chat" if (text := text_of(run.trainer)) and text.card.has_chats else "generate"
+            print(row(name.capitalize(), display.command(name, folder.path, *options)))
+        if verdict.can_train_on:
+            print(row("Train on", resume_command(folder.last, run.settings, *go_on)))
+    print(row("Report", display.command("report", folder.path)))
+    if run.trainer.loggers:
+        curves = display.command("--logdir", folder.path.parent, module="tensorboard.main")
+        print(row("Curves", f"{curves}\nthen open {dashboard.ADDRESS}"))
+    print("\n" + row("Verdict", verdict.describe()))
+
+
+def _best_scores(run: "Run") -> str:
+    scores = require(run.trainer, Scores)
+    best = scores.best
+    monitor = scores.monitor
+    forms = {"val_loss": "validation loss {:.4f}", "val_bits_per_byte": "{:.4f} bits per byte"}
+    forms["val_reward_accuracy"] = "{:.0%} of the held-out pairs ranked right"
+    forms["val_chosen_loss"] = "a loss of {:.4f} on their chosen answers"
+    forms = {monitor: monitor + " {:.4f}"} | forms
+    return ", ".join(form.format(best[name]) for name, form in forms.items() if name in best)
+
+
+def _own_class(run: "Run") -> list[str]:
+    """What `generate` must be told, since a checkpoint names no code."""
+    settings = run.settings["model"]
+    if own := settings.get("network"):
+        return ["--network", own["class_path"] if isinstance(own, dict) else own]
+    if is_stock_module(run.module):
+        return []
+    return ["--network", settings["class_path"] or "steadygpt.GPTModule"]

@@ -1,0 +1,1 @@
+"""Building the module's network, and checking it before the first step."""

@@ -1,0 +1,91 @@
+"""Refusing a first batch of the user's own loader that cannot teach the model the next token."""
+
+from collections.abc import Mapping
+from copy import copy
+from inspect import signature
+from itertools import permutations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadygpt.errors import UserError, agreed
+from steadygpt.training import distributed, loop
+from steadygpt.training.resume.seeding import keeping_random_state
+from steadygpt.training.scores.metrics import keeping_metrics
+
+CONFIDENT_LOGIT = 5.0
+
+
+def require_known_tokens(batch: list[Tensor], vocab_size: int) -> None:
+    largest = max(int(half.max()) for half in batch)
+    if largest >= vocab_size:
+        raise UserError(
+            f"The first batch holds the token {largest}, and the vocabulary has {vocab_size}. "
+            "Raise vocab_size."
+        )
+
+
+def require_shifted_targets(module: Any, batch: Any) -> None:
+    """Refuse targets that equal the inputs, unless the module's own step shifts them."""
+    if getattr(module.network, "may_look_ahead", False):  # its task is not the next token
+        return
+    repeats_inputs = _repeats_inputs(batch)
+    if not distributed.in_any(repeats_inputs):
+        return
+    try:
+        rewards_copying = _loss_of_oracle(module, batch, 0) < _loss_of_oracle(module, batch, 1)
+    except Exception:  # the step may need more of the network than its logits
+        rewards_copying = False
+    if distributed.in_any(repeats_inputs and rewards_copying):
+        raise agreed(
+            UserError(
+                "The first batch's targets equal its inputs, so the model would learn to copy the "
+                "token that it is given, and its loss would be false. transformers shifts the "
+                "labels inside its models, and here the loader does: return (tokens[:, :-1], "
+                "labels[:, 1:])."
+            )
+        )
+
+
+def _repeats_inputs(batch: Any) -> bool:
+    """Tell whether a tensor of ids in a tuple or a dict equals another, wherever it is scored."""
+    if not isinstance(batch, Mapping | list | tuple):
+        return False
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    ids = [part for part in parts if isinstance(part, Tensor) and not part.is_floating_point()]
+    for inputs, targets in permutations(ids, 2):
+        is_scored = targets >= 0
+        is_comparable = inputs.shape == targets.shape and is_scored.any()
+        if is_comparable and torch.equal(inputs[is_scored], targets[is_scored]):
+            return True
+    return False
+
+
+def _loss_of_oracle(module: Any, batch: Any, ahead: int) -> float:
+    """Return the training loss of a network that predicts the input token so many places ahead."""
+
+    def predict(network: Any, arguments: Any, logits: Tensor) -> Tensor:
+        predicted = arguments[0].long().roll(-ahead, dims=-1).unsqueeze(-1)
+        return torch.zeros_like(logits).scatter(-1, predicted, CONFIDENT_LOGIT)
+
+    fuses_loss = module.fuses_loss
+    module.fuses_loss = False  # which would go around the network's `forward`
+    try:
+        with (
+            module.network.register_forward_hook(predict),
+            torch.no_grad(),
+            keeping_random_state(module.device),
+            keeping_metrics(module),
+            loop.without_logging(module),
+        ):
+            outputs = call_training_step(module, copy(batch))  # a step may pop from a dict
+    finally:
+        module.fuses_loss = fuses_loss
+    return float(outputs["loss"] if isinstance(outputs, Mapping) else outputs)
+
+
+def call_training_step(module: Any, batch: Any) -> Any:
+    """Call it as Lightning does, with a `batch_idx` only if it takes one."""
+    takes_index = len(signature(module.training_step).parameters) > 1
+    return module.training_step(batch, 0) if takes_index else module.training_step(batch)

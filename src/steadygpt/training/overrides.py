@@ -1,0 +1,81 @@
+"""What the user has changed: in a subclass, or by editing the core.
+
+Each answer follows from a class alone, so it is worked out once, as the run is built. A subclass
+that defines nothing has changed nothing.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from inspect import isroutine
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from steadygpt.model.protocol import is_stock
+
+_CORE = ("steadygpt.module", "steadygpt.datamodule", "steadygpt.model.gpt")
+_NOT_THE_USERS = ("steadygpt.training.", "lightning.", "torch.", "builtins", "abc")
+
+
+@cache
+def _names_defined(kind: type, with_core: bool) -> frozenset[str]:
+    """Collect the names that the user's classes define, among `kind` and its bases."""
+    passed_over = _NOT_THE_USERS if with_core else _NOT_THE_USERS + _CORE
+    return frozenset(
+        name
+        for base in kind.__mro__
+        if not base.__module__.startswith(passed_over)
+        for name, value in vars(base).items()
+        if isroutine(value) or not name.startswith("__")  # every class has `__doc__` and its like
+    )
+
+
+def _class_of(owner: object) -> Any:
+    return owner if isinstance(owner, type) else type(owner)
+
+
+def overridden(owner: object) -> frozenset[str]:
+    """Return the methods and attributes that subclasses of the core define."""
+    return _names_defined(_class_of(owner), with_core=False)
+
+
+def overrides(owner: object, method: str) -> bool:
+    """Tell whether the method is a subclass's, and neither the core's nor Lightning's."""
+    return method in overridden(owner)
+
+
+def has_hook(owner: object, hook: str) -> bool:
+    """Tell whether a subclass or an edit has added a hook that the core leaves to Lightning."""
+    return hook in _names_defined(_class_of(owner), with_core=True)
+
+
+@cache
+def _forwards_to_network(forward: Callable[..., Any]) -> bool:
+    """Tell whether a module's `forward` only calls its network.
+
+    It gets markers in place of tensors, so any other step raises or changes the result.
+    """
+    tokens = object()
+    logits = object()
+    stand_in: Any = SimpleNamespace(network=lambda given: {tokens: logits}[given])
+    try:
+        return forward(stand_in, tokens) is logits
+    except Exception:
+        return False
+
+
+def tokens_to_logits(module: nn.Module) -> nn.Module:
+    """Return what computes a module's logits: its network, unless `forward` adds to that."""
+    network: Any = module.network if _forwards_to_network(type(module).forward) else module
+    return network
+
+
+def is_gpt_module(module: object) -> bool:
+    """Tell whether this is a `GPTModule`, or such a class."""
+    return hasattr(module, "plan_schedule")
+
+
+def is_stock_module(module: nn.Module) -> bool:
+    """Tell whether the settings alone say what a module computes."""
+    return is_stock(tokens_to_logits(module))

@@ -1,0 +1,1 @@
+"""Exact resuming: a step's batches and random draws follow from the seed and the step's number."""

@@ -1,0 +1,1 @@
+"""A run's metrics, and the scores that its validations have given."""

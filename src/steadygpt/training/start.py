@@ -1,0 +1,51 @@
+"""What a launch begins with, besides its settings."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from steadygpt.data.tokens.tokenizer import Conventions
+from steadygpt.model.architecture import Architecture
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.settings import Change
+
+if TYPE_CHECKING:
+    from steadygpt.addons.budget.budget import BudgetPlan
+
+
+@dataclass
+class Start:
+    command: str
+    stored: dict[str, Any]  # the settings, as `config.yaml` has them
+    device: torch.device | None  # a review may be for hardware that is not here
+    precision: str
+    saves_checkpoints: bool
+    checkpoint: Checkpoint | None = None  # the one that is resumed or scored
+    changes: list[Change] = field(default_factory=list)  # to the settings since then
+    is_branch: bool = False
+    request: dict[str, Any] = field(default_factory=dict)  # by which `--auto_resume` knows the run
+    budget: "BudgetPlan | None" = None
+    max_seconds: float | None = None
+    conventions: Conventions = field(default_factory=Conventions)  # of the model of `init_from`
+    base_shape: Architecture | None = None  # likewise
+    scores_other_text: bool = False  # than the run's, with no context stated for it
+    is_field_typed: bool = False  # whether the user chose `data.text_field`
+    overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
+
+    @property
+    def keeps_a_run(self) -> bool:
+        """Whether this launch trains in a run's folder, unlike `validate` or a `fast_dev_run`."""
+        return self.command == "fit" and not self.stored["trainer"]["fast_dev_run"]
+
+    @property
+    def may_scale_loss(self) -> bool:
+        """Whether fp16's loss scaling may skip steps in this launch, or did in an earlier one."""
+        has_skipped = self.checkpoint and self.checkpoint.callback_state("SkippedSteps")
+        has_plugin = self.stored["trainer"].get("plugins")  # which may bring a scaler of its own
+        return bool(str(self.precision) in ("16", "16-mixed") or has_plugin or has_skipped)
+
+    @property
+    def has_recovered(self) -> bool:
+        """Whether the run has had recovery, whose decisions hold even if it is switched off."""
+        return bool(self.checkpoint and "recovery" in self.checkpoint.ours)

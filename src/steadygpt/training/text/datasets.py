@@ -1,0 +1,233 @@
+"""The text's windows as torch datasets, and the samplers that go through them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, DistributedSampler
+
+from steadygpt.addons.chat.chat_windows import PAD
+from steadygpt.addons.small_text.bpe_dropout import BpeDropout
+from steadygpt.data.corpus import Corpus
+from steadygpt.data.settings import Part
+from steadygpt.data.tokens.windows import PADDING, Indices, Phases, WindowOrder, shuffled
+from steadygpt.training import distributed
+
+Pair = tuple[Tensor, Tensor]  # inputs and targets, each (time,)
+_STEPS_IN_A_POOL = 16
+_DRAWN_AT_ONCE = 4096  # the shuffle costs the same for thousands of windows as for one batch
+
+
+class Window(int):
+    """A window's number, which also knows the token at which it starts in this epoch."""
+
+    start: int
+    seed: tuple[int, int] | None = None  # for BPE dropout, while that applies
+
+
+class _Windows(Dataset[Pair]):
+    def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
+        chats = self.chats = corpus.chat_windows(part, context_length)
+        self.tokens, self.context_length = chats or corpus.held[part], context_length
+        self.sizes = chats.sizes if chats else [s.parts[part].tokens for s in corpus.card.sources]
+        self.opening, self.has_pairs = corpus.tokenizer.opening[:1], corpus.card.has_pairs
+
+    def _rows(self, starts: list[int], width: int, trims: bool) -> Indices:
+        """(starts, width + 1), or for pairs (starts, 2, width + 1). Past the end is padding."""
+        rows = np.full((len(starts), 1 + self.has_pairs, width + 1), PAD, np.int64)
+        for side in range(rows.shape[1]):
+            read = partial(self.chats.read, side=side) if self.chats else self.tokens.read
+            if whole := [n for n, start in enumerate(starts) if start + width < len(self.tokens)]:
+                rows[whole, side] = read([starts[n] for n in whole], width + 1)
+            for n, start in enumerate(starts):
+                if 1 < len(self.tokens) - start <= width:
+                    rows[n, side, : len(self.tokens) - start] = read([start], width + 1)[0]
+        if trims and (self.chats or len(whole) < len(starts)):
+            scored = np.flatnonzero((rows >= 0).any((0, 1)))
+            rows = rows[..., : scored.max(initial=1) + 1]
+        return rows if self.has_pairs else rows[:, 0]
+
+    def _items(self, rows: Indices) -> list[Pair]:
+        # A token that is not scored is stored as its complement.
+        inputs, targets = (
+            np.maximum(rows, ~rows)[..., :-1],
+            np.where(rows < 0, PADDING, rows)[..., 1:],
+        )
+        if self.opening:  # in a text's first place, so that the targets stay as they are
+            inputs[rows[..., 0] >= 0, 0] = self.opening
+        return list(zip(torch.from_numpy(inputs), torch.from_numpy(targets), strict=True))
+
+
+class TrainingWindows(_Windows):
+    """One epoch's windows. `orders` has the mixture that holds from each step on."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        context_length: int,
+        orders: dict[int, WindowOrder],
+        dropout: BpeDropout | None = None,
+    ) -> None:
+        super().__init__(corpus, "train", context_length)
+        self.orders = orders
+        self.bpe_dropout = dropout if dropout and dropout.has_merges else None
+
+    def __len__(self) -> int:
+        return sum(self.orders[0].windows)
+
+    def __getitem__(self, index: int) -> Pair:
+        if index >= len(self):
+            raise IndexError(index)
+        return self._read([index], trims=False)[0]
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Pair]:
+        """A batch is no wider than what it scores."""
+        return self._read(indices, trims=True)
+
+    def _read(self, indices: Sequence[Any], trims: bool) -> list[Pair]:
+        if not isinstance(indices[0], Window):
+            starts = self.orders[0].starts(np.array(indices, np.int64)).tolist()
+            return self._items(self._rows(starts, self.context_length, trims))
+        rows = self._rows([index.start for index in indices], self.context_length, trims)
+        for row, index in zip(rows, indices, strict=True):
+            if self.bpe_dropout and index.seed:  # the row keeps its length, and so loses its end
+                row[:] = self.bpe_dropout(row, index.seed)[: len(row)]
+        return self._items(rows)
+
+
+class ScoringWindows(_Windows):
+    """Windows end to end, the last one padded, so that each token but the first is scored once."""
+
+    def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
+        super().__init__(corpus, part, context_length)
+        self._bytes_in = partial(corpus.bytes_in, part)
+
+    def scored_bytes(self, targets: Tensor) -> float:
+        """0 for pairs, whose loss is no cross-entropy."""
+        return 0 if self.has_pairs else self._bytes_in(targets[targets >= 0].cpu().numpy())
+
+    def __len__(self) -> int:
+        return -(-(len(self.tokens) - 1) // self.context_length)
+
+    def __getitem__(self, index: int) -> Pair:
+        if index >= len(self):
+            raise IndexError(index)
+        return self._items(self._rows([index * self.context_length], self.context_length, False))[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Pair]:
+        starts = [index * self.context_length for index in indices]
+        width = min(self.context_length, max(1, len(self.tokens) - 1 - min(starts)))
+        return self._items(self._rows(starts, width, trims=True))
+
+
+class _OwnShare(DistributedSampler[int]):
+    """It divides the items among the processes, so Lightning puts no other sampler in its place."""
+
+    dataset: Any
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self.epoch = dataset, 0
+
+    # The processes may not have been joined when it is made.
+    num_replicas: Any = property(lambda self: distributed.world_size())
+    rank: Any = property(lambda self: distributed.rank())
+
+    def __len__(self) -> int:
+        return -(-len(self.dataset) // self.num_replicas)
+
+    def _share(self) -> range:
+        return range(self.rank, len(self) * self.num_replicas, self.num_replicas)
+
+
+class ScoringSampler(_OwnShare):
+    """All processes take as many items, since FSDP would hang. Those past the end are masked."""
+
+    def __iter__(self) -> Iterator[int]:
+        if isinstance(self.dataset, ScoringWindows):
+            return iter(self._share())
+        return (index % len(self.dataset) for index in self._share())
+
+
+class StepSampler(_OwnShare):
+    """An endless order, which is addressed by the position: the number of items drawn before.
+
+    A run asks it for the items of each step, so it has no state. Iterating gives one epoch.
+    """
+
+    def __init__(self, dataset: Any, shuffle: bool = True, seed: int = 0) -> None:
+        super().__init__(dataset)
+        self.shuffle, self.seed, self.size = shuffle, seed, len(dataset)
+        self._orders: dict[int, WindowOrder] = {}
+        if isinstance(dataset, TrainingWindows):
+            orders = dataset.orders.items()
+            self._orders = {step: each.seeded(seed if shuffle else None) for step, each in orders}
+        self._phases = Phases({0: self._orders[0]}) if self._orders else None
+        self._first, self._drawn, self._step_size = 0, np.empty(0, np.int64), 1
+        self._plain_from = 0  # the position at which BPE dropout ends
+
+    @property
+    def has_changes(self) -> bool:
+        return len(self._orders) > 1
+
+    def plan(self, position_of: Callable[[int], int], first_plain_step: int = 0) -> None:
+        """The run knows at which position each step begins. The weights change at given steps."""
+        self._plain_from = position_of(first_plain_step) if first_plain_step else 0
+        placed = {position_of(step) if step else 0: order for step, order in self._orders.items()}
+        self._phases = Phases(placed) if placed else None
+        self._drawn, self._step_size = self._drawn[:0], position_of(1) - position_of(0)
+
+    def at(self, position: int, count: int) -> list[int]:
+        if not 0 <= position - self._first <= len(self._drawn) - count:
+            self._first = position
+            self._drawn = self._draw(position + np.arange(_DRAWN_AT_ONCE + count))
+        drawn = self._drawn[position - self._first :][:count].tolist()
+        return (
+            [self._window(*each) for each in enumerate(drawn, position)] if self._phases else drawn
+        )
+
+    def _draw(self, positions: Indices) -> Indices:
+        if self._phases and self.dataset.chats and self._step_size > 1:
+            return self._by_width(int(positions[0]), len(positions))
+        if self._phases:
+            return self._phases.starts(positions)
+        return shuffled(positions, self.size, self.seed) if self.shuffle else positions % self.size
+
+    def _by_width(self, first: int, count: int) -> Indices:
+        """Within a pool of whole steps, each step takes chats of like length, to pad little.
+
+        No pool spans two epochs or two mixtures, so each of those keeps its own items.
+        """
+        assert self._phases is not None
+        size, drawn, position = self._step_size, [], first
+        while position < first + count:
+            epoch = position - position % self.size
+            bounds = [epoch, epoch + self.size, *self._phases.firsts]
+            low, high = (
+                max(b for b in bounds if b <= position),
+                min(b for b in bounds if b > position),
+            )
+            pools = range(-(-low // size) * size, high // size * size, _STEPS_IN_A_POOL * size)
+            if pools.start <= position < pools.stop:
+                low = position - (position - pools.start) % pools.step
+                starts = self._phases.starts(np.arange(low, min(low + pools.step, pools.stop)))
+                steps = starts[np.argsort(self.dataset.chats.widths(starts), kind="stable")]
+                order = shuffled(np.arange(len(steps) // size), len(steps) // size, self.seed + low)
+                drawn.append(steps.reshape(-1, size)[order].ravel()[position - low :])
+            else:
+                end = min(high, position - position % size + size)
+                drawn.append(self._phases.starts(np.arange(position, end)))
+            position += len(drawn[-1])
+        return np.concatenate(drawn)
+
+    def _window(self, position: int, start: int) -> Window:
+        window = Window(min(start // self._orders[0].strides[0], self.size - 1))
+        window.start = start
+        if position < self._plain_from:
+            window.seed = self.seed, position
+        return window
+
+    def __iter__(self) -> Iterator[int]:
+        return (self.at(self.epoch * self.size + place, 1)[0] for place in self._share())
