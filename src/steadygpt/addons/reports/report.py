@@ -141,10 +141,11 @@ def findings(runs: list[History]) -> list[tuple[str, str]]:
     return [(", ".join(labels), text) for text, labels in having.items()]
 
 
-def render(template: str, pictures: dict[str, bytes], **values: Any) -> str:
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+def render(template: Path, pictures: dict[str, bytes], **values: Any) -> str:
+    loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
+    pages = jinja2.Environment(loader=loader, autoescape=True)
     encoded = {name: base64.b64encode(png).decode() for name, png in pictures.items()}
-    return pages.get_template(template).render(pictures=encoded, **values) + "\n"
+    return pages.get_template(template.name).render(pictures=encoded, **values) + "\n"
 
 
 def page(runs: list[History]) -> str:
@@ -163,7 +164,7 @@ def page(runs: list[History]) -> str:
     scripts = [get_plotlyjs(), Path(__file__).with_name("charts.js").read_text("utf-8")]
     digests = (base64.b64encode(hashlib.sha256(each.encode()).digest()) for each in scripts)
     return render(
-        "report.html",
+        Path(__file__).with_name("report.html"),
         {},
         scripts=scripts,
         script_hashes=[f"sha256-{digest.decode()}" for digest in digests],

@@ -5,6 +5,7 @@ from steadygpt.seams.addon import Addon, Command
 
 class Sweeps(Addon):
     needs = ("reports",)
+    uses = ("budget",)
     commands = {
         "sweep": Command(
             "command",

@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import asdict
 from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import yaml
 
-from steadygpt.addons.budget.budget import Budget
+from steadygpt import seams
 from steadygpt.addons.reports import report
 from steadygpt.addons.reports.history import read_history
 from steadygpt.addons.sweeps import experiments
@@ -34,6 +34,9 @@ from steadygpt.settings import SEED
 from steadygpt.support import display
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import REMOVED, Place, is_secret, redacted, scrubbed
+
+if TYPE_CHECKING:
+    from steadygpt.addons.budget.budget import Budget
 
 MOST_TRIALS = 10_000
 _NOT_FOR_A_SWEEP = ("ckpt_path", "auto_resume", "branch", "name", "print_config")
@@ -78,7 +81,7 @@ def sweep(arguments: list[str]) -> None:
     for name in (word[2:].partition("=")[0] for word in for_fit if word.startswith("--")):
         if name in _NOT_FOR_A_SWEEP:
             raise UserError(f"A sweep takes no --{name}. To go on with one, run its command again.")
-    target = Budget.parse(options.predict).flops if options.predict else None
+    target = _parse_budget(options.predict, "--predict").flops if options.predict else None
     if options.predict and not target:
         raise UserError("--predict takes a number of FLOPs, like 1e15.")
     if options.seeds * (count := math.prod(map(len, varied.values()))) > MOST_TRIALS:
@@ -98,6 +101,14 @@ def sweep(arguments: list[str]) -> None:
     groups = [Group(*pair, score) for pair in zip(shown, runs, strict=True)]
     values = {key: list(each.values()) for key, each in names.items()}
     _present(groups, values, target, folder, options.json)
+
+
+def _parse_budget(typed: str, flag: str) -> "Budget":
+    """Read the time or the FLOPs that were given to `flag`."""
+    seams.require_addon("budget", flag)
+    from steadygpt.addons.budget.budget import Budget
+
+    return Budget.parse(typed)
 
 
 def _varied(typed: list[str]) -> dict[str, list[str]]:
@@ -199,7 +210,7 @@ def _checked(request: Request) -> tuple[dict[str, Any], torch.device | None]:
     """So that a mistake shows before the first trial. No text is read."""
     is_drawn = isinstance(request.config.seed_everything, bool)  # it would differ each time
     request.config.seed_everything = SEED if is_drawn else seed_of(request)
-    if request.budget:  # the checks would hold the stated values against the defaults
+    if request.config.get("budget"):  # the checks would hold the stated values against the defaults
         return request.settings(), settle_device(request.config, "fit")
     start = settle(request)
     return start.stored, start.device
@@ -232,7 +243,8 @@ def _trials(
             )
         folder = folder or root.path() / LOGS / f"sweep_{cache.key(public, list(choice))[:6]}"
         stated = flatten(yaml.safe_load(request.parser.dump(config, skip_validation=True)))
-        settings = scrubbed(stored) | {"budget": config.budget, "seed_everything": None}
+        budget = config.get("budget")
+        settings = scrubbed(stored) | {"budget": budget, "seed_everything": None}
         digest = cache.key(settings, input_hashes(stated), names)[:6]
         named = "_".join(f"{key.rpartition('.')[2]}={value}" for key, value in names.items())
         name = "_".join(filter(None, (re.sub(r"[^\w=.+-]", "", named)[:80], digest)))
@@ -250,7 +262,7 @@ def _trials(
             ]
         )
         processes = max(processes, processes_of(config, device))
-        is_timed = is_timed or bool(config.budget and Budget.parse(config.budget).seconds)
+        is_timed = is_timed or bool(budget and _parse_budget(budget, "--budget").seconds)
     assert folder and device
     return trials, folder, device, processes, is_timed
 

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from textwrap import fill
 
 import numpy as np
@@ -122,7 +123,7 @@ def page(
             score = _cell(run.record.get(group.key))
             trials.append([group.label, str(run.record["seed"]), score, faults, run.name])
     return report.render(
-        "sweep.html",
+        Path(__file__).with_name("sweep.html"),
         pictures,
         verdict=verdict,
         ranking=ranking(groups, best),
