@@ -5,10 +5,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from steadygpt import seams
 from steadygpt.addons.budget.pace import Pace
-from steadygpt.addons.recovery.callback import Recovery
-from steadygpt.addons.review.of_run import review_before_fit
 from steadygpt.addons.small_text.related_tokens import RelatedTokens, may_relate_tokens
-from steadygpt.addons.verdict.initial_score import InitialScore
 from steadygpt.runs.folder import RunFolder
 from steadygpt.seams.callbacks import AddsCallbacks
 from steadygpt.settings import Settings
@@ -39,10 +36,10 @@ def fit(run: Run) -> None:
     """Train a new run, or go on with the one whose checkpoint the settings name."""
     # This plans and checks the run, starts any other processes, and opens the run's folder:
     # lightning_logs/version_N, for TensorBoard, the checkpoints and run.json.
-    with run.opened(review=review_before_fit, build_logger=build_logger):
-        # Once, unless the run has finished already, or `recovery` goes back after a blow-up.
+    with run.opened(build_logger):
+        # Once, unless the run has finished already, or a callback goes back after a blow-up.
         while run.has_steps_left:
-            with run.recovering():
+            with run.attempt():
                 # The path is None for a new run, and last.ckpt under `--ckpt_path last`.
                 run.trainer.fit(run.module, run.data, ckpt_path=run.ckpt_path)
 
@@ -136,8 +133,6 @@ def optional_callbacks(settings: Settings) -> list[Callback]:
     callbacks: list[Callback] = []
     if start.budget and start.budget.deadline:
         callbacks.append(Pace(start.budget))
-    if start.stored["model"].get("init_from"):
-        callbacks.append(InitialScore())
     if {settings.checkpoint.monitor, settings.early_stopping.monitor} != {"val_loss"}:
         callbacks.append(MonitorCheck())
     if start.may_scale_loss:
@@ -146,8 +141,6 @@ def optional_callbacks(settings: Settings) -> list[Callback]:
         callbacks.append(WeightAverage(settings.averaging.last))
     if settings.layer_sizes.every_n_steps:
         callbacks.append(LayerSizes(settings.layer_sizes.every_n_steps))
-    if settings.addon_groups["recovery"].enabled or start.has_recovered:
-        callbacks.append(Recovery(settings.addon_groups["recovery"]))
     if may_relate_tokens(settings.model):
         callbacks.append(RelatedTokens())
     return callbacks

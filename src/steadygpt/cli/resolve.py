@@ -8,8 +8,8 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
+from steadygpt import seams
 from steadygpt.addons.budget.budgeting import choose_init_from, spend_budget
-from steadygpt.addons.verdict.lineage import lineage_of
 from steadygpt.cli import setting_checks as checks
 from steadygpt.cli.config_files import is_typed
 from steadygpt.cli.hardware import precision_of, settle_device, stand_in_for_the_trainer
@@ -21,6 +21,7 @@ from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.saved_settings import refuse_removed_secrets
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, changes, flatten, refuse_fixed_changes
 from steadygpt.seams.fields import groups_of_addons
+from steadygpt.seams.scores import QualifiesScores
 from steadygpt.settings import GROUPS, Settings
 from steadygpt.support.places import scrubbed
 from steadygpt.training.start import Start
@@ -105,7 +106,6 @@ def settle(request: Request) -> Start:
         stand_in_for_the_trainer(config, device)
     trainer = config.trainer
     is_off = trainer.enable_checkpointing is False or trainer.barebones or trainer.fast_dev_run
-    lineage = {"base": lineage_of(base)} if base else {}  # it may be gone by the verdict
     return Start(
         command,
         stored,
@@ -115,7 +115,7 @@ def settle(request: Request) -> Start:
         checkpoint=checkpoint,
         changes=changed,
         is_branch=request.is_branch,
-        request=_asked_for(request, stored, changed) | lineage,
+        request=_asked_for(request, stored, changed) | _notes_on(base),
         budget=budget,
         max_seconds=max_seconds(trainer.max_time),
         conventions=conventions,
@@ -123,6 +123,15 @@ def settle(request: Request) -> Start:
         scores_other_text=command in SCORING and has_text and not has_context,
         is_field_typed=is_typed(request.arguments, "data.text_field"),
     )
+
+
+def _notes_on(base: StoredModel | None) -> dict[str, Any]:
+    """Collect what the add-ons know of the model of `init_from`, which may be gone later."""
+    notes: dict[str, Any] = {}
+    if base:
+        for addon in seams.addons_with(QualifiesScores):
+            notes |= addon.notes_on_base(base)
+    return notes
 
 
 def _changes(request: Request, checkpoint: Checkpoint, stored: dict[str, Any]) -> list[Change]:

@@ -25,6 +25,8 @@ _RECORD_TYPES: dict[str, Any] = {
     **dict.fromkeys(("best_checkpoint", "name"), str | None),
     **dict.fromkeys(("parent", "verdict"), dict | None),
 }
+# A run has overfitted if its last validation loss is this share above its best.
+OVERFIT_RISE = 0.02
 EPOCHS_APART = 30  # `timing.json` sums the later ones, so that it does not grow with the run
 
 

@@ -55,6 +55,11 @@ def addons_with(seam: type[Seam]) -> list[Seam]:
     return [addon for addon in working().values() if seam in type(addon).__mro__]  # type: ignore[misc]
 
 
+def hints_on(trouble: str) -> list[str]:
+    """Return the sentences in which the working add-ons offer help with a trouble."""
+    return [addon.hints[trouble] for addon in working().values() if trouble in addon.hints]
+
+
 def module_in(addon_name: str, module: str) -> str:
     """Return the dotted name of a module in an add-on's folder."""
     return f"{_PACKAGE}.{addon_name}.{module}"

@@ -37,5 +37,7 @@ class Addon:
     group, which a run finds in `Settings.addon_groups`."""
     overrules: Mapping[str, Unless] = {}
     """By dotted key, the case in which it leaves a setting of the base without effect."""
+    hints: Mapping[str, str] = {}
+    """A sentence that offers it where the base meets a trouble, like `diverged`."""
     public_names: Mapping[str, str] = {}
     """For `from steadygpt import NAME`: the file in its folder that defines each."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from steadygpt import seams
 from steadygpt.errors import Diverged, PeerLost, RunError, UserError
 from steadygpt.inference.loading import is_misfit, other_network
 from steadygpt.runs.checkpoint import Checkpoint, newest_good
@@ -21,7 +22,7 @@ from steadygpt.support.held_folders import FolderMoved, require_in_place
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 _DIVERGENCE_REMEDY = (
     "Lower model.peak_lr (try a third of it), lengthen model.warmup, "
-    "or set trainer.gradient_clip_val to 1.0. With recovery.enabled, a run goes back by itself."
+    "or set trainer.gradient_clip_val to 1.0."
 )
 _FP16_REMEDY = (
     "This run computes in fp16, where any value above 65,504 is infinite, even in a sound network. "
@@ -103,10 +104,11 @@ def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None)
 
 
 def _divergence_remedy(error: Diverged, run: RunFolder | None) -> str:
+    remedy = " ".join([_DIVERGENCE_REMEDY, *seams.hints_on("diverged")])
     precision = read_record(run).get("precision") if run else None
     if error.is_non_finite and precision in ("16-mixed", "16-true"):
-        return f"{_FP16_REMEDY}\n{_DIVERGENCE_REMEDY}"
-    return _DIVERGENCE_REMEDY
+        return f"{_FP16_REMEDY}\n{remedy}"
+    return remedy
 
 
 def _way_back(run: RunFolder) -> str:

@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,20 +15,17 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
-from steadygpt.addons.recovery.callback import Recovery
-from steadygpt.addons.verdict.judging import Outcome, judge
-from steadygpt.addons.verdict.verdict import Verdict
+from steadygpt import seams
 from steadygpt.errors import Diverged, Interrupted, RunError, UserError, agreed
-from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.finding import parent_of
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import core_edit
-from steadygpt.runs.record import RunResult, read_launches, read_record, write_record
+from steadygpt.runs.record import RunResult
 from steadygpt.runs.saved_settings import without_secrets
 from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten
+from steadygpt.seams.callbacks import Closing, GoesBack, Row, SeesEndedRun, SeesEnding, SeesPlan
 from steadygpt.support import display
 from steadygpt.support.places import Place, is_copy
-from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed
 from steadygpt.training.callbacks import callbacks_of, find, require
 from steadygpt.training.checkpoints.averaging import WeightAverage
@@ -38,7 +34,12 @@ from steadygpt.training.checkpoints.saving import require_room, store_of
 from steadygpt.training.distributed.launching import joined, require_agreement
 from steadygpt.training.failures import explaining_failures
 from steadygpt.training.logs import summary
-from steadygpt.training.logs.recorder import Recorder, facts_of, record_giving_up
+from steadygpt.training.logs.recorder import (
+    Recorder,
+    facts_of,
+    record_giving_up,
+    recorded_by_callbacks,
+)
 from steadygpt.training.logs.samples import TextSamples
 from steadygpt.training.logs.tensorboard import (
     date_event_files_before_now,
@@ -79,7 +80,7 @@ class Run:
         self.settings = without_secrets(start.stored)  # now that it has downloaded what they name
         self.checkpoint = start.checkpoint  # from which the next `trainer.fit` goes on
         self.has_steps_left = False
-        self.challenges: list[str] = []  # of the review
+        self.rows_of_addons: list[Row] = []  # in the printed plan
         self.result: RunResult | None = None  # in the first process, once it has ended
         state = self.state = state_of(trainer)
         state.settings, state.request = self.settings, start.request
@@ -109,9 +110,7 @@ class Run:
     # Before training
 
     @contextmanager
-    def opened(
-        self, review: Callable[["Run"], list[str]], build_logger: Callable[[RunFolder], Logger]
-    ) -> Iterator[None]:
+    def opened(self, build_logger: Callable[[RunFolder], Logger]) -> Iterator[None]:
         """Plan the run, and hold its folder. Until that is opened, a mistake leaves nothing."""
         trainer = self.trainer
         stop = self.callback(CleanStop)
@@ -122,12 +121,12 @@ class Run:
         is_text = bool(text_of(trainer)) and not prepares_itself
         require(trainer, Steps).is_planned_ahead = is_text
         if is_text:
-            self._plan(review)
+            self._plan()
         with joined(trainer, transfers=is_remote), ExitStack() as stack:
             with explaining_failures(None):
                 if not is_text:
                     prepare_data(self.data, trainer)
-                    self._plan(review)
+                    self._plan()
                 if is_gpt_module(self.module) and not hasattr(trainer.strategy, "shard"):
                     materialize(self.module)
                 require_agreement(self._facts_to_share())
@@ -142,7 +141,7 @@ class Run:
                 stack.enter_context(self._trying())
             yield
 
-    def _plan(self, review: Callable[["Run"], list[str]]) -> None:
+    def _plan(self) -> None:
         """Raise whatever `trainer.fit` would, while there is no run folder to leave behind."""
         module, trainer, checkpoint = self.module, self.trainer, self.checkpoint
         if checkpoint:
@@ -154,15 +153,12 @@ class Run:
             if self.start.is_branch:
                 resuming.check_branch(checkpoint, length.steps)
                 require(trainer, Steps).branch_of = parent_of(checkpoint)
-        recovery = self.callback(Recovery)
-        if recovery and recovery.settings.enabled and not self.callback(LastCheckpoint):
-            raise UserError("recovery needs checkpoints. Leave trainer.enable_checkpointing on.")
         if is_gpt_module(module):
             if not overrides(module, "configure_optimizers"):
                 module.plan_schedule(length.steps, self.state.horizon)
             wants_compiling(module)
-            if text_of(trainer):
-                self.challenges = review(self)
+        for addon in seams.addons_with(SeesPlan):
+            self.rows_of_addons += addon.on_planned(self)
         if samples := self.callback(TextSamples):
             samples.prompt_for(module)
 
@@ -202,14 +198,15 @@ class Run:
             if self.start.request.get("name") != checkpoint.ours.get("request", {}).get("name"):
                 print("Not applied, since nothing was trained: --name")
             if folder and not self.start.changes:
-                self._add_missing_verdict(folder, checkpoint, ended["step"])
+                for addon in seams.addons_with(SeesEndedRun):
+                    addon.on_found_ended(self, folder, ended["step"])
             self.result = RunResult.of(folder.path if folder else None, ended)
             return None
         if files := self.checkpoints_kept:
             held = resuming.reusable_bytes(folder, checkpoint) if folder and checkpoint else 0
             if (best := self.callback(TopK)) and best.weights_only:
                 files = 1 + math.ceil((files - 1) / 3)
-            files += bool(self.callback(Recovery))
+            files += bool(self.callback(GoesBack))
             if not folder:  # a new run stores any frozen weights once
                 held = -sum(each.nbytes for each in set(frozen_parameters(self.module).values()))
             require_room(
@@ -231,7 +228,7 @@ class Run:
         assert self.checkpoint is not None
         saved, facts = self.checkpoint.ours, facts_of(self.trainer, self.module, self.settings)
         facts["hashes"]["initial_weights"] = saved.get("initial_weights_sha256")
-        events = saved.get("recovery", {}).get("events", [])
+        events = recorded_by_callbacks(self.trainer)["events"]
         if text := text_of(self.trainer):
             facts["val_by_source"] = by_source(text.card, saved["best"])
         facts |= self.state.sizes_until(self.checkpoint.step)
@@ -288,9 +285,10 @@ class Run:
                     self.result = RunResult.of(folder.path, recorder.progress)
 
     @contextmanager
-    def recovering(self) -> Iterator[None]:
+    def attempt(self) -> Iterator[None]:
         """Going back is resuming, so it gives the same bits as a kill at that moment would."""
-        trainer, recovery = self.trainer, self.callback(Recovery)
+        trainer = self.trainer
+        rescuer = self.callback(GoesBack)
         if self.checkpoint is not self.start.checkpoint and self.checkpoint and self.state.folder:
             gc.collect()  # the old DDP wrapper must let go of the weights
             resume_from(trainer, self.module, self.checkpoint)
@@ -300,52 +298,29 @@ class Run:
             yield
             self.has_steps_left = False
         except Diverged as blow_up:
-            if not (recovery and recovery.settings.enabled):
+            if not rescuer:
                 raise
             try:
-                self.checkpoint = recovery.go_back(trainer, blow_up)
+                self.checkpoint = rescuer.go_back(trainer, blow_up)
             except RunError as error:
-                record_giving_up(trainer, error)
+                if error is not blow_up:
+                    record_giving_up(trainer, error)
                 raise
 
     # After training
 
     def _conclude(self, folder: RunFolder) -> None:
-        """Write a sample and the verdict. Every process takes part, as FSDP needs."""
+        """Write a sample, and print the closing lines. Every process takes part, as FSDP needs."""
         trainer = self.trainer
         self.module.to(trainer.strategy.root_device)  # Lightning's teardown has moved it to the CPU
         samples = self.callback(TextSamples)
         sample = samples.of_best(trainer, self.module) if samples else ""
-        with stopwatch.during("verdict"):
-            verdict = judge(self, Outcome.of_trainer(trainer))
+        store_of(trainer.strategy).wait()  # for the last record, which waits for the last save
+        closing = Closing()
+        for addon in seams.addons_with(SeesEnding):
+            addon.on_ended(self, folder, closing)
         if trainer.is_global_zero:
-            store_of(trainer.strategy).wait()  # for the last record, which waits for the last save
-            _record_verdict(folder, verdict)
-            summary.print_summary(self, folder, sample, verdict)
-
-    def _add_missing_verdict(self, folder: RunFolder, checkpoint: Checkpoint, step: int) -> None:
-        """Judge a run that has ended, if it was killed between its last save and its verdict."""
-        record = read_record(folder)
-        has_ended = record.get("status") in ("finished", "early_stopped") and record["step"] == step
-        if not has_ended or record.get("verdict"):
-            return
-        outcome = Outcome(
-            step,
-            best=checkpoint.ours["best"],
-            latest=checkpoint.ours["scores"],
-            initial=checkpoint.ours.get("initial", {}),
-            has_best_checkpoint=bool(record["best_checkpoint"]),
-            launches=read_launches(folder),
-        )
-        verdict = judge(self, outcome, read_best(folder.path))
-        _record_verdict(folder, verdict)
-        print("\n" + display.row("Verdict", verdict.describe()))
-
-
-def _record_verdict(folder: RunFolder, verdict: Verdict) -> None:
-    with suppress(OSError):  # the run itself is whole
-        if record := read_record(folder):
-            write_record(folder, record | {"verdict": asdict(verdict)})
+            summary.print_summary(self, folder, sample, closing)
 
 
 def prepare_data(data: LightningDataModule, trainer: Trainer) -> None:

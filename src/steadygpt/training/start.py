@@ -44,8 +44,3 @@ class Start:
         has_skipped = self.checkpoint and self.checkpoint.callback_state("SkippedSteps")
         has_plugin = self.stored["trainer"].get("plugins")  # which may bring a scaler of its own
         return bool(str(self.precision) in ("16", "16-mixed") or has_plugin or has_skipped)
-
-    @property
-    def has_recovered(self) -> bool:
-        """Whether the run has had recovery, whose decisions hold even if it is switched off."""
-        return bool(self.checkpoint and "recovery" in self.checkpoint.ours)

@@ -18,8 +18,6 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from steadygpt.addons.budget.pace import Pace
-from steadygpt.addons.recovery.callback import Recovery
-from steadygpt.addons.verdict.initial_score import InitialScore
 from steadygpt.errors import UserError
 from steadygpt.settings import Settings
 from steadygpt.support import display, ranks
@@ -101,8 +99,8 @@ def _switched_on(callbacks: list[Any], options: dict[str, Any], settings: Settin
     start = settings.start
     unused: list[type] = []
     if start.command != "fit" or options["fast_dev_run"]:  # so there is no run folder
-        unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder, Pace, InitialScore]
-        unused += [MonitorCheck, Recovery]
+        unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder, Pace]
+        unused += [MonitorCheck]
     if options["barebones"]:  # Lightning then refuses any `Checkpoint`, so the run adds it later
         unused.append(Recorder)
     if not start.saves_checkpoints:

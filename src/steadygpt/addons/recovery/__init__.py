@@ -1,9 +1,11 @@
 """Skipping spikes, and going back to the last good checkpoint after a blow-up."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from steadygpt.seams.addon import Addon
 from steadygpt.seams.addon import Command as Command
+from steadygpt.seams.callbacks import AddsCallbacks, Closing, Row, SeesEnding, SeesPlan
 from steadygpt.support.declaring import Decides as Decides
 from steadygpt.support.declaring import (
     Unless,
@@ -15,6 +17,15 @@ from steadygpt.support.declaring import network_setting as network_setting
 from steadygpt.support.declaring import setting as setting
 from steadygpt.support.declaring import text_setting as text_setting
 from steadygpt.support.declaring import tokenizer_setting as tokenizer_setting
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+    from steadygpt.addons.recovery.callback import Recovery
+    from steadygpt.runs.folder import RunFolder
+    from steadygpt.settings import Settings
+    from steadygpt.training.run import Run
+    from steadygpt.training.start import Start
 
 NO_RECOVERY = Unless("recovery.enabled is false", lambda s: not s["recovery.enabled"])
 
@@ -43,8 +54,44 @@ class RecoverySettings:
         check_values("recovery", self)
 
 
-class Recovering(Addon):
+class Recovering(Addon, AddsCallbacks, SeesPlan, SeesEnding):
     settings = {"recovery": RecoverySettings}
+    hints = {"diverged": "With recovery.enabled, a run goes back by itself."}
+
+    def callbacks(self, settings: "Settings") -> "list[Callback]":
+        if not _takes_part(settings.start, settings.addon_groups["recovery"].enabled):
+            return []
+        from steadygpt.addons.recovery.callback import Recovery
+
+        return [Recovery(settings.addon_groups["recovery"])]
+
+    def on_planned(self, run: "Run") -> list[Row]:
+        """Refuse a run that could not go back, and say what recovery has done in a resumed one."""
+        recovery = _callback_of(run)
+        if recovery is None:
+            return []
+        recovery.join(run)
+        return recovery.summary_rows()
+
+    def on_ended(self, run: "Run", folder: "RunFolder", closing: Closing) -> None:
+        recovery = _callback_of(run)
+        if recovery:
+            closing.events += recovery.summary_rows()
+
+
+def _takes_part(start: "Start", is_enabled: bool) -> bool:
+    """Tell whether a launch has the callback. Its decisions hold once it is switched off."""
+    has_recovered = start.checkpoint is not None and "recovery" in start.checkpoint.ours
+    return start.keeps_a_run and (is_enabled or has_recovered)
+
+
+def _callback_of(run: "Run") -> "Recovery | None":
+    """Find the run's callback, without importing it for a run that has none."""
+    if not _takes_part(run.start, run.settings["recovery"]["enabled"]):
+        return None
+    from steadygpt.addons.recovery.callback import Recovery
+
+    return run.callback(Recovery)
 
 
 ADDON = Recovering()

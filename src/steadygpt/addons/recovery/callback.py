@@ -15,11 +15,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
 from steadygpt.addons.recovery import RecoverySettings
-from steadygpt.errors import Diverged, RunError, agreed
+from steadygpt.errors import Diverged, RunError, UserError, agreed
 from steadygpt.model.protocol import is_pair
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint, read_checkpoint
 from steadygpt.runs.layout import step_in_name
-from steadygpt.runs.record import Event
+from steadygpt.runs.record import Event, summary_of
+from steadygpt.seams.callbacks import Row
 from steadygpt.support import display
 from steadygpt.support.files import make_folder, remove, write_text
 from steadygpt.training import distributed, loop
@@ -32,6 +33,7 @@ from steadygpt.training.logs.step_logger import StepLogger
 from steadygpt.training.network.parameters import free_gradients
 from steadygpt.training.optimizers import before_update
 from steadygpt.training.resume.steps import Steps
+from steadygpt.training.run import Run
 from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import tokenizer_of
@@ -52,6 +54,21 @@ class Recovery(Callback):
         self._best, self._bad_steps, self._has_updated = math.inf, 0, True
         self._batches: list[Any] = []  # of the current step
         self._passing_over: int | None = None  # set while it goes back
+        self._starts_branch = False
+
+    def join(self, run: Run) -> None:
+        """Take what a run has recovered from so far, before its checkpoint is loaded."""
+        if self.settings.enabled and not run.callback(LastCheckpoint):
+            raise UserError("recovery needs checkpoints. Leave trainer.enable_checkpointing on.")
+        self._starts_branch = run.start.is_branch
+        stored = run.checkpoint.ours.get("recovery", {}) if run.checkpoint else {}
+        self.events = [Event(**event) for event in stored.get("events", ())]
+
+    def summary_rows(self) -> list[Row]:
+        return [("Recovery", summary_of(self.events))] if self.events else []
+
+    def as_recorded(self) -> dict[str, Any]:
+        return {"events": [asdict(event) for event in self.events]}
 
     @property
     def lr_scale(self) -> float:
@@ -84,6 +101,10 @@ class Recovery(Callback):
         else:  # what has been learned since that checkpoint stays
             require(trainer, Steps).passed_over = self._passing_over
             self._passing_over, self._has_updated = None, False
+        if self._starts_branch:
+            self._starts_branch = False
+            for event in self.events:
+                event.batch = None  # that file stays with the parent
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = self._state = state_of(trainer)
@@ -166,6 +187,8 @@ class Recovery(Callback):
 
     def go_back(self, trainer: Trainer, blow_up: Diverged) -> Checkpoint:
         """After `trainer.fit` has raised: the checkpoint to resume from."""
+        if not self.settings.enabled:
+            raise blow_up
         store_of(trainer.strategy).wait()
         if not distributed.from_first(self.folder.good.exists):
             raise blow_up

@@ -8,9 +8,8 @@ from statistics import mean, median
 
 from steadygpt.addons.reports.history import Curve, History
 from steadygpt.addons.verdict.verdict import Verdict
-from steadygpt.runs.record import has_diverged
+from steadygpt.runs.record import OVERFIT_RISE, has_diverged
 
-OVERFIT_RISE = 0.02  # of the validation loss, above its best
 SPIKE_RISE, SPIKE_DEVIATIONS = 0.15, 8  # above the losses just before it
 # Of the training loss, or of 1 nat if it is lower, above its lowest so far, for a tenth of the run.
 SETBACK = 0.1

@@ -1,11 +1,61 @@
 """Whether a run's model is any good: the baseline, reciting, and what a base has seen."""
 
+from typing import TYPE_CHECKING, Any
+
 from steadygpt.seams.addon import Addon
-from steadygpt.seams.addon import Command as Command
+from steadygpt.seams.callbacks import AddsCallbacks, Closing, SeesEndedRun, SeesEnding
+from steadygpt.seams.scores import QualifiesScores, TextCheck
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+    from steadygpt.data.settings import Part
+    from steadygpt.inference.loading import StoredModel
+    from steadygpt.runs.folder import RunFolder
+    from steadygpt.settings import Settings
+    from steadygpt.training.run import Run
 
 
-class Verdicts(Addon):
-    pass
+class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, QualifiesScores):
+    def callbacks(self, settings: "Settings") -> "list[Callback]":
+        """Have a fine-tune scored before its first step."""
+        start = settings.start
+        if not (start.keeps_a_run and start.stored["model"].get("init_from")):
+            return []
+        from steadygpt.addons.verdict.initial_score import InitialScore
+
+        return [InitialScore()]
+
+    def on_ended(self, run: "Run", folder: "RunFolder", closing: Closing) -> None:
+        """Judge the run, and offer more steps only if its loss was still falling."""
+        from steadygpt.addons.verdict.judging import judge_trained_run
+
+        verdict = judge_trained_run(run, folder)
+        closing.offers_training_on = verdict.can_train_on
+        closing.conclusions.append(("Verdict", verdict.describe()))
+
+    def on_found_ended(self, run: "Run", folder: "RunFolder", step: int) -> None:
+        from steadygpt.addons.verdict.judging import add_missing_verdict
+
+        add_missing_verdict(run, folder, step)
+
+    def notes_on_base(self, base: "StoredModel") -> dict[str, Any]:
+        from steadygpt.addons.verdict.lineage import lineage_of
+
+        return {"base": lineage_of(base)}
+
+    def doubts_on(self, run: "Run", part: "Part") -> list[str]:
+        """Say how much of the part the model was trained on, if the run reads our text."""
+        from steadygpt.addons.verdict.flattery import doubts_on_part
+        from steadygpt.training.text.on_disk import text_of
+
+        text = text_of(run.trainer)
+        return doubts_on_part(text, part, run.checkpoint) if text else []
+
+    def text_check(self, model: "StoredModel") -> TextCheck:
+        from steadygpt.addons.verdict.flattery import TrainedShare
+
+        return TrainedShare(model)
 
 
 ADDON = Verdicts()

@@ -3,15 +3,13 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from lightning.pytorch import Trainer
 
-from steadygpt.addons.reports.explaining import total_seconds
-from steadygpt.addons.reports.learning import OVERFIT_RISE
 from steadygpt.addons.verdict.initial_score import InitialScore, scored_windows
 from steadygpt.addons.verdict.lineage import known_of
 from steadygpt.addons.verdict.ngram import kneser_ney_bits
@@ -23,8 +21,18 @@ from steadygpt.data.tokens.tokenizer import Tokens
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import build
 from steadygpt.model.size import count_parameters
-from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.runs.record import Launch
+from steadygpt.runs.checkpoint import Checkpoint, read_best
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.record import (
+    ENDED,
+    OVERFIT_RISE,
+    Launch,
+    read_launches,
+    read_record,
+    write_record,
+)
+from steadygpt.support import display
+from steadygpt.support.timing import stopwatch
 from steadygpt.training.callbacks import find, require
 from steadygpt.training.checkpoints.keeping import best_checkpoint_name
 from steadygpt.training.logs.timekeeper import Timekeeper
@@ -78,6 +86,42 @@ def allowance(run_seconds: float) -> float:
     return min(TIME_SHARE * max(run_seconds, SHORTEST_RUN), MOST_SECONDS)
 
 
+def judge_trained_run(run: "Run", folder: RunFolder) -> Verdict:
+    """Judge the run that has just trained, and put the verdict into its `run.json`."""
+    with stopwatch.during("verdict"):
+        verdict = judge(run, Outcome.of_trainer(run.trainer))
+    if run.trainer.is_global_zero:
+        _record(folder, verdict)
+    return verdict
+
+
+def add_missing_verdict(run: "Run", folder: RunFolder, step: int) -> None:
+    """Judge a run that has ended, if it was killed between its last save and its verdict."""
+    record = read_record(folder)
+    has_ended = record.get("status") in ENDED and record["step"] == step
+    if not (has_ended and run.checkpoint) or record.get("verdict"):
+        return
+    stored = run.checkpoint.ours
+    outcome = Outcome(
+        step,
+        best=stored["best"],
+        latest=stored["scores"],
+        initial=stored.get("initial", {}),
+        has_best_checkpoint=bool(record["best_checkpoint"]),
+        launches=read_launches(folder),
+    )
+    verdict = judge(run, outcome, read_best(folder.path))
+    _record(folder, verdict)
+    print("\n" + display.row("Verdict", verdict.describe()))
+
+
+def _record(folder: RunFolder, verdict: Verdict) -> None:
+    with suppress(OSError):  # the run itself is whole
+        record = read_record(folder)
+        if record:
+            write_record(folder, record | {"verdict": asdict(verdict)})
+
+
 def judge(run: "Run", outcome: Outcome, stored: Checkpoint | None = None) -> Verdict:
     """Measure the model of a run that has ended.
 
@@ -129,8 +173,8 @@ def _add_recitation(
 
 def _add_scores(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome) -> None:
     """Add what the best validation is to be held against."""
-    spent = total_seconds(epoch for launch in outcome.launches for epoch in launch.epochs)
-    seconds = allowance(sum(spent.values()))
+    epochs = [epoch for launch in outcome.launches for epoch in launch.epochs]
+    seconds = allowance(sum(sum(epoch.seconds.values()) for epoch in epochs))
     deadline = time.perf_counter() + seconds
     total = len(text.scoring_windows("val"))
     windows = scored_windows(run.trainer, text) or total  # none, if a resume has turned it off

@@ -16,9 +16,8 @@ from typing import Any
 
 import yaml
 
+from steadygpt import seams
 from steadygpt.addons.chat.chat_template import require_template
-from steadygpt.addons.verdict.lineage import lineage_of
-from steadygpt.addons.verdict.unseen import is_from_text, split_by_training
 from steadygpt.data.reading.documents import Pieces
 from steadygpt.data.reading.pretokenized import holds_tokens
 from steadygpt.data.reading.sources import find_source
@@ -28,9 +27,8 @@ from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import build, choose_device, context_length_of, is_own, open_model
 from steadygpt.inference.scoring import scoring_window
-from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.support import display
-from steadygpt.support.display import command, counted, table, wrapped
+from steadygpt.seams.scores import QualifiesScores, TextCheck
+from steadygpt.support.display import counted, table
 from steadygpt.support.places import Place
 
 Row = dict[str, Any]  # one model's scores, as --json prints them
@@ -96,9 +94,8 @@ def evaluate(
         scoring_window(context_length_of(each, own), context_length, stride)
         if apply_chat_template:
             require_template(each.tokenizer, name)
-    cards = [each.ours["data"] if isinstance(each, Checkpoint) else None for each in stored]
-    sets = [lineage_of(each)["training_sets"] for each in stored]
-    are_tuned = [isinstance(each, Checkpoint) and _is_tuned(each) for each in stored]
+    addons = seams.addons_with(QualifiesScores)
+    checks = [[addon.text_check(each) for addon in addons] for each in stored]
     # One model is in memory at a time.
     built = (build(stored.pop(0), chosen, own) for own in classes)
     if text is None:
@@ -112,20 +109,28 @@ def evaluate(
             encoding=encoding,
             formats=(format,),
         )
-        results = _score_text(built, sets, settings, stride, context_length)
+        results = _score_text(built, checks, settings, stride, context_length)
     rows = [{"model": name} | result for name, result in zip(names, results, strict=True)]
     if json:
         print(dumps(rows[0] | {"models": rows}, default=float))
     else:
         print(_task_table(rows) if text is None else _text_table(rows), flush=True)
         if text is not None:
-            for note in filter(None, map(_training_note, rows, cards, are_tuned)):
+            _log_notes(rows, checks)
+
+
+def _log_notes(rows: list[Row], checks: list[list[TextCheck]]) -> None:
+    """Say below the table what the add-ons have found out about each model's score."""
+    for row, of_model in zip(rows, checks, strict=True):
+        for check in of_model:
+            note = check.note(row)
+            if note:
                 log.info(note)
 
 
 def _score_text(
     models: Iterator[LanguageModel],
-    training_sets: list[list[str]],
+    checks: list[list[TextCheck]],
     settings: TextSettings,
     stride: int | None,
     context_length: int | None,
@@ -143,10 +148,9 @@ def _score_text(
 
             for model in models:
                 row = asdict(model.score_pieces(pieces(), size, stride, context_length))
-                sets, window = training_sets[len(rows)], (stride, context_length)
-                share, rest = split_by_training(model, sets, pieces(), *window)
-                unseen = row if share == 0 else rest and asdict(rest)
-                rows.append(row | {"trained_share": share, "unseen": unseen})
+                for check in checks[len(rows)]:
+                    row |= check.measure(model, pieces(), row, stride, context_length)
+                rows.append(row)
                 del model
     except UserError as error:
         raise UserError(_with_our_flags(str(error))) from None
@@ -160,33 +164,6 @@ def _text_table(rows: list[Row]) -> str:
     if len({row["tokens"] for row in rows}) > 1:
         text += "\nTheir tokenizers differ, so compare them by bits per byte."
     return text
-
-
-def _is_tuned(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.ours.get("settings", {}).get("model", {}).get("init_from"))
-
-
-def _training_note(row: Row, card: dict[str, Any] | None, is_tuned: bool) -> str:
-    name, share, unseen = row["model"], row["trained_share"], row["unseen"]
-    if share is None and is_from_text(card):
-        return (
-            f"{name} may have been trained on this text. Its training set is not in the cache. "
-            f"To put it there, run: {command('prepare', '--ckpt_path', name)}"
-        )
-    if share == 0 and is_tuned:
-        return (
-            f"{name} was tuned on none of this text, though its base may have been trained on it."
-        )
-    if not share:
-        return f"{name} was trained on none of this text." if share == 0 and card else ""
-    rest = "Score text that it has not seen."
-    if unseen:
-        amount, bits = display.size(unseen["bytes"]), unseen["bits_per_byte"]
-        rest = f"On the other {amount} it needs {bits:.4f} bits per byte."
-    percent = f"{share:.0%}" if 0.01 < share < 0.99 or not unseen else f"{share:.1%}"
-    return wrapped(
-        f"{name} was trained on {percent} of this text, which flatters its score. {rest}"
-    )
 
 
 def _score_tasks(

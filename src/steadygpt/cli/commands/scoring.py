@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
-from steadygpt.addons.verdict.lineage import lineage_of
-from steadygpt.addons.verdict.passages import trained_share
-from steadygpt.addons.verdict.verdict import overlap_sentence
+from steadygpt import seams
 from steadygpt.cli.request import Request, read_request
 from steadygpt.cli.resolve import resolve
 from steadygpt.data.card import DataCard
 from steadygpt.data.settings import Part
-from steadygpt.data.splitting.copies import COPY
 from steadygpt.errors import UserError
 from steadygpt.fit import build
+from steadygpt.seams.scores import QualifiesScores
 from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes
 from steadygpt.support.files import atomic_write
@@ -27,8 +25,6 @@ from steadygpt.training.overrides import overrides
 from steadygpt.training.run import Run
 from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.text.on_disk import text_of
-
-SEARCH_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
@@ -109,21 +105,9 @@ def _warnings(run: Run, part: Part) -> list[str]:
     then = DataCard.from_dict(saved) if (saved := text.resumed.get("data")) else None
     if not (then and then.tokens_sha256 == text.card.tokens_sha256):
         warnings += text.card.warnings()
-    sets = lineage_of(run.checkpoint)["training_sets"] if run.checkpoint else ()
-    if share := trained_share(text.corpus, part, 1, sets, SEARCH_SECONDS):
-        warnings.append(overlap_sentence("The model was trained on {} of this text", share))
-    elif then and (count := _copies(text.card) - _copies(then)) > 0:
-        warnings.append(
-            f"This text shares {display.counted(count, 'document')} with data.path. If the model "
-            "was trained on those, the score flatters it."
-        )
-    elif share is None:
-        warnings.append("What the model was trained on could not be searched for this text.")
+    for addon in seams.addons_with(QualifiesScores):
+        warnings += addon.doubts_on(run, part)
     return warnings
-
-
-def _copies(card: DataCard) -> int:
-    return sum(source.dropped_documents.get(COPY, 0) for source in card.sources)
 
 
 def _score(request: Request, may_launch: bool) -> None:

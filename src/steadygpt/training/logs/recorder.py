@@ -20,7 +20,6 @@ from lightning.pytorch.callbacks import Checkpoint
 
 import steadygpt
 from steadygpt.addons.buckets import uploads
-from steadygpt.addons.recovery.callback import Recovery
 from steadygpt.errors import Diverged, Interrupted
 from steadygpt.inference.base_model import weights_hash
 from steadygpt.model.size import count_parameters, flops_per_token
@@ -33,18 +32,17 @@ from steadygpt.runs.record import (
     read_record,
     write_record,
 )
+from steadygpt.seams.callbacks import AddsToRecord
 from steadygpt.support import files
 from steadygpt.support.devices import device_name
 from steadygpt.support.places import redacted
 from steadygpt.training import loop
-from steadygpt.training.callbacks import callbacks_of, find, require
+from steadygpt.training.callbacks import callbacks_of, require
 from steadygpt.training.checkpoints.description import code_hash, stated_settings
 from steadygpt.training.checkpoints.keeping import best_checkpoint_name
 from steadygpt.training.checkpoints.saving import store_of
-from steadygpt.training.devices.skipped_steps import SkippedSteps
 from steadygpt.training.logs.tensorboard import log_launch, tensorboard_writers
 from steadygpt.training.logs.timekeeper import write_timing
-from steadygpt.training.network.network_checks import NetworkChecks
 from steadygpt.training.resume.seeding import run_seed
 from steadygpt.training.resume.steps import Steps
 from steadygpt.training.resume.streams import StepStream
@@ -97,7 +95,7 @@ class Recorder(Checkpoint):
         self.progress["val_by_source"] = _by_source(trainer, best)
         self._facts |= state.sizes_until(step)
         self._facts["config"] = _settings_as_run(trainer, self.overridden)
-        record = self.progress | self._facts | _events(trainer)
+        record = self.progress | self._facts | recorded_by_callbacks(trainer)
         store = store_of(trainer.strategy)
         store.then(lambda: write_record(self.run, record))
         store.then(lambda: uploads.changed(self.run.path))
@@ -148,7 +146,7 @@ class Recorder(Checkpoint):
                 failed = {"status": "failed", "step": trainer.global_step, "error": error}
                 failed["diverged"] = isinstance(exception, Diverged)
                 on_disk = read_record(self.run) or self.progress | self._facts
-                write_record(self.run, on_disk | failed | _events(trainer))
+                write_record(self.run, on_disk | failed | recorded_by_callbacks(trainer))
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -166,7 +164,7 @@ class Recorder(Checkpoint):
 def record_giving_up(trainer: Trainer, error: Exception) -> None:
     folder = state_of(trainer).folder
     if folder and trainer.is_global_zero and (record := read_record(folder)):
-        write_record(folder, record | {"error": str(error)} | _events(trainer))
+        write_record(folder, record | {"error": str(error)} | recorded_by_callbacks(trainer))
 
 
 def _settings_as_run(trainer: Trainer, overridden: dict[str, Any]) -> dict[str, Any]:
@@ -180,13 +178,11 @@ def _by_source(trainer: Trainer, best: dict[str, float]) -> list[dict[str, Any]]
     return by_source(text.card, best) if (text := text_of(trainer)) else []
 
 
-def _events(trainer: Trainer) -> dict[str, Any]:
-    """Collect what has befallen the run: recoveries, skipped steps and checks not made."""
-    recovery = find(trainer, Recovery)
-    events = recovery.events if recovery else []
-    entries: dict[str, Any] = {"events": [asdict(event) for event in events], "skipped_steps": 0}
+def recorded_by_callbacks(trainer: Trainer) -> dict[str, Any]:
+    """Collect what has befallen the run, like skipped steps and checks that were not made."""
+    entries: dict[str, Any] = {"events": [], "skipped_steps": 0}
     for callback in callbacks_of(trainer):
-        if isinstance(callback, SkippedSteps | NetworkChecks):
+        if isinstance(callback, AddsToRecord):
             entries |= callback.as_recorded()
     return entries
 

@@ -10,16 +10,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 
 from steadygpt.addons.lora.adapters import Lora
-from steadygpt.addons.recovery.callback import Recovery
-from steadygpt.addons.verdict.verdict import Verdict
 from steadygpt.data.reading.sources import NEWER_THAN_THE_RUN
 from steadygpt.errors import Interrupted
 from steadygpt.model.protocol import is_stock, shape_of
 from steadygpt.model.size import count_parameters
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.record import Event, describe_sources, summary_of
+from steadygpt.runs.record import describe_sources
 from steadygpt.runs.saved_settings import resume_command
+from steadygpt.seams.callbacks import Closing
 from steadygpt.support import display
 from steadygpt.support.display import counted, row
 from steadygpt.training.callbacks import require
@@ -54,7 +53,7 @@ class PlanPrinter(Callback):
         self._has_printed = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._has_printed:  # recovery has gone back
+        if self._has_printed:  # a callback has gone back to a checkpoint
             return
         self._has_printed = True
         run, fast = self.run, self.run.state.fast_paths or FastPaths()
@@ -77,8 +76,8 @@ class PlanPrinter(Callback):
         print(row("Rate", _rates(run)))
         if run.start.budget:
             print(row("Budget", run.start.budget.describe()))
-        for challenge in run.challenges:
-            print(row("Review", display.wrapped(challenge)))
+        for label, line in run.rows_of_addons:
+            print(row(label, line))
         if run.checkpoint:
             _print_resumption(run, run.checkpoint)
         print(flush=True)
@@ -258,8 +257,6 @@ def _print_resumption(run: "Run", checkpoint: Checkpoint) -> None:
             beyond = f", and stays at {schedule.min_lr:g} after it" if steps > schedule.end else ""
             lines.append(f"the decay still ends at step {schedule.end:,}{beyond}")
             lines.append(f"to end it with the run instead, add --model.decay_steps {steps}")
-    if events := checkpoint.ours.get("recovery", {}).get("events"):
-        print(row("Recovery", summary_of([Event(**each) for each in events])))
     if lines:
         print(row("Changed", "\n".join(lines)))
 
@@ -274,7 +271,7 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
         print("For a run that ends in a given time with its decay complete, use --budget instead.")
 
 
-def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) -> None:
+def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) -> None:
     record, stopping, samples = (
         require(run.trainer, Recorder).progress,
         run.callback(ResumableEarlyStopping),
@@ -299,9 +296,8 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) 
     skipped = run.callback(SkippedSteps)
     if skipped and skipped.count:
         print(row("Skipped", skipped.describe(step)))
-    recovery = run.callback(Recovery)
-    if recovery and recovery.events:
-        print(row("Recovery", summary_of(recovery.events)))
+    for label, line in closing.events:
+        print(row(label, line))
     if record["best_step"] is not None:
         file = (
             record["best_checkpoint"]
@@ -320,13 +316,15 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, verdict: Verdict) 
             options = *_own_class(run), "--prompt", display.printable(prompt)
             name = "chat" if (text := text_of(run.trainer)) and text.card.has_chats else "generate"
             print(row(name.capitalize(), display.command(name, folder.path, *options)))
-        if verdict.can_train_on:
+        if closing.offers_training_on:
             print(row("Train on", resume_command(folder.last, run.settings, *go_on)))
-    print(row("Report", display.command("report", folder.path)))
+    for label, line in closing.commands:
+        print(row(label, line))
     if run.trainer.loggers:
         curves = display.command("--logdir", folder.path.parent, module="tensorboard.main")
         print(row("Curves", f"{curves}\nthen open {dashboard.ADDRESS}"))
-    print("\n" + row("Verdict", verdict.describe()))
+    for label, line in closing.conclusions:
+        print("\n" + row(label, line))
 
 
 def _best_scores(run: "Run") -> str:

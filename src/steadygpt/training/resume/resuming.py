@@ -116,8 +116,6 @@ def start_branch(checkpoint: dict[str, Any], parent: dict[str, Any]) -> None:
     for key in (TOP_K_STATE, EARLY_STOPPING_STATE):
         checkpoint["callbacks"].pop(key, None)
     checkpoint[OUR_KEY].update(parent=parent, best={})
-    for event in checkpoint[OUR_KEY].get("recovery", {}).get("events", ()):
-        event["batch"] = None  # that file stays with the parent
 
 
 class FolderKeeper(Callback):

@@ -1,0 +1,104 @@
+"""Telling the scoring commands that a model was trained on the text that they score."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from steadygpt.addons.verdict.lineage import lineage_of
+from steadygpt.addons.verdict.passages import trained_share
+from steadygpt.addons.verdict.unseen import is_from_text, split_by_training
+from steadygpt.addons.verdict.verdict import overlap_sentence
+from steadygpt.data.card import DataCard
+from steadygpt.data.reading.documents import Pieces
+from steadygpt.data.settings import Part
+from steadygpt.data.splitting.copies import COPY
+from steadygpt.inference.language_model import LanguageModel
+from steadygpt.inference.loading import StoredModel
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.seams.scores import Scores
+from steadygpt.support import display
+
+if TYPE_CHECKING:
+    from steadygpt.training.text.on_disk import TextOnDisk
+
+SEARCH_SECONDS = 30
+
+
+def doubts_on_part(text: "TextOnDisk", part: Part, checkpoint: Checkpoint | None) -> list[str]:
+    """Search what the checkpoint was trained on for a held-out part, and say what is amiss."""
+    training_sets = lineage_of(checkpoint)["training_sets"] if checkpoint else ()
+    share = trained_share(text.corpus, part, 1, training_sets, SEARCH_SECONDS)
+    if share:
+        return [overlap_sentence("The model was trained on {} of this text", share)]
+
+    # The split takes copies of this text out of training, where the stored run still had them.
+    stored_card = text.resumed.get("data")
+    if stored_card:
+        new_copies = _dropped_copies(text.card) - _dropped_copies(DataCard.from_dict(stored_card))
+        if new_copies > 0:
+            return [
+                f"This text shares {display.counted(new_copies, 'document')} with data.path. "
+                "If the model was trained on those, the score flatters it."
+            ]
+    if share is None:
+        return ["What the model was trained on could not be searched for this text."]
+    return []
+
+
+def _dropped_copies(card: DataCard) -> int:
+    return sum(source.dropped_documents.get(COPY, 0) for source in card.sources)
+
+
+class TrainedShare:
+    """For `evaluate`: how much of a text a model was trained on, and its score on the rest."""
+
+    def __init__(self, model: StoredModel) -> None:
+        stored = model.ours if isinstance(model, Checkpoint) else {}
+        self._card = stored.get("data")
+        self._is_tuned = bool(stored.get("settings", {}).get("model", {}).get("init_from"))
+        self._training_sets = lineage_of(model)["training_sets"]
+
+    def measure(
+        self,
+        model: LanguageModel,
+        text: Pieces,
+        scores: Scores,
+        stride: int | None,
+        context_length: int | None,
+    ) -> Scores:
+        """Return `trained_share`, and under `unseen` the scores of the rest of the text."""
+        share, rest = split_by_training(model, self._training_sets, text, stride, context_length)
+        if share == 0:
+            return {"trained_share": share, "unseen": dict(scores)}
+        return {"trained_share": share, "unseen": asdict(rest) if rest else None}
+
+    def note(self, scores: Scores) -> str:
+        """Say how much of the text the model has seen. Of a downloaded one, nothing is known."""
+        name = scores["model"]
+        share = scores["trained_share"]
+        if share is None and is_from_text(self._card):
+            prepare = display.command("prepare", "--ckpt_path", name)
+            return (
+                f"{name} may have been trained on this text. Its training set is not in the cache. "
+                f"To put it there, run: {prepare}"
+            )
+        if share == 0 and self._is_tuned:
+            return (
+                f"{name} was tuned on none of this text, "
+                "though its base may have been trained on it."
+            )
+        if share == 0 and self._card:
+            return f"{name} was trained on none of this text."
+        return _flattery_note(name, share, scores["unseen"]) if share else ""
+
+
+def _flattery_note(name: str, share: float, unseen: Scores | None) -> str:
+    """Say that a share of the text was trained on, and give the score of the rest."""
+    remedy = "Score text that it has not seen."
+    if unseen:
+        amount = display.size(unseen["bytes"])
+        remedy = f"On the other {amount} it needs {unseen['bits_per_byte']:.4f} bits per byte."
+    would_round_to_none_or_all = unseen and not 0.01 < share < 0.99
+    percent = f"{share:.1%}" if would_round_to_none_or_all else f"{share:.0%}"
+    return display.wrapped(
+        f"{name} was trained on {percent} of this text, which flatters its score. {remedy}"
+    )

@@ -1,0 +1,40 @@
+"""The seam of what a score is worth: an add-on may know that the model has seen the text."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from steadygpt.data.reading.documents import Pieces
+    from steadygpt.data.settings import Part
+    from steadygpt.inference.language_model import LanguageModel
+    from steadygpt.inference.loading import StoredModel
+    from steadygpt.training.run import Run
+
+Scores = dict[str, Any]  # one model's, as `evaluate --json` prints them
+
+
+class TextCheck(Protocol):
+    """What an add-on adds to `evaluate --text` for one model. It holds none of the weights."""
+
+    def measure(
+        self,
+        model: "LanguageModel",
+        text: "Pieces",
+        scores: Scores,
+        stride: int | None,
+        context_length: int | None,
+    ) -> Scores:
+        """Return more entries for the model's `scores` of this text."""
+
+    def note(self, scores: Scores) -> str:
+        """Say in words what those entries mean, or nothing."""
+
+
+class QualifiesScores(Protocol):
+    def notes_on_base(self, base: "StoredModel") -> dict[str, Any]:
+        """Return what a fine-tune is to store of its base, in the checkpoint's `request`."""
+
+    def doubts_on(self, run: "Run", part: "Part") -> list[str]:
+        """Say why the score that `validate` or `test` is about to give may flatter the model."""
+
+    def text_check(self, model: "StoredModel") -> TextCheck:
+        """Prepare its part in `evaluate --text`."""
