@@ -7,8 +7,6 @@ from jsonargparse import ArgumentParser, set_parsing_settings
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 
-from steadygpt.addons.review.checks import CHECKS
-from steadygpt.addons.review.plan import CONFIG_FACTS
 from steadygpt.cli.arguments import PARSER_OPTIONS
 from steadygpt.cli.config_files import Argument, stated_class
 from steadygpt.datamodule import TextDataModule
@@ -48,12 +46,8 @@ def classes_in(arguments: list[Argument], command: str) -> dict[str, Any]:
     if not issubclass(data := classes["data"], TextDataModule):
         if not overrides(data, "train_dataloader"):
             raise UserError(f"{data.__name__} has no train_dataloader. Add one.")
-        if command in ("prepare", "review"):
-            raise UserError(
-                f"{command} is for TextDataModule and its subclasses. Leave --data out."
-            )
-    if command == "review" and not issubclass(classes["model"], GPTModule):
-        raise UserError("review is for GPTModule and its subclasses. State a plan with --plan.")
+        if command == "prepare":
+            raise UserError("prepare is for TextDataModule and its subclasses. Leave --data out.")
     return classes
 
 
@@ -98,18 +92,8 @@ def settings_parser(
     for group, kind in GROUPS.items():
         if group not in classes:
             parser.add_class_arguments(kind, group)
-    _add_plan(parser)
     _add_options(parser, command)
     return parser
-
-
-def _add_plan(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("What review needs to know, and the reasons that it accepts")
-    for name, (kind, meaning) in CONFIG_FACTS.items():
-        group.add_argument(f"--plan.{name}", type=kind | str | None, help=meaning)
-    for name in CHECKS:
-        meaning = f"Your reason for departing from the `{name}` check."
-        group.add_argument(f"--plan.{name}", type=str | None, help=meaning)
 
 
 def _add_options(parser: ArgumentParser, command: str) -> None:

@@ -7,8 +7,9 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
@@ -54,6 +55,13 @@ _TOKENIZERS = (
 _SOURCES = ("--data.path", "--data.val_path", "--data.test_path")
 
 
+class AssumedHardware(NamedTuple):
+    """What a command that only plans a run takes, in place of choosing a device on this machine."""
+
+    device: torch.device | None  # None for hardware that is not here
+    precision: str  # on such hardware, unless `trainer.precision` is set
+
+
 @dataclass
 class Request:
     command: str
@@ -64,6 +72,7 @@ class Request:
     config: Namespace = field(default_factory=Namespace)
     checkpoint: Checkpoint | None = None  # the one that is resumed or scored
     is_branch: bool = False
+    assumed_hardware: AssumedHardware | None = None
 
     @property
     def stated(self) -> set[str]:

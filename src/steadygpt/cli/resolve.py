@@ -12,7 +12,7 @@ from steadygpt import seams
 from steadygpt.addons.budget.budgeting import choose_init_from, spend_budget
 from steadygpt.cli import setting_checks as checks
 from steadygpt.cli.config_files import is_typed
-from steadygpt.cli.hardware import precision_of, settle_device, stand_in_for_the_trainer
+from steadygpt.cli.hardware import precision_of, settle_device
 from steadygpt.cli.request import Request, seed_of
 from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import NeedsOwnProcess, UserError
@@ -33,12 +33,22 @@ log = logging.getLogger(__name__)
 
 
 def resolve(request: Request, may_launch: bool = True) -> Settings:
-    config = request.config
-    if not may_launch and starts_processes(config.trainer.as_dict()):
+    if not may_launch and starts_processes(request.config.trainer.as_dict()):
         raise NeedsOwnProcess
-    config.seed_everything = seed_of(request)
-    seed_everything(config.seed_everything, verbose=False)  # for objects among the arguments
+    seed_run(request)
     start = settle(request)
+    return instantiate(request, start)
+
+
+def seed_run(request: Request) -> None:
+    """Fix the run's seed, and seed whatever objects its arguments will build."""
+    request.config.seed_everything = seed_of(request)
+    seed_everything(request.config.seed_everything, verbose=False)
+
+
+def instantiate(request: Request, start: Start) -> Settings:
+    """Build the objects that a settled config names, like a logger, and freeze the settings."""
+    config = request.config
     built = request.parser.instantiate(config)
     model, trainer = _arguments(built.model), _arguments(built.trainer)
     if request.gpt_class:
@@ -65,7 +75,8 @@ def _arguments(group: Namespace) -> dict[str, Any]:
 def settle(request: Request) -> Start:
     """Completes `request.config`, and makes every check that needs no data."""
     config, checkpoint, command = request.config, request.checkpoint, request.command
-    device = settle_device(config, command)
+    assumed = request.assumed_hardware
+    device = assumed.device if assumed else settle_device(config, command)
     if config.get("model.init_from") == "auto":
         config.model.init_from = choose_init_from(request, device)
     base = _adopt_model(request)
@@ -102,8 +113,6 @@ def settle(request: Request) -> Start:
             config, request.gpt_class, request.parser.get_defaults()
         ):
             log.warning(notice)
-    if command == "review":
-        stand_in_for_the_trainer(config, device)
     trainer = config.trainer
     is_off = trainer.enable_checkpointing is False or trainer.barebones or trainer.fast_dev_run
     return Start(

@@ -4,6 +4,7 @@ import argparse
 import textwrap
 from itertools import groupby
 
+from steadygpt.settings import GROUPS
 from steadygpt.support.display import as_typed
 
 COMMON = (
@@ -29,6 +30,10 @@ _RESTATED = {
     "trainer.precision": "Null takes the quickest that is safe on the device.",
     "trainer.deterministic": "Use only kernels that repeat their bits, as exact resuming needs.",
 }
+# A group's dataclass can ask that only `--help all` list it.
+_IN_LONG_HELP_ONLY = tuple(
+    f"{group}." for group, kind in GROUPS.items() if getattr(kind, "is_in_long_help_only", False)
+)
 _WIDTH, _COLUMN = 100, 34
 
 
@@ -45,7 +50,8 @@ def short_help(parser: argparse.ArgumentParser) -> str:
     lines += [str(parser.description), str(parser.epilog).strip()]
     for title, dests in sections:
         lines += ["", f"{title}:", *(_entry(actions[dest]) for dest in dests)]
-    rest = f"For types, plan.* and the rest of Lightning's trainer.*, run: {parser.prog} --help all"
+    left_out = ", ".join(["types", *(f"{prefix}*" for prefix in _IN_LONG_HELP_ONLY)])
+    rest = f"For {left_out} and the rest of Lightning's trainer.*, run: {parser.prog} --help all"
     return "\n".join([*lines, "", rest])
 
 
@@ -55,7 +61,7 @@ def _group_of(dest: str) -> str:
 
 def _is_shown(action: argparse.Action) -> bool:
     is_help = action.dest == "help" or action.dest.endswith(".help")
-    is_left_out = action.dest.startswith(("trainer", "plan.")) and action.dest not in _RESTATED
+    is_left_out = action.dest.startswith(("trainer", *_IN_LONG_HELP_ONLY))
     is_group = action.help is not None and action.help.startswith("Path to a configuration file")
     return action.dest in _RESTATED or not (is_help or is_left_out or is_group)
 

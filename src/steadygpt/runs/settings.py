@@ -21,7 +21,7 @@ def declared(kind: Decides | OnResume) -> tuple[str, ...]:
 def on_resume(key: str) -> OnResume:
     if key in RULES:
         return RULES[key].resume
-    return OnResume.FREE if key.startswith(("trainer.", "plan.")) else OnResume.APPLIES
+    return OnResume.FREE if key.startswith("trainer.") else OnResume.APPLIES
 
 
 OF_ONE_LAUNCH = declared(OnResume.NOT_KEPT)

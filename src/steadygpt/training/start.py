@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Start:
     command: str
     stored: dict[str, Any]  # the settings, as `config.yaml` has them
-    device: torch.device | None  # a review may be for hardware that is not here
+    device: torch.device | None  # None in a plan for hardware that is not here
     precision: str
     saves_checkpoints: bool
     checkpoint: Checkpoint | None = None  # the one that is resumed or scored
@@ -31,6 +31,7 @@ class Start:
     base_shape: Architecture | None = None  # likewise
     scores_other_text: bool = False  # than the run's, with no context stated for it
     is_field_typed: bool = False  # whether the user chose `data.text_field`
+    may_lack_text: bool = False  # a command that only plans can do without the text
     overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
 
     @property

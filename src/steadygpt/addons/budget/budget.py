@@ -11,8 +11,8 @@ from steadygpt.addons.budget.budget_text import HeldOut, measure_text
 from steadygpt.addons.budget.machine import USUAL_UTILIZATION, Machine
 from steadygpt.addons.budget.recipe import Recipe
 from steadygpt.addons.review.memory import estimate
-from steadygpt.addons.review.of_run import time_step
 from steadygpt.addons.review.plan import Engine, Plan
+from steadygpt.addons.review.step_timing import time_step
 from steadygpt.addons.verdict.recitation import tokens_to_check
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture

@@ -86,7 +86,8 @@ def _budget_of(request: Request) -> Budget:
 
 def _machine_of(request: Request, device: torch.device | None) -> Machine:
     config, precision = request.config, partial(precision_of, request, device)
-    return Machine(device, precision, processes_of(config, device), vars(config.plan))
+    processes = processes_of(config, device, config.plan.devices_per_node)
+    return Machine(device, precision, processes, vars(config.plan))
 
 
 def _data_with(

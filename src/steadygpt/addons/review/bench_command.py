@@ -10,10 +10,9 @@ import torch
 from steadygpt.addons.review import device_bench
 from steadygpt.addons.review.cost_command import BENCH_FORMAT_VERSION
 from steadygpt.addons.review.device_bench import Device, Gain, Product
-from steadygpt.addons.review.of_run import fits_alone, plan_of, time_step
-from steadygpt.cli.request import read_request
-from steadygpt.cli.resolve import resolve
-from steadygpt.fit import build
+from steadygpt.addons.review.of_run import fits_alone, plan_of
+from steadygpt.addons.review.paper_run import build_on_paper
+from steadygpt.addons.review.step_timing import time_step
 from steadygpt.model.size import flops_per_token
 from steadygpt.support import display
 from steadygpt.support.display import counted, row, seconds
@@ -61,7 +60,7 @@ def bench(*, config: list[str] | None = None, json: bool = False) -> None:
         json: Print one JSON object, which `cost --bench` reads.
     """
     names = config or ["configs/gpt_small.yaml"]
-    run = build(resolve(read_request("review", [f"--config={name}" for name in names])))
+    run = build_on_paper([f"--config={name}" for name in names])
     names = scrubbed(names)
     plan, devices = plan_of(run), device_bench.present_devices()
     found = measure_devices(devices)

@@ -122,13 +122,12 @@ def _from_config(arguments: list[str], measure: bool) -> tuple[Plan, "BudgetPlan
     startup.import_lightning()
     import torch
 
-    from steadygpt.addons.review.of_run import count_unseen_tokens, fits_alone, plan_of, time_step
-    from steadygpt.cli.request import read_request
-    from steadygpt.cli.resolve import resolve
-    from steadygpt.fit import build
+    from steadygpt.addons.review.of_run import count_unseen_tokens, fits_alone, plan_of
+    from steadygpt.addons.review.paper_run import build_on_paper
+    from steadygpt.addons.review.step_timing import time_step
     from steadygpt.support.devices import device_name
 
-    run = build(resolve(read_request("review", arguments, review.__doc__ or "")))
+    run = build_on_paper(arguments, review.__doc__ or "")
     plan = plan_of(run)
     if run.data.text.has_corpus:
         plan.unseen_tokens = count_unseen_tokens(run.data.corpus)

@@ -1,0 +1,65 @@
+"""Building a config's run as `fit` would, but for hardware and text that may be absent."""
+
+import torch
+from jsonargparse import Namespace
+
+from steadygpt.cli.hardware import devices_per_node, settle_device
+from steadygpt.cli.request import AssumedHardware, Request, read_request
+from steadygpt.cli.resolve import instantiate, seed_run, settle
+from steadygpt.datamodule import TextDataModule
+from steadygpt.errors import UserError
+from steadygpt.fit import build
+from steadygpt.module import GPTModule
+from steadygpt.support import gpus
+from steadygpt.support.devices import limit_kernel_caches
+from steadygpt.training.devices.hardware import device_here
+from steadygpt.training.run import Run
+
+
+def build_on_paper(arguments: list[str], description: str = "") -> Run:
+    """Build the run that `fit` would train with these arguments, only to be looked at."""
+    request = read_request("review", arguments, description)
+    config = request.config
+    _refuse_unknown_classes(request)
+    seed_run(request)
+    request.assumed_hardware = AssumedHardware(_planned_device(config), _gpu_precision(config))
+    start = settle(request)
+    start.may_lack_text = bool(config.plan.unique_tokens)  # which then tells the text's size
+    _put_trainer_on_cpu(config, start.device)
+    return build(instantiate(request, start))
+
+
+def _refuse_unknown_classes(request: Request) -> None:
+    """Refuse a module or a data module from which no plan can be read."""
+    if not issubclass(request.classes["data"], TextDataModule):
+        raise UserError("review is for TextDataModule and its subclasses. Leave --data out.")
+    if not issubclass(request.classes["model"], GPTModule):
+        raise UserError("review is for GPTModule and its subclasses. State a plan with --plan.")
+
+
+def _planned_device(config: Namespace) -> torch.device | None:
+    """Return the device that the config is for, or None if that is not on this machine."""
+    if config.trainer.accelerator == "auto" and not config.plan.gpu:
+        return settle_device(config, "fit")
+    limit_kernel_caches()
+    if config.plan.gpu:
+        return None
+    return device_here(config.trainer.accelerator)  # `fit` would refuse one that is absent
+
+
+def _gpu_precision(config: Namespace) -> str:
+    """Return the precision that `fit` would choose on the GPU that `plan.gpu` names."""
+    gpu = gpus.recognize(config.plan.gpu or "")
+    if gpu and not gpu.has_bf16:
+        return "16-mixed"
+    return "bf16-mixed"
+
+
+def _put_trainer_on_cpu(config: Namespace, device: torch.device | None) -> None:
+    """Give the Trainer a CPU process for each planned device, since it only has to count steps."""
+    trainer = config.trainer
+    trainer.devices = devices_per_node(config, device, config.plan.devices_per_node)
+    trainer.accelerator = "cpu"
+    trainer.strategy = "auto"
+    trainer.precision = "32-true"
+    trainer.logger = False
