@@ -16,6 +16,7 @@ from steadygpt.cli.arguments import known_keys, no_such_setting, short_errors
 from steadygpt.data.reading.decoding import read_text
 from steadygpt.errors import UserError
 from steadygpt.runs.locating import fetched
+from steadygpt.seams.choosing import options_of_addons
 from steadygpt.seams.shipped import deleted_addon_of, is_idle_without_addon
 from steadygpt.support import files
 from steadygpt.support.limits import MOST_DIGITS
@@ -23,7 +24,11 @@ from steadygpt.support.places import Place
 
 MAX_CHARS, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 30
 # As `--print_config` has them.
-_UNSET_OPTIONS_OF_FIT = (("branch", "false"), ("budget", "null"), ("name", "null"))
+_UNSET_OPTIONS_OF_FIT = (
+    ("branch", "false"),
+    ("name", "null"),
+    *((name, "null") for name in options_of_addons()),
+)
 
 log = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import takes_shape
 from steadygpt.module import GPTModule
+from steadygpt.seams.choosing import options_of_addons
 from steadygpt.settings import GROUPS, RULES, SEED, TRAINER_DEFAULTS
 from steadygpt.training.building import SIZES
 from steadygpt.training.overrides import overrides
@@ -111,9 +112,9 @@ def _add_options(parser: ArgumentParser, command: str) -> None:
         default=False,
         help="Resume the newest run that has these settings, or else start one.",
     )
-    if command in ("fit", "review"):
-        meaning = "A time like 90s, 5m or 2h, or FLOPs like 1e15. It chooses what is not stated."
-        parser.add_argument("--budget", type=str | None, help=meaning)
+    for name, option in options_of_addons().items():
+        if command in option.commands:
+            parser.add_argument(f"--{name}", type=str | None, help=option.help)
     if command == "fit":
         meaning = "Continue from --ckpt_path in a new run, and leave the old run as it is."
         parser.add_argument("--branch", action="store_true", help=meaning)

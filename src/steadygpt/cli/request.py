@@ -13,7 +13,7 @@ import torch
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from steadygpt.addons.budget.budget import Budget
+from steadygpt import seams
 from steadygpt.cli.arguments import known_keys, note_repeats, short_errors
 from steadygpt.cli.config_files import Argument, expand_configs, inline_configs, stated_keys
 from steadygpt.cli.parser import STOCK, STOCK_KEYS, classes_in, gpt_class_in, settings_parser
@@ -40,6 +40,7 @@ from steadygpt.runs.saved_settings import (
     restorable_settings,
 )
 from steadygpt.runs.settings import flatten
+from steadygpt.seams.choosing import ChoosesSettings
 from steadygpt.seams.shipped import refuse_run_of_deleted_addon
 from steadygpt.support import display, ranks
 from steadygpt.support.limits import check_limits
@@ -79,8 +80,12 @@ class Request:
         return stated_keys(self.arguments)
 
     @property
-    def budget(self) -> str | None:
-        return str(Budget.parse(self.config.budget)) if self.config.get("budget") else None
+    def criteria(self) -> dict[str, str | None]:
+        """What the add-ons are asked to choose the settings by, under their options' names."""
+        criteria = {}
+        for addon in seams.addons_with(ChoosesSettings):
+            criteria.update(addon.criteria(self))
+        return criteria
 
     @property
     def root(self) -> Path:
@@ -186,7 +191,7 @@ def _find_checkpoint(request: Request) -> None:
         _expand_names(request)
         settings, defaults = flatten(request.settings()), flatten(request.defaults())
         stated = request.stated & settings.keys()
-        experiment = Experiment(scrubbed(settings), stated, defaults, request.budget)
+        experiment = Experiment(scrubbed(settings), stated, defaults, request.criteria)
         if request.is_branch:
             if begun := experiment.branch_in(root, name):
                 name, request.is_branch = str(begun.path), False

@@ -1,15 +1,15 @@
-"""From what a command asks for to the settings of its run. Only a budget reads the text here."""
+"""From what a command asks for to the settings of its run. Only an add-on reads text here."""
 
 import logging
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
 from steadygpt import seams
-from steadygpt.addons.budget.budgeting import choose_init_from, spend_budget
 from steadygpt.cli import setting_checks as checks
 from steadygpt.cli.config_files import is_typed
 from steadygpt.cli.hardware import precision_of, settle_device
@@ -20,6 +20,7 @@ from steadygpt.inference.loading import StoredModel, conventions_of, open_model
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.saved_settings import refuse_removed_secrets
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, changes, flatten, refuse_fixed_changes
+from steadygpt.seams.choosing import ChoosesBaseModel, ChoosesSettings
 from steadygpt.seams.fields import groups_of_addons
 from steadygpt.seams.scores import QualifiesScores
 from steadygpt.settings import GROUPS, Settings
@@ -78,14 +79,13 @@ def settle(request: Request) -> Start:
     assumed = request.assumed_hardware
     device = assumed.device if assumed else settle_device(config, command)
     if config.get("model.init_from") == "auto":
-        config.model.init_from = choose_init_from(request, device)
+        config.model.init_from = _choose_base_model(request, device)
     base = _adopt_model(request)
     conventions = conventions_of(base) if base and base.has_tokenizer else Conventions()
-    budget, shape = None, base.base_architecture if base else None
-    if request.budget and checkpoint:
-        log.info("A resumed run keeps its plan, so --budget has no effect.")
-    elif request.budget:
-        budget = spend_budget(request, device, shape, conventions)
+    shape = base.base_architecture if base else None
+    choices = {}
+    for addon in seams.addons_with(ChoosesSettings):
+        choices.update(addon.choose_settings(request, device, shape, conventions))
     precision = precision_of(request, device, config.get("model.emb_dim") or 0)
 
     has_context = "data.context_length" in request.stated and config.get("data.context_length")
@@ -125,7 +125,7 @@ def settle(request: Request) -> Start:
         changes=changed,
         is_branch=request.is_branch,
         request=_asked_for(request, stored, changed) | _notes_on(base),
-        budget=budget,
+        choices=choices,
         max_seconds=max_seconds(trainer.max_time),
         conventions=conventions,
         base_shape=shape,
@@ -141,6 +141,16 @@ def _notes_on(base: StoredModel | None) -> dict[str, Any]:
         for addon in seams.addons_with(QualifiesScores):
             notes |= addon.notes_on_base(base)
     return notes
+
+
+def _choose_base_model(request: Request, device: torch.device | None) -> str | None:
+    """Return what `model.init_from auto` stands for. A resumed run keeps its choice."""
+    if request.checkpoint:
+        return request.checkpoint.ours.get("settings", {}).get("model", {}).get("init_from")
+    choosers = seams.addons_with(ChoosesBaseModel)
+    if not choosers:
+        raise seams.refusal("budget", "model.init_from auto")
+    return choosers[0].choose_base_model(request, device)
 
 
 def _changes(request: Request, checkpoint: Checkpoint, stored: dict[str, Any]) -> list[Change]:
@@ -172,7 +182,7 @@ def _asked_for(request: Request, stored: dict[str, Any], changed: list[Change]) 
     name = {"name": request.config.name} if request.config.get("name") else {}
     if not request.checkpoint or request.is_branch:
         asked = {"stated": sorted(request.stated & flatten(stored).keys())}
-        return asked | {"budget": request.budget} | name
+        return asked | request.criteria | name
     earlier = request.checkpoint.ours.get("request", {})
     keys = {change.key for change in changed}
     lists = {kind: sorted({*earlier.get(kind, ()), *keys}) for kind in ("stated", "changed")}

@@ -4,11 +4,14 @@ import argparse
 import textwrap
 from itertools import groupby
 
+from steadygpt.seams.choosing import options_of_addons
 from steadygpt.settings import GROUPS
 from steadygpt.support.display import as_typed
 
 COMMON = (
-    *("config", "data.path", "budget", "name", "ckpt_path", "auto_resume", "model.init_from"),
+    *("config", "data.path"),
+    *options_of_addons(),
+    *("name", "ckpt_path", "auto_resume", "model.init_from"),
     *("trainer.max_steps", "model.peak_lr", "data.batch_size", "data.context_length"),
     "trainer.default_root_dir",
 )

@@ -69,11 +69,16 @@ class Experiment:
     settings: dict[str, Any]
     stated: set[str]
     defaults: dict[str, Any]
-    budget: str | None
+    criteria: dict[str, str | None]  # by which add-ons choose settings
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether an add-on fills in the settings that are not stated."""
+        return any(self.criteria.values())
 
     def run_in(self, root: Path) -> RunFolder | None:
         """The newest that is this experiment. A run comes before its branches."""
-        if not (self.budget or any(map(_is_of_the_experiment, self.stated))):
+        if not (self.is_chosen or any(map(_is_of_the_experiment, self.stated))):
             return RunFolder.newest(root)  # nothing tells one from another
 
         def branches_last() -> Iterator[tuple[RunFolder, Checkpoint]]:
@@ -121,7 +126,7 @@ class Experiment:
         return nearest
 
     def _differences(self, checkpoint: Checkpoint) -> list[Change]:
-        """What neither command stated was left to a default, a budget or a base model."""
+        """What neither command stated was left to a default, an add-on or a base model."""
         request = checkpoint.ours.get("request", {})
         saved = self.defaults | flatten(checkpoint.ours.get("settings", {}))
         keys = {key for key in self.stated.union(request.get("stated", ())) if key in self.settings}
@@ -133,7 +138,7 @@ class Experiment:
             keys -= {"model.init_from"}
         if isinstance(self.settings["seed_everything"], bool):  # it is drawn
             keys -= {"seed_everything"}
-        if self.budget:  # it chooses what is null, and fits the average to the length
+        if self.is_chosen:  # it chooses what is null, and fits the average to the length
             keys -= {"averaging.last", *(k for k in self.stated if self.settings.get(k) is None)}
         keys -= {key for key in _FROM_THE_DATA if self.settings.get(key) is None}
         found = [
@@ -141,8 +146,9 @@ class Experiment:
             for key in sorted(filter(_is_of_the_experiment, keys))
             if not is_same(saved.get(key), self.settings[key])
         ]
-        if self.budget and request.get("budget", self.budget) != self.budget:
-            found.insert(0, Change("budget", request["budget"], self.budget))
+        for name, criterion in self.criteria.items():
+            if criterion and request.get(name, criterion) != criterion:
+                found.insert(0, Change(name, request[name], criterion))
         return found
 
 

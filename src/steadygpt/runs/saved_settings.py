@@ -11,6 +11,7 @@ from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import how_to_restore
 from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten, on_resume
+from steadygpt.seams.choosing import options_of_addons
 from steadygpt.seams.shipped import is_idle_without_addon
 from steadygpt.support import display
 from steadygpt.support.declaring import OnResume
@@ -38,11 +39,11 @@ NOT_SAVED = (
     "auto_resume",
     "branch",
     "name",
-    "budget",
     "json",
     "output",
     "show",
     "print_config",
+    *options_of_addons(),
 )
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """What a launch begins with, besides its settings."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -9,9 +9,6 @@ from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.model.architecture import Architecture
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.settings import Change
-
-if TYPE_CHECKING:
-    from steadygpt.addons.budget.budget import BudgetPlan
 
 
 @dataclass
@@ -25,7 +22,7 @@ class Start:
     changes: list[Change] = field(default_factory=list)  # to the settings since then
     is_branch: bool = False
     request: dict[str, Any] = field(default_factory=dict)  # by which `--auto_resume` knows the run
-    budget: "BudgetPlan | None" = None
+    choices: dict[str, Any] = field(default_factory=dict)  # of the add-ons that chose settings
     max_seconds: float | None = None
     conventions: Conventions = field(default_factory=Conventions)  # of the model of `init_from`
     base_shape: Architecture | None = None  # likewise
@@ -33,6 +30,10 @@ class Start:
     is_field_typed: bool = False  # whether the user chose `data.text_field`
     may_lack_text: bool = False  # a command that only plans can do without the text
     overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
+
+    @property
+    def budget(self) -> Any:
+        return self.choices.get("budget")
 
     @property
     def keeps_a_run(self) -> bool:

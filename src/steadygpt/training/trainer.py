@@ -17,7 +17,6 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from steadygpt.addons.budget.pace import Pace
 from steadygpt.errors import UserError
 from steadygpt.settings import Settings
 from steadygpt.support import display, ranks
@@ -99,7 +98,7 @@ def _switched_on(callbacks: list[Any], options: dict[str, Any], settings: Settin
     start = settings.start
     unused: list[type] = []
     if start.command != "fit" or options["fast_dev_run"]:  # so there is no run folder
-        unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder, Pace]
+        unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder]
         unused += [MonitorCheck]
     if options["barebones"]:  # Lightning then refuses any `Checkpoint`, so the run adds it later
         unused.append(Recorder)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from steadygpt import seams
 from steadygpt.addons.budget import recipe as rules
 from steadygpt.addons.budget.budget_text import HeldOut, measure_text
 from steadygpt.addons.budget.machine import USUAL_UTILIZATION, Machine
@@ -13,7 +14,6 @@ from steadygpt.addons.budget.recipe import Recipe
 from steadygpt.addons.review.memory import estimate
 from steadygpt.addons.review.plan import Engine, Plan
 from steadygpt.addons.review.step_timing import time_step
-from steadygpt.addons.verdict.recitation import tokens_to_check
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.module import GPTModule
@@ -111,7 +111,7 @@ def plan_budget(
         )
     rate = _expected_rate(machine, budget.seconds, base) if budget.seconds else 0.0
     may_sample = bool(budget.seconds) and machine.is_cpu and is_stock and not base
-    recipe = Recipe(stated, may_sample=may_sample)
+    recipe = Recipe(stated, may_sample=may_sample, has_small_text=seams.has_addon("small_text"))
 
     def flops_left(reserved: float = 0.0) -> float:
         if not budget.seconds:
@@ -204,6 +204,10 @@ def _scoring_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> flo
 
 def _reciting_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
     """Return what the verdict's check for reciting costs."""
+    if not seams.has_addon("verdict"):
+        return 0.0
+    from steadygpt.addons.verdict.recitation import tokens_to_check
+
     trained_tokens = recipe["trainer.max_steps"] * recipe.tokens_per_step
     tokens = tokens_to_check(2 * rules.weights_of(shape), trained_tokens)
     return tokens * _scoring_flops(recipe, shape, machine)
@@ -324,7 +328,9 @@ def _time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds:
     assert machine.device
     settings = asdict(shape) | {"context_length": recipe["data.context_length"]}
     settings["dropout"] = recipe["model.dropout"] or 0.0
-    settings |= {name: recipe[f"model.{name}"] for name in ("lora_rank", "sampled_softmax")}
+    for name in ("lora_rank", "sampled_softmax"):
+        if recipe[f"model.{name}"] is not None:
+            settings[name] = recipe[f"model.{name}"]
     if recipe["model.optimizer"] == "muon":
         settings["optimizer"] = "muon"
     batches = max(1, recipe["data.global_batch_size"] // recipe["data.batch_size"])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from steadygpt import seams
 from steadygpt.addons.budget.budget import Budget, BudgetPlan, plan_budget
 from steadygpt.addons.budget.machine import Machine
 from steadygpt.cli.hardware import precision_of, processes_of
@@ -53,10 +54,10 @@ def spend_budget(
 
 
 def choose_init_from(request: Request, device: torch.device | None) -> str | None:
-    """What `auto` stands for. A resumed run keeps its choice."""
-    if request.checkpoint:
-        return request.checkpoint.ours.get("settings", {}).get("model", {}).get("init_from")
-    if not (request.budget and device):
+    """Return the model that `auto` stands for in a new run."""
+    seams.require_addon("pretrained", "model.init_from auto")
+    seams.require_addon("verdict", "model.init_from auto")  # for its counting baseline
+    if not (request.config.get("budget") and device):
         raise UserError(
             "model.init_from auto weighs what this machine can train in a given time. "
             "Add one, like --budget 5m, and leave plan.gpu out."

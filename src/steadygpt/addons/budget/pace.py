@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from steadygpt.addons.verdict.judging import allowance
+from steadygpt import seams
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import require
@@ -27,10 +27,19 @@ TOLERATED = 0.015  # the share of the budget by which the end may be off
 log = logging.getLogger(__name__)
 
 
+def _verdict_seconds(run_seconds: float) -> float:
+    """Return the time that the verdict may take after a run of this length."""
+    if not seams.has_addon("verdict"):
+        return 0.0
+    from steadygpt.addons.verdict.judging import allowance
+
+    return allowance(run_seconds)
+
+
 class Pace(Callback):
     def __init__(self, plan: "BudgetPlan") -> None:
         assert plan.deadline is not None
-        self.deadline = plan.deadline - allowance(plan.deadline)  # by the stopwatch
+        self.deadline = plan.deadline - _verdict_seconds(plan.deadline)  # by the stopwatch
         self.validation_seconds = plan.validation_seconds
         self.most_steps = plan.recipe.most_steps
         self._shares = list(CHECKED_AT)

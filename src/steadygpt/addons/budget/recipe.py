@@ -75,6 +75,7 @@ class Recipe:
     remarks: list[str] = field(default_factory=list)
     was_cached: bool = True  # the text, before the planner measured it
     may_sample: bool = False  # use a sampled softmax: on a CPU, where the budget is a time
+    has_small_text: bool = True  # the add-on, which brings that and BPE dropout
     has_own_bpe: bool = False
     most_steps: int = 0  # beyond which the text has nothing more to give
 
@@ -139,10 +140,10 @@ def choose_text(
         why = f"about {size(share * text_bytes)} is enough to validate on" if share < 0.1 else ""
         recipe.choose("data.val_fraction", share, why)
     read = BYTES_PER_TOKEN * flops / (6 * weights) if weights else math.inf
-    recipe.has_own_bpe = is_bpe
+    recipe.has_own_bpe = is_bpe and recipe.has_small_text
     if is_bpe:
         by_compute, by_text = along(VOCABULARY, flops), along(MOST_VOCABULARY, text_bytes)
-        if recipe.may_sample:
+        if recipe.may_sample and recipe.has_small_text:
             by_compute = max(by_compute, min(SAMPLED_GROWTH * by_compute, MOST_SAMPLED_VOCABULARY))
         why = "a larger one would have rare tokens in this text"
         why = why if by_text < by_compute else "a larger one would take too much of the compute"

@@ -1,6 +1,6 @@
 """Stretching the rest of a schedule when a run's length changes on the way, so that no rate jumps.
 
-A time budget does that to end on time, and so does a change of the steps' size under `max_epochs`.
+A callback may do that to end on time, and so does a change of the steps' size under `max_epochs`.
 """
 
 from bisect import bisect_left

@@ -1,0 +1,59 @@
+"""The seam of choosing: an add-on's options, and its part in filling in a command's settings."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from steadygpt import seams
+
+if TYPE_CHECKING:
+    import torch
+
+    from steadygpt.cli.request import Request
+    from steadygpt.data.tokens.tokenizer import Conventions
+    from steadygpt.model.architecture import Architecture
+
+
+class Option(NamedTuple):
+    """A flag that takes text, and is null unless given. It is no setting, so no run stores it."""
+
+    commands: tuple[str, ...]  # those that take it, among the commands that read a run's settings
+    help: str
+
+
+class AddsOptions(Protocol):
+    def options(self) -> Mapping[str, Option]:
+        """Return its options by their names. A command's values are in `request.config`."""
+
+
+class ChoosesSettings(Protocol):
+    def criteria(self, request: "Request") -> dict[str, str | None]:
+        """Return what it is asked to choose by, under its option's name, or None under that name.
+
+        The run records this, and to `--auto_resume` other criteria mean another experiment.
+        """
+
+    def choose_settings(
+        self,
+        request: "Request",
+        device: "torch.device | None",
+        base_shape: "Architecture | None",
+        conventions: "Conventions",
+    ) -> dict[str, Any]:
+        """Fill in `request.config`, which is then checked, stored and frozen.
+
+        The last two arguments describe the model of `init_from`. Return what the add-on wants to
+        find in `Start.choices` later.
+        """
+
+
+class ChoosesBaseModel(Protocol):
+    def choose_base_model(self, request: "Request", device: "torch.device | None") -> str | None:
+        """Return the model that `model.init_from auto` stands for, or None to start without."""
+
+
+def options_of_addons() -> dict[str, Option]:
+    """Return every add-on's options, by their names."""
+    options: dict[str, Option] = {}
+    for addon in seams.addons_with(AddsOptions):
+        options.update(addon.options())
+    return options
