@@ -50,6 +50,15 @@ class SourceCard:
         return not (self.validation_only or self.test_only)
 
     @property
+    def has_examples(self) -> bool:
+        """Whether it has rows that each fill a window of their own."""
+        return self.format == "chats"
+
+    @property
+    def has_cut_examples(self) -> bool:
+        return bool(self.cut_chats)
+
+    @property
     def use(self) -> str:
         if self.is_for_training:
             return f"{self.share:.0%} of training"
@@ -88,6 +97,15 @@ class DataCard:
     @property
     def has_pairs(self) -> bool:
         return any(amount.pairs for amount in self.parts.values())
+
+    @property
+    def has_examples(self) -> bool:
+        return any(source.has_examples for source in self.sources)
+
+    @property
+    def example_sides(self) -> int:
+        """The sequences in a window: 2 where the loss compares two, and is no cross-entropy."""
+        return 2 if any(amount.pairs for amount in self.parts.values()) else 1
 
     @property
     def lost_share(self) -> float:

@@ -73,6 +73,8 @@ class Corpus:
             self._windows[part, length] = ChatWindows(*held, length, self.find_examples)
         return self._windows.get((part, length))
 
+    example_windows = chat_windows
+
     def are_scored(self, part: Part, starts: Tokens, length: int) -> NDArray[np.bool_]:
         """Whether each of these runs of tokens lies outside every prompt and rejected answer."""
         scored, first = np.ones(len(starts), bool), 0

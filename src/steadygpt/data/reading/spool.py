@@ -245,6 +245,10 @@ class Spool:
         return [f"{display.first_and_more(files)}: {what}." for what, files in self._notes.items()]
 
     @property
+    def has_examples(self) -> bool:
+        return self.has_chats
+
+    @property
     def kind(self) -> str:
         if self.has_chats:
             return "chats"

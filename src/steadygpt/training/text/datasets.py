@@ -30,7 +30,7 @@ class Window(int):
 
 class _Windows(Dataset[Pair]):
     def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
-        chats = self.chats = corpus.chat_windows(part, context_length)
+        chats = self.chats = self.examples = corpus.chat_windows(part, context_length)
         self.tokens, self.context_length = chats or corpus.held[part], context_length
         self.sizes = chats.sizes if chats else [s.parts[part].tokens for s in corpus.card.sources]
         self.opening, self.has_pairs = corpus.tokenizer.opening[:1], corpus.card.has_pairs

@@ -1,0 +1,206 @@
+"""The seam of a kind of example: how its rows are read, encoded, batched and shown.
+
+Plain text is one stream of tokens, which is cut anywhere. An example is a row that stays whole, in
+a window of its own, with a mask that says which of its tokens are scored.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from steadygpt import seams
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+    from steadygpt.data.card import Amount, DataCard, SourceCard
+    from steadygpt.data.corpus import Corpus
+    from steadygpt.data.masks import Mask
+    from steadygpt.data.reading.decoding import Note
+    from steadygpt.data.reading.documents import FileFormat, Pieces
+    from steadygpt.data.settings import Part, TextSettings
+    from steadygpt.data.splitting.split_source import Splits
+    from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer, Tokens
+    from steadygpt.data.tokens.windows import Indices, Phases
+    from steadygpt.errors import UserError
+    from steadygpt.inference.language_model import LanguageModel
+    from steadygpt.inference.prompts import Prompt
+    from steadygpt.settings import DataSettings, ReadingSettings
+    from steadygpt.training.text.on_disk import TextOnDisk
+
+Record = dict[str, Any]  # one row of a file, by its fields' names
+Message = dict[str, Any]  # with a `role` and a `content`
+
+MOST_FRAMING_TOKENS = 2  # that `ExampleKind.tokenizer_for` adds to a vocabulary
+
+
+# For an add-on to inherit. A run on plain text calls all but `example_kind`, so they load nothing.
+
+
+class BringsExamples(Protocol):
+    def example_kind(self) -> "ExampleKind":
+        """Return its kind. This is first called when a row or a cached corpus has an example."""
+
+    def wants_examples(self, settings: "ReadingSettings") -> bool | None:
+        """Say whether the user has asked for examples or for plain text. None if for neither."""
+
+    def settings_for_examples(self, settings: "ReadingSettings") -> list[str]:
+        """Name the stated settings that have no effect without examples."""
+
+    def stated_conventions(
+        self, settings: "DataSettings", inherited: "Conventions"
+    ) -> "Conventions":
+        """Return the model's conventions, with any framing that the settings state instead."""
+
+
+class AnswersMessages(Protocol):
+    def encode_messages(
+        self, tokenizer: "Tokenizer", messages: Sequence[Message], room: int
+    ) -> "Prompt":
+        """Return the prompt that asks for the next answer, in `room` tokens if that can be."""
+
+
+def example_kind(needed_by: str = "This text") -> "ExampleKind":
+    """Return the kind that reads the rows which are examples, or refuse what needs it."""
+    for addon in seams.addons_with(BringsExamples):
+        return addon.example_kind()
+    raise seams.refusal("chat", needed_by)
+
+
+# What such an add-on hands to the base
+
+
+class ExampleKind(Protocol):
+    # Reading
+
+    def check_first_rows(self, file: "FileFormat", label: str, rows: list[Record]) -> None:
+        """Refuse a file whose first rows with an example's fields have two readings."""
+
+    def check_plain_row(self, file: "FileFormat", place: str, row: Record, note: "Note") -> None:
+        """Note or refuse a row that is read as plain text, and that may be meant otherwise."""
+
+    def read_row(self, file: "FileFormat", place: str, row: Record) -> str:
+        """Return the row as a document. It begins with `END_OF_TEXT`, as no plain one can."""
+
+    def example_in(self, document: str) -> "Example":
+        """Return the example that `read_row` wrote as this document."""
+
+    def linker(self, database: "Connection") -> "Linker":
+        """Return a new `Linker`, which may keep tables of its own in the scratch database."""
+
+    # Encoding
+
+    def tokenizer_for(self, tokenizer: "Tokenizer") -> "Tokenizer":
+        """Return the tokenizer with the tokens and the conventions that frame an example."""
+
+    def framing_tokens(self, tokenizer: "Tokenizer") -> list[int]:
+        """Return the special tokens with which such a tokenizer frames an example."""
+
+    def encode(
+        self, settings: "TextSettings", tokenizer: "Tokenizer", pieces: "Pieces", amount: "Amount"
+    ) -> "Iterator[tuple[Tokens, Mask]]":
+        """Yield the tokens and masks of a source's documents, and count them into `amount`."""
+
+    def complete_card(self, card: "DataCard", splits: "Splits") -> None:
+        """Add its own measurements to a new corpus's card, or refuse the corpus."""
+
+    # Batching
+
+    def windows(self, corpus: "Corpus", part: "Part", length: int) -> "ExampleWindows":
+        """Lay out a part in windows of `length` tokens. `Corpus.example_windows` keeps them."""
+
+    def require_windows(self, corpus: "Corpus", part: "Part", length: int) -> None:
+        """Refuse a source that has no example which fits a window."""
+
+    def refusal_of_module(self, card: "DataCard", module: object) -> "UserError":
+        """Return the error for a module that takes another number of sides than the data has."""
+
+    # Showing
+
+    @property
+    def command(self) -> str:
+        """The command with which the trained model is tried, in place of `generate`."""
+
+    @property
+    def sample_prompt(self) -> str:
+        """What a sample is written from, unless the user states a prompt."""
+
+    @property
+    def score_formats(self) -> Mapping[str, str]:
+        """How the closing lines word its own metrics, by their names."""
+
+    def sample(
+        self, model: "LanguageModel", prompt: str, max_new_tokens: int, **options: Any
+    ) -> str:
+        """Return the prompt with what the model makes of it."""
+
+    def note_cuts(self, corpus: "Corpus", sources: "list[SourceCard]", length: int) -> None:
+        """Write into the sources' cards what windows of this length cut off."""
+
+    def join_sides(self, sides: list[str]) -> str:
+        """Return the texts of one example's sides as one, to be printed."""
+
+    def describe(self, text: "TextOnDisk") -> list[str]:
+        """Return its lines for the row `Text` of the printed plan."""
+
+    def preview(self, text: "TextOnDisk") -> str:
+        """Return the row `Example` of the printed plan."""
+
+
+class Example(Protocol):
+    """One row, as cleaning and splitting see it."""
+
+    @property
+    def text(self) -> str:
+        """All that it says, which cleaning judges and a tokenizer learns from."""
+
+    @property
+    def reason_to_drop(self) -> str | None:
+        """Why nothing can be learned from it, if that is so."""
+
+    @property
+    def held_out_by(self) -> str | None:
+        """What is hashed to choose its set, if that is not its text."""
+
+
+class Linker(Protocol):
+    """Finds the examples that must lie on one side of the split."""
+
+    def add(self, example: Any) -> bytes:
+        """Note an example, and return a key that those share which always belong together."""
+
+    @property
+    def distinct(self) -> int:
+        """The number of different keys so far."""
+
+    def join(self, held_out_sets: int) -> tuple[dict[bytes, bytes], set[bytes]]:
+        """Return the group of each key that has joined another, and the groups that must train."""
+
+
+class ExampleWindows(Protocol):
+    """One part of a corpus, read like a `TokenChain` in which each source fills whole windows."""
+
+    length: int  # of a window, in tokens
+    sizes: list[int]  # of each source, in tokens with their padding
+
+    @property
+    def example_sources(self) -> Collection[int]:
+        """The numbers of the sources that have examples. The others are plain text."""
+
+    @property
+    def longest(self) -> int:
+        """The tokens that the longest example needs, or 0 if this part has none."""
+
+    @property
+    def mean_tokens(self) -> float:
+        """The mean number of tokens in a window, on all its sides and without its padding."""
+
+    def __len__(self) -> int:
+        """Count the tokens, with their padding."""
+
+    def read(self, starts: list[int], length: int, side: int = 0) -> "Indices":
+        """Return (starts, length) tokens. One that is not scored is given as its complement."""
+
+    def draw(
+        self, phases: "Phases", positions: "Indices", step_size: int, epoch_size: int, seed: int
+    ) -> "Indices":
+        """Return where the windows at these positions start, so ordered that steps pad little."""
