@@ -14,7 +14,6 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from steadygpt.addons.buckets import remote
 from steadygpt.addons.legacy.migrate import migrate_checkpoint
 from steadygpt.addons.lora.adapters import Lora, merged
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
@@ -26,9 +25,9 @@ from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import how_to_restore
 from steadygpt.runs.layout import SET_ASIDE, SHARDS, step_in_name
 from steadygpt.runs.record import read_record, refuse_newer_format
+from steadygpt.seams.storage import storage_for
 from steadygpt.support import display
 from steadygpt.support.files import atomic_copy, link_or_copy
-from steadygpt.support.places import is_copy
 
 FORMAT_VERSION = 4
 OUR_KEY = "steadygpt"  # what we add to Lightning's checkpoint lies under this one key
@@ -266,8 +265,9 @@ def _with_shards(checkpoint: Checkpoint, verify: bool) -> Checkpoint:
         return checkpoint
     index = checkpoint.ours["shards"]
     files = {chunk["file"] for each in index["tensors"].values() for chunk in each["chunks"]}
-    if is_copy(folder) and not all((folder / file).exists() for file in files):
-        remote.fetch(remote.listing(folder))
+    storage = storage_for(folder)
+    if storage and not all((folder / file).exists() for file in files):
+        storage.fetch_folder(folder)
     try:
         if "frozen_in" in index and not all((folder / file).exists() for file in files):
             raise FileNotFoundError

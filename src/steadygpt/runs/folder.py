@@ -4,7 +4,7 @@ import errno
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
@@ -14,13 +14,12 @@ from typing import Any
 import yaml
 from filelock import Timeout
 
-from steadygpt.addons.buckets import lease, mirror, remote, uploads
 from steadygpt.errors import UserError
 from steadygpt.runs import layout
+from steadygpt.seams.storage import storage_for
 from steadygpt.support import display, locks
 from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, atomic_copy, make_folder, move, write_text
 from steadygpt.support.held_folders import holding
-from steadygpt.support.places import is_copy
 
 BY_SOURCE = "val_loss_by_source/"  # begins the tag of one source's curve
 GRADIENT_BY_LAYER, UPDATE_BY_LAYER = "grad_norm_by_layer/", "update_by_layer/"
@@ -69,6 +68,7 @@ class RunFolder:
     @classmethod
     def create(cls, root: Path) -> "RunFolder":
         """The next `version_N`. Making the folder is what claims the number."""
+        storage = storage_for(root)
         try:
             (root / LOGS).mkdir(parents=True, exist_ok=True)
             for number in count(max(_versions(root), default=-1) + 1):
@@ -77,7 +77,7 @@ class RunFolder:
                     run.path.mkdir()
                 except FileExistsError:
                     continue
-                if is_copy(root) and not lease.claim(run.path):
+                if storage and not storage.claim(run.path):
                     continue
                 run.checkpoints.mkdir()
                 break
@@ -108,11 +108,9 @@ class RunFolder:
         return run if folder.name == "checkpoints" and is_run else None
 
     def has_checkpoint(self) -> bool:
-        """For a remote run, in its storage or among its unsent work."""
-        files = list(self.checkpoints.glob("*.ckpt"))
-        if is_copy(self.path):
-            unsent = files if remote.unsent_run(self.path) else []
-            files = [*remote.listing(self.path), *unsent]
+        if storage := storage_for(self.path):
+            return storage.has_checkpoint(self.path)
+        files = self.checkpoints.glob("*.ckpt")
         return any(layout.is_live_checkpoint(self.path, file) for file in files)
 
     def write_config(self, stated: dict[str, Any]) -> None:
@@ -129,6 +127,7 @@ class RunFolder:
     @contextmanager
     def writing(self, stop_signal: Callable[[], int | None] = lambda: None) -> Iterator[None]:
         """Be the run's only writer. The system frees the lock however the process ends."""
+        storage = storage_for(self.path)
         try:
             for folder in (self.path, self.checkpoints):
                 tempfile.TemporaryFile(dir=folder).close()
@@ -149,10 +148,17 @@ class RunFolder:
             for folder in (self.path, self.checkpoints):
                 for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # from a killed save
                     leftover.unlink()
-            with holding(self.path), uploads.uploading(self.path, stop_signal):
+            sending = storage.writing(self.path, stop_signal) if storage else nullcontext()
+            with holding(self.path), sending:
                 yield
         finally:
             lock.release()
+
+    def send_if_remote(self) -> None:
+        """Have a remote run's storage sent the folder. Call it whenever that could be resumed."""
+        storage = storage_for(self.path)
+        if storage:
+            storage.send_soon(self.path)
 
     def set_aside(self, files: Collection[Path]) -> Path:
         """Move checkpoints out of a resumed run's way, with the config and record of their time."""
@@ -167,6 +173,7 @@ class RunFolder:
 
 
 def _versions(root: Path) -> dict[int, Path]:
-    found = mirror.folders_in(root / LOGS) if is_copy(root) else (root / LOGS).glob("version_*")
+    storage = storage_for(root)
+    found = storage.children(root / LOGS) if storage else (root / LOGS).glob("version_*")
     names = {path: path.name.partition("version_")[2] for path in found}
     return {int(name): path for path, name in names.items() if name.isdecimal()}

@@ -1,48 +1,66 @@
 """The runs in a folder, and which of them are still running."""
 
-import time
 from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
 
-from steadygpt.addons.buckets import lease, mirror
 from steadygpt.runs import layout
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.layout import RECORD, TIMING
+from steadygpt.runs.locating import fetched
+from steadygpt.seams.storage import storage_for
 from steadygpt.support import locks
 from steadygpt.support.files import LOGS
-from steadygpt.support.places import Place, is_copy
+from steadygpt.support.places import Place
 
 
 def is_run(path: Path) -> bool:
-    return (path / RECORD).is_file() or (path / TIMING).is_file()
+    """Tell whether a folder holds the record or the timings of a run."""
+    return (path / layout.RECORD).is_file() or (path / layout.TIMING).is_file()
 
 
 def runs_under(folder: Path) -> list[RunFolder]:
-    """Of a project, its `lightning_logs`, a sweep or any other folder of runs. The oldest first."""
-    for parent in (folder / LOGS, folder):
-        inside = mirror.folders_in(parent) if is_copy(parent) else parent.glob("*")
-        paths = (mirror.fetched(str(Place.of(path)), "none") for path in inside if is_copy(path))
-        if found := list(filter(is_run, paths if is_copy(parent) else inside)):
-            return [RunFolder(path) for path in sorted(found, key=lambda p: (len(p.name), p.name))]
-    trials = [] if is_copy(folder) else sorted(folder.glob("*/seed=*"))
-    return [run for root in trials for run in runs_under(root)]
+    """List the runs of a project, its `lightning_logs`, a sweep or any folder, oldest first."""
+    runs = _runs_directly_in(folder / LOGS) or _runs_directly_in(folder)
+    if runs or storage_for(folder):
+        return runs
+    # It may be a sweep, which is always local, and has a project for each experiment and seed.
+    for trial in sorted(folder.glob("*/seed=*")):
+        runs += runs_under(trial)
+    return runs
+
+
+def _runs_directly_in(folder: Path) -> list[RunFolder]:
+    """List the subfolders that are runs. Of remote ones, all but the checkpoints is fetched."""
+    storage = storage_for(folder)
+    if storage:
+        urls = [str(Place.of(child)) for child in storage.children(folder)]
+        children = [fetched(url, "none") for url in urls]
+    else:
+        children = list(folder.glob("*"))
+    children.sort(key=lambda path: (len(path.name), path.name))  # version_9 before version_10
+    return [RunFolder(path) for path in children if is_run(path)]
 
 
 def status_of(run: RunFolder, record: dict[str, Any]) -> str:
-    """A killed process could not record its end, but it has let go of the run's lock."""
+    """Return the status in a run's record, or "killed" if it says "running" and nobody writes it.
+
+    A killed process could not record its end, but it has let go of the run's lock.
+    """
     status = record.get("status", "damaged")
-    return "killed" if status == "running" and not _is_written(run) else status
+    if status == "running" and not _is_being_written(run):
+        return "killed"
+    return status
 
 
-def _is_written(run: RunFolder) -> bool:
-    if is_copy(run.path):
-        held = lease.read(run.path)
-        return bool(held.get("held")) and time.time() - held["renewed"] < 2 * locks.LEASE_SECONDS
+def _is_being_written(run: RunFolder) -> bool:
+    """Tell whether a process holds the run's lock, by trying to take it."""
+    storage = storage_for(run.path)
+    if storage:
+        return storage.is_being_written(run.path)
     try:
         if any(run.path.glob(f"{layout.LOCK}*")):
             locks.acquire(run.path / layout.LOCK, timeout=0).release()
-    except (Timeout, OSError):  # someone else's lock cannot be tried, so the record holds
+    except (Timeout, OSError):  # another user's lock cannot be tried, so the record is believed
         return True
     return False

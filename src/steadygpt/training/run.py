@@ -24,6 +24,7 @@ from steadygpt.runs.record import RunResult
 from steadygpt.runs.saved_settings import without_secrets
 from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten
 from steadygpt.seams.callbacks import Closing, GoesBack, Row, SeesEndedRun, SeesEnding, SeesPlan
+from steadygpt.seams.storage import storage_for
 from steadygpt.support import display
 from steadygpt.support.places import Place, is_copy
 from steadygpt.training import distributed
@@ -115,7 +116,7 @@ class Run:
         trainer = self.trainer
         stop = self.callback(CleanStop)
         folder = None
-        is_remote = is_copy(self.root) or bool(self.ckpt_path and is_copy(self.ckpt_path))
+        is_remote = any(storage_for(path) for path in (self.root, self.ckpt_path) if path)
         # Our text is safe to prepare in any number of processes, so its mistakes show at once.
         prepares_itself = has_hook(self.data, "prepare_data") or overrides(self.data, "setup")
         is_text = bool(text_of(trainer)) and not prepares_itself

@@ -42,6 +42,11 @@ def is_ours(run: Path, lease: dict[str, Any]) -> bool:
     return (run / COPY).is_file() and lease.get("copy") == (run / COPY).read_text()
 
 
+def is_held(run: Path) -> bool:
+    lease = read(run)
+    return bool(lease.get("held")) and time.time() - lease["renewed"] < 2 * locks.LEASE_SECONDS
+
+
 def claim(run: Path) -> bool:
     """For a run that has no lease. False if another machine was first."""
     (run / COPY).write_text(secrets.token_hex(16))

@@ -10,30 +10,24 @@ import logging
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 from filelock import Timeout
 
 from steadygpt.addons.buckets import lease, remote
 from steadygpt.addons.buckets.remote import Listing
 from steadygpt.data import cache
-from steadygpt.data.reading.download import download
 from steadygpt.runs import layout
 from steadygpt.runs.layout import CHECKPOINTS, LAST, RECORD
+from steadygpt.seams.storage import WhichCheckpoints
 from steadygpt.support import locks
 from steadygpt.support.display import short
 from steadygpt.support.files import REMOTE_FOR_READING, UNSENT
-from steadygpt.support.places import Place, is_copy
+from steadygpt.support.places import Place
 
 log = logging.getLogger(__name__)
 
 
-def fetched(name: str | Path, checkpoints: Literal["all", "one", "none"]) -> Path:
-    """A run, checkpoint or model as a local path. `one` is the named checkpoint, or the best."""
-    if (place := Place(str(name))).is_http:
-        return download(place)
-    if not is_copy(path := place.path()):
-        return path
+def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
     if unsent := remote.unsent_run(path):
         if path.exists() and _is_ahead(unsent, _remote_files(unsent)):
             return path
@@ -52,17 +46,12 @@ def fetched(name: str | Path, checkpoints: Literal["all", "one", "none"]) -> Pat
     return path
 
 
-def pulled(name: str | Path) -> Path:
-    """Likewise, to train on: the copy then has all that either side had."""
-    if (place := Place(str(name))).is_http:
-        return download(place)
-    if is_copy(path := place.path()):
-        run = remote.unsent_run(path) or _run_of(path)
-        with suppress(Timeout), cache.building(cache.key("pull", str(run))):
-            if (run / layout.LOCK).exists():  # if it is held, the writer here has the newest
-                locks.acquire(run / layout.LOCK, timeout=0).release()
-            pull(run)
-    return path
+def fetch_to_train(path: Path) -> None:
+    run = remote.unsent_run(path) or _run_of(path)
+    with suppress(Timeout), cache.building(cache.key("pull", str(run))):
+        if (run / layout.LOCK).exists():  # if it is held, the writer here has the newest
+            locks.acquire(run / layout.LOCK, timeout=0).release()
+        pull(run)
 
 
 def pull(run: Path) -> None:
@@ -83,12 +72,6 @@ def has_new_checkpoints(run: Path) -> bool:
         layout.is_live_checkpoint(run, path) and remote.has_changed_there(path, info)
         for path, info in _remote_files(run).items()
     )
-
-
-def folders_in(logs: Path) -> list[Path]:
-    with remote.storage_of(logs) as (storage, name), remote.maybe_missing(storage, name):
-        return [logs / each.rstrip("/").rpartition("/")[2] for each in storage.ls(name, False)]
-    return []
 
 
 def files_in(run: Path) -> list[Path]:

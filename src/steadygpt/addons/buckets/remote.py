@@ -1,6 +1,5 @@
 """Reading from any storage that fsspec knows. Each URL has its own copy in the cache."""
 
-import glob
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -87,10 +86,10 @@ def _files_at(storage: Any, name: str) -> dict[str, Info]:
     return {file: storage.info(file) for file in found}  # adlfs gives one file's name alone
 
 
-def split_pattern(path: Path) -> tuple[Path, str]:
-    """The folder before the first wildcard, and the rest."""
-    plain = next((n for n, part in enumerate(path.parts) if glob.has_magic(part)), len(path.parts))
-    return Path(*path.parts[:plain]), "/".join(path.parts[plain:])
+def children(folder: Path) -> list[Path]:
+    with storage_of(folder) as (storage, name), maybe_missing(storage, name):
+        return [folder / each.rstrip("/").rpartition("/")[2] for each in storage.ls(name, False)]
+    return []
 
 
 def unsent_run(path: Path) -> Path | None:

@@ -19,7 +19,6 @@ from steadygpt.support import locks
 from steadygpt.support.display import duration, short
 from steadygpt.support.files import PARTIAL_SUFFIX, UNSENT, link_or_copy, stamp
 from steadygpt.support.held_folders import is_in_place, require_in_place
-from steadygpt.support.places import is_copy
 
 OUTBOX = ".outbox"
 LONGEST_PAUSE = 30.0  # between two tries of an upload
@@ -34,9 +33,6 @@ _uploaders: dict[Path, "_Uploader"] = {}
 @contextmanager
 def uploading(run: Path, stop_signal: Callable[[], int | None]) -> Iterator[None]:
     """Be the remote run's only writer. At the end, wait until it has everything, or a signal."""
-    if not is_copy(run):
-        yield
-        return
     lease.take(run)
     if mirror.has_new_checkpoints(run):  # the last writer has saved since this one looked
         mirror.pull(run)
@@ -52,7 +48,7 @@ def uploading(run: Path, stop_signal: Callable[[], int | None]) -> Iterator[None
         uploader.finish(stop_signal, stopped_by)
 
 
-def changed(run: Path) -> None:
+def send_soon(run: Path) -> None:
     """Call it whenever the folder is in a state that could be resumed."""
     if uploader := _uploaders.get(run):
         uploader.offer()

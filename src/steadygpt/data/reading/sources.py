@@ -13,11 +13,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from steadygpt.addons.buckets import remote
 from steadygpt.data import cache
 from steadygpt.data.reading.download import download
 from steadygpt.data.reading.ignoring import EXCLUDED, IGNORED, Skipping, git_rules_for, is_checkout
 from steadygpt.errors import UserError
+from steadygpt.seams.storage import storage_for
 from steadygpt.support import files
 from steadygpt.support.display import first_and_more, progress, quoted
 from steadygpt.support.files import EXPORT_MANIFEST, LOGS, write_text
@@ -107,8 +107,12 @@ def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
     """`also_from` is tried for a relative name: the folder in which a resumed run began."""
     if (place := Place(name)).is_http:
         return Source(str(place), (download(place),))
-    if place.is_storage:
-        return _fetch(name, collect)
+    storage = storage_for(place.path()) if place.is_storage else None
+    if storage:
+        top, copies = storage.fetch_text(place.path())
+        if not copies:
+            raise UserError(f"No file matches {name}. Check data.path.")
+        return Source(name, (top,)) if top in copies else collect(name, copies, top)
     path = files.locate(str(place.path()))
     for base in (Path(), also_from) if also_from else (Path(),):
         found = base / path
@@ -122,7 +126,7 @@ def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
             target = found.readlink()
             raise UserError(f"{name} is a broken link, to {target}. Fix it, or check data.path.")
         if matches := glob.glob(str(path), root_dir=base, recursive=True):
-            named = remote.split_pattern(path)[0]
+            named = split_pattern(path)[0]
             return collect(name, [base / match for match in matches], base / named)
     neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
     similar = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
@@ -134,19 +138,12 @@ def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
     raise UserError(f"No file or folder matches {name} (looking from {Path.cwd()}). {hint}")
 
 
-def _fetch(name: str, collect: Collect) -> Source:
-    if not (found := remote.listing(named := Place(name).path())):  # a name may hold brackets
-        named, pattern = remote.split_pattern(named)
-        found = remote.listing(named, pattern) if pattern else {}
-    listed = {
-        path: info
-        for path, info in found.items()
-        if not any(part[0] == "." or part == LOGS for part in path.relative_to(named).parts)
-    }
-    if not listed:
-        raise UserError(f"No file matches {name}. Check data.path.")
-    remote.fetch(listed)
-    return Source(name, (named,)) if named in listed else collect(name, list(listed), named)
+def split_pattern(path: Path) -> tuple[Path, str]:
+    """Cut a glob into the folder before its first wildcard, and the rest."""
+    for depth, name in enumerate(path.parts):
+        if glob.has_magic(name):
+            return Path(*path.parts[:depth]), "/".join(path.parts[depth:])
+    return path, ""
 
 
 def is_our_output(folder: Path) -> bool:

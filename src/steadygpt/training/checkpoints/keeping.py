@@ -9,9 +9,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
-from steadygpt.addons.buckets import uploads
 from steadygpt.errors import RunError, UserError
 from steadygpt.runs.checkpoint import OUR_KEY, TOP_K_STATE, read_checkpoint
+from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import top_k_template
 from steadygpt.runs.shards import whole
 from steadygpt.settings import CheckpointSettings, Mode
@@ -169,7 +169,7 @@ class LastCheckpoint(Checkpoint):
                 trainer.save_checkpoint(path, weights_only=False)
             elif trainer.is_global_zero:
                 store.copy_checkpoint(same_as, path)
-            store.then(lambda: uploads.changed(path.parent.parent))
+            store.then(RunFolder(path.parent.parent).send_if_remote)
         self._saved_step = trainer.global_step
         self._saved_epoch = trainer.current_epoch
         self._saved_at = time.monotonic()

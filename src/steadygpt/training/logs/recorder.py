@@ -19,7 +19,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 import steadygpt
-from steadygpt.addons.buckets import uploads
 from steadygpt.errors import Diverged, Interrupted
 from steadygpt.inference.base_model import weights_hash
 from steadygpt.model.size import count_parameters, flops_per_token
@@ -98,7 +97,7 @@ class Recorder(Checkpoint):
         record = self.progress | self._facts | recorded_by_callbacks(trainer)
         store = store_of(trainer.strategy)
         store.then(lambda: write_record(self.run, record))
-        store.then(lambda: uploads.changed(self.run.path))
+        store.then(self.run.send_if_remote)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         settings = _settings_as_run(trainer, self.overridden)

@@ -1,0 +1,67 @@
+"""What the base asks of a storage, answered through fsspec. Each path is that of a local copy."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from steadygpt.addons.buckets import lease, mirror, remote, uploads
+from steadygpt.data.reading.sources import split_pattern
+from steadygpt.runs import layout
+from steadygpt.seams.storage import StopSignal, Storage, WhichCheckpoints
+from steadygpt.support.files import LOGS
+
+
+class FsspecStorage(Storage):
+    """Any storage that fsspec knows. `seams/storage.py` says what each method is for."""
+
+    def fetch_to_read(self, path: Path, checkpoints: WhichCheckpoints) -> Path:
+        return mirror.fetch_to_read(path, checkpoints)
+
+    def fetch_to_train(self, path: Path) -> None:
+        mirror.fetch_to_train(path)
+
+    def fetch_folder(self, folder: Path) -> None:
+        remote.fetch(remote.listing(folder))
+
+    def fetch_text(self, path: Path) -> tuple[Path, list[Path]]:
+        """Fetch a file, folder or glob. Return its path up to any wildcard, and its files."""
+        # A name may hold brackets, so it is taken for a glob only if nothing is called so.
+        top = path
+        listing = remote.listing(top)
+        if not listing:
+            top, pattern = split_pattern(path)
+            listing = remote.listing(top, pattern) if pattern else {}
+        texts = {file: info for file, info in listing.items() if _may_be_text(file, top)}
+        if texts:
+            remote.fetch(texts)
+        return top, list(texts)
+
+    def children(self, folder: Path) -> list[Path]:
+        return remote.children(folder)
+
+    def size_bytes(self, folder: Path) -> int:
+        return sum(info["size"] for info in remote.listing(folder).values())
+
+    def has_checkpoint(self, run: Path) -> bool:
+        """Tell whether a run has a checkpoint, in the storage or among its unsent work."""
+        files = list(remote.listing(run))
+        if remote.unsent_run(run):
+            files += (run / layout.CHECKPOINTS).glob("*.ckpt")
+        return any(layout.is_live_checkpoint(run, file) for file in files)
+
+    def claim(self, run: Path) -> bool:
+        return lease.claim(run)
+
+    def writing(self, run: Path, stop_signal: StopSignal) -> AbstractContextManager[None]:
+        return uploads.uploading(run, stop_signal)
+
+    def is_being_written(self, run: Path) -> bool:
+        return lease.is_held(run)
+
+    def send_soon(self, run: Path) -> None:
+        uploads.send_soon(run)
+
+
+def _may_be_text(file: Path, top: Path) -> bool:
+    """Tell whether a file below `top` is neither hidden nor part of a run."""
+    names = file.relative_to(top).parts
+    return not any(name.startswith(".") or name == LOGS for name in names)
