@@ -7,12 +7,13 @@ from steadygpt.addons.reports.history import (
     History,
     LossPair,
     differences,
+    outcome,
     paired_losses,
     read_history,
+    steady_speed,
 )
 from steadygpt.errors import UserError
 from steadygpt.runs.kept_code import copy_names, core_name, place_of
-from steadygpt.runs.record import steady_speed
 from steadygpt.support import display
 from steadygpt.support.display import as_typed, row
 from steadygpt.support.timing import Spread
@@ -45,7 +46,7 @@ def compare(folders: list[str], *, json: bool = False) -> None:
         print(dumps({"differences": listed, "curves_part_at": step, "tokens_per_second": speed}))
         return
     for label, run in zip("AB", runs, strict=True):
-        print(row(label, f"{run.name}: {display.outcome(run.record)}"))
+        print(row(label, f"{run.name}: {outcome(run.record)}"))
     print()
     rows = [
         [d.key, as_typed(d.a), as_typed(d.b), d.follows_from and f"follows from {d.follows_from}"]

@@ -14,6 +14,7 @@ from steadygpt.runs.record import Epoch, Launch, read_launches, read_record
 from steadygpt.runs.settings import Decides, declared, flatten
 from steadygpt.support import display
 from steadygpt.support.places import is_copy
+from steadygpt.support.timing import Spread
 
 Curve = dict[int, float]  # by optimizer step
 
@@ -95,6 +96,28 @@ def read_history(name: str) -> History:
             f"{display.short(run.record)} is damaged or missing. To write it again, run: {mend}"
         )
     return History(run, record, read_launches(run), read_logged(run))
+
+
+def has_diverged(record: dict[str, Any]) -> bool:
+    """Tell from a run's `run.json` whether it failed because its loss blew up."""
+    return record.get("status") == "failed" and bool(record.get("diverged"))
+
+
+def outcome(record: dict[str, Any]) -> str:
+    """Say how a run stands, from its `run.json`: "finished at step 24 of 24, best ..."."""
+    status = record["status"].replace("_", " ")
+    text = f"{status} at step {record['step']:,} of {record['planned_steps']:,}"
+    if record.get("best_val_loss") is None:
+        return text
+    text += f", best validation loss {record['best_val_loss']:.4f}"
+    bits_per_byte = record["best_val_bits_per_byte"]
+    return text if bits_per_byte is None else f"{text} ({bits_per_byte:.4f} bits per byte)"
+
+
+def steady_speed(launches: list[Launch]) -> Spread | None:
+    """Return the tokens a second of the launch that timed the most steps."""
+    speeds = filter(None, (launch.tokens_per_second for launch in launches))
+    return max(speeds, key=lambda speed: speed.samples, default=None)
 
 
 _NETWORK, _SPLIT = declared(Decides.NETWORK), declared(Decides.SPLIT)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import mean, median
 
-from steadygpt.addons.reports.history import Curve, History
-from steadygpt.addons.verdict.verdict import Verdict
-from steadygpt.runs.record import OVERFIT_RISE, has_diverged
+from steadygpt.addons.reports.history import Curve, History, has_diverged
+from steadygpt.runs.record import OVERFIT_RISE
 
 SPIKE_RISE, SPIKE_DEVIATIONS = 0.15, 8  # above the losses just before it
 # Of the training loss, or of 1 nat if it is lower, above its lowest so far, for a tenth of the run.
@@ -109,16 +108,24 @@ def _rate_too_high(run: History, train: Curve) -> Fault | None:
 
 def _tuning_has_helped(run: History) -> bool:
     """By every validation."""
-    before = (Verdict.of(run.record) or Verdict()).initial_bits_per_byte
+    before = _bits_before_tuning(run)
     scores = run.logged.curves.get("val_bits_per_byte", {}).values()
     return bool(before and scores and max(scores) < before)
 
 
 def _has_done_well(run: History) -> bool:
     """Whether the model beats the counting baseline, or the model that it was tuned from."""
-    verdict = Verdict.of(run.record) or Verdict()
-    rival = verdict.initial_bits_per_byte or verdict.baseline_bits_per_byte
-    return bool(rival and verdict.bits_per_byte and verdict.bits_per_byte < rival)
+    verdict = run.record.get("verdict") or {}
+    bits = verdict.get("bits_per_byte")
+    rival = _bits_before_tuning(run) or verdict.get("baseline_bits_per_byte")
+    return bool(rival and bits and bits < rival)
+
+
+def _bits_before_tuning(run: History) -> float | None:
+    """Return the bits per byte that a fine-tune's verdict measured for its base model."""
+    verdict = run.record.get("verdict") or {}
+    is_only_estimated = verdict.get("initial_margin")  # as an earlier release did
+    return None if is_only_estimated else verdict.get("initial_bits_per_byte")
 
 
 def _times_the_usual_rate(run: History) -> float:

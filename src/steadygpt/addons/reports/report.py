@@ -9,14 +9,14 @@ from typing import Any
 
 import jinja2
 
+from steadygpt import seams
 from steadygpt.addons.reports.charts import charts_of, color_of, run_label
 from steadygpt.addons.reports.explaining import first_epoch, steady_state, total_seconds
-from steadygpt.addons.reports.history import History, distinguishing
+from steadygpt.addons.reports.history import History, distinguishing, outcome, steady_speed
 from steadygpt.addons.reports.learning import faults
 from steadygpt.addons.reports.pictures import SOFTWARE
-from steadygpt.addons.verdict.verdict import Verdict
 from steadygpt.errors import UserError
-from steadygpt.runs.record import Event, describe_sources, steady_speed, summary_of
+from steadygpt.runs.record import Event, describe_sources, summary_of
 from steadygpt.support import display
 from steadygpt.support.display import as_typed
 from steadygpt.support.files import atomic_write, write_text
@@ -37,7 +37,7 @@ def overview(run: History) -> dict[str, str]:
     facts = {
         "Run": run.name,
         "Parent": parent and f"{parent.get('checkpoint')}, at step {parent.get('step')}",
-        "Outcome": display.outcome(record),
+        "Outcome": outcome(record),
         "By source": describe_sources(record),
         "Recovery": events and summary_of(events),
         "Size": f"{record['parameters']:,} parameters, {record['tokens_per_step']:,} tokens a step",
@@ -127,9 +127,15 @@ def _samples(runs: list[History], titles: list[str]) -> list[tuple[str, str]]:
 
 
 def verdict_lines(run: History) -> list[str]:
-    if verdict := Verdict.of(run.record):
-        return verdict.lines()
-    return [f"The run is {display.outcome(run.record)}. It has no verdict."]
+    """Return the sentences of the run's verdict, or one that says why there are none."""
+    if not run.record.get("verdict"):
+        return [f"The run is {outcome(run.record)}. It has no verdict."]
+    if not seams.has_addon("verdict"):
+        return [str(seams.refusal("verdict", "Showing this run's verdict"))]
+    from steadygpt.addons.verdict.verdict import Verdict
+
+    verdict = Verdict.of(run.record)
+    return verdict.lines() if verdict else []
 
 
 def findings(runs: list[History]) -> list[tuple[str, str]]:

@@ -10,7 +10,6 @@ from steadygpt.addons.reports.explaining import first_epoch, steady_state, total
 from steadygpt.addons.reports.history import History, read_history
 from steadygpt.addons.reports.learning import faults
 from steadygpt.addons.reports.pictures import draw
-from steadygpt.addons.verdict.verdict import Verdict
 from steadygpt.errors import UserError
 from steadygpt.runs.listing import is_run, runs_under, status_of
 from steadygpt.runs.locating import fetched
@@ -74,8 +73,9 @@ def _runs_meant_by(name: str) -> list[str]:
 
 def _summary(history: History) -> str:
     lines = [row(label, text) for label, text in contents.overview(history).items()]
-    if verdict := Verdict.of(history.record):
-        lines.insert(0, row("Verdict", verdict.describe()) + "\n")
+    if history.record.get("verdict"):
+        verdict = "\n".join(map(display.wrapped, contents.verdict_lines(history)))
+        lines.insert(0, row("Verdict", verdict) + "\n")
     if times := contents.time_rows(history):
         lines.append(row("Time", display.table([], times)))
     lines.append(row("Why", "\n".join(map(display.wrapped, contents.sentences(history)))))

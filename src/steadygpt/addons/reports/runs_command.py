@@ -1,19 +1,16 @@
 """`runs`: list the runs in a folder, or prune their checkpoints."""
 
-import sys
 from datetime import datetime
 from json import dumps
 from pathlib import Path
 from typing import Any
 
-from steadygpt.addons.buckets import remote
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.listing import is_run, runs_under, status_of
 from steadygpt.runs.names import did_you_mean, run_called
 from steadygpt.runs.record import read_record
 from steadygpt.support import display
-from steadygpt.support.files import remove
 from steadygpt.support.places import Place, is_copy
 
 
@@ -47,7 +44,9 @@ def runs(
         raise UserError(f"{Place(folder)} is no folder, and no run's name. {hint}")
     found = [RunFolder(path)] if is_run(path) else runs_under(path)
     if prune:
-        _prune(found, only_best, yes)
+        from steadygpt.addons.reports.pruning import prune_runs  # it imports torch
+
+        prune_runs(found, only_best, yes)
     elif json:
         print(dumps([_facts(run) for run in found]))
     elif not found:
@@ -60,6 +59,8 @@ def runs(
 def _facts(run: RunFolder) -> dict[str, Any]:
     record = read_record(run)
     if is_copy(run.path):
+        from steadygpt.addons.buckets import remote
+
         size, date = sum(info["size"] for info in remote.listing(run.path).values()), None
     else:
         size = _size([file for file in run.path.rglob("*") if file.is_file()])
@@ -91,32 +92,3 @@ def _cells(facts: dict[str, Any]) -> list[str]:
         f"{bits:.4f}{part}" if bits else f"loss {loss:.4f}" if loss else "",
         display.size(facts["bytes"]),
     ]
-
-
-def _prune(found: list[RunFolder], only_best: bool, yes: bool) -> None:
-    # These import torch, which the list does without.
-    from steadygpt.runs.checkpoint import read_best, read_latest, remove_unused_shards
-    from steadygpt.runs.pruning import bases_near, spare_checkpoints
-
-    if any(is_copy(run.path) for run in found):
-        raise UserError("--prune is for local runs. Use your storage's own tools there.")
-    bases = bases_near(found)
-    doomed = {run: files for run in found if (files := spare_checkpoints(run, only_best, bases))}
-    if not (files := [file for each in doomed.values() for file in each]):
-        print("There is nothing to prune.")
-        return
-    print(display.table([], [[display.short(f), display.size(_size([f]))] for f in files]))
-    amount = f"{display.counted(len(files), 'checkpoint')} ({display.size(_size(files))})"
-    if not yes and not sys.stdin.isatty():
-        print(f"To remove these {amount}, add --yes.")
-        return
-    if not yes and input(f"Remove these {amount}? [y/N] ").strip().lower() not in ("y", "yes"):
-        return
-    bases = bases_near(found)  # a run may have begun while the question waited
-    for run, shown in doomed.items():
-        with run.writing():
-            read_best(run.path), read_latest(run)  # what stays must be whole
-            for file in set(shown) & set(spare_checkpoints(run, only_best, bases)):
-                remove(file)
-            remove_unused_shards(run.checkpoints)
-    print(f"Removed {amount}.")

@@ -211,6 +211,7 @@ def _checked(request: Request) -> tuple[dict[str, Any], torch.device | None]:
     is_drawn = isinstance(request.config.seed_everything, bool)  # it would differ each time
     request.config.seed_everything = SEED if is_drawn else seed_of(request)
     if request.config.get("budget"):  # the checks would hold the stated values against the defaults
+        _parse_budget(request.config.budget, "--budget")
         return request.settings(), settle_device(request.config, "fit")
     start = settle(request)
     return start.stored, start.device

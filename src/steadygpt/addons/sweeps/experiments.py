@@ -6,8 +6,7 @@ from statistics import mean, stdev, variance
 
 import numpy as np
 
-from steadygpt.addons.reports.history import History
-from steadygpt.runs.record import has_diverged
+from steadygpt.addons.reports.history import History, has_diverged
 from steadygpt.support.display import counted
 
 # Student's t at 97.5%, on both sides, for 1 to 6 degrees of freedom.

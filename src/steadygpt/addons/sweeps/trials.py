@@ -15,11 +15,12 @@ from pathlib import Path
 import torch
 from filelock import Timeout
 
+from steadygpt.addons.reports.history import has_diverged, outcome
 from steadygpt.errors import RunError, UserError
 from steadygpt.runs.folder import LOGS, RunFolder
 from steadygpt.runs.layout import LOCK
 from steadygpt.runs.own_code import core_code
-from steadygpt.runs.record import has_diverged, read_record
+from steadygpt.runs.record import read_record
 from steadygpt.support import display, locks
 from steadygpt.support.devices import gpu_count
 from steadygpt.support.places import redacted
@@ -146,8 +147,8 @@ def run_trials(trials: list[Trial], free: list[Slot]) -> None:
                 free.append(slot)
                 _require_result(trial, process.returncode)
                 record, done = read_record(trial.run), len(trials) - len(waiting) - len(running)
-                outcome = "diverged" if has_diverged(record) else display.outcome(record)
-                log.info("%d of %d, %s: %s", done, len(trials), trial.label, outcome)
+                result = "diverged" if has_diverged(record) else outcome(record)
+                log.info("%d of %d, %s: %s", done, len(trials), trial.label, result)
     finally:
         if any(process.poll() is None for _, process, _ in running):
             log.info("Stopping the trials, which save first. The same command goes on from there.")

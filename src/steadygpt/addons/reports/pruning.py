@@ -1,0 +1,134 @@
+"""`runs --prune`: removing the checkpoints that no run needs."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from steadygpt.errors import UserError
+from steadygpt.runs.checkpoint import read_best, read_checkpoint, read_latest, remove_unused_shards
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.listing import runs_under
+from steadygpt.runs.record import ENDED, read_record
+from steadygpt.support import display
+from steadygpt.support.files import LOGS, remove
+from steadygpt.support.places import Place, is_copy
+
+
+def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> None:
+    """Show the spare checkpoints of these runs, and remove them once the user has agreed."""
+    if any(is_copy(run.path) for run in runs):
+        raise UserError("--prune is for local runs. Use your storage's own tools there.")
+
+    base_models = _base_models_near(runs)
+    spare_by_run = {run: _spare_checkpoints(run, only_best, base_models) for run in runs}
+    sizes = {}
+    for files in spare_by_run.values():
+        sizes |= {file: _size_bytes(file) for file in files}
+    if not sizes:
+        print("There is nothing to prune.")
+        return
+
+    rows = [[display.short(file), display.size(size)] for file, size in sizes.items()]
+    print(display.table([], rows))
+    amount = f"{display.counted(len(sizes), 'checkpoint')} ({display.size(sum(sizes.values()))})"
+    if not (is_confirmed or _ask_to_remove(amount)):
+        return
+
+    # Look again, since a run may have begun while the question waited.
+    base_models = _base_models_near(runs)
+    for run, shown_files in spare_by_run.items():
+        if shown_files:
+            _remove_if_still_spare(run, shown_files, only_best, base_models)
+    print(f"Removed {amount}.")
+
+
+def _size_bytes(file: Path) -> int:
+    """Return a file's size, or 0 if its run has just replaced it."""
+    return file.stat().st_size if file.exists() else 0
+
+
+def _ask_to_remove(amount: str) -> bool:
+    """Ask the user to agree. Without a terminal, say how to agree, and take that as a no."""
+    if not sys.stdin.isatty():
+        print(f"To remove these {amount}, add --yes.")
+        return False
+    answer = input(f"Remove these {amount}? [y/N] ")
+    return answer.strip().lower() in ("y", "yes")
+
+
+def _remove_if_still_spare(
+    run: RunFolder, shown_files: list[Path], only_best: bool, base_models: set[Path]
+) -> None:
+    """Lock the run, and remove those of the shown checkpoints that it still does not need."""
+    with run.writing():
+        # These two raise an error if a checkpoint that is to stay is damaged.
+        read_best(run.path)
+        read_latest(run)
+        still_spare = _spare_checkpoints(run, only_best, base_models)
+        for file in set(shown_files) & set(still_spare):
+            remove(file)
+        remove_unused_shards(run.checkpoints)
+
+
+def _spare_checkpoints(run: RunFolder, only_best: bool, base_models: set[Path]) -> list[Path]:
+    """List the run's checkpoints that may go: never its best, and never another run's base."""
+    record = read_record(run)
+    has_ended = record.get("status") in ENDED
+    is_interrupted = record.get("status") == "interrupted"
+    if not (has_ended or is_interrupted):
+        return []  # a run that has not stopped may be ahead of its record
+    best = run.path / (record.get("best_checkpoint") or "")
+    if not (best.is_file() and run.last.exists()):
+        return []
+
+    spare = [file for file in run.top_k() if file != best]
+    if has_ended:
+        spare.append(run.good)  # only a run that trains on can go back to it
+        if only_best:
+            spare.append(run.last)
+    return [file for file in spare if file.exists() and file.resolve() not in base_models]
+
+
+def _base_models_near(runs: list[RunFolder]) -> set[Path]:
+    """Find the models that these runs, and the others of their projects, were started from.
+
+    A LoRA run's adapters are of no use without that very file.
+    """
+    projects = {_project_of(run) for run in runs}
+    folders_of_runs = {run.path.resolve().parent for run in runs}
+    for project in projects:
+        folders_of_runs.add(project / LOGS)
+        folders_of_runs.update(project.glob(f"{LOGS}/sweep_*"))
+        folders_of_runs.update(project.glob(f"*/{LOGS}"))  # under another trainer.default_root_dir
+
+    base_models: set[Path] = set()
+    for folder in folders_of_runs:
+        for run in runs_under(folder):
+            base_models.update(_possible_base_paths(run, projects))
+    return base_models
+
+
+def _project_of(run: RunFolder) -> Path:
+    """Return the folder that holds the run's `lightning_logs`, or for a trial its sweep's."""
+    run_path = run.path.resolve()
+    log_folders = [parent for parent in run_path.parents if parent.name == LOGS]
+    outermost = log_folders[-1] if log_folders else run_path.parent
+    return outermost.parent
+
+
+def _possible_base_paths(run: RunFolder, projects: set[Path]) -> set[Path]:
+    """Return every local path that the run's `model.init_from` may stand for.
+
+    A relative path starts where the run was launched, or in its project if that has moved.
+    """
+    model_settings = read_record(run).get("config", {}).get("model", {})
+    init_from = model_settings.get("init_from")
+    if not (isinstance(init_from, str) and Place(init_from).is_local):
+        return set()
+
+    working_dirs = {Path(), *projects}
+    for file in (run.last, *run.top_k()):  # a resume may have been launched elsewhere
+        with suppress(UserError):
+            checkpoint = read_checkpoint(file, verify=False)
+            working_dirs.add(Path(checkpoint.ours.get("working_dir", "")))
+    return {(working_dir / Place(init_from).path()).resolve() for working_dir in working_dirs}
