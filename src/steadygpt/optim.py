@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from steadygpt.errors import UserError
+from steadygpt.model.adapter_layers import adapter_names
 from steadygpt.settings import Decay
 from steadygpt.training.network.parameters import trained_parameters
 from steadygpt.training.resume import stretching
@@ -131,9 +132,10 @@ def _parameters_by_kind(module: nn.Module) -> dict[str, list[nn.Parameter]]:
     linears = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
     head = getattr(network, "head", linears[-1] if linears else None)
     embeddings = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
+    like_vectors = adapter_names(module, listed_in="adapter_vectors")
     kinds: dict[str, list[nn.Parameter]] = {"hidden": [], "embedding": [], "head": [], "vector": []}
     for name, parameter in trained_parameters(module).items():
-        if parameter.ndim < 2 or name.endswith("lora_rows"):
+        if parameter.ndim < 2 or name in like_vectors:
             kinds["vector"].append(parameter)
         elif parameter is getattr(head, "weight", None):
             kinds["head"].append(parameter)

@@ -274,7 +274,7 @@ class DataSettings(ReadingSettings):
         1024, _is_not("data.tokenizer", "bpe"), least=257, limit=2_097_152
     )
     """The most tokens that `bpe` may learn."""
-    context_length: int | None = order_setting(None, least=1, limit=16_777_216)
+    context_length: int | None = order_setting(None, least=1, limit=16_777_216, is_from_text=True)
     """The most tokens in a sequence. Null means 64, or for chats the longest chat."""
     stride: int | None = order_setting(None, least=1, limit=1_073_741_824)
     """The distance in tokens between the starts of two training sequences. Null means

@@ -135,8 +135,8 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
     with short_errors(parser, words), _printing_no_secrets() if prints else nullcontext():
         request.config = parser.parse_args([word for word in words if word not in prints])
         _find_checkpoint(request)
-        if request.checkpoint and command == "fit":
-            refuse_run_of_deleted_addon(request.checkpoint.ours)
+        if request.checkpoint:
+            refuse_run_of_deleted_addon(request.checkpoint.ours, trains=command == "fit")
         saved = request.checkpoint.ours.get("settings", {}) if request.checkpoint else {}
         if (
             name := saved.get("model", {}).get("class_path")

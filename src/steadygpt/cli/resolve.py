@@ -1,7 +1,6 @@
 """From what a command asks for to the settings of its run. Only an add-on reads text here."""
 
 import logging
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -22,6 +21,7 @@ from steadygpt.runs.saved_settings import refuse_removed_secrets
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, changes, flatten, refuse_fixed_changes
 from steadygpt.seams.choosing import ChoosesBaseModel, ChoosesSettings
 from steadygpt.seams.fields import groups_of_addons
+from steadygpt.seams.networks import AddsAdapters
 from steadygpt.seams.scores import QualifiesScores
 from steadygpt.settings import GROUPS, Settings
 from steadygpt.support.places import scrubbed
@@ -215,8 +215,9 @@ def _adopt(request: Request, source: StoredModel, tokenizer: str | None, announc
     own = {f"model.{name}": getattr(shape, name) for name in NETWORK_SETTINGS}
     own["data.tokenizer"] = tokenizer or str(source.path)
     if isinstance(source, Checkpoint) and is_resumed:
-        if source.lora and "settings" not in source.ours:  # a user's own Trainer saved it
-            own |= {f"model.lora_{name}": value for name, value in asdict(source.lora).items()}
+        if source.has_adapters and "settings" not in source.ours:  # a user's own Trainer saved it
+            for addon in seams.addons_with(AddsAdapters):
+                own |= {f"model.{k}": value for k, value in addon.settings_of(source).items()}
     elif "model.dropout" not in stated:
         own["model.dropout"] = shape.dropout
     elif config.get("model.dropout") and not shape.dropout:

@@ -6,7 +6,6 @@ from dataclasses import fields
 from jsonargparse import Namespace
 
 from steadygpt.cli.config_files import Argument, stated_value
-from steadygpt.errors import UserError
 from steadygpt.inference.loading import import_class
 from steadygpt.optim import Schedule
 from steadygpt.runs.saved_settings import SHIPPED_MODULES
@@ -34,12 +33,7 @@ def refuse_mistakes(config: Namespace, gpt_class: type | None, is_new_fit: bool)
     model = vars(config.model) | {"vocab_size": 1, "context_length": 1}
     classes = {name: type for name in ("optimizer", "schedule") if not isinstance(model[name], str)}
     ModelSettings(**{each.name: (model | classes)[each.name] for each in fields(ModelSettings)})
-    check_network_settings(model, gpt_class or model["network"])
-    if is_new_fit and model["lora_rank"] and not model["init_from"]:
-        raise UserError(
-            "model.lora_rank freezes the weights, and these would be random. "
-            "Name a trained model with --model.init_from, or leave model.lora_rank out."
-        )
+    check_network_settings(model, gpt_class or model["network"], is_new_fit)
     if is_new_fit and config.trainer.max_steps > 0 and "schedule" not in classes:
         Schedule.from_settings(model, 0, config.trainer.max_steps)
 

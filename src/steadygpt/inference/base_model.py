@@ -44,7 +44,7 @@ def weights_before_tuning(checkpoint: Checkpoint, trained: Weights) -> Weights |
 
     What the base lacks, like a new layer or a new token's row, stays as it was trained.
     """
-    base = checkpoint.stored_weights if checkpoint.lora else _weights_at_hand(checkpoint)
+    base = checkpoint.stored_weights if checkpoint.has_adapters else _weights_at_hand(checkpoint)
     if base is None:
         return None
     weights = dict(trained)

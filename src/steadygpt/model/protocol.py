@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steadygpt.addons.lora.adapters import is_adapter
 from steadygpt.errors import UserError
+from steadygpt.model.adapter_layers import adapter_names, is_adapter_class
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 
@@ -89,14 +89,25 @@ def _stock_parts(shape: Architecture) -> list[Any]:
 
 
 def _parts(network: nn.Module) -> list[Any]:
-    """Without LoRA's adapters, which merge into the stock weights."""
-    weights = network.named_parameters()
-    parts: list[Any] = [(name, tuple(each.shape)) for name, each in weights if not is_adapter(name)]
+    """List a network's weights and layers, without any adapters, which merge into the weights."""
+    adapters = adapter_names(network)
+    parts: list[Any] = [
+        (name, tuple(weight.shape))
+        for name, weight in network.named_parameters()
+        if name not in adapters
+    ]
     for name, layer in network.named_modules():
-        # FSDP gives a layer a class of its own, and the fast paths stand in for a block's forward.
-        kinds = (base for base in type(layer).__mro__ if base.__module__ != is_adapter.__module__)
-        kind = next(base for base in kinds if not base.__name__.startswith("FSDP"))
+        # A fast path stands in for a block's `forward`, and computes the same.
         forward = vars(layer).get("forward")
         is_patched = forward is not None and getattr(forward, "block", None) is not layer
-        parts.append((name, kind, is_patched, layer.extra_repr()))
+        parts.append((name, _written_class(layer), is_patched, layer.extra_repr()))
     return parts
+
+
+def _written_class(layer: nn.Module) -> type:
+    """Return a layer's class as it was before FSDP or an adapter gave it a subclass."""
+    return next(
+        kind
+        for kind in type(layer).__mro__
+        if not (is_adapter_class(kind) or kind.__name__.startswith("FSDP"))
+    )

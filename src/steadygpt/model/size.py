@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from steadygpt.addons.lora.adapters import is_adapter
+from steadygpt.model.adapter_layers import adapter_names
 from steadygpt.model.probe import evaluating, is_sharded
 from steadygpt.model.protocol import is_stock, shape_of
 
@@ -51,8 +51,10 @@ def fits_formula(network: nn.Module) -> bool:
     """Whether it is the stock GPT, and no edit of `gpt.py` has given its blocks other matrices."""
     if not ((shape := shape_of(network)) and is_stock(network)):
         return False
-    weights = network.get_submodule("blocks").named_parameters()
-    matrices = [weight for name, weight in weights if weight.ndim > 1 and not is_adapter(name)]
+    blocks = network.get_submodule("blocks")
+    adapters = adapter_names(blocks)
+    weights = blocks.named_parameters()
+    matrices = [weight for name, weight in weights if weight.ndim > 1 and name not in adapters]
     return sum(matrix.numel() for matrix in matrices) == shape.n_layers * shape.block_weights
 
 

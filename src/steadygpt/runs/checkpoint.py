@@ -14,8 +14,8 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from steadygpt import seams
 from steadygpt.addons.legacy.migrate import migrate_checkpoint
-from steadygpt.addons.lora.adapters import Lora, merged
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
@@ -25,6 +25,7 @@ from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import how_to_restore
 from steadygpt.runs.layout import SET_ASIDE, SHARDS, step_in_name
 from steadygpt.runs.record import read_record, refuse_newer_format
+from steadygpt.seams.networks import AddsAdapters
 from steadygpt.seams.storage import storage_for
 from steadygpt.support import display
 from steadygpt.support.files import atomic_copy, link_or_copy
@@ -178,8 +179,8 @@ class Checkpoint:
         return self.ours["start_token"]
 
     @property
-    def lora(self) -> Lora | None:
-        return Lora(**stated) if (stated := self.ours.get("lora")) else None
+    def has_adapters(self) -> bool:
+        return bool(self.ours.get("lora"))
 
     @property
     def name(self) -> str:
@@ -192,9 +193,12 @@ class Checkpoint:
     @property
     def weights(self) -> dict[str, Tensor]:
         """The network's, with any adapters merged in."""
-        if lora := self.lora:
-            return merged(self.stored_weights, self.base_architecture, lora)
-        return self.stored_weights
+        weights = self.stored_weights
+        if self.has_adapters:
+            seams.require_addon("lora", self.name)
+            for addon in seams.addons_with(AddsAdapters):
+                weights = addon.merged(weights, self)
+        return weights
 
     @property
     def stored_weights(self) -> dict[str, Tensor]:

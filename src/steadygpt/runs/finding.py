@@ -15,6 +15,7 @@ from steadygpt.runs.locating import fetched, pulled
 from steadygpt.runs.names import OF_THE_NEWEST, did_you_mean, run_called
 from steadygpt.runs.pruning import with_final_limits
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change, flatten, is_same, on_resume
+from steadygpt.settings import RULES
 from steadygpt.support import display
 from steadygpt.support.declaring import OnResume
 from steadygpt.support.files import LOGS
@@ -24,7 +25,7 @@ _FROM_THE_BASE = (
     *(f"model.{name}" for name in (*NETWORK_SETTINGS, "max_context_length")),
     "data.tokenizer",
 )
-_FROM_THE_DATA = ("model.lora_tokens", "data.context_length")  # where they are null
+_FROM_THE_DATA = [key for key, rule in RULES.items() if rule.is_from_text]  # where they are null
 
 log = logging.getLogger(__name__)
 

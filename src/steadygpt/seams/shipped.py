@@ -14,11 +14,12 @@ Stored = Mapping[str, Any]  # what a checkpoint holds under `steadygpt`
 
 class Shipped(NamedTuple):
     commands: tuple[str, ...] = ()
-    # The default of each setting or option. A key that ends in a dot stands for its whole group.
+    # The default of each setting or option. `plan.` is a whole group, which changes no run.
     settings: Mapping[str, Any] = {}
     public_names: tuple[str, ...] = ()
     # Whether a stored run would train on otherwise without it.
     has_trained: Callable[[Stored], object] = lambda stored: False
+    is_needed_to_score: bool = False  # such a run, and not only to train it on
 
 
 def _has_chats(stored: Stored) -> bool:
@@ -52,12 +53,14 @@ SHIPPED = {
         },
         public_names=("PreferenceModule",),
         has_trained=_has_chats,
+        is_needed_to_score=True,
     ),
     "export": Shipped(commands=("export",)),
     "lora": Shipped(
         settings={"model.lora_rank": None, "model.lora_alpha": None, "model.lora_tokens": None},
         public_names=("adapters_off",),
         has_trained=lambda stored: stored.get("lora"),
+        is_needed_to_score=True,
     ),
     "recovery": Shipped(
         settings={
@@ -110,10 +113,10 @@ def refuse_deleted_public_name(public_name: str) -> None:
             raise seams.refusal(name, f"steadygpt.{public_name}")
 
 
-def refuse_run_of_deleted_addon(stored: Stored) -> None:
-    """Refuse to go on with a run that would train otherwise than it has."""
+def refuse_run_of_deleted_addon(stored: Stored, trains: bool = True) -> None:
+    """Refuse a stored run that would be trained on, or scored, otherwise than it has been."""
     for name, entry in _not_working().items():
-        if entry.has_trained(stored):
+        if (trains or entry.is_needed_to_score) and entry.has_trained(stored):
             raise seams.refusal(name, "This run")
 
 
@@ -135,7 +138,11 @@ def is_idle_without_addon(key: str, value: Any) -> bool:
     A run's `config.yaml` lists every setting, so such a one is no wish of the user's.
     """
     name = deleted_addon_of(key)
-    return name is not None and (not value or value == _not_working()[name].settings.get(key))
+    if name is None:
+        return False
+    defaults = _not_working()[name].settings
+    is_note = f"{key.partition('.')[0]}." in defaults
+    return is_note or not value or value == defaults.get(key)
 
 
 def without_deleted_settings(group: str, values: Mapping[str, Any]) -> dict[str, Any]:

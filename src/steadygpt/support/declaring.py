@@ -48,6 +48,7 @@ class Rule:
     above: float | None = None
     below: float | None = None
     most: float | None = None
+    is_from_text: bool = False  # null leaves it to the text, and the run stores the outcome
     limit: int | None = None  # for a size, far above real use
 
     def check(self, key: str, value: Any) -> None:

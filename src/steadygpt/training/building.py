@@ -10,9 +10,11 @@ import torch
 from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from steadygpt import seams
 from steadygpt.errors import UserError
 from steadygpt.model.deferred import has_initial_weights
 from steadygpt.model.protocol import is_stock
+from steadygpt.seams.networks import AddsAdapters
 from steadygpt.settings import Settings
 from steadygpt.training.network.building import deferring_weights
 from steadygpt.training.overrides import has_hook, is_gpt_module, overrides
@@ -60,10 +62,12 @@ def build_module(
     stated = {name: arguments.pop(name, None) for name in SIZES}
     for name in _sizes_taken_by(kind):
         arguments[name] = stated[name] or _size(name, settings, data, trainer)
-    is_open = arguments.get("lora_rank") and arguments.get("lora_tokens", ()) is None
     text = text_in(data)
-    if is_open and text and text.has_corpus and text.new_tokens:
-        arguments["lora_tokens"] = start.stored["model"]["lora_tokens"] = text.new_tokens
+    if text and text.has_corpus:
+        for addon in seams.addons_with(AddsAdapters):
+            from_text = addon.settings_from_text(arguments, text)
+            arguments |= from_text
+            start.stored["model"] |= from_text
     # As shapes alone, a large network takes no memory until it has been checked and is sharded.
     is_sharded = hasattr(trainer.strategy, "shard")
     with deferring_weights(0 if is_sharded else LARGE_NETWORK_PARAMETERS):

@@ -8,10 +8,12 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from steadygpt import seams
 from steadygpt.addons.small_text.related_tokens import RelatedTokens
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.locating import pulled
+from steadygpt.seams.callbacks import AddsCallbacksToOwnTrainer
 from steadygpt.settings import CheckpointSettings
 from steadygpt.support import ranks
 from steadygpt.support.devices import cuda_starts
@@ -52,10 +54,19 @@ def _around(own: Iterable[Callback]) -> list[Callback]:
         SkippedSteps(),
         *others,
         RelatedTokens(),
+        *_callbacks_of_addons(),
         OptimizerState(),
         Description(),
         *savers,
     ]
+
+
+def _callbacks_of_addons() -> list[Callback]:
+    """List those that the add-ons' settings of a module or of its text may need."""
+    callbacks: list[Callback] = []
+    for addon in seams.addons_with(AddsCallbacksToOwnTrainer):
+        callbacks += addon.callbacks_for_own_trainer()
+    return callbacks
 
 
 def complete_callbacks(trainer: Trainer) -> None:

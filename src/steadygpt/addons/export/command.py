@@ -54,7 +54,7 @@ def export(
         raise UserError("q8_0 is a GGUF type. Use --format gguf, or --dtype f32, f16 or bf16.")
     destination.check_target(target, output, format != "gguf", overwrite)
     stored = open_model(model)
-    needs_base = isinstance(stored, Checkpoint) and stored.lora
+    needs_base = isinstance(stored, Checkpoint) and stored.has_adapters
     for source in (stored.path, *(base_paths(stored) if needs_base else ())):
         if source.exists() and source.resolve().is_relative_to(target):
             raise UserError(

@@ -87,7 +87,9 @@ class Scorer:
             )
             return [unchecked] if init_from(checkpoint) else []
         if kept_share < REFUSED_BELOW:
-            adapters = ", or --format peft for the adapters alone" if checkpoint.lora else ""
+            adapters = (
+                ", or --format peft for the adapters alone" if checkpoint.has_adapters else ""
+            )
             raise UserError(
                 f"In {self.dtype}, only {max(0, kept_share):.0%} of the tuning would be left, "
                 "since it has changed the model by too little to outlast the rounding. "

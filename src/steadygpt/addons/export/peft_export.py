@@ -19,7 +19,7 @@ from steadygpt.addons.export.hf_export import (
 )
 from steadygpt.addons.export.model_card import write_card
 from steadygpt.addons.export.read_back import check_logits
-from steadygpt.addons.lora.adapters import is_adapter
+from steadygpt.addons.lora.adapters import Lora, is_adapter
 from steadygpt.addons.pretrained.hf_config import to_config
 from steadygpt.addons.pretrained.hf_format import (
     Weights,
@@ -46,12 +46,13 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
     Returns what to tell the user.
     """
     shape = checkpoint.architecture
-    if not (isinstance(checkpoint, Checkpoint) and checkpoint.lora):
+    if not (isinstance(checkpoint, Checkpoint) and checkpoint.has_adapters):
         raise UserError(
             f"{checkpoint.name} has no LoRA adapters. "
             "Use --format hf, or train with model.lora_rank."
         )
-    lora, stored = checkpoint.lora, checkpoint.stored_weights
+    lora = Lora.of(checkpoint)
+    stored = checkpoint.stored_weights
     frozen = {name: weight for name, weight in stored.items() if not is_adapter(name)}
     base_name, advice = _checked_base(checkpoint, frozen)
     weights = to_peft(stored, shape)
@@ -114,7 +115,7 @@ def _checked_base(checkpoint: Checkpoint, frozen: Weights) -> tuple[str | None, 
         return None, advice
     base = _open_base(name, checkpoint, frozen)
     new_tokens = range(base.base_architecture.vocab_size, checkpoint.architecture.vocab_size)
-    if checkpoint.lora and not {*new_tokens} <= {*checkpoint.lora.tokens}:
+    if checkpoint.has_adapters and not {*new_tokens} <= {*checkpoint.ours["lora"]["tokens"]}:
         raise UserError(
             "The run has tokens that its base lacks and that model.lora_tokens does not list, "
             "so PEFT would draw their rows at random. Use --format hf."

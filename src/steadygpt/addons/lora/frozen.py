@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -15,52 +15,74 @@ from steadygpt.runs import shards
 from steadygpt.runs.layout import SHARDS
 from steadygpt.support.files import atomic_write, make_folder, write_text
 
-_WEIGHTS, _INDEX = "frozen_weights", "frozen_weights.json"
+_WEIGHTS_FILE = "frozen_weights"
+_INDEX_FILE = "frozen_weights.json"
+_INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by an element's bytes
 
 
 def without_frozen(
-    weights: Mapping[str, Tensor], names: Collection[str], checkpoints: Path
+    weights: Mapping[str, Tensor], frozen_names: Collection[str], checkpoints: Path
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The weights with placeholders, and the index of the shard, which is written if need be."""
-    frozen = {name: weight for name, weight in weights.items() if name in names}
-    # By their content, so that a weight which something has changed is stored again.
+    """Return the weights with a placeholder for each frozen one, and the index of their shard.
+
+    The shard is written only if no earlier checkpoint has written it.
+    """
+    frozen = {name: weight for name, weight in weights.items() if name in frozen_names}
+    folder = checkpoints / SHARDS / _content_digest(frozen)
+    index = {
+        "folder": folder.name,
+        "tensors": _stored_index(folder) or _write_shard(frozen, folder),
+        "frozen_in": str(folder.absolute()),  # for a loader that is not told the file's place
+    }
+    remaining = {
+        name: shards.placeholder(name) if name in frozen else weight
+        for name, weight in weights.items()
+    }
+    return remaining, index
+
+
+def _content_digest(frozen: Mapping[str, Tensor]) -> str:
+    """Name the shard by its content, so that a weight which has changed is stored again."""
     sums = [(name, each.shape, each.dtype, _checksum(each)) for name, each in frozen.items()]
-    folder = checkpoints / SHARDS / hashlib.sha256(repr(sums).encode()).hexdigest()[:12]
-    index = {"folder": folder.name, "tensors": _stored(folder) or _write(frozen, folder)}
-    index["frozen_in"] = str(folder.absolute())  # for a loader that is not told the file's place
-    return {
-        name: shards.placeholder(name) if name in frozen else weights[name] for name in weights
-    }, index
+    return hashlib.sha256(repr(sums).encode()).hexdigest()[:12]
 
 
 def _checksum(weight: Tensor) -> int:
-    kind = {2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.element_size()]
-    return int(weight.detach().contiguous().view(kind).sum(dtype=kind))
+    """Add up a weight's bits as integers, which is exact and far quicker than a hash."""
+    integer = _INTEGER_OF_SIZE[weight.element_size()]
+    return int(weight.detach().contiguous().view(integer).sum(dtype=integer))
 
 
-def _stored(folder: Path) -> Any:
+def _stored_index(folder: Path) -> dict[str, Any] | None:
+    """Return where each tensor lies in the folder's shard. None unless the shard is there whole."""
     with suppress(OSError, ValueError, KeyError):
-        stored = json.loads((folder / _INDEX).read_bytes())
-        if (folder / _WEIGHTS).stat().st_size == stored["size"]:
+        stored = json.loads((folder / _INDEX_FILE).read_bytes())
+        if (folder / _WEIGHTS_FILE).stat().st_size == stored["size"]:
             return stored["tensors"]
     return None
 
 
-def _write(frozen: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
+def _write_shard(frozen: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
+    """Write the weights one after another into one file, and return where each lies."""
     make_folder(folder)
-    tensors, by_address = {}, {}  # tied weights are stored once
-    with atomic_write(folder / _WEIGHTS) as file:
+    entries = {}
+    by_address: dict[int, dict[str, Any]] = {}  # so that tied weights are stored once
+    with atomic_write(folder / _WEIGHTS_FILE) as file:
         for name, weight in frozen.items():
-            if (address := weight.data_ptr()) not in by_address:
-                torch.save(shards.packed(weight), buffer := io.BytesIO())
-                place = {
-                    "file": _WEIGHTS,
-                    "offset": file.tell(),
-                    "length": file.write(buffer.getbuffer()),
-                }
-                chunk = {"row": 0, "rows": len(weight) if weight.ndim else 1} | place
-                by_address[address] = {"shape": list(weight.shape), "chunks": [chunk]}
-            tensors[name] = by_address[address]
-        size = file.tell()
-    write_text(folder / _INDEX, json.dumps({"size": size, "tensors": tensors}))
-    return tensors
+            if weight.data_ptr() not in by_address:
+                by_address[weight.data_ptr()] = _append(weight, file)
+            entries[name] = by_address[weight.data_ptr()]
+        size_bytes = file.tell()
+    write_text(folder / _INDEX_FILE, json.dumps({"size": size_bytes, "tensors": entries}))
+    return entries
+
+
+def _append(weight: Tensor, file: IO[bytes]) -> dict[str, Any]:
+    """Write a weight at the end of the shard, as one chunk, and return its entry of the index."""
+    buffer = io.BytesIO()
+    torch.save(shards.packed(weight), buffer)
+    offset = file.tell()
+    length = file.write(buffer.getbuffer())
+    rows = len(weight) if weight.ndim else 1
+    chunk = {"row": 0, "rows": rows, "file": _WEIGHTS_FILE, "offset": offset, "length": length}
+    return {"shape": list(weight.shape), "chunks": [chunk]}

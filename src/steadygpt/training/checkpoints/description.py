@@ -14,13 +14,15 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from steadygpt.addons.lora.adapters import Lora, has_adapters
+from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import Diverged
+from steadygpt.model.adapter_layers import has_adapters
 from steadygpt.model.probe import Probe, forward_of, rounding_of
 from steadygpt.model.protocol import shape_of
 from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, Extras, read_frozen_weights
 from steadygpt.runs.kept_code import another_model
+from steadygpt.seams.networks import AddsAdapters
 from steadygpt.support import display
 from steadygpt.support.places import scrubbed
 from steadygpt.training import distributed
@@ -92,8 +94,9 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     ours["tokenizer"] = tokenizer.definition if tokenizer else None
     ours["start_token"] = start_token
     ours["conventions"] = asdict(tokenizer.conventions) if tokenizer else {}
-    lora = Lora.from_settings(module.hparams) if has_adapters(network) else None
-    ours["lora"] = asdict(lora) if lora else None
+    if has_adapters(network):
+        for addon in seams.addons_with(AddsAdapters):
+            checkpoint[OUR_KEY] |= addon.describe(module.hparams)
     ours["data"] = asdict(text.card) if text else None
     ours["listed_files"] = text.corpus.file_ids if text else None
     ours["reader"] = text.resumed.get("reader") if text else None

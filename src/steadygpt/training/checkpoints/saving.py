@@ -18,11 +18,12 @@ from lightning.pytorch.strategies import Strategy
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from steadygpt.addons.lora.frozen import without_frozen
+from steadygpt import seams
 from steadygpt.errors import RunError, UserError
 from steadygpt.runs import shards
 from steadygpt.runs.checkpoint import OUR_KEY, read_checkpoint, remove_unused_shards
 from steadygpt.runs.layout import SHARDS
+from steadygpt.seams.networks import AddsAdapters
 from steadygpt.settings import Switch
 from steadygpt.support import display
 from steadygpt.support.devices import memory_bytes, peak_host_bytes
@@ -107,8 +108,9 @@ class AtomicCheckpointIO(CheckpointIO):
     ) -> None:
         self.wait()  # so that there is never more than one copy
         if self.frozen and self.is_runs_own:
+            (addon,) = seams.addons_with(AddsAdapters)
             try:
-                weights, index = without_frozen(
+                weights, index = addon.without_frozen(
                     checkpoint["state_dict"], self.frozen, Path(path).parent
                 )
             except OSError as error:

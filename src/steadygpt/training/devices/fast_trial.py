@@ -11,9 +11,11 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from steadygpt.addons.lora.adapters import Lora, adapt, is_adapter
+from steadygpt import seams
+from steadygpt.model.adapter_layers import adapter_names
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import is_stock
+from steadygpt.seams.networks import ChangesNetwork
 from steadygpt.support.devices import wait_for
 from steadygpt.training import distributed
 from steadygpt.training.devices.fast_paths import FastPaths, available
@@ -140,8 +142,9 @@ def _stand_in(module: Any) -> GPT:
     if is_stock(module.network):
         with torch.device("cpu"):
             network = GPT(replace(module.network.shape, n_layers=1))
-        if lora := Lora.from_settings(module.hparams):
-            adapt(network, lora)
+        for addon in seams.addons_with(ChangesNetwork):
+            addon.change_network(network, module.hparams)
+        network.head.estimated_loss = None  # which draws at random
     else:
         network = deepcopy(module.network)
     # Each attention kernel draws its own dropout masks.
@@ -152,12 +155,13 @@ def _stand_in(module: Any) -> GPT:
         elif isinstance(getattr(layer, "dropout", None), float):
             vars(layer)["dropout"] = 0.0
     # Weights at which every part counts. A zero output projection or adapter would hide attention.
+    adapters = adapter_names(network)
     for name, weight in network.named_parameters():
         noise = torch.randn(weight.shape, device="cpu").to(weight.device)
-        if weight.ndim > 1 and not is_adapter(name):
+        if weight.ndim > 1 and name not in adapters:
             weight.data.copy_(noise * weight[0].numel() ** -0.5)
         else:
-            weight.data.add_(noise, alpha=0.02 if is_adapter(name) else 0.1)
+            weight.data.add_(noise, alpha=0.02 if name in adapters else 0.1)
     return network
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 
-from steadygpt.addons.lora.adapters import Lora
 from steadygpt.data.reading.sources import NEWER_THAN_THE_RUN
 from steadygpt.errors import Interrupted
 from steadygpt.model.protocol import is_stock, shape_of
@@ -29,8 +28,7 @@ from steadygpt.training.devices.skipped_steps import SkippedSteps
 from steadygpt.training.logs import dashboard
 from steadygpt.training.logs.recorder import Recorder
 from steadygpt.training.logs.samples import TextSamples
-from steadygpt.training.network.parameters import trained_parameters
-from steadygpt.training.overrides import is_gpt_module, is_stock_module
+from steadygpt.training.overrides import is_stock_module
 from steadygpt.training.resume.streams import StepStream
 from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.stopping import ResumableEarlyStopping
@@ -68,10 +66,6 @@ class PlanPrinter(Callback):
         if (text := text_of(trainer)) and text.card.has_chats:
             print(row("Example", display.printable(_shortened(text.examples(1)[0]))))
         print(row("Model", f"{_network(pl_module)}, {count_parameters(pl_module):,} parameters"))
-        if is_gpt_module(pl_module) and (lora := Lora.from_settings(pl_module.hparams)):
-            trained = sum(parameter.numel() for parameter in trained_parameters(pl_module).values())
-            rows = f" and {counted(len(lora.tokens), 'token')}" if lora.tokens else ""
-            print(row("LoRA", f"rank {lora.rank}{rows}: {trained:,} parameters are trained"))
         print(row("Length", _length(run)))
         print(row("Rate", _rates(run)))
         if run.start.budget:

@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from steadygpt import seams
 from steadygpt.addons.chat.chat_template import TURN_END, TURN_START
-from steadygpt.addons.lora.adapters import Lora, adapt, initial_adapters, is_adapter
 from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import UserError
 from steadygpt.inference.base_model import starting_weights
@@ -25,12 +24,14 @@ from steadygpt.inference.loading import (
     other_network,
     require_itself,
 )
+from steadygpt.model.adapter_layers import adapter_names, has_adapters
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.deferred import can_defer, initial_weights
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
 from steadygpt.runs.kept_code import OTHER_WEIGHTS
+from steadygpt.seams.networks import AddsAdapters, ChangesNetwork
 from steadygpt.support.timing import stopwatch
 from steadygpt.training.devices.fast_paths import should_compile
 from steadygpt.training.devices.fast_trial import proved_paths, validation_shape
@@ -66,14 +67,16 @@ def architecture_from(settings: Mapping[str, Any]) -> Architecture:
     return Architecture(**values | {"context_length": positions})
 
 
-def check_network_settings(settings: Mapping[str, Any], own: Any) -> None:
-    """Needs no data and builds nothing."""
-    lora = Lora.from_settings(settings)
-    if own and not takes_shape(own):
-        if settings["init_from"] or settings["activation_checkpointing"] or lora:
+def check_network_settings(settings: Mapping[str, Any], own: Any, is_new_run: bool = False) -> None:
+    """Refuse settings from which no network can be built. It needs no data, and builds nothing."""
+    is_gpt = not own or takes_shape(own)
+    for addon in seams.addons_with(AddsAdapters):
+        addon.check_settings(settings, is_gpt, is_new_run)
+    if not is_gpt:
+        if settings["init_from"] or settings["activation_checkpointing"]:
             raise UserError(
-                "model.init_from, model.lora_rank and model.activation_checkpointing are for the "
-                "GPT and its subclasses. Leave them out, or leave out model.network."
+                "model.init_from and model.activation_checkpointing are for the GPT and its "
+                "subclasses. Leave them out, or leave out model.network."
             )
     elif not settings["init_from"]:
         architecture_from(settings)
@@ -99,9 +102,10 @@ def build_network(settings: MutableMapping[str, Any], own: Any) -> tuple[Any, We
             gpt, source = _take_over(settings, own)
         else:
             gpt, source = _start_afresh(architecture_from(settings), own)
-        if lora := Lora.from_settings(settings):
-            adapt(gpt, lora)
-            source.deferred = source.deferred and _with_adapters(gpt, source.deferred)
+        for addon in seams.addons_with(ChangesNetwork):
+            addon.change_network(gpt, settings)
+        if source.deferred and has_adapters(gpt):
+            source.deferred = _with_adapters(gpt, source.deferred)
         gpt.head.sampled_share = settings["sampled_softmax"]
     if settings["context_length"] > (positions := gpt.shape.context_length):
         raise UserError(
@@ -119,10 +123,18 @@ def _start_afresh(shape: Architecture, own: type[GPT] | None) -> tuple[GPT, Weig
     return gpt, WeightsSource(deferred=partial(initial_weights, gpt))
 
 
-def _with_adapters(gpt: GPT, weights: Weights) -> Weights:
-    return lambda: chain(
-        (each for each in weights() if not is_adapter(each[0])), initial_adapters(gpt)
-    )
+def _with_adapters(gpt: GPT, frozen_weights: Weights) -> Weights:
+    """Extend a deferred network's first weights by those of its adapters."""
+
+    def all_weights() -> Iterator[tuple[str, Tensor]]:
+        adapters = adapter_names(gpt)
+        for name, weight in frozen_weights():
+            if name not in adapters:
+                yield name, weight
+        for addon in seams.addons_with(AddsAdapters):
+            yield from addon.first_weights(gpt)
+
+    return all_weights
 
 
 def _take_over(

@@ -67,12 +67,6 @@ class NetworkChecks(Callback):
                     "The data's tokenizer is not the network's. Pass `vocab_size=data.vocab_size`, "
                     "and with `init_from` give the data module the same name as its `tokenizer`."
                 )
-            settings = pl_module.hparams
-            if settings["lora_rank"] and settings["lora_tokens"] is None and text.new_tokens:
-                raise UserError(
-                    "The chat template's tokens are new to this model, and LoRA would leave them "
-                    f"untrained. Pass `lora_tokens={text.new_tokens}`."
-                )
 
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._has_turned_cudnn_off:

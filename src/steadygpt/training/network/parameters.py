@@ -3,11 +3,18 @@
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from steadygpt.model.adapter_layers import has_adapters
+
 
 def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Without those that LoRA has frozen. Any other frozen weight may be thawed later."""
-    has_lora = getattr(module, "hparams", {}).get("lora_rank")
-    return {name: p for name, p in module.named_parameters() if p.requires_grad or not has_lora}
+    """Return those for the optimizer: all but the ones that adapters have frozen.
+
+    Any other frozen weight may be thawed later.
+    """
+    parameters = dict(module.named_parameters())
+    if not has_adapters(module):
+        return parameters
+    return {name: weight for name, weight in parameters.items() if weight.requires_grad}
 
 
 def frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 
+from steadygpt.model.adapter_layers import adapter_names, has_adapters, is_adapter_class
 from steadygpt.model.gpt import Attention
 from steadygpt.training.devices.hardware import loss_scaler
 from steadygpt.training.loop import trainer_of
@@ -81,7 +82,7 @@ def _muon_groups(group: Group, module: LightningModule) -> list[Group]:
     group = group | {"muon": True, "neuron_norm": settings["muon_neuron_norm"]}
     groups = []
     layers = [layer for layer in module.modules() if isinstance(layer, Attention)]
-    if settings["muon_split_qkv"] and layers and not settings.get("lora_rank"):
+    if settings["muon_split_qkv"] and layers and not has_adapters(module):
         qkv = [layer.qkv.weight for layer in layers]
         rows = [heads * layers[0].head_dim for heads in layers[0].heads]
         groups.append(group | {"name": "qkv", "params": qkv, "split_rows": rows})

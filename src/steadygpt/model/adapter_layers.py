@@ -1,0 +1,27 @@
+"""Recognising the layers to which an add-on has given adapters: weights that train beside its own.
+
+Such a layer is a subclass of the stock one, with two class attributes:
+
+    adapter_weights: the names of the added weights
+    adapter_vectors: those of them that train like a bias, with no weight decay
+"""
+
+from torch import nn
+
+
+def is_adapter_class(kind: type) -> bool:
+    """Tell whether this very class, and not one of its bases, adds the adapters."""
+    return "adapter_weights" in vars(kind)
+
+
+def has_adapters(network: nn.Module) -> bool:
+    return any(hasattr(type(layer), "adapter_weights") for layer in network.modules())
+
+
+def adapter_names(network: nn.Module, listed_in: str = "adapter_weights") -> set[str]:
+    """Return the whole names of the weights that the network's layers list in that attribute."""
+    return {
+        f"{layer_name}.{weight_name}"
+        for layer_name, layer in network.named_modules()
+        for weight_name in getattr(type(layer), listed_in, ())
+    }

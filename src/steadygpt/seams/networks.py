@@ -1,0 +1,51 @@
+"""The seam from a network to a network: an add-on changes the GPT once it has been built.
+
+A layer that it adds weights to names them in the class attribute `adapter_weights`. The base then
+trains only those, and takes the network for the one that it was. See `model/adapter_layers.py`.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from steadygpt.model.gpt import GPT
+    from steadygpt.runs.checkpoint import Checkpoint
+    from steadygpt.training.text.on_disk import TextOnDisk
+
+ModelSettings = Mapping[str, Any]  # `model.*`, by the fields' names
+Weights = Mapping[str, "Tensor"]
+
+
+class ChangesNetwork(Protocol):
+    def change_network(self, gpt: "GPT", settings: ModelSettings) -> None:
+        """Change the GPT in place, if the settings ask for that. It may be on the meta device."""
+
+
+class AddsAdapters(Protocol):
+    """For an add-on whose change freezes the network, and adds weights that train in its place."""
+
+    def check_settings(self, settings: ModelSettings, is_gpt: bool, is_new_run: bool) -> None:
+        """Refuse settings that cannot work, before the text is read."""
+
+    def settings_from_text(self, settings: ModelSettings, text: "TextOnDisk") -> dict[str, Any]:
+        """Return those of its settings that were left open, and that the text decides."""
+
+    def first_weights(self, gpt: "GPT") -> Iterator[tuple[str, "Tensor"]]:
+        """Yield its weights' first values, for a GPT that was built on the meta device."""
+
+    def describe(self, settings: ModelSettings) -> dict[str, Any]:
+        """Return the entries that a checkpoint of a network with adapters needs."""
+
+    def settings_of(self, checkpoint: "Checkpoint") -> dict[str, Any]:
+        """Return the `model.*` settings that those entries stand for."""
+
+    def without_frozen(
+        self, weights: Weights, frozen_names: Collection[str], checkpoints: Path
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Store the frozen weights once. Return the rest, and the index of that shard."""
+
+    def merged(self, weights: Weights, checkpoint: "Checkpoint") -> dict[str, "Tensor"]:
+        """Return the weights of a plain network that computes what the checkpoint's does."""
