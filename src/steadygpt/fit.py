@@ -5,7 +5,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from steadygpt import seams
 from steadygpt.addons.budget.pace import Pace
-from steadygpt.addons.small_text.related_tokens import RelatedTokens, may_relate_tokens
 from steadygpt.runs.folder import RunFolder
 from steadygpt.seams.callbacks import AddsCallbacks
 from steadygpt.settings import Settings
@@ -141,8 +140,6 @@ def optional_callbacks(settings: Settings) -> list[Callback]:
         callbacks.append(WeightAverage(settings.averaging.last))
     if settings.layer_sizes.every_n_steps:
         callbacks.append(LayerSizes(settings.layer_sizes.every_n_steps))
-    if may_relate_tokens(settings.model):
-        callbacks.append(RelatedTokens())
     return callbacks
 
 

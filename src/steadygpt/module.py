@@ -62,7 +62,7 @@ class GPTModule(LightningModule):
     def loss(self, batch: Batch) -> Tensor:
         """Compute the loss that is trained on: the mean cross-entropy of the scored tokens.
 
-        The fused branch saves memory above 1,024 tokens of vocabulary, and has the sampled softmax.
+        The fused branch saves memory above 1,024 tokens of vocabulary, and may be an estimate.
         It is taken only if a trial has matched the plain lines, so an edit to them turns it off.
         """
         inputs, targets = inputs_and_targets(batch)

@@ -9,7 +9,6 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from steadygpt import seams
-from steadygpt.addons.small_text.related_tokens import RelatedTokens
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.locating import pulled
@@ -53,7 +52,6 @@ def _around(own: Iterable[Callback]) -> list[Callback]:
         Scores(),
         SkippedSteps(),
         *others,
-        RelatedTokens(),
         *_callbacks_of_addons(),
         OptimizerState(),
         Description(),

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
 
-from steadygpt.addons.small_text.bpe_dropout import SHARE_OF_RUN
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Extras
 from steadygpt.runs.folder import RunFolder
@@ -60,13 +59,15 @@ class RunState:
         return {"tokens_per_step": self.tokens_per_step(step), "step_sizes": sizes}
 
     def first_plain_step(self, trainer: Trainer) -> int:
-        """Where BPE dropout ends. A stretched schedule moves that, unless it is already past."""
-        if not (self.stream and self.stream.has_bpe_dropout):
+        """Where augmentation ends. A stretched schedule moves that, unless it is already past."""
+        if not (self.stream and self.stream.augmented_share):
             return 0
         schedule = getattr(trainer.lightning_module, "lr_schedule", None)
         if schedule and (schedule.changes or schedule.end <= self.length.steps):
-            return stretching.first_step_past(SHARE_OF_RUN, schedule.horizon, schedule.changes)
-        return math.ceil(SHARE_OF_RUN * self.length.steps)
+            return stretching.first_step_past(
+                self.stream.augmented_share, schedule.horizon, schedule.changes
+            )
+        return math.ceil(self.stream.augmented_share * self.length.steps)
 
     def change_length(self, trainer: Trainer, length: RunLength) -> None:
         """In mid-run. A decay that was to end with the run is stretched, so that it still does."""

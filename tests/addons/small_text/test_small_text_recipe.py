@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from steadygpt import GPTModule, TextDataModule
 from steadygpt.addons.small_text.bpe_dropout import BpeDropout
 from steadygpt.addons.small_text.related_tokens import SIZE_EXPONENT, STRENGTH, Relatives
-from steadygpt.model.kernels.head_loss import sampled_loss
+from steadygpt.addons.small_text.sampled_softmax import sampled_loss
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import HINDI, ROOT, STORY, TUNED, corpus_of, posix_only
 from tests.support.run_state import curves, differences

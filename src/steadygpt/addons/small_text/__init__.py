@@ -1,10 +1,13 @@
 """Three ways to get more from little text: BPE dropout, the sampled softmax and related tokens."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from steadygpt.seams.addon import Addon
 from steadygpt.seams.addon import Command as Command
+from steadygpt.seams.augmenting import Augmentation, AugmentsText
+from steadygpt.seams.callbacks import AddsCallbacks, AddsCallbacksToOwnTrainer
+from steadygpt.seams.networks import ChangesNetwork, ModelSettings
 from steadygpt.support.declaring import (
     Decides,
     fixed_setting,
@@ -16,6 +19,13 @@ from steadygpt.support.declaring import free_setting as free_setting
 from steadygpt.support.declaring import network_setting as network_setting
 from steadygpt.support.declaring import text_setting as text_setting
 from steadygpt.support.declaring import tokenizer_setting as tokenizer_setting
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+    from steadygpt.data.tokens.tokenizer import Tokenizer
+    from steadygpt.model.gpt import GPT
+    from steadygpt.settings import DataSettings, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +45,43 @@ class SmallTextDataSettings:
     of the run, and all scoring, use the plain tokens."""
 
 
-class SmallText(Addon):
+def may_relate_tokens(settings: ModelSettings) -> bool:
+    """Tell whether `model.related_tokens` is on, or is left to the vocabulary's size."""
+    related = settings.get("related_tokens")
+    return related is True or (related == "auto" and settings.get("optimizer") == "muon")
+
+
+class SmallText(Addon, AugmentsText, ChangesNetwork, AddsCallbacks, AddsCallbacksToOwnTrainer):
     settings = {"model": SmallTextModelSettings, "data": SmallTextDataSettings}
+
+    def augmentation(self, settings: "DataSettings", tokenizer: "Tokenizer") -> Augmentation | None:
+        """Return BPE dropout, if it is on and the tokenizer has merges to undo."""
+        rate = cast(SmallTextDataSettings, settings).bpe_dropout
+        if not rate:
+            return None
+        from steadygpt.addons.small_text.bpe_dropout import BpeDropout
+
+        dropout = BpeDropout(tokenizer, rate)
+        return dropout if dropout.has_merges else None
+
+    def change_network(self, gpt: "GPT", settings: ModelSettings) -> None:
+        """Give the head the sampled softmax, if that is on."""
+        if settings["sampled_softmax"]:
+            from steadygpt.addons.small_text.sampled_softmax import SampledSoftmax
+
+            gpt.head.estimated_loss = SampledSoftmax(settings["sampled_softmax"])
+
+    def callbacks(self, settings: "Settings") -> "list[Callback]":
+        is_estimated = settings.model.get("sampled_softmax")
+        is_augmented = settings.data.get("bpe_dropout")
+        is_used = is_estimated or is_augmented or may_relate_tokens(settings.model)
+        return self.callbacks_for_own_trainer() if is_used else []
+
+    def callbacks_for_own_trainer(self) -> "list[Callback]":
+        from steadygpt.addons.small_text.notices import NoEffectNotices
+        from steadygpt.addons.small_text.related_tokens import RelatedTokens
+
+        return [RelatedTokens(), NoEffectNotices()]
 
 
 ADDON = SmallText()

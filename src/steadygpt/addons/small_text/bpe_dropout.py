@@ -12,29 +12,45 @@ from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.data.tokens.tokenizer_spec import merge_pairs
 from steadygpt.data.tokens.windows import Indices
 
-SHARE_OF_RUN = 0.7  # the rest trains on the plain tokens, which the model will be used with
+NO_PART = -1
 
 
 class BpeDropout:
+    """Splits random tokens of a window into the two that each was merged from."""
+
+    share_of_run = 0.7  # the rest trains on the plain tokens, which the model will be used with
+
     def __init__(self, tokenizer: Tokenizer, rate: float) -> None:
-        spec = json.loads(tokenizer.definition)
-        vocab = spec["model"]["vocab"]
         self.rate = rate
-        self.parts = np.full((tokenizer.vocab_size, 2), -1)  # what each token was merged from
-        for pair in reversed(merge_pairs(spec) if "merges" in spec["model"] else []):
-            left, _, right = pair.partition(" ")
-            if {left, right, left + right} <= vocab.keys():
-                self.parts[vocab[left + right]] = vocab[left], vocab[right]
-        self.parts[list(tokenizer.special_ids)] = -1
-        self.has_merges = bool(self.parts.max() >= 0)
+        self.parts = _merged_from(tokenizer)  # (vocab_size, 2)
+        self.has_merges = bool(self.parts.max() > NO_PART)
 
     def __call__(self, tokens: Indices, seed: tuple[int, ...]) -> Indices:
-        """Each token falls into its two parts at the rate, and so may each of those."""
-        draw, is_new = np.random.default_rng(seed), np.ones(len(tokens), bool)
+        """Split each token at the rate, and then each new part, until a round splits none."""
+        generator = np.random.default_rng(seed)
+        is_untried = np.ones(len(tokens), bool)
         while True:
-            splits = is_new & (self.parts[tokens, 0] >= 0) & (draw.random(len(tokens)) < self.rate)
-            if not splits.any():
+            has_parts = self.parts[tokens, 0] > NO_PART
+            is_split = is_untried & has_parts & (generator.random(len(tokens)) < self.rate)
+            if not is_split.any():
                 return tokens
-            parts = self.parts[tokens[splits]].ravel()
-            tokens, is_new = np.repeat(tokens, 1 + splits), np.repeat(splits, 1 + splits)
-            tokens[is_new] = parts
+            # Make room by doubling each such token, and put its two parts there.
+            parts = self.parts[tokens[is_split]].ravel()
+            copies = np.where(is_split, 2, 1)
+            tokens = np.repeat(tokens, copies)
+            is_untried = np.repeat(is_split, copies)
+            tokens[is_untried] = parts
+
+
+def _merged_from(tokenizer: Tokenizer) -> Indices:
+    """Return each token's left and right part, by its first merge, or `NO_PART` twice."""
+    spec = json.loads(tokenizer.definition)
+    vocab = spec["model"]["vocab"]
+    merges = merge_pairs(spec) if "merges" in spec["model"] else []
+    parts = np.full((tokenizer.vocab_size, 2), NO_PART)
+    for merge in reversed(merges):
+        left, _, right = merge.partition(" ")
+        if {left, right, left + right} <= vocab.keys():
+            parts[vocab[left + right]] = vocab[left], vocab[right]
+    parts[list(tokenizer.special_ids)] = NO_PART
+    return parts

@@ -4,6 +4,7 @@ Each operation here ends in the plain computation, and takes a quicker way first
 for its input. The tests hold each quicker way against the plain one, gradients included.
 """
 
+from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from steadygpt.errors import require_at_least
 from steadygpt.model.kernels import cpu, gpu
 from steadygpt.model.kernels.blocks import compile_blocks, prefer_cudnn, recompute_blocks
-from steadygpt.model.kernels.head_loss import head_loss, sampled_loss
+from steadygpt.model.kernels.head_loss import head_loss
 
 __all__ = [
     "Head",
@@ -24,6 +25,7 @@ __all__ = [
     "causal_attention",
     "compile_blocks",
     "dropout",
+    "head_loss",
     "is_head_of_features",
     "prefer_cudnn",
     "recompute_blocks",
@@ -51,14 +53,13 @@ class Head(Linear):
     """The layer that gives the logits."""
 
     one_pass = False  # whether `loss` takes the Triton kernel
-    sampled_share: float | None = None  # with one, `loss` is an estimate in training
-    has_sampled = False
+    # From features, the weight and targets to an estimate of `loss`, which training takes instead.
+    estimated_loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """`F.cross_entropy(self(features), targets, reduction="sum")`, in less memory."""
-        if self.sampled_share and self.training and torch.is_grad_enabled():
-            self.has_sampled = True
-            return sampled_loss(features, self.weight, targets, self.sampled_share)
+        if self.estimated_loss and self.training and torch.is_grad_enabled():
+            return self.estimated_loss(features, self.weight, targets)
         cast = self._cast_for_training()
         return head_loss(features, self.weight, targets, cast_weight=cast, one_pass=self.one_pass)
 

@@ -16,8 +16,6 @@ from steadygpt.model.architecture import rows_of_logits
 
 # Tensor cores want aligned sizes. Only the working copy is padded, never the parameter.
 GPU_VOCAB_MULTIPLE = 64
-# A CPU builds a bf16 kernel for each new shape, so a sampled vocabulary takes few sizes.
-SAMPLED_VOCAB_MULTIPLE = 128
 FP16_SAFE_SUM = 2**15  # half of the largest number that fp16 holds
 
 # From logits (rows, padded vocabulary), targets (rows, 1), the vocabulary's size and whether
@@ -57,22 +55,6 @@ def head_loss(
     with torch.autocast(device, enabled=False):
         rows, with_gradients = rows or most_rows, torch.is_grad_enabled()
         return _HeadLoss.apply(features, weight, head, targets, rows, cross_entropy, with_gradients)
-
-
-def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float) -> Tensor:
-    """`head_loss` over the batch's targets and a random share of the other tokens.
-
-    Each of those stands for 1 / share, so the softmax's denominator is right on average.
-    """
-    chances = torch.full((len(weight),), share, device=weight.device)
-    chances[targets[targets >= 0]] = 1
-    is_kept = torch.rand_like(chances) < chances
-    kept, places = is_kept.nonzero().squeeze(1), is_kept.cumsum(0) - 1
-    targets = torch.where(targets >= 0, places[targets.clamp(min=0)], targets)
-    # One more feature, which is always 1, adds log(1 / chance) to each token's logit.
-    columns = torch.cat([weight.index_select(0, kept), -chances[kept, None].log().to(weight)], 1)
-    multiple = SAMPLED_VOCAB_MULTIPLE if torch.is_autocast_enabled(weight.device.type) else None
-    return head_loss(F.pad(features, (0, 1), value=1), columns, targets, vocab_multiple=multiple)
 
 
 def _cross_entropy(

@@ -37,11 +37,11 @@ log = logging.getLogger(__name__)
 
 
 def is_worth_fusing(module: Any) -> bool:
-    """Tell whether it is a GPT with a large vocabulary, or with the fused sampled softmax."""
+    """Tell whether it is a GPT with a large vocabulary, or whose head estimates its loss."""
     if not isinstance(module.network, GPT):
         return False
     is_large = module.network.shape.vocab_size > LARGEST_PLAIN_VOCABULARY
-    return is_large or bool(module.hparams["sampled_softmax"])
+    return is_large or bool(getattr(module.network.head, "estimated_loss", None))
 
 
 def may_fuse_loss(module: Any, *losses: Loss) -> bool:
@@ -146,5 +146,5 @@ def _stand_in(network: GPT) -> Any:
     stand_in.features = lambda *args: stand_in.fixed_features
     head = torch.randn(network.shape.vocab_size, FEATURE_WIDTH)
     stand_in.head.weight = nn.Parameter(head)
-    stand_in.head.sampled_share = None
+    stand_in.head.estimated_loss = None
     return stand_in

@@ -106,7 +106,6 @@ def build_network(settings: MutableMapping[str, Any], own: Any) -> tuple[Any, We
             addon.change_network(gpt, settings)
         if source.deferred and has_adapters(gpt):
             source.deferred = _with_adapters(gpt, source.deferred)
-        gpt.head.sampled_share = settings["sampled_softmax"]
     if settings["context_length"] > (positions := gpt.shape.context_length):
         raise UserError(
             f"data.context_length is {settings['context_length']}, and the network has "

@@ -113,7 +113,6 @@ class NetworkChecks(Callback):
         self._feed = require(trainer, Steps)
         stream = state_of(trainer).stream
         self._has_seen_batch = bool(stream and stream.gives_our_windows)  # which need no check
-        self._should_sample = bool(pl_module.hparams["sampled_softmax"]) and trainer.is_global_zero
         if (fast.compiled or trainer.world_size > 2) and takes_blank_batch(trainer):
             text = text_of(trainer)
             context = text.context_length if text else pl_module.hparams["context_length"]
@@ -141,10 +140,6 @@ class NetworkChecks(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         self._fast.end_step(pl_module.network)
-        if self._should_sample:  # only a step shows whether an edit or a subclass goes around it
-            self._should_sample = False
-            if not any(getattr(layer, "has_sampled", False) for layer in pl_module.modules()):
-                log.warning("No effect, since your loss takes all logits: model.sampled_softmax.")
 
 
 def _try_network(trainer: Trainer, module: Any) -> str | None:

@@ -8,7 +8,9 @@ from lightning.pytorch import LightningModule
 from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 
-from steadygpt.model.adapter_layers import adapter_names, has_adapters, is_adapter_class
+from steadygpt.model.adapter_layers import adapter_names as adapter_names
+from steadygpt.model.adapter_layers import has_adapters
+from steadygpt.model.adapter_layers import is_adapter_class as is_adapter_class
 from steadygpt.model.gpt import Attention
 from steadygpt.training.devices.hardware import loss_scaler
 from steadygpt.training.loop import trainer_of

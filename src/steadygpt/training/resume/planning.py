@@ -92,11 +92,6 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
             "data.weight_changes needs a training loader whose sampler is a StepSampler of the "
             "text's windows. Use one, or leave the setting out."
         )
-    if text and text.settings.bpe_dropout and not stream.has_bpe_dropout and trainer.is_global_zero:
-        log.warning(
-            "No effect, since it needs plain text, a BPE tokenizer and a StepSampler: "
-            "data.bpe_dropout."
-        )
     length = plan_length(trainer, stream.windows, stream.batch_size, _step_size(trainer, stream))
     length = replace(length, sizes=tuple(state.resumed.get("step_sizes", ())))
     if scheduler := find(trainer, GradientAccumulationScheduler):

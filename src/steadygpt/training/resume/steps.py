@@ -135,7 +135,7 @@ class Steps(Callback):
                 if not self._enter_epoch(trainer, state.length.epoch_after(step)):
                     return
                 self._fix_size(trainer)
-            if (stream.has_weight_changes or stream.has_bpe_dropout) and state.length != planned:
+            if (stream.has_weight_changes or stream.augmented_share) and state.length != planned:
                 planned = state.length  # the weights and the dropout now change at other places
                 batches = stream.batches(trainer, planned, *place)
             its_batches = islice(batches, trainer.accumulate_grad_batches)

@@ -47,7 +47,8 @@ class Stream:
     windows: int | None  # in an epoch, over all processes, if that is known
     batch_size: int
     takes_any_batch_size = False
-    has_weight_changes = has_bpe_dropout = False
+    has_weight_changes = False
+    augmented_share = 0.0  # of the run, in which its windows are varied
     gives_our_windows = False  # as the text's dataset has them
     scores_every_token = False  # so that its batches weigh alike
     caveat = ""  # why resuming may not be exact
@@ -165,7 +166,8 @@ class StepStream(_AddressedStream):
                 f"{self.sampler.size:,}. Give both the same dataset."
             )
         self.windows, self.has_weight_changes = self.size, self.sampler.has_changes
-        self.has_bpe_dropout = bool(getattr(self.sampler.dataset, "bpe_dropout", None))
+        augmentation = getattr(self.sampler.dataset, "augmentation", None)
+        self.augmented_share = augmentation.share_of_run if augmentation else 0.0
         is_plain = type(loader) is DataLoader and loader.collate_fn is default_collate
         self.gives_our_windows = is_plain and type(loader.dataset) is TrainingWindows
         self.scores_every_token = self.gives_our_windows and not loader.dataset.chats

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
 from steadygpt.addons.chat.chat_windows import PAD
-from steadygpt.addons.small_text.bpe_dropout import BpeDropout
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.settings import Part
 from steadygpt.data.tokens.windows import PADDING, Indices, Phases, WindowOrder, shuffled
+from steadygpt.seams.augmenting import Augmentation
 from steadygpt.training import distributed
 
 Pair = tuple[Tensor, Tensor]  # inputs and targets, each (time,)
@@ -25,7 +25,7 @@ class Window(int):
     """A window's number, which also knows the token at which it starts in this epoch."""
 
     start: int
-    seed: tuple[int, int] | None = None  # for BPE dropout, while that applies
+    seed: tuple[int, int] | None = None  # for augmentation, while that applies
 
 
 class _Windows(Dataset[Pair]):
@@ -69,11 +69,11 @@ class TrainingWindows(_Windows):
         corpus: Corpus,
         context_length: int,
         orders: dict[int, WindowOrder],
-        dropout: BpeDropout | None = None,
+        augmentation: Augmentation | None = None,
     ) -> None:
         super().__init__(corpus, "train", context_length)
         self.orders = orders
-        self.bpe_dropout = dropout if dropout and dropout.has_merges else None
+        self.augmentation = augmentation
 
     def __len__(self) -> int:
         return sum(self.orders[0].windows)
@@ -93,8 +93,8 @@ class TrainingWindows(_Windows):
             return self._items(self._rows(starts, self.context_length, trims))
         rows = self._rows([index.start for index in indices], self.context_length, trims)
         for row, index in zip(rows, indices, strict=True):
-            if self.bpe_dropout and index.seed:  # the row keeps its length, and so loses its end
-                row[:] = self.bpe_dropout(row, index.seed)[: len(row)]
+            if self.augmentation and index.seed:  # the row keeps its length, and so loses its end
+                row[:] = self.augmentation(row, index.seed)[: len(row)]
         return self._items(rows)
 
 
@@ -166,7 +166,7 @@ class StepSampler(_OwnShare):
             self._orders = {step: each.seeded(seed if shuffle else None) for step, each in orders}
         self._phases = Phases({0: self._orders[0]}) if self._orders else None
         self._first, self._drawn, self._step_size = 0, np.empty(0, np.int64), 1
-        self._plain_from = 0  # the position at which BPE dropout ends
+        self._plain_from = 0  # the position at which augmentation ends
 
     @property
     def has_changes(self) -> bool:

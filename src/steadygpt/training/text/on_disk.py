@@ -13,10 +13,10 @@ from zipfile import is_zipfile
 
 from lightning.pytorch import LightningModule, Trainer
 
+from steadygpt import seams
 from steadygpt.addons.chat.chat_template import turn_tokens
 from steadygpt.addons.chat.chat_windows import Cuts
 from steadygpt.addons.legacy.migrate import had_shuffled_windows, readers_of
-from steadygpt.addons.small_text.bpe_dropout import BpeDropout
 from steadygpt.data.card import DataCard
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.preparing import prepare_corpus
@@ -30,6 +30,7 @@ from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.runs.checkpoint import Extras, read_best
 from steadygpt.runs.locating import fetched
+from steadygpt.seams.augmenting import Augmentation, AugmentsText
 from steadygpt.settings import DataSettings, ReadingSettings
 from steadygpt.support.places import Place
 from steadygpt.support.timing import stopwatch
@@ -281,9 +282,15 @@ class TextOnDisk:
         orders[0] = self.window_order()
         if had_shuffled_windows(self.resumed):
             orders[0] = orders[0].seeded(run_seed())
-        rate = 0 if self.corpus.card.has_chats else self.settings.bpe_dropout
-        dropout = BpeDropout(self.corpus.tokenizer, rate) if rate else None
-        return TrainingWindows(self.corpus, self.context_length, orders, dropout)
+        return TrainingWindows(self.corpus, self.context_length, orders, self._augmentation())
+
+    def _augmentation(self) -> Augmentation | None:
+        """Return the first that an add-on offers. Only plain text can be cut into other tokens."""
+        if self.corpus.card.has_chats:
+            return None
+        addons = seams.addons_with(AugmentsText)
+        offered = (addon.augmentation(self.settings, self.corpus.tokenizer) for addon in addons)
+        return next(filter(None, offered), None)
 
     def examples(self, count: int) -> list[str]:
         """The first of the training set, as text, with what is scored between ⟦ and ⟧."""

@@ -1,0 +1,48 @@
+"""The sampled softmax: in training, the head scores only some of the vocabulary."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steadygpt.model.kernels import head_loss
+
+# A CPU builds a bf16 kernel for each new shape, so a sampled vocabulary takes few sizes.
+SAMPLED_VOCAB_MULTIPLE = 128
+
+
+def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float) -> Tensor:
+    """Estimate `head_loss` from the batch's targets and a random share of the other tokens.
+
+    Each of those stands for 1 / share, so the softmax's denominator is right on average.
+    """
+    # Draw the tokens. A target is always among them.
+    chances = torch.full((len(weight),), share, device=weight.device)  # (vocab,)
+    chances[targets[targets >= 0]] = 1
+    is_kept = torch.rand_like(chances) < chances
+    kept_tokens = is_kept.nonzero().squeeze(1)
+
+    # Number the targets by their places among the kept tokens.
+    places = is_kept.cumsum(0) - 1
+    targets = torch.where(targets >= 0, places[targets.clamp(min=0)], targets)
+
+    # One more feature, which is always 1, adds log(1 / chance) to each token's logit.
+    corrections = -chances[kept_tokens, None].log().to(weight)
+    head = torch.cat([weight.index_select(0, kept_tokens), corrections], 1)  # (kept, dim + 1)
+    features = F.pad(features, (0, 1), value=1)
+
+    multiple = SAMPLED_VOCAB_MULTIPLE if torch.is_autocast_enabled(weight.device.type) else None
+    return head_loss(features, head, targets, vocab_multiple=multiple)
+
+
+@dataclass
+class SampledSoftmax:
+    """A head's `estimated_loss`. It notes that it was called, since a changed loss may not."""
+
+    share: float
+    was_called: bool = False
+
+    def __call__(self, features: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        self.was_called = True
+        return sampled_loss(features, weight, targets, self.share)
