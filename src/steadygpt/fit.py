@@ -4,7 +4,6 @@ from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from steadygpt import seams
-from steadygpt.addons.budget.pace import Pace
 from steadygpt.runs.folder import RunFolder
 from steadygpt.seams.callbacks import AddsCallbacks
 from steadygpt.settings import Settings
@@ -130,8 +129,6 @@ def optional_callbacks(settings: Settings) -> list[Callback]:
     """List the callbacks that a setting asks for. A default run has none of them."""
     start = settings.start
     callbacks: list[Callback] = []
-    if start.budget and start.budget.deadline:
-        callbacks.append(Pace(start.budget))
     if {settings.checkpoint.monitor, settings.early_stopping.monitor} != {"val_loss"}:
         callbacks.append(MonitorCheck())
     if start.may_scale_loss:

@@ -51,8 +51,6 @@ def _adapt_text(text: TextOnDisk, settings: Settings) -> None:
         if start.base_shape and "max_context_length" in start.stored["model"]:
             positions = start.base_shape.positions_for(text.context_length)
             start.stored["model"]["max_context_length"] = positions
-    if start.budget and not start.budget.recipe.was_cached:
-        text.corpus.from_cache = False  # the planner has just put it there
 
 
 def build_module(

@@ -4,6 +4,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from steadygpt.seams.addon import Addon
+from steadygpt.seams.callbacks import AddsCallbacks, Row, SeesPlan
 from steadygpt.seams.choosing import (
     AddsOptions,
     ChoosesBaseModel,
@@ -18,14 +19,13 @@ if TYPE_CHECKING:
     from steadygpt.cli.request import Request
     from steadygpt.data.tokens.tokenizer import Conventions
     from steadygpt.model.architecture import Architecture
-    from steadygpt.seams.callbacks import Row
     from steadygpt.settings import Settings
     from steadygpt.training.run import Run
 
 log = logging.getLogger(__name__)
 
 
-class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel):
+class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbacks, SeesPlan):
     needs = ("review",)  # for its estimate of memory, and its timing of a step
     uses = ("pretrained", "small_text", "verdict")
     hints = {
@@ -77,7 +77,7 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel):
 
         return [Pace(plan)]
 
-    def on_planned(self, run: "Run") -> "list[Row]":
+    def on_planned(self, run: "Run") -> list[Row]:
         """Return the row that says how the budget is spent."""
         plan = run.start.choices.get("budget")
         if not plan:

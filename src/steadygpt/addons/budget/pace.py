@@ -14,7 +14,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from steadygpt import seams
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed, loop
-from steadygpt.training.callbacks import require
+from steadygpt.training.callbacks import find, require
+from steadygpt.training.checkpoints.averaging import WeightAverage
 from steadygpt.training.logs.step_logger import StepLogger
 from steadygpt.training.state import state_of
 
@@ -84,3 +85,7 @@ class Pace(Callback):
         loop.restate_max_steps(trainer, steps)
         changes = {str(at): end for at, end in module.lr_schedule.changes}
         state.change_settings(trainer, {"trainer.max_steps": steps, "model.decay_changes": changes})
+        # The average has had its turn in this step, and a checkpoint of it must hold the new plan.
+        average = find(trainer, WeightAverage)
+        if average:
+            average.follow_length(trainer, trainer.global_step)

@@ -38,7 +38,7 @@ class WeightAverage(Callback):
         count = int(self.last) if self.last >= 1 else math.ceil(self.last * steps - 1e-9)
         return max(1, steps - count + 1)
 
-    def _follow_length(self, trainer: Trainer, done: int) -> None:
+    def follow_length(self, trainer: Trainer, done: int) -> None:
         """For a new length in mid-run. `last` then gives the same first step from the start."""
         state = state_of(trainer)
         if (steps := state.length.steps) == self._steps:
@@ -61,7 +61,7 @@ class WeightAverage(Callback):
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         """Not earlier: a resumed run first saves its checkpoint again, as it found it."""
         if self._has_begun:
-            self._follow_length(trainer, trainer.global_step)
+            self.follow_length(trainer, trainer.global_step)
             return
         self._steps = state_of(trainer).length.steps
         self._has_begun, planned, done = True, self.first_step(self._steps), trainer.global_step
@@ -79,7 +79,7 @@ class WeightAverage(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if trainer.global_step == self._first_step + self._count:  # not while it accumulates
             self._add(trainer)
-        self._follow_length(trainer, trainer.global_step)
+        self.follow_length(trainer, trainer.global_step)
 
     def _add(self, trainer: Trainer) -> None:
         self._count += 1

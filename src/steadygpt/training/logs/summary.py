@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 
+from steadygpt import seams
 from steadygpt.data.reading.sources import NEWER_THAN_THE_RUN
 from steadygpt.errors import Interrupted
 from steadygpt.model.protocol import is_stock, shape_of
@@ -68,8 +69,6 @@ class PlanPrinter(Callback):
         print(row("Model", f"{_network(pl_module)}, {count_parameters(pl_module):,} parameters"))
         print(row("Length", _length(run)))
         print(row("Rate", _rates(run)))
-        if run.start.budget:
-            print(row("Budget", run.start.budget.describe()))
         for label, line in run.rows_of_addons:
             print(row(label, line))
         if run.checkpoint:
@@ -261,8 +260,9 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
     print(f"\n{why} at step {run.trainer.global_step:,}, {saved}.")
     if folder.last.exists():
         print(row("Resume", resume_command(folder.last, run.settings)))
-    if not interruption.exit_status and not run.start.budget:
-        print("For a run that ends in a given time with its decay complete, use --budget instead.")
+    if not interruption.exit_status and not run.start.choices:
+        for hint in seams.hints_on("time_up"):
+            print(hint)
 
 
 def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) -> None:
