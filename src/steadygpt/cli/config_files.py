@@ -4,6 +4,7 @@ import difflib
 import io
 import logging
 import re
+from collections import ChainMap
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,13 @@ from pathlib import Path
 import yaml
 from jsonargparse import ArgumentParser
 
-from steadygpt.addons.legacy.migrate import REMOVED_SETTINGS, RENAMED_VALUES
+from steadygpt import seams
 from steadygpt.cli.arguments import known_keys, no_such_setting, short_errors
 from steadygpt.data.reading.decoding import read_text
 from steadygpt.errors import UserError
 from steadygpt.runs.locating import fetched
 from steadygpt.seams.choosing import options_of_addons
+from steadygpt.seams.formats import MigratesFormats
 from steadygpt.seams.shipped import deleted_addon_of, is_idle_without_addon
 from steadygpt.support import files
 from steadygpt.support.limits import MOST_DIGITS
@@ -29,6 +31,11 @@ _UNSET_OPTIONS_OF_FIT = (
     ("name", "null"),
     *((name, "null") for name in options_of_addons()),
 )
+
+# What the `config.yaml` of an earlier release's run may hold.
+_MIGRATIONS = seams.addons_with(MigratesFormats)
+REMOVED_SETTINGS = dict(ChainMap(*(dict(addon.removed_settings) for addon in _MIGRATIONS)))
+RENAMED_VALUES = dict(ChainMap(*(dict(addon.renamed_values) for addon in _MIGRATIONS)))
 
 log = logging.getLogger(__name__)
 

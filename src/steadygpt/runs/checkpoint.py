@@ -15,7 +15,6 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from steadygpt import seams
-from steadygpt.addons.legacy.migrate import migrate_checkpoint
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
@@ -25,6 +24,7 @@ from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.kept_code import how_to_restore
 from steadygpt.runs.layout import SET_ASIDE, SHARDS, step_in_name
 from steadygpt.runs.record import read_record, refuse_newer_format
+from steadygpt.seams.formats import MigratesFormats
 from steadygpt.seams.networks import AddsAdapters
 from steadygpt.seams.storage import storage_for
 from steadygpt.support import display
@@ -106,7 +106,10 @@ class Checkpoint:
     contents: dict[str, Any]
 
     def __post_init__(self) -> None:
-        migrate_checkpoint(self.ours, self.contents.get("hyper_parameters", {}))
+        if self.ours.get("format_version", FORMAT_VERSION) < FORMAT_VERSION:
+            seams.require_addon("legacy", f"{self.name}, which an earlier release wrote,")
+            for addon in seams.addons_with(MigratesFormats):
+                addon.migrate_checkpoint(self.ours, self.contents.get("hyper_parameters", {}))
 
     @property
     def ours(self) -> Extras:

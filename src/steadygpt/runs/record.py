@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from steadygpt.addons.legacy.migrate import migrate_record
+from steadygpt import seams
 from steadygpt.data.card import DataCard
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
+from steadygpt.seams.formats import MigratesFormats
 from steadygpt.support.display import counted
 from steadygpt.support.files import write_text
 from steadygpt.support.timing import Spread
@@ -57,7 +58,9 @@ def read_record(run: RunFolder) -> dict[str, Any]:
     is_whole = all(isinstance(record.get(key), kind) for key, kind in _RECORD_TYPES.items())
     if not is_whole:
         return {}
-    migrate_record(record)
+    if "step_sizes" not in record:  # every release since 0.3 writes that
+        for addon in seams.addons_with(MigratesFormats):
+            addon.migrate_record(record)
     return record if _has_whole_parts(record) else {}
 
 

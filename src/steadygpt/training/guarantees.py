@@ -31,7 +31,6 @@ from steadygpt.training.logs.timekeeper import Timekeeper
 from steadygpt.training.loop import FINDERS
 from steadygpt.training.network.network_checks import NetworkChecks
 from steadygpt.training.resume.optimizer_state import OptimizerState
-from steadygpt.training.resume.resuming import FolderKeeper
 from steadygpt.training.resume.steps import Steps
 from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.state import state_of
@@ -85,6 +84,8 @@ def guarantees(
 
     `callbacks` are your own, and the other arguments are the `checkpoint.*` settings.
     """
+    from steadygpt.training.resume.resuming import FolderKeeper  # which `fit` has no use for
+
     cuda_starts()  # or Lightning would try to start a CUDA that cannot, even for a run on the CPU
     run = RunFolder(pulled(folder).absolute())
     keep = CheckpointSettings(**checkpoint)

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from steadygpt.addons.legacy import REMOVED_SETTINGS, RENAMED_VALUES
 from steadygpt.data.reader import Reader
 from steadygpt.data.settings import TextSettings
 
@@ -15,10 +16,6 @@ OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     | {"related_tokens": False},
     "trainer": {"gradient_clip_val": None},
 }
-# A stored run's settings and its `config.yaml` may hold these.
-REMOVED_SETTINGS = {"data.reading_version": "a run resumes by the rules that it began with"}
-RENAMED_VALUES = {("trainer.strategy", "ddp_notebook"): "ddp"}
-
 _INFERRED = re.compile(r"(.*?)(?: and \d+ more)?: read as (\S+);.*", re.DOTALL)
 
 
