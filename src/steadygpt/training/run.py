@@ -1,12 +1,8 @@
 """The one place that runs a run: plan it, join the processes, open its folder, and train."""
 
 import gc
-import logging
-import math
-import os
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,30 +12,24 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
 from steadygpt import seams
-from steadygpt.errors import Diverged, Interrupted, RunError, UserError, agreed
-from steadygpt.runs.finding import parent_of
+from steadygpt.errors import Diverged, Interrupted, RunError
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.kept_code import core_edit
 from steadygpt.runs.record import RunResult
 from steadygpt.runs.saved_settings import without_secrets
 from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten
-from steadygpt.seams.callbacks import Closing, GoesBack, Row, SeesEndedRun, SeesEnding, SeesPlan
+from steadygpt.seams.callbacks import Closing, GoesBack, Row, SeesEnding, SeesPlan
 from steadygpt.seams.storage import storage_for
-from steadygpt.support import display
-from steadygpt.support.places import Place, is_copy
+from steadygpt.support.places import Place
 from steadygpt.training import distributed
 from steadygpt.training.callbacks import callbacks_of, find, require
-from steadygpt.training.checkpoints.averaging import WeightAverage
-from steadygpt.training.checkpoints.keeping import LastCheckpoint, TopK
-from steadygpt.training.checkpoints.saving import require_room, store_of
+from steadygpt.training.checkpoints.keeping import LastCheckpoint
+from steadygpt.training.checkpoints.saving import store_of
 from steadygpt.training.distributed.launching import joined, require_agreement
 from steadygpt.training.failures import explaining_failures
 from steadygpt.training.logs import summary
 from steadygpt.training.logs.recorder import (
     Recorder,
-    facts_of,
     record_giving_up,
-    recorded_by_callbacks,
 )
 from steadygpt.training.logs.samples import TextSamples
 from steadygpt.training.logs.tensorboard import (
@@ -48,15 +38,13 @@ from steadygpt.training.logs.tensorboard import (
 )
 from steadygpt.training.logs.timekeeper import write_timing
 from steadygpt.training.network.building import materialize, wants_compiling
-from steadygpt.training.network.parameters import frozen_parameters, trained_parameters
+from steadygpt.training.opening import open_folder, require_shared
 from steadygpt.training.overrides import has_hook, is_gpt_module, overrides
-from steadygpt.training.resume import resuming
 from steadygpt.training.resume.planning import plan_steps, refuse_other_data, resume_from
 from steadygpt.training.resume.steps import Steps
-from steadygpt.training.scores.source_scores import by_source
 from steadygpt.training.start import Start
 from steadygpt.training.state import state_of
-from steadygpt.training.stopping import CleanStop, ResumableEarlyStopping
+from steadygpt.training.stopping import CleanStop
 from steadygpt.training.text.on_disk import text_of
 from steadygpt.training.trainer import as_list
 
@@ -70,24 +58,30 @@ _OF_ONE_MACHINE = (
     "data.tokenizer",
     "model.init_from",
 )
-_SHARED_DISK_DELAY_SECONDS = 60  # a network filesystem may take this long to show a new file
-
-log = logging.getLogger(__name__)
 
 
 class Run:
+    """One launch of a run: its module, data and Trainer, and all that happens around `fit`."""
+
     def __init__(self, module: Any, data: Any, trainer: Trainer, start: Start) -> None:
-        self.module, self.data, self.trainer, self.start = module, data, trainer, start
+        self.module = module
+        self.data = data
+        self.trainer = trainer
+        self.start = start
         self.settings = without_secrets(start.stored)  # now that it has downloaded what they name
         self.checkpoint = start.checkpoint  # from which the next `trainer.fit` goes on
         self.has_steps_left = False
         self.rows_of_addons: list[Row] = []  # in the printed plan
         self.result: RunResult | None = None  # in the first process, once it has ended
-        state = self.state = state_of(trainer)
-        state.settings, state.request = self.settings, start.request
-        state.changed = {change.key.partition(".")[2] for change in start.changes}
+
+        self.state = state_of(trainer)  # which the callbacks share
+        self.state.settings = self.settings
+        self.state.request = start.request
+        self.state.changed = {change.key.partition(".")[2] for change in start.changes}
+
         # As `trainer.fit` will, so that the run can be planned and checked before it begins.
-        module.trainer = data.trainer = trainer
+        module.trainer = trainer
+        data.trainer = trainer
         trainer.datamodule = data  # type: ignore[attr-defined]
 
     def callback(self, kind: type[Kind]) -> Kind | None:
@@ -99,157 +93,107 @@ class Run:
 
     @property
     def root(self) -> Path:
+        """The folder in which `lightning_logs` lies."""
         return Place(self.settings["trainer"]["default_root_dir"] or ".").path()
 
     @property
     def checkpoints_kept(self) -> int:
-        """The most at any one time."""
-        length, best = self.state.length, self.callback(ModelCheckpoint)
-        files = length.checkpoint_files(best.save_top_k if best else 0)
-        return files if self.callback(LastCheckpoint) else files - 1
+        """The most checkpoints that the run has at any one time: the best ones, and the last."""
+        top_k = self.callback(ModelCheckpoint)
+        with_last = self.state.length.checkpoint_files(top_k.save_top_k if top_k else 0)
+        return with_last if self.callback(LastCheckpoint) else with_last - 1
 
     # Before training
 
     @contextmanager
     def opened(self, build_logger: Callable[[RunFolder], Logger]) -> Iterator[None]:
-        """Plan the run, and hold its folder. Until that is opened, a mistake leaves nothing."""
+        """Plan the run, join its processes, and hold its folder while the block trains.
+
+        The folder is opened last, so that a mistake leaves nothing behind.
+        """
         trainer = self.trainer
-        stop = self.callback(CleanStop)
-        folder = None
         is_remote = any(storage_for(path) for path in (self.root, self.ckpt_path) if path)
+        is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
+
         # Our text is safe to prepare in any number of processes, so its mistakes show at once.
+        # Other data is prepared by Lightning's rule, which needs the processes to be joined.
         prepares_itself = has_hook(self.data, "prepare_data") or overrides(self.data, "setup")
-        is_text = bool(text_of(trainer)) and not prepares_itself
-        require(trainer, Steps).is_planned_ahead = is_text
-        if is_text:
+        is_planned_ahead = text_of(trainer) is not None and not prepares_itself
+        require(trainer, Steps).is_planned_ahead = is_planned_ahead
+        if is_planned_ahead:
             self._plan()
-        with joined(trainer, transfers=is_remote), ExitStack() as stack:
+
+        with joined(trainer, transfers=is_remote), ExitStack() as held:
             with explaining_failures(None):
-                if not is_text:
-                    prepare_data(self.data, trainer)
+                if not is_planned_ahead:
+                    _prepare_data(self.data, trainer)
                     self._plan()
+                # A strategy that shards gives each process only its share of the first weights.
                 if is_gpt_module(self.module) and not hasattr(trainer.strategy, "shard"):
                     materialize(self.module)
                 require_agreement(self._facts_to_share())
-                if not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                    if stop:
-                        stack.enter_context(stop.taking_signals())
-                    open_folder = partial(self._open_folder, stack)
-                    folder = distributed.from_first(open_folder, is_slow=True)
+                folder = None if is_trial else self._open_folder(held)
             if folder:
-                stack.enter_context(self._training_in(folder, build_logger))
-            elif trainer.fast_dev_run:  # type: ignore[attr-defined]
-                stack.enter_context(self._trying())
+                held.enter_context(self._training_in(folder, build_logger))
+            elif is_trial:
+                held.enter_context(self._trial_run())
             yield
 
     def _plan(self) -> None:
-        """Raise whatever `trainer.fit` would, while there is no run folder to leave behind."""
-        module, trainer, checkpoint = self.module, self.trainer, self.checkpoint
-        if checkpoint:
-            resume_from(trainer, module, checkpoint)
+        """Plan the steps, and raise now whatever `trainer.fit` would raise later."""
+        module = self.module
+        trainer = self.trainer
+        if self.checkpoint:
+            resume_from(trainer, module, self.checkpoint)
         self.data.setup("fit")
         length = plan_steps(trainer, module, self.data.train_dataloader())
-        if checkpoint:
-            refuse_other_data(trainer, checkpoint.path)
+        if self.checkpoint:
+            refuse_other_data(trainer, self.checkpoint.path)
             if self.start.is_branch:
-                resuming.check_branch(checkpoint, length.steps)
-                require(trainer, Steps).branch_of = parent_of(checkpoint)
+                from steadygpt.training.resume.reopening import plan_branch
+
+                plan_branch(trainer, self.checkpoint)
+
+        # These are called only for their refusals: of a schedule, of compiling, and of a prompt.
         if is_gpt_module(module):
             if not overrides(module, "configure_optimizers"):
                 module.plan_schedule(length.steps, self.state.horizon)
             wants_compiling(module)
-        for addon in seams.addons_with(SeesPlan):
-            self.rows_of_addons += addon.on_planned(self)
-        if samples := self.callback(TextSamples):
+        samples = self.callback(TextSamples)
+        if samples:
             samples.prompt_for(module)
 
+        for addon in seams.addons_with(SeesPlan):
+            self.rows_of_addons += addon.on_planned(self)
+
     def _facts_to_share(self) -> dict[str, Any]:
-        settings, text = flatten(self.settings), text_of(self.trainer)
+        """Collect what must be the same in all of a job's processes, by its name in a refusal."""
+        may_differ = OF_ONE_LAUNCH + _OF_ONE_MACHINE
+        settings = flatten(self.settings)
+        text = text_of(self.trainer)
         return {
             "the step to resume from": self.checkpoint.step if self.checkpoint else None,
-            **{k: v for k, v in settings.items() if k not in OF_ONE_LAUNCH + _OF_ONE_MACHINE},
-            "the tokens' hash": text and text.card.tokens_sha256[:12],
+            **{key: value for key, value in settings.items() if key not in may_differ},
+            "the tokens' hash": text.card.tokens_sha256[:12] if text else None,
             "the run's length": self.state.length,
         }
 
-    def _signal_received(self) -> int | None:
-        stop = self.callback(CleanStop)
-        return stop.signal_number if stop else None
-
-    def _open_folder(self, stack: ExitStack) -> RunFolder | None:
-        """Locked until `stack` closes. None if the run has nothing left to train."""
-        checkpoint, length = None if self.start.is_branch else self.checkpoint, self.state.length
-        folder = RunFolder.holding(checkpoint.path) if checkpoint else None
-        if folder:
-            stack.enter_context(folder.writing(self._signal_received))
-            if notice := core_edit(folder):
-                log.warning(notice)
-            stated = self.settings["trainer"]["default_root_dir"]
-            if stated and not folder.path.resolve().is_relative_to(self.root.resolve()):
-                log.warning(
-                    "A run resumes in its own folder, so trainer.default_root_dir has no effect. "
-                    "To go on in a new run in %s, add --branch.",
-                    display.short(self.root),
-                )
-        stopping = self.callback(ResumableEarlyStopping)
-        limits = length.steps, stopping.patience if stopping else math.inf
-        if checkpoint and (ended := resuming.ending_of(checkpoint, folder, *limits, self._facts)):
-            for change in self.start.changes:
-                print(display.printable(f"Not applied, since nothing was trained: {change}"))
-            if self.start.request.get("name") != checkpoint.ours.get("request", {}).get("name"):
-                print("Not applied, since nothing was trained: --name")
-            if folder and not self.start.changes:
-                for addon in seams.addons_with(SeesEndedRun):
-                    addon.on_found_ended(self, folder, ended["step"])
-            self.result = RunResult.of(folder.path if folder else None, ended)
-            return None
-        if files := self.checkpoints_kept:
-            held = resuming.reusable_bytes(folder, checkpoint) if folder and checkpoint else 0
-            if (best := self.callback(TopK)) and best.weights_only:
-                files = 1 + math.ceil((files - 1) / 3)
-            files += bool(self.callback(GoesBack))
-            if not folder:  # a new run stores any frozen weights once
-                held = -sum(each.nbytes for each in set(frozen_parameters(self.module).values()))
-            require_room(
-                folder.path if folder else self.root, self._checkpoint_bytes(), files, held
-            )
-        is_new = folder is None
-        if folder is None:
-            folder = RunFolder.create(self.root)
-            stack.enter_context(folder.writing(self._signal_received))
-        with explaining_failures(folder):
-            if checkpoint:
-                resuming.rewind(folder, checkpoint, is_new)
-            if not folder.config.exists():  # else once the checkpoint has accepted this launch
-                folder.write_config(self.settings)
-        return folder
-
-    def _facts(self) -> dict[str, Any]:
-        """For a run that has ended and has lost its `run.json`."""
-        assert self.checkpoint is not None
-        saved, facts = self.checkpoint.ours, facts_of(self.trainer, self.module, self.settings)
-        facts["hashes"]["initial_weights"] = saved.get("initial_weights_sha256")
-        events = recorded_by_callbacks(self.trainer)["events"]
-        if text := text_of(self.trainer):
-            facts["val_by_source"] = by_source(text.card, saved["best"])
-        facts |= self.state.sizes_until(self.checkpoint.step)
-        return facts | {"parent": saved.get("parent"), "events": events}
-
-    def _checkpoint_bytes(self) -> int:
-        """At most: each trained weight with two moments and any average, and the tokenizer."""
-        trained = sum(each.nbytes for each in trained_parameters(self.module).values())
-        text = text_of(self.trainer)
-        tokenizer = len(text.corpus.tokenizer.definition.encode()) if text else 0
-        return (3 + bool(self.callback(WeightAverage))) * trained + tokenizer + 100_000
+    def _open_folder(self, held: ExitStack) -> RunFolder | None:
+        """Have the first process open the folder, and tell the others. None if nothing is left."""
+        clean_stop = self.callback(CleanStop)
+        if clean_stop:  # from here on a signal must not cut a write short
+            held.enter_context(clean_stop.taking_signals())
+        return distributed.from_first(partial(open_folder, self, held), is_slow=True)
 
     # Training
 
     @contextmanager
-    def _trying(self) -> Iterator[None]:
+    def _trial_run(self) -> Iterator[None]:
+        """Let the block train under `trainer.fast_dev_run`: from the start, and with no folder."""
         self.checkpoint = None
+        self.state.resumed = {}
         self.has_steps_left = True
         require(self.trainer, Steps).is_planned_ahead = False
-        self.state.resumed = {}
         with explaining_failures(None):
             yield
         print("The trial run passed. With trainer.fast_dev_run, nothing is saved.")
@@ -259,21 +203,24 @@ class Run:
     def _training_in(
         self, folder: RunFolder, build_logger: Callable[[RunFolder], Logger]
     ) -> Iterator[None]:
-        trainer, state = self.trainer, self.state
+        """Point the logger and the callbacks at the folder, and then say how the block ended."""
+        trainer = self.trainer
         with explaining_failures(folder, self.checkpoint):
-            _require_shared(folder)
-            state.folder, self.has_steps_left = folder, True
+            require_shared(folder)
+            self.state.folder = folder
+            self.has_steps_left = True
             if self.settings["trainer"]["logger"] is not False and not trainer.barebones:
                 keep_loggers_inside(folder, trainer.loggers)
                 if trainer.is_global_zero:
                     date_event_files_before_now(folder)
                 trainer.loggers = [*as_list(build_logger(folder)), *trainer.loggers]
-            if trainer.barebones:
+            if trainer.barebones:  # such a Trainer would have refused it as it was built
                 callbacks_of(trainer).append(Recorder())
             recorder = require(trainer, Recorder)
             recorder.overridden = self.start.overridden
-            if printer := self.callback(summary.PlanPrinter):
-                printer.run = self
+            plan_printer = self.callback(summary.PlanPrinter)
+            if plan_printer:
+                plan_printer.run = self
             try:
                 yield
                 self._conclude(folder)
@@ -287,10 +234,13 @@ class Run:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Going back is resuming, so it gives the same bits as a kill at that moment would."""
+        """Let the block call `trainer.fit` once. If that diverges, a callback may go back.
+
+        Going back is resuming, so it gives the same bits as a kill at that moment would.
+        """
         trainer = self.trainer
-        rescuer = self.callback(GoesBack)
-        if self.checkpoint is not self.start.checkpoint and self.checkpoint and self.state.folder:
+        has_gone_back = self.checkpoint is not self.start.checkpoint
+        if has_gone_back and self.checkpoint and self.state.folder:
             gc.collect()  # the old DDP wrapper must let go of the weights
             resume_from(trainer, self.module, self.checkpoint)
             if trainer.is_global_zero:
@@ -299,12 +249,13 @@ class Run:
             yield
             self.has_steps_left = False
         except Diverged as blow_up:
+            rescuer = self.callback(GoesBack)
             if not rescuer:
                 raise
             try:
                 self.checkpoint = rescuer.go_back(trainer, blow_up)
             except RunError as error:
-                if error is not blow_up:
+                if error is not blow_up:  # which the record has already
                     record_giving_up(trainer, error)
                 raise
 
@@ -324,21 +275,8 @@ class Run:
             summary.print_summary(self, folder, sample, closing)
 
 
-def prepare_data(data: LightningDataModule, trainer: Trainer) -> None:
-    """By Lightning's rule: once on each machine, or once in all."""
+def _prepare_data(data: LightningDataModule, trainer: Trainer) -> None:
+    """Call the data's `prepare_data` by Lightning's rule: once on each machine, or once in all."""
     if trainer.local_rank == 0 and (data.prepare_data_per_node or trainer.node_rank == 0):
         data.prepare_data()
     trainer.strategy.barrier()
-
-
-def _require_shared(folder: RunFolder) -> None:
-    """A machine that cannot see the folder could train, and could never resume."""
-    deadline = time.monotonic() + _SHARED_DISK_DELAY_SECONDS
-    while not folder.config.exists() and time.monotonic() < deadline:
-        time.sleep(0.5)
-        with suppress(OSError):
-            os.listdir(folder.path.parent)  # which makes NFS look again
-    if distributed.in_any(not folder.config.exists()):
-        setting = "STEADYGPT_CACHE" if is_copy(folder.path) else "trainer.default_root_dir"
-        remedy = f"Set {setting} to a folder that they share."
-        raise agreed(UserError(f"Not every machine can see {folder.path}. {remedy}"))

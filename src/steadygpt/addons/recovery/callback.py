@@ -8,7 +8,7 @@ import math
 from collections import deque
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -28,7 +28,6 @@ from steadygpt.training.callbacks import require
 from steadygpt.training.checkpoints.keeping import LastCheckpoint
 from steadygpt.training.checkpoints.saving import store_of
 from steadygpt.training.devices.hardware import loss_scaler
-from steadygpt.training.logs.step_log import StepMetrics
 from steadygpt.training.logs.step_logger import StepLogger
 from steadygpt.training.network.parameters import free_gradients
 from steadygpt.training.optimizers import before_update
@@ -39,21 +38,33 @@ from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import tokenizer_of
 
 STEPS_IN_THE_BEST = 16  # the best loss is a mean over this many steps, so that no luck sets it
-# Very even figures have a tiny deviation, and a value must also be this many times their mean.
-LEAST_FACTORS = {"loss": 1.1, "gradient norm": 3.0}
+# Very even figures have a tiny deviation, so a spike must also be this many times their mean.
+LEAST_LOSS_FACTOR = 1.1
+LEAST_GRADIENT_FACTOR = 3.0
+
+
+class _Figures(NamedTuple):
+    """What is remembered of a recent step."""
+
+    loss: float
+    grad_norm: float
 
 
 class Recovery(Callback):
-    """`RecoverySettings` describes it. Switched off, it keeps what an earlier launch decided."""
+    """Skips the update of a spike, keeps `good.ckpt`, and goes back to it after a blow-up.
+
+    Switched off on a resume, it only keeps up what an earlier launch has decided.
+    """
 
     def __init__(self, settings: RecoverySettings) -> None:
         self.settings = settings
         self.events: list[Event] = []
-        # The loss and the gradient norm of each.
-        self._recent: deque[tuple[float, float]] = deque(maxlen=settings.window)
-        self._best, self._bad_steps, self._has_updated = math.inf, 0, True
-        self._batches: list[Any] = []  # of the current step
-        self._passing_over: int | None = None  # set while it goes back
+        self._recent: deque[_Figures] = deque(maxlen=settings.window)
+        self._best_loss = math.inf
+        self._bad_steps = 0  # in a row, whose loss was far above the best
+        self._has_updated = True  # since it last went back
+        self._step_batches: list[Any] = []
+        self._windows_to_skip: int | None = None  # in the whole run; set while it goes back
         self._starts_branch = False
 
     def join(self, run: Run) -> None:
@@ -72,6 +83,7 @@ class Recovery(Callback):
 
     @property
     def lr_scale(self) -> float:
+        """What the schedule's learning rate is multiplied by, after the tries so far."""
         return self.events[-1].lr_scale if self.events else 1.0
 
     # State
@@ -79,10 +91,11 @@ class Recovery(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Store the events, and the figures that the next decisions will follow from."""
         checkpoint.setdefault(OUR_KEY, {})["recovery"] = {
             "events": [asdict(event) for event in self.events],
-            "recent": list(self._recent),
-            "best": self._best,
+            "recent": [tuple(figures) for figures in self._recent],
+            "best": self._best_loss,
             "bad_steps": self._bad_steps,
             "has_updated": self._has_updated,
         }
@@ -90,140 +103,174 @@ class Recovery(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Take up the stored figures. On going back, the events since that checkpoint stay."""
         if not loop.is_resuming(trainer):
             return
-        state = checkpoint[OUR_KEY].get("recovery", {})
-        self._recent = deque(state.get("recent", ()), self._recent.maxlen)
-        self._best, self._bad_steps = state.get("best", math.inf), state.get("bad_steps", 0)
-        if self._passing_over is None:
-            self.events = [Event(**event) for event in state.get("events", ())]
-            self._has_updated = state.get("has_updated", True)
-        else:  # what has been learned since that checkpoint stays
-            require(trainer, Steps).passed_over = self._passing_over
-            self._passing_over, self._has_updated = None, False
+        stored = checkpoint[OUR_KEY].get("recovery", {})
+        self._recent.clear()
+        self._recent.extend(_Figures(*figures) for figures in stored.get("recent", ()))
+        self._best_loss = stored.get("best", math.inf)
+        self._bad_steps = stored.get("bad_steps", 0)
+        if self._windows_to_skip is None:  # an ordinary resume
+            self.events = [Event(**event) for event in stored.get("events", ())]
+            self._has_updated = stored.get("has_updated", True)
+        else:
+            require(trainer, Steps).passed_over = self._windows_to_skip
+            self._windows_to_skip = None
+            self._has_updated = False
         if self._starts_branch:
             self._starts_branch = False
             for event in self.events:
                 event.batch = None  # that file stays with the parent
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state = self._state = state_of(trainer)
-        assert state.folder is not None
-        self.folder = state.folder
-        self._feed = require(trainer, Steps)
-        self._logger = require(trainer, StepLogger)
+        """Have each step judged before its update, and apply any lowered learning rate."""
+        self._state = state_of(trainer)
+        assert self._state.folder is not None
+        self.folder = self._state.folder
+        self._steps = require(trainer, Steps)
+        self._step_logger = require(trainer, StepLogger)
+        self._has_good_checkpoint = distributed.from_first(self.folder.good.exists)
+        optimizer = trainer.optimizers[0]
         if self.settings.enabled:
-            before_update(trainer.optimizers[0], lambda: self._judge_step(trainer))
-        self._has_good = distributed.from_first(self.folder.good.exists)
+            before_update(optimizer, lambda: self._judge_step(trainer))
         if self.lr_scale != 1:
-            _scale_rates(trainer.optimizers[0], self.lr_scale)
-            if loss_scaler(trainer):  # then the rate is read before the optimizer's step begins
-                self._logger.lr_scale = self.lr_scale
+            _scale_rates(optimizer, self.lr_scale)
+            if loss_scaler(trainer):  # then the rate is logged before the optimizer's step begins
+                self._step_logger.lr_scale = self.lr_scale
 
     # The good checkpoint
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self.settings.enabled and self._feed.begins_step:
-            if not self._has_good or self._is_good(trainer):
+        """Renew `good.ckpt` if the run stands well, and keep the step's batches for a report."""
+        if not self.settings.enabled:
+            return
+        if self._steps.begins_step:
+            self._step_batches = []
+            if not self._has_good_checkpoint or self._has_just_validated_well(trainer):
                 require(trainer, LastCheckpoint).save(trainer)
                 if trainer.is_global_zero:
                     store_of(trainer.strategy).copy_checkpoint(self.folder.last, self.folder.good)
-                self._has_good = True
-            self._batches = []
-        if self.settings.enabled:
-            self._batches.append(batch)
+                self._has_good_checkpoint = True
+        self._step_batches.append(batch)
 
-    def _is_good(self, trainer: Trainer) -> bool:
-        """Only at a validation: when else `last.ckpt` is saved depends on clocks and signals."""
-        state, step = self._state, trainer.global_step
-        if not state.length.validates_at(step) or self._bad_steps:
+    def _has_just_validated_well(self, trainer: Trainer) -> bool:
+        """Tell whether these weights were validated, with a loss that is not far above the best.
+
+        Only a validation counts, since the other saves depend on clocks and signals.
+        """
+        step = trainer.global_step
+        if not self._state.length.validates_at(step) or self._bad_steps:
             return False
         scores = require(trainer, Scores)
-        best = scores.best.get("val_loss", math.inf)
-        return scores.of_step(step).get("val_loss", 0) <= best + self.settings.margin
+        best_val_loss = scores.best.get("val_loss", math.inf)
+        return scores.of_step(step).get("val_loss", 0) <= best_val_loss + self.settings.margin
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._has_good:
-            require(trainer, LastCheckpoint).save_at_the_end(trainer)  # which may yet diverge
+        """Remove `good.ckpt`, but only after the last save, which may yet find a blow-up."""
+        if self._has_good_checkpoint:
+            require(trainer, LastCheckpoint).save_at_the_end(trainer)
             trainer.strategy.remove_checkpoint(self.folder.good)
 
     # Skipping
 
     def _judge_step(self, trainer: Trainer) -> None:
-        """Before the update: skip a spike, and raise once the loss has stayed far too high."""
-        metrics = self._logger.metrics_before_update(trainer)
+        """Skip the coming update if it is a spike, and raise once the loss has stayed too high."""
+        metrics = self._step_logger.metrics_before_update(trainer)
         if metrics is None:
             return
-        step = metrics.step
-        is_far_above = metrics.trained_loss > self._best + self.settings.margin
+        figures = _Figures(metrics.trained_loss, metrics.grad_norm)
+
+        is_far_above = figures.loss > self._best_loss + self.settings.margin
         self._bad_steps = self._bad_steps + 1 if is_far_above else 0
         if self._bad_steps >= self.settings.patience:
             reason = f"the loss has been far above its best for {self.settings.patience} steps"
-            losses = f"{metrics.trained_loss:.3g} to {self._best:.3g}"
-            raise Diverged("loss", step, f"{reason} ({losses})")
-        if spike := self._spike(metrics):
-            free_gradients(trainer.optimizers[0])  # an optimizer leaves out what has no gradient
-            self._record(trainer, Event(step, "skipped", spike, lr_scale=self.lr_scale))
-        self._has_updated = self._has_updated or not spike
-        # A mild spike counts as recent, so that a lasting change of level is soon accepted.
-        if not (spike and is_far_above) and math.isfinite(metrics.grad_norm):
-            self._recent.append((metrics.trained_loss, metrics.grad_norm))
-            latest = range(-min(STEPS_IN_THE_BEST, len(self._recent)), 0)
-            self._best = min(self._best, sum(self._recent[n][0] for n in latest) / len(latest))
+            losses = f"{figures.loss:.3g} to {self._best_loss:.3g}"
+            raise Diverged("loss", metrics.step, f"{reason} ({losses})")
 
-    def _spike(self, metrics: StepMetrics) -> str | None:
-        if 2 * len(self._recent) < (self._recent.maxlen or 0):
+        spike = self._describe_spike(figures)
+        if spike:
+            free_gradients(trainer.optimizers[0])  # an optimizer leaves out what has no gradient
+            self._record(trainer, Event(metrics.step, "skipped", spike, lr_scale=self.lr_scale))
+        else:
+            self._has_updated = True
+
+        # A mild spike counts as recent, so that a lasting change of level is soon accepted.
+        if not (spike and is_far_above) and math.isfinite(figures.grad_norm):
+            self._recent.append(figures)
+            latest = list(self._recent)[-STEPS_IN_THE_BEST:]
+            mean_loss = sum(step.loss for step in latest) / len(latest)
+            self._best_loss = min(self._best_loss, mean_loss)
+
+    def _describe_spike(self, figures: _Figures) -> str | None:
+        """Say which figure lies far above its recent values, if half a window of them is known."""
+        if 2 * len(self._recent) < self.settings.window:
             return None
-        recent, values = np.array(self._recent), (metrics.trained_loss, metrics.grad_norm)
-        columns = zip(LEAST_FACTORS.items(), values, recent.mean(0), recent.std(0), strict=True)
-        for (name, factor), value, mean, deviation in columns:
-            if max(mean + self.settings.deviations * deviation, factor * mean) < value < math.inf:
-                return f"the {name} is {value:.3g}, and has lately been {mean:.3g}"
+        recent = np.array(self._recent)  # (steps, 2)
+        means = recent.mean(0)
+        deviations = recent.std(0)
+        kinds = [("loss", LEAST_LOSS_FACTOR), ("gradient norm", LEAST_GRADIENT_FACTOR)]
+        for column, (name, least_factor) in enumerate(kinds):
+            mean = means[column]
+            limit = max(mean + self.settings.deviations * deviations[column], least_factor * mean)
+            if limit < figures[column] < math.inf:  # an infinite one is a blow-up
+                return f"the {name} is {figures[column]:.3g}, and has lately been {mean:.3g}"
         return None
 
     # Going back
 
     def go_back(self, trainer: Trainer, blow_up: Diverged) -> Checkpoint:
-        """After `trainer.fit` has raised: the checkpoint to resume from."""
+        """Return `good.ckpt` to resume from, with the batches since then marked to be skipped.
+
+        Raises the blow-up if there is none, and gives up after too many tries at one trouble.
+        """
         if not self.settings.enabled:
             raise blow_up
         store_of(trainer.strategy).wait()
         if not distributed.from_first(self.folder.good.exists):
             raise blow_up
-        good, step, reason = read_checkpoint(self.folder.good), blow_up.step, blow_up.reason
-        if blow_up.what in ("loss", "weights") and blow_up.is_non_finite:
-            # A save finds such weights one step sooner than the loss does, if one happens to come.
-            step, reason = step + (blow_up.what == "weights"), "non-finite loss or weights"
-        tries = sum(e.action == "went_back" and e.step > good.step for e in self.events)
+        good = read_checkpoint(self.folder.good)
+        step, reason = _as_any_launch_finds_it(blow_up)
+
+        tries = sum(event.action == "went_back" and event.step > good.step for event in self.events)
         if tries >= self.settings.max_tries:
             self._record(trainer, Event(step, "gave_up", reason, lr_scale=self.lr_scale))
-            raise agreed(
-                RunError(
-                    f"Recovery gave up at step {step:,}, after going back "
-                    f"{display.counted(tries, 'time')}: {reason}.\nRead the batches in "
-                    f"{display.short(self.folder.batches)}. If they look right, start a new "
-                    "run with a lower model.peak_lr, or raise recovery.max_tries."
-                )
-            )
+            raise agreed(self._giving_up(step, reason, tries))
+
         # With no update since the last try, the data is to blame, and not the rate.
-        scale = self.lr_scale * (self.settings.lr_factor if tries and self._has_updated else 1)
-        self._record(trainer, Event(step, "went_back", reason, None, good.step, scale))
-        windows_before = self._state.length.windows_before
-        self._passing_over = (
-            self._feed.passed_over + windows_before(step) - windows_before(good.step)
+        lr_scale = self.lr_scale
+        if tries and self._has_updated:
+            lr_scale *= self.settings.lr_factor
+        self._record(
+            trainer, Event(step, "went_back", reason, to_step=good.step, lr_scale=lr_scale)
         )
-        distributed.from_first(lambda: self._drop_files_after(good.step))
+
+        length = self._state.length
+        windows_since_good = length.windows_before(step) - length.windows_before(good.step)
+        self._windows_to_skip = self._steps.passed_over + windows_since_good
+        distributed.from_first(lambda: self._remove_top_k_after(good.step))
         return good.without_tensors()
 
-    def _drop_files_after(self, step: int) -> None:
+    def _giving_up(self, step: int, reason: str, tries: int) -> RunError:
+        """Return the failure of a run that has gone back too often."""
+        return RunError(
+            f"Recovery gave up at step {step:,}, after going back "
+            f"{display.counted(tries, 'time')}: {reason}.\nRead the batches in "
+            f"{display.short(self.folder.batches)}. If they look right, start a new "
+            "run with a lower model.peak_lr, or raise recovery.max_tries."
+        )
+
+    def _remove_top_k_after(self, step: int) -> None:
         for file in self.folder.top_k():
             if (step_in_name(file) or 0) > step:
                 remove(file)
 
     def _record(self, trainer: Trainer, event: Event) -> None:
-        texts = distributed.gather([_text_of(trainer, batch) for batch in self._batches])
+        """Note and print an event, and write the text of its step's batches into the run folder."""
+        own_text = "".join(_text_of(trainer, batch) for batch in self._step_batches)
+        text_of_all_ranks = "".join(distributed.gather(own_text))
         file = self.folder.batches / f"{len(self.events) + 1}-step={event.step}.txt"
         event.batch = file.relative_to(self.folder.path).as_posix()
         line = event.describe(self.lr_scale)
@@ -231,29 +278,43 @@ class Recovery(Callback):
         if trainer.is_global_zero:
             with suppress(OSError):  # the text is not worth a run
                 make_folder(file.parent)
-                write_text(file, "".join(text for of_rank in texts for text in of_rank))
+                write_text(file, text_of_all_ranks)
             bar = trainer.progress_bar_callback
-            (bar.print if bar else print)(f"{line} Its batch: {display.short(file)}")
+            show = bar.print if bar else print
+            show(f"{line} Its batch: {display.short(file)}")
+
+
+def _as_any_launch_finds_it(blow_up: Diverged) -> tuple[int, str]:
+    """Return a blow-up's step and reason, such that they do not depend on when a save came.
+
+    A save finds weights that are not finite one step sooner than the loss does.
+    """
+    if not (blow_up.is_non_finite and blow_up.what in ("loss", "weights")):
+        return blow_up.step, blow_up.reason
+    step = blow_up.step + 1 if blow_up.what == "weights" else blow_up.step
+    return step, "non-finite loss or weights"
 
 
 def _text_of(trainer: Trainer, batch: Any) -> str:
-    tokenizer = tokenizer_of(trainer.lightning_module)[0]
+    """Decode a batch's inputs, with a line of dashes after each. Any other batch is printed."""
+    tokenizer, _ = tokenizer_of(trainer.lightning_module)
     if tokenizer is None or not is_pair(batch):
         return f"{batch}\n"
     return "".join(f"{tokenizer.decode(row)}\n{'-' * 40}\n" for row in batch[0].tolist())
 
 
 def _scale_rates(optimizer: Optimizer, scale: float) -> None:
-    """Only while the optimizer steps, so that any scheduler goes on as if nothing had changed."""
-    rates: list[Any] = []
+    """Scale the learning rates only while the optimizer steps, so that no scheduler notices."""
+    scheduled_rates: list[Any] = []
 
     def lower(*_: Any) -> None:
-        rates[:] = [group["lr"] for group in optimizer.param_groups]
+        """Remember each group's rate, and scale it."""
+        scheduled_rates[:] = [group["lr"] for group in optimizer.param_groups]
         for group in optimizer.param_groups:
             group["lr"] = group["lr"] * scale
 
     def restore(*_: Any) -> None:
-        for group, rate in zip(optimizer.param_groups, rates, strict=False):
+        for group, rate in zip(optimizer.param_groups, scheduled_rates, strict=False):
             group["lr"] = rate
 
     optimizer.register_step_pre_hook(lower)
