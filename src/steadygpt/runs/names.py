@@ -1,4 +1,4 @@
-"""What a name on the command line stands for: a run, a path, or a model of the hub.
+"""What a name on the command line stands for: a run, a path, or a model that an add-on knows.
 
 A run answers to its `--name` and to its folder's name, like `version_0`. A name with two meanings
 is refused, since either guess could score, or train on, the wrong model.
@@ -12,12 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from steadygpt.addons.pretrained import hub
+from steadygpt import seams
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import CHECKPOINTS
 from steadygpt.runs.listing import is_run, runs_under, status_of
 from steadygpt.runs.record import read_record
+from steadygpt.seams.models import Meaning, OpensModels
 from steadygpt.support import display
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place
@@ -27,21 +28,29 @@ Takes = Literal["run", "runs", "model"]
 
 OF_THE_NEWEST = ("last", "best")  # the newest run, or that checkpoint of it
 HERE = Path()
+# A folder with one of these files holds a model or a tokenizer, whether or not we can open it.
 _FILES_OF_A_MODEL = ("config.json", "adapter_config.json", "tokenizer.json", "merges.txt")
+_TYPO_SIMILARITY = 0.8  # difflib's ratio, from which one name is taken for a typo of another
 
 log = logging.getLogger(__name__)
 
 
 def run_called(name: str, root: Path = HERE, takes: Takes = "run") -> RunFolder | None:
     """Return the run under `root` that the name stands for, or None if it means something else."""
-    if Place(name).scheme or os.path.isabs(name) or name.startswith(("./", "../")):
+    if Place(name).scheme or _is_spelled_as_path(name):
         return None
-    is_path = _is_path(name, takes)
     runs = _runs_called(name, root)
-    if is_path:  # which may be that very run
+    other_meanings = []
+    is_path = _is_path_to_open(name, takes)
+    if is_path:
+        # A path that leads to the run of the same name is not a second meaning.
         runs = [run for run in runs if run.path.resolve() != Place(name).path().resolve()]
-    hub_name = hub.BARE_NAMES.get(name) if takes == "model" else None
-    _refuse_two_meanings(name, runs, is_path, hub_name)
+        kind = "the file" if Path(name).is_file() else "the folder"
+        other_meanings.append(Meaning(f"./{name}", kind))
+    if takes == "model" and name in _short_model_names():
+        other_meanings.append(_short_model_names()[name])
+    _refuse_two_meanings(name, runs, other_meanings)
+
     if name in OF_THE_NEWEST and not is_path:
         if not runs:
             raise UserError(
@@ -55,41 +64,69 @@ def run_called(name: str, root: Path = HERE, takes: Takes = "run") -> RunFolder 
 def model_path(name: str, root: Path = HERE) -> str:
     """Return the path that a run's name, `last` or `best` stands for. Any other name stays."""
     run = run_called(name, root, "model")
-    return _as_model(name, run) if run else name
+    return _model_path_in(run, name) if run else name
 
 
 def require_model(name: str, root: Path = HERE, remedy: str = "") -> None:
-    """Refuse a name that is no run's, if it is not a URL, a path or a hub name either."""
+    """Refuse a name that is no run's, unless it is a URL, a path, or one that an add-on knows."""
     place = Place(name)
-    if place.scheme or hub.is_hub_name(name):
+    if place.scheme:
         return
     with suppress(OSError):  # too long for a path
         if place.path().exists():
             return
+    if any(addon.knows_model(name) for addon in seams.addons_with(OpensModels)):
+        return
+
+    suggestion = did_you_mean(name, root, "model")
+    owner = Path(name).parent  # if the name is read as OWNER/NAME
+    is_owner_a_folder = len(owner.parts) == 1 and os.path.isdir(owner)
+    may_be_hub_name = len(owner.parts) <= 1 and not (is_owner_a_folder or _is_spelled_as_path(name))
+    if may_be_hub_name and not suggestion:
+        what = f"There is no model at {place}, and a name of the Hugging Face hub"
+        seams.require_addon("pretrained", what)
     remedy = remedy or (
         f"Name a run, a run folder like {LOGS}/version_0, a checkpoint, a Hugging Face folder "
         "or a model of the hub as OWNER/NAME."
     )
-    owner = Path(name).parent
-    if len(owner.parts) == 1 and os.path.isdir(owner):
+    if is_owner_a_folder:
         remedy += f" Since {owner} is a folder here, the hub was not asked."
-    raise UserError(f"There is no model at {place}. {did_you_mean(name, root, 'model')}{remedy}")
+    raise UserError(f"There is no model at {place}. {suggestion}{remedy}")
 
 
 def did_you_mean(name: str, root: Path = HERE, takes: Takes = "run") -> str:
     """Offer the nearest name or path, in a sentence that ends in a space, or return nothing."""
     if Place(name).scheme:
         return ""
-    known = list(OF_THE_NEWEST)
+    candidates = list(OF_THE_NEWEST)
     for run in runs_under(root / LOGS):
-        known += [run.path.name, _record_of(run).get("name") or run.path.name]
+        candidates.append(run.path.name)
+        candidates.append(_record_of(run).get("name") or run.path.name)
     if takes == "model":
-        known += hub.BARE_NAMES
-    path = hub.nearest_path(Place(name).path())
-    if path and _is_path(str(path), takes):
-        known.append(str(path))
-    nearest = difflib.get_close_matches(name, set(known) - {name}, n=1)
+        candidates += _short_model_names()
+    similar_path = nearest_path(Place(name).path())
+    if similar_path and _is_path_to_open(str(similar_path), takes):
+        candidates.append(str(similar_path))
+    nearest = difflib.get_close_matches(name, set(candidates) - {name}, n=1)
     return f"Did you mean {display.quoted(display.printable(nearest[0]))}? " if nearest else ""
+
+
+def nearest_path(path: Path) -> Path | None:
+    """Return the path that exists and is like this one, but for typos in its parts."""
+    corrected = Path()
+    for part in path.parts:
+        if os.path.exists(corrected / part):
+            corrected /= part
+            continue
+        try:
+            names = os.listdir(corrected)
+        except OSError:
+            return None
+        nearest = difflib.get_close_matches(part, names, n=1, cutoff=_TYPO_SIMILARITY)
+        if not nearest:
+            return None
+        corrected /= nearest[0]
+    return corrected
 
 
 def holder_of(name: str, root: Path) -> RunFolder | None:
@@ -99,12 +136,13 @@ def holder_of(name: str, root: Path) -> RunFolder | None:
     return holders[0] if holders else None
 
 
-def check_name(name: str, root: Path, own: RunFolder | None) -> None:
-    """Refuse a `--name` that cannot be typed, or that another run than `own` has."""
+def check_name(name: str, root: Path, resumed: RunFolder | None) -> None:
+    """Refuse a `--name` that cannot be typed, or that another run than the resumed one has."""
     if name in OF_THE_NEWEST or not name.strip() or not name.isprintable() or "://" in name:
         raise UserError(f"--name cannot be {name!r}. Choose a word of your own, like baseline.")
     holders = _holders_of(name, root)
-    if holders and not (own and any(own.path.samefile(run.path) for run in holders)):
+    is_its_own_name = resumed and any(resumed.path.samefile(run.path) for run in holders)
+    if holders and not is_its_own_name:
         other = display.short(holders[0].path)
         raise UserError(
             f"{other} is called {name} already. Choose another --name, or "
@@ -112,8 +150,12 @@ def check_name(name: str, root: Path, own: RunFolder | None) -> None:
         )
 
 
-def _is_path(name: str, takes: Takes) -> bool:
-    """Whether the name leads to something that the command could open.
+def _is_spelled_as_path(name: str) -> bool:
+    return os.path.isabs(name) or name.startswith(("./", "../"))
+
+
+def _is_path_to_open(name: str, takes: Takes) -> bool:
+    """Tell whether the name, as a path, leads to something that the command could open.
 
     A folder of texts that has a run's name is no second meaning.
     """
@@ -127,63 +169,75 @@ def _is_path(name: str, takes: Takes) -> bool:
     return False
 
 
+def _short_model_names() -> dict[str, Meaning]:
+    """Collect the add-ons' names for models that a run could have too, like `gpt2`."""
+    meanings: dict[str, Meaning] = {}
+    for addon in seams.addons_with(OpensModels):
+        meanings |= addon.short_names()
+    return meanings
+
+
 def _runs_called(name: str, root: Path) -> list[RunFolder]:
+    """List the runs that answer to a name: as `last` or `best`, by folder, or by `--name`."""
     if name in OF_THE_NEWEST:
         newest = RunFolder.newest(root)
         return [newest] if newest else []
     runs = runs_under(root / LOGS)
-    named = [run for run in runs if _record_of(run).get("name") == name]
-    named = [run for run in named if _holds_its_name(run)] or named[-1:]
-    return _distinct([*(run for run in runs if run.path.name == name), *named])
+    by_folder = [run for run in runs if run.path.name == name]
+    by_name = [run for run in runs if _record_of(run).get("name") == name]
+    # If all of them have left the name free, it still finds the last of them.
+    holders = [run for run in by_name if _holds_its_name(run)] or by_name[-1:]
+    return _distinct(by_folder + holders)
 
 
 def _holders_of(name: str, root: Path) -> list[RunFolder]:
-    named = (run for run in runs_under(root / LOGS) if _record_of(run).get("name") == name)
-    return _distinct(filter(_holds_its_name, named))
+    """List the runs that keep a new run from taking this `--name`."""
+    by_name = [run for run in runs_under(root / LOGS) if _record_of(run).get("name") == name]
+    return _distinct(filter(_holds_its_name, by_name))
 
 
 def _holds_its_name(run: RunFolder) -> bool:
-    """A run that ended before its first checkpoint has left its name free."""
+    """Tell whether a run keeps its name. One that ended before any checkpoint leaves it free."""
     return _for_writing(run).has_checkpoint() or status_of(run, _record_of(run)) == "running"
 
 
 def _for_writing(run: RunFolder) -> RunFolder:
-    """Of a remote run, the copy that it trains in, and not one that is for reading."""
+    """Return the folder that the run trains in. A remote run also has a copy for reading."""
     return RunFolder(Place.of(run.path).path())
 
 
 def _distinct(runs: Iterable[RunFolder]) -> list[RunFolder]:
-    """A link to a run is not a second run."""
+    """List each run once. A link to a run is not a second run."""
     by_folder = {run.path.resolve(): _for_writing(run) for run in runs}
     return list(by_folder.values())
 
 
 def _record_of(run: RunFolder) -> dict[str, Any]:
-    with suppress(UserError):  # a later version has written it
+    """Read the run's record, or take it as empty if a later version has written it."""
+    with suppress(UserError):
         return read_record(run)
     return {}
 
 
-def _as_model(name: str, run: RunFolder) -> str:
+def _model_path_in(run: RunFolder, name: str) -> str:
+    """Return the path of the run's `last.ckpt` for the name `last`, and else that of the run."""
     is_remote = Place.of(run.path).is_storage
     has_last = is_remote or run.last.exists()  # pruning may have left the best alone
     return str(Place.of(run.last if name == "last" and has_last else run.path))
 
 
 def _refuse_two_meanings(
-    name: str, runs: list[RunFolder], is_path: bool = False, hub_name: str | None = None
+    name: str, runs: list[RunFolder], other_meanings: Iterable[Meaning] = ()
 ) -> None:
-    meanings = []  # how to say each, and what it is
+    """Refuse a name that stands for several things, and say how to name each one alone."""
+    meanings = []
     for run in runs:
+        path = Place(_model_path_in(run, name)).path()
         step = _record_of(run).get("step")
-        kind = "a run" if step is None else f"a run, at step {step:,}"
-        meanings.append((display.short(Place(_as_model(name, run)).path()), kind))
-    if is_path:
-        meanings.append((f"./{name}", "the file" if Path(name).is_file() else "the folder"))
-    if hub_name:
-        meanings.append((hub_name, "the model of the Hugging Face hub"))
+        description = "a run" if step is None else f"a run, at step {step:,}"
+        meanings.append(Meaning(display.short(path), description))
+    meanings += other_meanings
     if len(meanings) > 1:
-        lines = [f"  {display.quoted(typed)}   ({kind})" for typed, kind in meanings]
-        raise UserError(
-            "\n".join([f"{name} has {len(meanings)} meanings here. Say which you mean:", *lines])
-        )
+        lines = [f"{name} has {len(meanings)} meanings here. Say which you mean:"]
+        lines += [f"  {display.quoted(typed)}   ({description})" for typed, description in meanings]
+        raise UserError("\n".join(lines))

@@ -15,7 +15,6 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from steadygpt.addons.chat.chat_template import render
 from steadygpt.errors import UserError
 from steadygpt.inference.generation import Sampling, continue_tokens
 from steadygpt.inference.language_model import LanguageModel
@@ -67,6 +66,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return ids if is_bare else [*self._ours.opening, *ids]
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        from steadygpt.addons.chat.chat_template import render  # `check_for_tasks` has required it
+
         if add_generation_prompt:
             return render(self._ours, chat_history)
         # The text stops inside the last message. The space shows whether the template trims it.

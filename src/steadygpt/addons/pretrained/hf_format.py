@@ -9,7 +9,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from steadygpt.addons.lora.adapters import adapters_in
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 
@@ -54,7 +53,7 @@ def transformers_names(shape: Architecture) -> dict[str, str]:
     return {f"{a}.{kind}": f"{b}.{kind}" for a, b in modules.items() for kind in ("weight", "bias")}
 
 
-def _permute(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> Tensor:
+def permute(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> Tensor:
     if not shape.modern:
         return weight.T if name.startswith("blocks.") and weight.ndim == 2 else weight
     if not name.rpartition(".")[0].endswith(_ROTATED):
@@ -81,13 +80,15 @@ def to_transformers(
                 for name, part in zip("qkv", weights.pop(fused).split(shape.qkv_rows), strict=True):
                     weights[f"{prefix}.{name}.{kind}"] = part
     if not keep_layout:
-        weights = {name: _permute(name, w, shape, to_theirs=True) for name, w in weights.items()}
+        weights = {name: permute(name, w, shape, to_theirs=True) for name, w in weights.items()}
     names = transformers_names(shape)
     return {names.get(name, name): weight for name, weight in weights.items()}
 
 
 def to_peft(stored: Mapping[str, Tensor], shape: Architecture) -> Weights:
     """The LoRA adapters among these weights. B has the rows of its matrix, in their order."""
+    from steadygpt.addons.lora.adapters import adapters_in
+
     names = transformers_names(shape)
     weights: Weights = {}
     for layer, adapters in adapters_in(stored, shape):
@@ -96,7 +97,7 @@ def to_peft(stored: Mapping[str, Tensor], shape: Architecture) -> Weights:
             if (name := f"{part}.weight") not in names:
                 raise UserError(f"PEFT knows no layer like {part}. Use --format hf.")
             if shape.modern:
-                b = _permute(name, b, shape, to_theirs=True)
+                b = permute(name, b, shape, to_theirs=True)
             module = peft_module(names[name])
             weights |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
     return weights
@@ -118,7 +119,7 @@ def from_transformers(
     weights = {}
     for name, weight in stored.items():
         if name in ours_for and not keep_layout:
-            weight = _permute(ours_for[name], weight, shape, to_theirs=False)
+            weight = permute(ours_for[name], weight, shape, to_theirs=False)
         if not name.endswith(_NOT_WEIGHTS):
             weights[ours_for.get(name, name)] = weight
     for prefix in (f"blocks.{i}.attention" for i in range(shape.n_layers)):

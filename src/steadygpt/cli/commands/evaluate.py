@@ -3,21 +3,19 @@
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, redirect_stdout, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
-from itertools import chain, cycle
+from itertools import cycle
 from json import dumps
-from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 import yaml
 
 from steadygpt import seams
-from steadygpt.addons.chat.chat_template import require_template
 from steadygpt.data.reading.documents import Pieces
 from steadygpt.data.reading.pretokenized import holds_tokens
 from steadygpt.data.reading.sources import find_source
@@ -25,13 +23,18 @@ from steadygpt.data.reading.spool import Cleaner, Spool, idle_settings
 from steadygpt.data.settings import DEFAULT_FIELD, Format, TextSettings
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.language_model import LanguageModel
-from steadygpt.inference.loading import build, choose_device, context_length_of, is_own, open_model
+from steadygpt.inference.loading import build, context_length_of, is_own, open_model
 from steadygpt.inference.scoring import scoring_window
+from steadygpt.seams.models import ScoresTasks, StoredModel
 from steadygpt.seams.scores import QualifiesScores, TextCheck
+from steadygpt.support.devices import choose_device
 from steadygpt.support.display import counted, table
 from steadygpt.support.places import Place
 
 Row = dict[str, Any]  # one model's scores, as --json prints them
+
+# A setting of `fit` in a message, like "--data.encoding" or "data.format".
+_SETTING_OF_FIT = re.compile(r"(--)?\bdata\.(text_field|encoding|format)\b")
 
 log = logging.getLogger(__name__)
 
@@ -79,131 +82,202 @@ def evaluate(
         raise UserError("evaluate scores a text or tasks. Give one of --text and --tasks.")
     require_at_least(1, "--", limit=limit)
     require_at_least(0, "--", num_fewshot=num_fewshot)
-    for_text: dict[str, Any] = {"stride": stride, "text_field": text_field, "encoding": encoding}
-    for_text["format"] = None if format == "auto" else format
-    for_tasks: dict[str, Any] = {"limit": limit, "num_fewshot": num_fewshot}
-    for_tasks["apply_chat_template"] = apply_chat_template or None
-    for name, value in (for_text if tasks else for_tasks).items():
-        if value is not None:
-            raise UserError(f"--{name} is for {'--text' if tasks else '--tasks'}. Leave it out.")
-    chosen = choose_device(device)
-    stored = [open_model(name) for name in models]
-    names = [str(Place(name)) for name in models]
-    classes = _class_of_each([is_own(each) for each in stored], network or [])
-    for name, each, own in zip(names, stored, classes, strict=True):  # scoring may take long
-        scoring_window(context_length_of(each, own), context_length, stride)
-        if apply_chat_template:
-            require_template(each.tokenizer, name)
-    addons = seams.addons_with(QualifiesScores)
-    checks = [[addon.text_check(each) for addon in addons] for each in stored]
-    # One model is in memory at a time.
-    built = (build(stored.pop(0), chosen, own) for own in classes)
+    stated_format = None if format == "auto" else format
+    text_flags = _given(
+        stride=stride, text_field=text_field, encoding=encoding, format=stated_format
+    )
+    task_flags = _given(
+        limit=limit, num_fewshot=num_fewshot, apply_chat_template=apply_chat_template or None
+    )
+    if tasks:
+        _refuse_flags(text_flags, meant_for="--text")
+    else:
+        _refuse_flags(task_flags, meant_for="--tasks")
+
     if text is None:
-        options = {name: value for name, value in for_tasks.items() if value is not None}
-        results = _score_tasks(built, tasks or [], context_length, options)
-    else:
-        settings = TextSettings(
-            _listed(text),
-            text_field=text_field or DEFAULT_FIELD,
-            is_field_typed=bool(text_field),
-            encoding=encoding,
-            formats=(format,),
+        scorer = _task_scorer()
+        opened = _OpenedModels(models, choose_device(device), network or [], context_length)
+        _evaluate_tasks(scorer, opened, tasks or [], task_flags, json)
+        return
+    opened = _OpenedModels(models, choose_device(device), network or [], context_length, stride)
+    settings = TextSettings(
+        _sources_in(text),
+        text_field=text_field or DEFAULT_FIELD,
+        is_field_typed=bool(text_field),
+        encoding=encoding,
+        formats=(format,),
+    )
+    _evaluate_text(opened, settings, json)
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _refuse_flags(flags: dict[str, Any], meant_for: str) -> None:
+    """Refuse the first of these flags, which belong to the other kind of scoring."""
+    if flags:
+        raise UserError(f"--{next(iter(flags))} is for {meant_for}. Leave it out.")
+
+
+class _OpenedModels:
+    """The models to score. All are opened and checked first, since scoring one may take long."""
+
+    def __init__(
+        self,
+        names: list[str],
+        device: torch.device,
+        own_networks: list[str],
+        context_length: int | None,
+        stride: int | None = None,
+    ) -> None:
+        self.names = [str(Place(name)) for name in names]  # without any secret of a URL
+        self.stored = [open_model(name) for name in names]
+        self.context_length = context_length
+        self.stride = stride
+        self._device = device
+        self._networks = _network_of_each(self.stored, own_networks)
+        for stored, network in zip(self.stored, self._networks, strict=True):
+            # This refuses a window that is longer than the model's.
+            scoring_window(context_length_of(stored, network), context_length, stride)
+
+    def build_each(self) -> Iterator[LanguageModel]:
+        """Build one model after another. Each leaves `stored`, so that only one is in memory."""
+        for network in self._networks:
+            yield build(self.stored.pop(0), self._device, network)
+
+    def with_names(self, scores: list[Row]) -> list[Row]:
+        """Put each model's name before its scores."""
+        return [{"model": name} | row for name, row in zip(self.names, scores, strict=True)]
+
+
+def _network_of_each(models: list[StoredModel], given: list[str]) -> list[str | None]:
+    """Deal the classes of `--network` out to the runs that have a network of the user's own."""
+    own_count = sum(1 for model in models if is_own(model))
+    if given and not own_count:
+        raise UserError("None of the models has a network of your own. Leave --network out.")
+    if len(given) not in (0, 1, own_count):
+        raise UserError(
+            f"--network is given {len(given)} times, for {counted(own_count, 'run')} with a "
+            "network of your own. Give it once for all, or once for each."
         )
-        results = _score_text(built, checks, settings, stride, context_length)
-    rows = [{"model": name} | result for name, result in zip(names, results, strict=True)]
-    if json:
-        print(dumps(rows[0] | {"models": rows}, default=float))
+    classes = cycle(given)
+    return [next(classes, None) if is_own(model) else None for model in models]
+
+
+def _print_json(rows: list[Row]) -> None:
+    """Print the first model's scores, and those of all models under `models`."""
+    print(dumps(rows[0] | {"models": rows}, default=float))
+
+
+# Tasks
+
+
+def _task_scorer() -> ScoresTasks:
+    """Return the add-on that scores tasks, or refuse `--tasks`."""
+    scorers = seams.addons_with(ScoresTasks)
+    if not scorers:
+        raise seams.refusal("pretrained", "--tasks")
+    return scorers[0]
+
+
+def _evaluate_tasks(
+    scorer: ScoresTasks,
+    models: _OpenedModels,
+    tasks: list[str],
+    options: dict[str, Any],
+    as_json: bool,
+) -> None:
+    """Score each model on the tasks, which may have commas between them, and print the scores."""
+    for index, name in enumerate(models.names):
+        scorer.check_for_tasks(models.stored[index], name, options)
+
+    def with_stated_window(model: LanguageModel) -> LanguageModel:
+        model.context_length = models.context_length or model.context_length
+        return model
+
+    task_names = [name.strip() for name in ",".join(tasks).split(",") if name.strip()]
+    built = map(with_stated_window, models.build_each())
+    rows = models.with_names(scorer.score_tasks(built, task_names, options))
+    if as_json:
+        _print_json(rows)
     else:
-        print(_task_table(rows) if text is None else _text_table(rows), flush=True)
-        if text is not None:
-            _log_notes(rows, checks)
+        print(scorer.task_table(rows), flush=True)
 
 
-def _log_notes(rows: list[Row], checks: list[list[TextCheck]]) -> None:
-    """Say below the table what the add-ons have found out about each model's score."""
-    for row, of_model in zip(rows, checks, strict=True):
-        for check in of_model:
+# Text
+
+
+def _evaluate_text(models: _OpenedModels, settings: TextSettings, as_json: bool) -> None:
+    """Score each model on the text, and print the scores with what the add-ons note about them."""
+    checks_by_model = [_text_checks(stored) for stored in models.stored]
+    try:
+        with _spooled(settings) as spools:
+            built = models.build_each()
+            scores = [
+                _score_text(next(built), spools, checks, models.stride, models.context_length)
+                for checks in checks_by_model
+            ]
+    except UserError as error:
+        raise UserError(_with_our_flags(str(error))) from None
+
+    rows = models.with_names(scores)
+    if as_json:
+        _print_json(rows)
+        return
+    print(_text_table(rows), flush=True)
+    for row, checks in zip(rows, checks_by_model, strict=True):
+        for check in checks:
             note = check.note(row)
             if note:
                 log.info(note)
 
 
+def _text_checks(stored: StoredModel) -> list[TextCheck]:
+    return [addon.text_check(stored) for addon in seams.addons_with(QualifiesScores)]
+
+
 def _score_text(
-    models: Iterator[LanguageModel],
-    checks: list[list[TextCheck]],
-    settings: TextSettings,
+    model: LanguageModel,
+    spools: list[Spool],
+    checks: list[TextCheck],
     stride: int | None,
     context_length: int | None,
-) -> list[Row]:
-    rows: list[Row] = []
-    try:
-        with _spooled(settings) as spools:
-            size = sum(spool.bytes for spool in spools)
+) -> Row:
+    """Return one model's scores on the text, joined with what each add-on's check measures."""
+    size_bytes = sum(spool.bytes for spool in spools)
+    row = asdict(model.score_pieces(_whole_text(spools), size_bytes, stride, context_length))
+    for check in checks:
+        row |= check.measure(model, _whole_text(spools), row, stride, context_length)
+    return row
 
-            def pieces() -> Pieces:
-                return chain.from_iterable(
-                    spool.read([(each.start, each.end)] for each in spool.index())
-                    for spool in spools
-                )
 
-            for model in models:
-                row = asdict(model.score_pieces(pieces(), size, stride, context_length))
-                for check in checks[len(rows)]:
-                    row |= check.measure(model, pieces(), row, stride, context_length)
-                rows.append(row)
-                del model
-    except UserError as error:
-        raise UserError(_with_our_flags(str(error))) from None
-    return rows
+def _whole_text(spools: list[Spool]) -> Pieces:
+    """Read every document of every source, from the beginning."""
+    for spool in spools:
+        yield from spool.read([(document.start, document.end)] for document in spool.index())
 
 
 def _text_table(rows: list[Row]) -> str:
-    forms = {"model": "", "loss": ".4f", "perplexity": ".5g", "bits_per_byte": ".4f", "tokens": ","}
-    lines = [[format(row[key], form) for key, form in forms.items()] for row in rows]
+    """Return a table with a line for each model, and a caution if their tokens differ."""
+    lines = [
+        [
+            row["model"],
+            f"{row['loss']:.4f}",
+            f"{row['perplexity']:.5g}",
+            f"{row['bits_per_byte']:.4f}",
+            f"{row['tokens']:,}",
+        ]
+        for row in rows
+    ]
     text = table(["model", "loss", "perplexity", "bits/byte", "tokens"], lines)
     if len({row["tokens"] for row in rows}) > 1:
         text += "\nTheir tokenizers differ, so compare them by bits per byte."
     return text
 
 
-def _score_tasks(
-    models: Iterator[LanguageModel],
-    typed: list[str],
-    context_length: int | None,
-    options: dict[str, Any],
-) -> list[Row]:
-    try:
-        from steadygpt.addons.pretrained.harness import Tasks
-    except ImportError:
-        raise UserError("--tasks needs lm-evaluation-harness. Run: pip install lm-eval") from None
-    rows = []
-    with redirect_stdout(sys.stderr):  # the harness prints as it goes
-        tasks = Tasks([name.strip() for each in typed for name in each.split(",") if name.strip()])
-        for model in models:
-            model.context_length = context_length or model.context_length
-            rows.append({"results": tasks.score(model, **options)})
-            del model
-    return rows
-
-
-def _task_table(rows: list[Row]) -> str:
-    lines = []
-    for row in rows:
-        for task, scores in row["results"].items():
-            for key in (key for key in scores if "," in key and "_stderr," not in key):
-                error = scores.get(key.replace(",", "_stderr,", 1))
-                cells = [f"{x:.4f}" if isinstance(x, Real) else "" for x in (scores[key], error)]
-                lines.append([row["model"], task, key.removesuffix(",none"), *cells])
-    return table(["model", "task", "metric", "score", "standard error"], lines)
-
-
-def _with_our_flags(message: str) -> str:
-    """The readers name `fit`'s settings."""
-    message = re.sub(r"(--)?\bdata\.(text_field|encoding|format)\b", r"--\2", message)
-    return message.replace("Check data.path", "Check --text")
-
-
-def _listed(text: str) -> tuple[str, ...]:
+def _sources_in(text: str) -> tuple[str, ...]:
+    """Read `--text` as a list if it is written like `[a, b]`, and otherwise as one source."""
     if text.startswith("[") and text.endswith("]") and not os.path.exists(text):
         with suppress(yaml.YAMLError):
             return tuple(map(str, yaml.load(text, yaml.BaseLoader)))
@@ -212,37 +286,43 @@ def _listed(text: str) -> tuple[str, ...]:
 
 @contextmanager
 def _spooled(settings: TextSettings) -> Iterator[list[Spool]]:
-    """In a temporary folder, since this text is not to be cached."""
+    """Read each source's text into a temporary folder, since this text is not to be cached."""
+    text_format = settings.format_of(0)
     sources = [find_source(name) for name in settings.paths]
-    if any(holds_tokens(source, settings.format_of(0)) for source in sources):
+    if any(holds_tokens(source, text_format) for source in sources):
         raise UserError("evaluate reads text. To score tokens, use validate with --data.val_path.")
     with TemporaryDirectory() as folder, closing(Cleaner(settings, Path(folder))) as cleaner:
         spools = [
-            Spool(source, settings, settings.format_of(0), cleaner, Path(folder, str(number)))
+            Spool(source, settings, text_format, cleaner, Path(folder, str(number)))
             for number, source in enumerate(sources)
         ]
         for spool in spools:
             spool.require_text()
-        if any(spool.has_chats for spool in spools):
-            raise UserError(
-                "evaluate reads text, and these are chats. To score their answers, use validate "
-                "with --data.val_path."
-            )
-        notices = [each for spool in spools for each in spool.notices() + spool.source.notices()]
-        for notice in notices + idle_settings(settings, {spool.kind for spool in spools}, "--"):
-            log.warning(_with_our_flags(notice))
-        if skipped := sum(s.skipped.total() + sum(s.source.left_out.values()) for s in spools):
-            log.info("Skipped %d file(s) that are hidden or are not text.", skipped)
+        for spool in spools:
+            if spool.has_examples:
+                raise UserError(
+                    f"evaluate reads text, and these are {spool.kind}. To score their answers, "
+                    "use validate with --data.val_path."
+                )
+        _log_what_was_left_out(spools, settings)
         yield spools
 
 
-def _class_of_each(are_own: list[bool], given: list[str]) -> list[str | None]:
-    if given and not any(are_own):
-        raise UserError("None of the models has a network of your own. Leave --network out.")
-    if len(given) not in (0, 1, sum(are_own)):
-        raise UserError(
-            f"--network is given {len(given)} times, for {counted(sum(are_own), 'run')} with a "
-            "network of your own. Give it once for all, or once for each."
-        )
-    names = cycle(given)
-    return [next(names, None) if own else None for own in are_own]
+def _log_what_was_left_out(spools: list[Spool], settings: TextSettings) -> None:
+    """Pass on the readers' notices, name any flag that had no effect, and count skipped files."""
+    notices = []
+    skipped_files = 0
+    for spool in spools:
+        notices += spool.notices() + spool.source.notices()
+        skipped_files += spool.skipped.total() + sum(spool.source.left_out.values())
+    notices += idle_settings(settings, {spool.kind for spool in spools}, "--")
+    for notice in notices:
+        log.warning(_with_our_flags(notice))
+    if skipped_files:
+        log.info("Skipped %d file(s) that are hidden or are not text.", skipped_files)
+
+
+def _with_our_flags(message: str) -> str:
+    """Reword a reader's message, which names the settings of `fit`, for this command's flags."""
+    message = _SETTING_OF_FIT.sub(r"--\2", message)
+    return message.replace("Check data.path", "Check --text")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+Spec = dict[str, Any]  # a parsed tokenizer.json
+
 END_OF_TEXT = "<|endoftext|>"
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"

@@ -1,77 +1,107 @@
 """Making a tokenizer: from bytes, from a corpus's characters, by learning BPE, or from a file."""
 
+import json
 import math
 import random
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from steadygpt.addons.pretrained.hub import Repository
+from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Tokenizer
-from steadygpt.data.tokens.tokenizer_files import configured, read_settings
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT, WORDS_WITH_MARKS, byte_symbols
 from steadygpt.errors import UserError
+from steadygpt.seams.models import OpensModels
 
-LEARNED = ("char", "bpe")
+LEARNED = ("char", "bpe")  # the tokenizers that are made from the text itself
+OFFLINE_CHOICES = "These work offline: bytes, char, bpe, or the path of a tokenizer.json."
+
 MIN_BPE_VOCAB = 257  # every byte, and end-of-text
 BPE_SAMPLE_BYTES = 16 * 2**20
-FEWEST_MARKS = 0.001  # the share of a text's characters from which combining marks count
-PIECE_OF_WORD, MOST_IN_ENORMOUS_WORDS = 32, 1 << 21  # characters
-_ENORMOUS_WORD = re.compile(r"\b(\w{256,})")
-_SAMPLE_PIECE_CHARS = 1 << 13
-_OFFLINE_CHOICES = "These work offline: bytes, char, bpe, or the path of a tokenizer.json."
+_SAMPLE_PIECE_CHARS = 8192  # the sample is drawn in pieces of this length
+_LEAST_SHARE_OF_MARKS = 0.001  # of a text's characters, from which combining marks count
+_EMOJI_SELECTOR = "\ufe0f"
+
+_ENORMOUS_WORD = re.compile(r"\b(\w{256,})")  # like a line of DNA
+_WORD_PIECE_CHARS = 32  # an enormous word is cut into pieces of this length
+_MOST_CHARS_OF_ENORMOUS_WORDS = 1 << 21  # in the whole sample
 
 
 def named_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, a `tokenizer.json`, a folder with one, or a hub name."""
+    """Open `bytes`, a `tokenizer.json`, or a folder or name that an add-on knows."""
     if name == "bytes":
         vocab = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
-        return Tokenizer(_byte_level(models.BPE(vocab, [])).to_str())
-    path, files = Path(name).expanduser(), Repository(name, _OFFLINE_CHOICES)
-    is_one_file = not path.is_dir() and (path.exists() or path.suffix == ".json")
-    is_old_form = (path / "merges.txt").is_file() and not (path / "tokenizer.json").exists()
-    if path.is_dir():
-        path /= "merges.txt" if is_old_form else "tokenizer.json"
-    elif not is_one_file:
-        path = files.file("tokenizer.json")
+        return Tokenizer(byte_level_tokenizer(models.BPE(vocab, [])).to_str())
+    path = Path(name).expanduser()
+    if not path.is_dir() and (path.exists() or path.suffix == ".json"):
+        return _read_tokenizer_json(path)
+    for addon in seams.addons_with(OpensModels):
+        tokenizer = addon.open_tokenizer(name)
+        if tokenizer:
+            return tokenizer
+    # A folder's other files may change the ids, so its tokenizer.json is not read alone.
+    seams.require_addon("pretrained", f"{name}, as a Hugging Face folder or a name of the hub,")
+    raise UserError(f"{name} is neither a path here nor a hub name. {OFFLINE_CHOICES}")
+
+
+def _read_tokenizer_json(path: Path) -> Tokenizer:
+    """Read one `tokenizer.json` as it is, without any file beside it."""
+    require_tokenizer_file(path)
+    with reading_tokenizer(path):
+        definition = path.read_bytes().decode("utf-8-sig")
+        if "added_tokens" not in json.loads(definition):  # the library would let that pass
+            raise KeyError("added_tokens")
+        return Tokenizer(definition)
+
+
+def require_tokenizer_file(path: Path) -> None:
     if not path.is_file():
-        raise UserError(f"There is no tokenizer at {path}. {_OFFLINE_CHOICES}")
-    settings = {} if is_one_file else read_settings(files, must_know=False)
+        raise UserError(f"There is no tokenizer at {path}. {OFFLINE_CHOICES}")
+
+
+@contextmanager
+def reading_tokenizer(path: Path) -> Iterator[None]:
+    """Turn any failure inside into the refusal of the file at `path`."""
     try:
-        if is_old_form:  # GPT-2's
-            model = models.BPE.from_file(str(path.with_name("vocab.json")), str(path))
-            definition = _byte_level(model).to_str()
-            settings = {"unk_token": END_OF_TEXT} | settings
-        else:
-            definition = path.read_bytes().decode("utf-8-sig")
-        return Tokenizer(configured(definition, settings))
+        yield
     except Exception as error:  # the library raises nothing narrower
-        raise UserError(f"{path} is not a tokenizer.json ({error}). {_OFFLINE_CHOICES}") from None
+        raise UserError(f"{path} is not a tokenizer.json ({error}). {OFFLINE_CHOICES}") from None
+
+
+def byte_level_tokenizer(model: models.BPE) -> tokenizers.Tokenizer:
+    """Wrap a BPE model as GPT-2 does: it splits text into words, and works on their bytes."""
+    library = tokenizers.Tokenizer(model)
+    library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    library.decoder = decoders.ByteLevel()
+    return library
 
 
 def character_tokenizer(texts: Iterable[str]) -> Tokenizer:
+    """Make a tokenizer with one token for each character that occurs in the texts."""
     alphabet: set[str] = set()
     for text in texts:
         alphabet.update(text)
-    library = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(alphabet))}, []))
+    vocab = {character: token for token, character in enumerate(sorted(alphabet))}
+    library = tokenizers.Tokenizer(models.BPE(vocab, merges=[]))
     library.decoder = decoders.Fuse()
     return Tokenizer(library.to_str())
 
 
 def learn_bpe(texts: Iterable[str], total_bytes: int, vocab_size: int, seed: int) -> Tokenizer:
-    """Learn from a seeded sample of about `BPE_SAMPLE_BYTES`, spread over all of `texts`."""
-    library = _byte_level(models.BPE())
+    """Learn a byte-level BPE from a seeded sample of about `BPE_SAMPLE_BYTES` of the texts."""
+    library = byte_level_tokenizer(models.BPE())
     sample = list(_sample(texts, BPE_SAMPLE_BYTES / total_bytes, seed))
-    if _has_marks(sample):
+    if _has_combining_marks(sample):  # GPT-2's way to split words would cut at each of them
         words = pre_tokenizers.Split(tokenizers.Regex(WORDS_WITH_MARKS), "isolated")
-        by_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        library.pre_tokenizer = pre_tokenizers.Sequence([words, by_bytes])
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        library.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
@@ -79,42 +109,44 @@ def learn_bpe(texts: Iterable[str], total_bytes: int, vocab_size: int, seed: int
         initial_alphabet=byte_symbols(),
         show_progress=False,
     )
-    library.train_from_iterator(_with_short_words(sample), trainer)
+    library.train_from_iterator(_with_enormous_words_cut(sample), trainer)
     return Tokenizer(library.to_str())
 
 
-def _has_marks(sample: list[str]) -> bool:
-    """As Hindi, Thai and Tamil write their vowels. An emoji's selector does not count."""
-    counts = Counter(chain.from_iterable(text for text in sample if not text.isascii()))
-    marks = sum(n for c, n in counts.items() if unicodedata.category(c)[0] == "M" and c != "\ufe0f")
-    return marks > FEWEST_MARKS * sum(map(len, sample))
-
-
-def _with_short_words(sample: list[str]) -> Iterator[str]:
-    """Each merge goes through every word that holds its pair, which in DNA is the whole text.
-
-    So enormous words are cut up, and only so many of their pieces are kept.
-    """
-    chars = sum(len(word) for text in sample for word in _ENORMOUS_WORD.findall(text))
-    step = PIECE_OF_WORD * math.ceil(max(1, chars) / MOST_IN_ENORMOUS_WORDS)
-    for text in sample:
-        for number, part in enumerate(_ENORMOUS_WORD.split(text)):
-            if number % 2:
-                yield from (part[n : n + PIECE_OF_WORD] for n in range(0, len(part), step))
-            else:
-                yield part
-
-
 def _sample(texts: Iterable[str], share: float, seed: int) -> Iterator[str]:
-    chance = random.Random(seed)
+    """Yield pieces from all over the texts, each with the probability `share`."""
+    generator = random.Random(seed)
     for text in texts:
         for start in range(0, len(text), _SAMPLE_PIECE_CHARS):
-            if chance.random() < share:
+            if generator.random() < share:
                 yield text[start : start + _SAMPLE_PIECE_CHARS]
 
 
-def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
-    library = tokenizers.Tokenizer(model)
-    library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    library.decoder = decoders.ByteLevel()
-    return library
+def _has_combining_marks(sample: list[str]) -> bool:
+    """Tell whether the text has many combining marks, as Hindi, Thai and Tamil write vowels."""
+    counts = Counter(chain.from_iterable(text for text in sample if not text.isascii()))
+    mark_count = sum(
+        count
+        for character, count in counts.items()
+        if unicodedata.category(character).startswith("M") and character != _EMOJI_SELECTOR
+    )
+    return mark_count > _LEAST_SHARE_OF_MARKS * sum(map(len, sample))
+
+
+def _with_enormous_words_cut(sample: list[str]) -> Iterator[str]:
+    """Yield the sample with each enormous word cut into pieces, of which only so many are kept.
+
+    Each merge goes through every word that holds its pair, which in DNA is the whole text.
+    """
+    enormous_chars = 0
+    for text in sample:
+        enormous_chars += sum(map(len, _ENORMOUS_WORD.findall(text)))
+    keep_one_in = math.ceil(max(1, enormous_chars) / _MOST_CHARS_OF_ENORMOUS_WORDS)
+    for text in sample:
+        # `split` alternates between ordinary text and an enormous word.
+        for index, part in enumerate(_ENORMOUS_WORD.split(text)):
+            if index % 2 == 0:
+                yield part
+                continue
+            for start in range(0, len(part), keep_one_in * _WORD_PIECE_CHARS):
+                yield part[start : start + _WORD_PIECE_CHARS]

@@ -1,0 +1,212 @@
+"""The tokenizer of a Hugging Face folder or a hub name.
+
+The files beside a `tokenizer.json` add to it. They are applied in transformers' order of
+precedence, so that a text gets the ids that it gets there.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from steadygpt.addons.pretrained.hub import Repository
+from steadygpt.addons.pretrained.hub_names import is_hub_name
+from steadygpt.data.tokens.tokenizer import Tokenizer
+from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT, Spec
+from steadygpt.data.tokens.vocabularies import (
+    OFFLINE_CHOICES,
+    byte_level_tokenizer,
+    reading_tokenizer,
+    require_tokenizer_file,
+)
+from steadygpt.errors import UserError
+
+Settings = dict[str, Any]  # as in tokenizer_config.json
+
+# The settings that hold a list of special tokens.
+_TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
+# transformers' classes that take a byte-level tokenizer.json as it is.
+_CLASSES_TAKING_IT_AS_SAVED = ("LlamaTokenizer", "PreTrainedTokenizer", "TokenizersBackend")
+# The arguments of `tokenizers.AddedToken`.
+_TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def open_tokenizer(name: str) -> Tokenizer | None:
+    """Open the tokenizer of a folder or a hub name. Return None for any other name."""
+    if Path(name).expanduser().is_dir() or is_hub_name(name):
+        return tokenizer_of(name)
+    return None
+
+
+def tokenizer_of(name: str) -> Tokenizer:
+    """Read a model's tokenizer, with all that the files beside it add."""
+    files = Repository(name, OFFLINE_CHOICES)
+    path = _main_file(files)
+    require_tokenizer_file(path)
+    settings = read_settings(files, must_know=False)
+    with reading_tokenizer(path):
+        if path.name == "merges.txt":
+            model = tokenizers.models.BPE.from_file(str(path.with_name("vocab.json")), str(path))
+            definition = byte_level_tokenizer(model).to_str()
+            settings = {"unk_token": END_OF_TEXT} | settings
+        else:
+            definition = path.read_bytes().decode("utf-8-sig")
+        return Tokenizer(_with_settings(definition, settings))
+
+
+def _main_file(files: Repository) -> Path:
+    """Return the `tokenizer.json`, or the `merges.txt` of a folder in GPT-2's older form."""
+    if not files.folder.is_dir():
+        return files.file("tokenizer.json")
+    whole = files.folder / "tokenizer.json"
+    merges = files.folder / "merges.txt"
+    return merges if merges.is_file() and not whole.exists() else whole
+
+
+def read_settings(files: Repository, must_know: bool) -> Settings:
+    """Read `tokenizer_config.json`, joined with the two files that its older form has beside it.
+
+    With `must_know`, refuse to go on if the hub cannot say whether such a file exists.
+    """
+    settings = files.read_json(files.optional_file("tokenizer_config.json", must_know))
+    is_older_form = "added_tokens_decoder" not in settings
+    if is_older_form:
+        must_know = must_know and "eos_token" not in settings
+        settings |= files.read_json(files.optional_file("special_tokens_map.json", must_know))
+        added_ids = files.read_json(files.optional_file("added_tokens.json", must_know))
+        special_texts = [_text_of(token) for token in _special_tokens(settings)]
+        settings["added_tokens"] = {
+            token_id: {"content": text, "special": text in special_texts}
+            for text, token_id in added_ids.items()
+        }
+    if settings.get("split_special_tokens"):
+        raise UserError(
+            f"The tokenizer of {files.name} has split_special_tokens, which steadygpt does not "
+            "do. Take it out of tokenizer_config.json in a copy of the model."
+        )
+    return settings
+
+
+def named_tokens(settings: Settings) -> dict[str, Any]:
+    """Return the special tokens by the names that a chat template may use, like "eos_token"."""
+    return {name: _text_of(token) for name, token in _token_settings(settings).items()}
+
+
+def _token_settings(settings: Settings) -> dict[str, Any]:
+    """Pick out the settings that state a special token, or a list of them."""
+    extra_tokens = settings.get("extra_special_tokens")
+    if isinstance(extra_tokens, dict):  # then each has a name of its own, like "image_token"
+        settings = settings | extra_tokens | {"extra_special_tokens": None}
+    token_settings = {}
+    for name, value in settings.items():
+        is_one_token = name.endswith("_token") and isinstance(value, str | dict)
+        if value and (is_one_token or name in _TOKEN_LISTS):
+            token_settings[name] = value
+    return token_settings
+
+
+def _special_tokens(settings: Settings) -> list[Any]:
+    """List every special token that the settings state, each as its text or with its options."""
+    tokens = []
+    for value in _token_settings(settings).values():
+        tokens += value if isinstance(value, list) else [value]
+    return tokens
+
+
+def _text_of(token: Any) -> Any:
+    """Return the text of a token, or of each in a list. One may be {"content": "<s>", ...}."""
+    if isinstance(token, list):
+        return [_text_of(item) for item in token]
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _with_settings(definition: str, settings: Settings) -> str:
+    """Apply the settings to the text of a `tokenizer.json`.
+
+    If they change nothing, the text stays as it is, and so keeps its place in the cache.
+    """
+    spec = json.loads(definition)
+    class_name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    byte_level_step = _byte_level_step(spec)
+    wants_prefix_space = settings.get("add_prefix_space")
+
+    # A Llama 3, which is byte-level, may state this class wrongly.
+    if class_name == "LlamaTokenizer" and not byte_level_step:
+        spec |= _sentencepiece_steps(wants_prefix_space is not False, bool(settings.get("legacy")))
+        spec["model"] |= {"byte_fallback": True, "fuse_unk": True}
+        definition = json.dumps(spec)
+    elif byte_level_step and class_name not in _CLASSES_TAKING_IT_AS_SAVED:
+        opposite_of_saved = not byte_level_step["add_prefix_space"]
+        if wants_prefix_space == opposite_of_saved:
+            byte_level_step["add_prefix_space"] = wants_prefix_space
+            definition = json.dumps(spec)
+
+    new_tokens = _tokens_to_add(spec, settings)
+    if new_tokens:
+        library = tokenizers.Tokenizer.from_str(definition)
+        library.add_tokens([tokenizers.AddedToken(**token) for token in new_tokens])
+        definition = library.to_str()
+    return definition
+
+
+def _byte_level_step(spec: Spec) -> dict[str, Any] | None:
+    """Find the pre-tokenizer's ByteLevel step, which stands alone or in a sequence of steps."""
+    pre_tokenizer = spec.get("pre_tokenizer") or {}
+    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
+    return next((step for step in steps if step.get("type") == "ByteLevel"), None)
+
+
+def _sentencepiece_steps(has_prefix_space: bool, is_legacy: bool) -> dict[str, Any]:
+    """Return the steps that transformers gives a Llama's tokenizer, which writes a space as ▁."""
+    if not has_prefix_space:
+        prepend_scheme = "never"
+    elif is_legacy:
+        prepend_scheme = "always"  # also before the text that follows a special token
+    else:
+        prepend_scheme = "first"
+    decoders: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if has_prefix_space:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {
+            "type": "Metaspace",
+            "replacement": "▁",
+            "split": False,
+            "prepend_scheme": prepend_scheme,
+        },
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _tokens_to_add(spec: Spec, settings: Settings) -> list[dict[str, Any]]:
+    """List the stated tokens that `tokenizer.json` lacks, or has with other options.
+
+    They come in the order of their ids, since each new one gets the next free id.
+    """
+    saved = {token["content"]: token for token in spec["added_tokens"]}
+
+    # First come those that the settings give an id, in the older form or in the newer.
+    older_form = settings.get("added_tokens", {})
+    by_id = {i: token for i, token in older_form.items() if token["content"] not in saved}
+    by_id |= settings.get("added_tokens_decoder", {})
+    wanted = {by_id[i]["content"]: by_id[i] for i in sorted(by_id, key=int)}
+
+    # Then come the special tokens that they only name.
+    for token in _special_tokens(settings):
+        stated = token if isinstance(token, dict) else {"content": token}
+        if stated["content"] not in saved:
+            wanted.setdefault(stated["content"], stated | {"special": True})
+
+    to_add = []
+    for text, token in wanted.items():
+        options = {key: token[key] for key in _TOKEN_OPTIONS if key in token}
+        is_saved_alike = options.items() <= saved.get(text, {}).items()
+        if not is_saved_alike:
+            to_add.append(options)
+    return to_add

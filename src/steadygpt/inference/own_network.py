@@ -1,0 +1,104 @@
+"""Building the network of a run that trained a class of the user's, which `--network` names."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from steadygpt.errors import UserError
+from steadygpt.model.protocol import takes_shape
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.kept_code import how_to_restore
+from steadygpt.runs.shards import whole
+from steadygpt.support.importing import import_class
+
+_MOST_CAUSE_CHARS = 300  # torch lists every weight that does not fit
+
+
+def build_own(checkpoint: Checkpoint, network: str | Callable[..., nn.Module]) -> nn.Module:
+    """Build a network or a LightningModule with the run's arguments, and load its weights."""
+    make = class_for(checkpoint, network)
+    arguments = network_arguments(checkpoint) if isinstance(make, type) else {}
+    weights = checkpoint.weights
+    try:
+        if hasattr(make, "training_step"):  # a LightningModule, which may have more weights
+            weights = whole(checkpoint.contents["state_dict"])
+            built = make(**_module_arguments(checkpoint, make))
+            built.configure_model()  # type: ignore[operator]
+        elif takes_shape(make):  # a subclass of the GPT
+            built = make(checkpoint.base_architecture, **arguments)
+        else:
+            sizes = hyperparameters(checkpoint)
+            built = make(sizes["vocab_size"], sizes["context_length"], **arguments)
+        built.load_state_dict(weights)
+    except (TypeError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:_MOST_CAUSE_CHARS].rstrip(".")
+        raise UserError(
+            f"That network does not fit {checkpoint.path}: {cause}. "
+            "Name the one that was trained, with the same arguments.\n"
+            f"{_way_to_its_code(checkpoint)}"
+        ) from None
+    return built
+
+
+def class_for(
+    checkpoint: Checkpoint, network: str | Callable[..., nn.Module]
+) -> Callable[..., nn.Module]:
+    """Import the class, if it is given by name. If that fails, say where its code is kept.
+
+    The kept copy is only offered, since running it is the user's choice.
+    """
+    if not isinstance(network, str):
+        return network
+    try:
+        return import_class(network)
+    except UserError as error:
+        error.args = (f"{error}\n{_way_to_its_code(checkpoint)}",)
+        raise
+
+
+def _way_to_its_code(checkpoint: Checkpoint) -> str:
+    return how_to_restore(checkpoint.ours, RunFolder.holding(checkpoint.path))
+
+
+def network_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the `init_args` that the run's settings gave to `model.network`."""
+    network = checkpoint.ours.get("settings", {}).get("model", {}).get("network")
+    return network.get("init_args", {}) if isinstance(network, dict) else {}
+
+
+def hyperparameters(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the saved hyperparameters, with the two sizes that a user's module may not save."""
+    data_settings = checkpoint.ours.get("settings", {}).get("data", {})
+    sizes = {
+        "vocab_size": checkpoint.tokenizer.vocab_size,
+        "context_length": data_settings.get("context_length"),
+    }
+    return sizes | checkpoint.contents.get("hyper_parameters", {})
+
+
+def _module_arguments(checkpoint: Checkpoint, module_class: Any) -> dict[str, Any]:
+    """Return the arguments with which to build the run's LightningModule again.
+
+    They are those that the command line gave it, or under the user's own Trainer all of its
+    hyperparameters. One that names a class is left out, since we import none unasked.
+    """
+    saved = hyperparameters(checkpoint)
+    settings = checkpoint.ours.get("settings", {}).get("model")
+    if settings is None:
+        names = list(saved)
+        values = saved
+    else:
+        names = [*settings, "vocab_size", "context_length"]
+        # A dict among the settings is a class with its own arguments.
+        plain = {name: value for name, value in settings.items() if not isinstance(value, dict)}
+        values = plain | saved
+
+    parameters = inspect.signature(module_class).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    usable = values.keys() - {"class_path", "network"}
+    if not takes_any:
+        usable &= parameters.keys()
+    return {name: values[name] for name in names if name in usable}

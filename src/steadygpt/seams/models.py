@@ -1,0 +1,97 @@
+"""The seams of models: opening one that is no run of ours, and scoring one on tasks."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from steadygpt.data.tokens.tokenizer import Tokenizer
+    from steadygpt.inference.language_model import LanguageModel
+    from steadygpt.model.architecture import Architecture
+    from steadygpt.model.probe import Probe
+
+
+class StoredModel(Protocol):
+    """A model that is opened and not yet built: a run's checkpoint, or one from an add-on.
+
+    Opening is cheap. The weights and the tokenizer may be read, or fetched, at their first use.
+    """
+
+    @property
+    def name(self) -> str:
+        """What a message calls it."""
+
+    @property
+    def path(self) -> Path:
+        """Its file or folder. For a model that is known by a name alone, nothing is there."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether `tokenizer` can be asked for."""
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        """Its tokenizer, with the special tokens and the chat template that it expects."""
+
+    @property
+    def start_token(self) -> int:
+        """The token that an empty prompt stands for."""
+
+    @property
+    def probe(self) -> "Probe | None":
+        """The logits that a network must give to be this model, if any are known."""
+
+    # These three describe it as our GPT, for fine-tuning and exporting. A model of another kind
+    # refuses them with a `UserError`.
+
+    @property
+    def architecture(self) -> "Architecture":
+        """The shape of the built-in GPT that computes it."""
+
+    @property
+    def base_architecture(self) -> "Architecture":
+        """The same, and for a subclass of the GPT the shape that the subclass was given."""
+
+    @property
+    def weights(self) -> "dict[str, Tensor]":
+        """Its weights, by the names of the network's `state_dict`."""
+
+
+class Meaning(NamedTuple):
+    """One thing that a name may stand for."""
+
+    typed: str  # how to name that thing alone, like "openai-community/gpt2"
+    description: str  # like "the model of the Hugging Face hub"
+
+
+class OpensModels(Protocol):
+    """For an add-on that opens models or tokenizers from elsewhere than our runs."""
+
+    def knows_model(self, name: str) -> bool:
+        """Tell whether it opens this path, or this name that is no path. Nothing is fetched."""
+
+    def open_model(self, name: str) -> StoredModel:
+        """Open a model that it knows, or refuse it with a `UserError`."""
+
+    def open_tokenizer(self, name: str) -> "Tokenizer | None":
+        """Open the tokenizer of a folder or a name, or return None if it knows no such one."""
+
+    def short_names(self) -> Mapping[str, Meaning]:
+        """Return its names that a run could have too, like `gpt2`, each with its meaning."""
+
+
+class ScoresTasks(Protocol):
+    """For the add-on behind `evaluate --tasks`. `options` are that command's flags for tasks."""
+
+    def check_for_tasks(self, model: StoredModel, name: str, options: Mapping[str, Any]) -> None:
+        """Refuse a model that the options do not suit, before any model is scored."""
+
+    def score_tasks(
+        self, models: "Iterator[LanguageModel]", tasks: list[str], options: Mapping[str, Any]
+    ) -> list[dict[str, Any]]:
+        """Return each model's scores, as `--json` prints them. Hold one model at a time."""
+
+    def task_table(self, rows: list[dict[str, Any]]) -> str:
+        """Lay those scores out for the terminal. Each row also has its name, under `model`."""
