@@ -12,9 +12,11 @@ import torch
 
 from steadygpt import UserError
 from steadygpt.addons.sweeps import command as sweep
-from steadygpt.addons.sweeps import experiments
-from steadygpt.addons.sweeps.experiments import Group
+from steadygpt.addons.sweeps.groups import Group, is_within_noise, verdict
+from steadygpt.addons.sweeps.planning import plan_sweep
+from steadygpt.addons.sweeps.scaling import HIGH_END_PER_DECADE, LOW_END_PER_DECADE, fit_scaling
 from steadygpt.addons.sweeps.trials import Trial, slots
+from steadygpt.addons.sweeps.varying import display_names, parse_varied
 from tests.addons.reports.test_report import Page
 from tests.helpers import STORY, posix_only, without_plots
 from tests.support.forked import Command
@@ -107,12 +109,12 @@ def test_a_difference_is_within_the_noise_as_often_as_it_should_be():
             (group(*chance.normal(2, 0.01, 3)), group(*chance.normal(2 + gap, 0.01, 3)))
             for _ in range(400)
         )
-        return np.mean([experiments.is_within_noise(*pair) for pair in pairs])
+        return np.mean([is_within_noise(*pair) for pair in pairs])
 
     assert 0.93 < share_within(0) < 0.99 and share_within(0.08) < 0.02
     lucky_seeds = group(2.25, 2.27, 2.29), group(2.269, 2.293, 2.316)
-    assert experiments.is_within_noise(*lucky_seeds) is False
-    assert "--seeds" in experiments.verdict([group(1.0, a="1"), group(2.0, a="2")])
+    assert is_within_noise(*lucky_seeds) is False
+    assert "--seeds" in verdict([group(1.0, a="1"), group(2.0, a="2")])
 
 
 def test_a_scaling_curve_predicts_a_larger_run_within_its_interval():
@@ -123,13 +125,13 @@ def test_a_scaling_curve_predicts_a_larger_run_within_its_interval():
         group(law(c) - 0.004, law(c) + 0.004, flops=c, budget=str(c))
         for c in (1e10, 3e10, 1e11, 3e11)
     ]
-    scaling = experiments.fit_scaling(groups, 3e12)
+    scaling = fit_scaling(groups, 3e12)
     # One decade on, the interval of the curves themselves has been widened once.
-    low, high = scaling.low / experiments.NEW_GAIN, scaling.high / experiments.NEW_LOSS
+    low, high = scaling.low / LOW_END_PER_DECADE, scaling.high / HIGH_END_PER_DECADE
     assert low < law(3e12) < high < 1.1 * low
     assert 0.7 < scaling.low / law(3e12) < 0.93
     assert scaling.predicted == pytest.approx(law(3e12), rel=0.02)
-    assert experiments.fit_scaling(groups[:2], None) is None
+    assert fit_scaling(groups[:2], None) is None
 
 
 def test_each_trial_gets_its_own_gpus(monkeypatch):
@@ -175,7 +177,7 @@ class Net(GPT):
 def test_a_changed_input_gives_new_trials(project, monkeypatch, flags, changed):
     def folder():
         arguments = ["--config", str(project.config), *flags.split()]
-        return sweep._trials(arguments, [{}], [{}], seeds=1)[0][0][0].root
+        return plan_sweep(arguments, varied={}, seeds=1).trials[0].root
 
     def train_base(steps):
         project.fit("--trainer.max_steps", steps, "--auto_resume").ok()
@@ -269,8 +271,8 @@ def test_a_sweep_shows_no_secret_and_keeps_its_groups_apart(project, serve, in_t
     ],
 )
 def test_a_varied_value_is_named_without_its_secret(typed):
-    ((key, values),) = sweep._varied([typed]).items()
-    names = set(sweep._names(key, values).values())
+    ((key, values),) = parse_varied([typed]).items()
+    names = set(display_names(key, values).values())
     assert len(names) == 2 and "HUSH" not in repr(names)
 
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Reports(Addon, SeesEnding):
-    uses = ("buckets", "verdict")
+    uses = ("verdict",)
     commands = {
         "runs": Command("runs_command", "List runs, or prune their checkpoints"),
         "report": Command("report_command", "Plot a run, and say where its time went"),

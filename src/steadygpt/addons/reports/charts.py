@@ -1,180 +1,263 @@
 """What the report's charts show. plotly draws them in the page, and matplotlib as pictures."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, field
 from statistics import median
+from typing import Literal
 
 import matplotlib
-import numpy as np
 from matplotlib.colors import to_hex
 
-from steadygpt.addons.reports.explaining import total_seconds
-from steadygpt.addons.reports.history import History
+from steadygpt.addons.reports.explaining import Seconds, total_seconds
+from steadygpt.addons.reports.history import Curve, History, run_label
 from steadygpt.addons.reports.learning import clip_norm
 from steadygpt.runs.folder import BY_SOURCE, GRADIENT_BY_LAYER, UPDATE_BY_LAYER
 from steadygpt.runs.record import EPOCHS_APART
 from steadygpt.support.timing import CATEGORIES
 
-MOST_POINTS = 600  # of a line
-_OUR_TAGS = (
-    *("train_loss", "val_loss", "val_perplexity", "val_bits_per_byte", "lr", "grad_norm"),
-    *("best_val_loss", "epoch", "tokens_per_second", "utilization"),
-)
+Style = Literal["plain", "pale", "dots", "dashed", "star", "bar"]
+
+_MOST_POINTS = 600  # of a line
+_LONGEST_SOURCE_LABEL = 30  # characters
+_LOG_SCALE_ABOVE_NORM = 30
+# What steadygpt logs itself. Any other tag is the user's own.
+_BUILT_IN_PREFIXES = (BY_SOURCE, GRADIENT_BY_LAYER, UPDATE_BY_LAYER)
+_BUILT_IN_TAGS = {
+    "train_loss",
+    "val_loss",
+    "val_perplexity",
+    "val_bits_per_byte",
+    "best_val_loss",
+    "lr",
+    "grad_norm",
+    "epoch",
+    "tokens_per_second",
+    "utilization",
+}
 
 
 @dataclass
 class Line:
+    """One series of a chart: a curve, a single star, or one layer of stacked bars."""
+
     label: str
-    x: list[float] | list[str]
+    x: list[float] | list[str]  # bars have names
     y: list[float]
     color: str
-    style: str = "plain"  # or pale, dots, dashed, star or bar
-    run: int | None = None  # its place, where there are several
+    style: Style = "plain"
+    run_index: int | None = None  # in a chart of several runs, which one it belongs to
 
 
 @dataclass
 class Chart:
+    """A chart as plain data. `charts.js` reads these fields, and those of `Line`."""
+
     x_title: str
     y_title: str
     lines: list[Line] = field(default_factory=list)
-    is_log: bool = False
+    is_log: bool = False  # the y axis
     y_range: tuple[float, float] | None = None
 
 
-def color_of(number: int, count: int) -> str:
-    """No two of `count` are alike."""
-    if count > 20:
-        return to_hex(matplotlib.colormaps["turbo"](number / (count - 1)))
-    return to_hex(matplotlib.colormaps["tab20"](2 * number % 20 + number // 10))
+def charts_of(runs: list[History]) -> dict[str, list[Chart]]:
+    """Make all charts of a report, in groups that are shown together. A group may be empty."""
+    return {
+        "bits": _bits_per_byte_charts(runs),
+        "loss": [_loss_chart(runs, x_title="step"), _loss_chart(runs, x_title="tokens")],
+        "rate": [_tag_chart(runs, "lr", "learning rate")],
+        "grad_norm": [_gradient_norm_chart(runs)],
+        "own": [_tag_chart(runs, tag, tag) for tag in _users_own_tags(runs)],
+        "layers": _layer_charts(runs),
+        "time": [_time_chart(runs)],
+    }
 
 
-def run_label(number: int) -> str:
-    return chr(ord("A") + number) if number < 26 else str(number + 1)
+# The parts of any chart
 
 
-def cropped_range(lines: list[list[float]]) -> tuple[float, float] | None:
-    """A run that blew up must not flatten the others."""
-    lines = [values for values in lines if values]
-    top = 1.5 * median([values[0] for values in lines] or [0])
-    is_cropped = any(value > 2 * top for values in lines for value in values)
-    return (0.9 * min(map(min, lines)), top) if is_cropped else None
+def color_of(index: int, count: int) -> str:
+    """Return the colour of one of `count` lines, so that no two of them are alike."""
+    if count > 20:  # more than the palette has, so spread them over a rainbow
+        return to_hex(matplotlib.colormaps["turbo"](index / (count - 1)))
+    # tab20 has ten hues, each first dark and then pale. Use up the dark ones first.
+    shade, hue = divmod(index, 10)
+    return to_hex(matplotlib.colormaps["tab20"](2 * hue + shade))
 
 
-def _thinned(points: dict[int, float]) -> list[tuple[int, float]]:
-    """With each stretch's lowest and highest, so that a spike still shows."""
-    pairs = sorted(pair for pair in points.items() if np.isfinite(pair[1]))
-    if len(pairs) <= MOST_POINTS:
-        return pairs
-    size = 2 * len(pairs) // MOST_POINTS + 1
-    parts = [pairs[start : start + size] for start in range(0, len(pairs), size)]
-    ends = {pick(part, key=lambda pair: pair[1]) for part in parts for pick in (min, max)}
-    return sorted({pairs[0], *ends, pairs[-1]})
+def cropped_range(series: list[list[float]]) -> tuple[float, float] | None:
+    """Return a range for the y axis if a loss has blown up, so that it does not flatten the rest.
+
+    The range ends a little above the value at which the series usually begin.
+    """
+    series = [values for values in series if values]
+    if not series:
+        return None
+    top = 1.5 * median(values[0] for values in series)
+    highest = max(max(values) for values in series)
+    if highest <= 2 * top:
+        return None
+    lowest = min(min(values) for values in series)
+    return 0.9 * lowest, top
 
 
-def line_of(run: History, tag: str, label: str, color: str, style: str = "plain") -> Line:
-    pairs = _thinned(run.logged.curves.get(tag, {}))
-    style = "dots" if len(pairs) == 1 and style == "plain" else style
-    return Line(label, [float(x) for x, _ in pairs], [y for _, y in pairs], color, style)
+def line_of(run: History, tag: str, label: str, color: str, style: Style = "plain") -> Line:
+    """Make a line of the curve that a run has logged under `tag`. It is empty if there is none."""
+    curve = _thinned(run.logged.curves.get(tag, {}))
+    if len(curve) == 1 and style == "plain":  # a line through one point cannot be seen
+        style = "dots"
+    return Line(label, [float(step) for step in curve], list(curve.values()), color, style)
 
 
-def _of_each(
-    runs: list[History], y_title: str, lines: Callable[[History, str], list[Line]]
-) -> Chart:
+def _thinned(curve: Curve) -> Curve:
+    """Keep about `_MOST_POINTS` of a curve's finite values, in the order of their steps.
+
+    A long curve is cut into chunks. Each keeps its lowest and its highest value, so that a spike
+    still shows.
+    """
+    steps = sorted(step for step, value in curve.items() if math.isfinite(value))
+    if len(steps) > _MOST_POINTS:
+        chunk_size = 2 * len(steps) // _MOST_POINTS + 1
+        kept_steps = {steps[0], steps[-1]}
+        for start in range(0, len(steps), chunk_size):
+            chunk = steps[start : start + chunk_size]
+            kept_steps.add(min(chunk, key=lambda step: curve[step]))
+            kept_steps.add(max(chunk, key=lambda step: curve[step]))
+        steps = sorted(kept_steps)
+    return {step: curve[step] for step in steps}
+
+
+def _add_lines(chart: Chart, lines: list[Line], runs: list[History], run_index: int) -> None:
+    """Add one run's lines to a chart, unless they are empty. Among several, name the run."""
+    for line in lines:
+        if len(runs) > 1:
+            line.run_index = run_index
+            line.label = f"{run_label(run_index)}, {runs[run_index].name}: {line.label}"
+        if line.x:
+            chart.lines.append(line)
+
+
+def _tag_chart(runs: list[History], tag: str, y_title: str, style: Style = "plain") -> Chart:
+    """Chart one logged curve, with a line for each run."""
     chart = Chart("step", y_title)
-    for number, run in enumerate(runs):
-        for line in lines(run, color_of(number, len(runs))):
-            if len(runs) > 1:
-                line.run, line.label = number, f"{run_label(number)}, {run.name}: {line.label}"
-            chart.lines += [line] if line.x else []
+    for index, run in enumerate(runs):
+        line = line_of(run, tag, tag, color_of(index, len(runs)), style)
+        _add_lines(chart, [line], runs, index)
     return chart
 
 
-def _of_tag(runs: list[History], tag: str, y_title: str, style: str = "plain") -> Chart:
-    return _of_each(runs, y_title, lambda run, color: [line_of(run, tag, tag, color, style)])
+# The report's charts
 
 
-def _loss(runs: list[History], by_tokens: bool) -> Chart:
-    def lines(run: History, color: str) -> list[Line]:
-        found = [
+def _bits_per_byte_charts(runs: list[History]) -> list[Chart]:
+    """Chart bits per byte if there are several runs, since it compares across tokenizers."""
+    chart = _tag_chart(runs, "val_bits_per_byte", "validation bits per byte", "dots")
+    chart.y_range = cropped_range([line.y for line in chart.lines])
+    return [chart] if chart.lines and len(runs) > 1 else []
+
+
+def _loss_chart(runs: list[History], x_title: Literal["step", "tokens"]) -> Chart:
+    """Chart each run's training and validation loss, with a star at its best checkpoint."""
+    chart = Chart(x_title, "loss, in nats for each token")
+    for index, run in enumerate(runs):
+        color = color_of(index, len(runs))
+        lines = [
             line_of(run, "train_loss", "training", color, "pale"),
             line_of(run, "val_loss", "validation", color, "dots"),
         ]
-        tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE) and len(runs) == 1]
-        for place, tag in enumerate(tags, 1):
-            name = tag.removeprefix(BY_SOURCE)[-30:]
-            found.append(line_of(run, tag, name, color_of(place, len(tags) + 1), "dashed"))
-        if (best := run.record.get("best_val_loss")) is not None:
-            found.append(Line("best checkpoint", [run.record["best_step"]], [best], color, "star"))
-        for line in found if by_tokens else ():
-            line.x = [float(run.tokens_after(int(step))) for step in line.x]
-        return found
-
-    chart = _of_each(runs, "loss, in nats for each token", lines)
-    chart.x_title = "tokens" if by_tokens else "step"
+        if len(runs) == 1:
+            lines += _source_loss_lines(run)
+        best_loss = run.record.get("best_val_loss")
+        if best_loss is not None:
+            best_step = run.record["best_step"]
+            lines.append(Line("best checkpoint", [best_step], [best_loss], color, "star"))
+        if x_title == "tokens":
+            for line in lines:
+                line.x = [float(run.tokens_after(int(step))) for step in line.x]
+        _add_lines(chart, lines, runs, index)
     chart.y_range = cropped_range([line.y for line in chart.lines if line.style != "star"])
     return chart
 
 
-def _gradient_norm(runs: list[History]) -> Chart:
-    def lines(run: History, color: str) -> list[Line]:
-        norm, clip = line_of(run, "grad_norm", "gradient norm", color), clip_norm(run)
-        ends: list[float] = [0, run.record["step"]]
-        return (
-            [norm, Line("clipped from here", ends, [clip] * 2, color, "dashed")] if clip else [norm]
-        )
+def _source_loss_lines(run: History) -> list[Line]:
+    """Make a dashed line of the validation loss on each source of a mixture."""
+    tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE)]
+    lines = []
+    for index, tag in enumerate(tags, start=1):  # the first colour is that of the whole run
+        label = tag.removeprefix(BY_SOURCE)[-_LONGEST_SOURCE_LABEL:]
+        lines.append(line_of(run, tag, label, color_of(index, len(tags) + 1), "dashed"))
+    return lines
 
-    chart = _of_each(runs, "gradient norm, before clipping", lines)
-    chart.is_log = any(max(line.y) > 30 for line in chart.lines)
+
+def _gradient_norm_chart(runs: list[History]) -> Chart:
+    """Chart each run's gradient norm, with a level line where its clipping begins."""
+    chart = Chart("step", "gradient norm, before clipping")
+    for index, run in enumerate(runs):
+        color = color_of(index, len(runs))
+        lines = [line_of(run, "grad_norm", "gradient norm", color)]
+        limit = clip_norm(run)
+        if limit:
+            whole_run: list[float] = [0, run.record["step"]]
+            lines.append(Line("clipped from here", whole_run, [limit, limit], color, "dashed"))
+        _add_lines(chart, lines, runs, index)
+    chart.is_log = any(max(line.y) > _LOG_SCALE_ABOVE_NORM for line in chart.lines)
     return chart
 
 
-def _layers(runs: list[History]) -> list[Chart]:
-    """Of the first run that has logged them."""
+def _users_own_tags(runs: list[History]) -> list[str]:
+    """List the tags of the curves that the user's own module and callbacks have logged."""
+    tags: set[str] = set()
+    for run in runs:
+        tags.update(run.logged.curves)
+    return sorted(tag for tag in tags - _BUILT_IN_TAGS if not tag.startswith(_BUILT_IN_PREFIXES))
+
+
+def _layer_charts(runs: list[History]) -> list[Chart]:
+    """Chart the size of each layer's gradient and update, for the first run that logged them."""
     for run in runs:
         tags = [tag for tag in run.logged.curves if tag.startswith(GRADIENT_BY_LAYER)]
-        if layers := [tag.removeprefix(GRADIENT_BY_LAYER) for tag in tags]:
-            colored = [(layer, color_of(n, len(layers))) for n, layer in enumerate(layers)]
-            titles = {GRADIENT_BY_LAYER: "gradient norm", UPDATE_BY_LAYER: "update / weights"}
+        layers = [tag.removeprefix(GRADIENT_BY_LAYER) for tag in tags]
+        if layers:
             return [
-                Chart(
-                    "step",
-                    title,
-                    [line_of(run, prefix + n, n, color) for n, color in colored],
-                    True,
-                )
-                for prefix, title in titles.items()
+                _layer_chart(run, layers, GRADIENT_BY_LAYER, "gradient norm"),
+                _layer_chart(run, layers, UPDATE_BY_LAYER, "update / weights"),
             ]
     return []
 
 
-def _time(runs: list[History]) -> Chart:
-    """One run's first epochs, or each run's total, stacked by category."""
+def _layer_chart(run: History, layers: list[str], tag_prefix: str, y_title: str) -> Chart:
+    """Chart one figure that a run has logged for each layer, on a logarithmic scale."""
+    lines = [
+        line_of(run, tag_prefix + layer, layer, color_of(index, len(layers)))
+        for index, layer in enumerate(layers)
+    ]
+    return Chart("step", y_title, lines, is_log=True)
+
+
+def _time_chart(runs: list[History]) -> Chart:
+    """Chart seconds as bars, stacked by category: one for each epoch, or one for each run."""
     if len(runs) == 1:
-        epochs = runs[0].epochs
-        numbers = sorted({epoch.number for epoch in epochs if epoch.number <= EPOCHS_APART})
-        bars = {str(n): total_seconds(e for e in epochs if e.number == n) for n in numbers}
+        chart = Chart("epoch", "seconds")
+        bars = _seconds_by_epoch(runs[0])
     else:
-        bars = {run_label(number): total_seconds(run.epochs) for number, run in enumerate(runs)}
-    chart = Chart("epoch" if len(runs) == 1 else "run", "seconds")
-    for index, (name, label) in enumerate(CATEGORIES.items()):
-        if any(heights := [totals[name] for totals in bars.values()]):
+        chart = Chart("run", "seconds")
+        bars = {run_label(index): total_seconds(run.epochs) for index, run in enumerate(runs)}
+
+    for index, (category, label) in enumerate(CATEGORIES.items()):
+        heights = [seconds[category] for seconds in bars.values()]
+        if any(heights):
             color = color_of(index, len(CATEGORIES))
             chart.lines.append(Line(label, list(bars), heights, color, "bar"))
     return chart
 
 
-def charts_of(runs: list[History]) -> dict[str, list[Chart]]:
-    """In groups. `own` is what the user's module and callbacks have logged."""
-    of_ours = (BY_SOURCE, GRADIENT_BY_LAYER, UPDATE_BY_LAYER)
-    tags = {tag for run in runs for tag in run.logged.curves if not tag.startswith(of_ours)}
-    bits = _of_tag(runs, "val_bits_per_byte", "validation bits per byte", "dots")
-    bits.y_range = cropped_range([line.y for line in bits.lines])
-    return {
-        "bits": [bits] if bits.lines and len(runs) > 1 else [],
-        "loss": [_loss(runs, by_tokens=False), _loss(runs, by_tokens=True)],
-        "rate": [_of_tag(runs, "lr", "learning rate")],
-        "grad_norm": [_gradient_norm(runs)],
-        "own": [_of_tag(runs, tag, tag) for tag in sorted(tags - {*_OUR_TAGS})],
-        "layers": _layers(runs),
-        "time": [_time(runs)],
-    }
+def _seconds_by_epoch(run: History) -> dict[str, Seconds]:
+    """Add up the seconds of each epoch, in which several launches may have had a part.
+
+    The epochs after `EPOCHS_APART` are left out, since they were only recorded as one sum.
+    """
+    numbers = sorted({epoch.number for epoch in run.epochs if epoch.number <= EPOCHS_APART})
+    seconds_by_epoch = {}
+    for number in numbers:
+        parts = [epoch for epoch in run.epochs if epoch.number == number]
+        seconds_by_epoch[str(number)] = total_seconds(parts)
+    return seconds_by_epoch

@@ -2,21 +2,24 @@
 
 from dataclasses import asdict
 from json import dumps
+from typing import Any, NamedTuple
 
-from steadygpt.addons.reports.history import (
-    History,
-    LossPair,
-    differences,
-    outcome,
-    paired_losses,
-    read_history,
-    steady_speed,
-)
+from steadygpt.addons.reports.differences import Difference, differences
+from steadygpt.addons.reports.history import History, outcome, read_history
 from steadygpt.errors import UserError
 from steadygpt.runs.kept_code import copy_names, core_name, place_of
 from steadygpt.support import display
 from steadygpt.support.display import as_typed, row
 from steadygpt.support.timing import Spread
+
+
+class _LossPair(NamedTuple):
+    """The losses that run A and run B logged at the same step."""
+
+    step: int
+    tag: str
+    a: float
+    b: float
 
 
 def compare(folders: list[str], *, json: bool = False) -> None:
@@ -32,67 +35,119 @@ def compare(folders: list[str], *, json: bool = False) -> None:
         raise UserError(
             f"compare takes two runs, and was given {len(folders)}. report ranks any number."
         )
-    runs = read_history(folders[0]), read_history(folders[1])
-    found, points = differences(*runs), paired_losses(*runs)
-    gap = next((point for point in points if point.a != point.b), None)
-    first, second = (steady_speed(run.launches) for run in runs)
+    run_a = read_history(folders[0])
+    run_b = read_history(folders[1])
     if json:
-        speed = None
-        if first and second:
-            exceeds = not first.overlaps(second)
-            speed = {"a": asdict(first), "b": asdict(second), "exceeds_spread": exceeds}
-        listed = [asdict(difference) for difference in found]
-        step = gap.step if gap else None
-        print(dumps({"differences": listed, "curves_part_at": step, "tokens_per_second": speed}))
-        return
-    for label, run in zip("AB", runs, strict=True):
-        print(row(label, f"{run.name}: {outcome(run.record)}"))
-    print()
-    rows = [
-        [d.key, as_typed(d.a), as_typed(d.b), d.follows_from and f"follows from {d.follows_from}"]
-        for d in found
-    ]
-    same = "Nothing that they depend on differs."
-    print(display.table(["Differs", "A", "B", ""], rows) if rows else same)
-    print()
-    if places := _code_places(runs):
-        print(row("Code", "\n".join(places)))
-    print(row("Curves", _curves(points, gap, explained=bool(found))))
-    print(row("Speed", _speeds(runs, first, second)))
+        print(dumps(_comparison_as_json(run_a, run_b)))
+    else:
+        _print_comparison(run_a, run_b)
 
 
-def _code_places(runs: tuple[History, History]) -> list[str]:
-    """Say where each run's copies are, of the core and of the user's own files, if they differ."""
+def _comparison_as_json(run_a: History, run_b: History) -> dict[str, Any]:
+    """Return the object that `--json` prints."""
+    speed_a = run_a.tokens_per_second
+    speed_b = run_b.tokens_per_second
+    speeds = None
+    if speed_a and speed_b:
+        exceeds_spread = not speed_a.overlaps(speed_b)
+        speeds = {"a": asdict(speed_a), "b": asdict(speed_b), "exceeds_spread": exceeds_spread}
+
+    first_unequal = _first_unequal(_paired_losses(run_a, run_b))
+    return {
+        "differences": [asdict(difference) for difference in differences(run_a, run_b)],
+        "curves_part_at": first_unequal.step if first_unequal else None,
+        "tokens_per_second": speeds,
+    }
+
+
+def _print_comparison(run_a: History, run_b: History) -> None:
+    """Print how the runs ended, what differs, where their curves part, and which was faster."""
+    print(row("A", f"{run_a.name}: {outcome(run_a.record)}"))
+    print(row("B", f"{run_b.name}: {outcome(run_b.record)}"), end="\n\n")
+
+    known_differences = differences(run_a, run_b)
+    print(_differences_table(known_differences), end="\n\n")
+
+    code_places = _code_places(run_a, run_b)
+    if code_places:
+        print(row("Code", "\n".join(code_places)))
+    loss_pairs = _paired_losses(run_a, run_b)
+    print(row("Curves", _describe_curves(loss_pairs, has_known_cause=bool(known_differences))))
+    print(row("Speed", _describe_speeds(run_a, run_b)))
+
+
+def _differences_table(known_differences: list[Difference]) -> str:
+    """Lay out each difference with its two values, or say that there is none."""
+    if not known_differences:
+        return "Nothing that they depend on differs."
+    rows = []
+    for difference in known_differences:
+        remark = f"follows from {difference.follows_from}" if difference.follows_from else ""
+        rows.append([difference.key, as_typed(difference.a), as_typed(difference.b), remark])
+    return display.table(["Differs", "A", "B", ""], rows)
+
+
+# The code
+
+
+def _code_places(run_a: History, run_b: History) -> list[str]:
+    """Say where the kept copies of each run's code are, for the kinds of code that differ."""
     lines = []
-    for copies_of in (_cores_of, _own_files_of):
-        if copies_of(runs[0]) == copies_of(runs[1]):
-            continue
-        for label, history in zip("AB", runs, strict=True):
-            lines += [f"{label} {place_of(name, history.run)}" for name in copies_of(history)]
+    for copies_of in (_core_copies, _own_code_copies):
+        copies_a = copies_of(run_a)
+        copies_b = copies_of(run_b)
+        if copies_a != copies_b:
+            lines += [f"A {place_of(name, run_a.run)}" for name in copies_a]
+            lines += [f"B {place_of(name, run_b.run)}" for name in copies_b]
     return lines
 
 
-def _cores_of(history: History) -> list[str]:
-    names = list(history.record.get("earlier_cores") or ())
-    if latest := history.record["hashes"].get("core"):
-        names.append(core_name(latest))
+def _core_copies(run: History) -> list[str]:
+    """Name the copy of each version of steadygpt's core that has trained the run."""
+    names = list(run.record.get("earlier_cores") or ())
+    latest_hash = run.record["hashes"].get("core")
+    if latest_hash:
+        names.append(core_name(latest_hash))
     return names
 
 
-def _own_files_of(history: History) -> list[str]:
-    name = copy_names(history.record).get("own")
+def _own_code_copies(run: History) -> list[str]:
+    """Name the copy of the user's own classes, if the run had any."""
+    name = copy_names(run.record).get("own")
     return [name] if name else []
 
 
-def _curves(points: list[LossPair], gap: LossPair | None, explained: bool) -> str:
-    if not points:
+# The curves
+
+
+def _paired_losses(run_a: History, run_b: History) -> list[_LossPair]:
+    """Pair the losses that both runs logged at the same step, in the order of the steps."""
+    pairs = []
+    for tag in ("train_loss", "val_loss"):
+        losses_a = run_a.logged.curves.get(tag, {})
+        losses_b = run_b.logged.curves.get(tag, {})
+        for step in losses_a:
+            if step in losses_b:
+                pairs.append(_LossPair(step, tag, losses_a[step], losses_b[step]))
+    return sorted(pairs, key=lambda pair: pair.step)
+
+
+def _first_unequal(pairs: list[_LossPair]) -> _LossPair | None:
+    return next((pair for pair in pairs if pair.a != pair.b), None)
+
+
+def _describe_curves(pairs: list[_LossPair], has_known_cause: bool) -> str:
+    """Say at which step the losses begin to differ, and if no cause is known, where to look."""
+    if not pairs:
         return "they logged no loss at the same step"
-    if gap is None:
-        return f"the same, up to step {points[-1].step:,}"
-    text = f"differ from step {gap.step:,}: {gap.curve} {gap.a:.7g} and {gap.b:.7g}"
-    if gap is points[0]:
+    unequal = _first_unequal(pairs)
+    if unequal is None:
+        return f"the same, up to step {pairs[-1].step:,}"
+
+    text = f"differ from step {unequal.step:,}: {unequal.tag} {unequal.a:.7g} and {unequal.b:.7g}"
+    if unequal is pairs[0]:
         text += ", the first step that both logged"
-    if not explained:
+    if not has_known_cause:
         text += (
             "\nLook for what is not recorded: GPU kernels that do not repeat (set "
             "trainer.deterministic),\nedits to the code, or settings that changed on a resume."
@@ -100,16 +155,30 @@ def _curves(points: list[LossPair], gap: LossPair | None, explained: bool) -> st
     return text
 
 
-def _speeds(runs: tuple[History, History], first: Spread | None, second: Spread | None) -> str:
-    if not (first and second):
+# The speed
+
+
+def _describe_speeds(run_a: History, run_b: History) -> str:
+    """Give both runs' speeds, and say whether their gap is larger than that between steps."""
+    speed_a = run_a.tokens_per_second
+    speed_b = run_b.tokens_per_second
+    if not (speed_a and speed_b):
         return "a run has too few timed steps to tell"
-    lines = [
-        f"{label} {speed.describe('{:,.0f}'.format)} tokens a second, in steps of "
+
+    if speed_a.overlaps(speed_b):
+        judgement = "within the spread: the quartiles overlap"
+    else:
+        judgement = "beyond the spread\nOther work on the machine can cause that too."
+    return (
+        f"A {_describe_speed(speed_a, run_a)}\n"
+        f"B {_describe_speed(speed_b, run_b)}\n"
+        f"B is {speed_b.median / speed_a.median:.2f} times as fast, which is {judgement}"
+    )
+
+
+def _describe_speed(tokens_per_second: Spread, run: History) -> str:
+    """Give a run's speed, with the size of its steps and its device."""
+    return (
+        f"{tokens_per_second.describe('{:,.0f}'.format)} tokens a second, in steps of "
         f"{run.record['tokens_per_step']:,} on {run.record['device_name']}"
-        for label, speed, run in zip("AB", (first, second), runs, strict=True)
-    ]
-    verdict = "beyond the spread\nOther work on the machine can cause that too."
-    if first.overlaps(second):
-        verdict = "within the spread: the quartiles overlap"
-    lines.append(f"B is {second.median / first.median:.2f} times as fast, which is {verdict}")
-    return "\n".join(lines)
+    )

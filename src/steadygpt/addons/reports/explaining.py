@@ -1,26 +1,31 @@
 """Two sentences on a run's time: why the first epoch was slow, and what the later steps wait on."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from steadygpt.runs.record import Epoch, Launch
-from steadygpt.support.display import counted, seconds
+from steadygpt.support import display
 from steadygpt.support.timing import CATEGORIES
 
-_ONCE = ("startup", "tokenizing", "building", "compiling", "first_step", "verdict")
+Seconds = dict[str, float]  # by the stopwatch's categories
+
+_ONCE_PER_LAUNCH = ("startup", "tokenizing", "building", "compiling", "first_step", "verdict")
 _COMPUTE = ("forward", "backward", "optimizer")
-_NOTABLE_SHARE = 0.15
-_MORE_COMPUTE = "Only a faster device, a smaller model or model.compile would change that."
-REMEDIES = {
+
+_SLOWER_FROM_RATIO = 1.05  # of the first epoch's time to the usual time
+_NOTABLE_EXCESS = 0.1  # a further cause is named if it cost this share of what the main one did
+_NOTABLE_SHARE = 0.15  # of the time after the first step
+
+_COMPUTE_REMEDY = "Only a faster device, a smaller model or model.compile would change that."
+_REMEDIES = {
     "startup": "Start-up is imports and checks, which come once for each launch.",
     "tokenizing": "The next run finds the tokens in the cache, and prepare can fill it beforehand.",
     "building": "Building comes once for each launch, and grows with the parameters.",
     "compiling": "The next run finds the compiled code. For a short run, turn model.compile off.",
     "first_step": "The first step allocates the gradients and the optimizer's state.",
     "data": "Raise data.num_workers, or put STEADYGPT_CACHE on a faster disk.",
-    "forward": _MORE_COMPUTE,
-    "backward": _MORE_COMPUTE,
+    "forward": _COMPUTE_REMEDY,
+    "backward": _COMPUTE_REMEDY,
     "optimizer": "A larger data.batch_size takes fewer updates for the same tokens.",
     "validation": "Raise trainer.val_check_interval, or lower data.val_fraction.",
     "sampling": "Lower sample.max_new_tokens.",
@@ -32,68 +37,110 @@ REMEDIES = {
 
 @dataclass(frozen=True)
 class Explanation:
+    """Where time went, for programs and for people."""
+
     cause: str | None  # one of the stopwatch's categories
     text: str
 
 
-def total_seconds(epochs: Iterable[Epoch]) -> dict[str, float]:
-    """For every category, in their order."""
-    totals: Counter[str] = Counter()
+def total_seconds(epochs: Iterable[Epoch]) -> Seconds:
+    """Add up the epochs' seconds for each of the stopwatch's categories, in their order."""
+    totals = dict.fromkeys(CATEGORIES, 0.0)
     for epoch in epochs:
-        totals.update(epoch.seconds)
-    return {name: float(totals[name]) for name in CATEGORIES}
+        for category in CATEGORIES:
+            totals[category] += epoch.seconds.get(category, 0.0)
+    return totals
 
 
-def first_epoch(launch: Launch) -> Explanation:
-    first, later = launch.epochs[0], launch.epochs[1:]
-    spent, later_steps = total_seconds([first]), sum(epoch.steps for epoch in later)
-    took = seconds(sum(spent.values()))
-    if later_steps:
-        per_step = {name: value / later_steps for name, value in total_seconds(later).items()}
-        usual = {name: value * first.steps for name, value in per_step.items()}
-        usual |= {name: per_step[name] * (first.steps - 1) for name in _COMPUTE}
-        usual["first_step"] = sum(per_step[name] for name in _COMPUTE)
-        start = (
-            f"The first epoch took {took}, "
-            f"against {seconds(sum(usual.values()))} for as many later steps"
+def explain_first_epoch(launch: Launch) -> Explanation:
+    """Say whether the first epoch was slower than its steps usually are, and if so, why."""
+    first_epoch, *later_epochs = launch.epochs
+    spent = total_seconds([first_epoch])
+
+    # Work out what those steps would have cost later in the run.
+    if any(epoch.steps for epoch in later_epochs):
+        usual = _seconds_at_later_pace(first_epoch.steps, later_epochs)
+        comparison = (
+            f"The first epoch took {_in_all(spent)}, "
+            f"against {_in_all(usual)} for as many later steps"
         )
     else:
-        usual = {name: 0.0 if name in _ONCE else value for name, value in spent.items()}
-        if launch.step_seconds:
-            usual["first_step"] = min(spent["first_step"], launch.step_seconds.median)
-        start = (
-            f"The first launch ended within one epoch, after {counted(first.steps, 'step')}. "
-            f"It took {took}, of which {seconds(sum(usual.values()))} is the usual cost of a step"
+        usual = _seconds_without_one_time_costs(spent, launch)
+        steps = display.counted(first_epoch.steps, "step")
+        comparison = (
+            f"The first launch ended within one epoch, after {steps}. "
+            f"It took {_in_all(spent)}, of which {_in_all(usual)} is the usual cost of a step"
         )
-    if sum(spent.values()) <= 1.05 * sum(usual.values()):
-        return Explanation(None, f"{start}, so it was not slower.")
-    excess = {name: max(0.0, spent[name] - usual[name]) for name in spent}
-    ranked = sorted(excess, key=lambda name: -excess[name])
-    notable = [name for name in ranked[1:3] if excess[name] > 0.1 * excess[ranked[0]]]
-    causes = [f"{_label(name, launch)} ({seconds(excess[name])})" for name in ranked[:1] + notable]
-    remedy = REMEDIES[ranked[0]]
-    if ranked[0] == "tokenizing" and launch.cache_hit:
-        remedy = "The tokens were cached, so that is checking the files and loading the tokenizer."
-    causes_text = f"The extra time went to {', then '.join(causes)}."
-    return Explanation(ranked[0], f"{start}. {causes_text} {remedy}")
+    if sum(spent.values()) <= _SLOWER_FROM_RATIO * sum(usual.values()):
+        return Explanation(None, f"{comparison}, so it was not slower.")
+
+    # Name the category that took the most extra time, and up to two more.
+    excess = {category: max(0.0, spent[category] - usual[category]) for category in spent}
+    main_cause, *other_causes = sorted(excess, key=lambda category: -excess[category])
+    least_excess = _NOTABLE_EXCESS * excess[main_cause]
+    notable_causes = [category for category in other_causes[:2] if excess[category] > least_excess]
+    causes = ", then ".join(
+        f"{_label(category, launch)} ({display.seconds(excess[category])})"
+        for category in (main_cause, *notable_causes)
+    )
+    remedy = _remedy(main_cause, launch)
+    return Explanation(main_cause, f"{comparison}. The extra time went to {causes}. {remedy}")
 
 
-def _label(name: str, launch: Launch) -> str:
-    if name == "tokenizing":
-        return f"{CATEGORIES[name]}, with a {'warm' if launch.cache_hit else 'cold'} cache"
-    return CATEGORIES[name]
+def _seconds_at_later_pace(steps: int, later_epochs: list[Epoch]) -> Seconds:
+    """Return what a first epoch of this many steps would take at the pace of the later epochs."""
+    later_steps = sum(epoch.steps for epoch in later_epochs)
+    later_seconds = total_seconds(later_epochs)
+    per_step = {category: seconds / later_steps for category, seconds in later_seconds.items()}
+    usual = {category: seconds * steps for category, seconds in per_step.items()}
+
+    # The stopwatch books the computing of the very first step under `first_step`.
+    for category in _COMPUTE:
+        usual[category] = per_step[category] * (steps - 1)
+    usual["first_step"] = sum(per_step[category] for category in _COMPUTE)
+    return usual
 
 
-def steady_state(epochs: list[Epoch]) -> Explanation:
+def _seconds_without_one_time_costs(spent: Seconds, launch: Launch) -> Seconds:
+    """Take what comes once per launch out of `spent`, where no later epoch can be compared."""
+    usual = spent | dict.fromkeys(_ONCE_PER_LAUNCH, 0.0)
+    if launch.step_seconds:  # the first step is a step too, so only its excess comes once
+        usual["first_step"] = min(spent["first_step"], launch.step_seconds.median)
+    return usual
+
+
+def _in_all(seconds: Seconds) -> str:
+    return display.seconds(sum(seconds.values()))
+
+
+def _label(category: str, launch: Launch) -> str:
+    """Name a category for people. For tokenizing, add whether the cache had the tokens."""
+    if category == "tokenizing":
+        return f"{CATEGORIES[category]}, with a {'warm' if launch.cache_hit else 'cold'} cache"
+    return CATEGORIES[category]
+
+
+def _remedy(category: str, launch: Launch) -> str:
+    """Say what would shorten the time in this category, or why it is needed."""
+    if category == "tokenizing" and launch.cache_hit:
+        return "The tokens were cached, so that is checking the files and loading the tokenizer."
+    return _REMEDIES[category]
+
+
+def explain_steady_state(epochs: list[Epoch]) -> Explanation:
+    """Say how much of the time after the first step went to the model, and what else took much."""
     totals = total_seconds(epochs)
-    recurring = {name: value for name, value in totals.items() if name not in _ONCE}
+    recurring = {name: seconds for name, seconds in totals.items() if name not in _ONCE_PER_LAUNCH}
     if not recurring["forward"]:
         return Explanation(None, "There was no step after the first.")
-    shares = {name: value / sum(recurring.values()) for name, value in recurring.items()}
-    passes = shares.pop("forward") + shares.pop("backward")
-    start = f"After the first step, {passes:.0%} of the time went to forward and backward"
-    worst = max(shares, key=shares.__getitem__)
-    if shares[worst] < _NOTABLE_SHARE:
-        return Explanation("backward", f"{start}. {_MORE_COMPUTE}")
-    rest = f"{shares[worst]:.0%} to {CATEGORIES[worst]}"
-    return Explanation(worst, f"{start}, and {rest}. {REMEDIES[worst]}")
+
+    recurring_seconds = sum(recurring.values())
+    shares = {name: seconds / recurring_seconds for name, seconds in recurring.items()}
+    model_share = shares.pop("forward") + shares.pop("backward")
+    opening = f"After the first step, {model_share:.0%} of the time went to forward and backward"
+
+    largest_other = max(shares, key=lambda category: shares[category])
+    if shares[largest_other] < _NOTABLE_SHARE:
+        return Explanation("backward", f"{opening}. {_COMPUTE_REMEDY}")
+    other_cost = f"{shares[largest_other]:.0%} to {CATEGORIES[largest_other]}"
+    return Explanation(largest_other, f"{opening}, and {other_cost}. {_REMEDIES[largest_other]}")

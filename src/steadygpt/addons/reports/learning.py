@@ -6,119 +6,69 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import mean, median
 
+from steadygpt import seams
 from steadygpt.addons.reports.history import Curve, History, has_diverged
 from steadygpt.runs.record import OVERFIT_RISE
 
-SPIKE_RISE, SPIKE_DEVIATIONS = 0.15, 8  # above the losses just before it
-# Of the training loss, or of 1 nat if it is lower, above its lowest so far, for a tenth of the run.
-SETBACK = 0.1
-STILL_FALLING = 0.03  # of the training loss, in the second half of a run
-MOSTLY_CLIPPED = 0.9
+# A learning rate is too high if it is this many times the usual one.
+_EXCESSIVE_RATE_RATIO = 10
+_USUAL_MUON_RATE = 0.03
+_USUAL_ADAMW_RATE_TIMES_WIDTH = 0.4
+# A setback is a rise of the training loss by this share that lasts for a tenth of the run. For a
+# loss below 1 nat it is a share of 1 nat, and so is a spike's rise.
+_SETBACK_RISE = 0.1
+_FEWEST_LOSSES_FOR_A_TREND = 10
+# A spike rises by this share of the losses around it, and by this many times their usual change.
+_SPIKE_RISE = 0.15
+_SPIKE_DEVIATIONS = 8
+# A run is still improving if its training loss falls by this share in its second half.
+_STILL_FALLING = 0.03
+# Clipping is a fault if it cuts this share of the logged steps.
+_MOSTLY_CLIPPED = 0.9
+_FEWEST_GRADIENT_NORMS = 5
 
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str
-    step: int
-    text: str
+    """Something that went wrong in a run's learning."""
+
+    kind: str  # like overfitting
+    step: int  # where it begins to show
+    text: str  # what was seen, and what to try
 
 
 def faults(run: History) -> list[Fault]:
-    curves = run.logged.curves
-    train, val = (dict(sorted(curves.get(tag, {}).items())) for tag in ("train_loss", "val_loss"))
-    rate = _rate_too_high(run, train)
-    found = [_worse_than_chance(run, train, val), rate, _overfitting(train, val)]
-    if not any(found):  # any of those explains these too
-        found += [_spike(train), _still_improving(run, train, val)]
-    return [fault for fault in (*found, _clipping(run)) if fault]
+    """List the faults that a run's curves show, the gravest first."""
+    train_losses = _in_step_order(run.logged.curves.get("train_loss", {}))
+    val_losses = _in_step_order(run.logged.curves.get("val_loss", {}))
+    candidates = [
+        _worse_than_chance(run, train_losses, val_losses),
+        _rate_too_high(run, train_losses),
+        _overfitting(train_losses, val_losses),
+    ]
+    if not any(candidates):  # any of those would explain these two as well
+        candidates.append(_spike(train_losses))
+        candidates.append(_still_improving(run, train_losses, val_losses))
+    candidates.append(_clipping(run))
+    return [fault for fault in candidates if fault]
 
 
-def _worse_than_chance(run: History, train: Curve, val: Curve) -> Fault | None:
-    vocab_size = (run.record["data"] or {}).get("vocab_size")
-    if not ((val or train) and vocab_size):
-        return None
-    step, loss = max((val or train).items())
-    chance = math.log(vocab_size)
-    if not loss > chance:
-        return None
-    text = (
-        f"The loss at step {step:,} is {loss:.2f}, which is worse than chance: an even guess among "
-        f"{vocab_size:,} tokens gets {chance:.2f}."
-    )
-    if train:
-        first_loss = train[min(train)]
-        last_loss = train[max(train)]
-        if last_loss > max(chance, (1 + SETBACK) * first_loss):
-            text += f" The training loss rose from {first_loss:.2f}, so lower model.peak_lr."
-        elif last_loss < chance:
-            text += f" On its training text, the model gets {last_loss:.2f}."
-    return Fault("worse_than_chance", step, text)
+def _in_step_order(curve: Curve) -> Curve:
+    return dict(sorted(curve.items()))
 
 
-def _mean_between(losses: Curve, low: float, high: float) -> float:
-    """Of those logged in that part of the run. NaN if there are none."""
-    last = max(losses, default=0) or 1
-    return mean([loss for step, loss in losses.items() if low < step / last <= high] or [math.nan])
+def _step_of_lowest(curve: Curve) -> int:
+    return min(curve, key=lambda step: curve[step])
 
 
-def _running_minima(values: list[float], width: int) -> list[float]:
-    """For each value, the lowest of the `width` that end with it."""
-    minima, rising = [], deque[int]()  # the places whose values may yet be the lowest
-    for place, value in enumerate(values):
-        while rising and values[rising[-1]] >= value:
-            rising.pop()
-        rising.append(place)
-        if rising[0] <= place - width:
-            rising.popleft()
-        minima.append(values[rising[0]])
-    return minima
+def _mean_between(curve: Curve, start: float, end: float) -> float:
+    """Average what was logged between two shares of the run, like 0.1 and 0.2. NaN if nothing."""
+    last_step = max(curve, default=0) or 1
+    values = [value for step, value in curve.items() if start < step / last_step <= end]
+    return mean(values) if values else math.nan
 
 
-def _rate_too_high(run: History, train: Curve) -> Fault | None:
-    def fault(step: int, sign: str) -> Fault:
-        remedy = "Try a third of model.peak_lr, or a longer model.warmup."
-        return Fault("rate_too_high", step, f"The learning rate looks too high: {sign}. {remedy}")
-
-    if has_diverged(run.record):
-        step = run.record["step"]
-        return fault(step, f"the run diverged at step {step:,}")
-    excess = _times_the_usual_rate(run)
-    if excess > 10 and not _has_done_well(run):
-        rates = run.logged.curves["lr"]
-        step = max(rates, key=rates.__getitem__)
-        return fault(step, f"at step {step:,} it was {excess:.0f} times the usual for this model")
-    if len(train) < 10 or _tuning_has_helped(run):  # then its small batches are only noisy
-        return None
-    steps, losses, width = list(train), list(train.values()), max(3, len(train) // 10)
-    smoothed = [median(losses[max(0, n - 2) : n + 1]) for n in range(len(losses))]
-    before, after = _running_minima(smoothed, 4 * width), _running_minima(losses, width)
-    for start in range(1, len(losses) - width):
-        if after[start + width - 1] - before[start - 1] > SETBACK * max(1, before[start - 1]):
-            if _follows_weight_change(run, steps[start], interval=steps[1] - steps[0]):
-                return None
-            return fault(steps[start], f"the loss rose at step {steps[start]:,} and stayed up")
-    early, middle = _mean_between(train, 0.1, 0.2), _mean_between(train, 0.3, 0.4)
-    late_fall = middle - _mean_between(train, 0.9, 1.0)
-    if late_fall > 0.05 * middle and early - middle < 0.25 * late_fall:
-        step = max(train) // 10
-        sign = f"the loss stalled from step {step:,} on, and fell only with the learning rate"
-        return fault(step, sign)
-    return None
-
-
-def _tuning_has_helped(run: History) -> bool:
-    """By every validation."""
-    before = _bits_before_tuning(run)
-    scores = run.logged.curves.get("val_bits_per_byte", {}).values()
-    return bool(before and scores and max(scores) < before)
-
-
-def _has_done_well(run: History) -> bool:
-    """Whether the model beats the counting baseline, or the model that it was tuned from."""
-    verdict = run.record.get("verdict") or {}
-    bits = verdict.get("bits_per_byte")
-    rival = _bits_before_tuning(run) or verdict.get("baseline_bits_per_byte")
-    return bool(rival and bits and bits < rival)
+# What the run's verdict measured
 
 
 def _bits_before_tuning(run: History) -> float | None:
@@ -128,92 +78,288 @@ def _bits_before_tuning(run: History) -> float | None:
     return None if is_only_estimated else verdict.get("initial_bits_per_byte")
 
 
-def _times_the_usual_rate(run: History) -> float:
-    """Normalization hides such a rate: the loss falls, but to a worse level."""
-    settings, rates = run.settings, run.logged.curves.get("lr")
-    if not rates or settings.get("model.network") or settings.get("model.class_path"):
-        return 0.0
-    usual = {"muon": 0.03, "adamw": 0.4 / settings.get("model.emb_dim", 1)}
-    return max(rates.values()) / usual.get(str(settings.get("model.optimizer")), math.inf)
+def _tuning_has_helped(run: History) -> bool:
+    """Tell whether this is a fine-tune that beat its base model at every validation."""
+    bits_before = _bits_before_tuning(run)
+    validated_bits = run.logged.curves.get("val_bits_per_byte", {}).values()
+    if not (bits_before and validated_bits):
+        return False
+    return max(validated_bits) < bits_before
 
 
-def _follows_weight_change(run: History, step: int, interval: int) -> bool:
-    """New weights for the sources explain a new level of the loss, for two logged steps."""
-    changes = run.settings.get("data.weight_changes") or {}
-    return any(0 <= step - int(change) <= 2 * interval for change in changes)
+def _has_done_well(run: History) -> bool:
+    """Tell whether the model beats the one that it was tuned from, or else counting n-grams."""
+    verdict = run.record.get("verdict") or {}
+    model_bits = verdict.get("bits_per_byte")
+    rival_bits = _bits_before_tuning(run) or verdict.get("baseline_bits_per_byte")
+    if not (model_bits and rival_bits):
+        return False
+    return model_bits < rival_bits
 
 
-def _overfitting(train: Curve, val: Curve) -> Fault | None:
-    if not (train and val):
+# A loss that is worse than chance
+
+
+def _worse_than_chance(run: History, train_losses: Curve, val_losses: Curve) -> Fault | None:
+    """Report a final loss above that of giving every token the same probability."""
+    losses = val_losses or train_losses
+    vocab_size = (run.record["data"] or {}).get("vocab_size")
+    if not (losses and vocab_size):
         return None
-    best, last = min(val, key=val.__getitem__), max(val)
-    then = [loss for step, loss in train.items() if step <= best][-3:]
-    has_learned_on = then and mean(list(train.values())[-3:]) < mean(then)
-    if not (has_learned_on and val[last] > (1 + OVERFIT_RISE) * val[best]):
+    last_step = max(losses)
+    last_loss = losses[last_step]
+    chance_loss = math.log(vocab_size)
+    if math.isnan(last_loss) or last_loss <= chance_loss:
         return None
+
     text = (
-        f"The model overfits from step {best:,} on: the validation loss rose from {val[best]:.3f} "
-        f"to {val[last]:.3f} while the training loss fell. Use the best checkpoint, and next time "
-        "more text, fewer steps, or a higher model.weight_decay or model.dropout."
+        f"The loss at step {last_step:,} is {last_loss:.2f}, which is worse than chance: an even "
+        f"guess among {vocab_size:,} tokens gets {chance_loss:.2f}."
     )
-    return Fault("overfitting", best, text)
+    # The training loss tells a run that blew up from one that learned only its own text.
+    if train_losses:
+        first_train_loss = train_losses[min(train_losses)]
+        last_train_loss = train_losses[max(train_losses)]
+        if last_train_loss > max(chance_loss, (1 + _SETBACK_RISE) * first_train_loss):
+            text += f" The training loss rose from {first_train_loss:.2f}, so lower model.peak_lr."
+        elif last_train_loss < chance_loss:
+            text += f" On its training text, the model gets {last_train_loss:.2f}."
+    return Fault("worse_than_chance", last_step, text)
 
 
-def _spike(train: Curve) -> Fault | None:
-    steps, losses = list(train), list(train.values())
-    noise = median([abs(b - a) for a, b in pairwise(losses)] or [0])
-    for place in range(3, len(losses) - 1):
-        before = median(losses[max(0, place - 5) : place])
-        rise = losses[place] - max(before, min(losses[place + 1 : place + 6]))
-        if rise > max(SPIKE_RISE * max(1, before), SPIKE_DEVIATIONS * noise):
-            text = (
-                f"The loss spiked at step {steps[place]:,}, from {before:.2f} to "
-                f"{losses[place]:.2f}. With recovery.enabled, a run skips such an update and keeps "
-                "the text of its batch."
-            )
-            return Fault("spike", steps[place], text)
+# A learning rate that is too high
+
+
+def _rate_too_high(run: History, train_losses: Curve) -> Fault | None:
+    """Report the first of four signs: divergence, an unusual rate, a setback, or a stall."""
+    if has_diverged(run.record):
+        step = run.record["step"]
+        return _rate_fault(step, f"the run diverged at step {step:,}")
+
+    # Normalization hides a rate far above the usual: the loss falls, but to a worse level.
+    ratio = _peak_over_usual_rate(run)
+    if ratio > _EXCESSIVE_RATE_RATIO and not _has_done_well(run):
+        rates = run.logged.curves["lr"]
+        step = max(rates, key=lambda step: rates[step])
+        sign = f"at step {step:,} it was {ratio:.0f} times the usual for this model"
+        return _rate_fault(step, sign)
+
+    if len(train_losses) < _FEWEST_LOSSES_FOR_A_TREND:
+        return None
+    if _tuning_has_helped(run):  # then its small batches are only noisy
+        return None
+
+    setback_step = _first_setback(train_losses)
+    if setback_step is not None:
+        if _follows_weight_change(run, setback_step, train_losses):
+            return None
+        return _rate_fault(setback_step, f"the loss rose at step {setback_step:,} and stayed up")
+
+    if _has_stalled(train_losses):
+        step = max(train_losses) // 10
+        sign = f"the loss stalled from step {step:,} on, and fell only with the learning rate"
+        return _rate_fault(step, sign)
     return None
 
 
-def _still_improving(run: History, train: Curve, val: Curve) -> Fault | None:
-    """The decay always brings a gain, so the sign is a model that has not begun to fit its text."""
-    record, card = run.record, run.record["data"]
-    if record["status"] != "finished" or len(val) < 2:  # a single validation shows no trend
+def _rate_fault(step: int, sign: str) -> Fault:
+    remedy = "Try a third of model.peak_lr, or a longer model.warmup."
+    return Fault("rate_too_high", step, f"The learning rate looks too high: {sign}. {remedy}")
+
+
+def _peak_over_usual_rate(run: History) -> float:
+    """Divide the highest logged learning rate by the usual one. Return 0 if none is known."""
+    settings = run.settings
+    rates = run.logged.curves.get("lr")
+    is_own_model = settings.get("model.network") or settings.get("model.class_path")
+    if not rates or is_own_model:
+        return 0.0
+
+    optimizer = settings.get("model.optimizer")
+    if optimizer == "muon":
+        usual_rate = _USUAL_MUON_RATE
+    elif optimizer == "adamw":
+        usual_rate = _USUAL_ADAMW_RATE_TIMES_WIDTH / settings.get("model.emb_dim", 1)
+    else:
+        return 0.0
+    return max(rates.values()) / usual_rate
+
+
+def _first_setback(train_losses: Curve) -> int | None:
+    """Find the first step from which the loss stays well above its recent low for a long time."""
+    steps = list(train_losses)
+    losses = list(train_losses.values())
+    window = max(3, len(losses) // 10)  # a tenth of the run, in logged losses
+
+    # The level to compare with is smoothed, by a median of three, so that no lucky batch sets it.
+    smoothed = [median(losses[max(0, index - 2) : index + 1]) for index in range(len(losses))]
+    recent_lows = _running_minima(smoothed, 4 * window)
+    window_lows = _running_minima(losses, window)
+
+    for start in range(1, len(losses) - window):
+        low_before = recent_lows[start - 1]
+        low_after = window_lows[start + window - 1]  # of the window that begins at `start`
+        if low_after - low_before > _SETBACK_RISE * max(1, low_before):
+            return steps[start]
+    return None
+
+
+def _running_minima(values: list[float], window: int) -> list[float]:
+    """Return for each value the lowest of the `window` values that end with it, in linear time."""
+    minima = []
+    # The indices whose values may yet be a window's lowest. Those values rise from left to right.
+    candidates: deque[int] = deque()
+    for index, value in enumerate(values):
+        # An earlier value that is no lower than this one can never be the lowest again.
+        while candidates and values[candidates[-1]] >= value:
+            candidates.pop()
+        candidates.append(index)
+        if candidates[0] <= index - window:  # it has left the window
+            candidates.popleft()
+        minima.append(values[candidates[0]])
+    return minima
+
+
+def _follows_weight_change(run: History, step: int, train_losses: Curve) -> bool:
+    """Tell whether the sources got new weights within the two logged steps before `step`.
+
+    Another mixture of texts explains another level of the loss.
+    """
+    first_logged, second_logged, *_ = train_losses
+    logging_interval = second_logged - first_logged
+    change_steps = run.settings.get("data.weight_changes") or {}
+    return any(0 <= step - int(change) <= 2 * logging_interval for change in change_steps)
+
+
+def _has_stalled(train_losses: Curve) -> bool:
+    """Tell whether the loss hardly fell while the rate was high, and fell well as it decayed."""
+    early_loss = _mean_between(train_losses, 0.1, 0.2)
+    middle_loss = _mean_between(train_losses, 0.3, 0.4)
+    final_loss = _mean_between(train_losses, 0.9, 1.0)
+    early_fall = early_loss - middle_loss
+    late_fall = middle_loss - final_loss
+    return late_fall > 0.05 * middle_loss and early_fall < 0.25 * late_fall
+
+
+# The other faults
+
+
+def _overfitting(train_losses: Curve, val_losses: Curve) -> Fault | None:
+    """Report a validation loss that has risen from its best while the training loss fell."""
+    if not (train_losses and val_losses):
         return None
-    if min(val, key=val.__getitem__) != max(val):
+    best_step = _step_of_lowest(val_losses)
+    best_loss = val_losses[best_step]
+    last_loss = val_losses[max(val_losses)]
+    val_has_risen = last_loss > (1 + OVERFIT_RISE) * best_loss
+
+    # The training loss is noisy, so compare means of three.
+    train_until_best = [loss for step, loss in train_losses.items() if step <= best_step]
+    if not train_until_best:
         return None
-    middle, end = _mean_between(train, 0.3, 0.6), _mean_between(train, 0.8, 1.0)
-    epochs = 0
-    if card:
-        epochs = record["step"] * record["tokens_per_step"] / card["parts"]["train"]["tokens"]
-    has_room = epochs < 2 or val[max(val)] < 1.03 * end
-    if not (has_room and middle - end > STILL_FALLING * middle):
+    train_has_fallen = mean(list(train_losses.values())[-3:]) < mean(train_until_best[-3:])
+    if not (val_has_risen and train_has_fallen):
         return None
+
+    text = (
+        f"The model overfits from step {best_step:,} on: the validation loss rose from "
+        f"{best_loss:.3f} to {last_loss:.3f} while the training loss fell. Use the best "
+        "checkpoint, and next time more text, fewer steps, or a higher model.weight_decay or "
+        "model.dropout."
+    )
+    return Fault("overfitting", best_step, text)
+
+
+def _spike(train_losses: Curve) -> Fault | None:
+    """Report the first loss that stands far above the five before it, and comes down again."""
+    steps = list(train_losses)
+    losses = list(train_losses.values())
+    changes = [abs(later - earlier) for earlier, later in pairwise(losses)]
+    usual_change = median(changes) if changes else 0
+
+    for index in range(3, len(losses) - 1):
+        level_before = median(losses[max(0, index - 5) : index])
+        lowest_after = min(losses[index + 1 : index + 6])
+        rise = losses[index] - max(level_before, lowest_after)
+        least_rise = max(_SPIKE_RISE * max(1, level_before), _SPIKE_DEVIATIONS * usual_change)
+        if rise > least_rise:
+            text = (
+                f"The loss spiked at step {steps[index]:,}, "
+                f"from {level_before:.2f} to {losses[index]:.2f}."
+            )
+            if seams.has_addon("recovery"):
+                text += (
+                    " With recovery.enabled, a run skips such an update and keeps the text of its "
+                    "batch."
+                )
+            return Fault("spike", steps[index], text)
+    return None
+
+
+def _still_improving(run: History, train_losses: Curve, val_losses: Curve) -> Fault | None:
+    """Report a finished run whose losses were still falling, with room to fall further.
+
+    The learning rate's decay always brings a gain at the end, so a falling loss is not enough. The
+    model must also not have begun to fit its text.
+    """
+    record = run.record
+    if record["status"] != "finished" or len(val_losses) < 2:  # one validation shows no trend
+        return None
+    last_validation = max(val_losses)
+    if _step_of_lowest(val_losses) != last_validation:
+        return None
+
+    middle_loss = _mean_between(train_losses, 0.3, 0.6)
+    final_loss = _mean_between(train_losses, 0.8, 1.0)
+    is_falling = middle_loss - final_loss > _STILL_FALLING * middle_loss
+    val_keeps_up = val_losses[last_validation] < 1.03 * final_loss
+    has_room = _epochs_trained(run) < 2 or val_keeps_up
+    if not (is_falling and has_room):
+        return None
+
+    limits = "trainer.max_steps or --budget" if seams.has_addon("budget") else "trainer.max_steps"
     text = (
         f"The model was still improving when the run ended at step {record['step']:,}, with no "
-        "sign of overfitting. A longer run may do better: raise trainer.max_steps or --budget."
+        f"sign of overfitting. A longer run may do better: raise {limits}."
     )
     return Fault("still_improving", record["step"], text)
 
 
+def _epochs_trained(run: History) -> float:
+    """Return how many times the run has seen its training text, or 0 for the user's own data."""
+    data_card = run.record["data"]
+    if not data_card:
+        return 0
+    trained_tokens = run.record["step"] * run.record["tokens_per_step"]
+    return trained_tokens / data_card["parts"]["train"]["tokens"]
+
+
 def clip_norm(run: History) -> float | None:
-    """The gradient norm from which the run clipped, if it clipped by the norm."""
+    """Return the gradient norm above which the run clipped, if it clipped by the norm."""
     if run.settings.get("trainer.gradient_clip_algorithm") == "value":
         return None
     return run.settings.get("trainer.gradient_clip_val")
 
 
 def _clipping(run: History) -> Fault | None:
-    norms, limit = run.logged.curves.get("grad_norm", {}), clip_norm(run)
-    if len(norms) < 5 or not limit or _tuning_has_helped(run):
+    """Report a clipping limit that lies far below the gradient's usual norm."""
+    norms = run.logged.curves.get("grad_norm", {})
+    limit = clip_norm(run)
+    if len(norms) < _FEWEST_GRADIENT_NORMS or not limit or _tuning_has_helped(run):
         return None
-    clipped, usual = [step for step, norm in norms.items() if norm > limit], median(norms.values())
+
+    clipped_steps = [step for step, norm in norms.items() if norm > limit]
+    if len(clipped_steps) < _MOSTLY_CLIPPED * len(norms):
+        return None
     # AdamW and Muon hardly notice a gradient that is scaled down a little at every step.
-    if len(clipped) < MOSTLY_CLIPPED * len(norms) or usual < 2 * limit:
+    usual_norm = median(norms.values())
+    if usual_norm < 2 * limit:
         return None
+
+    first_step = min(clipped_steps)
     text = (
-        f"Clipping cut the gradient at {len(clipped) / len(norms):.0%} of the logged steps, from "
-        f"step {min(clipped):,} on, so it cannot tell a spike from the usual norm of {usual:.2g}. "
-        f"Raise trainer.gradient_clip_val to about {2 * usual:.2g}."
+        f"Clipping cut the gradient at {len(clipped_steps) / len(norms):.0%} of the logged steps, "
+        f"from step {first_step:,} on, so it cannot tell a spike from the usual norm of "
+        f"{usual_norm:.2g}. Raise trainer.gradient_clip_val to about {2 * usual_norm:.2g}."
     )
-    return Fault("clipping", min(clipped), text)
+    return Fault("clipping", first_step, text)

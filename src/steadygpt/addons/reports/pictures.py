@@ -10,15 +10,24 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, NullFormatter
 
-from steadygpt.addons.reports.charts import Chart, charts_of, run_label
-from steadygpt.addons.reports.history import History
+from steadygpt.addons.reports.charts import Chart
+from steadygpt.addons.reports.history import run_label
 
-SOFTWARE = "steadygpt"  # by which a picture is known to be ours
-_MOST_IN_A_COLUMN = 14
-_STYLE: Any = {
+SOFTWARE = "steadygpt"  # in a PNG's metadata, by which a picture is known to be ours
+
+# The groups of charts that become pictures.
+_WIDTH_INCHES = {"loss": 9, "rate": 4.5, "grad_norm": 4.5, "time": 9, "layers": 9}
+_CHART_HEIGHT_INCHES = 3.6
+
+_LEGEND_ENTRIES_PER_COLUMN = 14
+_LEGEND_CHARACTERS_PER_INCH = 8
+_LEGEND_SYMBOL_CHARACTERS = 4  # the room that an entry's coloured line takes
+
+_MATPLOTLIB_SETTINGS: Any = {
     "text.parse_math": False,  # a folder's name may hold a dollar sign
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -26,8 +35,7 @@ _STYLE: Any = {
     "legend.frameon": False,
     "font.size": 9,
 }
-_PICTURES = {"loss": 9, "rate": 4.5, "grad_norm": 4.5, "time": 9, "layers": 9}  # their inches
-_LINES: dict[str, Any] = {
+_LINE_STYLES: dict[str, Any] = {
     "plain": {"linewidth": 1.2},
     "pale": {"linewidth": 1.2, "alpha": 0.25},
     "dots": {"linewidth": 1.2, "marker": "."},
@@ -36,53 +44,92 @@ _LINES: dict[str, Any] = {
 }
 
 
-def legend_beside(axes: Axes) -> None:
-    if count := len(axes.get_legend_handles_labels()[0]):
-        columns = math.ceil(count / _MOST_IN_A_COLUMN)
-        size = "small" if count > 8 else "medium"
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, fontsize=size)
-
-
-def plot_charts(figure: Figure, charts: list[Chart]) -> None:
-    """Side by side, with one legend below."""
-    keys = {}
-    for axes, chart in zip(figure.subplots(1, len(charts), squeeze=False)[0], charts, strict=True):
-        below: Any = 0
-        for line in chart.lines:
-            drawn: Any
-            if line.style == "bar":
-                drawn = axes.bar(line.x, line.y, bottom=below, color=line.color)
-                below = np.add(below, line.y)
-            else:
-                (drawn,) = axes.plot(line.x, line.y, color=line.color, **_LINES[line.style])
-            if line.run is None:
-                keys[line.label] = drawn
-            elif line.style in ("plain", "dots"):
-                keys[run_label(line.run)] = drawn
-        axes.set(xlabel=chart.x_title, ylabel=chart.y_title, ylim=chart.y_range)
-        axes.set_yscale("log" if chart.is_log else "linear")
-    if len(keys) > 1:
-        columns = int(8 * figure.get_figwidth() / (max(map(len, keys)) + 4)) or 1
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=columns, fontsize=8)
-
-
-def png(plot: Callable[[Figure], None], width: float, height: float = 3) -> bytes:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        plot(figure := Figure((width, height), layout="constrained"))
-        for axis in (each for axes in figure.axes for each in (axes.xaxis, axes.yaxis)):
-            if axis.get_scale() == "log":  # its own labels are in TeX, which is turned off
-                axis.set_minor_formatter(NullFormatter())
-                if isinstance(axis.get_major_formatter(), LogFormatter):
-                    axis.set_major_formatter("{x:g}")
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=120, metadata={"Software": SOFTWARE})
-    return picture.getvalue()
-
-
-def draw(runs: list[History]) -> dict[str, bytes]:
-    charts = charts_of(runs)
+def draw(charts_by_group: dict[str, list[Chart]]) -> dict[str, bytes]:
+    """Draw a report's pictures, and return each as a PNG file, by the name of its group."""
     return {
-        name: png(partial(plot_charts, charts=charts[name]), inches, 3.6)
-        for name, inches in _PICTURES.items()
-        if charts[name]
+        group: charts_png(charts_by_group[group], width_inches)
+        for group, width_inches in _WIDTH_INCHES.items()
+        if charts_by_group[group]
     }
+
+
+def charts_png(charts: list[Chart], width_inches: float) -> bytes:
+    """Draw charts side by side, and return them as one PNG file."""
+    return png(partial(_plot_side_by_side, charts=charts), width_inches, _CHART_HEIGHT_INCHES)
+
+
+def png(plot: Callable[[Figure], None], width_inches: float, height_inches: float = 3) -> bytes:
+    """Let `plot` draw on a new figure in the reports' style, and return that as a PNG file."""
+    file = io.BytesIO()
+    with matplotlib.rc_context(_MATPLOTLIB_SETTINGS), warnings.catch_warnings(action="ignore"):
+        figure = Figure((width_inches, height_inches), layout="constrained")
+        plot(figure)
+        for axes in figure.axes:
+            _label_log_axis_plainly(axes.xaxis)
+            _label_log_axis_plainly(axes.yaxis)
+        figure.savefig(file, format="png", dpi=120, metadata={"Software": SOFTWARE})
+    return file.getvalue()
+
+
+def _label_log_axis_plainly(axis: Axis) -> None:
+    """Give a logarithmic axis plain numbers. matplotlib's own labels are TeX, which is off."""
+    if axis.get_scale() != "log":
+        return
+    axis.set_minor_formatter(NullFormatter())
+    has_default_labels = isinstance(axis.get_major_formatter(), LogFormatter)
+    if has_default_labels:
+        axis.set_major_formatter("{x:g}")
+
+
+def _plot_side_by_side(figure: Figure, charts: list[Chart]) -> None:
+    """Plot each chart in a panel of its own, with one legend below them all."""
+    panels = figure.subplots(1, len(charts), squeeze=False)[0]
+    legend_entries: dict[str, Any] = {}
+    for axes, chart in zip(panels, charts, strict=True):
+        legend_entries |= _plot_chart(axes, chart)
+    if len(legend_entries) <= 1:
+        return
+
+    # Give the legend as many columns as fit.
+    longest_label = max(len(label) for label in legend_entries)
+    row_characters = _LEGEND_CHARACTERS_PER_INCH * figure.get_figwidth()
+    columns = max(1, int(row_characters / (longest_label + _LEGEND_SYMBOL_CHARACTERS)))
+    figure.legend(
+        legend_entries.values(),
+        legend_entries.keys(),
+        loc="outside lower center",
+        ncols=columns,
+        fontsize=8,
+    )
+
+
+def _plot_chart(axes: Axes, chart: Chart) -> dict[str, Any]:
+    """Plot one chart, and return its entries for the legend: what was drawn, by its label."""
+    legend_entries: dict[str, Any] = {}
+    bar_bottoms: Any = 0  # each layer of bars stands on those before it
+    for line in chart.lines:
+        artist: Any
+        if line.style == "bar":
+            artist = axes.bar(line.x, line.y, bottom=bar_bottoms, color=line.color)
+            bar_bottoms = np.add(bar_bottoms, line.y)
+        else:
+            (artist,) = axes.plot(line.x, line.y, color=line.color, **_LINE_STYLES[line.style])
+
+        # Where there are several runs, each gets just one entry, with its letter.
+        if line.run_index is None:
+            legend_entries[line.label] = artist
+        elif line.style in ("plain", "dots"):
+            legend_entries[run_label(line.run_index)] = artist
+    axes.set(xlabel=chart.x_title, ylabel=chart.y_title, ylim=chart.y_range)
+    axes.set_yscale("log" if chart.is_log else "linear")
+    return legend_entries
+
+
+def legend_beside(axes: Axes) -> None:
+    """Put a legend to the right of a plot, if any of its lines has a label."""
+    _, labels = axes.get_legend_handles_labels()
+    if not labels:
+        return
+    columns = math.ceil(len(labels) / _LEGEND_ENTRIES_PER_COLUMN)
+    font_size = "small" if len(labels) > 8 else "medium"
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, fontsize=font_size)

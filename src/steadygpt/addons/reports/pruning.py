@@ -21,7 +21,7 @@ def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> No
 
     base_models = _base_models_near(runs)
     spare_by_run = {run: _spare_checkpoints(run, only_best, base_models) for run in runs}
-    sizes = {}
+    sizes: dict[Path, int] = {}
     for files in spare_by_run.values():
         sizes |= {file: _size_bytes(file) for file in files}
     if not sizes:

@@ -1,129 +1,39 @@
-"""The report: one HTML page that needs no other file."""
+"""What a report says of runs, in the terminal and on one HTML page that needs no other file."""
 
 import base64
 import hashlib
-import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
-
-import jinja2
+from typing import NamedTuple
 
 from steadygpt import seams
-from steadygpt.addons.reports.charts import charts_of, color_of, run_label
-from steadygpt.addons.reports.explaining import first_epoch, steady_state, total_seconds
-from steadygpt.addons.reports.history import History, distinguishing, outcome, steady_speed
+from steadygpt.addons.reports.charts import Chart, color_of
+from steadygpt.addons.reports.explaining import (
+    explain_first_epoch,
+    explain_steady_state,
+    total_seconds,
+)
+from steadygpt.addons.reports.history import History, outcome, run_label
 from steadygpt.addons.reports.learning import faults
-from steadygpt.addons.reports.pictures import SOFTWARE
-from steadygpt.errors import UserError
+from steadygpt.addons.reports.pages import render
+from steadygpt.addons.reports.ranking import best_first, ranking_caveat, ranking_table
 from steadygpt.runs.record import Event, describe_sources, summary_of
 from steadygpt.support import display
-from steadygpt.support.display import as_typed
-from steadygpt.support.files import atomic_write, write_text
 from steadygpt.support.timing import CATEGORIES
 
-_OUR_TITLES = (b"steadygpt report", b"steadygpt sweep")  # by which a page is known to be ours
+_TEMPLATE = Path(__file__).with_name("report.html")
+_CHARTS_SCRIPT = Path(__file__).with_name("charts.js")
 _MOST_SAMPLES = 12
 
 
-def overview(run: History) -> dict[str, str]:
-    record, speed = run.record, steady_speed(run.launches)
-    device = record["device_name"]
-    if record["device"] == "cpu":
-        device += f", {display.counted(record['threads'], 'thread')}"
-    if record["processes"] > 1:
-        device += f" x {record['processes']}"
-    parent, events = record.get("parent"), [Event(**each) for each in record.get("events", [])]
-    facts = {
-        "Run": run.name,
-        "Parent": parent and f"{parent.get('checkpoint')}, at step {parent.get('step')}",
-        "Outcome": outcome(record),
-        "By source": describe_sources(record),
-        "Recovery": events and summary_of(events),
-        "Size": f"{record['parameters']:,} parameters, {record['tokens_per_step']:,} tokens a step",
-        "Device": f"{device}, precision {record['precision']}",
-        "Speed": "not measured yet",
-    }
-    if speed:
-        facts["Speed"] = (
-            f"{speed.describe('{:,.0f}'.format)} tokens a second: the median of "
-            f"{display.counted(speed.samples, 'step')}, and its quartiles"
-        )
-    return {label: str(text) for label, text in facts.items() if text}
+class Entry(NamedTuple):
+    """A piece of text under a label."""
+
+    label: str
+    text: str
 
 
-def ranking(runs: list[History]) -> tuple[list[str], list[list[str]]]:
-    """Headings and rows, best first by bits per byte, which compares across tokenizers."""
-    apart = distinguishing(runs)
-    key, heading = "best_val_bits_per_byte", "Best bits per byte"
-    if not any(run.record.get(key) for run in runs):  # data of the user's own has no bytes
-        key, heading = "best_val_loss", "Best validation loss"
-    bits = [run.record.get(key) for run in runs]
-    order = list(range(len(runs)))
-    if not ranking_caveat(runs):
-        order.sort(key=lambda n: bits[n] or math.inf)
-    rows = [
-        [run_label(n), runs[n].name, f"{bits[n]:.4f}" if bits[n] else "none"]
-        + [as_typed(values[n]) for values in apart.values()]
-        for n in order
-    ]
-    return ["", "Run", heading, *apart], rows
-
-
-def ranking_caveat(runs: list[History]) -> str:
-    """Why the runs cannot be ranked, if they were validated on different texts."""
-
-    def by_split(run: History) -> str:
-        held_out = [(each["split"], each["parts"]["val"]["bytes"]) for each in run.sources]
-        return repr((run.record["hashes"].get("text"), held_out))
-
-    def by_val_path(run: History) -> str:
-        """With one, the training text makes no difference."""
-        apart = (each for each in run.sources if each["validation_only"])
-        texts = [(each["name"], each["parts"]["val"]["bytes"]) for each in apart]
-        return repr(texts or run.run.path)
-
-    def scored_part(run: History) -> str:
-        limit = run.settings.get("trainer.limit_val_batches") or 1.0
-        sizes = ("data.batch_size", "data.context_length") if isinstance(limit, int) else ()
-        return repr((limit, *map(run.settings.get, sizes)))
-
-    limits = set(map(scored_part, runs))
-    if len(limits) == 1 and any(len(set(map(text, runs))) == 1 for text in (by_split, by_val_path)):
-        return ""
-    return (
-        "These runs differ in their validation text, so their losses may not compare, and they are "
-        "not ranked. Give them the same data.val_path and trainer.limit_val_batches 1.0, or score "
-        "them on one text with evaluate."
-    )
-
-
-def sentences(run: History) -> list[str]:
-    if not run.launches:
-        return ["No times are recorded yet. They are written at each validation and at any stop."]
-    return [first_epoch(run.launches[0]).text, steady_state(run.epochs).text]
-
-
-def time_rows(run: History) -> list[list[str]]:
-    totals = total_seconds(run.epochs)
-    whole = sum(totals.values())
-    rows = [
-        [label, f"{totals[name]:,.2f} s, {totals[name] / whole:.1%}"]
-        for name, label in CATEGORIES.items()
-        if totals[name]
-    ]
-    return [*rows, ["in all", f"{whole:,.2f} s"]] if rows else []
-
-
-def _samples(runs: list[History], titles: list[str]) -> list[tuple[str, str]]:
-    """Each run's last one. Or for one run, some from its last back to its first."""
-    if len(runs) > 1:
-        pairs = zip(titles, (run.logged.samples for run in runs), strict=True)
-        return [(title, each[max(each)].strip()) for title, each in pairs if each]
-    steps = sorted(samples := runs[0].logged.samples, reverse=True)
-    if len(steps) > _MOST_SAMPLES:
-        steps = [steps[n * (len(steps) - 1) // (_MOST_SAMPLES - 1)] for n in range(_MOST_SAMPLES)]
-    return [(f"Step {step:,}", samples[step].strip()) for step in steps]
+# The parts that the terminal and the page share
 
 
 def verdict_lines(run: History) -> list[str]:
@@ -138,77 +48,172 @@ def verdict_lines(run: History) -> list[str]:
     return verdict.lines() if verdict else []
 
 
-def findings(runs: list[History]) -> list[tuple[str, str]]:
-    """Each fault of learning, with the letters of its runs if there are several."""
-    having: dict[str, list[str]] = {}
-    for number, run in enumerate(runs):
-        for fault in faults(run):
-            having.setdefault(fault.text, []).append(run_label(number) if len(runs) > 1 else "")
-    return [(", ".join(labels), text) for text, labels in having.items()]
+def overview(run: History) -> list[Entry]:
+    """List a run's main facts: how it ended, its size, its device and its speed."""
+    record = run.record
+    entries = [Entry("Run", run.name)]
+    parent = record.get("parent")  # of a branch
+    if parent:
+        entries.append(Entry("Parent", f"{parent.get('checkpoint')}, at step {parent.get('step')}"))
+    entries.append(Entry("Outcome", outcome(record)))
+
+    scores_by_source = describe_sources(record)
+    if scores_by_source:
+        entries.append(Entry("By source", scores_by_source))
+    recovery_events = [Event(**stored) for stored in record.get("events", [])]
+    if recovery_events:
+        entries.append(Entry("Recovery", summary_of(recovery_events)))
+
+    size = f"{record['parameters']:,} parameters, {record['tokens_per_step']:,} tokens a step"
+    entries.append(Entry("Size", size))
+    entries.append(Entry("Device", _describe_device(run)))
+    entries.append(Entry("Speed", _describe_speed(run)))
+    return entries
 
 
-def render(template: Path, pictures: dict[str, bytes], **values: Any) -> str:
-    loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
-    pages = jinja2.Environment(loader=loader, autoescape=True)
-    encoded = {name: base64.b64encode(png).decode() for name, png in pictures.items()}
-    return pages.get_template(template.name).render(pictures=encoded, **values) + "\n"
+def _describe_device(run: History) -> str:
+    """Name the run's device, with its threads, its number of processes and its precision."""
+    record = run.record
+    device = record["device_name"]
+    if record["device"] == "cpu":
+        device += f", {display.counted(record['threads'], 'thread')}"
+    if record["processes"] > 1:
+        device += f" x {record['processes']}"
+    return f"{device}, precision {record['precision']}"
 
 
-def page(runs: list[History]) -> str:
-    from plotly.offline import get_plotlyjs
-
-    headings, rows = ranking(runs)
-    labels = [run_label(number) if len(runs) > 1 else "" for number in range(len(runs))]
-    titles = [
-        f"{label}, {run.name}" if label else run.name
-        for label, run in zip(labels, runs, strict=True)
-    ]
-    ranked = [labels.index(row[0]) for row in rows] if len(runs) > 1 else [0]
-    # The settings share one cell, which wraps, so that any number of them fits.
-    apart = [", ".join(map(" ".join, zip(headings[3:], row[3:], strict=True))) for row in rows]
-    table = [[*row[:3], cell] for row, cell in zip(rows, apart, strict=True)]
-    scripts = [get_plotlyjs(), Path(__file__).with_name("charts.js").read_text("utf-8")]
-    digests = (base64.b64encode(hashlib.sha256(each.encode()).digest()) for each in scripts)
-    return render(
-        Path(__file__).with_name("report.html"),
-        {},
-        scripts=scripts,
-        script_hashes=[f"sha256-{digest.decode()}" for digest in digests],
-        charts={name: list(map(asdict, group)) for name, group in charts_of(runs).items()},
-        keys=[(title, color_of(number, len(runs))) for number, title in enumerate(titles)],
-        ranking=([*headings[:3], "What sets it apart"], table) if len(runs) > 1 else None,
-        caveat=ranking_caveat(runs),
-        verdicts=[(titles[n], verdict_lines(runs[n])) for n in ranked],
-        samples=_samples([runs[n] for n in ranked], [titles[n] for n in ranked]),
-        shown_samples=2 if len(runs) > 1 else 1,
-        findings=findings(runs),
-        timings=zip(labels, map(sentences, runs), map(time_rows, runs), strict=True),
-        overviews=[
-            (title, overview(run).items(), [(k, as_typed(v)) for k, v in run.settings.items()])
-            for title, run in zip(titles, runs, strict=True)
-        ],
+def _describe_speed(run: History) -> str:
+    """Give the run's tokens a second, and say what that was measured on."""
+    speed = run.tokens_per_second
+    if not speed:
+        return "not measured yet"
+    return (
+        f"{speed.describe('{:,.0f}'.format)} tokens a second: the median of "
+        f"{display.counted(speed.samples, 'step')}, and its quartiles"
     )
 
 
-def write(folder: Path, html: str, pictures: dict[str, bytes]) -> Path:
-    """Returns the page's path. Nothing is written if a file that is not ours is in the way."""
-    path, files = folder / "report.html", {folder / f"{k}.png": v for k, v in pictures.items()}
-    earlier = path.read_bytes() if path.exists() else None
-    titles = (b"<title>%b</title>" % title for title in _OUR_TITLES)
-    foreign = [] if earlier is None or any(title in earlier for title in titles) else [path]
-    for file in filter(Path.exists, files):
-        is_marked = f"Software\0{SOFTWARE}".encode() in (content := file.read_bytes())
-        # An unmarked picture is ours if an earlier page of ours shows it.
-        if not (is_marked or (earlier and base64.b64encode(content) in earlier)):
-            foreign.append(file)
-    if foreign:
-        raise UserError(
-            f"{display.short(foreign[0])} is in the way, and steadygpt did not write it. "
-            "Move it, or give report another folder with --output."
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, picture in files.items():
-        with atomic_write(file) as opened:
-            opened.write(picture)
-    write_text(path, html)
-    return path
+def findings(runs: list[History]) -> list[Entry]:
+    """List each fault of learning once. Among several runs, its label has those that show it."""
+    labels_by_text: dict[str, list[str]] = {}
+    for index, run in enumerate(runs):
+        label = run_label(index) if len(runs) > 1 else ""
+        for fault in faults(run):
+            labels_by_text.setdefault(fault.text, []).append(label)
+    return [Entry(", ".join(labels), text) for text, labels in labels_by_text.items()]
+
+
+def time_sentences(run: History) -> list[str]:
+    """Explain the time of the run's first epoch, and that of its later steps."""
+    if not run.launches:
+        return ["No times are recorded yet. They are written at each validation and at any stop."]
+    return [explain_first_epoch(run.launches[0]).text, explain_steady_state(run.epochs).text]
+
+
+def time_rows(run: History) -> list[Entry]:
+    """List the seconds and the share of each category that took any time, and their sum."""
+    seconds_by_category = total_seconds(run.epochs)
+    all_seconds = sum(seconds_by_category.values())
+    rows = [
+        Entry(CATEGORIES[category], f"{seconds:,.2f} s, {seconds / all_seconds:.1%}")
+        for category, seconds in seconds_by_category.items()
+        if seconds
+    ]
+    if rows:
+        rows.append(Entry("in all", f"{all_seconds:,.2f} s"))
+    return rows
+
+
+# The page
+
+
+class _RunOnPage(NamedTuple):
+    """What `report.html` shows of one run."""
+
+    label: str  # its letter, where there are several
+    title: str
+    color: str
+    verdict: list[str]
+    time_sentences: list[str]
+    time_rows: list[Entry]
+    overview: list[Entry]
+    settings: list[Entry]
+
+
+def report_page(runs: list[History], charts_by_group: dict[str, list[Chart]]) -> str:
+    """Return the HTML of the report, with plotly and the charts' data inside it."""
+    from plotly.offline import get_plotlyjs
+
+    shown_runs = [_run_on_page(runs, index) for index in range(len(runs))]
+    ranked_indices = best_first(runs)
+    if len(runs) == 1:
+        ranking = None
+        samples = _samples_over_time(runs[0])
+    else:
+        ranking = ranking_table(runs, facts_in_one_cell=True)
+        samples = _last_samples(runs, ranked_indices)
+
+    chart_data = {}
+    for group, charts in charts_by_group.items():
+        chart_data[group] = [asdict(chart) for chart in charts]
+    scripts = [get_plotlyjs(), _CHARTS_SCRIPT.read_text("utf-8")]
+    return render(
+        _TEMPLATE,
+        pictures={},
+        runs=shown_runs,
+        ranked_runs=[shown_runs[index] for index in ranked_indices],
+        ranking=ranking,
+        caveat=ranking_caveat(runs),
+        samples=samples,
+        findings=findings(runs),
+        charts=chart_data,
+        scripts=scripts,
+        script_hashes=[_script_hash(script) for script in scripts],
+    )
+
+
+def _run_on_page(runs: list[History], index: int) -> _RunOnPage:
+    """Gather what the page shows of the run at this index."""
+    run = runs[index]
+    return _RunOnPage(
+        label=run_label(index) if len(runs) > 1 else "",
+        title=_title(runs, index),
+        color=color_of(index, len(runs)),
+        verdict=verdict_lines(run),
+        time_sentences=time_sentences(run),
+        time_rows=time_rows(run),
+        overview=overview(run),
+        settings=[Entry(key, display.as_typed(value)) for key, value in run.settings.items()],
+    )
+
+
+def _title(runs: list[History], index: int) -> str:
+    """Return a run's name, after its letter if there are several."""
+    name = runs[index].name
+    return f"{run_label(index)}, {name}" if len(runs) > 1 else name
+
+
+def _samples_over_time(run: History) -> list[Entry]:
+    """Pick evenly spaced samples of one run's writing, from its last back to its first."""
+    samples = run.logged.samples
+    steps = sorted(samples, reverse=True)
+    if len(steps) > _MOST_SAMPLES:
+        last_index = len(steps) - 1
+        steps = [steps[pick * last_index // (_MOST_SAMPLES - 1)] for pick in range(_MOST_SAMPLES)]
+    return [Entry(f"Step {step:,}", samples[step].strip()) for step in steps]
+
+
+def _last_samples(runs: list[History], indices: list[int]) -> list[Entry]:
+    """Return the last sample of each run that wrote any, in the order of `indices`."""
+    entries = []
+    for index in indices:
+        samples = runs[index].logged.samples
+        if samples:
+            entries.append(Entry(_title(runs, index), samples[max(samples)].strip()))
+    return entries
+
+
+def _script_hash(script: str) -> str:
+    """Return the hash by which the page's Content-Security-Policy allows a script to run."""
+    digest = hashlib.sha256(script.encode()).digest()
+    return f"sha256-{base64.b64encode(digest).decode()}"

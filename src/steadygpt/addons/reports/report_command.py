@@ -5,11 +5,25 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
-from steadygpt.addons.reports import report as contents
-from steadygpt.addons.reports.explaining import first_epoch, steady_state, total_seconds
+from steadygpt.addons.reports.charts import charts_of
+from steadygpt.addons.reports.explaining import (
+    explain_first_epoch,
+    explain_steady_state,
+    total_seconds,
+)
 from steadygpt.addons.reports.history import History, read_history
 from steadygpt.addons.reports.learning import faults
+from steadygpt.addons.reports.pages import write_page
 from steadygpt.addons.reports.pictures import draw
+from steadygpt.addons.reports.ranking import ranking_caveat, ranking_table
+from steadygpt.addons.reports.report import (
+    findings,
+    overview,
+    report_page,
+    time_rows,
+    time_sentences,
+    verdict_lines,
+)
 from steadygpt.errors import UserError
 from steadygpt.runs.listing import is_run, runs_under, status_of
 from steadygpt.runs.locating import fetched
@@ -18,6 +32,7 @@ from steadygpt.support import display
 from steadygpt.support.display import row
 from steadygpt.support.places import Place, output_path, scrubbed
 
+# The entries of `run.json` that `--json` repeats.
 _OUTCOME = ("status", "step", "best_step", "best_val_loss", "best_val_bits_per_byte", "verdict")
 
 
@@ -31,68 +46,105 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
         output: The folder to write into, if not the first one named. For a remote run, a local one.
         json: Print one JSON object.
     """
-    meant = [_runs_meant_by(name) for name in runs]
-    histories = [read_history(name) for names in meant for name in names]
-    for history in histories:  # an older run may have kept a secret
-        history.record = scrubbed(history.record)
-        history.record["status"] = status_of(history.run, history.record)
-    pictures = draw(histories)
-    folder = histories[0].run.path
-    folder = output_path(output) if output else folder if meant[0] == runs[:1] else folder.parent
-    if not Place.of(folder).is_local:
-        folder = Path(f"{folder.name}_report")
+    run_names = []
+    for name in runs:
+        run_names += _runs_meant_by(name)
+    histories = [_read_for_report(name) for name in run_names]
+
+    charts = charts_of(histories)
+    pictures = draw(charts)
+    is_folder_of_runs = run_names[0] != runs[0]
+    folder = _output_folder(output, histories[0], is_folder_of_runs)
     try:
-        html = contents.write(folder, contents.page(histories), pictures)
+        page = write_page(folder, report_page(histories, charts), pictures)
     except OSError as error:
         raise UserError(
             f"Cannot write to {folder} ({error.strerror}). Name another folder with --output."
         ) from None
+
     if json:
-        files = {"report": str(html), "plots": [str(folder / f"{name}.png") for name in pictures]}
-        print(dumps(files | {"runs": [_as_json(history) for history in histories]}))
-        return
-    if len(histories) > 1:
-        print(display.table(*contents.ranking(histories)), end="\n\n")
+        plots = [str(folder / f"{name}.png") for name in pictures]
+        run_objects = [_run_as_json(history) for history in histories]
+        print(dumps({"report": str(page), "plots": plots, "runs": run_objects}))
     else:
-        print(_summary(histories[0]), end="\n\n")
-    if found := contents.findings(histories):
-        lines = (display.wrapped(f"{label}: {text}" if label else text) for label, text in found)
-        print(row("Learning", "\n".join(lines)), end="\n\n")
-    if caveat := contents.ranking_caveat(histories):
-        print(display.wrapped(caveat), end="\n\n")
-    print(row("Report", display.short(html)))
+        _print_report(histories, page)
 
 
 def _runs_meant_by(name: str) -> list[str]:
+    """Expand a folder of runs into the runs in it. Any other name is returned as it is."""
     place = Place(name)
-    is_named = name in OF_THE_NEWEST or run_called(name, takes="runs")
-    if place.is_http or is_named or is_run(fetched(name, "none")):
+    is_name_of_run = name in OF_THE_NEWEST or run_called(name, takes="runs")
+    if place.is_http or is_name_of_run or is_run(fetched(name, "none")):
         return [name]
-    return [str(Place.of(run.path)) for run in runs_under(place.path())] or [name]
+    runs_inside = [str(Place.of(run.path)) for run in runs_under(place.path())]
+    return runs_inside or [name]  # with none inside, reading it will say what is wrong
 
 
-def _summary(history: History) -> str:
-    lines = [row(label, text) for label, text in contents.overview(history).items()]
-    if history.record.get("verdict"):
-        verdict = "\n".join(map(display.wrapped, contents.verdict_lines(history)))
-        lines.insert(0, row("Verdict", verdict) + "\n")
-    if times := contents.time_rows(history):
-        lines.append(row("Time", display.table([], times)))
-    lines.append(row("Why", "\n".join(map(display.wrapped, contents.sentences(history)))))
-    return "\n".join(lines)
+def _read_for_report(name: str) -> History:
+    """Read a run without any secret that an older release kept, and with its true status."""
+    history = read_history(name)
+    history.record = scrubbed(history.record)
+    history.record["status"] = status_of(history.run, history.record)  # it may have been killed
+    return history
 
 
-def _as_json(history: History) -> dict[str, Any]:
-    launches = history.launches
+def _output_folder(output: str | None, first_run: History, is_folder_of_runs: bool) -> Path:
+    """Choose where to write: in `--output`, in the first run, or beside the runs of a folder."""
+    if output:
+        folder = output_path(output)
+    elif is_folder_of_runs:
+        folder = first_run.run.path.parent
+    else:
+        folder = first_run.run.path
+    # The report of a remote run goes into the current folder.
+    return folder if Place.of(folder).is_local else Path(f"{folder.name}_report")
+
+
+def _print_report(runs: list[History], page: Path) -> None:
+    """Print one run's summary or the ranking of several, any faults, and where the page is."""
+    if len(runs) > 1:
+        print(display.table(*ranking_table(runs)), end="\n\n")
+    else:
+        print(_summary(runs[0]), end="\n\n")
+
+    fault_texts = [f"{label}: {text}" if label else text for label, text in findings(runs)]
+    if fault_texts:
+        print(row("Learning", _wrapped(fault_texts)), end="\n\n")
+    caveat = ranking_caveat(runs)
+    if caveat:
+        print(display.wrapped(caveat), end="\n\n")
+    print(row("Report", display.short(page)))
+
+
+def _summary(run: History) -> str:
+    """Lay out a run's verdict, its main facts, and where its time went."""
+    rows = []
+    if run.record.get("verdict"):
+        rows.append(row("Verdict", _wrapped(verdict_lines(run))) + "\n")
+    rows += [row(label, text) for label, text in overview(run)]
+    times = time_rows(run)
+    if times:
+        rows.append(row("Time", display.table([], times)))
+    rows.append(row("Why", _wrapped(time_sentences(run))))
+    return "\n".join(rows)
+
+
+def _wrapped(paragraphs: list[str]) -> str:
+    return "\n".join(display.wrapped(paragraph) for paragraph in paragraphs)
+
+
+def _run_as_json(run: History) -> dict[str, Any]:
+    """Return what `--json` says of one run."""
+    launches = run.launches
     return {
-        "run": history.name,
-        **{key: history.record.get(key) for key in _OUTCOME},
-        "train_loss": history.logged.curves.get("train_loss", {}),
-        "val_loss": history.logged.curves.get("val_loss", {}),
-        "learning": [asdict(fault) for fault in faults(history)],
-        "val_by_source": history.record.get("val_by_source", []),
-        "seconds": total_seconds(history.epochs),
-        "first_epoch_cause": first_epoch(launches[0]).cause if launches else None,
-        "steady_state_cause": steady_state(history.epochs).cause if launches else None,
-        "explanation": " ".join(contents.sentences(history)),
+        "run": run.name,
+        **{key: run.record.get(key) for key in _OUTCOME},
+        "train_loss": run.logged.curves.get("train_loss", {}),
+        "val_loss": run.logged.curves.get("val_loss", {}),
+        "learning": [asdict(fault) for fault in faults(run)],
+        "val_by_source": run.record.get("val_by_source", []),
+        "seconds": total_seconds(run.epochs),
+        "first_epoch_cause": explain_first_epoch(launches[0]).cause if launches else None,
+        "steady_state_cause": explain_steady_state(run.epochs).cause if launches else None,
+        "explanation": " ".join(time_sentences(run)),
     }

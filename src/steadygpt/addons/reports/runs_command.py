@@ -1,17 +1,35 @@
 """`runs`: list the runs in a folder, or prune their checkpoints."""
 
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from json import dumps
 from pathlib import Path
-from typing import Any
 
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.listing import is_run, runs_under, status_of
 from steadygpt.runs.names import did_you_mean, run_called
 from steadygpt.runs.record import read_record
+from steadygpt.seams.storage import storage_for
 from steadygpt.support import display
 from steadygpt.support.places import Place, is_copy
+
+_HEADINGS = ("name", "folder", "status", "date", "step", "bits/byte", "size")
+
+
+@dataclass
+class _ListedRun:
+    """One run of the list. The fields are the keys of `--json`."""
+
+    name: str
+    folder: str
+    status: str
+    date: str | None  # a remote run has none
+    step: int | None
+    best_val_loss: float | None
+    best_val_bits_per_byte: float | None
+    scored_share: float | None  # of the held-out text
+    bytes: int
 
 
 def runs(
@@ -37,58 +55,83 @@ def runs(
         raise UserError(f"--{'yes' if yes else 'only_best'} is for --prune. Add that.")
     if prune and json:
         raise UserError("--json is for the list. Leave it out, or --prune.")
-    named = run_called(folder, takes="runs")
-    path = named.path if named else Place(folder).path()
-    if not (path.is_dir() or is_copy(path)):
-        hint = did_you_mean(folder, takes="runs").rstrip() or "Check it."
-        raise UserError(f"{Place(folder)} is no folder, and no run's name. {hint}")
-    found = [RunFolder(path)] if is_run(path) else runs_under(path)
+    path = _folder_meant_by(folder)
+    run_folders = [RunFolder(path)] if is_run(path) else runs_under(path)
+
     if prune:
         from steadygpt.addons.reports.pruning import prune_runs  # it imports torch
 
-        prune_runs(found, only_best, yes)
-    elif json:
-        print(dumps([_facts(run) for run in found]))
-    elif not found:
+        prune_runs(run_folders, only_best, is_confirmed=yes)
+        return
+    listed_runs = [_listed(run) for run in run_folders]
+    if json:
+        print(dumps([asdict(run) for run in listed_runs]))
+    elif listed_runs:
+        print(display.table(_HEADINGS, [_table_row(run) for run in listed_runs]))
+    else:
         print(f"There are no runs in {display.short(path)}. Train one with fit.")
-    else:
-        headings = ["name", "folder", "status", "date", "step", "bits/byte", "size"]
-        print(display.table(headings, [_cells(_facts(run)) for run in found]))
 
 
-def _facts(run: RunFolder) -> dict[str, Any]:
+def _folder_meant_by(name: str) -> Path:
+    """Return the folder that a run's name, a path or a URL stands for, or refuse the name."""
+    named_run = run_called(name, takes="runs")
+    path = named_run.path if named_run else Place(name).path()
+    if not (path.is_dir() or is_copy(path)):
+        hint = did_you_mean(name, takes="runs").rstrip() or "Check it."
+        raise UserError(f"{Place(name)} is no folder, and no run's name. {hint}")
+    return path
+
+
+def _listed(run: RunFolder) -> _ListedRun:
+    """Gather what the list shows of a run, even if its `run.json` is damaged."""
     record = read_record(run)
-    if is_copy(run.path):
-        from steadygpt.addons.buckets import remote
-
-        size, date = sum(info["size"] for info in remote.listing(run.path).values()), None
-    else:
-        size = _size([file for file in run.path.rglob("*") if file.is_file()])
-        written = (run.record if run.record.exists() else run.timing).stat().st_mtime
-        date = datetime.fromtimestamp(written).astimezone().isoformat(timespec="seconds")
-    return {
-        "name": record.get("name") or run.path.name,
-        "folder": display.valid_unicode(display.short(run.path)),
-        "status": status_of(run, record),
-        "date": date,
-        **{key: record.get(key) for key in ("step", "best_val_loss", "best_val_bits_per_byte")},
-        "scored_share": (record.get("verdict") or {}).get("scored_share"),
-        "bytes": size,
-    }
+    verdict = record.get("verdict") or {}
+    remote_storage = storage_for(run.path)
+    return _ListedRun(
+        name=record.get("name") or run.path.name,
+        folder=display.valid_unicode(display.short(run.path)),
+        status=status_of(run, record),
+        date=None if remote_storage else _last_written(run),
+        step=record.get("step"),
+        best_val_loss=record.get("best_val_loss"),
+        best_val_bits_per_byte=record.get("best_val_bits_per_byte"),
+        scored_share=verdict.get("scored_share"),
+        bytes=remote_storage.size_bytes(run.path) if remote_storage else _size_bytes(run.path),
+    )
 
 
-def _size(files: list[Path]) -> int:
-    """A file that is gone has just been replaced by its run."""
+def _last_written(run: RunFolder) -> str:
+    """Return when a local run last wrote its record, like 2027-01-02T15:04:05+01:00."""
+    file = run.record if run.record.exists() else run.timing
+    local_time = datetime.fromtimestamp(file.stat().st_mtime).astimezone()
+    return local_time.isoformat(timespec="seconds")
+
+
+def _size_bytes(folder: Path) -> int:
+    """Add up the sizes of the files in a folder, but for any that a live run has just replaced."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
     return sum(file.stat().st_size for file in files if file.exists())
 
 
-def _cells(facts: dict[str, Any]) -> list[str]:
-    bits, loss = facts["best_val_bits_per_byte"], facts["best_val_loss"]
-    part = " (on a part)" * ((facts["scored_share"] or 1) < 1)
+def _table_row(run: _ListedRun) -> list[str]:
+    """Format a run's cells, in the order of `_HEADINGS`."""
     return [
-        *(facts["name"], facts["folder"], facts["status"].replace("_", " ")),
-        (facts["date"] or "")[:16].replace("T", " "),
-        "" if facts["step"] is None else f"{facts['step']:,}",
-        f"{bits:.4f}{part}" if bits else f"loss {loss:.4f}" if loss else "",
-        display.size(facts["bytes"]),
+        run.name,
+        run.folder,
+        run.status.replace("_", " "),
+        f"{datetime.fromisoformat(run.date):%Y-%m-%d %H:%M}" if run.date else "",
+        "" if run.step is None else f"{run.step:,}",
+        _score_cell(run),
+        display.size(run.bytes),
     ]
+
+
+def _score_cell(run: _ListedRun) -> str:
+    """Format a run's best bits per byte, or its best loss if its data has no bytes."""
+    if run.best_val_bits_per_byte:
+        score = f"{run.best_val_bits_per_byte:.4f}"
+        is_partial = run.scored_share and run.scored_share < 1
+        return f"{score} (on a part)" if is_partial else score
+    if run.best_val_loss:
+        return f"loss {run.best_val_loss:.4f}"
+    return ""

@@ -3,9 +3,8 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -20,77 +19,140 @@ from steadygpt.runs.checkpoint import read_best
 from steadygpt.runs.locating import fetched
 from steadygpt.runs.own_code import own_files
 
-_TEXTS = ("data.path", "data.val_path", "data.test_path")
-_MODELS = ("model.init_from", "data.tokenizer")
+_TEXT_KEYS = ("data.path", "data.val_path", "data.test_path")
+_MODEL_KEYS = ("model.init_from", "data.tokenizer")
+
+
+# Hashing the inputs
 
 
 def input_hashes(settings: dict[str, Any]) -> list[str]:
-    """`settings` are flat, and have their secrets."""
+    """Hash each text, model and source file that a trial with these settings reads.
+
+    The settings are by their dotted keys, and have their secrets, so that URLs can be opened.
+    """
     hashes = []
     for key, value in settings.items():
-        is_own = key not in STOCK_KEYS or isinstance(value, dict)  # a class with its arguments
-        is_argument = is_own and key.startswith(("model.", "data."))
-        for name in _strings(value):
-            if key in _MODELS:
-                hashes.append(_model_hash(name))
-            elif key in _TEXTS or (is_argument and _may_be_input(name)):
-                try:
-                    exclude = settings.get("data.exclude") if key in _TEXTS else None
-                    hashes.append(_content_hash(name, exclude))
-                except UserError:  # a class of the user's own may mean something else by it
-                    if key in _TEXTS and not settings.get("data.class_path"):
-                        raise
-    return hashes + sorted(map(cache.file_sha256, _code(settings)))
-
-
-def _code(settings: dict[str, Any]) -> set[Path]:
-    """Ours, which may be edited, and that of each class that a setting names."""
-    modules = {name.rpartition(".")[0] for name in _strings(settings)} & sys.modules.keys()
-    return {*Path(steadygpt.__file__).parent.rglob("*.py"), *own_files(modules)}
-
-
-def watching(settings: dict[str, Any], arguments: list[str]) -> Callable[[], bool]:
-    """Whether all that a trial reads is still as it is now."""
-
-    def inputs() -> list[object]:
-        configs = [each for each in expand_configs(arguments) if isinstance(each, ConfigFile)]
-        # By their times too, since a trial may have read an edit that has been undone.
-        edited = [*_code(settings), *filter(Path.is_file, (Path(each.name) for each in configs))]
-        times = {file: file.stat().st_mtime_ns for file in edited}
-        return [input_hashes(settings), times, *(yaml.serialize(each.mapping) for each in configs)]
-
-    def is_unchanged() -> bool:
-        with suppress(UserError, OSError):  # it is gone, or damaged
-            return inputs() == before
-        return False
-
-    before = inputs()
-    return is_unchanged
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str) and value:
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
-def _may_be_input(name: str) -> bool:
-    """An argument of the user's own class. The current folder changes with the sweep itself."""
-    return os.path.exists(path := os.path.expanduser(name)) and not os.path.samefile(path, ".")
-
-
-def _content_hash(name: str, exclude: str | list[str] | None = None) -> str:
-    """With a folder's names, which may make a file the validation or the test set."""
-    source = find_source(name, exclude=exclude)
-    names = [str(file) for file in source.files] if source.is_collection else []
-    return cache.key(fingerprint(source, suffix_of), names)
+        if key in _MODEL_KEYS:
+            hashes += [_model_hash(name) for name in _strings_in(value)]
+        elif key in _TEXT_KEYS:
+            hashes += _text_hashes(value, settings)
+        elif _is_for_own_class(key, value):
+            hashes += _argument_hashes(value)
+    code_hashes = sorted(cache.file_sha256(file) for file in _source_files(settings))
+    return hashes + code_hashes
 
 
 def _model_hash(name: str) -> str:
-    """A name on the hub stands for itself, since what the hub has answered is kept."""
+    """Hash a model's files, or for a run its best checkpoint.
+
+    A name on the hub needs no hash, since what the hub has once answered for it is kept.
+    """
     path = fetched(name, "one")
-    if (path / "checkpoints").is_dir():
+    is_run_folder = (path / "checkpoints").is_dir()
+    if is_run_folder:
         path = read_best(path, verify=False).path
     return _content_hash(str(path)) if path.exists() else ""
+
+
+def _text_hashes(value: Any, settings: dict[str, Any]) -> list[str]:
+    """Hash each source of text that a setting like `data.path` names."""
+    hashes = []
+    for name in _strings_in(value):
+        try:
+            hashes.append(_content_hash(name, settings.get("data.exclude")))
+        except UserError:
+            # A data module of the user's own may mean something else by the name.
+            if not settings.get("data.class_path"):
+                raise
+    return hashes
+
+
+def _is_for_own_class(key: str, value: Any) -> bool:
+    """Tell whether a setting holds arguments for a model or data class of the user's own."""
+    is_class_with_arguments = isinstance(value, dict)
+    is_own = key not in STOCK_KEYS or is_class_with_arguments
+    return is_own and key.startswith(("model.", "data."))
+
+
+def _argument_hashes(value: Any) -> list[str]:
+    """Hash the files and folders that the arguments of a user's own class seem to name."""
+    hashes = []
+    for name in _strings_in(value):
+        path = os.path.expanduser(name)
+        # The current folder is left out, since the sweep itself changes it.
+        if not os.path.exists(path) or os.path.samefile(path, "."):
+            continue
+        try:
+            hashes.append(_content_hash(name))
+        except UserError:  # it is nothing that we can read, so the class may mean something else
+            continue
+    return hashes
+
+
+def _content_hash(name: str, exclude: str | list[str] | None = None) -> str:
+    """Hash a file or a folder of text.
+
+    The names in a folder count too, since they may make a file the validation or the test set.
+    """
+    source = find_source(name, exclude=exclude)
+    file_names = [str(file) for file in source.files] if source.is_collection else []
+    return cache.key(fingerprint(source, suffix_of), file_names)
+
+
+def _source_files(settings: dict[str, Any]) -> set[Path]:
+    """Return steadygpt's source files, which may be edited, and those of the user's own classes."""
+    # A class is named like my_module.MyClass, and parsing the settings has imported its module.
+    possible_modules = {text.rpartition(".")[0] for text in _strings_in(settings)}
+    own_modules = possible_modules & sys.modules.keys()
+    package_folder = Path(steadygpt.__file__).parent
+    return {*package_folder.rglob("*.py"), *own_files(own_modules)}
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    """Yield each string that is not empty, at any depth of a value's lists and dictionaries."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _strings_in(item)
+    elif isinstance(value, str) and value:
+        yield value
+
+
+# Noticing an edit while the sweep runs
+
+
+class _Snapshot(NamedTuple):
+    """The state of a trial's inputs at one moment."""
+
+    hashes: list[str]
+    configs: list[str]  # the text of each
+    # Of the code and the configs. They betray an edit that a trial read before it was undone.
+    modified_times_ns: dict[Path, int]
+
+
+def watch_inputs(settings: dict[str, Any], arguments: list[str]) -> Callable[[], bool]:
+    """Return a function that tells whether all that a trial reads is still as it is now."""
+    at_start = _snapshot(settings, arguments)
+
+    def is_unchanged() -> bool:
+        """Look at the inputs again, and compare."""
+        try:
+            return _snapshot(settings, arguments) == at_start
+        except (UserError, OSError):  # an input is gone, or damaged
+            return False
+
+    return is_unchanged
+
+
+def _snapshot(settings: dict[str, Any], arguments: list[str]) -> _Snapshot:
+    """Record the present state of a trial's texts, models, code and config files."""
+    configs = [item for item in expand_configs(arguments) if isinstance(item, ConfigFile)]
+    local_configs = [Path(config.name) for config in configs if Path(config.name).is_file()]
+    editable_files = [*_source_files(settings), *local_configs]
+    return _Snapshot(
+        modified_times_ns={file: file.stat().st_mtime_ns for file in editable_files},
+        hashes=input_hashes(settings),
+        configs=[yaml.serialize(config.mapping) for config in configs],
+    )

@@ -9,164 +9,261 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from filelock import Timeout
 
+import steadygpt
 from steadygpt.addons.reports.history import has_diverged, outcome
 from steadygpt.errors import RunError, UserError
-from steadygpt.runs.folder import LOGS, RunFolder
+from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import LOCK
 from steadygpt.runs.own_code import core_code
-from steadygpt.runs.record import read_record
+from steadygpt.runs.record import ENDED, read_record
 from steadygpt.support import display, locks
 from steadygpt.support.devices import gpu_count
+from steadygpt.support.files import LOGS
 from steadygpt.support.places import redacted
 
-Slot = dict[str, str]  # the environment that gives a trial its GPUs or its threads
-_ALTERATIONS = ("changed_settings", "earlier_cores", "parent")
+Slot = dict[str, str]  # the environment variables that give a trial its GPUs and its threads
+
+# The entries of `run.json` that are set if a run was resumed otherwise than it began.
+_SIGNS_OF_ALTERATION = ("changed_settings", "earlier_cores", "parent")
+_POLL_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Trial:
+    """One run of a sweep: a combination of settings, with one seed."""
+
     label: str
-    arguments: list[str] = field(repr=False)  # with any secrets
-    root: Path
-    is_unchanged: Callable[[], bool]  # its configs, texts and code, since the sweep began
+    arguments: list[str] = field(repr=False)  # for `fit`, with any secrets
+    root: Path  # its trainer.default_root_dir
+    is_unchanged: Callable[[], bool]  # of its configs, texts and code, since the sweep began
 
     @property
     def run(self) -> RunFolder:
-        """One that was killed before its first save has started again, in the next folder."""
-        numbers = (path.name.partition("_")[2] for path in (self.root / LOGS).glob("version_*"))
-        newest = max((int(number) for number in numbers if number.isdecimal()), default=0)
-        return RunFolder(self.root / LOGS / f"version_{newest}")
+        """Its newest run folder. A trial killed before its first save starts again in a new one."""
+        versions = []
+        for path in (self.root / LOGS).glob("version_*"):
+            number = path.name.removeprefix("version_")
+            if number.isdecimal():
+                versions.append(int(number))
+        return RunFolder(self.root / LOGS / f"version_{max(versions, default=0)}")
+
+    @property
+    def output_file(self) -> Path:
+        """The file with all that its process prints."""
+        return self.root / "output.txt"
 
     @property
     def is_done(self) -> bool:
+        """Whether it has a result. To have diverged is a result too."""
         record = read_record(self.run)
-        return record.get("status") in ("finished", "early_stopped") or has_diverged(record)
+        return record.get("status") in ENDED or has_diverged(record)
 
     @property
     def was_altered(self) -> bool:
-        """By someone who went on with it by hand, under other settings or another core."""
+        """Whether someone has gone on with it by hand, under other settings or other source."""
         record = read_record(self.run)
-        is_our_core = record.get("hashes", {}).get("core") in (None, core_code()[0])
-        return not is_our_core or any(map(record.get, _ALTERATIONS))
+        recorded_core = record.get("hashes", {}).get("core")
+        current_core, _ = core_code()
+        if recorded_core not in (None, current_core):
+            return True
+        return any(record.get(key) for key in _SIGNS_OF_ALTERATION)
 
     @property
     def is_running(self) -> bool:
-        """A trial may outlive a sweep that was killed."""
+        """Whether a process holds its run's lock. A trial may outlive a sweep that was killed."""
         try:
             if self.run.checkpoints.is_dir():
                 locks.acquire(self.run.path / LOCK, timeout=0.5).release()
-        except OSError as error:  # the trial itself reports any other fault of its folder
-            return isinstance(error, Timeout)
+        except Timeout:
+            return True
+        except OSError:  # the trial itself reports any other fault of its folder
+            return False
         return False
 
     def set_aside(self) -> Path:
-        """It may have read something else than its folder is named for."""
-        places = (self.root.with_name(f"set_aside_{number}") for number in count(1))
-        return self.root.rename(next(place for place in places if not place.exists()))
+        """Rename its folder to the next free `set_aside_N`, so that the trial runs anew.
+
+        This is for a trial that may have read something else than its folder is named for.
+        """
+        number = 1
+        while self.root.with_name(f"set_aside_{number}").exists():
+            number += 1
+        return self.root.rename(self.root.with_name(f"set_aside_{number}"))
 
     def start(self, slot: Slot) -> "subprocess.Popen[bytes]":
+        """Launch `fit` for this trial, which resumes it if it has begun before."""
         command = [sys.executable, "-m", "steadygpt", "fit", *self.arguments, "--auto_resume"]
-        paths = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
+        command.append(f"--trainer.default_root_dir={self.root}")
+
+        # The new process must import this very steadygpt, and the user's own modules.
+        package_parent = Path(steadygpt.__file__).parents[1]
+        python_path = os.pathsep.join([str(package_parent), *filter(None, sys.path)])
+
         self.root.mkdir(parents=True, exist_ok=True)
-        with (self.root / "output.txt").open("wb") as output:
+        with self.output_file.open("wb") as output:
             return subprocess.Popen(
-                [*command, f"--trainer.default_root_dir={self.root}"],
-                env=os.environ | slot | {"PYTHONPATH": paths},
+                command,
+                env=os.environ | slot | {"PYTHONPATH": python_path},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )
 
 
+# Sharing the machine
+
+
 def slots(
     device: torch.device, processes: int, trials: int, jobs: int | None, is_timed: bool = False
 ) -> list[Slot]:
-    """For trials of that many processes: one for each GPU or core, unless `jobs` says.
+    """Divide the machine into slots, each of which runs one trial at a time.
 
-    A trial that is given a time has its device to itself, as `fit` would.
+    Unless `jobs` gives their number, each of a trial's `processes` gets one GPU or one core.
+    A trial with a budget in seconds has its device to itself, as `fit` would.
     """
-    units = torch.get_num_threads() if device.type == "cpu" else gpu_count()
-    most = 1 if is_timed and device.type == "cpu" else max(1, units // processes)
-    jobs = min(trials, jobs or most)
-    if is_timed and jobs > most:
+    cores = torch.get_num_threads()
+    if device.type != "cpu":
+        most_jobs = max(1, gpu_count() // processes)
+    elif is_timed:
+        most_jobs = 1
+    else:
+        most_jobs = max(1, cores // processes)
+
+    jobs = min(trials, jobs or most_jobs)
+    if is_timed and jobs > most_jobs:
         raise UserError(
             f"With --jobs {jobs}, trials would share a device, and get less done in their time "
             "than fit does. Leave --jobs out, or give the budget in FLOPs, like 1e12."
         )
-    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // jobs // processes))}
+
+    threads_per_process = max(1, cores // jobs // processes)
+    threads = {"OMP_NUM_THREADS": str(threads_per_process)}
     if device.type != "cuda":
         return [threads] * jobs
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(units)))
-    gpus = visible.split(",")
-    shares = [
-        [gpus[(job * processes + n) % units] for n in range(processes)] for job in range(jobs)
-    ]
-    return [threads | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
+    return [threads | {"CUDA_VISIBLE_DEVICES": _gpus_for(job, processes)} for job in range(jobs)]
 
 
-def run_trials(trials: list[Trial], free: list[Slot]) -> None:
-    for each in (trial for trial in trials if trial.was_altered):
-        if each.is_running:
-            raise UserError(f"{display.short(each.run.path)} is training. Wait for it to end.")
-        place = display.short(each.set_aside())
+def _gpus_for(job: int, processes: int) -> str:
+    """Return the GPUs of one slot, like "2,3". They are dealt in turn, and shared if too few."""
+    count = gpu_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpu_ids = visible.split(",") if visible else [str(index) for index in range(count)]
+    first = job * processes
+    return ",".join(gpu_ids[(first + rank) % count] for rank in range(processes))
+
+
+# Running the trials
+
+
+class _Job(NamedTuple):
+    """A trial whose process has been started."""
+
+    trial: Trial
+    process: "subprocess.Popen[bytes]"
+    slot: Slot
+
+
+def run_trials(trials: list[Trial], free_slots: list[Slot]) -> None:
+    """Run each trial that has no result yet, as many at a time as there are slots."""
+    _set_aside_altered(trials)
+    waiting = [trial for trial in trials if not trial.is_done]
+    if len(waiting) < len(trials):
+        log.info("%d of them have ended already.", len(trials) - len(waiting))
+
+    jobs: list[_Job] = []
+    try:
+        while waiting or jobs:
+            # Start a trial if a slot is free.
+            trial = _first_idle(waiting) if free_slots else None
+            if trial:
+                waiting.remove(trial)
+                if not trial.is_done:  # a process left by an earlier sweep may have finished it
+                    slot = free_slots.pop()
+                    jobs.append(_Job(trial, trial.start(slot), slot))
+                continue
+
+            # Otherwise wait, and take the results of those that have exited.
+            time.sleep(_POLL_SECONDS)
+            exited_jobs = [job for job in jobs if job.process.poll() is not None]
+            for job in exited_jobs:
+                _require_unchanged_inputs(job.trial)  # first, so that `_stop` still sees the job
+                jobs.remove(job)
+                free_slots.append(job.slot)
+                _require_result(job.trial, job.process.returncode)
+                _log_result(job.trial, len(trials) - len(waiting) - len(jobs), len(trials))
+    finally:
+        _stop(jobs)
+
+
+def _set_aside_altered(trials: list[Trial]) -> None:
+    """Move away each trial that someone has trained on by hand, so that it runs anew."""
+    for trial in trials:
+        if not trial.was_altered:
+            continue
+        if trial.is_running:
+            raise UserError(f"{display.short(trial.run.path)} is training. Wait for it to end.")
+        new_place = trial.set_aside()
         log.warning(
             "The trial with %s was resumed with other settings or source, so it runs again. "
             "The changed one is kept in %s.",
-            each.label,
-            place,
+            trial.label,
+            display.short(new_place),
         )
-    waiting = [trial for trial in trials if not trial.is_done]
-    if done := len(trials) - len(waiting):
-        log.info("%d of them have ended already.", done)
-    running: list[tuple[Trial, subprocess.Popen[bytes], Slot]] = []
-    try:
-        while waiting or running:
-            if free and (trial := next((t for t in waiting if not t.is_running), None)):
-                waiting.remove(trial)
-                if not trial.is_done:
-                    running.append((trial, trial.start(free[-1]), free.pop()))
-                continue
-            time.sleep(0.05)
-            for entry in [entry for entry in running if entry[1].poll() is not None]:
-                trial, process, slot = entry
-                if not trial.is_unchanged():
-                    raise UserError(
-                        "A config, text or source file has changed while the sweep ran, so the "
-                        "trials under way are set aside. Undo the change and run the command "
-                        "again to go on, or keep it to start anew."
-                    )
-                running.remove(entry)
-                free.append(slot)
-                _require_result(trial, process.returncode)
-                record, done = read_record(trial.run), len(trials) - len(waiting) - len(running)
-                result = "diverged" if has_diverged(record) else outcome(record)
-                log.info("%d of %d, %s: %s", done, len(trials), trial.label, result)
-    finally:
-        if any(process.poll() is None for _, process, _ in running):
-            log.info("Stopping the trials, which save first. The same command goes on from there.")
-        for _, process, _ in running:
-            with suppress(OSError):
-                process.send_signal(signal.SIGTERM)
-        for trial, process, _ in running:
-            process.wait()
-            if not trial.is_unchanged():
-                trial.set_aside()
 
 
-def _require_result(trial: Trial, status: int) -> None:
+def _first_idle(trials: list[Trial]) -> Trial | None:
+    """Return the first trial that no process is training."""
+    return next((trial for trial in trials if not trial.is_running), None)
+
+
+def _require_unchanged_inputs(trial: Trial) -> None:
+    """Stop the sweep if something that the trial reads has been edited since the sweep began."""
+    if not trial.is_unchanged():
+        raise UserError(
+            "A config, text or source file has changed while the sweep ran, so the "
+            "trials under way are set aside. Undo the change and run the command "
+            "again to go on, or keep it to start anew."
+        )
+
+
+def _require_result(trial: Trial, exit_status: int) -> None:
+    """Stop the sweep with the trial's own error, if its process has exited without a result."""
     if trial.is_done:
         return
-    output = (trial.root / "output.txt").read_text(errors="replace")
-    cause = output.partition("error: ")[2].strip() or "\n".join(output.splitlines()[-4:])
-    raise (UserError if status == UserError.exit_status else RunError)(
-        f"The trial with {trial.label} did not reach its end:\n{redacted(cause)}\n"
+    output = trial.output_file.read_text(errors="replace")
+    error_message = output.partition("error: ")[2].strip()
+    last_lines = "\n".join(output.splitlines()[-4:])
+    error_class = UserError if exit_status == UserError.exit_status else RunError
+    raise error_class(
+        f"The trial with {trial.label} did not reach its end:\n"
+        f"{redacted(error_message or last_lines)}\n"
         "Once that is fixed, the same command goes on. The other trials are kept."
     )
+
+
+def _log_result(trial: Trial, done_count: int, trial_count: int) -> None:
+    """Log one line with how the trial ended, and how far the sweep has come."""
+    record = read_record(trial.run)
+    result = "diverged" if has_diverged(record) else outcome(record)
+    log.info("%d of %d, %s: %s", done_count, trial_count, trial.label, result)
+
+
+def _stop(jobs: list[_Job]) -> None:
+    """Ask the jobs to save and exit, and wait. Set aside any whose inputs have been edited."""
+    if any(job.process.poll() is None for job in jobs):
+        log.info("Stopping the trials, which save first. The same command goes on from there.")
+    for job in jobs:
+        with suppress(OSError):  # it has exited already
+            job.process.send_signal(signal.SIGTERM)
+    for job in jobs:
+        job.process.wait()
+        if not job.trial.is_unchanged():
+            job.trial.set_aside()

@@ -1,0 +1,121 @@
+"""A sweep's groups of trials: their means and spreads, and whether two differ beyond the noise."""
+
+import math
+from dataclasses import dataclass
+from statistics import mean, stdev, variance
+
+import numpy as np
+
+from steadygpt.addons.reports.history import History, has_diverged
+from steadygpt.addons.sweeps.varying import Combination, label_of
+from steadygpt.support.display import counted
+
+# Student's t at 97.5%, on both sides, for 1 to 6 degrees of freedom.
+_CRITICAL_T = (25.45, 6.21, 4.18, 3.50, 3.16, 2.97)
+
+
+@dataclass
+class Group:
+    """The trials that differ only in their seed."""
+
+    settings: Combination
+    runs: list[History]
+    score_key: str  # in `run.json`. A lower score is better
+
+    @property
+    def label(self) -> str:
+        return label_of(self.settings)
+
+    @property
+    def scores(self) -> list[float]:
+        """The score of each trial that has one and did not diverge."""
+        sound_runs = [run for run in self.runs if not has_diverged(run.record)]
+        scores = [run.record.get(self.score_key) for run in sound_runs]
+        return [score for score in scores if score is not None]
+
+    @property
+    def diverged_count(self) -> int:
+        return sum(has_diverged(run.record) for run in self.runs)
+
+    @property
+    def mean(self) -> float | None:
+        return mean(self.scores) if self.scores else None
+
+    @property
+    def std(self) -> float | None:
+        return stdev(self.scores) if len(self.scores) > 1 else None
+
+    @property
+    def flops(self) -> float:
+        """The mean FLOPs that a trial spent on training, or 0 if they were not counted."""
+        return mean(_training_flops(run) for run in self.runs)
+
+
+def _training_flops(run: History) -> float:
+    flops_per_token = run.record.get("flops_per_token") or 0
+    return flops_per_token * run.record["tokens_per_step"] * run.record["step"]
+
+
+def ranked(groups: list[Group]) -> list[Group]:
+    """Sort groups from best to worst. One that diverged for any seed comes after all others."""
+    return sorted(groups, key=lambda group: (group.diverged_count, group.mean or math.inf))
+
+
+def is_within_noise(first: Group, second: Group) -> bool | None:
+    """Tell whether chance may explain the gap between two means. None if seeds are too few.
+
+    Two t-tests share a confidence of 95%, and either may find the gap real. Groups have the same
+    seeds. Where a seed's luck carries over, the paired test sees a gap that Welch's misses, and
+    where it does not, Welch's has twice the degrees of freedom.
+    """
+    if first.std is None or second.std is None or first.mean is None or second.mean is None:
+        return None
+
+    # Welch's test, from the squared standard error of each mean.
+    first_count = len(first.scores)
+    second_count = len(second.scores)
+    first_error = first.std**2 / first_count
+    second_error = second.std**2 / second_count
+    squared_error = first_error + second_error
+    if not squared_error:
+        return first.mean == second.mean
+    degrees_of_freedom = squared_error**2 / (
+        first_error**2 / (first_count - 1) + second_error**2 / (second_count - 1)
+    )
+    margin = _noise_margin(squared_error, degrees_of_freedom)
+
+    # The paired test, which needs a score for every seed in both groups.
+    if first_count == len(first.runs) == second_count == len(second.runs):
+        gaps = [a - b for a, b in zip(first.scores, second.scores, strict=True)]
+        paired_margin = _noise_margin(variance(gaps) / len(gaps), len(gaps) - 1)
+        margin = min(margin, paired_margin)
+    return abs(first.mean - second.mean) <= margin
+
+
+def _noise_margin(squared_error: float, degrees_of_freedom: float) -> float:
+    """Return the largest gap that a t-test puts down to chance: critical t x standard error."""
+    if degrees_of_freedom > len(_CRITICAL_T):
+        # This continues the table, and tends to the normal distribution's 2.24.
+        critical_t = 2.24 + 4.2 / degrees_of_freedom
+    else:
+        tabulated_degrees = range(1, len(_CRITICAL_T) + 1)
+        critical_t = float(np.interp(degrees_of_freedom, tabulated_degrees, _CRITICAL_T))
+    return critical_t * math.sqrt(squared_error)
+
+
+def verdict(ranked_groups: list[Group]) -> str:
+    """Say which group is the best, and whether its lead is beyond the noise."""
+    best, *others = ranked_groups
+    if best.mean is None:
+        return "No trial has a score."
+    if not others:
+        return f"Over {counted(len(best.scores), 'seed')}, the mean is {best.mean:.4f}."
+    if best.std is None:
+        return f"The best is {best.label}. With one seed the noise is unknown, so add --seeds 3."
+    close_labels = [group.label for group in others if is_within_noise(best, group)]
+    if close_labels:
+        return (
+            f"The best is {best.label}, but its lead over {', and over '.join(close_labels)} is "
+            "within the noise. More seeds may tell them apart."
+        )
+    return f"The best is {best.label}, and its lead over every other group is beyond the noise."
