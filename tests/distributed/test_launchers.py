@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from steadygpt.training.distributed import launching
+from steadygpt.training.distributed import process_group
 from tests.distributed.job import MEETING_FILE, OVERLAYS, Job
 from tests.helpers import ROOT, posix_only
 from tests.support.run_state import differences
@@ -142,7 +142,7 @@ def test_an_interactive_slurm_shell_runs_one_process(project, monkeypatch, name)
 
 
 def impatient():
-    launching.QUIET_WAIT_SECONDS = 0.1
+    process_group.QUIET_WAIT_SECONDS = 0.1
 
 
 @pytest.mark.parametrize(("rank", "number"), [("0", signal.SIGTERM), ("1", signal.SIGINT)])

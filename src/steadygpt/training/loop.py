@@ -3,7 +3,8 @@
 Lightning can resume only at the end of an epoch, and we resume at any step. So it is given the
 whole run as one long epoch, and this file keeps its counters and epoch hooks in line with the data.
 
-These functions put something in the place of a method: `replace_train_loader`, `before_each_batch`,
+Some functions replace a method of one object, by `vars(object)[name] = ...`. That hides the class's
+method until the entry is deleted. They are `replace_train_loader`, `before_each_batch`,
 `take_over_sigterm`, `log_by_optimizer_step`, `skip_empty_hooks`, `without_logging` and `as_step`.
 """
 
@@ -12,7 +13,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,6 +27,9 @@ FINDERS = (BatchSizeFinder, LearningRateFinder)
 HANDED_BACK = ".temp.ckpt"  # the bare weights, which forked processes return to a notebook
 
 
+# The Trainer's limits
+
+
 @dataclass(frozen=True)
 class Limits:
     """The Trainer's settings that are translated while it runs one long epoch."""
@@ -38,25 +41,31 @@ class Limits:
     limit_train_batches: int | float
 
 
-_stated: WeakKeyDictionary[Trainer, Limits] = WeakKeyDictionary()
+# What the user gave each Trainer, for as long as it holds our values instead.
+_stated_limits: WeakKeyDictionary[Trainer, Limits] = WeakKeyDictionary()
 _stated_epochs: WeakKeyDictionary[Trainer, int | None] = WeakKeyDictionary()
 
 
 def stated_limits(trainer: Trainer) -> Limits:
-    """As the user gave them, also while others are imposed."""
+    """Return the limits as the user gave them, also while others are imposed."""
+    if trainer in _stated_limits:
+        return _stated_limits[trainer]
     values: list[Any] = [getattr(trainer, field.name, None) for field in fields(Limits)]
-    return _stated.get(trainer) or Limits(*values)
+    return Limits(*values)
 
 
 def impose_limits(trainer: Trainer, limits: Limits) -> None:
-    _stated[trainer] = stated_limits(trainer)
+    """Give the Trainer these limits, and keep the user's for `restore`."""
+    _stated_limits[trainer] = stated_limits(trainer)
     for name, value in asdict(limits).items():
-        setattr(trainer.fit_loop.epoch_loop if name == "max_steps" else trainer, name, value)
+        # The Trainer's `max_steps` is a property that reads the loop's.
+        owner = trainer.fit_loop.epoch_loop if name == "max_steps" else trainer
+        setattr(owner, name, value)
 
 
 def restate_max_steps(trainer: Trainer, steps: int) -> None:
-    """In the middle of a run."""
-    _stated[trainer] = replace(stated_limits(trainer), max_steps=steps)
+    """Change `max_steps` in the middle of a run, as if the user had given that number."""
+    _stated_limits[trainer] = replace(stated_limits(trainer), max_steps=steps)
     trainer.fit_loop.epoch_loop.max_steps = steps
 
 
@@ -72,18 +81,18 @@ def stated_epochs(trainer: Trainer) -> int | None:
 
 
 def restore(trainer: Trainer) -> None:
-    """Leave the Trainer as its user made it."""
+    """Leave the Trainer as its user made it: with the stated limits, and its own methods."""
     trainer.fit_loop.max_epochs = _stated_epochs.pop(trainer, trainer.max_epochs)
-    if trainer in _stated:
-        impose_limits(trainer, _stated[trainer])
-        del _stated[trainer]
+    if trainer in _stated_limits:
+        impose_limits(trainer, _stated_limits[trainer])
+        del _stated_limits[trainer]
     vars(trainer.fit_loop._data_source).pop("dataloader", None)
     vars(trainer._logger_connector).pop("log_metrics", None)
     vars(trainer.strategy).pop("on_train_batch_start", None)
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
-    """The public property raises where there is none, as in `load_from_checkpoint`."""
+    """Return the module's Trainer, or None, where `module.trainer` would raise."""
     return module._trainer
 
 
@@ -91,20 +100,33 @@ def trainer_of(module: LightningModule) -> Trainer | None:
 
 
 def given_train_loader(trainer: Trainer) -> Any:
-    """From the data module, the module or the arguments of `fit`, whichever has it."""
+    """Return the user's training loader, also after `replace_train_loader`.
+
+    It comes from the data module, the module or the arguments of `fit`, whichever has it.
+    """
     source = trainer.fit_loop._data_source
     return type(source).dataloader(source)
 
 
 def replace_train_loader(trainer: Trainer, make: Callable[[], Any]) -> None:
+    """Have Lightning call `make` for its training loader, in place of asking for the user's."""
     vars(trainer.fit_loop._data_source)["dataloader"] = make
 
 
-# Counters
+# Counters. Lightning counts each epoch and batch four times, as it passes these stages:
+# ready, started, processed and completed.
 
 
-def _epoch_counts(epoch: int) -> dict[str, int]:
-    return {"ready": epoch + 1, "started": epoch + 1, "processed": epoch, "completed": epoch}
+def _epoch_progress(epoch: int) -> dict[str, Any]:
+    """Return Lightning's counters of epochs while this one, counted from 0, is under way."""
+    counts = {"ready": epoch + 1, "started": epoch + 1, "processed": epoch, "completed": epoch}
+    return {"total": counts, "current": dict(counts)}
+
+
+def _batch_progress(batches_done: int) -> dict[str, Any]:
+    """Return Lightning's counters of batches, between two batches of the one long epoch."""
+    counts = dict.fromkeys(("ready", "started", "processed", "completed"), batches_done)
+    return {"total": counts, "current": counts, "is_last_batch": False}
 
 
 def restate_progress(checkpoint: dict[str, Any], accumulation: int, epoch: int) -> None:
@@ -113,37 +135,50 @@ def restate_progress(checkpoint: dict[str, Any], accumulation: int, epoch: int) 
     That is true of each of our checkpoints, whichever hook saved it, and it still holds when the
     batch has been divided another way.
     """
-    saved, step = checkpoint["loops"]["fit_loop"], checkpoint["global_step"]
-    batches = dict.fromkeys(("ready", "started", "processed", "completed"), step * accumulation)
-    optimizer_progress = "epoch_loop.automatic_optimization.optim_progress"
+    saved = checkpoint["loops"]["fit_loop"]
+    step = checkpoint["global_step"]
+    optimizer_key = "epoch_loop.automatic_optimization.optim_progress"  # it holds `global_step`
     checkpoint["loops"]["fit_loop"] = {
-        "epoch_progress": {"total": _epoch_counts(epoch), "current": _epoch_counts(epoch)},
-        "epoch_loop.batch_progress": {"total": batches, "current": batches, "is_last_batch": False},
+        "epoch_progress": _epoch_progress(epoch),
+        "epoch_loop.batch_progress": _batch_progress(step * accumulation),
         "epoch_loop.state_dict": {"_batches_that_stepped": step},
-        optimizer_progress: saved[optimizer_progress],
+        optimizer_key: saved[optimizer_key],
     }
 
 
 def resize_steps(trainer: Trainer, accumulation: int, steps: int) -> None:
-    """Between two steps. Lightning then counts as if every step had had this many batches."""
-    loop, done = trainer.fit_loop, trainer.global_step * accumulation
-    trainer.accumulate_grad_batches, loop.epoch_loop.max_steps = accumulation, steps
-    batches = dict.fromkeys(("ready", "started", "processed", "completed"), done)
-    progress = {"total": batches, "current": batches, "is_last_batch": False}
-    loop.epoch_loop.batch_progress.load_state_dict(progress)
-    assert loop._data_fetcher is not None
-    loop._data_fetcher.fetched = done
-    loop._data_fetcher.length = loop.max_batches = steps * accumulation
+    """Change the batches in a step, and the steps in the run. Call it between two steps.
+
+    Lightning finds a step's end by its count of batches, so it must then count as if every earlier
+    step had had this many too.
+    """
+    fit_loop = trainer.fit_loop
+    batches_done = trainer.global_step * accumulation
+    batches_in_run = steps * accumulation
+    trainer.accumulate_grad_batches = accumulation
+    fit_loop.epoch_loop.max_steps = steps
+    fit_loop.epoch_loop.batch_progress.load_state_dict(_batch_progress(batches_done))
+    fit_loop.max_batches = batches_in_run
+    assert fit_loop._data_fetcher is not None
+    fit_loop._data_fetcher.fetched = batches_done
+    fit_loop._data_fetcher.length = batches_in_run
 
 
 def validate_after_this_step(trainer: Trainer, is_due: bool) -> None:
-    last_batch = (trainer.global_step + 1) * trainer.accumulate_grad_batches
-    trainer.val_check_batch = last_batch if is_due else last_batch + 1
+    """Make Lightning validate after the step that begins now, or keep it from that.
+
+    It validates whenever its count of batches is a multiple of `val_check_batch`.
+    """
+    batches_after_step = (trainer.global_step + 1) * trainer.accumulate_grad_batches
+    trainer.val_check_batch = batches_after_step if is_due else batches_after_step + 1
+
+
+# Hooks
 
 
 def before_each_batch(trainer: Trainer, hook: Callable[[], None]) -> None:
-    """After every callback's `on_train_batch_start`, and the module's."""
-    strategy = trainer.strategy
+    """Call `hook` before each batch, after every callback's and the module's own hook for that."""
+    strategy = trainer.strategy  # whose hook Lightning calls last
 
     def on_train_batch_start(*args: Any, **kwargs: Any) -> None:
         hook()
@@ -153,22 +188,25 @@ def before_each_batch(trainer: Trainer, hook: Callable[[], None]) -> None:
 
 
 def end_epoch(trainer: Trainer) -> None:
-    """What Lightning does at an epoch's end: hooks, metrics by epoch, and schedulers by epoch."""
+    """Do what Lightning does at an epoch's end, in its order, without leaving the long epoch."""
     connector = trainer._logger_connector
     connector.epoch_end_reached()
+
+    # The hooks. Callbacks that monitor a metric come last, since the module may log it in its hook.
     call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
     call._call_lightning_module_hook(trainer, "on_train_epoch_end")
     call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
     connector.on_epoch_end()
-    for on_plateau in (False, True):
-        trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", on_plateau)
+
+    # The schedulers that step once in an epoch, and then the metrics that are logged so.
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
     connector.update_train_epoch_metrics()
 
 
 def start_epoch(trainer: Trainer, epoch: int, callbacks: list[Callback]) -> None:
-    """Count a new epoch, and call the hook for its start of these callbacks and of the module."""
-    counts = _epoch_counts(epoch)
-    trainer.fit_loop.epoch_progress.load_state_dict({"total": counts, "current": counts})
+    """Count a new epoch, and call `on_train_epoch_start` of these callbacks and of the module."""
+    trainer.fit_loop.epoch_progress.load_state_dict(_epoch_progress(epoch))
     module = trainer.lightning_module
     module._current_fx_name = "on_train_epoch_start"  # or `self.log` would refuse the hook
     for callback in callbacks:
@@ -178,33 +216,42 @@ def start_epoch(trainer: Trainer, epoch: int, callbacks: list[Callback]) -> None
 
 
 _HOOKS_OF_A_BATCH = (
-    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
-    *("on_before_optimizer_step", "on_train_batch_end"),
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
 )
 
 
 def skip_empty_hooks(callback: Callback) -> None:
-    """Lightning profiles each call of a hook, and passes over one that is not callable."""
+    """Set each hook of a batch that the callback does not define to None, which saves time.
+
+    Lightning profiles each call of a hook, even an empty one, but skips one that is not callable.
+    """
     for hook in _HOOKS_OF_A_BATCH:
-        if getattr(type(callback), hook) is getattr(Callback, hook):
+        is_inherited = getattr(type(callback), hook) is getattr(Callback, hook)
+        if is_inherited:
             vars(callback).setdefault(hook, None)
 
 
 # Signals
 
 
-def take_over_sigterm(trainer: Trainer, take: Callable[[], None]) -> None:
-    """Calls `take` as soon as Lightning has put in its handler.
+def take_over_sigterm(trainer: Trainer, set_our_handlers: Callable[[], None]) -> None:
+    """Call `set_our_handlers` as soon as Lightning has set its own handler of SIGTERM.
 
-    Lightning's own would end the run with the status 0, and with no save.
+    Lightning's would end the run with the status 0, and with no save.
     """
     connector = trainer._signal_connector
 
     def register() -> None:
-        del vars(connector)["register_signal_handlers"]
+        """Set Lightning's handlers and then ours, and pass on a signal that came in between."""
+        del vars(connector)["register_signal_handlers"]  # which uncovers Lightning's method
         connector.register_signal_handlers()
-        take()
-        if connector.received_sigterm:  # in between the two
+        set_our_handlers()
+        if connector.received_sigterm:
             connector.received_sigterm = False
             signal.raise_signal(signal.SIGTERM)
 
@@ -217,10 +264,11 @@ def take_over_sigterm(trainer: Trainer, take: Callable[[], None]) -> None:
 def log_by_optimizer_step(trainer: Trainer) -> None:
     """Put `self.log` on our axis, where the first update is step 1. Lightning's begins at 0."""
     connector = trainer._logger_connector
-    stock = partial(type(connector).log_metrics, connector)
 
     def log_metrics(metrics: dict[str, Any], step: int | None = None) -> None:
-        stock(metrics, trainer.global_step if step is None and "step" not in metrics else step)
+        if step is None and "step" not in metrics:  # a module may log a step of its own choice
+            step = trainer.global_step
+        type(connector).log_metrics(connector, metrics, step)
 
     vars(connector)["log_metrics"] = log_metrics
 
@@ -228,7 +276,7 @@ def log_by_optimizer_step(trainer: Trainer) -> None:
 def weigh_logged_means(trainer: Trainer, tokens: int) -> None:
     """Count this held-out batch by its scored tokens, in each mean that states no `batch_size`.
 
-    Lightning would count its rows, of which a padded one or a short chat holds fewer tokens.
+    Lightning would count its rows, of which a padded one holds fewer tokens.
     """
     assert trainer._results is not None
     trainer._results.batch_size = tokens
@@ -256,43 +304,54 @@ def as_step(trainer: Trainer, loss: Callable[[], Any]) -> Any:
 
 
 def count_logged_steps(trainer: Trainer) -> None:
-    """This count decides which steps are logged, and Lightning adds one to it on some resumes."""
+    """Correct the count by which Lightning picks the steps to log. Some resumes add one to it."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
 
 
 def names_logged(trainer: Trainer) -> set[str]:
-    """By `self.log`, in the loop that is running."""
+    """Return the names that `self.log` has given a value in the loop that is running.
+
+    One that is logged both by step and by epoch is left out: it is "forked" into two other names.
+    """
     results = (trainer._results or {}).values()
-    return {each.meta.name for each in results if not (each.has_reset or each.meta.forked)}
+    return {result.meta.name for result in results if not (result.has_reset or result.meta.forked)}
 
 
 def epoch_sums(trainer: Trainer) -> dict[str, tuple[float, int]]:
-    """Of each number that training logs with `on_epoch`, with its weight. Lightning saves none."""
-    return {
-        key: (float(each.value), int(getattr(each, "cumulated_batch_size", 0)))
-        for key, each in trainer.fit_loop.epoch_loop._results.items()
-        if each.meta.on_epoch and each.is_tensor and not each.has_reset
-    }
+    """Return the sum and the weight so far of each number that training logs with `on_epoch`.
+
+    Lightning saves neither, so a run that is resumed within an epoch would lose them.
+    """
+    sums = {}
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        if result.meta.on_epoch and result.is_tensor and not result.has_reset:
+            weight = getattr(result, "cumulated_batch_size", 0)  # only a mean has one
+            sums[key] = (float(result.value), int(weight))
+    return sums
 
 
 def epoch_metrics(trainer: Trainer) -> list[str]:
     """Name the module's torchmetrics objects that training logs with `on_epoch`."""
     results = trainer.fit_loop.epoch_loop._results.values()
-    names = [each.meta.metric_attribute for each in results if each.meta.on_epoch]
-    return [name for name in names if name]
+    names = [result.meta.metric_attribute for result in results if result.meta.on_epoch]
+    return [name for name in names if name]  # a plain number has none
 
 
-def add_epoch_sums(trainer: Trainer, earlier: dict[str, tuple[float, int]]) -> None:
-    """Takes out of `earlier` those that have been logged again."""
+def add_epoch_sums(trainer: Trainer, saved_sums: dict[str, tuple[float, int]]) -> None:
+    """Add what `epoch_sums` returned before a resume to what has been logged since.
+
+    Each that is added is removed from `saved_sums`. The rest wait until they are logged again.
+    """
     results = trainer.fit_loop.epoch_loop._results
-    for key in earlier.keys() & results.keys():
-        each, (value, weight) = results[key], earlier.pop(key)
-        if each.meta.is_max_reduction or each.meta.is_min_reduction:
-            each.value = each.meta.reduce_fx(each.value, each.value.new_tensor(value))
+    for key in saved_sums.keys() & results.keys():
+        result = results[key]
+        value, weight = saved_sums.pop(key)
+        if result.meta.is_max_reduction or result.meta.is_min_reduction:
+            result.value = result.meta.reduce_fx(result.value, result.value.new_tensor(value))
         else:
-            each.value = each.value + value
-        if each.meta.is_mean_reduction:
-            each.cumulated_batch_size = each.cumulated_batch_size + weight
+            result.value = result.value + value
+        if result.meta.is_mean_reduction:
+            result.cumulated_batch_size = result.cumulated_batch_size + weight
 
 
 # Clipping
@@ -325,28 +384,43 @@ def timeout_of(strategy: Any) -> timedelta | None:
 
 
 def tuned_setting(trainer: Trainer, finder: Callback) -> str | None:
-    """The attribute that a finder sets. Our learning rate has another name than it looks for."""
+    """Name the attribute that a finder will set, or return None for a callback that sets none.
+
+    A LearningRateFinder is also pointed at our `peak_lr`, a name that it would not look for.
+    """
     if isinstance(finder, BatchSizeFinder):
         return finder._batch_arg_name
     if not (isinstance(finder, LearningRateFinder) and finder._update_attr):
         return None
-    names = ("lr", "learning_rate", "peak_lr")
-    present = (name for name in names if lightning_hasattr(trainer.lightning_module, name))
-    finder._attr_name = finder._attr_name or next(present, "")
+    if not finder._attr_name:
+        names = ("lr", "learning_rate", "peak_lr")
+        present = (name for name in names if lightning_hasattr(trainer.lightning_module, name))
+        finder._attr_name = next(present, "")
     return finder._attr_name
 
 
 def is_resuming(trainer: Trainer) -> bool:
-    """Not so when a finder loads the file that it saved before its trials."""
-    name = Path(str(trainer.ckpt_path or "")).name
-    is_finders = name.startswith((".scale_batch_size_", ".lr_find_"))
-    return trainer.state.fn == "fit" and bool(name) and not is_finders
+    """Tell whether this `fit` goes on from a checkpoint.
+
+    The file that a finder saves before its trials, and loads after them, does not count.
+    """
+    file_name = Path(str(trainer.ckpt_path or "")).name
+    is_finders_file = file_name.startswith((".scale_batch_size_", ".lr_find_"))
+    return trainer.state.fn == "fit" and bool(file_name) and not is_finders_file
 
 
 def forget_trials(trainer: Trainer) -> None:
-    """After a finder: new loaders, and an optimizer and a schedule for what it has found."""
-    loop = trainer.fit_loop
-    loop._combined_loader = loop.epoch_loop.val_loop._combined_loader = None
-    loop.restarting = loop.epoch_loop.restarting = trainer.should_stop = False
+    """Clear what a finder's trials have left behind, so that the run begins with what it found."""
+    fit_loop = trainer.fit_loop
+
+    # The loaders are made anew, perhaps with another batch size.
+    fit_loop._combined_loader = None
+    fit_loop.epoch_loop.val_loop._combined_loader = None
+
+    # The finder has stopped the Trainer and loaded a checkpoint, and yet this is no resume.
+    fit_loop.restarting = False
+    fit_loop.epoch_loop.restarting = False
+    trainer.should_stop = False
     trainer._checkpoint_connector._ckpt_path = None
-    trainer.strategy.setup_optimizers(trainer)
+
+    trainer.strategy.setup_optimizers(trainer)  # for the new learning rate and the new length

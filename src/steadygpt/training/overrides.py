@@ -14,6 +14,7 @@ from torch import nn
 
 from steadygpt.model.protocol import is_stock
 
+# The modules that classes come from, by how their names begin.
 _CORE = ("steadygpt.module", "steadygpt.datamodule", "steadygpt.model.gpt")
 _NOT_THE_USERS = ("steadygpt.training.", "lightning.", "torch.", "builtins", "abc")
 
@@ -21,14 +22,16 @@ _NOT_THE_USERS = ("steadygpt.training.", "lightning.", "torch.", "builtins", "ab
 @cache
 def _names_defined(kind: type, with_core: bool) -> frozenset[str]:
     """Collect the names that the user's classes define, among `kind` and its bases."""
-    passed_over = _NOT_THE_USERS if with_core else _NOT_THE_USERS + _CORE
-    return frozenset(
-        name
-        for base in kind.__mro__
-        if not base.__module__.startswith(passed_over)
-        for name, value in vars(base).items()
-        if isroutine(value) or not name.startswith("__")  # every class has `__doc__` and its like
-    )
+    skipped_modules = _NOT_THE_USERS if with_core else _NOT_THE_USERS + _CORE
+    names = set()
+    for base in kind.__mro__:
+        if base.__module__.startswith(skipped_modules):
+            continue
+        for name, value in vars(base).items():
+            # Every class has `__doc__` and its like, so of such names only methods count.
+            if isroutine(value) or not name.startswith("__"):
+                names.add(name)
+    return frozenset(names)
 
 
 def _class_of(owner: object) -> Any:
@@ -58,7 +61,8 @@ def _forwards_to_network(forward: Callable[..., Any]) -> bool:
     """
     tokens = object()
     logits = object()
-    stand_in: Any = SimpleNamespace(network=lambda given: {tokens: logits}[given])
+    logits_for = {tokens: logits}  # any other input is a KeyError
+    stand_in: Any = SimpleNamespace(network=lambda given: logits_for[given])
     try:
         return forward(stand_in, tokens) is logits
     except Exception:

@@ -25,11 +25,20 @@ from steadygpt.training.checkpoints.keeping import LastCheckpoint
 from steadygpt.training.checkpoints.saving import store_of
 from steadygpt.training.resume.steps import Steps
 
+_NO_PATIENCE_LIMIT = sys.maxsize  # Lightning wants a number
+
+# Why a run stops, beside a signal's number. The processes agree on the highest.
+_NO_REASON = -1
+_OUT_OF_TIME = 0
+
 log = logging.getLogger(__name__)
 
 
 class ResumableEarlyStopping(EarlyStopping):
-    """Checked after each validation. `EarlyStoppingSettings` describes the arguments."""
+    """Lightning's EarlyStopping, whose patience may change when a run is resumed.
+
+    It checks after each validation. `EarlyStoppingSettings` describes the arguments.
+    """
 
     def __init__(
         self,
@@ -42,7 +51,7 @@ class ResumableEarlyStopping(EarlyStopping):
         super().__init__(
             monitor=monitor,
             mode=mode,
-            patience=sys.maxsize if patience is None else max(1, patience),
+            patience=_NO_PATIENCE_LIMIT if patience is None else max(1, patience),
             min_delta=min_delta,
             check_on_train_epoch_end=False,
         )
@@ -53,10 +62,11 @@ class ResumableEarlyStopping(EarlyStopping):
 
     @property
     def exhausted(self) -> bool:
+        """Whether the run has gone without a new best for as long as its patience allows."""
         return self.wait_count >= self.patience
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the patience, so that the configured one applies to a resumed run."""
+        """Save the count and the best score. A resumed run keeps its configured patience."""
         return {"wait_count": self.wait_count, "best_score": float(self.best_score)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -64,25 +74,29 @@ class ResumableEarlyStopping(EarlyStopping):
         self.best_score = torch.tensor(state_dict["best_score"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        is_set = self.patience < sys.maxsize
-        if is_set and trainer.overfit_batches and self.monitor == "val_loss":  # type: ignore[attr-defined]
+        """Switch off for a run that is meant to overfit, and stop one with no patience left."""
+        is_on = self.patience < _NO_PATIENCE_LIMIT
+        if is_on and trainer.overfit_batches and self.monitor == "val_loss":  # type: ignore[attr-defined]
             log.info("Early stopping is off, since trainer.overfit_batches is meant to overfit.")
-            self.patience = sys.maxsize
-        trainer.should_stop = trainer.should_stop or self.exhausted
+            self.patience = _NO_PATIENCE_LIMIT
+        if self.exhausted:  # Lightning would train a resumed run for one more interval
+            trainer.should_stop = True
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Run Lightning's check. The metric may be missing only if there is no patience limit."""
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        if self.patience < sys.maxsize:
+        if self.patience < _NO_PATIENCE_LIMIT:
             require_logged(trainer.callback_metrics, "early_stopping.monitor", self.monitor)
         if self.monitor in trainer.callback_metrics:
             super().on_validation_end(trainer, pl_module)
 
 
-def _say(line: bytes) -> None:
+def _print_from_handler(line: bytes) -> None:
+    """Write a line to stderr in the first process. `print` is not safe in a signal handler."""
     if ranks.is_first():
         with suppress(OSError):
-            os.write(2, b"\n" + line + b"\n")  # `print` is not safe inside a signal handler
+            os.write(2, b"\n" + line + b"\n")
 
 
 class CleanStop(Callback):
@@ -96,53 +110,75 @@ class CleanStop(Callback):
     def __init__(self, max_seconds: float | None = None) -> None:
         self.signal_number: int | None = None
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
-        self._has_ended = False  # the training, though an upload may go on
+        self._training_has_ended = False  # though the command may still be at work
         self._earlier_handlers: dict[int, Any] = {}
 
-    def _note(self, number: int, frame: Any) -> None:
-        if number == self.signal_number == signal.SIGINT:
-            _say(b"Stopped at once. The checkpoints saved so far are whole.")
-            os._exit(128 + number)
+    def _handle_signal(self, number: int, frame: Any) -> None:
+        """Note a signal for the next step's start, or exit at once on a second Ctrl-C."""
+        is_ctrl_c = number == signal.SIGINT
+        if is_ctrl_c and self.signal_number == signal.SIGINT:
+            _print_from_handler(b"Stopped at once. The checkpoints saved so far are whole.")
+            os._exit(128 + number)  # the shell's status for an end by a signal
         if self.signal_number is None:
-            hint = b" Ctrl-C again stops at once." if number == signal.SIGINT else b""
-            _say((b"Stopping." if self._has_ended else b"Finishing this step, then saving.") + hint)
+            line = b"Finishing this step, then saving."
+            if self._training_has_ended:
+                line = b"Stopping."
+            if is_ctrl_c:
+                line += b" Ctrl-C again stops at once."
+            _print_from_handler(line)
         self.signal_number = number
 
     def _take_signals(self) -> None:
+        """Set our handler for each signal that stops a run. Only the main thread may do so."""
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
-                self._earlier_handlers.setdefault(number, signal.signal(number, self._note))
+                replaced = signal.signal(number, self._handle_signal)
+                self._earlier_handlers.setdefault(number, replaced)
 
     @contextmanager
     def taking_signals(self) -> Iterator[None]:
-        """To cover the time before training too. From then on, Lightning gives them back."""
+        """Handle the signals for a whole block, which covers the time around `trainer.fit` too.
+
+        For the handlers that are set within `trainer.fit`, Lightning puts the earlier ones back.
+        """
         self._take_signals()
         try:
             yield
         finally:
             while self._earlier_handlers:
-                signal.signal(*self._earlier_handlers.popitem())
+                number, handler = self._earlier_handlers.popitem()
+                signal.signal(number, handler)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._has_ended = False
-        self._feed = require(trainer, Steps)
+        self._training_has_ended = False
+        self._steps = require(trainer, Steps)
         loop.take_over_sigterm(trainer, self._take_signals)
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
-        self._has_ended = True
+        self._training_has_ended = True
 
     on_exception = teardown
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if not self._feed.begins_step:
+        """Save and stop between two steps, if any process has a reason to."""
+        if not self._steps.begins_step:
             return
-        out_of_time = self._deadline is not None and time.monotonic() >= self._deadline
-        reason = distributed.highest(self.signal_number or (0 if out_of_time else -1))
-        if reason >= 0:
-            if last := find(trainer, LastCheckpoint):
-                last.save(trainer)
-            store_of(trainer.strategy).wait()
-            self.signal_number = None
-            raise Interrupted(int(reason), agreed=True)
+        reason = distributed.highest(self._reason_to_stop())
+        if reason == _NO_REASON:
+            return
+        last_checkpoint = find(trainer, LastCheckpoint)
+        if last_checkpoint:
+            last_checkpoint.save(trainer)
+        store_of(trainer.strategy).wait()  # for a save in the background
+        self.signal_number = None
+        raise Interrupted(int(reason), agreed=True)
+
+    def _reason_to_stop(self) -> int:
+        """Return the number of a signal that has come, `_OUT_OF_TIME` or `_NO_REASON`."""
+        if self.signal_number:
+            return self.signal_number
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            return _OUT_OF_TIME
+        return _NO_REASON

@@ -1,8 +1,9 @@
-"""What the ranks of a job tell one another, and tensors of which each rank holds a shard.
+"""What the processes of a job tell one another, and tensors of which each holds a shard.
 
-Every rank must make the same calls in the same order. In a job of one process they do nothing.
+Every process must make the same calls in the same order. In a job of one process they send nothing.
 """
 
+import math
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,12 +17,17 @@ from steadygpt.errors import SteadyError, agreed
 from steadygpt.runs.shards import StoredTensor
 
 T = TypeVar("T")
-SLOWEST_WAIT = timedelta(days=7)  # a process that has ended is noticed at once
-_slow_waits: list[Any] = []  # the group for them, if the job has one
-_host_copies = WeakIdKeyDictionary()
+SLOWEST_WAIT = timedelta(days=7)  # a process that has ended is still noticed at once
+
+_slow_group: Any = None  # the process group with that timeout, if the job has one
+_host_copies = WeakIdKeyDictionary()  # used as a set, which keeps no tensor alive
+
+
+# The processes
 
 
 def are_several() -> bool:
+    """Tell whether this process has joined others."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
@@ -33,44 +39,59 @@ def world_size() -> int:
     return dist.get_world_size() if are_several() else 1
 
 
-def _for_sending(tensor: Tensor) -> Tensor:
+# What they tell one another
+
+
+def _copy_for_sending(tensor: Tensor) -> Tensor:
+    """Copy a tensor to the kind of device that the backend sends from."""
     return tensor.to("cuda" if dist.get_backend() == "nccl" else "cpu", copy=True)
 
 
 def highest(number: int) -> int:
+    """Return the highest of the processes' numbers."""
     if not are_several():
         return number
-    dist.all_reduce(sent := _for_sending(torch.tensor(number)), dist.ReduceOp.MAX)
-    return int(sent)
+    reduced = _copy_for_sending(torch.tensor(number))
+    dist.all_reduce(reduced, dist.ReduceOp.MAX)
+    return int(reduced)
 
 
 def total(*numbers: int) -> list[int]:
+    """Sum each of the numbers over all processes."""
     if not are_several():
         return list(numbers)
-    dist.all_reduce(sent := _for_sending(torch.tensor(numbers)))
-    return sent.tolist()
+    sums = _copy_for_sending(torch.tensor(numbers))
+    dist.all_reduce(sums)
+    return sums.tolist()
 
 
 def in_any(condition: object) -> bool:
-    return bool(highest(int(bool(condition))))
+    """Tell whether the condition holds in at least one process."""
+    return highest(1 if condition else 0) == 1
 
 
 def mean(tensor: Tensor) -> Tensor:
+    """Average a tensor over all processes."""
     if not are_several():
         return tensor
-    dist.all_reduce(sent := _for_sending(tensor))
-    return sent / dist.get_world_size()
+    summed = _copy_for_sending(tensor)
+    dist.all_reduce(summed)
+    return summed / dist.get_world_size()
 
 
 def gather_tensors(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    """For torchmetrics, whose own way cannot send a CPU tensor between GPUs."""
-    sent = _for_sending(tensor)
+    """Return every process's tensor, in the order of their ranks.
+
+    torchmetrics calls this, with a `group`. Its own way cannot send a CPU tensor between GPUs.
+    """
+    sent = _copy_for_sending(tensor)
     received = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(received, sent)
-    return [each.to(tensor.device) for each in received]
+    return [copy.to(tensor.device) for copy in received]
 
 
 def gather(value: T) -> list[T]:
+    """Return every process's value, in the order of their ranks. It is sent pickled."""
     if not are_several():
         return [value]
     values = [value] * dist.get_world_size()
@@ -79,33 +100,47 @@ def gather(value: T) -> list[T]:
 
 
 def allow_slow_waits() -> None:
-    """A transfer by the first process may take longer than any collective is allowed to."""
-    _slow_waits[:] = [dist.new_group(backend="gloo", timeout=SLOWEST_WAIT)]
+    """Make a process group in which the others can wait for days.
+
+    A download or an upload by the first process may outlast the usual timeout of a collective.
+    """
+    global _slow_group
+    _slow_group = dist.new_group(backend="gloo", timeout=SLOWEST_WAIT)
 
 
 def wait_for_all() -> None:
-    """Before parting."""
-    dist.barrier(_slow_waits.pop() if _slow_waits else None)
+    """Wait for every process at the job's end, and forget any group for slow waits."""
+    global _slow_group
+    group = _slow_group
+    _slow_group = None
+    dist.barrier(group)
 
 
 def from_first(work: Callable[[], T], is_slow: bool = False) -> T:
-    """The first process alone does the work. All get its result, or its error."""
+    """Do the work in the first process alone, and give all processes its result or its error."""
     if not are_several():
         return work()
-    outcome: list[Any] = [None, None]
+    result: Any = None
+    error: Any = None
     if dist.get_rank() == 0:
         try:
-            outcome[0] = work()
-        except SteadyError as error:
-            outcome[1] = agreed(error)
-    dist.broadcast_object_list(outcome, group=_slow_waits[0] if is_slow and _slow_waits else None)
-    if outcome[1]:
-        raise outcome[1]
-    return outcome[0]
+            result = work()
+        except SteadyError as raised:
+            error = agreed(raised)
+    outcome = [result, error]
+    dist.broadcast_object_list(outcome, group=_slow_group if is_slow else None)
+    result, error = outcome
+    if error:
+        raise error
+    return result
+
+
+# Sharded tensors
 
 
 def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "device_mesh")  # importing DTensor would slow every start
+    """Tell whether this is a DTensor, without the import, which would slow every start."""
+    return hasattr(tensor, "device_mesh")
 
 
 def is_sharded_network(network: Any) -> bool:
@@ -114,17 +149,19 @@ def is_sharded_network(network: Any) -> bool:
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """Every process must call this."""
+    """Gather a sharded tensor, or return a plain one as it is. Every process must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def local_shard(tensor: Any) -> Tensor:
+    """Return this process's part of a sharded tensor, or a plain one as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    """Remembered as such, so that a background save need not copy it again."""
-    _host_copies[copy := tensor.detach().to("cpu", copy=True)] = True
+    """Copy a tensor to the CPU, and note that, so that a background save need not copy it again."""
+    copy = tensor.detach().to("cpu", copy=True)
+    _host_copies[copy] = True
     return copy
 
 
@@ -133,15 +170,23 @@ def is_host_copy(tensor: Tensor) -> bool:
 
 
 def shard_like(like: Any, tensor: Tensor | StoredTensor) -> Tensor:
-    """Cut from a tensor that every process has or can read, so nothing is sent."""
+    """Shard a whole tensor in the way that `like` is, if that is sharded.
+
+    Every process has the whole tensor or can read it, so each cuts its shard and nothing is sent.
+    """
     if not is_sharded(like):
         return tensor.read() if isinstance(tensor, StoredTensor) else tensor
     from torch.distributed.tensor import DTensor, distribute_tensor
 
-    if isinstance(tensor, StoredTensor):  # FSDP cuts the rows, over the mesh's last dimension
-        mesh, whole = like.device_mesh, torch.empty(tensor.shape, device="meta")
-        each, place = -(-len(whole) // mesh.size(mesh.ndim - 1)), mesh.get_coordinate()[-1]
-        rows = tensor.read(range(place * each, (place + 1) * each)).to(like.device)
-        layout = {"shape": whole.shape, "stride": whole.stride()}
-        return DTensor.from_local(rows, mesh, like.placements, **layout)  # type: ignore[arg-type]
-    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+    mesh = like.device_mesh
+    if not isinstance(tensor, StoredTensor):
+        return distribute_tensor(tensor, mesh, like.placements, src_data_rank=None)
+
+    # Read only this process's rows. FSDP cuts the rows over the mesh's last dimension.
+    rows_per_shard = math.ceil(tensor.shape[0] / mesh.size(mesh.ndim - 1))
+    first_row = mesh.get_coordinate()[-1] * rows_per_shard
+    shard = tensor.read(range(first_row, first_row + rows_per_shard)).to(like.device)
+    layout = torch.empty(tensor.shape, device="meta")  # the whole tensor's, in no memory
+    return DTensor.from_local(
+        shard, mesh, like.placements, shape=layout.shape, stride=layout.stride()
+    )

@@ -23,9 +23,10 @@ from steadygpt.training.network.parameters import parameters_of
 
 
 class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
-    """Lightning's, with checkpoints that are one process's and go through the atomic save.
+    """Lightning's strategy for FSDP2, with checkpoints that a run of one process can resume.
 
-    With `within_machine`, the shards are spread over one machine and repeated on each.
+    They go through our atomic save. With `within_machine`, the shards are spread over one machine
+    and repeated on each.
     """
 
     def __init__(self, within_machine: bool) -> None:
@@ -34,49 +35,56 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
 
     @cached_property
     def device_mesh(self) -> DeviceMesh:
+        """The processes in one row, or with `within_machine` in a row for each machine."""
+        device_type = self.root_device.type
         if self.within_machine:
-            sizes, names = (self.num_nodes, self.num_processes), ("replicate", "shard")
-            return init_device_mesh(self.root_device.type, sizes, mesh_dim_names=names)
-        return init_device_mesh(self.root_device.type, (self.world_size,))
+            shape = (self.num_nodes, self.num_processes)
+            return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
+        return init_device_mesh(device_type, (self.world_size,))
 
     def setup_environment(self) -> None:
-        """The command has joined the processes, and Lightning's mesh is for tensor parallelism."""
+        """Set up the device alone, and skip the rest of `ModelParallelStrategy`'s setup.
+
+        The command has joined the processes, and Lightning's mesh is for tensor parallelism.
+        """
         Strategy.setup_environment(self)
 
     def shard(self, module: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """The network of a `GPTModule`. One on the meta device gets its shards of `weights`."""
+        """Shard a `GPTModule`'s network. One on the meta device gets its shards of `weights`."""
+        _require_all_parameters_in_network(module)
         network = module.network
-        if outside := [n for n, _ in module.named_parameters() if not n.startswith("network.")]:
-            raise agreed(
-                UserError(
-                    f"FSDP shards the network alone, and {outside[0]} lies outside it. "
-                    "Move it into a subclass of the network, or set trainer.strategy to ddp."
-                )
-            )
         if isinstance(network, FSDPModule):
-            return
+            return  # it is sharded already
+
+        # Each block is a unit that is gathered by itself, and the rest of the network is one more.
         stacks = [child for child in network.children() if isinstance(child, nn.ModuleList)]
-        for unit in (*(block for stack in stacks for block in stack), network):
-            fully_shard(unit, mesh=self.device_mesh)
-        if isinstance(network, GPT):
-            for method in ("loss", "next_logits"):
-                register_fsdp_forward_method(network, method)
-            if network.token_embedding.weight.is_meta:
-                network.to_empty(device=self.root_device)
-                network.reset_buffers()
-                _copy_shards(weights, network)
+        for stack in stacks:
+            for block in stack:
+                fully_shard(block, mesh=self.device_mesh)
+        fully_shard(network, mesh=self.device_mesh)
+
+        if not isinstance(network, GPT):
+            return
+        for method in ("loss", "next_logits"):  # these too must gather the weights, like `forward`
+            register_fsdp_forward_method(network, method)
+        if network.token_embedding.weight.is_meta:
+            network.to_empty(device=self.root_device)
+            network.reset_buffers()
+            _copy_shards(weights, network)
 
     def _units(self) -> list[FSDPModule]:
+        """List the modules that FSDP gathers one by one, beginning with the outermost."""
         assert self.model is not None
         return [module for module in self.model.modules() if isinstance(module, FSDPModule)]
 
     def reshard(self) -> None:
-        """A forward pass with no backward pass leaves the outermost weights gathered."""
+        """Free the gathered weights, which a forward pass with no backward pass leaves behind."""
         for unit in self._units():
             unit.reshard()
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
+        """Send no gradients within the block, which Lightning opens while a step accumulates."""
         outermost = self._units()[0]
         outermost.set_requires_gradient_sync(False)
         try:
@@ -84,32 +92,38 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
         finally:
             outermost.set_requires_gradient_sync(True)
 
-    # Saving: for one file, the first process gathers each tensor in turn, into its host memory.
+    # Saving
 
-    def _gathered(self, value: Any) -> Any:
+    def _for_checkpoint(self, value: Any) -> Any:
+        """Gather a sharded tensor into the first process's host memory. The others get None.
+
+        A plain value stays as it is, and so does any value if each process writes its own shards.
+        """
         if not is_sharded(value) or writes_shards(self):
             return value
         gathered = full_tensor(value.detach())
         return host_copy(gathered) if self.is_global_zero else None
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Collect the weights for a checkpoint, one tensor at a time."""
         assert self.model is not None
         store_of(self).wait()  # or the last save's copy would be held beside this one
         self.reshard()
         tensors = self.model.state_dict(keep_vars=True)
-        distinct = {id(tensor): tensor for tensor in tensors.values()}  # tied weights stay one
-        gathered = {key: self._gathered(tensor) for key, tensor in distinct.items()}
+        # Tied weights are one tensor under two names, and are gathered once so that they stay so.
+        by_id = {id(tensor): tensor for tensor in tensors.values()}
+        gathered = {key: self._for_checkpoint(tensor) for key, tensor in by_id.items()}
         return {name: gathered[id(tensor)] for name, tensor in tensors.items()}
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        saved = optimizer.state_dict()
-        state = {
-            number: {name: self._gathered(value) for name, value in values.items()}
-            for number, values in sorted(saved["state"].items())
-        }
-        return saved | {"state": state}
+        """Collect the optimizer's state for a checkpoint, in the same order in every process."""
+        state_dict = optimizer.state_dict()
+        state = {}
+        for index, values in sorted(state_dict["state"].items()):
+            state[index] = {name: self._for_checkpoint(value) for name, value in values.items()}
+        return state_dict | {"state": state}
 
-    # Loading: each process maps the file and copies its shards.
+    # Loading
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -117,32 +131,50 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
 
     @property
     def lightning_restore_optimizer(self) -> bool:
-        return True
+        return True  # so that Lightning calls `load_optimizer_state_dict`
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
+        """Map the file into memory, so that each process reads only its shards of it."""
         return read_checkpoint(Path(checkpoint_path), verify=False).contents
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Copy this process's shard of each of the checkpoint's weights into the model."""
         assert self.model is not None
         self.reshard()
         _copy_shards(checkpoint["state_dict"].items(), self.model)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        saved, parameters = checkpoint["optimizer_states"][0], parameters_of(self.optimizers[0])
+        """Load this process's shard of the optimizer's state for each parameter."""
+        optimizer = self.optimizers[0]
+        parameters = parameters_of(optimizer)
+        saved = checkpoint["optimizer_states"][0]
+        state = {}
+        for index, values in saved["state"].items():
+            parameter = parameters[index]
+            state[index] = {name: _local_copy(value, parameter) for name, value in values.items()}
+        optimizer.load_state_dict(saved | {"state": state})
 
-        def own_part(parameter: Tensor, value: Any) -> Any:
-            if getattr(value, "ndim", 0):
-                return shard_like(parameter, value).clone()
-            return deepcopy(whole(value))
 
-        state = {
-            number: {name: own_part(parameters[number], value) for name, value in values.items()}
-            for number, values in saved["state"].items()
-        }
-        self.optimizers[0].load_state_dict(saved | {"state": state})
+def _require_all_parameters_in_network(module: nn.Module) -> None:
+    """Refuse a module with a parameter of its own, which FSDP would not keep in step."""
+    for name, _ in module.named_parameters():
+        if not name.startswith("network."):
+            message = (
+                f"FSDP shards the network alone, and {name} lies outside it. "
+                "Move it into a subclass of the network, or set trainer.strategy to ddp."
+            )
+            raise agreed(UserError(message))
+
+
+def _local_copy(saved: Any, parameter: Tensor) -> Any:
+    """Copy a value of the optimizer's state. A tensor is sharded in the way its parameter is."""
+    if getattr(saved, "ndim", 0) == 0:
+        return deepcopy(whole(saved))
+    return shard_like(parameter, saved).clone()
 
 
 def _copy_shards(weights: Iterable[tuple[str, Tensor]], module: nn.Module) -> None:
+    """Copy this process's shard of each named weight into the module."""
     targets = module.state_dict()
     for name, weight in weights:
         targets[name].copy_(shard_like(targets[name], weight))

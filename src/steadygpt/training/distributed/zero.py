@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,67 +21,110 @@ from steadygpt.training.network.parameters import parameters_of
 log = logging.getLogger(__name__)
 
 
+class _Layout(NamedTuple):
+    """What a process must know of a tensor to receive it."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
 class ZeroStrategy(CanWriteShards, DDPStrategy):
-    """`GPTModule` sees it and builds a ZeroRedundancyOptimizer, which owns parameters whole."""
+    """DDP with a ZeroRedundancyOptimizer, which `GPTModule` builds when it sees this strategy.
+
+    One process owns all the state of a parameter. It is in the plain optimizer `optimizer.optim`.
+    """
 
     shards_optimizer = True
 
     @property
-    def _is_sharded(self) -> bool:
+    def _has_zero_optimizer(self) -> bool:
         return hasattr(self.optimizers[0], "optim")
 
     def setup_optimizers(self, trainer: Trainer) -> None:
+        """Build the optimizer, and warn if it is one of the user's own, which is not sharded."""
         super().setup_optimizers(trainer)
-        if not self._is_sharded:
+        if not self._has_zero_optimizer:
             log.warning(
                 "ZeRO shards the state of adamw and muon alone, so with your optimizer it is DDP. "
                 "To shard that too, set trainer.strategy to fsdp2."
             )
 
-    def _own_parameters(self) -> dict[int, Tensor]:
-        """By their numbers in a checkpoint."""
+    def _local_parameters(self) -> dict[int, Tensor]:
+        """Return the parameters that this process owns, by their indices in a checkpoint."""
         optimizer: Any = self.optimizers[0]
-        numbers = {id(parameter): n for n, parameter in enumerate(parameters_of(optimizer))}
-        return {numbers[id(parameter)]: parameter for parameter in parameters_of(optimizer.optim)}
+        indices = {id(parameter): index for index, parameter in enumerate(parameters_of(optimizer))}
+        return {indices[id(parameter)]: parameter for parameter in parameters_of(optimizer.optim)}
+
+    # Saving
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        """For one file, it is sent tensor by tensor. Torch's own way pickles each whole share."""
-        if not self._is_sharded:
+        """Collect all processes' state for a checkpoint, in the layout of a plain optimizer.
+
+        It is sent one tensor at a time, where torch's own way pickles each process's whole share.
+        """
+        if not self._has_zero_optimizer:
             return super().optimizer_state(optimizer)
         store_of(self).wait()  # or the last save's copy would be held beside this one
-        optimizer, in_shards = self.optimizers[0], writes_shards(self)
-        mine = {n: optimizer.optim.state[p] for n, p in self._own_parameters().items()}
-        shapes = {n: {k: (v.shape, v.dtype) for k, v in s.items()} for n, s in mine.items()}
+        optimizer = self.optimizers[0]
+        collect = self._tensor_for_shards if writes_shards(self) else self._tensor_for_one_file
+
+        # Each process lists its tensors, by the parameter's index and a name like "exp_avg".
+        local_tensors = {}
+        for index, parameter in self._local_parameters().items():
+            for name, tensor in optimizer.optim.state[parameter].items():
+                local_tensors[index, name] = tensor
+        local_layouts = {key: _Layout(t.shape, t.dtype) for key, t in local_tensors.items()}
+
+        # All go through all lists in the same order, so that each send meets its receive.
         state: dict[int, dict[str, Tensor]] = {}
-        for rank, owned in enumerate(distributed.gather(shapes)):
-            for number, tensors in owned.items():
-                for name, (shape, dtype) in tensors.items():
-                    if rank == self.global_rank and (in_shards or rank == 0):
-                        state.setdefault(number, {})[name] = mine[number][name]
-                    elif in_shards:
-                        state.setdefault(number, {})[name] = torch.empty(shape, device="meta")
-                    elif rank == self.global_rank:
-                        dist.send(mine[number][name].to(self.root_device), dst=0)
-                    elif self.global_rank == 0:
-                        received = torch.empty(shape, dtype=dtype, device=self.root_device)
-                        dist.recv(received, src=rank)
-                        state.setdefault(number, {})[name] = distributed.host_copy(received)
+        for owner, layouts in enumerate(distributed.gather(local_layouts)):
+            for (index, name), layout in layouts.items():
+                tensor = collect(local_tensors.get((index, name)), owner, layout)
+                if tensor is not None:
+                    state.setdefault(index, {})[name] = tensor
         return torch.optim.Optimizer.state_dict(optimizer) | {"state": dict(sorted(state.items()))}
 
+    def _tensor_for_shards(self, tensor: Any, owner: int, layout: _Layout) -> Tensor | None:
+        """Return the tensor in its owner, which writes it, and an empty stand-in in the others."""
+        if self.global_rank == owner:
+            return tensor
+        return torch.empty(layout.shape, device="meta")
+
+    def _tensor_for_one_file(self, tensor: Any, owner: int, layout: _Layout) -> Tensor | None:
+        """Bring the tensor from its owner to the first process, and return it there alone."""
+        if self.global_rank != 0:
+            if self.global_rank == owner:
+                dist.send(tensor.to(self.root_device), dst=0)
+            return None
+        if owner == 0:
+            return tensor
+        received = torch.empty(layout.shape, dtype=layout.dtype, device=self.root_device)
+        dist.recv(received, src=owner)
+        return distributed.host_copy(received)
+
+    # Loading
+
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
+        """Map the file and read the weights. Each process reads its share of the rest later."""
         mapped = read_checkpoint(Path(checkpoint_path), verify=False).contents
         return mapped | {"state_dict": whole(mapped["state_dict"])}
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """Torch's own way keeps a second copy, and leaves a fused optimizer's count on the CPU."""
+        """Load the groups' settings, and the state of the parameters that this process owns.
+
+        Torch's own way keeps a second copy, and leaves a fused optimizer's step count on the CPU.
+        """
         optimizer: Any = self.optimizers[0]
-        stored = checkpoint["optimizer_states"][0]
-        if not self._is_sharded:
-            optimizer.load_state_dict(deepcopy(whole(stored)))  # or the file would stay mapped
+        saved = checkpoint["optimizer_states"][0]
+        if not self._has_zero_optimizer:
+            optimizer.load_state_dict(deepcopy(whole(saved)))  # or the file would stay mapped
             return
-        for group, values in zip(optimizer.param_groups, stored["param_groups"], strict=True):
-            group.update(values | {"params": group["params"]})
-        local, saved = optimizer.optim, stored["state"]
-        mine = enumerate(self._own_parameters())
-        state = {index: deepcopy(whole(saved[n])) for index, n in mine if n in saved}
-        local.load_state_dict(local.state_dict() | {"state": state})
+        for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            group.update(saved_group | {"params": group["params"]})
+
+        # The local optimizer numbers its own parameters from 0.
+        state = {}
+        for local_index, saved_index in enumerate(self._local_parameters()):
+            if saved_index in saved["state"]:
+                state[local_index] = deepcopy(whole(saved["state"][saved_index]))
+        optimizer.optim.load_state_dict(optimizer.optim.state_dict() | {"state": state})

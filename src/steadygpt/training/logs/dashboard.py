@@ -44,7 +44,10 @@ def write_dashboard(writer: SummaryWriter, settings: Mapping[str, float | str]) 
 
 
 def _put_leading_settings_first(columns: Summary) -> None:
-    """Mark them as differing between runs. TensorBoard sorts by that mark, and then by name."""
+    """Put `LEADING_SETTINGS` first in the table, by marking them as differing between runs.
+
+    TensorBoard sorts the columns by that mark, and then by name.
+    """
     plugin_data = columns.value[0].metadata.plugin_data
     table = HParamsPluginData.FromString(plugin_data.content)
     for column in table.experiment.hparam_infos:

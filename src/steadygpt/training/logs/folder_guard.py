@@ -19,9 +19,10 @@ from steadygpt.training.state import state_of
 
 
 class FolderGuard(Callback):
-    """Stops the run after a batch's long work, and before anything of that batch is logged."""
+    """Stops a run whose folder has moved: after a batch's long work, and before that is logged."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Wrap each TensorBoard event file, so that it writes only while its folder is in place."""
         if stage != "fit":
             return
         for writer in tensorboard_writers(trainer):
@@ -33,7 +34,9 @@ class FolderGuard(Callback):
                 records._writer = _EventFile(records._writer, Path(writer.log_dir))
 
     def _check(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if folder := state_of(trainer).folder:
+        """Raise if the run's folder is no longer where it was opened."""
+        folder = state_of(trainer).folder
+        if folder:
             require_in_place(folder.path)
 
     on_train_start = _check
@@ -44,6 +47,7 @@ class FolderGuard(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        """Keep the run's clean-up from writing to the old path, if the folder has moved."""
         folder = state_of(trainer).folder
         if not folder or is_in_place(folder.path):
             return

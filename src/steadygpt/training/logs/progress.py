@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -20,12 +20,17 @@ _HEADINGS = ("step", "epoch", "train loss", "val loss", "bits/byte", "lr", "time
 _IN_COLUMNS = ("train_loss", "val_loss", "val_perplexity", "val_bits_per_byte")
 
 
-def _line(*cells: str) -> str:
+def _table_row(*cells: str) -> str:
     return "".join(f"{cell:>11}" for cell in cells)
 
 
+class _Moment(NamedTuple):
+    step: int
+    seconds: float  # by `time.monotonic`
+
+
 class Progress(ProgressBar):
-    """Counts optimizer steps over the whole run, and costs a step nothing between redraws."""
+    """A table and a bar that count the whole run's steps, and cost nothing between redraws."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,16 +44,18 @@ class Progress(ProgressBar):
         self._enabled = True
 
     def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print a line above the bar."""
         if self._enabled:
             tqdm.write(" ".join(map(str, args)), file=sys.stdout)
             sys.stdout.flush()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Print the table's headings, and on a terminal open the bar."""
         self._state = state_of(trainer)
         self._logger = require(trainer, StepLogger)
-        self._first: tuple[int, float] | None = None
+        self._first_step_end: _Moment | None = None
         self._shown_at = time.monotonic()
-        self.print(_line(*_HEADINGS))
+        self.print(_table_row(*_HEADINGS))
         if self._enabled and sys.stdout.isatty():
             self._bar = tqdm(
                 total=self._state.length.steps,
@@ -59,47 +66,55 @@ class Progress(ProgressBar):
                 bar_format="{percentage:3.0f}% |{bar}| {n}/{total}{postfix}",
             )
 
-    def _yours(self) -> str:
-        """What is logged with `prog_bar`, and has no column."""
+    def _extra_metrics(self) -> str:
+        """Format what the module logs with `prog_bar=True` and the table has no column for."""
         shown = self.trainer.progress_bar_metrics.items()
         return "".join(f"  {name} {value:.4g}" for name, value in shown if name not in _IN_COLUMNS)
 
     def _time_left(self, step: int) -> str:
-        """From the pace since the first step, which is slower than the rest."""
-        if self._first is None or step <= self._first[0]:
+        """Estimate the time left, from the pace after the first step, which is slower than most."""
+        start = self._first_step_end
+        if start is None or step <= start.step:
             return "?"
-        pace = (time.monotonic() - self._first[1]) / (step - self._first[0])
-        return duration(pace * (self._state.length.steps - step))
+        seconds_per_step = (time.monotonic() - start.seconds) / (step - start.step)
+        return duration(seconds_per_step * (self._state.length.steps - step))
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        """Redraw the bar if that is due. With no bar, print a row after a long silence."""
         now = time.monotonic()
         step = trainer.global_step
         latest = self._logger.steps.latest
         if latest is None:
             return
-        self._first = self._first or (step, now)
-        if self._bar is not None and now - self._shown_at >= REDRAW_SECONDS:
-            self._bar.n, self._bar.total, self._shown_at = step, self._state.length.steps, now
+        if self._first_step_end is None:
+            self._first_step_end = _Moment(step, now)
+        quiet_seconds = now - self._shown_at
+        if self._bar is not None and quiet_seconds >= REDRAW_SECONDS:
+            self._shown_at = now
+            self._bar.n = step
+            self._bar.total = self._state.length.steps  # which may change on the way
             self._bar.set_postfix_str(
                 f"loss {latest.train_loss:.3f}, lr {latest.lr:.2e}, {self._time_left(step)} left"
-                + self._yours()
+                + self._extra_metrics()
             )
-        elif now - self._shown_at >= QUIET_SECONDS:
-            self._print_row(step, "", "")
+        elif quiet_seconds >= QUIET_SECONDS:
+            self._print_row(step, val_scores={})
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            scores = require(trainer, Scores).latest
-            names = ("val_loss", "val_bits_per_byte")
-            cells = (f"{scores[name]:.4f}" if name in scores else "" for name in names)
-            self._print_row(trainer.global_step, *cells)
+            self._print_row(trainer.global_step, require(trainer, Scores).latest)
 
-    def _print_row(self, step: int, *validation: str) -> None:
-        if latest := self._logger.steps.latest:
+    def _print_row(self, step: int, val_scores: dict[str, float]) -> None:
+        """Print a step's row of the table. The cell of a score that is not given stays empty."""
+        latest = self._logger.steps.latest
+        if latest:
             length = self._state.length
-            epoch = f"{length.windows_before(step) / length.windows_per_epoch:.2f}"
-            cells = str(step), epoch, f"{latest.train_loss:.4f}", *validation, f"{latest.lr:.2e}"
-            self.print(_line(*cells, self._time_left(step)) + self._yours())
+            epochs = length.windows_before(step) / length.windows_per_epoch
+            cells = [str(step), f"{epochs:.2f}", f"{latest.train_loss:.4f}"]
+            for name in ("val_loss", "val_bits_per_byte"):
+                cells.append(f"{val_scores[name]:.4f}" if name in val_scores else "")
+            cells += [f"{latest.lr:.2e}", self._time_left(step)]
+            self.print(_table_row(*cells) + self._extra_metrics())
         self._shown_at = time.monotonic()
 
     def _close(self) -> None:

@@ -8,6 +8,7 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 from torch import Tensor, tensor
@@ -16,16 +17,24 @@ from steadygpt.errors import Diverged
 from steadygpt.support.timing import Spread
 from steadygpt.training import loop
 
-REMEMBERED_STEPS = 2000
+REMEMBERED_STEPS = 2000  # whose times are kept
 
 
 @dataclass
 class StepMetrics:
+    """The figures of one step, once they have been read from the device."""
+
     step: int
     lr: float  # of the group that has `peak_lr`, or else of the first
     trained_loss: float  # what `training_step` returned, as a mean over all the step's tokens
     train_loss: float  # what the module logged under that name, or else the same
     grad_norm: float  # before clipping
+
+
+class _UnreadStep(NamedTuple):
+    step: int
+    lr: float
+    figures: Tensor  # (3,), on the device
 
 
 class StepLog:
@@ -34,16 +43,16 @@ class StepLog:
     def __init__(self, skips_overflow: bool = False) -> None:
         self.skips_overflow = skips_overflow  # as fp16's loss scaling does
         self.latest: StepMetrics | None = None  # that has been read
-        self.unread: deque[tuple[int, float, Tensor]] = deque()
+        self.unread: deque[_UnreadStep] = deque()
         self.untimed_steps = 0
-        self.timed_at = 0.0
+        self.timed_at = 0.0  # when steps were last timed, or 0 until the first step is done
         self._unreported_steps = 0
         self._unreported_seconds = 0.0
         self._seconds: deque[float] = deque(maxlen=REMEMBERED_STEPS)
 
     def add(self, step: int, lr: float, figures: Tensor) -> None:
         """Note a step. `figures` is (3,): its trained loss, its `train_loss` and its norm."""
-        self.unread.append((step, lr, figures))
+        self.unread.append(_UnreadStep(step, lr, figures))
 
     def read(self) -> None:
         """Fetch the steps' figures from the device, and raise for the first that is not finite."""
@@ -62,7 +71,7 @@ class StepLog:
         if not self.untimed_steps:
             return
         now = time.perf_counter()
-        if self.timed_at:
+        if self.timed_at:  # the steps since then share the time evenly
             seconds = now - self.timed_at
             self._seconds += [seconds / self.untimed_steps] * self.untimed_steps
             self._unreported_steps += self.untimed_steps
@@ -78,13 +87,14 @@ class StepLog:
         return unreported
 
     def step_seconds(self) -> Spread | None:
+        """Summarize the times of the latest steps, if any has been timed."""
         return Spread.of(self._seconds) if self._seconds else None
 
 
 def not_logged(trainer: Trainer, scalars: dict[str, float]) -> dict[str, float]:
     """Leave out the names that `self.log` has been given, since the module's own values win."""
-    taken = loop.names_logged(trainer)
-    return {name: value for name, value in scalars.items() if name not in taken}
+    logged = loop.names_logged(trainer)
+    return {name: value for name, value in scalars.items() if name not in logged}
 
 
 def log_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:
@@ -96,5 +106,5 @@ def log_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:
 def offer_to_callbacks(trainer: Trainer, scalars: dict[str, float]) -> None:
     """Put a callback's figures where a monitor looks."""
     offered = not_logged(trainer, scalars)
-    values = tensor(list(offered.values())).unbind()
+    values = tensor(list(offered.values())).unbind()  # quicker than making a tensor of each
     trainer.callback_metrics.update(zip(offered, values, strict=True))

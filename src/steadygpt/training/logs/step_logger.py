@@ -9,15 +9,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import require
 from steadygpt.training.devices.hardware import loss_scaler, speed_scalars
+from steadygpt.training.logs.epoch_totals import EpochTotals
 from steadygpt.training.logs.step_log import StepLog, StepMetrics, log_scalars, offer_to_callbacks
 from steadygpt.training.network.parameters import free_gradients, parameters_of
 from steadygpt.training.overrides import is_gpt_module, overrides
 from steadygpt.training.resume.steps import Steps
-from steadygpt.training.scores.metrics import copy_state, restore_state
 from steadygpt.training.state import state_of
 
 MOST_UNREAD_STEPS = 10  # by which the host may run ahead of a GPU
@@ -31,35 +30,40 @@ class StepLogger(Callback):
 
     def __init__(self) -> None:
         self.steps = StepLog()
-        self.lr_scale = 1.0  # that recovery applies after the rate has been read here
-        self._losses: list[Tensor] = []  # of the step's batches so far
+        self.lr_scale = 1.0  # that a callback applies after the rate has been read here
+        self._batch_losses: list[Tensor] = []  # each one's share of the step that is under way
         self._lr = math.nan
-        self._grad_norm = torch.zeros(())  # if it is taken here
-        # What the module had logged by epoch before a resume, and in which epoch.
-        self._epoch_sums: dict[str, tuple[float, int]] = {}
-        self._metric_states: dict[str, dict[str, Any]] = {}  # by their names in the module
-        self._epoch_of_sums = 0
+        self._grad_norm = torch.zeros(())  # if it is computed here
+        self._epoch_totals = EpochTotals()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Begin an empty log, and look up once what each step will need."""
         self._state = state_of(trainer)
-        self._feed = require(trainer, Steps)
+        self._feeder = require(trainer, Steps)
         self._step = trainer.global_step
         self._scaler = loss_scaler(trainer)
-        self._losses = []
+        self._batch_losses = []
         self.steps = StepLog(skips_overflow=self._scaler is not None)
         self.lr_scale = 1.0
-        self._reads_late = bool(self._state.fast_paths and self._state.fast_paths.host_ahead)
-        self._peak_lr = getattr(getattr(pl_module, "lr_schedule", None), "peak_lr", None)
-        clips_as_ours = not overrides(pl_module, "configure_gradient_clipping")
-        self._trusts_logged_norm = is_gpt_module(pl_module) and clips_as_ours
-        self._takes_norm = True  # until the module has logged it, which an edit may not do
+
+        fast_paths = self._state.fast_paths
+        self._host_runs_ahead = bool(fast_paths and fast_paths.host_ahead)
+        schedule = getattr(pl_module, "lr_schedule", None)
+        self._peak_lr = getattr(schedule, "peak_lr", None)
+
+        # Our module logs the norm as it clips. It is computed here too until that has been seen,
+        # since an edited module may not do so.
+        has_our_clipping = not overrides(pl_module, "configure_gradient_clipping")
+        self._trusts_logged_norm = is_gpt_module(pl_module) and has_our_clipping
+        self._computes_norm = True
 
     # A step
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        if self._metric_states:
-            self._restore_metrics(trainer, pl_module)
-        if self._feed.begins_step:  # Lightning would keep them through the forward pass
+        """Restore the metrics after a resume, and free the last step's gradients."""
+        if self._epoch_totals.metric_states:
+            self._epoch_totals.restore_metrics(trainer, pl_module)
+        if self._feeder.begins_step:  # Lightning would keep them through the forward pass
             free_gradients(trainer.optimizers[0])
 
     def on_before_backward(
@@ -67,75 +71,90 @@ class StepLogger(Callback):
     ) -> None:
         """Note the batch's share of the step's loss. Lightning has divided it by the batches."""
         share = loss.detach().reshape(()).float()
-        if self._scaler:
+        if self._scaler:  # undo fp16's scaling, without waiting for the GPU to tell the scale
             share = share / self._scaler.scale(torch.ones_like(share))
-        self._losses.append(share * self._feed.loss_weight)
+        self._batch_losses.append(share * self._feeder.loss_weight)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
+        """Note the step's learning rate, and its gradient's norm unless the module logs that."""
         groups = optimizer.param_groups
-        at_peak = (group for group in groups if group.get("initial_lr") == self._peak_lr)
-        self._lr = float(next(at_peak, groups[0])["lr"]) * self.lr_scale
-        if self._takes_norm:
-            gradients = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+        groups_at_peak_lr = (group for group in groups if group.get("initial_lr") == self._peak_lr)
+        shown_group = next(groups_at_peak_lr, groups[0])
+        self._lr = float(shown_group["lr"]) * self.lr_scale
+        if self._computes_norm:
+            gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
             self._grad_norm = distributed.full_tensor(torch.nn.utils.get_total_norm(gradients))
 
     def metrics_before_update(self, trainer: Trainer) -> StepMetrics | None:
         """Return the figures of the step that is under way, which waits for the device."""
         step = trainer.global_step + 1
-        self._note_step(trainer, step)
+        self._queue_step(trainer, step)
         self.steps.read()
         latest = self.steps.latest
         return latest if latest and latest.step == step else None
 
-    def _note_step(self, trainer: Trainer, step: int) -> None:
+    def _queue_step(self, trainer: Trainer, step: int) -> None:
         """Queue the step's figures. Its trained loss and norm are the same in all processes."""
-        if not self._losses:  # they are queued already, or `training_step` has returned None
+        if not self._batch_losses:  # they are queued already, or `training_step` has returned None
             return
-        loss = distributed.mean(torch.stack(self._losses).sum())
-        self._losses = []
-        logged = trainer.callback_metrics
-        taken = loop.names_logged(trainer)
-        train_loss = logged["train_loss"] if "train_loss" in taken else loss
-        if self._trusts_logged_norm and "grad_norm" in taken:
-            self._takes_norm = False
-        norm = self._grad_norm if self._takes_norm else logged["grad_norm"]
-        figures = [loss, train_loss, norm]
-        self.steps.add(step, self._lr, torch.stack([each.to(loss) for each in figures]))
+        trained_loss = distributed.mean(torch.stack(self._batch_losses).sum())
+        self._batch_losses = []
+
+        # What the module has logged itself comes first.
+        metrics = trainer.callback_metrics
+        logged_names = loop.names_logged(trainer)
+        train_loss = metrics["train_loss"] if "train_loss" in logged_names else trained_loss
+        if self._trusts_logged_norm and "grad_norm" in logged_names:
+            self._computes_norm = False
+        grad_norm = self._grad_norm if self._computes_norm else metrics["grad_norm"]
+
+        # They go into one tensor, so that one transfer from the device reads them all.
+        figures = [figure.to(trained_loss) for figure in (trained_loss, train_loss, grad_norm)]
+        self.steps.add(step, self._lr, torch.stack(figures))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        if self._epoch_sums and self._epoch_of_sums == trainer.current_epoch:
-            loop.add_epoch_sums(trainer, self._epoch_sums)
+        """Queue the figures of a step that has ended, and read and log them if that is due."""
+        if self._epoch_totals.sums:
+            self._epoch_totals.add_sums(trainer)
         step = trainer.global_step
         if step == self._step:
             return  # still accumulating
         self._step = step
-        self._note_step(trainer, step)
+        self._queue_step(trainer, step)
         self.steps.untimed_steps += 1
 
-        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_last = step >= self._state.length.steps
-        is_logged = every and (step % every == 0 or is_last)
-        is_far_ahead = len(self.steps.unread) >= MOST_UNREAD_STEPS
-        may_wait = self._reads_late and self.steps.timed_at and not is_far_ahead
-        if is_logged or is_last or not may_wait:
+        is_logged = interval and (step % interval == 0 or is_last)
+        if is_logged or is_last or not self._may_leave_unread():
             self.steps.catch_up()
-            offer_to_callbacks(trainer, self._scalars())
+            offer_to_callbacks(trainer, self._step_scalars())
         if is_logged and self.steps.latest:
-            speed = self._speed(trainer, pl_module)
+            speed = self._speed_scalars(trainer, pl_module)
             offer_to_callbacks(trainer, speed)
-            log_scalars(trainer, self._scalars() | speed)
+            log_scalars(trainer, self._step_scalars() | speed)
             trainer.progress_bar_metrics["train_loss"] = self.steps.latest.train_loss
 
-    def _scalars(self) -> dict[str, float]:
+    def _may_leave_unread(self) -> bool:
+        """Tell whether the host may begin the next step without waiting for this one's figures."""
+        if not self._host_runs_ahead:
+            return False
+        has_timed_first_step = bool(self.steps.timed_at)
+        return has_timed_first_step and len(self.steps.unread) < MOST_UNREAD_STEPS
+
+    def _step_scalars(self) -> dict[str, float]:
+        """Return the last step's figures, by the names under which they are logged."""
         latest = self.steps.latest
         if latest is None or latest.step != self._step:  # `training_step` has skipped this one
             return {}
-        norm = {"grad_norm": latest.grad_norm} if self._takes_norm else {}
-        return {"train_loss": latest.train_loss, "lr": latest.lr} | norm
+        scalars = {"train_loss": latest.train_loss, "lr": latest.lr}
+        if self._computes_norm:
+            scalars["grad_norm"] = latest.grad_norm
+        return scalars
 
-    def _speed(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+    def _speed_scalars(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         """Work out the speed since it was last logged."""
         length = self._state.length
         steps, seconds = self.steps.take_unreported()
@@ -145,54 +164,25 @@ class StepLogger(Callback):
         context_length = module.hparams.get("context_length", 1)
         return speed_scalars(trainer, network, tokens_per_second, context_length)
 
+    # Around the steps
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.steps.catch_up()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.steps.timed_at:  # so that the validation counts as no step's time
+        """Leave the validation out of the steps' times, and offer the step's figures again."""
+        if self.steps.timed_at:
             self.steps.timed_at = time.perf_counter()
         if trainer.state.fn == "fit":
-            offer_to_callbacks(trainer, self._scalars())
+            offer_to_callbacks(trainer, self._step_scalars())
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         free_gradients(trainer.optimizers[0])  # before the last save, a sharded run's peak
 
-    # What the module logs by epoch. Lightning saves none of it.
-
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: Any) -> None:
-        earlier = self._epoch_sums if self._epoch_of_sums == trainer.current_epoch else {}
-        names = loop.epoch_metrics(trainer)
-        states = {name: copy_state(each) for name, each in module.named_modules() if name in names}
-        shares = {
-            "epoch_sums": earlier | loop.epoch_sums(trainer),
-            "metric_states": states | self._metric_states,  # those wait for the first batch
-        }
-        for key, share in shares.items():
-            by_process = distributed.gather(share)  # by all, though one alone may have logged
-            if any(by_process):
-                checkpoint.setdefault(OUR_KEY, {})[key] = by_process
+        self._epoch_totals.save(trainer, module, checkpoint)
 
     def on_load_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: Any
     ) -> None:
-        ours = checkpoint.get(OUR_KEY, {})
-        self._epoch_of_sums = ours.get("epoch", 0)
-        self._epoch_sums = _resumed_share(trainer, ours.get("epoch_sums"))
-        self._metric_states = _resumed_share(trainer, ours.get("metric_states"))
-
-    def _restore_metrics(self, trainer: Trainer, module: Any) -> None:
-        """Put their states back, now that any hook at the epoch's start has reset them."""
-        states = self._metric_states
-        self._metric_states = {}
-        if self._epoch_of_sums != trainer.current_epoch:
-            return
-        for name, metric in module.named_modules():
-            if name in states:
-                restore_state(metric, states[name])
-
-
-def _resumed_share(trainer: Trainer, by_process: list[dict[str, Any]] | None) -> dict[str, Any]:
-    """Return this process's entry of what a checkpoint holds for each, if the run resumes it."""
-    if not (by_process and loop.is_resuming(trainer)) or trainer.global_rank >= len(by_process):
-        return {}
-    return dict(by_process[trainer.global_rank])
+        self._epoch_totals.load(trainer, checkpoint)

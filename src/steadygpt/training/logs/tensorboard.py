@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,43 +20,64 @@ from steadygpt.training.loop import name_version
 
 
 def keep_loggers_inside(run: RunFolder, loggers: Iterable[Any]) -> None:
-    """Lightning's loggers number their folders too, so one beside the runs would pass for a run."""
+    """Move the folder of any logger that would write beside the runs into this run's folder.
+
+    Lightning's loggers name their folders `version_N` too, so such a one would pass for a run.
+    """
     for logger in loggers:
-        home = getattr(logger, "root_dir", None)
-        if home and Path(home).resolve() == run.path.parent.resolve():
-            names = (f"{type(logger).__name__}_{number}" for number in count())
-            unused = next(name for name in names if not (run.path / name).exists())
-            name_version(logger, f"{run.path.name}/{unused}")
+        root = getattr(logger, "root_dir", None)
+        if root and Path(root).resolve() == run.path.parent.resolve():
+            name = _unused_name(run.path, type(logger).__name__)
+            name_version(logger, f"{run.path.name}/{name}")
+
+
+def _unused_name(folder: Path, stem: str) -> str:
+    """Return the first name like `CSVLogger_0` that nothing in the folder has."""
+    number = 0
+    while (folder / f"{stem}_{number}").exists():
+        number += 1
+    return f"{stem}_{number}"
 
 
 def date_event_files_before_now(run: RunFolder) -> None:
-    """TensorBoard reads them in the order of their names, and clocks differ between machines."""
+    """Rename the run's event files where needed, so that a new one sorts behind them all.
+
+    TensorBoard reads them in the order of their names, which hold the second of their making, and
+    clocks differ between machines. A name is like `events.out.tfevents.1700000000.host.123.0`.
+    """
     require_in_place(run.path)
-    limit = int(time.time())
-    for file in sorted(run.path.glob(f"{EVENTS}.{'[0-9]' * 10}.*"), reverse=True):
-        second, _, rest = file.name.removeprefix(f"{EVENTS}.").partition(".")
-        limit = min(limit - 1, int(second))
-        if limit != int(second):
-            file.rename(file.with_name(f"{EVENTS}.{limit:010}.{rest}"))
+    ten_digits = "[0-9]" * 10
+    newest_first = sorted(run.path.glob(f"{EVENTS}.{ten_digits}.*"), reverse=True)
+    next_files_second = int(time.time())
+    for file in newest_first:
+        stamp, _, rest = file.name.removeprefix(f"{EVENTS}.").partition(".")
+        second = min(int(stamp), next_files_second - 1)
+        if second != int(stamp):
+            file.rename(file.with_name(f"{EVENTS}.{second:010}.{rest}"))
+        next_files_second = second
 
 
 def tensorboard_writers(trainer: Trainer) -> list[SummaryWriter]:
+    """Return the writer of each TensorBoard logger. Only the first process has any."""
     if not trainer.is_global_zero:
         return []
-    return [each.experiment for each in trainer.loggers if isinstance(each, TensorBoardLogger)]
+    loggers = trainer.loggers
+    return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
 
 
 def log_launch(trainer: Trainer, settings: dict[str, Any]) -> None:
     """Log the settings and the dashboard, and supersede what was logged after this step."""
-    values = {
-        key: value if isinstance(value, bool | int | float) else valid_unicode(str(value))
-        for key, value in flatten(settings).items()
-        if value is not None
-    }
+    values: dict[str, float | str] = {}
+    for key, value in flatten(settings).items():
+        if isinstance(value, bool | int | float):
+            values[key] = value
+        elif value is not None:
+            values[key] = valid_unicode(str(value))
     for logger in trainer.loggers:
         logger.log_hyperparams(values)
     for writer in tensorboard_writers(trainer):
         write_dashboard(writer, values)
         assert writer.file_writer  # which is open now, even if an earlier `trainer.fit` closed it
+        # TensorBoard hides what it has read for the step of this event and for later ones.
         start = Event(session_log=SessionLog(status=SessionLog.START))
         writer.file_writer.add_event(start, step=trainer.global_step + 1)

@@ -15,7 +15,7 @@ from steadygpt.training.text.on_disk import text_of
 
 
 class CudaClock(Clock):
-    """Marks go into the GPU's queue, so work is timed when it runs, and nothing waits for it."""
+    """A clock whose marks go into the GPU's queue: work is timed as it runs, and nothing waits."""
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
@@ -24,38 +24,54 @@ class CudaClock(Clock):
 
     def between(self, earlier: Any, later: Any) -> float:
         later.synchronize()
-        return earlier.elapsed_time(later) / 1000
+        return earlier.elapsed_time(later) / 1000  # from milliseconds
 
 
 class Timekeeper(Callback):
+    """Switches the stopwatch to each part of a step, and adds its seconds up for each epoch."""
+
     def __init__(self) -> None:
-        self.launches: list[Launch] = []  # the last is this one
+        self.launches: list[Launch] = []  # one for each start or resume. The last is this one
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state, text = state_of(trainer), text_of(trainer)
-        assert state.folder is not None
-        self._state, self._step = state, trainer.global_step
-        cache_hit = not text or text.corpus.from_cache
-        self._launch = Launch(self._step, cache_hit, 0, [Epoch(self._epoch())])
-        self.launches = [*read_launches(state.folder), self._launch]
+        """Begin the record of this launch, behind those of the run's earlier ones."""
+        self._state = state_of(trainer)
+        self._step = trainer.global_step
+        assert self._state.folder is not None
+        text = text_of(trainer)
+        self._launch = Launch(
+            first_step=self._step,
+            cache_hit=not text or text.corpus.from_cache,
+            tokens_per_step=0,  # until `write_timing`
+            epochs=[Epoch(self._next_steps_epoch())],
+        )
+        self.launches = [*read_launches(self._state.folder), self._launch]
         if pl_module.device.type == "cuda":
             stopwatch.use(CudaClock())
 
-    def _epoch(self) -> int:
-        """The one in which the next step begins."""
+    def _next_steps_epoch(self) -> int:
+        """Return the epoch, from 1, in which the next step begins. Late epochs share one number."""
         return min(self._state.length.epoch_after(self._step), EPOCHS_APART) + 1
 
     def _switch_within_step(self, category: str) -> None:
-        stopwatch.switch("first_step" if self._step == self._launch.first_step else category)
+        """Switch the stopwatch. A launch's first step is slower, and is counted apart."""
+        is_first_step = self._step == self._launch.first_step
+        stopwatch.switch("first_step" if is_first_step else category)
 
     def on_train_batch_start(self, *args: Any) -> None:
-        if self._epoch() != self._launch.epochs[-1].number:
-            since_its_last_step = stopwatch.take()
-            waited = {"data": since_its_last_step.pop("data", 0.0)}  # for the new epoch's batch
-            self._launch.epochs[-1].add(since_its_last_step)
-            self._launch.epochs.append(Epoch(self._epoch()))
-            self._launch.epochs[-1].add(waited)
+        """Time the forward pass, in a new epoch's record if one has begun."""
+        if self._next_steps_epoch() != self._launch.epochs[-1].number:
+            self._begin_epoch()
         self._switch_within_step("forward")
+
+    def _begin_epoch(self) -> None:
+        """Open the next epoch's record, and share out the seconds since the last step."""
+        seconds = stopwatch.take()  # by category
+        data_seconds = seconds.pop("data", 0.0)  # the wait for the new epoch's first batch
+        self._launch.epochs[-1].add(seconds)
+        epoch = Epoch(self._next_steps_epoch())
+        epoch.add({"data": data_seconds})
+        self._launch.epochs.append(epoch)
 
     def on_before_backward(self, *args: Any) -> None:
         self._switch_within_step("backward")
@@ -64,11 +80,13 @@ class Timekeeper(Callback):
         self._switch_within_step("optimizer")
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        """Count any step that has ended, and after an epoch's last, add up the epoch's seconds."""
         stopwatch.switch("other")
-        self._launch.epochs[-1].steps += trainer.global_step - self._step
+        epoch = self._launch.epochs[-1]
+        epoch.steps += trainer.global_step - self._step
         self._step = trainer.global_step
-        if self._epoch() != self._launch.epochs[-1].number:
-            self._launch.epochs[-1].add(stopwatch.take())
+        if self._next_steps_epoch() != epoch.number:
+            epoch.add(stopwatch.take())
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:

@@ -1,7 +1,7 @@
 """How long a run is, how large its steps are, and when it validates.
 
 The data's epochs follow one another with no gap. The Trainer's settings that speak of epochs and
-batches are translated here. A window is one row of a batch.
+batches are translated here. A window is one row of a batch, and `step` counts finished steps.
 """
 
 import math
@@ -17,17 +17,23 @@ from steadygpt.errors import UserError, require_at_least
 from steadygpt.training.loop import Limits, stated_epochs, stated_limits
 
 
-class Stretch(NamedTuple):
-    """Consecutive steps of one size."""
+class Phase(NamedTuple):
+    """Consecutive steps of one size. A run has one, unless a callback changes the accumulation."""
 
     first_step: int  # the number of steps before it
     windows_per_step: int
     windows_before: int
-    unvalidated: int  # the windows between the last validation and its start
+    unvalidated_windows: int  # between the last validation and its start
+
+    def windows_at(self, step: int) -> int:
+        """Count the windows that the whole run has read after a step of this phase."""
+        return self.windows_before + (step - self.first_step) * self.windows_per_step
 
 
 @dataclass(frozen=True)
 class RunLength:
+    """The plan of a run's steps, which converts between steps, windows and epochs."""
+
     max_steps: int | None
     max_windows: int | None  # from `max_epochs`
     validation_windows: float | Fraction  # between two validations, before rounding up to a step
@@ -43,149 +49,229 @@ class RunLength:
 
     @property
     def validate_every(self) -> int:
-        """In steps of the first size."""
-        return max(1, math.ceil(self.validation_windows / self.stretches[0].windows_per_step))
+        """The steps from one validation to the next, in the first phase."""
+        return _steps_to_read(self.validation_windows, self.phases[0])
 
     @cached_property
-    def stretches(self) -> list[Stretch]:
-        found = [Stretch(0, self.windows_per_step, 0, 0)]
-        for step, windows in self.sizes:
-            last = found.pop() if found[-1].first_step == step else found[-1]
-            before = last.windows_before + (step - last.first_step) * last.windows_per_step
-            found.append(Stretch(step, windows, before, self._unvalidated(last, step)))
-        return found
+    def phases(self) -> list[Phase]:
+        """The run's phases in order: the stated size of a step, and one for each change of it."""
+        phases = [Phase(0, self.windows_per_step, windows_before=0, unvalidated_windows=0)]
+        for step, windows_per_step in self.sizes:
+            previous = phases[-1]
+            if previous.first_step == step:  # it is replaced before it has had a step
+                phases.pop()
+            unvalidated = self._windows_since_validation(previous, step)
+            phases.append(Phase(step, windows_per_step, previous.windows_at(step), unvalidated))
+        return phases
+
+    @property
+    def stretches(self) -> list[Phase]:
+        return self.phases
 
     @cached_property
     def steps(self) -> int:
-        limits = self.max_steps, self.max_windows and self.steps_for(self.max_windows)
-        return min(limit for limit in limits if limit is not None)
+        """The run's steps, up to whichever of its two limits comes first."""
+        limits = []
+        if self.max_steps is not None:
+            limits.append(self.max_steps)
+        if self.max_windows is not None:
+            limits.append(self.steps_for(self.max_windows))
+        return min(limits)
 
     @property
     def epochs(self) -> float:
         return self.windows_before(self.steps) / self.windows_per_epoch
 
-    def _stretch_of(self, step: int) -> Stretch:
-        return self.stretches[bisect_right(self.stretches, step, key=lambda s: s.first_step) - 1]
+    def _phase_after(self, step: int) -> Phase:
+        """Return the phase of the step that follows `step` finished ones."""
+        phases_begun = bisect_right(self.phases, step, key=lambda phase: phase.first_step)
+        return self.phases[phases_begun - 1]
 
-    def _unvalidated(self, stretch: Stretch, step: int) -> int:
-        """The windows since the last validation, once `step` steps are done."""
-        size, taken = stretch.windows_per_step, step - stretch.first_step
-        first = max(1, math.ceil((self.validation_windows - stretch.unvalidated) / size))
-        if taken < first:
-            return stretch.unvalidated + taken * size
-        return (taken - first) % max(1, math.ceil(self.validation_windows / size)) * size
+    def _windows_since_validation(self, phase: Phase, step: int) -> int:
+        """Count the windows that have been read since the last validation, at a step of `phase`."""
+        steps_in_phase = step - phase.first_step
+
+        # The phase's first validation comes early, by the windows that the phase before left over.
+        steps_to_first = _steps_to_read(self.validation_windows - phase.unvalidated_windows, phase)
+        if steps_in_phase < steps_to_first:
+            return phase.unvalidated_windows + steps_in_phase * phase.windows_per_step
+
+        # From there on they come at an even interval.
+        interval_steps = _steps_to_read(self.validation_windows, phase)
+        steps_since = (steps_in_phase - steps_to_first) % interval_steps
+        return steps_since * phase.windows_per_step
 
     def validates_at(self, step: int) -> bool:
-        """Whether a validation is due once `step` steps are done."""
-        return self._unvalidated(self._stretch_of(max(0, step - 1)), step) == 0
+        """Tell whether a validation is due once `step` steps are done."""
+        phase_of_last_step = self._phase_after(max(0, step - 1))
+        return self._windows_since_validation(phase_of_last_step, step) == 0
 
     def accumulation_after(self, step: int) -> int:
-        return self._stretch_of(step).windows_per_step // (self.batch_size * self.processes)
+        """Count the batches that each process takes for the next step."""
+        return self._phase_after(step).windows_per_step // (self.batch_size * self.processes)
 
     def windows_before(self, step: int) -> int:
-        stretch = self._stretch_of(step)
-        return stretch.windows_before + (step - stretch.first_step) * stretch.windows_per_step
+        """Count the windows that the first `step` steps read, in all processes."""
+        return self._phase_after(step).windows_at(step)
 
     def steps_for(self, windows: int) -> int:
-        """The fewest that read so many."""
-        stretch = [each for each in self.stretches if each.windows_before <= windows][-1]
-        rest = windows - stretch.windows_before
-        return stretch.first_step + math.ceil(rest / stretch.windows_per_step)
+        """Count the fewest steps that read so many windows."""
+        phases_begun = [phase for phase in self.phases if phase.windows_before <= windows]
+        last = phases_begun[-1]
+        return last.first_step + math.ceil((windows - last.windows_before) / last.windows_per_step)
 
     def epoch_after(self, step: int) -> int:
-        """The epoch, from 0, in which the next step begins."""
+        """Return the epoch, counted from 0, in which the next step begins."""
         return self.windows_before(step) // self.windows_per_epoch
 
     def with_accumulation(self, step: int, accumulation: int) -> "RunLength":
-        """From that step on."""
-        earlier = replace(self, sizes=tuple(each for each in self.sizes if each[0] < step))
-        if earlier.accumulation_after(step) == accumulation:
-            return earlier
-        change = step, accumulation * self.batch_size * self.processes
-        return replace(self, sizes=(*earlier.sizes, change))
+        """Return a plan with that accumulation from `step` on, in place of any later change."""
+        earlier_sizes = tuple((start, windows) for start, windows in self.sizes if start < step)
+        unchanged = replace(self, sizes=earlier_sizes)
+        if unchanged.accumulation_after(step) == accumulation:
+            return unchanged
+        windows_per_step = accumulation * self.batch_size * self.processes
+        return replace(self, sizes=(*earlier_sizes, (step, windows_per_step)))
 
     def checkpoint_files(self, top_k: int) -> int:
-        """The most that the run keeps at once."""
+        """Count the most checkpoints that the run keeps at once: the best ones, and the last."""
         validations = math.ceil(self.steps / self.validate_every)
-        return 1 + (validations if top_k < 0 else min(top_k, validations))
+        keeps_all = top_k < 0
+        best_files = validations if keeps_all else min(top_k, validations)
+        return best_files + 1
 
     def as_limits(self, validates: bool) -> Limits:
-        """For one long epoch. With no validation, Lightning's callbacks act at epochs' ends."""
-        if not validates:
-            return Limits(self.steps, self.accumulation, 1.0, 1, 1.0)
-        interval = self.validate_every * self.accumulation
-        return Limits(self.steps, self.accumulation, interval, None, 1.0)
+        """Return the Trainer's settings for running this plan as one long epoch.
+
+        A run with no validation gets Lightning's defaults, so that its callbacks act at the ends
+        of epochs.
+        """
+        return Limits(
+            max_steps=self.steps,
+            accumulate_grad_batches=self.accumulation,
+            val_check_interval=self.validate_every * self.accumulation if validates else 1.0,
+            check_val_every_n_epoch=None if validates else 1,
+            limit_train_batches=1.0,
+        )
+
+
+def _steps_to_read(windows: float | Fraction, phase: Phase) -> int:
+    """Count the steps of a phase that it takes to read so many windows, and at least one."""
+    return max(1, math.ceil(windows / phase.windows_per_step))
 
 
 def divide_step(windows: int, processes: int, largest_batch: int) -> tuple[int, int]:
-    """The largest batch that divides a process's share of a step, and how many of them it takes."""
-    share, rest = divmod(windows, processes)
-    if rest:
+    """Divide a step's windows evenly, and return the largest batch size and its accumulation."""
+    per_process, left_over = divmod(windows, processes)
+    if left_over:
         raise UserError(
             f"data.global_batch_size ({windows}) cannot be shared by {processes} processes. "
-            f"Set it to a multiple of {processes}, like {windows - rest + processes}."
+            f"Set it to a multiple of {processes}, like {windows - left_over + processes}."
         )
-    size = max(n for n in range(1, min(share, largest_batch) + 1) if share % n == 0)
-    return size, share // size
+    sizes = range(1, min(per_process, largest_batch) + 1)
+    batch_size = max(size for size in sizes if per_process % size == 0)
+    return batch_size, per_process // batch_size
 
 
 def plan_length(
     trainer: Trainer, windows: int | None, batch_size: int, windows_per_step: int | None = None
 ) -> RunLength:
-    """`windows` is an epoch's, or None for a stream of unknown length.
+    """Plan a run's steps from the Trainer's settings.
 
-    Settings that count batches go by the stated accumulation, and not by a derived one.
+    Args:
+        windows: Those of one pass over the data, or None for a stream of unknown length.
+        batch_size: The training loader's.
+        windows_per_step: A size that each step must have, over all processes. The batch size and
+            the accumulation are then derived from it. Settings that count batches still go by the
+            stated accumulation.
     """
     stated = stated_limits(trainer)
     _refuse_what_cannot_apply(trainer, stated)
+
+    # A step's size, and how it is divided into batches.
     accumulation = stated.accumulate_grad_batches
-    division = batch_size, accumulation
+    stated_windows_per_step = batch_size * trainer.world_size * accumulation
     if windows_per_step is None:
-        windows_per_step = batch_size * trainer.world_size * accumulation
-    elif windows_per_step != batch_size * trainer.world_size * accumulation:
-        division = divide_step(windows_per_step, trainer.world_size, batch_size)
+        windows_per_step = stated_windows_per_step
+    elif windows_per_step != stated_windows_per_step:
+        batch_size, accumulation = divide_step(windows_per_step, trainer.world_size, batch_size)
 
+    # An epoch's size.
+    windows_per_epoch = _windows_per_epoch(stated, windows, windows_per_step)
+    overfits = trainer.overfit_batches  # type: ignore[attr-defined]
+    if overfits:  # whole batches, so that each comes back as it was
+        windows_per_epoch -= windows_per_epoch % batch_size
+    if windows_per_epoch < 1:
+        name = "overfit_batches" if overfits else "limit_train_batches"
+        raise UserError(f"trainer.{name} ({stated.limit_train_batches}) leaves no batch. Raise it.")
+
+    max_steps, max_windows = _run_limits(trainer, stated, windows_per_epoch)
+    return RunLength(
+        max_steps=max_steps,
+        max_windows=max_windows,
+        validation_windows=_validation_windows(stated, windows_per_epoch, windows_per_step),
+        windows_per_epoch=windows_per_epoch,
+        batch_size=batch_size,
+        accumulation=accumulation,
+        processes=trainer.world_size,
+    )
+
+
+def _windows_per_epoch(stated: Limits, windows_in_data: int | None, windows_per_step: int) -> int:
+    """Count an epoch's windows: the data's, as far as `limit_train_batches` allows."""
     limit = stated.limit_train_batches
-    if isinstance(limit, int):
-        limited = limit * windows_per_step // accumulation
-        per_epoch = min(windows or limited, limited)
-    elif windows is not None:
-        per_epoch = int(windows * limit)
-    elif stated.max_steps > 0 and limit == 1:
-        per_epoch = stated.max_steps * windows_per_step  # the whole run is one epoch
-    else:
-        raise UserError(
-            "The training loader has no length, so its epochs cannot be counted. "
-            "Set trainer.max_steps, and give any trainer.limit_train_batches as a whole number."
-        )
-    if trainer.overfit_batches:  # type: ignore[attr-defined]
-        per_epoch -= per_epoch % division[0]  # whole batches, so that each comes back as it was
-    if per_epoch < 1:
-        name = "overfit_batches" if trainer.overfit_batches else "limit_train_batches"  # type: ignore[attr-defined]
-        raise UserError(f"trainer.{name} ({limit}) leaves no batch. Raise it.")
+    if isinstance(limit, int):  # a number of batches
+        allowed = limit * windows_per_step // stated.accumulate_grad_batches
+        return min(windows_in_data, allowed) if windows_in_data else allowed
+    if windows_in_data is not None:  # the limit is a share of the data
+        return int(windows_in_data * limit)
+    if stated.max_steps > 0 and limit == 1:  # the data has no end, so the whole run is one epoch
+        return stated.max_steps * windows_per_step
+    raise UserError(
+        "The training loader has no length, so its epochs cannot be counted. "
+        "Set trainer.max_steps, and give any trainer.limit_train_batches as a whole number."
+    )
 
+
+def _run_limits(
+    trainer: Trainer, stated: Limits, windows_per_epoch: int
+) -> tuple[int | None, int | None]:
+    """Return the most steps and the most windows. None is no limit, for which Lightning has -1."""
     max_steps = stated.max_steps if stated.max_steps >= 0 else None
-    epochs = stated_epochs(trainer)
-    max_windows = epochs * per_epoch if epochs is not None and epochs >= 0 else None
-    if max_steps is max_windows is None or 0 in (max_steps, max_windows):
+    max_epochs = stated_epochs(trainer)
+    max_windows = None
+    if max_epochs is not None and max_epochs >= 0:
+        max_windows = max_epochs * windows_per_epoch
+
+    is_endless = max_steps is None and max_windows is None
+    is_empty = max_steps == 0 or max_windows == 0
+    if is_endless or is_empty:
         raise UserError(
             "The schedule needs the run's length. "
             "Set trainer.max_steps or trainer.max_epochs to 1 or more."
         )
+    return max_steps, max_windows
 
-    interval, every_n_epochs = stated.val_check_interval, stated.check_val_every_n_epoch or 1
-    if every_n_epochs > 1 and not (isinstance(interval, float) and interval == 1):
+
+def _validation_windows(
+    stated: Limits, windows_per_epoch: int, windows_per_step: int
+) -> float | Fraction:
+    """Count the windows from one validation to the next."""
+    interval = stated.val_check_interval
+    every_n_epochs = stated.check_val_every_n_epoch or 1
+    is_whole_epoch = isinstance(interval, float) and interval == 1
+    if every_n_epochs > 1 and not is_whole_epoch:
         raise UserError(
             "trainer.check_val_every_n_epoch and trainer.val_check_interval both say when to "
             "validate. Set one of them to null."
         )
-    between: float | Fraction = interval * every_n_epochs * per_epoch
-    if isinstance(interval, int):  # micro-batches
-        between = Fraction(interval * windows_per_step, accumulation)
-    return RunLength(max_steps, max_windows, between, per_epoch, *division, trainer.world_size)
+    if isinstance(interval, int):  # a number of batches, where a float is a share of an epoch
+        return Fraction(interval * windows_per_step, stated.accumulate_grad_batches)
+    return interval * every_n_epochs * windows_per_epoch
 
 
 def _refuse_what_cannot_apply(trainer: Trainer, stated: Limits) -> None:
+    """Refuse the Trainer's settings that are out of range, or that one long epoch cannot keep."""
     require_at_least(
         1,
         "trainer.",
@@ -197,10 +283,11 @@ def _refuse_what_cannot_apply(trainer: Trainer, stated: Limits) -> None:
             "Validating by the clock would make a run unrepeatable. "
             "Give trainer.val_check_interval in batches, or as a fraction of an epoch."
         )
-    for name, remedy in (
-        ("min_steps", "To stop later, raise early_stopping.patience."),
-        ("min_epochs", "To stop later, raise early_stopping.patience."),
-        ("reload_dataloaders_every_n_epochs", "The order changes with each epoch already."),
-    ):
+    remedies = {
+        "min_steps": "To stop later, raise early_stopping.patience.",
+        "min_epochs": "To stop later, raise early_stopping.patience.",
+        "reload_dataloaders_every_n_epochs": "The order changes with each epoch already.",
+    }
+    for name, remedy in remedies.items():
         if getattr(trainer, name):
             raise UserError(f"trainer.{name} is not supported, so leave it out. {remedy}")

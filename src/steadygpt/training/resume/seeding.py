@@ -14,15 +14,19 @@ CPU = torch.device("cpu")
 
 
 def run_seed() -> int:
-    """The seed that `seed_everything` was given, or 0."""
+    """Return the seed that `seed_everything` was given, or 0."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def reseed(device: torch.device, *place: int) -> None:
+    """Seed Python's, numpy's and torch's generators from the run's seed and a place in the run.
+
+    A place is any numbers that name it, like a step and a batch.
+    """
     digest = hashlib.blake2b(repr((run_seed(), *place)).encode(), digest_size=7).digest()
     seed = int.from_bytes(digest)
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    np.random.seed(seed % 2**32)  # it takes no larger one
     # Not torch.manual_seed, which visits every kind of device and is slow to do so.
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
@@ -31,7 +35,7 @@ def reseed(device: torch.device, *place: int) -> None:
 
 @contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
-    """All that `reseed` sets."""
+    """Put every generator that `reseed` sets back as it was, after the block."""
     devices = [] if device.type == "cpu" else [device]
     with isolate_rng(include_cuda=False), torch.random.fork_rng(devices, device_type=device.type):
         yield

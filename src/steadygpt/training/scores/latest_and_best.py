@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
@@ -18,7 +18,11 @@ from steadygpt.training.checkpoints.keeping import TopK
 from steadygpt.training.logs.step_log import log_scalars, not_logged, offer_to_callbacks
 from steadygpt.training.overrides import has_hook, is_gpt_module, overrides
 from steadygpt.training.scores.metrics import NatsPerUnit, held_out_loader
-from steadygpt.training.scores.source_scores import SourceSums
+from steadygpt.training.text.datasets import ScoringWindows
+from steadygpt.training.text.on_disk import text_of
+
+if TYPE_CHECKING:
+    from steadygpt.training.scores.source_sums import SourceSums
 
 
 class Scores(Callback):
@@ -33,8 +37,8 @@ class Scores(Callback):
         self.latest_step = -1
         self.best: dict[str, float] = {}  # its `step` and its scores
         self.monitor = "val_loss"
-        self._sign = 1  # so that the lowest product is best
-        self._returned_loss = NatsPerUnit()
+        self._sign = 1  # or -1 if a higher score is better, so that the lowest product is best
+        self._returned_loss = NatsPerUnit()  # the mean of what the module's step returns
         self._sources: SourceSums | None = None
 
     def of_step(self, step: int) -> dict[str, float]:
@@ -42,93 +46,118 @@ class Scores(Callback):
         return self.latest if self.latest_step == step else {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if top_k := find(trainer, TopK):
+        """Rank by the same metric as the checkpoints, and begin a new run with no best."""
+        top_k = find(trainer, TopK)
+        if top_k:
             self.monitor = str(top_k.monitor)
             self._sign = top_k.sign
         if stage == "fit" and not trainer.global_step:
             self.best = {}
 
+    # A validation or a test
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Begin with no scores, and find out how the module scores a batch."""
         self.latest = {}
         self._returned_loss.reset()
-        step = "test_step" if trainer.testing else "validation_step"
-        self._is_own_step = overrides(pl_module, step)
-        self._has_metrics = is_gpt_module(pl_module)
-        self._sources = None if trainer.testing else SourceSums.of(trainer)
+        step_method = "test_step" if trainer.testing else "validation_step"
+        self._is_users_step = overrides(pl_module, step_method)
+        self._has_metrics = is_gpt_module(pl_module)  # which has `held_out_scores`
+        self._sources = None if trainer.testing else _begin_source_sums(trainer)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, *args: Any
     ) -> None:
+        """Have the batch count by its scored tokens, and note how many the metrics have seen."""
         if self._has_metrics:
             if batch_idx == 0:  # each of several loaders is scored apart
                 pl_module.held_out_scores.reset()
-            self._batches_scored = pl_module.held_out_scores["loss"].update_count
+            self._updates_before_batch = pl_module.held_out_scores["loss"].update_count
         if is_pair(batch):
-            if isinstance(batch, list) and not self._is_own_step:
+            if isinstance(batch, list) and not self._is_users_step:
                 _mask_repeated_item(held_out_loader(trainer), batch, batch_idx)
             loop.weigh_logged_means(trainer, int(scored_count(batch)))
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *args: Any
     ) -> None:
-        returned = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(returned, Tensor) and returned.numel() == 1:
-            count = int(scored_count(batch))
-            self._returned_loss.update(float(returned) * count if count else 0.0, count)
+        """Add up the loss that the step returned, and score the batch if the step has not."""
+        returned_loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(returned_loss, Tensor) and returned_loss.numel() == 1:
+            tokens = int(scored_count(batch))
+            summed_loss = float(returned_loss) * tokens if tokens else 0.0  # it may be NaN then
+            self._returned_loss.update(summed_loss, tokens)
+
+        # Only inputs and targets of the shape (batch, time) have next tokens to score.
         if not (self._has_metrics and is_pair(batch) and batch[0].ndim == 2):
-            return  # it holds no next tokens, like a batch of preferences
-        if pl_module.held_out_scores["loss"].update_count == self._batches_scored:
-            if getattr(pl_module.network, "may_look_ahead", False):
-                return
+            return
+        is_scored = pl_module.held_out_scores["loss"].update_count != self._updates_before_batch
+        if is_scored:  # though a step of the user's own may return any other loss
+            cross_entropy = None if self._is_users_step else returned_loss
+        elif getattr(pl_module.network, "may_look_ahead", False):
+            return  # such a network sees the next token, so that score would mean nothing
+        else:
             with trainer.precision_plugin.val_step_context():
-                returned = pl_module.score(batch)
-        elif self._is_own_step:
-            returned = None  # it may be any other loss
+                cross_entropy = pl_module.score(batch)
         if self._sources:
-            self._sources.add(trainer, batch, returned)
+            self._sources.add(trainer, batch, cross_entropy)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        prefix = "test_" if trainer.testing else "val_"
-        metrics = {}
-        if self._has_metrics and not isinstance(held_out_loader(trainer), list | tuple | Mapping):
-            metrics = pl_module.held_out_scores.named(prefix)
-        if self._returned_loss.update_called:
-            metrics[prefix + "loss"] = self._returned_loss
-        taken = loop.names_logged(trainer)
-        left_out = {name: each.compute() for name, each in metrics.items() if name not in taken}
-        self.latest = {name: float(value) for name, value in left_out.items()}
+        """Compute the scores that the module has not logged, and put them where a monitor looks."""
+        self.latest = self._scores_not_logged(trainer, pl_module)
         hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
         if trainer.state.fn != "fit" and not has_hook(pl_module, hook):  # which may log them next
-            # So that `trainer.validate` returns them. The largest of equal values is not rounded.
+            # Log them, so that `trainer.validate` returns them. Every process has the same values,
+            # which a maximum leaves as they are and a mean could round.
             pl_module.log_dict(self.latest, batch_size=1, sync_dist=True, reduce_fx="max")
-        self.latest |= self._sources.losses() if self._sources else {}
+        if self._sources:
+            self.latest |= self._sources.losses()
         offer_to_callbacks(trainer, self.latest)
 
+    def _scores_not_logged(self, trainer: Trainer, module: Any) -> dict[str, float]:
+        """Compute those of the loss, the perplexity and bits per byte that `self.log` lacks."""
+        prefix = "test_" if trainer.testing else "val_"
+        has_one_loader = not isinstance(held_out_loader(trainer), list | tuple | Mapping)
+        metrics = {}
+        if self._has_metrics and has_one_loader:
+            metrics = module.held_out_scores.named(prefix)
+        if self._returned_loss.update_called:
+            metrics[prefix + "loss"] = self._returned_loss
+        logged = loop.names_logged(trainer)
+        return {name: float(metrics[name].compute()) for name in metrics if name not in logged}
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Log our scores, and keep them with the module's as the latest, and perhaps the best."""
         if trainer.sanity_checking:
             return
         log_scalars(trainer, self.latest)
-        metrics = trainer.callback_metrics
-        names = loop.names_logged(trainer) | {self.monitor}
-        if trainer.state.fn != "fit":
-            names = set(metrics)
-        logged = {name: float(value) for name, value in metrics.items() if name in names}
-        self.latest = logged | not_logged(trainer, self.latest)
+        self.latest = self._logged_scores(trainer) | not_logged(trainer, self.latest)
         self.latest_step = trainer.global_step
-        if trainer.state.fn == "fit":
-            if distributed.in_any(not math.isfinite(self.latest.get("val_loss", 0))):
-                raise Diverged("validation loss", trainer.global_step)
-            self._keep_if_best()
-            if "val_loss" in self.best:  # for TensorBoard's table of settings
-                log_scalars(trainer, {"best_val_loss": self.best["val_loss"]})
+        if trainer.state.fn != "fit":
+            return
+        if distributed.in_any(not math.isfinite(self.latest.get("val_loss", 0))):
+            raise Diverged("validation loss", trainer.global_step)
+        self._keep_if_best()
+        if "val_loss" in self.best:  # for TensorBoard's table of settings
+            log_scalars(trainer, {"best_val_loss": self.best["val_loss"]})
+
+    def _logged_scores(self, trainer: Trainer) -> dict[str, float]:
+        """Return what this validation has logged, and the monitored metric."""
+        metrics = trainer.callback_metrics  # during `fit`, training's are among them
+        is_fit = trainer.state.fn == "fit"
+        names = loop.names_logged(trainer) | {self.monitor} if is_fit else set(metrics)
+        return {name: float(value) for name, value in metrics.items() if name in names}
 
     def _keep_if_best(self) -> None:
-        earlier = self.best
-        to_beat = self._sign * earlier.get(self.monitor, self._sign * math.inf)
-        if self._sign * self.latest.get(self.monitor, math.nan) < to_beat:
+        """Make the latest scores the best, if their monitored metric beats the best so far."""
+        if self.monitor not in self.latest:
+            return
+        previous = self.best
+        to_beat = self._sign * previous[self.monitor] if self.monitor in previous else math.inf
+        if self._sign * self.latest[self.monitor] < to_beat:
             self.best = {"step": self.latest_step, **self.latest}
-            if "val_loss" in earlier:  # by which the verdict sees a trend
-                self.best["earlier_val_loss"] = earlier["val_loss"]
+            if "val_loss" in previous:  # which shows how fast the loss was still falling
+                self.best["earlier_val_loss"] = previous["val_loss"]
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start  # type: ignore[assignment]
@@ -139,19 +168,36 @@ class Scores(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Take the best and the latest scores from the checkpoint that a run resumes."""
         if loop.is_resuming(trainer):
             self.best = checkpoint[OUR_KEY]["best"]
             self.latest = checkpoint[OUR_KEY]["scores"]
             self.latest_step = checkpoint["global_step"]
 
 
+def _begin_source_sums(trainer: Trainer) -> "SourceSums | None":
+    """Begin adding up each source's loss, if the validation reads our own mixture of them."""
+    text = text_of(trainer)
+    dataset = getattr(trainer.val_dataloaders, "dataset", None)
+    if not (text and isinstance(dataset, ScoringWindows) and len(text.card.sources) > 1):
+        return None
+    from steadygpt.training.scores.source_sums import SourceSums
+
+    return SourceSums.of(trainer, text.card)
+
+
 def _mask_repeated_item(loader: Any, batch: list[Tensor], batch_idx: int) -> None:
-    """Leave unscored the item with which a DistributedSampler evens out the processes' shares."""
+    """Leave unscored the item with which a DistributedSampler evens out the processes' shares.
+
+    It deals the items out in turn, and fills the last round with some of the first ones again.
+    """
     sampler: Any = getattr(loader, "sampler", None)
     if not isinstance(sampler, DistributedSampler):
         return
-    taken = batch_idx * (loader.batch_size or 0) + len(batch[1])
-    last_item = (taken - 1) * sampler.num_replicas + sampler.rank
-    if last_item >= len(sampler.dataset):  # type: ignore[arg-type]
-        batch[1] = batch[1].long().clone()
-        batch[1][-1] = PADDING
+    targets = batch[1]
+    rounds_dealt = batch_idx * (loader.batch_size or 0) + len(targets)
+    last_items_index = (rounds_dealt - 1) * sampler.num_replicas + sampler.rank
+    if last_items_index >= len(sampler.dataset):  # type: ignore[arg-type]
+        masked = targets.long().clone()
+        masked[-1] = PADDING
+        batch[1] = masked

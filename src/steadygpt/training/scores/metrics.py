@@ -22,7 +22,7 @@ from steadygpt.training.text.datasets import ScoringWindows
 
 
 class Ratio(Metric):
-    """One sum divided by another. Casting or moving the module leaves them as they are."""
+    """One sum divided by another."""
 
     full_state_update = False
     total: Tensor
@@ -45,6 +45,7 @@ class Ratio(Metric):
         return ratio
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """Leave the sums as they are when the module is cast or moved, which calls this."""
         return self
 
 
@@ -58,12 +59,15 @@ class StepLoss(Ratio):
         super().update(loss.detach().float() * tokens, tokens)
 
     def reset(self) -> None:
-        self.total = self.count = torch.zeros(())  # or the new zeros would be sent to their device
+        """Set the sums to zero on the CPU. `Metric.reset` alone would send zeros to their GPU."""
+        zero = torch.zeros(())
+        self.total = zero
+        self.count = zero
         super().reset()
 
 
 class NatsPerUnit(Ratio):
-    """A summed cross-entropy for each token or byte. On the CPU, as Apple's GPU has no float64."""
+    """The cross-entropy per token or byte. It is on the CPU, as Apple's GPU has no float64."""
 
     def __init__(self) -> None:
         super().__init__(torch.float64)
@@ -83,8 +87,10 @@ class TextScores(MetricCollection):
     """The metrics `loss`, `perplexity` and `bits_per_byte`."""
 
     def __init__(self) -> None:
-        metrics = {"loss": NatsPerUnit(), "perplexity": Perplexity()}
-        super().__init__({**metrics, "bits_per_byte": BitsPerByte()}, compute_groups=False)
+        super().__init__(
+            {"loss": NatsPerUnit(), "perplexity": Perplexity(), "bits_per_byte": BitsPerByte()},
+            compute_groups=False,
+        )
 
     def add(self, nats: Tensor, tokens: Tensor, byte_count: float | None) -> None:
         """Add a batch's summed cross-entropy, with the tokens and bytes that it has scored."""
@@ -101,7 +107,7 @@ class TextScores(MetricCollection):
         return self["bits_per_byte"].update_called
 
     def named(self, prefix: str) -> dict[str, Metric]:
-        """Return those that have a value, by names like `val_loss`."""
+        """Return the metrics that have a value, by names like `val_loss`."""
         names = ("loss", "perplexity", "bits_per_byte")
         return {prefix + name: self[name] for name in names if self[name].update_called}
 
@@ -109,7 +115,7 @@ class TextScores(MetricCollection):
 def copy_state(metric: Metric) -> dict[str, Any]:
     """Copy what a metric has added up to the CPU. Its `state_dict` leaves that out."""
     return apply_to_collection(
-        metric.metric_state, Tensor, lambda each: each.detach().to("cpu", copy=True)
+        metric.metric_state, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True)
     )
 
 
@@ -123,11 +129,12 @@ def restore_state(metric: Metric, state: dict[str, Any]) -> None:
 @contextmanager
 def keeping_metrics(module: nn.Module) -> Iterator[None]:
     """Undo what the block adds to the module's metrics, as a step that is only tried does."""
-    states = [(each, copy_state(each)) for each in module.modules() if isinstance(each, Metric)]
+    metrics = [child for child in module.modules() if isinstance(child, Metric)]
+    states = [copy_state(metric) for metric in metrics]
     try:
         yield
     finally:
-        for metric, state in states:
+        for metric, state in zip(metrics, states, strict=True):
             restore_state(metric, state)
 
 
@@ -139,5 +146,7 @@ def held_out_loader(trainer: Trainer) -> Any:
 def scored_bytes(module: LightningModule, targets: Tensor) -> float | None:
     """Count the bytes of text that held-out targets stand for. None for data of the user's own."""
     trainer = trainer_of(module)
-    windows = getattr(held_out_loader(trainer), "dataset", None) if trainer else None
+    if trainer is None:
+        return None
+    windows = getattr(held_out_loader(trainer), "dataset", None)
     return windows.scored_bytes(targets) if isinstance(windows, ScoringWindows) else None

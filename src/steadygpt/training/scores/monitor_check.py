@@ -1,4 +1,4 @@
-"""Refusing a monitor that nothing logs at once, and not after a long first interval."""
+"""Refusing a monitored metric that nothing logs: at the start, not after a long first interval."""
 
 from typing import Any
 
@@ -18,28 +18,37 @@ class MonitorCheck(Callback):
     """Learns the logged names from Lightning's sanity check and from the first step."""
 
     def __init__(self) -> None:
-        self._validation_names: list[str] | None = None
+        self._validation_names: list[str] | None = None  # from the sanity check to the first step
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Ask for a sanity check, unless a hook of the user's may log the metric only later."""
         owners = [pl_module, *callbacks_of(trainer)]
-        self._can_tell = not any(has_hook(each, hook) for each in owners for hook in _LATE_HOOKS)
-        if self._can_tell:
+        self._sees_all_names = not any(_has_late_hook(owner) for owner in owners)
+        if self._sees_all_names:
             trainer.num_sanity_val_steps = trainer.num_sanity_val_steps or 1
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Note the names that the sanity check has logged."""
+        if not (trainer.sanity_checking and self._sees_all_names):
+            return
         # Of several loaders, Lightning's sanity check gives callbacks no names.
-        if trainer.sanity_checking and self._can_tell and len(trainer.num_sanity_val_batches) == 1:
+        if len(trainer.num_sanity_val_batches) == 1:
             self._validation_names = list(trainer.callback_metrics)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        """Check once, after the first step, that validation or training logs each monitor."""
         if self._validation_names is None or not trainer.global_step:
             return
-        names = dict.fromkeys([*self._validation_names, *trainer.callback_metrics])
+        names = dict.fromkeys([*self._validation_names, *trainer.callback_metrics])  # each once
         self._validation_names = None
-        watchers: dict[str, Any] = {
+        callback_by_setting: dict[str, Any] = {
             "checkpoint.monitor": find(trainer, TopK),
             "early_stopping.monitor": find(trainer, ResumableEarlyStopping),
         }
-        for setting, watcher in watchers.items():
-            if watcher and watcher.monitor not in _LATE_METRICS:
-                require_logged(names, setting, watcher.monitor)
+        for setting, callback in callback_by_setting.items():
+            if callback and callback.monitor not in _LATE_METRICS:
+                require_logged(names, setting, callback.monitor)
+
+
+def _has_late_hook(module_or_callback: object) -> bool:
+    return any(has_hook(module_or_callback, hook) for hook in _LATE_HOOKS)

@@ -1,0 +1,67 @@
+"""Carrying what a module logs with `on_epoch=True` over a resume. Lightning saves none of it."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.training import distributed, loop
+from steadygpt.training.scores.metrics import copy_state, restore_state
+
+
+class EpochTotals:
+    """What this process had logged of an epoch before a resume, until Lightning has it again."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, tuple[float, int]] = {}  # of plain numbers, with their weights
+        self.metric_states: dict[str, dict[str, Any]] = {}  # of torchmetrics objects, by name
+        self._epoch = 0  # that they belong to
+
+    def save(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Put every process's totals into a checkpoint, with those that still wait here."""
+        waiting_sums = self.sums if self._epoch == trainer.current_epoch else {}
+        names = loop.epoch_metrics(trainer)
+        children = module.named_modules()
+        states = {name: copy_state(child) for name, child in children if name in names}
+        totals = {
+            "epoch_sums": waiting_sums | loop.epoch_sums(trainer),
+            "metric_states": states | self.metric_states,
+        }
+        for key, local_totals in totals.items():
+            by_process = distributed.gather(local_totals)  # by all, though one alone may have any
+            if any(by_process):
+                checkpoint.setdefault(OUR_KEY, {})[key] = by_process
+
+    def load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """Take this process's totals from a checkpoint, if the run resumes it."""
+        saved = checkpoint.get(OUR_KEY, {})
+        self._epoch = saved.get("epoch", 0)
+        self.sums = _local_entry(trainer, saved.get("epoch_sums"))
+        self.metric_states = _local_entry(trainer, saved.get("metric_states"))
+
+    def restore_metrics(self, trainer: Trainer, module: Any) -> None:
+        """Give the metrics their saved states, if the run is still in the same epoch.
+
+        Call it at the first batch, since a hook at the epoch's start may reset them.
+        """
+        states = self.metric_states
+        self.metric_states = {}
+        if self._epoch != trainer.current_epoch:
+            return
+        for name, metric in module.named_modules():
+            if name in states:
+                restore_state(metric, states[name])
+
+    def add_sums(self, trainer: Trainer) -> None:
+        """Add each saved sum to Lightning's, once its name is logged again in the same epoch."""
+        if self._epoch == trainer.current_epoch:
+            loop.add_epoch_sums(trainer, self.sums)
+
+
+def _local_entry(trainer: Trainer, by_process: list[dict[str, Any]] | None) -> dict[str, Any]:
+    """Return this process's entry of what a checkpoint holds for each, if the run resumes it."""
+    if not (by_process and loop.is_resuming(trainer)):
+        return {}
+    if trainer.global_rank >= len(by_process):  # the run goes on with more processes
+        return {}
+    return dict(by_process[trainer.global_rank])

@@ -1,0 +1,75 @@
+"""How a module's settings apply to Muon: which matrices it takes, and its momentum at each step."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch.nn.modules.conv import _ConvNd
+from torch.optim import Optimizer
+
+from steadygpt.model.adapter_layers import has_adapters
+from steadygpt.model.gpt import Attention
+from steadygpt.training.loop import trainer_of
+from steadygpt.training.optimizers import Group
+
+MOMENTUM_RISE = 0.1  # over the momentum's warmup
+
+
+def mark_groups(groups: list[Group], module: LightningModule) -> list[Group]:
+    """Mark the group of hidden matrices for Muon, and the other groups for AdamW."""
+    settings = module.hparams
+    marked = []
+    for group in groups:
+        group = {"weight_decay": settings["weight_decay"]} | group
+        if group["name"] == "hidden":
+            hidden = group | {"muon": True, "neuron_norm": settings["muon_neuron_norm"]}
+            marked += _split_hidden_group(hidden, module)
+        else:
+            marked.append(group | {"muon": False})
+    return marked
+
+
+def _split_hidden_group(hidden: Group, module: LightningModule) -> list[Group]:
+    """Give groups of their own to the weights that are not one plain matrix each."""
+    settings = module.hparams
+    special = []
+
+    # Attention's queries, keys and values are three matrices in one weight.
+    attentions = [layer for layer in module.modules() if isinstance(layer, Attention)]
+    if settings["muon_split_qkv"] and attentions and not has_adapters(module):
+        qkv = [layer.qkv.weight for layer in attentions]
+        heights = [heads * attentions[0].head_dim for heads in attentions[0].heads]
+        special.append(hidden | {"name": "qkv", "params": qkv, "split_rows": heights})
+
+    # By its shape alone, a convolution's weight could be taken for a stack of matrices.
+    in_convolutions: set[Any] = set()
+    for layer in module.modules():
+        if isinstance(layer, _ConvNd):
+            in_convolutions.update(layer.parameters())
+    filters = [weight for weight in hidden["params"] if weight in in_convolutions]
+    if filters:
+        special.append(hidden | {"name": "convolution", "params": filters, "convolution": True})
+
+    set_apart = set()
+    for group in special:
+        set_apart.update(group["params"])
+    plain = [weight for weight in hidden["params"] if weight not in set_apart]
+    return [hidden | {"params": plain}, *special]
+
+
+def adjust_before_each_step(
+    optimizer: Optimizer, module: LightningModule, warmup_steps: int
+) -> None:
+    """Have each step take its momentum from the warmup, and its precision from the Trainer."""
+    settings = module.hparams
+
+    def adjust(optimizer: Optimizer, *args: Any) -> None:
+        """Set the groups for this step. The momentum starts lower, as early gradients age fast."""
+        warmup_left = max(0.0, 1 - module.global_step / warmup_steps) if warmup_steps else 0
+        momentum = max(0.0, settings["muon_momentum"] - MOMENTUM_RISE * warmup_left)
+        trainer = trainer_of(module)
+        for group in optimizer.param_groups:
+            group["momentum"] = momentum
+            if trainer:
+                group["bf16"] = trainer.precision == "bf16-mixed"
+
+    optimizer.register_step_pre_hook(adjust)

@@ -1,0 +1,104 @@
+"""Adding up the validation loss of each source in a mixture, from validation's own batches."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from steadygpt.data.card import DataCard
+from steadygpt.data.tokens.windows import PADDING
+from steadygpt.training import distributed
+from steadygpt.training.scores.source_scores import tags_of
+from steadygpt.training.text.datasets import ScoringSampler
+
+
+class SourceSums:
+    """Each source's summed cross-entropy and scored tokens, over one validation.
+
+    The sources' tokens lie end to end and are scored in order, so a token's position tells its
+    source. A batch in which two sources meet is scored again for each. `val_loss` stays as it is.
+    """
+
+    def __init__(self, loader: Any, tags: dict[int, str]) -> None:
+        self._tags = tags  # the name of each source's loss, by the source's index
+        self._batch_size = loader.batch_size
+        self._context_length = loader.dataset.context_length
+        self._source_ends = np.cumsum(loader.dataset.sizes)  # in tokens
+        self._sums = torch.zeros(len(self._source_ends), 2, dtype=torch.float64)  # nats and tokens
+        self._batches_seen = 0
+
+    @classmethod
+    def of(cls, trainer: Trainer, card: DataCard) -> "SourceSums | None":
+        """Begin the sums for a validation, or return None if it has no sources to tell apart.
+
+        That takes our own sampler, whose order is known, and a module with `nats`.
+        """
+        loader: Any = trainer.val_dataloaders
+        has_our_order = isinstance(getattr(loader, "sampler", None), ScoringSampler)
+        if not has_our_order or card.example_sides != 1:
+            return None
+        tags = tags_of(card)
+        if len(tags) > 1 and hasattr(trainer.lightning_module, "nats"):
+            return cls(loader, tags)
+        return None
+
+    def add(self, trainer: Trainer, batch: Any, mean_loss: Tensor | None) -> None:
+        """Add the next batch, whose mean cross-entropy may be known already.
+
+        All processes make the same passes, since under FSDP each has a part of the weights. So the
+        sources are those of all processes' batches together.
+        """
+        windows_per_round = self._batch_size * distributed.world_size()
+        first_window = self._batches_seen * windows_per_round
+        self._batches_seen += 1
+        sources = self._sources_in(first_window, first_window + windows_per_round)
+
+        inputs, targets = batch  # each (batch, time)
+        if len(sources) == 1 and mean_loss is not None:
+            tokens = int((targets >= 0).sum())
+            self._add_to_source(sources[0], float(mean_loss) * tokens, targets)
+            return
+
+        # Score the batch once for each source, with the other sources' targets masked.
+        source_of_target = self._source_of_each(targets, first_window)
+        module: Any = trainer.lightning_module
+        for source in sources:
+            if source in self._tags:
+                masked = targets.where(source_of_target == source, PADDING)
+                with trainer.precision_plugin.val_step_context():
+                    self._add_to_source(source, float(module.nats((inputs, masked))), masked)
+
+    def _sources_in(self, first_window: int, end_window: int) -> range:
+        """Return the indices of the sources that the targets of these windows come from."""
+        first_target = first_window * self._context_length + 1  # a target is the next token
+        last_target = min(end_window * self._context_length, self._source_ends[-1] - 1)
+        first, last = np.searchsorted(self._source_ends, (first_target, last_target), "right")
+        return range(first, last + 1)
+
+    def _source_of_each(self, targets: Tensor, first_window: int) -> Tensor:
+        """Find the source's index for each of this process's targets (batch, time)."""
+        # The processes take the windows in turn.
+        offsets = distributed.rank() + distributed.world_size() * np.arange(len(targets))
+        window_starts = (first_window + offsets) * self._context_length  # (batch,)
+        positions = window_starts[:, None] + 1 + np.arange(targets.size(1))  # (batch, time)
+        sources = np.searchsorted(self._source_ends, positions, "right")
+        return torch.from_numpy(sources).to(targets.device)
+
+    def _add_to_source(self, source: int, nats: float, targets: Tensor) -> None:
+        tokens = int((targets >= 0).sum())
+        if tokens:
+            self._sums[source] += torch.tensor([nats, tokens], dtype=torch.float64)
+
+    def losses(self) -> dict[str, float]:
+        """Return the mean loss of each source that was scored, over all processes, by its tag."""
+        sums = self._sums
+        if distributed.are_several():
+            sums = torch.stack(distributed.gather_tensors(sums)).sum(0)
+        losses = {}
+        for source, tag in self._tags.items():
+            nats, tokens = sums[source].tolist()
+            if tokens:
+                losses[tag] = nats / tokens
+        return losses
