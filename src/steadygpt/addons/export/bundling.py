@@ -2,6 +2,9 @@
 
 Only the definitions that the class reaches are taken, so what a file imports for training, like
 Lightning, is not needed to load them. Imports of libraries stay as they are.
+
+A module is "bundled" if it is the user's or ours. Starting from the class, each name is "taken":
+the top-level statements that bind it are copied, and the names that those use are taken in turn.
 """
 
 import ast
@@ -20,173 +23,236 @@ from types import ModuleType
 from steadygpt.errors import UserError
 from steadygpt.support.files import is_users_module
 
-Name = tuple[str, str]  # a module's, and that of something in it
 _DEFINITIONS = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-_NOT_RUN = "__main__|TYPE_CHECKING"
 _IMPORTS = ast.Import | ast.ImportFrom
+# In the condition of an `if` whose body does not run on import, like `__name__ == "__main__"`.
+_NOT_RUN_ON_IMPORT = re.compile("__main__|TYPE_CHECKING")
 
 
 def flat_name(module: str) -> str:
+    """Return the name of a module's copy: `code_my_net` for `my.net`."""
     return "code_" + module.replace(".", "_")
 
 
 def _is_bundled(module: str) -> bool:
+    """Tell whether a module is ours or the user's, and not a library's."""
     package = module.partition(".")[0]
     return package == "steadygpt" or is_users_module(sys.modules.get(package))
 
 
-def _statements(module: str) -> list[ast.stmt]:
+def _parse(module: str) -> list[ast.stmt]:
+    """Return the top-level statements of an imported module."""
     try:
         return ast.parse(inspect.getsource(sys.modules[module])).body
     except (OSError, TypeError):
         raise UserError(f"The source of {module} cannot be read. Put it in a .py file.") from None
 
 
-def _globals_in(scope: symtable.SymbolTable) -> set[str]:
-    """What it may read from its module. A class may read a name there before it sets its own."""
+def _globals_read_in(scope: symtable.SymbolTable) -> set[str]:
+    """Return the names that a scope, or one inside it, may read from its module."""
+    # A function's local name is never the module's. But a class may read the module's name before
+    # it sets its own, as in `size = size`.
     is_function = isinstance(scope, symtable.Function)
-    read = (each for each in scope.get_symbols() if each.is_referenced())
-    names = {each.get_name() for each in read if each.is_global() or not is_function}
-    return names.union(*map(_globals_in, scope.get_children()))
+    names = set()
+    for symbol in scope.get_symbols():
+        if symbol.is_referenced() and (symbol.is_global() or not is_function):
+            names.add(symbol.get_name())
+    for inner_scope in scope.get_children():
+        names |= _globals_read_in(inner_scope)
+    return names
 
 
-def _bound_by(statement: ast.stmt) -> set[str]:
-    """The names that it sets, or sets a part of. Python's own modules are no part of a network."""
+def _imported_as(alias: ast.alias) -> str:
+    """Return the name that an import binds: `os` for `os.path`, and `np` for `numpy as np`."""
+    return (alias.asname or alias.name).partition(".")[0]
+
+
+def _bound_by(statement: ast.stmt | ast.ExceptHandler) -> set[str]:
+    """Return the module's names that a top-level statement sets, or sets a part of."""
     if isinstance(statement, _DEFINITIONS):
         return {statement.name}
     if isinstance(statement, _IMPORTS):
-        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
-    if isinstance(statement, ast.If) and re.search(_NOT_RUN, ast.unparse(statement.test)):
+        return {_imported_as(alias) for alias in statement.names}
+    if isinstance(statement, ast.If) and _NOT_RUN_ON_IMPORT.search(ast.unparse(statement.test)):
         return set()
+
     names = set()
-    for node in ast.iter_child_nodes(statement):
-        if isinstance(node, ast.stmt | ast.ExceptHandler):
-            names |= _bound_by(node)  # type: ignore[arg-type]
-        elif isinstance(getattr(node, "ctx", None), ast.Store):
-            found = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-            is_part = isinstance(node, ast.Attribute | ast.Subscript)
-            names |= found - sys.stdlib_module_names if is_part else found
+    for child in ast.iter_child_nodes(statement):
+        if isinstance(child, ast.stmt | ast.ExceptHandler):  # in the body of an `if` or a `try`
+            names |= _bound_by(child)
+        elif isinstance(getattr(child, "ctx", None), ast.Store):
+            names |= _names_in_target(child)
+    return names
+
+
+def _names_in_target(target: ast.AST) -> set[str]:
+    """Return the names in what is assigned to, like `SIZES` for `SIZES["small"] = 64`."""
+    names = {node.id for node in ast.walk(target) if isinstance(node, ast.Name)}
+    if isinstance(target, ast.Attribute | ast.Subscript):
+        # What is set in Python's own modules, like `os.environ[...]`, is no part of a network.
+        names -= sys.stdlib_module_names
     return names
 
 
 def _imported_from(statement: ast.ImportFrom, module: str) -> str:
+    """Return the full name of the X in `from X import ...`, which may be relative to `module`."""
     relative = "." * statement.level + (statement.module or "")
     return resolve_name(relative, sys.modules[module].__package__)
 
 
 class Bundle:
-    def __init__(self, *roots: type) -> None:
-        self.libraries: set[str] = set()  # beyond Python's own
-        self._statements = cache(_statements)
+    """The statements that some classes need, by the module that each comes from."""
+
+    def __init__(self, *classes: type) -> None:
+        self.libraries: set[str] = set()  # that it imports, beyond Python's own
+        self._statements_of = cache(_parse)
+        self._taken: set[tuple[str, str]] = set()  # each is a module, and a name in it
+        # For each module's copy: its import lines, and its other statements by their index.
         self._imports: dict[str, set[str]] = defaultdict(set)
-        self._kept: dict[str, dict[int, ast.stmt]] = defaultdict(dict)
-        self._taken: set[Name] = set()
-        self._unread: list[tuple[str, int]] = []  # kept statements, whose names are yet to be taken
-        for root in roots:
-            self.take(root.__module__, root.__name__)
-        while self._unread:
-            module, number = self._unread.pop()
-            statement = self._kept[module][number]
+        self._copied: dict[str, dict[int, ast.stmt]] = defaultdict(dict)
+        # The copied statements whose names are yet to be taken, each with its module.
+        self._to_follow: list[tuple[str, ast.stmt]] = []
+
+        for cls in classes:
+            self.take(cls.__module__, cls.__name__)
+        while self._to_follow:
+            module, statement = self._to_follow.pop()
             _Rewriter(self, module, statement).visit(statement)
 
     @property
     def files(self) -> dict[str, str]:
-        """Each module's source, by its flat name."""
-        sources = {}
-        for module in {module for module, _ in self._taken}:
-            body = [ast.unparse(each) for _, each in sorted(self._kept[module].items())]
-            imports = sorted(self._imports[module], key=lambda line: "__future__" not in line)
-            sources[flat_name(module)] = "\n\n\n".join(["\n".join(imports), *body]).lstrip() + "\n"
-        return sources
+        """The source of each module's copy, by its flat name."""
+        modules = {module for module, _ in self._taken}
+        return {flat_name(module): self._source_of(module) for module in modules}
+
+    def _source_of(self, module: str) -> str:
+        """Return a module's copy: its imports, and then its statements in their first order."""
+        # An import from `__future__` must come first.
+        imports = sorted(self._imports[module], key=lambda line: "__future__" not in line)
+        copied = self._copied[module]
+        body = [ast.unparse(copied[index]) for index in sorted(copied)]
+        return "\n\n\n".join(["\n".join(imports), *body]).lstrip() + "\n"
 
     @property
     def originals(self) -> dict[str, list[ast.stmt]]:
-        """The statements that were taken, as they stand in each file, by that file's path."""
-        return {
-            inspect.getfile(sys.modules[module]): [self._statements(module)[n] for n in kept]
-            for module, kept in self._kept.items()
-        }
+        """The statements that were copied, as they stand in each file, by that file's path."""
+        by_path = {}
+        for module, copied in self._copied.items():
+            statements = self._statements_of(module)
+            by_path[inspect.getfile(sys.modules[module])] = [statements[index] for index in copied]
+        return by_path
 
     def take(self, module: str, name: str) -> None:
-        if (module, name) in self._taken or not hasattr(sys.modules[module], name):
-            return  # or it is a local name, or a built-in one
+        """Add all that gives `name` its value in `module` to that module's copy."""
+        if (module, name) in self._taken:
+            return
+        if not hasattr(sys.modules[module], name):  # it is a local name, or a built-in one
+            return
         self._taken.add((module, name))
-        statements, value = self._statements(module), getattr(sys.modules[module], name)
-        if any(getattr(each, "module", "") == "__future__" for each in statements):
-            self._imports[module].add("from __future__ import annotations")
-        binding = {n: each for n, each in enumerate(statements) if name in _bound_by(each)}
-        for number, statement in binding.items():
-            if isinstance(statement, _IMPORTS):
-                self._import(module, name, statement)
-            elif number not in self._kept[module]:
-                self._kept[module][number] = deepcopy(statement)
-                self._unread.append((module, number))
-        if not binding and (home := getattr(value, "__module__", module)) != module:
-            self._link(module, name, home, value.__name__)  # by `import *`, or by `__getattr__`
 
-    def _import(self, module: str, name: str, statement: ast.Import | ast.ImportFrom) -> None:
+        statements = self._statements_of(module)
+        if any(getattr(statement, "module", "") == "__future__" for statement in statements):
+            self._imports[module].add("from __future__ import annotations")
+
+        is_bound = False
+        for index, statement in enumerate(statements):
+            if name not in _bound_by(statement):
+                continue
+            is_bound = True
+            if isinstance(statement, _IMPORTS):
+                self._take_import(module, name, statement)
+            elif index not in self._copied[module]:
+                copy = deepcopy(statement)
+                self._copied[module][index] = copy
+                self._to_follow.append((module, copy))
+
+        if not is_bound:  # it came by `import *` or `__getattr__`, so ask the value for its module
+            value = getattr(sys.modules[module], name)
+            home = getattr(value, "__module__", module)
+            if home != module:
+                self._link(module, name, home, value.__name__)
+
+    def _take_import(self, module: str, name: str, statement: ast.Import | ast.ImportFrom) -> None:
+        """Add to the module's copy the part of an import statement that binds `name`."""
         for alias in statement.names:
-            if (alias.asname or alias.name).partition(".")[0] != name:
+            if _imported_as(alias) != name:
                 continue
             if isinstance(statement, ast.ImportFrom):
                 self._link(module, name, _imported_from(statement, module), alias.name)
-            elif not _is_bundled(alias.name):
+            elif not _is_bundled(alias.name):  # for a bundled one, see `link_attribute`
                 self.note_library(alias.name)
                 self._imports[module].add(ast.unparse(ast.Import([alias])))
 
-    def _link(self, module: str, name: str, home: str, original: str) -> None:
+    def _link(self, module: str, name: str, home: str, name_at_home: str) -> None:
+        """Add `from HOME import NAME_AT_HOME as NAME` to the module's copy, and take that name."""
         if _is_bundled(home):
-            if isinstance(getattr(sys.modules[home], original, None), ModuleType):
-                return  # each use of it is linked by itself
-            self.take(home, original)
-            home = "." + flat_name(home)
+            if isinstance(getattr(sys.modules[home], name_at_home, None), ModuleType):
+                return  # see `link_attribute`
+            self.take(home, name_at_home)
+            source = f".{flat_name(home)}"
         else:
             self.note_library(home)
-        renamed = "" if name == original else f" as {name}"
-        self._imports[module].add(f"from {home} import {original}{renamed}")
+            source = home
+        renaming = "" if name == name_at_home else f" as {name}"
+        self._imports[module].add(f"from {source} import {name_at_home}{renaming}")
 
     def link_attribute(self, module: str, home: str, attribute: str) -> str:
-        """The plain name that stands for `home.attribute`."""
-        self._link(module, name := f"{home.replace('.', '_')}_{attribute}", home, attribute)
-        return name
+        """Import `home.attribute` into the module's copy under a plain name, and return that.
+
+        The copies are flat, so a bundled module is never imported whole.
+        """
+        plain_name = f"{home.replace('.', '_')}_{attribute}"
+        self._link(module, plain_name, home, attribute)
+        return plain_name
 
     def note_library(self, module: str) -> None:
-        self.libraries |= {module.partition(".")[0]} - sys.stdlib_module_names
+        """Count the module's package among the needed libraries, unless it comes with Python."""
+        package = module.partition(".")[0]
+        if package not in sys.stdlib_module_names:
+            self.libraries.add(package)
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Takes what one statement uses into the bundle."""
+    """Takes what one copied statement uses into the bundle, and points the statement at it."""
 
     def __init__(self, bundle: Bundle, module: str, statement: ast.stmt) -> None:
-        self.bundle, self.module = bundle, module
-        self.globals = _globals_in(symtable.symtable(ast.unparse(statement), module, "exec"))
+        self.bundle = bundle
+        self.module = module
+        self.globals = _globals_read_in(symtable.symtable(ast.unparse(statement), module, "exec"))
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
+        """Take a name that is read from the module, unless Python sets it, like `__name__`."""
         if node.id in self.globals and not node.id.startswith("__"):
             self.bundle.take(self.module, node.id)
         return node
 
-    def _module_named(self, node: ast.expr) -> ModuleType | None:
-        value = None
-        if isinstance(node, ast.Name) and node.id in self.globals:
-            value = vars(sys.modules[self.module]).get(node.id)
-        elif isinstance(node, ast.Attribute) and (parent := self._module_named(node.value)):
-            value = getattr(parent, node.attr, None)
-        return value if isinstance(value, ModuleType) and _is_bundled(value.__name__) else None
-
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        if (home := self._module_named(node.value)) and hasattr(home, node.attr):
+        """Replace the attribute of a bundled module, like `kernels.Linear`, by a plain name."""
+        home = self._bundled_module(node.value)
+        if home and hasattr(home, node.attr):
             name = self.bundle.link_attribute(self.module, home.__name__, node.attr)
             return ast.Name(name, node.ctx)
         return self.generic_visit(node)
 
+    def _bundled_module(self, node: ast.expr) -> ModuleType | None:
+        """Return the bundled module that an expression like `my.layers` names, if it names one."""
+        value = None
+        if isinstance(node, ast.Name) and node.id in self.globals:
+            value = vars(sys.modules[self.module]).get(node.id)
+        elif isinstance(node, ast.Attribute):
+            parent = self._bundled_module(node.value)
+            value = getattr(parent, node.attr, None) if parent else None
+        return value if isinstance(value, ModuleType) and _is_bundled(value.__name__) else None
+
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
-        """Inside a function. Ours are there for kernels that only training takes."""
+        """Point an import inside a function at the copy of its module, and take its names."""
         home = _imported_from(node, self.module)
         if self.module.startswith("steadygpt.") and _is_bundled(home):
+            # Ours are there for kernels that only training takes.
             return ast.parse("raise ImportError('An export has no training kernels.')").body[0]
+
         with suppress(ImportError):
-            importlib.import_module(home)
+            importlib.import_module(home)  # only an imported module shows whose it is
         if not _is_bundled(home):
             self.bundle.note_library(home)
             return node
@@ -195,6 +261,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.ImportFrom(flat_name(home), node.names, level=1)
 
     def visit_Import(self, node: ast.Import) -> ast.AST:
+        """Note the libraries that a function imports."""
         for alias in node.names:
             self.bundle.note_library(alias.name)
         return node

@@ -32,118 +32,164 @@ from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.support import display
 
-MODELING, _BUILDER = "modeling_steadygpt", "building_steadygpt"
+# Two of the folder's modules: the class for transformers, and the function that builds the network.
+_MODELING = "modeling_steadygpt"
+_BUILDER = "building_steadygpt"
 _PREFIX = "network."  # of each tensor's name in the file
 
 
 def write_with_code(
-    checkpoint: Checkpoint, name: str, folder: Path, scorer: Scorer, title: str
+    checkpoint: Checkpoint, class_name: str, folder: Path, scorer: Scorer, title: str
 ) -> list[str]:
-    """Writes the folder, and returns what to tell the user."""
-    kind: Any = class_for(checkpoint, name)
-    if hasattr(kind, "training_step") or not isinstance(kind, type):
-        raise UserError(
-            f"{name} cannot be exported, since it needs steadygpt. Give --network the class of "
-            "model.network. If the module changes the network, move that change into such a class."
-        )
-    require_itself(checkpoint, network := build_own(checkpoint, kind))
-    context, arguments = context_length_of(checkpoint, kind), network_arguments(checkpoint)
-    for key, value in arguments.items():
-        if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):
-            raise UserError(
-                f"{name} takes a local path as {key}, which others would not have. Train a "
-                "network that keeps what it needs in a buffer."
-            )
-    width = _count_logits(network)
-    shape: dict[str, Any] = {"vocab_size": width, "context_length": context}
-    shape = asdict(checkpoint.base_architecture) if takes_shape(kind) else shape
-    libraries = _write_code(kind, folder)
+    """Write the folder for the network of this class, and return what to tell the user."""
+    network_class = _exportable_class(checkpoint, class_name)
+    network = build_own(checkpoint, network_class)
+    require_itself(checkpoint, network)
+    context_length = context_length_of(checkpoint, network_class)
+    _refuse_local_paths(class_name, network_arguments(checkpoint))
+    logit_count = _count_logits(network)
 
-    shared = _shared_tensors(network)
-    generation = hf_export.generation_config(checkpoint, width, context)
-    classes = {"AutoConfig": "SteadyConfig", "AutoModelForCausalLM": "SteadyForCausalLM"}
-    config = {
-        "model_type": "steadygpt",
-        "architectures": [classes["AutoModelForCausalLM"]],
-        "auto_map": {auto: f"{MODELING}.{own}" for auto, own in classes.items()},
-        "shape": shape,
-        "network_arguments": arguments,
-        "vocab_size": width,
-        "max_position_embeddings": context,
-        "shared_tensors": shared,
-        "tie_word_embeddings": bool(shared),  # without which transformers ties nothing
-        "dtype": hf_export.dtype_name(scorer.dtype),
-        **{key: generation[key] for key in ("bos_token_id", "eos_token_id")},
-    }
+    libraries = _write_code(network_class, folder)
+    generation = hf_export.generation_config(checkpoint, logit_count, context_length)
+    config = _config(checkpoint, network_class, network, logit_count, context_length)
+    config["dtype"] = hf_export.dtype_name(scorer.dtype)
+    config |= hf_export.start_and_end_ids(generation)
     hf_export.write_json(folder / "config.json", config)
     hf_export.write_json(folder / "generation_config.json", generation)
-    hf_export.write_tokenizer(checkpoint, folder, context)
+    hf_export.write_tokenizer(checkpoint, folder, context_length)
 
-    trained = {key: tensor.detach().clone() for key, tensor in _all_tensors(network).items()}
+    # The folder must give elsewhere what the network gives here with the rounded weights.
+    trained = {name: tensor.detach().clone() for name, tensor in _all_tensors(network).items()}
     written = _write_weights(network, folder, scorer.dtype)
-    _load(network, written)
-    _try_elsewhere(name, folder, Probe.take(forward_of(network), width, context))
+    _load_parameters(network, written)
+    _try_elsewhere(class_name, folder, Probe.take(forward_of(network), logit_count, context_length))
     result = scorer.describe(trained, written, partial(_losses_with, network))
 
     needs = f"It needs {', '.join(sorted({'torch', 'transformers', *libraries}))}."
     about = f"A language model with a network of its own, whose code is in this folder. {needs}"
-    usage = pipeline_usage(checkpoint, title, context, ", trust_remote_code=True")
+    usage = pipeline_usage(checkpoint, title, context_length, ", trust_remote_code=True")
     write_card(folder, checkpoint, title, about=about, usage=usage, result=result)
-    return [
-        *result,
-        f"It holds the code of {name}, so load it with trust_remote_code=True. {needs}",
-    ]
+    how_to_load = f"It holds the code of {class_name}, so load it with trust_remote_code=True."
+    return [*result, f"{how_to_load} {needs}"]
+
+
+def _exportable_class(checkpoint: Checkpoint, class_name: str) -> type:
+    """Import the network's class. Refuse a LightningModule, and anything that is no class."""
+    network_class = class_for(checkpoint, class_name)
+    if hasattr(network_class, "training_step") or not isinstance(network_class, type):
+        raise UserError(
+            f"{class_name} cannot be exported, since it needs steadygpt. Give --network the class "
+            "of model.network. If the module changes the network, move that change into such a "
+            "class."
+        )
+    return network_class
+
+
+def _refuse_local_paths(class_name: str, arguments: dict[str, Any]) -> None:
+    """Refuse a network that takes the absolute path of something on this machine."""
+    for key, value in arguments.items():
+        if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):
+            raise UserError(
+                f"{class_name} takes a local path as {key}, which others would not have. Train a "
+                "network that keeps what it needs in a buffer."
+            )
 
 
 def _count_logits(network: nn.Module) -> int:
+    """Run the network on one token, to see how many logits it gives."""
     return forward_of(network)(torch.zeros(1, 1, dtype=torch.long)).size(-1)
 
 
-def _write_code(kind: type, folder: Path) -> set[str]:
-    """Returns the libraries that it imports."""
-    roots = [kind, Architecture] if takes_shape(kind) else [kind]
-    bundle = Bundle(*roots)
-    _refuse_keys(kind, bundle)
-    sizes = (
-        "Architecture(**shape)"
-        if takes_shape(kind)
-        else 'shape["vocab_size"], shape["context_length"]'
-    )
-    files = bundle.files
-    imports = ["\n\n# transformers copies only the files that this one imports like this."]
-    imports += [f"from .{name} import __name__ as _" for name in sorted(files)]
-    lines = [f"from .{flat_name(each.__module__)} import {each.__name__}" for each in roots]
-    lines += ["\n\ndef build_network(shape, arguments):"]
-    lines += [f"    return {kind.__name__}({sizes}, **arguments)\n"]
-    files[_BUILDER] = "\n".join(lines)
-    modeling = Path(__file__).with_name(f"{MODELING}.py.txt").read_text("utf-8")
-    files[MODELING] = modeling + "\n".join(imports) + "\n"
-    for name, source in files.items():
-        (folder / f"{name}.py").write_text(source, "utf-8")
+def _config(
+    checkpoint: Checkpoint,
+    network_class: type,
+    network: nn.Module,
+    logit_count: int,
+    context_length: int,
+) -> dict[str, Any]:
+    """Return the entries of `config.json` by which transformers finds and builds the network."""
+    if takes_shape(network_class):
+        shape = asdict(checkpoint.base_architecture)
+    else:
+        shape = {"vocab_size": logit_count, "context_length": context_length}
+    shared = _shared_tensors(network)
+    return {
+        "model_type": "steadygpt",
+        "architectures": ["SteadyForCausalLM"],
+        "auto_map": {
+            "AutoConfig": f"{_MODELING}.SteadyConfig",
+            "AutoModelForCausalLM": f"{_MODELING}.SteadyForCausalLM",
+        },
+        "shape": shape,
+        "network_arguments": network_arguments(checkpoint),
+        "vocab_size": logit_count,
+        "max_position_embeddings": context_length,
+        "shared_tensors": shared,
+        "tie_word_embeddings": bool(shared),  # without which transformers ties nothing
+    }
+
+
+def _write_code(network_class: type, folder: Path) -> set[str]:
+    """Write the folder's Python files, and return the libraries that the network imports."""
+    classes = [network_class, Architecture] if takes_shape(network_class) else [network_class]
+    bundle = Bundle(*classes)
+    _refuse_keys(network_class, bundle)
+    bundled = bundle.files
+    sources = bundled | {
+        _BUILDER: _builder_source(network_class, classes),
+        _MODELING: _modeling_source(sorted(bundled)),
+    }
+    for module, source in sources.items():
+        (folder / f"{module}.py").write_text(source, "utf-8")
     return bundle.libraries
 
 
-def _refuse_keys(kind: type, bundle: Bundle) -> None:
+def _builder_source(network_class: type, imported: list[type]) -> str:
+    """Return the module whose `build_network` makes the network from `config.json`'s entries."""
+    if takes_shape(network_class):
+        sizes = "Architecture(**shape)"
+    else:
+        sizes = 'shape["vocab_size"], shape["context_length"]'
+    lines = [f"from .{flat_name(cls.__module__)} import {cls.__name__}" for cls in imported]
+    lines.append("\n\ndef build_network(shape, arguments):")
+    lines.append(f"    return {network_class.__name__}({sizes}, **arguments)\n")
+    return "\n".join(lines)
+
+
+def _modeling_source(bundled_modules: list[str]) -> str:
+    """Return the module that transformers loads: our template, and an import of each other one."""
+    template = Path(__file__).with_name(f"{_MODELING}.py.txt").read_text("utf-8")
+    lines = ["\n\n# transformers copies only the files that this one imports like this."]
+    lines += [f"from .{module} import __name__ as _" for module in bundled_modules]
+    return template + "\n".join(lines) + "\n"
+
+
+def _refuse_keys(network_class: type, bundle: Bundle) -> None:
+    """Refuse to export source that seems to hold a key or a password."""
     from steadygpt.addons.export import key_scan  # no other export needs detect-secrets
 
     findings = key_scan.find_keys(bundle.originals)
-    if findings:
-        places = [f"{display.short(Path(each.file))}, line {each.line}" for each in findings]
-        raise UserError(
-            f"The code of {kind.__name__} would be exported with what looks like a key or a "
-            f"password: {'; '.join(places)}. Take it out of what the class uses. If it is no "
-            f"secret, end its line with: {key_scan.ALLOWING_COMMENT}"
-        )
+    if not findings:
+        return
+    places = [f"{display.short(Path(finding.file))}, line {finding.line}" for finding in findings]
+    raise UserError(
+        f"The code of {network_class.__name__} would be exported with what looks like a key or a "
+        f"password: {'; '.join(places)}. Take it out of what the class uses. If it is no "
+        f"secret, end its line with: {key_scan.ALLOWING_COMMENT}"
+    )
 
 
 def _all_tensors(network: nn.Module) -> Weights:
-    """With the buffers that a checkpoint leaves out, since transformers would not fill them."""
+    """Return the network's weights and all of its buffers.
+
+    A checkpoint leaves some buffers out, but transformers would not fill those.
+    """
     return dict(network.named_buffers(remove_duplicate=False)) | network.state_dict(keep_vars=True)
 
 
 def _shared_tensors(network: nn.Module) -> dict[str, str]:
-    """Returns each later name of a tensor with its first, as a tied head has the embedding's."""
-    first_names: dict[int, str] = {}
+    """Map each further name of a tensor to its first, as a tied head's to the embedding's."""
+    first_names: dict[int, str] = {}  # by the tensor's id
     shared = {}
     for name, tensor in _all_tensors(network).items():
         first = first_names.setdefault(id(tensor), name)
@@ -153,7 +199,7 @@ def _shared_tensors(network: nn.Module) -> dict[str, str]:
 
 
 def _write_weights(network: nn.Module, folder: Path, dtype: WeightType) -> Weights:
-    """Writes each tensor once, and returns all as they are read back, by the network's names."""
+    """Write each tensor once, and return all as they are read back, by the network's names."""
     shared = _shared_tensors(network)
     tensors = {_PREFIX + name: tensor.detach() for name, tensor in _all_tensors(network).items()}
     distinct = {name: tensor for name, tensor in tensors.items() if name not in shared}
@@ -163,24 +209,25 @@ def _write_weights(network: nn.Module, folder: Path, dtype: WeightType) -> Weigh
 
 
 @torch.no_grad()
-def _load(network: nn.Module, weights: Weights) -> None:
+def _load_parameters(network: nn.Module, weights: Weights) -> None:
     for name, parameter in network.named_parameters():
         parameter.copy_(weights[name])
 
 
 def _losses_with(network: nn.Module, weights: Weights) -> Losses:
-    _load(network, weights)
+    """Put these weights into the network, and return the function that scores a batch with it."""
+    _load_parameters(network, weights)
 
     def losses(inputs: Tensor, targets: Tensor) -> Tensor:
         is_scored = targets >= 0
-        logits = forward_of(network)(inputs)[is_scored].float()
+        logits = forward_of(network)(inputs)[is_scored].float()  # (scored tokens, vocabulary)
         return F.cross_entropy(logits, targets[is_scored], reduction="none")
 
     return losses
 
 
-def _try_elsewhere(name: str, folder: Path, probe: Probe) -> None:
-    """Refuses a folder that does not give the network's logits in a clean environment."""
+def _try_elsewhere(class_name: str, folder: Path, probe: Probe) -> None:
+    """Refuse a folder that does not give the network's logits in a clean environment."""
     try:
         if probe.accepts(partial(logits_elsewhere, folder)):
             return
@@ -188,7 +235,7 @@ def _try_elsewhere(name: str, folder: Path, probe: Probe) -> None:
     except TrialFailed as error:
         cause = str(error)
     raise UserError(
-        f"The code of {name} does not work by itself ({cause}). An export takes only the "
+        f"The code of {class_name} does not work by itself ({cause}). An export takes only the "
         "definitions that the class names, without your other files and environment variables. "
         "Write what it needs into the class."
     )

@@ -1,32 +1,42 @@
 """`export`: write a model for another program."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 from safetensors import SafetensorError
 
-from steadygpt.addons.export import destination, hf_export, peft_export
+from steadygpt import seams
+from steadygpt.addons.export import destination, hf_export
+from steadygpt.addons.export.cautions import check_model
 from steadygpt.addons.export.code_export import write_with_code
-from steadygpt.addons.export.export_score import HeldOut, Scorer
+from steadygpt.addons.export.export_score import Scorer, held_out_of
 from steadygpt.addons.export.gguf_export import write_gguf
 from steadygpt.addons.export.modelfile import modelfile
 from steadygpt.addons.export.read_back import WeightType
-from steadygpt.addons.verdict.lineage import LINEAGE, cautions, checked_lineage
-from steadygpt.addons.verdict.passages import cached_corpus
-from steadygpt.addons.verdict.unseen import is_from_text
+from steadygpt.addons.export.stock_form import as_stock
+from steadygpt.addons.export.tuned_from import base_paths
+from steadygpt.data.cached_corpus import cached_corpus, is_from_text
 from steadygpt.errors import RunError, UserError
-from steadygpt.inference.base_model import base_paths
-from steadygpt.inference.loading import StoredModel, context_length_of, open_model, require_own
+from steadygpt.inference.loading import StoredModel, open_model, require_own
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.support import display
 from steadygpt.support.places import output_path
-from steadygpt.training.text.datasets import ScoringWindows
+
+Format = Literal["hf", "gguf", "peft"]
+
+
+class _Form(NamedTuple):
+    """The form in which a model is written."""
+
+    model: StoredModel
+    activation: str | None = None  # transformers' name for it, if it is not the family's usual one
+    own_class: str | None = None  # the network whose code goes along, if no stock class will do
 
 
 def export(
     model: str,
     *,
-    format: Literal["hf", "gguf", "peft"],
+    format: Format,
     output: str,
     dtype: WeightType = "f32",
     overwrite: bool = False,
@@ -52,81 +62,103 @@ def export(
     target = output_path(output).resolve()
     if format != "gguf" and dtype == "q8_0":
         raise UserError("q8_0 is a GGUF type. Use --format gguf, or --dtype f32, f16 or bf16.")
-    destination.check_target(target, output, format != "gguf", overwrite)
+    if format == "peft":
+        seams.require_addon("lora", "--format peft")
+    destination.check_target(target, output, is_folder=format != "gguf", overwrite=overwrite)
+
     stored = open_model(model)
-    needs_base = isinstance(stored, Checkpoint) and stored.has_adapters
-    for source in (stored.path, *(base_paths(stored) if needs_base else ())):
-        if source.exists() and source.resolve().is_relative_to(target):
-            raise UserError(
-                f"{output} holds the model itself, or its base. Choose another --output."
-            )
-    stock = hf_export.as_stock(stored, network) if network else None
-    plain, activation = stock or (stored, None)
-    if network and not stock and format != "hf":
-        raise UserError(f"{network} cannot be exported as {format.upper()}. Use --format hf.")
-    if activation and format != "hf":
-        raise UserError(
-            f"{format.upper()} cannot express the activation {activation}. Use --format hf."
-        )
-    scorer = Scorer(stored, dtype, _held_out(stored, network))
+    _refuse_replacing_the_source(stored, target, output)
+    form = _form_for(format, stored, network)
+    scorer = Scorer(stored, dtype, held_out_of(stored, network))
+
+    # All is written and checked in a scratch folder, and only then takes the target's name.
     try:
-        with destination.scratch_beside(target, output) as folder:
+        with destination.scratch_beside(target, output) as scratch:
+            report = _write(format, form, scratch, scorer, target)
+            cautions = check_model(stored, network)
             if format == "gguf":
-                said = write_gguf(plain, folder / target.name, scorer, target.stem)
-            elif format == "peft":
-                said = peft_export.write_adapter(plain, folder, scorer, target.name)
-            elif network and not stock:
-                said = write_with_code(require_own(stored), network, folder, scorer, target.name)
+                size_bytes = _size_of_files(scratch)
+                destination.put_file(scratch / target.name, target)
+                report.append(_write_modelfile(form.model, scratch, target))
             else:
-                said = hf_export.write_hf(plain, folder, scorer, target.name, activation)
-            told = cautions(stored, lineage := checked_lineage(stored, network))
-            if format != "gguf":
-                _add_lineage(folder, lineage, told)
-            size = display.size(sum(file.stat().st_size for file in folder.iterdir()))
-            if format == "gguf":
-                destination.put_file(folder / target.name, target)
-                said.append(_write_modelfile(plain, folder, target))
-            else:
-                destination.put_folder(folder, target)
+                cautions.add_to(scratch)
+                size_bytes = _size_of_files(scratch)
+                destination.put_folder(scratch, target)
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"Could not write {output} ({error}). Free some room, or choose another --output."
         ) from None
-    print(display.printable(f"Wrote {output} ({size})."))
-    for line in (*said, *told):
-        print(display.printable(line))
-    card = stored.ours.get("data") if isinstance(stored, Checkpoint) else None
-    if card and is_from_text(card) and not cached_corpus(card["tokens_sha256"], stored.tokenizer):
+
+    print(display.printable(f"Wrote {output} ({display.size(size_bytes)})."))
+    for sentence in (*report, *cautions.sentences):
+        print(display.printable(sentence))
+    if _text_has_left_the_cache(stored):
         restore = display.command("prepare", "--ckpt_path", model)
         print(f"To check it, put its text into the cache, and export again: {restore}")
 
 
-def _held_out(stored: StoredModel, network: str | None) -> HeldOut | None:
-    """Returns the validation set of the model's run, if the cache has it."""
-    if not isinstance(stored, Checkpoint):
-        return None
-    card = stored.ours.get("data")
-    corpus = cached_corpus(card["tokens_sha256"], stored.tokenizer) if card else None
-    if not corpus:
-        return None
-    # A fine-tune's windows may be shorter than the model's context.
-    trained_at = stored.contents.get("hyper_parameters", {}).get("context_length")
-    windows = ScoringWindows(corpus, "val", trained_at or context_length_of(stored, network))
-    return HeldOut(corpus, windows) if len(windows) > 0 else None
+def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed: str) -> None:
+    """Refuse a target that holds the model, or the base that its adapters need."""
+    sources = [stored.path]
+    if isinstance(stored, Checkpoint) and stored.has_adapters:
+        sources += base_paths(stored)
+    for source in sources:
+        if source.exists() and source.resolve().is_relative_to(target):
+            raise UserError(
+                f"{typed} holds the model itself, or its base. Choose another --output."
+            )
 
 
-def _add_lineage(folder: Path, lineage: dict[str, Any], told: list[str]) -> None:
-    if lineage["training_sets"]:
-        hf_export.write_json(folder / LINEAGE, lineage)
-    if told:
-        with (folder / "README.md").open("a", encoding="utf-8") as card:
-            card.write("\n## Cautions\n" + "".join(f"\n{line}\n" for line in told))
+def _form_for(format: Format, stored: StoredModel, network: str | None) -> _Form:
+    """Choose how to write the model, and refuse a network that this format cannot express.
+
+    A network of the user's own becomes a stock one if it can. Otherwise it brings its code.
+    """
+    if not network:
+        return _Form(stored)
+    stock = as_stock(stored, network)
+    if stock is None:
+        if format != "hf":
+            raise UserError(f"{network} cannot be exported as {format.upper()}. Use --format hf.")
+        return _Form(stored, own_class=network)
+    if stock.activation and format != "hf":
+        raise UserError(
+            f"{format.upper()} cannot express the activation {stock.activation}. Use --format hf."
+        )
+    return _Form(stock.checkpoint, stock.activation)
+
+
+def _write(format: Format, form: _Form, scratch: Path, scorer: Scorer, target: Path) -> list[str]:
+    """Write the export into the scratch folder, and return what to tell the user."""
+    if format == "gguf":
+        return write_gguf(form.model, scratch / target.name, scorer, target.stem)
+    if format == "peft":
+        from steadygpt.addons.export.peft_export import write_adapter  # it imports the add-on lora
+
+        return write_adapter(form.model, scratch, scorer, target.name)
+    if form.own_class:
+        checkpoint = require_own(form.model)
+        return write_with_code(checkpoint, form.own_class, scratch, scorer, target.name)
+    return hf_export.write_hf(form.model, scratch, scorer, target.name, form.activation)
+
+
+def _size_of_files(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
 
 
 def _write_modelfile(stored: StoredModel, scratch: Path, gguf: Path) -> str:
+    """Put Ollama's Modelfile beside the GGUF file. Return how to use it, or why there is none."""
     try:
         text = modelfile(stored.tokenizer, gguf.name, stored.architecture.context_length)
     except UserError as error:
         return f"There is no Modelfile. {error}"
     file = destination.put_text(text, scratch, gguf.with_name(f"{gguf.stem}.Modelfile"))
     return f"For Ollama, run: ollama create NAME -f {display.quoted(display.short(file))}"
+
+
+def _text_has_left_the_cache(stored: StoredModel) -> bool:
+    """Tell whether the cache lacks the tokens of the model's run, and `prepare` could make them."""
+    card = stored.ours.get("data") if isinstance(stored, Checkpoint) else None
+    if not (card and is_from_text(card)):
+        return False
+    return not cached_corpus(card["tokens_sha256"], stored.tokenizer)

@@ -1,13 +1,16 @@
-"""Where an export goes. It takes its name whole, and removes only what an export has written."""
+"""Where an export goes. It takes its name whole, and removes only what an export has written.
+
+Each kind of export carries a hash of itself, by which a later one knows that it is unedited and may
+be replaced. Anything else that is in the way is set aside.
+"""
 
 import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
-from itertools import count
 from pathlib import Path
 
 from filelock import Timeout
@@ -18,14 +21,27 @@ from steadygpt.support import display, locks
 from steadygpt.support.files import EXPORT_MANIFEST
 
 GGUF_MARK = "steadygpt.export"  # a key at the start of the file, for the SHA-256 of what follows
-UNSEALED = "0" * 64
-_TYPE_AND_LENGTH = 12  # the bytes between a GGUF key and its string
+UNSEALED = "0" * 64  # the key's value until that hash is known
+_TYPE_AND_LENGTH_BYTES = 12  # between a GGUF key and its string
+_HEADER_BYTES = 256  # enough to hold the key and its value
 # What transformers or PEFT would read along with the export's files, or in place of them.
-_LOADED = (
-    *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.*"),
-    *("model*.safetensors*", "pytorch_model*.bin*", "custom_generate", "chat_template.*"),
-    *("additional_chat_templates", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer*.json", "tokenizer.model*", "tekken.json", "vocab.json", "merges.txt"),
+_LOADED_WITH_A_MODEL = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "adapter_model.*",
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+    "custom_generate",
+    "chat_template.*",
+    "additional_chat_templates",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
 )
 _RUN_FILES = ("run.json", "*.ckpt", "checkpoints/*.ckpt")
 
@@ -33,30 +49,46 @@ log = logging.getLogger(__name__)
 
 
 def check_target(target: Path, typed: str, is_folder: bool, overwrite: bool) -> None:
-    def refuse(what: str) -> UserError:
-        return UserError(f"{typed} {what}. Choose another --output.")
+    """Refuse an `--output` that this export may not take. `typed` is how the user wrote it."""
 
-    if target.suffix == ".ckpt" or any(any(target.glob(pattern)) for pattern in _RUN_FILES):
-        raise refuse("is the place of a run or its checkpoints, which no export replaces")
+    def refusal(reason: str) -> UserError:
+        return UserError(f"{typed} {reason}. Choose another --output.")
+
+    if _belongs_to_a_run(target):
+        raise refusal("is the place of a run or its checkpoints, which no export replaces")
     if not target.exists():
         return
-    if target.is_dir() != is_folder:
-        found, wanted = ("a file", "a folder") if is_folder else ("a folder", "a file")
-        raise refuse(f"is {found}, and this format is {wanted}")
-    if not (is_folder or (target.is_file() and _header(target)[:4] in (b"GGUF", b""))):
-        raise refuse("is not an earlier export, and --overwrite replaces nothing else")
-    if not overwrite and (not is_folder or any(target.iterdir())):
+    if is_folder and not target.is_dir():
+        raise refusal("is a file, and this format is a folder")
+    if not is_folder and target.is_dir():
+        raise refusal("is a folder, and this format is a file")
+    if not is_folder and not _is_gguf_or_empty(target):
+        raise refusal("is not an earlier export, and --overwrite replaces nothing else")
+    is_empty_folder = is_folder and not any(target.iterdir())
+    if not (overwrite or is_empty_folder):
         raise UserError(f"{typed} exists already. Choose another --output, or add --overwrite.")
+
+
+def _belongs_to_a_run(path: Path) -> bool:
+    """Tell whether the path names a checkpoint, a run's folder or a folder of checkpoints."""
+    return path.suffix == ".ckpt" or any(any(path.glob(pattern)) for pattern in _RUN_FILES)
+
+
+def _is_gguf_or_empty(file: Path) -> bool:
+    return file.is_file() and _header(file)[:4] in (b"GGUF", b"")
 
 
 def _header(file: Path) -> bytes:
     with file.open("rb") as opened:
-        return opened.read(256)
+        return opened.read(_HEADER_BYTES)
 
 
 @contextmanager
 def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
-    """What a killed export leaves is in plain sight, and the next one to that name removes it."""
+    """Yield an empty folder beside the target, while keeping other exports from that target.
+
+    What a killed export leaves is in plain sight, and the next one to that name removes it.
+    """
     folder = target.with_name(f"{target.name}.unfinished-export")
     new_parents = [parent for parent in folder.parents if not parent.exists()]
     try:
@@ -68,103 +100,173 @@ def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
         raise UserError(
             f"Cannot write {typed} ({error.strerror}). Choose another --output."
         ) from None
+
+    scratch = folder / "files"
     try:
-        shutil.rmtree(folder / "files", ignore_errors=True)
-        (folder / "files").mkdir()
-        yield folder / "files"
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        yield scratch
     finally:
-        shutil.rmtree(folder / "files", ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
         lock.release()
-        with suppress(OSError):
+        with suppress(OSError):  # the first folder that is not empty ends the tidying
             for file in folder.glob("lock*"):
                 file.unlink()
-            for empty in (folder, *new_parents):
-                empty.rmdir()
+            for created in (folder, *new_parents):
+                created.rmdir()
 
 
-def _checksum(file: Path) -> tuple[int, bytes]:
-    """Where its digest stands, and what that should be. Tools like llama-quantize copy the key."""
-    at = _header(file).find(GGUF_MARK.encode()) + len(GGUF_MARK) + _TYPE_AND_LENGTH
-    with file.open("rb") as opened:
-        opened.seek(at + len(UNSEALED))
-        return at, hashlib.file_digest(opened, "sha256").hexdigest().encode()
+# A GGUF file
 
 
 def put_file(new: Path, target: Path) -> None:
-    at, digest = _checksum(new)
+    """Write its hash into a GGUF file, and move it to the target."""
     with new.open("r+b") as opened:
-        opened.seek(at)
+        digest = _gguf_digest(new)
+        opened.seek(_digest_offset(new))
         opened.write(digest)
-    start = _header(target) if target.exists() else b""
-    if not start or _checksum(target)[1] in start:  # there is nothing, or it is as we wrote it
+
+    if _may_replace_gguf(target):
         new.replace(target)
         return
-    aside = _aside(target)
+    aside = _free_name_aside(target)
     _move_all([(target, aside), (new, target)])
     log.info("Set aside %s in %s.", target.name, display.short(aside))
 
 
+def _may_replace_gguf(file: Path) -> bool:
+    """Tell whether the file is missing, empty, or still as an export wrote it.
+
+    The mark alone would not show that, since tools like llama-quantize copy it into their files.
+    """
+    header = _header(file) if file.exists() else b""
+    return not header or _gguf_digest(file) in header
+
+
+def _digest_offset(file: Path) -> int:
+    """Return the place in a GGUF file at which the value of our mark begins."""
+    return _header(file).find(GGUF_MARK.encode()) + len(GGUF_MARK) + _TYPE_AND_LENGTH_BYTES
+
+
+def _gguf_digest(file: Path) -> bytes:
+    """Return the SHA-256, in hex, of all that follows the value of our mark."""
+    with file.open("rb") as opened:
+        opened.seek(_digest_offset(file) + len(UNSEALED))
+        return hashlib.file_digest(opened, "sha256").hexdigest().encode()
+
+
+# A Modelfile
+
+
 def put_text(text: str, scratch: Path, target: Path) -> Path:
-    """Its last line is a comment with the hash of the rest, by which an edit shows."""
-
-    def sealed(body: bytes) -> bytes:
-        return body + b"# %s\n" % hashlib.sha256(body).hexdigest().encode()
-
-    (new := scratch / target.name).write_bytes(sealed(text.encode("utf-8", "surrogateescape")))
-    old = target.read_bytes() if target.is_file() else b""
-    if target.exists() and old != sealed(old[: -len(sealed(b""))]):
-        aside = _aside(target)
+    """Write a text file with its hash as the last line, and return its path."""
+    body = text.encode("utf-8", "surrogateescape")
+    new = scratch / target.name
+    new.write_bytes(body + _hash_line(body))
+    if target.exists() and not _is_unedited_text(target):
+        aside = _free_name_aside(target)
         target.replace(aside)
         log.info("Set aside %s in %s.", target.name, display.short(aside))
     return new.replace(target)
 
 
+def _hash_line(body: bytes) -> bytes:
+    return f"# {hashlib.sha256(body).hexdigest()}\n".encode()
+
+
+def _is_unedited_text(file: Path) -> bool:
+    """Tell whether the file's last line is still the hash of the rest."""
+    if not file.is_file():
+        return False
+    content = file.read_bytes()
+    hash_line_bytes = len(_hash_line(b""))
+    body = content[:-hash_line_bytes]
+    return content == body + _hash_line(body)
+
+
+# A folder
+
+
 def put_folder(new: Path, target: Path) -> None:
-    """The folder has another name while its files change, so it is never seen with some of each."""
-    files = sorted(new.iterdir())
-    hashes = {file.name: file_sha256(file) for file in files}
+    """List the hashes of the files in `new`, and make them the model in the target folder."""
+    hashes = {file.name: file_sha256(file) for file in sorted(new.iterdir())}
     (new / EXPORT_MANIFEST).write_text(json.dumps(hashes, indent=2))
-    held = target.with_name(f"{target.name}.half-replaced")
-    old = target if target.exists() else held  # which a killed export may have left
-    if not old.exists():
+    if target.exists() or _while_replaced(target).exists():
+        _replace_model(new, [EXPORT_MANIFEST, *hashes], target)
+    else:
         new.rename(target)
-        return
-    ours, patterns = _written_by_us(old), [*_LOADED, EXPORT_MANIFEST, *map(str.lower, hashes)]
-    others = sorted({entry.name for entry in old.iterdir()} - ours)
-    in_the_way = [n for n in others if any(fnmatchcase(n.lower(), each) for each in patterns)]
-    replaced, aside = new / "replaced", _aside(target)
-    moves = [(target, held)] if old == target else []
-    moves += [(held / name, replaced / name) for name in sorted(ours)]
-    moves += [(held / name, aside / name) for name in in_the_way]
-    moves += [(new / name, held / name) for name in (EXPORT_MANIFEST, *hashes)]
+
+
+def _while_replaced(target: Path) -> Path:
+    """Return a folder's name while its files change, so that it is never seen with some of each."""
+    return target.with_name(f"{target.name}.half-replaced")
+
+
+def _replace_model(new: Path, new_names: list[str], target: Path) -> None:
+    """Move the new files into an existing folder, whose unrelated files stay."""
+    changing = _while_replaced(target)
+    moves = []
+    if target.exists():
+        old = target
+        moves.append((target, changing))
+    else:
+        old = changing  # a killed export has left it
+
+    # An earlier export's files go into the scratch folder, and are removed with that.
+    exported = _unedited_exported_files(old)
+    moves += [(changing / name, new / "replaced" / name) for name in sorted(exported)]
+
+    others = sorted({entry.name for entry in old.iterdir()} - exported)
+    in_the_way = [name for name in others if _is_in_the_way(name, new_names)]
+    aside = _free_name_aside(target)
+    moves += [(changing / name, aside / name) for name in in_the_way]
+
+    moves += [(new / name, changing / name) for name in new_names]
+    moves.append((changing, target))
     try:
-        _move_all([*moves, (held, target)])
+        _move_all(moves)
     finally:
         with suppress(OSError):
-            aside.rmdir()
+            aside.rmdir()  # it is empty if the moves were undone
     if in_the_way:
         log.info("Set aside %s in %s.", display.first_and_more(in_the_way), display.short(aside))
 
 
-def _written_by_us(folder: Path) -> set[str]:
-    """The files that are still as an export wrote them."""
+def _is_in_the_way(name: str, new_names: Collection[str]) -> bool:
+    """Tell whether a file would be overwritten by the new ones, or be loaded along with them.
+
+    Case is ignored, as some file systems ignore it.
+    """
+    patterns = (*_LOADED_WITH_A_MODEL, *new_names)
+    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+
+
+def _unedited_exported_files(folder: Path) -> set[str]:
+    """Return the names of the files that are still as an export wrote them."""
     try:
         hashes = dict(json.loads((folder / EXPORT_MANIFEST).read_bytes()))
     except (OSError, ValueError, TypeError):
         return set()
-    listed = (file for file in folder.iterdir() if file.name in hashes and file.is_file())
-    return {EXPORT_MANIFEST} | {
-        file.name for file in listed if file_sha256(file) == hashes[file.name]
-    }
+    names = {EXPORT_MANIFEST}
+    for file in folder.iterdir():
+        if file.name in hashes and file.is_file() and file_sha256(file) == hashes[file.name]:
+            names.add(file.name)
+    return names
 
 
-def _aside(target: Path) -> Path:
-    names = (target.with_name(f"{target.name}.set_aside_{number}") for number in count(1))
-    return next(name for name in names if not name.exists())
+# Moving
+
+
+def _free_name_aside(target: Path) -> Path:
+    """Return the first of `NAME.set_aside_1`, `NAME.set_aside_2` and so on that is not taken."""
+    number = 1
+    while target.with_name(f"{target.name}.set_aside_{number}").exists():
+        number += 1
+    return target.with_name(f"{target.name}.set_aside_{number}")
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    """All of them, or none."""
+    """Move each source to its destination. If one fails, move the earlier ones back."""
     done = []
     try:
         for source, destination in moves:

@@ -3,6 +3,7 @@
 The rounded weights are computed with in fp32, so the figure is the same on any machine.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,21 +14,25 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from steadygpt import seams
 from steadygpt.addons.export.read_back import WeightType
+from steadygpt.addons.export.tuned_from import base_name, weights_before_tuning
 from steadygpt.addons.pretrained.hf_format import Weights
+from steadygpt.data.cached_corpus import cached_corpus
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.tokens.windows import shuffled
 from steadygpt.errors import UserError
-from steadygpt.inference.base_model import init_from, weights_before_tuning
-from steadygpt.inference.loading import StoredModel
+from steadygpt.inference.loading import StoredModel, context_length_of
 from steadygpt.inference.scoring import TOKENS_PER_BATCH, Score
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.support.display import progress
+from steadygpt.training.text.datasets import ScoringWindows
 
 SCORING_FLOPS = 1e12  # for one pass over the sample: a few seconds on a laptop
 FEWEST_TOKENS = 2**11
 MOST_TOKENS = 2**17
-REFUSED_BELOW = 0.5  # the share of the tuning that is left
+# Limits on the share of the tuning that is left after rounding.
+REFUSED_BELOW = 0.5
 TOLD_BELOW = 0.9
 CLEAR_GAIN = 3  # in standard errors
 
@@ -35,13 +40,33 @@ Batch = tuple[Tensor, Tensor]  # inputs and targets: each (rows, time), or (pair
 Losses = Callable[[Tensor, Tensor], Tensor]  # from inputs and targets to each scored target's nats
 LossesWith = Callable[[Weights], Losses]  # of a network with these weights, under our names
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class HeldOut:
     """A run's validation set, with the windows in which the run scored it."""
 
     corpus: Corpus
-    windows: Any  # a dataset of (inputs, targets)
+    windows: Any  # a dataset of (inputs, targets). A negative target is not scored
+
+
+def held_out_of(stored: StoredModel, network: str | None) -> HeldOut | None:
+    """Return the validation set of the model's run, if the cache has it and it can be read."""
+    if not isinstance(stored, Checkpoint):
+        return None
+    card = stored.ours.get("data")
+    corpus = cached_corpus(card["tokens_sha256"], stored.tokenizer) if card else None
+    if not corpus:
+        return None
+    if corpus.card.has_examples and not seams.has_addon("chat"):
+        log.warning("%s", seams.refusal("chat", "Scoring the export on its chats"))
+        return None
+
+    # A fine-tune's windows may be shorter than the model's context.
+    trained_length = stored.contents.get("hyper_parameters", {}).get("context_length")
+    windows = ScoringWindows(corpus, "val", trained_length or context_length_of(stored, network))
+    return HeldOut(corpus, windows) if len(windows) > 0 else None
 
 
 @dataclass(frozen=True)
@@ -53,14 +78,19 @@ class Scorer:
     held_out: HeldOut | None
 
     def describe(self, trained: Weights, written: Weights, losses_with: LossesWith) -> list[str]:
-        """Returns the sentences for the card and the terminal, unless it refuses the type."""
+        """Score the written weights, and return the sentences for the card and the terminal.
+
+        If rounding has undone most of a fine-tune, refuse the type.
+        """
         if not isinstance(self.stored, Checkpoint):
             return ["This export was not scored, since the model has no held-out text."]
         is_rounded = self.dtype != "f32"
         base = weights_before_tuning(self.stored, trained) if is_rounded else None
         sentences = ["This export was not scored, since its validation set was not at hand."]
-        kept_share = None
+        kept_share = None  # of the tuning
 
+        # Score a sample with the written weights. If they are rounded, score it with the trained
+        # ones and the base's too, to see what the rounding has cost.
         if self.held_out:
             sample = _Sample(self.held_out, sum(weight.numel() for weight in trained.values()))
             nats = sample.nats(losses_with(written), "Scoring the export")
@@ -73,95 +103,111 @@ class Scorer:
                 base_nats = sample.nats(losses_with(base), "Scoring its base")
                 kept_share = sample.share_of_gain(base_nats, trained_nats, nats)
 
-        if base and kept_share is None:
+        if not is_rounded:
+            return sentences + _run_figures(self.stored)
+        if base and kept_share is None:  # the scores do not tell, so compare the weights
             kept_share = _share_of_change(base, trained, written)
-        if is_rounded:
-            return sentences + self._on_the_tuning(self.stored, kept_share)
-        return sentences + _run_figures(self.stored)
+        return sentences + self._judge_kept_tuning(self.stored, kept_share)
 
-    def _on_the_tuning(self, checkpoint: Checkpoint, kept_share: float | None) -> list[str]:
+    def _judge_kept_tuning(self, checkpoint: Checkpoint, kept_share: float | None) -> list[str]:
+        """Refuse the type if under half of the tuning is left. Else return any word of caution."""
         if kept_share is None:
             unchecked = (
                 "The weights that it began with were not at hand, "
                 "so how much of the tuning is left is not known."
             )
-            return [unchecked] if init_from(checkpoint) else []
+            is_fine_tune = bool(base_name(checkpoint))
+            return [unchecked] if is_fine_tune else []
         if kept_share < REFUSED_BELOW:
-            adapters = (
-                ", or --format peft for the adapters alone" if checkpoint.has_adapters else ""
-            )
+            remedy = "Use --dtype f32"
+            if checkpoint.has_adapters:
+                remedy += ", or --format peft for the adapters alone"
             raise UserError(
                 f"In {self.dtype}, only {max(0, kept_share):.0%} of the tuning would be left, "
-                "since it has changed the model by too little to outlast the rounding. "
-                f"Use --dtype f32{adapters}."
+                f"since it has changed the model by too little to outlast the rounding. {remedy}."
             )
-        return [f"Only {kept_share:.0%} of the tuning is left."] if kept_share < TOLD_BELOW else []
+        if kept_share < TOLD_BELOW:
+            return [f"Only {kept_share:.0%} of the tuning is left."]
+        return []
 
 
 class _Sample:
     """The windows of a validation set that are scored: all, or as many as are quick."""
 
-    def __init__(self, held_out: HeldOut, parameters: int) -> None:
+    def __init__(self, held_out: HeldOut, parameter_count: int) -> None:
         self.corpus = held_out.corpus
         self.windows = held_out.windows
-        affordable = SCORING_FLOPS / (2 * parameters)
-        self.batches = list(self._draw(min(max(FEWEST_TOKENS, affordable), MOST_TOKENS)))
-        self.targets = torch.cat([targets[targets >= 0] for _, targets in self.batches])
-        # Like `targets`, it has an entry for each scored token.
-        self.is_rejected = torch.cat([_is_rejected(each)[each >= 0] for _, each in self.batches])
+        affordable_tokens = SCORING_FLOPS / (2 * parameter_count)  # 2 FLOPs a weight and token
+        wanted_tokens = min(max(FEWEST_TOKENS, affordable_tokens), MOST_TOKENS)
+        self.batches = list(self._draw(wanted_tokens))
 
-    def _draw(self, tokens: float) -> Iterator[Batch]:
-        """Yields batches from all over the set, until they hold that many tokens."""
-        count = len(self.windows)
-        order = shuffled(np.arange(min(count, MOST_TOKENS)), count, seed=0).tolist()
-        size = max(1, TOKENS_PER_BATCH // self.windows.context_length)
-        for inputs, targets in DataLoader(self.windows, size, sampler=order):
+        # Each has an entry for each scored token, in the order of `nats`.
+        all_targets = [targets for _, targets in self.batches]
+        self.targets = torch.cat([targets[targets >= 0] for targets in all_targets])
+        self.is_rejected = torch.cat(
+            [_is_of_rejected_answer(targets)[targets >= 0] for targets in all_targets]
+        )
+
+    def _draw(self, wanted_tokens: float) -> Iterator[Batch]:
+        """Yield batches from all over the set, until they hold that many tokens."""
+        # The start of a shuffled order. No more windows than tokens can be needed.
+        window_count = len(self.windows)
+        places = np.arange(min(window_count, MOST_TOKENS))
+        order = shuffled(places, window_count, seed=0).tolist()
+
+        batch_size = max(1, TOKENS_PER_BATCH // self.windows.context_length)
+        drawn_tokens = 0
+        for inputs, targets in DataLoader(self.windows, batch_size, sampler=order):
             yield inputs, targets
-            tokens -= inputs.numel()
-            if tokens <= 0:
+            drawn_tokens += inputs.numel()
+            if drawn_tokens >= wanted_tokens:
                 return
 
     @torch.no_grad()
     def nats(self, losses: Losses, label: str) -> Tensor:
-        """Returns the loss of each scored token."""
-        found = []
+        """Return the loss of each scored token, under a progress bar with this label."""
+        batch_nats = []
         with progress(label, len(self.batches), " batches") as bar:
             for inputs, targets in self.batches:
-                found.append(losses(inputs.flatten(0, -2), targets.flatten(0, -2)))
+                # Pairs become rows: (pairs, 2, time) to (2 x pairs, time).
+                batch_nats.append(losses(inputs.flatten(0, -2), targets.flatten(0, -2)))
                 bar.update()
-        return torch.cat(found).double()
+        return torch.cat(batch_nats).double()
 
     def score(self, nats: Tensor) -> Score:
-        """Sums up the tokens' losses. Of pairs it takes the chosen answers."""
+        """Sum up the tokens' losses. Of pairs, take only the chosen answers."""
         targets = self.targets[~self.is_rejected]
         byte_count: Any = max(1, self.corpus.bytes_in("val", targets.numpy()))
         return Score.from_sums(float(nats[~self.is_rejected].sum()), len(targets), byte_count)
 
     def figures(self, nats: Tensor) -> str:
-        """Gives the score in words, with what it was measured on."""
+        """Give the score in words, with what it was measured on."""
         score = self.score(nats)
-        is_whole = sum(len(inputs) for inputs, _ in self.batches) == len(self.windows)
-        amount = f"all {score.tokens:,}" if is_whole else f"a sample of {score.tokens:,}"
-        answers = "'s chosen answers" if self.corpus.card.has_pairs else ""
+        is_whole_set = sum(len(inputs) for inputs, _ in self.batches) == len(self.windows)
+        amount = f"all {score.tokens:,}" if is_whole_set else f"a sample of {score.tokens:,}"
+        answers = "'s chosen answers" if self.corpus.card.example_sides == 2 else ""
         return (
             f"loss {score.loss:.4f}, perplexity {score.perplexity:.2f}, {score.bits_per_byte:.4f} "
             f"bits per byte on {amount} scored tokens of the validation set{answers}"
         )
 
-    def share_of_gain(self, base: Tensor, trained: Tensor, written: Tensor) -> float | None:
-        """Returns the share of the tuning's gain that the export keeps, if that gain is clear.
+    def share_of_gain(
+        self, base_nats: Tensor, trained_nats: Tensor, written_nats: Tensor
+    ) -> float | None:
+        """Return the share of the tuning's gain that the export keeps, if that gain is clear.
 
         For pairs, the gain is in how much likelier the chosen answers are than the rejected ones.
         """
         signs = torch.where(self.is_rejected, -1, 1)
-        gains = signs * (base - trained)
-        standard_error = gains.std(correction=0) * math.sqrt(len(gains))
-        if not gains.sum() > CLEAR_GAIN * standard_error:
-            return None
-        return float((signs * (base - written)).sum() / gains.sum())
+        trained_gains = signs * (base_nats - trained_nats)
+        written_gains = signs * (base_nats - written_nats)
+        standard_error = trained_gains.std(correction=0) * math.sqrt(len(trained_gains))  # of sum
+        is_clear = trained_gains.sum() > CLEAR_GAIN * standard_error
+        return float(written_gains.sum() / trained_gains.sum()) if is_clear else None
 
 
-def _is_rejected(targets: Tensor) -> Tensor:
+def _is_of_rejected_answer(targets: Tensor) -> Tensor:
+    """Flag the second side of each pair in a batch (pairs, 2, time). Other batches have none."""
     flags = torch.zeros_like(targets, dtype=torch.bool)
     if targets.ndim == 3:
         flags[:, 1] = True
@@ -169,30 +215,38 @@ def _is_rejected(targets: Tensor) -> Tensor:
 
 
 def _share_of_change(base: Weights, trained: Weights, written: Weights) -> float:
-    """Returns how far the written weights have come, along the way from the base's to the tuned."""
-    covered = 0.0
-    whole = 0.0
+    """Return how far the written weights have come, along the way from the base's to the tuned.
+
+    That is the projection of their change onto the tuning's: 0 at the base, and 1 at the tuned.
+    """
+    dot_product = 0.0
+    squared_length = 0.0
     for name, weight in trained.items():
-        if weight.is_floating_point() and base[name] is not weight:
+        is_tuned = weight.is_floating_point() and base[name] is not weight
+        if is_tuned:
             start = base[name].float()
             change = weight - start
-            covered += float(((written[name] - start) * change).sum())
-            whole += float(change.square().sum())
-    return covered / whole if whole else 1.0
+            dot_product += float(((written[name] - start) * change).sum())
+            squared_length += float(change.square().sum())
+    return dot_product / squared_length if squared_length else 1.0
 
 
 def _run_figures(checkpoint: Checkpoint) -> list[str]:
-    """Gives what the run itself measured, which holds for weights that are not rounded."""
-    forms = {
+    """Give what the run itself measured, which holds for weights that are not rounded."""
+    formats = {
         "val_loss": "loss {:.4f}",
         "val_perplexity": "perplexity {:.2f}",
         "val_bits_per_byte": "{:.4f} bits per byte",
     }
     scores = checkpoint.ours["scores"]
     if "val_perplexity" not in scores:  # as for preferences, whose loss is no cross-entropy
-        forms["val_loss"] = "a training objective of {:.4f}"
-    listed = ", ".join(form.format(scores[name]) for name, form in forms.items() if name in scores)
+        formats["val_loss"] = "a training objective of {:.4f}"
+    figures = [text.format(scores[name]) for name, text in formats.items() if name in scores]
+    if not figures:
+        return []
+
+    # To Lightning, the float 1.0 means all batches, and the integer 1 a single one.
     limit = checkpoint.ours.get("settings", {}).get("trainer", {}).get("limit_val_batches")
-    is_whole = limit is None or (isinstance(limit, float) and limit == 1)
-    where = "the validation set" if is_whole else "the start of the validation set"
-    return [f"Its run measured {listed} on {where}."] if listed else []
+    is_whole_set = limit is None or (isinstance(limit, float) and limit == 1)
+    where = "the validation set" if is_whole_set else "the start of the validation set"
+    return [f"Its run measured {', '.join(figures)} on {where}."]

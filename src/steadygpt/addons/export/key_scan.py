@@ -20,8 +20,11 @@ from detect_secrets.settings import default_settings, get_plugins
 ALLOWING_COMMENT = "# pragma: allowlist secret"  # the scanner's own
 # The scanner's 4.5 bits misses a third of random keys of 32 characters.
 _ENTROPY_LIMIT_BITS = 4.2
-_UNBROKEN_RUN = re.compile("[A-Za-z0-9]{16}")
-_CAPITALIZED_WORD = re.compile("[A-Z][a-z]{3,}")
+_UNBROKEN_RUN = re.compile("[A-Za-z0-9]{16}")  # which a random key has, and few names do
+_CAPITALIZED_WORD = re.compile("[A-Z][a-z]{3,}")  # like "Model"
+_WORD_BORDER = re.compile(r"[\s?&=\"']")  # as in "Bearer KEY" and "?user=me&key=KEY"
+_NAME = re.compile(r"[\w.-]+")  # like api_key, or X-Api-Key
+# In `password: str = "..."`, the string's name is not `str`.
 _ANNOTATIONS = ("str", "bytes", "Final", "Optional")
 
 
@@ -38,13 +41,15 @@ class _TokenDetector(RegexBasedDetector):
 
     secret_type = "Access Token"
     denylist = (
+        # The hub's, "hf_...", and those of OpenAI and others, "sk-...".
         re.compile(r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{16,})"),
+        # A long word with a digit, under a name like `api_key` or `auth_header`.
         re.compile(r'(?i)(?:token|key|auth\w*|credentials?) = "((?=[^"]*\d)[\w+/=.-]{16,})"'),
     )
 
 
 def find_keys(statements: Mapping[str, list[ast.stmt]]) -> list[Finding]:
-    """Finds the lines that seem to hold a key, among these statements of each file."""
+    """Find the lines that seem to hold a key, among these statements of each file."""
     findings = set()
     # These settings lack the filter that would send a key to its provider to verify it.
     with default_settings() as settings:
@@ -61,51 +66,58 @@ def find_keys(statements: Mapping[str, list[ast.stmt]]) -> list[Finding]:
 
 
 def _holds_key(detectors: list[BasePlugin], name: str, text: str) -> bool:
-    # A key may also be one word of a header, like "Bearer KEY", or one field of a URL's query.
-    words = filter(_UNBROKEN_RUN.search, re.split(r"[\s?&=\"']", text))
-    lines = [f'{name} = "{value}"' for value in dict.fromkeys([text, *words])]
+    """Tell whether any detector finds a key in a string that stands under this name."""
+    # A key may also be one word of a header, or one field of a URL's query.
+    long_words = [word for word in _WORD_BORDER.split(text) if _UNBROKEN_RUN.search(word)]
+    lines = [f'{name} = "{value}"' for value in dict.fromkeys([text, *long_words])]
     for detector in detectors:
         for line in lines:
-            for found in detector.analyze_line(filename="export.py", line=line):
-                if not _is_harmless(detector, found.secret_value or ""):
+            for secret in detector.analyze_line(filename="export.py", line=line):
+                if not _is_harmless(detector, secret.secret_value or ""):
                     return True
     return False
 
 
 def _is_harmless(detector: BasePlugin, value: str) -> bool:
-    """Whether what the detector has found is an alphabet, a placeholder or a name."""
+    """Tell whether what the detector has found is an alphabet, a placeholder or a name."""
     if isinstance(detector, Base64HighEntropyString) and _reads_as_name(value):
         return True
     return is_sequential_string(value) or is_templated_secret(value)
 
 
 def _reads_as_name(value: str) -> bool:
-    """Whether it is made of words, as the name of a class or of a hub model is."""
-    letters_in_words = sum(map(len, _CAPITALIZED_WORD.findall(value)))
+    """Tell whether a string is made of words, as the name of a class or of a hub model is."""
+    letters_in_words = sum(len(word) for word in _CAPITALIZED_WORD.findall(value))
     return letters_in_words > len(value) / 2 or not _UNBROKEN_RUN.search(value)
 
 
 def _is_allowed(file: str, string: ast.Constant) -> bool:
+    """Tell whether the string's last line has the comment which says that it is no secret."""
     last_line = string.end_lineno or string.lineno
     return ALLOWING_COMMENT in linecache.getline(file, last_line)
 
 
 def _named_strings(body: list[ast.stmt]) -> Iterator[tuple[str, ast.Constant]]:
-    """Yields each string with the name or string before it in its statement.
+    """Yield each string with the name or string before it in its statement.
 
     That is a variable, an argument, a dict's key, or the first argument of `os.getenv`.
     """
-    nodes = ast.walk(ast.Module(body, type_ignores=[]))
-    for statement in (node for node in nodes if isinstance(node, ast.stmt)):
-        words = sorted(_words_in(statement), key=_position)
-        for before, word in pairwise([None, *words]):
+    for node in ast.walk(ast.Module(body, type_ignores=[])):
+        if not isinstance(node, ast.stmt):
+            continue
+        words = sorted(_words_in(node), key=_position)
+        for previous, word in pairwise([None, *words]):
             if isinstance(word, ast.Constant):
-                name = _text_of(before)
-                yield (name if re.fullmatch(r"[\w.-]+", name) else "").replace("-", "_"), word
+                yield _as_variable(_text_of(previous)), word
+
+
+def _as_variable(text: str) -> str:
+    """Return a name as a variable would spell it, and "" for a text that is no name."""
+    return text.replace("-", "_") if _NAME.fullmatch(text) else ""
 
 
 def _words_in(node: ast.AST) -> Iterator[ast.AST]:
-    """Yields the names and strings of a statement, without those of the statements inside it."""
+    """Yield the names and strings of a statement, without those of the statements inside it."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.stmt):
             continue
@@ -116,13 +128,15 @@ def _words_in(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _position(word: Any) -> tuple[int, int]:
-    if isinstance(word, ast.Attribute):  # it begins with its object
+    """Return the line and the column at which a name or a string stands."""
+    if isinstance(word, ast.Attribute):
+        # The node of `self.password` begins at `self`, so take its last letter.
         return word.end_lineno or 0, (word.end_col_offset or 0) - 1
     return word.lineno, word.col_offset
 
 
 def _text_of(node: ast.AST | None) -> str:
-    """Returns a name or a string as text, and "" for any other node."""
+    """Return a name or a string as text, and "" for any other node."""
     match node:
         case ast.Constant(value=bytes(content)):
             return content.decode("latin-1")

@@ -14,7 +14,8 @@ from steadygpt.support.display import markdown, printable
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place, scrubbed
 
-_MAY_NAME_THE_HUB = ("init_from", "tokenizer")
+_MAY_NAME_THE_HUB = ("init_from", "tokenizer")  # settings
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")  # like openai-community/gpt2
 _RECIPE_FROM_TRAINER = (
     "max_steps",
     "max_epochs",
@@ -34,25 +35,25 @@ def write_card(
     result: list[str],
     library: str = "transformers",
 ) -> None:
-    """Writes the README. `usage` is a few lines of Python, and `result` has the export's score."""
+    """Write the README. `usage` is a few lines of Python, and `result` has the export's score."""
     sections = [
         f"---\nlibrary_name: {library}\npipeline_tag: text-generation\ntags: [steadygpt]\n---",
         f"# {markdown(title)}",
         about,
-        _block(usage),
+        _code_block(usage),
         "## Result",
         " ".join(result),
     ]
     if isinstance(stored, Checkpoint):
         sections += _training_sections(stored)
     else:
-        source = markdown(published_model(stored.name))
+        source = markdown(_published_model(stored.name))
         sections.append(f"Converted by steadygpt from {source}. Its licence applies.")
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8", "backslashreplace")
 
 
 def pipeline_usage(stored: StoredModel, title: str, context_length: int, options: str = "") -> str:
-    """Returns the Python that writes some text with the exported folder."""
+    """Return the Python that writes some text with the exported folder."""
     prompt = '"The"'
     if stored.tokenizer.conventions.chat_template:
         prompt = '[{"role": "user", "content": "Hello"}]'
@@ -64,48 +65,61 @@ def pipeline_usage(stored: StoredModel, title: str, context_length: int, options
 
 
 def _training_sections(checkpoint: Checkpoint) -> list[str]:
+    """Return the paragraphs on how the model was trained: for how long, on what, and how."""
     sections = [f"It was trained with steadygpt for {checkpoint.step:,} steps."]
-    if described := checkpoint.ours["data"]:
-        card = DataCard.from_dict(described)
+
+    stored_card = checkpoint.ours["data"]
+    if stored_card:
+        card = DataCard.from_dict(stored_card)
         for source in card.sources:
             source.name = Place(source.name).published
-        sections += ["## Data", _block(card.describe())]
-    if settings := checkpoint.ours.get("settings"):
+        sections += ["## Data", _code_block(card.describe())]
+
+    settings = checkpoint.ours.get("settings")
+    if settings:
         recipe = {key: settings.get(key) for key in ("seed_everything", "model", "data")}
         recipe["trainer"] = {key: settings["trainer"].get(key) for key in _RECIPE_FROM_TRAINER}
-        public = _public(scrubbed(recipe), "", checkpoint.ours.get("working_dir", ""))
-        sections += ["## Recipe", _block(yaml.safe_dump(public, sort_keys=False))]
+        public = _without_folders(scrubbed(recipe), checkpoint.ours.get("working_dir", ""))
+        sections += ["## Recipe", _code_block(yaml.safe_dump(public, sort_keys=False))]
     return sections
 
 
-def _public(value: Any, key: object, working_dir: str) -> Any:
-    """Any text may be a path. Unset settings are left out."""
+def _without_folders(value: Any, working_dir: str, setting: object = "") -> Any:
+    """Return a setting's value with each path cut to its last name, and unset entries left out.
+
+    Any text may be a path, also a dict's key. `working_dir` is where the run began.
+    """
     if isinstance(value, dict):
         return {
-            _public(name, "", working_dir): _public(item, name, working_dir)
+            _without_folders(name, working_dir): _without_folders(item, working_dir, name)
             for name, item in value.items()
             if item is not None
         }
     if isinstance(value, list | tuple):
-        return [_public(item, key, working_dir) for item in value]
+        return [_without_folders(item, working_dir, setting) for item in value]
     if not (value and isinstance(value, str)):
         return value
-    if key in _MAY_NAME_THE_HUB:
-        return published_model(value, working_dir)
+    if setting in _MAY_NAME_THE_HUB:
+        return _published_model(value, working_dir)
     return Place(value).published
 
 
-def published_model(name: str, working_dir: str = "") -> str:
-    """`owner/model` is a hub name, unless there is a folder `owner` here or where the run began."""
+def _published_model(name: str, working_dir: str = "") -> str:
+    """Return a hub name as it is, and a path or a URL as it may be published.
+
+    `owner/model` is a hub name, unless there is a folder `owner` here or where the run began.
+    """
     owner = name.partition("/")[0]
-    is_local = (
-        not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+    is_path = (
+        not _HUB_NAME.fullmatch(name)
         or name.endswith((".ckpt", ".json"))
         or owner == LOGS
-        or any(Path(folder, owner).exists() for folder in ("", working_dir))
+        or Path(owner).exists()
+        or Path(working_dir, owner).exists()
     )
-    return Place(name).published if is_local else name
+    return Place(name).published if is_path else name
 
 
-def _block(text: str) -> str:
+def _code_block(text: str) -> str:
+    """Indent the text, so that Markdown shows it as it is."""
     return textwrap.indent(printable(text.rstrip()), "    ")

@@ -14,26 +14,21 @@ from steadygpt.inference.loading import StoredModel
 WeightType = Literal["f32", "f16", "bf16", "q8_0"]
 # Twice what each type may round, relative to a tensor's largest number.
 _ROUNDING = {"f32": 0.0, "f16": 2**-10, "bf16": 2**-7, "q8_0": 2**-7}
-_SMALLEST_SIZE = 2**-9  # below it, f16 and the scales of q8_0 have fewer digits
+_SMALLEST_MAGNITUDE = 2**-9  # below it, f16 and the scales of q8_0 have fewer digits
 
 
 def check_logits(
     stored: StoredModel, config: reference.Config, names: Collection[str], weight: reference.Weight
 ) -> None:
-    """A checkpoint without a probe can show only that it has the format's weights and no others."""
-    unused = set(names)
+    """Refuse a model that would give other logits as the network that `config` states.
 
-    def used(name: str) -> Tensor:
-        unused.discard(name)
-        return weight(name)
-
-    forward, probe = partial(reference.logits, config, used), stored.probe
-    try:
-        forward(torch.zeros(1, 1, dtype=torch.long))
-        fits = not unused
-    except (KeyError, RuntimeError):  # a weight is missing, or has another shape
-        fits = False
-    if not fits or (probe and not probe.accepts(forward)):
+    `weight` returns each of the weights in `names`. A checkpoint without a probe of its logits can
+    show only that it has that network's weights and no others.
+    """
+    fits = _uses_exactly(config, names, weight)
+    if fits and stored.probe:
+        fits = stored.probe.accepts(partial(reference.logits, config, weight))
+    if not fits:
         raise UserError(
             f"{stored.path} cannot be exported: as a {config['model_type']} model it does not give "
             "the logits that it was trained to, as happens when the network's source was edited. "
@@ -42,28 +37,52 @@ def check_logits(
         )
 
 
+def _uses_exactly(
+    config: reference.Config, names: Collection[str], weight: reference.Weight
+) -> bool:
+    """Run the network on one token, and tell whether it works and reads each of the weights."""
+    unused = set(names)
+
+    def weight_noting_use(name: str) -> Tensor:
+        unused.discard(name)
+        return weight(name)
+
+    try:
+        reference.logits(config, weight_noting_use, torch.zeros(1, 1, dtype=torch.long))
+    except (KeyError, RuntimeError):  # a weight is missing, or has another shape
+        return False
+    return not unused
+
+
 def check_tensors(
     written: Iterable[tuple[str, Tensor]], exact: dict[str, Tensor], dtype: WeightType
 ) -> None:
-    left = dict(exact)
-    for name, found in written:
-        if name not in left or found.shape != left[name].shape:
+    """Raise unless each of the `exact` tensors was written, up to the rounding of `dtype`."""
+    unconfirmed = dict(exact)
+    for name, tensor in written:
+        if name not in unconfirmed or not _matches(name, tensor, unconfirmed[name], dtype):
             break
-        if torch.equal(found.to(left[name].dtype), left[name]):  # integers, and masks of -inf
-            del left[name]
-            continue
-        expected = left[name].float()
-        size = max(float(expected.max()), -float(expected.min()), _SMALLEST_SIZE)
-        if dtype in ("f16", "q8_0") and not found.isfinite().all():
-            raise UserError(
-                f"{name} holds numbers up to {size:.3g}, which {dtype} cannot. "
-                "Use --dtype bf16 or f32."
-            )
-        if not (found - expected).abs_().max() <= _ROUNDING[dtype] * size:
-            break
-        del left[name]
-    if left:
+        del unconfirmed[name]
+    if unconfirmed:
         raise RunError(
-            f"The export does not read back as it was written, at {next(iter(left))}. "
+            f"The export does not read back as it was written, at {next(iter(unconfirmed))}. "
             "Check the disk, and try again."
         )
+
+
+def _matches(name: str, written: Tensor, exact: Tensor, dtype: WeightType) -> bool:
+    """Tell whether `written` is `exact` rounded to `dtype`. Refuse numbers too large for that."""
+    if written.shape != exact.shape:
+        return False
+    if torch.equal(written.to(exact.dtype), exact):  # as for integers, and for masks of -inf
+        return True
+
+    expected = exact.float()
+    magnitude = max(float(expected.max()), -float(expected.min()), _SMALLEST_MAGNITUDE)
+    if dtype in ("f16", "q8_0") and not written.isfinite().all():
+        raise UserError(
+            f"{name} holds numbers up to {magnitude:.3g}, which {dtype} cannot. "
+            "Use --dtype bf16 or f32."
+        )
+    largest_error = (written - expected).abs_().max()
+    return bool(largest_error <= _ROUNDING[dtype] * magnitude)

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from steadygpt.addons.verdict.lineage import lineage_of
 from steadygpt.addons.verdict.passages import trained_share
-from steadygpt.addons.verdict.unseen import is_from_text, split_by_training
+from steadygpt.addons.verdict.unseen import split_by_training
 from steadygpt.addons.verdict.verdict import overlap_sentence
+from steadygpt.data.cached_corpus import is_from_text
 from steadygpt.data.card import DataCard
 from steadygpt.data.reading.documents import Pieces
 from steadygpt.data.settings import Part

@@ -11,9 +11,9 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from steadygpt.addons.verdict.passages import cached_corpus
 from steadygpt.addons.verdict.recitation import FEWEST_TOKENS, MOST_TOKENS, measure_recitation
 from steadygpt.addons.verdict.verdict import Verdict
+from steadygpt.data.cached_corpus import cached_corpus
 from steadygpt.data.card import DataCard
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import StoredModel, build

@@ -1,21 +1,19 @@
 """Finding which parts of some tokens stand word for word in a training set."""
 
-import json
 import math
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steadygpt.data.corpus import MANIFEST, Corpus
+from steadygpt.data.cached_corpus import cached_corpus
+from steadygpt.data.corpus import Corpus
 from steadygpt.data.settings import Part
 from steadygpt.data.splitting.copies import MOST_COPIES, WINDOW
 from steadygpt.data.splitting.hashing import Hashes, HashSet, Indices, PassageHashes
 from steadygpt.data.tokens.token_file import TokenChain
-from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
-from steadygpt.support.files import cache_section
+from steadygpt.data.tokens.tokenizer import Tokens
 
 _BLOCK = (1 << 18) - 1
 
@@ -104,17 +102,3 @@ def trained_share(
         )
     share = float(passages.covered(MOST_COPIES)[0, is_scored].sum() / max(1, is_scored.sum()))
     return share if share or is_whole else None
-
-
-def cached_corpus(tokens_sha256: str, tokenizer: Tokenizer) -> Corpus | None:
-    """From the cache alone, since a checkpoint is not trusted to name files or URLs to read."""
-    for manifest in cache_section("tokens").glob(f"*/{MANIFEST}"):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            # An export or a chat template rewrites a tokenizer, but keeps its ids.
-            entry, wanted = json.loads(manifest.read_bytes()), (tokens_sha256, tokenizer.dtype.str)
-            is_it = (entry["card"]["tokens_sha256"], entry["dtype"]) == wanted
-            corpus = Corpus.open(manifest.parent, tokenizer) if is_it else None
-            if corpus and not corpus.in_place:
-                corpus.hold_open({})
-                return corpus
-    return None

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
-from steadygpt.addons.verdict.passages import Passages, cached_corpus, in_found_documents, stretches
+from steadygpt.addons.verdict.passages import Passages, in_found_documents, stretches
+from steadygpt.data.cached_corpus import cached_corpus
 from steadygpt.data.reading.documents import Pieces, text_documents
 from steadygpt.data.splitting.copies import WINDOW
 from steadygpt.data.tokens.streaming import encode_stream
@@ -19,11 +19,6 @@ from steadygpt.inference.scoring import Score
 
 SEARCHED_AT_ONCE = 1 << 22  # tokens, for each of which the training set is read again
 FEWEST_TOKENS = 8  # a shorter gap is where a passage was cut into other tokens
-
-
-def is_from_text(card: dict[str, Any] | None) -> bool:
-    """Whether the cache could hold all of its training set."""
-    return bool(card) and all(each.get("format") != "tokens" for each in (card or {})["sources"])
 
 
 def split_by_training(

@@ -1,0 +1,236 @@
+"""Translating a model's chat template into the Go template that Ollama takes.
+
+The model's template is not parsed. It is rendered on short chats whose texts are stand-ins, and the
+Go template is put together from the gaps: the text that it has put between those.
+"""
+
+import json
+import logging
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from steadygpt.addons.chat.chat_template import render
+from steadygpt.data.tokens.tokenizer import Tokenizer
+from steadygpt.errors import UserError
+
+# The stand-ins, in letters that no template holds.
+_TEXT = "zqqz"  # for a message's text, and for the name of a called function
+_TOOL = {"type": "function", "function": {"name": "zqname", "description": "", "parameters": {}}}
+_ARGUMENTS = {"zq": 1}
+_STAND_IN = re.compile("|".join(map(re.escape, [json.dumps(_TOOL), json.dumps(_ARGUMENTS), _TEXT])))
+
+_CALL = {"type": "function", "function": {"name": _TEXT, "arguments": _ARGUMENTS}}
+_TWO_CALLS = {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL]}
+# The roles of a short chat that opens with each role.
+_OPENINGS = {
+    "user": ["user"],
+    "assistant": ["assistant", "user"],
+    "tool": ["tool", "assistant", "user"],
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Gaps:
+    """The plain text that the model's template puts after a message's content."""
+
+    between: dict[tuple[str, str], str]  # by the roles of that message and the next
+    at_end: dict[str, str]  # by the role of the last message. It asks for the answer
+
+
+def go_template(tokenizer: Tokenizer) -> str:
+    """Return the Go template that writes a chat as the tokenizer's own template does.
+
+    In it, `$first` is the role of the first message that is shown, and `$last` of the latest.
+    """
+    _, to_answer, to_user, ending = _gaps_in(tokenizer, ["user", "assistant", "user"])
+    gaps = _Gaps(
+        between={("user", "assistant"): to_answer, ("assistant", "user"): to_user},
+        at_end={"user": ending},
+    )
+    calls = _calls_if_expressible(tokenizer, gaps)
+    heads = _heads(tokenizer, has_tools=bool(calls))
+
+    # Find the first message with which the model's template can open, and write what precedes it.
+    template = _action('$first := ""') + _action('$last := ""')
+    may_open = "eq .Role " + " ".join(f'"{role}"' for role in heads)
+    note_first = _if(f"and (not $first) ({may_open})", _action("$first = .Role"))
+    template += _for_each(".Messages", note_first)
+    for role, head in heads.items():
+        template += _if(f'eq $first "{role}"', head)
+
+    # From that message on, write each behind its gap. The system message is part of the head.
+    message = ""
+    for (last_role, role), gap in gaps.between.items():
+        message += _if(f'and (eq $last "{last_role}") (eq .Role "{role}")', _literal(gap))
+    message += _action(".Content") + calls + _action("$last = .Role")
+    is_shown = 'and (ne .Role "system") (or $last (eq .Role $first))'
+    template += _for_each(".Messages", _if(is_shown, message))
+
+    for role, gap in gaps.at_end.items():
+        template += _if(f'eq $last "{role}"', _literal(gap))
+    return template
+
+
+def _gaps_in(tokenizer: Tokenizer, chat: list[Any], **variables: Any) -> list[str]:
+    """Render a chat of stand-ins, and return the text before, between and after them.
+
+    An entry of `chat` is a role, or `_TWO_CALLS`. The variable `tools` is a list of `_TOOL`.
+    """
+    messages = []
+    stand_in_count = len(variables.get("tools", ()))
+    for entry in chat:
+        if entry is _TWO_CALLS:
+            messages.append(entry)
+            stand_in_count += 4  # each call has a name and arguments
+        else:
+            messages.append({"role": entry, "content": _TEXT})
+            stand_in_count += 1
+
+    text = render(tokenizer, messages, day=tokenizer.conventions.chat_date, **variables)
+    text = text.removeprefix(tokenizer.decode(tokenizer.opening))  # Ollama adds it
+    gaps = _STAND_IN.split(text)
+    if len(gaps) != stand_in_count + 1:  # the template has dropped, repeated or rewritten one
+        raise UserError("Ollama cannot express this model's chat template.")
+    return gaps
+
+
+# The head: all that stands before the text of the first message
+
+
+def _heads(tokenizer: Tokenizer, has_tools: bool) -> dict[str, str]:
+    """Return the head for each role with which the model's template can open.
+
+    Ollama drops the oldest messages of a long chat one by one, so any role may come first.
+    """
+    heads = {"user": _head(tokenizer, "user", has_tools)}
+    other_roles = ["assistant", "tool"] if has_tools else ["assistant"]
+    for role in other_roles:
+        with suppress(UserError):  # a first message of this role is then left out too
+            heads[role] = _head(tokenizer, role, has_tools)
+    return heads
+
+
+def _head(tokenizer: Tokenizer, role: str, has_tools: bool) -> str:
+    """Return the Go for the head of a chat that opens with this role, with any system message."""
+    chat = _OPENINGS[role]
+    head = _literal(_gaps_in(tokenizer, chat)[0])
+    with suppress(UserError):  # the template may take no system message
+        before_system, after_system, *_ = _gaps_in(tokenizer, ["system", *chat])
+        head = _if(".System", _system_message(before_system, after_system), otherwise=head)
+    if has_tools:
+        head = _if(".Tools", _head_with_tools(tokenizer, role), otherwise=head)
+    return head
+
+
+def _head_with_tools(tokenizer: Tokenizer, role: str) -> str:
+    """Return the Go for the head of a chat that opens with this role and offers some tools."""
+    chat = _OPENINGS[role]
+    tools = [_TOOL, _TOOL]
+    before_tools, between_tools, after_tools, *_ = _gaps_in(tokenizer, chat, tools=tools)
+    one_tool = _if("$n", _literal(between_tools)) + _action("json $tool")
+    tool_list = _for_each("$n, $tool := .Tools", one_tool)
+    without_system = _literal(before_tools) + tool_list + _literal(after_tools)
+
+    # The system message comes before the tools, and may change the text around them.
+    gaps = _gaps_in(tokenizer, ["system", *chat], tools=tools)
+    before_system, after_system, _, after_tools, *_ = gaps
+    with_system = _system_message(before_system, after_system) + tool_list + _literal(after_tools)
+    return _if(".System", with_system, otherwise=without_system)
+
+
+# Calls of tools, and their results
+
+
+def _calls_if_expressible(tokenizer: Tokenizer, gaps: _Gaps) -> str:
+    """Return the Go for an answer's calls, or "" if the template has none that Ollama can write."""
+    try:
+        _head_with_tools(tokenizer, "user")  # it raises unless the tools can be listed
+        return _calls(tokenizer, gaps)
+    except UserError:
+        if "tool_calls" in (tokenizer.conventions.chat_template or ""):
+            log.warning(
+                "The Modelfile has no tools, since Ollama cannot express "
+                "how this template writes them."
+            )
+        return ""
+
+
+def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
+    """Return the Go for an answer's calls, and add the gaps around their results to `gaps`."""
+    to_first_result = ["user", _TWO_CALLS, "tool"]
+    (
+        _,  # before the user's text
+        to_first_call,
+        name_to_arguments,
+        to_second_call,
+        _,  # from the second call's name to its arguments
+        to_result,
+        between_results,
+        to_answer,
+        *_,
+    ) = _gaps_in(tokenizer, [*to_first_result, "tool", "assistant", "user"])
+    ending_after_result = _gaps_in(tokenizer, to_first_result)[-1]
+
+    # The first call follows the opening of an answer. What is left of that gap opens a call.
+    answer_opening = gaps.between["user", "assistant"]
+    if not to_first_call.startswith(answer_opening):
+        raise UserError("It opens a call in another way than an answer.")
+    call_opening = to_first_call.removeprefix(answer_opening)
+    opens_alike = call_opening and to_second_call.endswith(call_opening)
+    if not opens_alike or "{{" in call_opening + name_to_arguments:  # braces would begin an action
+        raise UserError("Its calls are not alike.")
+
+    # The gap between two calls closes the first, has any line breaks, and opens the second.
+    after_call = to_second_call.removesuffix(call_opening)
+    call_closing = after_call.rstrip("\n")
+    separator = to_second_call.removeprefix(call_closing).removesuffix(call_opening)
+
+    gaps.between["assistant", "tool"] = to_result.removeprefix(call_closing)
+    gaps.between["tool", "tool"] = between_results
+    gaps.between["tool", "assistant"] = to_answer
+    gaps.at_end["tool"] = ending_after_result
+    with suppress(UserError):  # the template may want an answer after each result
+        gaps.between["tool", "user"] = _gaps_in(tokenizer, [*to_first_result, "user"])[-2]
+
+    # Ollama finds a call in the model's text by the plain text that opens one here, so the opening
+    # is no `_literal`. `$apart` is set once any text or call has come before.
+    call = _if("$apart", _literal(separator))
+    call += call_opening + _action(".Function.Name")
+    call += name_to_arguments + _action(".Function.Arguments")
+    call += _literal(call_closing) + _action('$apart = "yes"')
+    return _if(".ToolCalls", _action("$apart := .Content") + _for_each(".ToolCalls", call))
+
+
+# Go's template language
+
+
+def _action(code: str) -> str:
+    return "{{ " + code + " }}"
+
+
+def _literal(text: str) -> str:
+    """Return an action that prints this text.
+
+    Plain text would not do: a Modelfile trims its values, and braces would begin an action.
+    """
+    if not text:
+        return ""
+    quoted = json.dumps(text, ensure_ascii=False)
+    return _action(quoted.replace('\\"', "\\x22"))  # quotes in a row would end the TEMPLATE
+
+
+def _if(condition: str, then: str, otherwise: str = "") -> str:
+    else_branch = _action("else") + otherwise if otherwise else ""
+    return _action(f"if {condition}") + then + else_branch + _action("end")
+
+
+def _for_each(items: str, body: str) -> str:
+    return _action(f"range {items}") + body + _action("end")
+
+
+def _system_message(before: str, after: str) -> str:
+    return _literal(before) + _action(".System") + _literal(after)

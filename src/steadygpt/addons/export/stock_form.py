@@ -1,0 +1,61 @@
+"""Telling whether a user's changed GPT is one that transformers has, so that it needs no code."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import NamedTuple
+
+from steadygpt.addons.pretrained import reference
+from steadygpt.addons.pretrained.hf_config import to_config
+from steadygpt.addons.pretrained.hf_format import to_transformers
+from steadygpt.inference.loading import Network, StoredModel, build_own, require_own
+from steadygpt.model.probe import Probe, forward_of
+from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
+
+_ROUNDING_HERE = 1e-5  # the most that two computations of the same logits differ on one machine
+
+
+class StockForm(NamedTuple):
+    """A changed GPT as the stock network that gives the same logits."""
+
+    checkpoint: Checkpoint
+    activation: str | None  # transformers' name for it, if it is not the family's usual one
+
+
+def as_stock(stored: StoredModel, network: Network) -> StockForm | None:
+    """Return the stock network that gives this network's logits, or None if there is none."""
+    checkpoint = require_own(stored)
+    if not checkpoint.has_shape:
+        return None
+    activation = _matching_activation(checkpoint, network)
+    if activation is None:
+        return None
+
+    # A checkpoint that states its `architecture` counts as one of the stock GPT.
+    shape = checkpoint.base_architecture
+    extras = checkpoint.ours | {"architecture": asdict(shape)}
+    stock = Checkpoint(checkpoint.path, checkpoint.contents | {OUR_KEY: extras})
+    is_usual = to_config(shape, activation=activation) == to_config(shape)
+    return StockForm(stock, None if is_usual else activation)
+
+
+def _matching_activation(checkpoint: Checkpoint, network: Network) -> str | None:
+    """Try the stock network with each activation, and name the one that gives these logits."""
+    shape = checkpoint.base_architecture
+    built = build_own(checkpoint, network)
+    if any(getattr(layer, "window", None) for layer in built.modules()):
+        return None  # the probe may be too short to show that attention has a window
+    end_of_text = checkpoint.tokenizer.end_of_text
+    probe = Probe.take(
+        forward_of(built), shape.vocab_size, shape.context_length, end_of_text=end_of_text
+    )
+
+    configs = {name: to_config(shape, activation=name) for name in reference.ACTIVATIONS}
+    gaps = {}
+    try:
+        weights = to_transformers(checkpoint.weights, shape)
+        for name, config in configs.items():
+            gaps[name] = probe.gap(partial(reference.logits, config, weights.__getitem__))
+    except (KeyError, RuntimeError):  # a weight is missing, or has another shape
+        return None
+    closest = min(gaps, key=gaps.__getitem__)
+    return closest if gaps[closest] < _ROUNDING_HERE else None

@@ -1,0 +1,94 @@
+"""Finding the base: the model that a fine-tune started from."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from steadygpt.addons.pretrained import hub
+from steadygpt.addons.pretrained.hf_format import Weights
+from steadygpt.addons.pretrained.hf_import import WEIGHTS
+from steadygpt.errors import UserError
+from steadygpt.inference.base_model import starting_weights, weights_hash
+from steadygpt.inference.loading import StoredModel, open_model
+from steadygpt.model.gpt import GPT
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.names import model_path
+from steadygpt.support.places import Place
+
+
+def base_name(stored: StoredModel) -> str | None:
+    """Return the run's `model.init_from`. A run under a user's own Trainer does not record it."""
+    if not isinstance(stored, Checkpoint):
+        return None
+    return stored.ours.get("settings", {}).get("model", {}).get("init_from")
+
+
+def base_paths(stored: StoredModel) -> list[Path]:
+    """Return the local paths at which something has the base's name.
+
+    A relative path starts where the run began, or here if the two have moved together.
+    """
+    name = base_name(stored)
+    if not (isinstance(stored, Checkpoint) and name and Place(name).is_local):
+        return []
+    path = Place(name).path()
+    from_the_run = Path(stored.ours.get("working_dir", ""), path).resolve()
+    from_here = path.resolve()
+    distinct = dict.fromkeys([from_the_run, from_here])
+    return [candidate for candidate in distinct if candidate.exists()]
+
+
+def weights_before_tuning(checkpoint: Checkpoint, trained: Weights) -> Weights | None:
+    """Return `trained` with the base's values put back, or None if no base is at hand.
+
+    What the base lacks, like a new layer or a new token's row, stays as it was trained.
+    """
+    # A LoRA run has frozen its base, and holds it unchanged.
+    base = checkpoint.stored_weights if checkpoint.has_adapters else _base_weights(checkpoint)
+    if base is None:
+        return None
+    weights = dict(trained)
+    for name in trained.keys() & base.keys():
+        before = base[name]
+        after = trained[name]
+        if before.shape == after.shape:
+            weights[name] = before
+        elif before.ndim == after.ndim and before.shape[1:] == after.shape[1:]:
+            # Only the count of rows differs, as with another vocabulary or context.
+            weights[name] = torch.cat([before[: len(after)], after[len(before) :]])
+    return weights
+
+
+def _base_weights(checkpoint: Checkpoint) -> Weights | None:
+    """Return the base's weights, if they are still those that the run began with."""
+    with suppress(UserError, ValueError):  # it is damaged, or its path is no name for the hub
+        for base in _models_named_as_base(checkpoint):
+            if _began_with(checkpoint, base):
+                return base.weights
+    return None
+
+
+def _models_named_as_base(checkpoint: Checkpoint) -> Iterator[StoredModel]:
+    """Open each local folder, run or cached hub model of the base's name. Download nothing."""
+    name = base_name(checkpoint)
+    if not (name and Place(name).is_local):
+        return
+    for path in base_paths(checkpoint) or [Path(model_path(name))]:
+        if path.exists():
+            yield open_model(path)
+    if any(hub.is_fetched(name, file) for file in (WEIGHTS, f"{WEIGHTS}.index.json")):
+        yield open_model(name)
+
+
+def _began_with(checkpoint: Checkpoint, base: StoredModel) -> bool:
+    """Tell whether `base` gives the hash that the run took of its weights before the first step."""
+    shape = checkpoint.base_architecture
+    with torch.device("meta"):  # only the names and their order are wanted
+        names = [name for name, _ in GPT(shape).named_parameters()]
+    weights = starting_weights(base, shape)
+    if not all(name in weights for name in names):
+        return False
+    recorded_hash = checkpoint.ours.get("initial_weights_sha256")
+    return weights_hash(weights[name] for name in names) == recorded_hash

@@ -1,0 +1,39 @@
+"""Finding a stored run's tokens in the cache, without reading its text."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from steadygpt.data.corpus import MANIFEST, Corpus
+from steadygpt.data.tokens.tokenizer import Tokenizer
+from steadygpt.support.files import cache_section
+
+
+def cached_corpus(tokens_sha256: str, tokenizer: Tokenizer) -> Corpus | None:
+    """Open the corpus whose tokens have this hash, if the cache holds all of it.
+
+    Only the cache is searched, since a checkpoint is not trusted to name files or URLs to read.
+    """
+    for manifest in cache_section("tokens").glob(f"*/{MANIFEST}"):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged entry is skipped
+            # The tokenizers are not compared: an export or a chat template rewrites one, but
+            # keeps its ids.
+            entry = json.loads(manifest.read_bytes())
+            has_these_tokens = entry["card"]["tokens_sha256"] == tokens_sha256
+            if not (has_these_tokens and entry["dtype"] == tokenizer.dtype.str):
+                continue
+            corpus = Corpus.open(manifest.parent, tokenizer)
+            if corpus and not corpus.in_place:  # tokens in place lie in the user's own files
+                corpus.hold_open({})
+                return corpus
+    return None
+
+
+def is_from_text(card: dict[str, Any] | None) -> bool:
+    """Tell whether the cache could hold all of this data card's tokens.
+
+    Files of tokens are not copied into it.
+    """
+    if not card:
+        return False
+    return all(source.get("format") != "tokens" for source in card["sources"])
