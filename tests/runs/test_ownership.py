@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from steadygpt import AtomicCheckpointIO
-from steadygpt.addons.buckets import uploads
+from steadygpt.addons.buckets import sending, uploads
 from steadygpt.support import files, locks
 from tests.helpers import ROOT, during_step, posix_only
 from tests.support.run_state import differences
@@ -69,7 +69,7 @@ class World:
     @contextlib.contextmanager
     def offline_after(self, renames):
         """That many files arrive, and then no more."""
-        stock, left = uploads._rename, [renames]
+        stock, left = sending._rename, [renames]
 
         def rename(*arguments):
             left[0] -= 1
@@ -78,7 +78,7 @@ class World:
             stock(*arguments)
 
         with self.monkeypatch.context() as patch:
-            patch.setattr(uploads, "_rename", rename)
+            patch.setattr(sending, "_rename", rename)
             yield
 
     def bucket(self):

@@ -1,4 +1,7 @@
-"""The lease beside a remote run, which keeps a second writer out."""
+"""The lease: a small file in a remote run's folder, which keeps a second writer out.
+
+Its holder rewrites it every few seconds, so one that stands still has lost its holder.
+"""
 
 import json
 import logging
@@ -16,77 +19,108 @@ from steadygpt.errors import UserError
 from steadygpt.support import locks
 from steadygpt.support.display import short
 
-LEASE, COPY = ".lease", ".copy"  # the second holds the id by which a lease names a local copy
+LEASE = ".lease"  # in the storage
+COPY_ID = ".copy"  # in the local copy: the random id by which a lease names that copy
+_LOOKS_WHILE_WAITING = 30
+
+Lease = dict[str, Any]  # with the keys that `write` gives it, or empty if there is none
 
 log = logging.getLogger(__name__)
 
 
-def read(run: Path) -> dict[str, Any]:
-    with remote.storage_of(run / LEASE) as (storage, name):
+def read(run: Path) -> Lease:
+    """Read the run's lease from the storage. A missing or damaged one is empty."""
+    with remote.opened(run / LEASE) as (storage, name):
         with remote.maybe_missing(storage, name), suppress(ValueError):
             return json.loads(storage.cat_file(name))
         return {}
 
 
 def write(run: Path, held: bool, mode: str = "overwrite") -> bool:
-    """False if `mode` is `create` and there is one already."""
-    holder = {"copy": (run / COPY).read_text(), "host": socket.gethostname(), "pid": os.getpid()}
-    lease = json.dumps(holder | {"held": held, "renewed": time.time()}).encode()
-    with remote.storage_of(run) as (storage, name), suppress(FileExistsError):
-        storage.pipe_file(f"{name}/{LEASE}", lease, mode=mode)
+    """Write a lease that names this copy. Return False if `mode` is "create" and one exists."""
+    lease = {
+        "copy": (run / COPY_ID).read_text(),
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "held": held,
+        "renewed": time.time(),
+    }
+    with remote.opened(run) as (storage, name), suppress(FileExistsError):
+        storage.pipe_file(f"{name}/{LEASE}", json.dumps(lease).encode(), mode=mode)
         return True
     return False
 
 
-def is_ours(run: Path, lease: dict[str, Any]) -> bool:
-    return (run / COPY).is_file() and lease.get("copy") == (run / COPY).read_text()
+def names_this_copy(run: Path, lease: Lease) -> bool:
+    """Tell whether the lease was last written from this machine's copy of the run."""
+    id_file = run / COPY_ID
+    return id_file.is_file() and lease.get("copy") == id_file.read_text()
 
 
 def is_held(run: Path) -> bool:
+    """Tell at once whether someone seems to write the run. This trusts the writer's clock."""
     lease = read(run)
-    return bool(lease.get("held")) and time.time() - lease["renewed"] < 2 * locks.LEASE_SECONDS
+    if not lease.get("held"):
+        return False
+    age_seconds = time.time() - lease["renewed"]
+    return age_seconds < 2 * locks.LEASE_SECONDS
 
 
 def claim(run: Path) -> bool:
-    """For a run that has no lease. False if another machine was first."""
-    (run / COPY).write_text(secrets.token_hex(16))
+    """Write the first lease of a run. Return False if another machine was first."""
+    _give_copy_new_id(run)
     try:
-        with remote.storage_of(run) as (storage, name):
+        with remote.opened(run) as (storage, name):
             remote.make_folder(storage, name)
         return write(run, held=True, mode="create")
     except UserError:
-        if os.listdir(run) == [COPY]:
+        if os.listdir(run) == [COPY_ID]:  # a wrong URL must not leave an empty run behind
             shutil.rmtree(run)
         raise
 
 
 def take(run: Path) -> None:
+    """Become the holder of the run's lease, or refuse if another process still renews it."""
     lease = read(run)
-    if not is_ours(run, lease):
-        if not lease and claim(run):
+    if names_this_copy(run, lease):
+        write(run, held=True)
+        return
+    if not lease:
+        if claim(run):
             return
-        _wait_until_free(run, lease or read(run))
-        (run / COPY).write_text(secrets.token_hex(16))
+        lease = read(run)  # another machine has just written one
+    _wait_until_free(run, lease)
+    _give_copy_new_id(run)
     write(run, held=True)
 
 
-def _wait_until_free(run: Path, lease: dict[str, Any]) -> None:
-    """Clocks differ between machines, so a lease counts as free once it has stood still."""
-    if not lease.get("held") or _has_ended_here(lease):
+def _give_copy_new_id(run: Path) -> None:
+    (run / COPY_ID).write_text(secrets.token_hex(16))
+
+
+def _wait_until_free(run: Path, lease: Lease) -> None:
+    """Watch another's lease for as long as one lasts, and refuse if it is renewed meanwhile.
+
+    Clocks differ between machines, so the time in the lease cannot tell whether it has run out.
+    """
+    if not lease.get("held") or _holder_has_ended_here(lease):
         return
-    wait = locks.LEASE_SECONDS
-    log.info("Waiting %.0f s to see whether %s still writes this run.", wait, lease["host"])
-    deadline = time.monotonic() + wait
-    while (now := read(run)) == lease and time.monotonic() < deadline:
-        time.sleep(wait / 30)
-    if now != lease and now.get("held"):
+    wait_seconds = locks.LEASE_SECONDS
+    log.info("Waiting %.0f s to see whether %s still writes this run.", wait_seconds, lease["host"])
+    deadline = time.monotonic() + wait_seconds
+    latest = read(run)
+    while latest == lease and time.monotonic() < deadline:
+        time.sleep(wait_seconds / _LOOKS_WHILE_WAITING)
+        latest = read(run)
+    if latest != lease and latest.get("held"):
         raise UserError(
-            f"Another process is writing {short(run)}, on {now['host']}. "
+            f"Another process is writing {short(run)}, on {latest['host']}. "
             "Stop it or wait for it, or start a new run."
         )
 
 
-def _has_ended_here(lease: dict[str, Any]) -> bool:
+def _holder_has_ended_here(lease: Lease) -> bool:
+    """Tell whether the holder was a process of this machine, and no longer exists."""
     if lease["host"] != socket.gethostname() or os.name != "posix":
         return False
     try:

@@ -2,6 +2,8 @@
 
 A copy with no unsent work is a cache of the remote folder. One with unsent work is never changed
 for reading. If both sides have gone on, the later is trained on, and the other is set aside.
+
+Each path is that of a local copy, also in a `Listing`, which describes the remote files.
 """
 
 import filecmp
@@ -28,122 +30,152 @@ log = logging.getLogger(__name__)
 
 
 def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
-    if unsent := remote.unsent_run(path):
-        if path.exists() and _is_ahead(unsent, _remote_files(unsent)):
+    """Fetch a run, a model or a file, and return where it can be read."""
+    unsent_run = remote.unsent_run(path)
+    if unsent_run:
+        if path.exists() and _is_copy_ahead(unsent_run, _remote_files(unsent_run)):
             return path
+        # Reading must not disturb unsent work, so the remote files go into a second copy.
         path = Place.of(path).path(REMOTE_FOR_READING)
+
     run = _run_of(path)
     with cache.building(cache.key("pull", str(run))):
-        files = _remote_files(run)
-        _drop_stale(run, files)
-        remote.fetch({file: files[file] for file in files if file == path or file.parent == run})
-        named = path if path != run else _best_of(run)
-        if checkpoints == "one" and named in files:
-            remote.fetch({named: files[named]})
-        elif checkpoints != "none":
-            live = [file for file in files if layout.is_live_checkpoint(run, file)]
-            remote.fetch({file: files[file] for file in live})
+        remote_files = _remote_files(run)
+        _drop_stale(run, remote_files)
+
+        # First the named file and the run's small files, since run.json says which is the best.
+        first_files = [file for file in remote_files if file == path or file.parent == run]
+        remote.fetch({file: remote_files[file] for file in first_files})
+        if checkpoints == "none":
+            return path
+
+        named = _best_checkpoint(run) if path == run else path
+        if checkpoints == "one" and named in remote_files:
+            wanted = [named]
+        else:
+            wanted = [file for file in remote_files if layout.is_live_checkpoint(run, file)]
+        remote.fetch({file: remote_files[file] for file in wanted})
     return path
 
 
 def fetch_to_train(path: Path) -> None:
+    """Pull the run that `path` belongs to, unless a process of this machine is writing it."""
     run = remote.unsent_run(path) or _run_of(path)
     with suppress(Timeout), cache.building(cache.key("pull", str(run))):
-        if (run / layout.LOCK).exists():  # if it is held, the writer here has the newest
+        if (run / layout.LOCK).exists():
+            # This raises Timeout if the lock is held, and then the copy is the newest already.
             locks.acquire(run / layout.LOCK, timeout=0).release()
         pull(run)
 
 
 def pull(run: Path) -> None:
-    """Nothing else may be writing the copy."""
-    files = _remote_files(run)
-    if _is_ahead(run, files):
+    """Give the copy all that either side has. Nothing else may be writing the copy."""
+    remote_files = _remote_files(run)
+    if _is_copy_ahead(run, remote_files):
         (run / UNSENT).touch()
-        _keep_local(run, files)
+        _go_on_from_copy(run, remote_files)
     elif (run / UNSENT).exists():
-        _keep_remote(run, files)
+        _go_on_from_storage(run, remote_files)
     else:
-        _drop_stale(run, files)
-        remote.fetch(files)
+        _drop_stale(run, remote_files)
+        remote.fetch(remote_files)
 
 
 def has_new_checkpoints(run: Path) -> bool:
+    """Tell whether the storage has a checkpoint that this copy has neither sent nor fetched."""
     return any(
         layout.is_live_checkpoint(run, path) and remote.has_changed_there(path, info)
         for path, info in _remote_files(run).items()
     )
 
 
-def files_in(run: Path) -> list[Path]:
-    """Without entering hidden folders, which another thread may be removing."""
-    found = []
-    for folder, inner, names in os.walk(run):
-        inner[:] = [name for name in inner if not name.startswith(".")]
-        found += [path for name in names if _is_synced(path := Path(folder, name), run)]
-    return found
+# Which files belong to a run
 
 
-def is_run_state(run: Path, path: Path) -> bool:
-    """Whether training itself replaces or removes the file."""
-    return layout.is_live_checkpoint(run, path) or layout.is_record(run, path)
-
-
-def _is_synced(path: Path, run: Path) -> bool:
-    """Whether a file is sent and fetched. Source is not, since it may hold keys.
-
-    Nor are locks and half-written files, which are hidden, as is the index of torch's shards.
-    """
-    parts = path.relative_to(run).parts
-    if parts[:1] == (layout.CODE,):
-        return False
-    return not any(part.startswith(".") and part != ".metadata" for part in parts)
+def local_files(run: Path) -> list[Path]:
+    """List the files below a local folder that are kept in step with the storage."""
+    files = []
+    for folder, subfolders, names in os.walk(run):
+        # Hidden folders are not even entered, since another thread may be removing one.
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        files += [Path(folder, name) for name in names]
+    return [file for file in files if _is_synced(run, file)]
 
 
 def _remote_files(run: Path) -> Listing:
-    """Not those of other subfolders: `run` may be a whole bucket."""
-    return {
-        path: info
-        for path, info in remote.listing(run).items()
-        if _is_synced(path, run)
-        and (run in (path, path.parent) or run / CHECKPOINTS in path.parents)
-    }
+    """List the remote file `run`, or the files directly in it and below its `checkpoints`.
+
+    Other subfolders are left out, since a mistyped `run` may be a whole bucket.
+    """
+    files = {}
+    for path, info in remote.listing(run).items():
+        belongs_to_run = run in (path, path.parent) or run / CHECKPOINTS in path.parents
+        if belongs_to_run and _is_synced(run, path):
+            files[path] = info
+    return files
+
+
+def is_run_state(run: Path, path: Path) -> bool:
+    """Tell whether training itself replaces or removes this file."""
+    return layout.is_live_checkpoint(run, path) or layout.is_record(run, path)
+
+
+def _is_synced(run: Path, path: Path) -> bool:
+    """Tell whether a file of a run is sent and fetched."""
+    names = path.relative_to(run).parts
+    if names[:1] == (layout.CODE,):  # source may hold keys
+        return False
+    # Locks and half-written files are hidden. So is the index of torch's shards, which is sent.
+    return not any(name.startswith(".") and name != ".metadata" for name in names)
 
 
 def _run_of(path: Path) -> Path:
+    """Return the run's folder for a checkpoint or a `run.json`, and any other path as it is."""
     if path.parent.name == CHECKPOINTS and path.suffix == ".ckpt":
         return path.parent.parent
     return path.parent if path.name == RECORD else path
 
 
-def _best_of(run: Path) -> Path:
+def _best_checkpoint(run: Path) -> Path:
+    """Return the checkpoint that `run.json` calls the best, or `run` itself if it names none."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return run / json.loads((run / RECORD).read_bytes())["best_checkpoint"]
+        record = json.loads((run / RECORD).read_bytes())
+        return run / record["best_checkpoint"]
     return run
 
 
-def _drop_stale(run: Path, files: Listing) -> None:
-    for stale in {run, *run.glob("*"), *files_in(run / CHECKPOINTS)} - files.keys():
-        if stale.is_file() and _is_synced(stale, run) and not remote.unsent_run(stale):
-            stale.unlink()
-            remote.forget(stale)
+def _drop_stale(run: Path, remote_files: Listing) -> None:
+    """Remove the copies of files that the storage no longer has, unless they are unsent work."""
+    copies = {run, *run.glob("*"), *local_files(run / CHECKPOINTS)}  # `run` may be a lone file
+    for path in copies - remote_files.keys():
+        if path.is_file() and _is_synced(run, path) and not remote.unsent_run(path):
+            path.unlink()
+            remote.forget(path)
 
 
 # Where both sides may have gone on
 
 
-def _is_ahead(run: Path, files: Listing) -> bool:
-    last, is_unsent = run / CHECKPOINTS / LAST, (run / UNSENT).exists()
-    if last not in files or not remote.has_changed_there(last, files[last]):
+def _is_copy_ahead(run: Path, remote_files: Listing) -> bool:
+    """Tell whether the local copy has later work than the storage, going by `last.ckpt`."""
+    last = run / CHECKPOINTS / LAST
+    is_unsent = (run / UNSENT).exists()
+    has_changed_there = last in remote_files and remote.has_changed_there(last, remote_files[last])
+    if not has_changed_there:
         return is_unsent
-    has_gone_on = is_unsent and remote.has_changed_here(last)
-    # If no other writer has had the lease, the remote file was put there by hand, and may be old.
-    if not (has_gone_on or (last.exists() and lease.is_ours(run, lease.read(run)))):
+
+    # The storage has another last.ckpt. That is the later one, unless this copy has trained on too,
+    # or nobody else has had the lease, in which case it was put there by hand and may be old.
+    has_trained_on = is_unsent and remote.has_changed_here(last)
+    may_be_ahead = has_trained_on or (last.exists() and lease.names_this_copy(run, lease.read(run)))
+    if not may_be_ahead:
         return False
-    with cache.building(cache.key(str(last))) as scratch:
-        return _step_of(last) > _step_of(remote.get(last, scratch / LAST))
+    with remote.downloaded(last) as remote_last:
+        return _step_of(last) > _step_of(remote_last)
 
 
 def _step_of(checkpoint: Path) -> int:
+    """Read the step at which a checkpoint was saved, or return -1 if it is damaged."""
     import torch  # `report` and `compare` seldom come here
 
     with suppress(Exception):  # damage surfaces as almost any error
@@ -151,60 +183,80 @@ def _step_of(checkpoint: Path) -> int:
     return -1
 
 
-def _keep_local(run: Path, files: Listing) -> None:
-    """The copy goes on. A remote file that is in its way is set aside here, and sent back so."""
-    changed = {path: info for path, info in files.items() if remote.has_changed_there(path, info)}
-    aside, has_forked = layout.next_set_aside(run, files), run / CHECKPOINTS / LAST in changed
-    for path, info in changed.items():
-        with cache.building(cache.key(str(path))) as scratch:
-            theirs = remote.get(path, scratch / "file")
-            is_in_the_way = remote.has_changed_here(path) or (
-                has_forked and is_run_state(run, path)
-            )
-            if not is_in_the_way or _is_same(path, theirs):
-                remote.adopt(theirs, path, info)
+def _go_on_from_copy(run: Path, remote_files: Listing) -> None:
+    """Take the storage's new files into a copy that is ahead, and set aside those that clash.
+
+    What is set aside here reaches the storage with the next upload, so nothing is lost there.
+    """
+    changed_there = {
+        path: info for path, info in remote_files.items() if remote.has_changed_there(path, info)
+    }
+    aside = layout.next_set_aside(run, remote_files)
+    has_forked = run / CHECKPOINTS / LAST in changed_there  # both sides have trained on
+    for path, info in changed_there.items():
+        with remote.downloaded(path) as download:
+            clashes = remote.has_changed_here(path) or (has_forked and is_run_state(run, path))
+            if not clashes or _has_same_bytes(path, download):
+                remote.adopt(download, path, info)
                 continue
+            # A record is worth keeping only beside the checkpoints that it describes.
             if has_forked or not layout.is_record(run, path):
-                _set_aside(theirs, path, aside)
-            remote.Synced("", [remote.version_there(info)]).write(path)  # so it may be replaced
+                _set_aside(download, path, aside)
+            # Note the remote version as seen, so that an upload may replace it.
+            remote.Synced(here="", there=[remote.version_there(info)]).write(path)
     if aside.exists():
         log.info("This machine has the later work. What the storage had goes to %s.", short(aside))
 
 
-def _keep_remote(run: Path, files: Listing) -> None:
-    """The remote run goes on. Unsent checkpoints are set aside, with their records."""
-    unsent = [path for path in files_in(run) if remote.has_changed_here(path)]
-    for path in [path for path in unsent if path in files]:
-        with cache.building(cache.key(str(path))) as scratch:
-            if _is_same(path, theirs := remote.get(path, scratch / "file")):
-                remote.adopt(theirs, path, files[path])
-                unsent.remove(path)
-    aside = layout.next_set_aside(run, files)
+def _go_on_from_storage(run: Path, remote_files: Listing) -> None:
+    """Bring a copy with older unsent work into line with the storage, and set that work aside."""
+    unsent = _unsent_files(run, remote_files)
+    aside = layout.next_set_aside(run, remote_files)
     has_forked = any(layout.is_live_checkpoint(run, path) for path in unsent)
     for path in unsent:
+        # A record is worth keeping only beside the checkpoints that it describes.
         if layout.is_record(run, path) and not has_forked:
             path.unlink()
-        elif path in files or is_run_state(run, path):
+        elif path in remote_files or is_run_state(run, path):
             _set_aside(path, path, aside)
-    for path in files_in(run):
-        if path in files:
-            is_stale = remote.has_changed_there(path, files[path])
+
+    # `remote.fetch` replaces nothing in a copy that is marked as unsent, so stale files go first.
+    for path in local_files(run):
+        if path in remote_files:
+            is_stale = remote.has_changed_there(path, remote_files[path])
         else:
-            is_stale = is_run_state(run, path)
+            is_stale = is_run_state(run, path)  # the later run has pruned it
         if is_stale:
             path.unlink()
             remote.forget(path)
-    remote.fetch(files)
+    remote.fetch(remote_files)
     if aside.exists():
         log.info("The storage has the later work. What was not sent goes to %s.", short(aside))
 
 
-def _is_same(path: Path, other: Path) -> bool:
+def _unsent_files(run: Path, remote_files: Listing) -> list[Path]:
+    """List the copy's changed files. One whose bytes the storage has is noted as sent instead."""
+    changed_here = [path for path in local_files(run) if remote.has_changed_here(path)]
+    unsent = []
+    for path in changed_here:
+        if path in remote_files:
+            with remote.downloaded(path) as download:
+                if _has_same_bytes(path, download):
+                    remote.adopt(download, path, remote_files[path])
+                    continue
+        unsent.append(path)
+    return unsent
+
+
+def _has_same_bytes(path: Path, other: Path) -> bool:
     return path.is_file() and filecmp.cmp(path, other, shallow=False)
 
 
-def _set_aside(file: Path, place: Path, aside: Path) -> None:
-    """Each side may have had a `set_aside_1` of its own."""
-    is_aside = place.parent.name.startswith(layout.SET_ASIDE)
+def _set_aside(file: Path, path_in_run: Path, aside: Path) -> None:
+    """Move `file`, a version of `path_in_run`, into the folder `aside` under that path's name."""
+    name = path_in_run.name
+    # Each side may have had a `set_aside_1` of its own, whose files must keep apart from others.
+    if path_in_run.parent.name.startswith(layout.SET_ASIDE):
+        name = f"{path_in_run.parent.name}-{name}"
     aside.mkdir(parents=True, exist_ok=True)
-    file.rename(aside / (f"{place.parent.name}-{place.name}" if is_aside else place.name))
+    file.rename(aside / name)

@@ -1,4 +1,8 @@
-"""Reading from any storage that fsspec knows. Each URL has its own copy in the cache."""
+"""Listing and fetching the files of any storage that fsspec knows.
+
+Each remote file has its own copy in the cache, and these functions know it by that copy's path.
+"Here" is the copy, and "there" is the storage.
+"""
 
 import json
 from collections.abc import Iterator
@@ -14,16 +18,23 @@ from steadygpt.support.display import progress, short
 from steadygpt.support.files import UNSENT, stamp, write_text
 from steadygpt.support.places import Place
 
-Info = dict[str, Any]  # what a storage says of a file
-Listing = dict[Path, Info]  # by each file's copy
+Info = dict[str, Any]  # what a storage says of a file, like its size
+Listing = dict[Path, Info]  # by the path of each file's copy
 
 _FILES_AT_ONCE = 8
-_VERSION_KEYS = ("ETag", "crc32c", "etag", "mtime", "modify", "created")  # by the storage
+# Where an `Info` has something that changes with the content. Each storage uses another key.
+_VERSION_KEYS = ("ETag", "crc32c", "etag", "mtime", "modify", "created")
+
+
+# Opening a storage
 
 
 @contextmanager
-def storage_of(path: Path) -> Iterator[tuple[Any, str]]:
-    """The filesystem, and the name that `path` has in it."""
+def opened(path: Path) -> Iterator[tuple[Any, str]]:
+    """Yield fsspec's filesystem for a copy's URL, and the name that the file has in it.
+
+    Any error inside the block becomes a `UserError` that names the URL.
+    """
     import fsspec
 
     try:
@@ -42,124 +53,180 @@ def storage_of(path: Path) -> Iterator[tuple[Any, str]]:
         ) from None
 
 
+def is_object_store(storage: Any) -> bool:
+    """Tell whether it is like S3, with keys and no folders. fsspec's async filesystems are."""
+    return storage.async_impl
+
+
 @contextmanager
 def maybe_missing(storage: Any, name: str) -> Iterator[None]:
-    """For keys that are limited to a prefix, S3 says "forbidden" of a file that is not there."""
+    """Leave the block quietly if it fails because nothing is called `name`."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
         pass
     except PermissionError:
-        folder, _, last = name.rpartition("/")
-        if not storage.async_impl or storage.find(folder, prefix=last):
+        # To keys that are limited to a prefix, S3 says "forbidden" of a file that is not there.
+        # A listing tells the two apart.
+        folder, _, file_name = name.rpartition("/")
+        if not is_object_store(storage) or storage.find(folder, prefix=file_name):
             raise
 
 
 def make_folder(storage: Any, name: str) -> None:
-    if not storage.async_impl:  # an object store has no folders, and would make a bucket
+    """Make a remote folder, unless in an object store, which has none and would make a bucket."""
+    if not is_object_store(storage):
         storage.makedirs(name, exist_ok=True)
 
 
+# Listing
+
+
 def listing(path: Path, pattern: str = "") -> Listing:
-    """The file at `path`, or those below it, or those below whatever `pattern` matches there."""
-    with storage_of(path) as (storage, name):
-        found: dict[str, Any] = {}
-        with maybe_missing(storage, name):
-            matches = storage.glob(f"{name}/{pattern}", detail=True) if pattern else {name: {}}
-            for match, info in matches.items():
-                if info.get("type") == "file":
-                    found[match] = info
-                else:
-                    found |= _files_at(storage, match)
-    inside = {key.lstrip("/").removeprefix(name.lstrip("/")): info for key, info in found.items()}
-    return {
-        path / key.lstrip("/"): info
-        for key, info in inside.items()
-        if key[:1] in ("", "/") and not key.endswith("/") and ".." not in key.split("/")
-    }
+    """List the remote file at `path`, or those below it. With a glob, only what that matches."""
+    infos: dict[str, Info] = {}  # by each file's name in the storage
+    with opened(path) as (storage, name), maybe_missing(storage, name):
+        matches = storage.glob(f"{name}/{pattern}", detail=True) if pattern else {name: {}}
+        for match, info in matches.items():
+            if info.get("type") == "file":
+                infos[match] = info
+            else:
+                infos |= _find(storage, match)
+
+    files = {}
+    for file_name, info in infos.items():
+        rest = file_name.lstrip("/").removeprefix(name.lstrip("/"))
+        is_inside = rest == "" or rest.startswith("/")  # `runs2/a` begins as `runs` does
+        is_folder_marker = rest.endswith("/")
+        leads_outside = ".." in rest.split("/")
+        if is_inside and not is_folder_marker and not leads_outside:
+            files[path / rest.lstrip("/")] = info
+    return files
 
 
-def _files_at(storage: Any, name: str) -> dict[str, Info]:
-    found = storage.find(name, detail=True)
-    if isinstance(found, dict):
-        return found
-    return {file: storage.info(file) for file in found}  # adlfs gives one file's name alone
+def _find(storage: Any, name: str) -> dict[str, Info]:
+    """Describe the file called `name`, or each file below it, by its name in the storage."""
+    answer = storage.find(name, detail=True)
+    if isinstance(answer, dict):
+        return answer
+    return {file: storage.info(file) for file in answer}  # adlfs gives one file's name alone
 
 
 def children(folder: Path) -> list[Path]:
-    with storage_of(folder) as (storage, name), maybe_missing(storage, name):
-        return [folder / each.rstrip("/").rpartition("/")[2] for each in storage.ls(name, False)]
+    """List the files and folders that lie directly in a remote folder."""
+    with opened(folder) as (storage, name), maybe_missing(storage, name):
+        full_names = [child.rstrip("/") for child in storage.ls(name, False)]
+        return [folder / full_name.rpartition("/")[2] for full_name in full_names]
     return []
 
 
+# Telling which side has changed
+
+
 def unsent_run(path: Path) -> Path | None:
-    """The copy of a run in which `path` lies, if that copy may be ahead of the remote one."""
-    return next((run for run in (path, *path.parents) if (run / UNSENT).exists()), None)
+    """Return the copy of a run in which `path` lies, if it may be ahead of the remote run."""
+    for folder in (path, *path.parents):
+        if (folder / UNSENT).exists():
+            return folder
+    return None
 
 
 def version_there(info: Info) -> str:
-    return f"{info['size']} {next((info[key] for key in _VERSION_KEYS if key in info), '')}"
+    """Return a text that changes whenever the remote file does: its size, and its hash or time."""
+    marks = (info[key] for key in _VERSION_KEYS if key in info)
+    return f"{info['size']} {next(marks, '')}"
 
 
 @dataclass
 class Synced:
-    """What each side held when a file was last sent or fetched. It lies beside the copy."""
+    """The version that each side had when a file was last sent or fetched.
+
+    It is stored in a hidden folder beside the file's copy.
+    """
 
     here: str = ""
     there: list[str] = field(default_factory=list)  # during an upload, the old one and the new
 
     @classmethod
-    def of(cls, path: Path) -> "Synced":
+    def read(cls, path: Path) -> "Synced":
+        """Read what is noted for a copy. If nothing is, both sides count as changed."""
         with suppress(OSError, ValueError, TypeError):
-            return cls(**json.loads(_record_of(path).read_bytes()))
+            return cls(**json.loads(_note_of(path).read_bytes()))
         return cls()
 
     def write(self, path: Path) -> None:
-        _record_of(path).parent.mkdir(parents=True, exist_ok=True)
-        write_text(_record_of(path), json.dumps(vars(self)))
+        """Note these versions for the copy at `path`."""
+        note = _note_of(path)
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_text(note, json.dumps(vars(self)))
 
 
-def _record_of(path: Path) -> Path:
+def _note_of(path: Path) -> Path:
+    """Return the file that holds a copy's `Synced`."""
     return path.parent / ".synced" / cache.key(path.name)
 
 
 def forget(path: Path) -> None:
-    _record_of(path).unlink(missing_ok=True)
+    """Drop the note that this file was ever sent or fetched."""
+    _note_of(path).unlink(missing_ok=True)
 
 
 def has_changed_here(path: Path) -> bool:
-    return path.exists() and stamp(path) != Synced.of(path).here
+    """Tell whether the copy was written since the file was last sent or fetched."""
+    return path.exists() and stamp(path) != Synced.read(path).here
 
 
 def has_changed_there(path: Path, info: Info) -> bool:
-    return version_there(info) not in Synced.of(path).there
+    """Tell whether the remote file was written since it was last sent or fetched."""
+    return version_there(info) not in Synced.read(path).there
 
 
-def get(path: Path, target: Path) -> Path:
-    with storage_of(path) as (storage, name):
+# Fetching
+
+
+@contextmanager
+def downloaded(path: Path) -> Iterator[Path]:
+    """Yield a scratch file with the remote content of `path`, whose copy is left alone."""
+    with cache.building(cache.key(str(path))) as scratch:
+        yield _download(path, scratch)
+
+
+def _download(path: Path, folder: Path) -> Path:
+    """Download the remote content of `path` into a scratch folder, and return the new file."""
+    target = folder / "file"
+    with opened(path) as (storage, name):
         storage.get_file(name, str(target))
     return target
 
 
 def adopt(download: Path, path: Path, info: Info) -> None:
+    """Make a downloaded file the copy at `path`, and note that both sides now agree."""
     path.parent.mkdir(parents=True, exist_ok=True)
     download.replace(path)
     Synced(stamp(path), [version_there(info)]).write(path)
 
 
 def fetch(files: Listing) -> None:
-    """Those that have changed, here or there, since they were last fetched."""
-    with (
-        progress("Downloading", sum(info["size"] for info in files.values())) as bar,
-        ThreadPoolExecutor(_FILES_AT_ONCE) as pool,
-    ):
-        for size in pool.map(_fetch_file, files, files.values()):
-            bar.update(size)
+    """Bring the copies of these files up to date, several at once, with a progress bar."""
+    total_bytes = sum(info["size"] for info in files.values())
+    with progress("Downloading", total_bytes) as bar, ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        for size_bytes in pool.map(_fetch_file, files.keys(), files.values()):
+            bar.update(size_bytes)
 
 
 def _fetch_file(path: Path, info: Info) -> int:
+    """Bring one copy up to date, and return the file's size in bytes."""
     with cache.building(cache.key(str(path))) as scratch:
-        may_differ = info.keys().isdisjoint(_VERSION_KEYS) or has_changed_there(path, info)
-        if not path.exists() or ((may_differ or has_changed_here(path)) and not unsent_run(path)):
-            adopt(get(path, scratch / "file"), path, info)
+        if _needs_download(path, info):
+            adopt(_download(path, scratch), path, info)
     return info["size"]
+
+
+def _needs_download(path: Path, info: Info) -> bool:
+    """Tell whether a copy is missing or may be stale. Unsent work is never replaced."""
+    if not path.exists():
+        return True
+    if unsent_run(path):
+        return False
+    has_no_version = info.keys().isdisjoint(_VERSION_KEYS)
+    return has_no_version or has_changed_there(path, info) or has_changed_here(path)
