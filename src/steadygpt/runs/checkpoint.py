@@ -18,6 +18,7 @@ from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.gpt import GPT
 from steadygpt.model.probe import Probe
 from steadygpt.runs import shards
 from steadygpt.runs.folder import RunFolder
@@ -208,6 +209,15 @@ class Checkpoint:
         """The network's. A module may have more."""
         saved = shards.whole(self.contents["state_dict"]).items()
         return {k.removeprefix("network."): v for k, v in saved if k.startswith("network.")}
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that the stock GPT reads at once."""
+        return self.architecture.context_length
+
+    def build_network(self) -> GPT:
+        """Build the stock GPT around these weights."""
+        return GPT.from_weights(self.architecture, self.weights)
 
     def without_tensors(self) -> "Checkpoint":
         """With only their shapes, so that the file is not kept mapped.

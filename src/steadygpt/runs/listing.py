@@ -21,8 +21,9 @@ def is_run(path: Path) -> bool:
 
 def runs_under(folder: Path) -> list[RunFolder]:
     """List the runs of a project, its `lightning_logs`, a sweep or any folder, oldest first."""
+    storage = storage_for(folder)
     runs = _runs_directly_in(folder / LOGS) or _runs_directly_in(folder)
-    if runs or storage_for(folder):
+    if runs or storage:
         return runs
     # It may be a sweep, which is always local, and has a project for each experiment and seed.
     for trial in sorted(folder.glob("*/seed=*")):
