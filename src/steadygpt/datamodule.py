@@ -72,8 +72,8 @@ class TextDataModule(LightningDataModule):
         """Return batches of (inputs, targets), each (batch, context_length), one token apart.
 
         The order is a function of the seed and the step, so a resumed run reads on where it was.
-        A step may span two epochs, so no batch is short and no item is dropped. A chat is an item
-        of its own, and its batch is as wide as the longest one in it.
+        A step may span two epochs, so no batch is short and no item is dropped. An example,
+        like a chat, is an item of its own, and its batch is as wide as the longest one in it.
         """
         windows = self.text.training_windows()
         is_for_cuda = bool(self.trainer and self.trainer.strategy.root_device.type == "cuda")

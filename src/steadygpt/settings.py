@@ -228,6 +228,9 @@ class ReadingSettings:
     One that begins with `!` brings back a file that git ignores."""
     text_field: str = text_setting("text")
     """The field or column of JSON, CSV or Parquet records that holds the text."""
+    ignore_fields: list[str] | None = text_setting(None, is_hashed=False)
+    """Fields of a chat's row or message to leave out. Any other that has no place is refused.
+    With `split` among them, that column gives no sets."""
     encoding: str | None = text_setting(None)
     """The encoding of the files that need one stated. Null infers it."""
     dedup: Literal["none", "exact", "near"] = text_setting("none")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
 from steadygpt.support import display
 from steadygpt.support.display import counted, row
 
@@ -23,6 +24,10 @@ class Amount:
     @property
     def scored_tokens(self) -> int:
         return self.tokens - self.unscored_tokens
+
+    @property
+    def has_examples(self) -> bool:
+        return bool(self.chats)
 
     def lose(self, count: int) -> None:
         self.lost_bytes = min(self.lost_bytes + count, self.bytes)
@@ -52,7 +57,7 @@ class SourceCard:
     @property
     def has_examples(self) -> bool:
         """Whether it has rows that each fill a window of their own."""
-        return self.format == "chats"
+        return self.format == EXAMPLE_FORMAT
 
     @property
     def has_cut_examples(self) -> bool:
@@ -89,14 +94,6 @@ class DataCard:
     @property
     def bytes_per_token(self) -> float:
         return self.parts["train"].bytes / max(1, self.parts["train"].scored_tokens)
-
-    @property
-    def has_chats(self) -> bool:
-        return any(source.format == "chats" for source in self.sources)
-
-    @property
-    def has_pairs(self) -> bool:
-        return any(amount.pairs for amount in self.parts.values())
 
     @property
     def has_examples(self) -> bool:

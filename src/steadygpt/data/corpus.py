@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steadygpt.addons.chat.chat_windows import ChatWindows, ExampleFinder, are_learned, examples_in
 from steadygpt.data import cache
 from steadygpt.data.card import Amount, DataCard
 from steadygpt.data.reading.pretokenized import TokenSource
 from steadygpt.data.settings import PARTS, Part
 from steadygpt.data.tokens.token_file import Segment, TokenChain, TokenFile
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
+from steadygpt.seams import examples
+from steadygpt.seams.examples import ExampleKind, ExampleWindows
 from steadygpt.support.files import CACHE_VERSION
 
 MANIFEST = "manifest.json"
@@ -35,10 +36,11 @@ class Corpus:
     hashes: dict[str, str] = field(default_factory=dict)  # of each part's file
     in_place: dict[str, list[str]] = field(default_factory=dict)  # by source, its files' hashes
     held: dict[Part, TokenChain] = field(default_factory=dict)
-    masks: dict[Part, dict[int, TokenChain]] = field(default_factory=dict)  # of sources with chats
+    # Which tokens are scored, for each source with examples.
+    masks: dict[Part, dict[int, TokenChain]] = field(default_factory=dict)
     file_ids: str = ""  # of the files in its folders, by which a resumed run finds them again
-    find_examples: ExampleFinder = examples_in  # that of the reader which made it
-    _windows: dict[tuple[Part, int], ChatWindows] = field(default_factory=dict)
+    find_kind: Callable[[], ExampleKind] = examples.example_kind  # as its reader has it
+    _windows: dict[tuple[Part, int], ExampleWindows] = field(default_factory=dict)
     _scales: dict[Part, float] = field(default_factory=dict)
 
     def file(self, name: str) -> Path:
@@ -60,26 +62,30 @@ class Corpus:
                 file, start = TokenFile(self.file(name), np.dtype(np.uint8), self.hashes[name]), 0
                 self.masks[part] = {}
                 for number, source in enumerate(self.card.sources):
-                    if source.format == "chats":
+                    if source.has_examples:
                         count = source.parts[part].tokens
                         self.masks[part][number] = TokenChain([Segment(file, start, count)])
                         start += count
 
-    def chat_windows(self, part: Part, length: int) -> ChatWindows | None:
-        """None without chats, since plain text is cut anywhere."""
+    @property
+    def example_kind(self) -> ExampleKind | None:
+        """The kind of its examples, or None if it is all plain text."""
+        return self.find_kind() if self.card.has_examples else None
+
+    def example_windows(self, part: Part, length: int) -> ExampleWindows | None:
+        """Return a part with a window for each example, or None if all is plain text."""
         if self.masks and (part, length) not in self._windows:
-            counts = [source.parts[part].tokens for source in self.card.sources]
-            held = self.held[part], counts, self.masks[part]
-            self._windows[part, length] = ChatWindows(*held, length, self.find_examples)
+            self._windows[part, length] = self.find_kind().windows(self, part, length)
         return self._windows.get((part, length))
 
-    example_windows = chat_windows
-
     def are_scored(self, part: Part, starts: Tokens, length: int) -> NDArray[np.bool_]:
-        """Whether each of these runs of tokens lies outside every prompt and rejected answer."""
-        scored, first = np.ones(len(starts), bool), 0
+        """Tell for each passage of `length` tokens whether it is learned, unlike a prompt."""
+        scored = np.ones(len(starts), bool)
+        first = 0  # where the source begins in the part
         for number, source in enumerate(self.card.sources):
             if mask := self.masks.get(part, {}).get(number):
+                from steadygpt.data.masks import are_learned
+
                 inside = np.flatnonzero((first <= starts) & (starts < first + len(mask)))
                 scored[inside] = are_learned(mask, starts[inside].astype(np.int64) - first, length)
             first += source.parts[part].tokens
@@ -106,7 +112,8 @@ class Corpus:
         """The text that some of this part's tokens stand for."""
         sizes, amount = self.tokenizer.token_bytes, self.card.parts[part]
         if part not in self._scales:  # a decoder may add or drop spaces, which `sizes` cannot know
-            starts = range(1, 0 if amount.chats else amount.tokens, _BLOCK)  # those that are scored
+            # The bytes of examples were counted from their tokens, and so need no scaling.
+            starts = range(1, 0 if amount.has_examples else amount.tokens, _BLOCK)
             whole = sum(int(sizes[self.tokens(part, start, _BLOCK)].sum()) for start in starts)
             first = len(self.tokenizer.decode(self.tokens(part, count=1)).encode())
             text = max(1, amount.bytes - amount.lost_bytes - first)

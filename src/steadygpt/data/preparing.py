@@ -7,18 +7,16 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from steadygpt.addons.chat.chat_template import ready_for_chats
-from steadygpt.addons.chat.chat_windows import documents_in, encode_masked
 from steadygpt.data import cache
 from steadygpt.data.card import MOST_LOST, Amount, DataCard, SourceCard, lost_text
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.reader import Reader
 from steadygpt.data.reading import formats
+from steadygpt.data.reading.documents import whole_documents
 from steadygpt.data.reading.pretokenized import TokenSource
 from steadygpt.data.reading.sources import Source, file_ids, fingerprint
 from steadygpt.data.reading.spool import idle_settings
@@ -29,6 +27,7 @@ from steadygpt.data.splitting.split_source import Splits, SplitSource, distinct
 from steadygpt.data.tokens import vocabularies
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer, Tokens
 from steadygpt.errors import UserError
+from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
 from steadygpt.support.display import progress
 from steadygpt.support.files import write_text
 
@@ -60,7 +59,7 @@ def prepare_corpus(
             corpus = entry.open() or _build(entry, pretokenized, scratch)
     corpus.hold_open(pretokenized)
     corpus.file_ids = file_ids(sources)
-    corpus.find_examples = reader.examples_in
+    corpus.find_kind = reader.example_kind
     corpus.text_sha256 = hashlib.sha256(repr(entry.contents).encode()).hexdigest()
     for card, source in zip(corpus.card.sources, sources, strict=True):
         card.notes = [note.replace(card.name, source.name, 1) for note in card.notes]
@@ -119,9 +118,12 @@ class _Entry:
     def learned_file(self) -> Path:
         return cache.entry("tokenizers", cache.key(self.key, self.tokenizer, self.size) + ".json")
 
-    def chats_marker(self) -> Path:
-        """Chats change the tokenizer, so this says that there are some before the text is read."""
-        return cache.entry("tokenizers", f"{self.key}.chats")
+    def examples_marker(self) -> Path:
+        """Return the file that says, before the text is read, that it has examples.
+
+        The entry's name depends on that, since examples change the tokenizer.
+        """
+        return cache.entry("tokenizers", f"{self.key}.{EXAMPLE_FORMAT}")
 
     def folder(self, tokenizer: Tokenizer) -> Path:
         own = tokenizer.conventions
@@ -137,12 +139,12 @@ class _Entry:
             except Exception:  # missing or damaged; the library raises nothing narrower
                 return None
         tokenizer = tokenizer.with_conventions(self.conventions)
-        if self.chats_marker().exists():
-            tokenizer = ready_for_chats(tokenizer)
+        if self.examples_marker().exists():
+            tokenizer = self.reader.example_kind().tokenizer_for(tokenizer)
         corpus = Corpus.open(self.folder(tokenizer), tokenizer)
         if not (corpus and corpus.card.tokenizer_sha256 == tokenizer.sha256):
             return None
-        return corpus if corpus.card.has_chats == self.chats_marker().exists() else None
+        return corpus if corpus.card.has_examples == self.examples_marker().exists() else None
 
 
 def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -> Corpus:
@@ -154,9 +156,9 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
         tokenizer = _learn(tokenizer, splits, entry.size, settings)
         write_text(entry.learned_file(), tokenizer.definition)
     tokenizer = tokenizer.with_conventions(entry.conventions)
-    if any(split.spool.has_chats for split in distinct(splits)):
-        tokenizer = ready_for_chats(tokenizer)
-        write_text(entry.chats_marker(), "")
+    if any(split.spool.has_examples for split in distinct(splits)):
+        tokenizer = reader.example_kind().tokenizer_for(tokenizer)
+        write_text(entry.examples_marker(), "")
     card = DataCard([], {}, tokenizer.vocab_size, tokenizer.sha256, "", 0.0, settings.dedup)
     corpus = Corpus(scratch / "entry", tokenizer, card)
     corpus.folder.mkdir()
@@ -168,20 +170,12 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
             card.sources.append(described)
     _encode(splits, corpus, reader, settings)
     corpus.add_up()
-    if card.has_pairs and any(
-        a.tokens and a.pairs != a.documents for s in card.sources for a in s.parts.values()
-    ):
-        raise UserError(
-            "Some rows have 'chosen' and 'rejected', and other rows or texts do not. "
-            "Train on them in two runs, with the second from the first's model."
-        )
+    if card.has_examples:
+        reader.example_kind().complete_card(card, splits)
     if card.lost_share > MOST_LOST:
         raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")
     corpus.hold_open(pretokenized)
     card.val_overlap = overlap(corpus, "val")
-    if shared := reader.chat_overlap(splits):
-        card.val_question_overlap = shared.questions
-        card.val_answer_overlap = shared.answers
     reader.check(corpus)
     corpus.held.clear()  # Windows cannot move a folder with open files
     corpus.masks.clear()
@@ -194,8 +188,8 @@ def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -
 def _learn(kind: str, splits: Splits, vocab_size: int, settings: TextSettings) -> Tokenizer:
     def texts(*parts: Part) -> Iterator[str]:
         for split, part in ((each[part], part) for part in parts for each in splits.values()):
-            if split.spool.has_chats:
-                for document in documents_in(split.read(part)):
+            if split.spool.has_examples:
+                for document in whole_documents(split.read(part)):
                     yield document if isinstance(document, str) else document.text
             else:
                 yield from filter(None, split.read(part))
@@ -222,7 +216,7 @@ def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceC
         dict(sum((spool.skipped for spool in spools), skipped)),
         dict(sum((spool.dropped for spool in spools), Counter())),
         list(dict.fromkeys(notes)),
-        format=min((spool.kind for spool in spools), key=("chats", "records", "text").index),
+        format=min((spool.kind for spool in spools), key=(EXAMPLE_FORMAT, "records", "text").index),
         val_unlikeness=splits["train"].unlikeness,
         test_only=division.only == "test",
     )
@@ -234,20 +228,20 @@ def _source_card(division: Division, splits: dict[Part, SplitSource]) -> SourceC
 
 def _encode(splits: Splits, corpus: Corpus, reader: Reader, settings: TextSettings) -> None:
     tokenizer = corpus.tokenizer
-    chats = partial(reader.encode_chats, settings)
     with progress("Tokenizing", sum(split.spool.bytes for split in distinct(splits))) as bar:
         for part in PARTS:
             with ExitStack() as stack:
                 write = stack.enter_context(_writing(corpus, part))
-                if corpus.card.has_chats:
+                if corpus.card.has_examples:
                     write_mask = stack.enter_context(_writing(corpus, f"{part}_mask"))
                 before = tokenizer.opening  # what is written ahead of a source of plain text
                 for number, each in splits.items():
                     source = corpus.card.sources[number]
                     amount, pieces = source.parts[part], each[part].read(part)
-                    if source.format == "chats":
+                    if source.has_examples:
                         size = amount.bytes
-                        for ids, mask in encode_masked(tokenizer, pieces, amount, chats):
+                        encoded = reader.example_kind().encode(settings, tokenizer, pieces, amount)
+                        for ids, mask in encoded:
                             amount.tokens += write(ids)
                             write_mask(mask)
                         bar.update(size)

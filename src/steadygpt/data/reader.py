@@ -7,14 +7,10 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from steadygpt.addons.chat.chat_examples import Encoded, encode_chats
-from steadygpt.addons.chat.chat_overlap import ChatOverlap, chat_overlap
-from steadygpt.addons.chat.chat_windows import Cuts, examples_in
-from steadygpt.addons.chat.chats import Chat
 from steadygpt.data import cache
 from steadygpt.data.card import Amount
 from steadygpt.data.corpus import Corpus
@@ -26,14 +22,13 @@ from steadygpt.data.reading.spool import Cleaner, Spool
 from steadygpt.data.settings import HELD_OUT, PARTS, Part, TextSettings
 from steadygpt.data.splitting import copies, named_parts
 from steadygpt.data.splitting.division import SET_NAMES, Division, left_out_for
-from steadygpt.data.splitting.hashing import Indices
 from steadygpt.data.splitting.overlap import refuse_heavy_overlap
 from steadygpt.data.splitting.split import divide_text
 from steadygpt.data.splitting.split_column import RowsOfPart
 from steadygpt.data.splitting.split_source import Splits, SplitSource, distinct
 from steadygpt.data.tokens.streaming import encode_stream
-from steadygpt.data.tokens.token_file import TokenChain
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
+from steadygpt.seams.examples import ExampleKind, example_kind
 from steadygpt.support.display import counted
 
 # Of the sources that are text, by their place among all: the spool of each part's own files.
@@ -61,11 +56,9 @@ class Reader:
 
     def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
         """Name this reading of these contents. No other reader has the same name for them."""
-        stated = asdict(settings)
-        stated |= {name: len(stated[name]) for name in ("paths", "val_paths", "test_paths")}
         named = [[each.named.get(file) for file in each.source.files] for each in divisions]
         noted = [[file.name for file in each.despite_names] for each in divisions]
-        return cache.key(contents, stated, named, noted, repr(self))
+        return cache.key(contents, settings.for_cache_key(), named, noted, repr(self))
 
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
@@ -83,22 +76,15 @@ class Reader:
         copies.remove_held_out_passages(distinct(splits), has_tokens)
         return splits
 
-    def chat_overlap(self, splits: Splits) -> ChatOverlap | None:
-        return chat_overlap(distinct(splits))
-
     def encode_text(
         self, tokenizer: Tokenizer, pieces: Pieces, amount: Amount
     ) -> Iterator[tuple[Tokens, int]]:
         """Yield blocks of tokens with their bytes, and count the text that the tokens lose."""
         return encode_stream(tokenizer, pieces, amount.lose)
 
-    def encode_chats(
-        self, settings: TextSettings, tokenizer: Tokenizer, chats: list[Chat]
-    ) -> list[list[Encoded]]:
-        return encode_chats(tokenizer, chats, settings.special_tokens)
-
-    def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
-        return examples_in(mask, length)
+    def example_kind(self) -> ExampleKind:
+        """Return the kind that encodes and batches the rows which are examples."""
+        return example_kind()
 
     def check(self, corpus: Corpus) -> None:
         refuse_heavy_overlap(corpus)

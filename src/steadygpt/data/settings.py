@@ -1,20 +1,26 @@
 """The settings that decide which text is trained on, and how it is split."""
 
 import codecs
+import json
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fractions import Fraction
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
-from steadygpt.addons.chat.chat_rows import FORMS, Forms, has_form
+from steadygpt import seams
 from steadygpt.errors import UserError
+from steadygpt.seams.examples import BringsExamples
+from steadygpt.seams.shipped_examples import FORMS, IN_CACHE_KEYS, Forms, has_form
 from steadygpt.settings import Format, ReadingSettings
+from steadygpt.support import display
 
 Part = Literal["train", "val", "test"]
 PARTS: tuple[Part, ...] = ("train", "val", "test")
 HELD_OUT: tuple[Part, ...] = ("val", "test")
 DEFAULT_FIELD = ReadingSettings.text_field
+SPLIT_COLUMN = "split"  # which may say what set each row is in
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class TextSettings(ReadingSettings):
     formats: tuple[Format, ...] = ("auto",)  # one for all sources, or one for each
     test_paths: tuple[str, ...] = ()
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
-    chat_forms: Forms = FORMS
+    example_forms: Forms = FORMS  # the fields by which a row is known as an example
 
     @property
     def all_paths(self) -> tuple[str, ...]:
@@ -41,11 +47,26 @@ class TextSettings(ReadingSettings):
     def is_field_stated(self) -> bool:
         return self.is_field_typed or self.text_field != DEFAULT_FIELD
 
-    def takes_as_chat(self, fields: Collection[str]) -> bool:
-        """Whether a record with these fields is read as a chat."""
+    @cached_property
+    def wants_examples(self) -> bool | None:
+        """Whether the user has asked for examples or for plain text. None if for neither."""
+        for addon in seams.addons_with(BringsExamples):
+            return addon.wants_examples(self)
+        return None
+
+    def takes_as_example(self, fields: Collection[str]) -> bool:
+        """Tell whether a record with these fields is read as an example, and not as plain text."""
         has_text = self.is_field_stated or self.text_field in fields
-        is_wanted = not has_text if self.chats is None else self.chats
-        return is_wanted and has_form(fields, self.chat_forms)
+        is_wanted = self.wants_examples
+        if is_wanted is None:
+            is_wanted = not has_text
+        return is_wanted and has_form(fields, self.example_forms)
+
+    def for_cache_key(self) -> dict[str, Any]:
+        """Return the settings as the cache knows them, with only the number of each set's paths."""
+        stated: dict[str, Any] = IN_CACHE_KEYS | asdict(self)
+        del stated["example_forms"]  # they are there already, under their stored name
+        return stated | {name: len(stated[name]) for name in ("paths", "val_paths", "test_paths")}
 
     def fractions(self, parts: Collection[Part]) -> tuple[Fraction, Fraction]:
         """The shares for validation and test of a text that is divided between these parts.
@@ -76,6 +97,12 @@ class TextSettings(ReadingSettings):
                 f"data.encoding is {self.encoding!r}, which Python does not know. "
                 "Common ones are utf-8, cp1252, cp1251, shift_jis and gb18030."
             ) from None
+
+
+def ignoring(*names: str) -> str:
+    """Return the flag that leaves these fields out."""
+    value = names[0] if len(names) == 1 else json.dumps(names, ensure_ascii=False)
+    return f"--data.ignore_fields+ {display.quoted(value)}"
 
 
 def check_weights(

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from steadygpt.addons.chat.chats import Message
 from steadygpt.data.card import MOST_LOST, lost_text
 from steadygpt.data.reading.documents import Pieces, text_documents
 from steadygpt.data.tokens.streaming import encode_stream
 from steadygpt.data.tokens.tokenizer import StreamDecoder, Tokenizer, Tokens
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.generation import Sampling, StopStrings, continue_tokens
-from steadygpt.inference.prompts import Prompt, encode_chat, encode_pair, encode_prompt
+from steadygpt.inference.prompts import Prompt, encode_pair, encode_prompt
 from steadygpt.inference.scoring import Score, continuation_scores, scoring_window, summed_nats
+from steadygpt.seams.examples import Message, message_encoder
 from steadygpt.support.display import progress
 from steadygpt.support.limits import check_limits
 
@@ -104,9 +104,11 @@ class LanguageModel:
         own = self.tokenizer.conventions.generation
         settings = {f.name: own[f.name] for f in fields(Sampling) if own.get(f.name)}
         settings |= {name: value for name, value in sampling.items() if value is not None}
-        chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
         room = self.context_length - min(max_new_tokens, self.context_length // 4)
-        start = encode_chat(self.tokenizer, chat, room)
+        encoder = message_encoder("LanguageModel.chat")
+        start = encoder.encode_messages(self.tokenizer, messages, room)
         steps = self._continue(start, max_new_tokens, 1, Sampling(**settings), stop, seed)
         return (piece for (piece,) in steps if piece)
 

@@ -1,20 +1,13 @@
 """From a prompt to the tokens that the model goes on from."""
 
-import logging
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from steadygpt.addons.chat.chat_rows import checked_messages
-from steadygpt.addons.chat.chat_template import AS_TEXT, as_text, encode_rendered, render
-from steadygpt.addons.chat.chats import Message
 from steadygpt.data.reading.decoding import normalize
 from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 
 _SPARE_TOKENS = 64  # before the window, where cutting the text may change the tokens
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -59,22 +52,6 @@ def _before_a_word(tokenizer: Tokenizer, text: str) -> Prompt | None:
         return None
     first = [token for token, each in enumerate(texts) if each.startswith(pending)]
     return Prompt(ids, pending, first) if len(first) > 1 else None
-
-
-def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], room: int) -> Prompt:
-    """Up to the next answer. Without room the oldest turns go, and a system message stays."""
-    chat = as_text(tokenizer, checked_messages(messages))
-    system = chat[:1] if chat[0]["role"] == "system" else []
-    later = [n for n, each in enumerate(chat) if each["role"] == "user" and n > len(system)]
-    for first in (len(system), *later):
-        tokenizer.refuse_unknown(
-            (text := render(tokenizer, system + chat[first:])).replace(AS_TEXT, "")
-        )
-        if len(ids := encode_rendered(tokenizer, [text])[0][0].tolist()) <= room:
-            break
-    if left_out := first - len(system):
-        log.info("The context is full, so the model does not see the first %d messages.", left_out)
-    return Prompt(ids)
 
 
 def encode_pair(

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from steadygpt import seams
+from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 Record = dict[str, Any]  # one row of a file, by its fields' names
 Message = dict[str, Any]  # with a `role` and a `content`
 
+PAD = ~0  # fills a window up. It is the complement of the id 0, and so is not scored
 MOST_FRAMING_TOKENS = 2  # that `ExampleKind.tokenizer_for` adds to a vocabulary
 
 
@@ -59,10 +61,22 @@ class AnswersMessages(Protocol):
         """Return the prompt that asks for the next answer, in `room` tokens if that can be."""
 
 
-def example_kind(needed_by: str = "This text") -> "ExampleKind":
+def can_read_examples() -> bool:
+    """Tell whether an add-on brings a kind of example, without loading that."""
+    return bool(seams.addons_with(BringsExamples))
+
+
+def example_kind(needed_by: str = f"Text with {EXAMPLE_FORMAT}") -> "ExampleKind":
     """Return the kind that reads the rows which are examples, or refuse what needs it."""
     for addon in seams.addons_with(BringsExamples):
         return addon.example_kind()
+    raise seams.refusal("chat", needed_by)
+
+
+def message_encoder(needed_by: str) -> AnswersMessages:
+    """Return the add-on that turns messages into a prompt, or refuse what needs it."""
+    for addon in seams.addons_with(AnswersMessages):
+        return addon
     raise seams.refusal("chat", needed_by)
 
 
@@ -76,7 +90,7 @@ class ExampleKind(Protocol):
         """Refuse a file whose first rows with an example's fields have two readings."""
 
     def check_plain_row(self, file: "FileFormat", place: str, row: Record, note: "Note") -> None:
-        """Note or refuse a row that is read as plain text, and that may be meant otherwise."""
+        """Note or refuse a plain row that has an example's fields, or where those are wanted."""
 
     def read_row(self, file: "FileFormat", place: str, row: Record) -> str:
         """Return the row as a document. It begins with `END_OF_TEXT`, as no plain one can."""

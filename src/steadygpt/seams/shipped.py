@@ -47,7 +47,6 @@ SHIPPED = {
         commands=("chat",),
         settings={
             "data.chats": None,
-            "data.ignore_fields": None,
             "data.special_tokens": False,
             "data.chat_template": None,
         },

@@ -39,12 +39,12 @@ def _adapt_text(text: TextOnDisk, settings: Settings) -> None:
         text.resume_from(start.checkpoint.ours)
         if start.scores_other_text and longest_context:
             text.longest_fitted = longest_context
-            text.context_length = max(text.context_length, text.context_for_chats())
+            text.context_length = max(text.context_length, text.context_for_examples())
     else:
         text.longest_fitted = longest_context or text.longest_fitted
         text.inherit(start.conventions, start.base_shape)
         text.reading = replace(text.reading, is_field_typed=start.is_field_typed)
-    if start.command == "review" and start.stored["plan"]["unique_tokens"]:
+    if start.may_lack_text:
         text.has_corpus = text.vocab_size_if_absent() is None
     if "context_length" in start.stored["data"]:
         start.stored["data"]["context_length"] = text.context_length  # which may have been fitted

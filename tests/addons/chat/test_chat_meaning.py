@@ -439,7 +439,7 @@ def test_steps_take_chats_of_like_length_and_each_epoch_takes_all(step_size):
     assert sampler.at(301, 40) == drawn[301:341]
     steps = [drawn[n : n + step_size] for n in range(0, 600, step_size)]
     padded = sum(len(rows) * len(rows[0][0]) for rows in map(loader.dataset.__getitems__, steps))
-    assert padded < 1.08 * 600 * loader.dataset.chats.mean_tokens
+    assert padded < 1.08 * 600 * loader.dataset.examples.mean_tokens
 
 
 # Stopping

@@ -116,7 +116,7 @@ def test_every_form_in_every_format_gives_the_same_tokens():
 def test_a_row_with_a_text_field_stays_text_unless_chats_are_asked_for():
     rows = [{"instruction": q, "input": "x", "output": a, "text": q + a} for q, a in PAIRS]
     card = corpus_of(write_rows("a.jsonl", rows)).card
-    assert not card.has_chats and "set data.chats to true" in card.warnings()[0]
+    assert not card.has_examples and "set data.chats to true" in card.warnings()[0]
     corpus = corpus_of("a.jsonl", chats=True)
     assert "é.\n\nx<|im_end|>" in corpus.tokenizer.decode(corpus.tokens("train"))
     assert "no record is a chat: data.chats" in corpus_of(STORY, chats=True).card.warnings()[0]

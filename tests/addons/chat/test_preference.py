@@ -187,7 +187,7 @@ def test_tuning_on_the_chosen_answers_holds_out_the_prompts_that_the_pairs_do():
     file = write_rows("a.jsonl", [row | {"messages": row["chosen"]} for row in whole])
     for path, ignored in ((PAIRS, ()), (file, ()), (file, ("chosen",))):
         chats = corpus_of(path, ignore_fields=("rejected", *ignored))
-        assert chats.card.parts["train"].chats and not chats.card.has_pairs
+        assert chats.card.parts["train"].chats and chats.card.example_sides == 1
         assert held_out(chats) == held_out(corpus_of(PAIRS)) != set()
 
 

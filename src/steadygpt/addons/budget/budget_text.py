@@ -61,10 +61,10 @@ def measure_text(
     card = (data := make_data(recipe.chosen)).corpus.card
     if len(sizes) > 1 and "data.max_train_bytes" in recipe.chosen:
         _keep_proportions(recipe, card, sizes)
-    recipe.has_own_bpe &= not card.has_chats and card.vocab_size > MIN_BPE_VOCAB
-    if card.has_chats:
+    recipe.has_own_bpe &= not card.has_examples and card.vocab_size > MIN_BPE_VOCAB
+    if card.has_examples:
         data.longest_fitted = recipe["model.max_context_length"] or data.longest_fitted
-        is_cut = any(data.cuts(source).cut for source in range(len(card.sources)))
+        is_cut = any(source.has_cut_examples for source in data.card.sources)
         why = "longer chats are cut" if is_cut else "the longest chat fits"
         recipe.choose("data.context_length", data.context_length, why)
         # With the padding, so that epochs count right.

@@ -68,7 +68,7 @@ def choose_start(
 ) -> str | None:
     """A model's name, or None to train from scratch. It says why."""
     corpus = make_data({"data.tokenizer": "bytes", "data.max_train_bytes": COUNTED_BYTES}).corpus
-    if corpus.card.has_chats or any(each.format == "tokens" for each in corpus.card.sources):
+    if corpus.card.has_examples or any(each.format == "tokens" for each in corpus.card.sources):
         raise UserError(
             "model.init_from auto is for text, and not for chats or token files. "
             "Name a model, like HuggingFaceTB/SmolLM2-135M-Instruct."

@@ -23,7 +23,8 @@ from steadygpt.addons.chat.chat_template import (
     render,
 )
 from steadygpt.addons.chat.chats import REASONING, REASONING_KEYS, Chat, Message
-from steadygpt.addons.chat.spare_fields import LABEL_NAMES, ignoring
+from steadygpt.addons.chat.spare_fields import LABEL_NAMES
+from steadygpt.data.settings import ignoring
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from steadygpt.addons.chat.chat_windows import documents_in
 from steadygpt.addons.chat.chats import Chat
 from steadygpt.addons.chat.questions import is_stock_phrase, key_of_questions
+from steadygpt.data.reading.documents import whole_documents
 from steadygpt.data.settings import Part
 from steadygpt.data.splitting.equality import key_of
 from steadygpt.data.splitting.split_source import SplitSource
@@ -51,8 +51,9 @@ def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
 
 def _chats(splits: list[SplitSource], part: Part) -> Iterator[Chat]:
     for split in splits:
-        if split.spool.has_chats:
-            yield from (each for each in documents_in(split.read(part)) if isinstance(each, Chat))
+        if split.spool.has_examples:
+            documents = whole_documents(split.read(part))
+            yield from (document for document in documents if isinstance(document, Chat))
 
 
 def _answer_keys(chat: Chat) -> Iterator[bytes]:

@@ -6,33 +6,20 @@ Each field is taken out of the row as it is used. One that is left over stops th
 import ast
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from itertools import groupby, product
+from itertools import groupby
 from typing import Any
 
 from steadygpt.addons.chat.chats import REASONING, REASONING_KEYS, Chat, Message
-from steadygpt.addons.chat.spare_fields import LABEL_NAMES, holds_prose, ignoring, no_place_for
+from steadygpt.addons.chat.spare_fields import LABEL_NAMES, holds_prose, no_place_for
 from steadygpt.data.reading.decoding import clean_text
+from steadygpt.data.settings import ignoring
 from steadygpt.errors import UserError
+from steadygpt.seams.shipped_examples import ANSWERS, FORMS_IN_WORDS, PROMPTS, WHOLE_EXAMPLES
 
 Row = dict[str, Any]
-Forms = tuple[tuple[str, ...], ...]
 
-WHOLE_CHATS = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input")
-ANSWERS = ("completion", "output", "response", "answer", "assistant", "solution")
-FORMS: Forms = (
-    *((name,) for name in WHOLE_CHATS),
-    ("chosen", "rejected"),
-    ("preferred_output", "non_preferred_output"),
-    *product(PROMPTS, ANSWERS),
-)
-FORMS_IN_WORDS = (
-    "A chat has 'messages' or 'conversations', or two fields like 'prompt' and 'completion', "
-    "'instruction' and 'output', or 'question' and 'answer'. A preference has 'prompt', 'chosen' "
-    "and 'rejected'."
-)
 ROLES = {name: name for name in ("system", "user", "assistant", "tool", "developer", "ipython")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 ROLES |= {"prompter": "user", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
@@ -41,12 +28,6 @@ _MARKS = ("weight", "label", "kto_tag", "train", "loss")  # false or 0 for what 
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _TRANSCRIPT = re.compile(r"\n\nHuman:|\s*Human:.*\n\nAssistant:", re.DOTALL)
 _AS_MESSAGES = 'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", ...}].'
-
-
-def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
-    """In any case, since a spreadsheet's columns often have capitals."""
-    names = {name.lower() for name in fields}
-    return any(names.issuperset(form) for form in forms)
 
 
 def read_chat(place: str, record: Row, kind: str = "json", ignored: Collection[str] = ()) -> Chat:
@@ -181,7 +162,7 @@ class RowReader:
 
     def _turns(self, row: Row) -> tuple[list[Message], list[Message], list[Message]]:
         """The prompt's messages, the rest, and any that are rejected in place of the rest."""
-        whole = next((name for name in WHOLE_CHATS if row.get(name)), None)
+        whole = next((name for name in WHOLE_EXAMPLES if row.get(name)), None)
         if asked := next((name for name in PROMPTS if name in row), None):
             _read_transcript(row, asked)
         if "chosen" in row and "rejected" in row:
@@ -192,7 +173,7 @@ class RowReader:
         if asked and answered:
             prompt, is_listed = self._prompt(row, asked)
             return prompt, self._answer(row.pop(answered), answered, is_listed), []
-        if empty := next((name for name in WHOLE_CHATS if name in row), None):
+        if empty := next((name for name in WHOLE_EXAMPLES if name in row), None):
             return [], self.messages(row.pop(empty) or [], empty), []
         found = ", ".join(repr(name[:40]) for name in list(row)[:12]) or "nothing"
         raise ValueError(f"this row has {found}, among chats. {FORMS_IN_WORDS}")

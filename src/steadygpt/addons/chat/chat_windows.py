@@ -4,54 +4,49 @@ Beside the tokens of a source with chats lies a mask, with one byte for each tok
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice, repeat
 
 import numpy as np
-from numpy.typing import NDArray
 
 from steadygpt.addons.chat.chat_examples import Encoded
 from steadygpt.addons.chat.chats import Chat
+from steadygpt.addons.chat.pools import Pools
 from steadygpt.data.card import Amount
-from steadygpt.data.reading.documents import END, Pieces
-from steadygpt.data.splitting.hashing import Indices
+from steadygpt.data.masks import (
+    FIRST_OF_EXAMPLE,
+    FIRST_OF_SECOND_SIDE,
+    FIRST_OF_TEXT,
+    SCORED,
+    Mask,
+    bounds_in,
+)
+from steadygpt.data.reading.documents import END, Pieces, whole_documents
 from steadygpt.data.tokens.streaming import encode_stream
 from steadygpt.data.tokens.token_file import TokenChain
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
+from steadygpt.data.tokens.windows import Indices, Phases
+from steadygpt.seams.examples import PAD
 
-# A mask's values. A first token is never scored, since it has nothing before it.
-UNSCORED, SCORED, FIRST_OF_CHAT, FIRST_OF_TEXT, FIRST_OF_REJECTED = range(5)
-PAD = ~0  # `ChatWindows` gives the complement of an id that is not scored
-_AT_ONCE, _BLOCK = 512, 1 << 22
+_AT_ONCE = 512  # documents that are encoded together
 
-Mask = NDArray[np.uint8]
 ChatEncoder = Callable[[Tokenizer, list[Chat]], list[list[Encoded]]]
-
-
-def documents_in(pieces: Pieces) -> Iterator[Chat | str]:
-    parts: list[str] = []
-    for piece in pieces:
-        if piece is END:
-            document, parts = "".join(parts), []
-            yield Chat.in_document(document) or document
-        else:
-            parts.append(piece)
 
 
 def encode_masked(
     tokenizer: Tokenizer, pieces: Pieces, amount: Amount, encode: ChatEncoder
 ) -> Iterator[tuple[Tokens, Mask]]:
     """A source with chats, which may hold plain documents too. It counts them into `amount`."""
-    documents, amount.bytes = documents_in(pieces), 0
+    documents, amount.bytes = whole_documents(pieces), 0
     while batch := list(islice(documents, _AT_ONCE)):
         chats = iter(encode(tokenizer, [each for each in batch if isinstance(each, Chat)]))
         for document in batch:
             if isinstance(document, Chat):
                 firsts = (
-                    (FIRST_OF_CHAT, FIRST_OF_REJECTED)
+                    (FIRST_OF_EXAMPLE, FIRST_OF_SECOND_SIDE)
                     if document.rejected
-                    else repeat(FIRST_OF_CHAT)
+                    else repeat(FIRST_OF_EXAMPLE)
                 )
                 examples = [
                     (ids, np.concatenate([[first], is_scored[1:]]))
@@ -60,7 +55,7 @@ def encode_masked(
                 amount.chats += 1
                 amount.pairs += bool(document.rejected)
             else:
-                blocks = [ids for ids, _ in encode_stream(tokenizer, iter([document, END]))]
+                blocks = [ids for ids, _ in encode_stream(tokenizer, iter([str(document), END]))]
                 ids = np.concatenate([tokenizer.opening, *blocks, [tokenizer.end_of_text]])
                 examples = [(ids, np.array([FIRST_OF_TEXT] + [SCORED] * (len(ids) - 1)))]
             for ids, mask in examples:
@@ -90,27 +85,6 @@ class Cuts:
         return f"{text}. To keep all whole, raise data.context_length to {self.longest}."
 
 
-def bounds_in(mask: TokenChain) -> tuple[Indices, Mask, Indices, Indices]:
-    """Where each example starts, with its kind, and where each answer starts and ends."""
-    starts, kinds, turns, before = [], [], [], np.zeros(1, bool)
-    for offset in range(0, len(mask), _BLOCK):
-        block = mask.read([offset], _BLOCK)[0]
-        starts.append(offset + (firsts := np.flatnonzero(block >= FIRST_OF_CHAT)))
-        kinds.append(block[firsts])
-        turns.append(offset + np.flatnonzero(np.diff(block == SCORED, prepend=before)))
-        before = block[-1:] == SCORED
-    turn = np.concatenate([*turns, np.array([len(mask)])[before]])
-    return np.concatenate(starts), np.concatenate(kinds), turn[::2], turn[1::2]
-
-
-def are_learned(mask: TokenChain, starts: Indices, length: int) -> NDArray[np.bool_]:
-    """Whether each of these runs of tokens lies within one answer, which is not a rejected one."""
-    firsts, kinds, answer_starts, answer_ends = bounds_in(mask)
-    ends = np.append(answer_ends, 0)[np.searchsorted(answer_starts, starts, "right") - 1]
-    is_rejected = kinds[np.searchsorted(firsts, starts, "right") - 1] == FIRST_OF_REJECTED
-    return (starts + length <= ends) & ~is_rejected
-
-
 def examples_in(mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
     """(windows, sides, 2): where each starts, and its tokens. A pair has two sides.
 
@@ -132,7 +106,7 @@ def windows_of(
 ) -> tuple[Indices, Cuts]:
     """Lay out examples, of whose `size` tokens the answers need so many, and so many are kept."""
     is_text = kind == FIRST_OF_TEXT
-    sides = 2 if (kind == FIRST_OF_REJECTED).any() else 1
+    sides = 2 if (kind == FIRST_OF_SECOND_SIDE).any() else 1
     chats = np.stack([start, fitting, needed], 1)[~is_text].reshape(-1, sides, 3)
     is_cut = (chats[:, :, 1] < chats[:, :, 2]).any(1)
     is_kept = ~is_cut if sides == 2 else chats[:, 0, 1] > 0
@@ -196,11 +170,25 @@ class ChatWindows:
         return self._offsets[-1] + 1  # the last window's last target
 
     @property
+    def example_sources(self) -> Collection[int]:
+        return self.chats.keys()
+
+    @property
+    def longest(self) -> int:
+        return max((chats.cuts.longest for chats in self.chats.values()), default=0)
+
+    @property
     def mean_tokens(self) -> float:
         """In a window, without its padding."""
         plain = sum(count for source, count in enumerate(self.counts) if source not in self.chats)
         tokens = plain + sum(int(each.examples[:, :, 1].sum()) for each in self.chats.values())
         return tokens / max(1, sum(self.sizes) // self.length)
+
+    def draw(
+        self, phases: Phases, positions: Indices, step_size: int, epoch_size: int, seed: int
+    ) -> Indices:
+        pools = Pools(phases, self.widths, step_size, epoch_size, seed)
+        return pools.draw(int(positions[0]), len(positions))
 
     def widths(self, starts: Indices) -> Indices:
         """Of the windows that start there."""

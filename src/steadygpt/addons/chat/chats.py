@@ -31,6 +31,11 @@ class Chat:
         return self.messages[: self.prompt_messages or -1] if self.rejected or self.was_pair else []
 
     @property
+    def held_out_by(self) -> str | None:
+        """A pair's prompt, so that all the pairs for one prompt are in the same set."""
+        return ascii(self.pair_prompt) if self.pair_prompt else None
+
+    @property
     def questions(self) -> list[str]:
         """What the user says in it. Of a pair, in its prompt."""
         messages = self.pair_prompt or self.messages
@@ -76,6 +81,5 @@ class Chat:
         return END_OF_TEXT + json.dumps(stated, default=str)
 
     @classmethod
-    def in_document(cls, document: str) -> "Chat | None":
-        is_chat = document.startswith(END_OF_TEXT)
-        return cls(**json.loads(document.removeprefix(END_OF_TEXT))) if is_chat else None
+    def from_document(cls, document: str) -> "Chat":
+        return cls(**json.loads(document.removeprefix(END_OF_TEXT)))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from steadygpt.addons.lora.adapters import adapters_off
+from steadygpt import seams
 from steadygpt.errors import UserError
 from steadygpt.module import GPTModule
 from steadygpt.training.text.datasets import ScoringSampler
@@ -95,7 +95,11 @@ class PreferenceModule(GPTModule):
     # The reference, for which no second model is held
 
     def reference(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        if self.hparams["lora_rank"]:
+        """Return (pairs, 2): the log-likelihoods under the first weights."""
+        if self.hparams.get("lora_rank"):
+            seams.require_addon("lora", "model.lora_rank")
+            from steadygpt.addons.lora.adapters import adapters_off
+
             with adapters_off(self.network):
                 return self._without_dropout(inputs, targets)
         keys = _digests(inputs, targets)
@@ -117,7 +121,7 @@ class PreferenceModule(GPTModule):
 
     def on_fit_start(self) -> None:
         """Once for a run, while its weights are the reference."""
-        if self.hparams["lora_rank"] or self.references:
+        if self.hparams.get("lora_rank") or self.references:
             return
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         plugin = self.trainer.precision_plugin

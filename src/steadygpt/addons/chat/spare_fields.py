@@ -1,12 +1,11 @@
 """The fields of a row that are no part of its chat: telling a label from text to keep."""
 
-import json
 import re
 from collections.abc import Collection
 from typing import Any
 
+from steadygpt.data.settings import ignoring
 from steadygpt.errors import UserError
-from steadygpt.support import display
 
 # These say where a row came from, as long as they hold no prose. `text` may repeat the row.
 LABEL_NAMES = re.compile(
@@ -51,9 +50,3 @@ def no_place_for(names: list[str]) -> str:
         f"a chat has no place for {', '.join(repr(name[:40]) for name in names)}. Put any such "
         f"text into a message, or leave it out with {ignoring(*names)}"
     )
-
-
-def ignoring(*names: str) -> str:
-    """Return the flag that leaves these fields out."""
-    value = names[0] if len(names) == 1 else json.dumps(names, ensure_ascii=False)
-    return f"--data.ignore_fields+ {display.quoted(value)}"

@@ -15,6 +15,7 @@ RENAMED_VALUES = {("trainer.strategy", "ddp_notebook"): "ddp"}
 
 
 class Legacy(Addon, MigratesFormats):
+    uses = ("chat",)  # for a stored run on chats
     removed_settings = REMOVED_SETTINGS
     renamed_values = RENAMED_VALUES
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from steadygpt.addons.chat.chats import Chat
 from steadygpt.addons.legacy.split import OldSplit
 from steadygpt.data.reading.spool import Span
 from steadygpt.data.settings import HELD_OUT, PARTS, Part
 from steadygpt.data.splitting.copies import COPY
 from steadygpt.data.splitting.hashing import HashSet, Indices, PassageHashes
+from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
 from steadygpt.errors import UserError
 from steadygpt.support import display
 
@@ -80,26 +80,16 @@ def _remove_documents(splits: list[OldSplit], keys: sqlite3.Connection) -> None:
 def _with_keys(
     split: OldSplit, part: Part
 ) -> Iterator[tuple[list[Span], list[tuple[bytes, bool]]]]:
-    """Each document's digests, and whether each stands for all that the part has of it.
-
-    A chat has one for each answer, so that one which only goes on from another is a copy too.
-    A pair also has that of its prompt.
-    """
+    """Yield each document's spans and digests, each with whether it covers the whole."""
     with split.spool.open() as file:
         for document, spans in split.documents(part):
             file.seek(document.start)
             digest, size = hashlib.sha256(), document.end - document.start
-            if split.spool.has_chats and (chat := Chat.in_document(file.read(size).decode())):
-                keys = []
-                last = chat.answers[-1]
-                for number, message in enumerate(chat.messages):
-                    said = f"\0{message['role']}\0{message['content']}{message.get('tool_calls')}"
-                    digest.update(_canonical(said.encode(errors="replace")))
-                    if chat.rejected and number == chat.prompt_messages - 1:
-                        keys.append((digest.digest()[:16], True))
-                    elif message["role"] == "assistant":
-                        keys.append((digest.digest()[:16], number == last))
-                yield spans, keys
+            stored = file.read(size).decode() if split.spool.has_examples else ""
+            if stored.startswith(END_OF_TEXT):  # as only a chat does
+                from steadygpt.addons.legacy.chats import copy_keys
+
+                yield spans, copy_keys(stored, _canonical)
                 continue
             file.seek(document.start)
             for done in range(0, size, _BLOCK):
@@ -109,7 +99,7 @@ def _with_keys(
 
 def _remove_lines(splits: list[OldSplit]) -> None:
     """For held-out files that were made by drawing lines from the training text."""
-    texts = [split for split in splits if not split.spool.has_chats]
+    texts = [split for split in splits if not split.spool.has_examples]
     given = [split for split in texts if "train" not in split.parts]
     blocks = [block for split in given for part in HELD_OUT for block in _lines(split, part)]
     if not blocks:
@@ -191,7 +181,7 @@ def _remove_passages(splits: list[OldSplit]) -> None:
 def _remove_spans(split: OldSplit, copies: Iterator[Span], what: str) -> None:
     before = split.sizes["train"]
     split.keep("train", _without(split, copies))
-    if (removed := before - split.sizes["train"]) and not split.spool.has_chats:
+    if (removed := before - split.sizes["train"]) and not split.spool.has_examples:
         split.notices.append(
             f"{split.spool.source.name}: {what} that are also held out are not trained on "
             f"({display.size(removed)})."
@@ -233,7 +223,7 @@ def _without(split: OldSplit, copies: Iterator[Span]) -> Iterator[list[Span]]:
                 for start, end in kept
                 if end - start > WINDOW or split.spool.bytes_at(start, end - start).strip()
             ]
-        if kept == spans or (kept and not split.spool.has_chats):
+        if kept == spans or (kept and not split.spool.has_examples):
             yield kept
         else:
             split.spool.dropped[COPY] += 1
@@ -258,10 +248,12 @@ def _pieces(split: OldSplit, part: Part) -> Iterator[bytes]:
     with split.spool.open() as file:
         for start, end in chain.from_iterable(split.spans(part)):
             file.seek(start)
-            if split.spool.has_chats:
+            if split.spool.has_examples:
                 text = file.read(end - start).decode()
-                if chat := Chat.in_document(text):
-                    text = " ".join(chat.messages[number]["content"] for number in chat.answers)
+                if text.startswith(END_OF_TEXT):  # as only a chat does
+                    from steadygpt.addons.legacy.chats import answers_of
+
+                    text = answers_of(text)
                 yield (fence + text.encode()).ljust(end - start)[: end - start]
             else:
                 yield from (file.read(min(_BLOCK, end - at)) for at in range(start, end, _BLOCK))

@@ -7,17 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-import numpy as np
-
-from steadygpt.addons.chat.chat_examples import Encoded, Example, scored
-from steadygpt.addons.chat.chat_rows import parsed, text_of
-from steadygpt.addons.chat.chat_template import marked_pieces, render
-from steadygpt.addons.chat.chat_windows import Cuts, bounds_in, windows_of
-from steadygpt.addons.chat.chats import Chat, Message
+from steadygpt import seams
 from steadygpt.addons.legacy import listing
 from steadygpt.addons.legacy.split import OldSplit
 from steadygpt.addons.legacy.third_release import ThirdRelease
@@ -27,17 +21,16 @@ from steadygpt.data.corpus import Corpus
 from steadygpt.data.reader import arrange
 from steadygpt.data.reading import decoding, formats, gutenberg, records, tables
 from steadygpt.data.reading.decoding import BLOCK, Note, NotText
-from steadygpt.data.reading.documents import FileFormat, Pieces, Select, without_surrogates
+from steadygpt.data.reading.documents import FileFormat, Pieces, Records, Select
 from steadygpt.data.reading.pretokenized import is_tokens
 from steadygpt.data.reading.sources import Source, locate
 from steadygpt.data.settings import Format, Part, TextSettings
 from steadygpt.data.splitting.division import Division, NamedParts
-from steadygpt.data.splitting.hashing import Indices
 from steadygpt.data.splitting.split_source import Splits
 from steadygpt.data.tokens.streaming import encode_stream
-from steadygpt.data.tokens.token_file import TokenChain
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
+from steadygpt.seams.examples import ExampleKind
 
 # For each version of the rules, how a run may have been read without its checkpoint saying so.
 UNRECORDED: dict[int, list[dict[str, Any]]] = {
@@ -74,32 +67,13 @@ class FirstReleases(ThirdRelease):
     def check(self, corpus: Corpus) -> None:
         """No overlap was refused."""
 
-    def chat_overlap(self, splits: Splits) -> None:
-        """Their tool calls were not checked, so their answers are not compared."""
-
     def encode_text(
         self, tokenizer: Tokenizer, pieces: Pieces, amount: Amount
     ) -> Iterator[tuple[Tokens, int]]:
         return encode_stream(tokenizer, pieces, amount.lose if self.version > 1 else None)
 
-    def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
-        """An answer that did not fit a window was cut."""
-        start, kind, answer_starts, answer_ends = bounds_in(mask)
-        size = np.diff(start, append=len(mask))
-        ends = np.concatenate([[0], answer_ends])
-        needed = ends[np.searchsorted(ends, start + size, "right") - 1] - start
-        first = np.append(answer_starts, len(mask))[np.searchsorted(answer_starts, start)] - start
-        fitting = np.where(first < length, np.minimum(needed, length), 0)
-        return windows_of(start, kind, size, needed, fitting, length)
-
-    def encode_chats(
-        self, settings: TextSettings, tokenizer: Tokenizer, chats: list[Chat]
-    ) -> list[list[Encoded]]:
-        examples = [_old_example(tokenizer, chat) for chat in chats]
-        encoded = tokenizer.encode_with_offsets([each.text for each in examples])
-        return [
-            [scored(*tokens, each.spans)] for tokens, each in zip(encoded, examples, strict=True)
-        ]
+    def example_kind(self) -> ExampleKind:
+        return _old_chats()
 
     def list_files(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
         return locate(name, also_from, partial(listing.collect, skips_runs=self.skips_runs))
@@ -133,17 +107,17 @@ class FirstReleases(ThirdRelease):
         self, path: Path, label: str, settings: TextSettings, kind: Format, note: Note
     ) -> FileFormat:
         trim = _between_markers if settings.strip_gutenberg else _whole
-        chats = False if self.version == 1 else settings.chats
         settings = replace(
             settings,
             strip_gutenberg=False,
-            chats=chats,
             is_field_typed=self.is_field_typed,
-            chat_forms=_CHAT_FORMS,
+            example_forms=_CHAT_FORMS if self.version > 1 else (),
         )
+        if self.version == 1 and seams.has_addon("chat"):  # which would note rows like chats
+            settings = replace(settings, chats=False)  # type: ignore[call-arg]
         if kind == "auto" and self.version > 1 and is_tokens(path):
             raise NotText(label, "a file of tokens")
-        if kind == "parquet" or (kind == "auto" and records.is_parquet(path)):
+        if kind == "parquet" or (kind == "auto" and formats.is_parquet(path)):
             kind = "parquet"
             encoding = ""
         elif self.version == 1:
@@ -169,8 +143,8 @@ class FirstReleases(ThirdRelease):
         if kind == "csv":
             table, field = tables.find_table(decoding.head_of(file), settings)
             return kind if field in table.columns else "text"
-        if kind == "jsonl" and isinstance(first := formats.first_json(file), dict):
-            has_text = settings.text_field in first or settings.takes_as_chat(first)
+        if kind == "jsonl" and isinstance(first := records.first_json(file), dict):
+            has_text = settings.text_field in first or settings.takes_as_example(first)
             return kind if has_text else "text"
         return kind
 
@@ -179,7 +153,7 @@ class FirstReleases(ThirdRelease):
             for place, record in islice(records.json_records(file, ""), 1):
                 if not isinstance(record, dict):
                     return isinstance(record, str) and self.version > 1
-                if not settings.takes_as_chat(record):
+                if not settings.takes_as_example(record):
                     records.text_of(place, record, settings.text_field)
         except UserError:
             return False
@@ -244,7 +218,7 @@ class _File(FileFormat):
             lines = iter(lambda: file.readline(BLOCK), "")
             yield from self.of_text(self.trim(lines, head, note), note)
 
-    def rows(self, path: Path, label: str, note: Note) -> records.Records:
+    def rows(self, path: Path, label: str, note: Note) -> Records:
         if self.kind not in ("csv", "tsv"):
             yield from super().rows(path, label, note)
             return
@@ -256,15 +230,21 @@ class _File(FileFormat):
     def check_first_rows(self, rows: list[Any], label: str) -> None:
         """There was no such check."""
 
-    def chat(self, place: str, record: dict[str, Any]) -> Chat:
-        return _old_chat(place, record)
+    def example_kind(self, label: str) -> ExampleKind:
+        return _old_chats()
 
-    def text(self, place: str, record: Any, field: str, note: Note) -> str:
-        text = without_surrogates(records.text_of(place, record, field), note)
-        return "".join(self.trim(text.splitlines(True), text, note))
+    def of_field(self, text: str, note: Note) -> Pieces:
+        return super().of_field("".join(self.trim(text.splitlines(True), text, note)), note)
 
 
-def _table_rows(file: TextIO, label: str, table: tables.Table) -> records.Records:
+def _old_chats() -> ExampleKind:
+    seams.require_addon("chat", "This run")
+    from steadygpt.addons.legacy.chats import SecondReleaseChats
+
+    return SecondReleaseChats()
+
+
+def _table_rows(file: TextIO, label: str, table: tables.Table) -> Records:
     """Bare quotation marks were taken to enclose cells, and a row that broke off was filled up."""
     options: dict[str, Any] = {"delimiter": table.delimiter, "strict": True}
     if table.delimiter == "\t" and not tables.parses(file, options):
@@ -325,67 +305,3 @@ def _between_markers(lines: Iterable[str], head: str, note: Note) -> Iterator[st
             note(gutenberg.DROPPED)
         elif is_inside:
             yield line
-
-
-def _old_chat(place: str, record: dict[str, Any]) -> Chat:
-    """0.2 took these fields and no others. Its run has shown that they are well formed."""
-    row = {name.lower(): value for name, value in record.items()}
-
-    def listed(value: Any) -> Any:
-        return parsed(value) if isinstance(value, str) and value.lstrip()[:1] == "[" else value
-
-    def said(role: str, content: Any) -> Message:
-        return {"role": role, "content": text_of(content, place)}
-
-    def messages(name: str, role: str = "") -> list[Message]:
-        value = listed(row[name])
-        has_roles = isinstance(value, list) and any(
-            isinstance(m, dict) and "role" in m for m in value
-        )
-        if role and not (has_roles or isinstance(row[name], list)):
-            return [said(role, row[name])]
-        stated = [{key: item for key, item in each.items() if item is not None} for each in value]
-        return [
-            each | said(str(each["role"]).strip().lower(), each.get("content")) for each in stated
-        ]
-
-    try:
-        if row.get("messages"):
-            prompt = []
-            rest = messages("messages")
-        elif "prompt" in row and "completion" in row:
-            prompt, rest = messages("prompt", "user"), messages("completion", "assistant")
-        else:
-            parts = (text_of(each, place) for each in (row["instruction"], row.get("input")))
-            prompt = [said("user", "\n\n".join(part for part in parts if part.strip()))]
-            rest = messages("output", "assistant")
-    except (KeyError, TypeError, AttributeError, ValueError):
-        raise UserError(f"{place} is not as it was when the run began. Put it back.") from None
-    if row.get("system") and all(each["role"] != "system" for each in prompt + rest):
-        prompt = [said("system", str(row["system"])), *prompt]
-    return Chat(place, prompt + rest, len(prompt), listed(row.get("tools")) or None)
-
-
-def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
-    more = {"tools": chat.tools, "day": tokenizer.conventions.chat_date}
-    pieces = marked_pieces(tokenizer, chat.messages, add_generation_prompt=False, **more)
-    text, bounds = "".join(pieces), list(accumulate(map(len, pieces)))
-    if len(pieces) > 1:
-        return Example(
-            text, list(zip(bounds[::2], bounds[1::2], strict=False))[-len(chat.answers) :]
-        )
-    spans: list[tuple[int, int]] = []
-    for number in chat.answers:
-        before = render(tokenizer, chat.messages[:number], **more)
-        through = render(tokenizer, chat.messages[: number + 1], False, **more)
-        start, end = len(before), len(through)
-        if not text.startswith(before):
-            answer = chat.messages[number]["content"].strip()
-            start = text.find(answer, spans[-1][1] if spans else 0)
-        if not text.startswith(through):
-            ends = [*tokenizer.conventions.end_tokens, tokenizer.end_of_text]
-            names = "|".join(re.escape(tokenizer.decode([token])) for token in ends)
-            found = re.compile(rf"(?:{names})\s*").search(text, max(0, start))
-            end = found.end() if found else -1
-        spans.append((start, end))
-    return Example(text, spans)

@@ -29,7 +29,7 @@ class OldSplit(SplitSource):
         if len(parts) == 1 or not (val or test) or not spool.documents:
             first = min(map(PARTS.index, parts))
             self.method, self._bounds = "none", [0] * (first + 1) + [spool.bytes] * (3 - first)
-        elif spool.has_chats or by_documents:
+        elif spool.has_examples or by_documents:
             self.method, self._bounds = "documents", self._bucket_bounds(val, test)
             if settings.split in ("cut", "interleaved"):
                 self.notices.append(
@@ -68,7 +68,7 @@ class OldSplit(SplitSource):
         """
         sizes = np.zeros(BUCKETS, np.int64)
         for document in self.spool.index():
-            sizes[document.bucket] += 1 if self.spool.has_chats else document.chars
+            sizes[document.bucket] += 1 if self.spool.has_examples else document.chars
         used = np.flatnonzero(sizes)
         if len(used) < 1 + bool(val) + bool(test):
             raise UserError(
@@ -97,7 +97,7 @@ class OldSplit(SplitSource):
 
     @property
     def _alternative(self) -> str:
-        return "data.val_path" if self.spool.has_chats else "data.split to cut"
+        return "data.val_path" if self.spool.has_examples else "data.split to cut"
 
     def documents(self, part: Part) -> Iterator[tuple[Document, list[Span]]]:
         """As they were divided, whatever has been taken out since."""

@@ -1,16 +1,13 @@
 """How release 0.3 read text."""
 
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from steadygpt.addons.chat.chat_examples import Encoded, ExampleWriter, encode_examples
-from steadygpt.addons.chat.chat_rows import Row, RowReader
-from steadygpt.addons.chat.chats import Chat
-from steadygpt.addons.chat.spare_fields import LABEL_NAMES
+from steadygpt import seams
 from steadygpt.addons.legacy import listing, named_parts
 from steadygpt.addons.legacy.copies import remove_copies
 from steadygpt.addons.legacy.split import OldSplit
@@ -23,8 +20,7 @@ from steadygpt.data.reading.spool import Cleaner, Spool
 from steadygpt.data.settings import HELD_OUT, PARTS, Format, TextSettings
 from steadygpt.data.splitting.division import Division
 from steadygpt.data.splitting.split_source import Splits, distinct
-from steadygpt.data.tokens.tokenizer import Tokenizer
-from steadygpt.errors import UserError
+from steadygpt.seams.examples import ExampleKind
 
 _NAME_IN_KEYS = (
     "Reader(skips_runs=True, guards_split=True, counts_lost_text=True, cuts_answers=False)"
@@ -42,8 +38,7 @@ class ThirdRelease(Reader):
 
     def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
         """The release's own, so that the tokens which it has cached are found."""
-        stated = asdict(settings) | {"paths": len(settings.paths)}
-        stated["val_paths"] = len(settings.val_paths)
+        stated = settings.for_cache_key()
         del stated["test_paths"], stated["exclude"]
         named = [[each.named.get(file) for file in each.source.files] for each in divisions]
         return cache.key(contents, stated, named, _NAME_IN_KEYS)
@@ -73,12 +68,8 @@ class ThirdRelease(Reader):
         remove_copies([s for s in distinct(splits) if isinstance(s, OldSplit)], scratch, has_tokens)
         return splits
 
-    def encode_chats(
-        self, settings: TextSettings, tokenizer: Tokenizer, chats: list[Chat]
-    ) -> list[list[Encoded]]:
-        """An answer's own end token stayed, and each side of a pair had its own prompt."""
-        writer = ExampleWriter(tokenizer, settings.special_tokens)
-        return encode_examples(tokenizer, [writer.examples(chat) for chat in chats])
+    def example_kind(self) -> ExampleKind:
+        return _old_chats()
 
 
 @dataclass(frozen=True)
@@ -86,14 +77,12 @@ class _File(FileFormat):
     def check_first_rows(self, rows: list[Any], label: str) -> None:
         """There was no such check."""
 
-    def chat(self, place: str, record: Row) -> Chat:
-        try:
-            return _Rows(self.kind, self.settings.ignore_fields or ()).chat(place, record)
-        except ValueError as error:
-            raise UserError(f"{place}: {error}") from None
+    def example_kind(self, label: str) -> ExampleKind:
+        return _old_chats()
 
 
-class _Rows(RowReader):
-    def is_label(self, name: str, value: Any) -> bool:
-        """A label was known by its name alone."""
-        return bool(LABEL_NAMES.fullmatch(name))
+def _old_chats() -> ExampleKind:
+    seams.require_addon("chat", "This run")
+    from steadygpt.addons.legacy.chats import ThirdReleaseChats
+
+    return ThirdReleaseChats()

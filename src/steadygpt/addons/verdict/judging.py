@@ -234,7 +234,7 @@ def _add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: flo
         return
     share = fitted_bytes / train_bytes
     held_out = _scored_tokens(text, "val", text.context_length, np.arange(windows))
-    length = text.context_length if text.card.has_chats else PIECE_TOKENS
+    length = text.context_length if text.card.has_examples else PIECE_TOKENS
     count = len(text.scoring_windows("train")) * text.context_length // length + 1
     pieces = np.linspace(0, count, math.ceil(share * count), endpoint=False).round().astype(int)
     training = _scored_tokens(text, "train", length, pieces)
@@ -246,7 +246,7 @@ def _add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: flo
 
 def _scored_tokens(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -> Tokens:
     """Of those windows, where they exist. Of a chat, only the answers are scored."""
-    source = text.corpus.chat_windows(part, length) or text.corpus.held[part]
+    source = text.corpus.example_windows(part, length) or text.corpus.held[part]
     starts = [start for start in (numbers * length).tolist() if start < len(source) - 1]
     rows = [source.read([start], length + 1)[0, 1:] for start in starts[-1:]]
     rows += [source.read(starts[:-1], length + 1)[:, 1:].ravel()] if starts[1:] else []

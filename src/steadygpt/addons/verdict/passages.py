@@ -91,7 +91,7 @@ def trained_share(
     is_scored = corpus.are_scored(part, np.arange(len(held_out)), 1)  # of a chat, the answers
     # A passage that is longer than a typical chat would reach into its neighbour, and not be found.
     ends = [end for _, end in stretches(is_scored)] or [len(held_out)]
-    typical = np.median(np.diff(ends, prepend=0)) / (2 if card.has_pairs else 1)
+    typical = np.median(np.diff(ends, prepend=0)) / card.example_sides
     length = math.ceil(min(WINDOW / max(1, card.bytes_per_token), typical))
     passages, is_whole = Passages(held_out[None], length, is_scored), True
     for digest in others:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from steadygpt.addons.chat.chat_windows import ChatWindows
 from steadygpt.addons.verdict.passages import Flags, stretches
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.splitting.hashing import PassageHashes
@@ -22,6 +21,7 @@ from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.gpt import GPT
 from steadygpt.model.kernels import is_head_of_features
 from steadygpt.model.probe import evaluating
+from steadygpt.seams.examples import ExampleWindows
 
 PASSAGE_BYTES = 50  # about ten words, which a model seldom gets right without knowing them
 PIECE_TOKENS = 256  # of a text that is too long to check whole
@@ -78,8 +78,8 @@ def tokens_to_check(forward_flops_per_token: float, trained_tokens: float) -> in
 def measure_recitation(model: LanguageModel, corpus: Corpus, token_count: int) -> Recitation:
     """Check an even sample of that many training tokens, and the text's most repeated lines."""
     lines = []
-    if windows := corpus.chat_windows("train", model.context_length):
-        tokens_per_chat = windows.mean_tokens / (2 if corpus.card.has_pairs else 1)
+    if windows := corpus.example_windows("train", model.context_length):
+        tokens_per_chat = windows.mean_tokens / corpus.card.example_sides
         chat_count = max(1, int(token_count / max(1, tokens_per_chat)))
         examples, is_whole_text = _sample_chats(windows, model.tokenizer, chat_count)
     else:
@@ -139,7 +139,7 @@ def _sample_text(text: TokenChain, token_count: int) -> tuple[list[_Example], bo
 
 
 def _sample_chats(
-    windows: ChatWindows, tokenizer: Tokenizer, chat_count: int
+    windows: ExampleWindows, tokenizer: Tokenizer, chat_count: int
 ) -> tuple[list[_Example], bool]:
     """Return evenly spaced chats, and whether they are all. A pair gives its chosen side."""
     total = len(windows) // windows.length

@@ -7,28 +7,21 @@ any length passes through in little memory.
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from steadygpt.addons.chat.chat_rows import has_form, read_chat, refuse_chats_beside_text
-from steadygpt.addons.chat.chats import Chat
-from steadygpt.addons.chat.spare_fields import refuse_text_in_source
-from steadygpt.data.reading import decoding, formats, gutenberg, records, tables
+from steadygpt.data.reading import decoding, formats, gutenberg
 from steadygpt.data.reading.decoding import BLOCK, Note, NotText, clean_text, normalized_blocks
 from steadygpt.data.reading.pretokenized import is_tokens
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
-from steadygpt.errors import UserError
+from steadygpt.seams.examples import Example, ExampleKind, example_kind
+from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
 
 END = None
 Pieces = Iterator[str | None]
-
-_NOT_AS_CHATS = "read as plain text; to train on its answers alone, set data.chats to true"
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-Select = Callable[[Path, records.Records, Note], records.Records]  # which of a file's rows to read
+Records = Iterator[tuple[str, Any]]  # each with its place in the file
+Select = Callable[[Path, Records, Note], Records]  # which of a file's rows to read
 
 
 @dataclass(frozen=True)
@@ -41,68 +34,51 @@ class FileFormat:
     is_one_text: bool = False  # so it is cut, however many documents it holds
 
     def documents(self, path: Path, label: str, note: Note, select: Select | None) -> Pieces:
+        """Yield the file's documents. `label` names it in messages."""
         if self.kind in ("text", "lines"):
             with decoding.open_text(path, label, self.encoding) as file:
                 yield from self.of_text(iter(lambda: file.read(BLOCK), ""), note)
-        else:
-            found = self.rows(path, label, note)
-            yield from self.of_rows(select(path, found, note) if select else found, label, note)
-
-    def rows(self, path: Path, label: str, note: Note) -> records.Records:
-        if self.kind == "parquet":
-            yield from records.parquet_records(path, label, self.settings)
             return
-        with decoding.open_text(path, label, self.encoding) as file:
-            if self.kind in ("json", "jsonl"):
-                yield from records.json_records(file, label)
-            else:
-                delimiters = "\t" if self.kind == "tsv" else tables.DELIMITERS
-                table, field = tables.find_table(decoding.head_of(file), self.settings, delimiters)
-                yield from tables.table_records(file, label, table, field, self.settings, note)
+        from steadygpt.data.reading.rows import documents_of_rows
+
+        rows = self.rows(path, label, note)
+        if select:
+            rows = select(path, rows, note)
+        yield from documents_of_rows(self, rows, label, note)
 
     def of_text(self, blocks: Iterable[str], note: Note) -> Pieces:
-        blocks = _stripped(normalized_blocks(blocks), self.settings, note)
+        """Yield the documents in a plain text, which comes in blocks."""
+        blocks = self._stripped(normalized_blocks(blocks), note)
         if self.kind == "lines":
             blocks = (re.sub("\n+", END_OF_TEXT, block) for block in blocks)
         return _separate(blocks)
 
-    def of_rows(self, found: records.Records, label: str, note: Note) -> Pieces:
-        found, settings = records.with_text_field(found, label, self.settings, note)
-        first = list(islice(found, records.SAMPLED_RECORDS))
-        self.check_first_rows([record for _, record in first], label)
-        follows_chats = False
-        for place, record in chain(first, found):
-            if isinstance(record, dict):
-                is_chat = settings.takes_as_chat(record)
-                if is_chat or (follows_chats and settings.text_field not in record):
-                    follows_chats = True
-                    yield from (self.chat(place, record).as_document(), END)
-                    continue
-                if settings.chats is None and not settings.is_field_stated and has_form(record):
-                    note(_NOT_AS_CHATS)
-            text = self.text(place, record, settings.text_field, note)
-            yield from _separate(_stripped([clean_text(text)], settings, note))
+    def _stripped(self, blocks: Iterable[str], note: Note) -> Iterable[str]:
+        if self.settings.strip_gutenberg:
+            return gutenberg.without_gutenberg(blocks, note)
+        return blocks
 
-    def check_first_rows(self, rows: list[Any], label: str) -> None:
-        settings = self.settings
-        with_form = [row for row in rows if isinstance(row, dict) and has_form(row)]
-        chats = [row for row in with_form if settings.takes_as_chat(row)]
-        refuse_text_in_source(label, chats, settings.ignore_fields or ())
-        if settings.chats is None and not settings.is_field_stated:
-            with_text = [row for row in with_form if settings.text_field in row]
-            refuse_chats_beside_text(label, with_text, self.kind)
+    # The steps of reading rows, which the reader of an earlier release may replace
 
-    def chat(self, place: str, record: dict[str, Any]) -> Chat:
-        return read_chat(place, record, self.kind, self.settings.ignore_fields or ())
+    def rows(self, path: Path, label: str, note: Note) -> Records:
+        """Yield the rows of a JSON, CSV or Parquet file."""
+        from steadygpt.data.reading.rows import rows_in
 
-    def text(self, place: str, record: Any, field: str, note: Note) -> str:
-        if self.settings.chats and isinstance(record, dict) and "role" in record:
-            raise UserError(
-                f"{place}: this row is one message, and a chat is a whole row. Join each "
-                "chat's messages under 'messages'. To train on each as plain text instead, "
-                "set data.chats to false."
-            )
-        return without_surrogates(records.text_of(place, record, field), note)
+        return rows_in(self, path, label, note)
+
+    def of_field(self, text: str, note: Note) -> Pieces:
+        """Yield the documents in one row's text."""
+        return _separate(self._stripped([clean_text(text)], note))
+
+    def check_first_rows(self, rows: list[dict[str, Any]], label: str) -> None:
+        """Refuse the file if these, its first rows with an example's fields, have two readings."""
+        is_plain_by_choice = self.settings.is_field_stated or self.settings.wants_examples is False
+        if self.settings.wants_examples or not is_plain_by_choice:
+            self.example_kind(label).check_first_rows(self, label, rows)
+
+    def example_kind(self, label: str) -> ExampleKind:
+        """Return the kind that reads the rows which are examples."""
+        return example_kind(f"{label}, whose rows have the fields of {EXAMPLE_FORMAT},")
 
 
 Inspect = Callable[[Path, str, TextSettings, Format, Note], FileFormat]
@@ -114,24 +90,13 @@ def inspect_file(
     """Find out a file's encoding, and its format unless `kind` states it."""
     if kind == "auto" and is_tokens(path):
         raise NotText(label, "a file of tokens, which data.format tokens would read")
-    if kind == "parquet" or (kind == "auto" and records.is_parquet(path)):
+    if kind == "parquet" or (kind == "auto" and formats.is_parquet(path)):
         return FileFormat("parquet", "", settings)
     encoding = decoding.find_encoding(path, label, settings.encoding, note)
     if kind == "auto":
         with decoding.open_text(path, label, encoding) as file:
             kind = formats.recognize(file, path, label, settings, note)
     return FileFormat(kind, encoding, settings, is_one_text=kind == "text")
-
-
-def without_surrogates(text: str, note: Note) -> str:
-    if text.isascii() or not _SURROGATE.search(text):
-        return text
-    note("holds half of a surrogate pair, read as U+FFFD")
-    return _SURROGATE.sub("\ufffd", text)
-
-
-def _stripped(blocks: Iterable[str], settings: TextSettings, note: Note) -> Iterable[str]:
-    return gutenberg.without_gutenberg(blocks, note) if settings.strip_gutenberg else blocks
 
 
 def _separate(blocks: Iterable[str]) -> Pieces:
@@ -149,6 +114,26 @@ def _separate(blocks: Iterable[str]) -> Pieces:
     if pending or not is_ended:
         yield pending
         yield END
+
+
+def example_in(document: str) -> Example | None:
+    """Return the example that a document stands for, or None if it is plain text.
+
+    No plain document begins with the end-of-text marker, since that would have ended it.
+    """
+    return example_kind().example_in(document) if document.startswith(END_OF_TEXT) else None
+
+
+def whole_documents(pieces: Pieces) -> Iterator[Example | str]:
+    """Yield each document in one piece: as an example, or as plain text."""
+    parts: list[str] = []
+    for piece in pieces:
+        if piece is END:
+            document = "".join(parts)
+            parts = []
+            yield example_in(document) or document
+        else:
+            parts.append(piece)
 
 
 def text_documents(text: str) -> Pieces:

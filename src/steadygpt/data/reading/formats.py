@@ -1,21 +1,17 @@
 """Recognising tables, JSON under any name, and markup."""
 
-import json
 import re
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from steadygpt.addons.chat.chat_rows import FORMS
-from steadygpt.data.reading import records
-from steadygpt.data.reading.decoding import Note, NotText, head_of
+from steadygpt.data.reading.decoding import Note, head_of, normalize
 from steadygpt.data.reading.download import HTML
-from steadygpt.data.reading.tables import chat_columns, find_table
 from steadygpt.data.settings import Format, TextSettings
-from steadygpt.errors import UserError
+from steadygpt.seams.shipped_examples import first_fields_in
 
+HEADER_CHARS = 4096  # at a file's start, in which a column's name is looked for
 JSON = (".json", ".jsonl")
+_CELL_EDGE = re.compile(r'[,;\t|\r\n"]')  # a delimiter, a line end or a quotation mark
 _NOTEBOOK = re.compile(r'\s*\{\s*"cells"\s*:')
 _HEADER = re.compile(r'"?[\w.-]*"?(?:[,;\t|]"?[^\W\d][\w .-]{0,40}"?)+\n')  # short names, unspaced
 # Also with what a download or a shard adds, as in `a.csv (1).gz` and `a.json-00000-of-00002`.
@@ -29,67 +25,53 @@ def suffix_of(file: Path) -> str:
     return f".{match[1]}".replace("ndjson", "jsonl") if match else ""
 
 
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
+
+
 def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note: Note) -> Format:
-    """A table or records are never taken for plain text, whatever their fields."""
-    field, suffix, head = settings.text_field, suffix_of(path), head_of(file)
+    """Find out the format of a text file, from its name and its start.
+
+    A table or records are never taken for plain text, whatever their fields.
+    """
+    suffix = suffix_of(path)
+    head = head_of(file)
     if suffix == ".json":
-        _require_records(file, label, settings)
+        from steadygpt.data.reading.records import require_records
+
+        require_records(file, label, settings)
     if suffix in JSON:
         return "jsonl"
     if suffix.startswith((".htm", ".ipynb")) or HTML.match(head[:999]) or _NOTEBOOK.match(head):
         note("read with its markup; to train on its text alone, convert it first")
         return "text"
-    if head.lstrip().startswith(("{", "[")) and isinstance(first_json(file), dict | str):
-        return "jsonl"
-    if suffix in (".csv", ".tsv"):
+    if head.lstrip().startswith(("{", "[")):
+        from steadygpt.data.reading.records import first_json
+
+        if isinstance(first_json(file), dict | str):
+            return "jsonl"
+    if suffix in (".csv", ".tsv") or _is_table(head, settings):
         return "csv"
-    if (has_header := _HEADER.match(head)) or field in head[:4096] or chat_columns(head):
-        table, field = find_table(head, settings)
-        is_first_line = settings.is_field_stated and head.startswith(f"{field}\n")
-        is_clear = table.is_regular and (len(table.header) > 1 or is_first_line)
-        if is_clear and (field in table.columns or has_header):
-            return "csv"
     return "text"
 
 
-def first_json(file: TextIO) -> Any:
-    """If the text is JSON Lines of objects, or one array. Otherwise None."""
-    is_array = head_of(file).lstrip(records.BLANK).startswith("[")
-    with suppress(UserError):
-        for _, record in list(islice(records.json_records(file, ""), 2)):
-            return record if isinstance(record, dict) or is_array else None
-    return None
+def _is_table(head: str, settings: TextSettings) -> bool:
+    """Tell whether a file with this start is a table, though its name does not say so."""
+    has_header = bool(_HEADER.match(head))
+    if not (has_header or _may_name_a_column(head[:HEADER_CHARS], settings)):
+        return False
+    from steadygpt.data.reading.tables import find_table
+
+    table, field = find_table(head, settings)
+    is_first_line = settings.is_field_stated and head.startswith(f"{field}\n")
+    is_clear = table.is_regular and (len(table.header) > 1 or is_first_line)
+    return is_clear and (field in table.columns or has_header)
 
 
-def _require_records(file: TextIO, label: str, settings: TextSettings) -> None:
-    """A `.json` file may be a folder's metadata, which is skipped."""
-    is_array = head_of(file).lstrip(records.BLANK).startswith("[")
-    try:
-        for place, record in islice(records.json_records(file, label), 1):
-            has_more = is_array or bool(file.readline(1).strip())
-            may_infer_field = has_more and not settings.is_field_stated
-            if isinstance(record, dict) and (may_infer_field or settings.takes_as_chat(record)):
-                return
-            records.text_of(place, record, settings.text_field)
-    except UserError as error:
-        file.seek(0)
-        text = file.read(records.MAX_RECORD_CHARS)
-        refusal = NotText(label, *_diagnose_json(text, error))
-        keys = (settings.text_field, *(form[0] for form in FORMS))
-        if is_array and any(f'"{key}"' in text for key in keys):
-            raise UserError(str(refusal)) from None  # so a folder does not go on without its texts
-        raise refusal from None
-
-
-def _diagnose_json(text: str, error: UserError) -> tuple[str, str]:
-    """The kind of file that it is, and the remedy."""
-    cause = f"At {error}".rstrip(".")
-    try:
-        value, _ = json.JSONDecoder(strict=False).raw_decode(text.lstrip(records.BLANK))
-    except (ValueError, RecursionError):
-        is_whole = len(text) < records.MAX_RECORD_CHARS
-        return "damaged JSON" if is_whole else "JSON over the limit", cause
-    remedy = "Save the records as one array, or one a line, with nothing around them"
-    if isinstance(error, records.NoSuchField):
-        remedy += f". {cause}"
-    return "JSON without text records", remedy if isinstance(value, dict) else cause
+def _may_name_a_column(start: str, settings: TextSettings) -> bool:
+    """Tell whether the name of a column that we read stands alone, and not inside a sentence."""
+    if settings.is_field_stated and settings.text_field in start:
+        return True
+    cells = {cell.strip() for cell in _CELL_EDGE.split(normalize(start))}
+    return not cells.isdisjoint([settings.text_field, *first_fields_in(start)])

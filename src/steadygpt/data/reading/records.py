@@ -3,22 +3,21 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from steadygpt.addons.chat.chat_rows import FORMS_IN_WORDS, has_form
-from steadygpt.data.reading.decoding import Note, NotText
-from steadygpt.data.settings import TextSettings
+from steadygpt.data.reading.decoding import Note, NotText, head_of
+from steadygpt.data.reading.documents import Records
+from steadygpt.data.settings import SPLIT_COLUMN, TextSettings
 from steadygpt.errors import UserError
-
-Records = Iterator[tuple[str, Any]]  # each with its place in the file
+from steadygpt.seams.shipped_examples import FORMS, FORMS_IN_WORDS, has_form
 
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_JSON_DEPTH = 100
 BLANK = "\ufeff\x1a \t\n\xa0"  # what editors leave on a line that looks empty
-SPLIT_COLUMN = "split"
 SAMPLED_RECORDS = 100  # in which the field with the text is looked for
 # Two words in a row, or a stretch of a script that has no spaces.
 PROSE = re.compile(r"[^\W\d]\W{0,3}\s\W{0,3}[^\W\d]{2}|[\u0e00-\u10ff\u3040-\u9fff]{8}")
@@ -40,7 +39,8 @@ def with_text_field(
         return found, settings
     first = list(islice(found, SAMPLED_RECORDS))
     rows = [record for _, record in first if isinstance(record, dict)]
-    if rows and not any(settings.text_field in row or settings.takes_as_chat(row) for row in rows):
+    are_known = (settings.text_field in row or settings.takes_as_example(row) for row in rows)
+    if rows and not any(are_known):
         field = _only_text_field(rows, label, settings.text_field)
         others = ", ".join(repr(name[:40]) for name in rows[0] if name != field) or "no other"
         note(f"read from its one field of text, {field!r} (left out: {others})")
@@ -64,10 +64,10 @@ def _only_text_field(rows: list[dict[str, Any]], label: str, default: str) -> st
     if not texts:
         raise NotText(label, "a table without words", f"In it {remedy}")
     is_string = all(isinstance(row.get(texts[0]), str | None) for row in rows)
-    is_pair = len(names) > 1 and _PROMPT_FIELDS & {name.lower() for name in names}
+    has_prompt = len(names) > 1 and _PROMPT_FIELDS & {name.lower() for name in names}
     # In a table without a header, the first row has been taken for one.
     is_named = COLUMN_NAME.fullmatch(texts[0]) and not any(name.isdigit() for name in names)
-    if len(texts) > 1 or is_pair or not (is_string and is_named):
+    if len(texts) > 1 or has_prompt or not (is_string and is_named):
         raise UserError(f"{label}: {remedy}.")
     return texts[0]
 
@@ -149,9 +149,47 @@ def _children(value: Any) -> Iterable[Any]:
     return value if isinstance(value, list) else ()
 
 
-def is_parquet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
+def first_json(file: TextIO) -> Any:
+    """If the text is JSON Lines of objects, or one array. Otherwise None."""
+    is_array = head_of(file).lstrip(BLANK).startswith("[")
+    with suppress(UserError):
+        for _, record in list(islice(json_records(file, ""), 2)):
+            return record if isinstance(record, dict) or is_array else None
+    return None
+
+
+def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
+    """A `.json` file may be a folder's metadata, which is skipped."""
+    is_array = head_of(file).lstrip(BLANK).startswith("[")
+    try:
+        for place, record in islice(json_records(file, label), 1):
+            has_more = is_array or bool(file.readline(1).strip())
+            may_infer_field = has_more and not settings.is_field_stated
+            if isinstance(record, dict) and (may_infer_field or settings.takes_as_example(record)):
+                return
+            text_of(place, record, settings.text_field)
+    except UserError as error:
+        file.seek(0)
+        text = file.read(MAX_RECORD_CHARS)
+        refusal = NotText(label, *_diagnose_json(text, error))
+        keys = (settings.text_field, *(form[0] for form in FORMS))
+        if is_array and any(f'"{key}"' in text for key in keys):
+            raise UserError(str(refusal)) from None  # so a folder does not go on without its texts
+        raise refusal from None
+
+
+def _diagnose_json(text: str, error: UserError) -> tuple[str, str]:
+    """The kind of file that it is, and the remedy."""
+    cause = f"At {error}".rstrip(".")
+    try:
+        value, _ = json.JSONDecoder(strict=False).raw_decode(text.lstrip(BLANK))
+    except (ValueError, RecursionError):
+        is_whole = len(text) < MAX_RECORD_CHARS
+        return "damaged JSON" if is_whole else "JSON over the limit", cause
+    remedy = "Save the records as one array, or one a line, with nothing around them"
+    if isinstance(error, NoSuchField):
+        remedy += f". {cause}"
+    return "JSON without text records", remedy if isinstance(value, dict) else cause
 
 
 def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
@@ -167,12 +205,12 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
             )
             names, field = table.schema_arrow.names, settings.text_field
             columns = names
-            if field in names and not has_form(names, settings.chat_forms):
+            if field in names and not has_form(names, settings.example_forms):
                 columns = [name for name in names if name == field or name.lower() == SPLIT_COLUMN]
             if (
                 field not in names
                 and settings.is_field_stated
-                and not settings.takes_as_chat(names)
+                and not settings.takes_as_example(names)
             ):
                 raise UserError(f"{label}: {no_such_field(field, names)}")
             batches = table.iter_batches(batch_size=256, columns=columns)

@@ -7,20 +7,22 @@ import sqlite3
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from rensa import RMinHash
 
-from steadygpt.addons.chat.chats import Chat
+from steadygpt import seams
 from steadygpt.data.reading.decoding import BLOCK, NotText
-from steadygpt.data.reading.documents import END, Inspect, Pieces, Select, inspect_file
-from steadygpt.data.reading.records import SPLIT_COLUMN
+from steadygpt.data.reading.documents import END, Inspect, Pieces, Select, example_in, inspect_file
 from steadygpt.data.reading.sources import Source
-from steadygpt.data.settings import Format, TextSettings
+from steadygpt.data.settings import SPLIT_COLUMN, Format, TextSettings
 from steadygpt.data.splitting.equality import key_of, key_of_blocks
 from steadygpt.errors import UserError
+from steadygpt.seams.examples import BringsExamples, Example
+from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT, no_examples_for
 from steadygpt.support import display
 from steadygpt.support.display import progress
 
@@ -136,6 +138,17 @@ def read_rows(path: Path, row: struct.Struct) -> Iterator[tuple[int, ...]]:
             yield from row.iter_unpack(block)
 
 
+@dataclass(slots=True)
+class _Draft:
+    """What is known of the document that is being written."""
+
+    digest: "hashlib._Hash"  # of the seed and its text
+    start: str = ""  # its first `JUDGED_CHARS`
+    chars: int = 0
+    size_bytes: int = 0  # in the spool
+    example: Example | None = None
+
+
 class Spool:
     def __init__(
         self,
@@ -154,7 +167,7 @@ class Spool:
         self.files: set[Path] = set()  # that were read
         self.formats: set[str] = set()  # that its files were read as
         self.documents = self.chars = self.bytes = 0
-        self.has_chats = self.has_plain_text = self.is_one_text = False
+        self.has_examples = self.has_plain_text = self.is_one_text = False
         self.dropped: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
         # What was inferred or mended, and in which files.
@@ -195,34 +208,45 @@ class Spool:
     def _add(
         self, pieces: Pieces, text: BinaryIO, index: BinaryIO, cleaner: Cleaner, seed: int
     ) -> None:
+        """Write a file's documents to the spool, and index those that cleaning keeps."""
         seeded = hashlib.sha256(f"{seed} ".encode())
-        start, chars, length, digest, chat = "", 0, 0, seeded.copy(), None
+        draft = _Draft(seeded.copy())
         for piece in pieces:
-            if piece is not END:
-                length += text.write(encoded := piece.encode())
-                if chat := Chat.in_document(piece):
-                    piece, self.has_chats = chat.text, True
-                    encoded = piece.encode()
-                digest.update(encoded)
-                chars += len(piece)
-                start += piece[: JUDGED_CHARS - len(start)]
+            if piece is END:
+                self._end_document(draft, text, index, cleaner, seed)
+                draft = _Draft(seeded.copy())
                 continue
-            hashed = digest.digest()[:16]
-            if reason := (chat and chat.reason_to_drop) or cleaner.reason_to_drop(
-                start, chars, hashed
-            ):
-                self.dropped[reason] += 1
-                text.seek(self.bytes)  # the next document is written over it
-            else:
-                if chat and chat.pair_prompt:  # all the pairs for one prompt share a part
-                    hashed = hashlib.sha256(f"{seed} {chat.pair_prompt!a}".encode()).digest()
-                bucket = int.from_bytes(hashed[:2])
-                index.write(_DOCUMENT.pack(self.bytes, self.bytes + length, chars, bucket))
-                self.has_plain_text |= not chat
-                self.documents += 1
-                self.chars += chars
-                self.bytes += length
-            start, chars, length, digest, chat = "", 0, 0, seeded.copy(), None
+            encoded = piece.encode()
+            draft.size_bytes += text.write(encoded)
+            draft.example = example_in(piece)
+            if draft.example:  # it is judged by what it says, and not by how it is stored
+                self.has_examples = True
+                piece = draft.example.text
+                encoded = piece.encode()
+            draft.digest.update(encoded)
+            draft.chars += len(piece)
+            draft.start += piece[: JUDGED_CHARS - len(draft.start)]
+
+    def _end_document(
+        self, draft: _Draft, text: BinaryIO, index: BinaryIO, cleaner: Cleaner, seed: int
+    ) -> None:
+        """Drop the document that has just been written, or add it to the index."""
+        example = draft.example
+        hashed = draft.digest.digest()[:16]
+        reason = example.reason_to_drop if example else None
+        reason = reason or cleaner.reason_to_drop(draft.start, draft.chars, hashed)
+        if reason:
+            self.dropped[reason] += 1
+            text.seek(self.bytes)  # the next document is written over it
+            return
+        if example and example.held_out_by:
+            hashed = hashlib.sha256(f"{seed} {example.held_out_by}".encode()).digest()
+        bucket = int.from_bytes(hashed[:2])
+        index.write(_DOCUMENT.pack(self.bytes, self.bytes + draft.size_bytes, draft.chars, bucket))
+        self.has_plain_text |= not example
+        self.documents += 1
+        self.chars += draft.chars
+        self.bytes += draft.size_bytes
 
     def require_text(self) -> None:
         if self.documents:
@@ -245,13 +269,9 @@ class Spool:
         return [f"{display.first_and_more(files)}: {what}." for what, files in self._notes.items()]
 
     @property
-    def has_examples(self) -> bool:
-        return self.has_chats
-
-    @property
     def kind(self) -> str:
-        if self.has_chats:
-            return "chats"
+        if self.has_examples:
+            return EXAMPLE_FORMAT
         return "records" if self.formats - {"text", "lines"} else "text"
 
     def open(self) -> BinaryIO:
@@ -260,16 +280,16 @@ class Spool:
     def index(self) -> Iterator[Document]:
         return map(Document._make, read_rows(self._index_path, _DOCUMENT))
 
-    def keys(self, key_of_chat: Callable[[Chat], bytes]) -> Iterator[tuple[Document, bytes]]:
-        """Yield each document with a digest that equal ones share, or with its chat's key."""
+    def keys(self, key_of_example: Callable[[Example], bytes]) -> Iterator[tuple[Document, bytes]]:
+        """Yield each document with a digest that equal ones share, or with its example's key."""
         with self.open() as file:
             for document in self.index():
                 file.seek(document.start)
                 size = document.end - document.start
-                if self.has_chats or size <= BLOCK:
+                if self.has_examples or size <= BLOCK:
                     text = file.read(size).decode()
-                    chat = self.has_chats and Chat.in_document(text)
-                    yield document, key_of_chat(chat) if chat else key_of(text)
+                    example = example_in(text)
+                    yield document, key_of_example(example) if example else key_of(text)
                 else:
                     blocks = (file.read(min(BLOCK, size - at)) for at in range(0, size, BLOCK))
                     yield document, key_of_blocks(blocks)
@@ -317,21 +337,24 @@ class Spool:
         return offset
 
 
+def _settings_for_examples(settings: TextSettings) -> list[str]:
+    """Name the stated settings that have no effect without examples."""
+    names = []
+    for addon in seams.addons_with(BringsExamples):
+        names += addon.settings_for_examples(settings)
+    if {name.lower() for name in settings.ignore_fields or ()} - {SPLIT_COLUMN}:
+        names.append("ignore_fields")
+    return sorted(names)
+
+
 def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data.") -> list[str]:
     """Notices for the settings that no source has used."""
     notices = []
-    if settings.is_field_stated and not {"records", "chats"} & kinds:
+    if settings.is_field_stated and not {"records", EXAMPLE_FORMAT} & kinds:
         why = f"no source has records (for a table, set {prefix}format to csv)"
         notices.append(f"No effect, since {why}: {prefix}text_field.")
-    if settings.chats and "chats" not in kinds:
-        notices.append(f"No effect, since no record is a chat: {prefix}chats.")
-    for_chats = {
-        "ignore_fields": {*map(str.lower, settings.ignore_fields or ())} - {SPLIT_COLUMN},
-        "special_tokens": settings.special_tokens,
-    }
-    for name, value in for_chats.items():
-        if value and "chats" not in kinds:
-            notices.append(f"No effect, since no record is a chat: {prefix}{name}.")
+    if EXAMPLE_FORMAT not in kinds:
+        notices += [no_examples_for(prefix + name) for name in _settings_for_examples(settings)]
     changed = [name for name in _FOR_TEXT if getattr(settings, name) != getattr(TextSettings, name)]
     if changed and "tokens" in kinds:
         effect = "No effect on the tokens" if len(kinds) > 1 else "No effect"

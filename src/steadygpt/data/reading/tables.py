@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TextIO
 
-from steadygpt.addons.chat.chat_rows import FORMS, WHOLE_CHATS
 from steadygpt.data.reading.decoding import Note, normalize
+from steadygpt.data.reading.documents import Records
+from steadygpt.data.reading.formats import HEADER_CHARS
 from steadygpt.data.reading.records import (
     BLANK,
     MAX_RECORD_CHARS,
     PROSE,
-    Records,
     lines_of,
     no_such_field,
 )
 from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
+from steadygpt.seams.shipped_examples import WHOLE_EXAMPLES, first_fields_in
 
 DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for one column, in which the others are text
@@ -44,18 +45,13 @@ def _names(row: list[str]) -> list[str]:
 def find_table(
     head: str, settings: TextSettings, delimiters: str = DELIMITERS
 ) -> tuple[Table, str]:
-    """With the column by which its header is known: the text's, or the first of a chat's."""
-    for field in dict.fromkeys(chat_columns(head)):
-        if field.lower() not in WHOLE_CHATS or "role" in head or "from" in head:
+    """Return the table, and the column that shows its header: the text's, or an example's."""
+    for field in dict.fromkeys(first_fields_in(head[:HEADER_CHARS])):
+        if field.lower() not in WHOLE_EXAMPLES or "role" in head or "from" in head:
             table = _table_with(head, field, delimiters)
-            if field in table.columns and settings.takes_as_chat(table.columns):
+            if field in table.columns and settings.takes_as_example(table.columns):
                 return table, field
     return _table_with(head, settings.text_field, delimiters), settings.text_field
-
-
-def chat_columns(head: str) -> list[str]:
-    """The words near the start that could name a chat's first column."""
-    return re.findall("|".join(form[0] for form in FORMS), head[:4096], re.IGNORECASE)
 
 
 def _table_with(head: str, field: str, delimiters: str) -> Table:

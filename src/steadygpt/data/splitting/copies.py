@@ -1,7 +1,7 @@
 """Taking copies of held-out text out of training: whole documents, lines, and long passages.
 
-White space, quotation marks and case count for nothing. A chat goes only if it equals one that the
-user has named as held out. Time is linear in the text, and memory does not grow with training.
+White space, quotation marks and case count for nothing. An example goes only if it equals one that
+the user has named as held out. Time is linear in the text, and memory does not grow with training.
 """
 
 import sqlite3
@@ -10,10 +10,9 @@ from itertools import islice
 
 import numpy as np
 
-from steadygpt.addons.chat.chats import Chat
 from steadygpt.data.reading.spool import Span
 from steadygpt.data.settings import HELD_OUT, Part
-from steadygpt.data.splitting.equality import key_of
+from steadygpt.data.splitting.equality import key_of_example
 from steadygpt.data.splitting.hashing import HashSet, Indices, PassageHashes
 from steadygpt.data.splitting.split_source import SplitSource
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
@@ -47,21 +46,18 @@ def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connecti
         return
     database.execute("CREATE TABLE named (key BLOB PRIMARY KEY) WITHOUT ROWID")
 
-    def key_of_chat(chat: Chat) -> bytes:
-        return key_of(chat.text)
-
     def is_named(key: bytes) -> bool:
         return bool(database.execute("SELECT 1 FROM named WHERE key = ?", [key]).fetchone())
 
     def drop_copies(split: SplitSource) -> None:
-        originals = (each for each, key in split.spool.keys(key_of_chat) if not is_named(key))
+        originals = (each for each, key in split.spool.keys(key_of_example) if not is_named(key))
         split.spool.keep_only(originals, COPY)
 
     for part in HELD_OUT:
         of_part = [split for split in splits if split.is_named and part in split.parts]
         for split in of_part if part == "test" else ():
             drop_copies(split)
-        keys = (key for split in of_part for _, key in split.spool.keys(key_of_chat))
+        keys = (key for split in of_part for _, key in split.spool.keys(key_of_example))
         database.executemany("INSERT OR IGNORE INTO named VALUES (?)", zip(keys))
     for split in splits:
         if not split.is_named:
@@ -71,7 +67,7 @@ def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connecti
 def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool) -> None:
     """Cut held-out lines and long passages out of the plain text that is trained on."""
     before = sum(split.sizes["train"] for split in splits)
-    _remove_lines([split for split in splits if not split.spool.has_chats])
+    _remove_lines([split for split in splits if not split.spool.has_examples])
     _remove_passages([split for split in splits if split.spool.has_plain_text])
     if sum(split.sizes["train"] for split in splits) <= before / 100 and not has_other_training:
         names = ", ".join(dict.fromkeys(split.spool.source.name for split in splits))
@@ -227,15 +223,15 @@ def _blocks(split: SplitSource, part: Part, carry: int) -> Iterator[tuple[int, b
 
 
 def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
-    """Yield the part's bytes. A chat among the text is blanked, so that no copy runs into it."""
+    """Yield the part's bytes. An example is blanked, so that no copy runs into it."""
     blank = b"\0" if part == "train" else b" "
-    opens_a_chat = END_OF_TEXT.encode()
+    opens_an_example = END_OF_TEXT.encode()
     with split.spool.open() as file:
         for start, end in split.all_spans(part):
             file.seek(start)
-            if split.spool.has_chats:
+            if split.spool.has_examples:
                 document = file.read(end - start)
-                yield blank * len(document) if document.startswith(opens_a_chat) else document
+                yield blank * len(document) if document.startswith(opens_an_example) else document
             else:
                 yield from (file.read(min(_BLOCK, end - at)) for at in range(start, end, _BLOCK))
 

@@ -5,6 +5,8 @@ import hashlib
 import re
 from collections.abc import Iterable
 
+from steadygpt.seams.examples import Example
+
 _IGNORED = b" \t\n\v\f\r\"'"
 _LOWER_CASE = bytes(range(256)).lower()
 _WIDE_SPACES = "\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
@@ -30,3 +32,8 @@ def _what_counts(text: str) -> bytes:
     if not text.isascii():
         text = _WIDE_IGNORED.sub("", text).casefold()
     return text.encode(errors="replace").translate(_LOWER_CASE, _IGNORED)
+
+
+def key_of_example(example: Example) -> bytes:
+    """Return the digest that examples share if they say the same."""
+    return key_of(example.text)

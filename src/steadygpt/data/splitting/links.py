@@ -1,4 +1,4 @@
-"""Which documents must lie on one side of the split: equal ones, and chats that ask the same.
+"""Which documents must lie on one side of the split: equal ones, and linked examples.
 
 The first document of each group leads it. The split places the leaders, and the rest follow.
 The groups are found on disk, across all sources.
@@ -8,10 +8,10 @@ import sqlite3
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from steadygpt.addons.chat.questions import Questions
 from steadygpt.data.reading.spool import Document
-from steadygpt.data.splitting.equality import key_of
+from steadygpt.data.splitting.equality import key_of_example
 from steadygpt.data.splitting.split_source import SplitSource
+from steadygpt.seams.examples import example_kind
 
 IN_TRAINING = -1  # in place of a leader's source, for a group that cannot be held out
 
@@ -73,16 +73,19 @@ class Links:
                 yield document, leader.members
 
     def _find_keys(self, held_out_sets: int) -> None:
-        questions = Questions(self._database)
+        """Give each document a key, which all those share that must lie on one side."""
+        if not any(split.spool.has_examples for split in self._splits):
+            self._add_by_text()
+            return
+        linker = example_kind().linker(self._database)
         for source, split in enumerate(self._splits):
-            self._add(source, split.spool.keys(questions.add))
-        if 0 < questions.distinct < max(len(split.parts) for split in self._splits):
+            self._add(source, split.spool.keys(linker.add))
+        if 0 < linker.distinct < max(len(split.parts) for split in self._splits):
             # With one prompt for all, as in "Write a poem.", only the answers can be held out.
             self._database.execute("DELETE FROM documents")
-            for source, split in enumerate(self._splits):
-                self._add(source, split.spool.keys(lambda chat: key_of(chat.text)))
+            self._add_by_text()
             return
-        joined, must_train = questions.join(held_out_sets)
+        joined, must_train = linker.join(held_out_sets)
         self._database.executemany("INSERT INTO joined VALUES (?, ?)", joined.items())
         self._database.executemany("INSERT INTO must_train VALUES (?)", zip(must_train))
         if joined:
@@ -90,6 +93,10 @@ class Links:
                 "UPDATE documents SET key = (SELECT root FROM joined WHERE key = documents.key) "
                 "WHERE key IN (SELECT key FROM joined)"
             )
+
+    def _add_by_text(self) -> None:
+        for source, split in enumerate(self._splits):
+            self._add(source, split.spool.keys(key_of_example))
 
     def _add(self, source: int, keys: Iterator[tuple[Document, bytes]]) -> None:
         parts = " ".join(self._splits[source].parts)

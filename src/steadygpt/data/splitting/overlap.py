@@ -20,8 +20,8 @@ _BLOCK = 1 << 15
 def overlap(corpus: Corpus, part: Part, passage_bytes: int = PASSAGE_BYTES) -> float:
     """The share of evenly spaced held-out passages that occur in training.
 
-    A passage lies within one document, and a shorter document is compared whole. Those in a
-    chat's prompt do not count, since a system message may well stand in every chat.
+    A passage lies within one document, and a shorter document is compared whole. Those that are
+    not scored do not count, since an instruction may well stand in every example's prompt.
     """
     length = max(2, round(passage_bytes / max(1, corpus.card.bytes_per_token)))
     wanted = np.concatenate([np.empty(0, np.uint64), *_samples(corpus, part, length)])
@@ -45,7 +45,7 @@ def refuse_heavy_overlap(corpus: Corpus) -> None:
             "Token files are read in place, so the copies cannot be taken out. Write the files "
             "without them, or train on the text that they were made from."
         )
-    elif corpus.card.has_chats:  # one stock answer to many questions is no copy
+    elif corpus.card.has_examples:  # one stock answer to many questions is no copy
         return
     else:
         most = MOST_IN_TEXT

@@ -109,7 +109,8 @@ def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, sourc
         return ByDocument({})
 
     has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
-    if spool.has_chats or settings.split == "documents" or (settings.split == "auto" and has_many):
+    by_documents = settings.split == "documents" or (settings.split == "auto" and has_many)
+    if spool.has_examples or by_documents:
         split.method = "documents"
         return _choose_documents(split, links.leaders(source), settings, must_hold=False)
 
@@ -180,13 +181,13 @@ def _choose_documents(
 ) -> ByDocument:
     """Fill each held-out part as near to its share of the characters as whole groups come.
 
-    Chats count one each: a long one is cut to the context, so its size is not its worth.
+    Examples count one each: a long one is cut to the context, so its size is not its worth.
     """
     spool = split.spool
     sizes = np.zeros(BUCKETS, np.int64)
     total = 0
     for document, members in leaders:
-        size = 1 if spool.has_chats else document.chars
+        size = 1 if spool.has_examples else document.chars
         sizes[document.bucket] += members * size
         total += max(1, members) * size
     shares = _shares(split, settings)
@@ -207,7 +208,7 @@ def _choose_documents(
     split.notices = []
     if settings.split in ("cut", "interleaved"):
         split.notices.append(
-            f"{spool.source.name}: chats are held out whole, so data.split has no effect."
+            f"{spool.source.name}: {spool.kind} are held out whole, so data.split has no effect."
         )
     for part, share in shares.items() if total else ():
         reached = sum(sizes[bucket] for bucket, its in held_out.items() if its == part) / total
@@ -232,7 +233,7 @@ def _fill(buckets: list[int], sizes: NDArray[np.int64], room: Fraction) -> list[
 
 
 def _other_way(spool: Spool) -> str:
-    return "data.val_path" if spool.has_chats else "data.split to cut"
+    return "data.val_path" if spool.has_examples else "data.split to cut"
 
 
 def _require_held_out_documents(splits: list[SplitSource], settings: TextSettings) -> None:

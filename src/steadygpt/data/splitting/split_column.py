@@ -4,10 +4,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from steadygpt.addons.chat.spare_fields import ignoring
 from steadygpt.data.reading.decoding import Note
-from steadygpt.data.reading.records import SPLIT_COLUMN, Records
-from steadygpt.data.settings import Part, TextSettings
+from steadygpt.data.reading.documents import Records
+from steadygpt.data.settings import SPLIT_COLUMN, Part, TextSettings, ignoring
 from steadygpt.data.splitting.division import SET_NAMES, Division
 from steadygpt.data.splitting.named_parts import parts_in
 from steadygpt.errors import UserError

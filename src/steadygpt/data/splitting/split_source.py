@@ -73,7 +73,7 @@ class SplitSource:
         self.counts |= counts
 
     def sample_training(self, most_bytes: int | None) -> None:
-        """Keep passages from all through training. A short document is one, and so is a chat."""
+        """Keep passages from all through training. A short document or an example is one."""
         if most_bytes and most_bytes < self.sizes["train"]:
             self.train_share = most_bytes / self.sizes["train"]
             self.keep("train", self.sampled(self.spans("train")))
@@ -85,7 +85,7 @@ class SplitSource:
         for spans in documents:
             kept = []
             for start, end in spans:
-                passage = end - start if self.spool.has_chats else SAMPLED_BYTES
+                passage = end - start if self.spool.has_examples else SAMPLED_BYTES
                 for low in range(start, end, passage):
                     high = min(low + passage, end)
                     if allowance >= 0:

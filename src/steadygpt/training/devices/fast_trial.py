@@ -60,7 +60,7 @@ def proved_paths(module: Any, compiled: bool) -> FastPaths:
 def validation_shape(trainer: Trainer) -> tuple[int, int] | None:
     """None where batches may vary in shape."""
     text = text_of(trainer)
-    if not text or text.card.has_chats:
+    if not text or text.card.has_examples:
         return None
     return batch_size_of(trainer), text.context_length
 

@@ -38,8 +38,8 @@ class TextSamples(Callback):
         tokenizer, text = tokenizer_of(module)[0], text_of(module.trainer)
         if tokenizer is None or not hasattr(module, "language_model"):
             return None
-        if self.prompt is None and text and text.corpus.card.has_chats:
-            return "hello"
+        if self.prompt is None and text and (kind := text.corpus.example_kind):
+            return kind.sample_prompt
         if self.prompt is not None or text is None:
             tokenizer.encode(self.prompt or "")  # refuses what the tokenizer cannot spell
             return self.prompt or ""
@@ -53,10 +53,8 @@ class TextSamples(Callback):
         model, text = module.language_model(), text_of(module.trainer)
         options = {"temperature": self.temperature, "seed": run_seed()}
         with stopwatch.during("sampling"):
-            if text and text.corpus.card.has_chats:
-                return printable(
-                    f"> {prompt}\n{model.chat(prompt, self.max_new_tokens, **options)}"
-                )
+            if text and (kind := text.corpus.example_kind):
+                return printable(kind.sample(model, prompt, self.max_new_tokens, **options))
             return printable(prompt + model.generate(prompt, self.max_new_tokens, **options))
 
     def of_best(self, trainer: Trainer, module: Any) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import textwrap
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import describe_sources
 from steadygpt.runs.saved_settings import resume_command
 from steadygpt.seams.callbacks import Closing
+from steadygpt.seams.examples import ExampleKind
 from steadygpt.support import display
 from steadygpt.support.display import counted, row
 from steadygpt.training.callbacks import require
@@ -38,7 +38,7 @@ from steadygpt.training.text.on_disk import text_of, tokenizer_of
 if TYPE_CHECKING:
     from steadygpt.training.run import Run
 
-_SAMPLE_WIDTH, _EXAMPLE_LINES = 76, 18
+_SAMPLE_WIDTH = 76
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,9 @@ class PlanPrinter(Callback):
         if taken := fast.describe():
             print(row("Fast paths", display.wrapped(taken)))
         print(row("Text", _text(run)))
-        if (text := text_of(trainer)) and text.card.has_chats:
-            print(row("Example", display.printable(_shortened(text.examples(1)[0]))))
+        text = text_of(trainer)
+        if text and (kind := text.corpus.example_kind):
+            print(row("Example", display.printable(kind.preview(text))))
         print(row("Model", f"{_network(pl_module)}, {count_parameters(pl_module):,} parameters"))
         print(row("Length", _length(run)))
         print(row("Rate", _rates(run)))
@@ -127,20 +128,8 @@ def _text(run: "Run") -> str:
         f"training and {card.parts['val'].tokens:,} validation tokens, "
         f"vocabulary {card.vocab_size:,}"
     )
-    if (train := card.parts["train"]).chats:
-        kind = "pair" if train.pairs else "chat"
-        uncut = " before cutting" if any(source.cut_chats for source in card.sources) else ""
-        text += (
-            f"\n{counted(train.chats, kind)} to train on, with {train.scored_tokens:,} scored "
-            f"tokens{uncut}, "
-            f"and {card.parts['val'].chats:,} to validate on"
-        )
-        if data.conventions.chat_template is None:
-            text += (
-                "\nthe chat template is the plain one (ChatML)"
-                if data.inherited.chat_template
-                else "\nthe model has no chat template, so it gets a plain one (ChatML)"
-            )
+    if kind := data.corpus.example_kind:
+        text = "\n".join([text, *kind.describe(data)])
     for step, weights in sorted(data.weight_changes.items()):
         shares = ", ".join(f"{weight / sum(weights):.0%}" for weight in weights)
         text += f"\nafter step {step:,} their shares are {shares}"
@@ -152,14 +141,9 @@ def _text(run: "Run") -> str:
     return text
 
 
-def _shortened(example: str) -> str:
-    shown = []
-    for side in re.split("(?=\nrejected:\n)", example, maxsplit=1):
-        lines = [each for line in side.splitlines() for each in textwrap.wrap(line, _SAMPLE_WIDTH)]
-        if len(lines) > _EXAMPLE_LINES:
-            lines[_EXAMPLE_LINES // 3 : -2 * _EXAMPLE_LINES // 3] = ["..."]
-        shown += lines
-    return "\n".join([*shown, "(⟦ ⟧ marks what is scored; prepare --show N prints more)"])
+def _example_kind(run: "Run") -> ExampleKind | None:
+    text = text_of(run.trainer)
+    return text.corpus.example_kind if text else None
 
 
 def _network(module: LightningModule) -> str:
@@ -178,7 +162,7 @@ def _length(run: "Run") -> str:
     size = (
         f"{first} x {text.context_length} tokens" if text else counted(batches, "batch", "batches")
     )
-    if text and text.card.has_chats:
+    if text and text.card.has_examples:
         size = f"{first} x at most {text.context_length} tokens"
     line = f"{counted(length.steps, 'step')} of {size}"
     if run.state.stream and run.state.stream.windows:
@@ -308,7 +292,8 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) 
     if folder.last.exists():
         if samples and (prompt := samples.prompt_for(run.module)) is not None:
             options = *_own_class(run), "--prompt", display.printable(prompt)
-            name = "chat" if (text := text_of(run.trainer)) and text.card.has_chats else "generate"
+            kind = _example_kind(run)
+            name = kind.command if kind else "generate"
             print(row(name.capitalize(), display.command(name, folder.path, *options)))
         if closing.offers_training_on:
             print(row("Train on", resume_command(folder.last, run.settings, *go_on)))
@@ -326,8 +311,8 @@ def _best_scores(run: "Run") -> str:
     best = scores.best
     monitor = scores.monitor
     forms = {"val_loss": "validation loss {:.4f}", "val_bits_per_byte": "{:.4f} bits per byte"}
-    forms["val_reward_accuracy"] = "{:.0%} of the held-out pairs ranked right"
-    forms["val_chosen_loss"] = "a loss of {:.4f} on their chosen answers"
+    if kind := _example_kind(run):
+        forms |= kind.score_formats
     forms = {monitor: monitor + " {:.4f}"} | forms
     return ", ".join(form.format(best[name]) for name, form in forms.items() if name in best)
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from steadygpt import seams
-from steadygpt.addons.chat.chat_template import TURN_END, TURN_START
 from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import UserError
 from steadygpt.inference.base_model import starting_weights
@@ -31,6 +30,7 @@ from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
 from steadygpt.runs.kept_code import OTHER_WEIGHTS
+from steadygpt.seams.examples import MOST_FRAMING_TOKENS
 from steadygpt.seams.networks import AddsAdapters, ChangesNetwork
 from steadygpt.support.timing import stopwatch
 from steadygpt.training.devices.fast_paths import should_compile
@@ -144,9 +144,8 @@ def _take_over(
     tokenizer, conventions = None, None
     if source.has_tokenizer:
         tokenizer, conventions = source.tokenizer.definition, conventions_of(source)
-    new_tokens = len((TURN_START, TURN_END))
-    if source.has_tokenizer and settings["vocab_size"] <= source.tokenizer.vocab_size + new_tokens:
-        shape = replace(shape, vocab_size=max(shape.vocab_size, settings["vocab_size"]))
+        if settings["vocab_size"] <= source.tokenizer.vocab_size + MOST_FRAMING_TOKENS:
+            shape = replace(shape, vocab_size=max(shape.vocab_size, settings["vocab_size"]))
     positions = shape.positions_for(settings["context_length"])
     if positions > shape.context_length:
         log.info(
@@ -244,7 +243,7 @@ def wants_compiling(module: Any) -> bool:
     trainer, settings = module.trainer, module.hparams
     state, text, flops = state_of(trainer), text_of(trainer), 0.0
     # Other batches vary in shape, and each shape would be compiled anew.
-    if state.planned and text and not text.card.has_chats:
+    if state.planned and text and not text.card.has_examples:
         windows = state.length.windows_before(settings["decay_steps"] or state.horizon)
         per_token = flops_per_token(module.network, text.context_length)
         if fits_formula(module.network):  # a stored run must make the choice that it made before

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from steadygpt.addons.chat.chat_template import ready_for_chats
 from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import is_pair, shape_of
@@ -57,10 +56,9 @@ class NetworkChecks(Callback):
             self._has_turned_cudnn_off = True
         if text := text_of(trainer):
             base = pl_module.weights_source.tokenizer
-            if base and text.corpus.card.has_chats:
-                base = ready_for_chats(
-                    Tokenizer(base).with_conventions(text.conventions)
-                ).definition
+            if base and (kind := text.corpus.example_kind):
+                inherited = Tokenizer(base).with_conventions(text.conventions)
+                base = kind.tokenizer_for(inherited).definition
             another = base not in (None, text.corpus.tokenizer.definition)
             if another or text.vocab_size > pl_module.hparams["vocab_size"]:
                 raise UserError(

@@ -12,11 +12,11 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.utilities.parsing import lightning_hasattr, lightning_setattr
 
-from steadygpt.addons.chat.spare_fields import ignoring
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.pruning import pruned_ending
 from steadygpt.runs.settings import cannot_resume
+from steadygpt.seams.examples import example_kind
 from steadygpt.seams.shipped import refuse_run_of_deleted_addon
 from steadygpt.training import loop
 from steadygpt.training.callbacks import callbacks_of, find
@@ -78,15 +78,9 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
             "and average the last quarter of the steps with --averaging.last 0.25."
         )
     stream = state.stream = stream_of(loader, trainer)
-    if text and text.card.has_pairs != getattr(module, "takes_pairs", False):
-        raise UserError(
-            "These rows have a chosen and a rejected answer. Train on them with --config "
-            "configs/preference.yaml, or give your module the attribute takes_pairs = True. To "
-            f"tune on the chosen answers as chats, add {ignoring('rejected')}"
-            if text.card.has_pairs
-            else f"{type(module).__name__} needs rows with 'prompt', 'chosen' and 'rejected'. "
-            "For plain chats, use --config configs/finetune_chat.yaml."
-        )
+    module_sides = 2 if getattr(module, "takes_pairs", False) else 1
+    if text and text.card.example_sides != module_sides:
+        raise example_kind("A module with takes_pairs").refusal_of_module(text.card, module)
     if text and text.weight_changes and not stream.has_weight_changes:
         raise UserError(
             "data.weight_changes needs a training loader whose sampler is a StepSampler of the "
@@ -101,8 +95,8 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     state.planned = length
     state.horizon = (state.resumed.get("schedule") or {}).get("horizon") or length.steps
     state.tokens_per_window = getattr(text or module.hparams, "context_length", 1)
-    if text and (chats := text.corpus.chat_windows("train", text.context_length)):
-        state.tokens_per_window = chats.mean_tokens
+    if text and (examples := text.corpus.example_windows("train", text.context_length)):
+        state.tokens_per_window = examples.mean_tokens
     return length
 
 

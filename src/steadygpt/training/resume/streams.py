@@ -170,7 +170,7 @@ class StepStream(_AddressedStream):
         self.augmented_share = augmentation.share_of_run if augmentation else 0.0
         is_plain = type(loader) is DataLoader and loader.collate_fn is default_collate
         self.gives_our_windows = is_plain and type(loader.dataset) is TrainingWindows
-        self.scores_every_token = self.gives_our_windows and not loader.dataset.chats
+        self.scores_every_token = self.gives_our_windows and not loader.dataset.examples
 
     def indices_at(self, position: int, batch_size: int) -> list[int]:
         return self.sampler.at(position, batch_size)

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
-from steadygpt.addons.chat.chat_windows import PAD
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.settings import Part
 from steadygpt.data.tokens.windows import PADDING, Indices, Phases, WindowOrder, shuffled
 from steadygpt.seams.augmenting import Augmentation
+from steadygpt.seams.examples import PAD, ExampleWindows
 from steadygpt.training import distributed
 
 Pair = tuple[Tensor, Tensor]  # inputs and targets, each (time,)
-_STEPS_IN_A_POOL = 16
 _DRAWN_AT_ONCE = 4096  # the shuffle costs the same for thousands of windows as for one batch
 
 
@@ -29,26 +28,37 @@ class Window(int):
 
 
 class _Windows(Dataset[Pair]):
+    """One part of a corpus, from which windows are read."""
+
     def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
-        chats = self.chats = self.examples = corpus.chat_windows(part, context_length)
-        self.tokens, self.context_length = chats or corpus.held[part], context_length
-        self.sizes = chats.sizes if chats else [s.parts[part].tokens for s in corpus.card.sources]
-        self.opening, self.has_pairs = corpus.tokenizer.opening[:1], corpus.card.has_pairs
+        self.context_length = context_length
+        self.examples = corpus.example_windows(part, context_length)  # None for plain text
+        self.tokens = self.examples or corpus.held[part]
+        self.sizes = [source.parts[part].tokens for source in corpus.card.sources]
+        if self.examples:
+            self.sizes = self.examples.sizes
+        self.opening = corpus.tokenizer.opening[:1]
+        self.sides = corpus.card.example_sides
 
     def _rows(self, starts: list[int], width: int, trims: bool) -> Indices:
-        """(starts, width + 1), or for pairs (starts, 2, width + 1). Past the end is padding."""
-        rows = np.full((len(starts), 1 + self.has_pairs, width + 1), PAD, np.int64)
-        for side in range(rows.shape[1]):
-            read = partial(self.chats.read, side=side) if self.chats else self.tokens.read
-            if whole := [n for n, start in enumerate(starts) if start + width < len(self.tokens)]:
-                rows[whole, side] = read([starts[n] for n in whole], width + 1)
-            for n, start in enumerate(starts):
-                if 1 < len(self.tokens) - start <= width:
-                    rows[n, side, : len(self.tokens) - start] = read([start], width + 1)[0]
-        if trims and (self.chats or len(whole) < len(starts)):
+        """Read (starts, width + 1) tokens, or (starts, sides, width + 1) with several sides.
+
+        Past the end is padding. With `trims`, the rows end at the last token that any scores.
+        """
+        rows = np.full((len(starts), self.sides, width + 1), PAD, np.int64)
+        whole = [row for row, start in enumerate(starts) if start + width < len(self.tokens)]
+        for side in range(self.sides):
+            read = partial(self.examples.read, side=side) if self.examples else self.tokens.read
+            if whole:
+                rows[whole, side] = read([starts[row] for row in whole], width + 1)
+            for row, start in enumerate(starts):
+                tokens_left = len(self.tokens) - start
+                if 1 < tokens_left <= width:
+                    rows[row, side, :tokens_left] = read([start], width + 1)[0]
+        if trims and (self.examples or len(whole) < len(starts)):
             scored = np.flatnonzero((rows >= 0).any((0, 1)))
             rows = rows[..., : scored.max(initial=1) + 1]
-        return rows if self.has_pairs else rows[:, 0]
+        return rows if self.sides > 1 else rows[:, 0]
 
     def _items(self, rows: Indices) -> list[Pair]:
         # A token that is not scored is stored as its complement.
@@ -106,8 +116,8 @@ class ScoringWindows(_Windows):
         self._bytes_in = partial(corpus.bytes_in, part)
 
     def scored_bytes(self, targets: Tensor) -> float:
-        """0 for pairs, whose loss is no cross-entropy."""
-        return 0 if self.has_pairs else self._bytes_in(targets[targets >= 0].cpu().numpy())
+        """Count the bytes in these targets. 0 where sides are compared, and not predicted."""
+        return 0 if self.sides > 1 else self._bytes_in(targets[targets >= 0].cpu().numpy())
 
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.context_length)
@@ -189,38 +199,13 @@ class StepSampler(_OwnShare):
         )
 
     def _draw(self, positions: Indices) -> Indices:
-        if self._phases and self.dataset.chats and self._step_size > 1:
-            return self._by_width(int(positions[0]), len(positions))
+        """Return the item at each position, or for our windows, the token at which it starts."""
+        if self._phases and self.dataset.examples and self._step_size > 1:
+            examples: ExampleWindows = self.dataset.examples
+            return examples.draw(self._phases, positions, self._step_size, self.size, self.seed)
         if self._phases:
             return self._phases.starts(positions)
         return shuffled(positions, self.size, self.seed) if self.shuffle else positions % self.size
-
-    def _by_width(self, first: int, count: int) -> Indices:
-        """Within a pool of whole steps, each step takes chats of like length, to pad little.
-
-        No pool spans two epochs or two mixtures, so each of those keeps its own items.
-        """
-        assert self._phases is not None
-        size, drawn, position = self._step_size, [], first
-        while position < first + count:
-            epoch = position - position % self.size
-            bounds = [epoch, epoch + self.size, *self._phases.firsts]
-            low, high = (
-                max(b for b in bounds if b <= position),
-                min(b for b in bounds if b > position),
-            )
-            pools = range(-(-low // size) * size, high // size * size, _STEPS_IN_A_POOL * size)
-            if pools.start <= position < pools.stop:
-                low = position - (position - pools.start) % pools.step
-                starts = self._phases.starts(np.arange(low, min(low + pools.step, pools.stop)))
-                steps = starts[np.argsort(self.dataset.chats.widths(starts), kind="stable")]
-                order = shuffled(np.arange(len(steps) // size), len(steps) // size, self.seed + low)
-                drawn.append(steps.reshape(-1, size)[order].ravel()[position - low :])
-            else:
-                end = min(high, position - position % size + size)
-                drawn.append(self._phases.starts(np.arange(position, end)))
-            position += len(drawn[-1])
-        return np.concatenate(drawn)
 
     def _window(self, position: int, start: int) -> Window:
         window = Window(min(start // self._orders[0].strides[0], self.size - 1))

@@ -1,6 +1,6 @@
 """The tokens behind `TextDataModule`, and what may be asked of any run's data."""
 
-import logging
+import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -14,13 +14,10 @@ from zipfile import is_zipfile
 from lightning.pytorch import LightningModule, Trainer
 
 from steadygpt import seams
-from steadygpt.addons.chat.chat_template import turn_tokens
-from steadygpt.addons.chat.chat_windows import Cuts
 from steadygpt.addons.legacy.migrate import had_shuffled_windows, readers_of
 from steadygpt.data.card import DataCard
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.preparing import prepare_corpus
-from steadygpt.data.reading.decoding import read_text
 from steadygpt.data.reading.sources import find_source
 from steadygpt.data.settings import PARTS, Part, TextSettings, check_weights
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
@@ -31,6 +28,8 @@ from steadygpt.model.architecture import Architecture
 from steadygpt.runs.checkpoint import Extras, read_best
 from steadygpt.runs.locating import fetched
 from steadygpt.seams.augmenting import Augmentation, AugmentsText
+from steadygpt.seams.examples import BringsExamples
+from steadygpt.seams.shipped_examples import no_examples_for
 from steadygpt.settings import DataSettings, ReadingSettings
 from steadygpt.support.places import Place
 from steadygpt.support.timing import stopwatch
@@ -39,9 +38,8 @@ from steadygpt.training.resume.seeding import run_seed
 from steadygpt.training.text.datasets import ScoringWindows, TrainingWindows
 
 TEXT_CONTEXT = 64
+FITTED_MULTIPLE = 32  # a context that is fitted to the examples is rounded up to this
 LONGEST_FITTED = 4096  # or the positions of a model that has more, or that cannot get more
-
-log = logging.getLogger(__name__)
 
 
 class SplitPoints(NamedTuple):
@@ -81,8 +79,8 @@ class TextOnDisk:
             self.tokenizer_name = self.tokenizer_name.lower()
         self.resumed: Extras = {}  # of the checkpoint whose text this is to be
         self.inherited = self.conventions = Conventions()
-        self.has_corpus = True  # a review can do without, if the plan states its size
-        self.longest_fitted = LONGEST_FITTED  # of a context that is fitted to the chats
+        self.has_corpus = True  # a command that only plans may do without
+        self.longest_fitted = LONGEST_FITTED  # of a context that is fitted to the examples
         if settings.context_length:
             self.context_length = settings.context_length
 
@@ -101,27 +99,15 @@ class TextOnDisk:
 
     @cached_property
     def context_length(self) -> int:
-        """Unless it is stated."""
-        return (self.has_corpus and self.context_for_chats()) or TEXT_CONTEXT
+        """The tokens in a window, where `data.context_length` does not state them."""
+        fitted = self.context_for_examples() if self.has_corpus else 0
+        return fitted or TEXT_CONTEXT
 
-    def context_for_chats(self) -> int:
-        """That holds the longest, as far as the model allows. 0 without chats."""
-        if not self.corpus.card.has_chats:
-            return 0
-        parts = (self.corpus.chat_windows(part, self.longest_fitted) for part in PARTS)
-        longest = max(each.cuts.longest for part in parts if part for each in part.chats.values())
-        return min(-(-longest // 32) * 32, self.longest_fitted)
-
-    def _with_stated_template(self, conventions: Conventions) -> Conventions:
-        if not (name := self.settings.chat_template) or self.resumed:
-            return conventions
-        if name == "plain":
-            return replace(conventions, chat_template=None)
-        if not (file := fetched(name, "none")).is_file():
-            raise UserError(f"data.chat_template is {Place(name)}. Name a Jinja file, or plain.")
-        return replace(
-            conventions, chat_template=read_text(file, str(Place(name)), log.warning, 1 << 20)
-        )
+    def context_for_examples(self) -> int:
+        """Return a length that holds the longest example, as far as the model allows, or else 0."""
+        parts = (self.corpus.example_windows(part, self.longest_fitted) for part in PARTS)
+        longest = max((windows.longest for windows in parts if windows), default=0)
+        return min(math.ceil(longest / FITTED_MULTIPLE) * FITTED_MULTIPLE, self.longest_fitted)
 
     def inherit(self, conventions: Conventions, shape: Architecture | None = None) -> None:
         """Frame the text as the model that is trained on expects it."""
@@ -159,7 +145,9 @@ class TextOnDisk:
     def _tokenized(self, **split: Any) -> Corpus:
         self.reading = replace(self.reading, **split)
         tokenizer: str | Tokenizer = self.tokenizer_name
-        self.conventions = self._with_stated_template(self.conventions)
+        if not self.resumed:  # a resumed run has its own
+            for addon in seams.addons_with(BringsExamples):
+                self.conventions = addon.stated_conventions(self.settings, self.conventions)
         source = fetched(self.tokenizer_name, "one")
         if Place(self.tokenizer_name).scheme:
             tokenizer = str(source)
@@ -184,7 +172,7 @@ class TextOnDisk:
         return self.corpus.tokenizer.vocab_size
 
     def vocab_size_if_absent(self) -> int | None:
-        """For a review. None if the text is at hand, and can be measured."""
+        """Return the size to plan with if the text is absent, or None if it can be measured."""
         try:
             for path in self.reading.paths:
                 if Place(path).is_local:
@@ -203,29 +191,27 @@ class TextOnDisk:
         sources = [replace(source, notes=[*source.notes]) for source in self.corpus.card.sources]
         for source, weight in zip(sources, self.settings.weights or (), strict=False):
             source.share = weight / sum(self.settings.weights or ())
-        for number, source in enumerate(sources):
-            if (cuts := self.cuts(number)).cut:
-                source.cut_chats = cuts.cut
-                total = sum(amount.chats for amount in source.parts.values())
-                source.notes.append(f"{source.name}: {cuts.describe(total, self.context_length)}")
-        if self.settings.chat_template and not self.corpus.card.has_chats:
-            sources[0].notes.append("No effect, since no record is a chat: data.chat_template.")
+        if kind := self.corpus.example_kind:
+            kind.note_cuts(self.corpus, sources, self.context_length)
+        else:
+            sources[0].notes += self._idle_without_examples()
         return replace(self.corpus.card, sources=sources)
 
-    def cuts(self, source: int) -> Cuts:
-        windows_of_chats = filter(
-            None, (self.corpus.chat_windows(part, self.context_length) for part in PARTS)
-        )
-        return sum(
-            (each.chats[source].cuts for each in windows_of_chats if source in each.chats), Cuts()
-        )
+    def _idle_without_examples(self) -> list[str]:
+        """Note the settings for examples that reading has not seen, and so has not noted."""
+        names = []
+        for addon in seams.addons_with(BringsExamples):
+            names += addon.settings_for_examples(self.settings)
+        unseen = [name for name in names if not hasattr(self.reading, name)]
+        return [no_examples_for(f"data.{name}") for name in unseen]
 
     @property
     def new_tokens(self) -> list[int]:
-        """Those of the chat template, if the inherited model has not learned to end an answer."""
+        """Those that frame an example, if the inherited model has not learned to end one."""
         tokenizer = self.corpus.tokenizer
+        kind = self.corpus.example_kind
         is_new = tokenizer.conventions.end_tokens != self.conventions.end_tokens
-        return turn_tokens(tokenizer) if is_new else []
+        return kind.framing_tokens(tokenizer) if kind and is_new else []
 
     def frame_for(self, module: LightningModule | None) -> None:
         """Take on the conventions of the model that a module is tuned from, if there is one."""
@@ -238,13 +224,14 @@ class TextOnDisk:
         weights = weights or self.settings.weights
         sources = [source for source in self.corpus.card.sources if source.is_for_training]
         tokens = [source.parts["train"].tokens for source in sources]
-        chats: Collection[int] = ()
-        if windows_of_chats := self.corpus.chat_windows("train", self.context_length):
-            self._require_answers("train")
-            tokens, chats = windows_of_chats.sizes[: len(sources)], windows_of_chats.chats.keys()
+        example_sources: Collection[int] = ()
+        if examples := self.corpus.example_windows("train", self.context_length):
+            self._require_windows("train")
+            tokens = examples.sizes[: len(sources)]
+            example_sources = examples.example_sources
         stride = self.settings.stride or self.context_length
         order = WindowOrder(
-            tokens, self.context_length, stride, None, weights, self.shift_windows, chats
+            tokens, self.context_length, stride, None, weights, self.shift_windows, example_sources
         )
         if weights and 0 in tokens:
             raise UserError(
@@ -267,15 +254,10 @@ class TextOnDisk:
             )
         return order
 
-    def _require_answers(self, part: Part) -> None:
-        windows_of_chats = self.corpus.chat_windows(part, self.context_length)
-        for number, windows in windows_of_chats.chats.items() if windows_of_chats else ():
-            if not len(windows):
-                raise UserError(
-                    f"{self.corpus.card.sources[number].name}: no answer in its {part} set ends "
-                    f"within a sequence of {self.context_length} tokens. "
-                    f"Raise data.context_length: the longest chat has {self.cuts(number).longest}."
-                )
+    def _require_windows(self, part: Part) -> None:
+        """Refuse a source that has no example which fits a window."""
+        if kind := self.corpus.example_kind:
+            kind.require_windows(self.corpus, part, self.context_length)
 
     def training_windows(self) -> TrainingWindows:
         orders = {step: self.window_order(each) for step, each in self.weight_changes.items()}
@@ -286,24 +268,24 @@ class TextOnDisk:
 
     def _augmentation(self) -> Augmentation | None:
         """Return the first that an add-on offers. Only plain text can be cut into other tokens."""
-        if self.corpus.card.has_chats:
+        if self.corpus.card.has_examples:
             return None
         addons = seams.addons_with(AugmentsText)
         offered = (addon.augmentation(self.settings, self.corpus.tokenizer) for addon in addons)
         return next(filter(None, offered), None)
 
     def examples(self, count: int) -> list[str]:
-        """The first of the training set, as text, with what is scored between ⟦ and ⟧."""
-        windows, shown = self.scoring_windows("train"), []
+        """Return the first training windows as text, with what is scored between ⟦ and ⟧."""
+        windows = self.scoring_windows("train")
+        kind = self.corpus.example_kind
+        shown = []
         for number in range(min(count, len(windows))):
             ((inputs, targets),) = windows.__getitems__([number])
-            rows = zip(
-                *(half.view(-1, half.size(-1)).tolist() for half in (inputs, targets)), strict=True
-            )
-            texts = [_marked(self.corpus.tokenizer, *row) for row in rows]
-            shown.append(
-                "chosen:\n{}\nrejected:\n{}".format(*texts) if len(texts) > 1 else texts[0]
-            )
+            inputs = inputs.view(windows.sides, -1)  # (sides, time)
+            targets = targets.view(windows.sides, -1)
+            rows = zip(inputs.tolist(), targets.tolist(), strict=True)
+            sides = [_marked(self.corpus.tokenizer, *row) for row in rows]
+            shown.append(kind.join_sides(sides) if kind else sides[0])
         return shown
 
     def scoring_windows(self, part: Part) -> ScoringWindows:
@@ -315,7 +297,7 @@ class TextOnDisk:
                 "This run holds out no test set. Train with --data.test_fraction 0.05, "
                 "name one with --data.test_path, or use validate."
             )
-        self._require_answers(part)
+        self._require_windows(part)
         if (count := self.corpus.card.parts[part].tokens) < 2:
             self.window_order()  # if the whole text is too short, say that instead
             raise UserError(

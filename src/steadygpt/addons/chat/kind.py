@@ -1,0 +1,190 @@
+"""Chats and pairs as a kind of example. `ExampleKind` says what each method is for."""
+
+from collections.abc import Iterator
+from functools import partial
+from sqlite3 import Connection
+from typing import TYPE_CHECKING, Any, cast
+
+from steadygpt.addons.chat import ChatReadingSettings, showing
+from steadygpt.addons.chat.chat_examples import Encoded, encode_chats
+from steadygpt.addons.chat.chat_overlap import chat_overlap
+from steadygpt.addons.chat.chat_rows import read_chat, refuse_chats_beside_text
+from steadygpt.addons.chat.chat_template import ready_for_chats, turn_tokens
+from steadygpt.addons.chat.chat_windows import ChatWindows, Cuts, encode_masked, examples_in
+from steadygpt.addons.chat.chats import Chat
+from steadygpt.addons.chat.questions import Questions
+from steadygpt.addons.chat.spare_fields import refuse_text_in_source
+from steadygpt.data.card import Amount, DataCard, SourceCard
+from steadygpt.data.corpus import Corpus
+from steadygpt.data.masks import Mask
+from steadygpt.data.reading.decoding import Note
+from steadygpt.data.reading.documents import FileFormat, Pieces
+from steadygpt.data.settings import PARTS, Part, TextSettings, ignoring
+from steadygpt.data.splitting.split_source import Splits, distinct
+from steadygpt.data.tokens.token_file import TokenChain
+from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
+from steadygpt.data.tokens.windows import Indices
+from steadygpt.errors import UserError
+from steadygpt.seams.examples import Record
+
+if TYPE_CHECKING:
+    from steadygpt.inference.language_model import LanguageModel
+    from steadygpt.training.text.on_disk import TextOnDisk
+
+SCORE_FORMATS = {
+    "val_reward_accuracy": "{:.0%} of the held-out pairs ranked right",
+    "val_chosen_loss": "a loss of {:.4f} on their chosen answers",
+}
+
+
+class ChatKind:
+    """The base's one way into this add-on's reading, encoding, batching and showing."""
+
+    # Reading
+
+    def check_first_rows(self, file: FileFormat, label: str, rows: list[Record]) -> None:
+        """Refuse a `source` that is no label, and a `text` that does not repeat its row's chat."""
+        settings = file.settings
+        chats = [row for row in rows if settings.takes_as_example(row)]
+        refuse_text_in_source(label, chats, settings.ignore_fields or ())
+        if settings.wants_examples is None and not settings.is_field_stated:
+            with_text = [row for row in rows if settings.text_field in row]
+            refuse_chats_beside_text(label, with_text, file.kind)
+
+    def check_plain_row(self, file: FileFormat, place: str, row: Record, note: Note) -> None:
+        """Say how to read the row as a chat. Where chats are wanted, refuse a lone message."""
+        if not file.settings.wants_examples:
+            note("read as plain text; to train on its answers alone, set data.chats to true")
+        elif "role" in row:
+            raise UserError(
+                f"{place}: this row is one message, and a chat is a whole row. Join each "
+                "chat's messages under 'messages'. To train on each as plain text instead, "
+                "set data.chats to false."
+            )
+
+    def read_row(self, file: FileFormat, place: str, row: Record) -> str:
+        return read_chat(place, row, file.kind, file.settings.ignore_fields or ()).as_document()
+
+    def example_in(self, document: str) -> Chat:
+        return Chat.from_document(document)
+
+    def linker(self, database: Connection) -> Questions:
+        return Questions(database)
+
+    # Encoding
+
+    def tokenizer_for(self, tokenizer: Tokenizer) -> Tokenizer:
+        return ready_for_chats(tokenizer)
+
+    def framing_tokens(self, tokenizer: Tokenizer) -> list[int]:
+        return turn_tokens(tokenizer)
+
+    def encode(
+        self, settings: TextSettings, tokenizer: Tokenizer, pieces: Pieces, amount: Amount
+    ) -> Iterator[tuple[Tokens, Mask]]:
+        means_special_tokens = cast(ChatReadingSettings, settings).special_tokens
+        encode = partial(self.encode_chats, means_special_tokens=means_special_tokens)
+        return encode_masked(tokenizer, pieces, amount, encode)
+
+    def encode_chats(
+        self, tokenizer: Tokenizer, chats: list[Chat], means_special_tokens: bool
+    ) -> list[list[Encoded]]:
+        """Return each chat's examples. An earlier release's reader replaces this step."""
+        return encode_chats(tokenizer, chats, means_special_tokens)
+
+    def complete_card(self, card: DataCard, splits: Splits) -> None:
+        """Refuse pairs among other rows, and measure what validation shares with training."""
+        if card.example_sides == 2:
+            _require_only_pairs(card)
+        shared = chat_overlap(distinct(splits))
+        if shared:
+            card.val_question_overlap = shared.questions
+            card.val_answer_overlap = shared.answers
+
+    # Batching
+
+    def windows(self, corpus: Corpus, part: Part, length: int) -> ChatWindows:
+        counts = [source.parts[part].tokens for source in corpus.card.sources]
+        return ChatWindows(corpus.held[part], counts, corpus.masks[part], length, self.examples_in)
+
+    def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
+        """Find a source's windows. An earlier release's reader replaces this step."""
+        return examples_in(mask, length)
+
+    def require_windows(self, corpus: Corpus, part: Part, length: int) -> None:
+        """Refuse a source in which no answer ends within a window."""
+        for number, chats in _windows_of(corpus, part, length).chats.items():
+            if not len(chats):
+                longest = _cuts_of(corpus, number, length).longest
+                raise UserError(
+                    f"{corpus.card.sources[number].name}: no answer in its {part} set ends "
+                    f"within a sequence of {length} tokens. "
+                    f"Raise data.context_length: the longest chat has {longest}."
+                )
+
+    def refusal_of_module(self, card: DataCard, module: object) -> UserError:
+        """Return the error for pairs without a module that takes them, or the other way round."""
+        if card.example_sides == 2:
+            return UserError(
+                "These rows have a chosen and a rejected answer. Train on them with --config "
+                "configs/preference.yaml, or give your module the attribute takes_pairs = True. To "
+                f"tune on the chosen answers as chats, add {ignoring('rejected')}"
+            )
+        return UserError(
+            f"{type(module).__name__} needs rows with 'prompt', 'chosen' and 'rejected'. "
+            "For plain chats, use --config configs/finetune_chat.yaml."
+        )
+
+    # Showing
+
+    command = "chat"
+    sample_prompt = "hello"
+    score_formats = SCORE_FORMATS
+
+    def sample(
+        self, model: "LanguageModel", prompt: str, max_new_tokens: int, **options: Any
+    ) -> str:
+        return f"> {prompt}\n{model.chat(prompt, max_new_tokens, **options)}"
+
+    def note_cuts(self, corpus: Corpus, sources: list[SourceCard], length: int) -> None:
+        """Count each source's chats that are longer than a window, and say how to keep them."""
+        for number, source in enumerate(sources):
+            cuts = _cuts_of(corpus, number, length)
+            if cuts.cut:
+                source.cut_chats = cuts.cut
+                chat_count = sum(amount.chats for amount in source.parts.values())
+                source.notes.append(f"{source.name}: {cuts.describe(chat_count, length)}")
+
+    def join_sides(self, sides: list[str]) -> str:
+        return showing.join_sides(sides)
+
+    def describe(self, text: "TextOnDisk") -> list[str]:
+        return showing.describe_chats(text)
+
+    def preview(self, text: "TextOnDisk") -> str:
+        return showing.shortened(text.examples(1)[0])
+
+
+def _require_only_pairs(card: DataCard) -> None:
+    """Refuse a corpus that has anything beside its pairs, since one loss cannot take both."""
+    for source in card.sources:
+        if any(part.tokens and part.pairs != part.documents for part in source.parts.values()):
+            raise UserError(
+                "Some rows have 'chosen' and 'rejected', and other rows or texts do not. "
+                "Train on them in two runs, with the second from the first's model."
+            )
+
+
+def _windows_of(corpus: Corpus, part: Part, length: int) -> ChatWindows:
+    """Return what `ChatKind.windows` has made, which the corpus keeps."""
+    return cast(ChatWindows, corpus.example_windows(part, length))
+
+
+def _cuts_of(corpus: Corpus, source: int, length: int) -> Cuts:
+    """Add up what windows of this length do to one source's chats, in all its parts."""
+    cuts = Cuts()
+    for part in PARTS:
+        by_source = _windows_of(corpus, part, length).chats
+        if source in by_source:
+            cuts += by_source[source].cuts
+    return cuts

@@ -1,0 +1,32 @@
+"""From a conversation to the tokens that ask the model for its next answer."""
+
+import logging
+from collections.abc import Sequence
+
+from steadygpt.addons.chat.chat_rows import checked_messages
+from steadygpt.addons.chat.chat_template import AS_TEXT, as_text, encode_rendered, render
+from steadygpt.addons.chat.chats import Message
+from steadygpt.data.tokens.tokenizer import Tokenizer
+from steadygpt.inference.prompts import Prompt
+
+log = logging.getLogger(__name__)
+
+
+def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], room: int) -> Prompt:
+    """Encode the messages up to the next answer.
+
+    If they take more than `room` tokens, the oldest turns go. A system message stays.
+    """
+    chat = as_text(tokenizer, checked_messages(messages))
+    system = chat[:1] if chat[0]["role"] == "system" else []
+    later_turns = [n for n in range(len(system) + 1, len(chat)) if chat[n]["role"] == "user"]
+    for first_kept in (len(system), *later_turns):
+        text = render(tokenizer, system + chat[first_kept:])
+        tokenizer.refuse_unknown(text.replace(AS_TEXT, ""))
+        ((ids, _),) = encode_rendered(tokenizer, [text])
+        if len(ids) <= room:
+            break
+    left_out = first_kept - len(system)
+    if left_out:
+        log.info("The context is full, so the model does not see the first %d messages.", left_out)
+    return Prompt(ids.tolist())

@@ -1,0 +1,207 @@
+"""How earlier releases read and encoded chats. Only this file needs the add-on chat."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from steadygpt.addons.chat.chat_examples import (
+    Encoded,
+    Example,
+    ExampleWriter,
+    encode_examples,
+    scored,
+)
+from steadygpt.addons.chat.chat_rows import RowReader, parsed, text_of
+from steadygpt.addons.chat.chat_template import marked_pieces, render
+from steadygpt.addons.chat.chat_windows import Cuts, windows_of
+from steadygpt.addons.chat.chats import Chat, Message
+from steadygpt.addons.chat.kind import ChatKind
+from steadygpt.addons.chat.spare_fields import LABEL_NAMES
+from steadygpt.data.card import DataCard
+from steadygpt.data.masks import bounds_in
+from steadygpt.data.reading.decoding import Note
+from steadygpt.data.reading.documents import FileFormat
+from steadygpt.data.splitting.split_source import Splits
+from steadygpt.data.tokens.token_file import TokenChain
+from steadygpt.data.tokens.tokenizer import Tokenizer
+from steadygpt.data.tokens.windows import Indices
+from steadygpt.errors import UserError
+from steadygpt.seams.examples import Record
+
+# Release 0.3
+
+
+class ThirdReleaseChats(ChatKind):
+    def read_row(self, file: FileFormat, place: str, row: Record) -> str:
+        """Read a row as today, but for how a label is told from text."""
+        reader = _LabelsByName(file.kind, file.settings.ignore_fields or ())
+        try:
+            return reader.chat(place, row).as_document()
+        except ValueError as error:
+            raise UserError(f"{place}: {error}") from None
+
+    def encode_chats(
+        self, tokenizer: Tokenizer, chats: list[Chat], means_special_tokens: bool
+    ) -> list[list[Encoded]]:
+        """Leave an answer its own end token, and give each side of a pair its own prompt."""
+        writer = ExampleWriter(tokenizer, means_special_tokens)
+        return encode_examples(tokenizer, [writer.examples(chat) for chat in chats])
+
+
+class _LabelsByName(RowReader):
+    def is_label(self, name: str, value: Any) -> bool:
+        """Know a label by its name alone, whatever it holds."""
+        return bool(LABEL_NAMES.fullmatch(name))
+
+
+def copy_keys(document: str, canonical: Callable[[bytes], bytes]) -> list[tuple[bytes, bool]]:
+    """Return the digests by which a chat was known as a copy, each with whether it covers all.
+
+    It has one for each answer, so that a chat which only goes on from another is a copy too.
+    A pair also has that of its prompt.
+    """
+    chat = Chat.from_document(document)
+    last_answer = chat.answers[-1]
+    digest = hashlib.sha256()  # of the messages so far
+    keys = []
+    for number, message in enumerate(chat.messages):
+        said = f"\0{message['role']}\0{message['content']}{message.get('tool_calls')}"
+        digest.update(canonical(said.encode(errors="replace")))
+        if chat.rejected and number == chat.prompt_messages - 1:
+            keys.append((digest.digest()[:16], True))
+        elif message["role"] == "assistant":
+            keys.append((digest.digest()[:16], number == last_answer))
+    return keys
+
+
+def answers_of(document: str) -> str:
+    """Return the text of a chat in which copied passages were looked for."""
+    chat = Chat.from_document(document)
+    return " ".join(chat.messages[number]["content"] for number in chat.answers)
+
+
+# Release 0.2
+
+
+class SecondReleaseChats(ChatKind):
+    def check_plain_row(self, file: FileFormat, place: str, row: Record, note: Note) -> None:
+        """Give today's note, but refuse no lone message."""
+        if not file.settings.wants_examples:
+            super().check_plain_row(file, place, row, note)
+
+    def read_row(self, file: FileFormat, place: str, row: Record) -> str:
+        return _old_chat(place, row).as_document()
+
+    def encode_chats(
+        self, tokenizer: Tokenizer, chats: list[Chat], means_special_tokens: bool
+    ) -> list[list[Encoded]]:
+        """Make one example of each chat, in which a special token's name is that token."""
+        examples = [_old_example(tokenizer, chat) for chat in chats]
+        encoded = tokenizer.encode_with_offsets([example.text for example in examples])
+        return [
+            [scored(ids, offsets, example.spans)]
+            for (ids, offsets), example in zip(encoded, examples, strict=True)
+        ]
+
+    def complete_card(self, card: DataCard, splits: Splits) -> None:
+        """Compare no answers, since their tool calls were not checked. There were no pairs."""
+
+    def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
+        """Find a source's windows, and cut an answer that does not fit its window."""
+        starts, kinds, answer_starts, answer_ends = bounds_in(mask)
+        sizes = np.diff(starts, append=len(mask))
+        # Each chat needs the tokens up to the end of its last answer.
+        ends = np.concatenate([[0], answer_ends])
+        needed = ends[np.searchsorted(ends, starts + sizes, "right") - 1] - starts
+        # It is kept if its first answer begins within the window.
+        next_answer = np.append(answer_starts, len(mask))[np.searchsorted(answer_starts, starts)]
+        fitting = np.where(next_answer - starts < length, np.minimum(needed, length), 0)
+        return windows_of(starts, kinds, sizes, needed, fitting, length)
+
+
+def _old_chat(place: str, record: Record) -> Chat:
+    """Read the only fields that 0.2 took. Its run has shown that they are well formed."""
+    row = {name.lower(): value for name, value in record.items()}
+    try:
+        prompt, rest = _old_turns(place, row)
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise UserError(f"{place} is not as it was when the run began. Put it back.") from None
+    if row.get("system") and all(message["role"] != "system" for message in prompt + rest):
+        prompt = [_said("system", str(row["system"]), place), *prompt]
+    return Chat(place, prompt + rest, len(prompt), _listed(row.get("tools")) or None)
+
+
+def _old_turns(place: str, row: Record) -> tuple[list[Message], list[Message]]:
+    """Return the prompt's messages and the rest, from a row in one of the three forms."""
+    if row.get("messages"):
+        return [], _old_messages(row["messages"], place)
+    if "prompt" in row and "completion" in row:
+        prompt = _old_messages(row["prompt"], place, "user")
+        return prompt, _old_messages(row["completion"], place, "assistant")
+    parts = [text_of(row["instruction"], place), text_of(row.get("input"), place)]
+    question = "\n\n".join(part for part in parts if part.strip())
+    return [_said("user", question, place)], _old_messages(row["output"], place, "assistant")
+
+
+def _old_messages(field: Any, place: str, role_of_text: str = "") -> list[Message]:
+    """Read a field as a list of messages, or if it is plain text, as one with `role_of_text`."""
+    value = _listed(field)
+    has_roles = isinstance(value, list) and any(
+        isinstance(item, dict) and "role" in item for item in value
+    )
+    if role_of_text and not (has_roles or isinstance(field, list)):
+        return [_said(role_of_text, field, place)]
+    messages = []
+    for stated in value:
+        message = {key: item for key, item in stated.items() if item is not None}
+        role = str(message["role"]).strip().lower()
+        messages.append(message | _said(role, message.get("content"), place))
+    return messages
+
+
+def _listed(value: Any) -> Any:
+    """Parse text that holds a list, and leave any other value as it is."""
+    return parsed(value) if isinstance(value, str) and value.lstrip()[:1] == "[" else value
+
+
+def _said(role: str, content: Any, place: str) -> Message:
+    return {"role": role, "content": text_of(content, place)}
+
+
+def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
+    """Render a chat whole, and find the characters of each answer in that text."""
+    variables = {"tools": chat.tools, "day": tokenizer.conventions.chat_date}
+    pieces = marked_pieces(tokenizer, chat.messages, add_generation_prompt=False, **variables)
+    text = "".join(pieces)
+    if len(pieces) > 1:  # the template marks the answers, as every second piece
+        bounds = list(accumulate(map(len, pieces)))
+        marked = list(zip(bounds[::2], bounds[1::2], strict=False))
+        return Example(text, marked[-len(chat.answers) :])
+
+    # An answer lies between the prompt that asks for it and the chat up to its end.
+    spans: list[tuple[int, int]] = []
+    for number in chat.answers:
+        before = render(tokenizer, chat.messages[:number], **variables)
+        through = render(tokenizer, chat.messages[: number + 1], False, **variables)
+        start = len(before)
+        end = len(through)
+        # Where the template rewrites earlier turns, the answer was searched for.
+        if not text.startswith(before):
+            answer = chat.messages[number]["content"].strip()
+            start = text.find(answer, spans[-1][1] if spans else 0)
+        if not text.startswith(through):
+            end = _after_end_token(tokenizer, text, max(0, start))
+        spans.append((start, end))
+    return Example(text, spans)
+
+
+def _after_end_token(tokenizer: Tokenizer, text: str, start: int) -> int:
+    """Return the place behind the next end token and its white space, or -1 without one."""
+    ends = [*tokenizer.conventions.end_tokens, tokenizer.end_of_text]
+    names = "|".join(re.escape(tokenizer.decode([token])) for token in ends)
+    match = re.compile(rf"(?:{names})\s*").search(text, start)  # like "<|im_end|>\n"
+    return match.end() if match else -1

@@ -1,0 +1,67 @@
+"""From the rows of a JSON, CSV or Parquet file to documents, each plain text or an example."""
+
+import re
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from steadygpt.data.reading import decoding, records, tables
+from steadygpt.data.reading.decoding import Note
+from steadygpt.data.reading.documents import END, FileFormat, Pieces, Records
+from steadygpt.data.settings import TextSettings
+from steadygpt.seams.examples import can_read_examples
+from steadygpt.seams.shipped_examples import has_form
+
+_SURROGATE = re.compile("[\ud800-\udfff]")  # half of a character, as a JSON escape can give it
+
+
+def rows_in(file: FileFormat, path: Path, label: str, note: Note) -> Records:
+    """Yield a file's rows, each with its place."""
+    if file.kind == "parquet":
+        yield from records.parquet_records(path, label, file.settings)
+        return
+    with decoding.open_text(path, label, file.encoding) as text:
+        if file.kind in ("json", "jsonl"):
+            yield from records.json_records(text, label)
+            return
+        delimiters = "\t" if file.kind == "tsv" else tables.DELIMITERS
+        table, field = tables.find_table(decoding.head_of(text), file.settings, delimiters)
+        yield from tables.table_records(text, label, table, field, file.settings, note)
+
+
+def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -> Pieces:
+    """Yield the documents of a file's rows. Examples and plain rows may be mixed."""
+    rows, settings = records.with_text_field(rows, label, file.settings, note)
+    first_rows = list(islice(rows, records.SAMPLED_RECORDS))
+    with_form = [row for _, row in first_rows if isinstance(row, dict) and has_form(row)]
+    if with_form:
+        file.check_first_rows(with_form, label)
+
+    kind = None  # from the first example on
+    for place, row in chain(first_rows, rows):
+        if isinstance(row, dict):
+            # Among examples, a row without text is a damaged example, and is refused as one.
+            if settings.takes_as_example(row) or (kind and settings.text_field not in row):
+                kind = kind or file.example_kind(label)
+                yield kind.read_row(file, place, row)
+                yield END
+                continue
+            if _may_be_meant_as_example(row, settings) and can_read_examples():
+                file.example_kind(label).check_plain_row(file, place, row, note)
+        text = records.text_of(place, row, settings.text_field)
+        yield from file.of_field(_without_surrogates(text, note), note)
+
+
+def _may_be_meant_as_example(row: dict[str, Any], settings: TextSettings) -> bool:
+    """Tell whether a plain row is one among wanted examples, or has an example's fields unasked."""
+    if settings.wants_examples is None:
+        return not settings.is_field_stated and has_form(row)
+    return settings.wants_examples
+
+
+def _without_surrogates(text: str, note: Note) -> str:
+    """Replace each half of a surrogate pair, which UTF-8 cannot hold."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    note("holds half of a surrogate pair, read as U+FFFD")
+    return _SURROGATE.sub("\ufffd", text)

@@ -1,0 +1,47 @@
+"""How the base knows the shipped kind of example, chats, also once its add-on has been deleted.
+
+A row with these fields is then refused, and not trained on as plain text. And a corpus keeps its
+name in the cache.
+"""
+
+import re
+from collections.abc import Iterable
+from itertools import product
+
+Forms = tuple[tuple[str, ...], ...]  # each form is the fields that such a row has
+
+EXAMPLE_FORMAT = "chats"  # what a data card and a message call a source with examples
+
+WHOLE_EXAMPLES = ("messages", "conversations", "conversation")  # a field that holds all of one
+PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input")
+ANSWERS = ("completion", "output", "response", "answer", "assistant", "solution")
+FORMS: Forms = (
+    *((name,) for name in WHOLE_EXAMPLES),
+    ("chosen", "rejected"),
+    ("preferred_output", "non_preferred_output"),
+    *product(PROMPTS, ANSWERS),
+)
+FORMS_IN_WORDS = (
+    "A chat has 'messages' or 'conversations', or two fields like 'prompt' and 'completion', "
+    "'instruction' and 'output', or 'question' and 'answer'. A preference has 'prompt', 'chosen' "
+    "and 'rejected'."
+)
+
+# Every key of the cache holds these: the forms, and the add-on's settings, here by their defaults.
+IN_CACHE_KEYS = {"chat_forms": FORMS, "chats": None, "special_tokens": False}
+
+
+def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
+    """Tell whether the fields include one of the forms, whatever their capitals."""
+    names = {name.lower() for name in fields}
+    return any(names.issuperset(form) for form in forms)
+
+
+def first_fields_in(text: str) -> list[str]:
+    """Find the words that could name a form's first field, as the text spells them."""
+    return re.findall("|".join(form[0] for form in FORMS), text, re.IGNORECASE)
+
+
+def no_examples_for(key: str) -> str:
+    """Return the notice for a setting that only examples would have used."""
+    return f"No effect, since no record is a chat: {key}."
