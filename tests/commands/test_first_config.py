@@ -3,7 +3,8 @@
 import pytest
 import yaml
 
-from steadygpt.addons.review.of_run import review_before_fit
+from steadygpt.addons.review.before_fit import review_before_fit
+from steadygpt.training.resume.planning import plan_steps
 from tests.helpers import ROOT, STORY, built
 
 CONFIG = ROOT / "configs" / "gpt_small.yaml"
@@ -36,5 +37,6 @@ def test_fit_applies_the_scaling_laws_from_70m_parameters(layers, is_challenged)
     run = built("fit", "--config", CONFIG, *size, "--plan.device_memory_gb=100")
     run.data.prepare_data()
     run.data.setup("fit")
+    plan_steps(run.trainer, run.module, run.data.train_dataloader())
     challenges = " ".join(review_before_fit(run))
     assert ("tokens for each parameter is too few" in challenges) == is_challenged

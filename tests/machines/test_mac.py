@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from steadygpt import GPT
 from steadygpt.addons.review.memory import estimate
-from steadygpt.addons.review.of_run import on_device
+from steadygpt.addons.review.outline import on_device
 from steadygpt.addons.review.plan import Engine, Plan
 from steadygpt.model import kernels
 from steadygpt.model.architecture import Architecture

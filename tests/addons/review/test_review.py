@@ -193,6 +193,11 @@ def test_fit_says_in_a_few_lines_what_matters_unless_it_has_a_reason(project):
     assert "There is no warmup" not in project.fit(*flags, "--plan.schedule=It is short.").ok().out
 
 
+def test_a_config_can_give_a_reason_for_each_check(project):
+    reasons = [f"--plan.{check}=It is a test." for check in CHECKS]
+    project.steady("review", "--config", project.config, "--strict", *reasons).ok()
+
+
 SHIPPED = [p.stem for p in sorted((ROOT / "configs").glob("*.yaml")) if "data:" in p.read_text()]
 
 

@@ -22,6 +22,7 @@ class PlanSettings:
 
     is_in_long_help_only = True
 
+    # Facts that no other group can state. A number may be typed as text, like 2.8B or 40%.
     gpu: str | None = _unstated()
     """Review the config for this GPU, like H100, in place of this machine."""
     devices_per_node: int | str | None = _unstated()
@@ -35,6 +36,7 @@ class PlanSettings:
     unique_tokens: float | str | None = _unstated()
     """The corpus's size in tokens, if it is not on this machine."""
 
+    # One reason for each check in `checks.py`.
     data: str | None = _unstated()
     """Your reason for departing from the `data` check."""
     dedup: str | None = _unstated()
@@ -79,7 +81,7 @@ class Review(Addon, SeesPlan):
 
     def on_planned(self, run: "Run") -> list[Row]:
         """Challenge the plan of a `GPTModule` on our text, and refuse one that will not run."""
-        from steadygpt.addons.review.of_run import review_before_fit
+        from steadygpt.addons.review.before_fit import review_before_fit
         from steadygpt.training.overrides import is_gpt_module
         from steadygpt.training.text.on_disk import text_of
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from steadygpt.addons.review import device_bench
-from steadygpt.addons.review.cost_command import BENCH_FORMAT_VERSION
+from steadygpt.addons.review.cost_model import BENCH_FORMAT_VERSION
 from steadygpt.addons.review.device_bench import Device, Gain, Product
-from steadygpt.addons.review.of_run import fits_alone, plan_of
+from steadygpt.addons.review.of_run import check_memory_alone, plan_of
 from steadygpt.addons.review.paper_run import build_on_paper
+from steadygpt.addons.review.plan import Plan
 from steadygpt.addons.review.step_timing import time_step
 from steadygpt.model.size import flops_per_token
 from steadygpt.support import display
@@ -19,35 +20,26 @@ from steadygpt.support.display import counted, row, seconds
 from steadygpt.support.places import scrubbed
 from steadygpt.support.timing import Spread
 from steadygpt.training.devices.hardware import choose_precision
+from steadygpt.training.run import Run
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Measured:
+    """All that is measured on one device. `bench --json` prints these fields."""
+
     device: str
     name: str
     peak_flops: float | None
     products: list[Product]
+    # These three are for a GPU.
     transfer_bytes_per_s: dict[str, Spread] = field(default_factory=dict)
     gains: list[Gain] = field(default_factory=list)
     break_even_size: float | None = None
+    # A training step of the config, if it fits there.
     step_seconds: Spread | None = None
     step_precision: str | None = None
-
-
-def measure_devices(devices: list[Device]) -> list[Measured]:
-    """The first device is the CPU."""
-    found: list[Measured] = []
-    for device in devices:
-        log.info("Measuring %s.", device.name)
-        each = Measured(device.kind, device.name, device.peak_flops, device_bench.products(device))
-        if found:
-            each.transfer_bytes_per_s = device_bench.transfers(device)
-            each.gains = device_bench.gains(device, each.products, found[0].products)
-            each.break_even_size = device_bench.break_even_size(each.gains)
-        found.append(each)
-    return found
 
 
 def bench(*, config: list[str] | None = None, json: bool = False) -> None:
@@ -59,99 +51,178 @@ def bench(*, config: list[str] | None = None, json: bool = False) -> None:
         config: The config whose step is timed, if not configs/gpt_small.yaml. It may be repeated.
         json: Print one JSON object, which `cost --bench` reads.
     """
-    names = config or ["configs/gpt_small.yaml"]
-    run = build_on_paper([f"--config={name}" for name in names])
-    names = scrubbed(names)
-    plan, devices = plan_of(run), device_bench.present_devices()
-    found = measure_devices(devices)
-    tokens = int((plan.batch_size or 1) * (plan.context_length or 1))
-    flops = tokens * flops_per_token(run.module.network, int(plan.context_length or 1))
-    width = run.module.hparams["emb_dim"]
-    for device, each in zip(devices, found, strict=True):
-        if fits_alone(plan, device.device).status == "ok":
-            each.step_precision = choose_precision(device.device.type, None, width)
-            step = time_step(
-                run.module, device.device, each.step_precision, int(plan.batch_size or 1)
-            )
-            if not each.peak_flops or flops / step.median <= each.peak_flops:
-                each.step_seconds = step
-    setting = {"torch": torch.__version__, "threads": torch.get_num_threads()}
+    configs = config or ["configs/gpt_small.yaml"]
+    run = build_on_paper([f"--config={name}" for name in configs])
+    plan = plan_of(run)
+    assert plan.batch_size and plan.context_length
+    step_tokens = plan.batch_size * plan.context_length
+    step_flops = step_tokens * flops_per_token(run.module.network, plan.context_length)
+
+    devices = device_bench.present_devices()
+    measurements = measure_devices(devices)
+    for device, measured in zip(devices, measurements, strict=True):
+        _add_training_step(measured, device.device, run, plan, step_flops)
+
+    shown_configs = scrubbed(configs)  # a URL may hold a secret
     if json:
-        step_of = {"config": names, "parameters": plan.parameters, "tokens": tokens}
-        stored = {"format_version": BENCH_FORMAT_VERSION, "rates": rates(found), "step": step_of}
-        print(dumps(stored | setting | {"devices": [asdict(each) for each in found]}))
+        report = {
+            "format_version": BENCH_FORMAT_VERSION,
+            "rates": rates(measurements),
+            "step": {"config": shown_configs, "parameters": plan.parameters, "tokens": step_tokens},
+            "torch": torch.__version__,
+            "threads": torch.get_num_threads(),
+            "devices": [asdict(measured) for measured in measurements],
+        }
+        print(dumps(report))
+    else:
+        sizes = f"{plan.parameters:,.0f} parameters, one batch of {step_tokens:,} tokens"
+        _print_report(measurements, step_flops, f"{', '.join(shown_configs)}: {sizes}")
+
+
+# Measuring
+
+
+def measure_devices(devices: list[Device]) -> list[Measured]:
+    """Measure products on the CPU, which comes first, and compare each GPU with it."""
+    cpu, *gpus = devices
+    on_cpu = _measure_products(cpu)
+    measurements = [on_cpu]
+    for gpu in gpus:
+        on_gpu = _measure_products(gpu)
+        on_gpu.transfer_bytes_per_s = device_bench.measure_transfers(gpu)
+        on_gpu.gains = device_bench.measure_gains(gpu, on_gpu.products, on_cpu.products)
+        on_gpu.break_even_size = device_bench.break_even_size(on_gpu.gains)
+        measurements.append(on_gpu)
+    return measurements
+
+
+def _measure_products(device: Device) -> Measured:
+    log.info("Measuring %s.", device.name)
+    products = device_bench.measure_products(device)
+    return Measured(device.kind, device.name, device.peak_flops, products)
+
+
+def _add_training_step(
+    measured: Measured, device: torch.device, run: Run, plan: Plan, step_flops: float
+) -> None:
+    """Time one batch of the run on the device, if it fits there."""
+    if check_memory_alone(plan, device).status != "ok":
         return
-    print(f"torch {torch.__version__}, {counted(torch.get_num_threads(), 'CPU thread')}. ", end="")
-    print("Each figure is a median, with its quartiles.")
-    what = f"{', '.join(names)}: {plan.parameters:,.0f} parameters, one batch of {tokens:,} tokens"
-    for each in found:
-        print(describe(each))
-        print(row("Step", f"{_step(each, found[0], flops)}\n{what}"))
-    if len(found) == 1:
+    assert plan.batch_size
+    measured.step_precision = choose_precision(device.type, None, run.module.hparams["emb_dim"])
+    step_seconds = time_step(run.module, device, measured.step_precision, plan.batch_size)
+    is_above_peak = measured.peak_flops and step_flops / step_seconds.median > measured.peak_flops
+    if not is_above_peak:  # or else the timing was faulty
+        measured.step_seconds = step_seconds
+
+
+def rates(measurements: list[Measured]) -> dict[str, Any]:
+    """Return the best rates of the CPU and of the first GPU, as `cost --bench` takes them."""
+    cpu, *gpus = measurements
+    cpu_flops = device_bench.fp32_flops_by_size(cpu.products)
+    gpu_flops = device_bench.fp32_flops_by_size(gpus[0].products) if gpus else {}
+    link_rate = None
+    launch_seconds = None
+    if gpu_flops:
+        link_rate = _best_median(gpus[0].transfer_bytes_per_s)
+        smallest_size = min(gpu_flops)  # whose product takes next to nothing beyond its launch
+        launch_seconds = device_bench.product_flops(smallest_size) / gpu_flops[smallest_size].median
+    return {
+        "cpu_flops": _best_median(cpu_flops),
+        "gpu_flops": _best_median(gpu_flops),
+        "link_bytes_per_s": link_rate,
+        "launch_seconds": launch_seconds,
+    }
+
+
+def _best_median(spreads: dict[Any, Spread]) -> float | None:
+    return max((spread.median for spread in spreads.values()), default=None)
+
+
+# Printing
+
+
+def _print_report(measurements: list[Measured], step_flops: float, step_caption: str) -> None:
+    """Print each device's figures, and how to predict a GPU's if there is none."""
+    cpu, *gpus = measurements
+    threads = counted(torch.get_num_threads(), "CPU thread")
+    print(f"torch {torch.__version__}, {threads}. Each figure is a median, with its quartiles.")
+    for measured in measurements:
+        print(describe(measured))
+        print(row("Step", f"{_describe_step(measured, cpu, step_flops)}\n{step_caption}"))
+    if not gpus:
         print("\nThere is no GPU here, so transfer, speed-up and break-even size are not measured.")
         print("To predict them, save bench --json to a file, and run:")
         print(display.command("cost"), "matmul --size 4096 --gpu H100 --bench FILE")
 
 
-def rates(found: list[Measured]) -> dict[str, Any]:
-    """The best of the CPU and of the first GPU, for `cost`."""
-    cpu, gpu = (device_bench.sound_fp32(found[n].products) if found[n:] else {} for n in (0, 1))
-    links = found[1].transfer_bytes_per_s.values() if gpu else []
-    return {
-        "cpu_flops": max((flops.median for flops in cpu.values()), default=None),
-        "gpu_flops": max((flops.median for flops in gpu.values()), default=None),
-        "link_bytes_per_s": max((link.median for link in links), default=None),
-        "launch_seconds": 2 * min(gpu) ** 3 / gpu[min(gpu)].median if gpu else None,
-    }
-
-
-def _giga(value: float) -> str:
-    return f"{value / 1e9:,.{0 if value >= 1e11 else 2 if value < 1e10 else 1}f}"
-
-
-def describe(each: Measured) -> str:
-    cells = {
-        (p.size, p.dtype): p.flops.describe(_giga) if p.flops else "faulty timing"
-        for p in each.products
-    }
-    sizes, types = sorted({size for size, _ in cells}), dict.fromkeys(dtype for _, dtype in cells)
-    rows = [[str(size), *(cells.get((size, dtype), "") for dtype in types)] for size in sizes]
-    lines = ["", row("Device", f"{each.device} ({each.name})")]
-    lines.append(row("GFLOP/s", display.table(["size", *types], rows)))
-    if not all(product.flops for product in each.products):
-        lines.append(
-            row("Faulty", f"Some came out above its peak of {_giga(each.peak_flops or 0)} GFLOP/s:")
-            + " the work was not waited for."
-        )
-    for kind, rate in each.transfer_bytes_per_s.items():
-        size = display.size(device_bench.TRANSFER_BYTES)
-        lines.append(row("Transfer", f"{rate.describe(_giga)} GB/s for {size} of {kind} memory"))
-    if each.gains:
-        times = "{:.3g}".format
-        rows = [
-            [
-                str(gain.size),
-                gain.speedup.describe(times),
-                gain.speedup_with_transfer.describe(times),
-            ]
-            for gain in each.gains
-        ]
-        lines.append(
-            row("Speed-up", display.table(["size", "already there", "sent each time"], rows))
-        )
-        even = each.break_even_size
-        lines.append(row("Break-even", f"at size {even:,.0f}" if even else "at no measured size"))
+def describe(measured: Measured) -> str:
+    """Lay out a device's products, and for a GPU also its transfers and its gain over the CPU."""
+    lines = [
+        "",
+        row("Device", f"{measured.device} ({measured.name})"),
+        row("GFLOP/s", _products_table(measured.products)),
+    ]
+    if not all(product.flops for product in measured.products):
+        peak = _in_billions(measured.peak_flops or 0)
+        fault = f"Some came out above its peak of {peak} GFLOP/s: the work was not waited for."
+        lines.append(row("Faulty", fault))
+    sent = display.size(device_bench.TRANSFER_BYTES)
+    for kind, rate in measured.transfer_bytes_per_s.items():
+        gigabytes = rate.describe(_in_billions)
+        lines.append(row("Transfer", f"{gigabytes} GB/s for {sent} of {kind} memory"))
+    if measured.gains:
+        lines.append(row("Speed-up", _gains_table(measured.gains)))
+        size = measured.break_even_size
+        lines.append(row("Break-even", f"at size {size:,.0f}" if size else "at no measured size"))
     return "\n".join(lines)
 
 
-def _step(each: Measured, cpu: Measured, flops: float) -> str:
-    if not each.step_seconds:
+def _products_table(products: list[Product]) -> str:
+    """Tabulate the GFLOP/s, with a row for each size and a column for each type."""
+    cells = {}
+    for product in products:
+        cell = product.flops.describe(_in_billions) if product.flops else "faulty timing"
+        cells[product.size, product.dtype] = cell
+    dtypes = list(dict.fromkeys(product.dtype for product in products))
+    rows = []
+    for size in sorted({product.size for product in products}):
+        rows.append([str(size), *(cells.get((size, dtype), "") for dtype in dtypes)])
+    return display.table(["size", *dtypes], rows)
+
+
+def _gains_table(gains: list[Gain]) -> str:
+    """Tabulate a GPU's speed-up at each size, without and with the transfer."""
+    rows = []
+    for gain in gains:
+        already_there = gain.speedup.describe(_three_digits)
+        sent_each_time = gain.speedup_with_transfer.describe(_three_digits)
+        rows.append([str(gain.size), already_there, sent_each_time])
+    return display.table(["size", "already there", "sent each time"], rows)
+
+
+def _describe_step(measured: Measured, cpu: Measured, step_flops: float) -> str:
+    """Say how long a training step took on a device, and for a GPU how much quicker that is."""
+    if not measured.step_seconds:
         return "not measured: it does not fit into the memory, or its timing was faulty"
     text = (
-        f"{each.step_seconds.describe(seconds)} at precision {each.step_precision}, "
-        f"which is {_giga(flops / each.step_seconds.median)} GFLOP/s"
+        f"{measured.step_seconds.describe(seconds)} at precision {measured.step_precision}, "
+        f"which is {_in_billions(step_flops / measured.step_seconds.median)} GFLOP/s"
     )
-    if each is not cpu and cpu.step_seconds:
-        speedup = cpu.step_seconds.over(each.step_seconds)
-        text += f", {speedup.describe('{:.3g}'.format)} times the CPU's"
+    if measured is not cpu and cpu.step_seconds:
+        speedup = cpu.step_seconds.over(measured.step_seconds)
+        text += f", {speedup.describe(_three_digits)} times the CPU's"
     return text
+
+
+def _in_billions(value: float) -> str:
+    """Write a rate in units of 1e9, with about three digits: 1.23, 12.3 or 123."""
+    if value >= 1e11:
+        return f"{value / 1e9:,.0f}"
+    if value >= 1e10:
+        return f"{value / 1e9:,.1f}"
+    return f"{value / 1e9:,.2f}"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.3g}"

@@ -1,4 +1,7 @@
-"""What a GPU would gain, worked out from a few rates. Each case prints its working."""
+"""What a GPU would gain, worked out from a few rates.
+
+Each case of `cost` is a function here, which prints its working. Its docstring is its `--help`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,11 +14,15 @@ from steadygpt.runs.record import read_versioned
 from steadygpt.support import display, gpus
 from steadygpt.support.display import Amount, amount
 
-Results = dict[str, Any]
-Working = list[tuple[str, str]]  # a label and a calculation for each line
+Results = dict[str, Any]  # the figures, as `--json` prints them
+Working = list[tuple[str, str]]  # a label and a calculation for each printed line
 
 BENCH_FORMAT_VERSION = 1
-USUAL_LINK = 1.6e10  # PCIe 3.0 with 16 lanes
+_DEFAULT_RATES = {
+    "link_bytes_per_s": 1.6e10,  # PCIe 3.0 with 16 lanes
+    "launch_seconds": 0.0,
+    "bytes_per_number": 4,
+}
 
 
 @dataclass
@@ -43,76 +50,112 @@ class Rates:
     json: bool = False
 
     def __post_init__(self) -> None:
-        self._known = {"link_bytes_per_s": USUAL_LINK, "launch_seconds": 0.0, "bytes_per_number": 4}
+        """Collect the figures that hold where no flag states one."""
+        self._fallbacks = dict(_DEFAULT_RATES)
         if self.bench:
-            if not Path(self.bench).expanduser().is_file():
-                raise UserError(f"There is no file {self.bench}. Save bench --json to it.")
-            measured = read_versioned(Path(self.bench).expanduser(), BENCH_FORMAT_VERSION)
-            if not isinstance(measured.get("rates"), dict):
-                raise UserError(f"{self.bench} is not what bench --json prints. Save that to it.")
-            self._known |= {name: rate for name, rate in measured["rates"].items() if rate}
+            self._fallbacks |= _read_measured_rates(self.bench)
         if self.gpu:
-            self._known |= {"gpu_flops": gpus.named(self.gpu).flops, "bytes_per_number": 2}
+            self._fallbacks |= {"gpu_flops": gpus.named(self.gpu).flops, "bytes_per_number": 2}
 
     def get(self, name: str) -> float:
-        value = self._known.get(name) if getattr(self, name) is None else getattr(self, name)
+        """Return a figure by its flag's name, and refuse one that is unknown or out of range."""
+        value = getattr(self, name)
         if value is None:
-            other = "--gpu NAME" if name == "gpu_flops" else "--bench FILE"
-            raise UserError(f"Nothing states {name}. Give --{name}, or {other}.")
-        if name != "launch_seconds":
+            value = self._fallbacks.get(name)
+        if value is None:
+            other_flag = "--gpu NAME" if name == "gpu_flops" else "--bench FILE"
+            raise UserError(f"Nothing states {name}. Give --{name}, or {other_flag}.")
+        if name != "launch_seconds":  # which may be zero
             _require_positive(**{name: value})
         return value
 
     def show(self, results: Results, working: Working) -> None:
+        """Print the working as a table, or with `--json` together with the results."""
         if self.json:
             print(dumps(results | {"working": [f"{label}: {text}" for label, text in working]}))
         else:
             print(display.table([], working))
 
 
+def _read_measured_rates(file_name: str) -> dict[str, float]:
+    """Read the rates that `bench --json` has measured, without those that it could not."""
+    file = Path(file_name).expanduser()
+    if not file.is_file():
+        raise UserError(f"There is no file {file_name}. Save bench --json to it.")
+    rates = read_versioned(file, BENCH_FORMAT_VERSION).get("rates")
+    if not isinstance(rates, dict):
+        raise UserError(f"{file_name} is not what bench --json prints. Save that to it.")
+    return {name: rate for name, rate in rates.items() if rate}
+
+
 def _require_positive(**values: float) -> None:
+    """Refuse a flag's value that is zero, or so extreme that the arithmetic would overflow."""
     for name, value in values.items():
         if not 1e-30 < value < 1e30:
             raise UserError(f"--{name} is {value:g}. Set it above 0, and below 1e30.")
 
 
-def _offload(rates: Rates, flops: float, numbers_sent: float) -> tuple[Results, Working]:
-    cpu_flops, gpu_flops = rates.get("cpu_flops"), rates.get("gpu_flops")
-    link, launch = rates.get("link_bytes_per_s"), rates.get("launch_seconds")
-    sent = numbers_sent * rates.get("bytes_per_number")
-    cpu, gpu, transfer = flops / cpu_flops, flops / gpu_flops + launch, sent / link
+def _compare_devices(rates: Rates, flops: float, numbers_sent: float) -> tuple[Results, Working]:
+    """Time some work on the CPU and on the GPU, with and without sending its inputs there."""
+    cpu_flops = rates.get("cpu_flops")
+    gpu_flops = rates.get("gpu_flops")
+    link_rate = rates.get("link_bytes_per_s")
+    launch_seconds = rates.get("launch_seconds")
+    sent_bytes = numbers_sent * rates.get("bytes_per_number")
+
+    cpu_seconds = flops / cpu_flops
+    gpu_seconds = flops / gpu_flops + launch_seconds
+    transfer_seconds = sent_bytes / link_rate
+    speedup = cpu_seconds / gpu_seconds
+    speedup_with_transfer = cpu_seconds / (gpu_seconds + transfer_seconds)
     results = {
         "flops": flops,
-        "cpu_seconds": cpu,
-        "gpu_seconds": gpu,
-        "transfer_seconds": transfer,
-        "speedup": cpu / gpu,
-        "speedup_with_transfer": cpu / (gpu + transfer),
+        "cpu_seconds": cpu_seconds,
+        "gpu_seconds": gpu_seconds,
+        "transfer_seconds": transfer_seconds,
+        "speedup": speedup,
+        "speedup_with_transfer": speedup_with_transfer,
     }
-    launching = f" + {display.seconds(launch)} to launch" if launch else ""
-    return results, [
-        ("CPU", f"{flops:.4g} / {cpu_flops:.4g} FLOP/s = {display.seconds(cpu, 4)}"),
-        ("GPU", f"{flops:.4g} / {gpu_flops:.4g} FLOP/s{launching} = {display.seconds(gpu)}"),
-        ("Transfer", f"{display.size(sent)} / {link:.4g} bytes/s = {display.seconds(transfer)}"),
-        ("Already there", f"CPU / GPU: the GPU is {_times(cpu / gpu)}"),
-        ("Sent each time", f"CPU / (GPU + transfer): it is {_times(cpu / (gpu + transfer))}"),
+
+    launch = f" + {display.seconds(launch_seconds)} to launch" if launch_seconds else ""
+    sending = f"{display.size(sent_bytes)} / {link_rate:.4g} bytes/s"
+    working = [
+        ("CPU", f"{flops:.4g} / {cpu_flops:.4g} FLOP/s = {display.seconds(cpu_seconds, 4)}"),
+        ("GPU", f"{flops:.4g} / {gpu_flops:.4g} FLOP/s{launch} = {display.seconds(gpu_seconds)}"),
+        ("Transfer", f"{sending} = {display.seconds(transfer_seconds)}"),
+        ("Already there", f"CPU / GPU: the GPU is {_faster_or_slower(speedup)}"),
+        (
+            "Sent each time",
+            f"CPU / (GPU + transfer): it is {_faster_or_slower(speedup_with_transfer)}",
+        ),
     ]
+    return results, working
 
 
-def _times(speedup: float) -> str:
+def _faster_or_slower(speedup: float) -> str:
     return f"{speedup:,.1f}x faster" if speedup >= 1 else f"{1 / speedup:,.1f}x slower"
 
 
+def _compare_product(rates: Rates, size: float) -> tuple[Results, Working]:
+    """Time a product of two square matrices on both devices. Its result stays on the GPU."""
+    return _compare_devices(rates, flops=2 * size**3, numbers_sent=2 * size**2)
+
+
 def _break_even_size(rates: Rates) -> float | None:
-    """The side of the product that takes as long on the CPU as sent to the GPU, by bisection."""
+    """Find the matrix size from which the GPU wins with the transfer counted, if it ever does."""
     if rates.get("gpu_flops") <= rates.get("cpu_flops"):
         return None
-    low, high = 1e-9, 1e15
+    # Bisect on a logarithmic scale.
+    losing_size = 1e-9
+    winning_size = 1e15
     for _ in range(100):
-        n = (low * high) ** 0.5
-        results, _ = _offload(rates, 2 * n**3, 2 * n**2)
-        low, high = (low, n) if results["speedup_with_transfer"] > 1 else (n, high)
-    return high
+        size = (losing_size * winning_size) ** 0.5
+        results, _working = _compare_product(rates, size)
+        if results["speedup_with_transfer"] > 1:
+            winning_size = size
+        else:
+            losing_size = size
+    return winning_size
 
 
 def matmul(*, size: Amount, rates: Rates) -> None:
@@ -124,16 +167,22 @@ def matmul(*, size: Amount, rates: Rates) -> None:
         size: The side of the two square matrices.
     """
     _require_positive(size=size)
-    results, working = _offload(rates, 2 * size**3, 2 * size**2)  # the product stays on the GPU
-    even, gpu_flops = _break_even_size(rates), rates.get("gpu_flops")
+    results, comparison = _compare_product(rates, size)
+    break_even = _break_even_size(rates)
+    # Computing grows as n^3 and the transfer as n^2, so at large sizes only the FLOP/s count.
+    gpu_flops = rates.get("gpu_flops")
     ceiling = gpu_flops / rates.get("cpu_flops")
-    equal_at = rates.get("bytes_per_number") * gpu_flops / rates.get("link_bytes_per_s")
-    results |= {"break_even_size": even, "ceiling": ceiling, "transfer_equals_compute_at": equal_at}
-    limit = f"transfer / compute = {equal_at:,.0f} / n, so the gain tends to {ceiling:.1f}x"
+    balanced_size = rates.get("bytes_per_number") * gpu_flops / rates.get("link_bytes_per_s")
+    results["break_even_size"] = break_even
+    results["ceiling"] = ceiling
+    results["transfer_equals_compute_at"] = balanced_size
+
+    even = f"CPU = GPU + transfer at n = {break_even:,.1f}" if break_even else "at no size"
+    limit = f"transfer / compute = {balanced_size:,.0f} / n, so the gain tends to {ceiling:.1f}x"
     working = [
         ("Work", f"2 x {size:,.0f}^3 = {2 * size**3:.4g} FLOPs, on 2 x {size:,.0f}^2 numbers"),
-        *working,
-        ("Break-even", f"CPU = GPU + transfer at n = {even:,.1f}" if even else "at no size"),
+        *comparison,
+        ("Break-even", even),
         ("Ceiling", limit),
     ]
     rates.show(results, working)
@@ -148,14 +197,14 @@ def elementwise(*, elements: Amount, rates: Rates) -> None:
         elements: The number of elements in each tensor.
     """
     _require_positive(elements=elements)
-    results, working = _offload(rates, elements, 2 * elements)
+    results, comparison = _compare_devices(rates, flops=elements, numbers_sent=2 * elements)
     work = ("Work", f"{elements:,.0f} additions, on {2 * elements:,.0f} numbers")
-    rates.show(results, [work, *working])
+    rates.show(results, [work, *comparison])
 
 
-def ring_bytes(gradient_bytes: float, devices: float) -> float:
-    """What each device sends in one ring all-reduce."""
-    return 2 * (devices - 1) / devices * gradient_bytes
+def ring_bytes(tensor_bytes: float, devices: float) -> float:
+    """Return what each device sends in one ring all-reduce of a tensor."""
+    return 2 * (devices - 1) / devices * tensor_bytes
 
 
 def allreduce(
@@ -172,24 +221,32 @@ def allreduce(
     """
     _require_positive(parameters=parameters, devices=devices)
     working = []
+    batch_per_device = None
     if batch_size is not None:
         _require_positive(batch_size=batch_size)
-        working.append(("Batch", f"{batch_size:g} / {devices:g} = {batch_size / devices:g} each"))
-    itemsize, link = rates.get("bytes_per_number"), rates.get("link_bytes_per_s")
-    gradient = parameters * itemsize
-    sent, share = ring_bytes(gradient, devices), f"2 x ({devices:g} - 1) / {devices:g}"
+        batch_per_device = batch_size / devices
+        working.append(("Batch", f"{batch_size:g} / {devices:g} = {batch_per_device:g} each"))
+
+    number_bytes = rates.get("bytes_per_number")
+    link_rate = rates.get("link_bytes_per_s")
+    gradient_bytes = parameters * number_bytes
+    sent_bytes = ring_bytes(gradient_bytes, devices)
+    seconds = sent_bytes / link_rate
     results = {
-        "batch_per_device": batch_size and batch_size / devices,
-        "gradient_bytes": gradient,
-        "bytes_per_device": sent,
-        "limit_bytes_per_device": 2 * gradient,
-        "seconds": sent / link,
+        "batch_per_device": batch_per_device,
+        "gradient_bytes": gradient_bytes,
+        "bytes_per_device": sent_bytes,
+        "limit_bytes_per_device": 2 * gradient_bytes,
+        "seconds": seconds,
     }
+
+    gradient = display.size(gradient_bytes)
+    sent = display.size(sent_bytes)
     working += [
-        ("Gradient", f"{parameters:,.0f} x {itemsize:g} bytes = {display.size(gradient)}"),
-        ("Each sends", f"{share} of that = {display.size(sent)} a step"),
-        ("Limit", f"{display.size(2 * gradient)} with many devices, whatever the batch"),
-        ("Time", f"{display.size(sent)} / {link:.4g} bytes/s = {display.seconds(sent / link)}"),
+        ("Gradient", f"{parameters:,.0f} x {number_bytes:g} bytes = {gradient}"),
+        ("Each sends", f"2 x ({devices:g} - 1) / {devices:g} of that = {sent} a step"),
+        ("Limit", f"{display.size(2 * gradient_bytes)} with many devices, whatever the batch"),
+        ("Time", f"{sent} / {link_rate:.4g} bytes/s = {display.seconds(seconds)}"),
     ]
     rates.show(results, working)
 
@@ -207,26 +264,35 @@ def transfer(
         compute_seconds: What the epoch takes without its transfer.
     """
     try:
-        numbers = math.prod(map(amount, shape.lower().split("x")))
+        sample_numbers = math.prod(amount(side) for side in shape.lower().split("x"))
     except ValueError:
         raise UserError(f"--shape is {shape}. Write it like 3x224x224.") from None
-    itemsize, link = rates.get("bytes_per_number"), rates.get("link_bytes_per_s")
-    sent = samples * numbers * itemsize
-    sending = sent / link
-    results = {"bytes": sent, "transfer_seconds": sending}
-    product = f"{samples:,.0f} x {numbers:,.0f} x {itemsize:g}"
+    number_bytes = rates.get("bytes_per_number")
+    link_rate = rates.get("link_bytes_per_s")
+    sent_bytes = samples * sample_numbers * number_bytes
+    transfer_seconds = sent_bytes / link_rate
+    results = {"bytes": sent_bytes, "transfer_seconds": transfer_seconds}
+    product = f"{samples:,.0f} x {sample_numbers:,.0f} x {number_bytes:g}"
+    quotient = f"{sent_bytes:.4g} / {link_rate:.4g} bytes/s"
     working = [
-        ("Data", f"{product} = {sent:.4g} bytes ({sent / 2**30:,.1f} GiB)"),
-        ("Transfer", f"{sent:.4g} / {link:.4g} bytes/s = {display.seconds(sending)} an epoch"),
+        ("Data", f"{product} = {sent_bytes:.4g} bytes ({sent_bytes / 2**30:,.1f} GiB)"),
+        ("Transfer", f"{quotient} = {display.seconds(transfer_seconds)} an epoch"),
     ]
-    overlap = "none of that is added if computing takes longer; give --compute_seconds"
-    if compute_seconds is not None:
-        in_turn, overlapped = compute_seconds + sending, max(compute_seconds, sending)
-        results |= {"seconds_without_overlap": in_turn, "seconds_with_overlap": overlapped}
+
+    if compute_seconds is None:
+        advice = "none of that is added if computing takes longer; give --compute_seconds"
+        working.append(("Overlapped", advice))
+    else:
+        in_turn_seconds = compute_seconds + transfer_seconds
+        overlapped_seconds = max(compute_seconds, transfer_seconds)
+        results["seconds_without_overlap"] = in_turn_seconds
+        results["seconds_with_overlap"] = overlapped_seconds
         computing = f"{display.seconds(compute_seconds)} of computing"
-        working.append(("In turn", f"{computing} + transfer = {display.seconds(in_turn)}"))
-        overlap = f"the longer of the two = {display.seconds(overlapped)}"
-    rates.show(results, [*working, ("Overlapped", overlap)])
+        working += [
+            ("In turn", f"{computing} + transfer = {display.seconds(in_turn_seconds)}"),
+            ("Overlapped", f"the longer of the two = {display.seconds(overlapped_seconds)}"),
+        ]
+    rates.show(results, working)
 
 
 def claim(*, size: Amount, seconds: Amount, rates: Rates) -> None:
@@ -239,18 +305,23 @@ def claim(*, size: Amount, seconds: Amount, rates: Rates) -> None:
         seconds: The measured time.
     """
     _require_positive(size=size, seconds=seconds)
-    flops, peak = 2 * size**3, rates.get("gpu_flops")
-    share = flops / seconds / peak
-    verdict = f"possible: {share:.1%} of the peak"
-    if share > 1:
+    flops = 2 * size**3
+    peak_flops = rates.get("gpu_flops")
+    least_seconds = flops / peak_flops
+    share_of_peak = flops / seconds / peak_flops
+    is_possible = share_of_peak <= 1
+    if is_possible:
+        verdict = f"possible: {share_of_peak:.1%} of the peak"
+    else:
         verdict = (
-            f"impossible: {share:,.1f}x the peak. The launch was timed, not the work. "
+            f"impossible: {share_of_peak:,.1f}x the peak. The launch was timed, not the work. "
             "Wait for the device before reading the clock."
         )
-    results = {"possible": share <= 1, "times_peak": share, "least_seconds": flops / peak}
+    results = {"possible": is_possible, "times_peak": share_of_peak, "least_seconds": least_seconds}
+    at_peak = f"{flops:.4g} / {peak_flops:.4g} FLOP/s = {display.seconds(least_seconds)}"
     working = [
         ("Work", f"2 x {size:,.0f}^3 = {flops:.4g} FLOPs"),
-        ("At the peak", f"{flops:.4g} / {peak:.4g} FLOP/s = {display.seconds(flops / peak)}"),
+        ("At the peak", at_peak),
         ("The claim", f"{display.seconds(seconds)} is {verdict}"),
     ]
     rates.show(results, working)

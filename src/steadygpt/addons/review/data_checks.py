@@ -2,32 +2,45 @@
 
 import math
 
-from steadygpt.addons.review.plan import Finding, Plan
+from steadygpt.addons.review.finding import Finding
+from steadygpt.addons.review.plan import Plan
 from steadygpt.data.card import OVERLAP_WARNING
 from steadygpt.support.display import brief
 
+# Tokens for each parameter. The best is "roughly 20 to 25", and the loss is flat around it.
 IDEAL_RATIO = 20
-FAIR_RATIOS = (15, 35)  # "roughly 20 to 25": the loss is flat around its best
-SMALLEST_FITTED_MODEL = 400e6
+LOWEST_FAIR_RATIO = 15
+HIGHEST_FAIR_RATIO = 35
+SMALLEST_FITTED_PARAMETERS = 400e6  # below this, that rule is extrapolated
+
+# Muennighoff et al.: all repeats of a text together are worth at most this many fresh epochs,
 REPEATS_WORTH = 15.39
+# and up to this many epochs are nearly as good as fresh text.
 CHEAP_EPOCHS = 4
-FEWEST_USES_OF_A_TOKEN = 10
+
+# A vocabulary is too large beyond any of these.
+LARGEST_EMBEDDING_SHARE = 0.5  # of the parameters
+LARGEST_UNTRAINED_SHARE = 0.1  # of the parameters, in the rows of tokens that never occur
+FEWEST_USES_OF_A_TOKEN = 10  # on average
 
 
 def data(plan: Plan, finding: Finding) -> None:
+    """Check that the plan names its sources, and the share of each."""
     if not plan.sources:
         finding.unstated("sources")
     elif len(plan.sources) == 1:
-        finding.ok(f"One source: {next(iter(plan.sources))}.")
+        (name,) = plan.sources
+        finding.ok(f"One source: {name}.")
     elif None in plan.sources.values():
         finding.unstated("each source's share")
     else:
         total = sum(share or 0 for share in plan.sources.values()) or 1
-        mix = (f"{name} {(share or 0) / total:.0%}" for name, share in plan.sources.items())
+        mix = [f"{name} {(share or 0) / total:.0%}" for name, share in plan.sources.items()]
         finding.ok(f"The mix is {', '.join(mix)}.")
 
 
 def dedup(plan: Plan, finding: Finding) -> None:
+    """Check that the documents are cleaned, and that no validation text is also trained on."""
     if plan.documents == 1:
         finding.ok("It is one document, so there is none to remove.")
     else:
@@ -38,90 +51,138 @@ def dedup(plan: Plan, finding: Finding) -> None:
             finding.warn("Nothing is filtered for quality.", "Filter, as with data.min_chars.")
         if plan.dedup and plan.quality_filter:
             finding.ok("Duplicates are removed, and documents are filtered.")
+
     if plan.val_overlap is None:
-        return finding.unstated("val_overlap")
-    leak = f"{plan.val_overlap:.1%} of the validation text is also in the training text."
+        finding.unstated("val_overlap")
+        return
+    message = f"{plan.val_overlap:.1%} of the validation text is also in the training text."
     if plan.val_overlap > OVERLAP_WARNING:
-        return finding.warn(leak, "Hold out other text, or the validation loss flatters the model.")
-    return finding.ok(leak)
+        finding.warn(message, "Hold out other text, or the validation loss flatters the model.")
+    else:
+        finding.ok(message)
 
 
 def tokenizer(plan: Plan, finding: Finding) -> None:
+    """Check that the vocabulary is not too large for the model, or for the text."""
     if not (plan.vocab_size and plan.emb_dim and plan.parameters):
-        return finding.unstated(*plan.missing("vocab_size", "emb_dim", "parameters"))
-    matrix, copies = plan.vocab_size * plan.emb_dim, 1 if plan.tie_weights else 2
-    share = copies * matrix / plan.parameters
-    computing = max(plan.parameters - (copies - 1) * matrix, matrix)
-    finding.show(f"{copies} x {plan.vocab_size:,} x {plan.emb_dim:,} = {brief(copies * matrix)}")
-    text = (
-        f"A vocabulary of {plan.vocab_size:,} takes {share:.0%} of the parameters and about "
-        f"{matrix / computing:.0%} of the FLOPs."
+        finding.unstated(*plan.missing("vocab_size", "emb_dim", "parameters"))
+        return
+    matrix_parameters = plan.vocab_size * plan.emb_dim
+    matrices = 1 if plan.tie_weights else 2  # the embedding and the head
+    embedding_parameters = matrices * matrix_parameters
+    embedding_share = embedding_parameters / plan.parameters
+    # The head multiplies. An embedding of its own is only looked up, and takes no FLOPs.
+    looked_up_parameters = 0 if plan.tie_weights else matrix_parameters
+    multiplied_parameters = max(plan.parameters - looked_up_parameters, matrix_parameters)
+    message = (
+        f"A vocabulary of {plan.vocab_size:,} takes {embedding_share:.0%} of the parameters and "
+        f"about {matrix_parameters / multiplied_parameters:.0%} of the FLOPs."
     )
+
+    product = f"{matrices} x {plan.vocab_size:,} x {plan.emb_dim:,}"
+    finding.show(f"{product} = {brief(embedding_parameters)}")
     if plan.context_length and plan.bytes_per_token:
-        window = plan.context_length * plan.bytes_per_token
+        context_bytes = plan.context_length * plan.bytes_per_token
         product = f"{plan.context_length:,} x {plan.bytes_per_token:.2f}"
-        finding.show(f"context: {product} = {window:,.0f} bytes")
+        finding.show(f"context: {product} = {context_bytes:,.0f} bytes")
+
     if plan.init_from:
-        return finding.ok(f"{text} It comes with the model.")
-    smaller = "Use bpe with a lower data.bpe_vocab_size, or more text and a larger model."
-    problems = ["The embeddings are most of the model."] if share > 0.5 else []
-    if corpus := plan.unique_tokens or plan.tokens:
-        uses = corpus / plan.vocab_size
-        finding.show(f"uses of a token: {brief(corpus)} / {plan.vocab_size:,} = {brief(uses)}")
+        finding.ok(f"{message} It comes with the model.")
+        return
+    problems = _vocabulary_problems(plan, finding, plan.vocab_size, embedding_share)
+    if problems:
+        remedy = "Use bpe with a lower data.bpe_vocab_size, or more text and a larger model."
+        finding.warn(" ".join([message, *problems]), remedy)
+    else:
+        finding.ok(message)
+
+
+def _vocabulary_problems(
+    plan: Plan, finding: Finding, vocab_size: int, embedding_share: float
+) -> list[str]:
+    """List the signs of too large a vocabulary, and show the working for them in the finding."""
+    problems = []
+    if embedding_share > LARGEST_EMBEDDING_SHARE:
+        problems.append("The embeddings are most of the model.")
+
+    corpus_tokens = plan.unique_tokens or plan.tokens
+    if corpus_tokens:
+        uses = corpus_tokens / vocab_size
+        finding.show(f"uses of a token: {brief(corpus_tokens)} / {vocab_size:,} = {brief(uses)}")
         if uses < FEWEST_USES_OF_A_TOKEN:
             problems.append(f"The text uses a token only {uses:.2g} times on average.")
+
     if plan.unseen_tokens is not None:
         finding.show(f"{plan.unseen_tokens:,} tokens are never seen in training")
-        if share * plan.unseen_tokens / plan.vocab_size > 0.1:
+        untrained_share = embedding_share * plan.unseen_tokens / vocab_size
+        if untrained_share > LARGEST_UNTRAINED_SHARE:
             problems.append(f"{plan.unseen_tokens:,} tokens never occur in it.")
-    return finding.warn(" ".join([text, *problems]), smaller) if problems else finding.ok(text)
+    return problems
 
 
-def effective_tokens(tokens: float, unique: float) -> float:
-    """What `tokens` are worth in fresh ones, if they go round `unique` again and again."""
-    repeats = max(0.0, tokens / unique - 1)
-    return min(tokens, unique) * (1 + REPEATS_WORTH * (1 - math.exp(-repeats / REPEATS_WORTH)))
+def effective_tokens(tokens: float, unique_tokens: float) -> float:
+    """Return what training on `tokens` is worth in fresh ones. Each repeat teaches less."""
+    repeats = max(0.0, tokens / unique_tokens - 1)
+    repeats_as_fresh_epochs = REPEATS_WORTH * (1 - math.exp(-repeats / REPEATS_WORTH))
+    return min(tokens, unique_tokens) * (1 + repeats_as_fresh_epochs)
 
 
 def tokens_per_parameter(plan: Plan, finding: Finding) -> None:
+    """Check that the model's size suits the amount of text, by the Chinchilla rule."""
     if not (plan.parameters and plan.tokens):
-        return finding.unstated(*plan.missing("parameters", "tokens"))
-    epochs = plan.tokens / (plan.unique_tokens or plan.tokens)
-    worth = effective_tokens(plan.tokens, plan.unique_tokens or plan.tokens)
-    ratio = worth / plan.parameters
+        finding.unstated(*plan.missing("parameters", "tokens"))
+        return
+    unique_tokens = plan.unique_tokens or plan.tokens
+    epochs = plan.tokens / unique_tokens
+    fresh_tokens = effective_tokens(plan.tokens, unique_tokens)
+    ratio = fresh_tokens / plan.parameters
     if epochs > 1:
+        formula = f"U (1 + {REPEATS_WORTH} (1 - exp(-R / {REPEATS_WORTH}))), for R repeats of U"
         finding.show(
-            f"{brief(plan.tokens)} tokens in {epochs:.3g} epochs are worth {brief(worth)} fresh "
-            f"ones: U (1 + {REPEATS_WORTH} (1 - exp(-R / {REPEATS_WORTH}))), for R repeats of U"
+            f"{brief(plan.tokens)} tokens in {epochs:.3g} epochs are worth {brief(fresh_tokens)} "
+            f"fresh ones: {formula}"
         )
-    finding.show(f"{brief(worth)} tokens / {brief(plan.parameters)} parameters = {ratio:.3g}")
+    finding.show(
+        f"{brief(fresh_tokens)} tokens / {brief(plan.parameters)} parameters = {ratio:.3g}"
+    )
     if plan.init_from:
-        return finding.ok("The rule is for training from scratch, and this is fine-tuning.")
-    text = f"{ratio:{',.1f' if ratio >= 1 else '.2g'}} tokens for each parameter"
-    fitting, needed = brief(worth / IDEAL_RATIO), brief(IDEAL_RATIO * plan.parameters)
-    if ratio < FAIR_RATIOS[0]:
+        finding.ok("The rule is for training from scratch, and this is fine-tuning.")
+        return
+    _judge_ratio(finding, fresh_tokens, plan.parameters, epochs)
+    if min(plan.parameters, fresh_tokens / IDEAL_RATIO) < SMALLEST_FITTED_PARAMETERS:
+        finding.show("below 400M parameters the rule is extrapolated")
+
+
+def _judge_ratio(finding: Finding, fresh_tokens: float, parameters: float, epochs: float) -> None:
+    """Challenge too few or too many tokens for each parameter, or too many epochs to get them."""
+    ratio = fresh_tokens / parameters
+    number = f"{ratio:,.1f}" if ratio >= 1 else f"{ratio:.2g}"
+    subject = f"{number} tokens for each parameter"
+    ideal_tokens = brief(IDEAL_RATIO * parameters)
+    ideal_size = brief(fresh_tokens / IDEAL_RATIO)
+    if ratio < LOWEST_FAIR_RATIO:
         finding.warn(
-            f"{text} is too few, against about 20 to 25.",
-            f"Train on {needed} fresh tokens, or use a model of about {fitting} parameters.",
+            f"{subject} is too few, against about 20 to 25.",
+            f"Train on {ideal_tokens} fresh tokens, or use a model of about {ideal_size} "
+            "parameters.",
         )
-    elif ratio > FAIR_RATIOS[1]:
+    elif ratio > HIGHEST_FAIR_RATIO:
         finding.warn(
-            f"{text} is more than the 20 to 25 that make the most of the compute.",
-            f"These tokens suit {fitting} parameters, though a smaller model is cheaper to serve.",
+            f"{subject} is more than the 20 to 25 that make the most of the compute.",
+            f"These tokens suit {ideal_size} parameters, though a smaller model is cheaper to "
+            "serve.",
         )
     elif epochs > CHEAP_EPOCHS:
         finding.warn(
-            f"{text}, but from {epochs:.3g} epochs.",
+            f"{subject}, but from {epochs:.3g} epochs.",
             "Epochs after the fourth teach little. Add text.",
         )
     else:
-        finding.ok(f"{text} is near the best of 20 to 25.")
-    if min(plan.parameters, worth / IDEAL_RATIO) < SMALLEST_FITTED_MODEL:
-        finding.show("below 400M parameters the rule is extrapolated")
-    return None
+        finding.ok(f"{subject} is near the best of 20 to 25.")
 
 
 def from_scratch(plan: Plan, finding: Finding) -> None:
+    """Ask for a reason to train from random weights, since fine-tuning is far cheaper."""
     if plan.init_from:
         finding.ok(f"It fine-tunes {plan.init_from}.")
     else:

@@ -19,110 +19,141 @@ from steadygpt.support.devices import (
 )
 from steadygpt.support.timing import Spread, measure
 
-SIZES = tuple(2**power for power in range(3, 14))
+SIZES = tuple(2**power for power in range(3, 14))  # the sides of the square matrices
 LONGEST_SECONDS = 0.25  # a size is left out if one product would take longer
 TRANSFER_BYTES = 64 * 2**20
 Work = Callable[[], object]
 
 
 class Device:
+    """One of this machine's devices, which sets up pieces of work and times them."""
+
     def __init__(self, device: torch.device) -> None:
-        self.device, self.kind, self.name = device, str(device), device_name(device)
-        known = gpus.recognize(self.name) if device.type == "cuda" else None
-        self.peak_flops = known.flops if known else None  # no type is faster than its 16-bit one
+        self.device = device
+        self.kind = str(device)  # like "cuda:0"
+        self.name = device_name(device)
+        is_cuda = device.type == "cuda"
+        gpu = gpus.recognize(self.name) if is_cuda else None
+        self.peak_flops = gpu.flops if gpu else None  # no type is faster than its 16-bit one
         self.types = ["float32", "bfloat16", "float16"]
-        if device.type == "cuda" and not has_bf16(device):
+        if is_cuda and not has_bf16(device):
             self.types.remove("bfloat16")
-        self.can_pin = device.type == "cuda"
+        self.can_pin = is_cuda
 
     def time(self, work: Work) -> Spread:
+        """Measure the seconds until the device has finished the work, not just been given it."""
         return measure(work, partial(wait_for, self.device))
 
     def product(self, size: int, dtype: str, sent: bool = False) -> Work:
-        """With `sent`, both matrices start on the CPU each time."""
-        home = torch.device("cpu") if sent else self.device
-        a, b = torch.randn(2, size, size).to(home, getattr(torch, dtype))
-        result = torch.empty_like(a, device=self.device)
-        require_on(home, "a matrix", (a, b))
+        """Set up a product of two square matrices. With `sent`, both start on the CPU each time."""
+        inputs_device = torch.device("cpu") if sent else self.device
+        left, right = torch.randn(2, size, size).to(inputs_device, getattr(torch, dtype))
+        result = torch.empty_like(left, device=self.device)
+        require_on(inputs_device, "a matrix", (left, right))
         require_on(self.device, "the product", (result,))
         if sent:
-            return lambda: torch.mm(a.to(self.device), b.to(self.device), out=result)
-        return lambda: torch.mm(a, b, out=result)
+            return lambda: torch.mm(left.to(self.device), right.to(self.device), out=result)
+        return lambda: torch.mm(left, right, out=result)
 
-    def copy(self, count: int, pinned: bool) -> Work:
-        source = torch.ones(count, dtype=torch.uint8, pin_memory=pinned)
+    def copy(self, size_bytes: int, pinned: bool) -> Work:
+        """Set up a copy from the host's memory to this device."""
+        source = torch.ones(size_bytes, dtype=torch.uint8, pin_memory=pinned)
         target = torch.empty_like(source, device=self.device)
         require_on(self.device, "the copy", (target,))
         return lambda: target.copy_(source, non_blocking=pinned)
 
 
 def present_devices() -> list[Device]:
-    """The CPU, and then each accelerator."""
-    kind = usable_gpu()
+    """List the CPU, and then each GPU."""
     devices = [torch.device("cpu")]
-    if kind:
-        devices += [torch.device(kind.type, n) for n in range(gpu_count())]
+    gpu = usable_gpu()
+    if gpu:
+        devices += [torch.device(gpu.type, index) for index in range(gpu_count())]
     return [Device(device) for device in devices]
 
 
 @dataclass(frozen=True)
 class Product:
+    """The measured speed of one matrix product."""
+
     size: int
     dtype: str
-    flops: Spread | None  # None if it came out above the device's peak: a faulty timing
+    flops: Spread | None  # a second. None if it came out above the device's peak: a faulty timing
 
 
 @dataclass(frozen=True)
 class Gain:
+    """How many times faster than the CPU a GPU does one product in fp32."""
+
     size: int
     speedup: Spread
     speedup_with_transfer: Spread
 
 
-def products(device: Device) -> list[Product]:
-    found = []
+def product_flops(size: int) -> int:
+    """Count the multiplications and additions in a product of two square matrices."""
+    return 2 * size**3
+
+
+def measure_products(device: Device) -> list[Product]:
+    """Time ever larger products in each of the device's types, until they take too long."""
+    products = []
     for dtype in device.types:
         for size in SIZES:
             seconds = device.time(device.product(size, dtype))
-            flops = seconds.rate(2 * size**3)
+            flops = seconds.rate(product_flops(size))
             is_possible = flops.median <= (device.peak_flops or math.inf)
-            found.append(Product(size, dtype, flops if is_possible else None))
-            if 8 * seconds.median > LONGEST_SECONDS:
+            products.append(Product(size, dtype, flops if is_possible else None))
+            next_size_seconds = 8 * seconds.median  # twice the side is eight times the work
+            if next_size_seconds > LONGEST_SECONDS:
                 break
-    return found
+    return products
 
 
-def transfers(device: Device) -> dict[str, Spread]:
-    """Bytes a second from the host, with no computing."""
-    kinds = {"pageable": False} | ({"pinned": True} if device.can_pin else {})
-    return {
-        name: device.time(device.copy(TRANSFER_BYTES, pinned)).rate(TRANSFER_BYTES)
-        for name, pinned in kinds.items()
-    }
+def measure_transfers(device: Device) -> dict[str, Spread]:
+    """Measure the bytes a second from the host to the device, for each kind of host memory."""
+    kinds = ["pageable", "pinned"] if device.can_pin else ["pageable"]
+    rates = {}
+    for kind in kinds:
+        seconds = device.time(device.copy(TRANSFER_BYTES, pinned=kind == "pinned"))
+        rates[kind] = seconds.rate(TRANSFER_BYTES)
+    return rates
 
 
-def sound_fp32(measured: list[Product]) -> dict[int, Spread]:
-    """FLOP/s by size. Empty if any of the device's timings was faulty, since all then are."""
-    if not all(product.flops for product in measured):
-        return {}
-    return {p.size: p.flops for p in measured if p.flops and p.dtype == "float32"}
+def fp32_flops_by_size(products: list[Product]) -> dict[int, Spread]:
+    """Return a device's FLOP/s in fp32. If any timing was faulty, all are, and none is returned."""
+    flops_by_size = {}
+    for product in products:
+        if not product.flops:
+            return {}
+        if product.dtype == "float32":
+            flops_by_size[product.size] = product.flops
+    return flops_by_size
 
 
-def gains(device: Device, on_device: list[Product], on_cpu: list[Product]) -> list[Gain]:
-    found, cpu = [], sound_fp32(on_cpu)
-    for size, flops in sound_fp32(on_device).items():
-        if size in cpu:
-            sent = device.time(device.product(size, "float32", sent=True)).rate(2 * size**3)
-            found.append(Gain(size, flops.over(cpu[size]), sent.over(cpu[size])))
-    return found
+def measure_gains(gpu: Device, on_gpu: list[Product], on_cpu: list[Product]) -> list[Gain]:
+    """Compare a GPU with the CPU at each size that both did, also timing it with the transfer."""
+    cpu_flops_by_size = fp32_flops_by_size(on_cpu)
+    gains = []
+    for size, gpu_flops in fp32_flops_by_size(on_gpu).items():
+        if size not in cpu_flops_by_size:
+            continue
+        cpu_flops = cpu_flops_by_size[size]
+        seconds_with_transfer = gpu.time(gpu.product(size, "float32", sent=True))
+        flops_with_transfer = seconds_with_transfer.rate(product_flops(size))
+        gains.append(Gain(size, gpu_flops.over(cpu_flops), flops_with_transfer.over(cpu_flops)))
+    return gains
 
 
-def break_even_size(measured: list[Gain]) -> float | None:
-    """From where on the device wins with the transfer counted, between two measured sizes."""
-    points = [(gain.size, math.log(gain.speedup_with_transfer.median)) for gain in measured]
-    if not points or points[-1][1] < 0:
+def break_even_size(gains: list[Gain]) -> float | None:
+    """Find the size from which on the GPU wins with the transfer counted, if it does in the end."""
+    if not gains or gains[-1].speedup_with_transfer.median < 1:
         return None
-    for (small, loses), (large, wins) in reversed(list(pairwise(points))):
-        if loses < 0:
-            return small * (large / small) ** (loses / (loses - wins))
-    return points[0][0]
+    # Go down to the largest size at which it loses, and interpolate on logarithmic scales.
+    for larger, smaller in pairwise(reversed(gains)):
+        if smaller.speedup_with_transfer.median < 1:
+            log_losing = math.log(smaller.speedup_with_transfer.median)
+            log_winning = math.log(larger.speedup_with_transfer.median)
+            share_of_the_way = log_losing / (log_losing - log_winning)
+            return smaller.size * (larger.size / smaller.size) ** share_of_the_way
+    return gains[0].size  # it wins at every size

@@ -1,125 +1,182 @@
-"""The memory that one device needs, in bytes."""
+"""Estimating the memory that one device needs. All sizes are in bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from steadygpt.addons.review.plan import Engine, Plan
 from steadygpt.model.architecture import Architecture, rows_of_logits
 
-LIBRARIES = {True: 0.39e9, False: 1e9}  # a process on the CPU as measured; CUDA's context, a guess
+FP32 = 4  # bytes
+CPU_PROCESS_BYTES = 0.39e9  # Python and torch, as measured
+CUDA_CONTEXT_BYTES = 1e9  # a guess
 
 
 @dataclass(frozen=True)
 class Memory:
+    """What one device holds at the peak of a step."""
+
     weights: float
     gradients: float
     optimizer: float
     activations: float | None = None  # None if the plan does not tell
     logits: float = 0.0
-    working: float = 0.0  # the libraries, and buffers that come and go
+    overhead: float = 0.0  # the libraries, and buffers that come and go
 
     @property
     def states(self) -> float:
+        """The part that no smaller batch would lessen."""
         return self.weights + self.gradients + self.optimizer
 
     @property
     def total(self) -> float:
-        return self.states + (self.activations or 0) + self.logits + self.working
+        return self.states + (self.activations or 0) + self.logits + self.overhead
 
 
-def bytes_per_parameter(plan: Plan) -> tuple[float, float, float]:
-    """Weights, gradients and Adam's state. The ZeRO paper counts the fp32 copy with the last."""
-    if plan.master_weights is False and plan.precision != "fp32":
-        return (2, 2, 4) if plan.engine else (2, 2, 8)
-    return (4, 4, 8) if plan.engine or plan.precision == "fp32" else (2, 2, 12)
+class ParameterBytes(NamedTuple):
+    weight: int
+    gradient: int
+    optimizer: int  # Adam's two moments
 
 
-def shards(plan: Plan) -> int:
-    within_machine = plan.engine and plan.engine.within_machine
-    return plan.devices_per_node or 1 if within_machine else plan.replicas
+def bytes_per_parameter(plan: Plan) -> ParameterBytes:
+    """Return what one parameter takes at the plan's precision."""
+    if plan.master_weights is False and plan.precision != "fp32":  # there is no fp32 copy
+        return ParameterBytes(2, 2, 4 if plan.engine else 8)
+    if plan.engine or plan.precision == "fp32":  # autocast leaves weights and gradients in fp32
+        return ParameterBytes(4, 4, 8)
+    return ParameterBytes(2, 2, 12)  # the ZeRO paper counts the fp32 copy with the optimizer
+
+
+def count_shards(plan: Plan) -> int:
+    """Count the devices over which a sharded tensor is spread."""
+    if plan.engine and plan.engine.within_machine:
+        return plan.devices_per_node or 1
+    return plan.replicas
 
 
 def estimate(plan: Plan, stage: int) -> Memory:
-    held = (plan.parameters or 0) / plan.model_parallel
-    weights, gradients, optimizer = (
-        held * size / (shards(plan) if stage >= from_stage else 1)
-        for size, from_stage in zip(bytes_per_parameter(plan), (3, 2, 1), strict=True)
+    """Estimate one device's memory at a ZeRO stage.
+
+    Stage 1 shards the optimizer's state, 2 also the gradients, and 3 also the weights.
+    """
+    parameters = (plan.parameters or 0) / plan.model_parallel
+    sizes = bytes_per_parameter(plan)
+    shards = count_shards(plan)
+    states = Memory(
+        weights=parameters * sizes.weight / (shards if stage >= 3 else 1),
+        gradients=parameters * sizes.gradient / (shards if stage >= 2 else 1),
+        optimizer=parameters * sizes.optimizer / (shards if stage >= 1 else 1),
     )
-    if engine := plan.engine:
-        weights *= 1 + engine.held_beside
-        states = Memory(weights, engine.trained * gradients, engine.trained * optimizer)
-        return _as_steadygpt_runs_it(plan, engine, stage, states)
-    states = Memory(weights, gradients, optimizer)
+    if plan.engine:
+        return _estimate_for_steadygpt(plan, plan.engine, stage, states)
+    return _estimate_for_any_trainer(plan, states)
+
+
+def _estimate_for_any_trainer(plan: Plan, states: Memory) -> Memory:
+    """Add the activations by Korthikanti et al., with sequence parallelism, and the logits.
+
+    A pipeline changes nothing: its first stage holds as many batches as there are stages.
+    """
     if not (plan.layers and plan.emb_dim and plan.context_length and plan.batch_size):
         return states
-    # Korthikanti et al., with sequence parallelism. A pipeline's first stage holds as many
-    # batches as there are stages, so it keeps as much as all the layers would for one.
     tokens = plan.batch_size * plan.context_length / (plan.tensor_parallel or 1)
-    whole_layer = 34 * plan.emb_dim
-    if plan.flash_attention is False:
-        whole_layer += 5 * max(1, plan.emb_dim // 128) * plan.context_length
-    kept = plan.layers * whole_layer
-    if plan.activation_checkpointing:
-        kept = plan.layers * 2 * plan.emb_dim + whole_layer
-    activations = tokens * kept * (2 if plan.precision == "fp32" else 1)
-    return Memory(weights, gradients, optimizer, activations, 4 * tokens * (plan.vocab_size or 0))
+    layer_bytes = 34 * plan.emb_dim  # for each token, in 16 bits
+    if plan.flash_attention is False:  # attention's scores are kept too
+        heads = max(1, plan.emb_dim // 128)
+        layer_bytes += 5 * heads * plan.context_length
+    token_bytes = plan.layers * layer_bytes
+    if plan.activation_checkpointing:  # each layer's input, and the one layer being recomputed
+        token_bytes = plan.layers * 2 * plan.emb_dim + layer_bytes
+    activations = tokens * token_bytes * (2 if plan.precision == "fp32" else 1)
+    return replace(states, activations=activations, logits=FP32 * tokens * (plan.vocab_size or 0))
 
 
-def _numbers_kept_by_a_block(shape: Architecture) -> int:
-    """For each token, until the backward pass."""
-    queries, keys = shape.n_heads * shape.head_size, shape.kv_heads * shape.head_size
-    kept = 4 * shape.emb_dim + 2 * queries + 2 * keys  # around the two norms, QKV and its result
-    kept += (4 if shape.modern else 2) * shape.hidden_dim
-    kept += (queries + keys) * (shape.modern + shape.qk_norm)
-    if shape.dropout:
-        kept += 2 * shape.emb_dim
-    return kept
-
-
-def _scores_kept_by_a_block(shape: Architecture, context_length: int, engine: Engine) -> int:
-    """Count attention's scores for each token. A fused kernel keeps none."""
-    is_fused = not (engine.on_mps or (engine.on_cpu and shape.dropout))
-    if is_fused:
-        return 0
-    copies = 3 if shape.dropout else 1  # the scores, their dropout mask and the product
-    return copies * shape.n_heads * context_length
-
-
-def _as_steadygpt_runs_it(plan: Plan, engine: Engine, stage: int, states: Memory) -> Memory:
-    shape, working = engine.shape, LIBRARIES[engine.on_cpu]
-    if shape is None:
-        return Memory(states.weights, states.gradients, states.optimizer, working=working)
+def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, states: Memory) -> Memory:
+    """Fit the states to what our run freezes and adds, and add all that a step holds."""
+    states = Memory(
+        weights=states.weights * (1 + engine.extra_weights_share),
+        gradients=engine.trained_share * states.gradients,
+        optimizer=engine.trained_share * states.optimizer,
+        overhead=CPU_PROCESS_BYTES if engine.on_cpu else CUDA_CONTEXT_BYTES,
+    )
+    shape = engine.shape
+    if shape is None:  # nothing tells what a network of the user's own keeps
+        return states
     assert plan.parameters and plan.batch_size and plan.context_length
-    tokens, number = plan.batch_size * plan.context_length, 4 if plan.precision == "fp32" else 2
-    block = number * _numbers_kept_by_a_block(shape)
-    block += 4 * _scores_kept_by_a_block(shape, plan.context_length, engine)  # always in fp32
-    block += (4 - number) * 2 * shape.emb_dim  # the residual stream stays fp32
-    kept = shape.n_layers * (4 * shape.emb_dim if plan.activation_checkpointing else block)
-    activations = tokens * (kept + block * (1.5 if plan.activation_checkpointing else 0.5))
-    rows = min(tokens, rows_of_logits(shape.vocab_size, engine.on_cpu))
-    logits = rows * shape.vocab_size * (4 if number == 4 else 8)
-    if engine.on_mps or not engine.fuses_loss:
-        # All rows: the log-probabilities, their gradient and that of the logits
-        logits = tokens * shape.vocab_size * 3 * 4
 
-    head, hidden = 4 * shape.vocab_size * shape.emb_dim, 4 * shape.n_layers * shape.block_weights
-    optimizer, several = states.optimizer, plan.replicas > 1
-    if engine.muon:  # one moment for the hidden matrices, and copies while it orthogonalizes
-        optimizer *= 1 - hidden / 8 / plan.parameters
+    optimizer = states.optimizer
+    if engine.muon:  # the blocks' matrices have one moment, and not two
+        optimizer *= 1 - shape.n_layers * shape.block_weights / 2 / plan.parameters
     if engine.averages:
-        optimizer += engine.trained * states.weights
-    if number == 2 and plan.master_weights:
-        working += (hidden + head) / 2 / (shape.n_layers if stage == 3 else 1)  # autocast's copies
-    if shape.tie_weights and engine.trained == 1:
-        working += 2 * head  # its two gradients, before they are added
-    if several and stage == 3:  # gathered weights with their gradients, and all under accumulation
-        gathered = (1 if shape.tie_weights else 2) * head + 2 * hidden / shape.n_layers
-        working += 2 * gathered + (
-            4 * engine.trained * plan.parameters if engine.accumulation > 1 else 0
-        )
-    elif several and engine.accumulation > 1:
-        working += states.gradients  # DDP's buckets, beside the gradients that accumulate
-    if engine.muon:
-        working += 2.5 * engine.trained * hidden / (shards(plan) if stage else 1)
-    if engine.saves_in_background and engine.on_cpu:
-        working += engine.trained * states.weights + optimizer
-    return Memory(states.weights, states.gradients, optimizer, activations, logits, working)
+        optimizer += engine.trained_share * states.weights
+    states = replace(states, optimizer=optimizer)
+
+    tokens = plan.batch_size * plan.context_length
+    return replace(
+        states,
+        activations=tokens * _activations_per_token(plan, engine, shape),
+        logits=_logits_bytes(plan, engine, shape.vocab_size, tokens),
+        overhead=_overhead_bytes(plan, engine, shape, stage, states),
+    )
+
+
+def _activations_per_token(plan: Plan, engine: Engine, shape: Architecture) -> float:
+    """Return the bytes that our GPT keeps of each token for the backward pass."""
+    queries = shape.n_heads * shape.head_size
+    keys = shape.kv_heads * shape.head_size
+    numbers = 4 * shape.emb_dim + 2 * queries + 2 * keys  # around the two norms, QKV and its result
+    numbers += (4 if shape.modern else 2) * shape.hidden_dim  # SwiGLU, or GELU
+    if shape.modern:  # RoPE
+        numbers += queries + keys
+    if shape.qk_norm:
+        numbers += queries + keys
+    if shape.dropout:
+        numbers += 2 * shape.emb_dim
+
+    number_bytes = FP32 if plan.precision == "fp32" else 2
+    block_bytes = number_bytes * numbers
+    block_bytes += (FP32 - number_bytes) * 2 * shape.emb_dim  # the residual stream stays fp32
+    if engine.on_mps or (engine.on_cpu and shape.dropout):  # attention is not fused there
+        copies = 3 if shape.dropout else 1  # the scores, their dropout mask and the product
+        block_bytes += FP32 * copies * shape.n_heads * (plan.context_length or 0)
+
+    # The backward pass works on about half a block more.
+    if plan.activation_checkpointing:  # each block's input, and the one block being recomputed
+        return shape.n_layers * FP32 * shape.emb_dim + 1.5 * block_bytes
+    return shape.n_layers * block_bytes + 0.5 * block_bytes
+
+
+def _logits_bytes(plan: Plan, engine: Engine, vocab_size: int, tokens: int) -> int:
+    """Return what the loss holds: every token's logits, or a fused loss's few rows at a time."""
+    if engine.on_mps or not engine.fuses_loss:
+        return tokens * vocab_size * 3 * FP32  # the log-probabilities, and two gradients
+    rows = min(tokens, rows_of_logits(vocab_size, engine.on_cpu))
+    return rows * vocab_size * (4 if plan.precision == "fp32" else 8)  # with the 16-bit copies
+
+
+def _overhead_bytes(
+    plan: Plan, engine: Engine, shape: Architecture, stage: int, states: Memory
+) -> float:
+    """Add the buffers that come and go within a step to what the libraries take."""
+    head_bytes = FP32 * shape.vocab_size * shape.emb_dim
+    blocks_bytes = FP32 * shape.n_layers * shape.block_weights
+    overhead = states.overhead
+    if plan.precision != "fp32" and plan.master_weights:  # autocast's 16-bit copies of the weights
+        overhead += (blocks_bytes + head_bytes) / 2 / (shape.n_layers if stage == 3 else 1)
+    if shape.tie_weights and engine.trained_share == 1:  # two gradients, before they are added
+        overhead += 2 * head_bytes
+
+    if plan.replicas > 1 and stage == 3:
+        # FSDP gathers the embedding, the head and two blocks, and holds their gradients too.
+        gathered = (1 if shape.tie_weights else 2) * head_bytes + 2 * blocks_bytes / shape.n_layers
+        whole_gradients = FP32 * engine.trained_share * (plan.parameters or 0)
+        overhead += 2 * gathered + (whole_gradients if engine.accumulation > 1 else 0)
+    elif plan.replicas > 1 and engine.accumulation > 1:
+        overhead += states.gradients  # DDP's buckets, beside the gradients that accumulate
+
+    if engine.muon:  # copies of the matrices, while it orthogonalizes them
+        shards = count_shards(plan) if stage else 1
+        overhead += 2.5 * engine.trained_share * blocks_bytes / shards
+    if engine.saves_in_background and engine.on_cpu:  # the copy that is being written
+        overhead += engine.trained_share * states.weights + states.optimizer
+    return overhead

@@ -1,8 +1,11 @@
-"""Building a config's run as `fit` would, but for hardware and text that may be absent."""
+"""A config's run that is built but never trained, so its hardware and text may be absent."""
 
 import torch
 from jsonargparse import Namespace
 
+from steadygpt.addons.review.of_run import check_memory_alone
+from steadygpt.addons.review.plan import Plan
+from steadygpt.addons.review.step_timing import time_step
 from steadygpt.cli.hardware import devices_per_node, settle_device
 from steadygpt.cli.request import AssumedHardware, Request, read_request
 from steadygpt.cli.resolve import instantiate, seed_run, settle
@@ -11,7 +14,8 @@ from steadygpt.errors import UserError
 from steadygpt.fit import build
 from steadygpt.module import GPTModule
 from steadygpt.support import gpus
-from steadygpt.support.devices import limit_kernel_caches
+from steadygpt.support.devices import device_name, limit_kernel_caches
+from steadygpt.support.display import counted
 from steadygpt.training.devices.hardware import device_here
 from steadygpt.training.run import Run
 
@@ -63,3 +67,26 @@ def _put_trainer_on_cpu(config: Namespace, device: torch.device | None) -> None:
     trainer.strategy = "auto"
     trainer.precision = "32-true"
     trainer.logger = False
+
+
+def add_measured_step(plan: Plan, run: Run) -> None:
+    """Time a step of the run in one process on this machine, and note it in the plan."""
+    device = run.start.device
+    if not device:
+        raise UserError(
+            f"The plan is for a {plan.gpu or 'GPU'}, and --measure times this machine. "
+            "Add --plan.gpu null, or leave --measure out."
+        )
+    memory = check_memory_alone(plan, device)
+    if memory.status == "fail":
+        raise UserError(f"It cannot be measured in one process here. {memory.message}")
+
+    plan.measured_on = device_name(device)
+    if device.type == "cpu":  # the run's processes would share the cores
+        threads = max(1, torch.get_num_threads() // (plan.devices_per_node or 1))
+        torch.set_num_threads(threads)
+        plan.measured_on += f" with {counted(threads, 'thread')}"
+    assert plan.engine and plan.batch_size
+    plan.step_seconds = time_step(
+        run.module, device, run.start.precision, plan.batch_size, plan.engine.accumulation
+    )

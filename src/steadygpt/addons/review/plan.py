@@ -1,11 +1,9 @@
-"""A training plan, in which None was not stated, and what a check finds in it."""
+"""A training plan: what is known about a run before it starts. None means not stated."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
 from steadygpt.model.architecture import Architecture
 from steadygpt.support import gpus
-from steadygpt.support.gpus import Gpu
 from steadygpt.support.timing import Spread
 
 
@@ -17,12 +15,12 @@ class Engine:
     on_cpu: bool
     has_bf16: bool
     muon: bool
-    accumulation: int
+    accumulation: int  # micro-batches in a step
     within_machine: bool  # FSDP shards within a machine, and repeats across machines
     averages: bool = False  # it keeps a mean of the weights
     saves_in_background: bool = False  # from a copy in the host's memory
-    trained: float = 1.0  # the share of the parameters that LoRA has not frozen
-    held_beside: float = 0.0  # frozen weights, like a teacher's, over the model's parameters
+    trained_share: float = 1.0  # of the parameters. LoRA freezes the rest
+    extra_weights_share: float = 0.0  # frozen weights beside the model's, like a teacher's
     flops_per_token: float | None = None
     on_mps: bool = False  # Apple's GPU, on which neither attention nor the loss is fused
     fuses_loss: bool = True
@@ -85,7 +83,8 @@ class Plan:
 
     total_cost: str | None = None
 
-    reasons: dict[str, str] = field(default_factory=dict)  # by check
+    reasons: dict[str, str] = field(default_factory=dict)  # for departing from a check, by its name
+    # The rest is known only for one of our own configs.
     engine: Engine | None = None
     documents: int | None = None
     unseen_tokens: int | None = None
@@ -94,86 +93,41 @@ class Plan:
     measured_on: str | None = None
 
     @property
-    def known_gpu(self) -> Gpu | None:
+    def known_gpu(self) -> gpus.Gpu | None:
+        """The entry for `gpu` in our table of GPUs, if it has one."""
         return gpus.recognize(self.gpu) if self.gpu else None
 
     @property
+    def device_memory_bytes(self) -> float | None:
+        """One device's memory: as stated, or else as the GPU's name tells."""
+        if self.device_memory_gb:
+            return self.device_memory_gb * 1e9
+        return self.known_gpu.memory_gb * 1e9 if self.known_gpu else None
+
+    @property
     def devices(self) -> int | None:
+        """The number of devices on all nodes."""
         return (self.nodes or 1) * self.devices_per_node if self.devices_per_node else None
 
     @property
     def model_parallel(self) -> int:
+        """The number of devices that one copy of the model is split over."""
         return (self.tensor_parallel or 1) * (self.pipeline_parallel or 1)
 
     @property
     def replicas(self) -> int:
-        return max(
-            1, self.devices // self.model_parallel if self.devices else self.data_parallel or 1
-        )
+        """The number of copies of the model, each of which takes its own part of a batch."""
+        if self.devices:
+            return max(1, self.devices // self.model_parallel)
+        return self.data_parallel or 1
 
     @property
     def total_steps(self) -> int | None:
-        if self.steps or not (self.tokens and self.global_batch_size and self.context_length):
-            return self.steps
-        return max(1, round(self.tokens / self.global_batch_size / self.context_length))
+        """The run's length: as stated, or else worked out from its tokens."""
+        if not self.steps and self.tokens and self.global_batch_size and self.context_length:
+            return max(1, round(self.tokens / self.global_batch_size / self.context_length))
+        return self.steps
 
-    def missing(self, *names: str) -> list[str]:
-        return [name for name in names if getattr(self, name) is None]
-
-
-# What a config cannot say in its other groups. It says these under `plan:`, beside the reasons.
-CONFIG_FACTS: dict[str, tuple[Any, str]] = {
-    "gpu": (str, "Review the config for this GPU, like H100, in place of this machine."),
-    "devices_per_node": (int, "How many of them `trainer.devices: auto` will find."),
-    "device_memory_gb": (
-        float,
-        "Each device's memory, in place of what its name or this machine tells.",
-    ),
-    "utilization": (float, "The share of the GPU's peak that you expect, like 0.4."),
-    "hours_between_failures": (
-        float,
-        "The usual time between two failures or pre-emptions of the job.",
-    ),
-    "unique_tokens": (float, "The corpus's size in tokens, if it is not on this machine."),
-}
-
-
-# `warn` is a challenge, which a reason can answer. `fail` will not run.
-Status = Literal["ok", "unstated", "warn", "fail"]
-_GRAVITY: tuple[Status, ...] = ("ok", "unstated", "warn", "fail")
-
-
-@dataclass
-class Finding:
-    """A check fills one in. It ends with the gravest status that it was given."""
-
-    check: str
-    source: str
-    status: Status = "ok"
-    message: str = ""
-    working: list[str] = field(default_factory=list)
-    remedy: str = ""
-    reason: str | None = None  # for which a challenge was accepted
-
-    def add(self, status: Status, message: str, remedy: str = "") -> None:
-        is_graver = _GRAVITY.index(status) > _GRAVITY.index(self.status)
-        order = -1 if is_graver else 1  # the gravest comes first
-        self.message = " ".join([self.message, message][::order]).strip()
-        self.remedy = " ".join([self.remedy, remedy][::order]).strip()
-        self.status = status if is_graver else self.status
-
-    def ok(self, message: str) -> None:
-        self.add("ok", message)
-
-    def warn(self, message: str, remedy: str) -> None:
-        self.add("warn", message, remedy)
-
-    def fail(self, message: str, remedy: str) -> None:
-        self.add("fail", message, remedy)
-
-    def unstated(self, *keys: str) -> None:
-        if keys:
-            self.add("unstated", f"Not stated: {', '.join(keys)}.", "State what is missing.")
-
-    def show(self, line: str) -> None:
-        self.working.append(line)
+    def missing(self, *keys: str) -> list[str]:
+        """Return those of the keys that the plan does not state."""
+        return [key for key in keys if getattr(self, key) is None]

@@ -1,64 +1,220 @@
-"""Reading anyone's plan from the keys and values of a short YAML file."""
+"""Reading anyone's plan from a short YAML file, with its values as people type them."""
 
 import difflib
 import re
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
-from itertools import takewhile
+from datetime import date
 from typing import Any, get_args
+
+import yaml
 
 from steadygpt.addons.review.checks import CHECKS
 from steadygpt.addons.review.plan import Plan
+from steadygpt.cli.config_files import read_mapping
 from steadygpt.errors import UserError
+from steadygpt.support import files
 from steadygpt.support.display import amount
 
-KEYS = {
-    field.name: get_args(field.type)[0]
-    for field in takewhile(lambda field: field.name != "reasons", fields(Plan))
-}
-PRECISIONS = {
-    "fp32": "32 fp32 float32 tf32",
-    "bf16": "bf16 bfloat16",
-    "fp16": "16 fp16 float16 half",
-}
+
+def _keys_of_a_plan_file() -> dict[str, Any]:
+    """Return the fields of `Plan` above `reasons`, each with its type: int for `int | None`."""
+    keys = {}
+    for field in fields(Plan):
+        if field.name == "reasons":
+            break
+        keys[field.name] = get_args(field.type)[0]
+    return keys
+
+
+KEYS = _keys_of_a_plan_file()
+
+# Any other number must be above zero.
 _MAY_BE_ZERO = (
-    *("zero_stage", "gradient_clip", "warmup_steps", "val_overlap", "patience"),
-    *("checkpoints_kept", "validate_every", "val_tokens", "test_tokens"),
+    "zero_stage",
+    "gradient_clip",
+    "warmup_steps",
+    "val_overlap",
+    "patience",
+    "checkpoints_kept",
+    "validate_every",
+    "val_tokens",
+    "test_tokens",
 )
 _AT_MOST = {"zero_stage": 3, "utilization": 1, "val_overlap": 1}
-_OFF = ("false", "no", "none", "off", "0")
+_LARGEST_NUMBER = 1e24
+_WORDS_FOR_OFF = ("false", "no", "none", "off", "0")
+_PRECISION_SPELLINGS = {
+    "fp32": {"32", "fp32", "float32", "tf32"},
+    "bf16": {"bf16", "bfloat16"},
+    "fp16": {"16", "fp16", "float16", "half"},
+}
+
+# Like "cost", "total_budget" or "cost_usd"
+_COST_KEY = re.compile("(total_)?(cost|budget)(_[a-z]+)?")
+# Like "no" or "not yet."
 _NO = re.compile(r"(false|no?|none|off|0|never|disabled|not (yet|used|done))\.?")
-# A method's name says yes, unless something near it takes that back.
+# Like "yes", or the name of a method, as in "dedup: MinHash at 0.8"
 _YES = re.compile(
     r"(true|y|yes|on|1|enabled)\.?$|.*\b(dynamic|static|auto|exact|near|fuzzy|min-?hash|simhash|lsh"
     r"|semantic|semdedup|suffix|bloom|url|hash|classifier|fasttext|heuristics?|perplexity|rules"
     r"|gopher|c4|full|selective|flash|fa[234]|sdpa|fp32)"
 )
+# A word that takes a yes back, as in "MinHash, maybe later"
 _DOUBT = re.compile(r"\b(no|not|without|never|off|maybe|later|planned|todo|tbd|disabled)\b|n't|\?")
 
 
-def precision_name(typed: object) -> str:
-    """Also from Lightning's names, like 16-mixed."""
+# The file
+
+
+def read_plan_file(name: str) -> Plan:
+    """Read the plan in a file, and refuse any key or value that is not understood."""
+    if not files.locate(name).is_file():
+        raise UserError(f"There is no plan file {name}. docs/budget.md shows how to write one.")
+    mapping = read_mapping(name)
+    stated = _as_typed(mapping, name) if mapping else {}
+    if any(isinstance(stated.get(group), dict) for group in ("model", "trainer")):
+        raise UserError(f"{name} is a config, not a plan. Pass it as --config.")
+
+    plan = Plan(reasons=_read_reasons(stated.pop("plan", None) or {}, name))
+    for key, typed in stated.items():
+        if _COST_KEY.fullmatch(str(key)):
+            key = "total_cost"
+            if plan.total_cost:
+                raise UserError(f"{name}: the cost is given twice. Keep one.")
+        if key not in KEYS:
+            raise _unknown_key(str(key), list(KEYS), f"{name}: a plan")
+        if typed is not None:
+            setattr(plan, key, read_value(key, typed, f"{name}: "))
+    # Lightning's names, like bf16-true, also say that there is no fp32 copy of the weights.
+    if str(stated.get("precision")).endswith("-true") and plan.master_weights is None:
+        plan.master_weights = False
+    return plan
+
+
+def _as_typed(node: yaml.Node, file_name: str) -> Any:
+    """Turn YAML nodes into dicts and lists, with each value as the text that was typed.
+
+    YAML itself would read 010 as 8, and 1:30 as 90.
+    """
+    if isinstance(node, yaml.MappingNode):
+        with suppress(yaml.YAMLError):  # apply any `<<:`. A bad one stays, as an unknown key
+            yaml.constructor.SafeConstructor().flatten_mapping(node)
+        return {key.value: _as_typed(value, file_name) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_typed(item, file_name) for item in node.value]
+
+    kind = node.tag.rpartition(":")[2]  # "int" of "tag:yaml.org,2002:int"
+    if kind == "null":
+        return None
+    if kind in ("str", "bool", "int", "float"):
+        return node.value
+    if kind == "timestamp" and _begins_with_date(node.value):  # it may be a source's name
+        return node.value
+    problem = "not a valid date" if kind == "timestamp" else "not plain YAML"
+    raise UserError(
+        f"{file_name}, line {node.start_mark.line + 1}: {node.value[:40]} is {problem}. "
+        "If it is meant as text, put it in quotes."
+    )
+
+
+def _begins_with_date(text: str) -> bool:
+    """Tell whether the text begins with a day that exists, like 2024-02-29."""
+    try:
+        date.fromisoformat(text[:10])
+    except ValueError:
+        return False
+    return True
+
+
+def _read_reasons(stated: Any, file_name: str) -> dict[str, str]:
+    """Read what stands under `plan:`: the reason for departing from a check, by its name."""
+    if not isinstance(stated, dict):
+        raise UserError(f"{file_name}: under plan, give each check's name and the reason for it.")
+    reasons = {}
+    for check, reason in stated.items():
+        if check not in CHECKS:
+            raise _unknown_key(str(check), CHECKS, f"{file_name}: plan")
+        if str(reason).lower() not in _WORDS_FOR_OFF:
+            reasons[check] = str(reason)
+    return reasons
+
+
+def _unknown_key(key: str, known_keys: list[str], place: str) -> UserError:
+    """Return the refusal of a key, with the nearest known one or else all of them."""
+    similar = difflib.get_close_matches(key, known_keys, n=1)
+    hint = f"Did you mean {similar[0]}?" if similar else f"The keys are: {', '.join(known_keys)}."
+    return UserError(f"{place} has no key {key}. {hint}")
+
+
+# Its values. Each `_parse` function raises ValueError for what it does not understand.
+
+
+def read_value(key: str, typed: Any, place: str) -> Any:
+    """Convert what was typed for a key to that key's type. A refusal begins with `place`."""
+    try:
+        return _parse_value(key, typed)
+    except ValueError:
+        raise UserError(f"{place}{key} is {str(typed)[:80]}. Give {_expected_form(key)}.") from None
+
+
+def _parse_value(key: str, typed: Any) -> Any:
+    """Parse a value in the way that its key asks for."""
+    if key == "sources":
+        return _parse_sources(typed)
+    if isinstance(typed, dict | list) and key != "total_cost":  # which is only printed back
+        raise ValueError(typed)
+    if key == "precision":
+        return _parse_precision(typed)
+    if KEYS[key] is bool:
+        return _parse_yes_or_no(typed)
+    if KEYS[key] is str:
+        return str(typed)
+    return _parse_number(key, typed)
+
+
+def _expected_form(key: str) -> str:
+    """Describe what a key's value should look like, for a refusal."""
+    if key == "sources":
+        return "names with their shares, like {web: 0.8, code: 0.2}"
+    if key == "precision":
+        return "fp32, bf16 or fp16"
+    if key in _AT_MOST:
+        return f"a number up to {_AT_MOST[key]}"
+    forms = {
+        bool: "true or false",
+        str: "text",
+        int: "a whole number, like 8",
+        float: "a number, like 1.5, 50B or 5e10",
+    }
+    return forms[KEYS[key]]
+
+
+def _parse_sources(typed: Any) -> dict[str, float | None]:
+    """Return each source's share or None, from one name, a list, or names with their shares."""
+    if not isinstance(typed, dict):
+        names = typed if isinstance(typed, list) else [typed]
+        if any(isinstance(name, dict | list) for name in names):
+            raise ValueError(typed)
+        return {str(name): None for name in names}
+    shares: dict[str, float | None] = {}
+    for name, share in typed.items():
+        text = str(share).removesuffix("%")  # only their proportions count
+        shares[str(name)] = None if text == "None" else amount(text)
+    return shares
+
+
+def _parse_precision(typed: object) -> str:
+    """Return fp32, bf16 or fp16, also for spellings like "float16" or Lightning's "16-mixed"."""
     words = set(re.split("[-_ ]", str(typed).lower())) - {"mixed", "true"}
-    for name, spellings in PRECISIONS.items():
-        if words and words <= set(spellings.split()):
+    for name, spellings in _PRECISION_SPELLINGS.items():
+        if words and words.issubset(spellings):
             return name
     raise ValueError(typed)
 
 
-def _number(key: str, typed: object) -> float:
-    text = str(typed).lower().strip()
-    if key in _MAY_BE_ZERO and text in _OFF:
-        return 0
-    text = text.removesuffix("gb") if key.endswith("_gb") else text
-    value = amount(text[:-1]) / 100 if text.endswith("%") else amount(text)
-    is_in_range = (value or key in _MAY_BE_ZERO) and value <= _AT_MOST.get(key, 1e24)
-    if not is_in_range or (KEYS[key] is int and value != int(value)):
-        raise ValueError(typed)
-    return KEYS[key](value)
-
-
-def _yes_or_no(typed: object) -> bool:
+def _parse_yes_or_no(typed: object) -> bool:
+    """Read a clear yes or a clear no. A method's name counts as yes, unless it is put in doubt."""
     text = str(typed).lower().strip()
     if _NO.fullmatch(text):
         return False
@@ -67,67 +223,20 @@ def _yes_or_no(typed: object) -> bool:
     raise ValueError(typed)
 
 
-def _sources(typed: Any) -> dict[str, float | None]:
-    if isinstance(typed, dict):
-        shares = {str(name): str(share).removesuffix("%") for name, share in typed.items()}
-        return {name: None if share == "None" else amount(share) for name, share in shares.items()}
-    names = typed if isinstance(typed, list) else [typed]
-    if any(isinstance(name, dict | list) for name in names):
+def _parse_number(key: str, typed: object) -> float:
+    """Read a number like 50B, 40% or 80GB, and hold it to its key's range and type."""
+    text = str(typed).lower().strip()
+    if key in _MAY_BE_ZERO and text in _WORDS_FOR_OFF:
+        return 0
+    if key.endswith("_gb"):
+        text = text.removesuffix("gb")
+    value = amount(text[:-1]) / 100 if text.endswith("%") else amount(text)
+
+    number_type = KEYS[key]
+    if value == 0 and key not in _MAY_BE_ZERO:
         raise ValueError(typed)
-    return dict.fromkeys(map(str, names))
-
-
-def _reader(key: str) -> tuple[Callable[[Any], Any], str]:
-    """How the key's value is read, and what it should look like."""
-    if key == "sources":
-        return _sources, "names with their shares, like {web: 0.8, code: 0.2}"
-    if key == "precision":
-        return precision_name, "fp32, bf16 or fp16"
-    if KEYS[key] is bool:
-        return _yes_or_no, "true or false"
-    if KEYS[key] is str:
-        return str, "text"
-    if key in _AT_MOST:
-        return lambda typed: _number(key, typed), f"a number up to {_AT_MOST[key]}"
-    kind = "a whole number, like 8" if KEYS[key] is int else "a number, like 1.5, 50B or 5e10"
-    return lambda typed: _number(key, typed), kind
-
-
-def _no_such(key: str, known: list[str], place: str) -> UserError:
-    similar = difflib.get_close_matches(key, known, n=1)
-    hint = f"Did you mean {similar[0]}?" if similar else f"The keys are: {', '.join(known)}."
-    return UserError(f"{place} has no key {key}. {hint}")
-
-
-def read_value(key: str, typed: Any, place: str) -> Any:
-    read, expected = _reader(key)
-    try:
-        if isinstance(typed, dict | list) and key not in ("sources", "total_cost"):
-            raise ValueError(typed)
-        return read(typed)
-    except ValueError:
-        raise UserError(f"{place}{key} is {str(typed)[:80]}. Give {expected}.") from None
-
-
-def plan_from(stated: dict[Any, Any], name: str) -> Plan:
-    if any(isinstance(stated.get(group), dict) for group in ("model", "trainer")):
-        raise UserError(f"{name} is a config, not a plan. Pass it as --config.")
-    plan, under_plan = Plan(), stated.get("plan") or {}
-    if not isinstance(under_plan, dict):
-        raise UserError(f"{name}: under plan, give each check's name and the reason for it.")
-    for key, reason in under_plan.items():
-        if key not in CHECKS:
-            raise _no_such(str(key), list(CHECKS), f"{name}: plan")
-        plan.reasons[key] = "" if str(reason).lower() in _OFF else str(reason)
-    for key, typed in stated.items():
-        if re.fullmatch("(total_)?(cost|budget)(_[a-z]+)?", str(key)):
-            key = "total_cost"
-            if plan.total_cost:
-                raise UserError(f"{name}: the cost is given twice. Keep one.")
-        if key not in KEYS and key != "plan":
-            raise _no_such(str(key), list(KEYS), f"{name}: a plan")
-        if key != "plan" and typed is not None:
-            setattr(plan, key, read_value(key, typed, f"{name}: "))
-    if str(stated.get("precision")).endswith("-true") and plan.master_weights is None:
-        plan.master_weights = False
-    return plan
+    if value > _AT_MOST.get(key, _LARGEST_NUMBER):
+        raise ValueError(typed)
+    if number_type is int and value != int(value):
+        raise ValueError(typed)
+    return number_type(value)

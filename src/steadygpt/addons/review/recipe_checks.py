@@ -1,24 +1,29 @@
-"""Checks on how the run is steered, saved and watched."""
+"""Checks on how the run is steered, saved and watched. That of its schedule has its own file."""
 
 import math
 
-from steadygpt.addons.review.plan import Finding, Plan
+from steadygpt.addons.review.finding import Finding
+from steadygpt.addons.review.plan import Plan
 from steadygpt.support.display import counted, seconds, size
 
-LARGE_MODEL = 7e9  # from this size on, Gopher's family clipped at 0.25
-DEVICE_HOURS_BETWEEN_FAILURES = 54 * 24 * 16_384 / 419  # Llama 3's unplanned stops
-SAVED_BYTES_PER_PARAMETER = 12  # fp32 weights and two moments
+LARGE_MODEL_PARAMETERS = 7e9  # from this size on, Gopher's family clipped at 0.25
+# Llama 3 had 419 unplanned stops in 54 days on 16,384 GPUs.
+DEVICE_HOURS_BETWEEN_FAILURES = 54 * 24 * 16_384 / 419
+SAVED_WEIGHT_BYTES = 4  # in fp32
+SAVED_OPTIMIZER_BYTES = 8  # two moments
 DISK_BYTES_PER_SECOND = 0.5e9  # for each node, where the plan does not say
+TOLERATED_LOST_SHARE = 0.03  # of the time, to saving and redoing
 FEWEST_VAL_TOKENS = 10_000  # a token's loss varies by about 2.5 nats, so this leaves 0.025
 
 
 def clipping(plan: Plan, finding: Finding) -> None:
+    """Check that the gradient's norm is clipped, and tightly enough for the model's size."""
     clip = plan.gradient_clip
     if clip is None:
         finding.add("unstated", "No gradient clipping is stated.", "Clip the norm at 1.0.")
     elif clip == 0:
         finding.warn("Gradients are not clipped, so one bad batch can undo a run.", "Clip at 1.0.")
-    elif clip >= 1 and (plan.parameters or 0) >= LARGE_MODEL:
+    elif clip >= 1 and (plan.parameters or 0) >= LARGE_MODEL_PARAMETERS:
         finding.warn(
             f"The norm is clipped at {clip:g}. Gopher's models of 7.1B and more needed 0.25.",
             "Clip at 0.25, or watch for spikes in the loss.",
@@ -29,98 +34,102 @@ def clipping(plan: Plan, finding: Finding) -> None:
         finding.ok(f"The norm is clipped at {clip:g}.")
 
 
-def schedule(plan: Plan, finding: Finding) -> None:
-    steps = plan.total_steps
-    missing = plan.missing("warmup_steps", "decay_steps")
-    if steps is None:
-        missing.append("steps")
-    finding.unstated(*missing)
-    if plan.warmup_steps == 0:
-        remedy = "Warm up for a few percent of the run, and for at least one step."
-        if plan.engine:
-            remedy += " A fraction in model.warmup is rounded down to whole steps."
-        finding.warn("There is no warmup, and the first updates are the least reliable.", remedy)
-    elif plan.warmup_steps and steps and plan.warmup_steps > steps / 2:
-        finding.warn(f"The warmup takes {plan.warmup_steps / steps:.0%} of the run.", "Shorten it.")
-    elif plan.warmup_steps:
-        finding.ok(f"It warms up for {counted(plan.warmup_steps, 'step')}.")
-    if steps and plan.decay_steps:
-        ratio, remedy = plan.decay_steps / steps, f"End the decay at step {steps:,}."
-        finding.show(f"the decay's end / the run's: {plan.decay_steps:,} / {steps:,} = {ratio:.2f}")
-        if ratio > 1.25:
-            finding.warn(f"The decay is {ratio - 1:.0%} longer than the run.", remedy)
-        elif ratio < 0.8:
-            text = f"The last {1 - ratio:.0%} of the run is at the lowest learning rate."
-            finding.warn(text, remedy)
-        else:
-            finding.ok("The decay ends with the run.")
-
-
-def _saved_bytes(plan: Plan) -> float:
-    """For each parameter. A frozen one has its four, and no optimizer state."""
-    if not (engine := plan.engine):
-        return SAVED_BYTES_PER_PARAMETER
-    return 4 * (1 + engine.held_beside) + (SAVED_BYTES_PER_PARAMETER - 4) * engine.trained
+def checkpoints(plan: Plan, finding: Finding) -> None:
+    """Check that the run is saved, that the files fit on the disk, and how often they are made."""
+    if plan.checkpoints_kept == 0:
+        finding.warn("Nothing is saved, so any stop loses the run.", "Save checkpoints.")
+        return
+    _check_disk(plan, finding)
+    _check_interval(plan, finding)
 
 
 def disk_bytes(plan: Plan) -> float | None:
-    """The checkpoints that are kept, and the one that is being written."""
+    """Return the size of the checkpoints that are kept, and of the one that is being written."""
+    if not plan.parameters:
+        return None
     files = (plan.checkpoints_kept or 1) + 1
-    return plan.parameters and files * _saved_bytes(plan) * plan.parameters
+    return files * _saved_bytes_per_parameter(plan) * plan.parameters
 
 
-def checkpoints(plan: Plan, finding: Finding) -> None:
-    if plan.checkpoints_kept == 0:
-        return finding.warn("Nothing is saved, so any stop loses the run.", "Save checkpoints.")
-    if disk := disk_bytes(plan):
-        finding.show(
-            f"disk: ({plan.checkpoints_kept or 1} kept + 1) x {_saved_bytes(plan):.2g} bytes "
-            f"a parameter = {size(disk)}"
+def _saved_bytes_per_parameter(plan: Plan) -> float:
+    """Return what a checkpoint holds for a parameter. A frozen one has no optimizer state."""
+    if not plan.engine:
+        return SAVED_WEIGHT_BYTES + SAVED_OPTIMIZER_BYTES
+    weight_bytes = SAVED_WEIGHT_BYTES * (1 + plan.engine.extra_weights_share)
+    return weight_bytes + SAVED_OPTIMIZER_BYTES * plan.engine.trained_share
+
+
+def _check_disk(plan: Plan, finding: Finding) -> None:
+    """Fail a plan whose checkpoints would fill the disk."""
+    needed_bytes = disk_bytes(plan)
+    if not needed_bytes:
+        return
+    finding.show(
+        f"disk: ({plan.checkpoints_kept or 1} kept + 1) x {_saved_bytes_per_parameter(plan):.2g} "
+        f"bytes a parameter = {size(needed_bytes)}"
+    )
+    if plan.disk_gb and needed_bytes > plan.disk_gb * 1e9:
+        finding.fail(
+            f"Checkpoints need {size(needed_bytes)}, and the disk has {size(plan.disk_gb * 1e9)}.",
+            "Keep fewer, or use another disk.",
         )
-        if plan.disk_gb and disk > plan.disk_gb * 1e9:
-            text = f"Checkpoints need {size(disk)}, and the disk has {size(plan.disk_gb * 1e9)}."
-            finding.fail(text, "Keep fewer, or use another disk.")
-    writing = _saved_bytes(plan) * (plan.parameters or 0) / DISK_BYTES_PER_SECOND
-    save = plan.save_seconds or writing / (1 if plan.engine else plan.nodes or 1)
-    hours = plan.hours_between_failures or DEVICE_HOURS_BETWEEN_FAILURES / (plan.devices or 1)
-    if not plan.checkpoint_minutes or not save:
-        return finding.unstated("save_seconds" if plan.checkpoint_minutes else "checkpoint_minutes")
-    interval, between = 60 * plan.checkpoint_minutes, 3600 * hours
-    best = math.sqrt(2 * save * between)
 
-    def lost(every: float) -> float:
-        return min(1.0, save / every + every / 2 / between)
+
+def _check_interval(plan: Plan, finding: Finding) -> None:
+    """Compare the time between saves with the one that loses least to saving and to failures."""
+    if not plan.checkpoint_minutes:
+        finding.unstated("checkpoint_minutes")
+        return
+    save_seconds = plan.save_seconds or _assumed_save_seconds(plan)
+    if not save_seconds:
+        finding.unstated("save_seconds")
+        return
+    usual_hours = DEVICE_HOURS_BETWEEN_FAILURES / (plan.devices or 1)
+    seconds_between_failures = 3600 * (plan.hours_between_failures or usual_hours)
+    interval = 60 * plan.checkpoint_minutes
+    best_interval = math.sqrt(2 * save_seconds * seconds_between_failures)  # Young's formula
 
     assumed_speed = "" if plan.save_seconds else ", at 0.5 GB/s"
     assumed_rate = "" if plan.hours_between_failures else ", at Llama 3's rate"
-    finding.show(f"a save takes {seconds(save)}{assumed_speed}")
-    finding.show(f"a failure every {seconds(between)}{assumed_rate}")
-    finding.show(f"the best interval: sqrt(2 x save x time between failures) = {seconds(best)}")
-    text = (
-        f"With a save every {seconds(interval)}, a failure loses about {seconds(interval / 2)}."
-        f" Saving and redoing take {lost(interval):.1%} of the time."
+    finding.show(f"a save takes {seconds(save_seconds)}{assumed_speed}")
+    finding.show(f"a failure every {seconds(seconds_between_failures)}{assumed_rate}")
+    finding.show(
+        f"the best interval: sqrt(2 x save x time between failures) = {seconds(best_interval)}"
     )
-    if lost(interval) > max(0.03, 1.5 * lost(best)):
-        return finding.warn(text, f"Save every {seconds(best)}, which takes {lost(best):.1%}.")
-    return finding.ok(text)
+
+    lost = _lost_share(interval, save_seconds, seconds_between_failures)
+    least_lost = _lost_share(best_interval, save_seconds, seconds_between_failures)
+    message = (
+        f"With a save every {seconds(interval)}, a failure loses about {seconds(interval / 2)}."
+        f" Saving and redoing take {lost:.1%} of the time."
+    )
+    if lost > max(TOLERATED_LOST_SHARE, 1.5 * least_lost):
+        finding.warn(message, f"Save every {seconds(best_interval)}, which takes {least_lost:.1%}.")
+    else:
+        finding.ok(message)
+
+
+def _assumed_save_seconds(plan: Plan) -> float:
+    """Estimate a save's time at a usual disk's speed. It is 0 if the model's size is unknown."""
+    checkpoint_bytes = _saved_bytes_per_parameter(plan) * (plan.parameters or 0)
+    writing_nodes = 1 if plan.engine else (plan.nodes or 1)  # our runs write from one node
+    return checkpoint_bytes / DISK_BYTES_PER_SECOND / writing_nodes
+
+
+def _lost_share(interval: float, save_seconds: float, seconds_between_failures: float) -> float:
+    """Return the share of the time that goes to saving every `interval` seconds, and to redoing."""
+    saving = save_seconds / interval
+    redoing = interval / 2 / seconds_between_failures  # a failure loses half an interval on average
+    return min(1.0, saving + redoing)
 
 
 def validation(plan: Plan, finding: Finding) -> None:
+    """Check that the run is validated often, on enough tokens, and that it has a test set."""
     finding.unstated(*plan.missing("validate_every", "val_tokens", "test_tokens"))
     if plan.validate_every == 0:
-        return finding.warn("It never validates.", "Validate ten times or so over the run.")
-    if plan.validate_every and (steps := plan.total_steps):
-        count = math.ceil(steps / plan.validate_every)
-        finding.show(f"{steps:,} steps / {plan.validate_every:,} = {counted(count, 'validation')}")
-        if count < 2:
-            finding.warn("It validates only at the end.", "Validate several times over the run.")
-        else:
-            finding.ok(f"It validates {count:,} times.")
-        if plan.patience is not None and plan.patience >= count - 1:
-            finding.warn(
-                f"A patience of {plan.patience} can never stop it early.",
-                "Lower the patience or turn it off, or validate more often.",
-            )
+        finding.warn("It never validates.", "Validate ten times or so over the run.")
+        return
+    _check_number_of_validations(plan, finding)
     if plan.val_tokens is not None and plan.val_tokens < FEWEST_VAL_TOKENS:
         finding.warn(
             f"{plan.val_tokens:,.0f} validation tokens give a noisy loss.",
@@ -131,4 +140,22 @@ def validation(plan: Plan, finding: Finding) -> None:
             "There is no test set, and the best of many validations flatters the model.",
             "Hold out a test set: data.test_fraction.",
         )
-    return None
+
+
+def _check_number_of_validations(plan: Plan, finding: Finding) -> None:
+    """Check that there are several validations, and enough of them for early stopping to act."""
+    steps = plan.total_steps
+    if not (steps and plan.validate_every):
+        return
+    count = math.ceil(steps / plan.validate_every)
+    finding.show(f"{steps:,} steps / {plan.validate_every:,} = {counted(count, 'validation')}")
+    if count < 2:
+        finding.warn("It validates only at the end.", "Validate several times over the run.")
+    else:
+        finding.ok(f"It validates {count:,} times.")
+    # The first validation is always a new best, and at the last one the run ends anyway.
+    if plan.patience is not None and plan.patience >= count - 1:
+        finding.warn(
+            f"A patience of {plan.patience} can never stop it early.",
+            "Lower the patience or turn it off, or validate more often.",
+        )

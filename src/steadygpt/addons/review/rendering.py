@@ -1,125 +1,106 @@
-"""A review's budget and verdict, as text for a terminal or as Markdown for a pull request."""
+"""A finished review, as text for a terminal, as Markdown for a pull request, or for JSON."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from steadygpt.addons.review import memory
-from steadygpt.addons.review.plan import Finding, Plan
-from steadygpt.addons.review.recipe_checks import disk_bytes
-from steadygpt.support.display import brief, markdown, row, seconds, size, wrapped
-from steadygpt.support.gpus import GPUS
+from steadygpt.addons.review.finding import Finding
+from steadygpt.addons.review.resources import Resources
+from steadygpt.support.display import markdown, row, wrapped
 
-
-@dataclass
-class Budget:
-    flops: float | None = None
-    seconds: float | None = None
-    step_seconds: float | None = None
-    memory_bytes: float | None = None
-    disk_bytes: float | None = None
-    working: dict[str, str] = field(default_factory=dict)
-
-
-def budget(plan: Plan) -> Budget:
-    found = Budget()
-    if plan.parameters and plan.tokens:
-        each = 6 * plan.parameters
-        if plan.engine and plan.engine.flops_per_token:
-            each = plan.engine.flops_per_token
-        found.flops = each * plan.tokens
-        product = f"{brief(each)} a token x {brief(plan.tokens)} tokens"
-        found.working["FLOPs"] = f"{found.flops:.3g} = {product}"
-    found.working["Time"] = _time(plan, found)
-    if plan.parameters:
-        needed = memory.estimate(plan, plan.zero_stage or 0)
-        found.memory_bytes, found.disk_bytes = needed.total, disk_bytes(plan)
-        unknown = ", before activations" if needed.activations is None else ""
-        found.working["Memory"] = f"{size(needed.total)} on each device{unknown}"
-        found.working["Disk"] = f"{size(found.disk_bytes or 0)} for checkpoints"
-    if plan.total_cost:
-        found.working["Cost"] = f"{plan.total_cost}, as stated"
-    return found
-
-
-def _time(plan: Plan, found: Budget) -> str:
-    steps = plan.total_steps
-    if plan.step_seconds and steps:
-        found.step_seconds = plan.step_seconds.median
-        found.seconds = found.step_seconds * steps
-        return (
-            f"{seconds(found.seconds)} = {steps:,} steps x {plan.step_seconds.describe(seconds)}, "
-            f"measured on {plan.measured_on}, without validation, saving, compiling or traffic"
-        )
-    if found.flops and plan.known_gpu and plan.utilization:
-        devices, peak = plan.devices or 1, plan.known_gpu.flops
-        found.seconds = found.flops / (devices * peak * plan.utilization)
-        found.step_seconds = steps and found.seconds / steps
-        return (
-            f"{seconds(found.seconds)} = FLOPs / ({devices} x {plan.known_gpu.name} at "
-            f"{peak / 1e12:.0f} TFLOP/s x {plan.utilization:.0%} utilization)"
-        )
-    if plan.engine:
-        return "unknown: add --measure, or state plan.gpu and plan.utilization"
-    listed = f" (one of {', '.join(GPUS)})" if plan.gpu and not plan.known_gpu else ""
-    return f"unknown: it needs parameters, tokens, gpu{listed} and utilization"
-
-
-_INDENT = 32
+# The terminal's three columns: the check's name, its status and the details.
+_NAME_WIDTH = 22
+_STATUS_WIDTH = 10
+_DETAILS_WIDTH = 68
 
 
 @dataclass
 class Review:
+    """What the checks have found in a plan, and what the plan will take."""
+
     findings: list[Finding]
-    budget: Budget
+    resources: Resources
 
     @property
-    def reviewable(self) -> bool:
-        return any(f.status != "unstated" and not f.reason for f in self.findings)
+    def is_reviewable(self) -> bool:
+        """Whether any check had facts to go on. A reason alone is no fact."""
+        return any(finding.status != "unstated" and not finding.reason for finding in self.findings)
 
     @property
     def passes(self) -> bool:
-        return self.reviewable and all(finding.status == "ok" for finding in self.findings)
+        """Whether every check is ok, or has an accepted reason."""
+        return self.is_reviewable and all(finding.status == "ok" for finding in self.findings)
 
     @property
     def verdict(self) -> str:
-        if not self.reviewable:
+        """The closing sentence, which counts the findings by status."""
+        if not self.is_reviewable:
             return "This plan is not reviewable: it states nothing that could be checked."
-        counts = Counter(_status(finding) for finding in self.findings)
-        names = ("fail", "warn", "unstated", "accepted", "ok")
-        text = ", ".join(f"{counts[name]} {name}" for name in names if counts[name]) + "."
+        counts = Counter(_shown_status(finding) for finding in self.findings)
+        statuses = ("fail", "warn", "unstated", "accepted", "ok")
+        text = ", ".join(f"{counts[status]} {status}" for status in statuses if counts[status])
         if counts["warn"] or counts["unstated"]:
-            text += " Fix each, or give its reason under plan, by the check's name."
-        return text
+            return f"{text}. Fix each, or give its reason under plan, by the check's name."
+        return f"{text}."
 
 
-def _status(finding: Finding) -> str:
+def _shown_status(finding: Finding) -> str:
     return "accepted" if finding.reason else finding.status
 
 
+def as_dict(review: Review) -> dict[str, Any]:
+    """Return the review as `--json` prints it."""
+    return {
+        "findings": [asdict(finding) for finding in review.findings],
+        "budget": asdict(review.resources),
+        "reviewable": review.is_reviewable,
+        "passes": review.passes,
+        "verdict": review.verdict,
+    }
+
+
 def as_text(review: Review) -> str:
-    lines = []
-    for finding in review.findings:
-        details = [finding.message, *(f"- {line}" for line in finding.working)]
-        if finding.status != "ok":
-            details += [f"Remedy: {finding.remedy}", f"Source: {finding.source}"]
-        text = "\n".join(wrapped(detail, 100 - _INDENT) for detail in details)
-        head = f"{finding.check:<22}{_status(finding):<10}"
-        lines.append(head + text.replace("\n", "\n" + " " * _INDENT))
-    costs = [row(label, wrapped(text)) for label, text in review.budget.working.items()]
-    return "\n".join([*lines, "", *costs, "", review.verdict])
+    """Lay out the findings in three columns, followed by the resources and the verdict."""
+    findings = [_finding_as_text(finding) for finding in review.findings]
+    resources = [row(label, wrapped(text)) for label, text in review.resources.working.items()]
+    return "\n".join([*findings, "", *resources, "", review.verdict])
 
 
-def _cell(*lines: str) -> str:
-    """A plan's own words must not end the cell, or turn into a link or HTML."""
-    return "<br>".join(markdown(line) for line in lines if line)
+def _finding_as_text(finding: Finding) -> str:
+    """Lay out one finding, with its remedy and source unless it is ok."""
+    details = [finding.message]
+    details += [f"- {line}" for line in finding.working]
+    if finding.status != "ok":
+        details += [f"Remedy: {finding.remedy}", f"Source: {finding.source}"]
+    head = finding.check.ljust(_NAME_WIDTH) + _shown_status(finding).ljust(_STATUS_WIDTH)
+    text = "\n".join(wrapped(detail, _DETAILS_WIDTH) for detail in details)
+    indent = " " * (_NAME_WIDTH + _STATUS_WIDTH)
+    return head + text.replace("\n", "\n" + indent)
 
 
 def as_markdown(review: Review) -> str:
-    lines = [f"**{review.verdict}**", "", "| Check | Status | Finding | Remedy | Source |"]
-    lines.append("|---|---|---|---|---|")
+    """Write the verdict, a table of the findings and a list of the resources."""
+    lines = [
+        f"**{review.verdict}**",
+        "",
+        "| Check | Status | Finding | Remedy | Source |",
+        "|---|---|---|---|---|",
+    ]
     for finding in review.findings:
-        remedy = finding.remedy if finding.status != "ok" else ""
-        cells = _cell(finding.message, *finding.working), _cell(remedy), _cell(finding.source)
-        lines.append(f"| `{finding.check}` | {_status(finding)} | {' | '.join(cells)} |")
-    costs = [f"- **{label}**: {_cell(text)}" for label, text in review.budget.working.items()]
-    return "\n".join([*lines, "", *costs])
+        cells = [
+            f"`{finding.check}`",
+            _shown_status(finding),
+            _as_cell(finding.message, *finding.working),
+            _as_cell(finding.remedy) if finding.status != "ok" else "",
+            _as_cell(finding.source),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    lines.append("")
+    for label, text in review.resources.working.items():
+        lines.append(f"- **{label}**: {_as_cell(text)}")
+    return "\n".join(lines)
+
+
+def _as_cell(*lines: str) -> str:
+    """Join lines for a table's cell, escaped so that a plan's words cannot end it or be HTML."""
+    return "<br>".join(markdown(line) for line in lines if line)

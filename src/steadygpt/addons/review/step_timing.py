@@ -14,8 +14,9 @@ from steadygpt.training.devices.hardware import compute_dtype
 from steadygpt.training.loop import trainer_of
 from steadygpt.training.network.building import materialize
 
-_SECONDS = 3  # short steps are repeated for about this long
+_USUAL_SECONDS = 3
 _FEWEST_REPEATS = 3
+_MOST_REPEATS = 200
 
 
 def time_step(
@@ -24,43 +25,71 @@ def time_step(
     precision: str,
     batch_size: int,
     accumulation: int = 1,
-    seconds: float = _SECONDS,
+    seconds: float = _USUAL_SECONDS,
 ) -> Spread:
-    """Seconds for a step in one process, not compiled. The module stays as it is."""
-    # The Trainer stays out of the copy, which draws its first weights through its own network.
-    copy = deepcopy(module, {id(trainer_of(module)): None})
-    copy.fuses_loss = may_fuse_loss(copy, GPTModule.loss)
-    materialize(copy)
-    network, settings = copy.to(device).train().network, module.hparams
-    optimizer = copy.build_optimizer(fused=device.type in ("cpu", "cuda"), horizon=1)
-    for group in optimizer.param_groups:
-        group["lr"] *= 0.01  # no warmup here, and a diverged network computes at another speed
-        group["bf16"] = precision == "bf16-mixed"
-    shape = (2, batch_size, settings["context_length"])
-    # By Zipf's law, since a sampled softmax takes longer for more kinds of target.
-    inputs, targets = (settings["vocab_size"] ** torch.rand(shape) - 1).long().to(device)
-    require_on(device, "a weight or a batch", (inputs, *network.parameters()))
+    """Measure the seconds of a step in one process, not compiled, on a copy of the module.
+
+    A step is `accumulation` micro-batches and an update. It is repeated for about `seconds`.
+    """
+    copy = _trainable_copy(module, device)
+    optimizer = _gentle_optimizer(copy, device, precision)
+    inputs, targets = _made_up_batch(module.hparams, batch_size, device)
+    require_on(device, "a weight or a batch", (inputs, *copy.network.parameters()))
     dtype = compute_dtype(precision)
 
-    def batch() -> None:
+    def micro_batch() -> None:
         with torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2):
             loss = copy.loss((inputs, targets))
         loss.backward()
 
-    def step() -> None:
-        batch()
-        float(
-            torch.nn.utils.get_total_norm(
-                [p.grad for p in network.parameters() if p.grad is not None]
-            )
-        )
+    def micro_batch_and_update() -> None:
+        """Train as a run does, which also reads the gradient's norm at each step."""
+        micro_batch()
+        gradients = [weight.grad for weight in copy.network.parameters() if weight.grad is not None]
+        float(torch.nn.utils.get_total_norm(gradients))
         optimizer.step()
         optimizer.zero_grad()
 
+    # One step tells how many fit into the time.
     wait = partial(wait_for, device)
-    repeats = round(seconds / measure(step, wait, repeats=1, warmups=1).median)
-    last = measure(step, wait, min(max(repeats, _FEWEST_REPEATS), 200), warmups=1)
+    one_step = measure(micro_batch_and_update, wait, repeats=1, warmups=1)
+    repeats = round(seconds / one_step.median)
+    repeats = min(max(repeats, _FEWEST_REPEATS), _MOST_REPEATS)
+
+    with_update = measure(micro_batch_and_update, wait, repeats, warmups=1)
     if accumulation == 1:
-        return last
-    earlier = measure(batch, wait, last.samples, warmups=1)
-    return last.plus(earlier, times=accumulation - 1)
+        return with_update
+    without_update = measure(micro_batch, wait, with_update.samples, warmups=1)
+    return with_update.plus(without_update, times=accumulation - 1)
+
+
+def _trainable_copy(module: Any, device: torch.device) -> Any:
+    """Copy the module onto the device, and draw its weights if it has only their shapes so far."""
+    leave_out_trainer = {id(trainer_of(module)): None}  # deepcopy takes it as copied already
+    copy = deepcopy(module, leave_out_trainer)
+    copy.fuses_loss = may_fuse_loss(copy, GPTModule.loss)
+    materialize(copy)
+    return copy.to(device).train()
+
+
+def _gentle_optimizer(module: Any, device: torch.device, precision: str) -> torch.optim.Optimizer:
+    """Build the module's optimizer, with a hundredth of its learning rates.
+
+    There is no warmup here, and a network that has diverged computes at another speed.
+    """
+    optimizer = module.build_optimizer(fused=device.type in ("cpu", "cuda"), horizon=1)
+    for group in optimizer.param_groups:
+        group["lr"] *= 0.01
+        group["bf16"] = precision == "bf16-mixed"  # Muon then orthogonalizes in bf16
+    return optimizer
+
+
+def _made_up_batch(hparams: Any, batch_size: int, device: torch.device) -> torch.Tensor:
+    """Draw inputs and targets, as one tensor of (2, batch_size, context_length).
+
+    Low ids are the most frequent, by Zipf's law as in real text, since a sampled softmax takes
+    longer for more kinds of target.
+    """
+    exponents = torch.rand((2, batch_size, hparams["context_length"]))
+    tokens = hparams["vocab_size"] ** exponents - 1
+    return tokens.long().to(device)

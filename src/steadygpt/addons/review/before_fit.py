@@ -1,0 +1,50 @@
+"""The short review at the start of `fit`.
+
+It makes the checks that need no pass over the tokens, and that a user can act on as a run begins.
+Every run pays for it, so what only some runs need is imported where they need it.
+"""
+
+from steadygpt.addons.review.finding import Check, run_check
+from steadygpt.addons.review.memory import estimate
+from steadygpt.addons.review.outline import with_outline
+from steadygpt.addons.review.plan import Plan
+from steadygpt.addons.review.schedule_check import schedule
+from steadygpt.errors import UserError
+from steadygpt.training.run import Run
+
+# Hoffmann's smallest model. The checks that rest on scaling laws are made only from this size on.
+SMALLEST_MEASURED_PARAMETERS = 70e6
+
+
+def review_before_fit(run: Run) -> list[str]:
+    """Refuse a run that cannot work, and return the challenges to a new run's plan."""
+    plan = Plan()
+    if any(value is not None for value in run.settings["plan"].values()):
+        from steadygpt.addons.review.stated import stated_plan
+
+        plan = stated_plan(run)
+    plan = with_outline(plan, run, run.state.length)
+
+    checks: list[Check] = [schedule]
+    limit_bytes = plan.device_memory_bytes
+    if limit_bytes and estimate(plan, plan.zero_stage or 0).total > limit_bytes:
+        from steadygpt.addons.review.memory_check import memory
+
+        checks.insert(0, memory)
+    if (plan.parameters or 0) >= SMALLEST_MEASURED_PARAMETERS:
+        from steadygpt.addons.review import data_checks, of_run
+
+        plan = of_run.plan_of(run)  # these checks need more than the outline
+        checks += [data_checks.tokens_per_parameter, data_checks.tokenizer]
+
+    challenges = []
+    for check in checks:
+        finding = run_check(check, plan)
+        if finding.status == "fail":
+            raise UserError(
+                f"{finding.message} {finding.remedy}\n"
+                "review shows the working. If there is more memory, state plan.device_memory_gb."
+            )
+        if finding.status == "warn":
+            challenges.append(f"{finding.message} {finding.remedy}")
+    return [] if run.checkpoint else challenges  # a resumed run has had them already

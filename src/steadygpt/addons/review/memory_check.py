@@ -1,0 +1,97 @@
+"""The check that a plan fits into its devices' memory. `fit` makes it too."""
+
+from steadygpt.addons.review.finding import Finding
+from steadygpt.addons.review.memory import Memory, bytes_per_parameter, count_shards, estimate
+from steadygpt.addons.review.plan import Plan
+from steadygpt.support.display import brief, size
+
+ESTIMATE_ERROR = 1.25  # activations are estimated, so a plan fails only this far beyond the limit
+
+# The ways to shard, by their ZeRO stage: in one of our configs, and in anyone's plan.
+_OUR_SHARDINGS = {0: "no sharding", 1: "configs/zero.yaml", 3: "configs/fsdp.yaml"}
+_ZERO_SHARDINGS = {stage: f"ZeRO stage {stage}" for stage in range(4)}
+
+
+def memory(plan: Plan, finding: Finding) -> None:
+    """Check that the run fits on each device, and name the least sharding with which it would."""
+    if not plan.parameters:
+        finding.unstated("parameters")
+        return
+    needed = estimate(plan, plan.zero_stage or 0)
+    shardings = _OUR_SHARDINGS if plan.engine else _ZERO_SHARDINGS
+    bytes_by_sharding = {name: estimate(plan, stage).total for stage, name in shardings.items()}
+    _show_working(plan, finding, needed, bytes_by_sharding)
+
+    message = f"Each device needs {size(needed.total)}"
+    if needed.activations is None:
+        message += " before activations"
+    limit_bytes = plan.device_memory_bytes
+    if not limit_bytes:
+        finding.ok(f"{message}.")
+        finding.unstated("device_memory_gb or gpu")
+        return
+    message += f", and has {size(limit_bytes)}."
+    fitting = [name for name, total in bytes_by_sharding.items() if total <= limit_bytes]
+
+    if needed.total > limit_bytes:
+        _report_shortage(plan, finding, message, needed, limit_bytes, fitting)
+        return
+    finding.ok(message)
+    if plan.replicas > 1:
+        finding.ok(f"The least sharding that fits is {fitting[0]}.")
+    activations_could_tip_it = needed.activations is None and needed.total > limit_bytes / 2
+    if activations_could_tip_it and not plan.engine:
+        finding.unstated(*plan.missing("layers", "emb_dim", "context_length", "batch_size"))
+
+
+def _report_shortage(
+    plan: Plan,
+    finding: Finding,
+    message: str,
+    needed: Memory,
+    limit_bytes: float,
+    fitting_shardings: list[str],
+) -> None:
+    """Report a plan that needs more than the limit, as gravely as that is certain."""
+    missing = plan.missing("devices_per_node", "zero_stage")
+    may_yet_fit = fitting_shardings or not plan.devices  # depending on what is not stated
+    if missing and may_yet_fit:
+        finding.ok(message)
+        finding.unstated(*missing)
+        return
+
+    if fitting_shardings:
+        remedy = f"The least sharding that fits is {fitting_shardings[0]}."
+    elif needed.states < limit_bytes:
+        remedy = "Lower the batch on each device and accumulate, or recompute the activations."
+    else:
+        remedy = "No sharding fits on these devices. Use more of them, or a smaller model."
+    is_certain = needed.states > limit_bytes or needed.total > ESTIMATE_ERROR * limit_bytes
+    finding.add("fail" if is_certain else "warn", message, remedy)
+
+
+def _show_working(
+    plan: Plan, finding: Finding, needed: Memory, bytes_by_sharding: dict[str, float]
+) -> None:
+    """Show what a parameter takes, what the total is made of, and what sharding would change."""
+    parameters = f"{brief(plan.parameters or 0)} parameters"
+    if plan.model_parallel > 1:
+        parameters += f" / {plan.model_parallel} model-parallel"
+    byte_counts = " + ".join(f"{count:g}" for count in bytes_per_parameter(plan))
+    finding.show(f"{parameters} x ({byte_counts}) bytes, before sharding")
+    if plan.engine and plan.engine.trained_share < 1:
+        finding.show(f"under LoRA, only {plan.engine.trained_share:.1%} of them have the last two")
+
+    parts = {
+        "weights": needed.weights,
+        "gradients": needed.gradients,
+        "optimizer": needed.optimizer,
+        "activations": needed.activations,
+        "logits": needed.logits,
+        "libraries and buffers": needed.overhead,
+    }
+    finding.show(" + ".join(f"{name} {size(count)}" for name, count in parts.items() if count))
+
+    if plan.replicas > 1:
+        totals = ", ".join(f"{name} {size(total)}" for name, total in bytes_by_sharding.items())
+        finding.show(f"over {count_shards(plan)} replicas: {totals}")

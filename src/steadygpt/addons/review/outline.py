@@ -1,0 +1,111 @@
+"""The outline of a run's plan: its network, steps and devices, which tell memory and schedule."""
+
+from dataclasses import replace
+
+import torch
+
+from steadygpt.addons.review.memory import estimate
+from steadygpt.addons.review.plan import Engine, Plan
+from steadygpt.model.protocol import shape_of
+from steadygpt.model.size import count_parameters, flops_per_token, model_parameters
+from steadygpt.optim import warmup_steps
+from steadygpt.support.devices import device_name, has_bf16, memory_bytes
+from steadygpt.training.checkpoints.averaging import WeightAverage
+from steadygpt.training.checkpoints.saving import LARGEST_SHARE_OF_MEMORY, SMALLEST_IN_BACKGROUND
+from steadygpt.training.devices.fused_loss import is_worth_fusing
+from steadygpt.training.network.parameters import trained_parameters
+from steadygpt.training.resume.length import RunLength
+from steadygpt.training.run import Run
+from steadygpt.training.trainer import SHARDED
+
+
+def with_outline(stated: Plan, run: Run, length: RunLength) -> Plan:
+    """Return the plan that the user stated, with the outline of the run added."""
+    strategy = run.settings["trainer"]["strategy"]
+    precision = str(run.start.precision)  # Lightning's name, like "bf16-mixed"
+    plan = replace(
+        stated,
+        parameters=count_parameters(run.module),
+        context_length=run.data.context_length,
+        batch_size=length.batch_size,
+        steps=length.steps,
+        activation_checkpointing=run.module.hparams["activation_checkpointing"],
+        nodes=run.trainer.num_nodes,
+        devices_per_node=run.trainer.num_devices,
+        zero_stage=_zero_stage(strategy),
+        precision={"bf16": "bf16", "16": "fp16"}.get(precision.partition("-")[0], "fp32"),
+        loss_scaling=precision in ("16", "16-mixed"),
+        master_weights=not precision.endswith("16-true"),
+        checkpoints_kept=run.checkpoints_kept,
+        engine=_engine_of(run, length),
+    )
+    _add_schedule(plan, run, length)
+    if run.start.device:
+        plan = on_device(plan, run.start.device)
+        plan.device_memory_gb = stated.device_memory_gb or plan.device_memory_gb
+    return _with_background_saves(plan, run.settings["checkpoint"]["background"])
+
+
+def _zero_stage(strategy: object) -> int:
+    """Return the ZeRO stage that `trainer.strategy` amounts to."""
+    if strategy in SHARDED:
+        return 3
+    return 1 if strategy == "zero" else 0
+
+
+def _engine_of(run: Run, length: RunLength) -> Engine:
+    """Describe how the run trains, on a GPU with bf16 until `on_device` says otherwise."""
+    module = run.module
+    parameters = count_parameters(module)
+    trained = set(model_parameters(module)) & set(trained_parameters(module).values())
+    return Engine(
+        shape=shape_of(module.network),
+        on_cpu=False,
+        has_bf16=True,
+        muon=module.hparams.get("optimizer") == "muon",
+        accumulation=length.accumulation,
+        within_machine=run.settings["trainer"]["strategy"] == "fsdp2_hybrid",
+        averages=run.callback(WeightAverage) is not None,
+        trained_share=sum(weight.numel() for weight in trained) / parameters,
+        extra_weights_share=sum(weight.numel() for weight in module.parameters()) / parameters - 1,
+        fuses_loss=is_worth_fusing(module),
+        flops_per_token=flops_per_token(module.network, run.data.context_length),
+    )
+
+
+def _add_schedule(plan: Plan, run: Run, length: RunLength) -> None:
+    """Fill in the steps at which the warmup and the decay end."""
+    hparams = run.module.hparams
+    decay_steps = hparams["decay_steps"] or run.state.horizon or length.steps
+    plan.warmup_steps = warmup_steps(hparams["warmup"], decay_steps)
+    changes = hparams.get("decay_changes")  # from a step on, a new end. The latest one holds
+    plan.decay_steps = changes[max(changes, key=int)] if changes else decay_steps
+
+
+def on_device(plan: Plan, device: torch.device) -> Plan:
+    """Return the plan as it would run on one of this machine's devices."""
+    assert plan.engine
+    on_cpu = device.type == "cpu"
+    on_mps = device.type == "mps"
+    device_bytes = memory_bytes(device)
+    sharing_processes = (plan.devices_per_node or 1) if on_cpu else 1
+    return replace(
+        plan,
+        engine=replace(plan.engine, on_cpu=on_cpu, on_mps=on_mps, has_bf16=has_bf16(device)),
+        gpu=device_name(device) if device.type == "cuda" else None,
+        device_memory_gb=device_bytes / sharing_processes / 1e9 if device_bytes else None,
+    )
+
+
+def _with_background_saves(plan: Plan, background: bool | str) -> Plan:
+    """Count the copy that `checkpoint.background` takes, if the run would take one."""
+    assert plan.engine
+    if not (background and plan.checkpoints_kept):
+        return plan
+    with_copy = replace(plan, engine=replace(plan.engine, saves_in_background=True))
+    if background != "auto":
+        return with_copy
+    needed = estimate(with_copy, plan.zero_stage or 0)
+    fits = needed.total <= LARGEST_SHARE_OF_MEMORY * (plan.device_memory_gb or 0) * 1e9
+    is_worth_it = needed.weights + needed.optimizer >= SMALLEST_IN_BACKGROUND
+    return with_copy if fits and is_worth_it else plan

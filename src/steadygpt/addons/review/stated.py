@@ -1,0 +1,61 @@
+"""The part of a plan that a config states under `plan:`: a few facts, and the user's reasons."""
+
+import re
+
+from steadygpt.addons.review.checks import CHECKS
+from steadygpt.addons.review.plan import Plan
+from steadygpt.addons.review.plan_file import read_value
+from steadygpt.data.cache import file_sha256
+from steadygpt.support.files import ROOT, locate
+from steadygpt.training.run import Run
+
+_LARGEST_SHIPPED_TEXT_BYTES = 10**7  # a larger file is no copy of one, so it is not hashed
+# Like "  path: data/story.txt"
+_PATH_LINE = re.compile(r"^ +path: (\S+)", re.MULTILINE)
+
+
+def stated_plan(run: Run) -> Plan:
+    """Begin a plan with the run's `plan.*` settings."""
+    plan = Plan()
+    shipped_configs = [file.read_text("utf-8") for file in (ROOT / "configs").glob("*.yaml")]
+    for key, value in run.settings["plan"].items():
+        if value is None:
+            continue
+        if key not in CHECKS:
+            setattr(plan, key, read_value(key, value, "plan."))
+        elif _reason_applies(key, value, shipped_configs, run.data.text.reading.paths):
+            plan.reasons[key] = value
+    return plan
+
+
+def _reason_applies(
+    check: str, reason: str, shipped_configs: list[str], text_paths: tuple[str, ...]
+) -> bool:
+    """Tell whether a reason holds for this run's text.
+
+    The user's own always does. One from a shipped config holds only for that config's text, even if
+    the user has copied the config.
+    """
+    origins = [config for config in shipped_configs if f"{check}: {reason}\n" in config]
+    if not origins:
+        return True
+    return any(_is_text_of(config, text_paths) for config in origins)
+
+
+def _is_text_of(config: str, text_paths: tuple[str, ...]) -> bool:
+    """Tell whether the paths are the text that a shipped config names, or a copy of it."""
+    path_line = _PATH_LINE.search(config)
+    if len(text_paths) > 1 or not path_line:
+        return False
+    shipped_path = path_line[1]
+    if text_paths[0] == shipped_path:
+        return True
+
+    file = locate(text_paths[0])
+    if not file.is_file() or file.stat().st_size > _LARGEST_SHIPPED_TEXT_BYTES:
+        return False
+    sha256 = file_sha256(file)
+    if shipped_path.endswith(sha256):  # a URL that is pinned by `#sha256=...`
+        return True
+    shipped_file = ROOT / shipped_path
+    return shipped_file.is_file() and file_sha256(shipped_file) == sha256
