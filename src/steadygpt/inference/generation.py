@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,16 @@ from steadygpt.errors import UserError, require_at_least
 from steadygpt.model.cache_trial import cache_holds
 from steadygpt.model.gpt import GPT
 
+# Cached keys depend on their position, so a full window cannot slide by one for free. It drops its
+# older part and is read again: one pass for each quarter of a window, not for each token.
+KEPT_SHARE = 0.75
+FIRST_TRIED_LENGTH = 64  # tokens, in the first trial of the cache
+
 
 @dataclass(frozen=True)
 class Sampling:
+    """How each next token is chosen from the logits. The fields are the flags of `generate`."""
+
     temperature: float = 0.8
     top_k: int | None = None
     top_p: float = 1.0
@@ -31,33 +39,40 @@ class Sampling:
             )
 
     def choose(self, logits: Tensor, earlier: Tensor, generator: torch.Generator) -> Tensor:
-        """Logits (batch, vocab) after tokens (batch, time) to tokens (batch, 1), on the CPU."""
-        if (penalty := self.repetition_penalty) != 1:  # as in CTRL, arXiv 1909.05858
-            used = logits.gather(1, earlier)
-            penalized = torch.where(used > 0, used / penalty, used * penalty)
-            logits = logits.scatter(1, earlier, penalized)
+        """Choose tokens (batch, 1) from logits (batch, vocab) that follow `earlier` (batch, time).
+
+        All are on the CPU.
+        """
+        if self.repetition_penalty != 1:
+            logits = self._penalize_repeats(logits, earlier)
         if self.temperature == 0:
             return logits.argmax(dim=1, keepdim=True)
-        # In float64 and from the top down, so that no temperature is too small.
+        # In float64 and with the largest logit at 0, so that no temperature is too small.
         logits = (logits - logits.amax(dim=1, keepdim=True)).double() / self.temperature
         if self.top_k is None and self.top_p == 1:
             return torch.multinomial(logits.softmax(dim=1), 1, generator=generator)
-        logits, candidates = logits.topk(min(self.top_k or logits.size(1), logits.size(1)))
+
+        # Keep the `top_k` likeliest tokens, sorted from the likeliest down.
+        vocab_size = logits.size(1)
+        logits, candidates = logits.topk(min(self.top_k or vocab_size, vocab_size))
         probabilities = logits.softmax(dim=1)
-        probabilities[probabilities.cumsum(dim=1) - probabilities >= self.top_p] = 0
+        # Drop each of those once the likelier ones have reached `top_p` without it.
+        probability_before = probabilities.cumsum(dim=1) - probabilities
+        probabilities[probability_before >= self.top_p] = 0
         return candidates.gather(1, torch.multinomial(probabilities, 1, generator=generator))
 
-
-# Cached keys depend on their position, so a full window cannot slide by one for free. It drops its
-# older part and is read again: one pass for each quarter of a window, not for each token.
-KEPT_SHARE = 0.75
-FIRST_TRIED_LENGTH = 64
+    def _penalize_repeats(self, logits: Tensor, earlier: Tensor) -> Tensor:
+        """Lower the logit of each token that has occurred, as in CTRL (arXiv 1909.05858)."""
+        penalty = self.repetition_penalty
+        repeated = logits.gather(1, earlier)
+        penalized = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
+        return logits.scatter(1, earlier, penalized)
 
 
 @torch.no_grad()
 def continue_tokens(
     network: nn.Module,
-    prompt: list[int] | list[list[int]],  # or several of one length
+    prompt: list[int] | list[list[int]],
     context_length: int,
     vocab_size: int,
     sampling: Sampling,
@@ -67,65 +82,120 @@ def continue_tokens(
     first_tokens: Sequence[int] = (),
     opening: Sequence[int] = (),
 ) -> Iterator[list[int]]:
-    """A token for each sample, without end. Ids from `vocab_size` up are padding, never chosen.
+    """Yield the next token of each sample, again and again without end.
 
-    The first is one of `first_tokens`, if there are any. The prompt's `opening` stays when the
-    window slides. It draws from a generator of its own, and leaves torch's random state as it was.
+    It draws from a generator of its own, and leaves torch's random state as it was.
+
+    Args:
+        prompt: The tokens to continue, or several prompts of one length.
+        vocab_size: The tokenizer's. The network's ids from there up are padding, and never chosen.
+        first_tokens: If there are any, the first new token is one of them.
+        opening: The tokens at the prompt's start that stay when the window slides, like a BOS.
     """
-
-    def last(tokens: Tensor, count: int) -> Tensor:
-        kept = len(opening) if len(opening) < count < tokens.size(1) else 0
-        return torch.cat([tokens[:, :kept], tokens[:, kept - count :]], dim=1)
-
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
-    device = next(network.parameters()).device
-    window, caches = (
-        last(torch.atleast_2d(torch.tensor(prompt)), context_length).repeat(samples, 1),
-        None,
-    )
-    gpt, tried_length = network if use_cache and isinstance(network, GPT) else None, 0
+    predictor = _Predictor(network, context_length, use_cache)
+    prompts = torch.atleast_2d(torch.tensor(prompt))
+    window = _shortened(prompts, context_length, len(opening)).repeat(samples, 1)  # (batch, time)
     while True:
-        # The trial stays ahead of the text, so a short text never pays for a long context.
-        if gpt is not None and window.size(1) > tried_length:
-            tried_length = min(max(2 * window.size(1), FIRST_TRIED_LENGTH), context_length)
-            if not cache_holds(gpt, tried_length):
-                gpt = None
-        if gpt is not None:
-            unread = window[:, -1:] if caches else window
-            caches = caches or gpt.new_caches()
-            logits = gpt.next_logits(unread.to(device), caches)
-        else:
-            logits = network(window.to(device))[:, -1]
-        logits = logits[:, :vocab_size].float().cpu()
+        logits = predictor.next_logits(window)[:, :vocab_size].float().cpu()
         if first_tokens:
-            barred = torch.ones(logits.size(1), dtype=torch.bool)
-            barred[[token for token in first_tokens if token < len(barred)]] = False
-            logits, first_tokens = logits.masked_fill(barred, -math.inf), ()
+            logits = _only_allowing(logits, first_tokens)
+            first_tokens = ()
         tokens = sampling.choose(logits, window, generator)
         yield tokens.flatten().tolist()
         window = torch.cat([window, tokens], dim=1)
         if window.size(1) > context_length:
-            window, caches = last(window, max(1, int(context_length * KEPT_SHARE))), None
+            window = _shortened(window, max(1, int(context_length * KEPT_SHARE)), len(opening))
+            predictor.clear_cache()
+
+
+def _shortened(tokens: Tensor, length: int, opening_length: int) -> Tensor:
+    """Cut tokens (batch, time) down to `length`: the opening, if it fits, and then the latest."""
+    if tokens.size(1) <= length or opening_length >= length:
+        return tokens[:, -length:]
+    latest_length = length - opening_length
+    return torch.cat([tokens[:, :opening_length], tokens[:, -latest_length:]], dim=1)
+
+
+def _only_allowing(logits: Tensor, allowed: Sequence[int]) -> Tensor:
+    """Rule out every token of the logits (batch, vocab) that is not among the allowed ones."""
+    vocab_size = logits.size(1)
+    is_barred = torch.ones(vocab_size, dtype=torch.bool)
+    is_barred[[token for token in allowed if token < vocab_size]] = False
+    return logits.masked_fill(is_barred, -math.inf)
+
+
+class _Predictor:
+    """Gives the logits after a window that grows by one token at a time.
+
+    A GPT keeps the keys and values of the earlier tokens, as long as a trial shows that this gives
+    the same logits. After an edit to its source it may not. Other networks read the whole window.
+    """
+
+    def __init__(self, network: nn.Module, context_length: int, use_cache: bool) -> None:
+        self._network = network
+        self._device = next(network.parameters()).device
+        self._context_length = context_length
+        self._caching_gpt = network if use_cache and isinstance(network, GPT) else None
+        self._caches: Any = None
+        self._tried_length = 0
+
+    def next_logits(self, window: Tensor) -> Tensor:
+        """Return the logits (batch, vocab) of the token that follows the window (batch, time)."""
+        self._try_cache_for(window.size(1))
+        gpt = self._caching_gpt
+        if gpt is None:
+            return self._network(window.to(self._device))[:, -1]
+        if self._caches:
+            return gpt.next_logits(window[:, -1:].to(self._device), self._caches)
+        self._caches = gpt.new_caches()
+        return gpt.next_logits(window.to(self._device), self._caches)
+
+    def clear_cache(self) -> None:
+        self._caches = None
+
+    def _try_cache_for(self, length: int) -> None:
+        """Try the cache on a window of at least this length, and give it up if it fails.
+
+        The trial stays only a little ahead of the text, so a short text never pays for a long one.
+        """
+        if self._caching_gpt is None or length <= self._tried_length:
+            return
+        self._tried_length = min(max(2 * length, FIRST_TRIED_LENGTH), self._context_length)
+        if not cache_holds(self._caching_gpt, self._tried_length):
+            self._caching_gpt = None
 
 
 class StopStrings:
+    """Ends a text that comes in pieces before the first stop string, even one that spans pieces."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         if "" in stops:
             raise UserError("--stop is empty, so nothing would be written. Give it some text.")
         self.stops = stops
         self.stopped = False
-        self._held = ""
+        self._held_back = ""
 
     def push(self, text: str, is_last: bool = False) -> str:
-        """The part of the text so far that is safe to show."""
-        text, self._held = self._held + text, ""
-        if found := [text.index(stop) for stop in self.stops if stop in text]:
+        """Take the next piece, and return the text that is now known to lie before any stop."""
+        text = self._held_back + text
+        self._held_back = ""
+        stop_indices = [text.index(stop) for stop in self.stops if stop in text]
+        if stop_indices:
             self.stopped = True
-            return text[: min(found)]
+            return text[: min(stop_indices)]
         if is_last:
             self.stopped = True
             return text
-        begun = (s[:n] for s in self.stops for n in range(1, len(s)) if text.endswith(s[:n]))
-        self._held = max(begun, key=len, default="")
-        return text.removesuffix(self._held)
+        self._held_back = self._begun_stop(text)
+        return text.removesuffix(self._held_back)
+
+    def _begun_stop(self, text: str) -> str:
+        """Return the longest end of the text that more text could turn into a stop string."""
+        longest = ""
+        for stop in self.stops:
+            for length in range(len(longest) + 1, len(stop)):
+                if text.endswith(stop[:length]):
+                    longest = stop[:length]
+        return longest

@@ -1,9 +1,10 @@
-"""The loss of a text of any length, with each token scored once, and that of continuations."""
+"""The loss of a text of any length, with each token scored once."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,11 +21,15 @@ from steadygpt.model.protocol import is_stock, summed_loss
 from steadygpt.support.display import progress
 
 TOKENS_PER_BATCH = 2048
+_LARGEST_EXPONENT = 700  # beyond that, e to its power overflows a float
 
 
 @dataclass(frozen=True)
 class Score:
-    """`loss` is in nats for each token. Only `bits_per_byte` compares across tokenizers."""
+    """A model's score on a text.
+
+    `loss` is in nats for each token. Only `bits_per_byte` compares across tokenizers.
+    """
 
     loss: float
     perplexity: float
@@ -34,37 +39,33 @@ class Score:
 
     @classmethod
     def from_sums(cls, nats: float, tokens: int, byte_count: int) -> "Score":
+        """Make the score from the summed loss, and the tokens and bytes that it covers."""
         loss = nats / tokens
-        perplexity = math.exp(min(loss, 700))  # beyond that a float overflows
-        return cls(loss, perplexity, nats / byte_count / math.log(2), tokens, byte_count)
+        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
+        bits_per_byte = nats / byte_count / math.log(2)
+        return cls(loss, perplexity, bits_per_byte, tokens, byte_count)
+
+
+class _Window(NamedTuple):
+    """The tokens of one pass: the inputs, and one more as the last target."""
+
+    tokens: Tokens
+    new_targets: int  # how many at its end no earlier window has scored
 
 
 def scoring_window(limit: int, context_length: int | None, stride: int | None) -> tuple[int, int]:
-    """The context and the stride to use, for a model that reads `limit` tokens."""
+    """Return the context and the stride for a model that reads `limit` tokens, or refuse them."""
     require_at_least(1, "--", stride=stride, context_length=context_length)
     context_length = context_length or limit
     stride = stride or context_length
-    for name, value, most in (
-        ("context_length", context_length, limit),
-        ("stride", stride, context_length),
-    ):
-        if value > most:
-            raise UserError(f"--{name} is {value}, and the context is {most} tokens. Lower it.")
+    _require_within("--context_length", context_length, limit)
+    _require_within("--stride", stride, context_length)
     return context_length, stride
 
 
-def _windows(
-    blocks: Iterable[Tokens], context_length: int, stride: int
-) -> Iterator[tuple[Tokens, int]]:
-    """Runs of up to `context_length` + 1 tokens, each with how many of its targets are new."""
-    held, scored = np.empty(0, np.int64), 1  # the first `scored` of those held are only context
-    for block in blocks:
-        held = np.concatenate([held, block])
-        while len(held) > context_length:
-            yield held[: context_length + 1], context_length + 1 - scored
-            held, scored = held[stride:], context_length + 1 - stride
-    if len(held) > scored:
-        yield held, len(held) - scored
+def _require_within(flag: str, value: int, context_length: int) -> None:
+    if value > context_length:
+        raise UserError(f"{flag} is {value}, and the context is {context_length} tokens. Lower it.")
 
 
 @torch.no_grad()
@@ -76,28 +77,52 @@ def summed_nats(
     advance: Callable[[int], object],
     opening: Sequence[int] = (),
 ) -> tuple[float, int]:
-    """The summed loss, and the tokens that it covers. `advance` is told of each batch of them.
+    """Score a text that comes in blocks. Return the summed loss, and the tokens that it covers.
 
-    A model's opening token takes the place of each window's first input, and is never scored.
+    `advance` is told how many tokens each batch has scored. A model's opening token takes the place
+    of each window's first input, and is never scored.
     """
     device = next(network.parameters()).device
-    nats, tokens = 0.0, 0
-    windows = _windows(blocks, context_length, stride)
-    for _, alike in groupby(windows, lambda window: len(window[0])):
-        while batch := list(islice(alike, max(1, TOKENS_PER_BATCH // context_length))):
-            runs = torch.from_numpy(np.stack([run for run, _ in batch])).to(device)
-            targets = runs[:, 1:].clone()
-            for row, (_, new) in zip(targets, batch, strict=True):
-                row[:-new] = PADDING
-            inputs = runs[:, :-1].clone()
-            if opening:
-                inputs[:, 0] = opening[0]
-                targets[targets == opening[0]] = PADDING
-            nats += summed_loss(network, inputs, targets).item()
-            count = int((targets != PADDING).sum())
-            tokens += count
-            advance(count)
-    return nats, tokens
+    batch_size = max(1, TOKENS_PER_BATCH // context_length)
+    total_nats = 0.0
+    total_tokens = 0
+    for batch in _batches(_windows(blocks, context_length, stride), batch_size):
+        tokens = torch.from_numpy(np.stack([window.tokens for window in batch])).to(device)
+        inputs = tokens[:, :-1].clone()  # (batch, time)
+        targets = tokens[:, 1:].clone()
+        for row, window in enumerate(batch):
+            targets[row, : -window.new_targets] = PADDING
+        if opening:
+            inputs[:, 0] = opening[0]
+            targets[targets == opening[0]] = PADDING
+        total_nats += summed_loss(network, inputs, targets).item()
+        scored_tokens = int((targets != PADDING).sum())
+        total_tokens += scored_tokens
+        advance(scored_tokens)
+    return total_nats, total_tokens
+
+
+def _windows(blocks: Iterable[Tokens], context_length: int, stride: int) -> Iterator[_Window]:
+    """Slide a window over the text by `stride` tokens. Only the last may be shorter."""
+    window_length = context_length + 1
+    pending = np.empty(0, np.int64)
+    # How many of the first pending tokens serve only as context. A text's first is never a target.
+    context_only = 1
+    for block in blocks:
+        pending = np.concatenate([pending, block])
+        while len(pending) >= window_length:
+            yield _Window(pending[:window_length], window_length - context_only)
+            pending = pending[stride:]
+            context_only = window_length - stride
+    if len(pending) > context_only:
+        yield _Window(pending, len(pending) - context_only)
+
+
+def _batches(windows: Iterator[_Window], batch_size: int) -> Iterator[list[_Window]]:
+    """Group the windows into batches of one length, so that none needs padding."""
+    for _, of_one_length in groupby(windows, lambda window: len(window.tokens)):
+        while batch := list(islice(of_one_length, batch_size)):
+            yield batch
 
 
 @torch.no_grad()

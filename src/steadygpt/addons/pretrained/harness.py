@@ -16,10 +16,10 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from steadygpt.errors import UserError
+from steadygpt.inference.continuations import continuation_scores
 from steadygpt.inference.generation import Sampling, continue_tokens
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.prompts import end_tokens
-from steadygpt.inference.scoring import continuation_scores
 from steadygpt.support.display import progress
 
 Scores = dict[str, dict[str, Any]]  # by task, and then by names like "acc,none"

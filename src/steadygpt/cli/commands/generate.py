@@ -55,44 +55,51 @@ def generate(
         device: `auto`, `cpu`, `cuda` or `mps`.
         network: For a run that trained a network of your own, its class, like my_file.MyNet.
     """
-    if [prompt is not None, prompt_file is not None, interactive].count(True) > 1:
+    prompt_sources = [prompt is not None, prompt_file is not None, interactive]
+    if prompt_sources.count(True) > 1:
         raise UserError("Give only one of --prompt, --prompt_file and --interactive.")
     sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
     stops = typed_stops(stop)
     prompt = _read_prompt(prompt_file) if prompt_file else valid_unicode(prompt or "")
     loaded = load(model, device, network)
 
-    def write(text: str) -> None:
+    def continue_prompt(text: str) -> None:
+        """Print the samples for one prompt, after a note if the model cannot read all of it."""
         steps = loaded.stream_batch(text, max_new_tokens, num_samples, sampling, stops, seed)
-        context = loaded.context_length
-        if len(encode_prompt(loaded.tokenizer, text, context).ids) > context:
-            log.info("The model reads the last %d of the prompt's tokens.", context)
+        context_length = loaded.context_length
+        if len(encode_prompt(loaded.tokenizer, text, context_length).ids) > context_length:
+            log.info("The model reads the last %d of the prompt's tokens.", context_length)
         _print_samples(text, steps, num_samples)
 
     if interactive:
-        for_each_line("prompt", write)
+        for_each_line("prompt", continue_prompt)
     else:
-        write(prompt)
+        continue_prompt(prompt)
 
 
 def _print_samples(prompt: str, steps: Iterator[list[str]], samples: int) -> None:
-    """The first as it is made, and the others when the batch is done."""
-    others = [""] * (samples - 1)
+    """Print the first sample as it is generated, and the others when the batch is done.
+
+    Each of the `steps` has the next piece of text of every sample.
+    """
+    later_samples = [""] * (samples - 1)
     print(printable(prompt), end="", flush=True)
-    for first, *pieces in steps:
-        print(printable(first), end="", flush=True)
-        others = [text + piece for text, piece in zip(others, pieces, strict=True)]
-    for text in others:
+    for first_piece, *later_pieces in steps:
+        print(printable(first_piece), end="", flush=True)
+        for index, piece in enumerate(later_pieces):
+            later_samples[index] += piece
+    for text in later_samples:
         print(printable(SEPARATOR + prompt + text), end="")
     print(flush=True)
 
 
 def _read_prompt(name: str) -> str:
-    """Without the line end that editors and `echo` add."""
+    """Read a file, or standard input for `-`, without the line end that editors and `echo` add."""
     try:
         content = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+        # Finding the encoding may read the file twice, and a pipe can be read only once.
         with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder, "prompt")  # a pipe can be read only once
+            copy = Path(folder, "prompt")
             copy.write_bytes(content)
             return read_text(copy, name, log.warning).removesuffix("\n")
     except OSError as error:
@@ -100,26 +107,34 @@ def _read_prompt(name: str) -> str:
 
 
 def typed_stops(stops: list[str]) -> list[str]:
+    """Turn each backslash and n that was typed in a `--stop` into a line end."""
     return [text.replace("\\n", "\n") for text in stops]
 
 
 def for_each_line(what: str, answer: Callable[[str], None], skip_blank: bool = False) -> None:
+    """Call `answer` with each line of standard input. On a terminal, ask for each as a `what`."""
     on_terminal = sys.stdin.isatty()
     if on_terminal:
         log.info("Type a %s and press Enter. Ctrl-D or Ctrl-C ends.", what)
     while True:
         if on_terminal:
             print("> ", end="", file=sys.stderr, flush=True)
-        try:
-            if not (line := sys.stdin.readline()):
-                return
-        except UnicodeDecodeError as error:
-            raise UserError(
-                f"The input is not valid {error.encoding}. Convert it first, as iconv does."
-            ) from None
+        line = _read_line()
+        if not line:  # the input has ended
+            return
         if skip_blank and line.isspace():
             continue
         try:
             answer(valid_unicode(line.rstrip("\r\n")))
         except UserError as error:  # a character that the tokenizer lacks need not end the talk
             log.warning(error)
+
+
+def _read_line() -> str:
+    """Read a line of standard input, and refuse one that is not in the input's encoding."""
+    try:
+        return sys.stdin.readline()
+    except UnicodeDecodeError as error:
+        raise UserError(
+            f"The input is not valid {error.encoding}. Convert it first, as iconv does."
+        ) from None

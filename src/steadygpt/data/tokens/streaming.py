@@ -1,14 +1,14 @@
 """Encoding text of any length in bounded batches, to the same ids as encoding it whole.
 
-A long document is cut where the tokenizer itself is seen to put a boundary. Each chunk is encoded
-behind a little of the text before it, whose tokens are then dropped, so that a tokenizer that
-treats the start of a text specially does so only once.
+A long document is cut into chunks where the tokenizer itself is seen to put a boundary. Each chunk
+is encoded behind a little of the text before it, its lead-in, whose tokens are then dropped. So a
+tokenizer that treats the start of a text specially does so only once.
 """
 
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,103 +20,152 @@ CHUNK_CHARS = 1 << 15
 BATCH_CHARS = 1 << 20
 BATCH_CHUNKS = 4096
 MARGIN = 64  # characters on each side of a cut that are checked
+
+# Where a cut is tried first: at the space in "one two", and then at the comma in "one,two".
 _WORD_END = re.compile(r"(?<=\S)\s")
 _LETTERS_END = re.compile(r"(?<=\w)[^\w\s']")
+_TRIED_WORD_ENDS = 16  # of each of those two kinds
+_TRIED_TOKEN_STARTS = 4  # inside a word
 
 
 class _Chunk(NamedTuple):
-    text: str
-    lead_tokens: int  # how many of its tokens belong to the chunk before
+    """A piece of a document that is encoded in one go."""
+
+    text: str  # with its lead-in
+    lead_in_tokens: int  # how many of its tokens belong to the chunk before
     starts_document: bool
+
+
+class _Cut(NamedTuple):
+    """A place at which a text can be cut without changing its ids."""
+
+    index: int  # of the first character after it
+    lead_in_chars: int  # how much of the text before it is encoded again with the next chunk
+    lead_in_tokens: int
 
 
 def encode_stream(
     tokenizer: Tokenizer, pieces: Pieces, lose: Callable[[int], None] | None = None
 ) -> Iterator[tuple[Tokens, int]]:
-    """Blocks of ids, and the bytes read for each block.
+    """Encode documents into blocks of ids. Yield each block with the bytes read since the last.
 
     Between documents stand end-of-text and the model's opening tokens. `lose` is told of the
     bytes that the ids do not decode to.
     """
     separator = np.array([tokenizer.end_of_text, *tokenizer.opening], np.uint32)
-    read = 0
+    bytes_read = 0
 
-    def counting() -> Pieces:
-        nonlocal read
+    def counted_pieces() -> Pieces:
+        """Pass the pieces on, and add their size to `bytes_read`."""
+        nonlocal bytes_read
         for piece in pieces:
-            read += len(piece.encode()) if piece else 0
+            if piece:
+                bytes_read += len(piece.encode())
             yield piece
 
-    is_first = True
-    for batch in _batches(_chunks(tokenizer, counting())):
-        blocks: list[Tokens] = []
-        encoded = tokenizer.encode_batch(texts := [chunk.text for chunk in batch])
+    is_first_chunk = True
+    for batch in _batches(_chunks(tokenizer, counted_pieces())):
+        texts = [chunk.text for chunk in batch]
+        encoded = tokenizer.encode_batch(texts)
         if lose and tokenizer.may_lose_text:
             lose(tokenizer.lost_bytes(texts, encoded))
+        parts: list[Tokens] = []
         for chunk, ids in zip(batch, encoded, strict=True):
-            if chunk.starts_document and not is_first:
-                blocks.append(separator)
-            blocks.append(ids[chunk.lead_tokens :])
-            is_first = False
-        yield np.concatenate(blocks).astype(tokenizer.dtype), read
-        read = 0
+            if chunk.starts_document and not is_first_chunk:
+                parts.append(separator)
+            parts.append(ids[chunk.lead_in_tokens :])
+            is_first_chunk = False
+        yield np.concatenate(parts).astype(tokenizer.dtype), bytes_read
+        bytes_read = 0
 
 
 def _batches(chunks: Iterator[_Chunk]) -> Iterator[list[_Chunk]]:
-    batch, chars = [], 0
+    """Group the chunks into batches that are large enough for all cores, and bounded in memory."""
+    batch = []
+    batch_chars = 0
     for chunk in chunks:
         batch.append(chunk)
-        chars += len(chunk.text)
-        if chars >= BATCH_CHARS or len(batch) >= BATCH_CHUNKS:
+        batch_chars += len(chunk.text)
+        if batch_chars >= BATCH_CHARS or len(batch) >= BATCH_CHUNKS:
             yield batch
-            batch, chars = [], 0
+            batch = []
+            batch_chars = 0
     if batch:
         yield batch
 
 
 def _chunks(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[_Chunk]:
-    pending, lead_tokens, starts_document = "", 0, True
+    """Gather the pieces into one chunk for each document, or into several for a long one."""
+    # The chunk that is being gathered.
+    text = ""
+    lead_in_tokens = 0
+    starts_document = True
     for piece in pieces:
         if piece is END:
-            yield _Chunk(pending, lead_tokens, starts_document)
-            pending, lead_tokens, starts_document = "", 0, True
+            yield _Chunk(text, lead_in_tokens, starts_document)
+            text = ""
+            lead_in_tokens = 0
+            starts_document = True
             continue
-        pending += piece
-        while len(pending) > 2 * CHUNK_CHARS and (found := _find_cut(tokenizer, pending)):
-            cut, lead, next_lead_tokens = found
-            yield _Chunk(pending[:cut], lead_tokens, starts_document)
-            pending, lead_tokens, starts_document = pending[cut - lead :], next_lead_tokens, False
+        text += piece
+        while len(text) > 2 * CHUNK_CHARS:
+            cut = _cut_at_word_end(tokenizer, text) or _cut_in_word(tokenizer, text)
+            if cut is None:  # more text may bring one
+                break
+            yield _Chunk(text[: cut.index], lead_in_tokens, starts_document)
+            text = text[cut.index - cut.lead_in_chars :]
+            lead_in_tokens = cut.lead_in_tokens
+            starts_document = False
 
 
-def _find_cut(tokenizer: Tokenizer, text: str) -> tuple[int, int, int] | None:
-    """A cut, and the characters and tokens before it that lead the next chunk in."""
-    word_ends = chain.from_iterable(
-        islice(pattern.finditer(text, CHUNK_CHARS, min(len(text), BATCH_CHARS) - MARGIN), 16)
-        for pattern in (_WORD_END, _LETTERS_END)
-    )
-    for match in word_ends:
-        cut = match.start()
-        lead = min(MARGIN, cut)
-        before, across = tokenizer.encode_batch(
-            [text[cut - lead : cut], text[cut - lead : cut + MARGIN]]
-        )
-        if np.array_equal(before, across[: len(before)]):
-            return cut, lead, len(before)
-    size = max(2 * CHUNK_CHARS, 8 * MARGIN)
-    return _cut_in_word(tokenizer, text[:size]) if len(text) >= size else None
-
-
-def _cut_in_word(tokenizer: Tokenizer, text: str) -> tuple[int, int, int] | None:
-    """In one enormous word, a boundary far from the end of `text` will not move as more follows."""
-    ((whole, offsets),) = tokenizer.encode_with_offsets([text])
-    starts = offsets[:, 0].tolist()
-    latest = bisect_right(starts, len(text) * 3 // 4)
-    for cut in reversed(starts[max(1, latest - 4) : latest]):
-        before = tokenizer.encode_batch([text[:cut]])[0]
-        if cut and np.array_equal(before, whole[: len(before)]):
-            for lead in range(min(cut, MARGIN)):
-                after = tokenizer.encode_batch([text[cut - lead :]])[0]
-                lead_tokens = len(after) - (len(whole) - len(before))
-                if lead_tokens >= 0 and np.array_equal(after[lead_tokens:], whole[len(before) :]):
-                    return cut, lead, lead_tokens
+def _cut_at_word_end(tokenizer: Tokenizer, text: str) -> _Cut | None:
+    """Find the end of a word, soon after `CHUNK_CHARS`, that no token reaches across."""
+    search_end = min(len(text), BATCH_CHARS) - MARGIN
+    for pattern in (_WORD_END, _LETTERS_END):
+        for match in islice(pattern.finditer(text, CHUNK_CHARS, search_end), _TRIED_WORD_ENDS):
+            index = match.start()
+            lead_in_chars = min(MARGIN, index)
+            start = index - lead_in_chars
+            # The cut is good if the text before it has the same ids with and without what follows.
+            before, across = tokenizer.encode_batch(
+                [text[start:index], text[start : index + MARGIN]]
+            )
+            if _starts_with(across, before):
+                return _Cut(index, lead_in_chars, len(before))
     return None
+
+
+def _cut_in_word(tokenizer: Tokenizer, text: str) -> _Cut | None:
+    """Find a cut between two tokens of one enormous word, like a line of DNA.
+
+    It is sought three quarters into a long sample, since a boundary that far from the sample's end
+    will not move as more text follows.
+    """
+    sample_chars = max(2 * CHUNK_CHARS, 8 * MARGIN)
+    if len(text) < sample_chars:
+        return None
+    sample = text[:sample_chars]
+    sample_ids, offsets = tokenizer.encode_with_offsets([sample])[0]
+    token_starts = offsets[:, 0].tolist()
+    last = bisect_right(token_starts, sample_chars * 3 // 4)
+    for index in reversed(token_starts[max(1, last - _TRIED_TOKEN_STARTS) : last]):
+        ids_before = tokenizer.encode_batch([sample[:index]])[0]
+        if index and _starts_with(sample_ids, ids_before):
+            cut = _with_lead_in(tokenizer, sample, index, sample_ids[len(ids_before) :])
+            if cut:
+                return cut
+    return None
+
+
+def _with_lead_in(tokenizer: Tokenizer, text: str, index: int, ids_after: Tokens) -> _Cut | None:
+    """Find the shortest lead-in behind which the text from `index` on encodes to `ids_after`."""
+    for lead_in_chars in range(min(index, MARGIN)):
+        ids = tokenizer.encode_batch([text[index - lead_in_chars :]])[0]
+        lead_in_tokens = len(ids) - len(ids_after)
+        if lead_in_tokens >= 0 and np.array_equal(ids[lead_in_tokens:], ids_after):
+            return _Cut(index, lead_in_chars, lead_in_tokens)
+    return None
+
+
+def _starts_with(ids: Tokens, prefix: Tokens) -> bool:
+    return np.array_equal(ids[: len(prefix)], prefix)

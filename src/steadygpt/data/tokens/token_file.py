@@ -15,79 +15,102 @@ from steadygpt.data.tokens.tokenizer import Tokens
 from steadygpt.errors import RunError
 from steadygpt.support.files import stamp
 
-_BLOCK_BYTES = 1 << 20
+_HASHED_BLOCK_BYTES = 1 << 20
 
 
 class TokenFile:
-    """It is read and not mapped, since a mapped file that is cut short ends the process.
+    """A file of token ids, after a `header` of so many bytes. Each read checks it for changes.
 
-    A file in the cache is held open, so that a run outlives its removal. The user's own shards may
-    be more than a process can hold, so those are opened for each read.
+    It is read and not mapped, since a mapped file that is cut short ends the process.
+
+    A file in our cache (`is_ours`) is held open, so that a run outlives its removal. The user's own
+    shards may be more than a process can hold open, so those are opened for each read.
     """
 
     def __init__(
         self, path: Path, dtype: np.dtype[Any], sha256: str, header: int = 0, is_ours: bool = True
     ) -> None:
-        self.path, self.dtype, self.sha256 = path, dtype, sha256
-        self.header, self.is_ours = header, is_ours
-        self._hold()
+        self.path = path
+        self.dtype = dtype
+        self.sha256 = sha256
+        self.header = header
+        self.is_ours = is_ours
+        if is_ours:
+            self._hold_open()
         self._stamp = stamp(self._descriptor if is_ours else path)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Open the file again in a loader worker that was not forked, and has no descriptor."""
+        vars(self).update(state)
+        if self.is_ours:
+            self._hold_open()
 
     def _open(self) -> int:
         return os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
 
-    def _hold(self) -> None:
-        if self.is_ours:
-            self._descriptor = self._open()
-            weakref.finalize(self, os.close, self._descriptor)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a loader worker that was not forked."""
-        vars(self).update(state)
-        self._hold()
+    def _hold_open(self) -> None:
+        """Open the file, until this object is collected."""
+        self._descriptor = self._open()
+        weakref.finalize(self, os.close, self._descriptor)
 
     def read(self, starts: list[int], length: int) -> Tokens:
-        """(len(starts), length)."""
-        size = self.dtype.itemsize
+        """Read `length` tokens from each start, into an array of shape (len(starts), length)."""
+        token_bytes = self.dtype.itemsize
         try:
-            file = self._descriptor if self.is_ours else self._open()
+            descriptor = self._descriptor if self.is_ours else self._open()
             try:
-                runs = [_read_at(file, self.header + at * size, length * size) for at in starts]
-                is_whole = stamp(file) == self._stamp or self._has_same_content(file)
+                rows = [
+                    _read_at(descriptor, self.header + start * token_bytes, length * token_bytes)
+                    for start in starts
+                ]
+                # After the reading, so that a change during it is seen too.
+                is_unchanged = self._is_unchanged(descriptor)
             finally:
                 if not self.is_ours:
-                    os.close(file)
+                    os.close(descriptor)
         except OSError:  # another machine has removed it
-            is_whole = False
-        if not is_whole:
-            remedy = (
-                "resuming makes them again" if self.is_ours else "it resumes once they are back"
-            )
-            raise RunError(
-                f"The tokens in {self.path} were changed or lost while they were in use. No step "
-                f"has used the changed ones, and {remedy}."
-            )
-        return np.frombuffer(b"".join(runs), self.dtype).reshape(len(starts), length)
+            is_unchanged = False
+        if not is_unchanged:
+            raise self._changed_error()
+        return np.frombuffer(b"".join(rows), self.dtype).reshape(len(starts), length)
 
-    def _has_same_content(self, file: int) -> bool:
-        """A new time alone, as from `touch`, does no harm."""
-        before, digest = stamp(file), hashlib.sha256()
-        for offset in range(0, os.fstat(file).st_size, _BLOCK_BYTES):
-            digest.update(_read_at(file, offset, _BLOCK_BYTES))
-        if is_same := digest.hexdigest() == self.sha256:
-            self._stamp = before
-        return is_same
+    def _is_unchanged(self, descriptor: int) -> bool:
+        """Tell whether the file still has its content. It is hashed only if its stamp is new.
+
+        A new time alone, as from `touch`, does no harm.
+        """
+        current_stamp = stamp(descriptor)
+        if current_stamp == self._stamp:
+            return True
+        digest = hashlib.sha256()
+        for offset in range(0, os.fstat(descriptor).st_size, _HASHED_BLOCK_BYTES):
+            digest.update(_read_at(descriptor, offset, _HASHED_BLOCK_BYTES))
+        if digest.hexdigest() != self.sha256:
+            return False
+        self._stamp = current_stamp
+        return True
+
+    def _changed_error(self) -> RunError:
+        """Return the error that ends a run whose tokens are no longer those that it began with."""
+        remedy = "resuming makes them again" if self.is_ours else "it resumes once they are back"
+        return RunError(
+            f"The tokens in {self.path} were changed or lost while they were in use. No step "
+            f"has used the changed ones, and {remedy}."
+        )
 
 
-def _read_at(file: int, offset: int, count: int) -> bytes:
-    if hasattr(os, "pread"):  # forked workers share the file's position
-        return os.pread(file, count, offset)
-    os.lseek(file, offset, os.SEEK_SET)
-    return os.read(file, count)
+def _read_at(descriptor: int, offset: int, size_bytes: int) -> bytes:
+    """Read bytes at an offset, if possible without the position that forked workers share."""
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, size_bytes, offset)
+    os.lseek(descriptor, offset, os.SEEK_SET)  # on Windows, which does not fork
+    return os.read(descriptor, size_bytes)
 
 
 @dataclass(frozen=True)
 class Segment:
+    """`count` tokens of a file, from its token number `start`."""
+
     file: TokenFile
     start: int
     count: int
@@ -98,25 +121,31 @@ class TokenChain:
 
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = [segment for segment in segments if segment.count]
-        self._offsets = list(accumulate((each.count for each in self.segments), initial=0))
+        # Where each segment starts in the chain, and at last where the chain ends.
+        self._offsets = list(accumulate((segment.count for segment in self.segments), initial=0))
 
     def __len__(self) -> int:
         return self._offsets[-1]
 
     def read(self, starts: list[int], length: int) -> Tokens:
-        """(len(starts), length), or shorter for one run of tokens that meets the end."""
+        """Read `length` tokens from each start, into an array of shape (len(starts), length).
+
+        If the last start is nearer than that to the chain's end, the rows are shorter.
+        """
         length = max(0, min(length, len(self) - max(starts)))
         if len(self.segments) == 1:
-            (only,) = self.segments
-            return only.file.read([only.start + start for start in starts], length)
-        return np.stack([self._run(start, start + length) for start in starts])
+            segment = self.segments[0]
+            return segment.file.read([segment.start + start for start in starts], length)
+        return np.stack([self._read_range(start, start + length) for start in starts])
 
-    def _run(self, start: int, end: int) -> Tokens:
-        pieces: list[Tokens] = [np.empty(0, np.uint8)]
+    def _read_range(self, start: int, end: int) -> Tokens:
+        """Read the chain's tokens from `start` to before `end`, across any number of segments."""
+        pieces: list[Tokens] = [np.empty(0, np.uint8)]  # so that an empty range gives an array
         while start < end:
             index = bisect_right(self._offsets, start) - 1
-            segment, offset = self.segments[index], self._offsets[index]
-            count = min(end, offset + segment.count) - start
-            pieces.append(segment.file.read([segment.start + start - offset], count)[0])
+            segment = self.segments[index]
+            start_in_file = segment.start + start - self._offsets[index]
+            count = min(end, self._offsets[index + 1]) - start
+            pieces.append(segment.file.read([start_in_file], count)[0])
             start += count
         return np.concatenate(pieces)

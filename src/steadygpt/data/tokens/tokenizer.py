@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,16 +17,22 @@ from tokenizers import decoders
 from tokenizers.decoders import DecodeStream
 
 from steadygpt.data.tokens.fast_encoders import Encoder, character_encoder, fast_encoder
-from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT, byte_symbols, is_by_character
+from steadygpt.data.tokens.tokenizer_spec import (
+    END_OF_TEXT,
+    byte_symbols,
+    is_by_character,
+    symbols_to_bytes,
+)
 from steadygpt.errors import UserError
 
-_OTHER_END_TOKENS = ("<|end_of_text|>", "</s>", "<eos>")
-# Two characters that Unicode keeps out of any text.
-_MARK_OF_ADDED = "\ufdd0\ufdd1"
-# The symbols of the bytes C0, C1 and F5 to FF, which no text has.
-_SYMBOLS_OUTSIDE_UTF8 = frozenset("ÀÁõö÷øùúûüýþÿ")
-
 Tokens = NDArray[np.integer[Any]]
+
+_END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")  # the first known one wins
+_REPLACEMENT = "\ufffd"  # what bytes decode to that are no whole character
+_ADDED_TOKEN_MARK = "\ufdd0\ufdd1"  # two characters that Unicode keeps out of any text
+# The symbols of the bytes C0, C1 and F5 to FF, which no text in UTF-8 has.
+_SYMBOLS_OUTSIDE_UTF8 = frozenset("ÀÁõö÷øùúûüýþÿ")
+_STREAM_CONTEXT_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -43,41 +49,40 @@ class Conventions:
 
 
 class Tokenizer:
-    """`definition` is the text of a `tokenizer.json`. One without an end-of-text token gets one."""
+    """A tokenizer of the `tokenizers` library, from `definition`, the text of a `tokenizer.json`.
+
+    One without an end-of-text token gets one. An "added token" is one that the file lists apart
+    from the vocabulary, and that is found in a text before any splitting, as special tokens are.
+    """
 
     def __init__(self, definition: str) -> None:
         library = tokenizers.Tokenizer.from_str(definition)
         library.no_truncation()
         library.no_padding()
-        known = [library.token_to_id(name) for name in (END_OF_TEXT, *_OTHER_END_TOKENS)]
-        if all(token is None for token in known):
+        end_names = [name for name in _END_OF_TEXT_NAMES if library.token_to_id(name) is not None]
+        if not end_names:
             library.add_special_tokens([END_OF_TEXT])
-            definition, known = library.to_str(), [library.token_to_id(END_OF_TEXT)]
+            definition = library.to_str()
+            end_names = [END_OF_TEXT]
         self.definition = definition
-        self.end_of_text: int = next(token for token in known if token is not None)
+        self.end_of_text: int = library.token_to_id(end_names[0])
         self.vocab_size: int = max(library.get_vocab().values()) + 1
         self.conventions = Conventions()
         self._library = library
         self._is_byte_level = _decodes_bytes(library.decoder)
         if self._is_byte_level:
-            _keep_added_texts(library, self._added_tokens.values())
+            _decode_added_tokens_as_text(library, self._added_tokens.values())
+
+    # What it is
 
     @cached_property
-    def _added_tokens(self) -> dict[int, tokenizers.AddedToken]:
-        """The added tokens that stand for their own text, by id."""
-        added = self._library.get_added_tokens_decoder()
-        return {i: token for i, token in added.items() if not self._stands_for_bytes(token)}
+    def sha256(self) -> str:
+        return hashlib.sha256(self.definition.encode()).hexdigest()
 
-    def _stands_for_bytes(self, added: tokenizers.AddedToken) -> bool:
-        """Whether an added token has the id of other text, since it is spelled like its bytes.
-
-        "é" is also the symbol of the byte E9, with which 関 begins. That reading stays.
-        """
-        text = added.content
-        if not self._is_byte_level or added.special or text.isascii():
-            return False
-        is_in_vocabulary = self._library.model.token_to_id(text) is not None
-        return is_in_vocabulary and _SYMBOLS_OUTSIDE_UTF8.isdisjoint(text)
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The smallest type that holds every id, little-endian as in our files."""
+        return np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
 
     @property
     def decoder_definition(self) -> dict[str, Any] | None:
@@ -85,11 +90,15 @@ class Tokenizer:
         return json.loads(self._library.to_str())["decoder"]
 
     def with_conventions(self, conventions: Conventions) -> "Tokenizer":
-        twin = copy(self)
-        twin.conventions = conventions
-        return twin
+        """Return a copy that has these conventions, and shares all else."""
+        tokenizer = copy(self)
+        tokenizer.conventions = conventions
+        return tokenizer
+
+    # Special and added tokens
 
     def with_special_tokens(self, names: list[str]) -> "Tokenizer":
+        """Return a tokenizer that has these special tokens too. A new one gets the next free id."""
         if all(self._library.token_to_id(name) in self.special_ids for name in names):
             return self
         library = tokenizers.Tokenizer.from_str(self.definition)
@@ -98,198 +107,246 @@ class Tokenizer:
 
     @property
     def opening(self) -> list[int]:
+        """The tokens that the model expects before any text, like Llama's BOS."""
         return self.conventions.opening_tokens
+
+    def added_before_text(self) -> list[int]:
+        """Return what the tokenizer's own template puts before a text, like Llama's BOS."""
+        encoded = self._library.encode("a")
+        # The mask is 1 for what the template adds. The extra 0 is for an "a" that gives no token.
+        text_start = [*encoded.special_tokens_mask, 0].index(0)
+        return encoded.ids[:text_start]
 
     @cached_property
     def special_ids(self) -> set[int]:
-        return {i for i, added in self._library.get_added_tokens_decoder().items() if added.special}
+        added_tokens = self._library.get_added_tokens_decoder()
+        return {token for token, added in added_tokens.items() if added.special}
 
     @cached_property
     def special_names(self) -> re.Pattern[str]:
+        """A pattern that captures the name of any special token, like "<|endoftext|>"."""
         names = {self.decode([token]) for token in (*self.special_ids, self.end_of_text)}
-        return re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})")
+        longest_first = sorted(names, key=len, reverse=True)  # one may begin with another
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def id_of(self, token: str | None) -> int | None:
+        """Return the id of a token, given as its text, or None if there is no such token."""
         return self._library.token_to_id(token) if token else None
 
     @cached_property
-    def sha256(self) -> str:
-        return hashlib.sha256(self.definition.encode()).hexdigest()
+    def _added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        """The added tokens that stand for their own text, by id."""
+        return {
+            token: added
+            for token, added in self._library.get_added_tokens_decoder().items()
+            if not self._stands_for_bytes(added)
+        }
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The smallest type that holds every id."""
-        return np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
+    def _stands_for_bytes(self, added: tokenizers.AddedToken) -> bool:
+        """Tell whether an added token shares its id with a byte-level token that is spelled alike.
+
+        The added token "é" is spelled like the symbol of the byte E9, with which 関 begins, and so
+        gets that symbol's id. Such an id goes on standing for the bytes.
+        """
+        text = added.content
+        if not self._is_byte_level or added.special or text.isascii():
+            return False
+        is_in_vocabulary = self._library.model.token_to_id(text) is not None
+        return is_in_vocabulary and _SYMBOLS_OUTSIDE_UTF8.isdisjoint(text)
+
+    # Encoding
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with nothing added. A literal `<|endoftext|>` is that token."""
+        """Return the ids of `text`, with nothing added. A literal `<|endoftext|>` is that token."""
         ids: list[int] = []
         for piece in self.encode_batch(text.split(END_OF_TEXT)):
             ids += [*piece.tolist(), self.end_of_text]
-        return ids[:-1]
+        return ids[:-1]  # no end-of-text follows the last piece
 
     def encode_batch(self, texts: list[str]) -> list[Tokens]:
-        """Encode on all cores."""
+        """Return the ids of each text, encoded on all cores."""
         return self._encoder(texts)
 
     def encode_with_offsets(
         self, texts: list[str], spells_out: bool = False
     ) -> list[tuple[Tokens, Tokens]]:
-        """The ids of each, and (tokens, 2): the characters at which each token begins and ends.
+        """Return each text's ids, and the characters at which they begin and end, as (tokens, 2).
 
         If it `spells_out`, a special token's name is text like any other.
         """
         self._library.encode_special_tokens = spells_out
         try:
-            encoded = self._library.encode_batch(texts, add_special_tokens=False)
+            encodings = self._library.encode_batch(texts, add_special_tokens=False)
         finally:
             self._library.encode_special_tokens = False
-        return [
-            (np.array(each.ids, np.uint32), np.array(each.offsets, np.int64).reshape(-1, 2))
-            for each in encoded
-        ]
+        results: list[tuple[Tokens, Tokens]] = []
+        for encoding in encodings:
+            offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
+            results.append((np.array(encoding.ids, np.uint32), offsets))
+        return results
 
     def refuse_unknown(self, text: str) -> None:
-        """The library would drop a character that a char tokenizer lacks, without a word."""
-        if self._by_character:
-            for token in self.special_ids:
-                text = text.replace(self.decode([token]), "")
-            self._by_character([text])
+        """Refuse a character that a char tokenizer lacks, which the library would drop unseen."""
+        if not self._character_encoder:
+            return
+        for token in self.special_ids:
+            text = text.replace(self.decode([token]), "")
+        self._character_encoder([text])  # which raises the refusal
 
     @cached_property
-    def _by_character(self) -> Encoder | None:
+    def _character_encoder(self) -> Encoder | None:
+        """Our own encoder for a char tokenizer, and None for any other kind."""
         if self._is_byte_level:
             return None
         spec = json.loads(self.definition)
         return character_encoder(spec["model"]["vocab"]) if is_by_character(spec) else None
 
     @cached_property
-    def _encoder(self) -> Callable[[list[str]], list[Tokens]]:
-        return fast_encoder(json.loads(self.definition), self._encode_plainly)
+    def _encoder(self) -> Encoder:
+        return fast_encoder(json.loads(self.definition), self._encode_with_library)
 
-    def _encode_plainly(self, texts: list[str]) -> list[Tokens]:
+    def _encode_with_library(self, texts: list[str]) -> list[Tokens]:
+        """Encode texts in the way that works for every kind of tokenizer."""
         for text in texts:
             self.refuse_unknown(text)
         try:
-            encoded = self._library.encode_batch_fast(texts, add_special_tokens=False)
+            encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"The tokenizer cannot encode this text ({error}).") from None
-        return [np.array(each.ids, np.uint32) for each in encoded]
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    # Decoding
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Return the text of the ids, with the name of each special token in it."""
         return self._library.decode([int(token) for token in ids], skip_special_tokens=False)
 
     def to_bytes(self, ids: Tokens) -> bytes:
-        """With one byte for a special token, which UTF-8 never has. It is quicker than `decode`."""
-        used = np.flatnonzero(np.bincount(ids)).tolist()
-        if self._is_byte_level:
-            table = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
-            names = (self._library.id_to_token(token) or "" for token in used)
-            pieces = [name.translate(table).encode("latin-1", "replace") for name in names]
-        else:
-            pieces = [self.token_texts[token].encode() for token in used]
-        of = dict(zip(used, pieces, strict=True))
+        """Return the text of the ids in UTF-8, more quickly than `decode` would.
+
+        Each special token becomes the one byte FF, which UTF-8 never has.
+        """
+        bytes_of = {}
+        for token in np.flatnonzero(np.bincount(ids)).tolist():  # each id that occurs
+            if self._is_byte_level:
+                bytes_of[token] = symbols_to_bytes(self._library.id_to_token(token) or "")
+            else:
+                bytes_of[token] = self.token_texts[token].encode()
         for token, added in self._added_tokens.items():
-            of[token] = b"\xff" if added.special else added.content.encode()
-        return b"".join(map(of.__getitem__, ids.tolist()))
+            bytes_of[token] = b"\xff" if added.special else added.content.encode()
+        return b"".join(map(bytes_of.__getitem__, ids.tolist()))
+
+    @cached_property
+    def token_texts(self) -> list[str]:
+        """The text of each id as it reads inside a longer text.
+
+        Some decoders drop the space of a text's first token. So each id is decoded behind a token
+        of whole characters, whose text is then cut off.
+        """
+        prefix = next(i for i in reversed(range(self.vocab_size)) if self.decode([i]).isascii())
+        prefix_chars = len(self.decode([prefix]))
+        pairs = [[prefix, token] for token in range(self.vocab_size)]
+        texts = self._library.decode_batch(pairs, skip_special_tokens=False)
+        return [text[prefix_chars:] for text in texts]
+
+    @cached_property
+    def token_bytes(self) -> Tokens:
+        """How many bytes of text each id stands for. A special token stands for none."""
+        if self._is_byte_level:  # each symbol of a token is one byte
+            sizes = [len(self._library.id_to_token(i) or "") for i in range(self.vocab_size)]
+        else:  # a token for a lone byte decodes to the replacement character, and counts as one
+            sizes = [len(text.replace(_REPLACEMENT, "?").encode()) for text in self.token_texts]
+        for token, added in self._added_tokens.items():
+            sizes[token] = 0 if added.special else len(added.content.encode())
+        return np.array(sizes)
 
     @cached_property
     def may_lose_text(self) -> bool:
         """Whether some text may not come back from its ids, so that `lost_bytes` must count."""
         spec = json.loads(self.definition)
         if spec.get("normalizer") not in (None, {"type": "NFC"}):
-            return True
+            return True  # it may drop case or accents
         if len(self._added_tokens) < len(spec["added_tokens"]):
-            return True
+            return True  # an added token decodes as other text: see `_stands_for_bytes`
         if any(added.lstrip or added.rstrip for added in self._added_tokens.values()):
             return True  # such a token swallows the white space beside it
         if self._is_byte_level:
             return not all(symbol in spec["model"]["vocab"] for symbol in byte_symbols())
-        return not is_by_character(spec)
+        return not is_by_character(spec)  # a char tokenizer refuses what it lacks
 
     def lost_bytes(self, texts: list[str], encoded: list[Tokens]) -> int:
-        """Of the characters that are missing once the ids are decoded."""
-        decoded = self._library.decode_batch([ids.tolist() for ids in encoded])  # without [UNK]
-        return sum(
-            count * len(char.encode())
-            for text, back in zip(texts, decoded, strict=True)
-            if text != back
-            for char, count in (Counter(text) - Counter(back)).items()
-        )
-
-    @cached_property
-    def token_texts(self) -> list[str]:
-        """Each id's text inside a longer one. Some decoders drop a first token's space."""
-        before = next(i for i in reversed(range(self.vocab_size)) if self.decode([i]).isascii())
-        pairs = [[before, token] for token in range(self.vocab_size)]
-        skipped = len(self.decode([before]))
-        return [text[skipped:] for text in self._library.decode_batch(pairs, False)]
-
-    @cached_property
-    def token_bytes(self) -> Tokens:
-        """How much text each id stands for. A special token stands for none."""
-        if self._is_byte_level:
-            sizes = [len(self._library.id_to_token(i) or "") for i in range(self.vocab_size)]
-        else:
-            sizes = [len(text.replace("\ufffd", "?").encode()) for text in self.token_texts]
-        for token, added in self._added_tokens.items():
-            sizes[token] = 0 if added.special else len(added.content.encode())
-        return np.array(sizes)
-
-    def added_before_text(self) -> list[int]:
-        """What the tokenizer's own template puts before a text, like Llama's BOS."""
-        encoded = self._library.encode("a")
-        return encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
+        """Count the bytes of the texts' characters that are missing once the ids are decoded."""
+        # Special tokens are skipped here, so an [UNK] gives nothing back.
+        decoded_texts = self._library.decode_batch([ids.tolist() for ids in encoded])
+        lost = 0
+        for text, decoded in zip(texts, decoded_texts, strict=True):
+            if text != decoded:
+                missing = Counter(text) - Counter(decoded)
+                lost += sum(count * len(character.encode()) for character, count in missing.items())
+        return lost
 
 
 def _decodes_bytes(decoder: decoders.Decoder | None) -> bool:
-    """Whether it is ByteLevel, alone or as `_keep_added_texts` leaves it in an export."""
+    """Tell whether a decoder is ByteLevel: alone, or in the sequence that our exports hold."""
     if isinstance(decoder, decoders.Sequence):
-        return _MARK_OF_ADDED in decoder.__getstate__().decode()
+        # `_decode_added_tokens_as_text` has built it, if its JSON has our mark.
+        return _ADDED_TOKEN_MARK in decoder.__getstate__().decode()
     return isinstance(decoder, decoders.ByteLevel)
 
 
-def _keep_added_texts(
-    library: tokenizers.Tokenizer, tokens: Iterable[tokenizers.AddedToken]
+def _decode_added_tokens_as_text(
+    library: tokenizers.Tokenizer, added_tokens: Iterable[tokenizers.AddedToken]
 ) -> None:
-    """Makes a byte-level tokenizer decode an added token like "Brötchen" as that text.
+    """Make a byte-level tokenizer decode an added token like "Brötchen" as that text.
 
     The library takes the ö for the symbol of one byte, unless the token also has a character that
     stands for none. So such a token is marked before the bytes are decoded, and the mark then goes.
     """
-    added = (token.content for token in tokens)
     symbols = set(byte_symbols())
-    misread = sorted(text for text in added if not text.isascii() and set(text) <= symbols)
-    if misread:
-        starts = tokenizers.Regex(rf"\A(?=(?:{'|'.join(map(re.escape, misread))})\z)")
-        library.decoder = decoders.Sequence(
-            [
-                decoders.Replace(starts, _MARK_OF_ADDED),
-                decoders.ByteLevel(),
-                decoders.Replace(_MARK_OF_ADDED, ""),
-            ]
-        )
+    texts = [added.content for added in added_tokens]
+    misread = sorted(text for text in texts if not text.isascii() and set(text) <= symbols)
+    if not misread:
+        return
+    # It matches the empty start of a token that is one of them, like \A(?=(?:Brötchen|Käse)\z).
+    start_of_misread = tokenizers.Regex(rf"\A(?=(?:{'|'.join(map(re.escape, misread))})\z)")
+    library.decoder = decoders.Sequence(
+        [
+            decoders.Replace(start_of_misread, _ADDED_TOKEN_MARK),
+            decoders.ByteLevel(),
+            decoders.Replace(_ADDED_TOKEN_MARK, ""),
+        ]
+    )
 
 
 class StreamDecoder:
-    """Text for tokens as they come, in whole characters only."""
+    """Decodes tokens one by one as they are generated, and gives out whole characters only.
+
+    The tokens follow those of `after`. The first begins with the text `shown`, which the reader
+    has seen already, and which is left out.
+    """
 
     def __init__(self, tokenizer: Tokenizer, after: list[int], shown: str = "") -> None:
-        """The first token begins with the text `shown`, which is left out."""
-        self._tokenizer, self._shown = tokenizer, shown
+        self._tokenizer = tokenizer
+        self._shown = shown
         # Some decoders treat the start of a text specially, so a token is decoded behind others.
-        self._stream = DecodeStream(after[-8:], skip_special_tokens=False)
-        self._pending: list[int] = []
+        self._stream = DecodeStream(after[-_STREAM_CONTEXT_TOKENS:], skip_special_tokens=False)
+        self._pending: list[int] = []  # the tokens that have given no text yet
 
     def push(self, token: int) -> str:
+        """Take the next token, and return the text that it completes, which may be none."""
         self._pending.append(token)
         try:
             text = self._stream.step(self._tokenizer._library, token)
         except Exception:  # a stray byte has spoilt a character that is out already
-            self._stream, text = DecodeStream(skip_special_tokens=False), "\ufffd"
-        if text:
-            text, self._pending, self._shown = text.removeprefix(self._shown), [], ""
-        return text or ""
+            self._stream = DecodeStream(skip_special_tokens=False)
+            text = _REPLACEMENT
+        if not text:
+            return ""
+        text = text.removeprefix(self._shown)
+        self._shown = ""
+        self._pending = []
+        return text
 
     def finish(self) -> str:
-        return self._tokenizer.decode(self._pending).removeprefix(self._shown).rstrip("\ufffd")
+        """Return the text of the tokens that are still pending, without a last broken character."""
+        return self._tokenizer.decode(self._pending).removeprefix(self._shown).rstrip(_REPLACEMENT)

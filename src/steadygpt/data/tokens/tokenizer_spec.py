@@ -9,30 +9,45 @@ QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# Qwen3.5's way to split words, which llama.cpp knows. Unlike GPT-2's, it keeps combining marks in.
+# Qwen3.5's way to split words, which llama.cpp knows: "He's 42!" becomes "He", "'s", " ", "4", "2"
+# and "!". Unlike GPT-2's, it keeps combining marks (\p{M}) inside their word.
 WORDS_WITH_MARKS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# The options of a BPE model that GPT-2's does not use.
+_UNUSUAL_BPE_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 
 
 def byte_symbols() -> list[str]:
-    """The visible character that stands for each byte in a byte-level vocabulary."""
+    """List the visible character that stands for each byte in a byte-level vocabulary.
+
+    A byte that is visible in Latin-1 stands for itself. The others take the characters from 256 on.
+    """
     visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
     stand_ins = iter(range(256, 512))
     return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
 
 
-def is_plain_byte_level(spec: dict[str, Any]) -> bool:
-    """Whether the tokenizer is a BPE over bytes that splits words just as GPT-2's does."""
-    splitter, model = spec.get("pre_tokenizer") or {}, spec["model"]
+_BYTE_OF_SYMBOL = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
+
+
+def symbols_to_bytes(token: str) -> bytes:
+    """Return the bytes that a token of a byte-level vocabulary stands for: "Ġa" is b" a"."""
+    return token.translate(_BYTE_OF_SYMBOL).encode("latin-1", "replace")
+
+
+def is_plain_byte_level(spec: Spec) -> bool:
+    """Tell whether the tokenizer is a BPE over bytes that splits words just as GPT-2's does."""
+    pre_tokenizer = spec.get("pre_tokenizer") or {}
+    model = spec["model"]
     return (
-        splitter.get("type") == "ByteLevel"
-        and splitter.get("use_regex", True)
-        and not splitter["add_prefix_space"]
+        pre_tokenizer.get("type") == "ByteLevel"
+        and pre_tokenizer.get("use_regex", True)
+        and not pre_tokenizer["add_prefix_space"]
         and not spec.get("normalizer")
         and "merges" in model
-        and not any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")))
+        and not any(model.get(option) for option in _UNUSUAL_BPE_OPTIONS)
     )
 
 
@@ -50,14 +65,15 @@ def is_qwens(spec: dict[str, Any]) -> bool:
     )
 
 
-def merge_pairs(spec: dict[str, Any]) -> list[str]:
-    """Each merge as "left right". Files hold that form or a list of the two."""
-    return [m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]]
+def merge_pairs(spec: Spec) -> list[str]:
+    """List each merge as "left right". A file holds either that form or a list of the two."""
+    merges = spec["model"]["merges"]
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
 
 
-def is_by_character(spec: dict[str, Any]) -> bool:
-    """Whether each character is a token, with none that stands for an unknown one."""
+def is_by_character(spec: Spec) -> bool:
+    """Tell whether each character is a token, with none that stands for an unknown one."""
     model = spec["model"]
-    steps = spec.get("pre_tokenizer") or spec.get("normalizer")
-    fallback = model.get("unk_token") or model.get("byte_fallback")
-    return model.get("merges") == [] and not (steps or fallback)
+    changes_text_first = spec.get("pre_tokenizer") or spec.get("normalizer")
+    has_fallback = model.get("unk_token") or model.get("byte_fallback")
+    return model.get("merges") == [] and not changes_text_first and not has_fallback

@@ -1,7 +1,7 @@
 """The order of the training windows: a pure function of the seed and the position in the run.
 
-There is no state to save, so a resumed run, a loader worker and any rank agree on it. Epochs follow
-one another with no gap.
+A position counts the windows that the run has drawn so far. There is no state to save, so a
+resumed run, a loader worker and any rank agree on the order. Epochs follow one another with no gap.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,48 +12,73 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+_Words = NDArray[np.uint64]
 
 PADDING = -100  # a target that is not scored; torch's cross-entropy ignores it by default
-MIX_PERIOD = 10_000  # weights are kept exactly over this many windows
-_ROUNDS = 6
-_GOLDEN = 0.618  # the fractions of its multiples lie far from one another
+MIX_PERIOD = 10_000  # the sources' weights are kept exactly over this many windows
+_FEISTEL_ROUNDS = 6
+_GOLDEN_RATIO = 0.618  # the fractional parts of its multiples lie far from one another
 
 
 def count_windows(tokens: int, context_length: int, stride: int) -> int:
-    """A window is `context_length` inputs and one more token, the last target."""
+    """Count the windows in a text. Each is `context_length` inputs and one more, last, target."""
     return max(0, (tokens - context_length - 1) // stride + 1)
 
 
-def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser: each bit of the input flips about half the bits of the output."""
+def shuffled(positions: Indices, count: int, seed: int) -> Indices:
+    """Return the item, of `count`, that each position draws.
+
+    Each epoch of `count` positions draws every item once, in a new order. That order is computed
+    for these positions alone, so no table of `count` entries is ever built.
+    """
+    epochs, items = (part.astype(np.uint64) for part in np.divmod(positions, count))
+    scrambled_seed = _scramble(np.full_like(epochs, (seed + 1) % 2**64))
+    epoch_keys = _scramble(scrambled_seed + epochs)
+
+    # What is permuted are all the numbers of an even count of bits, which may exceed the items.
+    # A result that is too large is permuted again, which leaves a permutation of the items.
+    half_bits = np.uint64(max(2, ((count - 1).bit_length() + 1) // 2))
+    pending = np.arange(len(items))
+    while len(pending):
+        items[pending] = _feistel(items[pending], epoch_keys[pending], half_bits)
+        pending = pending[items[pending] >= count]
+    return items.astype(np.int64)
+
+
+def _feistel(values: _Words, keys: _Words, half_bits: np.uint64) -> _Words:
+    """Permute numbers of twice `half_bits` bits by a Feistel network, in another way for each key.
+
+    Each round mixes a hash of one half into the other and swaps them. That can be undone, so no
+    two numbers get the same result.
+    """
+    half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    left = values >> half_bits
+    right = values & half_mask
+    for round_number in range(_FEISTEL_ROUNDS):
+        hashed = _scramble(keys + right * np.uint64(_FEISTEL_ROUNDS) + np.uint64(round_number))
+        mixed = left ^ (hashed & half_mask)
+        left = right
+        right = mixed
+    return (left << half_bits) | right
+
+
+def _scramble(x: _Words) -> _Words:
+    """Hash each number by SplitMix64's finaliser. Each input bit flips about half the output's."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
 
 
-def shuffled(positions: Indices, count: int, seed: int) -> Indices:
-    """Each run of `count` positions maps onto all of range(count), in a new order each time.
-
-    A Feistel network permutes the numbers of a given bit width with no table. A result that is too
-    large is fed in again, which leaves a permutation of the smaller range.
-    """
-    epochs, values = (part.astype(np.uint64) for part in np.divmod(positions, count))
-    keys = _scramble(_scramble(np.full_like(epochs, (seed + 1) % 2**64)) + epochs)
-    half = np.uint64(max(2, ((count - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    pending = np.arange(len(values))
-    while len(pending):
-        left, right, key = values[pending] >> half, values[pending] & mask, keys[pending]
-        for number in range(_ROUNDS):
-            mixed = _scramble(key + right * np.uint64(_ROUNDS) + np.uint64(number))
-            left, right = right, left ^ (mixed & mask)
-        values[pending] = (left << half) | right
-        pending = pending[values[pending] >= count]
-    return values.astype(np.int64)
-
-
 class WindowOrder:
-    """Where each training window starts, in sources that lie end to end in one token array."""
+    """Where each training window starts, in sources that lie end to end in one token array.
+
+    Args:
+        source_tokens: The length of each source.
+        seed: Shuffles each source's windows. None leaves them in the text's order.
+        weights: How often each source is drawn from. None draws each by its size.
+        shift: Move the windows by part of a stride in each epoch, so that they begin elsewhere.
+        packed: The indices of the sources that are cut into whole windows already.
+    """
 
     def __init__(
         self,
@@ -65,72 +90,112 @@ class WindowOrder:
         shift: bool = False,
         packed: Collection[int] = (),
     ) -> None:
-        """Without a seed it is the text's order. The windows of `packed` sources are fixed."""
-        if weights is None and not packed:
+        if weights is None and not packed:  # then the sources are simply one text
             source_tokens = [sum(source_tokens)]
-        self.seed, self.offsets = seed, np.cumsum([0, *source_tokens])
-        sources = range(len(source_tokens))
-        self.strides = [context_length if source in packed else stride for source in sources]
-        self.shifts = [shift and source not in packed for source in sources]
-        self.windows = [
-            count_windows(tokens + (source in packed), context_length, self.strides[source])
-            for source, tokens in enumerate(source_tokens)
-        ]
-        weights = weights or (self.windows if any(self.windows) else [1] * len(self.windows))
-        # Each source's draws are spread evenly over a period, so any stretch keeps the weights.
+        self.seed = seed
+
+        # Each of these has an entry for each source.
+        self.offsets = np.cumsum([0, *source_tokens])  # where it starts in the token array
+        self.strides: list[int] = []
+        self.shifts: list[bool] = []
+        self.windows: list[int] = []  # how many it has
+        for source, tokens in enumerate(source_tokens):
+            if source in packed:
+                self.strides.append(context_length)
+                self.shifts.append(False)
+                self.windows.append(tokens // context_length)
+            else:
+                self.strides.append(stride)
+                self.shifts.append(shift)
+                self.windows.append(count_windows(tokens, context_length, stride))
+        self.drawn_earlier = np.zeros(len(source_tokens), np.int64)  # in earlier phases
+
+        if not weights:
+            weights = self.windows if any(self.windows) else [1] * len(self.windows)
+        self._plan_period(weights)
+
+    def _plan_period(self, weights: Sequence[float]) -> None:
+        """Decide which source each slot of a period draws from. Every period is alike.
+
+        Each source's draws are spread evenly, so that any part of a run keeps the weights.
+        """
         shares = np.divide(weights, sum(weights))
-        self._draws = np.maximum(shares > 0, np.round(shares * MIX_PERIOD)).astype(np.int64)
-        source = np.repeat(np.arange(len(weights)), self._draws)
-        draw = np.concatenate([np.arange(count) for count in self._draws])
-        by_time = np.argsort((draw + 0.5) / self._draws[source], kind="stable")
-        self._source, self._draw = source[by_time], draw[by_time]
-        self.drawn_earlier = np.zeros(len(weights), np.int64)  # by source, in earlier phases
+        rounded_draws = np.round(shares * MIX_PERIOD)
+        # A source with any weight at all is drawn at least once in a period.
+        self._draws_per_period = np.maximum(shares > 0, rounded_draws).astype(np.int64)
+
+        # List every draw of a period: its source, and its number among that source's draws.
+        sources = np.repeat(np.arange(len(weights)), self._draws_per_period)
+        numbers = np.concatenate([np.arange(count) for count in self._draws_per_period])
+        # Draw n of a source's m is due when (n + 0.5) / m of the period has passed.
+        by_time = np.argsort((numbers + 0.5) / self._draws_per_period[sources], kind="stable")
+        self._slot_sources = sources[by_time]
+        self._slot_draw_numbers = numbers[by_time]
 
     def seeded(self, seed: int | None) -> "WindowOrder":
+        """Return a copy of this order that shuffles by another seed."""
         order = copy(self)
         order.seed = seed
         return order
 
     def drawn(self, positions: int) -> Indices:
-        """How many windows each source has given after that many positions."""
-        periods, slots = divmod(positions, len(self._source))
-        in_period = np.bincount(self._source[:slots], minlength=len(self._draws))
-        return self.drawn_earlier + periods * self._draws + in_period
+        """Count the windows that each source has given after that many positions."""
+        periods, slots = divmod(positions, len(self._slot_sources))
+        source_count = len(self._draws_per_period)
+        in_last_period = np.bincount(self._slot_sources[:slots], minlength=source_count)
+        return self.drawn_earlier + periods * self._draws_per_period + in_last_period
 
     def starts(self, positions: Indices) -> Indices:
-        periods, slots = np.divmod(positions, len(self._source))
+        """Return the index in the token array at which the window of each position starts."""
+        periods, slots = np.divmod(positions, len(self._slot_sources))
         starts = np.empty_like(positions)
-        for source, count in enumerate(self.windows):
-            mine = self._source[slots] == source
-            drawn_before = periods[mine] * self._draws[source] + self._draw[slots[mine]]
-            drawn_before += self.drawn_earlier[source]
-            window = drawn_before % max(1, count)
-            if self.seed is not None:
-                window = shuffled(drawn_before, count, self.seed + (source << 32))
-            start = window * (stride := self.strides[source])
-            if self.shifts[source]:  # the last window has no room to move
-                moved = (drawn_before // count * _GOLDEN % 1 * stride).astype(np.int64)
-                start = np.minimum(start + moved, (count - 1) * stride)
-            starts[mine] = self.offsets[source] + start
+        for source in range(len(self.windows)):
+            is_source = self._slot_sources[slots] == source
+            # How many windows this source has given before each of these positions.
+            draws = periods[is_source] * self._draws_per_period[source]
+            draws += self._slot_draw_numbers[slots[is_source]] + self.drawn_earlier[source]
+            starts[is_source] = self.offsets[source] + self._starts_in_source(source, draws)
         return starts
+
+    def _starts_in_source(self, source: int, draws: Indices) -> Indices:
+        """Return where in one source the windows start that it gives as these of its draws."""
+        window_count = self.windows[source]
+        stride = self.strides[source]
+        if self.seed is None:
+            windows = draws % max(1, window_count)
+        else:
+            source_seed = self.seed + (source << 32)  # above the 32 bits of the run's own seed
+            windows = shuffled(draws, window_count, source_seed)
+        starts = windows * stride
+        if not self.shifts[source]:
+            return starts
+        epochs = draws // window_count
+        share_of_stride = epochs * _GOLDEN_RATIO % 1
+        shifts = (share_of_stride * stride).astype(np.int64)
+        last_start = (window_count - 1) * stride  # the last window has no room to move
+        return np.minimum(starts + shifts, last_start)
 
 
 class Phases:
     """One order after another, where the weights change. Each source goes on where it was."""
 
     def __init__(self, orders: dict[int, WindowOrder]) -> None:
-        """By the position at which each begins. The first is 0."""
-        self.firsts, self.orders = sorted(orders), [orders[first] for first in sorted(orders)]
-        for (first, earlier), (last, later) in pairwise(sorted(orders.items())):
-            if len(earlier.windows) == len(later.windows):  # without weights, all are one source
-                later.drawn_earlier = earlier.drawn(last - first)
+        """Take each phase's order by the position at which it begins. The first begins at 0."""
+        self.firsts = sorted(orders)
+        self.orders = [orders[first] for first in self.firsts]
+        for first, next_first in pairwise(self.firsts):
+            earlier = orders[first]
+            later = orders[next_first]
+            # An order without weights has joined the sources into one, so its counts do not fit.
+            if len(earlier.windows) == len(later.windows):
+                later.drawn_earlier = earlier.drawn(next_first - first)
 
     def starts(self, positions: Indices) -> Indices:
-        phases, starts = (
-            np.searchsorted(self.firsts, positions, "right") - 1,
-            np.empty_like(positions),
-        )
+        """Return where the window of each position starts, by the order of its phase."""
+        phases = np.searchsorted(self.firsts, positions, "right") - 1
+        starts = np.empty_like(positions)
         for phase in np.unique(phases):
-            mine = phases == phase
-            starts[mine] = self.orders[phase].starts(positions[mine] - self.firsts[phase])
+            is_in_phase = phases == phase
+            positions_in_phase = positions[is_in_phase] - self.firsts[phase]
+            starts[is_in_phase] = self.orders[phase].starts(positions_in_phase)
         return starts

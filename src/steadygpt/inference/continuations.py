@@ -1,0 +1,94 @@
+"""How likely a model finds given continuations of given contexts, as multiple choice asks."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+from steadygpt.inference.scoring import TOKENS_PER_BATCH
+from steadygpt.model.gpt import GPT
+from steadygpt.model.kernels import is_head_of_features
+from steadygpt.model.protocol import is_stock
+from steadygpt.support.display import progress
+
+
+class _Window(NamedTuple):
+    """One pass over a context and its continuation, or over a part of a long continuation."""
+
+    pair_index: int
+    tokens: list[int]
+    scored_count: int  # how many tokens at its end belong to the continuation
+
+
+@torch.no_grad()
+def continuation_scores(
+    network: nn.Module,
+    pairs: Sequence[tuple[list[int], list[int]]],
+    context_length: int,
+    opening: Sequence[int] = (),
+) -> list[tuple[float, bool]]:
+    """Score each (context, continuation): its log-probability, and if greedy choice writes it.
+
+    A context loses its start where it must. A longer continuation is scored a window at a time.
+    """
+    windows = _windows(pairs, context_length, opening)
+    log_probabilities = [0.0] * len(pairs)
+    are_greedy = [True] * len(pairs)
+    with progress("Scoring", len(windows), " texts") as bar:
+        for batch in _batches(windows):
+            for window, (nats, is_greedy) in zip(batch, _score_batch(network, batch), strict=True):
+                log_probabilities[window.pair_index] -= nats
+                are_greedy[window.pair_index] &= is_greedy
+            bar.update(len(batch))
+    return list(zip(log_probabilities, are_greedy, strict=True))
+
+
+def _windows(
+    pairs: Sequence[tuple[list[int], list[int]]], context_length: int, opening: Sequence[int]
+) -> list[_Window]:
+    """Cut the pairs into windows of at most `context_length` inputs and one more target."""
+    windows = []
+    for pair_index, (context, continuation) in enumerate(pairs):
+        for start in range(0, len(continuation), context_length):
+            scored = continuation[start : start + context_length]
+            tokens = [*context, *continuation[:start], *scored][-(context_length + 1) :]
+            if opening:  # the model expects it first, also where the context has lost its start
+                tokens[0] = opening[0]
+            windows.append(_Window(pair_index, tokens, len(scored)))
+    return windows
+
+
+def _batches(windows: list[_Window]) -> Iterator[list[_Window]]:
+    """Group the windows from the longest down, so that a batch needs little padding."""
+    remaining = sorted(windows, key=lambda window: len(window.tokens))
+    while remaining:
+        longest = len(remaining[-1].tokens)
+        batch_size = min(len(remaining), 1 + TOKENS_PER_BATCH // longest)
+        yield [remaining.pop() for _ in range(batch_size)]
+
+
+def _score_batch(network: nn.Module, batch: list[_Window]) -> list[tuple[float, bool]]:
+    """Return the nats of each window's scored tokens, and whether each was the likeliest."""
+    device = next(network.parameters()).device
+    tokens = pad_sequence([torch.tensor(window.tokens) for window in batch], batch_first=True)
+    tokens = tokens.to(device)  # (batch, time + 1)
+    inputs = tokens[:, :-1]
+
+    # The stock GPT's head runs on the scored positions alone, which saves most of the logits.
+    is_plain = is_stock(network) and is_head_of_features(network)
+    gpt = network if isinstance(network, GPT) and is_plain else None
+    outputs = gpt.features(inputs) if gpt else network(inputs)  # (batch, time, width or vocab)
+
+    scores = []
+    for row, window in enumerate(batch):
+        input_count = len(window.tokens) - 1
+        scored = slice(input_count - window.scored_count, input_count)
+        logits = gpt.head(outputs[row, scored]) if gpt else outputs[row, scored]
+        logits = logits.float()
+        targets = tokens[row, 1:][scored]
+        nats = float(F.cross_entropy(logits, targets, reduction="sum"))
+        scores.append((nats, logits.argmax(1).equal(targets)))
+    return scores
