@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.model.cache_trial import cache_holds
-from steadygpt.model.gpt import GPT
+from steadygpt.model.gpt import GPT, KVCache
 
 # Cached keys depend on their position, so a full window cannot slide by one for free. It drops its
 # older part and is read again: one pass for each quarter of a window, not for each token.
@@ -130,7 +129,7 @@ class _Predictor:
     """Gives the logits after a window that grows by one token at a time.
 
     A GPT keeps the keys and values of the earlier tokens, as long as a trial shows that this gives
-    the same logits. After an edit to its source it may not. Other networks read the whole window.
+    the same logits. Any other network reads the whole window each time.
     """
 
     def __init__(self, network: nn.Module, context_length: int, use_cache: bool) -> None:
@@ -138,7 +137,7 @@ class _Predictor:
         self._device = next(network.parameters()).device
         self._context_length = context_length
         self._caching_gpt = network if use_cache and isinstance(network, GPT) else None
-        self._caches: Any = None
+        self._caches: list[KVCache] | None = None
         self._tried_length = 0
 
     def next_logits(self, window: Tensor) -> Tensor:

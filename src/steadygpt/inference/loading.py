@@ -13,11 +13,6 @@ from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
-from steadygpt.inference.own_network import build_own as build_own
-from steadygpt.inference.own_network import class_for as class_for
-from steadygpt.inference.own_network import hyperparameters
-from steadygpt.inference.own_network import network_arguments as network_arguments
-from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.kept_code import OTHER_LOGITS, OTHER_WEIGHTS, another_model
 from steadygpt.runs.locating import fetched
@@ -71,10 +66,12 @@ def build(
 ) -> LanguageModel:
     """Build a model's network on the device, check that it is that model, and add the tokenizer."""
     if own_network:
+        from steadygpt.inference.own_network import build_own
+
         network = build_own(require_own(stored), own_network)
     else:
         with _refusing_misfit(stored):
-            network = GPT.from_weights(stored.architecture, stored.weights)
+            network = stored.build_network()
     require_itself(stored, network.to(device))
     context_length = context_length_of(stored, own_network)
     return LanguageModel(network.eval(), stored.tokenizer, context_length, stored.start_token)
@@ -95,10 +92,12 @@ def require_own(stored: StoredModel) -> Checkpoint:
 def context_length_of(stored: StoredModel, own_network: Network | None = None) -> int:
     """Return the most tokens that the model reads at once, without building it."""
     if not own_network:
-        return stored.architecture.context_length
+        return stored.context_length
     checkpoint = require_own(stored)
     if checkpoint.has_shape:
         return checkpoint.base_architecture.context_length
+    from steadygpt.inference.own_network import hyperparameters
+
     return hyperparameters(checkpoint)["context_length"]
 
 

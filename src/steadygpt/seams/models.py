@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from steadygpt.data.tokens.tokenizer import Tokenizer
     from steadygpt.inference.language_model import LanguageModel
@@ -43,6 +43,14 @@ class StoredModel(Protocol):
     def probe(self) -> "Probe | None":
         """The logits that a network must give to be this model, if any are known."""
 
+    @property
+    def context_length(self) -> int:
+        """The most tokens that it reads at once."""
+
+    def build_network(self) -> "nn.Module":
+        """Build it on the CPU, as any module from tokens (batch, time) to their logits."""
+
+    # Generating and scoring need only the members above.
     # These three describe it as our GPT, for fine-tuning and exporting. A model of another kind
     # refuses them with a `UserError`.
 

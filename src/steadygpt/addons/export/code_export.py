@@ -19,13 +19,8 @@ from steadygpt.addons.export.read_back import WeightType
 from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.addons.pretrained.hf_import import WEIGHTS
 from steadygpt.errors import UserError
-from steadygpt.inference.loading import (
-    build_own,
-    class_for,
-    context_length_of,
-    network_arguments,
-    require_itself,
-)
+from steadygpt.inference.loading import context_length_of, require_itself
+from steadygpt.inference.own_network import build_own, class_for, network_arguments
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.probe import Probe, forward_of
 from steadygpt.model.protocol import takes_shape

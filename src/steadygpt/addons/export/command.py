@@ -17,8 +17,9 @@ from steadygpt.addons.export.stock_form import as_stock
 from steadygpt.addons.export.tuned_from import base_paths
 from steadygpt.data.cached_corpus import cached_corpus, is_from_text
 from steadygpt.errors import RunError, UserError
-from steadygpt.inference.loading import StoredModel, open_model, require_own
+from steadygpt.inference.loading import open_model, require_own
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.seams.models import StoredModel
 from steadygpt.support import display
 from steadygpt.support.places import output_path
 

@@ -22,9 +22,10 @@ from steadygpt.data.cached_corpus import cached_corpus
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.tokens.windows import shuffled
 from steadygpt.errors import UserError
-from steadygpt.inference.loading import StoredModel, context_length_of
+from steadygpt.inference.loading import context_length_of
 from steadygpt.inference.scoring import TOKENS_PER_BATCH, Score
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.seams.models import StoredModel
 from steadygpt.support.display import progress
 from steadygpt.training.text.datasets import ScoringWindows
 

@@ -25,9 +25,9 @@ from steadygpt.addons.pretrained.hf_format import Weights, from_transformers, to
 from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.data.tokens.tokenizer_spec import merge_pairs
 from steadygpt.errors import UserError
-from steadygpt.inference.loading import StoredModel
 from steadygpt.inference.prompts import end_tokens
 from steadygpt.model.architecture import Architecture
+from steadygpt.seams.models import StoredModel
 
 # By `--dtype`: the type of the matrices, and the type that the header states for the whole file.
 _TYPES = {

@@ -17,10 +17,10 @@ from steadygpt.addons.pretrained import reference
 from steadygpt.addons.pretrained.hf_config import model_type, to_config
 from steadygpt.addons.pretrained.hf_format import Weights, from_transformers, to_transformers
 from steadygpt.addons.pretrained.hf_import import WEIGHTS
-from steadygpt.inference.loading import StoredModel
 from steadygpt.inference.prompts import end_tokens
 from steadygpt.model.architecture import Architecture
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.seams.models import StoredModel
 
 # transformers' pipeline writes 256 tokens unless the model has a limit, whatever its context.
 SHORT_CONTEXT = 512

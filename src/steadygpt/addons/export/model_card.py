@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from steadygpt.data.card import DataCard
-from steadygpt.inference.loading import StoredModel
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.seams.models import StoredModel
 from steadygpt.support.display import markdown, printable
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place, scrubbed

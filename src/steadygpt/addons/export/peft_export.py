@@ -31,9 +31,10 @@ from steadygpt.addons.pretrained.hf_format import (
     transformers_names,
 )
 from steadygpt.errors import UserError
-from steadygpt.inference.loading import StoredModel, open_model
+from steadygpt.inference.loading import open_model
 from steadygpt.model.architecture import Architecture
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.seams.models import StoredModel
 from steadygpt.support.display import markdown
 from steadygpt.support.places import Place
 

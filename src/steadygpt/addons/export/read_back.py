@@ -9,7 +9,7 @@ from torch import Tensor
 
 from steadygpt.addons.pretrained import reference
 from steadygpt.errors import RunError, UserError
-from steadygpt.inference.loading import StoredModel
+from steadygpt.seams.models import StoredModel
 
 WeightType = Literal["f32", "f16", "bf16", "q8_0"]
 # Twice what each type may round, relative to a tensor's largest number.

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from steadygpt.addons.pretrained import reference
 from steadygpt.addons.pretrained.hf_config import to_config
 from steadygpt.addons.pretrained.hf_format import to_transformers
-from steadygpt.inference.loading import Network, StoredModel, build_own, require_own
+from steadygpt.inference.loading import Network, require_own
+from steadygpt.inference.own_network import build_own
 from steadygpt.model.probe import Probe, forward_of
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
+from steadygpt.seams.models import StoredModel
 
 _ROUNDING_HERE = 1e-5  # the most that two computations of the same logits differ on one machine
 

@@ -11,10 +11,11 @@ from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.addons.pretrained.hf_import import WEIGHTS
 from steadygpt.errors import UserError
 from steadygpt.inference.base_model import starting_weights, weights_hash
-from steadygpt.inference.loading import StoredModel, open_model
+from steadygpt.inference.loading import open_model
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.names import model_path
+from steadygpt.seams.models import StoredModel
 from steadygpt.support.places import Place
 
 

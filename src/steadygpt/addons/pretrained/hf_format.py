@@ -1,7 +1,7 @@
 """How transformers names and lays out the weights of a GPT-2, a Llama or a Qwen.
 
-Its GPT-2 stores each matrix transposed. Its Llama and Qwen keep Q, K and V apart, and RoPE there
-pairs the two halves of a head, where ours pairs neighbours.
+Its GPT-2 stores each matrix transposed. Its Llama and Qwen, which we call modern, keep Q, K and V
+apart, and RoPE there pairs the two halves of a head, where ours pairs neighbours.
 """
 
 from collections.abc import Mapping
@@ -9,11 +9,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 
 Weights = dict[str, Tensor]
 
+# transformers' name for each of our layers, outside the blocks and inside one.
 _GPT2_OUTER = {"token_embedding": "wte", "position_embedding": "wpe", "final_norm": "ln_f"}
 _GPT2_BLOCK = {
     "attention_norm": "ln_1",
@@ -37,98 +37,123 @@ _MODERN_BLOCK = {
     "mlp.up": "mlp.up_proj",
     "mlp.output": "mlp.down_proj",
 }
+# The layers whose outputs RoPE rotates, so that the order of their rows matters.
 _ROTATED = ("attention.q", "attention.k", "attention.q_norm", "attention.k_norm")
 # Buffers that older versions of transformers saved among the weights.
 _NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 
 
 def transformers_names(shape: Architecture) -> dict[str, str]:
-    """Theirs by ours, for each weight that a network of this family may have."""
-    root, blocks = ("model", "layers") if shape.modern else ("transformer", "h")
-    outer, inner = (_MODERN_OUTER, _MODERN_BLOCK) if shape.modern else (_GPT2_OUTER, _GPT2_BLOCK)
-    modules = {ours: f"{root}.{theirs}" for ours, theirs in outer.items()} | {"head": "lm_head"}
-    for i in range(shape.n_layers):
-        for ours, theirs in inner.items():
-            modules[f"blocks.{i}.{ours}"] = f"{root}.{blocks}.{i}.{theirs}"
-    return {f"{a}.{kind}": f"{b}.{kind}" for a, b in modules.items() for kind in ("weight", "bias")}
+    """Map our name to transformers', for each weight that a network of this family may have."""
+    if shape.modern:
+        layers = _layer_names("model", "layers", _MODERN_OUTER, _MODERN_BLOCK, shape.n_layers)
+    else:
+        layers = _layer_names("transformer", "h", _GPT2_OUTER, _GPT2_BLOCK, shape.n_layers)
+    names = {}
+    for our_layer, their_layer in layers.items():
+        names[f"{our_layer}.weight"] = f"{their_layer}.weight"
+        names[f"{our_layer}.bias"] = f"{their_layer}.bias"
+    return names
+
+
+def _layer_names(
+    root: str, blocks: str, outer: dict[str, str], in_block: dict[str, str], n_layers: int
+) -> dict[str, str]:
+    """Map each layer's full name to transformers', like "blocks.0.mlp.up" to ROOT.BLOCKS.0.NAME."""
+    layers = {our_name: f"{root}.{their_name}" for our_name, their_name in outer.items()}
+    layers["head"] = "lm_head"
+    for index in range(n_layers):
+        for our_name, their_name in in_block.items():
+            layers[f"blocks.{index}.{our_name}"] = f"{root}.{blocks}.{index}.{their_name}"
+    return layers
 
 
 def permute(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> Tensor:
+    """Lay out the weight of our name `name` as transformers does, or bring it back from that."""
     if not shape.modern:
-        return weight.T if name.startswith("blocks.") and weight.ndim == 2 else weight
-    if not name.rpartition(".")[0].endswith(_ROTATED):
+        is_block_matrix = name.startswith("blocks.") and weight.ndim == 2
+        return weight.T if is_block_matrix else weight
+    layer = name.rpartition(".")[0]
+    if not layer.endswith(_ROTATED):
         return weight
-    half = shape.head_size // 2
-    by_head = weight.unflatten(0, (-1, half, 2) if to_theirs else (-1, 2, half))
+    # A head's rows are (pairs, 2) for us, and (2, pairs) for transformers.
+    pairs = shape.head_size // 2
+    by_head = weight.unflatten(0, (-1, pairs, 2) if to_theirs else (-1, 2, pairs))
     return by_head.transpose(1, 2).flatten(0, 2)
 
 
 def to_transformers(
     weights: Mapping[str, Tensor], shape: Architecture, keep_layout: bool = False
 ) -> Weights:
-    """A weight that they do not know keeps its name."""
+    """Convert our weights to transformers' names, and unless `keep_layout` to its layout too.
+
+    A weight that transformers does not know keeps its name.
+    """
     weights = dict(weights)
     if shape.tie_weights:
         weights.pop("head.weight", None)
-    for prefix in (f"blocks.{i}.attention" for i in range(shape.n_layers)):
-        if not shape.modern:
-            weights.setdefault(f"{prefix}.qkv.bias", torch.zeros(3 * shape.emb_dim))
-            continue
-        for kind in ("weight", "bias") if shape.qkv_bias else ("weight",):
-            fused = f"{prefix}.qkv.{kind}"
-            if fused in weights and len(weights[fused]) == sum(shape.qkv_rows):
-                for name, part in zip("qkv", weights.pop(fused).split(shape.qkv_rows), strict=True):
-                    weights[f"{prefix}.{name}.{kind}"] = part
-    if not keep_layout:
-        weights = {name: permute(name, w, shape, to_theirs=True) for name, w in weights.items()}
+    for attention in _attention_layers(shape):
+        if shape.modern:
+            _split_qkv(weights, attention, shape)
+        else:  # transformers' GPT-2 always has this bias
+            weights.setdefault(f"{attention}.qkv.bias", torch.zeros(3 * shape.emb_dim))
     names = transformers_names(shape)
-    return {names.get(name, name): weight for name, weight in weights.items()}
-
-
-def to_peft(stored: Mapping[str, Tensor], shape: Architecture) -> Weights:
-    """The LoRA adapters among these weights. B has the rows of its matrix, in their order."""
-    from steadygpt.addons.lora.adapters import adapters_in
-
-    names = transformers_names(shape)
-    weights: Weights = {}
-    for layer, adapters in adapters_in(stored, shape):
-        parts = [layer] if len(adapters) == 1 else [layer.removesuffix("qkv") + x for x in "qkv"]
-        for part, (a, b) in zip(parts, adapters, strict=True):
-            if (name := f"{part}.weight") not in names:
-                raise UserError(f"PEFT knows no layer like {part}. Use --format hf.")
-            if shape.modern:
-                b = permute(name, b, shape, to_theirs=True)
-            module = peft_module(names[name])
-            weights |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
-    return weights
-
-
-def peft_module(transformers_name: str) -> str:
-    """PEFT's name for the layer of that weight."""
-    return f"base_model.model.{transformers_name.removesuffix('.weight')}"
+    converted = {}
+    for name, weight in weights.items():
+        laid_out = weight if keep_layout else permute(name, weight, shape, to_theirs=True)
+        converted[names.get(name, name)] = laid_out
+    return converted
 
 
 def from_transformers(
     stored: Mapping[str, Tensor], shape: Architecture, keep_layout: bool = False
 ) -> Weights:
-    """A weight that we do not know keeps its name, so that the caller can refuse it."""
-    ours_for = {}
-    for ours, theirs in transformers_names(shape).items():
-        bare = theirs.removeprefix("transformer.").removeprefix("model.")  # as a GPT2Model saves it
-        ours_for[theirs] = ours_for[bare] = ours
+    """Convert transformers' weights to our names, and unless `keep_layout` to our layout too.
+
+    A weight that we do not know keeps its name, so that the caller can refuse it.
+    """
+    our_names = {}
+    for our_name, their_name in transformers_names(shape).items():
+        our_names[their_name] = our_name
+        # A model without a head, like a GPT2Model, saves its names without their first part.
+        our_names[their_name.removeprefix("transformer.").removeprefix("model.")] = our_name
+
     weights = {}
     for name, weight in stored.items():
-        if name in ours_for and not keep_layout:
-            weight = permute(ours_for[name], weight, shape, to_theirs=False)
-        if not name.endswith(_NOT_WEIGHTS):
-            weights[ours_for.get(name, name)] = weight
-    for prefix in (f"blocks.{i}.attention" for i in range(shape.n_layers)):
-        for kind in ("weight", "bias"):
-            if all(f"{prefix}.{name}.{kind}" in weights for name in "qkv"):
-                parts = [weights.pop(f"{prefix}.{name}.{kind}") for name in "qkv"]
-                weights[f"{prefix}.qkv.{kind}"] = torch.cat(parts)
-    if shape.tie_weights:
-        for name, twin in (("head", "token_embedding"), ("token_embedding", "head")):
-            if f"{twin}.weight" in weights:
-                weights.setdefault(f"{name}.weight", weights[f"{twin}.weight"])
+        if name.endswith(_NOT_WEIGHTS):
+            continue
+        if name in our_names and not keep_layout:
+            weight = permute(our_names[name], weight, shape, to_theirs=False)
+        weights[our_names.get(name, name)] = weight
+    for attention in _attention_layers(shape):
+        _join_qkv(weights, attention)
+
+    if shape.tie_weights:  # the file may hold only one of the two
+        if "token_embedding.weight" in weights:
+            weights.setdefault("head.weight", weights["token_embedding.weight"])
+        elif "head.weight" in weights:
+            weights["token_embedding.weight"] = weights["head.weight"]
     return weights
+
+
+def _attention_layers(shape: Architecture) -> list[str]:
+    return [f"blocks.{index}.attention" for index in range(shape.n_layers)]
+
+
+def _split_qkv(weights: Weights, attention: str, shape: Architecture) -> None:
+    """Replace one block's fused `qkv` by `q`, `k` and `v`. One of another size is left as it is."""
+    kinds = ("weight", "bias") if shape.qkv_bias else ("weight",)
+    for kind in kinds:
+        fused_name = f"{attention}.qkv.{kind}"
+        if fused_name in weights and len(weights[fused_name]) == sum(shape.qkv_rows):
+            parts = weights.pop(fused_name).split(shape.qkv_rows)
+            for letter, part in zip("qkv", parts, strict=True):
+                weights[f"{attention}.{letter}.{kind}"] = part
+
+
+def _join_qkv(weights: Weights, attention: str) -> None:
+    """Replace one block's `q`, `k` and `v` by the fused `qkv`, if it has all three."""
+    for kind in ("weight", "bias"):
+        names = [f"{attention}.{letter}.{kind}" for letter in "qkv"]
+        if all(name in weights for name in names):
+            weights[f"{attention}.qkv.{kind}"] = torch.cat([weights.pop(name) for name in names])

@@ -5,10 +5,6 @@ from typing import Any
 Spec = dict[str, Any]  # a parsed tokenizer.json
 
 END_OF_TEXT = "<|endoftext|>"
-QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 # Qwen3.5's way to split words, which llama.cpp knows: "He's 42!" becomes "He", "'s", " ", "4", "2"
 # and "!". Unlike GPT-2's, it keeps combining marks (\p{M}) inside their word.
 WORDS_WITH_MARKS = (
@@ -48,20 +44,6 @@ def is_plain_byte_level(spec: Spec) -> bool:
         and not spec.get("normalizer")
         and "merges" in model
         and not any(model.get(option) for option in _UNUSUAL_BPE_OPTIONS)
-    )
-
-
-def is_qwens(spec: dict[str, Any]) -> bool:
-    """Whether it is the one that transformers builds for a Qwen2, from the vocabulary alone."""
-    words = {"pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False}
-    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
-    steps = (spec.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    return (
-        len(steps) == 2
-        and words.items() <= steps[0].items()
-        and by_bytes.items() <= steps[1].items()
-        and spec.get("normalizer") == {"type": "NFC"}
-        and not spec["model"].get("ignore_merges")
     )
 
 
