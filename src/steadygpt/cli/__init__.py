@@ -10,14 +10,91 @@ from collections.abc import Callable
 from typing import Any
 
 from steadygpt import __version__
-from steadygpt.cli.dispatch import COMMANDS, FOR_SEVERAL_PROCESSES, execute, function_of, hand_over
+from steadygpt.cli.dispatch import (
+    COMMANDS,
+    FOR_SEVERAL_PROCESSES,
+    OUTCOME_FILE,
+    execute,
+    function_of,
+)
 from steadygpt.errors import Interrupted, PeerLost, SteadyError, UserError
 from steadygpt.support import ranks, startup, terminal
 from steadygpt.support.display import printable
 from steadygpt.support.timing import stopwatch
 
+_BROKEN_PIPE_STATUS = 141  # as a shell reports a process that SIGPIPE has ended
+
+
+def main() -> None:
+    """Run the command that this process was started with, and exit with its status.
+
+    Unlike `run`, it also sets up the process itself: its streams, its signals and its exit.
+    """
+    arguments = sys.argv[1:]
+    command = arguments[0] if arguments else None
+    status = None
+    if command == "fit":
+        stopwatch.start(time.process_time())  # Python's own start was all computing
+    _let_streams_take_any_text()
+    if command == "fit":
+        terminal.lose_output_for_good()
+        is_wrapped = sys.orig_argv[-len(arguments) :] != arguments  # another program calls `main`
+        if not is_wrapped:
+            atexit.register(lambda: startup.exit_without_teardown() if status == 0 else None)
+    if command in COMMANDS:
+        _import_command(command)
+    if "" not in sys.path:
+        sys.path.append("")  # the current folder, for the user's own classes, as under `python -m`
+
+    _on_stop_signals(_raise_interrupted)
+    try:
+        status = run(arguments)
+        _on_stop_signals(lambda number, frame: None)  # it is over, and the status is settled
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `steadygpt generate | head`
+        # Python flushes the stream again at its exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = _BROKEN_PIPE_STATUS
+    sys.exit(status)
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command in this process, print any error, and return its exit status."""
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(_help())
+        return 0
+    if arguments[0] == "--version":
+        print(f"steadygpt {__version__}")
+        return 0
+
+    # Of a job's several processes, only the first one prints.
+    is_silent = arguments[0] in FOR_SEVERAL_PROCESSES and not ranks.is_first()
+    result = None
+    message = ""
+    status = 0
+    try:
+        result = execute(arguments, is_silent)
+    except SteadyError as error:
+        sys.stdout.flush()
+        message = printable(str(error))
+        status = error.exit_status
+        if is_silent and _is_reported_by_another_process(error):
+            return status
+    except Interrupted as interruption:
+        result = interruption.result
+        status = interruption.exit_status
+
+    if os.environ.get(OUTCOME_FILE) and not is_silent:  # `steadygpt.run` has started this process
+        from steadygpt.cli.own_process import hand_over
+
+        hand_over(result, message, status)
+    elif message:
+        print(f"error: {message}", file=sys.stderr)
+    return status
+
 
 def _help() -> str:
+    """Return the text of `steadygpt --help`."""
     listing = "\n".join(f"  {name:<12}{command.summary}" for name, command in COMMANDS.items())
     return (
         "usage: steadygpt COMMAND [options]\n\nPretrain a GPT on your own text.\n\n"
@@ -26,33 +103,36 @@ def _help() -> str:
     )
 
 
-def _is_told_by_another_process(error: SteadyError) -> bool:
-    met_by_all = isinstance(error, UserError) and not ranks.parent()
-    return not ranks.is_first_on_machine() and (
-        met_by_all or error.agreed or isinstance(error, PeerLost)
-    )
+def _is_reported_by_another_process(error: SteadyError) -> bool:
+    """Tell whether this process can keep quiet about an error, so that it is printed only once."""
+    if ranks.is_first_on_machine():
+        return False
+    # The processes of an outside launcher each read the command, and so each meets its mistakes.
+    is_met_by_all = isinstance(error, UserError) and not ranks.parent()
+    return is_met_by_all or error.agreed or isinstance(error, PeerLost)
 
 
-def run(arguments: list[str]) -> int:
-    """Run one command in this process and return its exit status."""
-    if not arguments or arguments[0] in ("-h", "--help", "--version"):
-        print(f"steadygpt {__version__}" if arguments[:1] == ["--version"] else _help())
-        return 0
-    is_silent = arguments[0] in FOR_SEVERAL_PROCESSES and not ranks.is_first()
-    result, message, status = None, "", 0
-    try:
-        result = execute(arguments, is_silent)
-    except SteadyError as error:
-        sys.stdout.flush()
-        message, status = printable(str(error)), error.exit_status
-        if is_silent and _is_told_by_another_process(error):
-            return status
-    except Interrupted as interruption:
-        result, status = interruption.result, interruption.exit_status
-    is_handed_over = not is_silent and hand_over(result, message, status)
-    if message and not is_handed_over:
-        print(f"error: {message}", file=sys.stderr)
-    return status
+def _let_streams_take_any_text() -> None:
+    """Keep a character that the locale lacks from ending a run when it is printed."""
+    for stream in (sys.stdout, sys.stderr):
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        if stream.encoding.lower() in ("ascii", "ansi_x3.4-1968"):
+            # A file's name then goes out as the bytes that it came in as.
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+        else:
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _import_command(name: str) -> None:
+    """Import all that a command needs, as quickly as it can be done."""
+    # A signal exits at once: an import can swallow an exception, and there is nothing to tidy yet.
+    _on_stop_signals(lambda number, frame: os._exit(128 + number))
+    startup.keep_freed_memory()
+    with startup.long_lived_imports():
+        if COMMANDS[name].uses_lightning:
+            startup.import_lightning()
+        function_of(name)
 
 
 def _on_stop_signals(handler: Callable[[int, Any], None]) -> None:
@@ -60,43 +140,5 @@ def _on_stop_signals(handler: Callable[[int, Any], None]) -> None:
         signal.signal(number, handler)
 
 
-def _interrupt(number: int, frame: Any) -> None:
-    raise Interrupted(number)
-
-
-def main() -> None:
-    """`run`, in a process that is ours alone."""
-    arguments = sys.argv[1:]
-    if arguments[:1] == ["fit"]:
-        stopwatch.start(time.process_time())  # Python's own start was all computing
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a narrow locale must not end a run
-            is_ascii = stream.encoding.lower() in ("ascii", "ansi_x3.4-1968")
-            if is_ascii:  # and a file's name goes out as the bytes that it came in as
-                stream.reconfigure(encoding="utf-8", errors="surrogateescape")
-            else:
-                stream.reconfigure(errors="backslashreplace")
-    status = None
-    if arguments[:1] == ["fit"]:
-        terminal.lose_output_for_good()
-    if arguments[:1] == ["fit"] and sys.orig_argv[-len(arguments) :] == arguments:  # no wrapper
-        atexit.register(lambda: startup.exit_without_teardown() if status == 0 else None)
-    if arguments and arguments[0] in COMMANDS:
-        # An exception inside an import can be swallowed, and there is nothing to tidy yet.
-        _on_stop_signals(lambda number, frame: os._exit(128 + number))
-        startup.keep_freed_memory()
-        with startup.long_lived_imports():
-            if COMMANDS[arguments[0]].uses_lightning:
-                startup.import_lightning()
-            function_of(arguments[0])
-    if "" not in sys.path:
-        sys.path.append("")  # the current folder, for the user's own classes, as under `python -m`
-    _on_stop_signals(_interrupt)
-    try:
-        status = run(arguments)
-        _on_stop_signals(lambda number, frame: None)  # it is over, and the status is settled
-        sys.stdout.flush()
-    except BrokenPipeError:  # as in `steadygpt generate | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 141
-    sys.exit(status)
+def _raise_interrupted(signal_number: int, frame: Any) -> None:
+    raise Interrupted(signal_number)

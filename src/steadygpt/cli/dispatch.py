@@ -5,27 +5,20 @@ import importlib
 import io
 import logging
 import os
-import pickle
 import shlex
-import signal
-import subprocess
 import sys
-import tempfile
-import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from steadygpt import seams
-from steadygpt.errors import Interrupted, NeedsOwnProcess, RunError, SteadyError, UserError
+from steadygpt.errors import Interrupted, NeedsOwnProcess, SteadyError, UserError
 from steadygpt.seams.addon import Command
 from steadygpt.seams.shipped import refuse_deleted_command
 from steadygpt.support.display import printable
 from steadygpt.support.places import redacted
-from steadygpt.support.terminal import LossyStream, stop_signals
 
 _with_settings = partial(Command, parses_itself=True, uses_lightning=True)
 
@@ -70,49 +63,65 @@ def function_of(name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(COMMANDS[name].module), name)
 
 
-class _AsText(logging.Formatter):
+def execute(arguments: list[str], is_silent: bool = False, may_launch: bool = True) -> Any:
+    """Call a command's function, and return its result: for `fit`, a `RunResult`.
+
+    Without `may_launch`, a command that would start other processes raises `NeedsOwnProcess`.
+    """
+    name, *words = arguments
+    output = io.StringIO() if is_silent else sys.stdout
+    try:
+        with _notices_on_stderr(is_silent), redirect_stdout(output):
+            function = function_of(name)
+            if name in FOR_SEVERAL_PROCESSES:
+                finished_run = function(words, may_launch)  # which only `fit` returns
+                return getattr(finished_run, "result", None)
+            if COMMANDS[name].parses_itself:
+                return function(words)
+            from steadygpt.cli.arguments import call_with_arguments
+
+            return call_with_arguments(function, name, words)
+    except SteadyError as error:  # it may quote a secret that the user typed, or a library said
+        error.args = (redacted(str(error)),)
+        raise
+
+
+@contextmanager
+def _notices_on_stderr(is_silent: bool) -> Iterator[None]:
+    """Print what our modules log to standard error. A silent process prints only errors."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_SafeFormatter())
+    handler.addFilter(_DeviceNoticesOnce())
+    logger = logging.getLogger("steadygpt")
+    logger.setLevel(logging.ERROR if is_silent else logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _SafeFormatter(logging.Formatter):
+    """Takes out of a notice any secret, and any character that could drive the terminal."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return printable(redacted(super().format(record)))  # a name must not drive the terminal
+        return printable(redacted(super().format(record)))
 
 
 class _DeviceNoticesOnce(logging.Filter):
-    """A command may choose its device for each of many trials or models."""
+    """Drops repeated notices about the device, which a command may choose for each of many runs."""
 
     def __init__(self) -> None:
         super().__init__()
         self._shown: set[str] = set()
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Pass any notice but one about the device that has been shown before."""
         if record.name != "steadygpt.support.devices":
             return True
         is_new = record.getMessage() not in self._shown
         self._shown.add(record.getMessage())
         return is_new
-
-
-def execute(arguments: list[str], is_silent: bool = False, may_launch: bool = True) -> Any:
-    """Its notices go to standard error. `fit` gives a `RunResult`."""
-    name, *rest = arguments
-    notices, log = logging.StreamHandler(sys.stderr), logging.getLogger("steadygpt")
-    notices.setFormatter(_AsText())
-    notices.addFilter(_DeviceNoticesOnce())
-    log.setLevel(logging.ERROR if is_silent else logging.INFO)
-    log.addHandler(notices)
-    try:
-        with redirect_stdout(io.StringIO() if is_silent else sys.stdout):
-            function = function_of(name)
-            if name in FOR_SEVERAL_PROCESSES:
-                return getattr(function(rest, may_launch), "result", None)
-            if COMMANDS[name].parses_itself:
-                return function(rest)
-            from steadygpt.cli.arguments import call_with_arguments
-
-            return call_with_arguments(function, name, rest)
-    except SteadyError as error:  # it may quote what the user typed, or what a library said
-        error.args = (redacted(str(error)),)
-        raise
-    finally:
-        log.removeHandler(notices)
 
 
 def run(command: str | Sequence[str]) -> Any:
@@ -122,13 +131,9 @@ def run(command: str | Sequence[str]) -> Any:
     stops returns, and one that a signal stops raises KeyboardInterrupt, once it is saved.
     """
     warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, in a notebook
-    arguments = (_split(command) if isinstance(command, str) else [*map(str, command)]) or [""]
+    arguments = _split(command) if isinstance(command, str) else [str(word) for word in command]
     try:
-        try:
-            return execute(arguments, may_launch=False)
-        except NeedsOwnProcess:
-            pass
-        return _run_in_own_process(arguments)
+        return _execute_here_or_apart(arguments or [""])
     except Interrupted as interruption:
         if interruption.exit_status:
             raise KeyboardInterrupt from None
@@ -139,6 +144,15 @@ def run(command: str | Sequence[str]) -> Any:
         return None
 
 
+def _execute_here_or_apart(arguments: list[str]) -> Any:
+    """Run a command in this process, or in one of its own if it has to start further ones."""
+    with suppress(NeedsOwnProcess):
+        return execute(arguments, may_launch=False)
+    from steadygpt.cli.own_process import run_in_own_process
+
+    return run_in_own_process(arguments)
+
+
 def _split(command: str) -> list[str]:
     """Split a command into words as a shell does. On Windows a backslash is part of a path."""
     words = shlex.shlex(command, posix=True)
@@ -147,61 +161,3 @@ def _split(command: str) -> list[str]:
     if os.name == "nt":
         words.escape = ""
     return list(words)
-
-
-def _run_in_own_process(arguments: list[str]) -> Any:
-    """Its output comes through this process, so that a notebook shows it."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "outcome")
-        paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
-        child = subprocess.Popen(
-            [sys.executable, "-u", "-m", "steadygpt", *arguments],
-            env=os.environ
-            | {OUTCOME_FILE: str(file), "PYTHONPATH": paths, "PYTHONIOENCODING": "utf-8"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,  # so that a signal reaches it once, from here
-        )
-        with child, _passing_signals_to(child):
-            assert child.stdout and child.stderr
-            notices = threading.Thread(target=_copy_lines, args=(child.stderr, sys.stderr))
-            notices.start()
-            _copy_lines(child.stdout, sys.stdout)
-            notices.join()
-        if not file.exists():
-            if child.returncode - 128 in stop_signals():
-                raise KeyboardInterrupt
-            raise RunError(f"The job ended with status {child.returncode}. See its output.")
-        result, error, status = pickle.loads(file.read_bytes())
-    if error:
-        raise (UserError if status == UserError.exit_status else RunError)(error)
-    if status:
-        raise KeyboardInterrupt
-    return result
-
-
-def _copy_lines(source: Iterable[str], target: TextIO) -> None:
-    for line in source:
-        print(line, end="", file=LossyStream(target), flush=True)
-
-
-@contextmanager
-def _passing_signals_to(child: "subprocess.Popen[str]") -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = stop_signals() if is_main else ()
-    before = {n: signal.signal(n, lambda number, _: child.send_signal(number)) for n in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def hand_over(result: object, error: str, status: int) -> bool:
-    """Tell the `run` that started this process how it ended. False if none did."""
-    if not (file := os.environ.get(OUTCOME_FILE)):
-        return False
-    Path(file).write_bytes(pickle.dumps((result, error, status)))
-    return True

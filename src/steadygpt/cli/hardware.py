@@ -13,29 +13,43 @@ from steadygpt.training.trainer import CPU_PROCESSES, SHARDED, asks_for_several
 def settle_device(config: Namespace, command: str) -> torch.device | None:
     """Choose `trainer.accelerator`, and return its device. None if this machine lacks it."""
     trainer = config.trainer
-    if command != "prepare":
-        several = asks_for_several(trainer.as_dict())
-        trainer.accelerator = choose_accelerator(trainer.accelerator, several)
+    if command != "prepare":  # which runs no network
+        has_several_processes = asks_for_several(trainer.as_dict())
+        trainer.accelerator = choose_accelerator(trainer.accelerator, has_several_processes)
     limit_kernel_caches()
     return device_here(trainer.accelerator)
 
 
 def precision_of(request: Request, device: torch.device | None, width: int) -> str:
-    trainer, launch = request.config.trainer, ranks.outside_launch()
+    """Return the stated precision, or else the quickest safe one for a network of this width."""
+    trainer = request.config.trainer
     if request.assumed_hardware and not device:
         return trainer.precision or request.assumed_hardware.precision
-    # A user's code may not run under a CPU's autocast, and other machines may have other CPUs.
-    is_known = request.is_stock and not trainer.plugins and trainer.strategy not in SHARDED
-    is_known &= (launch.machines if launch else trainer.num_nodes) == 1
+    if not _may_use_bf16_on_cpu(request):
+        width = 0  # a CPU takes bf16 only for a wide network
+    return choose_precision(trainer.accelerator, trainer.precision, width)
+
+
+def _may_use_bf16_on_cpu(request: Request) -> bool:
+    """Tell whether we may choose bf16 on a CPU, where the user has stated no precision."""
+    trainer = request.config.trainer
+    if not request.is_stock or trainer.plugins or trainer.strategy in SHARDED:
+        return False  # such code may not run under a CPU's autocast
+    launch = ranks.outside_launch()
+    machines = launch.machines if launch else trainer.num_nodes
+    if machines != 1:
+        return False  # the others may have other CPUs
     if request.checkpoint:  # a run that began in fp32 goes on in it
-        is_known &= request.checkpoint.ours.get("precision") == "bf16-mixed"
-    return choose_precision(trainer.accelerator, trainer.precision, width if is_known else 0)
+        return request.checkpoint.ours.get("precision") == "bf16-mixed"
+    return True
 
 
 def processes_of(
     config: Namespace, device: torch.device | None, auto_devices: int | None = None
 ) -> int:
-    if launch := ranks.outside_launch():
+    """Count the job's processes, on all its machines."""
+    launch = ranks.outside_launch()
+    if launch:
         return launch.per_machine * launch.machines
     return devices_per_node(config, device, auto_devices) * config.trainer.num_nodes
 
@@ -46,10 +60,16 @@ def devices_per_node(
     """Count `trainer.devices`. `auto` means `auto_devices` if given, or else what is here."""
     devices = config.trainer.devices
     if str(devices) in ("auto", "-1"):
-        here = gpu_count() if device else 1
-        if device and device.type == "cpu":
-            here = CPU_PROCESSES if config.trainer.strategy != "auto" else 1
-        return auto_devices or here
-    if isinstance(devices, str) and "," in devices:
+        return auto_devices or _devices_here(device, config.trainer.strategy)
+    if isinstance(devices, str) and "," in devices:  # a list of indices, like "0,2"
         devices = devices.strip(",").split(",")
     return len(devices) if isinstance(devices, list) else int(devices)
+
+
+def _devices_here(device: torch.device | None, strategy: object) -> int:
+    """Count the processes that `trainer.devices: auto` starts on this machine."""
+    if not device:
+        return 1
+    if device.type == "cpu":
+        return 1 if strategy == "auto" else CPU_PROCESSES
+    return gpu_count()

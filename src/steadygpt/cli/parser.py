@@ -7,55 +7,78 @@ from jsonargparse import ArgumentParser, set_parsing_settings
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 
-from steadygpt.cli.arguments import PARSER_OPTIONS
-from steadygpt.cli.config_files import Argument, stated_class
+from steadygpt.cli.config_files import Argument
+from steadygpt.cli.parsing import PARSER_OPTIONS
+from steadygpt.cli.stated import stated_class
 from steadygpt.datamodule import TextDataModule
 from steadygpt.errors import UserError
-from steadygpt.inference.loading import import_class
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import takes_shape
 from steadygpt.module import GPTModule
 from steadygpt.seams.choosing import options_of_addons
 from steadygpt.settings import GROUPS, RULES, SEED, TRAINER_DEFAULTS
+from steadygpt.support.importing import import_class
 from steadygpt.training.building import SIZES
 from steadygpt.training.overrides import overrides
 
+# Our own classes, and their settings, by the group in which a user's class can replace them.
 STOCK: dict[str, type] = {"model": GPTModule, "data": TextDataModule}
 STOCK_KEYS = frozenset(
     key for key in RULES if key.startswith(("model.", "data.")) and not key.endswith(".class_path")
 )
-_BASES = {"model": LightningModule, "data": LightningDataModule}
+_BASE_CLASSES = {"model": LightningModule, "data": LightningDataModule}
+# A class's arguments become the keys of its group, and the parser does not build the class.
+_FLAT: dict[str, Any] = {"fail_untyped": False, "instantiate": False, "sub_configs": True}
 
 
 def classes_in(arguments: list[Argument], command: str) -> dict[str, Any]:
-    """The module's and the data's class, which decide what settings there are.
+    """Import the module's and the data's class, which decide what settings there are.
 
     Importing runs code, so this takes the user's own words, and never a checkpoint's settings.
     """
-    for key in ("model.network", "model.optimizer", "model.schedule"):  # the parser drops the cause
-        found = import_class(name) if (name := stated_class(arguments, key)) else None
-        if key == "model.network" and isinstance(found, type) and not issubclass(found, nn.Module):
-            raise UserError(f"{key} is {name}, which is not a network. Name a class of nn.Module.")
-    classes: dict[str, Any] = dict(STOCK)
-    for group, base in _BASES.items():
-        if name := stated_class(arguments, f"{group}.class_path"):
-            kind = classes[group] = import_class(name)
-            if not (isinstance(kind, type) and issubclass(kind, base)):
-                hint = " A network goes under --model.network." if group == "model" else ""
-                raise UserError(f"--{group} is {name}, which is not a {base.__name__}.{hint}")
-    if not issubclass(data := classes["data"], TextDataModule):
-        if not overrides(data, "train_dataloader"):
-            raise UserError(f"{data.__name__} has no train_dataloader. Add one.")
+    _check_classes_of_model(arguments)
+    classes = {group: _class_of_group(arguments, group) for group in STOCK}
+    data_class = classes["data"]
+    if not issubclass(data_class, TextDataModule):
+        if not overrides(data_class, "train_dataloader"):
+            raise UserError(f"{data_class.__name__} has no train_dataloader. Add one.")
         if command == "prepare":
             raise UserError("prepare is for TextDataModule and its subclasses. Leave --data out.")
     return classes
 
 
+def _check_classes_of_model(arguments: list[Argument]) -> None:
+    """Import each class that a `model.*` setting names. The parser would not say why one fails."""
+    for key in ("model.network", "model.optimizer", "model.schedule"):
+        name = stated_class(arguments, key)
+        if not name:
+            continue
+        kind = import_class(name)
+        if key == "model.network" and isinstance(kind, type) and not issubclass(kind, nn.Module):
+            raise UserError(f"{key} is {name}, which is not a network. Name a class of nn.Module.")
+
+
+def _class_of_group(arguments: list[Argument], group: str) -> type:
+    """Return the class that `--model` or `--data` names, or else ours."""
+    name = stated_class(arguments, f"{group}.class_path")
+    if not name:
+        return STOCK[group]
+    kind = import_class(name)
+    base_class = _BASE_CLASSES[group]
+    if not (isinstance(kind, type) and issubclass(kind, base_class)):
+        hint = " A network goes under --model.network." if group == "model" else ""
+        raise UserError(f"--{group} is {name}, which is not a {base_class.__name__}.{hint}")
+    return kind
+
+
 def gpt_class_in(arguments: list[Argument]) -> Any:
-    """The subclass of `GPT` that `model.network` names. It gets the other settings."""
+    """Return the class of `model.network` if it is a `GPT`, which takes our network's settings."""
     name = stated_class(arguments, "model.network")
-    return found if name and takes_shape(found := import_class(name)) else None
+    if not name:
+        return None
+    network_class = import_class(name)
+    return network_class if takes_shape(network_class) else None
 
 
 def settings_parser(
@@ -65,23 +88,36 @@ def settings_parser(
     has_gpt_class: bool = False,
     with_help: bool = True,
 ) -> ArgumentParser:
-    """A class of the user's own takes flat arguments, just as ours do."""
+    """Build the parser of a command that takes a run's settings.
+
+    A class of the user's own takes flat arguments, like `--model.width`, just as ours do.
+    """
     set_parsing_settings(docstring_parse_attribute_docstrings=with_help)  # which takes a while
     summary, _, example = description.partition("\n\n")
-    about: dict[str, Any] = {
-        "prog": f"steadygpt {command}",
-        "description": summary,
-        "epilog": example,
-    }
-    parser = ArgumentParser(**about | PARSER_OPTIONS)
+    parser = ArgumentParser(
+        prog=f"steadygpt {command}", description=summary, epilog=example, **PARSER_OPTIONS
+    )
     parser.add_argument("-c", "--config", action="config", help="A YAML file of settings.")
     parser.add_argument("--seed_everything", type=bool | int, default=SEED)
-    flat: dict[str, Any] = {"fail_untyped": False, "instantiate": False, "sub_configs": True}
-    parser.add_class_arguments(Trainer, "trainer", **flat)
+    parser.add_class_arguments(Trainer, "trainer", **_FLAT)
     parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
-    skipped: dict[str, Any] = {"model": {*SIZES, "network"} if has_gpt_class else {*SIZES}}
+    _add_model_and_data(parser, classes, has_gpt_class)
+    for group, kind in GROUPS.items():
+        if group not in classes:
+            parser.add_class_arguments(kind, group)
+    _add_options(parser, command)
+    return parser
+
+
+def _add_model_and_data(
+    parser: ArgumentParser, classes: dict[str, Any], has_gpt_class: bool
+) -> None:
+    """Add the arguments of the module's class and of the data's."""
+    skipped: dict[str, Any] = {"model": set(SIZES)}  # the module gets these from the data
+    if has_gpt_class:
+        skipped["model"].add("network")  # it is added below, with a type that fits a `GPT`
     for group, kind in classes.items():
-        parser.add_class_arguments(kind, group, skip=skipped.get(group), **flat)
+        parser.add_class_arguments(kind, group, skip=skipped.get(group), **_FLAT)
         meaning = f"A class of your own in place of ours. `--{group} my.Class` is short for it."
         parser.add_argument(f"--{group}.class_path", type=str | None, help=meaning)
     if has_gpt_class:
@@ -90,15 +126,10 @@ def settings_parser(
         for name in SIZES:
             meaning = f"If the data module has no attribute `{name}`."
             parser.add_argument(f"--model.{name}", type=int | None, help=meaning)
-    for group, kind in GROUPS.items():
-        if group not in classes:
-            parser.add_class_arguments(kind, group)
-    _add_options(parser, command)
-    return parser
 
 
 def _add_options(parser: ArgumentParser, command: str) -> None:
-    """Of the command. They are not settings of the run."""
+    """Add the options of the command itself, which are no settings of the run."""
     parser.add_argument(
         "--ckpt_path",
         type=str | None,

@@ -1,51 +1,70 @@
 """Mistakes in a run's settings, and settings that have no effect, found before any long work."""
 
 import inspect
+import logging
 from dataclasses import fields
 
 from jsonargparse import Namespace
 
-from steadygpt.cli.config_files import Argument, stated_value
-from steadygpt.inference.loading import import_class
+from steadygpt.cli.config_files import Argument
+from steadygpt.cli.stated import stated_value
 from steadygpt.optim import Schedule
-from steadygpt.runs.saved_settings import SHIPPED_MODULES
+from steadygpt.runs.saved_settings import MODULES_OF_ADDONS
 from steadygpt.runs.settings import flatten
 from steadygpt.settings import RULES, ModelSettings
+from steadygpt.support.importing import import_class
 from steadygpt.training.network.building import check_network_settings
+
+log = logging.getLogger(__name__)
 
 
 def leaves_lr_to_us(arguments: list[Argument], config: Namespace) -> bool:
-    """Whether `model.optimizer` is a class whose `lr` the parser has merely filled in."""
+    """Tell whether `model.optimizer` is a class whose `lr` the parser has merely filled in.
+
+    Such an optimizer gets `model.peak_lr`, and not its class's default.
+    """
     key = "model.optimizer.init_args.lr"
     is_stated = stated_value(arguments, key, "model.optimizer.lr") is not None
     if is_stated or key not in config or "model.peak_lr" not in config:
         return False
-    usual = inspect.signature(import_class(config.model.optimizer.class_path)).parameters.get("lr")
-    return usual is None or config[key] == usual.default
+    optimizer_class = import_class(config.model.optimizer.class_path)
+    lr_parameter = inspect.signature(optimizer_class).parameters.get("lr")
+    return lr_parameter is None or config[key] == lr_parameter.default
 
 
 def refuse_mistakes(config: Namespace, gpt_class: type | None, is_new_fit: bool) -> None:
-    RULES["trainer.gradient_clip_val"].check(
-        "trainer.gradient_clip_val", config.trainer.gradient_clip_val
-    )
-    if config.model.class_path not in (None, *SHIPPED_MODULES):
-        return  # it may read its settings another way, so it checks them when it is built
+    """Make now the checks that building the module would make once the text has been read."""
+    clip_key = "trainer.gradient_clip_val"
+    RULES[clip_key].check(clip_key, config[clip_key])
+
+    # The sizes come from the text, so any valid ones stand in for them.
     model = vars(config.model) | {"vocab_size": 1, "context_length": 1}
-    classes = {name: type for name in ("optimizer", "schedule") if not isinstance(model[name], str)}
-    ModelSettings(**{each.name: (model | classes)[each.name] for each in fields(ModelSettings)})
+    names = [field.name for field in fields(ModelSettings)]
+    is_our_module = config.model.class_path in (None, *MODULES_OF_ADDONS)
+    if not is_our_module or not model.keys() >= set(names):
+        return  # it may read its settings another way, so it checks them when it is built
+
+    values = {name: model[name] for name in names}
+    for name in ("optimizer", "schedule"):
+        if not isinstance(values[name], str):
+            values[name] = type  # any callable stands in for the class, which is not built yet
+    ModelSettings(**values)  # which checks them
     check_network_settings(model, gpt_class or model["network"], is_new_fit)
-    if is_new_fit and config.trainer.max_steps > 0 and "schedule" not in classes:
-        Schedule.from_settings(model, 0, config.trainer.max_steps)
+    if is_new_fit and config.trainer.max_steps > 0 and isinstance(model["schedule"], str):
+        Schedule.from_settings(model, 0, config.trainer.max_steps)  # the warmup must fit
 
 
-def unused_settings(config: Namespace, gpt_class: type | None, defaults: Namespace) -> list[str]:
-    """A setting that a user's class does not take is unknown here, and explains nothing."""
-    known = flatten(config.as_dict())
-    known["replaces_gpt"] = config.get("model.network") and not gpt_class
-    idle: dict[str, list[str]] = {}
+def warn_of_unused_settings(config: Namespace, gpt_class: type | None, defaults: Namespace) -> None:
+    """Name each changed setting that another one leaves without effect, with the reason."""
+    # A setting that a user's class does not take is missing here, and so is never the reason.
+    settings = flatten(config.as_dict())
+    settings["replaces_gpt"] = config.get("model.network") and not gpt_class
+    keys_by_reason: dict[str, list[str]] = {}
     for key, rule in RULES.items():
-        if rule.unless and config.get(key) != defaults.get(key):
-            reason = next((case.reason for case in rule.unless if case.holds(known)), None)
-            if reason:
-                idle.setdefault(reason, []).append(key)
-    return [f"No effect, since {reason}: {', '.join(keys)}." for reason, keys in idle.items()]
+        if not rule.unless or config.get(key) == defaults.get(key):
+            continue
+        reason = next((case.reason for case in rule.unless if case.holds(settings)), None)
+        if reason:
+            keys_by_reason.setdefault(reason, []).append(key)
+    for reason, keys in keys_by_reason.items():
+        log.warning("No effect, since %s: %s.", reason, ", ".join(keys))

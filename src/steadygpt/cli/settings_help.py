@@ -2,17 +2,23 @@
 
 import argparse
 import textwrap
-from itertools import groupby
 
 from steadygpt.seams.choosing import options_of_addons
 from steadygpt.settings import GROUPS
 from steadygpt.support.display import as_typed
 
 COMMON = (
-    *("config", "data.path"),
+    "config",
+    "data.path",
     *options_of_addons(),
-    *("name", "ckpt_path", "auto_resume", "model.init_from"),
-    *("trainer.max_steps", "model.peak_lr", "data.batch_size", "data.context_length"),
+    "name",
+    "ckpt_path",
+    "auto_resume",
+    "model.init_from",
+    "trainer.max_steps",
+    "model.peak_lr",
+    "data.batch_size",
+    "data.context_length",
     "trainer.default_root_dir",
 )
 # Lightning's own texts are long, and some of these mean something else in a run of ours.
@@ -37,43 +43,53 @@ _RESTATED = {
 _IN_LONG_HELP_ONLY = tuple(
     f"{group}." for group, kind in GROUPS.items() if getattr(kind, "is_in_long_help_only", False)
 )
-_WIDTH, _COLUMN = 100, 34
+_LINE_WIDTH = 100
+_MEANING_COLUMN = 34
 
 
 def short_help(parser: argparse.ArgumentParser) -> str:
+    """Return the help of a command: its common settings, and then the others by group."""
     actions = {action.dest: action for action in parser._actions if _is_shown(action)}
-    order = [*dict.fromkeys(["", "data", "model", "trainer", *map(_group_of, actions)])]
-    others = [dest for dest in actions if dest not in COMMON]
-    others.sort(key=lambda dest: order.index(_group_of(dest)))
-    sections = [("Common settings", [dest for dest in COMMON if dest in actions])]
-    sections += [
-        (group or "Other options", [*dests]) for group, dests in groupby(others, _group_of)
-    ]
     lines = [f"usage: {parser.prog} [--config FILE] [--GROUP.NAME VALUE ...]", ""]
     lines += [str(parser.description), str(parser.epilog).strip()]
-    for title, dests in sections:
-        lines += ["", f"{title}:", *(_entry(actions[dest]) for dest in dests)]
+    for title, keys in _sections(list(actions)).items():
+        lines += ["", f"{title}:"]
+        lines += [_entry(actions[key]) for key in keys]
     left_out = ", ".join(["types", *(f"{prefix}*" for prefix in _IN_LONG_HELP_ONLY)])
     rest = f"For {left_out} and the rest of Lightning's trainer.*, run: {parser.prog} --help all"
     return "\n".join([*lines, "", rest])
 
 
-def _group_of(dest: str) -> str:
-    return dest.rpartition(".")[0]
+def _sections(keys: list[str]) -> dict[str, list[str]]:
+    """Sort the keys under the titles of the help's sections, in the order of printing."""
+    sections = {"Common settings": [key for key in COMMON if key in keys]}
+    sections |= {title: [] for title in ("Other options", "data", "model", "trainer")}
+    for key in keys:
+        if key not in COMMON:
+            group = key.rpartition(".")[0]
+            sections.setdefault(group or "Other options", []).append(key)
+    return {title: section for title, section in sections.items() if section}
 
 
 def _is_shown(action: argparse.Action) -> bool:
+    """Tell whether the short help lists this argument."""
+    if action.dest in _RESTATED:
+        return True
     is_help = action.dest == "help" or action.dest.endswith(".help")
     is_left_out = action.dest.startswith(("trainer", *_IN_LONG_HELP_ONLY))
-    is_group = action.help is not None and action.help.startswith("Path to a configuration file")
-    return action.dest in _RESTATED or not (is_help or is_left_out or is_group)
+    is_whole_group = (action.help or "").startswith("Path to a configuration file")
+    return not (is_help or is_left_out or is_whole_group)
 
 
 def _entry(action: argparse.Action) -> str:
-    meaning = _RESTATED.get(action.dest) or " ".join((action.help or "").replace("`", "").split())
-    if action.nargs != 0 and action.default not in (None, "", argparse.SUPPRESS):
+    """Return an argument's lines in the help: its flag, its meaning and its default."""
+    own_help = " ".join((action.help or "").replace("`", "").split())
+    meaning = _RESTATED.get(action.dest, own_help)
+    takes_value = action.nargs != 0
+    if takes_value and action.default not in (None, "", argparse.SUPPRESS):
         meaning += f" Default: {as_typed(action.default)}."
-    flag = f"  --{action.dest}  ".ljust(_COLUMN)
-    return (
-        textwrap.fill(meaning, _WIDTH, initial_indent=flag, subsequent_indent=" " * _COLUMN) or flag
-    )
+    flag = f"  --{action.dest}  ".ljust(_MEANING_COLUMN)
+    if not meaning:
+        return flag
+    indent = " " * _MEANING_COLUMN
+    return textwrap.fill(meaning, _LINE_WIDTH, initial_indent=flag, subsequent_indent=indent)

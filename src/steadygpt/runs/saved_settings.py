@@ -1,36 +1,41 @@
-"""Saving a run's settings without their secrets, and taking them from a checkpoint safely."""
+"""Saving a run's settings without their secrets, and which of them could name code to import."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
 
+from steadygpt import seams
 from steadygpt.data.reading.download import pinned
 from steadygpt.errors import UserError
-from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.kept_code import how_to_restore
-from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten, on_resume
+from steadygpt.runs.settings import flatten
 from steadygpt.seams.choosing import options_of_addons
-from steadygpt.seams.shipped import is_idle_without_addon
+from steadygpt.seams.shipped import SHIPPED
 from steadygpt.support import display
-from steadygpt.support.declaring import OnResume
 from steadygpt.support.places import REMOVED, Place, scrubbed
 
 # These settings can name a class, which would be imported and called.
-_OBJECT_KEYS = {
-    f"trainer.{name}"
-    for name in ("accelerator", "strategy", "logger", "callbacks", "profiler", "plugins")
-} | {"model.class_path", "data.class_path", "model.network", "model.optimizer", "model.schedule"}
-_OF_THE_JOB = ("trainer.strategy", "trainer.devices", "trainer.num_nodes")
-_FOR_TRAINING_ALONE = ("trainer.", "model.optimizer", "model.schedule")
-SHIPPED_MODULES = ("steadygpt.PreferenceModule",)
+CLASS_KEYS = {
+    "model.class_path",
+    "model.network",
+    "model.optimizer",
+    "model.schedule",
+    "data.class_path",
+    "trainer.accelerator",
+    "trainer.callbacks",
+    "trainer.logger",
+    "trainer.plugins",
+    "trainer.profiler",
+    "trainer.strategy",
+}
 _HARMLESS_CLASSES = {
-    *(f"lightning.pytorch.loggers.{name}Logger" for name in ("CSV", "TensorBoard", "Wandb")),
-    *(
-        f"lightning.pytorch.callbacks.{name}"
-        for name in ("LearningRateMonitor", "DeviceStatsMonitor", "ModelSummary", "TQDMProgressBar")
-    ),
+    "lightning.pytorch.loggers.CSVLogger",
+    "lightning.pytorch.loggers.TensorBoardLogger",
+    "lightning.pytorch.loggers.WandbLogger",
+    "lightning.pytorch.callbacks.DeviceStatsMonitor",
+    "lightning.pytorch.callbacks.LearningRateMonitor",
+    "lightning.pytorch.callbacks.ModelSummary",
+    "lightning.pytorch.callbacks.TQDMProgressBar",
 }
 # Options of the command, which are not settings of the run.
 NOT_SAVED = (
@@ -46,103 +51,69 @@ NOT_SAVED = (
     *options_of_addons(),
 )
 
-log = logging.getLogger(__name__)
+
+def _modules_of_addons() -> tuple[str, ...]:
+    """Return the class path of each public name of an add-on that is called like a module.
+
+    Those of a deleted add-on count too: importing one then says which add-on it needs.
+    """
+    names: list[str] = []
+    for addon in seams.working().values():
+        names += addon.public_names
+    for entry in SHIPPED.values():
+        names += entry.public_names
+    modules = {name for name in names if name.endswith("Module") and "DataModule" not in name}
+    return tuple(f"steadygpt.{name}" for name in sorted(modules))
+
+
+# A checkpoint is trusted to name one of these as its `model.class_path`.
+MODULES_OF_ADDONS = _modules_of_addons()
 
 
 def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    """Once the run has downloaded what it names."""
+    """Return the settings as a run saves them. Call it once the run has downloaded its text."""
+    return scrubbed(_with_pins(settings))
 
-    def with_pins(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: with_pins(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [with_pins(item) for item in value]
-        return pinned(Place(value)) if isinstance(value, str) else value
 
-    return scrubbed(with_pins(settings))
+def _with_pins(value: Any) -> Any:
+    """Pin each downloaded URL in a nested value, so that its text is found without its secret."""
+    if isinstance(value, dict):
+        return {name: _with_pins(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_pins(item) for item in value]
+    if isinstance(value, str):
+        return pinned(Place(value))
+    return value
 
 
 def refuse_removed_secrets(settings: Any, key: str = "") -> None:
+    """Refuse nested settings in which a saved run's placeholder still stands for a secret."""
     if settings == REMOVED:
         raise UserError(f"A run saves no secret, so it lacks {key}. Give it again: --{key} VALUE")
     if isinstance(settings, dict):
         for name, value in settings.items():
             refuse_removed_secrets(value, f"{key}.{name}".lstrip("."))
-    for item in settings if isinstance(settings, list) else ():
-        refuse_removed_secrets(item, key)
-
-
-def restorable_settings(
-    checkpoint: Checkpoint,
-    known_keys: list[str],
-    own_keys: list[str],
-    unstated: dict[str, Any],
-    training: bool,
-) -> dict[str, Any]:
-    """The saved settings by dotted key, without any that could name code to import.
-
-    `own_keys` are the arguments of a user's classes, any of which may take a class. `unstated` has
-    the settings that the user has left at their defaults. Scoring takes one process by default.
-    """
-    left_out = NOT_SAVED + OF_ONE_LAUNCH + (() if training else _OF_THE_JOB)
-    saved = flatten(checkpoint.ours.get("settings", {}))
-    saved = {
-        key: value for key, value in saved.items() if key in known_keys and key not in left_out
-    }
-    for key in [key for key in saved if key in _OBJECT_KEYS or key in own_keys]:
-        if _is_harmless(saved[key]):
-            continue
-        value, needed = saved.pop(key), training or not key.startswith(_FOR_TRAINING_ALONE)
-        if needed and unstated.get(key, value) != value:
-            run = RunFolder.holding(checkpoint.path)
-            config = display.short(run.config) if run else "RUN/config.yaml"
-            raise UserError(
-                f"The run's {key} names code to import, and a checkpoint is not trusted to do "
-                f"that. If you trust the run, add --config {config}."
-            )
-    return saved
-
-
-def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resumed: bool) -> None:
-    """Name the run's settings that today's source lacks. It does not resume without a stated one.
-
-    `given` has each of today's settings, by its dotted key.
-    """
-    saved = flatten(scrubbed(checkpoint.ours.get("settings", {})))
-    if any(saved.get(key) != given.get(key) for key in ("model.class_path", "data.class_path")):
-        return  # another class has other settings, and that change is told by itself
-    lost = {
-        key: f"{key} ({display.as_typed(value)})"
-        for key, value in saved.items()
-        if key not in given and key not in NOT_SAVED and not is_idle_without_addon(key, value)
-    }
-    stated = checkpoint.ours.get("request", {}).get("stated", ())
-    needed = [lost[key] for key in lost if key in stated and on_resume(key) is not OnResume.FREE]
-    if needed and is_resumed:
-        restore = how_to_restore(checkpoint.ours, RunFolder.holding(checkpoint.path))
-        raise UserError(
-            f"Cannot resume, since the run was trained with {', '.join(needed)}, and the source "
-            "has no such setting now. To go on without it in a new run, add --branch. "
-            f"Or use the code that it was trained with.\n{restore}"
-        )
-    if lost:
-        log.warning("No effect, since the source no longer has them: %s.", ", ".join(lost.values()))
+    elif isinstance(settings, list):
+        for item in settings:
+            refuse_removed_secrets(item, key)
 
 
 def resume_command(checkpoint: Path, settings: dict[str, Any], *more: str) -> str:
-    """With the run's config, if the checkpoint alone would not be trusted."""
-    flat, run = flatten(settings), RunFolder.holding(checkpoint)
-    names_code = not all(_is_harmless(flat.get(key)) for key in _OBJECT_KEYS)
+    """Return the command that resumes a run, with its config if its settings name code."""
+    flat_settings = flatten(settings)
+    names_code = not all(is_harmless(flat_settings.get(key)) for key in CLASS_KEYS)
+    run = RunFolder.holding(checkpoint)
     config: list[str | Path] = ["--config", run.config] if run and names_code else []
     return display.command("fit", *config, "--ckpt_path", checkpoint, *more)
 
 
-def _is_harmless(value: Any) -> bool:
+def is_harmless(value: Any) -> bool:
+    """Tell whether a saved value can be taken on trust, since it names no code but known code."""
     if isinstance(value, list):
-        return all(map(_is_harmless, value))
-    if isinstance(value, dict):
+        return all(is_harmless(item) for item in value)
+    if isinstance(value, dict):  # a class with its arguments. `dict_kwargs` would go unchecked
         return str(value.get("class_path")) in _HARMLESS_CLASSES and "dict_kwargs" not in value
     if isinstance(value, str):  # a plain word like "auto", and not a class or a file that names one
         is_word = bool(re.fullmatch("[a-z0-9_]+", value)) and not Path(value).is_file()
-        return is_word or value in (REMOVED, *SHIPPED_MODULES)
+        return is_word or value in (REMOVED, *MODULES_OF_ADDONS)
     return value is None or isinstance(value, int | float)

@@ -12,14 +12,19 @@ from steadygpt.cli.parser import settings_parser
 
 
 def _copy_arguments(source: argparse.ArgumentParser, target: argparse.ArgumentParser) -> None:
-    """As plain arguments that take files, since shtab cannot read jsonargparse's types."""
+    """Copy a parser's arguments as plain ones, since shtab cannot read jsonargparse's types.
+
+    Each that takes a value is completed with the names of files.
+    """
     for action in source._actions:
         if action.option_strings and action.nargs == 0:
             target.add_argument(*action.option_strings, action="store_true")
+            continue
+        if action.option_strings:
+            copy = target.add_argument(*action.option_strings)
         else:
-            nargs = None if action.option_strings else "*"
-            copy = target.add_argument(*action.option_strings or [action.dest], nargs=nargs)
-            vars(copy)["complete"] = shtab.FILE
+            copy = target.add_argument(action.dest, nargs="*")
+        vars(copy)["complete"] = shtab.FILE
 
 
 def _parsers_of(name: str) -> dict[str, list[argparse.ArgumentParser]]:
@@ -30,6 +35,20 @@ def _parsers_of(name: str) -> dict[str, list[argparse.ArgumentParser]]:
     if command.parses_itself:
         return {"": [settings_parser(name)]}
     return {"": [parser_for(function_of(name), name)]}
+
+
+def _add_arguments_of(name: str, target: argparse.ArgumentParser) -> None:
+    """Give a plain parser the arguments of the command `name`, and any subcommands that it has."""
+    sources_by_subcommand = _parsers_of(name)
+    for source in sources_by_subcommand.pop("", []):
+        _copy_arguments(source, target)
+    if not sources_by_subcommand:
+        return
+    subparsers = target.add_subparsers()
+    for subcommand, sources in sources_by_subcommand.items():
+        subparser = subparsers.add_parser(subcommand, help=subcommand, add_help=False)
+        for source in sources:
+            _copy_arguments(source, subparser)
 
 
 def completion(shell: Literal["bash", "zsh"]) -> None:
@@ -47,13 +66,5 @@ def completion(shell: Literal["bash", "zsh"]) -> None:
         parser = commands.add_parser(
             name, help=command.summary, add_help=False, conflict_handler="resolve"
         )
-        sources = _parsers_of(name)
-        for source in sources.pop("", []):
-            _copy_arguments(source, parser)
-        cases = parser.add_subparsers() if sources else None
-        for case, of_case in sources.items():
-            assert cases is not None
-            target = cases.add_parser(case, help=case, add_help=False)
-            for source in of_case:
-                _copy_arguments(source, target)
+        _add_arguments_of(name, parser)
     print(shtab.complete(root, shell).replace("_shtab_steadygpt", "_steadygpt"))

@@ -26,7 +26,7 @@ def fit(arguments: list[str], may_launch: bool = True) -> Run:
             try:
                 core.fit(run)
             except Interrupted as interruption:
-                interruption.result = run.result
+                interruption.result = run.result  # for `steadygpt.run` to return
                 raise
     finally:
         stopwatch.stop()

@@ -1,0 +1,138 @@
+"""A command that goes on from a checkpoint: which one that is, and the settings that it brings."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import Namespace
+
+from steadygpt.cli.parser import STOCK_KEYS
+from steadygpt.cli.parsing import known_keys
+from steadygpt.cli.request import Request, expand_model_names
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.experiment import Experiment
+from steadygpt.runs.finding import find_checkpoint
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.locating import fetched
+from steadygpt.runs.names import OF_THE_NEWEST, holder_of, run_called
+from steadygpt.runs.restoring import (
+    changes,
+    check_lost_settings,
+    refuse_fixed_changes,
+    restorable_settings,
+)
+from steadygpt.runs.settings import Change, flatten
+from steadygpt.seams.shipped import refuse_run_of_deleted_addon
+from steadygpt.support.places import scrubbed
+
+
+def checkpoint_for(request: Request) -> Checkpoint | None:
+    """Read the checkpoint that `--ckpt_path` and `--auto_resume` mean. None starts a new run."""
+    config = request.config
+    ckpt_path = _path_to_auto_resume(request) if config.auto_resume else config.ckpt_path
+    if not ckpt_path:
+        return None
+    is_fit = request.command == "fit"
+    writes_to_run = is_fit and not request.is_branch
+    checkpoint = find_checkpoint(ckpt_path, request.root, latest=is_fit, writes=writes_to_run)
+    refuse_run_of_deleted_addon(checkpoint.ours, trains=is_fit)
+    return checkpoint.without_tensors()
+
+
+def _path_to_auto_resume(request: Request) -> str | None:
+    """Return the path of the run that this same command has begun before, if it has.
+
+    The run is known by its `--name`, or else by its settings. If it is a branch, it is resumed,
+    and the request no longer asks for a new branch.
+    """
+    ckpt_path = request.config.ckpt_path
+    run_name = request.config.get("name")
+    root = request.root
+    if request.is_branch:
+        if run_name:
+            branch = holder_of(run_name, root)
+        else:
+            branch = _experiment_of(request).branch_in(root, ckpt_path)
+        if not branch:
+            return ckpt_path
+        request.is_branch = False
+        return str(branch.path)
+    if ckpt_path in (None, "last"):
+        run = holder_of(run_name, root) if run_name else _experiment_of(request).run_in(root)
+        return str(run.path) if run else None
+    return ckpt_path if _exists(ckpt_path, root) else None
+
+
+def _experiment_of(request: Request) -> Experiment:
+    """Describe what the command asks for, in the terms in which a run has stored it."""
+    expand_model_names(request)
+    settings = flatten(request.settings())
+    return Experiment(
+        settings=scrubbed(settings),
+        stated=request.stated & settings.keys(),
+        defaults=flatten(request.defaults()),
+        criteria=request.criteria,
+    )
+
+
+def _exists(ckpt_path: str, root: Path) -> bool:
+    """Tell whether `--ckpt_path` names a run or a file that is there."""
+    if ckpt_path in OF_THE_NEWEST:
+        return RunFolder.newest(root) is not None
+    return bool(run_called(ckpt_path, root)) or fetched(ckpt_path, "one").exists()
+
+
+def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
+    """Return the checkpoint's settings as a config, over which the command's words are parsed."""
+    is_fit = request.command == "fit"
+    defaults = flatten(request.defaults())
+    given = flatten(request.settings())
+    unstated = {key: value for key, value in defaults.items() if given[key] == value}
+    keys = known_keys(request.parser)
+    keys_of_own_classes = [
+        key for key in keys if key.startswith(("model.", "data.")) and key not in STOCK_KEYS
+    ]
+    saved = restorable_settings(checkpoint, keys, keys_of_own_classes, unstated, training=is_fit)
+    check_lost_settings(checkpoint, given, is_resumed=is_fit and not request.is_branch)
+
+    # Even a checkpoint that has no settings knows the defaults by which its text was read.
+    data_defaults = flatten({"data": checkpoint.ours["data_defaults"]})
+    saved = {key: value for key, value in data_defaults.items() if key in keys} | saved
+    return request.parser.parse_object(deepcopy(saved))  # it changes lists in place
+
+
+def changes_since(request: Request, checkpoint: Checkpoint, stored: dict[str, Any]) -> list[Change]:
+    """List how the settings differ from the checkpoint's, and refuse what the run cannot take."""
+    saved = request.saved_settings
+    old_model = saved.get("model", {})
+    new_model = stored["model"]
+    # The schedule was stretched towards its old end, which means nothing for a new one.
+    has_new_end = new_model.get("decay_steps") != old_model.get("decay_steps")
+    keeps_stretching = new_model.get("decay_changes") == (old_model.get("decay_changes") or {})
+    if has_new_end and keeps_stretching:
+        new_model["decay_changes"] = None
+        request.config.model.decay_changes = None
+    changed = changes(scrubbed(saved), scrubbed(stored), request.defaults())
+    refuse_fixed_changes(changed, checkpoint.path, checkpoint.step)
+    return changed
+
+
+def implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the settings by which a launch takes its weights and tokenizer from the checkpoint."""
+    implied: dict[str, Any] = {"model.init_from": None}
+    if checkpoint.has_tokenizer:
+        implied["data.tokenizer"] = str(checkpoint.path)
+    if checkpoint.has_shape:
+        implied["model.max_context_length"] = checkpoint.base_architecture.context_length
+    return implied
+
+
+def request_so_far(checkpoint: Checkpoint, changed: list[Change]) -> dict[str, Any]:
+    """Return what the run's earlier commands asked for, with the keys that this one changes."""
+    asked_for = dict(checkpoint.ours.get("request", {}))
+    changed_keys = [change.key for change in changed]
+    for kind in ("stated", "changed"):
+        keys = sorted({*asked_for.get(kind, ()), *changed_keys})
+        if keys:
+            asked_for[kind] = keys
+    return asked_for

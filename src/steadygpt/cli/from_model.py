@@ -1,0 +1,114 @@
+"""A command that takes a stored model: its shape and tokenizer hold, whatever the config says."""
+
+import logging
+from typing import Any
+
+import torch
+
+from steadygpt import seams
+from steadygpt.cli.request import Request
+from steadygpt.inference.loading import open_model
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.settings import NETWORK_SETTINGS, Change
+from steadygpt.seams.choosing import ChoosesBaseModel
+from steadygpt.seams.models import StoredModel
+from steadygpt.seams.networks import AddsAdapters
+from steadygpt.seams.scores import QualifiesScores
+
+log = logging.getLogger(__name__)
+
+
+def adopt_model(request: Request, device: torch.device | None) -> StoredModel | None:
+    """Write the settings of the checkpoint's model, or of `model.init_from`, into the config.
+
+    Return the model of `model.init_from`, if this launch starts from it.
+    """
+    config = request.config
+    if config.get("model.init_from") == "auto":
+        config.model.init_from = _choose_base_model(request, device)
+    init_from = config.get("model.init_from")
+    if request.checkpoint:
+        # On a resume, the config may still hold what `init_from` overrode when the run began.
+        if init_from or request.command != "fit":
+            _adopt_checkpoint(request, request.checkpoint)
+        return None
+    if not init_from:
+        return None
+    base = open_model(init_from)
+    if not request.has_other_network:
+        _adopt_base(request, base, init_from)
+    return base
+
+
+def _choose_base_model(request: Request, device: torch.device | None) -> str | None:
+    """Return what `model.init_from auto` stands for. A resumed run keeps its choice."""
+    if request.checkpoint:
+        return request.saved_settings.get("model", {}).get("init_from")
+    choosers = seams.addons_with(ChoosesBaseModel)
+    if not choosers:
+        raise seams.refusal("budget", "model.init_from auto")
+    return choosers[0].choose_base_model(request, device)
+
+
+def _adopt_checkpoint(request: Request, checkpoint: Checkpoint) -> None:
+    """Take the shape and the tokenizer of the checkpoint that is resumed or scored."""
+    if not checkpoint.has_shape or request.has_other_network:
+        return
+    tokenizer = request.saved_settings.get("data", {}).get("tokenizer")
+    adopted = _settings_of(checkpoint, tokenizer or str(checkpoint.path))
+    if checkpoint.has_adapters and "settings" not in checkpoint.ours:  # a user's Trainer saved it
+        for addon in seams.addons_with(AddsAdapters):
+            for name, value in addon.settings_of(checkpoint).items():
+                adopted[f"model.{name}"] = value
+    # A resumed run has told of the replaced settings when it began.
+    _write_settings(request, checkpoint, adopted, announce=request.command != "fit")
+
+
+def _adopt_base(request: Request, base: StoredModel, name: str) -> None:
+    """Take the shape and tokenizer of `model.init_from`, and its dropout unless one is stated."""
+    adopted = _settings_of(base, tokenizer=name)
+    base_dropout = base.base_architecture.dropout
+    if "model.dropout" not in request.stated:
+        adopted["model.dropout"] = base_dropout
+    elif request.config.get("model.dropout") and not base_dropout:
+        log.warning(
+            "model.dropout is %g, and this model was trained with none. That can wreck it. "
+            "Leave model.dropout out, or set it to 0.",
+            request.config.model.dropout,
+        )
+    _write_settings(request, base, adopted, announce=True)
+
+
+def _settings_of(model: StoredModel, tokenizer: str) -> dict[str, Any]:
+    """Return the settings that a model's weights depend on, by their dotted keys."""
+    shape = model.base_architecture
+    settings = {f"model.{name}": getattr(shape, name) for name in NETWORK_SETTINGS}
+    return settings | {"data.tokenizer": tokenizer}
+
+
+def _write_settings(
+    request: Request, model: StoredModel, adopted: dict[str, Any], announce: bool
+) -> None:
+    """Put a model's settings into the config. `announce` names the stated ones that are lost."""
+    config = request.config
+    stated = request.stated
+    replaced = []
+    for key, value in adopted.items():
+        if not request.takes(key):
+            continue
+        if key in stated and config[key] != value:
+            replaced.append(str(Change(key, config[key], value)))
+        config[key] = value
+    if announce and replaced:
+        log.info("The model's own settings replace yours: %s.", "; ".join(replaced))
+    if config.get("model.init_from") and request.takes("model.max_context_length"):
+        context_length = config.get("data.context_length") or 0
+        config.model.max_context_length = model.base_architecture.positions_for(context_length)
+
+
+def notes_on(base: StoredModel) -> dict[str, Any]:
+    """Collect what the add-ons know of the model of `init_from`, which may be gone later."""
+    notes: dict[str, Any] = {}
+    for addon in seams.addons_with(QualifiesScores):
+        notes |= addon.notes_on_base(base)
+    return notes

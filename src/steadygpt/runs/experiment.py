@@ -1,0 +1,161 @@
+"""`--auto_resume`: finding the run that the same command has begun before."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadygpt.runs.checkpoint import Checkpoint, read_checkpoint
+from steadygpt.runs.finding import full_name
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.locating import fetched
+from steadygpt.runs.names import OF_THE_NEWEST, run_called
+from steadygpt.runs.restoring import is_same
+from steadygpt.runs.settings import NETWORK_SETTINGS, Change, flatten, on_resume
+from steadygpt.settings import RULES
+from steadygpt.support import display
+from steadygpt.support.declaring import OnResume
+from steadygpt.support.places import Place
+
+_KEYS_FROM_THE_BASE = {
+    *(f"model.{name}" for name in NETWORK_SETTINGS),
+    "model.max_context_length",
+    "data.tokenizer",
+}
+_KEYS_FROM_THE_TEXT = {key for key, rule in RULES.items() if rule.is_from_text}  # if they are null
+
+Runs = Iterator[tuple[RunFolder, Checkpoint]]  # each with a checkpoint that has its settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Experiment:
+    """What a command with `--auto_resume` asks for. The settings are by their dotted keys."""
+
+    settings: dict[str, Any]
+    stated: set[str]
+    defaults: dict[str, Any]
+    criteria: dict[str, str | None]  # by which add-ons choose settings
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether an add-on fills in the settings that are not stated."""
+        return any(self.criteria.values())
+
+    def run_in(self, root: Path) -> RunFolder | None:
+        """Return the newest run that is this experiment. A run comes before its branches."""
+        if not self.is_chosen and not any(_tells_experiments_apart(key) for key in self.stated):
+            return RunFolder.newest(root)  # nothing tells one from another
+        return self._first_match(_with_branches_last(_runs_in(root)))
+
+    def branch_in(self, root: Path, ckpt_path: str) -> RunFolder | None:
+        """Return the branch that this command has made before. Its parent may be gone."""
+        if ckpt_path in OF_THE_NEWEST or Place(ckpt_path).is_http:
+            return self._first_match(_newest_branches(root))
+        named_run = run_called(ckpt_path, root)
+        parent_path = named_run.path if named_run else Place(ckpt_path).path()
+        return self._first_match(_branches_of(full_name(parent_path), root))
+
+    def _first_match(self, runs: Runs) -> RunFolder | None:
+        """Return the first run with this experiment's settings, or say why there is none.
+
+        A run that differs only in what resuming checks for itself, like the path of its text, is
+        taken if there is no better one.
+        """
+        near_match = None
+        mismatches = []
+        for run, checkpoint in runs:
+            differences = self._differences(checkpoint)
+            if not differences:
+                return run
+            decisive = [
+                str(change)
+                for change in differences
+                if on_resume(change.key) is not OnResume.CHECKED
+            ]
+            if decisive:
+                mismatches.append(f"{display.short(run.path)} ({'; '.join(decisive[:3])})")
+            elif not near_match:
+                near_match = run
+        if mismatches and not near_match:
+            log.info(
+                "Starting a new run, since this is not the experiment of %s. To go on with that "
+                "run under new settings, name it with --ckpt_path.",
+                display.first_and_more(mismatches),
+            )
+        return near_match
+
+    def _differences(self, checkpoint: Checkpoint) -> list[Change]:
+        """List the ways in which a checkpoint's run is another experiment than this."""
+        asked_for = checkpoint.ours.get("request", {})
+        differences = []
+        for name, criterion in self.criteria.items():
+            if criterion and asked_for.get(name, criterion) != criterion:
+                differences.append(Change(name, asked_for[name], criterion))
+        saved = self.defaults | flatten(checkpoint.ours.get("settings", {}))
+        for key in self._compared_keys(set(asked_for.get("stated", ()))):
+            if not is_same(saved.get(key), self.settings[key]):
+                differences.append(Change(key, saved.get(key), self.settings[key]))
+        return differences
+
+    def _compared_keys(self, stated_by_run: set[str]) -> list[str]:
+        """Return the keys that either command stated, but for those that a run fills in itself.
+
+        What neither stated was left to a default, an add-on or a base model.
+        """
+        keys = (self.stated | stated_by_run) & self.settings.keys()
+        null_keys = {key for key in keys if self.settings[key] is None}
+        keys -= null_keys & _KEYS_FROM_THE_TEXT
+        init_from = self.settings.get("model.init_from")
+        if init_from:
+            keys -= _KEYS_FROM_THE_BASE
+        if init_from == "auto" and "model.init_from" in stated_by_run:  # it has stored its choice
+            keys.discard("model.init_from")
+        if isinstance(self.settings["seed_everything"], bool):  # it is drawn
+            keys.discard("seed_everything")
+        if self.is_chosen:  # the add-on fills in what is null, and the average follows the length
+            keys -= null_keys & self.stated
+            keys.discard("averaging.last")
+        return sorted(key for key in keys if _tells_experiments_apart(key))
+
+
+def _tells_experiments_apart(key: str) -> bool:
+    return on_resume(key) not in (OnResume.FREE, OnResume.NOT_KEPT)
+
+
+def _runs_in(root: Path) -> Runs:
+    """Yield each run, the newest first, with one of its checkpoints. Looking changes no run."""
+    for run in RunFolder.all_in(root):
+        local_run = RunFolder(fetched(run.last, "one").parent.parent)
+        files = (local_run.last, *local_run.top_k(), local_run.good)
+        file = next(file for file in files if file.exists())
+        yield run, read_checkpoint(file, verify=False).without_tensors()
+
+
+def _with_branches_last(runs: Runs) -> Runs:
+    """Yield the runs that are no branches, and then those that are."""
+    branches = []
+    for run, checkpoint in runs:
+        if checkpoint.ours.get("parent"):
+            branches.append((run, checkpoint))
+        else:
+            yield run, checkpoint
+    yield from branches
+
+
+def _newest_branches(root: Path) -> Runs:
+    """Yield the branches that are newer than any other run, which is the one that `last` meant."""
+    for run, checkpoint in _runs_in(root):
+        if not checkpoint.ours.get("parent"):
+            return
+        yield run, checkpoint
+
+
+def _branches_of(parent_name: str, root: Path) -> Runs:
+    """Yield the branches that began from the run or the checkpoint of this full name."""
+    for run, checkpoint in _runs_in(root):
+        parent = checkpoint.ours.get("parent")
+        if parent and parent_name in (parent["run"], parent["checkpoint"]):
+            yield run, checkpoint

@@ -1,0 +1,139 @@
+"""Taking a run's settings from its checkpoint safely, and which changes to them it cannot take."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from steadygpt.errors import UserError
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.kept_code import how_to_restore
+from steadygpt.runs.saved_settings import CLASS_KEYS, NOT_SAVED, is_harmless
+from steadygpt.runs.settings import OF_ONE_LAUNCH, Change, cannot_resume, flatten, on_resume
+from steadygpt.seams.shipped import is_idle_without_addon
+from steadygpt.support import display
+from steadygpt.support.declaring import OnResume
+from steadygpt.support.places import Place, scrubbed
+
+_KEYS_OF_PROCESSES = ("trainer.strategy", "trainer.devices", "trainer.num_nodes")
+_PREFIXES_FOR_TRAINING_ALONE = ("trainer.", "model.optimizer", "model.schedule")
+
+log = logging.getLogger(__name__)
+
+
+def restorable_settings(
+    checkpoint: Checkpoint,
+    known_keys: list[str],
+    own_keys: list[str],
+    unstated: dict[str, Any],
+    training: bool,
+) -> dict[str, Any]:
+    """Return the saved settings by dotted key, without any that could name code to import.
+
+    If the command needs such a one, the user must state it. `own_keys` are the arguments of a
+    user's classes, any of which may take a class. `unstated` has the settings that the user has
+    left at their defaults.
+    """
+    left_out = NOT_SAVED + OF_ONE_LAUNCH
+    if not training:
+        left_out += _KEYS_OF_PROCESSES  # scoring takes one process by default
+    restorable = {}
+    for key, value in flatten(checkpoint.ours.get("settings", {})).items():
+        if key not in known_keys or key in left_out:
+            continue
+        may_name_class = key in CLASS_KEYS or key in own_keys
+        if not may_name_class or is_harmless(value):
+            restorable[key] = value
+            continue
+        is_needed = training or not key.startswith(_PREFIXES_FOR_TRAINING_ALONE)
+        if is_needed and key in unstated and unstated[key] != value:
+            run = RunFolder.holding(checkpoint.path)
+            config = display.short(run.config) if run else "RUN/config.yaml"
+            raise UserError(
+                f"The run's {key} names code to import, and a checkpoint is not trusted to do "
+                f"that. If you trust the run, add --config {config}."
+            )
+    return restorable
+
+
+def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resumed: bool) -> None:
+    """Name the run's settings that today's source lacks. It does not resume without a stated one.
+
+    `given` has each of today's settings, by its dotted key.
+    """
+    saved = flatten(scrubbed(checkpoint.ours.get("settings", {})))
+    if any(saved.get(key) != given.get(key) for key in ("model.class_path", "data.class_path")):
+        return  # another class has other settings, and that change is told by itself
+    stated = checkpoint.ours.get("request", {}).get("stated", ())
+    lost = []
+    needed = []
+    for key, value in saved.items():
+        if key in given or key in NOT_SAVED or is_idle_without_addon(key, value):
+            continue
+        description = f"{key} ({display.as_typed(value)})"
+        lost.append(description)
+        if key in stated and on_resume(key) is not OnResume.FREE:
+            needed.append(description)
+    if needed and is_resumed:
+        restore = how_to_restore(checkpoint.ours, RunFolder.holding(checkpoint.path))
+        raise UserError(
+            f"Cannot resume, since the run was trained with {', '.join(needed)}, and the source "
+            "has no such setting now. To go on without it in a new run, add --branch. "
+            f"Or use the code that it was trained with.\n{restore}"
+        )
+    if lost:
+        log.warning("No effect, since the source no longer has them: %s.", ", ".join(lost))
+
+
+def changes(old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any]) -> list[Change]:
+    """List the settings whose values differ between a stored run and a command."""
+    if not old:  # a user's own Trainer stores none
+        return []
+    # A run that is older than a setting ran as that setting's default does.
+    old_values = flatten(defaults) | flatten(old)
+    changed = []
+    for key, value in flatten(new).items():
+        if key in old_values and key not in OF_ONE_LAUNCH and not is_same(old_values[key], value):
+            changed.append(Change(key, old_values[key], value))
+    return changed
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """Tell whether two values of a setting mean the same, however a place is spelt in them."""
+    return bool(_comparable(old) == _comparable(new))
+
+
+def _comparable(value: Any) -> Any:
+    """Strip a URL of its secrets, or of the pin in their place, and a path of a leading ./"""
+    if isinstance(value, list):
+        return [_comparable(item) for item in value]
+    if isinstance(value, str):
+        return str(Place(value)).removeprefix("./")
+    return scrubbed(value)
+
+
+def refuse_fixed_changes(changed: list[Change], checkpoint: Path, step: int) -> None:
+    """Refuse to resume at this step if a setting has changed that the run so far depends on."""
+    fixed = [change for change in changed if _is_fixed(change, step)]
+    if not fixed:
+        return
+    lines = ["these settings cannot change:", *map(str, fixed)]
+    if any(change.key == "data.weight_changes" for change in fixed):
+        lines.append(f"(keep its entries before step {step:,}; the later ones may change)")
+    raise cannot_resume("\n  ".join(lines), checkpoint)
+
+
+def _is_fixed(change: Change, step: int) -> bool:
+    """Tell whether a run that has reached this step cannot take the change."""
+    if change.key == "data.weight_changes":  # those still to come may change
+        return _entries_before(step, change.old) != _entries_before(step, change.new)
+    are_classes = isinstance(change.old, dict) and isinstance(change.new, dict)
+    if change.key == "model.optimizer" and are_classes:  # its arguments may change
+        return change.old.get("class_path") != change.new.get("class_path")
+    return on_resume(change.key) is OnResume.FIXED
+
+
+def _entries_before(step: int, weight_changes: Any) -> dict[int, Any]:
+    """Return the entries of `data.weight_changes` that have taken effect before this step."""
+    by_step = {int(first_step): weights for first_step, weights in (weight_changes or {}).items()}
+    return {first_step: weights for first_step, weights in by_step.items() if first_step < step}
