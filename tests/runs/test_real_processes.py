@@ -14,7 +14,7 @@ import pytest
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from steadygpt import GPTModule
-from steadygpt.training.resume import loaders as loader
+from steadygpt.training.resume import workers as loader_workers
 from tests.helpers import Project, posix_only
 from tests.support.run_state import differences
 
@@ -154,13 +154,13 @@ def test_a_killed_export_hides_nothing_and_the_next_tidies_up(steady, unbroken, 
 
 
 def signal_the_group_as_a_worker_starts():
-    stock = loader._leave_signals_to_the_trainer
+    stock = loader_workers._leave_signals_to_the_trainer
 
     def start_worker(number):
         os.killpg(0, signal.SIGTERM)
         stock(number)
 
-    loader._leave_signals_to_the_trainer = start_worker
+    loader_workers._leave_signals_to_the_trainer = start_worker
 
 
 def test_a_signal_while_the_workers_start_is_a_clean_stop(project):
@@ -190,7 +190,7 @@ def fail_to_stop_the_workers():
     def interrupted(*_):
         raise RuntimeError("torch reports a dead worker from a signal handler, at any line")
 
-    loader.stop_workers = interrupted
+    loader_workers.stop_workers = interrupted
     _MultiProcessingDataLoaderIter._shutdown_workers = lambda self: None
 
 

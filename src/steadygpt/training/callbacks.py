@@ -1,4 +1,4 @@
-"""The guarantees. Each is a callback that owns its state, and `fit.py` lists them in order."""
+"""Finding a Trainer's callbacks. Each owns its state, and `fit.py` lists them in order."""
 
 from collections.abc import Collection
 from typing import TypeVar
@@ -16,11 +16,12 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 def find(trainer: Trainer, kind: type[Kind]) -> Kind | None:
     """Return the Trainer's callback of that kind, if it has one."""
-    return next((each for each in callbacks_of(trainer) if isinstance(each, kind)), None)
+    matches = (callback for callback in callbacks_of(trainer) if isinstance(callback, kind))
+    return next(matches, None)
 
 
 def require(trainer: Trainer, kind: type[Kind]) -> Kind:
-    """Return the Trainer's callback of a kind that another one builds on."""
+    """Return the Trainer's callback of that kind, and refuse a run that lacks it."""
     callback = find(trainer, kind)
     if callback is None:
         raise UserError(
@@ -31,6 +32,7 @@ def require(trainer: Trainer, kind: type[Kind]) -> Kind:
 
 
 def require_logged(logged: Collection[str], setting: str, metric: str) -> None:
+    """Refuse a setting that names a metric which is not among the logged ones."""
     if metric not in logged:
         raise UserError(
             f"{setting} is {metric}, and nothing logs that. Log it with self.log, or choose "

@@ -1,4 +1,4 @@
-"""Opening a run's folder: a new one, or that of the run that goes on, brought into line with it."""
+"""Resuming in a run's folder: finding that it has ended, rewinding it, and branching from it."""
 
 import logging
 from collections.abc import Callable
@@ -39,18 +39,29 @@ def ending_of(
     patience: float,
     facts: Callable[[], dict[str, Any]],
 ) -> dict[str, Any] | None:
-    """If there is nothing left to train under today's settings, say so, and give the record."""
-    record, step = read_record(folder) if folder else {}, checkpoint.step
+    """Return how a run has ended, and say so, if today's settings leave it nothing to train.
+
+    Args:
+        steps: The run's length, as it is planned now.
+        patience: That of early stopping, as it is set now.
+        facts: Makes the rest of `run.json`, in case that has been lost.
+    """
+    record = read_record(folder) if folder else {}
     if folder and _is_replaced(checkpoint):
         raise UserError("Another process wrote this run just now. Run the command again.")
+
+    # How far the run came, and for how many validations it had waited for a new best.
+    step = checkpoint.step
     waited = checkpoint.callback_state(EARLY_STOPPING_STATE).get("wait_count", 0)
-    if folder and pruned_ending(checkpoint):
+    if folder and pruned_ending(checkpoint):  # with last.ckpt gone, only the record knows
         step = record["step"]
         if record["status"] == "early_stopped":
             waited = record["config"].get("early_stopping", {}).get("patience") or waited
+
     status: Status
     if step >= steps:
-        status, reason = "finished", f"This run has already finished, at step {step:,}."
+        status = "finished"
+        reason = f"This run has already finished, at step {step:,}."
         remedy = "raise trainer.max_steps or trainer.max_epochs"
     elif waited >= patience:
         status = "early_stopped"
@@ -64,10 +75,9 @@ def ending_of(
             log.info("Its last checkpoint was pruned, so it goes on from step %d.", checkpoint.step)
         return None
 
-    ending = progress_of(status, step, steps, checkpoint.ours["best"], *checkpoint.top_k[:1])
-    # It may have been killed between its last save and its last record.
-    unrecorded = record.get("status") in ("running", "failed") and record["planned_steps"] == steps
-    if folder and (unrecorded or not record) and not later_files(folder, checkpoint):
+    best_file = checkpoint.top_k[0] if checkpoint.top_k else None
+    ending = progress_of(status, step, steps, checkpoint.ours["best"], best_file)
+    if folder and _lacks_ending(record, steps) and not later_files(folder, checkpoint):
         finish_interrupted_save(folder, checkpoint)
         if not record:
             log.info("Wrote %s again, from the checkpoint.", display.short(folder.record))
@@ -76,33 +86,48 @@ def ending_of(
     return ending
 
 
+def _lacks_ending(record: dict[str, Any], planned_steps: int) -> bool:
+    """Tell whether the record is lost, or a kill came between the last save and its update."""
+    if not record:
+        return True
+    is_unfinished = record.get("status") in ("running", "failed")
+    return is_unfinished and record["planned_steps"] == planned_steps
+
+
 def _is_replaced(checkpoint: Checkpoint) -> bool:
-    """Whether the file is no longer the one that was read before the run's lock was taken.
+    """Tell whether the file is no longer the one that was read before the run's lock was taken.
 
     An earlier writer may still have been saving, or another run may have taken the folder's path.
     """
-    now = read_checkpoint(checkpoint.path, verify=False)
-    return now.step != checkpoint.step or now.ours.get("probe") != checkpoint.ours.get("probe")
+    on_disk = read_checkpoint(checkpoint.path, verify=False)
+    has_other_weights = on_disk.ours.get("probe") != checkpoint.ours.get("probe")
+    return on_disk.step != checkpoint.step or has_other_weights
 
 
 def reusable_bytes(folder: RunFolder, checkpoint: Checkpoint) -> int:
-    """The size of the run's files that new checkpoints will replace."""
+    """Add up the sizes of the run's files that new checkpoints will replace."""
     files = {folder.last, *folder.top_k()} - set(later_files(folder, checkpoint))
     return sum(file.stat().st_size for file in files if file.exists())
 
 
 def rewind(folder: RunFolder, checkpoint: Checkpoint, is_new: bool) -> None:
+    """Make a folder's checkpoints what they were when this one was saved.
+
+    Later ones are set aside. A folder that `is_new` gets the best ones that are still at hand.
+    """
     if is_new:
         log.info("The checkpoint is in no run folder, so the run goes on in a new one.")
         bring_top_k(folder, checkpoint)
         return
-    if later := later_files(folder, checkpoint):
-        aside = display.short(folder.set_aside(later))
-        log.info("Moved %s to %s.", display.counted(len(later), "later checkpoint"), aside)
+    later = later_files(folder, checkpoint)
+    if later:
+        new_place = display.short(folder.set_aside(later))
+        log.info("Moved %s to %s.", display.counted(len(later), "later checkpoint"), new_place)
     finish_interrupted_save(folder, checkpoint)
 
 
 def check_branch(parent: Checkpoint, steps: int) -> None:
+    """Refuse a branch from bare weights, or one that would have no step to train."""
     require_optimizer(parent)
     if parent.step >= steps:
         raise UserError(
@@ -112,7 +137,7 @@ def check_branch(parent: Checkpoint, steps: int) -> None:
 
 
 def start_branch(checkpoint: dict[str, Any], parent: dict[str, Any]) -> None:
-    """As the parent's is loaded. A branch has best checkpoints and patience of its own."""
+    """Change the parent's checkpoint as it is loaded: a branch has its own best and patience."""
     for key in (TOP_K_STATE, EARLY_STOPPING_STATE):
         checkpoint["callbacks"].pop(key, None)
     checkpoint[OUR_KEY].update(parent=parent, best={})
@@ -122,20 +147,22 @@ class FolderKeeper(Callback):
     """Under a user's own Trainer: times the run, locks its folder, and overwrites no other."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self._lock = folder, ExitStack()
+        self.folder = folder
+        self._held = ExitStack()  # what is undone when the run ends: the lock and the stopwatch
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Tell the other callbacks the folder. For `fit`, start the stopwatch and take the lock."""
         self._resumed: Checkpoint | None = None
         state_of(trainer).folder = self.folder
         if stage == "fit":
             stopwatch.start()
-            self._lock.callback(stopwatch.stop)
-            self._lock.enter_context(lossy_output())
+            self._held.callback(stopwatch.stop)
+            self._held.enter_context(lossy_output())
             distributed.from_first(self._take_lock)
 
     def _take_lock(self) -> None:
         self.folder.checkpoints.mkdir(parents=True, exist_ok=True)
-        self._lock.enter_context(self.folder.writing())
+        self._held.enter_context(self.folder.writing())
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -144,26 +171,31 @@ class FolderKeeper(Callback):
             self._resumed = Checkpoint(Path(str(trainer.ckpt_path)), checkpoint).without_tensors()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        distributed.from_first(lambda: self._make_way(trainer))
+        distributed.from_first(lambda: self._prepare_folder(trainer))
 
-    def _make_way(self, trainer: Trainer) -> None:
-        folder, resumed = self.folder, self._resumed
-        is_inside = resumed is not None and resumed.path.parent.samefile(folder.checkpoints)
-        if (folder.last.exists() or folder.top_k()) and not (is_inside or trainer.global_step):
+    def _prepare_folder(self, trainer: Trainer) -> None:
+        """Refuse a folder that holds another run, and rewind it to any resumed checkpoint."""
+        folder = self.folder
+        resumed = self._resumed
+        resumes_here = resumed is not None and resumed.path.parent.samefile(folder.checkpoints)
+        has_trained = trainer.global_step > 0  # in an earlier `fit` of this Trainer
+        holds_a_run = folder.last.exists() or folder.top_k()
+        if holds_a_run and not (resumes_here or has_trained):
             raise UserError(
                 f"{display.short(folder.path)} holds a run already. To resume it, pass "
                 'ckpt_path="last" to trainer.fit. For another run, name another folder.'
             )
         if resumed:
-            rewind(folder, resumed, is_new=not is_inside)
+            rewind(folder, resumed, is_new=not resumes_here)
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
-        self._lock.close()
+        self._held.close()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        """Release the folder, and after a clean stop say how to resume."""
         if isinstance(exception, Interrupted) and trainer.is_global_zero:
             step = trainer.global_step
             print(f'\nStopped at step {step:,}, and saved. To resume, pass ckpt_path="last".')
-        self._lock.close()
+        self._held.close()

@@ -12,6 +12,11 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 CPU = torch.device("cpu")
 
+# A step's place begins with its number. Any other begins with a negative one, like these.
+READING_DATA = -2
+ENDING_EPOCH = -3
+STARTING_EPOCH = -4
+
 
 def run_seed() -> int:
     """Return the seed that `seed_everything` was given, or 0."""

@@ -26,8 +26,8 @@ from steadygpt.training.resume.planning import (
     refuse_other_data,
     resume_from,
 )
-from steadygpt.training.resume.resuming import start_branch
-from steadygpt.training.resume.seeding import reseed, run_seed
+from steadygpt.training.resume.seeding import ENDING_EPOCH, STARTING_EPOCH, reseed, run_seed
+from steadygpt.training.resume.streams import Stream
 from steadygpt.training.scores.metrics import keeping_metrics
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import text_of
@@ -36,7 +36,11 @@ log = logging.getLogger(__name__)
 
 
 class Steps(Callback):
-    """Feeds the planned steps to Lightning as one long epoch."""
+    """Feeds the planned steps to Lightning as one long epoch.
+
+    It reseeds before each batch, calls the hooks at the ends of the data's epochs, weighs the
+    batches of a step by their tokens, and saves its place in the data.
+    """
 
     def __init__(self) -> None:
         # Set by the command, for the coming `trainer.fit`
@@ -45,7 +49,7 @@ class Steps(Callback):
 
         # The place in the run
         self.epoch = 0
-        self.passed_over = 0  # the windows that recovery has left out
+        self.passed_over = 0  # the windows that a callback has had the run skip, after a blow-up
         self.tuned: dict[str, Any] = {}  # what Lightning's finders have set
         self.fingerprint: str | None = None  # of a dataset of the user's own
 
@@ -55,21 +59,26 @@ class Steps(Callback):
         self._forget_steps()
 
     def _forget_steps(self) -> None:
-        self._loader_states: dict[int, Any] = {}  # after each of the latest steps
-        self._begun = -1  # the latest step whose size is fixed, by the steps before it
-        self._accumulation: int | None = None  # of that step
-        self._asked: int | None = None  # an accumulation that must wait for the next step
+        """Clear what is known of the step under way, before a `trainer.fit` begins."""
+        self._loader_states: dict[int, Any] = {}  # before and after it, by the finished steps
+        self._sized_at_step = -1  # `global_step` when its size was fixed
+        self._accumulation: int | None = None  # that size, in batches
+        self._deferred_accumulation: int | None = None  # one that must wait for the next step
 
-    def _impose_plan(self, trainer: Trainer, is_new: bool = True) -> None:
-        if is_new:
-            plan_steps(trainer, trainer.lightning_module, loop.given_train_loader(trainer))
+    # Before and after training
+
+    def _impose_plan(self, trainer: Trainer) -> None:
+        """Set the Trainer's limits so that it runs the planned steps as one long epoch."""
         loop.impose_limits(trainer, state_of(trainer).length.as_limits(trainer.enable_validation))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Plan the run unless the command has, and put our loader in the place of the user's."""
         loop.log_by_optimizer_step(trainer)
         if stage != "fit":
             return
-        self._impose_plan(trainer, is_new=not self.is_planned_ahead)
+        if not self.is_planned_ahead:
+            _plan(trainer)
+        self._impose_plan(trainer)
         self._forget_steps()
         self.epoch = state_of(trainer).length.epoch_after(trainer.global_step)
         self.loss_weight = 1.0
@@ -77,33 +86,40 @@ class Steps(Callback):
             self.passed_over = 0
         loop.replace_train_loader(trainer, lambda: _RunLoader(self, trainer))
         names = (loop.tuned_setting(trainer, callback) for callback in callbacks_of(trainer))
-        self._to_tune = [name for name in names if name]
+        self._names_to_tune = [name for name in names if name]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state = state_of(trainer)
+        """Plan again with what any finder has just found, and take the dataset's fingerprint."""
         if any(isinstance(callback, loop.FINDERS) for callback in callbacks_of(trainer)):
-            self.tuned = {name: lightning_getattr(pl_module, name) for name in self._to_tune}
+            self.tuned = {name: lightning_getattr(pl_module, name) for name in self._names_to_tune}
+            _plan(trainer)
             self._impose_plan(trainer)
             loop.forget_trials(trainer)
-        assert state.stream is not None
-        self.fingerprint = state.stream.fingerprint()
-        if state.stream.caveat and trainer.is_global_zero:
-            log.warning(state.stream.caveat)
+        stream = state_of(trainer).stream
+        assert stream is not None
+        self.fingerprint = stream.fingerprint()
+        if stream.caveat and trainer.is_global_zero:
+            log.warning(stream.caveat)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Make the last changes to Lightning's loop, and bring DDP past its first pass."""
         loop.show_epochs(trainer, math.ceil(state_of(trainer).length.epochs))
-        loop.before_each_batch(trainer, lambda: self._hold_accumulation(trainer))
+        loop.before_each_batch(trainer, lambda: self._defer_size_change(trainer))
         for callback in callbacks_of(trainer):
             if type(callback).__module__.startswith("steadygpt."):
                 loop.skip_empty_hooks(callback)
         if not loss_scaler(trainer):
             loop.allow_clipping(trainer.optimizers[0])
-        is_ddp = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 2
-        if is_ddp and not takes_blank_batch(trainer):
+
+        # `dry_run` says why. Where the step may not be given a blank batch, any loss will do that
+        # reaches every weight. Two processes add up alike in any order.
+        needs_dry_run = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 2
+        if needs_dry_run and not takes_blank_batch(trainer):
             weights = [weight for weight in pl_module.parameters() if weight.requires_grad]
             dry_run(trainer, lambda: sum(weight.sum() for weight in weights))
 
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        """Give the Trainer its own settings back, and forget what held for this `fit` alone."""
         loop.restore(trainer)
         state = state_of(trainer)
         state.resumed = {}
@@ -116,42 +132,86 @@ class Steps(Callback):
     # Batches
 
     def batches(self, trainer: Trainer) -> Iterator[Any]:
-        """A generator, since Lightning may call `iter` before it has restored the step."""
-        state, is_trial = state_of(trainer), self not in callbacks_of(trainer)  # of a finder
-        stream, saved = state.stream, state.resumed.get("loader_states")
+        """Yield this process's batches, one step's after another, from the current step on.
+
+        Lightning asks for a step's first batch when the step before is done, so epochs end and
+        sizes change here. It is a generator, since Lightning may call `iter` before it has restored
+        the step.
+        """
+        state = state_of(trainer)
+        stream = state.stream
         assert stream is not None
-        place = self.passed_over, saved and saved[trainer.global_rank]
-        batches = stream.batches(trainer, state.length, *place)
-        self._tokens = self._windows = 0
-        self._imposed = state.length, state.length.accumulation
-        if state.resumed:  # what the hook set up is gone, unless its owner has saved that
-            trainer.accumulate_grad_batches = state.length.accumulation_after(trainer.global_step)
-            unsaved = [each for each in callbacks_of(trainer) if not _saves_state(each)]
-            self._start_epoch(trainer, unsaved)
-        planned = state.length
+        is_finders_trial = self not in callbacks_of(trainer)  # a finder puts the callbacks aside
+
+        # Enter the stream at the current step.
+        skipped_windows = self.passed_over
+        saved_states = state.resumed.get("loader_states")
+        loader_state = saved_states[trainer.global_rank] if saved_states else None
+        batches = stream.batches(trainer, state.length, skipped_windows, loader_state)
+        self._tokens_read = 0
+        self._windows_read = 0
+        self._imposed_size = (state.length, state.length.accumulation)
+        if state.resumed:
+            self._reenter_epoch(trainer)
+        length_in_stream = state.length
+
         while True:
             step = trainer.global_step
-            if not is_trial:
-                if not self._enter_epoch(trainer, state.length.epoch_after(step)):
+            if not is_finders_trial:
+                if not self._advance_to_epoch(trainer, state.length.epoch_after(step)):
                     return
                 self._fix_size(trainer)
-            if (stream.has_weight_changes or stream.augmented_share) and state.length != planned:
-                planned = state.length  # the weights and the dropout now change at other places
-                batches = stream.batches(trainer, planned, *place)
-            its_batches = islice(batches, trainer.accumulate_grad_batches)
-            if stream.scores_every_token:
-                yield from its_batches
-                continue
-            self._loader_states, listed = {step: stream.state()}, list(its_batches)
-            self._loader_states[step + 1] = stream.state()
-            for batch, weight in zip(listed, self._weigh(trainer, listed), strict=True):
-                self.loss_weight = weight
-                yield batch
 
-    def _enter_epoch(self, trainer: Trainer, epoch: int) -> bool:
-        """False if a callback stops the run at the end of the epoch before."""
+            # Changes of weights and the end of augmenting fall on other windows under a new plan.
+            depends_on_plan = stream.has_weight_changes or stream.augmented_share
+            if depends_on_plan and state.length != length_in_stream:
+                length_in_stream = state.length
+                batches = stream.batches(trainer, state.length, skipped_windows, loader_state)
+
+            batches_of_step = islice(batches, trainer.accumulate_grad_batches)
+            if stream.scores_every_token:  # they weigh alike, and the stream has no state
+                yield from batches_of_step
+            else:
+                yield from self._weighted_batches(trainer, stream, batches_of_step)
+
+    def _weighted_batches(
+        self, trainer: Trainer, stream: Stream, batches_of_step: Iterator[Any]
+    ) -> Iterator[Any]:
+        """Read a whole step's batches ahead, and yield each with `loss_weight` set for it."""
+        # The loader is then a step ahead, so a checkpoint may need its state from either side.
+        step = trainer.global_step
+        state_before = stream.state()
+        batches = list(batches_of_step)
+        self._loader_states = {step: state_before, step + 1: stream.state()}
+
+        for batch, weight in zip(batches, self._loss_weights(trainer, batches), strict=True):
+            self.loss_weight = weight
+            yield batch
+
+    def _loss_weights(self, trainer: Trainer, batches: list[Any]) -> list[float]:
+        """Weigh a step's batches, so that the mean of their mean losses is the mean over tokens."""
+        scored_by_batch = [int(scored_count(batch)) for batch in batches]
+        input_tokens = sum(_count_input_tokens(batch) for batch in batches)
+
+        # The whole step's counts, over all processes.
+        step_scored, step_inputs = distributed.total(sum(scored_by_batch), input_tokens)
+        step_batches = len(batches) * distributed.world_size()
+
+        # Only counting tells how many tokens a window of the user's own has.
+        state = state_of(trainer)
+        self._tokens_read += step_inputs
+        self._windows_read += step_batches * state.length.batch_size
+        if not (state.stream and state.stream.gives_our_windows):
+            state.tokens_per_window = self._tokens_read / self._windows_read
+
+        return [scored * step_batches / max(1, step_scored) for scored in scored_by_batch]
+
+    # The data's epochs
+
+    def _advance_to_epoch(self, trainer: Trainer, epoch: int) -> bool:
+        """End each epoch before this one and start the next. Return False if a callback stops."""
         while self.epoch < epoch:
-            reseed(trainer.strategy.root_device, -3, self.epoch)
+            reseed(trainer.strategy.root_device, ENDING_EPOCH, self.epoch)
             loop.end_epoch(trainer)
             self.epoch += 1
             if trainer.should_stop:
@@ -160,64 +220,89 @@ class Steps(Callback):
         return True
 
     def _start_epoch(self, trainer: Trainer, callbacks: list[Callback]) -> None:
-        reseed(trainer.strategy.root_device, -4, self.epoch)
+        reseed(trainer.strategy.root_device, STARTING_EPOCH, self.epoch)
         loop.start_epoch(trainer, self.epoch, callbacks)
 
-    def _weigh(self, trainer: Trainer, batches: list[Any]) -> list[float]:
-        """Factors for the batches' mean losses, which make their mean the mean over all tokens."""
-        state, count = state_of(trainer), len(batches) * distributed.world_size()
-        scored = [int(scored_count(batch)) for batch in batches]
-        total, tokens = distributed.total(sum(scored), sum(map(_count_tokens, batches)))
-        self._tokens += tokens
-        self._windows += count * state.length.batch_size
-        if not (state.stream and state.stream.gives_our_windows):
-            state.tokens_per_window = self._tokens / self._windows
-        return [each * count / max(1, total) for each in scored]
+    def _reenter_epoch(self, trainer: Trainer) -> None:
+        """Call `on_train_epoch_start` again after a resume, since what it had set up is gone.
+
+        A callback that saves its state has that back already, and is left out.
+        """
+        length = state_of(trainer).length
+        trainer.accumulate_grad_batches = length.accumulation_after(trainer.global_step)
+        stateless = [callback for callback in callbacks_of(trainer) if not _saves_state(callback)]
+        self._start_epoch(trainer, stateless)
 
     # A step's size, which a callback may change through `trainer.accumulate_grad_batches`
 
-    def _hold_accumulation(self, trainer: Trainer) -> None:
+    def _defer_size_change(self, trainer: Trainer) -> None:
+        """Undo a change of the accumulation within a step, and keep it for the next step."""
         if self._accumulation and trainer.accumulate_grad_batches != self._accumulation:
-            self._asked = trainer.accumulate_grad_batches
+            self._deferred_accumulation = trainer.accumulate_grad_batches
             trainer.accumulate_grad_batches = self._accumulation
 
     def _length_as_asked(self, trainer: Trainer) -> RunLength:
-        """With the size that the next step will have."""
-        state, step, asked = state_of(trainer), trainer.global_step, trainer.accumulate_grad_batches
-        if asked == self._accumulation:
-            asked = self._asked or asked
-        if asked == state.length.accumulation_after(step):
-            return state.length
-        return state.length.with_accumulation(step, asked)
+        """Return the plan with the accumulation that a callback last asked for, from now on."""
+        asked = trainer.accumulate_grad_batches
+        if asked == self._accumulation and self._deferred_accumulation:  # no newer wish has come
+            asked = self._deferred_accumulation
+        length = state_of(trainer).length
+        step = trainer.global_step
+        if asked == length.accumulation_after(step):
+            return length
+        return length.with_accumulation(step, asked)
 
     def _fix_size(self, trainer: Trainer) -> None:
-        state, step = state_of(trainer), trainer.global_step
+        """Settle the size of the step that begins now, and tell Lightning if that has changed."""
+        state = state_of(trainer)
+        step = trainer.global_step
         state.change_length(trainer, self._length_as_asked(trainer))
-        length, self._asked, self._begun = state.length, None, step
-        accumulation = self._accumulation = length.accumulation_after(step)
-        if self._imposed != (length, accumulation):
-            self._imposed = length, accumulation
+        length = state.length
+        accumulation = length.accumulation_after(step)
+        self._accumulation = accumulation
+        self._deferred_accumulation = None
+        self._sized_at_step = step
+
+        if self._imposed_size != (length, accumulation):
+            self._imposed_size = (length, accumulation)
             loop.resize_steps(trainer, accumulation, length.steps)
             loop.show_epochs(trainer, math.ceil(length.epochs))
+        # Among steps of several sizes, Lightning's fixed interval would validate at wrong ones.
         if length.sizes and trainer.enable_validation:
             loop.validate_after_this_step(trainer, length.validates_at(step + 1))
+
+    def _plan_pending_size(self, trainer: Trainer) -> None:
+        """Put a size into the plan that was asked for during the step that has just ended.
+
+        A checkpoint needs that, since a resumed run would not be asked for it again.
+        """
+        state = state_of(trainer)
+        has_changed = self._accumulation not in (None, trainer.accumulate_grad_batches)
+        is_pending = self._deferred_accumulation or has_changed
+        is_before_next_step = self._sized_at_step < trainer.global_step < state.length.steps
+        if is_pending and is_before_next_step:
+            state.change_length(trainer, self._length_as_asked(trainer))
 
     # Training
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        """Seed the batch's random draws, like dropout's, from its step and its place in that."""
         loop.count_logged_steps(trainer)
-        self._hold_accumulation(trainer)
-        in_step = batch_idx % trainer.accumulate_grad_batches
-        self.begins_step = in_step == 0
-        place = in_step * trainer.world_size + trainer.global_rank
-        reseed(trainer.strategy.root_device, trainer.global_step, place)
+        self._defer_size_change(trainer)
+        index_in_step = batch_idx % trainer.accumulate_grad_batches
+        self.begins_step = index_in_step == 0
+        # Counted over all processes, so that a batch draws alike whichever of them gets it.
+        place_in_step = index_in_step * trainer.world_size + trainer.global_rank
+        reseed(trainer.strategy.root_device, trainer.global_step, place_in_step)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        if (weight := self.loss_weight) != 1:
+        """Scale the batch's gradient by its weight. This hook cannot replace the loss itself."""
+        weight = self.loss_weight
+        if weight != 1:
             loss.register_hook(lambda gradient: gradient * weight)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
@@ -229,41 +314,55 @@ class Steps(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        state, step = state_of(trainer), trainer.global_step
+        """Save the steps' sizes and the place in the data."""
+        state = state_of(trainer)
         if not (state.planned and state.stream):  # it has only validated
             return
-        # A size that was asked for during the last step would not be asked for again.
-        is_asked = self._asked or self._accumulation not in (None, trainer.accumulate_grad_batches)
-        if is_asked and self._begun < step < state.length.steps:
-            state.change_length(trainer, self._length_as_asked(trainer))
-        ours: Extras = checkpoint.setdefault(OUR_KEY, {})
-        stated = loop.stated_limits(trainer).accumulate_grad_batches
-        ours["windows_per_step"] = state.length.windows_per_step
-        ours["windows_per_process"] = state.stream.batch_size * stated
-        ours["step_sizes"] = [each for each in state.length.sizes if each[0] <= step]
-        ours["epoch"], ours["seed"], ours["tuned"] = self.epoch, run_seed(), self.tuned
-        ours["dataset"], ours["passed_over_sequences"] = self.fingerprint, self.passed_over
-        if (of_loader := self._loader_states.get(step)) is not None:
-            ours["loader_states"] = distributed.gather(of_loader)
-        elif "loader_states" in state.resumed:  # no batch has been read since
-            ours["loader_states"] = state.resumed["loader_states"]
+        self._plan_pending_size(trainer)
+        step = trainer.global_step
+        stated_accumulation = loop.stated_limits(trainer).accumulate_grad_batches
+        sizes_so_far = [(start, windows) for start, windows in state.length.sizes if start <= step]
+
+        extras: Extras = checkpoint.setdefault(OUR_KEY, {})
+        extras["windows_per_step"] = state.length.windows_per_step
+        extras["windows_per_process"] = state.stream.batch_size * stated_accumulation
+        extras["step_sizes"] = sizes_so_far
+        extras["epoch"] = self.epoch
+        extras["seed"] = run_seed()
+        extras["tuned"] = self.tuned
+        extras["dataset"] = self.fingerprint
+        extras["passed_over_sequences"] = self.passed_over
+
+        loader_state = self._loader_states.get(step)
+        if loader_state is not None:
+            extras["loader_states"] = distributed.gather(loader_state)
+        elif "loader_states" in state.resumed:  # no batch has been read since the resume
+            extras["loader_states"] = state.resumed["loader_states"]
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        state, text, path = state_of(trainer), text_of(trainer), Path(str(trainer.ckpt_path))
+        """Take up a resumed run's place, and rewrite the counters that Lightning loads next."""
+        path = Path(str(trainer.ckpt_path))
+        text = text_of(trainer)
         if text and trainer.state.fn != "fit" and OUR_KEY in checkpoint:
             text.resume_from(Checkpoint(path, checkpoint).ours)  # so it scores the run's own split
         if not loop.is_resuming(trainer):
             return
+
         loaded = Checkpoint(path, checkpoint)
-        if self.branch_of:  # only once: recovery loads the branch's own checkpoints
+        if self.branch_of:
+            from steadygpt.training.resume.resuming import start_branch
+
             start_branch(checkpoint, self.branch_of)
-            self.branch_of = None
-        if not self.is_planned_ahead:
+            self.branch_of = None  # any checkpoint that is loaded later is the branch's own
+        if not self.is_planned_ahead:  # `setup` had to plan without the checkpoint
             resume_from(trainer, pl_module, loaded)
+            _plan(trainer)
             self._impose_plan(trainer)
             refuse_other_data(trainer, path)
+
+        state = state_of(trainer)
         self.tuned = findings_kept(state)
         self.passed_over = loaded.ours.get("passed_over_sequences", 0)
         self.epoch = loaded.ours.get("epoch", state.length.epoch_after(loaded.step))
@@ -271,16 +370,19 @@ class Steps(Callback):
 
 
 class _RunLoader:
-    """Every batch of the run, from the Trainer's current step on."""
+    """The loader that Lightning is given: every batch of the run, from the current step on."""
 
     def __init__(self, steps: Steps, trainer: Trainer) -> None:
         if steps not in callbacks_of(trainer):  # a finder has put them aside, and tries a size
-            plan_steps(trainer, trainer.lightning_module, loop.given_train_loader(trainer))
-        self.steps, self.trainer, self.state = steps, trainer, state_of(trainer)
-        self.dataset = range(self.state.length.windows_per_epoch)  # where BatchSizeFinder stops
+            _plan(trainer)
+        self.steps = steps
+        self.trainer = trainer
+        self.state = state_of(trainer)
+        # BatchSizeFinder tries no batch that is larger than this.
+        self.dataset = range(self.state.length.windows_per_epoch)
 
     def __len__(self) -> int:
-        steps = max(self.state.length.steps, self.trainer.max_steps)
+        steps = max(self.state.length.steps, self.trainer.max_steps)  # a finder sets its own
         return steps * self.trainer.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[Any]:
@@ -294,34 +396,46 @@ class _RunLoader:
         pass
 
 
+def _plan(trainer: Trainer) -> None:
+    """Plan the run's steps from the user's training loader, and keep the plan in its state."""
+    plan_steps(trainer, trainer.lightning_module, loop.given_train_loader(trainer))
+
+
 def takes_blank_batch(trainer: Trainer) -> bool:
-    """Whether a dry run may call the step. One of the user's own must see real batches alone."""
+    """Tell whether a dry run may call the module's step with a blank batch of our making.
+
+    A `training_step` of the user's own must see only real batches. And if the user's loader changes
+    the text's batches, ours would not be like them.
+    """
+    if overrides(trainer.lightning_module, "training_step"):
+        return False
+    if not text_of(trainer):
+        return True
     stream = state_of(trainer).stream
-    has_own_batches = text_of(trainer) and not (stream and stream.gives_our_windows)
-    return not (has_own_batches or overrides(trainer.lightning_module, "training_step"))
+    return bool(stream and stream.gives_our_windows)
 
 
 def dry_run(trainer: Trainer, loss: Callable[[], Any]) -> None:
-    """A forward and backward pass that leaves no trace in weights, buffers, metrics or gradients.
+    """Make a forward and backward pass that leaves no trace in buffers, metrics or gradients.
 
     DDP regroups the gradients once, after its first pass, which changes the order in which three or
     more processes add them up. A resumed run's first step would round unlike an unbroken run's.
     """
     module = trainer.lightning_module
-    buffers = [buffer.clone() for buffer in module.buffers()]
+    saved_buffers = [buffer.clone() for buffer in module.buffers()]
     with keeping_metrics(module):
         loop.as_step(trainer, loss).backward()
     module.zero_grad()
-    for buffer, before in zip(module.buffers(), buffers, strict=True):
-        buffer.copy_(before)
+    for buffer, saved in zip(module.buffers(), saved_buffers, strict=True):
+        buffer.copy_(saved)
 
 
 def _saves_state(callback: Callback) -> bool:
     return type(callback).state_dict is not Callback.state_dict
 
 
-def _count_tokens(batch: Any) -> int:
-    """The batch's first tensor is taken for its inputs."""
+def _count_input_tokens(batch: Any) -> int:
+    """Count the elements of a batch's first tensor, which is taken for its inputs."""
     sizes: list[int] = []
     apply_to_collection(batch, Tensor, lambda tensor: sizes.append(tensor.numel()))
-    return next(iter(sizes), 0)
+    return sizes[0] if sizes else 0

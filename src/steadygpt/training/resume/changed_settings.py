@@ -1,0 +1,77 @@
+"""Bringing a checkpoint's optimizer and schedulers into line with settings that have changed.
+
+An entry is a dict: an optimizer's parameter group, or a scheduler's state. A list of entries has
+all the groups first, and then the schedulers.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.optim.lr_scheduler import LambdaLR
+
+from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.settings import cannot_resume
+from steadygpt.training.resume.optimizer_state import Entry, settings_as_text
+
+
+def apply_changed_settings(
+    trainer: Trainer, checkpoint: dict[str, Any], new_entries: list[Entry]
+) -> None:
+    """Write into a checkpoint, before Lightning loads it, each setting that is now otherwise.
+
+    `new_entries` are those of the optimizer and the schedulers that have just been built.
+    """
+    saved_groups = []
+    for optimizer_state in checkpoint["optimizer_states"]:
+        saved_groups += optimizer_state["param_groups"]
+    saved_schedulers = checkpoint["lr_schedulers"]
+    saved_entries = [*saved_groups, *saved_schedulers]
+    if _parameter_counts(saved_entries) != _parameter_counts(new_entries):
+        reason = "the optimizer's parameter groups or its schedulers are not the run's own."
+        raise cannot_resume(reason, Path(str(trainer.ckpt_path)))
+
+    old_settings = _settings_as_first_built(checkpoint, new_entries)
+    for saved, old, new in zip(saved_entries, old_settings, new_entries, strict=True):
+        _update_entry(saved, old, new)
+
+    # A LambdaLR's rate is a function of the step alone, so a changed schedule applies at once.
+    for config, saved in zip(trainer.lr_scheduler_configs, saved_schedulers, strict=True):
+        scheduler = config.scheduler
+        if type(scheduler) is LambdaLR:
+            step = saved["last_epoch"]
+            for group, factor in zip(saved_groups, scheduler.lr_lambdas, strict=False):
+                group["lr"] = group["initial_lr"] * factor(step)
+
+
+def _parameter_counts(entries: list[Entry]) -> list[int]:
+    return [len(entry.get("params", ())) for entry in entries]
+
+
+def _settings_as_first_built(
+    checkpoint: dict[str, Any], new_entries: list[Entry]
+) -> list[dict[str, str]]:
+    """Return the settings that each entry was built with, by the launch that saved it."""
+    recorded = checkpoint[OUR_KEY].get("configured")
+    if not recorded:  # then every setting counts as changed
+        return [{}] * len(new_entries)
+
+    # A group that was added during training has no record. It gets today's settings, so that it
+    # counts as unchanged, and goes on as it was saved.
+    scheduler_count = len(checkpoint["lr_schedulers"])
+    group_count = len(new_entries) - scheduler_count
+    recorded_groups = len(recorded) - scheduler_count
+    added = [settings_as_text(group) for group in new_entries[recorded_groups:group_count]]
+    return [*recorded[:recorded_groups], *added, *recorded[recorded_groups:]]
+
+
+def _update_entry(saved: Entry, old_settings: dict[str, str], new: Entry) -> None:
+    """Copy into a saved entry each setting that is configured otherwise than it was."""
+    changes = {}
+    for name, text in settings_as_text(new).items():
+        if text != old_settings.get(name):
+            changes[name] = new[name]
+    if saved.get("initial_lr") and "initial_lr" in new:
+        # Scale the current rate like the peak, so that it keeps its place in the schedule.
+        changes["lr"] = saved["lr"] * (new["initial_lr"] / saved["initial_lr"])
+    saved.update(changes)

@@ -1,0 +1,142 @@
+"""A DataLoader's worker processes, which must outlive a signal and yet end with their pass."""
+
+import multiprocessing
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from steadygpt.support.terminal import stop_signals
+from steadygpt.support.timing import stopwatch
+from steadygpt.training.resume.loaders import END, signals_held_back
+
+# Iterators that lost a worker, kept so that they are never dropped. Torch would then shut them down
+# and could wait for ever, since that worker may have held a queue's lock or sent half a batch.
+_abandoned: list[Iterator[Any]] = []
+
+
+def read_with_workers(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Yield a loader's batches, timed, and end its workers however the pass ends."""
+    with stopwatch.during("data"), signals_held_back(), _noting_workers(loader) as workers:
+        batches = iter(loader)
+    # At exit, Python would send a leftover worker SIGTERM and wait for it for ever. One is left if
+    # the pass is still open, or an error from a signal handler has cut its end short.
+    kills_at_exit = [Finalize(None, worker.kill, exitpriority=0) for worker in workers]
+    try:
+        while True:
+            with stopwatch.during("data"):
+                batch = next(batches, END)
+            if batch is END:
+                return
+            yield batch
+    except Exception as error:
+        if workers:
+            traceback.clear_frames(error.__traceback__)  # they would keep the iterator alive
+        raise
+    finally:
+        if any(worker.exitcode for worker in workers):
+            _abandoned.append(batches)
+        del batches  # torch asks the workers of a dropped iterator to stop, and waits for them
+        stop_workers(workers)
+        for kill in kills_at_exit:
+            kill.cancel()
+
+
+@contextmanager
+def _noting_workers(loader: DataLoader[Any]) -> Iterator[list[BaseProcess]]:
+    """Yield a list that gains each worker which the loader starts within the block."""
+    # Each pass starts new workers, as that of a resumed run must. A DataLoader refuses `setattr`.
+    vars(loader)["persistent_workers"] = False
+    users_context = loader.multiprocessing_context
+    noting_context = _WorkerContext(users_context or multiprocessing.get_context())
+    loader.multiprocessing_context = noting_context
+    try:
+        yield noting_context.workers
+    finally:
+        loader.multiprocessing_context = users_context
+
+
+class _WorkerContext(BaseContext):
+    """A `multiprocessing_context` that notes its processes, and whose event takes no lock."""
+
+    def __init__(self, context: Any) -> None:
+        self.context = context
+        self.workers: list[BaseProcess] = []
+
+    def get_context(self, method: str | None = None) -> Any:
+        """Return the context that makes the queues."""
+        return self.context.get_context(method)
+
+    def Process(self, *args: Any, **kwargs: Any) -> BaseProcess:
+        worker = self.context.Process(*args, **kwargs)
+        self.workers.append(worker)
+        return worker
+
+    def Event(self) -> Any:
+        return _LockFreeEvent()
+
+
+class _LockFreeEvent:
+    """Tells the workers to stop. One that is killed could hold a usual event's lock for ever."""
+
+    def __init__(self) -> None:
+        self.flag = multiprocessing.RawValue("b", 0)  # a byte of shared memory
+
+    def set(self) -> None:
+        self.flag.value = 1
+
+    def is_set(self) -> bool:
+        return bool(self.flag.value)
+
+
+def stop_workers(workers: list[BaseProcess]) -> None:
+    """Kill the workers that are still alive. Torch's last resort is SIGTERM, which they ignore."""
+    alive = [worker for worker in workers if worker.is_alive()]
+    if not alive:
+        return
+    with _deaths_unreported():
+        for worker in alive:
+            worker.kill()
+            worker.join()
+
+
+@contextmanager
+def _deaths_unreported() -> Iterator[None]:
+    """Set aside torch's handler of SIGCHLD, which raises when a worker is killed."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not (hasattr(signal, "SIGCHLD") and is_main_thread):  # then no handler can be set
+        yield
+        return
+    torchs_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, torchs_handler)
+
+
+def make_workers_ignore_signals(loader: DataLoader[Any]) -> None:
+    """Have each of the loader's workers ignore the signals that stop a run, as its first act."""
+    loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
+
+
+def _start_worker(users_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    _leave_signals_to_the_trainer(worker_id)
+    if users_init_fn:
+        users_init_fn(worker_id)
+
+
+def _leave_signals_to_the_trainer(_worker_id: int) -> None:
+    """Ignore the signals that stop a run, so that the step that is under way can finish.
+
+    Ctrl-C and job schedulers signal the whole process group, with the workers in it.
+    """
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
