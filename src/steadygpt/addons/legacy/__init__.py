@@ -4,17 +4,20 @@ Each step that has changed since is here whole, as it was, also where it was wro
 here. Before you change a step that these readers share with today's, copy it here.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadygpt.seams.addon import Addon
-from steadygpt.seams.addon import Command as Command
 from steadygpt.seams.formats import MigratesFormats
+from steadygpt.seams.readers import HasEarlierReaders
+
+if TYPE_CHECKING:
+    from steadygpt.data.reader import Reader
 
 REMOVED_SETTINGS = {"data.reading_version": "a run resumes by the rules that it began with"}
 RENAMED_VALUES = {("trainer.strategy", "ddp_notebook"): "ddp"}
 
 
-class Legacy(Addon, MigratesFormats):
+class Legacy(Addon, MigratesFormats, HasEarlierReaders):
     uses = ("chat",)  # for a stored run on chats
     removed_settings = REMOVED_SETTINGS
     renamed_values = RENAMED_VALUES
@@ -28,6 +31,15 @@ class Legacy(Addon, MigratesFormats):
         from steadygpt.addons.legacy.migrate import migrate_record
 
         migrate_record(record)
+
+    def earlier_readers(self, stored: Any) -> "list[Reader]":
+        from steadygpt.addons.legacy.readers import old_readers
+
+        return old_readers(stored["reader"], stored.get("listed_ns"))
+
+    def had_shuffled_windows(self, stored: Any) -> bool:
+        """Tell whether a subclass had put 0.2's dataset, which shuffled, in a loader of its own."""
+        return stored["reader"]["version"] < 3 and bool(stored.get("dataset"))
 
 
 ADDON = Legacy()

@@ -1,12 +1,9 @@
 """Stating what earlier releases stored in today's terms. `legacy/` has how they read text."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from steadygpt.addons.legacy import REMOVED_SETTINGS, RENAMED_VALUES
-from steadygpt.data.reader import Reader
-from steadygpt.data.settings import TextSettings
 
 # What each setting was by default before format version 3. A run that is older than the setting
 # ran as this value does, so it resumes with it.
@@ -77,22 +74,3 @@ def _migrate_settings(settings: dict[str, Any]) -> None:
                 del values[name]
             elif renamed := RENAMED_VALUES.get((f"{group}.{name}", str(values[name]))):
                 values[name] = renamed
-
-
-def had_shuffled_windows(ours: Any) -> bool:
-    """0.2 shuffled inside the dataset, which shows if a subclass put it in its own loader."""
-    return bool(ours.get("reader") and ours["reader"]["version"] < 3 and ours.get("dataset"))
-
-
-def readers_of(ours: Any, settings: TextSettings) -> list[Reader]:
-    """Return those to try for a checkpoint's tokens. The last is also for a changed text."""
-    readers = [Reader()]
-    # An old run that is scored with settings which its release lacked is read by today's rules.
-    if ours.get("reader") and not (settings.test_paths or settings.exclude):
-        from steadygpt.addons.legacy.readers import old_readers
-
-        readers = old_readers(ours["reader"], ours.get("listed_ns"))
-    # A folder may have gained files since, like the run's own log.
-    if listed := ours.get("listed_files"):
-        return [replace(each, listed=listed) for each in readers] + readers
-    return readers

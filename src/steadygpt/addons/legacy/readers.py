@@ -9,14 +9,20 @@ from steadygpt.addons.legacy.third_release import ThirdRelease
 from steadygpt.data.reader import Reader
 
 
-def old_readers(stored: dict[str, Any], listed_ns: int | None) -> list[Reader]:
-    """Return those to try for a checkpoint's `reader`. The last is also for a changed text."""
-    if stored["version"] == 3:
+def old_readers(rules: dict[str, Any], listed_ns: int | None) -> list[Reader]:
+    """Return those to try for a checkpoint's `reader`. The last is also for a changed text.
+
+    Args:
+        rules: The checkpoint's `reader`, with the `version` of the rules.
+        listed_ns: When 0.2 listed the run's files, if that is known.
+    """
+    if rules["version"] == 3:
         return [ThirdRelease()]
-    plain = FirstReleases(**stored)
-    times = dict.fromkeys([listed_ns, None])
+    plain = FirstReleases(**rules)
+    # Each way in which the run may have been read: first without any newer files, then with all.
+    listing_times = [None] if listed_ns is None else [listed_ns, None]
     variants = [
-        replace(plain, listed_ns=time, **each)
-        for time, each in product(times, UNRECORDED[stored["version"]])
+        replace(plain, listed_ns=listing_time, **unrecorded)
+        for listing_time, unrecorded in product(listing_times, UNRECORDED[rules["version"]])
     ]
     return [*variants, plain]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import fields, replace
 from fractions import Fraction
 from functools import cached_property, partial
@@ -14,7 +13,6 @@ from zipfile import is_zipfile
 from lightning.pytorch import LightningModule, Trainer
 
 from steadygpt import seams
-from steadygpt.addons.legacy.migrate import had_shuffled_windows, readers_of
 from steadygpt.data.card import DataCard
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.preparing import prepare_corpus
@@ -159,13 +157,11 @@ class TextOnDisk:
         stated = self.reading, tokenizer, self.settings.bpe_vocab_size, also_from
         prepare = partial(prepare_corpus, *stated, conventions=self.conventions)
         with stopwatch.during("tokenizing"):
-            *likelier, last = readers_of(self.resumed, self.reading)
-            card = self.resumed.get("data") or {}
-            for reader in likelier:
-                with suppress(UserError):
-                    if (then := prepare(reader)).card.tokens_sha256 == card["tokens_sha256"]:
-                        return then
-            return prepare(last)
+            if not self.resumed:
+                return prepare()
+            from steadygpt.training.text.stored_reading import corpus_as_stored
+
+            return corpus_as_stored(self.resumed, self.reading, prepare)
 
     @property
     def vocab_size(self) -> int:
@@ -262,8 +258,11 @@ class TextOnDisk:
     def training_windows(self) -> TrainingWindows:
         orders = {step: self.window_order(each) for step, each in self.weight_changes.items()}
         orders[0] = self.window_order()
-        if had_shuffled_windows(self.resumed):
-            orders[0] = orders[0].seeded(run_seed())
+        if self.resumed:
+            from steadygpt.training.text.stored_reading import had_shuffled_windows
+
+            if had_shuffled_windows(self.resumed):
+                orders[0] = orders[0].seeded(run_seed())
         return TrainingWindows(self.corpus, self.context_length, orders, self._augmentation())
 
     def _augmentation(self) -> Augmentation | None:

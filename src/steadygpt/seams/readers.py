@@ -1,0 +1,17 @@
+"""The seam of earlier readers: an add-on reads text by the rules that a stored run began with."""
+
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from steadygpt.data.reader import Reader
+    from steadygpt.runs.checkpoint import Extras
+
+
+class HasEarlierReaders(Protocol):
+    """It is asked only about a checkpoint that names a `reader`. Today's runs name none."""
+
+    def earlier_readers(self, stored: "Extras") -> "list[Reader]":
+        """Return those that may have made the run's tokens. The last is also for a changed text."""
+
+    def had_shuffled_windows(self, stored: "Extras") -> bool:
+        """Tell whether the run's dataset shuffled its windows itself, and not only its sampler."""
