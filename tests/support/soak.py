@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from steadygpt.data.cache import clear
+from steadygpt.cli.commands.cache import clear_cache
 from steadygpt.support import locks
 from tests.support import ROOT
 from tests.support.forked import Command
@@ -62,7 +62,7 @@ def _set_up(host: str | None) -> None:
 
 def _clear(cache: Path) -> None:
     with mock.patch.dict(os.environ, STEADYGPT_CACHE=str(cache)):
-        clear()
+        clear_cache()
 
 
 def _overwrite_tokens(cache: Path) -> None:

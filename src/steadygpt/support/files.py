@@ -31,25 +31,91 @@ UNSENT = ".unsent"  # marks a copy of a run that may be ahead of the remote one
 # scanner may for a moment.
 SECONDS_TO_WAIT_FOR_READERS = 60 if os.name == "nt" else 0
 
-
-def is_users_path(path: Path) -> bool:
-    """Whether it is neither Python's, nor steadygpt's, nor in a folder of installed packages."""
-    path = path.resolve()
-
-    def holds_it(folder: str) -> bool:
-        return path.is_relative_to(Path(folder).resolve())
-
-    if any(map(holds_it, (str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages()))):
-        return False  # with no folder listed, since each start asks this of many modules
-    return not any(any(Path(entry).glob("*.dist-info")) for entry in filter(holds_it, sys.path))
+_PACKAGE = Path(__file__).resolve().parent.parent
+# The folder that holds `configs/`: the installed package, or else the checkout.
+ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent.parent
 
 
-def is_users_module(module: ModuleType | None) -> bool:
-    place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
-    return bool(place) and is_users_path(Path(str(place)))
+# Changing a file
 
 
-def once_unread(change: Callable[[], object]) -> None:
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield an open file, which replaces `path` in one step once it is whole and on the disk."""
+    with _replacing(path) as partial, partial.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file with this text, in UTF-8 and in one step."""
+    with atomic_write(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def atomic_copy(source: Path, path: Path) -> None:
+    """Replace `path` with a copy of `source`, in one step.
+
+    It is not a link, through which a program that overwrites one name would overwrite both.
+    """
+    with _replacing(path) as partial:
+        _copy(source, partial)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Make a hard link to a file, or a copy where that is not possible."""
+    try:
+        os.link(source, target)
+    except OSError:  # another filesystem, or one without links
+        _copy(source, target)
+
+
+def _copy(source: str | Path, target: str | Path) -> None:
+    """Copy a file through to the disk, and keep its times, so that it keeps its `stamp`."""
+    shutil.copyfile(source, target)
+    with open(target, "rb+") as file:
+        os.fsync(file.fileno())
+    source_stat = os.stat(source)
+    os.utime(target, ns=(source_stat.st_atime_ns, source_stat.st_mtime_ns))
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to write to, and rename it to `path` if the block succeeds.
+
+    It lies beside `path`, since a rename is atomic only within one filesystem.
+    """
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    require_in_place(path)
+    try:
+        yield partial
+        # `move` checks the folder again. If that moves after the check, `partial` moves with it,
+        # and nothing is replaced.
+        move(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename survives a power cut only once its folder is synced
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        with suppress(OSError):  # some network filesystems cannot sync a folder
+            os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file, and replace any that is there."""
+    require_in_place(target)
+    _retry_while_in_use(lambda: source.replace(target))
+
+
+def remove(path: Path) -> None:
+    """Remove a file, if it is there."""
+    require_in_place(path)
+    _retry_while_in_use(lambda: path.unlink(missing_ok=True))
+
+
+def _retry_while_in_use(change: Callable[[], object]) -> None:
+    """Call `change`, and on Windows call it again for as long as a reader may be in its way."""
     deadline = time.monotonic() + SECONDS_TO_WAIT_FOR_READERS
     while True:
         try:
@@ -61,104 +127,72 @@ def once_unread(change: Callable[[], object]) -> None:
             time.sleep(0.1)
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, then rename. A rename is atomic only within one filesystem."""
-    with _replacing(path) as partial, partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def link_or_copy(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # another filesystem, or one without links
-        _copy(source, target)
-
-
-def atomic_copy(source: Path, path: Path) -> None:
-    """Not a link, through which a program that overwrites one name would overwrite both."""
-    with _replacing(path) as partial:
-        _copy(source, partial)
-
-
-def _copy(source: str | Path, target: str | Path) -> None:
-    shutil.copyfile(source, target)
-    with open(target, "rb+") as file:
-        os.fsync(file.fileno())
-    written = os.stat(source)
-    os.utime(target, ns=(written.st_atime_ns, written.st_mtime_ns))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
-    require_in_place(path)
-    try:
-        yield partial
-        # If the folder moves after this check, `partial` moves with it, and nothing is replaced.
-        move(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename survives a power cut only once its folder is synced
-        folder = os.open(path.parent, os.O_RDONLY)
-        with suppress(OSError):  # some network filesystems cannot sync a folder
-            os.fsync(folder)
-        os.close(folder)
-
-
-def move(source: Path, target: Path) -> None:
-    """Rename a file, and replace any that is there."""
-    require_in_place(target)
-    once_unread(lambda: source.replace(target))
-
-
-def remove(path: Path) -> None:
-    """Remove a file, if it is there."""
-    require_in_place(path)
-    once_unread(lambda: path.unlink(missing_ok=True))
-
-
 def make_folder(path: Path) -> None:
     """Make a folder and its parents, if they are not there."""
     require_in_place(path)
     path.mkdir(parents=True, exist_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode("utf-8", "backslashreplace"))
-
-
 def stamp(file: Path | int) -> str:
-    """The size and time of a file, by path or descriptor, which show that it has changed."""
+    """Return the size and time of a file, by path or descriptor, as a text that shows a change."""
     stat = os.stat(file)
     return f"{stat.st_size} {stat.st_mtime_ns}"
 
 
+# Finding a file
+
+
 def cache_root() -> Path:
+    """Return the cache's folder: `STEADYGPT_CACHE`, or else the system's place for caches."""
     return Path(os.environ.get("STEADYGPT_CACHE") or user_cache_dir("steadygpt")).expanduser()
 
 
 def cache_section(section: str) -> Path:
+    """Return the cache's folder for one kind of entry, like "tokens". It may not exist yet."""
     return cache_root() / f"v{CACHE_VERSION}" / section
 
 
-_PACKAGE = Path(__file__).resolve().parent.parent
-ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent.parent
-
-
 def locate(name: str) -> Path:
-    """The user's own file if there is one, else for a name under `configs/` the shipped one."""
+    """Return the path that a name means: the user's own file, or else a shipped `configs/...`."""
     try:
         os.fsencode(name)
     except UnicodeEncodeError:  # a name from a config file, which the locale cannot spell
         name = os.fsdecode(name.encode("utf-8", "surrogateescape"))
     path = Path(name).expanduser()
-    decomposed = Path(unicodedata.normalize("NFD", str(path)))  # as in a name from a Mac
-    if not path.exists() and decomposed.exists():
+    if path.exists():
+        return path
+    # A Mac stores a letter and its accent as two characters.
+    decomposed = Path(unicodedata.normalize("NFD", str(path)))
+    if decomposed.exists():
         return decomposed
-    if path.parts[:1] == ("configs",) and not path.exists() and (ROOT / path).exists():
+    if path.parts[:1] == ("configs",) and (ROOT / path).exists():
         return ROOT / path
     return path
+
+
+# Telling the user's code from a library's
+
+
+def is_users_path(path: Path) -> bool:
+    """Tell whether a path is neither Python's, nor steadygpt's, nor among installed packages."""
+    path = path.resolve()
+
+    def lies_in(folder: str | Path) -> bool:
+        return path.is_relative_to(Path(folder).resolve())
+
+    # The usual places come first and need no folder listed, since each start asks of many modules.
+    usual_places = (str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages())
+    if any(lies_in(folder) for folder in usual_places):
+        return False
+    for folder in sys.path:
+        if lies_in(folder) and any(Path(folder).glob("*.dist-info")):  # which pip leaves
+            return False
+    return True
+
+
+def is_users_module(module: ModuleType | None) -> bool:
+    """Tell whether an imported module comes from the user's own files."""
+    location = getattr(module, "__file__", None)
+    if not location:  # a package without `__init__.py` has only folders
+        location = next(iter(getattr(module, "__path__", ())), None)
+    return bool(location) and is_users_path(Path(str(location)))

@@ -14,15 +14,21 @@ from steadygpt.errors import RunError
 
 
 class FolderMoved(RunError, OSError):
-    """It is an OSError too, so that a write which may fail, like that of the timings, still may."""
+    """The run's folder is no longer at its path.
+
+    It is an OSError too, so that a write which may fail, like that of the timings, still may.
+    """
 
 
 @dataclass(frozen=True, eq=False)
-class _Held:
+class _HeldFolder:
+    """A folder that this process has locked."""
+
     spellings: frozenset[Path]  # the folder's path as it was given, absolute, and without links
     identity: os.stat_result  # no other folder gets its inode while the lock's file is open
 
     def is_in_place(self) -> bool:
+        """Tell whether each spelling of the path still leads to this very folder."""
         try:
             return all(os.path.samestat(os.stat(path), self.identity) for path in self.spellings)
         except (FileNotFoundError, NotADirectoryError):
@@ -31,29 +37,32 @@ class _Held:
             return True
 
 
-_held: list[_Held] = []
+_held_folders: list[_HeldFolder] = []
 
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
     """Remember which folder the path leads to, for as long as this process has its lock."""
-    held = _Held(frozenset({folder, folder.absolute(), folder.resolve()}), os.stat(folder))
-    _held.append(held)
+    spellings = frozenset({folder, folder.absolute(), folder.resolve()})
+    held = _HeldFolder(spellings, os.stat(folder))
+    _held_folders.append(held)
     try:
         yield
     finally:
-        _held.remove(held)
+        _held_folders.remove(held)
 
 
 def is_in_place(path: Path) -> bool:
     """Return False if `path` lay in a locked folder, and now leads elsewhere or nowhere."""
-    for held in _held[::-1]:  # the latest first, since it may have taken an earlier one's path
+    # The latest first, since it may have taken an earlier one's path.
+    for held in _held_folders[::-1]:
         if any(path.is_relative_to(spelling) for spelling in held.spellings):
             return held.is_in_place()
     return True
 
 
 def require_in_place(path: Path) -> None:
+    """Stop the run before it changes `path`, if its locked folder is no longer there."""
     if not is_in_place(path):
         raise FolderMoved(
             "This run's folder was moved, renamed or deleted while it trained, so the run has "

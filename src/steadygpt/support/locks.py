@@ -15,32 +15,44 @@ log = logging.getLogger(__name__)
 
 
 def acquire(path: Path, timeout: float) -> BaseFileLock:
-    """Raises filelock's `Timeout`. On a filesystem without `flock`, the lock is a lease."""
-    lock: BaseFileLock = FileLock(path, thread_local=False, fallback_to_soft=False)
+    """Take the lock at `path`, or raise filelock's `Timeout`. A negative timeout waits for ever."""
+    lock = FileLock(path, thread_local=False, fallback_to_soft=False)
     try:
         lock.acquire(timeout)
         return lock
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-    lock = SoftFileLease(
+    return _acquire_lease(path, timeout)
+
+
+def _acquire_lease(path: Path, timeout: float) -> BaseFileLock:
+    """Lock on a filesystem without `flock`, by a file that its holder keeps renewing."""
+    lease = SoftFileLease(
         f"{path}.lease",
         lease_duration=LEASE_SECONDS,
         on_compromise=_exit_if_taken_over,
         thread_local=False,
     )
     with suppress(Timeout):
-        lock.acquire(0.1)
-        return lock
+        lease.acquire(0.1)
+        return lease
+
+    # Its holder may have been killed, which shows only once the lease has run out.
     log.info(
         "Waiting up to %.0f s to see whether the holder of %s is running.", LEASE_SECONDS, path
     )
-    lock.acquire(timeout if timeout < 0 else timeout + 1.2 * LEASE_SECONDS)
-    return lock
+    if timeout >= 0:
+        timeout += 1.2 * LEASE_SECONDS
+    lease.acquire(timeout)
+    return lease
 
 
 def _exit_if_taken_over(lost: LeaseCompromise) -> None:
-    """This process was frozen for so long that another has taken over. Its saves are whole."""
+    """End this process at once if it was frozen for so long that another has taken its lease.
+
+    It must write nothing more, and the saves that it has made are whole.
+    """
     if lost.reason in ("owner-changed", "evicted"):
         log.error("Another process has taken over %s, so this one ends.", lost.lock_file)
         os._exit(1)

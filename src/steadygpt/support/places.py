@@ -11,33 +11,43 @@ from steadygpt.support.files import REMOTE, REMOTE_FOR_READING, cache_section
 
 REMOVED = "(removed)"  # stands for a secret among saved settings
 
-_SCHEME = r"[a-z][a-z0-9+.-]+://"
-_URL = re.compile(rf"((?:[a-z0-9]+::)*{_SCHEME})(.*)", re.IGNORECASE | re.DOTALL)
-# Up to a space, or to the next URL of a list, and without the punctuation that follows it.
+_SCHEME = r"[a-z][a-z0-9+.-]+://"  # like s3://
+# A whole URL. fsspec lets layers come before the scheme, as in simplecache::s3://bucket/a.
+_URL = re.compile(rf"(?P<start>(?:[a-z0-9]+::)*{_SCHEME})(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
+# A URL in a sentence: up to a space or the next URL of a list, without punctuation that follows.
 _URL_IN_TEXT = re.compile(
     rf"(?<![a-z0-9+.-]){_SCHEME}((?![\"',]+{_SCHEME})\S)*(?<![\"'.,:;)\]}}])", re.IGNORECASE
 )
+# Like example.org:8080, whose colon does not begin a password.
 _HOST_WITH_PORT = re.compile(r"([^/@:]*\.[^/@:]*|localhost|\[[^]]*\]):\d{1,5}(?![^/?#])")
-_PASSWORD = re.compile(r"[^/?#:]*:[^@]*@([^/?#]*@)*")  # typed as it is, so it may hold a slash
-_USER = re.compile(r"[^/?#]*@")
-_QUERY_OF_STORAGE = re.compile(r"\?[\w.%-]+=")  # there a lone question mark is a wildcard
+# Like me:hunter2@. The password is typed as it is, so it may hold a slash or an @.
+_USER_AND_PASSWORD = re.compile(r"[^/?#:]*:[^@]*@([^/?#]*@)*")
+_USER = re.compile(r"[^/?#]*@")  # like TOKEN@
+# Like ?Signature=. In a storage's URL, a lone question mark is a wildcard.
+_QUERY_OF_STORAGE = re.compile(r"\?[\w.%-]+=")
 _PIN = re.compile(r"#sha256=([0-9a-f]{64})$", re.IGNORECASE)
+
+# Like api_key, hf_token or password.
 _SECRET_NAME = re.compile(
     r"(.*_)?((api|access|secret|private|auth)_?key|token|secret|pass(word|wd|phrase)|pwd"
     r"|auth(orization)?|credentials?|cookie)|key"
 )
 _NAME_OF_A_FIELD = re.compile(r"[a-z_/. ]{1,24}")  # as the value of `text_key` or `sort_key` is
 _SPECIAL_TOKEN = re.compile(r"(bos|eos|unk|sep|pad|cls|mask|start|end|stop)_token")
+_WORD_BREAK = re.compile("-|(?<=[a-z])(?=[A-Z])")  # as in api-key and apiKey
 
 
 @dataclass(frozen=True)
 class Place:
+    """A path or a URL as the user typed it. `str` gives it without any password or query."""
+
     typed: str = field(repr=False)  # with any secrets, so only for the code that opens it
 
     @property
     def scheme(self) -> str:
-        """Empty for a path."""
-        return match[1].lower().removesuffix("://") if (match := _URL.match(self.typed)) else ""
+        """The URL's scheme in lower case, like "s3". It is empty for a path."""
+        url = _URL.match(self.typed)
+        return url["start"].lower().removesuffix("://") if url else ""
 
     @property
     def is_http(self) -> bool:
@@ -45,7 +55,7 @@ class Place:
 
     @property
     def is_storage(self) -> bool:
-        """Whether fsspec opens it, like a bucket."""
+        """Whether it lies in a remote storage, like a bucket."""
         return self.scheme not in ("", "file", "http", "https")
 
     @property
@@ -54,103 +64,131 @@ class Place:
 
     @property
     def pin(self) -> str | None:
-        """The SHA-256 that the content of an http URL must have."""
-        return match[1].lower() if self.is_http and (match := _PIN.search(self.typed)) else None
+        """The SHA-256 that the content must have, if an http URL ends in `#sha256=HEX`."""
+        pin = _PIN.search(self.typed) if self.is_http else None
+        return pin[1].lower() if pin else None
 
     def __str__(self) -> str:
-        if not (match := _URL.match(self.typed)):
+        """Return a path as it was typed, and a URL without its secrets."""
+        url = _URL.match(self.typed)
+        if not url:
             return self.typed
-        rest, chain, inner = match[2].partition("::")
-        if not _URL.match(inner):
-            rest, chain, inner = match[2], "", ""
-        password = None if _HOST_WITH_PORT.match(rest) else _PASSWORD.match(rest)
-        if credentials := password or (self.is_http and _USER.match(rest)):
-            rest = rest[credentials.end() :]
-        rest = re.split("[?#]" if self.is_http else _QUERY_OF_STORAGE, rest)[0]
-        return f"{match[1].lower()}{rest}{chain}{Place(inner)}"
+        start = url["start"].lower()
+        # fsspec chains URLs, as in zip://a.txt::s3://bucket/a.zip, and each may hold secrets.
+        outer, _, inner = url["rest"].partition("::")
+        if _URL.match(inner):
+            return f"{start}{self._without_secrets(outer)}::{Place(inner)}"
+        return start + self._without_secrets(url["rest"])
+
+    def _without_secrets(self, address: str) -> str:
+        """Cut the credentials and the query from the part of this URL that follows its scheme."""
+        credentials = None if _HOST_WITH_PORT.match(address) else _USER_AND_PASSWORD.match(address)
+        if self.is_http and not credentials:
+            credentials = _USER.match(address)  # over http, a user's name alone may be a token
+        if credentials:
+            address = address[credentials.end() :]
+        query_start = "[?#]" if self.is_http else _QUERY_OF_STORAGE
+        return re.split(query_start, address)[0]
 
     def __repr__(self) -> str:
         return f"Place({str(self)!r})"
 
     @property
     def saved(self) -> str:
-        """As a run's settings have it."""
+        """The form for a run's stored settings: without secrets, and with any pin."""
         return f"{self}#sha256={self.pin}" if self.pin else str(self)
 
     @property
     def has_secrets(self) -> bool:
+        """Whether saving it would drop a part of it."""
         return self.saved.lower() != self.typed.lower()
 
     @property
     def published(self) -> str:
-        """For files that other people get: a local path keeps only its last name."""
-        return str(self) if not self.is_local else PureWindowsPath(self.typed).name or "."
+        """The form for files that other people get, in which a path keeps only its last name."""
+        if not self.is_local:
+            return str(self)
+        return PureWindowsPath(self.typed).name or "."  # which splits at either kind of slash
 
     def path(self, section: str = REMOTE) -> Path:
-        """The local path, or for a storage's URL that of its copy. Nothing is fetched."""
+        """Return the local path, or for a storage's URL that of its copy. Nothing is fetched."""
+        if not self.scheme:
+            return Path(self.typed).expanduser()
         if self.scheme == "file":
             from fsspec.core import strip_protocol
 
             return Path(strip_protocol(self.typed))
-        if not self.scheme:
-            return Path(self.typed).expanduser()
         if self.is_http:
             raise UserError(
                 "A run cannot be kept at an http URL. Name a folder, or one like s3://…"
             )
+        return self._path_of_copy(section)
+
+    def _path_of_copy(self, section: str) -> Path:
+        """Map a storage's URL into a section of the cache: s3://a/b to SECTION/s3%3A%2F%2Fa/b."""
         if self.has_secrets:
             raise UserError(
                 f"The URL of {self} holds a password or a query. Leave that out, and give "
                 "credentials through the environment."
             )
-        prefix, _, rest = self.typed.partition("://")
+        scheme, _, rest = self.typed.partition("://")
         bucket, _, inside = rest.partition("/")
         if "://" in inside or ".." in inside.split("/"):
             raise UserError(f"{self} holds .. or a second URL. Name the place directly.")
-        folder = urllib.parse.quote(f"{prefix}://{bucket}", safe="")
-        return cache_section(section).absolute() / folder / inside.strip("/")
+        bucket_folder = urllib.parse.quote(f"{scheme}://{bucket}", safe="")
+        return cache_section(section).absolute() / bucket_folder / inside.strip("/")
 
     @classmethod
     def of(cls, path: Path) -> "Place":
-        """The reverse of `path`: a copy in the cache stands for its URL."""
+        """Reverse `path`: give a copy in the cache as its URL, and any other path as it is."""
         for section in (REMOTE, REMOTE_FOR_READING):
-            if (copies := cache_section(section).absolute()) in path.absolute().parents:
-                folder, *inside = path.absolute().relative_to(copies).parts
-                return cls("/".join([urllib.parse.unquote(folder), *inside]))
+            copies = cache_section(section).absolute()
+            if copies in path.absolute().parents:
+                bucket_folder, *inside = path.absolute().relative_to(copies).parts
+                return cls("/".join([urllib.parse.unquote(bucket_folder), *inside]))
         return cls(str(path))
 
 
 def is_copy(path: Path) -> bool:
-    """Whether it is the cache's copy of something in a storage."""
+    """Tell whether a path is the cache's copy of something in a remote storage."""
     return Place.of(path).is_storage
 
 
 def output_path(name: str) -> Path:
-    if not Place(name).is_local:
+    """Return the path that `--output` names, and refuse a URL."""
+    place = Place(name)
+    if not place.is_local:
         raise UserError("--output takes a local path. Write it here, and then upload it.")
-    return Place(name).path()
+    return place.path()
 
 
 def redacted(message: str) -> str:
-    """For text that another library has written, or that quotes what the user typed."""
+    """Take the secrets out of each URL in a text, like an error that another library has raised."""
     return _URL_IN_TEXT.sub(lambda url: Place(url[0]).saved, message)
 
 
 def is_secret(name: str, value: object) -> bool:
-    words = re.sub("-|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    if not value or not isinstance(value, str) or _SPECIAL_TOKEN.fullmatch(words):
+    """Guess from a setting's name whether its value is a key, a token or a password."""
+    if not value or not isinstance(value, str):
         return False
-    is_a_key = words.endswith("_key") and not _NAME_OF_A_FIELD.fullmatch(value)
-    return is_a_key or bool(_SECRET_NAME.fullmatch(words))
+    snake_case = _WORD_BREAK.sub("_", name).lower()
+    if _SPECIAL_TOKEN.fullmatch(snake_case):  # a tokenizer's, like eos_token
+        return False
+    if _SECRET_NAME.fullmatch(snake_case):
+        return True
+    return snake_case.endswith("_key") and not _NAME_OF_A_FIELD.fullmatch(value)
 
 
 def scrubbed(settings: Any) -> Any:
-    """As they are saved: each URL without its secrets, and each key or password removed."""
-    if isinstance(settings, dict):
-        return {
-            name: REMOVED if is_secret(str(name).rpartition(".")[2], value) else scrubbed(value)
-            for name, value in settings.items()
-        }
+    """Copy nested settings for saving, with no secret in any URL, and each key or password gone."""
+    if isinstance(settings, str):
+        return Place(settings).saved
     if isinstance(settings, list):
         return [scrubbed(item) for item in settings]
-    return Place(settings).saved if isinstance(settings, str) else settings
+    if not isinstance(settings, dict):
+        return settings
+    clean = {}
+    for key, value in settings.items():
+        last_name = str(key).rpartition(".")[2]  # a key may be dotted
+        clean[key] = REMOVED if is_secret(last_name, value) else scrubbed(value)
+    return clean

@@ -6,21 +6,28 @@ import ssl
 import time
 import urllib.parse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from steadygpt.data import cache
+from steadygpt.data.reading.sources import HTML
 from steadygpt.errors import UserError
 from steadygpt.support import display
 from steadygpt.support.display import progress
 from steadygpt.support.files import link_or_copy, stamp
 from steadygpt.support.places import Place
 
+if TYPE_CHECKING:
+    import httpx
+
 MAX_BYTES = 200 * 10**9
 TIMEOUT_SECONDS = 30.0
-RETRY_PAUSES = (0.5, 2.0)
-LONGEST_PAUSE = 60.0  # that a server may ask for
-HTML = re.compile(r"[\s\ufeff]*(<[?!][^>]*>\s*)*<(!doctype html|html|head|body)\b", re.IGNORECASE)
+RETRY_PAUSES = (0.5, 2.0)  # the seconds before the second try, and before the third
+LONGEST_PAUSE_SECONDS = 60.0  # that a server may ask for
 
+_SUFFIXES = re.compile(r"(\.\w{1,8}){0,2}$")  # up to two, like .jsonl.gz
+_HEAD_BYTES = 999  # enough to tell a web page by
+_SUCCESS = (200, 203)  # a proxy may answer with the second
+_TRY_LATER = (408, 429)  # a timeout, and too many requests
 _WEB_PAGE = (
     "is a web page, not a text file. Use the link to the raw file, "
     "or save the page and pass that if you do want to train on HTML."
@@ -31,74 +38,99 @@ log = logging.getLogger(__name__)
 
 
 def download(place: Place) -> Path:
-    if place.typed.partition("#")[2] and not place.pin:
+    """Return the cached file of an http URL, and download it first unless it is there and whole."""
+    fragment = place.typed.partition("#")[2]
+    if fragment and not place.pin:
         raise UserError(
             f"The address of {place} has a # that pins nothing. To pin the content, end it in "
             "#sha256= and 64 hex digits. In a password, write # as %23."
         )
-    target = _entry(place)
-    record = target.with_name(f"{target.name}.size")
+    target = _cached_file(place)
+    stamp_file = target.with_name(f"{target.name}.size")
 
     def is_whole() -> bool:
-        if not (target.exists() and target.stat().st_size and record.exists()):
+        """Tell whether the file still has the size and time with which it was downloaded."""
+        if not (target.exists() and target.stat().st_size and stamp_file.exists()):
             return False
-        return record.read_text(errors="replace") == stamp(target)
+        return stamp_file.read_text(errors="replace") == stamp(target)
 
     if is_whole():
         return target
     with cache.building(target.name) as scratch:
-        if is_whole():
+        if is_whole():  # another process has fetched it while this one waited for the lock
             return target
         # A copied cache has new times, and a pin can vouch for the file without the network.
-        if not (target.exists() and cache.file_sha256(target) == place.pin):
+        matches_pin = target.exists() and cache.file_sha256(target) == place.pin
+        if not matches_pin:
             _fetch_and_verify(place, scratch / "file")
             (scratch / "file").replace(target)
-        record.write_text(stamp(target))
+        stamp_file.write_text(stamp(target))
     return target
 
 
 def pinned(place: Place) -> str:
-    """An address that has lost its secrets is pinned, so that it still finds its download."""
-    if not (place.is_http and place.has_secrets and (file := _entry(place)).exists()):
+    """Return an address for saving: without its secrets, and pinned to its download if it had any.
+
+    Such an address can no longer be fetched, but by its pin it still finds the file in the cache.
+    """
+    if not (place.is_http and place.has_secrets):
         return place.saved
-    public = Place(f"{place}#sha256={place.pin or cache.file_sha256(file)}")
-    with cache.building(_entry(public).name):
-        if not _entry(public).exists():
-            link_or_copy(file, _entry(public))
+    downloaded = _cached_file(place)
+    if not downloaded.exists():
+        return place.saved
+    public = Place(f"{place}#sha256={place.pin or cache.file_sha256(downloaded)}")
+    public_file = _cached_file(public)
+    with cache.building(public_file.name):
+        if not public_file.exists():
+            link_or_copy(downloaded, public_file)
     return public.typed
 
 
-def _entry(place: Place) -> Path:
-    """The suffixes tell the format. The rest of the name need not be legal on this system."""
-    suffixes = re.search(r"(\.\w{1,8}){0,2}$", str(place).partition("://")[2].partition("/")[2])
+def _cached_file(place: Place) -> Path:
+    """Return the cache's path for a URL: its pin or a hash of it, and then its suffixes.
+
+    The suffixes tell the format. The rest of the file's name need not be legal on this system.
+    """
+    host_and_path = str(place).partition("://")[2]
+    suffixes = _SUFFIXES.search(host_and_path.partition("/")[2])
     name = place.pin or cache.key(place.typed.partition("#")[0])
     return cache.entry("downloads", name + (suffixes[0] if suffixes else ""))
 
 
 def _fetch_and_verify(place: Place, file: Path) -> None:
+    """Download a URL into `file`, and refuse content that does not match its pin."""
     log.info("Downloading %s", place)
     was_encoded = _fetch(place, file, decode=True)
     if not place.pin:
         return
-    found = cache.file_sha256(file)
-    if found != place.pin and was_encoded:  # some servers state a .gz file's gzip as an encoding
+    digest = cache.file_sha256(file)
+    if digest == place.pin:
+        return
+    if was_encoded:
+        # Some servers state a .gz file's gzip as an encoding, and the pin is of the packed file.
         _fetch(place, file, decode=False)
         if cache.file_sha256(file) == place.pin:
             return
-    if found != place.pin:
-        raise UserError(
-            f"{place} has SHA-256 {found}, not {place.pin} as its address says. "
-            f"If the file was meant to change, put in the new hash. {_GIVE_AGAIN}"
-        )
+    raise UserError(
+        f"{place} has SHA-256 {digest}, not {place.pin} as its address says. "
+        f"If the file was meant to change, put in the new hash. {_GIVE_AGAIN}"
+    )
+
+
+class _Failure(NamedTuple):
+    """Why one try of a download failed."""
+
+    reason: str
+    may_pass: bool = True  # whether another try is worth making
+    wait_seconds: float = 0.0  # that the server asks for
 
 
 def _fetch(place: Place, file: Path, decode: bool) -> bool:
-    """With retries. Returns whether the server stated a content encoding."""
+    """Download a URL into `file`, with retries. Return whether the server stated an encoding."""
     import httpx  # slow to import
 
     pauses = list(RETRY_PAUSES)
     while True:
-        is_transient, retry_after = True, 0.0
         try:
             urllib.parse.urlsplit(place.typed)  # httpx would take a stray [ for part of the host
             with httpx.stream(
@@ -108,46 +140,61 @@ def _fetch(place: Place, file: Path, decode: bool) -> bool:
                 follow_redirects=True,
                 timeout=TIMEOUT_SECONDS,
             ) as response:
-                if response.status_code in (200, 203):
+                if response.status_code in _SUCCESS:
                     _save(response, place, file, decode)
                     return "Content-Encoding" in response.headers
-            reason = f"HTTP {response.status_code} {response.reason_phrase}"
-            is_transient = response.is_server_error or response.status_code in (408, 429)
-            if (seconds := response.headers.get("Retry-After", "")).isdecimal():
-                retry_after = min(float(seconds), 1e9)
-                reason += f", and the server asks for a wait of {display.seconds(retry_after)}"
+            failure = _failure_of(response)
         except UserError:
             raise
         except (httpx.InvalidURL, ValueError):
-            reason, is_transient = "it is not a valid URL", False
+            failure = _Failure("it is not a valid URL", may_pass=False)
         except httpx.RemoteProtocolError:
-            reason = "the connection closed before the end"
+            failure = _Failure("the connection closed before the end")
         except (httpx.RequestError, ssl.SSLError, EOFError) as error:
-            reason = str(error) or type(error).__name__
-        if not (is_transient and pauses) or retry_after > LONGEST_PAUSE:
+            failure = _Failure(str(error) or type(error).__name__)
+
+        tries_again = failure.may_pass and pauses and failure.wait_seconds <= LONGEST_PAUSE_SECONDS
+        if not tries_again:
             raise UserError(
-                f"Could not download {place}: {reason}. Check the address and your "
+                f"Could not download {place}: {failure.reason}. Check the address and your "
                 f"connection, or fetch it yourself and name the local file. {_GIVE_AGAIN}"
             )
-        time.sleep(max(pauses.pop(0), retry_after))
+        time.sleep(max(pauses.pop(0), failure.wait_seconds))
 
 
-def _save(response: Any, place: Place, target: Path, decode: bool) -> None:
+def _failure_of(response: "httpx.Response") -> _Failure:
+    """Describe an answer whose status is not success."""
+    reason = f"HTTP {response.status_code} {response.reason_phrase}"
+    may_pass = response.is_server_error or response.status_code in _TRY_LATER
+    retry_after = response.headers.get("Retry-After", "")
+    if not retry_after.isdecimal():
+        return _Failure(reason, may_pass)
+    wait_seconds = min(float(retry_after), 1e9)  # endless digits would give infinity
+    reason += f", and the server asks for a wait of {display.seconds(wait_seconds)}"
+    return _Failure(reason, may_pass, wait_seconds)
+
+
+def _save(response: "httpx.Response", place: Place, target: Path, decode: bool) -> None:
+    """Write an answer's body to `target`. Refuse a web page, and a body that is too large."""
     media_type = response.headers.get("Content-Type", "").lower()
     if media_type.startswith(("text/html", "application/xhtml")):
         raise UserError(f"{place} {_WEB_PAGE}")
-    size = int(response.headers.get("Content-Length", 0))
-    with target.open("w+b") as file, progress("Downloading", size or None) as bar:
-        for block in response.iter_bytes() if decode else response.iter_raw():
+
+    stated_bytes = int(response.headers.get("Content-Length", 0))
+    with target.open("w+b") as file, progress("Downloading", stated_bytes or None) as bar:
+        blocks = response.iter_bytes() if decode else response.iter_raw()
+        for block in blocks:
             bar.update(file.write(block))
-            if max(size, file.tell()) > MAX_BYTES:
+            if max(stated_bytes, file.tell()) > MAX_BYTES:
                 raise UserError(
                     f"{place} is over the limit of {display.size(MAX_BYTES)} for a download. "
                     "Fetch it yourself and pass the file as --data.path."
                 )
         file.seek(0)
-        head = file.read(999)
+        head = file.read(_HEAD_BYTES)
+
     if not head:
         raise EOFError("the answer is empty")
+    # A server that calls it text is believed. Any other may have sent a page without saying so.
     if not media_type.startswith("text/") and HTML.match(head.decode(errors="ignore")):
         raise UserError(f"{place} {_WEB_PAGE}")

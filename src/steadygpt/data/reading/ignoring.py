@@ -5,17 +5,16 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from steadygpt.data.reading.sources import EXCLUDED, IGNORED, LOCK_FILE
 from steadygpt.errors import UserError
 
-EXCLUDED = "matched by data.exclude"
-IGNORED = "ignored by git"
-LOCK_FILE = "a lock file"
+# What package managers write, like uv.lock, package-lock.json and go.sum.
 _LOCK_FILES = re.compile(
     r".*\.(lock|lockb|lockfile|lock\.json|lock\.hcl)|(package|pnpm|conda)-lock\.(json|ya?ml)"
     r"|npm-shrinkwrap\.json|go(\.work)?\.sum|pylock(\..*)?\.toml|Package\.resolved"
 )
 
-Names = tuple[str, ...]  # that lead from a folder to a path in it
+Names = tuple[str, ...]  # a path from some folder, like ("notes", "a.txt")
 
 
 class _Pattern:
@@ -25,26 +24,31 @@ class _Pattern:
         from pathspec import GitIgnoreSpec
 
         self.line = line
+        # A closing slash means "folders only". `matches` sees to that, so pathspec is not told.
         self._is_for_folders = line.rstrip().endswith("/")
         text = line.rstrip().removesuffix("/") if self._is_for_folders else line
         (self._compiled,) = GitIgnoreSpec.from_lines([text or "#"]).patterns
-        self.leaves_out = self._compiled.include  # None for a comment
+        self.leaves_out = self._compiled.include  # False after a "!", and None for a comment
         self._is_for_any_depth = "/" not in text
         self._is_for_all_below = text.rstrip().endswith(("/**", "**/*"))
 
     def matches(self, names: Names, is_folder: bool) -> bool:
-        """Whether it names this very path. pathspec also matches all inside a matched folder."""
+        """Tell whether the line names this very path, and not just a folder that holds it."""
         if self._is_for_folders and not is_folder:
             return False
         path = names[-1] if self._is_for_any_depth else "/".join(names)
         if not self._compiled.match_file(path):
             return False
+        if self._is_for_all_below:
+            return True
+        # pathspec also matches all that lies inside a matched folder.
         parent = path.rpartition("/")[0]
-        return self._is_for_all_below or not (parent and self._compiled.match_file(parent + "/"))
+        matches_parent = parent and self._compiled.match_file(parent + "/")
+        return not matches_parent
 
 
 def _patterns_in(file: Path) -> list[_Pattern]:
-    """As git does, pass over a file that cannot be read, and over a line that is no pattern."""
+    """Read an ignore file. As git does, skip one that is unreadable, and a line that is wrong."""
     patterns = []
     with suppress(OSError):
         for line in file.read_text("utf-8-sig", "surrogateescape").split("\n"):
@@ -53,35 +57,37 @@ def _patterns_in(file: Path) -> list[_Pattern]:
     return [pattern for pattern in patterns if pattern.leaves_out is not None]
 
 
-def _last_match(patterns: list[_Pattern], names: Names, is_folder: bool) -> _Pattern | None:
-    return next((each for each in reversed(patterns) if each.matches(names, is_folder)), None)
-
-
 def _local_excludes(checkout: Path) -> list[_Pattern]:
-    """Read `.git/info/exclude`. In a linked work tree or a submodule, `.git` names its place."""
+    """Read the patterns of a checkout's `.git/info/exclude`."""
     git = checkout / ".git"
     with suppress(OSError, ValueError):
-        if git.is_file():
+        if git.is_file():  # in a linked work tree or a submodule, it names git's real folder
             git = checkout / git.read_text("utf-8").removeprefix("gitdir:").strip()
-            git /= (git / "commondir").read_text("utf-8").strip()
+            git /= (git / "commondir").read_text("utf-8").strip()  # only a work tree has this
     return _patterns_in(git / "info" / "exclude")
 
 
 class GitRules:
     """The ignore files of the folder `top` and of the folders in it."""
 
-    def __init__(self, top: Path, reads_own: bool = True) -> None:
+    def __init__(self, top: Path, reads_top: bool = True) -> None:
+        """Without `reads_top`, only the ignore files of the subfolders count."""
         self.top = top
-        self._patterns: dict[Names, list[_Pattern]] = {} if reads_own else {(): []}
+        self._patterns: dict[Names, list[_Pattern]] = {}  # by folder, once they have been read
+        if not reads_top:
+            self._patterns[()] = []
 
     def ignores(self, names: Names, is_folder: bool) -> bool:
-        """Whether git ignores this path, if it does not ignore the folder that holds it."""
-        for depth in reversed(range(len(names))):  # the nearest file decides
-            if found := _last_match(self._of_folder(names[:depth]), names[depth:], is_folder):
-                return bool(found.leaves_out)
+        """Tell whether git ignores this path, given that it keeps the folder that holds it."""
+        # The nearest ignore file decides, and in it the last line that matches.
+        for depth in reversed(range(len(names))):
+            for pattern in reversed(self._patterns_of(names[:depth])):
+                if pattern.matches(names[depth:], is_folder):
+                    return bool(pattern.leaves_out)
         return False
 
-    def _of_folder(self, names: Names) -> list[_Pattern]:
+    def _patterns_of(self, names: Names) -> list[_Pattern]:
+        """Return the patterns that one folder's ignore files hold, which are read only once."""
         if names not in self._patterns:
             folder = self.top.joinpath(*names)
             self._patterns[names] = _local_excludes(folder) + _patterns_in(folder / ".gitignore")
@@ -94,14 +100,15 @@ def git_rules_for(folder: Path) -> Iterable[GitRules]:
     A user who names an ignored folder means it, as when `data/` or `data/*` is ignored.
     """
     folder = folder.resolve()
-    checkout = next((each for each in (folder, *folder.parents) if is_checkout(each)), None)
+    checkout = next(filter(is_checkout, (folder, *folder.parents)), None)
     if checkout and checkout != folder:
         rules = GitRules(checkout)
         names = folder.relative_to(checkout).parts
-        if not any(rules.ignores(names[: depth + 1], True) for depth in range(len(names))):
+        folders_on_the_way = [names[: depth + 1] for depth in range(len(names))]
+        if not any(rules.ignores(step, is_folder=True) for step in folders_on_the_way):
             yield rules
     yield GitRules(folder)
-    yield GitRules(folder, reads_own=False)
+    yield GitRules(folder, reads_top=False)
 
 
 def is_checkout(folder: Path) -> bool:
@@ -109,12 +116,12 @@ def is_checkout(folder: Path) -> bool:
 
 
 class Skipping:
-    """Why a path in the named folder is skipped. `data.exclude` has the last word."""
+    """Decides which paths in the folder that the user named are skipped, and why."""
 
     def __init__(self, folder: Path, exclude: Sequence[str], git: GitRules | None) -> None:
         self._git = git
-        self._from_top = folder.resolve().relative_to(git.top).parts if git else ()
-        self.used_patterns: set[str] = set()
+        self._folder_in_checkout = folder.resolve().relative_to(git.top).parts if git else ()
+        self.used_patterns: set[str] = set()  # the lines of `exclude` that have matched a path
         try:
             self._excludes = [_Pattern(line) for line in exclude]
         except (ValueError, re.error) as error:
@@ -125,13 +132,22 @@ class Skipping:
     @property
     def ignores_any_name(self) -> bool:
         """Whether git ignores all in the folder that it is not told to keep, as with `data/*`."""
-        return bool(self._git and self._git.ignores((*self._from_top, "\ufffd"), False))
+        unlikely_name = "\ufffd"  # only a wildcard matches it
+        return self._is_ignored_by_git((unlikely_name,), is_folder=False)
 
     def reason(self, names: Names, is_folder: bool) -> str | None:
-        matching = [each for each in self._excludes if each.matches(names, is_folder)]
-        self.used_patterns.update(each.line for each in matching)
+        """Say why a path is skipped, or return None. `data.exclude` has the last word."""
+        matching = [pattern for pattern in self._excludes if pattern.matches(names, is_folder)]
+        self.used_patterns.update(pattern.line for pattern in matching)
         if matching:
             return EXCLUDED if matching[-1].leaves_out else None
-        if self._git and self._git.ignores((*self._from_top, *names), is_folder):
+        if self._is_ignored_by_git(names, is_folder):
             return IGNORED
-        return LOCK_FILE if not is_folder and _LOCK_FILES.fullmatch(names[-1]) else None
+        if not is_folder and _LOCK_FILES.fullmatch(names[-1]):
+            return LOCK_FILE
+        return None
+
+    def _is_ignored_by_git(self, names: Names, is_folder: bool) -> bool:
+        if not self._git:
+            return False
+        return self._git.ignores((*self._folder_in_checkout, *names), is_folder)

@@ -1,21 +1,17 @@
 """From what the user named (a file, folder, glob or URL) to files in a fixed order."""
 
 import difflib
-import functools
 import glob
 import os
 import re
 import time
 import unicodedata
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from steadygpt.data import cache
-from steadygpt.data.reading.download import download
-from steadygpt.data.reading.ignoring import EXCLUDED, IGNORED, Skipping, git_rules_for, is_checkout
 from steadygpt.errors import UserError
 from steadygpt.seams.storage import storage_for
 from steadygpt.support import files
@@ -25,14 +21,29 @@ from steadygpt.support.places import Place
 
 # A filesystem may round times to 2 s, so a file this fresh can still change without a trace.
 SETTLED_NS = 2 * 10**9
+
+# Why a file was left out of a source.
 NEWER_THAN_THE_RUN = "written since the run began"
 HIDDEN = "hidden"
 BROKEN_LINK = "a broken link"
+EXCLUDED = "matched by data.exclude"
+IGNORED = "ignored by git"
+LOCK_FILE = "a lock file"
+BY_PRODUCT = "a report, an export, a lock or a backup"
+
+# Like README.md or LICENSE.
 FRONT_MATTER = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?", re.IGNORECASE)
+# How a web page begins: any comments or declarations, and then a tag like <html>.
+HTML = re.compile(r"[\s\ufeff]*(<[?!][^>]*>\s*)*<(!doctype html|html|head|body)\b", re.IGNORECASE)
+# An editor's lock or backup, like ~$a.docx, a.txt~, #a.txt# or a.bak.
+_EDITORS_FILE = re.compile(r"~\$.*|.*~|#.*#|.*\.bak", re.IGNORECASE)
+_KEY_LENGTH = 32  # of what `cache.key` returns
 
 
 @dataclass(frozen=True)
 class Source:
+    """The files that one name in `data.path` stands for."""
+
     name: str
     files: tuple[Path, ...]
     left_out: dict[str, int] = field(default_factory=dict)  # how many files, by the reason
@@ -42,53 +53,76 @@ class Source:
     used_patterns: frozenset[str] = frozenset()  # of `data.exclude`
 
     def label(self, file: Path) -> str:
+        """Return what a message calls one of these files."""
         return str(Place.of(file)) if self.is_collection else self.name
 
     def notices(self) -> list[str]:
-        uses = {
+        """Return a line that names the broken links, and one for what git ignores, if any."""
+        explanations = {
             BROKEN_LINK: "skipped, as a broken link",
             IGNORED: "skipped, as git does. A pattern with ! in data.exclude brings a file back",
         }
-        return [
-            f"{first_and_more([str(path) for path in self.noted[why]])}: {use}."
-            for why, use in uses.items()
-            if self.noted.get(why)
-        ]
+        lines = []
+        for reason, explanation in explanations.items():
+            paths = [str(path) for path in self.noted.get(reason, [])]
+            if paths:
+                lines.append(f"{first_and_more(paths)}: {explanation}.")
+        return lines
 
     def with_only(self, is_listed: Callable[[Path], bool]) -> "Source":
-        """Without the files that have come since a run began."""
-        older = tuple(filter(is_listed, self.files))
-        if len(older) in (0, len(self.files)):
-            return self
-        newer = {NEWER_THAN_THE_RUN: len(self.files) - len(older)}
-        return replace(self, files=older, left_out=self.left_out | newer)
+        """Leave out the files that have come since a run began, which it has not listed."""
+        return self._keeping(tuple(filter(is_listed, self.files)), NEWER_THAN_THE_RUN)
 
     def without_by_products(self) -> "Source":
-        """Reports, exports and an editor's locks and backups may lie among the text."""
-        kept = tuple(file for file in self.files if not _is_by_product(file))
-        if not self.is_collection or len(kept) in (0, len(self.files)):
+        """Leave out the reports, exports, and editors' locks and backups among a folder's text."""
+        texts = tuple(file for file in self.files if not _is_by_product(file))
+        return self._keeping(texts, BY_PRODUCT) if self.is_collection else self
+
+    def _keeping(self, remaining: tuple[Path, ...], reason: str) -> "Source":
+        """Keep only these files, and count the others under `reason`. If none remains, keep all."""
+        dropped = len(self.files) - len(remaining)
+        if not remaining or not dropped:
             return self
-        others = {"a report, an export, a lock or a backup": len(self.files) - len(kept)}
-        return replace(self, files=kept, left_out=self.left_out | others)
+        return replace(self, files=remaining, left_out=self.left_out | {reason: dropped})
 
 
 def _is_by_product(file: Path) -> bool:
+    """Tell whether `report`, `export` or an editor has left this file."""
     if file.name == "report.html" or file.suffix == ".Modelfile":
         with file.open("rb") as opened:
-            return b"steadygpt" in opened.read(1000)
-    if (manifest := file.with_name(EXPORT_MANIFEST)).exists():
+            return b"steadygpt" in opened.read(1000)  # those that we write say so at the top
+    manifest = file.with_name(EXPORT_MANIFEST)
+    if manifest.exists():
         return file == manifest or f'"{file.name}"' in manifest.read_text(errors="replace")
-    return bool(re.fullmatch(r"~\$.*|.*~|#.*#|.*\.bak", file.name, re.IGNORECASE))
+    return bool(_EDITORS_FILE.fullmatch(file.name))
 
 
 def file_ids(sources: list[Source]) -> str:
-    return " ".join(id_of(file) for each in sources if each.is_collection for file in each.files)
+    """List the ids of all files that folders and globs have brought, with spaces between."""
+    ids = []
+    for source in sources:
+        if source.is_collection:
+            ids += [id_of(file) for file in source.files]
+    return " ".join(ids)
 
 
 def id_of(file: Path) -> str:
-    """The same on any machine, unlike its time."""
-    return cache.key(sort_key(Path(file.name))[0][0], file.stat().st_size)[:10]
+    """Hash a file's name and size, which are the same on any machine, unlike its time."""
+    return cache.key(_portable_name(os.fsencode(file.name)), file.stat().st_size)[:10]
 
+
+def sort_key(path: Path) -> list[tuple[str, bytes]]:
+    """Order paths by code point, whatever the locale, the separator, or the form of accents."""
+    raw_names = [os.fsencode(name) for name in path.parts]
+    return [(_portable_name(raw), raw) for raw in raw_names]
+
+
+def _portable_name(raw: bytes) -> str:
+    """Decode a file's name alike on every system: as UTF-8, with each accent joined on."""
+    return unicodedata.normalize("NFC", raw.decode("utf-8", "replace"))
+
+
+# Finding a source
 
 # From a source's name, the paths that it matches and the folder that they lie in, to its files.
 Collect = Callable[[str, list[Path], Path], Source]
@@ -98,44 +132,71 @@ def find_source(
     name: str, also_from: Path | None = None, exclude: str | Sequence[str] | None = None
 ) -> Source:
     """Find the files of a source, without those that `exclude` matches."""
-    patterns = [exclude] if isinstance(exclude, str) else exclude or []
-    collect = functools.partial(_collect, exclude=patterns)
+    patterns = [exclude] if isinstance(exclude, str) else list(exclude or [])
+
+    def collect(name: str, paths: list[Path], top: Path) -> Source:
+        from steadygpt.data.reading.walking import collect_files
+
+        return collect_files(name, paths, top, patterns)
+
     return locate(name, also_from, collect).without_by_products()
 
 
 def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
-    """`also_from` is tried for a relative name: the folder in which a resumed run began."""
-    if (place := Place(name)).is_http:
+    """Find or fetch what a name stands for, and let `collect` list a folder's or a glob's files.
+
+    A relative name is also tried from `also_from`, the folder in which a resumed run began.
+    """
+    place = Place(name)
+    if place.is_http:
+        from steadygpt.data.reading.download import download
+
         return Source(str(place), (download(place),))
+
     storage = storage_for(place.path()) if place.is_storage else None
     if storage:
         top, copies = storage.fetch_text(place.path())
         if not copies:
             raise UserError(f"No file matches {name}. Check data.path.")
-        return Source(name, (top,)) if top in copies else collect(name, copies, top)
+        is_one_file = top in copies
+        return Source(name, (top,)) if is_one_file else collect(name, copies, top)
+
     path = files.locate(str(place.path()))
-    for base in (Path(), also_from) if also_from else (Path(),):
-        found = base / path
-        if found.is_file():
-            return Source(name, (found,))
-        if found.is_dir():
-            return collect(name, [found], found)
-        if found.exists():
-            raise UserError(f"{name} is a pipe or a device. Save its text to a file first.")
-        if found.is_symlink():
-            target = found.readlink()
-            raise UserError(f"{name} is a broken link, to {target}. Fix it, or check data.path.")
-        if matches := glob.glob(str(path), root_dir=base, recursive=True):
-            named = split_pattern(path)[0]
-            return collect(name, [base / match for match in matches], base / named)
+    source = _local_source(name, path, Path(), collect)
+    if not source and also_from:
+        source = _local_source(name, path, also_from, collect)
+    if not source:
+        raise _no_match(name, path)
+    return source
+
+
+def _local_source(name: str, path: Path, base: Path, collect: Collect) -> Source | None:
+    """Look for `path` from the folder `base`: as a file, as a folder, and then as a glob."""
+    full_path = base / path
+    if full_path.is_file():
+        return Source(name, (full_path,))
+    if full_path.is_dir():
+        return collect(name, [full_path], full_path)
+    if full_path.exists():
+        raise UserError(f"{name} is a pipe or a device. Save its text to a file first.")
+    if full_path.is_symlink():
+        target = full_path.readlink()
+        raise UserError(f"{name} is a broken link, to {target}. Fix it, or check data.path.")
+    matches = glob.glob(str(path), root_dir=base, recursive=True)
+    if not matches:
+        return None
+    top, _ = split_pattern(path)
+    return collect(name, [base / match for match in matches], base / top)
+
+
+def _no_match(name: str, path: Path) -> UserError:
+    """Return the refusal of a name that matches nothing, with a like name beside it as a hint."""
     neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
     similar = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
-    hint = (
-        f"Did you mean {quoted(str(path.with_name(similar[0])))}?"
-        if similar
-        else "Check data.path."
-    )
-    raise UserError(f"No file or folder matches {name} (looking from {Path.cwd()}). {hint}")
+    hint = "Check data.path."
+    if similar:
+        hint = f"Did you mean {quoted(str(path.with_name(similar[0])))}?"
+    return UserError(f"No file or folder matches {name} (looking from {Path.cwd()}). {hint}")
 
 
 def split_pattern(path: Path) -> tuple[Path, str]:
@@ -147,91 +208,19 @@ def split_pattern(path: Path) -> tuple[Path, str]:
 
 
 def is_our_output(folder: Path) -> bool:
-    """A run's own files would change its text, and it could not be resumed."""
+    """Tell whether a folder is a run, holds runs, or is the cache, and so is never read as text.
+
+    A run's own files would change its text, and it could not be resumed.
+    """
     is_run = (folder / "run.json").is_file() and (folder / "checkpoints").is_dir()
     return is_run or folder.name == LOGS or folder.absolute() == files.cache_root().absolute()
 
 
-def _collect(name: str, paths: list[Path], named: Path, exclude: Sequence[str]) -> Source:
-    """List `paths` as git would. They lie in `named`, the folder that the user named."""
-    # A copy of remote storage lies in the cache, where no checkout's rules apply.
-    for git in [None] if Place(name).is_storage else git_rules_for(named):
-        skipping = Skipping(named, exclude, git)
-        found, skipped = _walk(paths, named, skipping)
-        has_only_readme = all(FRONT_MATTER.fullmatch(file.name) for file in found)
-        is_ignored = not found or (has_only_readme and skipping.ignores_any_name)
-        is_whole_checkout = (paths == [named] or "**" in name) and is_checkout(named)
-        if not (is_ignored and skipped[IGNORED]) or is_whole_checkout:
-            break
-    if not found and skipped[EXCLUDED]:
-        raise UserError(f"data.exclude leaves no file of {name}. Check its patterns.")
-    if not found and skipped[IGNORED]:
-        ignored = first_and_more([str(path) for path in sorted(skipped[IGNORED], key=sort_key)])
-        raise UserError(
-            f"{name} holds no files, other than ignored ones: git ignores {ignored}. "
-            "To train on such a file or folder, name it itself in data.path."
-        )
-    if not found:
-        others = "broken links" if skipped[BROKEN_LINK] else "hidden ones, ignored ones and runs"
-        raise UserError(f"{name} holds no files, other than {others}. Check data.path.")
-    return Source(
-        name,
-        tuple(sorted(found, key=sort_key)),
-        left_out={why: len(of) for why, of in skipped.items() if of},
-        is_collection=True,
-        noted={why: sorted(skipped[why], key=sort_key) for why in (BROKEN_LINK, IGNORED)},
-        used_patterns=frozenset(skipping.used_patterns),
-    )
-
-
-def _walk(
-    paths: list[Path], named: Path, skipping: Skipping
-) -> tuple[set[Path], dict[str, set[Path]]]:
-    """Return the files in and below `paths`, and by the reason what is skipped."""
-    found: set[Path] = set()
-    skipped: dict[str, set[Path]] = defaultdict(set)
-    visited: set[Path] = set()
-    depth = len(named.parts)
-
-    @functools.cache
-    def is_open(folder: Path) -> bool:
-        """A glob may reach into a skipped folder, so each folder on the way is asked."""
-        if len(folder.parts) <= depth:
-            return True
-        return is_open(folder.parent) and not is_our_output(folder) and is_kept(folder, True)
-
-    def is_kept(path: Path, is_folder: bool) -> bool:
-        if reason := skipping.reason(path.parts[depth:], is_folder):
-            skipped[reason].add(path)
-        return not reason
-
-    pending = sorted(paths, key=sort_key, reverse=True)
-    while pending:
-        path = pending.pop()
-        if path.is_dir():
-            if is_open(path) and path.resolve() not in visited:  # links may form a circle
-                visited.add(path.resolve())
-                for child in sorted(path.iterdir(), key=sort_key, reverse=True):
-                    if child.name.startswith("."):
-                        skipped[HIDDEN].add(child)
-                    else:
-                        pending.append(child)
-        elif is_open(path.parent) and is_kept(path, False):
-            if path.is_file():
-                found.add(path)
-            elif not path.exists():
-                skipped[BROKEN_LINK].add(path)
-    return found, skipped
-
-
-def sort_key(path: Path) -> list[tuple[str, bytes]]:
-    """By code point, whatever the locale, the separator, or how the system stores accents."""
-    names = [os.fsencode(part) for part in path.parts]
-    return [(unicodedata.normalize("NFC", raw.decode("utf-8", "replace")), raw) for raw in names]
+# Telling whether a source has changed
 
 
 def fingerprint(source: Source, suffix_of: Callable[[Path], str]) -> str:
-    """A hash of the content, remembered for as long as no file's size or times change.
+    """Hash a source's content. The hash is remembered while no file's size or times change.
 
     `suffix_of` gives the part of a file's name that changes how it is read.
     """
@@ -242,16 +231,18 @@ def fingerprint(source: Source, suffix_of: Callable[[Path], str]) -> str:
         for file, stat in zip(source.files, stats, strict=True)
     ]
     memo = cache.entry("fingerprints", cache.key(listing, suffixes))
-    if memo.exists() and len(remembered := memo.read_text(errors="replace")) == 32:
+    remembered = memo.read_text(errors="replace") if memo.exists() else ""
+    if len(remembered) == _KEY_LENGTH:
         return remembered
-    settled = all(time.time_ns() - stat.st_ctime_ns > SETTLED_NS for stat in stats)
+
+    is_settled = all(time.time_ns() - stat.st_ctime_ns > SETTLED_NS for stat in stats)
     contents = []
     with progress("Checking", sum(stat.st_size for stat in stats)) as bar:
         for file, stat, suffix in zip(source.files, stats, suffixes, strict=True):
             contents.append((cache.file_sha256(file), suffix))
             bar.update(stat.st_size)
     digest = cache.key(contents)
-    if settled:
+    if is_settled:
         with suppress(OSError):  # a cache that is full or read-only may still hold the tokens
             write_text(memo, digest)
     return digest

@@ -39,7 +39,7 @@ class TopK(ModelCheckpoint):
         mode: Mode = CheckpointSettings.mode,
         weights_only: bool = CheckpointSettings.weights_only,
     ) -> None:
-        self.weights_only, self._is_saving = weights_only, False
+        self.weights_only = weights_only
         self.sign = 1 if mode == "min" else -1  # so that the lowest product is best
         super().__init__(
             dirpath,
@@ -52,76 +52,102 @@ class TopK(ModelCheckpoint):
             save_on_train_epoch_end=False,
             enable_version_counter=False,
         )
-        self._surplus: set[str] = set()
-        self.just_saved: str | None = None  # at this validation, with all that a resume needs
+        # The file of the latest validation, if it wrote one with all that a resume needs.
+        self.just_saved: str | None = None
+        self._surplus: set[str] = set()  # files that a resume with a lower k has yet to remove
+        self._files_before_save: set[str] = set()
+        self._is_saving = False  # whether the checkpoint that is being made is a top-k file
 
     @property
     def state_key(self) -> str:
         return TOP_K_STATE
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        state = state_of(trainer)
-        if self.dirpath is None and state.folder:
-            self.dirpath = str(state.folder.checkpoints.resolve())
-        if self.dirpath is None:  # else it would only import every storage library to list it
+        """Choose the folder: the stated one, else the run's, else Lightning's default."""
+        folder = state_of(trainer).folder
+        if self.dirpath is None and folder:
+            self.dirpath = str(folder.checkpoints.resolve())
+        # With a folder, Lightning's own setup would only import every storage library to list it.
+        if self.dirpath is None:
             super().setup(trainer, pl_module, stage)
 
     def state_dict(self) -> dict[str, Any]:
-        scores = {Path(path).name: float(value) for path, value in self.best_k_models.items()}
+        """Give each file's score by its bare name, so that the folder can be moved."""
+        scores = {Path(path).name: float(score) for path, score in self.best_k_models.items()}
         return {"scores": scores, "monitor": self.monitor, "mode": self.mode}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Rebuild Lightning's list from the best k of the stored files that are in the folder."""
         folder = Path(str(self.dirpath))
-        scores = {str(folder / Path(name).name): v for name, v in state_dict["scores"].items()}
-        present = (path for path in scores if Path(path).is_file())
+        scores = {
+            str(folder / Path(name).name): score for name, score in state_dict["scores"].items()
+        }
+        present = [path for path in scores if Path(path).is_file()]
         ranked = sorted(present, key=lambda path: self.sign * scores[path])
-        kept = ranked if self.save_top_k < 0 else ranked[: self.save_top_k]
-        self._surplus = set(ranked) - set(kept)
-        self.best_k_models = {path: torch.tensor(v) for path, v in scores.items() if path in kept}
-        self.best_model_path, self.kth_best_model_path, self.best_model_score = "", "", None
-        if kept:
-            self.best_model_path, self.kth_best_model_path = kept[0], kept[-1]
-            self.best_model_score = self.best_k_models[kept[0]]
-            self.kth_value = self.best_k_models[kept[-1]]
+        top_k = ranked if self.save_top_k < 0 else ranked[: self.save_top_k]  # -1 keeps all
+        self._surplus = set(ranked) - set(top_k)
+
+        self.best_k_models = {path: torch.tensor(scores[path]) for path in scores if path in top_k}
+        if not top_k:
+            self.best_model_path = ""
+            self.best_model_score = None
+            self.kth_best_model_path = ""
+            return
+        self.best_model_path = top_k[0]
+        self.best_model_score = self.best_k_models[top_k[0]]
+        self.kth_best_model_path = top_k[-1]
+        self.kth_value = self.best_k_models[top_k[-1]]
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Save the step if its score is among the best k, and remove what that displaces."""
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         if self.save_top_k:
             require_logged(trainer.callback_metrics, "checkpoint.monitor", str(self.monitor))
-        listed = self._listed = set(self.best_k_models) | self._surplus
+        self._files_before_save = set(self.best_k_models) | self._surplus
         self._is_saving = True
         try:
             with runs_own_save(trainer):
                 super().on_validation_end(trainer, pl_module)
         finally:
             self._is_saving = False
-        new = set() if self.weights_only else set(self.best_k_models) - listed
-        self.just_saved = next(iter(new), None)
+        new_files = set(self.best_k_models) - self._files_before_save
+        self.just_saved = new_files.pop() if new_files and not self.weights_only else None
+
         # Lightning spares the file that it resumed from, and knows nothing of a lowered k.
-        for path in listed - set(self.best_k_models):
+        for path in self._displaced_files():
             trainer.strategy.remove_checkpoint(path)
         self._surplus = set()
+
+    def _displaced_files(self) -> set[str]:
+        """Return the files that this validation has pushed off the list."""
+        return self._files_before_save - set(self.best_k_models)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Note in a top-k file which files it displaces, and slim it for `weights_only`."""
         if not self._is_saving:
             return
-        # So that a resume can finish the pruning, if a kill comes before it.
-        retired = sorted(Path(path).name for path in self._listed - set(self.best_k_models))
+        # With these names a resume can finish the pruning, if a kill comes before it.
+        retired = sorted(Path(path).name for path in self._displaced_files())
         checkpoint.setdefault(OUR_KEY, {})["retired"] = retired
         if self.weights_only:  # Lightning's own way would leave out the settings and the tokenizer
-            del checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
+            del checkpoint["optimizer_states"]
+            del checkpoint["lr_schedulers"]
             checkpoint["callbacks"] = {TOP_K_STATE: self.state_dict()}
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if path := distributed.from_first(lambda: self.best_model_path):
-            weights = read_checkpoint(Path(path), verify=False).contents["state_dict"]
-            if not hasattr(trainer.strategy, "shard"):
-                # Reading the frozen weights again would be a LoRA run's peak of memory.
-                weights = whole(weights | frozen_parameters(pl_module))
-            trainer.strategy.load_model_state_dict({"state_dict": weights})
+        """Load the best checkpoint's weights back into the model."""
+        best_path = distributed.from_first(lambda: self.best_model_path)
+        if not best_path:
+            return
+        weights = read_checkpoint(Path(best_path), verify=False).contents["state_dict"]
+        is_sharded = hasattr(trainer.strategy, "shard")  # then each rank reads only its own rows
+        if not is_sharded:
+            # Frozen weights are taken from the model. Reading them again would be a peak of memory.
+            weights = whole(weights | frozen_parameters(pl_module))
+        trainer.strategy.load_model_state_dict({"state_dict": weights})
 
 
 def best_checkpoint_name(trainer: Trainer) -> str | None:
@@ -143,7 +169,7 @@ class LastCheckpoint(Checkpoint):
         every_n_train_steps: int | None = None,
         every_n_seconds: float | None = None,
     ) -> None:
-        """Without a path, it is `last.ckpt` in the run's folder."""
+        """Save to `path`, or without one to `last.ckpt` in the run's folder."""
         self.path = Path(path) if path else None
         self.every_n_train_steps = every_n_train_steps
         self.every_n_seconds = every_n_seconds
@@ -152,8 +178,10 @@ class LastCheckpoint(Checkpoint):
         self._saved_at = time.monotonic()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Take the run's `last.ckpt` as the path, unless one was given."""
         folder = state_of(trainer).folder
-        self.path = self.path or (folder.last if folder else None)
+        if not self.path and folder:
+            self.path = folder.last
         if not self.path:
             raise UserError("LastCheckpoint needs a path under a Trainer of your own. Give it one.")
 
@@ -161,54 +189,74 @@ class LastCheckpoint(Checkpoint):
         """Save, unless the file is of this very step. `same_as` is a file that may be copied."""
         path = self.path
         assert path is not None
-        if (self._saved_step, self._saved_epoch) == (trainer.global_step, trainer.current_epoch):
+        if self._has_saved(trainer.global_step, trainer.current_epoch):
             return
         store = store_of(trainer.strategy)
+        # Under a CheckpointIO of the user's, every save must go through that.
+        may_copy = store is trainer.strategy.checkpoint_io
         with runs_own_save(trainer):
-            if not (same_as and store is trainer.strategy.checkpoint_io):
+            if same_as and may_copy:
+                if trainer.is_global_zero:
+                    store.copy_checkpoint(same_as, path)
+            else:
                 trainer.save_checkpoint(path, weights_only=False)
-            elif trainer.is_global_zero:
-                store.copy_checkpoint(same_as, path)
             store.then(RunFolder(path.parent.parent).send_if_remote)
         self._saved_step = trainer.global_step
         self._saved_epoch = trainer.current_epoch
         self._saved_at = time.monotonic()
 
+    def _has_saved(self, step: int, epoch: int) -> bool:
+        """Tell whether the latest save was made at this step of this epoch."""
+        return self._saved_step == step and self._saved_epoch == epoch
+
     def save_at_the_end(self, trainer: Trainer) -> None:
         """Save the last step, and wait until it is on the disk."""
-        if self._saved_step != trainer.global_step:  # Lightning has counted one more epoch
+        # Only the step is compared, since Lightning has by now counted one more epoch.
+        if self._saved_step != trainer.global_step:
             self.save(trainer)
         store_of(trainer.strategy).wait()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._feed = require(trainer, Steps)
+        """Start counting afresh, and save at once where the run could not be resumed rightly."""
+        self._steps = require(trainer, Steps)
         self._top_k = find(trainer, TopK)
         self._store = store_of(trainer.strategy)
-        self._saved_step = self._saved_epoch = None
+        self._saved_step = None
+        self._saved_epoch = None
         self._saved_at = time.monotonic()
-        owners = (pl_module, *callbacks_of(trainer))
-        self._has_epoch_hook = any(has_hook(each, "on_train_epoch_end") for each in owners)
-        # At once, so that it holds the new settings, or is there before a file that cannot resume.
-        if loop.is_resuming(trainer) or (self._top_k and self._top_k.weights_only):
+        hook_owners = (pl_module, *callbacks_of(trainer))
+        self._has_epoch_hook = any(has_hook(owner, "on_train_epoch_end") for owner in hook_owners)
+
+        # A resumed run may have new settings, which the file must hold. And a top-k file that has
+        # only weights must never be a run's only checkpoint.
+        top_k_cannot_resume = self._top_k and self._top_k.weights_only
+        if loop.is_resuming(trainer) or top_k_cannot_resume:
             self.save(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        self._store.check()
-        step = trainer.global_step
-        if not (step and self._feed.begins_step):
-            return
-        is_due = self.every_n_train_steps and step % self.every_n_train_steps == 0
-        if (self._saved_step, self._saved_epoch) == (step, trainer.current_epoch - 1):
-            # Or a resume would call the user's hook for an epoch of which it has seen no batch.
-            is_due = is_due or self._has_epoch_hook
-        age_seconds = time.monotonic() - self._saved_at
-        seconds = self.every_n_seconds
-        if is_due or (seconds and distributed.in_any(age_seconds >= seconds)):
+        """Save between two steps, if a save is due."""
+        self._store.check()  # raises if a save in the background has failed
+        if trainer.global_step and self._steps.begins_step and self._is_due(trainer):
             self.save(trainer)
 
+    def _is_due(self, trainer: Trainer) -> bool:
+        """Tell whether the step interval, a new epoch or the time interval calls for a save."""
+        step = trainer.global_step
+        if self.every_n_train_steps and step % self.every_n_train_steps == 0:
+            return True
+        # A file from the very end of the last epoch is saved anew. A resume from it would call the
+        # user's `on_train_epoch_end` for an epoch of which it has seen no batch.
+        if self._has_epoch_hook and self._has_saved(step, trainer.current_epoch - 1):
+            return True
+        if not self.every_n_seconds:
+            return False
+        age_seconds = time.monotonic() - self._saved_at
+        return distributed.in_any(age_seconds >= self.every_n_seconds)  # all must save together
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Save after each validation during training, by copying its top-k file if it has one."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self.save(trainer, self._top_k.just_saved if self._top_k else None)
+            self.save(trainer, same_as=self._top_k.just_saved if self._top_k else None)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.save_at_the_end(trainer)
@@ -216,5 +264,6 @@ class LastCheckpoint(Checkpoint):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        """Let a save that is under way reach the disk."""
         with suppress(RunError):  # the first failure is the one to tell
             store_of(trainer.strategy).wait()

@@ -1,0 +1,131 @@
+"""Listing the files of a folder or a glob as git would, in a fixed order."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from steadygpt.data.reading.ignoring import Skipping, git_rules_for, is_checkout
+from steadygpt.data.reading.sources import (
+    BROKEN_LINK,
+    EXCLUDED,
+    FRONT_MATTER,
+    HIDDEN,
+    IGNORED,
+    Source,
+    is_our_output,
+    sort_key,
+)
+from steadygpt.errors import UserError
+from steadygpt.support.display import first_and_more
+from steadygpt.support.places import Place
+
+
+def collect_files(name: str, paths: list[Path], top: Path, exclude: Sequence[str]) -> Source:
+    """Make a source of the files in and below `paths`, which lie in the named folder `top`."""
+    # A copy of remote storage lies in the cache, where no checkout's rules apply.
+    rule_sets = [None] if Place(name).is_storage else git_rules_for(top)
+    # Where git ignores all the text, the user means it all the same, so fewer rules are tried.
+    # Of a whole checkout, they mean what git tracks.
+    is_whole_checkout = (paths == [top] or "**" in name) and is_checkout(top)
+    for git_rules in rule_sets:
+        walk = _Walk(top, Skipping(top, exclude, git_rules))
+        walk.visit(paths)
+        if is_whole_checkout or not walk.git_ignores_all_text():
+            break
+
+    if not walk.files:
+        raise _no_files(name, walk.skipped)
+    noted = {
+        reason: sorted(walk.skipped[reason], key=sort_key) for reason in (BROKEN_LINK, IGNORED)
+    }
+    return Source(
+        name,
+        tuple(sorted(walk.files, key=sort_key)),
+        left_out={reason: len(skipped) for reason, skipped in walk.skipped.items() if skipped},
+        is_collection=True,
+        noted=noted,
+        used_patterns=frozenset(walk.skipping.used_patterns),
+    )
+
+
+def _no_files(name: str, skipped: dict[str, set[Path]]) -> UserError:
+    """Return the refusal of a source that has no file left, which says what was skipped."""
+    if skipped[EXCLUDED]:
+        return UserError(f"data.exclude leaves no file of {name}. Check its patterns.")
+    if skipped[IGNORED]:
+        ignored = first_and_more([str(path) for path in sorted(skipped[IGNORED], key=sort_key)])
+        return UserError(
+            f"{name} holds no files, other than ignored ones: git ignores {ignored}. "
+            "To train on such a file or folder, name it itself in data.path."
+        )
+    others = "broken links" if skipped[BROKEN_LINK] else "hidden ones, ignored ones and runs"
+    return UserError(f"{name} holds no files, other than {others}. Check data.path.")
+
+
+class _Walk:
+    """One pass through paths in the folder `top`, with the files that it finds and skips."""
+
+    def __init__(self, top: Path, skipping: Skipping) -> None:
+        self.skipping = skipping
+        self.files: set[Path] = set()
+        self.skipped: dict[str, set[Path]] = defaultdict(set)  # by the reason
+        self._top_depth = len(top.parts)
+        self._entered: set[Path] = set()  # with links resolved, since they may form a circle
+        self._may_enter: dict[Path, bool] = {}  # each folder is judged once
+
+    def visit(self, paths: list[Path]) -> None:
+        """Sort these paths and all below them into `files` and `skipped`, depth first."""
+        pending = sorted(paths, key=sort_key, reverse=True)  # a stack, with the first on top
+        while pending:
+            path = pending.pop()
+            if path.is_dir():
+                pending += self._enter(path)
+            elif self._is_open(path.parent) and self._admit(path, is_folder=False):
+                if path.is_file():
+                    self.files.add(path)
+                elif not path.exists():
+                    self.skipped[BROKEN_LINK].add(path)
+
+    def _enter(self, folder: Path) -> list[Path]:
+        """Return a folder's visible children, last first, or none if it is skipped or was seen."""
+        if not self._is_open(folder) or folder.resolve() in self._entered:
+            return []
+        self._entered.add(folder.resolve())
+        children = []
+        for child in sorted(folder.iterdir(), key=sort_key, reverse=True):
+            if child.name.startswith("."):
+                self.skipped[HIDDEN].add(child)
+            else:
+                children.append(child)
+        return children
+
+    def _is_open(self, folder: Path) -> bool:
+        """Tell whether neither this folder nor any between it and `top` is skipped.
+
+        Those above it are asked too, since a glob may reach into a skipped folder.
+        """
+        if len(folder.parts) <= self._top_depth:
+            return True
+        if folder not in self._may_enter:
+            self._may_enter[folder] = (
+                self._is_open(folder.parent)
+                and not is_our_output(folder)
+                and self._admit(folder, is_folder=True)
+            )
+        return self._may_enter[folder]
+
+    def _admit(self, path: Path, is_folder: bool) -> bool:
+        """Return True if no rule skips this path, and else note it under its reason."""
+        reason = self.skipping.reason(path.parts[self._top_depth :], is_folder)
+        if reason:
+            self.skipped[reason].add(path)
+        return not reason
+
+    def git_ignores_all_text(self) -> bool:
+        """Tell whether git's rules have left no file, or only the README of an ignored folder."""
+        if not self.skipped[IGNORED]:
+            return False
+        if not self.files:
+            return True
+        has_only_readme = all(FRONT_MATTER.fullmatch(file.name) for file in self.files)
+        return has_only_readme and self.skipping.ignores_any_name
