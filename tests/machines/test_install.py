@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from steadygpt.support import devices as cuda_setup
+from steadygpt.support.cuda_advice import TESTED_TORCH
 from tests.helpers import ROOT, posix_only
 from tests.machines.simulated import SimulatedDevice
 
@@ -82,7 +83,7 @@ def test_a_download_needs_no_certificates_of_the_system(project, serve, own_cach
 
 
 def test_the_remedy_names_the_tested_torch():
-    assert cuda_setup.TESTED_TORCH in (ROOT / "constraints.txt").read_text().split()
+    assert TESTED_TORCH in (ROOT / "constraints.txt").read_text().split()
 
 
 @posix_only

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from steadygpt.data import cache
 from steadygpt.data.card import Amount, DataCard
-from steadygpt.data.reading.pretokenized import TokenSource
+from steadygpt.data.reading.token_source import TokenSource
 from steadygpt.data.settings import PARTS, Part
 from steadygpt.data.tokens.token_file import Segment, TokenChain, TokenFile
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens

@@ -17,9 +17,9 @@ from steadygpt.data.corpus import Corpus
 from steadygpt.data.reader import Reader
 from steadygpt.data.reading import formats
 from steadygpt.data.reading.documents import whole_documents
-from steadygpt.data.reading.pretokenized import TokenSource
 from steadygpt.data.reading.sources import Source, file_ids, fingerprint
 from steadygpt.data.reading.spool import idle_settings
+from steadygpt.data.reading.token_source import TokenSource
 from steadygpt.data.settings import PARTS, Part, TextSettings
 from steadygpt.data.splitting.division import Division
 from steadygpt.data.splitting.overlap import overlap

@@ -14,41 +14,53 @@ from pathlib import Path
 import torch
 
 POLL_SECONDS = 0.25
-BUSY, IDLE = 0.15, 0.03  # the share of its time that the training thread waits for a core
-
-
-def _hold_idle_threads(released: threading.Event) -> None:
-    torch.zeros(torch.get_num_threads() << 16).add_(1)  # large enough for every thread
-    released.wait()
-
-
-def _watch(statistics: Path, ended: threading.Event) -> None:
-    def waited() -> float:
-        return int(statistics.read_text().split()[1]) / 1e9
-
-    released = None
-    with suppress(OSError, ValueError, IndexError):  # only Linux keeps this count
-        before, then = waited(), time.monotonic()
-        while not ended.wait(POLL_SECONDS):
-            share = ((now := waited()) - before) / (time.monotonic() - then)
-            before, then = now, time.monotonic()
-            if share > BUSY and not released:
-                released = threading.Event()
-                threading.Thread(target=_hold_idle_threads, args=(released,), daemon=True).start()
-            elif share < IDLE and released:
-                released.set()
-                released = None
-    if released:
-        released.set()
+# The share of its time that the training thread waits for a core, on a busy and an idle machine.
+BUSY_SHARE = 0.15
+IDLE_SHARE = 0.03
 
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
+    """Stop torch's threads from spinning whenever the machine is busy, during this block."""
     ended = threading.Event()
-    statistics = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+    schedstat = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
     if torch.get_num_threads() > 1:
-        threading.Thread(target=_watch, args=(statistics, ended), daemon=True).start()
+        threading.Thread(target=_watch, args=(schedstat, ended), daemon=True).start()
     try:
         yield
     finally:
         ended.set()
+
+
+def _watch(schedstat: Path, ended: threading.Event) -> None:
+    """Until `ended`, hold a sleeping team whenever the training thread queues for a core."""
+    release_team = None  # an event, while a team is held
+    with suppress(OSError, ValueError, IndexError):  # only Linux keeps this count
+        last_queued_seconds = _queued_seconds(schedstat)
+        last_time = time.monotonic()
+        while not ended.wait(POLL_SECONDS):
+            queued_seconds = _queued_seconds(schedstat)
+            now = time.monotonic()
+            share = (queued_seconds - last_queued_seconds) / (now - last_time)
+            last_queued_seconds = queued_seconds
+            last_time = now
+
+            if share > BUSY_SHARE and not release_team:
+                release_team = threading.Event()
+                threading.Thread(target=_hold_team, args=(release_team,), daemon=True).start()
+            elif share < IDLE_SHARE and release_team:
+                release_team.set()
+                release_team = None
+    if release_team:
+        release_team.set()
+
+
+def _queued_seconds(schedstat: Path) -> float:
+    """Return how long a thread has waited for a core so far. Linux counts it in nanoseconds."""
+    return int(schedstat.read_text().split()[1]) / 1e9
+
+
+def _hold_team(release: threading.Event) -> None:
+    """Have OpenMP start a team of threads for this thread, and keep it asleep until `release`."""
+    torch.zeros(torch.get_num_threads() * 2**16).add_(1)  # large enough to need every thread
+    release.wait()

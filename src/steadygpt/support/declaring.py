@@ -41,9 +41,12 @@ class Unless(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
+    """All that is declared of one setting, apart from its type, its default and its help."""
+
     decides: Decides = Decides.RECIPE
     resume: OnResume = OnResume.APPLIES
     unless: tuple[Unless, ...] = ()
+    # The bounds of a number: least <= value <= most, and above < value < below.
     least: float | None = None
     above: float | None = None
     below: float | None = None
@@ -52,29 +55,35 @@ class Rule:
     limit: int | None = None  # for a size, far above real use
 
     def check(self, key: str, value: Any) -> None:
+        """Refuse a number that is out of bounds or over its limit, also one in a list."""
         if isinstance(value, list | tuple):
-            for each in value:
-                self.check(key, each)
+            for item in value:
+                self.check(key, item)
         if not isinstance(value, int | float):
             return
-        bounds = {}  # each is written so that NaN is refused too
+        bounds = self._bounds_met_by(value)
+        if not all(bounds.values()):
+            raise UserError(f"{key} is {value}. Set it to a number {' and '.join(bounds)}.")
+        name = key.rpartition(".")[2]
+        check_limits("", {key: value}, limits={name: self.limit} if self.limit else {})
+
+    def _bounds_met_by(self, value: float) -> dict[str, bool]:
+        """Return each bound in words, and whether the value meets it. NaN meets none."""
+        bounds = {}
         if self.least is not None:
             bounds[f"of {self.least} or more"] = value >= self.least
         if self.above is not None:
             bounds[f"above {self.above}"] = value > self.above
         if self.below is not None:
-            bounds["that is finite" if self.below == math.inf else f"below {self.below}"] = (
-                value < self.below
-            )
+            words = "that is finite" if self.below == math.inf else f"below {self.below}"
+            bounds[words] = value < self.below
         if self.most is not None:
             bounds[f"at most {self.most}"] = value <= self.most
-        if not all(bounds.values()):
-            raise UserError(f"{key} is {value}. Set it to a number {' and '.join(bounds)}.")
-        check_limits("", {key: value}, {key.rpartition(".")[2]: self.limit} if self.limit else {})
+        return bounds
 
 
 def setting(default: Any, *unless: Unless, is_hashed: bool = True, **rule: Any) -> Any:
-    """A dataclass field with a `Rule`. The string below the field is its help."""
+    """Return a dataclass field with a `Rule`. The string below the field is its help."""
     return field(default=default, hash=is_hashed, metadata={"rule": Rule(unless=unless, **rule)})
 
 
@@ -90,19 +99,27 @@ batch_setting = partial(setting, decides=Decides.BATCHES, resume=OnResume.CHECKE
 
 
 def rule_of(declared: "Field[Any]") -> Rule:
+    """Return a dataclass field's rule. One that is not a `setting` has the default rule."""
     return declared.metadata.get("rule", Rule())
 
 
 def check_values(group: str, settings: Any) -> None:
-    """Each field of a dataclass, against its rule and any names that its type lists."""
+    """Check each field of a dataclass against its rule, and any choices that its type lists."""
     for declared in fields(settings):
-        key, value = f"{group}.{declared.name}", getattr(settings, declared.name)
+        key = f"{group}.{declared.name}"
+        value = getattr(settings, declared.name)
         rule_of(declared).check(key, value)
-        if isinstance(value, str) and (names := _names_in(declared.type)) and value not in names:
-            raise UserError(f"{key} is {value}. Choose from: {', '.join(names)}.")
+        if isinstance(value, str):
+            choices = _choices_in(declared.type)
+            if choices and value not in choices:
+                raise UserError(f"{key} is {value}. Choose from: {', '.join(choices)}.")
 
 
-def _names_in(hint: Any) -> list[str]:
+def _choices_in(hint: Any) -> list[str]:
+    """Return the values of each `Literal` in a type, like ["auto"] for `int | Literal["auto"]`."""
     if get_origin(hint) is Literal:
         return list(get_args(hint))
-    return list(dict.fromkeys(name for part in get_args(hint) for name in _names_in(part)))
+    choices = []
+    for member in get_args(hint):
+        choices += _choices_in(member)
+    return list(dict.fromkeys(choices))

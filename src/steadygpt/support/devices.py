@@ -20,10 +20,6 @@ from steadygpt.errors import RunError, UserError
 from steadygpt.support import display
 
 CPU = torch.device("cpu")
-# CUDA 13 needs this driver and this compute capability. The builds for CUDA 12.6 take older ones.
-CUDA_13_DRIVER = 580
-CUDA_13_CAPABILITY = 7.5
-TESTED_TORCH = "torch==2.13.0"  # as in constraints.txt. From 2.15 on there is no build for 12.6
 # Before this version, some matrix products on Apple's GPU are wrong, and raise nothing.
 FIRST_TORCH_FOR_MPS = "2.14"
 
@@ -31,34 +27,39 @@ log = logging.getLogger(__name__)
 
 
 def _cpu_capabilities() -> dict[str, Any]:
-    return dict(getattr(torch.cpu, "get_capabilities", dict)())  # older versions of torch lack it
+    """Return what torch knows of this CPU: its name, and a flag for each set of instructions."""
+    if not hasattr(torch.cpu, "get_capabilities"):  # as in older versions of torch
+        return {}
+    return dict(torch.cpu.get_capabilities())
 
 
 def has_bf16(device: torch.device) -> bool:
+    """Tell whether the device computes in bf16 without emulating it."""
     if device.type == "cpu":
-        return any(has for name, has in _cpu_capabilities().items() if "bf16" in name)
+        return any(flag for name, flag in _cpu_capabilities().items() if "bf16" in name)
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def has_quick_bf16() -> bool:
-    """Whether this CPU has x86's instructions for it. On Arm's, nobody has measured a gain yet."""
+    """Tell whether this CPU has x86's bf16 instructions. On Arm's, no gain has been measured."""
     return any(_cpu_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 def limit_kernel_caches() -> None:
-    """A CPU keeps a bf16 kernel for each shape. With chats of all lengths, they take a gigabyte."""
+    """Cap the CPU's bf16 kernels, one for each shape. Batches of all lengths fill a gigabyte."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")  # each is read when its cache is first used
 
 
 def device_name(device: torch.device) -> str:
+    """Return the name of the CUDA card, or else of the processor."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return _cpu_capabilities().get("cpu_name") or platform.processor() or platform.machine()
 
 
 def memory_bytes(device: torch.device) -> int | None:
-    """A GPU's own, or the machine's up to a container's limit. None where it cannot be read."""
+    """Return a card's memory, or the machine's up to a container's limit, if it can be read."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = []
@@ -70,21 +71,24 @@ def memory_bytes(device: torch.device) -> int | None:
 
 
 def peak_host_bytes() -> int:
-    """The most memory that this process has held. Windows has no such count."""
+    """Return the most memory that this process has held. Windows has no such count."""
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in KiB
 
 
 def wait_for(device: torch.device) -> None:
+    """Return once the device has done all the work that is queued on it."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def require_on(device: torch.device, what: str, tensors: Iterable[Tensor]) -> None:
+    """Raise unless all of these tensors are on the device. `what` names them in the error."""
     for tensor in tensors:
-        if tensor.device.type != device.type or (tensor.device.index or 0) != (device.index or 0):
+        has_same_index = (tensor.device.index or 0) == (device.index or 0)  # cuda is cuda:0
+        if tensor.device.type != device.type or not has_same_index:
             raise RunError(
                 f"The work was meant for {device}, and {what} is on {tensor.device}. "
                 "Look for a callback or a network of your own that moves it."
@@ -116,7 +120,7 @@ def usable_gpu() -> torch.device | None:
     """Return the kind of GPU on which torch can compute here, if there is one."""
     if cuda_starts():
         return torch.device("cuda") if _has_code_for_the_card() else None
-    gpu = torch.accelerator.current_accelerator(check_available=True)
+    gpu = torch.accelerator.current_accelerator(check_available=True)  # like Apple's
     return None if gpu is None or gpu.type == "cuda" else gpu
 
 
@@ -139,6 +143,8 @@ def choose_device(name: str, setting: str = "--device") -> torch.device:
     gpu = usable_gpu()  # also for the CPU, so that no library starts a CUDA that cannot start
     if name == "cpu":
         return CPU
+
+    # The fault is that of a GPU that may err, or else the reason that no GPU can be used.
     fault = _mps_fault(gpu) if gpu else unusable_gpu()
     if name == "auto":
         if fault:
@@ -146,7 +152,7 @@ def choose_device(name: str, setting: str = "--device") -> torch.device:
         return default_device()
     if fault and not gpu:
         raise UserError(f"{setting} is {name}. {fault}")
-    if not (gpu and re.fullmatch(rf"gpu|{gpu.type}(:\d+)?", name)):
+    if not (gpu and re.fullmatch(rf"gpu|{gpu.type}(:\d+)?", name)):  # like gpu, cuda or cuda:1
         choices = f"auto, cpu or {gpu.type}" if gpu else "auto or cpu"
         raise UserError(
             f"There is no device {name} here: torch {torch.__version__} finds no such GPU. "
@@ -173,48 +179,40 @@ def unusable_gpu() -> str | None:
     if cuda_starts():
         if _has_code_for_the_card():
             return None
-        name = torch.cuda.get_device_name()
-        cause = "has no code for it"
-        remedy = _install(cuda_13=torch.cuda.get_device_capability() >= (10, 0))
-    elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (found := _ask_the_driver()):
+        from steadygpt.support.cuda_advice import explain_missing_code
+
+        return explain_missing_code()
+
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    card = None if is_hidden else _ask_the_driver()
+    if card is None:
         return None
-    else:
-        name, driver, compute_capability = found
-        remedy = _install(driver >= CUDA_13_DRIVER and compute_capability >= CUDA_13_CAPABILITY)
-        if not torch.version.cuda:
-            cause = "was built without CUDA"
-        elif torch.version.cuda.startswith("13") and driver < CUDA_13_DRIVER:
-            cause = f"needs driver {CUDA_13_DRIVER} or newer, and this is {driver}"
-        else:
-            cause = "cannot start CUDA"
-            remedy = "Check CUDA_VISIBLE_DEVICES, and restart if the driver was just updated."
-    return f"This machine has a GPU ({name}), but torch {torch.__version__} {cause}. {remedy}"
+    from steadygpt.support.cuda_advice import explain_failed_start
 
-
-def _install(cuda_13: bool) -> str:
-    index = f"https://download.pytorch.org/whl/{'cu130' if cuda_13 else 'cu126'}"
-    words = ("install", "--force-reinstall", TESTED_TORCH, "--index-url", index)
-    return f"Install a build that fits:\n  {display.command(*words, module='pip')}"
+    return explain_failed_start(*card)
 
 
 def _has_code_for_the_card() -> bool:
-    """Machine code runs within its generation, and portable code on every later GPU too."""
+    """Tell whether this build of torch has kernels that the CUDA card can run."""
     if torch.version.hip:
         return True
-    capability = torch.cuda.get_device_capability()
-    for entry in torch.cuda.get_arch_list():  # like sm_86 or compute_120
-        kind, _, number = entry.partition("_")
-        built = divmod(int(number.rstrip("af")), 10)
-        if built <= capability and (kind == "compute" or built[0] == capability[0]):
+    major, minor = torch.cuda.get_device_capability()
+    for architecture in torch.cuda.get_arch_list():  # like sm_86, sm_90a or compute_120
+        kind, _, number = architecture.partition("_")
+        built_major, built_minor = divmod(int(number.rstrip("af")), 10)
+        # Machine code runs within its generation, and portable code on every later GPU too.
+        suits_generation = kind == "compute" or built_major == major
+        if suits_generation and (built_major, built_minor) <= (major, minor):
             return True
     return False
 
 
 def _ask_the_driver() -> tuple[str, int, float] | None:
-    """The first GPU's name, the driver's major version, and the GPU's compute capability."""
+    """Return the first card's name, the driver's major version and the card's capability."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
     with suppress(OSError, subprocess.SubprocessError, ValueError):
         answer = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True)
-        name, driver, capability = answer.stdout.partition("\n")[0].split(", ")
+        first_line = answer.stdout.partition("\n")[0]  # like "Tesla T4, 535.104.05, 7.5"
+        name, driver, capability = first_line.split(", ")
         return name, int(driver.partition(".")[0]), float(capability)
     return None

@@ -17,6 +17,10 @@ from steadygpt.support.places import Place
 
 # Everything that a terminal would act on, other than a tab or a line feed.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# What Markdown would act on. An underscore inside a word, as in a_b, is safe.
+_MARKUP = re.compile(r"[\\|`*<>\[\]~$&#]|(?<![^\W_])_|_(?![^\W_])")
+_UNIT_SECONDS = {"days": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_LABEL_WIDTH = 12  # of a summary's rows
 
 
 def printable(text: str) -> str:
@@ -25,60 +29,75 @@ def printable(text: str) -> str:
 
 
 def markdown(text: str) -> str:
-    """Text that stays text in Markdown: no emphasis, HTML, link, cell border or @mention."""
-    escaped = re.sub(
-        r"[\\|`*<>\[\]~$&#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split())
-    )
+    """Escape text so that Markdown finds no emphasis, HTML, link, cell border or @mention in it."""
+    one_line = " ".join(text.split())
+    escaped = _MARKUP.sub(lambda match: "\\" + match[0], one_line)
     return printable(escaped.replace("@", "@<!-- -->"))
 
 
 def valid_unicode(text: str) -> str:
-    """Under a locale that is not UTF-8, an argument holds bytes that Python did not decode."""
+    """Decode as UTF-8 the bytes that Python leaves in an argument under another locale."""
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
 def size(count: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+    """Write a count of bytes in the unit that suits it, like "3.2 MB"."""
+    if count < 1000:
+        return f"{count:.0f} bytes"
+    for unit in ("kB", "MB", "GB"):
         count /= 1000
-    return f"{count:.1f} TB"
+        if count < 1000:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1000:.1f} TB"
 
 
 def duration(seconds: float) -> str:
+    """Write seconds as a clock would, like "4:05" or "1:04:05"."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
 def seconds(count: float, digits: int = 3) -> str:
-    """In whichever unit suits it, from nanoseconds to days."""
-    units = {"days": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
-    fitting = (u for u, length in units.items() if count >= length * (2 if length > 1 else 1))
-    unit = next(fitting, "ns" if count else "s")
-    value = count / units[unit]
+    """Write seconds in the unit that suits them, from nanoseconds to days."""
+    unit = _time_unit(count)
+    value = count / _UNIT_SECONDS[unit]
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.{digits}g} {unit}"
 
 
+def _time_unit(seconds: float) -> str:
+    """Choose the largest unit that fits. Minutes, hours and days must fit twice, as in "90 s"."""
+    for unit, unit_seconds in _UNIT_SECONDS.items():
+        least = 2 * unit_seconds if unit_seconds > 1 else unit_seconds
+        if seconds >= least:
+            return unit
+    return "ns" if seconds else "s"
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    """Write a count with its noun, like "1 file" or "2,000 files"."""
+    plural = plural or f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def first_and_more(names: Sequence[str]) -> str:
+    """Name the first and count the others, like "a.txt and 2 more"."""
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
 def short(path: Path) -> str:
-    """The path from the current folder, if it lies inside it. For a remote file, its URL."""
-    if (place := Place.of(path)).is_storage:
+    """Write a path from the current folder, if it lies inside it. For a remote file, its URL."""
+    place = Place.of(path)
+    if place.is_storage:
         return printable(str(place))
-    absolute = path.absolute()
-    inside = absolute.is_relative_to(Path.cwd())
-    return printable(str(absolute.relative_to(Path.cwd()) if inside else absolute))
+    path = path.absolute()
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return printable(str(path))
 
 
 def command(*arguments: str | Path, module: str | None = None) -> str:
-    """A line that the user can paste: steadygpt as they started it, or another Python module."""
+    """Write a line that the user can paste: steadygpt as they started it, or another module."""
     words = [short(word) if isinstance(word, Path) else printable(word) for word in arguments]
     is_activated = os.environ.get("VIRTUAL_ENV") == sys.prefix
     python = "python" if is_activated else short(Path(sys.executable))
@@ -92,72 +111,76 @@ def command(*arguments: str | Path, module: str | None = None) -> str:
 
 
 def quoted(*words: str) -> str:
-    """As the user would type them into this system's shell."""
+    """Join words as the user would type them into this system's shell."""
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def as_typed(value: object) -> str:
-    """A setting's value as a config would have it."""
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
+    """Write a setting's value as a config would have it, and a class like "my.Net(width=8)"."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "true" if value else "false"
     if isinstance(value, dict) and "class_path" in value:
         arguments = {**value.get("init_args", {}), **value.get("dict_kwargs", {})}
-        listed = ", ".join(f"{name}={as_typed(each)}" for name, each in arguments.items())
+        listed = ", ".join(f"{name}={as_typed(item)}" for name, item in arguments.items())
         return f"{value['class_path']}({listed})"
     return str(value)
 
 
-def outcome(record: dict[str, Any]) -> str:
-    """How a run stands, from its `run.json`."""
-    status = record["status"].replace("_", " ")
-    text = f"{status} at step {record['step']:,} of {record['planned_steps']:,}"
-    if record.get("best_val_loss") is None:
-        return text
-    text += f", best validation loss {record['best_val_loss']:.4f}"
-    bits = record["best_val_bits_per_byte"]
-    return text if bits is None else f"{text} ({bits:.4f} bits per byte)"
-
-
 def wrapped(text: str, width: int = 88) -> str:
+    """Break text into lines at its spaces alone, so that a path or a flag stays whole."""
     return textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> str:
-    lines = [[printable(cell or "") for cell in line] for line in (headings, *rows) if line]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    """Lay out rows in aligned columns, under the headings if there are any."""
+    cells_by_line = []
+    for cells in (headings, *rows):
+        if cells:
+            cells_by_line.append([printable(cell or "") for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*cells_by_line, strict=True)]
+    lines = ["   ".join(map(str.ljust, cells, widths)).rstrip() for cells in cells_by_line]
+    return "\n".join(lines)
 
 
 def row(label: str, text: str) -> str:
-    """One labelled entry of a summary, with any further lines aligned under the first."""
-    return f"{label:<12}" + printable(text).replace("\n", "\n" + " " * 12)
+    """Write one labelled entry of a summary, with any further lines aligned under the first."""
+    return label.ljust(_LABEL_WIDTH) + printable(text).replace("\n", "\n" + " " * _LABEL_WIDTH)
 
 
-Amount = NewType("Amount", float)
+Amount = NewType("Amount", float)  # a number that may be typed like "124M"
 
-_SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
-_WORDS = {"thousand": "k", "million": "m", "billion": "b", "trillion": "t"}
+_MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+_MULTIPLIERS |= {"thousand": 1e3, "million": 1e6, "billion": 1e9, "trillion": 1e12}
+# A number and any suffix, like "1,500", "2.5e9" or "3 billion".
 _AMOUNT = re.compile(r"((?:\d{1,3}(?:[,_ ]\d{3})+|\d*)(?:\.\d*)?(?:e[+-]?\d+)?) ?([a-z]*)")
 
 
 def amount(typed: object) -> Amount:
-    """Raises ValueError for anything else, and for "1,5B", which may mean 1.5 or 15."""
+    """Read a number like "124M". Raise ValueError for anything else, as for the unclear "1,5B"."""
     match = _AMOUNT.fullmatch(str(typed).strip().lower())
-    if not match or (suffix := _WORDS.get(match[2], match[2])) not in _SUFFIXES:
+    if not match:
         raise ValueError(typed)
-    if not math.isfinite(value := float(re.sub("[,_ ]", "", match[1])) * _SUFFIXES[suffix]):
+    number, suffix = match.groups()
+    if suffix not in _MULTIPLIERS:
+        raise ValueError(typed)
+    value = float(re.sub("[,_ ]", "", number)) * _MULTIPLIERS[suffix]
+    if not math.isfinite(value):
         raise ValueError(typed)
     return Amount(value)
 
 
 def brief(count: float) -> str:
+    """Write a number in three digits and a suffix, like "124M"."""
     for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if 0.9995 * unit <= count < 1e15:
+        if 0.9995 * unit <= count < 1e15:  # 999,500 rounds to 1M, and not to 1000k
             return f"{count / unit:.3g}{suffix}"
     return f"{count:.3g}"
 
 
 def progress(label: str, total: int | None, unit: str = "B") -> "tqdm[Any]":
+    """Return a progress bar that shows only on a terminal, and only after a second."""
     return tqdm(
         desc=label, total=total, unit=unit, unit_scale=True, delay=1, disable=None, leave=False
     )

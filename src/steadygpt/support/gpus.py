@@ -8,6 +8,8 @@ from steadygpt.errors import UserError
 
 @dataclass(frozen=True)
 class Gpu:
+    """One model of GPU, with its peak speed and its memory."""
+
     name: str
     flops: float  # 16-bit products on tensor cores, dense; the advertised sparse figure is double
     memory_gb: float
@@ -35,19 +37,25 @@ _OTHER_MODELS = {"nvl", "ti", "d", "laptop", "mig"}
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall("[a-z0-9]+", re.sub("rtx(?=[0-9])", "rtx ", name.lower())))
+    """Split a name into lower-case words: "RTX4090" and "RTX-4090" both give rtx and 4090."""
+    spaced = re.sub("rtx(?=[0-9])", "rtx ", name.lower())
+    return set(re.findall("[a-z0-9]+", spaced))
 
 
 def recognize(name: str) -> Gpu | None:
-    """From a name as typed, or as the driver gives it, like "NVIDIA H100 80GB HBM3"."""
+    """Find a GPU by its name as typed, or as the driver gives it: "NVIDIA H100 80GB HBM3"."""
     words = _words(name)
-    matches = [gpu for gpu in GPUS.values() if _words(gpu.name) - {"rtx"} <= words]
     if words & _OTHER_MODELS:
         return None
+    # "4090" will do for an RTX-4090. Of the matches A100 and A100-40GB, the longer is meant.
+    matches = [gpu for gpu in GPUS.values() if words.issuperset(_words(gpu.name) - {"rtx"})]
     return max(matches, key=lambda gpu: len(gpu.name), default=None)
 
 
 def named(name: str) -> Gpu:
-    if gpu := recognize(name):
-        return gpu
-    raise UserError(f"There is no GPU called {name} in the table. Choose from: {', '.join(GPUS)}.")
+    """Return the GPU that the user has named, or refuse the name."""
+    gpu = recognize(name)
+    if gpu is None:
+        choices = ", ".join(GPUS)
+        raise UserError(f"There is no GPU called {name} in the table. Choose from: {choices}.")
+    return gpu

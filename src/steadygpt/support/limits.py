@@ -15,7 +15,7 @@ LIMITS = {
     "max_new_tokens": 1_000_000_000,
     "max_epochs": 1_000_000_000,
 }
-ANY_OTHER = 10**15  # whole number
+ANY_OTHER = 10**15  # the limit of any other whole number
 MOST_DIGITS = 300  # of any number, which a float can just hold
 _NOT_SIZES = ("seed", "split_seed", "seed_everything", "unique_tokens")
 
@@ -23,6 +23,7 @@ _NOT_SIZES = ("seed", "split_seed", "seed_everything", "unique_tokens")
 def check_limits(
     group: str, settings: Mapping[str, object], limits: Mapping[str, int] = LIMITS
 ) -> None:
+    """Refuse a whole number over its limit. `group`, like "model." or "--", begins its name."""
     for key, value in settings.items():
         name = key.rpartition(".")[2]
         limit = limits.get(name, ANY_OTHER)

@@ -24,13 +24,19 @@ _NEEDLESS_WARNINGS = (
     ".*The `srun` command is available",
     ".*callbacks used to create the checkpoint need to be provided",
 )
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_BUFFERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+# Two options of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1  # free memory up to this size is not given back to the system
+_M_MMAP_THRESHOLD = -3  # a block of this size or more is mapped afresh, and unmapped when freed
+_MEBIBYTE = 2**20
+_BUFFERED_FILES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
 
 @contextmanager
 def long_lived_imports() -> Iterator[None]:
-    """Imports make a million objects that never die. Collecting among them costs over a second."""
+    """Keep the garbage collector off what a block imports, also afterwards.
+
+    Imports make a million objects that never die. Collecting among them costs over a second.
+    """
     gc.disable()
     try:
         yield
@@ -40,41 +46,51 @@ def long_lived_imports() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Each step frees and asks for the same buffers. Fresh pages from the system are slow."""
+    """Have Linux's allocator keep freed memory for the next request.
+
+    Each step frees and asks for the same buffers, and fresh pages from the system are slow.
+    """
     if sys.platform != "linux":
         return
     # Large tensors would fragment the heap. With huge pages it is cheap to map each one afresh.
-    largest_kept = 32 * 2**20
+    largest_kept_bytes = 32 * _MEBIBYTE
     with suppress(OSError), open("/sys/kernel/mm/transparent_hugepage/enabled") as huge_pages:
         if "[never]" not in huge_pages.read():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-            largest_kept = 4 * 2**20
+            largest_kept_bytes = 4 * _MEBIBYTE
     with suppress(OSError, AttributeError):  # not glibc
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, largest_kept)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, largest_kept_bytes)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * _MEBIBYTE)
 
 
 def import_lightning() -> None:
-    """Hides the extras from torchmetrics. Where they are installed, that saves about a second."""
+    """Import Lightning without the optional libraries that it would load if they are installed.
+
+    That saves about a second.
+    """
     from lightning_utilities.core import imports
 
-    stock = imports.RequirementCache, imports.package_available
+    # torchmetrics asks these two whether a library is installed. While it is imported, they say no.
+    stock_requirement_cache = imports.RequirementCache
+    stock_package_available = imports.package_available
 
     class WithoutExtras(imports.RequirementCache):
         def __bool__(self) -> bool:
-            unwanted = (self.requirement or "").startswith(_NOT_FOR_TORCHMETRICS)
-            return not unwanted and super().__bool__()
+            is_hidden = (self.requirement or "").startswith(_NOT_FOR_TORCHMETRICS)
+            return not is_hidden and super().__bool__()
 
     def is_available(name: str) -> bool:
-        return name not in _NOT_FOR_TORCHMETRICS and stock[1](name)
+        return name not in _NOT_FOR_TORCHMETRICS and stock_package_available(name)
 
     imports.RequirementCache = WithoutExtras  # type: ignore[misc]
     imports.package_available = is_available  # type: ignore[assignment]
     try:
         import torchmetrics  # noqa: F401
     finally:
-        imports.RequirementCache, imports.package_available = stock  # type: ignore[misc]
+        imports.RequirementCache = stock_requirement_cache  # type: ignore[misc]
+        imports.package_available = stock_package_available
+
     from lightning.fabric.utilities import cloud_io
 
     # It would import each cloud's library to ask whether a local folder is in that cloud.
@@ -82,18 +98,24 @@ def import_lightning() -> None:
 
 
 def exit_without_teardown() -> None:
-    """For `atexit`, to come last. Freeing every module of torch takes half a second."""
-    gc.unfreeze()
+    """Flush all files and end the process at once, since freeing torch takes half a second.
+
+    It is for `atexit`, to come last. While any file but the standard streams is open, Python exits
+    as usual, since closing that file may still write to it.
+    """
+    gc.unfreeze()  # or `get_objects` would miss what was opened during the imports
     with suppress(OSError, ValueError):
-        files = [each for each in gc.get_objects() if type(each) in _BUFFERS and not each.closed]
-        for file in files:  # the teardown itself may close a file below its buffer
+        files = [item for item in gc.get_objects() if type(item) in _BUFFERED_FILES]
+        open_files = [file for file in files if not file.closed]
+        for file in open_files:  # the teardown itself may close a file below its buffer
             file.flush()
-        if all(file.fileno() <= 2 for file in files if not isinstance(file, io.TextIOWrapper)):
+        binary_files = [file for file in open_files if not isinstance(file, io.TextIOWrapper)]
+        if all(file.fileno() in (0, 1, 2) for file in binary_files):
             os._exit(0)
 
 
 def quieten_lightning() -> None:
-    """Its notes and adverts are logged as information. Its warnings still show."""
+    """Hide Lightning's notes and adverts, and those of its warnings that do not apply here."""
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # their reports

@@ -9,14 +9,15 @@ from typing import Any, TextIO
 
 
 def stop_signals() -> tuple[int, ...]:
-    """Under `nohup`, SIGHUP is ignored and must stay so. Windows has none."""
+    """Return the signals that ask a run to stop."""
+    # Under `nohup`, SIGHUP is ignored and must stay so. Windows has none.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         return signal.SIGINT, signal.SIGTERM, signal.SIGHUP
     return signal.SIGINT, signal.SIGTERM
 
 
 class LossyStream:
-    """Drops what a closed pipe, a closed terminal or a full disk does not take."""
+    """A stream that drops what a closed pipe, a closed terminal or a full disk does not take."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -36,12 +37,17 @@ class LossyStream:
 
 @contextmanager
 def lossy_output() -> Iterator[None]:
+    """Keep a failure to print from raising, so that it cannot end a run."""
     with redirect_stdout(LossyStream(sys.stdout)), redirect_stderr(LossyStream(sys.stderr)):
         yield
 
 
 def lose_output_for_good() -> None:
-    """Python flushes both streams as it exits, and a failure there would change the status."""
+    """Make stdout and stderr lossy for the rest of the process.
+
+    Python flushes both as it exits, and a failure there would change the exit status.
+    """
     for name in ("stdout", "stderr"):
-        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115  (None if closed)
+        # A stream that was closed when Python started is None.
+        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
         setattr(sys, name, LossyStream(stream))

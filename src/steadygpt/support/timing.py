@@ -10,7 +10,8 @@ from itertools import pairwise
 from typing import Any
 
 # Calls that are shorter than this are timed several at once, or the clock's own cost would show.
-SHORTEST_SAMPLE = 2e-3
+SHORTEST_SAMPLE_SECONDS = 2e-3
+MOST_CALLS_IN_A_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Spread:
 
     @classmethod
     def of(cls, samples: Iterable[float]) -> "Spread":
+        """Compute the median and the quartiles of one sample or more."""
         values = list(samples)
         if len(values) == 1:
             return cls(values[0], values[0], values[0], 1)
@@ -31,21 +33,33 @@ class Spread:
         return cls(median, low, high, len(values))
 
     def rate(self, amount: float) -> "Spread":
-        """`amount` for each unit of this, as FLOP/s is for seconds."""
+        """Divide `amount` by this, as to get FLOP/s from seconds. Low and high swap places."""
         return Spread(amount / self.median, amount / self.high, amount / self.low, self.samples)
 
     def over(self, other: "Spread") -> "Spread":
-        ratios = self.median / other.median, self.low / other.high, self.high / other.low
-        return Spread(*ratios, min(self.samples, other.samples))
+        """Divide this by another spread. The result spans the least and the greatest ratio."""
+        return Spread(
+            median=self.median / other.median,
+            low=self.low / other.high,
+            high=self.high / other.low,
+            samples=min(self.samples, other.samples),
+        )
 
     def plus(self, other: "Spread", times: float) -> "Spread":
-        low, high = self.low + times * other.low, self.high + times * other.high
-        return Spread(self.median + times * other.median, low, high, self.samples)
+        """Add a multiple of another spread to this one."""
+        return Spread(
+            median=self.median + times * other.median,
+            low=self.low + times * other.low,
+            high=self.high + times * other.high,
+            samples=self.samples,
+        )
 
     def overlaps(self, other: "Spread") -> bool:
+        """Tell whether the two ranges meet, so that their difference may be noise."""
         return self.low <= other.high and other.low <= self.high
 
     def describe(self, form: Callable[[float], str]) -> str:
+        """Write it like "12 ms (11 ms to 14 ms)", with `form` for each number."""
         return f"{form(self.median)} ({form(self.low)} to {form(self.high)})"
 
 
@@ -56,12 +70,14 @@ def measure(
     warmups: int = 2,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Spread:
-    """Seconds for each call of `work`. `wait` returns when the device has done all that is queued.
+    """Measure the seconds that a call of `work` takes.
 
-    A GPU takes its orders and returns at once, so without `wait` only the launch would be timed.
+    `wait` returns when the device has done all that is queued. A GPU takes its orders and returns
+    at once, so without `wait` only the launch would be timed.
     """
 
-    def sample(calls: int) -> float:
+    def seconds_per_call(calls: int) -> float:
+        """Time so many calls in a row, from an idle device to an idle device."""
         wait()
         began = clock()
         for _ in range(calls):
@@ -69,11 +85,14 @@ def measure(
         wait()
         return (clock() - began) / calls
 
-    quickest = min(sample(1) for _ in range(max(1, warmups)))
-    calls = max(1, min(1000, int(SHORTEST_SAMPLE / max(quickest, 1e-9))))
-    return Spread.of(sample(calls) for _ in range(repeats))
+    # The warm-up also shows how many calls make a sample that is long enough.
+    quickest_seconds = min(seconds_per_call(1) for _ in range(max(1, warmups)))
+    calls = int(SHORTEST_SAMPLE_SECONDS / max(quickest_seconds, 1e-9))
+    calls = max(1, min(MOST_CALLS_IN_A_SAMPLE, calls))
+    return Spread.of(seconds_per_call(calls) for _ in range(repeats))
 
 
+# Each category's key in `run.json`, and its name in a report.
 CATEGORIES = {
     "startup": "start-up",
     "tokenizing": "reading and tokenizing",
@@ -91,59 +110,78 @@ CATEGORIES = {
     "other": "logging and the loop",
 }
 _MOST_UNREAD_MARKS = 4096
+_USUAL_STARTUP_SECONDS = 4.0
 
 
 class Clock:
-    """The host's. A device that runs behind the host has a subclass, which marks its queue."""
+    """The host's clock. A device that runs behind the host has a subclass that marks its queue."""
 
     def mark(self) -> Any:
+        """Return a mark of this moment, which only `between` can read."""
         return time.perf_counter()
 
     def between(self, earlier: Any, later: Any) -> float:
+        """Return the seconds between two marks."""
         return later - earlier
 
 
 class Stopwatch:
-    """Does nothing until it is started."""
+    """Adds up the time spent in each category. It does nothing until it is started.
+
+    A switch only sets a mark. The marks are read later, since reading a GPU's waits for the GPU.
+    """
 
     def __init__(self) -> None:
         self._clock = Clock()
-        self._marks: list[tuple[str, Any]] = []  # each category, and when it began
-        self._totals: dict[str, float] = defaultdict(float)
+        # Each category with the mark at which it began. It is empty unless the stopwatch runs.
+        self._marks: list[tuple[str, Any]] = []
+        self._seconds: dict[str, float] = defaultdict(float)  # by category
+        self._began = 0.0
+
+    @property
+    def _category(self) -> str:
+        """The category that is being timed."""
+        category, _ = self._marks[-1]
+        return category
 
     def start(self, seconds_ago: float = 0.0) -> None:
-        if not self._marks:
-            self._clock, self._totals = Clock(), defaultdict(float)
-            self._marks = [("startup", self._clock.mark() - seconds_ago)]
-            self._began = time.perf_counter() - seconds_ago
+        """Start from zero in the category of start-up, unless it is running already."""
+        if self._marks:
+            return
+        self._clock = Clock()
+        self._seconds = defaultdict(float)
+        self._marks = [("startup", self._clock.mark() - seconds_ago)]
+        self._began = time.perf_counter() - seconds_ago
 
     def elapsed(self) -> float:
-        """Wall time since it was started. If it is not running, a usual start-up's."""
-        return time.perf_counter() - self._began if self._marks else 4.0
+        """Return the seconds since it was started. If it is not running, a usual start-up's."""
+        return time.perf_counter() - self._began if self._marks else _USUAL_STARTUP_SECONDS
 
     def stop(self) -> None:
-        """What was timed up to the last switch can still be taken."""
-        self._add_up()
+        """Stop timing. What was timed up to the last switch can still be taken."""
+        self._add_up_marks()
         self._marks = []
 
     def switch(self, category: str) -> None:
+        """Count the time from now on under this category."""
         if self._marks:
             self._marks.append((category, self._clock.mark()))
             if len(self._marks) > _MOST_UNREAD_MARKS:
-                self._read_marks()
+                self._add_up_to_now()
 
     @contextmanager
     def during(self, category: str) -> Iterator[None]:
-        before = self._marks[-1][0] if self._marks else category
+        """Count a block under this category, and then go back to the one before."""
+        previous = self._category if self._marks else category
         self.switch(category)
         try:
             yield
         finally:
-            self.switch(before)
+            self.switch(previous)
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        """Left out of `elapsed`, by which a budget is spent."""
+        """Leave a block's time out of `elapsed`, by which a budget is spent."""
         began = time.perf_counter()
         try:
             yield
@@ -152,24 +190,28 @@ class Stopwatch:
                 self._began += time.perf_counter() - began
 
     def use(self, clock: Clock) -> None:
+        """Go on with another clock. The marks of the old one are read first."""
         if self._marks:
-            self._read_marks()
-            self._clock, self._marks = clock, [(self._marks[-1][0], clock.mark())]
+            self._add_up_to_now()
+            self._clock = clock
+            self._marks = [(self._category, clock.mark())]
 
     def take(self) -> dict[str, float]:
-        """Seconds in each category since this was last called."""
+        """Return the seconds in each category since this was last called."""
         if self._marks:
-            self._read_marks()
-        totals, self._totals = dict(self._totals), defaultdict(float)
-        return totals
+            self._add_up_to_now()
+        seconds = dict(self._seconds)
+        self._seconds = defaultdict(float)
+        return seconds
 
-    def _read_marks(self) -> None:
-        self._marks.append((self._marks[-1][0], self._clock.mark()))
-        self._add_up()
+    def _add_up_to_now(self) -> None:
+        self._marks.append((self._category, self._clock.mark()))
+        self._add_up_marks()
 
-    def _add_up(self) -> None:
+    def _add_up_marks(self) -> None:
+        """Add the time between the marks to their categories, and keep only the last mark."""
         for (category, began), (_, ended) in pairwise(self._marks):
-            self._totals[category] += self._clock.between(began, ended)
+            self._seconds[category] += self._clock.between(began, ended)
         del self._marks[:-1]
 
 

@@ -1,6 +1,7 @@
 """Dropping the header and the licence around Project Gutenberg's e-books, and nothing else.
 
-A file may hold several books and other text between them, so both are looked for near a marker.
+A marker is a line that says where a book starts or ends. A file may hold several books and other
+text between them, so the header and the licence are looked for only near a marker.
 """
 
 import re
@@ -12,62 +13,95 @@ from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
 
 DROPPED = "Project Gutenberg's header and licence were dropped"
 REACH = 30_000  # characters; the licence has about 19,000, and the longest headers 16,000
-_SHORT_HEADER = 3_000
+_SHORT_HEADER = 3_000  # characters
 _FLAGS = re.IGNORECASE | re.MULTILINE
-_REST = r"(?:[^*\n]*\n[^*\n]*\*{3} *$|.*)\n?"  # a long title goes on in a second line
+
+# The book's title and the closing stars. A long title goes on in a second line.
+_REST_OF_MARKER = r"(?:[^*\n]*\n[^*\n]*\*{3} *$|.*)\n?"
+# "*** START OF THE PROJECT GUTENBERG EBOOK EMMA ***", or in old books "*END*THE SMALL PRINT! ..."
 _START = (
-    rf"^ *(?:\*{{3}} ?START OF TH\w+ [\w ]*?PROJECT GUTENBERG{_REST}|\*END\W*THE SMALL PRINT!.*\n?)"
+    rf"^ *(?:\*{{3}} ?START OF TH\w+ [\w ]*?PROJECT GUTENBERG{_REST_OF_MARKER}"
+    r"|\*END\W*THE SMALL PRINT!.*\n?)"
 )
-_END = rf"^ *\*{{3}} ?END OF TH\w+ [\w ]*?PROJECT GUTENBERG{_REST}"
+# "*** END OF THE PROJECT GUTENBERG EBOOK EMMA ***"
+_END = rf"^ *\*{{3}} ?END OF TH\w+ [\w ]*?PROJECT GUTENBERG{_REST_OF_MARKER}"
+# "End of the Project Gutenberg EBook of Emma, by Jane Austen". A long one may have a second line.
 _LAST_LINE = r"^ *End of (?:the |this )?Project Gutenberg(?:.{35,}\n(?=.+\n\n))?.*\n?"
 _MARKER = re.compile(f"(?P<start>{_START})|(?P<end>{_END})|{_LAST_LINE}", _FLAGS)
+# A header's first line: "The Project Gutenberg eBook of Emma", or "Project Gutenberg's Emma".
 _TITLE = re.compile(
     r"^\W*?(?:The |This is a )?Project Gutenberg(?:['’]s|'?s? e-?(?:book|text))", _FLAGS
 )
-_CLOSE = re.compile(
+# A licence ends at "... to hear about new eBooks.", at the document's end, or at the next book.
+_LICENCE_END = re.compile(
     rf"hear\s+about\s+new\s+eBooks\.\n?|(?={re.escape(END_OF_TEXT)})|{_START}", _FLAGS
 )
-_MENTION = re.compile(r"gutenberg.*\n?(?:.+\n)*", _FLAGS)  # to the end of its paragraph
+# The word "Gutenberg", and the rest of its paragraph.
+_MENTION = re.compile(r"gutenberg.*\n?(?:.+\n)*", _FLAGS)
 
 
 def without_gutenberg(blocks: Iterable[str], note: Note) -> Iterator[str]:
+    """Yield a text that comes in blocks, without the header and the licence of any e-book in it."""
     pending = ""
     for block in chain(blocks, [None]):
+        has_ended = block is None
         pending += block or ""
-        while (marker := _find(pending)) and (block is None or len(pending) - marker.end() > REACH):
+
+        # Cut at each marker, once enough text has come after it to hold a whole licence.
+        marker = _first_marker(pending)
+        while marker and (has_ended or len(pending) - marker.end() > REACH):
             note(DROPPED)
-            yield pending[
-                : _header_start(pending, marker.start()) if marker["start"] else marker.start()
-            ]
-            pending = pending[
-                _licence_end(pending, marker.end()) if marker["end"] else marker.end() :
-            ]
-        if (settled := (marker.start() if marker else len(pending)) - REACH) > 0:
+            cut_start, cut_end = _span_to_drop(pending, marker)
+            yield pending[:cut_start]
+            pending = pending[cut_end:]
+            marker = _first_marker(pending)
+
+        # Hold back what may still turn out to be a header, and pass on the rest.
+        next_marker_from = marker.start() if marker else len(pending)
+        settled = next_marker_from - REACH
+        if settled > 0:
             yield pending[:settled]
             pending = pending[settled:]
     yield pending
 
 
-def _find(text: str) -> re.Match[str] | None:
+def _first_marker(text: str) -> re.Match[str] | None:
+    """Find the first marker. A quick look for its words spares most texts the slow pattern."""
     is_mentioned = "GUTENBERG" in text or "Gutenberg" in text or "SMALL PRINT!" in text
     return _MARKER.search(text) if is_mentioned else None
 
 
-def _header_start(text: str, marker: int) -> int:
-    """At the title line. Without one, at the start of the document if that is near."""
-    document = text.rfind(END_OF_TEXT, 0, marker)
-    first = max(marker - REACH, 0 if document < 0 else document + len(END_OF_TEXT))
-    if title := _TITLE.search(text[first:marker]):
-        return first + title.start()
-    return first if marker - first < _SHORT_HEADER else marker
+def _span_to_drop(text: str, marker: re.Match[str]) -> tuple[int, int]:
+    """Return the span of a marker, with the header before a start or the licence after an end."""
+    if marker["start"]:
+        return _header_start(text, marker.start()), marker.end()
+    if marker["end"]:
+        return marker.start(), _licence_end(text, marker.end())
+    return marker.span()
 
 
-def _licence_end(text: str, marker: int) -> int:
-    """At its closing words, the next book or the document's end, or else its last paragraph."""
-    if close := _CLOSE.search(text, marker, marker + REACH):
-        return close.end()
-    if len(text) - marker <= REACH:
+def _header_start(text: str, marker_start: int) -> int:
+    """Return where the header before a start marker begins.
+
+    That is at its title line. Without one, it is at the start of the document if that is near.
+    """
+    separator = text.rfind(END_OF_TEXT, 0, marker_start)
+    document_start = 0 if separator < 0 else separator + len(END_OF_TEXT)
+    earliest = max(marker_start - REACH, document_start)
+    title = _TITLE.search(text[earliest:marker_start])
+    if title:
+        return earliest + title.start()
+    return earliest if marker_start - earliest < _SHORT_HEADER else marker_start
+
+
+def _licence_end(text: str, marker_end: int) -> int:
+    """Return where the licence after an end marker ends."""
+    latest = marker_end + REACH
+    closing = _LICENCE_END.search(text, marker_end, latest)
+    if closing:
+        return closing.end()
+    if len(text) <= latest:  # the file ends within a licence's length
         return len(text)
-    return max(
-        (each.end() for each in _MENTION.finditer(text, marker, marker + REACH)), default=marker
-    )
+    # Other text follows, so go no further than the last paragraph that names Gutenberg.
+    mentions = _MENTION.finditer(text, marker_end, latest)
+    return max((mention.end() for mention in mentions), default=marker_end)

@@ -1,0 +1,227 @@
+"""Reading the user's own files of tokens where they are, without a copy in the cache."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steadygpt.data import cache
+from steadygpt.data.card import Amount, SourceCard
+from steadygpt.data.reading.pretokenized import NUMPY_MAGIC, SHARD_MAGICS, SHARD_TYPES, first_bytes
+from steadygpt.data.settings import PARTS, Part, TextSettings
+from steadygpt.data.splitting.division import Division
+from steadygpt.data.tokens.token_file import Segment, TokenChain, TokenFile
+from steadygpt.data.tokens.tokenizer import Tokenizer
+from steadygpt.errors import UserError
+from steadygpt.support.display import progress
+
+SHARD_HEADER_BYTES = 1024  # 256 int32. The first three are a magic number, a version and the count
+_ARCHIVE_MAGICS = (b"PK\x03\x04", b"\x1f\x8b\x08")  # zip and gzip
+_ENOUGH_IDS_TO_JUDGE = 64
+_TOKENS_AT_ONCE = 1 << 20
+_SHOWN_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where a file's ids lie, and their type."""
+
+    dtype: np.dtype[Any]
+    header_bytes: int
+    token_count: int
+
+
+def _layout(file: Path, label: str, tokenizer: Tokenizer) -> _Layout:
+    """Tell a file's format by its first bytes, and return its layout. Refuse a damaged file."""
+    head = first_bytes(file)
+    size_bytes = file.stat().st_size
+    if head.startswith(NUMPY_MAGIC):
+        return _array_layout(file, label)
+    if head.startswith(SHARD_MAGICS):
+        return _shard_layout(head, size_bytes, label)
+    return _headerless_layout(head, size_bytes, label, tokenizer)
+
+
+def _array_layout(file: Path, label: str) -> _Layout:
+    """Return the layout of an array of NumPy. The rows of a matrix are read end to end."""
+    try:
+        array = np.load(file, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{label} is cut or holds no ids ({error}). Write it again.") from None
+    holds_integers = array.dtype.kind in "iu"
+    if not (holds_integers and array.size and array.flags.c_contiguous):
+        raise UserError(
+            f"{label} holds {array.dtype} in the shape {array.shape}, not ids row after row. "
+            "Save them as one flat array of integers."
+        )
+    return _Layout(array.dtype, array.offset, array.size)
+
+
+def _shard_layout(head: bytes, size_bytes: int, label: str) -> _Layout:
+    """Return the layout of a shard of llm.c, whose size must be the one that its header states."""
+    # A file that ends within its header is padded here, and refused below as cut.
+    magic, version, token_count = np.frombuffer(head.ljust(12, b"\0"), "<u4", count=3).tolist()
+    if size_bytes >= SHARD_HEADER_BYTES and (magic, version) not in SHARD_TYPES:
+        raise UserError(f"{label} is a shard of version {version}, and 1 and 7 are known.")
+    dtype = np.dtype(SHARD_TYPES.get((magic, version), "<u2"))
+    expected_bytes = SHARD_HEADER_BYTES + token_count * dtype.itemsize
+    if size_bytes != expected_bytes:
+        fault = "cut" if size_bytes < expected_bytes else "damaged"
+        raise UserError(
+            f"{label} is {fault}: its header announces {expected_bytes:,} bytes, "
+            f"and it has {size_bytes:,}. Fetch or write it again."
+        )
+    return _Layout(dtype, SHARD_HEADER_BYTES, token_count)
+
+
+def _headerless_layout(head: bytes, size_bytes: int, label: str, tokenizer: Tokenizer) -> _Layout:
+    """Return the layout of a file of bare uint16, as nanoGPT writes, unless it is another thing."""
+    if size_bytes == 0 or size_bytes % 2 != 0:
+        raise UserError(
+            f"{label} is cut: it has {size_bytes:,} bytes, and a token takes 2. Write it again."
+        )
+    # If small ids of a wider type are read as uint16, every second one is 0.
+    ids = np.frombuffer(head, "<u2")
+    seems_wider = len(ids) > _ENOUGH_IDS_TO_JUDGE and not ids[1::2].any()
+    if seems_wider or tokenizer.vocab_size > 2**16:
+        raise UserError(
+            f"{label} has no header, so its ids are taken for uint16, but they or the tokenizer "
+            "need a wider type. Write it as uint16, or with llm.c's header for uint32."
+        )
+    if head.startswith(_ARCHIVE_MAGICS):
+        raise UserError(f"{label} is an archive. Unpack it, or save its ids with numpy's save.")
+    return _Layout(np.dtype("<u2"), 0, size_bytes // 2)
+
+
+class TokenSource:
+    """A source whose files hold tokens.
+
+    Its files count as lying end to end: those for training, then validation, then test. A held-out
+    part that has no files of its own is cut from the end of the training tokens.
+    """
+
+    def __init__(self, division: Division, settings: TextSettings, tokenizer: Tokenizer) -> None:
+        self.source = division.source
+        self.tokenizer = tokenizer
+        self.division = division
+        self.layouts = {
+            file: _layout(file, self.source.label(file), tokenizer) for file in division.token_files
+        }
+
+        self.files: list[Path] = []
+        token_counts: dict[Part, int] = {}
+        parts_with_files: list[Part] = []
+        for part in PARTS:
+            files = [file for file in division.files(part) if file in self.layouts]
+            self.files += files
+            token_counts[part] = sum(self.layouts[file].token_count for file in files)
+            if files:
+                parts_with_files.append(part)
+        self.notes = division.notes(parts_with_files)
+
+        val_fraction, test_fraction = settings.fractions(division.parts_to_split(parts_with_files))
+        is_cut = (val_fraction or test_fraction) and token_counts["train"]
+        self.method = "cut" if is_cut else "none"
+        self.ranges = _ranges(token_counts, val_fraction, test_fraction)
+
+    def segments(self, part: Part, hashes: list[str]) -> list[Segment]:
+        """Return the piece of each file that belongs to a part. `hashes` has one for each file."""
+        part_start, part_end = self.ranges[part]
+        segments = []
+        file_start = 0  # the place of its first token, among those of all files
+        for file, sha256 in zip(self.files, hashes, strict=True):
+            layout = self.layouts[file]
+            start = max(part_start, file_start)
+            end = min(part_end, file_start + layout.token_count)
+            if start < end:
+                path = file.absolute()
+                tokens = TokenFile(path, layout.dtype, sha256, layout.header_bytes, is_ours=False)
+                segments.append(Segment(tokens, start - file_start, end - start))
+            file_start += layout.token_count
+        return segments
+
+    def describe(self) -> tuple[SourceCard, list[str]]:
+        """Check and count every token. Return the source's card, and each file's SHA-256."""
+        hashes = [cache.file_sha256(file) for file in self.files]
+        card = SourceCard(
+            self.source.name,
+            len(self.files),
+            self.method,
+            validation_only=self.division.only == "val",
+            test_only=self.division.only == "test",
+            skipped_files=self._skipped_files(),
+            dropped_documents={},
+            notes=list(self.notes),
+            format="tokens",
+        )
+
+        all_segments = []
+        total_tokens = sum(end - start for start, end in self.ranges.values())
+        with progress("Checking", total_tokens, "") as bar:
+            for part in PARTS:
+                card.parts[part] = Amount()
+                for segment in self.segments(part, hashes):
+                    self._count(segment, card.parts[part])
+                    all_segments.append(segment)
+                    bar.update(segment.count)
+
+        # Ids do not tell which tokenizer made them, but the user can see that from their text.
+        all_tokens = TokenChain(all_segments)
+        if len(all_tokens) > 0:
+            text = self.tokenizer.decode(all_tokens.read([0], _SHOWN_TOKENS)[0])
+            card.notes.append(f"{self.source.name}: with this tokenizer it begins {text!r}.")
+        return card, hashes
+
+    def _skipped_files(self) -> dict[str, int]:
+        """Count the source's unused files, by the reason for which each is left out."""
+        reasons = Counter(
+            self.division.left_out[file] if file in self.layouts else "not a file of tokens"
+            for file in set(self.source.files) - set(self.files)
+        )
+        return dict(sorted(reasons.items()))
+
+    def _count(self, segment: Segment, amount: Amount) -> None:
+        """Add a segment's tokens, documents and bytes to `amount`, and refuse an unknown id."""
+        tokenizer = self.tokenizer
+        end = segment.start + segment.count
+        for start in range(segment.start, end, _TOKENS_AT_ONCE):
+            ids = segment.file.read([start], min(_TOKENS_AT_ONCE, end - start))[0]
+            if ids.max() >= tokenizer.vocab_size or ids.min() < 0:
+                is_unknown = (ids >= tokenizer.vocab_size) | (ids < 0)
+                place = int(is_unknown.argmax())
+                raise UserError(
+                    f"{self.source.label(segment.file.path)} has the id {ids[place]:,} at token "
+                    f"{start + place:,}, and the tokenizer has {tokenizer.vocab_size:,}. "
+                    "Set data.tokenizer to the one that made the file."
+                )
+            count_by_id = np.bincount(ids.astype(np.int64), minlength=tokenizer.vocab_size)
+            amount.documents += int(count_by_id[tokenizer.end_of_text])
+            if not amount.tokens and ids[0] != tokenizer.end_of_text:
+                amount.documents += 1  # the first has no separator before it
+            amount.bytes += int(count_by_id @ tokenizer.token_bytes)
+            amount.tokens += len(ids)
+
+
+def _ranges(
+    token_counts: dict[Part, int], val_fraction: float, test_fraction: float
+) -> dict[Part, tuple[int, int]]:
+    """Return where each part starts and ends, given how many tokens its own files have."""
+    # Cut the fractions from the end of the training files.
+    train_files_end = token_counts["train"]
+    val_start = int(train_files_end * (1 - val_fraction - test_fraction))
+    test_start = int(train_files_end * (1 - test_fraction))
+    ranges: dict[Part, tuple[int, int]] = {
+        "train": (0, val_start),
+        "val": (val_start, test_start),
+        "test": (test_start, train_files_end),
+    }
+
+    # A part that has files of its own is those instead.
+    val_files_end = train_files_end + token_counts["val"]
+    if token_counts["val"]:
+        ranges["val"] = (train_files_end, val_files_end)
+    if token_counts["test"]:
+        ranges["test"] = (val_files_end, val_files_end + token_counts["test"])
+    return ranges
