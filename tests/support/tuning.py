@@ -9,7 +9,7 @@ import tokenizers
 import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from steadygpt.addons.chat import chat_template
+from steadygpt import seams
 from tests.helpers import ROOT, STORY, Project, best_checkpoint, peer
 from tests.support.trained import put_probe
 
@@ -176,4 +176,5 @@ def one_day(monkeypatch):
         def today(cls):
             return today
 
-    monkeypatch.setattr(chat_template, "date", Today)
+    if seams.has_addon("chat"):
+        monkeypatch.setattr("steadygpt.addons.chat.chat_template.date", Today)

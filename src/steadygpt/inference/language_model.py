@@ -17,7 +17,7 @@ from steadygpt.data.tokens.tokenizer import StreamDecoder, Tokenizer, Tokens
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.generation import Sampling, StopStrings, continue_tokens
 from steadygpt.inference.prompts import Prompt, encode_pair, encode_prompt
-from steadygpt.inference.scoring import Score, continuation_scores, scoring_window, summed_nats
+from steadygpt.inference.scoring import Score, scoring_window, summed_nats
 from steadygpt.seams.examples import Message, message_encoder
 from steadygpt.support.display import progress
 from steadygpt.support.limits import check_limits
@@ -195,6 +195,8 @@ class LanguageModel:
 
     def log_likelihoods(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
         """For each (context, continuation), the continuation's log-probability, in batches."""
+        from steadygpt.inference.continuations import continuation_scores
+
         encoded = [encode_pair(self.tokenizer, *pair) for pair in pairs]
         opening = self.tokenizer.opening
         framed = [([*opening, *context] or [self.start_token], rest) for context, rest in encoded]

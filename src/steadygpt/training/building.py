@@ -12,7 +12,6 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from steadygpt import seams
 from steadygpt.errors import UserError
-from steadygpt.model.deferred import has_initial_weights
 from steadygpt.model.protocol import is_stock
 from steadygpt.seams.networks import AddsAdapters
 from steadygpt.settings import Settings
@@ -141,6 +140,8 @@ def _size(name: str, settings: Settings, data: Any, trainer: Trainer) -> int:
 
 def _sets_weights(kind: type) -> bool:
     """Tell whether an edit of the module's `__init__` changes its network. A tiny one shows it."""
+    from steadygpt.model.deferred import has_initial_weights
+
     try:
         with torch.random.fork_rng(devices=[]), deferring_weights(math.inf):
             tiny = kind(vocab_size=32, context_length=8, n_layers=2, n_heads=1, emb_dim=8)

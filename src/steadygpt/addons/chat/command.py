@@ -6,7 +6,8 @@ from steadygpt.addons.chat.chat_template import require_template
 from steadygpt.addons.chat.chats import Message
 from steadygpt.cli.commands.generate import for_each_line, typed_stops
 from steadygpt.inference.generation import Sampling
-from steadygpt.inference.loading import build, choose_device, open_model
+from steadygpt.inference.loading import build, open_model
+from steadygpt.support.devices import choose_device
 from steadygpt.support.display import printable, valid_unicode
 
 

@@ -22,14 +22,13 @@ from steadygpt.seams.examples import ExampleKind
 from steadygpt.support import display
 from steadygpt.support.display import counted, row
 from steadygpt.training.callbacks import require
-from steadygpt.training.checkpoints.averaging import WeightAverage
 from steadygpt.training.devices.fast_paths import FastPaths
 from steadygpt.training.devices.hardware import describe_hardware
-from steadygpt.training.devices.skipped_steps import SkippedSteps
 from steadygpt.training.logs import dashboard
 from steadygpt.training.logs.recorder import Recorder
 from steadygpt.training.logs.samples import TextSamples
 from steadygpt.training.overrides import is_stock_module
+from steadygpt.training.rare_callbacks import skipped_steps_of, weight_average_of
 from steadygpt.training.resume.streams import StepStream
 from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.stopping import ResumableEarlyStopping
@@ -157,7 +156,7 @@ def _network(module: LightningModule) -> str:
 
 def _length(run: "Run") -> str:
     trainer, length, text = run.trainer, run.state.length, text_of(run.trainer)
-    first = length.stretches[0].windows_per_step
+    first = length.phases[0].windows_per_step
     batches = first // length.batch_size
     size = (
         f"{first} x {text.context_length} tokens" if text else counted(batches, "batch", "batches")
@@ -178,10 +177,10 @@ def _length(run: "Run") -> str:
         lines.append(
             f"each step is {length.accumulation_after(0)} x {length.batch_size} sequences{each}"
         )
-    for stretch in length.stretches[1:]:
-        if stretch.first_step < length.steps:
-            size = counted(stretch.windows_per_step, "sequence")
-            lines.append(f"after step {stretch.first_step:,}, a step has {size}")
+    for phase in length.phases[1:]:
+        if phase.first_step < length.steps:
+            size = counted(phase.windows_per_step, "sequence")
+            lines.append(f"after step {phase.first_step:,}, a step has {size}")
     if length.max_steps and length.max_windows:
         ending, other = "max_steps", "max_epochs"
         if length.steps != length.max_steps:
@@ -214,7 +213,7 @@ def _rates(run: "Run") -> str:
         schedulers = " and ".join(type(config.scheduler).__name__ for config in configs)
         rate = group.get("initial_lr", group["lr"])
         rates = f"{name} from {rate:g}, with {schedulers or 'no scheduler'}"
-    if average := run.callback(WeightAverage):
+    if average := weight_average_of(run.trainer):
         first = average.first_step(run.state.length.steps)
         rates += f"\nthe final model is the mean of the weights from step {first:,} on"
     return rates
@@ -271,7 +270,7 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) 
     if stopping and stopping.exhausted:
         go_on += ["--early_stopping.patience", "null"]
 
-    skipped = run.callback(SkippedSteps)
+    skipped = skipped_steps_of(run.trainer)
     if skipped and skipped.count:
         print(row("Skipped", skipped.describe(step)))
     for label, line in closing.events:

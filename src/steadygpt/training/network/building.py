@@ -25,7 +25,6 @@ from steadygpt.inference.loading import (
 )
 from steadygpt.model.adapter_layers import adapter_names, has_adapters
 from steadygpt.model.architecture import Architecture
-from steadygpt.model.deferred import can_defer, initial_weights
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
@@ -115,8 +114,12 @@ def build_network(settings: MutableMapping[str, Any], own: Any) -> tuple[Any, We
 
 
 def _start_afresh(shape: Architecture, own: type[GPT] | None) -> tuple[GPT, WeightsSource]:
-    if own or shape.matrix_weights < _deferred_from.get() or not can_defer(shape):
+    if own or shape.matrix_weights < _deferred_from.get():
         return (own or GPT)(shape), WeightsSource()
+    from steadygpt.model.deferred import can_defer, initial_weights
+
+    if not can_defer(shape):
+        return GPT(shape), WeightsSource()
     with torch.device("meta"):
         gpt = GPT(shape)
     return gpt, WeightsSource(deferred=partial(initial_weights, gpt))

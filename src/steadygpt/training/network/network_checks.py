@@ -17,7 +17,6 @@ from steadygpt.training import loop
 from steadygpt.training.callbacks import require
 from steadygpt.training.devices.fast_paths import PATHS, FastPaths
 from steadygpt.training.devices.fast_trial import validation_shape
-from steadygpt.training.network.batch_checks import require_known_tokens, require_shifted_targets
 from steadygpt.training.network.causality import require_causal
 from steadygpt.training.overrides import is_stock_module, overrides
 from steadygpt.training.resume.steps import Steps, dry_run, takes_blank_batch
@@ -129,10 +128,12 @@ class NetworkChecks(Callback):
         if is_pair(batch):
             require_on(trainer.strategy.root_device, "a batch", batch)
         if not self._has_seen_batch:
+            from steadygpt.training.network import batch_checks
+
             self._has_seen_batch = True
             if is_pair(batch):
-                require_known_tokens(batch, pl_module.hparams["vocab_size"])
-            require_shifted_targets(pl_module, batch)
+                batch_checks.require_known_tokens(batch, pl_module.hparams["vocab_size"])
+            batch_checks.require_shifted_targets(pl_module, batch)
         if self._feed.begins_step:
             self._fast.begin_step(pl_module.network)
 
