@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -205,7 +206,7 @@ class TokenSource:
 
 
 def _ranges(
-    token_counts: dict[Part, int], val_fraction: float, test_fraction: float
+    token_counts: dict[Part, int], val_fraction: Fraction, test_fraction: Fraction
 ) -> dict[Part, tuple[int, int]]:
     """Return where each part starts and ends, given how many tokens its own files have."""
     # Cut the fractions from the end of the training files.
