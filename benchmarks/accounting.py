@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measuring import column, contender, fit, in_turn, print_table, ratio, run, spread
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.record import read_launches
+from steadygpt.runs.launches import read_launches
 
 STORY = "--data.path configs/texts/the_ferry.txt"
 LAST_SAVE_ALONE = "--checkpoint.background false"  # which is never in the background

@@ -14,7 +14,7 @@ from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.runs.checkpoint import Checkpoint, read_best
-from steadygpt.runs.kept_code import OTHER_LOGITS, OTHER_WEIGHTS, another_model
+from steadygpt.runs.finding_code import OTHER_LOGITS, OTHER_WEIGHTS, another_model
 from steadygpt.runs.locating import fetched
 from steadygpt.runs.names import model_path, require_model
 from steadygpt.seams.models import OpensModels, StoredModel

@@ -9,8 +9,8 @@ from torch import nn
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import takes_shape
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.finding_code import how_to_restore
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.kept_code import how_to_restore
 from steadygpt.runs.shards import whole
 from steadygpt.support.importing import import_class
 

@@ -3,7 +3,7 @@
 import errno
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -12,23 +12,27 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import Timeout
+from filelock import BaseFileLock, Timeout
 
 from steadygpt.errors import UserError
 from steadygpt.runs import layout
-from steadygpt.seams.storage import storage_for
+from steadygpt.seams.storage import StopSignal, storage_for
 from steadygpt.support import display, locks
 from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, atomic_copy, make_folder, move, write_text
 from steadygpt.support.held_folders import holding
 
-BY_SOURCE = "val_loss_by_source/"  # begins the tag of one source's curve
-GRADIENT_BY_LAYER, UPDATE_BY_LAYER = "grad_norm_by_layer/", "update_by_layer/"
+# The tags of a run's TensorBoard log. One that ends in a slash begins the tags of several curves.
+BY_SOURCE = "val_loss_by_source/"
+GRADIENT_BY_LAYER = "grad_norm_by_layer/"
+UPDATE_BY_LAYER = "update_by_layer/"
 SAMPLE_TAG = "sample"
 SAMPLE_INDENT = "    "  # it makes a code block, in which TensorBoard reads no Markdown or HTML
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run, like `lightning_logs/version_0`, or the copy of a remote one."""
+
     path: Path
 
     @property
@@ -41,11 +45,12 @@ class RunFolder:
 
     @property
     def good(self) -> Path:
-        """The checkpoint that recovery goes back to."""
+        """The checkpoint that a diverged run can go back to."""
         return self.checkpoints / layout.GOOD
 
     @property
     def batches(self) -> Path:
+        """The folder for the text of the batches at which training went wrong."""
         return self.path / "batches"
 
     @property
@@ -67,17 +72,18 @@ class RunFolder:
 
     @classmethod
     def create(cls, root: Path) -> "RunFolder":
-        """The next `version_N`. Making the folder is what claims the number."""
+        """Make the next `version_N` in a project. Making the folder is what claims the number."""
         storage = storage_for(root)
         try:
             (root / LOGS).mkdir(parents=True, exist_ok=True)
-            for number in count(max(_versions(root), default=-1) + 1):
+            highest = max(_versions(root), default=-1)
+            for number in count(highest + 1):
                 run = cls(root / LOGS / f"version_{number}")
                 try:
                     run.path.mkdir()
-                except FileExistsError:
+                except FileExistsError:  # another process was first
                     continue
-                if storage and not storage.claim(run.path):
+                if storage and not storage.claim(run.path):  # another machine was first
                     continue
                 run.checkpoints.mkdir()
                 break
@@ -90,60 +96,56 @@ class RunFolder:
 
     @classmethod
     def all_in(cls, root: Path) -> Iterator["RunFolder"]:
-        """Each `version_N` that has a checkpoint, the highest first. None is fetched."""
+        """Yield each `version_N` that has a checkpoint, the highest first, without fetching any."""
         for _, path in sorted(_versions(root).items(), reverse=True):
-            if cls(path).has_checkpoint():
-                yield cls(path)
+            run = cls(path)
+            if run.has_checkpoint():
+                yield run
 
     @classmethod
     def newest(cls, root: Path) -> "RunFolder | None":
+        """Return the project's highest `version_N` that has a checkpoint, if there is one."""
         return next(cls.all_in(root), None)
 
     @classmethod
     def holding(cls, checkpoint: Path) -> "RunFolder | None":
-        """The run that the file belongs to. A checkpoint that was copied elsewhere has none."""
+        """Return the run that a checkpoint lies in, or None for one that was copied elsewhere."""
         folder = checkpoint.absolute().parent
         run = cls(Path(os.path.normpath(folder.parent)))
         is_run = run.record.exists() or run.timing.exists()
-        return run if folder.name == "checkpoints" and is_run else None
+        return run if folder.name == layout.CHECKPOINTS and is_run else None
 
     def has_checkpoint(self) -> bool:
-        if storage := storage_for(self.path):
+        """Tell whether the run has saved a checkpoint. Of a remote run, the storage is asked."""
+        storage = storage_for(self.path)
+        if storage:
             return storage.has_checkpoint(self.path)
         files = self.checkpoints.glob("*.ckpt")
         return any(layout.is_live_checkpoint(self.path, file) for file in files)
 
+    def top_k(self) -> list[Path]:
+        """List the top-k files, the highest step first."""
+        steps_and_files = []
+        for path in self.checkpoints.glob("*.ckpt"):
+            step = layout.step_in_name(path)
+            if step is not None:
+                steps_and_files.append((step, path))
+        return [path for _, path in sorted(steps_and_files, reverse=True)]
+
     def write_config(self, stated: dict[str, Any]) -> None:
+        """Write the settings to `config.yaml`, from which the run can be launched again."""
         settings = deepcopy(stated)
         settings["trainer"]["max_time"] = None  # it was for one launch, and must not end the next
         write_text(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
-    def top_k(self) -> list[Path]:
-        """The top-k files, newest first."""
-        steps = {path: layout.step_in_name(path) for path in self.checkpoints.glob("*.ckpt")}
-        named = [(step, path) for path, step in steps.items() if step is not None]
-        return [path for _, path in sorted(named, reverse=True)]
-
     @contextmanager
-    def writing(self, stop_signal: Callable[[], int | None] = lambda: None) -> Iterator[None]:
-        """Be the run's only writer. The system frees the lock however the process ends."""
+    def writing(self, stop_signal: StopSignal = lambda: None) -> Iterator[None]:
+        """Be the run's only writer. The system frees the lock however the process ends.
+
+        On leaving, a remote run waits for its uploads, unless `stop_signal` reports a signal.
+        """
         storage = storage_for(self.path)
-        try:
-            for folder in (self.path, self.checkpoints):
-                tempfile.TemporaryFile(dir=folder).close()
-            lock = locks.acquire(self.path / layout.LOCK, timeout=0.5)
-        except Timeout:
-            raise UserError(
-                f"Another process is writing {display.short(self.path)}. "
-                "Stop it or wait for it, or start a new run."
-            ) from None
-        except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            remedy = "Free some room" if full else "Change its permissions"
-            raise UserError(
-                f"Cannot write to {display.short(self.path)} ({error.strerror}). "
-                f"{remedy}, or copy the run folder elsewhere and resume it there."
-            ) from None
+        lock = self._take_lock()
         try:
             for folder in (self.path, self.checkpoints):
                 for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # from a killed save
@@ -154,8 +156,27 @@ class RunFolder:
         finally:
             lock.release()
 
+    def _take_lock(self) -> BaseFileLock:
+        """Lock the run, or refuse if another process has it or its folders cannot be written."""
+        try:
+            for folder in (self.path, self.checkpoints):
+                tempfile.TemporaryFile(dir=folder).close()  # fail now, and not at the first save
+            return locks.acquire(self.path / layout.LOCK, timeout=0.5)
+        except Timeout:
+            raise UserError(
+                f"Another process is writing {display.short(self.path)}. "
+                "Stop it or wait for it, or start a new run."
+            ) from None
+        except OSError as error:
+            is_disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            remedy = "Free some room" if is_disk_full else "Change its permissions"
+            raise UserError(
+                f"Cannot write to {display.short(self.path)} ({error.strerror}). "
+                f"{remedy}, or copy the run folder elsewhere and resume it there."
+            ) from None
+
     def send_if_remote(self) -> None:
-        """Have a remote run's storage sent the folder. Call it whenever that could be resumed."""
+        """Start uploading a remote run. Call it whenever the folder could be resumed as it is."""
         storage = storage_for(self.path)
         if storage:
             storage.send_soon(self.path)
@@ -164,16 +185,21 @@ class RunFolder:
         """Move checkpoints out of a resumed run's way, with the config and record of their time."""
         folder = layout.next_set_aside(self.path)
         make_folder(folder)
-        for history in (self.config, self.record):
-            if history.exists():
-                atomic_copy(history, folder / history.name)
+        for description in (self.config, self.record):
+            if description.exists():
+                atomic_copy(description, folder / description.name)
         for file in files:
             move(file, folder / file.name)
         return folder
 
 
 def _versions(root: Path) -> dict[int, Path]:
+    """Return a project's `version_N` folders by their numbers."""
     storage = storage_for(root)
-    found = storage.children(root / LOGS) if storage else (root / LOGS).glob("version_*")
-    names = {path: path.name.partition("version_")[2] for path in found}
-    return {int(name): path for path, name in names.items() if name.isdecimal()}
+    folders = storage.children(root / LOGS) if storage else (root / LOGS).glob("version_*")
+    versions = {}
+    for folder in folders:
+        number = folder.name.partition("version_")[2]
+        if number.isdecimal():
+            versions[int(number)] = folder
+    return versions

@@ -5,39 +5,53 @@ from collections.abc import Iterable
 from pathlib import Path
 
 LOCK = ".lock"  # held by the one process that writes the run
-CHECKPOINTS, SHARDS = "checkpoints", "shards"
-LAST, GOOD = "last.ckpt", "good.ckpt"
-RECORD, TIMING, CONFIG = "run.json", "timing.json", "config.yaml"
-EVENTS = "events.out.tfevents"
-SET_ASIDE = "set_aside_"
+RECORD = "run.json"
+TIMING = "timing.json"
+CONFIG = "config.yaml"
+EVENTS = "events.out.tfevents"  # begins the name of each of TensorBoard's files
 CODE = "code"  # the source that an earlier release copied into a run
+CHECKPOINTS = "checkpoints"
 
+# In the folder of the checkpoints.
+LAST = "last.ckpt"
+GOOD = "good.ckpt"  # which a diverged run can go back to
+SHARDS = "shards"
+SET_ASIDE = "set_aside_"  # begins the name of each folder of files that were in the run's way
+
+# Like step=200-val_loss=1.2345.ckpt.
 _TOP_K_NAME = re.compile(r"step=(\d+)-\w+=(-?\d+\.\d{4})\.ckpt")
 
 
 def top_k_template(monitor: str) -> str:
-    label = re.sub(r"\W", "_", monitor)
+    """Return ModelCheckpoint's `filename`, which gives names like step=200-val_loss=1.2345."""
+    label = re.sub(r"\W", "_", monitor)  # a slash in a metric's name would make a folder
     return f"step={{step}}-{label}={{{monitor}:.4f}}"
 
 
 def step_in_name(checkpoint: Path) -> int | None:
+    """Read the step from the name of a top-k file. Return None for any other file."""
     match = _TOP_K_NAME.fullmatch(checkpoint.name)
     return int(match[1]) if match else None
 
 
 def is_live_checkpoint(run: Path, path: Path) -> bool:
-    is_named_so = path.name in (LAST, GOOD) or step_in_name(path) is not None
-    return path.parent == run / CHECKPOINTS and is_named_so
+    """Tell whether `path` is a checkpoint that the run wrote, and has not set aside."""
+    has_such_a_name = path.name in (LAST, GOOD) or step_in_name(path) is not None
+    return path.parent == run / CHECKPOINTS and has_such_a_name
 
 
 def is_record(run: Path, path: Path) -> bool:
-    is_named_so = path.name in (RECORD, TIMING, CONFIG) or path.name.startswith(EVENTS)
-    return path.parent == run and is_named_so
+    """Tell whether `path` describes the run: its record, timings, config or TensorBoard log."""
+    has_such_a_name = path.name in (RECORD, TIMING, CONFIG) or path.name.startswith(EVENTS)
+    return path.parent == run and has_such_a_name
 
 
 def next_set_aside(run: Path, remote_files: Iterable[Path] = ()) -> Path:
-    """A folder for what is in a run's way, which exists neither here nor among those files."""
-    taken, number = {path.parent for path in remote_files}, 1
-    while (folder := run / CHECKPOINTS / f"{SET_ASIDE}{number}") in taken or folder.exists():
+    """Return the first `set_aside_N` that neither exists here nor holds one of `remote_files`."""
+    remote_folders = {path.parent for path in remote_files}
+    number = 1
+    while True:
+        folder = run / CHECKPOINTS / f"{SET_ASIDE}{number}"
+        if folder not in remote_folders and not folder.exists():
+            return folder
         number += 1
-    return folder

@@ -6,8 +6,8 @@ from typing import Any
 
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.finding_code import how_to_restore
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.kept_code import how_to_restore
 from steadygpt.runs.saved_settings import CLASS_KEYS, NOT_SAVED, is_harmless
 from steadygpt.runs.settings import OF_ONE_LAUNCH, Change, cannot_resume, flatten, on_resume
 from steadygpt.seams.shipped import is_idle_without_addon

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from steadygpt.data.reader import Reader
-    from steadygpt.runs.checkpoint import Extras
+    from steadygpt.runs.extras import Extras
 
 
 class HasEarlierReaders(Protocol):

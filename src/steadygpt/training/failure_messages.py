@@ -6,8 +6,8 @@ from steadygpt import seams
 from steadygpt.errors import Diverged, PeerLost, RunError
 from steadygpt.inference.loading import is_misfit, other_network
 from steadygpt.runs.checkpoint import Checkpoint, newest_good
+from steadygpt.runs.finding_code import OTHER_WEIGHTS, another_model
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.kept_code import OTHER_WEIGHTS, another_model
 from steadygpt.runs.record import read_record
 from steadygpt.runs.saved_settings import resume_command
 from steadygpt.support import display

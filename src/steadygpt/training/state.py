@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from lightning.pytorch import Trainer
 
 from steadygpt.errors import UserError
-from steadygpt.runs.checkpoint import Extras
+from steadygpt.runs.extras import Extras
 from steadygpt.runs.folder import RunFolder
 from steadygpt.training.devices.fast_paths import FastPaths
 from steadygpt.training.resume import stretching

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import steadygpt
-from steadygpt.runs.own_code import own_files
+from steadygpt.runs.own_imports import own_files
 from tests.extending.test_research import mine  # noqa: F401
 from tests.helpers import ROOT, TUNED, peer
 from tests.support.trained import loss_in_windows, stated_loss

@@ -11,7 +11,7 @@ from steadygpt import GPTModule, TextDataModule, UserError, load
 from steadygpt.addons.lora.frozen import without_frozen
 from steadygpt.addons.review.memory import estimate
 from steadygpt.addons.review.of_run import plan_of
-from steadygpt.runs import shards
+from steadygpt.runs import shard_index, shards
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
 from tests.helpers import best_checkpoint, built, peer, posix_only
 from tests.support.run_state import differences, whole_checkpoint
@@ -137,6 +137,6 @@ def test_frozen_weights_lose_nothing_and_take_no_more_room_than_they_came_in(tmp
     weights = {"a": (0.05 * torch.randn(300, 200)).to(dtype).float()}
     marked, index = without_frozen(weights, ["a"], tmp_path)
     folder = tmp_path / "shards" / index["folder"]
-    stored = shards.with_stored_tensors({"state_dict": marked}, folder, index, verify=True)
+    stored = shard_index.with_stored_tensors({"state_dict": marked}, folder, index, verify=True)
     assert_close(shards.whole(stored["state_dict"]), weights, atol=0, rtol=0)
     assert (folder / "frozen_weights").stat().st_size < 300 * 200 * dtype.itemsize

@@ -11,7 +11,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from steadygpt.runs import shards
+from steadygpt.runs import packing, shard_index
 from steadygpt.runs.layout import SHARDS
 from steadygpt.support.files import atomic_write, make_folder, write_text
 
@@ -35,7 +35,7 @@ def without_frozen(
         "frozen_in": str(folder.absolute()),  # for a loader that is not told the file's place
     }
     remaining = {
-        name: shards.placeholder(name) if name in frozen else weight
+        name: shard_index.placeholder(name) if name in frozen else weight
         for name, weight in weights.items()
     }
     return remaining, index
@@ -80,7 +80,7 @@ def _write_shard(frozen: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
 def _append(weight: Tensor, file: IO[bytes]) -> dict[str, Any]:
     """Write a weight at the end of the shard, as one chunk, and return its entry of the index."""
     buffer = io.BytesIO()
-    torch.save(shards.packed(weight), buffer)
+    torch.save(packing.packed(weight), buffer)
     offset = file.tell()
     length = file.write(buffer.getbuffer())
     rows = len(weight) if weight.ndim else 1

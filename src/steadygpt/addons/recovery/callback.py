@@ -18,8 +18,8 @@ from steadygpt.addons.recovery import RecoverySettings
 from steadygpt.errors import Diverged, RunError, UserError, agreed
 from steadygpt.model.protocol import is_pair
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint, read_checkpoint
+from steadygpt.runs.events import Event, summary_of
 from steadygpt.runs.layout import step_in_name
-from steadygpt.runs.record import Event, summary_of
 from steadygpt.seams.callbacks import Row
 from steadygpt.support import display
 from steadygpt.support.files import make_folder, remove, write_text

@@ -12,7 +12,7 @@ from steadygpt.addons.reports.explaining import Seconds, total_seconds
 from steadygpt.addons.reports.history import Curve, History, run_label
 from steadygpt.addons.reports.learning import clip_norm
 from steadygpt.runs.folder import BY_SOURCE, GRADIENT_BY_LAYER, UPDATE_BY_LAYER
-from steadygpt.runs.record import EPOCHS_APART
+from steadygpt.runs.launches import EPOCHS_APART
 from steadygpt.support.timing import CATEGORIES
 
 Style = Literal["plain", "pale", "dots", "dashed", "star", "bar"]

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from steadygpt.addons.reports.differences import Difference, differences
 from steadygpt.addons.reports.history import History, outcome, read_history
 from steadygpt.errors import UserError
-from steadygpt.runs.kept_code import copy_names, core_name, place_of
+from steadygpt.runs.finding_code import copy_names, place_of
+from steadygpt.runs.kept_code import core_name
 from steadygpt.support import display
 from steadygpt.support.display import as_typed, row
 from steadygpt.support.timing import Spread

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from steadygpt.runs.record import Epoch, Launch
+from steadygpt.runs.launches import Epoch, Launch
 from steadygpt.support import display
 from steadygpt.support.timing import CATEGORIES
 

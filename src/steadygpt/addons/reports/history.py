@@ -9,9 +9,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import SAMPLE_INDENT, SAMPLE_TAG, RunFolder
+from steadygpt.runs.launches import Epoch, Launch, read_launches
 from steadygpt.runs.locating import fetched
 from steadygpt.runs.names import did_you_mean, run_called
-from steadygpt.runs.record import Epoch, Launch, read_launches, read_record
+from steadygpt.runs.record import read_record
 from steadygpt.runs.settings import flatten
 from steadygpt.support import display
 from steadygpt.support.places import is_copy

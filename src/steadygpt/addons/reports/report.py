@@ -17,7 +17,8 @@ from steadygpt.addons.reports.history import History, outcome, run_label
 from steadygpt.addons.reports.learning import faults
 from steadygpt.addons.reports.pages import render
 from steadygpt.addons.reports.ranking import best_first, ranking_caveat, ranking_table
-from steadygpt.runs.record import Event, describe_sources, summary_of
+from steadygpt.runs.events import Event, summary_of
+from steadygpt.runs.record import describe_sources
 from steadygpt.support import display
 from steadygpt.support.timing import CATEGORIES
 

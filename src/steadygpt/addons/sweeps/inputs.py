@@ -17,7 +17,7 @@ from steadygpt.data.reading.sources import find_source, fingerprint
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import read_best
 from steadygpt.runs.locating import fetched
-from steadygpt.runs.own_code import own_files
+from steadygpt.runs.own_imports import own_files
 
 _TEXT_KEYS = ("data.path", "data.val_path", "data.test_path")
 _MODEL_KEYS = ("model.init_from", "data.tokenizer")

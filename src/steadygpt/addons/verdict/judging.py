@@ -23,14 +23,8 @@ from steadygpt.inference.loading import build
 from steadygpt.model.size import count_parameters
 from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.record import (
-    ENDED,
-    OVERFIT_RISE,
-    Launch,
-    read_launches,
-    read_record,
-    write_record,
-)
+from steadygpt.runs.launches import Launch, read_launches
+from steadygpt.runs.record import ENDED, OVERFIT_RISE, read_record, write_record
 from steadygpt.support import display
 from steadygpt.support.timing import stopwatch
 from steadygpt.training.callbacks import find, require

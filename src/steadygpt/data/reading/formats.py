@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TextIO
 
 from steadygpt.data.reading.decoding import Note, head_of, normalize
-from steadygpt.data.reading.download import HTML
+from steadygpt.data.reading.sources import HTML
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.seams.shipped_examples import first_fields_in
 

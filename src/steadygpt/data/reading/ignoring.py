@@ -71,7 +71,7 @@ class GitRules:
     """The ignore files of the folder `top` and of the folders in it."""
 
     def __init__(self, top: Path, reads_top: bool = True) -> None:
-        """Without `reads_top`, only the ignore files of the subfolders count."""
+        """Read the ignore files as needed, and without `reads_top` only those of subfolders."""
         self.top = top
         self._patterns: dict[Names, list[_Pattern]] = {}  # by folder, once they have been read
         if not reads_top:

@@ -20,8 +20,9 @@ from steadygpt.errors import Diverged
 from steadygpt.model.adapter_layers import has_adapters
 from steadygpt.model.probe import Probe, forward_of, rounding_of
 from steadygpt.model.protocol import shape_of
-from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, Extras, read_frozen_weights
-from steadygpt.runs.kept_code import another_model
+from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, read_frozen_weights
+from steadygpt.runs.extras import Extras
+from steadygpt.runs.finding_code import another_model
 from steadygpt.seams.networks import AddsAdapters
 from steadygpt.support import display
 from steadygpt.support.places import scrubbed

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from steadygpt import seams
 from steadygpt.errors import RunError, UserError
-from steadygpt.runs import shards
+from steadygpt.runs import shard_index, shards
 from steadygpt.runs.checkpoint import OUR_KEY, read_checkpoint, remove_unused_shards
 from steadygpt.runs.layout import SHARDS
 from steadygpt.seams.networks import AddsAdapters
@@ -129,7 +129,7 @@ class AtomicCheckpointIO(CheckpointIO):
         import torch.distributed.checkpoint as dcp  # a slow import
 
         self.wait()
-        path, (marked, tensors) = Path(path), shards.take_tensors(checkpoint)
+        path, (marked, tensors) = Path(path), shard_index.take_tensors(checkpoint)
         folder = path.parent / SHARDS / distributed.from_first(lambda: _new_shard_folder(path))
         writer = dcp.FileSystemWriter(folder)
         # Or each process would make the folder again at its old path, if the run's had moved.
@@ -146,7 +146,7 @@ class AtomicCheckpointIO(CheckpointIO):
                 cause = next(iter(error.failures.values()))[0]
                 raise _not_saved(path, getattr(cause, "strerror", None) or cause) from None
             if is_first:
-                marked[OUR_KEY]["shards"] = shards.index_of(metadata, folder)
+                marked[OUR_KEY]["shards"] = shard_index.index_of(metadata, folder)
                 _write(marked, path)
 
         if distributed.in_any(not self._takes_background(tensors)):

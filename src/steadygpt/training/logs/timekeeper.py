@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from steadygpt.runs.record import EPOCHS_APART, Epoch, Launch, read_launches, write_launches
+from steadygpt.runs.launches import EPOCHS_APART, Epoch, Launch, read_launches, write_launches
 from steadygpt.support.timing import Clock, stopwatch
 from steadygpt.training.callbacks import find, require
 from steadygpt.training.logs.step_logger import StepLogger

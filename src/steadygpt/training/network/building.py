@@ -28,7 +28,7 @@ from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
-from steadygpt.runs.kept_code import OTHER_WEIGHTS
+from steadygpt.runs.finding_code import OTHER_WEIGHTS
 from steadygpt.seams.examples import MOST_FRAMING_TOKENS
 from steadygpt.seams.networks import AddsAdapters, ChangesNetwork
 from steadygpt.support.timing import stopwatch

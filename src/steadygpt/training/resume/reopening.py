@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 from steadygpt import seams
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.finding import parent_of
+from steadygpt.runs.finding_code import core_edit
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.kept_code import core_edit
 from steadygpt.runs.record import RunResult
 from steadygpt.seams.callbacks import SeesEndedRun
 from steadygpt.support import display

@@ -14,14 +14,12 @@ from steadygpt.runs.checkpoint import (
     OUR_KEY,
     TOP_K_STATE,
     Checkpoint,
-    bring_top_k,
-    finish_interrupted_save,
-    later_files,
     read_checkpoint,
 )
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.pruning import pruned_ending
 from steadygpt.runs.record import Status, progress_of, read_record, write_record
+from steadygpt.runs.rewinding import bring_top_k, finish_interrupted_save, later_files
 from steadygpt.support import display
 from steadygpt.support.terminal import lossy_output
 from steadygpt.support.timing import stopwatch

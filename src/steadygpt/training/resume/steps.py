@@ -14,7 +14,8 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from steadygpt.model.protocol import scored_count
-from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint, Extras
+from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
+from steadygpt.runs.extras import Extras
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import callbacks_of
 from steadygpt.training.devices.hardware import loss_scaler

@@ -23,7 +23,8 @@ from steadygpt.data.tokens.vocabularies import LEARNED, named_tokenizer
 from steadygpt.data.tokens.windows import WindowOrder
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
-from steadygpt.runs.checkpoint import Extras, read_best
+from steadygpt.runs.checkpoint import read_best
+from steadygpt.runs.extras import Extras
 from steadygpt.runs.locating import fetched
 from steadygpt.seams.augmenting import Augmentation, AugmentsText
 from steadygpt.seams.examples import BringsExamples

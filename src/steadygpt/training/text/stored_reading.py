@@ -9,7 +9,7 @@ from steadygpt.data.corpus import Corpus
 from steadygpt.data.reader import Reader
 from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
-from steadygpt.runs.checkpoint import Extras
+from steadygpt.runs.extras import Extras
 from steadygpt.seams.readers import HasEarlierReaders
 
 

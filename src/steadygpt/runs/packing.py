@@ -1,0 +1,44 @@
+"""The compressed form that a chunk of a stored tensor may have. It loses nothing."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadygpt.data.reading.decoding import zstd
+
+
+def packed(weight: Tensor) -> dict[str, Any]:
+    """Compress a weight into what `unpacked` reads."""
+    weight = weight.detach().cpu()
+    narrow = _in_fewest_bits(weight)
+    # The bytes of the exponents repeat, so each byte of a number goes with its like.
+    numbers = narrow.flatten().view(torch.uint8).view(-1, narrow.element_size())  # (count, bytes)
+    planes = numbers.T.contiguous()  # (bytes, count)
+    compressed = bytearray(zstd.compress(planes.numpy().tobytes(), level=1))
+    return {
+        "planes": torch.frombuffer(compressed, dtype=torch.uint8),
+        "as": narrow.dtype,
+        "dtype": weight.dtype,
+    }
+
+
+def _in_fewest_bits(weight: Tensor) -> Tensor:
+    """Return the weight in 16 bits if no value changes by that, as with most base models."""
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = weight.to(dtype)
+        if torch.equal(narrow.to(weight.dtype), weight):
+            return narrow
+    return weight
+
+
+def unpacked(stored: dict[str, Any], shape: tuple[int, ...]) -> Tensor:
+    """Restore the weight that `packed` was given."""
+    narrow_dtype = stored["as"]
+    size_bytes = math.prod(shape) * narrow_dtype.itemsize
+    compressed = stored["planes"].numpy().tobytes()
+    raw = bytearray(zstd.ZstdDecompressor().decompress(compressed, size_bytes))
+    planes = torch.frombuffer(raw, dtype=torch.uint8).view(narrow_dtype.itemsize, -1)
+    numbers = torch.stack(planes.unbind(), 1)  # (count, bytes)
+    return numbers.view(narrow_dtype).view(shape).to(stored["dtype"])
