@@ -1,4 +1,4 @@
-"""A model as lm-evaluation-harness wants it. It reads requests as its `hf` model does."""
+"""Running the tasks of lm-evaluation-harness on our models."""
 
 import difflib
 import logging
@@ -24,105 +24,120 @@ from steadygpt.support.display import progress
 
 Scores = dict[str, dict[str, Any]]  # by task, and then by names like "acc,none"
 
+# The options of generating, by transformers' names, that we honour.
 _SUPPORTED = (
     *("until", "max_gen_toks", "max_new_tokens", "max_length", "do_sample", "temperature"),
     *("top_k", "top_p", "repetition_penalty"),
 )
-# They are for speed, padding or beams, or the harness sets them itself.
+# These are for speed, padding or beams, or the harness sets them itself.
 _CANNOT_MATTER = (
     *("use_cache", "cache_implementation", "pad_token_id", "early_stopping", "length_penalty"),
     *("output_attentions", "output_hidden_states", "output_scores"),
 )
+# These matter only with `do_sample`.
 _FOR_SAMPLING = ("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
-# The value at which an option does nothing, if that is not 0, false or empty.
+# These do nothing at 1. Any other option does nothing at 0, false or empty.
 _IDLE_AT_ONE = (
     *("num_beams", "num_beam_groups", "num_return_sequences", "typical_p"),
     *("encoder_repetition_penalty", "guidance_scale"),
 )
 _DEFAULT_TOP_K = 50  # of transformers
 _PREFIX_END = "END_OF_THE_PREFIX"
+_MOST_CAUSE_CHARS = 300
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
+    """Our model as the harness wants one. It reads requests as the harness's `hf` model does."""
+
     tokenizer_name = "steadygpt"
 
     def __init__(self, model: LanguageModel) -> None:
         super().__init__()
-        self.model, self._ours = model, model.tokenizer
-        self._ends = end_tokens(model.tokenizer)
+        self.model = model
+        self._tokenizer = model.tokenizer
+        self._end_tokens = end_tokens(model.tokenizer)
 
     @property
     def eot_token_id(self) -> int:
-        return self._ends[0]
+        return self._end_tokens[0]
 
     @property
     def prefix_token_id(self) -> int:
-        bos = self._ours.id_of(self._ours.conventions.special_tokens.get("bos_token"))
+        """The token that stands for an empty context: the BOS, or else end-of-text."""
+        bos = self._tokenizer.id_of(self._tokenizer.conventions.special_tokens.get("bos_token"))
         return self.eot_token_id if bos is None else bos
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        ids = self._ours.encode(string)
-        is_bare = add_special_tokens is False or ids[:1] == [self.prefix_token_id]
-        return ids if is_bare else [*self._ours.opening, *ids]
+        """Encode a text behind the model's opening tokens, unless it has them or wants none."""
+        ids = self._tokenizer.encode(string)
+        if add_special_tokens is False or ids[:1] == [self.prefix_token_id]:
+            return ids
+        return [*self._tokenizer.opening, *ids]
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        """Render a chat for the model to answer, or else to go on with its last message."""
         from steadygpt.addons.chat.chat_template import render  # `check_for_tasks` has required it
 
         if add_generation_prompt:
-            return render(self._ours, chat_history)
-        # The text stops inside the last message. The space shows whether the template trims it.
+            return render(self._tokenizer, chat_history)
+        # The text must stop inside the last message, so a mark goes there, and we cut at the mark.
+        # The space after it shows whether the template trims a message.
         *earlier, last = chat_history
         marked = last | {"content": f"{last['content']}{_PREFIX_END} "}
-        text, found, rest = render(self._ours, [*earlier, marked], False).rpartition(_PREFIX_END)
-        if not found:
+        rendered = render(self._tokenizer, [*earlier, marked], False)
+        text, mark, after_mark = rendered.rpartition(_PREFIX_END)
+        if not mark:
             raise UserError(
                 "The model's chat template leaves out the task's gen_prefix. Take that out of the "
                 "task, or leave out --apply_chat_template."
             )
-        return text if rest.startswith(" ") else text.rstrip()
+        return text if after_mark.startswith(" ") else text.rstrip()
 
     def _loglikelihood_tokens(self, requests: Any, **_: Any) -> list[tuple[float, bool]]:
-        pairs = [(context or [self.prefix_token_id], rest) for _, context, rest in requests]
+        """Score each request, which is (its texts, the context's ids, the continuation's ids)."""
+        pairs = [
+            (context or [self.prefix_token_id], continuation)
+            for _texts, context, continuation in requests
+        ]
         return continuation_scores(self.model.network, pairs, self.model.context_length)
 
     def loglikelihood_rolling(self, requests: Any, disable_tqdm: bool = False) -> list[float]:
-        sums = []
+        """Return the log-probability of each whole text, in the harness's own windows."""
+        totals = []
         for request in requests:
-            ids, length = self.tok_encode(request.args[0]), self.model.context_length
-            windows = get_rolling_token_windows(ids, self.prefix_token_id, length, context_len=1)
-            pairs = [(None, *make_disjoint_window(window)) for window in windows]
-            sums.append(sum(score for score, _ in self._loglikelihood_tokens(pairs)))
-        return sums
+            ids = self.tok_encode(request.args[0])
+            windows = get_rolling_token_windows(
+                ids, self.prefix_token_id, self.model.context_length, context_len=1
+            )
+            window_requests = [(None, *make_disjoint_window(window)) for window in windows]
+            totals.append(sum(score for score, _ in self._loglikelihood_tokens(window_requests)))
+        return totals
 
     def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:
-        texts, options = [], [self._options(request.args[1]) for request in requests]
+        """Answer each request, which is a prompt and its options. All options are checked first."""
+        all_options = [self._options(request.args[1]) for request in requests]
+        answers = []
         with progress("Generating", len(requests), " texts") as bar:
-            for request, each in zip(requests, options, strict=True):
-                texts.append(self._generate(request.args[0], each))
+            for request, options in zip(requests, all_options, strict=True):
+                answers.append(self._generate(request.args[0], options))
                 bar.update()
-        return texts
+        return answers
 
-    def _options(self, of_task: dict[str, Any]) -> dict[str, Any]:
-        """The task's, on top of the model's own. One that we would not honour is refused."""
-        own = {k: v for k, v in self._ours.conventions.generation.items() if v is not None}
-        own.pop("max_length", None)  # the harness always sets one
-        own["suppress_tokens"] = [  # padding is never chosen
-            token for token in own.get("suppress_tokens", ()) if token < self._ours.vocab_size
-        ]
-        asked = {"temperature": 0.0, **normalize_gen_kwargs(of_task)}
-        options = {"top_k": _DEFAULT_TOP_K} | own | asked
+    def _options(self, generation_kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Lay a task's options over the model's own, and refuse one that we would not honour."""
+        task_options = {"temperature": 0.0, **normalize_gen_kwargs(generation_kwargs)}
+        options = {"top_k": _DEFAULT_TOP_K} | self._model_options() | task_options
         for name, value in options.items():
-            is_idle = value in (None, 1) if name in _IDLE_AT_ONE else value in (None, 0, [])
-            if name in _FOR_SAMPLING and not options["do_sample"]:
+            if name in _SUPPORTED or not _has_effect(name, options):
                 continue
-            if not (is_idle or name in _SUPPORTED or name in _CANNOT_MATTER):
+            if name in task_options:
                 place = "the task's generation_kwargs"
-                if name not in asked:
-                    place = "the model's generation_config.json"
-                raise UserError(
-                    f"{name} is {value} in {place}, and evaluate does not generate that way. "
-                    "Take it out, or export the model and run lm-eval --model hf on that."
-                )
+            else:
+                place = "the model's generation_config.json"
+            raise UserError(
+                f"{name} is {value} in {place}, and evaluate does not generate that way. "
+                "Take it out, or export the model and run lm-eval --model hf on that."
+            )
         if options["do_sample"] and not options["temperature"]:
             raise UserError(
                 "The task has do_sample and no temperature above 0. Add one to its "
@@ -130,62 +145,102 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             )
         return options
 
+    def _model_options(self) -> dict[str, Any]:
+        """Return the options of the model's `generation_config.json` that apply to a task."""
+        stated = self._tokenizer.conventions.generation
+        options = {name: value for name, value in stated.items() if value is not None}
+        options.pop("max_length", None)  # the harness always sets one
+        # An id beyond the tokenizer's is padding, which is never chosen anyway.
+        suppressed = options.get("suppress_tokens", ())
+        options["suppress_tokens"] = [i for i in suppressed if i < self._tokenizer.vocab_size]
+        return options
+
     def _generate(self, prompt: str, options: dict[str, Any]) -> str:
-        model, ours, most = self.model, self._ours, options["max_gen_toks"]
+        """Continue a prompt up to an end token, a stop string or the options' limit."""
+        tokenizer = self._tokenizer
         sampling = Sampling(
             options["temperature"],
             options["top_k"] or None,
             options.get("top_p") or 1.0,
             options.get("repetition_penalty") or 1.0,
         )
+        ids, max_new_tokens = self._prompt_and_limit(prompt, options)
+        seed = int(torch.randint(2**62, ()))  # the harness has seeded torch
+        end_of_text = tokenizer.decode([self.eot_token_id])
+        stops = [stop for stop in (*options["until"], end_of_text) if stop]
+
+        steps = continue_tokens(
+            self.model.network, ids, self.model.context_length, tokenizer.vocab_size, sampling, seed
+        )
+        answer = []
+        for (token,) in islice(steps, max_new_tokens):
+            answer.append(token)
+            text = tokenizer.decode(answer)  # with the special tokens, since a stop may be one
+            if token in self._end_tokens or any(stop in text for stop in stops):
+                break
+        text = tokenizer.decode(token for token in answer if token not in tokenizer.special_ids)
+        return postprocess_generated_text(text, stops, None)
+
+    def _prompt_and_limit(self, prompt: str, options: dict[str, Any]) -> tuple[list[int], int]:
+        """Return the prompt's ids, cut to leave room for the answer, and the answer's limit."""
         ids = self.tok_encode(prompt) or [self.prefix_token_id]
-        if most < model.context_length:  # otherwise the window slides
-            ids = ids[most - model.context_length :]
-        if length := options.get("max_length"):
-            most = length - len(ids)
+        max_new_tokens = options["max_gen_toks"]
+        room_for_prompt = self.model.context_length - max_new_tokens
+        if room_for_prompt > 0:  # otherwise the window slides
+            ids = ids[-room_for_prompt:]
+        if options.get("max_length"):  # which counts the prompt too
+            max_new_tokens = options["max_length"] - len(ids)
         # In transformers, the model's own limit wins over the one that the harness passes.
-        if (most := options.get("max_new_tokens") or most) < 1:
+        max_new_tokens = options.get("max_new_tokens") or max_new_tokens
+        if max_new_tokens < 1:
             raise UserError(
                 f"The task leaves no room for an answer after a prompt of {len(ids)} tokens. "
                 "Raise its max_length or max_gen_toks."
             )
-        sizes = model.context_length, ours.vocab_size
-        seed = int(torch.randint(2**62, ()))  # the harness has seeded torch
-        stops = [stop for stop in (*options["until"], ours.decode([self.eot_token_id])) if stop]
-        written = []
-        for (token,) in islice(continue_tokens(model.network, ids, *sizes, sampling, seed), most):
-            written.append(token)
-            text = ours.decode(written)  # a stop may be a special token
-            if token in self._ends or any(stop in text for stop in stops):
-                break
-        text = ours.decode(token for token in written if token not in ours.special_ids)
-        return postprocess_generated_text(text, stops, None)
+        return ids, max_new_tokens
+
+
+def _has_effect(name: str, options: dict[str, Any]) -> bool:
+    """Tell whether this one of the options would change the text that transformers generates."""
+    if name in _CANNOT_MATTER or (name in _FOR_SAMPLING and not options["do_sample"]):
+        return False
+    idle_values = (None, 1) if name in _IDLE_AT_ONE else (None, 0, [])
+    return options[name] not in idle_values
 
 
 class Tasks:
-    """Names of the harness's tasks, and YAML files of tasks. A fault in one shows at once."""
+    """The harness's own tasks by name, and YAML files of tasks.
+
+    Each is loaded at once, so that a fault in one shows before any model is scored.
+    """
 
     def __init__(self, names: list[str]) -> None:
         files = [name for name in names if name.endswith((".yaml", ".yml"))]
-        others = [name for name in names if name not in files]
+        built_in = [name for name in names if name not in files]
         for name in files:
             if not Path(name).expanduser().is_file():
                 raise UserError(f"There is no task file at {name}. Check --tasks.")
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
-        self._manager = TaskManager(include_defaults=bool(others))  # which takes seconds to list
+        self._manager = TaskManager(include_defaults=bool(built_in))  # which takes seconds to list
         self._names = [str(Path(name).expanduser()) for name in files]
-        for name in others:
-            if not (found := self._manager.match_tasks([name])):
-                close = difflib.get_close_matches(name, self._manager.all_tasks, n=3)
-                hint = f"Did you mean {' or '.join(close)}?" if close else "Run: lm-eval ls tasks"
-                raise UserError(f"lm-evaluation-harness has no task {name}. {hint}")
-            self._names += found
+        for name in built_in:
+            self._names += self._matching(name)
         for name in self._names:
             remedy = "The harness's own tasks fetch their data from the Hugging Face hub."
             with _explaining(f"The task {name} could not be loaded", remedy):
                 self._manager.load(name)
 
+    def _matching(self, pattern: str) -> list[str]:
+        """List the harness's tasks that a name or a pattern matches, or refuse it with a hint."""
+        matches = self._manager.match_tasks([pattern])
+        if matches:
+            return list(matches)
+        similar = difflib.get_close_matches(pattern, self._manager.all_tasks, n=3)
+        hint = f"Did you mean {' or '.join(similar)}?" if similar else "Run: lm-eval ls tasks"
+        raise UserError(f"lm-evaluation-harness has no task {pattern}. {hint}")
+
     def score(self, model: LanguageModel, **options: Any) -> Scores:
+        """Run all the tasks on a model. The options, like `limit`, are the harness's."""
         options |= {"tasks": self._names, "task_manager": self._manager, "log_samples": False}
         with _explaining("lm-evaluation-harness failed", "It may not suit this model."):
             return dict(lm_eval.simple_evaluate(HarnessModel(model), **options)["results"])
@@ -193,10 +248,11 @@ class Tasks:
 
 @contextmanager
 def _explaining(what: str, remedy: str) -> Iterator[None]:
+    """Turn any failure inside into a short message that begins with `what`, without a traceback."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # a task's own code and its data can raise anything
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:_MOST_CAUSE_CHARS]
         raise UserError(f"{what} ({cause}). Check the task and its data. {remedy}") from None
