@@ -204,7 +204,7 @@ def _has_effect(name: str, options: dict[str, Any]) -> bool:
     """Tell whether this one of the options would change the text that transformers generates."""
     if name in _CANNOT_MATTER or (name in _FOR_SAMPLING and not options["do_sample"]):
         return False
-    idle_values = (None, 1) if name in _IDLE_AT_ONE else (None, 0, [])
+    idle_values: tuple[Any, ...] = (None, 1) if name in _IDLE_AT_ONE else (None, 0, [])
     return options[name] not in idle_values
 
 

@@ -39,7 +39,7 @@ class _Chunk(NamedTuple):
 class _Cut(NamedTuple):
     """A place at which a text can be cut without changing its ids."""
 
-    index: int  # of the first character after it
+    position: int  # of the first character after it
     lead_in_chars: int  # how much of the text before it is encoded again with the next chunk
     lead_in_tokens: int
 
@@ -112,8 +112,8 @@ def _chunks(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[_Chunk]:
             cut = _cut_at_word_end(tokenizer, text) or _cut_in_word(tokenizer, text)
             if cut is None:  # more text may bring one
                 break
-            yield _Chunk(text[: cut.index], lead_in_tokens, starts_document)
-            text = text[cut.index - cut.lead_in_chars :]
+            yield _Chunk(text[: cut.position], lead_in_tokens, starts_document)
+            text = text[cut.position - cut.lead_in_chars :]
             lead_in_tokens = cut.lead_in_tokens
             starts_document = False
 
@@ -123,15 +123,15 @@ def _cut_at_word_end(tokenizer: Tokenizer, text: str) -> _Cut | None:
     search_end = min(len(text), BATCH_CHARS) - MARGIN
     for pattern in (_WORD_END, _LETTERS_END):
         for match in islice(pattern.finditer(text, CHUNK_CHARS, search_end), _TRIED_WORD_ENDS):
-            index = match.start()
-            lead_in_chars = min(MARGIN, index)
-            start = index - lead_in_chars
+            position = match.start()
+            lead_in_chars = min(MARGIN, position)
+            start = position - lead_in_chars
             # The cut is good if the text before it has the same ids with and without what follows.
             before, across = tokenizer.encode_batch(
-                [text[start:index], text[start : index + MARGIN]]
+                [text[start:position], text[start : position + MARGIN]]
             )
             if _starts_with(across, before):
-                return _Cut(index, lead_in_chars, len(before))
+                return _Cut(position, lead_in_chars, len(before))
     return None
 
 
@@ -148,22 +148,22 @@ def _cut_in_word(tokenizer: Tokenizer, text: str) -> _Cut | None:
     sample_ids, offsets = tokenizer.encode_with_offsets([sample])[0]
     token_starts = offsets[:, 0].tolist()
     last = bisect_right(token_starts, sample_chars * 3 // 4)
-    for index in reversed(token_starts[max(1, last - _TRIED_TOKEN_STARTS) : last]):
-        ids_before = tokenizer.encode_batch([sample[:index]])[0]
-        if index and _starts_with(sample_ids, ids_before):
-            cut = _with_lead_in(tokenizer, sample, index, sample_ids[len(ids_before) :])
+    for position in reversed(token_starts[max(1, last - _TRIED_TOKEN_STARTS) : last]):
+        ids_before = tokenizer.encode_batch([sample[:position]])[0]
+        if position and _starts_with(sample_ids, ids_before):
+            cut = _with_lead_in(tokenizer, sample, position, sample_ids[len(ids_before) :])
             if cut:
                 return cut
     return None
 
 
-def _with_lead_in(tokenizer: Tokenizer, text: str, index: int, ids_after: Tokens) -> _Cut | None:
-    """Find the shortest lead-in behind which the text from `index` on encodes to `ids_after`."""
-    for lead_in_chars in range(min(index, MARGIN)):
-        ids = tokenizer.encode_batch([text[index - lead_in_chars :]])[0]
+def _with_lead_in(tokenizer: Tokenizer, text: str, position: int, ids_after: Tokens) -> _Cut | None:
+    """Find the shortest lead-in behind which the text after the cut encodes to `ids_after`."""
+    for lead_in_chars in range(min(position, MARGIN)):
+        ids = tokenizer.encode_batch([text[position - lead_in_chars :]])[0]
         lead_in_tokens = len(ids) - len(ids_after)
         if lead_in_tokens >= 0 and np.array_equal(ids[lead_in_tokens:], ids_after):
-            return _Cut(index, lead_in_chars, lead_in_tokens)
+            return _Cut(position, lead_in_chars, lead_in_tokens)
     return None
 
 
