@@ -14,12 +14,9 @@ from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.runs.checkpoint import Checkpoint, read_best
-from steadygpt.runs.finding_code import OTHER_LOGITS, OTHER_WEIGHTS, another_model
 from steadygpt.runs.locating import fetched
-from steadygpt.runs.names import model_path, require_model
 from steadygpt.seams.models import OpensModels, StoredModel
 from steadygpt.support.devices import choose_device
-from steadygpt.support.importing import import_class as import_class
 from steadygpt.support.places import Place
 
 Network = str | Callable[..., nn.Module]  # a class, or its dotted name
@@ -35,6 +32,8 @@ def load(model: str | Path, device: str = "auto", network: Network | None = None
 
 def open_model(model: str | Path) -> StoredModel:
     """Open a model by its name, path or URL. A `Path` is never taken for a run's name."""
+    from steadygpt.runs.names import model_path, require_model
+
     model = str(model) if isinstance(model, Path) else model_path(model)
     path = fetched(model, "one")
     if path.exists():
@@ -109,11 +108,15 @@ def conventions_of(base: StoredModel) -> Conventions:
 def require_itself(stored: StoredModel, network: nn.Module) -> None:
     """Refuse a network that does not give the logits of the stored model's probe."""
     if stored.probe and not stored.probe.accepts_network(network):
-        raise other_network(stored)
+        from steadygpt.runs.finding_code import OTHER_LOGITS
+
+        raise other_network(stored, OTHER_LOGITS)
 
 
-def other_network(stored: StoredModel, sign: str = OTHER_LOGITS) -> UserError:
+def other_network(stored: StoredModel, sign: str) -> UserError:
     """Return the refusal of a network that is not the stored one. `sign` says how that shows."""
+    from steadygpt.runs.finding_code import another_model
+
     extras = stored.ours if isinstance(stored, Checkpoint) else {}
     return another_model(stored.name, extras, stored.path, sign)
 
@@ -126,6 +129,8 @@ def _refusing_misfit(stored: StoredModel) -> Iterator[None]:
     except RuntimeError as error:
         if not is_misfit(error):
             raise
+        from steadygpt.runs.finding_code import OTHER_WEIGHTS
+
         raise other_network(stored, OTHER_WEIGHTS) from None
 
 

@@ -8,17 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 
 from steadygpt.data.tokens.tokenizer import Tokens
 from steadygpt.data.tokens.windows import PADDING
 from steadygpt.errors import UserError, require_at_least
-from steadygpt.model.gpt import GPT
-from steadygpt.model.kernels import is_head_of_features
-from steadygpt.model.protocol import is_stock, summed_loss
-from steadygpt.support.display import progress
+from steadygpt.model.protocol import summed_loss
 
 TOKENS_PER_BATCH = 2048
 _LARGEST_EXPONENT = 700  # beyond that, e to its power overflows a float
@@ -123,43 +118,3 @@ def _batches(windows: Iterator[_Window], batch_size: int) -> Iterator[list[_Wind
     for _, of_one_length in groupby(windows, lambda window: len(window.tokens)):
         while batch := list(islice(of_one_length, batch_size)):
             yield batch
-
-
-@torch.no_grad()
-def continuation_scores(
-    network: nn.Module,
-    pairs: Sequence[tuple[list[int], list[int]]],
-    context_length: int,
-    opening: Sequence[int] = (),
-) -> list[tuple[float, bool]]:
-    """For each (context, continuation): its log-probability, and whether greedy choice writes it.
-
-    A context loses its start where it must. A longer continuation is scored a window at a time.
-    """
-    rows = []  # the pair's index, the tokens, and how many at their end are scored
-    for index, (context, continuation) in enumerate(pairs):
-        for start in range(0, len(continuation), context_length):
-            piece = continuation[start : start + context_length]
-            tokens = [*context, *continuation[:start], *piece][-context_length - 1 :]
-            if opening:
-                tokens[0] = opening[0]
-            rows.append((index, tokens, len(piece)))
-    rows.sort(key=lambda row: len(row[1]))  # so that a batch has little padding
-    device, scores = next(network.parameters()).device, [(0.0, True)] * len(pairs)
-    is_plain = is_stock(network) and is_head_of_features(network)
-    gpt = network if isinstance(network, GPT) and is_plain else None
-    with progress("Scoring", len(rows), " texts") as bar:
-        while rows:
-            longest = len(rows[-1][1])
-            batch = [rows.pop() for _ in range(min(len(rows), 1 + TOKENS_PER_BATCH // longest))]
-            runs = pad_sequence([torch.tensor(tokens) for _, tokens, _ in batch], batch_first=True)
-            runs = runs.to(device)
-            outputs = gpt.features(runs[:, :-1]) if gpt else network(runs[:, :-1])
-            for (index, tokens, count), run, output in zip(batch, runs, outputs, strict=True):
-                scored = slice(len(tokens) - 1 - count, len(tokens) - 1)
-                logits = (gpt.head(output[scored]) if gpt else output[scored]).float()
-                targets, (before, was_greedy) = run[1:][scored], scores[index]
-                nats = float(F.cross_entropy(logits, targets, reduction="sum"))
-                scores[index] = before - nats, was_greedy and logits.argmax(1).equal(targets)
-            bar.update(len(batch))
-    return scores

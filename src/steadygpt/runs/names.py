@@ -81,8 +81,8 @@ def require_model(name: str, root: Path = HERE, remedy: str = "") -> None:
     suggestion = did_you_mean(name, root, "model")
     owner = Path(name).parent  # if the name is read as OWNER/NAME
     is_owner_a_folder = len(owner.parts) == 1 and os.path.isdir(owner)
-    may_be_hub_name = len(owner.parts) <= 1 and not (is_owner_a_folder or _is_spelled_as_path(name))
-    if may_be_hub_name and not suggestion:
+    is_plainly_path = len(owner.parts) > 1 or owner.name == LOGS or _is_spelled_as_path(name)
+    if not (is_plainly_path or is_owner_a_folder or suggestion):
         what = f"There is no model at {place}, and a name of the Hugging Face hub"
         seams.require_addon("pretrained", what)
     remedy = remedy or (

@@ -39,6 +39,12 @@ def test_a_hub_name_and_a_folder_are_refused(name, project, steady, serve_hub, d
     assert not requests
 
 
+def test_a_missing_run_is_not_blamed_on_the_addon(steady, delete_addon):
+    delete_addon()
+    result = steady("generate", "lightning_logs/version_3").refused("There is no model at")
+    assert REFUSAL not in result.err
+
+
 def test_tasks_are_refused_and_a_text_is_scored(unbroken, steady, delete_addon):
     command = "evaluate", unbroken.run(), "--text", unbroken.text, "--json"
     expected = steady(*command).json()
