@@ -27,6 +27,8 @@ _DEFINITIONS = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 _IMPORTS = ast.Import | ast.ImportFrom
 # In the condition of an `if` whose body does not run on import, like `__name__ == "__main__"`.
 _NOT_RUN_ON_IMPORT = re.compile("__main__|TYPE_CHECKING")
+# Our network imports these inside functions only so that a run without them starts sooner.
+_LATE_IMPORTS = ("steadygpt.model.kernels.blocks", "steadygpt.model.kernels.head_loss")
 
 
 def flat_name(module: str) -> str:
@@ -247,8 +249,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
         """Point an import inside a function at the copy of its module, and take its names."""
         home = _imported_from(node, self.module)
-        if self.module.startswith("steadygpt.") and _is_bundled(home):
-            # Ours are there for kernels that only training takes.
+        if self.module.startswith("steadygpt.") and _is_bundled(home) and home not in _LATE_IMPORTS:
+            # Our other imports inside functions are for kernels that only training takes.
             return ast.parse("raise ImportError('An export has no training kernels.')").body[0]
 
         with suppress(ImportError):

@@ -25,6 +25,7 @@ from steadygpt.errors import UserError
 from steadygpt.inference.loading import context_length_of
 from steadygpt.inference.scoring import TOKENS_PER_BATCH, Score
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.seams.examples import can_read_examples
 from steadygpt.seams.models import StoredModel
 from steadygpt.support.display import progress
 from steadygpt.training.text.datasets import ScoringWindows
@@ -60,7 +61,7 @@ def held_out_of(stored: StoredModel, network: str | None) -> HeldOut | None:
     corpus = cached_corpus(card["tokens_sha256"], stored.tokenizer) if card else None
     if not corpus:
         return None
-    if corpus.card.has_examples and not seams.has_addon("chat"):
+    if corpus.card.has_examples and not can_read_examples():
         log.warning("%s", seams.refusal("chat", "Scoring the export on its chats"))
         return None
 
