@@ -78,6 +78,7 @@ def test_copies_of_validation_documents_go_and_other_duplicates_stay(spaced):
     assert corpus.card.val_overlap == 0
 
 
+@pytest.mark.needs_addon("chat")
 def test_copies_of_named_chats_go_and_distinct_chats_stay():
     kept = [["Which family is mint in?", "A herb."], ["Which family is leek in?", "A root."]]
     held = [["Which family is dill in?", "A herb."], ["Tell me more.", prose(0)]]
@@ -131,6 +132,7 @@ def test_a_text_of_nothing_but_repeats_is_refused_with_a_way_out(story, times):
 
 
 @pytest.mark.parametrize("form", ["documents", "one text", "chats"])
+@pytest.mark.needs_addon("chat")
 def test_boilerplate_stays(form):
     texts = [f"{prose(-1, 200)}\n{prose(n + 2, 20)}\n" for n in range(60)]
     if form == "chats":

@@ -45,6 +45,7 @@ def files_in(corpus):
         "tales.jsonl tales_val.jsonl tales_test.jsonl",
     ],
 )
+@pytest.mark.needs_addon("chat")
 def test_names_give_the_three_parts(names):
     write(names := names.split())
     for paths in (
@@ -175,6 +176,7 @@ def test_a_renamed_file_is_not_served_from_the_cache():
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("path", ["in", "[in/test.json, in/train.json, in/val.json]"])
+@pytest.mark.needs_addon("chat")
 def test_a_named_test_set_is_scored_without_a_fraction(project, path):
     write(["train.json", "val.json", "test.json"])
     project.fit(f"--data.path={path}", "--data.context_length=64", "--trainer.max_steps=4").ok()

@@ -35,6 +35,7 @@ def questions_in(corpus, part):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.needs_addon("chat")
 def test_a_small_set_holds_out_the_chats_that_share_no_question(seed):
     chance = random.Random(seed)
     count = chance.randint(5, 31)
@@ -47,6 +48,7 @@ def test_a_small_set_holds_out_the_chats_that_share_no_question(seed):
     assert corpus.card.val_question_overlap == 0
 
 
+@pytest.mark.needs_addon("chat")
 def test_a_question_that_three_of_ten_chats_open_with_is_no_greeting():
     chats = [[0 if number < 3 else number, 100 + number] for number in range(10)]
     for split_seed in range(10):
@@ -54,6 +56,7 @@ def test_a_question_that_three_of_ten_chats_open_with_is_no_greeting():
         assert not questions_in(corpus, "val") & questions_in(corpus, "train")
 
 
+@pytest.mark.needs_addon("chat")
 def test_where_every_chat_shares_a_question_the_card_says_so():
     corpus = corpus_of(write_chats([[number, number + 1] for number in range(20)]))
     assert questions_in(corpus, "val") & questions_in(corpus, "train")
@@ -68,6 +71,7 @@ def test_test_rows_are_announced_when_validation_is_split_off():
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 @pytest.mark.parametrize("fields", [("instruction", "output"), ("Question", "Answer")])
+@pytest.mark.needs_addon("chat")
 def test_a_text_beside_a_chat_stops_the_command_and_each_remedy_works(steady, name, fields):
     names = [fields[0], "text", fields[1]]
     cells = [[f"Mend line {n}.", f"teh boat {n} sank", f"The boat {n} sank."] for n in range(30)]
@@ -121,6 +125,7 @@ def test_the_text_that_such_a_token_loses_is_told():
     assert any("this tokenizer loses" in warning for warning in warnings)
 
 
+@pytest.mark.needs_addon("chat")
 def test_a_text_beside_an_empty_answer_is_plain_text():
     rows = [{"user": "ann", "text": f"Post {n}.", "response": None} for n in range(30)]
     assert corpus_of(write_rows("a.jsonl", rows)).card.parts["train"].documents == 27

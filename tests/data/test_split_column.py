@@ -39,6 +39,7 @@ def rows_in(corpus):
 
 @pytest.mark.parametrize("are_chats", [False, True])
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "json", "parquet"])
+@pytest.mark.needs_addon("chat")
 def test_the_column_gives_the_sets_in_every_format(suffix, are_chats):
     corpus = corpus_of(write(f"rows.{suffix}", are_chats=are_chats))
     assert rows_in(corpus) == BY_PART

@@ -83,6 +83,7 @@ def test_a_run_resumes_on_the_tokens_that_its_release_read(steady, tmp_path, own
 
 
 @pytest.mark.parametrize("name", ["plain", "lora", pytest.param("shards", marks=posix_only)])
+@pytest.mark.needs_addon("chat")
 def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_path, name):
     shutil.copytree(ROOT / "tests/fixtures/v2", tmp_path, dirs_exist_ok=True)
     last = tmp_path / name / "checkpoints/last.ckpt"
@@ -105,6 +106,7 @@ def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_p
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["muon", "lora", "dpo", pytest.param("shards", marks=posix_only)])
+@pytest.mark.needs_addon("chat")
 def test_a_version_three_run_opens_and_resumes_to_its_stored_weights(steady, tmp_path, name):
     shutil.copytree(ROOT / "tests/fixtures/v3", tmp_path, dirs_exist_ok=True)
     last = tmp_path / name / "checkpoints/last.ckpt"

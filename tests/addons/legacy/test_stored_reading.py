@@ -35,6 +35,7 @@ def test_a_run_resumes_on_its_own_tokens_with_an_empty_cache(steady, tmp_path, o
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["folder", "chats", "pairs"])
+@pytest.mark.needs_addon("chat")
 def test_a_run_of_the_third_release_resumes_on_its_own_tokens(steady, tmp_path, own_cache, name):
     """Each was stopped at step 6 of 12, and is resumed twice.
 
@@ -58,6 +59,7 @@ def test_a_run_of_the_third_release_resumes_on_its_own_tokens(steady, tmp_path, 
     torch.testing.assert_close(dict(resumed["state_dict"]), released, atol=1e-4, rtol=0)
 
 
+@pytest.mark.needs_addon("chat")
 def test_the_cache_keeps_todays_tokens_and_a_releases_apart(steady, tmp_path, own_cache):
     shutil.copytree(ROOT / "tests/fixtures/v3_reading", tmp_path, dirs_exist_ok=True)
     stored = json.loads((tmp_path / "pairs/run.json").read_text())["data"]["tokens_sha256"]
