@@ -15,7 +15,7 @@ import pytest
 import steadygpt
 from steadygpt.addons.reports.history import read_history
 from steadygpt.addons.reports.learning import faults
-from steadygpt.addons.verdict import judging
+from steadygpt.addons.verdict import baseline, judging
 from steadygpt.addons.verdict.ngram import DISCOUNT, ORDER, kneser_ney_bits
 from steadygpt.addons.verdict.passages import Passages
 from steadygpt.addons.verdict.recitation import Recitation
@@ -305,7 +305,7 @@ def test_the_verdict_names_the_weights_that_it_checked(project, monkeypatch, kep
 
 
 def test_a_part_that_fails_costs_the_run_nothing(project, monkeypatch):
-    monkeypatch.setattr(judging, "kneser_ney_bits", None)
+    monkeypatch.setattr(baseline, "kneser_ney_bits", None)
     assert "measuring it failed" in " ".join(project.fit().ok().out.split())
     assert project.record()["verdict"]["recited_share"] == 0
 
@@ -480,3 +480,10 @@ def test_a_released_export_vouches_for_nothing(project, unbroken):
     assert project.record()["verdict"]["base_recites"] is None
     project.steady("export", project.run(), "--format=hf", "--output=tuned").ok()
     assert json.loads(Path("tuned/steadygpt_lineage.json").read_text())["recites"] is None
+
+
+@pytest.mark.slow
+def test_a_damaged_lineage_is_refused(project, unbroken):
+    project.steady("export", unbroken.run(), "--format=hf", "--output=base").ok()
+    Path("base/steadygpt_lineage.json").write_text("{")
+    project.fit("--model.init_from=base").refused("steadygpt_lineage.json of base is not valid")

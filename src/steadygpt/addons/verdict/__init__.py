@@ -10,17 +10,20 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
     from steadygpt.data.settings import Part
-    from steadygpt.inference.loading import StoredModel
     from steadygpt.runs.folder import RunFolder
+    from steadygpt.seams.models import StoredModel
     from steadygpt.settings import Settings
     from steadygpt.training.run import Run
 
 
 class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, QualifiesScores):
+    """Judges each run as it ends, and warns of scores on text that a model has seen."""
+
     def callbacks(self, settings: "Settings") -> "list[Callback]":
         """Have a fine-tune scored before its first step."""
         start = settings.start
-        if not (start.keeps_a_run and start.stored["model"].get("init_from")):
+        is_fine_tune = start.keeps_a_run and start.stored["model"].get("init_from")
+        if not is_fine_tune:
             return []
         from steadygpt.addons.verdict.initial_score import InitialScore
 
@@ -35,11 +38,13 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, QualifiesScores):
         closing.conclusions.append(("Verdict", verdict.describe()))
 
     def on_found_ended(self, run: "Run", folder: "RunFolder", step: int) -> None:
-        from steadygpt.addons.verdict.judging import add_missing_verdict
+        """Judge a run that was killed between its last save and its verdict."""
+        from steadygpt.addons.verdict.missing_verdict import add_missing_verdict
 
         add_missing_verdict(run, folder, step)
 
     def notes_on_base(self, base: "StoredModel") -> dict[str, Any]:
+        """Have a fine-tune store what its base was trained on."""
         from steadygpt.addons.verdict.lineage import lineage_of
 
         return {"base": lineage_of(base)}
@@ -53,6 +58,7 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, QualifiesScores):
         return doubts_on_part(text, part, run.checkpoint) if text else []
 
     def text_check(self, model: "StoredModel") -> TextCheck:
+        """Have `evaluate` tell how much of its text the model was trained on."""
         from steadygpt.addons.verdict.flattery import TrainedShare
 
         return TrainedShare(model)

@@ -13,8 +13,8 @@ from steadygpt.data.reading.documents import Pieces
 from steadygpt.data.settings import Part
 from steadygpt.data.splitting.copies import COPY
 from steadygpt.inference.language_model import LanguageModel
-from steadygpt.inference.loading import StoredModel
 from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.seams.models import StoredModel
 from steadygpt.seams.scores import Scores
 from steadygpt.support import display
 
@@ -27,11 +27,14 @@ SEARCH_SECONDS = 30
 def doubts_on_part(text: "TextOnDisk", part: Part, checkpoint: Checkpoint | None) -> list[str]:
     """Search what the checkpoint was trained on for a held-out part, and say what is amiss."""
     training_sets = lineage_of(checkpoint)["training_sets"] if checkpoint else ()
-    share = trained_share(text.corpus, part, 1, training_sets, SEARCH_SECONDS)
+    share = trained_share(
+        text.corpus, part, scored_share=1, training_sets=training_sets, seconds=SEARCH_SECONDS
+    )
     if share:
         return [overlap_sentence("The model was trained on {} of this text", share)]
 
-    # The split takes copies of this text out of training, where the stored run still had them.
+    # The split drops the training documents that copy held-out text. If it drops more now than
+    # it did for the stored run, then that run had them in its training text.
     stored_card = text.resumed.get("data")
     if stored_card:
         new_copies = _dropped_copies(text.card) - _dropped_copies(DataCard.from_dict(stored_card))
@@ -46,6 +49,7 @@ def doubts_on_part(text: "TextOnDisk", part: Part, checkpoint: Checkpoint | None
 
 
 def _dropped_copies(card: DataCard) -> int:
+    """Count the training documents that the split has dropped as copies of held-out text."""
     return sum(source.dropped_documents.get(COPY, 0) for source in card.sources)
 
 
@@ -53,6 +57,7 @@ class TrainedShare:
     """For `evaluate`: how much of a text a model was trained on, and its score on the rest."""
 
     def __init__(self, model: StoredModel) -> None:
+        """Note what the model was trained on, so that its checkpoint need not stay in memory."""
         stored = model.ours if isinstance(model, Checkpoint) else {}
         self._card = stored.get("data")
         self._is_tuned = bool(stored.get("settings", {}).get("model", {}).get("init_from"))
@@ -68,7 +73,7 @@ class TrainedShare:
     ) -> Scores:
         """Return `trained_share`, and under `unseen` the scores of the rest of the text."""
         share, rest = split_by_training(model, self._training_sets, text, stride, context_length)
-        if share == 0:
+        if share == 0:  # the rest is all of the text, and that has been scored
             return {"trained_share": share, "unseen": dict(scores)}
         return {"trained_share": share, "unseen": asdict(rest) if rest else None}
 
@@ -89,7 +94,9 @@ class TrainedShare:
             )
         if share == 0 and self._card:
             return f"{name} was trained on none of this text."
-        return _flattery_note(name, share, scores["unseen"]) if share else ""
+        if share:
+            return _flattery_note(name, share, scores["unseen"])
+        return ""
 
 
 def _flattery_note(name: str, share: float, unseen: Scores | None) -> str:

@@ -7,52 +7,33 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from steadygpt.addons.verdict.judging import scored_windows
 from steadygpt.model.probe import evaluating
 from steadygpt.runs.checkpoint import OUR_KEY
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed
+from steadygpt.training.callbacks import find
 from steadygpt.training.overrides import is_gpt_module
 from steadygpt.training.text.datasets import ScoringWindows
-from steadygpt.training.text.on_disk import TextOnDisk, batch_size_of, text_of
-
-
-def scored_windows(trainer: Trainer, text: TextOnDisk) -> int:
-    """Return how many windows a validation scores, from the start of the held-out text."""
-    windows = len(text.scoring_windows("val"))
-    windows_per_batch = batch_size_of(trainer) * trainer.world_size
-    batches = trainer.limit_val_batches
-    if isinstance(batches, float):
-        batches = int(batches * math.ceil(windows / windows_per_batch))
-    return min(windows, batches * windows_per_batch)
+from steadygpt.training.text.on_disk import text_of
 
 
 class InitialScore(Callback):
     """Before the first step, scores the very batches that each validation will."""
 
     def __init__(self) -> None:
-        self.score: dict[str, Any] = {}
+        self.score: dict[str, Any] = {}  # stays empty if the model could not be scored
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Score a model that has made no step yet, if it is validated on our own windows."""
+        # A module for pairs logs the loss of its starting model itself, in each validation.
         if not is_gpt_module(pl_module) or getattr(pl_module, "takes_pairs", False):
             return
         text = text_of(trainer)
-        loader: Any = trainer.val_dataloaders
-        dataset = getattr(loader, "dataset", None)
-        if trainer.global_step or not (text and isinstance(dataset, ScoringWindows)):
+        dataset = getattr(trainer.val_dataloaders, "dataset", None)
+        if trainer.global_step > 0 or not text or not isinstance(dataset, ScoringWindows):
             return
-        nats = 0.0
-        byte_count = 0.0
-        with (
-            stopwatch.during("validation"),
-            torch.no_grad(),
-            evaluating(pl_module),
-            trainer.precision_plugin.val_step_context(),
-        ):
-            for batch in islice(loader, int(sum(trainer.num_val_batches))):
-                nats += float(pl_module.nats(trainer.strategy.batch_to_device(batch)))
-                byte_count += dataset.scored_bytes(batch[1])
-        nats = sum(distributed.gather(nats))
-        byte_count = sum(distributed.gather(byte_count))
+        nats, byte_count = _validation_totals(trainer, pl_module)
         if byte_count and math.isfinite(nats):
             self.score = {
                 "bits_per_byte": nats / byte_count / math.log(2),
@@ -64,3 +45,27 @@ class InitialScore(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         self.score = checkpoint[OUR_KEY].get("initial", {})
+
+
+def initial_score_of(trainer: Trainer) -> dict[str, Any]:
+    """Return the score that the Trainer's `InitialScore` holds, or an empty one."""
+    callback = find(trainer, InitialScore)
+    return callback.score if callback else {}
+
+
+def _validation_totals(trainer: Trainer, module: Any) -> tuple[float, float]:
+    """Sum the loss in nats and the scored bytes, over a validation's batches in all processes."""
+    loader: Any = trainer.val_dataloaders
+    nats = 0.0
+    byte_count = 0.0
+    with (
+        stopwatch.during("validation"),
+        torch.no_grad(),
+        evaluating(module),
+        trainer.precision_plugin.val_step_context(),
+    ):
+        for batch in islice(loader, int(sum(trainer.num_val_batches))):
+            targets = batch[1]
+            nats += float(module.nats(trainer.strategy.batch_to_device(batch)))
+            byte_count += loader.dataset.scored_bytes(targets)
+    return sum(distributed.gather(nats)), sum(distributed.gather(byte_count))

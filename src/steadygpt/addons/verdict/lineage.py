@@ -1,28 +1,33 @@
 """What a model and all its bases were trained on. Fine-tunes and exports hand it on.
 
 A lineage is published with an export, so it holds no text:
-    training_sets: the `tokens_sha256` of each training set that is known
+    training_sets: the `tokens_sha256` of each training set that is known, the newest first
     has_unknown_text: whether it was also trained on other text, as a downloaded model was
     recites: whether it or a base recited anything. None unless all of them were checked
     recitation: what the check of these very weights found, in words
 """
 
+import json
 import logging
-from collections.abc import Iterable
 from typing import Any
 
 from steadygpt.addons.verdict.recitation import FEWEST_TOKENS, MOST_TOKENS, measure_recitation
 from steadygpt.addons.verdict.verdict import Verdict
 from steadygpt.data.cached_corpus import cached_corpus
 from steadygpt.data.card import DataCard
+from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
-from steadygpt.inference.loading import StoredModel, build
+from steadygpt.inference.loading import build
 from steadygpt.model.size import count_parameters
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import read_record
+from steadygpt.seams.examples import can_read_examples
+from steadygpt.seams.models import StoredModel
 from steadygpt.support import display
 from steadygpt.support.devices import choose_device
+
+Lineage = dict[str, Any]
 
 LINEAGE = "steadygpt_lineage.json"  # in an export
 CHECKING_FLOPS = 2e12  # for each training set of an export: about ten seconds on a laptop
@@ -31,67 +36,18 @@ _FROM_SCRATCH = {"training_sets": [], "has_unknown_text": False, "recites": Fals
 log = logging.getLogger(__name__)
 
 
-def lineage_of(model: StoredModel) -> dict[str, Any]:
+# Reading what is stored
+
+
+def lineage_of(model: StoredModel) -> Lineage:
     """Return the lineage from what is stored, without running the model."""
-    return _joined(model, _verdict_on(model))
+    return _lineage_with(model, _verdict_on(model))
 
 
-def checked_lineage(model: StoredModel, network: str | None) -> dict[str, Any]:
-    """Return the lineage, after checking the weights on each cached set that no verdict settles.
-
-    What the model recites is quoted on the terminal alone.
-    """
-    verdict = _verdict_on(model)
-    own_set = _own_set(model)
-    base = known_of(_stored_base(model))
-    is_settled = verdict.recites or verdict.checked_whole_text
-    unsettled = [own_set] if own_set and not is_settled else []
-    if base["recites"] is None:
-        unsettled += [each for each in base["training_sets"] if each != own_set]
-
-    findings = {own_set: verdict}
-    built = None
-    for digest in unsettled:
-        if corpus := cached_corpus(digest, model.tokenizer):
-            built = built or build(model, choose_device("auto"), network)
-            findings[digest] = Verdict()
-            found = measure_recitation(built, corpus, _tokens_to_check(built))
-            findings[digest].add_recitation(found, _may_quote(model))
-    for finding in findings.values():
-        if quotations := finding.quotations():
-            log.warning("\n".join(["The model recites.", *map(display.printable, quotations)]))
-
-    lineage = _joined(model, findings[own_set])
-    if any(finding.recites for finding in findings.values()):
-        lineage["recites"] = True
-    return lineage
-
-
-def cautions(model: StoredModel, lineage: dict[str, Any]) -> list[str]:
-    """Return what the model's giver and its receiver should know. This quotes no text."""
-    told = []
-    if lineage["recites"]:
-        told.append(
-            "This model or its base recites its training text. Do not share it if that is private."
-        )
-    if lineage["recites"] is not False:
-        told.append(lineage["recitation"])
-    if lineage["recites"] is None and lineage["recitation"]:
-        told.append("What its base was trained on is not checked, so it may give that away.")
-    elif lineage["recites"] is None and (isinstance(model, Checkpoint) or lineage["training_sets"]):
-        told.append("Whether this model recites its training text could not be checked.")
-
-    verdict = Verdict.of(_record_of(model)) or Verdict()
-    if isinstance(model, Checkpoint) and (card := model.ours.get("data")):
-        verdict.add_overlap(DataCard.from_dict(card))
-    if "base" in verdict.left_out:
-        told.append("Its base may have been trained on the held-out text, which would flatter it.")
-    return [line for line in (*told, *verdict.doubts()) if line]
-
-
-def known_of(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return what a stored lineage shows. An empty one is that of a downloaded model."""
-    if "has_unknown_text" in stored:
+def in_current_form(stored: dict[str, Any]) -> Lineage:
+    """Complete a lineage that an earlier release stored, or the empty one of a downloaded model."""
+    is_current = "has_unknown_text" in stored
+    if is_current:
         return stored
     # An earlier release wrote false for a model that it had only sampled, or never seen trained.
     return {
@@ -101,46 +57,66 @@ def known_of(stored: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _joined(model: StoredModel, verdict: Verdict) -> dict[str, Any]:
-    """Add the model's own training to the lineage that it started from."""
-    base = known_of(_stored_base(model))
-    if not isinstance(model, Checkpoint):
+def _lineage_with(model: StoredModel, verdict: Verdict) -> Lineage:
+    """Add the model's own training, and the verdict on it, to the lineage that it started from."""
+    base = _inherited_lineage(model)
+    if not isinstance(model, Checkpoint):  # an export's file has its own training already
         return {"recitation": ""} | base
-    own_set = _own_set(model)
-    sets = [own_set, *base["training_sets"]] if own_set else base["training_sets"]
+    training_set = _training_set_of(model)
+    training_sets = base["training_sets"]
+    if training_set:
+        training_sets = [training_set, *training_sets]
     return {
-        "training_sets": list(dict.fromkeys(sets)),
-        "has_unknown_text": base["has_unknown_text"] or not own_set,
-        "recites": _any([verdict.recites, base["recites"]]),
+        "training_sets": list(dict.fromkeys(training_sets)),  # without repeats
+        "has_unknown_text": base["has_unknown_text"] or not training_set,
+        "recites": _either_recites(verdict.recites, base["recites"]),
         "recitation": verdict.recitation(),
     }
 
 
-def _any(findings: Iterable[bool | None]) -> bool | None:
-    """True if any is, and False only if all are."""
-    found = set(findings)
-    if True in found:
+def _either_recites(model_recites: bool | None, base_recites: bool | None) -> bool | None:
+    """Return True if either recites, None if either was not checked, and otherwise False."""
+    if model_recites or base_recites:
         return True
-    return None if None in found else False
+    if model_recites is None or base_recites is None:
+        return None
+    return False
 
 
-def _own_set(model: StoredModel) -> str | None:
+def _training_set_of(model: StoredModel) -> str | None:
+    """Return the hash of the tokens that a checkpoint was trained on, if it names them."""
     card = model.ours.get("data") if isinstance(model, Checkpoint) else None
     return card["tokens_sha256"] if card else None
 
 
-def _stored_base(model: StoredModel) -> dict[str, Any]:
+def _inherited_lineage(model: StoredModel) -> Lineage:
     """Return the lineage that a run began with, or that an exported folder holds."""
     if not isinstance(model, Checkpoint):
-        file = model.path / LINEAGE
-        return model.files.read_json(file if file.is_file() else None)
-    if base := model.ours.get("request", {}).get("base"):
-        return base
+        return in_current_form(_read_lineage_file(model))
+    stored_base = model.ours.get("request", {}).get("base")
+    if stored_base:
+        return in_current_form(stored_base)
+    # Under a Trainer of the user's own, only the module's hyperparameters are stored.
     settings = model.ours.get("settings", {}).get("model") or model.contents.get("hyper_parameters")
-    return {} if settings and settings.get("init_from") else _FROM_SCRATCH
+    has_unknown_base = settings and settings.get("init_from")
+    return in_current_form({}) if has_unknown_base else _FROM_SCRATCH
+
+
+def _read_lineage_file(model: StoredModel) -> dict[str, Any]:
+    """Read the lineage in a model's folder. A model that we did not export has an empty one."""
+    file = model.path / LINEAGE
+    if not file.is_file():
+        return {}
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(
+            f"The {file.name} of {model.name} is not valid JSON ({error}). Fetch it again."
+        ) from None
 
 
 def _record_of(model: StoredModel) -> dict[str, Any]:
+    """Read the `run.json` of the run that holds a checkpoint. Any other model's is empty."""
     run = RunFolder.holding(model.path) if isinstance(model, Checkpoint) else None
     return read_record(run) if run else {}
 
@@ -149,19 +125,118 @@ def _verdict_on(model: StoredModel) -> Verdict:
     """Return the run's verdict if it checked these very weights, and otherwise an empty one."""
     record = _record_of(model)
     verdict = Verdict.of(record)
-    if not (verdict and isinstance(model, Checkpoint)):
+    if not verdict or not isinstance(model, Checkpoint):
         return Verdict()
-    if model.step != record["best_step" if verdict.checked_best else "step"]:
+    checked_step = record["best_step"] if verdict.checked_best else record["step"]
+    if model.step != checked_step:
         return Verdict()
-    verdict.checked_best = True  # so that its words speak of this model
+    verdict.checked_best = True  # so that its sentences say "It", and not "The last checkpoint"
     return verdict
 
 
+# Checking a model for an export
+
+
+def checked_lineage(model: StoredModel, network: str | None) -> Lineage:
+    """Return the lineage, after checking the weights on each cached set that no verdict settles.
+
+    What the model recites is quoted on the terminal alone.
+    """
+    training_set = _training_set_of(model)
+    run_verdict = _verdict_on(model)
+    verdicts = {training_set: run_verdict}  # by the hash of the set that each has checked
+    verdicts.update(_check_sets(model, network, _unsettled_sets(model, run_verdict)))
+    for verdict in verdicts.values():
+        quotations = verdict.quotations()
+        if quotations:
+            log.warning("\n".join(["The model recites.", *map(display.printable, quotations)]))
+
+    lineage = _lineage_with(model, verdicts[training_set])
+    if any(verdict.recites for verdict in verdicts.values()):
+        lineage["recites"] = True
+    return lineage
+
+
+def _unsettled_sets(model: StoredModel, run_verdict: Verdict) -> list[str]:
+    """Return the hashes of the training sets of which the model may recite without our knowing."""
+    unsettled = []
+    training_set = _training_set_of(model)
+    is_settled = run_verdict.recites or run_verdict.checked_whole_text
+    if training_set and not is_settled:
+        unsettled.append(training_set)
+    base = _inherited_lineage(model)
+    if base["recites"] is None:
+        unsettled += [base_set for base_set in base["training_sets"] if base_set != training_set]
+    return unsettled
+
+
+def _check_sets(
+    stored: StoredModel, network: str | None, training_sets: list[str]
+) -> dict[str, Verdict]:
+    """Check the model for reciting each of these sets that can be read from the cache."""
+    verdicts = {}
+    model = None  # built only if there is something to check
+    for tokens_sha256 in training_sets:
+        corpus = cached_corpus(tokens_sha256, stored.tokenizer)
+        if not corpus:
+            continue
+        if corpus.card.has_examples and not can_read_examples():
+            continue  # the add-on that lays chats out has been deleted
+        if model is None:
+            model = build(stored, choose_device("auto"), network)
+        recitation = measure_recitation(model, corpus, _tokens_to_check(model))
+        verdicts[tokens_sha256] = Verdict()
+        verdicts[tokens_sha256].add_recitation(recitation, _may_quote(stored))
+    return verdicts
+
+
 def _may_quote(model: StoredModel) -> bool:
+    """Tell whether its text may be shown, which a run forbids by turning its samples off."""
     settings = model.ours.get("settings", {}) if isinstance(model, Checkpoint) else {}
     return settings.get("sample", {}).get("max_new_tokens") != 0
 
 
 def _tokens_to_check(model: LanguageModel) -> int:
-    affordable = CHECKING_FLOPS / (2 * count_parameters(model.network))
+    """Return how many tokens of one training set an export can afford to check."""
+    forward_flops_per_token = 2 * count_parameters(model.network)
+    affordable = CHECKING_FLOPS / forward_flops_per_token
     return int(min(max(FEWEST_TOKENS, affordable), MOST_TOKENS))
+
+
+def cautions(model: StoredModel, lineage: Lineage) -> list[str]:
+    """Return what the model's giver and its receiver should know. This quotes no text."""
+    sentences = [*_cautions_on_reciting(model, lineage), *_cautions_on_score(model)]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _cautions_on_reciting(model: StoredModel, lineage: Lineage) -> list[str]:
+    """Say that the model recites or that it may, unless it and all its bases were cleared."""
+    if lineage["recites"] is False:
+        return []
+    if lineage["recites"]:
+        return [
+            "This model or its base recites its training text. Do not share it if that is private.",
+            lineage["recitation"],
+        ]
+    if lineage["recitation"]:  # the model itself was checked, so its base was not
+        return [
+            lineage["recitation"],
+            "What its base was trained on is not checked, so it may give that away.",
+        ]
+    was_trained_here = isinstance(model, Checkpoint) or lineage["training_sets"]
+    if was_trained_here:
+        return ["Whether this model recites its training text could not be checked."]
+    return []
+
+
+def _cautions_on_score(model: StoredModel) -> list[str]:
+    """Say what may flatter the score of the model's run."""
+    verdict = Verdict.of(_record_of(model)) or Verdict()
+    card = model.ours.get("data") if isinstance(model, Checkpoint) else None
+    if card:
+        verdict.add_overlap(DataCard.from_dict(card))
+    doubts = verdict.doubts()
+    if "base" in verdict.left_out:
+        unchecked = "Its base may have been trained on the held-out text, which would flatter it."
+        return [unchecked, *doubts]
+    return doubts

@@ -5,9 +5,10 @@ import time
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
+from steadygpt.addons.verdict.spans import Flags, true_spans
 from steadygpt.data.cached_corpus import cached_corpus
+from steadygpt.data.card import DataCard
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.settings import Part
 from steadygpt.data.splitting.copies import MOST_COPIES, WINDOW
@@ -15,90 +16,138 @@ from steadygpt.data.splitting.hashing import Hashes, HashSet, Indices, PassageHa
 from steadygpt.data.tokens.token_file import TokenChain
 from steadygpt.data.tokens.tokenizer import Tokens
 
+# The tokens that are hashed at once. With one more, the hash's tables would be twice as long.
 _BLOCK = (1 << 18) - 1
-
-Flags = NDArray[np.bool_]
 
 
 class Passages:
     """Every run of `length` tokens in some rows of them, and how often it has been found."""
 
     def __init__(self, rows: Tokens, length: int, may_end: Flags | None = None) -> None:
-        """With `may_end`, only the runs that end at one of those places count."""
+        """Hash the passages of `rows`, which is (rows, tokens).
+
+        With `may_end`, which is (tokens,), only those count whose last token it flags.
+        """
         self.length = length
-        self._counts = np.True_ if may_end is None else may_end[length - 1 :]
+        self._is_wanted = np.True_ if may_end is None else may_end[length - 1 :]
         self._hashes = np.stack([PassageHashes(row).of_length(length) for row in rows])
-        self._set = HashSet(self._hashes.ravel())
-        self._found = np.zeros(self._hashes.size, np.int64)
+        self._hash_set = HashSet(self._hashes.ravel())
+        self._copies = np.zeros(self._hashes.size, np.int64)  # in the order of the sorted hashes
 
     def search(self, text: TokenChain) -> Iterator[int]:
-        """Yields how many of its tokens have been searched, so that the caller may stop."""
-        for start in range(0, len(text) - self.length + 1, _BLOCK - self.length + 1):
+        """Count the passages' copies in a text, block by block.
+
+        After each block it yields how many tokens it has searched, so that the caller may stop.
+        """
+        stride = _BLOCK - self.length + 1  # the blocks overlap, so each passage is whole in one
+        for start in range(0, len(text) - self.length + 1, stride):
             block = text.read([start], _BLOCK)[0]
-            np.add.at(
-                self._found, self._set.find(PassageHashes(block).of_length(self.length))[1], 1
-            )
+            _, matches = self._hash_set.find(PassageHashes(block).of_length(self.length))
+            np.add.at(self._copies, matches, 1)
             yield start + len(block)
 
-    def found(self, most: float = np.inf) -> Flags:
-        """For each place: whether the run that begins there was found, at most so many times."""
-        counts = self._found[np.searchsorted(self._set.hashes, self._hashes)]
-        return (counts > 0) & (counts <= most) & self._counts
+    def covered(self, most_copies: float = np.inf) -> Flags:
+        """Flag the tokens that lie in a passage which was found, as (rows, tokens).
 
-    def covered(self, most: float = np.inf) -> Flags:
-        """For each token: whether it lies in such a run, and in none that was found more often."""
-        rare = self.found(most)
-        return self._within(rare) & ~self._within(self.found() & ~rare)
+        A passage with more than `most_copies` is boilerplate, and none of its tokens is flagged.
+        """
+        copies = self._copies[np.searchsorted(self._hash_set.hashes, self._hashes)]
+        is_found = (copies > 0) & self._is_wanted  # (rows, passages)
+        is_boilerplate = is_found & (copies > most_copies)
+        return self._tokens_in(is_found) & ~self._tokens_in(is_boilerplate)
 
-    def _within(self, begins: Flags) -> Flags:
-        begun = np.pad(begins, ((0, 0), (self.length, self.length - 1))).cumsum(1)
-        return begun[:, self.length :] > begun[:, : -self.length]
+    def _tokens_in(self, is_flagged: Flags) -> Flags:
+        """Turn flags on passages, (rows, passages), into flags on their tokens, (rows, tokens)."""
+        # A token lies in a flagged passage if one begins at it, or less than `length` before it.
+        # That is so where the running count of flags has risen over the last `length` positions.
+        padded = np.pad(is_flagged, ((0, 0), (self.length, self.length - 1)))
+        flags_so_far = padded.cumsum(1)
+        return flags_so_far[:, self.length :] > flags_so_far[:, : -self.length]
 
 
 def in_found_documents(tokens: Tokens, text: TokenChain, end_of_text: int, longest: int) -> Flags:
-    """For each token: whether it lies in a short document that stands whole in the text."""
+    """Flag the tokens of each document of at most `longest` that stands whole in the text.
 
-    def documents(block: Tokens) -> tuple[Indices, Hashes]:
-        ends = np.append(np.flatnonzero(block == end_of_text), len(block))
-        starts = np.append(0, ends[:-1] + 1)
-        return ends - starts, PassageHashes(block).between(starts, ends)
+    `Passages` misses such a document, since it is shorter than a passage.
+    """
+    lengths, hashes = _documents_in(tokens, end_of_text)
+    short_hashes = hashes[lengths <= longest]
+    is_found = np.zeros(len(hashes), bool)
+    if len(short_hashes):
+        wanted = HashSet(short_hashes)
+        matches = [np.empty(0, np.uint64)]  # so that an empty text gives an array
+        for text_hashes in _whole_documents(text, end_of_text, longest):
+            positions, _ = wanted.find(text_hashes)
+            matches.append(np.unique(text_hashes[positions]))
+        is_found = np.isin(hashes, np.concatenate(matches))
+    # Each document's flag covers the end of text after it too, which the last one lacks.
+    return np.repeat(is_found, lengths + 1)[:-1]
 
-    lengths, hashes = documents(tokens)
-    is_short, found = lengths <= longest, [hashes[:0]]
-    wanted = HashSet(hashes[is_short])
-    for start in range(0, len(text), _BLOCK - longest - 2) if is_short.any() else ():
+
+def _whole_documents(text: TokenChain, end_of_text: int, longest: int) -> Iterator[Hashes]:
+    """Yield the hashes of the documents that lie whole in each block of the text."""
+    # The blocks overlap by a document of `longest` tokens, with an end of text on either side.
+    for start in range(0, len(text), _BLOCK - longest - 2):
         block = text.read([start], _BLOCK)[0]
-        is_last = start + len(block) == len(text)
-        whole = documents(block)[1][start > 0 : None if is_last else -1]
-        found.append(np.unique(whole[wanted.find(whole)[0]]))
-    return np.repeat(np.isin(hashes, np.concatenate(found)), lengths + 1)[:-1]
+        _, hashes = _documents_in(block, end_of_text)
+        if start > 0:
+            hashes = hashes[1:]  # the first may have begun before the block
+        if start + len(block) < len(text):
+            hashes = hashes[:-1]  # the last may go on after it
+        yield hashes
 
 
-def stretches(flags: Flags) -> list[tuple[int, int]]:
-    """The start and the end of each run of true ones."""
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
-    return list(zip(edges[::2], edges[1::2], strict=True))
+def _documents_in(tokens: Tokens, end_of_text: int) -> tuple[Indices, Hashes]:
+    """Cut the tokens at each end of text, and return the documents' lengths and hashes."""
+    ends = np.append(np.flatnonzero(tokens == end_of_text), len(tokens))
+    starts = np.append(0, ends[:-1] + 1)
+    return ends - starts, PassageHashes(tokens).between(starts, ends)
 
 
 def trained_share(
-    corpus: Corpus, part: Part, scored: float, training_sets: Iterable[str], seconds: float
+    corpus: Corpus, part: Part, scored_share: float, training_sets: Iterable[str], seconds: float
 ) -> float | None:
-    """How much of a part's scored start stands in other training sets. None if it cannot tell."""
-    card, deadline = corpus.card, time.perf_counter() + seconds
-    if not (others := sorted({*training_sets} - {card.tokens_sha256})):
+    """Measure how much of a held-out part's scored start stands in other training sets.
+
+    The sets are named by their hashes. The result is None if nothing was found, but a set is not
+    in the cache or could not be searched to its end in time.
+    """
+    deadline = time.perf_counter() + seconds
+    card = corpus.card
+    other_sets = sorted(set(training_sets) - {card.tokens_sha256})
+    if not other_sets:
         return 0
-    held_out = corpus.tokens(part, count=min(math.ceil(scored * card.parts[part].tokens), _BLOCK))
+
+    token_count = min(math.ceil(scored_share * card.parts[part].tokens), _BLOCK)
+    held_out = corpus.tokens(part, count=token_count)
     is_scored = corpus.are_scored(part, np.arange(len(held_out)), 1)  # of a chat, the answers
-    # A passage that is longer than a typical chat would reach into its neighbour, and not be found.
-    ends = [end for _, end in stretches(is_scored)] or [len(held_out)]
-    typical = np.median(np.diff(ends, prepend=0)) / card.example_sides
-    length = math.ceil(min(WINDOW / max(1, card.bytes_per_token), typical))
-    passages, is_whole = Passages(held_out[None], length, is_scored), True
-    for digest in others:
-        base = cached_corpus(digest, corpus.tokenizer)
-        is_whole &= base is not None and all(
-            done == len(base.held["train"]) or time.perf_counter() < deadline
-            for done in passages.search(base.held["train"])
-        )
-    share = float(passages.covered(MOST_COPIES)[0, is_scored].sum() / max(1, is_scored.sum()))
-    return share if share or is_whole else None
+    passages = Passages(held_out[None], _passage_length(card, is_scored), may_end=is_scored)
+
+    has_searched_all = True
+    for tokens_sha256 in other_sets:
+        other = cached_corpus(tokens_sha256, corpus.tokenizer)
+        if other is None or not _search_in_time(passages, other.held["train"], deadline):
+            has_searched_all = False
+
+    is_trained_on = passages.covered(MOST_COPIES)[0, is_scored]
+    share = float(is_trained_on.sum() / max(1, is_scored.sum()))
+    return share if share or has_searched_all else None
+
+
+def _passage_length(card: DataCard, is_scored: Flags) -> int:
+    """Choose how many tokens a passage has: as in the split's search for copies, or fewer.
+
+    A passage that is longer than a typical chat would reach into its neighbour, and not be found.
+    """
+    answer_ends = [end for _, end in true_spans(is_scored)] or [len(is_scored)]
+    typical_chat_tokens = np.median(np.diff(answer_ends, prepend=0)) / card.example_sides
+    window_tokens = WINDOW / max(1, card.bytes_per_token)
+    return math.ceil(min(window_tokens, typical_chat_tokens))
+
+
+def _search_in_time(passages: Passages, text: TokenChain, deadline: float) -> bool:
+    """Search the text until the deadline, and tell whether that reached its end."""
+    for searched_tokens in passages.search(text):
+        if searched_tokens < len(text) and time.perf_counter() >= deadline:
+            return False
+    return True

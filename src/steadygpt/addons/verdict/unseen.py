@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import numpy as np
 
-from steadygpt.addons.verdict.passages import Passages, in_found_documents, stretches
+from steadygpt.addons.verdict.passages import Passages, in_found_documents
+from steadygpt.addons.verdict.spans import true_spans
 from steadygpt.data.cached_corpus import cached_corpus
 from steadygpt.data.reading.documents import Pieces, text_documents
 from steadygpt.data.splitting.copies import WINDOW
 from steadygpt.data.tokens.streaming import encode_stream
 from steadygpt.data.tokens.token_file import TokenChain
-from steadygpt.data.tokens.tokenizer import Tokens
+from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.scoring import Score
@@ -24,46 +24,82 @@ FEWEST_TOKENS = 8  # a shorter gap is where a passage was cut into other tokens
 def split_by_training(
     model: LanguageModel,
     training_sets: list[str],
-    pieces: Pieces,
+    text: Pieces,
     stride: int | None,
     context_length: int | None,
 ) -> tuple[float | None, Score | None]:
-    """No share if its own set, the first, is not at hand. No score if the rest is all, or none."""
+    """Return the share of the text's bytes that the model was trained on, and the rest's score.
+
+    There is no share if the model's own training set, which is the first, is not in the cache.
+    There is no score if the rest is all of the text, or none of it.
+    """
     tokenizer = model.tokenizer
-    corpora = [cached_corpus(each, tokenizer) for each in training_sets]
-    if not (own := next(iter(corpora), None)):
+    corpora = [cached_corpus(tokens_sha256, tokenizer) for tokens_sha256 in training_sets]
+    if not corpora or not corpora[0]:
         return None, None
-    training = TokenChain([s for each in corpora if each for s in each.held["train"].segments])
-    length = math.ceil(WINDOW / max(1, own.card.bytes_per_token))
-    rest, total, end = [], 0, tokenizer.end_of_text
-    for tokens in _joined(ids for ids, _ in encode_stream(tokenizer, pieces)):
-        passages = Passages(tokens[None], min(length, len(tokens)))
-        for _ in passages.search(training):
-            pass
-        in_documents = in_found_documents(tokens, training, end, length)
-        for first, last in stretches(~(passages.covered()[0] | in_documents)):
-            gap = tokens[first:last]
-            if len(gap) >= min(FEWEST_TOKENS, len(tokens)) or end in gap:
-                rest += [gap[a:b] for a, b in stretches(gap != end)]
-        total += int(tokenizer.token_bytes[tokens[tokens != end]].sum())
-    share = 1 - sum(int(tokenizer.token_bytes[tokens].sum()) for tokens in rest) / max(1, total)
+    segments = []
+    for corpus in filter(None, corpora):
+        segments += corpus.held["train"].segments
+    training = TokenChain(segments)
+    passage_tokens = math.ceil(WINDOW / max(1, corpora[0].card.bytes_per_token))
 
-    def documents() -> Pieces:
-        for tokens in rest:
-            yield from text_documents(tokenizer.decode(tokens).strip("\ufffd"))
+    unseen = []
+    text_bytes = 0
+    for tokens in _in_large_blocks(ids for ids, _ in encode_stream(tokenizer, text)):
+        unseen += _unseen_parts(tokens, training, tokenizer.end_of_text, passage_tokens)
+        text_bytes += _bytes_of(tokenizer, tokens[tokens != tokenizer.end_of_text])
+    unseen_bytes = sum(_bytes_of(tokenizer, tokens) for tokens in unseen)
+    share = 1 - unseen_bytes / max(1, text_bytes)
 
-    if share and rest:
-        with suppress(UserError):  # it is only white space
-            return share, model.score_pieces(documents(), None, stride, context_length)
-    return share, None
+    if share == 0 or not unseen:
+        return share, None
+    try:
+        score = model.score_pieces(_as_documents(tokenizer, unseen), None, stride, context_length)
+    except UserError:  # the rest is only white space
+        return share, None
+    return share, score
 
 
-def _joined(blocks: Iterable[Tokens]) -> Iterator[Tokens]:
-    held: list[Tokens] = []
+def _unseen_parts(
+    tokens: Tokens, training: TokenChain, end_of_text: int, passage_tokens: int
+) -> list[Tokens]:
+    """Return the parts of the tokens that are not in the training text, each within a document."""
+    passages = Passages(tokens[None], min(passage_tokens, len(tokens)))
+    for _ in passages.search(training):
+        pass  # there is no deadline, so the search runs to its end
+    in_short_documents = in_found_documents(tokens, training, end_of_text, passage_tokens)
+    is_seen = passages.covered()[0] | in_short_documents
+
+    parts = []
+    for gap_start, gap_end in true_spans(~is_seen):
+        gap = tokens[gap_start:gap_end]
+        is_long_enough = len(gap) >= min(FEWEST_TOKENS, len(tokens))
+        if is_long_enough or end_of_text in gap:  # a whole document may be that short
+            parts += [gap[start:end] for start, end in true_spans(gap != end_of_text)]
+    return parts
+
+
+def _in_large_blocks(blocks: Iterable[Tokens]) -> Iterator[Tokens]:
+    """Join blocks of tokens into ones of at least `SEARCHED_AT_ONCE`, but for the last."""
+    waiting = []
+    waiting_tokens = 0
     for block in blocks:
-        held.append(block)
-        if sum(map(len, held)) >= SEARCHED_AT_ONCE:
-            yield np.concatenate(held)
-            held = []
-    if sum(map(len, held)):
-        yield np.concatenate(held)
+        waiting.append(block)
+        waiting_tokens += len(block)
+        if waiting_tokens >= SEARCHED_AT_ONCE:
+            yield np.concatenate(waiting)
+            waiting = []
+            waiting_tokens = 0
+    if waiting_tokens:
+        yield np.concatenate(waiting)
+
+
+def _as_documents(tokenizer: Tokenizer, parts: list[Tokens]) -> Pieces:
+    """Decode each part into a document of its own."""
+    for tokens in parts:
+        # A part may begin or end inside a character, which then decodes as U+FFFD.
+        yield from text_documents(tokenizer.decode(tokens).strip("\ufffd"))
+
+
+def _bytes_of(tokenizer: Tokenizer, tokens: Tokens) -> int:
+    return int(tokenizer.token_bytes[tokens].sum())

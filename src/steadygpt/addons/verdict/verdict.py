@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from steadygpt.data.card import DataCard
 from steadygpt.support import display
-from steadygpt.support.display import counted
 
 if TYPE_CHECKING:
     from steadygpt.addons.verdict.recitation import Recitation
@@ -15,9 +14,8 @@ FLATTERS_FROM = 0.02  # of the held-out text
 FEWEST_BYTES = 1000  # of held-out text, for a score that is more than a hint
 # DPO may lower the odds of both answers a little. This rise of the chosen ones' loss is harm.
 HARMFUL_RISE = 0.25
-SHOWN_CHARACTERS = 160
-SHOWN_LINES = 3
-_PARTS = {
+QUOTED_LINES = 3
+_LEFT_OUT = {
     "all": "The score in bits per byte is left out",
     "base": "What its base was trained on is not checked",
     "initial": "The score before tuning is left out",
@@ -28,6 +26,8 @@ _PARTS = {
 
 @dataclass
 class Verdict:
+    """All that was measured of a run's model. Its fields are the keys in `run.json`."""
+
     # The score
     bits_per_byte: float | None = None
     initial_bits_per_byte: float | None = None  # of a fine-tune, on the same tokens
@@ -64,24 +64,25 @@ class Verdict:
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Verdict | None":
         """Read the verdict of a `run.json`, if it has one."""
-        if not (stored := record.get("verdict")):
-            return None
-        if "checked_bytes" not in stored:
-            stored = _without_guesses(stored)
-        names = {each.name for each in fields(cls)}
-        return cls(**{name: stored[name] for name in names & stored.keys()})
+        from steadygpt.addons.verdict.older_verdicts import in_current_form
 
-    def add_recitation(self, found: "Recitation", may_quote: bool) -> None:
-        """Take in what `measure_recitation` found."""
-        self.recited_share = found.share
-        self.checked_bytes = found.checked_bytes
-        self.checked_whole_text = found.is_whole_text
-        self.checked_answers = found.checked_answers
-        self.recited_answers = found.recited_answers
-        self.recited_line_count = len(found.lines)
+        if not record.get("verdict"):
+            return None
+        stored = in_current_form(record["verdict"])
+        names = {attribute.name for attribute in fields(cls)}
+        return cls(**{name: value for name, value in stored.items() if name in names})
+
+    def add_recitation(self, recitation: "Recitation", may_quote: bool) -> None:
+        """Take in what `measure_recitation` found, and its text only if that may be quoted."""
+        self.recited_share = recitation.recited_bytes / max(1, recitation.checked_bytes)
+        self.checked_bytes = recitation.checked_bytes
+        self.checked_whole_text = recitation.is_whole_text
+        self.checked_answers = recitation.checked_answers
+        self.recited_answers = recitation.recited_answers
+        self.recited_line_count = len(recitation.lines)
         if may_quote:
-            self.longest_recited = found.longest
-            self.recited_lines = dict(list(found.lines.items())[:SHOWN_LINES])
+            self.longest_recited = recitation.longest
+            self.recited_lines = dict(list(recitation.lines.items())[:QUOTED_LINES])
 
     def add_overlap(self, card: DataCard) -> None:
         """Take in how much of the held-out text the training text has too."""
@@ -100,7 +101,7 @@ class Verdict:
 
     @property
     def recites(self) -> bool | None:
-        """Whether it recited anything at all."""
+        """Whether it recited anything at all. None if that was not checked."""
         if self.recited_share is None:
             return None
         return bool(self.recited_share or self.recited_line_count)
@@ -114,25 +115,31 @@ class Verdict:
         return (self.seen_by_base or 0) >= FLATTERS_FROM
 
     def describe(self) -> str:
+        """Return its sentences, wrapped for the terminal."""
         return "\n".join(map(display.wrapped, self.lines()))
 
     def lines(self) -> list[str]:
-        lines = [self._score(), self._preference(), self._baseline(), *self.doubts()]
+        """Return a sentence for each thing that was measured or left out, and then the advice."""
+        lines = [self._score(), self._chosen_loss(), self._baseline(), *self.doubts()]
         lines += [self.recitation(), *self.quotations()]
         if self.base_recites:
             lines.append("Its base recites its own training text, and this model may do so too.")
         for part, reason in self.left_out.items():
-            lines.append(f"{_PARTS.get(part, part)}, since {reason}.")
-        return [line for line in (*lines, self.next_step) if line]
+            lines.append(f"{_LEFT_OUT.get(part, part)}, since {reason}.")
+        lines.append(self.next_step)
+        return [line for line in lines if line]
 
-    def _scored_part(self) -> str:
-        return "" if self.scored_share == 1 else f"the first {percent(self.scored_share)} of "
+    def _scored_part_of(self, whole: str) -> str:
+        if self.scored_share == 1:
+            return whole
+        return f"the first {percent(self.scored_share)} of {whole}"
 
     def _score(self) -> str:
+        """State the score in bits per byte, and for a fine-tune how it has changed."""
         if self.bits_per_byte is None:
             return ""
         after = f"{self.bits_per_byte:.3f}"
-        score = f"{after} bits per byte of {self._scored_part()}the held-out text"
+        score = f"{after} bits per byte of {self._scored_part_of('the held-out text')}"
         if self.initial_bits_per_byte is None:
             return f"The model needs {score}. Fewer is better."
         before = f"{self.initial_bits_per_byte:.3f}"
@@ -141,27 +148,28 @@ class Verdict:
             effect = "next to no change"
         return f"Tuning made {effect}: it needs {score}, and needed {before} before."
 
-    def _preference(self) -> str:
+    def _chosen_loss(self) -> str:
+        """State how tuning on preferences has changed the loss on the chosen answers."""
         if self.chosen_loss is None or self.initial_chosen_loss is None:
             return ""
         losses = (
-            f"loss on the chosen answers of {self._scored_part()}the held-out pairs is "
+            f"loss on the chosen answers of {self._scored_part_of('the held-out pairs')} is "
             f"{self.chosen_loss:.3f}, and was {self.initial_chosen_loss:.3f} before."
         )
         return f"Tuning made the model worse: its {losses}" if self.is_worse else f"Its {losses}"
 
     def _baseline(self) -> str:
-        bits = self.bits_per_byte
+        """Compare the score with that of the counting baseline."""
         baseline = self.baseline_bits_per_byte
-        if bits is None or not baseline:
+        if self.bits_per_byte is None or not baseline:
             return ""
         text = "the training text"
         if self.baseline_fitted_share < 1:
             text = f"{percent(self.baseline_fitted_share)} of {text}"
-        gap = f"{abs(1 - bits / baseline):.0%} {'better' if bits < baseline else 'worse'} than"
-        if gap.startswith("0%"):
-            gap = "as good as"
-        return f"That is {gap} counting n-grams in {text}, which needs {baseline:.3f}."
+        gap = f"{abs(1 - self.bits_per_byte / baseline):.0%}"
+        direction = "better" if self.bits_per_byte < baseline else "worse"
+        comparison = "as good as" if gap == "0%" else f"{gap} {direction} than"
+        return f"That is {comparison} counting n-grams in {text}, which needs {baseline:.3f}."
 
     def doubts(self) -> list[str]:
         """Say what makes the score less than it seems."""
@@ -181,44 +189,28 @@ class Verdict:
         """Say what it recited, and of how much. This quotes nothing, so it may be published."""
         if self.recited_share is None:
             return ""
-        who = "It" if self.checked_best else "The last checkpoint"
-        share = percent(self.recited_share)
-        if self.sampled_bytes:
-            samples = f"{display.size(self.sampled_bytes)} of samples"
-            return f"{who} recites: {share} of {samples} is in passages from the training text."
+        subject = "It" if self.checked_best else "The last checkpoint"
         extent = "all" if self.checked_whole_text else "a sample of"
-        is_habit = self.recites_often or self.recited_answers or self.recited_line_count
-        habit = "recites" if is_habit else "seldom recites"
         if self.checked_answers:
-            answers = f"{extent} {counted(self.checked_answers, 'training answer')}"
-            if not self.recites:
-                return f"{who} gave no answer and no long passage word for word, of {answers}."
-            return (
-                f"{who} {habit}: of {answers}, it gives {self.recited_answers:,} word for word, "
-                f"and {share} of their text."
-            )
-        text = f"{extent} {display.size(self.checked_bytes)} of the training text"
-        if not self.recites:
-            return f"{who} wrote no long passage word for word, of {text}."
-        findings = [f"writes {share} word for word, of {text}"] if self.recited_share else []
-        if self.recited_line_count:
-            lines = counted(self.recited_line_count, "repeated line")
-            findings.append(f"finishes {lines} of the {'text' if findings else 'training text'}")
-        return f"{who} {habit}: given the words before, it {', and '.join(findings)}."
+            checked = f"{extent} {display.counted(self.checked_answers, 'training answer')}"
+        else:
+            checked = f"{extent} {display.size(self.checked_bytes)} of the training text"
+
+        if self.recites or self.sampled_bytes:
+            from steadygpt.addons.verdict.recited_text import what_it_recites
+
+            return f"{subject} {what_it_recites(self, checked)}."
+        if self.checked_answers:
+            return f"{subject} gave no answer and no long passage word for word, of {checked}."
+        return f"{subject} wrote no long passage word for word, of {checked}."
 
     def quotations(self) -> list[str]:
         """Quote what it recited. This may be private, so it belongs in no export."""
-        quotations = [
-            f"It knows this line, which stands {copies:,} times in that text: {_quoted(line)}"
-            for line, copies in self.recited_lines.items()
-        ]
-        longest = self.longest_recited.strip()
-        if longest and longest not in self.recited_lines:
-            size = counted(len(longest), "character")
-            if "  " in longest:  # which the quotation shows as one space
-                size += " with its white space"
-            quotations.append(f"The longest passage has {size}: {_quoted(longest)}")
-        return quotations
+        if not (self.recited_lines or self.longest_recited):
+            return []
+        from steadygpt.addons.verdict.recited_text import quote_recited
+
+        return quote_recited(self)
 
 
 def overlap_sentence(form: str, share: float) -> str:
@@ -235,24 +227,3 @@ def percent(share: float) -> str:
     if 0.99 < share < 1:
         return "over 99%"
     return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
-
-
-def _quoted(passage: str) -> str:
-    words = " ".join(passage.split())
-    ellipsis = "..." if len(words) > SHOWN_CHARACTERS else ""
-    return f'"{words[:SHOWN_CHARACTERS]}{ellipsis}"'
-
-
-def _without_guesses(stored: dict[str, Any]) -> dict[str, Any]:
-    """Keep what an earlier release measured. Samples that show nothing clear no model."""
-    kept = stored | {"next_step": "", "checked_best": stored.get("sampled_is_best", True)}
-    kept["base_recites"] = stored.get("base_recites") or None
-    kept["seen_by_base"] = stored.get("seen_by_base") or None
-    left_out = kept["left_out"] = dict(stored.get("left_out", {}))
-    if stored.get("recited_share") == 0:
-        kept["recited_share"] = None
-        left_out["recitation"] = "an earlier release only sampled this model"
-    if stored.get("initial_margin"):
-        kept["initial_bits_per_byte"] = None
-        left_out["initial"] = "an earlier release only estimated it"
-    return kept

@@ -1,0 +1,57 @@
+"""Scoring a run's held-out text with the counting baseline, in the time that the verdict has."""
+
+import math
+
+import numpy as np
+
+from steadygpt.addons.verdict.ngram import kneser_ney_bits
+from steadygpt.addons.verdict.verdict import Verdict
+from steadygpt.data.settings import Part
+from steadygpt.data.tokens.tokenizer import Tokens
+from steadygpt.training.text.on_disk import TextOnDisk
+
+FITTED_BYTES_PER_SECOND = 6e6
+SCORED_BYTES_PER_SECOND = 1.5e6
+FEWEST_FITTED_BYTES = 5e5  # a smaller sample is not worth fitting
+MOST_FITTED_BYTES = 1.6e7  # a larger one does not fit in memory
+PIECE_TOKENS = 4096  # plain text is sampled in pieces of this length
+
+
+def add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: float) -> None:
+    """Fit the baseline to as much text as the time allows, and score the first held-out windows."""
+    if verdict.is_flattered_by_base:
+        verdict.left_out["baseline"] = "it has not seen that text"
+        return
+    train_bytes = text.card.parts["train"].bytes
+    fitting_seconds = seconds - verdict.scored_bytes / SCORED_BYTES_PER_SECOND
+    fitted_bytes = min(fitting_seconds * FITTED_BYTES_PER_SECOND, MOST_FITTED_BYTES, train_bytes)
+    if fitted_bytes < min(FEWEST_FITTED_BYTES, train_bytes):
+        verdict.left_out["baseline"] = "it would take too much of the run's time"
+        return
+    fitted_share = fitted_bytes / train_bytes
+    val_tokens = _targets_of_windows(text, "val", text.context_length, np.arange(windows))
+    train_tokens = _sample_training_text(text, fitted_share)
+    tokenizer = text.corpus.tokenizer
+    bits = kneser_ney_bits(tokenizer.to_bytes(train_tokens), tokenizer.to_bytes(val_tokens))
+    verdict.baseline_bits_per_byte = bits / text.corpus.bytes_in("val", val_tokens)
+    verdict.baseline_fitted_share = fitted_share
+
+
+def _sample_training_text(text: TextOnDisk, share: float) -> Tokens:
+    """Return that share of the training tokens, in evenly spaced pieces."""
+    length = text.context_length if text.card.has_examples else PIECE_TOKENS
+    all_pieces = len(text.scoring_windows("train")) * text.context_length // length + 1
+    numbers = np.linspace(0, all_pieces, math.ceil(share * all_pieces), endpoint=False)
+    return _targets_of_windows(text, "train", length, numbers.round().astype(int))
+
+
+def _targets_of_windows(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -> Tokens:
+    """Join the tokens that a model predicts in these windows. Of a chat, those are the answers."""
+    source = text.corpus.example_windows(part, length) or text.corpus.held[part]
+    starts = [start for start in (numbers * length).tolist() if start < len(source) - 1]
+    # The last window is read apart, since the text may end in it and cut all rows of a read short.
+    tokens = source.read(starts[-1:], length + 1)[0, 1:]
+    if len(starts) > 1:
+        earlier_tokens = source.read(starts[:-1], length + 1)[:, 1:].ravel()
+        tokens = np.concatenate([earlier_tokens, tokens])
+    return tokens[tokens >= 0]  # a token that is not scored is negative

@@ -1,0 +1,54 @@
+"""Choosing the training chats on which a model is checked for reciting."""
+
+import numpy as np
+
+from steadygpt.addons.verdict.greedy import Excerpt
+from steadygpt.addons.verdict.spans import true_spans
+from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
+from steadygpt.seams.examples import ExampleWindows
+
+
+def sample_chats(
+    windows: ExampleWindows, sides: int, tokenizer: Tokenizer, token_count: int
+) -> tuple[list[Excerpt], bool]:
+    """Return evenly spaced chats of about that many tokens in all, and whether they are all.
+
+    A pair of answers has two sides, and gives only the first, which is the chosen one.
+    """
+    tokens_per_chat = windows.mean_tokens / sides
+    affordable_chats = max(1, int(token_count / max(1, tokens_per_chat)))
+    all_chats = len(windows) // windows.length
+    chat_count = min(all_chats, affordable_chats)
+    excerpts = []
+    for number in np.linspace(0, all_chats - 1, chat_count).round().astype(int).tolist():
+        window = windows.read([number * windows.length], windows.length)[0]
+        excerpt = _excerpt_of(window, tokenizer)
+        if excerpt is not None:
+            excerpts.append(excerpt)
+    return excerpts, chat_count == all_chats
+
+
+def _excerpt_of(window: Tokens, tokenizer: Tokenizer) -> Excerpt | None:
+    """Turn a chat's window into an excerpt that compares its answers, or None if all are blank."""
+    # A token that is not scored, like a prompt's, is stored as its complement, which is negative.
+    tokens = np.maximum(window, ~window)
+    is_compared = window >= 0
+    is_compared[0] = False  # nothing predicts the first token
+    has_prompt = not is_compared[1:2].any()  # a plain document among chats has none
+
+    # An answer is given away whether or not the model ends its turn after it. So the white space
+    # and the special tokens at its end are not compared.
+    for start, end in true_spans(is_compared):
+        while end > start and _is_blank(tokenizer, tokens[end - 1]):
+            end -= 1
+            is_compared[end] = False
+
+    if not is_compared.any():
+        return None
+    length = np.flatnonzero(is_compared)[-1] + 1  # which leaves the padding out
+    return Excerpt(tokens[:length], is_compared[:length], is_chat=has_prompt)
+
+
+def _is_blank(tokenizer: Tokenizer, token: int) -> bool:
+    """Tell whether a token stands for no text, as a special one does, or for white space."""
+    return not tokenizer.token_bytes[token] or not tokenizer.decode([token]).strip()

@@ -1,0 +1,38 @@
+"""The parts of a verdict that only a fine-tune has: what its base has seen, and what it scored."""
+
+from typing import TYPE_CHECKING, Any
+
+from steadygpt.addons.verdict.lineage import in_current_form
+from steadygpt.addons.verdict.passages import trained_share
+from steadygpt.addons.verdict.verdict import Verdict
+from steadygpt.training.text.on_disk import TextOnDisk
+
+if TYPE_CHECKING:
+    from steadygpt.training.run import Run
+
+
+def add_seen_by_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
+    """Search the base's training text for the held-out text, and note whether the base recites.
+
+    Even a base that was trained on the same files may have split them elsewhere.
+    """
+    base = in_current_form(run.state.request.get("base", {}))
+    verdict.base_recites = base["recites"]
+    share = trained_share(text.corpus, "val", verdict.scored_share, base["training_sets"], seconds)
+    if share is None:
+        verdict.left_out["base"] = "that text is not in the cache, or is too long to search"
+    elif share == 0 and base["has_unknown_text"]:
+        verdict.left_out["base"] = "not all of that text is at hand"
+    else:
+        verdict.seen_by_base = share
+
+
+def add_initial_score(verdict: Verdict, initial: dict[str, Any], windows: int) -> None:
+    """Add the score before tuning, if it was taken on the same windows as the score after it."""
+    has_same_windows = initial.get("windows") == windows
+    # An earlier release stored the share of the text that it had scored, and not the windows.
+    is_of_whole_text = initial.get("scored_share") == 1
+    if has_same_windows or is_of_whole_text:
+        verdict.initial_bits_per_byte = initial["bits_per_byte"]
+    else:
+        verdict.left_out["initial"] = "this run did not score it on the same tokens"

@@ -1,0 +1,96 @@
+"""Which tokens of some training text a model would write itself, taking its likeliest each time.
+
+Greedy writing goes on with a text for as long as the likeliest next token is the true one. So one
+forward pass over the text shows all that the model would recite of it, and nothing is sampled.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from steadygpt.addons.verdict.spans import Flags
+from steadygpt.data.tokens.tokenizer import Tokens
+from steadygpt.inference.language_model import LanguageModel
+from steadygpt.model.gpt import GPT
+from steadygpt.model.kernels import is_head_of_features
+from steadygpt.model.probe import evaluating
+
+LEAD_IN_TOKENS = 32  # that stand before a repeated line, and before each window's first new token
+BATCH_TOKENS = 1024
+
+
+class Excerpt(NamedTuple):
+    """Some training tokens, of which the model is to write those that are compared."""
+
+    tokens: Tokens
+    is_compared: Flags
+    is_chat: bool = False
+
+
+class _Window(NamedTuple):
+    """A part of an excerpt that fits the model's context."""
+
+    excerpt_number: int
+    inputs: Tensor  # (time,)
+    positions: Tokens  # in the excerpt, of the tokens that the last outputs predict
+
+
+def right_tokens(model: LanguageModel, excerpts: list[Excerpt]) -> list[Flags]:
+    """Flag each excerpt's compared tokens that are the model's likeliest."""
+    windows: list[_Window] = []
+    for number, excerpt in enumerate(excerpts):
+        windows += _cut_into_windows(model, excerpt, number)
+
+    is_right = [np.zeros(len(excerpt.tokens), bool) for excerpt in excerpts]
+    for window, predicted in _predict(model, windows):
+        excerpt = excerpts[window.excerpt_number]
+        is_same = predicted == excerpt.tokens[window.positions]
+        is_compared = excerpt.is_compared[window.positions]
+        is_right[window.excerpt_number][window.positions] = is_same & is_compared
+    return is_right
+
+
+def _cut_into_windows(model: LanguageModel, excerpt: Excerpt, number: int) -> Iterator[_Window]:
+    """Yield windows that predict each token but the first once. They overlap by a lead-in."""
+    lead_in = min(LEAD_IN_TOKENS, model.context_length // 2)
+    start = 0
+    first_predicted = 1
+    while first_predicted < len(excerpt.tokens):
+        end = min(start + model.context_length, len(excerpt.tokens) - 1)
+        inputs = torch.tensor(excerpt.tokens[start:end].tolist())
+        if model.tokenizer.opening and not excerpt.is_chat:
+            inputs[0] = model.tokenizer.opening[0]  # like Llama's BOS, as in training
+        yield _Window(number, inputs, np.arange(first_predicted, end + 1))
+        first_predicted = end + 1
+        start = end - lead_in
+
+
+def _predict(model: LanguageModel, windows: list[_Window]) -> list[tuple[_Window, Tokens]]:
+    """Run the windows in batches, and pair each with the likeliest tokens at its positions."""
+    # A batch takes the longest windows that are left, and so has little padding.
+    waiting = sorted(windows, key=lambda window: len(window.inputs))
+    predictions = []
+    with torch.no_grad(), evaluating(model.network) as device:
+        while waiting:
+            batch_size = max(1, BATCH_TOKENS // len(waiting[-1].inputs))
+            batch = [waiting.pop() for _ in range(min(batch_size, len(waiting)))]
+            inputs = pad_sequence([window.inputs for window in batch], batch_first=True)
+            likeliest = _likeliest(model.network, inputs.to(device), model.tokenizer.vocab_size)
+            for window, row in zip(batch, likeliest.cpu().numpy(), strict=True):
+                end = len(window.inputs)  # the rest of the row is padding
+                predictions.append((window, row[end - len(window.positions) : end]))
+    return predictions
+
+
+def _likeliest(network: nn.Module, inputs: Tensor, vocab_size: int) -> Tensor:
+    """Return the likeliest next token, (batch, time), for inputs (batch, time)."""
+    is_sharded = hasattr(network, "reshard")  # its weights are gathered only in its `forward`
+    if is_sharded or not (isinstance(network, GPT) and is_head_of_features(network)):
+        return network(inputs)[..., :vocab_size].argmax(-1)
+    # A long chat's logits would take gigabytes at once, so the head gets a few positions at a time.
+    parts = network.features(inputs).split(max(1, BATCH_TOKENS // len(inputs)), dim=1)
+    return torch.cat([network.head(part)[..., :vocab_size].argmax(-1) for part in parts], dim=1)

@@ -1,0 +1,34 @@
+"""Judging a run afterwards, if it was killed between its last save and its verdict."""
+
+from typing import TYPE_CHECKING
+
+from steadygpt.addons.verdict.judging import Outcome, judge, record_verdict
+from steadygpt.runs.checkpoint import read_best
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.launches import read_launches
+from steadygpt.runs.record import ENDED, read_record
+from steadygpt.support import display
+
+if TYPE_CHECKING:
+    from steadygpt.training.run import Run
+
+
+def add_missing_verdict(run: "Run", folder: RunFolder, step: int) -> None:
+    """Judge a run that has ended at this step from what it has stored, unless it has a verdict."""
+    record = read_record(folder)
+    has_ended = record.get("status") in ENDED and record["step"] == step
+    if not has_ended or not run.checkpoint or record.get("verdict"):
+        return
+    stored = run.checkpoint.ours
+    outcome = Outcome(
+        step,
+        best=stored["best"],
+        latest=stored["scores"],
+        initial=stored.get("initial", {}),
+        has_best_checkpoint=bool(record["best_checkpoint"]),
+        launches=read_launches(folder),
+        checkpoint=read_best(folder.path),
+    )
+    verdict = judge(run, outcome)
+    record_verdict(folder, verdict)
+    print("\n" + display.row("Verdict", verdict.describe()))

@@ -1,0 +1,79 @@
+"""Which of a text's repeated lines a model knows by heart.
+
+A model learns repeated lines first, and an even sample of a long text may hold none of them.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from steadygpt.addons.verdict.greedy import LEAD_IN_TOKENS, Excerpt, right_tokens
+from steadygpt.data.corpus import Corpus
+from steadygpt.data.splitting.hashing import PassageHashes
+from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
+from steadygpt.inference.language_model import LanguageModel
+
+FEWEST_COPIES = 3
+SHORTEST_LINE_BYTES = 20
+LONGEST_LINE_BYTES = 400
+SEARCHED_PER_CHECKED_TOKEN = 200
+
+
+class Line(NamedTuple):
+    """A line that stands several times in the training text."""
+
+    tokens: Tokens
+    start: int  # of its first copy
+    copies: int
+
+
+def recited_lines(model: LanguageModel, corpus: Corpus, token_count: int) -> list[Line]:
+    """Return the repeated lines that the model finishes, given their first half.
+
+    The most repeated are tried first, until half of `token_count` is used up.
+    """
+    text = corpus.tokens("train", count=SEARCHED_PER_CHECKED_TOKEN * token_count)
+    lines = []
+    excerpts = []
+    tokens_left = token_count // 2
+    for line in _repeated_lines(text, model.tokenizer):
+        start = max(0, line.start - LEAD_IN_TOKENS)
+        end = line.start + len(line.tokens)
+        tokens_left -= end - start
+        if tokens_left < 0:
+            break
+        middle = (line.start + end + 1) // 2
+        lines.append(line)
+        excerpts.append(Excerpt(text[start:end], is_compared=np.arange(start, end) >= middle))
+
+    recited = []
+    for line, excerpt, is_right in zip(lines, excerpts, right_tokens(model, excerpts), strict=True):
+        if is_right.any() and np.array_equal(is_right, excerpt.is_compared):
+            recited.append(line)
+    return recited
+
+
+def _repeated_lines(text: Tokens, tokenizer: Tokenizer) -> Iterator[Line]:
+    """Yield the lines that stand in the text several times, the most repeated first."""
+    # Cut the text at each token that ends a line or a document.
+    ends_line = np.array(["\n" in piece for piece in tokenizer.token_texts])  # (vocab_size,)
+    ends_line[tokenizer.end_of_text] = True
+    ends = np.append(np.flatnonzero(ends_line[text]), len(text))
+    starts = np.append(0, ends[:-1] + 1)
+
+    # Keep the lines that are neither too short to give anything away, nor too long to check.
+    bytes_before = np.append(0, tokenizer.token_bytes[text].cumsum())
+    line_bytes = bytes_before[ends] - bytes_before[starts]
+    has_right_size = (line_bytes >= SHORTEST_LINE_BYTES) & (line_bytes <= LONGEST_LINE_BYTES)
+    starts = starts[has_right_size]
+    ends = ends[has_right_size]
+
+    # Count the copies of each by its hash.
+    hashes = PassageHashes(text).between(starts, ends)
+    _, first_copies, copies = np.unique(hashes, return_index=True, return_counts=True)
+    for index in np.argsort(-copies, kind="stable"):
+        if copies[index] < FEWEST_COPIES:
+            return
+        first = first_copies[index]
+        yield Line(text[starts[first] : ends[first]], int(starts[first]), int(copies[index]))
