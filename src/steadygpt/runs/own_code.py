@@ -37,7 +37,7 @@ def core_code() -> tuple[str, Sources]:
 
 def own_sources(objects: Iterable[object]) -> Sources:
     """Read the user's files that define these objects' classes, and those that they import."""
-    modules = set()
+    modules: set[str] = set()
     for instance in objects:
         modules.update(base.__module__ for base in type(instance).__mro__)
     users_modules = [name for name in modules if is_users_module(sys.modules.get(name))]
