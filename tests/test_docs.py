@@ -28,7 +28,7 @@ def test_the_python_examples_run():
 @pytest.mark.slow
 def test_the_extending_examples_run(steady, monkeypatch):
     page = (ROOT / "docs/extending.md").read_text("utf-8")
-    Path("mine.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
+    Path("mine.py").write_text("\n".join(re.findall(r"```python\n(?!# src/)(.*?)```", page, re.S)))
     monkeypatch.syspath_prepend(Path.cwd())
     commands = "".join(re.findall(r"```bash\n(.*?)```", page, re.S))
     lines = re.findall(r"^steadygpt (.*)", commands, re.M)
