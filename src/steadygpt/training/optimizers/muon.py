@@ -18,7 +18,9 @@ from steadygpt.support.devices import has_bf16
 from steadygpt.training.distributed import full_tensor, is_sharded, shard_like
 
 # modded-nanogpt's quintic: each round multiplies a singular value s by a + b s^2 + c s^4.
-A, B, C = 3.4445, -4.7750, 2.0315
+A = 3.4445
+B = -4.7750
+C = 2.0315
 ROUNDS = 5
 NEURON_BETA = 0.95  # the decay rate of NorMuon's running mean
 GRAM_FROM_WIDTH = 1.5  # columns for each row, from which the Gram form takes fewer operations

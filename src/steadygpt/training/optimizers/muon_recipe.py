@@ -49,7 +49,7 @@ def _split_hidden_group(hidden: Group, module: LightningModule) -> list[Group]:
     if filters:
         special.append(hidden | {"name": "convolution", "params": filters, "convolution": True})
 
-    set_apart = set()
+    set_apart: set[Any] = set()
     for group in special:
         set_apart.update(group["params"])
     plain = [weight for weight in hidden["params"] if weight not in set_apart]
