@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from steadygpt.model.protocol import scored_count
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
-from steadygpt.runs.extras import Extras
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import callbacks_of
 from steadygpt.training.devices.hardware import loss_scaler
@@ -32,6 +31,9 @@ from steadygpt.training.resume.streams import Stream
 from steadygpt.training.scores.metrics import keeping_metrics
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import text_of
+
+if TYPE_CHECKING:
+    from steadygpt.runs.extras import Extras
 
 log = logging.getLogger(__name__)
 
