@@ -12,6 +12,7 @@ from steadygpt.addons.lora.adapters import Lora, merged
 from steadygpt.addons.pretrained.hf_format import to_transformers
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import ROOT, corpus_of, peer, posix_only
+from tests.support.deleting import python_without
 from tests.support.run_state import curves, differences
 from tests.support.tuning import tuning, write_rows
 
@@ -225,3 +226,12 @@ def test_pairs_and_chats_are_not_taken_for_one_another(project, bases):
     write_rows("a.jsonl", [*ROWS, {"prompt": "a", "completion": "b"}])
     project.fit(*preferring(bases["llama3"], "--data.path=a.jsonl")).refused("two runs")
     assert not project.run().exists()
+
+
+@pytest.mark.slow
+def test_all_weights_are_tuned_without_the_add_on_lora(tmp_path):
+    python = python_without(["lora"], tmp_path / "source")
+    flags = "--model=steadygpt.PreferenceModule", "--data.path", PAIRS, "--data.tokenizer=bytes"
+    tiny = "--model.n_layers=1", "--model.n_heads=2", "--model.emb_dim=16", "--trainer.max_steps=2"
+    said = python("-m", "steadygpt", "fit", *flags, *tiny)
+    assert said.returncode == 0 and "pairs ranked right" in said.stdout, said.stderr
