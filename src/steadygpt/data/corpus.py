@@ -5,20 +5,22 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steadygpt.data import cache
 from steadygpt.data.card import Amount, DataCard
-from steadygpt.data.reading.token_source import TokenSource
 from steadygpt.data.settings import PARTS, Part
 from steadygpt.data.tokens.token_file import Segment, TokenChain, TokenFile
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.seams import examples
 from steadygpt.seams.examples import ExampleKind, ExampleWindows
 from steadygpt.support.files import CACHE_VERSION
+
+if TYPE_CHECKING:
+    from steadygpt.data.reading.token_source import TokenSource
 
 MANIFEST = "manifest.json"
 # Up to this size a file is hashed at each use. A larger one is hashed when its time has changed.
@@ -47,7 +49,7 @@ class Corpus:
         """A part's holds the tokens of the sources that are text. `train_mask` has their masks."""
         return self.folder / f"{name}.bin"
 
-    def hold_open(self, pretokenized: Mapping[int, TokenSource]) -> None:
+    def hold_open(self, pretokenized: Mapping[int, "TokenSource"]) -> None:
         for part in PARTS:
             file = TokenFile(self.file(part), self.tokenizer.dtype, self.hashes[part])
             segments, start = [], 0

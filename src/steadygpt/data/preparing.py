@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,7 +20,6 @@ from steadygpt.data.reading import formats
 from steadygpt.data.reading.documents import whole_documents
 from steadygpt.data.reading.sources import Source, file_ids, fingerprint
 from steadygpt.data.reading.spool import idle_settings
-from steadygpt.data.reading.token_source import TokenSource
 from steadygpt.data.settings import PARTS, Part, TextSettings
 from steadygpt.data.splitting.division import Division
 from steadygpt.data.splitting.overlap import overlap
@@ -30,6 +30,9 @@ from steadygpt.errors import UserError
 from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
 from steadygpt.support.display import progress
 from steadygpt.support.files import write_text
+
+if TYPE_CHECKING:
+    from steadygpt.data.reading.token_source import TokenSource
 
 
 def prepare_corpus(
@@ -83,7 +86,7 @@ def _idle_patterns(settings: TextSettings, sources: list[Source]) -> list[str]:
 
 def _token_sources(
     divisions: list[Division], settings: TextSettings, tokenizer: str | Tokenizer
-) -> dict[int, TokenSource]:
+) -> dict[int, "TokenSource"]:
     found = {}
     for number, division in enumerate(divisions):
         if division.token_files:
@@ -92,6 +95,8 @@ def _token_sources(
                     f"{division.source.name} holds tokens, so no tokenizer can be learned from it. "
                     "Name the one that made them, as in --data.tokenizer openai-community/gpt2."
                 )
+            from steadygpt.data.reading.token_source import TokenSource
+
             found[number] = TokenSource(division, settings, tokenizer)
     return found
 
@@ -147,7 +152,7 @@ class _Entry:
         return corpus if corpus.card.has_examples == self.examples_marker().exists() else None
 
 
-def _build(entry: _Entry, pretokenized: dict[int, TokenSource], scratch: Path) -> Corpus:
+def _build(entry: _Entry, pretokenized: dict[int, "TokenSource"], scratch: Path) -> Corpus:
     settings, reader, tokenizer = entry.settings, entry.reader, entry.tokenizer
     texts = {number: each for number, each in enumerate(entry.divisions) if not each.token_files}
     has_tokens = any(source.ranges["train"][1] for source in pretokenized.values())

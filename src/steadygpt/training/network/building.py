@@ -28,7 +28,6 @@ from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
-from steadygpt.runs.finding_code import OTHER_WEIGHTS
 from steadygpt.seams.examples import MOST_FRAMING_TOKENS
 from steadygpt.seams.networks import AddsAdapters, ChangesNetwork
 from steadygpt.support.timing import stopwatch
@@ -169,6 +168,8 @@ def _take_over(
     def stored_weights() -> Iterator[tuple[str, Tensor]]:
         weights = starting_weights(source, shape)
         if {k: v.shape for k, v in weights.items()} != shapes:
+            from steadygpt.runs.finding_code import OTHER_WEIGHTS
+
             raise other_network(source, OTHER_WEIGHTS)
         return ((name, weights[name]) for name in names)
 

@@ -14,7 +14,6 @@ from lightning.pytorch.utilities.parsing import lightning_hasattr, lightning_set
 
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.runs.pruning import pruned_ending
 from steadygpt.runs.settings import cannot_resume
 from steadygpt.seams.examples import example_kind
 from steadygpt.seams.shipped import refuse_run_of_deleted_addon
@@ -36,6 +35,8 @@ def require_optimizer(checkpoint: Checkpoint) -> None:
 
 def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoint) -> None:
     """Before planning. The run keeps its seed and what its finders found, and runs none again."""
+    from steadygpt.runs.pruning import pruned_ending
+
     refuse_run_of_deleted_addon(checkpoint.ours)
     if not pruned_ending(checkpoint):  # such a run may have nothing left to train
         require_optimizer(checkpoint)

@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from zipfile import is_zipfile
 
 from lightning.pytorch import LightningModule, Trainer
@@ -24,7 +24,6 @@ from steadygpt.data.tokens.windows import WindowOrder
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 from steadygpt.runs.checkpoint import read_best
-from steadygpt.runs.extras import Extras
 from steadygpt.runs.locating import fetched
 from steadygpt.seams.augmenting import Augmentation, AugmentsText
 from steadygpt.seams.examples import BringsExamples
@@ -35,6 +34,9 @@ from steadygpt.support.timing import stopwatch
 from steadygpt.training.loop import trainer_of
 from steadygpt.training.resume.seeding import run_seed
 from steadygpt.training.text.datasets import ScoringWindows, TrainingWindows
+
+if TYPE_CHECKING:
+    from steadygpt.runs.extras import Extras
 
 TEXT_CONTEXT = 64
 FITTED_MULTIPLE = 32  # a context that is fitted to the examples is rounded up to this
@@ -116,7 +118,7 @@ class TextOnDisk:
             self.inherited = self.conventions = conventions
             vars(self).pop("corpus", None)
 
-    def resume_from(self, resumed: Extras) -> None:
+    def resume_from(self, resumed: "Extras") -> None:
         """Read the text by the rules that the checkpoint's run began with."""
         if resumed.get("reader") != self.resumed.get("reader"):
             vars(self).pop("corpus", None)
