@@ -13,23 +13,25 @@ from steadygpt.runs.settings import Change
 
 @dataclass
 class Start:
+    """What the command line has found out for one launch. It is `Settings.start`."""
+
     command: str
     stored: dict[str, Any]  # the settings, as `config.yaml` has them
     device: torch.device | None  # None in a plan for hardware that is not here
     precision: str
     saves_checkpoints: bool
     checkpoint: Checkpoint | None = None  # the one that is resumed or scored
-    changes: list[Change] = field(default_factory=list)  # to the settings since then
+    changes: list[Change] = field(default_factory=list)  # to the settings, since that checkpoint
     is_branch: bool = False
     request: dict[str, Any] = field(default_factory=dict)  # by which `--auto_resume` knows the run
     choices: dict[str, Any] = field(default_factory=dict)  # of the add-ons that chose settings
-    max_seconds: float | None = None
+    max_seconds: float | None = None  # `trainer.max_time`
     conventions: Conventions = field(default_factory=Conventions)  # of the model of `init_from`
-    base_shape: Architecture | None = None  # likewise
-    scores_other_text: bool = False  # than the run's, with no context stated for it
+    base_shape: Architecture | None = None  # that model's shape
+    scores_other_text: bool = False  # it scores a stated text, with no context stated for that
     is_field_typed: bool = False  # whether the user chose `data.text_field`
     may_lack_text: bool = False  # a command that only plans can do without the text
-    overridden: dict[str, Any] = field(default_factory=dict)  # of `trainer.*`, by `fit.py`
+    overridden: dict[str, Any] = field(default_factory=dict)  # `trainer.*` that `fit.py` has set
 
     @property
     def budget(self) -> Any:

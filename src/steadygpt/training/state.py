@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class RunState:
+    """The state of one Trainer's run. A callback gets it from `state_of`."""
+
     # Where the run is kept, and what the command line began it with
     folder: RunFolder | None = None
     settings: dict[str, Any] | None = None  # as `config.yaml` has them
@@ -39,6 +41,7 @@ class RunState:
 
     @property
     def length(self) -> RunLength:
+        """The run's planned length, which a callback that needs it cannot do without."""
         if self.planned is None:
             raise UserError(
                 "A callback needs steadygpt's plan of the run. Return "
@@ -48,52 +51,64 @@ class RunState:
         return self.planned
 
     def tokens_per_step(self, step: int) -> int:
-        """The mean over that many steps."""
+        """Return the mean number of tokens in a step, over the run's first `step` steps."""
         steps = max(1, step)
         return round(self.length.windows_before(steps) * self.tokens_per_window / steps)
 
     def sizes_until(self, step: int) -> dict[str, Any]:
-        """For `run.json`. `step_sizes` has each size in sequences, after so many steps."""
-        stretches = [each for each in self.length.stretches if each.first_step < max(1, step)]
-        sizes = [[each.first_step, each.windows_per_step] for each in stretches]
-        return {"tokens_per_step": self.tokens_per_step(step), "step_sizes": sizes}
+        """Return the entries of `run.json` that say how large the steps have been so far.
+
+        Each item of `step_sizes` is a step, and the number of sequences in a step from then on.
+        """
+        begun_phases = [phase for phase in self.length.phases if phase.first_step < max(1, step)]
+        step_sizes = [[phase.first_step, phase.windows_per_step] for phase in begun_phases]
+        return {"tokens_per_step": self.tokens_per_step(step), "step_sizes": step_sizes}
 
     def first_plain_step(self, trainer: Trainer) -> int:
-        """Where augmentation ends. A stretched schedule moves that, unless it is already past."""
-        if not (self.stream and self.stream.augmented_share):
+        """Return the step from which the training text is no longer augmented."""
+        augmented_share = self.stream.augmented_share if self.stream else 0
+        if not augmented_share:
             return 0
+        # It is a share of the schedule, so stretching moves that step, unless it is already past.
         schedule = getattr(trainer.lightning_module, "lr_schedule", None)
         if schedule and (schedule.changes or schedule.end <= self.length.steps):
-            return stretching.first_step_past(
-                self.stream.augmented_share, schedule.horizon, schedule.changes
-            )
-        return math.ceil(self.stream.augmented_share * self.length.steps)
+            return stretching.first_step_past(augmented_share, schedule.horizon, schedule.changes)
+        return math.ceil(augmented_share * self.length.steps)
 
     def change_length(self, trainer: Trainer, length: RunLength) -> None:
-        """In mid-run. A decay that was to end with the run is stretched, so that it still does."""
-        before, self.planned, module = self.length, length, trainer.lightning_module
+        """Give the run another length while it trains.
+
+        A decay that was to end with the run is stretched, so that it still does.
+        """
+        old_steps = self.length.steps
+        self.planned = length
+        module = trainer.lightning_module
         schedule = getattr(module, "lr_schedule", None)
-        if length.steps == before.steps or not schedule or schedule.end != before.steps:
+        if length.steps == old_steps or not schedule or schedule.end != old_steps:
             return
-        # Recovery may have gone back before some changes, and those no longer happen.
-        changes = {first: end for first, end in schedule.changes if first < trainer.global_step}
-        changes[trainer.global_step] = length.steps
-        module.hparams["decay_changes"], schedule.changes = changes, tuple(changes.items())
+        # A run that has gone back to an earlier checkpoint forgets the changes after that step.
+        step = trainer.global_step
+        changes = {first_step: end for first_step, end in schedule.changes if first_step < step}
+        changes[step] = length.steps
+        module.hparams["decay_changes"] = changes
+        schedule.changes = tuple(changes.items())
 
     def change_settings(self, trainer: Trainer, changed: dict[str, Any]) -> None:
-        """In mid-run, so that the run repeats and resumes as it went."""
-        if self.settings and self.folder:
-            for key, value in changed.items():
-                group, _, name = key.partition(".")
-                self.settings[group][name] = value
-            if trainer.is_global_zero:
-                self.folder.write_config(self.settings)
+        """Store settings that change in mid-run, so that the run repeats and resumes as it went."""
+        if not (self.settings and self.folder):
+            return
+        for key, value in changed.items():
+            group, _, name = key.partition(".")
+            self.settings[group][name] = value
+        if trainer.is_global_zero:
+            self.folder.write_config(self.settings)
 
 
 _states: WeakKeyDictionary[Trainer, RunState] = WeakKeyDictionary()
 
 
 def state_of(trainer: Trainer) -> RunState:
+    """Return the state of this Trainer's run, which is empty when first asked for."""
     if trainer not in _states:
         _states[trainer] = RunState()
     return _states[trainer]

@@ -8,11 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-)
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -25,7 +21,6 @@ from steadygpt.support.places import Place
 from steadygpt.training.checkpoints.keeping import LastCheckpoint, TopK
 from steadygpt.training.checkpoints.saving import AtomicCheckpointIO
 from steadygpt.training.devices.hardware import ScoringInFp32, device_here
-from steadygpt.training.distributed.zero import ZeroStrategy
 from steadygpt.training.logs.folder_guard import FolderGuard
 from steadygpt.training.logs.progress import Progress
 from steadygpt.training.logs.recorder import Recorder
@@ -44,78 +39,179 @@ log = logging.getLogger(__name__)
 
 
 def as_list(value: Any) -> list[Any]:
+    """Return a Trainer's argument as a list, where it may be one object, several, or a switch."""
     if value is None or isinstance(value, bool):
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
-    """Without what belongs to a run folder, which the run adds once every check has passed."""
+    """Return the Trainer's arguments. Those that `fit.py` has `stated` hold over `trainer.*`.
+
+    What belongs to a run's folder is left out, and the run adds it once every check has passed.
+    """
+    _note_overridden(settings, stated)
     options = settings.trainer | stated
-    for name, value in stated.items():
-        if isinstance(value, int | float | str | None) and value != settings.trainer.get(name):
-            settings.start.overridden[name] = value
-            before = display.as_typed(settings.trainer.get(name))
-            log.info("fit.py sets %s to %s, in place of trainer.%s: %s.", name, value, name, before)
     callbacks = _switched_on(as_list(options["callbacks"]), options, settings)
-    plugins = as_list(options["plugins"])
-    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
-        keep = settings.checkpoint
-        plugins.append(AtomicCheckpointIO(keep.background, keep.sharded))
-    elif settings.checkpoint.sharded or settings.checkpoint.background is True:
-        raise UserError(
-            "checkpoint.sharded and checkpoint.background need steadygpt's own CheckpointIO. "
-            "Leave them out, or take yours out of trainer.plugins."
-        )
-    is_cpu = settings.start.device and settings.start.device.type == "cpu"
-    is_sharded = options["strategy"] in SHARDED  # that strategy takes no other class
+    plugins = _with_checkpoint_io(as_list(options["plugins"]), settings)
+    device = settings.start.device
+    is_cpu = device is not None and device.type == "cpu"
+    is_sharded = options["strategy"] in SHARDED  # that strategy takes no other precision plugin
     if options["precision"] == "bf16-mixed" and is_cpu and not is_sharded:
-        options["precision"], plugins = None, [*plugins, ScoringInFp32()]
-    ours: dict[str, Any] = {
+        plugins.append(ScoringInFp32())
+        options["precision"] = None  # the plugin states it, and Lightning refuses to get both
+
+    loggers = as_list(options["logger"]) if settings.start.command == "fit" else []
+    root = options["default_root_dir"]
+    options |= _process_options(options, plugins)
+    options |= {
         "callbacks": callbacks,
-        **distribution(options, plugins),
-        "logger": (settings.start.command == "fit" and as_list(options["logger"])) or False,
+        "logger": loggers or False,
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
         "enable_model_summary": bool(options["enable_model_summary"]),
         "enable_autolog_hparams": False,  # `fit` logs all the settings, not only the model's
-        "default_root_dir": options["default_root_dir"]
-        and Place(options["default_root_dir"]).path(),
+        "default_root_dir": Place(root).path() if root else root,
         "max_time": None,  # `CleanStop` keeps it, since Lightning's timer may stop inside a step
     }
-    if options["deterministic"]:  # Lightning sets torch's algorithms and cuBLAS's workspace
-        torch.backends.cudnn.deterministic = True
-        # A debugging aid that would write every new buffer, the logits included, once more.
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if settings.start.device and settings.start.device.type == "cuda":
-        # TF32, unless the user has turned it off. By torch's older switch, which Lightning reads.
-        is_turned_off = torch.backends.cuda.matmul.fp32_precision == "ieee"
-        torch.set_float32_matmul_precision("highest" if is_turned_off else "high")
-    return options | ours
+    _set_torch_switches(options["deterministic"], device)
+    return options
+
+
+def _note_overridden(settings: Settings, stated: dict[str, Any]) -> None:
+    """Tell of each plain value that `fit.py` sets against `trainer.*`, and keep it for run.json."""
+    for name, value in stated.items():
+        is_plain = isinstance(value, int | float | str | None)
+        if is_plain and value != settings.trainer.get(name):
+            settings.start.overridden[name] = value
+            before = display.as_typed(settings.trainer.get(name))
+            log.info("fit.py sets %s to %s, in place of trainer.%s: %s.", name, value, name, before)
 
 
 def _switched_on(callbacks: list[Any], options: dict[str, Any], settings: Settings) -> list[Any]:
-    """Leave out those of our callbacks that this command has no use for."""
+    """Leave out those of our callbacks that this command has no use for. The user's all stay."""
     start = settings.start
     unused: list[type] = []
     if start.command != "fit" or options["fast_dev_run"]:  # so there is no run folder
-        unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder]
-        unused += [MonitorCheck]
+        unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder, MonitorCheck]
     if options["barebones"]:  # Lightning then refuses any `Checkpoint`, so the run adds it later
         unused.append(Recorder)
     if not start.saves_checkpoints:
         unused += [TopK, LastCheckpoint]
     if not is_gpt_module(settings.module_class):
         unused.append(NetworkChecks)
-    bars = [each for each in callbacks if isinstance(each, ProgressBar)]
+    bars = [callback for callback in callbacks if isinstance(callback, ProgressBar)]
     has_own_bar = len(bars) > 1
     if has_own_bar or options["enable_progress_bar"] is False or options["barebones"]:
         unused.append(Progress)
-    own = settings.trainer["callbacks"]
-    return [each for each in callbacks if each in own or type(each) not in unused]
+    users_callbacks = settings.trainer["callbacks"]
+    return [
+        callback
+        for callback in callbacks
+        if callback in users_callbacks or type(callback) not in unused
+    ]
+
+
+def _with_checkpoint_io(plugins: list[Any], settings: Settings) -> list[Any]:
+    """Add our atomic saving to the plugins, unless the user has a `CheckpointIO` among them."""
+    checkpoint = settings.checkpoint
+    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+        return [*plugins, AtomicCheckpointIO(checkpoint.background, checkpoint.sharded)]
+    if checkpoint.sharded or checkpoint.background is True:
+        raise UserError(
+            "checkpoint.sharded and checkpoint.background need steadygpt's own CheckpointIO. "
+            "Leave them out, or take yours out of trainer.plugins."
+        )
+    return plugins
+
+
+def _set_torch_switches(is_deterministic: bool, device: torch.device | None) -> None:
+    """Set those of torch's global switches that the Trainer does not set itself."""
+    if is_deterministic:  # Lightning sets torch's algorithms and cuBLAS's workspace
+        torch.backends.cudnn.deterministic = True
+        # A debugging aid that would write every new buffer, the logits included, once more.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if device and device.type == "cuda":
+        # TF32, unless the user has turned it off. By torch's older switch, which Lightning reads.
+        is_turned_off = torch.backends.cuda.matmul.fp32_precision == "ieee"
+        torch.set_float32_matmul_precision("highest" if is_turned_off else "high")
+
+
+def _process_options(options: dict[str, Any], plugins: list[Any]) -> dict[str, Any]:
+    """Return the Trainer's options that say which processes there are, and how they share work."""
+    strategy = options["strategy"]
+    devices = options["devices"]
+    machines = options["num_nodes"]
+    has_own_environment = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    launch = _launch_to_join(options)
+    if launch:
+        from steadygpt.training.distributed.outside_launch import devices_of, environments_of
+
+        devices = devices_of(launch, devices, machines)
+        machines = launch.machines
+        if not has_own_environment:
+            plugins = [*plugins, *environments_of(launch)]
+    else:
+        if devices == "auto" and strategy != "auto" and device_here(options["accelerator"]) == CPU:
+            devices = CPU_PROCESSES
+        if not has_own_environment:  # so that Lightning detects no cluster around this process
+            plugins = [*plugins, LightningEnvironment()]
+
+    has_several_processes = machines > 1 or (isinstance(devices, int) and devices > 1)
+    if strategy == "auto" and has_several_processes:
+        strategy = "ddp"  # from a notebook, `steadygpt.run` starts it in a process of its own
+    process_options = {
+        "devices": devices,
+        "num_nodes": machines,
+        "plugins": plugins,
+        "strategy": _built_strategy(strategy),
+    }
+    if strategy in SHARDED:  # FSDP's gathered weights cannot be inference tensors
+        process_options["inference_mode"] = False
+    return process_options
+
+
+def _launch_to_join(options: dict[str, Any]) -> ranks.OutsideLaunch | None:
+    """Return the job of torchrun or SLURM in which this process is to train, if there is one."""
+    launch = ranks.outside_launch()
+    if not launch:
+        if ranks.is_in_slurm_shell():
+            log.info(
+                "This SLURM job is interactive, so its other tasks are not used. "
+                "To train on all of them, start the command with: srun --job-name steadygpt"
+            )
+        return None
+    is_slurm_without_srun = launch.launcher == "SLURM" and "SLURM_STEP_ID" not in os.environ
+    if is_slurm_without_srun:
+        if options["strategy"] == "auto" and options["devices"] == options["num_nodes"] == 1:
+            return None  # a batch script that holds several tasks, and runs this one alone
+        log.warning("SLURM gave this job several tasks. Start them with srun, or it will wait.")
+    return launch
+
+
+def _built_strategy(strategy: Any) -> Any:
+    """Build the strategy that one of our names stands for. The Trainer gets any other as it is."""
+    if strategy in SHARDED:
+        from steadygpt.training.distributed.sharded import ShardedStrategy  # a slow import
+
+        return ShardedStrategy(within_machine=strategy == "fsdp2_hybrid")
+    # Without `gradient_as_bucket_view`, DDP holds a second copy of the gradients.
+    if strategy == "ddp":
+        return DDPStrategy(gradient_as_bucket_view=True)
+    if strategy == "zero":
+        from steadygpt.training.distributed.zero import ZeroStrategy
+
+        return ZeroStrategy(gradient_as_bucket_view=True)
+    if not isinstance(strategy, str | SingleDeviceStrategy | DDPStrategy):
+        raise UserError(
+            f"trainer.strategy is a {type(strategy).__name__}, which cannot keep a run's "
+            f"promises. Choose from: {', '.join(NAMES)}."
+        )
+    return strategy
 
 
 @contextmanager
 def explaining_refusals() -> Iterator[None]:
+    """Report what Lightning refuses as it builds a Trainer as the user's mistake."""
     try:
         yield
     except (MisconfigurationException, ValueError, TypeError) as error:
@@ -123,6 +219,7 @@ def explaining_refusals() -> Iterator[None]:
 
 
 def max_seconds(max_time: Any) -> float | None:
+    """Return `trainer.max_time` in seconds, in any of the forms that Lightning takes."""
     try:
         return Timer(max_time).time_remaining()
     except (MisconfigurationException, TypeError):
@@ -130,6 +227,7 @@ def max_seconds(max_time: Any) -> float | None:
 
 
 def check_strategy(strategy: Any, precision: Any, module: type) -> None:
+    """Refuse a strategy that cannot resume exactly, or cannot take this module or precision."""
     if strategy in SHARDED and not is_gpt_module(module):
         raise UserError(
             f"{strategy} is for GPTModule and its subclasses. Set trainer.strategy to ddp."
@@ -147,79 +245,18 @@ def check_strategy(strategy: Any, precision: Any, module: type) -> None:
 
 
 def asks_for_several(options: dict[str, Any]) -> bool:
-    strategy, devices = options["strategy"], options["devices"]
-    is_one = strategy == "auto" or isinstance(strategy, SingleDeviceStrategy)
-    return not is_one or (isinstance(devices, int) and devices > 1) or bool(ranks.outside_launch())
+    """Tell whether the Trainer's options, or a launcher, ask for a job of several processes."""
+    strategy = options["strategy"]
+    devices = options["devices"]
+    is_distributed = strategy != "auto" and not isinstance(strategy, SingleDeviceStrategy)
+    has_several_devices = isinstance(devices, int) and devices > 1
+    return is_distributed or has_several_devices or bool(ranks.outside_launch())
 
 
 def starts_processes(options: dict[str, Any]) -> bool:
-    """Whether this process would start others. Under a launcher, they have been started."""
+    """Tell whether this process would start others. Under a launcher, they have been started."""
     devices = options["devices"]
     asks_for_one = devices == 1 or (isinstance(devices, list) and len(devices) <= 1)
     on_several_gpus = not asks_for_one and gpu_count() > 1
     is_started = ranks.outside_launch() or "LOCAL_RANK" in os.environ
     return (asks_for_several(options) or on_several_gpus) and not is_started
-
-
-def distribution(options: dict[str, Any], plugins: list[Any]) -> dict[str, Any]:
-    """The Trainer's options that say which processes there are, and how they share the work."""
-    strategy, devices, machines = options["strategy"], options["devices"], options["num_nodes"]
-    launch = ranks.outside_launch()
-    asks_for_one = strategy == "auto" and devices == machines == 1
-    if ranks.is_in_slurm_shell() and not launch:
-        log.info(
-            "This SLURM job is interactive, so its other tasks are not used. "
-            "To train on all of them, start the command with: srun --job-name steadygpt"
-        )
-    if launch and launch.launcher == "SLURM" and "SLURM_STEP_ID" not in os.environ:
-        if asks_for_one:
-            launch = None  # a batch script that holds several tasks, and runs this one alone
-        else:
-            log.warning("SLURM gave this job several tasks. Start them with srun, or it will wait.")
-    if launch:
-        if not isinstance(devices, list) or len(devices) != launch.per_machine:
-            devices = launch.per_machine
-        machines = launch.machines
-        stated = options["devices"], options["num_nodes"]
-        if stated[0] not in (1, "auto", devices) or stated[1] not in (1, machines):
-            log.warning(
-                "%s started %d process(es) on each of %d machine(s), and that holds over "
-                "trainer.devices and trainer.num_nodes.",
-                *(launch.launcher, launch.per_machine, machines),
-            )
-    elif devices == "auto" and strategy != "auto" and _is_on_cpu(options["accelerator"]):
-        devices = CPU_PROCESSES
-
-    if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
-        if launch is None:
-            plugins = [*plugins, LightningEnvironment()]
-        elif launch.launcher == "SLURM":  # its own requeueing would save in the middle of a step
-            os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(launch.per_machine))
-            plugins = [*plugins, SLURMEnvironment(auto_requeue=False)]
-    chosen = {"devices": devices, "num_nodes": machines, "plugins": plugins}
-    if strategy in SHARDED:  # FSDP's gathered weights cannot be inference tensors
-        chosen["inference_mode"] = False
-    is_several = machines > 1 or (isinstance(devices, int) and devices > 1)
-    if strategy == "auto" and is_several:
-        strategy = "ddp"  # from a notebook, `steadygpt.run` starts it in a process of its own
-    return chosen | {"strategy": _build(strategy)}
-
-
-def _is_on_cpu(accelerator: Any) -> bool:
-    return device_here(accelerator) == CPU
-
-
-def _build(strategy: Any) -> Any:
-    if strategy in SHARDED:
-        from steadygpt.training.distributed.sharded import ShardedStrategy  # a slow import
-
-        return ShardedStrategy(within_machine=strategy == "fsdp2_hybrid")
-    if strategy in ("ddp", "zero"):
-        kind = ZeroStrategy if strategy == "zero" else DDPStrategy
-        return kind(gradient_as_bucket_view=True)  # or DDP holds a second copy of the gradients
-    if not isinstance(strategy, str | SingleDeviceStrategy | DDPStrategy):
-        raise UserError(
-            f"trainer.strategy is a {type(strategy).__name__}, which cannot keep a run's "
-            f"promises. Choose from: {', '.join(NAMES)}."
-        )
-    return strategy

@@ -18,20 +18,23 @@ def changes_from(decay_changes: Mapping[Any, int] | None) -> Changes:
 
 def as_first_planned(step: int, horizon: int, changes: Changes) -> float:
     """Return the place that `step` has in the schedule as it was first planned, to `horizon`."""
-    last_change = 0
-    place_then = 0.0
-    pace = 1.0  # planned steps for each real one
+    last_change_step = 0
+    place_at_change = 0.0  # which that step has in the first plan
+    pace = 1.0  # the planned steps that each real one has covered since then
     for first_step, end in changes:
         if first_step < step:
-            place_then += (first_step - last_change) * pace
-            pace = (horizon - place_then) / (end - first_step)
-            last_change = first_step
-    return place_then + (step - last_change) * pace
+            place_at_change += (first_step - last_change_step) * pace
+            # What is left of the first plan is spread over the steps up to the new end.
+            pace = (horizon - place_at_change) / (end - first_step)
+            last_change_step = first_step
+    return place_at_change + (step - last_change_step) * pace
 
 
 def first_step_past(share: float, horizon: int, changes: Changes) -> int:
     """Return the first step that lies at least this share of the way through the schedule."""
-    end = changes[-1][1] if changes else horizon
+    end = horizon
+    if changes:
+        _, end = changes[-1]
     return bisect_left(
         range(end), share * horizon, key=lambda step: as_first_planned(step, horizon, changes)
     )

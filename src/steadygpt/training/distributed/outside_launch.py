@@ -1,0 +1,36 @@
+"""The Trainer's devices and cluster, where torchrun or SLURM has started the processes."""
+
+import logging
+import os
+from typing import Any
+
+from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
+
+from steadygpt.support.ranks import OutsideLaunch
+
+log = logging.getLogger(__name__)
+
+
+def devices_of(launch: OutsideLaunch, stated_devices: Any, stated_machines: int) -> Any:
+    """Return `trainer.devices` for the launcher's processes. Warn if the settings say otherwise."""
+    is_full_list = isinstance(stated_devices, list) and len(stated_devices) == launch.per_machine
+    devices = stated_devices if is_full_list else launch.per_machine
+    # One device and one machine are the defaults, and so contradict nothing.
+    if stated_devices not in (1, "auto", devices) or stated_machines not in (1, launch.machines):
+        log.warning(
+            "%s started %d process(es) on each of %d machine(s), and that holds over "
+            "trainer.devices and trainer.num_nodes.",
+            launch.launcher,
+            launch.per_machine,
+            launch.machines,
+        )
+    return devices
+
+
+def environments_of(launch: OutsideLaunch) -> list[ClusterEnvironment]:
+    """Return the plugin that describes the cluster. Under torchrun, Lightning finds its own."""
+    if launch.launcher != "SLURM":
+        return []
+    os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(launch.per_machine))
+    # Lightning's own requeueing would save in the middle of a step.
+    return [SLURMEnvironment(auto_requeue=False)]
