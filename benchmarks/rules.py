@@ -31,7 +31,7 @@ def trial(text: Path, flops: float, stated: dict, seed: int) -> tuple[float, dic
     import steadygpt
     from steadygpt.addons.budget import recipe as rules
 
-    recipe = rules.Recipe(stated | {"data.path": str(text)}, may_sample=True)
+    recipe = rules.Recipe(stated | {"data.path": str(text)}, counts_cpu_time=True)
     rules.choose_text(
         recipe, flops, text.stat().st_size, True, rules.along(rules.PARAMETERS, flops)
     )

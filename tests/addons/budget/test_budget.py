@@ -9,9 +9,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadygpt.addons.budget import budget, budget_text, pace
+from steadygpt.addons.budget import budget_text, device_rules, pace, planner
 from steadygpt.addons.budget import recipe as rules
 from steadygpt.addons.budget.budget import Budget
+from steadygpt.addons.budget.fine_tuning import fine_tuning
 from steadygpt.model.architecture import Architecture
 from steadygpt.optim import Schedule, warmup_steps
 from steadygpt.support.timing import Stopwatch
@@ -65,7 +66,7 @@ def test_any_compute_and_text_give_a_valid_recipe_within_the_budget(flops, text,
 @pytest.mark.slow
 def test_a_budget_in_flops_needs_no_config_and_no_clock_and_repeats(project, monkeypatch):
     monkeypatch.setattr("steadygpt.addons.budget.machine.measure", None)
-    monkeypatch.setattr(budget, "time_step", None)
+    monkeypatch.setattr(device_rules, "time_step", None)
     printed = project.steady("fit", *TEXT, "--budget=1e10").ok().out
     assert "model.emb_dim" in printed and "this compute trains best" in printed
     record = project.record()
@@ -123,7 +124,7 @@ SMOL = Architecture(49152, 8192, emb_dim=576, n_layers=30, n_heads=9)
 
 @given(flops=st.floats(5e12, 1e14), tokens=st.integers(3000, 10**7))
 def test_a_short_fine_tune_keeps_a_long_context_and_a_low_rate(flops, tokens):
-    rules.fine_tuning(recipe := rules.Recipe({}), flops, SMOL, tokens)
+    fine_tuning(recipe := rules.Recipe({}), flops, SMOL, tokens)
     assert recipe["data.context_length"] == 512 and recipe["model.peak_lr"] <= 1.4e-4
     assert recipe["trainer.max_steps"] * recipe.tokens_per_step <= 2 * tokens + 2048
 
@@ -181,8 +182,8 @@ def machine(monkeypatch):
     monkeypatch.setattr(pace.Pace, "on_train_batch_end", step)
     monkeypatch.setattr(pace, "time", type("Time", (), {"perf_counter": lambda: Machine.now}))
     monkeypatch.setattr(Stopwatch, "elapsed", lambda self: Machine.now)
-    monkeypatch.setattr(budget, "_time_a_step", lambda *arguments: 0.1)
-    monkeypatch.setattr(budget.Machine, "flops_per_second", lambda self, width: 1e10)
+    monkeypatch.setattr(device_rules, "time_a_step", lambda *arguments: 0.1)
+    monkeypatch.setattr(planner.Machine, "flops_per_second", lambda self, width: 1e10)
     return Machine
 
 
@@ -232,6 +233,27 @@ def test_a_stopped_run_resumes_by_its_recorded_plan(project, machine):
     assert "has no effect" in project.steady("fit", *TINY, "--auto_resume").ok().err
     project.steady("fit", "--config", project.run() / "config.yaml").ok()
     assert config_of(project.run())["model"]["decay_changes"]
+    assert differences(project.run(0), project.run(1)) == []
+
+
+@pytest.mark.slow
+def test_a_run_stopped_in_the_step_that_lengthens_its_average_repeats(
+    project, machine, monkeypatch
+):
+    machine.seconds = staticmethod(lambda step: 0.1 if step < 55 else 0.04)
+    stock = pace.Pace._replan
+
+    def replan_and_stop(self, trainer, module, steps):
+        is_averaging = trainer.global_step > 0.8 * trainer.max_steps
+        stock(self, trainer, module, steps)
+        if is_averaging:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(pace.Pace, "_replan", replan_and_stop)
+    assert project.steady("fit", *TINY).status == 143
+    assert "earlier weights are gone" not in project.steady("fit", "--ckpt_path=last").ok().err
+    assert config_of(project.run())["averaging"]["last"] > 1  # in steps, from where it began
+    project.steady("fit", "--config", project.run() / "config.yaml").ok()
     assert differences(project.run(0), project.run(1)) == []
 
 
@@ -298,5 +320,5 @@ def test_a_budget_that_starting_has_used_up_is_refused(project, machine):
 
 
 def test_no_long_step_is_timed(steady, machine, monkeypatch):
-    monkeypatch.setattr(budget, "_time_a_step", None)
+    monkeypatch.setattr(device_rules, "time_a_step", None)
     steady("review", *TEXT, "--budget=366d", "--model.emb_dim=1024").ok()

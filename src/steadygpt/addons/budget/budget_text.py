@@ -1,12 +1,11 @@
 """Choosing how much of the text a budget can prepare, and measuring it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from steadygpt.addons.budget import recipe as rules
 from steadygpt.addons.budget.machine import Machine
-from steadygpt.addons.budget.recipe import Recipe
+from steadygpt.addons.budget.recipe import Recipe, TrainingText
 from steadygpt.data.card import DataCard
 from steadygpt.data.reading.pretokenized import holds_tokens
 from steadygpt.data.reading.sources import Source, find_source
@@ -19,11 +18,17 @@ from steadygpt.training.text.on_disk import TextOnDisk
 READ_BYTES = 2e8  # in a second, by one core
 TOKENIZED_BYTES = 1e6  # in a second, by each core. Learning a vocabulary takes as long again
 TOKENIZING_SHARE = 0.15  # of the time that is left
-_PACKED = (".gz", ".zst", ".zstd", ".parquet")
+# What is assumed of a text that is not at hand.
+_ASSUMED_BYTES_PER_TOKEN = 4
+_ASSUMED_HELD_OUT_SHARE = 0.002
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".parquet")
+_COMPRESSION_RATIO = 3
+
+# It builds the command's text with these further settings, by their dotted keys.
+MakeData = Callable[[dict[str, Any]], TextOnDisk]
 
 
-@dataclass(frozen=True)
-class HeldOut:
+class HeldOut(NamedTuple):
     """The size of the validation set."""
 
     bytes: int
@@ -31,75 +36,143 @@ class HeldOut:
     chats: int = 0
 
 
+class MeasuredText(NamedTuple):
+    training: TrainingText
+    held_out: HeldOut
+
+
 def measure_text(
     recipe: Recipe,
     seconds: float,
     flops: float,
-    make_data: Callable[[dict[str, Any]], TextOnDisk],
+    make_data: MakeData,
     machine: Machine,
     base: Architecture | None,
-) -> tuple[tuple[int, int, int], HeldOut]:
-    """Prepare the text. Return (training bytes, tokens, vocabulary size), and what is held out."""
-    data, unique = make_data({}), machine.fact("unique_tokens")
-    if unique and not machine.device and data.vocab_size_if_absent():  # the text is not at hand
-        rules.choose_text(recipe, flops, 4 * unique, data.tokenizer_name == "bpe", None)
-        vocab_size = make_data(recipe.chosen).vocab_size_if_absent() or 0
-        held_out = HeldOut(int(unique * 0.008), int(unique * 0.002))
-        return (int(4 * unique), int(unique), vocab_size), held_out
-    sources = [find_source(name, exclude=data.reading.exclude) for name in data.reading.all_paths]
-    is_text = [not holds_tokens(each, data.reading.format_of(n)) for n, each in enumerate(sources)]
-    sizes, count = list(map(text_bytes, sources, is_text)), len(data.reading.paths)
-    texts = [size if text else 0 for size, text in zip(sizes, is_text, strict=True)]
-    tokenized = TOKENIZED_BYTES * machine.cores
-    _require_time("data.path", sum(texts[:count]), READ_BYTES, seconds)
-    _require_time("data.val_path", sum(texts[count:]), tokenized, seconds)
-    affordable = max(TOKENIZING_SHARE * seconds * tokenized / 2, rules.VALIDATION_BYTES)
-    weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
-    is_bpe, sizes = data.tokenizer_name == "bpe", sizes[:count]
-    sampled_for = weights if any(is_text[:count]) else None
-    rules.choose_text(recipe, flops, sum(sizes), is_bpe, sampled_for, sizes, affordable)
-    card = (data := make_data(recipe.chosen)).corpus.card
-    if len(sizes) > 1 and "data.max_train_bytes" in recipe.chosen:
-        _keep_proportions(recipe, card, sizes)
+) -> MeasuredText:
+    """Choose how the text is prepared, with these seconds and FLOPs left, and prepare it."""
+    stated_data = make_data({})
+    stated_tokens = machine.fact("unique_tokens")
+    if stated_tokens and not machine.device and stated_data.vocab_size_if_absent():
+        return _assume_text(recipe, flops, make_data, stated_tokens)  # it is not at hand
+
+    source_bytes = _choose_preparation(recipe, seconds, flops, stated_data, machine, base)
+    data = make_data(recipe.chosen)
+    card = data.corpus.card  # which tokenizes the text, unless it is in the cache
+    recipe.was_cached = data.corpus.from_cache
+    if len(source_bytes) > 1 and "data.max_train_bytes" in recipe.chosen:
+        _keep_proportions(recipe, card, source_bytes)
     recipe.has_own_bpe &= not card.has_examples and card.vocab_size > MIN_BPE_VOCAB
+
+    train = card.parts["train"]
+    val = card.parts["val"]
     if card.has_examples:
-        data.longest_fitted = recipe["model.max_context_length"] or data.longest_fitted
-        is_cut = any(source.has_cut_examples for source in data.card.sources)
-        why = "longer chats are cut" if is_cut else "the longest chat fits"
-        recipe.choose("data.context_length", data.context_length, why)
+        _choose_context_for_examples(recipe, data)
         # With the padding, so that epochs count right.
-        tokens = sum(data.window_order().windows) * data.context_length
+        train_tokens = sum(data.window_order().windows) * data.context_length
     else:
         data.check_text("val")
-        tokens = card.parts["train"].tokens
-    train, val = card.parts["train"], card.parts["val"]
-    recipe.was_cached = data.corpus.from_cache
-    return (train.bytes, max(2, tokens), data.vocab_size), HeldOut(val.bytes, val.tokens, val.chats)
+        train_tokens = train.tokens
+    return MeasuredText(
+        TrainingText(train.bytes, max(2, train_tokens), data.vocab_size),
+        HeldOut(val.bytes, val.tokens, val.chats),
+    )
 
 
-def _require_time(setting: str, size: int, bytes_per_second: float, seconds: float) -> None:
-    """For the work that no sample shortens."""
-    if (needed := size / bytes_per_second) > max(1, seconds / 2):
+def _assume_text(recipe: Recipe, flops: float, make_data: MakeData, tokens: float) -> MeasuredText:
+    """Return the likely sizes of a text of which a plan states only the number of tokens."""
+    size_bytes = _ASSUMED_BYTES_PER_TOKEN * tokens
+    is_bpe = make_data({}).tokenizer_name == "bpe"
+    rules.choose_text(recipe, flops, size_bytes, is_bpe, weights=None)
+    vocab_size = make_data(recipe.chosen).vocab_size_if_absent() or 0
+    return MeasuredText(
+        TrainingText(int(size_bytes), int(tokens), vocab_size),
+        HeldOut(int(size_bytes * _ASSUMED_HELD_OUT_SHARE), int(tokens * _ASSUMED_HELD_OUT_SHARE)),
+    )
+
+
+def _choose_preparation(
+    recipe: Recipe,
+    seconds: float,
+    flops: float,
+    data: TextOnDisk,
+    machine: Machine,
+    base: Architecture | None,
+) -> list[int]:
+    """Choose the split, the vocabulary and any sample. Return each training source's bytes."""
+    reading = data.reading
+    source_bytes = []  # of the training sources, and then of the held-out ones
+    untokenized_bytes = []  # the same, but 0 for a source that holds tokens already
+    for index, name in enumerate(reading.all_paths):
+        source = find_source(name, exclude=reading.exclude)
+        is_text = not holds_tokens(source, reading.format_of(index))
+        size_bytes = text_bytes(source, is_text)
+        source_bytes.append(size_bytes)
+        untokenized_bytes.append(size_bytes if is_text else 0)
+    training_count = len(reading.paths)
+    training_bytes = source_bytes[:training_count]
+    training_text_bytes = sum(untokenized_bytes[:training_count])
+    held_out_text_bytes = sum(untokenized_bytes[training_count:])
+
+    # Even for a sample, all training text is read, and all held-out text is tokenized.
+    tokenized_per_second = TOKENIZED_BYTES * machine.cores
+    _require_time("data.path", training_text_bytes, READ_BYTES, seconds)
+    _require_time("data.val_path", held_out_text_bytes, tokenized_per_second, seconds)
+    # Half of the time goes to learning the vocabulary.
+    affordable_bytes = TOKENIZING_SHARE * seconds * tokenized_per_second / 2
+
+    likely_weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
+    rules.choose_text(
+        recipe,
+        flops,
+        sum(training_bytes),
+        is_bpe=data.tokenizer_name == "bpe",
+        weights=likely_weights if training_text_bytes else None,  # token files are taken whole
+        sizes=training_bytes,
+        affordable=max(affordable_bytes, rules.VALIDATION_BYTES),
+    )
+    return training_bytes
+
+
+def _require_time(setting: str, size_bytes: int, bytes_per_second: float, seconds: float) -> None:
+    """Refuse a text whose preparation would take over half of the seconds that are left."""
+    needed_seconds = size_bytes / bytes_per_second
+    if needed_seconds > max(1, seconds / 2):
         raise UserError(
-            f"{setting} holds {display.size(size)}, and preparing that takes about "
-            f"{display.seconds(needed)}, which is most of the budget. Name a part of it, like "
-            f"{display.size(bytes_per_second * seconds / 10)}, or raise --budget."
+            f"{setting} holds {display.size(size_bytes)}, and preparing that takes about "
+            f"{display.seconds(needed_seconds)}, which is most of the budget. Name a part of it, "
+            f"like {display.size(bytes_per_second * seconds / 10)}, or raise --budget."
         )
 
 
 def text_bytes(source: Source, is_text: bool) -> int:
-    """An estimate from the sizes of its files."""
-    stored = (file.stat().st_size * (3 if file.suffix in _PACKED else 1) for file in source.files)
-    return max(1, sum(stored) * (1 if is_text else 2))  # a token takes about half its text's bytes
+    """Estimate the bytes of text in a source from the sizes of its files."""
+    total_bytes = 0
+    for file in source.files:
+        ratio = _COMPRESSION_RATIO if file.suffix in _COMPRESSED_SUFFIXES else 1
+        total_bytes += file.stat().st_size * ratio
+    if not is_text:
+        total_bytes *= 2  # a token takes about half the bytes of its text
+    return max(1, total_bytes)
 
 
-def _keep_proportions(recipe: Recipe, card: DataCard, sizes: list[int]) -> None:
-    """Sampling shortens the long sources alone, so the weights are what each would have had."""
-    tokens = []
-    for source, size in zip(card.sources, sizes, strict=False):
+def _keep_proportions(recipe: Recipe, card: DataCard, source_bytes: list[int]) -> None:
+    """Weigh each source by its whole size, since sampling shortens the long ones alone."""
+    whole_tokens = []
+    for source, size_bytes in zip(card.sources, source_bytes, strict=False):
         train = source.parts["train"]
+        tokens: float = max(1, train.tokens)
         is_cut = source.format != "tokens" and train.bytes > 0.9 * recipe["data.max_train_bytes"]
-        whole = size - source.parts["val"].bytes - source.parts["test"].bytes
-        tokens.append(max(1, train.tokens) * (max(1, whole / train.bytes) if is_cut else 1))
-    shares = [float(f"{each / sum(tokens):.3g}") for each in tokens]
+        if is_cut:
+            whole_bytes = size_bytes - source.parts["val"].bytes - source.parts["test"].bytes
+            tokens *= max(1, whole_bytes / train.bytes)
+        whole_tokens.append(tokens)
+    shares = [float(f"{tokens / sum(whole_tokens):.3g}") for tokens in whole_tokens]
     recipe.choose("data.weights", shares, "the sources' shares of the whole text")
+
+
+def _choose_context_for_examples(recipe: Recipe, data: TextOnDisk) -> None:
+    """Take the context that fits the longest chat, up to the longest that the model allows."""
+    data.longest_fitted = recipe["model.max_context_length"] or data.longest_fitted
+    is_cut = any(source.has_cut_examples for source in data.card.sources)
+    why = "longer chats are cut" if is_cut else "the longest chat fits"
+    recipe.choose("data.context_length", data.context_length, why)

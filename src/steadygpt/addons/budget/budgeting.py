@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from steadygpt import seams
-from steadygpt.addons.budget.budget import Budget, BudgetPlan, plan_budget
+from steadygpt.addons.budget.budget import Budget, BudgetPlan
 from steadygpt.addons.budget.machine import Machine
+from steadygpt.addons.budget.planner import Planner
 from steadygpt.cli.hardware import precision_of, processes_of
 from steadygpt.cli.request import Request
+from steadygpt.cli.resolve import class_arguments
 from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.datamodule import TextDataModule
 from steadygpt.errors import UserError
@@ -19,10 +21,14 @@ from steadygpt.runs.settings import NETWORK_SETTINGS
 from steadygpt.training.overrides import overrides
 from steadygpt.training.text.on_disk import TextOnDisk
 
-# For these, null is a choice. For any other it leaves the choice open.
+# For these, a stated null is a choice. For any other it leaves the choice open.
 _MAY_BE_NULL = (
-    *("early_stopping.patience", "trainer.gradient_clip_val", "data.max_train_bytes"),
-    *("model.head_lr", "model.embedding_lr", "model.sampled_softmax"),
+    "data.max_train_bytes",
+    "early_stopping.patience",
+    "model.embedding_lr",
+    "model.head_lr",
+    "model.sampled_softmax",
+    "trainer.gradient_clip_val",
 )
 
 
@@ -32,29 +38,23 @@ def spend_budget(
     base: Architecture | None,
     conventions: Conventions,
 ) -> BudgetPlan:
-    """Writes the chosen settings into `request.config`."""
-    config, classes, budget = request.config, request.classes, _budget_of(request)
-    keys = [key for key in request.stated | {"data.tokenizer"} if key in config]
-    keys += [f"model.{name}" for name in (*NETWORK_SETTINGS, "dropout") if base]
-    stated = {
-        key: config[key]
-        for key in keys
-        if (config[key] is not None or key in _MAY_BE_NULL) and config[key] != -1
-    }
-
-    make_data = partial(_data_with, request, conventions, base)
-    machine = _machine_of(request, device)
-    plan = plan_budget(budget, stated, make_data, machine, base, request.is_stock)
-    if overrides(classes["model"], "configure_optimizers") or "model.decay_changes" not in config:
+    """Plan a run for the request's budget, and write the chosen settings into its config."""
+    config = request.config
+    budget = _budget_of(request)
+    stated = _fixed_settings(request, has_base=base is not None)
+    planner = Planner(budget, stated, _machine_of(request, device), base, request.is_stock)
+    plan = planner.plan(partial(_data_with, request, conventions, base))
+    has_own_schedule = overrides(request.classes["model"], "configure_optimizers")
+    if has_own_schedule or "model.decay_changes" not in config:  # so it cannot be stretched
         plan.deadline = None
     for key, value in plan.recipe.chosen.items():
-        if key in config:
+        if key in config:  # a user's class may lack it
             config[key] = value
     return plan
 
 
 def choose_init_from(request: Request, device: torch.device | None) -> str | None:
-    """Return the model that `auto` stands for in a new run."""
+    """Return the model that `model.init_from auto` stands for, or None to train from scratch."""
     seams.require_addon("pretrained", "model.init_from auto")
     seams.require_addon("verdict", "model.init_from auto")  # for its counting baseline
     if not (request.config.get("budget") and device):
@@ -65,39 +65,60 @@ def choose_init_from(request: Request, device: torch.device | None) -> str | Non
     from steadygpt.addons.budget.start import choose_start
 
     make_data = partial(_data_with, request, Conventions(), None)
-    may_be_scratch = not request.config.get("model.lora_rank")
+    may_be_scratch = not request.config.get("model.lora_rank")  # LoRA needs a trained model
     return choose_start(
         _budget_of(request), make_data, _machine_of(request, device), may_be_scratch
     )
 
 
 def _budget_of(request: Request) -> Budget:
-    config, classes = request.config, request.classes
-    if config.get("model.network") and not request.gpt_class:
+    """Read the budget, or refuse classes of the user's own that the rules cannot plan for."""
+    if request.has_other_network:
         raise UserError("--budget sizes the GPT, and cannot size model.network. Leave one out.")
-    if not (
-        issubclass(classes["data"], TextDataModule) and issubclass(classes["model"], GPTModule)
-    ):
+    has_our_data = issubclass(request.classes["data"], TextDataModule)
+    has_our_module = issubclass(request.classes["model"], GPTModule)
+    if not (has_our_data and has_our_module):
         raise UserError(
             "--budget plans for GPTModule and TextDataModule, and their subclasses. "
             "Leave it out, and set trainer.max_steps."
         )
-    return Budget.parse(config.budget)
+    return Budget.parse(request.config.budget)
+
+
+def _fixed_settings(request: Request, has_base: bool) -> dict[str, Any]:
+    """Return the settings that the plan must keep: the stated ones, and a base model's own."""
+    config = request.config
+    keys = [key for key in request.stated | {"data.tokenizer"} if key in config]
+    if has_base:
+        keys += [f"model.{name}" for name in (*NETWORK_SETTINGS, "dropout")]
+    fixed = {}
+    for key in keys:
+        value = config[key]
+        is_open = value == -1 or (value is None and key not in _MAY_BE_NULL)  # -1 is "no limit"
+        if not is_open:
+            fixed[key] = value
+    return fixed
 
 
 def _machine_of(request: Request, device: torch.device | None) -> Machine:
-    config, precision = request.config, partial(precision_of, request, device)
-    processes = processes_of(config, device, config.plan.devices_per_node)
-    return Machine(device, precision, processes, vars(config.plan))
+    """Describe the machine that the request trains on, or that its `plan.*` states."""
+    config = request.config
+    return Machine(
+        device,
+        precision=partial(precision_of, request, device),
+        processes=processes_of(config, device, config.plan.devices_per_node),
+        facts=vars(config.plan),
+    )
 
 
 def _data_with(
     request: Request, conventions: Conventions, base: Architecture | None, chosen: dict[str, Any]
 ) -> TextOnDisk:
-    own = {key.removeprefix("data."): v for key, v in chosen.items() if key.startswith("data.")}
-    given = {
-        k: v for k, v in vars(request.config.data).items() if k != "class_path" and k[0] != "_"
-    }
-    data: TextDataModule = request.classes["data"](**given | {k: own[k] for k in own if k in given})
+    """Build the request's text, with those of the `chosen` settings that its data module takes."""
+    arguments = class_arguments(request.config.data)
+    for name in arguments:
+        if f"data.{name}" in chosen:
+            arguments[name] = chosen[f"data.{name}"]
+    data: TextDataModule = request.classes["data"](**arguments)
     data.text.inherit(conventions, base)
     return data.text

@@ -14,19 +14,26 @@ from steadygpt.support.timing import measure
 from steadygpt.training.devices.hardware import compute_dtype
 
 SHARE_OF_PRODUCT_RATE = 0.5  # what a training step reaches, until one has been timed
-USUAL_UTILIZATION, USUAL_CPU_FLOPS, USUAL_CORES = 0.35, 6e10, 16  # for what cannot be timed
+TIMED_PRODUCTS = 21
+# What is assumed where nothing can be timed or read.
+USUAL_UTILIZATION = 0.35
+USUAL_CPU_FLOPS = 6e10
+USUAL_CORES = 16
+USUAL_MEMORY_BYTES = 8e9
 
 
 @dataclass
 class Machine:
+    """The hardware of a run, with all its processes."""
+
     device: torch.device | None  # None for a GPU that is not here
     precision: Callable[[int], str]  # for a network of a width
     processes: int
-    facts: dict[str, Any]  # under `plan:`
+    facts: dict[str, Any]  # what the user has stated under `plan:`
 
     @property
     def can_be_timed(self) -> bool:
-        """Several processes must each arrive at the same plan."""
+        """Whether the plan may go by the clock. Several processes must arrive at the same plan."""
         return self.device is not None and self.processes == 1
 
     @property
@@ -35,35 +42,49 @@ class Machine:
 
     @property
     def cores(self) -> int:
+        """The cores that can tokenize the text."""
         if self.can_be_timed:
             return torch.get_num_threads()
         return self.processes if self.is_cpu else USUAL_CORES
 
     def fact(self, name: str) -> Any:
+        """Return the value of `plan.NAME`, or None if it is not stated."""
         stated = self.facts.get(name)
         return None if stated is None else read_value(name, stated, "plan.")
 
     def flops_per_second(self, width: int) -> float:
+        """Estimate how fast a network of this width trains, over all processes."""
         if self.device and self.can_be_timed:
-            size, dtype = 256 if self.is_cpu else 4096, compute_dtype(self.precision(width))
-            matrix = torch.ones(size, size, device=self.device, dtype=dtype)
-            took = measure(partial(torch.mm, matrix, matrix), partial(wait_for, self.device), 21)
-            return SHARE_OF_PRODUCT_RATE * 2 * size**3 / took.low  # the first may find idle cores
+            return self._speed_by_products(self.device, width)
         if self.is_cpu:
             return USUAL_CPU_FLOPS
-        gpu = self._gpu() or gpus.GPUS["T4"]
+        gpu = self._gpu() or gpus.GPUS["T4"]  # a slow one stands in for an unknown one
         return self.processes * gpu.flops * (self.fact("utilization") or USUAL_UTILIZATION)
 
+    def _speed_by_products(self, device: torch.device, width: int) -> float:
+        """Estimate the speed of training from the time of a matrix product, in its precision."""
+        size = 256 if self.is_cpu else 4096
+        matrix = torch.ones(size, size, device=device, dtype=compute_dtype(self.precision(width)))
+        timing = measure(
+            partial(torch.mm, matrix, matrix), partial(wait_for, device), TIMED_PRODUCTS
+        )
+        # The quick ones count, since the first may have to wake idle cores.
+        return SHARE_OF_PRODUCT_RATE * 2 * size**3 / timing.low
+
     def _gpu(self) -> gpus.Gpu | None:
+        """Look up the GPU that is here, or else the one that `plan.gpu` names."""
         if self.device:
             return gpus.recognize(device_name(self.device))
         return gpus.named(self.fact("gpu") or "(none: state plan.gpu)")
 
     def memory(self) -> float:
-        here = self.device and memory_bytes(self.device)
-        sharing = self.processes if self.is_cpu else 1
-        gpu = None if here or self.device else self._gpu()
-        return 1e9 * (
-            self.fact("device_memory_gb")
-            or (gpu.memory_gb if gpu else (here or 8e9) / 1e9 / sharing)
-        )
+        """Return the bytes of memory that each process has for itself."""
+        gpu = None if self.device else self._gpu()
+        stated_gb = self.fact("device_memory_gb")
+        if stated_gb:
+            return 1e9 * stated_gb
+        if gpu:
+            return 1e9 * gpu.memory_gb
+        measured_bytes = memory_bytes(self.device) if self.device else None
+        sharing_processes = self.processes if self.is_cpu else 1
+        return (measured_bytes or USUAL_MEMORY_BYTES) / sharing_processes

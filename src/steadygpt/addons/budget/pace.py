@@ -5,13 +5,15 @@ the run's settings, so the run repeats and resumes exactly with no clock.
 """
 
 import logging
+import math
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from steadygpt import seams
+from steadygpt.addons.budget.budget import BudgetPlan
+from steadygpt.addons.budget.overheads import verdict_seconds
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import find, require
@@ -19,71 +21,95 @@ from steadygpt.training.checkpoints.averaging import WeightAverage
 from steadygpt.training.logs.step_logger import StepLogger
 from steadygpt.training.state import state_of
 
-if TYPE_CHECKING:
-    from steadygpt.addons.budget.budget import BudgetPlan
-
 CHECKED_AT = (0.04, 0.12, 0.3, 0.5, 0.7, 0.85, 0.94)  # shares of the run's steps
 TOLERATED = 0.015  # the share of the budget by which the end may be off
 
 log = logging.getLogger(__name__)
 
 
-def _verdict_seconds(run_seconds: float) -> float:
-    """Return the time that the verdict may take after a run of this length."""
-    if not seams.has_addon("verdict"):
-        return 0.0
-    from steadygpt.addons.verdict.judging import allowance
-
-    return allowance(run_seconds)
-
-
 class Pace(Callback):
-    def __init__(self, plan: "BudgetPlan") -> None:
+    """Times the steps between a few checks, and changes the run's length to meet its deadline."""
+
+    def __init__(self, plan: BudgetPlan) -> None:
         assert plan.deadline is not None
-        self.deadline = plan.deadline - _verdict_seconds(plan.deadline)  # by the stopwatch
-        self.validation_seconds = plan.validation_seconds
+        self.deadline = plan.deadline - verdict_seconds(plan.deadline)  # by the stopwatch
+        self.validation_seconds = plan.validation_seconds  # as planned, until one has been timed
         self.most_steps = plan.recipe.most_steps
-        self._shares = list(CHECKED_AT)
+        self._checks_left = list(CHECKED_AT)
+        self._last_step = 0
+        # A lap is the steps since the last check. Step 0 means that none has begun.
+        self._lap_step = 0
+        self._lap_began = 0.0
+        self._validation_began: float | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step, self._since = trainer.global_step, (0, 0.0)
+        self._last_step = trainer.global_step
+        self._lap_step = 0
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._paused = time.perf_counter()
+        self._validation_began = time.perf_counter()
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        if paused := vars(self).pop("_paused", None):  # the sample and the saves count too
-            self.validation_seconds = time.perf_counter() - paused
-            self._since = self._since[0], self._since[1] + self.validation_seconds
+        """Time a validation that has just ended, with its sample and saves, apart from the lap."""
+        if self._validation_began:
+            self.validation_seconds = time.perf_counter() - self._validation_began
+            self._lap_began += self.validation_seconds
+            self._validation_began = None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        step, length = trainer.global_step, state_of(trainer).length
-        if step == self._step:
+        """Begin the first lap, or end one at a check and fit the run's length to its speed."""
+        step = trainer.global_step
+        if step == self._last_step:  # gradients are still accumulating
             return
-        self._step, (first, began) = step, self._since
-        is_due = self._shares and self._shares[0] * length.steps <= step < length.steps - 1
-        if first and not (is_due and step >= first + 2):
-            return
+        self._last_step = step
+        if not self._lap_step:  # the first step is slower than the rest, so no lap holds it
+            self._begin_lap(trainer)
+        elif self._is_check_due(trainer):
+            del self._checks_left[0]
+            self._check(trainer, pl_module)
+
+    def _is_check_due(self, trainer: Trainer) -> bool:
+        """Tell whether the next check is reached, with steps both to time and left to change."""
+        if not self._checks_left:
+            return False
+        step = trainer.global_step
+        planned_steps = state_of(trainer).length.steps
+        is_reached = step >= self._checks_left[0] * planned_steps
+        return is_reached and self._lap_step + 2 <= step < planned_steps - 1
+
+    def _begin_lap(self, trainer: Trainer) -> None:
         require(trainer, StepLogger).steps.catch_up()  # which waits for the device
-        self._since = step, time.perf_counter()
-        if not first:  # the first step is slower than the rest
-            return
-        del self._shares[0]
-        each, every = (self._since[1] - began) / (step - first), length.validate_every
-        validations = -(-length.steps // every) - (step - 1) // every
-        left = self.deadline - stopwatch.elapsed() - validations * self.validation_seconds
-        steps = min(max(step + 2, step + int(left / each)), self.most_steps)
-        is_off = abs(steps - length.steps) * each > TOLERATED * self.deadline
-        steps = distributed.from_first(lambda: steps if is_off else length.steps)
+        self._lap_step = trainer.global_step
+        self._lap_began = time.perf_counter()
+
+    def _check(self, trainer: Trainer, module: Any) -> None:
+        """End the lap, and replan if the run would miss its deadline at that lap's speed."""
+        step = trainer.global_step
+        length = state_of(trainer).length
+        lap_steps = step - self._lap_step
+        lap_began = self._lap_began
+        self._begin_lap(trainer)
+        step_seconds = (self._lap_began - lap_began) / lap_steps
+
+        all_validations = math.ceil(length.steps / length.validate_every)
+        validations_left = all_validations - (step - 1) // length.validate_every
+        seconds_left = self.deadline - stopwatch.elapsed()
+        seconds_left -= validations_left * self.validation_seconds
+        steps_that_fit = step + int(seconds_left / step_seconds)
+        wanted_steps = min(max(step + 2, steps_that_fit), self.most_steps)
+        is_off = abs(wanted_steps - length.steps) * step_seconds > TOLERATED * self.deadline
+        # Each process has its own clock, so the first one decides for all.
+        steps = distributed.from_first(lambda: wanted_steps if is_off else length.steps)
         if steps != length.steps and steps > step + 1:
-            self._replan(trainer, pl_module, steps)
+            self._replan(trainer, module, steps)
 
     def _replan(self, trainer: Trainer, module: Any, steps: int) -> None:
+        """Give the run this many steps: in its schedule, its Trainer and its stored settings."""
         log.info("To end on time, the run now has %s steps.", f"{steps:,}")
         state = state_of(trainer)
         state.change_length(trainer, replace(state.length, max_steps=steps))
         loop.restate_max_steps(trainer, steps)
-        changes = {str(at): end for at, end in module.lr_schedule.changes}
+        changes = {str(first_step): end for first_step, end in module.lr_schedule.changes}
         state.change_settings(trainer, {"trainer.max_steps": steps, "model.decay_changes": changes})
         # The average has had its turn in this step, and a checkpoint of it must hold the new plan.
         average = find(trainer, WeightAverage)

@@ -6,17 +6,15 @@ scratch is judged by the counting baseline, on the same sample.
 
 import logging
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from steadygpt.addons.budget.budget import Budget
-from steadygpt.addons.budget.budget_text import text_bytes
+from steadygpt.addons.budget.budget_text import MakeData, text_bytes
+from steadygpt.addons.budget.fine_tuning import FINE_TUNING_EPOCHS
 from steadygpt.addons.budget.machine import Machine
-from steadygpt.addons.budget.recipe import FINE_TUNING_EPOCHS, Curve, along
+from steadygpt.addons.budget.recipe import BYTES_PER_TOKEN, FLOPS_PER_WEIGHT, Curve, along
 from steadygpt.addons.pretrained import hub
 from steadygpt.addons.pretrained.hf_import import WEIGHTS, HuggingFaceModel
 from steadygpt.addons.verdict.ngram import kneser_ney_bits
@@ -32,6 +30,8 @@ from steadygpt.training.text.on_disk import TextOnDisk
 
 @dataclass(frozen=True)
 class Candidate:
+    """An open model that a run may start from."""
+
     name: str
     parameters: float
     download_bytes: float
@@ -46,29 +46,79 @@ CANDIDATES = (
 )
 FEWEST_TUNED_TOKENS = 4000  # that the budget must afford
 # For each parameter, to weigh, load, check, validate and save a model. A GPU does only some sooner.
-OVERHEAD_SECONDS = {True: 2.8e-7, False: 1e-7}  # by whether it is on a CPU
+OVERHEAD_SECONDS = {"cpu": 2.8e-7, "gpu": 1e-7}
+USUAL_WIDTH = 768  # of such a model, which decides its precision
 BYTES_PER_PARAMETER = 32  # with AdamW's state, a copy for saving, and the activations
-FEWEST_BYTES, COUNTED_BYTES = 1000, 3_000_000
-PIECE_BYTES, FEWEST_PIECES, MOST_PIECES = 1200, 4, 32
+FEWEST_BYTES = 1000
+COUNTED_BYTES = 3_000_000  # the most text that the baseline learns from
+# The sample that every start is scored on has pieces from all through the text.
+PIECE_BYTES = 1200
+FEWEST_PIECES = 4
+MOST_PIECES = 32
 SCORING_SHARE = 0.02  # of the budget's FLOPs
 # Our loss from scratch over the baseline's: by the run's FLOPs, and at best for a text's bytes.
 BY_COMPUTE: Curve = {5e11: 0.99, 1e13: 0.91, 1e15: 0.75, 1e18: 0.55, 1e20: 0.5}
 BY_TEXT: Curve = {1e4: 0.95, 1e5: 0.9, 1e6: 0.87, 1e8: 0.62, 1e10: 0.5, 1e12: 0.45}
 # What tuning gains, as a share of the loss.
-GAIN_PER_DOUBLING, FIRST_TOKENS, MOST_GAIN = 0.025, 2000, 0.35
+GAIN_PER_DOUBLING = 0.025  # of the tuned tokens
+FIRST_TOKENS = 2000  # which give the first such gain
+MOST_GAIN = 0.35
 
 log = logging.getLogger(__name__)
 
 
+class _Prospect(NamedTuple):
+    """What one way to start promises, in bits per byte."""
+
+    model: str | None  # None is from scratch
+    expected_bits: float | None = None  # after training. None if it could not be weighed
+    untuned_bits: float | None = None
+    obstacle: str | None = None
+
+    def as_row(self) -> list[str]:
+        """Return its cells in the printed table."""
+        name = self.model or "from scratch"
+        if self.obstacle:
+            return [name, "", f"left out: {self.obstacle}"]
+        untuned = "" if self.untuned_bits is None else f"{self.untuned_bits:.2f}"
+        return [name, untuned, f"{self.expected_bits:.2f}"]
+
+
 def choose_start(
-    budget: Budget,
-    make_data: Callable[[dict[str, Any]], TextOnDisk],
-    machine: Machine,
-    may_be_scratch: bool,
+    budget: Budget, make_data: MakeData, machine: Machine, may_be_scratch: bool
 ) -> str | None:
-    """A model's name, or None to train from scratch. It says why."""
+    """Return the model that promises the lowest loss, or None to train from scratch. Say why."""
+    text = _training_text(make_data)
+    is_whole_text = len(text) < 0.9 * COUNTED_BYTES
+    whole_bytes = len(text) if is_whole_text else _whole_bytes(make_data({}))
+    budget_flops = budget.flops or (budget.seconds or 0) * machine.flops_per_second(0)
+    affordable_tokens = _affordable_tokens(budget, machine)
+    obstacles = {
+        candidate: _obstacle(candidate, tokens, machine)
+        for candidate, tokens in affordable_tokens.items()
+    }
+    sample, rest = _hold_out(text, _piece_count(obstacles, budget_flops))
+
+    prospects = []
+    if may_be_scratch:
+        prospects.append(_weigh_scratch(sample, rest, budget_flops, whole_bytes))
+    for candidate, obstacle in obstacles.items():
+        if candidate.is_fallback and _has_weighed_a_model(prospects):
+            continue
+        obstacle = obstacle or _download(candidate)
+        if obstacle:
+            prospects.append(_Prospect(candidate.name, obstacle=obstacle))
+        else:
+            score = _score(candidate, sample, machine)
+            prospects.append(_weigh(candidate, score, affordable_tokens[candidate], whole_bytes))
+    return _announce_best(prospects, budget, sample_bytes=sum(map(len, sample)))
+
+
+def _training_text(make_data: MakeData) -> bytes:
+    """Return the training text, or an even sample of a large one. Refuse what cannot be weighed."""
     corpus = make_data({"data.tokenizer": "bytes", "data.max_train_bytes": COUNTED_BYTES}).corpus
-    if corpus.card.has_examples or any(each.format == "tokens" for each in corpus.card.sources):
+    has_token_files = any(source.format == "tokens" for source in corpus.card.sources)
+    if corpus.card.has_examples or has_token_files:
         raise UserError(
             "model.init_from auto is for text, and not for chats or token files. "
             "Name a model, like HuggingFaceTB/SmolLM2-135M-Instruct."
@@ -79,98 +129,88 @@ def choose_start(
             f"The training text has {display.size(len(text))}, which is too little to weigh models "
             "on. Use a longer text, or name a model as model.init_from."
         )
-    size = len(text) if len(text) < 0.9 * COUNTED_BYTES else _whole_size(make_data({}))
-    plain = budget.flops or (budget.seconds or 0) * machine.flops_per_second(0)
-    affordable = _affordable_tokens(budget, machine)
-    reasons = {each: _obstacle(each, affordable[each], machine) for each in CANDIDATES}
-    possible = [each for each, reason in reasons.items() if not (reason or each.is_fallback)]
-    per_piece = 2 * sum(each.parameters for each in possible) * PIECE_BYTES / 3
-    count = min(max(FEWEST_PIECES, int(SCORING_SHARE * plain / max(1, per_piece))), MOST_PIECES)
-    sample, rest = _hold_out(text, count)
-
-    expected: dict[str | None, float] = {}
-    rows = []
-    if may_be_scratch:
-        counted = kneser_ney_bits(rest, b"\xff".join(sample)) / sum(map(len, sample))
-        expected[None] = counted * max(along(BY_COMPUTE, plain), along(BY_TEXT, size))
-        rows.append(["from scratch", "", f"{expected[None]:.2f}"])
-    for candidate, reason in reasons.items():
-        if candidate.is_fallback and any(expected):
-            continue
-        if not reason and (reason := _download(candidate)) is None:
-            score = _score(candidate, sample, machine)
-            readable = FINE_TUNING_EPOCHS * size * score.tokens / score.bytes
-            tokens = min(affordable[candidate], readable)
-            gain = min(GAIN_PER_DOUBLING * math.log2(1 + tokens / FIRST_TOKENS), MOST_GAIN)
-            bits = expected[candidate.name] = score.bits_per_byte * (1 - gain)
-            rows.append([candidate.name, f"{score.bits_per_byte:.2f}", f"{bits:.2f}"])
-        else:
-            rows.append([candidate.name, "", f"left out: {reason}"])
-    table = display.table(["start", "before tuning", f"expected after {budget}"], rows)
-    if not expected:
-        raise UserError(f"No model can be tuned here. Leave model.lora_rank out.\n{table}")
-    best = min(expected, key=expected.__getitem__)
-    why = (
-        "which is expected to do best"
-        if any(expected)
-        else "since no pretrained model could be weighed"
-    )
-    log.info(
-        "Bits per byte on %s of the training text:\n%s\nStarting from %s, %s.",
-        *(display.size(sum(map(len, sample))), table, best or "scratch", why),
-    )
-    return best
+    return text
 
 
-def _score(candidate: Candidate, sample: list[bytes], machine: Machine) -> Score:
-    assert machine.device
-    model = build(HuggingFaceModel(candidate.name), machine.device)
-    scores = [model.score(piece.decode(errors="ignore")) for piece in sample]
-    nats = sum(each.loss * each.tokens for each in scores)
-    return Score.from_sums(nats, sum(s.tokens for s in scores), sum(s.bytes for s in scores))
-
-
-def _whole_size(data: TextOnDisk) -> int:
+def _whole_bytes(data: TextOnDisk) -> int:
+    """Estimate the size of all the training text, from its files."""
     sources = [find_source(name, exclude=data.reading.exclude) for name in data.reading.paths]
-    return sum(text_bytes(source, True) for source in sources)
+    return sum(text_bytes(source, is_text=True) for source in sources)
 
 
 def _affordable_tokens(budget: Budget, machine: Machine) -> dict[Candidate, float]:
-    """Those that each model could be tuned on."""
+    """Return how many tokens the budget could tune each candidate on."""
     if not budget.seconds:
-        return {each: (budget.flops or 0) / 7 / each.parameters for each in CANDIDATES}
-    rate, overhead = machine.flops_per_second(768), OVERHEAD_SECONDS[machine.is_cpu]
-    seconds = budget.seconds - (stopwatch.elapsed() if machine.can_be_timed else 0)
-    return {each: rate * (seconds / each.parameters - overhead) / 7 for each in CANDIDATES}
+        tokens_times_weights = (budget.flops or 0) / FLOPS_PER_WEIGHT
+        return {model: tokens_times_weights / model.parameters for model in CANDIDATES}
+    flops_per_second = machine.flops_per_second(USUAL_WIDTH)
+    overhead_per_weight = OVERHEAD_SECONDS["cpu" if machine.is_cpu else "gpu"]
+    seconds_left = budget.seconds - (stopwatch.elapsed() if machine.can_be_timed else 0)
+    tokens = {}
+    for candidate in CANDIDATES:
+        seconds_per_weight = seconds_left / candidate.parameters - overhead_per_weight
+        tokens[candidate] = flops_per_second * seconds_per_weight / FLOPS_PER_WEIGHT
+    return tokens
 
 
-def _obstacle(candidate: Candidate, tokens: float, machine: Machine) -> str | None:
+def _obstacle(candidate: Candidate, affordable_tokens: float, machine: Machine) -> str | None:
+    """Say why this machine cannot tune the candidate within the budget, if it cannot."""
     if BYTES_PER_PARAMETER * candidate.parameters > machine.memory():
         return "too large for this memory"
-    if tokens < FEWEST_TUNED_TOKENS:
+    if affordable_tokens < FEWEST_TUNED_TOKENS:
         return "too slow to tune in this budget"
     return None
 
 
+def _piece_count(obstacles: dict[Candidate, str | None], budget_flops: float) -> int:
+    """Return how many pieces the models can be scored on, for a small share of the budget."""
+    scored_parameters = sum(
+        candidate.parameters
+        for candidate, obstacle in obstacles.items()
+        if not obstacle and not candidate.is_fallback
+    )
+    # A forward pass takes 2 FLOPs for each parameter and token.
+    flops_per_piece = 2 * scored_parameters * PIECE_BYTES / BYTES_PER_TOKEN
+    affordable_pieces = int(SCORING_SHARE * budget_flops / max(1, flops_per_piece))
+    return min(max(FEWEST_PIECES, affordable_pieces), MOST_PIECES)
+
+
 def _hold_out(text: bytes, count: int) -> tuple[list[bytes], bytes]:
-    """Evenly spaced pieces, and the text without them.
+    """Cut `count` evenly spaced pieces out of a text. Return them, and the text without them.
 
     Their surroundings and their copies go too, since real held-out text has neither in training.
     """
-    step = max(1, len(text) // count)
-    length, margin = min(PIECE_BYTES, max(1, step // 8)), min(20_000, step // 20)
-    starts = np.arange(step // 2, len(text), step)[:count].tolist()
-    ends = [0, *(start + length + margin for start in starts)]
-    kept = zip(ends, [*(start - margin for start in starts), len(text)], strict=True)
-    pieces, rest = [text[s : s + length] for s in starts], b"".join(text[a:b] for a, b in kept)
+    spacing = max(1, len(text) // count)
+    piece_bytes = min(PIECE_BYTES, max(1, spacing // 8))
+    margin_bytes = min(20_000, spacing // 20)
+    pieces = []
+    kept_parts = []
+    kept_from = 0
+    for start in range(spacing // 2, len(text), spacing)[:count]:
+        pieces.append(text[start : start + piece_bytes])
+        kept_parts.append(text[kept_from : start - margin_bytes])
+        kept_from = start + piece_bytes + margin_bytes
+    kept_parts.append(text[kept_from:])
+
+    rest = b"".join(kept_parts)
     for piece in pieces:
         for start in range(0, len(piece) - WINDOW + 1, WINDOW):
             rest = rest.replace(piece[start : start + WINDOW], b"")
     return pieces, rest
 
 
+def _weigh_scratch(
+    sample: list[bytes], rest: bytes, budget_flops: float, whole_bytes: int
+) -> _Prospect:
+    """Predict the loss from scratch, as a share of the counting baseline's on the sample."""
+    joined_pieces = b"\xff".join(sample)  # with a byte that no UTF-8 text holds
+    baseline_bits = kneser_ney_bits(rest, joined_pieces) / sum(map(len, sample))
+    share = max(along(BY_COMPUTE, budget_flops), along(BY_TEXT, whole_bytes))
+    return _Prospect(None, expected_bits=baseline_bits * share)
+
+
 def _download(candidate: Candidate) -> str | None:
-    """The reason, if it is neither in the cache nor to be had."""
+    """Fetch a candidate's weights and tokenizer. Return the reason, if they are not to be had."""
     is_cached = hub.is_fetched(candidate.name, WEIGHTS)
     if not is_cached:
         size = display.size(candidate.download_bytes)
@@ -180,7 +220,59 @@ def _download(candidate: Candidate) -> str | None:
     try:
         with nullcontext() if is_cached else stopwatch.uncounted():
             hub.fetch(candidate.name, WEIGHTS, "", retries=False)
-            _ = HuggingFaceModel(candidate.name).tokenizer
+            _ = HuggingFaceModel(candidate.name).tokenizer  # reading it fetches it
     except UserError:
         return "it is not in the cache, and the hub does not give it"
     return None
+
+
+def _score(candidate: Candidate, sample: list[bytes], machine: Machine) -> Score:
+    """Load a candidate, and score it on all the pieces of the sample together."""
+    assert machine.device
+    model = build(HuggingFaceModel(candidate.name), machine.device)
+    scores = [model.score(piece.decode(errors="ignore")) for piece in sample]
+    nats = sum(score.loss * score.tokens for score in scores)
+    tokens = sum(score.tokens for score in scores)
+    size_bytes = sum(score.bytes for score in scores)
+    return Score.from_sums(nats, tokens, size_bytes)
+
+
+def _weigh(
+    candidate: Candidate, score: Score, affordable_tokens: float, whole_bytes: int
+) -> _Prospect:
+    """Predict a model's loss after tuning, from its score before and the tokens it will get."""
+    readable_tokens = FINE_TUNING_EPOCHS * whole_bytes * score.tokens / score.bytes
+    tuned_tokens = min(affordable_tokens, readable_tokens)
+    gain = min(GAIN_PER_DOUBLING * math.log2(1 + tuned_tokens / FIRST_TOKENS), MOST_GAIN)
+    expected_bits = score.bits_per_byte * (1 - gain)
+    return _Prospect(candidate.name, expected_bits, untuned_bits=score.bits_per_byte)
+
+
+def _has_weighed_a_model(prospects: list[_Prospect]) -> bool:
+    return any(prospect.model and not prospect.obstacle for prospect in prospects)
+
+
+def _announce_best(prospects: list[_Prospect], budget: Budget, sample_bytes: int) -> str | None:
+    """Print what each start promises, and return the best one's model."""
+    rows = [prospect.as_row() for prospect in prospects]
+    table = display.table(["start", "before tuning", f"expected after {budget}"], rows)
+    expected_bits = {
+        prospect.model: prospect.expected_bits
+        for prospect in prospects
+        if prospect.expected_bits is not None
+    }
+    if not expected_bits:
+        raise UserError(f"No model can be tuned here. Leave model.lora_rank out.\n{table}")
+    best = min(expected_bits, key=lambda model: expected_bits[model])
+    if _has_weighed_a_model(prospects):
+        why = "which is expected to do best"
+    else:
+        why = "since no pretrained model could be weighed"
+    log.info(
+        "Bits per byte on %s of the training text:\n%s\nStarting from %s, %s.",
+        display.size(sample_bytes),
+        table,
+        best or "scratch",
+        why,
+    )
+    return best

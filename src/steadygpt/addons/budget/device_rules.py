@@ -1,0 +1,108 @@
+"""Fitting a recipe to the device: whether to compile, what fits in memory, and a step's time."""
+
+import math
+from dataclasses import asdict
+from typing import NamedTuple
+
+from steadygpt.addons.budget.budget import Budget
+from steadygpt.addons.budget.machine import Machine
+from steadygpt.addons.budget.recipe import Recipe, weights_of
+from steadygpt.addons.review.memory import estimate
+from steadygpt.addons.review.plan import Engine, Plan
+from steadygpt.addons.review.step_timing import time_step
+from steadygpt.model.architecture import Architecture
+from steadygpt.module import GPTModule
+from steadygpt.training.devices.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
+from steadygpt.training.devices.hardware import compute_dtype
+from steadygpt.training.resume.seeding import keeping_random_state
+
+SHARE_OF_MEMORY = 0.6  # that the estimate may fill
+
+
+class _Compiling(NamedTuple):
+    seconds: float
+    repaid_from_seconds: float  # the shortest budget that gains by it
+
+
+_COMPILING = {"cpu": _Compiling(25, 400), "cuda": _Compiling(60, 300)}
+_NEVER_REPAID = _Compiling(0, math.inf)
+
+
+def choose_compiling(
+    recipe: Recipe, shape: Architecture, flops: float, budget: Budget, machine: Machine
+) -> float:
+    """Choose whether to compile the network. Return the seconds that compiling will take."""
+    device = machine.device
+    cost = _COMPILING.get(device.type if device else "cuda", _NEVER_REPAID)
+    if budget.seconds:
+        is_too_wide = machine.is_cpu and shape.emb_dim > MAX_CPU_WIDTH  # it would gain nothing
+        pays = budget.seconds >= cost.repaid_from_seconds and not is_too_wide
+        compiles = pays and not (device and obstacle(device))
+    else:
+        compiles = not device or should_compile("auto", device, flops, shape.emb_dim)
+    if compiles:
+        why = "the run is long enough to repay it"
+    else:
+        why = "the run is too short, or cannot be compiled"
+    setting = recipe.choose("model.compile", compiles, why)  # a stated one may also be `auto`
+    return cost.seconds if setting is True else 0
+
+
+def choose_batch_size(
+    recipe: Recipe, shape: Architecture, machine: Machine, scored_windows: int | None
+) -> None:
+    """Choose the largest micro-batch that divides a process's part of a step and fits in memory.
+
+    It also divides any `scored_windows`, so that those fill whole batches.
+    """
+    largest = max(1, recipe["data.global_batch_size"] // machine.processes // recipe.accumulation)
+    if scored_windows:
+        largest = math.gcd(largest, scored_windows)
+    divisors = (size for size in range(largest, 0, -1) if largest % size == 0)
+    batch_size = next((size for size in divisors if _fits(recipe, shape, machine, size)), 1)
+    why = "as many as fit in memory at once" if batch_size < largest else ""
+    recipe.choose("data.batch_size", batch_size, why)
+
+
+def _fits(recipe: Recipe, shape: Architecture, machine: Machine, batch_size: int) -> bool:
+    """Tell whether such a micro-batch fits in memory with room to spare, by review's estimate."""
+    is_fp32 = compute_dtype(machine.precision(shape.emb_dim)).itemsize > 2
+    engine = Engine(
+        shape,
+        on_cpu=machine.is_cpu,
+        has_bf16=True,
+        muon=recipe["model.optimizer"] == "muon",
+        accumulation=1,
+        within_machine=False,
+        on_mps=machine.device is not None and machine.device.type == "mps",
+    )
+    embedding_weights = shape.vocab_size * shape.emb_dim
+    plan = Plan(
+        parameters=weights_of(shape) + embedding_weights,
+        context_length=recipe["data.context_length"],
+        batch_size=batch_size,
+        precision="fp32" if is_fp32 else "bf16",
+        master_weights=True,
+        engine=engine,
+    )
+    return estimate(plan, stage=0).total <= SHARE_OF_MEMORY * machine.memory()
+
+
+def time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds: float) -> float:
+    """Build the recipe's module, train it for about `seconds`, and return a step's median time."""
+    assert machine.device
+    settings = asdict(shape)
+    settings["context_length"] = recipe["data.context_length"]
+    settings["dropout"] = recipe["model.dropout"] or 0.0
+    for name in ("lora_rank", "sampled_softmax"):  # of add-ons, which may have been deleted
+        if recipe[f"model.{name}"] is not None:
+            settings[name] = recipe[f"model.{name}"]
+    if recipe["model.optimizer"] == "muon":
+        settings["optimizer"] = "muon"
+    batch_size = recipe["data.batch_size"]
+    micro_batches = max(1, recipe["data.global_batch_size"] // batch_size)
+    precision = machine.precision(shape.emb_dim)
+    with keeping_random_state(machine.device):  # so the run starts as one without a budget would
+        module = GPTModule(**settings)
+        timing = time_step(module, machine.device, precision, batch_size, micro_batches, seconds)
+    return timing.median

@@ -1,0 +1,84 @@
+"""The rules for tuning a trained model: AdamW at a low rate, for a few epochs."""
+
+import math
+
+from steadygpt.addons.budget.recipe import (
+    FEWEST_STEPS,
+    Recipe,
+    choose_length,
+    choose_schedule,
+    power_of_two,
+    rounded,
+    step_flops,
+)
+from steadygpt.model.architecture import Architecture
+
+# From trials of SmolLM2-135M on English, German and Russian: a third epoch overfits, a shorter
+# context scores far worse, and at 512 tokens a step twice this rate undoes the gain.
+FINE_TUNING_EPOCHS = 2
+USUAL_STEPS = 50
+USUAL_CONTEXT = 512
+RATE_TIMES_WIDTH = 0.035  # at 512 tokens a step. It grows with the root of a step's tokens
+MOST_RATE_TIMES_WIDTH = 0.08
+# By custom.
+LORA_EPOCHS = 3
+LORA_RATE_TIMES_WIDTH = 0.8
+
+
+def fine_tuning(
+    recipe: Recipe,
+    flops: float,
+    shape: Architecture,
+    text_tokens: int,
+    processes: int = 1,
+    with_overhead: bool = False,
+) -> None:
+    """Choose the batches, the length and the optimizer for tuning a model of this shape."""
+    epochs = LORA_EPOCHS if recipe["model.lora_rank"] else FINE_TUNING_EPOCHS
+    estimated_tokens = min(flops / shape.training_flops_per_token(256), epochs * text_tokens)
+    _choose_context(recipe, shape, text_tokens)
+    _choose_step_size(recipe, estimated_tokens, processes)
+    recipe.choose("model.optimizer", "adamw")
+    peak_lr = _choose_rate(recipe, shape)
+    recipe.choose("model.weight_decay", 0.01, "little, so that the model keeps what it knows")
+    choose_length(recipe, flops, step_flops(recipe, shape, with_overhead), text_tokens, epochs)
+    choose_schedule(recipe, peak_lr, warmup=0.1, floor=0.05)
+
+
+def _choose_context(recipe: Recipe, shape: Architecture, text_tokens: int) -> None:
+    """Choose the context by the model and the text alone.
+
+    The budget plays no part, so all fine-tunes of a model on a text are scored in the same windows.
+    """
+    # A short text must still give the fewest steps, and four windows.
+    for_fewest_steps = max(64, FINE_TUNING_EPOCHS * text_tokens / FEWEST_STEPS)
+    by_text = power_of_two(min(for_fewest_steps, text_tokens / 4))
+    context = min(shape.context_length, USUAL_CONTEXT, by_text)
+    recipe.choose("data.context_length", context, "as long as the model and the text allow")
+
+
+def _choose_step_size(recipe: Recipe, tokens: float, processes: int) -> None:
+    """Choose the sequences in a step, for a run of about this many tokens."""
+    stated_steps = recipe.stated.get("trainer.max_steps")
+    if stated_steps:
+        step_tokens = tokens / stated_steps
+    else:  # a short run takes fewer steps, so that each still holds a whole context
+        step_tokens = max(tokens / USUAL_STEPS, min(USUAL_CONTEXT, tokens / FEWEST_STEPS))
+    step_tokens = min(max(step_tokens, 64), 2**16)
+    context = recipe["data.context_length"]
+    fitted_batch_size = max(1, round(step_tokens / context / processes))
+    batch_size = recipe.stated.get("data.batch_size") or fitted_batch_size
+    windows = batch_size * processes * recipe.accumulation
+    recipe.choose("data.global_batch_size", windows, f"{windows * context:,} tokens a step")
+
+
+def _choose_rate(recipe: Recipe, shape: Architecture) -> float:
+    """Choose the peak learning rate, which falls with the width, and return it."""
+    if recipe["model.lora_rank"]:
+        rate_times_width = LORA_RATE_TIMES_WIDTH
+        why = "LoRA takes about ten times the rate of whole weights"
+    else:
+        growth = math.sqrt(recipe.tokens_per_step / USUAL_CONTEXT)
+        rate_times_width = min(RATE_TIMES_WIDTH * growth, MOST_RATE_TIMES_WIDTH)
+        why = "low, so that the model keeps what it knows"
+    return recipe.choose("model.peak_lr", rounded(rate_times_width / shape.emb_dim), why)

@@ -1,0 +1,165 @@
+"""What a run does besides training: validating, saving and the verdict, and how much of each."""
+
+import math
+
+from steadygpt import seams
+from steadygpt.addons.budget import recipe as rules
+from steadygpt.addons.budget.budget import Budget
+from steadygpt.addons.budget.budget_text import HeldOut
+from steadygpt.addons.budget.machine import Machine
+from steadygpt.addons.budget.recipe import Recipe
+from steadygpt.model.architecture import Architecture
+from steadygpt.support import display
+
+WRITING_SECONDS_PER_WEIGHT = 2.2e-8  # to write a sample on a CPU
+SAVING_SECONDS_PER_WEIGHT = 2.6e-8  # with its optimizer's state
+MOST_SAVING_SHARE = 0.05  # of the time between two saves
+# The share of the budget that a kill may cost, and the bounds of that time.
+UNSAVED_SHARE = 1 / 8
+FEWEST_UNSAVED_SECONDS = 10.0
+MOST_UNSAVED_SECONDS = 600.0
+
+VALIDATING_SHARE = 0.04  # of the budget
+MOST_VALIDATIONS = 10
+FIXED_VALIDATION_FLOPS = 1e10  # what one is taken to cost on top, however small the network
+# A fine-tune is scored before and after. Where one validation would take over this share of the
+# budget, it scores a fixed start of the held-out text. The speeds that decide this are nominal, so
+# that two fine-tunes score the same tokens however busy the machine is.
+LONGEST_VALIDATION_SHARE = 0.08
+SHORT_VALIDATION_TOKENS = 2048
+NOMINAL_FLOPS_PER_SECOND = {"cpu": 1e11, "gpu": 1e13}
+SCORING_IN_FP32 = 2.0  # how much slower that is, on a CPU that trains in bf16
+SOFTMAX_FLOPS = 60  # what a logit's softmax is worth on a CPU
+
+
+def saving_seconds(recipe: Recipe, shape: Architecture) -> float:
+    """Return the time that one checkpoint takes. With LoRA, it holds next to no weights."""
+    if recipe["model.lora_rank"]:
+        return 0.0
+    return SAVING_SECONDS_PER_WEIGHT * rules.weights_of(shape)
+
+
+def pause_seconds(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
+    """Return the time for the sample and the save that follow each validation."""
+    writing_seconds = WRITING_SECONDS_PER_WEIGHT * rules.weights_of(shape) if machine.is_cpu else 0
+    return writing_seconds + saving_seconds(recipe, shape)
+
+
+def choose_saving(recipe: Recipe, shape: Architecture, budget_seconds: float) -> None:
+    """Choose how often `last.ckpt` is saved, so that neither a kill nor the saving costs much."""
+    affordable_interval = round(saving_seconds(recipe, shape) / MOST_SAVING_SHARE)
+    interval = max(FEWEST_UNSAVED_SECONDS, affordable_interval, UNSAVED_SHARE * budget_seconds)
+    why = "so that a kill costs little of the run"
+    recipe.choose("checkpoint.every_n_seconds", min(interval, MOST_UNSAVED_SECONDS), why)
+
+
+def _scoring_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
+    """Return what scoring one token costs, in FLOPs at the speed of training."""
+    flops = _forward_flops(recipe, shape)
+    if recipe.counts_cpu_time:
+        flops += shape.vocab_size * SOFTMAX_FLOPS
+    trains_in_bf16 = machine.is_cpu and machine.precision(shape.emb_dim) == "bf16-mixed"
+    return flops * SCORING_IN_FP32 if trains_in_bf16 else flops
+
+
+def _forward_flops(recipe: Recipe, shape: Architecture) -> float:
+    """Return the FLOPs of one token's forward pass, which is a third of training on it."""
+    return shape.training_flops_per_token(recipe["data.context_length"]) / 3
+
+
+def _tokens_per_window(recipe: Recipe, held_out: HeldOut) -> float:
+    """Return the tokens in one held-out sequence. A chat is a sequence of its own length."""
+    return held_out.tokens / held_out.chats if held_out.chats else recipe["data.context_length"]
+
+
+def short_validation(
+    recipe: Recipe, shape: Architecture, budget: Budget, held_out: HeldOut, machine: Machine
+) -> int | None:
+    """Return the windows that a fine-tune scores, if its budget is too short for all of them."""
+    speed = NOMINAL_FLOPS_PER_SECOND["cpu" if machine.is_cpu else "gpu"]
+    budget_flops = budget.flops or (budget.seconds or 0) * speed * machine.processes
+    scored_tokens = held_out.tokens * min(1, rules.VALIDATION_BYTES / max(1, held_out.bytes))
+    validation_flops = scored_tokens * _forward_flops(recipe, shape)
+    is_short_already = scored_tokens <= 2 * SHORT_VALIDATION_TOKENS
+    if is_short_already or validation_flops <= LONGEST_VALIDATION_SHARE * budget_flops:
+        return None
+    windows = SHORT_VALIDATION_TOKENS / _tokens_per_window(recipe, held_out)
+    return rules.power_of_two(max(1, windows))
+
+
+def choose_scored_text(
+    recipe: Recipe,
+    shape: Architecture,
+    flops: float,
+    held_out: HeldOut,
+    machine: Machine,
+    short_windows: int | None,
+) -> float:
+    """Limit what a validation scores, if all would take too long. Return the FLOPs of scoring.
+
+    `short_windows` are those of `short_validation`.
+    """
+    whole_flops = held_out.tokens * _scoring_flops(recipe, shape, machine)
+    windows_per_batch = recipe["data.batch_size"] * machine.processes
+    tokens_per_batch = windows_per_batch * _tokens_per_window(recipe, held_out)
+    share_per_batch = tokens_per_batch / max(1, held_out.tokens)
+    # Whatever the budget, the same text is scored, so that the scores of a sweep compare.
+    usual_share = rules.rounded(rules.VALIDATION_BYTES / max(1, held_out.bytes))
+    is_too_long = usual_share < 0.5 and whole_flops > 2 * VALIDATING_SHARE * flops
+
+    limit: float  # as Lightning reads it: an int counts batches, and a float is a share
+    if short_windows:
+        limit = math.ceil(short_windows / windows_per_batch)
+        share = limit * share_per_batch
+    elif recipe["data.val_path"] and is_too_long:  # any other held-out text has the size we chose
+        share_of_two_steps = min(1.0, rules.rounded(2 * recipe.tokens_per_step / held_out.tokens))
+        share = max(usual_share, share_of_two_steps)
+        limit = share
+    else:
+        return whole_flops
+    size = display.size(share * held_out.bytes)
+    why = f"all the held-out text would take too long, so about {size}"
+    limit = recipe.choose("trainer.limit_val_batches", limit, why)  # unless it is stated
+    scored_share = limit if isinstance(limit, float) else limit * share_per_batch
+    return whole_flops * min(1, scored_share)
+
+
+def choose_validations(recipe: Recipe, flops: float, validation_flops: float) -> int:
+    """Choose how often to validate and to log. Return how many validations fall in the run."""
+    steps = recipe["trainer.max_steps"]
+    affordable = int(VALIDATING_SHARE * flops / (validation_flops + FIXED_VALIDATION_FLOPS))
+    count = min(max(1, affordable), MOST_VALIDATIONS)
+    if "trainer.check_val_every_n_epoch" not in recipe.stated:
+        # The last interval is the shorter, so a run that turns out a little longer has no more.
+        interval_steps = math.ceil(steps / (count - 0.5))
+        if count > 1:
+            why = f"{count} validations, so that they take little of the time"
+        else:
+            why = "longer than the run, so it validates only at its end"
+        recipe.choose("trainer.val_check_interval", interval_steps * recipe.accumulation, why)
+    recipe.choose("trainer.log_every_n_steps", min(10, max(1, steps // 50)))
+
+    interval_batches = recipe["trainer.val_check_interval"]
+    if not isinstance(interval_batches, int):  # the user validates by epochs, which go uncounted
+        return 0
+    return math.ceil(steps / (interval_batches / recipe.accumulation))
+
+
+def reciting_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
+    """Return what the verdict's check for reciting costs."""
+    if not seams.has_addon("verdict"):
+        return 0.0
+    from steadygpt.addons.verdict.recitation import tokens_to_check
+
+    trained_tokens = recipe["trainer.max_steps"] * recipe.tokens_per_step
+    checked_tokens = tokens_to_check(2 * rules.weights_of(shape), trained_tokens)
+    return checked_tokens * _scoring_flops(recipe, shape, machine)
+
+
+def verdict_seconds(run_seconds: float) -> float:
+    """Return the time for those parts of the verdict that go by the clock, after such a run."""
+    if not seams.has_addon("verdict"):
+        return 0.0
+    from steadygpt.addons.verdict.judging import allowance
+
+    return allowance(run_seconds)

@@ -1,0 +1,265 @@
+"""Planning a run for a budget: what is left for training, once all else has been paid for."""
+
+import math
+from typing import Any, NamedTuple
+
+from steadygpt import seams
+from steadygpt.addons.budget import device_rules, overheads
+from steadygpt.addons.budget import recipe as rules
+from steadygpt.addons.budget.budget import Budget, BudgetPlan
+from steadygpt.addons.budget.budget_text import MakeData, MeasuredText, measure_text
+from steadygpt.addons.budget.fine_tuning import fine_tuning
+from steadygpt.addons.budget.machine import USUAL_UTILIZATION, Machine
+from steadygpt.addons.budget.recipe import Recipe
+from steadygpt.errors import UserError
+from steadygpt.model.architecture import Architecture
+from steadygpt.support import display
+from steadygpt.support.timing import stopwatch
+from steadygpt.training.devices.hardware import BF16_CPU_WIDTH
+
+ENDING_SECONDS = 1.0  # the summary and Python's exit
+LONGEST_TIMED_BATCH_SECONDS = 1.0  # with an update. Timing takes about ten of them
+WIDE_FROM_FLOPS = 2.5e12  # in fp32. With bf16's gain, the rules then give BF16_CPU_WIDTH or more
+_KEYS_FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
+
+
+class _Draft(NamedTuple):
+    """What follows from one pass over the rules, besides the settings in the recipe."""
+
+    shape: Architecture
+    validation_flops: float  # for one, with the pause after it
+    overhead_seconds: float  # for all that the run does besides training
+
+
+class Planner:
+    """Chooses the settings that the user has not stated, for one budget on one machine.
+
+    `base` is the shape of the model of `init_from`. Unless the classes are ours (`is_stock`), they
+    get no setting that needs our head or our loader.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        stated: dict[str, Any],
+        machine: Machine,
+        base: Architecture | None,
+        is_stock: bool,
+    ) -> None:
+        self.budget = budget
+        self.machine = machine
+        self.base = base
+        self.is_stock = is_stock
+        self.recipe = Recipe(
+            stated,
+            counts_cpu_time=bool(budget.seconds) and machine.is_cpu and is_stock and not base,
+            has_small_text=seams.has_addon("small_text"),
+        )
+        self.flops_per_second = 0.0  # of training. It stays 0 for a budget in FLOPs
+
+    def plan(self, make_data: MakeData) -> BudgetPlan:
+        """Prepare the text, and choose the run's settings."""
+        recipe = self.recipe
+        budget_seconds = self.budget.seconds
+        seconds_left = math.inf
+        if budget_seconds:
+            self._refuse_if_used_up(budget_seconds)
+            self.flops_per_second = self._expected_speed(budget_seconds)
+            seconds_left = self._flops_left() / self.flops_per_second
+        text = measure_text(
+            recipe, seconds_left, self._flops_left(), make_data, self.machine, self.base
+        )
+        recipe.has_own_bpe &= self.is_stock
+
+        draft = self._choose_for(text)
+        plan = BudgetPlan(self.budget, recipe)
+        if budget_seconds:
+            overheads.choose_saving(recipe, draft.shape, budget_seconds)
+            plan.validation_seconds = draft.validation_flops / self.flops_per_second
+            plan.deadline = self._choose_deadline(draft.shape, budget_seconds)
+        self._remark_on_length(draft.shape)
+        self._remark_on_evidence(draft.shape)
+        self._inform_review()
+        if recipe.accumulation != 1:  # which says the same, together with the batch size
+            recipe.reasons.pop("data.global_batch_size")
+            recipe.chosen.pop("data.global_batch_size", None)
+        return plan
+
+    def _refuse_if_used_up(self, budget_seconds: float) -> None:
+        """Refuse a time that starting the command has already taken."""
+        if self.machine.can_be_timed and budget_seconds <= stopwatch.elapsed():
+            raise UserError(
+                f"--budget is {self.budget}, and starting has taken "
+                f"{display.seconds(stopwatch.elapsed())}, so nothing is left for training. "
+                "Raise it."
+            )
+
+    def _expected_speed(self, budget_seconds: float) -> float:
+        """Estimate the FLOPs a second, before there is a network to time.
+
+        The speed depends on the precision, that on the width, and the width on the speed.
+        """
+        if self.base:
+            return self.machine.flops_per_second(self.base.emb_dim)
+        narrow_speed = self.machine.flops_per_second(0)
+        if narrow_speed * budget_seconds > WIDE_FROM_FLOPS:
+            return self.machine.flops_per_second(BF16_CPU_WIDTH)
+        return narrow_speed
+
+    def _flops_left(self, overhead_seconds: float = 0.0) -> float:
+        """Return the FLOPs that are left for training, after the time so far and this overhead."""
+        budget_seconds = self.budget.seconds
+        if not budget_seconds:
+            return self.budget.flops or 0.0
+        if self.machine.can_be_timed:
+            spent_seconds = stopwatch.elapsed()
+        else:
+            spent_seconds = min(10, budget_seconds / 2)  # a usual start
+        seconds_left = budget_seconds - spent_seconds - overhead_seconds - ENDING_SECONDS
+        return self.flops_per_second * max(budget_seconds / 20, seconds_left)
+
+    def _choose_for(self, text: MeasuredText) -> _Draft:
+        """Choose the settings by the expected speed, and again by a timed step if that is quick."""
+        recipe = self.recipe
+        chosen_for_text = recipe.chosen
+        reasons_for_text = recipe.reasons
+
+        def draft_twice() -> _Draft:
+            """Draft a run, and then another one with the first one's overhead set aside."""
+            overhead_seconds = 0.0
+            for _ in range(2):
+                recipe.chosen = dict(chosen_for_text)
+                recipe.reasons = dict(reasons_for_text)
+                draft = self._draft(text, self._flops_left(overhead_seconds))
+                overhead_seconds = draft.overhead_seconds
+            return draft
+
+        draft = draft_twice()
+        measured_speed = self._measured_speed(draft.shape)
+        if not measured_speed:
+            return draft
+        self.flops_per_second = measured_speed
+        return draft_twice()
+
+    def _draft(self, text: MeasuredText, flops: float) -> _Draft:
+        """Apply the rules once, for a run that trains with this many FLOPs."""
+        recipe = self.recipe
+        machine = self.machine
+        is_timed = bool(self.budget.seconds)
+        scored_windows = None
+        if self.base:
+            shape = self.base
+            fine_tuning(recipe, flops, shape, text.training.tokens, machine.processes, is_timed)
+            scored_windows = overheads.short_validation(
+                recipe, shape, self.budget, text.held_out, machine
+            )
+        else:
+            shape = rules.pretraining(recipe, flops, text.training, machine.processes, is_timed)
+        compiling_seconds = device_rules.choose_compiling(
+            recipe, shape, flops, self.budget, machine
+        )
+        device_rules.choose_batch_size(recipe, shape, machine, scored_windows)
+
+        # A validation scores the held-out text, and then pauses for a sample and a save.
+        scoring_flops = overheads.choose_scored_text(
+            recipe, shape, flops, text.held_out, machine, scored_windows
+        )
+        pause_flops = self.flops_per_second * overheads.pause_seconds(recipe, shape, machine)
+        sample_flops = 200 * rules.weights_of(shape)  # to write a hundred tokens
+        validation_flops = scoring_flops + max(pause_flops, sample_flops)
+        validations = overheads.choose_validations(recipe, flops, validation_flops)
+
+        measuring_flops = validations * validation_flops
+        measuring_flops += overheads.reciting_flops(recipe, shape, machine)
+        if self.base and seams.has_addon("verdict"):  # which scores a model before it is tuned
+            measuring_flops += scoring_flops
+        overhead_seconds = 0.0
+        if is_timed:
+            overhead_seconds = compiling_seconds + measuring_flops / self.flops_per_second
+        overhead_seconds += overheads.saving_seconds(recipe, shape)
+        return _Draft(shape, validation_flops, overhead_seconds)
+
+    def _measured_speed(self, shape: Architecture) -> float | None:
+        """Time a step of the drafted run, and return its FLOPs a second.
+
+        None if that would take too much of the budget. The first real steps will then tell `Pace`.
+        """
+        recipe = self.recipe
+        budget_seconds = self.budget.seconds
+        if not (budget_seconds and self.machine.can_be_timed):
+            return None
+        step_flops = rules.step_flops(recipe, shape, with_overhead=True)
+        # Only one micro-batch is timed, with the update.
+        context = recipe["data.context_length"]
+        untimed_tokens = recipe.tokens_per_step - recipe["data.batch_size"] * context
+        timed_flops = step_flops - untimed_tokens * shape.training_flops_per_token(context)
+        is_batch_quick = timed_flops / self.flops_per_second < LONGEST_TIMED_BATCH_SECONDS
+        is_step_quick = step_flops / self.flops_per_second < budget_seconds / 50
+        if not (is_batch_quick and is_step_quick):
+            return None
+        timing_seconds = min(3.0, budget_seconds / 100)
+        return step_flops / device_rules.time_a_step(recipe, shape, self.machine, timing_seconds)
+
+    @property
+    def _stated_lengths(self) -> list[str]:
+        """The keys by which the user has fixed the run's length."""
+        return [key for key in _KEYS_FIXING_THE_LENGTH if key in self.recipe.stated]
+
+    def _choose_deadline(self, shape: Architecture, budget_seconds: float) -> float | None:
+        """Return the stopwatch's time at which training must end. None if its length is fixed."""
+        recipe = self.recipe
+        has_our_schedule = isinstance(recipe["model.schedule"], str)  # which can be stretched
+        if self._stated_lengths or not has_our_schedule:
+            return None
+        recipe.choose("model.decay_steps", recipe["trainer.max_steps"])
+        # The last checkpoint is written twice, as the best and as the last.
+        deadline = budget_seconds - ENDING_SECONDS - overheads.saving_seconds(recipe, shape)
+        # The check for reciting has large batches, so it runs at full speed whatever a step's size.
+        full_speed = self.machine.flops_per_second(shape.emb_dim)
+        return deadline - overheads.reciting_flops(recipe, shape, self.machine) / full_speed
+
+    def _remark_on_length(self, shape: Architecture) -> None:
+        """Say so if the run will miss its budget by much, or can hardly train within it."""
+        recipe = self.recipe
+        budget_seconds = self.budget.seconds
+        steps = recipe["trainer.max_steps"]
+        run_flops = steps * rules.step_flops(recipe, shape, with_overhead=bool(budget_seconds))
+        used_share = run_flops / self._flops_left()
+        is_nearly_used_up = budget_seconds and budget_seconds < 1.3 * stopwatch.elapsed()
+        if self._stated_lengths and not 0.8 < used_share < 1.1:
+            recipe.remarks.append(
+                f"With {self._stated_lengths[0]} as stated, the run takes about {used_share:.0%} "
+                "of the budget. Leave that out to use all of it, and no more."
+            )
+        elif steps == recipe.most_steps and used_share < 0.8:
+            recipe.remarks.append(
+                "The rules read a text only so often, so the run ends early, after about "
+                f"{used_share:.0%} of the budget. To read it more often, state trainer.max_epochs."
+            )
+        elif steps < rules.FEWEST_STEPS or is_nearly_used_up:
+            recipe.remarks.append("The budget leaves next to nothing for training. Raise it.")
+
+    def _remark_on_evidence(self, shape: Architecture) -> None:
+        """Say so if the plan lies outside what the rules were measured on."""
+        recipe = self.recipe
+        run_flops = recipe["trainer.max_steps"] * rules.step_flops(recipe, shape, False)
+        if self.base:
+            recipe.remarks.append(
+                "These values for fine-tuning rest on a few trials and on custom."
+            )
+        elif run_flops > rules.MEASURED_UP_TO_FLOPS:
+            recipe.remarks.append(
+                f"The rules were measured up to {rules.MEASURED_UP_TO_FLOPS:g} FLOPs. This run has "
+                f"{run_flops:.2g}, so the plan is extrapolating, towards published recipes."
+            )
+
+    def _inform_review(self) -> None:
+        """Set `plan.*`, so that the review assumes what we did, and accepts the sizes we chose."""
+        recipe = self.recipe
+        if not self.machine.device:
+            recipe.choose("plan.utilization", USUAL_UTILIZATION)
+        keys_of_sizes = ("model.emb_dim", "data.bpe_vocab_size", *_KEYS_FIXING_THE_LENGTH)
+        if not any(key in recipe.stated for key in keys_of_sizes):
+            reason = "The budget chose the sizes, for this text and this compute."
+            recipe.choose("plan.tokens_per_parameter", reason)
+            recipe.choose("plan.tokenizer", reason)
