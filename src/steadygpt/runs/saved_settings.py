@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt import seams
-from steadygpt.data.reading.download import pinned
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.settings import flatten
@@ -81,9 +80,14 @@ def _with_pins(value: Any) -> Any:
         return {name: _with_pins(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_with_pins(item) for item in value]
-    if isinstance(value, str):
-        return pinned(Place(value))
-    return value
+    if not isinstance(value, str):
+        return value
+    place = Place(value)
+    if not place.is_http:
+        return place.saved
+    from steadygpt.data.reading.download import pinned
+
+    return pinned(place)
 
 
 def refuse_removed_secrets(settings: Any, key: str = "") -> None:

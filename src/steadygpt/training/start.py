@@ -34,10 +34,6 @@ class Start:
     overridden: dict[str, Any] = field(default_factory=dict)  # `trainer.*` that `fit.py` has set
 
     @property
-    def budget(self) -> Any:
-        return self.choices.get("budget")
-
-    @property
     def keeps_a_run(self) -> bool:
         """Whether this launch trains in a run's folder, unlike `validate` or a `fast_dev_run`."""
         return self.command == "fit" and not self.stored["trainer"]["fast_dev_run"]
