@@ -64,10 +64,6 @@ class RunLength:
             phases.append(Phase(step, windows_per_step, previous.windows_at(step), unvalidated))
         return phases
 
-    @property
-    def stretches(self) -> list[Phase]:
-        return self.phases
-
     @cached_property
     def steps(self) -> int:
         """The run's steps, up to whichever of its two limits comes first."""
