@@ -56,3 +56,10 @@ def require_at_least(minimum: float, group: str, **settings: float | None) -> No
     for name, value in settings.items():
         if value is not None and not value >= minimum:  # written so that NaN is refused too
             raise UserError(f"{group}{name} is {value}. Set it to {minimum} or more.")
+
+
+def describe_failure(error: Exception) -> str:
+    """Say in a few words what was raised, to follow "it": "raised KeyError: 'loss'"."""
+    first_line = str(error).strip().partition("\n")[0]
+    shortened = first_line[:120].rstrip(".")
+    return f"raised {type(error).__name__}: {shortened}"

@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 from steadygpt import GPT, GPTModule
 from steadygpt.model import kernels
-from steadygpt.training.devices import fast_paths, fast_trial
+from steadygpt.model.kernels.blocks import CUDNN_FIRST
+from steadygpt.training.devices import fast_paths, fast_trial, path_comparison
 from steadygpt.training.devices.fast_paths import FastPaths
 from steadygpt.training.network import network_checks
 from tests.distributed.job import OVERLAYS, Job, largest_gap
@@ -90,7 +91,7 @@ def other_attention(scale=1.0):
     stock = kernels.causal_attention
 
     def attention(q, k, v, rate, window):
-        if torch._C._get_sdp_priority_order()[0] != int(kernels.blocks.CUDNN_FIRST[0]):
+        if torch._C._get_sdp_priority_order()[0] != int(CUDNN_FIRST[0]):
             return stock(q, k, v, rate)
         with torch.autocast("cpu", enabled=False):
             return stock(scale * q.float(), k.float(), v.float(), rate).to(v.dtype)
@@ -141,7 +142,7 @@ def test_a_resumed_run_drops_what_its_new_device_lacks(project):
 
 
 def test_by_default_a_cpu_tries_nothing(project, monkeypatch):
-    monkeypatch.setattr(fast_trial, "_Trial", None)
+    monkeypatch.setattr(path_comparison, "PathComparison", None)
     assert "Fast paths" not in project.fit(*MIXED).ok().out
     assert project.record()["fast_paths"] == {"taken": [], "left_out": {}}
 

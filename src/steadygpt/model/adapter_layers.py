@@ -19,9 +19,9 @@ def has_adapters(network: nn.Module) -> bool:
 
 
 def adapter_names(network: nn.Module, listed_in: str = "adapter_weights") -> set[str]:
-    """Return the whole names of the weights that the network's layers list in that attribute."""
-    return {
-        f"{layer_name}.{weight_name}"
-        for layer_name, layer in network.named_modules()
-        for weight_name in getattr(type(layer), listed_in, ())
-    }
+    """Return the full names of the weights that the network's layers list in that attribute."""
+    names = set()
+    for layer_name, layer in network.named_modules():
+        for weight_name in getattr(type(layer), listed_in, ()):
+            names.add(f"{layer_name}.{weight_name}")
+    return names

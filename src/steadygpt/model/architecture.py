@@ -1,12 +1,13 @@
 """The settings that fix a network's shape, and the sizes that follow from them."""
 
+import math
 from dataclasses import dataclass
 
 from steadygpt.errors import UserError
 from steadygpt.settings import NetworkSettings
 from steadygpt.support.limits import check_limits
 
-# Llama 3's way to stretch RoPE, by transformers' names.
+# The keys of `rope_scaling`, as transformers names them. It is Llama 3's way to a longer context.
 ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -18,27 +19,37 @@ class Architecture(NetworkSettings):
     context_length: int
 
     def __post_init__(self) -> None:
+        """Refuse settings that do not fit together."""
         super().__post_init__()
         check_limits("model.", {"vocab_size": self.vocab_size})
-        if self.emb_dim % self.n_heads and not (self.head_dim and self.qk_norm):
+        # Only Qwen3's layout lets the heads' total width differ from the embedding's.
+        has_free_head_size = self.head_dim and self.qk_norm
+        if self.emb_dim % self.n_heads and not has_free_head_size:
             raise UserError(
                 f"model.n_heads ({self.n_heads}) does not divide model.emb_dim ({self.emb_dim}). "
-                f"Set model.n_heads to one of {_divisors(self.emb_dim)}."
+                f"Set model.n_heads to one of {_list_divisors(self.emb_dim)}."
             )
         if self.modern:
             self._check_modern()
-        elif self.qk_norm or self.head_dim or self.rope_scaling or self.kv_heads != self.n_heads:
-            names = ("qk_norm", "head_dim", "rope_scaling", "n_kv_heads")
-            name = next(name for name in names if getattr(self, name))
+            self._check_rope_scaling()
+        else:
+            self._check_gpt2()
+
+    def _check_gpt2(self) -> None:
+        """Refuse the settings that only the modern architecture has."""
+        if self.qk_norm or self.head_dim or self.rope_scaling or self.kv_heads != self.n_heads:
+            modern_settings = ("qk_norm", "head_dim", "rope_scaling", "n_kv_heads")
+            name = next(name for name in modern_settings if getattr(self, name))
             raise UserError(
                 f"GPT-2 has no model.{name}. Leave it out, or set model.architecture to modern."
             )
 
     def _check_modern(self) -> None:
+        """Refuse attention heads that cannot be grouped, rotated or exported."""
         if self.n_heads % self.kv_heads:
             raise UserError(
                 f"model.n_kv_heads ({self.kv_heads}) does not divide model.n_heads "
-                f"({self.n_heads}). Set model.n_kv_heads to one of {_divisors(self.n_heads)}."
+                f"({self.n_heads}). Set model.n_kv_heads to one of {_list_divisors(self.n_heads)}."
             )
         if self.head_size % 2:
             raise UserError(
@@ -50,11 +61,18 @@ class Architecture(NetworkSettings):
                 "No format has both model.qkv_bias, as in Qwen2, and model.qk_norm, as in Qwen3. "
                 "Set one of them to false."
             )
-        if (scaling := self.rope_scaling) and not (
-            scaling.keys() == {*ROPE_SCALING}
+
+    def _check_rope_scaling(self) -> None:
+        """Refuse a `rope_scaling` that has the wrong keys, or values that make no sense."""
+        scaling = self.rope_scaling
+        if not scaling:
+            return
+        is_valid = (
+            scaling.keys() == set(ROPE_SCALING)
             and min(scaling.values()) > 0
             and scaling["low_freq_factor"] < scaling["high_freq_factor"]
-        ):
+        )
+        if not is_valid:
             raise UserError(
                 f"model.rope_scaling is {scaling}. Give it {', '.join(ROPE_SCALING)}, each above "
                 "0, and the low factor below the high one."
@@ -74,44 +92,56 @@ class Architecture(NetworkSettings):
 
     @property
     def qkv_rows(self) -> list[int]:
+        """How many rows of the joint projection make the queries, the keys and the values."""
         return [heads * self.head_size for heads in (self.n_heads, self.kv_heads, self.kv_heads)]
 
     @property
     def hidden_dim(self) -> int:
-        """The MLP's width. SwiGLU has three matrices, so 8/3 matches GELU's two at 4."""
+        """The MLP's width."""
         if self.mlp_dim:
             return self.mlp_dim
-        return -(-self.emb_dim // 12) * 32 if self.modern else 4 * self.emb_dim
+        if self.modern:
+            # SwiGLU has three matrices, so at 8/3 it has as many weights as GELU's two have at 4.
+            return 32 * math.ceil(8 * self.emb_dim / (3 * 32))  # rounded up to a multiple of 32
+        return 4 * self.emb_dim
 
     @property
     def block_weights(self) -> int:
-        """The numbers in one block's matrices."""
-        attention = 2 * (self.n_heads + self.kv_heads) * self.head_size
-        return self.emb_dim * (attention + (3 if self.modern else 2) * self.hidden_dim)
+        """The number of weights in one block's matrices."""
+        # The query and output projections cover every head, and those for keys and values fewer.
+        attention_rows = 2 * (self.n_heads + self.kv_heads) * self.head_size
+        mlp_matrices = 3 if self.modern else 2
+        return self.emb_dim * (attention_rows + mlp_matrices * self.hidden_dim)
 
     @property
     def matrix_weights(self) -> int:
-        """Those of the blocks, the token embedding and the head, which are nearly all."""
+        """The number of weights in the blocks, the token embedding and the head: nearly all."""
         tables = 1 if self.tie_weights else 2
         return self.n_layers * self.block_weights + tables * self.vocab_size * self.emb_dim
 
     def positions_for(self, window: int) -> int:
-        """For training on with such windows. Rotary positions have no weights, so they may grow."""
+        """Return how many positions the network has when it trains on at `window` tokens.
+
+        Rotary positions have no weights, so they can grow. GPT-2's learned ones cannot.
+        """
         return max(self.context_length, window) if self.modern else self.context_length
 
     def training_flops_per_token(self, context_length: int) -> int:
-        """Forward and backward, counted as in PaLM (arXiv 2204.02311, appendix B)."""
-        attention = 12 * self.n_layers * self.n_heads * self.head_size * context_length
-        return 6 * (self.n_layers * self.block_weights + self.emb_dim * self.vocab_size) + attention
+        """Count the FLOPs of both passes, as PaLM does (arXiv 2204.02311, appendix B)."""
+        multiplied_weights = self.n_layers * self.block_weights + self.emb_dim * self.vocab_size
+        attention_flops = 12 * self.n_layers * self.n_heads * self.head_size * context_length
+        return 6 * multiplied_weights + attention_flops
 
 
 def rows_of_logits(vocab_size: int, on_cpu: bool) -> int:
-    """How many the loss holds at once: few enough for a CPU's cache, and enough to fill a GPU.
+    """Return for how many tokens at a time the fused loss computes the logits."""
+    # Few enough for a CPU's cache, and enough to keep a GPU busy.
+    logits_at_once = 2**19 if on_cpu else 2**28
+    # Each slice of rows reads the whole head and its gradient, which fewer rows would not repay.
+    fewest_rows = 256
+    return max(fewest_rows, logits_at_once // vocab_size)
 
-    Each slice of rows reads the whole head and its gradient, which fewer than 256 would not repay.
-    """
-    return max(256, (2**19 if on_cpu else 2**28) // vocab_size)
 
-
-def _divisors(number: int) -> str:
+def _list_divisors(number: int) -> str:
+    """List the divisors up to 64, for a message: "1, 2, 3, 6" for 6."""
     return ", ".join(str(n) for n in range(1, min(number, 64) + 1) if number % n == 0)

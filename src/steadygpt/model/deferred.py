@@ -12,35 +12,45 @@ from steadygpt.model.size import fits_formula
 
 
 def initial_weights(gpt: GPT) -> Iterator[tuple[str, Tensor]]:
-    """A layer at a time, so that a process can keep its share of each and never hold them all."""
-    shape = gpt.shape
-    initialize = Initializer(shape, gpt.seed)
-    for name, layer in gpt.named_modules():
+    """Yield, by name, the weights that the GPT would have drawn had it been built for real.
+
+    They come a layer at a time, so that a process can keep its share and never hold them all.
+    """
+    is_tied = gpt.shape.tie_weights
+    initialize = Initializer(gpt.shape, gpt.seed)
+    for layer_name, layer in gpt.named_modules():
+        if is_tied and layer_name == "head":  # its weight is the token embedding's
+            continue
         if isinstance(layer, nn.Linear | nn.Embedding):
-            if shape.tie_weights and name == "head":
-                continue
-            is_head = shape.tie_weights and name == "token_embedding"
-            drawn = initialize(_empty_like(layer), name.endswith(".output"), is_head)
-            for full_name, weight in drawn.named_parameters(name):
-                yield full_name, weight.detach()
-        else:  # a norm
-            for full_name, weight in layer.named_parameters(name, recurse=False):
-                fill = torch.zeros if full_name.endswith("bias") else torch.ones
-                yield full_name, fill(weight.shape, device="cpu")
+            real_layer = initialize(
+                _empty_like(layer),
+                is_output=layer_name.endswith(".output"),
+                is_head=is_tied and layer_name == "token_embedding",
+            )
+            for name, weight in real_layer.named_parameters(layer_name):
+                yield name, weight.detach()
+        else:  # a norm, which starts with a scale of one and no bias
+            for name, weight in layer.named_parameters(layer_name, recurse=False):
+                fill = torch.zeros if name.endswith("bias") else torch.ones
+                yield name, fill(weight.shape, device="cpu")
 
 
 def _empty_like(layer: nn.Linear | nn.Embedding) -> nn.Linear | nn.Embedding:
-    """A plain layer on the CPU, though `layer` may be sharded or have adapters."""
-    with torch.device("meta"):
+    """Make a plain layer of the same size on the CPU. `layer` may be sharded, or have adapters."""
+    with torch.device("meta"):  # so that torch draws no weights of its own
         empty = nn.Linear(1, 1, bias=False) if isinstance(layer, nn.Linear) else nn.Embedding(1, 1)
     for name in ("weight", "bias"):
-        if (parameter := getattr(layer, name, None)) is not None:
+        parameter = getattr(layer, name, None)
+        if parameter is not None:
             setattr(empty, name, nn.Parameter(torch.empty(parameter.shape, device="cpu")))
     return empty
 
 
 def can_defer(shape: Architecture) -> bool:
-    """Not once `gpt.py` has been edited to set weights or buffers, or to hold other matrices."""
+    """Tell whether a GPT can be built as shapes alone, and get its weights later.
+
+    It cannot once `gpt.py` has been edited to set weights or buffers, or to hold other matrices.
+    """
     try:
         gpt = miniature(shape)
     except Exception:  # an edit may fit only the real widths
@@ -49,9 +59,10 @@ def can_defer(shape: Architecture) -> bool:
 
 
 def has_initial_weights(gpt: GPT) -> bool:
-    """Whether it is just as `initial_weights` would make it."""
-    drawn = dict(initial_weights(gpt))
+    """Tell whether `initial_weights` gives all that this GPT holds, bit for bit."""
+    expected = dict(initial_weights(gpt))
     for name, weight in gpt.named_parameters():
-        if name not in drawn or not torch.equal(weight, drawn[name].to(weight.dtype)):
+        if name not in expected or not torch.equal(weight, expected[name].to(weight.dtype)):
             return False
+    # The table of RoPE is the only buffer that `GPT.materialize` makes again.
     return all(name == "rope" for name, _ in gpt.named_buffers())

@@ -32,7 +32,8 @@ class KVCache:
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Add (batch, kv_heads, new, head_dim) and return everything held so far."""
         batch, heads, new, head_dim = keys.shape
-        start, self.length = self.length, self.length + new
+        start = self.length
+        self.length += new
         if self._buffer is None or self.length > self._buffer.size(3):
             capacity = min(2 * self.length, self.max_length)  # doubling keeps the copies few
             grown = values.new_empty(2, batch, heads, capacity, head_dim)
@@ -56,19 +57,23 @@ class Initializer:
         self.generator = torch.Generator().manual_seed(seed)
 
     def __call__(self, layer: Layer, is_output: bool = False, is_head: bool = False) -> Layer:
-        """An output layer writes to the residual stream. A tied embedding is also the head."""
-        shape, generator = self.shape, self.generator
-        if layer.weight.is_meta:
+        """Draw the layer's weights in place, and return the layer.
+
+        An output layer is one that writes to the residual stream. `is_head` marks a tied embedding.
+        """
+        shape = self.shape
+        generator = self.generator
+        if layer.weight.is_meta:  # it has no memory yet
             return layer
         for name, parameter in layer.named_parameters():
             weight = torch.empty(parameter.shape, device="cpu")
             if is_output and shape.zero_init_outputs:
                 weight.zero_()  # each block starts as the identity
             elif shape.initialization == "torch" and (is_head or isinstance(layer, nn.Linear)):
-                bound = 1 / math.sqrt(layer.weight.size(1))
+                bound = 1 / math.sqrt(layer.weight.size(1))  # nn.Linear's own rule
                 weight.uniform_(-bound, bound, generator=generator)
             elif shape.initialization == "torch":
-                weight.normal_(generator=generator)
+                weight.normal_(generator=generator)  # nn.Embedding's own rule
             elif name == "bias":
                 weight.zero_()
             else:  # GPT-2's rule: the sum of all blocks' outputs keeps its size at any depth
@@ -84,18 +89,21 @@ def make_norm(shape: Architecture) -> nn.Module:
 
 
 def rope_frequencies(shape: Architecture) -> Tensor:
-    """(head_dim / 2,). Llama 3 slows the slow ones by a factor, and blends those in between."""
+    """Compute the angle by which each pair of a head turns per position: (head_dim / 2,)."""
     pairs = torch.arange(0, shape.head_size, 2, dtype=torch.float32)
     frequencies = shape.rope_theta ** (-pairs / shape.head_size)
     if not shape.rope_scaling:
         return frequencies
+    # Llama 3's scaling goes by how often a pair turns within the context that it first trained on.
+    # Below `low` turns it is slowed by the factor, above `high` it stays, and between it is a mix.
     factor, low, high, first_context = (shape.rope_scaling[name] for name in ROPE_SCALING)
-    kept = ((first_context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-    return frequencies * (kept + (1 - kept) / factor)
+    turns = first_context * frequencies / (2 * math.pi)
+    unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
+    return frequencies * (unscaled_share + (1 - unscaled_share) / factor)
 
 
 def rope_table(length: int, shape: Architecture) -> Tensor:
-    """RoPE's cosine and sine for each position and pair: (length, 1, head_dim / 2, 2).
+    """Compute RoPE's cosine and sine for each position and pair: (length, 1, head_dim / 2, 2).
 
     Neighbouring numbers form a pair (Su et al., arXiv 2104.09864), as in Meta's Llama and in GGUF.
     transformers pairs the two halves of a head, which is the same with Q's and K's rows reordered.
@@ -129,24 +137,31 @@ class Attention(nn.Module):
         cache: KVCache | None,
         added_values: Tensor | None = None,  # (batch, time, kv_heads * head_dim)
     ) -> Tensor:
+        """Let each position of x (batch, time, emb_dim) read from itself and the earlier ones."""
         # Each of the three is (batch, time, heads, head_dim).
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)
         if added_values is not None:
             v = v + added_values.reshape_as(v).type_as(v)
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q).type_as(v), self.k_norm(k).type_as(v)
+            q = self.q_norm(q).type_as(v)
+            k = self.k_norm(k).type_as(v)
         if rope is not None:
-            q, k = kernels.rotate(q, rope), kernels.rotate(k, rope)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+            q = kernels.rotate(q, rope)
+            k = kernels.rotate(k, rope)
+        # Attention takes them as (batch, heads, time, head_dim).
+        q = q.transpose(1, 2)
+        k = k.transpose(1, 2)
+        v = v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(k, v)
-        mixed = kernels.causal_attention(
-            q, k, v, self.dropout if self.training else 0.0, self.window
-        )
+        dropout_rate = self.dropout if self.training else 0.0
+        mixed = kernels.causal_attention(q, k, v, dropout_rate, self.window)
         return self.output(mixed.transpose(1, 2).flatten(2))  # (batch, time, emb_dim)
 
 
 class GeluMLP(nn.Module):
+    """GPT-2's MLP."""
+
     def __init__(self, shape: Architecture, initialize: Initializer) -> None:
         super().__init__()
         self.up = initialize(Linear(shape.emb_dim, shape.hidden_dim))
@@ -158,9 +173,12 @@ class GeluMLP(nn.Module):
 
 
 class SwiGLU(nn.Module):
+    """Llama's MLP, in which one projection gates another."""
+
     def __init__(self, shape: Architecture, initialize: Initializer) -> None:
         super().__init__()
-        width, hidden = shape.emb_dim, shape.hidden_dim
+        width = shape.emb_dim
+        hidden = shape.hidden_dim
         self.gate = initialize(Linear(width, hidden, bias=False))
         self.up = initialize(Linear(width, hidden, bias=False))
         self.activation: nn.Module = nn.SiLU()
@@ -197,6 +215,7 @@ class GPT(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
+        # The weights come from a seed of their own, so they can also be drawn after the build.
         self.seed = int(torch.randint(2**62, (), device="cpu"))
         self.initialize = Initializer(shape, self.seed)
         self.token_embedding = nn.Embedding(shape.vocab_size, shape.emb_dim)
@@ -227,7 +246,7 @@ class GPT(nn.Module):
         return self.blocks[index](x, rope, cache)
 
     def features(self, tokens: Tensor, caches: list[KVCache] | None = None) -> Tensor:
-        """Tokens (batch, time) to what the head reads (batch, time, emb_dim)."""
+        """Turn tokens (batch, time) into what the head reads (batch, time, emb_dim)."""
         start = caches[0].length if caches else 0
         end = start + tokens.size(1)
         if end > self.shape.context_length:
@@ -235,7 +254,7 @@ class GPT(nn.Module):
         x = self.token_embedding(tokens)
         if self.position_embedding is not None:
             x = x + self.position_embedding.weight[start:end]
-        if self.rope is not None and end > len(self.rope):
+        if self.rope is not None and end > len(self.rope):  # the text has outgrown the table
             self.rope = rope_table(2 * end, self.shape).to(self.rope)
         rope = None if self.rope is None else self.rope[start:end]
         x = dropout(x, self.shape.dropout if self.training else 0.0)
@@ -244,7 +263,7 @@ class GPT(nn.Module):
         return self.final_norm(x)
 
     def forward(self, tokens: Tensor, caches: list[KVCache] | None = None) -> Tensor:
-        """Tokens (batch, time), after any in the caches, to logits (batch, time, vocab_size)."""
+        """Turn tokens (batch, time), after any cached ones, into logits (batch, time, vocab)."""
         return self.head(self.features(tokens, caches))
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
@@ -263,7 +282,7 @@ class GPT(nn.Module):
         return [KVCache(self.shape.context_length) for _ in self.blocks]
 
     def next_logits(self, tokens: Tensor, caches: list[KVCache]) -> Tensor:
-        """Logits (batch, vocab_size) for what follows the cached tokens and then `tokens`."""
+        """Read `tokens` after the cached ones, and return the last logits (batch, vocab_size)."""
         if kernels.is_head_of_features(self):
             # `forward` has not been changed, so the other positions' logits can be left out.
             return self.head(self.features(tokens, caches)[:, -1])
@@ -271,31 +290,36 @@ class GPT(nn.Module):
 
     def checkpoint_activations(self) -> None:
         """Recompute each block in the backward pass, in place of keeping what it computed."""
-        kernels.recompute_blocks(self.blocks)
+        from steadygpt.model.kernels.blocks import recompute_blocks
+
+        recompute_blocks(self.blocks)
 
     # Weights
 
     def materialize(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take fp32 copies of these weights, on the CPU. It may have been on the meta device."""
-        tied = {"head.weight": "token_embedding.weight"} if self.shape.tie_weights else {}
+        is_tied = self.shape.tie_weights
         copies = {
             name: weight.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
             for name, weight in weights
-            if name not in tied
+            if not (is_tied and name == "head.weight")
         }
-        self.load_state_dict(copies | {k: copies[v] for k, v in tied.items()}, assign=True)
-        if tied:
+        if is_tied:
+            copies["head.weight"] = copies["token_embedding.weight"]
+        self.load_state_dict(copies, assign=True)
+        if is_tied:  # assigning has made two parameters of the one tensor
             self.token_embedding.weight = self.head.weight
         self.reset_buffers()
 
     def reset_buffers(self) -> None:
+        """Compute RoPE's table, which no checkpoint holds."""
         if self.shape.modern:
             rope = rope_table(min(self.shape.context_length, FIRST_ROPE_POSITIONS), self.shape)
             self.rope = rope.to(self.token_embedding.weight.device)
 
     @classmethod
     def from_weights(cls, shape: Architecture, weights: Mapping[str, Tensor]) -> "GPT":
-        """A network with fp32 copies of these weights. None are drawn at random first."""
+        """Build a network with fp32 copies of these weights, without drawing random ones first."""
         with torch.device("meta"):
             network = cls(shape)
         network.materialize(weights.items())

@@ -13,23 +13,30 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-# A whole sequence, since a change like a sliding window shows only late in one.
-MOST_TOKENS, MOST_LOGITS = 2048, 2**26
-KEPT_POSITIONS, KEPT_COLUMNS = 16, 64
+# A probe reads a whole sequence, since a change like a sliding window shows only late in one.
+MOST_TOKENS = 2048
+MOST_LOGITS = 2**26
+# It keeps the logits of so many positions, and of so many tokens of the vocabulary.
+KEPT_POSITIONS = 16
+KEPT_COLUMNS = 64
+
 # How far another device may round the logits, relative to their size, by the weights' type.
 FP32_ROUNDING = 2e-4
 ROUNDING = {torch.bfloat16: 0.05, torch.float16: 0.01}
-CUDNN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.RNNBase)
+LARGEST_LOGIT = 100  # one beyond this only bars a token, and must not widen a tolerance
+CUDNN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.RNNBase)  # which cuDNN computes in TF32 by default
 
 Forward = Callable[[Tensor], Tensor]  # tokens (1, time) on the CPU to logits (1, time, vocabulary)
 
 
 @dataclass(frozen=True)
 class Probe:
+    """A sequence of tokens, and a sample of the logits that a network gave for it."""
+
     tokens: list[int]
-    columns: list[int]
+    columns: list[int]  # the tokens of the vocabulary whose logits are kept
     logits: list[list[float]]  # (kept positions, columns)
-    rounding: float = FP32_ROUNDING
+    rounding: float = FP32_ROUNDING  # of the network that gave them
     cudnn_tf32: bool = True  # a stored probe that does not say was taken with cuDNN's TF32 left on
 
     @classmethod
@@ -41,46 +48,59 @@ class Probe:
         rounding: float = FP32_ROUNDING,
         end_of_text: int | None = None,
     ) -> "Probe":
+        """Run `forward` on up to `length` random tokens, which are the same each time."""
         length = max(1, min(length, MOST_TOKENS, MOST_LOGITS // vocab_size))
-        draws = torch.Generator().manual_seed(0)
-        tokens = torch.randint(vocab_size, (length,), generator=draws, device="cpu").tolist()
-        if end_of_text is not None:  # an edit may act only where a document ends
-            kept = _spread(length, KEPT_POSITIONS)
-            tokens[kept[len(kept) // 8]] = end_of_text
-        columns = _spread(vocab_size, KEPT_COLUMNS)
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randint(vocab_size, (length,), generator=generator, device="cpu").tolist()
+        if end_of_text is not None:
+            # An edit may act only where a document ends, so one ends at an early kept position.
+            positions = _spread_evenly(length, KEPT_POSITIONS)
+            tokens[positions[len(positions) // 8]] = end_of_text
+        columns = _spread_evenly(vocab_size, KEPT_COLUMNS)
         logits = _kept_logits(forward, tokens, columns).tolist()
         return cls(tokens, columns, logits, rounding, cudnn_tf32=False)
 
     def gap(self, forward: Forward) -> float:
-        """The largest error of a position's logits, relative to the size of all."""
+        """Measure the root-mean-square error at the worst position, relative to the logits."""
         expected = torch.tensor(self.logits, device="cpu")
         errors = _kept_logits(forward, self.tokens, self.columns) - expected
-        return float((errors.square().mean(1).max() / expected.square().mean().add(1e-20)).sqrt())
+        worst_squared_error = errors.square().mean(1).max()
+        squared_size = expected.square().mean() + 1e-20  # all logits may be zero
+        return float((worst_squared_error / squared_size).sqrt())
 
     def accepts(self, forward: Forward, rounding: float = FP32_ROUNDING) -> bool:
+        """Tell whether `forward` gives the probe's logits, up to the coarser side's rounding."""
         return self.gap(forward) <= max(self.rounding, rounding)
 
     def accepts_network(self, network: nn.Module) -> bool:
+        """Tell whether the network gives the probe's logits, up to its weights' rounding."""
         rounding = rounding_of(network)
-        if self.cudnn_tf32 and any(isinstance(each, CUDNN_LAYERS) for each in network.modules()):
+        if self.cudnn_tf32 and any(isinstance(layer, CUDNN_LAYERS) for layer in network.modules()):
             rounding = max(rounding, ROUNDING[torch.float16])  # TF32 has the digits of fp16
         return self.accepts(forward_of(network), rounding)
 
 
-def _spread(count: int, most: int) -> list[int]:
-    """Evenly over range(count), with its last."""
+def _spread_evenly(count: int, most: int) -> list[int]:
+    """Pick up to `most` evenly spaced indices below `count`, of which the last is `count - 1`."""
     return sorted({(count * (n + 1) - 1) // most for n in range(most)})
 
 
 @torch.no_grad()
 def _kept_logits(forward: Forward, tokens: list[int], columns: list[int]) -> Tensor:
-    logits = forward(torch.tensor([tokens], device="cpu"))[0]
-    rows = torch.stack([logits[position] for position in _spread(len(tokens), KEPT_POSITIONS)])
-    kept = rows.to("cpu", torch.float32)[:, columns]
-    return kept.nan_to_num(0.0, 0.0, 0.0)  # a network may bar a token with -inf
+    """Run `forward`, and return the logits that a probe keeps: (kept positions, columns)."""
+    logits = forward(torch.tensor([tokens], device="cpu"))[0]  # (time, vocabulary)
+    positions = _spread_evenly(len(tokens), KEPT_POSITIONS)
+    rows = torch.stack([logits[position] for position in positions])
+    return finite_logits(rows.to("cpu", torch.float32)[:, columns])
+
+
+def finite_logits(logits: Tensor) -> Tensor:
+    """Make logits comparable: in fp32, and with 0 for the -inf by which a network bars a token."""
+    return logits.float().nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
 
 
 def rounding_of(network: nn.Module) -> float:
+    """Return the relative error to expect in the logits, from the coarsest type of weight."""
     return max(ROUNDING.get(weight.dtype, FP32_ROUNDING) for weight in network.parameters())
 
 
@@ -88,6 +108,7 @@ def forward_of(network: nn.Module) -> Forward:
     """Give the network's forward pass for a check. One that its device refuses runs on the CPU."""
 
     def forward(tokens: Tensor) -> Tensor:
+        """Compute the logits on the network's device, or else on the CPU."""
         with evaluating(network) as device:
             try:
                 return network(tokens.to(device))
@@ -103,35 +124,42 @@ def forward_of(network: nn.Module) -> Forward:
 
 
 def is_sharded(network: nn.Module) -> bool:
+    """Tell whether any weight is of a subclass of Tensor, as FSDP's shards are."""
     return any(type(weight.data) is not Tensor for weight in network.parameters())
 
 
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[torch.device]:
-    """In evaluation mode and at full precision. It leaves no trace in a network that trains."""
+    """Put the network in evaluation mode and at full precision for a block, and yield its device.
+
+    This leaves no trace in a network that trains.
+    """
     device = next(network.parameters()).device
-    with _untouched(network), _full_precision(device):
+    with _restoring_state(network), _full_precision(device):
         network.eval()
         yield device
 
 
 @contextmanager
-def _untouched(network: nn.Module) -> Iterator[None]:
+def _restoring_state(network: nn.Module) -> Iterator[None]:
+    """Put back the network's buffers, its layers' modes and its sharding after the block."""
     modes = [(layer, layer.training) for layer in network.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
     try:
         yield
     finally:
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
-        for layer, training in modes:
-            layer.training = training
-            if reshard := getattr(layer, "reshard", None):  # FSDP leaves the root gathered
+        for buffer, saved in buffers:
+            buffer.data.copy_(saved)
+        for layer, was_training in modes:
+            layer.training = was_training
+            reshard = getattr(layer, "reshard", None)
+            if reshard:  # after a forward pass, FSDP leaves the root's weights gathered
                 reshard()
 
 
 @contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
+    """Run the block without autocast, TF32 or the compiler."""
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(_without_tf32())
@@ -146,17 +174,18 @@ def _without_tf32() -> Iterator[None]:
     backends: Any = torch.backends
     cudnn = backends.cudnn
     mkldnn = backends.mkldnn
-    # The general ones come first. One that has followed them is left alone, so it still follows.
+    # A switch that is not set follows the more general ones. So those are changed first: one that
+    # follows them then needs no change, and still follows them afterwards.
     switches = [backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul]
     switches += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
-    with ExitStack() as stack:
+    with ExitStack() as undo:
         with suppress(RuntimeError):  # torch's older switch cannot be read once a newer one is set
-            older = torch.get_float32_matmul_precision()
-            if older != "highest":
-                stack.callback(torch.set_float32_matmul_precision, older)
+            matmul_precision = torch.get_float32_matmul_precision()
+            if matmul_precision != "highest":
+                undo.callback(torch.set_float32_matmul_precision, matmul_precision)
                 torch.set_float32_matmul_precision("highest")
         for switch in switches:
             if switch.fp32_precision != "ieee":
-                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
                 switch.fp32_precision = "ieee"
         yield

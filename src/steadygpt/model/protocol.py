@@ -21,7 +21,7 @@ MINIATURE_POSITIONS = 256
 
 
 def is_pair(batch: Any) -> bool:
-    """Whether it is (inputs, targets): token ids of one shape, with -100 where none is scored."""
+    """Tell whether a batch is (inputs, targets): two tensors of token ids, of one shape."""
     return (
         isinstance(batch, list | tuple)
         and len(batch) == 2
@@ -31,11 +31,15 @@ def is_pair(batch: Any) -> bool:
 
 
 def scored_count(batch: Any) -> Tensor:
-    """What a batch's loss is the mean over: its scored tokens, or its pairs of sequences."""
-    if not is_pair(batch):
+    """Count what a batch's loss is the mean over, which is usually its scored tokens."""
+    if not is_pair(batch):  # nothing is known of it, so all such batches weigh the same
         return torch.tensor(1)
-    is_scored = batch[1] >= 0
-    return is_scored.flatten(1).any(1).sum() if is_scored.ndim == 3 else is_scored.sum()
+    _, targets = batch
+    is_scored = targets >= 0  # a target of -100 is not scored
+    if is_scored.ndim == 3:
+        # (batch, 2, time): the loss compares two sequences, so each such pair counts once.
+        return is_scored.flatten(1).any(1).sum()
+    return is_scored.sum()
 
 
 def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
@@ -49,6 +53,7 @@ def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
 
 
 def summed_loss(network: nn.Module, tokens: Tensor, targets: Tensor) -> Tensor:
+    """Sum the cross-entropy over the targets, in nats. A GPT does so in less memory."""
     if isinstance(network, GPT):
         return network.loss(tokens, targets)
     logits = network(tokens).flatten(0, 1).float()
@@ -56,55 +61,74 @@ def summed_loss(network: nn.Module, tokens: Tensor, targets: Tensor) -> Tensor:
 
 
 def shape_of(network: nn.Module) -> Architecture | None:
-    """Of a GPT, stock or changed."""
+    """Return the architecture of a GPT, stock or changed, and None for any other network."""
     return network.shape if isinstance(network, GPT) else None
 
 
 def takes_shape(network: Any) -> bool:
-    """Whether it is a class of GPT that is built from the `model.*` settings."""
-    network = network.func if isinstance(network, partial) else network
-    is_gpt = isinstance(network, type) and issubclass(network, GPT)
-    return is_gpt and "context_length" not in inspect.signature(network).parameters
+    """Tell whether `model.network` names a class of GPT that is built from an `Architecture`.
+
+    Any other class is built from `vocab_size` and `context_length`.
+    """
+    network_class = network.func if isinstance(network, partial) else network
+    if not (isinstance(network_class, type) and issubclass(network_class, GPT)):
+        return False
+    return "context_length" not in inspect.signature(network_class).parameters
 
 
 def miniature(shape: Architecture) -> GPT:
-    """A narrow GPT with the same parts, on which to try what the source of `gpt.py` does."""
-    widths: dict[str, Any] = {"emb_dim": 4 * shape.n_heads, "head_dim": None, "mlp_dim": 16}
-    positions = min(shape.context_length, MINIATURE_POSITIONS)
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    """Build a tiny GPT with the same parts, on which to try what the source of `gpt.py` does."""
+    tiny_shape = replace(
+        shape,
+        vocab_size=32,
+        context_length=min(shape.context_length, MINIATURE_POSITIONS),
+        emb_dim=4 * shape.n_heads,
+        head_dim=None,
+        mlp_dim=16,
+    )
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):  # the run's draws do not move
         torch.default_generator.manual_seed(0)
-        return GPT(replace(shape, vocab_size=32, context_length=positions, **widths))
+        return GPT(tiny_shape)
 
 
 def is_stock(network: nn.Module) -> bool:
-    """Whether its shape alone says what it computes, so that it can be built again from that."""
+    """Tell whether this is `GPT` as its architecture builds it, with no part added or replaced.
+
+    Only then can it be built again from the architecture alone.
+    """
     shape = shape_of(network)
-    return shape is not None and _parts(network) == _stock_parts(shape)
+    return shape is not None and _list_parts(network) == _stock_parts(shape)
 
 
 @lru_cache(maxsize=8)
 def _stock_parts(shape: Architecture) -> list[Any]:
+    """List the parts of the unchanged GPT, which is built without memory for its weights."""
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return _parts(GPT(shape))
+        return _list_parts(GPT(shape))
 
 
-def _parts(network: nn.Module) -> list[Any]:
+def _list_parts(network: nn.Module) -> list[Any]:
     """List a network's weights and layers, without any adapters, which merge into the weights."""
     adapters = adapter_names(network)
-    parts: list[Any] = [
-        (name, tuple(weight.shape))
-        for name, weight in network.named_parameters()
-        if name not in adapters
-    ]
+    parts: list[Any] = []
+    for name, weight in network.named_parameters():
+        if name not in adapters:
+            parts.append((name, tuple(weight.shape)))
     for name, layer in network.named_modules():
-        # A fast path stands in for a block's `forward`, and computes the same.
-        forward = vars(layer).get("forward")
-        is_patched = forward is not None and getattr(forward, "block", None) is not layer
-        parts.append((name, _written_class(layer), is_patched, layer.extra_repr()))
+        parts.append((name, _original_class(layer), _is_patched(layer), layer.extra_repr()))
     return parts
 
 
-def _written_class(layer: nn.Module) -> type:
+def _is_patched(layer: nn.Module) -> bool:
+    """Tell whether the user has set another `forward` on this very layer."""
+    forward = vars(layer).get("forward")
+    if forward is None:
+        return False
+    # Compiling and recomputing set one too, which names its `block` and computes the same.
+    return getattr(forward, "block", None) is not layer
+
+
+def _original_class(layer: nn.Module) -> type:
     """Return a layer's class as it was before FSDP or an adapter gave it a subclass."""
     return next(
         kind

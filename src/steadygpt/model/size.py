@@ -1,29 +1,36 @@
 """A model's parameters and FLOPs, wherever they are shown or used."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from steadygpt.model.adapter_layers import adapter_names
-from steadygpt.model.probe import evaluating, is_sharded
 from steadygpt.model.protocol import is_stock, shape_of
 
-MEASURED_TOKENS = 64
 
-# A token's FLOPs, forward and backward: a fixed part, and a part for each position of the context.
-_flops: WeakKeyDictionary[nn.Module, tuple[float, float]] = WeakKeyDictionary()
+class TokenFlops(NamedTuple):
+    """The FLOPs that training on one token takes, forward and backward."""
+
+    fixed: float
+    per_position: float  # of the context, which attention reads
+
+
+_noted_flops: WeakKeyDictionary[nn.Module, TokenFlops] = WeakKeyDictionary()
 
 
 def model_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """All of the module's `network`, and whatever trains beside it. A frozen teacher is neither."""
+    """List the parameters of the module's `network`, and any that train beside it.
+
+    So a frozen teacher does not count as a part of the model.
+    """
     network = getattr(module, "network", None)
-    own = set(network.parameters()) if network is not None else set()
-    return [each for each in module.parameters() if each.requires_grad or each in own]
+    in_network = set(network.parameters()) if network is not None else set()
+    return [
+        parameter
+        for parameter in module.parameters()
+        if parameter.requires_grad or parameter in in_network
+    ]
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -31,72 +38,38 @@ def count_parameters(module: nn.Module) -> int:
 
 
 def flops_per_token(network: nn.Module, context_length: int) -> float:
-    """Forward and backward."""
-    if network not in _flops:
+    """Return the FLOPs that training on one token takes, forward and backward."""
+    if network not in _noted_flops:
         note_flops(network, context_length)
-    fixed, per_position = _flops[network]
-    return round(fixed + per_position * context_length)
+    flops = _noted_flops[network]
+    return round(flops.fixed + flops.per_position * context_length)
 
 
 def note_flops(network: nn.Module, context_length: int) -> None:
-    """By the formula if that describes the network as it is now, and otherwise by measuring."""
-    if (shape := shape_of(network)) and fits_formula(network):
-        fixed = shape.training_flops_per_token(0)
-        _flops[network] = fixed, shape.training_flops_per_token(1) - fixed
+    """Work out the FLOPs of the network as it is now, and keep them for `flops_per_token`."""
+    shape = shape_of(network)
+    if shape and fits_formula(network):
+        fixed = shape.training_flops_per_token(context_length=0)
+        per_position = shape.training_flops_per_token(context_length=1) - fixed
+        _noted_flops[network] = TokenFlops(fixed, per_position)
     else:
-        _flops[network] = _measure(network, min(context_length, MEASURED_TOKENS))
+        from steadygpt.model.measured_flops import measure_flops
+
+        _noted_flops[network] = measure_flops(network, context_length)
 
 
 def fits_formula(network: nn.Module) -> bool:
-    """Whether it is the stock GPT, and no edit of `gpt.py` has given its blocks other matrices."""
-    if not ((shape := shape_of(network)) and is_stock(network)):
+    """Tell whether the sizes that `Architecture` computes are true of this network.
+
+    They are of the stock GPT, unless an edit of `gpt.py` has given its blocks other matrices.
+    """
+    shape = shape_of(network)
+    if shape is None or not is_stock(network):
         return False
     blocks = network.get_submodule("blocks")
     adapters = adapter_names(blocks)
-    weights = blocks.named_parameters()
-    matrices = [weight for name, weight in weights if weight.ndim > 1 and name not in adapters]
-    return sum(matrix.numel() for matrix in matrices) == shape.n_layers * shape.block_weights
-
-
-def _measure(network: nn.Module, length: int) -> tuple[float, float]:
-    """At two short lengths, since attention's share grows in a line with the context."""
-    each_weight_once = 6.0 * count_parameters(network), 0.0
-    # A sharded network's pass would wait for processes that may not be making it.
-    if is_sharded(network):
-        return each_weight_once
-    try:
-        with torch.random.fork_rng(devices=[]):
-            at_half, at_length = _count(network, length // 2), _count(network, length)
-    except Exception:  # it may take other input than tokens, or only whole contexts
-        return each_weight_once
-    per_position = max(0.0, at_length - at_half) / (length - length // 2)
-    return at_length - per_position * length, per_position
-
-
-@torch.no_grad()
-def _count(network: nn.Module, length: int) -> float:
-    """The matrix products of a forward pass, and twice as many for the backward pass."""
-    tables = [len(layer.weight) for layer in network.modules() if isinstance(layer, nn.Embedding)]
-    tokens = torch.arange(length).unsqueeze(0) % min(tables, default=2)
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: _grouped})
-    with evaluating(network) as device, _unfused(), counter:
-        network(tokens.to(device))
-    return 3 * counter.get_total_flops() / length
-
-
-def _grouped(rows: torch.Size, *_: object, out_shape: torch.Size, **options: object) -> int:
-    """The counter has no formula for the product that takes each row through its own expert."""
-    return 2 * rows[-1] * out_shape.numel()
-
-
-@contextmanager
-def _unfused() -> Iterator[None]:
-    """The counter does not see the products inside the CPU's fused attention, layers and LSTMs."""
-    mha, mkldnn = torch.backends.mha, torch.backends.mkldnn
-    with ExitStack() as stack:
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
-        stack.callback(setattr, mkldnn, "enabled", mkldnn.enabled)
-        mkldnn.enabled = False  # type: ignore[assignment]
-        yield
+    matrix_weights = 0
+    for name, weight in blocks.named_parameters():
+        if weight.ndim > 1 and name not in adapters:
+            matrix_weights += weight.numel()
+    return matrix_weights == shape.n_layers * shape.block_weights

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steadygpt.model.kernels import head_loss
+from steadygpt.model.kernels.head_loss import head_loss
 
 # A CPU builds a bf16 kernel for each new shape, so a sampled vocabulary takes few sizes.
 SAMPLED_VOCAB_MULTIPLE = 128

@@ -1,7 +1,7 @@
-"""The one door to the fast paths. Nothing outside this package imports the files behind it.
+"""The operations that `gpt.py` is made of, each by the quickest way that the device has.
 
-Each operation here ends in the plain computation, and takes a quicker way first if there is one
-for its input. The tests hold each quicker way against the plain one, gradients included.
+Each one ends in the plain computation, and takes a quicker way first if there is one for its input.
+The tests hold each quicker way against the plain one, gradients included.
 """
 
 from collections.abc import Callable
@@ -15,37 +15,26 @@ from torch import Tensor, nn
 
 from steadygpt.errors import require_at_least
 from steadygpt.model.kernels import cpu, gpu
-from steadygpt.model.kernels.blocks import compile_blocks, prefer_cudnn, recompute_blocks
-from steadygpt.model.kernels.head_loss import head_loss
-
-__all__ = [
-    "Head",
-    "Linear",
-    "RMSNorm",
-    "causal_attention",
-    "compile_blocks",
-    "dropout",
-    "head_loss",
-    "is_head_of_features",
-    "prefer_cudnn",
-    "recompute_blocks",
-    "rotate",
-]
 
 
 class Linear(nn.Linear):
+    """`nn.Linear`, with one quicker way for mixed precision and one for generating on a CPU."""
+
     # The weight in 16 bits, for training. Whoever sets it keeps it up to date. It is no buffer,
     # since DDP would send a buffer with every batch.
     cast_weight: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if (cast := self._cast_for_training()) is not None:
-            return F.linear(x, gpu.stand_in(cast, self.weight), self.bias)
+        """Compute `x @ weight.T + bias`."""
+        cast_weight = self._cast_for_training()
+        if cast_weight is not None:
+            return F.linear(x, gpu.with_gradient_to(self.weight, cast_weight), self.bias)
         if cpu.is_bound_by_reading(x, self.weight):
             return cpu.linear_on_all_cores(x, self.weight, self.bias)
         return F.linear(x, self.weight, self.bias)
 
     def _cast_for_training(self) -> Tensor | None:
+        """Return the 16-bit weight if there is one and this is a training pass."""
         return self.cast_weight if self.training and torch.is_grad_enabled() else None
 
 
@@ -57,7 +46,9 @@ class Head(Linear):
     estimated_loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
-        """`F.cross_entropy(self(features), targets, reduction="sum")`, in less memory."""
+        """Compute `F.cross_entropy(self(features), targets, reduction="sum")` in less memory."""
+        from steadygpt.model.kernels.head_loss import head_loss
+
         if self.estimated_loss and self.training and torch.is_grad_enabled():
             return self.estimated_loss(features, self.weight, targets)
         cast = self._cast_for_training()
@@ -71,11 +62,18 @@ def is_head_of_features(network: nn.Module) -> bool:
 
 @cache
 def _only_calls_head(forward: Any) -> bool:
-    """Run it on markers in place of tensors, so any other step raises or gives another result."""
-    tokens, features, logits = object(), object(), object()
+    """Tell whether a network's `forward` only passes its features to its head.
+
+    It gets markers in place of tensors, so any other step raises or changes the result.
+    """
+    tokens = object()
+    features = object()
+    logits = object()
+    features_for = {tokens: features}  # any other input is a KeyError
+    logits_for = {features: logits}
     stand_in: Any = SimpleNamespace(
-        features=lambda given, caches=None: {tokens: features}[given],
-        head=lambda given: {features: logits}[given],
+        features=lambda given, caches=None: features_for[given],
+        head=lambda given: logits_for[given],
     )
     try:
         return forward(stand_in, tokens) is logits
@@ -84,57 +82,81 @@ def _only_calls_head(forward: Any) -> bool:
 
 
 class RMSNorm(nn.RMSNorm):
+    """`nn.RMSNorm`, with a quicker way on a CPU."""
+
     def forward(self, x: Tensor) -> Tensor:
-        if cpu.takes(x := x.type_as(self.weight)):
+        """Normalize x in the weight's type, also where autocast has made x 16 bits wide."""
+        x = x.type_as(self.weight)
+        if cpu.takes(x):
             return cpu.RMSNorm.apply(x, self.weight, self.eps)
         return super().forward(x)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
+    """Zero that share of x at random, and scale up the rest. Pass a rate of 0 to evaluate."""
     if rate == 0:
         return x
     return cpu.dropout(x, rate) if cpu.takes(x) else F.dropout(x, rate)
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE: rotate each pair of x (batch, time, heads, head_dim) by its position's angle."""
-    pairs = x.unflatten(-1, (-1, 2))
-    if cpu.takes(rope) and x.itemsize <= rope.itemsize:
+    """Apply RoPE: rotate each pair of x (batch, time, heads, head_dim) by its position's angle."""
+    pairs = x.unflatten(-1, (-1, 2))  # (batch, time, heads, head_dim / 2, 2)
+    if cpu.takes(rope) and x.itemsize <= rope.itemsize:  # fp64 would lose digits that way
         return cpu.rotate(pairs.float(), rope).flatten(-2).type_as(x)
-    (a, b), (cos, sin) = pairs.unbind(-1), rope.unbind(-1)
+    a, b = pairs.unbind(-1)
+    cos, sin = rope.unbind(-1)
     return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).type_as(x)
 
 
 def causal_attention(
     q: Tensor, k: Tensor, v: Tensor, dropout_rate: float, window: int | None = None
 ) -> Tensor:
-    """Each is (batch, heads, time, head_dim). Behind a cache, the queries are the last few.
+    """Let each query attend to the keys up to its own. Each is (batch, heads, time, head_dim).
 
+    Behind a cache there are more keys than queries, and the queries are those of the last tokens.
     With a `window`, a query sees only that many keys, its own included.
     """
     if q.is_cpu and torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):  # its backward pass is twice as quick in fp32
-            return causal_attention(q.float(), k.float(), v.float(), dropout_rate, window).type_as(
-                q
-            )
-    new = q.size(2)
+            mixed = causal_attention(q.float(), k.float(), v.float(), dropout_rate, window)
+            return mixed.type_as(q)
+
+    queries = q.size(2)
     if window is not None:
         require_at_least(1, "attention.", window=window)
-        k, v = k[:, :, -(new + window - 1) :], v[:, :, -(new + window - 1) :]
-    total, mask = k.size(2), None
-    if window is not None and window < total:
-        mask = torch.ones(new, total, dtype=torch.bool, device=q.device).tril(total - new)
-        mask = mask.triu(total - new - window + 1)
-    elif 1 < new < total:  # `is_causal` would align the first query with the first key
-        mask = torch.ones(new, total, dtype=torch.bool, device=q.device).tril(total - new)
-    is_causal = mask is None and new == total
+        seen_keys = queries + window - 1  # no query sees an earlier one
+        k = k[:, :, -seen_keys:]
+        v = v[:, :, -seen_keys:]
+    keys = k.size(2)
+
+    # A mask is needed for a window, and for several queries behind a cache, where `is_causal` would
+    # align the first query with the first key. One query alone sees every key.
+    mask = None
+    if window is not None and window < keys:
+        mask = _causal_mask(queries, keys, q.device).triu(keys - queries - window + 1)
+    elif 1 < queries < keys:
+        mask = _causal_mask(queries, keys, q.device)
+    is_causal = mask is None and queries == keys
+
     if dropout_rate and is_causal and cpu.takes(q):
         return cpu.causal_attention_with_dropout(q, k, v, dropout_rate)
     if dropout_rate and gpu.refuses_dropout(q, k, v):
+        if mask is None:
+            mask = _causal_mask(queries, keys, q.device)
         return gpu.attention_with_dropout(q, k, v, mask, dropout_rate)
-    if q.size(1) != k.size(1) and gpu.needs_equal_heads(q, mask):
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-    grouped = q.size(1) != k.size(1)
+
+    shares_keys = q.size(1) != k.size(1)  # several query heads use one key and value head
+    if shares_keys and gpu.needs_equal_heads(q, mask):
+        group_size = q.size(1) // k.size(1)
+        k = k.repeat_interleave(group_size, dim=1)
+        v = v.repeat_interleave(group_size, dim=1)
+        shares_keys = False
     return F.scaled_dot_product_attention(
-        q, k, v, mask, dropout_p=dropout_rate, is_causal=is_causal, enable_gqa=grouped
+        q, k, v, mask, dropout_p=dropout_rate, is_causal=is_causal, enable_gqa=shares_keys
     )
+
+
+def _causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+    """Mark the keys that each query may see, where the queries are those of the last tokens."""
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)

@@ -18,69 +18,81 @@ CUDNN_FIRST = [
 ]
 
 
-def _run(block: nn.Module, x: Tensor, rope: Tensor | None, cudnn: bool, more: Any) -> Tensor:
+def _run_block(
+    block: nn.Module, x: Tensor, rope: Tensor | None, cudnn: bool, keywords: Any
+) -> Tensor:
+    """Call the `forward` of the block's class, without a cache. This is what gets compiled."""
     if not cudnn:
-        return type(block).forward(block, x, rope, None, **more)
+        return type(block).forward(block, x, rope, None, **keywords)
     # Inside the compiled function, so that the compiler's cache tells the two choices apart.
     with sdpa_kernel(CUDNN_FIRST, set_priority=True):
-        return type(block).forward(block, x, rope, None, **more)
+        return type(block).forward(block, x, rope, None, **keywords)
 
 
 class _Runner:
-    """Stands in for a block's `forward`, so that hooks on the block, like FSDP's, stay outside."""
+    """A stand-in for a block's `forward`, so that hooks on the block, like FSDP's, stay outside."""
 
     def __init__(self, block: nn.Module) -> None:
         self.block = block
-        self.compiled: Callable[..., Tensor] | None = None
-        self.validation_shape: tuple[int, int] | None = None
-        self.recomputed = self.cudnn = False
+        self.compiled: Callable[..., Tensor] | None = None  # `_run_block`, once it is compiled
+        self.validation_shape: tuple[int, int] | None = None  # (batch, time)
+        self.recomputed = False
+        self.cudnn = False
 
-    def __call__(self, x: Tensor, rope: Tensor | None, cache: Any, **more: Any) -> Tensor:
+    def __call__(self, x: Tensor, rope: Tensor | None, cache: Any, **keywords: Any) -> Tensor:
+        """Run the block on x (batch, time, emb_dim), in the ways that have been turned on."""
         block = self.block
-        # The compiler and cuDNN each prepare anew for every shape, so the odd ones do without.
-        if cache is not None or not (block.training or x.shape[:2] == self.validation_shape):
-            return type(block).forward(block, x, rope, cache, **more)
-        run = self.compiled or _run
+        # The compiler and cuDNN each prepare anew for every shape, so rare shapes do without them.
+        has_usual_shape = block.training or x.shape[:2] == self.validation_shape
+        if cache is not None or not has_usual_shape:
+            return type(block).forward(block, x, rope, cache, **keywords)
+
+        run = self.compiled or _run_block
         if not (self.recomputed and block.training):
-            return run(block, x, rope, self.cudnn, more)
-        contexts: dict[str, Any] = {"context_fn": _same_draws_on_mps} if x.is_mps else {}
-        return checkpoint(run, block, x, rope, self.cudnn, more, use_reentrant=False, **contexts)
+            return run(block, x, rope, self.cudnn, keywords)
+        options: dict[str, Any] = {"context_fn": _same_draws_on_mps} if x.is_mps else {}
+        return checkpoint(run, block, x, rope, self.cudnn, keywords, use_reentrant=False, **options)
 
 
-def _runner(block: nn.Module) -> _Runner:
+def _runner_of(block: nn.Module) -> _Runner:
+    """Return the block's runner, after putting one in place of its `forward` if it has none."""
     if not isinstance(block.forward, _Runner):
         block.forward = _Runner(block)
     return block.forward
 
 
 def _same_draws_on_mps() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """torch replays the random state of CUDA and the CPU, but not Apple's.
+    """Return the contexts for a block's first run and its second, which make both draw the same.
 
-    The recomputed block would draw other dropout masks, and its gradients would be wrong.
+    torch replays the random state of CUDA and the CPU, but not Apple's. The recomputed block would
+    draw other dropout masks, and its gradients would be wrong.
     """
-    before_forward = torch.mps.get_rng_state()
+    state_before_forward = torch.mps.get_rng_state()
 
     @contextmanager
     def replaying() -> Iterator[None]:
-        current = torch.mps.get_rng_state()
-        torch.mps.set_rng_state(before_forward)
+        """Go back to the random state of the first run for a while."""
+        current_state = torch.mps.get_rng_state()
+        torch.mps.set_rng_state(state_before_forward)
         try:
             yield
         finally:
-            torch.mps.set_rng_state(current)
+            torch.mps.set_rng_state(current_state)
 
     return nullcontext(), replaying()
 
 
 def recompute_blocks(blocks: Iterable[nn.Module]) -> None:
+    """Make the blocks run again in the backward pass, so that they keep no activations."""
     for block in blocks:
-        _runner(block).recomputed = True
+        _runner_of(block).recomputed = True
 
 
 def prefer_cudnn(blocks: Iterable[nn.Module], enabled: bool) -> None:
+    """Turn cuDNN's attention on or off. A block that has no runner has it off already."""
     for block in blocks:
         if enabled or isinstance(block.forward, _Runner):
-            _runner(block).cudnn = enabled
+            _runner_of(block).cudnn = enabled
 
 
 def compile_blocks(
@@ -88,8 +100,13 @@ def compile_blocks(
     options: dict[str, Any],
     validation_shape: tuple[int, int] | None = None,
 ) -> None:
-    """One block's code serves for all. Evaluation stays eager, but for batches of that shape."""
+    """Compile the blocks with these options of `torch.compile`. They all share the compiled code.
+
+    In evaluation, only batches of `validation_shape` take it.
+    """
     options = {"dynamic": False} | options
-    compiled = torch.compile(_run, **options)
-    for runner in map(_runner, blocks):
-        runner.compiled, runner.validation_shape = compiled, validation_shape
+    compiled = torch.compile(_run_block, **options)
+    for block in blocks:
+        runner = _runner_of(block)
+        runner.compiled = compiled
+        runner.validation_shape = validation_shape

@@ -11,7 +11,7 @@ FLASH_MAX_HEAD_DIM = 192  # some GPUs reach 256, but not all of them in the back
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_flash_attention(device: torch.device) -> bool:
-    """It needs an Ampere GPU or a later one, and Windows builds of torch lack it."""
+    """Tell whether flash attention can run: on Ampere or later, and not in torch for Windows."""
     return (
         torch.backends.cuda.is_flash_attention_available()
         and torch.backends.cuda.flash_sdp_enabled()
@@ -20,40 +20,40 @@ def _has_flash_attention(device: torch.device) -> bool:
 
 
 def needs_equal_heads(q: Tensor, mask: Tensor | None) -> bool:
-    """Whether grouped keys and values must be repeated, to keep attention's memory linear.
+    """Tell whether shared keys and values must be repeated, to keep attention's memory linear.
 
     Of CUDA's fused kernels, flash attention takes groups, and the memory-efficient one does not.
     Given groups where flash cannot run, torch would hold every (time, time) matrix of scores.
     """
     if not q.is_cuda:
         return False
-    fits_flash = q.dtype.itemsize == 2 and q.size(-1) <= FLASH_MAX_HEAD_DIM and mask is None
+    is_16_bit = q.dtype.itemsize == 2
+    fits_flash = is_16_bit and q.size(-1) <= FLASH_MAX_HEAD_DIM and mask is None
     return not (fits_flash and _has_flash_attention(q.device))
 
 
 def refuses_dropout(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether torch would take Apple's fused attention, which has no dropout.
+    """Tell whether torch would take Apple's fused attention, which has no dropout.
 
     It does where no gradient is needed, as in a frozen block of a network that trains.
     """
     return q.is_mps and not (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
 
 
-def attention_with_dropout(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float
-) -> Tensor:
-    """Compute attention step by step. Without a mask it is causal, with the queries last."""
-    _, heads, new, head_dim = q.shape
-    total = k.size(2)
-    if mask is None:
-        mask = torch.ones(new, total, dtype=torch.bool, device=q.device).tril(total - new)
-    k, v = (x.repeat_interleave(heads // x.size(1), dim=1) for x in (k, v))
-    scores = (q * head_dim**-0.5) @ k.mT  # (batch, heads, new, total)
+def attention_with_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rate: float) -> Tensor:
+    """Compute attention step by step. `mask` (queries, keys) marks what each query may see."""
+    _, heads, _, head_dim = q.shape
+    group_size = heads // k.size(1)  # the query heads that share one key and value head
+    k = k.repeat_interleave(group_size, dim=1)
+    v = v.repeat_interleave(group_size, dim=1)
+    scores = (q * head_dim**-0.5) @ k.mT  # (batch, heads, queries, keys)
     weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
     return F.dropout(weights, rate) @ v
 
 
-class _StandIn(torch.autograd.Function):
+class _EarlierCast(torch.autograd.Function):
+    """A cast of a weight whose result is at hand already, so only its backward pass does work."""
+
     @staticmethod
     def forward(ctx: Any, cast: Tensor, weight: Tensor) -> Tensor:
         ctx.dtype = weight.dtype
@@ -61,9 +61,10 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        """Give the cast no gradient, and the weight all of it, in the weight's own type."""
         return None, grad.to(ctx.dtype)
 
 
-def stand_in(cast: Tensor, weight: Tensor) -> Tensor:
-    """`weight.to(cast.dtype)` with its gradient, from a cast that was made earlier."""
-    return _StandIn.apply(cast, weight)
+def with_gradient_to(weight: Tensor, cast: Tensor) -> Tensor:
+    """Return an earlier cast of `weight`, through which the gradient flows as through a new one."""
+    return _EarlierCast.apply(cast, weight)

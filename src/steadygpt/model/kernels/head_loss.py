@@ -33,107 +33,152 @@ def head_loss(
     cast_weight: Tensor | None = None,
     one_pass: bool = False,
 ) -> Tensor:
-    """Summed cross-entropy of features (n, dim) @ weight (vocab, dim).T against targets (n,)."""
+    """Sum the cross-entropy of features (n, dim) @ weight (vocab, dim).T against targets (n,).
+
+    Args:
+        rows: For how many tokens at a time the logits are held. By default it suits the device.
+        vocab_multiple: To a multiple of what the vocabulary is padded. Likewise.
+        cast_weight: The weight in autocast's type, if that is at hand.
+        one_pass: Whether to take the Triton kernel for the cross-entropy.
+    """
     if features.is_mps:  # Apple's GPU takes plain operations alone
         logits = F.linear(features, weight).float()
         return F.cross_entropy(logits, targets.where(targets >= 0, -100), reduction="sum")
-    if features.is_cpu and not (scored := targets >= 0).all():
-        # As in chats. A GPU would have to wait for the count, and would meet ever new shapes.
-        scored[0] = True  # so that one row is left
-        features, targets = features[scored], targets[scored]
-    device = features.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    most_rows, cross_entropy = rows_of_logits(len(weight), features.is_cpu), _cross_entropy
+
+    # Leave out the tokens that are not scored, like the questions of a chat. A GPU would have to
+    # wait for their count, and would meet ever new shapes.
+    if features.is_cpu:
+        is_scored = targets >= 0
+        if not is_scored.all():
+            is_scored[0] = True  # so that one row is left
+            features = features[is_scored]
+            targets = targets[is_scored]
+
+    cross_entropy: CrossEntropy = _cross_entropy
+    default_rows = rows_of_logits(len(weight), features.is_cpu)
     if one_pass:
         from steadygpt.model.kernels import triton_loss  # Triton may not be installed
 
-        # With no fp32 copy there is room for more rows, and a power of two fills whole tiles.
-        most_rows, cross_entropy = 2 ** most_rows.bit_length(), triton_loss.cross_entropy
-    head = (weight.detach() if cast_weight is None else cast_weight).to(dtype)
-    if padding := -len(head) % (vocab_multiple or (GPU_VOCAB_MULTIPLE if features.is_cuda else 1)):
-        head = F.pad(head, (0, 0, 0, padding))
-    with torch.autocast(device, enabled=False):
-        rows, with_gradients = rows or most_rows, torch.is_grad_enabled()
+        cross_entropy = triton_loss.cross_entropy
+        # With no fp32 copy there is room for more rows, and the next power of two fills its tiles.
+        default_rows = 2 ** default_rows.bit_length()
+    rows = rows or default_rows
+
+    head = _working_copy(weight, cast_weight, features.device.type, vocab_multiple)
+    with_gradients = torch.is_grad_enabled()  # which is always False inside a Function
+    with torch.autocast(features.device.type, enabled=False):
         return _HeadLoss.apply(features, weight, head, targets, rows, cross_entropy, with_gradients)
+
+
+def _working_copy(
+    weight: Tensor, cast_weight: Tensor | None, device_type: str, vocab_multiple: int | None
+) -> Tensor:
+    """Return the weight as the products take it: in autocast's type, and padded with zero rows."""
+    dtype = weight.dtype
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+    head = weight.detach() if cast_weight is None else cast_weight
+    head = head.to(dtype)
+
+    if not vocab_multiple:
+        vocab_multiple = GPU_VOCAB_MULTIPLE if device_type == "cuda" else 1
+    missing_rows = -len(head) % vocab_multiple  # up to the next multiple
+    return F.pad(head, (0, 0, 0, missing_rows)) if missing_rows else head
 
 
 def _cross_entropy(
     logits: Tensor, targets: Tensor, vocab_size: int, with_gradients: bool
 ) -> tuple[Tensor, Tensor]:
-    exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    if vocab_size < exact.size(1):
-        exact[:, vocab_size:] = -torch.inf
-    # Through the largest probability, since the target's own may round to zero.
-    below_top = exact.amax(1, keepdim=True) - exact.gather(1, targets)
-    probabilities = torch.softmax(exact, 1, out=exact)
-    losses = below_top - probabilities.amax(1, keepdim=True).log()
+    """Compute each row's loss and the gradient at its logits. This is a `CrossEntropy` in torch."""
+    precise = logits.to(torch.promote_types(logits.dtype, torch.float32))  # in fp32 at least
+    if vocab_size < precise.size(1):
+        precise[:, vocab_size:] = -torch.inf  # the padding gets no probability
+
+    # The loss is -log p(target), but p(target) may round to zero. So it is computed through the
+    # likeliest token: (the top logit - the target's logit) - log p(top).
+    gap_to_top = precise.amax(1, keepdim=True) - precise.gather(1, targets)
+    probabilities = torch.softmax(precise, 1, out=precise)
+    losses = gap_to_top - probabilities.amax(1, keepdim=True).log()
     if not with_gradients:
         return losses, logits
+
     # The gradient at the logits is the probabilities, less one at the target.
-    errors = probabilities.scatter_(1, targets, probabilities.gather(1, targets) - 1)
-    return losses, errors.to(logits.dtype)
+    grad_logits = probabilities.scatter_(1, targets, probabilities.gather(1, targets) - 1)
+    return losses, grad_logits.to(logits.dtype)
 
 
-def _head_gradient(errors: Tensor, x: Tensor) -> Tensor:
-    """Compute errors (rows, vocabulary).T @ x (rows, dim), without overflowing fp16.
+def _head_gradient(grad_logits: Tensor, x: Tensor) -> Tensor:
+    """Compute grad_logits (rows, vocabulary).T @ x (rows, dim), without overflowing fp16.
 
     This sum over the rows comes before the mean and the loss scale, so no scale can keep it finite.
     """
     if x.dtype != torch.float16:
-        return errors.T @ x
-    # No error is larger than 1, so this bounds the result. A power of two changes no digit.
+        return grad_logits.T @ x
+    # No gradient of a logit is larger than 1, so no number of the result is larger than this.
     bound = x.abs().sum(0, dtype=torch.float32).max()
+    # Scale down by a power of two, which changes no digit, and scale up again in fp32.
     divisor = (bound / FP16_SAFE_SUM).log2().ceil().clamp(min=0).exp2()
-    return (errors.T @ (x / divisor)).float().mul_(divisor)
+    return (grad_logits.T @ (x / divisor)).float().mul_(divisor)
 
 
 class _HeadLoss(torch.autograd.Function):
+    """The head and its loss. The forward pass computes the gradients too, while it has logits."""
+
     @staticmethod
     def forward(
         ctx: Any,
-        features: Tensor,
-        weight: Tensor,
+        features: Tensor,  # (n, dim)
+        weight: Tensor,  # (vocabulary, dim), which gets the gradient
         head: Tensor,  # the weight as the products take it: cast and padded
-        targets: Tensor,
+        targets: Tensor,  # (n,)
         rows: int,
         cross_entropy: CrossEntropy,
         with_gradients: bool,
     ) -> Tensor:
-        exact = torch.promote_types(head.dtype, torch.float32)  # for every sum
-        scored = (targets >= 0).unsqueeze(1)  # (n, 1)
-        inputs, targets = features.to(head.dtype), targets.clamp(min=0).unsqueeze(1)
-        buffer = inputs.new_empty(min(rows, len(inputs)), len(head))
-        losses = inputs.new_empty(len(inputs), 1, dtype=exact)
+        """Sum the losses a slice of `rows` at a time, and keep the gradients for `backward`."""
+        sum_dtype = torch.promote_types(head.dtype, torch.float32)  # fp32 at least
+        is_scored = (targets >= 0).unsqueeze(1)  # (n, 1)
+        inputs = features.to(head.dtype)
+        targets = targets.clamp(min=0).unsqueeze(1)  # (n, 1). `is_scored` masks the clamped ones
+        logits_buffer = inputs.new_empty(min(rows, len(inputs)), len(head))
+        losses = inputs.new_empty(len(inputs), 1, dtype=sum_dtype)
         grad_head: Tensor | None = None
         if with_gradients:
-            inputs = inputs * scored  # so that padding adds nothing to the head's gradient
+            inputs = inputs * is_scored  # so that padding adds nothing to the head's gradient
             grad_inputs = torch.empty_like(inputs)
 
         for start in range(0, len(inputs), rows):
             part = slice(start, start + rows)
             x = inputs[part]
-            logits = torch.mm(x, head.T, out=buffer[: len(x)])
-            losses[part], errors = cross_entropy(logits, targets[part], len(weight), with_gradients)
+            logits = torch.mm(x, head.T, out=logits_buffer[: len(x)])
+            losses[part], grad_logits = cross_entropy(
+                logits, targets[part], len(weight), with_gradients
+            )
             if not with_gradients:
                 continue
-            torch.mm(errors, head, out=grad_inputs[part])
-            if not ctx.needs_input_grad[1]:  # the head is frozen
+            torch.mm(grad_logits, head, out=grad_inputs[part])
+            if not ctx.needs_input_grad[1]:  # the weight is frozen
                 continue
+            # Add this slice's share of the head's gradient.
             if grad_head is None:
-                grad_head = _head_gradient(errors, x).to(exact)
-            elif head.dtype == exact:
-                grad_head.addmm_(errors.T, x)
+                grad_head = _head_gradient(grad_logits, x).to(sum_dtype)
+            elif head.dtype == sum_dtype:  # in place, without a product of the head's size
+                grad_head.addmm_(grad_logits.T, x)
             else:
-                grad_head.add_(_head_gradient(errors, x))
+                grad_head.add_(_head_gradient(grad_logits, x))
 
         if with_gradients:
-            grad_weight = None if grad_head is None else grad_head[: len(weight)]
-            ctx.gradients = grad_inputs.to(exact).mul_(scored), grad_weight
-        return losses.mul_(scored).sum()
+            grad_weight = None if grad_head is None else grad_head[: len(weight)]  # no padding
+            grad_features = grad_inputs.to(sum_dtype).mul_(is_scored)
+            ctx.gradients = (grad_features, grad_weight)
+        return losses.mul_(is_scored).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Scale the gradients that `forward` has kept by the gradient at the summed loss."""
+        grad_features, grad_weight = ctx.gradients
         # Handing over the only reference lets autograd adopt the buffers instead of copying them.
-        (grad_features, grad_weight), ctx.gradients = ctx.gradients, None
-        grad_weight = None if grad_weight is None else grad_weight.mul_(grad)
+        ctx.gradients = None
+        if grad_weight is not None:
+            grad_weight.mul_(grad)
         return grad_features.mul_(grad), grad_weight, None, None, None, None, None

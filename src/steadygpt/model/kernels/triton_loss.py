@@ -26,29 +26,37 @@ def softmax_kernel(
     BLOCK: tl.constexpr,
     WITH_GRADIENTS: tl.constexpr,
 ) -> None:
+    """Store one row's log-sum-exp, and overwrite its logits with their gradient if asked."""
     row = tl.program_id(0).to(tl.int64)
-    logits += row * COLUMNS
-    top, total = float("-inf"), 0.0
+    logits += row * COLUMNS  # a pointer, which now points to this row
+
+    # The first pass keeps the largest logit so far, and the sum of exp(logit - that largest one).
+    top = float("-inf")
+    total = 0.0
     for start in range(0, COLUMNS, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         # Masked by the padded width, which is aligned, so that the loads are whole vectors.
         x = tl.load(logits + columns, mask=columns < COLUMNS).to(tl.float32)
-        x = tl.where(columns < VOCAB_SIZE, x, float("-inf"))
+        x = tl.where(columns < VOCAB_SIZE, x, float("-inf"))  # the padding gets no probability
         new_top = tl.maximum(top, tl.max(x))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top))
         top = new_top
     tl.store(log_sums + row, top + tl.log(total))
+
+    # The second pass writes the gradient: the probabilities, less one at the target.
     if WITH_GRADIENTS:
-        target, share = tl.load(targets + row).to(tl.int32), 1 / total
+        target = tl.load(targets + row).to(tl.int32)
+        inverse_total = 1 / total
         for start in range(0, COLUMNS, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             x = tl.load(logits + columns, mask=columns < COLUMNS).to(tl.float32)
             x = tl.where(columns < VOCAB_SIZE, x, float("-inf"))
-            errors = tl.exp(x - top) * share - tl.where(columns == target, 1.0, 0.0)
-            tl.store(logits + columns, errors.to(logits.dtype.element_ty), mask=columns < COLUMNS)
+            grad = tl.exp(x - top) * inverse_total - tl.where(columns == target, 1.0, 0.0)
+            tl.store(logits + columns, grad.to(logits.dtype.element_ty), mask=columns < COLUMNS)
 
 
 def launch_settings(vocab_size: int, columns: int, with_gradients: bool) -> dict[str, int]:
+    """Choose the kernel's constants and its number of warps, for rows of `columns` logits."""
     block = min(MAX_BLOCK, triton.next_power_of_2(columns))
     return {
         "VOCAB_SIZE": vocab_size,
@@ -62,9 +70,13 @@ def launch_settings(vocab_size: int, columns: int, with_gradients: bool) -> dict
 def cross_entropy(
     logits: Tensor, targets: Tensor, vocab_size: int, with_gradients: bool
 ) -> tuple[Tensor, Tensor]:
-    """A `head_loss.CrossEntropy`, for contiguous logits and targets."""
-    at_target = logits.gather(1, targets)  # before the kernel overwrites it
-    log_sums = torch.empty_like(at_target, dtype=torch.float32)
+    """Compute each row's loss, and turn the logits into their gradient in place.
+
+    This is a `head_loss.CrossEntropy`, for contiguous logits and targets.
+    """
+    target_logits = logits.gather(1, targets)  # before the kernel overwrites them
+    log_sums = torch.empty_like(target_logits, dtype=torch.float32)
     settings = launch_settings(vocab_size, logits.size(1), with_gradients)
-    softmax_kernel[(len(logits),)](logits, targets, log_sums, **settings)
-    return log_sums - at_target, logits
+    grid = (len(logits),)  # one program for each row
+    softmax_kernel[grid](logits, targets, log_sums, **settings)
+    return log_sums - target_logits, logits

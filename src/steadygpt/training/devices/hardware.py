@@ -33,10 +33,13 @@ log = logging.getLogger(__name__)
 
 
 def choose_accelerator(accelerator: Any, several_processes: bool) -> Any:
-    """Refuse a GPU that is not here, and turn `auto` into `cpu` where it passes over a GPU."""
+    """Return the accelerator to give Lightning, and refuse a GPU that this machine lacks.
+
+    `auto` becomes `cpu` where Lightning would pick a GPU that the run cannot use.
+    """
     if accelerator not in ("auto", "cpu", "gpu", "cuda", "mps"):
         return accelerator  # Lightning knows it, or refuses it
-    device = choose_device(accelerator, "trainer.accelerator")
+    device = choose_device(accelerator, "trainer.accelerator")  # which may refuse it
     if accelerator != "auto":
         return accelerator
     if device.type == "mps" and several_processes:
@@ -47,33 +50,42 @@ def choose_accelerator(accelerator: Any, several_processes: bool) -> Any:
 
 
 def choose_precision(accelerator: Any, asked: Any, width: int = 0) -> Any:
-    """bf16 on a GPU that has it, and fp16 with loss scaling on one that has not.
+    """Return the precision that was `asked` for, once checked, or else the device's quickest.
 
-    A CPU takes bf16 for a GPT of a `width` at which that is quicker, and otherwise fp32.
+    `width` is the GPT's `emb_dim`, or 0 for another network.
     """
     device = device_here(accelerator)
-    kind = device.type if device else None
-    on_cpu = kind == "cpu"
+    device_type = device.type if device else None
     if asked is None:
-        if on_cpu and width >= BF16_CPU_WIDTH and has_quick_bf16():
-            return "bf16-mixed"
-        if kind != "cuda":
-            return "32-true"
+        return _quickest_precision(device_type, width)
+    _check_precision(device_type, str(asked))
+    return asked
+
+
+def _quickest_precision(device_type: str | None, width: int) -> str:
+    """Choose bf16 where it is quicker, fp16 on a CUDA GPU that lacks bf16, and else fp32."""
+    if device_type == "cuda":
         return "bf16-mixed" if has_bf16(torch.device("cuda")) else "16-mixed"
-    if kind == "mps" and str(asked).startswith("64"):
+    if device_type == "cpu" and width >= BF16_CPU_WIDTH and has_quick_bf16():
+        return "bf16-mixed"
+    return "32-true"
+
+
+def _check_precision(device_type: str | None, precision: str) -> None:
+    """Refuse a precision that the device lacks, and warn of one that it only emulates."""
+    if device_type == "mps" and precision.startswith("64"):
         raise UserError(
-            f"trainer.precision is {asked}, and Apple's GPU has no float64. "
+            f"trainer.precision is {precision}, and Apple's GPU has no float64. "
             "Set it to null, or trainer.accelerator to cpu."
         )
-    if on_cpu and str(asked).startswith("16"):
-        raise UserError(f"trainer.precision is {asked}, which needs a GPU. Set it to null.")
-    if on_cpu and str(asked).startswith("bf16") and not has_bf16(torch.device("cpu")):
+    if device_type == "cpu" and precision.startswith("16"):
+        raise UserError(f"trainer.precision is {precision}, which needs a GPU. Set it to null.")
+    if device_type == "cpu" and precision.startswith("bf16") and not has_bf16(CPU):
         log.warning(
             "This CPU has no bf16 instructions, so %s can be 100 times slower. "
             "Set trainer.precision to null to use fp32.",
-            asked,
+            precision,
         )
-    return asked
 
 
 class ScoringInFp32(MixedPrecision):
@@ -83,62 +95,74 @@ class ScoringInFp32(MixedPrecision):
         super().__init__("bf16-mixed", "cpu")
 
     def val_step_context(self) -> Any:
-        return nullcontext()
+        return nullcontext()  # in place of autocast
 
     test_step_context = predict_step_context = val_step_context
 
 
 def device_here(accelerator: Any) -> torch.device | None:
-    """The device that `trainer.accelerator` means on this machine, if it has one."""
+    """Return the device that `trainer.accelerator` means on this machine, if it has one."""
     gpu = usable_gpu()
     if accelerator == "cpu":
         return CPU
     if accelerator == "auto":
         return default_device()
-    return gpu if gpu and accelerator in ("gpu", gpu.type) else None
+    if gpu and accelerator in ("gpu", gpu.type):
+        return gpu
+    return None
 
 
 @contextmanager
 def restoring_determinism() -> Iterator[None]:
-    """`trainer.deterministic` sets the whole process, and must not slow its next run."""
-    before = torch.are_deterministic_algorithms_enabled()
+    """Turn torch's deterministic mode off after the block, if the block has turned it on.
+
+    `trainer.deterministic` sets it for the whole process, where it would slow the next run.
+    """
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
     try:
         yield
     finally:
-        if torch.are_deterministic_algorithms_enabled() and not before:
+        if torch.are_deterministic_algorithms_enabled() and not was_deterministic:
             torch.use_deterministic_algorithms(False)
             torch.backends.cudnn.deterministic = False
 
 
 def describe_hardware(trainer: Trainer) -> str:
+    """Name the device and the precision, like "cpu (Apple M2, 4 threads), precision 32-true"."""
     device = trainer.strategy.root_device
     threads = f", {counted(torch.get_num_threads(), 'thread')}" if device.type == "cpu" else ""
     return f"{device.type} ({device_name(device)}{threads}), precision {trainer.precision}"
 
 
 def speed_scalars(
-    trainer: Trainer, network: nn.Module, tokens: float, context_length: int
+    trainer: Trainer, network: nn.Module, tokens_per_second: float, context_length: int
 ) -> dict[str, float]:
-    """For so many tokens a second."""
+    """Return the speed to log, and on GPUs also the share of their peak FLOPs that it uses."""
+    if not tokens_per_second:
+        return {}
+    scalars = {"tokens_per_second": tokens_per_second}
     device = trainer.strategy.root_device
-    if not tokens or device.type == "cpu":
-        return {"tokens_per_second": tokens} if tokens else {}
-    peak = trainer.world_size * peak_flops(device, trainer.precision)
-    used = tokens * flops_per_token(network, context_length)
-    return {"tokens_per_second": tokens, "utilization": used / peak}
+    if device.type != "cpu":
+        peak_flops_per_second = trainer.world_size * peak_flops(device, trainer.precision)
+        flops_per_second = tokens_per_second * flops_per_token(network, context_length)
+        scalars["utilization"] = flops_per_second / peak_flops_per_second
+    return scalars
 
 
 def loss_scaler(trainer: Trainer) -> Any:
-    """Under fp16, torch's GradScaler."""
+    """Return torch's GradScaler if the run trains in fp16, and else None."""
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
 @cache
 def peak_flops(device: torch.device, precision: str) -> float:
-    """The GPU's dense 16-bit peak if it is in the table, else a large product's measured rate."""
+    """Return the most FLOPs a second that the device can do in this precision."""
+    # The table of GPUs has their dense peak in 16 bits.
     dtype = compute_dtype(precision)
-    if dtype.itemsize == 2 and (gpu := gpus.recognize(device_name(device))):
+    gpu = gpus.recognize(device_name(device)) if dtype.itemsize == 2 else None
+    if gpu:
         return gpu.flops
+    # Otherwise time a large product. Its own generator leaves the run's draws alone.
     size = 4096 if device.type == "cuda" else 1024
     matrix = torch.randn(size, size, generator=torch.Generator()).to(device, dtype)
     seconds = measure(partial(torch.mm, matrix, matrix), partial(wait_for, device))
@@ -146,6 +170,7 @@ def peak_flops(device: torch.device, precision: str) -> float:
 
 
 def compute_dtype(precision: str) -> torch.dtype:
-    """In which the products are taken under one of Lightning's precisions."""
-    types = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
-    return types.get(str(precision).partition("-")[0], torch.float32)
+    """Return the type of the matrix products under a precision of Lightning's, like "16-mixed"."""
+    dtypes = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
+    bits, _, _ = str(precision).partition("-")
+    return dtypes.get(bits, torch.float32)

@@ -12,7 +12,7 @@ LOWEST_SCALE = 2**-14
 
 
 class SkippedSteps(Callback):
-    """torch's GradScaler skips a step whose gradient has overflowed, and says nothing."""
+    """A count of the steps whose gradient overflowed, which torch's GradScaler skips in silence."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -40,27 +40,32 @@ class SkippedSteps(Callback):
             self._scale_before_step = self._scaler.get_scale()
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        """Count the step if the scaler has lowered its scale, the only sign that it skipped one."""
         if self._scale_before_step is None:  # no fp16, or it is still accumulating
             return
         scale = self._scaler.get_scale()
         was_skipped = scale < self._scale_before_step
         self._scale_before_step = None
-        self.count += was_skipped
-        if was_skipped and scale < LOWEST_SCALE:
-            raise self._failure(trainer, "No loss scale has helped.")
+        if was_skipped:
+            self.count += 1
+            if scale < LOWEST_SCALE:
+                raise self._failure(trainer, "No loss scale has helped.")
         if trainer.should_stop:  # before the last checkpoint, which would say that it has finished
             self._require_most_steps(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._scaler:  # early stopping ends a run after a validation
+        """Check the count again, since early stopping ends a run only after its last batch."""
+        if self._scaler:
             self._require_most_steps(trainer)
 
     def _require_most_steps(self, trainer: Trainer) -> None:
+        """Fail a run that has skipped more than half of its steps, unless it is only a trial."""
         is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
-        if 2 * self.count > trainer.global_step and not is_trial:
+        if self.count > trainer.global_step / 2 and not is_trial:
             raise self._failure(trainer, "A few are usual while the loss scale settles.")
 
     def _failure(self, trainer: Trainer, remark: str) -> Exception:
+        """Make the error for too many skipped steps, which all processes raise together."""
         return agreed(
             RunError(
                 f"Training skipped {self.describe(trainer.global_step)}. {remark}\n"

@@ -14,10 +14,11 @@ from steadygpt.training import distributed, loop
 from steadygpt.training.resume.seeding import keeping_random_state
 from steadygpt.training.scores.metrics import keeping_metrics
 
-CONFIDENT_LOGIT = 5.0
+CONFIDENT_LOGIT = 5.0  # of the token that a stand-in predicts, where all others have 0
 
 
 def require_known_tokens(batch: list[Tensor], vocab_size: int) -> None:
+    """Refuse a batch with a token id that the embedding has no row for."""
     largest = max(int(half.max()) for half in batch)
     if largest >= vocab_size:
         raise UserError(
@@ -33,8 +34,11 @@ def require_shifted_targets(module: Any, batch: Any) -> None:
     repeats_inputs = _repeats_inputs(batch)
     if not distributed.in_any(repeats_inputs):
         return
+    # A step that shifts the targets itself scores the next token better than a copy of the input.
     try:
-        rewards_copying = _loss_of_oracle(module, batch, 0) < _loss_of_oracle(module, batch, 1)
+        loss_of_copying = _loss_if_predicting(module, batch, ahead=0)
+        loss_of_next_token = _loss_if_predicting(module, batch, ahead=1)
+        rewards_copying = loss_of_copying < loss_of_next_token
     except Exception:  # the step may need more of the network than its logits
         rewards_copying = False
     if distributed.in_any(repeats_inputs and rewards_copying):
@@ -62,18 +66,22 @@ def _repeats_inputs(batch: Any) -> bool:
     return False
 
 
-def _loss_of_oracle(module: Any, batch: Any, ahead: int) -> float:
-    """Return the training loss of a network that predicts the input token so many places ahead."""
+def _loss_if_predicting(module: Any, batch: Any, ahead: int) -> float:
+    """Return the training loss if the network predicted the input token so many places ahead.
 
-    def predict(network: Any, arguments: Any, logits: Tensor) -> Tensor:
-        predicted = arguments[0].long().roll(-ahead, dims=-1).unsqueeze(-1)
+    A hook replaces the network's logits, and the step leaves no trace in the run.
+    """
+
+    def replace_logits(network: Any, arguments: Any, logits: Tensor) -> Tensor:
+        tokens = arguments[0].long()
+        predicted = tokens.roll(-ahead, dims=-1).unsqueeze(-1)  # (batch, time, 1)
         return torch.zeros_like(logits).scatter(-1, predicted, CONFIDENT_LOGIT)
 
     fuses_loss = module.fuses_loss
     module.fuses_loss = False  # which would go around the network's `forward`
     try:
         with (
-            module.network.register_forward_hook(predict),
+            module.network.register_forward_hook(replace_logits),
             torch.no_grad(),
             keeping_random_state(module.device),
             keeping_metrics(module),
@@ -86,6 +94,6 @@ def _loss_of_oracle(module: Any, batch: Any, ahead: int) -> float:
 
 
 def call_training_step(module: Any, batch: Any) -> Any:
-    """Call it as Lightning does, with a `batch_idx` only if it takes one."""
+    """Call `training_step` as Lightning does, with a `batch_idx` only if it takes one."""
     takes_index = len(signature(module.training_step).parameters) > 1
     return module.training_step(batch, 0) if takes_index else module.training_step(batch)

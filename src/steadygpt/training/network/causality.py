@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_hook
 
-from steadygpt.errors import SteadyError, UserError, agreed
-from steadygpt.model.probe import forward_of
+from steadygpt.errors import SteadyError, UserError, agreed, describe_failure
+from steadygpt.model.probe import LARGEST_LOGIT, finite_logits, forward_of
 from steadygpt.training import distributed
-from steadygpt.training.devices.fast_trial import describe_failure
 from steadygpt.training.resume.seeding import keeping_random_state, reseed
 
 FAINT = 1e-3  # a weight that is smaller throughout would hide a leak behind it
+SEED_PLACE = -1  # no step has this number, so the check's draws are its own
 
-Precision = Callable[[], AbstractContextManager[Any]]
+Precision = Callable[[], AbstractContextManager[Any]]  # gives a context like autocast
 
 
 def require_causal(
@@ -28,11 +28,12 @@ def require_causal(
 ) -> str | None:
     """Change the end of a sequence, and refuse the module if an earlier logit changes with it.
 
-    It leaves no trace. Returns the reason if the check could not be made in one of the two modes.
+    The module is tried in evaluation and in training mode, and is left as it was. Returns the
+    reason if the check could not be made in one of the modes, and else None.
     """
     device = next(module.parameters()).device
-    not_made = None
-    with keeping_random_state(device), _awakened(module):
+    reason_not_made = None
+    with keeping_random_state(device), _without_faint_weights(module):
         for training in (False, True):
             leak = None
             try:
@@ -40,14 +41,15 @@ def require_causal(
             except SteadyError:
                 raise
             except Exception as error:  # if the network is at fault, its first step will say so
-                not_made = describe_failure(error)
-            leaks = [each for each in distributed.gather(leak) if each]
-            if leaks:
-                raise agreed(_not_causal(leaks[0], training))
-    return not_made
+                reason_not_made = describe_failure(error)
+            for leak_in_process in distributed.gather(leak):
+                if leak_in_process:
+                    raise agreed(_not_causal(leak_in_process, training))
+    return reason_not_made
 
 
 def _not_causal(leak: str, training: bool) -> UserError:
+    """Make the refusal of a network that looks ahead."""
     when = " in training mode" if training else ""
     return UserError(
         f"The network is not causal{when}: {leak}. It can read what it is to predict, so its loss "
@@ -60,14 +62,15 @@ def _not_causal(leak: str, training: bool) -> UserError:
 def _leak_in_either_precision(
     module: nn.Module, vocab_size: int, length: int, training: bool, precision: Precision
 ) -> str | None:
+    """Look for a leak in full precision, or in the run's precision if the module needs that."""
     try:  # without autocast, whose rounding would hide a faint leak
-        return _leak(_Tried(module, vocab_size, training, nullcontext), length)
+        return _find_leak(_RepeatablePass(module, vocab_size, training, nullcontext), length)
     except RuntimeError:  # some kernels take nothing but 16 bits
-        return _leak(_Tried(module, vocab_size, training, precision), length)
+        return _find_leak(_RepeatablePass(module, vocab_size, training, precision), length)
 
 
-class _Tried(nn.Module):
-    """The module in one mode, with the same draws in each pass. Refuses the wrong shape."""
+class _RepeatablePass(nn.Module):
+    """The module held in one mode, with the same random draws in each forward pass."""
 
     def __init__(
         self,
@@ -77,64 +80,84 @@ class _Tried(nn.Module):
         precision: Precision,
     ) -> None:
         super().__init__()
-        self.module, self.vocab_size = module, vocab_size
-        self.in_training, self.precision = in_training, precision
-        self.rounding = 1e-4  # relative, by the coarsest type that any layer has given
+        self.module = module
+        self.vocab_size = vocab_size
+        self.in_training = in_training
+        self.precision = precision
+        self.rounding = 1e-4  # the relative error to expect in the logits
 
-    def _note_type(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+    def _widen_rounding(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        """Allow for the rounding of a layer's output type. This is a hook on every layer."""
         if isinstance(output, Tensor) and output.is_floating_point():
             self.rounding = max(self.rounding, 4 * torch.finfo(output.dtype).eps)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Turn tokens (1, time) into logits (time, vocabulary). Refuse output of another shape."""
         for layer in self.module.modules():
-            # A batch's statistics tell next to nothing of one token, but here it is one sequence.
+            # BatchNorm keeps to its running statistics. Those of a real batch tell next to nothing
+            # of one token, but those of this single sequence would look like a leak.
             layer.training = self.in_training and not isinstance(layer, _BatchNorm)
-        reseed(tokens.device, -1)
-        with torch.no_grad(), self.precision(), register_module_forward_hook(self._note_type):
+        reseed(tokens.device, SEED_PLACE)
+        with torch.no_grad(), self.precision(), register_module_forward_hook(self._widen_rounding):
             logits = self.module(tokens)
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else None
-        # More columns than tokens are padding.
-        if found and found[:-1] == tokens.shape and found[-1] >= self.vocab_size:
-            return logits[0].float().nan_to_num(0.0, 0.0, 0.0)  # a barred token may have -inf
-        if self.in_training:  # it may give more to its own training_step, like an auxiliary loss
+
+        shape = tuple(logits.shape) if isinstance(logits, Tensor) else None
+        # It may have more columns than the vocabulary has tokens, as padding.
+        if shape and shape[:-1] == tokens.shape and shape[-1] >= self.vocab_size:
+            return finite_logits(logits[0])
+        if self.in_training:
+            # It may give more to its own training_step, like an auxiliary loss. Zeros let it pass.
             return tokens.new_zeros(tokens.size(1), 1, dtype=torch.float32)
-        gave = f"a tensor of shape {found}" if found else f"a {type(logits).__name__}"
+        output = f"a tensor of shape {shape}" if shape else f"a {type(logits).__name__}"
         raise UserError(
-            f"model.network turned tokens of shape {tuple(tokens.shape)} into {gave}. Make it "
+            f"model.network turned tokens of shape {tuple(tokens.shape)} into {output}. Make it "
             f"return logits (batch, time, vocabulary), here {(*tokens.shape, self.vocab_size)}."
         )
 
 
-def _leak(tried: _Tried, length: int) -> str | None:
-    """Every process makes the same passes, as FSDP needs."""
-    forward, vocab_size, found = forward_of(tried), tried.vocab_size, None
-    draws = torch.Generator().manual_seed(0)
-    tokens, shifts = torch.randint(vocab_size, (2, 1, length), generator=draws, device="cpu")
-    others = (tokens + shifts.clamp(min=1)) % vocab_size
-    first = forward(tokens)  # (time, vocabulary)
-    noise = float((forward(tokens) - first).abs().max())  # of kernels that do not repeat their bits
-    size = float(first.abs().max().clamp(max=100))  # a larger logit only bars a token
-    # Early, where one token counts the most, on and off the edge of a chunk, and late.
-    for cut in sorted({1, 2, length // 2, length // 2 + 1, length - 1} - {0}):
-        second = forward(torch.cat([tokens[:, :cut], others[:, cut:]], dim=1))
-        allowed = 4 * noise + tried.rounding * first[:cut].abs().clamp(min=size)
-        if ((second - first)[:cut].abs() > allowed).any():
-            found = found or f"the tokens from position {cut} on change an earlier logit"
-    return found
+def _find_leak(module: _RepeatablePass, length: int) -> str | None:
+    """Replace a sequence's tokens from several positions on, and say where earlier logits moved."""
+    forward = forward_of(module)
+    vocab_size = module.vocab_size
+    generator = torch.Generator().manual_seed(0)
+    tokens, shifts = torch.randint(vocab_size, (2, 1, length), generator=generator, device="cpu")
+    other_tokens = (tokens + shifts.clamp(min=1)) % vocab_size  # which differ at every position
+
+    logits = forward(tokens)  # (time, vocabulary)
+    # Some kernels do not repeat their bits, which a second pass over the same tokens shows.
+    noise = float((forward(tokens) - logits).abs().max())
+    logit_size = float(logits.abs().max().clamp(max=LARGEST_LOGIT))
+
+    # Cut early, where one token counts the most, on and off the edge of a chunk, and late.
+    cuts = sorted({1, 2, length // 2, length // 2 + 1, length - 1} - {0})
+    first_leak = None
+    for cut in cuts:  # all of them, since under FSDP every process must make the same passes
+        changed_logits = forward(torch.cat([tokens[:, :cut], other_tokens[:, cut:]], dim=1))
+        tolerance = 4 * noise + module.rounding * logits[:cut].abs().clamp(min=logit_size)
+        has_moved = ((changed_logits - logits)[:cut].abs() > tolerance).any()
+        if has_moved and first_leak is None:
+            first_leak = f"the tokens from position {cut} on change an earlier logit"
+    return first_leak
 
 
 @contextmanager
-def _awakened(module: nn.Module) -> Iterator[None]:
-    """Weights that start at or near zero get values for a while, as training would give them."""
-    trained = (weight.detach() for weight in module.parameters() if weight.requires_grad)
-    shards = map(distributed.local_shard, trained)
-    faint = [(each, each.clone()) for each in shards if each.numel() and each.abs().max() < FAINT]
-    draws = torch.Generator().manual_seed(0)
+def _without_faint_weights(module: nn.Module) -> Iterator[None]:
+    """Give the weights that start at or near zero random values for a while, as training would."""
+    originals = []  # each faint weight, with a copy of its values
+    for parameter in module.parameters():
+        if not parameter.requires_grad:
+            continue
+        weight = distributed.local_shard(parameter.detach())
+        if weight.numel() and weight.abs().max() < FAINT:
+            originals.append((weight, weight.clone()))
+
+    generator = torch.Generator().manual_seed(0)
     try:
-        for weight, _ in faint:
-            size = weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.3
-            weight.copy_(size * torch.randn(weight.shape, generator=draws, device="cpu"))
+        for weight, _ in originals:
+            # A matrix is scaled so that it keeps the size of its input.
+            std = weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.3
+            weight.copy_(std * torch.randn(weight.shape, generator=generator, device="cpu"))
         yield
     finally:
-        for weight, before in faint:
-            weight.copy_(before)
+        for weight, values in originals:
+            weight.copy_(values)

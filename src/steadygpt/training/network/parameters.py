@@ -7,9 +7,9 @@ from steadygpt.model.adapter_layers import has_adapters
 
 
 def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Return those for the optimizer: all but the ones that adapters have frozen.
+    """Return the optimizer's parameters by name: all but the ones that adapters have frozen.
 
-    Any other frozen weight may be thawed later.
+    Any other frozen weight is among them, since the user may unfreeze it during the run.
     """
     parameters = dict(module.named_parameters())
     if not has_adapters(module):
@@ -18,14 +18,18 @@ def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Those that never change, with a tied one under each of its names."""
+    """Return the parameters that never change, with a tied one under each of its names."""
     trained = set(trained_parameters(module).values())
-    return {n: p for n, p in module.named_parameters(remove_duplicate=False) if p not in trained}
+    parameters = module.named_parameters(remove_duplicate=False)
+    return {name: weight for name, weight in parameters if weight not in trained}
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order in which a checkpoint numbers them."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """List the optimizer's parameters, in the order in which a checkpoint numbers them."""
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def free_gradients(optimizer: Optimizer) -> None:

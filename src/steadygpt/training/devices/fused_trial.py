@@ -1,0 +1,140 @@
+"""The trial that lets a module take the fused loss.
+
+Each function that has a fused branch runs on one batch, by that branch and by its plain lines. The
+two must make the same calls to torch and give the same numbers, or the run takes the plain lines.
+"""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from steadygpt.data.tokens.windows import PADDING
+from steadygpt.model.gpt import GPT
+from steadygpt.support.devices import CPU
+from steadygpt.training.devices.fused_loss import Loss
+from steadygpt.training.resume.seeding import keeping_random_state, reseed
+
+TRIED_POSITIONS = 32
+FEATURE_WIDTH = 8
+# The size of the features in each of the batch's two rows. Some edits, like a cap, show only on
+# large logits, and some only on small ones.
+FEATURE_SCALES = (0.3, 5.0)
+ROUNDING = 2e-5  # relative to the norm of a loss or a gradient
+SEED_PLACE = -6  # no step has this number, so the trial's draws are its own
+
+
+def agrees_with_plain_lines(module: Any, loss: Loss) -> bool:
+    """Tell whether the fused branch of `loss` computes what its plain lines do.
+
+    The two are compared on the CPU, with a stand-in for the network.
+    """
+    with keeping_random_state(CPU), torch.inference_mode(False), torch.enable_grad():
+        try:
+            reseed(CPU, SEED_PLACE)
+            batch = _trial_batch(module.network.shape.vocab_size)
+            network = _stand_in(module.network)
+            return _has_same_calls(loss, network, batch) and _has_same_numbers(loss, network, batch)
+        except Exception:  # an edit needs more than the trial has, and the plain lines are right
+            return False
+
+
+@dataclass
+class _BareModule:
+    """All that a loss may read of its module in the trial.
+
+    Anything else, like the step or a buffer, could change the plain loss after the trial.
+    """
+
+    network: Any
+    fuses_loss: bool
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        return self.network(tokens)
+
+
+@dataclass
+class _SpelledOut:
+    """A network whose `loss` makes the plain calls that the fused loss stands for."""
+
+    network: Any
+
+    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        logits = self.network(tokens).float()
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+
+
+class _CallRecorder(TorchFunctionMode):
+    """A context that lists each call to torch made inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Note the call and its arguments, with each tensor as its shape, and then make it."""
+        arguments = apply_to_collection((args, kwargs or {}), Tensor, Tensor.size)
+        self.calls.append((func, arguments))
+        return func(*args, **(kwargs or {}))
+
+
+def _has_same_calls(loss: Loss, network: Any, batch: Any) -> bool:
+    """Tell whether both branches make the same calls to torch, once the fused one is spelled out.
+
+    This finds an edit that acts only on other batches, like an ignored token or a high cap.
+    """
+    with _CallRecorder() as plain:
+        loss(_BareModule(network, fuses_loss=False), batch)
+    with _CallRecorder() as fused:
+        loss(_BareModule(_SpelledOut(network), fuses_loss=True), batch)
+    return plain.calls == fused.calls
+
+
+def _has_same_numbers(loss: Loss, network: Any, batch: Any) -> bool:
+    """Tell whether both branches give the same loss and gradients, up to rounding.
+
+    This finds an edit of the network's head.
+    """
+
+    def loss_and_gradients(fuses_loss: bool) -> list[Tensor]:
+        value = loss(_BareModule(network, fuses_loss), batch)
+        gradients = torch.autograd.grad(value, [network.fixed_features, network.head.weight])
+        return [value, *gradients]
+
+    plain_results = loss_and_gradients(fuses_loss=False)
+    fused_results = loss_and_gradients(fuses_loss=True)
+    pairs = zip(plain_results, fused_results, strict=True)
+    return all((plain - fused).norm() <= ROUNDING * plain.norm() for plain, fused in pairs)
+
+
+def _trial_batch(vocab_size: int) -> tuple[Tensor, Tensor]:
+    """Draw two rows of tokens, each with a target that is not scored."""
+    inputs, targets = torch.randint(vocab_size, (2, 2, TRIED_POSITIONS))
+    targets[:, 1] = PADDING
+    return inputs, targets
+
+
+def _stand_in(network: GPT) -> Any:
+    """Copy the network's structure, with fixed features and a narrow head in place of its own.
+
+    So no block runs, and the trial also works on a network that is built as shapes alone.
+    """
+    # `deepcopy` takes what its memo holds as copied already, so no weight is duplicated.
+    memo = {id(tensor): tensor for tensor in chain(network.parameters(), network.buffers())}
+    stand_in: Any = deepcopy(network, memo)
+
+    scales = torch.tensor(FEATURE_SCALES).view(2, 1, 1)
+    features = scales * torch.randn(2, TRIED_POSITIONS, FEATURE_WIDTH)
+    stand_in.fixed_features = nn.Parameter(features)
+    stand_in.features = lambda *args: stand_in.fixed_features
+
+    head_weight = torch.randn(network.shape.vocab_size, FEATURE_WIDTH)
+    stand_in.head.weight = nn.Parameter(head_weight)
+    stand_in.head.estimated_loss = None  # an estimate would never match
+    return stand_in
