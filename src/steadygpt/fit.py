@@ -8,12 +8,9 @@ from steadygpt.runs.folder import RunFolder
 from steadygpt.seams.callbacks import AddsCallbacks
 from steadygpt.settings import Settings
 from steadygpt.training.building import build_data, build_module
-from steadygpt.training.checkpoints.averaging import WeightAverage
 from steadygpt.training.checkpoints.description import Description
 from steadygpt.training.checkpoints.keeping import LastCheckpoint, TopK
-from steadygpt.training.devices.skipped_steps import SkippedSteps
 from steadygpt.training.logs.folder_guard import FolderGuard
-from steadygpt.training.logs.layers import LayerSizes
 from steadygpt.training.logs.progress import Progress
 from steadygpt.training.logs.recorder import Recorder
 from steadygpt.training.logs.samples import TextSamples
@@ -126,16 +123,22 @@ def build_callbacks(settings: Settings) -> list[Callback]:
 
 
 def optional_callbacks(settings: Settings) -> list[Callback]:
-    """List the callbacks that a setting asks for. A default run has none of them."""
+    """List the callbacks that a setting asks for. A default run neither has nor loads them."""
     start = settings.start
     callbacks: list[Callback] = []
     if {settings.checkpoint.monitor, settings.early_stopping.monitor} != {"val_loss"}:
         callbacks.append(MonitorCheck())
     if start.may_scale_loss:
+        from steadygpt.training.devices.skipped_steps import SkippedSteps
+
         callbacks.append(SkippedSteps())
     if settings.averaging.last:
+        from steadygpt.training.checkpoints.averaging import WeightAverage
+
         callbacks.append(WeightAverage(settings.averaging.last))
     if settings.layer_sizes.every_n_steps:
+        from steadygpt.training.logs.layers import LayerSizes
+
         callbacks.append(LayerSizes(settings.layer_sizes.every_n_steps))
     return callbacks
 

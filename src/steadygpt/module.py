@@ -18,11 +18,10 @@ from steadygpt.settings import ModelSettings
 from steadygpt.training import distributed, optimizers
 from steadygpt.training.checkpoints import description
 from steadygpt.training.devices.fused_loss import may_fuse_loss
-from steadygpt.training.guarantees import complete_callbacks
 from steadygpt.training.network.building import build_network, language_model_of, prepare_network
 from steadygpt.training.network.parameters import parameters_of
 from steadygpt.training.scores.metrics import StepLoss, TextScores, scored_bytes
-from steadygpt.training.state import planned_steps
+from steadygpt.training.state import planned_steps, state_of
 
 Batch = Sequence[Tensor]  # inputs and targets, each (batch, time). A target of -100 is not scored
 
@@ -210,7 +209,10 @@ class GPTModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         """Give a Trainer of your own the callbacks for exact resuming, which `fit.py` lists."""
-        complete_callbacks(self.trainer)  # some must come first, and returned ones would come last
+        if not state_of(self.trainer).settings:  # so `fit.py` has not built it
+            from steadygpt.training.guarantees import complete_callbacks
+
+            complete_callbacks(self.trainer)  # some must come first, and returned ones come last
         return []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -11,11 +11,11 @@ from steadygpt.runs.folder import RunFolder
 from steadygpt.seams.callbacks import GoesBack
 from steadygpt.support.places import is_copy
 from steadygpt.training import distributed
-from steadygpt.training.checkpoints.averaging import WeightAverage
 from steadygpt.training.checkpoints.keeping import TopK
 from steadygpt.training.checkpoints.saving import require_room
 from steadygpt.training.failures import explaining_failures
 from steadygpt.training.network.parameters import frozen_parameters, trained_parameters
+from steadygpt.training.rare_callbacks import weight_average_of
 from steadygpt.training.stopping import CleanStop
 from steadygpt.training.text.on_disk import text_of
 
@@ -65,7 +65,7 @@ def lock(run: "Run", folder: RunFolder, held: ExitStack) -> None:
 def checkpoint_bytes(run: "Run") -> int:
     """Bound the size of one checkpoint from above."""
     weight_bytes = sum(weight.nbytes for weight in trained_parameters(run.module).values())
-    copies = COPIES_OF_A_WEIGHT + 1 if run.callback(WeightAverage) else COPIES_OF_A_WEIGHT
+    copies = COPIES_OF_A_WEIGHT + 1 if weight_average_of(run.trainer) else COPIES_OF_A_WEIGHT
     text = text_of(run.trainer)
     tokenizer_bytes = len(text.corpus.tokenizer.definition.encode()) if text else 0
     return copies * weight_bytes + tokenizer_bytes + OTHER_CHECKPOINT_BYTES

@@ -10,10 +10,10 @@ from steadygpt.model.protocol import shape_of
 from steadygpt.model.size import count_parameters, flops_per_token, model_parameters
 from steadygpt.optim import warmup_steps
 from steadygpt.support.devices import device_name, has_bf16, memory_bytes
-from steadygpt.training.checkpoints.averaging import WeightAverage
 from steadygpt.training.checkpoints.saving import LARGEST_SHARE_OF_MEMORY, SMALLEST_IN_BACKGROUND
 from steadygpt.training.devices.fused_loss import is_worth_fusing
 from steadygpt.training.network.parameters import trained_parameters
+from steadygpt.training.rare_callbacks import weight_average_of
 from steadygpt.training.resume.length import RunLength
 from steadygpt.training.run import Run
 from steadygpt.training.trainer import SHARDED
@@ -65,7 +65,7 @@ def _engine_of(run: Run, length: RunLength) -> Engine:
         muon=module.hparams.get("optimizer") == "muon",
         accumulation=length.accumulation,
         within_machine=run.settings["trainer"]["strategy"] == "fsdp2_hybrid",
-        averages=run.callback(WeightAverage) is not None,
+        averages=weight_average_of(run.trainer) is not None,
         trained_share=sum(weight.numel() for weight in trained) / parameters,
         extra_weights_share=sum(weight.numel() for weight in module.parameters()) / parameters - 1,
         fuses_loss=is_worth_fusing(module),

@@ -7,14 +7,23 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.settings import RULES
+from steadygpt.support.declaring import Decides, OnResume
 from steadygpt.training import loop
 from steadygpt.training.callbacks import require_logged
 
 Entry = dict[str, Any]  # an optimizer's parameter group, or a scheduler's state
 
 _NOT_SETTINGS = ("params", "last_epoch", "_step_count", "_last_lr")  # the other keys of an entry
-# Under Muon, a resumed run keeps these settings as they were when it began.
-_KEPT_ON_RESUMING = ("muon_neuron_norm", "muon_split_qkv", "related_tokens")
+# Under Muon, a resumed run keeps these settings as they were when it began: those that fix the
+# recipe, but for the two that the optimizer's own stored state answers for.
+_KEPT_ON_RESUMING = [
+    key.removeprefix("model.")
+    for key, rule in RULES.items()
+    if (rule.decides, rule.resume) == (Decides.RECIPE, OnResume.FIXED)
+    and key not in ("model.optimizer", "model.decay_all")
+    and key.startswith("model.")
+]
 _AT_VALIDATION = "validation"  # an interval that Lightning does not know, and so leaves to us
 
 log = logging.getLogger(__name__)
