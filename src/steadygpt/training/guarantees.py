@@ -37,13 +37,15 @@ from steadygpt.training.state import state_of
 from steadygpt.training.stopping import CleanStop
 
 
-def _around(own: Iterable[Callback]) -> list[Callback]:
+def _around(callbacks: Iterable[Callback]) -> list[Callback]:
     """Put what exact resuming needs before and behind the user's callbacks, as in `fit.py`."""
-    own = list(own)
-    finders = [each for each in own if isinstance(each, FINDERS)]
-    savers = [each for each in own if isinstance(each, Checkpoint)]
-    others = [each for each in own if each not in finders + savers]
-    savers.sort(key=lambda each: isinstance(each, LastCheckpoint))  # it holds the top-k list
+    callbacks = list(callbacks)
+    # Lightning's finders of a batch size or a rate run first, and whatever saves runs last.
+    finders = [callback for callback in callbacks if isinstance(callback, FINDERS)]
+    savers = [callback for callback in callbacks if isinstance(callback, Checkpoint)]
+    others = [callback for callback in callbacks if callback not in finders + savers]
+    # last.ckpt is saved after the others, since it holds the list of the best checkpoints.
+    savers.sort(key=lambda saver: isinstance(saver, LastCheckpoint))
     return [
         *finders,
         Steps(),
@@ -59,7 +61,7 @@ def _around(own: Iterable[Callback]) -> list[Callback]:
 
 
 def _callbacks_of_addons() -> list[Callback]:
-    """List those that the add-ons' settings of a module or of its text may need."""
+    """List the callbacks that the add-ons need, for their settings of a module or its text."""
     callbacks: list[Callback] = []
     for addon in seams.addons_with(AddsCallbacksToOwnTrainer):
         callbacks += addon.callbacks_for_own_trainer()
@@ -68,13 +70,14 @@ def _callbacks_of_addons() -> list[Callback]:
 
 def complete_callbacks(trainer: Trainer) -> None:
     """Add what a `GPTModule` needs to the callbacks of a Trainer that `fit.py` has not built."""
-    if state_of(trainer).settings:
+    if state_of(trainer).settings:  # only a Trainer of `fit.py` has them
         return
-    if not find(trainer, Steps):
+    if not find(trainer, Steps):  # else `guarantees` or an earlier call has added them
         trainer.callbacks = _around(callbacks_of(trainer))  # type: ignore[attr-defined]
     if not find(trainer, NetworkChecks):
         callbacks = callbacks_of(trainer)
-        callbacks.insert(callbacks.index(require(trainer, Steps)) + 1, NetworkChecks())
+        after_steps = callbacks.index(require(trainer, Steps)) + 1
+        callbacks.insert(after_steps, NetworkChecks())
 
 
 def guarantees(
@@ -88,15 +91,14 @@ def guarantees(
 
     cuda_starts()  # or Lightning would try to start a CUDA that cannot, even for a run on the CPU
     run = RunFolder(pulled(folder).absolute())
-    keep = CheckpointSettings(**checkpoint)
-    if keep.sharded:
+    saving = CheckpointSettings(**checkpoint)
+    if saving.sharded:
         raise UserError("Sharded checkpoints need the strategies of fit. Leave `sharded` out.")
-    own = list(callbacks)
-    usual = {TextSamples: TextSamples, CleanStop: CleanStop, ProgressBar: Progress}
-    missing = [make() for kind, make in usual.items() if not any(isinstance(c, kind) for c in own)]
+    callbacks = list(callbacks)
+    defaults = _default_callbacks(callbacks)
     savers = [
-        TopK(run.checkpoints, keep.save_top_k, keep.monitor, keep.mode, keep.weights_only),
-        LastCheckpoint(run.last, keep.every_n_train_steps, keep.every_n_seconds),
+        TopK(run.checkpoints, saving.save_top_k, saving.monitor, saving.mode, saving.weights_only),
+        LastCheckpoint(run.last, saving.every_n_train_steps, saving.every_n_seconds),
     ]
     if ranks.is_first():
         date_event_files_before_now(run)
@@ -105,10 +107,22 @@ def guarantees(
             FolderGuard(),
             FolderKeeper(run),
             Timekeeper(),
-            *_around([*missing, *own, *savers]),
+            *_around([*defaults, *callbacks, *savers]),
             Recorder(),
         ],
-        "plugins": [AtomicCheckpointIO(keep.background)],
-        "logger": TensorBoardLogger(run.path.parent, "", run.path.name, default_hp_metric=False),
+        "plugins": [AtomicCheckpointIO(saving.background)],
+        "logger": TensorBoardLogger(
+            save_dir=run.path.parent, name="", version=run.path.name, default_hp_metric=False
+        ),
         "enable_autolog_hparams": False,
     }
+
+
+def _default_callbacks(users_callbacks: list[Callback]) -> list[Callback]:
+    """Make our callbacks for samples, stopping and progress, unless the user has such a one."""
+    default_by_kind = {TextSamples: TextSamples, CleanStop: CleanStop, ProgressBar: Progress}
+    defaults: list[Callback] = []
+    for kind, default in default_by_kind.items():
+        if not any(isinstance(callback, kind) for callback in users_callbacks):
+            defaults.append(default())
+    return defaults

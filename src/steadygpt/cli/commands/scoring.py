@@ -15,7 +15,7 @@ from steadygpt.errors import UserError
 from steadygpt.fit import build
 from steadygpt.seams.scores import QualifiesScores
 from steadygpt.support import display
-from steadygpt.support.devices import memory_bytes
+from steadygpt.support.devices import CPU, memory_bytes
 from steadygpt.support.files import atomic_write
 from steadygpt.support.places import output_path
 from steadygpt.training.callbacks import require
@@ -25,6 +25,8 @@ from steadygpt.training.overrides import overrides
 from steadygpt.training.run import Run
 from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.text.on_disk import text_of
+
+BYTES_PER_LOGIT = 4  # in fp32
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +53,17 @@ def predict(arguments: list[str]) -> None:
     Example: steadygpt predict --ckpt_path best --output logits.pt
     """
     request = read_request("predict", arguments, predict.__doc__ or "")
-    run, output = build(resolve(request)), output_path(request.config.output)
-    if output.exists() or not output.absolute().parent.is_dir():
-        fault = "exists already" if output.exists() else "is in no folder"
-        raise UserError(f"{output} {fault}. Choose another --output.")
+    run = build(resolve(request))
+    output = output_path(request.config.output)
+    if output.exists():
+        raise UserError(f"{output} exists already. Choose another --output.")
+    if not output.absolute().parent.is_dir():
+        raise UserError(f"{output} is in no folder. Choose another --output.")
     if run.trainer.world_size > 1:
         raise UserError("predict takes one process. Set trainer.devices to 1.")
     _require_room_for_logits(run)
-    batches = _go_through(run, "predict")
+
+    batches = _call_trainer(run, "predict")
     with atomic_write(output) as file:
         torch.save(batches, file)
     if request.config.json:
@@ -68,53 +73,13 @@ def predict(arguments: list[str]) -> None:
         print(display.printable(f"Wrote {output}: {entries}."))
 
 
-def _require_room_for_logits(run: Run) -> None:
-    text, limit = text_of(run.trainer), run.trainer.limit_predict_batches
-    if not text or overrides(run.module, "predict_step"):
-        return
-    batches = len(run.data.val_dataloader())
-    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
-    size = 4 * batches * run.data.batch_size * text.context_length * text.vocab_size
-    if size > (memory_bytes(torch.device("cpu")) or size) / 2:
-        raise UserError(
-            f"The logits would take {display.size(size)} of memory. Set "
-            "trainer.limit_predict_batches, or override predict_step to keep less of them."
-        )
-
-
-def _go_through(run: Run, command: str, **options: Any) -> Any:
-    loader = f"{'val' if command == 'validate' else command}_dataloader"
-    if text := text_of(run.trainer):
-        text.check_text("test" if command == "test" else "val")
-    elif not overrides(run.data, loader):
-        raise UserError(f"{command} needs a {loader}. Add one to your data module.")
-    with explaining_failures(None, run.checkpoint), joined(run.trainer):
-        return getattr(run.trainer, command)(
-            run.module, datamodule=run.data, ckpt_path=run.ckpt_path, **options
-        )
-
-
-def _warnings(run: Run, part: Part) -> list[str]:
-    """Why the score may mislead. What `fit` has said of this text is not said again."""
-    warnings, limit = [], getattr(run.trainer, setting := f"limit_{part}_batches")
-    if not (isinstance(limit, float) and limit == 1):
-        warnings.append(f"trainer.{setting} is {limit}. To score the whole set, set it to 1.0.")
-    if not (text := text_of(run.trainer)):
-        return warnings
-    text.check_text(part)
-    then = DataCard.from_dict(saved) if (saved := text.resumed.get("data")) else None
-    if not (then and then.tokens_sha256 == text.card.tokens_sha256):
-        warnings += text.card.warnings()
-    for addon in seams.addons_with(QualifiesScores):
-        warnings += addon.doubts_on(run, part)
-    return warnings
-
-
 def _score(request: Request, may_launch: bool) -> None:
+    """Run `validate` or `test`, and print the scores."""
     run = build(resolve(request, may_launch))
-    for warning in _warnings(run, "test" if request.command == "test" else "val"):
+    for warning in _warnings(run, _part_read_by(request.command)):
         log.warning(warning)
-    _go_through(run, request.command, verbose=False)
+    _call_trainer(run, request.command, verbose=False)
+
     scores = require(run.trainer, Scores).latest
     if request.config.json:
         print(json.dumps(scores))
@@ -123,3 +88,64 @@ def _score(request: Request, may_launch: bool) -> None:
         print(f"{display.short(run.checkpoint.path)} (step {run.checkpoint.step:,})")
     for name, value in scores.items():
         print(f"{name:<19} {value:.4f}")
+
+
+def _part_read_by(command: str) -> Part:
+    return "test" if command == "test" else "val"
+
+
+def _call_trainer(run: Run, command: str, **options: Any) -> Any:
+    """Call the Trainer's `validate`, `test` or `predict`, once it is seen to have data."""
+    text = text_of(run.trainer)
+    if text:
+        text.check_text(_part_read_by(command))
+    else:  # the user's own data module
+        loader = "val_dataloader" if command == "validate" else f"{command}_dataloader"
+        if not overrides(run.data, loader):
+            raise UserError(f"{command} needs a {loader}. Add one to your data module.")
+
+    method = getattr(run.trainer, command)
+    with explaining_failures(None, run.checkpoint), joined(run.trainer):
+        return method(run.module, datamodule=run.data, ckpt_path=run.ckpt_path, **options)
+
+
+def _warnings(run: Run, part: Part) -> list[str]:
+    """List the reasons why the score of this part of the data may mislead."""
+    warnings = []
+    setting = f"limit_{part}_batches"
+    limit = getattr(run.trainer, setting)
+    is_whole_set = isinstance(limit, float) and limit == 1  # the integer 1 means one batch
+    if not is_whole_set:
+        warnings.append(f"trainer.{setting} is {limit}. To score the whole set, set it to 1.0.")
+
+    text = text_of(run.trainer)
+    if not text:
+        return warnings
+    text.check_text(part)
+    # Of the text that the run trained on, `fit` has given the warnings already.
+    stored_card = text.resumed.get("data")
+    trained_tokens_hash = DataCard.from_dict(stored_card).tokens_sha256 if stored_card else None
+    if not stored_card or trained_tokens_hash != text.card.tokens_sha256:
+        warnings += text.card.warnings()
+    for addon in seams.addons_with(QualifiesScores):
+        warnings += addon.doubts_on(run, part)
+    return warnings
+
+
+def _require_room_for_logits(run: Run) -> None:
+    """Refuse a `predict` whose logits would take more than half of the machine's memory."""
+    text = text_of(run.trainer)
+    if not text or overrides(run.module, "predict_step"):  # the size of its output is not known
+        return
+    batches = len(run.data.val_dataloader())
+    limit = run.trainer.limit_predict_batches  # a number of batches, or a fraction of them
+    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    tokens = batches * run.data.batch_size * text.context_length
+    size_bytes = tokens * text.vocab_size * BYTES_PER_LOGIT
+
+    machine_bytes = memory_bytes(CPU) or size_bytes
+    if size_bytes > machine_bytes / 2:
+        raise UserError(
+            f"The logits would take {display.size(size_bytes)} of memory. Set "
+            "trainer.limit_predict_batches, or override predict_step to keep less of them."
+        )

@@ -26,31 +26,42 @@ class WeightAverage(Callback):
         # The mean so far. After the last step it changes places with the trained weights, which
         # are kept so that a longer run goes on from them.
         self._weights: list[Tensor] = []
-        self._swapped = False
-        self._first_step = self._count = self._steps = 0
+        self._swapped = False  # whether the module holds the mean
+        self._first_step = 0  # whose weights are in the mean
+        self._count = 0  # of the steps in the mean so far
+        self._run_steps = 0
 
     @property
     def state_key(self) -> str:
         return "averaging"
 
     def first_step(self, steps: int) -> int:
-        """The first step whose weights count, in a run of `steps`."""
-        count = int(self.last) if self.last >= 1 else math.ceil(self.last * steps - 1e-9)
+        """Return the first step whose weights count, in a run of `steps`."""
+        is_fraction = self.last < 1
+        # The 1e-9 keeps 0.07 * 100, which is 7.000000000000001, from being rounded up to 8.
+        count = math.ceil(self.last * steps - 1e-9) if is_fraction else int(self.last)
         return max(1, steps - count + 1)
 
     def follow_length(self, trainer: Trainer, done: int) -> None:
-        """For a new length in mid-run. `last` then gives the same first step from the start."""
+        """Move the mean's first step if the run's length has changed, after `done` steps."""
         state = state_of(trainer)
-        if (steps := state.length.steps) == self._steps:
+        steps = state.length.steps
+        if steps == self._run_steps:
             return
-        first = self._first_step if self._count else max(self.first_step(steps), done + 1)
-        if first != self.first_step(steps):
+        planned_first = self.first_step(steps)
+        # A mean that has begun keeps its first step, and no mean can begin in the past.
+        first = self._first_step if self._count else max(planned_first, done + 1)
+        if first != planned_first:
+            # Record the `last` that gives this first step, so that the config repeats the run.
             self.last = steps - first + 1
             state.change_settings(trainer, {"averaging.last": self.last})
-        self._steps, self._first_step = steps, first
+        self._run_steps = steps
+        self._first_step = first
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._steps, self._strategy = state_of(trainer).length.steps, trainer.strategy
+        """Bring any weights from a checkpoint to the sharding, device and type of the module's."""
+        self._run_steps = state_of(trainer).length.steps
+        self._strategy = trainer.strategy
         self._parameters: list[Tensor] = list(trained_parameters(pl_module).values())
         self._weights = [
             shard_like(parameter, weight).to(parameter.device, parameter.dtype).clone()
@@ -59,62 +70,86 @@ class WeightAverage(Callback):
         self._has_begun = False
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        """Not earlier: a resumed run first saves its checkpoint again, as it found it."""
+        """Set the mean up at a launch's first batch, and keep to the run's length afterwards.
+
+        It is not set up earlier, since a resumed run first saves its checkpoint again, unchanged.
+        """
         if self._has_begun:
             self.follow_length(trainer, trainer.global_step)
-            return
-        self._steps = state_of(trainer).length.steps
-        self._has_begun, planned, done = True, self.first_step(self._steps), trainer.global_step
-        if self._swapped:
+        else:
+            self._has_begun = True
+            self._begin(trainer)
+
+    def _begin(self, trainer: Trainer) -> None:
+        """Go on with a checkpoint's mean if it fits this launch's plan, or else plan a new one."""
+        self._run_steps = state_of(trainer).length.steps
+        planned_first = self.first_step(self._run_steps)
+        done = trainer.global_step
+        if self._swapped:  # the run had finished, and now goes on from its trained weights
             self._swap()
-        if not (self._weights and planned <= self._first_step <= done):
-            self._weights, self._first_step, self._count = [], max(planned, done + 1), 0
-        if self._first_step != planned:
+
+        # No step can be taken out of a mean, so one that began too early is of no use.
+        can_go_on = self._weights and planned_first <= self._first_step <= done
+        if not can_go_on:
+            self._weights = []
+            self._count = 0
+            self._first_step = max(planned_first, done + 1)
+        if self._first_step != planned_first:
             log.info(
                 "The average begins at step %d, not %d, since the earlier weights are gone.",
-                *(self._first_step, planned),
+                self._first_step,
+                planned_first,
             )
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if trainer.global_step == self._first_step + self._count:  # not while it accumulates
-            self._add(trainer)
+        """Add the weights to the mean if this batch has ended the next step that counts."""
+        if trainer.global_step == self._first_step + self._count:
+            self._add_to_mean(trainer)
         self.follow_length(trainer, trainer.global_step)
 
-    def _add(self, trainer: Trainer) -> None:
+    def _add_to_mean(self, trainer: Trainer) -> None:
+        """Add this step's weights to the mean, and after the last step give it to the module."""
         self._count += 1
-        if self._weights:
+        if self._weights:  # mean += (parameter - mean) / count
             torch._foreach_lerp_(self._weights, self._parameters, 1 / self._count)
         else:
             self._weights = [parameter.detach().clone() for parameter in self._parameters]
-        if trainer.global_step == self._steps:
+        if trainer.global_step == self._run_steps:
             self._swap()  # before the last validation, which scores and saves the mean
 
     @torch.no_grad()
     def _swap(self) -> None:
+        """Exchange the module's weights with the ones that are held here."""
         for parameter, weight in zip(self._parameters, self._weights, strict=True):
             before = parameter.detach().clone()
             parameter.copy_(weight)
             weight.copy_(before)
         self._swapped = not self._swapped
 
-    def _gathered(self, weight: Tensor) -> Tensor | None:
+    def _for_saving(self, weight: Tensor) -> Tensor | None:
+        """Gather a sharded weight in the first process, unless the checkpoint is in shards too."""
         if not is_sharded(weight) or writes_shards(self._strategy):
             return weight
-        gathered = full_tensor(weight)
+        gathered = full_tensor(weight)  # in which every process must take part
         return host_copy(gathered) if self._strategy.is_global_zero else None
 
     def state_dict(self) -> dict[str, Any]:
+        """Give the weights that the module does not hold, under a key that says which they are."""
         if not self._weights:
             return {}
-        weights = [self._gathered(weight) for weight in self._weights]
-        which = "trained_weights" if self._swapped else "mean"
-        return {"first_step": self._first_step, "count": self._count, which: weights}
+        weights = [self._for_saving(weight) for weight in self._weights]
+        key = "trained_weights" if self._swapped else "mean"
+        return {"first_step": self._first_step, "count": self._count, key: weights}
 
     def on_load_checkpoint(self, trainer: Trainer, *args: Any) -> None:
-        self._weights, self._swapped = [], False  # one from before the mean began has no state
+        """Forget the mean, since a checkpoint from before it began has no state to replace it."""
+        self._weights = []
+        self._swapped = False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._first_step, self._count = state_dict["first_step"], state_dict["count"]
+        """Take the mean so far, or the trained weights of a run that has ended on the mean."""
+        self._first_step = state_dict["first_step"]
+        self._count = state_dict["count"]
         self._swapped = "trained_weights" in state_dict
         self._weights = state_dict["trained_weights" if self._swapped else "mean"]

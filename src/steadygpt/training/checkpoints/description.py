@@ -16,7 +16,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Conventions
-from steadygpt.errors import Diverged
+from steadygpt.errors import Diverged, agreed
 from steadygpt.model.adapter_layers import has_adapters
 from steadygpt.model.probe import Probe, forward_of, rounding_of
 from steadygpt.model.protocol import shape_of
@@ -37,14 +37,18 @@ from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import text_of, tokenizer_of
 
+# A class from any other package counts as the user's own.
 _LIBRARIES = ("builtins", "typing", "abc", "torch", "torchmetrics", "lightning", "steadygpt")
-_SWAPPED = "current_model_state"  # Lightning's WeightAveraging saves other weights than it trains
+# Lightning's WeightAveraging adds this key when it saves other weights than the module holds.
+_AVERAGING_KEY = "current_model_state"
 
 
 class Description(Callback):
+    """Describes the model in each checkpoint, and checks a loaded one against its description."""
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._code = code_hash(pl_module, with_helpers=True)  # now, since a file may be edited
-        self._expected: Probe | None = None
+        self._probe_to_check: Probe | None = None
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -55,61 +59,54 @@ class Description(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        ours = checkpoint.get(OUR_KEY, {})
-        # The user's code may depend on what a hook will set, like a temperature for each epoch.
-        is_unedited = self._code is not None and ours.get("code") == self._code
-        if ours.get("probe") and not (is_unedited and _may_have_state(pl_module)):
-            self._expected = Probe(**ours["probe"])
-            self._kept_code = {"kept_code": ours.get("kept_code")}
+        """Keep the checkpoint's probe, to check it once the weights are loaded."""
+        extras = checkpoint.get(OUR_KEY, {})
+        if not extras.get("probe"):
+            return
+        # The logits of the user's own code may depend on what a hook has yet to set, like a
+        # temperature for each epoch. So such code is trusted for as long as it is not edited.
+        is_unedited = self._code is not None and extras.get("code") == self._code
+        if is_unedited and _may_have_state(pl_module):
+            return
+        self._probe_to_check = Probe(**extras["probe"])
+        self._kept_code = {"kept_code": extras.get("kept_code")}  # for the refusal to point to
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The weights are loaded, and on their device."""
-        probe, self._expected = self._expected, None
+        """Refuse a network that fails the probe, now that its weights are on their device."""
+        probe = self._probe_to_check
+        self._probe_to_check = None
         if probe and distributed.in_any(not probe.accepts_network(pl_module)):
             path = Path(str(trainer.ckpt_path))
-            refusal = another_model(display.short(path), self._kept_code, path)
-            refusal.agreed = True
-            raise refusal
+            raise agreed(another_model(display.short(path), self._kept_code, path))
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
 
 
-def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
-    """Raises rather than let a value that is not finite be saved."""
-    trainer, state = module.trainer, state_of(module.trainer)
-    if logger := find(trainer, StepLogger):
-        logger.steps.catch_up()
-    # A finite gradient can still make an update overflow.
-    finite = all(local_shard(weight.detach()).sum().isfinite() for weight in module.parameters())
-    if distributed.in_any(not finite):
-        raise Diverged("weights", trainer.global_step)
+# Saving
 
-    ours: Extras = checkpoint.setdefault(OUR_KEY, {})
-    ours["format_version"], ours["precision"] = FORMAT_VERSION, trainer.precision
+
+def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    """Add all that is needed to use the checkpoint alone. Raises if training has diverged."""
+    _require_finite(module)
+    extras: Extras = checkpoint.setdefault(OUR_KEY, {})
+    extras["format_version"] = FORMAT_VERSION
+    extras["precision"] = module.trainer.precision
+
+    # Any GPT has a base architecture, but only the stock one can be built from that alone.
     network = getattr(module, "network", module)
     shape = shape_of(network)
-    ours["base_architecture"] = asdict(shape) if shape else None
-    ours["architecture"] = ours["base_architecture"] if is_stock_module(module) else None
+    extras["base_architecture"] = asdict(shape) if shape else None
+    extras["architecture"] = extras["base_architecture"] if is_stock_module(module) else None
 
-    text, (tokenizer, start_token) = text_of(trainer), tokenizer_of(module)
-    ours["tokenizer"] = tokenizer.definition if tokenizer else None
-    ours["start_token"] = start_token
-    ours["conventions"] = asdict(tokenizer.conventions) if tokenizer else {}
+    _describe_tokenizer(module, extras)
     if has_adapters(network):
         for addon in seams.addons_with(AddsAdapters):
             checkpoint[OUR_KEY] |= addon.describe(module.hparams)
-    ours["data"] = asdict(text.card) if text else None
-    ours["listed_files"] = text.corpus.file_ids if text else None
-    ours["reader"] = text.resumed.get("reader") if text else None
-    ours["data_defaults"] = text.settings_kept_on_resuming if text else {}
-    ours["schedule"] = None
-    if state.horizon and hasattr(module, "plan_schedule"):
-        ours["schedule"] = asdict(module.plan_schedule(0, state.horizon))  # type: ignore[operator]
-    scores = find(trainer, Scores) or Scores()
-    ours["best"] = scores.best
-    ours["scores"] = scores.of_step(trainer.global_step)
-    probe = None if _SWAPPED in checkpoint else _probe_of(module)
-    ours["probe"] = asdict(probe) if probe else None
+    _describe_data(module.trainer, extras)
+    _describe_progress(module, extras)
+    probe = None if _AVERAGING_KEY in checkpoint else _take_probe(module)
+    extras["probe"] = asdict(probe) if probe else None
+
     for key in ("hyper_parameters", "datamodule_hyper_parameters"):
         if key in checkpoint:
             checkpoint[key] = plain_values(checkpoint[key])
@@ -121,82 +118,169 @@ def describe_if_missing(module: LightningModule, checkpoint: dict[str, Any]) -> 
         describe(module, checkpoint)
 
 
+def _require_finite(module: LightningModule) -> None:
+    """Raise `Diverged` if a loss, a gradient or a weight is not finite, so that none is saved."""
+    logger = find(module.trainer, StepLogger)
+    if logger:
+        logger.steps.catch_up()  # which checks the steps whose numbers it has not read yet
+    # A finite gradient can still make an update overflow.
+    is_finite = all(local_shard(weight.detach()).sum().isfinite() for weight in module.parameters())
+    if distributed.in_any(not is_finite):
+        raise Diverged("weights", module.trainer.global_step)
+
+
+def _describe_tokenizer(module: LightningModule, extras: Extras) -> None:
+    """Add the tokenizer and the way in which it is used, if the module has one."""
+    tokenizer, start_token = tokenizer_of(module)
+    extras["tokenizer"] = tokenizer.definition if tokenizer else None
+    extras["start_token"] = start_token
+    extras["conventions"] = asdict(tokenizer.conventions) if tokenizer else {}
+
+
+def _describe_data(trainer: Trainer, extras: Extras) -> None:
+    """Add what the text was and how it was read. Of a user's own loaders nothing is known."""
+    text = text_of(trainer)
+    extras["data"] = asdict(text.card) if text else None
+    extras["listed_files"] = text.corpus.file_ids if text else None
+    extras["reader"] = text.resumed.get("reader") if text else None
+    extras["data_defaults"] = text.settings_kept_on_resuming if text else {}
+
+
+def _describe_progress(module: Any, extras: Extras) -> None:
+    """Add the schedule of the learning rate, the best scores so far, and those of this step."""
+    trainer = module.trainer
+    horizon = state_of(trainer).horizon
+    extras["schedule"] = None
+    if horizon and hasattr(module, "plan_schedule"):
+        extras["schedule"] = asdict(module.plan_schedule(0, horizon))
+    scores = find(trainer, Scores) or Scores()
+    extras["best"] = scores.best
+    extras["scores"] = scores.of_step(trainer.global_step)
+
+
+def _take_probe(module: LightningModule) -> Probe | None:
+    """Take a probe, or return None if the module does not give the same logits each time."""
+    text = text_of(module.trainer)
+    sizes: Any = text or module.hparams
+    end_of_text = text.corpus.tokenizer.end_of_text if text else None
+    forward = forward_of(module)
+    with suppress(Exception), keeping_random_state(module.device):  # a check never fails a run
+        rounding = rounding_of(module)
+        probe = Probe.take(forward, sizes.vocab_size, sizes.context_length, rounding, end_of_text)
+        if is_stock_module(module) or probe.accepts(forward):
+            return probe
+    return None
+
+
+# Loading
+
+
 def take_description(module: Any, checkpoint: dict[str, Any]) -> None:
-    """Do for Lightning's own ways to load, like `load_from_checkpoint`, what no callback can."""
+    """Complete a checkpoint that Lightning is loading, with any weights that are stored beside it.
+
+    `load_from_checkpoint` has no Trainer, and so no `Description`. There this also gives the module
+    its tokenizer, and has the probe checked.
+    """
     trainer = trainer_of(module)
-    read_frozen_weights(checkpoint, Path(str(trainer.ckpt_path)) if trainer else None)
-    ours = checkpoint.get(OUR_KEY, {})
     if trainer:
+        read_frozen_weights(checkpoint, Path(str(trainer.ckpt_path)))
         return
-    if ours.get("tokenizer"):
-        conventions = ours.get("conventions", {}) | {"start_token": ours["start_token"]}
-        module.weights_source.tokenizer = ours["tokenizer"]
+    read_frozen_weights(checkpoint, None)
+
+    extras = checkpoint.get(OUR_KEY, {})
+    if extras.get("tokenizer"):
+        conventions = extras.get("conventions", {}) | {"start_token": extras["start_token"]}
+        module.weights_source.tokenizer = extras["tokenizer"]
         module.weights_source.conventions = Conventions(**conventions)
 
     def check_probe(*_: Any) -> None:
-        hook.remove()
-        if ours.get("probe") and not Probe(**ours["probe"]).accepts_network(module):
-            raise another_model("the checkpoint", ours)
+        hook.remove()  # it is for this load alone
+        if extras.get("probe") and not Probe(**extras["probe"]).accepts_network(module):
+            raise another_model("the checkpoint", extras)
 
+    # Lightning loads the weights after this function returns.
     hook = module.register_load_state_dict_post_hook(check_probe)
 
 
 def _may_have_state(module: LightningModule) -> bool:
+    """Tell whether the module's logits may depend on more than its weights."""
     return not is_stock_module(module) or overrides(module, "on_load_checkpoint")
 
 
-def _probe_of(module: LightningModule) -> Probe | None:
-    """None for a module that does not turn tokens into the same logits each time."""
-    text, forward = text_of(module.trainer), forward_of(module)
-    sizes: Any = text or module.hparams
-    end = text.corpus.tokenizer.end_of_text if text else None
-
-    def take() -> Probe:
-        return Probe.take(forward, sizes.vocab_size, sizes.context_length, rounding_of(module), end)
-
-    with suppress(Exception), keeping_random_state(module.device):  # a check never fails a run
-        probe = take()
-        return probe if is_stock_module(module) or probe.accepts(forward) else None
-    return None
+# The code and the settings, which `run.json` records too
 
 
 def code_hash(module: LightningModule, with_helpers: bool = False) -> str | None:
-    """Of the files that define the user's own module and layers. Git may not know them."""
-    homes = {base.__module__ for layer in module.modules() for base in type(layer).__mro__}
-    names = {name for name in homes if name.partition(".")[0] not in _LIBRARIES}
-    if names and with_helpers:  # what those files import, and the layers that they build on
-        if not all(hasattr(sys.modules.get(name), "__file__") for name in names):
+    """Hash the files that define the user's own module and layers, which git may not know.
+
+    `with_helpers` adds the files that those import, and ours that the layers build on. Returns None
+    if the user has no such class, or if the hash could miss an edit.
+    """
+    class_files = _files_of_classes(module)
+    files = {name for name in class_files if name.partition(".")[0] not in _LIBRARIES}
+    if not files:
+        return None
+    if with_helpers:
+        if not all(hasattr(sys.modules.get(name), "__file__") for name in files):
             return None  # a notebook's cell may have been edited
-        used = (value for name in names for value in vars(sys.modules.get(name, sys)).values())
-        names |= {home.__name__ for value in used if (home := inspect.getmodule(value))}
-        names |= {name for name in homes if name.startswith("steadygpt.model")}
+        files |= _files_imported_by(files)
+        files |= {name for name in class_files if name.startswith("steadygpt.model")}
+
     digest = hashlib.sha256()
-    for name in sorted(names):
+    for name in sorted(files):
         with suppress(KeyError, OSError, TypeError):  # a notebook has no file
             digest.update(inspect.getsource(sys.modules[name]).encode())
-    return digest.hexdigest() if names else None
+    return digest.hexdigest()
+
+
+def _files_of_classes(module: LightningModule) -> set[str]:
+    """Return the import names of the files that define the layers' classes and their bases."""
+    names = set()
+    for layer in module.modules():
+        names |= {base.__module__ for base in type(layer).__mro__}
+    return names
+
+
+def _files_imported_by(files: set[str]) -> set[str]:
+    """Return the import names of the files that the globals of these files come from."""
+    names = set()
+    for name in files:
+        for value in vars(sys.modules[name]).values():
+            origin = inspect.getmodule(value)
+            if origin:
+                names.add(origin.__name__)
+    return names
 
 
 def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without classes and objects, which a weights-only load would refuse. A path becomes text."""
+    """Return the settings without secrets, and without objects that a weights-only load refuses."""
+    plain = {}
+    for name, value in settings.items():
+        if isinstance(value, PurePath):
+            plain[name] = str(value)
+        elif _is_plain(value):
+            plain[name] = value
+    return scrubbed(plain)
 
-    def is_plain(value: Any) -> bool:
-        if type(value) in (list, tuple, dict):
-            return all(map(is_plain, value.items() if isinstance(value, dict) else value))
-        return type(value) in (bool, int, float, str, type(None))
 
-    as_text = {k: str(v) if isinstance(v, PurePath) else v for k, v in settings.items()}
-    return scrubbed({name: value for name, value in as_text.items() if is_plain(value)})
+def _is_plain(value: Any) -> bool:
+    """Tell whether a value is made of Python's basic types alone. Their subclasses do not count."""
+    if type(value) is dict:
+        return all(_is_plain(key) and _is_plain(item) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return all(_is_plain(item) for item in value)
+    return type(value) in (bool, int, float, str, type(None))
 
 
 def stated_settings(trainer: Trainer) -> dict[str, Any]:
-    """What stands in for the command line's settings under a user's own Trainer."""
-    stated = {
+    """Collect the settings to record under a user's own Trainer, where no config gives them."""
+    trainer_settings = {
         "max_epochs": stated_epochs(trainer),
         "gradient_clip_val": trainer.gradient_clip_val,
         "precision": trainer.precision,
-    } | asdict(stated_limits(trainer))
+        **asdict(stated_limits(trainer)),
+    }
     return {
         "model": plain_values(trainer.lightning_module.hparams),
-        "trainer": plain_values(stated),
+        "trainer": plain_values(trainer_settings),
     }

@@ -1,7 +1,6 @@
 """The one store of checkpoints. It writes each atomically, and a run's own in the background."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,13 +19,11 @@ from torch import Tensor
 
 from steadygpt import seams
 from steadygpt.errors import RunError, UserError
-from steadygpt.runs import shard_index, shards
 from steadygpt.runs.checkpoint import OUR_KEY, read_checkpoint, remove_unused_shards
-from steadygpt.runs.layout import SHARDS
 from steadygpt.seams.networks import AddsAdapters
 from steadygpt.settings import Switch
 from steadygpt.support import display
-from steadygpt.support.devices import memory_bytes, peak_host_bytes
+from steadygpt.support.devices import CPU, memory_bytes, peak_host_bytes
 from steadygpt.support.files import atomic_copy, atomic_write, make_folder, remove
 from steadygpt.support.held_folders import require_in_place
 from steadygpt.support.timing import stopwatch
@@ -34,7 +31,7 @@ from steadygpt.training import distributed, loop
 from steadygpt.training.network.parameters import frozen_parameters
 
 SMALLEST_IN_BACKGROUND = 20_000_000  # bytes; a smaller file is written in no time
-LARGEST_SHARE_OF_MEMORY = 0.5  # for the machine's processes, with their copies
+LARGEST_SHARE_OF_MEMORY = 0.5  # that the machine's processes may take, with their copies
 
 
 class AtomicCheckpointIO(CheckpointIO):
@@ -46,127 +43,115 @@ class AtomicCheckpointIO(CheckpointIO):
 
     def __init__(self, background: Switch = False, sharded: bool = False) -> None:
         super().__init__()
-        self.background, self.sharded = background, sharded
+        self.background = background
+        self.sharded = sharded
+        self.shard_group: Any = None  # the process group that writes shards, once it is made
+
+        # What `runs_own_save` says of the save that is being made.
         self.is_runs_own = False  # a user's own save is one file, and is there when it returns
-        self.is_ending, self.processes_here, self._largest_copy = False, 1, 0
-        self.frozen: set[str] = set()  # the weights that never change
+        self.is_ending = False  # whether the run stops after this step
+        self.processes_here = 1  # on this machine
+        self.frozen: set[str] = set()  # the names of the weights that never change
+
+        self._largest_copy_bytes = 0  # of those made for a save in the background
         self._worker: ThreadPoolExecutor | None = None
-        self._latest: Future[None] | None = None
-        self._failure: BaseException | None = None
-        self._group: Any = None
+        self._latest_job: Future[None] | None = None
+        self._failure: BaseException | None = None  # of a job in the background
 
     # The queue
 
     def then(self, job: Callable[[], object]) -> None:
-        """Once all that came before it is done. After a failure, nothing more is."""
-        if self._latest and not self._latest.done():
-            self._queue(job)
+        """Do the job once all earlier ones are done, which may be now. A failure cancels it."""
+        if self._latest_job and not self._latest_job.done():
+            self.queue(job)
         else:
             self.check()
             job()
 
-    def _queue(self, job: Callable[[], object]) -> None:
-        def unless_failed() -> None:
+    def queue(self, job: Callable[[], object]) -> None:
+        """Do the job in the background, after the earlier ones, unless one of those fails."""
+
+        def run_unless_failed() -> None:
+            """Run the job, and keep any error for `wait` to raise in the main thread."""
             try:
                 if not self._failure:
                     job()
             except BaseException as error:
                 self._failure = error
 
-        self._worker = self._worker or ThreadPoolExecutor(1, "saving")
-        self._latest = self._worker.submit(unless_failed)
+        if not self._worker:
+            self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="saving")
+        self._latest_job = self._worker.submit(run_unless_failed)
 
     def check(self) -> None:
+        """Raise the error of a job that has failed in the background, if one has."""
         if self._failure:
             self.wait()
 
     def wait(self) -> None:
-        """Until every checkpoint is whole. Raises if one could not be written."""
+        """Wait until every checkpoint is whole, and raise if one could not be written."""
         if self._worker:
             with stopwatch.during("saving"):
                 self._worker.shutdown()
-        failure, self._failure, self._worker, self._latest = self._failure, None, None, None
+        failure = self._failure
+        self._failure = None
+        self._worker = None
+        self._latest_job = None
         if failure:
             raise failure
 
     # Saving
 
-    def _takes_background(self, tensors: Any) -> bool:
-        if not self.is_runs_own or self.background != "auto":
-            return self.is_runs_own and bool(self.background)
-        size = sum(distributed.local_shard(tensor).nbytes for tensor in _tensors_in(tensors))
-        memory = memory_bytes(torch.device("cpu"))
-        if self.is_ending or size < SMALLEST_IN_BACKGROUND or not memory:
+    def saves_in_background(self, contents: Any) -> bool:
+        """Decide whether to copy the tensors in `contents`, and write them while training goes on.
+
+        With `auto`, that is done if it saves time and the copy fits into memory.
+        """
+        if not self.is_runs_own:
             return False
-        peak = peak_host_bytes() + max(0, size - self._largest_copy)
-        if fits := peak * self.processes_here <= LARGEST_SHARE_OF_MEMORY * memory:
-            self._largest_copy = max(size, self._largest_copy)
-        return fits
+        if self.background != "auto":
+            return bool(self.background)
+
+        copy_bytes = sum(distributed.local_shard(tensor).nbytes for tensor in _tensors_in(contents))
+        machine_bytes = memory_bytes(CPU)
+        if self.is_ending or copy_bytes < SMALLEST_IN_BACKGROUND or not machine_bytes:
+            return False
+        # The peak so far includes any earlier copy, so only the excess over that one adds to it.
+        peak_bytes = peak_host_bytes() + max(0, copy_bytes - self._largest_copy_bytes)
+        if peak_bytes * self.processes_here > LARGEST_SHARE_OF_MEMORY * machine_bytes:
+            return False
+        self._largest_copy_bytes = max(copy_bytes, self._largest_copy_bytes)
+        return True
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        self.wait()  # so that there is never more than one copy
+        """Write a checkpoint as one file, now or in the background."""
+        path = Path(path)
+        self.wait()  # so that there is never more than one copy in memory
         if self.frozen and self.is_runs_own:
-            (addon,) = seams.addons_with(AddsAdapters)
-            try:
-                weights, index = addon.without_frozen(
-                    checkpoint["state_dict"], self.frozen, Path(path).parent
-                )
-            except OSError as error:
-                raise _not_saved(Path(path), error.strerror) from None
-            checkpoint = checkpoint | {
-                "state_dict": weights,
-                OUR_KEY: checkpoint[OUR_KEY] | {"shards": index},
-            }
-        if self._takes_background(checkpoint):
-            self._queue(partial(_write, _on_host(checkpoint), Path(path)))
+            checkpoint = _without_frozen_weights(checkpoint, self.frozen, path)
+        if self.saves_in_background(checkpoint):
+            self.queue(partial(write_checkpoint, copy_to_host(checkpoint), path))
         else:
-            _write(checkpoint, Path(path))
-
-    def save_shards(self, checkpoint: dict[str, Any], path: str | Path) -> None:
-        """Every rank calls it. The checkpoint counts once the first has written its index."""
-        import torch.distributed.checkpoint as dcp  # a slow import
-
-        self.wait()
-        path, (marked, tensors) = Path(path), shard_index.take_tensors(checkpoint)
-        folder = path.parent / SHARDS / distributed.from_first(lambda: _new_shard_folder(path))
-        writer = dcp.FileSystemWriter(folder)
-        # Or each process would make the folder again at its old path, if the run's had moved.
-        writer.fs.mkdir = lambda path: None  # type: ignore[method-assign]
-        # A group of its own, since its messages would mix with those of the next step.
-        self._group = self._group or torch.distributed.new_group(backend="gloo")
-        options = {"storage_writer": writer, "process_group": self._group}
-        is_first, marked = distributed.rank() == 0, _on_host(marked)
-
-        def write_index(write_shards: Callable[[], Any]) -> None:
-            try:
-                metadata = write_shards()
-            except dcp.CheckpointException as error:
-                cause = next(iter(error.failures.values()))[0]
-                raise _not_saved(path, getattr(cause, "strerror", None) or cause) from None
-            if is_first:
-                marked[OUR_KEY]["shards"] = shard_index.index_of(metadata, folder)
-                _write(marked, path)
-
-        if distributed.in_any(not self._takes_background(tensors)):
-            write_index(partial(dcp.save, tensors, **options))
-        else:
-            writing: Any = dcp.async_save(tensors, **options)
-            self._queue(partial(write_index, writing.result))
+            write_checkpoint(checkpoint, path)
 
     def copy_checkpoint(self, source: str | Path, path: Path) -> None:
+        """Give a checkpoint a second name, once the saves before it are done."""
 
         def copy() -> None:
+            """Copy the file, and remove any shards that only the replaced one used."""
             try:
                 atomic_copy(Path(source), path)
             except OSError as error:
-                raise _not_saved(path, error.strerror) from None
+                raise not_saved(path, error.strerror) from None
             _prune_shards(path.parent)
 
         self.then(copy)
 
     def remove_checkpoint(self, path: str | Path) -> None:
+        """Remove a checkpoint and the shards that only it uses, once earlier saves are done."""
+
         def remove_with_shards() -> None:
             remove(Path(path))
             _prune_shards(Path(path).parent)
@@ -176,27 +161,36 @@ class AtomicCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        """Read a checkpoint onto the CPU, with any shards joined. This never runs stored code."""
         self.wait()
+        # Forked processes hand their bare weights back in a file that is no checkpoint of ours.
         if Path(path).name != loop.HANDED_BACK:
-            checkpoint = read_checkpoint(Path(path))
+            checkpoint = read_checkpoint(Path(path))  # which refuses a damaged or foreign file
             if checkpoint.shard_folder:
+                from steadygpt.runs import shards
+
                 return shards.whole(deepcopy(checkpoint.contents))
-        # Not mapped: the optimizer adopts these tensors, and the file will be replaced.
+        # Read, and not memory-mapped: the optimizer adopts the tensors, and the file gets replaced.
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def store_of(strategy: Strategy) -> AtomicCheckpointIO:
-    """Under a user's own CheckpointIO, a store that has nothing to wait for."""
-    own = strategy.checkpoint_io
-    return own if isinstance(own, AtomicCheckpointIO) else AtomicCheckpointIO()
+    """Return the strategy's store. Under a user's own CheckpointIO, return an idle one."""
+    store = strategy.checkpoint_io
+    return store if isinstance(store, AtomicCheckpointIO) else AtomicCheckpointIO()
 
 
 @contextmanager
 def runs_own_save(trainer: Trainer) -> Iterator[None]:
+    """Mark the saves in the block as the run's own, unlike a user's `trainer.save_checkpoint`.
+
+    Only those may be written in the background, in shards, or without their frozen weights.
+    """
     store = store_of(trainer.strategy)
-    store.is_runs_own, store.is_ending = True, trainer.should_stop
-    store.processes_here, module = trainer.num_devices, trainer.lightning_module
-    store.frozen = set(frozen_parameters(module))
+    store.is_runs_own = True
+    store.is_ending = trainer.should_stop
+    store.processes_here = trainer.num_devices
+    store.frozen = set(frozen_parameters(trainer.lightning_module))
     try:
         with stopwatch.during("saving"):
             yield
@@ -205,104 +199,128 @@ def runs_own_save(trainer: Trainer) -> Iterator[None]:
 
 
 class CanWriteShards:
-    """For a strategy that, if `writes_shards`, leaves each rank's tensors where they are."""
+    """A mixin for a strategy whose processes can each save the tensors that they hold."""
 
     def save_checkpoint(
         self: Any, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
+        """Save in shards if the run asks for that, and else as one file from the first process."""
         if writes_shards(self):
-            store_of(self).save_shards(checkpoint, filepath)
+            from steadygpt.training.checkpoints.sharded_saving import save_shards
+
+            save_shards(store_of(self), checkpoint, Path(filepath))
         else:
             Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
 
 
 def writes_shards(strategy: Strategy) -> bool:
+    """Tell whether the save that is being made is one in shards, so nothing need be gathered."""
     store = store_of(strategy)
     return store.sharded and store.is_runs_own and isinstance(strategy, CanWriteShards)
 
 
+# Writing one file
+
+
+def _without_frozen_weights(
+    checkpoint: dict[str, Any], frozen: set[str], path: Path
+) -> dict[str, Any]:
+    """Store the frozen weights once beside `path`, and return a checkpoint that names them."""
+    (addon,) = seams.addons_with(AddsAdapters)  # only adapters freeze weights for good
+    try:
+        weights, index = addon.without_frozen(checkpoint["state_dict"], frozen, path.parent)
+    except OSError as error:
+        raise not_saved(path, error.strerror) from None
+    extras = checkpoint[OUR_KEY] | {"shards": index}
+    return checkpoint | {"state_dict": weights, OUR_KEY: extras}
+
+
 def _tensors_in(collection: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    apply_to_collection(collection, Tensor, found.append)
-    return found
+    """List the tensors at any depth of nested dicts and lists."""
+    tensors: list[Tensor] = []
+    apply_to_collection(collection, Tensor, tensors.append)
+    return tensors
 
 
-def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A copy that the next step cannot change. Tied weights stay one tensor."""
-    copies: dict[Any, Tensor] = {}
-    memo = {}
+def copy_to_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Make a copy on the CPU, which the next step cannot change. Tied weights stay one tensor."""
+    copies: dict[Any, Tensor] = {}  # by the memory that the original views
+    memo = {}  # by the original's id. `deepcopy` takes these in place of making its own
     for tensor in _tensors_in(checkpoint):
-        key = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        if key not in copies:
-            copies[key] = (
-                tensor if distributed.is_host_copy(tensor) else distributed.host_copy(tensor)
-            )
-        memo[id(tensor)] = copies[key]
+        view = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        if view not in copies:
+            is_copied = distributed.is_host_copy(tensor)  # as one gathered from shards is
+            copies[view] = tensor if is_copied else distributed.host_copy(tensor)
+        memo[id(tensor)] = copies[view]
     return deepcopy(checkpoint, memo)
 
 
-def _write(checkpoint: dict[str, Any], path: Path) -> None:
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Write the file atomically, and remove any shards that only the replaced one used."""
     try:
         make_folder(path.parent)
         with atomic_write(path) as file:
             torch.save(checkpoint, file)
             file.flush()
-            _require_plain(file.name)
+            _require_loadable(file.name)
     except (OSError, RuntimeError) as error:
         # torch reports a failed write as "unexpected pos", while it handles the real error.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise _not_saved(path, cause.strerror) from None
+        raise not_saved(path, cause.strerror) from None
     _prune_shards(path.parent)
 
 
-def _new_shard_folder(checkpoint: Path) -> str:
-    """Make the folder for a checkpoint's shards, and return its name."""
-    name = secrets.token_hex(6)
-    try:
-        make_folder(checkpoint.parent / SHARDS / name)
-    except OSError as error:
-        raise _not_saved(checkpoint, error.strerror) from None
-    return name
-
-
 def _prune_shards(checkpoints: Path) -> None:
+    """Remove the shards that no checkpoint in this folder names, unless the run has been moved."""
     require_in_place(checkpoints)
     remove_unused_shards(checkpoints)
 
 
-def _not_saved(path: Path, cause: object) -> RunError:
-    require_in_place(path)  # which would be the real cause
+def not_saved(path: Path, cause: object) -> RunError:
+    """Make the error for a checkpoint that could not be written."""
+    require_in_place(path)  # if the run's folder has been moved, that is the real cause
     return RunError(
         f"Could not save {display.short(path)}: {cause}. "
         "Free some room, or make the folder writable. Earlier checkpoints are whole."
     )
 
 
-def _require_plain(file: str) -> None:
-    if classes := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+def _require_loadable(file: str) -> None:
+    """Refuse a checkpoint that holds objects which a weights-only load would not rebuild."""
+    classes = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    if classes:
         raise UserError(
             f"The checkpoint would hold {', '.join(sorted(classes))}, and could not be loaded, "
             "since a load runs no code. Keep to tensors and plain values in each state_dict."
         )
 
 
+# Room on the disk
+
+
 def free_bytes(folder: Path) -> int:
-    """On the disk that holds the folder, or that will."""
-    places = (folder.absolute(), *folder.absolute().parents)
-    return shutil.disk_usage(next(path for path in places if os.path.exists(path))).free
+    """Return the free space on the disk that holds the folder, or will once it is made."""
+    folder = folder.absolute()
+    nearest_existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return shutil.disk_usage(nearest_existing).free
 
 
 def require_room(folder: Path, checkpoint_bytes: int, files: int, already_held: int = 0) -> None:
-    """Refuse a run whose `files` checkpoints, and the one being written, would not fit."""
-    free = free_bytes(folder)
-    needed = max(checkpoint_bytes, checkpoint_bytes * (files + 1) - already_held)
-    if free < needed:
+    """Refuse a run whose `files` checkpoints, and the one being written, would not fit.
+
+    `already_held` is the bytes of the run's present checkpoints, whose room the new ones reuse.
+    """
+    available_bytes = free_bytes(folder)
+    total_bytes = checkpoint_bytes * (files + 1)
+    # However much is held, a new checkpoint is written before an old one is removed.
+    needed_bytes = max(checkpoint_bytes, total_bytes - already_held)
+    if available_bytes < needed_bytes:
         raise UserError(
-            f"The run needs {display.size(needed)} for checkpoints of "
+            f"The run needs {display.size(needed_bytes)} for checkpoints of "
             f"{display.size(checkpoint_bytes)} each, and the disk under "
-            f"{display.short(folder)} has {display.size(free)} free. "
+            f"{display.short(folder)} has {display.size(available_bytes)} free. "
             "Free some room, lower checkpoint.save_top_k, "
             "or choose another disk with --trainer.default_root_dir."
         )

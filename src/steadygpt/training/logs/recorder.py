@@ -50,75 +50,74 @@ from steadygpt.training.scores.source_scores import by_source
 from steadygpt.training.state import RunState, state_of
 from steadygpt.training.text.on_disk import TextOnDisk, text_of
 
-HASHED_STEPS = 4
+HASHED_STEPS = 4  # how many steps' batches go into the hash `first_batches`
 
 log = logging.getLogger(__name__)
 
 
 class Recorder(Checkpoint):
-    """As a `Checkpoint`, Lightning keeps it behind the callbacks that save."""
+    """Writes `run.json` as training starts, after each validation, and however it ends.
+
+    It is a `Checkpoint`, so that Lightning keeps it behind the callbacks that save.
+    """
 
     def __init__(self) -> None:
         self.working_dir = os.getcwd()  # which the relative paths among the settings start from
         self.overridden: dict[str, Any] = {}  # the Trainer's arguments that `fit.py` sets itself
         self.progress: dict[str, Any] = {}  # the part of `run.json` that changes
-        self._initial_weights: str | None = None
-        self._parent: dict[str, Any] | None = None  # of a branch
+        self._initial_weights_hash: str | None = None
+        self._parent: dict[str, Any] | None = None  # the run that this one has branched from
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Now, while the weights are neither sharded nor cast."""
-        state = self._state = state_of(trainer)
-        assert state.folder is not None
-        self.run = state.folder
+        """Read the code before any edit, and hash the weights before they are sharded or cast."""
+        self._state = state_of(trainer)
+        assert self._state.folder is not None
+        self.run = self._state.folder
         self.progress = {}
         data = getattr(trainer, "datamodule", None)
         self._code = LaunchCode([*pl_module.modules(), data, *callbacks_of(trainer)])
-        if stage == "fit" and trainer.is_global_zero and not state.resumed:
-            self._initial_weights = _weights_hash(pl_module)
+        if stage == "fit" and trainer.is_global_zero and not self._state.resumed:
+            self._initial_weights_hash = _hash_initial_weights(pl_module)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Take over what only the run's first launch could know."""
         if loop.is_resuming(trainer):
-            self._initial_weights = checkpoint[OUR_KEY].get("initial_weights_sha256")
+            self._initial_weights_hash = checkpoint[OUR_KEY].get("initial_weights_sha256")
             self._parent = checkpoint[OUR_KEY].get("parent")
 
-    def _write(self, trainer: Trainer, status: Status) -> None:
-        if not trainer.is_global_zero:
-            return
-        state = self._state
-        step = trainer.global_step
-        best = require(trainer, Scores).best
-        best_file = best_checkpoint_name(trainer)
-        self.progress = progress_of(status, step, state.length.steps, best, best_file)
-        self.progress["val_by_source"] = _by_source(trainer, best)
-        self._facts |= state.sizes_until(step)
-        self._facts["config"] = _settings_as_run(trainer, self.overridden)
-        record = self.progress | self._facts | recorded_by_callbacks(trainer)
-        store = store_of(trainer.strategy)
-        store.then(lambda: write_record(self.run, record))
-        store.then(self.run.send_if_remote)
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Record the launch, now that any checkpoint has accepted its code and its settings."""
         settings = _settings_as_run(trainer, self.overridden)
         log_launch(trainer, settings)
         if trainer.is_global_zero:
-            self._code.keep()  # once any checkpoint has accepted it
+            self._code.keep()
             if self._state.settings and self._state.resumed:
                 self.run.write_config(self._state.settings)
-            self._facts, record = facts_of(trainer, pl_module, settings), read_record(self.run)
-            self._facts[KEPT_CODE] = self._code.names
-            self._facts["earlier_cores"] = earlier_cores(record)
-            self._facts["changed_settings"] = self._state.request.get("changed")
-            hashes, before = self._facts["hashes"], record.get("hashes", {})
-            hashes["initial_weights"], self._facts["parent"] = self._initial_weights, self._parent
-            has_probe = self._state.resumed.get("probe")
-            if before.get("network_code") not in (None, hashes["network_code"]) and not has_probe:
-                log.warning(
-                    "Your code has been edited since this run last trained, and its checkpoint "
-                    "holds no probe that could tell whether the network is still the same."
-                )
+            self._facts = facts_of(trainer, pl_module, settings)
+            earlier_record = read_record(self.run)
+            self._add_history(earlier_record)
+            self._warn_of_unchecked_edit(earlier_record)
         self._write(trainer, "running")
+
+    def _add_history(self, earlier_record: dict[str, Any]) -> None:
+        """Add to the facts where the run comes from, and which code has trained it."""
+        self._facts[KEPT_CODE] = self._code.names
+        self._facts["earlier_cores"] = earlier_cores(earlier_record)
+        self._facts["changed_settings"] = self._state.request.get("changed")
+        self._facts["parent"] = self._parent
+        self._facts["hashes"]["initial_weights"] = self._initial_weights_hash
+
+    def _warn_of_unchecked_edit(self, earlier_record: dict[str, Any]) -> None:
+        """Warn if the user's network has been edited, and no probe has checked the edit."""
+        earlier_hash = earlier_record.get("hashes", {}).get("network_code")
+        is_edited = earlier_hash not in (None, self._facts["hashes"]["network_code"])
+        if is_edited and not self._state.resumed.get("probe"):
+            log.warning(
+                "Your code has been edited since this run last trained, and its checkpoint "
+                "holds no probe that could tell whether the network is still the same."
+            )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
@@ -126,13 +125,14 @@ class Recorder(Checkpoint):
             write_timing(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        finished = trainer.global_step >= self._state.length.steps
-        self._write(trainer, "finished" if finished else "early_stopped")
+        is_finished = trainer.global_step >= self._state.length.steps
+        self._write(trainer, "finished" if is_finished else "early_stopped")
         write_timing(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        """Record that the run was interrupted, or that it has failed."""
         if not self.progress:
             return  # training never began, so the earlier record still holds
         write_timing(trainer)
@@ -140,64 +140,95 @@ class Recorder(Checkpoint):
             if isinstance(exception, Interrupted | KeyboardInterrupt):
                 self._write(trainer, "interrupted")
             elif self.progress["status"] == "running":
-                # From the last record: after a failed save the top-k list is ahead of the disk.
-                error = redacted(f"{type(exception).__name__}: {exception}")
-                failed = {"status": "failed", "step": trainer.global_step, "error": error}
-                failed["diverged"] = isinstance(exception, Diverged)
-                on_disk = read_record(self.run) or self.progress | self._facts
-                write_record(self.run, on_disk | failed | recorded_by_callbacks(trainer))
+                self._write_failure(trainer, exception)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        ours = checkpoint.setdefault(OUR_KEY, {})
-        ours.update(working_dir=self.working_dir, initial_weights_sha256=self._initial_weights)
-        ours["parent"] = self._parent
-        ours[KEPT_CODE] = self._code.names
+        """Store what a later launch needs in order to go on with the run and its record."""
+        extras = checkpoint.setdefault(OUR_KEY, {})
+        extras["working_dir"] = self.working_dir
+        extras["initial_weights_sha256"] = self._initial_weights_hash
+        extras["parent"] = self._parent
+        extras[KEPT_CODE] = self._code.names
         if self._state.settings:
-            ours.update(settings=self._state.settings, request=self._state.request)
-        for writer in tensorboard_writers(trainer):  # the steps before it are never replayed
+            extras["settings"] = self._state.settings
+            extras["request"] = self._state.request
+        # A resumed run does not repeat the steps up to here, so their curves must be on the disk.
+        for writer in tensorboard_writers(trainer):
             writer.flush()
+
+    def _write(self, trainer: Trainer, status: Status) -> None:
+        """Write the record as the run stands now, once the checkpoints that it names are whole."""
+        if not trainer.is_global_zero:
+            return
+        step = trainer.global_step
+        best = require(trainer, Scores).best
+        best_file = best_checkpoint_name(trainer)
+        self.progress = progress_of(status, step, self._state.length.steps, best, best_file)
+        text = text_of(trainer)
+        self.progress["val_by_source"] = by_source(text.card, best) if text else []
+
+        # A batch size or a setting may have changed since the launch began.
+        self._facts |= self._state.sizes_until(step)
+        self._facts["config"] = _settings_as_run(trainer, self.overridden)
+
+        record = self.progress | self._facts | recorded_by_callbacks(trainer)
+        store = store_of(trainer.strategy)
+        store.then(lambda: write_record(self.run, record))
+        store.then(self.run.send_if_remote)
+
+    def _write_failure(self, trainer: Trainer, exception: BaseException) -> None:
+        """Add the error to the record that is on the disk.
+
+        It is not made anew, since after a failed save that would name a checkpoint that is missing.
+        """
+        failure = {
+            "status": "failed",
+            "step": trainer.global_step,
+            "error": redacted(f"{type(exception).__name__}: {exception}"),
+            "diverged": isinstance(exception, Diverged),
+        }
+        record = read_record(self.run) or (self.progress | self._facts)
+        write_record(self.run, record | failure | recorded_by_callbacks(trainer))
 
 
 def record_giving_up(trainer: Trainer, error: Exception) -> None:
+    """Put into the record the error with which a run ends, after it has tried to recover."""
     folder = state_of(trainer).folder
-    if folder and trainer.is_global_zero and (record := read_record(folder)):
+    if not (folder and trainer.is_global_zero):
+        return
+    record = read_record(folder)
+    if record:
         write_record(folder, record | {"error": str(error)} | recorded_by_callbacks(trainer))
 
 
-def _settings_as_run(trainer: Trainer, overridden: dict[str, Any]) -> dict[str, Any]:
-    state = state_of(trainer)
-    settings = deepcopy(state.settings) or stated_settings(trainer)
-    settings["trainer"] |= overridden
-    return settings
-
-
-def _by_source(trainer: Trainer, best: dict[str, float]) -> list[dict[str, Any]]:
-    return by_source(text.card, best) if (text := text_of(trainer)) else []
-
-
 def recorded_by_callbacks(trainer: Trainer) -> dict[str, Any]:
-    """Collect what has befallen the run, like skipped steps and checks that were not made."""
-    entries: dict[str, Any] = {"events": [], "skipped_steps": 0}
+    """Collect the callbacks' entries of the record, like skipped steps and checks not made."""
+    entries: dict[str, Any] = {"events": [], "skipped_steps": 0}  # which every record has
     for callback in callbacks_of(trainer):
         if isinstance(callback, AddsToRecord):
             entries |= callback.as_recorded()
     return entries
 
 
+def _settings_as_run(trainer: Trainer, overridden: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of the run's settings, with the Trainer's arguments that `fit.py` has set."""
+    settings = deepcopy(state_of(trainer).settings) or stated_settings(trainer)
+    settings["trainer"] |= overridden
+    return settings
+
+
+# What the run depended on
+
+
 def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]) -> dict[str, Any]:
-    """The part of the record that stays the same through a launch."""
-    device, text = trainer.strategy.root_device, text_of(trainer)
-    libraries, state = (steadygpt, torch, lightning, tokenizers, numpy), state_of(trainer)
+    """Collect the part of the record that stays the same through a launch."""
+    state = state_of(trainer)
+    device = trainer.strategy.root_device
+    text = text_of(trainer)
     network = getattr(module, "network", module)
-    hashes = dict.fromkeys(("text", "split", "tokenizer", "tokens", "first_batches"))
-    if text:
-        hashes["text"], hashes["split"] = text.corpus.text_sha256, _split_hash(text)
-        hashes["tokenizer"], hashes["tokens"] = text.card.tokenizer_sha256, text.card.tokens_sha256
-        hashes["first_batches"] = _batches_hash(state)
-    elif fingerprint := require(trainer, Steps).fingerprint:
-        hashes["tokens"] = hashlib.sha256(fingerprint.encode()).hexdigest()
+    data_hashes = _data_hashes(trainer)
     return {
         "name": state.request.get("name"),
         "seed": run_seed(),
@@ -206,53 +237,85 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
         "device": device.type,
         "device_name": device_name(device),
         "precision": trainer.precision,
-        "fast_paths": state.fast_paths and state.fast_paths.as_recorded(),
+        "fast_paths": state.fast_paths.as_recorded() if state.fast_paths else None,
         "threads": torch.get_num_threads(),
         "processes": trainer.world_size,
-        "versions": {"python": platform.python_version()}
-        | {library.__name__: str(library.__version__) for library in libraries},
+        "versions": _versions(),
         "git_commit": _git_commit(),
-        "hashes": hashes | {"network_code": code_hash(module), "core": core_code()[0]},
+        "hashes": data_hashes | {"network_code": code_hash(module), "core": core_code()[0]},
         "config": settings,
         "data": asdict(text.card) if text else None,
     }
 
 
-def _weights_hash(module: LightningModule) -> str:
-    deferred = getattr(getattr(module, "weights_source", None), "deferred", None)
-    return weights_hash(weight for _, weight in (deferred or module.named_parameters)())
+def _versions() -> dict[str, str]:
+    """Return the versions of Python and of the libraries that can change a run's numbers."""
+    versions = {"python": platform.python_version()}
+    for library in (steadygpt, torch, lightning, tokenizers, numpy):
+        versions[library.__name__] = str(library.__version__)
+    return versions
 
 
-def _split_hash(data: TextOnDisk) -> str:
-    """Of which text went to which part, whatever the tokenizer."""
-    sources = [
-        (
-            data.reading.split_seed if source.split == "documents" else source.split,
-            [(amount.documents, amount.bytes) for amount in source.parts.values()],
-        )
-        for source in data.card.sources
-    ]
-    return hashlib.sha256(repr((data.corpus.text_sha256, sources)).encode()).hexdigest()
+def _data_hashes(trainer: Trainer) -> dict[str, Any]:
+    """Hash each stage from the text to the batches, which shows where two runs' data differs."""
+    hashes = dict.fromkeys(("text", "split", "tokenizer", "tokens", "first_batches"))
+    text = text_of(trainer)
+    if text:
+        hashes["text"] = text.corpus.text_sha256
+        hashes["split"] = _hash_split(text)
+        hashes["tokenizer"] = text.card.tokenizer_sha256
+        hashes["tokens"] = text.card.tokens_sha256
+        hashes["first_batches"] = _hash_first_batches(state_of(trainer))
+        return hashes
+    # Of a user's own data, at most a fingerprint is known.
+    fingerprint = require(trainer, Steps).fingerprint
+    if fingerprint:
+        hashes["tokens"] = hashlib.sha256(fingerprint.encode()).hexdigest()
+    return hashes
 
 
-def _batches_hash(state: RunState) -> str | None:
-    """Of the first steps' windows, however they are divided among batches and processes."""
-    if not (isinstance(stream := state.stream, StepStream) and stream.gives_our_windows):
+def _hash_initial_weights(module: LightningModule) -> str:
+    """Hash the module's weights, or those that it will get if it is built as shapes alone."""
+    weights_source = getattr(module, "weights_source", None)
+    deferred = getattr(weights_source, "deferred", None)
+    named_weights = deferred() if deferred else module.named_parameters()
+    return weights_hash(weight for _, weight in named_weights)
+
+
+def _hash_split(text: TextOnDisk) -> str:
+    """Hash which text went to training, validation and test, whatever the tokenizer."""
+    splits = []
+    for source in text.card.sources:
+        # The seed says which documents were drawn. Any other way to split needs none.
+        method = text.reading.split_seed if source.split == "documents" else source.split
+        part_sizes = [(amount.documents, amount.bytes) for amount in source.parts.values()]
+        splits.append((method, part_sizes))
+    return hashlib.sha256(repr((text.corpus.text_sha256, splits)).encode()).hexdigest()
+
+
+def _hash_first_batches(state: RunState) -> str | None:
+    """Hash the first steps' windows, however they are divided among batches and processes."""
+    stream = state.stream
+    if not (isinstance(stream, StepStream) and stream.gives_our_windows):
         return None
     stream.sampler.plan(state.length.windows_before)
     indices = stream.sampler.at(0, HASHED_STEPS * state.length.windows_per_step)
     digest = hashlib.sha256()
     for inputs, _ in stream.loader.dataset.__getitems__(indices):
-        digest.update(inputs.numpy().astype("<i8").tobytes())
+        digest.update(inputs.numpy().astype("<i8").tobytes())  # the same bytes on any machine
     return digest.hexdigest()
 
 
 def _git_commit() -> str | None:
-    """Of this source if it is a checkout, else of the current folder. `-dirty` marks edits."""
+    """Return the commit of this source if it is a checkout, or else that of the current folder.
+
+    It ends in `-dirty` if there are edits that are not committed.
+    """
     folder = files.ROOT if (files.ROOT / ".git").exists() else Path.cwd()
+    # With every tag excluded, `describe` gives the commit's whole hash.
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=5)
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=5)
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return done.stdout.strip() or None
+    return result.stdout.strip() or None
