@@ -23,7 +23,6 @@ from steadygpt.data.tokens.vocabularies import LEARNED
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.names import OF_THE_NEWEST, check_name, model_path, require_model
 from steadygpt.runs.saved_settings import MODULES_OF_ADDONS, NOT_SAVED
 from steadygpt.runs.settings import flatten
 from steadygpt.seams.choosing import ChoosesSettings
@@ -177,6 +176,8 @@ def _find_checkpoint(request: Request) -> None:
 
         request.checkpoint = checkpoint_for(request)
     if config.get("name") is not None:
+        from steadygpt.runs.names import check_name
+
         resumed_run = None  # which may have that name already
         if request.checkpoint and not request.is_branch:
             resumed_run = RunFolder.holding(request.checkpoint.path)
@@ -185,9 +186,12 @@ def _find_checkpoint(request: Request) -> None:
 
 def _check_request(request: Request) -> None:
     """Refuse a model that does not exist and a number beyond its limit. Warn of a lost source."""
+    models = stated_models(request)
     # A checkpoint has its own weights and tokenizer, and a user's class may know more names.
-    if not request.checkpoint and request.classes == STOCK:
-        for key, name in stated_models(request).items():
+    if models and not request.checkpoint and request.classes == STOCK:
+        from steadygpt.runs.names import require_model
+
+        for key, name in models.items():
             require_model(name, request.root, _TOKENIZER_HINT if key == "data.tokenizer" else "")
     # Our own `model.*` and `data.*` are checked by their rules.
     check_limits("", {key: value for key, value in request.config.items() if key not in STOCK_KEYS})
@@ -198,7 +202,7 @@ def _check_request(request: Request) -> None:
 def stated_models(request: Request) -> dict[str, str]:
     """Return the models that `model.init_from` and `data.tokenizer` are stated to be, by key."""
     keywords = ("auto", "bytes", *LEARNED)  # these name no model
-    models = {}
+    models: dict[str, str] = {}
     for key in ("model.init_from", "data.tokenizer"):
         if key in request.stated and request.takes(key):
             name = request.config[key]
@@ -209,8 +213,13 @@ def stated_models(request: Request) -> dict[str, str]:
 
 def expand_model_names(request: Request) -> None:
     """Replace a run's name, `last` or `best` by its path, since the word may soon mean another."""
+    models = stated_models(request)
+    if not models:
+        return
+    from steadygpt.runs.names import OF_THE_NEWEST, model_path
+
     saved = flatten(request.saved_settings)
-    for key, name in stated_models(request).items():
+    for key, name in models.items():
         if name == saved.get(key):  # it stays, whatever has taken that name since the run began
             continue
         path = model_path(name, request.root)

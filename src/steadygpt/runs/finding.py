@@ -43,8 +43,12 @@ def _local_path(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -> Pa
     """Return where that run or file lies on this machine, once any remote one has been fetched."""
     named_run = run_called(ckpt_path, root)
     place = named_run.path if named_run else ckpt_path
-    wanted_checkpoints = "all" if latest else "one"
-    path = pulled(place) if writes else fetched(place, wanted_checkpoints)
+    if writes:
+        path = pulled(place)
+    elif latest:
+        path = fetched(place, "all")  # of its checkpoints, in case the last one is damaged
+    else:
+        path = fetched(place, "one")
     if not os.path.exists(path):
         hint = did_you_mean(ckpt_path, root)
         if hint:  # without one, reading the path says what is wrong
