@@ -143,8 +143,8 @@ def _require_room_for_logits(run: Run) -> None:
     tokens = batches * run.data.batch_size * text.context_length
     size_bytes = tokens * text.vocab_size * BYTES_PER_LOGIT
 
-    machine_bytes = memory_bytes(CPU) or size_bytes
-    if size_bytes > machine_bytes / 2:
+    machine_bytes = memory_bytes(CPU)  # None where it cannot be read, as on Windows
+    if machine_bytes and size_bytes > machine_bytes / 2:
         raise UserError(
             f"The logits would take {display.size(size_bytes)} of memory. Set "
             "trainer.limit_predict_batches, or override predict_step to keep less of them."
