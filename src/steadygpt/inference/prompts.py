@@ -8,13 +8,15 @@ from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 
 _SPARE_TOKENS = 64  # before the window, where cutting the text may change the tokens
+_CHARS_PER_TOKEN = 8  # more than most text has, so that the first try is usually enough
 
 
 @dataclass
 class Prompt:
-    """Whitespace at its end may belong to the next token, as the space in " door" does.
+    """A prompt's tokens, and any whitespace at its end that is not among them.
 
-    That text is then `pending`, and `first_tokens` are those that begin with it.
+    Whitespace may belong to the next token, as the space in " door" does. That text is then
+    `pending`, and the model must go on with one of `first_tokens`, which all begin with it.
     """
 
     ids: list[int]
@@ -23,43 +25,55 @@ class Prompt:
 
 
 def end_tokens(tokenizer: Tokenizer) -> list[int]:
-    """Those that end the model's text, as other programs are told."""
+    """Return the tokens that end the model's text, as other programs are to be told."""
     return list(tokenizer.conventions.end_tokens) or [tokenizer.end_of_text]
 
 
 def encode_prompt(tokenizer: Tokenizer, text: str, context_length: int) -> Prompt:
-    """Of a long prompt only the end is encoded: the window, and a little more."""
-    wanted = context_length + _SPARE_TOKENS
-    chars = 8 * wanted
+    """Encode a prompt. Of a long one only the end is encoded: the window, and a little more."""
+    wanted_tokens = context_length + _SPARE_TOKENS
+    char_count = _CHARS_PER_TOKEN * wanted_tokens
     while True:
-        end = normalize(text[-chars:])
-        ids = tokenizer.encode(end)
-        if len(ids) >= wanted or chars >= len(text):
+        ending = normalize(text[-char_count:])
+        ids = tokenizer.encode(ending)
+        if len(ids) >= wanted_tokens or char_count >= len(text):
             break
-        chars *= 2
-    if end[-1:].isspace():
-        with suppress(UserError):  # a char tokenizer may lack the letter
-            return _before_a_word(tokenizer, end) or Prompt(ids)
+        char_count *= 2
+    if ending[-1:].isspace():
+        with suppress(UserError):  # a char tokenizer may lack the letter that is tried
+            return _with_pending_whitespace(tokenizer, ending) or Prompt(ids)
     return Prompt(ids)
 
 
-def _before_a_word(tokenizer: Tokenizer, text: str) -> Prompt | None:
-    """The tokens that the text has when a word follows, but for the last."""
-    ids, texts, tail = tokenizer.encode(f"{text}a"), tokenizer.token_texts, ""
-    while ids and len(tail) < 2:
-        tail = texts[ids.pop()] + tail
-    if not ((pending := tail[:-1]) and text.endswith(pending)):  # the tokenizer has lost it
+def _with_pending_whitespace(tokenizer: Tokenizer, text: str) -> Prompt | None:
+    """Encode a text that ends in whitespace as it would be encoded if a word followed.
+
+    Return None if holding its whitespace back would leave the model no choice of a next token.
+    """
+    # Add the word "a". Then take off tokens until it and at least one more character are gone.
+    ids = tokenizer.encode(f"{text}a")
+    token_texts = tokenizer.token_texts
+    removed = ""
+    while ids and len(removed) < 2:
+        removed = token_texts[ids.pop()] + removed
+    pending = removed[:-1]  # without the "a"
+    if not pending or not text.endswith(pending):  # the tokenizer has lost the whitespace
         return None
-    first = [token for token, each in enumerate(texts) if each.startswith(pending)]
-    return Prompt(ids, pending, first) if len(first) > 1 else None
+    first_tokens = [
+        token for token, token_text in enumerate(token_texts) if token_text.startswith(pending)
+    ]
+    return Prompt(ids, pending, first_tokens) if len(first_tokens) > 1 else None
 
 
 def encode_pair(
     tokenizer: Tokenizer, context: str, continuation: str
 ) -> tuple[list[int], list[int]]:
-    """The tokens of the whole text. One that spans the seam belongs to the continuation."""
-    whole, alone = (tokenizer.encode(normalize(text)) for text in (context + continuation, context))
+    """Encode both as one text, and divide its tokens. One that spans both is the continuation's."""
+    whole_ids = tokenizer.encode(normalize(context + continuation))
+    context_ids = tokenizer.encode(normalize(context))
     shared = 0
-    while shared < min(len(whole), len(alone)) and whole[shared] == alone[shared]:
+    for in_whole, in_context in zip(whole_ids, context_ids, strict=False):
+        if in_whole != in_context:
+            break
         shared += 1
-    return whole[:shared], whole[shared:]
+    return whole_ids[:shared], whole_ids[shared:]

@@ -11,6 +11,7 @@ from itertools import product
 Forms = tuple[tuple[str, ...], ...]  # each form is the fields that such a row has
 
 EXAMPLE_FORMAT = "chats"  # what a data card and a message call a source with examples
+MODULE_WITH_SIDES = "A module with takes_pairs"  # what a refusal calls one that compares answers
 
 WHOLE_EXAMPLES = ("messages", "conversations", "conversation")  # a field that holds all of one
 PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input")
@@ -40,6 +41,11 @@ def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
 def first_fields_in(text: str) -> list[str]:
     """Find the words that could name a form's first field, as the text spells them."""
     return re.findall("|".join(form[0] for form in FORMS), text, re.IGNORECASE)
+
+
+def sides_taken_by(module: object) -> int:
+    """Count the sequences that a module wants in each item: 2 to compare answers, and else 1."""
+    return 2 if getattr(module, "takes_pairs", False) else 1
 
 
 def no_examples_for(key: str) -> str:

@@ -40,7 +40,7 @@ from steadygpt.training.logs.timekeeper import write_timing
 from steadygpt.training.network.building import materialize, wants_compiling
 from steadygpt.training.opening import open_folder, require_shared
 from steadygpt.training.overrides import has_hook, is_gpt_module, overrides
-from steadygpt.training.resume.planning import plan_steps, refuse_other_data, resume_from
+from steadygpt.training.resume.planning import plan_steps
 from steadygpt.training.resume.steps import Steps
 from steadygpt.training.start import Start
 from steadygpt.training.state import state_of
@@ -144,10 +144,14 @@ class Run:
         module = self.module
         trainer = self.trainer
         if self.checkpoint:
+            from steadygpt.training.resume.taking_up import resume_from
+
             resume_from(trainer, module, self.checkpoint)
         self.data.setup("fit")
         length = plan_steps(trainer, module, self.data.train_dataloader())
         if self.checkpoint:
+            from steadygpt.training.resume.taking_up import refuse_other_data
+
             refuse_other_data(trainer, self.checkpoint.path)
             if self.start.is_branch:
                 from steadygpt.training.resume.reopening import plan_branch
@@ -241,6 +245,8 @@ class Run:
         trainer = self.trainer
         has_gone_back = self.checkpoint is not self.start.checkpoint
         if has_gone_back and self.checkpoint and self.state.folder:
+            from steadygpt.training.resume.taking_up import resume_from
+
             gc.collect()  # the old DDP wrapper must let go of the weights
             resume_from(trainer, self.module, self.checkpoint)
             if trainer.is_global_zero:

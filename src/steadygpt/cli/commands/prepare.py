@@ -9,6 +9,7 @@ from steadygpt.cli.resolve import resolve
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.support.display import printable, row
 from steadygpt.training.building import build_data
+from steadygpt.training.text.on_disk import TextOnDisk
 
 log = logging.getLogger(__name__)
 
@@ -20,27 +21,51 @@ def prepare(arguments: list[str]) -> None:
     """
     request = read_request("prepare", arguments, prepare.__doc__ or "")
     require_at_least(0, "--", show=request.config.show)
-    data = build_data(resolve(request)).text  # the data alone: the network may not even fit here
-    data.check_text("val")
-    windows = sum(data.window_order().windows)
-    card, corpus = data.card, data.corpus
-    then = (data.resumed.get("data") or {}).get("tokens_sha256", card.tokens_sha256)
-    if then != card.tokens_sha256:
+    text = build_data(resolve(request)).text  # the data alone: the network may not even fit here
+    text.check_text("val")
+    window_count = sum(text.window_order().windows)
+    _require_tokens_of_run(text)
+    for warning in text.card.warnings():
+        log.warning(warning)
+    examples = text.examples(request.config.show)
+    if request.config.json:
+        _print_as_json(text, window_count, examples)
+    else:
+        _print_for_reading(text, window_count, examples)
+
+
+def _require_tokens_of_run(text: TextOnDisk) -> None:
+    """Refuse a text that gives other tokens than the run of `--ckpt_path` had, if one is named."""
+    tokens_hash = text.card.tokens_sha256
+    stored_card = text.resumed.get("data") or {}
+    if stored_card.get("tokens_sha256", tokens_hash) != tokens_hash:
         raise UserError(
             "The text or its split is not that of this run. Restore its files and settings, name "
             "a true copy with --data.path, or leave --ckpt_path out to prepare another text."
         )
-    for warning in card.warnings():
-        log.warning(warning)
-    examples = data.examples(request.config.show)
-    if request.config.json:
-        counts = {f"{part}_tokens": amount.tokens for part, amount in card.parts.items()}
-        more = {"train_windows": windows, "bytes_per_token": card.bytes_per_token}
-        cached = {"cache": str(corpus.folder), "from_cache": corpus.from_cache}
-        print(json.dumps(counts | more | asdict(card) | cached | {"examples": examples}))
-        return
-    print(card.describe())
-    print(row("Sequences", f"{windows:,} of {data.context_length} tokens in an epoch"))
-    print(row("Cache", f"{corpus.folder} ({'reused' if corpus.from_cache else 'written'})"))
+
+
+def _print_as_json(text: TextOnDisk, window_count: int, examples: list[str]) -> None:
+    """Print one object: the main counts, the whole data card, the cache and the examples."""
+    card = text.card
+    token_counts = {f"{part}_tokens": amount.tokens for part, amount in card.parts.items()}
+    report = {
+        **token_counts,
+        "train_windows": window_count,
+        "bytes_per_token": card.bytes_per_token,
+        **asdict(card),
+        "cache": str(text.corpus.folder),
+        "from_cache": text.corpus.from_cache,
+        "examples": examples,
+    }
+    print(json.dumps(report))
+
+
+def _print_for_reading(text: TextOnDisk, window_count: int, examples: list[str]) -> None:
+    """Print the data card, the size of an epoch, the cache's folder and the examples."""
+    print(text.card.describe())
+    print(row("Sequences", f"{window_count:,} of {text.context_length} tokens in an epoch"))
+    cache_use = "reused" if text.corpus.from_cache else "written"
+    print(row("Cache", f"{text.corpus.folder} ({cache_use})"))
     for number, example in enumerate(examples, 1):
         print(f"\nExample {number}\n{printable(example)}")

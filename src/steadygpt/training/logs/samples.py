@@ -16,11 +16,13 @@ from steadygpt.training.resume.seeding import run_seed
 from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.text.on_disk import text_of, tokenizer_of
 
+# The default prompt is this many words, which are looked for in the text's first tokens.
 _PROMPT_WORDS = 4
+_PROMPT_TOKENS = 32
 
 
 class TextSamples(Callback):
-    """It goes to TensorBoard. `SampleSettings` describes the arguments."""
+    """Writes a sample to TensorBoard at each validation. `SampleSettings` has the arguments."""
 
     def __init__(
         self,
@@ -29,46 +31,71 @@ class TextSamples(Callback):
         temperature: float = SampleSettings.temperature,
     ) -> None:
         SampleSettings(prompt, max_new_tokens, temperature)  # which checks them
-        self.prompt, self.max_new_tokens = prompt and valid_unicode(prompt), max_new_tokens
+        self.prompt = valid_unicode(prompt) if prompt else prompt
+        self.max_new_tokens = max_new_tokens
         self.temperature = temperature
-        self._latest: tuple[int, str] | None = None  # a step and its sample
+        self._latest_sample = ""
+        self._latest_step: int | None = None
 
     def prompt_for(self, module: LightningModule) -> str | None:
-        """None where no sample can be written."""
-        tokenizer, text = tokenizer_of(module)[0], text_of(module.trainer)
+        """Return the stated prompt, or one that suits the text. None if the module cannot write."""
+        tokenizer, _ = tokenizer_of(module)
+        text = text_of(module.trainer)
         if tokenizer is None or not hasattr(module, "language_model"):
             return None
-        if self.prompt is None and text and (kind := text.corpus.example_kind):
-            return kind.sample_prompt
         if self.prompt is not None or text is None:
-            tokenizer.encode(self.prompt or "")  # refuses what the tokenizer cannot spell
-            return self.prompt or ""
-        start = tokenizer.decode(text.corpus.tokens("train", count=32)).rstrip("\ufffd")
-        return " ".join(start.strip().split("\n")[0].split(" ")[:_PROMPT_WORDS])
+            prompt = self.prompt or ""
+            tokenizer.encode(prompt)  # refuses what the tokenizer cannot spell
+            return prompt
+        kind = text.corpus.example_kind
+        if kind:
+            return kind.sample_prompt
+
+        # The training text's first words. The last token may end within a character.
+        first_tokens = text.corpus.tokens("train", count=_PROMPT_TOKENS)
+        beginning = tokenizer.decode(first_tokens).rstrip("\N{REPLACEMENT CHARACTER}")
+        first_line = beginning.strip().split("\n")[0]
+        return " ".join(first_line.split(" ")[:_PROMPT_WORDS])
 
     def write(self, module: Any) -> str:
-        """With the same seed each time, so that samples differ only by what was learned."""
-        if not self.max_new_tokens or (prompt := self.prompt_for(module)) is None:
+        """Return the prompt with what the model makes of it, or "" if there is to be no sample.
+
+        The seed is the same each time, so that samples differ only by what was learned.
+        """
+        prompt = self.prompt_for(module) if self.max_new_tokens else None
+        if prompt is None:
             return ""
-        model, text = module.language_model(), text_of(module.trainer)
+        model = module.language_model()
+        text = text_of(module.trainer)
+        kind = text.corpus.example_kind if text else None
         options = {"temperature": self.temperature, "seed": run_seed()}
         with stopwatch.during("sampling"):
-            if text and (kind := text.corpus.example_kind):
+            if kind:
                 return printable(kind.sample(model, prompt, self.max_new_tokens, **options))
             return printable(prompt + model.generate(prompt, self.max_new_tokens, **options))
 
     def of_best(self, trainer: Trainer, module: Any) -> str:
-        """Once the run has ended. A large model takes seconds to write one again."""
-        step, sample = self._latest or (-1, "")
-        is_current = step == trainer.global_step == require(trainer, Scores).best.get("step")
-        return sample if is_current else self.write(module)
+        """Return a sample of the best weights, which the module holds once the run has ended.
+
+        The latest sample serves if it is of those weights, since a large model takes seconds.
+        """
+        is_of_last_step = self._latest_step == trainer.global_step
+        if is_of_last_step and require(trainer, Scores).best.get("step") == trainer.global_step:
+            return self._latest_sample
+        return self.write(module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Write a sample to TensorBoard, if the run logs there."""
         writers = tensorboard_writers(trainer)
-        # Every process writes it, since under FSDP each has only a part of the weights.
-        is_wanted = distributed.in_any(writers) and not trainer.sanity_checking
-        if is_wanted and (sample := self.write(pl_module)):
-            self._latest = trainer.global_step, sample
-            block = textwrap.indent(sample, SAMPLE_INDENT, lambda line: True)
-            for writer in writers:
-                writer.add_text(SAMPLE_TAG, block, trainer.global_step)
+        # Every process generates it, since under FSDP each has only a part of the weights.
+        if not distributed.in_any(writers) or trainer.sanity_checking:
+            return
+        sample = self.write(pl_module)
+        if not sample:
+            return
+        self._latest_sample = sample
+        self._latest_step = trainer.global_step
+        # TensorBoard reads Markdown, and shows indented lines as they are. Empty ones count too.
+        block = textwrap.indent(sample, SAMPLE_INDENT, lambda line: True)
+        for writer in writers:
+            writer.add_text(SAMPLE_TAG, block, trainer.global_step)

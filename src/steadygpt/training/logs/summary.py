@@ -1,7 +1,6 @@
 """What `fit` prints before and after training: the plan, the result and what to do next."""
 
 import logging
-import math
 import textwrap
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +12,10 @@ from steadygpt.data.reading.sources import NEWER_THAN_THE_RUN
 from steadygpt.errors import Interrupted
 from steadygpt.model.protocol import is_stock, shape_of
 from steadygpt.model.size import count_parameters
-from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import describe_sources
 from steadygpt.runs.saved_settings import resume_command
-from steadygpt.seams.callbacks import Closing
+from steadygpt.seams.callbacks import Closing, Row
 from steadygpt.seams.examples import ExampleKind
 from steadygpt.support import display
 from steadygpt.support.display import counted, row
@@ -32,72 +30,92 @@ from steadygpt.training.rare_callbacks import skipped_steps_of, weight_average_o
 from steadygpt.training.resume.streams import StepStream
 from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.stopping import ResumableEarlyStopping
-from steadygpt.training.text.on_disk import text_of, tokenizer_of
+from steadygpt.training.text.on_disk import TextOnDisk, text_of, tokenizer_of
 
 if TYPE_CHECKING:
     from steadygpt.training.run import Run
 
-_SAMPLE_WIDTH = 76
+_SAMPLE_WIDTH = 76  # in characters
+_OPTIMIZER_NAMES = {"AdamW": "adamw", "MuonAdamW": "muon"}  # as `model.optimizer` has them
 
 log = logging.getLogger(__name__)
 
 
-class PlanPrinter(Callback):
-    """Once the optimizer is built and any finder has run, so that it prints what will happen."""
+def _print_rows(rows: list[Row]) -> None:
+    for label, text in rows:
+        print(row(label, text))
 
-    run: "Run"  # which names itself here, once it has its folder
+
+def _example_kind(run: "Run") -> ExampleKind | None:
+    """Return the kind of example that the run's text has, or None for plain text and other data."""
+    text = text_of(run.trainer)
+    return text.corpus.example_kind if text else None
+
+
+# Before training
+
+
+class PlanPrinter(Callback):
+    """Prints the run's plan.
+
+    It waits until the optimizer is built and any finder has run, so it prints what will happen.
+    """
+
+    run: "Run"  # the run sets this, once it has its folder
 
     def __init__(self) -> None:
         self._has_printed = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._has_printed:  # a callback has gone back to a checkpoint
+        """Print the warnings and then the plan, once."""
+        if self._has_printed:  # a callback has gone back to a checkpoint, and fits again
             return
         self._has_printed = True
-        run, fast = self.run, self.run.state.fast_paths or FastPaths()
-        for warning in _warnings(run):
+        for warning in _warnings(self.run):
             log.warning(warning)
-        assert run.state.folder is not None
-        print(row("Run", display.short(run.state.folder.path)))
-        print(row("Device", _hardware(run, fast.compiled)))
-        if taken := fast.describe():
-            print(row("Fast paths", display.wrapped(taken)))
-        print(row("Text", _text(run)))
-        text = text_of(trainer)
-        if text and (kind := text.corpus.example_kind):
-            print(row("Example", display.printable(kind.preview(text))))
-        print(row("Model", f"{_network(pl_module)}, {count_parameters(pl_module):,} parameters"))
-        print(row("Length", _length(run)))
-        print(row("Rate", _rates(run)))
-        for label, line in run.rows_of_addons:
-            print(row(label, line))
-        if run.checkpoint:
-            _print_resumption(run, run.checkpoint)
-        print(flush=True)
+        _print_plan(self.run, pl_module)
+
+
+def _print_plan(run: "Run", module: LightningModule) -> None:
+    """Print a row for each part of the plan: where it runs, on what, how long and how fast."""
+    assert run.state.folder is not None
+    print(row("Run", display.short(run.state.folder.path)))
+
+    fast_paths = run.state.fast_paths or FastPaths()
+    print(row("Device", _describe_devices(run, fast_paths.compiled)))
+    paths_taken = fast_paths.describe()
+    if paths_taken:
+        print(row("Fast paths", display.wrapped(paths_taken)))
+
+    text = text_of(run.trainer)
+    print(row("Text", _describe_text(text) if text else f"from {type(run.data).__name__}"))
+    kind = _example_kind(run)
+    if text and kind:
+        print(row("Example", display.printable(kind.preview(text))))
+
+    print(row("Model", f"{_describe_network(module)}, {count_parameters(module):,} parameters"))
+    print(row("Length", _describe_length(run)))
+    print(row("Rate", _describe_rates(run)))
+    _print_rows(run.rows_of_addons)
+    if run.checkpoint:
+        from steadygpt.training.logs.resumption import print_resumption
+
+        print_resumption(run, run.checkpoint, _followed_schedule(run))
+    print(flush=True)
 
 
 def _warnings(run: "Run") -> list[str]:
+    """List what the run leaves out or cannot do, though the user may expect it."""
     text = text_of(run.trainer)
-    warnings = text.card.warnings() if text else []
-    for source in text.card.sources if text else ():
-        if newer := source.skipped_files.get(NEWER_THAN_THE_RUN):
-            warnings.append(
-                f"Left out {counted(newer, 'file')} in {source.name}, {NEWER_THAN_THE_RUN}. "
-                "To train on new text, start a run with --model.init_from."
-            )
-    if late := [s for s in (text.weight_changes if text else ()) if s >= run.state.length.steps]:
-        warnings.append(
-            f"No effect, since the run ends at step {run.state.length.steps:,}: "
-            f"data.weight_changes at step {late[0]:,}."
-        )
-    if text and text.shift_windows and not isinstance(run.state.stream, StepStream):
-        warnings.append("No effect, since the loader has no StepSampler: data.shift_windows.")
-    if not run.trainer.enable_validation and run.trainer.limit_val_batches:
+    warnings = _warnings_on_text(run, text) if text else []
+    wants_validation = run.trainer.limit_val_batches
+    if wants_validation and not run.trainer.enable_validation:
         warnings.append(
             "There is no val_dataloader or validation_step, so no best checkpoint is kept and "
             "the run cannot stop early."
         )
-    if tokenizer_of(run.module)[0] is None:
+    tokenizer, _ = tokenizer_of(run.module)
+    if tokenizer is None:
         warnings.append(
             "The data module has no `tokenizer`, so there are no samples, and generate, evaluate "
             "and export cannot use this run."
@@ -105,12 +123,38 @@ def _warnings(run: "Run") -> list[str]:
     return warnings
 
 
-def _hardware(run: "Run", compiled: bool) -> str:
-    trainer, settings = run.trainer, run.settings["trainer"]
-    lines = [describe_hardware(trainer) + (", compiled" if compiled else "")]
+def _warnings_on_text(run: "Run", text: TextOnDisk) -> list[str]:
+    """List the data card's warnings, the files left out, and the data settings without effect."""
+    card = text.card
+    warnings = card.warnings()
+    for source in card.sources:
+        newer_files = source.skipped_files.get(NEWER_THAN_THE_RUN)
+        if newer_files:
+            warnings.append(
+                f"Left out {counted(newer_files, 'file')} in {source.name}, {NEWER_THAN_THE_RUN}. "
+                "To train on new text, start a run with --model.init_from."
+            )
+    last_step = run.state.length.steps
+    late_changes = [step for step in text.weight_changes if step >= last_step]
+    if late_changes:
+        warnings.append(
+            f"No effect, since the run ends at step {last_step:,}: "
+            f"data.weight_changes at step {late_changes[0]:,}."
+        )
+    if text.shift_windows and not isinstance(run.state.stream, StepStream):
+        warnings.append("No effect, since the loader has no StepSampler: data.shift_windows.")
+    return warnings
+
+
+def _describe_devices(run: "Run", is_compiled: bool) -> str:
+    """Name the device, say how several work together, and whether a resume is exact on it."""
+    trainer = run.trainer
+    settings = run.settings["trainer"]
+    lines = [describe_hardware(trainer) + (", compiled" if is_compiled else "")]
     if isinstance(trainer.strategy, ParallelStrategy):
-        named = settings["strategy"]
-        strategy = named if isinstance(named, str) and named != "auto" else "ddp"
+        strategy = settings["strategy"]
+        if not isinstance(strategy, str) or strategy == "auto":
+            strategy = "ddp"
         machines = counted(trainer.num_nodes, "machine")
         lines.append(f"{strategy} over {trainer.world_size} of these, on {machines}")
     if trainer.strategy.root_device.type != "cpu" and settings["deterministic"] is not True:
@@ -118,186 +162,179 @@ def _hardware(run: "Run", compiled: bool) -> str:
     return "\n".join(lines)
 
 
-def _text(run: "Run") -> str:
-    if not (data := text_of(run.trainer)):
-        return f"from {type(run.data).__name__}"
-    card = data.card
-    text = (
-        f"{', '.join(source.name for source in card.sources)}: {card.parts['train'].tokens:,} "
-        f"training and {card.parts['val'].tokens:,} validation tokens, "
-        f"vocabulary {card.vocab_size:,}"
-    )
-    if kind := data.corpus.example_kind:
-        text = "\n".join([text, *kind.describe(data)])
-    for step, weights in sorted(data.weight_changes.items()):
+def _describe_text(text: TextOnDisk) -> str:
+    """Name the sources, count their tokens, and say how they are mixed and what was left out."""
+    card = text.card
+    names = ", ".join(source.name for source in card.sources)
+    lines = [
+        f"{names}: {card.parts['train'].tokens:,} training and {card.parts['val'].tokens:,} "
+        f"validation tokens, vocabulary {card.vocab_size:,}"
+    ]
+    kind = text.corpus.example_kind
+    if kind:
+        lines += kind.describe(text)
+    for step, weights in sorted(text.weight_changes.items()):
         shares = ", ".join(f"{weight / sum(weights):.0%}" for weight in weights)
-        text += f"\nafter step {step:,} their shares are {shares}"
-    counts = (
-        n for s in card.sources for n in (*s.skipped_files.values(), *s.dropped_documents.values())
-    )
-    if left_out := sum(counts):
-        text += f"\n{left_out:,} files or documents were left out; prepare says why"
-    return text
+        lines.append(f"after step {step:,} their shares are {shares}")
+
+    left_out = 0
+    for source in card.sources:
+        left_out += sum(source.skipped_files.values())
+        left_out += sum(source.dropped_documents.values())
+    if left_out:
+        lines.append(f"{left_out:,} files or documents were left out; prepare says why")
+    return "\n".join(lines)
 
 
-def _example_kind(run: "Run") -> ExampleKind | None:
-    text = text_of(run.trainer)
-    return text.corpus.example_kind if text else None
-
-
-def _network(module: LightningModule) -> str:
+def _describe_network(module: LightningModule) -> str:
+    """Give a GPT's family, depth and width, and any other network's class."""
     network = getattr(module, "network", module)
-    if not (shape := shape_of(network)):
+    shape = shape_of(network)
+    if not shape:
         return type(network).__name__
     changed = "" if is_stock(network) else " with parts of your own"
     layers = counted(shape.n_layers, "layer")
     return f"{shape.architecture}{changed}, {layers} of width {shape.emb_dim}"
 
 
-def _length(run: "Run") -> str:
-    trainer, length, text = run.trainer, run.state.length, text_of(run.trainer)
-    first = length.phases[0].windows_per_step
-    batches = first // length.batch_size
-    size = (
-        f"{first} x {text.context_length} tokens" if text else counted(batches, "batch", "batches")
-    )
-    if text and text.card.has_examples:
-        size = f"{first} x at most {text.context_length} tokens"
-    line = f"{counted(length.steps, 'step')} of {size}"
-    if run.state.stream and run.state.stream.windows:
-        line += f" ({length.epochs:.1f} epochs)"
-    if trainer.enable_validation:
-        every = length.validate_every
-        line += (
-            f", validating every {every:,}" if every < length.steps else ", validating at the end"
-        )
-    lines = [line]
-    if text and length.batch_size != first:
-        each = f" in each of {trainer.world_size} processes" if trainer.world_size > 1 else ""
-        lines.append(
-            f"each step is {length.accumulation_after(0)} x {length.batch_size} sequences{each}"
-        )
+def _describe_length(run: "Run") -> str:
+    """Say how many steps the run has, how each is divided, and which limit ends it."""
+    length = run.state.length
+    processes = run.trainer.world_size
+    lines = [_describe_steps(run)]
+
+    is_step_divided = length.batch_size != length.phases[0].windows_per_step
+    if text_of(run.trainer) and is_step_divided:
+        division = f"each step is {length.accumulation_after(0)} x {length.batch_size} sequences"
+        if processes > 1:
+            division += f" in each of {processes} processes"
+        lines.append(division)
+
     for phase in length.phases[1:]:
         if phase.first_step < length.steps:
             size = counted(phase.windows_per_step, "sequence")
             lines.append(f"after step {phase.first_step:,}, a step has {size}")
-    if length.max_steps and length.max_windows:
-        ending, other = "max_steps", "max_epochs"
-        if length.steps != length.max_steps:
-            ending, other = other, ending
-        lines.append(f"trainer.{ending} ends it first; set that to -1 to go by trainer.{other}")
+
+    has_both_limits = length.max_steps and length.max_windows
+    if has_both_limits:
+        ends_by_steps = length.steps == length.max_steps
+        earlier = "max_steps" if ends_by_steps else "max_epochs"
+        later = "max_epochs" if ends_by_steps else "max_steps"
+        lines.append(f"trainer.{earlier} ends it first; set that to -1 to go by trainer.{later}")
     return "\n".join(lines)
 
 
-def _our_schedule(run: "Run") -> Any:
-    """The module's `Schedule`, if that is what the optimizer follows."""
-    schedule, configs = getattr(run.module, "lr_schedule", None), run.trainer.lr_scheduler_configs
-    if not (schedule and configs) or run.module.classes.keys() & {"optimizer", "schedule"}:
-        return None
-    is_followed = schedule.factor in getattr(configs[0].scheduler, "lr_lambdas", ())
-    has_its_peak = run.trainer.optimizers[0].defaults.get("lr") == schedule.peak_lr
-    return schedule if is_followed and has_its_peak and configs[0].interval == "step" else None
-
-
-def _rates(run: "Run") -> str:
-    optimizer = run.trainer.optimizers[0]
-    name = type(getattr(optimizer, "optim", optimizer)).__name__  # ZeRO's holds another
-    if schedule := _our_schedule(run):
-        decay = f"{schedule.decay} to {schedule.min_lr:g}"
-        peak, steps = f"{schedule.peak_lr:g}", schedule.warmup_steps
-        rise = f"up to {peak} over {counted(steps, 'step')}" if steps else f"{peak} with no warmup"
-        name = {"AdamW": "adamw", "MuonAdamW": "muon"}.get(name, name)
-        rates = f"{name}, {rise}, then {'constant' if schedule.decay == 'constant' else decay}"
+def _describe_steps(run: "Run") -> str:
+    """Write a line like "200 steps of 8 x 64 tokens (5.6 epochs), validating every 50"."""
+    length = run.state.length
+    text = text_of(run.trainer)
+    windows_per_step = length.phases[0].windows_per_step
+    if not text:
+        step_size = counted(windows_per_step // length.batch_size, "batch", "batches")
+    elif text.card.has_examples:
+        step_size = f"{windows_per_step} x at most {text.context_length} tokens"
     else:
-        group, configs = optimizer.param_groups[0], run.trainer.lr_scheduler_configs
+        step_size = f"{windows_per_step} x {text.context_length} tokens"
+
+    line = f"{counted(length.steps, 'step')} of {step_size}"
+    if run.state.stream and run.state.stream.windows:  # else an epoch's size is unknown
+        line += f" ({length.epochs:.1f} epochs)"
+    if not run.trainer.enable_validation:
+        return line
+    if length.validate_every < length.steps:
+        return f"{line}, validating every {length.validate_every:,}"
+    return f"{line}, validating at the end"
+
+
+def _followed_schedule(run: "Run") -> Any:
+    """Return the module's `Schedule` if the optimizer really follows it, and else None.
+
+    The user may have named other classes, or written a `configure_optimizers` that ignores it.
+    """
+    schedule = getattr(run.module, "lr_schedule", None)
+    configs = run.trainer.lr_scheduler_configs
+    if not schedule or not configs:
+        return None
+    if "optimizer" in run.module.classes or "schedule" in run.module.classes:
+        return None
+    has_its_factor = schedule.factor in getattr(configs[0].scheduler, "lr_lambdas", ())
+    has_its_peak = run.trainer.optimizers[0].defaults.get("lr") == schedule.peak_lr
+    moves_each_step = configs[0].interval == "step"
+    return schedule if has_its_factor and has_its_peak and moves_each_step else None
+
+
+def _describe_rates(run: "Run") -> str:
+    """Name the optimizer, and say how its learning rate moves and whether weights are averaged."""
+    optimizer = run.trainer.optimizers[0]
+    name = type(getattr(optimizer, "optim", optimizer)).__name__  # ZeRO wraps the real one
+    schedule = _followed_schedule(run)
+    if schedule:
+        rates = f"{_OPTIMIZER_NAMES.get(name, name)}, {_describe_schedule(schedule)}"
+    else:
+        group = optimizer.param_groups[0]
+        first_rate = group.get("initial_lr", group["lr"])
+        configs = run.trainer.lr_scheduler_configs
         schedulers = " and ".join(type(config.scheduler).__name__ for config in configs)
-        rate = group.get("initial_lr", group["lr"])
-        rates = f"{name} from {rate:g}, with {schedulers or 'no scheduler'}"
-    if average := weight_average_of(run.trainer):
-        first = average.first_step(run.state.length.steps)
-        rates += f"\nthe final model is the mean of the weights from step {first:,} on"
+        rates = f"{name} from {first_rate:g}, with {schedulers or 'no scheduler'}"
+
+    average = weight_average_of(run.trainer)
+    if average:
+        first_step = average.first_step(run.state.length.steps)
+        rates += f"\nthe final model is the mean of the weights from step {first_step:,} on"
     return rates
 
 
-def _print_resumption(run: "Run", checkpoint: Checkpoint) -> None:
-    step, steps = checkpoint.step, run.state.length.steps
-    label = "Branching" if run.start.is_branch else "Resuming"
-    print(row(label, f"from step {step:,} of {display.short(checkpoint.path)}"))
-    lines = [str(change) for change in run.start.changes]
-    if (schedule := _our_schedule(run)) and (before := checkpoint.ours["schedule"]):
-        old = type(schedule)(**before).factor(step) * before["peak_lr"]
-        new = schedule.factor(step) * schedule.peak_lr
-        if not math.isclose(old, new):
-            lines.append(f"the learning rate of the next step: {old:.3g} -> {new:.3g}")
-        if steps != schedule.end and schedule.decay != "constant":
-            beyond = f", and stays at {schedule.min_lr:g} after it" if steps > schedule.end else ""
-            lines.append(f"the decay still ends at step {schedule.end:,}{beyond}")
-            lines.append(f"to end it with the run instead, add --model.decay_steps {steps}")
-    if lines:
-        print(row("Changed", "\n".join(lines)))
+def _describe_schedule(schedule: Any) -> str:
+    """Write a line like "up to 0.001 over 20 steps, then cosine to 0.0001"."""
+    if schedule.warmup_steps:
+        warmup = f"up to {schedule.peak_lr:g} over {counted(schedule.warmup_steps, 'step')}"
+    else:
+        warmup = f"{schedule.peak_lr:g} with no warmup"
+    if schedule.decay == "constant":
+        return f"{warmup}, then constant"
+    return f"{warmup}, then {schedule.decay} to {schedule.min_lr:g}"
+
+
+# After training
 
 
 def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted) -> None:
-    why = "Interrupted" if interruption.exit_status else "trainer.max_time is up"
-    saved = "and saved" if folder.last.exists() else "with no checkpoint"
-    print(f"\n{why} at step {run.trainer.global_step:,}, {saved}.")
-    if folder.last.exists():
+    """Say that a signal or the time limit has stopped the run, and how to resume it."""
+    is_time_up = not interruption.exit_status
+    cause = "trainer.max_time is up" if is_time_up else "Interrupted"
+    is_saved = folder.last.exists()
+    outcome = "and saved" if is_saved else "with no checkpoint"
+    print(f"\n{cause} at step {run.trainer.global_step:,}, {outcome}.")
+    if is_saved:
         print(row("Resume", resume_command(folder.last, run.settings)))
-    if not interruption.exit_status and not run.start.choices:
+    if is_time_up and not run.start.choices:  # else an add-on has already chosen the settings
         for hint in seams.hints_on("time_up"):
             print(hint)
 
 
 def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) -> None:
-    record, stopping, samples = (
-        require(run.trainer, Recorder).progress,
-        run.callback(ResumableEarlyStopping),
-        run.callback(TextSamples),
-    )
-    step, go_on = record["step"], []
-    if record["status"] == "finished":
-        print(f"\nFinished: all {counted(step, 'step')} are done.")
-        go_on = ["--trainer.max_steps", str(2 * step)]
-        if "decay_steps" in run.settings["model"]:
-            go_on += ["--model.decay_steps", str(2 * step)]
-        if (run.trainer.max_epochs or -1) > 0:
-            go_on += ["--trainer.max_epochs", "-1"]
-    elif stopping and stopping.exhausted:
-        waited = counted(stopping.wait_count, "validation")
-        print(f"\nStopped early at step {step:,}: no new best in {waited}.")
-    else:
-        print(f"\nStopped early at step {step:,}: a callback asked for it.")
-    if stopping and stopping.exhausted:
-        go_on += ["--early_stopping.patience", "null"]
+    """Print how the run ended, its best scores, a sample, and the commands to try next."""
+    record = require(run.trainer, Recorder).progress
+    print(f"\n{_describe_ending(run, record)}")
 
     skipped = skipped_steps_of(run.trainer)
     if skipped and skipped.count:
-        print(row("Skipped", skipped.describe(step)))
-    for label, line in closing.events:
-        print(row(label, line))
+        print(row("Skipped", skipped.describe(record["step"])))
+    _print_rows(closing.events)
     if record["best_step"] is not None:
-        file = (
-            record["best_checkpoint"]
-            and f"\n{display.short(folder.path / record['best_checkpoint'])}"
-        )
-        print(row("Best", f"{_best_scores(run)}, at step {record['best_step']:,}{file or ''}"))
-        if sources := describe_sources(record):
-            print(row("By source", sources))
-    if lines := [
-        textwrap.fill(line, _SAMPLE_WIDTH) for line in sample.strip().splitlines() if line
-    ]:
-        print(row("Sample", "\n".join(lines)))
+        _print_best(run, folder, record)
+    sample_lines = [line for line in sample.strip().splitlines() if line]
+    if sample_lines:
+        wrapped = [textwrap.fill(line, _SAMPLE_WIDTH) for line in sample_lines]
+        print(row("Sample", "\n".join(wrapped)))
     print()
+
     if folder.last.exists():
-        if samples and (prompt := samples.prompt_for(run.module)) is not None:
-            options = *_own_class(run), "--prompt", display.printable(prompt)
-            kind = _example_kind(run)
-            name = kind.command if kind else "generate"
-            print(row(name.capitalize(), display.command(name, folder.path, *options)))
+        _print_command_to_try(run, folder)
         if closing.offers_training_on:
-            print(row("Train on", resume_command(folder.last, run.settings, *go_on)))
-    for label, line in closing.commands:
-        print(row(label, line))
+            flags = _flags_to_train_on(run, record)
+            print(row("Train on", resume_command(folder.last, run.settings, *flags)))
+    _print_rows(closing.commands)
     if run.trainer.loggers:
         curves = display.command("--logdir", folder.path.parent, module="tensorboard.main")
         print(row("Curves", f"{curves}\nthen open {dashboard.ADDRESS}"))
@@ -305,22 +342,77 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) 
         print("\n" + row(label, line))
 
 
-def _best_scores(run: "Run") -> str:
+def _describe_ending(run: "Run", record: dict[str, Any]) -> str:
+    """Say whether the run did all its steps, or why it stopped early."""
+    step = record["step"]
+    if record["status"] == "finished":
+        return f"Finished: all {counted(step, 'step')} are done."
+    stopping = run.callback(ResumableEarlyStopping)
+    if stopping and stopping.exhausted:
+        waited = counted(stopping.wait_count, "validation")
+        return f"Stopped early at step {step:,}: no new best in {waited}."
+    return f"Stopped early at step {step:,}: a callback asked for it."
+
+
+def _flags_to_train_on(run: "Run", record: dict[str, Any]) -> list[str]:
+    """Return the flags that lift whatever ended the run. A finished run gets twice the steps."""
+    flags = []
+    if record["status"] == "finished":
+        doubled_steps = str(2 * record["step"])
+        flags += ["--trainer.max_steps", doubled_steps]
+        if "decay_steps" in run.settings["model"]:
+            flags += ["--model.decay_steps", doubled_steps]
+        if (run.trainer.max_epochs or -1) > 0:
+            flags += ["--trainer.max_epochs", "-1"]
+    stopping = run.callback(ResumableEarlyStopping)
+    if stopping and stopping.exhausted:
+        flags += ["--early_stopping.patience", "null"]
+    return flags
+
+
+def _print_best(run: "Run", folder: RunFolder, record: dict[str, Any]) -> None:
+    """Print the best validation's scores, step and checkpoint, and each source's score."""
+    best = f"{_describe_best_scores(run)}, at step {record['best_step']:,}"
+    if record["best_checkpoint"]:
+        best += f"\n{display.short(folder.path / record['best_checkpoint'])}"
+    print(row("Best", best))
+    by_source = describe_sources(record)
+    if by_source:
+        print(row("By source", by_source))
+
+
+def _describe_best_scores(run: "Run") -> str:
+    """Word the scores of the best validation, beginning with the one that is monitored."""
     scores = require(run.trainer, Scores)
+    formats = {scores.monitor: scores.monitor + " {:.4f}"}  # unless a better wording follows
+    formats["val_loss"] = "validation loss {:.4f}"
+    formats["val_bits_per_byte"] = "{:.4f} bits per byte"
+    kind = _example_kind(run)
+    if kind:
+        formats |= kind.score_formats
     best = scores.best
-    monitor = scores.monitor
-    forms = {"val_loss": "validation loss {:.4f}", "val_bits_per_byte": "{:.4f} bits per byte"}
-    if kind := _example_kind(run):
-        forms |= kind.score_formats
-    forms = {monitor: monitor + " {:.4f}"} | forms
-    return ", ".join(form.format(best[name]) for name, form in forms.items() if name in best)
+    return ", ".join(form.format(best[name]) for name, form in formats.items() if name in best)
 
 
-def _own_class(run: "Run") -> list[str]:
-    """What `generate` must be told, since a checkpoint names no code."""
+def _print_command_to_try(run: "Run", folder: RunFolder) -> None:
+    """Print the command that has the trained model write text, if it can."""
+    samples = run.callback(TextSamples)
+    prompt = samples.prompt_for(run.module) if samples else None
+    if prompt is None:
+        return
+    kind = _example_kind(run)
+    name = kind.command if kind else "generate"
+    flags = [*_network_flags(run), "--prompt", display.printable(prompt)]
+    print(row(name.capitalize(), display.command(name, folder.path, *flags)))
+
+
+def _network_flags(run: "Run") -> list[str]:
+    """Return the flag that names a class of the user's own, since a checkpoint names no code."""
     settings = run.settings["model"]
-    if own := settings.get("network"):
-        return ["--network", own["class_path"] if isinstance(own, dict) else own]
+    network = settings.get("network")
+    if network:
+        class_path = network["class_path"] if isinstance(network, dict) else network
+        return ["--network", class_path]
     if is_stock_module(run.module):
         return []
     return ["--network", settings["class_path"] or "steadygpt.GPTModule"]

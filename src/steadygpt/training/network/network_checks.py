@@ -21,16 +21,21 @@ from steadygpt.training.network.causality import require_causal
 from steadygpt.training.overrides import is_stock_module, overrides
 from steadygpt.training.resume.steps import Steps, dry_run, takes_blank_batch
 from steadygpt.training.state import state_of
-from steadygpt.training.text.on_disk import text_of
+from steadygpt.training.text.on_disk import TextOnDisk, text_of
 
-# Parameters times tokens, for each pass that tries the stock GPT. Others need their whole context.
-TRIED_SIZE, FEWEST_TRIED_TOKENS = {"cpu": 1e8, "cuda": 1e11}, 8
+# The parameters times the tokens that a trial pass of the stock GPT may cost, by the device's type.
+# Any other network is tried on its whole context.
+TRIED_SIZE = {"cpu": 1e8, "cuda": 1e11}
+FEWEST_TRIED_TOKENS = 8
 
 log = logging.getLogger(__name__)
 
 
 class NetworkChecks(Callback):
-    """For a `GPTModule`, so a run of any other module leaves it out."""
+    """Checks a `GPTModule`'s network and first batch, and looks after its fast paths.
+
+    A run of any other module leaves it out.
+    """
 
     def __init__(self) -> None:
         self.not_made: dict[str, str] = {}  # checks that no device could make, with the reasons
@@ -47,25 +52,19 @@ class NetworkChecks(Callback):
         return {"checks_not_made": self.not_made}
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        """Keep torch from choosing cuDNN's attention, and refuse data of another tokenizer."""
         # On an H100 torch takes cuDNN's attention by itself, for any shape. The GPT takes it only
         # as a fast path, and another network only for batches of one shape.
         is_left_to_torch = validation_shape(trainer) and not shape_of(pl_module.network)
         if torch.backends.cuda.cudnn_sdp_enabled() and not is_left_to_torch:
             torch.backends.cuda.enable_cudnn_sdp(False)
             self._has_turned_cudnn_off = True
-        if text := text_of(trainer):
-            base = pl_module.weights_source.tokenizer
-            if base and (kind := text.corpus.example_kind):
-                inherited = Tokenizer(base).with_conventions(text.conventions)
-                base = kind.tokenizer_for(inherited).definition
-            another = base not in (None, text.corpus.tokenizer.definition)
-            if another or text.vocab_size > pl_module.hparams["vocab_size"]:
-                raise UserError(
-                    "The data's tokenizer is not the network's. Pass `vocab_size=data.vocab_size`, "
-                    "and with `init_from` give the data module the same name as its `tokenizer`."
-                )
+        text = text_of(trainer)
+        if text:
+            _require_same_tokenizer(text, pl_module)
 
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        """Turn cuDNN's attention on again, since that switch is the whole process's."""
         if self._has_turned_cudnn_off:
             torch.backends.cuda.enable_cudnn_sdp(True)
             self._has_turned_cudnn_off = False
@@ -73,72 +72,114 @@ class NetworkChecks(Callback):
     on_exception = teardown
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        if fast := state_of(trainer).fast_paths:
-            checkpoint.setdefault(OUR_KEY, {})["fast_paths"] = fast.as_recorded()
+        """Store the fast paths that the run takes, so that it resumes on the same."""
+        fast_paths = state_of(trainer).fast_paths
+        if fast_paths:
+            checkpoint.setdefault(OUR_KEY, {})["fast_paths"] = fast_paths.as_recorded()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        """A resumed run keeps its fast paths, unless `fast_gpu` itself has been changed."""
+        """Give a resumed run its own fast paths, unless `fast_gpu` itself has been changed."""
         state = state_of(trainer)
-        recorded, fast = checkpoint.get(OUR_KEY, {}).get("fast_paths"), state.fast_paths
+        proved = state.fast_paths  # by this launch's trial
+        recorded = checkpoint.get(OUR_KEY, {}).get("fast_paths")
         setting = pl_module.hparams["fast_gpu"]
-        is_same = checkpoint.get("hyper_parameters", {}).get("fast_gpu", setting) == setting
-        if loop.is_resuming(trainer) and recorded and fast and is_same:
-            state.fast_paths = fast.resuming(recorded)
-            if state.fast_paths.taken != fast.taken:
+        stored_setting = checkpoint.get("hyper_parameters", {}).get("fast_gpu", setting)
+        if loop.is_resuming(trainer) and recorded and proved and stored_setting == setting:
+            state.fast_paths = proved.resuming(recorded)
+            if state.fast_paths.taken != proved.taken:
                 state.fast_paths.apply(pl_module.network, validation_shape(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        settings, fast = pl_module.hparams, state_of(trainer).fast_paths
-        is_asked = settings["compile"] is True or settings["fast_gpu"] is True
-        if fast is None and (is_asked or hasattr(trainer.strategy, "shard")):
+        """Refuse a network that is unprepared or looks ahead, and warn of what is left out."""
+        fast_paths = state_of(trainer).fast_paths
+        if fast_paths is None and _needs_preparing(trainer, pl_module):
             raise UserError(
                 "The network has not been compiled or sharded. "
                 "End your configure_model with super().configure_model()."
             )
-        if not loop.is_resuming(trainer):  # its probe says that it is the network that was tried
+        # A checkpoint's probe shows that its network is the one that was tried before.
+        if not loop.is_resuming(trainer):
             reason = _try_network(trainer, pl_module)
             self.not_made = {"causality": reason} if reason else {}
             if reason and trainer.is_global_zero:
                 log.warning("Whether the network looks ahead was not checked: it %s.", reason)
-        if fast and trainer.is_global_zero:
-            for name, reason in fast.left_out.items():
+        if fast_paths and trainer.is_global_zero:
+            for name, reason in fast_paths.left_out.items():
                 log.warning("A fast path is left out: %s, since %s.", PATHS[name], reason)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Check where the weights are, look up what each step needs, and warm the network up."""
         require_on(trainer.strategy.root_device, "a weight", pl_module.parameters())
-        fast = self._fast = state_of(trainer).fast_paths or FastPaths()
-        self._feed = require(trainer, Steps)
-        stream = state_of(trainer).stream
-        self._has_seen_batch = bool(stream and stream.gives_our_windows)  # which need no check
-        if (fast.compiled or trainer.world_size > 2) and takes_blank_batch(trainer):
-            text = text_of(trainer)
-            context = text.context_length if text else pl_module.hparams["context_length"]
-            size = state_of(trainer).length.batch_size, context
-            blank = torch.zeros(size, dtype=torch.int64, device=pl_module.device)
-            step, arguments = pl_module.training_step, ([blank, blank], 0)
-            # Compiling happens here, so that it can be timed apart from the first step.
-            with stopwatch.during("compiling" if fast.compiled else "first_step"):
-                fast.begin_step(pl_module.network)
-                dry_run(trainer, lambda: step(*arguments[: len(signature(step).parameters)]))
-                fast.end_step(pl_module.network)
+        state = state_of(trainer)
+        self._fast_paths = state.fast_paths or FastPaths()
+        self._steps = require(trainer, Steps)
+        # Our own windows need no check.
+        self._has_checked_batch = bool(state.stream and state.stream.gives_our_windows)
+        # Three or more processes need it to add up their gradients alike, as `dry_run` explains.
+        needs_blank_step = self._fast_paths.compiled or trainer.world_size > 2
+        if needs_blank_step and takes_blank_batch(trainer):
+            self._run_blank_step(trainer, pl_module)
+
+    def _run_blank_step(self, trainer: Trainer, module: Any) -> None:
+        """Run a training step on a batch of zeros, from which nothing is learned.
+
+        Compiling happens here, so that it can be timed apart from the first step.
+        """
+        shape = (state_of(trainer).length.batch_size, _context_length(trainer, module))
+        blank = torch.zeros(shape, dtype=torch.int64, device=module.device)
+        # A `training_step` takes the batch, and may take its index.
+        argument_count = len(signature(module.training_step).parameters)
+        arguments = ([blank, blank], 0)[:argument_count]
+        with stopwatch.during("compiling" if self._fast_paths.compiled else "first_step"):
+            self._fast_paths.begin_step(module.network)
+            dry_run(trainer, lambda: module.training_step(*arguments))
+            self._fast_paths.end_step(module.network)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        if is_pair(batch):
+        """Check each batch's device and the first one's tokens, and begin a step's fast paths."""
+        if is_pair(batch):  # of inputs and targets
             require_on(trainer.strategy.root_device, "a batch", batch)
-        if not self._has_seen_batch:
+        if not self._has_checked_batch:
             from steadygpt.training.network import batch_checks
 
-            self._has_seen_batch = True
+            self._has_checked_batch = True
             if is_pair(batch):
                 batch_checks.require_known_tokens(batch, pl_module.hparams["vocab_size"])
             batch_checks.require_shifted_targets(pl_module, batch)
-        if self._feed.begins_step:
-            self._fast.begin_step(pl_module.network)
+        if self._steps.begins_step:
+            self._fast_paths.begin_step(pl_module.network)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
-        self._fast.end_step(pl_module.network)
+        self._fast_paths.end_step(pl_module.network)
+
+
+def _require_same_tokenizer(text: TextOnDisk, module: Any) -> None:
+    """Refuse a text whose tokens would mean something else to the network, or be too many."""
+    expected = module.weights_source.tokenizer  # a definition, if the weights come with one
+    kind = text.corpus.example_kind
+    if expected and kind:  # examples may have added the tokens that frame them
+        inherited = Tokenizer(expected).with_conventions(text.conventions)
+        expected = kind.tokenizer_for(inherited).definition
+    is_another = expected is not None and expected != text.corpus.tokenizer.definition
+    if is_another or text.vocab_size > module.hparams["vocab_size"]:
+        raise UserError(
+            "The data's tokenizer is not the network's. Pass `vocab_size=data.vocab_size`, "
+            "and with `init_from` give the data module the same name as its `tokenizer`."
+        )
+
+
+def _needs_preparing(trainer: Trainer, module: Any) -> bool:
+    """Tell whether the user has asked for something that only our `configure_model` does."""
+    is_speed_asked = module.hparams["compile"] is True or module.hparams["fast_gpu"] is True
+    return is_speed_asked or hasattr(trainer.strategy, "shard")
+
+
+def _context_length(trainer: Trainer, module: Any) -> int:
+    """Return the length of our text's windows, or for other data, the module's own setting."""
+    text = text_of(trainer)
+    return text.context_length if text else module.hparams["context_length"]
 
 
 def _try_network(trainer: Trainer, module: Any) -> str | None:
@@ -146,14 +187,16 @@ def _try_network(trainer: Trainer, module: Any) -> str | None:
 
     The stock GPT is tried too, since its source may have been edited.
     """
-    network, text = module.network, text_of(trainer)
-    is_used_otherwise = overrides(module, "training_step") and not shape_of(network)
-    if is_used_otherwise or getattr(network, "may_look_ahead", False):
+    network = module.network
+    may_have_other_task = overrides(module, "training_step") and not shape_of(network)
+    if may_have_other_task or getattr(network, "may_look_ahead", False):
         return None
+    text = text_of(trainer)
     vocab_size = text.vocab_size if text else module.hparams["vocab_size"]
-    length = text.context_length if text else module.hparams["context_length"]
-    if is_stock_module(module):
-        size = TRIED_SIZE.get(trainer.strategy.root_device.type, TRIED_SIZE["cpu"])
-        affordable = int(size / sum(weight.numel() for weight in network.parameters()))
-        length = min(length, max(affordable, FEWEST_TRIED_TOKENS))
+    length = _context_length(trainer, module)
+    if is_stock_module(module):  # which takes a shorter sequence too
+        tried_size = TRIED_SIZE.get(trainer.strategy.root_device.type, TRIED_SIZE["cpu"])
+        parameter_count = sum(weight.numel() for weight in network.parameters())
+        affordable_tokens = int(tried_size / parameter_count)
+        length = min(length, max(affordable_tokens, FEWEST_TRIED_TOKENS))
     return require_causal(module, vocab_size, length, trainer.precision_plugin.forward_context)

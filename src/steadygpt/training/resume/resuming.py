@@ -24,7 +24,7 @@ from steadygpt.support import display
 from steadygpt.support.terminal import lossy_output
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed, loop
-from steadygpt.training.resume.planning import require_optimizer
+from steadygpt.training.resume.taking_up import require_optimizer
 from steadygpt.training.state import state_of
 
 log = logging.getLogger(__name__)

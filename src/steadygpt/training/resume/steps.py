@@ -20,12 +20,7 @@ from steadygpt.training.callbacks import callbacks_of
 from steadygpt.training.devices.hardware import loss_scaler
 from steadygpt.training.overrides import overrides
 from steadygpt.training.resume.length import RunLength
-from steadygpt.training.resume.planning import (
-    findings_kept,
-    plan_steps,
-    refuse_other_data,
-    resume_from,
-)
+from steadygpt.training.resume.planning import plan_steps
 from steadygpt.training.resume.seeding import ENDING_EPOCH, STARTING_EPOCH, reseed, run_seed
 from steadygpt.training.resume.streams import Stream
 from steadygpt.training.scores.metrics import keeping_metrics
@@ -352,6 +347,7 @@ class Steps(Callback):
             text.resume_from(Checkpoint(path, checkpoint).ours)  # so it scores the run's own split
         if not loop.is_resuming(trainer):
             return
+        from steadygpt.training.resume import taking_up
 
         loaded = Checkpoint(path, checkpoint)
         if self.branch_of:
@@ -360,13 +356,13 @@ class Steps(Callback):
             start_branch(checkpoint, self.branch_of)
             self.branch_of = None  # any checkpoint that is loaded later is the branch's own
         if not self.is_planned_ahead:  # `setup` had to plan without the checkpoint
-            resume_from(trainer, pl_module, loaded)
+            taking_up.resume_from(trainer, pl_module, loaded)
             _plan(trainer)
             self._impose_plan(trainer)
-            refuse_other_data(trainer, path)
+            taking_up.refuse_other_data(trainer, path)
 
         state = state_of(trainer)
-        self.tuned = findings_kept(state)
+        self.tuned = taking_up.findings_kept(state)
         self.passed_over = loaded.ours.get("passed_over_sequences", 0)
         self.epoch = loaded.ours.get("epoch", state.length.epoch_after(loaded.step))
         loop.restate_progress(checkpoint, state.length.accumulation, self.epoch)

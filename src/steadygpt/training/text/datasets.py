@@ -1,5 +1,6 @@
 """The text's windows as torch datasets, and the samplers that go through them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from steadygpt.seams.augmenting import Augmentation
 from steadygpt.seams.examples import PAD, ExampleWindows
 from steadygpt.training import distributed
 
-Pair = tuple[Tensor, Tensor]  # inputs and targets, each (time,)
+Item = tuple[Tensor, Tensor]  # inputs and targets, each (time,)
 _DRAWN_AT_ONCE = 4096  # the shuffle costs the same for thousands of windows as for one batch
 
 
@@ -27,8 +28,13 @@ class Window(int):
     seed: tuple[int, int] | None = None  # for augmentation, while that applies
 
 
-class _Windows(Dataset[Pair]):
-    """One part of a corpus, from which windows are read."""
+class _Windows(Dataset[Item]):
+    """One part of a corpus, from which windows are read.
+
+    A window is read as a row with one token more than its width: the inputs are all but the last,
+    and the targets all but the first. In a row, a token that is not scored is negative: it is the
+    bitwise complement of its id.
+    """
 
     def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
         self.context_length = context_length
@@ -36,43 +42,49 @@ class _Windows(Dataset[Pair]):
         self.tokens = self.examples or corpus.held[part]
         self.sizes = [source.parts[part].tokens for source in corpus.card.sources]
         if self.examples:
-            self.sizes = self.examples.sizes
-        self.opening = corpus.tokenizer.opening[:1]
-        self.sides = corpus.card.example_sides
+            self.sizes = self.examples.sizes  # with their padding
+        self.opening = corpus.tokenizer.opening[:1]  # the token that the model expects first
+        self.sides = corpus.card.example_sides  # the sequences in an item; 1 for plain text
 
-    def _rows(self, starts: list[int], width: int, trims: bool) -> Indices:
+    def _read_rows(self, starts: list[int], width: int, trims: bool) -> Indices:
         """Read (starts, width + 1) tokens, or (starts, sides, width + 1) with several sides.
 
-        Past the end is padding. With `trims`, the rows end at the last token that any scores.
+        Past the end of the text is padding. With `trims`, the rows end at the last token that any
+        of them scores.
         """
         rows = np.full((len(starts), self.sides, width + 1), PAD, np.int64)
-        whole = [row for row, start in enumerate(starts) if start + width < len(self.tokens)]
+        full_rows = [row for row, start in enumerate(starts) if start + width < len(self.tokens)]
         for side in range(self.sides):
             read = partial(self.examples.read, side=side) if self.examples else self.tokens.read
-            if whole:
-                rows[whole, side] = read([starts[row] for row in whole], width + 1)
+            if full_rows:
+                rows[full_rows, side] = read([starts[row] for row in full_rows], width + 1)
+            # A row that runs past the end gets what is left, if that holds a target.
             for row, start in enumerate(starts):
                 tokens_left = len(self.tokens) - start
                 if 1 < tokens_left <= width:
                     rows[row, side, :tokens_left] = read([start], width + 1)[0]
-        if trims and (self.examples or len(whole) < len(starts)):
-            scored = np.flatnonzero((rows >= 0).any((0, 1)))
-            rows = rows[..., : scored.max(initial=1) + 1]
+
+        may_end_in_padding = self.examples or len(full_rows) < len(starts)
+        if trims and may_end_in_padding:
+            scored_columns = np.flatnonzero((rows >= 0).any(axis=(0, 1)))
+            last_column = scored_columns.max(initial=1)  # at least one input and one target
+            rows = rows[..., : last_column + 1]
         return rows if self.sides > 1 else rows[:, 0]
 
-    def _items(self, rows: Indices) -> list[Pair]:
-        # A token that is not scored is stored as its complement.
-        inputs, targets = (
-            np.maximum(rows, ~rows)[..., :-1],
-            np.where(rows < 0, PADDING, rows)[..., 1:],
-        )
-        if self.opening:  # in a text's first place, so that the targets stay as they are
-            inputs[rows[..., 0] >= 0, 0] = self.opening
+    def _as_items(self, rows: Indices) -> list[Item]:
+        """Turn each row into its inputs and its targets, which are one token apart."""
+        token_ids = np.maximum(rows, ~rows)  # undoes the complement
+        inputs = token_ids[..., :-1]
+        targets = np.where(rows < 0, PADDING, rows)[..., 1:]
+        if self.opening:
+            # In plain text it replaces the first input, so that the targets stay as they are.
+            is_plain_text = rows[..., 0] >= 0
+            inputs[is_plain_text, 0] = self.opening
         return list(zip(torch.from_numpy(inputs), torch.from_numpy(targets), strict=True))
 
 
 class TrainingWindows(_Windows):
-    """One epoch's windows. `orders` has the mixture that holds from each step on."""
+    """One epoch's windows. `orders` has the mixture of sources that holds from each step on."""
 
     def __init__(
         self,
@@ -88,24 +100,29 @@ class TrainingWindows(_Windows):
     def __len__(self) -> int:
         return sum(self.orders[0].windows)
 
-    def __getitem__(self, index: int) -> Pair:
+    def __getitem__(self, index: int) -> Item:
+        """Read one window at its full width, so that any such items can be stacked."""
         if index >= len(self):
             raise IndexError(index)
         return self._read([index], trims=False)[0]
 
-    def __getitems__(self, indices: Sequence[Any]) -> list[Pair]:
-        """A batch is no wider than what it scores."""
+    def __getitems__(self, indices: Sequence[Any]) -> list[Item]:
+        """Read a whole batch for the DataLoader, no wider than what it scores."""
         return self._read(indices, trims=True)
 
-    def _read(self, indices: Sequence[Any], trims: bool) -> list[Pair]:
+    def _read(self, indices: Sequence[Any], trims: bool) -> list[Item]:
+        """Read the `Window`s that a `StepSampler` gives, or any other sampler's plain numbers."""
         if not isinstance(indices[0], Window):
             starts = self.orders[0].starts(np.array(indices, np.int64)).tolist()
-            return self._items(self._rows(starts, self.context_length, trims))
-        rows = self._rows([index.start for index in indices], self.context_length, trims)
-        for row, index in zip(rows, indices, strict=True):
-            if self.augmentation and index.seed:  # the row keeps its length, and so loses its end
-                row[:] = self.augmentation(row, index.seed)[: len(row)]
-        return self._items(rows)
+            return self._as_items(self._read_rows(starts, self.context_length, trims))
+
+        starts = [window.start for window in indices]
+        rows = self._read_rows(starts, self.context_length, trims)
+        for row, window in zip(rows, indices, strict=True):
+            if self.augmentation and window.seed:
+                # That gives more tokens. The row keeps its length, and so loses its end.
+                row[:] = self.augmentation(row, window.seed)[: len(row)]
+        return self._as_items(rows)
 
 
 class ScoringWindows(_Windows):
@@ -116,87 +133,125 @@ class ScoringWindows(_Windows):
         self._bytes_in = partial(corpus.bytes_in, part)
 
     def scored_bytes(self, targets: Tensor) -> float:
-        """Count the bytes in these targets. 0 where sides are compared, and not predicted."""
-        return 0 if self.sides > 1 else self._bytes_in(targets[targets >= 0].cpu().numpy())
+        """Count the bytes of text that these targets stand for, without the padding."""
+        if self.sides > 1:  # sides are compared with each other, and not predicted
+            return 0
+        return self._bytes_in(targets[targets >= 0].cpu().numpy())
 
     def __len__(self) -> int:
-        return -(-(len(self.tokens) - 1) // self.context_length)
+        target_count = len(self.tokens) - 1
+        return math.ceil(target_count / self.context_length)
 
-    def __getitem__(self, index: int) -> Pair:
+    def __getitem__(self, index: int) -> Item:
+        """Read one window at its full width, so that any such items can be stacked."""
         if index >= len(self):
             raise IndexError(index)
-        return self._items(self._rows([index * self.context_length], self.context_length, False))[0]
+        start = index * self.context_length
+        rows = self._read_rows([start], self.context_length, trims=False)
+        return self._as_items(rows)[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Pair]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
+        """Read a whole batch for the DataLoader. A window past the end is all padding."""
         starts = [index * self.context_length for index in indices]
-        width = min(self.context_length, max(1, len(self.tokens) - 1 - min(starts)))
-        return self._items(self._rows(starts, width, trims=True))
+        most_targets_left = len(self.tokens) - 1 - min(starts)
+        width = min(self.context_length, max(1, most_targets_left))
+        return self._as_items(self._read_rows(starts, width, trims=True))
 
 
-class _OwnShare(DistributedSampler[int]):
-    """It divides the items among the processes, so Lightning puts no other sampler in its place."""
+class _DividingSampler(DistributedSampler[int]):
+    """A sampler that divides the items among the processes.
+
+    Lightning puts no other sampler in the place of a `DistributedSampler`. The processes may not
+    have been joined when this is made, so it asks for their number and its rank at each use.
+    """
 
     dataset: Any
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self.epoch = dataset, 0
+        self.dataset = dataset
+        self.epoch = 0
 
-    # The processes may not have been joined when it is made.
     num_replicas: Any = property(lambda self: distributed.world_size())
     rank: Any = property(lambda self: distributed.rank())
 
     def __len__(self) -> int:
-        return -(-len(self.dataset) // self.num_replicas)
+        return math.ceil(len(self.dataset) / self.num_replicas)
 
-    def _share(self) -> range:
+    def _indices_of_process(self) -> range:
+        """Return every n-th index. All processes get as many, so the last may be past the end."""
         return range(self.rank, len(self) * self.num_replicas, self.num_replicas)
 
 
-class ScoringSampler(_OwnShare):
-    """All processes take as many items, since FSDP would hang. Those past the end are masked."""
+class ScoringSampler(_DividingSampler):
+    """Goes through a dataset in order. All processes take as many items, since FSDP would hang."""
 
     def __iter__(self) -> Iterator[int]:
-        if isinstance(self.dataset, ScoringWindows):
-            return iter(self._share())
-        return (index % len(self.dataset) for index in self._share())
+        """Yield this process's indices. Those past the end are masked when they are scored."""
+        indices = self._indices_of_process()
+        if isinstance(self.dataset, ScoringWindows):  # which gives padding there
+            return iter(indices)
+        return (index % len(self.dataset) for index in indices)
 
 
-class StepSampler(_OwnShare):
+class StepSampler(_DividingSampler):
     """An endless order, which is addressed by the position: the number of items drawn before.
 
-    A run asks it for the items of each step, so it has no state. Iterating gives one epoch.
+    A run asks it for the items of each step, so it has no state to save. Iterating gives one epoch.
     """
 
     def __init__(self, dataset: Any, shuffle: bool = True, seed: int = 0) -> None:
         super().__init__(dataset)
-        self.shuffle, self.seed, self.size = shuffle, seed, len(dataset)
+        self.shuffle = shuffle
+        self.seed = seed
+        self.size = len(dataset)
+
+        # Only our own windows have orders, each of which holds from a step on.
         self._orders: dict[int, WindowOrder] = {}
+        self._phases: Phases | None = None
         if isinstance(dataset, TrainingWindows):
-            orders = dataset.orders.items()
-            self._orders = {step: each.seeded(seed if shuffle else None) for step, each in orders}
-        self._phases = Phases({0: self._orders[0]}) if self._orders else None
-        self._first, self._drawn, self._step_size = 0, np.empty(0, np.int64), 1
-        self._plain_from = 0  # the position at which augmentation ends
+            for step, order in dataset.orders.items():
+                self._orders[step] = order.seeded(seed if shuffle else None)
+            self._phases = Phases({0: self._orders[0]})
+
+        # Until `plan` says otherwise
+        self._step_size = 1
+        self._augmented_until = 0  # a position
+
+        # What has been drawn ahead, and the position of its first item
+        self._drawn = np.empty(0, np.int64)
+        self._drawn_from = 0
 
     @property
     def has_changes(self) -> bool:
+        """Whether the sources' weights change in the course of the run."""
         return len(self._orders) > 1
 
     def plan(self, position_of: Callable[[int], int], first_plain_step: int = 0) -> None:
-        """The run knows at which position each step begins. The weights change at given steps."""
-        self._plain_from = position_of(first_plain_step) if first_plain_step else 0
-        placed = {position_of(step) if step else 0: order for step, order in self._orders.items()}
-        self._phases = Phases(placed) if placed else None
-        self._drawn, self._step_size = self._drawn[:0], position_of(1) - position_of(0)
+        """Turn the steps at which the weights change, and augmentation ends, into positions.
+
+        Only the run knows at which position each step begins, and says so by `position_of`.
+        """
+        self._augmented_until = position_of(first_plain_step) if first_plain_step else 0
+        orders_by_position = {}
+        for step, order in self._orders.items():
+            position = position_of(step) if step else 0
+            orders_by_position[position] = order
+        self._phases = Phases(orders_by_position) if orders_by_position else None
+        self._step_size = position_of(1) - position_of(0)
+        self._drawn = self._drawn[:0]  # it followed another plan
 
     def at(self, position: int, count: int) -> list[int]:
-        if not 0 <= position - self._first <= len(self._drawn) - count:
-            self._first = position
+        """Return the `count` items from this position on."""
+        offset = position - self._drawn_from
+        is_drawn = offset >= 0 and offset + count <= len(self._drawn)
+        if not is_drawn:
+            self._drawn_from = position
             self._drawn = self._draw(position + np.arange(_DRAWN_AT_ONCE + count))
-        drawn = self._drawn[position - self._first :][:count].tolist()
-        return (
-            [self._window(*each) for each in enumerate(drawn, position)] if self._phases else drawn
-        )
+            offset = 0
+        drawn = self._drawn[offset : offset + count].tolist()
+        if not self._phases:
+            return drawn
+        return [self._window(place, start) for place, start in enumerate(drawn, position)]
 
     def _draw(self, positions: Indices) -> Indices:
         """Return the item at each position, or for our windows, the token at which it starts."""
@@ -205,14 +260,21 @@ class StepSampler(_OwnShare):
             return examples.draw(self._phases, positions, self._step_size, self.size, self.seed)
         if self._phases:
             return self._phases.starts(positions)
-        return shuffled(positions, self.size, self.seed) if self.shuffle else positions % self.size
+        if self.shuffle:
+            return shuffled(positions, self.size, self.seed)
+        return positions % self.size
 
     def _window(self, position: int, start: int) -> Window:
-        window = Window(min(start // self._orders[0].strides[0], self.size - 1))
+        """Make the index of the window that was drawn at `position`, and starts at that token."""
+        # A dataset that wraps ours sees only this number, so it must be a valid index.
+        number = min(start // self._orders[0].strides[0], self.size - 1)
+        window = Window(number)
         window.start = start
-        if position < self._plain_from:
-            window.seed = self.seed, position
+        if position < self._augmented_until:
+            window.seed = (self.seed, position)
         return window
 
     def __iter__(self) -> Iterator[int]:
-        return (self.at(self.epoch * self.size + place, 1)[0] for place in self._share())
+        """Yield this process's items of the current epoch, for a loop that is not ours."""
+        indices = self._indices_of_process()
+        return (self.at(self.epoch * self.size + index, 1)[0] for index in indices)

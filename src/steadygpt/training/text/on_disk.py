@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields, replace
 from fractions import Fraction
 from functools import cached_property, partial
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from zipfile import is_zipfile
@@ -13,7 +12,7 @@ from zipfile import is_zipfile
 from lightning.pytorch import LightningModule, Trainer
 
 from steadygpt import seams
-from steadygpt.data.card import DataCard
+from steadygpt.data.card import DataCard, SourceCard
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.preparing import prepare_corpus
 from steadygpt.data.reading.sources import find_source
@@ -38,7 +37,7 @@ from steadygpt.training.text.datasets import ScoringWindows, TrainingWindows
 if TYPE_CHECKING:
     from steadygpt.runs.extras import Extras
 
-TEXT_CONTEXT = 64
+TEXT_CONTEXT = 64  # the context length for plain text, where none is stated
 FITTED_MULTIPLE = 32  # a context that is fitted to the examples is rounded up to this
 LONGEST_FITTED = 4096  # or the positions of a model that has more, or that cannot get more
 
@@ -58,113 +57,79 @@ class TextOnDisk:
     def __init__(
         self, settings: DataSettings, stated: Mapping[str, Any], split: Callable[[], SplitPoints]
     ) -> None:
+        """Check the settings, and read nothing yet. `stated` has those that the user gave."""
         self.settings = settings
         self._split = split
-        self._stated = {name for name, value in stated.items() if value is not None}
-        reading = {each.name: getattr(settings, each.name) for each in fields(ReadingSettings)}
-        reading["strip_gutenberg"] = settings.strip_gutenberg is not False
-        formats: Any = _listed(settings.format)
-        self.reading = TextSettings(
-            paths=_listed(settings.path),
-            val_paths=_listed(settings.val_path or []),
-            test_paths=_listed(settings.test_path or []),
-            formats=formats,
-            **reading,
-        )
-        self.shift_windows = settings.shift_windows is not False
+        self._stated_names = {name for name, value in stated.items() if value is not None}
+        self.reading = _text_settings(settings)
+        self.shift_windows = settings.shift_windows is not False  # null means on
+
         changes = settings.weight_changes or {}
         self.weight_changes = {int(step): weights for step, weights in changes.items()}
         check_weights(settings.weights, self.weight_changes, len(self.reading.paths))
+
         self.tokenizer_name = str(settings.tokenizer)
-        if self.tokenizer_name.lower() in ("bytes", *LEARNED):
+        if self.tokenizer_name.lower() in ("bytes", *LEARNED):  # any other may be a path
             self.tokenizer_name = self.tokenizer_name.lower()
+
         self.resumed: Extras = {}  # of the checkpoint whose text this is to be
-        self.inherited = self.conventions = Conventions()
+        self.inherited = Conventions()  # how the model that is trained on frames its text
+        self.conventions = self.inherited  # the same, unless the settings state others
         self.has_corpus = True  # a command that only plans may do without
         self.longest_fitted = LONGEST_FITTED  # of a context that is fitted to the examples
         if settings.context_length:
-            self.context_length = settings.context_length
+            self.context_length = settings.context_length  # in place of the cached property
+
+    # The corpus
 
     @cached_property
     def corpus(self) -> Corpus:
-        """Prepared at first use. The cache's lock makes that safe in any number of processes."""
-        split = self._split()
-        train_end = Fraction(str(split.train_end))
-        val_end = Fraction(str(split.val_end))
-        return self._tokenized(
-            val_fraction=float(val_end - train_end),
-            test_fraction=float(1 - val_end),
-            split=split.method,
-            split_seed=split.seed,
-        )
+        """The tokenizer and the tokens, which are prepared at first use.
 
-    @cached_property
-    def context_length(self) -> int:
-        """The tokens in a window, where `data.context_length` does not state them."""
-        fitted = self.context_for_examples() if self.has_corpus else 0
-        return fitted or TEXT_CONTEXT
-
-    def context_for_examples(self) -> int:
-        """Return a length that holds the longest example, as far as the model allows, or else 0."""
-        parts = (self.corpus.example_windows(part, self.longest_fitted) for part in PARTS)
-        longest = max((windows.longest for windows in parts if windows), default=0)
-        return min(math.ceil(longest / FITTED_MULTIPLE) * FITTED_MULTIPLE, self.longest_fitted)
-
-    def inherit(self, conventions: Conventions, shape: Architecture | None = None) -> None:
-        """Frame the text as the model that is trained on expects it."""
-        if shape:
-            self.longest_fitted = shape.positions_for(LONGEST_FITTED)
-        if conventions != self.inherited:
-            self.inherited = self.conventions = conventions
-            vars(self).pop("corpus", None)
-
-    def resume_from(self, resumed: "Extras") -> None:
-        """Read the text by the rules that the checkpoint's run began with."""
-        if resumed.get("reader") != self.resumed.get("reader"):
-            vars(self).pop("corpus", None)
-        self.resumed = resumed
-        self.inherit(Conventions(**resumed["conventions"]))
-        kept: dict[str, Any] = self.settings_kept_on_resuming | {
-            name: value
-            for name, value in resumed["data_defaults"].items()
-            if name not in self._stated
-        }
-        self.shift_windows = kept.pop("shift_windows")
-        if (text := replace(self.reading, **kept)) != self.reading:
-            self.reading = text
-            vars(self).pop("corpus", None)
-
-    @property
-    def settings_kept_on_resuming(self) -> dict[str, bool]:
-        """What the saved settings do not tell. A user's own Trainer saves none at all."""
-        return {
-            "shift_windows": self.shift_windows,
-            "strip_gutenberg": bool(self.reading.strip_gutenberg),
-            "is_field_typed": self.reading.is_field_typed,
-        }
-
-    def _tokenized(self, **split: Any) -> Corpus:
-        self.reading = replace(self.reading, **split)
-        tokenizer: str | Tokenizer = self.tokenizer_name
-        if not self.resumed:  # a resumed run has its own
+        The cache's lock makes that safe in any number of processes.
+        """
+        self.reading = _with_split(self.reading, self._split())
+        if not self.resumed:  # a resumed run keeps its own conventions
             for addon in seams.addons_with(BringsExamples):
                 self.conventions = addon.stated_conventions(self.settings, self.conventions)
-        source = fetched(self.tokenizer_name, "one")
-        if Place(self.tokenizer_name).scheme:
-            tokenizer = str(source)
-        if source.suffix == ".ckpt" or is_zipfile(source) or (source / "checkpoints").is_dir():
-            tokenizer = read_best(source, verify=False).tokenizer
-        if self.tokenizer_name in LEARNED and (own := self.resumed.get("tokenizer")):
-            tokenizer = Tokenizer(own)
-        also_from = Path(self.resumed["working_dir"]) if "working_dir" in self.resumed else None
-        stated = self.reading, tokenizer, self.settings.bpe_vocab_size, also_from
-        prepare = partial(prepare_corpus, *stated, conventions=self.conventions)
+
+        # A resumed run's relative paths may be meant from where it began.
+        working_dir = Path(self.resumed["working_dir"]) if "working_dir" in self.resumed else None
+        prepare = partial(
+            prepare_corpus,
+            self.reading,
+            self._tokenizer_or_name(),
+            self.settings.bpe_vocab_size,
+            working_dir,
+            conventions=self.conventions,
+        )
         with stopwatch.during("tokenizing"):
             if not self.resumed:
                 return prepare()
             from steadygpt.training.text.stored_reading import corpus_as_stored
 
             return corpus_as_stored(self.resumed, self.reading, prepare)
+
+    def _tokenizer_or_name(self) -> str | Tokenizer:
+        """Return the tokenizer if a checkpoint holds it, and else the name to find it by."""
+        tokenizer: str | Tokenizer = self.tokenizer_name
+        path = fetched(self.tokenizer_name, "one")
+        if Place(self.tokenizer_name).scheme:  # a URL, of which `path` is the local copy
+            tokenizer = str(path)
+
+        names_a_run = path.suffix == ".ckpt" or is_zipfile(path) or (path / "checkpoints").is_dir()
+        if names_a_run:
+            tokenizer = read_best(path, verify=False).tokenizer
+
+        # A resumed run does not learn its vocabulary again.
+        stored_definition = self.resumed.get("tokenizer")
+        if self.tokenizer_name in LEARNED and stored_definition:
+            tokenizer = Tokenizer(stored_definition)
+        return tokenizer
+
+    def _forget_corpus(self) -> None:
+        """Have the corpus prepared again at its next use."""
+        vars(self).pop("corpus", None)
 
     @property
     def vocab_size(self) -> int:
@@ -176,9 +141,9 @@ class TextOnDisk:
             for path in self.reading.paths:
                 if Place(path).is_local:
                     find_source(path, exclude=self.reading.exclude)
-        except UserError:
+        except UserError:  # the files are not there
             if self.tokenizer_name == "char":
-                raise
+                raise  # only the text tells how many characters it has
             if self.tokenizer_name == "bpe":
                 return self.settings.bpe_vocab_size
             return named_tokenizer(self.tokenizer_name).vocab_size
@@ -187,30 +152,38 @@ class TextOnDisk:
     @property
     def card(self) -> DataCard:
         """The corpus's card, with what the weights and the window's length make of the sources."""
+        # Copies, so that the corpus's own card stays as it is.
         sources = [replace(source, notes=[*source.notes]) for source in self.corpus.card.sources]
-        for source, weight in zip(sources, self.settings.weights or (), strict=False):
-            source.share = weight / sum(self.settings.weights or ())
-        if kind := self.corpus.example_kind:
+        weights = self.settings.weights or ()
+        for source, weight in zip(sources, weights, strict=False):  # held-out ones have no weight
+            source.share = weight / sum(weights)
+
+        kind = self.corpus.example_kind
+        if kind:
             kind.note_cuts(self.corpus, sources, self.context_length)
         else:
-            sources[0].notes += self._idle_without_examples()
+            sources[0].notes += self._notes_on_idle_settings()
         return replace(self.corpus.card, sources=sources)
 
-    def _idle_without_examples(self) -> list[str]:
-        """Note the settings for examples that reading has not seen, and so has not noted."""
+    def _notes_on_idle_settings(self) -> list[str]:
+        """Say which stated settings have no effect, since this text has no examples."""
         names = []
         for addon in seams.addons_with(BringsExamples):
             names += addon.settings_for_examples(self.settings)
-        unseen = [name for name in names if not hasattr(self.reading, name)]
-        return [no_examples_for(f"data.{name}") for name in unseen]
+        # Reading the text has already noted those that it was given.
+        unnoted = [name for name in names if not hasattr(self.reading, name)]
+        return [no_examples_for(f"data.{name}") for name in unnoted]
 
-    @property
-    def new_tokens(self) -> list[int]:
-        """Those that frame an example, if the inherited model has not learned to end one."""
-        tokenizer = self.corpus.tokenizer
-        kind = self.corpus.example_kind
-        is_new = tokenizer.conventions.end_tokens != self.conventions.end_tokens
-        return kind.framing_tokens(tokenizer) if kind and is_new else []
+    # Following a model that is trained on, or a run that is resumed
+
+    def inherit(self, conventions: Conventions, shape: Architecture | None = None) -> None:
+        """Frame the text as the model that is trained on expects it."""
+        if shape:
+            self.longest_fitted = shape.positions_for(LONGEST_FITTED)
+        if conventions != self.inherited:
+            self.inherited = conventions
+            self.conventions = conventions
+            self._forget_corpus()
 
     def frame_for(self, module: LightningModule | None) -> None:
         """Take on the conventions of the model that a module is tuned from, if there is one."""
@@ -218,106 +191,205 @@ class TextOnDisk:
         if source and source.conventions and not self.resumed:
             self.inherit(source.conventions)
 
+    @property
+    def new_tokens(self) -> list[int]:
+        """The tokens that frame an example, if the inherited model has not learned to end one."""
+        tokenizer = self.corpus.tokenizer
+        kind = self.corpus.example_kind
+        has_new_ending = tokenizer.conventions.end_tokens != self.conventions.end_tokens
+        return kind.framing_tokens(tokenizer) if kind and has_new_ending else []
+
+    def resume_from(self, resumed: "Extras") -> None:
+        """Read the text by the rules that the checkpoint's run began with."""
+        if resumed.get("reader") != self.resumed.get("reader"):
+            self._forget_corpus()
+        self.resumed = resumed
+        self.inherit(Conventions(**resumed["conventions"]))
+
+        # The run's own values hold, but for those that the user has now stated.
+        values: dict[str, Any] = self.settings_kept_on_resuming
+        for name, value in resumed["data_defaults"].items():
+            if name not in self._stated_names:
+                values[name] = value
+        self.shift_windows = values.pop("shift_windows")
+        reading = replace(self.reading, **values)
+        if reading != self.reading:
+            self.reading = reading
+            self._forget_corpus()
+
+    @property
+    def settings_kept_on_resuming(self) -> dict[str, bool]:
+        """The values that a checkpoint must hold, since the run's saved settings do not tell them.
+
+        A user's own Trainer saves no settings at all.
+        """
+        return {
+            "shift_windows": self.shift_windows,
+            "strip_gutenberg": bool(self.reading.strip_gutenberg),
+            "is_field_typed": self.reading.is_field_typed,
+        }
+
+    # The windows
+
+    @cached_property
+    def context_length(self) -> int:
+        """The tokens in a window, where `data.context_length` does not state them."""
+        fitted = self.context_for_examples() if self.has_corpus else 0
+        return fitted or TEXT_CONTEXT
+
+    def context_for_examples(self) -> int:
+        """Return a length that holds the longest example, as far as the model allows, or else 0."""
+        longest = 0
+        for part in PARTS:
+            windows = self.corpus.example_windows(part, self.longest_fitted)
+            if windows:
+                longest = max(longest, windows.longest)
+        rounded_up = math.ceil(longest / FITTED_MULTIPLE) * FITTED_MULTIPLE
+        return min(rounded_up, self.longest_fitted)
+
     def window_order(self, weights: list[float] | None = None) -> WindowOrder:
-        """In the text's order. Refuses a source that is too short."""
+        """Lay out an epoch's training windows, unshuffled. Refuse a source that is too short."""
         weights = weights or self.settings.weights
         sources = [source for source in self.corpus.card.sources if source.is_for_training]
-        tokens = [source.parts["train"].tokens for source in sources]
+        sizes = [source.parts["train"].tokens for source in sources]
         example_sources: Collection[int] = ()
-        if examples := self.corpus.example_windows("train", self.context_length):
-            self._require_windows("train")
-            tokens = examples.sizes[: len(sources)]
+        examples = self.corpus.example_windows("train", self.context_length)
+        if examples:
+            self._require_example_windows("train")
+            sizes = examples.sizes[: len(sources)]  # with their padding
             example_sources = examples.example_sources
+
         stride = self.settings.stride or self.context_length
         order = WindowOrder(
-            tokens, self.context_length, stride, None, weights, self.shift_windows, example_sources
+            sizes, self.context_length, stride, None, weights, self.shift_windows, example_sources
         )
-        if weights and 0 in tokens:
+        if weights and 0 in sizes:
             raise UserError(
-                f"{sources[tokens.index(0)].name} has a weight, but none of its text is left to "
+                f"{sources[sizes.index(0)].name} has a weight, but none of its text is left to "
                 "train on. Leave out data.weights, or move it from data.path to data.val_path."
             )
-        short = [] if any(order.windows) else sources
-        if len(order.windows) > 1:
-            for source, count, windows in zip(sources, tokens, order.windows, strict=True):
-                if count and not windows:  # one that is wholly held out is not short
-                    short = [source]
-                    break
-        if short:
-            count = sum(source.parts["train"].tokens for source in short)
-            lower = f", or lower data.context_length to {count - 1} or less" if count > 1 else ""
-            raise UserError(
-                f"{', '.join(source.name for source in short)} is too short: its training set "
-                f"has {count} tokens, and a sequence needs {self.context_length + 1} "
-                f"(data.context_length + 1). Use a longer text{lower}."
-            )
+        short_sources = _sources_without_window(sources, sizes, order)
+        if short_sources:
+            raise _too_short(short_sources, self.context_length)
         return order
 
-    def _require_windows(self, part: Part) -> None:
-        """Refuse a source that has no example which fits a window."""
-        if kind := self.corpus.example_kind:
+    def _require_example_windows(self, part: Part) -> None:
+        """Refuse a source of examples of which none fits a window."""
+        kind = self.corpus.example_kind
+        if kind:
             kind.require_windows(self.corpus, part, self.context_length)
 
     def training_windows(self) -> TrainingWindows:
-        orders = {step: self.window_order(each) for step, each in self.weight_changes.items()}
+        """Return the training set, with an order for the start and for each change of weights."""
+        orders = {step: self.window_order(weights) for step, weights in self.weight_changes.items()}
         orders[0] = self.window_order()
         if self.resumed:
             from steadygpt.training.text.stored_reading import had_shuffled_windows
 
-            if had_shuffled_windows(self.resumed):
+            if had_shuffled_windows(self.resumed):  # as an earlier release did
                 orders[0] = orders[0].seeded(run_seed())
         return TrainingWindows(self.corpus, self.context_length, orders, self._augmentation())
 
     def _augmentation(self) -> Augmentation | None:
-        """Return the first that an add-on offers. Only plain text can be cut into other tokens."""
-        if self.corpus.card.has_examples:
+        """Return the first augmentation that an add-on offers for these settings."""
+        if self.corpus.card.has_examples:  # only plain text can be cut into other tokens
             return None
-        addons = seams.addons_with(AugmentsText)
-        offered = (addon.augmentation(self.settings, self.corpus.tokenizer) for addon in addons)
-        return next(filter(None, offered), None)
-
-    def examples(self, count: int) -> list[str]:
-        """Return the first training windows as text, with what is scored between ⟦ and ⟧."""
-        windows = self.scoring_windows("train")
-        kind = self.corpus.example_kind
-        shown = []
-        for number in range(min(count, len(windows))):
-            ((inputs, targets),) = windows.__getitems__([number])
-            inputs = inputs.view(windows.sides, -1)  # (sides, time)
-            targets = targets.view(windows.sides, -1)
-            rows = zip(inputs.tolist(), targets.tolist(), strict=True)
-            sides = [_marked(self.corpus.tokenizer, *row) for row in rows]
-            shown.append(kind.join_sides(sides) if kind else sides[0])
-        return shown
+        for addon in seams.addons_with(AugmentsText):
+            augmentation = addon.augmentation(self.settings, self.corpus.tokenizer)
+            if augmentation:
+                return augmentation
+        return None
 
     def scoring_windows(self, part: Part) -> ScoringWindows:
         return ScoringWindows(self.corpus, part, self.context_length)
 
+    def examples(self, count: int) -> list[str]:
+        """Return the first training windows as text, with what is scored between ⟦ and ⟧."""
+        from steadygpt.training.text.previews import preview
+
+        windows = self.scoring_windows("train")
+        count = min(count, len(windows))
+        return [preview(self.corpus, windows, number) for number in range(count)]
+
     def check_text(self, part: Part) -> None:
+        """Refuse a held-out set that is missing, or too short to be scored."""
         if part == "test" and not (self.reading.test_fraction or self.corpus.held[part]):
             raise UserError(
                 "This run holds out no test set. Train with --data.test_fraction 0.05, "
                 "name one with --data.test_path, or use validate."
             )
-        self._require_windows(part)
-        if (count := self.corpus.card.parts[part].tokens) < 2:
-            self.window_order()  # if the whole text is too short, say that instead
+        self._require_example_windows(part)
+        token_count = self.corpus.card.parts[part].tokens
+        if token_count < 2:
+            self.window_order()  # if the whole text is too short, this says that instead
             raise UserError(
-                f"The {part} set has {count} token(s), and scoring needs 2 or more. "
+                f"The {part} set has {token_count} token(s), and scoring needs 2 or more. "
                 f"Use a longer text, or raise data.{part}_fraction."
             )
 
 
-def _marked(tokenizer: Tokenizer, inputs: list[int], targets: list[int]) -> str:
-    end = max((n + 1 for n, target in enumerate(targets) if target >= 0), default=0)
-    tokens = zip([*inputs[:end], *targets[end - 1 : end]], [-1, *targets[:end]], strict=True)
-    runs = groupby(tokens, key=lambda each: each[1] >= 0)
-    texts = ((tokenizer.decode(token for token, _ in run), is_scored) for is_scored, run in runs)
-    return "".join(f"⟦{text}⟧" if is_scored else text for text, is_scored in texts)
+def _text_settings(settings: DataSettings) -> TextSettings:
+    """Gather those of the settings that decide how the files are read."""
+    reading = {field.name: getattr(settings, field.name) for field in fields(ReadingSettings)}
+    reading["strip_gutenberg"] = settings.strip_gutenberg is not False  # null means on
+    formats: Any = _as_strings(settings.format)
+    return TextSettings(
+        paths=_as_strings(settings.path),
+        val_paths=_as_strings(settings.val_path or []),
+        test_paths=_as_strings(settings.test_path or []),
+        formats=formats,
+        **reading,
+    )
 
 
-def _listed(paths: Any) -> tuple[str, ...]:
-    return tuple(map(str, paths)) if isinstance(paths, list | tuple) else (str(paths),)
+def _as_strings(one_or_many: Any) -> tuple[str, ...]:
+    """Turn a setting that takes one value, or a list of them, into a tuple."""
+    if isinstance(one_or_many, list | tuple):
+        return tuple(str(value) for value in one_or_many)
+    return (str(one_or_many),)
+
+
+def _with_split(reading: TextSettings, split: SplitPoints) -> TextSettings:
+    """Return the settings with the held-out shares that the data module's split leaves."""
+    # Exact, since in floats 1 - 0.9 is not 0.1.
+    train_end = Fraction(str(split.train_end))
+    val_end = Fraction(str(split.val_end))
+    method: Any = split.method
+    return replace(
+        reading,
+        val_fraction=float(val_end - train_end),
+        test_fraction=float(1 - val_end),
+        split=method,
+        split_seed=split.seed,
+    )
+
+
+def _sources_without_window(
+    sources: list[SourceCard], sizes: list[int], order: WindowOrder
+) -> list[SourceCard]:
+    """Return the first source that is too short for a window, or all if together they are."""
+    has_count_for_each_source = len(order.windows) > 1
+    if has_count_for_each_source:
+        for source, size, window_count in zip(sources, sizes, order.windows, strict=True):
+            if size and not window_count:  # one that is wholly held out is not short
+                return [source]
+    return [] if any(order.windows) else sources
+
+
+def _too_short(sources: list[SourceCard], context_length: int) -> UserError:
+    """Return the error for sources whose training text does not fill one window."""
+    names = ", ".join(source.name for source in sources)
+    token_count = sum(source.parts["train"].tokens for source in sources)
+    remedy = "Use a longer text"
+    if token_count > 1:
+        remedy += f", or lower data.context_length to {token_count - 1} or less"
+    return UserError(
+        f"{names} is too short: its training set has {token_count} tokens, and a sequence needs "
+        f"{context_length + 1} (data.context_length + 1). {remedy}."
+    )
+
+
+# What may be asked of any run's data
 
 
 def text_of(trainer: Trainer) -> TextOnDisk | None:
@@ -326,36 +398,48 @@ def text_of(trainer: Trainer) -> TextOnDisk | None:
 
 
 def text_in(data: object) -> TextOnDisk | None:
+    """Return the text of a data module, if that is a `TextDataModule`."""
     text = getattr(data, "text", None)
     return text if isinstance(text, TextOnDisk) else None
 
 
 def batch_size_of(trainer: Trainer) -> int:
-    """Return that of the Trainer's `TextDataModule`, which a finder may have changed."""
+    """Return the batch size of the Trainer's `TextDataModule`, which a finder may have changed."""
     return trainer.datamodule.batch_size  # type: ignore[attr-defined]
 
 
 def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
-    """With the token that an empty prompt stands for.
-
-    Another data module may have a `tokenizer`: a name like `bytes`, or one from `tokenizers` or
-    transformers. Without one, a model keeps that of its `init_from` or its checkpoint.
-    """
+    """Return a module's tokenizer, if it has one, and the token that an empty prompt stands for."""
     trainer = trainer_of(module)
-    if trainer and (text := text_of(trainer)):
+    text = text_of(trainer) if trainer else None
+    if text:
         return text.corpus.tokenizer, text.corpus.start_token()
-    own = getattr(getattr(trainer, "datamodule", None), "tokenizer", None)
-    own, source = getattr(own, "backend_tokenizer", own), getattr(module, "weights_source", None)
-    if isinstance(own, str) and own not in LEARNED:
-        tokenizer = named_tokenizer(own)
-    elif hasattr(own, "to_str"):
-        tokenizer = Tokenizer(own.to_str())  # type: ignore[union-attr]
-    elif source and source.tokenizer:
+
+    # Without one from the data, a model keeps the tokenizer of its `init_from` or its checkpoint.
+    source = getattr(module, "weights_source", None)
+    tokenizer = _tokenizer_in(getattr(trainer, "datamodule", None))
+    if tokenizer is None and source and source.tokenizer:
         tokenizer = Tokenizer(source.tokenizer)
-    else:
+    if tokenizer is None:
         return None, 0
-    if source and (base := source.conventions):
-        return tokenizer.with_conventions(base), base.start_token
+    if source and source.conventions:
+        return tokenizer.with_conventions(source.conventions), source.conventions.start_token
+
     # A tokenizer that had no end-of-text token has been given one, which the network lacks.
-    known = tokenizer.end_of_text < module.hparams.get("vocab_size", tokenizer.vocab_size)
-    return tokenizer, tokenizer.end_of_text if known else 0
+    network_vocab_size = module.hparams.get("vocab_size", tokenizer.vocab_size)
+    start_token = tokenizer.end_of_text if tokenizer.end_of_text < network_vocab_size else 0
+    return tokenizer, start_token
+
+
+def _tokenizer_in(data: object) -> Tokenizer | None:
+    """Convert the attribute `tokenizer` of a user's own data module, if it has one.
+
+    That may be a name like `bytes`, or an object of the library tokenizers or of transformers.
+    """
+    given: Any = getattr(data, "tokenizer", None)
+    given = getattr(given, "backend_tokenizer", given)  # transformers wraps one of tokenizers
+    if isinstance(given, str) and given not in LEARNED:
+        return named_tokenizer(given)
+    if hasattr(given, "to_str"):
+        return Tokenizer(given.to_str())
+    return None

@@ -20,13 +20,14 @@ def corpus_as_stored(
 
     If none does, the text has changed. The last reader's corpus, or its error, then shows how.
     """
-    *likelier, last = _readers_of(stored, settings)
-    for reader in likelier:
+    stored_hash = (stored.get("data") or {}).get("tokens_sha256")
+    *likelier_readers, last_reader = _readers_of(stored, settings)
+    for reader in likelier_readers:
         with suppress(UserError):
             corpus = prepare(reader)
-            if corpus.card.tokens_sha256 == (stored.get("data") or {}).get("tokens_sha256"):
+            if corpus.card.tokens_sha256 == stored_hash:
                 return corpus
-    return prepare(last)
+    return prepare(last_reader)
 
 
 def had_shuffled_windows(stored: Extras) -> bool:
@@ -41,7 +42,7 @@ def _readers_of(stored: Extras, settings: TextSettings) -> list[Reader]:
     has_newer_settings = settings.test_paths or settings.exclude
     if stored.get("reader") and not has_newer_settings:
         readers = _earlier_rules().earlier_readers(stored)
-    # A folder may have gained files since, like the run's own log.
+    # A folder may have gained files since, like the run's own log. So first try only those it had.
     listed = stored.get("listed_files")
     if listed:
         return [replace(reader, listed=listed) for reader in readers] + readers

@@ -1,0 +1,82 @@
+"""Scoring a text with a `LanguageModel`: encoding it as it is read, and counting its bytes."""
+
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from steadygpt.data.card import MOST_LOST, lost_text
+from steadygpt.data.reading.documents import Pieces
+from steadygpt.data.tokens.streaming import encode_stream
+from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
+from steadygpt.errors import UserError
+from steadygpt.inference.scoring import Score, scoring_window, summed_nats
+from steadygpt.support.display import progress
+
+if TYPE_CHECKING:
+    from steadygpt.inference.language_model import LanguageModel
+
+log = logging.getLogger(__name__)
+
+
+class _CountedText:
+    """A text that is encoded block by block, with the counts of what has been read so far."""
+
+    def __init__(self, tokenizer: Tokenizer, pieces: Pieces) -> None:
+        self._tokenizer = tokenizer
+        self._pieces = pieces
+        self.token_count = 0
+        self.byte_count = 0  # but for those of a first token that is not scored
+        self.lost_bytes = 0  # which the tokenizer cannot spell
+
+    def blocks(self) -> Iterator[Tokens]:
+        """Yield the model's opening tokens, and then the text's."""
+        tokenizer = self._tokenizer
+        yield np.array(tokenizer.opening, np.int64)
+        for ids, byte_count in encode_stream(tokenizer, self._pieces, self._note_lost):
+            if not self.token_count and not tokenizer.opening:
+                # Nothing comes before the first token, so it is not scored.
+                self.byte_count -= len(tokenizer.decode(ids[:1]).encode())
+            self.byte_count += byte_count
+            self.token_count += len(ids)
+            yield ids
+
+    def _note_lost(self, byte_count: int) -> None:
+        self.lost_bytes += byte_count
+
+    def bytes_in(self, token_count: int) -> int:
+        """Estimate the bytes that so many tokens stand for, from the text so far."""
+        return token_count * self.byte_count // self.token_count
+
+
+def score_text(
+    model: "LanguageModel",
+    pieces: Pieces,
+    total_bytes: int | None,
+    stride: int | None,
+    context_length: int | None,
+) -> Score:
+    """Score a text, or refuse one that is too short, or of which the tokenizer loses too much."""
+    context_length, stride = scoring_window(model.context_length, context_length, stride)
+    text = _CountedText(model.tokenizer, pieces)
+    with progress("Scoring", total_bytes) as bar:
+        nats, scored_tokens = summed_nats(
+            model.network,
+            text.blocks(),
+            context_length,
+            stride,
+            advance=lambda token_count: bar.update(text.bytes_in(token_count)),
+            opening=model.tokenizer.opening,
+        )
+    if not scored_tokens:
+        raise UserError(
+            f"The text has {text.token_count} token(s), and scoring needs 2. Use a longer one."
+        )
+    if text.lost_bytes > MOST_LOST * text.byte_count:
+        lost_share = min(1, text.lost_bytes / max(1, text.byte_count))
+        raise UserError(lost_text(lost_share))
+    if text.lost_bytes:
+        log.warning(lost_text(text.lost_bytes / text.byte_count))
+    scored_bytes = max(1, text.byte_count - text.lost_bytes)
+    return Score.from_sums(nats, scored_tokens, scored_bytes)

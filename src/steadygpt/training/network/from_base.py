@@ -1,0 +1,111 @@
+"""Building a GPT with the shape and the weights of the base model, that of `model.init_from`."""
+
+import logging
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadygpt.inference.base_model import starting_weights
+from steadygpt.inference.loading import conventions_of, open_model, other_network, require_itself
+from steadygpt.model.architecture import Architecture
+from steadygpt.model.gpt import GPT
+from steadygpt.seams.examples import MOST_FRAMING_TOKENS
+from steadygpt.seams.models import StoredModel
+from steadygpt.training.network.building import Weights, WeightsSource, is_deferred
+
+log = logging.getLogger(__name__)
+
+
+def build_from_base(
+    settings: MutableMapping[str, Any], subclass: type[GPT] | None
+) -> tuple[GPT, WeightsSource]:
+    """Build the GPT, or the user's subclass of it, and write its shape into the settings."""
+    base = open_model(settings["init_from"])
+    shape = base.base_architecture if subclass else base.architecture
+    source = WeightsSource()
+    if base.has_tokenizer:
+        source.tokenizer = base.tokenizer.definition
+        source.conventions = conventions_of(base)
+    shape = _fitted_to_run(shape, base, settings)
+
+    # From here on the settings describe the network, and the base is not needed to build it again.
+    window_length = settings["context_length"]
+    settings.update(asdict(shape))
+    settings["context_length"] = window_length
+    settings["max_context_length"] = shape.context_length
+    settings["init_from"] = None
+
+    if subclass:
+        gpt = subclass(shape)
+        _load_matching_weights(gpt, starting_weights(base, shape))
+        return gpt, source
+
+    with torch.device("meta"):
+        gpt = GPT(shape)
+    weights = _weights_for(gpt, base, shape)
+    if is_deferred(shape):
+        source.deferred = weights
+        source.check = partial(require_itself, base)
+    else:
+        gpt.materialize(weights())
+        require_itself(base, gpt)
+    return gpt, source
+
+
+def _fitted_to_run(
+    shape: Architecture, base: StoredModel, settings: Mapping[str, Any]
+) -> Architecture:
+    """Give the base's shape the run's dropout, and room for its tokens and for its windows."""
+    # The data may add a few tokens to the base's. Any more mean another tokenizer, which is refused
+    # when the network is checked.
+    vocab_size = settings["vocab_size"]
+    if base.has_tokenizer and vocab_size <= base.tokenizer.vocab_size + MOST_FRAMING_TOKENS:
+        shape = replace(shape, vocab_size=max(shape.vocab_size, vocab_size))
+
+    positions = shape.positions_for(settings["context_length"])
+    if positions > shape.context_length:
+        log.info(
+            "The model has seen %d positions, and now learns to use more.", shape.context_length
+        )
+    return replace(shape, dropout=settings["dropout"], context_length=positions)
+
+
+def _weights_for(gpt: GPT, base: StoredModel, shape: Architecture) -> Weights:
+    """Return a function that reads the base's weights, and refuses them if they do not fit."""
+    # These are noted now, since an add-on may add weights to the GPT before the function is called.
+    parameter_names = [name for name, _ in gpt.named_parameters()]
+    wanted_shapes = {name: weight.shape for name, weight in gpt.state_dict().items()}
+
+    def read_weights() -> Iterator[tuple[str, Tensor]]:
+        """Give the base's weights with their names, in the order of the GPT's parameters."""
+        weights = starting_weights(base, shape)
+        stored_shapes = {name: weight.shape for name, weight in weights.items()}
+        if stored_shapes != wanted_shapes:
+            from steadygpt.runs.finding_code import OTHER_WEIGHTS
+
+            raise other_network(base, OTHER_WEIGHTS)
+        return ((name, weights[name]) for name in parameter_names)
+
+    return read_weights
+
+
+def _load_matching_weights(gpt: GPT, stored: Mapping[str, Tensor]) -> None:
+    """Give a changed GPT each stored weight of the same name and shape, and warn of the others."""
+    wanted = gpt.state_dict()
+    matching = {}
+    for name, weight in stored.items():
+        if name in wanted and wanted[name].shape == weight.shape:
+            matching[name] = weight
+    gpt.load_state_dict(matching, strict=False)
+    _warn_of([name for name in wanted if name not in matching], "start afresh")
+    _warn_of([name for name in stored if name not in matching], "of model.init_from are not used")
+
+
+def _warn_of(weight_names: list[str], fate: str) -> None:
+    """Say what becomes of these weights, if there are any, and name the first three."""
+    if weight_names:
+        log.warning("%d weights %s, like %s.", len(weight_names), fate, ", ".join(weight_names[:3]))

@@ -1,0 +1,123 @@
+"""Taking up a checkpoint's run: what it keeps for the planning, and what it must find the same."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.utilities.parsing import lightning_hasattr, lightning_setattr
+
+from steadygpt.data.card import DataCard
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.pruning import pruned_ending
+from steadygpt.runs.settings import cannot_resume
+from steadygpt.seams.shipped import refuse_run_of_deleted_addon
+from steadygpt.training import loop
+from steadygpt.training.callbacks import callbacks_of
+from steadygpt.training.resume.seeding import run_seed
+from steadygpt.training.state import RunState, state_of
+from steadygpt.training.text.on_disk import text_of
+
+log = logging.getLogger(__name__)
+
+
+def require_optimizer(checkpoint: Checkpoint) -> None:
+    """Refuse to resume from a checkpoint without the optimizer's state."""
+    if not checkpoint.can_resume:
+        raise cannot_resume("the checkpoint holds only weights.", checkpoint.path)
+
+
+def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoint) -> None:
+    """Give the run its checkpoint's seed, findings and text, before its steps are planned."""
+    stored = checkpoint.ours
+    refuse_run_of_deleted_addon(stored)
+    if not pruned_ending(checkpoint):  # a pruned run may have nothing left to train
+        require_optimizer(checkpoint)
+    state = state_of(trainer)
+    state.resumed = stored
+    state.resumed_step = checkpoint.step
+    _restore_findings(trainer, module)
+
+    seed = stored.get("seed", run_seed())
+    if seed != run_seed():
+        log.info("The run goes on with its own seed, %d.", seed)
+        seed_everything(seed, verbose=False)
+    text = text_of(trainer)
+    if text:
+        text.resume_from(stored)
+
+    # A change of the steps' size stretched the schedule, and no setting says so.
+    if stored.get("step_sizes") and stored["schedule"] and "decay_steps" not in state.changed:
+        changes = module.hparams["decay_changes"] or dict(stored["schedule"]["changes"])
+        module.hparams["decay_changes"] = changes or None
+
+
+def _restore_findings(trainer: Trainer, module: LightningModule) -> None:
+    """Set what Lightning's finders found for the run, like its batch size, and remove them."""
+    trainer.callbacks = [  # type: ignore[attr-defined]
+        callback for callback in callbacks_of(trainer) if not isinstance(callback, loop.FINDERS)
+    ]
+    for name, value in findings_kept(state_of(trainer)).items():
+        if isinstance(value, int | float) and lightning_hasattr(module, name):
+            lightning_setattr(module, name, value)
+
+
+def findings_kept(state: RunState) -> dict[str, Any]:
+    """Return what Lightning's finders set in the resumed run, but for what is now stated anew."""
+    findings = state.resumed.get("tuned", {})
+    return {name: value for name, value in findings.items() if name not in state.changed}
+
+
+def refuse_other_data(trainer: Trainer, path: Path) -> None:
+    """Refuse to resume the checkpoint at `path` if the planned steps would have other batches."""
+    state = state_of(trainer)
+    text = text_of(trainer)
+    stored_card = state.resumed.get("data")
+    if stored_card and text:
+        _require_same_tokens(stored_card, text.card, path)
+
+    # A dataset of the user's own is known by its fingerprint.
+    assert state.stream is not None
+    stored_fingerprint = state.resumed.get("dataset")
+    fingerprint = state.stream.fingerprint()
+    is_other_kind_of_data = bool(stored_card) != bool(text)
+    if stored_fingerprint != fingerprint or is_other_kind_of_data:
+        change = f"{stored_fingerprint or 'other data'} -> {fingerprint or 'other data'}"
+        raise cannot_resume(f"the dataset is not the run's own: {change}.", path)
+
+    _require_same_step_size(state, path)
+    loader_states = state.resumed.get("loader_states", [])
+    if loader_states and len(loader_states) != trainer.world_size:
+        raise cannot_resume("its loader's state is for another number of processes.", path)
+
+
+def _require_same_tokens(stored_card: dict[str, Any], card: DataCard, path: Path) -> None:
+    """Refuse a text or a split that gives other tokens, and show the old and the new."""
+    if stored_card["tokens_sha256"] == card.tokens_sha256:
+        return
+    old_names = ", ".join(source["name"] for source in stored_card["sources"])
+    new_names = ", ".join(source.name for source in card.sources)
+    old_tokens = stored_card["parts"]["train"]["tokens"]
+    new_tokens = card.parts["train"].tokens
+    raise cannot_resume(
+        "the text or its split is not the run's own:\n"
+        f"  data.path: {old_names} ({old_tokens:,} training tokens) -> "
+        f"{new_names} ({new_tokens:,})",
+        path,
+        first="undo any change to its text and ",
+    )
+
+
+def _require_same_step_size(state: RunState, path: Path) -> None:
+    """Refuse steps of another size, and batches into which a later size cannot be divided."""
+    length = state.length
+    stored_size = state.resumed["windows_per_step"]
+    windows_at_once = length.batch_size * length.processes
+    is_divisible = all(size % windows_at_once == 0 for _, size in length.sizes)
+    if stored_size != length.windows_per_step or not is_divisible:
+        raise cannot_resume(
+            "a step must keep its number of sequences, however you divide them:\n"
+            f"  data.batch_size x trainer.accumulate_grad_batches x processes: "
+            f"{stored_size} -> {length.windows_per_step}",
+            path,
+        )
