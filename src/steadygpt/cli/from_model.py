@@ -11,9 +11,8 @@ from steadygpt.inference.loading import open_model
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change
 from steadygpt.seams.choosing import ChoosesBaseModel
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.models import NotesBase, StoredModel
 from steadygpt.seams.networks import AddsAdapters
-from steadygpt.seams.scores import QualifiesScores
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +108,6 @@ def _write_settings(
 def notes_on(base: StoredModel) -> dict[str, Any]:
     """Collect what the add-ons know of the model of `init_from`, which may be gone later."""
     notes: dict[str, Any] = {}
-    for addon in seams.addons_with(QualifiesScores):
+    for addon in seams.addons_with(NotesBase):
         notes |= addon.notes_on_base(base)
     return notes

@@ -90,6 +90,13 @@ class OpensModels(Protocol):
         """Return its names that a run could have too, like `gpt2`, each with its meaning."""
 
 
+class NotesBase(Protocol):
+    """For an add-on that needs to know something of a fine-tune's base, which may be gone later."""
+
+    def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
+        """Return what a fine-tune is to store of its base, in the checkpoint's `request`."""
+
+
 class ScoresTasks(Protocol):
     """For the add-on behind `evaluate --tasks`. `options` are that command's flags for tasks."""
 

@@ -30,9 +30,6 @@ class TextCheck(Protocol):
 
 
 class QualifiesScores(Protocol):
-    def notes_on_base(self, base: "StoredModel") -> dict[str, Any]:
-        """Return what a fine-tune is to store of its base, in the checkpoint's `request`."""
-
     def doubts_on(self, run: "Run", part: "Part") -> list[str]:
         """Say why the score that `validate` or `test` is about to give may flatter the model."""
 

@@ -1,9 +1,17 @@
 """`export`: a model for transformers, PEFT, llama.cpp or Ollama."""
 
+from typing import TYPE_CHECKING, Any
+
 from steadygpt.seams.addon import Addon, Command
+from steadygpt.seams.callbacks import Closing, SeesEnding
+from steadygpt.seams.models import NotesBase, StoredModel
+
+if TYPE_CHECKING:
+    from steadygpt.runs.folder import RunFolder
+    from steadygpt.training.run import Run
 
 
-class Export(Addon):
+class Export(Addon, NotesBase, SeesEnding):
     needs = ("pretrained",)
     uses = (
         "chat",  # for a chat template in Ollama's Modelfile
@@ -11,6 +19,30 @@ class Export(Addon):
         "verdict",  # to check whether the model recites its training text
     )
     commands = {"export": Command("command", "Write a model for transformers or llama.cpp")}
+
+    def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
+        """Have a fine-tune store its base's name on the hub and its licence, for the model card."""
+        from steadygpt.addons.export.origin import NOTE, origin_as_base
+
+        return {NOTE: origin_as_base(base)._asdict()}
+
+    def on_ended(self, run: "Run", folder: "RunFolder", closing: Closing) -> None:
+        """Offer the command that exports this run, if it can be exported."""
+        from steadygpt.support import display
+        from steadygpt.training.overrides import is_stock_module
+        from steadygpt.training.text.on_disk import tokenizer_of
+
+        tokenizer, _ = tokenizer_of(run.module)
+        if tokenizer is None or not folder.last.exists():
+            return
+        options = ["--format", "hf", "--output", f"{folder.path.name}_hf"]
+        network = run.settings["model"].get("network")
+        if network:
+            class_name = network["class_path"] if isinstance(network, dict) else network
+            options += ["--network", class_name]
+        elif not is_stock_module(run.module):
+            return  # its module changes the network, and that needs steadygpt to run
+        closing.commands.append(("Export", display.command("export", folder.path, *options)))
 
 
 ADDON = Export()

@@ -12,9 +12,11 @@ from steadygpt.addons.export.code_export import write_with_code
 from steadygpt.addons.export.export_score import Scorer, held_out_of
 from steadygpt.addons.export.gguf_export import write_gguf
 from steadygpt.addons.export.modelfile import modelfile
+from steadygpt.addons.export.origin import origin_of
 from steadygpt.addons.export.read_back import WeightType
 from steadygpt.addons.export.stock_form import as_stock
-from steadygpt.addons.export.tuned_from import base_paths
+from steadygpt.addons.export.tuned_from import base_name, base_paths
+from steadygpt.addons.export.uploading import upload_command
 from steadygpt.data.cached_corpus import cached_corpus, is_from_text
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference.loading import open_model, require_own
@@ -79,12 +81,13 @@ def export(
             cautions = check_model(stored, network)
             if format == "gguf":
                 size_bytes = _size_of_files(scratch)
+                exported_names = [target.name]
                 destination.put_file(scratch / target.name, target)
                 report.append(_write_modelfile(form.model, scratch, target))
             else:
                 cautions.add_to(scratch)
                 size_bytes = _size_of_files(scratch)
-                destination.put_folder(scratch, target)
+                exported_names = destination.put_folder(scratch, target)
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"Could not write {output} ({error}). Free some room, or choose another --output."
@@ -96,6 +99,10 @@ def export(
     if _text_has_left_the_cache(stored):
         restore = display.command("prepare", "--ckpt_path", model)
         print(f"To check it, put its text into the cache, and export again: {restore}")
+    if _lacks_licence(stored):
+        print("The licence of its base is not known. Look it up before you share the model.")
+    upload = upload_command(target, exported_names)
+    print(f"To put it on the Hugging Face hub, in a new private repository, run: {upload}")
 
 
 def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed: str) -> None:
@@ -155,6 +162,12 @@ def _write_modelfile(stored: StoredModel, scratch: Path, gguf: Path) -> str:
         return f"There is no Modelfile. {error}"
     file = destination.put_text(text, scratch, gguf.with_name(f"{gguf.stem}.Modelfile"))
     return f"For Ollama, run: ollama create NAME -f {display.quoted(display.short(file))}"
+
+
+def _lacks_licence(stored: StoredModel) -> bool:
+    """Tell whether the model comes from another, whose licence the export does not state."""
+    has_base = base_name(stored) or not isinstance(stored, Checkpoint)
+    return bool(has_base) and not origin_of(stored).licence
 
 
 def _text_has_left_the_cache(stored: StoredModel) -> bool:

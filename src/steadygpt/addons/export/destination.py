@@ -187,14 +187,16 @@ def _is_unedited_text(file: Path) -> bool:
 # A folder
 
 
-def put_folder(new: Path, target: Path) -> None:
-    """List the hashes of the files in `new`, and make them the model in the target folder."""
+def put_folder(new: Path, target: Path) -> list[str]:
+    """Make the files in `new` the target's model, with their hashes. Return all of their names."""
     hashes = {file.name: file_sha256(file) for file in sorted(new.iterdir())}
     (new / EXPORT_MANIFEST).write_text(json.dumps(hashes, indent=2))
+    names = [EXPORT_MANIFEST, *hashes]
     if target.exists() or _while_replaced(target).exists():
-        _replace_model(new, [EXPORT_MANIFEST, *hashes], target)
+        _replace_model(new, names, target)
     else:
         new.rename(target)
+    return names
 
 
 def _while_replaced(target: Path) -> Path:

@@ -18,6 +18,7 @@ from steadygpt.addons.export.foreign_tokenizers import (
     llama_cpp_pre_tokenizer,
 )
 from steadygpt.addons.export.hf_export import stock_losses
+from steadygpt.addons.export.origin import HUB_URL, Origin, origin_of
 from steadygpt.addons.export.read_back import check_logits, check_tensors
 from steadygpt.addons.pretrained import reference
 from steadygpt.addons.pretrained.hf_config import model_type, to_config
@@ -57,6 +58,7 @@ def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> l
     writer.add_name(title)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_origin(writer, origin_of(stored))
     _add_shape(writer, shape)
     _add_tokenizer(writer, stored.tokenizer, stored.start_token)
     _add_conventions(writer, stored.tokenizer)
@@ -151,6 +153,16 @@ def _read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     """Yield the name and the numbers of each tensor in a GGUF file."""
     for tensor in gguf.GGUFReader(path).tensors:
         yield tensor.name, torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+
+
+def _add_origin(writer: gguf.GGUFWriter, origin: Origin) -> None:
+    """Add the base and its licence to the header, as far as they are known."""
+    if origin.hub_name:
+        writer.add_base_model_count(1)
+        writer.add_base_model_repo_url(0, f"{HUB_URL}/{origin.hub_name}")
+    for key, value in origin.licence.items():
+        text = ", ".join(value) if isinstance(value, list) else value
+        writer.add_string(f"general.{key.replace('_', '.')}", text)  # like general.license.name
 
 
 def _add_shape(writer: gguf.GGUFWriter, shape: Architecture) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from steadygpt.addons.export.origin import Origin, origin_of
 from steadygpt.data.card import DataCard
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.seams.models import StoredModel
@@ -37,7 +38,7 @@ def write_card(
 ) -> None:
     """Write the README. `usage` is a few lines of Python, and `result` has the export's score."""
     sections = [
-        f"---\nlibrary_name: {library}\npipeline_tag: text-generation\ntags: [steadygpt]\n---",
+        _header(origin_of(stored), library),
         f"# {markdown(title)}",
         about,
         _code_block(usage),
@@ -50,6 +51,17 @@ def write_card(
         source = markdown(_published_model(stored.name))
         sections.append(f"Converted by steadygpt from {source}. Its licence applies.")
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8", "backslashreplace")
+
+
+def _header(origin: Origin, library: str) -> str:
+    """Return the YAML by which the hub lists a model. What is not known is left out."""
+    header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation"}
+    # An adapter fits only the very model that it was trained on.
+    if origin.hub_name and (origin.is_direct or library != "peft"):
+        header["base_model"] = origin.hub_name
+    header |= origin.licence
+    header["tags"] = ["steadygpt"]
+    return f"---\n{yaml.safe_dump(header, sort_keys=False)}---"
 
 
 def pipeline_usage(stored: StoredModel, title: str, context_length: int, options: str = "") -> str:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from steadygpt.seams.addon import Addon
 from steadygpt.seams.callbacks import AddsCallbacks, Closing, SeesEndedRun, SeesEnding
+from steadygpt.seams.models import NotesBase, StoredModel
 from steadygpt.seams.scores import QualifiesScores, TextCheck
 
 if TYPE_CHECKING:
@@ -11,12 +12,11 @@ if TYPE_CHECKING:
 
     from steadygpt.data.settings import Part
     from steadygpt.runs.folder import RunFolder
-    from steadygpt.seams.models import StoredModel
     from steadygpt.settings import Settings
     from steadygpt.training.run import Run
 
 
-class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, QualifiesScores):
+class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, QualifiesScores):
     """Judges each run as it ends, and warns of scores on text that a model has seen."""
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
@@ -43,7 +43,7 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, QualifiesScores):
 
         add_missing_verdict(run, folder, step)
 
-    def notes_on_base(self, base: "StoredModel") -> dict[str, Any]:
+    def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
         """Have a fine-tune store what its base was trained on."""
         from steadygpt.addons.verdict.lineage import lineage_of
 
@@ -57,7 +57,7 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, QualifiesScores):
         text = text_of(run.trainer)
         return doubts_on_part(text, part, run.checkpoint) if text else []
 
-    def text_check(self, model: "StoredModel") -> TextCheck:
+    def text_check(self, model: StoredModel) -> TextCheck:
         """Have `evaluate` tell how much of its text the model was trained on."""
         from steadygpt.addons.verdict.flattery import TrainedShare
 

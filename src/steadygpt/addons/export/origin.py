@@ -1,0 +1,128 @@
+"""The published model that an export comes from, and that model's licence. Neither is guessed."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from steadygpt.addons.export.tuned_from import base_name, base_paths
+from steadygpt.addons.pretrained import hub
+from steadygpt.addons.pretrained.hub_names import BARE_NAMES, is_hub_name
+from steadygpt.errors import UserError
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.seams.models import StoredModel
+from steadygpt.support.files import EXPORT_MANIFEST
+from steadygpt.support.places import Place
+
+NOTE = "origin"  # its key in the `request` of a fine-tune's checkpoint
+HUB_URL = "https://huggingface.co"
+
+_HEADER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)  # like "---\nlicense: mit\n---"
+_LICENCE_NAME = re.compile(r"\w[\w .+()-]*")  # like "apache-2.0", and unlike a path or a URL
+_FILE_NAME = re.compile(r"\w[\w.-]*")  # like "LICENSE.txt"
+
+Licence = dict[str, Any]  # a card's `license`, and any `license_name` and `license_link`
+
+
+class Origin(NamedTuple):
+    """What is known of the model that another was tuned or converted from."""
+
+    hub_name: str | None  # of the nearest model of the hub that it comes from
+    licence: Licence  # empty if none is known
+    is_direct: bool  # whether no run or export lies between that model and this one
+
+
+_UNKNOWN = Origin(None, {}, is_direct=False)
+
+
+def origin_of(model: StoredModel) -> Origin:
+    """Return the origin that an export of this model states."""
+    if not isinstance(model, Checkpoint):
+        return origin_as_base(model)
+    note = model.ours.get("request", {}).get(NOTE)
+    origin = Origin(**note) if note else _origin_without_note(model)
+    if origin.hub_name and not origin.licence:  # the hub may have been out of reach then
+        return origin._replace(licence=_of_hub_model(origin.hub_name).licence)
+    return origin
+
+
+def origin_as_base(base: StoredModel) -> Origin:
+    """Return the origin of a model that is made from `base`."""
+    if isinstance(base, Checkpoint):
+        return origin_of(base)._replace(is_direct=False)
+    if base.path.is_dir():
+        return _of_folder(base.path)
+    return _of_hub_model(base.name)
+
+
+def _origin_without_note(checkpoint: Checkpoint) -> Origin:
+    """Look for the base of a run that has stored no note on it, in its folder or in the cache."""
+    name = base_name(checkpoint)
+    if not name:
+        return _UNKNOWN
+    paths = base_paths(checkpoint)
+    if paths:
+        return _of_folder(paths[0])
+    # The name of a folder that is gone may look like the hub's, and must not be sent there.
+    if is_hub_name(name) and hub.is_fetched(name, "config.json"):
+        return _of_hub_model(name)
+    return _UNKNOWN
+
+
+def _of_hub_model(name: str) -> Origin:
+    """Read the card of a model on the hub. If that is out of reach, its licence is not known."""
+    hub_name = BARE_NAMES.get(name, name)
+    card = None
+    with suppress(UserError):
+        card = hub.fetch(name, "README.md", remedy="", retries=False)
+    header = _header_of(card) if card else {}
+    return Origin(hub_name, _licence_in(header, hub_name), is_direct=True)
+
+
+def _of_folder(folder: Path) -> Origin:
+    """Read the card in a model's folder.
+
+    Its `base_model` is taken only from an export of ours. A downloaded card does not say which
+    model it belongs to, and the base of that model must not get the credit in its place.
+    """
+    header = _header_of(folder / "README.md")
+    stated_base = header.get("base_model")
+    is_export = (folder / EXPORT_MANIFEST).exists()
+    names_hub_model = is_export and isinstance(stated_base, str) and is_hub_name(stated_base)
+    hub_name = stated_base if names_hub_model else None
+    return Origin(hub_name, _licence_in(header, None), is_direct=False)
+
+
+def _header_of(card: Path) -> dict[str, Any]:
+    """Parse the YAML at the top of a model card. A missing or damaged one reads as empty."""
+    try:
+        match = _HEADER.match(card.read_text("utf-8-sig", "replace"))
+        header = yaml.safe_load(match[1]) if match else None
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return header if isinstance(header, dict) else {}
+
+
+def _licence_in(header: dict[str, Any], hub_name: str | None) -> Licence:
+    """Take the licence out of a card's header, without any path or secret."""
+    licence = {}
+    for key in ("license", "license_name"):
+        if _names_licences(header.get(key)):
+            licence[key] = header[key]
+    if "license" not in licence:
+        return {}
+
+    link = str(header.get("license_link") or "")
+    if Place(link).is_http:
+        licence["license_link"] = Place(link).published
+    elif hub_name and _FILE_NAME.fullmatch(link):  # that file is in the base's repository
+        licence["license_link"] = f"{HUB_URL}/{hub_name}/blob/main/{link}"
+    return licence
+
+
+def _names_licences(value: object) -> bool:
+    """Tell whether a header's value is the name of a licence, or a list of such names."""
+    names = value if isinstance(value, list) and value else [value]
+    return all(isinstance(name, str) and _LICENCE_NAME.fullmatch(name) for name in names)

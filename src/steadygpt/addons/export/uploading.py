@@ -1,0 +1,34 @@
+"""The command that puts an export on the Hugging Face hub. It is printed, and never run."""
+
+import glob
+import re
+from pathlib import Path
+
+from steadygpt.support import display
+
+# What a repository's name cannot have, like the space of "my model" or the dashes of "a--b".
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]+|[.-]{2,}")
+_LONGEST_NAME = 96  # the hub's limit
+
+
+def upload_command(target: Path, exported_names: list[str]) -> str:
+    """Return the `hf upload` that makes a private repository of an exported file or folder."""
+    words = ["hf", "upload", _repository_name(target), _as_argument(target), "--private"]
+    # `--overwrite` leaves the user's other files in a folder, and those are not for the hub.
+    if target.is_dir() and {entry.name for entry in target.iterdir()} - set(exported_names):
+        words += [f"--include={glob.escape(name)}" for name in exported_names]
+    return display.quoted(*words)
+
+
+def _repository_name(target: Path) -> str:
+    """Make a name that the hub takes. Without an owner, it goes under the user's own account."""
+    title = target.name if target.is_dir() else target.stem
+    words = [word.strip(".-") for word in _NOT_IN_A_NAME.split(title)]
+    name = "-".join(filter(None, words))[:_LONGEST_NAME].removesuffix(".git")
+    return name.strip(".-") or "model"
+
+
+def _as_argument(path: Path) -> str:
+    """Write a path so that no program takes it for an option."""
+    typed = display.short(path)
+    return f"./{typed}" if typed.startswith("-") else typed
