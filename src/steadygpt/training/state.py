@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 from lightning.pytorch import Trainer
 
 from steadygpt.errors import UserError
-from steadygpt.runs.extras import Extras
 from steadygpt.runs.folder import RunFolder
 from steadygpt.training.devices.fast_paths import FastPaths
 from steadygpt.training.resume import stretching
 from steadygpt.training.resume.length import RunLength
 
 if TYPE_CHECKING:
+    from steadygpt.runs.extras import Extras
     from steadygpt.training.resume.streams import Stream
 
 
@@ -28,7 +28,7 @@ class RunState:
     request: dict[str, Any] = field(default_factory=dict)  # by which `--auto_resume` knows the run
 
     # The checkpoint that this fit goes on from
-    resumed: Extras = field(default_factory=Extras)
+    resumed: "Extras" = field(default_factory=dict)  # type: ignore[assignment]
     resumed_step: int = 0
     changed: set[str] = field(default_factory=set)  # the last names of the settings changed since
 

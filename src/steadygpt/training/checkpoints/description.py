@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -21,8 +21,6 @@ from steadygpt.model.adapter_layers import has_adapters
 from steadygpt.model.probe import Probe, forward_of, rounding_of
 from steadygpt.model.protocol import shape_of
 from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, read_frozen_weights
-from steadygpt.runs.extras import Extras
-from steadygpt.runs.finding_code import another_model
 from steadygpt.seams.networks import AddsAdapters
 from steadygpt.support import display
 from steadygpt.support.places import scrubbed
@@ -36,6 +34,9 @@ from steadygpt.training.resume.seeding import keeping_random_state
 from steadygpt.training.scores.latest_and_best import Scores
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import text_of, tokenizer_of
+
+if TYPE_CHECKING:
+    from steadygpt.runs.extras import Extras
 
 # A class from any other package counts as the user's own.
 _LIBRARIES = ("builtins", "typing", "abc", "torch", "torchmetrics", "lightning", "steadygpt")
@@ -76,6 +77,8 @@ class Description(Callback):
         probe = self._probe_to_check
         self._probe_to_check = None
         if probe and distributed.in_any(not probe.accepts_network(pl_module)):
+            from steadygpt.runs.finding_code import another_model
+
             path = Path(str(trainer.ckpt_path))
             raise agreed(another_model(display.short(path), self._kept_code, path))
 
@@ -129,7 +132,7 @@ def _require_finite(module: LightningModule) -> None:
         raise Diverged("weights", module.trainer.global_step)
 
 
-def _describe_tokenizer(module: LightningModule, extras: Extras) -> None:
+def _describe_tokenizer(module: LightningModule, extras: "Extras") -> None:
     """Add the tokenizer and the way in which it is used, if the module has one."""
     tokenizer, start_token = tokenizer_of(module)
     extras["tokenizer"] = tokenizer.definition if tokenizer else None
@@ -137,7 +140,7 @@ def _describe_tokenizer(module: LightningModule, extras: Extras) -> None:
     extras["conventions"] = asdict(tokenizer.conventions) if tokenizer else {}
 
 
-def _describe_data(trainer: Trainer, extras: Extras) -> None:
+def _describe_data(trainer: Trainer, extras: "Extras") -> None:
     """Add what the text was and how it was read. Of a user's own loaders nothing is known."""
     text = text_of(trainer)
     extras["data"] = asdict(text.card) if text else None
@@ -146,7 +149,7 @@ def _describe_data(trainer: Trainer, extras: Extras) -> None:
     extras["data_defaults"] = text.settings_kept_on_resuming if text else {}
 
 
-def _describe_progress(module: Any, extras: Extras) -> None:
+def _describe_progress(module: Any, extras: "Extras") -> None:
     """Add the schedule of the learning rate, the best scores so far, and those of this step."""
     trainer = module.trainer
     horizon = state_of(trainer).horizon
@@ -196,6 +199,8 @@ def take_description(module: Any, checkpoint: dict[str, Any]) -> None:
     def check_probe(*_: Any) -> None:
         hook.remove()  # it is for this load alone
         if extras.get("probe") and not Probe(**extras["probe"]).accepts_network(module):
+            from steadygpt.runs.finding_code import another_model
+
             raise another_model("the checkpoint", extras)
 
     # Lightning loads the weights after this function returns.
