@@ -8,17 +8,20 @@ from steadygpt.support import display
 from steadygpt.support.display import counted, row
 
 MOST_LOST = 0.8  # a tokenizer that loses a larger share of the text is refused
-OVERLAP_WARNING = 0.05
+OVERLAP_WARNING = 0.05  # of the validation text. If training has more of it, the card warns
+_LABELS = {"train": "Training", "val": "Validation", "test": "Test"}
 
 
 @dataclass
 class Amount:
+    """How much text one part has, of one source or of all."""
+
     documents: int = 0
     bytes: int = 0
     tokens: int = 0
     lost_bytes: int = 0  # of the text, which the tokens do not decode to
     chats: int = 0  # among the documents. Their `bytes` are those of the answers
-    unscored_tokens: int = 0
+    unscored_tokens: int = 0  # like those of a prompt
     pairs: int = 0  # among the chats, with a chosen and a rejected answer
 
     @property
@@ -29,23 +32,35 @@ class Amount:
     def has_examples(self) -> bool:
         return bool(self.chats)
 
-    def lose(self, count: int) -> None:
-        self.lost_bytes = min(self.lost_bytes + count, self.bytes)
+    def lose(self, size_bytes: int) -> None:
+        """Count bytes of the text that the tokens do not decode to."""
+        self.lost_bytes = min(self.lost_bytes + size_bytes, self.bytes)
+
+    def describe(self) -> str:
+        """Return its sizes in a line, with a second line for any examples."""
+        tokens = counted(self.tokens, "token")
+        line = f"{tokens}, {display.size(self.bytes)}, {counted(self.documents, 'document')}"
+        if not self.has_examples:
+            return line
+        examples = counted(self.chats, "pair" if self.pairs else "chat")
+        return f"{line}\n{examples}, with {counted(self.scored_tokens, 'scored token')}"
 
 
 @dataclass
 class SourceCard:
+    """What one source gave: an entry of `data.path`, `data.val_path` or `data.test_path`."""
+
     name: str
     files: int
-    split: str
+    split: str  # how it was divided: `none`, `cut`, `interleaved` or `documents`
     validation_only: bool
-    skipped_files: dict[str, int]
-    dropped_documents: dict[str, int]
+    skipped_files: dict[str, int]  # how many, for each reason
+    dropped_documents: dict[str, int]  # how many, for each reason
     notes: list[str]
     parts: dict[str, Amount] = field(default_factory=dict)
     share: float = 0.0  # of the training windows
     format: str = "text"  # or `records`, `chats` or `tokens`
-    val_unlikeness: float = 0.0
+    val_unlikeness: float = 0.0  # how far a held-out end is from the rest, from 0 to 1
     cut_chats: int = 0  # that are longer than a window
     test_only: bool = False
 
@@ -65,15 +80,27 @@ class SourceCard:
 
     @property
     def use(self) -> str:
+        """What the source is used for, in words."""
         if self.is_for_training:
             return f"{self.share:.0%} of training"
         return "test only" if self.test_only else "validation only"
 
+    def describe(self) -> str:
+        """Return a line on the source, and one for each reason why text was left out."""
+        lines = [f"{self.name}: {counted(self.files, 'file')}, {self.use}, split: {self.split}"]
+        for reason, count in self.skipped_files.items():
+            lines.append(f"skipped {counted(count, 'file')}: {reason}")
+        for reason, count in self.dropped_documents.items():
+            lines.append(f"dropped {counted(count, 'document')}: {reason}")
+        return "\n".join(lines)
+
 
 @dataclass
 class DataCard:
+    """What a whole corpus holds. It is stored in the cache, in checkpoints and in run.json."""
+
     sources: list[SourceCard]
-    parts: dict[str, Amount]
+    parts: dict[str, Amount]  # summed over the sources
     vocab_size: int
     tokenizer_sha256: str
     tokens_sha256: str
@@ -85,11 +112,9 @@ class DataCard:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "DataCard":
-        def with_amounts(values: dict[str, Any]) -> dict[str, Any]:
-            return values | {"parts": {k: Amount(**v) for k, v in values["parts"].items()}}
-
-        sources = [SourceCard(**with_amounts(source)) for source in stored["sources"]]
-        return cls(**with_amounts(stored | {"sources": sources}))
+        """Rebuild a card from what `dataclasses.asdict` made of it."""
+        sources = [SourceCard(**_with_amounts(source)) for source in stored["sources"]]
+        return cls(**_with_amounts(stored | {"sources": sources}))
 
     @property
     def bytes_per_token(self) -> float:
@@ -106,11 +131,16 @@ class DataCard:
 
     @property
     def lost_share(self) -> float:
-        lost = sum(amount.lost_bytes for amount in self.parts.values())
-        return lost / max(1, sum(amount.bytes for amount in self.parts.values()))
+        """The share of the text's bytes that the tokens do not decode to."""
+        lost_bytes = sum(amount.lost_bytes for amount in self.parts.values())
+        total_bytes = sum(amount.bytes for amount in self.parts.values())
+        return lost_bytes / max(1, total_bytes)
 
     def warnings(self) -> list[str]:
-        warnings = [note for source in self.sources for note in source.notes]
+        """Return the sources' notes, and a sentence for each fault of the whole corpus."""
+        warnings = []
+        for source in self.sources:
+            warnings += source.notes
         if self.lost_share:
             warnings.append(lost_text(self.lost_share))
         if self.val_overlap > OVERLAP_WARNING:
@@ -125,28 +155,26 @@ class DataCard:
         return warnings
 
     def describe(self) -> str:
-        rows = []
-        for source in self.sources:
-            files = counted(source.files, "file")
-            lines = [f"{source.name}: {files}, {source.use}, split: {source.split}"]
-            for why, count in source.skipped_files.items():
-                lines.append(f"skipped {counted(count, 'file')}: {why}")
-            for why, count in source.dropped_documents.items():
-                lines.append(f"dropped {counted(count, 'document')}: {why}")
-            rows.append(row("Source", "\n".join(lines)))
-        for part, label in (("train", "Training"), ("val", "Validation"), ("test", "Test")):
-            if (amount := self.parts[part]).tokens:
-                line = f"{counted(amount.tokens, 'token')}, {display.size(amount.bytes)}, "
-                line += counted(amount.documents, "document")
-                if amount.chats:
-                    line += f"\n{counted(amount.chats, 'pair' if amount.pairs else 'chat')}, "
-                    line += f"with {counted(amount.scored_tokens, 'scored token')}"
-                rows.append(row(label, line))
+        """Return the card as the rows that `prepare` prints."""
+        rows = [row("Source", source.describe()) for source in self.sources]
+        for part, label in _LABELS.items():
+            if self.parts[part].tokens:
+                rows.append(row(label, self.parts[part].describe()))
+
         vocabulary = f"{self.vocab_size:,} tokens, {self.bytes_per_token:.2f} bytes per token"
+        rows.append(row("Vocabulary", vocabulary))
+
         overlap = f"{self.val_overlap:.1%} of the validation text is also in the training text"
         if self.val_answer_overlap is not None:
             overlap += f"\n{self.val_answer_overlap:.1%} of its answers are also training answers"
-        return "\n".join([*rows, row("Vocabulary", vocabulary), row("Overlap", overlap)])
+        rows.append(row("Overlap", overlap))
+        return "\n".join(rows)
+
+
+def _with_amounts(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored card's fields, with an `Amount` for each of its parts."""
+    parts = {part: Amount(**amount) for part, amount in stored["parts"].items()}
+    return stored | {"parts": parts}
 
 
 def _percent(share: float) -> str:
@@ -154,6 +182,7 @@ def _percent(share: float) -> str:
 
 
 def lost_text(share: float) -> str:
+    """Return the warning that a tokenizer loses this share of the text's bytes."""
     amount = _percent(share)
     return (
         f"The tokens do not decode to the text: this tokenizer loses {amount} of its bytes, like "

@@ -25,49 +25,72 @@ if TYPE_CHECKING:
 MANIFEST = "manifest.json"
 # Up to this size a file is hashed at each use. A larger one is hashed when its time has changed.
 ALWAYS_HASHED_BYTES = 16 * 2**20
-_BLOCK = 1 << 22
+_BLOCK_TOKENS = 1 << 22  # that are read at once
+_OPENING_TOKENS = 4096  # of the training set, among which a line end is looked for
 
 
 @dataclass
 class Corpus:
+    """The tokens of the training, validation and test sets, and all that is known of them."""
+
     folder: Path
     tokenizer: Tokenizer
     card: DataCard
     from_cache: bool = False
     text_sha256: str = ""  # of the sources' files, before any split or cleaning
-    hashes: dict[str, str] = field(default_factory=dict)  # of each part's file
-    in_place: dict[str, list[str]] = field(default_factory=dict)  # by source, its files' hashes
-    held: dict[Part, TokenChain] = field(default_factory=dict)
+    hashes: dict[str, str] = field(default_factory=dict)  # of the folder's files, by their names
+    # For each source that is the user's own files of tokens, by its number: those files' hashes.
+    in_place: dict[str, list[str]] = field(default_factory=dict)
+    held: dict[Part, TokenChain] = field(default_factory=dict)  # each part's tokens, held open
     # Which tokens are scored, for each source with examples.
     masks: dict[Part, dict[int, TokenChain]] = field(default_factory=dict)
     file_ids: str = ""  # of the files in its folders, by which a resumed run finds them again
     find_kind: Callable[[], ExampleKind] = examples.example_kind  # as its reader has it
     _windows: dict[tuple[Part, int], ExampleWindows] = field(default_factory=dict)
-    _scales: dict[Part, float] = field(default_factory=dict)
+    _byte_scales: dict[Part, float] = field(default_factory=dict)
 
     def file(self, name: str) -> Path:
-        """A part's holds the tokens of the sources that are text. `train_mask` has their masks."""
+        """Return the path of a part's tokens, like `train`, or of their masks, like `train_mask`.
+
+        It holds the sources that are text, one after another.
+        """
         return self.folder / f"{name}.bin"
 
-    def hold_open(self, pretokenized: Mapping[int, "TokenSource"]) -> None:
+    def hold_open(self, token_sources: Mapping[int, "TokenSource"]) -> None:
+        """Open the files of each part, so that `held` and `masks` can be read."""
         for part in PARTS:
-            file = TokenFile(self.file(part), self.tokenizer.dtype, self.hashes[part])
-            segments, start = [], 0
-            for number, source in enumerate(self.card.sources):
-                if number in pretokenized:
-                    segments += pretokenized[number].segments(part, self.in_place[str(number)])
-                else:
-                    segments.append(Segment(file, start, source.parts[part].tokens))
-                    start += source.parts[part].tokens
-            self.held[part] = TokenChain(segments if pretokenized else [Segment(file, 0, start)])
-            if (name := f"{part}_mask") in self.hashes:
-                file, start = TokenFile(self.file(name), np.dtype(np.uint8), self.hashes[name]), 0
-                self.masks[part] = {}
-                for number, source in enumerate(self.card.sources):
-                    if source.has_examples:
-                        count = source.parts[part].tokens
-                        self.masks[part][number] = TokenChain([Segment(file, start, count)])
-                        start += count
+            self.held[part] = self._open_tokens(part, token_sources)
+            if f"{part}_mask" in self.hashes:
+                self.masks[part] = self._open_masks(part)
+
+    def _open_tokens(self, part: Part, token_sources: Mapping[int, "TokenSource"]) -> TokenChain:
+        """Chain a part's sources in their order, from the cache or from the user's token files."""
+        file = TokenFile(self.file(part), self.tokenizer.dtype, self.hashes[part])
+        if not token_sources:
+            count = sum(source.parts[part].tokens for source in self.card.sources)
+            return TokenChain([Segment(file, 0, count)])
+        segments = []
+        start = 0  # where the next source of text begins in the file
+        for number, source in enumerate(self.card.sources):
+            if number in token_sources:
+                segments += token_sources[number].segments(part, self.in_place[str(number)])
+            else:
+                segments.append(Segment(file, start, source.parts[part].tokens))
+                start += source.parts[part].tokens
+        return TokenChain(segments)
+
+    def _open_masks(self, part: Part) -> dict[int, TokenChain]:
+        """Return a part's mask for each source with examples, by the source's number."""
+        name = f"{part}_mask"
+        file = TokenFile(self.file(name), np.dtype(np.uint8), self.hashes[name])
+        masks = {}
+        start = 0
+        for number, source in enumerate(self.card.sources):
+            if source.has_examples:
+                count = source.parts[part].tokens
+                masks[number] = TokenChain([Segment(file, start, count)])
+                start += count
+        return masks
 
     @property
     def example_kind(self) -> ExampleKind | None:
@@ -83,64 +106,89 @@ class Corpus:
     def are_scored(self, part: Part, starts: Tokens, length: int) -> NDArray[np.bool_]:
         """Tell for each passage of `length` tokens whether it is learned, unlike a prompt."""
         scored = np.ones(len(starts), bool)
-        first = 0  # where the source begins in the part
+        source_start = 0  # where the source begins in the part
         for number, source in enumerate(self.card.sources):
-            if mask := self.masks.get(part, {}).get(number):
+            mask = self.masks.get(part, {}).get(number)
+            if mask:
                 from steadygpt.data.masks import are_learned
 
-                inside = np.flatnonzero((first <= starts) & (starts < first + len(mask)))
-                scored[inside] = are_learned(mask, starts[inside].astype(np.int64) - first, length)
-            first += source.parts[part].tokens
+                source_end = source_start + len(mask)
+                inside = np.flatnonzero((source_start <= starts) & (starts < source_end))
+                starts_in_source = starts[inside].astype(np.int64) - source_start
+                scored[inside] = are_learned(mask, starts_in_source, length)
+            source_start += source.parts[part].tokens
         return scored
 
     def add_up(self) -> None:
-        """Fills in the card's totals, from its sources and the files' hashes."""
+        """Fill in the card's totals, each source's share of training, and the tokens' hash."""
         card = self.card
         for part in PARTS:
             amounts = [astuple(source.parts[part]) for source in card.sources]
-            card.parts[part] = Amount(*map(sum, zip(*amounts, strict=True)))
+            field_totals = [sum(counts) for counts in zip(*amounts, strict=True)]
+            card.parts[part] = Amount(*field_totals)
         for source in card.sources:
             source.share = source.parts["train"].tokens / max(1, card.parts["train"].tokens)
+        card.tokens_sha256 = self._hash_of_tokens()
+
+    def _hash_of_tokens(self) -> str:
+        """Return one hash for all tokens and masks, made from the hashes of their files."""
         hashed = "".join(self.hashes[part] + self.hashes.get(f"{part}_mask", "") for part in PARTS)
-        if self.in_place:
-            counts = [[each.parts[part].tokens for part in PARTS] for each in card.sources]
-            hashed += cache.key(self.in_place, counts)
-        card.tokens_sha256 = hashlib.sha256(hashed.encode()).hexdigest()
+        if self.in_place:  # the hashes of the user's files do not say how those were split
+            token_counts = []
+            for source in self.card.sources:
+                token_counts.append([source.parts[part].tokens for part in PARTS])
+            hashed += cache.key(self.in_place, token_counts)
+        return hashlib.sha256(hashed.encode()).hexdigest()
 
     def tokens(self, part: Part, start: int = 0, count: int | None = None) -> Tokens:
-        return self.held[part].read([start], len(self.held[part]) if count is None else count)[0]
+        """Read up to `count` tokens of a part, or else all from `start` on."""
+        if count is None:
+            count = len(self.held[part])
+        return self.held[part].read([start], count)[0]
 
     def bytes_in(self, part: Part, tokens: Tokens) -> float:
-        """The text that some of this part's tokens stand for."""
-        sizes, amount = self.tokenizer.token_bytes, self.card.parts[part]
-        if part not in self._scales:  # a decoder may add or drop spaces, which `sizes` cannot know
-            # The bytes of examples were counted from their tokens, and so need no scaling.
-            starts = range(1, 0 if amount.has_examples else amount.tokens, _BLOCK)
-            whole = sum(int(sizes[self.tokens(part, start, _BLOCK)].sum()) for start in starts)
-            first = len(self.tokenizer.decode(self.tokens(part, count=1)).encode())
-            text = max(1, amount.bytes - amount.lost_bytes - first)
-            self._scales[part] = text / whole if whole else 1.0
-        return int(sizes[tokens].sum()) * self._scales[part]
+        """Return the bytes of text that some of this part's tokens stand for."""
+        if part not in self._byte_scales:
+            self._byte_scales[part] = self._measure_byte_scale(part)
+        return int(self.tokenizer.token_bytes[tokens].sum()) * self._byte_scales[part]
+
+    def _measure_byte_scale(self, part: Part) -> float:
+        """Return the bytes of a part's text, divided by the summed sizes of its tokens.
+
+        The two differ where a decoder adds or drops spaces. Both leave out the part's first
+        token, which is never predicted.
+        """
+        amount = self.card.parts[part]
+        if amount.has_examples:  # their bytes were counted from their tokens
+            return 1.0
+        summed_bytes = 0
+        for start in range(1, amount.tokens, _BLOCK_TOKENS):
+            block = self.tokens(part, start, _BLOCK_TOKENS)
+            summed_bytes += int(self.tokenizer.token_bytes[block].sum())
+        first_token_bytes = len(self.tokenizer.decode(self.tokens(part, count=1)).encode())
+        text_bytes = max(1, amount.bytes - amount.lost_bytes - first_token_bytes)
+        return text_bytes / summed_bytes if summed_bytes else 1.0
 
     def start_token(self) -> int:
-        """What a text is begun from when there is no prompt. It must have been trained on."""
-        if (inherited := self.tokenizer.conventions.start_token) is not None:
+        """Choose the token to generate from when there is no prompt: one that was trained on."""
+        inherited = self.tokenizer.conventions.start_token
+        if inherited is not None:
             return inherited
         if self.card.parts["train"].documents > 1:
             return self.tokenizer.end_of_text
-        start = self.tokens("train", count=4096).tolist()
-        ends_line = (t for t in dict.fromkeys(start) if self.tokenizer.decode([t]).endswith("\n"))
-        return int(next(ends_line, start[0]))
+        # One document has no end-of-text token in it, so a line end is the next best.
+        opening = self.tokens("train", count=_OPENING_TOKENS).tolist()
+        for token in dict.fromkeys(opening):
+            if self.tokenizer.decode([token]).endswith("\n"):
+                return int(token)
+        return int(opening[0])
 
     def write_manifest(self) -> None:
-        files = {
-            name: {
-                "sha256": sha256,
-                "size": self.file(name).stat().st_size,
-                "mtime_ns": self.file(name).stat().st_mtime_ns,
-            }
-            for name, sha256 in self.hashes.items()
-        }
+        """Store the card, and what `open` needs to tell that the files are undamaged."""
+        files = {}
+        for name, sha256 in self.hashes.items():
+            stat = self.file(name).stat()
+            files[name] = {"sha256": sha256, "size": stat.st_size, "mtime_ns": stat.st_mtime_ns}
         manifest = {
             "format_version": CACHE_VERSION,
             "dtype": self.tokenizer.dtype.str,
@@ -153,12 +201,13 @@ class Corpus:
 
     @classmethod
     def open(cls, folder: Path, tokenizer: Tokenizer) -> "Corpus | None":
-        """None unless the entry is whole."""
+        """Load the corpus in a folder of the cache. Return None if it is missing or damaged."""
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             if manifest.pop("checksum") != cache.key(manifest):
                 return None
-            files, card = manifest["files"], DataCard.from_dict(manifest["card"])
+            files = manifest["files"]
+            card = DataCard.from_dict(manifest["card"])
             corpus = cls(folder, tokenizer, card, from_cache=True, in_place=manifest["in_place"])
             corpus.hashes = {name: files[name]["sha256"] for name in files}
             is_whole = all(_is_whole(corpus.file(name), files[name]) for name in files)
@@ -168,6 +217,7 @@ class Corpus:
 
 
 def _is_whole(path: Path, recorded: dict[str, Any]) -> bool:
+    """Tell whether a file is still as the manifest has recorded it."""
     stat = path.stat()
     if stat.st_size != recorded["size"]:
         return False

@@ -4,27 +4,27 @@ A run that an earlier release stored has a reader of its own, which replaces who
 """
 
 import sqlite3
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from steadygpt.data import cache
 from steadygpt.data.card import Amount
 from steadygpt.data.corpus import Corpus
-from steadygpt.data.reading.decoding import NotText
-from steadygpt.data.reading.documents import Pieces, inspect_file
+from steadygpt.data.reading.decoding import Note, NotText
+from steadygpt.data.reading.documents import Pieces, Records, inspect_file
 from steadygpt.data.reading.pretokenized import holds_tokens, is_tokens, token_files
 from steadygpt.data.reading.sources import Source, find_source, id_of
 from steadygpt.data.reading.spool import Cleaner, Spool
-from steadygpt.data.settings import HELD_OUT, PARTS, Part, TextSettings
+from steadygpt.data.settings import HELD_OUT, PARTS, SPLIT_COLUMN, Part, TextSettings
 from steadygpt.data.splitting import copies, named_parts
 from steadygpt.data.splitting.division import SET_NAMES, Division, left_out_for
 from steadygpt.data.splitting.overlap import refuse_heavy_overlap
 from steadygpt.data.splitting.split import divide_text
-from steadygpt.data.splitting.split_column import RowsOfPart
 from steadygpt.data.splitting.split_source import Splits, SplitSource, distinct
 from steadygpt.data.tokens.streaming import encode_stream
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
@@ -33,46 +33,58 @@ from steadygpt.support.display import counted
 
 # Of the sources that are text, by their place among all: the spool of each part's own files.
 Spools = dict[int, dict[Part, Spool]]
-_Rows = dict[tuple[int, Part], Counter[Path]]  # by source and part, its rows in training files
+# By source and held-out part: how many rows of each training file the column `split` gives it.
+HeldOutRows = dict[tuple[int, Part], Counter[Path]]
 
 
 @dataclass(frozen=True)
 class Reader:
+    """The rules by which this release finds, reads, splits and encodes text."""
+
     listed: str | None = field(default=None, repr=False)  # ids of the files that a run began with
 
     def find(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
         """Find a source's files, without any that have come since the run began."""
         source = self.list_files(name, settings, also_from)
-        ids = set((self.listed or "").split())
-        return source.with_only(lambda file: id_of(file) in ids) if ids else source
+        listed_ids = set((self.listed or "").split())
+        if not listed_ids:
+            return source
+        return source.with_only(lambda file: id_of(file) in listed_ids)
 
     def list_files(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
+        """Find all the files that a source's name stands for now."""
         return find_source(name, also_from, settings.exclude)
 
     def divide(self, sources: list[Source], settings: TextSettings) -> list[Division]:
         """Say which set each file is in, and which sources hold tokens."""
-        divisions = named_parts.divide(sources, settings, lambda file: _is_read(file, settings))
+        divisions = named_parts.divide(sources, settings, partial(_is_readable, settings=settings))
         return with_token_files(divisions, settings)
 
     def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
         """Name this reading of these contents. No other reader has the same name for them."""
-        named = [[each.named.get(file) for file in each.source.files] for each in divisions]
-        noted = [[file.name for file in each.despite_names] for each in divisions]
-        return cache.key(contents, settings.for_cache_key(), named, noted, repr(self))
+        named_sets = []
+        names_in_notes = []
+        for division in divisions:
+            named_sets.append([division.named.get(file) for file in division.source.files])
+            names_in_notes.append([file.name for file in division.despite_names])
+        return cache.key(contents, settings.for_cache_key(), named_sets, names_in_notes, repr(self))
 
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
         """Read, clean and split the text. `has_tokens` says whether token files train too."""
-        spools, rows = _spool(texts, settings, scratch, {})
-        if any(part in HELD_OUT and part not in texts[n].stated for n, part in rows):
-            spools, rows = _spool(texts, settings, scratch, rows)  # a column has named more
+        spools, held_out_rows = _spool(texts, settings, scratch, known_rows={})
+        # Training files are read last, so held-out rows in them need a second reading.
+        if any(part not in texts[number].stated for number, part in held_out_rows):
+            spools, held_out_rows = _spool(texts, settings, scratch, known_rows=held_out_rows)
+
         splits = arrange(_with_wholly_held_out(texts, spools), spools, SplitSource)
         with closing(sqlite3.connect(scratch / "keys.sqlite")) as database:
             database.execute("PRAGMA journal_mode = OFF")
             copies.remove_named_documents(distinct(splits), database)
             divide_text(distinct(splits), settings, database)
-        _note_rows(texts, splits, rows)
+        for (number, part), by_file in held_out_rows.items():
+            _note_rows(texts[number], splits[number]["train"], part, by_file.total())
         copies.remove_held_out_passages(distinct(splits), has_tokens)
         return splits
 
@@ -87,64 +99,96 @@ class Reader:
         return example_kind()
 
     def check(self, corpus: Corpus) -> None:
+        """Refuse a new corpus whose held-out text is largely in training too."""
         refuse_heavy_overlap(corpus)
 
 
 def with_token_files(divisions: list[Division], settings: TextSettings) -> list[Division]:
-    return [
-        replace(division, token_files=token_files(division.source))
-        if holds_tokens(division.source, settings.format_of(number))
-        else division
-        for number, division in enumerate(divisions)
-    ]
+    """Return the divisions, with `token_files` filled in for the sources that hold tokens."""
+    completed = []
+    for number, division in enumerate(divisions):
+        if holds_tokens(division.source, settings.format_of(number)):
+            division = replace(division, token_files=token_files(division.source))
+        completed.append(division)
+    return completed
 
 
-def _is_read(file: Path, settings: TextSettings) -> bool:
-    """Whether a file is text or tokens, unlike `test.png`."""
+def _is_readable(file: Path, settings: TextSettings) -> bool:
+    """Tell whether a file is text or tokens, unlike `test.png`."""
+    if is_tokens(file):
+        return True
     try:
-        return is_tokens(file) or bool(inspect_file(file, str(file), settings, "auto", _unheard))
+        # Its notes are dropped here, since they are taken when it is read.
+        inspect_file(file, str(file), settings, "auto", note=lambda _: None)
     except NotText:
         return False
-
-
-def _unheard(note: str) -> None:
-    """The file's notes are taken when it is read."""
+    return True
 
 
 def _spool(
-    texts: dict[int, Division], settings: TextSettings, scratch: Path, known_rows: _Rows
-) -> tuple[Spools, _Rows]:
+    texts: dict[int, Division], settings: TextSettings, scratch: Path, known_rows: HeldOutRows
+) -> tuple[Spools, HeldOutRows]:
     """Read each part's files, and the training files that are known to have rows of it.
 
-    Held-out text comes first, so that it is training's copy of a duplicate that goes.
+    Held-out text comes first, so that it is training's copy of a duplicate that goes. Beside
+    the spools, return the held-out rows that were met in training files.
     """
     spools: Spools = {number: {} for number in texts}
-    rows: _Rows = {}
+    held_out_rows: HeldOutRows = {}
     with closing(Cleaner(settings, scratch)) as cleaner:
         for part in (*HELD_OUT, PARTS[0]):
             for number, division in texts.items():
                 files = division.files(part)
                 if part not in division.stated:
                     files += tuple(known_rows.get((number, part), ()))
-                select = RowsOfPart(division, part, settings)
                 source = replace(division.source, files=files)
+                selector = _RowSelector(division, part, settings)
                 path = scratch / f"{number}_{part}"
                 kind = settings.format_of(number)
-                spools[number][part] = Spool(source, settings, kind, cleaner, path, select)
+                spools[number][part] = Spool(source, settings, kind, cleaner, path, selector)
                 if part == "train":
-                    rows |= {(number, held): of for held, of in select.passed_over.items()}
-    return spools, rows
+                    for other_part, by_file in selector.other_rows.items():
+                        held_out_rows[number, other_part] = by_file
+    return spools, held_out_rows
+
+
+class _RowSelector:
+    """Selects the rows of one part from a source's files, and counts those of the others."""
+
+    def __init__(self, division: Division, part: Part, settings: TextSettings) -> None:
+        self.division = division
+        self.part = part
+        other_uses = [settings.text_field, *(settings.ignore_fields or ())]
+        self.ignores_column = any(name.lower() == SPLIT_COLUMN for name in other_uses)
+        self.other_rows: dict[Part, Counter[Path]] = defaultdict(Counter)
+
+    def __call__(self, file: Path, rows: Records, note: Note) -> Records:
+        """Yield the file's rows that are in the part, by its name and the column `split`."""
+        if self.ignores_column:
+            yield from rows
+            return
+        from steadygpt.data.splitting.split_column import rows_with_parts
+
+        for place, row, part in rows_with_parts(file, rows, self.division, note):
+            if part == self.part:
+                yield place, row
+            else:
+                self.other_rows[part][file] += 1
 
 
 def _with_wholly_held_out(texts: dict[int, Division], spools: Spools) -> dict[int, Division]:
-    """A source whose rows are all held out stands in for those parts' fractions of every source."""
-    given = {
-        part
-        for of_source in spools.values()
-        for part in HELD_OUT
-        if of_source[part].documents and not of_source["train"].documents
+    """Tell every division of the parts that a source with only held-out rows gives.
+
+    Such a source stands in for those parts' fractions of every source.
+    """
+    given_parts: set[Part] = set()
+    for by_part in spools.values():
+        if not by_part["train"].documents:
+            given_parts.update(part for part in HELD_OUT if by_part[part].documents)
+    return {
+        number: replace(division, elsewhere=division.elsewhere | given_parts)
+        for number, division in texts.items()
     }
-    return {n: replace(each, elsewhere=each.elsewhere | given) for n, each in texts.items()}
 
 
 def arrange(
@@ -155,28 +199,28 @@ def arrange(
     """Give each part its own text if it has any, and otherwise a share of the training files."""
     splits: Splits = {}
     for number, division in texts.items():
-        own = spools[number]
-        found = [part for part in PARTS if own[part].documents]
-        for part in PARTS:
-            if own[part].source.files and not found:
-                own[part].require_text()
-        rest = make_split(own["train"], division.parts_to_split(found))
-        splits[number] = dict.fromkeys(PARTS, rest)
+        spool_of = spools[number]
+        parts_with_text = [part for part in PARTS if spool_of[part].documents]
+        if not parts_with_text:  # refuse the source, with what became of its files
+            for part in PARTS:
+                if spool_of[part].source.files:
+                    spool_of[part].require_text()
+
+        training = make_split(spool_of["train"], division.parts_to_split(parts_with_text))
+        splits[number] = dict.fromkeys(PARTS, training)
         for part in HELD_OUT:
-            if part in found:
-                splits[number][part] = make_split(own[part], [part])
+            if part in parts_with_text:
+                splits[number][part] = make_split(spool_of[part], [part])
             else:  # its files may have turned out not to be text, like `test.png`
-                rest.spool.take_notes_of(own[part])
+                training.spool.take_notes_of(spool_of[part])
     return splits
 
 
-def _note_rows(texts: dict[int, Division], splits: Splits, rows: _Rows) -> None:
-    for (number, part), by_file in rows.items():
-        division = texts[number]
-        training = splits[number]["train"]
+def _note_rows(division: Division, training: SplitSource, part: Part, row_count: int) -> None:
+    """Note what became of the rows that the column `split` gives to a held-out part."""
+    if part in division.stated:  # another source is that set, so they are not used
+        use = left_out_for(part)
+        training.spool.dropped[use] += row_count
+    else:
         use = f"the {SET_NAMES[part]} set, by the column 'split'"
-        if part in division.stated:
-            use = left_out_for(part)
-            training.spool.dropped[use] += by_file.total()
-        count = counted(by_file.total(), "row")
-        training.notices.append(f"{count} of {division.source.name}: {use}.")
+    training.notices.append(f"{counted(row_count, 'row')} of {division.source.name}: {use}.")

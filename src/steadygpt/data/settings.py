@@ -25,6 +25,8 @@ SPLIT_COLUMN = "split"  # which may say what set each row is in
 
 @dataclass(frozen=True)
 class TextSettings(ReadingSettings):
+    """The sources of a corpus, with all that decides how they are read and split."""
+
     paths: tuple[str, ...]
     val_paths: tuple[str, ...] = ()
     formats: tuple[Format, ...] = ("auto",)  # one for all sources, or one for each
@@ -39,12 +41,14 @@ class TextSettings(ReadingSettings):
     @property
     def part_of_each_source(self) -> list[Part | None]:
         """The set that each of `all_paths` is stated to be. None for those of `paths`."""
-        stated: dict[Part | None, tuple[str, ...]]
-        stated = {None: self.paths, "val": self.val_paths, "test": self.test_paths}
-        return [part for part, paths in stated.items() for _ in paths]
+        parts: list[Part | None] = [None for _ in self.paths]
+        parts += ["val" for _ in self.val_paths]
+        parts += ["test" for _ in self.test_paths]
+        return parts
 
     @property
     def is_field_stated(self) -> bool:
+        """Whether the user has chosen the field that holds a record's text."""
         return self.is_field_typed or self.text_field != DEFAULT_FIELD
 
     @cached_property
@@ -56,20 +60,22 @@ class TextSettings(ReadingSettings):
 
     def takes_as_example(self, fields: Collection[str]) -> bool:
         """Tell whether a record with these fields is read as an example, and not as plain text."""
-        has_text = self.is_field_stated or self.text_field in fields
         is_wanted = self.wants_examples
-        if is_wanted is None:
+        if is_wanted is None:  # then a record that has a field of text is plain text
+            has_text = self.is_field_stated or self.text_field in fields
             is_wanted = not has_text
         return is_wanted and has_form(fields, self.example_forms)
 
     def for_cache_key(self) -> dict[str, Any]:
         """Return the settings as the cache knows them, with only the number of each set's paths."""
-        stated: dict[str, Any] = IN_CACHE_KEYS | asdict(self)
-        del stated["example_forms"]  # they are there already, under their stored name
-        return stated | {name: len(stated[name]) for name in ("paths", "val_paths", "test_paths")}
+        values: dict[str, Any] = IN_CACHE_KEYS | asdict(self)
+        del values["example_forms"]  # they are there already, under their stored name
+        for name in ("paths", "val_paths", "test_paths"):
+            values[name] = len(values[name])
+        return values
 
     def fractions(self, parts: Collection[Part]) -> tuple[Fraction, Fraction]:
-        """The shares for validation and test of a text that is divided between these parts.
+        """Return the shares for validation and test of a text that these parts divide.
 
         They are exact, since int(n * (1 - 0.1)) in floats falls one short for some n.
         """
@@ -78,20 +84,24 @@ class TextSettings(ReadingSettings):
         return Fraction(str(val)), Fraction(str(test))
 
     def format_of(self, source: int) -> Format:
+        """Return the stated format of the source with this place in `all_paths`."""
         return self.formats[source if len(self.formats) > 1 else 0]
 
     def __post_init__(self) -> None:
+        """Refuse a wrong number of formats, a missing source and an unknown encoding."""
         super().__post_init__()
-        if len(self.formats) not in (1, sources := len(self.all_paths)):
+        sources = len(self.all_paths)
+        if len(self.formats) not in (1, sources):
             raise UserError(
                 f"data.format has {len(self.formats)} entries, for {sources} source(s). Give one "
                 "for all, or one for each source in data.path, data.val_path and data.test_path."
             )
         if not self.paths or not all(self.paths):
             raise UserError("There is no text to train on. Name it with --data.path my.txt.")
+        encoding = self.encoding or "utf-8"
         try:
-            b"".decode(codecs.lookup(self.encoding or "utf-8").name)
-            "".encode(self.encoding or "utf-8")  # refuses codecs that are not for text, like hex
+            b"".decode(codecs.lookup(encoding).name)
+            "".encode(encoding)  # refuses codecs that are not for text, like hex
         except LookupError:
             raise UserError(
                 f"data.encoding is {self.encoding!r}, which Python does not know. "
@@ -108,18 +118,28 @@ def ignoring(*names: str) -> str:
 def check_weights(
     weights: list[float] | None, changes: dict[int, list[float]], sources: int
 ) -> None:
-    """A source may rest in a phase, as long as it has a weight in another."""
-    phases = {"data.weights": weights or [1.0] * sources}
-    phases |= {f"data.weight_changes at step {step}": each for step, each in changes.items()}
-    for name, each in phases.items():
-        is_valid = len(each) == sources and all(0 <= weight < math.inf for weight in each)
-        if weights == [] or not (is_valid and any(each) and (changes or all(each))):
-            rule = "of 0 or more for each source" if changes else "above 0 for each source"
+    """Refuse weights of the sources that cannot be sampled by.
+
+    `weights` hold from the start, and each of `changes` from its step on. A source may rest in
+    one such phase, as long as it has a weight in another.
+    """
+    phases = {"data.weights": [1.0] * sources if weights is None else weights}
+    for step, changed in changes.items():
+        phases[f"data.weight_changes at step {step}"] = changed
+
+    may_rest = bool(changes)
+    for name, phase in phases.items():
+        are_numbers = all(0 <= weight < math.inf for weight in phase)
+        are_enough = any(phase) and (may_rest or all(phase))
+        if not (len(phase) == sources and are_numbers and are_enough):
+            rule = "of 0 or more for each source" if may_rest else "above 0 for each source"
             raise UserError(
-                f"{name} is {each if weights != [] else []} and data.path names {sources} "
+                f"{name} is {phase} and data.path names {sources} "
                 f"source(s). Give one weight {rule}, or leave it out."
             )
-    if not all(any(column) for column in zip(*phases.values(), strict=True)):
+
+    weights_by_source = zip(*phases.values(), strict=True)
+    if not all(any(source_weights) for source_weights in weights_by_source):
         raise UserError("A source has the weight 0 throughout. Take it out of data.path.")
     if min(changes, default=1) < 1:
         raise UserError("data.weight_changes has a step below 1. Set the first with data.weights.")

@@ -16,10 +16,11 @@ import torch
 import yaml
 
 from steadygpt import seams
+from steadygpt.data.idle_settings import idle_settings
 from steadygpt.data.reading.documents import Pieces
 from steadygpt.data.reading.pretokenized import holds_tokens
 from steadygpt.data.reading.sources import find_source
-from steadygpt.data.reading.spool import Cleaner, Spool, idle_settings
+from steadygpt.data.reading.spool import Cleaner, Spool
 from steadygpt.data.settings import DEFAULT_FIELD, Format, TextSettings
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.language_model import LanguageModel

@@ -18,9 +18,9 @@ from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
 from steadygpt.seams.examples import Example, ExampleKind, example_kind
 from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
 
-END = None
+END = None  # stands after a document's last piece
 Pieces = Iterator[str | None]
-Records = Iterator[tuple[str, Any]]  # each with its place in the file
+Records = Iterator[tuple[str, Any]]  # each row after its place, like "a.csv, line 3"
 Select = Callable[[Path, Records, Note], Records]  # which of a file's rows to read
 
 
@@ -37,7 +37,8 @@ class FileFormat:
         """Yield the file's documents. `label` names it in messages."""
         if self.kind in ("text", "lines"):
             with decoding.open_text(path, label, self.encoding) as file:
-                yield from self.of_text(iter(lambda: file.read(BLOCK), ""), note)
+                blocks = iter(lambda: file.read(BLOCK), "")
+                yield from self.of_text(blocks, note)
             return
         from steadygpt.data.reading.rows import documents_of_rows
 
@@ -49,11 +50,12 @@ class FileFormat:
     def of_text(self, blocks: Iterable[str], note: Note) -> Pieces:
         """Yield the documents in a plain text, which comes in blocks."""
         blocks = self._stripped(normalized_blocks(blocks), note)
-        if self.kind == "lines":
+        if self.kind == "lines":  # each line is a document
             blocks = (re.sub("\n+", END_OF_TEXT, block) for block in blocks)
         return _separate(blocks)
 
     def _stripped(self, blocks: Iterable[str], note: Note) -> Iterable[str]:
+        """Take out Project Gutenberg's header and licence, if the settings ask for that."""
         if self.settings.strip_gutenberg:
             return gutenberg.without_gutenberg(blocks, note)
         return blocks
@@ -100,18 +102,20 @@ def inspect_file(
 
 
 def _separate(blocks: Iterable[str]) -> Pieces:
-    """A literal end-of-text marker ends a document, wherever it stands."""
-    pending, is_ended = "", False
+    """Cut a text into documents at each literal end-of-text marker, wherever that stands."""
+    pending = ""  # the text after the last marker, that has not been yielded yet
+    has_seen_marker = False
     for block in blocks:
-        *ended, pending = (pending + block).split(END_OF_TEXT)
-        is_ended = is_ended or bool(ended)
-        for text in ended:
+        *ended_texts, pending = (pending + block).split(END_OF_TEXT)
+        for text in ended_texts:
+            has_seen_marker = True
             yield text
             yield END
-        if len(pending) > BLOCK // 2:  # all but what could be the start of a marker
+        if len(pending) > BLOCK // 2:  # pass on all but what could be the start of a marker
             yield pending[: -len(END_OF_TEXT)]
             pending = pending[-len(END_OF_TEXT) :]
-    if pending or not is_ended:
+    # A closing marker begins no further document. An empty text is one, so that it is counted.
+    if pending or not has_seen_marker:
         yield pending
         yield END
 
@@ -126,16 +130,16 @@ def example_in(document: str) -> Example | None:
 
 def whole_documents(pieces: Pieces) -> Iterator[Example | str]:
     """Yield each document in one piece: as an example, or as plain text."""
-    parts: list[str] = []
+    gathered: list[str] = []
     for piece in pieces:
         if piece is END:
-            document = "".join(parts)
-            parts = []
+            document = "".join(gathered)
+            gathered = []
             yield example_in(document) or document
         else:
-            parts.append(piece)
+            gathered.append(piece)
 
 
 def text_documents(text: str) -> Pieces:
-    """A string, read as a file's text would be."""
+    """Yield the documents in a string, read as a file's text would be."""
     return _separate([clean_text(text)])

@@ -12,22 +12,31 @@ from steadygpt.seams.shipped_examples import first_fields_in
 HEADER_CHARS = 4096  # at a file's start, in which a column's name is looked for
 JSON = (".json", ".jsonl")
 _CELL_EDGE = re.compile(r'[,;\t|\r\n"]')  # a delimiter, a line end or a quotation mark
-_NOTEBOOK = re.compile(r'\s*\{\s*"cells"\s*:')
-_HEADER = re.compile(r'"?[\w.-]*"?(?:[,;\t|]"?[^\W\d][\w .-]{0,40}"?)+\n')  # short names, unspaced
-# Also with what a download or a shard adds, as in `a.csv (1).gz` and `a.json-00000-of-00002`.
+_MARKUP_CHARS = 999  # at a file's start, in which a web page shows itself
+_PARQUET_MAGIC = b"PAR1\x15"
+_NOTEBOOK = re.compile(r'\s*\{\s*"cells"\s*:')  # how Jupyter's files begin: {"cells":
+# A line of short names with no space after a delimiter, like `id,title,body`.
+_HEADER = re.compile(r'"?[\w.-]*"?(?:[,;\t|]"?[^\W\d][\w .-]{0,40}"?)+\n')
+# A suffix, also with what a download or a shard adds: `a.csv (1).gz`, `a.csv-00000-of-00002`.
 _SUFFIX = re.compile(r"\.(csv|tsv|html?|ipynb)(?: ?\(\d+\)|-\d+-of-\d+|\.(?:gz|gzip|zstd?))*$")
+# A suffix of JSON, also compressed, like `a.jsonl.zst`.
 _JSON_SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(?:\.zstd)?(?:\.zst)?(?:\.gzip)?(?:\.gz)?$")
 
 
 def suffix_of(file: Path) -> str:
-    """The part of a file's name that changes how it is read."""
-    match = _SUFFIX.search(name := file.name.lower()) or _JSON_SUFFIX.search(name)
-    return f".{match[1]}".replace("ndjson", "jsonl") if match else ""
+    """Return the suffix that changes how a file is read, like `.csv`, or else an empty string."""
+    name = file.name.lower()
+    match = _SUFFIX.search(name) or _JSON_SUFFIX.search(name)
+    if not match:
+        return ""
+    return ".jsonl" if match[1] == "ndjson" else f".{match[1]}"
 
 
 def is_parquet(path: Path) -> bool:
+    """Tell whether a file is Parquet, by its first bytes or by its name."""
     with path.open("rb") as file:
-        return file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
+        has_magic = file.read(len(_PARQUET_MAGIC)) == _PARQUET_MAGIC
+    return has_magic or path.suffix.lower() == ".parquet"
 
 
 def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note: Note) -> Format:
@@ -43,7 +52,9 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
         require_records(file, label, settings)
     if suffix in JSON:
         return "jsonl"
-    if suffix.startswith((".htm", ".ipynb")) or HTML.match(head[:999]) or _NOTEBOOK.match(head):
+    is_web_page = suffix.startswith(".htm") or HTML.match(head[:_MARKUP_CHARS])
+    is_notebook = suffix == ".ipynb" or _NOTEBOOK.match(head)
+    if is_web_page or is_notebook:
         note("read with its markup; to train on its text alone, convert it first")
         return "text"
     if head.lstrip().startswith(("{", "[")):
@@ -64,9 +75,10 @@ def _is_table(head: str, settings: TextSettings) -> bool:
     from steadygpt.data.reading.tables import find_table
 
     table, field = find_table(head, settings)
-    is_first_line = settings.is_field_stated and head.startswith(f"{field}\n")
-    is_clear = table.is_regular and (len(table.header) > 1 or is_first_line)
-    return is_clear and (field in table.columns or has_header)
+    # Any text is a table of one column, so that counts only under the name that the user stated.
+    is_stated_column = settings.is_field_stated and head.startswith(f"{field}\n")
+    has_columns = len(table.header) > 1 or is_stated_column
+    return table.is_regular and has_columns and (field in table.columns or has_header)
 
 
 def _may_name_a_column(start: str, settings: TextSettings) -> bool:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -19,12 +18,16 @@ MAX_RECORD_CHARS = 64 * 2**20
 MAX_JSON_DEPTH = 100
 BLANK = "\ufeff\x1a \t\n\xa0"  # what editors leave on a line that looks empty
 SAMPLED_RECORDS = 100  # in which the field with the text is looked for
-# Two words in a row, or a stretch of a script that has no spaces.
+# Two words in a row, like "a cat", or eight characters of a script that has no spaces.
 PROSE = re.compile(r"[^\W\d]\W{0,3}\s\W{0,3}[^\W\d]{2}|[\u0e00-\u10ff\u3040-\u9fff]{8}")
+# Up to three words that are no sentence, like `body` or `review text`.
 COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w-]+){0,2}(?<!\.)")
 _AS_IT_IS = "To train on the file as it stands, set data.format to text"
-_LETTER = re.compile(r"[^\W\d_]")
+_TOO_DEEP = f"the record is nested over the limit of {MAX_JSON_DEPTH} levels. Flatten it."
+_LETTER = re.compile(r"[^\W\d_]")  # of any script
 _PROMPT_FIELDS = {"prompt", "instruction", "question", "conversations"}
+_SHOWN_FIELDS = 12  # in a message
+_SHOWN_NAME_CHARS = 40
 
 
 class NoSuchField(UserError):
@@ -32,52 +35,76 @@ class NoSuchField(UserError):
 
 
 def with_text_field(
-    found: Records, label: str, settings: TextSettings, note: Note
+    records: Records, label: str, settings: TextSettings, note: Note
 ) -> tuple[Records, TextSettings]:
-    """Records without the default field give their one field of text, if they have one."""
+    """Return the records again, and settings whose `text_field` is the one to read.
+
+    If none is stated and the first records lack the default one, it is their only field of text.
+    """
     if settings.is_field_stated:
-        return found, settings
-    first = list(islice(found, SAMPLED_RECORDS))
-    rows = [record for _, record in first if isinstance(record, dict)]
-    are_known = (settings.text_field in row or settings.takes_as_example(row) for row in rows)
-    if rows and not any(are_known):
+        return records, settings
+    first_records = list(islice(records, SAMPLED_RECORDS))
+    rows = [record for _, record in first_records if isinstance(record, dict)]
+    can_be_read = any(settings.text_field in row or settings.takes_as_example(row) for row in rows)
+    if rows and not can_be_read:
         field = _only_text_field(rows, label, settings.text_field)
-        others = ", ".join(repr(name[:40]) for name in rows[0] if name != field) or "no other"
+        others = _listed(name for name in rows[0] if name != field) or "no other"
         note(f"read from its one field of text, {field!r} (left out: {others})")
         settings = replace(settings, text_field=field)
-    return chain(first, found), settings
+    return chain(first_records, records), settings
 
 
 def _only_text_field(rows: list[dict[str, Any]], label: str, default: str) -> str:
-    """Beside a field with sentences, those of single words are taken for ids and labels."""
-    names = list(dict.fromkeys(name for row in rows for name in row))
-
-    def holding(pattern: re.Pattern[str]) -> list[str]:
-        def holds(value: Any) -> bool:
-            return isinstance(value, str | list | dict) and bool(pattern.search(str(value)))
-
-        return [name for name in names if any(holds(row.get(name)) for row in rows)]
-
-    texts = [name for name in names if name.lower() == default]
-    texts = texts or holding(PROSE) or holding(_LETTER)
+    """Return the one field of these rows that holds text, or refuse them if that is in doubt."""
+    names = list(dict.fromkeys(chain.from_iterable(rows)))
+    # The default in other capitals comes first. Then fields with sentences, beside which those
+    # of single words are taken for ids and labels.
+    candidates = (
+        [name for name in names if name.lower() == default]
+        or [name for name in names if _holds(rows, name, PROSE)]
+        or [name for name in names if _holds(rows, name, _LETTER)]
+    )
     remedy = f"{no_such_field(default, names)} {_AS_IT_IS}"
-    if not texts:
+    if not candidates:
         raise NotText(label, "a table without words", f"In it {remedy}")
-    is_string = all(isinstance(row.get(texts[0]), str | None) for row in rows)
-    has_prompt = len(names) > 1 and _PROMPT_FIELDS & {name.lower() for name in names}
+
+    field = candidates[0]
+    holds_strings = all(isinstance(row.get(field), str | None) for row in rows)
+    may_be_examples = len(names) > 1 and _has_prompt(names)
     # In a table without a header, the first row has been taken for one.
-    is_named = COLUMN_NAME.fullmatch(texts[0]) and not any(name.isdigit() for name in names)
-    if len(texts) > 1 or has_prompt or not (is_string and is_named):
+    has_header = COLUMN_NAME.fullmatch(field) and not any(name.isdigit() for name in names)
+    if len(candidates) > 1 or may_be_examples or not holds_strings or not has_header:
         raise UserError(f"{label}: {remedy}.")
-    return texts[0]
+    return field
+
+
+def _holds(rows: list[dict[str, Any]], field: str, pattern: re.Pattern[str]) -> bool:
+    """Tell whether any row has the pattern in this field, also inside a list or an object."""
+    for row in rows:
+        value = row.get(field)
+        if isinstance(value, str | list | dict) and pattern.search(str(value)):
+            return True
+    return False
+
+
+def _has_prompt(fields: Iterable[str]) -> bool:
+    return any(name.lower() in _PROMPT_FIELDS for name in fields)
+
+
+def _listed(fields: Iterable[str]) -> str:
+    """Join the fields' names for a message, each in quotes and cut short."""
+    return ", ".join(repr(name[:_SHOWN_NAME_CHARS]) for name in fields)
 
 
 def text_of(place: str, record: Any, field: str) -> str:
-    if not isinstance(record, dict | str):
+    """Return the text of a record, which is an object with this field or a bare string."""
+    if isinstance(record, str):
+        return record
+    if not isinstance(record, dict):
         raise UserError(f'{place}: this is not an object. Write each as {{"{field}": "..."}}.')
-    if isinstance(record, dict) and field not in record:
+    if field not in record:
         raise NoSuchField(f"{place}: {no_such_field(field, record)}")
-    text = record[field] if isinstance(record, dict) else record
+    text = record[field]
     if not isinstance(text, str | None):
         kind = type(text).__name__
         raise UserError(f"{place}: {field!r} holds a {kind}, not text. Check data.text_field.")
@@ -85,114 +112,142 @@ def text_of(place: str, record: Any, field: str) -> str:
 
 
 def no_such_field(field: str, fields: Iterable[str]) -> str:
-    names = ", ".join(repr(name[:40]) for name in list(fields)[:12]) or "none"
+    """Return the message that `field` is not among a record's `fields`, with what to do."""
+    names = _listed(islice(fields, _SHOWN_FIELDS)) or "none"
     message = (
         f"there is no field {field!r} (found: {names}). Name the text's with --data.text_field."
     )
-    if any(name.lower() in _PROMPT_FIELDS for name in fields):
+    if _has_prompt(fields):
         message += f" {FORMS_IN_WORDS}"
     return message
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
+    """Yield a file's lines. One over the limit is cut just past it, so as not to fill memory."""
     return iter(lambda: file.readline(MAX_RECORD_CHARS + 1), "")
 
 
 def json_records(file: TextIO, label: str) -> Records:
-    """One for each line, or for each item of one array, which is read whole."""
-    place, is_first = label, True
+    """Yield a record for each line, or for each item of one array, which is read whole."""
+    place = label
+    has_seen_record = False
     try:
-        for number, line in enumerate(lines_of(file), 1):
-            line, place = line.lstrip("\ufeff \t"), f"{label}, line {number}"
-            if is_first and line.startswith("["):
+        for line_number, line in enumerate(lines_of(file), 1):
+            line = line.lstrip("\ufeff \t")
+            if line.startswith("[") and not has_seen_record:
                 place = label
-                items = _parse("\n" * (number - 1) + line + file.read(MAX_RECORD_CHARS + 1))
-                yield from ((f"{label}, record {n}", item) for n, item in enumerate(items, 1))
-            elif line.strip("\x1a \t\n\xa0"):
+                blank_lines = "\n" * (line_number - 1)  # so that an error names the true line
+                items = _parse(blank_lines + line + file.read(MAX_RECORD_CHARS + 1))
+                for item_number, item in enumerate(items, 1):
+                    yield f"{label}, record {item_number}", item
+                continue
+            place = f"{label}, line {line_number}"
+            if line.strip("\x1a \t\n\xa0"):
                 yield place, _parse(line)
-                is_first = False
+                has_seen_record = True
     except ValueError as error:
         raise UserError(f"{place}: {error}") from None
 
 
-def _parse(line: str) -> Any:
-    if len(line) > MAX_RECORD_CHARS:
+def _parse(text: str) -> Any:
+    """Parse JSON, or raise a ValueError with a remedy if it is damaged, too long or too deep."""
+    if len(text) > MAX_RECORD_CHARS:
         raise ValueError(
             f"the record is over the limit of {MAX_RECORD_CHARS:,} characters. "
             "Write smaller records, one a line, or give plain text, which has no limit."
         )
-    too_deep = f"the record is nested over the limit of {MAX_JSON_DEPTH} levels. Flatten it."
     try:
-        record = json.loads(line.rstrip().rstrip("\x1a"), strict=False)
+        # DOS ends a file with \x1a.
+        record = json.loads(text.rstrip().rstrip("\x1a"), strict=False)
     except json.JSONDecodeError as error:
-        row = f"line {error.lineno}, " if "\n" in line.strip() else ""
+        line = f"line {error.lineno}, " if "\n" in text.strip() else ""
         remedy = "Each line must be one whole JSON object: fix or remove this one."
-        if line.lstrip().startswith("["):
+        if text.lstrip().startswith("["):
             remedy = "The array is damaged: fix it."
         raise ValueError(
-            f"not valid JSON ({error.msg}, {row}column {error.colno}). {remedy}"
+            f"not valid JSON ({error.msg}, {line}column {error.colno}). {remedy}"
         ) from None
     except RecursionError:
-        raise ValueError(too_deep) from None
-    if line.count("{") + line.count("[") > MAX_JSON_DEPTH:
-        level = [record]
-        for _ in range(MAX_JSON_DEPTH):
-            level = [child for value in level for child in _children(value)]
-        if any(isinstance(value, dict | list) for value in level):
-            raise ValueError(too_deep)
+        raise ValueError(_TOO_DEEP) from None
+    # Counting brackets is quick, and spares nearly all records the walk.
+    if text.count("{") + text.count("[") > MAX_JSON_DEPTH and _is_too_deep(record):
+        raise ValueError(_TOO_DEEP)
     return record
 
 
-def _children(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list) else ()
+def _is_too_deep(record: Any) -> bool:
+    """Tell whether a record has an object or a list below `MAX_JSON_DEPTH` levels."""
+    level = [record]
+    for _ in range(MAX_JSON_DEPTH):
+        next_level: list[Any] = []
+        for value in level:
+            if isinstance(value, dict):
+                next_level += value.values()
+            elif isinstance(value, list):
+                next_level += value
+        level = next_level
+    return any(isinstance(value, dict | list) for value in level)
+
+
+def _begins_an_array(file: TextIO) -> bool:
+    return head_of(file).lstrip(BLANK).startswith("[")
 
 
 def first_json(file: TextIO) -> Any:
-    """If the text is JSON Lines of objects, or one array. Otherwise None."""
-    is_array = head_of(file).lstrip(BLANK).startswith("[")
-    with suppress(UserError):
-        for _, record in list(islice(json_records(file, ""), 2)):
-            return record if isinstance(record, dict) or is_array else None
+    """Return the first record if the text is JSON Lines of objects or one array, or else None."""
+    is_array = _begins_an_array(file)
+    try:
+        # The second is parsed too, since plain text may begin with one line of JSON.
+        first_two = [record for _, record in islice(json_records(file, ""), 2)]
+    except UserError:
+        return None
+    if first_two and (is_array or isinstance(first_two[0], dict)):
+        return first_two[0]
     return None
 
 
 def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
-    """A `.json` file may be a folder's metadata, which is skipped."""
-    is_array = head_of(file).lstrip(BLANK).startswith("[")
+    """Raise `NotText` unless a `.json` file begins with a record that can be read.
+
+    Such a file may be a folder's metadata, which is then skipped.
+    """
+    is_array = _begins_an_array(file)
     try:
         for place, record in islice(json_records(file, label), 1):
             has_more = is_array or bool(file.readline(1).strip())
             may_infer_field = has_more and not settings.is_field_stated
             if isinstance(record, dict) and (may_infer_field or settings.takes_as_example(record)):
                 return
-            text_of(place, record, settings.text_field)
+            text_of(place, record, settings.text_field)  # raises if it has no text
     except UserError as error:
         file.seek(0)
         text = file.read(MAX_RECORD_CHARS)
-        refusal = NotText(label, *_diagnose_json(text, error))
-        keys = (settings.text_field, *(form[0] for form in FORMS))
-        if is_array and any(f'"{key}"' in text for key in keys):
+        kind, remedy = _diagnose_json(text, error)
+        refusal = NotText(label, kind, remedy)
+        known_fields = (settings.text_field, *(form[0] for form in FORMS))
+        if is_array and any(f'"{field}"' in text for field in known_fields):
             raise UserError(str(refusal)) from None  # so a folder does not go on without its texts
         raise refusal from None
 
 
 def _diagnose_json(text: str, error: UserError) -> tuple[str, str]:
-    """The kind of file that it is, and the remedy."""
+    """Return what kind of file this unreadable JSON is, and the cause or the remedy."""
     cause = f"At {error}".rstrip(".")
     try:
         value, _ = json.JSONDecoder(strict=False).raw_decode(text.lstrip(BLANK))
     except (ValueError, RecursionError):
-        is_whole = len(text) < MAX_RECORD_CHARS
-        return "damaged JSON" if is_whole else "JSON over the limit", cause
+        kind = "damaged JSON" if len(text) < MAX_RECORD_CHARS else "JSON over the limit"
+        return kind, cause
+    if not isinstance(value, dict):
+        return "JSON without text records", cause
     remedy = "Save the records as one array, or one a line, with nothing around them"
     if isinstance(error, NoSuchField):
         remedy += f". {cause}"
-    return "JSON without text records", remedy if isinstance(value, dict) else cause
+    return "JSON without text records", remedy
 
 
 def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
+    """Yield the rows of a Parquet file, reading a few at a time."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -203,21 +258,29 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
             table = pyarrow.parquet.ParquetFile(
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-            names, field = table.schema_arrow.names, settings.text_field
-            columns = names
-            if field in names and not has_form(names, settings.example_forms):
-                columns = [name for name in names if name == field or name.lower() == SPLIT_COLUMN]
-            if (
-                field not in names
-                and settings.is_field_stated
-                and not settings.takes_as_example(names)
-            ):
-                raise UserError(f"{label}: {no_such_field(field, names)}")
+            columns = _columns_to_read(table.schema_arrow.names, label, settings)
             batches = table.iter_batches(batch_size=256, columns=columns)
-            for number, record in enumerate((r for b in batches for r in b.to_pylist()), 1):
-                yield f"{label}, row {number}", record
+            rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+            for number, row in enumerate(rows, 1):
+                yield f"{label}, row {number}", row
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             cause = " ".join(str(error).split())[:200]
             raise UserError(
                 f"{label} is damaged or is not Parquet ({cause}). Fetch it again."
             ) from None
+
+
+def _columns_to_read(names: list[str], label: str, settings: TextSettings) -> list[str]:
+    """Choose among a Parquet file's columns, or refuse it if it lacks the stated one.
+
+    Plain text needs only its own column and `split`. For examples, or to infer the text's
+    column, all are read.
+    """
+    field = settings.text_field
+    if field not in names:
+        if settings.is_field_stated and not settings.takes_as_example(names):
+            raise UserError(f"{label}: {no_such_field(field, names)}")
+        return names
+    if has_form(names, settings.example_forms):
+        return names
+    return [name for name in names if name == field or name.lower() == SPLIT_COLUMN]

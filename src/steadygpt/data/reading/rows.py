@@ -33,11 +33,11 @@ def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -
     """Yield the documents of a file's rows. Examples and plain rows may be mixed."""
     rows, settings = records.with_text_field(rows, label, file.settings, note)
     first_rows = list(islice(rows, records.SAMPLED_RECORDS))
-    with_form = [row for _, row in first_rows if isinstance(row, dict) and has_form(row)]
-    if with_form:
-        file.check_first_rows(with_form, label)
+    like_examples = [row for _, row in first_rows if isinstance(row, dict) and has_form(row)]
+    if like_examples:
+        file.check_first_rows(like_examples, label)
 
-    kind = None  # from the first example on
+    kind = None  # of the examples, once the first has been met
     for place, row in chain(first_rows, rows):
         if isinstance(row, dict):
             # Among examples, a row without text is a damaged example, and is refused as one.

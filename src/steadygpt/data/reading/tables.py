@@ -5,7 +5,7 @@ import io
 import re
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from steadygpt.data.reading.decoding import Note, normalize
 from steadygpt.data.reading.documents import Records
@@ -24,11 +24,16 @@ from steadygpt.seams.shipped_examples import WHOLE_EXAMPLES, first_fields_in
 DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for one column, in which the others are text
 _ROWS_TO_LOOK_AT = 30
-_QUOTED_CELL = re.compile(r'[^"]*|"[^"]*(?:""[^"]*)*"')  # as a writer that quotes leaves it
+_MOST_TITLE_ROWS = 3  # above the header of a table with one column
+_ONE_COLUMN_REGULARITY = 0.5  # any text fits one column, so a delimiter that fits most rows wins
+# A cell as a writer that quotes leaves it: plain, or "with ""inner"" marks doubled".
+_QUOTED_CELL = re.compile(r'[^"]*|"[^"]*(?:""[^"]*)*"')
 
 
 @dataclass(frozen=True)
 class Table:
+    """The layout of a CSV or TSV file, as its first rows show it."""
+
     delimiter: str
     header: list[str]  # as it stands in the file
     is_regular: bool  # the rows below it have as many cells
@@ -38,7 +43,16 @@ class Table:
         return _names(self.header)
 
 
+class _Fit(NamedTuple):
+    """How well one delimiter explains a file. Fits are compared field by field."""
+
+    has_field: bool  # its header has the column that is looked for
+    regularity: float  # the share of the rows that are as wide as the header
+    tie_break: int  # with the column, the later header wins, and without it the wider
+
+
 def _names(row: list[str]) -> list[str]:
+    """Read a row's cells as the names of columns."""
     return [normalize(cell).strip() for cell in row]
 
 
@@ -46,45 +60,75 @@ def find_table(
     head: str, settings: TextSettings, delimiters: str = DELIMITERS
 ) -> tuple[Table, str]:
     """Return the table, and the column that shows its header: the text's, or an example's."""
+    # A column like `messages` holds examples only if its cells say who speaks.
+    names_speakers = "role" in head or "from" in head
     for field in dict.fromkeys(first_fields_in(head[:HEADER_CHARS])):
-        if field.lower() not in WHOLE_EXAMPLES or "role" in head or "from" in head:
-            table = _table_with(head, field, delimiters)
-            if field in table.columns and settings.takes_as_example(table.columns):
-                return table, field
+        if field.lower() in WHOLE_EXAMPLES and not names_speakers:
+            continue
+        table = _table_with(head, field, delimiters)
+        if field in table.columns and settings.takes_as_example(table.columns):
+            return table, field
     return _table_with(head, settings.text_field, delimiters), settings.text_field
 
 
 def _table_with(head: str, field: str, delimiters: str) -> Table:
-    """By the delimiter that gives a header with the field, or else the most regular columns."""
+    """Choose the delimiter that gives a header with the field, or else the most regular rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    tables = [((False, 0.0, 0), Table(",", [], False))]
+    best_table = Table(",", header=[], is_regular=False)
+    best_fit = _Fit(has_field=False, regularity=0.0, tie_break=0)
     for delimiter in delimiters + _NO_DELIMITER:
-        reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
-        rows = list(islice(filter(_has_text, reader), _ROWS_TO_LOOK_AT))
+        rows = _first_rows(head, delimiter)
         if not rows:
             continue
-        if len(rows) > 2:
-            rows.pop()  # it may be cut
-        number = _header_among(rows, field)
-        header = rows[number]
-        if len(header) > 1 or delimiter == _NO_DELIMITER:
-            below = [len(row) == len(header) for row in rows[number + 1 :]]
-            table = Table(delimiter, header, bool(below) and all(below))
-            regularity = (1 + sum(below)) / (1 + len(below)) if len(header) > 1 else 0.5
-            has_field = field in table.columns
-            tables.append(((has_field, regularity, number if has_field else len(header)), table))
-    return max(tables, key=lambda each: each[0])[1]
+        header_index = _header_among(rows, field)
+        header = rows[header_index]
+        if len(header) == 1 and delimiter != _NO_DELIMITER:
+            continue
+
+        are_as_wide = [len(row) == len(header) for row in rows[header_index + 1 :]]
+        table = Table(delimiter, header, is_regular=bool(are_as_wide) and all(are_as_wide))
+        if len(header) > 1:  # the header counts as one of the rows
+            regularity = (1 + are_as_wide.count(True)) / (1 + len(are_as_wide))
+        else:
+            regularity = _ONE_COLUMN_REGULARITY
+        has_field = field in table.columns
+        fit = _Fit(has_field, regularity, header_index if has_field else len(header))
+        if fit > best_fit:
+            best_fit = fit
+            best_table = table
+    return best_table
+
+
+def _first_rows(head: str, delimiter: str) -> list[list[str]]:
+    """Parse the first rows that are not blank, from a file's start."""
+    reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
+    rows = list(islice(filter(_has_text, reader), _ROWS_TO_LOOK_AT))
+    if len(rows) > 2:
+        rows.pop()  # the start may end in the middle of it
+    return rows
 
 
 def _header_among(rows: list[list[str]], field: str) -> int:
-    """A title fills fewer cells than the header, whose first may be empty, as pandas leaves it."""
-    filled = [sum(bool(cell.strip()) for cell in ["first", *row[1:]]) for row in rows]
-    usual = sorted(filled)[(len(filled) - 1) // 2]
-    naming = [n for n, row in enumerate(rows) if field in _names(row)]
-    if max(filled) == 1:
-        return next((n for n in naming if n < 4), 0)
-    first_full = next(n for n, count in enumerate(filled) if count >= max(2, usual))
-    return next((n for n in naming if n <= first_full and filled[n] > 1), first_full)
+    """Return the index of the header. Titles may stand above it, and fill fewer cells."""
+    filled_cells = [_count_filled(row) for row in rows]
+    rows_with_field = [index for index, row in enumerate(rows) if field in _names(row)]
+    if max(filled_cells) == 1:  # one column, where only the field tells a header from a title
+        if rows_with_field and rows_with_field[0] <= _MOST_TITLE_ROWS:
+            return rows_with_field[0]
+        return 0
+
+    median_filled = sorted(filled_cells)[(len(rows) - 1) // 2]
+    full_width = max(2, median_filled)
+    first_full = next(index for index, count in enumerate(filled_cells) if count >= full_width)
+    for index in rows_with_field:  # a header with unnamed columns may stand above that row
+        if index <= first_full and filled_cells[index] > 1:
+            return index
+    return first_full
+
+
+def _count_filled(row: list[str]) -> int:
+    """Count a row's cells with text. The first always counts, since pandas leaves it unnamed."""
+    return 1 + len([cell for cell in row[1:] if cell.strip()])
 
 
 def _has_text(row: list[str]) -> bool:
@@ -94,73 +138,110 @@ def _has_text(row: list[str]) -> bool:
 def table_records(
     file: TextIO, label: str, table: Table, field: str, settings: TextSettings, note: Note
 ) -> Records:
-    if field not in table.columns and (settings.is_field_stated or not table.columns):
-        raise UserError(f"{label}: {no_such_field(field, table.columns)}")
-    for name in [field] if field in table.columns else filter(None, table.columns):
-        if table.columns.count(name) > 1:
-            raise UserError(f"{label}: two columns are called {name!r}. Rename one.")
-    options: dict[str, Any] = {"delimiter": table.delimiter, "strict": True}
-    if table.delimiter == "\t" and (
-        _has_bare_quotes(file, len(table.header)) or not parses(file, options)
-    ):
-        options["quoting"] = csv.QUOTE_NONE  # as programs write TSV, unlike spreadsheets
-        note("its quotation marks are read as text, since they do not enclose cells")
-    columns, line = table.columns, 1
-    for line_text in lines_of(file):  # any title, and the header
-        cells = next(csv.reader([line_text], delimiter=table.delimiter, skipinitialspace=True), [])
-        line += 1
-        if _names(cells) == columns:
-            break
-    else:
-        raise UserError(
-            f"{label}: a cell of its first row holds a line end. That row must name the columns, "
-            "like `label,text`, each on one line."
-        )
-    is_spaced = line_text.count(f"{table.delimiter} ") >= len(columns) - 1 > 0
-    reader, first = csv.reader(lines_of(file), skipinitialspace=is_spaced, **options), line
+    """Yield the rows below a table's header, by their columns' names. Refuse a damaged row."""
+    columns = table.columns
+    _check_columns(columns, label, field, settings)
+    options = _reader_options(file, table, note)
+    header_line, header_line_number = _read_past_header(file, label, table)
+    # A header like `id, text` shows that a space follows each delimiter.
+    spaced_delimiters = header_line.count(f"{table.delimiter} ")
+    is_spaced = len(columns) > 1 and spaced_delimiters >= len(columns) - 1
+
+    reader = csv.reader(lines_of(file), skipinitialspace=is_spaced, **options)
+    line_number = header_line_number + 1  # on which the next row begins
     try:
         for row in reader:
             if _has_text(row[len(columns) :]):
                 raise csv.Error(f"it has {len(row)} cells, and the header has {len(columns)}")
-            if _has_text(row) and not (len(row) > 1 and is_header(row, columns)):
+            repeats_header = len(row) > 1 and is_header(row, columns)
+            if _has_text(row) and not repeats_header:
                 if len(row) < len(columns):
-                    # Words in a row that stops before its text are the rest of the row above.
-                    if field not in columns[: len(row)] and PROSE.search(row[0]):
-                        raise csv.Error(f"it has {len(row)} of the header's {len(columns)} cells")
-                    row += [""] * len(columns)
-                yield f"{label}, line {line}", dict(zip(columns, row, strict=False))
-            line = first + reader.line_num
+                    row = _filled_up(row, columns, field)
+                yield f"{label}, line {line_number}", dict(zip(columns, row, strict=False))
+            line_number = header_line_number + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
-            f"{label}, line {line}: the row is damaged ({error}). Put quotation marks around a "
-            "cell that holds the delimiter or a line end, and double those inside it. To read the "
-            "file as plain text, set data.format to text."
+            f"{label}, line {line_number}: the row is damaged ({error}). Put quotation marks "
+            "around a cell that holds the delimiter or a line end, and double those inside it. To "
+            "read the file as plain text, set data.format to text."
         ) from None
 
 
+def _check_columns(columns: list[str], label: str, field: str, settings: TextSettings) -> None:
+    """Refuse a table that lacks the stated column, or has two of a name that may be read."""
+    if field in columns:
+        may_be_read = [field]
+    elif settings.is_field_stated or not columns:
+        raise UserError(f"{label}: {no_such_field(field, columns)}")
+    else:  # the text's column is still to be inferred
+        may_be_read = [name for name in columns if name]
+    for name in may_be_read:
+        if columns.count(name) > 1:
+            raise UserError(f"{label}: two columns are called {name!r}. Rename one.")
+
+
+def _reader_options(file: TextIO, table: Table, note: Note) -> dict[str, Any]:
+    """Return the options of `csv.reader`. Spreadsheets quote cells in TSV, but programs do not."""
+    options: dict[str, Any] = {"delimiter": table.delimiter, "strict": True}
+    if table.delimiter != "\t":
+        return options
+    if _has_bare_quotes(file, len(table.header)) or not parses(file, options):
+        options["quoting"] = csv.QUOTE_NONE
+        note("its quotation marks are read as text, since they do not enclose cells")
+    return options
+
+
+def _read_past_header(file: TextIO, label: str, table: Table) -> tuple[str, int]:
+    """Read any titles and the header, and return the header's line with its number."""
+    columns = table.columns
+    for line_number, line in enumerate(lines_of(file), 1):
+        cells = next(csv.reader([line], delimiter=table.delimiter, skipinitialspace=True), [])
+        if _names(cells) == columns:
+            return line, line_number
+    raise UserError(
+        f"{label}: a cell of its first row holds a line end. That row must name the columns, "
+        "like `label,text`, each on one line."
+    )
+
+
+def _filled_up(row: list[str], columns: list[str], field: str) -> list[str]:
+    """Fill a short row up with empty cells, unless it is the broken-off rest of the row above.
+
+    It is taken for that if it begins with words and stops before the text's column.
+    """
+    if field not in columns[: len(row)] and PROSE.search(row[0]):
+        raise csv.Error(f"it has {len(row)} of the header's {len(columns)} cells")
+    return row + [""] * (len(columns) - len(row))
+
+
 def is_header(row: list[str], columns: list[str]) -> bool:
-    """Joining files repeats it."""
+    """Tell whether a row repeats the header, as it does where files were joined."""
+    # The last cell alone is quick to compare, and rules out nearly all rows.
     return row[-1].strip() == columns[-1] and _names(row) == columns
 
 
-def _has_bare_quotes(file: TextIO, columns: int) -> bool:
-    """Whether some quotation marks enclose no cell, and all such are in lines that are whole rows.
+def _has_bare_quotes(file: TextIO, column_count: int) -> bool:
+    """Tell whether a TSV file has quotation marks that enclose no cell, all in whole rows.
 
-    A quoted cell with a line end in it leaves such marks too, but in parts of a row.
+    A quoted cell with a line end in it leaves such marks too, but in lines that are part of a row.
     """
-    widths = {
-        line.count("\t") + 1
-        for line in lines_of(file)
-        if '"' in line and not all(map(_QUOTED_CELL.fullmatch, line.strip("\ufeff\n").split("\t")))
-    }
+    widths = set()  # in cells, of the lines with such marks
+    for line in lines_of(file):
+        if '"' in line:
+            cells = line.strip("\ufeff\n").split("\t")
+            if not all(map(_QUOTED_CELL.fullmatch, cells)):
+                widths.add(len(cells))
     file.seek(0)
-    return widths == {columns}
+    return widths == {column_count}
 
 
 def parses(file: TextIO, options: dict[str, Any]) -> bool:
+    """Tell whether `csv.reader` gets through the whole file with these options, and rewind it."""
     try:
-        return all(True for _ in csv.reader(lines_of(file), **options))
+        for _ in csv.reader(lines_of(file), **options):
+            pass
     except csv.Error:
         return False
     finally:
         file.seek(0)
+    return True

@@ -12,7 +12,7 @@ import numpy as np
 
 from steadygpt.data.reading.spool import Span
 from steadygpt.data.settings import HELD_OUT, Part
-from steadygpt.data.splitting.equality import key_of_example
+from steadygpt.data.splitting.equality import keyed_documents
 from steadygpt.data.splitting.hashing import HashSet, Indices, PassageHashes
 from steadygpt.data.splitting.split_source import SplitSource
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
@@ -50,14 +50,14 @@ def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connecti
         return bool(database.execute("SELECT 1 FROM named WHERE key = ?", [key]).fetchone())
 
     def drop_copies(split: SplitSource) -> None:
-        originals = (each for each, key in split.spool.keys(key_of_example) if not is_named(key))
+        originals = (each for each, key in keyed_documents(split.spool) if not is_named(key))
         split.spool.keep_only(originals, COPY)
 
     for part in HELD_OUT:
         of_part = [split for split in splits if split.is_named and part in split.parts]
         for split in of_part if part == "test" else ():
             drop_copies(split)
-        keys = (key for split in of_part for _, key in split.spool.keys(key_of_example))
+        keys = (key for split in of_part for _, key in keyed_documents(split.spool))
         database.executemany("INSERT OR IGNORE INTO named VALUES (?)", zip(keys))
     for split in splits:
         if not split.is_named:

@@ -3,15 +3,20 @@
 import codecs
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
+from steadygpt.data.reading.decoding import BLOCK
+from steadygpt.data.reading.documents import example_in
+from steadygpt.data.reading.spool import Document, Spool
 from steadygpt.seams.examples import Example
 
 _IGNORED = b" \t\n\v\f\r\"'"
-_LOWER_CASE = bytes(range(256)).lower()
+_LOWER_CASE = bytes(range(256)).lower()  # a table for `bytes.translate`
 _WIDE_SPACES = "\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 _WIDE_QUOTES = "\xab\xbb\u2018-\u201f\u2039\u203a\u300c-\u300f\uff02\uff07"
-_WIDE_IGNORED = re.compile(f"[{_WIDE_SPACES}{_WIDE_QUOTES}]")
+_WIDE_IGNORED = re.compile(
+    f"[{_WIDE_SPACES}{_WIDE_QUOTES}]"
+)  # like « or a thin space
 _KEY_BYTES = 16
 
 
@@ -20,7 +25,7 @@ def key_of(text: str) -> bytes:
     return hashlib.sha256(_what_counts(text)).digest()[:_KEY_BYTES]
 
 
-def key_of_blocks(blocks: Iterable[bytes]) -> bytes:
+def _key_of_blocks(blocks: Iterable[bytes]) -> bytes:
     """Return `key_of` a text of any length, which comes in blocks of UTF-8."""
     digest = hashlib.sha256()
     for text in codecs.iterdecode(blocks, "utf-8"):
@@ -29,6 +34,7 @@ def key_of_blocks(blocks: Iterable[bytes]) -> bytes:
 
 
 def _what_counts(text: str) -> bytes:
+    """Return a text in lower case, without its white space and quotation marks."""
     if not text.isascii():
         text = _WIDE_IGNORED.sub("", text).casefold()
     return text.encode(errors="replace").translate(_LOWER_CASE, _IGNORED)
@@ -37,3 +43,20 @@ def _what_counts(text: str) -> bytes:
 def key_of_example(example: Example) -> bytes:
     """Return the digest that examples share if they say the same."""
     return key_of(example.text)
+
+
+def keyed_documents(
+    spool: Spool, example_key: Callable[[Example], bytes] = key_of_example
+) -> Iterator[tuple[Document, bytes]]:
+    """Yield each document with a digest that equal ones share, or with its example's key."""
+    with spool.open() as file:
+        for document in spool.index():
+            file.seek(document.start)
+            size = document.end - document.start
+            if spool.has_examples or size <= BLOCK:
+                text = file.read(size).decode()
+                example = example_in(text)
+                yield document, example_key(example) if example else key_of(text)
+            else:  # it may be too long for memory
+                blocks = (file.read(min(BLOCK, size - done)) for done in range(0, size, BLOCK))
+                yield document, _key_of_blocks(blocks)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from steadygpt.data.reading.spool import Document
-from steadygpt.data.splitting.equality import key_of_example
+from steadygpt.data.splitting.equality import keyed_documents
 from steadygpt.data.splitting.split_source import SplitSource
 from steadygpt.seams.examples import example_kind
 
@@ -79,7 +79,7 @@ class Links:
             return
         linker = example_kind().linker(self._database)
         for source, split in enumerate(self._splits):
-            self._add(source, split.spool.keys(linker.add))
+            self._add(source, keyed_documents(split.spool, linker.add))
         if 0 < linker.distinct < max(len(split.parts) for split in self._splits):
             # With one prompt for all, as in "Write a poem.", only the answers can be held out.
             self._database.execute("DELETE FROM documents")
@@ -96,7 +96,7 @@ class Links:
 
     def _add_by_text(self) -> None:
         for source, split in enumerate(self._splits):
-            self._add(source, split.spool.keys(key_of_example))
+            self._add(source, keyed_documents(split.spool))
 
     def _add(self, source: int, keys: Iterator[tuple[Document, bytes]]) -> None:
         parts = " ".join(self._splits[source].parts)
