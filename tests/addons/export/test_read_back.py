@@ -6,34 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from torch.testing import assert_close
+from safetensors.torch import save_file
 
 from steadygpt import load
 from steadygpt.addons.export import hf_export
-from steadygpt.addons.pretrained import reference
 from steadygpt.inference.loading import open_model
 from steadygpt.model import gpt
 from steadygpt.model.probe import forward_of
-from tests.helpers import peer
-from tests.support.trained import WITH_QWEN2, put_probe
-
-
-@pytest.mark.parametrize("shape", WITH_QWEN2)
-def test_the_plain_forward_pass_gives_transformers_logits(steady, trained, shape):
-    steady("export", trained(shape), "--format=hf", "--output=out").ok()
-    config, weights = (
-        hf_export.read_json(Path("out/config.json")),
-        load_file("out/model.safetensors"),
-    )
-    key, tokens = (
-        "hidden_act" if "hidden_act" in config else "activation_function",
-        torch.arange(48),
-    )
-    for name in reference.ACTIVATIONS:
-        theirs = peer("transformers").AutoModelForCausalLM.from_pretrained("out", **{key: name})
-        ours = reference.logits(config | {key: name}, weights.__getitem__, tokens[None])
-        assert_close(ours, theirs(tokens[None]).logits, atol=1e-4, rtol=0)
+from tests.support.trained import put_probe
 
 
 def scale_the_features(monkeypatch):

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
+from tokenizers import Tokenizer
 
-from steadygpt import UserError, load
+from steadygpt import load
+from steadygpt.model.gpt import GPT
 from tests.helpers import peer
 from tests.support.tuning import write_rows
 
@@ -101,15 +103,20 @@ def test_batched_log_likelihoods_are_those_of_each_pair_alone(bases, story):
     )
 
 
-def both_models(folder):
+def harness_model(model, **options):
     peer("lm_eval")
-    from steadygpt.addons.pretrained.harness import HarnessModel
+    from steadygpt.addons.pretrained.harness_model import HarnessModel
 
+    return HarnessModel(model, **options)
+
+
+def both_models(folder):
     theirs = peer("lm_eval.models.huggingface").HFLM(str(folder), device="cpu")
-    return HarnessModel(load(folder, "cpu")), theirs
+    return harness_model(load(folder, "cpu")), theirs
 
 
 def written(model, options, prompts=("The old man", "Nine steps")):
+    torch.manual_seed(0)
     return model.generate_until([SimpleNamespace(args=(each, options)) for each in prompts])
 
 
@@ -130,6 +137,9 @@ def test_generation_options_act_as_in_the_hf_model(bases, own):
         {"num_beams": 1, "min_p": 0.5},
         {"repetition_penalty": 3.0, "until": "e"},
         {"max_length": 12},
+        {"num_beams": 3, "no_repeat_ngram_size": 2},
+        {"min_new_tokens": 2, "bad_words_ids": [[65]]},
+        {"do_sample": True, "temperature": 2.0, "min_p": 0.1},
         {"do_sample": True, "temperature": 5.0, "top_k": 1},
         {"temperature": 5.0, "top_p": 1e-6},
     ):
@@ -137,26 +147,76 @@ def test_generation_options_act_as_in_the_hf_model(bases, own):
         assert written(ours, options) == written(theirs, options), options
 
 
-def test_sampling_keeps_to_the_50_likeliest_and_other_options_are_refused(bases):
-    ours, _ = both_models(bases["gpt2"])
-    sampled = {"do_sample": True, "temperature": 100.0, "max_gen_toks": 1}
-    torch.manual_seed(0)
-    assert 25 < len({*written(ours, sampled, ["The"] * 200)}) <= 50
-    assert len({*written(ours, sampled | {"top_k": 0}, ["The"] * 200)}) > 50
-    for name, value in {"num_beams": 2, "min_p": 0.1, "min_new_tokens": 1, "mine": "a"}.items():
-        with pytest.raises(UserError, match=f"{name} is {value} in the task"):
-            written(ours, sampled | {name: value})
-    with pytest.raises(UserError, match="no temperature"):
-        written(ours, {"do_sample": True})
-    ours.model.tokenizer.conventions.generation["no_repeat_ngram_size"] = 2
-    with pytest.raises(UserError, match="no_repeat_ngram_size is 2 in the model's"):
-        written(ours, {})
+def test_the_ids_are_those_of_tokenizer_json_whatever_the_family(bases):
+    """transformers would read the text of any Qwen2 as Qwen does, one digit at a time."""
+    shutil.copytree(bases["qwen2"], "model")
+    definition = json.loads(Path("model/tokenizer.json").read_text())
+    definition["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": "."}
+    Path("model/tokenizer.json").write_text(json.dumps(definition))
+    ours, theirs = both_models("model")
+    text = "The old man"
+    assert ours.tok_encode(text) == Tokenizer.from_file("model/tokenizer.json").encode(text).ids
+    assert ours.tok_encode(text) != theirs.tok_encode(text)
+    assert type(ours.model) is type(theirs.model)
 
 
-def test_a_special_token_can_be_a_stop(bases, monkeypatch):
-    ours, _ = both_models(bases["qwen2"])
-    tokens = [[token] for token in ours.tok_encode("The<|im_start|> old<|im_end|> man")]
-    monkeypatch.setattr(
-        "steadygpt.addons.pretrained.harness.continue_tokens", lambda *_: iter(tokens)
-    )
-    assert written(ours, {"until": ["<|im_end|>"]}, ["a"]) == ["The old"]
+@pytest.mark.parametrize("change", ["of the source", "in a module around it"])
+def test_a_network_that_transformers_lacks_is_scored_as_itself(bases, monkeypatch, change):
+    """Doubled logits are those of a model whose last norm has twice the weights."""
+    _, theirs = both_models(bases["llama3"])
+    theirs.model.model.norm.weight.data *= 2
+    model = load(bases["llama3"], "cpu")
+    if change == "of the source":
+        features = GPT.features
+        monkeypatch.setattr(GPT, "features", lambda *given: 2 * features(*given))
+    else:
+        model.network = torch.nn.Sequential(model.network)
+        model.network.register_forward_hook(lambda _module, _inputs, logits: 2 * logits)
+    ours = harness_model(model, batch_size=2)
+
+    requests = [SimpleNamespace(args=pair) for pair in [("The old", " man"), ("", "Nine steps")]]
+    scores = [score for score, _ in ours.loglikelihood(requests)]
+    assert scores == pytest.approx([score for score, _ in theirs.loglikelihood(requests)], abs=1e-4)
+    for options in ({"max_gen_toks": 8}, {"max_gen_toks": 8, "num_beams": 3}):
+        prompts = ("The", "The old man went down")
+        assert written(ours, options, prompts) == written(theirs, options, prompts)
+
+
+def test_answers_longer_than_the_context_are_scored_and_written(bases, story):
+    model = load(bases["gpt2"], "cpu")
+    model.context_length = 16
+    ours = harness_model(model)
+    pairs = [("The", " old"), ("The", " " + story[:300]), ("Nine", " steps")]
+    scores = ours.loglikelihood([SimpleNamespace(args=pair) for pair in pairs])
+    assert [score for score, _ in scores] == pytest.approx(model.log_likelihoods(pairs), abs=1e-3)
+
+    ids = model.tokenizer.encode("The old man")
+    for _ in range(30):
+        ids.append(int(model.network(torch.tensor([ids[-16:]]))[0, -1].argmax()))
+    requests = [SimpleNamespace(args=("The old man", {"max_gen_toks": n})) for n in (30, 2)]
+    long, short = ours.generate_until(requests)
+    assert "The old man" + long == model.tokenizer.decode(ids)
+    assert short and long.startswith(short.rstrip("\ufffd")) and long != short
+
+
+@pytest.mark.slow
+def test_the_options_of_the_model_and_of_generating_are_passed_on(steady, bases, tasks):
+    model_args = "batch_size=3,add_bos_token=False"
+    options = {"gen_kwargs": "num_beams=2,max_gen_toks=9", "system_instruction": "Go on."}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    evaluate = "evaluate", bases["llama3"], "--tasks=last.yaml,written.yaml", "--json"
+    ours = steady(*evaluate, f"--model_args={model_args}", *flags).json()["results"]
+    theirs = peer("lm_eval").simple_evaluate(
+        "hf",
+        f"pretrained={bases['llama3']},{model_args}",
+        ["last.yaml", "written.yaml"],
+        device="cpu",
+        bootstrap_iters=0,
+        task_manager=peer("lm_eval.tasks").TaskManager(include_defaults=False),
+        **options,
+    )["results"]
+    for task, key in [("last", "perplexity,none"), ("written", "chrf,none")]:
+        assert ours[task][key] == pytest.approx(theirs[task][key], rel=1e-4)
+    steady(*evaluate, "--model_args=peft=adapter").refused("--model_args has peft")
+    unknown = steady(*evaluate, "--gen_kwargs=mine=1")
+    assert unknown.status == 2 and "mine" in unknown.err.splitlines()[-1]

@@ -16,6 +16,7 @@ from steadygpt.addons.export.code_trial import TrialFailed, logits_elsewhere
 from steadygpt.addons.export.export_score import Losses, Scorer
 from steadygpt.addons.export.model_card import pipeline_usage, write_card
 from steadygpt.addons.export.read_back import WeightType
+from steadygpt.addons.pretrained.hf_conventions import generation_config
 from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.addons.pretrained.hf_import import WEIGHTS
 from steadygpt.errors import UserError
@@ -45,7 +46,7 @@ def write_with_code(
     logit_count = _count_logits(network)
 
     libraries = _write_code(network_class, folder)
-    generation = hf_export.generation_config(checkpoint, logit_count, context_length)
+    generation = generation_config(checkpoint, logit_count, context_length)
     config = _config(checkpoint, network_class, network, logit_count, context_length)
     config["dtype"] = hf_export.dtype_name(scorer.dtype)
     config |= hf_export.start_and_end_ids(generation)

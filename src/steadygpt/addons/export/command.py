@@ -96,13 +96,13 @@ def export(
     print(display.printable(f"Wrote {output} ({display.size(size_bytes)})."))
     for sentence in (*report, *cautions.sentences):
         print(display.printable(sentence))
-    if _text_has_left_the_cache(stored):
-        restore = display.command("prepare", "--ckpt_path", model)
-        print(f"To check it, put its text into the cache, and export again: {restore}")
     if _lacks_licence(stored):
         print("The licence of its base is not known. Look it up before you share the model.")
     upload = upload_command(target, exported_names)
     print(f"To put it on the Hugging Face hub, in a new private repository, run: {upload}")
+    if _text_has_left_the_cache(stored):
+        restore = display.command("prepare", "--ckpt_path", model)
+        print(f"To check it, put its text into the cache, and export again: {restore}")
 
 
 def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed: str) -> None:

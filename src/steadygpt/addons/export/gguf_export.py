@@ -4,12 +4,14 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import torch
 from gguf import GGMLQuantizationType as TensorType
 from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
 from steadygpt.addons.export.destination import GGUF_MARK, UNSEALED
 from steadygpt.addons.export.export_score import Scorer
@@ -20,7 +22,6 @@ from steadygpt.addons.export.foreign_tokenizers import (
 from steadygpt.addons.export.hf_export import stock_losses
 from steadygpt.addons.export.origin import HUB_URL, Origin, origin_of
 from steadygpt.addons.export.read_back import check_logits, check_tensors
-from steadygpt.addons.pretrained import reference
 from steadygpt.addons.pretrained.hf_config import model_type, to_config
 from steadygpt.addons.pretrained.hf_format import Weights, from_transformers, to_transformers
 from steadygpt.data.tokens.tokenizer import Tokenizer
@@ -72,7 +73,8 @@ def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> l
     by_hf_name = {hf_name: rounded[gguf_name] for hf_name, gguf_name in gguf_names.items()}
     written = from_transformers(by_hf_name, shape, keep_layout=_has_our_layout(shape))
     unpadded = {name: weight[: len(written[name])] for name, weight in trained.items()}
-    result = scorer.describe(unpadded, written, stock_losses(shape))
+    unpadded_shape = replace(shape, vocab_size=stored.tokenizer.vocab_size)
+    result = scorer.describe(unpadded, written, stock_losses(unpadded_shape))
     writer.add_description(" ".join(result))
 
     with closing(writer):
@@ -105,16 +107,15 @@ def _as_gguf_tensors(stored: StoredModel, trained: Weights) -> tuple[dict[str, s
     The weights are first checked in the form of transformers, from which GGUF's is derived.
     """
     shape = stored.architecture
-    config = to_config(shape)
     weights = to_transformers(trained, shape)
-    check_logits(stored, config, weights, weights.__getitem__)
+    check_logits(stored, to_config(shape), weights)
     if _has_our_layout(shape):
         weights = to_transformers(trained, shape, keep_layout=True)
 
     tensors = {}
     if shape.rope_scaling:  # GGUF stores it as what each of RoPE's frequencies is divided by
-        unscaled = reference.frequencies(config | {"rope_scaling": None})
-        tensors["rope_freqs.weight"] = unscaled / reference.frequencies(config)
+        unscaled = _rope_frequencies(replace(shape, rope_scaling=None))
+        tensors["rope_freqs.weight"] = unscaled / _rope_frequencies(shape)
 
     family = gguf.MODEL_ARCH[model_type(shape).upper()]
     name_map = gguf.get_tensor_name_map(family, shape.n_layers)
@@ -127,6 +128,12 @@ def _as_gguf_tensors(stored: StoredModel, trained: Weights) -> tuple[dict[str, s
         gguf_names[hf_name] = gguf_name
         tensors[gguf_name] = weight
     return gguf_names, tensors
+
+
+def _rope_frequencies(shape: Architecture) -> Tensor:
+    """Return RoPE's frequencies as transformers computes them for a Llama: (head_dim / 2,)."""
+    config = LlamaConfig(**to_config(shape))
+    return LlamaRotaryEmbedding(config).inv_freq
 
 
 def _add_tensors(writer: gguf.GGUFWriter, tensors: Weights, matrix_type: TensorType) -> Weights:

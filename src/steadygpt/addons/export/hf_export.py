@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from steadygpt.addons.export.export_score import Losses, LossesWith, Scorer
 from steadygpt.addons.export.foreign_tokenizers import is_qwens
 from steadygpt.addons.export.model_card import pipeline_usage, write_card
 from steadygpt.addons.export.read_back import WeightType, check_logits, check_tensors
-from steadygpt.addons.pretrained import reference
+from steadygpt.addons.pretrained import in_transformers
 from steadygpt.addons.pretrained.hf_config import model_type, to_config
+from steadygpt.addons.pretrained.hf_conventions import generation_config, tokenizer_files
 from steadygpt.addons.pretrained.hf_format import Weights, from_transformers, to_transformers
 from steadygpt.addons.pretrained.hf_import import WEIGHTS
-from steadygpt.inference.prompts import end_tokens
 from steadygpt.model.architecture import Architecture
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.seams.models import StoredModel
 
-# transformers' pipeline writes 256 tokens unless the model has a limit, whatever its context.
-SHORT_CONTEXT = 512
+_TOKENS_SCORED_AT_ONCE = 512
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -40,13 +41,14 @@ def write_hf(
     config = to_config(shape, family, activation) | start_and_end_ids(generation)
     config["dtype"] = dtype_name(scorer.dtype)
     write_json(folder / "config.json", config)
-    check_logits(stored, read_json(folder / "config.json"), weights, weights.__getitem__)
+    check_logits(stored, read_json(folder / "config.json"), weights)
 
     write_json(folder / "generation_config.json", generation)
     write_tokenizer(stored, folder, shape.context_length)
     written = write_weights(weights, folder / WEIGHTS, scorer.dtype)
-    losses_with = stock_losses(shape, activation)
-    result = scorer.describe(trained, from_transformers(written, shape), losses_with)
+    by_our_name = from_transformers(written, shape)
+    rounded = {name: by_our_name[name] for name in trained}  # without the added biases of zero
+    result = scorer.describe(trained, rounded, stock_losses(shape, activation))
 
     about = (
         f"A language model of the `{family}` family: {shape.n_layers} layers of width "
@@ -78,33 +80,27 @@ def stock_losses(shape: Architecture, activation: str | None = None) -> LossesWi
     config = to_config(shape, activation=activation)
 
     def losses_with(weights: Weights) -> Losses:
-        return partial(reference.losses, config, to_transformers(weights, shape).__getitem__)
+        return partial(_losses, in_transformers.build(config, to_transformers(weights, shape)))
 
     return losses_with
+
+
+def _losses(model: Any, tokens: Tensor, targets: Tensor) -> Tensor:
+    """Return the nats of each target that is not negative, without holding all the logits."""
+    is_scored = targets >= 0
+    with in_transformers.quietly():
+        features = model.base_model(tokens, use_cache=False).last_hidden_state
+    feature_blocks = features[is_scored].split(_TOKENS_SCORED_AT_ONCE)  # each (tokens, width)
+    target_blocks = targets[is_scored].split(_TOKENS_SCORED_AT_ONCE)
+    nats = []
+    for block_features, block_targets in zip(feature_blocks, target_blocks, strict=True):
+        nats.append(F.cross_entropy(model.lm_head(block_features), block_targets, reduction="none"))
+    return torch.cat(nats)
 
 
 def dtype_name(dtype: WeightType) -> str:
     """Return the type's name in a `config.json`, like "bfloat16"."""
     return str(_DTYPES[dtype]).removeprefix("torch.")
-
-
-def generation_config(stored: StoredModel, logit_count: int, context_length: int) -> dict[str, Any]:
-    """Return `generation_config.json`: the model's sampling settings, with its special tokens."""
-    tokenizer = stored.tokenizer
-    end_ids = end_tokens(tokenizer)
-    generation: dict[str, Any] = {"pad_token_id": end_ids[0], **tokenizer.conventions.generation}
-    generation["bos_token_id"] = stored.start_token
-    generation["eos_token_id"] = end_ids if len(end_ids) > 1 else end_ids[0]
-    if context_length < SHORT_CONTEXT:
-        generation.setdefault("max_length", context_length)
-
-    # The rows beyond the tokenizer are padding, and transformers would sample them.
-    inherited = generation.pop("suppress_tokens", None) or ()
-    suppressed = [token for token in inherited if token < tokenizer.vocab_size]
-    suppressed += range(tokenizer.vocab_size, logit_count)
-    if suppressed:
-        generation["suppress_tokens"] = suppressed
-    return generation
 
 
 def start_and_end_ids(generation: dict[str, Any]) -> dict[str, Any]:
@@ -114,29 +110,9 @@ def start_and_end_ids(generation: dict[str, Any]) -> dict[str, Any]:
 
 def write_tokenizer(stored: StoredModel, folder: Path, context_length: int) -> None:
     """Write `tokenizer.json`, and `tokenizer_config.json` with any chat template."""
-    tokenizer = stored.tokenizer
-    definition = json.loads(tokenizer.definition)
-    definition["truncation"] = None
-    definition["padding"] = None
-    definition["decoder"] = tokenizer.decoder_definition
-    if isinstance(stored, Checkpoint) and not tokenizer.opening:
-        definition["post_processor"] = None  # training put nothing around a text
-    write_json(folder / "tokenizer.json", definition)
-
-    conventions = tokenizer.conventions
-    end_text = tokenizer.decode(end_tokens(tokenizer)[:1])
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": end_text,
-        "pad_token": end_text,
-        **conventions.special_tokens,
-        "model_max_length": context_length,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    if conventions.chat_template:
-        config["chat_template"] = conventions.chat_template
-    write_json(folder / "tokenizer_config.json", config)
+    is_trained_here = isinstance(stored, Checkpoint)
+    for name, content in tokenizer_files(stored.tokenizer, context_length, is_trained_here).items():
+        write_json(folder / name, content)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from steadygpt.addons.export.export_score import Scorer
 from steadygpt.addons.export.hf_export import (
-    generation_config,
     read_json,
     stock_losses,
     write_json,
@@ -23,6 +21,7 @@ from steadygpt.addons.export.read_back import check_logits
 from steadygpt.addons.export.tuned_from import base_name, base_paths
 from steadygpt.addons.lora.adapters import Lora, adapters_in, is_adapter
 from steadygpt.addons.pretrained.hf_config import to_config
+from steadygpt.addons.pretrained.hf_conventions import generation_config
 from steadygpt.addons.pretrained.hf_format import (
     Weights,
     from_transformers,
@@ -76,8 +75,7 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
     write_json(folder / "adapter_config.json", config)
     config = read_json(folder / "adapter_config.json")
     base_weights = to_transformers(frozen, shape)
-    adapted_weight = partial(_adapted, base=base_weights, adapters=adapters, config=config)
-    check_logits(checkpoint, to_config(shape), base_weights, adapted_weight)
+    check_logits(checkpoint, to_config(shape), _all_adapted(base_weights, adapters, config))
 
     write_tokenizer(checkpoint, folder, shape.context_length)
     generation = generation_config(checkpoint, shape.vocab_size, shape.context_length)
@@ -85,8 +83,7 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
     written = write_weights(adapters, folder / "adapter_model.safetensors", scorer.dtype)
 
     # Score the base as it acts with the rounded adapters.
-    adapted = {name: _adapted(name, base_weights, written, config) for name in base_weights}
-    adapted = from_transformers(adapted, shape)
+    adapted = from_transformers(_all_adapted(base_weights, written, config), shape)
     result = scorer.describe(checkpoint.weights, adapted, stock_losses(shape))
 
     about = f"LoRA adapters of rank {lora.rank} for {markdown(base.name or 'another model')}."
@@ -175,6 +172,10 @@ def _adapter_config(
             _short_name(module): lora.tokens for module in _token_modules(shape).values()
         }
     return config
+
+
+def _all_adapted(base: Weights, adapters: Weights, config: dict[str, Any]) -> Weights:
+    return {name: _adapted(name, base, adapters, config) for name in base}
 
 
 def _adapted(name: str, base: Weights, adapters: Weights, config: dict[str, Any]) -> Tensor:

@@ -1,13 +1,14 @@
 """An export's proof that it is the model: its logits before rounding, and its tensors after."""
 
-from collections.abc import Collection, Iterable
-from functools import partial
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from steadygpt.addons.pretrained import reference
+from steadygpt.addons.pretrained import in_transformers
+from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.errors import RunError, UserError
 from steadygpt.seams.models import StoredModel
 
@@ -17,41 +18,22 @@ _ROUNDING = {"f32": 0.0, "f16": 2**-10, "bf16": 2**-7, "q8_0": 2**-7}
 _SMALLEST_MAGNITUDE = 2**-9  # below it, f16 and the scales of q8_0 have fewer digits
 
 
-def check_logits(
-    stored: StoredModel, config: reference.Config, names: Collection[str], weight: reference.Weight
-) -> None:
-    """Refuse a model that would give other logits as the network that `config` states.
+def check_logits(stored: StoredModel, config: in_transformers.Config, weights: Weights) -> None:
+    """Refuse a model that gives other logits in transformers, with this config and these weights.
 
-    `weight` returns each of the weights in `names`. A checkpoint without a probe of its logits can
-    show only that it has that network's weights and no others.
+    A checkpoint without a probe of its logits can show only that it has that network's weights and
+    no others.
     """
-    fits = _uses_exactly(config, names, weight)
-    if fits and stored.probe:
-        fits = stored.probe.accepts(partial(reference.logits, config, weight))
-    if not fits:
-        raise UserError(
-            f"{stored.path} cannot be exported: as a {config['model_type']} model it does not give "
-            "the logits that it was trained to, as happens when the network's source was edited. "
-            "Run it with generate and that source. To export such a network, undo the edit, make "
-            "it in a subclass of GPT, and train that with --model.network."
-        )
-
-
-def _uses_exactly(
-    config: reference.Config, names: Collection[str], weight: reference.Weight
-) -> bool:
-    """Run the network on one token, and tell whether it works and reads each of the weights."""
-    unused = set(names)
-
-    def weight_noting_use(name: str) -> Tensor:
-        unused.discard(name)
-        return weight(name)
-
-    try:
-        reference.logits(config, weight_noting_use, torch.zeros(1, 1, dtype=torch.long))
-    except (KeyError, RuntimeError):  # a weight is missing, or has another shape
-        return False
-    return not unused
+    with suppress(in_transformers.Misfit):
+        forward = in_transformers.forward_of_model(in_transformers.build(config, weights))
+        if not stored.probe or stored.probe.accepts(forward):
+            return
+    raise UserError(
+        f"{stored.path} cannot be exported: as a {config['model_type']} model it does not give "
+        "the logits that it was trained to, as happens when the network's source was edited. "
+        "Run it with generate and that source. To export such a network, undo the edit, make "
+        "it in a subclass of GPT, and train that with --model.network."
+    )
 
 
 def check_tensors(

@@ -1,10 +1,9 @@
 """Telling whether a user's changed GPT is one that transformers has, so that it needs no code."""
 
 from dataclasses import asdict
-from functools import partial
 from typing import NamedTuple
 
-from steadygpt.addons.pretrained import reference
+from steadygpt.addons.pretrained import in_transformers
 from steadygpt.addons.pretrained.hf_config import to_config
 from steadygpt.addons.pretrained.hf_format import to_transformers
 from steadygpt.inference.loading import Network, require_own
@@ -13,6 +12,8 @@ from steadygpt.model.probe import Probe, forward_of
 from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
 from steadygpt.seams.models import StoredModel
 
+# By transformers' names.
+_ACTIVATIONS = ("gelu_new", "silu", "gelu", "relu", "relu2", "leaky_relu", "mish", "tanh")
 _ROUNDING_HERE = 1e-5  # the most that two computations of the same logits differ on one machine
 
 
@@ -51,13 +52,16 @@ def _matching_activation(checkpoint: Checkpoint, network: Network) -> str | None
         forward_of(built), shape.vocab_size, shape.context_length, end_of_text=end_of_text
     )
 
-    configs = {name: to_config(shape, activation=name) for name in reference.ACTIVATIONS}
-    gaps = {}
     try:
         weights = to_transformers(checkpoint.weights, shape)
-        for name, config in configs.items():
-            gaps[name] = probe.gap(partial(reference.logits, config, weights.__getitem__))
-    except (KeyError, RuntimeError):  # a weight is missing, or has another shape
+    except RuntimeError:  # Q or K cannot be cut into the shape's heads
         return None
+    gaps = {}
+    for name in _ACTIVATIONS:
+        try:
+            model = in_transformers.build(to_config(shape, activation=name), weights)
+        except in_transformers.Misfit:
+            return None
+        gaps[name] = probe.gap(in_transformers.forward_of_model(model))
     closest = min(gaps, key=gaps.__getitem__)
     return closest if gaps[closest] < _ROUNDING_HERE else None

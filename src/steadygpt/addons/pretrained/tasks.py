@@ -17,13 +17,18 @@ def score_tasks(
     """Run the tasks on each model in turn, and return the harness's results for each."""
     try:
         from steadygpt.addons.pretrained.harness import Tasks
+        from steadygpt.addons.pretrained.harness_model import model_options
     except ImportError:
-        raise UserError("--tasks needs lm-evaluation-harness. Run: pip install lm-eval") from None
+        raise UserError(
+            '--tasks needs lm-evaluation-harness. Run: pip install "lm-eval[hf]"'
+        ) from None
+    task_options = dict(options)
+    of_model = model_options(task_options.pop("model_args", ""))
     rows = []
     with redirect_stdout(sys.stderr):  # the harness prints as it goes
         tasks = Tasks(task_names)
         for model in models:
-            rows.append({"results": tasks.score(model, **options)})
+            rows.append({"results": tasks.score(model, of_model, task_options)})
             del model  # before the next is built, so that only one is in memory
     return rows
 

@@ -53,6 +53,9 @@ def evaluate(
     limit: int | None = None,
     num_fewshot: int | None = None,
     apply_chat_template: bool = False,
+    system_instruction: str | None = None,
+    gen_kwargs: str | None = None,
+    model_args: str | None = None,
     device: str = "auto",
     network: list[str] | None = None,
     json: bool = False,
@@ -74,6 +77,9 @@ def evaluate(
         limit: Take only this many examples of each task.
         num_fewshot: Put this many solved examples before each of a task's questions.
         apply_chat_template: Ask a task's questions through the model's chat template.
+        system_instruction: Put this text before a task's questions.
+        gen_kwargs: Options of generating for all tasks, like `num_beams=4,max_gen_toks=32`.
+        model_args: Options of lm-eval's `hf` model, like `batch_size=8,add_bos_token=True`.
         device: `auto`, `cpu`, `cuda` or `mps`.
         network: For a run that trained a network of your own, its class, like my_file.MyNet.
             Give it once for all such runs, or once for each, in their order.
@@ -88,7 +94,12 @@ def evaluate(
         stride=stride, text_field=text_field, encoding=encoding, format=stated_format
     )
     task_flags = _given(
-        limit=limit, num_fewshot=num_fewshot, apply_chat_template=apply_chat_template or None
+        limit=limit,
+        num_fewshot=num_fewshot,
+        apply_chat_template=apply_chat_template or None,
+        system_instruction=system_instruction,
+        gen_kwargs=gen_kwargs,
+        model_args=model_args,
     )
     if tasks:
         _refuse_flags(text_flags, meant_for="--text")

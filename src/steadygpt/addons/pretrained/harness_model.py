@@ -1,0 +1,206 @@
+"""Any of our models as lm-eval's own `HFLM`, with the token ids of its `tokenizer.json`."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import simple_parse_args_string
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutput
+
+from steadygpt.addons.pretrained import in_transformers
+from steadygpt.addons.pretrained.hf_config import to_config
+from steadygpt.addons.pretrained.hf_conventions import generation_config, tokenizer_files
+from steadygpt.addons.pretrained.hf_format import to_transformers
+from steadygpt.errors import UserError
+from steadygpt.inference.continuations import continuation_scores
+from steadygpt.inference.language_model import LanguageModel
+from steadygpt.inference.scoring import TOKENS_PER_BATCH
+from steadygpt.model.probe import Probe, forward_of
+from steadygpt.model.protocol import is_stock, shape_of
+
+# The options of HFLM that act on a model that is loaded already. It would ignore its others.
+_MODEL_OPTIONS = (
+    *("batch_size", "max_batch_size", "logits_cache", "truncation", "softmax_dtype"),
+    *("mixed_precision_dtype", "add_bos_token", "prefix_token_id", "think_end_token"),
+    *("enable_thinking", "chat_template_args"),
+)
+_NO_LIMIT = 2**31  # on the tokens of a prompt and its answer
+
+
+def model_options(model_args: str) -> dict[str, Any]:
+    """Parse `--model_args` as lm-eval does, and refuse an option that would have no effect."""
+    options = dict(simple_parse_args_string(model_args))
+    for name in options:
+        if name not in _MODEL_OPTIONS:
+            raise UserError(
+                f"--model_args has {name}, and takes only {', '.join(_MODEL_OPTIONS)}. "
+                "evaluate loads the model itself, by --device and --context_length."
+            )
+    return options
+
+
+class HarnessModel(HFLM):  # type: ignore[misc]
+    """lm-eval's `hf` model, which also takes an answer that is longer than the model's context.
+
+    HFLM refuses those, and a small model meets them in most tasks.
+    """
+
+    def __init__(self, model: LanguageModel, **options: Any) -> None:
+        self._language_model = model
+        self._options = options
+        # HFLM reads the tokenizer as from an export. With no config.json beside it, transformers
+        # does not put a family's own way of splitting text in the place of tokenizer.json's.
+        files = tokenizer_files(model.tokenizer, model.context_length, reads_as_we_do=True)
+        with TemporaryDirectory() as folder:
+            for name, content in files.items():
+                Path(folder, name).write_text(json.dumps(content))
+            super().__init__(
+                _transformers_form(model),
+                tokenizer=folder,
+                max_length=model.context_length,
+                **options,
+            )
+
+    def _loglikelihood_tokens(self, requests: Any, **options: Any) -> list[tuple[float, bool]]:
+        """Score each request, which is (its texts, the context's ids, the continuation's ids)."""
+        fits = [0 < len(continuation) <= self.max_length for _, _, continuation in requests]
+        fitting, others = _split(requests, fits)
+        fitting_scores = []
+        if fitting:
+            self._choose_batch_size(fitting)
+            fitting_scores = super()._loglikelihood_tokens(fitting, **options)
+        pairs = [(context, continuation) for _, context, continuation in others]
+        other_scores = continuation_scores(self._language_model.network, pairs, self.max_length)
+        return _interleave(fitting_scores, other_scores, fits)
+
+    def _choose_batch_size(self, requests: Any) -> None:
+        """Score short texts several at a time, unless the user has stated a batch size."""
+        if "batch_size" not in self._options:
+            longest = max(len(context) + len(rest) for _, context, rest in requests)
+            self.batch_size_per_gpu = max(1, TOKENS_PER_BATCH // longest)
+
+    def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:
+        """Answer each request. For an answer that may fill the context, the window slides."""
+        if "batch_size" not in self._options:
+            self.batch_size_per_gpu = 1  # since padding would count against a task's max_length
+        fits = [self._longest_answer(request) < self.max_length for request in requests]
+        fitting, others = _split(requests, fits)
+        fitting_answers = super().generate_until(fitting, disable_tqdm) if fitting else []
+        other_answers = self._sliding().generate_until(others, disable_tqdm) if others else []
+        return _interleave(fitting_answers, other_answers, fits)
+
+    def _longest_answer(self, request: Any) -> int:
+        _prompt, generation_kwargs = request.args
+        return normalize_gen_kwargs(generation_kwargs, self.max_gen_toks)["max_gen_toks"]
+
+    def _sliding(self) -> Any:
+        """Return a plain HFLM that takes a text of any length, of which the model reads the end."""
+        model = self._language_model
+        return HFLM(
+            _AnyNetwork(model), tokenizer=self.tokenizer, max_length=_NO_LIMIT, **self._options
+        )
+
+
+def _split(requests: list[Any], fits: list[bool]) -> tuple[list[Any], list[Any]]:
+    """Return the requests that fit, and the others."""
+    fitting = [request for request, fit in zip(requests, fits, strict=True) if fit]
+    others = [request for request, fit in zip(requests, fits, strict=True) if not fit]
+    return fitting, others
+
+
+def _interleave(of_fitting: list[Any], of_others: list[Any], fits: list[bool]) -> list[Any]:
+    """Put the results of the two lists of `_split` back into the order of the requests."""
+    fitting = iter(of_fitting)
+    others = iter(of_others)
+    return [next(fitting if fit else others) for fit in fits]
+
+
+def _transformers_form(model: LanguageModel) -> Any:
+    """Return transformers' own model of this network, or else the network in a wrapper."""
+    stock = _stock_model(model)
+    if stock is None:
+        return _AnyNetwork(model)
+    stock.generation_config = _generation_config(model)
+    return stock
+
+
+def _stock_model(model: LanguageModel) -> Any | None:
+    """Put a GPT's weights into transformers' model, and return that if it gives the same logits.
+
+    It does not if the source of our GPT has been edited.
+    """
+    network = model.network
+    shape = shape_of(network)
+    if shape is None or not is_stock(network):
+        return None
+    with suppress(in_transformers.Misfit):
+        weights = to_transformers(network.state_dict(), shape)
+        stock = in_transformers.build(to_config(shape), weights)
+        stock.to(next(network.parameters()).device)
+        probe = Probe.take(
+            forward_of(network),
+            shape.vocab_size,
+            model.context_length,
+            end_of_text=model.tokenizer.end_of_text,
+        )
+        if probe.accepts(in_transformers.forward_of_model(stock)):
+            return stock
+    return None
+
+
+def _generation_config(model: LanguageModel) -> Any:
+    """Return the sampling settings and the special tokens that an export of the model has."""
+    stated = generation_config(model, _count_logits(model), model.context_length)
+    return transformers.GenerationConfig(**stated)
+
+
+@torch.no_grad()
+def _count_logits(model: LanguageModel) -> int:
+    """Run the network on one token, to see how many logits it gives."""
+    return forward_of(model.network)(torch.zeros(1, 1, dtype=torch.long)).size(-1)
+
+
+class _AnyNetwork(transformers.PreTrainedModel, transformers.GenerationMixin):
+    """A network from tokens to logits, as a model that HFLM can call and generate with.
+
+    It keeps no cache, and so reads its whole window again for each new token.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__(transformers.PreTrainedConfig(num_hidden_layers=1))  # of the unused cache
+        self.network = model.network
+        self.context_length = model.context_length
+        self.generation_config = _generation_config(model)
+        self.config.vocab_size = _count_logits(model)
+
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        """Leave the network as it is. HFLM calls this."""
+
+    def generate(self, *args: Any, **options: Any) -> Any:
+        return super().generate(*args, **options | {"use_cache": False})
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
+    ) -> dict[str, Any]:
+        """Pass the whole text so far, and always a mask, which tells `forward` that it writes."""
+        if attention_mask is None:
+            attention_mask = torch.ones_like(input_ids)
+        return {"input_ids": input_ids, "attention_mask": attention_mask}
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
+        """Return the logits of every position, or when generating those of the last alone."""
+        if attention_mask is None:
+            return CausalLMOutput(logits=self.network(input_ids))
+        # The network takes no mask, so each text is read by itself, without its padding.
+        last_logits = []
+        for tokens, is_text in zip(input_ids, attention_mask.bool(), strict=True):
+            window = tokens[is_text][-self.context_length :]
+            last_logits.append(self.network(window[None])[:, -1:])  # (1, 1, vocabulary)
+        return CausalLMOutput(logits=torch.cat(last_logits))
