@@ -1,17 +1,15 @@
 """How likely a model finds given continuations of given contexts, as multiple choice asks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from steadygpt.inference.scoring import TOKENS_PER_BATCH
-from steadygpt.model.gpt import GPT
-from steadygpt.model.kernels import is_head_of_features
-from steadygpt.model.protocol import is_stock
+from steadygpt.model.protocol import is_stock, splits_at_head
 from steadygpt.support.display import progress
 
 
@@ -77,17 +75,19 @@ def _score_batch(network: nn.Module, batch: list[_Window]) -> list[tuple[float, 
     tokens = tokens.to(device)  # (batch, time + 1)
     inputs = tokens[:, :-1]
 
-    # The stock GPT's head runs on the scored positions alone, which saves most of the logits.
-    is_plain = is_stock(network) and is_head_of_features(network)
-    gpt = network if isinstance(network, GPT) and is_plain else None
-    outputs = gpt.features(inputs) if gpt else network(inputs)  # (batch, time, width or vocab)
+    # A stock network's head runs on the scored positions alone, which saves most of the logits.
+    if is_stock(network) and splits_at_head(network):
+        outputs = network.features(inputs)  # (batch, time, width)
+        head: Callable[[Tensor], Tensor] = network.head
+    else:
+        outputs = network(inputs)  # (batch, time, vocab)
+        head = nn.Identity()
 
     scores = []
     for row, window in enumerate(batch):
         input_count = len(window.tokens) - 1
         scored = slice(input_count - window.scored_count, input_count)
-        logits = gpt.head(outputs[row, scored]) if gpt else outputs[row, scored]
-        logits = logits.float()
+        logits = head(outputs[row, scored]).float()
         targets = tokens[row, 1:][scored]
         nats = float(F.cross_entropy(logits, targets, reduction="sum"))
         scores.append((nats, logits.argmax(1).equal(targets)))

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.model.cache_trial import cache_holds
-from steadygpt.model.gpt import GPT, KVCache
+from steadygpt.model.family import FamilyNetwork
+from steadygpt.model.gpt import GPT
 
 # Cached keys depend on their position, so a full window cannot slide by one for free. It drops its
 # older part and is read again: one pass for each quarter of a window, not for each token.
@@ -128,28 +130,30 @@ def _only_allowing(logits: Tensor, allowed: Sequence[int]) -> Tensor:
 class _Predictor:
     """Gives the logits after a window that grows by one token at a time.
 
-    A GPT keeps the keys and values of the earlier tokens, as long as a trial shows that this gives
-    the same logits. Any other network reads the whole window each time.
+    A GPT or a model of another family caches the earlier tokens, as long as a trial shows that this
+    gives the same logits. Any other network reads the whole window each time.
     """
 
     def __init__(self, network: nn.Module, context_length: int, use_cache: bool) -> None:
         self._network = network
         self._device = next(network.parameters()).device
         self._context_length = context_length
-        self._caching_gpt = network if use_cache and isinstance(network, GPT) else None
-        self._caches: list[KVCache] | None = None
+        self._caching: GPT | FamilyNetwork | None = None  # the network, while it uses its cache
+        if use_cache and isinstance(network, GPT | FamilyNetwork):
+            self._caching = network
+        self._caches: list[Any] | None = None
         self._tried_length = 0
 
     def next_logits(self, window: Tensor) -> Tensor:
         """Return the logits (batch, vocab) of the token that follows the window (batch, time)."""
         self._try_cache_for(window.size(1))
-        gpt = self._caching_gpt
-        if gpt is None:
+        caching = self._caching
+        if caching is None:
             return self._network(window.to(self._device))[:, -1]
         if self._caches:
-            return gpt.next_logits(window[:, -1:].to(self._device), self._caches)
-        self._caches = gpt.new_caches()
-        return gpt.next_logits(window.to(self._device), self._caches)
+            return caching.next_logits(window[:, -1:].to(self._device), self._caches)
+        self._caches = caching.new_caches()
+        return caching.next_logits(window.to(self._device), self._caches)
 
     def clear_cache(self) -> None:
         self._caches = None
@@ -159,11 +163,11 @@ class _Predictor:
 
         The trial stays only a little ahead of the text, so a short text never pays for a long one.
         """
-        if self._caching_gpt is None or length <= self._tried_length:
+        if self._caching is None or length <= self._tried_length:
             return
         self._tried_length = min(max(2 * length, FIRST_TRIED_LENGTH), self._context_length)
-        if not cache_holds(self._caching_gpt, self._tried_length):
-            self._caching_gpt = None
+        if not cache_holds(self._caching, self._tried_length):
+            self._caching = None
 
 
 class StopStrings:

@@ -13,6 +13,7 @@ from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
+from steadygpt.model.family import Shape
 from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.locating import fetched
 from steadygpt.seams.models import OpensModels, StoredModel
@@ -77,14 +78,15 @@ def build(
 
 
 def is_own(stored: StoredModel) -> TypeGuard[Checkpoint]:
-    """Tell whether this is a checkpoint of the user's own network, and not of the built-in GPT."""
-    return isinstance(stored, Checkpoint) and not stored.holds_gpt
+    """Tell whether this is a checkpoint of the user's own network, and not of a built-in one."""
+    return isinstance(stored, Checkpoint) and not stored.is_stock
 
 
 def require_own(stored: StoredModel) -> Checkpoint:
     """Return the checkpoint of the user's own network, or refuse `--network` for this model."""
     if not is_own(stored):
-        raise UserError(f"{stored.name} holds the built-in GPT. Leave --network out.")
+        network = f"{stored.family.name} model" if stored.family else "GPT"
+        raise UserError(f"{stored.name} holds the built-in {network}. Leave --network out.")
     return stored
 
 
@@ -93,11 +95,16 @@ def context_length_of(stored: StoredModel, own_network: Network | None = None) -
     if not own_network:
         return stored.context_length
     checkpoint = require_own(stored)
-    if checkpoint.has_shape:
-        return checkpoint.base_architecture.context_length
+    if checkpoint.family or checkpoint.has_shape:
+        return base_shape_of(checkpoint).context_length
     from steadygpt.inference.own_network import hyperparameters
 
     return hyperparameters(checkpoint)["context_length"]
+
+
+def base_shape_of(stored: StoredModel) -> Shape:
+    """Return a model's family, or else the shape of its GPT, stock or changed."""
+    return stored.family or stored.base_architecture
 
 
 def conventions_of(base: StoredModel) -> Conventions:

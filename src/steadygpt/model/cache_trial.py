@@ -1,25 +1,27 @@
-"""Whether a GPT gives the same logits with its KV cache as without.
+"""Whether a network gives the same logits with its KV cache as without.
 
-The cache keeps keys and values alone, so it fails a block that looks back in any other way.
+A GPT's cache keeps keys and values alone, so it fails a block that looks back in any other way.
 """
 
 from functools import lru_cache
 
 import torch
+from torch import Tensor, nn
 
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.model.probe import LARGEST_LOGIT, evaluating, finite_logits, rounding_of
-from steadygpt.model.protocol import is_stock, miniature
+from steadygpt.model.protocol import is_stock, miniature, splits_at_head
 
 SINGLE_STEPS = 2  # how many of the last tokens go through the cache one at a time
 
 
-def cache_holds(gpt: GPT, length: int) -> bool:
+def cache_holds(network: GPT | FamilyNetwork, length: int) -> bool:
     """Tell whether the cache is right for texts of up to `length` tokens, with these weights."""
-    if is_stock(gpt) and _holds_in_miniature(gpt.shape):
+    if isinstance(network, GPT) and is_stock(network) and _holds_in_miniature(network.shape):
         return True
-    return _gives_same_logits(gpt, length)
+    return _gives_same_logits(network, length)
 
 
 @lru_cache(maxsize=8)
@@ -38,25 +40,32 @@ def _holds_in_miniature(shape: Architecture) -> bool:
 
 
 @torch.no_grad()
-def _gives_same_logits(gpt: GPT, length: int) -> bool:
+def _gives_same_logits(network: GPT | FamilyNetwork, length: int) -> bool:
     """Compare the logits of random tokens, read through the cache and read in one pass."""
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(gpt.shape.vocab_size, (1, length), generator=generator, device="cpu")
+    tokens = torch.randint(network.shape.vocab_size, (1, length), generator=generator, device="cpu")
     # As in generation, the start is read at once and the end token by token.
     single_steps = min(SINGLE_STEPS, length - 1)
     piece_lengths = [length - single_steps] + [1] * single_steps
 
-    with evaluating(gpt) as device:
+    with evaluating(network) as device:
         tokens = tokens.to(device)
         pieces = tokens.split(piece_lengths, dim=1)
-        caches = gpt.new_caches()
+        caches = network.new_caches()
         try:
-            cached = torch.cat([gpt.next_logits(piece, caches) for piece in pieces])
-            expected = gpt(tokens)[0, -len(pieces) :]  # (pieces, vocabulary)
+            cached = torch.cat([network.next_logits(piece, caches) for piece in pieces])
+            expected = _last_logits(network, tokens, len(pieces))
         except Exception:  # like a `forward` that takes no caches
             return False
 
     cached = finite_logits(cached)
     expected = finite_logits(expected)
-    tolerance = rounding_of(gpt) * expected.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).norm()
+    tolerance = rounding_of(network) * expected.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).norm()
     return bool((cached - expected).norm() <= tolerance)
+
+
+def _last_logits(network: nn.Module, tokens: Tensor, count: int) -> Tensor:
+    """Read tokens (1, time) in one pass, and return the last logits (count, vocabulary)."""
+    if splits_at_head(network):
+        return network.head(network.features(tokens)[0, -count:])
+    return network(tokens)[0, -count:]

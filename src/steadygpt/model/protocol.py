@@ -1,12 +1,13 @@
 """What may be asked of a network, with a plain fallback for any module from tokens to logits.
 
-A network is the stock GPT, a changed GPT (a subclass, or one with other parts), or anything else.
+A network is the stock GPT, a changed GPT (a subclass, or one with other parts), a model of another
+family, or anything else.
 """
 
 import inspect
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 from steadygpt.errors import UserError
 from steadygpt.model.adapter_layers import adapter_names, is_adapter_class
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
+from steadygpt.model.kernels import is_head_of_features
 
 MINIATURE_POSITIONS = 256
 
@@ -53,8 +56,8 @@ def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
 
 
 def summed_loss(network: nn.Module, tokens: Tensor, targets: Tensor) -> Tensor:
-    """Sum the cross-entropy over the targets, in nats. A GPT does so in less memory."""
-    if isinstance(network, GPT):
+    """Sum the cross-entropy over the targets, in nats. Our networks do so in less memory."""
+    if isinstance(network, GPT | FamilyNetwork):
         return network.loss(tokens, targets)
     logits = network(tokens).flatten(0, 1).float()
     return F.cross_entropy(logits, targets.flatten(), reduction="sum")
@@ -63,6 +66,13 @@ def summed_loss(network: nn.Module, tokens: Tensor, targets: Tensor) -> Tensor:
 def shape_of(network: nn.Module) -> Architecture | None:
     """Return the architecture of a GPT, stock or changed, and None for any other network."""
     return network.shape if isinstance(network, GPT) else None
+
+
+def splits_at_head(network: nn.Module) -> TypeGuard[GPT | FamilyNetwork]:
+    """Tell whether the logits are `head(features(tokens))`, so that the two may run apart."""
+    if isinstance(network, FamilyNetwork):
+        return True
+    return isinstance(network, GPT) and is_head_of_features(network)
 
 
 def takes_shape(network: Any) -> bool:
@@ -92,22 +102,24 @@ def miniature(shape: Architecture) -> GPT:
 
 
 def is_stock(network: nn.Module) -> bool:
-    """Tell whether this is `GPT` as its architecture builds it, with no part added or replaced.
+    """Tell whether this is a network as its shape builds it, with no part added or replaced.
 
-    Only then can it be built again from the architecture alone.
+    Only then can it be built again from its architecture, or its family, alone.
     """
+    if isinstance(network, FamilyNetwork):
+        return list_parts(network) == network.stock_parts
     shape = shape_of(network)
-    return shape is not None and _list_parts(network) == _stock_parts(shape)
+    return shape is not None and list_parts(network) == _stock_parts(shape)
 
 
 @lru_cache(maxsize=8)
 def _stock_parts(shape: Architecture) -> list[Any]:
     """List the parts of the unchanged GPT, which is built without memory for its weights."""
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return _list_parts(GPT(shape))
+        return list_parts(GPT(shape))
 
 
-def _list_parts(network: nn.Module) -> list[Any]:
+def list_parts(network: nn.Module) -> list[Any]:
     """List a network's weights and layers, without any adapters, which merge into the weights."""
     adapters = adapter_names(network)
     parts: list[Any] = []

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning_utilities import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 
 from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Family, not_a_gpt
 from steadygpt.model.gpt import GPT
 from steadygpt.model.probe import Probe
 from steadygpt.runs.folder import RunFolder
@@ -86,6 +87,17 @@ class Checkpoint:
         return self.ours["architecture"] is not None
 
     @property
+    def is_stock(self) -> bool:
+        """Whether its network can be built without any class of the user's."""
+        return self.holds_gpt or self.ours.get("is_stock_family", False)
+
+    @property
+    def family(self) -> Family | None:
+        """What its model is, if that is of another family than the GPT's."""
+        stored = self.ours.get("family")
+        return Family(**stored) if stored else None
+
+    @property
     def has_shape(self) -> bool:
         """Whether it holds a GPT, stock or changed."""
         return self.ours["base_architecture"] is not None
@@ -104,6 +116,8 @@ class Checkpoint:
     @property
     def base_architecture(self) -> Architecture:
         """The shape of the GPT, stock or changed. A network of another kind is refused."""
+        if self.family and self.is_stock:
+            raise not_a_gpt(self.name, self.family.name)
         shape = self.ours["base_architecture"]
         if not shape:
             raise UserError(
@@ -178,11 +192,13 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int:
-        """The most tokens that the stock GPT reads at once."""
-        return self.architecture.context_length
+        """The most tokens that the stock network reads at once."""
+        return (self.family or self.architecture).context_length
 
-    def build_network(self) -> GPT:
-        """Build the stock GPT around these weights."""
+    def build_network(self) -> nn.Module:
+        """Build the stock network around these weights."""
+        if self.family and self.is_stock:
+            return self.family.build(self.weights)
         return GPT.from_weights(self.architecture, self.weights)
 
     def without_tensors(self) -> "Checkpoint":

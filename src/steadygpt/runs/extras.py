@@ -11,6 +11,8 @@ class Extras(TypedDict, total=False):
     # The model.
     architecture: dict[str, Any] | None  # the GPT's sizes and options. None if it was changed
     base_architecture: dict[str, Any] | None  # the same for a changed GPT. None for another network
+    family: dict[str, Any]  # only for a model of another family; see model/family.py
+    is_stock_family: bool  # whether that model is as the add-on builds it
     tokenizer: str | None  # the text of a tokenizer.json
     start_token: int  # what an empty prompt stands for
     conventions: dict[str, Any]  # special tokens, the chat template and generation settings

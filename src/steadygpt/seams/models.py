@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from steadygpt.data.tokens.tokenizer import Tokenizer
     from steadygpt.inference.language_model import LanguageModel
     from steadygpt.model.architecture import Architecture
+    from steadygpt.model.family import Family, FamilyNetwork
     from steadygpt.model.probe import Probe
 
 
@@ -50,9 +51,14 @@ class StoredModel(Protocol):
     def build_network(self) -> "nn.Module":
         """Build it on the CPU, as any module from tokens (batch, time) to their logits."""
 
-    # Generating and scoring need only the members above.
-    # These three describe it as our GPT, for fine-tuning and exporting. A model of another kind
-    # refuses them with a `UserError`.
+    # Generating and scoring need only the members above. These are for fine-tuning and exporting.
+
+    @property
+    def family(self) -> "Family | None":
+        """What it is, if an add-on computes it in place of our GPT.
+
+        Such a model refuses the two architectures below with a `UserError`.
+        """
 
     @property
     def architecture(self) -> "Architecture":
@@ -95,6 +101,13 @@ class NotesBase(Protocol):
 
     def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
         """Return what a fine-tune is to store of its base, in the checkpoint's `request`."""
+
+
+class BuildsFamilies(Protocol):
+    """For the add-on that computes the models of other families than our GPT's."""
+
+    def build_family(self, family: "Family") -> "FamilyNetwork":
+        """Build the network on the CPU in fp32, with weights of zero."""
 
 
 class ScoresTasks(Protocol):

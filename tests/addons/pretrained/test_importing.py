@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 from steadygpt import UserError, load
 from steadygpt.addons.chat.chat_template import render
-from steadygpt.addons.pretrained.hf_config import from_config
 from steadygpt.inference.loading import open_model
 from steadygpt.model.probe import forward_of
 from tests.helpers import STORY, tokenizer_named
@@ -132,16 +131,18 @@ def test_a_config_means_what_it_does_in_transformers(bases, transformers, family
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen2", "qwen3"])
-def test_each_key_that_transformers_writes_is_known(transformers, kind):
-    from_config(transformers.AutoConfig.for_model(kind).to_dict(), kind)
+def test_the_gpt_computes_these_families_as_transformers_writes_them(transformers, kind):
+    transformers.AutoConfig.for_model(kind, num_hidden_layers=2).save_pretrained("model")
+    assert open_model("model").architecture.n_layers == 2
 
 
-def test_an_output_bias_or_a_leftover_adapter_is_refused(steady, bases, transformers):
+def test_an_output_bias_is_computed_and_a_leftover_adapter_is_refused(steady, bases, transformers):
     config = transformers.AutoConfig.from_pretrained(bases["llama3"], attention_bias=True)
     theirs = transformers.AutoModelForCausalLM.from_config(config)
     theirs.model.layers[1].self_attn.o_proj.bias.data += 1
     theirs.save_pretrained(shutil.copytree(bases["llama3"], "model"))
-    steady("generate", "model").refused("attention_bias")
+    ids = torch.arange(20)[None]
+    assert_close(load("model", "cpu").network(ids), theirs(ids).logits)
     change("adapter_config.json", peft_type="LORA")
     steady("generate", "model").refused("PEFT adapter")
 

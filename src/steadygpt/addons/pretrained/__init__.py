@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from steadygpt import seams
 from steadygpt.seams.addon import Addon
-from steadygpt.seams.models import Meaning, OpensModels, ScoresTasks, StoredModel
+from steadygpt.seams.models import BuildsFamilies, Meaning, OpensModels, ScoresTasks, StoredModel
 
 if TYPE_CHECKING:
     from steadygpt.data.tokens.tokenizer import Tokenizer
     from steadygpt.inference.language_model import LanguageModel
+    from steadygpt.model.family import Family, FamilyNetwork
 
 
-class Pretrained(Addon, OpensModels, ScoresTasks):
+class Pretrained(Addon, OpensModels, BuildsFamilies, ScoresTasks):
     uses = ("chat",)  # for --apply_chat_template
 
     def knows_model(self, name: str) -> bool:
@@ -28,6 +29,11 @@ class Pretrained(Addon, OpensModels, ScoresTasks):
         from steadygpt.addons.pretrained.hf_import import HuggingFaceModel
 
         return HuggingFaceModel(name)
+
+    def build_family(self, family: "Family") -> "FamilyNetwork":
+        from steadygpt.addons.pretrained.hf_network import TransformersNetwork
+
+        return TransformersNetwork(family)
 
     def open_tokenizer(self, name: str) -> "Tokenizer | None":
         from steadygpt.addons.pretrained.tokenizer_files import open_tokenizer

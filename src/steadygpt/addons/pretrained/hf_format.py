@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
 
 Weights = dict[str, Tensor]
@@ -134,6 +135,14 @@ def from_transformers(
         elif "head.weight" in weights:
             weights["token_embedding.weight"] = weights["head.weight"]
     return weights
+
+
+def mismatch(name: str, where: str) -> UserError:
+    """Return the refusal of weights that contradict the config, at the part `where`."""
+    return UserError(
+        f"The weights of {name} do not fit its config.json, at {where}. "
+        "Name a whole causal language model, with its own config."
+    )
 
 
 def _attention_layers(shape: Architecture) -> list[str]:

@@ -1,17 +1,26 @@
-"""A GPT-2, Llama or Qwen model from a Hugging Face folder or the hub, without transformers."""
+"""A model in a Hugging Face folder or on the hub, as our GPT or as transformers' own model."""
 
+import zlib
 from contextlib import suppress
-from functools import cached_property, partial
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import nn
 
-from steadygpt.addons.pretrained import hub, reference
-from steadygpt.addons.pretrained.hf_config import GENERATION_KEYS, from_config, to_config
-from steadygpt.addons.pretrained.hf_format import Weights, from_transformers, to_transformers
+from steadygpt.addons.pretrained import hub
+from steadygpt.addons.pretrained.hf_config import to_config
+from steadygpt.addons.pretrained.hf_format import (
+    Weights,
+    from_transformers,
+    mismatch,
+    to_transformers,
+)
+from steadygpt.addons.pretrained.remembering import remembered
 from steadygpt.addons.pretrained.tokenizer_files import (
     Settings,
     named_tokens,
@@ -20,12 +29,23 @@ from steadygpt.addons.pretrained.tokenizer_files import (
 )
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
+from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Family, not_a_gpt
 from steadygpt.model.gpt import GPT
-from steadygpt.model.probe import Probe
+from steadygpt.model.probe import Probe, evaluating
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"  # lists the files of a model that has several
 PROBE_TOKENS = 16
+_OUTPUT_BIAS = "o_proj.bias"
+# Older configs hold these in place of a generation_config.json.
+GENERATION_KEYS = (
+    *("max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups"),
+    *("diversity_penalty", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty"),
+    *("length_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids"),
+    *("num_return_sequences", "output_scores", "return_dict_in_generate", "remove_invalid_values"),
+    *("suppress_tokens", "begin_suppress_tokens"),
+)
 # The keys of a generation_config.json that we keep elsewhere, or that only say who wrote it.
 _NOT_GENERATION_SETTINGS = ("bos_token_id", "eos_token_id", "transformers_version")
 # What transformers' LlamaTokenizer takes where its settings state nothing.
@@ -33,9 +53,10 @@ _LLAMA_DEFAULT_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "
 
 
 class HuggingFaceModel:
-    """A `StoredModel` in Hugging Face's layout, which our GPT computes exactly.
+    """A `StoredModel` in Hugging Face's layout.
 
     The config is read and checked at once. The weights are fetched only when they are used.
+    transformers is imported only for another family, or for a question that is not in the cache.
     """
 
     has_tokenizer = True
@@ -50,12 +71,55 @@ class HuggingFaceModel:
                 "to it. Move adapter_config.json out, or export the model again with --overwrite."
             )
         self.config = self.files.read_json(self.files.file("config.json"))
-        self.architecture = from_config(self.config, name)
-        self.base_architecture = self.architecture
-        self.context_length = self.architecture.context_length
+        self._gpt_shape = self._exact_architecture()
+        self.family = None if self._gpt_shape else self._read_family()
+        shape = self.family or self.architecture
+        self.context_length = shape.context_length
+        self._vocab_size = shape.vocab_size
 
-    def build_network(self) -> GPT:
+    def build_network(self) -> nn.Module:
+        if self.family:
+            return self.family.build(self.weights)
         return GPT.from_weights(self.architecture, self.weights)
+
+    # The config
+
+    @property
+    def architecture(self) -> Architecture:
+        """The shape of the GPT that computes it. A model of another family is refused."""
+        if not self._gpt_shape:
+            raise not_a_gpt(self.name, self.config["model_type"])
+        return self._gpt_shape
+
+    @property
+    def base_architecture(self) -> Architecture:
+        return self.architecture
+
+    def _exact_architecture(self) -> Architecture | None:
+        """Return the shape of the GPT that computes this model exactly, if there is one."""
+
+        def ask_transformers() -> dict[str, Any] | None:
+            from steadygpt.addons.pretrained.hf_models import read_config
+            from steadygpt.addons.pretrained.quick_path import exact_architecture
+
+            shape = exact_architecture(read_config(self.config, self.name))
+            return asdict(shape) if shape else None
+
+        sizes = remembered(["architecture", self.config], ask_transformers)
+        if not sizes:
+            return None
+        shape = Architecture(**sizes)
+        # A Llama with `attention_bias` has one on each attention's output too, which our GPT lacks.
+        if self.config["model_type"] == "llama" and shape.qkv_bias:
+            tensors = self._stored_tensors
+            if any(tensors[name].any() for name in tensors if name.endswith(_OUTPUT_BIAS)):
+                return None
+        return shape
+
+    def _read_family(self) -> Family:
+        from steadygpt.addons.pretrained.hf_models import family_of, read_config
+
+        return family_of(read_config(self.config, self.name), self.name)
 
     # The tokenizer
 
@@ -64,10 +128,10 @@ class HuggingFaceModel:
         """The model's tokenizer, with its special tokens and its chat template."""
         settings = read_settings(self.files, must_know=True)
         tokenizer = tokenizer_of(self.name)
-        if tokenizer.vocab_size > self.architecture.vocab_size:
+        if tokenizer.vocab_size > self._vocab_size:
             raise UserError(
                 f"The tokenizer of {self.name} has {tokenizer.vocab_size:,} tokens with its "
-                f"end-of-text, and the model only {self.architecture.vocab_size:,}. "
+                f"end-of-text, and the model only {self._vocab_size:,}. "
                 "Put the model's own tokenizer.json beside it."
             )
         return tokenizer.with_conventions(self._conventions(tokenizer, settings))
@@ -85,7 +149,7 @@ class HuggingFaceModel:
         def ids_of(name: str) -> list[int]:
             """List the ids that any file gives a token like "eos_token", the tokenizer's first."""
             stated = [tokenizer.id_of(special_tokens.get(name))]
-            for config in (generation_config, self.config):
+            for config in (generation_config, self.config, self.config.get("text_config") or {}):
                 value = config.get(f"{name}_id")
                 stated += value if isinstance(value, list) else [value]
             valid = [i for i in stated if isinstance(i, int) and 0 <= i < tokenizer.vocab_size]
@@ -130,21 +194,40 @@ class HuggingFaceModel:
 
     @cached_property
     def weights(self) -> Weights:
-        """The weights in our GPT's names and layout, checked against the config."""
+        """The weights in the network's names and layout, checked against the config."""
+        return self._family_weights(self.family) if self.family else self._gpt_weights()
+
+    def _family_weights(self, family: Family) -> Weights:
+        """Have transformers convert the files' weights to the names that its model has."""
+        from steadygpt.addons.pretrained import hf_models
+
+        model = hf_models.loaded_model(hf_models.config_of(family), self._stored_tensors, self.name)
+        del self._stored_tensors  # any that transformers has copied need not be held twice
+        hf_models.require_causal(model, self.name)
+        return model.state_dict(prefix="model.")
+
+    def _gpt_weights(self) -> Weights:
+        """Convert the files' weights to our GPT's names and layout."""
+        stored = self._stored_tensors
+        if self.architecture.qkv_bias:  # any on the output are zero
+            stored = {name: stored[name] for name in stored if not name.endswith(_OUTPUT_BIAS)}
+        try:
+            weights = from_transformers(stored, self.architecture)
+        except RuntimeError:  # Q, K or V cannot be cut into the heads that the config states
+            raise mismatch(self.name, "attention") from None
+        self._check_against_config(weights)
+        return weights
+
+    @cached_property
+    def _stored_tensors(self) -> Weights:
+        """The tensors as the files have them, mapped into memory."""
         stored: Weights = {}
         for file in self._weight_files():
             try:
                 stored |= load_file(file)
             except SafetensorError as error:
                 raise UserError(f"{file} is damaged ({error}). Fetch it again.") from None
-        if self.config["model_type"] == "llama" and self.architecture.qkv_bias:
-            self._drop_output_biases(stored)
-        try:
-            weights = from_transformers(stored, self.architecture)
-        except RuntimeError:  # Q, K or V cannot be cut into the heads that the config states
-            raise self._mismatch("attention") from None
-        self._check_against_config(weights)
-        return weights
+        return stored
 
     def _weight_files(self) -> list[Path]:
         """Return the one file of weights, or else the shards that the index lists."""
@@ -163,18 +246,6 @@ class HuggingFaceModel:
         # Only a shard's last name is used, so that no index leads out of the model's folder.
         return [self.files.file(Path(shard).name) for shard in shards]
 
-    def _drop_output_biases(self, stored: Weights) -> None:
-        """Remove the bias of each attention's output, which our GPT lacks, if all are zero.
-
-        A Llama with `attention_bias` has one there too, besides those of Q, K and V.
-        """
-        biases = [stored.pop(name) for name in list(stored) if name.endswith("o_proj.bias")]
-        if not biases or any(bias.any() for bias in biases):
-            raise UserError(
-                f"{self.name} has attention_bias, which steadygpt can express only where the "
-                "output's bias is zero. Name a model without it."
-            )
-
     def _check_against_config(self, weights: Weights) -> None:
         """Refuse weights whose names or shapes are not those of the network that it states."""
         with torch.device("meta"):
@@ -182,29 +253,40 @@ class HuggingFaceModel:
         for name in sorted(weights.keys() | expected.keys()):
             is_in_both = name in weights and name in expected
             if not is_in_both or weights[name].shape != expected[name].shape:
-                raise self._mismatch(name)
+                raise mismatch(self.name, name)
         head = weights["head.weight"]
         embedding = weights["token_embedding.weight"]
         if self.architecture.tie_weights and head is not embedding and not head.equal(embedding):
-            raise self._mismatch("a head that is said to be tied")
-
-    def _mismatch(self, where: str) -> UserError:
-        """Return the refusal of weights that contradict the config, at the part `where`."""
-        return UserError(
-            f"The weights of {self.name} do not fit its config.json, at {where}. "
-            "Name a whole causal language model, with its own config."
-        )
+            raise mismatch(self.name, "a head that is said to be tied")
 
     @cached_property
-    def probe(self) -> Probe:
-        """The logits that these weights give by transformers' rules, and not by `model/gpt.py`.
+    def probe(self) -> Probe | None:
+        """The logits that transformers gives for these weights, if our GPT is to compute them.
 
         So a GPT whose source has been edited cannot pass for this model.
         """
+        if self.family:
+            return None
         shape = self.architecture
-        weights = to_transformers(self.weights, shape)
-        forward = partial(reference.logits, to_config(shape), weights.__getitem__)
-        return Probe.take(forward, shape.vocab_size, min(PROBE_TOKENS, shape.context_length))
+        weights = self.weights
+
+        def ask_transformers() -> dict[str, Any]:
+            from steadygpt.addons.pretrained import hf_models
+
+            config = hf_models.read_config(to_config(shape), self.name)
+            model = hf_models.loaded_model(config, to_transformers(weights, shape), self.name)
+            hf_models.computing_in_fp32(model)
+            length = min(PROBE_TOKENS, shape.context_length)
+            with torch.device("cpu"), evaluating(model):
+                probe = Probe.take(lambda tokens: model(tokens).logits, shape.vocab_size, length)
+            return asdict(probe)
+
+        checksums = {name: _checksum(tensor) for name, tensor in self._stored_tensors.items()}
+        return Probe(**remembered(["probe", self.config, checksums], ask_transformers))
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)
 
 
 def _special_tokens(tokenizer: Tokenizer, settings: Settings) -> dict[str, Any]:

@@ -15,9 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from steadygpt.addons.verdict.spans import Flags
 from steadygpt.data.tokens.tokenizer import Tokens
 from steadygpt.inference.language_model import LanguageModel
-from steadygpt.model.gpt import GPT
-from steadygpt.model.kernels import is_head_of_features
 from steadygpt.model.probe import evaluating
+from steadygpt.model.protocol import splits_at_head
 
 LEAD_IN_TOKENS = 32  # that stand before a repeated line, and before each window's first new token
 BATCH_TOKENS = 1024
@@ -89,7 +88,7 @@ def _predict(model: LanguageModel, windows: list[_Window]) -> list[tuple[_Window
 def _likeliest(network: nn.Module, inputs: Tensor, vocab_size: int) -> Tensor:
     """Return the likeliest next token, (batch, time), for inputs (batch, time)."""
     is_sharded = hasattr(network, "reshard")  # its weights are gathered only in its `forward`
-    if is_sharded or not (isinstance(network, GPT) and is_head_of_features(network)):
+    if is_sharded or not splits_at_head(network):
         return network(inputs)[..., :vocab_size].argmax(-1)
     # A long chat's logits would take gigabytes at once, so the head gets a few positions at a time.
     parts = network.features(inputs).split(max(1, BATCH_TOKENS // len(inputs)), dim=1)

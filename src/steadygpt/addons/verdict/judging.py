@@ -119,7 +119,7 @@ def _leaving_out_on_failure(verdict: Verdict, part: str) -> Iterator[None]:
 
 def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome) -> None:
     """Check how much of its training text the run's model recites."""
-    if outcome.checkpoint and outcome.checkpoint.holds_gpt:
+    if outcome.checkpoint and outcome.checkpoint.is_stock:
         from steadygpt.inference.loading import build
 
         model = build(outcome.checkpoint, run.trainer.strategy.root_device)

@@ -1,0 +1,246 @@
+"""Having transformers read a config and build a model. It runs no foreign code and fetches nothing.
+
+transformers is never given a model's name or folder. It gets a config that we have cleaned, and
+tensors that we have read from safetensors files.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
+from transformers.initialization import no_init_weights
+
+from steadygpt.addons.pretrained.hf_format import mismatch
+from steadygpt.errors import UserError
+from steadygpt.model.family import Family
+from steadygpt.model.probe import rounding_of
+
+Config = Any  # a `transformers.PreTrainedConfig`
+Model = Any  # a `transformers.PreTrainedModel`
+
+USUAL_CONTEXT = 2048  # for a model that states no limit, like a recurrent one
+# The keys that name code, a kernel or a file to be fetched. They may begin with an underscore.
+_KEYS_NAMING_CODE = (
+    "auto_map",
+    "custom_pipelines",
+    "attn_implementation",
+    "experts_implementation",
+    "transformers_weights",
+    "configuration_files",
+)
+_MOST_CAUSE_CHARS = 200
+
+
+@contextmanager
+def quiet_and_offline() -> Iterator[None]:
+    """Keep transformers from logging, from fetching kernels, and from moving the run's draws."""
+    logging = transformers.utils.logging
+    with ExitStack() as undo:
+        undo.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="NO"))
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled():
+            undo.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
+
+
+@contextmanager
+def refusing_failure(name: str) -> Iterator[None]:
+    """Turn whatever transformers raises about the model `name` into a short refusal."""
+    try:
+        with quiet_and_offline():
+            yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # each family has its own checks, with its own kinds of error
+        cause = " ".join(str(error).split())[:_MOST_CAUSE_CHARS].rstrip(".")
+        raise UserError(
+            f"transformers {transformers.__version__} cannot build {name} "
+            f"({type(error).__name__}: {cause}). Check its config.json, or upgrade transformers."
+        ) from None
+
+
+# Configs
+
+
+def read_config(stated: Mapping[str, Any], name: str) -> Config:
+    """Read the contents of a `config.json`, or refuse one that is no built-in language model's."""
+    kind = stated.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise UserError(
+            f"{name} has model_type {kind}, which transformers {transformers.__version__} does not "
+            "have built in. A model's own code is never run. Upgrade transformers, or name "
+            "another model."
+        )
+    if stated.get("quantization_config"):
+        raise UserError(
+            f"{name} is quantized (quantization_config), and steadygpt computes with whole "
+            "weights. Name the model that it was made from."
+        )
+    # Only a file gets all of transformers' reading, such as that of Infinity in JSON.
+    with refusing_failure(name), tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_without_code(stated)))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = ""
+    if config.is_encoder_decoder or not model_class(config):
+        raise UserError(
+            f"{name} has model_type {kind}, which is no causal language model. "
+            "Name one that predicts the next token, like HuggingFaceTB/SmolLM2-135M."
+        )
+    # As in `AutoModelForCausalLM`, some multimodal models stand for their text model alone.
+    text_config = config.get_text_config()
+    return text_config if model_class(config).config_class is type(text_config) else config
+
+
+def _without_code(value: Any) -> Any:
+    """Copy a config without the keys that name code, at any depth."""
+    if isinstance(value, list):
+        return [_without_code(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        key: _without_code(item)
+        for key, item in value.items()
+        if not key.lstrip("_").startswith(_KEYS_NAMING_CODE)
+    }
+
+
+def model_class(config: Config) -> Any:
+    """Return transformers' class that predicts the next token for a config, or None."""
+    causal_models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) in causal_models:
+        return causal_models[type(config)]
+    # A multimodal model around a causal one, like Mistral 3, reads plain text too.
+    if type(config.get_text_config()) in causal_models:
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return None
+
+
+def family_of(config: Config, name: str) -> Family:
+    """Describe a config's model, by building it as shapes alone."""
+    with refusing_failure(name), torch.device("meta"):
+        model = model_class(config)._from_config(config, dtype=torch.float32)
+        embedding = model.get_input_embeddings().weight
+        head = model.get_output_embeddings().weight
+        blocks = blocks_of(model)
+    block_weights = sum(weight.numel() for weight in nn.ModuleList(blocks).parameters())
+    text_config = config.get_text_config()
+    # MPT names its limit in its own way, and some that have none state -1.
+    limit = getattr(text_config, "max_position_embeddings", getattr(text_config, "max_seq_len", 0))
+    has_limit = bool(limit and limit > 0)
+    return Family(
+        name=config.model_type,
+        config=config.to_json_string(),
+        vocab_size=text_config.vocab_size,
+        context_length=limit if has_limit else USUAL_CONTEXT,
+        has_position_limit=has_limit,
+        n_layers=len(blocks),
+        emb_dim=getattr(text_config, "hidden_size", embedding.size(1)),
+        tie_weights=head is embedding,
+        block_weights=block_weights // max(1, len(blocks)),
+    )
+
+
+def config_of(family: Family) -> Config:
+    """Read a family's config, with its vocabulary as large as it has become."""
+    config = read_config(json.loads(family.config), f"The {family.name} model")
+    text_config = config.get_text_config()
+    stated_size = text_config.vocab_size
+    for key, value in text_config.to_dict().items():
+        if key.startswith("vocab_size") and value == stated_size:  # Gemma 4 has two tables
+            setattr(text_config, key, family.vocab_size)
+    return config
+
+
+# Models
+
+
+def blocks_of(model: Model) -> list[nn.Module]:
+    """List the blocks of the text model, which are the members of its outermost lists."""
+    blocks: list[nn.Module] = []
+    unseen = [model.get_decoder()]
+    while unseen:
+        layer = unseen.pop(0)
+        if isinstance(layer, nn.ModuleList):
+            blocks += layer
+        else:
+            unseen += layer.children()
+    return blocks
+
+
+def blank_model(family: Family) -> Model:
+    """Build a family's model in fp32 with weights of zero, which is quicker than drawing them."""
+    config = config_of(family)
+    with refusing_failure(f"The {family.name} model"):
+        with no_init_weights(), torch.device("cpu"):
+            model = model_class(config)._from_config(config, dtype=torch.float32)
+        model.tie_weights()
+    for weight in model.parameters():
+        weight.data.zero_()
+    return model
+
+
+def loaded_model(config: Config, tensors: Mapping[str, Tensor], name: str) -> Model:
+    """Build a model around the tensors of its files, or refuse them if they do not fit.
+
+    It shares their memory and keeps their type, unless they have several types.
+    """
+    dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    with refusing_failure(name):
+        model, report = model_class(config).from_pretrained(
+            None,
+            config=config,
+            state_dict=dict(tensors),
+            dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,
+            use_kernels=False,
+            ignore_mismatched_sizes=True,  # so that they are reported, and refused below
+            output_loading_info=True,
+        )
+    misfits = [*report["missing_keys"], *report["unexpected_keys"]]
+    misfits += [weight_name for weight_name, *_ in report["mismatched_keys"]]
+    if misfits:
+        raise mismatch(name, min(misfits))
+    # transformers unties a head that differs from the embedding, where a rebuilt model would not.
+    for tied, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        if model.get_parameter_or_buffer(tied) is not model.get_parameter_or_buffer(source):
+            raise mismatch(name, "a head that is said to be tied")
+    return model
+
+
+@torch.no_grad()
+def require_causal(model: Model, name: str) -> None:
+    """Refuse a model whose first logits depend on a later token, as those of a BERT do."""
+    with refusing_failure(name):
+        tokens = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]], device="cpu")
+        logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits.float()
+    first, second = logits[:, :2].nan_to_num(posinf=0, neginf=0)
+    if (first - second).norm() > rounding_of(model) * first.norm():
+        raise UserError(
+            f"{name} is no causal language model: it reads the tokens that it is to predict. "
+            "Name one that predicts the next token, like HuggingFaceTB/SmolLM2-135M."
+        )
+
+
+class _AsFp32(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+def computing_in_fp32(model: Model) -> Model:
+    """Let a model cast each weight to fp32 as it uses it, so that it needs no second copy."""
+    for layer in list(model.modules()):
+        for weight_name, weight in list(layer.named_parameters(recurse=False)):
+            if weight.dtype != torch.float32:
+                register_parametrization(layer, weight_name, _AsFp32(), unsafe=True)
+    return model

@@ -1,0 +1,242 @@
+"""transformers' own model, as a network that trains, scores and generates like our GPT."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
+
+from steadygpt.addons.pretrained import hf_models
+from steadygpt.errors import UserError
+from steadygpt.model.architecture import rows_of_logits
+from steadygpt.model.family import Family, FamilyNetwork
+from steadygpt.model.kernels.head_loss import head_loss
+from steadygpt.model.probe import evaluating
+from steadygpt.model.protocol import list_parts
+
+# The names under which a model returns its cache, and takes it back.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_TRIED_TOKENS = 4
+_FAINT_LOGIT = 2.0**-10  # no cap bends it
+_HUGE_LOGIT = 2.0**40  # any cap flattens it
+
+
+@dataclass(frozen=True)
+class Head:
+    """A model's last layer, with the scaling and the soft cap that follow it."""
+
+    layer: nn.Module
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def weight(self) -> Any:
+        return getattr(self.layer, "weight", None)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return self.finish(self.layer(features))
+
+    def finish(self, scores: Tensor) -> Tensor:
+        """Turn the layer's output into logits."""
+        logits = scores if self.scale == 1 else scores * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def loss(self, features: Tensor, targets: Tensor) -> Tensor:
+        """Sum the cross-entropy of features (n, width), for a slice of the rows at a time."""
+        is_plain = type(self.layer) is nn.Linear and self.layer.bias is None and self.cap is None
+        if is_plain:
+            return head_loss(features * self.scale, self.weight, targets)
+        if features.is_cpu:  # a GPU would have to wait for the count of the scored tokens
+            is_scored = targets >= 0
+            features = features[is_scored]
+            targets = targets[is_scored]
+        if self.weight is None:  # the features are the logits
+            return self._summed_loss(features, targets)
+        # Each slice's logits are dropped, and computed again in the backward pass.
+        rows = rows_of_logits(len(self.weight), features.is_cpu)
+        slices = zip(features.split(rows), targets.split(rows), strict=True)
+        losses = [checkpoint(self._summed_loss, *part, use_reentrant=False) for part in slices]
+        return torch.stack(losses).sum()
+
+    def _summed_loss(self, features: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self(features).float(), targets, reduction="sum")
+
+
+class TransformersNetwork(FamilyNetwork):
+    """Any causal language model of transformers, which is in `model`."""
+
+    def __init__(self, family: Family) -> None:
+        super().__init__()
+        self.shape = family
+        self.model = hf_models.blank_model(family)
+        text_config = self.model.config.get_text_config()
+        if text_config is not self.model.config:
+            # Text never reaches the parts for images and sound, so they stay as they are.
+            self.model.requires_grad_(False)
+            self.model.get_decoder().requires_grad_(True)
+            self.head_layer.requires_grad_(True)
+        self.balancing_share = 0.0  # of the experts' auxiliary loss
+        if getattr(text_config, "output_router_logits", False):
+            self.balancing_share = getattr(text_config, "router_aux_loss_coef", 0.0)
+        with hf_models.refusing_failure(f"The {family.name} model"):
+            self._head = self._measured_head()
+        self.stock_parts = list_parts(self)
+
+    # Its parts
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return hf_models.blocks_of(self.model)
+
+    @property
+    def token_embedding(self) -> nn.Module:
+        return self.model.get_input_embeddings()
+
+    @property
+    def head_layer(self) -> nn.Module:
+        return self.model.get_output_embeddings()
+
+    @property
+    def head(self) -> Head:
+        """The head that has been measured. Where none could be, the features are the logits."""
+        if self._head and self._head.layer is self.head_layer:
+            return self._head
+        return Head(nn.Identity())
+
+    def linear_layers(self) -> list[nn.Module]:
+        """List the blocks' linear layers, but for those that would not use an adapter.
+
+        Those are the ones whose weight their owner reads directly, as Mamba does, and routers
+        that return more than their product.
+        """
+        outputs = self._outputs_by_layer()
+        layers: list[nn.Module] = []
+        for owner in nn.ModuleList(self.blocks).modules():
+            for name, layer in owner.named_children():
+                if not isinstance(layer, nn.Linear | Conv1D):
+                    continue
+                # An expert that got no token of the trial has not run at all.
+                is_called = owner not in outputs or isinstance(outputs.get(layer), Tensor)
+                # Mamba's kernel for GPUs reads this weight directly too, so PEFT refuses it.
+                is_in_kernel = name == "out_proj" and hasattr(owner, "A_log")
+                if is_called and not is_in_kernel:
+                    layers.append(layer)
+        return layers
+
+    def checkpoint_activations(self) -> None:
+        """Recompute each block in the backward pass, in place of keeping what it computed."""
+        if not self.model.supports_gradient_checkpointing:
+            raise UserError(
+                f"transformers cannot recompute the blocks of a {self.shape.name} model. "
+                "Leave model.activation_checkpointing out."
+            )
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    # Computing
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Turn tokens (batch, time) into logits (batch, time, vocab)."""
+        return self._run(tokens).logits
+
+    def features(self, tokens: Tensor) -> Tensor:
+        """Turn tokens (batch, time) into what `head` reads (batch, time, width)."""
+        features, _ = self._run_up_to_head(tokens)
+        return features
+
+    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """Sum the cross-entropy over the targets. In training, add any loss of the experts."""
+        if not (self.balancing_share and self.training):
+            return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
+        # The padding after a row's last scored token must not count in the experts' load.
+        is_scored = targets >= 0
+        is_text = is_scored.flip(1).cumsum(1).flip(1) > 0
+        is_text[:, 0] = True  # so that a batch without scored tokens has a finite loss
+        features, output = self._run_up_to_head(tokens, attention_mask=is_text.long())
+        nats = self.head.loss(features.flatten(0, 1), targets.flatten())
+        imbalance = getattr(output, "aux_loss", None)
+        if imbalance is None:
+            return nats
+        return nats + self.balancing_share * imbalance * is_scored.sum()  # it is a mean
+
+    def new_caches(self) -> list[Any]:
+        """Return a place for the arguments by which the model goes on from earlier tokens."""
+        return [{}]
+
+    def next_logits(self, tokens: Tensor, caches: list[Any]) -> Tensor:
+        """Read `tokens` after the cached ones, and return the last logits (batch, vocab_size)."""
+        features, output = self._run_up_to_head(tokens, use_cache=True, **caches[0])
+        caches[0] = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+        return self.head(features[:, -1])
+
+    def _run(self, tokens: Tensor, use_cache: bool = False, **inputs: Any) -> Any:
+        return self.model(input_ids=tokens, use_cache=use_cache, return_dict=True, **inputs)
+
+    def _run_up_to_head(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        """Run the model without its head. Return the features, and the model's other outputs."""
+        if self.head.weight is None:
+            output = self._run(tokens, **inputs)
+            return output.logits, output
+        taken = []
+
+        def take_features(features: Tensor) -> Tensor:
+            taken.append(features)
+            return features.new_zeros(len(features), 1, self.shape.vocab_size)
+
+        with _computing_as(self.head_layer, take_features):
+            output = self._run(tokens, **inputs)
+        return taken[0], output
+
+    # Trials on a few tokens. What they find does not depend on the weights.
+
+    def _trial_tokens(self) -> Tensor:
+        return torch.ones(1, _TRIED_TOKENS, dtype=torch.int64, device=self.model.device)
+
+    @torch.no_grad()
+    def _measured_head(self) -> Head | None:
+        """Find what the model does to its last layer's output, by giving it a made-up one.
+
+        None unless that is a scaling and a soft cap, and no more.
+        """
+        scores = torch.linspace(-100, 100, _TRIED_TOKENS * self.shape.vocab_size, device="cpu")
+        scores = scores.view(1, _TRIED_TOKENS, -1)
+        scores[0, 0, 0] = _FAINT_LOGIT
+        scores[0, 0, 1] = _HUGE_LOGIT
+        with evaluating(self), _computing_as(self.head_layer, lambda _: scores.clone()):
+            logits = self(self._trial_tokens())
+        if logits.shape != scores.shape:
+            return None
+        scale = float(logits[0, 0, 0]) / _FAINT_LOGIT
+        largest = float(logits[0, 0, 1])
+        is_capped = 0 < largest < scale * _HUGE_LOGIT / 2
+        head = Head(self.head_layer, scale, largest if is_capped else None)
+        is_exact = scale > 0 and torch.allclose(head.finish(scores), logits, rtol=1e-6, atol=1e-6)
+        return head if is_exact else None
+
+    @torch.no_grad()
+    def _outputs_by_layer(self) -> dict[nn.Module, Any]:
+        """Run the model, and return the output of each layer that it calls."""
+        outputs: dict[nn.Module, Any] = {}
+
+        def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+            outputs[layer] = output
+
+        with ExitStack() as hooks, hf_models.quiet_and_offline(), evaluating(self):
+            for layer in self.model.modules():
+                hooks.enter_context(layer.register_forward_hook(note))
+            self(self._trial_tokens())
+        return outputs
+
+
+@contextmanager
+def _computing_as(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Replace a layer's computation for a block."""
+    layer.forward = forward
+    try:
+        yield
+    finally:
+        del layer.forward

@@ -1,0 +1,96 @@
+"""A model of another family than the GPT's, which an add-on computes: its sizes and its network."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from steadygpt import seams
+from steadygpt.errors import UserError
+from steadygpt.model.architecture import Architecture
+from steadygpt.seams.models import BuildsFamilies
+
+
+@dataclass(frozen=True)
+class Family:
+    """All that is needed to build such a model, as an `Architecture` is for the GPT."""
+
+    name: str  # like "gemma3_text"
+    config: str  # the text of its config.json, which only the add-on reads
+    vocab_size: int  # this wins over the config's, since a chat template may have added tokens
+    context_length: int
+    has_position_limit: bool  # a recurrent model has none
+    n_layers: int
+    emb_dim: int
+    tie_weights: bool
+    block_weights: int  # in the matrices of one block, on average
+
+    def positions_for(self, window: int) -> int:
+        """Return how many positions the network has when it trains on at `window` tokens."""
+        return self.context_length if self.has_position_limit else max(self.context_length, window)
+
+    def build(self, weights: Mapping[str, Tensor] | None = None) -> "FamilyNetwork":
+        """Build the network on the CPU, with fp32 copies of these weights, or else with zeros."""
+        seams.require_addon("pretrained", f"A {self.name} model")
+        network = seams.addons_with(BuildsFamilies)[0].build_family(self)
+        if weights is not None:
+            network.load_state_dict(weights)
+        return network
+
+
+Shape = Architecture | Family
+
+
+def not_a_gpt(model_name: str, family_name: str) -> UserError:
+    """Return the refusal of such a model, where only the GPT will do."""
+    return UserError(
+        f"{model_name} is a {family_name} model, which runs as transformers' own, and this needs "
+        "the GPT. Leave out model.network, or name a GPT-2, a Llama or a Qwen."
+    )
+
+
+class FamilyNetwork(nn.Module, ABC):
+    """The network of a `Family`. Its members mean what those of `GPT` do."""
+
+    shape: Family
+    stock_parts: list[Any]  # its `list_parts` as it was built, by which a change to it shows
+
+    @property
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]:
+        """The layers that are compiled and sharded one by one."""
+
+    @property
+    @abstractmethod
+    def token_embedding(self) -> nn.Module: ...
+
+    @property
+    @abstractmethod
+    def head_layer(self) -> nn.Module:
+        """The layer that scores the tokens, before any scaling or capping."""
+
+    @property
+    @abstractmethod
+    def head(self) -> Callable[[Tensor], Tensor]:
+        """What turns `features` into logits."""
+
+    @abstractmethod
+    def features(self, tokens: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def new_caches(self) -> list[Any]: ...
+
+    @abstractmethod
+    def next_logits(self, tokens: Tensor, caches: list[Any]) -> Tensor: ...
+
+    @abstractmethod
+    def checkpoint_activations(self) -> None: ...
+
+    @abstractmethod
+    def linear_layers(self) -> list[nn.Module]:
+        """List the blocks' linear layers to which an adapter can be added."""
