@@ -126,41 +126,6 @@ def test_a_sharded_bf16_model_with_padding_fine_tunes_and_resumes_without_its_ba
     )
 
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"model_type": "mistral"}, "model_type mistral"),
-        (
-            {"rope_scaling": {"rope_type": "linear", "factor": 8}},
-            "rope scaling (rope_scaling: linear)",
-        ),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_scaling: llama3"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling"),
-        ({"sliding_window": 16, "use_sliding_window": True}, "sliding window"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"is_causal": False}, "is_causal"),
-        ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
-        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
-        ({"n_head": 2}, "n_head"),
-        ({"rope_parameters": {"rope_type": "default", "mrope_section": [8]}}, "mrope_section"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        (
-            {"rope_parameters": {"rope_theta": 9.0}, "rope_scaling": {"rope_type": "default"}},
-            "rope_scaling and rope_parameters",
-        ),
-        ({"hidden_act": "gelu"}, "hidden_act gelu"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"num_hidden_layers": 1}, "do not fit"),
-        ({"intermediate_size": 8}, "do not fit"),
-    ],
-)
-def test_what_we_cannot_express_is_refused_by_name(steady, exported, change, named):
-    config = exported / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    steady("generate", exported).refused(named)
-
-
 def test_pickled_or_cut_weights_are_refused(steady, exported):
     weights = exported / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])

@@ -130,6 +130,53 @@ def test_a_config_means_what_it_does_in_transformers(bases, transformers, family
     assert open_model("model").probe.accepts(forward_of(network))
 
 
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("llama3", {"model_type": "mistral", "sliding_window": 16}),
+        ("llama3", {"rope_parameters": {"rope_type": "linear", "factor": 8.0, "rope_theta": 9.0}}),
+        ("llama3", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 9.0}}),
+        ("llama3", {"hidden_act": "gelu"}),
+        ("llama3", {"sliding_window": 64}),
+        ("qwen2", {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}),
+        ("gpt2", {"activation_function": "gelu"}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("gpt2", {"scale_attn_weights": False}),
+    ],
+)
+@torch.no_grad()
+def test_what_our_gpt_does_not_compute_runs_as_transformers_own(bases, transformers, family, keys):
+    shutil.copytree(bases[family], "model")
+    change("config.json", layer_types=..., **keys)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("model")
+    ids = torch.arange(200)[None]
+    assert open_model("model").family
+    assert_close(load("model", "cpu").network(ids), theirs(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "own code is never"),
+        ({"model_type": "t5"}, "no causal language model"),
+        ({"is_causal": False}, "no causal language model"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "Check its config.json"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"attention_bias": True}, "do not fit"),
+        ({"num_hidden_layers": 1}, "do not fit"),
+        ({"intermediate_size": 8}, "do not fit"),
+        ({"model_type": "mistral", "num_hidden_layers": 1}, "do not fit"),
+        ({"model_type": "mistral", "num_hidden_layers": 3}, "do not fit"),
+        ({"model_type": "mistral", "intermediate_size": 8}, "do not fit"),
+    ],
+)
+def test_a_config_that_is_not_that_of_a_whole_causal_model_is_refused(steady, bases, keys, named):
+    shutil.copytree(bases["llama3"], "model")
+    change("config.json", **keys)
+    steady("generate", "model").refused(named)
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen2", "qwen3"])
 def test_the_gpt_computes_these_families_as_transformers_writes_them(transformers, kind):
     transformers.AutoConfig.for_model(kind, num_hidden_layers=2).save_pretrained("model")

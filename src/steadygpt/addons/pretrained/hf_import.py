@@ -112,7 +112,8 @@ class HuggingFaceModel:
         # A Llama with `attention_bias` has one on each attention's output too, which our GPT lacks.
         if self.config["model_type"] == "llama" and shape.qkv_bias:
             tensors = self._stored_tensors
-            if any(tensors[name].any() for name in tensors if name.endswith(_OUTPUT_BIAS)):
+            biases = [tensors[name] for name in tensors if name.endswith(_OUTPUT_BIAS)]
+            if not biases or any(bias.any() for bias in biases):
                 return None
         return shape
 

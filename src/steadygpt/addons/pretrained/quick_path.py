@@ -51,6 +51,7 @@ def _read_gpt2(config: Config) -> Architecture:
 
 def _read_modern(config: Config) -> Architecture | None:
     """Read a Llama or a Qwen. None if it differs from our GPT late in a text, past any trial."""
+    config.standardize_rope_params()  # as building the model would
     rope = config.rope_parameters
     is_scaled = rope["rope_type"] == "llama3"
     has_window = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
@@ -81,9 +82,11 @@ def _read_modern(config: Config) -> Architecture | None:
 def _computes_the_same(stated: Config, ours: Config) -> bool:
     """Compare the logits of two configs, in tiny models with the same random weights.
 
-    A key that ours lacks might act only on a longer text, so transformers must not read it at all.
+    A number that ours lacks might be a length, and act only on a longer text than is tried. So
+    transformers must not read it at all.
     """
-    unknown_keys = {key for key, value in vars(stated).items() if value} - vars(ours).keys()
+    more_than_switches = {key for key, value in vars(stated).items() if value and value is not True}
+    unknown_keys = more_than_switches - vars(ours).keys() - set(ROPE_SCALING)
     tokens = torch.arange(min(_TRIED_TOKENS, ours.max_position_embeddings)).unsqueeze(0)
     read_keys = set()
     read_attribute = type(stated).__getattribute__
