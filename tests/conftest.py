@@ -19,12 +19,11 @@ startup.import_lightning()
 import torch  # noqa: E402
 
 from steadygpt import UserError, cli, seams  # noqa: E402
-from steadygpt.addons.verdict import judging  # noqa: E402
 from steadygpt.training.devices.fast_paths import obstacle  # noqa: E402
 from tests.helpers import ROOT, STORY, Project, Result, tokenizer_named, unavailable  # noqa: E402
+from tests.skipping import FAILED_IMPORT, count_as_skipped, deleted_addons_in, skip_without  # noqa: E402
 
 pytest_plugins = ["tests.support.trained", "tests.support.tuning"]  # their fixtures
-judging.SHORTEST_RUN = 0  # a tiny run in this process has no start-up for a verdict to hide in
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -37,11 +36,30 @@ def pytest_ignore_collect(collection_path):
     return True if is_of_an_addon and not seams.has_addon(collection_path.name) else None
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Skip a file of one add-on's tests that imports from another add-on, which is gone."""
+    report = yield
+    if report.failed and collector.path.is_relative_to(ROOT / "tests" / "addons"):
+        count_as_skipped(report, deleted_addons_in(report.longreprtext, FAILED_IMPORT))
+    return report
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("needs_addon"):
-        for name in marker.args:
-            if not seams.has_addon(name):
-                pytest.skip(f"the add-on {name} has been deleted")
+        skip_without(*marker.args)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Count a test as skipped if it failed on the refusal for an add-on that is really gone.
+
+    `steady` skips by itself. This is for calls from Python, and for commands in other processes.
+    """
+    report = yield
+    if report.failed and call.excinfo:
+        count_as_skipped(report, deleted_addons_in(str(call.excinfo.value)))
+    return report
 
 
 def pytest_itemcollected(item):
@@ -65,6 +83,15 @@ def session_cache(tmp_path_factory):
     os.environ["STEADYGPT_CODE"] = str(tmp_path_factory.mktemp("code"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_time_for_the_verdict():
+    """A tiny run in this process has no start-up for a verdict to hide in."""
+    if seams.has_addon("verdict"):
+        from steadygpt.addons.verdict import judging
+
+        judging.SHORTEST_RUN = 0
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -80,7 +107,7 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def steady():
-    """Run a command in this process."""
+    """Run a command in this process. Skip the test if it needs an add-on that is gone."""
 
     def run(*arguments):
         out, err = io.StringIO(), io.StringIO()
@@ -89,6 +116,8 @@ def steady():
                 status = cli.run([str(argument) for argument in arguments])
             except SystemExit as ending:  # --help and --print_config
                 status = ending.code
+        if status:
+            skip_without(*deleted_addons_in(err.getvalue()))
         return Result(status, out.getvalue(), err.getvalue())
 
     return run
@@ -131,7 +160,8 @@ def gpt2_tokenizer():
 @pytest.fixture
 def time_for_the_verdict(monkeypatch):
     """Let the verdict measure all its parts, however short the run is."""
-    monkeypatch.setattr(judging, "SHORTEST_RUN", 1e4)
+    if seams.has_addon("verdict"):
+        monkeypatch.setattr("steadygpt.addons.verdict.judging.SHORTEST_RUN", 1e4)
 
 
 @pytest.fixture

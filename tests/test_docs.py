@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from steadygpt.addons.review.checks import CHECKS
-from steadygpt.addons.review.plan_file import KEYS
+from steadygpt import seams
 from tests.helpers import ROOT, STORY, Result
+from tests.skipping import EVERY_ADDON
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -41,11 +41,18 @@ def test_the_extending_examples_run(steady, monkeypatch):
         steady(*arguments, *shorter.get(arguments[0], [])).ok()
 
 
+def is_in_a_deleted_addon(path):
+    inside = re.search(r"/src/steadygpt/addons/(\w+)", path.as_posix())
+    return bool(inside) and inside[1] in EVERY_ADDON and not seams.has_addon(inside[1])
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page
+        if is_in_a_deleted_addon(target):
+            continue
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
@@ -81,8 +88,3 @@ def test_the_readmes_commands_run(steady):
 def test_the_settings_page_is_what_make_docs_writes():
     page = runpy.run_path(str(ROOT / "docs/settings_page.py"))["page"]()
     assert (ROOT / "docs/settings.md").read_text("utf-8") == page + "\n"
-
-
-def test_the_manual_names_every_check_and_key_of_a_plan():
-    page = (ROOT / "docs/budget.md").read_text("utf-8")
-    assert [name for name in (*CHECKS, *KEYS) if f"`{name}`" not in page] == []

@@ -7,12 +7,13 @@ from dataclasses import fields
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import yaml
 
 import steadygpt
-from steadygpt.addons.review import device_bench
 from steadygpt.settings import GROUPS
 from tests.helpers import COMMANDS, ROOT, during_step
+from tests.skipping import EVERY_ADDON
 from tests.support.run_state import curves
 
 METHODS = (
@@ -94,7 +95,7 @@ def surface(project):
         "compare": (run, project.run(1)),
         **{f"cost {case}": f"{flags} {RATES}".split() for case, flags in COSTS.items()},
     }
-    with mock.patch.object(device_bench, "SIZES", (8,)):
+    with mock.patch("steadygpt.addons.review.device_bench.SIZES", (8,)):
         printed = {
             name: steady(*name.split(), *more, "--json").json() for name, more in commands.items()
         }
@@ -105,6 +106,7 @@ def surface(project):
     return found
 
 
+@pytest.mark.needs_addon(*EVERY_ADDON)
 def test_every_name_in_the_released_manual_is_still_there(project):
     released = json.loads(Path(ROOT, "tests/fixtures/released_names.json").read_text())
     today = surface(project)

@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 import steadygpt
-from steadygpt.addons.review import device_bench
 from steadygpt.support.places import Place, redacted, scrubbed
 from tests.helpers import COMMANDS, without_plots
 
@@ -98,6 +97,7 @@ def commands(url, project, run):
         yield name, text
 
 
+@pytest.mark.needs_addon("review")
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("form", ["query", "password", "signed", "slash"])
 def test_no_command_lets_a_secret_out(project, steady, unbroken, site, form):
@@ -109,7 +109,7 @@ def test_no_command_lets_a_secret_out(project, steady, unbroken, site, form):
     }
     listed = list(commands(forms[form].format, project, unbroken.run()))
     assert {command[0] for command in listed} == {*COMMANDS}
-    with mock.patch.object(device_bench, "SIZES", (8,)):
+    with mock.patch("steadygpt.addons.review.device_bench.SIZES", (8,)):
         results = [steady(*command) for command in listed]
     if form in ("query", "password"):
         for result in results[:5]:

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from steadygpt import UserError
-from steadygpt.addons.pretrained import hub
 from steadygpt.data.tokens import streaming, vocabularies
 from steadygpt.data.tokens.tokenizer import StreamDecoder, Tokenizer
 from tests.helpers import corpus_of, text_of, tokenizer_named
@@ -150,7 +149,10 @@ def test_char_covers_characters_that_only_validation_has():
     assert text_of(corpus_of("a.txt", tokenizer="char"), "val").endswith("ж")
 
 
+@pytest.mark.needs_addon("pretrained")
 def test_offline_the_offline_choices_are_named():
+    from steadygpt.addons.pretrained import hub
+
     with (
         mock.patch("huggingface_hub.hf_hub_download", side_effect=ConnectionError),
         pytest.raises(UserError, match=r"offline.*bytes, char, bpe"),

@@ -1,14 +1,11 @@
-"""Sharded checkpoints and recovery, on several real processes."""
+"""Sharded checkpoints and timeouts, on several real processes."""
 
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from steadygpt.addons.buckets import lease, uploads
-from tests.addons.recovery.test_recovery import TROUBLED, events_of
 from tests.distributed.job import ANY_WIDTH, OVERLAYS, Job, largest_gap
 from tests.helpers import TUNED, posix_only
 from tests.support.run_state import differences
@@ -49,18 +46,6 @@ def test_sharded_checkpoints_hold_the_same_and_resume_at_any_width(project, over
     project.steady("generate", middle).refused("shards", "damaged or missing")
 
 
-@pytest.mark.parametrize("overlay", OVERLAYS)
-@pytest.mark.slow
-def test_all_ranks_recover_together_from_trouble_in_one(project, overlay):
-    recipe = *OVERLAYS[overlay], *TROUBLED, *[SHARDED[0]] * (overlay == "fsdp")
-    Job.fit(project, *recipe).ok()
-    actions = [action for _, action, _ in events_of(project)]
-    assert actions == ["skipped", "went_back", "skipped", "skipped", "went_back", "skipped"]
-    Job.fit(project, *recipe, "--trainer.max_steps=16", "--model.decay_steps=24").ok()
-    Job.fit(project, *recipe, "--auto_resume").ok()
-    assert differences(project.run(0), project.run(1)) == []
-
-
 def note_timeouts():
     stock = torch.distributed.init_process_group
 
@@ -69,12 +54,6 @@ def note_timeouts():
         stock(*arguments, **options)
 
     torch.distributed.init_process_group = joining
-
-
-def transfer_slowly():
-    stock = uploads._Uploader.finish
-    lease.take = lambda run, take=lease.take: (time.sleep(12), take(run))
-    uploads._Uploader.finish = lambda *arguments: (time.sleep(12), stock(*arguments))
 
 
 def strategy_with(timeout):
@@ -88,9 +67,3 @@ def strategy_with(timeout):
 def test_a_strategys_timeout_is_used(project):
     Job.fit(project, *strategy_with("3:00:00"), setups={1: note_timeouts}).ok()
     assert Path("timeout").read_text() == "3:00:00"
-
-
-@pytest.mark.slow
-def test_a_transfer_may_take_longer_than_the_timeout(project, own_cache):
-    remote = "--trainer.default_root_dir=memory://bucket"
-    Job.fit(project, *strategy_with("0:00:10"), remote, setups={0: transfer_slowly}).ok()

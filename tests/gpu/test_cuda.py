@@ -8,7 +8,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steadygpt import GPTModule
-from steadygpt.addons.review.device_bench import Device
 from steadygpt.model import kernels
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import SHAPES, STORY, TUNED, during_step, random_network
@@ -134,7 +133,10 @@ def test_each_overlay_resumes_one_process_over_nccl(project, overlay):
     assert largest_gap(project.run(0), project.run(1), "train_loss") < 0.01
 
 
+@pytest.mark.needs_addon("review")
 def test_a_product_is_timed_and_not_its_launch():
+    from steadygpt.addons.review.device_bench import Device
+
     device = Device(torch.device("cuda"))
     small, large = (device.time(device.product(size, "float32")).median for size in (2048, 8192))
     assert large > 8 * small  # 64 times the work, where a launch would cost the same

@@ -7,12 +7,7 @@ from packaging.requirements import Requirement
 from torch import nn
 from torch.testing import assert_close
 
-from steadygpt import GPT
-from steadygpt.addons.review.memory import estimate
-from steadygpt.addons.review.outline import on_device
-from steadygpt.addons.review.plan import Engine, Plan
 from steadygpt.model import kernels
-from steadygpt.model.architecture import Architecture
 from steadygpt.model.kernels.head_loss import head_loss
 from tests.helpers import ROOT
 from tests.machines.simulated import SimulatedDevice
@@ -110,27 +105,3 @@ def test_the_torch_that_is_pinned_for_a_mac_takes_its_gpu(project):
         project.fit(*SHORT, "--model.fast_gpu=true").ok()
     assert project.record()["device"] == "mps"
     assert project.record()["fast_paths"]["taken"] == ["host_ahead"]  # and no kernel of ours
-
-
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_the_memory_estimate_holds_the_scores_and_all_the_logits(dropout):
-    sizes = {"vocab_size": 2000, "context_length": 256, "n_layers": 4, "n_heads": 4, "emb_dim": 32}
-    shape = Architecture(**sizes, dropout=dropout)
-    plan = Plan(parameters=2e5, context_length=256, batch_size=2, precision="fp32")
-    plan.engine = Engine(shape, False, True, False, 1, False)
-    kept = {}
-
-    def keep(tensor):
-        kept[id(tensor.untyped_storage())] = tensor.untyped_storage()
-        return tensor
-
-    with SimulatedDevice("mps"):
-        memory = estimate(on_device(plan, torch.device("mps")), 0)
-        network = GPT(shape).to("mps")
-        tokens = torch.zeros(2, 256, dtype=torch.long, device="mps")
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            network.loss(tokens, tokens)
-    kept_bytes = sum(storage.nbytes() for storage in kept.values())
-    gradients_of_logits = 2 * 4 * tokens.numel() * shape.vocab_size
-    needed = kept_bytes + gradients_of_logits
-    assert memory.activations + memory.logits == pytest.approx(needed, rel=0.15)

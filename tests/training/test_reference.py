@@ -8,16 +8,18 @@ import torch
 import yaml
 
 from steadygpt import GPTModule
-from steadygpt.addons.review.of_run import plan_of
 from tests.helpers import ROOT, STORY, built, peer
 from tests.support.run_state import curves
 
 CONFIG = ROOT / "configs" / "the_verdict.yaml"
 
 
+@pytest.mark.needs_addon("review", "pretrained")
 def test_the_verdict_has_the_references_tokens_steps_parameters_and_rates(
     verdict, gpt2_tokenizer, serve
 ):
+    from steadygpt.addons.review.of_run import plan_of
+
     pin = yaml.safe_load(CONFIG.read_text())["data"]["path"].partition("#")[2]
     assert pin == "sha256=" + hashlib.sha256(verdict.read_bytes()).hexdigest()
     url, _ = serve(lambda handler: handler.reply(verdict.read_bytes()))

@@ -13,8 +13,6 @@ import numpy as np
 import pytest
 
 import steadygpt
-from steadygpt.addons.reports.history import read_history
-from steadygpt.addons.reports.learning import faults
 from steadygpt.addons.verdict import baseline, judging
 from steadygpt.addons.verdict.ngram import DISCOUNT, ORDER, kneser_ney_bits
 from steadygpt.addons.verdict.passages import Passages
@@ -275,7 +273,11 @@ def test_evaluate_searches_what_the_base_of_a_fine_tune_has_read(project, steady
     assert "its base may" in steady("evaluate", project.run(1), "--text", other).ok().err
 
 
+@pytest.mark.needs_addon("reports")
 def test_noise_in_a_fine_tune_that_helped_is_no_fault(project, unbroken):
+    from steadygpt.addons.reports.history import read_history
+    from steadygpt.addons.reports.learning import faults
+
     project.fit("--model.init_from", unbroken.run(), "--model.peak_lr=0.005").ok()
     run = read_history(str(project.run()))
     run.logged.curves["train_loss"] = {step: 2.0 + (step > 8) for step in range(1, 25)}
