@@ -19,14 +19,18 @@ class RunError(SteadyError, RuntimeError):
 
 
 class PeerLost(RunError):
-    pass
+    """Another process of the job has ended, or cannot be reached."""
 
 
 class Diverged(RunError):
+    """Training has blown up. Without a `reason`, that is a value which is not finite."""
+
     agreed = True
 
     def __init__(self, what: str, step: int, reason: str = "") -> None:
-        self.what, self.step, self.is_non_finite = what, step, not reason
+        self.what = what  # like the loss, or the weights
+        self.step = step
+        self.is_non_finite = not reason
         self.reason = reason or f"non-finite {what} (NaN or infinity)"
         super().__init__(f"Training diverged at step {step}: {self.reason}.")
 
@@ -37,7 +41,8 @@ class Interrupted(SystemExit):
     result: object = None  # how the run stands, if it had begun
 
     def __init__(self, signal_number: int, agreed: bool = False) -> None:
-        self.signal_number, self.agreed = signal_number, agreed
+        self.signal_number = signal_number  # 0 for a time limit
+        self.agreed = agreed
         self.exit_status = 128 + signal_number if signal_number else 0
         super().__init__(self.exit_status)
 
@@ -47,6 +52,7 @@ class NeedsOwnProcess(Exception):
 
 
 def agreed(error: SteadyError) -> SteadyError:
+    """Mark an error as one that all processes raise, so that only the first prints it."""
     error.agreed = True
     return error
 

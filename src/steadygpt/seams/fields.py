@@ -21,10 +21,12 @@ def joined_by_addons(group: str) -> Callable[[Group], Group]:
     """
 
     def join(ours: Group) -> Group:
+        """Make a dataclass of the same name, with our fields and then the add-ons'."""
         addons = seams.working().values()
         theirs = [addon.settings[group] for addon in addons if group in addon.settings]
 
         def check_all(settings: Any) -> None:
+            """Run our checks of the values, and then each add-on's."""
             for part in (ours, *theirs):
                 if hasattr(part, "__post_init__"):
                     part.__post_init__(settings)
@@ -44,6 +46,7 @@ def _knowing_deleted_fields(kind: Any, group: str) -> Any:
 
     @wraps(stock_init)
     def init(self: Any, **values: Any) -> None:
+        # What is left of the unknown names is passed on, to be refused as by any dataclass.
         unknown = {name: values.pop(name) for name in values.keys() - kind.__dataclass_fields__}
         stock_init(self, **values, **without_deleted_settings(JOINED_GROUPS[group], unknown))
 

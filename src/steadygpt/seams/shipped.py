@@ -13,6 +13,8 @@ Stored = Mapping[str, Any]  # what a checkpoint holds under `steadygpt`
 
 
 class Shipped(NamedTuple):
+    """The words that belong to one add-on, and how to know a run that needs it."""
+
     commands: tuple[str, ...] = ()
     # The default of each setting or option. `plan.` is a whole group, which changes no run.
     settings: Mapping[str, Any] = {}
@@ -28,6 +30,7 @@ def _has_chats(stored: Stored) -> bool:
 
 
 def _has_small_text_recipe(stored: Stored) -> bool:
+    """Tell whether a run has BPE dropout, the sampled softmax or related tokens."""
     model = stored.get("settings", {}).get("model", {})
     data = stored.get("settings", {}).get("data", {})
     shape = stored.get("base_architecture") or {}

@@ -59,6 +59,7 @@ class Recovering(Addon, AddsCallbacks, SeesPlan, SeesEnding):
     hints = {"diverged": "With recovery.enabled, a run goes back by itself."}
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
+        """Add `Recovery` to a run that has it switched on, or has had."""
         if not _takes_part(settings.start, settings.addon_groups["recovery"].enabled):
             return []
         from steadygpt.addons.recovery.callback import Recovery

@@ -72,12 +72,14 @@ class SmallText(Addon, AugmentsText, ChangesNetwork, AddsCallbacks, AddsCallback
             gpt.head.estimated_loss = SampledSoftmax(settings["sampled_softmax"])
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
+        """Add its callbacks to a run that may use any of the three."""
         is_estimated = settings.model.get("sampled_softmax")
         is_augmented = settings.data.get("bpe_dropout")
         is_used = is_estimated or is_augmented or may_relate_tokens(settings.model)
         return self.callbacks_for_own_trainer() if is_used else []
 
     def callbacks_for_own_trainer(self) -> "list[Callback]":
+        """Return both callbacks, each of which looks at the module's settings for itself."""
         from steadygpt.addons.small_text.notices import NoEffectNotices
         from steadygpt.addons.small_text.related_tokens import RelatedTokens
 

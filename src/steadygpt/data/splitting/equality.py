@@ -14,9 +14,7 @@ _IGNORED = b" \t\n\v\f\r\"'"
 _LOWER_CASE = bytes(range(256)).lower()  # a table for `bytes.translate`
 _WIDE_SPACES = "\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 _WIDE_QUOTES = "\xab\xbb\u2018-\u201f\u2039\u203a\u300c-\u300f\uff02\uff07"
-_WIDE_IGNORED = re.compile(
-    f"[{_WIDE_SPACES}{_WIDE_QUOTES}]"
-)  # like « or a thin space
+_WIDE_IGNORED = re.compile(f"[{_WIDE_SPACES}{_WIDE_QUOTES}]")  # like « or a thin space
 _KEY_BYTES = 16
 
 
