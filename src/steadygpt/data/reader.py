@@ -21,8 +21,8 @@ from steadygpt.data.reading.pretokenized import holds_tokens, is_tokens, token_f
 from steadygpt.data.reading.sources import Source, find_source, id_of
 from steadygpt.data.reading.spool import Cleaner, Spool
 from steadygpt.data.settings import HELD_OUT, PARTS, SPLIT_COLUMN, Part, TextSettings
-from steadygpt.data.splitting import copies, named_parts
-from steadygpt.data.splitting.division import SET_NAMES, Division, left_out_for
+from steadygpt.data.splitting import copies
+from steadygpt.data.splitting.division import SET_NAMES, Division, divide, left_out_for
 from steadygpt.data.splitting.overlap import refuse_heavy_overlap
 from steadygpt.data.splitting.split import divide_text
 from steadygpt.data.splitting.split_source import Splits, SplitSource, distinct
@@ -57,7 +57,7 @@ class Reader:
 
     def divide(self, sources: list[Source], settings: TextSettings) -> list[Division]:
         """Say which set each file is in, and which sources hold tokens."""
-        divisions = named_parts.divide(sources, settings, partial(_is_readable, settings=settings))
+        divisions = divide(sources, settings, partial(_is_readable, settings=settings))
         return with_token_files(divisions, settings)
 
     def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
@@ -81,7 +81,10 @@ class Reader:
         splits = arrange(_with_wholly_held_out(texts, spools), spools, SplitSource)
         with closing(sqlite3.connect(scratch / "keys.sqlite")) as database:
             database.execute("PRAGMA journal_mode = OFF")
-            copies.remove_named_documents(distinct(splits), database)
+            if any(split.is_named for split in distinct(splits)):
+                from steadygpt.data.splitting.named_copies import remove_named_documents
+
+                remove_named_documents(distinct(splits), database)
             divide_text(distinct(splits), settings, database)
         for (number, part), by_file in held_out_rows.items():
             _note_rows(texts[number], splits[number]["train"], part, by_file.total())

@@ -1,75 +1,58 @@
-"""Taking copies of held-out text out of training: whole documents, lines, and long passages.
+"""Finding long passages of held-out text in training, so that they can be taken out.
 
-White space, quotation marks and case count for nothing. An example goes only if it equals one that
-the user has named as held out. Time is linear in the text, and memory does not grow with training.
+White space, quotation marks and case count for nothing. Examples are never cut. Time is linear in
+the text, and memory does not grow with training. `named_copies.py` finds whole documents and lines.
+
+A window is `WINDOW` bytes that count. The hashes of held-out windows are the anchors, which are
+looked for among all windows of training. A copy shows as an unbroken run of them.
 """
 
-import sqlite3
+import math
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from steadygpt.data.reading.spool import Span
 from steadygpt.data.settings import HELD_OUT, Part
-from steadygpt.data.splitting.equality import keyed_documents
-from steadygpt.data.splitting.hashing import HashSet, Indices, PassageHashes
+from steadygpt.data.splitting.hashing import Hashes, HashSet, Indices, PassageHashes
 from steadygpt.data.splitting.split_source import SplitSource
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
 from steadygpt.errors import UserError
-from steadygpt.support import display
 
 COPY = "a copy of held-out text"
 
-# These lengths are in bytes that count. A shared passage is found as a run of windows.
+# These three lengths are in bytes that count.
 WINDOW = 96
 SHORTEST_COPY = 160  # about 35 words
-MOST_COPIES = 10  # what stands in training more often is boilerplate, and stays
 LONGEST_BOILERPLATE = 1 << 13
-LINES_BY_CHANCE = 0.2  # the share of a held-out file that may be lines of the training text
+MOST_COPIES = 10  # what stands in training more often is boilerplate, and stays
 ANCHORS = 1 << 18  # held-out windows that are looked for: every one, or so many, evenly spaced
-_BLOCK, _CARRY = 1 << 17, 2 * LONGEST_BOILERPLATE  # a block begins with the end of the one before
+BLOCK_BYTES = 1 << 17
+_CARRY_BYTES = 2 * LONGEST_BOILERPLATE  # of a training block's end, with which the next begins
 _IGNORED = b" \t\n\v\f\r\"'"
-# Editions write a long dash in either way. A single hyphen may be a minus sign, so it counts.
+# Wide spaces, curly quotation marks, and a long dash in either way that editions write it.
+# A single hyphen may be a minus sign, so it counts.
 _WIDE_IGNORED = [
-    each.encode() for each in (*"\xa0\u2009\u202f\u3000\u2018\u2019\u201c\u201d\u2014", "--")
+    mark.encode() for mark in (*"\xa0\u2009\u202f\u3000\u2018\u2019\u201c\u201d\u2014", "--")
 ]
-_LOWER_CASE = bytes(range(256)).lower()
-
-
-def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connection) -> None:
-    """Drop each document that equals one which the user has named as held out.
-
-    A named test set gives up its copies of named validation documents too.
-    """
-    if not any(split.is_named for split in splits):
-        return
-    database.execute("CREATE TABLE named (key BLOB PRIMARY KEY) WITHOUT ROWID")
-
-    def is_named(key: bytes) -> bool:
-        return bool(database.execute("SELECT 1 FROM named WHERE key = ?", [key]).fetchone())
-
-    def drop_copies(split: SplitSource) -> None:
-        originals = (each for each, key in keyed_documents(split.spool) if not is_named(key))
-        split.spool.keep_only(originals, COPY)
-
-    for part in HELD_OUT:
-        of_part = [split for split in splits if split.is_named and part in split.parts]
-        for split in of_part if part == "test" else ():
-            drop_copies(split)
-        keys = (key for split in of_part for _, key in keyed_documents(split.spool))
-        database.executemany("INSERT OR IGNORE INTO named VALUES (?)", zip(keys))
-    for split in splits:
-        if not split.is_named:
-            drop_copies(split)
+_LOWER_CASE = bytes(range(256)).lower()  # a table for `bytes.translate`
 
 
 def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool) -> None:
-    """Cut held-out lines and long passages out of the plain text that is trained on."""
-    before = sum(split.sizes["train"] for split in splits)
-    _remove_lines([split for split in splits if not split.spool.has_examples])
+    """Cut held-out lines and long passages out of the plain text that is trained on.
+
+    Refuse the text if that leaves a hundredth or less, and nothing else is trained on.
+    """
+    bytes_before = sum(split.sizes["train"] for split in splits)
+    if any(split.is_named for split in splits):
+        from steadygpt.data.splitting.named_copies import remove_named_lines
+
+        remove_named_lines([split for split in splits if not split.spool.has_examples])
     _remove_passages([split for split in splits if split.spool.has_plain_text])
-    if sum(split.sizes["train"] for split in splits) <= before / 100 and not has_other_training:
+
+    bytes_left = sum(split.sizes["train"] for split in splits)
+    if bytes_left <= bytes_before / 100 and not has_other_training:
         names = ", ".join(dict.fromkeys(split.spool.source.name for split in splits))
         raise UserError(
             f"{names}: nothing is left to train on, since all the text is held out or is a copy "
@@ -78,152 +61,114 @@ def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool
         )
 
 
-def _remove_lines(texts: list[SplitSource]) -> None:
-    """For held-out files that were made by drawing lines from the training text."""
-    given = [split for split in texts if split.is_named]
-    blocks = [block for split in given for part in HELD_OUT for block in _lines(split, part)]
-    if not blocks:
-        return
-    hashes, spans = (np.concatenate(each) for each in zip(*blocks, strict=True))
-    held = HashSet(hashes)
-    counts = np.zeros(len(held.hashes), np.int64)  # how often each stands in training
-    for block, _ in (block for split in texts for block in _lines(split, "train")):
-        np.add.at(counts, held.find(block)[1], 1)
-    is_copy, sizes = (counts > 0) & (counts <= MOST_COPIES), spans[:, 1] - spans[:, 0]
-    if sizes[is_copy[held.find(hashes)[1]]].sum() <= LINES_BY_CHANCE * sizes.sum():
-        return
-
-    def copies_in(split: SplitSource) -> Iterator[Span]:
-        for block, spans in _lines(split, "train"):
-            places, found = held.find(block)
-            yield from map(tuple, spans[places[is_copy[found]]].tolist())
-
-    for split in texts:
-        _remove_spans(split, copies_in(split), "lines")
-
-
-def _lines(split: SplitSource, part: Part) -> Iterator[tuple[np.ndarray, Indices]]:
-    """In blocks: each line's hash, and (lines, 2) where it lies in the part's spans end to end."""
-
-    def each() -> Iterator[tuple[int, int, int]]:
-        position = 0
-        with split.spool.open() as file:
-            for start, end in split.all_spans(part):
-                file.seek(start)
-                last = position + end - start
-                while line := file.readline(min(last - position, _BLOCK)):
-                    if text := _canonical(line):
-                        yield hash(text), position, position + len(line)
-                    position += len(line)
-
-    lines = each()
-    while len(block := np.array(list(islice(lines, 1 << 14)), np.int64)):
-        yield block[:, 0].view(np.uint64), block[:, 1:]
-
-
 def _remove_passages(splits: list[SplitSource]) -> None:
-    stride = -(-sum(split.sizes[part] for split in splits for part in HELD_OUT) // ANCHORS)
-    windows = [
-        _windows(block)[::stride].copy()
-        for split in splits
-        for part in HELD_OUT
-        for _, block in _blocks(split, part, carry=2 * WINDOW)
-    ]
-    if not sum(map(len, windows)):
+    """Cut the long passages that are also held out from training, in two passes over it.
+
+    The first counts the anchors, since only all of training tells a copy from boilerplate.
+    The second looks again at the few blocks that had a run of them.
+    """
+    held_out_bytes = sum(split.sizes["val"] + split.sizes["test"] for split in splits)
+    stride = math.ceil(held_out_bytes / ANCHORS)
+    anchor_hashes = _held_out_windows(splits, stride)
+    if not len(anchor_hashes):
         return
-    held = HashSet(np.concatenate(windows))
-    counts = np.zeros(len(held.hashes), np.int64)  # how often each stands in training
-    suspects: list[set[int]] = [set() for _ in splits]  # the blocks that may hold a copy
-    for split, offsets in zip(splits, suspects, strict=True):
-        for offset, block in _blocks(split, "train", _CARRY):
-            places, anchors = held.find(_windows(block))
-            carried = len(_canonical(block[:_CARRY])) if offset and len(places) else 0
-            np.add.at(counts, anchors[places + WINDOW > carried], 1)
-            if _copies_among(places, np.ones(len(places), bool), stride):
-                offsets.add(offset)
+    search = _Search(HashSet(anchor_hashes), stride)
+    suspects_by_split = [search.count_anchors(split) for split in splits]
 
-    def copies_in(split: SplitSource, offsets: set[int]) -> Iterator[Span]:
-        for offset, block in _blocks(split, "train", _CARRY):
-            if offset in offsets:
-                places, anchors = held.find(_windows(block))
-                is_ignored = np.isin(
-                    np.frombuffer(_with_plain_spaces(block), np.uint8), list(_IGNORED)
-                )
-                positions = offset + np.flatnonzero(~is_ignored)
-                for start, end in _copies_among(places, counts[anchors] <= MOST_COPIES, stride):
-                    yield int(positions[start]), int(positions[end - 1]) + 1
+    for split, suspects in zip(splits, suspects_by_split, strict=True):
+        if suspects:
+            from steadygpt.data.splitting.cutting import cut_out_of_training
 
-    for split, offsets in zip(splits, suspects, strict=True):
-        if offsets:
-            _remove_spans(split, copies_in(split, offsets), "passages")
+            cut_out_of_training(split, search.copies_in(split, suspects), "passages")
 
 
-def _remove_spans(split: SplitSource, copies: Iterator[Span], what: str) -> None:
-    before = split.sizes["train"]
-    split.keep("train", _without(split, copies))
-    if removed := before - split.sizes["train"]:
-        split.notices.append(
-            f"{split.spool.source.name}: {what} that are also held out are not trained on "
-            f"({display.size(removed)})."
-        )
+def _held_out_windows(splits: list[SplitSource], stride: int) -> Hashes:
+    """Return the hash of one in every `stride` windows of the held-out text."""
+    hashes = [np.empty(0, np.uint64)]
+    for split in splits:
+        for part in HELD_OUT:
+            for _, block in _blocks(split, part, carry_bytes=2 * WINDOW):
+                # The copy lets the hashes of the other windows be freed.
+                hashes.append(_windows(block)[::stride].copy())
+    return np.concatenate(hashes)
 
 
-def _copies_among(places: Indices, is_rare: np.ndarray, stride: int) -> list[Span]:
-    """The unbroken runs of these windows that are long enough, not counting boilerplate."""
-    if len(places) < 2:
-        return []
-    gaps = np.diff(places, prepend=-stride - 1)
-    firsts = np.flatnonzero(gaps > stride)
-    starts = places[firsts]
-    ends = np.maximum.reduceat(places, firsts) + WINDOW
-    rare = WINDOW + np.add.reduceat(np.where(is_rare & (gaps <= stride), gaps, 0), firsts)
-    is_copy = (rare >= SHORTEST_COPY) | (ends - starts > LONGEST_BOILERPLATE)
-    return list(zip(starts[is_copy].tolist(), ends[is_copy].tolist(), strict=True))
+class _Search:
+    """The anchors, which lie `stride` bytes apart, and how often each stands in training."""
+
+    def __init__(self, anchors: HashSet, stride: int) -> None:
+        self._anchors = anchors
+        self._stride = stride
+        self._counts = np.zeros(len(anchors.hashes), np.int64)
+
+    def count_anchors(self, split: SplitSource) -> set[int]:
+        """Count the anchors in a split's training text.
+
+        Return the offsets of the blocks that hold a copy, unless it proves to be boilerplate.
+        """
+        suspects = set()
+        for offset, block in _blocks(split, "train", _CARRY_BYTES):
+            places, anchors = self._anchors.find(_windows(block))
+            if not len(places):
+                continue
+            # A window that ends in the carried bytes was counted with the block before.
+            carried = len(canonical(block[:_CARRY_BYTES])) if offset else 0
+            np.add.at(self._counts, anchors[places + WINDOW > carried], 1)
+            if self._long_runs(places, is_rare=np.ones(len(places), bool)):
+                suspects.add(offset)
+        return suspects
+
+    def copies_in(self, split: SplitSource, suspects: set[int]) -> Iterator[Span]:
+        """Yield the copies in the blocks at these offsets, counted in training's bytes."""
+        for offset, block in _blocks(split, "train", _CARRY_BYTES):
+            if offset not in suspects:
+                continue
+            places, anchors = self._anchors.find(_windows(block))
+            is_rare = self._counts[anchors] <= MOST_COPIES
+            # Runs are in bytes that count, so find where each of those lies among all bytes.
+            values = np.frombuffer(_with_plain_spaces(block), np.uint8)
+            positions = offset + np.flatnonzero(~np.isin(values, list(_IGNORED)))
+            for start, end in self._long_runs(places, is_rare):
+                yield int(positions[start]), int(positions[end - 1]) + 1
+
+    def _long_runs(self, places: Indices, is_rare: NDArray[np.bool_]) -> list[Span]:
+        """Return the unbroken runs among the anchors at these places that are copies.
+
+        A run is one if its rare anchors cover enough, or if it is too long for boilerplate.
+        """
+        if len(places) < 2:
+            return []
+        # A run begins at the first anchor, and after each gap of more than the stride.
+        gaps = np.diff(places, prepend=-self._stride - 1)
+        begins_run = gaps > self._stride
+        first_anchors = np.flatnonzero(begins_run)
+        starts = places[first_anchors]
+        ends = np.maximum.reduceat(places, first_anchors) + WINDOW
+
+        # A run's first anchor covers a window, and each later one adds its gap.
+        rare_gaps = np.where(is_rare & ~begins_run, gaps, 0)
+        rare_bytes = WINDOW + np.add.reduceat(rare_gaps, first_anchors)
+        is_copy = (rare_bytes >= SHORTEST_COPY) | (ends - starts > LONGEST_BOILERPLATE)
+        return list(zip(starts[is_copy].tolist(), ends[is_copy].tolist(), strict=True))
 
 
-def _without(split: SplitSource, copies: Iterator[Span]) -> Iterator[list[Span]]:
-    """`copies` count the bytes of the training spans, end to end."""
-    none = (1 << 62, 1 << 62)
-    position, (low, high) = 0, next(copies, none)
-    for spans in split.spans("train"):
-        kept = []
-        for start, end in spans:
-            shift = start - position
-            position += end - start
-            while low < position:
-                kept.append((start, split.spool.whole_character(max(start, low + shift))))
-                start = split.spool.whole_character(min(max(start, high + shift), end))
-                if high > position:
-                    break
-                low, high = next(copies, none)
-            kept.append((start, end))
-        if kept != spans:
-            kept = [
-                (start, end)
-                for start, end in kept
-                if end - start > WINDOW or split.spool.bytes_at(start, end - start).strip()
-            ]
-        if kept:
-            yield kept
-        else:
-            split.spool.dropped[COPY] += 1
-
-
-def _blocks(split: SplitSource, part: Part, carry: int) -> Iterator[tuple[int, bytes]]:
-    """The part's spans end to end, in blocks that overlap by `carry`, each with its offset."""
+def _blocks(split: SplitSource, part: Part, carry_bytes: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the part's spans end to end, in overlapping blocks, each after its offset."""
+    step_bytes = BLOCK_BYTES - carry_bytes
     offset = 0
-    block = bytearray()
+    pending = bytearray()
     for piece in _pieces(split, part):
-        block += piece
-        while len(block) > _BLOCK:
-            yield offset, bytes(block[:_BLOCK])
-            del block[: _BLOCK - carry]
-            offset += _BLOCK - carry
-    yield offset, bytes(block)
+        pending += piece
+        while len(pending) > BLOCK_BYTES:
+            yield offset, bytes(pending[:BLOCK_BYTES])
+            del pending[:step_bytes]
+            offset += step_bytes
+    yield offset, bytes(pending)
 
 
 def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
     """Yield the part's bytes. An example is blanked, so that no copy runs into it."""
+    # In training, zeros break a run. In held-out text, spaces give no anchors.
     blank = b"\0" if part == "train" else b" "
     opens_an_example = END_OF_TEXT.encode()
     with split.spool.open() as file:
@@ -233,21 +178,24 @@ def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
                 document = file.read(end - start)
                 yield blank * len(document) if document.startswith(opens_an_example) else document
             else:
-                yield from (file.read(min(_BLOCK, end - at)) for at in range(start, end, _BLOCK))
+                for position in range(start, end, BLOCK_BYTES):
+                    yield file.read(min(BLOCK_BYTES, end - position))
 
 
-def _windows(block: bytes) -> np.ndarray:
-    return PassageHashes(np.frombuffer(_canonical(block), np.uint8)).of_length(WINDOW)
+def _windows(block: bytes) -> Hashes:
+    """Hash the window that starts at each of a block's bytes that count."""
+    return PassageHashes(np.frombuffer(canonical(block), np.uint8)).of_length(WINDOW)
 
 
-def _canonical(text: bytes) -> bytes:
+def canonical(text: bytes) -> bytes:
+    """Return the bytes that count: in lower case, without white space and quotation marks."""
     return _with_plain_spaces(text).translate(_LOWER_CASE, _IGNORED)
 
 
 def _with_plain_spaces(text: bytes) -> bytes:
-    """With as many plain spaces in place of the bytes of each wide character that is ignored."""
+    """Replace each byte of the wide marks that are ignored with a space, so that offsets stay."""
     if text.isascii():
         return text.replace(b"--", b"  ")
-    for wide in _WIDE_IGNORED:
-        text = text.replace(wide, b" " * len(wide))
+    for mark in _WIDE_IGNORED:
+        text = text.replace(mark, b" " * len(mark))
     return text

@@ -1,12 +1,16 @@
 """One source's files, by the set that each is in."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from steadygpt.data.reading.sources import Source
-from steadygpt.data.settings import HELD_OUT, PARTS, Part
+from steadygpt.data.settings import HELD_OUT, PARTS, Part, TextSettings
 from steadygpt.support.display import first_and_more
+
+if TYPE_CHECKING:
+    from steadygpt.data.splitting.named_parts import Guesses
 
 NamedParts = dict[Path, Part]  # of the files of one source that are held out
 SET_NAMES: dict[Part, str] = {"train": "training", "val": "validation", "test": "test"}
@@ -19,6 +23,8 @@ def left_out_for(part: Part) -> str:
 
 @dataclass(frozen=True)
 class Division:
+    """One source, with what is known of its sets before any text is read."""
+
     source: Source
     named: NamedParts = field(default_factory=dict)
     elsewhere: frozenset[Part] = frozenset()  # the parts that other sources give
@@ -28,16 +34,22 @@ class Division:
     despite_names: tuple[Path, ...] = ()  # files that are trained on, with `test` in their names
 
     def part_of(self, file: Path) -> Part:
+        """Return the set that one of the source's files is in."""
         return self.only or self.named.get(file, "train")
 
     def files(self, part: Part) -> tuple[Path, ...]:
+        """Return the files to read for a part. There are none if another source is stated as it."""
         if part in self.stated and not self.only:
             return ()
         return tuple(file for file in self.source.files if self.part_of(file) == part)
 
-    def parts_to_split(self, found: Collection[Part]) -> list[Part]:
-        """Return the parts that the training files are divided between, if others give `found`."""
-        return [part for part in PARTS if part == "train" or part not in {*found, *self.elsewhere}]
+    def parts_to_split(self, parts_with_text: Collection[Part]) -> list[Part]:
+        """Return the parts that the training files are divided between.
+
+        These are training, and the parts that have no text of their own, here or elsewhere.
+        """
+        given_parts = {*parts_with_text, *self.elsewhere}
+        return [part for part in PARTS if part == "train" or part not in given_parts]
 
     @property
     def left_out(self) -> dict[Path, str]:
@@ -46,16 +58,81 @@ class Division:
             file: left_out_for(part) for file, part in self.named.items() if part in self.stated
         }
 
-    def notes(self, found: Collection[Part]) -> list[str]:
-        uses: dict[str, list[Path]] = {}
+    def notes(self, parts_with_text: Collection[Part]) -> list[str]:
+        """Return a sentence on each use to which files were put whose names speak of a set."""
+        files_by_use: dict[str, list[Path]] = {}
         for file, reason in self.left_out.items():
-            uses.setdefault(reason, []).append(file)
+            files_by_use.setdefault(reason, []).append(file)
         for part in HELD_OUT:
-            if part in found and not self.only:
-                uses[f"the {SET_NAMES[part]} set, by its name"] = list(self.files(part))
-        uses["read like the other files, and not held out by its name"] = list(self.despite_names)
-        return [
-            f"{first_and_more([self.source.label(file) for file in files])}: {use}."
-            for use, files in uses.items()
-            if files
-        ]
+            if part in parts_with_text and not self.only:
+                files_by_use[f"the {SET_NAMES[part]} set, by its name"] = list(self.files(part))
+        not_held_out = "read like the other files, and not held out by its name"
+        files_by_use[not_held_out] = list(self.despite_names)
+
+        notes = []
+        for use, files in files_by_use.items():
+            if files:
+                labels = [self.source.label(file) for file in files]
+                notes.append(f"{first_and_more(labels)}: {use}.")
+        return notes
+
+
+def divide(
+    sources: list[Source], settings: TextSettings, is_readable: Callable[[Path], bool]
+) -> list[Division]:
+    """Sort the files into sets, or stop at a name with two readings.
+
+    A source that is all one held-out part stands in for that part's fraction of every source.
+    """
+    training = []
+    held_out = []
+    stated_files: NamedParts = {}  # those of `data.val_path` and `data.test_path`, resolved
+    for source, part in zip(sources, settings.part_of_each_source, strict=True):
+        if part is None:
+            training.append(source)
+        else:
+            held_out.append(Division(source, only=part))
+            stated_files |= {file.resolve(): part for file in source.files}
+    stated = frozenset(part for part in settings.part_of_each_source if part)
+
+    divisions = []
+    elsewhere = set(stated)
+    for source, guesses in zip(training, _guess_by_names(training), strict=True):
+        named = _held_out_files(source, guesses, stated_files)
+        unsettled = {
+            file: guess
+            for file, guess in guesses.items()
+            if file not in named and is_readable(file)
+        }
+        if unsettled and settings.split == "auto":
+            from steadygpt.data.splitting.named_parts import refuse_doubt
+
+            refuse_doubt(source, unsettled, stated)
+        if len(named) == len(source.files):
+            elsewhere.update(named.values())
+        divisions.append(Division(source, named, despite_names=tuple(unsettled)))
+
+    return [
+        replace(division, elsewhere=frozenset(elsewhere), stated=stated)
+        for division in divisions + held_out
+    ]
+
+
+def _guess_by_names(sources: list[Source]) -> list["Guesses"]:
+    """Guess from their names which files are held out. A file alone is always trained on."""
+    if len(sources) == 1 and len(sources[0].files) == 1:
+        return [{}]
+    from steadygpt.data.splitting.named_parts import guess_sets
+
+    return guess_sets(sources)
+
+
+def _held_out_files(source: Source, guesses: "Guesses", stated_files: NamedParts) -> NamedParts:
+    """Return the source's files that are surely held out: by their names, or as the user stated."""
+    named = {file: guess.part for file, guess in guesses.items() if guess.is_sure}
+    if stated_files:  # resolving every path is slow
+        for file in source.files:
+            stated_part = stated_files.get(file.resolve())
+            if stated_part:
+                named[file] = stated_part
+    return named

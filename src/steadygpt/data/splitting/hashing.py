@@ -9,37 +9,45 @@ from numpy.typing import NDArray
 Hashes = NDArray[np.uint64]
 Indices = NDArray[np.int64]
 
-_BASE = 0x9E3779B97F4A7C15
-_FILTER_BITS = 22
+_BASE = 0x9E3779B97F4A7C15  # it is odd, and so has an inverse modulo 2**64
+_FILTER_BITS = 22  # of a hash, that choose a slot in the Bloom filter
 
 
 @functools.cache
 def _powers(count: int) -> tuple[Hashes, Hashes]:
-    """Of the base and of its inverse, modulo 2**64."""
-    rising = np.full(count, _BASE, np.uint64).cumprod()
-    falling = np.full(count, pow(_BASE, -1, 2**64), np.uint64).cumprod()
-    return rising * np.uint64(_BASE), falling
+    """Return `count` successive powers of the base, and of its inverse, modulo 2**64."""
+    powers = np.full(count, _BASE, np.uint64).cumprod()
+    inverse_powers = np.full(count, pow(_BASE, -1, 2**64), np.uint64).cumprod()
+    # The extra factor spreads even a passage's first value over the hash's high bits.
+    return powers * np.uint64(_BASE), inverse_powers
 
 
 class PassageHashes:
-    """A polynomial hash. From its running sums, a passage of any length takes two operations."""
+    """A polynomial hash of any passage of some values, in two operations whatever its length.
+
+    Each value is multiplied by the base to the power of its place. The difference of two running
+    sums of these terms, divided by the power at its start, depends only on the values between.
+    """
 
     def __init__(self, values: NDArray[Any]) -> None:
-        rising, self._falling = _powers(1 << len(values).bit_length())
+        """Work out the running sums, in place, since this runs over the whole corpus."""
+        rounded_count = 1 << len(values).bit_length()  # to a power of two, so that few are cached
+        powers, self._inverse_powers = _powers(rounded_count)
         self._sums = np.zeros(len(values) + 1, np.uint64)
         terms = self._sums[1:]
         terms[:] = values
-        terms += np.uint64(1)
-        terms *= rising[: len(values)]
+        terms += np.uint64(1)  # so that a zero counts too
+        terms *= powers[: len(values)]
         np.cumsum(terms, out=terms)
 
     def between(self, starts: Indices, ends: Indices) -> Hashes:
-        return (self._sums[ends] - self._sums[starts]) * self._falling[starts]
+        """Hash the passage from each start up to its end."""
+        return (self._sums[ends] - self._sums[starts]) * self._inverse_powers[starts]
 
     def of_length(self, length: int) -> Hashes:
-        """(len(values) - length + 1,): of the passage that starts at each place."""
+        """Hash the passage of this length at every place, giving (len(values) - length + 1,)."""
         hashes = self._sums[length:] - self._sums[:-length]
-        hashes *= self._falling[: len(hashes)]
+        hashes *= self._inverse_powers[: len(hashes)]
         return hashes
 
 
@@ -49,18 +57,24 @@ class HashSet:
     def __init__(self, hashes: Hashes) -> None:
         self.hashes = np.sort(hashes)
         self._filter = np.zeros(1 << _FILTER_BITS, bool)
-        for turn in (1, 2):
-            self._filter[_slots(hashes, turn)] = True
+        self._filter[_first_slots(hashes)] = True
+        self._filter[_second_slots(hashes)] = True
 
     def find(self, hashes: Hashes) -> tuple[Indices, Indices]:
-        """The places of those that are in the set, and their first places in `self.hashes`."""
-        places = np.flatnonzero(self._filter.take(_slots(hashes, 1)))
-        places = places[self._filter.take(_slots(hashes[places], 2))]
+        """Return which of these hashes are in the set, and where each first is in `self.hashes`."""
+        # Only a hash whose two slots are both set can be in the set.
+        places = np.flatnonzero(self._filter.take(_first_slots(hashes)))
+        places = places[self._filter.take(_second_slots(hashes[places]))]
         members = np.searchsorted(self.hashes, hashes[places]).clip(max=len(self.hashes) - 1)
         is_found = self.hashes[members] == hashes[places]
         return places[is_found], members[is_found]
 
 
-def _slots(hashes: Hashes, turn: int) -> Indices:
-    slots = (hashes >> np.uint64(64 - turn * _FILTER_BITS)).view(np.int64)
-    return slots if turn == 1 else slots % (1 << _FILTER_BITS)
+def _first_slots(hashes: Hashes) -> Indices:
+    """Return each hash's highest `_FILTER_BITS` bits."""
+    return (hashes >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
+
+
+def _second_slots(hashes: Hashes) -> Indices:
+    """Return the `_FILTER_BITS` bits of each hash that follow those of its first slot."""
+    return (hashes >> np.uint64(64 - 2 * _FILTER_BITS)).view(np.int64) % (1 << _FILTER_BITS)

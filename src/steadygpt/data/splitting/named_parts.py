@@ -6,15 +6,15 @@ as well be a title, as `Turing test.txt` beside `Turing.txt`, the user is asked.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from steadygpt.data.reading.sources import FRONT_MATTER, Source
-from steadygpt.data.settings import Part, TextSettings
-from steadygpt.data.splitting.division import SET_NAMES, Division, NamedParts
+from steadygpt.data.settings import Part
+from steadygpt.data.splitting.division import SET_NAMES
 from steadygpt.errors import UserError
 from steadygpt.support.display import first_and_more, quoted
 
@@ -27,10 +27,11 @@ _PARTS: dict[str, Part] = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
 }
 _EVERYDAY = {"testing", "validation", "evaluation", "eval", "dev"}  # also the titles of pages
-_ONLY_BESIDE_TRAIN = {"testing", "evaluation", "eval", "dev"}
-_OF_EITHER_SET = {"holdout", "heldout"}
-_FILLERS = {"set", "data", "dataset", "split", "text", "file", "corpus", "of"}
+_ONLY_BESIDE_TRAIN = {"testing", "evaluation", "eval", "dev"}  # too common to name a set alone
+_OF_EITHER_SET = {"holdout", "heldout"}  # they may mean validation or test
+_FILLERS = {"set", "data", "dataset", "split", "text", "file", "corpus", "of"}  # they say nothing
 _JOINED = re.compile(f"({'|'.join(_PARTS)})({'|'.join(_FILLERS - {'of'})})")  # like `testdata`
+# The suffixes of source code and its configs, like `.py` and `.yaml`.
 _CODE = re.compile(
     r"\.(py[ix]?|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|cu|go|rs|java|kt|scala|swift|rb|php|pl|lua|r"
     r"|hs|sh|bat|sql|css|toml|ya?ml|ini|cfg)$",
@@ -39,19 +40,33 @@ _CODE = re.compile(
 _PAGES = {".md", ".mdx", ".markdown", ".rst", ".adoc", ".org", ".tex", ".html", ".htm"}
 _TOKENS = {".bin", ".npy"}
 _RECORDS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
-_PACKED = re.compile(r"\.(gz|gzip|zstd?)$")
+_PACKED = re.compile(r"\.(gz|gzip|zstd?)$")  # the suffix of a compressed file
 _MANY_CODE_FILES = 10
 _LEAST_CODE_SHARE = 0.1  # of the bytes
 _TITLE_AMONG = 4  # with this many other files for each, names like `the_acid_test.txt` are titles
 
 
 class Reading(Enum):
+    """What a name with a word like `test` in it is taken for. The surest comes first."""
+
     A_SET = auto()
     EITHER = auto()
     A_TITLE = auto()
 
 
-Readings = dict[Path, tuple[Part, Reading]]  # of the files with a held-out word on their route
+class Guess(NamedTuple):
+    """The set that a name speaks of, and whether it means that."""
+
+    part: Part
+    reading: Reading
+
+    @property
+    def is_sure(self) -> bool:
+        return self.reading is Reading.A_SET
+
+
+Guesses = dict[Path, Guess]  # of the files with a held-out word on their route
+_TRAINING = Guess("train", Reading.A_SET)
 
 
 def parts_in(label: str) -> set[Part]:
@@ -59,53 +74,17 @@ def parts_in(label: str) -> set[Part]:
     return {_PARTS[word] for word in _words(label) if word in _PARTS}
 
 
-def divide(
-    sources: list[Source], settings: TextSettings, is_readable: Callable[[Path], bool]
-) -> list[Division]:
-    """Sort the files into sets, or stop at a name with two readings.
-
-    A source that is all one held-out part stands in for that part's fraction of every source.
-    """
-    uses = settings.part_of_each_source
-    training = sources[: len(settings.paths)]
-    stated = frozenset(part for part in uses if part)
-    stated_files = {
-        file.resolve(): part
-        for source, part in zip(sources, uses, strict=True)
-        if part
-        for file in source.files
+def refuse_doubt(source: Source, guesses: Guesses, stated: Collection[Part]) -> None:
+    """Ask the user about names that may be sets or titles, unless that set is `stated` already."""
+    doubtful = {
+        file: guess.part
+        for file, guess in guesses.items()
+        if guess.reading is Reading.EITHER and guess.part not in stated
     }
-    elsewhere = set(stated)
-    sorted_files = []
-    for source, readings in zip(training, _readings(training), strict=True):
-        named = {file: part for file, (part, how) in readings.items() if how is Reading.A_SET}
-        for file in source.files if stated_files else ():
-            if part := stated_files.get(file.resolve()):
-                named[file] = part
-        unnamed = {f: each for f, each in readings.items() if f not in named and is_readable(f)}
-        if settings.split == "auto":
-            doubtful = {
-                file: part for file, (part, how) in unnamed.items() if how is Reading.EITHER
-            }
-            _refuse_doubt(source, {f: part for f, part in doubtful.items() if part not in stated})
-        if len(named) == len(source.files):
-            elsewhere.update(named.values())
-        sorted_files.append((source, named, tuple(unnamed)))
-    shared = frozenset(elsewhere)
-    divisions = [
-        Division(source, named, shared, stated, despite_names=unnamed)
-        for source, named, unnamed in sorted_files
-    ]
-    for source, part in list(zip(sources, uses, strict=True))[len(training) :]:
-        divisions.append(Division(source, {}, shared, stated, only=part))
-    return divisions
-
-
-def _refuse_doubt(source: Source, doubtful: NamedParts) -> None:
     if not doubtful:
         return
-    part = next(iter(doubtful.values()))
-    labels = [source.label(file) for file, its_part in doubtful.items() if its_part == part]
+    part = next(iter(doubtful.values()))  # the message is about one set, the first
+    labels = [source.label(file) for file in doubtful if doubtful[file] == part]
     first = quoted(labels[0])
     others = " (or a folder, a glob or a list, for all of them)" if len(labels) > 1 else ""
     raise UserError(
@@ -116,59 +95,93 @@ def _refuse_doubt(source: Source, doubtful: NamedParts) -> None:
     )
 
 
-def _readings(sources: list[Source]) -> list[Readings]:
-    """Read each source's names. Sources count as neighbours, as in `[train.txt, test.txt]`."""
-    routes = [_routes(source, is_alone=len(sources) == 1) for source in sources]
-    is_source_tree = _is_source_tree([file for each in routes for file in each])
-    folders: dict[Route, set[str]] = defaultdict(set)
-    for route in (route for each in routes for route in each.values()):
-        for depth, name in enumerate(route):
-            folders[route[:depth]].add(name)
-    marked = {
-        (*folder, name): reading
-        for folder, names in folders.items()
-        for name, reading in _Folder(names, len(folder) < 2, is_source_tree).readings().items()
-    }
+def guess_sets(sources: list[Source]) -> list[Guesses]:
+    """Guess for each source which of its files are held out, from their names and folders.
 
-    def reading_of(route: Route) -> tuple[Part, Reading]:
-        """The surest reading on the route decides, and among equals the outermost."""
-        outermost_first = (route[:depth] for depth in range(1, len(route) + 1))
-        found = [marked[each] for each in outermost_first if each in marked]
-        return min(found, key=lambda each: each[1].value, default=("train", Reading.A_SET))
+    Sources count as neighbours, as in `[train.txt, test.txt]`.
+    """
+    routes_by_source = [_routes(source, is_alone=len(sources) == 1) for source in sources]
+    all_files: list[Path] = []
+    all_routes: list[Route] = []
+    for routes in routes_by_source:
+        all_files += routes.keys()
+        all_routes += routes.values()
+    guess_by_route = _guess_every_name(all_routes, _is_source_tree(all_files))
 
-    readings = [{file: reading_of(route) for file, route in each.items()} for each in routes]
-    parts = {
-        part
-        for each in readings
-        for file, (part, _) in each.items()
-        if not FRONT_MATTER.fullmatch(file.name)
-    }
-    if len(parts) == 1:  # like `test.txt` alone
+    guesses_by_source = []
+    parts_with_text = set()
+    for routes in routes_by_source:
+        guesses: Guesses = {}
+        for file, route in routes.items():
+            guess = _surest_on(route, guess_by_route)
+            if guess.part != "train":
+                guesses[file] = guess
+            if not FRONT_MATTER.fullmatch(file.name):  # a README is no training set
+                parts_with_text.add(guess.part)
+        guesses_by_source.append(guesses)
+    if len(parts_with_text) == 1:  # like `test.txt` alone, which is meant to be trained on
         return [{} for _ in sources]
-    return [{file: one for file, one in each.items() if one[0] != "train"} for each in readings]
+    return guesses_by_source
+
+
+def _guess_every_name(routes: Iterable[Route], is_source_tree: bool) -> dict[Route, Guess]:
+    """Guess the set of each file and folder on these routes whose name speaks of one."""
+    names_by_folder: dict[Route, set[str]] = defaultdict(set)
+    for route in routes:
+        for depth, name in enumerate(route):
+            names_by_folder[route[:depth]].add(name)
+
+    guess_by_route = {}
+    for folder, names in names_by_folder.items():
+        is_top = len(folder) < 2  # the sources themselves, or what lies directly in one
+        for name, guess in _Folder(names, is_top, is_source_tree).guesses().items():
+            guess_by_route[(*folder, name)] = guess
+    return guess_by_route
+
+
+def _surest_on(route: Route, guess_by_route: dict[Route, Guess]) -> Guess:
+    """Return the surest guess among a file and its folders, and among equals the outermost."""
+    outermost_first = [route[:depth] for depth in range(1, len(route) + 1)]
+    guesses = [guess_by_route[step] for step in outermost_first if step in guess_by_route]
+    return min(guesses, key=lambda guess: guess.reading.value, default=_TRAINING)
 
 
 def _is_source_tree(files: list[Path]) -> bool:
     """Tell a program's folder from a dataset with the scripts that made it."""
-    code = [file for file in files if _CODE.search(file.name)]
-    if len(code) < _MANY_CODE_FILES and 2 * len(code) <= len(files):
+    code_files = [file for file in files if _CODE.search(file.name)]
+    is_mostly_code = 2 * len(code_files) > len(files)
+    if len(code_files) < _MANY_CODE_FILES and not is_mostly_code:
         return False
-    code_bytes = sum(file.stat().st_size for file in code)
+    code_bytes = sum(file.stat().st_size for file in code_files)
     return code_bytes >= _LEAST_CODE_SHARE * sum(file.stat().st_size for file in files)
 
 
 def _routes(source: Source, is_alone: bool) -> dict[Path, Route]:
-    names = {file: Path(source.label(file)).parts for file in source.files}
+    """Return each file's route. The folders that all the source's files share become one name.
+
+    That name is the innermost of them, which counts only beside other sources, as in
+    `[data/train, data/test]`.
+    """
+    full_routes = {file: Path(source.label(file)).parts for file in source.files}
     if not source.is_collection:
-        return {file: route[-1:] for file, route in names.items()}
-    levels = zip(*(route[:-1] for route in names.values()), strict=False)
-    shared = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
-    folder = shared[-1] if shared and not is_alone else ""
-    return {file: (folder, *route[len(shared) :]) for file, route in names.items()}
+        return {file: route[-1:] for file, route in full_routes.items()}
+
+    shared_folders = []
+    for folders_at_depth in zip(*(route[:-1] for route in full_routes.values()), strict=False):
+        if len(set(folders_at_depth)) > 1:
+            break
+        shared_folders.append(folders_at_depth[0])
+    top = shared_folders[-1] if shared_folders and not is_alone else ""
+    return {file: (top, *route[len(shared_folders) :]) for file, route in full_routes.items()}
 
 
 @dataclass(frozen=True)
 class _Name:
+    """The name of a file or a folder, taken apart.
+
+    Two names with the same `rest` are twins, like `wiki.train.raw` and `wiki.test.raw`.
+    """
+
     text: str
     word: str | None  # that names a set
     rest: tuple[str, ...]  # its other words
@@ -181,7 +194,8 @@ class _Name:
     @property
     def is_bare(self) -> bool:
         """Whether it says nothing but its set, like `test.txt` and `val_data_01.jsonl`."""
-        return set(_words(self.text.partition(".")[0])) - _FILLERS == {self.word}
+        stem = self.text.partition(".")[0]
+        return set(_words(stem)) - _FILLERS == {self.word}
 
 
 class _Folder:
@@ -190,30 +204,36 @@ class _Folder:
     def __init__(self, names: set[str], is_top: bool, is_source_tree: bool) -> None:
         self.is_top = is_top
         self.is_source_tree = is_source_tree
-        texts = [n for n in names if not (_CODE.search(n) or FRONT_MATTER.fullmatch(n))]
-        run_together = _twins_in_one_word(texts)
-        self.names = [_parse(run_together.get(text, text), text) for text in texts]
+        texts = [name for name in names if not (_CODE.search(name) or FRONT_MATTER.fullmatch(name))]
+        spellings = _twins_in_one_word(texts)
+        self.names = [_parse(text, spellings.get(text, text)) for text in texts]
+
         training = [name for name in self.names if name.part == "train"]
-        self.train_twins = {name.rest for name in training}
         self.has_bare_train = any(name.is_bare for name in training)
+        # The other words of the names that say `train`, and of those that name no set.
+        self.train_twins = {name.rest for name in training}
         self.plain_twins = {name.rest for name in self.names if not name.word}
+        # For each suffix, how many names speak of a set, and how many do not.
         self.marked = Counter(name.suffix for name in self.names if name.word)
         self.unmarked = Counter(name.suffix for name in self.names if not name.word)
 
-    def readings(self) -> dict[str, tuple[Part, Reading]]:
-        found: dict[str, tuple[Part, Reading]] = {}
+    def guesses(self) -> dict[str, Guess]:
+        """Return a guess for each name that speaks of a set."""
+        guesses = {}
         for name in self.names:
             # A program has `test/` and `requirements-dev.txt`, and neither is a set.
             is_of_program = self.is_source_tree and name.rest not in self.train_twins
             if name.part and name.part != "train" and not is_of_program:
-                found[name.text] = name.part, self._reading(name)
-        if any(reading is Reading.A_SET for _, reading in found.values()):
+                guesses[name.text] = Guess(name.part, self._reading(name))
+        # Beside a sure held-out set, all in `train/` is training, whatever it is called.
+        if any(guess.is_sure for guess in guesses.values()):
             for name in self.names:
                 if name.part == "train":
-                    found[name.text] = "train", Reading.A_SET
-        return found
+                    guesses[name.text] = _TRAINING
+        return guesses
 
     def _reading(self, name: _Name) -> Reading:
+        """Decide whether a name with a held-out word is a set, a title, or may be either."""
         if self._is_a_set(name):
             return Reading.A_SET
         has_twin = name.rest in self.train_twins or name.rest in self.plain_twins
@@ -225,55 +245,75 @@ class _Folder:
         return Reading.EITHER
 
     def _is_a_set(self, name: _Name) -> bool:
-        others = self.unmarked[name.suffix]  # of its own kind, that name no set
-        is_beside_train = name.rest in self.train_twins or (
-            self.has_bare_train and (name.is_bare or " " not in name.text)
+        """Tell whether a name with a held-out word has no other reading than that set."""
+        plain_neighbours = self.unmarked[name.suffix]  # of its own kind, that name no set
+        has_train_twin = name.rest in self.train_twins
+        has_no_spaces = " " not in name.text  # unlike most titles
+        is_beside_train = has_train_twin or (
+            self.has_bare_train and (name.is_bare or has_no_spaces)
         )
-        is_alone_at_top = name.is_bare and self.is_top
-        if name.word in _OF_EITHER_SET or (name.word in _ONLY_BESIDE_TRAIN and not is_beside_train):
+        is_bare_at_top = name.is_bare and self.is_top
+
+        # Some words are too vague.
+        if name.word in _OF_EITHER_SET:
             return False
+        if name.word in _ONLY_BESIDE_TRAIN and not is_beside_train:
+            return False
+
+        # The kind of folder or of file may settle it.
         if self.is_source_tree:
-            return self.is_top and not others
+            return self.is_top and not plain_neighbours
         if name.suffix in _TOKENS:
             return True
         if name.suffix in _RECORDS:  # tales.jsonl and tales_test.jsonl, but no "Blood test.csv"
-            has_plain_twin = name.rest in self.plain_twins and " " not in name.text
-            return is_beside_train or is_alone_at_top or has_plain_twin
-        if not others:  # wiki.train.raw and wiki.test.raw
-            return is_beside_train or (is_alone_at_top and name.suffix not in _PAGES)
-        if name.suffix in _PAGES or name.word in _EVERYDAY or others > self.marked[name.suffix]:
+            has_plain_twin = name.rest in self.plain_twins and has_no_spaces
+            return is_beside_train or is_bare_at_top or has_plain_twin
+
+        # For other text and for folders, the neighbours decide.
+        if not plain_neighbours:  # wiki.train.raw and wiki.test.raw
+            return is_beside_train or (is_bare_at_top and name.suffix not in _PAGES)
+        is_outnumbered = plain_neighbours > self.marked[name.suffix]
+        if name.suffix in _PAGES or name.word in _EVERYDAY or is_outnumbered:
             return False
-        return is_alone_at_top or name.rest in self.train_twins  # corpus.txt and test.txt
+        return is_bare_at_top or has_train_twin  # corpus.txt and test.txt
 
 
 def _twins_in_one_word(names: list[str]) -> dict[str, str]:
-    """Return `wikitrain.txt` and `wikitest.txt` with their words apart, if both are there."""
+    """Spell `wikitrain.txt` and `wikitest.txt` with their words apart, if both are there."""
     by_lower_case = {name.lower(): name for name in names}
-    apart = {}
+    spellings = {}
     for lower_case, name in by_lower_case.items():
-        before, found, after = lower_case.partition("train")
-        for word in _PARTS if found else ():
+        if "train" not in lower_case:
+            continue
+        before, _, after = lower_case.partition("train")
+        for word, part in _PARTS.items():
             twin = by_lower_case.get(before + word + after)
-            if twin and _PARTS[word] != "train":
-                apart[name] = f"{before}_train_{after}"
-                apart[twin] = f"{before}_{word}_{after}"
-    return apart
+            if twin and part != "train":
+                spellings[name] = f"{before}_train_{after}"
+                spellings[twin] = f"{before}_{word}_{after}"
+    return spellings
 
 
-def _parse(spelling: str, name: str) -> _Name:
+def _parse(name: str, spelling: str) -> _Name:
+    """Take a name apart, by the words that it has in this spelling."""
     words = _words(spelling)
-    word = next((each for each in _PARTS if each in words), None)
+    set_word = next((word for word in _PARTS if word in words), None)
+    other_words = tuple(word for word in words if word != set_word)
     suffix = Path(_PACKED.sub("", name.lower())).suffix
-    if suffix[1:] == word:  # as in `wiki.test`
+    if suffix[1:] == set_word:  # as in `wiki.test`
         suffix = ""
-    return _Name(name, word, tuple(each for each in words if each != word), suffix)
+    return _Name(name, set_word, other_words, suffix)
 
 
 def _words(name: str) -> list[str]:
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    spaced = re.sub(r"(hold|held)[\W_]out(?![a-z])", r"\1out", spaced)
+    """Split a name into words in lower case: `myTestdata_01` gives my, test and data."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()  # myTest becomes "my test"
+    spaced = re.sub(r"(hold|held)[\W_]out(?![a-z])", r"\1out", spaced)  # held-out is one word
     words: list[str] = []
-    for word in re.findall(r"[^\W\d_]+", spaced):
+    for word in re.findall(r"[^\W\d_]+", spaced):  # each run of letters
         joined = _JOINED.fullmatch(word)
-        words += joined.groups() if joined else [word]
+        if joined:
+            words += joined.groups()
+        else:
+            words.append(word)
     return words

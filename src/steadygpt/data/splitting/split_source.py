@@ -3,12 +3,14 @@
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from fractions import Fraction
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from steadygpt.data.reading.documents import Pieces
 from steadygpt.data.reading.spool import Span, Spool, read_rows
-from steadygpt.data.settings import PARTS, Part
+from steadygpt.data.settings import HELD_OUT, PARTS, Part, TextSettings
 
 SAMPLED_BYTES = 1 << 13  # in one passage
 _KEPT = struct.Struct("<QQQ")  # a document's number, and a span of it
@@ -17,11 +19,13 @@ AddDocument = Callable[[Part, list[Span]], None]
 
 
 class SplitSource:
+    """A spool, with the spans of it that each part has. These are kept in scratch files."""
+
     def __init__(self, spool: Spool, parts: Collection[Part]) -> None:
-        """The text is divided between `parts`: training and any others, or one held-out part."""
+        """Begin with no spans. `parts` are training and any others, or one held-out part."""
         self.spool = spool
         self.parts = parts
-        self.method = "none"
+        self.method = "none"  # or `cut`, `interleaved` or `documents`
         self.notices: list[str] = []
         self.unlikeness = 0.0  # of a held-out end
         self.train_share = 1.0  # of the training set, that `sample_training` has left
@@ -33,16 +37,24 @@ class SplitSource:
         """Whether the user has named all this text as held out."""
         return "train" not in self.parts
 
+    def held_out_shares(self, settings: TextSettings) -> dict[Part, Fraction]:
+        """Return the share of each part that is to be split off this text."""
+        shares = zip(HELD_OUT, settings.fractions(self.parts), strict=True)
+        return {part: share for part, share in shares if share}
+
     def spans(self, part: Part) -> Iterator[list[Span]]:
         """Yield what the part has of each of its documents."""
-        for _, rows in groupby(read_rows(self._file(part), _KEPT), lambda row: row[0]):
-            yield [(start, end) for _, start, end in rows]
+        rows = read_rows(self._file(part), _KEPT)
+        document_number = itemgetter(0)
+        for _, document_rows in groupby(rows, document_number):
+            yield [(start, end) for _, start, end in document_rows]
 
     def all_spans(self, part: Part) -> Iterator[Span]:
         """Yield the part's spans, whatever their documents."""
         return ((start, end) for _, start, end in read_rows(self._file(part), _KEPT))
 
     def read(self, part: Part) -> Pieces:
+        """Yield the text of the part's documents."""
         return self.spool.read(self.spans(part))
 
     def keep(self, part: Part, documents: Iterable[list[Span]]) -> None:
@@ -53,16 +65,21 @@ class SplitSource:
 
     @contextmanager
     def writing(self, parts: Collection[Part] = PARTS) -> Iterator[AddDocument]:
-        """Replace these parts with the documents that are added, once all have been."""
+        """Yield a function that adds a document to a part, and then replace these parts.
+
+        The new spans go to drafts, so the old ones can be read meanwhile.
+        """
         sizes = dict.fromkeys(parts, 0)
         counts = dict.fromkeys(parts, 0)
         drafts = {part: self._file(part).with_suffix(f".{part}_draft") for part in parts}
 
         def add(part: Part, spans: list[Span]) -> None:
+            """Write the spans that a part has of one document, and count them."""
             for start, end in spans:
                 files[part].write(_KEPT.pack(counts[part], start, end))
                 sizes[part] += end - start
-            counts[part] += bool(spans)
+            if spans:
+                counts[part] += 1
 
         with ExitStack() as stack:
             files = {part: stack.enter_context(draft.open("wb")) for part, draft in drafts.items()}
@@ -73,29 +90,36 @@ class SplitSource:
         self.counts |= counts
 
     def sample_training(self, most_bytes: int | None) -> None:
-        """Keep passages from all through training. A short document or an example is one."""
+        """Cut training down to about `most_bytes`, keeping passages from all through it."""
         if most_bytes and most_bytes < self.sizes["train"]:
             self.train_share = most_bytes / self.sizes["train"]
             self.keep("train", self.sampled(self.spans("train")))
 
     def sampled(self, documents: Iterable[list[Span]]) -> Iterator[list[Span]]:
-        """Yield what `train_share` leaves of each document, which may be nothing."""
+        """Yield what `train_share` leaves of each document, which may be nothing.
+
+        Each passage earns an allowance of that share of its bytes. A passage is kept, and paid
+        for, whenever the allowance is not negative. An example is always one passage.
+        """
         whole_character = self.spool.whole_character
-        allowance = 0.0
+        allowance_bytes = 0.0
         for spans in documents:
-            kept = []
+            kept_spans = []
             for start, end in spans:
-                passage = end - start if self.spool.has_examples else SAMPLED_BYTES
-                for low in range(start, end, passage):
-                    high = min(low + passage, end)
-                    if allowance >= 0:
-                        allowance -= high - low
-                        first = low if low == start else whole_character(low)
-                        kept.append((first, high if high == end else whole_character(high)))
-                    allowance += self.train_share * (high - low)
-            yield kept
+                passage_bytes = end - start if self.spool.has_examples else SAMPLED_BYTES
+                for low in range(start, end, passage_bytes):
+                    high = min(low + passage_bytes, end)
+                    if allowance_bytes >= 0:
+                        allowance_bytes -= high - low
+                        # Only a cut inside the span can fall inside a character.
+                        kept_start = low if low == start else whole_character(low)
+                        kept_end = high if high == end else whole_character(high)
+                        kept_spans.append((kept_start, kept_end))
+                    allowance_bytes += self.train_share * (high - low)
+            yield kept_spans
 
     def _file(self, part: Part) -> Path:
+        """Return the scratch file with the part's spans."""
         return self.spool.path.with_suffix(f".{part}")
 
 
@@ -104,4 +128,8 @@ Splits = dict[int, dict[Part, SplitSource]]
 
 
 def distinct(splits: Splits) -> list[SplitSource]:
-    return list(dict.fromkeys(split for parts in splits.values() for split in parts.values()))
+    """List each split once, in order, though one may give several parts."""
+    all_splits: list[SplitSource] = []
+    for by_part in splits.values():
+        all_splits += by_part.values()
+    return list(dict.fromkeys(all_splits))

@@ -13,39 +13,51 @@ PASSAGES = 1024  # that are compared with the rest
 FEWEST_PASSAGES = 4
 PASSAGE_BYTES = 64
 FEWEST_LINES = 20
-_TRIPLE = re.compile(rb"(?=(...))", re.DOTALL)
-_LINE_START = re.compile(rb"\n([^\n][\x80-\xbf]*)")
+_LINE_START_WEIGHT = 1 / 4  # first characters differ more readily than runs of bytes do
+_TRIPLE = re.compile(rb"(?=(...))", re.DOTALL)  # overlapping: "abcd" gives "abc" and "bcd"
+_LINE_START = re.compile(rb"\n([^\n][\x80-\xbf]*)")  # a line's first character, in UTF-8
 
 
 def unlikeness(spool: Spool, val_start: int, test_start: int) -> float:
     """Measure how far a cut's held-out end is from the rest: 0 is alike and 1 disjoint."""
-    ends = [(val_start, test_start), (test_start, spool.bytes)]
-    return max(_gap(spool, val_start, start, end) for start, end in ends)
+    val_gap = _gap(spool, train_end=val_start, start=val_start, end=test_start)
+    test_gap = _gap(spool, train_end=val_start, start=test_start, end=spool.bytes)
+    return max(val_gap, test_gap)
 
 
 def _gap(spool: Spool, train_end: int, start: int, end: int) -> float:
-    """Return the Jensen-Shannon divergence of their runs of three bytes, beyond chance.
+    """Measure how far the text from `start` to `end` is from the training text, beyond chance.
 
-    If that is larger, return a quarter of the divergence of their lines' first characters, which
-    give a sorted list away.
+    Both their runs of three bytes are compared and their lines' first characters, which give a
+    sorted list away. The larger gap counts. Too little text gives 0.
     """
-    val = _passages(spool, start, end, PASSAGES)
-    train = _passages(spool, 0, train_end, 2 * len(val))
-    if len(val) < FEWEST_PASSAGES or len(train) < 2 * len(val):
+    held_out = _passages(spool, start, end, PASSAGES)
+    training = _passages(spool, 0, train_end, 2 * len(held_out))
+    if len(held_out) < FEWEST_PASSAGES or len(training) < 2 * len(held_out):
         return 0.0
-    runs = [Counter(_matches(_TRIPLE, each)) for each in (val, train[::2], train[1::2])]
-    gap = _divergence(runs[0], runs[1]) - _divergence(runs[2], runs[1])
-    held = _matches(_LINE_START, val)
-    rest = _matches(_LINE_START, _passages(spool, 0, train_end, 8 * len(val)))
-    if not FEWEST_LINES <= len(held) <= len(rest) / 2:
-        return gap
-    random.Random(0).shuffle(rest)
-    chance = Counter(rest[: len(held)])
-    others = Counter(rest[len(held) :])
-    return max(gap, (_divergence(Counter(held), others) - _divergence(chance, others)) / 4)
+    triple_gap = _divergence_beyond_chance(
+        held_out=_matches(_TRIPLE, held_out),
+        control=_matches(_TRIPLE, training[1::2]),
+        reference=_matches(_TRIPLE, training[::2]),
+    )
+
+    # A passage has few line starts, so these take a larger sample of the training text.
+    held_out_starts = _matches(_LINE_START, held_out)
+    training_starts = _matches(_LINE_START, _passages(spool, 0, train_end, 8 * len(held_out)))
+    line_count = len(held_out_starts)
+    if not FEWEST_LINES <= line_count <= len(training_starts) / 2:
+        return triple_gap
+    random.Random(0).shuffle(training_starts)
+    line_gap = _divergence_beyond_chance(
+        held_out=held_out_starts,
+        control=training_starts[:line_count],
+        reference=training_starts[line_count:],
+    )
+    return max(triple_gap, _LINE_START_WEIGHT * line_gap)
 
 
 def _passages(spool: Spool, start: int, end: int, most: int) -> list[bytes]:
+    """Read up to `most` evenly spaced passages between two offsets, which do not overlap."""
     count = min(most, (end - start) // PASSAGE_BYTES)
     passages = []
     with spool.open() as file:
@@ -56,11 +68,30 @@ def _passages(spool: Spool, start: int, end: int, most: int) -> list[bytes]:
 
 
 def _matches(pattern: re.Pattern[bytes], passages: list[bytes]) -> list[bytes]:
-    return [each for passage in passages for each in pattern.findall(passage)]
+    """List all that the pattern finds in the passages."""
+    matches = []
+    for passage in passages:
+        matches += pattern.findall(passage)
+    return matches
+
+
+def _divergence_beyond_chance(
+    held_out: list[bytes], control: list[bytes], reference: list[bytes]
+) -> float:
+    """Return how much further `held_out` is from `reference` than `control` is.
+
+    The control and the reference are both samples of the training text, so they differ by chance.
+    """
+    reference_counts = Counter(reference)
+    by_chance = _divergence(Counter(control), reference_counts)
+    return _divergence(Counter(held_out), reference_counts) - by_chance
 
 
 def _divergence(first: Counter[bytes], second: Counter[bytes]) -> float:
-    found = list(first | second)
-    counts = np.array([[first[each] for each in found], [second[each] for each in found]])
-    shares = counts / counts.sum(1, keepdims=True)
-    return float((shares * np.log2((shares + 1e-30) / shares.mean(0))).sum() / 2)
+    """Return the Jensen-Shannon divergence of two samples in bits, from 0 to 1."""
+    items = list(first | second)
+    counts = np.array([[first[item] for item in items], [second[item] for item in items]])
+    shares = counts / counts.sum(axis=1, keepdims=True)  # (2, items)
+    mean_shares = shares.mean(axis=0)
+    log_ratios = np.log2((shares + 1e-30) / mean_shares)  # the tiny term avoids log(0)
+    return float((shares * log_ratios).sum() / 2)

@@ -1,0 +1,162 @@
+"""Holding out whole documents, chosen by their hash buckets to come near the asked shares."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadygpt.data.reading.spool import BUCKETS, Document, Spool
+from steadygpt.data.settings import Part, TextSettings
+from steadygpt.data.splitting.links import Leader, Links
+from steadygpt.data.splitting.split import Placed, Rule
+from steadygpt.data.splitting.split_source import SplitSource
+from steadygpt.errors import UserError
+
+# A part's share is noted if it lies outside these multiples of the one that was asked for.
+LEAST_FAIR_SHARE = 2 / 3
+MOST_FAIR_SHARE = 3 / 2
+
+_Sizes = NDArray[np.int64]  # (BUCKETS,): the characters or the examples in each bucket
+
+
+@dataclass
+class ByDocument:
+    """The rule that holds out whole documents, by their hash buckets."""
+
+    held_out: dict[int, Part]  # the other buckets train
+
+    def place(self, document: Document | Leader) -> Placed:
+        """Give the whole document to its bucket's part."""
+        return {self.held_out.get(document.bucket, "train"): [(document.start, document.end)]}
+
+
+def choose_documents(
+    split: SplitSource,
+    leaders: Iterable[tuple[Document, int]],
+    settings: TextSettings,
+    must_hold: bool = False,
+) -> ByDocument:
+    """Fill each held-out part as near to its share of the text as whole groups come.
+
+    With `must_hold`, a part for which every bucket is too large gets a small one anyway.
+    """
+    sizes, total_size = _measure(leaders, split.spool.has_examples)
+    shares = split.held_out_shares(settings)
+    smallest_first = sorted(np.flatnonzero(sizes).tolist(), key=sizes.__getitem__)
+
+    # The largest bucket is kept for training. Where some documents must train anyway, it is
+    # kept only if the others are enough for the held-out parts.
+    some_must_train = sizes.sum() < total_size
+    needed_buckets = len(shares) if some_must_train else 0
+    if len(smallest_first) > needed_buckets:
+        smallest_first.remove(max(smallest_first, key=sizes.__getitem__))
+
+    held_out: dict[int, Part] = {}
+    parts_to_fill = list(shares)
+    while parts_to_fill:
+        part = parts_to_fill.pop()  # test before validation
+        free = [bucket for bucket in smallest_first if bucket not in held_out]
+        candidates = free[len(parts_to_fill) :]  # a small one is kept back for each later part
+        # Going by the buckets' numbers, which are hashes, makes the choice a random one.
+        chosen = _fill(sorted(candidates, reverse=True), sizes, shares[part] * total_size)
+        if must_hold and not chosen:
+            chosen = candidates[:1]
+        held_out |= dict.fromkeys(chosen, part)
+
+    split.notices = _notices(split, settings, held_out, sizes, total_size)
+    return ByDocument(held_out)
+
+
+def _measure(leaders: Iterable[tuple[Document, int]], has_examples: bool) -> tuple[_Sizes, int]:
+    """Return the size of each bucket, and that of all text, with the documents that must train.
+
+    Examples count one each: a long one is cut to the context, so its size is not its worth.
+    """
+    sizes = np.zeros(BUCKETS, np.int64)
+    total_size = 0
+    for document, members in leaders:  # one that must train has 0 members
+        size = 1 if has_examples else document.chars
+        sizes[document.bucket] += members * size
+        total_size += max(1, members) * size
+    return sizes, total_size
+
+
+def _fill(buckets: list[int], sizes: _Sizes, target_size: Fraction) -> list[int]:
+    """Take each bucket in turn that brings the total no further from the target.
+
+    That is so if it is at most twice the size that is still missing.
+    """
+    chosen = []
+    twice_missing = int(2 * target_size)
+    for bucket, size in zip(buckets, sizes[buckets].tolist(), strict=True):
+        if size <= twice_missing:
+            chosen.append(bucket)
+            twice_missing -= 2 * size
+    return chosen
+
+
+def _notices(
+    split: SplitSource,
+    settings: TextSettings,
+    held_out: dict[int, Part],
+    sizes: _Sizes,
+    total_size: int,
+) -> list[str]:
+    """Return notices where the split is not as asked: in its method, or in a part's share."""
+    spool = split.spool
+    notices = []
+    if settings.split in ("cut", "interleaved"):
+        notices.append(
+            f"{spool.source.name}: {spool.kind} are held out whole, so data.split has no effect."
+        )
+    if not total_size:
+        return notices
+    for part, share in split.held_out_shares(settings).items():
+        part_size = sum(sizes[bucket] for bucket in held_out if held_out[bucket] == part)
+        reached = part_size / total_size
+        if not LEAST_FAIR_SHARE <= reached / float(share) <= MOST_FAIR_SHARE:
+            notices.append(
+                f"{spool.source.name}: data.{part}_fraction is {float(share):g}, but the nearest "
+                f"that whole documents come is {reached:.2g}. Set {_other_way(spool)}, or try "
+                "another data.split_seed."
+            )
+    return notices
+
+
+def hold_out_something(
+    splits: list[SplitSource], rules: list[Rule], settings: TextSettings, links: Links
+) -> None:
+    """Change the rules where no source has a group small enough for a part.
+
+    The source with the most documents then gives a group that is too large.
+    """
+    sources = [source for source, split in enumerate(splits) if split.method == "documents"]
+    sources.sort(key=lambda source: splits[source].spool.documents, reverse=True)
+    for source in sources:
+        filled_parts: set[Part] = set()
+        for rule in rules:
+            if isinstance(rule, ByDocument):
+                filled_parts.update(rule.held_out.values())
+        split = splits[source]
+        if any(part not in filled_parts for part in split.held_out_shares(settings)):
+            rules[source] = choose_documents(split, links.leaders(source), settings, must_hold=True)
+
+
+def require_held_out_documents(splits: list[SplitSource], settings: TextSettings) -> None:
+    """Refuse a split by documents that has left a held-out part empty in every source."""
+    for split in splits:
+        if split.method != "documents":
+            continue
+        for part in split.held_out_shares(settings):
+            if not any(other.sizes[part] for other in splits):
+                raise UserError(
+                    f"{split.spool.source.name} has too few distinct documents to give each part "
+                    f"its own. Set {_other_way(split.spool)}, or add documents."
+                )
+
+
+def _other_way(spool: Spool) -> str:
+    """Name what to set where whole documents cannot give the shares. Examples are never cut."""
+    return "data.val_path" if spool.has_examples else "data.split to cut"

@@ -1,0 +1,60 @@
+"""Cutting copies of held-out text out of a split's training spans, once they have been found."""
+
+from collections.abc import Iterator
+
+from steadygpt.data.reading.spool import Span, Spool
+from steadygpt.data.splitting.copies import COPY, WINDOW
+from steadygpt.data.splitting.split_source import SplitSource
+from steadygpt.support import display
+
+_NO_MORE_COPIES = (1 << 62, 1 << 62)  # a span beyond any text
+
+
+def cut_out_of_training(split: SplitSource, copies: Iterator[Span], kind: str) -> None:
+    """Take the copies out of training, and note their size. `kind` is `lines` or `passages`.
+
+    The copies come in order, and their offsets count the bytes of the training spans, end to end.
+    """
+    bytes_before = split.sizes["train"]
+    split.keep("train", _training_without(split, copies))
+    removed_bytes = bytes_before - split.sizes["train"]
+    if removed_bytes:
+        split.notices.append(
+            f"{split.spool.source.name}: {kind} that are also held out are not trained on "
+            f"({display.size(removed_bytes)})."
+        )
+
+
+def _training_without(split: SplitSource, copies: Iterator[Span]) -> Iterator[list[Span]]:
+    """Yield what the copies leave of each training document. Count one that is all a copy."""
+    spool = split.spool
+    position = 0  # the end of the current span, counted as the copies are
+    copy_start, copy_end = next(copies, _NO_MORE_COPIES)
+    for spans in split.spans("train"):
+        kept_spans = []
+        for start, end in spans:
+            to_spool = start - position  # turns a copy's offset into one in the spool
+            position += end - start
+            # Keep the text before each copy that begins by the span's end, and go on behind it.
+            while copy_start < position:
+                cut_start = max(start, copy_start + to_spool)
+                cut_end = min(max(start, copy_end + to_spool), end)
+                kept_spans.append((start, spool.whole_character(cut_start)))
+                start = spool.whole_character(cut_end)
+                if copy_end > position:  # this copy runs on into the next span
+                    break
+                copy_start, copy_end = next(copies, _NO_MORE_COPIES)
+            kept_spans.append((start, end))
+
+        if kept_spans != spans:
+            kept_spans = [span for span in kept_spans if not _is_blank_scrap(spool, span)]
+        if kept_spans:
+            yield kept_spans
+        else:
+            spool.dropped[COPY] += 1
+
+
+def _is_blank_scrap(spool: Spool, span: Span) -> bool:
+    """Tell whether a span is short and only white space, as is often left between two copies."""
+    start, end = span
+    return end - start <= WINDOW and not spool.bytes_at(start, end - start).strip()

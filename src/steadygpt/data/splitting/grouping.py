@@ -1,0 +1,87 @@
+"""Finding the groups of documents that must lie on one side of the split, across all sources.
+
+All of it is done in a scratch database, so memory does not grow with the corpus.
+"""
+
+import sqlite3
+from collections.abc import Callable
+
+from steadygpt.data.splitting.equality import key_of_example, keyed_documents
+from steadygpt.data.splitting.links import IN_TRAINING
+from steadygpt.data.splitting.split_source import SplitSource
+from steadygpt.seams.examples import Example, example_kind
+
+_TABLES = """
+-- Every document with its key, and the parts that its source is divided between.
+CREATE TABLE documents (key BLOB, parts TEXT, source, start, end, bucket);
+-- The keys of examples that have joined another key's group.
+CREATE TABLE joined (key BLOB PRIMARY KEY, root BLOB) WITHOUT ROWID;
+-- The keys of the groups that cannot be held out.
+CREATE TABLE must_train (key BLOB PRIMARY KEY) WITHOUT ROWID;
+-- The leader of each group.
+CREATE TABLE groups (key BLOB PRIMARY KEY, source, start, end, bucket, members);
+"""
+
+_LINK_TO_LEADERS = f"""
+-- A group's first document leads it. If its sources are divided between different parts, it
+-- trains, since that is the part that all of them have.
+INSERT INTO groups
+SELECT key, CASE WHEN trains THEN {IN_TRAINING} ELSE source END, start, end, bucket, members
+FROM (
+    SELECT min(rowid) AS first, count(*) AS members,
+        min(parts) != max(parts) OR key IN must_train AS trains
+    FROM documents GROUP BY key HAVING members > 1 OR trains
+) JOIN documents ON documents.rowid = first;
+
+-- Every member of a group gets a link to its leader.
+INSERT INTO links
+SELECT member.source, member.start, groups.source, groups.start, groups.end, groups.bucket, members
+FROM documents AS member CROSS JOIN groups USING (key);
+"""
+
+
+def find_links(splits: list[SplitSource], database: sqlite3.Connection, held_out_sets: int) -> None:
+    """Fill the table `links`: give each document a key, and link those that share one."""
+    database.executescript(_TABLES)
+    if any(split.spool.has_examples for split in splits):
+        _add_with_linked_examples(splits, database, held_out_sets)
+    else:
+        _add_documents(splits, database, key_of_example)
+    database.executescript(_LINK_TO_LEADERS)
+
+
+def _add_with_linked_examples(
+    splits: list[SplitSource], database: sqlite3.Connection, held_out_sets: int
+) -> None:
+    """Add all documents, with one key for the examples that their kind says belong together."""
+    linker = example_kind().linker(database)
+    _add_documents(splits, database, linker.add)
+
+    most_parts = max(len(split.parts) for split in splits)
+    if 0 < linker.distinct < most_parts:
+        # With one prompt for all, as in "Write a poem.", only the answers can be held out.
+        database.execute("DELETE FROM documents")
+        _add_documents(splits, database, key_of_example)
+        return
+
+    joined, must_train = linker.join(held_out_sets)
+    database.executemany("INSERT INTO joined VALUES (?, ?)", joined.items())
+    database.executemany("INSERT INTO must_train VALUES (?)", [(key,) for key in must_train])
+    if joined:
+        database.execute(
+            "UPDATE documents SET key = (SELECT root FROM joined WHERE key = documents.key) "
+            "WHERE key IN (SELECT key FROM joined)"
+        )
+
+
+def _add_documents(
+    splits: list[SplitSource], database: sqlite3.Connection, example_key: Callable[[Example], bytes]
+) -> None:
+    """Add a row for every document. Plain ones share a key if their texts are equal."""
+    for source, split in enumerate(splits):
+        parts = " ".join(split.parts)
+        rows = (
+            (key, parts, source, document.start, document.end, document.bucket)
+            for document, key in keyed_documents(split.spool, example_key)
+        )
+        database.executemany("INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?)", rows)

@@ -1,0 +1,134 @@
+"""Taking out of training the documents and lines of the sets that the user has named as held out.
+
+Only such sets can share these with training, since our own split keeps equal documents together.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadygpt.data.reading.spool import Span
+from steadygpt.data.settings import HELD_OUT, Part
+from steadygpt.data.splitting.copies import BLOCK_BYTES, COPY, MOST_COPIES, canonical
+from steadygpt.data.splitting.cutting import cut_out_of_training
+from steadygpt.data.splitting.equality import keyed_documents
+from steadygpt.data.splitting.hashing import Hashes, HashSet, Indices
+from steadygpt.data.splitting.split_source import SplitSource
+
+LINES_BY_CHANCE = 0.2  # the share of a held-out file that may be lines of the training text
+_LINES_AT_ONCE = 1 << 14
+
+
+def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connection) -> None:
+    """Drop each document that equals one which the user has named as held out.
+
+    A named test set gives up its copies of named validation documents too.
+    """
+    database.execute("CREATE TABLE named (key BLOB PRIMARY KEY) WITHOUT ROWID")
+    validation = [split for split in splits if split.is_named and "val" in split.parts]
+    test = [split for split in splits if split.is_named and "test" in split.parts]
+    training = [split for split in splits if not split.is_named]
+
+    _remember_documents(validation, database)
+    _drop_remembered(test, database)
+    _remember_documents(test, database)
+    _drop_remembered(training, database)
+
+
+def _remember_documents(splits: list[SplitSource], database: sqlite3.Connection) -> None:
+    """Add the keys of the splits' documents to the table `named`."""
+    for split in splits:
+        rows = ((key,) for _, key in keyed_documents(split.spool))
+        database.executemany("INSERT OR IGNORE INTO named VALUES (?)", rows)
+
+
+def _drop_remembered(splits: list[SplitSource], database: sqlite3.Connection) -> None:
+    """Drop the splits' documents whose keys are in the table `named`."""
+
+    def is_named(key: bytes) -> bool:
+        return bool(database.execute("SELECT 1 FROM named WHERE key = ?", [key]).fetchone())
+
+    for split in splits:
+        keyed = keyed_documents(split.spool)
+        split.spool.keep_only((document for document, key in keyed if not is_named(key)), COPY)
+
+
+class _Lines(NamedTuple):
+    """Some lines of a part that are not blank."""
+
+    hashes: Hashes  # (lines,)
+    spans: Indices  # (lines, 2): the start and the end of each, in the part's spans end to end
+
+
+def remove_named_lines(splits: list[SplitSource]) -> None:
+    """Cut the lines of named held-out files out of training, if they were drawn from it.
+
+    That is assumed where training has more of them than chance would give.
+    """
+    blocks: list[_Lines] = []
+    for split in splits:
+        if split.is_named:
+            for part in HELD_OUT:
+                blocks += _line_blocks(split, part)
+    if not blocks:
+        return
+    hashes = np.concatenate([block.hashes for block in blocks])
+    spans = np.concatenate([block.spans for block in blocks])
+    held_out = HashSet(hashes)
+
+    # A line that training has very often is boilerplate, and no copy.
+    counts = _count_in_training(held_out, splits)
+    is_copy = (counts > 0) & (counts <= MOST_COPIES)  # for each of `held_out.hashes`
+
+    line_bytes = spans[:, 1] - spans[:, 0]
+    _, members = held_out.find(hashes)
+    copied_bytes = line_bytes[is_copy[members]].sum()
+    if copied_bytes > LINES_BY_CHANCE * line_bytes.sum():
+        for split in splits:
+            cut_out_of_training(split, _copied_lines(split, held_out, is_copy), "lines")
+
+
+def _count_in_training(held_out: HashSet, splits: list[SplitSource]) -> Indices:
+    """Count how often each of `held_out.hashes` is a line of the training text."""
+    counts = np.zeros(len(held_out.hashes), np.int64)
+    for split in splits:
+        for block in _line_blocks(split, "train"):
+            _, members = held_out.find(block.hashes)
+            np.add.at(counts, members, 1)
+    return counts
+
+
+def _copied_lines(
+    split: SplitSource, held_out: HashSet, is_copy: NDArray[np.bool_]
+) -> Iterator[Span]:
+    """Yield the span of each training line that is a copy of a held-out one."""
+    for block in _line_blocks(split, "train"):
+        places, members = held_out.find(block.hashes)
+        copied_places = places[is_copy[members]]
+        yield from map(tuple, block.spans[copied_places].tolist())
+
+
+def _line_blocks(split: SplitSource, part: Part) -> Iterator[_Lines]:
+    """Yield a part's lines as arrays, many at a time."""
+    lines = _lines(split, part)
+    while rows := list(islice(lines, _LINES_AT_ONCE)):
+        table = np.array(rows, np.int64)  # (lines, 3)
+        yield _Lines(hashes=table[:, 0].view(np.uint64), spans=table[:, 1:])
+
+
+def _lines(split: SplitSource, part: Part) -> Iterator[tuple[int, int, int]]:
+    """Yield the hash, the start and the end of each line that is not blank."""
+    position = 0  # in the part's spans, end to end
+    with split.spool.open() as file:
+        for start, end in split.all_spans(part):
+            file.seek(start)
+            span_end = position + end - start
+            while line := file.readline(min(span_end - position, BLOCK_BYTES)):
+                text = canonical(line)
+                if text:
+                    yield hash(text), position, position + len(line)
+                position += len(line)
