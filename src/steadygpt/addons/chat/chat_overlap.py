@@ -13,51 +13,78 @@ from steadygpt.data.splitting.split_source import SplitSource
 
 
 class ChatOverlap(NamedTuple):
-    questions: float  # the share of the chats with a question that a training chat asks too
-    answers: float  # the share of their scored answers that training has too
+    """Two shares of the validation set."""
+
+    questions: float  # of its chats, those with a question that a training chat asks too
+    answers: float  # of its scored answers, those that training has too
+
+
+class _Asked(NamedTuple):
+    """The digests of what the user says in one chat."""
+
+    chat_key: bytes  # of all the questions together
+    question_keys: set[bytes]  # of each one
 
 
 def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
     """Measure both shares, or return None if the validation set has no chats."""
-    held_out = []  # for each chat, the key of all that it asks and the key of each question
-    answers: Counter[bytes] = Counter()
-    for chat in _chats(splits, "val"):
-        held_out.append((key_of_questions(chat), set(map(key_of, chat.questions))))
-        answers.update(_answer_keys(chat))
-    if not held_out:
+    # Only the validation set's digests are held in memory.
+    val_chats: list[_Asked] = []
+    times_in_val: Counter[bytes] = Counter()  # of each question
+    unseen_answers: Counter[bytes] = Counter()
+    for chat in _chats_in(splits, "val"):
+        asked = _asked_in(chat)
+        val_chats.append(asked)
+        times_in_val.update(asked.question_keys)
+        unseen_answers.update(_answer_keys(chat))
+    if not val_chats:
         return None
-    all_answers = answers.total()
-    untrained = {asks for asks, _ in held_out}
-    times_held_out = Counter(key for _, questions in held_out for key in questions)
-    times_trained: Counter[bytes] = Counter()
-    chats = len(held_out)
-    for chat in _chats(splits, "train"):
-        chats += 1
-        untrained.discard(key_of_questions(chat))
-        times_trained.update(times_held_out.keys() & set(map(key_of, chat.questions)))
+    answer_count = unseen_answers.total()
+    unseen_chats = {asked.chat_key for asked in val_chats}
+
+    # Strike out whatever a training chat has too.
+    times_in_training: Counter[bytes] = Counter()
+    chat_count = len(val_chats)
+    for chat in _chats_in(splits, "train"):
+        chat_count += 1
+        asked = _asked_in(chat)
+        unseen_chats.discard(asked.chat_key)
+        times_in_training.update(times_in_val.keys() & asked.question_keys)
         for key in _answer_keys(chat):
-            del answers[key]
-    shared = {
+            del unseen_answers[key]
+
+    # A chat overlaps if training asks all the same, or any one question that is no stock phrase.
+    seen_questions = {
         key
-        for key, times in times_trained.items()
-        if not is_stock_phrase(times + times_held_out[key], chats)
+        for key, times in times_in_training.items()
+        if not is_stock_phrase(times + times_in_val[key], chat_count)
     }
-    overlapping = sum(asks not in untrained or bool(shared & each) for asks, each in held_out)
+    overlapping_chats = [
+        asked
+        for asked in val_chats
+        if asked.chat_key not in unseen_chats or asked.question_keys & seen_questions
+    ]
     return ChatOverlap(
-        questions=overlapping / len(held_out),
-        answers=(all_answers - answers.total()) / all_answers,
+        questions=len(overlapping_chats) / len(val_chats),
+        answers=(answer_count - unseen_answers.total()) / answer_count,
     )
 
 
-def _chats(splits: list[SplitSource], part: Part) -> Iterator[Chat]:
+def _chats_in(splits: list[SplitSource], part: Part) -> Iterator[Chat]:
+    """Yield the chats that all sources have in one part, without any plain documents."""
     for split in splits:
         if split.spool.has_examples:
             documents = whole_documents(split.read(part))
             yield from (document for document in documents if isinstance(document, Chat))
 
 
+def _asked_in(chat: Chat) -> _Asked:
+    return _Asked(key_of_questions(chat), {key_of(question) for question in chat.questions})
+
+
 def _answer_keys(chat: Chat) -> Iterator[bytes]:
-    for number in chat.answers:
-        answer = chat.messages[number]
+    """Yield a digest of each scored answer's text and tool calls."""
+    for index in chat.answers:
+        answer = chat.messages[index]
         calls = [call["function"] for call in answer.get("tool_calls", ())]  # without their ids
         yield key_of(f"{answer['content']}{calls}")

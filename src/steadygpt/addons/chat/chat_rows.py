@@ -3,35 +3,46 @@
 Each field is taken out of the row as it is used. One that is left over stops the reading.
 """
 
-import ast
-import json
-import re
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from itertools import groupby
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from steadygpt.addons.chat.chats import REASONING, REASONING_KEYS, Chat, Message
+from steadygpt.addons.chat.row_messages import (
+    MessageReader,
+    are_messages,
+    new_message,
+    transcript_turns,
+)
+from steadygpt.addons.chat.row_values import (
+    Row,
+    as_json,
+    cleaned,
+    is_empty,
+    parsed,
+    take,
+    text_of,
+    without_nulls,
+)
 from steadygpt.addons.chat.spare_fields import LABEL_NAMES, holds_prose, no_place_for
-from steadygpt.data.reading.decoding import clean_text
 from steadygpt.data.settings import ignoring
 from steadygpt.errors import UserError
 from steadygpt.seams.shipped_examples import ANSWERS, FORMS_IN_WORDS, PROMPTS, WHOLE_EXAMPLES
 
-Row = dict[str, Any]
+# Fields that are false or 0 for a row or a message that is not to be learned.
+_MARKS = ("weight", "label", "kto_tag", "train", "loss")
+_MARK_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
-ROLES = {name: name for name in ("system", "user", "assistant", "tool", "developer", "ipython")}
-ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
-ROLES |= {"prompter": "user", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
-ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
-_MARKS = ("weight", "label", "kto_tag", "train", "loss")  # false or 0 for what is not to be learned
-_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_TRANSCRIPT = re.compile(r"\n\nHuman:|\s*Human:.*\n\nAssistant:", re.DOTALL)
-_AS_MESSAGES = 'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", ...}].'
+
+class Turns(NamedTuple):
+    """A row's messages, in the groups that are treated differently."""
+
+    prompt: list[Message]  # never scored
+    rest: list[Message]  # in which the assistant's messages are scored
+    rejected: list[Message]  # a pair's alternative to `rest`
 
 
 def read_chat(place: str, record: Row, kind: str = "json", ignored: Collection[str] = ()) -> Chat:
-    """`kind` is the file's format."""
+    """Read a row of a file in the format `kind` as a chat, or refuse it by its `place`."""
     try:
         return RowReader(kind, ignored).chat(place, record)
     except ValueError as error:
@@ -41,8 +52,9 @@ def read_chat(place: str, record: Row, kind: str = "json", ignored: Collection[s
 def refuse_chats_beside_text(label: str, rows: list[Row], kind: str) -> None:
     """Refuse to read only the `text` of rows that also have a chat, which it does not repeat."""
     reader = RowReader(kind, ())
-    if sum(map(reader.has_more_than_text, rows)) > len(rows) / 2:
-        names = ", ".join(repr(name[:40]) for name in list(rows[0])[:12])
+    rows_with_more = [row for row in rows if reader.has_more_than_text(row)]
+    if len(rows_with_more) > len(rows) / 2:
+        names = _quoted_names(rows[0])
         raise UserError(
             f"{label}: its rows ({names}) may be chats, or plain text in 'text'. Say which.\n"
             "If 'text' is what a prompt works on, rename it to 'input'.\n"
@@ -52,368 +64,373 @@ def refuse_chats_beside_text(label: str, rows: list[Row], kind: str) -> None:
 
 
 def checked_messages(messages: Sequence[Message]) -> list[Message]:
-    """As a row's would be read."""
+    """Read a caller's messages like those of a row, so that a prompt has the form of training."""
+    reader = MessageReader("json", ignored=_MARKS)
     try:
-        return RowReader("json", _MARKS).messages(list(messages) or None, "messages")
+        # None stands for no messages at all, so that they are refused too.
+        return reader.messages(list(messages) or None, "messages")
     except ValueError as error:
         raise UserError(str(error)) from None
 
 
-class RowReader:
-    def __init__(self, kind: str, ignored: Collection[str]) -> None:
-        self.kind, self.ignored = kind, {name.lower() for name in ignored}
-        if "reasoning" in self.ignored:  # under whichever name
-            self.ignored |= {*REASONING_KEYS}
-
-    def is_label(self, name: str, value: Any) -> bool:
-        """Whether a field only says where its row or its message came from."""
-        return name != "text" and bool(LABEL_NAMES.fullmatch(name)) and not holds_prose(value)
-
-    def has_more_than_text(self, record: Row) -> bool:
-        """Whether a row holds a chat that its `text` does not repeat."""
-        try:
-            row = self._fields(record)
-            prompt, rest, _ = self._turns(row)
-        except ValueError:
-            return False
-        has_answer = any(each["content"].strip() for each in rest)
-        return has_answer and not _repeats_turns(_clean(str(row.get("text") or "")), prompt + rest)
-
-    def left_over(self, row: Row, messages: list[Message]) -> list[str]:
-        """Return the names of the fields that have no place, in a row and in its messages."""
-        said = {each["content"] for each in messages}
-
-        def repeats(name: str, value: Any) -> bool:
-            if not isinstance(value, str):
-                return False
-            text = _clean(value)
-            return text in said or (name == "text" and _repeats_turns(text, messages))
-
-        # A message's other fields go to the template, which must have a place for them.
-        of_messages = [
-            (name, value)
-            for message in messages
-            for name, value in message.items()
-            if LABEL_NAMES.fullmatch(name)
-        ]
-        left = [
-            name
-            for name, value in [*row.items(), *of_messages]
-            if not (_is_empty(value) or self.is_label(name, value) or repeats(name, value))
-        ]
-        return list(dict.fromkeys(left))
-
-    def _fields(self, record: Row) -> Row:
-        fields = {str(name).lower(): value for name, value in record.items()}
-        if len(fields) < len(record):
-            raise ValueError("two fields differ only in their capitals. Rename one.")
-        return {name: value for name, value in fields.items() if name not in self.ignored}
+class RowReader(MessageReader):
+    """Reads whole rows. What is malformed raises a ValueError that says how to mend it."""
 
     def chat(self, place: str, record: Row) -> Chat:
+        """Read a row as a chat or a pair, and refuse any field that has no place in it."""
         # Parquet gives each object the keys of all the others, as nulls.
         if self.kind == "parquet":
-            record = {name: _without_nulls(value) for name, value in record.items()}
-        row = self._fields(record)
-        unwanted = [v for k, v in record.items() if str(k).lower() in self.ignored & {"rejected"}]
-        if unwanted and "chosen" in row:
-            row["rejected"] = unwanted[0]  # it shows where the prompt ends
-        if "preferred_output" in row and isinstance(asked := parsed(row.get("input")), dict):
-            del row["input"]  # OpenAI's pairs
-            row |= self._fields(asked)
-            row["chosen"] = row.pop("preferred_output")
-            row["rejected"] = row.pop("non_preferred_output", None)
-        tools = _tools(
-            _take(row, "tools", "functions"), is_bare="messages" not in row or "functions" in record
+            record = {name: without_nulls(value) for name, value in record.items()}
+        row = self.fields(record)
+
+        # An ignored rejected answer is still read, since it shows where the prompt ends.
+        ignored_answers = self._ignored_rejected_answers(record)
+        was_pair = bool(ignored_answers)
+        if was_pair and "chosen" in row:
+            row["rejected"] = ignored_answers[0]
+        self._unpack_openai_pair(row)
+
+        may_be_bare = "messages" not in row or "functions" in record
+        tools = _tools(take(row, "tools", "functions"), may_be_bare)
+        turns = self._take_turns(row)
+        turns = _with_history(turns, row.pop("history", None))
+        turns = _with_system_message(turns, take(row, "system", "system_prompt"))
+        _add_reasoning(turns.rest, take(row, *REASONING_KEYS))
+
+        chat = Chat(
+            place,
+            messages=turns.prompt + turns.rest,
+            prompt_messages=len(turns.prompt),
+            tools=tools,
+            rejected=[] if was_pair else turns.rejected,
+            was_pair=was_pair,
         )
-        prompt, rest, rejected = self._turns(row)
-        history = _history(row.pop("history", None))
-        if rejected or len(prompt) > 1:
-            prompt = history + prompt
-        elif history:  # its answers are learned too, as in LLaMA-Factory
-            rest = history + prompt + rest
-            prompt = []
-        if system := text_of(_take(row, "system", "system_prompt"), "'system'"):
-            stated = [each["content"] for each in prompt + rest if each["role"] == "system"]
-            if stated and system not in stated:
-                raise ValueError("'system' differs from the row's system message. Keep one.")
-            prompt = prompt if stated else [_said("system", system), *prompt]
-        reasoning = text_of(_take(row, *REASONING_KEYS), "the reasoning")
-        if reasoning and rest and rest[-1].setdefault(REASONING, reasoning) != reasoning:
-            raise ValueError("the row and its last message each have a reasoning. Keep one.")
-        messages = prompt + rest
-        rejected = [] if unwanted else rejected
-        chat = Chat(place, messages, len(prompt), tools, rejected=rejected, was_pair=bool(unwanted))
-        if rejected and not chat.as_rejected.answers:
+        if chat.rejected and not chat.as_rejected.answers:
             raise ValueError("'rejected' has no message with the role 'assistant'. Add one.")
-        is_good = _is_good(row)
-        marks = [_is_good(each) and is_good for each in messages + rejected]
-        chat.unscored = [number for number in chat.answers if not marks[number]]
-        chat.variables = parsed(row.pop("chat_template_kwargs", None)) or {}
-        if not isinstance(chat.variables, dict):
-            raise ValueError("'chat_template_kwargs' is not an object. Write it as one.")
-        more = [
-            tools,
-            *(m.get(key) for m in messages + rejected for key in (REASONING, "tool_calls")),
-        ]
-        chat.more_text = "".join(f"\n{_as_json(each)}" for each in more if each)
-        if left := self.left_over(row, messages):
-            raise ValueError(no_place_for(left))
+        chat.unscored = _answers_marked_as_bad(row, chat)
+        chat.variables = _template_variables(row.pop("chat_template_kwargs", None))
+        chat.more_text = _text_beside_contents(chat)
+
+        unused_names = self._left_over(row, chat.messages)
+        if unused_names:
+            raise ValueError(no_place_for(unused_names))
         return chat
 
-    def _turns(self, row: Row) -> tuple[list[Message], list[Message], list[Message]]:
-        """The prompt's messages, the rest, and any that are rejected in place of the rest."""
-        whole = next((name for name in WHOLE_EXAMPLES if row.get(name)), None)
-        if asked := next((name for name in PROMPTS if name in row), None):
-            _read_transcript(row, asked)
-        if "chosen" in row and "rejected" in row:
-            return self._pair(row, whole, asked)
-        if whole:
-            return [], self.messages(row.pop(whole), whole), []
-        answered = next((name for name in ANSWERS if name in row), None)
-        if asked and answered:
-            prompt, is_listed = self._prompt(row, asked)
-            return prompt, self._answer(row.pop(answered), answered, is_listed), []
-        if empty := next((name for name in WHOLE_EXAMPLES if name in row), None):
-            return [], self.messages(row.pop(empty) or [], empty), []
-        found = ", ".join(repr(name[:40]) for name in list(row)[:12]) or "nothing"
-        raise ValueError(f"this row has {found}, among chats. {FORMS_IN_WORDS}")
+    def has_more_than_text(self, record: Row) -> bool:
+        """Tell whether a row holds a chat that its `text` does not repeat."""
+        try:
+            row = self.fields(record)
+            turns = self._take_turns(row)
+        except ValueError:
+            return False
+        has_answer = any(message["content"].strip() for message in turns.rest)
+        if not has_answer:
+            return False
+        text = cleaned(str(row.get("text") or ""))
+        return not _repeats_turns(text, turns.prompt + turns.rest)
 
-    def _pair(
-        self, row: Row, whole: str | None, asked: str | None
-    ) -> tuple[list[Message], list[Message], list[Message]]:
-        names = "chosen", "rejected"
-        chosen, rejected = (self._answer(_as_turns(row.pop(name)), name, True) for name in names)
-        if asked:
-            row[asked] = _as_turns(row[asked])
-        if chosen[0]["role"] != "assistant":  # each is a whole chat, and they begin alike
-            shared = 0
-            while (
-                shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]
-            ):
-                shared += 1
-            if whole and self.messages(row[whole], whole) == chosen:
-                del row[whole]
-            if (
-                asked
-                and _are_messages(row[asked])
-                and self.messages(row[asked], asked) == chosen[:shared]
-            ):
-                del row[asked]
-            if not (chosen[shared]["role"] == rejected[shared]["role"] == "assistant"):
+    def is_label(self, name: str, value: Any) -> bool:
+        """Tell whether a field only says where its row or its message came from."""
+        return name != "text" and bool(LABEL_NAMES.fullmatch(name)) and not holds_prose(value)
+
+    def _left_over(self, row: Row, messages: list[Message]) -> list[str]:
+        """Return the names of the fields whose content would be lost, in a row and its messages."""
+        # Of a message's fields, only those named like labels are judged here.
+        # The others go to the template, which must have a place for them.
+        fields = list(row.items())
+        for message in messages:
+            fields += [(name, message[name]) for name in message if LABEL_NAMES.fullmatch(name)]
+
+        names = []
+        for name, value in fields:
+            if is_empty(value) or self.is_label(name, value):
+                continue
+            if name not in names and not _repeats_chat(name, value, messages):
+                names.append(name)
+        return names
+
+    def _ignored_rejected_answers(self, record: Row) -> list[Any]:
+        """Return the value of the row's `rejected` in a list, if it has one that is ignored."""
+        if "rejected" not in self.ignored:
+            return []
+        return [value for name, value in record.items() if str(name).lower() == "rejected"]
+
+    def _unpack_openai_pair(self, row: Row) -> None:
+        """Rename the fields of a pair in OpenAI's form, whose `input` holds messages and tools."""
+        if "preferred_output" not in row:
+            return
+        request = parsed(row.get("input"))
+        if not isinstance(request, dict):
+            return
+        del row["input"]
+        row.update(self.fields(request))
+        row["chosen"] = row.pop("preferred_output")
+        row["rejected"] = row.pop("non_preferred_output", None)
+
+    # The forms of a row
+
+    def _take_turns(self, row: Row) -> Turns:
+        """Find which form a row has, and take its messages out of it."""
+        chat_field = next((name for name in WHOLE_EXAMPLES if row.get(name)), None)
+        prompt_field = _first_among(PROMPTS, row)
+        if prompt_field:
+            _split_transcript_prompt(row, prompt_field)
+
+        if "chosen" in row and "rejected" in row:
+            return self._take_pair(row, chat_field, prompt_field)
+
+        # A whole chat in one field, like `messages`.
+        if chat_field:
+            return Turns([], self.messages(row.pop(chat_field), chat_field), [])
+
+        # Two fields, like `prompt` and `completion`.
+        answer_field = _first_among(ANSWERS, row)
+        if prompt_field and answer_field:
+            is_listed = are_messages(self._from_cell(row[prompt_field]))
+            prompt = self._take_prompt(row, prompt_field)
+            answer = self._answer(row.pop(answer_field), answer_field, may_be_listed=is_listed)
+            return Turns(prompt, answer, [])
+
+        # A chat without messages is no error. It is dropped later, and counted.
+        empty_field = _first_among(WHOLE_EXAMPLES, row)
+        if empty_field:
+            return Turns([], self.messages(row.pop(empty_field) or [], empty_field), [])
+
+        names = _quoted_names(row) or "nothing"
+        raise ValueError(f"this row has {names}, among chats. {FORMS_IN_WORDS}")
+
+    def _take_pair(self, row: Row, chat_field: str | None, prompt_field: str | None) -> Turns:
+        """Take `chosen` and `rejected` out of a row, with the prompt that they both answer."""
+        chosen = self._answer(_unpack_turns(row.pop("chosen")), "chosen", may_be_listed=True)
+        rejected = self._answer(_unpack_turns(row.pop("rejected")), "rejected", may_be_listed=True)
+        if prompt_field:
+            row[prompt_field] = _unpack_turns(row[prompt_field])
+
+        sides_hold_prompt = chosen[0]["role"] != "assistant"
+        if sides_hold_prompt:
+            turns = _split_at_difference(chosen, rejected)
+            # Other fields may repeat the chosen chat or the prompt, and are then used up.
+            if chat_field and self.messages(row[chat_field], chat_field) == chosen:
+                del row[chat_field]
+            if prompt_field and self._holds_messages(row, prompt_field, turns.prompt):
+                del row[prompt_field]
+            if turns.rest[0]["role"] != "assistant" or turns.rejected[0]["role"] != "assistant":
                 raise ValueError("'chosen' and 'rejected' answer different prompts. Give them one.")
-            return chosen[:shared], chosen[shared:], rejected[shared:]
-        if whole:
-            return self.messages(row.pop(whole), whole), chosen, rejected
-        if asked:
-            return self._prompt(row, asked)[0], chosen, rejected
+            return turns
+
+        if chat_field:
+            return Turns(self.messages(row.pop(chat_field), chat_field), chosen, rejected)
+        if prompt_field:
+            return Turns(self._take_prompt(row, prompt_field), chosen, rejected)
         raise ValueError("'chosen' and 'rejected' answer nothing. Add a 'prompt'.")
 
-    def _prompt(self, row: Row, name: str) -> tuple[list[Message], bool]:
-        """With whether it was a list of messages."""
-        value = row.pop(name)
-        if is_listed := _are_messages(self._from_cell(value)):
-            return self.messages(value, name), is_listed
-        parts = [text_of(value, repr(name))]
-        parts += [text_of(row.pop(more, None), repr(more)) for more in ("input", "context")]
-        return [_said("user", "\n\n".join(part for part in parts if part.strip()))], False
+    def _holds_messages(self, row: Row, field: str, messages: list[Message]) -> bool:
+        """Tell whether a field is a list of exactly these messages."""
+        return are_messages(row[field]) and self.messages(row[field], field) == messages
 
-    def _answer(self, value: Any, name: str, may_be_listed: bool) -> list[Message]:
-        """Behind a prompt that is plain text, text that looks like messages stays text."""
-        parsed = self._from_cell(value) if may_be_listed else value
-        if _are_messages(listed := [parsed] if isinstance(parsed, dict) else parsed):
-            return self.messages(listed, name)
-        return [_said("assistant", text_of(value, repr(name)))]
+    def _take_prompt(self, row: Row, field: str) -> list[Message]:
+        """Take a prompt out of a row: a list of messages, or text that the user says.
+
+        Text is followed by the row's `input` and `context`, which it works on.
+        """
+        value = row.pop(field)
+        if are_messages(self._from_cell(value)):
+            return self.messages(value, field)
+        parts = [text_of(value, repr(field))]
+        for name in ("input", "context"):
+            parts.append(text_of(row.pop(name, None), repr(name)))
+        question = "\n\n".join(part for part in parts if part.strip())
+        return [new_message("user", question)]
+
+    def _answer(self, value: Any, field: str, may_be_listed: bool) -> list[Message]:
+        """Read an answer: a list of messages, a single message, or text that the assistant says.
+
+        A table's cell is parsed only if it `may_be_listed`. So behind a prompt that is plain text,
+        text that looks like messages stays text.
+        """
+        messages = self._from_cell(value) if may_be_listed else value
+        if isinstance(messages, dict):
+            messages = [messages]
+        if are_messages(messages):
+            return self.messages(messages, field)
+        return [new_message("assistant", text_of(value, repr(field)))]
 
     def _from_cell(self, value: Any) -> Any:
+        """Parse a value if it comes from a table, whose cells can hold a list only as text."""
         return parsed(value) if self.kind in ("csv", "tsv") else value
 
-    def messages(self, value: Any, field: str) -> list[Message]:
-        if not isinstance(value := parsed(value), list):
-            raise ValueError(f"{field!r} is not a list of messages. {_AS_MESSAGES}")
-        numbered = enumerate(value, 1)
-        return _in_order_of_calls(
-            [self._message(m, f"message {n} of {field!r}") for n, m in numbered]
-        )
 
-    def _message(self, stated: Any, name: str) -> Message:
-        if not _are_messages([stated]):
-            raise ValueError(f"{name} has no 'role'. {_AS_MESSAGES}")
-        message = {key: value for key, value in self._fields(stated).items() if value is not None}
-        speaker = str(_take(message, "role", "from")).strip().lower()
-        if speaker not in ROLES:
-            raise ValueError(
-                f"{name} has the role {speaker[:40]!r}. Use system, user, assistant or tool."
-            )
-        content = _take(message, "content", "value")
-        calls = parsed(_take(message, "tool_calls", "function_call"))
-        if speaker == "function_call" and not calls:
-            content, calls = "", parsed(content)
-        is_null = self.kind == "parquet" or {"content", "value"} & self._fields(stated).keys()
-        if content is None and not (calls or is_null):
-            raise ValueError(f"{name} has no 'content'. {_AS_MESSAGES}")
-        if ROLES[speaker] in ("tool", "ipython") and not isinstance(content, str):
-            content = content if _are_text_parts(content) else _as_json(content)
-        said = _said(ROLES[speaker], text_of(content, f"the content of {name}"))
-        if reasoning := text_of(_take(message, *REASONING_KEYS), f"the reasoning of {name}"):
-            said[REASONING] = reasoning
-        if calls:
-            said["tool_calls"] = [
-                _call(c, name) for c in (calls if isinstance(calls, list) else [calls])
-            ]
-        return said | {key: value for key, value in message.items() if not _is_empty(value)}
+def _first_among(names: Iterable[str], row: Row) -> str | None:
+    """Return the first of these names that the row has as a field."""
+    return next((name for name in names if name in row), None)
 
 
-def _repeats_turns(text: str, messages: list[Message]) -> bool:
-    """Whether it has the question and the answer, as Alpaca's `text` has the whole row again."""
-    turns = [each["content"] for each in messages if each["role"] != "system"]
-    return all(turn.strip().partition("\n\n")[0] in text for turn in turns)
+def _quoted_names(row: Row) -> str:
+    """List a row's first field names for an error, short enough whatever the row holds."""
+    return ", ".join(repr(name[:40]) for name in list(row)[:12])
 
 
-def _said(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
+def _unpack_turns(value: Any) -> Any:
+    """Return the messages that a pair's field spells as JSON or as a transcript, or its value."""
+    messages = parsed(value)
+    if are_messages(messages):
+        return messages
+    return transcript_turns(value) or value
 
 
-def _as_turns(value: Any) -> Any:
-    """A side of a pair may hold its messages as text: as JSON, or as Anthropic's transcript."""
-    if _are_messages(listed := parsed(value)):
-        return listed
-    return _transcript(value) or value
+def _split_at_difference(chosen: list[Message], rejected: list[Message]) -> Turns:
+    """Split two whole chats into the prompt that they share, and at least one message of each."""
+    most_shared = min(len(chosen), len(rejected)) - 1
+    shared = 0
+    while shared < most_shared and chosen[shared] == rejected[shared]:
+        shared += 1
+    return Turns(chosen[:shared], chosen[shared:], rejected[shared:])
 
 
-def _transcript(value: Any) -> list[Message]:
-    if not (isinstance(value, str) and _TRANSCRIPT.match(value)):
-        return []
-    parts = re.split("\n\n(Human|Assistant): ?", f"\n\n{value.lstrip()}")
-    return [_said(role, text) for role, text in zip(parts[1::2], parts[2::2], strict=True)]
+def _split_transcript_prompt(row: Row, prompt_field: str) -> None:
+    """Turn a prompt into messages, if it is a transcript that breaks off in the assistant's turn.
 
-
-def _read_transcript(row: Row, asked: str) -> None:
-    """A prompt may break off in the assistant's turn, which each answer then finishes."""
-    turns = _transcript(row[asked])
+    Each answer finishes that turn, so what the assistant has said of it moves to the answers.
+    """
+    turns = transcript_turns(row[prompt_field])
     if not turns or turns[-1]["role"] != "Assistant":
         return
-    *row[asked], last = turns
+    row[prompt_field] = turns[:-1]
+    opening_words = turns[-1]["content"]
     for name in ("chosen", "rejected", *ANSWERS):
-        if isinstance(answer := row.get(name), str) and not _transcript(answer):
-            row[name] = (last["content"] + answer).lstrip()
+        answer = row.get(name)
+        if isinstance(answer, str) and not transcript_turns(answer):
+            row[name] = (opening_words + answer).lstrip()
 
 
-def _in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """Most templates write no ids, so only its place ties a result to its call."""
-    ordered: list[Message] = []
-    for are_results, run in groupby(messages, lambda each: "tool_call_id" in each):
-        found = list(run)
-        ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())] if ordered else []
-        if are_results and all(each["tool_call_id"] in ids for each in found):
-            found.sort(key=lambda each: ids.index(each["tool_call_id"]))
-        ordered += found
-    return ordered
+# The fields beside the turns
 
 
-def _is_empty(value: Any) -> bool:
-    return value is None or value in ("", [], {})
+def _with_history(turns: Turns, value: Any) -> Turns:
+    """Put the exchanges of a row's `history` before its turns."""
+    history = _history_messages(value)
+    if turns.rejected or len(turns.prompt) > 1:
+        return turns._replace(prompt=history + turns.prompt)
+    if history:  # before a single question, its answers are learned too, as in LLaMA-Factory
+        return turns._replace(prompt=[], rest=history + turns.prompt + turns.rest)
+    return turns
 
 
-def _take(fields: Row, *names: str) -> Any:
-    """The first of these that is filled. Another one stays, unless it says the same."""
-    value = next((fields[name] for name in names if not _is_empty(fields.get(name))), None)
-    if value is None:
-        value = next((fields[name] for name in names if name in fields), None)
-    for name in names:
-        if _is_empty(fields.get(name)) or fields[name] == value:
-            fields.pop(name, None)
-    return value
-
-
-def _is_good(fields: Row) -> bool:
-    is_good = True
-    for name in _MARKS:
-        if not _is_empty(mark := fields.pop(name, None)):
-            if (truth := _TRUTHS.get(str(mark).strip().lower())) is None:
-                raise ValueError(
-                    f"{name!r} is {str(mark)[:40]!r}. It is true or 1 for what is to be learned, "
-                    f"and false or 0 for what is not. If it means something else, "
-                    f"add {ignoring(name)}"
-                )
-            is_good = is_good and truth
-    return is_good
-
-
-def _history(value: Any) -> list[Message]:
-    pairs = parsed(value) or []
-    if not (isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
+def _history_messages(value: Any) -> list[Message]:
+    """Read a `history`, like [["asked", "answered"]], as messages."""
+    exchanges = parsed(value) or []
+    is_well_formed = isinstance(exchanges, list) and all(
+        isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges
+    )
+    if not is_well_formed:
         raise ValueError(
             """'history' is not a list of pairs. Write it as [["asked", "answered"]]."""
         )
-    roles = "user", "assistant"
-    return [_said(role, text_of(p[n], "'history'")) for p in pairs for n, role in enumerate(roles)]
+    messages = []
+    for question, answer in exchanges:
+        messages.append(new_message("user", text_of(question, "'history'")))
+        messages.append(new_message("assistant", text_of(answer, "'history'")))
+    return messages
 
 
-def _tools(value: Any, is_bare: bool) -> list[Any] | None:
-    """ShareGPT lists the functions alone, and templates expect each inside OpenAI's wrapper."""
+def _with_system_message(turns: Turns, value: Any) -> Turns:
+    """Open the prompt with a row's `system`, unless its messages have that already."""
+    system = text_of(value, "'system'")
+    if not system:
+        return turns
+    messages = turns.prompt + turns.rest
+    system_texts = [message["content"] for message in messages if message["role"] == "system"]
+    if not system_texts:
+        return turns._replace(prompt=[new_message("system", system), *turns.prompt])
+    if system not in system_texts:
+        raise ValueError("'system' differs from the row's system message. Keep one.")
+    return turns
+
+
+def _add_reasoning(messages: list[Message], value: Any) -> None:
+    """Give the reasoning that a row has as a field of its own to its last message."""
+    reasoning = text_of(value, "the reasoning")
+    if not reasoning or not messages:
+        return
+    last_message = messages[-1]
+    if last_message.get(REASONING, reasoning) != reasoning:
+        raise ValueError("the row and its last message each have a reasoning. Keep one.")
+    last_message[REASONING] = reasoning
+
+
+def _tools(value: Any, may_be_bare: bool) -> list[Any] | None:
+    """Read a row's list of tools. If they `may_be_bare`, wrap each that is only a function.
+
+    ShareGPT lists the functions alone, and templates expect each inside OpenAI's wrapper.
+    """
     tools = parsed(value) or []
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ValueError("'tools' is not a list of objects. Write it as JSON.")
-    if is_bare:
-        tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
+    if may_be_bare:
+        tools = [
+            tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+        ]
     return tools or None
 
 
-def _call(call: Any, name: str) -> Row:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise ValueError(
-            f"""a call in {name} is not like {{"name": "...", "arguments": {{}}}}. Mend it."""
-        )
-    arguments = parsed(function.get("arguments", function.get("parameters"))) or {}
-    if not isinstance(arguments, dict):
-        raise ValueError(f"the arguments of a call in {name} are not a JSON object. Mend them.")
-    wrapped = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return {"id": call["id"]} | wrapped if call.get("id") else wrapped
+def _answers_marked_as_bad(row: Row, chat: Chat) -> list[int]:
+    """Take the marks out of a row and its messages, and return the answers that they rule out."""
+    is_row_good = _take_marks(row)
+    is_message_good = [_take_marks(message) for message in chat.messages + chat.rejected]
+    return [index for index in chat.answers if not (is_row_good and is_message_good[index])]
 
 
-def parsed(value: Any) -> Any:
-    """Text may hold a list or an object as JSON, or as Python or NumPy prints it."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(
-                    value.strip() if parse is json.loads else value.strip().replace("}\n {", "}, {")
-                )
-    return value
+def _take_marks(fields: Row) -> bool:
+    """Remove the marks, like `weight`, and return whether all of them say to learn this."""
+    is_good = True
+    for name in _MARKS:
+        mark = fields.pop(name, None)
+        if is_empty(mark):
+            continue
+        says_good = _MARK_VALUES.get(str(mark).strip().lower())
+        if says_good is None:
+            raise ValueError(
+                f"{name!r} is {str(mark)[:40]!r}. It is true or 1 for what is to be learned, "
+                f"and false or 0 for what is not. If it means something else, "
+                f"add {ignoring(name)}"
+            )
+        is_good = is_good and says_good
+    return is_good
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _template_variables(value: Any) -> dict[str, Any]:
+    """Read a row's `chat_template_kwargs`, like {"enable_thinking": false}."""
+    variables = parsed(value) or {}
+    if not isinstance(variables, dict):
+        raise ValueError("'chat_template_kwargs' is not an object. Write it as one.")
+    return variables
 
 
-def _are_messages(value: Any) -> bool:
-    return isinstance(value, list) and any(
-        isinstance(each, dict) and ("role" in each or "from" in each) for each in value
-    )
+def _text_beside_contents(chat: Chat) -> str:
+    """Return a chat's tools, reasoning and tool calls as text, each on a new line."""
+    values = [chat.tools]
+    for message in chat.messages + chat.rejected:
+        values += [message.get(REASONING), message.get("tool_calls")]
+    return "".join(f"\n{as_json(value)}" for value in values if value)
 
 
-def _are_text_parts(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in value
-    )
+def _repeats_chat(name: str, value: Any, messages: list[Message]) -> bool:
+    """Tell whether a field only repeats one message, or is a `text` that repeats them all."""
+    if not isinstance(value, str):
+        return False
+    text = cleaned(value)
+    if any(message["content"] == text for message in messages):
+        return True
+    return name == "text" and _repeats_turns(text, messages)
 
 
-def _as_json(value: Any) -> str:
-    return _clean(
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    )
+def _repeats_turns(text: str, messages: list[Message]) -> bool:
+    """Tell whether a text has each question and answer, as Alpaca's `text` has its row again.
 
-
-def text_of(value: Any, name: str) -> str:
-    if _are_text_parts(value):
-        value = "".join(part["text"] for part in value)
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"{name} holds a {type(value).__name__}, not text. Write it as a string.")
-    return _clean("" if value is None else str(value))
-
-
-def _clean(text: str) -> str:
-    return clean_text(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    Only first paragraphs are compared, since the text may put a heading before a row's `input`.
+    """
+    for message in messages:
+        first_paragraph, _, _ = message["content"].strip().partition("\n\n")
+        if message["role"] != "system" and first_paragraph not in text:
+            return False
+    return True

@@ -16,7 +16,8 @@ from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
 from steadygpt.support import display
 
-TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
+TURN_START = "<|im_start|>"
+TURN_END = "<|im_end|>"
 # ChatML, for a model that has no template, with tools and reasoning in the tags that Hermes and
 # Qwen use. llama.cpp and most servers know those.
 PLAIN = """\
@@ -49,32 +50,19 @@ PLAIN = """\
     {%- endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-_MARK = secrets.token_hex(8)  # around what a template says is the answer
-AS_TEXT = secrets.token_hex(8)  # inside a special token's name that is not to be that token
+
+# The tags around what a template says is the answer, like {% generation %} or {%- endgeneration %}.
+_GENERATION_TAG = re.compile(r"(?P<open>\{%[-+]?\s*)(?P<end>end)?generation(?P<close>\s*[-+]?%\})")
+# Two markers, which are random so that no chat can hold them.
+_ANSWER_MARK = secrets.token_hex(8)  # written before and after what those tags enclose
+AS_TEXT = secrets.token_hex(8)  # put inside a special token's name that is not to be that token
 
 
-@lru_cache(maxsize=4)
-def _compiled(template: str) -> Any:
-    """In a sandbox, since a template comes with a stranger's model."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def raise_exception(message: str) -> None:
-        raise ValueError(message)
-
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    jinja.filters["tojson"] = lambda x, **more: json.dumps(x, **{"ensure_ascii": False} | more)
-    jinja.filters["answer"] = lambda text: f"{_MARK}{text}{_MARK}"
-    jinja.globals["raise_exception"] = raise_exception
-    as_filter = _GENERATION_TAG.sub(
-        lambda tag: f"{tag[1]}{'endfilter' if tag[2] else 'filter answer'}{tag[3]}", template
-    )
-    return jinja.from_string(as_filter)
+# Rendering
 
 
 def require_template(tokenizer: Tokenizer, model: str = "MODEL") -> str:
+    """Return the tokenizer's chat template, or refuse and say how `model` can get one."""
     if not tokenizer.conventions.chat_template:
         tuning = "--config", "configs/finetune_chat.yaml", "--model.init_from", model
         raise UserError(
@@ -84,86 +72,160 @@ def require_template(tokenizer: Tokenizer, model: str = "MODEL") -> str:
     return tokenizer.conventions.chat_template
 
 
+def render(
+    tokenizer: Tokenizer, messages: Sequence[Message], to_be_answered: bool = True, **variables: Any
+) -> str:
+    """Return the messages as text. If they are `to_be_answered`, it ends by opening an answer."""
+    pieces = marked_pieces(tokenizer, messages, add_generation_prompt=to_be_answered, **variables)
+    return "".join(pieces)
+
+
 def marked_pieces(tokenizer: Tokenizer, messages: Sequence[Message], **variables: Any) -> list[str]:
-    """Every second one is an answer, if the template marks those."""
-    conventions = tokenizer.conventions
-    source = require_template(tokenizer)
+    """Render the messages, and split the text at the template's {% generation %} tags.
+
+    So every second piece is an answer, and a template without those tags gives a single piece.
+    The variable `day` is the date that the template is told. By default it is today's.
+    """
+    template = require_template(tokenizer)
     day = variables.pop("day", None)
     now = datetime.fromisoformat(day) if day else datetime.now()
     variables = {"tools": None, "documents": None} | variables
-    variables |= conventions.special_tokens | {"strftime_now": now.strftime}
+    variables |= tokenizer.conventions.special_tokens
+    variables["strftime_now"] = now.strftime
     try:
-        template = _compiled(source)
-        return str(template.render(messages=messages, **variables)).split(_MARK)
+        text = str(_compile(template).render(messages=messages, **variables))
     except Exception as error:  # a template can raise anything
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise UserError(
             f"The model's chat template refuses this chat ({cause}). Change it to fit, or add "
             "--data.chat_template plain."
         ) from None
+    return text.split(_ANSWER_MARK)
 
 
-def render(
-    tokenizer: Tokenizer, messages: Sequence[Message], to_be_answered: bool = True, **more: Any
-) -> str:
-    return "".join(marked_pieces(tokenizer, messages, add_generation_prompt=to_be_answered, **more))
+@lru_cache(maxsize=4)
+def _compile(template: str) -> Any:
+    """Compile a template with the helpers that transformers gives it.
+
+    It runs in a sandbox, since a template comes with a stranger's model.
+    """
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def raise_exception(message: str) -> None:
+        raise ValueError(message)
+
+    def to_json(value: Any, **options: Any) -> str:
+        options.setdefault("ensure_ascii", False)
+        return json.dumps(value, **options)
+
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.globals["raise_exception"] = raise_exception
+    jinja.filters["tojson"] = to_json
+    jinja.filters["answer"] = lambda text: f"{_ANSWER_MARK}{text}{_ANSWER_MARK}"
+    return jinja.from_string(_GENERATION_TAG.sub(_as_filter_tag, template))
+
+
+def _as_filter_tag(tag: re.Match[str]) -> str:
+    """Rewrite a generation tag, which Jinja does not know, as a tag of the filter `answer`."""
+    statement = "endfilter" if tag["end"] else "filter answer"
+    return f"{tag['open']}{statement}{tag['close']}"
+
+
+# Encoding
 
 
 def as_text(tokenizer: Tokenizer, value: Any) -> Any:
-    """So that `encode_rendered` spells out each special token's name in it."""
+    """Disguise each special token's name in a value, so that `encode_rendered` spells it out.
+
+    Otherwise a message that mentions `<|im_end|>` would end its own turn.
+    """
     if isinstance(value, str):
-        return tokenizer.special_names.sub(lambda name: name[0][0] + AS_TEXT + name[0][1:], value)
+        return tokenizer.special_names.sub(_disguise, value)
     if isinstance(value, dict):
         return {as_text(tokenizer, key): as_text(tokenizer, item) for key, item in value.items()}
-    return [as_text(tokenizer, item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [as_text(tokenizer, item) for item in value]
+    return value
+
+
+def _disguise(match: re.Match[str]) -> str:
+    """Put `AS_TEXT` behind the first character of a special token's name."""
+    name = match.group()
+    return name[0] + AS_TEXT + name[1:]
 
 
 def encode_rendered(tokenizer: Tokenizer, texts: list[str]) -> list[tuple[Tokens, Tokens]]:
-    """The ids of each, and (tokens, 2): the characters at which each token begins and ends."""
-    encoded = tokenizer.encode_with_offsets(texts)
+    """Return each text's ids and offsets, (tokens, 2): the characters at which each token lies."""
+    encodings = tokenizer.encode_with_offsets(texts)
     return [
-        _encode_in_pieces(tokenizer, text) if AS_TEXT in text else whole
-        for text, whole in zip(texts, encoded, strict=True)
+        _encode_with_disguised_names(tokenizer, text) if AS_TEXT in text else encoding
+        for text, encoding in zip(texts, encodings, strict=True)
     ]
 
 
-def _encode_in_pieces(tokenizer: Tokenizer, text: str) -> tuple[Tokens, Tokens]:
-    ids, offsets, start = [], [], 0
-    for number, piece in enumerate(tokenizer.special_names.split(text)):
-        plain, is_name = piece.replace(AS_TEXT, ""), number % 2 == 1
-        ((its_ids, places),) = tokenizer.encode_with_offsets([plain], spells_out=not is_name)
-        marks = np.cumsum([len(part) for part in piece.split(AS_TEXT)[:-1]])
-        ids.append(its_ids)
-        offsets.append(start + places + len(AS_TEXT) * np.searchsorted(marks, places))
-        start += len(piece)
-    return np.concatenate(ids), np.concatenate(offsets)
+def _encode_with_disguised_names(tokenizer: Tokenizer, text: str) -> tuple[Tokens, Tokens]:
+    """Encode the template's special tokens as such, and the names that are disguised as text."""
+    all_ids = []
+    all_offsets = []
+    piece_start = 0
+    # The pieces are in turn text, which may hold disguised names, and a special token's name.
+    for index, piece in enumerate(tokenizer.special_names.split(text)):
+        is_special_token = index % 2 == 1
+        parts = piece.split(AS_TEXT)
+        plain = "".join(parts)
+        [(ids, offsets)] = tokenizer.encode_with_offsets([plain], spells_out=not is_special_token)
+
+        # The offsets must count in `text`, so add the length of the markers before each.
+        marker_places = np.cumsum([len(part) for part in parts[:-1]])
+        markers_before = np.searchsorted(marker_places, offsets)
+        all_ids.append(ids)
+        all_offsets.append(piece_start + offsets + len(AS_TEXT) * markers_before)
+        piece_start += len(piece)
+    return np.concatenate(all_ids), np.concatenate(all_offsets)
+
+
+# Preparing a tokenizer
 
 
 def ready_for_chats(tokenizer: Tokenizer) -> Tokenizer:
-    """With a template and its tokens, and with the end of an answer as the first end token."""
-    template = tokenizer.conventions.chat_template or tokenizer.decode(tokenizer.opening) + PLAIN
+    """Return the tokenizer with a template, that template's tokens, and its end of an answer."""
+    template = tokenizer.conventions.chat_template
+    if not template:
+        template = tokenizer.decode(tokenizer.opening) + PLAIN
     if template.endswith(PLAIN):
         tokenizer = tokenizer.with_special_tokens([TURN_START, TURN_END])
+
     # Some templates write today's date. A run keeps its first, so that it resumes on its tokens.
     today = date.today().isoformat() if "strftime_now" in template else None
-    before = tokenizer.conventions
-    tokenizer = tokenizer.with_conventions(
-        replace(before, chat_template=template, chat_date=before.chat_date or today)
-    )
-    ends = before.end_tokens or [tokenizer.end_of_text]
-    in_answer = turn_tokens(tokenizer, in_answer=True)
-    if not in_answer or set(in_answer) & set(ends):
+    chat_date = tokenizer.conventions.chat_date or today
+    conventions = replace(tokenizer.conventions, chat_template=template, chat_date=chat_date)
+    return _stopping_at_end_of_answer(tokenizer.with_conventions(conventions))
+
+
+def _stopping_at_end_of_answer(tokenizer: Tokenizer) -> Tokenizer:
+    """Make the token that closes an answer the first end token, unless generation stops anyway."""
+    conventions = tokenizer.conventions
+    end_tokens = conventions.end_tokens or [tokenizer.end_of_text]
+    closing_tokens = turn_tokens(tokenizer, after_answer=True)
+    if not closing_tokens or any(token in end_tokens for token in closing_tokens):
         return tokenizer
-    named = before.special_tokens | {"eos_token": tokenizer.decode(in_answer[-1:])}
+    end_of_answer = closing_tokens[-1]
+    special_tokens = conventions.special_tokens | {"eos_token": tokenizer.decode([end_of_answer])}
     return tokenizer.with_conventions(
-        replace(tokenizer.conventions, end_tokens=[in_answer[-1], *ends], special_tokens=named)
+        replace(conventions, end_tokens=[end_of_answer, *end_tokens], special_tokens=special_tokens)
     )
 
 
-def turn_tokens(tokenizer: Tokenizer, in_answer: bool = False) -> list[int]:
-    """The special tokens with which the template frames the messages."""
-    chat = [{"role": role, "content": "zqqz"} for role in ("user", "assistant")]
+def turn_tokens(tokenizer: Tokenizer, after_answer: bool = False) -> list[int]:
+    """Return the special tokens that the template puts around messages, or only after an answer."""
+    stand_in = "zqqz"  # a text that no template has
+    chat = [{"role": "user", "content": stand_in}, {"role": "assistant", "content": stand_in}]
     text = render(tokenizer, chat, to_be_answered=False)
-    ((ids, _),) = tokenizer.encode_with_offsets([text.rpartition("zqqz")[2] if in_answer else text])
-    special = tokenizer.special_ids - {*tokenizer.opening}
-    return [token for token in dict.fromkeys(ids.tolist()) if token in special]
+    if after_answer:
+        _, _, text = text.rpartition(stand_in)
+    [(ids, _)] = tokenizer.encode_with_offsets([text])
+    special_ids = tokenizer.special_ids - set(tokenizer.opening)
+    distinct_ids = dict.fromkeys(ids.tolist())  # in their order
+    return [token for token in distinct_ids if token in special_ids]

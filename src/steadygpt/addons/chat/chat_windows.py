@@ -1,148 +1,66 @@
 """Chats on disk, each in a window of its own, so that it is trained and scored as if alone.
 
-Beside the tokens of a source with chats lies a mask, with one byte for each token.
+A token that is not scored is read as its complement, `~id`, which is negative.
 """
 
+import math
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from itertools import accumulate, islice, repeat
+from itertools import accumulate
 
 import numpy as np
 
-from steadygpt.addons.chat.chat_examples import Encoded
-from steadygpt.addons.chat.chats import Chat
 from steadygpt.addons.chat.pools import Pools
-from steadygpt.data.card import Amount
-from steadygpt.data.masks import (
-    FIRST_OF_EXAMPLE,
-    FIRST_OF_SECOND_SIDE,
-    FIRST_OF_TEXT,
-    SCORED,
-    Mask,
-    bounds_in,
-)
-from steadygpt.data.reading.documents import END, Pieces, whole_documents
-from steadygpt.data.tokens.streaming import encode_stream
+from steadygpt.addons.chat.window_layout import Cuts
+from steadygpt.data.masks import SCORED
 from steadygpt.data.tokens.token_file import TokenChain
-from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.data.tokens.windows import Indices, Phases
 from steadygpt.seams.examples import PAD
 
-_AT_ONCE = 512  # documents that are encoded together
-
-ChatEncoder = Callable[[Tokenizer, list[Chat]], list[list[Encoded]]]
-
-
-def encode_masked(
-    tokenizer: Tokenizer, pieces: Pieces, amount: Amount, encode: ChatEncoder
-) -> Iterator[tuple[Tokens, Mask]]:
-    """A source with chats, which may hold plain documents too. It counts them into `amount`."""
-    documents, amount.bytes = whole_documents(pieces), 0
-    while batch := list(islice(documents, _AT_ONCE)):
-        chats = iter(encode(tokenizer, [each for each in batch if isinstance(each, Chat)]))
-        for document in batch:
-            if isinstance(document, Chat):
-                firsts = (
-                    (FIRST_OF_EXAMPLE, FIRST_OF_SECOND_SIDE)
-                    if document.rejected
-                    else repeat(FIRST_OF_EXAMPLE)
-                )
-                examples = [
-                    (ids, np.concatenate([[first], is_scored[1:]]))
-                    for first, (ids, is_scored) in zip(firsts, next(chats), strict=False)
-                ]
-                amount.chats += 1
-                amount.pairs += bool(document.rejected)
-            else:
-                blocks = [ids for ids, _ in encode_stream(tokenizer, iter([str(document), END]))]
-                ids = np.concatenate([tokenizer.opening, *blocks, [tokenizer.end_of_text]])
-                examples = [(ids, np.array([FIRST_OF_TEXT] + [SCORED] * (len(ids) - 1)))]
-            for ids, mask in examples:
-                ids = ids.astype(tokenizer.dtype)
-                amount.bytes += int(tokenizer.token_bytes[ids[mask == SCORED]].sum())
-                amount.unscored_tokens += int((mask != SCORED).sum())
-                yield ids, mask.astype(np.uint8)
-
-
-@dataclass
-class Cuts:
-    """What a window's length does to one source's chats."""
-
-    cut: int = 0
-    dropped: int = 0  # of those, since no whole answer is left
-    longest: int = 0
-
-    def __add__(self, other: "Cuts") -> "Cuts":
-        longest = max(self.longest, other.longest)
-        return Cuts(self.cut + other.cut, self.dropped + other.dropped, longest)
-
-    def describe(self, chats: int, length: int) -> str:
-        text = f"{self.cut:,} of {chats:,} chats are longer than {length:,} tokens"
-        text += ", so the answers that do not fit are left out"
-        if self.dropped:
-            text += f", and {self.dropped:,} have none left"
-        return f"{text}. To keep all whole, raise data.context_length to {self.longest}."
-
-
-def examples_in(mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
-    """(windows, sides, 2): where each starts, and its tokens. A pair has two sides.
-
-    A chat ends with its last answer that fits. A long plain document gives several windows.
-    """
-    start, kind, _, answer_ends = bounds_in(mask)
-    size = np.diff(start, append=len(mask))
-    ends = np.concatenate([[0], answer_ends])
-
-    def until(limit: Indices) -> Indices:
-        return ends[np.searchsorted(ends, start + limit, "right") - 1] - start
-
-    needed, fitting = until(size), until(np.minimum(size, length))
-    return windows_of(start, kind, size, needed, fitting, length)
-
-
-def windows_of(
-    start: Indices, kind: Mask, size: Indices, needed: Indices, fitting: Indices, length: int
-) -> tuple[Indices, Cuts]:
-    """Lay out examples, of whose `size` tokens the answers need so many, and so many are kept."""
-    is_text = kind == FIRST_OF_TEXT
-    sides = 2 if (kind == FIRST_OF_SECOND_SIDE).any() else 1
-    chats = np.stack([start, fitting, needed], 1)[~is_text].reshape(-1, sides, 3)
-    is_cut = (chats[:, :, 1] < chats[:, :, 2]).any(1)
-    is_kept = ~is_cut if sides == 2 else chats[:, 0, 1] > 0
-    cuts = Cuts(int(is_cut.sum()), int((~is_kept).sum()), int(chats[:, :, 2].max(initial=0)))
-    of_texts = [
-        (at, min(length, first + count - at))
-        for first, count in zip(start[is_text].tolist(), size[is_text].tolist(), strict=True)
-        for at in range(first, first + count - 1, max(1, length - 1))  # each token is scored once
-    ]
-    texts = np.array(of_texts, np.int64).reshape(-1, sides, 2)
-    return np.concatenate([chats[is_kept, :, :2], texts]), cuts
-
-
+# From a source's mask and a window's length to the source's layout, and what that cuts.
 ExampleFinder = Callable[[TokenChain, int], tuple[Indices, Cuts]]
 
 
-class _OfSource:
-    def __init__(
-        self, tokens: TokenChain, first: int, mask: TokenChain, found: tuple[Indices, Cuts]
-    ) -> None:
-        self.tokens, self.first, self.mask = tokens, first, mask
-        self.examples, self.cuts = found
+@dataclass(eq=False)
+class SourceWindows:
+    """The windows of one source that has chats."""
+
+    tokens: TokenChain  # of all the sources
+    first_token: int  # where this source begins in those
+    mask: TokenChain  # of this source alone
+    layout: Indices  # (windows, sides, 2): a start in the source, and a number of tokens
+    cuts: Cuts
 
     def __len__(self) -> int:
-        return len(self.examples)
+        return len(self.layout)
+
+    @property
+    def token_counts(self) -> Indices:
+        """The tokens in each window, without padding: (windows, sides)."""
+        return self.layout[:, :, 1]
 
     def read(self, window: int, side: int) -> Indices:
-        start, size = self.examples[window, side].tolist()
-        ids = self.tokens.read([self.first + start], size)[0].astype(np.int64)
+        """Return one side of a window without padding, with unscored ids as their complements."""
+        start, size = self.layout[window, side].tolist()
+        ids = self.tokens.read([self.first_token + start], size)[0].astype(np.int64)
         is_scored = self.mask.read([start], size)[0] == SCORED
-        is_scored[0] = False
+        is_scored[0] = False  # nothing in the window comes before it
         return np.where(is_scored, ids, ~ids)
 
 
 class ChatWindows:
-    """One part of a corpus, read like a `TokenChain` in which each source fills whole windows."""
+    """One part of a corpus, read like a `TokenChain` in which each source fills whole windows.
+
+    A position counts tokens in that padded chain, and not in the stored one.
+
+    Args:
+        tokens: The stored tokens of all sources, end to end.
+        counts: How many of them each source has.
+        masks: The mask of each source that has chats, by the source's number.
+        length: The tokens of a window.
+        find_examples: Lays out a source with chats.
+    """
 
     def __init__(
         self,
@@ -152,73 +70,101 @@ class ChatWindows:
         length: int,
         find_examples: ExampleFinder,
     ) -> None:
-        """`counts` has each source's tokens, and `masks` those sources that have chats."""
-        self.tokens, self.counts, self.length = tokens, counts, length
-        self._stored_at = list(accumulate(counts, initial=0))
-        self.chats = {
-            source: _OfSource(tokens, self._stored_at[source], mask, find_examples(mask, length))
-            for source, mask in masks.items()
-            if len(mask)
-        }
-        self.sizes = [
-            length * (len(self.chats[source]) if source in self.chats else -(-count // length))
-            for source, count in enumerate(counts)
-        ]
-        self._offsets = list(accumulate(self.sizes, initial=0))
+        self.tokens = tokens
+        self.counts = counts
+        self.length = length
+        self._stored_starts = list(accumulate(counts, initial=0))
+
+        self.chats: dict[int, SourceWindows] = {}  # by the source's number
+        for source, mask in masks.items():
+            if len(mask):
+                layout, cuts = find_examples(mask, length)
+                first_token = self._stored_starts[source]
+                self.chats[source] = SourceWindows(tokens, first_token, mask, layout, cuts)
+
+        self.sizes = [length * self._window_count(source) for source in range(len(counts))]
+        self._padded_starts = list(accumulate(self.sizes, initial=0))
+
+    def _window_count(self, source: int) -> int:
+        """Count a source's windows. Plain text fills them end to end, and pads only the last."""
+        if source in self.chats:
+            return len(self.chats[source])
+        return math.ceil(self.counts[source] / self.length)
 
     def __len__(self) -> int:
-        return self._offsets[-1] + 1  # the last window's last target
+        return self._padded_starts[-1] + 1  # one more for the last window's last target
 
     @property
     def example_sources(self) -> Collection[int]:
+        """The numbers of the sources that have chats."""
         return self.chats.keys()
 
     @property
     def longest(self) -> int:
-        return max((chats.cuts.longest for chats in self.chats.values()), default=0)
+        """The tokens that the longest chat needs, or 0 without chats."""
+        return max((windows.cuts.longest for windows in self.chats.values()), default=0)
 
     @property
     def mean_tokens(self) -> float:
-        """In a window, without its padding."""
-        plain = sum(count for source, count in enumerate(self.counts) if source not in self.chats)
-        tokens = plain + sum(int(each.examples[:, :, 1].sum()) for each in self.chats.values())
-        return tokens / max(1, sum(self.sizes) // self.length)
+        """The mean number of tokens in a window, on all its sides and without its padding."""
+        total_tokens = 0
+        for source, count in enumerate(self.counts):
+            if source in self.chats:
+                total_tokens += int(self.chats[source].token_counts.sum())
+            else:
+                total_tokens += count
+        window_count = sum(self.sizes) // self.length
+        return total_tokens / max(1, window_count)
 
     def draw(
         self, phases: Phases, positions: Indices, step_size: int, epoch_size: int, seed: int
     ) -> Indices:
+        """Return where the next training windows start, so ordered that each step pads little."""
         pools = Pools(phases, self.widths, step_size, epoch_size, seed)
         return pools.draw(int(positions[0]), len(positions))
 
     def widths(self, starts: Indices) -> Indices:
-        """Of the windows that start there."""
-        widths = np.full_like(starts, self.length)
-        for source, each in self.chats.items():
-            window = (starts - self._offsets[source]) // self.length
-            inside = (window >= 0) & (window < len(each))
-            widths[inside] = each.examples[window[inside], :, 1].max(1)
+        """Return the tokens in the windows at these positions. A pair's longer side counts."""
+        widths = np.full_like(starts, self.length)  # plain text fills its windows
+        for source, windows in self.chats.items():
+            indices = (starts - self._padded_starts[source]) // self.length
+            is_in_source = (indices >= 0) & (indices < len(windows))
+            widths[is_in_source] = windows.token_counts[indices[is_in_source]].max(1)
         return widths
 
     def read(self, starts: list[int], length: int, side: int = 0) -> Indices:
+        """Return (starts, length) padded tokens from these positions, or fewer at the very end."""
         length = max(0, min(length, len(self) - max(starts)))
-        runs = np.full((len(starts), length), PAD, np.int64)
-        for run, start in zip(runs, starts, strict=True):
-            for first in range(start - start % self.length, start + length, self.length):
-                skipped, at = max(0, start - first), max(0, first - start)
-                found = self._window(first, side, is_target_alone=at == length - 1)[skipped:]
-                run[at : at + len(found)] = found[: length - at]
-        return runs
+        rows = np.full((len(starts), length), PAD, np.int64)
+        for row, start in zip(rows, starts, strict=True):
+            # Copy in each window that the row overlaps. The rest of the row stays padding.
+            first_window_start = start - start % self.length
+            for window_start in range(first_window_start, start + length, self.length):
+                tokens_before_row = max(0, start - window_start)
+                column = max(0, window_start - start)
+                is_last_column = column == length - 1
+                ids = self._read_window(window_start, side, is_last_column)[tokens_before_row:]
+                row[column : column + len(ids)] = ids[: length - column]
+        return rows
 
-    def _window(self, position: int, side: int, is_target_alone: bool) -> Indices:
-        """Without its padding."""
-        source = bisect_right(self._offsets, position) - 1
-        offset, chats = position - self._offsets[source], self.chats.get(source)
-        if source == len(self.sizes) or (is_target_alone and (chats or not offset)):
+    def _read_window(self, position: int, side: int, is_only_a_target: bool) -> Indices:
+        """Return the window that starts at this position, without its padding.
+
+        With `is_only_a_target`, the caller wants just its first token, as the last target of the
+        window before. If that token is not scored, nothing is read, and padding does as well.
+        """
+        source = bisect_right(self._padded_starts, position) - 1
+        offset = position - self._padded_starts[source]
+        is_past_end = source == len(self.sizes)
+        # Only within a plain text does a window go on from the one before.
+        begins_unscored = source in self.chats or offset == 0
+        if is_past_end or (is_only_a_target and begins_unscored):
             return np.empty(0, np.int64)
-        if chats:
-            return chats.read(offset // self.length, side)
+        if source in self.chats:
+            return self.chats[source].read(offset // self.length, side)
+
         count = min(self.length, self.counts[source] - offset)
-        ids = self.tokens.read([self._stored_at[source] + offset], count)[0].astype(np.int64)
-        if not offset:  # a source's first token is not scored
+        ids = self.tokens.read([self._stored_starts[source] + offset], count)[0].astype(np.int64)
+        if begins_unscored:
             ids[0] = ~ids[0]
         return ids

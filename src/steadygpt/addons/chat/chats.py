@@ -10,76 +10,103 @@ Message = dict[str, Any]
 
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")  # rows and templates use any of these
-_ALWAYS_WRITTEN = ("place", "messages", "prompt_messages", "tools")
+_ALWAYS_WRITTEN = ("place", "messages", "prompt_messages", "tools")  # also where they are empty
 
 
 @dataclass
 class Chat:
+    """A conversation to train on. With `rejected` it is a pair, and `messages` its chosen side."""
+
     place: str  # the file and the line
     messages: list[Message]
-    prompt_messages: int = 0  # the first so many are not scored, whoever speaks in them
+    prompt_messages: int = 0  # how many of the first messages are not scored, whoever speaks
     tools: Any = None
-    unscored: list[int] = field(default_factory=list)  # answers that the row marks so
+    unscored: list[int] = field(default_factory=list)  # indices of answers that are marked as bad
     rejected: list[Message] = field(default_factory=list)  # in place of all after the prompt
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
-    more_text: str = ""  # of its tools, calls and reasoning
-    was_pair: bool = False  # its rejected answer is ignored
+    more_text: str = ""  # the text of its tools, tool calls and reasoning
+    was_pair: bool = False  # its row has a rejected answer, which the settings ignore
 
     @property
     def pair_prompt(self) -> list[Message]:
-        """What a pair is held out by, also where it is tuned on as a chat."""
-        return self.messages[: self.prompt_messages or -1] if self.rejected or self.was_pair else []
+        """A pair's prompt, also where only its chosen side is tuned on. Other chats have none."""
+        if not (self.rejected or self.was_pair):
+            return []
+        if self.prompt_messages:
+            return self.messages[: self.prompt_messages]
+        return self.messages[:-1]
 
     @property
     def held_out_by(self) -> str | None:
-        """A pair's prompt, so that all the pairs for one prompt are in the same set."""
+        """A pair's prompt as text, so that all the pairs for one prompt are in the same set."""
         return ascii(self.pair_prompt) if self.pair_prompt else None
 
     @property
     def questions(self) -> list[str]:
-        """What the user says in it. Of a pair, in its prompt."""
+        """The texts of the user's messages. Of a pair, only those in its prompt."""
         messages = self.pair_prompt or self.messages
-        return [each["content"] for each in messages if each["role"] == "user"]
+        return [message["content"] for message in messages if message["role"] == "user"]
 
     @property
     def answers(self) -> list[int]:
-        """The places of the messages that are scored."""
-        later = range(max(1, self.prompt_messages), len(self.messages))
+        """The indices of the scored messages: the assistant's after the prompt, unless marked."""
+        first = max(1, self.prompt_messages)  # the very first message answers nothing
         return [
-            n for n in later if self.messages[n]["role"] == "assistant" and n not in self.unscored
+            index
+            for index in range(first, len(self.messages))
+            if self.messages[index]["role"] == "assistant" and index not in self.unscored
         ]
 
     @property
     def as_rejected(self) -> "Chat":
+        """The rejected side of a pair, as a chat of its own."""
         messages = self.messages[: self.prompt_messages] + self.rejected
         return replace(self, messages=messages, rejected=[], unscored=[])
 
     @property
     def text(self) -> str:
-        """What cleaning judges, and BPE learns from."""
-        said = (f"{each['role']}\n{each['content']}" for each in self.messages + self.rejected)
-        return "\n".join(said) + self.more_text
+        """All that the chat says, as the plain text that cleaning judges and BPE learns from."""
+        messages = self.messages + self.rejected
+        turns = [f"{message['role']}\n{message['content']}" for message in messages]
+        return "\n".join(turns) + self.more_text
 
     @property
     def reason_to_drop(self) -> str | None:
-        if not (answers := set(self.answers)):
+        """The reason why nothing can be learned from this chat, or None if it is sound."""
+        answers = set(self.answers)
+        if not answers:
             return "marked as bad" if self.unscored else "no answer"
-        filled = {
-            n for n, m in enumerate(self.messages) if m["content"].strip() or m.get("tool_calls")
-        }
-        has_rejected = any(
-            each["content"].strip() or each.get("tool_calls") for each in self.rejected
-        )
-        if not (filled & answers and filled - answers) or (self.rejected and not has_rejected):
+
+        filled = {index for index, message in enumerate(self.messages) if _says_something(message)}
+        filled_answers = filled & answers
+        filled_prompts = filled - answers
+        if not filled_answers or not filled_prompts:
             return "empty"
-        is_tie = self.rejected == self.messages[self.prompt_messages :]
-        return "the same answer is chosen and rejected" if is_tie else None
+        if self.rejected and not any(map(_says_something, self.rejected)):
+            return "empty"
+
+        chosen = self.messages[self.prompt_messages :]
+        if self.rejected == chosen:
+            return "the same answer is chosen and rejected"
+        return None
 
     def as_document(self) -> str:
-        """No plain document can begin like this, since the marker would have ended it."""
-        stated = {k: v for k, v in vars(self).items() if v or k in _ALWAYS_WRITTEN}
-        return END_OF_TEXT + json.dumps(stated, default=str)
+        """Write the chat as a string, to be stored among a source's plain documents.
+
+        It is JSON behind the end-of-text marker. No plain document can begin with that marker,
+        since the marker would have ended it.
+        """
+        fields = {
+            name: value for name, value in vars(self).items() if value or name in _ALWAYS_WRITTEN
+        }
+        return END_OF_TEXT + json.dumps(fields, default=str)
 
     @classmethod
     def from_document(cls, document: str) -> "Chat":
+        """Read what `as_document` wrote."""
         return cls(**json.loads(document.removeprefix(END_OF_TEXT)))
+
+
+def _says_something(message: Message) -> bool:
+    """Tell whether a message has any text or calls a tool."""
+    return bool(message["content"].strip() or message.get("tool_calls"))

@@ -45,24 +45,33 @@ def chat(
         device: `auto`, `cpu`, `cuda` or `mps`.
         network: For a run that trained a network of your own, its class, like my_file.MyNet.
     """
-    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    sampling["repetition_penalty"] = repetition_penalty
+    sampling: dict[str, Any] = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+    }
+    # This refuses a bad value before the time is spent on loading the model.
     Sampling(**{name: value for name, value in sampling.items() if value is not None})
+
     stored = open_model(model)
     require_template(stored.tokenizer, model)
     loaded = build(stored, choose_device(device), network)
+
     history: list[Message] = []
     if system is not None:
         history.append({"role": "system", "content": valid_unicode(system)})
 
     def answer(text: str) -> None:
-        asked, pieces = {"role": "user", "content": text}, []
+        """Print the answer to one message as it is written, and add both to the history."""
+        question = {"role": "user", "content": text}
         options: dict[str, Any] = {"stop": typed_stops(stop), "seed": seed} | sampling
-        for piece in loaded.stream_chat([*history, asked], max_new_tokens, **options):
+        pieces = []
+        for piece in loaded.stream_chat([*history, question], max_new_tokens, **options):
             print(printable(piece), end="", flush=True)
             pieces.append(piece)
         print(flush=True)
-        history.extend([asked, {"role": "assistant", "content": "".join(pieces)}])
+        history.extend([question, {"role": "assistant", "content": "".join(pieces)}])
 
     if prompt is None:
         for_each_line("message", answer, skip_blank=True)

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, cast
 
 from steadygpt.addons.chat import ChatReadingSettings, showing
 from steadygpt.addons.chat.chat_examples import Encoded, encode_chats
+from steadygpt.addons.chat.chat_masks import encode_masked
 from steadygpt.addons.chat.chat_overlap import chat_overlap
 from steadygpt.addons.chat.chat_rows import read_chat, refuse_chats_beside_text
 from steadygpt.addons.chat.chat_template import ready_for_chats, turn_tokens
-from steadygpt.addons.chat.chat_windows import ChatWindows, Cuts, encode_masked, examples_in
+from steadygpt.addons.chat.chat_windows import ChatWindows
 from steadygpt.addons.chat.chats import Chat
 from steadygpt.addons.chat.questions import Questions
 from steadygpt.addons.chat.spare_fields import refuse_text_in_source
+from steadygpt.addons.chat.window_layout import Cuts, examples_in
 from steadygpt.data.card import Amount, DataCard, SourceCard
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.masks import Mask
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from steadygpt.inference.language_model import LanguageModel
     from steadygpt.training.text.on_disk import TextOnDisk
 
+# How the summary words the scores that a run on pairs logs.
 SCORE_FORMATS = {
     "val_reward_accuracy": "{:.0%} of the held-out pairs ranked right",
     "val_chosen_loss": "a loss of {:.4f} on their chosen answers",
@@ -47,7 +50,8 @@ class ChatKind:
         settings = file.settings
         chats = [row for row in rows if settings.takes_as_example(row)]
         refuse_text_in_source(label, chats, settings.ignore_fields or ())
-        if settings.wants_examples is None and not settings.is_field_stated:
+        user_has_chosen = settings.wants_examples is not None or settings.is_field_stated
+        if not user_has_chosen:  # between reading the chats and reading the text field
             with_text = [row for row in rows if settings.text_field in row]
             refuse_chats_beside_text(label, with_text, file.kind)
 
@@ -63,12 +67,15 @@ class ChatKind:
             )
 
     def read_row(self, file: FileFormat, place: str, row: Record) -> str:
-        return read_chat(place, row, file.kind, file.settings.ignore_fields or ()).as_document()
+        """Read a row as a chat, and return it as the string that is stored among the documents."""
+        chat = read_chat(place, row, file.kind, ignored=file.settings.ignore_fields or ())
+        return chat.as_document()
 
     def example_in(self, document: str) -> Chat:
         return Chat.from_document(document)
 
     def linker(self, database: Connection) -> Questions:
+        """Return what groups the chats that ask the same, so that they land in one set."""
         return Questions(database)
 
     # Encoding
@@ -77,11 +84,13 @@ class ChatKind:
         return ready_for_chats(tokenizer)
 
     def framing_tokens(self, tokenizer: Tokenizer) -> list[int]:
+        """Return the special tokens that the template puts around the messages."""
         return turn_tokens(tokenizer)
 
     def encode(
         self, settings: TextSettings, tokenizer: Tokenizer, pieces: Pieces, amount: Amount
     ) -> Iterator[tuple[Tokens, Mask]]:
+        """Yield each example's ids and mask, and count what they hold into `amount`."""
         means_special_tokens = cast(ChatReadingSettings, settings).special_tokens
         encode = partial(self.encode_chats, means_special_tokens=means_special_tokens)
         return encode_masked(tokenizer, pieces, amount, encode)
@@ -96,14 +105,15 @@ class ChatKind:
         """Refuse pairs among other rows, and measure what validation shares with training."""
         if card.example_sides == 2:
             _require_only_pairs(card)
-        shared = chat_overlap(distinct(splits))
-        if shared:
-            card.val_question_overlap = shared.questions
-            card.val_answer_overlap = shared.answers
+        overlap = chat_overlap(distinct(splits))
+        if overlap:
+            card.val_question_overlap = overlap.questions
+            card.val_answer_overlap = overlap.answers
 
     # Batching
 
     def windows(self, corpus: Corpus, part: Part, length: int) -> ChatWindows:
+        """Lay out one part of the corpus in windows of `length` tokens, one for each chat."""
         counts = [source.parts[part].tokens for source in corpus.card.sources]
         return ChatWindows(corpus.held[part], counts, corpus.masks[part], length, self.examples_in)
 
@@ -113,8 +123,8 @@ class ChatKind:
 
     def require_windows(self, corpus: Corpus, part: Part, length: int) -> None:
         """Refuse a source in which no answer ends within a window."""
-        for number, chats in _windows_of(corpus, part, length).chats.items():
-            if not len(chats):
+        for number, source_windows in _windows_of(corpus, part, length).chats.items():
+            if len(source_windows) == 0:
                 longest = _cuts_of(corpus, number, length).longest
                 raise UserError(
                     f"{corpus.card.sources[number].name}: no answer in its {part} set ends "
@@ -144,6 +154,7 @@ class ChatKind:
     def sample(
         self, model: "LanguageModel", prompt: str, max_new_tokens: int, **options: Any
     ) -> str:
+        """Return the prompt as a user's message, and the model's answer below it."""
         return f"> {prompt}\n{model.chat(prompt, max_new_tokens, **options)}"
 
     def note_cuts(self, corpus: Corpus, sources: list[SourceCard], length: int) -> None:
@@ -162,13 +173,16 @@ class ChatKind:
         return showing.describe_chats(text)
 
     def preview(self, text: "TextOnDisk") -> str:
-        return showing.shortened(text.examples(1)[0])
+        """Return the first training example, shortened for the printed plan."""
+        first_example = text.examples(1)[0]
+        return showing.shortened(first_example)
 
 
 def _require_only_pairs(card: DataCard) -> None:
     """Refuse a corpus that has anything beside its pairs, since one loss cannot take both."""
     for source in card.sources:
-        if any(part.tokens and part.pairs != part.documents for part in source.parts.values()):
+        filled_parts = [amount for amount in source.parts.values() if amount.tokens]
+        if any(amount.pairs != amount.documents for amount in filled_parts):
             raise UserError(
                 "Some rows have 'chosen' and 'rejected', and other rows or texts do not. "
                 "Train on them in two runs, with the second from the first's model."
@@ -176,7 +190,7 @@ def _require_only_pairs(card: DataCard) -> None:
 
 
 def _windows_of(corpus: Corpus, part: Part, length: int) -> ChatWindows:
-    """Return what `ChatKind.windows` has made, which the corpus keeps."""
+    """Return a part's windows. The corpus makes them once, by `ChatKind.windows`."""
     return cast(ChatWindows, corpus.example_windows(part, length))
 
 

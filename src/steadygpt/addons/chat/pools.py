@@ -17,12 +17,12 @@ STEPS_IN_A_POOL = 16
 
 @dataclass
 class Pools:
-    """A position is the number of windows drawn before, and the sizes are in windows."""
+    """The order of the training windows. A position is the number of windows drawn before."""
 
-    phases: Phases
-    widths: Callable[[Indices], Indices]  # of the windows that start at these tokens
-    step_size: int
-    epoch_size: int
+    phases: Phases  # the order without pools, in phases that each have one mixture of sources
+    widths: Callable[[Indices], Indices]  # from where windows start to their numbers of tokens
+    step_size: int  # in windows
+    epoch_size: int  # in windows
     seed: int
 
     def draw(self, first: int, count: int) -> Indices:
@@ -35,19 +35,23 @@ class Pools:
         return np.concatenate(drawn)
 
     def _rest_of_pool(self, position: int) -> Indices:
-        """Return the starts from this position to the end of its pool, or of a step in none."""
-        # The positions around it that have one epoch and one mixture.
+        """Return where the windows start, from this position to the end of its pool.
+
+        A step that spans two epochs or mixtures is in no pool, and keeps its plain order.
+        """
+        # Find the range around the position that has one epoch and one mixture.
         epoch_start = position - position % self.epoch_size
         bounds = [epoch_start, epoch_start + self.epoch_size, *self.phases.firsts]
-        low = max(bound for bound in bounds if bound <= position)
-        high = min(bound for bound in bounds if bound > position)
+        range_start = max(bound for bound in bounds if bound <= position)
+        range_end = min(bound for bound in bounds if bound > position)
 
-        # Only the whole steps among those are pooled.
-        pooled_from = math.ceil(low / self.step_size) * self.step_size
-        pooled_until = high // self.step_size * self.step_size
+        # Only the whole steps in that range are pooled.
+        pooled_from = math.ceil(range_start / self.step_size) * self.step_size
+        pooled_until = range_end // self.step_size * self.step_size
         if not pooled_from <= position < pooled_until:
             step_end = position - position % self.step_size + self.step_size
-            return self.phases.starts(np.arange(position, min(high, step_end)))
+            return self.phases.starts(np.arange(position, min(range_end, step_end)))
+
         pool_size = STEPS_IN_A_POOL * self.step_size
         pool_start = position - (position - pooled_from) % pool_size
         pool_end = min(pool_start + pool_size, pooled_until)
@@ -57,6 +61,6 @@ class Pools:
         """Return the starts of one pool's windows, in the order in which they are trained on."""
         starts = self.phases.starts(np.arange(first, end))
         by_width = starts[np.argsort(self.widths(starts), kind="stable")]
-        steps = by_width.reshape(-1, self.step_size)
+        steps = by_width.reshape(-1, self.step_size)  # (steps, windows)
         order = shuffled(np.arange(len(steps)), len(steps), self.seed + first)
         return steps[order].ravel()

@@ -1,4 +1,12 @@
-"""Direct preference optimization (Rafailov et al., arXiv 2305.18290), as a subclass of the core."""
+"""Direct preference optimization (Rafailov et al., arXiv 2305.18290), as a subclass of the core.
+
+A pair is a prompt with a chosen and a rejected answer. An answer's reward is how much likelier the
+model has made it than it was under the reference, the weights that the run began with. The loss
+pushes the chosen answer's reward above the rejected one's.
+
+No second model is held for the reference. With LoRA it is the network with its adapters off.
+Without LoRA, every pair is scored once before the first step, and the checkpoint keeps the scores.
+"""
 
 import hashlib
 import math
@@ -14,6 +22,13 @@ from steadygpt.errors import UserError
 from steadygpt.module import GPTModule
 from steadygpt.training.text.datasets import ScoringSampler
 
+# The two sides of a pair, along the second dimension of a batch.
+CHOSEN = 0
+REJECTED = 1
+
+# The key of a pair without tokens. Such pairs fill up batches, so that all processes get as many.
+EMPTY_PAIR = ""
+
 
 class PreferenceModule(GPTModule):
     """Makes each pair's chosen answer likelier than its rejected one, against the first weights.
@@ -22,7 +37,9 @@ class PreferenceModule(GPTModule):
         beta: A higher value keeps the model closer to the one that it starts from.
     """
 
-    takes_pairs = True  # a batch's halves are (pairs, 2, time), and its loss is a mean over pairs
+    # Inputs and targets are (pairs, 2, time), and the loss is a mean over pairs.
+    # Only the answers are scored: the targets of prompts and padding are negative.
+    takes_pairs = True
 
     def __init__(
         self, vocab_size: int, context_length: int, beta: float = 0.1, **settings: Any
@@ -31,31 +48,29 @@ class PreferenceModule(GPTModule):
         if not 0 < beta < math.inf:
             raise UserError(f"model.beta is {beta}. Set it above 0, like 0.1.")
         self.hparams["beta"] = beta
-        # Without LoRA: the first weights' two log-likelihoods, by a digest of the pair.
+        # Without LoRA: the reference's log-likelihoods of both answers, by the pair's key.
         self.references: dict[str, list[float]] = {}
-        # Of the batches that are not yet logged: each pair's margin, and for the chosen answers,
-        # their summed loss, that under the first weights, and their tokens.
+        # One entry for each batch since the rewards were last logged.
         self.margins: list[Tensor] = []
         self.chosen_sums: list[Tensor] = []
 
-    def log_likelihoods(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """(pairs, 2): of the chosen and the rejected answer."""
-        is_scored = targets >= 0
-        logits = self.logits_at(inputs.flatten(0, 1), is_scored.flatten(0, 1)).float()
-        losses = F.cross_entropy(logits, targets[is_scored], reduction="none")
-        return -losses.new_zeros(targets.shape).masked_scatter(is_scored, losses).sum(-1)
+    # The loss
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        """Return the DPO loss: the mean of -log sigmoid(chosen reward - rejected reward)."""
         inputs, targets = batch
-        reference = self.reference(inputs, targets)
-        likelihoods = self.log_likelihoods(inputs, targets)
+        is_scored = targets >= 0  # (pairs, 2, time)
+
+        reference = self.reference(inputs, targets)  # (pairs, 2)
+        likelihoods = self.log_likelihoods(inputs, targets)  # (pairs, 2)
         rewards = self.hparams["beta"] * (likelihoods - reference)
-        is_scored = targets >= 0
-        # (pairs,), without the empty ones that even out the processes' shares.
-        margins = (rewards[:, 0] - rewards[:, 1])[is_scored.flatten(1).any(1)]
-        self.margins.append(margins.detach())
-        chosen = [-likelihoods[:, 0].sum(), -reference[:, 0].sum(), is_scored[:, 0].sum()]
-        self.chosen_sums.append(torch.stack(chosen).detach())
+        margins = rewards[:, CHOSEN] - rewards[:, REJECTED]  # (pairs,)
+
+        # Empty pairs only fill up the batch, and must not count in the mean.
+        has_tokens = is_scored.flatten(1).any(1)
+        margins = margins[has_tokens]
+
+        self._keep_for_log(margins, likelihoods, reference, is_scored)
         return -F.logsigmoid(margins).sum() / max(1, len(margins))
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
@@ -63,24 +78,127 @@ class PreferenceModule(GPTModule):
 
     test_step = validation_step
 
+    def log_likelihoods(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Return (pairs, 2): the log-probability of each answer, summed over its tokens."""
+        is_scored = targets >= 0
+        # The network takes the two sides as separate sequences: (2 * pairs, time).
+        logits = self.logits_at(inputs.flatten(0, 1), is_scored.flatten(0, 1)).float()
+        losses = F.cross_entropy(logits, targets[is_scored], reduction="none")  # (scored tokens,)
+        # Put each loss back in its token's place, with zeros elsewhere: (pairs, 2, time).
+        token_losses = losses.new_zeros(targets.shape).masked_scatter(is_scored, losses)
+        return -token_losses.sum(-1)
+
+    # The reference
+
+    def reference(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Return (pairs, 2): the log-likelihoods under the weights that the run began with."""
+        if self.hparams.get("lora_rank"):
+            seams.require_addon("lora", "model.lora_rank")
+            from steadygpt.addons.lora.adapters import adapters_off
+
+            with adapters_off(self.network):
+                return self._score_without_dropout(inputs, targets)
+
+        keys = _keys_of_pairs(inputs, targets)
+        if any(key != EMPTY_PAIR and key not in self.references for key in keys):
+            raise UserError(
+                "This run has trained all its weights, so it knows their first scores only for its "
+                "own pairs. Use the run's own data, or tune with model.lora_rank."
+            )
+        scores = [self.references.get(key, [0.0, 0.0]) for key in keys]  # zeros for an empty pair
+        return torch.tensor(scores, device=inputs.device)
+
+    def on_fit_start(self) -> None:
+        """Score every pair before the first step, while the weights are still the reference."""
+        # LoRA needs no stored scores, and a resumed run has them from its checkpoint.
+        if self.hparams.get("lora_rank") or self.references:
+            return
+        for part in ("train", "val", "test"):
+            self._store_references(part)
+        if self.trainer.world_size > 1:
+            self._gather_references()
+
+    # A module that is validated or tested without a fit needs the scores too.
+    on_validation_start = on_fit_start
+    on_test_start = on_fit_start
+
+    def _store_references(self, part: str) -> None:
+        """Score this process's share of a set's pairs, in the precision of that set's steps."""
+        plugin = self.trainer.precision_plugin
+        precision = plugin.train_step_context if part == "train" else plugin.val_step_context
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        pairs = datamodule.text.scoring_windows(part)
+        loader = DataLoader(pairs, datamodule.batch_size, sampler=ScoringSampler(pairs))
+        for inputs, targets in loader:
+            inputs = inputs.to(self.device)
+            targets = targets.to(self.device)
+            with precision():
+                scores = self._score_without_dropout(inputs, targets).tolist()
+            keys = _keys_of_pairs(inputs, targets)
+            self.references.update(zip(keys, scores, strict=True))
+
+    def _gather_references(self) -> None:
+        """Give every process the scores of all, since it may draw any pair in training."""
+        shares: list[Any] = [None] * self.trainer.world_size
+        torch.distributed.all_gather_object(shares, self.references)
+        self.references = {}
+        for share in shares:
+            self.references.update(share)
+
+    @torch.no_grad()
+    def _score_without_dropout(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the log-likelihoods in evaluation mode, so that a pair always gets the same."""
+        was_training = self.network.training
+        self.network.eval()
+        scores = self.log_likelihoods(inputs, targets)
+        self.network.train(was_training)
+        return scores
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Save the reference's scores, which the trained weights could not compute again."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["references"] = self.references
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Restore the reference's scores."""
+        super().on_load_checkpoint(checkpoint)
+        self.references = checkpoint.get("references", {})
+
+    # Logging
+
+    def _keep_for_log(
+        self, margins: Tensor, likelihoods: Tensor, reference: Tensor, is_scored: Tensor
+    ) -> None:
+        """Keep what `log_rewards` needs of one batch: its margins, and its chosen answers' loss."""
+        self.margins.append(margins.detach())
+        chosen_nats = -likelihoods[:, CHOSEN].sum()
+        initial_nats = -reference[:, CHOSEN].sum()
+        chosen_tokens = is_scored[:, CHOSEN].sum()
+        self.chosen_sums.append(torch.stack([chosen_nats, initial_nats, chosen_tokens]).detach())
+
     def log_rewards(self, prefix: str) -> None:
-        """Log the means over all batches since it was last called, in all processes."""
+        """Log the means over all batches since the last call, in all processes."""
         margins = torch.cat(self.margins)
-        sums = torch.stack([margins.sum(), (margins > 0).sum(), margins.new_tensor(len(margins))])
-        sums = torch.cat([sums, torch.stack(self.chosen_sums).sum(0)])
+        chosen_sums = torch.stack(self.chosen_sums).sum(0)
         self.margins = []
         self.chosen_sums = []
-        totals = self.trainer.strategy.reduce(sums, reduce_op="sum")
-        margin, right, pairs, nats, initial_nats, tokens = totals
+
+        # The processes may have seen different numbers of pairs, so add up before dividing.
+        pair_count = margins.new_tensor(len(margins))
+        pair_sums = torch.stack([margins.sum(), (margins > 0).sum(), pair_count])
+        totals = self.trainer.strategy.reduce(torch.cat([pair_sums, chosen_sums]), reduce_op="sum")
+        margin_sum, ranked_right, pairs, chosen_nats, initial_nats, chosen_tokens = totals
+
         means = {
-            "reward_margin": margin / pairs,
-            "reward_accuracy": right / pairs,
+            "reward_margin": margin_sum / pairs,
+            "reward_accuracy": ranked_right / pairs,
             # A model can rank every pair right, and have forgotten how to write either answer.
-            "chosen_loss": nats / tokens,
-            "initial_chosen_loss": initial_nats / tokens,
+            "chosen_loss": chosen_nats / chosen_tokens,
+            "initial_chosen_loss": initial_nats / chosen_tokens,
         }
+        is_held_out = prefix != ""
         for name, mean in means.items():
-            is_shown = bool(prefix) and name.startswith("reward")
+            is_shown = is_held_out and name.startswith("reward")
             self.log(prefix + name, mean, prog_bar=is_shown, sync_dist=True, batch_size=1)
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
@@ -92,70 +210,24 @@ class PreferenceModule(GPTModule):
     def on_test_epoch_end(self) -> None:
         self.log_rewards("test_")
 
-    # The reference, for which no second model is held
 
-    def reference(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """Return (pairs, 2): the log-likelihoods under the first weights."""
-        if self.hparams.get("lora_rank"):
-            seams.require_addon("lora", "model.lora_rank")
-            from steadygpt.addons.lora.adapters import adapters_off
-
-            with adapters_off(self.network):
-                return self._without_dropout(inputs, targets)
-        keys = _digests(inputs, targets)
-        if any(key and key not in self.references for key in keys):
-            raise UserError(
-                "This run has trained all its weights, so it knows their first scores only for its "
-                "own pairs. Use the run's own data, or tune with model.lora_rank."
-            )
-        scores = [self.references.get(key, [0.0, 0.0]) for key in keys]
-        return torch.tensor(scores, device=inputs.device)
-
-    @torch.no_grad()
-    def _without_dropout(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        was_training = self.network.training
-        self.network.eval()
-        scores = self.log_likelihoods(inputs, targets)
-        self.network.train(was_training)
-        return scores
-
-    def on_fit_start(self) -> None:
-        """Once for a run, while its weights are the reference."""
-        if self.hparams.get("lora_rank") or self.references:
-            return
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        plugin = self.trainer.precision_plugin
-        for part in ("train", "val", "test"):
-            precision = plugin.train_step_context if part == "train" else plugin.val_step_context
-            pairs = data.text.scoring_windows(part)
-            for batch in DataLoader(pairs, data.batch_size, sampler=ScoringSampler(pairs)):
-                inputs, targets = (half.to(self.device) for half in batch)
-                with precision():
-                    scores = self._without_dropout(inputs, targets).tolist()
-                self.references.update(zip(_digests(inputs, targets), scores, strict=True))
-        if self.trainer.world_size > 1:
-            shares: list[Any] = [None] * self.trainer.world_size
-            torch.distributed.all_gather_object(shares, self.references)
-            self.references = {key: scores for share in shares for key, scores in share.items()}
-
-    on_validation_start = on_test_start = on_fit_start
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["references"] = self.references
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self.references = checkpoint.get("references", {})
+def _keys_of_pairs(inputs: Tensor, targets: Tensor) -> list[str]:
+    """Return a digest of each pair's tokens, which is the same however its batch is padded."""
+    keys = []
+    for pair_inputs, pair_targets in zip(inputs.tolist(), targets.tolist(), strict=True):
+        chosen = _without_padding(pair_inputs[CHOSEN], pair_targets[CHOSEN])
+        rejected = _without_padding(pair_inputs[REJECTED], pair_targets[REJECTED])
+        if chosen == rejected == ([], []):
+            keys.append(EMPTY_PAIR)
+        else:
+            digest = hashlib.sha256(repr([chosen, rejected]).encode())
+            keys.append(digest.hexdigest()[:20])
+    return keys
 
 
-def _digests(inputs: Tensor, targets: Tensor) -> list[str]:
-    """The same for a pair however it is padded. An empty pair has an empty one."""
-    digests = []
-    for rows, scored in zip(inputs.tolist(), targets.tolist(), strict=True):
-        ends = [
-            max((n + 1 for n, target in enumerate(row) if target >= 0), default=0) for row in scored
-        ]
-        pair = [(rows[side][:end], scored[side][:end]) for side, end in enumerate(ends)]
-        digests.append(hashlib.sha256(repr(pair).encode()).hexdigest()[:20] if any(ends) else "")
-    return digests
+def _without_padding(inputs: list[int], targets: list[int]) -> tuple[list[int], list[int]]:
+    """Cut one sequence's inputs and targets off after its last scored token."""
+    end = len(targets)
+    while end > 0 and targets[end - 1] < 0:
+        end -= 1
+    return inputs[:end], targets[:end]

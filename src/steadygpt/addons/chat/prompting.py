@@ -19,14 +19,17 @@ def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], room: int) ->
     """
     chat = as_text(tokenizer, checked_messages(messages))
     system = chat[:1] if chat[0]["role"] == "system" else []
-    later_turns = [n for n in range(len(system) + 1, len(chat)) if chat[n]["role"] == "user"]
-    for first_kept in (len(system), *later_turns):
-        text = render(tokenizer, system + chat[first_kept:])
+    turns = chat[len(system) :]
+
+    # Try all the turns, and then those from each later message of the user's on.
+    # If not even the last fits, it is used as it is.
+    later_questions = [index for index in range(1, len(turns)) if turns[index]["role"] == "user"]
+    for left_out in (0, *later_questions):
+        text = render(tokenizer, system + turns[left_out:])
         tokenizer.refuse_unknown(text.replace(AS_TEXT, ""))
-        ((ids, _),) = encode_rendered(tokenizer, [text])
+        [(ids, _)] = encode_rendered(tokenizer, [text])
         if len(ids) <= room:
             break
-    left_out = first_kept - len(system)
     if left_out:
         log.info("The context is full, so the model does not see the first %d messages.", left_out)
     return Prompt(ids.tolist())

@@ -8,16 +8,21 @@ which would chain most of a set together, joins nothing.
 import sqlite3
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 from steadygpt.addons.chat.chats import Chat
 from steadygpt.data.splitting.equality import key_of
 
-LARGEST_SHARE = 0.2  # of all the chats, that single messages may join into one group
+# Shared messages may join at most this share of all chats into one group, and at most so many.
+LARGEST_SHARE = 0.2
 LARGEST_GROUP = 200
-SMALL_GROUP = 4  # which a last question may join in a set of any size, up to half of it
-FEW_TIMES = 8  # that a question may well be asked in a small set, in up to half of its chats
-SMALLEST_HELD_OUT = 0.02  # of the chats: with fewer that share no question, others are held out too
-MOST_KEPT_BACK = 2 / 3  # of the chats in that case, since something must be left to hold out
+# In a small set, these two apply instead, each up to half of its chats.
+SMALL_GROUP = 4  # the chats that a shared last question may always join
+FEW_TIMES = 8  # how often a question may well be asked without being a stock phrase
+# If fewer than this share of the chats share no question, others may be held out too.
+SMALLEST_HELD_OUT = 0.02
+# In that case at most this share is kept for training, so that something is left to hold out.
+MOST_KEPT_BACK = 2 / 3
 
 
 def key_of_questions(chat: Chat) -> bytes:
@@ -25,111 +30,157 @@ def key_of_questions(chat: Chat) -> bytes:
     return key_of("\0".join(chat.questions or [chat.text]))
 
 
-def is_stock_phrase(times: int, chats: int) -> bool:
-    """Return whether a message that `times` of these chats have is a greeting or the like."""
-    return times > max(_largest_group(chats), min(FEW_TIMES, chats // 2))
+def is_stock_phrase(times: int, chat_count: int) -> bool:
+    """Tell whether a message that `times` of all the chats have is a greeting or the like."""
+    few_times = min(FEW_TIMES, chat_count // 2)
+    return times > max(_largest_group(chat_count), few_times)
 
 
-def _largest_group(chats: int) -> int:
-    return min(int(LARGEST_SHARE * chats), LARGEST_GROUP)
+def _largest_group(chat_count: int) -> int:
+    return min(int(LARGEST_SHARE * chat_count), LARGEST_GROUP)
+
+
+class _SharedMessage(NamedTuple):
+    """A message of the user's that stands in chats which differ otherwise."""
+
+    key: bytes
+    is_mostly_last: bool  # in most of its chats it is the last question
+    times: int  # how many chats have it
+    chat_keys: list[bytes]
 
 
 class Questions:
-    """It keeps the chats' messages on disk, and in memory one key for each distinct chat."""
+    """Collects what each chat asks, and then joins the chats into groups.
+
+    A chat is known by its `key_of_questions`, and a group by the key of one of its chats, the root.
+    The messages are kept on disk. Memory holds only one key for each distinct chat.
+    """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        self._database.execute("CREATE TABLE messages (message BLOB, asks BLOB, is_last INTEGER)")
-        self._sizes: dict[bytes, int] = {}  # how many chats ask this; later, each group's size
-        self._parents: dict[bytes, bytes] = {}  # a forest, whose roots stand for the groups
+        self._database.execute("CREATE TABLE messages (message BLOB, chat BLOB, is_last INTEGER)")
+        self._sizes: dict[bytes, int] = {}  # the chats with each key; of a root, its whole group
+        self._parents: dict[bytes, bytes] = {}  # for each key that is no root, the key it joined
 
     def add(self, chat: Chat) -> bytes:
         """Note a chat, and return the key of its questions."""
-        asks = key_of_questions(chat)
-        self._sizes[asks] = self._sizes.get(asks, 0) + 1
-        last = len(chat.questions) - 1
-        # A message that a chat repeats counts once.
-        is_last = {key_of(text): n == last for n, text in enumerate(chat.questions)}
-        rows = [(message, asks, is_last[message]) for message in is_last]
+        chat_key = key_of_questions(chat)
+        self._sizes[chat_key] = self._sizes.get(chat_key, 0) + 1
+
+        message_keys = [key_of(question) for question in chat.questions]
+        distinct_keys = dict.fromkeys(message_keys)  # a message that a chat repeats counts once
+        rows = [(key, chat_key, key == message_keys[-1]) for key in distinct_keys]
         self._database.executemany("INSERT INTO messages VALUES (?, ?, ?)", rows)
-        return asks
+        return chat_key
 
     @property
     def distinct(self) -> int:
+        """The number of chats that differ in what they ask."""
         return len(self._sizes)
 
     def join(self, held_out_sets: int) -> tuple[dict[bytes, bytes], set[bytes]]:
         """Return the group of each key that has joined another, and the groups that must train.
 
-        A group trains if other groups teach what it asks: if it shares all its messages with them,
-        or a rare one.
+        A group must train if other groups teach what it asks: if it shares all its messages with
+        them, or a rare one.
         """
-        chats = sum(self._sizes.values())
-        largest = _largest_group(chats)
-        unjoined = []  # the messages whose groups were too large to join
-        with_rare_ones = []  # for each of those that is no stock phrase, the groups that have it
-        for message, is_last, times, keys in self._shared_messages():
-            most = max(largest, min(SMALL_GROUP, chats // 2)) if is_last else largest
-            roots = sorted({self._root(key) for key in keys})
+        chat_count = sum(self._sizes.values())
+        unjoined_messages = []
+        sharing_rare_messages = []  # for each unjoined message that is rare, the groups with it
+        for message in self._shared_messages():
+            roots = sorted({self._root(key) for key in message.chat_keys})
             size = sum(self._sizes[root] for root in roots)
-            if len(roots) == 1 or size <= most:
-                self._parents |= dict.fromkeys(roots[1:], roots[0])
-                self._sizes[roots[0]] = size
-            else:
-                unjoined.append(message)
-                if not is_stock_phrase(times, chats):
-                    with_rare_ones.append(roots)
-        wishes = [self._asking_only(unjoined), *with_rare_ones]
-        must_train = {self._root(key) for keys in wishes for key in keys}
-        if not self._leaves_enough(must_train, held_out_sets, chats):
-            must_train = self._kept_back(wishes, chats)
-        if not self._leaves_enough(must_train, held_out_sets, chats):
-            must_train = set()
-        return {key: self._root(key) for key in list(self._parents)}, must_train
+            if len(roots) == 1 or size <= _most_joined_by(message, chat_count):
+                self._merge(roots, size)
+                continue
+            unjoined_messages.append(message.key)
+            if not is_stock_phrase(message.times, chat_count):
+                sharing_rare_messages.append(roots)
 
-    def _leaves_enough(self, must_train: set[bytes], held_out_sets: int, chats: int) -> bool:
-        """Return whether the other groups that are small enough can make the held-out sets."""
-        others = self._sizes.keys() - self._parents.keys() - must_train
-        largest = max(1, LARGEST_SHARE * chats)
-        sizes = [self._sizes[root] for root in others if self._sizes[root] <= largest]
-        return len(sizes) >= held_out_sets and sum(sizes) >= SMALLEST_HELD_OUT * chats
+        taught_elsewhere = [self._chats_asking_only(unjoined_messages), *sharing_rare_messages]
+        must_train = self._groups_to_train(taught_elsewhere, held_out_sets, chat_count)
+        return {key: self._root(key) for key in self._parents}, must_train
 
-    def _kept_back(self, wishes: list[list[bytes]], chats: int) -> set[bytes]:
-        """Return the groups of each list of keys in turn, as far as enough chats are left."""
-        kept: set[bytes] = set()
-        room = MOST_KEPT_BACK * chats
-        for keys in wishes:
-            roots = {self._root(key) for key in keys} - kept
-            size = sum(self._sizes[root] for root in roots)
-            if size <= room:
-                kept |= roots
-                room -= size
-        return kept
+    def _merge(self, roots: list[bytes], size: int) -> None:
+        """Make one group of `size` chats out of these groups, under the first one's root."""
+        new_root, *other_roots = roots
+        for root in other_roots:
+            self._parents[root] = new_root
+        self._sizes[new_root] = size
 
     def _root(self, key: bytes) -> bytes:
+        """Return the key that stands for this chat's group."""
         while key in self._parents:
             key = self._parents[key]
         return key
 
-    def _shared_messages(self) -> Iterator[tuple[bytes, bool, int, list[bytes]]]:
-        """Yield each with whether most chats end on it, how many have it, and the chats' keys.
+    def _groups_to_train(
+        self, key_lists: list[list[bytes]], held_out_sets: int, chat_count: int
+    ) -> set[bytes]:
+        """Return the groups of all these chats, of some or of none: so that enough is held out."""
+        all_groups: set[bytes] = set()
+        for keys in key_lists:
+            all_groups.update(self._root(key) for key in keys)
+        if self._leaves_enough(all_groups, held_out_sets, chat_count):
+            return all_groups
 
-        Last questions come first, and among those and the others the rarest.
+        some_groups = self._groups_that_fit(key_lists, MOST_KEPT_BACK * chat_count)
+        if self._leaves_enough(some_groups, held_out_sets, chat_count):
+            return some_groups
+        return set()
+
+    def _leaves_enough(self, must_train: set[bytes], held_out_sets: int, chat_count: int) -> bool:
+        """Tell whether the other groups, if they are small enough, can make the held-out sets."""
+        all_roots = self._sizes.keys() - self._parents.keys()
+        largest = max(1, LARGEST_SHARE * chat_count)
+        other_sizes = [self._sizes[root] for root in all_roots - must_train]
+        sizes = [size for size in other_sizes if size <= largest]
+        return len(sizes) >= held_out_sets and sum(sizes) >= SMALLEST_HELD_OUT * chat_count
+
+    def _groups_that_fit(self, key_lists: list[list[bytes]], most_chats: float) -> set[bytes]:
+        """Take the groups of each list of chats in turn, but skip a list that makes too many."""
+        groups: set[bytes] = set()
+        room = most_chats
+        for keys in key_lists:
+            new_groups = {self._root(key) for key in keys} - groups
+            size = sum(self._sizes[root] for root in new_groups)
+            if size <= room:
+                groups |= new_groups
+                room -= size
+        return groups
+
+    def _shared_messages(self) -> Iterator[_SharedMessage]:
+        """Yield the messages that distinct chats share, in the order in which they may join them.
+
+        Last questions come before the others, and rare messages before frequent ones.
         """
         rows = self._database.execute(
             """
-            SELECT DISTINCT message, is_mostly_last, times, asks FROM messages JOIN (
+            SELECT DISTINCT message, is_mostly_last, times, chat FROM messages JOIN (
                 SELECT message, avg(is_last) > 0.5 AS is_mostly_last, count(*) AS times
-                FROM messages GROUP BY message HAVING min(asks) != max(asks)
+                FROM messages GROUP BY message HAVING min(chat) != max(chat)
             ) USING (message)
             ORDER BY is_mostly_last DESC, times, message
             """
         )
-        for (message, is_last, times), sharing in groupby(rows, lambda row: row[:3]):
-            yield message, bool(is_last), times, [row[3] for row in sharing]
+        # There is one row for each message and chat. Only the last column differs for a message.
+        for (key, is_mostly_last, times), message_rows in groupby(rows, lambda row: row[:-1]):
+            chat_keys = [chat_key for *_, chat_key in message_rows]
+            yield _SharedMessage(key, bool(is_mostly_last), times, chat_keys)
 
-    def _asking_only(self, phrases: Iterable[bytes]) -> list[bytes]:
+    def _chats_asking_only(self, message_keys: Iterable[bytes]) -> list[bytes]:
+        """Return the keys of the chats in which the user says nothing but these messages."""
         self._database.execute("CREATE TABLE phrases (message BLOB PRIMARY KEY)")
-        self._database.executemany("INSERT INTO phrases VALUES (?)", zip(phrases))
-        query = "SELECT asks FROM messages GROUP BY asks HAVING min(message IN phrases)"
-        return [asks for (asks,) in self._database.execute(query)]
+        rows = [(key,) for key in message_keys]
+        self._database.executemany("INSERT INTO phrases VALUES (?)", rows)
+        # The minimum of a condition is true if it holds for all of a chat's messages.
+        query = "SELECT chat FROM messages GROUP BY chat HAVING min(message IN phrases)"
+        return [chat_key for (chat_key,) in self._database.execute(query)]
+
+
+def _most_joined_by(message: _SharedMessage, chat_count: int) -> int:
+    """Return the largest group that a shared message may make. A last question may do more."""
+    largest = _largest_group(chat_count)
+    if message.is_mostly_last:
+        return max(largest, min(SMALL_GROUP, chat_count // 2))
+    return largest

@@ -9,33 +9,36 @@ from steadygpt.support.display import counted
 if TYPE_CHECKING:
     from steadygpt.training.text.on_disk import TextOnDisk
 
-_WIDTH = 76
-_FIRST_LINES = 6  # that are shown of a long chat
+_WIDTH = 76  # in characters
+# Of a long chat, only so many lines from its start and from its end are shown.
+_FIRST_LINES = 6
 _LAST_LINES = 12
-_BEFORE_REJECTED = re.compile("(?=\nrejected:\n)")  # as `join_sides` writes it
+# The place before the heading "rejected:", which `join_sides` writes between a pair's sides.
+_BEFORE_REJECTED = re.compile("(?=\nrejected:\n)")
 
 
 def describe_chats(text: "TextOnDisk") -> list[str]:
-    """Count the chats, and say so if they get the plain template."""
+    """Return the plan's lines that count the chats, and say so if they get the plain template."""
     card = text.card
     train = card.parts["train"]
     if not train.chats:
         return []
     chats = counted(train.chats, "pair" if train.pairs else "chat")
-    uncut = " before cutting" if any(source.cut_chats for source in card.sources) else ""
+    has_cuts = any(source.cut_chats for source in card.sources)
+    qualifier = " before cutting" if has_cuts else ""
     lines = [
-        f"{chats} to train on, with {train.scored_tokens:,} scored tokens{uncut}, "
+        f"{chats} to train on, with {train.scored_tokens:,} scored tokens{qualifier}, "
         f"and {card.parts['val'].chats:,} to validate on"
     ]
     if text.conventions.chat_template is not None:
         return lines
-    if text.inherited.chat_template:
+    if text.inherited.chat_template:  # the model has its own, which the user has replaced
         return [*lines, "the chat template is the plain one (ChatML)"]
     return [*lines, "the model has no chat template, so it gets a plain one (ChatML)"]
 
 
 def join_sides(sides: list[str]) -> str:
-    """Return a chat's text as it is, and a pair's two under their names."""
+    """Return a chat's one text as it is, or a pair's two texts, each under a heading."""
     if len(sides) == 1:
         return sides[0]
     chosen, rejected = sides

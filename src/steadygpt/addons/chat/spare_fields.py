@@ -7,20 +7,25 @@ from typing import Any
 from steadygpt.data.settings import ignoring
 from steadygpt.errors import UserError
 
-# These say where a row came from, as long as they hold no prose. `text` may repeat the row.
+# Names of fields that say where a row came from, like "id", "source" or "chosen_score". A column
+# without a name is one too. They count as labels only while they hold no prose, and `text` only if
+# it repeats the row.
 LABEL_NAMES = re.compile(
     r"|(.*_)?id|idx|index|uuid|unnamed: \d+|__index_level_\d+__|source|dataset|category|language"
     r"|lang|license|url|model|text|parallel_tool_calls|score_(chosen|rejected)"
     r"|(chosen|rejected)[_-](score|rating|model)"
 )
-# Six words, a sentence, two lines, or a stretch of a script that has no spaces.
 _PROSE = re.compile(
-    r"(\S+\s+){5}\S|\s.*[^\W\d][.?!][\"'\u201d]?$|[\u3002\uff01\uff1f]|\n"
-    r"|[\u0e00-\u10ff\u3040-\u9fff]{12}"
+    r"(\S+\s+){5}\S"  # six words
+    r"|\s.*[^\W\d][.?!][\"'\u201d]?$"  # a sentence, like "It rains."
+    r"|[\u3002\uff01\uff1f]"  # the end of a Chinese or Japanese sentence
+    r"|\n"  # two lines
+    r"|[\u0e00-\u10ff\u3040-\u9fff]{12}"  # twelve characters of a script that has no spaces
 )
-_LONGEST_LABEL = 2048  # a URL may be that long
-_NO_WORDS = re.compile(r"\S*[\d_/:]\S*|.*\.[a-zA-Z]\w{1,6}|\W*")  # an id, a URL or a file's name
-_FEWEST_SOURCES = 4
+_LONGEST_LABEL_CHARS = 2048  # a URL may be that long
+# An id, a URL or a file's name, like "wiki_17" or "My notes.txt", or mere punctuation.
+_NO_WORDS = re.compile(r"\S*[\d_/:]\S*|.*\.[a-zA-Z]\w{1,6}|\W*")
+_FEWEST_SOURCES = 4  # with fewer distinct values, nothing shows that they are no labels
 
 
 def refuse_text_in_source(label: str, rows: list[dict[str, Any]], ignored: Collection[str]) -> None:
@@ -28,25 +33,32 @@ def refuse_text_in_source(label: str, rows: list[dict[str, Any]], ignored: Colle
 
     A label is shared by many rows, or is an id, a path or a URL.
     """
-    sources = [str(row[name]) for row in rows for name in row if name.lower() == "source"]
-    words = {each for each in sources if not _NO_WORDS.fullmatch(each)}
-    is_varied = len(words) >= _FEWEST_SOURCES and len(words) > len(sources) * 2 / 3
-    if is_varied and "source" not in map(str.lower, ignored):
+    if "source" in map(str.lower, ignored):
+        return
+    values = []
+    for row in rows:
+        values += [str(value) for name, value in row.items() if name.lower() == "source"]
+    distinct_texts = {value for value in values if not _NO_WORDS.fullmatch(value)}
+    are_mostly_distinct = len(distinct_texts) > len(values) * 2 / 3
+    if len(distinct_texts) >= _FEWEST_SOURCES and are_mostly_distinct:
         raise UserError(f"{label}: {no_place_for(['source'])}")
 
 
 def holds_prose(value: Any) -> bool:
-    """Whether a value, or anything in it, is text that is too long for a label."""
-    if isinstance(value, dict | list):
-        return any(map(holds_prose, value.values() if isinstance(value, dict) else value))
+    """Tell whether a value, or anything in it, is text that is too long for a label."""
+    if isinstance(value, dict):
+        return any(map(holds_prose, value.values()))
+    if isinstance(value, list):
+        return any(map(holds_prose, value))
     if not isinstance(value, str):
         return False
-    return len(value) > _LONGEST_LABEL or bool(_PROSE.search(value.strip()))
+    return len(value) > _LONGEST_LABEL_CHARS or bool(_PROSE.search(value.strip()))
 
 
 def no_place_for(names: list[str]) -> str:
     """Return the message that refuses these fields."""
+    quoted_names = ", ".join(repr(name[:40]) for name in names)
     return (
-        f"a chat has no place for {', '.join(repr(name[:40]) for name in names)}. Put any such "
+        f"a chat has no place for {quoted_names}. Put any such "
         f"text into a message, or leave it out with {ignoring(*names)}"
     )

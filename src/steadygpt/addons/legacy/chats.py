@@ -3,24 +3,24 @@
 import hashlib
 import re
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from steadygpt.addons.chat.answer_spans import Example, Span, marked_spans
 from steadygpt.addons.chat.chat_examples import (
     Encoded,
-    Example,
     ExampleWriter,
     encode_examples,
-    scored,
+    tokens_in_spans,
 )
-from steadygpt.addons.chat.chat_rows import RowReader, parsed, text_of
+from steadygpt.addons.chat.chat_rows import RowReader
 from steadygpt.addons.chat.chat_template import marked_pieces, render
-from steadygpt.addons.chat.chat_windows import Cuts, windows_of
 from steadygpt.addons.chat.chats import Chat, Message
 from steadygpt.addons.chat.kind import ChatKind
+from steadygpt.addons.chat.row_values import parsed, text_of
 from steadygpt.addons.chat.spare_fields import LABEL_NAMES
+from steadygpt.addons.chat.window_layout import Cuts, windows_of
 from steadygpt.data.card import DataCard
 from steadygpt.data.masks import bounds_in
 from steadygpt.data.reading.decoding import Note
@@ -103,7 +103,7 @@ class SecondReleaseChats(ChatKind):
         examples = [_old_example(tokenizer, chat) for chat in chats]
         encoded = tokenizer.encode_with_offsets([example.text for example in examples])
         return [
-            [scored(ids, offsets, example.spans)]
+            [(ids, tokens_in_spans(offsets, example.spans))]
             for (ids, offsets), example in zip(encoded, examples, strict=True)
         ]
 
@@ -178,12 +178,10 @@ def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
     pieces = marked_pieces(tokenizer, chat.messages, add_generation_prompt=False, **variables)
     text = "".join(pieces)
     if len(pieces) > 1:  # the template marks the answers, as every second piece
-        bounds = list(accumulate(map(len, pieces)))
-        marked = list(zip(bounds[::2], bounds[1::2], strict=False))
-        return Example(text, marked[-len(chat.answers) :])
+        return Example(text, marked_spans(pieces)[-len(chat.answers) :])
 
     # An answer lies between the prompt that asks for it and the chat up to its end.
-    spans: list[tuple[int, int]] = []
+    spans: list[Span] = []
     for number in chat.answers:
         before = render(tokenizer, chat.messages[:number], **variables)
         through = render(tokenizer, chat.messages[: number + 1], False, **variables)

@@ -1,0 +1,143 @@
+"""Rendering a chat with its template, and finding the characters of each answer in the result.
+
+An answer is what its message adds to the prompt that asks for it, so no text is searched. Some
+templates write an answer in another way once it is no longer the last. It then gets an example of
+its own, so that each answer is learned behind the very prompt that it will be asked with.
+"""
+
+import json
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from steadygpt.addons.chat.chat_template import AS_TEXT, marked_pieces, render
+from steadygpt.addons.chat.chats import REASONING, REASONING_KEYS, Chat, Message
+from steadygpt.data.tokens.tokenizer import Tokenizer
+
+Span = tuple[int, int]  # a start and an end, in characters
+
+STAND_IN = "zq{}qz"  # takes the place of a text, to show where a template puts it
+END_OF_THINKING = "</think>"
+_DISGUISED_END_OF_THINKING = f"<{AS_TEXT}/think>"  # which no template recognizes
+
+
+@dataclass
+class Example:
+    """A rendered chat, with the spans of its text that are scored."""
+
+    text: str
+    spans: list[Span]
+
+
+class Style(NamedTuple):
+    """A way to hand messages to a template. Templates differ in which one they need."""
+
+    has_null_content: bool  # a message with tool calls and no text has None, and not ""
+    has_text_arguments: bool  # a call's arguments are JSON text, and not an object
+    keeps_thinking: bool  # hides </think> from a template that cuts even the learned answer there
+
+
+def render_examples(tokenizer: Tokenizer, chat: Chat, style: Style) -> list[Example]:
+    """Render a chat as the fewest examples in which each answer follows its own prompt."""
+    messages = [_styled(message, style) for message in chat.messages]
+    variables = chat.variables | {"tools": chat.tools, "day": tokenizer.conventions.chat_date}
+    pieces = marked_pieces(tokenizer, messages, add_generation_prompt=False, **variables)
+    whole_text = "".join(pieces)
+
+    # A template with {% generation %} tags says itself where each answer lies.
+    roles = [message["role"] for message in messages]
+    assistant_turns = [index for index, role in enumerate(roles) if role == "assistant"]
+    marks_each_answer = len(pieces) == 2 * len(assistant_turns) + 1
+    if marks_each_answer and not style.keeps_thinking:
+        span_of_message = dict(zip(assistant_turns, marked_spans(pieces), strict=True))
+        return [Example(whole_text, [span_of_message[index] for index in chat.answers])]
+
+    # Otherwise, render the chat up to each answer, from the last to the first. An answer shares
+    # the example of the later ones if that begins with the very same text.
+    render_answer = _render_with_thinking if style.keeps_thinking else _render_through_answer
+    examples = [Example(whole_text, [])]
+    for index in reversed(chat.answers):
+        text, start = render_answer(tokenizer, messages[:index], messages[index], variables)
+        if not examples[-1].text.startswith(text):
+            examples.append(Example(text, []))
+        examples[-1].spans.append((start, len(text)))
+    return [example for example in reversed(examples) if example.spans]
+
+
+def marked_spans(pieces: list[str]) -> list[Span]:
+    """Return where every second piece, which is an answer, lies once the pieces are joined."""
+    piece_ends = list(accumulate(map(len, pieces)))
+    return list(zip(piece_ends[::2], piece_ends[1::2], strict=False))
+
+
+def common_prefix_length(first: str, second: str) -> int:
+    """Count the characters with which both texts begin."""
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return index
+    return min(len(first), len(second))
+
+
+def _render_through_answer(
+    tokenizer: Tokenizer, earlier: list[Message], answer: Message, variables: dict[str, Any]
+) -> tuple[str, int]:
+    """Return the chat's text up to the end of this answer, and where the model's part begins."""
+    prompt = render(tokenizer, earlier, to_be_answered=True, **variables)
+    text = render(tokenizer, [*earlier, answer], to_be_answered=False, **variables)
+    start = len(prompt)
+
+    if not text.startswith(prompt):
+        # The prompt may only open the answer in another way, with <think> for example. The model's
+        # part then begins where they differ. A stand-in answer rules out a match by chance.
+        stand_in = {"role": "assistant", "content": STAND_IN}
+        probe = render(tokenizer, [*earlier, stand_in], to_be_answered=False, **variables)
+        start = min(common_prefix_length(prompt, probe), common_prefix_length(prompt, text))
+
+        # If they differ sooner, the template rewrites earlier turns once an answer follows.
+        # Then cut the answer out, and put it behind the real prompt.
+        earlier_text = render(tokenizer, earlier, to_be_answered=False, **variables)
+        if start < len(earlier_text):
+            before_answer, _, _ = probe.partition(STAND_IN)
+            text = prompt + text[common_prefix_length(before_answer, text) :]
+            start = len(prompt)
+
+    # Without a special token at its end, an answer would not teach the model to stop.
+    if not tokenizer.special_names.search(text, start):
+        end_tokens = tokenizer.conventions.end_tokens or [tokenizer.end_of_text]
+        text += tokenizer.decode(end_tokens[:1])
+    return text, start
+
+
+def _render_with_thinking(
+    tokenizer: Tokenizer, earlier: list[Message], answer: Message, variables: dict[str, Any]
+) -> tuple[str, int]:
+    """Do as `_render_through_answer`, for a template that drops all up to an answer's </think>.
+
+    The tag is disguised while the template runs, and restored afterwards.
+    """
+    if answer["content"]:
+        disguised = answer["content"].replace(END_OF_THINKING, _DISGUISED_END_OF_THINKING)
+        answer = answer | {"content": disguised}
+    text, start = _render_through_answer(tokenizer, earlier, answer, variables)
+    restored_answer = text[start:].replace(_DISGUISED_END_OF_THINKING, END_OF_THINKING)
+    return text[:start] + restored_answer, start
+
+
+def _styled(message: Message, style: Style) -> Message:
+    """Return a message in this style, with its reasoning under every name that templates use."""
+    if REASONING in message:
+        message = message | dict.fromkeys(REASONING_KEYS, message[REASONING])
+    calls = message.get("tool_calls")
+    if not calls:
+        return message
+    if style.has_text_arguments:
+        calls = [_with_text_arguments(call) for call in calls]
+    no_content = None if style.has_null_content else ""
+    return message | {"content": message["content"] or no_content, "tool_calls": calls}
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool call with its arguments as JSON text."""
+    function = call["function"]
+    arguments = json.dumps(function["arguments"], ensure_ascii=False)
+    return call | {"function": function | {"arguments": arguments}}

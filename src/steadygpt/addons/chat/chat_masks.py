@@ -1,0 +1,75 @@
+"""Encoding a source with chats into tokens and their mask, which has one byte for each token."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import numpy as np
+
+from steadygpt.addons.chat.chat_examples import Encoded
+from steadygpt.addons.chat.chats import Chat
+from steadygpt.data.card import Amount
+from steadygpt.data.masks import (
+    FIRST_OF_EXAMPLE,
+    FIRST_OF_SECOND_SIDE,
+    FIRST_OF_TEXT,
+    SCORED,
+    UNSCORED,
+    Mask,
+)
+from steadygpt.data.reading.documents import END, Pieces, whole_documents
+from steadygpt.data.tokens.streaming import encode_stream
+from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
+
+_BATCH_DOCUMENTS = 512  # that are encoded together
+
+ChatEncoder = Callable[[Tokenizer, list[Chat]], list[list[Encoded]]]
+
+
+def encode_masked(
+    tokenizer: Tokenizer, pieces: Pieces, amount: Amount, encode: ChatEncoder
+) -> Iterator[tuple[Tokens, Mask]]:
+    """Yield the ids and the mask of each example, and count what they hold into `amount`.
+
+    The source may have plain documents among its chats. Each of those is one example.
+    """
+    amount.bytes = 0  # counted anew, of the scored tokens only
+    documents = whole_documents(pieces)
+    while batch := list(islice(documents, _BATCH_DOCUMENTS)):
+        chats = [document for document in batch if isinstance(document, Chat)]
+        encoded_chats = iter(encode(tokenizer, chats))
+        for document in batch:
+            if isinstance(document, Chat):
+                is_pair = bool(document.rejected)
+                examples = _mask_chat(next(encoded_chats), is_pair)
+                amount.chats += 1
+                if is_pair:
+                    amount.pairs += 1
+            else:
+                examples = [_mask_plain_document(tokenizer, str(document))]
+
+            for ids, mask in examples:
+                ids = ids.astype(tokenizer.dtype)
+                scored_ids = ids[mask == SCORED]
+                amount.bytes += int(tokenizer.token_bytes[scored_ids].sum())
+                amount.unscored_tokens += len(ids) - len(scored_ids)
+                yield ids, mask
+
+
+def _mask_chat(examples: list[Encoded], is_pair: bool) -> list[tuple[Tokens, Mask]]:
+    """Give each of a chat's examples its mask, whose first byte says what begins there."""
+    masked = []
+    for index, (ids, is_scored) in enumerate(examples):
+        is_rejected_side = is_pair and index == 1
+        mask = np.where(is_scored, SCORED, UNSCORED).astype(np.uint8)
+        mask[0] = FIRST_OF_SECOND_SIDE if is_rejected_side else FIRST_OF_EXAMPLE
+        masked.append((ids, mask))
+    return masked
+
+
+def _mask_plain_document(tokenizer: Tokenizer, text: str) -> tuple[Tokens, Mask]:
+    """Encode a document that is no chat, with a mask that scores all but its first token."""
+    blocks = [ids for ids, _ in encode_stream(tokenizer, iter([text, END]))]
+    ids = np.concatenate([tokenizer.opening, *blocks, [tokenizer.end_of_text]])
+    mask = np.full(len(ids), SCORED, np.uint8)
+    mask[0] = FIRST_OF_TEXT
+    return ids, mask
