@@ -13,26 +13,33 @@ from steadygpt.seams.readers import HasEarlierReaders
 if TYPE_CHECKING:
     from steadygpt.data.reader import Reader
 
+# Each setting that no longer exists, with the reason that a user is given.
 REMOVED_SETTINGS = {"data.reading_version": "a run resumes by the rules that it began with"}
+# From a setting and its old value to the value's name today.
 RENAMED_VALUES = {("trainer.strategy", "ddp_notebook"): "ddp"}
 
 
 class Legacy(Addon, MigratesFormats, HasEarlierReaders):
+    """The add-on. Each method imports what it needs, so that a new run loads none of it."""
+
     uses = ("chat",)  # for a stored run on chats
     removed_settings = REMOVED_SETTINGS
     renamed_values = RENAMED_VALUES
 
     def migrate_checkpoint(self, extras: Any, hyperparameters: dict[str, Any]) -> None:
+        """State what an earlier release's checkpoint holds in today's terms, in place."""
         from steadygpt.addons.legacy.migrate import migrate_checkpoint
 
         migrate_checkpoint(extras, hyperparameters)
 
     def migrate_record(self, record: dict[str, Any]) -> None:
+        """State what an earlier release's `run.json` holds in today's terms, in place."""
         from steadygpt.addons.legacy.migrate import migrate_record
 
         migrate_record(record)
 
     def earlier_readers(self, stored: Any) -> "list[Reader]":
+        """Return the readers that may have made a stored run's tokens, in the order to try."""
         from steadygpt.addons.legacy.readers import old_readers
 
         return old_readers(stored["reader"], stored.get("listed_ns"))

@@ -36,6 +36,8 @@ from steadygpt.seams.examples import Record
 
 
 class ThirdReleaseChats(ChatKind):
+    """Chats as 0.3 read and encoded them."""
+
     def read_row(self, file: FileFormat, place: str, row: Record) -> str:
         """Read a row as today, but for how a label is told from text."""
         reader = _LabelsByName(file.kind, file.settings.ignore_fields or ())
@@ -47,12 +49,18 @@ class ThirdReleaseChats(ChatKind):
     def encode_chats(
         self, tokenizer: Tokenizer, chats: list[Chat], means_special_tokens: bool
     ) -> list[list[Encoded]]:
-        """Leave an answer its own end token, and give each side of a pair its own prompt."""
+        """Encode chats without two steps that came later.
+
+        An end token that an answer already has is not taken off, and the two sides of a pair are
+        not made to begin their scored text at one place.
+        """
         writer = ExampleWriter(tokenizer, means_special_tokens)
         return encode_examples(tokenizer, [writer.examples(chat) for chat in chats])
 
 
 class _LabelsByName(RowReader):
+    """The reader of rows of 0.3, which dropped even prose if its field was named like a label."""
+
     def is_label(self, name: str, value: Any) -> bool:
         """Know a label by its name alone, whatever it holds."""
         return bool(LABEL_NAMES.fullmatch(name))
@@ -69,9 +77,10 @@ def copy_keys(document: str, canonical: Callable[[bytes], bytes]) -> list[tuple[
     digest = hashlib.sha256()  # of the messages so far
     keys = []
     for number, message in enumerate(chat.messages):
-        said = f"\0{message['role']}\0{message['content']}{message.get('tool_calls')}"
-        digest.update(canonical(said.encode(errors="replace")))
-        if chat.rejected and number == chat.prompt_messages - 1:
+        message_text = f"\0{message['role']}\0{message['content']}{message.get('tool_calls')}"
+        digest.update(canonical(message_text.encode(errors="replace")))
+        ends_prompt_of_pair = bool(chat.rejected) and number == chat.prompt_messages - 1
+        if ends_prompt_of_pair:
             keys.append((digest.digest()[:16], True))
         elif message["role"] == "assistant":
             keys.append((digest.digest()[:16], number == last_answer))
@@ -79,7 +88,7 @@ def copy_keys(document: str, canonical: Callable[[bytes], bytes]) -> list[tuple[
 
 
 def answers_of(document: str) -> str:
-    """Return the text of a chat in which copied passages were looked for."""
+    """Return a stored chat's answers as one text, in which copied passages were looked for."""
     chat = Chat.from_document(document)
     return " ".join(chat.messages[number]["content"] for number in chat.answers)
 
@@ -88,12 +97,15 @@ def answers_of(document: str) -> str:
 
 
 class SecondReleaseChats(ChatKind):
+    """Chats as 0.2 read, encoded and cut them."""
+
     def check_plain_row(self, file: FileFormat, place: str, row: Record, note: Note) -> None:
         """Give today's note, but refuse no lone message."""
         if not file.settings.wants_examples:
             super().check_plain_row(file, place, row, note)
 
     def read_row(self, file: FileFormat, place: str, row: Record) -> str:
+        """Read a row in one of the three forms that 0.2 knew, and ignore its other fields."""
         return _old_chat(place, row).as_document()
 
     def encode_chats(
@@ -108,18 +120,26 @@ class SecondReleaseChats(ChatKind):
         ]
 
     def complete_card(self, card: DataCard, splits: Splits) -> None:
-        """Compare no answers, since their tool calls were not checked. There were no pairs."""
+        """Add nothing to the card.
+
+        There were no pairs to check. And answers cannot be compared, since 0.2 let tool calls of
+        any form through.
+        """
 
     def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
         """Find a source's windows, and cut an answer that does not fit its window."""
         starts, kinds, answer_starts, answer_ends = bounds_in(mask)
         sizes = np.diff(starts, append=len(mask))
         # Each chat needs the tokens up to the end of its last answer.
-        ends = np.concatenate([[0], answer_ends])
-        needed = ends[np.searchsorted(ends, starts + sizes, "right") - 1] - starts
+        ends = np.concatenate([[0], answer_ends])  # the 0 stands for no answer at all
+        last_answers = np.searchsorted(ends, starts + sizes, "right") - 1
+        needed = ends[last_answers] - starts
+
         # It is kept if its first answer begins within the window.
-        next_answer = np.append(answer_starts, len(mask))[np.searchsorted(answer_starts, starts)]
-        fitting = np.where(next_answer - starts < length, np.minimum(needed, length), 0)
+        first_answers = np.searchsorted(answer_starts, starts)
+        first_answer_starts = np.append(answer_starts, len(mask))[first_answers]
+        is_kept = first_answer_starts - starts < length
+        fitting = np.where(is_kept, np.minimum(needed, length), 0)
         return windows_of(starts, kinds, sizes, needed, fitting, length)
 
 
@@ -130,9 +150,11 @@ def _old_chat(place: str, record: Record) -> Chat:
         prompt, rest = _old_turns(place, row)
     except (KeyError, TypeError, AttributeError, ValueError):
         raise UserError(f"{place} is not as it was when the run began. Put it back.") from None
-    if row.get("system") and all(message["role"] != "system" for message in prompt + rest):
-        prompt = [_said("system", str(row["system"]), place), *prompt]
-    return Chat(place, prompt + rest, len(prompt), _listed(row.get("tools")) or None)
+    has_system_message = any(message["role"] == "system" for message in prompt + rest)
+    if row.get("system") and not has_system_message:
+        prompt = [_message("system", str(row["system"]), place), *prompt]
+    tools = _parse_list(row.get("tools")) or None
+    return Chat(place, prompt + rest, prompt_messages=len(prompt), tools=tools)
 
 
 def _old_turns(place: str, row: Record) -> tuple[list[Message], list[Message]]:
@@ -144,31 +166,33 @@ def _old_turns(place: str, row: Record) -> tuple[list[Message], list[Message]]:
         return prompt, _old_messages(row["completion"], place, "assistant")
     parts = [text_of(row["instruction"], place), text_of(row.get("input"), place)]
     question = "\n\n".join(part for part in parts if part.strip())
-    return [_said("user", question, place)], _old_messages(row["output"], place, "assistant")
+    return [_message("user", question, place)], _old_messages(row["output"], place, "assistant")
 
 
 def _old_messages(field: Any, place: str, role_of_text: str = "") -> list[Message]:
     """Read a field as a list of messages, or if it is plain text, as one with `role_of_text`."""
-    value = _listed(field)
+    value = _parse_list(field)
     has_roles = isinstance(value, list) and any(
         isinstance(item, dict) and "role" in item for item in value
     )
-    if role_of_text and not (has_roles or isinstance(field, list)):
-        return [_said(role_of_text, field, place)]
+    is_plain_text = not has_roles and not isinstance(field, list)
+    if role_of_text and is_plain_text:
+        return [_message(role_of_text, field, place)]
     messages = []
-    for stated in value:
-        message = {key: item for key, item in stated.items() if item is not None}
+    for record in value:
+        message = {key: item for key, item in record.items() if item is not None}
         role = str(message["role"]).strip().lower()
-        messages.append(message | _said(role, message.get("content"), place))
+        messages.append(message | _message(role, message.get("content"), place))
     return messages
 
 
-def _listed(value: Any) -> Any:
+def _parse_list(value: Any) -> Any:
     """Parse text that holds a list, and leave any other value as it is."""
-    return parsed(value) if isinstance(value, str) and value.lstrip()[:1] == "[" else value
+    spells_list = isinstance(value, str) and value.lstrip().startswith("[")
+    return parsed(value) if spells_list else value
 
 
-def _said(role: str, content: Any, place: str) -> Message:
+def _message(role: str, content: Any, place: str) -> Message:
     return {"role": role, "content": text_of(content, place)}
 
 
@@ -183,15 +207,16 @@ def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
     # An answer lies between the prompt that asks for it and the chat up to its end.
     spans: list[Span] = []
     for number in chat.answers:
-        before = render(tokenizer, chat.messages[:number], **variables)
-        through = render(tokenizer, chat.messages[: number + 1], False, **variables)
-        start = len(before)
-        end = len(through)
+        prompt = render(tokenizer, chat.messages[:number], to_be_answered=True, **variables)
+        answered = render(tokenizer, chat.messages[: number + 1], to_be_answered=False, **variables)
+        start = len(prompt)
+        end = len(answered)
         # Where the template rewrites earlier turns, the answer was searched for.
-        if not text.startswith(before):
+        if not text.startswith(prompt):
             answer = chat.messages[number]["content"].strip()
-            start = text.find(answer, spans[-1][1] if spans else 0)
-        if not text.startswith(through):
+            _, previous_end = spans[-1] if spans else (0, 0)
+            start = text.find(answer, previous_end)
+        if not text.startswith(answered):
             end = _after_end_token(tokenizer, text, max(0, start))
         spans.append((start, end))
     return Example(text, spans)

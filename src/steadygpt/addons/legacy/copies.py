@@ -1,50 +1,67 @@
 """How 0.3 took copies of held-out text out of training: documents, lines and long passages.
 
 White space, quotation marks, dashes and the case of ASCII letters count for nothing, since editions
-differ in them. Time is linear in the text, and memory does not grow with training.
+differ in them. Text without those is called canonical here. A position in a part counts the bytes
+of that part's spans, end to end.
+
+Time is linear in the text, and memory does not grow with the training text.
 """
 
 import hashlib
+import math
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import chain, islice, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from steadygpt.addons.legacy.split import OldSplit
-from steadygpt.data.reading.spool import Span
-from steadygpt.data.settings import HELD_OUT, PARTS, Part
+from steadygpt.data.reading.spool import Span, Spool
+from steadygpt.data.settings import HELD_OUT, Part
 from steadygpt.data.splitting.copies import COPY
 from steadygpt.data.splitting.hashing import HashSet, Indices, PassageHashes
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
 from steadygpt.errors import UserError
 from steadygpt.support import display
 
-# These lengths are in bytes that count. A shared passage is found as a run of windows.
+# These three lengths are in canonical bytes. A shared passage is found as a run of windows.
 WINDOW = 96
 SHORTEST_COPY = 160  # about 35 words
+LONGEST_BOILERPLATE = 1 << 13  # a longer passage is a copy, however often it occurs
 MOST_COPIES = 10  # what stands in training more often is boilerplate, and stays
-LONGEST_BOILERPLATE = 1 << 13
 LINES_BY_CHANCE = 0.2  # the share of a held-out file that may be lines of the training text
 ANCHORS = 1 << 18  # held-out windows that are looked for: every one, or so many, evenly spaced
-_BLOCK, _CARRY = 1 << 17, 2 * LONGEST_BOILERPLATE  # a block begins with the end of the one before
+
+_BLOCK_BYTES = 1 << 17
+_OVERLAP_BYTES = 2 * LONGEST_BOILERPLATE  # a training block begins with the end of the one before
+_BLOCK_LINES = 1 << 14
+_NO_MORE_COPIES = (1 << 62, 1 << 62)  # a span beyond any text
+
 _IGNORED = b" \t\n\v\f\r\"'-"
+# Typographic spaces, dashes and quotation marks, each of several bytes.
 _WIDE_IGNORED = [
-    each.encode() for each in "\xa0\u2009\u202f\u3000\u2013\u2014\u2018\u2019\u201c\u201d"
+    char.encode() for char in "\xa0\u2009\u202f\u3000\u2013\u2014\u2018\u2019\u201c\u201d"
 ]
 _LOWER_CASE = bytes(range(256)).lower()
 
+# A digest of a document, and whether what it covers is a whole document that lies in one part.
+Key = tuple[bytes, bool]
+
 
 def remove_copies(splits: list[OldSplit], scratch: Path, has_other_training: bool) -> None:
-    before = sum(split.sizes["train"] for split in splits)
+    """Remove the copies from all sources, and refuse if at most 1% of the training text is left."""
+    bytes_before = sum(split.sizes["train"] for split in splits)
     if sum(split.spool.documents for split in splits) > 1:
-        with closing(sqlite3.connect(scratch / "held_out.sqlite")) as keys:
-            _remove_documents(splits, keys)
+        with closing(sqlite3.connect(scratch / "held_out.sqlite")) as database:
+            _remove_documents(splits, database)
     _remove_lines(splits)
     _remove_passages(splits)
-    if sum(split.sizes["train"] for split in splits) <= before / 100 and not has_other_training:
+
+    bytes_left = sum(split.sizes["train"] for split in splits)
+    if bytes_left <= bytes_before / 100 and not has_other_training:
         names = ", ".join(dict.fromkeys(split.spool.source.name for split in splits))
         raise UserError(
             f"{names}: nothing is left to train on, since all the text is held out or is a copy "
@@ -52,223 +69,352 @@ def remove_copies(splits: list[OldSplit], scratch: Path, has_other_training: boo
         )
 
 
-def _remove_documents(splits: list[OldSplit], keys: sqlite3.Connection) -> None:
-    """The test set gives up its copies of validation documents too."""
-    keys.executescript(
+# Whole documents
+
+
+def _remove_documents(splits: list[OldSplit], database: sqlite3.Connection) -> None:
+    """Take copies of validation documents out of the test set, and of both out of training."""
+    database.executescript(
         """
         PRAGMA journal_mode = OFF;
         CREATE TABLE held (key BLOB, is_whole INTEGER, PRIMARY KEY (key, is_whole)) WITHOUT ROWID;
         """
     )
-
-    def originals(split: OldSplit, part: Part) -> Iterator[list[Span]]:
-        # Two documents that are both held out only in part are left to `_remove_passages`.
-        query = "SELECT 1 FROM held WHERE key = ? AND (is_whole OR ?)"
-        for spans, own in _with_keys(split, part):
-            if any(keys.execute(query, key).fetchone() for key in own):
-                split.spool.dropped[COPY] += 1
-            else:
-                yield spans
-
-    for held, other in pairwise((*HELD_OUT, PARTS[0])):  # val and test, then test and train
-        rows = (key for split in splits for _, own in _with_keys(split, held) for key in own)
-        keys.executemany("INSERT OR IGNORE INTO held VALUES (?, ?)", rows)
+    parts: tuple[Part, ...] = (*HELD_OUT, "train")
+    for held_out_part, next_part in pairwise(parts):  # val and test, then test and train
         for split in splits:
-            split.keep(other, originals(split, other))
+            for _, keys in _documents_with_keys(split, held_out_part):
+                database.executemany("INSERT OR IGNORE INTO held VALUES (?, ?)", keys)
+        for split in splits:
+            split.keep(next_part, _documents_not_held(split, next_part, database))
 
 
-def _with_keys(
-    split: OldSplit, part: Part
-) -> Iterator[tuple[list[Span], list[tuple[bytes, bool]]]]:
-    """Yield each document's spans and digests, each with whether it covers the whole."""
+def _documents_not_held(
+    split: OldSplit, part: Part, database: sqlite3.Connection
+) -> Iterator[list[Span]]:
+    """Yield the spans of the documents that the database lacks, and count the others as dropped."""
+    # One of the two must be whole. Two that are both divided are left to `_remove_passages`.
+    query = "SELECT 1 FROM held WHERE key = ? AND (is_whole OR ?)"
+    for spans, keys in _documents_with_keys(split, part):
+        if any(database.execute(query, key).fetchone() for key in keys):
+            split.spool.dropped[COPY] += 1
+        else:
+            yield spans
+
+
+def _documents_with_keys(split: OldSplit, part: Part) -> Iterator[tuple[list[Span], list[Key]]]:
+    """Yield each document's spans in the part, and its keys. Only a chat has more than one key."""
     with split.spool.open() as file:
         for document, spans in split.documents(part):
-            file.seek(document.start)
-            digest, size = hashlib.sha256(), document.end - document.start
-            stored = file.read(size).decode() if split.spool.has_examples else ""
-            if stored.startswith(END_OF_TEXT):  # as only a chat does
-                from steadygpt.addons.legacy.chats import copy_keys
+            size_bytes = document.end - document.start
+            if split.spool.has_examples:
+                file.seek(document.start)
+                text = file.read(size_bytes).decode()
+                if text.startswith(END_OF_TEXT):  # as only a chat does
+                    from steadygpt.addons.legacy.chats import copy_keys
 
-                yield spans, copy_keys(stored, _canonical)
-                continue
+                    yield spans, copy_keys(text, _canonical)
+                    continue
+
+            digest = hashlib.sha256()
             file.seek(document.start)
-            for done in range(0, size, _BLOCK):
-                digest.update(_canonical(file.read(min(_BLOCK, size - done))))
+            for offset in range(0, size_bytes, _BLOCK_BYTES):
+                block = file.read(min(_BLOCK_BYTES, size_bytes - offset))
+                digest.update(_canonical(block))
             yield spans, [(digest.digest()[:16], split.is_undivided(document))]
 
 
+# Lines
+
+
+class _Lines(NamedTuple):
+    """Some of a part's lines."""
+
+    hashes: np.ndarray  # (lines,), of their canonical text
+    spans: Indices  # (lines, 2): the positions in the part at which each begins and ends
+
+
 def _remove_lines(splits: list[OldSplit]) -> None:
-    """For held-out files that were made by drawing lines from the training text."""
+    """Take held-out lines out of training, if the held-out files were drawn from its lines."""
     texts = [split for split in splits if not split.spool.has_examples]
-    given = [split for split in texts if "train" not in split.parts]
-    blocks = [block for split in given for part in HELD_OUT for block in _lines(split, part)]
-    if not blocks:
-        return
-    hashes, spans = (np.concatenate(each) for each in zip(*blocks, strict=True))
-    held = HashSet(hashes)
-    counts = np.zeros(len(held.hashes), np.int64)  # how often each stands in training
-    for block, _ in (block for split in texts for block in _lines(split, "train")):
-        np.add.at(counts, held.find(block)[1], 1)
-    is_copy, sizes = (counts > 0) & (counts <= MOST_COPIES), spans[:, 1] - spans[:, 0]
-    if sizes[is_copy[held.find(hashes)[1]]].sum() <= LINES_BY_CHANCE * sizes.sum():
+    held_out = _lines_of_held_out_files(texts)
+    if held_out is None:
         return
 
-    def copies_in(split: OldSplit) -> Iterator[Span]:
-        for block, spans in _lines(split, "train"):
-            places, found = held.find(block)
-            yield from map(tuple, spans[places[is_copy[found]]].tolist())
-
+    held_hashes = HashSet(held_out.hashes)
+    times_in_training = np.zeros(len(held_hashes.hashes), np.int64)
     for split in texts:
-        _remove_spans(split, copies_in(split), "lines")
+        for lines in _line_blocks(split, "train"):
+            _, members = held_hashes.find(lines.hashes)
+            np.add.at(times_in_training, members, 1)
+    is_copy = (times_in_training > 0) & (times_in_training <= MOST_COPIES)  # for each member
+
+    # Any two texts share some lines. Only a large share shows that one was drawn from the other.
+    line_bytes = held_out.spans[:, 1] - held_out.spans[:, 0]
+    _, member_of_line = held_hashes.find(held_out.hashes)
+    copied_bytes = line_bytes[is_copy[member_of_line]].sum()
+    if copied_bytes <= LINES_BY_CHANCE * line_bytes.sum():
+        return
+    for split in texts:
+        _remove_spans(split, _copied_lines(split, held_hashes, is_copy), "lines")
 
 
-def _lines(split: OldSplit, part: Part) -> Iterator[tuple[np.ndarray, Indices]]:
-    """In blocks: each line's hash, and (lines, 2) where it lies in the part's spans end to end."""
+def _lines_of_held_out_files(splits: list[OldSplit]) -> _Lines | None:
+    """Return all lines of the files that are held out whole, or None if there are none."""
+    blocks: list[_Lines] = []
+    for split in splits:
+        if "train" not in split.parts:
+            for part in HELD_OUT:
+                blocks += _line_blocks(split, part)
+    if not blocks:
+        return None
+    hashes = np.concatenate([block.hashes for block in blocks])
+    spans = np.concatenate([block.spans for block in blocks])
+    return _Lines(hashes, spans)
 
-    def each() -> Iterator[tuple[int, int, int]]:
-        position = 0
-        with split.spool.open() as file:
-            for start, end in chain.from_iterable(split.spans(part)):
-                file.seek(start)
-                last = position + end - start
-                while line := file.readline(min(last - position, _BLOCK)):
-                    if text := _canonical(line):
-                        yield hash(text), position, position + len(line)
-                    position += len(line)
 
-    lines = each()
-    while len(block := np.array(list(islice(lines, 1 << 14)), np.int64)):
-        yield block[:, 0].view(np.uint64), block[:, 1:]
+def _copied_lines(split: OldSplit, held_hashes: HashSet, is_copy: np.ndarray) -> Iterator[Span]:
+    """Yield the positions of the training lines that match a held-out line for which `is_copy`."""
+    for lines in _line_blocks(split, "train"):
+        matching_lines, members = held_hashes.find(lines.hashes)
+        copied_lines = matching_lines[is_copy[members]]
+        yield from map(tuple, lines.spans[copied_lines].tolist())
+
+
+def _line_blocks(split: OldSplit, part: Part) -> Iterator[_Lines]:
+    """Yield the part's lines in arrays of limited size."""
+    lines = _hashed_lines(split, part)
+    while rows := list(islice(lines, _BLOCK_LINES)):
+        table = np.array(rows, np.int64)  # (lines, 3): hash, start and end
+        yield _Lines(hashes=table[:, 0].view(np.uint64), spans=table[:, 1:])
+
+
+def _hashed_lines(split: OldSplit, part: Part) -> Iterator[tuple[int, int, int]]:
+    """Yield the hash, start and end of each line of the part that has any canonical text."""
+    position = 0
+    with split.spool.open() as file:
+        for start, end in chain.from_iterable(split.spans(part)):
+            file.seek(start)
+            end_position = position + end - start
+            while line := file.readline(min(end_position - position, _BLOCK_BYTES)):
+                text = _canonical(line)
+                if text:
+                    yield hash(text), position, position + len(line)
+                position += len(line)
+
+
+# Long passages
 
 
 def _remove_passages(splits: list[OldSplit]) -> None:
-    stride = -(-sum(split.sizes[part] for split in splits for part in HELD_OUT) // ANCHORS)
-    windows = [
-        _windows(block)[::stride].copy()
-        for split in splits
-        for part in HELD_OUT
-        for _, block in _blocks(split, part, carry=2 * WINDOW)
-    ]
-    if not sum(map(len, windows)):
+    """Take long passages of held-out text out of training, unless they are boilerplate."""
+    held_out_bytes = 0
+    for split in splits:
+        held_out_bytes += sum(split.sizes[part] for part in HELD_OUT)
+    stride = math.ceil(held_out_bytes / ANCHORS)
+    anchor_hashes = _held_out_windows(splits, stride)
+    if not any(len(hashes) for hashes in anchor_hashes):
         return
-    held = HashSet(np.concatenate(windows))
-    counts = np.zeros(len(held.hashes), np.int64)  # how often each stands in training
-    suspects: list[set[int]] = [set() for _ in splits]  # the blocks that may hold a copy
-    for split, offsets in zip(splits, suspects, strict=True):
-        for offset, block in _blocks(split, "train", _CARRY):
-            places, anchors = held.find(_windows(block))
-            carried = len(_canonical(block[:_CARRY])) if offset and len(places) else 0
-            np.add.at(counts, anchors[places + WINDOW > carried], 1)
-            if _copies_among(places, np.ones(len(places), bool), stride):
-                offsets.add(offset)
 
-    def copies_in(split: OldSplit, offsets: set[int]) -> Iterator[Span]:
-        for offset, block in _blocks(split, "train", _CARRY):
-            if offset in offsets:
-                places, anchors = held.find(_windows(block))
-                is_ignored = np.isin(
-                    np.frombuffer(_with_plain_spaces(block), np.uint8), list(_IGNORED)
-                )
-                positions = offset + np.flatnonzero(~is_ignored)
-                for start, end in _copies_among(places, counts[anchors] <= MOST_COPIES, stride):
-                    yield int(positions[start]), int(positions[end - 1]) + 1
-
-    for split, offsets in zip(splits, suspects, strict=True):
-        if offsets:
-            _remove_spans(split, copies_in(split, offsets), "passages")
+    # All of the training text must be counted before boilerplate can be told from a copy.
+    search = _PassageSearch(HashSet(np.concatenate(anchor_hashes)), stride)
+    suspects_by_split = [search.count_anchors(split) for split in splits]
+    for split, suspect_offsets in zip(splits, suspects_by_split, strict=True):
+        if suspect_offsets:
+            _remove_spans(split, search.copies_in(split, suspect_offsets), "passages")
 
 
-def _remove_spans(split: OldSplit, copies: Iterator[Span], what: str) -> None:
-    before = split.sizes["train"]
-    split.keep("train", _without(split, copies))
-    if (removed := before - split.sizes["train"]) and not split.spool.has_examples:
-        split.notices.append(
-            f"{split.spool.source.name}: {what} that are also held out are not trained on "
-            f"({display.size(removed)})."
-        )
+def _held_out_windows(splits: list[OldSplit], stride: int) -> list[np.ndarray]:
+    """Return the hashes of the held-out windows that begin every `stride` bytes, block by block."""
+    hashes = []
+    for split in splits:
+        for part in HELD_OUT:
+            for _, block in _blocks(split, part, overlap=2 * WINDOW):
+                # The copy lets go of the hashes in between.
+                hashes.append(_window_hashes(block)[::stride].copy())
+    return hashes
 
 
-def _copies_among(places: Indices, is_rare: np.ndarray, stride: int) -> list[Span]:
-    """The unbroken runs of these windows that are long enough, not counting boilerplate."""
-    if len(places) < 2:
-        return []
-    gaps = np.diff(places, prepend=-stride - 1)
-    firsts = np.flatnonzero(gaps > stride)
-    starts = places[firsts]
-    ends = np.maximum.reduceat(places, firsts) + WINDOW
-    rare = WINDOW + np.add.reduceat(np.where(is_rare & (gaps <= stride), gaps, 0), firsts)
-    is_copy = (rare >= SHORTEST_COPY) | (ends - starts > LONGEST_BOILERPLATE)
-    return list(zip(starts[is_copy].tolist(), ends[is_copy].tolist(), strict=True))
+class _PassageSearch:
+    """Looks in the training text for the anchors: held-out windows, one every `stride` bytes."""
+
+    def __init__(self, anchors: HashSet, stride: int) -> None:
+        self._anchors = anchors
+        self._stride = stride
+        self._times_in_training = np.zeros(len(anchors.hashes), np.int64)  # of each anchor
+
+    def count_anchors(self, split: OldSplit) -> set[int]:
+        """Count the anchors in training text, and return the offsets of blocks with long runs."""
+        suspect_offsets = set()
+        for offset, block in _blocks(split, "train", _OVERLAP_BYTES):
+            places, anchors = self._anchors.find(_window_hashes(block))
+            if len(places) == 0:
+                continue
+            # A window that lies within the overlap has been counted with the block before.
+            overlap = len(_canonical(block[:_OVERLAP_BYTES])) if offset else 0
+            is_new = places + WINDOW > overlap
+            np.add.at(self._times_in_training, anchors[is_new], 1)
+            # Which anchors are boilerplate is not known yet, so take them all for rare.
+            if self._long_runs(places, is_rare=np.ones(len(places), bool)):
+                suspect_offsets.add(offset)
+        return suspect_offsets
+
+    def copies_in(self, split: OldSplit, suspect_offsets: set[int]) -> Iterator[Span]:
+        """Yield the positions of the copied passages in the training blocks at these offsets."""
+        for offset, block in _blocks(split, "train", _OVERLAP_BYTES):
+            if offset not in suspect_offsets:
+                continue
+            places, anchors = self._anchors.find(_window_hashes(block))
+            is_rare = self._times_in_training[anchors] <= MOST_COPIES
+
+            # Places count canonical bytes, so find the position in the part of each such byte.
+            all_bytes = np.frombuffer(_with_plain_spaces(block), np.uint8)
+            is_canonical = ~np.isin(all_bytes, list(_IGNORED))
+            positions = offset + np.flatnonzero(is_canonical)
+            for start, end in self._long_runs(places, is_rare):
+                yield int(positions[start]), int(positions[end - 1]) + 1
+
+    def _long_runs(self, places: Indices, is_rare: np.ndarray) -> list[Span]:
+        """Return the unbroken runs of the anchors at these places that are long enough for copies.
+
+        A run must have `SHORTEST_COPY` bytes of rare anchors, or be too long for boilerplate.
+        """
+        if len(places) < 2:
+            return []
+        # A run begins at the first anchor, and wherever the gap is wider than the stride.
+        gaps = np.diff(places, prepend=-self._stride - 1)
+        begins_run = gaps > self._stride
+        run_firsts = np.flatnonzero(begins_run)
+        starts = places[run_firsts]
+        ends = np.maximum.reduceat(places, run_firsts) + WINDOW
+
+        # A run's first window counts whole. Each later one that is rare adds the bytes it advances.
+        added_bytes = np.where(is_rare & ~begins_run, gaps, 0)
+        rare_bytes = WINDOW + np.add.reduceat(added_bytes, run_firsts)
+        is_copy = (rare_bytes >= SHORTEST_COPY) | (ends - starts > LONGEST_BOILERPLATE)
+        return list(zip(starts[is_copy].tolist(), ends[is_copy].tolist(), strict=True))
 
 
-def _without(split: OldSplit, copies: Iterator[Span]) -> Iterator[list[Span]]:
-    """`copies` count the bytes of the training spans, end to end. A chat goes whole."""
-    none = (1 << 62, 1 << 62)
-    position, (low, high) = 0, next(copies, none)
-    for spans in split.spans("train"):
-        kept = []
-        for start, end in spans:
-            shift = start - position
-            position += end - start
-            while low < position:
-                kept.append((start, split.spool.whole_character(max(start, low + shift))))
-                start = split.spool.whole_character(min(max(start, high + shift), end))
-                if high > position:
-                    break
-                low, high = next(copies, none)
-            kept.append((start, end))
-        if kept != spans:
-            kept = [
-                (start, end)
-                for start, end in kept
-                if end - start > WINDOW or split.spool.bytes_at(start, end - start).strip()
-            ]
-        if kept == spans or (kept and not split.spool.has_examples):
-            yield kept
-        else:
-            split.spool.dropped[COPY] += 1
-
-
-def _blocks(split: OldSplit, part: Part, carry: int) -> Iterator[tuple[int, bytes]]:
-    """The part's spans end to end, in blocks that overlap by `carry`, each with its offset."""
+def _blocks(split: OldSplit, part: Part, overlap: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the part's text in blocks that share `overlap` bytes, each with its position."""
     offset = 0
     block = bytearray()
-    for piece in _pieces(split, part):
+    for piece in _searched_pieces(split, part):
         block += piece
-        while len(block) > _BLOCK:
-            yield offset, bytes(block[:_BLOCK])
-            del block[: _BLOCK - carry]
-            offset += _BLOCK - carry
+        while len(block) > _BLOCK_BYTES:
+            yield offset, bytes(block[:_BLOCK_BYTES])
+            del block[: _BLOCK_BYTES - overlap]
+            offset += _BLOCK_BYTES - overlap
     yield offset, bytes(block)
 
 
-def _pieces(split: OldSplit, part: Part) -> Iterator[bytes]:
-    """Of a chat only the answers, padded to its size, and fenced so that no copy runs into it."""
+def _searched_pieces(split: OldSplit, part: Part) -> Iterator[bytes]:
+    """Yield the text in which passages are compared, with as many bytes as the part has.
+
+    Of a chat that is only its answers, padded with spaces to the size of the stored chat.
+    """
+    # This opens each example, and differs between the parts, so that no copy runs across two.
     fence = b"\0" if part == "train" else b"\1"
     with split.spool.open() as file:
         for start, end in chain.from_iterable(split.spans(part)):
             file.seek(start)
-            if split.spool.has_examples:
-                text = file.read(end - start).decode()
-                if text.startswith(END_OF_TEXT):  # as only a chat does
-                    from steadygpt.addons.legacy.chats import answers_of
+            if not split.spool.has_examples:
+                for offset in range(start, end, _BLOCK_BYTES):
+                    yield file.read(min(_BLOCK_BYTES, end - offset))
+                continue
 
-                    text = answers_of(text)
-                yield (fence + text.encode()).ljust(end - start)[: end - start]
-            else:
-                yield from (file.read(min(_BLOCK, end - at)) for at in range(start, end, _BLOCK))
+            size_bytes = end - start
+            text = file.read(size_bytes).decode()
+            if text.startswith(END_OF_TEXT):  # as only a chat does
+                from steadygpt.addons.legacy.chats import answers_of
+
+                text = answers_of(text)
+            yield (fence + text.encode()).ljust(size_bytes)[:size_bytes]
 
 
-def _windows(block: bytes) -> np.ndarray:
+def _window_hashes(block: bytes) -> np.ndarray:
+    """Return the hash of the window that begins at each canonical byte of a block."""
     return PassageHashes(np.frombuffer(_canonical(block), np.uint8)).of_length(WINDOW)
 
 
+# Cutting copies out of the training text
+
+
+def _remove_spans(split: OldSplit, copies: Iterator[Span], what: str) -> None:
+    """Cut these positions out of the training text, and say how much of `what` has gone."""
+    bytes_before = split.sizes["train"]
+    split.keep("train", _documents_without(split, copies))
+    removed_bytes = bytes_before - split.sizes["train"]
+    if removed_bytes and not split.spool.has_examples:  # chats are counted as dropped instead
+        split.notices.append(
+            f"{split.spool.source.name}: {what} that are also held out are not trained on "
+            f"({display.size(removed_bytes)})."
+        )
+
+
+def _documents_without(split: OldSplit, copies: Iterator[Span]) -> Iterator[list[Span]]:
+    """Yield what the copies leave of each training document. A chat with any copy goes whole."""
+    spool = split.spool
+    cutter = _Cutter(spool, copies)
+    for spans in split.spans("train"):
+        remaining: list[Span] = []
+        for start, end in spans:
+            remaining += cutter.cut(start, end)
+        if remaining != spans:
+            remaining = [span for span in remaining if not _is_blank_scrap(spool, span)]
+
+        is_untouched = remaining == spans
+        if is_untouched or (remaining and not spool.has_examples):
+            yield remaining
+        else:
+            spool.dropped[COPY] += 1
+
+
+class _Cutter:
+    """Walks through the training spans and the copies together. Both must come in their order."""
+
+    def __init__(self, spool: Spool, copies: Iterator[Span]) -> None:
+        self._spool = spool
+        self._copies = copies
+        self._copy = next(copies, _NO_MORE_COPIES)  # the first that is not wholly cut out yet
+        self._position = 0  # in the part, after the spans so far
+
+    def cut(self, start: int, end: int) -> list[Span]:
+        """Return the pieces of the next span that lie around its copies. Some may be empty."""
+        shift = start - self._position  # from a position in the part to an offset in the spool
+        self._position += end - start
+        whole_character = self._spool.whole_character
+
+        pieces = []
+        while True:
+            copy_start, copy_end = self._copy
+            if copy_start >= self._position:  # it lies in a later span
+                break
+            pieces.append((start, whole_character(max(start, copy_start + shift))))
+            start = whole_character(min(max(start, copy_end + shift), end))
+            if copy_end > self._position:  # it goes on in the next span
+                break
+            self._copy = next(self._copies, _NO_MORE_COPIES)
+        pieces.append((start, end))
+        return pieces
+
+
+def _is_blank_scrap(spool: Spool, span: Span) -> bool:
+    """Tell whether a span is no longer than a window, and has only white space or nothing."""
+    start, end = span
+    return end - start <= WINDOW and not spool.bytes_at(start, end - start).strip()
+
+
+# Canonical text
+
+
 def _canonical(text: bytes) -> bytes:
+    """Return the text in lower case, and without the characters that count for nothing."""
     return _with_plain_spaces(text).translate(_LOWER_CASE, _IGNORED)
 
 
 def _with_plain_spaces(text: bytes) -> bytes:
-    """With as many plain spaces in place of the bytes of each wide character that is ignored."""
+    """Replace each byte of an ignored wide character with a space, so that no position moves."""
     if text.isascii():
         return text
     for wide in _WIDE_IGNORED:

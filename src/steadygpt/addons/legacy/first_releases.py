@@ -1,10 +1,8 @@
 """How releases 0.1 and 0.2 read text."""
 
-import codecs
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -13,6 +11,7 @@ from typing import Any, TextIO
 
 from steadygpt import seams
 from steadygpt.addons.legacy import listing
+from steadygpt.addons.legacy.first_encodings import encoding_by_version_one, encoding_by_version_two
 from steadygpt.addons.legacy.split import OldSplit
 from steadygpt.addons.legacy.third_release import ThirdRelease
 from steadygpt.data import cache
@@ -37,188 +36,208 @@ UNRECORDED: dict[int, list[dict[str, Any]]] = {
     1: [{}, {"uses_chardet": True}, {"skips_runs": False}],
     2: [{}, {"is_field_typed": True}],
 }
+# The fields that made a row a chat in version 2. Version 1 knew no chats.
 _CHAT_FORMS = (("messages",), ("prompt", "completion"), ("instruction", "output"))
-_CONTROL = re.compile("[\x00-\x07\x0e-\x19\x1c-\x1f]")
-_NOT_TEXT = (b"%PDF-", b"{\\rtf", b"version https://git-lfs", b"GIF87a", b"GIF89a", b"\x89PNG")
-_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+# The name of a token file for validation, like "val.bin" or "web_valid_000.bin".
 _VALIDATION = re.compile(r"(^|[\W_])val(id|idation)?[\W_\d]", re.IGNORECASE)
-_GUTENBERG = re.compile(r"^\*{3} ?(START|END) OF TH\w+ PROJECT GUTENBERG.*", re.IGNORECASE | re.M)
+# A line like "*** START OF THE PROJECT GUTENBERG EBOOK EMMA ***".
+_GUTENBERG = re.compile(
+    r"^\*{3} ?(?P<edge>START|END) OF TH\w+ PROJECT GUTENBERG.*", re.IGNORECASE | re.MULTILINE
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FirstReleases(ThirdRelease):
+    """The reader of 0.3, with each step that differed before it put back as it was."""
+
     version: int  # of the rules: 1 is 0.1's, which a run of 0.2 could ask for too
     encodings: dict[str, str]  # that version 1 inferred, each with the first file that had it
-    uses_chardet: bool = False  # for version 1, as 0.2 did and 0.1 did not
-    is_field_typed: bool = False  # which the settings do not show, if it was typed as `text`
+    uses_chardet: bool = False  # to apply version 1 with that detector, as 0.2 did and 0.1 did not
+    is_field_typed: bool = False  # the user typed `data.text_field: text`, which is not stored
     listed_ns: int | None = field(default=None, repr=False)  # when 0.2 had listed the files
-    skips_runs: bool = True  # whose folders lie among the text
+    skips_runs: bool = True  # leave out the folders of runs that lie among the text
 
     def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
+        """Add these rules to the key, so that each variant has its own tokens in the cache."""
         return cache.key(super().cache_key(contents, divisions, settings), repr(self))
 
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
-        """Training kept its copies of held-out text."""
+        """Divide each source alone, and leave any copies of held-out text in training."""
         spools = self.spool(texts, settings, scratch)
         return arrange(texts, spools, partial(_AlwaysCut, settings=settings))
 
     def check(self, corpus: Corpus) -> None:
-        """No overlap was refused."""
+        """Check nothing, since no overlap between the sets was refused then."""
 
     def encode_text(
         self, tokenizer: Tokenizer, pieces: Pieces, amount: Amount
     ) -> Iterator[tuple[Tokens, int]]:
-        return encode_stream(tokenizer, pieces, amount.lose if self.version > 1 else None)
+        """Encode plain text. Only version 2 counted the text that a tokenizer loses."""
+        on_lost_text = amount.lose if self.version > 1 else None
+        return encode_stream(tokenizer, pieces, on_lost_text)
 
     def example_kind(self) -> ExampleKind:
         return _old_chats()
 
     def list_files(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
+        """List all of a source's files, even the by-products that 0.3 left out."""
         return locate(name, also_from, partial(listing.collect, skips_runs=self.skips_runs))
 
     def find(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
-        source, until = super().find(name, settings, also_from), self.listed_ns
-        return source.with_only(lambda file: file.stat().st_mtime_ns <= until) if until else source
+        """Find a source, without the files that were written after the run had listed them."""
+        source = super().find(name, settings, also_from)
+        listed_ns = self.listed_ns
+        if not listed_ns:
+            return source
+        return source.with_only(lambda file: file.stat().st_mtime_ns <= listed_ns)
 
     def divide(self, sources: list[Source], settings: TextSettings) -> list[Division]:
-        """The only name that gave a set was `val`, in a token file's."""
-        elsewhere: frozenset[Part] = frozenset(["val"] if settings.val_paths else [])
+        """Hold out the sources of `data.val_path`, and token files with `val` in their names.
+
+        No other name gave a file to a set.
+        """
+        stated: frozenset[Part] = frozenset(["val"] if settings.val_paths else [])
         divisions = []
         for number, source in enumerate(sources):
-            files = self._token_files(source, settings.format_of(number))
-            is_validation = number >= len(settings.paths)
-            named: NamedParts = {file: "val" for file in files if _VALIDATION.search(file.name)}
-            if is_validation or len(named) == len(files):
-                named = {}
-            only: Part | None = "val" if is_validation else None
-            divisions.append(Division(source, named, elsewhere, elsewhere, only, files))
+            token_files = self._token_files(source, settings.format_of(number))
+            is_of_val_path = number >= len(settings.paths)
+            val_files = [file for file in token_files if _VALIDATION.search(file.name)]
+            named: NamedParts = {}
+            if not is_of_val_path and len(val_files) < len(token_files):  # some are left to train
+                named = dict.fromkeys(val_files, "val")
+            division = Division(
+                source,
+                named,
+                elsewhere=stated,
+                stated=stated,
+                only="val" if is_of_val_path else None,
+                token_files=token_files,
+            )
+            divisions.append(division)
         return divisions
 
     def _token_files(self, source: Source, kind: Format) -> tuple[Path, ...]:
-        files = tuple(file for file in source.files if file.name != "meta.pkl")
+        """Return a source's files of tokens, or none if it is text. Version 1 read only text."""
+        files = tuple(file for file in source.files if file.name != "meta.pkl")  # nanoGPT's
         holds_tokens = kind == "tokens" or (kind == "auto" and all(map(is_tokens, files)))
         if self.version == 1 or not holds_tokens:
             return ()
-        return tuple(file for file in files if file.suffix.lower() == ".bin") or files
+        bin_files = tuple(file for file in files if file.suffix.lower() == ".bin")
+        return bin_files or files
 
     def inspect(
         self, path: Path, label: str, settings: TextSettings, kind: Format, note: Note
     ) -> FileFormat:
-        trim = _between_markers if settings.strip_gutenberg else _whole
-        settings = replace(
-            settings,
-            strip_gutenberg=False,
-            is_field_typed=self.is_field_typed,
-            example_forms=_CHAT_FORMS if self.version > 1 else (),
-        )
-        if self.version == 1 and seams.has_addon("chat"):  # which would note rows like chats
-            settings = replace(settings, chats=False)  # type: ignore[call-arg]
+        """Find a file's encoding and format by the old rules, or raise `NotText`."""
+        trim = _between_markers if settings.strip_gutenberg else _all_lines
+        settings = self._old_settings(settings)
         if kind == "auto" and self.version > 1 and is_tokens(path):
             raise NotText(label, "a file of tokens")
+
         if kind == "parquet" or (kind == "auto" and formats.is_parquet(path)):
             kind = "parquet"
             encoding = ""
         elif self.version == 1:
-            encoding = self._first_encoding(path, label, settings.encoding, note)
+            encoding = encoding_by_version_one(
+                path, label, settings.encoding, note, self.encodings, self.uses_chardet
+            )
         else:
-            encoding = _second_encoding(path, label, settings.encoding, note)
+            encoding = encoding_by_version_two(path, label, settings.encoding, note)
         if kind == "auto":
             with decoding.open_text(path, label, encoding) as file:
-                kind = self._format(file, path, label, settings)
-        is_one_text = kind == "text"
-        if self.version == 1:
-            is_one_text = not (formats.suffix_of(path) in formats.JSON or path.suffix == ".parquet")
-        return _File(kind, encoding, settings, is_one_text, trim)
+                kind = self._recognize(file, path, label, settings)
 
-    def _format(self, file: TextIO, path: Path, label: str, settings: TextSettings) -> Format:
-        """Version 1 went by the suffix. Version 2 read records without the field as plain text."""
+        if self.version == 1:  # which went by the suffix, whatever format was stated
+            has_records = formats.suffix_of(path) in formats.JSON or path.suffix == ".parquet"
+        else:
+            has_records = kind != "text"
+        return _File(kind, encoding, settings, is_one_text=not has_records, trim=trim)
+
+    def _old_settings(self, settings: TextSettings) -> TextSettings:
+        """Return the settings under which today's code reads a file's rows by the old rules."""
+        settings = replace(
+            settings,
+            strip_gutenberg=False,  # `_between_markers` does that instead
+            is_field_typed=self.is_field_typed,
+            example_forms=_CHAT_FORMS if self.version > 1 else (),
+        )
+        # Version 1 knew no chats, so the add-on must not remark on rows that look like them.
+        if self.version == 1 and seams.has_addon("chat"):
+            settings = replace(settings, chats=False)  # type: ignore[call-arg]
+        return settings
+
+    def _recognize(self, file: TextIO, path: Path, label: str, settings: TextSettings) -> Format:
+        """Return a text file's format. Version 1 went by the suffix, and version 2 looked too."""
         suffix = formats.suffix_of(path)
         if suffix == ".json" and not self._begins_with_text(file, settings):
             raise NotText(label, "JSON without text records")
-        if suffix in formats.JSON or self.version == 1:
-            return "jsonl" if suffix in formats.JSON else "text"
+        if suffix in formats.JSON:
+            return "jsonl"
+        if self.version == 1:
+            return "text"
+
+        # A table or records without the text field were read as plain text.
         kind = formats.recognize(file, path, label, settings, lambda _: None)
         if kind == "csv":
-            table, field = tables.find_table(decoding.head_of(file), settings)
-            return kind if field in table.columns else "text"
-        if kind == "jsonl" and isinstance(first := records.first_json(file), dict):
-            has_text = settings.text_field in first or settings.takes_as_example(first)
-            return kind if has_text else "text"
+            table, text_field = tables.find_table(decoding.head_of(file), settings)
+            if text_field not in table.columns:
+                return "text"
+        if kind == "jsonl":
+            first_record = records.first_json(file)
+            if isinstance(first_record, dict) and not _has_text_or_chat(first_record, settings):
+                return "text"
         return kind
 
     def _begins_with_text(self, file: TextIO, settings: TextSettings) -> bool:
+        """Tell whether a JSON file's first record, if it has any, can be read as text or a chat."""
         try:
             for place, record in islice(records.json_records(file, ""), 1):
-                if not isinstance(record, dict):
+                if not isinstance(record, dict):  # version 2 took a bare string for a document
                     return isinstance(record, str) and self.version > 1
                 if not settings.takes_as_example(record):
-                    records.text_of(place, record, settings.text_field)
+                    records.text_of(place, record, settings.text_field)  # raises if it has none
         except UserError:
             return False
         return True
 
-    def _first_encoding(self, path: Path, label: str, stated: str | None, note: Note) -> str:
-        """The detector of 0.1 is gone, so a code page is chosen among those that the run noted."""
-        head = decoding.sample_of(path, label, is_legacy=False)
-        if self.uses_chardet:
-            found = decoding.detect(head, label) or ""
-            marked = found if found.startswith((*decoding.WIDE, "utf-8-sig")) else None
-        else:
-            marked = _marked_or_wide(head)
-        stated = stated and re.sub("^utf-(16|32)$", r"\g<0>-le", codecs.lookup(stated).name)
-        if head.startswith(_NOT_TEXT) or _is_binary(
-            head.decode(marked or stated or "utf-8", "replace")
-        ):
-            raise NotText(label, "a binary file")
-        if marked or (stated and head.isascii()):
-            return marked or stated or ""
-        if decoding.first_bad_byte(path, label, "utf-8", zeros=False) is None:
-            return "utf-8"
-        if stated:
-            return stated
-        sample = decoding.sample_of(path, label, is_legacy=True)
-        guess = decoding.detect(sample, label) or "utf-8"
-        lines = b"".join(line for line in sample.splitlines(True) if not line.isascii())
-        if 4 * sum(byte > 127 for byte in lines) < len(lines) and not self.uses_chardet:
-            guess = "cp1252"  # the one code page that 0.1 inferred for Latin letters
 
-        def unlikeliness(name: str) -> tuple[bool, bool]:
-            differs = sample.decode(name, "replace") != sample.decode(guess, "replace")
-            return self.encodings[name] != label, differs
-
-        for name in sorted(self.encodings, key=unlikeliness):
-            if decoding.first_bad_byte(path, label, name, zeros=False) is None:
-                note(f"read as {name}; if that is wrong, set data.encoding")
-                return name
-        return decoding.find_encoding(path, label, None, note)
+def _has_text_or_chat(record: dict[str, Any], settings: TextSettings) -> bool:
+    return settings.text_field in record or settings.takes_as_example(record)
 
 
 class _AlwaysCut(OldSplit):
+    """A split that holds out the end of a text, whatever that end is like."""
+
     def mend_an_unlike_end(self, settings: TextSettings) -> None:
-        """The cut stayed."""
+        """Keep the cut, and give no notice."""
 
 
-def _whole(lines: Iterable[str], head: str, note: Note) -> Iterable[str]:
+def _all_lines(lines: Iterable[str], head: str, note: Note) -> Iterable[str]:
+    """Keep every line. This is the `trim` of a run without `data.strip_gutenberg`."""
     return lines
 
 
 @dataclass(frozen=True)
 class _File(FileFormat):
+    """A file that is read as 0.1 and 0.2 read it."""
+
     # Takes the lines as they were decoded, and the start of the text. It gives those to keep.
-    trim: Callable[[Iterable[str], str, Note], Iterable[str]] = _whole
+    trim: Callable[[Iterable[str], str, Note], Iterable[str]] = _all_lines
 
     def documents(self, path: Path, label: str, note: Note, select: Select | None) -> Pieces:
-        if self.kind not in ("text", "lines") or self.trim is _whole:
+        """Yield the file's documents as today, but trim plain text by the old rule first."""
+        if self.kind not in ("text", "lines") or self.trim is _all_lines:
             yield from super().documents(path, label, note, select)
             return
         with decoding.open_text(path, label, self.encoding) as file:
             head = decoding.head_of(file)
-            lines = iter(lambda: file.readline(BLOCK), "")
+            lines = iter(lambda: file.readline(BLOCK), "")  # a very long line comes in pieces
             yield from self.of_text(self.trim(lines, head, note), note)
 
     def rows(self, path: Path, label: str, note: Note) -> Records:
+        """Yield the file's records as today, but those of a table by the old rules."""
         if self.kind not in ("csv", "tsv"):
             yield from super().rows(path, label, note)
             return
@@ -228,16 +247,19 @@ class _File(FileFormat):
             yield from _table_rows(file, label, table)
 
     def check_first_rows(self, rows: list[Any], label: str) -> None:
-        """There was no such check."""
+        """Check nothing, since the check of the first rows came with a later release."""
 
     def example_kind(self, label: str) -> ExampleKind:
         return _old_chats()
 
     def of_field(self, text: str, note: Note) -> Pieces:
-        return super().of_field("".join(self.trim(text.splitlines(True), text, note)), note)
+        """Trim the text of a record's field by the old rule, and then read it as today."""
+        kept_lines = self.trim(text.splitlines(keepends=True), text, note)
+        return super().of_field("".join(kept_lines), note)
 
 
 def _old_chats() -> ExampleKind:
+    """Return how chats were read then, or refuse the run if the add-on chat is deleted."""
     seams.require_addon("chat", "This run")
     from steadygpt.addons.legacy.chats import SecondReleaseChats
 
@@ -245,63 +267,50 @@ def _old_chats() -> ExampleKind:
 
 
 def _table_rows(file: TextIO, label: str, table: tables.Table) -> Records:
-    """Bare quotation marks were taken to enclose cells, and a row that broke off was filled up."""
+    """Yield a table's rows by the old rules, which let more pass than today's.
+
+    Bare quotation marks were taken to enclose cells, and a row that broke off was filled up.
+    """
     options: dict[str, Any] = {"delimiter": table.delimiter, "strict": True}
     if table.delimiter == "\t" and not tables.parses(file, options):
         options["quoting"] = csv.QUOTE_NONE
+
+    # If the header has a space behind each delimiter, such spaces are no part of any cell.
     columns = table.columns
-    line = ""
-    for line in records.lines_of(file):  # any title, and the header
-        cells = next(csv.reader([line], delimiter=table.delimiter, skipinitialspace=True), [])
-        if replace(table, header=cells).columns == columns:
-            break
-    is_spaced = line.count(f"{table.delimiter} ") >= len(columns) - 1 > 0
+    header_line = _read_through_header(file, table)
+    spaced_delimiters = header_line.count(f"{table.delimiter} ")
+    is_spaced = len(columns) > 1 and spaced_delimiters >= len(columns) - 1
+
     try:
-        for row in csv.reader(records.lines_of(file), skipinitialspace=is_spaced, **options):
-            is_header = len(row) > 1 and tables.is_header(row, columns)
-            if "".join(row).strip(records.BLANK) and not is_header:
-                yield label, dict(zip(columns, row + [""] * len(columns), strict=False))
+        for cells in csv.reader(records.lines_of(file), skipinitialspace=is_spaced, **options):
+            is_blank = not "".join(cells).strip(records.BLANK)
+            repeats_header = len(cells) > 1 and tables.is_header(cells, columns)
+            if not is_blank and not repeats_header:
+                filled_up = cells + [""] * len(columns)
+                yield label, dict(zip(columns, filled_up, strict=False))
     except csv.Error:
         raise UserError(f"{label} is not as it was when the run began. Put it back.") from None
 
 
-def _marked_or_wide(head: bytes) -> str | None:
-    """By a byte order mark, or else the wide encoding that gives the most plain characters."""
-    for name in (*_WIDE, "utf-8"):
-        if head.startswith("\ufeff".encode(name)):
-            return name
-    plain: dict[str, int] = {}
-    for name in _WIDE if b"\0" in head else ():
-        with suppress(UnicodeDecodeError):
-            text = codecs.getincrementaldecoder(name)().decode(head)
-            count = sum(char.isascii() or char in "。、，" for char in text)
-            if count > len(text) / 100 and not _is_binary(text):
-                plain[name] = count
-    return max(plain, key=plain.__getitem__, default=None)
-
-
-def _is_binary(text: str) -> bool:
-    return len(_CONTROL.findall(text)) > max(2, len(text) / 100)
-
-
-def _second_encoding(path: Path, label: str, stated: str | None, note: Note) -> str:
-    """Version 2 took some damaged UTF-8, which is refused today, for the detector's code page."""
-    try:
-        return decoding.find_encoding(path, label, stated, note)
-    except NotText:
-        raise
-    except UserError:
-        guess = decoding.detect(decoding.sample_of(path, label, is_legacy=True), label)
-        return decoding.find_encoding(path, label, guess, note)
+def _read_through_header(file: TextIO, table: tables.Table) -> str:
+    """Read past any title and past the header, and return the header's line."""
+    line = ""
+    for line in records.lines_of(file):
+        cells = next(csv.reader([line], delimiter=table.delimiter, skipinitialspace=True), [])
+        if replace(table, header=cells).columns == table.columns:
+            break
+    return line
 
 
 def _between_markers(lines: Iterable[str], head: str, note: Note) -> Iterator[str]:
-    """What `strip_gutenberg` kept."""
-    first = _GUTENBERG.search(head)
-    is_inside = not (first and first[1].upper() == "START")
+    """Yield the lines between Project Gutenberg's START and END, as `strip_gutenberg` did."""
+    # Unless the first marker in the text's head is a START, the text begins within a book.
+    first_marker = _GUTENBERG.search(head)
+    is_inside = first_marker is None or first_marker["edge"].upper() != "START"
     for line in lines:
-        if marker := _GUTENBERG.match(line):
-            is_inside = marker[1].upper() == "START"
+        marker = _GUTENBERG.match(line)
+        if marker:
+            is_inside = marker["edge"].upper() == "START"
             note(gutenberg.DROPPED)
         elif is_inside:
             yield line

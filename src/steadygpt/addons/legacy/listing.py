@@ -1,4 +1,4 @@
-"""The files of a folder, as the releases up to 0.3 listed them: whatever git ignores."""
+"""The files of a folder, as the releases up to 0.3 listed them: also those that git ignores."""
 
 import functools
 from pathlib import Path
@@ -8,35 +8,49 @@ from steadygpt.errors import UserError
 
 
 def collect(name: str, paths: list[Path], named: Path, skips_runs: bool = True) -> Source:
-    """`named` is the folder that the user named, in which `paths` lie."""
-    found: set[Path] = set()
+    """Walk these paths, and return their files as the source `name`, without hidden files.
+
+    Args:
+        name: The source's name in messages.
+        paths: The files and folders to begin with.
+        named: The folder that the user named, in which `paths` lie.
+        skips_runs: Leave out the folders below it that we wrote, like those of runs.
+    """
+    files: set[Path] = set()
     hidden: set[Path] = set()
-    visited: set[Path] = set()
-    broken: list[Path] = []
+    visited_folders: set[Path] = set()  # since links may form a circle
+    broken_links: list[Path] = []
 
     @functools.cache
-    def is_ours(folder: Path) -> bool:
-        is_inside = folder not in (named, folder.parent)
-        return is_inside and (is_our_output(folder) or is_ours(folder.parent))
+    def is_in_our_output(folder: Path) -> bool:
+        """Tell whether we wrote this folder, or any between it and the one that the user named."""
+        is_root = folder == folder.parent
+        if folder == named or is_root:
+            return False
+        return is_our_output(folder) or is_in_our_output(folder.parent)
 
+    # The stack is in reverse order, so that the first name is taken first.
     pending = sorted(paths, key=sort_key, reverse=True)
     while pending:
         path = pending.pop()
-        if skips_runs and is_ours(path if path.is_dir() else path.parent):
+        if skips_runs and is_in_our_output(path if path.is_dir() else path.parent):
             continue
         if path.is_file():
-            found.add(path)
+            files.add(path)
         elif not path.exists():
-            broken.append(path)
-        elif path.is_dir() and path.resolve() not in visited:  # links may form a circle
-            visited.add(path.resolve())
+            broken_links.append(path)
+        elif path.is_dir() and path.resolve() not in visited_folders:
+            visited_folders.add(path.resolve())
             for child in sorted(path.iterdir(), key=sort_key, reverse=True):
                 if child.name.startswith("."):
                     hidden.add(child)
                 else:
                     pending.append(child)
-    if not found:
-        others = "broken links" if broken else "hidden ones and runs"
+
+    if not files:
+        others = "broken links" if broken_links else "hidden ones and runs"
         raise UserError(f"{name} holds no files, other than {others}. Check data.path.")
-    left_out = {why: len(of) for why, of in (("hidden", hidden), ("a broken link", broken)) if of}
-    return Source(name, tuple(sorted(found, key=sort_key)), left_out, True, {BROKEN_LINK: broken})
+    counts = {"hidden": len(hidden), "a broken link": len(broken_links)}
+    left_out = {reason: count for reason, count in counts.items() if count}
+    sorted_files = tuple(sorted(files, key=sort_key))
+    return Source(name, sorted_files, left_out, True, {BROKEN_LINK: broken_links})

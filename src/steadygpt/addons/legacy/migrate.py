@@ -1,4 +1,4 @@
-"""Stating what earlier releases stored in today's terms. `legacy/` has how they read text."""
+"""Stating the checkpoints and the `run.json` of earlier releases in today's terms."""
 
 import re
 from typing import Any
@@ -9,68 +9,103 @@ from steadygpt.addons.legacy import REMOVED_SETTINGS, RENAMED_VALUES
 # ran as this value does, so it resumes with it.
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "data": {"shift_windows": False, "strip_gutenberg": False},
-    "model": {"muon_neuron_norm": False, "muon_split_qkv": False, "fast_gpu": False}
-    | {"related_tokens": False},
+    "model": {
+        "muon_neuron_norm": False,
+        "muon_split_qkv": False,
+        "fast_gpu": False,
+        "related_tokens": False,
+    },
     "trainer": {"gradient_clip_val": None},
 }
-_INFERRED = re.compile(r"(.*?)(?: and \d+ more)?: read as (\S+);.*", re.DOTALL)
+# A data card's note on an inferred encoding, like "a.txt and 2 more: read as cp1252; if that ...".
+_ENCODING_NOTE = re.compile(
+    r"(?P<file>.*?)(?: and \d+ more)?: read as (?P<encoding>\S+);.*", re.DOTALL
+)
 
 
-def migrate_checkpoint(ours: Any, hyperparameters: dict[str, Any]) -> None:
-    """In place, for its `steadygpt` and `hyper_parameters`. A second time changes nothing."""
-    version = ours.get("format_version", 4)
-    if version < 3 and "data_defaults" not in ours:
-        _to_version_three(ours, hyperparameters)
+def migrate_checkpoint(extras: Any, hyperparameters: dict[str, Any]) -> None:
+    """Update a checkpoint's `steadygpt` (the extras) and `hyper_parameters` in place.
+
+    The format version stays as it was stored, and a second call changes nothing.
+    """
+    version = extras.get("format_version", 4)
+    was_migrated = "data_defaults" in extras
+    if version < 3 and not was_migrated:
+        _to_version_three(extras, hyperparameters)
     if version < 4:
-        _to_version_four(ours)
+        _to_version_four(extras)
 
 
-def _to_version_four(ours: Any) -> None:
-    """Version 3 named a reader only for a run that an even earlier release had begun."""
-    if ours.get("data") and not ours.get("reader"):
-        ours["reader"] = {"version": 3}
+def _to_version_three(extras: Any, hyperparameters: dict[str, Any]) -> None:
+    """Fill in what formats 1 and 2 did not store, with the values that their runs had."""
+    is_gpt_module = "muon_momentum" in hyperparameters
+    if is_gpt_module:
+        for name, default in OLD_DEFAULTS["model"].items():
+            hyperparameters.setdefault(name, default)
 
-
-def _to_version_three(ours: Any, hyperparameters: dict[str, Any]) -> None:
-    if "muon_momentum" in hyperparameters:  # of a GPTModule
-        hyperparameters.update(OLD_DEFAULTS["model"] | hyperparameters)
-    data = OLD_DEFAULTS["data"]
-    if settings := ours.get("settings"):
+    data_settings = OLD_DEFAULTS["data"]
+    settings = extras.get("settings")
+    if settings:  # a run under the user's own Trainer has none
         for group, defaults in OLD_DEFAULTS.items():
             settings[group] = defaults | settings.get(group, {})
         _migrate_settings(settings)
-        data = settings["data"]
-        if ours["format_version"] == 1:
+        data_settings = settings["data"]
+        if extras["format_version"] == 1:
             accumulation = settings["trainer"]["accumulate_grad_batches"]
-            ours["windows_per_process"] = data["batch_size"] * accumulation
-    ours["data_defaults"] = {name: data[name] for name in OLD_DEFAULTS["data"]}
-    ours.setdefault("base_architecture", ours["architecture"])
-    ours.setdefault("conventions", {})
-    ours["passed_over_sequences"] = ours.pop("passed_over", 0) * ours.get("windows_per_step", 0)
-    ours |= {"listed_files": None, "reader": None}
-    if card := ours["data"]:
-        notes = (_INFERRED.match(note) for each in card["sources"] for note in each["notes"])
-        ours["reader"] = {
-            "version": card.pop("reading_version", 1),
-            "encodings": {match[2]: match[1] for match in notes if match},
-        }
+            extras["windows_per_process"] = data_settings["batch_size"] * accumulation
+    extras["data_defaults"] = {name: data_settings[name] for name in OLD_DEFAULTS["data"]}
+
+    extras.setdefault("base_architecture", extras["architecture"])
+    extras.setdefault("conventions", {})
+    # The data that a rollback had skipped was counted in steps, and is now counted in sequences.
+    skipped_steps = extras.pop("passed_over", 0)
+    extras["passed_over_sequences"] = skipped_steps * extras.get("windows_per_step", 0)
+
+    extras["listed_files"] = None
+    extras["reader"] = None
+    card = extras["data"]
+    if card:
+        version = card.pop("reading_version", 1)
+        extras["reader"] = {"version": version, "encodings": _noted_encodings(card)}
+
+
+def _noted_encodings(card: dict[str, Any]) -> dict[str, str]:
+    """Return the encodings that a data card notes as inferred, each with a file that had it."""
+    encodings = {}
+    for source in card["sources"]:
+        for note in source["notes"]:
+            match = _ENCODING_NOTE.match(note)
+            if match:
+                encodings[match["encoding"]] = match["file"]
+    return encodings
+
+
+def _to_version_four(extras: Any) -> None:
+    """Name the reader of 0.3, since format 3 named one only for runs that were even older."""
+    if extras.get("data") and not extras.get("reader"):
+        extras["reader"] = {"version": 3}
 
 
 def migrate_record(record: dict[str, Any]) -> None:
-    """In place, for `run.json`."""
+    """Update the contents of a `run.json` in place."""
     if isinstance(record.get("data"), dict):
         record["data"].pop("reading_version", None)
     _migrate_settings(record["config"])
-    record.setdefault("step_sizes", [[0, 1]])  # only their proportions are used
-    # An earlier release said so only in the error's words.
+    # All steps had one size. Any will do, since only the proportions of the sizes are used.
+    record.setdefault("step_sizes", [[0, 1]])
+    # An earlier release said only in the error's words that a run had diverged.
     error = str(record.get("error"))
     record.setdefault("diverged", "diverged" in error or "gave up" in error)
 
 
 def _migrate_settings(settings: dict[str, Any]) -> None:
+    """Delete the settings that no longer exist, and give renamed values their new names."""
     for group, values in settings.items():
-        for name in list(values) if isinstance(values, dict) else ():
-            if f"{group}.{name}" in REMOVED_SETTINGS:
+        if not isinstance(values, dict):  # a setting outside any group, like the seed
+            continue
+        for name, value in list(values.items()):
+            setting = f"{group}.{name}"
+            if setting in REMOVED_SETTINGS:
                 del values[name]
-            elif renamed := RENAMED_VALUES.get((f"{group}.{name}", str(values[name]))):
-                values[name] = renamed
+            elif (setting, str(value)) in RENAMED_VALUES:
+                values[name] = RENAMED_VALUES[setting, str(value)]

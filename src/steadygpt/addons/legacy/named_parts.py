@@ -6,23 +6,24 @@ A word like `test` counts only where the names around it show a dataset that has
 
 import re
 from collections import defaultdict
-from itertools import takewhile
 from pathlib import Path
 
 from steadygpt.data.reading.sources import Source
 from steadygpt.data.settings import Part
 from steadygpt.data.splitting.division import Division, NamedParts
 
-Route = tuple[str, ...]  # the names that lead to a file, from its source's own
+# The names that lead to a file, from its source's own: ("wiki", "test", "a.txt").
+Route = tuple[str, ...]
 
-# Of a name with several of these words, the first here decides.
-_PARTS: dict[str, Part] = {
+# The words that mark a part. Of a name with several of them, the first here decides.
+_PART_OF_WORD: dict[str, Part] = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
     **dict.fromkeys(("test", "testing", "testset"), "test"),
     **dict.fromkeys(("val", "valid", "validation", "valset", "dev", "devset", "eval"), "val"),
 }
-_ONLY_BESIDE_TRAIN = {"dev", "eval", "testing"}
-_FILLERS = {"set", "data", "split", "of"}
+_ONLY_BESIDE_TRAIN = {"dev", "eval", "testing"}  # which often mean something else
+_FILLERS = {"set", "data", "split", "of"}  # as in test_set.txt
+# The name of a file with code or its settings, like "train.py" or "test.yaml".
 _CODE = re.compile(
     r"\.(py[ix]?|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|cu|go|rs|java|kt|scala|swift|rb|php|pl|lua|r"
     r"|hs|sh|bat|sql|css|toml|ya?ml|ini|cfg)$",
@@ -33,93 +34,153 @@ _LEAST_CODE_SHARE = 0.1  # of the bytes
 
 
 def divide(training: list[Source], validation: list[Source]) -> list[Division]:
-    """A source that is all one held-out part stands in for that part's fraction of every source."""
-    named = named_parts(training)
-    elsewhere: set[Part] = {"val"} if validation else set()
-    stated = {file.resolve() for source in validation for file in source.files}
-    for source, own in zip(training, named, strict=True):
-        own.update({file: "val" for file in source.files if stated and file.resolve() in stated})
-        if len(own) == len(source.files):
-            elsewhere.update(own.values())
-    given = frozenset(elsewhere)
-    by_path: frozenset[Part] = frozenset(["val"] if validation else [])
-    return [
-        *(Division(s, own, given, by_path) for s, own in zip(training, named, strict=True)),
-        *(Division(source, {}, given, by_path, only="val") for source in validation),
-    ]
+    """Say for each source of `data.path` and `data.val_path` which of its files are held out.
+
+    A source that is all held out gives its parts to the whole corpus, so that the other sources
+    hold out no fraction for those.
+    """
+    stated: frozenset[Part] = frozenset(["val"] if validation else [])
+    val_files: set[Path] = set()
+    for source in validation:
+        val_files.update(file.resolve() for file in source.files)
+
+    given_parts = set(stated)
+    named_by_source = list(zip(training, named_parts(training), strict=True))
+    for source, named in named_by_source:
+        for file in source.files:
+            if val_files and file.resolve() in val_files:  # both settings name it
+                named[file] = "val"
+        is_all_held_out = len(named) == len(source.files)
+        if is_all_held_out:
+            given_parts.update(named.values())
+
+    elsewhere = frozenset(given_parts)
+    divisions = [Division(source, named, elsewhere, stated) for source, named in named_by_source]
+    divisions += [Division(source, {}, elsewhere, stated, only="val") for source in validation]
+    return divisions
 
 
 def named_parts(sources: list[Source]) -> list[NamedParts]:
-    """For each source. Sources count as neighbours, as in `[train.txt, test.txt]`."""
-    routes = [_routes(source, is_alone=len(sources) == 1) for source in sources]
-    everything = [route for each in routes for route in each.values()]
-    code = sum(bool(_CODE.search(route[-1])) for route in everything)
-    is_source_tree = code >= _MANY_CODE_FILES or 2 * code > len(everything)
-    if is_source_tree:  # and not a dataset with the scripts that made it
-        sizes = {file: file.stat().st_size for each in routes for file in each}
-        of_code = sum(size for file, size in sizes.items() if _CODE.search(file.name))
-        is_source_tree = of_code >= _LEAST_CODE_SHARE * sum(sizes.values())
-    folders: dict[Route, set[str]] = defaultdict(set)
-    for route in everything:
-        for depth, name in enumerate(route):
-            folders[route[:depth]].add(name)
-    marked = {
-        (*folder, name): part
-        for folder, names in folders.items()
-        for name, part in _parts_among(names, len(folder) < 2, is_source_tree).items()
-    }
+    """Return for each source the files that their names hold out, each with its part.
 
-    def part_of(route: Route) -> Part:
-        outermost_first = (route[:depth] for depth in range(1, len(route) + 1))
-        return next((marked[each] for each in outermost_first if each in marked), "train")
+    Sources count as neighbours in one folder, as in `[train.txt, test.txt]`.
+    """
+    routes_by_source = [_routes(source, is_alone=len(sources) == 1) for source in sources]
+    marked = _marked_routes(routes_by_source)
 
-    parts = [{file: part_of(route) for file, route in each.items()} for each in routes]
-    if len({part for each in parts for part in each.values()}) == 1:  # like `test.txt` alone
+    parts_in_use: set[Part] = set()
+    named_by_source: list[NamedParts] = []
+    for routes in routes_by_source:
+        parts = {file: _part_of(route, marked) for file, route in routes.items()}
+        parts_in_use.update(parts.values())
+        named_by_source.append({file: part for file, part in parts.items() if part != "train"})
+    if len(parts_in_use) == 1:  # like `test.txt` alone, which is then trained on
         return [{} for _ in sources]
-    return [{file: part for file, part in each.items() if part != "train"} for each in parts]
+    return named_by_source
 
 
 def _routes(source: Source, is_alone: bool) -> dict[Path, Route]:
-    names = {file: Path(source.label(file)).parts for file in source.files}
+    """Return each file's route, without the folders above the one that holds the whole source.
+
+    That folder's name is blank if the source `is_alone`, since it then sets nothing apart.
+    """
+    full_routes = {file: Path(source.label(file)).parts for file in source.files}
     if not source.is_collection:
-        return {file: route[-1:] for file, route in names.items()}
-    levels = zip(*(route[:-1] for route in names.values()), strict=False)
-    shared = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
-    folder = shared[-1] if shared and not is_alone else ""
-    return {file: (folder, *route[len(shared) :]) for file, route in names.items()}
+        return {file: route[-1:] for file, route in full_routes.items()}
+
+    folder_routes = [route[:-1] for route in full_routes.values()]
+    shared_folders = []
+    for names_at_depth in zip(*folder_routes, strict=False):
+        if len(set(names_at_depth)) != 1:
+            break
+        shared_folders.append(names_at_depth[0])
+    top = shared_folders[-1] if shared_folders and not is_alone else ""
+    return {file: (top, *route[len(shared_folders) :]) for file, route in full_routes.items()}
+
+
+def _marked_routes(routes_by_source: list[dict[Path, Route]]) -> dict[Route, Part]:
+    """Return the routes of all the files and folders whose names give them a part."""
+    names_in_folder: dict[Route, set[str]] = defaultdict(set)
+    for routes in routes_by_source:
+        for route in routes.values():
+            for depth, name in enumerate(route):
+                names_in_folder[route[:depth]].add(name)
+
+    is_source_tree = _is_source_tree(routes_by_source)
+    marked = {}
+    for folder, names in names_in_folder.items():
+        is_top = len(folder) < 2  # these are the sources, or lie right in one
+        if is_top or not is_source_tree:
+            for name, part in _parts_among(names, is_top, is_source_tree).items():
+                marked[(*folder, name)] = part
+    return marked
+
+
+def _is_source_tree(routes_by_source: list[dict[Path, Route]]) -> bool:
+    """Tell whether the sources are a program's code, and not a dataset with a few scripts."""
+    files = []
+    names = []
+    for routes in routes_by_source:
+        files += list(routes)
+        names += [route[-1] for route in routes.values()]
+    code_names = [name for name in names if _CODE.search(name)]
+    has_many_code_files = len(code_names) >= _MANY_CODE_FILES or 2 * len(code_names) > len(names)
+    if not has_many_code_files:
+        return False
+    size_bytes = {file: file.stat().st_size for file in files}
+    code_bytes = sum(size for file, size in size_bytes.items() if _CODE.search(file.name))
+    return code_bytes >= _LEAST_CODE_SHARE * sum(size_bytes.values())
+
+
+def _part_of(route: Route, marked: dict[Route, Part]) -> Part:
+    """Return a file's part: that of the outermost marked name on its route, or else training."""
+    for depth in range(1, len(route) + 1):
+        if route[:depth] in marked:
+            return marked[route[:depth]]
+    return "train"
 
 
 def _parts_among(names: set[str], is_top: bool, is_source_tree: bool) -> dict[str, Part]:
-    """Of the files and subfolders of one folder."""
-    if is_source_tree and not is_top:
-        return {}
-    words = {name: _words(name) for name in names if not _CODE.search(name)}
-    marks = {
-        name: word
-        for name in words
-        if (word := next((each for each in _PARTS if each in words[name]), None))
-    }
-    stems = {name: tuple(w for w in words[name] if w != marks.get(name)) for name in words}
-    parts = {name: _PARTS[word] for name, word in marks.items()}
-    of_training = {stems[name] for name, part in parts.items() if part == "train"}
-    of_unmarked = {stem for name, stem in stems.items() if name not in marks}
+    """Return the parts of those files and subfolders of one folder whose names give them one."""
+    # Split each name into its mark and its stem: wiki.test.raw has "test" and ("wiki", "raw").
+    marks: dict[str, str] = {}
+    stems: dict[str, tuple[str, ...]] = {}
+    for name in names:
+        if _CODE.search(name):
+            continue
+        words = _words(name)
+        mark = next((word for word in _PART_OF_WORD if word in words), None)
+        if mark:
+            marks[name] = mark
+        stems[name] = tuple(word for word in words if word != mark)
 
-    def counts(name: str) -> bool:
-        if stems[name] in of_training:  # wiki.train.raw and wiki.test.raw
+    parts = {name: _PART_OF_WORD[mark] for name, mark in marks.items()}
+    training_stems = {stems[name] for name, part in parts.items() if part == "train"}
+    unmarked_stems = {stem for name, stem in stems.items() if name not in marks}
+    is_mostly_marked = 2 * len(marks) >= len(names)
+
+    def is_mark_meant(name: str) -> bool:
+        """Tell whether the names around this one show that its mark means a part of a dataset."""
+        if stems[name] in training_stems:  # wiki.train.raw and wiki.test.raw
             return True
         if is_source_tree:
             return False
-        if of_training and 2 * len(marks) >= len(names) and " " not in name:
+        if training_stems and is_mostly_marked and " " not in name:
             return True  # train.csv and test_hard.jsonl, but no book's title
-        is_bare = set(_words(name.partition(".")[0])) - _FILLERS == {marks[name]}
-        return marks[name] not in _ONLY_BESIDE_TRAIN and (
-            (is_bare and is_top)  # corpus.txt and test.txt
-            or stems[name] in of_unmarked  # tales.jsonl and tales_test.jsonl
-            or name.lower().endswith((".bin", ".npy"))
-        )
+        if marks[name] in _ONLY_BESIDE_TRAIN:
+            return False
+        without_suffixes, _, _ = name.partition(".")
+        is_only_mark = set(_words(without_suffixes)) - _FILLERS == {marks[name]}
+        if is_only_mark and is_top:  # corpus.txt and test.txt
+            return True
+        if stems[name] in unmarked_stems:  # tales.jsonl and tales_test.jsonl
+            return True
+        return name.lower().endswith((".bin", ".npy"))  # a file of tokens is no book
 
-    return {name: part for name, part in parts.items() if counts(name)}
+    return {name: part for name, part in parts.items() if is_mark_meant(name)}
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    """Split a name into lower-case words: "myTest_2.txt" gives "my", "test" and "txt"."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"[^\W\d_]+", spaced.lower())

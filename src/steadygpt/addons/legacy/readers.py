@@ -10,7 +10,9 @@ from steadygpt.data.reader import Reader
 
 
 def old_readers(rules: dict[str, Any], listed_ns: int | None) -> list[Reader]:
-    """Return those to try for a checkpoint's `reader`. The last is also for a changed text.
+    """Return the readers to try in turn, until one gives a stored run its own tokens.
+
+    The last one reads by the recorded rules alone, and is also used where the text has changed.
 
     Args:
         rules: The checkpoint's `reader`, with the `version` of the rules.
@@ -18,11 +20,11 @@ def old_readers(rules: dict[str, Any], listed_ns: int | None) -> list[Reader]:
     """
     if rules["version"] == 3:
         return [ThirdRelease()]
-    plain = FirstReleases(**rules)
+    as_recorded = FirstReleases(**rules)
     # Each way in which the run may have been read: first without any newer files, then with all.
     listing_times = [None] if listed_ns is None else [listed_ns, None]
     variants = [
-        replace(plain, listed_ns=listing_time, **unrecorded)
+        replace(as_recorded, listed_ns=listing_time, **unrecorded)
         for listing_time, unrecorded in product(listing_times, UNRECORDED[rules["version"]])
     ]
-    return [*variants, plain]
+    return [*variants, as_recorded]

@@ -17,11 +17,12 @@ from steadygpt.data.reading.decoding import Note
 from steadygpt.data.reading.documents import FileFormat, inspect_file
 from steadygpt.data.reading.sources import Source, locate
 from steadygpt.data.reading.spool import Cleaner, Spool
-from steadygpt.data.settings import HELD_OUT, PARTS, Format, TextSettings
+from steadygpt.data.settings import HELD_OUT, Format, Part, TextSettings
 from steadygpt.data.splitting.division import Division
 from steadygpt.data.splitting.split_source import Splits, distinct
 from steadygpt.seams.examples import ExampleKind
 
+# How 0.3 named its reader in the keys of the cache.
 _NAME_IN_KEYS = (
     "Reader(skips_runs=True, guards_split=True, counts_lost_text=True, cuts_answers=False)"
 )
@@ -29,29 +30,44 @@ _NAME_IN_KEYS = (
 
 @dataclass(frozen=True)
 class ThirdRelease(Reader):
+    """Today's reader, with each step that has changed since 0.3 put back as it was."""
+
     def list_files(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
+        """List a source's files, with no regard to `.gitignore` or `data.exclude`."""
         return locate(name, also_from, listing.collect).without_by_products()
 
     def divide(self, sources: list[Source], settings: TextSettings) -> list[Division]:
-        count = len(settings.paths)
-        return with_token_files(named_parts.divide(sources[:count], sources[count:]), settings)
+        """Give files to the held-out sets by their names, and by `data.val_path`."""
+        training = sources[: len(settings.paths)]
+        validation = sources[len(settings.paths) :]
+        return with_token_files(named_parts.divide(training, validation), settings)
 
     def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
-        """The release's own, so that the tokens which it has cached are found."""
-        stated = settings.for_cache_key()
-        del stated["test_paths"], stated["exclude"]
-        named = [[each.named.get(file) for file in each.source.files] for each in divisions]
-        return cache.key(contents, stated, named, _NAME_IN_KEYS)
+        """Return the very key that 0.3 used, so that the tokens which it has cached are found."""
+        old_settings = settings.for_cache_key()
+        del old_settings["test_paths"]  # 0.3 had neither of these
+        del old_settings["exclude"]
+        parts_of_files = []
+        for division in divisions:
+            parts_of_files.append([division.named.get(file) for file in division.source.files])
+        return cache.key(contents, old_settings, parts_of_files, _NAME_IN_KEYS)
 
     def inspect(
         self, path: Path, label: str, settings: TextSettings, kind: Format, note: Note
     ) -> FileFormat:
-        return _File(**vars(inspect_file(path, label, settings, kind, note)))
+        """Find a file's format as today, but have its rows read as 0.3 read them."""
+        file_format = inspect_file(path, label, settings, kind, note)
+        return _File(**vars(file_format))
 
     def spool(self, texts: dict[int, Division], settings: TextSettings, scratch: Path) -> Spools:
+        """Clean each source's files into one temporary file for each part.
+
+        The held-out files come first, so that of two duplicates it is theirs that stays.
+        """
+        parts: tuple[Part, ...] = (*HELD_OUT, "train")
         spools: Spools = {number: {} for number in texts}
         with closing(Cleaner(settings, scratch)) as cleaner:
-            for part, (number, division) in product((*HELD_OUT, PARTS[0]), texts.items()):
+            for part, (number, division) in product(parts, texts.items()):
                 source = replace(division.source, files=division.files(part))
                 path = scratch / f"{number}_{part}"
                 kind = settings.format_of(number)
@@ -63,9 +79,11 @@ class ThirdRelease(Reader):
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
+        """Divide each source alone, and then take copies of held-out text out of training."""
         spools = self.spool(texts, settings, scratch)
         splits = arrange(texts, spools, partial(OldSplit, settings=settings))
-        remove_copies([s for s in distinct(splits) if isinstance(s, OldSplit)], scratch, has_tokens)
+        old_splits = [split for split in distinct(splits) if isinstance(split, OldSplit)]
+        remove_copies(old_splits, scratch, has_other_training=has_tokens)
         return splits
 
     def example_kind(self) -> ExampleKind:
@@ -74,14 +92,17 @@ class ThirdRelease(Reader):
 
 @dataclass(frozen=True)
 class _File(FileFormat):
+    """A file whose rows are read as 0.3 read them."""
+
     def check_first_rows(self, rows: list[Any], label: str) -> None:
-        """There was no such check."""
+        """Check nothing, since the check of the first rows came with a later release."""
 
     def example_kind(self, label: str) -> ExampleKind:
         return _old_chats()
 
 
 def _old_chats() -> ExampleKind:
+    """Return how chats were read then, or refuse the run if the add-on chat is deleted."""
     seams.require_addon("chat", "This run")
     from steadygpt.addons.legacy.chats import ThirdReleaseChats
 
