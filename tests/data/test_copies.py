@@ -91,6 +91,14 @@ def test_copies_of_named_chats_go_and_distinct_chats_stay():
     assert corpus.card.val_answer_overlap == 0.5
 
 
+@pytest.mark.needs_addon("chat")
+def test_plain_text_is_trained_on_whole_where_only_chats_are_held_out():
+    Path("a.txt").write_text(prose(0), "utf-8")
+    corpus = corpus_of("a.txt", val_path=write_chats("held.jsonl", [["Go on.", prose(1)]]))
+    assert documents(corpus, "train") == [prose(0)]
+    assert prose(1) in text_of(corpus, "val")
+
+
 @pytest.mark.parametrize("paths", [["in"], ["in/a.txt", "in/b.txt"]])
 def test_a_validation_file_among_the_training_files_is_not_trained_on(paths):
     Path("in").mkdir()

@@ -68,7 +68,7 @@ def _remove_passages(splits: list[SplitSource]) -> None:
     The second looks again at the few blocks that had a run of them.
     """
     held_out_bytes = sum(split.sizes["val"] + split.sizes["test"] for split in splits)
-    stride = math.ceil(held_out_bytes / ANCHORS)
+    stride = max(1, math.ceil(held_out_bytes / ANCHORS))  # 0 bytes, if only examples are held out
     anchor_hashes = _held_out_windows(splits, stride)
     if not len(anchor_hashes):
         return
