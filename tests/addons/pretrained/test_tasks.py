@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from steadygpt import load
 from steadygpt.model.gpt import GPT
 from tests.helpers import peer
+from tests.support.families import tiny_model
 from tests.support.tuning import write_rows
 
 KINDS = {
@@ -220,3 +221,16 @@ def test_the_options_of_the_model_and_of_generating_are_passed_on(steady, bases,
     steady(*evaluate, "--model_args=peft=adapter").refused("--model_args has peft")
     unknown = steady(*evaluate, "--gen_kwargs=mine=1")
     assert unknown.status == 2 and "mine" in unknown.err.splitlines()[-1]
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("family", ["gemma3", "mamba", "mixtral", "qwen3_5"])
+def test_another_family_is_asked_as_by_the_hf_model(family):
+    folder = tiny_model(family, Path("base"))
+    ours = harness_model(load(folder, "cpu"))
+    theirs = peer("lm_eval.models.huggingface").HFLM(str(folder), device="cpu", dtype="float32")
+    assert type(ours.model) is type(theirs.model)
+    requests = [SimpleNamespace(args=pair) for pair in [("The old", " man"), ("", "Nine steps")]]
+    scores = [score for score, _ in ours.loglikelihood(requests)]
+    assert scores == pytest.approx([score for score, _ in theirs.loglikelihood(requests)], abs=1e-4)
+    assert written(ours, {"max_gen_toks": 4}) == written(theirs, {"max_gen_toks": 4})

@@ -10,6 +10,7 @@ from steadygpt.addons.export import destination, hf_export
 from steadygpt.addons.export.cautions import check_model
 from steadygpt.addons.export.code_export import write_with_code
 from steadygpt.addons.export.export_score import Scorer, held_out_of
+from steadygpt.addons.export.family_export import write_family
 from steadygpt.addons.export.gguf_export import write_gguf
 from steadygpt.addons.export.modelfile import modelfile
 from steadygpt.addons.export.origin import origin_of
@@ -19,11 +20,11 @@ from steadygpt.addons.export.tuned_from import base_name, base_paths
 from steadygpt.addons.export.uploading import upload_command
 from steadygpt.data.cached_corpus import cached_corpus, is_from_text
 from steadygpt.errors import RunError, UserError
-from steadygpt.inference.loading import open_model, require_own
+from steadygpt.inference.loading import is_own, open_model, require_own
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.seams.models import StoredModel
 from steadygpt.support import display
-from steadygpt.support.places import output_path
+from steadygpt.support.places import Place, output_path
 
 Format = Literal["hf", "gguf", "peft"]
 
@@ -71,6 +72,8 @@ def export(
 
     stored = open_model(model)
     _refuse_replacing_the_source(stored, target, output)
+    if format == "gguf" and stored.family and not is_own(stored):
+        raise _left_to_llama_cpp(stored.family.name, model, target, dtype)
     form = _form_for(format, stored, network)
     scorer = Scorer(stored, dtype, held_out_of(stored, network))
 
@@ -117,11 +120,34 @@ def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed: str) 
             )
 
 
+def _left_to_llama_cpp(family_name: str, model: str, target: Path, dtype: WeightType) -> UserError:
+    """Return the refusal of a GGUF file that only llama.cpp's converter writes, with the steps."""
+    folder = target.with_name(f"{target.stem}_hf")
+    export_folder = display.command(
+        "export", str(Place(model)), "--format", "hf", "--output", folder
+    )
+    options = ["--outfile", display.short(target), "--outtype", dtype]
+    convert = display.quoted(
+        "python", "llama.cpp/convert_hf_to_gguf.py", display.short(folder), *options
+    )
+    return UserError(
+        f"For a {family_name} model, GGUF is written by the converter in llama.cpp's source. Run:\n"
+        f"  {export_folder}\n  {convert}\n"
+        "If the model's base has a tokenizer.model, copy that into the folder before the second."
+    )
+
+
 def _form_for(format: Format, stored: StoredModel, network: str | None) -> _Form:
     """Choose how to write the model, and refuse a network that this format cannot express.
 
     A network of the user's own becomes a stock one if it can. Otherwise it brings its code.
     """
+    if stored.family and (network or is_own(stored)):
+        require_own(stored)
+        raise UserError(
+            f"{stored.name} holds a {stored.family.name} model that your own module has changed, "
+            "and transformers would not compute that. Run it with generate and --network."
+        )
     if not network:
         return _Form(stored)
     stock = as_stock(stored, network)
@@ -147,6 +173,8 @@ def _write(format: Format, form: _Form, scratch: Path, scorer: Scorer, target: P
     if form.own_class:
         checkpoint = require_own(form.model)
         return write_with_code(checkpoint, form.own_class, scratch, scorer, target.name)
+    if form.model.family:
+        return write_family(form.model, form.model.family, scratch, scorer, target.name)
     return hf_export.write_hf(form.model, scratch, scorer, target.name, form.activation)
 
 

@@ -20,12 +20,14 @@ from steadygpt.addons.pretrained.hf_config import model_type, to_config
 from steadygpt.addons.pretrained.hf_conventions import generation_config, tokenizer_files
 from steadygpt.addons.pretrained.hf_format import Weights, from_transformers, to_transformers
 from steadygpt.addons.pretrained.hf_import import WEIGHTS
+from steadygpt.addons.pretrained.hf_models import quiet_and_offline
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.probe import Forward
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.seams.models import StoredModel
 
 _TOKENS_SCORED_AT_ONCE = 512
-_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def write_hf(
@@ -80,27 +82,34 @@ def stock_losses(shape: Architecture, activation: str | None = None) -> LossesWi
     config = to_config(shape, activation=activation)
 
     def losses_with(weights: Weights) -> Losses:
-        return partial(_losses, in_transformers.build(config, to_transformers(weights, shape)))
+        model = in_transformers.build(config, to_transformers(weights, shape))
+
+        def features_of(tokens: Tensor) -> Tensor:
+            return model.base_model(tokens, use_cache=False).last_hidden_state
+
+        return partial(losses_in_blocks, features_of, model.lm_head)
 
     return losses_with
 
 
-def _losses(model: Any, tokens: Tensor, targets: Tensor) -> Tensor:
+def losses_in_blocks(
+    features_of: Forward, head: Forward, tokens: Tensor, targets: Tensor
+) -> Tensor:
     """Return the nats of each target that is not negative, without holding all the logits."""
     is_scored = targets >= 0
-    with in_transformers.quietly():
-        features = model.base_model(tokens, use_cache=False).last_hidden_state
-    feature_blocks = features[is_scored].split(_TOKENS_SCORED_AT_ONCE)  # each (tokens, width)
+    with quiet_and_offline():
+        features = features_of(tokens)[is_scored]  # (scored tokens, width)
+    feature_blocks = features.split(_TOKENS_SCORED_AT_ONCE)
     target_blocks = targets[is_scored].split(_TOKENS_SCORED_AT_ONCE)
     nats = []
     for block_features, block_targets in zip(feature_blocks, target_blocks, strict=True):
-        nats.append(F.cross_entropy(model.lm_head(block_features), block_targets, reduction="none"))
+        nats.append(F.cross_entropy(head(block_features), block_targets, reduction="none"))
     return torch.cat(nats)
 
 
 def dtype_name(dtype: WeightType) -> str:
     """Return the type's name in a `config.json`, like "bfloat16"."""
-    return str(_DTYPES[dtype]).removeprefix("torch.")
+    return str(DTYPES[dtype]).removeprefix("torch.")
 
 
 def start_and_end_ids(generation: dict[str, Any]) -> dict[str, Any]:
@@ -134,13 +143,17 @@ def write_weights(
     copies = {}
     for name, weight in weights.items():
         keeps_type = name in unrounded or not weight.is_floating_point()
-        stored_type = weight.dtype if keeps_type else _DTYPES[dtype]
+        stored_type = weight.dtype if keeps_type else DTYPES[dtype]
         copies[name] = weight.to(stored_type, memory_format=torch.contiguous_format, copy=True)
     save_file(copies, path, metadata={"format": "pt"})
     del copies  # which frees their memory before the file is read back
 
-    # safetensors makes the file for its owner alone. Give it the permissions of its neighbour.
-    path.chmod(path.with_name("tokenizer.json").stat().st_mode)
+    share_like_its_neighbours(path)
     written = load_file(path)
     check_tensors(written.items(), weights, dtype)
     return written
+
+
+def share_like_its_neighbours(path: Path) -> None:
+    """Give a safetensors file, which is made for its owner alone, the tokenizer's permissions."""
+    path.chmod(path.with_name("tokenizer.json").stat().st_mode)

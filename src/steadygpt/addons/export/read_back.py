@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,13 +18,13 @@ _ROUNDING = {"f32": 0.0, "f16": 2**-10, "bf16": 2**-7, "q8_0": 2**-7}
 _SMALLEST_MAGNITUDE = 2**-9  # below it, f16 and the scales of q8_0 have fewer digits
 
 
-def check_logits(stored: StoredModel, config: in_transformers.Config, weights: Weights) -> None:
+def check_logits(stored: StoredModel, config: dict[str, Any], weights: Weights) -> None:
     """Refuse a model that gives other logits in transformers, with this config and these weights.
 
     A checkpoint without a probe of its logits can show only that it has that network's weights and
     no others.
     """
-    with suppress(in_transformers.Misfit):
+    with suppress(UserError):  # the weights do not fit
         forward = in_transformers.forward_of_model(in_transformers.build(config, weights))
         if not stored.probe or stored.probe.accepts(forward):
             return

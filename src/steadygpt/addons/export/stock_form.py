@@ -6,6 +6,7 @@ from typing import NamedTuple
 from steadygpt.addons.pretrained import in_transformers
 from steadygpt.addons.pretrained.hf_config import to_config
 from steadygpt.addons.pretrained.hf_format import to_transformers
+from steadygpt.errors import UserError
 from steadygpt.inference.loading import Network, require_own
 from steadygpt.inference.own_network import build_own
 from steadygpt.model.probe import Probe, forward_of
@@ -60,7 +61,7 @@ def _matching_activation(checkpoint: Checkpoint, network: Network) -> str | None
     for name in _ACTIVATIONS:
         try:
             model = in_transformers.build(to_config(shape, activation=name), weights)
-        except in_transformers.Misfit:
+        except UserError:  # a weight is missing, is left over, or has another shape
             return None
         gaps[name] = probe.gap(in_transformers.forward_of_model(model))
     closest = min(gaps, key=gaps.__getitem__)

@@ -11,7 +11,7 @@ import lm_eval
 from lm_eval.tasks import TaskManager
 
 from steadygpt.addons.pretrained.harness_model import HarnessModel
-from steadygpt.addons.pretrained.in_transformers import quietly
+from steadygpt.addons.pretrained.hf_models import quiet_and_offline
 from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
 
@@ -56,7 +56,10 @@ class Tasks:
     ) -> Scores:
         """Run all the tasks on a model. The options are HFLM's and the harness's, like `limit`."""
         options = {"tasks": self._names, "task_manager": self._manager, "log_samples": False}
-        with _explaining("lm-evaluation-harness failed", "It may not suit this model."), quietly():
+        with (
+            _explaining("lm-evaluation-harness failed", "It may not suit this model."),
+            quiet_and_offline(),
+        ):
             harness_model = HarnessModel(model, **model_options)
             report = lm_eval.simple_evaluate(harness_model, **options, **task_options)
         return dict(report["results"])

@@ -1,7 +1,6 @@
 """Any of our models as lm-eval's own `HFLM`, with the token ids of its `tokenizer.json`."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,12 +17,14 @@ from steadygpt.addons.pretrained import in_transformers
 from steadygpt.addons.pretrained.hf_config import to_config
 from steadygpt.addons.pretrained.hf_conventions import generation_config, tokenizer_files
 from steadygpt.addons.pretrained.hf_format import to_transformers
+from steadygpt.addons.pretrained.hf_network import TransformersNetwork
 from steadygpt.errors import UserError
 from steadygpt.inference.continuations import continuation_scores
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.scoring import TOKENS_PER_BATCH
+from steadygpt.model.gpt import GPT
 from steadygpt.model.probe import Probe, forward_of
-from steadygpt.model.protocol import is_stock, shape_of
+from steadygpt.model.protocol import is_stock
 
 # The options of HFLM that act on a model that is loaded already. It would ignore its others.
 _MODEL_OPTIONS = (
@@ -124,35 +125,35 @@ def _interleave(of_fitting: list[Any], of_others: list[Any], fits: list[bool]) -
 
 def _transformers_form(model: LanguageModel) -> Any:
     """Return transformers' own model of this network, or else the network in a wrapper."""
-    stock = _stock_model(model)
+    network = model.network
+    if not is_stock(network):
+        return _AnyNetwork(model)
+    stock = network.model if isinstance(network, TransformersNetwork) else _gpt_converted(model)
     if stock is None:
         return _AnyNetwork(model)
     stock.generation_config = _generation_config(model)
     return stock
 
 
-def _stock_model(model: LanguageModel) -> Any | None:
+def _gpt_converted(model: LanguageModel) -> Any | None:
     """Put a GPT's weights into transformers' model, and return that if it gives the same logits.
 
     It does not if the source of our GPT has been edited.
     """
     network = model.network
-    shape = shape_of(network)
-    if shape is None or not is_stock(network):
-        return None
-    with suppress(in_transformers.Misfit):
-        weights = to_transformers(network.state_dict(), shape)
+    assert isinstance(network, GPT)
+    shape = network.shape
+    weights = to_transformers(network.state_dict(), shape)
+    try:
         stock = in_transformers.build(to_config(shape), weights)
-        stock.to(next(network.parameters()).device)
-        probe = Probe.take(
-            forward_of(network),
-            shape.vocab_size,
-            model.context_length,
-            end_of_text=model.tokenizer.end_of_text,
-        )
-        if probe.accepts(in_transformers.forward_of_model(stock)):
-            return stock
-    return None
+    except UserError:  # it has other weights
+        return None
+    stock.to(next(network.parameters()).device)
+    end_of_text = model.tokenizer.end_of_text
+    probe = Probe.take(
+        forward_of(network), shape.vocab_size, model.context_length, end_of_text=end_of_text
+    )
+    return stock if probe.accepts(in_transformers.forward_of_model(stock)) else None
 
 
 def _generation_config(model: LanguageModel) -> Any:

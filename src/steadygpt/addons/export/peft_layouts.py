@@ -1,0 +1,124 @@
+"""A LoRA run's weights as PEFT names and lays them out, for our GPT and for any other family."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from steadygpt.addons.export.export_score import LossesWith
+from steadygpt.addons.export.family_export import auto_class_name, family_losses
+from steadygpt.addons.export.hf_export import stock_losses
+from steadygpt.addons.export.read_back import check_logits
+from steadygpt.addons.lora.adapters import adapters_in
+from steadygpt.addons.pretrained.hf_config import to_config
+from steadygpt.addons.pretrained.hf_format import (
+    Weights,
+    from_transformers,
+    permute,
+    to_transformers,
+    transformers_names,
+)
+from steadygpt.errors import UserError
+from steadygpt.inference.loading import require_itself
+from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Family
+from steadygpt.runs.checkpoint import Checkpoint
+
+_NETWORK_PREFIX = "model."  # of transformers' names, in the network of another family
+
+
+class Layout(NamedTuple):
+    """The base and its adapters under transformers' names, and the way back to the network."""
+
+    base: Weights  # a tied head is left out
+    matrices: dict[str, tuple[Tensor, Tensor]]  # by layer: A (rank, inputs) and B (outputs, rank)
+    name_in_config: Callable[[str], str]  # the ending by which PEFT's config lists a layer
+    is_transposed: bool  # whether they store their matrices as (inputs, outputs)
+    token_layers: dict[str, str]  # by our name, for each layer with a row for each token
+    auto_class: str  # the class of transformers that loads the base
+    as_network_has: Callable[[Weights], Weights]  # converts weights like `base` back
+    check_logits: Callable[[Weights], None]  # refuses such weights unless they are the run's model
+    losses_with: LossesWith
+
+
+def layout_of_gpt(checkpoint: Checkpoint, frozen: Weights) -> Layout:
+    """Lay out a run of our GPT, whose layers transformers names and divides in its own way."""
+    shape = checkpoint.architecture
+    hf_names = transformers_names(shape)
+    matrices = _gpt_matrices(checkpoint.stored_weights, shape)
+    token_layers = ["token_embedding"] if shape.tie_weights else ["token_embedding", "head"]
+    return Layout(
+        base=to_transformers(frozen, shape),
+        matrices=matrices,
+        name_in_config=lambda layer: layer.rpartition(".")[2],  # like "q_proj"
+        is_transposed=not shape.modern,  # as in transformers' GPT-2
+        token_layers={
+            layer: hf_names[f"{layer}.weight"].removesuffix(".weight") for layer in token_layers
+        },
+        auto_class="AutoModelForCausalLM",
+        as_network_has=partial(from_transformers, shape=shape),
+        check_logits=partial(check_logits, checkpoint, to_config(shape)),
+        losses_with=stock_losses(shape),
+    )
+
+
+def _gpt_matrices(stored: Weights, shape: Architecture) -> dict[str, tuple[Tensor, Tensor]]:
+    """Return each adapter's A and B, by transformers' name for its layer."""
+    hf_names = transformers_names(shape)
+    matrices = {}
+    for layer, adapters in adapters_in(stored, shape):
+        # Our fused layer of Q, K and V has three adapters where transformers has three layers.
+        parts = [layer]
+        if len(adapters) > 1:
+            parts = [layer.removesuffix("qkv") + letter for letter in "qkv"]
+        for part, (a, b) in zip(parts, adapters, strict=True):
+            name = f"{part}.weight"
+            if name not in hf_names:
+                raise UserError(f"PEFT knows no layer like {part}. Use --format hf.")
+            if shape.modern:  # B's rows go in the order of their matrix's, which RoPE changes
+                b = permute(name, b, shape, to_theirs=True)
+            matrices[hf_names[name].removesuffix(".weight")] = (a, b)
+    return matrices
+
+
+def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) -> Layout:
+    """Lay out a run of another family, whose network has transformers' names behind a prefix."""
+    network = family.build()
+    stored = checkpoint.stored_weights
+    adapted = [name.removesuffix(".lora_a") for name in stored if name.endswith(".lora_a")]
+    matrices = {
+        _hf_name(layer): (stored[f"{layer}.lora_a"], stored[f"{layer}.lora_b"]) for layer in adapted
+    }
+    token_layers = [
+        name.removesuffix(".lora_rows") for name in stored if name.endswith(".lora_rows")
+    ]
+
+    # A tied weight has several names, of which the first stands for all.
+    tensors = network.state_dict(keep_vars=True)
+    first_by_id: dict[int, str] = {}
+    first_names = {name: first_by_id.setdefault(id(tensors[name]), name) for name in tensors}
+
+    def as_network_has(weights: Weights) -> Weights:
+        return {name: weights[_hf_name(first)] for name, first in first_names.items()}
+
+    def check(weights: Weights) -> None:
+        network.load_state_dict(as_network_has(weights))
+        require_itself(checkpoint, network)
+
+    return Layout(
+        base={_hf_name(name): frozen[name] for name in first_names.values()},
+        matrices=matrices,
+        name_in_config=lambda layer: layer,  # in full, since a vision tower has the same endings
+        is_transposed=any(isinstance(network.get_submodule(layer), Conv1D) for layer in adapted),
+        token_layers={layer: _hf_name(layer) for layer in token_layers},
+        auto_class=auto_class_name(family),
+        as_network_has=as_network_has,
+        check_logits=check,
+        losses_with=partial(family_losses, network),
+    )
+
+
+def _hf_name(name_in_network: str) -> str:
+    return name_in_network.removeprefix(_NETWORK_PREFIX)
