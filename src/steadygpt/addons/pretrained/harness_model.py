@@ -175,7 +175,7 @@ class _AnyNetwork(transformers.PreTrainedModel, transformers.GenerationMixin):
     """
 
     def __init__(self, model: LanguageModel) -> None:
-        super().__init__(transformers.PreTrainedConfig(num_hidden_layers=1))  # of the unused cache
+        super().__init__(transformers.PreTrainedConfig())
         self.network = model.network
         self.context_length = model.context_length
         self.generation_config = _generation_config(model)
