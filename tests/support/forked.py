@@ -44,7 +44,8 @@ class Command:
         setup: Callable[[], None] | None = None,
         **environment: str,
     ) -> None:
-        with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):  # the server lacks our sys.path
+        paths = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
+        with mock.patch.dict(os.environ, PYTHONPATH=paths):  # the server lacks our sys.path
             multiprocessing.forkserver.ensure_running()
         self.log = log
         call = ([str(argument) for argument in arguments], log, os.environ | environment, setup)
