@@ -32,20 +32,28 @@ class GPTModule(LightningModule):
     Args:
         vocab_size: The number of tokens. On the command line it comes from the data.
         context_length: Tokens in a sequence. On the command line it comes from the data.
+        family: What a checkpoint has stored of a model of another family, to build it again.
     """
 
-    def __init__(self, vocab_size: int, context_length: int, **settings: Any) -> None:
+    def __init__(
+        self,
+        vocab_size: int,
+        context_length: int,
+        family: dict[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
         super().__init__()
         given = vars(ModelSettings(**settings))  # checked, and with the defaults
         # A checkpoint names no code, so an optimizer, schedule or network class is kept apart.
         self.classes = {name: value for name, value in given.items() if callable(value)}
         # So is `init_from`, whose URL may hold a secret. `build_network` reads it and clears it.
-        self.save_hyperparameters(ignore=[*self.classes, "init_from"])
+        self.save_hyperparameters(ignore=[*self.classes, "init_from", "family"])
         self.hparams.update({name: given[name] for name in given if name not in self.classes})
         self.hparams.update(vocab_size=vocab_size, context_length=context_length)
 
-        # `GPT` in model/gpt.py, unless `model.network` names another.
-        self.network, self.weights_source = build_network(self.hparams, given["network"])
+        # `GPT` in model/gpt.py, unless `model.network` names another, or `init_from` is of a family
+        # that transformers computes.
+        self.network, self.weights_source = build_network(self.hparams, given["network"], family)
         self.fuses_loss: bool | None = None  # `configure_model` decides
 
         # Both are torchmetrics objects, so they add up over batches and processes.

@@ -123,7 +123,7 @@ def implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.has_tokenizer:
         implied["data.tokenizer"] = str(checkpoint.path)
     if checkpoint.has_shape:
-        implied["model.max_context_length"] = checkpoint.base_architecture.context_length
+        implied["model.max_context_length"] = checkpoint.base_shape.context_length
     return implied
 
 

@@ -7,7 +7,8 @@ import torch
 
 from steadygpt import seams
 from steadygpt.cli.request import Request
-from steadygpt.inference.loading import open_model
+from steadygpt.inference.loading import base_shape_of, open_model
+from steadygpt.model.family import Family
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change
 from steadygpt.seams.choosing import ChoosesBaseModel
@@ -66,6 +67,10 @@ def _adopt_checkpoint(request: Request, checkpoint: Checkpoint) -> None:
 def _adopt_base(request: Request, base: StoredModel, name: str) -> None:
     """Take the shape and tokenizer of `model.init_from`, and its dropout unless one is stated."""
     adopted = _settings_of(base, tokenizer=name)
+    if base.family:
+        _warn_of_gpt_settings(request, base.family, adopted)
+        _write_settings(request, base, adopted, announce=True)
+        return
     base_dropout = base.base_architecture.dropout
     if "model.dropout" not in request.stated:
         adopted["model.dropout"] = base_dropout
@@ -78,10 +83,27 @@ def _adopt_base(request: Request, base: StoredModel, name: str) -> None:
     _write_settings(request, base, adopted, announce=True)
 
 
+def _warn_of_gpt_settings(request: Request, family: Family, adopted: dict[str, Any]) -> None:
+    """Name the changed settings that only the GPT has, for a model of another family."""
+    defaults = request.parser.get_defaults()
+    keys = [f"model.{name}" for name in (*NETWORK_SETTINGS, "dropout")]
+    changed = [key for key in keys if request.config.get(key) != defaults.get(key)]
+    unused = [key for key in changed if key not in adopted]
+    if unused:
+        log.warning(
+            "No effect, since a %s model follows its own config.json: %s.",
+            family.name,
+            ", ".join(unused),
+        )
+
+
 def _settings_of(model: StoredModel, tokenizer: str) -> dict[str, Any]:
     """Return the settings that a model's weights depend on, by their dotted keys."""
-    shape = model.base_architecture
-    settings = {f"model.{name}": getattr(shape, name) for name in NETWORK_SETTINGS}
+    if model.family:
+        sizes = model.family.as_settings()
+    else:
+        sizes = {name: getattr(model.base_architecture, name) for name in NETWORK_SETTINGS}
+    settings = {f"model.{name}": value for name, value in sizes.items()}
     return settings | {"data.tokenizer": tokenizer}
 
 
@@ -102,7 +124,7 @@ def _write_settings(
         log.info("The model's own settings replace yours: %s.", "; ".join(replaced))
     if config.get("model.init_from") and request.takes("model.max_context_length"):
         context_length = config.get("data.context_length") or 0
-        config.model.max_context_length = model.base_architecture.positions_for(context_length)
+        config.model.max_context_length = base_shape_of(model).positions_for(context_length)
 
 
 def notes_on(base: StoredModel) -> dict[str, Any]:

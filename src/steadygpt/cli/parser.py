@@ -113,7 +113,7 @@ def _add_model_and_data(
     parser: ArgumentParser, classes: dict[str, Any], has_gpt_class: bool
 ) -> None:
     """Add the arguments of the module's class and of the data's."""
-    skipped: dict[str, Any] = {"model": set(SIZES)}  # the module gets these from the data
+    skipped: dict[str, Any] = {"model": {*SIZES, "family"}}  # from the data, or a checkpoint
     if has_gpt_class:
         skipped["model"].add("network")  # it is added below, with a type that fits a `GPT`
     for group, kind in classes.items():

@@ -54,7 +54,7 @@ def settle(request: Request) -> Start:
 
     # A stored model brings its own shape, and the add-ons may choose what is still open.
     base = _adopt_model(request, device)
-    base_shape = base.base_architecture if base else None
+    base_shape = (base.family or base.base_architecture) if base else None
     conventions = _conventions_of(base)
     choices = {}
     for addon in seams.addons_with(ChoosesSettings):
@@ -159,7 +159,7 @@ def _check_settings(request: Request, precision: str) -> None:
     """Refuse mistaken settings, and tell a new run of those that have no effect."""
     config = request.config
     is_new_fit = request.command == "fit" and not request.checkpoint
-    setting_checks.refuse_mistakes(config, request.gpt_class, is_new_fit)
+    setting_checks.refuse_mistakes(config, request.gpt_class, is_new_fit, bool(request.checkpoint))
     check_strategy(config.trainer.strategy, precision, request.classes["model"])
     if not request.checkpoint:
         defaults = request.parser.get_defaults()

@@ -13,7 +13,7 @@ from steadygpt.runs.saved_settings import MODULES_OF_ADDONS
 from steadygpt.runs.settings import flatten
 from steadygpt.settings import RULES, ModelSettings
 from steadygpt.support.importing import import_class
-from steadygpt.training.network.building import check_network_settings
+from steadygpt.training.network.building import check_network_settings, check_shape_settings
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ def leaves_lr_to_us(arguments: list[Argument], config: Namespace) -> bool:
     return lr_parameter is None or config[key] == lr_parameter.default
 
 
-def refuse_mistakes(config: Namespace, gpt_class: type | None, is_new_fit: bool) -> None:
+def refuse_mistakes(
+    config: Namespace, gpt_class: type | None, is_new_fit: bool, has_checkpoint: bool
+) -> None:
     """Make now the checks that building the module would make once the text has been read."""
     clip_key = "trainer.gradient_clip_val"
     RULES[clip_key].check(clip_key, config[clip_key])
@@ -49,7 +51,10 @@ def refuse_mistakes(config: Namespace, gpt_class: type | None, is_new_fit: bool)
         if not isinstance(values[name], str):
             values[name] = type  # any callable stands in for the class, which is not built yet
     ModelSettings(**values)  # which checks them
-    check_network_settings(model, gpt_class or model["network"], is_new_fit)
+    own_network = gpt_class or model["network"]
+    check_network_settings(model, own_network, is_new_fit)
+    if not has_checkpoint:  # whose model may be of a family that these sizes do not describe
+        check_shape_settings(model, own_network)
     if is_new_fit and config.trainer.max_steps > 0 and isinstance(model["schedule"], str):
         Schedule.from_settings(model, 0, config.trainer.max_steps)  # the warmup must fit
 

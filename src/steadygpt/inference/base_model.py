@@ -7,26 +7,42 @@ import torch
 from torch import Tensor
 
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import FamilyNetwork
 from steadygpt.seams.models import StoredModel
 
 
 def starting_weights(base: StoredModel, shape: Architecture) -> dict[str, Tensor]:
-    """Return the base's weights, with a row added for each token that is new in `shape`.
+    """Return the base's weights, with a row added for each token that is new in `shape`."""
+    weights = dict(base.weights)
+    for name in {"token_embedding.weight", "head.weight"} & weights.keys():
+        weights[name] = _with_new_rows(weights[name], shape.vocab_size, base)
+    return weights
+
+
+def starting_weights_for(network: FamilyNetwork, base: StoredModel) -> dict[str, Tensor]:
+    """Do the same for a model of another family, where any weight may have a row for each token."""
+    weights = dict(base.weights)
+    vocab_size = network.shape.vocab_size
+    for name, wanted in network.state_dict().items():
+        if name in weights and wanted.shape[:1] == (vocab_size,):
+            weights[name] = _with_new_rows(weights[name], vocab_size, base)
+    return weights
+
+
+def _with_new_rows(weight: Tensor, vocab_size: int, base: StoredModel) -> Tensor:
+    """Extend a weight (vocab, ...) to this many tokens.
 
     A chat template's new token starts as the mean of the others, which disturbs the least.
     The last ends an answer, and starts as the end of a text, so that the model soon learns to stop.
     """
-    weights = dict(base.weights)
-    for name in {"token_embedding.weight", "head.weight"} & weights.keys():
-        new_tokens = shape.vocab_size - len(weights[name])
-        if new_tokens <= 0:
-            continue
-        old_rows = weights[name].float()  # (vocab, emb_dim)
-        rows = torch.cat([old_rows, old_rows.mean(0).expand(new_tokens, -1)])
-        if base.has_tokenizer and base.tokenizer.end_of_text < len(old_rows):
-            rows[-1] = old_rows[base.tokenizer.end_of_text]
-        weights[name] = rows
-    return weights
+    new_tokens = vocab_size - len(weight)
+    if new_tokens <= 0:
+        return weight
+    old_rows = weight.float()
+    rows = torch.cat([old_rows, old_rows.mean(0).expand(new_tokens, *weight.shape[1:])])
+    if base.has_tokenizer and base.tokenizer.end_of_text < len(old_rows):
+        rows[-1] = old_rows[base.tokenizer.end_of_text]
+    return rows
 
 
 def weights_hash(weights: Iterable[Tensor]) -> str:

@@ -95,8 +95,8 @@ def context_length_of(stored: StoredModel, own_network: Network | None = None) -
     if not own_network:
         return stored.context_length
     checkpoint = require_own(stored)
-    if checkpoint.family or checkpoint.has_shape:
-        return base_shape_of(checkpoint).context_length
+    if checkpoint.has_shape:
+        return checkpoint.base_shape.context_length
     from steadygpt.inference.own_network import hyperparameters
 
     return hyperparameters(checkpoint)["context_length"]

@@ -21,10 +21,10 @@ def build_own(checkpoint: Checkpoint, network: str | Callable[..., nn.Module]) -
     """Build a network or a LightningModule with the run's arguments, and load its weights."""
     make = class_for(checkpoint, network)
     arguments = network_arguments(checkpoint) if isinstance(make, type) else {}
-    weights = checkpoint.weights
+    is_module = hasattr(make, "training_step")  # a LightningModule, which may have more weights
+    weights = whole(checkpoint.contents["state_dict"]) if is_module else checkpoint.weights
     try:
-        if hasattr(make, "training_step"):  # a LightningModule, which may have more weights
-            weights = whole(checkpoint.contents["state_dict"])
+        if is_module:
             built = make(**_module_arguments(checkpoint, make))
             built.configure_model()  # type: ignore[operator]
         elif takes_shape(make):  # a subclass of the GPT
@@ -91,7 +91,7 @@ def _module_arguments(checkpoint: Checkpoint, module_class: Any) -> dict[str, An
         names = list(saved)
         values = saved
     else:
-        names = [*settings, "vocab_size", "context_length"]
+        names = [*settings, "vocab_size", "context_length", "family"]
         # A dict among the settings is a class with its own arguments.
         plain = {name: value for name, value in settings.items() if not isinstance(value, dict)}
         values = plain | saved

@@ -10,8 +10,8 @@ from torch import nn
 
 
 def is_adapter_class(kind: type) -> bool:
-    """Tell whether this very class, and not one of its bases, adds the adapters."""
-    return "adapter_weights" in vars(kind)
+    """Tell whether layers of this class have adapters."""
+    return hasattr(kind, "adapter_weights")
 
 
 def has_adapters(network: nn.Module) -> bool:

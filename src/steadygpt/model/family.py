@@ -27,6 +27,10 @@ class Family:
     tie_weights: bool
     block_weights: int  # in the matrices of one block, on average
 
+    def as_settings(self) -> dict[str, Any]:
+        """Return those `model.*` settings that it has too. The others say nothing about it."""
+        return {"n_layers": self.n_layers, "emb_dim": self.emb_dim, "tie_weights": self.tie_weights}
+
     def positions_for(self, window: int) -> int:
         """Return how many positions the network has when it trains on at `window` tokens."""
         return self.context_length if self.has_position_limit else max(self.context_length, window)
@@ -55,6 +59,7 @@ class FamilyNetwork(nn.Module, ABC):
     """The network of a `Family`. Its members mean what those of `GPT` do."""
 
     shape: Family
+    seed: int  # from which any adapters draw their first weights
     stock_parts: list[Any]  # its `list_parts` as it was built, by which a change to it shows
 
     @property

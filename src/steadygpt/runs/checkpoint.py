@@ -18,7 +18,7 @@ from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
-from steadygpt.model.family import Family, not_a_gpt
+from steadygpt.model.family import Family, Shape, not_a_gpt
 from steadygpt.model.gpt import GPT
 from steadygpt.model.probe import Probe
 from steadygpt.runs.folder import RunFolder
@@ -99,13 +99,18 @@ class Checkpoint:
 
     @property
     def has_shape(self) -> bool:
-        """Whether it holds a GPT, stock or changed."""
-        return self.ours["base_architecture"] is not None
+        """Whether it holds a GPT or a model of another family, stock or changed."""
+        return self.ours["base_architecture"] is not None or "family" in self.ours
+
+    @property
+    def base_shape(self) -> Shape:
+        """Its family, or else the shape of its GPT."""
+        return self.family or self.base_architecture
 
     @property
     def architecture(self) -> Architecture:
         """The stock GPT's shape. Any other network is refused, as it would be built wrongly."""
-        if self.has_shape and not self.holds_gpt:
+        if self.ours["base_architecture"] and not self.holds_gpt:
             raise UserError(
                 f"{self.path} holds a changed GPT: a network of your own, which is not built "
                 "unasked. Name its class, or its module's, with --network. For init_from, name "

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from steadygpt.cli.request import Request
     from steadygpt.data.tokens.tokenizer import Conventions
-    from steadygpt.model.architecture import Architecture
+    from steadygpt.model.family import Shape
 
 
 class Option(NamedTuple):
@@ -36,7 +36,7 @@ class ChoosesSettings(Protocol):
         self,
         request: "Request",
         device: "torch.device | None",
-        base_shape: "Architecture | None",
+        base_shape: "Shape | None",
         conventions: "Conventions",
     ) -> dict[str, Any]:
         """Fill in `request.config`, which is then checked, stored and frozen.

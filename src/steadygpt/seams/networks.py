@@ -1,4 +1,4 @@
-"""The seam from a network to a network: an add-on changes the GPT once it has been built.
+"""The seam from a network to a network: an add-on changes one once it has been built.
 
 A layer that it adds weights to names them in the class attribute `adapter_weights`. The base then
 trains only those, and takes the network for the one that it was. See `model/adapter_layers.py`.
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from steadygpt.model.family import FamilyNetwork
     from steadygpt.model.gpt import GPT
     from steadygpt.runs.checkpoint import Checkpoint
     from steadygpt.training.text.on_disk import TextOnDisk
@@ -20,8 +21,8 @@ Weights = Mapping[str, "Tensor"]
 
 
 class ChangesNetwork(Protocol):
-    def change_network(self, gpt: "GPT", settings: ModelSettings) -> None:
-        """Change the GPT in place, if the settings ask for that. It may be on the meta device."""
+    def change_network(self, network: "GPT | FamilyNetwork", settings: ModelSettings) -> None:
+        """Change it in place, if the settings ask for that. A GPT may be on the meta device."""
 
 
 class AddsAdapters(Protocol):

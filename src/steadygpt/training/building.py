@@ -2,7 +2,7 @@
 
 import inspect
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -68,6 +68,9 @@ def build_module(
     stated_sizes = {name: arguments.pop(name, None) for name in SIZES}
     for name in _sizes_taken_by(module_class):
         arguments[name] = stated_sizes[name] or _size_from_data(name, settings, data, trainer)
+    checkpoint = settings.start.checkpoint
+    if checkpoint and checkpoint.family:
+        arguments["family"] = asdict(checkpoint.family)
 
     text = text_in(data)
     if text and text.has_corpus:
@@ -127,7 +130,7 @@ def _size_from_data(name: str, settings: Settings, data: Any, trainer: Trainer) 
     if name == "vocab_size":
         checkpoint = settings.start.checkpoint
         if checkpoint and checkpoint.has_shape:  # an imported model's vocabulary may be padded
-            return checkpoint.base_architecture.vocab_size
+            return checkpoint.base_shape.vocab_size
         text: Any = text_in(data)
         if text and not text.has_corpus:
             return text.vocab_size_if_absent()

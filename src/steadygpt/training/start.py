@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from steadygpt.data.tokens.tokenizer import Conventions
-from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Shape
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.settings import Change
 
@@ -27,7 +27,7 @@ class Start:
     choices: dict[str, Any] = field(default_factory=dict)  # of the add-ons that chose settings
     max_seconds: float | None = None  # `trainer.max_time`
     conventions: Conventions = field(default_factory=Conventions)  # of the model of `init_from`
-    base_shape: Architecture | None = None  # that model's shape
+    base_shape: Shape | None = None  # that model's shape
     scores_other_text: bool = False  # it scores a stated text, with no context stated for that
     is_field_typed: bool = False  # whether the user chose `data.text_field`
     may_lack_text: bool = False  # a command that only plans can do without the text

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from steadygpt.cli.request import Request
     from steadygpt.data.tokens.tokenizer import Conventions
-    from steadygpt.model.architecture import Architecture
+    from steadygpt.model.family import Shape
     from steadygpt.settings import Settings
     from steadygpt.training.run import Run
 
@@ -55,7 +55,7 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         self,
         request: "Request",
         device: "torch.device | None",
-        base_shape: "Architecture | None",
+        base_shape: "Shape | None",
         conventions: "Conventions",
     ) -> dict[str, Any]:
         """Plan a new run for its budget. The `BudgetPlan` goes into `Start.choices`."""

@@ -15,7 +15,7 @@ from steadygpt.cli.resolve import class_arguments
 from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.datamodule import TextDataModule
 from steadygpt.errors import UserError
-from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Shape
 from steadygpt.module import GPTModule
 from steadygpt.runs.settings import NETWORK_SETTINGS
 from steadygpt.training.overrides import overrides
@@ -35,7 +35,7 @@ _MAY_BE_NULL = (
 def spend_budget(
     request: Request,
     device: torch.device | None,
-    base: Architecture | None,
+    base: Shape | None,
     conventions: Conventions,
 ) -> BudgetPlan:
     """Plan a run for the request's budget, and write the chosen settings into its config."""
@@ -112,7 +112,7 @@ def _machine_of(request: Request, device: torch.device | None) -> Machine:
 
 
 def _data_with(
-    request: Request, conventions: Conventions, base: Architecture | None, chosen: dict[str, Any]
+    request: Request, conventions: Conventions, base: Shape | None, chosen: dict[str, Any]
 ) -> TextOnDisk:
     """Build the request's text, with those of the `chosen` settings that its data module takes."""
     arguments = class_arguments(request.config.data)

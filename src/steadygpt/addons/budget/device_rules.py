@@ -11,6 +11,7 @@ from steadygpt.addons.review.memory import estimate
 from steadygpt.addons.review.plan import Engine, Plan
 from steadygpt.addons.review.step_timing import time_step
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Family, Shape
 from steadygpt.module import GPTModule
 from steadygpt.training.devices.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
 from steadygpt.training.devices.hardware import compute_dtype
@@ -88,10 +89,12 @@ def _fits(recipe: Recipe, shape: Architecture, machine: Machine, batch_size: int
     return estimate(plan, stage=0).total <= SHARE_OF_MEMORY * machine.memory()
 
 
-def time_a_step(recipe: Recipe, shape: Architecture, machine: Machine, seconds: float) -> float:
+def time_a_step(recipe: Recipe, shape: Shape, machine: Machine, seconds: float) -> float:
     """Build the recipe's module, train it for about `seconds`, and return a step's median time."""
     assert machine.device
     settings = asdict(shape)
+    if isinstance(shape, Family):
+        settings = {"family": settings, "vocab_size": shape.vocab_size}
     settings["context_length"] = recipe["data.context_length"]
     settings["dropout"] = recipe["model.dropout"] or 0.0
     for name in ("lora_rank", "sampled_softmax"):  # of add-ons, which may have been deleted

@@ -12,6 +12,7 @@ from steadygpt.addons.budget.recipe import (
     step_flops,
 )
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Family
 
 # From trials of SmolLM2-135M on English, German and Russian: a third epoch overfits, a shorter
 # context scores far worse, and at 512 tokens a step twice this rate undoes the gain.
@@ -23,6 +24,27 @@ MOST_RATE_TIMES_WIDTH = 0.08
 # By custom.
 LORA_EPOCHS = 3
 LORA_RATE_TIMES_WIDTH = 0.8
+
+USUAL_HEAD_SIZE = 64
+WIDEST_MLP = 2**20  # the limit of `model.mlp_dim`
+
+
+def similar_gpt(family: Family) -> Architecture:
+    """Return a GPT with the sizes of a model of another family, for the rules to reckon with."""
+    width = family.emb_dim
+    heads = max(1, width // (2 * USUAL_HEAD_SIZE))  # few, so that the MLP can make up the rest
+    attention_weights = 4 * width * heads * USUAL_HEAD_SIZE
+    mlp_dim = (family.block_weights - attention_weights) // (3 * width)
+    return Architecture(
+        architecture="modern",
+        vocab_size=family.vocab_size,
+        context_length=family.context_length,
+        n_heads=heads,
+        head_dim=USUAL_HEAD_SIZE,
+        qk_norm=True,  # which frees the heads' size from the width
+        mlp_dim=min(max(1, mlp_dim), WIDEST_MLP),
+        **family.as_settings(),
+    )
 
 
 def fine_tuning(

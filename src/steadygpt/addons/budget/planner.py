@@ -8,11 +8,12 @@ from steadygpt.addons.budget import device_rules, overheads
 from steadygpt.addons.budget import recipe as rules
 from steadygpt.addons.budget.budget import Budget, BudgetPlan
 from steadygpt.addons.budget.budget_text import MakeData, MeasuredText, measure_text
-from steadygpt.addons.budget.fine_tuning import fine_tuning
+from steadygpt.addons.budget.fine_tuning import fine_tuning, similar_gpt
 from steadygpt.addons.budget.machine import USUAL_UTILIZATION, Machine
 from steadygpt.addons.budget.recipe import Recipe
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Family, Shape
 from steadygpt.support import display
 from steadygpt.support.timing import stopwatch
 from steadygpt.training.devices.hardware import BF16_CPU_WIDTH
@@ -43,12 +44,13 @@ class Planner:
         budget: Budget,
         stated: dict[str, Any],
         machine: Machine,
-        base: Architecture | None,
+        base: Shape | None,
         is_stock: bool,
     ) -> None:
         self.budget = budget
         self.machine = machine
-        self.base = base
+        self.family = base if isinstance(base, Family) else None
+        self.base = similar_gpt(base) if isinstance(base, Family) else base  # for the rules
         self.is_stock = is_stock
         self.recipe = Recipe(
             stated,
@@ -155,9 +157,13 @@ class Planner:
             )
         else:
             shape = rules.pretraining(recipe, flops, text.training, machine.processes, is_timed)
-        compiling_seconds = device_rules.choose_compiling(
-            recipe, shape, flops, self.budget, machine
-        )
+        if self.family:
+            recipe.choose("model.compile", False, "its gain on this family is not known")
+            compiling_seconds = 0.0
+        else:
+            compiling_seconds = device_rules.choose_compiling(
+                recipe, shape, flops, self.budget, machine
+            )
         device_rules.choose_batch_size(recipe, shape, machine, scored_windows)
 
         # A validation scores the held-out text, and then pauses for a sample and a save.
@@ -198,7 +204,9 @@ class Planner:
         if not (is_batch_quick and is_step_quick):
             return None
         timing_seconds = min(3.0, budget_seconds / 100)
-        return step_flops / device_rules.time_a_step(recipe, shape, self.machine, timing_seconds)
+        real_shape = self.family or shape
+        step_seconds = device_rules.time_a_step(recipe, real_shape, self.machine, timing_seconds)
+        return step_flops / step_seconds
 
     @property
     def _stated_lengths(self) -> list[str]:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback
     from torch import Tensor
 
+    from steadygpt.model.family import FamilyNetwork
     from steadygpt.model.gpt import GPT
     from steadygpt.runs.checkpoint import Checkpoint
     from steadygpt.training.run import Run
@@ -91,11 +92,11 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
         is_open = settings.get("lora_rank") and settings.get("lora_tokens", ()) is None
         return {"lora_tokens": text.new_tokens} if is_open and text.new_tokens else {}
 
-    def change_network(self, gpt: "GPT", settings: ModelSettings) -> None:
+    def change_network(self, network: "GPT | FamilyNetwork", settings: ModelSettings) -> None:
         if settings["lora_rank"]:
             from steadygpt.addons.lora.adapters import Lora, adapt
 
-            adapt(gpt, Lora.from_settings(settings))
+            adapt(network, Lora.from_settings(settings))
 
     def first_weights(self, gpt: "GPT") -> Iterator[tuple[str, "Tensor"]]:
         from steadygpt.addons.lora.adapters import initial_adapters
@@ -142,8 +143,10 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
         return without_frozen(weights, frozen_names, checkpoints)
 
     def merged(self, weights: Weights, checkpoint: "Checkpoint") -> dict[str, "Tensor"]:
-        from steadygpt.addons.lora.adapters import Lora, merged
+        from steadygpt.addons.lora.adapters import Lora, merged, merged_family
 
+        if checkpoint.family:
+            return merged_family(weights, checkpoint.family, Lora.of(checkpoint))
         return merged(weights, checkpoint.base_architecture, Lora.of(checkpoint))
 
 

@@ -6,6 +6,7 @@ As in PEFT, the queries, keys and values of a Llama each have an A and a B of th
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from steadygpt.errors import UserError
 from steadygpt.model import kernels
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import Checkpoint
 
@@ -55,18 +57,18 @@ def output_rows(layer_name: str, shape: Architecture, outputs: int) -> list[int]
     return shape.qkv_rows if shape.modern and layer_name.endswith(".qkv") else [outputs]
 
 
-# The layers. `adapt` turns a GPT's own into these, so they keep their weights and their names.
+# The layers. `adapt` turns a network's own into these, so they keep their weights and their names.
 
 
-class LoraLinear(kernels.Linear):
-    """A frozen linear layer, whose output gains scale * B A x."""
+class LinearAdapter(nn.Module):
+    """Put before the class of a frozen linear layer, it adds scale * B A x to the output."""
 
     adapter_weights = ("lora_a", "lora_b")
 
     lora_a: nn.Parameter  # (adapters x rank, inputs)
     lora_b: nn.Parameter  # (outputs, rank)
-    rows: list[int]  # the outputs of each adapter
-    scale: float
+    lora_outputs: list[int]  # of each adapter
+    lora_scale: float
     is_off = False
 
     def forward(self, x: Tensor) -> Tensor:
@@ -76,11 +78,16 @@ class LoraLinear(kernels.Linear):
         if self.is_off:
             return y.unflatten(0, x.shape[:-1])
         b: Tensor = self.lora_b
-        if len(self.rows) > 1:  # each adapter's B meets only its own A: (outputs, adapters x rank)
-            b = torch.block_diag(*b.split(self.rows))
+        if len(self.lora_outputs) > 1:
+            # Each adapter's B meets only its own A: (outputs, adapters x rank).
+            b = torch.block_diag(*b.split(self.lora_outputs))
         # In place, since a second tensor of this size would cost more than the thin product does.
-        y = y.addmm_(F.linear(flat, self.lora_a), b.T.to(y.dtype), alpha=self.scale)
+        y = y.addmm_(F.linear(flat, self.lora_a), b.T.to(y.dtype), alpha=self.lora_scale)
         return y.unflatten(0, x.shape[:-1])
+
+
+class LoraLinear(LinearAdapter, kernels.Linear):
+    """A linear layer of the GPT, with an adapter."""
 
 
 class LoraEmbedding(nn.Embedding):
@@ -102,8 +109,8 @@ class LoraEmbedding(nn.Embedding):
         return x + (is_token.to(x.dtype) @ self.lora_rows).to(x.dtype)
 
 
-class LoraHead(kernels.Head):
-    """A frozen head, in which a few tokens' rows gain a trained offset."""
+class HeadAdapter(nn.Module):
+    """Put before the class of a frozen head, it gives a few tokens' rows a trained offset."""
 
     adapter_weights = ("lora_rows",)
     adapter_vectors = ("lora_rows",)
@@ -123,6 +130,10 @@ class LoraHead(kernels.Head):
         columns = torch.tensor(self.tokens, device=x.device)
         return logits.index_add_(-1, columns, F.linear(x, offsets).to(logits.dtype))
 
+
+class LoraHead(HeadAdapter, kernels.Head):
+    """The GPT's head, with such offsets."""
+
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """Sum the cross-entropy from the logits, since the fused loss would miss the offsets."""
         if features.is_cpu:  # a GPU would have to wait for the count
@@ -138,7 +149,7 @@ def adapters_off(network: nn.Module) -> Iterator[None]:
     layers = [
         layer
         for layer in network.modules()
-        if isinstance(layer, LoraLinear | LoraEmbedding | LoraHead)
+        if isinstance(layer, LinearAdapter | LoraEmbedding | HeadAdapter)
     ]
     for layer in layers:
         layer.is_off = True
@@ -152,49 +163,85 @@ def adapters_off(network: nn.Module) -> Iterator[None]:
 # Adding the adapters
 
 
-def adapt(gpt: GPT, lora: Lora) -> None:
+def adapt(network: GPT | FamilyNetwork, lora: Lora) -> None:
     """Freeze the network and add the adapters. On the meta device they are shapes alone."""
     for token in lora.tokens:
-        if not 0 <= token < gpt.shape.vocab_size:
+        if not 0 <= token < network.shape.vocab_size:
             raise UserError(f"model.lora_tokens has {token}, which is no token. Take it out.")
-    gpt.requires_grad_(False)
+    network.requires_grad_(False)
+    if isinstance(network, GPT):
+        _adapt_gpt(network, lora)
+    else:
+        _adapt_family(network, lora)
+    if not network.token_embedding.weight.is_meta:
+        for name, weight in initial_adapters(network):
+            network.get_parameter(name).data.copy_(weight)
+
+
+def _adapt_gpt(gpt: GPT, lora: Lora) -> None:
+    """Turn the GPT's layers into those with adapters."""
     for name, layer in gpt.blocks.named_modules():
         if type(layer) in (nn.Linear, kernels.Linear):
-            _adapt_linear(layer, name, gpt.shape, lora)
+            layer.__class__ = LoraLinear
+            rows = output_rows(name, gpt.shape, layer.out_features)
+            _add_matrices(layer, layer.in_features, rows, lora)
     if lora.tokens:
-        _adapt_token_rows(gpt, lora.tokens)
-    if not gpt.head.weight.is_meta:
-        for name, weight in initial_adapters(gpt):
-            gpt.get_parameter(name).data.copy_(weight)
+        gpt.token_embedding.__class__ = LoraEmbedding
+        gpt.head.__class__ = LoraHead
+        _add_token_rows(gpt.token_embedding, gpt.head, gpt.shape.tie_weights, lora.tokens)
 
 
-def _adapt_linear(layer: Any, name: str, shape: Architecture, lora: Lora) -> None:
-    """Turn a linear layer into a `LoraLinear`, whose A and B have no values yet."""
-    layer.__class__ = LoraLinear
-    layer.scale = lora.scale
-    layer.rows = output_rows(name, shape, layer.out_features)
-    empty = layer.weight.new_empty
-    layer.lora_a = nn.Parameter(empty(len(layer.rows) * lora.rank, layer.in_features))
-    layer.lora_b = nn.Parameter(empty(layer.out_features, lora.rank))
+def _adapt_family(network: FamilyNetwork, lora: Lora) -> None:
+    """Do the same for a model of another family, whose layers have classes of their own."""
+    layer: Any
+    for layer in network.linear_layers():
+        layer.__class__ = _class_from(LinearAdapter, type(layer))
+        outputs, inputs = _as_matrix(layer).shape
+        _add_matrices(layer, inputs, [outputs], lora)
+    if not lora.tokens:
+        return
+    embedding = network.token_embedding
+    head = network.head_layer
+    head.__class__ = _class_from(HeadAdapter, type(head))
+    if type(embedding) is nn.Embedding:
+        embedding.__class__ = LoraEmbedding
+    else:  # Gemma's scales the rows that it has looked up, and so must scale their offsets too
+        embedding.__class__ = _class_from(type(embedding), LoraEmbedding)
+    _add_token_rows(embedding, head, network.shape.tie_weights, lora.tokens)
 
 
-def _adapt_token_rows(gpt: GPT, tokens: Sequence[int]) -> None:
+@cache
+def _class_from(outer: type, inner: type) -> Any:
+    """Make the class of a layer that runs `outer`'s `forward`, which calls that of `inner`."""
+    return type(f"{outer.__name__}{inner.__name__}", (outer, inner), {})
+
+
+def _as_matrix(layer: Any) -> Tensor:
+    """View a linear layer's weight as (outputs, inputs). transformers' `Conv1D` transposes it."""
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+
+
+def _add_matrices(layer: Any, inputs: int, rows: list[int], lora: Lora) -> None:
+    """Give a `LinearAdapter` its A and B, which have no values yet."""
+    layer.lora_scale = lora.scale
+    layer.lora_outputs = rows
+    layer.lora_a = nn.Parameter(layer.weight.new_empty(len(rows) * lora.rank, inputs))
+    layer.lora_b = nn.Parameter(layer.weight.new_empty(sum(rows), lora.rank))
+
+
+def _add_token_rows(embedding: Any, head: Any, is_tied: bool, tokens: Sequence[int]) -> None:
     """Give these tokens offsets in the embedding and the head. A tied pair shares them."""
-    embedding: Any = gpt.token_embedding
-    embedding.__class__ = LoraEmbedding
     embedding.tokens = tokens
-    head: Any = gpt.head
-    head.__class__ = LoraHead
     head.tokens = tokens
-    head.owner = (embedding if gpt.shape.tie_weights else head,)
+    head.owner = (embedding if is_tied else head,)
     for layer in {embedding, *head.owner}:
-        layer.lora_rows = nn.Parameter(head.weight.new_empty(len(tokens), gpt.shape.emb_dim))
+        layer.lora_rows = nn.Parameter(layer.weight.new_empty(len(tokens), layer.weight.size(1)))
 
 
-def initial_adapters(gpt: GPT) -> Iterator[tuple[str, Tensor]]:
+def initial_adapters(network: GPT | FamilyNetwork) -> Iterator[tuple[str, Tensor]]:
     """Yield each adapter's first value. Only A is not zero, so the network starts as it was."""
-    generator = torch.Generator().manual_seed(gpt.seed + 1)
-    for name, parameter in gpt.named_parameters():
+    generator = torch.Generator().manual_seed(network.seed + 1)
+    for name, parameter in network.named_parameters():
         if not is_adapter(name):
             continue
         weight = torch.zeros(parameter.shape, device="cpu")
@@ -234,3 +281,18 @@ def merged(weights: Mapping[str, Tensor], shape: Architecture, lora: Lora) -> di
     if shape.tie_weights:
         plain["head.weight"] = plain["token_embedding.weight"]
     return plain
+
+
+@torch.no_grad()
+def merged_family(weights: Mapping[str, Tensor], family: Family, lora: Lora) -> dict[str, Tensor]:
+    """Do the same for a model of another family. Only its layers tell how their weights lie."""
+    network = family.build()
+    adapt(network, lora)
+    network.load_state_dict(weights)
+    layer: Any
+    for layer in network.modules():
+        if isinstance(layer, LinearAdapter):
+            _as_matrix(layer).add_(layer.lora_b @ layer.lora_a, alpha=lora.scale)
+        elif hasattr(layer, "lora_rows"):
+            layer.weight[list(lora.tokens)] += layer.lora_rows
+    return {name: weight for name, weight in network.state_dict().items() if not is_adapter(name)}

@@ -73,6 +73,7 @@ class TransformersNetwork(FamilyNetwork):
     def __init__(self, family: Family) -> None:
         super().__init__()
         self.shape = family
+        self.seed = int(torch.randint(2**62, (), device="cpu"))
         self.model = hf_models.blank_model(family)
         text_config = self.model.config.get_text_config()
         if text_config is not self.model.config:

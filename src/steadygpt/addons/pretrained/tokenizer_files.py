@@ -52,7 +52,25 @@ def tokenizer_of(name: str) -> Tokenizer:
             settings = {"unk_token": END_OF_TEXT} | settings
         else:
             definition = path.read_bytes().decode("utf-8-sig")
-        return Tokenizer(_with_settings(definition, settings))
+        definition = _with_settings(definition, settings)
+        if "image_token" in named_tokens(settings):
+            definition = _without_tokens_past_model(definition, files)
+        return Tokenizer(definition)
+
+
+def _without_tokens_past_model(definition: str, files: Repository) -> str:
+    """Drop the added tokens that the model has no row for.
+
+    Gemma 3's models for text alone come with the tokenizer of those for images, which has one more.
+    """
+    vocab_size = files.read_json(files.optional_file("config.json")).get("vocab_size")
+    if not isinstance(vocab_size, int):  # a multimodal model states it only for its text model
+        return definition
+    spec = json.loads(definition)
+    known_tokens = [token for token in spec["added_tokens"] if token["id"] < vocab_size]
+    if known_tokens == spec["added_tokens"]:
+        return definition
+    return json.dumps(spec | {"added_tokens": known_tokens})
 
 
 def _main_file(files: Repository) -> Path:

@@ -15,6 +15,7 @@ from steadygpt.addons.review.plan import Plan
 from steadygpt.addons.review.stated import stated_plan
 from steadygpt.data.corpus import Corpus
 from steadygpt.datamodule import TextDataModule
+from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.protocol import shape_of
 from steadygpt.support.places import Place
 from steadygpt.training.checkpoints.keeping import LastCheckpoint
@@ -88,7 +89,8 @@ def _add_network(plan: Plan, run: Run) -> None:
     """Fill in the network's sizes. One of the user's own tells only its first embedding's width."""
     plan.vocab_size = run.module.hparams["vocab_size"]
     plan.init_from = run.settings["model"].get("init_from")
-    shape = shape_of(run.module.network)
+    network = run.module.network
+    shape = network.shape if isinstance(network, FamilyNetwork) else shape_of(network)
     if shape:
         plan.layers = shape.n_layers
         plan.emb_dim = shape.emb_dim

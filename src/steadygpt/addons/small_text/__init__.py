@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
     from steadygpt.data.tokens.tokenizer import Tokenizer
+    from steadygpt.model.family import FamilyNetwork
     from steadygpt.model.gpt import GPT
     from steadygpt.settings import DataSettings, Settings
 
@@ -64,12 +65,12 @@ class SmallText(Addon, AugmentsText, ChangesNetwork, AddsCallbacks, AddsCallback
         dropout = BpeDropout(tokenizer, rate)
         return dropout if dropout.has_merges else None
 
-    def change_network(self, gpt: "GPT", settings: ModelSettings) -> None:
+    def change_network(self, network: "GPT | FamilyNetwork", settings: ModelSettings) -> None:
         """Give the head the sampled softmax, if that is on."""
         if settings["sampled_softmax"]:
-            from steadygpt.addons.small_text.sampled_softmax import SampledSoftmax
+            from steadygpt.addons.small_text.sampled_softmax import sample_softmax_of
 
-            gpt.head.estimated_loss = SampledSoftmax(settings["sampled_softmax"])
+            sample_softmax_of(network, settings["sampled_softmax"])
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
         """Add its callbacks to a run that may use any of the three."""

@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steadygpt.errors import UserError
+from steadygpt.model.family import FamilyNetwork
+from steadygpt.model.gpt import GPT
 from steadygpt.model.kernels.head_loss import head_loss
 
 # A CPU builds a bf16 kernel for each new shape, so a sampled vocabulary takes few sizes.
@@ -46,3 +49,13 @@ class SampledSoftmax:
     def __call__(self, features: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         self.was_called = True
         return sampled_loss(features, weight, targets, self.share)
+
+
+def sample_softmax_of(network: GPT | FamilyNetwork, share: float) -> None:
+    """Have a GPT's head estimate its loss in training. Any other network is refused."""
+    if not isinstance(network, GPT):
+        raise UserError(
+            f"model.sampled_softmax needs the GPT's head, and this is a {network.shape.name} "
+            "model. Leave it out."
+        )
+    network.head.estimated_loss = SampledSoftmax(share)

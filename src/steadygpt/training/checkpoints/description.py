@@ -18,6 +18,7 @@ from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Conventions
 from steadygpt.errors import Diverged, agreed
 from steadygpt.model.adapter_layers import has_adapters
+from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.probe import Probe, forward_of, rounding_of
 from steadygpt.model.protocol import shape_of
 from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, read_frozen_weights
@@ -39,7 +40,10 @@ if TYPE_CHECKING:
     from steadygpt.runs.extras import Extras
 
 # A class from any other package counts as the user's own.
-_LIBRARIES = ("builtins", "typing", "abc", "torch", "torchmetrics", "lightning", "steadygpt")
+_LIBRARIES = (
+    *("builtins", "typing", "abc", "torch", "torchmetrics", "lightning", "steadygpt"),
+    *("transformers", "kernels"),
+)
 # Lightning's WeightAveraging adds this key when it saves other weights than the module holds.
 _AVERAGING_KEY = "current_model_state"
 
@@ -100,6 +104,9 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     shape = shape_of(network)
     extras["base_architecture"] = asdict(shape) if shape else None
     extras["architecture"] = extras["base_architecture"] if is_stock_module(module) else None
+    if isinstance(network, FamilyNetwork):
+        extras["family"] = asdict(network.shape)
+        extras["is_stock_family"] = is_stock_module(module)
 
     _describe_tokenizer(module, extras)
     if has_adapters(network):

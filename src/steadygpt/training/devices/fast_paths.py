@@ -17,6 +17,7 @@ from torch import nn
 
 from steadygpt.errors import UserError
 from steadygpt.model import kernels
+from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.settings import Switch
 from steadygpt.training.devices.hardware import compute_dtype
@@ -127,8 +128,11 @@ class FastPaths:
             # Stated here too, since the backward pass is compiled later, on another thread.
             compile_options["options"] = {"deterministic": True}
         if not isinstance(network, GPT):
+            # The loss of a model of another family goes around its `forward`.
+            parts = network.blocks if isinstance(network, FamilyNetwork) else [network]
             if self.compiled:
-                network.compile(**compile_options)
+                for part in parts:
+                    part.compile(**compile_options)
             return
 
         if isinstance(network.head, kernels.Head):

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
-from steadygpt.model.kernels import is_head_of_features
+from steadygpt.model.protocol import splits_at_head
 from steadygpt.training.overrides import tokens_to_logits
 
 # Up to this many tokens, the logits are no larger than a block's own activations.
@@ -19,7 +20,12 @@ log = logging.getLogger(__name__)
 
 
 def is_worth_fusing(module: Any) -> bool:
-    """Tell whether the network is a GPT with a large vocabulary, or one that estimates its loss."""
+    """Tell whether the network is a GPT with a large vocabulary, or one that estimates its loss.
+
+    A model of another family always is, since its `loss` also has any loss of its experts.
+    """
+    if isinstance(module.network, FamilyNetwork):
+        return True
     if not isinstance(module.network, GPT):
         return False
     is_large = module.network.shape.vocab_size > LARGEST_PLAIN_VOCABULARY
@@ -34,7 +40,7 @@ def may_fuse_loss(module: Any, *losses: Loss) -> bool:
 
     # The fused loss goes around the `forward` of both the module and the network.
     network = module.network
-    has_plain_forwards = tokens_to_logits(module) is network and is_head_of_features(network)
+    has_plain_forwards = tokens_to_logits(module) is network and splits_at_head(network)
     if has_plain_forwards and all(agrees_with_plain_lines(module, loss) for loss in losses):
         return True
     log.info("The loss or the logits have been changed, so each batch holds all its logits.")

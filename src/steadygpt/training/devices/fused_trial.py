@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from steadygpt.data.tokens.windows import PADDING
+from steadygpt.model.architecture import Architecture
 from steadygpt.model.gpt import GPT
+from steadygpt.model.protocol import miniature
 from steadygpt.support.devices import CPU
 from steadygpt.training.devices.fused_loss import Loss
 from steadygpt.training.resume.seeding import keeping_random_state, reseed
@@ -38,8 +40,11 @@ def agrees_with_plain_lines(module: Any, loss: Loss) -> bool:
     with keeping_random_state(CPU), torch.inference_mode(False), torch.enable_grad():
         try:
             reseed(CPU, SEED_PLACE)
-            batch = _trial_batch(module.network.shape.vocab_size)
-            network = _stand_in(module.network)
+            gpt = module.network
+            if not isinstance(gpt, GPT):  # it has tried its own head, so any GPT tries the lines
+                gpt = miniature(Architecture(vocab_size=32, context_length=TRIED_POSITIONS))
+            batch = _trial_batch(gpt.shape.vocab_size)
+            network = _stand_in(gpt)
             return _has_same_calls(loss, network, batch) and _has_same_numbers(loss, network, batch)
         except Exception:  # an edit needs more than the trial has, and the plain lines are right
             return False

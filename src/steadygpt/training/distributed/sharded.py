@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
 from steadygpt.errors import UserError, agreed
+from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import read_checkpoint
 from steadygpt.runs.shards import whole
@@ -58,16 +59,18 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
 
         # Each block is a unit that is gathered by itself, and the rest of the network is one more.
         stacks = [child for child in network.children() if isinstance(child, nn.ModuleList)]
+        if isinstance(network, FamilyNetwork):  # whose blocks lie deeper
+            stacks = [nn.ModuleList(network.blocks)]
         for stack in stacks:
             for block in stack:
                 fully_shard(block, mesh=self.device_mesh)
         fully_shard(network, mesh=self.device_mesh)
 
-        if not isinstance(network, GPT):
+        if not isinstance(network, GPT | FamilyNetwork):
             return
         for method in ("loss", "next_logits"):  # these too must gather the weights, like `forward`
             register_fsdp_forward_method(network, method)
-        if network.token_embedding.weight.is_meta:
+        if isinstance(network, GPT) and network.token_embedding.weight.is_meta:
             network.to_empty(device=self.root_device)
             network.reset_buffers()
             _copy_shards(weights, network)

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from steadygpt import seams
 from steadygpt.data.reading.sources import NEWER_THAN_THE_RUN
 from steadygpt.errors import Interrupted
+from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.model.protocol import is_stock, shape_of
 from steadygpt.model.size import count_parameters
 from steadygpt.runs.folder import RunFolder
@@ -187,14 +188,15 @@ def _describe_text(text: TextOnDisk) -> str:
 
 
 def _describe_network(module: LightningModule) -> str:
-    """Give a GPT's family, depth and width, and any other network's class."""
+    """Give a network's family, depth and width, or the class of one of the user's own."""
     network = getattr(module, "network", module)
-    shape = shape_of(network)
+    shape = network.shape if isinstance(network, FamilyNetwork) else shape_of(network)
     if not shape:
         return type(network).__name__
     changed = "" if is_stock(network) else " with parts of your own"
     layers = counted(shape.n_layers, "layer")
-    return f"{shape.architecture}{changed}, {layers} of width {shape.emb_dim}"
+    kind = f"transformers' {shape.name}" if isinstance(shape, Family) else shape.architecture
+    return f"{kind}{changed}, {layers} of width {shape.emb_dim}"
 
 
 def _describe_length(run: "Run") -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from steadygpt.errors import UserError
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.adapter_layers import adapter_names, has_adapters
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.model.protocol import shape_of, takes_shape
 from steadygpt.model.size import count_parameters, fits_formula, flops_per_token, note_flops
@@ -74,8 +75,12 @@ def check_network_settings(settings: Mapping[str, Any], own: Any, is_new_run: bo
             "model.init_from and model.activation_checkpointing are for the GPT and its "
             "subclasses. Leave them out, or leave out model.network."
         )
-    if is_gpt and not settings["init_from"]:
-        architecture_from(settings)  # which checks the shape
+
+
+def check_shape_settings(settings: Mapping[str, Any], own: Any) -> None:
+    """Refuse sizes that do not fit together, if a new GPT is to be built from them."""
+    if not settings["init_from"] and (not own or takes_shape(own)):
+        architecture_from(settings)
 
 
 @dataclass
@@ -88,30 +93,41 @@ class WeightsSource:
     check: Callable[[nn.Module], None] | None = None  # to call once the network has them
 
 
-def build_network(settings: MutableMapping[str, Any], own: Any) -> tuple[Any, WeightsSource]:
-    """Build the network that the settings describe, or the user's `own`, with any adapters."""
+def build_network(
+    settings: MutableMapping[str, Any], own: Any, family: Mapping[str, Any] | None = None
+) -> tuple[Any, WeightsSource]:
+    """Build the network that the settings describe, or the user's `own`, with any adapters.
+
+    A model of another `family` is built without its weights, for a checkpoint to fill them in.
+    """
     check_network_settings(settings, own)
+    network: GPT | FamilyNetwork
     with stopwatch.during("building"):
         if own and not takes_shape(own):  # it is no subclass of the GPT
             return own(settings["vocab_size"], settings["context_length"]), WeightsSource()
         if settings["init_from"]:
             from steadygpt.training.network.from_base import build_from_base
 
-            gpt, source = build_from_base(settings, own)
+            network, source = build_from_base(settings, own)
+        elif family:
+            network = Family(**family).build()
+            source = WeightsSource()
         else:
-            gpt, source = _build_afresh(architecture_from(settings), own)
+            network, source = _build_afresh(architecture_from(settings), own)
+        if isinstance(network, FamilyNetwork):
+            settings["family"] = asdict(network.shape)
         for addon in seams.addons_with(ChangesNetwork):
-            addon.change_network(gpt, settings)
-        if source.deferred and has_adapters(gpt):
-            source.deferred = _with_adapters(gpt, source.deferred)
+            addon.change_network(network, settings)
+        if source.deferred and isinstance(network, GPT) and has_adapters(network):
+            source.deferred = _with_adapters(network, source.deferred)
 
-    positions = gpt.shape.context_length
+    positions = network.shape.context_length
     if settings["context_length"] > positions:
         raise UserError(
             f"data.context_length is {settings['context_length']}, and the network has "
             f"{positions} positions. Lower data.context_length."
         )
-    return gpt, source
+    return network, source
 
 
 def _build_afresh(shape: Architecture, subclass: type[GPT] | None) -> tuple[GPT, WeightsSource]:
@@ -146,7 +162,8 @@ def _with_adapters(gpt: GPT, frozen_weights: Weights) -> Weights:
 def prepare_network(module: Any) -> None:
     """Set up recomputing, compile the network and shard it, in that order."""
     trainer = trainer_of(module)
-    if module.hparams["activation_checkpointing"] and isinstance(module.network, GPT):
+    can_recompute = isinstance(module.network, GPT | FamilyNetwork)
+    if module.hparams["activation_checkpointing"] and can_recompute:
         module.network.checkpoint_activations()
     if trainer and trainer.state.fn == "fit":
         _take_fast_paths(module, trainer)
@@ -222,6 +239,8 @@ def _flops_to_speed_up(module: Any) -> float:
     text = text_of(module.trainer)
     # Only plain text has batches of one shape. Each other shape would be compiled anew.
     if not state.planned or not text or text.card.has_examples:
+        return 0.0
+    if isinstance(module.network, FamilyNetwork):  # we know neither that it can be, nor the gain
         return 0.0
     windows = state.length.windows_before(module.hparams["decay_steps"] or state.horizon)
     token_flops = flops_per_token(module.network, text.context_length)

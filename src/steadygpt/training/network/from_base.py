@@ -1,36 +1,42 @@
-"""Building a GPT with the shape and the weights of the base model, that of `model.init_from`."""
+"""Building a network with the shape and the weights of the base model, `model.init_from`."""
 
 import logging
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from steadygpt.inference.base_model import starting_weights
+from steadygpt.inference.base_model import starting_weights, starting_weights_for
 from steadygpt.inference.loading import conventions_of, open_model, other_network, require_itself
 from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.seams.examples import MOST_FRAMING_TOKENS
 from steadygpt.seams.models import StoredModel
 from steadygpt.training.network.building import Weights, WeightsSource, is_deferred
+
+AnyShape = TypeVar("AnyShape", Architecture, Family)
 
 log = logging.getLogger(__name__)
 
 
 def build_from_base(
     settings: MutableMapping[str, Any], subclass: type[GPT] | None
-) -> tuple[GPT, WeightsSource]:
-    """Build the GPT, or the user's subclass of it, and write its shape into the settings."""
+) -> tuple[GPT | FamilyNetwork, WeightsSource]:
+    """Build the base's network, or the user's subclass of the GPT. Note its shape in `settings`."""
     base = open_model(settings["init_from"])
-    shape = base.base_architecture if subclass else base.architecture
     source = WeightsSource()
     if base.has_tokenizer:
         source.tokenizer = base.tokenizer.definition
         source.conventions = conventions_of(base)
-    shape = _fitted_to_run(shape, base, settings)
+    if base.family and not subclass:
+        return _build_family(base, _fitted_to_run(base.family, base, settings), settings), source
+
+    shape = base.base_architecture if subclass else base.architecture
+    shape = replace(_fitted_to_run(shape, base, settings), dropout=settings["dropout"])
 
     # From here on the settings describe the network, and the base is not needed to build it again.
     window_length = settings["context_length"]
@@ -56,10 +62,23 @@ def build_from_base(
     return gpt, source
 
 
-def _fitted_to_run(
-    shape: Architecture, base: StoredModel, settings: Mapping[str, Any]
-) -> Architecture:
-    """Give the base's shape the run's dropout, and room for its tokens and for its windows."""
+def _build_family(
+    base: StoredModel, family: Family, settings: MutableMapping[str, Any]
+) -> FamilyNetwork:
+    """Build a model of another family with the base's weights, and note its sizes in `settings`."""
+    settings.update(family.as_settings())
+    settings["vocab_size"] = family.vocab_size
+    settings["max_context_length"] = family.context_length
+    settings["init_from"] = None
+
+    network = family.build()
+    network.load_state_dict(starting_weights_for(network, base))
+    require_itself(base, network)
+    return network
+
+
+def _fitted_to_run(shape: AnyShape, base: StoredModel, settings: Mapping[str, Any]) -> AnyShape:
+    """Give the base's shape room for the run's tokens and for its windows."""
     # The data may add a few tokens to the base's. Any more mean another tokenizer, which is refused
     # when the network is checked.
     vocab_size = settings["vocab_size"]
@@ -71,7 +90,7 @@ def _fitted_to_run(
         log.info(
             "The model has seen %d positions, and now learns to use more.", shape.context_length
         )
-    return replace(shape, dropout=settings["dropout"], context_length=positions)
+    return replace(shape, context_length=positions)
 
 
 def _weights_for(gpt: GPT, base: StoredModel, shape: Architecture) -> Weights:

@@ -21,7 +21,7 @@ from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
 from steadygpt.data.tokens.vocabularies import LEARNED, named_tokenizer
 from steadygpt.data.tokens.windows import WindowOrder
 from steadygpt.errors import UserError
-from steadygpt.model.architecture import Architecture
+from steadygpt.model.family import Shape
 from steadygpt.runs.checkpoint import read_best
 from steadygpt.runs.locating import fetched
 from steadygpt.seams.augmenting import Augmentation, AugmentsText
@@ -176,7 +176,7 @@ class TextOnDisk:
 
     # Following a model that is trained on, or a run that is resumed
 
-    def inherit(self, conventions: Conventions, shape: Architecture | None = None) -> None:
+    def inherit(self, conventions: Conventions, shape: Shape | None = None) -> None:
         """Frame the text as the model that is trained on expects it."""
         if shape:
             self.longest_fitted = shape.positions_for(LONGEST_FITTED)
