@@ -4,17 +4,116 @@ import json
 import re
 import shlex
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
 from torch.testing import assert_close
 
-from steadygpt import load
-from tests.support.families import TINY, tiny_model
+import steadygpt
+from steadygpt import GPTModule, load
+from tests.helpers import best_checkpoint, peer
+from tests.support.families import TINY, VOCABULARY, tiny_model
+from tests.support.trained import loss_in_windows, stated_loss
+from tests.support.tuning import tuning
 
 Auto = transformers.AutoModelForCausalLM
+
+SHORT = "--trainer.max_steps=4", "--trainer.val_check_interval=4", "--model.warmup=1"
+
+
+def tuned_on_text(project, family, *more):
+    tiny_model(family, Path("base"))
+    said = project.fit("--model.init_from=base", "--model.dropout=0", *SHORT, *more).ok().out
+    assert "\nExport " in said
+    return project.run()
+
+
+def tune_on_chats(project, family, spare_rows):
+    """With LoRA. The chats bring two tokens, for which the base has so many rows to spare."""
+    tiny_model(
+        family, Path("base"), **{"vocab_size": VOCABULARY + spare_rows} if spare_rows else {}
+    )
+    tokenizer = Tokenizer.from_file("base/tokenizer.json")
+    filling = VOCABULARY - tokenizer.get_vocab_size()
+    tokenizer.add_tokens([f"<unused{number}>" for number in range(filling)])
+    tokenizer.save("base/tokenizer.json")
+    project.fit(*tuning("base", "--data.context_length=128", "--model.lora_rank=2", *SHORT)).ok()
+
+
+def adapted_as_the_card_says(folder):
+    usage = re.search(r"^    from peft.*?\n\n#", Path(folder, "README.md").read_text(), re.S | re.M)
+    peer("peft")
+    names = {}
+    in_fp32 = textwrap.dedent(usage[0][:-1]).replace("('base')", "('base', dtype='float32')")
+    exec(in_fp32, names)
+    return names["model"].eval()
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.needs_addon("lora", "chat")
+@pytest.mark.parametrize("family", TINY)
+def test_the_export_and_the_adapter_give_the_trained_logits(project, family, record_property):
+    tune_on_chats(project, family, spare_rows=2 if family == "phi" else 0)
+    for format in ("hf", "peft"):
+        project.steady("export", project.run(), "--format", format, "--output", format).ok()
+
+    trained = GPTModule.load_from_checkpoint(best_checkpoint(project.run()), map_location="cpu")
+    last_id = load(project.run(), "cpu").tokenizer.vocab_size - 1
+    ids = torch.tensor([[last_id, *range(30), last_id - 1, *range(300, 320)]])
+    expected = trained.eval()(ids)
+    with steadygpt.adapters_off(trained.network):
+        assert (trained(ids) - expected).abs().max() > 0.01
+    for name, model in [
+        ("hf", Auto.from_pretrained("hf")),
+        ("peft", adapted_as_the_card_says("peft")),
+    ]:
+        gap = (model(input_ids=ids).logits - expected).abs().max().item()
+        record_property(f"largest_gap_{name}", gap)
+        assert gap < 1e-4, name
+
+
+@pytest.mark.slow
+@pytest.mark.needs_addon("lora", "chat")
+def test_an_adapter_is_refused_where_new_tokens_have_a_bias(project):
+    tune_on_chats(project, "phi", spare_rows=0)
+    project.steady("export", project.run(), "--format=peft", "--output=a").refused("--format hf")
+    project.steady("export", project.run(), "--format=hf", "--output=a").ok()
+
+
+@pytest.mark.slow
+@pytest.mark.needs_addon("lora")
+def test_an_adapter_needs_its_bases_config_as_it_was(project):
+    run = tuned_on_text(project, "mistral", "--model.lora_rank=2")
+    config = Path("base/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"sliding_window": 4}))
+    project.steady("export", run, "--format=peft", "--output=out").refused("has changed")
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("family", ["gemma2", "mixtral", "gemma3_vision"])
+def test_it_is_scored_as_written_and_refused_if_that_loses_the_tuning(project, family):
+    run = tuned_on_text(project, family)
+    said = project.steady("export", run, "--format=hf", "--output=out", "--dtype=bf16").ok().out
+    assert "were not at hand" not in said
+    assert {weight.dtype for weight in Auto.from_pretrained("out").parameters()} == {torch.bfloat16}
+    size = project.saved()["steadygpt"]["data"]["parts"]["val"]["bytes"]
+    tokens = load(run, "cpu").tokenizer.encode(project.text.read_bytes()[-size:].decode())
+    loss = loss_in_windows(Auto.from_pretrained("out", dtype=torch.float32), tokens, 16)
+    assert stated_loss(said, "bf16") == pytest.approx(loss, abs=1e-4)
+    for file in Path("out").iterdir():
+        assert str(Path.cwd()).encode() not in file.read_bytes(), file
+        assert file.stat().st_mode == Path("out/README.md").stat().st_mode
+
+    if family == "mixtral":  # whose base is in bf16, to which slight changes are rounded back
+        project.fit(
+            "--model.init_from=base", *SHORT, "--model.peak_lr=1e-6", "--model.min_lr=0"
+        ).ok()
+        export = "export", project.run(1), "--format=hf", "--output=slight", "--dtype=bf16"
+        project.steady(*export).refused("of the tuning would be left")
 
 
 @pytest.mark.slow_after_first

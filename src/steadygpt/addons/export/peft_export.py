@@ -194,6 +194,11 @@ def _checked_base(
             "The run has tokens that its base lacks and that model.lora_tokens does not list, "
             "so PEFT would draw their rows at random. Use --format hf."
         )
+    if new_tokens and layout.has_other_token_rows:
+        raise UserError(
+            "The run has tokens that its base lacks, and in this family those need more than the "
+            "rows of the embedding and the head, which is all that PEFT adds. Use --format hf."
+        )
     published = _published(name, base)
     return published._replace(grown_vocab_size=vocab_size) if new_tokens else published
 

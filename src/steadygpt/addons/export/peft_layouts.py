@@ -23,7 +23,7 @@ from steadygpt.addons.pretrained.hf_format import (
 from steadygpt.errors import UserError
 from steadygpt.inference.loading import require_itself
 from steadygpt.model.architecture import Architecture
-from steadygpt.model.family import Family
+from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.runs.checkpoint import Checkpoint
 
 _NETWORK_PREFIX = "model."  # of transformers' names, in the network of another family
@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     name_in_config: Callable[[str], str]  # the ending by which PEFT's config lists a layer
     is_transposed: bool  # whether they store their matrices as (inputs, outputs)
     token_layers: dict[str, str]  # by our name, for each layer with a row for each token
+    has_other_token_rows: bool  # whether more weights have one, like a bias of the head
     auto_class: str  # the class of transformers that loads the base
     as_network_has: Callable[[Weights], Weights]  # converts weights like `base` back
     check_logits: Callable[[Weights], None]  # refuses such weights unless they are the run's model
@@ -57,6 +58,7 @@ def layout_of_gpt(checkpoint: Checkpoint, frozen: Weights) -> Layout:
         token_layers={
             layer: hf_names[f"{layer}.weight"].removesuffix(".weight") for layer in token_layers
         },
+        has_other_token_rows=False,
         auto_class="AutoModelForCausalLM",
         as_network_has=partial(from_transformers, shape=shape),
         check_logits=partial(check_logits, checkpoint, to_config(shape)),
@@ -113,11 +115,19 @@ def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) ->
         name_in_config=lambda layer: layer,  # in full, since a vision tower has the same endings
         is_transposed=any(isinstance(network.get_submodule(layer), Conv1D) for layer in adapted),
         token_layers={layer: _hf_name(layer) for layer in token_layers},
+        has_other_token_rows=_has_other_token_rows(network),
         auto_class=auto_class_name(family),
         as_network_has=as_network_has,
         check_logits=check,
         losses_with=partial(family_losses, network),
     )
+
+
+def _has_other_token_rows(network: FamilyNetwork) -> bool:
+    """Tell whether any weight has a row for each token, but for the embedding and the head."""
+    usual_ids = {id(network.token_embedding.weight), id(network.head_layer.weight)}
+    others = [weight for weight in network.parameters() if id(weight) not in usual_ids]
+    return any(weight.shape[:1] == (network.shape.vocab_size,) for weight in others)
 
 
 def _hf_name(name_in_network: str) -> str:

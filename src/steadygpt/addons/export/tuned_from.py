@@ -10,8 +10,9 @@ from steadygpt.addons.pretrained import hub
 from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.addons.pretrained.hf_import import WEIGHTS
 from steadygpt.errors import UserError
-from steadygpt.inference.base_model import starting_weights, weights_hash
+from steadygpt.inference.base_model import starting_weights, starting_weights_for, weights_hash
 from steadygpt.inference.loading import open_model
+from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.names import model_path
@@ -85,10 +86,15 @@ def _models_named_as_base(checkpoint: Checkpoint) -> Iterator[StoredModel]:
 
 def _began_with(checkpoint: Checkpoint, base: StoredModel) -> bool:
     """Tell whether `base` gives the hash that the run took of its weights before the first step."""
-    shape = checkpoint.base_architecture
-    with torch.device("meta"):  # only the names and their order are wanted
-        names = [name for name, _ in GPT(shape).named_parameters()]
-    weights = starting_weights(base, shape)
+    network: GPT | FamilyNetwork
+    if checkpoint.family:
+        network = checkpoint.family.build()
+        weights = starting_weights_for(network, base)
+    else:
+        with torch.device("meta"):  # only the names and their order are wanted
+            network = GPT(checkpoint.base_architecture)
+        weights = starting_weights(base, checkpoint.base_architecture)
+    names = [name for name, _ in network.named_parameters()]
     if not all(name in weights for name in names):
         return False
     recorded_hash = checkpoint.ours.get("initial_weights_sha256")
