@@ -7,6 +7,7 @@ from benchmarks import (
     ablation,
     accounting,
     budgets,
+    documents,
     gpu,
     long_runs,
     nanochat_peer,
@@ -42,6 +43,7 @@ SUITES = USUAL | {
             budgets.starts,
             nanochat_peer.nanochat,
         ),
+        *(documents.agreement, documents.documents),
         *(tuning.lora, tuning.habit, tuning.preference, tuning.tools),
     )
 }
@@ -75,7 +77,10 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="for tricks: more settings for every run")
     parser.add_argument("--seconds", type=float, default=8, help="for ablation: training time")
     parser.add_argument(
-        "--texts", type=Path, nargs="+", help="for rules, budget, starts and nanochat"
+        "--texts",
+        type=Path,
+        nargs="+",
+        help="for rules, budget, starts, nanochat, agreement and documents",
     )
     parser.add_argument("--flops", type=float, nargs="+", default=[6e11], help="for rules")
     parser.add_argument("--budgets", type=float, nargs="+", default=[15, 120], help="in seconds")

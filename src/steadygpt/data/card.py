@@ -63,6 +63,8 @@ class SourceCard:
     val_unlikeness: float = 0.0  # how far a held-out end is from the rest, from 0 to 1
     cut_chats: int = 0  # that are longer than a window
     test_only: bool = False
+    opened_files: dict[str, int] = field(default_factory=dict)  # by add-ons, like {"PDF": 3}
+    libraries: dict[str, str] = field(default_factory=dict)  # the version of each that read them
 
     @property
     def is_for_training(self) -> bool:
@@ -86,8 +88,10 @@ class SourceCard:
         return "test only" if self.test_only else "validation only"
 
     def describe(self) -> str:
-        """Return a line on the source, and one for each reason why text was left out."""
+        """Return a line on the source, one for each kind of file opened, and one for each loss."""
         lines = [f"{self.name}: {counted(self.files, 'file')}, {self.use}, split: {self.split}"]
+        for kind, count in self.opened_files.items():
+            lines.append(f"opened {counted(count, 'file')}: {kind}")
         for reason, count in self.skipped_files.items():
             lines.append(f"skipped {counted(count, 'file')}: {reason}")
         for reason, count in self.dropped_documents.items():
@@ -135,6 +139,31 @@ class DataCard:
         lost_bytes = sum(amount.lost_bytes for amount in self.parts.values())
         total_bytes = sum(amount.bytes for amount in self.parts.values())
         return lost_bytes / max(1, total_bytes)
+
+    @property
+    def libraries(self) -> dict[str, str]:
+        """The version of each library that has read a file, like a PDF, by its name."""
+        versions: dict[str, str] = {}
+        for source in self.sources:
+            versions |= source.libraries
+        return versions
+
+    def upgrades_since(self, earlier: "DataCard") -> str | None:
+        """Say which libraries' other versions may be why the tokens are not the earlier ones."""
+        versions = self.libraries
+        changed = {
+            name: version
+            for name, version in earlier.libraries.items()
+            if versions.get(name, version) != version
+        }
+        if not changed:
+            return None
+        installed = " or ".join(f"{name} {versions[name]}" for name in changed)
+        pins = " ".join(f"{name}=={version}" for name, version in changed.items())
+        return (
+            f"Unless its files or settings have changed, {installed} reads them differently from "
+            f"the version that the run began with. To go back to that, run: pip install {pins}"
+        )
 
     def warnings(self) -> list[str]:
         """Return the sources' notes, and a sentence for each fault of the whole corpus."""

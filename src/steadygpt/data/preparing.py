@@ -20,6 +20,7 @@ from steadygpt.data.corpus import Corpus
 from steadygpt.data.idle_settings import idle_patterns, idle_settings
 from steadygpt.data.reader import Reader
 from steadygpt.data.reading.documents import whole_documents
+from steadygpt.data.reading.opening import installed_versions
 from steadygpt.data.reading.sources import Source, file_ids
 from steadygpt.data.settings import PARTS, Part, TextSettings
 from steadygpt.data.splitting.division import Division
@@ -28,7 +29,9 @@ from steadygpt.data.splitting.split_source import Splits, SplitSource, distinct
 from steadygpt.data.tokens import vocabularies
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer, Tokens
 from steadygpt.errors import UserError
+from steadygpt.seams.files import Opener
 from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
+from steadygpt.seams.shipped_files import ARCHIVE
 from steadygpt.support.display import progress
 from steadygpt.support.files import write_text
 
@@ -95,6 +98,8 @@ def _add_uncached_notes(card: DataCard, sources: list[Source], settings: TextSet
         ]
         source_card.notes += source.notices()
         source_card.skipped_files |= source.left_out
+        if source.archives:
+            source_card.opened_files[ARCHIVE] = len(source.archives)
     kinds = {source_card.format for source_card in card.sources}
     card.sources[0].notes += idle_settings(settings, kinds)
     card.sources[0].notes += idle_patterns(settings, sources)
@@ -225,11 +230,14 @@ def _source_card(division: Division, by_part: dict[Part, SplitSource]) -> Source
     skipped = Counter(division.left_out.values())
     dropped: Counter[str] = Counter()
     notes: list[str] = []
+    openers: dict[Path, Opener] = {}
     for split in dict.fromkeys(by_part.values()):  # one split may give several parts
         files |= split.spool.files
+        openers |= split.spool.openers
         skipped += split.spool.skipped
         dropped += split.spool.dropped
         notes += split.spool.notices() + split.notices
+    libraries = set(chain.from_iterable(opener.libraries for opener in openers.values()))
     parts_with_own_text = [part for part in PARTS if by_part[part] is not training]
 
     # Of several kinds in one source, the card names the one that comes first here.
@@ -250,6 +258,8 @@ def _source_card(division: Division, by_part: dict[Part, SplitSource]) -> Source
         format=kind,
         val_unlikeness=training.unlikeness,
         test_only=division.only == "test",
+        opened_files=dict(Counter(opener.kind for opener in openers.values())),
+        libraries=installed_versions(libraries),
     )
 
 

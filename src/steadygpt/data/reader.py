@@ -5,7 +5,7 @@ A run that an earlier release stored has a reader of its own, which replaces who
 
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,6 +17,7 @@ from steadygpt.data.card import Amount
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.reading.decoding import Note, NotText
 from steadygpt.data.reading.documents import Pieces, Records, inspect_file
+from steadygpt.data.reading.opening import OPENING_FORMATS, installed_versions, openings_of
 from steadygpt.data.reading.pretokenized import holds_tokens, is_tokens, token_files
 from steadygpt.data.reading.sources import Source, find_source, id_of
 from steadygpt.data.reading.spool import Cleaner, Spool
@@ -28,6 +29,7 @@ from steadygpt.data.splitting.split import divide_text
 from steadygpt.data.splitting.split_source import Splits, SplitSource, distinct
 from steadygpt.data.tokens.streaming import encode_stream
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
+from steadygpt.errors import UserError
 from steadygpt.seams.examples import ExampleKind, example_kind
 from steadygpt.support.display import counted
 
@@ -42,6 +44,8 @@ class Reader:
     """The rules by which this release finds, reads, splits and encodes text."""
 
     listed: str | None = field(default=None, repr=False)  # ids of the files that a run began with
+    # The versions of the libraries that read a run's documents, where others are installed now.
+    earlier_libraries: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)
 
     def find(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
         """Find a source's files, without any that have come since the run began."""
@@ -67,12 +71,31 @@ class Reader:
         for division in divisions:
             named_sets.append([division.named.get(file) for file in division.source.files])
             names_in_notes.append([file.name for file in division.despite_names])
-        return cache.key(contents, settings.for_cache_key(), named_sets, names_in_notes, repr(self))
+        openings = self._openings_for_key(contents, divisions, settings)
+        stated = settings.for_cache_key()
+        return cache.key(contents, stated, named_sets, names_in_notes, openings, repr(self))
+
+    def _openings_for_key(
+        self, contents: Any, divisions: list[Division], settings: TextSettings
+    ) -> list[object]:
+        """List which files the add-ons open, and the versions of the libraries that do it."""
+        parts: list[object] = []
+        for number, division in enumerate(divisions):
+            if division.token_files or settings.format_of(number) not in OPENING_FORMATS:
+                continue
+            openings = openings_of(division.source.files, contents[number])
+            versions = installed_versions(openings.libraries)
+            for name in versions.keys() & self.earlier_libraries:
+                versions[name] = self.earlier_libraries[name]
+            parts.append([openings.kinds, versions])
+        return parts
 
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
         """Read, clean and split the text. `has_tokens` says whether token files train too."""
+        if self.earlier_libraries:  # their text can only come from the cache
+            raise UserError("The libraries that read this run's text are no longer installed.")
         spools, held_out_rows = _spool(texts, settings, scratch, known_rows={})
         # Training files are read last, so held-out rows in them need a second reading.
         if any(part not in texts[number].stated for number, part in held_out_rows):

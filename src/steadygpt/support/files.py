@@ -26,6 +26,7 @@ PARTIAL_SUFFIX = ".partial"
 CACHE_VERSION = 1
 REMOTE = "remote"  # the section of the cache that holds copies of remote files
 REMOTE_FOR_READING = "remote_for_reading"  # likewise, where the first copy has unsent work
+UNPACKED = "unpacked"  # the section that holds the files of archives
 UNSENT = ".unsent"  # marks a copy of a run that may be ahead of the remote one
 # Windows cannot replace or remove a file that another program reads, as `generate` or a virus
 # scanner may for a moment.

@@ -14,7 +14,7 @@ from steadygpt.addons.legacy.split import OldSplit
 from steadygpt.data import cache
 from steadygpt.data.reader import Reader, Spools, arrange, with_token_files
 from steadygpt.data.reading.decoding import Note
-from steadygpt.data.reading.documents import FileFormat, inspect_file
+from steadygpt.data.reading.documents import FileFormat, inspect_raw_file
 from steadygpt.data.reading.sources import Source, locate
 from steadygpt.data.reading.spool import Cleaner, Spool
 from steadygpt.data.settings import HELD_OUT, Format, Part, TextSettings
@@ -56,7 +56,7 @@ class ThirdRelease(Reader):
         self, path: Path, label: str, settings: TextSettings, kind: Format, note: Note
     ) -> FileFormat:
         """Find a file's format as today, but have its rows read as 0.3 read them."""
-        file_format = inspect_file(path, label, settings, kind, note)
+        file_format = inspect_raw_file(path, label, settings, kind, note)
         return _File(**vars(file_format))
 
     def spool(self, texts: dict[int, Division], settings: TextSettings, scratch: Path) -> Spools:

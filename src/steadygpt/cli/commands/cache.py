@@ -11,9 +11,24 @@ from filelock import Timeout
 from steadygpt.data.cache import entry
 from steadygpt.runs.kept_code import code_root
 from steadygpt.support import display, locks
-from steadygpt.support.files import REMOTE, REMOTE_FOR_READING, UNSENT, cache_root, cache_section
+from steadygpt.support.files import (
+    REMOTE,
+    REMOTE_FOR_READING,
+    UNPACKED,
+    UNSENT,
+    cache_root,
+    cache_section,
+)
 
-SECTIONS = ("tokens", "tokenizers", "downloads", "fingerprints", REMOTE, REMOTE_FOR_READING)
+SECTIONS = (
+    "tokens",
+    "tokenizers",
+    "downloads",
+    "fingerprints",
+    UNPACKED,
+    REMOTE,
+    REMOTE_FOR_READING,
+)
 
 log = logging.getLogger(__name__)
 

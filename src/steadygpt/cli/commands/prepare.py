@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from steadygpt.cli.request import read_request
 from steadygpt.cli.resolve import resolve
+from steadygpt.data.card import DataCard
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.support.display import printable, row
 from steadygpt.training.building import build_data
@@ -38,11 +39,13 @@ def _require_tokens_of_run(text: TextOnDisk) -> None:
     """Refuse a text that gives other tokens than the run of `--ckpt_path` had, if one is named."""
     tokens_hash = text.card.tokens_sha256
     stored_card = text.resumed.get("data") or {}
-    if stored_card.get("tokens_sha256", tokens_hash) != tokens_hash:
-        raise UserError(
-            "The text or its split is not that of this run. Restore its files and settings, name "
-            "a true copy with --data.path, or leave --ckpt_path out to prepare another text."
-        )
+    if stored_card.get("tokens_sha256", tokens_hash) == tokens_hash:
+        return
+    remedy = text.card.upgrades_since(DataCard.from_dict(stored_card)) or (
+        "Restore its files and settings, name a true copy with --data.path, or leave --ckpt_path "
+        "out to prepare another text."
+    )
+    raise UserError(f"The text or its split is not that of this run. {remedy}")
 
 
 def _print_as_json(text: TextOnDisk, window_count: int, examples: list[str]) -> None:

@@ -8,7 +8,7 @@ import sys
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO, cast
 
@@ -39,9 +39,10 @@ _ZSTD_SKIPPED_FRAME = b"\x2a\x4d\x18"  # after one byte that varies
 
 # What a file is and what to do about it, by a pattern for the media type that chardet gives.
 _SAVE_AS_TEXT = "Save it as plain text"
+_OPEN_IT = "For its text, read it with data.format auto"
 _KINDS_BY_MEDIA_TYPE = {
-    "pdf": ("a PDF", "Extract its text, with pdftotext for example"),
-    "wordprocessing": ("a Word document", _SAVE_AS_TEXT),
+    "pdf": ("a PDF", _OPEN_IT),
+    "wordprocessing": ("a Word document", _OPEN_IT),
     "spreadsheet": ("a spreadsheet", "Save it as CSV"),
     "document|epub": ("an e-book or Office document", _SAVE_AS_TEXT),
     "zip|-xz|-7z|-tar|rar$": ("an archive", "Unpack it"),
@@ -62,6 +63,10 @@ class NotText(UserError):
         self.kind = kind
 
 
+class DamagedPacking(UserError):
+    """A file whose gzip or zstd is broken or cut short."""
+
+
 @contextmanager
 def open_unpacked(path: Path, label: str) -> Iterator[BinaryIO]:
     """Open a file for its bytes, unpacked if it is gzip or zstd. `label` names it in errors."""
@@ -77,7 +82,7 @@ def open_unpacked(path: Path, label: str) -> Iterator[BinaryIO]:
             else:
                 yield file
         except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-            raise UserError(
+            raise DamagedPacking(
                 f"{label} is a damaged or incomplete archive ({error}). Fetch or pack it again."
             ) from None
 
@@ -87,6 +92,18 @@ def open_text(path: Path, label: str, encoding: str) -> Iterator[TextIO]:
     """Open a file for its text, unpacked, and with each line end as a line feed."""
     with open_unpacked(path, label) as file:
         yield io.TextIOWrapper(file, encoding)
+
+
+def start_of(path: Path, label: str) -> bytes:
+    """Return a file's first bytes, unpacked. Any damage is left for its reader to report."""
+    start = b""
+    with suppress(DamagedPacking), open_unpacked(path, label) as file:
+        while len(start) < SAMPLE:
+            piece = cast(io.BufferedIOBase, file).read1(SAMPLE - len(start))
+            if not piece:
+                break
+            start += piece
+    return start
 
 
 def head_of(file: TextIO) -> str:

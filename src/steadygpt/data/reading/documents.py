@@ -6,17 +6,20 @@ any length passes through in little memory.
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from steadygpt.data.reading import decoding, formats, gutenberg
 from steadygpt.data.reading.decoding import BLOCK, Note, NotText, clean_text, normalized_blocks
+from steadygpt.data.reading.opening import OPENING_FORMATS, opener_for
 from steadygpt.data.reading.pretokenized import is_tokens
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
 from steadygpt.seams.examples import Example, ExampleKind, example_kind
+from steadygpt.seams.files import FileToOpen, Opener
 from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
+from steadygpt.seams.shipped_files import RTF, kind_of
 
 END = None  # stands after a document's last piece
 Pieces = Iterator[str | None]
@@ -32,9 +35,14 @@ class FileFormat:
     encoding: str
     settings: TextSettings
     is_one_text: bool = False  # so it is cut, however many documents it holds
+    opener: Opener | None = field(default=None, kw_only=True)  # of an add-on, as for a PDF
 
     def documents(self, path: Path, label: str, note: Note, select: Select | None) -> Pieces:
         """Yield the file's documents. `label` names it in messages."""
+        if self.opener:
+            for text in self.opener.read(FileToOpen(path, label, self.settings.encoding, note)):
+                yield from self.of_text(text, note)
+            return
         if self.kind in ("text", "lines"):
             with decoding.open_text(path, label, self.encoding) as file:
                 blocks = iter(lambda: file.read(BLOCK), "")
@@ -87,6 +95,18 @@ Inspect = Callable[[Path, str, TextSettings, Format, Note], FileFormat]
 
 
 def inspect_file(
+    path: Path, label: str, settings: TextSettings, kind: Format, note: Note
+) -> FileFormat:
+    """Find out how a file is read: by an add-on that opens its kind, or else as it is."""
+    opener = opener_for(path, label) if kind in OPENING_FORMATS else None
+    if opener:
+        return FileFormat("text" if kind == "auto" else kind, "", settings, opener=opener)
+    if kind == "text" and kind_of(path, decoding.start_of(path, label)) == RTF:
+        return FileFormat(kind, "latin-1", settings, is_one_text=True)  # its source is ASCII
+    return inspect_raw_file(path, label, settings, kind, note)
+
+
+def inspect_raw_file(
     path: Path, label: str, settings: TextSettings, kind: Format, note: Note
 ) -> FileFormat:
     """Find out a file's encoding, and its format unless `kind` states it."""

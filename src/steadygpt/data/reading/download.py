@@ -30,7 +30,7 @@ _SUCCESS = (200, 203)  # a proxy may answer with the second
 _TRY_LATER = (408, 429)  # a timeout, and too many requests
 _WEB_PAGE = (
     "is a web page, not a text file. Use the link to the raw file, "
-    "or save the page and pass that if you do want to train on HTML."
+    "or save the page and pass that if you do want to train on its text."
 )
 _GIVE_AGAIN = "A run saves no password or query, so if the address had one, give it again in full."
 

@@ -118,7 +118,11 @@ def is_checkout(folder: Path) -> bool:
 class Skipping:
     """Decides which paths in the folder that the user named are skipped, and why."""
 
-    def __init__(self, folder: Path, exclude: Sequence[str], git: GitRules | None) -> None:
+    def __init__(
+        self, folder: Path, exclude: Sequence[str], git: GitRules | None, route: Names = ()
+    ) -> None:
+        """`route` leads from the named folder to an archive, if `folder` holds that one's files."""
+        self._route = route
         self._git = git
         self._folder_in_checkout = folder.resolve().relative_to(git.top).parts if git else ()
         self.used_patterns: set[str] = set()  # the lines of `exclude` that have matched a path
@@ -137,7 +141,8 @@ class Skipping:
 
     def reason(self, names: Names, is_folder: bool) -> str | None:
         """Say why a path is skipped, or return None. `data.exclude` has the last word."""
-        matching = [pattern for pattern in self._excludes if pattern.matches(names, is_folder)]
+        path = (*self._route, *names)
+        matching = [pattern for pattern in self._excludes if pattern.matches(path, is_folder)]
         self.used_patterns.update(pattern.line for pattern in matching)
         if matching:
             return EXCLUDED if matching[-1].leaves_out else None

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from steadygpt.data import cache
 from steadygpt.errors import UserError
+from steadygpt.seams.files import has_archive_name
 from steadygpt.seams.storage import storage_for
 from steadygpt.support import files
 from steadygpt.support.display import first_and_more, progress, quoted
@@ -51,22 +52,28 @@ class Source:
     is_collection: bool = False
     noted: dict[str, list[Path]] = field(default_factory=dict)  # skipped ones that a notice names
     used_patterns: frozenset[str] = frozenset()  # of `data.exclude`
+    # Each folder in the cache that holds an archive's files, with that archive's label.
+    archives: dict[Path, str] = field(default_factory=dict)
 
     def label(self, file: Path) -> str:
         """Return what a message calls one of these files."""
-        return str(Place.of(file)) if self.is_collection else self.name
+        if not self.is_collection:
+            return self.name
+        for folder in file.parents if self.archives else ():
+            if folder in self.archives:
+                return f"{self.archives[folder]}/{file.relative_to(folder).as_posix()}"
+        return str(Place.of(file))
 
     def notices(self) -> list[str]:
-        """Return a line that names the broken links, and one for what git ignores, if any."""
-        explanations = {
-            BROKEN_LINK: "skipped, as a broken link",
-            IGNORED: "skipped, as git does. A pattern with ! in data.exclude brings a file back",
-        }
+        """Return a line for each reason in `noted`, which names the files that it has skipped."""
         lines = []
-        for reason, explanation in explanations.items():
-            paths = [str(path) for path in self.noted.get(reason, [])]
+        for reason, paths in self.noted.items():
+            why = reason
+            if reason == IGNORED:
+                why = "git does. A pattern with ! in data.exclude brings a file back"
             if paths:
-                lines.append(f"{first_and_more(paths)}: {explanation}.")
+                labels = [self.label(path) for path in paths]
+                lines.append(f"{first_and_more(labels)}: skipped, as {why}.")
         return lines
 
     def with_only(self, is_listed: Callable[[Path], bool]) -> "Source":
@@ -131,15 +138,43 @@ Collect = Callable[[str, list[Path], Path], Source]
 def find_source(
     name: str, also_from: Path | None = None, exclude: str | Sequence[str] | None = None
 ) -> Source:
-    """Find the files of a source, without those that `exclude` matches."""
+    """Find the files of a source, without those that `exclude` matches. An archive is a folder."""
     patterns = [exclude] if isinstance(exclude, str) else list(exclude or [])
 
     def collect(name: str, paths: list[Path], top: Path) -> Source:
         from steadygpt.data.reading.walking import collect_files
 
-        return collect_files(name, paths, top, patterns)
+        source = collect_files(name, paths, top, patterns)
+        if not any(map(has_archive_name, source.files)):
+            return source
+        from steadygpt.data.reading.unpacking import with_archives_as_folders
 
-    return locate(name, also_from, collect).without_by_products()
+        return with_archives_as_folders(source, top, patterns)
+
+    source = _inside_archive(name, also_from, patterns) or locate(name, also_from, collect)
+    if not source.is_collection and _may_be_archive(source.files[0]):
+        from steadygpt.data.reading.unpacking import archive_as_folder
+
+        source = archive_as_folder(source, patterns)
+    return source.without_by_products()
+
+
+def _may_be_archive(file: Path) -> bool:
+    """Tell by its name whether an add-on should be asked. A download may have no suffix."""
+    return has_archive_name(file) or not file.suffix
+
+
+def _inside_archive(name: str, also_from: Path | None, patterns: list[str]) -> Source | None:
+    """Find a source whose path leads through a local archive, like `books.zip/novels`."""
+    place = Place(name)
+    if not (place.is_local and any(map(has_archive_name, place.path().parents))):
+        return None
+    from steadygpt.data.reading.unpacking import find_in_archive
+
+    source = find_in_archive(name, place.path(), Path(), patterns)
+    if not source and also_from:
+        source = find_in_archive(name, place.path(), also_from, patterns)
+    return source
 
 
 def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
@@ -162,15 +197,15 @@ def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
         return Source(name, (top,)) if is_one_file else collect(name, copies, top)
 
     path = files.locate(str(place.path()))
-    source = _local_source(name, path, Path(), collect)
+    source = local_source(name, path, Path(), collect)
     if not source and also_from:
-        source = _local_source(name, path, also_from, collect)
+        source = local_source(name, path, also_from, collect)
     if not source:
         raise _no_match(name, path)
     return source
 
 
-def _local_source(name: str, path: Path, base: Path, collect: Collect) -> Source | None:
+def local_source(name: str, path: Path, base: Path, collect: Collect) -> Source | None:
     """Look for `path` from the folder `base`: as a file, as a folder, and then as a glob."""
     full_path = base / path
     if full_path.is_file():

@@ -17,6 +17,7 @@ from steadygpt.data.reading.sources import Source
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.errors import UserError
 from steadygpt.seams.examples import Example
+from steadygpt.seams.files import Opener
 from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
 from steadygpt.support import display
 from steadygpt.support.display import progress
@@ -149,6 +150,7 @@ class Spool:
 
         self.files: set[Path] = set()  # that were read
         self.formats: set[str] = set()  # that its files were read as
+        self.openers: dict[Path, Opener] = {}  # of those that an add-on opened
         self.documents = 0
         self.chars = 0
         self.bytes = 0
@@ -176,6 +178,7 @@ class Spool:
                 except NotText as error:
                     if not self.source.is_collection:
                         raise
+                    text.seek(self.bytes)  # any unfinished document is written over
                     self.skipped[error.kind] += 1
                     self._notes[f"skipped, as {error.kind}"].append(self.source.label(file))
                 bar.update()
@@ -193,6 +196,8 @@ class Spool:
             file_format = self._inspect(file, label, settings, stated, note)
             yield from file_format.documents(file, label, note, self._select)
             self.formats.add(file_format.kind)
+            if file_format.opener:
+                self.openers[file] = file_format.opener
             self.is_one_text = file_format.is_one_text and len(self.source.files) == 1
         except PermissionError:
             raise UserError(f"{label} may not be read. Change its permissions.") from None

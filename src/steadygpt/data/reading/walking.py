@@ -1,10 +1,10 @@
 """Listing the files of a folder or a glob as git would, in a fixed order."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from steadygpt.data.reading.ignoring import Skipping, git_rules_for, is_checkout
+from steadygpt.data.reading.ignoring import GitRules, Names, Skipping, git_rules_for, is_checkout
 from steadygpt.data.reading.sources import (
     BROKEN_LINK,
     EXCLUDED,
@@ -20,20 +20,34 @@ from steadygpt.support.display import first_and_more
 from steadygpt.support.places import Place
 
 
-def collect_files(name: str, paths: list[Path], top: Path, exclude: Sequence[str]) -> Source:
-    """Make a source of the files in and below `paths`, which lie in the named folder `top`."""
-    # A copy of remote storage lies in the cache, where no checkout's rules apply.
-    rule_sets = [None] if Place(name).is_storage else git_rules_for(top)
+def collect_files(
+    name: str,
+    paths: list[Path],
+    top: Path,
+    exclude: Sequence[str],
+    route_to_archive: Names | None = None,
+) -> Source:
+    """Make a source of the files in and below `paths`, which lie in the folder `top`.
+
+    If these are an archive's files, `route_to_archive` leads to it from the folder that the user
+    named. It is empty if they named the archive. Only one on such a route may have no files.
+    """
+    # A copy of remote storage or of an archive lies in the cache, where no checkout's rules apply.
+    rule_sets: Iterable[GitRules | None]
+    if route_to_archive is not None:
+        rule_sets = [GitRules(top.resolve()), None]
+    else:
+        rule_sets = [None] if Place(name).is_storage else git_rules_for(top)
     # Where git ignores all the text, the user means it all the same, so fewer rules are tried.
     # Of a whole checkout, they mean what git tracks.
     is_whole_checkout = (paths == [top] or "**" in name) and is_checkout(top)
     for git_rules in rule_sets:
-        walk = _Walk(top, Skipping(top, exclude, git_rules))
+        walk = _Walk(top, Skipping(top, exclude, git_rules, route_to_archive or ()))
         walk.visit(paths)
         if is_whole_checkout or not walk.git_ignores_all_text():
             break
 
-    if not walk.files:
+    if not walk.files and not route_to_archive:
         raise _no_files(name, walk.skipped)
     noted = {
         reason: sorted(walk.skipped[reason], key=sort_key) for reason in (BROKEN_LINK, IGNORED)

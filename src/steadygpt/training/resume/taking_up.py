@@ -95,6 +95,11 @@ def _require_same_tokens(stored_card: dict[str, Any], card: DataCard, path: Path
     """Refuse a text or a split that gives other tokens, and show the old and the new."""
     if stored_card["tokens_sha256"] == card.tokens_sha256:
         return
+    upgrades = card.upgrades_since(DataCard.from_dict(stored_card))
+    if upgrades:
+        raise cannot_resume(
+            f"the text is not the run's own. {upgrades}", path, first="do that and "
+        )
     old_names = ", ".join(source["name"] for source in stored_card["sources"])
     new_names = ", ".join(source.name for source in card.sources)
     old_tokens = stored_card["parts"]["train"]["tokens"]

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from importlib.metadata import PackageNotFoundError
 
 from steadygpt import seams
+from steadygpt.data.card import DataCard
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.reader import Reader
+from steadygpt.data.reading.opening import installed_versions
 from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
 from steadygpt.runs.extras import Extras
@@ -42,11 +45,27 @@ def _readers_of(stored: Extras, settings: TextSettings) -> list[Reader]:
     has_newer_settings = settings.test_paths or settings.exclude
     if stored.get("reader") and not has_newer_settings:
         readers = _earlier_rules().earlier_readers(stored)
+    # After an upgrade, the cache may still hold what the run's own libraries made of its documents.
+    earlier_libraries = _replaced_libraries(stored)
+    if earlier_libraries:
+        readers.insert(0, Reader(earlier_libraries=earlier_libraries))
     # A folder may have gained files since, like the run's own log. So first try only those it had.
     listed = stored.get("listed_files")
     if listed:
         return [replace(reader, listed=listed) for reader in readers] + readers
     return readers
+
+
+def _replaced_libraries(stored: Extras) -> dict[str, str]:
+    """Return the version of each library that read the run's text, if another is installed now."""
+    stored_card = stored.get("data")
+    versions = DataCard.from_dict(stored_card).libraries if stored_card else {}
+    replaced = {}
+    for name, version in versions.items():
+        with suppress(PackageNotFoundError):  # it has gone with its add-on
+            if installed_versions([name]) != {name: version}:
+                replaced[name] = version
+    return replaced
 
 
 def _earlier_rules() -> HasEarlierReaders:

@@ -1,0 +1,45 @@
+"""The text of PDFs, Word files, e-books, web pages and mail, and zip and tar files as folders."""
+
+import importlib
+from pathlib import Path
+
+from steadygpt.seams import shipped_files as kinds
+from steadygpt.seams.addon import Addon
+from steadygpt.seams.files import Opener, OpensArchives, OpensFiles, SkippedMembers
+
+# For each kind of file: the module here whose `read` gives its text, and the libraries behind it.
+_READERS = {
+    kinds.PDF: ("pdf", ("pypdfium2",)),
+    kinds.WORD: ("office", ("firecrawl-anydoc",)),
+    kinds.EPUB: ("office", ("firecrawl-anydoc",)),
+    kinds.OPEN_DOCUMENT: ("office", ("firecrawl-anydoc",)),
+    kinds.RTF: ("office", ("firecrawl-anydoc",)),
+    kinds.HTML: ("web_pages", ("lxml",)),
+    kinds.WIKI_DUMP: ("wiki", ()),
+    kinds.MAILBOX: ("mail", ("chardet", "lxml")),
+    kinds.MAIL: ("mail", ("chardet", "lxml")),
+}
+
+
+class Documents(Addon, OpensFiles, OpensArchives):
+    def opener(self, path: Path, start: bytes) -> Opener | None:
+        """Return what reads this kind of file. Its library is imported only now."""
+        kind = kinds.kind_of(path, start)
+        if kind is None or kind not in _READERS:
+            return None
+        module, libraries = _READERS[kind]
+        return Opener(kind, importlib.import_module(f"{__name__}.{module}").read, libraries)
+
+    def has_archive_name(self, path: Path) -> bool:
+        return kinds.is_named_archive(path)
+
+    def is_archive(self, path: Path, start: bytes) -> bool:
+        return kinds.kind_of(path, start) == kinds.ARCHIVE
+
+    def unpack(self, archive: Path, label: str, folder: Path) -> SkippedMembers:
+        from steadygpt.addons.documents.archives import unpack
+
+        return unpack(archive, label, folder)
+
+
+ADDON = Documents()

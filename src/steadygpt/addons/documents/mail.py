@@ -1,0 +1,159 @@
+"""Each mail of a mailbox as a document: what its sender wrote, without headers or attachments."""
+
+import email
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from email.message import Message
+from itertools import chain, pairwise
+from typing import TextIO, cast
+
+import chardet
+
+from steadygpt.addons.documents import limits
+from steadygpt.addons.documents.limits import PastLimit
+from steadygpt.addons.documents.replies import own_text, unwrapped
+from steadygpt.addons.documents.web_pages import Attributes, PageText
+from steadygpt.data.reading.decoding import clean_text, open_unpacked
+from steadygpt.seams.files import Documents, FileToOpen
+from steadygpt.seams.shipped_files import HEADER_NAME, MAIL_SEPARATOR, is_utf16
+from steadygpt.support import display
+
+_LEFT_OUT = "read as mail, without headers, attachments and quoted replies"
+# Mail programs name these character sets, and write their larger successors.
+_SUCCESSORS = {"iso-8859-1": "cp1252", "gb2312": "gb18030", "ks_c_5601-1987": "cp949"}
+
+
+def read(file: FileToOpen) -> Documents:
+    """Yield each mail's own text. One without any is an empty document, which the card counts."""
+    file.note(_LEFT_OUT)
+    for raw_mail in _raw_mails(file):
+        try:
+            texts = _texts_in(email.message_from_bytes(raw_mail), file)
+        except (RecursionError, PastLimit):
+            file.note("a mail that is nested too deeply was left out")
+            continue
+        text = own_text("\n\n".join(texts))
+        yield [text + "\n" if text else ""]
+
+
+# Cutting a mailbox into mails
+
+
+def _raw_mails(file: FileToOpen) -> Iterator[bytes]:
+    """Yield the bytes of each mail in a mailbox, or of the one mail that a file is."""
+    with open_unpacked(file.path, file.label) as opened:
+        # Each mail has its own encoding, and Latin-1 passes any byte through unchanged.
+        # But an editor may have saved the whole file as UTF-16.
+        is_wide = is_utf16(opened.read(2))
+        opened.seek(0)
+        text = io.TextIOWrapper(opened, "utf-16" if is_wide else "latin-1", "replace")
+        for mail in _mails_in(text, file.label):
+            raw_mail = mail.encode("utf-8" if is_wide else "latin-1")
+            yield _without_apples_frame(raw_mail.lstrip())
+
+
+def _mails_in(text: TextIO, label: str) -> Iterator[str]:
+    """Cut at each line like "From ann@example.org Mon Jun  1 09:00:00 2020" before a header.
+
+    Python's `mailbox` cannot read a packed file, and cuts at any sentence that begins with "From".
+    """
+    most_bytes = limits.MOST_DOCUMENT_BYTES
+    lines = iter(lambda: text.readline(most_bytes + 1), "")
+    first_line = next(lines, "").removeprefix("\xef\xbb\xbf")  # UTF-8's byte order mark
+    mail = io.StringIO()
+    has_content = False
+    for line, next_line in pairwise(chain([first_line], lines, [""])):
+        if MAIL_SEPARATOR.match(line) and HEADER_NAME.match(next_line):
+            if has_content:
+                yield mail.getvalue()
+            mail = io.StringIO()
+            continue
+        has_content = has_content or not line.isspace()
+        # A mailbox writes ">" before a line that could be taken for a separator.
+        mail.write(line[1:] if line.startswith(">From ") else line)
+        if mail.tell() > most_bytes:
+            excess = f"has a mail larger than the limit of {display.size(most_bytes)}"
+            raise PastLimit(label, excess, "Export it without that mail")
+    yield mail.getvalue()
+
+
+def _without_apples_frame(raw_mail: bytes) -> bytes:
+    """Take a mail out of an .emlx file, which has its length before it and its flags after it."""
+    first_line, _, rest = raw_mail.partition(b"\n")
+    if not first_line.strip().isdigit():
+        return raw_mail
+    mail, flags, _ = rest.rpartition(b"<?xml")
+    return mail if flags else rest
+
+
+# The text of one mail
+
+
+def _texts_in(part: Message, file: FileToOpen) -> list[str]:
+    """Return the texts that a mail program shows as the body of a mail, or of one part of it."""
+    content_type = part.get_content_type()
+    if part.get_content_disposition() == "attachment" or part.get_filename():
+        return []
+    if content_type == "text/plain":
+        return [_plain_text(part, file)]
+    if content_type == "text/html":
+        text = io.StringIO()
+        _MailText(file.label, text).read(io.StringIO(_decoded(part, file)))
+        return [text.getvalue()]
+    if part.get_content_maintype() != "multipart":
+        return []
+    if not part.is_multipart():
+        file.note("a damaged mail, whose parts cannot be told apart, was left out")
+        return []
+
+    children = cast(list[Message], part.get_payload())
+    if content_type == "multipart/mixed":
+        return list(chain.from_iterable(_texts_in(child, file) for child in children))
+    # The others have one body: the same text in several forms, or with its pictures or signature.
+    for child in children:
+        texts = _texts_in(child, file)
+        if any(text.strip() for text in texts):
+            return texts
+    return []
+
+
+def _plain_text(part: Message, file: FileToOpen) -> str:
+    """Return a part of plain text, with the lines joined that were only wrapped for sending."""
+    text = _decoded(part, file)
+    if str(part.get_param("format")).lower() != "flowed":
+        return text
+    return unwrapped(text, drops_space=str(part.get_param("delsp")).lower() == "yes")
+
+
+def _decoded(part: Message, file: FileToOpen) -> str:
+    """Decode a part in the first encoding that fits: UTF-8, its own, the user's, or chardet's."""
+    content = cast(bytes, part.get_payload(decode=True))
+    declared = part.get_content_charset("us-ascii")
+    encodings = [_SUCCESSORS.get(declared, declared), file.encoding or "utf-8"]
+    if not content.isascii():  # ASCII is valid UTF-8 even where it spells Japanese
+        encodings.insert(0, "utf-8")
+    for encoding in encodings:
+        with suppress(ValueError, LookupError):
+            return _cleaned(content.decode(encoding))
+    file.note("a mail does not name its true encoding, so that was inferred")
+    inferred = chardet.detect(content, prefer_superset=True)["encoding"] or "utf-8"
+    return _cleaned(content.decode(inferred, "replace"))
+
+
+def _cleaned(text: str) -> str:
+    """Give line feeds to a text, and drop the zeros and half characters that it may have."""
+    return clean_text(text.replace("\0", "").encode(errors="ignore").decode())
+
+
+class _MailText(PageText):
+    """Turns a mail in HTML into text, with a line ">" in place of each quoted mail."""
+
+    def leaves_out(self, tag: str, attributes: Attributes) -> bool:
+        """Leave out <blockquote type="cite"> too, and one of a class like "gmail_quote"."""
+        is_marked = attributes.get("type") == "cite" or "quote" in attributes.get("class", "")
+        if tag == "blockquote" and is_marked:
+            self.widen_gap("\n")
+            self.write(">")
+            return True
+        return super().leaves_out(tag, attributes)

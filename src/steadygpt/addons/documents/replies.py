@@ -1,0 +1,135 @@
+"""Taking out of a mail's text what its sender has only quoted or attached.
+
+A quoted mail is a copy of another document, which may be held out.
+"""
+
+import re
+
+# The first line of the headers above a mail that is quoted without marks, as Outlook does it.
+_SENDER = re.compile(
+    r"\s*\*?(From|Von|De|Da|Van|Od|Från|Fra|Lähettäjä|Feladó|Kimden|От|Від|发件人|寄件者|差出人"
+    r"|보낸 사람) ?[:：]"
+)
+# Some phones write all of those headers on the line of the rule above them.
+_HEADERS_ON_ONE_LINE = re.compile(r"-{3,}[\w ]+-{3,} ?From: ")
+_HEADER = re.compile(r"\s*\*?\w[\w -]{,20}[:：]")  # like "Sent:" or "*Subject:*"
+_HEADER_LINES = 6  # the first of a quoted mail's, of which some are headers and others wrapped
+_LEAST_HEADERS = 3
+# What a quoted mail's headers hold, and a travel plan's "From:" and "To:" do not: "Subject:" in
+# English, or else an address.
+_OF_A_MAIL = re.compile(r"\w@\w|Subject:")
+# A line above those headers: "________", "-----Original Message-----", "Begin forwarded message:".
+_RULE = re.compile(r"\s*([-_]{2,}|[-_]{2,}[^-_].{,60}[-_]{2,}|Begin forwarded message:)\s*")
+# What a line that introduces a quotation has before its colon: an address, a time, or a verb.
+_INTRODUCES = re.compile(r"\w@\w|\d:\d\d|\b(wrote|writes|schrieb|schreef|écrit|escribió|scritto)\b")
+_DATE = re.compile(r"\b(19|20)\d\d\b|\d:\d\d")  # a year or a time
+_ENGLISH_INTRODUCTION = re.compile(r"\s*On .{,80}\d:\d\d.{,200} wrote:\s*")
+_LONGEST_INTRODUCTION = 300
+
+# What is attached inside the text.
+_ATTACHMENT = re.compile(
+    r"^begin [0-7]{3} .+\n(?:[ -`]*\n)+end$"  # a file in uuencode
+    r"|^-----BEGIN PGP SIGNED MESSAGE-----\n(?:Hash: .*\n)*"
+    r"|^-----BEGIN PGP [A-Z ]+-----\n(?:(?!-----).*\n)*-----END PGP [A-Z ]+-----"
+    r"|^-{14} next part -{14}\n(?s:.*)",  # a list's archive says there what it has removed
+    re.MULTILINE,
+)
+
+
+def own_text(text: str) -> str:
+    """Return a mail's text without quotations, the lines that introduce them, and attachments."""
+    lines = _above_unmarked_quotation(_ATTACHMENT.sub("", text).split("\n"))
+    own_lines: list[str] = []
+    is_after_quotation = False
+    for line in lines:
+        if not _is_quoted(line):
+            own_lines.append(line.rstrip())
+            is_after_quotation = is_after_quotation and not line.strip()
+        elif not is_after_quotation:
+            _drop_introduction(own_lines)
+            own_lines.append("")
+            is_after_quotation = True
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(own_lines)).strip("\n")
+
+
+def unwrapped(text: str, drops_space: bool) -> str:
+    """Join the lines of a mail in `format=flowed`, where a closing space continues a line."""
+    pieces = []
+    is_continued = False
+    for line in text.split("\n"):
+        is_quoted = line.startswith(">")
+        if is_continued and is_quoted:
+            pieces.append("\n")
+        is_continued = line.endswith(" ") and line != "-- " and not is_quoted
+        line = line.removeprefix(" ")  # the format adds one before a line's own
+        if is_continued:
+            pieces.append(line.removesuffix(" ") if drops_space else line)
+        else:
+            pieces.append(line + "\n")
+    return "".join(pieces)
+
+
+def _is_quoted(line: str) -> bool:
+    return line.lstrip(" ").startswith(">")
+
+
+def _above_unmarked_quotation(lines: list[str]) -> list[str]:
+    """Cut off an earlier mail that follows the sender's text whole, without ">" before its lines.
+
+    Where its lines do have that mark, the sender may answer between them, so only its headers go.
+    """
+    own_lines: list[str] = []
+    index = 0
+    while index < len(lines):
+        line = lines[index]
+        if _begins_headers(lines, index):
+            while own_lines and (not own_lines[-1].strip() or _RULE.fullmatch(own_lines[-1])):
+                own_lines.pop()
+            while index < len(lines) and lines[index].strip() and not _is_quoted(lines[index]):
+                index += 1
+            if not _is_quotation_next(lines, index):
+                break
+            continue
+        # With no text above the introduction, the sender's own must be somewhere below.
+        is_introduction = _ENGLISH_INTRODUCTION.fullmatch(line) and any(map(str.strip, own_lines))
+        if is_introduction and not _is_quotation_next(lines, index + 1):
+            break
+        own_lines.append(line)
+        index += 1
+    return own_lines
+
+
+def _begins_headers(lines: list[str], index: int) -> bool:
+    """Tell whether an earlier mail's headers, like "From:", "Sent:" and "To:", begin here."""
+    if _HEADERS_ON_ONE_LINE.match(lines[index]):
+        return True
+    if not _SENDER.match(lines[index]):
+        return False
+    headers = list(filter(_HEADER.match, lines[index : index + _HEADER_LINES]))
+    is_below_rule = index > 0 and bool(_RULE.fullmatch(lines[index - 1]))
+    is_of_a_mail = is_below_rule or any(map(_OF_A_MAIL.search, headers))
+    return len(headers) >= _LEAST_HEADERS and is_of_a_mail
+
+
+def _is_quotation_next(lines: list[str], index: int) -> bool:
+    """Tell whether the first line with any text, from this one on, is quoted."""
+    while index < len(lines) and not lines[index].strip():
+        index += 1
+    return index < len(lines) and _is_quoted(lines[index])
+
+
+def _drop_introduction(own_lines: list[str]) -> None:
+    """Drop a last line like "On 1 June 2020, Ann <ann@example.org> wrote:", wrapped or not."""
+    while own_lines and not own_lines[-1]:
+        own_lines.pop()
+    if not own_lines or not own_lines[-1].endswith((":", "：")):
+        return
+    last_line = own_lines[-1]
+    line_before = own_lines[-2] if len(own_lines) > 1 else ""
+    # It begins with its date, so a last line without one is the rest of the line before.
+    is_wrapped = bool(_DATE.search(line_before)) and not _DATE.search(last_line)
+    is_wrapped = is_wrapped and not line_before.endswith((".", "!", "?"))
+    line_count = 2 if is_wrapped else 1
+    introduction = " ".join(own_lines[-line_count:])
+    if len(introduction) <= _LONGEST_INTRODUCTION and _INTRODUCES.search(introduction):
+        del own_lines[-line_count:]

@@ -1,0 +1,164 @@
+"""The text that a web page shows, without its navigation.
+
+lxml reports each tag and each run of text as it reads, so a page of any length needs little memory.
+Nothing is left out by a guess: only what the page itself marks as hidden or as navigation.
+"""
+
+import re
+from collections.abc import Mapping
+from tempfile import SpooledTemporaryFile
+from typing import IO, NamedTuple
+
+from lxml import etree
+
+from steadygpt.addons.documents.limits import MOST_HTML_LEVELS, PastLimit
+from steadygpt.data.reading.decoding import BLOCK, find_encoding, open_text
+from steadygpt.seams.files import Documents, FileToOpen
+
+Attributes = Mapping[str, str]
+
+_NOT_TEXT = {
+    *("title", "script", "style", "template", "noscript", "noembed", "noframes", "iframe"),
+    *("svg", "canvas", "audio", "video", "select", "datalist", "button", "nav"),
+    *("rt", "rp"),  # the pronunciation above a character
+    *("annotation", "annotation-xml", "xml"),  # a formula's source, and Word's settings
+}
+_ROLES_AROUND_TEXT = {"navigation", "banner", "contentinfo", "search", "menu", "menubar"}
+_SECTIONS = {"main", "article", "section", "aside", "blockquote", "figure"}
+# Never hidden: a script shows a hidden body, and lxml does not know that the others have no end.
+_ALWAYS_SHOWN = {"html", "body", "embed", "source", "track", "wbr"}
+_HIDING_STYLE = re.compile(r"display\s*:\s*none", re.IGNORECASE)
+_PREFORMATTED = {"pre", "textarea", "xmp", "listing", "plaintext"}
+_WHITE_SPACE = re.compile(r"[ \t\n\r\f]+")
+
+# What parts an element from the text around it. Where several meet, the widest holds.
+_GAPS_BY_WIDTH = ("", " ", "\t", "\n", "\n\n")
+_PARAGRAPHS = (
+    *("p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "hr", "table", "ul", "ol", "dl"),
+    *("header", "footer", "address", "details", "fieldset", *_SECTIONS),
+)
+_LINES = ("div", "li", "dt", "dd", "tr", "caption", "figcaption", "summary", "legend", "center")
+_GAPS = {
+    **dict.fromkeys(_PARAGRAPHS, "\n\n"),
+    **dict.fromkeys((*_LINES, "form", "textarea"), "\n"),
+    **dict.fromkeys(("td", "th"), "\t"),
+}
+
+
+def read(file: FileToOpen) -> Documents:
+    """Yield the page as one document. A long text waits in a temporary file."""
+    encoding = find_encoding(file.path, file.label, file.encoding, file.note)
+    with SpooledTemporaryFile(BLOCK, "w+", encoding="utf-8", newline="") as text:
+        with open_text(file.path, file.label, encoding) as html:
+            PageText(file.label, text).read(html)
+        text.seek(0)
+        yield iter(lambda: text.read(BLOCK), "")
+
+
+class _Context(NamedTuple):
+    """What holds for the text inside an element."""
+
+    is_left_out: bool = False
+    is_preformatted: bool = False
+    is_in_section: bool = False  # so that a footer is the section's, and not the site's
+
+
+class PageText:
+    """Writes the text of one page to `output`. lxml calls `start`, `end`, `data` and `close`."""
+
+    def __init__(self, label: str, output: IO[str]) -> None:
+        self._label = label
+        self._output = output
+        self._open_elements = [_Context()]  # the innermost is last
+        self._gap = ""  # to be written before any further text
+        self._has_text = False
+
+    def read(self, html: IO[str]) -> None:
+        """Parse a page. Its encoding is settled, whatever a <meta> tag in it may say."""
+        parser = etree.HTMLParser(target=self, encoding="utf-8", huge_tree=True)
+        etree.parse(_InUtf8(html), parser)
+
+    def start(self, tag: str, attributes: Attributes) -> None:
+        """Enter an element."""
+        if len(self._open_elements) > MOST_HTML_LEVELS:
+            excess = f"has HTML that is nested past the limit of {MOST_HTML_LEVELS:,} levels"
+            raise PastLimit(self._label, excess, "Save it as plain text")
+        outer = self._open_elements[-1]
+        context = _Context(
+            is_left_out=outer.is_left_out or self.leaves_out(tag, attributes),
+            is_preformatted=outer.is_preformatted or tag in _PREFORMATTED,
+            is_in_section=outer.is_in_section or tag in _SECTIONS,
+        )
+        self._open_elements.append(context)
+        if outer.is_left_out:
+            return
+        if tag == "br":  # a second one makes an empty line
+            self.widen_gap("\n\n" if self._gap == "\n" else "\n")
+        else:
+            self.widen_gap(_GAPS.get(tag, ""))
+
+    def end(self, tag: str) -> None:
+        """Leave an element."""
+        if not self._open_elements.pop().is_left_out:
+            self.widen_gap(_GAPS.get(tag, ""))
+
+    def data(self, text: str) -> None:
+        """Write a run of text, with its white space as a browser shows it."""
+        context = self._open_elements[-1]
+        if context.is_left_out:
+            return
+        text = text.replace("\xad", "").replace("\ufeff", "")  # a soft hyphen; a byte order mark
+        if context.is_preformatted:
+            self._write_preformatted(text)
+            return
+        text = _WHITE_SPACE.sub(" ", text.replace("\xa0", " "))
+        if text.startswith(" "):
+            self.widen_gap(" ")
+        self.write(text.strip(" "))
+        if text.endswith(" "):
+            self.widen_gap(" ")
+
+    def close(self) -> None:
+        """End the last line."""
+        if self._has_text:
+            self._output.write("\n")
+
+    def leaves_out(self, tag: str, attributes: Attributes) -> bool:
+        """Tell whether an element is no text, is hidden, or belongs to the site around the text."""
+        is_footer_of_site = tag == "footer" and not self._open_elements[-1].is_in_section
+        if tag in _NOT_TEXT or is_footer_of_site:
+            return True
+        if not attributes or tag in _ALWAYS_SHOWN:
+            return False
+        is_hidden = "hidden" in attributes and attributes["hidden"] != "until-found"
+        has_hiding_style = bool(_HIDING_STYLE.search(attributes.get("style", "")))
+        return is_hidden or has_hiding_style or attributes.get("role") in _ROLES_AROUND_TEXT
+
+    def widen_gap(self, gap: str) -> None:
+        if gap:
+            self._gap = max(self._gap, gap, key=_GAPS_BY_WIDTH.index)
+
+    def write(self, text: str) -> None:
+        """Write text after the gap that is due. The page's first text has none before it."""
+        if not text:
+            return
+        self._output.write(self._gap + text if self._has_text else text)
+        self._gap = ""
+        self._has_text = True
+
+    def _write_preformatted(self, text: str) -> None:
+        """Write text with its own spaces. Line ends at its edges join the gaps there."""
+        for number, line in enumerate(text.replace("\r", "").split("\n")):
+            if number:
+                self.widen_gap("\n\n" if self._gap == "\n" else "\n")
+            self.write(line)
+
+
+class _InUtf8:
+    """A text as the bytes that lxml reads."""
+
+    def __init__(self, text: IO[str]) -> None:
+        self._text = text
+
+    def read(self, size: int) -> bytes:
+        return self._text.read(size).encode()

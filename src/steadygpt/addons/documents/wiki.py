@@ -1,0 +1,48 @@
+"""The articles of a wiki dump, as WikiExtractor writes them between <doc> and </doc>."""
+
+import re
+from collections.abc import Iterator
+from typing import TextIO
+from xml.sax.saxutils import unescape
+
+from steadygpt.data.reading.decoding import find_encoding, open_text
+from steadygpt.seams.files import Documents, FileToOpen
+from steadygpt.seams.shipped_files import ARTICLE_START
+
+_ARTICLE_END = "</doc>"
+# The tags that WikiExtractor leaves in an article, like <a href="Bread"> and <nowiki>.
+_LEFTOVER_TAGS = re.compile(
+    r"</?(?:a(?= href|>)|nowiki|poem|ref|templatestyles|onlyinclude|includeonly|noinclude"
+    r"|section(?= ))(?: [^<>]*)?/?>"
+)
+_LINE_BREAK = re.compile(r"<br ?/?>")
+
+
+def read(file: FileToOpen) -> Documents:
+    """Yield each article as a document. Its first line is its title."""
+    encoding = find_encoding(file.path, file.label, file.encoding, file.note)
+    with open_text(file.path, file.label, encoding) as dump:
+        for article in _articles(dump):
+            text = unescape(article, {"&quot;": '"'})
+            text = _LINE_BREAK.sub("\n", _LEFTOVER_TAGS.sub("", text)).strip()
+            if text:
+                yield [text + "\n"]
+
+
+def _articles(dump: TextIO) -> Iterator[str]:
+    """Yield all that stands between any two of the tags, so that a missing one loses no text."""
+    lines: list[str] = []
+    for raw_line in dump:
+        line = raw_line.lstrip("\ufeff")
+        opening = ARTICLE_START.match(line)
+        if opening:
+            yield "".join(lines)
+            lines = []
+            line = line[opening.end() :]
+        before_end, end, _ = line.rpartition(_ARTICLE_END)
+        if end and line.rstrip().endswith(end):
+            yield "".join([*lines, before_end])
+            lines = []
+        else:
+            lines.append(line)
+    yield "".join(lines)

@@ -1,0 +1,77 @@
+"""Asking the add-ons which files they open, like PDFs, and with which libraries."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from steadygpt import seams
+from steadygpt.data import cache
+from steadygpt.data.reading.decoding import NotText, start_of
+from steadygpt.errors import UserError
+from steadygpt.seams import shipped_files
+from steadygpt.seams.files import Opener, OpensFiles
+from steadygpt.support.files import write_text
+
+OPENING_FORMATS = ("auto", "lines")  # any other `data.format` takes a file as it is
+
+
+class NeedsAddon(NotText):
+    """A file that a deleted add-on would open. In a folder it is skipped and named."""
+
+    def __init__(self, label: str, kind: str) -> None:
+        UserError.__init__(self, str(seams.refusal(shipped_files.ADDON_NAME, f"{label} ({kind})")))
+        self.kind = f"a file that needs the add-on {shipped_files.ADDON_NAME} ({kind})"
+
+
+def opener_for(path: Path, label: str) -> Opener | None:
+    """Return what gives a file's text, or None if the base reads the file itself."""
+    start = start_of(path, label)
+    for addon in seams.addons_with(OpensFiles):
+        opener = addon.opener(path, start)
+        if opener:
+            return opener
+    if not seams.has_addon(shipped_files.ADDON_NAME):
+        kind = shipped_files.kind_of(path, start)
+        if kind:
+            raise NeedsAddon(label, kind)
+    return None
+
+
+class Openings(NamedTuple):
+    """What the add-ons have to do with the text of some files."""
+
+    kinds: dict[str, str]  # of each file that they open or would open, by its place in the list
+    libraries: list[str]
+
+
+def openings_of(files: tuple[Path, ...], contents: object) -> Openings:
+    """Look at the start of each file, unless these `contents` were looked at before."""
+    addons = [type(addon).__module__ for addon in seams.addons_with(OpensFiles)]
+    memo = cache.entry("fingerprints", cache.key(contents, [file.name for file in files], addons))
+    with suppress(OSError, ValueError, TypeError):
+        return Openings(*json.loads(memo.read_bytes()))
+
+    kinds = {}
+    libraries: set[str] = set()
+    for number, file in enumerate(files):
+        try:
+            opener = opener_for(file, str(file))
+        except NeedsAddon as error:
+            kinds[str(number)] = error.kind
+            continue
+        if opener:
+            kinds[str(number)] = opener.kind
+            libraries.update(opener.libraries)
+    openings = Openings(kinds, sorted(libraries))
+    with suppress(OSError):  # a cache that is full or read-only may still hold the tokens
+        write_text(memo, json.dumps(openings))
+    return openings
+
+
+def installed_versions(libraries: Iterable[str]) -> dict[str, str]:
+    """Return the version of each package, by its name."""
+    import importlib.metadata
+
+    return {name: importlib.metadata.version(name) for name in sorted(libraries)}

@@ -1,0 +1,124 @@
+"""How the files that the add-on `documents` opens are known.
+
+The base knows them too, so that without the add-on it refuses them, and never reads them raw.
+"""
+
+import codecs
+import re
+import zipfile
+from pathlib import Path
+
+ADDON_NAME = "documents"
+
+PDF = "PDF"
+WORD = "Word"
+EPUB = "EPUB"
+OPEN_DOCUMENT = "OpenDocument"
+RTF = "RTF"
+HTML = "HTML"
+WIKI_DUMP = "wiki dump"
+MAILBOX = "mailbox"
+MAIL = "mail"
+ARCHIVE = "archive"
+KINDS = (PDF, WORD, EPUB, OPEN_DOCUMENT, RTF, HTML, WIKI_DUMP, MAILBOX, MAIL, ARCHIVE)
+
+ZIP_MAGIC = b"PK\x03\x04"
+_OLD_OFFICE_MAGIC = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # also of a new file with a password
+_TAR_MAGIC = slice(257, 262)  # where "ustar" stands
+_PDF_HEADER_BYTES = 1024  # within which a viewer looks for "%PDF-"
+
+_WORD_SUFFIXES = (".doc", ".dot", ".docx", ".docm", ".dotx")
+_ZIPS_BY_SUFFIX = {".epub": EPUB, ".odt": OPEN_DOCUMENT, ".odp": OPEN_DOCUMENT}
+_ZIPS_BY_SUFFIX |= dict.fromkeys(_WORD_SUFFIXES, WORD)
+_ZIPS_BY_MEMBER = {"word/document.xml": WORD, "META-INF/container.xml": EPUB}
+_OPEN_DOCUMENT_TYPE = b"mimetypeapplication/vnd.oasis.opendocument.text"  # its first member
+
+# What gzip, zstd or a second download adds to a name, as in "a.html (1).gz".
+_ADDED_TO_NAME = re.compile(r"(?: ?\(\d+\)|\.gz|\.gzip|\.zstd?)+$")
+# Like "a.zip", "a.tar.xz" or "a.tgz".
+ARCHIVE_NAME = re.compile(r"\.(zip|tar(\.\w+)?|t[gx]z|tbz2?|tzst)( ?\(\d+\))?$", re.IGNORECASE)
+# How a web page begins: any comments or declarations, and then a tag like <html>.
+_PAGE_START = re.compile(
+    r"\s*(?><!--.*?-->\s*|<[?!](?!doctype html)[^>]*>\s*)*+<(!doctype html|html|head|body)[\s>]",
+    re.IGNORECASE | re.DOTALL,
+)
+# How WikiExtractor opens an article: <doc id="12" url="..." title="Anarchism">
+ARTICLE_START = re.compile(r'\s*<doc (?:id|url|title)=".*?"\s*>')
+# The line before each mail of a mailbox: "From ann@example.org Mon Jun  1 09:00:00 2020".
+MAIL_SEPARATOR = re.compile(r"From (?:-? ?|.{,200} \d\d?:\d\d.{,16} [-+]?\d{4}.{,30})\n")
+HEADER_NAME = re.compile(r"([A-Za-z][\w.-]*):")  # like "Subject:"
+_HEADERS_OF_PROGRAMS = {"message-id", "received", "mime-version", "return-path", "delivered-to"}
+
+
+def kind_of(path: Path, start: bytes) -> str | None:
+    """Name the kind of a file by its first bytes and its name. Return None for any other file."""
+    suffix = Path(_ADDED_TO_NAME.sub("", path.name.lower())).suffix
+    is_named_pdf = suffix == ".pdf" and b"%PDF-" in start[:_PDF_HEADER_BYTES]
+    if is_named_pdf or start.startswith(b"%PDF-"):
+        return PDF
+    if start.startswith(ZIP_MAGIC):
+        return _kind_of_zip(path, suffix, start)
+    if start.startswith(_OLD_OFFICE_MAGIC):
+        return WORD if suffix in _WORD_SUFFIXES else None
+    is_tar_in_xz_or_bzip2 = start.startswith((b"\xfd7zXZ", b"BZh")) and is_named_archive(path)
+    if is_tar_in_xz_or_bzip2 or (start[_TAR_MAGIC] == b"ustar" and b"\0" in start):
+        return ARCHIVE
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{\\rtf"):
+        return RTF
+    return _kind_of_text(suffix, _as_text(start))
+
+
+def is_named_archive(path: Path) -> bool:
+    return bool(ARCHIVE_NAME.search(path.name))
+
+
+def is_utf16(start: bytes) -> bool:
+    return start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def _kind_of_zip(path: Path, suffix: str, start: bytes) -> str | None:
+    """Tell a document from an archive. Other zip files, like checkpoints, are neither."""
+    if suffix in _ZIPS_BY_SUFFIX:
+        return _ZIPS_BY_SUFFIX[suffix]
+    if _OPEN_DOCUMENT_TYPE in start[:100]:
+        return OPEN_DOCUMENT
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = set(archive.namelist())
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):  # unpacking will say so
+        names = set()
+    for member, kind in _ZIPS_BY_MEMBER.items():
+        if member in names:
+            return kind
+    is_of_office = "[Content_Types].xml" in names  # like a spreadsheet
+    return ARCHIVE if suffix in (".zip", "") and not is_of_office else None
+
+
+def _as_text(start: bytes) -> str:
+    """Decode a file's start well enough to find ASCII in it, with line feeds as its line ends."""
+    text = start.decode("utf-16" if is_utf16(start) else "utf-8-sig", "replace")
+    return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").lstrip()
+
+
+def _kind_of_text(suffix: str, text: str) -> str | None:
+    """Recognise a mailbox, a mail, a wiki dump or a web page."""
+    separator = MAIL_SEPARATOR.match(text)
+    if separator and HEADER_NAME.match(text, separator.end()):
+        return MAILBOX
+    # A .txt file that begins with a mail's headers may well go on with other mails or other text.
+    if suffix in (".eml", ".emlx") or (suffix != ".txt" and _has_mail_headers(text)):
+        return MAIL
+    if ARTICLE_START.match(text):
+        return WIKI_DUMP
+    if suffix in (".html", ".htm", ".xhtml") or _PAGE_START.match(text):
+        return HTML
+    return None
+
+
+def _has_mail_headers(text: str) -> bool:
+    """Tell whether a text begins with headers that a mail program wrote, unlike a memo's."""
+    if not HEADER_NAME.match(text):
+        return False
+    lines = text.partition("\n\n")[0].lower().split("\n")
+    names = {line.partition(":")[0] for line in lines}
+    return "from" in names and not names.isdisjoint(_HEADERS_OF_PROGRAMS)
