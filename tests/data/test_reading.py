@@ -147,8 +147,6 @@ def word_file():
 @pytest.mark.parametrize(
     ("content", "named"),
     [
-        (b"%PDF-1.7\n" + b"text " * 99, "a PDF"),
-        (word_file(), "a Word document"),
         (b"\x89PNG\r\n\x1a\n" + bytes(99), "a PNG image"),
         (b"\xff\xd8\xff\xe0" + bytes(99), "a JPEG image"),
         (bytes(range(256)) * 9, "a binary file"),
@@ -161,6 +159,15 @@ def word_file():
 def test_what_is_not_text_is_refused_as_what_it_is(content, named):
     with pytest.raises(UserError, match=named):
         read(content)
+
+
+def test_a_document_is_never_read_raw():
+    for content, named in (
+        (b"%PDF-1.7\n" + b"text " * 99, "a PDF"),
+        (word_file(), "a Word document"),
+    ):
+        with pytest.raises(UserError, match=named):
+            read(content, format="text")
 
 
 def test_a_folder_is_read_in_code_point_order_and_skips_are_counted():

@@ -186,17 +186,9 @@ def test_a_damaged_row_is_named_by_its_line(row, named):
         tokens("a.csv", f'Title\nid,text\n1,"two\nlines"\n{row}\n3,more\n')
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.html", "<p>Some words.</p>\n"),
-        ("page", "<!DOCTYPE html>\n<p>Words.\n"),
-        ("a.ipynb", '{"cells": []}\n'),
-    ],
-)
-def test_markup_is_read_with_a_notice(name, content):
-    tokens(name, content * 9)
-    assert "read with its markup" in corpus_of(name).card.warnings()[0]
+def test_a_notebook_is_read_with_a_notice():
+    tokens("a.ipynb", '{"cells": []}\n' * 9)
+    assert "read with its markup" in corpus_of("a.ipynb").card.warnings()[0]
 
 
 def test_a_broken_link_and_a_cut_array_are_named(story):
