@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer
 
 from steadygpt import load
 from steadygpt.model.gpt import GPT
+from tests.extending.test_research import mine  # noqa: F401
 from tests.helpers import peer
 from tests.support.families import tiny_model
 from tests.support.tuning import write_rows
@@ -234,3 +236,16 @@ def test_another_family_is_asked_as_by_the_hf_model(family):
     scores = [score for score, _ in ours.loglikelihood(requests)]
     assert scores == pytest.approx([score for score, _ in theirs.loglikelihood(requests)], abs=1e-4)
     assert written(ours, {"max_gen_toks": 4}) == written(theirs, {"max_gen_toks": 4})
+
+
+@pytest.mark.slow
+def test_a_run_of_a_network_of_ones_own_is_scored(project, mine, tasks):  # noqa: F811
+    project.fit("--model.network=mine.ParallelGPT", "--trainer.max_steps=4").ok()
+    flags = "--network=mine.ParallelGPT", "--tasks", ",".join(tasks), "--limit=2", "--json"
+    results = project.steady("evaluate", project.run(), *flags).json()["results"]
+    assert results.keys() == KINDS.keys()
+    rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()[:2]]
+    model = load(project.run(), "cpu", "mine.ParallelGPT")
+    likelihoods = model.log_likelihoods([(row["start"], row["rest"]) for row in rows])
+    expected = math.exp(-sum(likelihoods) / 2)
+    assert results["last"]["perplexity,none"] == pytest.approx(expected, rel=1e-3)

@@ -99,13 +99,7 @@ def export(
     print(display.printable(f"Wrote {output} ({display.size(size_bytes)})."))
     for sentence in (*report, *cautions.sentences):
         print(display.printable(sentence))
-    if _lacks_licence(stored):
-        print("The licence of its base is not known. Look it up before you share the model.")
-    upload = upload_command(target, exported_names)
-    print(f"To put it on the Hugging Face hub, in a new private repository, run: {upload}")
-    if _text_has_left_the_cache(stored):
-        restore = display.command("prepare", "--ckpt_path", model)
-        print(f"To check it, put its text into the cache, and export again: {restore}")
+    _print_next_steps(stored, model, upload_command(target, exported_names))
 
 
 def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed: str) -> None:
@@ -190,6 +184,16 @@ def _write_modelfile(stored: StoredModel, scratch: Path, gguf: Path) -> str:
         return f"There is no Modelfile. {error}"
     file = destination.put_text(text, scratch, gguf.with_name(f"{gguf.stem}.Modelfile"))
     return f"For Ollama, run: ollama create NAME -f {display.quoted(display.short(file))}"
+
+
+def _print_next_steps(stored: StoredModel, model: str, upload: str) -> None:
+    """Print how to publish the export, and what to see to first. `model` is as it was typed."""
+    if _lacks_licence(stored):
+        print("The licence of its base is not known. Look it up before you share the model.")
+    print(f"To put it on the Hugging Face hub, in a new private repository, run: {upload}")
+    if _text_has_left_the_cache(stored):
+        restore = display.command("prepare", "--ckpt_path", model)
+        print(f"To check it, put its text into the cache, and export again: {restore}")
 
 
 def _lacks_licence(stored: StoredModel) -> bool:

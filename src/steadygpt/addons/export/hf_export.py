@@ -82,6 +82,7 @@ def stock_losses(shape: Architecture, activation: str | None = None) -> LossesWi
     config = to_config(shape, activation=activation)
 
     def losses_with(weights: Weights) -> Losses:
+        """Build transformers' model around these weights, which have our names."""
         model = in_transformers.build(config, to_transformers(weights, shape))
 
         def features_of(tokens: Tensor) -> Tensor:
