@@ -137,7 +137,7 @@ def _form_for(format: Format, stored: StoredModel, network: str | None) -> _Form
     A network of the user's own becomes a stock one if it can. Otherwise it brings its code.
     """
     if stored.family and (network or is_own(stored)):
-        require_own(stored)
+        require_own(stored)  # which refuses a needless --network
         raise UserError(
             f"{stored.name} holds a {stored.family.name} model that your own module has changed, "
             "and transformers would not compute that. Run it with generate and --network."

@@ -1,4 +1,7 @@
-"""Writing a model of another family than the GPT's, which transformers itself saves."""
+"""Writing a model of another family than the GPT's, which transformers itself saves.
+
+A `Family` describes such a model, like a Gemma. Its network holds transformers' own model.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -38,7 +41,7 @@ def write_family(
     written = _read_weights(config, folder)
     check_tensors(written.items(), trained, scorer.dtype)
     network = hf_models.family_of(config, "the export").build(trained)
-    require_itself(stored, network)
+    require_itself(stored, network)  # which compares with the logits that a checkpoint recorded
     result = scorer.describe(trained, written, partial(family_losses, network))
 
     about = (
@@ -58,7 +61,8 @@ def _save(network: FamilyNetwork, folder: Path, dtype: WeightType) -> None:
     model = network.model
     for weight in model.parameters():
         weight.data = weight.data.to(hf_export.DTYPES[dtype])
-    model.generation_config = transformers.GenerationConfig()  # ours will replace the file
+    # transformers refuses to save some sampling settings. `write_family` writes that file anew.
+    model.generation_config = transformers.GenerationConfig()
     with hf_models.quiet_and_offline():
         model.save_pretrained(folder)
     for file in folder.glob("*.safetensors"):
@@ -81,13 +85,13 @@ def family_losses(network: FamilyNetwork, weights: Weights) -> Losses:
 
 
 def auto_class_name(family: Family) -> str:
-    """Name the class of transformers that loads such a model."""
+    """Name the class that loads such a model, for the card. Mistral 3 needs the one for images."""
     is_causal = type(hf_models.config_of(family)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return "AutoModelForCausalLM" if is_causal else "AutoModelForImageTextToText"
 
 
 def _usage(stored: StoredModel, family: Family, title: str) -> str:
-    """Return the Python that uses the exported folder."""
+    """Return the card's example, with `pipeline` if that can load the model for plain text."""
     auto_class = auto_class_name(family)
     if auto_class == "AutoModelForCausalLM":
         return pipeline_usage(stored, title, family.context_length)

@@ -120,7 +120,7 @@ def start_and_end_ids(generation: dict[str, Any]) -> dict[str, Any]:
 
 def write_tokenizer(stored: StoredModel, folder: Path, context_length: int) -> None:
     """Write `tokenizer.json`, and `tokenizer_config.json` with any chat template."""
-    is_trained_here = isinstance(stored, Checkpoint)
+    is_trained_here = isinstance(stored, Checkpoint)  # a converted model keeps its own ways
     for name, content in tokenizer_files(stored.tokenizer, context_length, is_trained_here).items():
         write_json(folder / name, content)
 

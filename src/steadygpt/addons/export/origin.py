@@ -1,4 +1,8 @@
-"""The published model that an export comes from, and that model's licence. Neither is guessed."""
+"""The published model that an export comes from, and that model's licence. Neither is guessed.
+
+A base is the model that a run was tuned from. A card is a model's README.md, whose YAML header the
+Hugging Face hub reads. A run stores its origin as a note when it begins, as its base may be gone.
+"""
 
 import re
 from contextlib import suppress
@@ -39,7 +43,7 @@ _UNKNOWN = Origin(None, {}, is_direct=False)
 
 def origin_of(model: StoredModel) -> Origin:
     """Return the origin that an export of this model states."""
-    if not isinstance(model, Checkpoint):
+    if not isinstance(model, Checkpoint):  # it is only converted, and so is the export's own base
         return origin_as_base(model)
     note = model.ours.get("request", {}).get(NOTE)
     origin = Origin(**note) if note else _origin_without_note(model)
@@ -58,7 +62,10 @@ def origin_as_base(base: StoredModel) -> Origin:
 
 
 def _origin_without_note(checkpoint: Checkpoint) -> Origin:
-    """Look for the base of a run that has stored no note on it, in its folder or in the cache."""
+    """Read the origin from the base itself, if that is still in its folder or the hub's cache.
+
+    A run has no note if it has no base, or began with an earlier release or without this add-on.
+    """
     name = base_name(checkpoint)
     if not name:
         return _UNKNOWN
@@ -106,7 +113,10 @@ def _header_of(card: Path) -> dict[str, Any]:
 
 
 def _licence_in(header: dict[str, Any], hub_name: str | None) -> Licence:
-    """Take the licence out of a card's header, without any path or secret."""
+    """Take the licence out of a card's header, without any path or secret.
+
+    `hub_name` is the repository that the card came from. Without it, a link to a file is dropped.
+    """
     licence = {}
     for key in ("license", "license_name"):
         if _names_licences(header.get(key)):

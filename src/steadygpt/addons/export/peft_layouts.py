@@ -1,4 +1,8 @@
-"""A LoRA run's weights as PEFT names and lays them out, for our GPT and for any other family."""
+"""A LoRA run's weights as PEFT names and lays them out, for our GPT and for any other family.
+
+The base is the model that the run was tuned from, and `frozen` holds its unchanged weights. A
+`Layout` hides how the two kinds of network differ, so that `peft_export` writes both in one way.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -87,7 +91,7 @@ def _gpt_matrices(stored: Weights, shape: Architecture) -> dict[str, tuple[Tenso
 
 def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) -> Layout:
     """Lay out a run of another family, whose network has transformers' names behind a prefix."""
-    network = family.build()
+    network = family.build()  # without adapters, and with weights of zero until it is checked
     stored = checkpoint.stored_weights
     adapted = [name.removesuffix(".lora_a") for name in stored if name.endswith(".lora_a")]
     matrices = {
@@ -106,6 +110,7 @@ def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) ->
         return {name: weights[_hf_name(first)] for name, first in first_names.items()}
 
     def check(weights: Weights) -> None:
+        """Refuse weights that do not give the logits that the checkpoint recorded."""
         network.load_state_dict(as_network_has(weights))
         require_itself(checkpoint, network)
 

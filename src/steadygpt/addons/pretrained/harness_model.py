@@ -1,4 +1,8 @@
-"""Any of our models as lm-eval's own `HFLM`, with the token ids of its `tokenizer.json`."""
+"""Any of our models as lm-eval's own `HFLM`, with the token ids of its `tokenizer.json`.
+
+HFLM takes only a model of transformers. A stock network, which the user has not changed, has one.
+Any other network is wrapped to look like one. A request is one question of a task to the model.
+"""
 
 import json
 from pathlib import Path
@@ -70,7 +74,10 @@ class HarnessModel(HFLM):  # type: ignore[misc]
             )
 
     def _loglikelihood_tokens(self, requests: Any, **options: Any) -> list[tuple[float, bool]]:
-        """Score each request, which is (its texts, the context's ids, the continuation's ids)."""
+        """Score each request, which is (its texts, the context's ids, the continuation's ids).
+
+        HFLM takes no continuation that is empty or longer than the context, so we score those.
+        """
         fits = [0 < len(continuation) <= self.max_length for _, _, continuation in requests]
         fitting, others = _split(requests, fits)
         fitting_scores = []
@@ -102,7 +109,10 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         return normalize_gen_kwargs(generation_kwargs, self.max_gen_toks)["max_gen_toks"]
 
     def _sliding(self) -> Any:
-        """Return a plain HFLM that takes a text of any length, of which the model reads the end."""
+        """Return a second HFLM for answers that outgrow the context.
+
+        It is told of no limit, and its network reads only the last tokens of the text so far.
+        """
         model = self._language_model
         return HFLM(
             _AnyNetwork(model), tokenizer=self.tokenizer, max_length=_NO_LIMIT, **self._options
@@ -150,6 +160,7 @@ def _gpt_converted(model: LanguageModel) -> Any | None:
         return None
     stock.to(next(network.parameters()).device)
     end_of_text = model.tokenizer.end_of_text
+    # A probe is a sample of the network's logits for fixed tokens.
     probe = Probe.take(
         forward_of(network), shape.vocab_size, model.context_length, end_of_text=end_of_text
     )
@@ -179,12 +190,13 @@ class _AnyNetwork(transformers.PreTrainedModel, transformers.GenerationMixin):
         self.network = model.network
         self.context_length = model.context_length
         self.generation_config = _generation_config(model)
-        self.config.vocab_size = _count_logits(model)
+        self.config.vocab_size = _count_logits(model)  # for beam search
 
     def tie_weights(self, *args: Any, **kwargs: Any) -> None:
         """Leave the network as it is. HFLM calls this."""
 
     def generate(self, *args: Any, **options: Any) -> Any:
+        """Generate without a cache, although HFLM asks for one."""
         return super().generate(*args, **options | {"use_cache": False})
 
     def prepare_inputs_for_generation(

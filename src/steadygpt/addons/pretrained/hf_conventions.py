@@ -38,7 +38,8 @@ def tokenizer_files(
 ) -> dict[str, dict[str, Any]]:
     """Return the content of `tokenizer.json` and `tokenizer_config.json`, by those names.
 
-    With `reads_as_we_do`, a tokenizer that opens a text with no token puts none after it either.
+    A `tokenizer.json` may put a token after each text, which we never do. `reads_as_we_do` takes
+    that step out, unless the same step also adds the token that opens a text, like Llama's BOS.
     """
     definition = json.loads(tokenizer.definition)
     definition["truncation"] = None
