@@ -1,6 +1,9 @@
 """The lease: a small file in a remote run's folder, which keeps a second writer out.
 
-Its holder rewrites it every few seconds, so one that stands still has lost its holder.
+Its holder rewrites it every few seconds, so a lease that stands still has lost its holder.
+
+A remote run is trained in its *copy*, a folder in this machine's cache. Each `run` here is the path
+of that copy, from which the remote folder's URL follows.
 """
 
 import json
@@ -31,13 +34,17 @@ log = logging.getLogger(__name__)
 def read(run: Path) -> Lease:
     """Read the run's lease from the storage. A missing or damaged one is empty."""
     with remote.opened(run / LEASE) as (storage, name):
+        # Either guard leaves this block early, and then the empty lease is returned.
         with remote.maybe_missing(storage, name), suppress(ValueError):
             return json.loads(storage.cat_file(name))
         return {}
 
 
 def write(run: Path, held: bool, mode: str = "overwrite") -> bool:
-    """Write a lease that names this copy. Return False if `mode` is "create" and one exists."""
+    """Write a lease that names this copy of the run, as held or as given up.
+
+    With the `mode` "create", an existing lease is left alone, and the result is False.
+    """
     lease = {
         "copy": (run / COPY_ID).read_text(),
         "host": socket.gethostname(),
@@ -58,7 +65,10 @@ def names_this_copy(run: Path, lease: Lease) -> bool:
 
 
 def is_held(run: Path) -> bool:
-    """Tell at once whether someone seems to write the run. This trusts the writer's clock."""
+    """Tell at once whether someone seems to write the run, for showing the run's status.
+
+    Unlike `take`, this does not wait and watch. It trusts the writer's clock.
+    """
     lease = read(run)
     if not lease.get("held"):
         return False
@@ -67,7 +77,10 @@ def is_held(run: Path) -> bool:
 
 
 def claim(run: Path) -> bool:
-    """Write the first lease of a run. Return False if another machine was first."""
+    """Write the first lease of a run. Return False if another machine was first.
+
+    The lease is created only if none exists, so two machines cannot both start in one folder.
+    """
     _give_copy_new_id(run)
     try:
         with remote.opened(run) as (storage, name):
@@ -82,7 +95,7 @@ def claim(run: Path) -> bool:
 def take(run: Path) -> None:
     """Become the holder of the run's lease, or refuse if another process still renews it."""
     lease = read(run)
-    if names_this_copy(run, lease):
+    if names_this_copy(run, lease):  # the local lock already keeps others out of this copy
         write(run, held=True)
         return
     if not lease:
@@ -95,6 +108,7 @@ def take(run: Path) -> None:
 
 
 def _give_copy_new_id(run: Path) -> None:
+    """Give the copy a fresh random id, so that no earlier lease names it."""
     (run / COPY_ID).write_text(secrets.token_hex(16))
 
 
@@ -120,11 +134,14 @@ def _wait_until_free(run: Path, lease: Lease) -> None:
 
 
 def _holder_has_ended_here(lease: Lease) -> bool:
-    """Tell whether the holder was a process of this machine, and no longer exists."""
+    """Tell whether the holder was a process of this machine, and no longer exists.
+
+    Such a lease can be taken over without waiting. False also means that it cannot be told.
+    """
     if lease["host"] != socket.gethostname() or os.name != "posix":
         return False
     try:
         os.kill(lease["pid"], 0)  # signal 0 only asks whether it exists
     except OSError as error:
-        return isinstance(error, ProcessLookupError)
+        return isinstance(error, ProcessLookupError)  # not so for another user's process
     return False

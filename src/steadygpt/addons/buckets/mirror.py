@@ -1,7 +1,12 @@
 """Bringing a remote run into its local copy, to read it or to train on.
 
-A copy with no unsent work is a cache of the remote folder. One with unsent work is never changed
-for reading. If both sides have gone on, the later is trained on, and the other is set aside.
+The *copy* is the run's folder in this machine's cache. *Unsent work* is what training has written
+there and has not uploaded, and the file `UNSENT` marks a copy that may have some. "Here" is the
+copy, and "there" is the storage. A *record* is a file like `run.json` that describes the run.
+
+A copy with no unsent work is only a cache of the remote folder. A copy with unsent work is never
+changed for reading. If both sides have trained on, training goes on from the later side. The other
+side's files are *set aside*: moved into a folder `checkpoints/set_aside_N`.
 
 Each path is that of a local copy, also in a `Listing`, which describes the remote files.
 """
@@ -30,15 +35,19 @@ log = logging.getLogger(__name__)
 
 
 def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
-    """Fetch a run, a model or a file, and return where it can be read."""
+    """Fetch a run, a model or a file, and return where it can be read.
+
+    `checkpoints` is "none", "all", or "one": the checkpoint that `path` names, or else the best.
+    """
     unsent_run = remote.unsent_run(path)
     if unsent_run:
         if path.exists() and _is_copy_ahead(unsent_run, _remote_files(unsent_run)):
-            return path
+            return path  # the copy is newer than anything that could be fetched
         # Reading must not disturb unsent work, so the remote files go into a second copy.
         path = Place.of(path).path(REMOTE_FOR_READING)
 
     run = _run_of(path)
+    # This lock lets only one process at a time fetch the run.
     with cache.building(cache.key("pull", str(run))):
         remote_files = _remote_files(run)
         _drop_stale(run, remote_files)
@@ -53,13 +62,17 @@ def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
         if checkpoints == "one" and named in remote_files:
             wanted = [named]
         else:
+            # All were asked for, or the one that was named is not there.
             wanted = [file for file in remote_files if layout.is_live_checkpoint(run, file)]
         remote.fetch({file: remote_files[file] for file in wanted})
     return path
 
 
 def fetch_to_train(path: Path) -> None:
-    """Pull the run that `path` belongs to, unless a process of this machine is writing it."""
+    """Pull the run that `path` belongs to, unless a process of this machine is writing it.
+
+    A run that is being written is left as it is. `cache.building` serves only as a lock here.
+    """
     run = remote.unsent_run(path) or _run_of(path)
     with suppress(Timeout), cache.building(cache.key("pull", str(run))):
         if (run / layout.LOCK).exists():
@@ -69,10 +82,13 @@ def fetch_to_train(path: Path) -> None:
 
 
 def pull(run: Path) -> None:
-    """Give the copy all that either side has. Nothing else may be writing the copy."""
+    """Bring the copy up to date for training, from whichever side has the later work.
+
+    Nothing else may be writing the copy meanwhile.
+    """
     remote_files = _remote_files(run)
     if _is_copy_ahead(run, remote_files):
-        (run / UNSENT).touch()
+        (run / UNSENT).touch()  # so that no later fetch replaces its files
         _go_on_from_copy(run, remote_files)
     elif (run / UNSENT).exists():
         _go_on_from_storage(run, remote_files)
@@ -116,14 +132,17 @@ def _remote_files(run: Path) -> Listing:
 
 
 def is_run_state(run: Path, path: Path) -> bool:
-    """Tell whether training itself replaces or removes this file."""
+    """Tell whether training itself replaces or removes this file.
+
+    Such files belong to one line of training, so those of the two sides must not be mixed.
+    """
     return layout.is_live_checkpoint(run, path) or layout.is_record(run, path)
 
 
 def _is_synced(run: Path, path: Path) -> bool:
     """Tell whether a file of a run is sent and fetched."""
     names = path.relative_to(run).parts
-    if names[:1] == (layout.CODE,):  # source may hold keys
+    if names[:1] == (layout.CODE,):  # an earlier release's copy of source, which may hold secrets
         return False
     # Locks and half-written files are hidden. So is the index of torch's shards, which is sent.
     return not any(name.startswith(".") and name != ".metadata" for name in names)
@@ -145,7 +164,10 @@ def _best_checkpoint(run: Path) -> Path:
 
 
 def _drop_stale(run: Path, remote_files: Listing) -> None:
-    """Remove the copies of files that the storage no longer has, unless they are unsent work."""
+    """Remove the copies of files that the storage no longer has, unless they are unsent work.
+
+    Otherwise a checkpoint that the remote run has pruned would still be found here.
+    """
     copies = {run, *run.glob("*"), *local_files(run / CHECKPOINTS)}  # `run` may be a lone file
     for path in copies - remote_files.keys():
         if path.is_file() and _is_synced(run, path) and not remote.unsent_run(path):
@@ -162,7 +184,7 @@ def _is_copy_ahead(run: Path, remote_files: Listing) -> bool:
     is_unsent = (run / UNSENT).exists()
     has_changed_there = last in remote_files and remote.has_changed_there(last, remote_files[last])
     if not has_changed_there:
-        return is_unsent
+        return is_unsent  # the storage has stood still, so any unsent work is the later
 
     # The storage has another last.ckpt. That is the later one, unless this copy has trained on too,
     # or nobody else has had the lease, in which case it was put there by hand and may be old.
@@ -170,13 +192,13 @@ def _is_copy_ahead(run: Path, remote_files: Listing) -> bool:
     may_be_ahead = has_trained_on or (last.exists() and lease.names_this_copy(run, lease.read(run)))
     if not may_be_ahead:
         return False
-    with remote.downloaded(last) as remote_last:
+    with remote.temporary_download(last) as remote_last:
         return _step_of(last) > _step_of(remote_last)
 
 
 def _step_of(checkpoint: Path) -> int:
     """Read the step at which a checkpoint was saved, or return -1 if it is damaged."""
-    import torch  # `report` and `compare` seldom come here
+    import torch  # slow to import, and `report` and `compare` seldom need this function
 
     with suppress(Exception):  # damage surfaces as almost any error
         return int(torch.load(checkpoint, "cpu", weights_only=True, mmap=True)["global_step"])
@@ -194,7 +216,8 @@ def _go_on_from_copy(run: Path, remote_files: Listing) -> None:
     aside = layout.next_set_aside(run, remote_files)
     has_forked = run / CHECKPOINTS / LAST in changed_there  # both sides have trained on
     for path, info in changed_there.items():
-        with remote.downloaded(path) as download:
+        with remote.temporary_download(path) as download:
+            # A file clashes if both sides changed it, or it is from the storage's line of training.
             clashes = remote.has_changed_here(path) or (has_forked and is_run_state(run, path))
             if not clashes or _has_same_bytes(path, download):
                 remote.adopt(download, path, info)
@@ -213,6 +236,7 @@ def _go_on_from_storage(run: Path, remote_files: Listing) -> None:
     unsent = _unsent_files(run, remote_files)
     aside = layout.next_set_aside(run, remote_files)
     has_forked = any(layout.is_live_checkpoint(run, path) for path in unsent)
+    # Clear away the unsent files that belong to the older training, or that the storage also has.
     for path in unsent:
         # A record is worth keeping only beside the checkpoints that it describes.
         if layout.is_record(run, path) and not has_forked:
@@ -235,12 +259,15 @@ def _go_on_from_storage(run: Path, remote_files: Listing) -> None:
 
 
 def _unsent_files(run: Path, remote_files: Listing) -> list[Path]:
-    """List the copy's changed files. One whose bytes the storage has is noted as sent instead."""
+    """List the files that have changed in the copy, and that the storage lacks in that version.
+
+    A changed file whose bytes the storage already has is left out, and is noted as being in step.
+    """
     changed_here = [path for path in local_files(run) if remote.has_changed_here(path)]
     unsent = []
     for path in changed_here:
         if path in remote_files:
-            with remote.downloaded(path) as download:
+            with remote.temporary_download(path) as download:
                 if _has_same_bytes(path, download):
                     remote.adopt(download, path, remote_files[path])
                     continue
@@ -253,7 +280,11 @@ def _has_same_bytes(path: Path, other: Path) -> bool:
 
 
 def _set_aside(file: Path, path_in_run: Path, aside: Path) -> None:
-    """Move `file`, a version of `path_in_run`, into the folder `aside` under that path's name."""
+    """Move `file` into the folder `aside`, so that it is kept but out of the run's way.
+
+    `path_in_run` is the file's place in the run, and gives its new name. The two differ where
+    `file` is a temporary download.
+    """
     name = path_in_run.name
     # Each side may have had a `set_aside_1` of its own, whose files must keep apart from others.
     if path_in_run.parent.name.startswith(layout.SET_ASIDE):

@@ -1,7 +1,9 @@
 """Listing and fetching the files of any storage that fsspec knows.
 
-Each remote file has its own copy in the cache, and these functions know it by that copy's path.
-"Here" is the copy, and "there" is the storage.
+Each remote file has a fixed place in this machine's cache, called its *copy*. These functions take
+the copy's path, whether or not it has been fetched, and work out the URL from that path.
+"Here" is the copy, and "there" is the storage. *Unsent work* is what training has written into a
+run's copy, and has not yet uploaded.
 """
 
 import json
@@ -54,7 +56,10 @@ def opened(path: Path) -> Iterator[tuple[Any, str]]:
 
 
 def is_object_store(storage: Any) -> bool:
-    """Tell whether it is like S3, with keys and no folders. fsspec's async filesystems are."""
+    """Tell whether the storage is like S3, with keys and no folders.
+
+    fsspec has no flag for that, but its filesystems for such stores are the async ones.
+    """
     return storage.async_impl
 
 
@@ -74,7 +79,10 @@ def maybe_missing(storage: Any, name: str) -> Iterator[None]:
 
 
 def make_folder(storage: Any, name: str) -> None:
-    """Make a remote folder, unless in an object store, which has none and would make a bucket."""
+    """Make a remote folder, except in an object store.
+
+    An object store has no folders, and `makedirs` would create a bucket there.
+    """
     if not is_object_store(storage):
         storage.makedirs(name, exist_ok=True)
 
@@ -83,9 +91,15 @@ def make_folder(storage: Any, name: str) -> None:
 
 
 def listing(path: Path, pattern: str = "") -> Listing:
-    """List the remote file at `path`, or those below it. With a glob, only what that matches."""
+    """Describe the remote file at `path`, or every file below it, by the path of its copy.
+
+    With a glob `pattern`, only its matches below `path` are listed. The result is empty if nothing
+    is there.
+    """
     infos: dict[str, Info] = {}  # by each file's name in the storage
     with opened(path) as (storage, name), maybe_missing(storage, name):
+        # Without a pattern, `name` is the only match, and `_find` tells if it is a file or a
+        # folder.
         matches = storage.glob(f"{name}/{pattern}", detail=True) if pattern else {name: {}}
         for match, info in matches.items():
             if info.get("type") == "file":
@@ -93,14 +107,16 @@ def listing(path: Path, pattern: str = "") -> Listing:
             else:
                 infos |= _find(storage, match)
 
+    # Turn each remote name into the path of its copy, which must lie inside `path`.
     files = {}
     for file_name, info in infos.items():
-        rest = file_name.lstrip("/").removeprefix(name.lstrip("/"))
-        is_inside = rest == "" or rest.startswith("/")  # `runs2/a` begins as `runs` does
-        is_folder_marker = rest.endswith("/")
-        leads_outside = ".." in rest.split("/")
+        below_name = file_name.lstrip("/").removeprefix(name.lstrip("/"))  # like "/a/b.txt"
+        # `runs2/a` begins as `runs` does, but is not inside it.
+        is_inside = below_name == "" or below_name.startswith("/")
+        is_folder_marker = below_name.endswith("/")  # an object that stands for a folder
+        leads_outside = ".." in below_name.split("/")
         if is_inside and not is_folder_marker and not leads_outside:
-            files[path / rest.lstrip("/")] = info
+            files[path / below_name.lstrip("/")] = info
     return files
 
 
@@ -117,14 +133,18 @@ def children(folder: Path) -> list[Path]:
     with opened(folder) as (storage, name), maybe_missing(storage, name):
         full_names = [child.rstrip("/") for child in storage.ls(name, False)]
         return [folder / full_name.rpartition("/")[2] for full_name in full_names]
-    return []
+    return []  # the folder does not exist
 
 
 # Telling which side has changed
 
 
 def unsent_run(path: Path) -> Path | None:
-    """Return the copy of a run in which `path` lies, if it may be ahead of the remote run."""
+    """Return the run's copy that holds `path`, if that copy may have unsent work, or else None.
+
+    The uploader puts the marker `UNSENT` there while it works, and a crash leaves the marker
+    behind.
+    """
     for folder in (path, *path.parents):
         if (folder / UNSENT).exists():
             return folder
@@ -133,8 +153,8 @@ def unsent_run(path: Path) -> Path | None:
 
 def version_there(info: Info) -> str:
     """Return a text that changes whenever the remote file does: its size, and its hash or time."""
-    marks = (info[key] for key in _VERSION_KEYS if key in info)
-    return f"{info['size']} {next(marks, '')}"
+    hashes_or_times = (info[key] for key in _VERSION_KEYS if key in info)
+    return f"{info['size']} {next(hashes_or_times, '')}"
 
 
 @dataclass
@@ -167,7 +187,7 @@ def _note_of(path: Path) -> Path:
 
 
 def forget(path: Path) -> None:
-    """Drop the note that this file was ever sent or fetched."""
+    """Drop the note that this file was ever sent or fetched, once the file has been removed."""
     _note_of(path).unlink(missing_ok=True)
 
 
@@ -185,8 +205,14 @@ def has_changed_there(path: Path, info: Info) -> bool:
 
 
 @contextmanager
-def downloaded(path: Path) -> Iterator[Path]:
-    """Yield a scratch file with the remote content of `path`, whose copy is left alone."""
+def temporary_download(path: Path) -> Iterator[Path]:
+    """Download the remote version of `path` into a temporary file, and yield that file.
+
+    This lets the caller look at what the storage has without overwriting the local file at `path`.
+    The temporary file is deleted when the block ends, unless the caller has moved it, as `adopt`
+    does.
+    """
+    # `cache.building` takes a lock for this path, and lends an empty folder.
     with cache.building(cache.key(str(path))) as scratch:
         yield _download(path, scratch)
 
@@ -200,7 +226,10 @@ def _download(path: Path, folder: Path) -> Path:
 
 
 def adopt(download: Path, path: Path, info: Info) -> None:
-    """Make a downloaded file the copy at `path`, and note that both sides now agree."""
+    """Move a downloaded file to `path`, and note that the copy and the storage now agree.
+
+    `info` describes the remote file that was downloaded.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     download.replace(path)
     Synced(stamp(path), [version_there(info)]).write(path)
@@ -215,7 +244,8 @@ def fetch(files: Listing) -> None:
 
 
 def _fetch_file(path: Path, info: Info) -> int:
-    """Bring one copy up to date, and return the file's size in bytes."""
+    """Bring one copy up to date, and return the file's size in bytes for the progress bar."""
+    # This takes the file's lock first, since another process may be fetching the same file.
     with cache.building(cache.key(str(path))) as scratch:
         if _needs_download(path, info):
             adopt(_download(path, scratch), path, info)
@@ -228,5 +258,5 @@ def _needs_download(path: Path, info: Info) -> bool:
         return True
     if unsent_run(path):
         return False
-    has_no_version = info.keys().isdisjoint(_VERSION_KEYS)
+    has_no_version = info.keys().isdisjoint(_VERSION_KEYS)  # so a change there might not show
     return has_no_version or has_changed_there(path, info) or has_changed_here(path)

@@ -2,6 +2,10 @@
 
 An upload may be cut off after any file, and must leave a run that resumes. Only remote files that
 this copy has sent or fetched are replaced or removed.
+
+A remote run is trained in its *copy*, a folder in this machine's cache. A *snapshot* is a folder
+with the copy's files as they were at one moment. A *top-k* file is a checkpoint that is kept for
+its score. The *lease* is the right to be the remote run's only writer.
 """
 
 import logging
@@ -24,6 +28,11 @@ class Sender:
     """Sends snapshots of one run. A `path` is a file's place in the run's local copy."""
 
     def __init__(self, run: Path, holds_lease: Callable[[], bool]) -> None:
+        """Read which version of each remote file this copy has last sent or fetched.
+
+        `holds_lease` is asked before a remote file is replaced or removed, since another machine
+        may have taken over.
+        """
         self.run = run
         self._holds_lease = holds_lease
         noted = {path: Synced.read(path) for path in remote.listing(run)}
@@ -48,8 +57,9 @@ class Sender:
             is_new = path not in remote_files or version != self._synced[path].here
             if is_new:
                 has_arrived = self._put(file, path, remote_files, arrived_top_k.get(version))
-                if not has_arrived:
+                if not has_arrived:  # the lease is lost
                     return
+            # The storage now has this file's very bytes, so `last.ckpt` may be copied from it.
             if _is_top_k(path) and (is_new or self._is_known(path, remote_files)):
                 arrived_top_k[version] = path
         self._remove(pruned)
@@ -76,6 +86,7 @@ class Sender:
             if not self._holds_lease():
                 return False
 
+            # Never overwrite a checkpoint that this copy did not send or fetch. Move it aside.
             if path.suffix == ".ckpt":
                 in_the_way = remote.listing(path)
                 if in_the_way and not self._is_known(path, in_the_way):
@@ -94,13 +105,21 @@ class Sender:
         return remote.version_there(remote_files[path]) in self._synced[path].there
 
     def _note(self, path: Path, here: str, there: Listing) -> None:
-        """Note, also on the disk, which local version was sent, and which remote ones are known."""
+        """Record a file's versions, in memory and on disk, so that a later upload knows its own.
+
+        `here` is the stamp of the local file that was sent, or empty during an upload. `there`
+        lists the remote versions that count as this copy's.
+        """
         remote_versions = [remote.version_there(info) for info in there.values()]
         self._synced[path] = Synced(here, remote_versions)
         self._synced[path].write(path)
 
     def _may_remove(self, path: Path, remote_files: Listing) -> bool:
-        """Tell whether a remote file that the copy lacks is the run's own, and no one else's."""
+        """Tell whether a remote file that the snapshot lacks may be deleted from the storage.
+
+        That holds for the remains of a cut upload, and for what this run wrote and has pruned
+        since. Anything else may be someone else's.
+        """
         is_left_by_cut_upload = path.name.startswith(".") and path.suffix == PARTIAL_SUFFIX
         if is_left_by_cut_upload:
             return True

@@ -1,4 +1,7 @@
-"""What the base asks of a storage, answered through fsspec. Each path is that of a local copy."""
+"""The `Storage` through which the rest of steadygpt opens URLs, implemented with fsspec.
+
+Each path is that of a *copy*: the place in this machine's cache that stands for a URL.
+"""
 
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -62,6 +65,9 @@ class FsspecStorage(Storage):
 
 
 def _may_be_text(file: Path, top: Path) -> bool:
-    """Tell whether a file below `top` is neither hidden nor part of a run."""
+    """Tell whether a file below `top` is neither hidden nor part of a run.
+
+    A folder of texts may also hold `lightning_logs`, which must not be fetched as training text.
+    """
     names = file.relative_to(top).parts
     return not any(name.startswith(".") or name == LOGS for name in names)

@@ -1,4 +1,9 @@
-"""Sending a run's local copy to its remote folder, in a thread, while training goes on."""
+"""Sending a run's local copy to its remote folder, in a thread, while training goes on.
+
+The *copy* is the folder in this machine's cache in which the run trains. A *snapshot* is a folder
+with the copy's files as they were at one moment. The *lease* is a file in the storage that names
+the run's only writer, and that runs out unless it is renewed.
+"""
 
 import logging
 import math
@@ -36,7 +41,11 @@ _uploaders: dict[Path, "_Uploader"] = {}  # by the run that each one sends
 
 @contextmanager
 def uploading(run: Path, stop_signal: StopSignal) -> Iterator[None]:
-    """Be the remote run's only writer. At the end, wait until it has everything, or a signal."""
+    """Hold the run's lease, and upload in the background, for as long as the block lasts.
+
+    On leaving, wait until the storage has everything. `stop_signal` returns the number of any
+    signal that asks to stop, and such a signal cuts that wait short.
+    """
     lease.take(run)
     if mirror.has_new_checkpoints(run):  # the last writer has saved since this one looked
         mirror.pull(run)
@@ -63,6 +72,7 @@ class _Uploader:
     """Two threads for one run: one sends its newest snapshot, and the other renews its lease."""
 
     def __init__(self, run: Path) -> None:
+        """Mark the copy as having unsent work, and start both threads."""
         self.run = run
         self._condition = threading.Condition()  # guards the next two
         self._queued: Path | None = None  # the newest snapshot, if it has not been sent
@@ -71,9 +81,10 @@ class _Uploader:
         self._has_lost_lease = False
         self._closed = threading.Event()
         self._sender = Sender(run, self._holds_lease)
+        # TensorBoard's files from before this resume no longer grow, so a snapshot can link them.
         self._earlier_event_files = {path.name for path in run.glob(f"{layout.EVENTS}*")}
 
-        shutil.rmtree(run / OUTBOX, ignore_errors=True)
+        shutil.rmtree(run / OUTBOX, ignore_errors=True)  # an earlier writer's snapshots
         (run / OUTBOX).mkdir()
         (run / UNSENT).touch()
 
@@ -103,9 +114,9 @@ class _Uploader:
         for path in mirror.local_files(self.run):
             target = snapshot / path.relative_to(self.run)
             target.parent.mkdir(parents=True, exist_ok=True)
-            # A link would change with a file that is appended to, like this launch's event file.
+            # A link would change with a file that is appended to, like the live TensorBoard log.
             may_grow = path.parent == self.run and path.name not in self._earlier_event_files
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):  # removed since it was listed
                 if may_grow:
                     shutil.copy2(path, target)
                 else:
@@ -128,12 +139,16 @@ class _Uploader:
                 self._condition.notify_all()
         for thread in self._threads:
             thread.join()
-        (self.run / UNSENT).unlink()
+        (self.run / UNSENT).unlink()  # reached only once everything has been sent
         with suppress(UserError):  # the lease will run out by itself
             lease.write(self.run, held=False)
 
     def _wait_until_sent(self, stop_signal: StopSignal, stopped_by: int | None) -> None:
-        """Wait for the last snapshot. Raise on a signal, or if the storage fails for too long."""
+        """Wait for the last snapshot. Raise on a signal, or if the storage fails for too long.
+
+        The caller holds `_condition`. `stop_signal` returns the number of any new signal, and
+        `stopped_by` is that of the signal that has ended training.
+        """
         began = time.monotonic()
         signal_deadline = math.inf
         has_told_user = False
@@ -156,6 +171,7 @@ class _Uploader:
                     log.warning("Stopped before the upload had ended. %s", remedy)
                     raise Interrupted(signal_number)
 
+            # Give up on a storage that keeps failing. Only the time since the run's end counts.
             failing_seconds = now - max(began, failing_since) if failing_since else 0.0
             if failing_seconds > SECONDS_TO_FINISH:
                 how_long = duration(failing_seconds)
@@ -181,6 +197,7 @@ class _Uploader:
         if self._has_lost_lease:
             return False
         current = lease.read(self.run)
+        # A missing lease is not a lost one, and the next renewal writes it again.
         if current and not lease.names_this_copy(self.run, current):
             self._has_lost_lease = True
         return not self._has_lost_lease
@@ -226,7 +243,10 @@ class _Uploader:
             return snapshot
 
     def _try_to_send(self, snapshot: Path) -> None:
-        """Send a snapshot. Note and tell when uploads begin to fail, and when they work again."""
+        """Send a snapshot. Note and tell when uploads begin to fail, and when they work again.
+
+        The caller learns the outcome from `_failing_since`, which is None after a success.
+        """
         try:
             self._sender.send(snapshot)
         except (UserError, OSError) as error:

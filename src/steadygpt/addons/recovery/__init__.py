@@ -59,15 +59,18 @@ class Recovering(Addon, AddsCallbacks, SeesPlan, SeesEnding):
     hints = {"diverged": "With recovery.enabled, a run goes back by itself."}
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
-        """Add `Recovery` to a run that has it switched on, or has had."""
-        if not _takes_part(settings.start, settings.addon_groups["recovery"].enabled):
+        """Add the `Recovery` callback if recovery is on, or was on earlier in the resumed run."""
+        if not _needs_callback(settings.start, settings.addon_groups["recovery"].enabled):
             return []
         from steadygpt.addons.recovery.callback import Recovery
 
         return [Recovery(settings.addon_groups["recovery"])]
 
     def on_planned(self, run: "Run") -> list[Row]:
-        """Refuse a run that could not go back, and say what recovery has done in a resumed one."""
+        """Refuse a run that saves nothing to go back to, and return rows for the opening summary.
+
+        The rows say what recovery has done so far in a resumed run.
+        """
         recovery = _callback_of(run)
         if recovery is None:
             return []
@@ -75,20 +78,27 @@ class Recovering(Addon, AddsCallbacks, SeesPlan, SeesEnding):
         return recovery.summary_rows()
 
     def on_ended(self, run: "Run", folder: "RunFolder", closing: Closing) -> None:
+        """Add what recovery has done to the summary that is printed at the run's end."""
         recovery = _callback_of(run)
         if recovery:
             closing.events += recovery.summary_rows()
 
 
-def _takes_part(start: "Start", is_enabled: bool) -> bool:
-    """Tell whether a launch has the callback. Its decisions hold once it is switched off."""
-    has_recovered = start.checkpoint is not None and "recovery" in start.checkpoint.ours
-    return start.keeps_a_run and (is_enabled or has_recovered)
+def _needs_callback(start: "Start", is_enabled: bool) -> bool:
+    """Tell whether this `fit` needs the `Recovery` callback.
+
+    A resumed run needs it even with recovery switched off, if its checkpoint has recovery's state:
+    a learning rate that was lowered must stay lowered. A command that keeps no run folder, like
+    `validate`, never needs it.
+    """
+    # `ours` holds what steadygpt adds to Lightning's checkpoint.
+    was_enabled_earlier = start.checkpoint is not None and "recovery" in start.checkpoint.ours
+    return start.keeps_a_run and (is_enabled or was_enabled_earlier)
 
 
 def _callback_of(run: "Run") -> "Recovery | None":
     """Find the run's callback, without importing it for a run that has none."""
-    if not _takes_part(run.start, run.settings["recovery"]["enabled"]):
+    if not _needs_callback(run.start, run.settings["recovery"]["enabled"]):
         return None
     from steadygpt.addons.recovery.callback import Recovery
 

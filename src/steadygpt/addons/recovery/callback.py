@@ -2,6 +2,13 @@
 
 Every decision follows from figures that are the same in all ranks and from state that is saved. So
 the ranks agree, and a resumed run decides as an unbroken one would.
+
+A *spike* is one step with an unusually high loss or gradient norm. A *blow-up* is a loss that is
+not finite or stays far too high. `good.ckpt` is the latest checkpoint from before any such trouble.
+An *event* records one skip, one going back, or giving up.
+
+`settings.window` is a number of recent steps. Elsewhere, a *window* is one training sequence.
+`checkpoint.ours`, under `OUR_KEY`, is what steadygpt adds to Lightning's checkpoint.
 """
 
 import math
@@ -65,10 +72,13 @@ class Recovery(Callback):
         self._has_updated = True  # since it last went back
         self._step_batches: list[Any] = []
         self._windows_to_skip: int | None = None  # in the whole run; set while it goes back
-        self._starts_branch = False
+        self._starts_branch = False  # a new run, from another run's checkpoint
 
     def join(self, run: Run) -> None:
-        """Take what a run has recovered from so far, before its checkpoint is loaded."""
+        """Refuse a run without checkpoints, and read a resumed run's events for its summary.
+
+        This is called before training starts, and so before Lightning loads the checkpoint.
+        """
         if self.settings.enabled and not run.callback(LastCheckpoint):
             raise UserError("recovery needs checkpoints. Leave trainer.enable_checkpointing on.")
         self._starts_branch = run.start.is_branch
@@ -76,9 +86,11 @@ class Recovery(Callback):
         self.events = [Event(**event) for event in stored.get("events", ())]
 
     def summary_rows(self) -> list[Row]:
+        """Return a row on the events so far for the run's printed summary, or no row."""
         return [("Recovery", summary_of(self.events))] if self.events else []
 
     def as_recorded(self) -> dict[str, Any]:
+        """Return recovery's entries of `run.json`."""
         return {"events": [asdict(event) for event in self.events]}
 
     @property
@@ -103,7 +115,10 @@ class Recovery(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Take up the stored figures. On going back, the events since that checkpoint stay."""
+        """Restore the recent figures, on a resume or on going back to `good.ckpt`.
+
+        On going back, the events in memory are kept, since the checkpoint lacks the latest of them.
+        """
         if not loop.is_resuming(trainer):
             return
         stored = checkpoint[OUR_KEY].get("recovery", {})
@@ -114,14 +129,14 @@ class Recovery(Callback):
         if self._windows_to_skip is None:  # an ordinary resume
             self.events = [Event(**event) for event in stored.get("events", ())]
             self._has_updated = stored.get("has_updated", True)
-        else:
+        else:  # `go_back` has chosen this checkpoint, and the data since then is to be skipped
             require(trainer, Steps).passed_over = self._windows_to_skip
             self._windows_to_skip = None
             self._has_updated = False
         if self._starts_branch:
             self._starts_branch = False
             for event in self.events:
-                event.batch = None  # that file stays with the parent
+                event.batch = None  # the file with the batch's text stays in the parent's folder
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Have each step judged before its update, and apply any lowered learning rate."""
@@ -136,7 +151,8 @@ class Recovery(Callback):
             before_update(optimizer, lambda: self._judge_step(trainer))
         if self.lr_scale != 1:
             _scale_rates(optimizer, self.lr_scale)
-            if loss_scaler(trainer):  # then the rate is logged before the optimizer's step begins
+            # With fp16's loss scaler, the rate is logged before `_scale_rates` has lowered it.
+            if loss_scaler(trainer):
                 self._step_logger.lr_scale = self.lr_scale
 
     # The good checkpoint
@@ -144,12 +160,16 @@ class Recovery(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        """Renew `good.ckpt` if the run stands well, and keep the step's batches for a report."""
+        """Renew `good.ckpt` if the run stands well, and keep the step's batches.
+
+        `_record` writes out the batches' text if this step turns out to be a spike or a blow-up.
+        """
         if not self.settings.enabled:
             return
         if self._steps.begins_step:
             self._step_batches = []
             if not self._has_good_checkpoint or self._has_just_validated_well(trainer):
+                # `good.ckpt` is a copy of a `last.ckpt` that is saved just now.
                 require(trainer, LastCheckpoint).save(trainer)
                 if trainer.is_global_zero:
                     store_of(trainer.strategy).copy_checkpoint(self.folder.last, self.folder.good)
@@ -177,9 +197,13 @@ class Recovery(Callback):
     # Skipping
 
     def _judge_step(self, trainer: Trainer) -> None:
-        """Skip the coming update if it is a spike, and raise once the loss has stayed too high."""
+        """Skip the coming update if it is a spike, and raise once the loss has stayed too high.
+
+        This runs between the backward pass and the optimizer's step. It also keeps the recent
+        figures and the best loss, against which later steps are judged.
+        """
         metrics = self._step_logger.metrics_before_update(trainer)
-        if metrics is None:
+        if metrics is None:  # `training_step` has returned no loss
             return
         figures = _Figures(metrics.trained_loss, metrics.grad_norm)
 
@@ -205,7 +229,10 @@ class Recovery(Callback):
             self._best_loss = min(self._best_loss, mean_loss)
 
     def _describe_spike(self, figures: _Figures) -> str | None:
-        """Say which figure lies far above its recent values, if half a window of them is known."""
+        """Say whether the loss or the gradient norm lies far above its recent values.
+
+        None means no spike, or too few recent steps to tell.
+        """
         if 2 * len(self._recent) < self.settings.window:
             return None
         recent = np.array(self._recent)  # (steps, 2)
@@ -224,16 +251,18 @@ class Recovery(Callback):
     def go_back(self, trainer: Trainer, blow_up: Diverged) -> Checkpoint:
         """Return `good.ckpt` to resume from, with the batches since then marked to be skipped.
 
-        Raises the blow-up if there is none, and gives up after too many tries at one trouble.
+        The run calls this when it diverges. Without recovery or a `good.ckpt`, the blow-up is
+        raised again. After too many tries at one trouble, this gives up with an error.
         """
         if not self.settings.enabled:
             raise blow_up
-        store_of(trainer.strategy).wait()
+        store_of(trainer.strategy).wait()  # for a save that is still being written
         if not distributed.from_first(self.folder.good.exists):
             raise blow_up
         good = read_checkpoint(self.folder.good)
-        step, reason = _as_any_launch_finds_it(blow_up)
+        step, reason = _repeatable_step_and_reason(blow_up)
 
+        # Count the earlier returns from troubles that lie beyond this same `good.ckpt`.
         tries = sum(event.action == "went_back" and event.step > good.step for event in self.events)
         if tries >= self.settings.max_tries:
             self._record(trainer, Event(step, "gave_up", reason, lr_scale=self.lr_scale))
@@ -247,6 +276,7 @@ class Recovery(Callback):
             trainer, Event(step, "went_back", reason, to_step=good.step, lr_scale=lr_scale)
         )
 
+        # Skip the data up to the blow-up, on top of what earlier tries have skipped.
         length = self._state.length
         windows_since_good = length.windows_before(step) - length.windows_before(good.step)
         self._windows_to_skip = self._steps.passed_over + windows_since_good
@@ -263,6 +293,7 @@ class Recovery(Callback):
         )
 
     def _remove_top_k_after(self, step: int) -> None:
+        """Remove the best-scoring checkpoints from after `step`, whose training is being undone."""
         for file in self.folder.top_k():
             if (step_in_name(file) or 0) > step:
                 remove(file)
@@ -276,7 +307,7 @@ class Recovery(Callback):
         line = event.describe(self.lr_scale)
         self.events.append(event)
         if trainer.is_global_zero:
-            with suppress(OSError):  # the text is not worth a run
+            with suppress(OSError):  # failing to write the text must not end the run
                 make_folder(file.parent)
                 write_text(file, text_of_all_ranks)
             bar = trainer.progress_bar_callback
@@ -284,10 +315,11 @@ class Recovery(Callback):
             show(f"{line} Its batch: {display.short(file)}")
 
 
-def _as_any_launch_finds_it(blow_up: Diverged) -> tuple[int, str]:
+def _repeatable_step_and_reason(blow_up: Diverged) -> tuple[int, str]:
     """Return a blow-up's step and reason, such that they do not depend on when a save came.
 
-    A save finds weights that are not finite one step sooner than the loss does.
+    A save finds weights that are not finite one step sooner than the loss does. Saves depend on
+    the clock, so both cases get the loss's step, and the run skips the same data either way.
     """
     if not (blow_up.is_non_finite and blow_up.what in ("loss", "weights")):
         return blow_up.step, blow_up.reason
@@ -296,7 +328,10 @@ def _as_any_launch_finds_it(blow_up: Diverged) -> tuple[int, str]:
 
 
 def _text_of(trainer: Trainer, batch: Any) -> str:
-    """Decode a batch's inputs, with a line of dashes after each. Any other batch is printed."""
+    """Decode a batch's inputs for the user to read, with a line of dashes after each sequence.
+
+    A batch that is not (inputs, targets), or has no tokenizer, is given as Python prints it.
+    """
     tokenizer, _ = tokenizer_of(trainer.lightning_module)
     if tokenizer is None or not is_pair(batch):
         return f"{batch}\n"

@@ -1,4 +1,7 @@
-"""What the report's charts show. plotly draws them in the page, and matplotlib as pictures."""
+"""What the report's charts show. plotly draws them in the page, and matplotlib as pictures.
+
+A *tag* is the name under which a run has logged a curve to TensorBoard, like `val_loss`.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -87,7 +90,8 @@ def color_of(index: int, count: int) -> str:
 def cropped_range(series: list[list[float]]) -> tuple[float, float] | None:
     """Return a range for the y axis if a loss has blown up, so that it does not flatten the rest.
 
-    The range ends a little above the value at which the series usually begin.
+    The range ends a little above the value at which the series usually begin. None means that no
+    value is far above that, so the axis can show them all.
     """
     series = [values for values in series if values]
     if not series:
@@ -127,7 +131,10 @@ def _thinned(curve: Curve) -> Curve:
 
 
 def _add_lines(chart: Chart, lines: list[Line], runs: list[History], run_index: int) -> None:
-    """Add one run's lines to a chart, unless they are empty. Among several, name the run."""
+    """Add the lines of `runs[run_index]` to a chart, and leave out any line without points.
+
+    In a chart of several runs, each line's label gets its run's letter and name in front.
+    """
     for line in lines:
         if len(runs) > 1:
             line.run_index = run_index
@@ -172,6 +179,7 @@ def _loss_chart(runs: list[History], x_title: Literal["step", "tokens"]) -> Char
             lines.append(Line("best checkpoint", [best_step], [best_loss], color, "star"))
         if x_title == "tokens":
             for line in lines:
+                # The lines were made by step, so convert each step to the tokens trained by then.
                 line.x = [float(run.tokens_after(int(step))) for step in line.x]
         _add_lines(chart, lines, runs, index)
     chart.y_range = cropped_range([line.y for line in chart.lines if line.style != "star"])
@@ -179,7 +187,7 @@ def _loss_chart(runs: list[History], x_title: Literal["step", "tokens"]) -> Char
 
 
 def _source_loss_lines(run: History) -> list[Line]:
-    """Make a dashed line of the validation loss on each source of a mixture."""
+    """Make a dashed line of the validation loss on each text, for a run that mixes several."""
     tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE)]
     lines = []
     for index, tag in enumerate(tags, start=1):  # the first colour is that of the whole run
@@ -199,6 +207,7 @@ def _gradient_norm_chart(runs: list[History]) -> Chart:
             whole_run: list[float] = [0, run.record["step"]]
             lines.append(Line("clipped from here", whole_run, [limit, limit], color, "dashed"))
         _add_lines(chart, lines, runs, index)
+    # On a linear scale, a few huge norms would flatten all the others.
     chart.is_log = any(max(line.y) > _LOG_SCALE_ABOVE_NORM for line in chart.lines)
     return chart
 
@@ -212,7 +221,11 @@ def _users_own_tags(runs: list[History]) -> list[str]:
 
 
 def _layer_charts(runs: list[History]) -> list[Chart]:
-    """Chart the size of each layer's gradient and update, for the first run that logged them."""
+    """Chart the size of each layer's gradient and update, for the first run that logged them.
+
+    A chart has a line for each layer, and so shows only one run. Without such a run, there are no
+    charts.
+    """
     for run in runs:
         tags = [tag for tag in run.logged.curves if tag.startswith(GRADIENT_BY_LAYER)]
         layers = [tag.removeprefix(GRADIENT_BY_LAYER) for tag in tags]
@@ -251,7 +264,7 @@ def _time_chart(runs: list[History]) -> Chart:
 
 
 def _seconds_by_epoch(run: History) -> dict[str, Seconds]:
-    """Add up the seconds of each epoch, in which several launches may have had a part.
+    """Add up the seconds of each epoch. A resume within an epoch records it in several parts.
 
     The epochs after `EPOCHS_APART` are left out, since they were only recorded as one sum.
     """

@@ -1,4 +1,9 @@
-"""`compare`: why two runs differ."""
+"""`compare`: why two runs differ.
+
+Each run keeps *copies* of the source that trained it, in folders that are named by a hash. One kind
+is of the *core*, steadygpt's model and training code, which users may edit in place. The other is
+of the user's own classes.
+"""
 
 from dataclasses import asdict
 from json import dumps
@@ -92,7 +97,10 @@ def _differences_table(known_differences: list[Difference]) -> str:
 
 
 def _code_places(run_a: History, run_b: History) -> list[str]:
-    """Say where the kept copies of each run's code are, for the kinds of code that differ."""
+    """Say where the kept copies of each run's code are, for the kinds of code that differ.
+
+    The user can then diff those folders. The list is empty if both runs had the same code.
+    """
     lines = []
     for copies_of in (_core_copies, _own_code_copies):
         copies_a = copies_of(run_a)
@@ -105,7 +113,7 @@ def _code_places(run_a: History, run_b: History) -> list[str]:
 
 def _core_copies(run: History) -> list[str]:
     """Name the copy of each version of steadygpt's core that has trained the run."""
-    names = list(run.record.get("earlier_cores") or ())
+    names = list(run.record.get("earlier_cores") or ())  # from before a resume with edited code
     latest_hash = run.record["hashes"].get("core")
     if latest_hash:
         names.append(core_name(latest_hash))
@@ -134,6 +142,7 @@ def _paired_losses(run_a: History, run_b: History) -> list[_LossPair]:
 
 
 def _first_unequal(pairs: list[_LossPair]) -> _LossPair | None:
+    """Return the pair at which the two curves part, or None if they never do."""
     return next((pair for pair in pairs if pair.a != pair.b), None)
 
 
@@ -160,7 +169,7 @@ def _describe_curves(pairs: list[_LossPair], has_known_cause: bool) -> str:
 
 
 def _describe_speeds(run_a: History, run_b: History) -> str:
-    """Give both runs' speeds, and say whether their gap is larger than that between steps."""
+    """Give both runs' speeds, and say whether they differ by more than one run's steps do."""
     speed_a = run_a.tokens_per_second
     speed_b = run_b.tokens_per_second
     if not (speed_a and speed_b):

@@ -1,4 +1,8 @@
-"""What differs between runs: settings, hardware, versions, and hashes of data, weights and code."""
+"""What differs between runs: settings, hardware, versions, and hashes of data, weights and code.
+
+A *fact* is any such value, under the key by which `compare` shows it. A difference is a *cause*
+unless another difference explains it, as another seed explains other initial weights.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -115,7 +119,10 @@ def differences(run_a: History, run_b: History) -> list[Difference]:
 
 
 def distinguishing_facts(runs: list[History]) -> dict[str, list[Any]]:
-    """Return each cause that sets any of the runs apart from the first, with its value in each."""
+    """Return the facts in which the runs differ, each with its value in every run.
+
+    These are the columns of a report's ranking. A fact that only follows from another is left out.
+    """
     keys = []
     for run in runs[1:]:
         for difference in differences(runs[0], run):
@@ -147,7 +154,11 @@ def _facts(run: History) -> dict[str, Any]:
 
 
 def _is_only_renamed(key: str, unequal_keys: list[str]) -> bool:
-    """Tell whether a setting names the same tokenizer or model in both runs, by two names."""
+    """Tell whether a differing setting is just another name for the same tokenizer or model.
+
+    That is so if the hash of the named thing is not among `unequal_keys`. Such a setting cannot be
+    why the runs differ.
+    """
     return key in _HASH_OF_NAMED_THING and _HASH_OF_NAMED_THING[key] not in unequal_keys
 
 
@@ -161,4 +172,5 @@ def _likelihood_rank(key: str) -> int:
 
 
 def _source_names(run: History) -> str:
+    """List the names of the texts that a run was trained on."""
     return ", ".join(source["name"] for source in run.sources) or "your own data"

@@ -1,4 +1,8 @@
-"""Two sentences on a run's time: why the first epoch was slow, and what the later steps wait on."""
+"""Two sentences on a run's time: why the first epoch was slow, and what the later steps wait on.
+
+A run's stopwatch books each second under a *category*, like `forward` or `saving`. A *launch* is
+one process's part of a run: its first start, or a resume.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -102,7 +106,10 @@ def _seconds_at_later_pace(steps: int, later_epochs: list[Epoch]) -> Seconds:
 
 
 def _seconds_without_one_time_costs(spent: Seconds, launch: Launch) -> Seconds:
-    """Take what comes once per launch out of `spent`, where no later epoch can be compared."""
+    """Estimate the usual cost of the first epoch's steps, for a launch with no later epoch.
+
+    That is the time `spent` in the epoch, less what comes only once per launch.
+    """
     usual = spent | dict.fromkeys(_ONCE_PER_LAUNCH, 0.0)
     if launch.step_seconds:  # the first step is a step too, so only its excess comes once
         usual["first_step"] = min(spent["first_step"], launch.step_seconds.median)
@@ -110,6 +117,7 @@ def _seconds_without_one_time_costs(spent: Seconds, launch: Launch) -> Seconds:
 
 
 def _in_all(seconds: Seconds) -> str:
+    """Format the sum of all categories as a duration."""
     return display.seconds(sum(seconds.values()))
 
 
@@ -141,6 +149,7 @@ def explain_steady_state(epochs: list[Epoch]) -> Explanation:
 
     largest_other = max(shares, key=lambda category: shares[category])
     if shares[largest_other] < _NOTABLE_SHARE:
+        # Nothing else took much, so the model is the cause. `backward` stands for both passes.
         return Explanation("backward", f"{opening}. {_COMPUTE_REMEDY}")
     other_cost = f"{shares[largest_other]:.0%} to {CATEGORIES[largest_other]}"
     return Explanation(largest_other, f"{opening}, and {other_cost}. {_REMEDIES[largest_other]}")

@@ -58,12 +58,12 @@ class History:
 
     @property
     def sources(self) -> list[dict[str, Any]]:
-        """The sources of text in its data card. Data of the user's own has none."""
+        """The texts that it was trained on. A data module of the user's own records none."""
         return (self.record["data"] or {}).get("sources", [])
 
     @property
     def tokens_per_second(self) -> Spread | None:
-        """Its speed in the launch that timed the most steps."""
+        """Its speed in the launch (start or resume) that timed the most steps, or None."""
         speeds = filter(None, (launch.tokens_per_second for launch in self.launches))
         return max(speeds, key=lambda speed: speed.samples, default=None)
 
@@ -92,6 +92,7 @@ class History:
 def read_history(name: str) -> History:
     """Read the run that the user has named by its name, its folder, a file in it, or a URL."""
     named_run = run_called(name)
+    # A URL is fetched into the cache, with "none" of its checkpoints.
     path = named_run.path if named_run else fetched(name, "none")
     run = _run_at(path)
     if not (run.record.is_file() or run.timing.is_file()):
@@ -108,8 +109,9 @@ def read_history(name: str) -> History:
 
 
 def _run_at(path: Path) -> RunFolder:
-    """Return the run that a path stands for: a checkpoint's, a `run.json`'s, or the folder."""
-    may_be_checkpoint = path.is_file() or is_copy(path)  # a remote checkpoint is not fetched
+    """Return the run of a checkpoint or of a `run.json`. Any other path is taken as its folder."""
+    # A remote checkpoint has not been fetched, so its path in the cache is no file.
+    may_be_checkpoint = path.is_file() or is_copy(path)
     if may_be_checkpoint:
         run = RunFolder.holding(path)
         if run:
@@ -122,6 +124,7 @@ def _remedy(name: str, path: Path) -> str:
     is_from_plain_lightning = (path / "hparams.yaml").exists()
     if is_from_plain_lightning:
         return "Your Trainer writes one with steadygpt.guarantees."
+    # If the folder holds runs, give one of them as the example.
     records_inside = [*path.glob("version_*/run.json"), *path.glob("*/version_*/run.json")]
     example = "lightning_logs/version_0"
     if records_inside:
@@ -132,7 +135,7 @@ def _remedy(name: str, path: Path) -> str:
 def read_logged(run: RunFolder) -> Logged:
     """Read every curve and every sample from a run's TensorBoard files."""
     logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of each resume
-    keep_all_points = {"scalars": 0, "tensors": 0}
+    keep_all_points = {"scalars": 0, "tensors": 0}  # 0 turns TensorBoard's sampling off
     events = EventAccumulator(str(run.path), size_guidance=keep_all_points).Reload()
 
     curves = {}

@@ -1,4 +1,9 @@
-"""What a run's curves say about its learning: each fault, with its step and a remedy."""
+"""What a run's curves say about its learning: each fault, with its step and a remedy.
+
+A function that reports a fault returns None if the run does not show it. A run's *verdict* is the
+final scoring in its `run.json`, which compares the model with an n-gram baseline, and a fine-tune
+with its *base model*, the model that it started from.
+"""
 
 import math
 from collections import deque
@@ -72,14 +77,21 @@ def _mean_between(curve: Curve, start: float, end: float) -> float:
 
 
 def _bits_before_tuning(run: History) -> float | None:
-    """Return the bits per byte that a fine-tune's verdict measured for its base model."""
+    """Return the bits per byte that a fine-tune's verdict measured for its base model.
+
+    None means that the run is no fine-tune, or that the figure was not measured.
+    """
     verdict = run.record.get("verdict") or {}
-    is_only_estimated = verdict.get("initial_margin")  # as an earlier release did
+    # An earlier release only estimated the figure, and stored a margin of error with it.
+    is_only_estimated = verdict.get("initial_margin")
     return None if is_only_estimated else verdict.get("initial_bits_per_byte")
 
 
 def _tuning_has_helped(run: History) -> bool:
-    """Tell whether this is a fine-tune that beat its base model at every validation."""
+    """Tell whether this is a fine-tune that beat its base model at every validation.
+
+    Such a run is spared the faults that a noisy training loss or large gradients would suggest.
+    """
     bits_before = _bits_before_tuning(run)
     validated_bits = run.logged.curves.get("val_bits_per_byte", {}).values()
     if not (bits_before and validated_bits):
@@ -87,8 +99,11 @@ def _tuning_has_helped(run: History) -> bool:
     return max(validated_bits) < bits_before
 
 
-def _has_done_well(run: History) -> bool:
-    """Tell whether the model beats the one that it was tuned from, or else counting n-grams."""
+def _beats_its_baseline(run: History) -> bool:
+    """Tell whether the model beats its base model, or without one, the n-gram baseline.
+
+    An unusually high learning rate is no fault in a run that does.
+    """
     verdict = run.record.get("verdict") or {}
     model_bits = verdict.get("bits_per_byte")
     rival_bits = _bits_before_tuning(run) or verdict.get("baseline_bits_per_byte")
@@ -138,7 +153,7 @@ def _rate_too_high(run: History, train_losses: Curve) -> Fault | None:
 
     # Normalization hides a rate far above the usual: the loss falls, but to a worse level.
     ratio = _peak_over_usual_rate(run)
-    if ratio > _EXCESSIVE_RATE_RATIO and not _has_done_well(run):
+    if ratio > _EXCESSIVE_RATE_RATIO and not _beats_its_baseline(run):
         rates = run.logged.curves["lr"]
         step = max(rates, key=lambda step: rates[step])
         sign = f"at step {step:,} it was {ratio:.0f} times the usual for this model"
@@ -156,13 +171,14 @@ def _rate_too_high(run: History, train_losses: Curve) -> Fault | None:
         return _rate_fault(setback_step, f"the loss rose at step {setback_step:,} and stayed up")
 
     if _has_stalled(train_losses):
-        step = max(train_losses) // 10
+        step = max(train_losses) // 10  # where `_has_stalled` begins to look
         sign = f"the loss stalled from step {step:,} on, and fell only with the learning rate"
         return _rate_fault(step, sign)
     return None
 
 
 def _rate_fault(step: int, sign: str) -> Fault:
+    """Make the fault of too high a learning rate. `sign` says what gave it away."""
     remedy = "Try a third of model.peak_lr, or a longer model.warmup."
     return Fault("rate_too_high", step, f"The learning rate looks too high: {sign}. {remedy}")
 
@@ -172,7 +188,7 @@ def _peak_over_usual_rate(run: History) -> float:
     settings = run.settings
     rates = run.logged.curves.get("lr")
     is_own_model = settings.get("model.network") or settings.get("model.class_path")
-    if not rates or is_own_model:
+    if not rates or is_own_model:  # the usual rates hold only for steadygpt's GPT
         return 0.0
 
     optimizer = settings.get("model.optimizer")
@@ -221,18 +237,22 @@ def _running_minima(values: list[float], window: int) -> list[float]:
 
 
 def _follows_weight_change(run: History, step: int, train_losses: Curve) -> bool:
-    """Tell whether the sources got new weights within the two logged steps before `step`.
+    """Tell whether the mix of training texts changed within two logged steps before `step`.
 
     Another mixture of texts explains another level of the loss.
     """
-    first_logged, second_logged, *_ = train_losses
+    first_logged, second_logged, *_ = train_losses  # its keys, which are steps
     logging_interval = second_logged - first_logged
     change_steps = run.settings.get("data.weight_changes") or {}
     return any(0 <= step - int(change) <= 2 * logging_interval for change in change_steps)
 
 
 def _has_stalled(train_losses: Curve) -> bool:
-    """Tell whether the loss hardly fell while the rate was high, and fell well as it decayed."""
+    """Tell whether the loss hardly fell while the rate was high, and fell well as it decayed.
+
+    Too high a rate holds the loss up until the decay. The means are over tenths of the run: the
+    second, the fourth and the last.
+    """
     early_loss = _mean_between(train_losses, 0.1, 0.2)
     middle_loss = _mean_between(train_losses, 0.3, 0.4)
     final_loss = _mean_between(train_losses, 0.9, 1.0)
@@ -277,6 +297,7 @@ def _spike(train_losses: Curve) -> Fault | None:
     changes = [abs(later - earlier) for earlier, later in pairwise(losses)]
     usual_change = median(changes) if changes else 0
 
+    # A spike needs some losses before it to rise from, and one after it to come down to.
     for index in range(3, len(losses) - 1):
         level_before = median(losses[max(0, index - 5) : index])
         lowest_after = min(losses[index + 1 : index + 6])
@@ -312,6 +333,7 @@ def _still_improving(run: History, train_losses: Curve, val_losses: Curve) -> Fa
     middle_loss = _mean_between(train_losses, 0.3, 0.6)
     final_loss = _mean_between(train_losses, 0.8, 1.0)
     is_falling = middle_loss - final_loss > _STILL_FALLING * middle_loss
+    # There is room if the text is still fresh, or validation is within 3% of the training loss.
     val_keeps_up = val_losses[last_validation] < 1.03 * final_loss
     has_room = _epochs_trained(run) < 2 or val_keeps_up
     if not (is_falling and has_room):

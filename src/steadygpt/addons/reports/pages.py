@@ -1,4 +1,7 @@
-"""Filling in a page's template, and writing the page with its pictures over none but our own."""
+"""Filling in an HTML page's template, and writing the page and its pictures.
+
+An earlier report is replaced, but never a file that steadygpt did not write.
+"""
 
 import base64
 from pathlib import Path
@@ -43,7 +46,10 @@ def write_page(folder: Path, html: str, pictures: dict[str, bytes]) -> Path:
 
 
 def _first_foreign_file(page: Path, picture_files: list[Path]) -> Path | None:
-    """Return the first of these files that exists and that steadygpt did not write."""
+    """Find a file that writing the report would overwrite, and that steadygpt did not write.
+
+    Our page is known by its title, and our pictures by their metadata. None means all is safe.
+    """
     earlier_html = b""
     if page.exists():
         earlier_html = page.read_bytes()

@@ -77,7 +77,7 @@ def _label_log_axis_plainly(axis: Axis) -> None:
         return
     axis.set_minor_formatter(NullFormatter())
     has_default_labels = isinstance(axis.get_major_formatter(), LogFormatter)
-    if has_default_labels:
+    if has_default_labels:  # labels that the plot has set itself stay
         axis.set_major_formatter("{x:g}")
 
 
@@ -87,7 +87,7 @@ def _plot_side_by_side(figure: Figure, charts: list[Chart]) -> None:
     legend_entries: dict[str, Any] = {}
     for axes, chart in zip(panels, charts, strict=True):
         legend_entries |= _plot_chart(axes, chart)
-    if len(legend_entries) <= 1:
+    if len(legend_entries) <= 1:  # a single line needs no legend
         return
 
     # Give the legend as many columns as fit.

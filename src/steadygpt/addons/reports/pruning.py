@@ -1,4 +1,8 @@
-"""`runs --prune`: removing the checkpoints that no run needs."""
+"""`runs --prune`: removing the checkpoints that no run needs.
+
+A checkpoint is *spare* if it may be removed. A *base model* is a checkpoint that another run has
+started from with `model.init_from`. A *project* is a folder that holds `lightning_logs`.
+"""
 
 import sys
 from contextlib import suppress
@@ -15,8 +19,12 @@ from steadygpt.support.places import Place, is_copy
 
 
 def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> None:
-    """Show the spare checkpoints of these runs, and remove them once the user has agreed."""
-    if any(is_copy(run.path) for run in runs):
+    """Show the spare checkpoints of these runs, and remove them once the user has agreed.
+
+    With `only_best`, the last checkpoint of a run that has ended is spare too. `is_confirmed` is
+    `--yes`.
+    """
+    if any(is_copy(run.path) for run in runs):  # the cache's copy of a remote run
         raise UserError("--prune is for local runs. Use your storage's own tools there.")
 
     base_models = _base_models_near(runs)
@@ -79,7 +87,7 @@ def _spare_checkpoints(run: RunFolder, only_best: bool, base_models: set[Path]) 
         return []  # a run that has not stopped may be ahead of its record
     best = run.path / (record.get("best_checkpoint") or "")
     if not (best.is_file() and run.last.exists()):
-        return []
+        return []  # with either of the two gone, the others may be all that is left
 
     spare = [file for file in run.top_k() if file != best]
     if has_ended:
@@ -109,7 +117,10 @@ def _base_models_near(runs: list[RunFolder]) -> set[Path]:
 
 
 def _project_of(run: RunFolder) -> Path:
-    """Return the folder that holds the run's `lightning_logs`, or for a trial its sweep's."""
+    """Return the folder that holds the outermost `lightning_logs` above a run.
+
+    A sweep's trial has an inner one too. Outside any, it is the folder two levels above the run.
+    """
     run_path = run.path.resolve()
     log_folders = [parent for parent in run_path.parents if parent.name == LOGS]
     outermost = log_folders[-1] if log_folders else run_path.parent
@@ -130,5 +141,6 @@ def _possible_base_paths(run: RunFolder, projects: set[Path]) -> set[Path]:
     for file in (run.last, *run.top_k()):  # a resume may have been launched elsewhere
         with suppress(UserError):
             checkpoint = read_checkpoint(file, verify=False)
+            # Each checkpoint notes the working directory of the process that saved it.
             working_dirs.add(Path(checkpoint.ours.get("working_dir", "")))
     return {(working_dir / Place(init_from).path()).resolve() for working_dir in working_dirs}

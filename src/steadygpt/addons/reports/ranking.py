@@ -59,6 +59,7 @@ def _best_scores(runs: list[History]) -> tuple[str, list[float | None]]:
 
 def ranking_caveat(runs: list[History]) -> str:
     """Warn that the runs were validated on different texts, or return "" if they can be ranked."""
+    # Runs share a validation text if they split one text alike, or name the same val_path.
     is_same_text = _all_agree(runs, _held_out_by_split) or _all_agree(runs, _held_out_by_val_path)
     if is_same_text and _all_agree(runs, _validated_extent):
         return ""
@@ -70,7 +71,10 @@ def ranking_caveat(runs: list[History]) -> str:
 
 
 def _all_agree(runs: list[History], describe: Callable[[History], object]) -> bool:
-    """Tell whether `describe` gives the same for all runs. By `repr`, 1 batch differs from 1.0."""
+    """Tell whether `describe` gives the same value for all runs.
+
+    Values are compared by `repr`, since a limit of 1 (one batch) is not a limit of 1.0 (all).
+    """
     return len({repr(describe(run)) for run in runs}) == 1
 
 
@@ -92,7 +96,10 @@ def _held_out_by_val_path(run: History) -> object:
 
 
 def _validated_extent(run: History) -> object:
-    """Identify how much of its validation text a run has scored."""
+    """Identify how much of its validation text a run has scored.
+
+    Runs whose results here differ were scored on different parts of it, and cannot be ranked.
+    """
     settings = run.settings
     limit = settings.get("trainer.limit_val_batches") or 1.0
     if isinstance(limit, int):  # a number of batches and not a share, so their size matters

@@ -38,7 +38,10 @@ class Entry(NamedTuple):
 
 
 def verdict_lines(run: History) -> list[str]:
-    """Return the sentences of the run's verdict, or one that says why there are none."""
+    """Return the sentences of the run's verdict, or one that says why there are none.
+
+    The verdict is the scoring at a run's end, which says how good the model is.
+    """
     if not run.record.get("verdict"):
         return [f"The run is {outcome(run.record)}. It has no verdict."]
     if not seams.has_addon("verdict"):
@@ -53,7 +56,7 @@ def overview(run: History) -> list[Entry]:
     """List a run's main facts: how it ended, its size, its device and its speed."""
     record = run.record
     entries = [Entry("Run", run.name)]
-    parent = record.get("parent")  # of a branch
+    parent = record.get("parent")  # the run whose checkpoint this one branched off from
     if parent:
         entries.append(Entry("Parent", f"{parent.get('checkpoint')}, at step {parent.get('step')}"))
     entries.append(Entry("Outcome", outcome(record)))
@@ -95,7 +98,10 @@ def _describe_speed(run: History) -> str:
 
 
 def findings(runs: list[History]) -> list[Entry]:
-    """List each fault of learning once. Among several runs, its label has those that show it."""
+    """List the faults in the runs' learning, such as overfitting, with each text only once.
+
+    Among several runs, the label names the runs that show the fault, like "A, C".
+    """
     labels_by_text: dict[str, list[str]] = {}
     for index, run in enumerate(runs):
         label = run_label(index) if len(runs) > 1 else ""
@@ -160,7 +166,7 @@ def report_page(runs: list[History], charts_by_group: dict[str, list[Chart]]) ->
     scripts = [get_plotlyjs(), _CHARTS_SCRIPT.read_text("utf-8")]
     return render(
         _TEMPLATE,
-        pictures={},
+        pictures={},  # plotly draws this page's charts
         runs=shown_runs,
         ranked_runs=[shown_runs[index] for index in ranked_indices],
         ranking=ranking,
@@ -200,6 +206,7 @@ def _samples_over_time(run: History) -> list[Entry]:
     steps = sorted(samples, reverse=True)
     if len(steps) > _MOST_SAMPLES:
         last_index = len(steps) - 1
+        # Spread the picks evenly from index 0 to `last_index`, so that both ends are kept.
         steps = [steps[pick * last_index // (_MOST_SAMPLES - 1)] for pick in range(_MOST_SAMPLES)]
     return [Entry(f"Step {step:,}", samples[step].strip()) for step in steps]
 

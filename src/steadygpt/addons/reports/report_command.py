@@ -53,6 +53,7 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
 
     charts = charts_of(histories)
     pictures = draw(charts)
+    # The first name has changed only if it was expanded into the runs inside it.
     is_folder_of_runs = run_names[0] != runs[0]
     folder = _output_folder(output, histories[0], is_folder_of_runs)
     try:
@@ -73,6 +74,7 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
 def _runs_meant_by(name: str) -> list[str]:
     """Expand a folder of runs into the runs in it. Any other name is returned as it is."""
     place = Place(name)
+    # `OF_THE_NEWEST` is "last" and "best". `fetched` gives a local path, with no checkpoints.
     is_name_of_run = name in OF_THE_NEWEST or run_called(name, takes="runs")
     if place.is_http or is_name_of_run or is_run(fetched(name, "none")):
         return [name]

@@ -76,7 +76,7 @@ def _folder_meant_by(name: str) -> Path:
     """Return the folder that a run's name, a path or a URL stands for, or refuse the name."""
     named_run = run_called(name, takes="runs")
     path = named_run.path if named_run else Place(name).path()
-    if not (path.is_dir() or is_copy(path)):
+    if not (path.is_dir() or is_copy(path)):  # a URL's path in the cache need not exist yet
         hint = did_you_mean(name, takes="runs").rstrip() or "Check it."
         raise UserError(f"{Place(name)} is no folder, and no run's name. {hint}")
     return path
@@ -86,7 +86,7 @@ def _listed(run: RunFolder) -> _ListedRun:
     """Gather what the list shows of a run, even if its `run.json` is damaged."""
     record = read_record(run)
     verdict = record.get("verdict") or {}
-    remote_storage = storage_for(run.path)
+    remote_storage = storage_for(run.path)  # None for a local run
     return _ListedRun(
         name=record.get("name") or run.path.name,
         folder=display.valid_unicode(display.short(run.path)),
@@ -102,7 +102,7 @@ def _listed(run: RunFolder) -> _ListedRun:
 
 def _last_written(run: RunFolder) -> str:
     """Return when a local run last wrote its record, like 2027-01-02T15:04:05+01:00."""
-    file = run.record if run.record.exists() else run.timing
+    file = run.record if run.record.exists() else run.timing  # a run has at least one of them
     local_time = datetime.fromtimestamp(file.stat().st_mtime).astimezone()
     return local_time.isoformat(timespec="seconds")
 
@@ -130,7 +130,7 @@ def _score_cell(run: _ListedRun) -> str:
     """Format a run's best bits per byte, or its best loss if its data has no bytes."""
     if run.best_val_bits_per_byte:
         score = f"{run.best_val_bits_per_byte:.4f}"
-        is_partial = run.scored_share and run.scored_share < 1
+        is_partial = run.scored_share and run.scored_share < 1  # of the held-out text
         return f"{score} (on a part)" if is_partial else score
     if run.best_val_loss:
         return f"loss {run.best_val_loss:.4f}"

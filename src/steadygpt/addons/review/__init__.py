@@ -80,7 +80,11 @@ class Review(Addon, SeesPlan):
     }
 
     def on_planned(self, run: "Run") -> list[Row]:
-        """Challenge the plan of a `GPTModule` on our text, and refuse one that will not run."""
+        """Review a run just before `fit` trains it, and return any warnings as rows to print.
+
+        A run that cannot work is refused. Only a `GPTModule` on steadygpt's own text data is
+        reviewed, since the checks know nothing of other modules or data.
+        """
         from steadygpt.addons.review.before_fit import review_before_fit
         from steadygpt.training.overrides import is_gpt_module
         from steadygpt.training.text.on_disk import text_of

@@ -2,6 +2,10 @@
 
 It makes the checks that need no pass over the tokens, and that a user can act on as a run begins.
 Every run pays for it, so what only some runs need is imported where they need it.
+
+A *plan* is what is known of the run, and its *outline* is the part that is quick to gather:
+network, steps and devices. A *challenge* is a warning, which the user can answer with a reason
+under `plan:`.
 """
 
 from steadygpt.addons.review.finding import Check, run_check
@@ -19,6 +23,7 @@ SMALLEST_MEASURED_PARAMETERS = 70e6
 def review_before_fit(run: Run) -> list[str]:
     """Refuse a run that cannot work, and return the challenges to a new run's plan."""
     plan = Plan()
+    # Begin with the facts and reasons that the config states under `plan:`, if it has any.
     if any(value is not None for value in run.settings["plan"].values()):
         from steadygpt.addons.review.stated import stated_plan
 
@@ -27,6 +32,7 @@ def review_before_fit(run: Run) -> list[str]:
 
     checks: list[Check] = [schedule]
     limit_bytes = plan.device_memory_bytes
+    # The memory check is loaded only if the estimate exceeds the device's memory.
     if limit_bytes and estimate(plan, plan.zero_stage or 0).total > limit_bytes:
         from steadygpt.addons.review.memory_check import memory
 

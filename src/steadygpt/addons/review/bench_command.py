@@ -1,4 +1,8 @@
-"""`bench`: what this machine's devices can do."""
+"""`bench`: what this machine's devices can do.
+
+A *product* is a timed multiplication of two square matrices. A *gain* is a GPU's speed-up over the
+CPU on one. A `Spread` is a median with its quartiles.
+"""
 
 import logging
 from dataclasses import asdict, dataclass, field
@@ -52,6 +56,7 @@ def bench(*, config: list[str] | None = None, json: bool = False) -> None:
         json: Print one JSON object, which `cost --bench` reads.
     """
     configs = config or ["configs/gpt_small.yaml"]
+    # Build the config's run without training it. Its plan has the sizes of a step.
     run = build_on_paper([f"--config={name}" for name in configs])
     plan = plan_of(run)
     assert plan.batch_size and plan.context_length
@@ -105,14 +110,17 @@ def _measure_products(device: Device) -> Measured:
 def _add_training_step(
     measured: Measured, device: torch.device, run: Run, plan: Plan, step_flops: float
 ) -> None:
-    """Time one batch of the run on the device, if it fits there."""
+    """Time one batch of the run on the device, and note the time in `measured`.
+
+    No time is noted if the batch does not fit, or if the timing would beat the device's peak.
+    """
     if check_memory_alone(plan, device).status != "ok":
         return
     assert plan.batch_size
     measured.step_precision = choose_precision(device.type, None, run.module.hparams["emb_dim"])
     step_seconds = time_step(run.module, device, measured.step_precision, plan.batch_size)
     is_above_peak = measured.peak_flops and step_flops / step_seconds.median > measured.peak_flops
-    if not is_above_peak:  # or else the timing was faulty
+    if not is_above_peak:
         measured.step_seconds = step_seconds
 
 
@@ -136,6 +144,7 @@ def rates(measurements: list[Measured]) -> dict[str, Any]:
 
 
 def _best_median(spreads: dict[Any, Spread]) -> float | None:
+    """Return the highest of the measured rates, or None if there is none."""
     return max((spread.median for spread in spreads.values()), default=None)
 
 
@@ -163,7 +172,7 @@ def describe(measured: Measured) -> str:
         row("Device", f"{measured.device} ({measured.name})"),
         row("GFLOP/s", _products_table(measured.products)),
     ]
-    if not all(product.flops for product in measured.products):
+    if not all(product.flops for product in measured.products):  # None marks a faulty timing
         peak = _in_billions(measured.peak_flops or 0)
         fault = f"Some came out above its peak of {peak} GFLOP/s: the work was not waited for."
         lines.append(row("Faulty", fault))

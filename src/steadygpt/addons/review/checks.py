@@ -32,5 +32,8 @@ CHECKS = [check.__name__ for check in _SOURCES]
 
 
 def review_plan(plan: Plan) -> list[Finding]:
-    """Run every check on the plan."""
+    """Run every check on the plan.
+
+    Each finding names the paper that its check rests on.
+    """
     return [run_check(check, plan, source) for check, source in _SOURCES.items()]

@@ -1,4 +1,7 @@
-"""`cost`: what a GPU would gain, predicted from given figures. It imports no torch."""
+"""`cost`: what a GPU would gain, predicted from given figures. It imports no torch.
+
+A *case* is a subcommand of `cost`, like `matmul`. Each is a function in `cost_model.py`.
+"""
 
 from jsonargparse import ArgumentParser
 
@@ -12,6 +15,7 @@ def cost(arguments: list[str]) -> None:
     """Work out the case that the first argument names, like `matmul`."""
     case = arguments[0] if arguments else "--help"
     if case in CASES:
+        # Parse the other arguments as the function's parameters, and call it.
         call_with_arguments(CASES[case], f"cost {case}", arguments[1:], has_limits=False)
     elif case in ("-h", "--help"):
         _print_help()

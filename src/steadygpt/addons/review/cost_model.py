@@ -1,6 +1,7 @@
 """What a GPU would gain, worked out from a few rates.
 
-Each case of `cost` is a function here, which prints its working. Its docstring is its `--help`.
+Each case of `cost` is a function here, and its docstring is its `--help`. A case prints its
+*working*: the calculation, line by line.
 """
 
 import math
@@ -65,7 +66,7 @@ class Rates:
         if value is None:
             other_flag = "--gpu NAME" if name == "gpu_flops" else "--bench FILE"
             raise UserError(f"Nothing states {name}. Give --{name}, or {other_flag}.")
-        if name != "launch_seconds":  # which may be zero
+        if name != "launch_seconds":  # only that figure may be zero
             _require_positive(**{name: value})
         return value
 
@@ -96,7 +97,10 @@ def _require_positive(**values: float) -> None:
 
 
 def _compare_devices(rates: Rates, flops: float, numbers_sent: float) -> tuple[Results, Working]:
-    """Time some work on the CPU and on the GPU, with and without sending its inputs there."""
+    """Predict the time of some work on the CPU and on the GPU, with and without the transfer.
+
+    The work takes `flops` operations, and its inputs are `numbers_sent` numbers.
+    """
     cpu_flops = rates.get("cpu_flops")
     gpu_flops = rates.get("gpu_flops")
     link_rate = rates.get("link_bytes_per_s")
@@ -137,7 +141,10 @@ def _faster_or_slower(speedup: float) -> str:
 
 
 def _compare_product(rates: Rates, size: float) -> tuple[Results, Working]:
-    """Time a product of two square matrices on both devices. Its result stays on the GPU."""
+    """Predict both devices' times for a product of two square matrices with sides of `size`.
+
+    Both inputs are sent to the GPU, and the result stays there.
+    """
     return _compare_devices(rates, flops=2 * size**3, numbers_sent=2 * size**2)
 
 
@@ -172,6 +179,7 @@ def matmul(*, size: Amount, rates: Rates) -> None:
     # Computing grows as n^3 and the transfer as n^2, so at large sizes only the FLOP/s count.
     gpu_flops = rates.get("gpu_flops")
     ceiling = gpu_flops / rates.get("cpu_flops")
+    # At this size, the transfer takes as long as the GPU's computing.
     balanced_size = rates.get("bytes_per_number") * gpu_flops / rates.get("link_bytes_per_s")
     results["break_even_size"] = break_even
     results["ceiling"] = ceiling
@@ -203,7 +211,10 @@ def elementwise(*, elements: Amount, rates: Rates) -> None:
 
 
 def ring_bytes(tensor_bytes: float, devices: float) -> float:
-    """Return what each device sends in one ring all-reduce of a tensor."""
+    """Return what each device sends in one ring all-reduce of a tensor.
+
+    It sends all but its own share twice: once to add up the shares, and once to hand them round.
+    """
     return 2 * (devices - 1) / devices * tensor_bytes
 
 

@@ -1,4 +1,8 @@
-"""Checks on the text, and on how much of it there is for the model."""
+"""Checks on the text, and on how much of it there is for the model.
+
+A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
+is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
+"""
 
 import math
 
@@ -31,7 +35,7 @@ def data(plan: Plan, finding: Finding) -> None:
     elif len(plan.sources) == 1:
         (name,) = plan.sources
         finding.ok(f"One source: {name}.")
-    elif None in plan.sources.values():
+    elif None in plan.sources.values():  # the values are the sources' shares of the mix
         finding.unstated("each source's share")
     else:
         total = sum(share or 0 for share in plan.sources.values()) or 1
@@ -44,6 +48,7 @@ def dedup(plan: Plan, finding: Finding) -> None:
     if plan.documents == 1:
         finding.ok("It is one document, so there is none to remove.")
     else:
+        # Each of the two is True, False, or None if it is not stated.
         finding.unstated(*plan.missing("dedup", "quality_filter"))
         if plan.dedup is False:
             finding.warn("Duplicates are not removed.", "Remove them: data.dedup near.")
@@ -86,6 +91,7 @@ def tokenizer(plan: Plan, finding: Finding) -> None:
         product = f"{plan.context_length:,} x {plan.bytes_per_token:.2f}"
         finding.show(f"context: {product} = {context_bytes:,.0f} bytes")
 
+    # A fine-tune cannot choose its vocabulary, so there is nothing to warn of.
     if plan.init_from:
         finding.ok(f"{message} It comes with the model.")
         return
@@ -121,7 +127,10 @@ def _vocabulary_problems(
 
 
 def effective_tokens(tokens: float, unique_tokens: float) -> float:
-    """Return what training on `tokens` is worth in fresh ones. Each repeat teaches less."""
+    """Return what training on `tokens` is worth in fresh ones. Each repeat teaches less.
+
+    `unique_tokens` is the text's size. This is the formula of Muennighoff et al., arXiv 2305.16264.
+    """
     repeats = max(0.0, tokens / unique_tokens - 1)
     repeats_as_fresh_epochs = REPEATS_WORTH * (1 - math.exp(-repeats / REPEATS_WORTH))
     return min(tokens, unique_tokens) * (1 + repeats_as_fresh_epochs)
@@ -149,12 +158,16 @@ def tokens_per_parameter(plan: Plan, finding: Finding) -> None:
         finding.ok("The rule is for training from scratch, and this is fine-tuning.")
         return
     _judge_ratio(finding, fresh_tokens, plan.parameters, epochs)
+    # Either the model, or the model that would suit these tokens, is smaller than any fitted.
     if min(plan.parameters, fresh_tokens / IDEAL_RATIO) < SMALLEST_FITTED_PARAMETERS:
         finding.show("below 400M parameters the rule is extrapolated")
 
 
 def _judge_ratio(finding: Finding, fresh_tokens: float, parameters: float, epochs: float) -> None:
-    """Challenge too few or too many tokens for each parameter, or too many epochs to get them."""
+    """Warn of too few or too many tokens for each parameter, or of too many epochs to get them.
+
+    `fresh_tokens` is what the training is worth once repeats of the text are discounted.
+    """
     ratio = fresh_tokens / parameters
     number = f"{ratio:,.1f}" if ratio >= 1 else f"{ratio:.2g}"
     subject = f"{number} tokens for each parameter"

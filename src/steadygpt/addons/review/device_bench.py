@@ -1,4 +1,8 @@
-"""Measuring matrix products and transfers on each device, and what a GPU gains over the CPU."""
+"""Measuring matrix products and transfers on each device, and what a GPU gains over the CPU.
+
+A *product* is a multiplication of two square matrices, and its *size* is their side. A `Spread` is
+a median with its quartiles.
+"""
 
 import math
 from collections.abc import Callable
@@ -45,10 +49,14 @@ class Device:
         return measure(work, partial(wait_for, self.device))
 
     def product(self, size: int, dtype: str, sent: bool = False) -> Work:
-        """Set up a product of two square matrices. With `sent`, both start on the CPU each time."""
+        """Return a function that multiplies two random square matrices on this device, for timing.
+
+        With `sent`, the matrices stay on the CPU, so each call also transfers them.
+        """
         inputs_device = torch.device("cpu") if sent else self.device
         left, right = torch.randn(2, size, size).to(inputs_device, getattr(torch, dtype))
         result = torch.empty_like(left, device=self.device)
+        # A tensor on the wrong device would have another device timed than the one that is named.
         require_on(inputs_device, "a matrix", (left, right))
         require_on(self.device, "the product", (result,))
         if sent:
@@ -56,7 +64,7 @@ class Device:
         return lambda: torch.mm(left, right, out=result)
 
     def copy(self, size_bytes: int, pinned: bool) -> Work:
-        """Set up a copy from the host's memory to this device."""
+        """Return a function that copies `size_bytes` from the host to this device, for timing."""
         source = torch.ones(size_bytes, dtype=torch.uint8, pin_memory=pinned)
         target = torch.empty_like(source, device=self.device)
         require_on(self.device, "the copy", (target,))
@@ -121,7 +129,10 @@ def measure_transfers(device: Device) -> dict[str, Spread]:
 
 
 def fp32_flops_by_size(products: list[Product]) -> dict[int, Spread]:
-    """Return a device's FLOP/s in fp32. If any timing was faulty, all are, and none is returned."""
+    """Return a device's FLOP/s in fp32, for each size of matrix.
+
+    The result is empty if any timing in any type was faulty, since then none can be trusted.
+    """
     flops_by_size = {}
     for product in products:
         if not product.flops:
@@ -146,7 +157,10 @@ def measure_gains(gpu: Device, on_gpu: list[Product], on_cpu: list[Product]) -> 
 
 
 def break_even_size(gains: list[Gain]) -> float | None:
-    """Find the size from which on the GPU wins with the transfer counted, if it does in the end."""
+    """Find the size from which on the GPU wins with the transfer counted, if it does in the end.
+
+    `gains` go from the smallest size to the largest. None means that the GPU loses at the largest.
+    """
     if not gains or gains[-1].speedup_with_transfer.median < 1:
         return None
     # Go down to the largest size at which it loses, and interpolate on logarithmic scales.

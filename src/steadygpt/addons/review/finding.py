@@ -1,4 +1,8 @@
-"""What a check finds in a plan, and running one check."""
+"""What a check finds in a plan, and running one check.
+
+A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
+is not stated. The user may give a *reason* for departing from a check, under the check's name.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -56,7 +60,11 @@ Check = Callable[[Plan, Finding], None]
 
 
 def run_check(check: Check, plan: Plan, source: str = "") -> Finding:
-    """Run a check, and let the plan's reason for it answer anything short of a failure."""
+    """Run a check on the plan, and return its finding. `source` is the paper behind the check.
+
+    If the user has given a reason for this check, a warning or a missing fact becomes ok. A failure
+    stays.
+    """
     finding = Finding(check.__name__, source)
     check(plan, finding)
     reason = plan.reasons.get(finding.check, "").strip()

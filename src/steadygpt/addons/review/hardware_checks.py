@@ -1,4 +1,9 @@
-"""Checks on how the plan uses its devices. That of their memory has a file of its own."""
+"""Checks on how the plan uses its devices. The check of their memory is in `memory_check.py`.
+
+A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
+is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
+`plan.engine` describes how steadygpt itself would train, and is None for a plan file.
+"""
 
 from steadygpt.addons.review.cost_model import ring_bytes
 from steadygpt.addons.review.finding import Finding
@@ -73,6 +78,7 @@ def precision(plan: Plan, finding: Finding) -> None:
         return
     _check_loss_scaling(plan, finding)
 
+    # Master weights are the fp32 copy that mixed precision keeps.
     has_16_bit_weights = plan.precision != "fp32" and plan.master_weights is False
     if has_16_bit_weights and not plan.stochastic_rounding:
         finding.warn(
@@ -80,6 +86,7 @@ def precision(plan: Plan, finding: Finding) -> None:
             "Keep an fp32 copy of them, as mixed precision does, or round stochastically.",
         )
 
+    # Only bf16 can be missing from a device.
     if plan.precision != "bf16":
         return
     if plan.known_gpu and not plan.known_gpu.has_bf16:

@@ -1,4 +1,10 @@
-"""Estimating the memory that one device needs. All sizes are in bytes."""
+"""Estimating the memory that one device needs. All sizes are in bytes.
+
+A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
+is not stated. `plan.engine` describes how steadygpt itself would train, and is None for a plan
+file. Its `shape` is the GPT's architecture. The *states* are the weights, the gradients and the
+optimizer's state.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -39,8 +45,12 @@ class ParameterBytes(NamedTuple):
 
 
 def bytes_per_parameter(plan: Plan) -> ParameterBytes:
-    """Return what one parameter takes at the plan's precision."""
+    """Return what one parameter takes at the plan's precision.
+
+    The three numbers are for the weight, its gradient, and the optimizer's state.
+    """
     if plan.master_weights is False and plan.precision != "fp32":  # there is no fp32 copy
+        # In steadygpt the two moments have the weights' 16 bits. Elsewhere, fp32 is assumed.
         return ParameterBytes(2, 2, 4 if plan.engine else 8)
     if plan.engine or plan.precision == "fp32":  # autocast leaves weights and gradients in fp32
         return ParameterBytes(4, 4, 8)
@@ -49,7 +59,7 @@ def bytes_per_parameter(plan: Plan) -> ParameterBytes:
 
 def count_shards(plan: Plan) -> int:
     """Count the devices over which a sharded tensor is spread."""
-    if plan.engine and plan.engine.within_machine:
+    if plan.engine and plan.engine.within_machine:  # each machine holds a whole set of shards
         return plan.devices_per_node or 1
     return plan.replicas
 
@@ -73,16 +83,17 @@ def estimate(plan: Plan, stage: int) -> Memory:
 
 
 def _estimate_for_any_trainer(plan: Plan, states: Memory) -> Memory:
-    """Add the activations by Korthikanti et al., with sequence parallelism, and the logits.
+    """Add the activations and the logits to `states`, for a plan file, whose trainer is unknown.
 
-    A pipeline changes nothing: its first stage holds as many batches as there are stages.
+    The numbers are those of Korthikanti et al., arXiv 2205.05198, with sequence parallelism. A
+    pipeline changes nothing: its first stage holds as many batches as there are stages.
     """
     if not (plan.layers and plan.emb_dim and plan.context_length and plan.batch_size):
         return states
     tokens = plan.batch_size * plan.context_length / (plan.tensor_parallel or 1)
     layer_bytes = 34 * plan.emb_dim  # for each token, in 16 bits
     if plan.flash_attention is False:  # attention's scores are kept too
-        heads = max(1, plan.emb_dim // 128)
+        heads = max(1, plan.emb_dim // 128)  # a plan does not state them, so assume a usual size
         layer_bytes += 5 * heads * plan.context_length
     token_bytes = plan.layers * layer_bytes
     if plan.activation_checkpointing:  # each layer's input, and the one layer being recomputed
@@ -92,7 +103,11 @@ def _estimate_for_any_trainer(plan: Plan, states: Memory) -> Memory:
 
 
 def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, states: Memory) -> Memory:
-    """Fit the states to what our run freezes and adds, and add all that a step holds."""
+    """Estimate the memory of a steadygpt run, from the `states` of plain AdamW training.
+
+    Frozen weights, Muon and weight averaging change the states. Then the activations, the logits
+    and the buffers of a step are added.
+    """
     states = Memory(
         weights=states.weights * (1 + engine.extra_weights_share),
         gradients=engine.trained_share * states.gradients,
@@ -107,7 +122,7 @@ def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, states: Memo
     optimizer = states.optimizer
     if engine.muon:  # the blocks' matrices have one moment, and not two
         optimizer *= 1 - shape.n_layers * shape.block_weights / 2 / plan.parameters
-    if engine.averages:
+    if engine.averages:  # the running mean is one more copy of the trained weights
         optimizer += engine.trained_share * states.weights
     states = replace(states, optimizer=optimizer)
 
@@ -122,6 +137,7 @@ def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, states: Memo
 
 def _activations_per_token(plan: Plan, engine: Engine, shape: Architecture) -> float:
     """Return the bytes that our GPT keeps of each token for the backward pass."""
+    # Count the numbers that one block keeps for one token.
     queries = shape.n_heads * shape.head_size
     keys = shape.kv_heads * shape.head_size
     numbers = 4 * shape.emb_dim + 2 * queries + 2 * keys  # around the two norms, QKV and its result
@@ -130,7 +146,7 @@ def _activations_per_token(plan: Plan, engine: Engine, shape: Architecture) -> f
         numbers += queries + keys
     if shape.qk_norm:
         numbers += queries + keys
-    if shape.dropout:
+    if shape.dropout:  # the masks after attention and after the MLP
         numbers += 2 * shape.emb_dim
 
     number_bytes = FP32 if plan.precision == "fp32" else 2
@@ -147,7 +163,10 @@ def _activations_per_token(plan: Plan, engine: Engine, shape: Architecture) -> f
 
 
 def _logits_bytes(plan: Plan, engine: Engine, vocab_size: int, tokens: int) -> int:
-    """Return what the loss holds: every token's logits, or a fused loss's few rows at a time."""
+    """Return what the loss holds: every token's logits, or a fused loss's few rows at a time.
+
+    The fused loss computes the head and the cross-entropy together, in chunks of tokens.
+    """
     if engine.on_mps or not engine.fuses_loss:
         return tokens * vocab_size * 3 * FP32  # the log-probabilities, and two gradients
     rows = min(tokens, rows_of_logits(vocab_size, engine.on_cpu))
@@ -157,11 +176,15 @@ def _logits_bytes(plan: Plan, engine: Engine, vocab_size: int, tokens: int) -> i
 def _overhead_bytes(
     plan: Plan, engine: Engine, shape: Architecture, stage: int, states: Memory
 ) -> float:
-    """Add the buffers that come and go within a step to what the libraries take."""
+    """Add the buffers that come and go within a step to what the libraries take.
+
+    `states.overhead` is the libraries' part. `stage` is the ZeRO stage, of which 3 is FSDP.
+    """
     head_bytes = FP32 * shape.vocab_size * shape.emb_dim
     blocks_bytes = FP32 * shape.n_layers * shape.block_weights
     overhead = states.overhead
     if plan.precision != "fp32" and plan.master_weights:  # autocast's 16-bit copies of the weights
+        # They take half of fp32's bytes. Under FSDP, about one layer's exist at a time.
         overhead += (blocks_bytes + head_bytes) / 2 / (shape.n_layers if stage == 3 else 1)
     if shape.tie_weights and engine.trained_share == 1:  # two gradients, before they are added
         overhead += 2 * head_bytes
@@ -169,6 +192,7 @@ def _overhead_bytes(
     if plan.replicas > 1 and stage == 3:
         # FSDP gathers the embedding, the head and two blocks, and holds their gradients too.
         gathered = (1 if shape.tie_weights else 2) * head_bytes + 2 * blocks_bytes / shape.n_layers
+        # While a step accumulates, the gradients are not sent, and so are not sharded yet.
         whole_gradients = FP32 * engine.trained_share * (plan.parameters or 0)
         overhead += 2 * gathered + (whole_gradients if engine.accumulation > 1 else 0)
     elif plan.replicas > 1 and engine.accumulation > 1:

@@ -1,4 +1,9 @@
-"""The check that a plan fits into its devices' memory. `fit` makes it too."""
+"""The check that a plan fits into its devices' memory. `fit` makes it too.
+
+A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
+is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
+`plan.engine` describes how steadygpt itself would train, and is None for a plan file.
+"""
 
 from steadygpt.addons.review.finding import Finding
 from steadygpt.addons.review.memory import Memory, bytes_per_parameter, count_shards, estimate
@@ -31,6 +36,7 @@ def memory(plan: Plan, finding: Finding) -> None:
         finding.unstated("device_memory_gb or gpu")
         return
     message += f", and has {size(limit_bytes)}."
+    # The shardings that would fit, the least first.
     fitting = [name for name, total in bytes_by_sharding.items() if total <= limit_bytes]
 
     if needed.total > limit_bytes:
@@ -39,6 +45,7 @@ def memory(plan: Plan, finding: Finding) -> None:
     finding.ok(message)
     if plan.replicas > 1:
         finding.ok(f"The least sharding that fits is {fitting[0]}.")
+    # If the activations are unknown and half the memory is taken, ask for what would tell them.
     activations_could_tip_it = needed.activations is None and needed.total > limit_bytes / 2
     if activations_could_tip_it and not plan.engine:
         finding.unstated(*plan.missing("layers", "emb_dim", "context_length", "batch_size"))
@@ -52,7 +59,11 @@ def _report_shortage(
     limit_bytes: float,
     fitting_shardings: list[str],
 ) -> None:
-    """Report a plan that needs more than the limit, as gravely as that is certain."""
+    """Report a plan that needs more memory than a device has, with a remedy.
+
+    It fails if the shortage is certain, and gets a warning if the estimate may be off. If facts
+    that the plan leaves out could make it fit, it is only asked for those.
+    """
     missing = plan.missing("devices_per_node", "zero_stage")
     may_yet_fit = fitting_shardings or not plan.devices  # depending on what is not stated
     if missing and may_yet_fit:

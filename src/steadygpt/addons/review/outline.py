@@ -1,4 +1,9 @@
-"""The outline of a run's plan: its network, steps and devices, which tell memory and schedule."""
+"""The outline of a run's plan: its network, steps and devices, which tell memory and schedule.
+
+A *plan* is what a review knows of a run before it starts. The outline is the part that is quick
+enough to gather at the start of every `fit`. The plan's `engine` describes how steadygpt itself
+would train, for a closer estimate of the memory.
+"""
 
 from dataclasses import replace
 
@@ -40,8 +45,10 @@ def with_outline(stated: Plan, run: Run, length: RunLength) -> Plan:
         engine=_engine_of(run, length),
     )
     _add_schedule(plan, run, length)
+    # There is no device if the plan is for a GPU that this machine lacks.
     if run.start.device:
         plan = on_device(plan, run.start.device)
+        # What the user has stated overrides what the device reports.
         plan.device_memory_gb = stated.device_memory_gb or plan.device_memory_gb
     return _with_background_saves(plan, run.settings["checkpoint"]["background"])
 
@@ -67,6 +74,7 @@ def _engine_of(run: Run, length: RunLength) -> Engine:
         within_machine=run.settings["trainer"]["strategy"] == "fsdp2_hybrid",
         averages=weight_average_of(run.trainer) is not None,
         trained_share=sum(weight.numel() for weight in trained) / parameters,
+        # The module may hold weights that are not the model's, like a teacher's.
         extra_weights_share=sum(weight.numel() for weight in module.parameters()) / parameters - 1,
         fuses_loss=is_worth_fusing(module),
         flops_per_token=flops_per_token(module.network, run.data.context_length),
@@ -76,6 +84,7 @@ def _engine_of(run: Run, length: RunLength) -> Engine:
 def _add_schedule(plan: Plan, run: Run, length: RunLength) -> None:
     """Fill in the steps at which the warmup and the decay end."""
     hparams = run.module.hparams
+    # The horizon is the length that the run began with, which a resume may have changed.
     decay_steps = hparams["decay_steps"] or run.state.horizon or length.steps
     plan.warmup_steps = warmup_steps(hparams["warmup"], decay_steps)
     changes = hparams.get("decay_changes")  # from a step on, a new end. The latest one holds
@@ -88,7 +97,7 @@ def on_device(plan: Plan, device: torch.device) -> Plan:
     on_cpu = device.type == "cpu"
     on_mps = device.type == "mps"
     device_bytes = memory_bytes(device)
-    sharing_processes = (plan.devices_per_node or 1) if on_cpu else 1
+    sharing_processes = (plan.devices_per_node or 1) if on_cpu else 1  # they share one RAM
     return replace(
         plan,
         engine=replace(plan.engine, on_cpu=on_cpu, on_mps=on_mps, has_bf16=has_bf16(device)),
@@ -98,7 +107,12 @@ def on_device(plan: Plan, device: torch.device) -> Plan:
 
 
 def _with_background_saves(plan: Plan, background: bool | str) -> Plan:
-    """Count the copy that `checkpoint.background` takes, if the run would take one."""
+    """Mark the plan as saving in the background, if the run would do so.
+
+    Such a save holds a copy of the checkpoint in memory, which the estimate must count.
+    `background` is the setting `checkpoint.background`. With "auto", the copy must fit and be large
+    enough to pay.
+    """
     assert plan.engine
     if not (background and plan.checkpoints_kept):
         return plan

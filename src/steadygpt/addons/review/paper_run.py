@@ -1,4 +1,8 @@
-"""A config's run that is built but never trained, so its hardware and text may be absent."""
+"""A config's run that is built but never trained, so its hardware and text may be absent.
+
+`review` and `bench` read a *plan* from such a run: the facts about it that their checks and
+estimates need. `config.plan` holds what the user has stated under `plan:`.
+"""
 
 import torch
 from jsonargparse import Namespace
@@ -26,9 +30,11 @@ def build_on_paper(arguments: list[str], description: str = "") -> Run:
     config = request.config
     _refuse_unknown_classes(request)
     seed_run(request)
+    # Complete and check the config as if the planned hardware were here.
     request.assumed_hardware = AssumedHardware(_planned_device(config), _gpu_precision(config))
     start = settle(request)
-    start.may_lack_text = bool(config.plan.unique_tokens)  # which then tells the text's size
+    # If the user states the text's size, the text itself need not be on this machine.
+    start.may_lack_text = bool(config.plan.unique_tokens)
     _put_trainer_on_cpu(config, start.device)
     return build(instantiate(request, start))
 
@@ -45,14 +51,17 @@ def _planned_device(config: Namespace) -> torch.device | None:
     """Return the device that the config is for, or None if that is not on this machine."""
     if config.trainer.accelerator == "auto" and not config.plan.gpu:
         return settle_device(config, "fit")
-    limit_kernel_caches()
+    limit_kernel_caches()  # as `settle_device` does, which is not called on this path
     if config.plan.gpu:
         return None
-    return device_here(config.trainer.accelerator)  # `fit` would refuse one that is absent
+    return device_here(config.trainer.accelerator)  # None if absent, where `fit` would refuse
 
 
 def _gpu_precision(config: Namespace) -> str:
-    """Return the precision that `fit` would choose on the GPU that `plan.gpu` names."""
+    """Return the precision that `fit` would choose on the GPU that `plan.gpu` names.
+
+    Without a name, or with an unknown one, the GPU is taken to have bf16.
+    """
     gpu = gpus.recognize(config.plan.gpu or "")
     if gpu and not gpu.has_bf16:
         return "16-mixed"

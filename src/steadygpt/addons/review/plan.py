@@ -1,4 +1,7 @@
-"""A training plan: what is known about a run before it starts. None means not stated."""
+"""A training plan: what is known about a run before it starts. None means not stated.
+
+A plan comes from a steadygpt config, or from a *plan file*: a short YAML file about anyone's run.
+"""
 
 from dataclasses import dataclass, field
 

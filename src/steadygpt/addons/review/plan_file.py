@@ -1,4 +1,8 @@
-"""Reading anyone's plan from a short YAML file, with its values as people type them."""
+"""Reading anyone's plan from a short YAML file, with its values as people type them.
+
+A *plan* is what is known of a run before it starts. Under `plan:`, the file may also give a
+*reason* for departing from each of `review`'s checks.
+"""
 
 import difflib
 import re
@@ -18,7 +22,10 @@ from steadygpt.support.display import amount
 
 
 def _keys_of_a_plan_file() -> dict[str, Any]:
-    """Return the fields of `Plan` above `reasons`, each with its type: int for `int | None`."""
+    """Return the fields of `Plan` above `reasons`, each with its type: int for `int | None`.
+
+    Those are the keys that a plan file may state. The later fields are filled in from a config.
+    """
     keys = {}
     for field in fields(Plan):
         if field.name == "reasons":
@@ -71,14 +78,14 @@ def read_plan_file(name: str) -> Plan:
     """Read the plan in a file, and refuse any key or value that is not understood."""
     if not files.locate(name).is_file():
         raise UserError(f"There is no plan file {name}. docs/budget.md shows how to write one.")
-    mapping = read_mapping(name)
+    mapping = read_mapping(name)  # as YAML nodes, which still have the text that was typed
     stated = _as_typed(mapping, name) if mapping else {}
     if any(isinstance(stated.get(group), dict) for group in ("model", "trainer")):
         raise UserError(f"{name} is a config, not a plan. Pass it as --config.")
 
     plan = Plan(reasons=_read_reasons(stated.pop("plan", None) or {}, name))
     for key, typed in stated.items():
-        if _COST_KEY.fullmatch(str(key)):
+        if _COST_KEY.fullmatch(str(key)):  # the cost may go by several names
             key = "total_cost"
             if plan.total_cost:
                 raise UserError(f"{name}: the cost is given twice. Keep one.")
@@ -109,7 +116,8 @@ def _as_typed(node: yaml.Node, file_name: str) -> Any:
         return None
     if kind in ("str", "bool", "int", "float"):
         return node.value
-    if kind == "timestamp" and _begins_with_date(node.value):  # it may be a source's name
+    # YAML takes 2024-02-29 for a date, but here it may be the name of a source of text.
+    if kind == "timestamp" and _begins_with_date(node.value):
         return node.value
     problem = "not a valid date" if kind == "timestamp" else "not plain YAML"
     raise UserError(
@@ -135,7 +143,7 @@ def _read_reasons(stated: Any, file_name: str) -> dict[str, str]:
     for check, reason in stated.items():
         if check not in CHECKS:
             raise _unknown_key(str(check), CHECKS, f"{file_name}: plan")
-        if str(reason).lower() not in _WORDS_FOR_OFF:
+        if str(reason).lower() not in _WORDS_FOR_OFF:  # "false" or "none" is no reason
             reasons[check] = str(reason)
     return reasons
 
@@ -162,7 +170,8 @@ def _parse_value(key: str, typed: Any) -> Any:
     """Parse a value in the way that its key asks for."""
     if key == "sources":
         return _parse_sources(typed)
-    if isinstance(typed, dict | list) and key != "total_cost":  # which is only printed back
+    # Any other key takes a single value. The cost is only printed back, so it may be anything.
+    if isinstance(typed, dict | list) and key != "total_cost":
         raise ValueError(typed)
     if key == "precision":
         return _parse_precision(typed)
@@ -191,7 +200,10 @@ def _expected_form(key: str) -> str:
 
 
 def _parse_sources(typed: Any) -> dict[str, float | None]:
-    """Return each source's share or None, from one name, a list, or names with their shares."""
+    """Return each source of text with its share of the mix, or None where no share is given.
+
+    The user may type one name, a list of names, or a mapping from names to shares.
+    """
     if not isinstance(typed, dict):
         names = typed if isinstance(typed, list) else [typed]
         if any(isinstance(name, dict | list) for name in names):

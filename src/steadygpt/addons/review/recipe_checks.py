@@ -1,4 +1,9 @@
-"""Checks on how the run is steered, saved and watched. That of its schedule has its own file."""
+"""Checks on gradient clipping, checkpoints and validation.
+
+A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
+is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
+`plan.engine` describes how steadygpt itself would train, and is None for a plan file.
+"""
 
 import math
 
@@ -55,6 +60,7 @@ def _saved_bytes_per_parameter(plan: Plan) -> float:
     """Return what a checkpoint holds for a parameter. A frozen one has no optimizer state."""
     if not plan.engine:
         return SAVED_WEIGHT_BYTES + SAVED_OPTIMIZER_BYTES
+    # Extra weights are those that the module holds beside the model's, like a teacher's.
     weight_bytes = SAVED_WEIGHT_BYTES * (1 + plan.engine.extra_weights_share)
     return weight_bytes + SAVED_OPTIMIZER_BYTES * plan.engine.trained_share
 
@@ -103,6 +109,7 @@ def _check_interval(plan: Plan, finding: Finding) -> None:
         f"With a save every {seconds(interval)}, a failure loses about {seconds(interval / 2)}."
         f" Saving and redoing take {lost:.1%} of the time."
     )
+    # Warn only if the loss is notable, and the best interval would do clearly better.
     if lost > max(TOLERATED_LOST_SHARE, 1.5 * least_lost):
         finding.warn(message, f"Save every {seconds(best_interval)}, which takes {least_lost:.1%}.")
     else:
@@ -146,7 +153,7 @@ def _check_number_of_validations(plan: Plan, finding: Finding) -> None:
     """Check that there are several validations, and enough of them for early stopping to act."""
     steps = plan.total_steps
     if not (steps and plan.validate_every):
-        return
+        return  # the plan does not tell their number
     count = math.ceil(steps / plan.validate_every)
     finding.show(f"{steps:,} steps / {plan.validate_every:,} = {counted(count, 'validation')}")
     if count < 2:

@@ -1,4 +1,8 @@
-"""A finished review, as text for a terminal, as Markdown for a pull request, or for JSON."""
+"""A finished review, as text for a terminal, as Markdown for a pull request, or for JSON.
+
+A *finding* is the result of one check. Its *working* is the calculation behind it. Its *reason* is
+the user's excuse for departing from the check, which makes the status ok.
+"""
 
 from collections import Counter
 from dataclasses import asdict, dataclass
@@ -45,6 +49,7 @@ class Review:
 
 
 def _shown_status(finding: Finding) -> str:
+    """Return the status to print: "accepted" where only the user's reason has made it ok."""
     return "accepted" if finding.reason else finding.status
 
 

@@ -1,4 +1,9 @@
-"""What a plan will take: FLOPs, time, memory and disk."""
+"""What a plan will take: FLOPs, time, memory and disk.
+
+A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
+is not stated. `plan.engine` describes how steadygpt itself would train, and is None for a plan
+file.
+"""
 
 from dataclasses import dataclass, field
 
@@ -66,7 +71,7 @@ def _add_time(resources: Resources, plan: Plan) -> None:
             f"{seconds(resources.seconds)} = FLOPs / ({devices} x {gpu.name} at "
             f"{gpu.flops / 1e12:.0f} TFLOP/s x {plan.utilization:.0%} utilization)"
         )
-    elif plan.engine:
+    elif plan.engine:  # only a config can be measured
         line = "unknown: add --measure, or state plan.gpu and plan.utilization"
     else:
         choices = f" (one of {', '.join(GPUS)})" if plan.gpu and not gpu else ""

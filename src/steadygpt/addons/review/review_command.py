@@ -1,4 +1,8 @@
-"""`review`: read a training plan as an experienced colleague would."""
+"""`review`: read a training plan as an experienced colleague would.
+
+The *plan* is what is known of a run before it starts, from a config or from a plan file. A
+`BudgetPlan` is something else: the settings that `--budget` has chosen.
+"""
 
 import argparse
 import json
@@ -33,7 +37,7 @@ def review(arguments: list[str]) -> None:
     options, settings = _parse(arguments)
     budget_plan = None
     if options.plan:
-        _refuse_extras_beside_plan_file(options, settings)
+        _refuse_config_flags(options, settings)
         plan = read_plan_file(options.plan)
     elif options.config or settings:
         configs = [f"--config={name}" for name in options.config or []]
@@ -42,6 +46,7 @@ def review(arguments: list[str]) -> None:
         raise UserError("There is nothing to review. Give --config FILE or --plan FILE.")
 
     resources = estimate_resources(plan)
+    # A budget in seconds tells the run's time, where the estimate could not.
     if budget_plan and budget_plan.budget.seconds and not resources.seconds:
         resources.working["Time"] = f"as planned above, for a budget of {budget_plan.budget}"
     result = Review(review_plan(plan), resources)
@@ -73,7 +78,10 @@ def _own_parser() -> argparse.ArgumentParser:
 
 
 def parsers() -> dict[str, list[argparse.ArgumentParser]]:
-    """Return the parsers whose flags `completion` offers."""
+    """Return the parsers whose flags `completion` offers.
+
+    The keys are subcommands, and "" is the command itself.
+    """
     return {"": [_own_parser()]}
 
 
@@ -86,12 +94,13 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     if options.json and options.markdown:
         raise UserError("Choose one of --json and --markdown.")
     if options.budget:
+        # `--budget` is one of `fit`'s flags, so hand it on.
         settings.append(f"--budget={options.budget}")
     return options, settings
 
 
-def _refuse_extras_beside_plan_file(options: argparse.Namespace, settings: list[str]) -> None:
-    """Refuse what has a meaning only for a config."""
+def _refuse_config_flags(options: argparse.Namespace, settings: list[str]) -> None:
+    """Refuse `--config`, settings or `--measure` beside `--plan`, since they need a config."""
     if options.config:
         extra = "--config"
     elif settings:
@@ -110,9 +119,10 @@ def _plan_of_config(arguments: list[str], measure: bool) -> tuple[Plan, "BudgetP
     from steadygpt.addons.review.of_run import count_unseen_tokens, plan_of
     from steadygpt.addons.review.paper_run import add_measured_step, build_on_paper
 
+    # The run is built as `fit` would build it, but is never trained.
     run = build_on_paper(arguments, review.__doc__ or "")
     plan = plan_of(run)
-    if run.data.text.has_corpus:
+    if run.data.text.has_corpus:  # the text may be absent, if the plan states its size
         plan.unseen_tokens = count_unseen_tokens(run.data.corpus)
     if measure:
         add_measured_step(plan, run)

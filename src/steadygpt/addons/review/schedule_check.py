@@ -1,4 +1,9 @@
-"""The check on the learning rate's schedule. `fit` makes it too."""
+"""The check on the learning rate's schedule. `fit` makes it too.
+
+A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
+is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
+`plan.engine` describes how steadygpt itself would train, and is None for a plan file.
+"""
 
 from steadygpt.addons.review.finding import Finding
 from steadygpt.addons.review.plan import Plan

@@ -1,4 +1,8 @@
-"""The part of a plan that a config states under `plan:`: a few facts, and the user's reasons."""
+"""The part of a plan that a config states under `plan:`: a few facts, and the user's reasons.
+
+A *reason* is the user's excuse for departing from one of `review`'s checks. The *shipped* configs
+are those in `configs/`, and some of them give reasons for their own text.
+"""
 
 import re
 
@@ -21,7 +25,7 @@ def stated_plan(run: Run) -> Plan:
     for key, value in run.settings["plan"].items():
         if value is None:
             continue
-        if key not in CHECKS:
+        if key not in CHECKS:  # a fact, like `gpu`. A check's name holds a reason
             setattr(plan, key, read_value(key, value, "plan."))
         elif _reason_applies(key, value, shipped_configs, run.data.text.reading.paths):
             plan.reasons[key] = value
@@ -33,8 +37,9 @@ def _reason_applies(
 ) -> bool:
     """Tell whether a reason holds for this run's text.
 
-    The user's own always does. One from a shipped config holds only for that config's text, even if
-    the user has copied the config.
+    A reason that the user wrote always holds. A reason from a shipped config holds only for that
+    config's text, so that a copy of the config does not silence a check on other text.
+    `shipped_configs` are the contents of those files.
     """
     origins = [config for config in shipped_configs if f"{check}: {reason}\n" in config]
     if not origins:
@@ -43,7 +48,10 @@ def _reason_applies(
 
 
 def _is_text_of(config: str, text_paths: tuple[str, ...]) -> bool:
-    """Tell whether the paths are the text that a shipped config names, or a copy of it."""
+    """Tell whether the paths are the text that a shipped config names, or a copy of it.
+
+    `config` is the YAML file's content. A copy under another name is known by its SHA-256.
+    """
     path_line = _PATH_LINE.search(config)
     if len(text_paths) > 1 or not path_line:
         return False

@@ -38,7 +38,7 @@ def time_step(
     dtype = compute_dtype(precision)
 
     def micro_batch() -> None:
-        with torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2):
+        with torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2):  # for 16 bits
             loss = copy.loss((inputs, targets))
         loss.backward()
 
@@ -59,14 +59,20 @@ def time_step(
     with_update = measure(micro_batch_and_update, wait, repeats, warmups=1)
     if accumulation == 1:
         return with_update
+    # Of a step's micro-batches, only the last is followed by an update.
     without_update = measure(micro_batch, wait, with_update.samples, warmups=1)
     return with_update.plus(without_update, times=accumulation - 1)
 
 
 def _trainable_copy(module: Any, device: torch.device) -> Any:
-    """Copy the module onto the device, and draw its weights if it has only their shapes so far."""
-    leave_out_trainer = {id(trainer_of(module)): None}  # deepcopy takes it as copied already
+    """Copy the module onto the device, and draw its weights if it has only their shapes so far.
+
+    Timing updates the weights, so it must not use the run's own module.
+    """
+    # deepcopy's memo: the Trainer counts as copied already, so the new module has None for it.
+    leave_out_trainer = {id(trainer_of(module)): None}
     copy = deepcopy(module, leave_out_trainer)
+    # Compute the head and the loss in one pass, if a real run would.
     copy.fuses_loss = may_fuse_loss(copy, GPTModule.loss)
     materialize(copy)
     return copy.to(device).train()
@@ -75,7 +81,8 @@ def _trainable_copy(module: Any, device: torch.device) -> Any:
 def _gentle_optimizer(module: Any, device: torch.device, precision: str) -> torch.optim.Optimizer:
     """Build the module's optimizer, with a hundredth of its learning rates.
 
-    There is no warmup here, and a network that has diverged computes at another speed.
+    At the full rates and with no warmup, the network could diverge. It would then compute at
+    another speed than in a real run.
     """
     optimizer = module.build_optimizer(fused=device.type in ("cpu", "cuda"), horizon=1)
     for group in optimizer.param_groups:
@@ -91,5 +98,5 @@ def _made_up_batch(hparams: Any, batch_size: int, device: torch.device) -> torch
     longer for more kinds of target.
     """
     exponents = torch.rand((2, batch_size, hparams["context_length"]))
-    tokens = hparams["vocab_size"] ** exponents - 1
+    tokens = hparams["vocab_size"] ** exponents - 1  # uniform in log(id + 1)
     return tokens.long().to(device)

@@ -1,4 +1,7 @@
-"""`sweep`: the same run with other settings and seeds, ranked with error bars."""
+"""`sweep`: the same run with other settings and seeds, ranked with error bars.
+
+A *trial* is one run of the sweep. A *group* is the trials that differ only in their seed.
+"""
 
 import argparse
 import json
@@ -44,12 +47,14 @@ def sweep(arguments: list[str]) -> None:
 
     # Train.
     trials = plan.trials
+    # A slot is a share of the machine's GPUs and cores, which runs one trial at a time.
     free_slots = slots(plan.device, plan.processes, len(trials), options.jobs, plan.is_timed)
     log.info("%s in %s.", display.counted(len(trials), "trial"), display.short(plan.folder))
     run_trials(trials, free_slots)
 
     # Rank the groups, and report.
     results = results_of(_read_groups(plan), target_flops)
+    # The values of each varied setting, without any secrets, for the plots' axes.
     shown_values = {key: list(display_names(key, varied[key]).values()) for key in varied}
     page = write_report(results, shown_values, plan.folder)
     if options.json:
@@ -59,7 +64,10 @@ def sweep(arguments: list[str]) -> None:
 
 
 def parsers() -> dict[str, list[argparse.ArgumentParser]]:
-    """Return the parsers whose flags `completion` offers."""
+    """Return the parsers whose flags `completion` offers.
+
+    The keys are subcommands, and "" is the command itself.
+    """
     return {"": [_options_parser(), settings_parser("fit")]}
 
 
@@ -103,7 +111,10 @@ def _check_fit_arguments(fit_arguments: list[str]) -> None:
 
 
 def _flops_to_predict(typed: str | None) -> float | None:
-    """Read the value of `--predict`, which is written like a budget in FLOPs."""
+    """Read the value of `--predict`, which is written like a budget in FLOPs.
+
+    None means that the flag was not given.
+    """
     if not typed:
         return None
     flops = parse_budget(typed, "--predict").flops
@@ -121,7 +132,10 @@ def _check_trial_count(varied: dict[str, list[str]], seeds: int) -> None:
 
 
 def _read_groups(plan: SweepPlan) -> list[Group]:
-    """Read the ended trials from their folders, and choose the score by which they compare."""
+    """Read the ended trials from their folders, and choose the score by which they compare.
+
+    That is bits per byte, which compares across tokenizers, or the loss if no trial has any.
+    """
     runs_by_group = []
     has_bits_per_byte = False  # data of the user's own has no bytes
     for planned in plan.groups:
@@ -158,7 +172,7 @@ def _results_as_json(results: Results, page: Path) -> dict[str, Any]:
 
 def _group_as_json(group: Group, best: Group | None) -> dict[str, Any]:
     """Return one group's settings and scores for `--json`."""
-    is_close_to_best = None
+    is_close_to_best = None  # for the best itself, and where nothing is ranked
     if best and group is not best:
         is_close_to_best = is_within_noise(best, group)
     return {

@@ -1,4 +1,7 @@
-"""A sweep's groups of trials: their means and spreads, and whether two differ beyond the noise."""
+"""A sweep's groups of trials: their means and spreads, and whether two differ beyond the noise.
+
+A *trial* is one run of the sweep. The *noise* is how much a score varies with the seed alone.
+"""
 
 import math
 from dataclasses import dataclass
@@ -52,6 +55,7 @@ class Group:
 
 
 def _training_flops(run: History) -> float:
+    """Return the FLOPs of all of a run's steps, or 0 if its network's were not counted."""
     flops_per_token = run.record.get("flops_per_token") or 0
     return flops_per_token * run.record["tokens_per_step"] * run.record["step"]
 
@@ -77,7 +81,7 @@ def is_within_noise(first: Group, second: Group) -> bool | None:
     first_error = first.std**2 / first_count
     second_error = second.std**2 / second_count
     squared_error = first_error + second_error
-    if not squared_error:
+    if not squared_error:  # the seeds made no difference, so any gap is real
         return first.mean == second.mean
     degrees_of_freedom = squared_error**2 / (
         first_error**2 / (first_count - 1) + second_error**2 / (second_count - 1)
@@ -88,7 +92,7 @@ def is_within_noise(first: Group, second: Group) -> bool | None:
     if first_count == len(first.runs) == second_count == len(second.runs):
         gaps = [a - b for a, b in zip(first.scores, second.scores, strict=True)]
         paired_margin = _noise_margin(variance(gaps) / len(gaps), len(gaps) - 1)
-        margin = min(margin, paired_margin)
+        margin = min(margin, paired_margin)  # a gap is real if either test finds it so
     return abs(first.mean - second.mean) <= margin
 
 

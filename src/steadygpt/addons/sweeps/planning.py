@@ -2,6 +2,8 @@
 
 A folder is named by a hash of the settings and inputs, so a sweep finds the trials that it has run
 before. No name depends on a secret, so a URL that is signed anew finds them too.
+
+A *trial* is one run of the sweep. A *group* is the trials that differ only in their seed.
 """
 
 from dataclasses import dataclass
@@ -73,7 +75,11 @@ class _CheckedFit:
 
 
 def plan_sweep(fit_arguments: list[str], varied: dict[str, list[str]], seeds: int) -> SweepPlan:
-    """Plan a trial for each seed and each combination of the varied settings."""
+    """Plan a trial for each seed and each combination of the varied settings.
+
+    `varied` has the values that `--vary` lists for each setting. `seeds` is how many seeds each
+    gets.
+    """
     combinations = varying.combinations_of(varied)
     names = {key: varying.display_names(key, values) for key, values in varied.items()}
     folder_name = _sweep_folder_name(fit_arguments, list(varied))
@@ -89,12 +95,15 @@ def plan_sweep(fit_arguments: list[str], varied: dict[str, list[str]], seeds: in
         groups.append(_plan_group(fit, shown_settings, folder, seeds))
         processes = max(processes, processes_of(fit.request.config, fit.device))
         is_timed = is_timed or fit.is_timed
-    assert fit.device  # only a review can lack one
+    assert fit.device  # it is None only under `review`, for a GPU that is not here
     return SweepPlan(groups, folder, fit.device, processes, is_timed)
 
 
 def parse_budget(typed: str, flag: str) -> "Budget":
-    """Read the time or the FLOPs that were given to `flag`, which takes the add-on budget."""
+    """Read the time or the FLOPs that were given to `flag`.
+
+    The parser belongs to the add-on `budget`. Without that add-on, the flag is refused.
+    """
     seams.require_addon("budget", flag)
     from steadygpt.addons.budget.budget import Budget
 
@@ -109,6 +118,7 @@ def _sweep_folder_name(fit_arguments: list[str], varied_keys: list[str]) -> str:
         words += argument.split("=", 1) if argument.startswith("--") else [argument]
 
     public_words = []
+    # The flag before a value tells whether that value is a secret.
     for previous_word, word in pairwise(["", *words]):
         public_words.append(varying.without_secrets(previous_word.lstrip("-"), word))
     return f"sweep_{cache.key(public_words, varied_keys)[:_HASH_LENGTH]}"
@@ -134,7 +144,7 @@ def _check_fit(arguments: list[str]) -> _CheckedFit:
         settings = request.settings()
         device = settle_device(config, "fit")
     else:
-        start = settle(request)
+        start = settle(request)  # completes the config, and checks it
         settings = start.stored
         device = start.device
 
@@ -149,6 +159,7 @@ def _plan_group(
 ) -> PlannedGroup:
     """Plan one group's trials, in a folder that is named by all that they depend on."""
     config = fit.request.config
+    # The real values are needed to find and hash the files that the trials will read.
     config_yaml = fit.request.parser.dump(config, skip_validation=True)
     settings_with_secrets = flatten(yaml.safe_load(config_yaml))
 
@@ -159,6 +170,7 @@ def _plan_group(
     group_folder = sweep_folder / (f"{name}_{digest}" if name else digest)
 
     label = varying.label_of(shown_settings)
+    # With this, the sweep later notices a config, text or source file that was edited meanwhile.
     is_unchanged = watch_inputs(settings_with_secrets, fit.arguments)
     first_seed = config.seed_everything
     trials = [

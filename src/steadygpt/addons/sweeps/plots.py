@@ -1,4 +1,8 @@
-"""A sweep's plots: the score against each setting, the scaling curve, and the loss curves."""
+"""A sweep's plots: the score against each setting, the scaling curve, and the loss curves.
+
+A *trial* is one run of the sweep. A *group* is the trials that differ only in their seed.
+`shown_values` has the values of each varied setting, as they are shown.
+"""
 
 from functools import partial
 from textwrap import fill
@@ -38,6 +42,7 @@ def _plot_scores(figure: Figure, groups: list[Group], shown_values: dict[str, li
     """Plot the score against each varied setting, in one panel below another."""
     panels = figure.subplots(len(shown_values), squeeze=False)[:, 0]
     for axes, (key, values) in zip(panels, shown_values.items(), strict=True):
+        # A class's argument has no value in the groups that use no such class.
         groups_with_key = [group for group in groups if group.settings[key] != UNUSED]
         _plot_score_by_setting(axes, groups_with_key, key, values)
 
@@ -116,7 +121,10 @@ def _plot_scaling(figure: Figure, scaling: Scaling, score_name: str) -> None:
 
 
 def _loss_chart(groups: list[Group]) -> Chart:
-    """Chart each trial's loss in its group's colour: that of validation, if it makes a curve."""
+    """Chart each trial's loss in its group's colour.
+
+    It is the validation loss if any trial has three or more of them, and else the training loss.
+    """
     tag = "train_loss"
     for group in groups:
         if any(len(run.logged.curves.get("val_loss", ())) > 2 for run in group.runs):
@@ -126,5 +134,6 @@ def _loss_chart(groups: list[Group]) -> Chart:
     for index, group in enumerate(groups):
         color = color_of(index, len(groups))
         chart.lines += [line_of(run, tag, group.label, color) for run in group.runs]
+    # Keep a trial that has blown up from flattening the other curves.
     chart.y_range = cropped_range([line.y for line in chart.lines])
     return chart

@@ -1,4 +1,8 @@
-"""What a sweep has found, as a table and as a page."""
+"""What a sweep has found, as a table and as a page.
+
+A *trial* is one run of the sweep. A *group* is the trials that differ only in their seed. A gap is
+*within the noise* if the luck of the seeds may explain it.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -27,11 +31,14 @@ class Results:
 
 
 def results_of(groups: list[Group], target_flops: float | None) -> Results:
-    """Rank the groups and fit a scaling curve, unless they were scored on different texts."""
+    """Rank the groups and fit a scaling curve, unless they were scored on different texts.
+
+    `target_flops` is `--predict`: the size of the run whose score the curve is to predict.
+    """
     all_runs = []
     for group in groups:
         all_runs += group.runs
-    caveat = ranking_caveat(all_runs)
+    caveat = ranking_caveat(all_runs)  # empty if all were scored on the same text
     if caveat:
         results = Results(groups, best=None, verdict=caveat, scaling=None)
     else:
@@ -47,7 +54,10 @@ def results_of(groups: list[Group], target_flops: float | None) -> Results:
 
 
 def write_report(results: Results, shown_values: dict[str, list[str]], folder: Path) -> Path:
-    """Write the sweep's page and its plots into `folder`, and return the page's path."""
+    """Write the sweep's page and its plots into `folder`, and return the page's path.
+
+    `shown_values` has the values of each varied setting, for the plots' axes.
+    """
     pictures = draw(results.groups, shown_values, results.scaling)
     html = render(
         _TEMPLATE,

@@ -1,4 +1,8 @@
-"""A scaling curve through a sweep's sizes, which predicts the score of a larger run."""
+"""A scaling curve through a sweep's sizes, which predicts the score of a larger run.
+
+A *group* is the runs that differ only in their seed, and its *size* is its values of
+`_SIZE_SETTINGS`. The curve's *floor* is the score that endless compute would reach.
+"""
 
 import math
 from dataclasses import dataclass
@@ -67,12 +71,16 @@ def fit_scaling(ranked_groups: list[Group], target_flops: float | None) -> Scali
     flops = np.array([group.flops for group in frontier], float)
     scores = np.array([group.mean for group in frontier], float)
     standard_errors = [(group.std or 0) / math.sqrt(len(group.scores)) for group in frontier]
+    # How far each mean may be off. With one seed there is no standard error, so a minimum holds.
     noise = np.maximum(standard_errors, _LEAST_NOISE * scores)
     return scaling_curve(flops, scores, noise, target_flops or 10 * flops[-1])
 
 
 def _frontier(ranked_groups: list[Group]) -> list[Group]:
-    """Return the best group of each size, by rising FLOPs, if it beats every smaller one."""
+    """Return the best group of each size, by rising FLOPs, if it beats every smaller one.
+
+    The curve is fitted to these groups alone, since it describes the best score for the FLOPs.
+    """
     best_by_size: dict[tuple[str, ...], Group] = {}
     for group in ranked_groups:
         if group.scores and group.flops:
@@ -120,6 +128,7 @@ def scaling_curve(
         predictions.append(random_floor + math.exp(np.polyval(line, math.log(target_flops))))
     low, high = np.quantile(predictions, [0.05, 0.95]).tolist()
 
+    # Widen the interval for each tenfold by which the target exceeds the largest measured run.
     decades_beyond = max(0.0, math.log10(target_flops / flops.max()))
     return Scaling(
         floor=floor,
@@ -157,7 +166,10 @@ def _fit_line(
     floor: float,
     jitter: np.ndarray | float = 0.0,
 ) -> np.ndarray:
-    """Return the slope and the intercept of log(score - floor) + jitter against log(FLOPs)."""
+    """Return the slope and the intercept of log(score - floor) + jitter against log(FLOPs).
+
+    `jitter` is random noise for each point, with which `scaling_curve` finds its interval.
+    """
     heights = scores - floor
     # A point's weight is one over the noise of its logarithm, which is noise / height.
     return np.polyfit(np.log(flops), np.log(heights) + jitter, deg=1, w=heights / noise)

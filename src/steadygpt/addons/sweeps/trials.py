@@ -1,4 +1,8 @@
-"""Running a sweep's trials side by side, each as an ordinary `fit` in a process of its own."""
+"""Running a sweep's trials side by side, each as an ordinary `fit` in a process of its own.
+
+A trial's folder is named by a hash of its settings and inputs, so its result must come from just
+those. A trial for which that is in doubt is *set aside*: its folder is renamed, and it runs anew.
+"""
 
 import logging
 import os
@@ -71,7 +75,7 @@ class Trial:
         """Whether someone has gone on with it by hand, under other settings or other source."""
         record = read_record(self.run)
         recorded_core = record.get("hashes", {}).get("core")
-        current_core, _ = core_code()
+        current_core, _ = core_code()  # the hash of steadygpt's model and training source
         if recorded_core not in (None, current_core):
             return True
         return any(record.get(key) for key in _SIGNS_OF_ALTERATION)
@@ -80,6 +84,7 @@ class Trial:
     def is_running(self) -> bool:
         """Whether a process holds its run's lock. A trial may outlive a sweep that was killed."""
         try:
+            # If the lock can be taken, nobody holds it. A trial that has not begun has no lock.
             if self.run.checkpoints.is_dir():
                 locks.acquire(self.run.path / LOCK, timeout=0.5).release()
         except Timeout:
@@ -152,7 +157,10 @@ def slots(
 
 
 def _gpus_for(job: int, processes: int) -> str:
-    """Return the GPUs of one slot, like "2,3". They are dealt in turn, and shared if too few."""
+    """Return `CUDA_VISIBLE_DEVICES` for slot number `job`, like "2,3": a GPU for each process.
+
+    The slots get the GPUs in turn. If there are too few, the count wraps around, and slots share.
+    """
     count = gpu_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpu_ids = visible.split(",") if visible else [str(index) for index in range(count)]
@@ -194,7 +202,8 @@ def run_trials(trials: list[Trial], free_slots: list[Slot]) -> None:
             time.sleep(_POLL_SECONDS)
             exited_jobs = [job for job in jobs if job.process.poll() is not None]
             for job in exited_jobs:
-                _require_unchanged_inputs(job.trial)  # first, so that `_stop` still sees the job
+                # Check before the job leaves `jobs`, so that `_stop` sets its trial aside too.
+                _require_unchanged_inputs(job.trial)
                 jobs.remove(job)
                 free_slots.append(job.slot)
                 _require_result(job.trial, job.process.returncode)
@@ -220,7 +229,10 @@ def _set_aside_altered(trials: list[Trial]) -> None:
 
 
 def _first_idle(trials: list[Trial]) -> Trial | None:
-    """Return the first trial that no process is training."""
+    """Return the first trial that no process is training.
+
+    A trial of an earlier sweep that was killed may still be running, and must not start twice.
+    """
     return next((trial for trial in trials if not trial.is_running), None)
 
 
@@ -239,6 +251,7 @@ def _require_result(trial: Trial, exit_status: int) -> None:
     if trial.is_done:
         return
     output = trial.output_file.read_text(errors="replace")
+    # steadygpt prints its refusals after "error: ". For a crash, the last lines must do.
     error_message = output.partition("error: ")[2].strip()
     last_lines = "\n".join(output.splitlines()[-4:])
     error_class = UserError if exit_status == UserError.exit_status else RunError

@@ -1,4 +1,9 @@
-"""`--vary KEY=A,B`: its values, their combinations, and the arguments that each gives to `fit`."""
+"""`--vary KEY=A,B`: its values, their combinations, and the arguments that each gives to `fit`.
+
+A varied setting may name a class, as in `model.optimizer=adamw,torch.optim.SGD`. A key below it,
+like `model.optimizer.momentum`, is then an *argument* of that class. The argument is *unused* in a
+combination whose value is no class.
+"""
 
 import json
 import os
@@ -65,6 +70,7 @@ def _refuse_comma_in_secret(key: str, values: list[str]) -> None:
     The second half would not be known as a secret, and would be shown.
     """
     for value, next_value in pairwise(values):
+        # A URL or an existing path is a whole value, and no second half.
         next_stands_alone = Place(next_value).scheme or os.path.exists(next_value)
         if Place(f"{value},{next_value}").has_secrets and not next_stands_alone:
             raise UserError(
@@ -84,6 +90,7 @@ def display_names(key: str, values: list[str]) -> dict[str, str]:
         if public_values.count(public) == 1:
             names[value] = public
         else:
+            # The first of the equal values is #1, the second #2, and so on.
             number = public_values[: index + 1].count(public)
             names[value] = f"{public} #{number}"
     return names
@@ -98,7 +105,7 @@ def without_secrets(key: str, typed: str) -> str:
         with suppress(yaml.YAMLError):
             value = yaml.safe_load(typed)
             public_value = scrubbed(value)
-            if public_value != value:
+            if public_value != value:  # without a secret, it keeps the spelling that was typed
                 return json.dumps(public_value, default=str)
     return redacted(Place(typed).saved)
 
@@ -123,9 +130,10 @@ def _last_word(dotted_key: str) -> str:
 
 
 def combinations_of(varied: dict[str, list[str]]) -> list[Combination]:
-    """List every combination of the values, but only once those that differ in an unused one.
+    """List every combination of the values, without those that would train the same run twice.
 
-    For example, the values of model.optimizer.momentum make no difference to adamw.
+    For example, the values of model.optimizer.momentum make no difference to adamw. Such an
+    argument gets the value `UNUSED`, and the combinations that are then equal count once.
     """
     distinct = {}
     for values in product(*varied.values()):
@@ -145,17 +153,17 @@ def arguments_for(
     where the combination has no such class.
     """
     varied_flags = [f"--{key}={value}" for key, value in combination.items()]
-    settings = []
+    plain_settings = []
     class_arguments = []
     for words in _grouped_by_flag([*fit_arguments, *varied_flags]):
         key = words[0][2:].partition("=")[0]  # from --KEY or --KEY=VALUE
         if all(_is_unused_argument(key, other) for other in all_combinations):
             raise UserError(f"No group of this sweep has a class that takes {key}. Leave it out.")
         if not _varied_parent_value(key, combination):
-            settings += words
+            plain_settings += words
         elif not _is_unused_argument(key, combination):
             class_arguments += words
-    return settings + class_arguments
+    return plain_settings + class_arguments
 
 
 def _grouped_by_flag(words: list[str]) -> list[list[str]]:
@@ -180,7 +188,7 @@ def _varied_parent_value(key: str, combination: Combination) -> str | None:
 
 
 def _is_unused_argument(key: str, combination: Combination) -> bool:
-    """Tell whether `key` is an argument of a varied setting that names no class here.
+    """Tell whether `key` is a class's argument, in a combination that has no such class.
 
     A class has a dotted path. What is built in, like null or adamw, takes no arguments.
     """
