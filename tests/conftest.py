@@ -151,6 +151,7 @@ def verdict():
 
 @pytest.fixture(scope="session")
 def gpt2_tokenizer():
+    skip_without("pretrained")
     try:
         return tokenizer_named("openai-community/gpt2")
     except UserError:

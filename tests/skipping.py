@@ -5,6 +5,7 @@ import re
 import pytest
 
 from steadygpt import seams
+from steadygpt.seams.shipped import SHIPPED
 
 EVERY_ADDON = (  # that is shipped
     *("buckets", "budget", "chat", "export", "legacy", "lora", "pretrained", "recovery"),
@@ -12,6 +13,9 @@ EVERY_ADDON = (  # that is shipped
 )
 # Noted before any test can pretend that an add-on is gone. One that lacks another does not work.
 WORKING = frozenset(seams.working())
+DELETED_COMMANDS = {
+    command for name in SHIPPED.keys() - WORKING for command in SHIPPED[name].commands
+}
 
 # Like "--budget needs the add-on budget: put back the folder src/steadygpt/addons/budget."
 REFUSAL = re.compile(r"put back the folder\s+src/steadygpt/addons/(\w+)")

@@ -116,6 +116,7 @@ def test_an_edited_subclass_is_refused(project, monkeypatch):
     project.resume(*config, "--trainer.max_steps=7").ok()
 
 
+@pytest.mark.needs_addon("export")
 @pytest.mark.slow
 def test_a_source_that_is_edited_in_place_gives_no_wrong_model(project):
     shutil.copytree(ROOT / "src", "clone/src")

@@ -84,6 +84,7 @@ def test_what_fit_prints_for_a_users_own_network_works_as_printed(project):
     project.fit("--model.network", "nowhere.Net").refused("Could not import", "current folder")
 
 
+@pytest.mark.needs_addon("reports")
 def test_run_takes_a_command_and_raises_its_mistakes(project, capsys):
     steadygpt.run(["fit", "--config", project.config, "--trainer.max_time", "00:00:00:00"])
     assert "max_time is up" in capsys.readouterr().out

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import COMMANDS, ROOT, STORY
+from tests.skipping import DELETED_COMMANDS
 
 
 def python(*arguments, cwd=ROOT, **environment):
@@ -32,7 +33,8 @@ def test_help_imports_no_torch():
 
 
 def test_the_help_lists_the_commands_that_the_tests_know(steady):
-    assert sorted(re.findall(r"^  (\w+) ", steady("--help").ok().out, re.M)) == sorted(COMMANDS)
+    listed = re.findall(r"^  (\w+) ", steady("--help").ok().out, re.M)
+    assert sorted(listed) == sorted(set(COMMANDS) - DELETED_COMMANDS)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -64,7 +66,8 @@ def test_the_wheel_holds_the_package_alone_and_trains_outside_the_checkout(tmp_p
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"steadygpt"}
         wheel.extractall("site")
     assert Path("site/steadygpt/configs/texts", STORY.name).exists()
-    assert {path.stem for path in Path("site").rglob("*.html")} == {"page", "report", "sweep"}
+    pages = {path.name for path in (ROOT / "src").rglob("*.html")}  # of the add-ons that are there
+    assert {path.name for path in Path("site").rglob("*.html")} == pages
     launch = "import steadygpt.cli as cli; print(cli.__file__); cli.main()"
     arguments = ["fit", "--config", "configs/gpt_small.yaml", "--trainer.max_steps", 2]
     done = python("-c", launch, *arguments, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
@@ -72,6 +75,7 @@ def test_the_wheel_holds_the_package_alone_and_trains_outside_the_checkout(tmp_p
     assert done.stdout.startswith(str(tmp_path / "site")) and "Finished" in done.stdout
 
 
+@pytest.mark.needs_addon("reports", "review")
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_bash_completes_commands_cases_and_flags(steady):
     script = steady("completion", "bash").ok().out

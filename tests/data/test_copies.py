@@ -34,6 +34,7 @@ def write_chats(path, chats):
     return path
 
 
+@pytest.mark.needs_addon("chat")
 @pytest.mark.slow
 @settings(max_examples=30)
 @given(seed=st.integers(0, 10**6), are_chats=st.booleans())

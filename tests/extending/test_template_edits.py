@@ -93,6 +93,7 @@ class SameGPT(GPT):
     pass
 
 
+@pytest.mark.needs_addon("budget", "small_text")
 @pytest.mark.slow
 def test_an_empty_subclass_trains_as_its_parent_under_a_budget(steady):
     budget = ["fit", f"--data.path={STORY}", "--budget=2e10", "--sample.max_new_tokens=0"]

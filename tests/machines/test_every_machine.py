@@ -127,6 +127,7 @@ def test_under_an_old_driver_the_cpu_can_be_asked_for_and_the_gpu_is_refused(pro
         steady("generate", project.run(), "--device=cuda").refused("needs driver 580")
 
 
+@pytest.mark.needs_addon("review", "sweeps")
 @pytest.mark.slow
 def test_under_an_old_driver_bench_and_sweep_take_the_cpu(project, steady):
     with old_driver(), mock.patch("steadygpt.addons.review.device_bench.SIZES", (8, 16)):

@@ -87,6 +87,7 @@ def test_the_names_that_every_run_has_can_have_two_meanings_too(base, steady, na
     steady("generate", name).refused(TWO, f"./{name}")
 
 
+@pytest.mark.needs_addon("pretrained")
 def test_a_run_that_has_a_bare_name_of_the_hub_is_refused(project, steady, asked):
     project.fit("--name=gpt2", SHORT).ok()
     steady("generate", "gpt2").refused(TWO, "openai-community/gpt2", "version_0")
