@@ -85,6 +85,7 @@ def test_the_readmes_commands_run(steady):
             steady(*arguments).ok()
 
 
+@pytest.mark.needs_addon(*EVERY_ADDON)  # the page lists their settings
 def test_the_settings_page_is_what_make_docs_writes():
     page = runpy.run_path(str(ROOT / "docs/settings_page.py"))["page"]()
     assert (ROOT / "docs/settings.md").read_text("utf-8") == page + "\n"

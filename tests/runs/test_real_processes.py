@@ -270,16 +270,15 @@ def test_an_unwritable_folder_is_refused_before_training(public):
 
 def fit_as_nobody():
     """Drop privileges once the imports are done: Python itself may lie where nobody cannot read."""
-    from steadygpt import fit
+    from steadygpt.training.run import Run
 
-    stock = fit.review_before_fit
+    stock = Run._open_folder
 
-    def review(run):
-        challenges = stock(run)
+    def open_folder(*arguments):
         lose_permission()
-        return challenges
+        return stock(*arguments)
 
-    fit.review_before_fit = review
+    Run._open_folder = open_folder
 
 
 @pytest.mark.slow
