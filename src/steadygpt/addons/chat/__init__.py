@@ -48,7 +48,7 @@ class Chats(Addon, BringsExamples, AnswersMessages):
 
     @cached_property
     def _kind(self) -> ExampleKind:
-        """The one object through which the base reads, encodes and batches chats."""
+        """The one object through which the rest of the package reads, encodes and batches chats."""
         from steadygpt.addons.chat.kind import ChatKind
 
         return ChatKind()
@@ -58,14 +58,20 @@ class Chats(Addon, BringsExamples, AnswersMessages):
         return cast(ChatReadingSettings, settings).chats
 
     def settings_for_examples(self, settings: "ReadingSettings") -> list[str]:
-        """Name the settings that are set, and that would have no effect without chats."""
+        """Name the settings that are set, and that would have no effect without chats.
+
+        "Examples" is the package's word for rows that stay whole, which here are chats.
+        """
         names = ("chats", "special_tokens", "chat_template")
         return [name for name in names if getattr(settings, name, None)]
 
     def stated_conventions(
         self, settings: "DataSettings", inherited: "Conventions"
     ) -> "Conventions":
-        """Return the model's conventions, with `data.chat_template` in place of its own if set."""
+        """Return the model's conventions, with `data.chat_template` in place of its own if set.
+
+        Conventions are what a model expects around its text: its special tokens and its template.
+        """
         name = cast(ChatTemplateSettings, settings).chat_template
         if not name:
             return inherited

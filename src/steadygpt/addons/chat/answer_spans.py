@@ -3,6 +3,9 @@
 An answer is what its message adds to the prompt that asks for it, so no text is searched. Some
 templates write an answer in another way once it is no longer the last. It then gets an example of
 its own, so that each answer is learned behind the very prompt that it will be asked with.
+
+An example is one rendered text that is trained on. Only its answers are scored, which means that
+they count in the loss.
 """
 
 import json
@@ -47,6 +50,7 @@ def render_examples(tokenizer: Tokenizer, chat: Chat, style: Style) -> list[Exam
     # A template with {% generation %} tags says itself where each answer lies.
     roles = [message["role"] for message in messages]
     assistant_turns = [index for index, role in enumerate(roles) if role == "assistant"]
+    # The pieces then alternate between other text and an answer.
     marks_each_answer = len(pieces) == 2 * len(assistant_turns) + 1
     if marks_each_answer and not style.keeps_thinking:
         span_of_message = dict(zip(assistant_turns, marked_spans(pieces), strict=True))
@@ -111,9 +115,10 @@ def _render_through_answer(
 def _render_with_thinking(
     tokenizer: Tokenizer, earlier: list[Message], answer: Message, variables: dict[str, Any]
 ) -> tuple[str, int]:
-    """Do as `_render_through_answer`, for a template that drops all up to an answer's </think>.
+    """Do as `_render_through_answer`, but keep the reasoning in the answer's text.
 
-    The tag is disguised while the template runs, and restored afterwards.
+    Some templates drop all of an answer up to its </think>. So the tag is disguised while the
+    template runs, and restored afterwards.
     """
     if answer["content"]:
         disguised = answer["content"].replace(END_OF_THINKING, _DISGUISED_END_OF_THINKING)

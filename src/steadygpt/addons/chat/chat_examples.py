@@ -1,4 +1,9 @@
-"""From a chat to the examples that are trained on: their tokens, and which of those are scored."""
+"""From a chat to the examples that are trained on: their tokens, and which of those are scored.
+
+An example is one rendered text. Most chats give one, but a template that rewrites earlier turns
+needs several. A scored token counts in the loss. A pair is a prompt with a chosen and a rejected
+answer, which are its two sides.
+"""
 
 import re
 from collections.abc import Sequence
@@ -82,6 +87,7 @@ class ExampleWriter:
                         "the template rewrites earlier turns, so each side of a pair can have "
                         "only one answer. Move the others into the prompt."
                     )
+            # A char tokenizer must know every character. The mark `AS_TEXT` is never encoded.
             for example in examples:
                 self.tokenizer.refuse_unknown(example.text.replace(AS_TEXT, ""))
         except UserError as error:
@@ -90,7 +96,11 @@ class ExampleWriter:
         return examples
 
     def _render_side(self, chat: Chat) -> list[Example]:
-        """Render a chat's `messages`, with the names of special tokens as text unless meant."""
+        """Render a chat's `messages`, which for a pair is one of its sides.
+
+        A special token's name in a message is disguised, to be encoded as ordinary text, unless the
+        user means the token.
+        """
         style = self._style_for(chat)
         if not self.means_special_tokens:
             messages = as_text(self.tokenizer, chat.messages)
@@ -99,7 +109,11 @@ class ExampleWriter:
         return render_examples(self.tokenizer, chat, style)
 
     def _style_for(self, chat: Chat) -> Style:
-        """Find the style that the template needs for this chat, once for each outline."""
+        """Find the form in which the template must be handed this chat so that it drops nothing.
+
+        That takes trial renderings. So it is found once for each outline, which is a chat's
+        structure without its texts.
+        """
         outline = Outline(chat)
         key = outline.chat.as_document()
         if key not in self._styles:
@@ -149,6 +163,7 @@ def _without_end_tokens(message: Message, end_names: tuple[str, ...]) -> Message
         stripped = content.rstrip()
         end_name = max((name for name in end_names if stripped.endswith(name)), key=len)
         is_html = end_name == "</s>" and _STRUCK_OUT.search(content)
+        # An empty name would be taken off for ever.
         if not end_name or is_html:
             break
         content = stripped.removesuffix(end_name)
@@ -156,7 +171,7 @@ def _without_end_tokens(message: Message, end_names: tuple[str, ...]) -> Message
 
 
 def _behind_one_prompt(chosen: Example, rejected: Example) -> list[Example]:
-    """Score both sides of a pair from one place, as TRL does.
+    """Make the scored text of both sides of a pair begin at the same character, as TRL does.
 
     A prompt may open `<think>`, which only an answer with reasoning goes on from. The prompt then
     ends where the two sides part, so that they are compared as answers to the same.

@@ -1,4 +1,8 @@
-"""Encoding a source with chats into tokens and their mask, which has one byte for each token."""
+"""Encoding a source with chats into tokens and their mask, which has one byte for each token.
+
+The byte says whether the token is scored (counts in the loss), or that an example begins there. An
+example is one sequence that is trained on: a rendered chat, or one side of a preference pair.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -30,7 +34,8 @@ def encode_masked(
 ) -> Iterator[tuple[Tokens, Mask]]:
     """Yield the ids and the mask of each example, and count what they hold into `amount`.
 
-    The source may have plain documents among its chats. Each of those is one example.
+    The source may have plain documents among its chats, and each is one example. `amount` is the
+    tally that the corpus keeps of this text.
     """
     amount.bytes = 0  # counted anew, of the scored tokens only
     documents = whole_documents(pieces)

@@ -1,4 +1,8 @@
-"""How many of the validation set's questions and answers the training chats have too."""
+"""How many of the validation set's questions and answers the training chats have too.
+
+The run's verdict reports both shares, since they flatter the validation score. A key is a digest
+that texts share if they differ only in white space, quotation marks and case.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -51,7 +55,7 @@ def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
         unseen_chats.discard(asked.chat_key)
         times_in_training.update(times_in_val.keys() & asked.question_keys)
         for key in _answer_keys(chat):
-            del unseen_answers[key]
+            del unseen_answers[key]  # a Counter ignores a missing key
 
     # A chat overlaps if training asks all the same, or any one question that is no stock phrase.
     seen_questions = {

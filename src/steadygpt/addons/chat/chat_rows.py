@@ -1,6 +1,10 @@
 """Reading a row as a chat, in the forms of TRL, OpenAI, ShareGPT, Alpaca and plain tables.
 
 Each field is taken out of the row as it is used. One that is left over stops the reading.
+
+A pair is a prompt with a chosen and a rejected answer, its two sides. A scored message counts in
+the loss. A label is a field like `id` or `source`, which may be dropped. A mark is a field like
+`weight`, which says whether to learn a row or a message. A place is a row's file and line.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -50,7 +54,11 @@ def read_chat(place: str, record: Row, kind: str = "json", ignored: Collection[s
 
 
 def refuse_chats_beside_text(label: str, rows: list[Row], kind: str) -> None:
-    """Refuse to read only the `text` of rows that also have a chat, which it does not repeat."""
+    """Refuse a file if most of these rows have both a `text` and a chat that it does not repeat.
+
+    Reading only `text` would silently lose the chats. `label` names the file, and `kind` is its
+    format.
+    """
     reader = RowReader(kind, ())
     rows_with_more = [row for row in rows if reader.has_more_than_text(row)]
     if len(rows_with_more) > len(rows) / 2:
@@ -64,7 +72,10 @@ def refuse_chats_beside_text(label: str, rows: list[Row], kind: str) -> None:
 
 
 def checked_messages(messages: Sequence[Message]) -> list[Message]:
-    """Read a caller's messages like those of a row, so that a prompt has the form of training."""
+    """Read a caller's messages like those of a row, so that a prompt has the form of training.
+
+    A malformed message raises a `UserError`.
+    """
     reader = MessageReader("json", ignored=_MARKS)
     try:
         # None stands for no messages at all, so that they are refused too.
@@ -90,6 +101,7 @@ class RowReader(MessageReader):
             row["rejected"] = ignored_answers[0]
         self._unpack_openai_pair(row)
 
+        # OpenAI's rows wrap each tool already, except in their older field `functions`.
         may_be_bare = "messages" not in row or "functions" in record
         tools = _tools(take(row, "tools", "functions"), may_be_bare)
         turns = self._take_turns(row)
@@ -117,7 +129,10 @@ class RowReader(MessageReader):
         return chat
 
     def has_more_than_text(self, record: Row) -> bool:
-        """Tell whether a row holds a chat that its `text` does not repeat."""
+        """Tell whether a row holds a chat that its `text` does not repeat.
+
+        A row that cannot be read as a chat, or has no answer, does not.
+        """
         try:
             row = self.fields(record)
             turns = self._take_turns(row)
@@ -131,6 +146,7 @@ class RowReader(MessageReader):
 
     def is_label(self, name: str, value: Any) -> bool:
         """Tell whether a field only says where its row or its message came from."""
+        # `LABEL_NAMES` matches `text` too, but that may be dropped only if it repeats the chat.
         return name != "text" and bool(LABEL_NAMES.fullmatch(name)) and not holds_prose(value)
 
     def _left_over(self, row: Row, messages: list[Message]) -> list[str]:
@@ -150,7 +166,10 @@ class RowReader(MessageReader):
         return names
 
     def _ignored_rejected_answers(self, record: Row) -> list[Any]:
-        """Return the value of the row's `rejected` in a list, if it has one that is ignored."""
+        """Return [the row's `rejected`] if the user ignores that field, and otherwise [].
+
+        `record` is the row as it came, since `fields` leaves the ignored ones out.
+        """
         if "rejected" not in self.ignored:
             return []
         return [value for name, value in record.items() if str(name).lower() == "rejected"]
@@ -279,7 +298,10 @@ def _unpack_turns(value: Any) -> Any:
 
 
 def _split_at_difference(chosen: list[Message], rejected: list[Message]) -> Turns:
-    """Split two whole chats into the prompt that they share, and at least one message of each."""
+    """Split a pair's two whole chats into the prompt that they share and the rest of each.
+
+    Each side keeps at least its last message, even if the two chats are equal.
+    """
     most_shared = min(len(chosen), len(rejected)) - 1
     shared = 0
     while shared < most_shared and chosen[shared] == rejected[shared]:
@@ -309,6 +331,7 @@ def _split_transcript_prompt(row: Row, prompt_field: str) -> None:
 def _with_history(turns: Turns, value: Any) -> Turns:
     """Put the exchanges of a row's `history` before its turns."""
     history = _history_messages(value)
+    # With a pair, or a prompt of several messages, the history only lengthens the prompt.
     if turns.rejected or len(turns.prompt) > 1:
         return turns._replace(prompt=history + turns.prompt)
     if history:  # before a single question, its answers are learned too, as in LLaMA-Factory
@@ -376,6 +399,7 @@ def _tools(value: Any, may_be_bare: bool) -> list[Any] | None:
 def _answers_marked_as_bad(row: Row, chat: Chat) -> list[int]:
     """Take the marks out of a row and its messages, and return the answers that they rule out."""
     is_row_good = _take_marks(row)
+    # The rejected messages come last, only to have their marks removed too.
     is_message_good = [_take_marks(message) for message in chat.messages + chat.rejected]
     return [index for index in chat.answers if not (is_row_good and is_message_good[index])]
 
@@ -407,7 +431,10 @@ def _template_variables(value: Any) -> dict[str, Any]:
 
 
 def _text_beside_contents(chat: Chat) -> str:
-    """Return a chat's tools, reasoning and tool calls as text, each on a new line."""
+    """Return a chat's tools, reasoning and tool calls as text, each on a new line.
+
+    Cleaning and the learning of a tokenizer read this along with the messages' contents.
+    """
     values = [chat.tools]
     for message in chat.messages + chat.rejected:
         values += [message.get(REASONING), message.get("tool_calls")]
@@ -415,7 +442,10 @@ def _text_beside_contents(chat: Chat) -> str:
 
 
 def _repeats_chat(name: str, value: Any, messages: list[Message]) -> bool:
-    """Tell whether a field only repeats one message, or is a `text` that repeats them all."""
+    """Tell whether a field only repeats one message, or is a `text` that repeats them all.
+
+    Dropping such a field loses nothing, so it is not refused as left over.
+    """
     if not isinstance(value, str):
         return False
     text = cleaned(value)

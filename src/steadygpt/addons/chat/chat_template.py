@@ -128,7 +128,10 @@ def _compile(template: str) -> Any:
 
 
 def _as_filter_tag(tag: re.Match[str]) -> str:
-    """Rewrite a generation tag, which Jinja does not know, as a tag of the filter `answer`."""
+    """Rewrite a generation tag, which Jinja does not know, as a tag of the filter `answer`.
+
+    That filter puts `_ANSWER_MARK` around the enclosed text, where `marked_pieces` then splits it.
+    """
     statement = "endfilter" if tag["end"] else "filter answer"
     return f"{tag['open']}{statement}{tag['close']}"
 
@@ -140,6 +143,8 @@ def as_text(tokenizer: Tokenizer, value: Any) -> Any:
     """Disguise each special token's name in a value, so that `encode_rendered` spells it out.
 
     Otherwise a message that mentions `<|im_end|>` would end its own turn.
+
+    The value may be a string, or any nesting of lists and dicts, like a chat's messages.
     """
     if isinstance(value, str):
         return tokenizer.special_names.sub(_disguise, value)
@@ -157,7 +162,10 @@ def _disguise(match: re.Match[str]) -> str:
 
 
 def encode_rendered(tokenizer: Tokenizer, texts: list[str]) -> list[tuple[Tokens, Tokens]]:
-    """Return each text's ids and offsets, (tokens, 2): the characters at which each token lies."""
+    """Return each text's ids and offsets, (tokens, 2): the characters at which each token lies.
+
+    A special token's name becomes that token, unless `as_text` has disguised it.
+    """
     encodings = tokenizer.encode_with_offsets(texts)
     return [
         _encode_with_disguised_names(tokenizer, text) if AS_TEXT in text else encoding
@@ -190,7 +198,11 @@ def _encode_with_disguised_names(tokenizer: Tokenizer, text: str) -> tuple[Token
 
 
 def ready_for_chats(tokenizer: Tokenizer) -> Tokenizer:
-    """Return the tokenizer with a template, that template's tokens, and its end of an answer."""
+    """Return the tokenizer with all that tuning on chats needs.
+
+    That is a template (`PLAIN` if it has none), the special tokens of `PLAIN` if that is used, and
+    an end token that stops generation after an answer.
+    """
     template = tokenizer.conventions.chat_template
     if not template:
         template = tokenizer.decode(tokenizer.opening) + PLAIN
@@ -205,7 +217,11 @@ def ready_for_chats(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _stopping_at_end_of_answer(tokenizer: Tokenizer) -> Tokenizer:
-    """Make the token that closes an answer the first end token, unless generation stops anyway."""
+    """Return a tokenizer with which generation stops where the template closes an answer.
+
+    The closing token becomes the first end token. Nothing changes if the template closes with an
+    end token already, or with no special token.
+    """
     conventions = tokenizer.conventions
     end_tokens = conventions.end_tokens or [tokenizer.end_of_text]
     closing_tokens = turn_tokens(tokenizer, after_answer=True)
@@ -219,7 +235,11 @@ def _stopping_at_end_of_answer(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def turn_tokens(tokenizer: Tokenizer, after_answer: bool = False) -> list[int]:
-    """Return the special tokens that the template puts around messages, or only after an answer."""
+    """Return the special tokens that the template puts around messages, or only after an answer.
+
+    They are found by rendering a chat of one question and one answer. Opening tokens, like BOS, are
+    left out.
+    """
     stand_in = "zqqz"  # a text that no template has
     chat = [{"role": "user", "content": stand_in}, {"role": "assistant", "content": stand_in}]
     text = render(tokenizer, chat, to_be_answered=False)

@@ -1,6 +1,11 @@
 """Chats on disk, each in a window of its own, so that it is trained and scored as if alone.
 
 A token that is not scored is read as its complement, `~id`, which is negative.
+
+A window is one training sequence of `length` tokens, filled up with padding. It has two sides for a
+preference pair (chosen and rejected), and otherwise one. A source is one entry of `data.path`, and
+a part is train, val or test. A mask has a byte for each token, which says whether it is scored,
+that is, counts in the loss.
 """
 
 import math
@@ -119,12 +124,20 @@ class ChatWindows:
     def draw(
         self, phases: Phases, positions: Indices, step_size: int, epoch_size: int, seed: int
     ) -> Indices:
-        """Return where the next training windows start, so ordered that each step pads little."""
+        """Return where the next training windows start, so ordered that each step pads little.
+
+        `positions` are consecutive counts of the windows drawn before, and `phases` gives the order
+        without regard to padding. Both sizes are in windows. The result runs on to the end of a
+        pool of steps, so it may be longer than `positions`.
+        """
         pools = Pools(phases, self.widths, step_size, epoch_size, seed)
         return pools.draw(int(positions[0]), len(positions))
 
     def widths(self, starts: Indices) -> Indices:
-        """Return the tokens in the windows at these positions. A pair's longer side counts."""
+        """Return how many tokens, without padding, the windows at these starts have.
+
+        `draw` puts windows of like width into one step. Of a pair, the longer side counts.
+        """
         widths = np.full_like(starts, self.length)  # plain text fills its windows
         for source, windows in self.chats.items():
             indices = (starts - self._padded_starts[source]) // self.length
@@ -165,6 +178,6 @@ class ChatWindows:
 
         count = min(self.length, self.counts[source] - offset)
         ids = self.tokens.read([self._stored_starts[source] + offset], count)[0].astype(np.int64)
-        if begins_unscored:
+        if begins_unscored:  # the source's first token, which nothing predicts
             ids[0] = ~ids[0]
         return ids

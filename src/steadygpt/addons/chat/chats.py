@@ -1,4 +1,7 @@
-"""A chat as it is held between reading its row and rendering it."""
+"""A chat as it is held between reading its row and rendering it.
+
+A scored message counts in the loss. A pair is one prompt with a chosen and a rejected answer.
+"""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -29,16 +32,24 @@ class Chat:
 
     @property
     def pair_prompt(self) -> list[Message]:
-        """A pair's prompt, also where only its chosen side is tuned on. Other chats have none."""
+        """The messages that both sides of a pair answer, or [] for a chat that is no pair.
+
+        A pair whose rejected answer the settings ignore still has its prompt.
+        """
         if not (self.rejected or self.was_pair):
             return []
         if self.prompt_messages:
             return self.messages[: self.prompt_messages]
+        # No prompt was set apart, so the last message is the answer.
         return self.messages[:-1]
 
     @property
     def held_out_by(self) -> str | None:
-        """A pair's prompt as text, so that all the pairs for one prompt are in the same set."""
+        """The text whose hash chooses a pair's set: its prompt.
+
+        So all pairs for one prompt are in the same set. It is None for other chats, which go by
+        their whole text.
+        """
         return ascii(self.pair_prompt) if self.pair_prompt else None
 
     @property

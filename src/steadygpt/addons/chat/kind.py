@@ -1,4 +1,9 @@
-"""Chats and pairs as a kind of example. `ExampleKind` says what each method is for."""
+"""Chats and pairs as a kind of example. `ExampleKind` says what each method is for.
+
+An example is a row that stays whole, in a window (one training sequence) of its own. A pair is a
+prompt with two sides: a chosen and a rejected answer. A part is train, val or test. The card holds
+the counts and measurements of a prepared corpus. The plan is what `fit` prints before it trains.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -41,12 +46,16 @@ SCORE_FORMATS = {
 
 
 class ChatKind:
-    """The base's one way into this add-on's reading, encoding, batching and showing."""
+    """All that the rest of the package calls to read, encode, batch and show chats."""
 
     # Reading
 
     def check_first_rows(self, file: FileFormat, label: str, rows: list[Record]) -> None:
-        """Refuse a `source` that is no label, and a `text` that does not repeat its row's chat."""
+        """Refuse a file whose first rows show that reading it would silently lose text.
+
+        That is so if a field `source` holds text to work on, or if the rows have a chat beside a
+        `text` that does not repeat it. `label` names the file.
+        """
         settings = file.settings
         chats = [row for row in rows if settings.takes_as_example(row)]
         refuse_text_in_source(label, chats, settings.ignore_fields or ())
@@ -56,7 +65,10 @@ class ChatKind:
             refuse_chats_beside_text(label, with_text, file.kind)
 
     def check_plain_row(self, file: FileFormat, place: str, row: Record, note: Note) -> None:
-        """Say how to read the row as a chat. Where chats are wanted, refuse a lone message."""
+        """Check a row that is read as plain text, but looks like a chat or is expected to be one.
+
+        Unless `data.chats` is true, tell the user of that setting. If it is, refuse a lone message.
+        """
         if not file.settings.wants_examples:
             note("read as plain text; to train on its answers alone, set data.chats to true")
         elif "role" in row:
@@ -72,6 +84,7 @@ class ChatKind:
         return chat.as_document()
 
     def example_in(self, document: str) -> Chat:
+        """Return the chat that `read_row` stored as this string."""
         return Chat.from_document(document)
 
     def linker(self, database: Connection) -> Questions:
@@ -81,6 +94,7 @@ class ChatKind:
     # Encoding
 
     def tokenizer_for(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Return the tokenizer with a chat template and the special tokens that it needs."""
         return ready_for_chats(tokenizer)
 
     def framing_tokens(self, tokenizer: Tokenizer) -> list[int]:
@@ -98,12 +112,12 @@ class ChatKind:
     def encode_chats(
         self, tokenizer: Tokenizer, chats: list[Chat], means_special_tokens: bool
     ) -> list[list[Encoded]]:
-        """Return each chat's examples. An earlier release's reader replaces this step."""
+        """Return each chat's examples. It is a method so that the add-on legacy can override it."""
         return encode_chats(tokenizer, chats, means_special_tokens)
 
     def complete_card(self, card: DataCard, splits: Splits) -> None:
         """Refuse pairs among other rows, and measure what validation shares with training."""
-        if card.example_sides == 2:
+        if card.example_sides == 2:  # the corpus has pairs
             _require_only_pairs(card)
         overlap = chat_overlap(distinct(splits))
         if overlap:
@@ -118,7 +132,7 @@ class ChatKind:
         return ChatWindows(corpus.held[part], counts, corpus.masks[part], length, self.examples_in)
 
     def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
-        """Find a source's windows. An earlier release's reader replaces this step."""
+        """Find a source's windows. It is a method so that the add-on legacy can override it."""
         return examples_in(mask, length)
 
     def require_windows(self, corpus: Corpus, part: Part, length: int) -> None:
@@ -133,7 +147,11 @@ class ChatKind:
                 )
 
     def refusal_of_module(self, card: DataCard, module: object) -> UserError:
-        """Return the error for pairs without a module that takes them, or the other way round."""
+        """Return the error for a module that does not fit the data.
+
+        Either the data has pairs and the module takes none, or the module needs pairs and gets
+        none.
+        """
         if card.example_sides == 2:
             return UserError(
                 "These rows have a chosen and a rejected answer. Train on them with --config "
@@ -158,7 +176,10 @@ class ChatKind:
         return f"> {prompt}\n{model.chat(prompt, max_new_tokens, **options)}"
 
     def note_cuts(self, corpus: Corpus, sources: list[SourceCard], length: int) -> None:
-        """Count each source's chats that are longer than a window, and say how to keep them."""
+        """Write into each source's card how many of its chats are longer than a window.
+
+        A note for the user says how to keep them whole.
+        """
         for number, source in enumerate(sources):
             cuts = _cuts_of(corpus, number, length)
             if cuts.cut:

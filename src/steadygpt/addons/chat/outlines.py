@@ -2,6 +2,9 @@
 
 A template drops silently what it does not know. So it is first given the chat's outline, in which
 each text is a short stand-in, and each stand-in must come out. Most chats share a few outlines.
+
+A style is one form of handing messages to a template, like a call's arguments as JSON text or as an
+object. A scored text lies in an answer that counts in the loss.
 """
 
 from dataclasses import replace
@@ -106,7 +109,10 @@ class Outline:
         return self._stand_in(name, index)
 
     def _stand_in(self, name: str, index: int | None) -> str:
-        """Return a new stand-in for a field of the message at `index`, and note the field."""
+        """Return a new stand-in for a field of the message at `index`, and note the field.
+
+        A message after the last answer gets a text that is not noted, so the template may drop it.
+        """
         if index is not None and index > self._last_answer:  # nothing is learned from it
             return "unchecked"
         stand_in = STAND_IN.format(len(self.fields))
@@ -120,6 +126,7 @@ def style_that_keeps_all(tokenizer: Tokenizer, outline: Outline) -> Style:
     """Return the plainest style in which the template writes every field, or refuse the chat."""
     template_errors: list[UserError] = []
     lost_by_style: list[list[Field]] = []
+    # Try all eight styles, beginning with the one that has no option on.
     for keeps_thinking, has_text_arguments, has_null_content in product((False, True), repeat=3):
         style = Style(has_null_content, has_text_arguments, keeps_thinking)
         try:

@@ -2,6 +2,9 @@
 
 The steps are taken in pools. A pool's windows are sorted by width and dealt into steps, and those
 are shuffled. No pool spans two epochs or two mixtures, so each of those keeps its own windows.
+
+A window is one training sequence, and its width is its tokens without padding. A mixture is one set
+of weights for the sources, which may change during a run.
 """
 
 import math

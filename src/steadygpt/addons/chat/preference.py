@@ -99,6 +99,7 @@ class PreferenceModule(GPTModule):
             with adapters_off(self.network):
                 return self._score_without_dropout(inputs, targets)
 
+        # Without LoRA the first weights are gone, so look up what `on_fit_start` has stored.
         keys = _keys_of_pairs(inputs, targets)
         if any(key != EMPTY_PAIR and key not in self.references for key in keys):
             raise UserError(
@@ -177,7 +178,10 @@ class PreferenceModule(GPTModule):
         self.chosen_sums.append(torch.stack([chosen_nats, initial_nats, chosen_tokens]).detach())
 
     def log_rewards(self, prefix: str) -> None:
-        """Log the means over all batches since the last call, in all processes."""
+        """Log the means over all batches since the last call, in all processes.
+
+        `prefix` begins each metric's name: "val_", "test_", or "" in training.
+        """
         margins = torch.cat(self.margins)
         chosen_sums = torch.stack(self.chosen_sums).sum(0)
         self.margins = []
@@ -212,7 +216,10 @@ class PreferenceModule(GPTModule):
 
 
 def _keys_of_pairs(inputs: Tensor, targets: Tensor) -> list[str]:
-    """Return a digest of each pair's tokens, which is the same however its batch is padded."""
+    """Return a digest of each pair's tokens, which is the same however its batch is padded.
+
+    The reference's scores are stored by these keys. A pair that is all padding gets `EMPTY_PAIR`.
+    """
     keys = []
     for pair_inputs, pair_targets in zip(inputs.tolist(), targets.tolist(), strict=True):
         chosen = _without_padding(pair_inputs[CHOSEN], pair_targets[CHOSEN])

@@ -17,6 +17,7 @@ def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], room: int) ->
 
     If they take more than `room` tokens, the oldest turns go. A system message stays.
     """
+    # A special token's name in a message is disguised with `AS_TEXT`, to be encoded as text.
     chat = as_text(tokenizer, checked_messages(messages))
     system = chat[:1] if chat[0]["role"] == "system" else []
     turns = chat[len(system) :]

@@ -3,6 +3,8 @@
 Chats whose user says all the same things are always one group. A single message that several chats
 share joins their groups too, unless the group would grow large. So a greeting or a stock phrase,
 which would chain most of a set together, joins nothing.
+
+A group lies on one side of the split. A key is a digest that equal texts share.
 """
 
 import sqlite3
@@ -37,6 +39,7 @@ def is_stock_phrase(times: int, chat_count: int) -> bool:
 
 
 def _largest_group(chat_count: int) -> int:
+    """Return the most chats that shared messages may join into one group."""
     return min(int(LARGEST_SHARE * chat_count), LARGEST_GROUP)
 
 
@@ -79,10 +82,11 @@ class Questions:
         return len(self._sizes)
 
     def join(self, held_out_sets: int) -> tuple[dict[bytes, bytes], set[bytes]]:
-        """Return the group of each key that has joined another, and the groups that must train.
+        """Join the chats that share a message into groups, as far as those stay small.
 
-        A group must train if other groups teach what it asks: if it shares all its messages with
-        them, or a rare one.
+        Return the root of each key that has joined another, and the roots of the groups that must
+        train. A group must train if other groups teach what it asks: if it shares all its messages
+        with them, or a rare one. `held_out_sets` is the number of sets that are to be split off.
         """
         chat_count = sum(self._sizes.values())
         unjoined_messages = []
@@ -117,7 +121,11 @@ class Questions:
     def _groups_to_train(
         self, key_lists: list[list[bytes]], held_out_sets: int, chat_count: int
     ) -> set[bytes]:
-        """Return the groups of all these chats, of some or of none: so that enough is held out."""
+        """Return the roots of the groups that must not be held out.
+
+        Ideally those are the groups of all chats in `key_lists`. If that leaves too little for the
+        held-out sets, only some of the lists are taken, and failing that none.
+        """
         all_groups: set[bytes] = set()
         for keys in key_lists:
             all_groups.update(self._root(key) for key in keys)
@@ -130,7 +138,10 @@ class Questions:
         return set()
 
     def _leaves_enough(self, must_train: set[bytes], held_out_sets: int, chat_count: int) -> bool:
-        """Tell whether the other groups, if they are small enough, can make the held-out sets."""
+        """Tell whether the held-out sets can be filled from the groups outside `must_train`.
+
+        A group of over `LARGEST_SHARE` of the chats is too large for that, and does not count.
+        """
         all_roots = self._sizes.keys() - self._parents.keys()
         largest = max(1, LARGEST_SHARE * chat_count)
         other_sizes = [self._sizes[root] for root in all_roots - must_train]
@@ -138,7 +149,10 @@ class Questions:
         return len(sizes) >= held_out_sets and sum(sizes) >= SMALLEST_HELD_OUT * chat_count
 
     def _groups_that_fit(self, key_lists: list[list[bytes]], most_chats: float) -> set[bytes]:
-        """Take the groups of each list of chats in turn, but skip a list that makes too many."""
+        """Return the roots of the groups of as many lists as fit into `most_chats` chats in all.
+
+        The lists of chats are taken in turn, each whole or not at all.
+        """
         groups: set[bytes] = set()
         room = most_chats
         for keys in key_lists:
@@ -169,7 +183,11 @@ class Questions:
             yield _SharedMessage(key, bool(is_mostly_last), times, chat_keys)
 
     def _chats_asking_only(self, message_keys: Iterable[bytes]) -> list[bytes]:
-        """Return the keys of the chats in which the user says nothing but these messages."""
+        """Return the keys of the chats in which the user says nothing but these messages.
+
+        `join` passes the shared messages that would have made too large a group. A chat with no
+        other message asks only what other groups teach too.
+        """
         self._database.execute("CREATE TABLE phrases (message BLOB PRIMARY KEY)")
         rows = [(key,) for key in message_keys]
         self._database.executemany("INSERT INTO phrases VALUES (?)", rows)
@@ -179,7 +197,10 @@ class Questions:
 
 
 def _most_joined_by(message: _SharedMessage, chat_count: int) -> int:
-    """Return the largest group that a shared message may make. A last question may do more."""
+    """Return the most chats that this shared message may join into one group.
+
+    In a small set, a message that is mostly its chats' last question may join a few more.
+    """
     largest = _largest_group(chat_count)
     if message.is_mostly_last:
         return max(largest, min(SMALL_GROUP, chat_count // 2))

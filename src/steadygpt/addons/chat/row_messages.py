@@ -137,7 +137,11 @@ def transcript_turns(value: Any) -> list[Message]:
 
 
 def _tool_call(call: Any, message_name: str) -> Row:
-    """Return a call in OpenAI's form, with its arguments as an object. It may come unwrapped."""
+    """Return a tool call in OpenAI's form, with its arguments as an object.
+
+    `call` is like {"function": {"name": ...}}, or is only the inner object. `message_name` is for
+    errors.
+    """
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError(

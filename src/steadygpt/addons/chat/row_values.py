@@ -21,7 +21,7 @@ def take(fields: Row, *names: str) -> Any:
     """Remove and return a field that may go by any of these names. The first filled one counts.
 
     The others are removed if they are empty or say the same. One that says something else stays,
-    so that it is refused later as left over.
+    so that it is refused later as left over. Return None if the row has none of the names.
     """
     present = [name for name in names if name in fields]
     if not present:

@@ -1,4 +1,8 @@
-"""How chats and pairs appear in the printed plan."""
+"""How chats and pairs appear in the printed plan.
+
+The plan is what `fit` prints before it trains. A pair has two sides: a chosen and a rejected
+answer.
+"""
 
 import re
 import textwrap
@@ -18,7 +22,7 @@ _BEFORE_REJECTED = re.compile("(?=\nrejected:\n)")
 
 
 def describe_chats(text: "TextOnDisk") -> list[str]:
-    """Return the plan's lines that count the chats, and say so if they get the plain template."""
+    """Return the plan's lines on the chats: their number, and whether they get ChatML."""
     card = text.card
     train = card.parts["train"]
     if not train.chats:
@@ -30,7 +34,7 @@ def describe_chats(text: "TextOnDisk") -> list[str]:
         f"{chats} to train on, with {train.scored_tokens:,} scored tokens{qualifier}, "
         f"and {card.parts['val'].chats:,} to validate on"
     ]
-    if text.conventions.chat_template is not None:
+    if text.conventions.chat_template is not None:  # the model's own, or a file of the user's
         return lines
     if text.inherited.chat_template:  # the model has its own, which the user has replaced
         return [*lines, "the chat template is the plain one (ChatML)"]

@@ -1,4 +1,8 @@
-"""The fields of a row that are no part of its chat: telling a label from text to keep."""
+"""The fields of a row that are no part of its chat: telling a label from text to keep.
+
+A label, like an id or a dataset's name, may be dropped silently. Any other spare field is refused,
+since its text would be lost.
+"""
 
 import re
 from collections.abc import Collection
@@ -29,9 +33,10 @@ _FEWEST_SOURCES = 4  # with fewer distinct values, nothing shows that they are n
 
 
 def refuse_text_in_source(label: str, rows: list[dict[str, Any]], ignored: Collection[str]) -> None:
-    """Refuse a `source` that is the text to work on, where each is too short to show as prose.
+    """Refuse rows whose field `source` holds text to work on, like a phrase to translate.
 
-    A label is shared by many rows, or is an id, a path or a URL.
+    Such values may each be too short to show as prose, so the rows are judged together. A true
+    label is shared by many rows, or is an id, a path or a URL. The argument `label` names the file.
     """
     if "source" in map(str.lower, ignored):
         return

@@ -18,7 +18,7 @@ def with_template(conventions: Conventions, name: str) -> Conventions:
     """Return the conventions with the template in the file `name`, or with the `plain` one."""
     if name == "plain":  # which is what a model without a template gets
         return replace(conventions, chat_template=None)
-    file = fetched(name, "none")
+    file = fetched(name, checkpoints="none")  # a URL is downloaded first
     if not file.is_file():
         raise UserError(f"data.chat_template is {Place(name)}. Name a Jinja file, or plain.")
     template = read_text(file, str(Place(name)), log.warning, MOST_TEMPLATE_CHARS)

@@ -2,6 +2,9 @@
 
 A layout is an array (windows, sides, 2), with the start of each window in the source and its number
 of tokens. A pair has two sides, and anything else has one.
+
+A window is one training sequence. An example is a chat, one side of a pair, or a plain document.
+The mask has a byte for each token, which says where examples begin and which tokens are answers.
 """
 
 from dataclasses import dataclass
@@ -26,7 +29,7 @@ class Cuts:
         return Cuts(self.cut + other.cut, self.dropped + other.dropped, longest)
 
     def describe(self, chats: int, length: int) -> str:
-        """Say how many of all `chats` windows of this length cut, and how to keep them whole."""
+        """Return the notice on the cut chats, out of `chats` in all, and how to keep them whole."""
         text = f"{self.cut:,} of {chats:,} chats are longer than {length:,} tokens"
         text += ", so the answers that do not fit are left out"
         if self.dropped:
@@ -44,9 +47,10 @@ def examples_in(mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
 
 
 def tokens_to_last_answer(starts: Indices, limits: Indices, answer_ends: Indices) -> Indices:
-    """Count each example's tokens up to the end of the last answer within its first `limits`.
+    """Count each example's tokens up to the end of its last answer that fits its limit.
 
-    Where no answer ends that soon, the count is zero or negative.
+    `starts` and `limits` have an entry for each example, and a limit is a number of tokens.
+    `answer_ends` are positions in the source. Where no answer fits, the count is zero or negative.
     """
     ends = np.concatenate([[0], answer_ends])  # the 0 stands for no answer at all
     last_answer = np.searchsorted(ends, starts + limits, "right") - 1

@@ -2,6 +2,9 @@
 
 Each step that has changed since is here whole, as it was, also where it was wrong. Improve nothing
 here. Before you change a step that these readers share with today's, copy it here.
+
+A reader is one release's whole way from files to tokens. `stored` and `extras` are both the entry
+`steadygpt` of a checkpoint, which describes its run.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -45,7 +48,12 @@ class Legacy(Addon, MigratesFormats, HasEarlierReaders):
         return old_readers(stored["reader"], stored.get("listed_ns"))
 
     def had_shuffled_windows(self, stored: Any) -> bool:
-        """Tell whether a subclass had put 0.2's dataset, which shuffled, in a loader of its own."""
+        """Tell whether the run's training sequences were shuffled by the dataset itself.
+
+        Up to 0.2 the dataset shuffled, and today only the sampler does. If a subclass had put the
+        dataset in a loader of its own, the resumed run's dataset must shuffle too, to keep the
+        order.
+        """
         return stored["reader"]["version"] < 3 and bool(stored.get("dataset"))
 
 

@@ -1,4 +1,8 @@
-"""How earlier releases read and encoded chats. Only this file needs the add-on chat."""
+"""How earlier releases read and encoded chats. Only this file needs the add-on chat.
+
+A pair is a prompt with a chosen and a rejected answer. A label is a field like `id`, which is
+dropped. A place is a row's file and line, for errors. A window is one training sequence.
+"""
 
 import hashlib
 import re
@@ -39,7 +43,7 @@ class ThirdReleaseChats(ChatKind):
     """Chats as 0.3 read and encoded them."""
 
     def read_row(self, file: FileFormat, place: str, row: Record) -> str:
-        """Read a row as today, but for how a label is told from text."""
+        """Read a row as today, except that any field which is named like a label is dropped."""
         reader = _LabelsByName(file.kind, file.settings.ignore_fields or ())
         try:
             return reader.chat(place, row).as_document()
@@ -67,10 +71,12 @@ class _LabelsByName(RowReader):
 
 
 def copy_keys(document: str, canonical: Callable[[bytes], bytes]) -> list[tuple[bytes, bool]]:
-    """Return the digests by which a chat was known as a copy, each with whether it covers all.
+    """Return the digests by which 0.3 found a stored chat to be a copy of a held-out one.
 
-    It has one for each answer, so that a chat which only goes on from another is a copy too.
-    A pair also has that of its prompt.
+    There is a digest of the messages up to each answer, so that a chat which only goes on from
+    another is a copy too. A pair also has one of its prompt. Each comes with a flag that is true
+    for the last answer and for a pair's prompt: two chats match only on a digest that one of them
+    flags. `canonical` takes out what the comparison ignores, like white space.
     """
     chat = Chat.from_document(document)
     last_answer = chat.answers[-1]
@@ -144,7 +150,10 @@ class SecondReleaseChats(ChatKind):
 
 
 def _old_chat(place: str, record: Record) -> Chat:
-    """Read the only fields that 0.2 took. Its run has shown that they are well formed."""
+    """Read a row as 0.2 did, taking only the fields that it knew.
+
+    The stored run has read this row before, so a malformed one means that the file has changed.
+    """
     row = {name.lower(): value for name, value in record.items()}
     try:
         prompt, rest = _old_turns(place, row)
@@ -223,7 +232,10 @@ def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
 
 
 def _after_end_token(tokenizer: Tokenizer, text: str, start: int) -> int:
-    """Return the place behind the next end token and its white space, or -1 without one."""
+    """Return the place behind the next end token and its white space, or -1 without one.
+
+    `_old_example` takes that as the end of an answer that it had to search for.
+    """
     ends = [*tokenizer.conventions.end_tokens, tokenizer.end_of_text]
     names = "|".join(re.escape(tokenizer.decode([token])) for token in ends)
     match = re.compile(rf"(?:{names})\s*").search(text, start)  # like "<|im_end|>\n"

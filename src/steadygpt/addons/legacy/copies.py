@@ -5,6 +5,10 @@ differ in them. Text without those is called canonical here. A position in a par
 of that part's spans, end to end.
 
 Time is linear in the text, and memory does not grow with the training text.
+
+A split is one source's text, stored in a scratch file called the spool, with the byte spans of it
+that each part (train, val or test) has. An example is a chat. A window is `WINDOW` canonical bytes,
+and the anchors are the held-out windows that are looked for in training.
 """
 
 import hashlib
@@ -52,7 +56,10 @@ Key = tuple[bytes, bool]
 
 
 def remove_copies(splits: list[OldSplit], scratch: Path, has_other_training: bool) -> None:
-    """Remove the copies from all sources, and refuse if at most 1% of the training text is left."""
+    """Remove the copies from all sources, and refuse if at most 1% of the training text is left.
+
+    There is no refusal if the run `has_other_training`, which is token files.
+    """
     bytes_before = sum(split.sizes["train"] for split in splits)
     if sum(split.spool.documents for split in splits) > 1:
         with closing(sqlite3.connect(scratch / "held_out.sqlite")) as database:
@@ -92,8 +99,12 @@ def _remove_documents(splits: list[OldSplit], database: sqlite3.Connection) -> N
 def _documents_not_held(
     split: OldSplit, part: Part, database: sqlite3.Connection
 ) -> Iterator[list[Span]]:
-    """Yield the spans of the documents that the database lacks, and count the others as dropped."""
-    # One of the two must be whole. Two that are both divided are left to `_remove_passages`.
+    """Yield the spans of each document of the part that is no copy of a held-out one.
+
+    The table `held` has the keys of the held-out documents. The copies are counted as dropped.
+    """
+    # Two documents with one digest match only if either lies whole in its part. If a cut runs
+    # through both, they are left to `_remove_passages`.
     query = "SELECT 1 FROM held WHERE key = ? AND (is_whole OR ?)"
     for spans, keys in _documents_with_keys(split, part):
         if any(database.execute(query, key).fetchone() for key in keys):
@@ -230,7 +241,7 @@ def _held_out_windows(splits: list[OldSplit], stride: int) -> list[np.ndarray]:
     for split in splits:
         for part in HELD_OUT:
             for _, block in _blocks(split, part, overlap=2 * WINDOW):
-                # The copy lets go of the hashes in between.
+                # A slice without `copy` would keep the hashes in between in memory.
                 hashes.append(_window_hashes(block)[::stride].copy())
     return hashes
 
@@ -353,14 +364,17 @@ def _remove_spans(split: OldSplit, copies: Iterator[Span], what: str) -> None:
 
 
 def _documents_without(split: OldSplit, copies: Iterator[Span]) -> Iterator[list[Span]]:
-    """Yield what the copies leave of each training document. A chat with any copy goes whole."""
+    """Yield the spans that are left of each training document once the copies are cut out.
+
+    A chat is never cut, so one with any copy in it is dropped whole.
+    """
     spool = split.spool
     cutter = _Cutter(spool, copies)
     for spans in split.spans("train"):
         remaining: list[Span] = []
         for start, end in spans:
             remaining += cutter.cut(start, end)
-        if remaining != spans:
+        if remaining != spans:  # something was cut out
             remaining = [span for span in remaining if not _is_blank_scrap(spool, span)]
 
         is_untouched = remaining == spans
@@ -400,7 +414,10 @@ class _Cutter:
 
 
 def _is_blank_scrap(spool: Spool, span: Span) -> bool:
-    """Tell whether a span is no longer than a window, and has only white space or nothing."""
+    """Tell whether a span is no longer than a window, and has only white space or nothing.
+
+    Cutting often leaves such a span between two copies, and it is dropped.
+    """
     start, end = span
     return end - start <= WINDOW and not spool.bytes_at(start, end - start).strip()
 

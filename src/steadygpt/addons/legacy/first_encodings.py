@@ -1,4 +1,8 @@
-"""How releases 0.1 and 0.2 chose the encoding of a file."""
+"""How releases 0.1 and 0.2 chose the encoding of a file.
+
+Release 0.1 read by version 1 of the rules, and 0.2 by version 2, or by version 1 for a run of 0.1.
+`label` is a file's name in messages, and `note` takes a notice for the user.
+"""
 
 import codecs
 import re
@@ -57,13 +61,14 @@ def encoding_by_version_one(
 
 
 def encoding_by_version_two(path: Path, label: str, stated: str | None, note: Note) -> str:
-    """Return today's choice, except for damaged UTF-8, which is refused today.
+    """Return the encoding in which version 2 of the rules read a file.
 
-    Version 2 read some of that in the code page that the detector guessed.
+    That is today's choice, except for damaged UTF-8. Today that is refused, while version 2 read
+    some of it in the code page that the detector guessed.
     """
     try:
         return decoding.find_encoding(path, label, stated, note)
-    except NotText:
+    except NotText:  # a kind of `UserError`, but one that version 2 raised too
         raise
     except UserError:
         guess = decoding.detect(decoding.sample_of(path, label, is_legacy=True), label)
@@ -73,7 +78,11 @@ def encoding_by_version_two(path: Path, label: str, stated: str | None, note: No
 def _noted_code_page(
     path: Path, label: str, note: Note, noted_encodings: dict[str, str], uses_chardet: bool
 ) -> str:
-    """Choose a code page among those that the run noted, since the detector of 0.1 is gone."""
+    """Return the code page in which the stored run read a file that is not UTF-8.
+
+    The detector of 0.1 is gone, so its guess cannot be repeated. The choice is among the encodings
+    that the run noted, and today's rules decide only if none of those can decode the file.
+    """
     sample = decoding.sample_of(path, label, is_legacy=True)
     guess = decoding.detect(sample, label) or "utf-8"
     if not uses_chardet and _looks_latin(sample):
@@ -93,7 +102,10 @@ def _noted_code_page(
 
 
 def _looks_latin(sample: bytes) -> bool:
-    """Tell whether the lines that have bytes outside ASCII are still over three quarters ASCII."""
+    """Tell whether the lines that have bytes outside ASCII are still over three quarters ASCII.
+
+    In Latin script only the accented letters lie outside ASCII, and in other scripts all do.
+    """
     lines = b"".join(line for line in sample.splitlines(keepends=True) if not line.isascii())
     high_bytes = sum(1 for byte in lines if byte > 127)
     return 4 * high_bytes < len(lines)
@@ -104,13 +116,19 @@ def _decodes_whole(path: Path, label: str, encoding: str) -> bool:
 
 
 def _unicode_by_chardet(head: bytes, label: str) -> str | None:
-    """Return the detector's guess if it is UTF-16, UTF-32, or UTF-8 with a byte order mark."""
+    """Return the detector's guess if it is UTF-16, UTF-32, or UTF-8 with a byte order mark.
+
+    Return None for any other guess, so that the later rules decide.
+    """
     guess = decoding.detect(head, label) or ""
     return guess if guess.startswith((*decoding.WIDE, "utf-8-sig")) else None
 
 
 def _marked_or_wide(head: bytes) -> str | None:
-    """Return the encoding that a byte order mark names, or else a wide one that fits, or None."""
+    """Return the encoding that a file's first bytes make evident, or None if they show none.
+
+    That is the one that a byte order mark names, or else a wide one (UTF-16 or UTF-32) that fits.
+    """
     for encoding in (*_WIDE, "utf-8"):
         if head.startswith("\ufeff".encode(encoding)):
             return encoding

@@ -53,4 +53,5 @@ def collect(name: str, paths: list[Path], named: Path, skips_runs: bool = True) 
     counts = {"hidden": len(hidden), "a broken link": len(broken_links)}
     left_out = {reason: count for reason, count in counts.items() if count}
     sorted_files = tuple(sorted(files, key=sort_key))
-    return Source(name, sorted_files, left_out, True, {BROKEN_LINK: broken_links})
+    noted = {BROKEN_LINK: broken_links}
+    return Source(name, sorted_files, left_out, is_collection=True, noted=noted)

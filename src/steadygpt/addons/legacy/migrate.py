@@ -1,4 +1,8 @@
-"""Stating the checkpoints and the `run.json` of earlier releases in today's terms."""
+"""Stating the checkpoints and the `run.json` of earlier releases in today's terms.
+
+The extras are a checkpoint's entry `steadygpt`, which describes its run. The data card in them
+describes the prepared text, and their `reader` names the old rules by which that text was read.
+"""
 
 import re
 from typing import Any
@@ -29,7 +33,7 @@ def migrate_checkpoint(extras: Any, hyperparameters: dict[str, Any]) -> None:
     The format version stays as it was stored, and a second call changes nothing.
     """
     version = extras.get("format_version", 4)
-    was_migrated = "data_defaults" in extras
+    was_migrated = "data_defaults" in extras  # which `_to_version_three` adds
     if version < 3 and not was_migrated:
         _to_version_three(extras, hyperparameters)
     if version < 4:
@@ -38,6 +42,7 @@ def migrate_checkpoint(extras: Any, hyperparameters: dict[str, Any]) -> None:
 
 def _to_version_three(extras: Any, hyperparameters: dict[str, Any]) -> None:
     """Fill in what formats 1 and 2 did not store, with the values that their runs had."""
+    # Only our own module has this setting. A module of the user's must not get our defaults.
     is_gpt_module = "muon_momentum" in hyperparameters
     if is_gpt_module:
         for name, default in OLD_DEFAULTS["model"].items():
@@ -70,7 +75,10 @@ def _to_version_three(extras: Any, hyperparameters: dict[str, Any]) -> None:
 
 
 def _noted_encodings(card: dict[str, Any]) -> dict[str, str]:
-    """Return the encodings that a data card notes as inferred, each with a file that had it."""
+    """Return the encodings that a data card notes as inferred, each with a file that had it.
+
+    The old reader chooses among these, since the detector of 0.1 is gone.
+    """
     encodings = {}
     for source in card["sources"]:
         for note in source["notes"]:
@@ -81,7 +89,10 @@ def _noted_encodings(card: dict[str, Any]) -> dict[str, str]:
 
 
 def _to_version_four(extras: Any) -> None:
-    """Name the reader of 0.3, since format 3 named one only for runs that were even older."""
+    """Record that a run on our text was read by the rules of 0.3, unless it names older ones.
+
+    Format 3 left `reader` empty for its own rules, and today an empty one means today's rules.
+    """
     if extras.get("data") and not extras.get("reader"):
         extras["reader"] = {"version": 3}
 

@@ -2,6 +2,10 @@
 
 A word like `test` counts only where the names around it show a dataset that has been split, so
 `the_acid_test.txt` among other books is trained on, and so is `test_io.py` in a source tree.
+
+A source is one entry of `data.path`, and a part is train, val or test. A mark is a word in a name
+that speaks of a part, and the name's other words are its stem. A `Division` records which of a
+source's files are in which part.
 """
 
 import re
@@ -36,8 +40,8 @@ _LEAST_CODE_SHARE = 0.1  # of the bytes
 def divide(training: list[Source], validation: list[Source]) -> list[Division]:
     """Say for each source of `data.path` and `data.val_path` which of its files are held out.
 
-    A source that is all held out gives its parts to the whole corpus, so that the other sources
-    hold out no fraction for those.
+    If a source is all held out, like `test.txt`, it is that set for the whole corpus. No share of
+    the other sources is then split off for the same set.
     """
     stated: frozenset[Part] = frozenset(["val"] if validation else [])
     val_files: set[Path] = set()
@@ -85,7 +89,7 @@ def _routes(source: Source, is_alone: bool) -> dict[Path, Route]:
     That folder's name is blank if the source `is_alone`, since it then sets nothing apart.
     """
     full_routes = {file: Path(source.label(file)).parts for file in source.files}
-    if not source.is_collection:
+    if not source.is_collection:  # a single file, and not a folder or a glob
         return {file: route[-1:] for file, route in full_routes.items()}
 
     folder_routes = [route[:-1] for route in full_routes.values()]
@@ -110,6 +114,7 @@ def _marked_routes(routes_by_source: list[dict[Path, Route]]) -> dict[Route, Par
     marked = {}
     for folder, names in names_in_folder.items():
         is_top = len(folder) < 2  # these are the sources, or lie right in one
+        # Deep inside a program's code, a name like `test` means no held-out set.
         if is_top or not is_source_tree:
             for name, part in _parts_among(names, is_top, is_source_tree).items():
                 marked[(*folder, name)] = part
@@ -141,7 +146,11 @@ def _part_of(route: Route, marked: dict[Route, Part]) -> Part:
 
 
 def _parts_among(names: set[str], is_top: bool, is_source_tree: bool) -> dict[str, Part]:
-    """Return the parts of those files and subfolders of one folder whose names give them one."""
+    """Return the part of each name in one folder whose mark really means a part of a dataset.
+
+    `is_top` says that the names are the sources or lie right in one. `is_source_tree` says that the
+    sources are a program's code.
+    """
     # Split each name into its mark and its stem: wiki.test.raw has "test" and ("wiki", "raw").
     marks: dict[str, str] = {}
     stems: dict[str, tuple[str, ...]] = {}

@@ -1,4 +1,8 @@
-"""Which readers may have made the tokens of a stored run."""
+"""Which readers may have made the tokens of a stored run.
+
+A reader is one release's whole way from files to tokens. An old checkpoint does not record all that
+decided its tokens, so several readers may have to be tried.
+"""
 
 from dataclasses import replace
 from itertools import product
@@ -21,7 +25,8 @@ def old_readers(rules: dict[str, Any], listed_ns: int | None) -> list[Reader]:
     if rules["version"] == 3:
         return [ThirdRelease()]
     as_recorded = FirstReleases(**rules)
-    # Each way in which the run may have been read: first without any newer files, then with all.
+    # Try each guess at what was not recorded: first without the files that are newer than the
+    # run's listing, then with all.
     listing_times = [None] if listed_ns is None else [listed_ns, None]
     variants = [
         replace(as_recorded, listed_ns=listing_time, **unrecorded)

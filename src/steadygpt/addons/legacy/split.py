@@ -1,4 +1,9 @@
-"""How the releases up to 0.3 divided a source: each alone, with no regard to the others."""
+"""How the releases up to 0.3 divided a source: each alone, with no regard to the others.
+
+A source is one entry of `data.path`. Its cleaned text lies in a scratch file, the spool, and each
+part (train, val or test) gets byte spans of that. A bucket is a hash of a document, from 0 to
+`BUCKETS`. Examples are chats, which are never cut.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
@@ -28,6 +33,7 @@ class OldSplit(SplitSource):
     """
 
     def __init__(self, spool: Spool, parts: Collection[Part], settings: TextSettings) -> None:
+        """Divide the source at once, and record the spans of each part."""
         super().__init__(spool, parts)
         self._choose_bounds(settings)
         if settings.max_train_bytes:
@@ -69,7 +75,11 @@ class OldSplit(SplitSource):
             self.mend_an_unlike_end(settings)
 
     def mend_an_unlike_end(self, settings: TextSettings) -> None:
-        """Interleave after all if the end that was cut off is unlike the rest, or else say so."""
+        """Handle a held-out end that is unlike the rest of the text, as an index is.
+
+        With `data.split: auto` the text is interleaved instead. If the user has asked for the cut,
+        it stays. Either way the user gets a notice.
+        """
         if self.unlikeness <= UNLIKE:
             return
         name = self.spool.source.name
@@ -106,6 +116,7 @@ class OldSplit(SplitSource):
         share_before = np.concatenate([[0], np.cumsum(sizes[used_buckets])]) / sizes.sum()
 
         def nearest_start(share: Fraction, lowest: int, highest: int) -> int:
+            """Return the index of the used bucket that begins nearest this share, clipped."""
             index = np.abs(share_before - float(share)).argmin()
             return int(np.clip(index, lowest, highest))
 
@@ -149,7 +160,10 @@ class OldSplit(SplitSource):
         return ((document, sample) for (document, _), sample in with_samples if sample)
 
     def is_undivided(self, document: Document) -> bool:
-        """Tell whether a document lies in one part, with no bound running through it."""
+        """Tell whether a document lies in one part, with no bound running through it.
+
+        The search for copies takes only such a document as wholly held out or wholly trained on.
+        """
         if self.method == "documents":
             return True
         return bisect_right(self._bounds, document.start) == bisect_left(self._bounds, document.end)
@@ -174,7 +188,7 @@ class OldSplit(SplitSource):
                 yield document, spans
 
     def _ranges_of(self, part: Part) -> list[tuple[int, int]]:
-        """Return every third range between the bounds, which is the part's, unless it is empty."""
+        """Return the part's ranges: every third one between the bounds, without the empty ones."""
         first = PARTS.index(part)
         starts = self._bounds[first :: len(PARTS)]
         ends = self._bounds[first + 1 :: len(PARTS)]

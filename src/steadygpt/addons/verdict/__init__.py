@@ -1,4 +1,8 @@
-"""Whether a run's model is any good: the baseline, reciting, and what a base has seen."""
+"""Whether a run's model is any good: the baseline, reciting, and what a base has seen.
+
+The baseline is a model that only counts n-grams. To recite is to write training text word for word.
+A base is the model that a fine-tune starts from.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +42,10 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
         closing.conclusions.append(("Verdict", verdict.describe()))
 
     def on_found_ended(self, run: "Run", folder: "RunFolder", step: int) -> None:
-        """Judge a run that was killed between its last save and its verdict."""
+        """Give a finished run its verdict when it is opened again, if it has none.
+
+        That happens if it was killed between its last save and its verdict.
+        """
         from steadygpt.addons.verdict.missing_verdict import add_missing_verdict
 
         add_missing_verdict(run, folder, step)
@@ -50,7 +57,10 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
         return {"base": lineage_of(base)}
 
     def doubts_on(self, run: "Run", part: "Part") -> list[str]:
-        """Say how much of the part the model was trained on, if the run reads our text."""
+        """Return warnings on a held-out set's score, if the model was trained on some of it.
+
+        There are none for a run with data of the user's own, which we cannot search.
+        """
         from steadygpt.addons.verdict.flattery import doubts_on_part
         from steadygpt.training.text.on_disk import text_of
 

@@ -18,16 +18,22 @@ NEAR_THE_LIMIT = 0.9  # of data.max_train_bytes, which a sample does not meet ex
 def add_next_step(
     verdict: Verdict, run: "Run", text: TextOnDisk | None, outcome: "Outcome"
 ) -> None:
-    """Give the advice that follows from a measurement of this run, or none."""
+    """Set `verdict.next_step` to the advice that follows from this run's measurements, if any.
+
+    If more steps may help, also set `verdict.can_train_on`. `text` is None for a run with data of
+    the user's own.
+    """
     # A loss that was not measured is NaN, with which every comparison is false.
     best_loss = outcome.best.get("val_loss", math.nan)
     last_loss = outcome.latest.get("val_loss", math.nan)
     loss_before_best = outcome.best.get("earlier_val_loss", math.nan)
     is_last_best = outcome.best.get("step") == outcome.step
     is_falling = is_last_best and best_loss < (1 - STILL_FALLING) * loss_before_best
+    # Only a run on preference pairs has these two losses.
     has_hurt_chosen_answers = (verdict.chosen_loss or 0) > (verdict.initial_chosen_loss or 0)
 
     advice = []
+    # The base, which the fine-tune began from, may have been trained on the held-out text.
     if verdict.is_flattered_by_base:
         advice.append("For a true score, give text that the base has not seen as data.val_path.")
     elif verdict.is_worse:

@@ -1,4 +1,8 @@
-"""Scoring a run's held-out text with the counting baseline, in the time that the verdict has."""
+"""Scoring a run's held-out text with the counting baseline, in the time that the verdict has.
+
+The baseline predicts each byte from counts of n-grams in the training text. The verdict compares
+the model with it. A window is one sequence that a validation scores.
+"""
 
 import math
 
@@ -18,7 +22,12 @@ PIECE_TOKENS = 4096  # plain text is sampled in pieces of this length
 
 
 def add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: float) -> None:
-    """Fit the baseline to as much text as the time allows, and score the first held-out windows."""
+    """Put the baseline's score into the verdict, or else the reason why it is left out.
+
+    It is fitted to as much training text as `seconds` allow. It scores the first `windows` of the
+    validation set, which are those that the model was scored on.
+    """
+    # The comparison would be unfair if a fine-tune's base model has seen the held-out text.
     if verdict.is_flattered_by_base:
         verdict.left_out["baseline"] = "it has not seen that text"
         return
@@ -39,6 +48,7 @@ def add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: floa
 
 def _sample_training_text(text: TextOnDisk, share: float) -> Tokens:
     """Return that share of the training tokens, in evenly spaced pieces."""
+    # A chat lies in a window of its own, so with chats a piece is one window.
     length = text.context_length if text.card.has_examples else PIECE_TOKENS
     all_pieces = len(text.scoring_windows("train")) * text.context_length // length + 1
     numbers = np.linspace(0, all_pieces, math.ceil(share * all_pieces), endpoint=False)
@@ -46,7 +56,10 @@ def _sample_training_text(text: TextOnDisk, share: float) -> Tokens:
 
 
 def _targets_of_windows(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -> Tokens:
-    """Join the tokens that a model predicts in these windows. Of a chat, those are the answers."""
+    """Return the tokens that a model predicts in the windows with these `numbers`, end to end.
+
+    The part is cut into windows of `length` tokens. Of a chat, only the answers are predicted.
+    """
     source = text.corpus.example_windows(part, length) or text.corpus.held[part]
     starts = [start for start in (numbers * length).tolist() if start < len(source) - 1]
     # The last window is read apart, since the text may end in it and cut all rows of a read short.

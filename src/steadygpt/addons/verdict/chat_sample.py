@@ -1,4 +1,8 @@
-"""Choosing the training chats on which a model is checked for reciting."""
+"""Choosing the training chats on which a model is checked for reciting.
+
+To recite is to write training text word for word. A window holds one chat and its padding. An
+excerpt is some tokens, with a flag on those that are compared with what the model would write.
+"""
 
 import numpy as np
 
@@ -11,9 +15,9 @@ from steadygpt.seams.examples import ExampleWindows
 def sample_chats(
     windows: ExampleWindows, sides: int, tokenizer: Tokenizer, token_count: int
 ) -> tuple[list[Excerpt], bool]:
-    """Return evenly spaced chats of about that many tokens in all, and whether they are all.
+    """Return evenly spaced chats of about `token_count` tokens, and whether no chat is left out.
 
-    A pair of answers has two sides, and gives only the first, which is the chosen one.
+    `sides` is 2 for preference pairs, and otherwise 1. A pair gives only its chosen answer.
     """
     tokens_per_chat = windows.mean_tokens / sides
     affordable_chats = max(1, int(token_count / max(1, tokens_per_chat)))

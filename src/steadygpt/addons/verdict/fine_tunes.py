@@ -1,4 +1,8 @@
-"""The parts of a verdict that only a fine-tune has: what its base has seen, and what it scored."""
+"""The parts of a verdict that only a fine-tune has: what its base has seen, and what it scored.
+
+The base is the model that the fine-tune began from. What cannot be measured goes into
+`verdict.left_out`, with the reason.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +20,7 @@ def add_seen_by_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: fl
 
     Even a base that was trained on the same files may have split them elsewhere.
     """
+    # The run stored the hashes of its base's training sets when it began.
     base = in_current_form(run.state.request.get("base", {}))
     verdict.base_recites = base["recites"]
     share = trained_share(text.corpus, "val", verdict.scored_share, base["training_sets"], seconds)
@@ -28,7 +33,10 @@ def add_seen_by_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: fl
 
 
 def add_initial_score(verdict: Verdict, initial: dict[str, Any], windows: int) -> None:
-    """Add the score before tuning, if it was taken on the same windows as the score after it."""
+    """Add the score before tuning, if it was taken on the same windows as the score after it.
+
+    `initial` is what `InitialScore` stored. `windows` is how many sequences the later score covers.
+    """
     has_same_windows = initial.get("windows") == windows
     # An earlier release stored the share of the text that it had scored, and not the windows.
     is_of_whole_text = initial.get("scored_share") == 1

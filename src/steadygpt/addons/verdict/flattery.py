@@ -1,4 +1,8 @@
-"""Telling the scoring commands that a model was trained on the text that they score."""
+"""Telling the scoring commands that a model was trained on the text that they score.
+
+A part is the validation or the test set. A card describes a prepared corpus. A base is the model
+that a fine-tune began from, and a lineage lists the training sets of a model and of its bases.
+"""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -25,7 +29,10 @@ SEARCH_SECONDS = 30
 
 
 def doubts_on_part(text: "TextOnDisk", part: Part, checkpoint: Checkpoint | None) -> list[str]:
-    """Search what the checkpoint was trained on for a held-out part, and say what is amiss."""
+    """Return a warning if the checkpoint was, or may have been, trained on this held-out part.
+
+    The result is empty if its training text was searched and has none of the part.
+    """
     training_sets = lineage_of(checkpoint)["training_sets"] if checkpoint else ()
     share = trained_share(
         text.corpus, part, scored_share=1, training_sets=training_sets, seconds=SEARCH_SECONDS
@@ -58,6 +65,7 @@ class TrainedShare:
 
     def __init__(self, model: StoredModel) -> None:
         """Note what the model was trained on, so that its checkpoint need not stay in memory."""
+        # Only a checkpoint of ours describes its run, with its data and settings.
         stored = model.ours if isinstance(model, Checkpoint) else {}
         self._card = stored.get("data")
         self._is_tuned = bool(stored.get("settings", {}).get("model", {}).get("init_from"))
@@ -71,14 +79,21 @@ class TrainedShare:
         stride: int | None,
         context_length: int | None,
     ) -> Scores:
-        """Return `trained_share`, and under `unseen` the scores of the rest of the text."""
+        """Return what to add to `scores`, which are those of the whole text.
+
+        `trained_share` is the share of the text that was trained on, or None if that is unknown.
+        `unseen` has the scores of the rest, or None if there are none.
+        """
         share, rest = split_by_training(model, self._training_sets, text, stride, context_length)
         if share == 0:  # the rest is all of the text, and that has been scored
             return {"trained_share": share, "unseen": dict(scores)}
         return {"trained_share": share, "unseen": asdict(rest) if rest else None}
 
     def note(self, scores: Scores) -> str:
-        """Say how much of the text the model has seen. Of a downloaded one, nothing is known."""
+        """Say how much of the text the model has seen, from what `measure` added to the scores.
+
+        It is empty if nothing is known, as of a downloaded model.
+        """
         name = scores["model"]
         share = scores["trained_share"]
         if share is None and is_from_text(self._card):

@@ -1,4 +1,7 @@
-"""The validation score of the model that a fine-tune starts from."""
+"""The validation score of the model that a fine-tune starts from.
+
+The verdict compares it with the score after tuning. A window is one sequence that is scored.
+"""
 
 import math
 from itertools import islice
@@ -25,7 +28,10 @@ class InitialScore(Callback):
         self.score: dict[str, Any] = {}  # stays empty if the model could not be scored
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """Score a model that has made no step yet, if it is validated on our own windows."""
+        """Score the model before its first step, if its validation set is one that we built.
+
+        A resumed run keeps the score from its checkpoint instead.
+        """
         # A module for pairs logs the loss of its starting model itself, in each validation.
         if not is_gpt_module(pl_module) or getattr(pl_module, "takes_pairs", False):
             return

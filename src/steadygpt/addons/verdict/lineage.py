@@ -5,6 +5,10 @@ A lineage is published with an export, so it holds no text:
     has_unknown_text: whether it was also trained on other text, as a downloaded model was
     recites: whether it or a base recited anything. None unless all of them were checked
     recitation: what the check of these very weights found, in words
+
+A base is the model that a fine-tune began from. To recite is to write training text word for word.
+A stored model is a checkpoint or a Hugging Face folder. A checkpoint's `ours` is our description of
+its run, in which the card, `data`, describes the training text.
 """
 
 import json
@@ -45,7 +49,10 @@ def lineage_of(model: StoredModel) -> Lineage:
 
 
 def in_current_form(stored: dict[str, Any]) -> Lineage:
-    """Complete a lineage that an earlier release stored, or the empty one of a downloaded model."""
+    """Return a stored lineage in today's form.
+
+    One from an earlier release, or the empty one of a downloaded model, counts as partly unknown.
+    """
     is_current = "has_unknown_text" in stored
     if is_current:
         return stored
@@ -84,7 +91,10 @@ def _either_recites(model_recites: bool | None, base_recites: bool | None) -> bo
 
 
 def _training_set_of(model: StoredModel) -> str | None:
-    """Return the hash of the tokens that a checkpoint was trained on, if it names them."""
+    """Return the hash of the tokens that a checkpoint was trained on.
+
+    It is None for any other model, and for a run with data of the user's own.
+    """
     card = model.ours.get("data") if isinstance(model, Checkpoint) else None
     return card["tokens_sha256"] if card else None
 
@@ -122,7 +132,10 @@ def _record_of(model: StoredModel) -> dict[str, Any]:
 
 
 def _verdict_on(model: StoredModel) -> Verdict:
-    """Return the run's verdict if it checked these very weights, and otherwise an empty one."""
+    """Return the run's verdict if it checked these very weights, and otherwise an empty one.
+
+    A run checks only its best or its last checkpoint, which says nothing of its others.
+    """
     record = _record_of(model)
     verdict = Verdict.of(record)
     if not verdict or not isinstance(model, Checkpoint):
@@ -138,9 +151,10 @@ def _verdict_on(model: StoredModel) -> Verdict:
 
 
 def checked_lineage(model: StoredModel, network: str | None) -> Lineage:
-    """Return the lineage, after checking the weights on each cached set that no verdict settles.
+    """Return the lineage for an export, after checking the model for reciting where needed.
 
-    What the model recites is quoted on the terminal alone.
+    The model is run on each cached training set that no verdict has settled. What it recites is
+    quoted on the terminal alone. `network` names the class of a network of the user's own.
     """
     training_set = _training_set_of(model)
     run_verdict = _verdict_on(model)
@@ -158,7 +172,11 @@ def checked_lineage(model: StoredModel, network: str | None) -> Lineage:
 
 
 def _unsettled_sets(model: StoredModel, run_verdict: Verdict) -> list[str]:
-    """Return the hashes of the training sets of which the model may recite without our knowing."""
+    """Return the hashes of the training sets of which the model may recite without our knowing.
+
+    Its own set is settled if the run found reciting or checked all the text. The sets of its bases
+    are settled if their lineage says whether they recite.
+    """
     unsettled = []
     training_set = _training_set_of(model)
     is_settled = run_verdict.recites or run_verdict.checked_whole_text
@@ -173,7 +191,10 @@ def _unsettled_sets(model: StoredModel, run_verdict: Verdict) -> list[str]:
 def _check_sets(
     stored: StoredModel, network: str | None, training_sets: list[str]
 ) -> dict[str, Verdict]:
-    """Check the model for reciting each of these sets that can be read from the cache."""
+    """Check whether the model recites each of these training sets, which are given as hashes.
+
+    Return a verdict for each by its hash. A set that cannot be read from the cache gets none.
+    """
     verdicts = {}
     model = None  # built only if there is something to check
     for tokens_sha256 in training_sets:
@@ -191,7 +212,7 @@ def _check_sets(
 
 
 def _may_quote(model: StoredModel) -> bool:
-    """Tell whether its text may be shown, which a run forbids by turning its samples off."""
+    """Tell whether recited text may be shown. A run forbids that by turning its samples off."""
     settings = model.ours.get("settings", {}) if isinstance(model, Checkpoint) else {}
     return settings.get("sample", {}).get("max_new_tokens") != 0
 
@@ -204,13 +225,19 @@ def _tokens_to_check(model: LanguageModel) -> int:
 
 
 def cautions(model: StoredModel, lineage: Lineage) -> list[str]:
-    """Return what the model's giver and its receiver should know. This quotes no text."""
+    """Return the warnings that go with an export: on reciting, and on a flattered score.
+
+    They quote no training text, so they may be published.
+    """
     sentences = [*_cautions_on_reciting(model, lineage), *_cautions_on_score(model)]
     return [sentence for sentence in sentences if sentence]
 
 
 def _cautions_on_reciting(model: StoredModel, lineage: Lineage) -> list[str]:
-    """Say that the model recites or that it may, unless it and all its bases were cleared."""
+    """Warn that the model recites its training text, or that it may.
+
+    There is no warning if it and all its bases were cleared, or if it was not trained by us at all.
+    """
     if lineage["recites"] is False:
         return []
     if lineage["recites"]:

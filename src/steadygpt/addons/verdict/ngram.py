@@ -47,10 +47,14 @@ class _Counts:
         self.distinct_next_bytes = np.diff(group_starts, append=len(contexts))
 
     def interpolate(self, ngrams: Ngrams, lower_order: Probabilities) -> Probabilities:
-        """Return the probability of each n-gram's last byte, given that of the next lower order."""
+        """Return the probability of each n-gram's last byte after the bytes before it.
+
+        `lower_order` has the same probabilities by a context that is one byte shorter.
+        """
         distinct, inverse = np.unique(ngrams, return_inverse=True)  # sorted, they are found sooner
         ngram_index = _index_in(self.ngrams, distinct)
         context_index = _index_in(self.contexts, _contexts_of(distinct))
+        # An index of -1 means unseen. What it reads here is discarded by the two `where` below.
         totals = self.context_counts[context_index]
 
         # An n-gram that was seen has its count less the discount, as a share of its context's.

@@ -4,7 +4,10 @@ from typing import Any
 
 
 def in_current_form(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return a stored verdict as it is, or an earlier release's with only what that measured."""
+    """Return a stored verdict in today's form.
+
+    In one from an earlier release, each guess is replaced with None, which means not measured.
+    """
     is_current = "checked_bytes" in stored
     if is_current:
         return stored

@@ -1,4 +1,8 @@
-"""Finding which parts of some tokens stand word for word in a training set."""
+"""Finding which parts of some tokens stand word for word in a training set.
+
+A passage is a fixed number of consecutive tokens. A part is train, val or test. A scored token
+counts in the loss, unlike a chat's prompt.
+"""
 
 import math
 import time
@@ -21,7 +25,7 @@ _BLOCK = (1 << 18) - 1
 
 
 class Passages:
-    """Every run of `length` tokens in some rows of them, and how often it has been found."""
+    """Every passage of `length` tokens in some rows, and how often `search` has found each."""
 
     def __init__(self, rows: Tokens, length: int, may_end: Flags | None = None) -> None:
         """Hash the passages of `rows`, which is (rows, tokens).
@@ -107,10 +111,11 @@ def _documents_in(tokens: Tokens, end_of_text: int) -> tuple[Indices, Hashes]:
 def trained_share(
     corpus: Corpus, part: Part, scored_share: float, training_sets: Iterable[str], seconds: float
 ) -> float | None:
-    """Measure how much of a held-out part's scored start stands in other training sets.
+    """Return the share of a held-out part that stands in these training sets.
 
-    The sets are named by their hashes. The result is None if nothing was found, but a set is not
-    in the cache or could not be searched to its end in time.
+    Only the first `scored_share` of the part is looked for, since the score covers no more. The
+    sets are named by their hashes. The corpus's own set is skipped. The result is None if nothing
+    was found, but a set is not in the cache or could not be searched to its end within `seconds`.
     """
     deadline = time.perf_counter() + seconds
     card = corpus.card
@@ -139,6 +144,7 @@ def _passage_length(card: DataCard, is_scored: Flags) -> int:
 
     A passage that is longer than a typical chat would reach into its neighbour, and not be found.
     """
+    # A chat's length is estimated as the distance between the ends of two answers.
     answer_ends = [end for _, end in true_spans(is_scored)] or [len(is_scored)]
     typical_chat_tokens = np.median(np.diff(answer_ends, prepend=0)) / card.example_sides
     window_tokens = WINDOW / max(1, card.bytes_per_token)

@@ -1,4 +1,9 @@
-"""How much of its training text a model writes word for word."""
+"""How much of its training text a model writes word for word.
+
+That is called reciting. An excerpt is some training tokens, with a flag on those that are compared
+with the model's own choice. A token is right if it is the model's likeliest after the true ones
+before it.
+"""
 
 from dataclasses import dataclass, field
 
@@ -36,16 +41,22 @@ class Recitation:
 
 
 def tokens_to_check(forward_flops_per_token: float, trained_tokens: float) -> int:
-    """Return how many tokens a run can afford to check. It uses no clock, so a run repeats."""
+    """Return how many tokens a run can afford to check for reciting.
+
+    It goes by the work and not by a clock, so that a repeated run gets the same verdict.
+    """
     free_tokens = FREE_FLOPS / max(1, forward_flops_per_token)
     affordable = max(FEWEST_TOKENS, free_tokens, SHARE_OF_TRAINED_TOKENS * trained_tokens)
     return int(min(affordable, MOST_TOKENS))
 
 
 def measure_recitation(model: LanguageModel, corpus: Corpus, token_count: int) -> Recitation:
-    """Check an even sample of that many training tokens, and the text's most repeated lines."""
+    """Measure how much the model recites of an even sample of `token_count` training tokens.
+
+    Of plain text, the most repeated lines are checked too.
+    """
     tokenizer = model.tokenizer
-    chats = corpus.example_windows("train", model.context_length)
+    chats = corpus.example_windows("train", model.context_length)  # None for plain text
     if chats:
         from steadygpt.addons.verdict.chat_sample import sample_chats
 
@@ -78,7 +89,10 @@ def _sample_text(text: TokenChain, token_count: int) -> tuple[list[Excerpt], boo
 def _count_excerpt(
     totals: Recitation, excerpt: Excerpt, is_right: Flags, lines: list[Line], tokenizer: Tokenizer
 ) -> None:
-    """Add one excerpt to the totals, given the tokens that the model got right in it."""
+    """Add one excerpt to the totals, given the tokens that the model got right in it.
+
+    `lines` are the repeated lines that the model is known to recite.
+    """
     token_bytes = tokenizer.token_bytes[excerpt.tokens]
 
     # A token is recited if it lies in a long passage of right ones,

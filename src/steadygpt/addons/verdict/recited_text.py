@@ -1,4 +1,7 @@
-"""The verdict's words on a model that recites: how much it does, and what."""
+"""The verdict's words on a model that recites: how much it does, and what.
+
+To recite is to write training text word for word.
+"""
 
 from steadygpt.addons.verdict.verdict import Verdict, percent
 from steadygpt.support import display
@@ -7,9 +10,10 @@ QUOTED_CHARACTERS = 160
 
 
 def what_it_recites(verdict: Verdict, checked: str) -> str:
-    """Finish the sentence that begins with "It", and quote nothing.
+    """Say how much the model recites, as a sentence without its subject: "recites: ...".
 
-    `checked` names what the model was checked on, like "all 12 training answers".
+    It quotes nothing, so it may be published. `checked` names what the model was checked on, like
+    "all 12 training answers".
     """
     share = percent(verdict.recited_share or 0)
     if verdict.sampled_bytes:  # an earlier release searched the model's own writing

@@ -49,6 +49,7 @@ def recited_lines(model: LanguageModel, corpus: Corpus, token_count: int) -> lis
 
     recited = []
     for line, excerpt, is_right in zip(lines, excerpts, right_tokens(model, excerpts), strict=True):
+        # Every compared token must be the model's likeliest, and there must be at least one.
         if is_right.any() and np.array_equal(is_right, excerpt.is_compared):
             recited.append(line)
     return recited
@@ -73,7 +74,7 @@ def _repeated_lines(text: Tokens, tokenizer: Tokenizer) -> Iterator[Line]:
     hashes = PassageHashes(text).between(starts, ends)
     _, first_copies, copies = np.unique(hashes, return_index=True, return_counts=True)
     for index in np.argsort(-copies, kind="stable"):
-        if copies[index] < FEWEST_COPIES:
+        if copies[index] < FEWEST_COPIES:  # and all later ones have no more
             return
         first = first_copies[index]
         yield Line(text[starts[first] : ends[first]], int(starts[first]), int(copies[index]))

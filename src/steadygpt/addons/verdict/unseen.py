@@ -30,8 +30,9 @@ def split_by_training(
 ) -> tuple[float | None, Score | None]:
     """Return the share of the text's bytes that the model was trained on, and the rest's score.
 
-    There is no share if the model's own training set, which is the first, is not in the cache.
-    There is no score if the rest is all of the text, or none of it.
+    `training_sets` are hashes of cached corpora, with the model's own first and then those of the
+    models that it was tuned from. The share is None if the first is not in the cache. The score is
+    None if the rest is all of the text, or none of it.
     """
     tokenizer = model.tokenizer
     corpora = [cached_corpus(tokens_sha256, tokenizer) for tokens_sha256 in training_sets]
@@ -64,6 +65,7 @@ def _unseen_parts(
     tokens: Tokens, training: TokenChain, end_of_text: int, passage_tokens: int
 ) -> list[Tokens]:
     """Return the parts of the tokens that are not in the training text, each within a document."""
+    # A token is seen if it lies in a passage, or in a whole short document, that training has.
     passages = Passages(tokens[None], min(passage_tokens, len(tokens)))
     for _ in passages.search(training):
         pass  # there is no deadline, so the search runs to its end
@@ -80,7 +82,10 @@ def _unseen_parts(
 
 
 def _in_large_blocks(blocks: Iterable[Tokens]) -> Iterator[Tokens]:
-    """Join blocks of tokens into ones of at least `SEARCHED_AT_ONCE`, but for the last."""
+    """Join blocks of tokens into ones of at least `SEARCHED_AT_ONCE`, but for the last.
+
+    Searching for a block takes a pass over the whole training set, so there should be few.
+    """
     waiting = []
     waiting_tokens = 0
     for block in blocks:

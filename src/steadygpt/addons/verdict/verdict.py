@@ -1,4 +1,9 @@
-"""A run's verdict, as `run.json` holds it and as people read it. What was not measured is None."""
+"""A run's verdict, as `run.json` holds it and as people read it. What was not measured is None.
+
+The baseline is a model that only counts n-grams. To recite is to write training text word for word.
+A base is the model that a fine-tune began from. A score is flattered if the held-out text was
+trained on.
+"""
 
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
@@ -92,7 +97,7 @@ class Verdict:
 
     @property
     def is_worse(self) -> bool:
-        """Whether tuning did harm."""
+        """Whether tuning did harm: by the chosen answers' loss after DPO, and else by the score."""
         if self.chosen_loss and self.initial_chosen_loss:
             return self.chosen_loss > (1 + HARMFUL_RISE) * self.initial_chosen_loss
         if self.bits_per_byte and self.initial_bits_per_byte:
@@ -130,6 +135,7 @@ class Verdict:
         return [line for line in lines if line]
 
     def _scored_part_of(self, whole: str) -> str:
+        """Name what was scored: `whole` itself, or like "the first 20% of the held-out text"."""
         if self.scored_share == 1:
             return whole
         return f"the first {percent(self.scored_share)} of {whole}"
@@ -172,7 +178,7 @@ class Verdict:
         return f"That is {comparison} counting n-grams in {text}, which needs {baseline:.3f}."
 
     def doubts(self) -> list[str]:
-        """Say what makes the score less than it seems."""
+        """Return a sentence on each reason to distrust the score: overlap, or too little text."""
         overlaps = {
             "{} of the held-out text is also in the training text": self.seen_in_training,
             "{} of the held-out answers are also in the training set": self.answers_in_training,
@@ -214,7 +220,11 @@ class Verdict:
 
 
 def overlap_sentence(form: str, share: float) -> str:
-    """Put the share of held-out text that was trained on into the form, with its effect."""
+    """Return a sentence on how much of the held-out text was trained on.
+
+    `form` has a {} for the share. If the share is large enough, the sentence adds that it flatters
+    the score.
+    """
     effect = ", which flatters it." if share >= FLATTERS_FROM else "."
     sentence = form.format(percent(share)) + effect
     return sentence[0].upper() + sentence[1:]

@@ -1,4 +1,9 @@
-"""Holding out whole documents, chosen by their hash buckets to come near the asked shares."""
+"""Holding out whole documents, chosen by their hash buckets to come near the asked shares.
+
+Each document is hashed into one of `BUCKETS` buckets, and a part (validation or test) takes whole
+buckets. Documents that must stay together form a group, which goes by the bucket of its first
+document, the leader. A `SplitSource` holds one source's text and what each part has of it.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -40,7 +45,8 @@ def choose_documents(
 ) -> ByDocument:
     """Fill each held-out part as near to its share of the text as whole groups come.
 
-    With `must_hold`, a part for which every bucket is too large gets a small one anyway.
+    `leaders` has each group's leader and number of members. With `must_hold`, a part for which
+    every bucket is too large gets a small one anyway. This also sets the split's notices.
     """
     sizes, total_size = _measure(leaders, split.spool.has_examples)
     shares = split.held_out_shares(settings)
@@ -70,9 +76,11 @@ def choose_documents(
 
 
 def _measure(leaders: Iterable[tuple[Document, int]], has_examples: bool) -> tuple[_Sizes, int]:
-    """Return the size of each bucket, and that of all text, with the documents that must train.
+    """Return the size of each bucket, and the size of all the text.
 
-    Examples count one each: a long one is cut to the context, so its size is not its worth.
+    A document that must train is in no bucket's size, but is in the total. Sizes are in characters.
+    But examples, like chats, count one each: a long one is cut to the context, so its size is not
+    its worth.
     """
     sizes = np.zeros(BUCKETS, np.int64)
     total_size = 0
@@ -84,9 +92,10 @@ def _measure(leaders: Iterable[tuple[Document, int]], has_examples: bool) -> tup
 
 
 def _fill(buckets: list[int], sizes: _Sizes, target_size: Fraction) -> list[int]:
-    """Take each bucket in turn that brings the total no further from the target.
+    """Choose buckets whose sizes add up to about `target_size`.
 
-    That is so if it is at most twice the size that is still missing.
+    Each is taken in turn if it brings the total no further from the target. That is so if it is at
+    most twice the size that is still missing.
     """
     chosen = []
     twice_missing = int(2 * target_size)
@@ -119,8 +128,8 @@ def _notices(
         if not LEAST_FAIR_SHARE <= reached / float(share) <= MOST_FAIR_SHARE:
             notices.append(
                 f"{spool.source.name}: data.{part}_fraction is {float(share):g}, but the nearest "
-                f"that whole documents come is {reached:.2g}. Set {_other_way(spool)}, or try "
-                "another data.split_seed."
+                f"that whole documents come is {reached:.2g}. Set {_setting_to_suggest(spool)}, "
+                "or try another data.split_seed."
             )
     return notices
 
@@ -128,9 +137,10 @@ def _notices(
 def hold_out_something(
     splits: list[SplitSource], rules: list[Rule], settings: TextSettings, links: Links
 ) -> None:
-    """Change the rules where no source has a group small enough for a part.
+    """Make sure that no held-out part stays empty because all groups are too large for it.
 
-    The source with the most documents then gives a group that is too large.
+    The source with the most documents then gives a group all the same, or else the next source
+    does. `rules` has the rule of each of `splits`, and is changed in place.
     """
     sources = [source for source, split in enumerate(splits) if split.method == "documents"]
     sources.sort(key=lambda source: splits[source].spool.documents, reverse=True)
@@ -153,10 +163,10 @@ def require_held_out_documents(splits: list[SplitSource], settings: TextSettings
             if not any(other.sizes[part] for other in splits):
                 raise UserError(
                     f"{split.spool.source.name} has too few distinct documents to give each part "
-                    f"its own. Set {_other_way(split.spool)}, or add documents."
+                    f"its own. Set {_setting_to_suggest(split.spool)}, or add documents."
                 )
 
 
-def _other_way(spool: Spool) -> str:
+def _setting_to_suggest(spool: Spool) -> str:
     """Name what to set where whole documents cannot give the shares. Examples are never cut."""
     return "data.val_path" if spool.has_examples else "data.split to cut"

@@ -5,6 +5,10 @@ the text, and memory does not grow with training. `named_copies.py` finds whole 
 
 A window is `WINDOW` bytes that count. The hashes of held-out windows are the anchors, which are
 looked for among all windows of training. A copy shows as an unbroken run of them.
+
+A split is one source's text with the spans of it that each part (train, val or test) has. An
+example is a row that stays whole, like a chat. A place is an index among a block's bytes that
+count.
 """
 
 import math
@@ -42,9 +46,11 @@ _LOWER_CASE = bytes(range(256)).lower()  # a table for `bytes.translate`
 def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool) -> None:
     """Cut held-out lines and long passages out of the plain text that is trained on.
 
-    Refuse the text if that leaves a hundredth or less, and nothing else is trained on.
+    Refuse the text if that leaves a hundredth or less, unless the run `has_other_training`, which
+    is token files.
     """
     bytes_before = sum(split.sizes["train"] for split in splits)
+    # Lines are compared only with files that the user has named as held out.
     if any(split.is_named for split in splits):
         from steadygpt.data.splitting.named_copies import remove_named_lines
 
@@ -88,13 +94,13 @@ def _held_out_windows(splits: list[SplitSource], stride: int) -> Hashes:
     for split in splits:
         for part in HELD_OUT:
             for _, block in _blocks(split, part, carry_bytes=2 * WINDOW):
-                # The copy lets the hashes of the other windows be freed.
-                hashes.append(_windows(block)[::stride].copy())
+                # A slice without `copy` would keep the hashes of all other windows in memory.
+                hashes.append(_window_hashes(block)[::stride].copy())
     return np.concatenate(hashes)
 
 
 class _Search:
-    """The anchors, which lie `stride` bytes apart, and how often each stands in training."""
+    """Looks for the anchors in training, and counts each. They lie `stride` bytes apart."""
 
     def __init__(self, anchors: HashSet, stride: int) -> None:
         self._anchors = anchors
@@ -108,22 +114,27 @@ class _Search:
         """
         suspects = set()
         for offset, block in _blocks(split, "train", _CARRY_BYTES):
-            places, anchors = self._anchors.find(_windows(block))
+            places, anchors = self._anchors.find(_window_hashes(block))
             if not len(places):
                 continue
             # A window that ends in the carried bytes was counted with the block before.
             carried = len(canonical(block[:_CARRY_BYTES])) if offset else 0
             np.add.at(self._counts, anchors[places + WINDOW > carried], 1)
+            # Which anchors are boilerplate is not known yet, so take them all for rare.
             if self._long_runs(places, is_rare=np.ones(len(places), bool)):
                 suspects.add(offset)
         return suspects
 
     def copies_in(self, split: SplitSource, suspects: set[int]) -> Iterator[Span]:
-        """Yield the copies in the blocks at these offsets, counted in training's bytes."""
+        """Yield the start and the end of each copy in the blocks at the offsets `suspects`.
+
+        Both count the bytes of the training spans, end to end. Call this only after `count_anchors`
+        has seen every split.
+        """
         for offset, block in _blocks(split, "train", _CARRY_BYTES):
             if offset not in suspects:
                 continue
-            places, anchors = self._anchors.find(_windows(block))
+            places, anchors = self._anchors.find(_window_hashes(block))
             is_rare = self._counts[anchors] <= MOST_COPIES
             # Runs are in bytes that count, so find where each of those lies among all bytes.
             values = np.frombuffer(_with_plain_spaces(block), np.uint8)
@@ -134,7 +145,8 @@ class _Search:
     def _long_runs(self, places: Indices, is_rare: NDArray[np.bool_]) -> list[Span]:
         """Return the unbroken runs among the anchors at these places that are copies.
 
-        A run is one if its rare anchors cover enough, or if it is too long for boilerplate.
+        A run is a copy if its rare anchors cover `SHORTEST_COPY` bytes, or if it is too long for
+        boilerplate. `is_rare` says for each anchor that training has it too seldom for boilerplate.
         """
         if len(places) < 2:
             return []
@@ -153,7 +165,11 @@ class _Search:
 
 
 def _blocks(split: SplitSource, part: Part, carry_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """Yield the part's spans end to end, in overlapping blocks, each after its offset."""
+    """Yield the part's text in blocks, each with its offset in the part's spans end to end.
+
+    A block begins with the last `carry_bytes` of the one before, so that a passage at their border
+    is whole in one of them.
+    """
     step_bytes = BLOCK_BYTES - carry_bytes
     offset = 0
     pending = bytearray()
@@ -170,19 +186,19 @@ def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
     """Yield the part's bytes. An example is blanked, so that no copy runs into it."""
     # In training, zeros break a run. In held-out text, spaces give no anchors.
     blank = b"\0" if part == "train" else b" "
-    opens_an_example = END_OF_TEXT.encode()
+    example_mark = END_OF_TEXT.encode()  # a stored example begins with it, and no plain text does
     with split.spool.open() as file:
         for start, end in split.all_spans(part):
             file.seek(start)
             if split.spool.has_examples:
                 document = file.read(end - start)
-                yield blank * len(document) if document.startswith(opens_an_example) else document
+                yield blank * len(document) if document.startswith(example_mark) else document
             else:
                 for position in range(start, end, BLOCK_BYTES):
                     yield file.read(min(BLOCK_BYTES, end - position))
 
 
-def _windows(block: bytes) -> Hashes:
+def _window_hashes(block: bytes) -> Hashes:
     """Hash the window that starts at each of a block's bytes that count."""
     return PassageHashes(np.frombuffer(canonical(block), np.uint8)).of_length(WINDOW)
 
@@ -193,8 +209,11 @@ def canonical(text: bytes) -> bytes:
 
 
 def _with_plain_spaces(text: bytes) -> bytes:
-    """Replace each byte of the wide marks that are ignored with a space, so that offsets stay."""
-    if text.isascii():
+    """Replace each ignored mark of several bytes, like a curly quote, with as many spaces.
+
+    The length stays, so an offset in the result is also one in the text.
+    """
+    if text.isascii():  # a shortcut: "--" is the only such mark in ASCII
         return text.replace(b"--", b"  ")
     for mark in _WIDE_IGNORED:
         text = text.replace(mark, b" " * len(mark))

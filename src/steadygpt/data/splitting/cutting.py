@@ -1,4 +1,8 @@
-"""Cutting copies of held-out text out of a split's training spans, once they have been found."""
+"""Cutting copies of held-out text out of a split's training spans, once they have been found.
+
+A split is one source's text, stored in a scratch file called the spool, with the byte spans of that
+file that training and the held-out sets each have.
+"""
 
 from collections.abc import Iterator
 
@@ -26,7 +30,10 @@ def cut_out_of_training(split: SplitSource, copies: Iterator[Span], kind: str) -
 
 
 def _training_without(split: SplitSource, copies: Iterator[Span]) -> Iterator[list[Span]]:
-    """Yield what the copies leave of each training document. Count one that is all a copy."""
+    """Yield the spans that are left of each training document once the copies are cut out.
+
+    A document with nothing left is not yielded, and is counted as dropped.
+    """
     spool = split.spool
     position = 0  # the end of the current span, counted as the copies are
     copy_start, copy_end = next(copies, _NO_MORE_COPIES)
@@ -46,7 +53,7 @@ def _training_without(split: SplitSource, copies: Iterator[Span]) -> Iterator[li
                 copy_start, copy_end = next(copies, _NO_MORE_COPIES)
             kept_spans.append((start, end))
 
-        if kept_spans != spans:
+        if kept_spans != spans:  # something was cut out
             kept_spans = [span for span in kept_spans if not _is_blank_scrap(spool, span)]
         if kept_spans:
             yield kept_spans

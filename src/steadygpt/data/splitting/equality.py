@@ -1,4 +1,8 @@
-"""When two texts are equal: they differ at most in white space, quotation marks and case."""
+"""When two texts are equal: they differ at most in white space, quotation marks and case.
+
+A text's key is a digest that equal texts share. The split keeps documents with one key together, so
+that none is both trained on and held out. An example is a row that stays whole, like a chat.
+"""
 
 import codecs
 import hashlib
@@ -46,14 +50,14 @@ def key_of_example(example: Example) -> bytes:
 def keyed_documents(
     spool: Spool, example_key: Callable[[Example], bytes] = key_of_example
 ) -> Iterator[tuple[Document, bytes]]:
-    """Yield each document with a digest that equal ones share, or with its example's key."""
+    """Yield each stored document of a source with its key. `example_key` gives an example's."""
     with spool.open() as file:
         for document in spool.index():
             file.seek(document.start)
             size = document.end - document.start
             if spool.has_examples or size <= BLOCK:
                 text = file.read(size).decode()
-                example = example_in(text)
+                example = example_in(text)  # None for plain text
                 yield document, example_key(example) if example else key_of(text)
             else:  # it may be too long for memory
                 blocks = (file.read(min(BLOCK, size - done)) for done in range(0, size, BLOCK))

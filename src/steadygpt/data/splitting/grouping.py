@@ -1,6 +1,10 @@
 """Finding the groups of documents that must lie on one side of the split, across all sources.
 
 All of it is done in a scratch database, so memory does not grow with the corpus.
+
+Documents with the same key are one group, and its first is the leader, which the others follow. A
+plain document's key is a digest of its text. Examples, like chats, get theirs from the linker of
+their add-on, which may also join several keys into one.
 """
 
 import sqlite3
@@ -41,7 +45,10 @@ FROM documents AS member CROSS JOIN groups USING (key);
 
 
 def find_links(splits: list[SplitSource], database: sqlite3.Connection, held_out_sets: int) -> None:
-    """Fill the table `links`: give each document a key, and link those that share one."""
+    """Fill the table `links`: give each document a key, and link those that share one.
+
+    `held_out_sets` is the number of sets to split off, for which the linker must leave enough.
+    """
     database.executescript(_TABLES)
     if any(split.spool.has_examples for split in splits):
         _add_with_linked_examples(splits, database, held_out_sets)
@@ -64,6 +71,7 @@ def _add_with_linked_examples(
         _add_documents(splits, database, key_of_example)
         return
 
+    # `joined` maps a key to its group's. The groups in `must_train` cannot be held out.
     joined, must_train = linker.join(held_out_sets)
     database.executemany("INSERT INTO joined VALUES (?, ?)", joined.items())
     database.executemany("INSERT INTO must_train VALUES (?)", [(key,) for key in must_train])

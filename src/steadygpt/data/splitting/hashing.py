@@ -1,4 +1,7 @@
-"""Hashes of all the passages in a block of bytes or tokens at once, and a set of hashes."""
+"""Hashes of all the passages in a block of bytes or tokens at once, and a set of hashes.
+
+The searches for held-out text in the training text are built on these two.
+"""
 
 import functools
 from typing import Any
@@ -15,7 +18,11 @@ _FILTER_BITS = 22  # of a hash, that choose a slot in the Bloom filter
 
 @functools.cache
 def _powers(count: int) -> tuple[Hashes, Hashes]:
-    """Return `count` successive powers of the base, and of its inverse, modulo 2**64."""
+    """Return the two tables of `PassageHashes`: powers of the base and of its inverse.
+
+    Each has `count` entries, modulo 2**64. Multiplying by a power of the inverse divides by that of
+    the base.
+    """
     powers = np.full(count, _BASE, np.uint64).cumprod()
     inverse_powers = np.full(count, pow(_BASE, -1, 2**64), np.uint64).cumprod()
     # The extra factor spreads even a passage's first value over the hash's high bits.
@@ -61,7 +68,11 @@ class HashSet:
         self._filter[_second_slots(hashes)] = True
 
     def find(self, hashes: Hashes) -> tuple[Indices, Indices]:
-        """Return which of these hashes are in the set, and where each first is in `self.hashes`."""
+        """Look many hashes up at once, and return two arrays with an entry for each that is found.
+
+        The first has its index in `hashes`. The second has its index in the sorted `self.hashes`,
+        by which callers keep a count or a flag for each member. Equal members share the first's.
+        """
         # Only a hash whose two slots are both set can be in the set.
         places = np.flatnonzero(self._filter.take(_first_slots(hashes)))
         places = places[self._filter.take(_second_slots(hashes[places]))]
@@ -71,10 +82,10 @@ class HashSet:
 
 
 def _first_slots(hashes: Hashes) -> Indices:
-    """Return each hash's highest `_FILTER_BITS` bits."""
+    """Return each hash's first slot in the Bloom filter: its highest `_FILTER_BITS` bits."""
     return (hashes >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
 
 
 def _second_slots(hashes: Hashes) -> Indices:
-    """Return the `_FILTER_BITS` bits of each hash that follow those of its first slot."""
+    """Return each hash's second slot in the Bloom filter: its next `_FILTER_BITS` bits."""
     return (hashes >> np.uint64(64 - 2 * _FILTER_BITS)).view(np.int64) % (1 << _FILTER_BITS)

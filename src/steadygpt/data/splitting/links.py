@@ -38,18 +38,23 @@ class Links:
     def __init__(
         self, splits: list[SplitSource], database: sqlite3.Connection, held_out_sets: int
     ) -> None:
+        """Find the groups. `held_out_sets` is the number of sets that are to be split off."""
         self._splits = splits
         self._database = database
         database.execute(_LINKS_TABLE)
         has_several_documents = sum(split.spool.documents for split in splits) > 1
         is_any_divided = any(len(split.parts) > 1 for split in splits)
+        # Otherwise no two documents could land on different sides, and the table stays empty.
         if has_several_documents and is_any_divided:
             from steadygpt.data.splitting.grouping import find_links
 
             find_links(splits, database, held_out_sets)
 
     def documents(self, source: int) -> Iterator[tuple[Document, Leader | None]]:
-        """Yield each document of a split with its leader, or with None if it is linked to none."""
+        """Yield each document of the split number `source` with its group's leader.
+
+        A document that is in no group comes with None.
+        """
         query = "SELECT * FROM links WHERE member_source = ? ORDER BY member_start"
         rows = self._database.execute(query, [source])
         links = ((member_start, Leader(*leader)) for _, member_start, *leader in rows)
@@ -65,9 +70,10 @@ class Links:
                 yield document, None
 
     def leaders(self, source: int) -> Iterator[tuple[Document, int]]:
-        """Yield each document that follows no other, with how many go where the split puts it.
+        """Yield each document that follows no other, with the size of the group that it leads.
 
-        That is none for a document which must train.
+        A rule weighs a document by that number, since the whole group goes where it goes. It is 1
+        for a document in no group. Every document that must train is yielded too, with 0.
         """
         for document, leader in self.documents(source):
             if not leader:

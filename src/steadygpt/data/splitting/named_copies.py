@@ -1,6 +1,9 @@
 """Taking out of training the documents and lines of the sets that the user has named as held out.
 
 Only such sets can share these with training, since our own split keeps equal documents together.
+
+A split is one source's text with the spans of it that each part (train, val or test) has. It is
+"named" if all of it is held out, as `data.val_path` or a file called `test.txt` is.
 """
 
 import sqlite3
@@ -24,9 +27,9 @@ _LINES_AT_ONCE = 1 << 14
 
 
 def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connection) -> None:
-    """Drop each document that equals one which the user has named as held out.
+    """Drop each training document that equals a document of a named held-out set.
 
-    A named test set gives up its copies of named validation documents too.
+    The named test set also loses each document that the named validation set has.
     """
     database.execute("CREATE TABLE named (key BLOB PRIMARY KEY) WITHOUT ROWID")
     validation = [split for split in splits if split.is_named and "val" in split.parts]
@@ -40,7 +43,7 @@ def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connecti
 
 
 def _remember_documents(splits: list[SplitSource], database: sqlite3.Connection) -> None:
-    """Add the keys of the splits' documents to the table `named`."""
+    """Add each document's key, a digest that equal documents share, to the table `named`."""
     for split in splits:
         rows = ((key,) for _, key in keyed_documents(split.spool))
         database.executemany("INSERT OR IGNORE INTO named VALUES (?)", rows)
@@ -49,12 +52,13 @@ def _remember_documents(splits: list[SplitSource], database: sqlite3.Connection)
 def _drop_remembered(splits: list[SplitSource], database: sqlite3.Connection) -> None:
     """Drop the splits' documents whose keys are in the table `named`."""
 
-    def is_named(key: bytes) -> bool:
+    def is_remembered(key: bytes) -> bool:
         return bool(database.execute("SELECT 1 FROM named WHERE key = ?", [key]).fetchone())
 
     for split in splits:
         keyed = keyed_documents(split.spool)
-        split.spool.keep_only((document for document, key in keyed if not is_named(key)), COPY)
+        others = (document for document, key in keyed if not is_remembered(key))
+        split.spool.keep_only(others, reason=COPY)
 
 
 class _Lines(NamedTuple):
@@ -84,6 +88,7 @@ def remove_named_lines(splits: list[SplitSource]) -> None:
     counts = _count_in_training(held_out, splits)
     is_copy = (counts > 0) & (counts <= MOST_COPIES)  # for each of `held_out.hashes`
 
+    # Any two texts share some lines. Only a large share shows that one was drawn from the other.
     line_bytes = spans[:, 1] - spans[:, 0]
     _, members = held_out.find(hashes)
     copied_bytes = line_bytes[is_copy[members]].sum()
@@ -105,7 +110,10 @@ def _count_in_training(held_out: HashSet, splits: list[SplitSource]) -> Indices:
 def _copied_lines(
     split: SplitSource, held_out: HashSet, is_copy: NDArray[np.bool_]
 ) -> Iterator[Span]:
-    """Yield the span of each training line that is a copy of a held-out one."""
+    """Yield the span of each training line that is a copy of a held-out one.
+
+    `is_copy` has a flag for each of `held_out.hashes`, which is false for boilerplate.
+    """
     for block in _line_blocks(split, "train"):
         places, members = held_out.find(block.hashes)
         copied_places = places[is_copy[members]]
@@ -128,7 +136,7 @@ def _lines(split: SplitSource, part: Part) -> Iterator[tuple[int, int, int]]:
             file.seek(start)
             span_end = position + end - start
             while line := file.readline(min(span_end - position, BLOCK_BYTES)):
-                text = canonical(line)
+                text = canonical(line)  # without white space, quotation marks and case
                 if text:
                     yield hash(text), position, position + len(line)
                 position += len(line)

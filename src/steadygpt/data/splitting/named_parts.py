@@ -2,6 +2,10 @@
 
 A name gives a set only where it has one reading, as `test.txt` has beside `train.txt`. Where it may
 as well be a title, as `Turing test.txt` beside `Turing.txt`, the user is asked.
+
+A source is one entry of `data.path`, and a part is a set: train, val or test. A file's route is the
+names of the folders that lead to it, and its own. Two names are twins if they differ only in the
+word for a set. A name is bare if it says nothing but its set.
 """
 
 import re
@@ -75,7 +79,11 @@ def parts_in(label: str) -> set[Part]:
 
 
 def refuse_doubt(source: Source, guesses: Guesses, stated: Collection[Part]) -> None:
-    """Ask the user about names that may be sets or titles, unless that set is `stated` already."""
+    """Refuse names that may be sets or titles, and tell the user how to say which.
+
+    `stated` are the sets that `data.val_path` and `data.test_path` give. A name that speaks of such
+    a set raises no doubt.
+    """
     doubtful = {
         file: guess.part
         for file, guess in guesses.items()
@@ -98,7 +106,8 @@ def refuse_doubt(source: Source, guesses: Guesses, stated: Collection[Part]) -> 
 def guess_sets(sources: list[Source]) -> list[Guesses]:
     """Guess for each source which of its files are held out, from their names and folders.
 
-    Sources count as neighbours, as in `[train.txt, test.txt]`.
+    The sources are read like the names in one folder, as in `[train.txt, test.txt]`. A training
+    file gets no guess.
     """
     routes_by_source = [_routes(source, is_alone=len(sources) == 1) for source in sources]
     all_files: list[Path] = []
@@ -140,14 +149,20 @@ def _guess_every_name(routes: Iterable[Route], is_source_tree: bool) -> dict[Rou
 
 
 def _surest_on(route: Route, guess_by_route: dict[Route, Guess]) -> Guess:
-    """Return the surest guess among a file and its folders, and among equals the outermost."""
+    """Return the guess that decides a file's set: the surest for its own name or a folder's.
+
+    Among equally sure ones the outermost wins. A file with no guess on its route is for training.
+    """
     outermost_first = [route[:depth] for depth in range(1, len(route) + 1)]
     guesses = [guess_by_route[step] for step in outermost_first if step in guess_by_route]
     return min(guesses, key=lambda guess: guess.reading.value, default=_TRAINING)
 
 
 def _is_source_tree(files: list[Path]) -> bool:
-    """Tell a program's folder from a dataset with the scripts that made it."""
+    """Tell whether the files are a program's code, and not a dataset with a few scripts.
+
+    In a program, a name like `test/` means no held-out set.
+    """
     code_files = [file for file in files if _CODE.search(file.name)]
     is_mostly_code = 2 * len(code_files) > len(files)
     if len(code_files) < _MANY_CODE_FILES and not is_mostly_code:
@@ -159,11 +174,11 @@ def _is_source_tree(files: list[Path]) -> bool:
 def _routes(source: Source, is_alone: bool) -> dict[Path, Route]:
     """Return each file's route. The folders that all the source's files share become one name.
 
-    That name is the innermost of them, which counts only beside other sources, as in
-    `[data/train, data/test]`.
+    That name is the innermost shared folder's, which tells sources apart in `[data/train,
+    data/test]`. It is blank if the source `is_alone`.
     """
     full_routes = {file: Path(source.label(file)).parts for file in source.files}
-    if not source.is_collection:
+    if not source.is_collection:  # a single file, and not a folder or a glob
         return {file: route[-1:] for file, route in full_routes.items()}
 
     shared_folders = []
@@ -236,6 +251,7 @@ class _Folder:
         """Decide whether a name with a held-out word is a set, a title, or may be either."""
         if self._is_a_set(name):
             return Reading.A_SET
+        # It is surely a title only among many plain names, and with no sign of a dataset.
         has_twin = name.rest in self.train_twins or name.rest in self.plain_twins
         is_like_a_set = has_twin or name.is_bare or name.word in _OF_EITHER_SET
         is_in_dataset = self.has_bare_train or name.suffix in _RECORDS | _TOKENS
@@ -279,7 +295,10 @@ class _Folder:
 
 
 def _twins_in_one_word(names: list[str]) -> dict[str, str]:
-    """Spell `wikitrain.txt` and `wikitest.txt` with their words apart, if both are there."""
+    """Spell `wikitrain.txt` and `wikitest.txt` with their words apart, if both are there.
+
+    Return each such name's new spelling, like `wiki_test_.txt`, in which `_words` finds the set.
+    """
     by_lower_case = {name.lower(): name for name in names}
     spellings = {}
     for lower_case, name in by_lower_case.items():
@@ -295,7 +314,7 @@ def _twins_in_one_word(names: list[str]) -> dict[str, str]:
 
 
 def _parse(name: str, spelling: str) -> _Name:
-    """Take a name apart, by the words that it has in this spelling."""
+    """Take a name apart. Its words come from `spelling`, which `_twins_in_one_word` may change."""
     words = _words(spelling)
     set_word = next((word for word in _PARTS if word in words), None)
     other_words = tuple(word for word in words if word != set_word)

@@ -1,4 +1,7 @@
-"""How much of a held-out set also stands in the training set, token for token."""
+"""How much of a held-out set also stands in the training set, token for token.
+
+A part is one set: train, val or test. The corpus's card holds what was measured as it was prepared.
+"""
 
 import math
 from collections.abc import Iterator
@@ -31,8 +34,8 @@ class _Block(NamedTuple):
 def overlap(corpus: Corpus, part: Part, passage_bytes: int = PASSAGE_BYTES) -> float:
     """Measure the share of evenly spaced held-out passages that occur in training.
 
-    A passage lies within one document, and a shorter document is compared whole. Those that are
-    not scored do not count, since an instruction may well stand in every example's prompt.
+    A passage lies within one document, and a shorter document is compared whole. Passages that
+    the loss leaves out do not count, since one instruction may well be in every chat's prompt.
     """
     length = max(2, round(passage_bytes / max(1, corpus.card.bytes_per_token)))  # in tokens
     samples = np.concatenate([np.empty(0, np.uint64), *_samples(corpus, part, length)])
@@ -50,7 +53,10 @@ def overlap(corpus: Corpus, part: Part, passage_bytes: int = PASSAGE_BYTES) -> f
 
 
 def _short_documents(block: _Block, length: int) -> Hashes:
-    """Hash each whole document in a block that is shorter than `length` tokens."""
+    """Hash each whole document in a block that is shorter than `length` tokens.
+
+    A held-out document that short is sampled whole, so only a whole document can match it.
+    """
     ends = block.document_ends
     is_short = np.diff(ends) <= length
     is_short[[0, -1]] = False  # the first and the last may go on outside the block
@@ -60,7 +66,7 @@ def _short_documents(block: _Block, length: int) -> Hashes:
 
 def refuse_heavy_overlap(corpus: Corpus) -> None:
     """Refuse a held-out set that is still largely in training, after any copies were taken out."""
-    if corpus.in_place:
+    if corpus.in_place:  # it has the user's own token files
         most_share = MOST_IN_TOKENS
         remedy = (
             "Token files are read in place, so the copies cannot be taken out. Write the files "
@@ -72,7 +78,8 @@ def refuse_heavy_overlap(corpus: Corpus) -> None:
         most_share = MOST_IN_TEXT
         remedy = "The text repeats itself. Use a more varied one, or other text as data.val_path."
 
-    # Long passages overlap less than the short ones that the card has measured for validation.
+    # The card has validation's overlap in short passages. Long ones overlap less, so they are
+    # measured only if that is too high already.
     parts: list[Part] = ["val", "test"] if corpus.card.val_overlap > most_share else ["test"]
     for part in parts:
         share = overlap(corpus, part, LONG_PASSAGE_BYTES)

@@ -1,4 +1,10 @@
-"""Dividing each source between training, validation and test, before any tokenizing."""
+"""Dividing each source between training, validation and test, before any tokenizing.
+
+A source is one entry of `data.path`. Its cleaned text lies in a scratch file, the spool, and its
+`SplitSource` records which byte spans go to each part: train, val or test. Documents that must stay
+together, like equal ones, are linked into a group. The first, its leader, is placed by a rule, and
+the other members follow it.
+"""
 
 import sqlite3
 from bisect import bisect_right
@@ -52,7 +58,10 @@ class ByOffset:
 def divide_text(
     splits: list[SplitSource], settings: TextSettings, database: sqlite3.Connection
 ) -> None:
-    """Give every document to the parts. Linked ones go to the same, and none is dropped."""
+    """Give every document to the parts, and record that in its split.
+
+    Linked documents go to the same part. `database` is scratch space for finding the links.
+    """
     # Text that the user has named as held out goes to its part whole.
     for split in splits:
         if split.is_named:
@@ -94,12 +103,15 @@ def _place_documents(split: SplitSource, source: int, rules: list[Rule], links: 
 
 
 def _like_leader(spool: Spool, document: Document, leader: Leader, rules: list[Rule]) -> Placed:
-    """Place a document with its leader. If a cut runs through that, it runs through both."""
+    """Give a document to the same parts as its group's leader.
+
+    If the leader is cut between parts, the document is cut at the same shares of its length.
+    """
     whole = [(document.start, document.end)]
     if leader.source == IN_TRAINING:
         return {"train": whole}
     leader_placed = rules[leader.source].place(leader)
-    if len(leader_placed) == 1:
+    if len(leader_placed) == 1:  # one part has all of the leader
         return dict.fromkeys(leader_placed, whole)
 
     def in_document(leader_offset: int) -> int:
@@ -116,13 +128,13 @@ def _like_leader(spool: Spool, document: Document, leader: Leader, rules: list[R
 def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, source: int) -> Rule:
     """Choose how to divide a source, and record the method and any notices in its split."""
     spool = split.spool
-    val, test = settings.fractions(split.parts)
+    val, test = settings.fractions(split.parts)  # the shares to hold out
     if not (val or test) or not spool.documents:
         return ByOffset([0, spool.bytes])  # all of it trains
 
     has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
     wants_documents = settings.split == "documents" or (settings.split == "auto" and has_many)
-    if spool.has_examples or wants_documents:
+    if spool.has_examples or wants_documents:  # an example, like a chat, is never cut
         from steadygpt.data.splitting.by_documents import choose_documents
 
         split.method = "documents"
@@ -130,7 +142,7 @@ def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, sourc
 
     if settings.split != "interleaved":
         rule = _cut_off_the_end(split, settings, links, source)
-        if rule:
+        if rule:  # otherwise the end is unlike the rest, and the text is interleaved
             split.method = "cut"
             return rule
     split.method = "interleaved"
@@ -176,8 +188,12 @@ def _offset_of(spool: Spool, leaders: Iterable[tuple[Document, int]], chars: int
 
 
 def interleaved_bounds(spool: Spool, val: Fraction, test: Fraction) -> list[int]:
-    """Let the parts take turns through the whole text, at line ends where those are near."""
-    held_out_bytes = spool.bytes * (val or test)
+    """Return the byte offsets between which training, validation and test take turns.
+
+    `val` and `test` are their shares of the text. A bound moves to the next line end if that is
+    near.
+    """
+    held_out_bytes = spool.bytes * (val or test)  # validation's, or without that the test set's
     rounds = min(max(held_out_bytes // SHORTEST_TURN_BYTES, FEWEST_ROUNDS), MOST_ROUNDS)
     turn_bytes = int(held_out_bytes / rounds)
     turn_ends = (1 - val - test, 1 - test, 1)  # of training, validation and test, within a round

@@ -1,4 +1,9 @@
-"""The `split` column of a table or of records, which says what set each row is in."""
+"""The `split` column of a table or of records, which says what set each row is in.
+
+A part is such a set: train, val or test. A row's place is where it stands, for messages. A
+`Division` knows the set of each file, from its name or from the setting that gave it. `note` takes
+a notice for the user.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +34,11 @@ def rows_with_parts(
 def _settle(
     division: Division, file: Path, place: str, file_part: Part, cell_part: Part | None, note: Note
 ) -> Part:
-    """Return the part of a row, given what its file's name and its own cell say."""
+    """Return the part of a row, given what its file's name and its own cell say.
+
+    In a training file the cell decides. A file that is held out by its name must agree with the
+    cell. `cell_part` is None for an empty cell.
+    """
     if cell_part is None:
         if file_part == "train":
             note(f"rows with an empty {SPLIT_COLUMN!r} are read as training rows")

@@ -1,4 +1,8 @@
-"""Which bytes of a spool each part has. The split writes that, and taking out copies narrows it."""
+"""Which bytes of a spool each part has. The split writes that, and taking out copies narrows it.
+
+A spool is the scratch file with one source's cleaned documents. A part is train, val or test. A
+span is the start and the end of some bytes in the spool.
+"""
 
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,8 +16,8 @@ from steadygpt.data.reading.documents import Pieces
 from steadygpt.data.reading.spool import Span, Spool, read_rows
 from steadygpt.data.settings import HELD_OUT, PARTS, Part, TextSettings
 
-SAMPLED_BYTES = 1 << 13  # in one passage
-_KEPT = struct.Struct("<QQQ")  # a document's number, and a span of it
+SAMPLED_BYTES = 1 << 13  # in one passage of the sample that `data.max_train_bytes` takes
+_SPAN_ROW = struct.Struct("<QQQ")  # a document's number, and a span of it
 
 AddDocument = Callable[[Part, list[Span]], None]
 
@@ -44,30 +48,34 @@ class SplitSource:
 
     def spans(self, part: Part) -> Iterator[list[Span]]:
         """Yield what the part has of each of its documents."""
-        rows = read_rows(self._file(part), _KEPT)
+        rows = read_rows(self._file(part), _SPAN_ROW)
         document_number = itemgetter(0)
         for _, document_rows in groupby(rows, document_number):
             yield [(start, end) for _, start, end in document_rows]
 
     def all_spans(self, part: Part) -> Iterator[Span]:
         """Yield the part's spans, whatever their documents."""
-        return ((start, end) for _, start, end in read_rows(self._file(part), _KEPT))
+        return ((start, end) for _, start, end in read_rows(self._file(part), _SPAN_ROW))
 
     def read(self, part: Part) -> Pieces:
         """Yield the text of the part's documents."""
         return self.spool.read(self.spans(part))
 
     def keep(self, part: Part, documents: Iterable[list[Span]]) -> None:
-        """Leave the part only these spans. They may be worked out from those that it has."""
+        """Replace the part's spans with these, which come as a list for each document.
+
+        `documents` may be a generator that is still reading the part's old spans.
+        """
         with self.writing([part]) as add:
             for spans in documents:
                 add(part, spans)
 
     @contextmanager
     def writing(self, parts: Collection[Part] = PARTS) -> Iterator[AddDocument]:
-        """Yield a function that adds a document to a part, and then replace these parts.
+        """Yield `add(part, spans)`, which gives a part its spans of one document.
 
-        The new spans go to drafts, so the old ones can be read meanwhile.
+        When the block ends, what was added replaces all that these parts had. Until then it goes to
+        draft files, so the old spans can be read meanwhile.
         """
         sizes = dict.fromkeys(parts, 0)
         counts = dict.fromkeys(parts, 0)
@@ -76,7 +84,7 @@ class SplitSource:
         def add(part: Part, spans: list[Span]) -> None:
             """Write the spans that a part has of one document, and count them."""
             for start, end in spans:
-                files[part].write(_KEPT.pack(counts[part], start, end))
+                files[part].write(_SPAN_ROW.pack(counts[part], start, end))
                 sizes[part] += end - start
             if spans:
                 counts[part] += 1

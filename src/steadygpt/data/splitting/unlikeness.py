@@ -1,4 +1,8 @@
-"""Whether the end of a text is unlike the rest, as an index or the end of a sorted list is."""
+"""Whether the end of a text is unlike the rest, as an index or the end of a sorted list is.
+
+Such an end would be a misleading held-out set, so by default the split then holds out passages from
+all through the text. A spool is the scratch file with one source's text.
+"""
 
 import random
 import re
@@ -19,7 +23,11 @@ _LINE_START = re.compile(rb"\n([^\n][\x80-\xbf]*)")  # a line's first character,
 
 
 def unlikeness(spool: Spool, val_start: int, test_start: int) -> float:
-    """Measure how far a cut's held-out end is from the rest: 0 is alike and 1 disjoint."""
+    """Measure how far a cut's held-out end is from the rest: 0 is alike and 1 disjoint.
+
+    The text before the byte offset `val_start` trains. Validation's follows, and from `test_start`
+    on the test set's. The less alike of the two counts.
+    """
     val_gap = _gap(spool, train_end=val_start, start=val_start, end=test_start)
     test_gap = _gap(spool, train_end=val_start, start=test_start, end=spool.bytes)
     return max(val_gap, test_gap)
@@ -45,6 +53,7 @@ def _gap(spool: Spool, train_end: int, start: int, end: int) -> float:
     held_out_starts = _matches(_LINE_START, held_out)
     training_starts = _matches(_LINE_START, _passages(spool, 0, train_end, 8 * len(held_out)))
     line_count = len(held_out_starts)
+    # Line starts need enough lines, and training needs as many for both control and reference.
     if not FEWEST_LINES <= line_count <= len(training_starts) / 2:
         return triple_gap
     random.Random(0).shuffle(training_starts)

@@ -26,7 +26,7 @@ _UNKNOWN = -1  # in the table of characters
 
 
 def fast_encoder(spec: Spec, plain: Encoder) -> Encoder:
-    """Return the quickest encoder that is exact for this tokenizer, which may be `plain`."""
+    """Return the quickest encoder that gives the same ids as `plain`, the library's own."""
     vocab = spec["model"].get("vocab")
     # The quick ones know no added token. The caller cuts the text at each end-of-text.
     if [token["content"] for token in spec["added_tokens"]] != [END_OF_TEXT]:
@@ -34,15 +34,18 @@ def fast_encoder(spec: Spec, plain: Encoder) -> Encoder:
     if is_plain_byte_level(spec):
         if not spec["model"]["merges"] and all(symbol in vocab for symbol in byte_symbols()):
             return _byte_encoder(vocab)
-        if _is_gpt2s(spec):
+        if _has_gpt2_vocabulary(spec):
             from steadygpt.data.tokens.gpt2_encoder import gpt2_encoder
 
             return gpt2_encoder(vocab, plain)
     return character_encoder(vocab) if is_by_character(spec) else plain
 
 
-def _is_gpt2s(spec: Spec) -> bool:
-    """Tell by a hash whether the tokens, their ids and the merges are exactly GPT-2's."""
+def _has_gpt2_vocabulary(spec: Spec) -> bool:
+    """Tell by a hash whether the tokens, their ids and the merges are exactly GPT-2's.
+
+    tiktoken merges by another rule, which is known to give the same ids only for that vocabulary.
+    """
     vocabulary = json.dumps([sorted(spec["model"]["vocab"].items()), merge_pairs(spec)])
     return hashlib.sha256(vocabulary.encode()).hexdigest() == _GPT2_VOCABULARY_SHA256
 
@@ -57,7 +60,7 @@ def character_encoder(vocab: dict[str, int]) -> Encoder:
     """Return an encoder that looks each character up in a table, and refuses an unknown one."""
     id_of_code_point = np.full(sys.maxunicode + 1, _UNKNOWN, np.int32)
     for token, token_id in vocab.items():
-        if len(token) == 1:
+        if len(token) == 1:  # unlike a special token's name
             id_of_code_point[ord(token)] = token_id
 
     def encode(text: str) -> NDArray[Any]:

@@ -22,9 +22,10 @@ _GROUPS_PER_CORE = 4  # so that a core that is done early finds more work
 
 
 def gpt2_encoder(vocab: dict[str, int], plain: Encoder) -> Encoder:
-    """Return an encoder by tiktoken, which leaves a text to `plain` where the two could differ.
+    """Return an encoder that uses tiktoken, or `plain` for a text on which the two could differ.
 
-    tiktoken merges by a token's rank, not by pairs. For GPT-2's vocabulary that is the same.
+    `plain` is the encoder of `tokenizers`, which merges by a list of pairs. tiktoken merges by a
+    token's rank instead. For GPT-2's vocabulary that is the same.
     """
     ranks = {symbols_to_bytes(token): rank for token, rank in vocab.items() if token != END_OF_TEXT}
     encoding = tiktoken.Encoding(

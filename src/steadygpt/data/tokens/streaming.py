@@ -3,6 +3,8 @@
 A long document is cut into chunks where the tokenizer itself is seen to put a boundary. Each chunk
 is encoded behind a little of the text before it, its lead-in, whose tokens are then dropped. So a
 tokenizer that treats the start of a text specially does so only once.
+
+The text comes as pieces: strings, with `END` behind the last string of each document.
 """
 
 import re
@@ -49,8 +51,8 @@ def encode_stream(
 ) -> Iterator[tuple[Tokens, int]]:
     """Encode documents into blocks of ids. Yield each block with the bytes read since the last.
 
-    Between documents stand end-of-text and the model's opening tokens. `lose` is told of the
-    bytes that the ids do not decode to.
+    Between documents stand end-of-text and the model's opening tokens. `lose` is called with the
+    number of bytes in each block's text that its ids do not give back, like unknown characters.
     """
     separator = np.array([tokenizer.end_of_text, *tokenizer.opening], np.uint32)
     bytes_read = 0
@@ -119,7 +121,10 @@ def _chunks(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[_Chunk]:
 
 
 def _cut_at_word_end(tokenizer: Tokenizer, text: str) -> _Cut | None:
-    """Find the end of a word, soon after `CHUNK_CHARS`, that no token reaches across."""
+    """Find the end of a word, soon after `CHUNK_CHARS`, that no token reaches across.
+
+    Return None if no such end is among the few that are tried.
+    """
     search_end = min(len(text), BATCH_CHARS) - MARGIN
     for pattern in (_WORD_END, _LETTERS_END):
         for match in islice(pattern.finditer(text, CHUNK_CHARS, search_end), _TRIED_WORD_ENDS):
@@ -139,7 +144,7 @@ def _cut_in_word(tokenizer: Tokenizer, text: str) -> _Cut | None:
     """Find a cut between two tokens of one enormous word, like a line of DNA.
 
     It is sought three quarters into a long sample, since a boundary that far from the sample's end
-    will not move as more text follows.
+    will not move as more text follows. Return None if the text is too short, or no cut is safe.
     """
     sample_chars = max(2 * CHUNK_CHARS, 8 * MARGIN)
     if len(text) < sample_chars:
@@ -148,6 +153,7 @@ def _cut_in_word(tokenizer: Tokenizer, text: str) -> _Cut | None:
     sample_ids, offsets = tokenizer.encode_with_offsets([sample])[0]
     token_starts = offsets[:, 0].tolist()
     last = bisect_right(token_starts, sample_chars * 3 // 4)
+    # Try the last few token starts up to that point, the latest first.
     for position in reversed(token_starts[max(1, last - _TRIED_TOKEN_STARTS) : last]):
         ids_before = tokenizer.encode_batch([sample[:position]])[0]
         if position and _starts_with(sample_ids, ids_before):
@@ -158,7 +164,11 @@ def _cut_in_word(tokenizer: Tokenizer, text: str) -> _Cut | None:
 
 
 def _with_lead_in(tokenizer: Tokenizer, text: str, position: int, ids_after: Tokens) -> _Cut | None:
-    """Find the shortest lead-in behind which the text after the cut encodes to `ids_after`."""
+    """Find the shortest lead-in behind which the text after the cut encodes to `ids_after`.
+
+    `ids_after` are the ids that the uncut text has from `position` on. Return None if no lead-in
+    shorter than `MARGIN` gives them, so that the text cannot be cut there.
+    """
     for lead_in_chars in range(min(position, MARGIN)):
         ids = tokenizer.encode_batch([text[position - lead_in_chars :]])[0]
         lead_in_tokens = len(ids) - len(ids_after)

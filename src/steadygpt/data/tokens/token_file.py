@@ -1,4 +1,7 @@
-"""Tokens on disk: a file of them, and the segments of files that make up one part of a corpus."""
+"""Tokens on disk: a file of them, and the segments of files that make up one part of a corpus.
+
+A part is the training, the validation or the test set.
+"""
 
 import hashlib
 import os
@@ -75,9 +78,10 @@ class TokenFile:
         return np.frombuffer(b"".join(rows), self.dtype).reshape(len(starts), length)
 
     def _is_unchanged(self, descriptor: int) -> bool:
-        """Tell whether the file still has its content. It is hashed only if its stamp is new.
+        """Tell whether the file still has its content.
 
-        A new time alone, as from `touch`, does no harm.
+        It is hashed only if its stamp, which is its size and modification time, has changed. A new
+        time alone, as from `touch`, does no harm.
         """
         current_stamp = stamp(descriptor)
         if current_stamp == self._stamp:
@@ -87,7 +91,7 @@ class TokenFile:
             digest.update(_read_at(descriptor, offset, _HASHED_BLOCK_BYTES))
         if digest.hexdigest() != self.sha256:
             return False
-        self._stamp = current_stamp
+        self._stamp = current_stamp  # so that the next read need not hash it again
         return True
 
     def _changed_error(self) -> RunError:
@@ -100,7 +104,10 @@ class TokenFile:
 
 
 def _read_at(descriptor: int, offset: int, size_bytes: int) -> bytes:
-    """Read bytes at an offset, if possible without the position that forked workers share."""
+    """Read bytes at an offset.
+
+    Forked loader workers share a descriptor's position, so `pread` is used, which leaves it alone.
+    """
     if hasattr(os, "pread"):
         return os.pread(descriptor, size_bytes, offset)
     os.lseek(descriptor, offset, os.SEEK_SET)  # on Windows, which does not fork
@@ -133,7 +140,7 @@ class TokenChain:
         If the last start is nearer than that to the chain's end, the rows are shorter.
         """
         length = max(0, min(length, len(self) - max(starts)))
-        if len(self.segments) == 1:
+        if len(self.segments) == 1:  # the usual case, in which one call reads all rows
             segment = self.segments[0]
             return segment.file.read([segment.start + start for start in starts], length)
         return np.stack([self._read_range(start, start + length) for start in starts])

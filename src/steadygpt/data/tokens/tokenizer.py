@@ -1,4 +1,9 @@
-"""Text to token ids and back. Every kind is a `tokenizers` JSON, so all are stored alike."""
+"""Text to token ids and back. Every kind is a `tokenizers` JSON, so all are stored alike.
+
+A char tokenizer has one token for each character of the corpus that it was made from. A byte-level
+one works on UTF-8, and its vocabulary spells each byte as a visible character, that byte's
+"symbol".
+"""
 
 import hashlib
 import json
@@ -77,6 +82,7 @@ class Tokenizer:
 
     @cached_property
     def sha256(self) -> str:
+        """A hash of the definition, by which cached tokens are tied to their tokenizer."""
         return hashlib.sha256(self.definition.encode()).hexdigest()
 
     @property
@@ -86,7 +92,10 @@ class Tokenizer:
 
     @property
     def decoder_definition(self) -> dict[str, Any] | None:
-        """The `decoder` for a `tokenizer.json`, with which others read ids as we do."""
+        """The `decoder` for an exported `tokenizer.json`, so that other programs decode as we do.
+
+        It differs from the one in `definition` where `_decode_added_tokens_as_text` has changed it.
+        """
         return json.loads(self._library.to_str())["decoder"]
 
     def with_conventions(self, conventions: Conventions) -> "Tokenizer":
@@ -111,14 +120,18 @@ class Tokenizer:
         return self.conventions.opening_tokens
 
     def added_before_text(self) -> list[int]:
-        """Return what the tokenizer's own template puts before a text, like Llama's BOS."""
-        encoded = self._library.encode("a")
+        """Return what the tokenizer's own template puts before a text, like Llama's BOS.
+
+        Importing a Hugging Face model takes these as its `Conventions.opening_tokens`.
+        """
+        encoded = self._library.encode("a")  # any text will do
         # The mask is 1 for what the template adds. The extra 0 is for an "a" that gives no token.
         text_start = [*encoded.special_tokens_mask, 0].index(0)
         return encoded.ids[:text_start]
 
     @cached_property
     def special_ids(self) -> set[int]:
+        """The ids of the added tokens that are marked as special, like end-of-text."""
         added_tokens = self._library.get_added_tokens_decoder()
         return {token for token, added in added_tokens.items() if added.special}
 
@@ -152,6 +165,7 @@ class Tokenizer:
         if not self._is_byte_level or added.special or text.isascii():
             return False
         is_in_vocabulary = self._library.model.token_to_id(text) is not None
+        # Bytes that no UTF-8 has never come from a text, so their id is free to mean the token.
         return is_in_vocabulary and _SYMBOLS_OUTSIDE_UTF8.isdisjoint(text)
 
     # Encoding
@@ -172,8 +186,9 @@ class Tokenizer:
     ) -> list[tuple[Tokens, Tokens]]:
         """Return each text's ids, and the characters at which they begin and end, as (tokens, 2).
 
-        If it `spells_out`, a special token's name is text like any other.
+        With `spells_out`, a name like "<|im_end|>" is encoded as ordinary text, not as its token.
         """
+        # The library takes this option as an attribute, so it is set for this one call.
         self._library.encode_special_tokens = spells_out
         try:
             encodings = self._library.encode_batch(texts, add_special_tokens=False)
@@ -186,23 +201,32 @@ class Tokenizer:
         return results
 
     def refuse_unknown(self, text: str) -> None:
-        """Refuse a character that a char tokenizer lacks, which the library would drop unseen."""
-        if not self._character_encoder:
+        """Raise a `UserError` if this is a char tokenizer and lacks a character of the text.
+
+        The library would drop that character silently. Other kinds of tokenizer are not checked.
+        """
+        encode_or_refuse = self._strict_char_encoder
+        if not encode_or_refuse:
             return
+        # A special token's name is encoded whole, so its characters need no tokens of their own.
         for token in self.special_ids:
             text = text.replace(self.decode([token]), "")
-        self._character_encoder([text])  # which raises the refusal
+        encode_or_refuse([text])  # only for its error: the ids are not needed
 
     @cached_property
-    def _character_encoder(self) -> Encoder | None:
-        """Our own encoder for a char tokenizer, and None for any other kind."""
-        if self._is_byte_level:
+    def _strict_char_encoder(self) -> Encoder | None:
+        """An encoder that raises on an unknown character, or None if this is no char tokenizer.
+
+        `refuse_unknown` checks texts with it. It is cached, since it holds a table of all Unicode.
+        """
+        if self._is_byte_level:  # a shortcut, which saves parsing a large definition
             return None
         spec = json.loads(self.definition)
         return character_encoder(spec["model"]["vocab"]) if is_by_character(spec) else None
 
     @cached_property
     def _encoder(self) -> Encoder:
+        """The quickest encoder that gives this tokenizer's ids. The library is the fallback."""
         return fast_encoder(json.loads(self.definition), self._encode_with_library)
 
     def _encode_with_library(self, texts: list[str]) -> list[Tokens]:
@@ -243,6 +267,7 @@ class Tokenizer:
         Some decoders drop the space of a text's first token. So each id is decoded behind a token
         of whole characters, whose text is then cut off.
         """
+        # Any token whose text is ASCII will do as the prefix.
         prefix = next(i for i in reversed(range(self.vocab_size)) if self.decode([i]).isascii())
         prefix_chars = len(self.decode([prefix]))
         pairs = [[prefix, token] for token in range(self.vocab_size)]
@@ -287,9 +312,10 @@ class Tokenizer:
 
 
 def _decodes_bytes(decoder: decoders.Decoder | None) -> bool:
-    """Tell whether a decoder is ByteLevel: alone, or in the sequence that our exports hold."""
+    """Tell from its decoder whether a tokenizer is byte-level."""
     if isinstance(decoder, decoders.Sequence):
-        # `_decode_added_tokens_as_text` has built it, if its JSON has our mark.
+        # Our exports hold the sequence that `_decode_added_tokens_as_text` builds around ByteLevel.
+        # It is known by our mark in its JSON.
         return _ADDED_TOKEN_MARK in decoder.__getstate__().decode()
     return isinstance(decoder, decoders.ByteLevel)
 
@@ -321,8 +347,8 @@ def _decode_added_tokens_as_text(
 class StreamDecoder:
     """Decodes tokens one by one as they are generated, and gives out whole characters only.
 
-    The tokens follow those of `after`. The first begins with the text `shown`, which the reader
-    has seen already, and which is left out.
+    `after` is the prompt's ids. `shown` is the end of the prompt's text that was left out of those
+    ids, for the first new token to spell again. The user has seen it, so it is not given out.
     """
 
     def __init__(self, tokenizer: Tokenizer, after: list[int], shown: str = "") -> None:

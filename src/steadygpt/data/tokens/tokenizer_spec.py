@@ -34,7 +34,10 @@ def symbols_to_bytes(token: str) -> bytes:
 
 
 def is_plain_byte_level(spec: Spec) -> bool:
-    """Tell whether the tokenizer is a BPE over bytes that splits words just as GPT-2's does."""
+    """Tell whether the tokenizer is a BPE over bytes that splits words just as GPT-2's does.
+
+    Its ids then follow from its vocabulary and merges alone, so that other code can compute them.
+    """
     pre_tokenizer = spec.get("pre_tokenizer") or {}
     model = spec["model"]
     return (
@@ -54,7 +57,10 @@ def merge_pairs(spec: Spec) -> list[str]:
 
 
 def is_by_character(spec: Spec) -> bool:
-    """Tell whether each character is a token, with none that stands for an unknown one."""
+    """Tell whether this is a char tokenizer: one token for each character, and no fallback.
+
+    Such a tokenizer cannot encode a character that its vocabulary lacks.
+    """
     model = spec["model"]
     changes_text_first = spec.get("pre_tokenizer") or spec.get("normalizer")
     has_fallback = model.get("unk_token") or model.get("byte_fallback")

@@ -35,7 +35,7 @@ _MOST_CHARS_OF_ENORMOUS_WORDS = 1 << 21  # in the whole sample
 
 
 def named_tokenizer(name: str) -> Tokenizer:
-    """Open `bytes`, a `tokenizer.json`, or a folder or name that an add-on knows."""
+    """Open a tokenizer by name: `bytes`, a `tokenizer.json`, or what an add-on can open."""
     if name == "bytes":
         vocab = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
         return Tokenizer(byte_level_tokenizer(models.BPE(vocab, [])).to_str())
@@ -46,7 +46,8 @@ def named_tokenizer(name: str) -> Tokenizer:
         tokenizer = addon.open_tokenizer(name)
         if tokenizer:
             return tokenizer
-    # A folder's other files may change the ids, so its tokenizer.json is not read alone.
+    # No add-on has opened it. If the add-on for Hugging Face's files is missing, say that. A
+    # folder's other files may change the ids, so its tokenizer.json is not read alone instead.
     seams.require_addon("pretrained", f"{name}, as a Hugging Face folder or a name of the hub,")
     raise UserError(f"{name} is neither a path here nor a hub name. {OFFLINE_CHOICES}")
 
@@ -95,7 +96,10 @@ def character_tokenizer(texts: Iterable[str]) -> Tokenizer:
 
 
 def learn_bpe(texts: Iterable[str], total_bytes: int, vocab_size: int, seed: int) -> Tokenizer:
-    """Learn a byte-level BPE from a seeded sample of about `BPE_SAMPLE_BYTES` of the texts."""
+    """Learn a byte-level BPE from a seeded sample of about `BPE_SAMPLE_BYTES` of the texts.
+
+    `total_bytes` is the size of all the texts, from which the share to sample follows.
+    """
     library = byte_level_tokenizer(models.BPE())
     sample = list(_sample(texts, BPE_SAMPLE_BYTES / total_bytes, seed))
     if _has_combining_marks(sample):  # GPT-2's way to split words would cut at each of them
@@ -134,9 +138,10 @@ def _has_combining_marks(sample: list[str]) -> bool:
 
 
 def _with_enormous_words_cut(sample: list[str]) -> Iterator[str]:
-    """Yield the sample with each enormous word cut into pieces, of which only so many are kept.
+    """Yield the sample with each enormous word cut into short pieces, so that learning is quick.
 
-    Each merge goes through every word that holds its pair, which in DNA is the whole text.
+    Each merge goes through every word that holds its pair, which in DNA is the whole text. The
+    pieces are thinned out evenly to about `_MOST_CHARS_OF_ENORMOUS_WORDS` in all.
     """
     enormous_chars = 0
     for text in sample:

@@ -2,6 +2,10 @@
 
 A position counts the windows that the run has drawn so far. There is no state to save, so a
 resumed run, a loader worker and any rank agree on the order. Epochs follow one another with no gap.
+
+A window is the tokens of one training sequence, and the stride is the distance between the starts
+of two neighbours. A source is one entry of `data.path`. The sources take turns in a pattern that
+repeats every period of about `MIX_PERIOD` windows, and a slot is one place in that pattern.
 """
 
 from collections.abc import Collection, Sequence
@@ -110,6 +114,7 @@ class WindowOrder:
                 self.windows.append(count_windows(tokens, context_length, stride))
         self.drawn_earlier = np.zeros(len(source_tokens), np.int64)  # in earlier phases
 
+        # Draw by size. If no source has a window, equal weights avoid a division by zero.
         if not weights:
             weights = self.windows if any(self.windows) else [1] * len(self.windows)
         self._plan_period(weights)
@@ -139,7 +144,10 @@ class WindowOrder:
         return order
 
     def drawn(self, positions: int) -> Indices:
-        """Count the windows that each source has given after that many positions."""
+        """Count the windows that each source has given after that many positions.
+
+        `Phases` hands the counts to the next phase, so that each source goes on where it was.
+        """
         periods, slots = divmod(positions, len(self._slot_sources))
         source_count = len(self._draws_per_period)
         in_last_period = np.bincount(self._slot_sources[:slots], minlength=source_count)
@@ -158,7 +166,11 @@ class WindowOrder:
         return starts
 
     def _starts_in_source(self, source: int, draws: Indices) -> Indices:
-        """Return where in one source the windows start that it gives as these of its draws."""
+        """Return where in one source the windows start, for these numbers of its draws.
+
+        Draw 0 is the first window that the run takes from this source, and the count runs on
+        through all epochs.
+        """
         window_count = self.windows[source]
         stride = self.strides[source]
         if self.seed is None:
@@ -169,6 +181,7 @@ class WindowOrder:
         starts = windows * stride
         if not self.shifts[source]:
             return starts
+        # Move all windows of an epoch by one share of the stride, which differs in each epoch.
         epochs = draws // window_count
         share_of_stride = epochs * _GOLDEN_RATIO % 1
         shifts = (share_of_stride * stride).astype(np.int64)
