@@ -1,4 +1,9 @@
-"""`--auto_resume`: finding the run that the same command has begun before."""
+"""`--auto_resume`: finding the run that the same command has begun before.
+
+An experiment is the settings that make one run differ from another, like the network's size, unlike
+how often it logs. A stated setting is one that the user gave. A branch is a new run that goes on
+from another run's checkpoint. A checkpoint's `request` says what its command asked for.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -18,6 +23,7 @@ from steadygpt.support import display
 from steadygpt.support.declaring import OnResume
 from steadygpt.support.places import Place
 
+# A run that starts from another model, by `model.init_from`, takes these from that model.
 _KEYS_FROM_THE_BASE = {
     *(f"model.{name}" for name in NETWORK_SETTINGS),
     "model.max_context_length",
@@ -51,7 +57,11 @@ class Experiment:
         return self._first_match(_with_branches_last(_runs_in(root)))
 
     def branch_in(self, root: Path, ckpt_path: str) -> RunFolder | None:
-        """Return the branch that this command has made before. Its parent may be gone."""
+        """Return the branch that this command has made from `ckpt_path` before, or None.
+
+        The parent is matched by its name, since its files may be gone.
+        """
+        # `last`, `best` and a download do not name a lasting parent, so try the newest branches.
         if ckpt_path in OF_THE_NEWEST or Place(ckpt_path).is_http:
             return self._first_match(_newest_branches(root))
         named_run = run_called(ckpt_path, root)
@@ -59,10 +69,10 @@ class Experiment:
         return self._first_match(_branches_of(full_name(parent_path), root))
 
     def _first_match(self, runs: Runs) -> RunFolder | None:
-        """Return the first run with this experiment's settings, or say why there is none.
+        """Return the first run with this experiment's settings, or log why there is none.
 
         A run that differs only in what resuming checks for itself, like the path of its text, is
-        taken if there is no better one.
+        taken if no run matches exactly.
         """
         near_match = None
         mismatches = []
@@ -91,6 +101,8 @@ class Experiment:
         """List the ways in which a checkpoint's run is another experiment than this."""
         asked_for = checkpoint.ours.get("request", {})
         differences = []
+        # First what add-ons were asked to choose settings by, like a time budget. Then the
+        # settings.
         for name, criterion in self.criteria.items():
             if criterion and asked_for.get(name, criterion) != criterion:
                 differences.append(Change(name, asked_for[name], criterion))
@@ -101,9 +113,10 @@ class Experiment:
         return differences
 
     def _compared_keys(self, stated_by_run: set[str]) -> list[str]:
-        """Return the keys that either command stated, but for those that a run fills in itself.
+        """Return the keys of the settings by which this command is compared with a run.
 
-        What neither stated was left to a default, an add-on or a base model.
+        These are the keys that this command or the run's command stated. A key whose value a run
+        fills in itself is left out, since its saved value would never match the command's.
         """
         keys = (self.stated | stated_by_run) & self.settings.keys()
         null_keys = {key for key in keys if self.settings[key] is None}
@@ -113,7 +126,7 @@ class Experiment:
             keys -= _KEYS_FROM_THE_BASE
         if init_from == "auto" and "model.init_from" in stated_by_run:  # it has stored its choice
             keys.discard("model.init_from")
-        if isinstance(self.settings["seed_everything"], bool):  # it is drawn
+        if isinstance(self.settings["seed_everything"], bool):  # then the seed is random
             keys.discard("seed_everything")
         if self.is_chosen:  # the add-on fills in what is null, and the average follows the length
             keys -= null_keys & self.stated
@@ -122,12 +135,14 @@ class Experiment:
 
 
 def _tells_experiments_apart(key: str) -> bool:
+    """Tell whether another value of this setting makes another experiment."""
     return on_resume(key) not in (OnResume.FREE, OnResume.NOT_KEPT)
 
 
 def _runs_in(root: Path) -> Runs:
     """Yield each run, the newest first, with one of its checkpoints. Looking changes no run."""
     for run in RunFolder.all_in(root):
+        # Of a remote run, one checkpoint is fetched. A local run's path comes back as it is.
         local_run = RunFolder(fetched(run.last, "one").parent.parent)
         files = (local_run.last, *local_run.top_k(), local_run.good)
         file = next(file for file in files if file.exists())
@@ -146,7 +161,10 @@ def _with_branches_last(runs: Runs) -> Runs:
 
 
 def _newest_branches(root: Path) -> Runs:
-    """Yield the branches that are newer than any other run, which is the one that `last` meant."""
+    """Yield the branches that are newer than every run that is not a branch.
+
+    The newest such run is the parent that `last` meant when those branches were made.
+    """
     for run, checkpoint in _runs_in(root):
         if not checkpoint.ours.get("parent"):
             return

@@ -19,8 +19,8 @@ from steadygpt.support.places import Place
 def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -> Checkpoint:
     """Read the checkpoint that `--ckpt_path` means: a file, a run, `last` or `best`.
 
-    A run stands for its `latest` checkpoint, or else for its best. `writes` says that the command
-    will go on in that run's folder.
+    A run stands for its latest checkpoint if `latest` is true, and else for its best. `writes` says
+    that the command will train on in that run's folder.
     """
     if ckpt_path in OF_THE_NEWEST:
         if not RunFolder.newest(root):
@@ -35,6 +35,7 @@ def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -
     is_last_of_run = path.name == LAST and path.exists()
     run = RunFolder.holding(path) if is_last_of_run else RunFolder(path)
     if latest and run and (run.last.exists() or run.top_k()):
+        # If `last.ckpt` has been pruned, an older file gets the limits that the run ended with.
         return with_final_limits(read_latest(run))
     return read_best(path) if path.is_dir() else read_checkpoint(path)
 
@@ -57,7 +58,7 @@ def _local_path(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -> Pa
 
 
 def parent_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return what a branch records of the checkpoint from which it began."""
+    """Return what a branch, a new run from this checkpoint, records of where it began."""
     run = RunFolder.holding(checkpoint.path)
     return {
         "run": full_name(run.path) if run else None,
@@ -67,5 +68,8 @@ def parent_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def full_name(path: Path) -> str:
-    """Return the absolute path, or the URL of which the path is a local copy."""
+    """Return the absolute path, or the URL of which the path is a local copy.
+
+    A branch records its parent by this name, which does not depend on the current folder.
+    """
     return str(Place.of(path.absolute()))

@@ -1,4 +1,9 @@
-"""Telling the user where the code is that a run was trained with, and how to use it again."""
+"""Telling the user where the code is that a run was trained with, and how to use it again.
+
+The machine that trains a run keeps two copies of source, each in a folder named by its hash. `core`
+is steadygpt's files that users may edit in place, and `own` is the user's own files. The run's
+record (`run.json`) and its checkpoints' extras (our entries in them) name those folders.
+"""
 
 import re
 from collections.abc import Mapping
@@ -41,7 +46,10 @@ def place_of(name: str, run: RunFolder | None) -> str:
 
 
 def how_to_restore(stored: Mapping[str, Any], run: RunFolder | None = None) -> str:
-    """Say how to use the code that a record, or a checkpoint's extras, were trained with."""
+    """Say how to use again the code that a run was trained with, for the end of a refusal.
+
+    `stored` is the run's record, or a checkpoint's extras.
+    """
     names = copy_names(stored)
     if not names and run and run.code.is_dir():  # an earlier release copied it into the run
         copy = display.quoted(display.short(run.code))
@@ -74,7 +82,8 @@ def another_model(
 ) -> UserError:
     """Return the refusal of a network that differs from the one that a checkpoint was saved from.
 
-    `stored` is the checkpoint's extras, and `sign` says how the difference showed.
+    `name` is what the message calls the checkpoint, and `stored` is the checkpoint's extras. `sign`
+    says how the difference showed.
     """
     run = RunFolder.holding(checkpoint) if checkpoint else None
     return UserError(
@@ -88,7 +97,7 @@ def another_model(
 
 
 def core_edit(run: RunFolder) -> str | None:
-    """Return a notice if the run has last trained with another core."""
+    """Return a notice if the core has been edited since the run last trained, or else None."""
     recorded_digest = read_record(run).get("hashes", {}).get("core")
     current_digest, _ = core_code()
     if recorded_digest in (None, current_digest):

@@ -1,4 +1,8 @@
-"""Where runs live, how one is found, and who may write to it."""
+"""Where runs live, how one is found, and who may write to it.
+
+A project is the folder in which `lightning_logs` lies. A remote run lives in a storage, like a
+bucket, and is worked on in a local copy. `storage_for` gives None for any other path.
+"""
 
 import errno
 import os
@@ -124,7 +128,7 @@ class RunFolder:
         return any(layout.is_live_checkpoint(self.path, file) for file in files)
 
     def top_k(self) -> list[Path]:
-        """List the top-k files, the highest step first."""
+        """List the best checkpoints, named by their step and score. The highest step is first."""
         steps_and_files = []
         for path in self.checkpoints.glob("*.ckpt"):
             step = layout.step_in_name(path)
@@ -151,6 +155,7 @@ class RunFolder:
                 for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # from a killed save
                     leftover.unlink()
             sending = storage.writing(self.path, stop_signal) if storage else nullcontext()
+            # `holding` remembers the folder, so that a write can tell if it has been moved.
             with holding(self.path), sending:
                 yield
         finally:
@@ -182,7 +187,11 @@ class RunFolder:
             storage.send_soon(self.path)
 
     def set_aside(self, files: Collection[Path]) -> Path:
-        """Move checkpoints out of a resumed run's way, with the config and record of their time."""
+        """Move checkpoints out of a resumed run's way, and return the new folder that holds them.
+
+        A run that resumes from an earlier step would overwrite them. The config and the record are
+        copied along, since they describe those checkpoints.
+        """
         folder = layout.next_set_aside(self.path)
         make_folder(folder)
         for description in (self.config, self.record):

@@ -2,6 +2,9 @@
 
 Source may hold keys, so none goes into a run, which people share and upload. A run only names its
 copies: the folders `core_DIGEST` and `own_DIGEST` in `code_root()`.
+
+The core is steadygpt's files that users may edit in place, and `own` is the user's own files. A
+launch is one start or resume of a run.
 """
 
 import hashlib
@@ -83,7 +86,11 @@ def _write_copy(folder: Path, sources: Sources) -> None:
 
 
 def earlier_cores(record: dict[str, Any]) -> list[str] | None:
-    """Name the cores other than today's that have trained the run of this record, if any have."""
+    """Name the cores other than today's that have trained the record's run. None if there are none.
+
+    The new record keeps this list, so that a comparison shows that the run's code changed on the
+    way.
+    """
     names = set(record.get("earlier_cores") or ())
     recorded_digest = record.get("hashes", {}).get("core")
     if recorded_digest:

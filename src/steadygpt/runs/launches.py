@@ -1,4 +1,7 @@
-"""`timing.json`: where the time went in each launch of a run."""
+"""`timing.json`: where the time went in each launch of a run.
+
+A launch is one start or resume.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -67,7 +70,10 @@ def _launch_from(entry: dict[str, Any]) -> Launch:
 
 
 def _with_late_epochs_summed(epochs: list[Epoch]) -> list[Epoch]:
-    """Keep the first `EPOCHS_APART` epochs as they are, and add up the rest into one."""
+    """Keep the first `EPOCHS_APART` epochs as they are, and add up the rest into one.
+
+    This holds a file that lists more epochs to the same form as a file that is written now.
+    """
     early = []
     late = Epoch(EPOCHS_APART + 1)
     for epoch in epochs:

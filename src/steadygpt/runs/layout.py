@@ -35,7 +35,10 @@ def step_in_name(checkpoint: Path) -> int | None:
 
 
 def is_live_checkpoint(run: Path, path: Path) -> bool:
-    """Tell whether `path` is a checkpoint that the run wrote, and has not set aside."""
+    """Tell whether `path` is a checkpoint that the run wrote, and has not set aside.
+
+    A resume from an earlier step sets later checkpoints aside, by moving them into a subfolder.
+    """
     has_such_a_name = path.name in (LAST, GOOD) or step_in_name(path) is not None
     return path.parent == run / CHECKPOINTS and has_such_a_name
 
@@ -47,7 +50,11 @@ def is_record(run: Path, path: Path) -> bool:
 
 
 def next_set_aside(run: Path, remote_files: Iterable[Path] = ()) -> Path:
-    """Return the first `set_aside_N` that neither exists here nor holds one of `remote_files`."""
+    """Return the first `set_aside_N` that neither exists here nor holds one of `remote_files`.
+
+    Checkpoints that are in a run's way are moved there. `remote_files` are the local paths of what
+    a remote storage holds of the run.
+    """
     remote_folders = {path.parent for path in remote_files}
     number = 1
     while True:

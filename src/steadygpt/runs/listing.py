@@ -60,7 +60,7 @@ def _is_being_written(run: RunFolder) -> bool:
     if storage:
         return storage.is_being_written(run.path)
     try:
-        if any(run.path.glob(f"{layout.LOCK}*")):
+        if any(run.path.glob(f"{layout.LOCK}*")):  # else trying would create the lock's file
             locks.acquire(run.path / layout.LOCK, timeout=0).release()
     except (Timeout, OSError):  # another user's lock cannot be tried, so the record is believed
         return True

@@ -7,7 +7,10 @@ from steadygpt.support.places import Place
 
 
 def fetched(name: str | Path, checkpoints: WhichCheckpoints) -> Path:
-    """Return the local path at which a run, model or file can be read. A URL is fetched first."""
+    """Return the local path at which a run, model or file can be read. A URL is fetched first.
+
+    `checkpoints` says how many of a remote run's checkpoints are needed: "all", "one" or "none".
+    """
     place = Place(str(name))
     if place.is_http:
         return _downloaded(place)

@@ -36,7 +36,10 @@ log = logging.getLogger(__name__)
 
 
 def run_called(name: str, root: Path = HERE, takes: Takes = "run") -> RunFolder | None:
-    """Return the run under `root` that the name stands for, or None if it means something else."""
+    """Return the run under `root` that the name stands for, or None if it means something else.
+
+    `takes` says what else the command can open, and so which other meanings the name could have.
+    """
     if Place(name).scheme or _is_spelled_as_path(name):
         return None
     runs = _runs_called(name, root)
@@ -68,7 +71,10 @@ def model_path(name: str, root: Path = HERE) -> str:
 
 
 def require_model(name: str, root: Path = HERE, remedy: str = "") -> None:
-    """Refuse a name that is no run's, unless it is a URL, a path, or one that an add-on knows."""
+    """Refuse a model's name unless it is a URL, an existing path, or known to an add-on.
+
+    Call it for a name that is not a run's. `remedy` replaces the refusal's usual advice.
+    """
     place = Place(name)
     if place.scheme:
         return
@@ -78,6 +84,8 @@ def require_model(name: str, root: Path = HERE, remedy: str = "") -> None:
     if any(addon.knows_model(name) for addon in seams.addons_with(OpensModels)):
         return
 
+    # The name is refused. If it may be a name of the hub, and the add-on for those is missing, say
+    # that instead.
     suggestion = did_you_mean(name, root, "model")
     owner = Path(name).parent  # if the name is read as OWNER/NAME
     is_owner_a_folder = len(owner.parts) == 1 and os.path.isdir(owner)
@@ -95,7 +103,7 @@ def require_model(name: str, root: Path = HERE, remedy: str = "") -> None:
 
 
 def did_you_mean(name: str, root: Path = HERE, takes: Takes = "run") -> str:
-    """Offer the nearest name or path, in a sentence that ends in a space, or return nothing."""
+    """Return "Did you mean X? " for the nearest name or path, or "" if none is near."""
     if Place(name).scheme:
         return ""
     candidates = list(OF_THE_NEWEST)
@@ -112,7 +120,7 @@ def did_you_mean(name: str, root: Path = HERE, takes: Takes = "run") -> str:
 
 
 def nearest_path(path: Path) -> Path | None:
-    """Return the path that exists and is like this one, but for typos in its parts."""
+    """Correct typos in a path, part by part, to a path that exists. None if a part has no match."""
     corrected = Path()
     for part in path.parts:
         if os.path.exists(corrected / part):
@@ -130,7 +138,7 @@ def nearest_path(path: Path) -> Path | None:
 
 
 def holder_of(name: str, root: Path) -> RunFolder | None:
-    """Return the run that has taken this `--name`."""
+    """Return the run that has taken this `--name`, or None if the name is free."""
     holders = _holders_of(name, root)
     _refuse_two_meanings(name, holders)
     return holders[0] if holders else None
@@ -185,7 +193,8 @@ def _runs_called(name: str, root: Path) -> list[RunFolder]:
     runs = runs_under(root / LOGS)
     by_folder = [run for run in runs if run.path.name == name]
     by_name = [run for run in runs if _record_of(run).get("name") == name]
-    # If all of them have left the name free, it still finds the last of them.
+    # A run that ended before any checkpoint gives up its name. If every run of this name did, the
+    # name still finds the last of them.
     holders = [run for run in by_name if _holds_its_name(run)] or by_name[-1:]
     return _distinct(by_folder + holders)
 
@@ -198,17 +207,21 @@ def _holders_of(name: str, root: Path) -> list[RunFolder]:
 
 def _holds_its_name(run: RunFolder) -> bool:
     """Tell whether a run keeps its name. One that ended before any checkpoint leaves it free."""
-    return _for_writing(run).has_checkpoint() or status_of(run, _record_of(run)) == "running"
+    return _training_folder(run).has_checkpoint() or status_of(run, _record_of(run)) == "running"
 
 
-def _for_writing(run: RunFolder) -> RunFolder:
-    """Return the folder that the run trains in. A remote run also has a copy for reading."""
+def _training_folder(run: RunFolder) -> RunFolder:
+    """Return the folder in which a run trains.
+
+    A remote run has two local copies, for reading and for training. A local run has only its
+    folder.
+    """
     return RunFolder(Place.of(run.path).path())
 
 
 def _distinct(runs: Iterable[RunFolder]) -> list[RunFolder]:
     """List each run once. A link to a run is not a second run."""
-    by_folder = {run.path.resolve(): _for_writing(run) for run in runs}
+    by_folder = {run.path.resolve(): _training_folder(run) for run in runs}
     return list(by_folder.values())
 
 

@@ -1,4 +1,8 @@
-"""Reading the core, and the user's own source files behind some classes."""
+"""Reading the core, and the user's own source files behind some classes.
+
+The core is steadygpt's files that users may edit in place. A copy of both is kept for each run, so
+that its checkpoints can still be used after an edit.
+"""
 
 import functools
 import hashlib

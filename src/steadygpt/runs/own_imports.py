@@ -32,7 +32,7 @@ def own_files(modules: Iterable[str]) -> dict[Path, Path]:
 
 def _add_with_imports(module: str, folders: list[Path], files: set[Path]) -> None:
     """Add a module's files in `folders` to `files`, and then those of each module they import."""
-    if module.split(".")[0] == _PACKAGE.name:
+    if module.split(".")[0] == _PACKAGE.name:  # steadygpt itself is not the user's code
         return
     for file in _possible_files(module, folders):
         if file in files or not file.is_file() or file.is_relative_to(_PACKAGE):
@@ -63,6 +63,7 @@ def _imports_of(file: Path, folders: list[Path]) -> Iterator[tuple[str, list[Pat
             # Each dot of a relative import leads one folder up from the file.
             dots = node.level
             search_folders = list(file.parents)[dots - 1 : dots] if dots else folders
+            # In `from a import b`, b may be a module too, so the name to look for is a.b.
             prefix = f"{node.module}." if node.module else ""
             for alias in node.names:
                 yield prefix + alias.name, search_folders

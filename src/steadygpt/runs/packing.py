@@ -1,4 +1,7 @@
-"""The compressed form that a chunk of a stored tensor may have. It loses nothing."""
+"""The compressed form that a chunk of a stored tensor may have. It loses nothing.
+
+LoRA's frozen weights are stored in this form.
+"""
 
 import math
 from typing import Any
@@ -13,7 +16,8 @@ def packed(weight: Tensor) -> dict[str, Any]:
     """Compress a weight into what `unpacked` reads."""
     weight = weight.detach().cpu()
     narrow = _in_fewest_bits(weight)
-    # The bytes of the exponents repeat, so each byte of a number goes with its like.
+    # Store all the numbers' first bytes, then all their second bytes, and so on. Each such run is a
+    # plane. The plane with the exponents repeats itself, and so compresses well.
     numbers = narrow.flatten().view(torch.uint8).view(-1, narrow.element_size())  # (count, bytes)
     planes = numbers.T.contiguous()  # (bytes, count)
     compressed = bytearray(zstd.compress(planes.numpy().tobytes(), level=1))

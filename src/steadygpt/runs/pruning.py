@@ -1,4 +1,7 @@
-"""How a run stands whose `last.ckpt` has been pruned, so that only its record knows of its end."""
+"""How a run stands whose `last.ckpt` has been pruned, so that only its record knows of its end.
+
+Pruning removes checkpoints of an ended run to free the disk. The record is `run.json`.
+"""
 
 from typing import Any
 
@@ -20,7 +23,11 @@ def pruned_ending(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 
 def with_final_limits(checkpoint: Checkpoint) -> Checkpoint:
-    """Give a checkpoint of a pruned run, in place, the limits with which the run ended."""
+    """Put the limits with which a pruned run ended into its checkpoint's settings, in place.
+
+    The checkpoint is from an earlier step, and its own limits may be out of date. A checkpoint of
+    any other run is returned as it is.
+    """
     record = pruned_ending(checkpoint)
     if not record:
         return checkpoint

@@ -56,14 +56,17 @@ def read_record(run: RunFolder) -> dict[str, Any]:
     for kind, keys in _KEYS_BY_TYPE.items():
         if not all(isinstance(record.get(key), kind) for key in keys):
             return {}
-    if "step_sizes" not in record:  # every release since 0.3 writes that
+    if "step_sizes" not in record:  # so it is from a release before 0.3
         for addon in seams.addons_with(MigratesFormats):
             addon.migrate_record(record)
     return record if _has_whole_parts(record) else {}
 
 
 def _has_whole_parts(record: dict[str, Any]) -> bool:
-    """Tell whether the nested parts of a record can be used, by using each once."""
+    """Tell whether the nested parts of a record are undamaged.
+
+    Each part is used once, as its readers will use it, and an error shows damage.
+    """
     try:
         if record["data"] is not None:
             DataCard.from_dict(record["data"])
@@ -97,7 +100,10 @@ def progress_of(
     best: dict[str, float],
     best_file: str | None = None,
 ) -> dict[str, Any]:
-    """Build the part of the record that changes as a run goes."""
+    """Build the part of the record that changes as a run goes.
+
+    `best` is the best validation's step and scores, and `best_file` is its checkpoint's name.
+    """
     return {
         "status": status,
         "step": step,
@@ -120,7 +126,10 @@ def describe_source(entry: dict[str, Any]) -> str:
 
 
 def describe_sources(record: dict[str, Any]) -> str:
-    """Give each source's scores on a line, or nothing for a lone source, which has the run's."""
+    """Give each source of the text a line with its scores.
+
+    Return "" for a lone source, whose scores are the same as the run's.
+    """
     entries = record.get("val_by_source", [])
     return "\n".join(map(describe_source, entries)) if len(entries) > 1 else ""
 

@@ -30,9 +30,14 @@ def restorable_settings(
 ) -> dict[str, Any]:
     """Return the saved settings by dotted key, without any that could name code to import.
 
-    If the command needs such a one, the user must state it. `own_keys` are the arguments of a
-    user's classes, any of which may take a class. `unstated` has the settings that the user has
-    left at their defaults.
+    A checkpoint may come from anyone. So if the command needs a setting that names code, the user
+    must state that setting, or the command is refused.
+
+    Args:
+        known_keys: The settings that the command has. Any other saved setting is left out.
+        own_keys: The arguments of the user's classes, any of which may take a class.
+        unstated: The settings that the user has left at their defaults, with those values.
+        training: Whether the command trains. A command that only scores needs fewer settings.
     """
     left_out = NOT_SAVED + OF_ONE_LAUNCH
     if not training:
@@ -45,6 +50,7 @@ def restorable_settings(
         if not may_name_class or is_harmless(value):
             restorable[key] = value
             continue
+        # The value names code, and is left out. Refuse if a default would silently take its place.
         is_needed = training or not key.startswith(_PREFIXES_FOR_TRAINING_ALONE)
         if is_needed and key in unstated and unstated[key] != value:
             run = RunFolder.holding(checkpoint.path)
@@ -57,13 +63,14 @@ def restorable_settings(
 
 
 def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resumed: bool) -> None:
-    """Name the run's settings that today's source lacks. It does not resume without a stated one.
+    """Warn of the run's settings that today's source no longer has.
 
-    `given` has each of today's settings, by its dotted key.
+    A resume is refused if the user had stated such a setting and it affects the experiment. `given`
+    has each of today's settings, by its dotted key.
     """
     saved = flatten(scrubbed(checkpoint.ours.get("settings", {})))
     if any(saved.get(key) != given.get(key) for key in ("model.class_path", "data.class_path")):
-        return  # another class has other settings, and that change is told by itself
+        return  # another class has other settings, and the change of class is reported anyway
     stated = checkpoint.ours.get("request", {}).get("stated", ())
     lost = []
     needed = []
@@ -104,7 +111,11 @@ def is_same(old: Any, new: Any) -> bool:
 
 
 def _comparable(value: Any) -> Any:
-    """Strip a URL of its secrets, or of the pin in their place, and a path of a leading ./"""
+    """Reduce a setting's value to a form in which two spellings of one place are equal.
+
+    A URL loses its secrets, or the hash that a saved run has in their place. A path loses a leading
+    `./`.
+    """
     if isinstance(value, list):
         return [_comparable(item) for item in value]
     if isinstance(value, str):
@@ -125,7 +136,7 @@ def refuse_fixed_changes(changed: list[Change], checkpoint: Path, step: int) -> 
 
 def _is_fixed(change: Change, step: int) -> bool:
     """Tell whether a run that has reached this step cannot take the change."""
-    if change.key == "data.weight_changes":  # those still to come may change
+    if change.key == "data.weight_changes":  # only its entries for later steps may change
         return _entries_before(step, change.old) != _entries_before(step, change.new)
     are_classes = isinstance(change.old, dict) and isinstance(change.new, dict)
     if change.key == "model.optimizer" and are_classes:  # its arguments may change

@@ -1,4 +1,8 @@
-"""Bringing a run's checkpoint files into line with the one that it is resumed from."""
+"""Bringing a run's checkpoint files into line with the one that it is resumed from.
+
+A top-k file is one of the run's best checkpoints, with its step in its name. `good.ckpt` is the
+checkpoint that a diverged run can go back to.
+"""
 
 import shutil
 from contextlib import suppress
@@ -35,14 +39,18 @@ def finish_interrupted_save(run: RunFolder, resumed: Checkpoint) -> None:
     with suppress(UserError):  # a damaged last.ckpt does not show that the save was cut off
         was_cut_off = not run.last.exists() or _step_of(run.last) < resumed.step
         if was_cut_off:
-            for path in run.top_k():
+            for path in run.top_k():  # "retired" lists the files that this save displaced
                 if path.name in resumed.ours.get("retired", ()):
                     path.unlink()
     atomic_copy(resumed.path, run.last)
 
 
 def bring_top_k(run: RunFolder, resumed: Checkpoint) -> None:
-    """Copy into a new run those top-k files of a lone checkpoint that lie beside it."""
+    """Copy into a new run the top-k files that `resumed` lists and that lie beside it.
+
+    A checkpoint that was copied out of its run goes on in a new folder, and would otherwise lose
+    its best files.
+    """
     for name in resumed.top_k:
         step = step_in_name(Path(name))
         # The checkpoint may itself be on its list, under another name.

@@ -52,9 +52,9 @@ NOT_SAVED = (
 
 
 def _modules_of_addons() -> tuple[str, ...]:
-    """Return the class path of each public name of an add-on that is called like a module.
+    """Return the class paths of the add-ons' LightningModules, which are known by their names.
 
-    Those of a deleted add-on count too: importing one then says which add-on it needs.
+    A deleted add-on's modules count too, since importing such a module says which add-on it needs.
     """
     names: list[str] = []
     for addon in seams.working().values():
@@ -75,7 +75,10 @@ def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_pins(value: Any) -> Any:
-    """Pin each downloaded URL in a nested value, so that its text is found without its secret."""
+    """Remove the secrets of each URL in a nested value, and pin a download that had any.
+
+    A pin is a hash by which the download is found again in the cache, without the secret.
+    """
     if isinstance(value, dict):
         return {name: _with_pins(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -91,7 +94,10 @@ def _with_pins(value: Any) -> Any:
 
 
 def refuse_removed_secrets(settings: Any, key: str = "") -> None:
-    """Refuse nested settings in which a saved run's placeholder still stands for a secret."""
+    """Refuse nested settings in which a saved run's placeholder still stands for a secret.
+
+    `key` is the dotted key of `settings`, and grows as the search goes deeper.
+    """
     if settings == REMOVED:
         raise UserError(f"A run saves no secret, so it lacks {key}. Give it again: --{key} VALUE")
     if isinstance(settings, dict):
@@ -103,7 +109,11 @@ def refuse_removed_secrets(settings: Any, key: str = "") -> None:
 
 
 def resume_command(checkpoint: Path, settings: dict[str, Any], *more: str) -> str:
-    """Return the command that resumes a run, with its config if its settings name code."""
+    """Return the command that resumes a run, with its config if its settings name code.
+
+    A checkpoint is not trusted to name code, so the user must then pass the config. `more` is
+    further arguments.
+    """
     flat_settings = flatten(settings)
     names_code = not all(is_harmless(flat_settings.get(key)) for key in CLASS_KEYS)
     run = RunFolder.holding(checkpoint)

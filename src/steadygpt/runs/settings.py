@@ -15,7 +15,11 @@ NETWORK_SETTINGS = tuple(field.name for field in fields(NetworkSettings) if fiel
 
 
 def declared(kind: Decides | OnResume) -> tuple[str, ...]:
-    """Return the keys of the settings that decide this, or that have this rule on resuming."""
+    """Return the keys of the settings that are declared with this `kind`.
+
+    A setting declares both what it decides and what a change of it does on resuming. `kind` is
+    either.
+    """
     return tuple(key for key, rule in RULES.items() if kind in (rule.decides, rule.resume))
 
 
@@ -23,9 +27,11 @@ def on_resume(key: str) -> OnResume:
     """Return what another value of this setting does to a stored run."""
     if key in RULES:
         return RULES[key].resume
+    # Without a rule, a Trainer's setting may change freely, and any other makes a new experiment.
     return OnResume.FREE if key.startswith("trainer.") else OnResume.APPLIES
 
 
+# These hold for one start or resume alone, and are not restored from a checkpoint.
 OF_ONE_LAUNCH = declared(OnResume.NOT_KEPT)
 
 

@@ -2,6 +2,9 @@
 
 torch.distributed.checkpoint writes the shards. Its own index is a pickle, which could run code, so
 the `.ckpt` file holds a plain copy of it, and we read by that.
+
+A chunk is some rows of a tensor, in one shard file. LoRA's frozen weights are stored beside a
+checkpoint in the same way, so that the run's checkpoints can share them.
 """
 
 from collections.abc import Callable
@@ -61,7 +64,11 @@ def take_tensors(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
 
 
 def index_of(metadata: Any, folder: Path) -> dict[str, Any]:
-    """Turn what `torch.distributed.checkpoint.save` returns into an index of plain values."""
+    """Turn what `torch.distributed.checkpoint.save` returns into an index of plain values.
+
+    `StoredTensor` reads by this index. It lists each tensor's shape, and where each of its chunks
+    lies.
+    """
     # Where each chunk's bytes lie, by its tensor's key and its offsets within that tensor.
     locations = {
         (chunk_id.fqn, tuple(chunk_id.offset)): location
@@ -90,7 +97,11 @@ def index_of(metadata: Any, folder: Path) -> dict[str, Any]:
 
 
 def with_shards(checkpoint: Checkpoint, folder: Path, verify: bool) -> Checkpoint:
-    """Connect a checkpoint to its shards in `folder`, or refuse it if they cannot be used."""
+    """Connect a checkpoint to its shards in `folder`, or refuse it if they cannot be used.
+
+    The result holds a `StoredTensor`, which is read on demand, for each tensor in the shards.
+    `verify` checks their bytes now.
+    """
     index = checkpoint.ours["shards"]
     storage = storage_for(folder)
     if storage and not _has_all_files(folder, index):

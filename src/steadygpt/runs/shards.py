@@ -26,10 +26,11 @@ class StoredTensor:
 
     def read(self, rows: range | None = None) -> Tensor:
         """Read the whole tensor, or only these rows from the chunks that hold them."""
-        if not self.ndim:
+        if not self.ndim:  # a scalar has no rows
             return self._load(self.chunks[0])
         if rows is None:
             rows = range(self.shape[0])
+        # Of each chunk that overlaps the wanted rows, take the overlap.
         pieces = []
         for chunk in self.chunks:
             first_row = chunk["row"]
@@ -58,7 +59,11 @@ class StoredTensor:
         return unpacked(stored, self.shape)
 
     def _bytes(self, chunk: Chunk) -> io.BytesIO:
-        """Read one chunk's bytes. Only its file's last name counts, so none can lead elsewhere."""
+        """Read one chunk's bytes.
+
+        Any folders in the chunk's file name are ignored, so that a checkpoint cannot name a file
+        elsewhere.
+        """
         with (self.folder / Path(chunk["file"]).name).open("rb") as file:
             file.seek(chunk["offset"])
             return io.BytesIO(file.read(chunk["length"]))

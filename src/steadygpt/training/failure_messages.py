@@ -29,7 +29,11 @@ _MEMORY_MESSAGE = (
 
 
 def raise_explained(error: Exception, run: RunFolder | None, loaded: Checkpoint | None) -> None:
-    """Raise an error that explains this one to the user. Return only if none does."""
+    """Raise an error that explains `error` to the user, or return if there is no explanation.
+
+    `run` is the run's folder, if one is open. `loaded` is the checkpoint that the Trainer was to
+    load.
+    """
     if is_misfit(error):  # a checkpoint's weights do not fit the network
         if loaded:
             raise other_network(loaded, OTHER_WEIGHTS) from None
@@ -41,6 +45,7 @@ def raise_explained(error: Exception, run: RunFolder | None, loaded: Checkpoint 
     if run:
         message += f"\n{_how_to_resume(run)}"
     failure = PeerLost(message) if _is_lost_peer(error) else RunError(message)
+    # An agreed error is raised in every process, which lets the processes leave the job together.
     failure.agreed = isinstance(error, RunError) and error.agreed
     raise failure from error
 
@@ -92,5 +97,6 @@ def _how_to_resume(run: RunFolder) -> str:
     good = newest_good(run)
     if good is None:
         return "No checkpoint had been saved yet."
-    command = resume_command(good.path, good.ours.get("settings", {}))
+    saved_settings = good.ours.get("settings", {})
+    command = resume_command(good.path, saved_settings)
     return f"The last good checkpoint is from step {good.step}. Resume with: {command}"

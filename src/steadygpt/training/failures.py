@@ -22,11 +22,18 @@ def is_disk_error(error: BaseException | None) -> bool:
 
 @contextmanager
 def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None) -> Iterator[None]:
-    """Turn failures into messages. `loaded` is the checkpoint that the Trainer will load."""
+    """Turn the block's known failures into messages for the user. Any other error passes through.
+
+    `run` is the run's folder, if one is open. `loaded` is the checkpoint that the Trainer will
+    load.
+    """
     earlier_hook = threading.excepthook
 
     def hide_disk_errors(failure: threading.ExceptHookArgs) -> None:
-        """Print no traceback for TensorBoard's thread, whose error comes again in the main one."""
+        """Print a thread's traceback, unless the thread has met a disk error.
+
+        A disk error in TensorBoard's thread comes again in the main thread, and is explained there.
+        """
         if not is_disk_error(failure.exc_value):
             earlier_hook(failure)
 
@@ -45,6 +52,6 @@ def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None)
         from steadygpt.training.failure_messages import raise_explained
 
         raise_explained(error, run, loaded)
-        raise
+        raise  # there was no explanation
     finally:
         threading.excepthook = earlier_hook

@@ -37,7 +37,7 @@ from steadygpt.training.state import state_of
 from steadygpt.training.stopping import CleanStop
 
 
-def _around(callbacks: Iterable[Callback]) -> list[Callback]:
+def _with_resume_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     """Put what exact resuming needs before and behind the user's callbacks, as in `fit.py`."""
     callbacks = list(callbacks)
     # Lightning's finders of a batch size or a rate run first, and whatever saves runs last.
@@ -70,10 +70,11 @@ def _callbacks_of_addons() -> list[Callback]:
 
 def complete_callbacks(trainer: Trainer) -> None:
     """Add what a `GPTModule` needs to the callbacks of a Trainer that `fit.py` has not built."""
-    if state_of(trainer).settings:  # only a Trainer of `fit.py` has them
+    is_built_by_fit = bool(state_of(trainer).settings)  # no other Trainer has stored settings
+    if is_built_by_fit:
         return
     if not find(trainer, Steps):  # else `guarantees` or an earlier call has added them
-        trainer.callbacks = _around(callbacks_of(trainer))  # type: ignore[attr-defined]
+        trainer.callbacks = _with_resume_callbacks(callbacks_of(trainer))  # type: ignore[attr-defined]
     if not find(trainer, NetworkChecks):
         callbacks = callbacks_of(trainer)
         after_steps = callbacks.index(require(trainer, Steps)) + 1
@@ -87,10 +88,10 @@ def guarantees(
 
     `callbacks` are your own, and the other arguments are the `checkpoint.*` settings.
     """
-    from steadygpt.training.resume.resuming import FolderKeeper  # which `fit` has no use for
+    from steadygpt.training.resume.resuming import FolderKeeper  # here, so that `fit` skips it
 
     cuda_starts()  # or Lightning would try to start a CUDA that cannot, even for a run on the CPU
-    run = RunFolder(pulled(folder).absolute())
+    run = RunFolder(pulled(folder).absolute())  # a remote run is fetched first
     saving = CheckpointSettings(**checkpoint)
     if saving.sharded:
         raise UserError("Sharded checkpoints need the strategies of fit. Leave `sharded` out.")
@@ -101,13 +102,13 @@ def guarantees(
         LastCheckpoint(run.last, saving.every_n_train_steps, saving.every_n_seconds),
     ]
     if ranks.is_first():
-        date_event_files_before_now(run)
+        date_event_files_before_now(run)  # so that TensorBoard reads the new log last
     return {
         "callbacks": [
             FolderGuard(),
             FolderKeeper(run),
             Timekeeper(),
-            *_around([*defaults, *callbacks, *savers]),
+            *_with_resume_callbacks([*defaults, *callbacks, *savers]),
             Recorder(),
         ],
         "plugins": [AtomicCheckpointIO(saving.background)],
@@ -119,7 +120,7 @@ def guarantees(
 
 
 def _default_callbacks(users_callbacks: list[Callback]) -> list[Callback]:
-    """Make our callbacks for samples, stopping and progress, unless the user has such a one."""
+    """Make our callbacks for samples, stopping and progress, except kinds that the user has."""
     default_by_kind = {TextSamples: TextSamples, CleanStop: CleanStop, ProgressBar: Progress}
     defaults: list[Callback] = []
     for kind, default in default_by_kind.items():

@@ -6,6 +6,9 @@ whole run as one long epoch, and this file keeps its counters and epoch hooks in
 Some functions replace a method of one object, by `vars(object)[name] = ...`. That hides the class's
 method until the entry is deleted. They are `replace_train_loader`, `before_each_batch`,
 `take_over_sigterm`, `log_by_optimizer_step`, `skip_empty_hooks`, `without_logging` and `as_step`.
+
+A finder is Lightning's `BatchSizeFinder` or `LearningRateFinder`, which makes trial runs before
+training. A stated value is the user's, and an imposed value is what the Trainer is given instead.
 """
 
 import signal
@@ -64,7 +67,10 @@ def impose_limits(trainer: Trainer, limits: Limits) -> None:
 
 
 def restate_max_steps(trainer: Trainer, steps: int) -> None:
-    """Change `max_steps` in the middle of a run, as if the user had given that number."""
+    """Change `max_steps` in the middle of a run, as if the user had given that number.
+
+    The budget add-on does this, so that a run ends on time.
+    """
     _stated_limits[trainer] = replace(stated_limits(trainer), max_steps=steps)
     trainer.fit_loop.epoch_loop.max_steps = steps
 
@@ -102,10 +108,10 @@ def trainer_of(module: LightningModule) -> Trainer | None:
 def given_train_loader(trainer: Trainer) -> Any:
     """Return the user's training loader, also after `replace_train_loader`.
 
-    It comes from the data module, the module or the arguments of `fit`, whichever has it.
+    The loader comes from the data module, the module or the arguments of `fit`, whichever has it.
     """
     source = trainer.fit_loop._data_source
-    return type(source).dataloader(source)
+    return type(source).dataloader(source)  # the class's method, which is never replaced
 
 
 def replace_train_loader(trainer: Trainer, make: Callable[[], Any]) -> None:
@@ -119,6 +125,7 @@ def replace_train_loader(trainer: Trainer, make: Callable[[], Any]) -> None:
 
 def _epoch_progress(epoch: int) -> dict[str, Any]:
     """Return Lightning's counters of epochs while this one, counted from 0, is under way."""
+    # This epoch has passed the first two stages, and the earlier ones have passed all four.
     counts = {"ready": epoch + 1, "started": epoch + 1, "processed": epoch, "completed": epoch}
     return {"total": counts, "current": dict(counts)}
 
@@ -168,6 +175,8 @@ def validate_after_this_step(trainer: Trainer, is_due: bool) -> None:
     """Make Lightning validate after the step that begins now, or keep it from that.
 
     It validates whenever its count of batches is a multiple of `val_check_batch`.
+
+    A value of one more than the count at the step's end cannot be reached within the step.
     """
     batches_after_step = (trainer.global_step + 1) * trainer.accumulate_grad_batches
     trainer.val_check_batch = batches_after_step if is_due else batches_after_step + 1
@@ -205,7 +214,10 @@ def end_epoch(trainer: Trainer) -> None:
 
 
 def start_epoch(trainer: Trainer, epoch: int, callbacks: list[Callback]) -> None:
-    """Count a new epoch, and call `on_train_epoch_start` of these callbacks and of the module."""
+    """Count a new epoch, and call `on_train_epoch_start` of these callbacks and of the module.
+
+    Lightning calls that hook only once for the one long epoch, so the data's epochs need this.
+    """
     trainer.fit_loop.epoch_progress.load_state_dict(_epoch_progress(epoch))
     module = trainer.lightning_module
     module._current_fx_name = "on_train_epoch_start"  # or `self.log` would refuse the hook
@@ -293,7 +305,10 @@ def without_logging(module: LightningModule) -> Iterator[None]:
 
 
 def as_step(trainer: Trainer, loss: Callable[[], Any]) -> Any:
-    """Call `loss` as the strategy calls `training_step`: inside DDP's wrapper and autocast."""
+    """Call `loss` as the strategy calls `training_step`: inside DDP's wrapper and autocast.
+
+    A dry run, which is a pass outside Lightning's loop, thus takes the same path as a real step.
+    """
     module = trainer.lightning_module
     vars(module)["training_step"] = loss
     try:
@@ -304,7 +319,10 @@ def as_step(trainer: Trainer, loss: Callable[[], Any]) -> Any:
 
 
 def count_logged_steps(trainer: Trainer) -> None:
-    """Correct the count by which Lightning picks the steps to log. Some resumes add one to it."""
+    """Set the count by which Lightning picks the steps to log to the number of finished steps.
+
+    Some resumes leave that count one too high, and other steps would then be logged.
+    """
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
 
 
@@ -314,6 +332,7 @@ def names_logged(trainer: Trainer) -> set[str]:
     One that is logged both by step and by epoch is left out: it is "forked" into two other names.
     """
     results = (trainer._results or {}).values()
+    # A result that `has_reset` has had no value since Lightning last cleared it.
     return {result.meta.name for result in results if not (result.has_reset or result.meta.forked)}
 
 
@@ -331,7 +350,10 @@ def epoch_sums(trainer: Trainer) -> dict[str, tuple[float, int]]:
 
 
 def epoch_metrics(trainer: Trainer) -> list[str]:
-    """Name the module's torchmetrics objects that training logs with `on_epoch`."""
+    """Name the module's torchmetrics objects that training logs with `on_epoch`.
+
+    A checkpoint must hold their states, so that a run can be resumed within an epoch.
+    """
     results = trainer.fit_loop.epoch_loop._results.values()
     names = [result.meta.metric_attribute for result in results if result.meta.on_epoch]
     return [name for name in names if name]  # a plain number has none
@@ -363,6 +385,7 @@ def allow_clipping(optimizer: Optimizer) -> None:
     Lightning refuses one under any mixed precision, since under fp16 it would unscale too late.
     """
     if getattr(optimizer, "_step_supports_amp_scaling", False):
+        # Lightning recognizes a fused optimizer by this flag.
         vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
@@ -371,6 +394,7 @@ def allow_clipping(optimizer: Optimizer) -> None:
 
 def name_version(logger: Any, version: str) -> None:
     """Choose the folder of a logger that has been built, unless its user has named one."""
+    # None means unnamed. A logger that lacks the attribute has no such folder, and is left alone.
     if getattr(logger, "_version", "") is None:
         logger._version = version
 
@@ -392,6 +416,7 @@ def tuned_setting(trainer: Trainer, finder: Callback) -> str | None:
         return finder._batch_arg_name
     if not (isinstance(finder, LearningRateFinder) and finder._update_attr):
         return None
+    # If the user has named no attribute, take the first of the usual names that the module has.
     if not finder._attr_name:
         names = ("lr", "learning_rate", "peak_lr")
         present = (name for name in names if lightning_hasattr(trainer.lightning_module, name))

@@ -2,6 +2,9 @@
 
 Each answer follows from a class alone, so it is worked out once, as the run is built. A subclass
 that defines nothing has changed nothing.
+
+The core is the few files that users may edit in place: the module, the data module and the GPT. An
+`owner` is an object or its class.
 """
 
 from collections.abc import Callable
@@ -21,7 +24,10 @@ _NOT_THE_USERS = ("steadygpt.training.", "lightning.", "torch.", "builtins", "ab
 
 @cache
 def _names_defined(kind: type, with_core: bool) -> frozenset[str]:
-    """Collect the names that the user's classes define, among `kind` and its bases."""
+    """Collect the names that the user's classes define, among `kind` and its bases.
+
+    `with_core` counts the core's classes as the user's too, so that an edit of the core shows.
+    """
     skipped_modules = _NOT_THE_USERS if with_core else _NOT_THE_USERS + _CORE
     names = set()
     for base in kind.__mro__:
@@ -49,7 +55,11 @@ def overrides(owner: object, method: str) -> bool:
 
 
 def has_hook(owner: object, hook: str) -> bool:
-    """Tell whether a subclass or an edit has added a hook that the core leaves to Lightning."""
+    """Tell whether a subclass or an edit has added a hook that the core leaves to Lightning.
+
+    Unlike `overrides`, this counts a definition in the core. So ask it only about a hook that the
+    unedited core does not define.
+    """
     return hook in _names_defined(_class_of(owner), with_core=True)
 
 
@@ -57,7 +67,8 @@ def has_hook(owner: object, hook: str) -> bool:
 def _forwards_to_network(forward: Callable[..., Any]) -> bool:
     """Tell whether a module's `forward` only calls its network.
 
-    It gets markers in place of tensors, so any other step raises or changes the result.
+    `forward` is tried on a stand-in for the module, with markers in place of tensors. Anything else
+    that it does with them raises or changes the result.
     """
     tokens = object()
     logits = object()
@@ -77,9 +88,13 @@ def tokens_to_logits(module: nn.Module) -> nn.Module:
 
 def is_gpt_module(module: object) -> bool:
     """Tell whether this is a `GPTModule`, or such a class."""
-    return hasattr(module, "plan_schedule")
+    return hasattr(module, "plan_schedule")  # not `isinstance`, as `training` never imports it
 
 
 def is_stock_module(module: nn.Module) -> bool:
-    """Tell whether the settings alone say what a module computes."""
+    """Tell whether the settings alone say what a module computes.
+
+    That holds if the network has no part added or replaced, and the module's `forward` adds
+    nothing. Such a model can be built again without the user's code.
+    """
     return is_stock(tokens_to_logits(module))

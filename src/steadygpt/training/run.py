@@ -1,4 +1,9 @@
-"""The one place that runs a run: plan it, join the processes, open its folder, and train."""
+"""The one place that runs a run: plan it, join the processes, open its folder, and train.
+
+A launch is one start or resume of a run. The plan is the number and the sizes of the run's steps. A
+branch is a new run that goes on from another run's checkpoint. Of a job's several processes, only
+the first writes the folder and prints.
+"""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -68,7 +73,8 @@ class Run:
         self.data = data
         self.trainer = trainer
         self.start = start
-        self.settings = without_secrets(start.stored)  # now that it has downloaded what they name
+        # Any URL among the settings has been downloaded by now, so its secret is not needed again.
+        self.settings = without_secrets(start.stored)
         self.checkpoint = start.checkpoint  # from which the next `trainer.fit` goes on
         self.has_steps_left = False
         self.rows_of_addons: list[Row] = []  # in the printed plan
@@ -77,6 +83,7 @@ class Run:
         self.state = state_of(trainer)  # which the callbacks share
         self.state.settings = self.settings
         self.state.request = start.request
+        # The names of the changed settings, without their groups: `peak_lr` for `model.peak_lr`.
         self.state.changed = {change.key.partition(".")[2] for change in start.changes}
 
         # As `trainer.fit` will, so that the run can be planned and checked before it begins.
@@ -110,6 +117,9 @@ class Run:
         """Plan the run, join its processes, and hold its folder while the block trains.
 
         The folder is opened last, so that a mistake leaves nothing behind.
+
+        `build_logger` makes the run's own logger for that folder. If a resumed run has ended
+        already, the block runs with `has_steps_left` false.
         """
         trainer = self.trainer
         is_remote = any(storage_for(path) for path in (self.root, self.ckpt_path) if path)
@@ -131,7 +141,7 @@ class Run:
                 # A strategy that shards gives each process only its share of the first weights.
                 if is_gpt_module(self.module) and not hasattr(trainer.strategy, "shard"):
                     materialize(self.module)
-                require_agreement(self._facts_to_share())
+                require_agreement(self._facts_to_agree_on())
                 folder = None if is_trial else self._open_folder(held)
             if folder:
                 held.enter_context(self._training_in(folder, build_logger))
@@ -168,10 +178,13 @@ class Run:
             samples.prompt_for(module)
 
         for addon in seams.addons_with(SeesPlan):
-            self.rows_of_addons += addon.on_planned(self)
+            self.rows_of_addons += addon.on_planned(self)  # for the printed plan
 
-    def _facts_to_share(self) -> dict[str, Any]:
-        """Collect what must be the same in all of a job's processes, by its name in a refusal."""
+    def _facts_to_agree_on(self) -> dict[str, Any]:
+        """Collect what must be the same in all of a job's processes.
+
+        Each key names its fact in the message with which a disagreement is refused.
+        """
         may_differ = OF_ONE_LAUNCH + _OF_ONE_MACHINE
         settings = flatten(self.settings)
         text = text_of(self.trainer)
@@ -183,7 +196,10 @@ class Run:
         }
 
     def _open_folder(self, held: ExitStack) -> RunFolder | None:
-        """Have the first process open the folder, and tell the others. None if nothing is left."""
+        """Have the first process open the folder, and give it to the others.
+
+        Return None if the resumed run has no steps left to train.
+        """
         clean_stop = self.callback(CleanStop)
         if clean_stop:  # from here on a signal must not cut a write short
             held.enter_context(clean_stop.taking_signals())
@@ -197,6 +213,7 @@ class Run:
         self.checkpoint = None
         self.state.resumed = {}
         self.has_steps_left = True
+        # The plan may have come from that checkpoint, so `Steps` must make it again.
         require(self.trainer, Steps).is_planned_ahead = False
         with explaining_failures(None):
             yield
@@ -218,7 +235,8 @@ class Run:
                 if trainer.is_global_zero:
                     date_event_files_before_now(folder)
                 trainer.loggers = [*as_list(build_logger(folder)), *trainer.loggers]
-            if trainer.barebones:  # such a Trainer would have refused it as it was built
+            # Lightning refuses to build a barebones Trainer with a `Recorder`, so it is added now.
+            if trainer.barebones:
                 callbacks_of(trainer).append(Recorder())
             recorder = require(trainer, Recorder)
             recorder.overridden = self.start.overridden
@@ -238,9 +256,10 @@ class Run:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Let the block call `trainer.fit` once. If that diverges, a callback may go back.
+        """Let the block call `trainer.fit` once. The caller repeats this while `has_steps_left`.
 
-        Going back is resuming, so it gives the same bits as a kill at that moment would.
+        If the loss diverges, a callback may choose an earlier checkpoint for the next attempt.
+        Going back to it is resuming, so it gives the same bits as a kill at that moment would.
         """
         trainer = self.trainer
         has_gone_back = self.checkpoint is not self.start.checkpoint
@@ -261,7 +280,7 @@ class Run:
             try:
                 self.checkpoint = rescuer.go_back(trainer, blow_up)
             except RunError as error:
-                if error is not blow_up:  # which the record has already
+                if error is not blow_up:  # `run.json` names the blow-up already
                     record_giving_up(trainer, error)
                 raise
 

@@ -1,4 +1,9 @@
-"""What the callbacks of a run share: where it is kept, what it resumes, and its plan."""
+"""What the callbacks of a run share: where it is kept, what it resumes, and its plan.
+
+The plan is the number and the sizes of the run's steps. A window is one row of a batch. The stream
+is the training loader, as batches that can be entered at any step. A schedule is stretched when the
+run's length changes on the way: the rest of its decay is spread over the steps that are left.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -28,6 +33,7 @@ class RunState:
     request: dict[str, Any] = field(default_factory=dict)  # by which `--auto_resume` knows the run
 
     # The checkpoint that this fit goes on from
+    # `resumed` is our own entries in it, and is empty for a new run.
     resumed: "Extras" = field(default_factory=dict)  # type: ignore[assignment]
     resumed_step: int = 0
     changed: set[str] = field(default_factory=set)  # the last names of the settings changed since
@@ -41,7 +47,7 @@ class RunState:
 
     @property
     def length(self) -> RunLength:
-        """The run's planned length, which a callback that needs it cannot do without."""
+        """The run's planned length. Asking for it raises if the run has not been planned."""
         if self.planned is None:
             raise UserError(
                 "A callback needs steadygpt's plan of the run. Return "
@@ -52,7 +58,7 @@ class RunState:
 
     def tokens_per_step(self, step: int) -> int:
         """Return the mean number of tokens in a step, over the run's first `step` steps."""
-        steps = max(1, step)
+        steps = max(1, step)  # before any step is done, the first step's size serves
         return round(self.length.windows_before(steps) * self.tokens_per_window / steps)
 
     def sizes_until(self, step: int) -> dict[str, Any]:
@@ -60,16 +66,18 @@ class RunState:
 
         Each item of `step_sizes` is a step, and the number of sequences in a step from then on.
         """
+        # A phase is consecutive steps of one size. The first phase counts even at step 0.
         begun_phases = [phase for phase in self.length.phases if phase.first_step < max(1, step)]
         step_sizes = [[phase.first_step, phase.windows_per_step] for phase in begun_phases]
         return {"tokens_per_step": self.tokens_per_step(step), "step_sizes": step_sizes}
 
     def first_plain_step(self, trainer: Trainer) -> int:
-        """Return the step from which the training text is no longer augmented."""
+        """Return the step at which augmenting the training text ends, or 0 if there is none."""
         augmented_share = self.stream.augmented_share if self.stream else 0
         if not augmented_share:
             return 0
-        # It is a share of the schedule, so stretching moves that step, unless it is already past.
+        # The share is of the schedule, so stretching moves this step unless the step is past. If
+        # there is no schedule, or an unstretched one outlasts the run, the share is of the run.
         schedule = getattr(trainer.lightning_module, "lr_schedule", None)
         if schedule and (schedule.changes or schedule.end <= self.length.steps):
             return stretching.first_step_past(augmented_share, schedule.horizon, schedule.changes)
@@ -89,13 +97,17 @@ class RunState:
         # A run that has gone back to an earlier checkpoint forgets the changes after that step.
         step = trainer.global_step
         changes = {first_step: end for first_step, end in schedule.changes if first_step < step}
+        # From this step on, the decay heads for the new end. The setting keeps that for a resume.
         changes[step] = length.steps
         module.hparams["decay_changes"] = changes
         schedule.changes = tuple(changes.items())
 
     def change_settings(self, trainer: Trainer, changed: dict[str, Any]) -> None:
-        """Store settings that change in mid-run, so that the run repeats and resumes as it went."""
-        if not (self.settings and self.folder):
+        """Store settings that change in mid-run, so that the run repeats and resumes as it went.
+
+        `changed` has the new values by dotted keys, like `trainer.max_steps`.
+        """
+        if not (self.settings and self.folder):  # then the run has no `config.yaml`
             return
         for key, value in changed.items():
             group, _, name = key.partition(".")
@@ -115,7 +127,11 @@ def state_of(trainer: Trainer) -> RunState:
 
 
 def planned_steps(trainer: Trainer) -> tuple[int, int]:
-    """Return the run's length, and the length that it began with."""
+    """Return the run's length in steps, and the length that it began with.
+
+    The module lays out its learning-rate schedule by these. Without a plan, both are Lightning's
+    estimate.
+    """
     state = state_of(trainer)
     if state.planned:
         return state.planned.steps, state.horizon

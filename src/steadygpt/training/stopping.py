@@ -83,7 +83,11 @@ class ResumableEarlyStopping(EarlyStopping):
             trainer.should_stop = True
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Run Lightning's check. The metric may be missing only if there is no patience limit."""
+        """Run Lightning's check. The metric may be missing only if there is no patience limit.
+
+        A run with no patience limit is still checked, which keeps its count and best score up to
+        date.
+        """
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         if self.patience < _NO_PATIENCE_LIMIT:
@@ -119,7 +123,7 @@ class CleanStop(Callback):
         if is_ctrl_c and self.signal_number == signal.SIGINT:
             _print_from_handler(b"Stopped at once. The checkpoints saved so far are whole.")
             os._exit(128 + number)  # the shell's status for an end by a signal
-        if self.signal_number is None:
+        if self.signal_number is None:  # only the first signal is announced
             line = b"Finishing this step, then saving."
             if self._training_has_ended:
                 line = b"Stopping."
@@ -133,6 +137,7 @@ class CleanStop(Callback):
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
                 replaced = signal.signal(number, self._handle_signal)
+                # This is called again within `fit`, and the handler from before both is kept.
                 self._earlier_handlers.setdefault(number, replaced)
 
     @contextmanager
@@ -150,6 +155,7 @@ class CleanStop(Callback):
                 signal.signal(number, handler)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Have our handlers of signals set in place of those that Lightning is about to set."""
         self._training_has_ended = False
         self._steps = require(trainer, Steps)
         loop.take_over_sigterm(trainer, self._take_signals)
@@ -165,14 +171,14 @@ class CleanStop(Callback):
         """Save and stop between two steps, if any process has a reason to."""
         if not self._steps.begins_step:
             return
-        reason = distributed.highest(self._reason_to_stop())
+        reason = distributed.highest(self._reason_to_stop())  # over all processes
         if reason == _NO_REASON:
             return
         last_checkpoint = find(trainer, LastCheckpoint)
         if last_checkpoint:
             last_checkpoint.save(trainer)
         store_of(trainer.strategy).wait()  # for a save in the background
-        self.signal_number = None
+        self.signal_number = None  # it has been acted on, and must not end the wait for uploads
         raise Interrupted(int(reason), agreed=True)
 
     def _reason_to_stop(self) -> int:

@@ -1,4 +1,8 @@
-"""The Trainer's arguments, from `trainer.*` and from what a launcher has started."""
+"""The Trainer's arguments, from `trainer.*` and from what a launcher has started.
+
+A launcher is torchrun or SLURM, which starts a job's processes from outside. Without a launcher,
+the first process starts the others itself.
+"""
 
 import logging
 import os
@@ -46,13 +50,13 @@ def as_list(value: Any) -> list[Any]:
 
 
 def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
-    """Return the Trainer's arguments. Those that `fit.py` has `stated` hold over `trainer.*`.
+    """Return the Trainer's arguments. `stated` has those of `fit.py`, which win over `trainer.*`.
 
     What belongs to a run's folder is left out, and the run adds it once every check has passed.
     """
     _note_overridden(settings, stated)
     options = settings.trainer | stated
-    callbacks = _switched_on(as_list(options["callbacks"]), options, settings)
+    callbacks = _without_unused_callbacks(as_list(options["callbacks"]), options, settings)
     plugins = _with_checkpoint_io(as_list(options["plugins"]), settings)
     device = settings.start.device
     is_cpu = device is not None and device.type == "cpu"
@@ -78,7 +82,10 @@ def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
 
 
 def _note_overridden(settings: Settings, stated: dict[str, Any]) -> None:
-    """Tell of each plain value that `fit.py` sets against `trainer.*`, and keep it for run.json."""
+    """Tell the user of each `trainer.*` setting that `fit.py` replaces, and note it for run.json.
+
+    Only plain values are compared, and objects like callbacks are not.
+    """
     for name, value in stated.items():
         is_plain = isinstance(value, int | float | str | None)
         if is_plain and value != settings.trainer.get(name):
@@ -87,7 +94,9 @@ def _note_overridden(settings: Settings, stated: dict[str, Any]) -> None:
             log.info("fit.py sets %s to %s, in place of trainer.%s: %s.", name, value, name, before)
 
 
-def _switched_on(callbacks: list[Any], options: dict[str, Any], settings: Settings) -> list[Any]:
+def _without_unused_callbacks(
+    callbacks: list[Any], options: dict[str, Any], settings: Settings
+) -> list[Any]:
     """Leave out those of our callbacks that this command has no use for. The user's all stay."""
     start = settings.start
     unused: list[type] = []
@@ -100,7 +109,7 @@ def _switched_on(callbacks: list[Any], options: dict[str, Any], settings: Settin
     if not is_gpt_module(settings.module_class):
         unused.append(NetworkChecks)
     bars = [callback for callback in callbacks if isinstance(callback, ProgressBar)]
-    has_own_bar = len(bars) > 1
+    has_own_bar = len(bars) > 1  # one of them is our `Progress`
     if has_own_bar or options["enable_progress_bar"] is False or options["barebones"]:
         unused.append(Progress)
     users_callbacks = settings.trainer["callbacks"]
@@ -137,7 +146,10 @@ def _set_torch_switches(is_deterministic: bool, device: torch.device | None) -> 
 
 
 def _process_options(options: dict[str, Any], plugins: list[Any]) -> dict[str, Any]:
-    """Return the Trainer's options that say which processes there are, and how they share work."""
+    """Return the Trainer's options that say which processes there are, and how they share work.
+
+    If a launcher has started the processes, its counts win over the settings.
+    """
     strategy = options["strategy"]
     devices = options["devices"]
     machines = options["num_nodes"]
@@ -151,6 +163,7 @@ def _process_options(options: dict[str, Any], plugins: list[Any]) -> dict[str, A
         if not has_own_environment:
             plugins = [*plugins, *environments_of(launch)]
     else:
+        # Lightning would take one CPU device, though the named strategy is for several.
         if devices == "auto" and strategy != "auto" and device_here(options["accelerator"]) == CPU:
             devices = CPU_PROCESSES
         if not has_own_environment:  # so that Lightning detects no cluster around this process
@@ -201,6 +214,7 @@ def _built_strategy(strategy: Any) -> Any:
         from steadygpt.training.distributed.zero import ZeroStrategy
 
         return ZeroStrategy(gradient_as_bucket_view=True)
+    # A name has been through `check_strategy`, but the user may also give a strategy's object.
     if not isinstance(strategy, str | SingleDeviceStrategy | DDPStrategy):
         raise UserError(
             f"trainer.strategy is a {type(strategy).__name__}, which cannot keep a run's "
@@ -219,9 +233,9 @@ def explaining_refusals() -> Iterator[None]:
 
 
 def max_seconds(max_time: Any) -> float | None:
-    """Return `trainer.max_time` in seconds, in any of the forms that Lightning takes."""
+    """Convert `trainer.max_time`, in any of Lightning's forms, to seconds. None is no limit."""
     try:
-        return Timer(max_time).time_remaining()
+        return Timer(max_time).time_remaining()  # all of it, since this timer is never started
     except (MisconfigurationException, TypeError):
         raise UserError('Give trainer.max_time as "DD:HH:MM:SS", like "00:01:30:00".') from None
 
@@ -254,9 +268,12 @@ def asks_for_several(options: dict[str, Any]) -> bool:
 
 
 def starts_processes(options: dict[str, Any]) -> bool:
-    """Tell whether this process would start others. Under a launcher, they have been started."""
+    """Tell whether this process would start others. Under a launcher, they have been started.
+
+    The others would run this whole program again, so a caller that must not be rerun asks first.
+    """
     devices = options["devices"]
     asks_for_one = devices == 1 or (isinstance(devices, list) and len(devices) <= 1)
     on_several_gpus = not asks_for_one and gpu_count() > 1
-    is_started = ranks.outside_launch() or "LOCAL_RANK" in os.environ
+    is_started = ranks.outside_launch() or "LOCAL_RANK" in os.environ  # as Lightning sets it
     return (asks_for_several(options) or on_several_gpus) and not is_started

@@ -29,7 +29,7 @@ class WeightAverage(Callback):
         self._swapped = False  # whether the module holds the mean
         self._first_step = 0  # whose weights are in the mean
         self._count = 0  # of the steps in the mean so far
-        self._run_steps = 0
+        self._run_steps = 0  # the run's length, for which the first step was chosen
 
     @property
     def state_key(self) -> str:
@@ -43,7 +43,10 @@ class WeightAverage(Callback):
         return max(1, steps - count + 1)
 
     def follow_length(self, trainer: Trainer, done: int) -> None:
-        """Move the mean's first step if the run's length has changed, after `done` steps."""
+        """Move the mean's first step if the run's length has changed, after `done` steps.
+
+        A time budget, or a change of the steps' size, can change the length while the run trains.
+        """
         state = state_of(trainer)
         steps = state.length.steps
         if steps == self._run_steps:
@@ -67,12 +70,13 @@ class WeightAverage(Callback):
             shard_like(parameter, weight).to(parameter.device, parameter.dtype).clone()
             for parameter, weight in zip(self._parameters, self._weights, strict=False)
         ]
-        self._has_begun = False
+        self._has_begun = False  # `_begin` waits for the first batch
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        """Set the mean up at a launch's first batch, and keep to the run's length afterwards.
+        """Set the mean up at the first batch of a `fit`, and then follow the run's length.
 
-        It is not set up earlier, since a resumed run first saves its checkpoint again, unchanged.
+        The mean is not set up earlier, since a resumed run first saves its checkpoint again,
+        unchanged.
         """
         if self._has_begun:
             self.follow_length(trainer, trainer.global_step)
@@ -128,7 +132,11 @@ class WeightAverage(Callback):
         self._swapped = not self._swapped
 
     def _for_saving(self, weight: Tensor) -> Tensor | None:
-        """Gather a sharded weight in the first process, unless the checkpoint is in shards too."""
+        """Return a weight in the form in which the checkpoint stores it.
+
+        For a checkpoint in one file, a sharded weight is gathered in the first process, and the
+        other processes get None.
+        """
         if not is_sharded(weight) or writes_shards(self._strategy):
             return weight
         gathered = full_tensor(weight)  # in which every process must take part

@@ -1,4 +1,8 @@
-"""Keeping the best checkpoints and the last, each written atomically."""
+"""Keeping the best checkpoints and the last, each written atomically.
+
+A top-k file is one of the k checkpoints with the best scores. The store (`store_of`) does the
+writing, in order, and perhaps in the background.
+"""
 
 import time
 from contextlib import suppress
@@ -67,7 +71,8 @@ class TopK(ModelCheckpoint):
         folder = state_of(trainer).folder
         if self.dirpath is None and folder:
             self.dirpath = str(folder.checkpoints.resolve())
-        # With a folder, Lightning's own setup would only import every storage library to list it.
+        # Lightning's setup is needed only for its default. Given a folder, it would just import
+        # every storage library to list that folder, so it is skipped.
         if self.dirpath is None:
             super().setup(trainer, pl_module, stage)
 
@@ -87,6 +92,7 @@ class TopK(ModelCheckpoint):
         top_k = ranked if self.save_top_k < 0 else ranked[: self.save_top_k]  # -1 keeps all
         self._surplus = set(ranked) - set(top_k)
 
+        # Fill in the fields by which ModelCheckpoint knows its best and its worst file.
         self.best_k_models = {path: torch.tensor(scores[path]) for path in scores if path in top_k}
         if not top_k:
             self.best_model_path = ""
@@ -146,6 +152,7 @@ class TopK(ModelCheckpoint):
         is_sharded = hasattr(trainer.strategy, "shard")  # then each rank reads only its own rows
         if not is_sharded:
             # Frozen weights are taken from the model. Reading them again would be a peak of memory.
+            # `whole` reads any tensors that are stored in files beside the checkpoint.
             weights = whole(weights | frozen_parameters(pl_module))
         trainer.strategy.load_model_state_dict({"state_dict": weights})
 
@@ -186,7 +193,11 @@ class LastCheckpoint(Checkpoint):
             raise UserError("LastCheckpoint needs a path under a Trainer of your own. Give it one.")
 
     def save(self, trainer: Trainer, same_as: str | None = None) -> None:
-        """Save, unless the file is of this very step. `same_as` is a file that may be copied."""
+        """Write `last.ckpt`, unless it has been written at this very step.
+
+        `same_as` is a checkpoint that was just saved at this step. It is copied instead of saving
+        again.
+        """
         path = self.path
         assert path is not None
         if self._has_saved(trainer.global_step, trainer.current_epoch):
@@ -200,6 +211,7 @@ class LastCheckpoint(Checkpoint):
                     store.copy_checkpoint(same_as, path)
             else:
                 trainer.save_checkpoint(path, weights_only=False)
+            # A remote run is uploaded once the file is whole. The path is RUN/checkpoints/FILE.
             store.then(RunFolder(path.parent.parent).send_if_remote)
         self._saved_step = trainer.global_step
         self._saved_epoch = trainer.current_epoch
@@ -244,7 +256,7 @@ class LastCheckpoint(Checkpoint):
         step = trainer.global_step
         if self.every_n_train_steps and step % self.every_n_train_steps == 0:
             return True
-        # A file from the very end of the last epoch is saved anew. A resume from it would call the
+        # A file from the very end of the epoch before is saved anew. Its resume would call the
         # user's `on_train_epoch_end` for an epoch of which it has seen no batch.
         if self._has_epoch_hook and self._has_saved(step, trainer.current_epoch - 1):
             return True

@@ -1,4 +1,8 @@
-"""The one store of checkpoints. It writes each atomically, and a run's own in the background."""
+"""The one store of checkpoints. It writes each atomically, and a run's own in the background.
+
+The store is the Trainer's CheckpointIO. A run's own saves are those of our callbacks, unlike a
+user's `trainer.save_checkpoint`. Shards are files beside a checkpoint that hold its large tensors.
+"""
 
 import os
 import shutil
@@ -61,7 +65,10 @@ class AtomicCheckpointIO(CheckpointIO):
     # The queue
 
     def then(self, job: Callable[[], object]) -> None:
-        """Do the job once all earlier ones are done, which may be now. A failure cancels it."""
+        """Do the job once all earlier jobs are done, which may be at once.
+
+        If an earlier job fails, this job is not done.
+        """
         if self._latest_job and not self._latest_job.done():
             self.queue(job)
         else:
@@ -86,7 +93,7 @@ class AtomicCheckpointIO(CheckpointIO):
     def check(self) -> None:
         """Raise the error of a job that has failed in the background, if one has."""
         if self._failure:
-            self.wait()
+            self.wait()  # which raises it
 
     def wait(self) -> None:
         """Wait until every checkpoint is whole, and raise if one could not be written."""
@@ -114,6 +121,8 @@ class AtomicCheckpointIO(CheckpointIO):
 
         copy_bytes = sum(distributed.local_shard(tensor).nbytes for tensor in _tensors_in(contents))
         machine_bytes = memory_bytes(CPU)
+        # Nothing is gained after the last step or for a small file, and unknown memory is not
+        # risked.
         if self.is_ending or copy_bytes < SMALLEST_IN_BACKGROUND or not machine_bytes:
             return False
         # The peak so far includes any earlier copy, so only the excess over that one adds to it.
@@ -166,7 +175,7 @@ class AtomicCheckpointIO(CheckpointIO):
         # Forked processes hand their bare weights back in a file that is no checkpoint of ours.
         if Path(path).name != loop.HANDED_BACK:
             checkpoint = read_checkpoint(Path(path))  # which refuses a damaged or foreign file
-            if checkpoint.shard_folder:
+            if checkpoint.shard_folder:  # its tensors lie in other files, which `whole` reads
                 from steadygpt.runs import shards
 
                 return shards.whole(deepcopy(checkpoint.contents))
@@ -175,7 +184,11 @@ class AtomicCheckpointIO(CheckpointIO):
 
 
 def store_of(strategy: Strategy) -> AtomicCheckpointIO:
-    """Return the strategy's store. Under a user's own CheckpointIO, return an idle one."""
+    """Return the strategy's store of checkpoints.
+
+    Under a user's own CheckpointIO, return a new store with an empty queue. Callers can then use
+    `wait` and `then` in either case.
+    """
     store = strategy.checkpoint_io
     return store if isinstance(store, AtomicCheckpointIO) else AtomicCheckpointIO()
 
@@ -225,7 +238,10 @@ def writes_shards(strategy: Strategy) -> bool:
 def _without_frozen_weights(
     checkpoint: dict[str, Any], frozen: set[str], path: Path
 ) -> dict[str, Any]:
-    """Store the frozen weights once beside `path`, and return a checkpoint that names them."""
+    """Store the frozen weights once beside `path`, and return a checkpoint that names them.
+
+    Under LoRA most weights never change, so all of a run's checkpoints share one copy of them.
+    """
     (addon,) = seams.addons_with(AddsAdapters)  # only adapters freeze weights for good
     try:
         weights, index = addon.without_frozen(checkpoint["state_dict"], frozen, path.parent)
@@ -243,13 +259,16 @@ def _tensors_in(collection: Any) -> list[Tensor]:
 
 
 def copy_to_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Make a copy on the CPU, which the next step cannot change. Tied weights stay one tensor."""
+    """Copy a checkpoint to the CPU, so that training cannot change it while it is written.
+
+    Tied weights stay one tensor.
+    """
     copies: dict[Any, Tensor] = {}  # by the memory that the original views
     memo = {}  # by the original's id. `deepcopy` takes these in place of making its own
     for tensor in _tensors_in(checkpoint):
         view = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         if view not in copies:
-            is_copied = distributed.is_host_copy(tensor)  # as one gathered from shards is
+            is_copied = distributed.is_host_copy(tensor)  # like a tensor gathered from shards
             copies[view] = tensor if is_copied else distributed.host_copy(tensor)
         memo[id(tensor)] = copies[view]
     return deepcopy(checkpoint, memo)

@@ -39,7 +39,7 @@ def save_shards(store: AtomicCheckpointIO, checkpoint: dict[str, Any], path: Pat
         store.shard_group = torch.distributed.new_group(backend="gloo")
     options = {"storage_writer": writer, "process_group": store.shard_group}
     is_first = distributed.rank() == 0
-    without_tensors = copy_to_host(without_tensors)
+    without_tensors = copy_to_host(without_tensors)  # the next step must not change what is left
 
     def write_index_after(finish_shards: Callable[[], Any]) -> None:
         """Get the shards written, and then write the file that names them."""
@@ -61,7 +61,10 @@ def save_shards(store: AtomicCheckpointIO, checkpoint: dict[str, Any], path: Pat
 
 
 def _new_shard_folder(checkpoint: Path) -> str:
-    """Make the folder for a checkpoint's shards, and return its name."""
+    """Make the folder for a checkpoint's shards, and return its name.
+
+    The name is random, so the shards of the file that is being replaced stay whole meanwhile.
+    """
     name = secrets.token_hex(6)
     try:
         make_folder(checkpoint.parent / SHARDS / name)

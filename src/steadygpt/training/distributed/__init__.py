@@ -117,7 +117,11 @@ def wait_for_all() -> None:
 
 
 def from_first(work: Callable[[], T], is_slow: bool = False) -> T:
-    """Do the work in the first process alone, and give all processes its result or its error."""
+    """Do the work in the first process alone, and give all processes its result or its error.
+
+    `is_slow` says that the work may outlast the usual timeout, as a download can. Only steadygpt's
+    own errors are passed on. They are marked as agreed, which means that every process raises them.
+    """
     if not are_several():
         return work()
     result: Any = None
@@ -139,7 +143,10 @@ def from_first(work: Callable[[], T], is_slow: bool = False) -> T:
 
 
 def is_sharded(tensor: Any) -> bool:
-    """Tell whether this is a DTensor, without the import, which would slow every start."""
+    """Tell whether this is a DTensor, without the import, which would slow every start.
+
+    A DTensor is torch's tensor of which each process holds a part, as FSDP makes them.
+    """
     return hasattr(tensor, "device_mesh")
 
 
@@ -166,6 +173,7 @@ def host_copy(tensor: Tensor) -> Tensor:
 
 
 def is_host_copy(tensor: Tensor) -> bool:
+    """Tell whether `host_copy` has made this tensor."""
     return tensor in _host_copies
 
 

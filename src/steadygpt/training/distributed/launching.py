@@ -1,4 +1,7 @@
-"""Running a command as a job of several processes, which must agree on what they train."""
+"""Running a command as a job of several processes, which must agree on what they train.
+
+An error is agreed if every process raises it at the same point, so that they can leave together.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -35,7 +38,7 @@ def joined(trainer: Trainer, transfers: bool = False) -> Iterator[None]:
         if not ending.agreed:
             raise  # in this process alone: the others learn of it when this one is gone
         process_group.leave(trainer)
-        if ranks.parent():
+        if ranks.parent():  # the first process has started this one, and reports for all
             sys.exit(0)  # on any other status, Lightning would kill the parent as it reports
         raise
     process_group.leave(trainer)

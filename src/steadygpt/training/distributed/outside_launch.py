@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 def devices_of(launch: OutsideLaunch, stated_devices: Any, stated_machines: int) -> Any:
     """Return `trainer.devices` for the launcher's processes. Warn if the settings say otherwise."""
+    # A list of devices is kept if it names one for each of the machine's processes.
     is_full_list = isinstance(stated_devices, list) and len(stated_devices) == launch.per_machine
     devices = stated_devices if is_full_list else launch.per_machine
     # One device and one machine are the defaults, and so contradict nothing.

@@ -35,7 +35,8 @@ def start_processes(trainer: Trainer) -> None:
     _prepare_environment(trainer, strategy.cluster_environment)
     if strategy.launcher:
         try:
-            # Lightning runs this program again for each, and then calls the function here.
+            # Lightning runs this program again for each other process. It then calls the given
+            # function in this process, where nothing more is needed.
             strategy.launcher.launch(lambda: None, trainer=trainer)
         except ValueError as error:
             raise UserError(f"Lightning refuses the launch: {error}") from None
@@ -151,7 +152,8 @@ def leave(trainer: Trainer) -> None:
     dist.destroy_process_group()
     for child in getattr(trainer.strategy.launcher, "procs", []):
         child.wait()
-    if os.environ.get(ranks.PARENT) == str(os.getpid()):
+    has_started_others = os.environ.get(ranks.PARENT) == str(os.getpid())
+    if has_started_others:
         _clear_environment()
 
 

@@ -82,16 +82,25 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
                 tensor = collect(local_tensors.get((index, name)), owner, layout)
                 if tensor is not None:
                     state.setdefault(index, {})[name] = tensor
+        # The base class gives the parameter groups, without ZeRO's own gathering of the state.
         return torch.optim.Optimizer.state_dict(optimizer) | {"state": dict(sorted(state.items()))}
 
     def _tensor_for_shards(self, tensor: Any, owner: int, layout: _Layout) -> Tensor | None:
-        """Return the tensor in its owner, which writes it, and an empty stand-in in the others."""
+        """Return the tensor in the process that owns and writes it, and a stand-in elsewhere.
+
+        `owner` is that process's rank, and `tensor` is None in the others. The stand-in has no
+        memory.
+        """
         if self.global_rank == owner:
             return tensor
         return torch.empty(layout.shape, device="meta")
 
     def _tensor_for_one_file(self, tensor: Any, owner: int, layout: _Layout) -> Tensor | None:
-        """Bring the tensor from its owner to the first process, and return it there alone."""
+        """Send a tensor from the process that owns it to the first, which writes the file.
+
+        `owner` is that process's rank, and `tensor` is None in the others. All but the first return
+        None.
+        """
         if self.global_rank != 0:
             if self.global_rank == owner:
                 dist.send(tensor.to(self.root_device), dst=0)
@@ -105,7 +114,10 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
     # Loading
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
-        """Map the file and read the weights. Each process reads its share of the rest later."""
+        """Memory-map the checkpoint, and read only the weights.
+
+        Each process reads its share of the optimizer's state later, in `load_optimizer_state_dict`.
+        """
         mapped = read_checkpoint(Path(checkpoint_path), verify=False).contents
         return mapped | {"state_dict": whole(mapped["state_dict"])}
 

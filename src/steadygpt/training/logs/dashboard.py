@@ -35,7 +35,8 @@ def write_dashboard(writer: SummaryWriter, settings: Mapping[str, float | str]) 
     charts = {title: ["Multiline", patterns] for title, patterns in CHARTS.items()}
     writer.add_custom_scalars({"Training": charts})
 
-    # `add_hparams` would make a second run of the table's row, and log a value for each score.
+    # The table's three records are written by hand. `add_hparams` would put them in a separate
+    # run, and log a value for each score.
     columns, row, status = hparams(dict(settings), dict.fromkeys(SCORES))
     _put_leading_settings_first(columns)
     assert writer.file_writer  # `add_custom_scalars` has opened it, if it was closed

@@ -18,7 +18,10 @@ class EpochTotals:
         self._epoch = 0  # that they belong to
 
     def save(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        """Put every process's totals into a checkpoint, with those that still wait here."""
+        """Put every process's totals for this epoch into a checkpoint.
+
+        That includes totals from before a resume that Lightning has not been given back yet.
+        """
         waiting_sums = self.sums if self._epoch == trainer.current_epoch else {}
         names = loop.epoch_metrics(trainer)
         children = module.named_modules()
@@ -28,7 +31,8 @@ class EpochTotals:
             "metric_states": states | self.metric_states,
         }
         for key, local_totals in totals.items():
-            by_process = distributed.gather(local_totals)  # by all, though one alone may have any
+            # Every process must take part, even one that has no totals.
+            by_process = distributed.gather(local_totals)
             if any(by_process):
                 checkpoint.setdefault(OUR_KEY, {})[key] = by_process
 
@@ -40,9 +44,9 @@ class EpochTotals:
         self.metric_states = _local_entry(trainer, saved.get("metric_states"))
 
     def restore_metrics(self, trainer: Trainer, module: Any) -> None:
-        """Give the metrics their saved states, if the run is still in the same epoch.
+        """Give the torchmetrics objects their saved states, if the run is in the same epoch.
 
-        Call it at the first batch, since a hook at the epoch's start may reset them.
+        Call it at the first batch, since a hook at the epoch's start may reset the metrics.
         """
         states = self.metric_states
         self.metric_states = {}

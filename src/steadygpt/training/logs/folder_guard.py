@@ -19,7 +19,10 @@ from steadygpt.training.state import state_of
 
 
 class FolderGuard(Callback):
-    """Stops a run whose folder has moved: after a batch's long work, and before that is logged."""
+    """Stops a run whose folder has been moved or removed.
+
+    It checks after each long piece of work, like a backward pass, before the result is logged.
+    """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Wrap each TensorBoard event file, so that it writes only while its folder is in place."""
@@ -51,7 +54,7 @@ class FolderGuard(Callback):
         folder = state_of(trainer).folder
         if not folder or is_in_place(folder.path):
             return
-        with suppress(RunError):  # what waits to be saved is refused
+        with suppress(RunError):  # let any save in the background end, which it does by failing
             store_of(trainer.strategy).wait()
         for writer in tensorboard_writers(trainer):
             writer.close()

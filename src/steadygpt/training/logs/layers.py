@@ -39,7 +39,7 @@ class LayerSizes(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         """Compare the weights with their copies from before the step, and log both sizes."""
         old_weights = self._old_weights
-        if not old_weights:
+        if not old_weights:  # this batch has not ended a step that is logged
             return
         self._old_weights = {}
         weight_norms = _norms_by_layer(old_weights.items())
@@ -48,13 +48,16 @@ class LayerSizes(Callback):
 
         sizes = {GRADIENT_BY_LAYER + layer: norm for layer, norm in self._gradient_norms.items()}
         for layer, weight_norm in weight_norms.items():
-            if weight_norm:
+            if weight_norm:  # a layer of zeros has no such ratio
                 sizes[UPDATE_BY_LAYER + layer] = update_norms[layer] / weight_norm
         log_scalars(trainer, sizes)
 
 
 def _norms_by_layer(named_tensors: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
-    """Compute the norm of each layer's tensors together. They are named like the parameters."""
+    """Compute one norm for each layer, over all its tensors.
+
+    Each tensor comes with the name of its parameter, which tells its layer.
+    """
     summed_squares: dict[str, float] = defaultdict(float)
     for name, tensor in named_tensors:
         match = _LAYER.match(name.removeprefix("network."))

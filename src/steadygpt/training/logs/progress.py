@@ -17,6 +17,7 @@ from steadygpt.training.state import state_of
 REDRAW_SECONDS = 0.2
 QUIET_SECONDS = 60  # without a terminal, the longest that a log goes without a line
 _HEADINGS = ("step", "epoch", "train loss", "val loss", "bits/byte", "lr", "time left")
+# The table's columns cover these metrics, so they are not printed again behind a row.
 _IN_COLUMNS = ("train_loss", "val_loss", "val_perplexity", "val_bits_per_byte")
 
 
@@ -84,7 +85,7 @@ class Progress(ProgressBar):
         now = time.monotonic()
         step = trainer.global_step
         latest = self._logger.steps.latest
-        if latest is None:
+        if latest is None:  # no step has ended yet
             return
         if self._first_step_end is None:
             self._first_step_end = _Moment(step, now)

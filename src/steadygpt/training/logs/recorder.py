@@ -1,4 +1,9 @@
-"""Keeping `run.json` up to date: how the run stands, and what it depended on."""
+"""Keeping `run.json` up to date: how the run stands, and what it depended on.
+
+That file is the run's record. Its facts are the part that stays the same through a launch, which is
+one start or resume. Its hashes let `compare` say in what two runs differ. A window is one row of a
+batch, and the text is the data of a `TextDataModule`.
+"""
 
 import hashlib
 import logging
@@ -69,7 +74,10 @@ class Recorder(Checkpoint):
         self._parent: dict[str, Any] | None = None  # the run that this one has branched from
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Read the code before any edit, and hash the weights before they are sharded or cast."""
+        """Read the source before anyone can edit it, and hash a new run's first weights.
+
+        The hash is taken here, before a strategy shards the weights or casts them.
+        """
         self._state = state_of(trainer)
         assert self._state.folder is not None
         self.run = self._state.folder
@@ -92,7 +100,7 @@ class Recorder(Checkpoint):
         settings = _settings_as_run(trainer, self.overridden)
         log_launch(trainer, settings)
         if trainer.is_global_zero:
-            self._code.keep()
+            self._code.keep()  # a copy of the source, outside the run's folder
             if self._state.settings and self._state.resumed:
                 self.run.write_config(self._state.settings)
             self._facts = facts_of(trainer, pl_module, settings)
@@ -110,7 +118,11 @@ class Recorder(Checkpoint):
         self._facts["hashes"]["initial_weights"] = self._initial_weights_hash
 
     def _warn_of_unchecked_edit(self, earlier_record: dict[str, Any]) -> None:
-        """Warn if the user's network has been edited, and no probe has checked the edit."""
+        """Warn if the user's network has been edited, and the resume could not check the edit.
+
+        That check needs the checkpoint's probe, which is a few of the network's logits for fixed
+        tokens.
+        """
         earlier_hash = earlier_record.get("hashes", {}).get("network_code")
         is_edited = earlier_hash not in (None, self._facts["hashes"]["network_code"])
         if is_edited and not self._state.resumed.get("probe"):
@@ -175,13 +187,14 @@ class Recorder(Checkpoint):
 
         record = self.progress | self._facts | recorded_by_callbacks(trainer)
         store = store_of(trainer.strategy)
+        # These wait for any checkpoint that is still being saved in the background.
         store.then(lambda: write_record(self.run, record))
         store.then(self.run.send_if_remote)
 
     def _write_failure(self, trainer: Trainer, exception: BaseException) -> None:
         """Add the error to the record that is on the disk.
 
-        It is not made anew, since after a failed save that would name a checkpoint that is missing.
+        The record is not made anew, since after a failed save it would name a missing checkpoint.
         """
         failure = {
             "status": "failed",
@@ -194,7 +207,10 @@ class Recorder(Checkpoint):
 
 
 def record_giving_up(trainer: Trainer, error: Exception) -> None:
-    """Put into the record the error with which a run ends, after it has tried to recover."""
+    """Put into the record the error with which a run ends, after it has tried to recover.
+
+    The record names the last blow-up by then. This replaces it with the reason for giving up.
+    """
     folder = state_of(trainer).folder
     if not (folder and trainer.is_global_zero):
         return
@@ -229,6 +245,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
     text = text_of(trainer)
     network = getattr(module, "network", module)
     data_hashes = _data_hashes(trainer)
+    core_hash, _ = core_code()  # of the source files that users may edit in place
     return {
         "name": state.request.get("name"),
         "seed": run_seed(),
@@ -242,7 +259,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
         "processes": trainer.world_size,
         "versions": _versions(),
         "git_commit": _git_commit(),
-        "hashes": data_hashes | {"network_code": code_hash(module), "core": core_code()[0]},
+        "hashes": data_hashes | {"network_code": code_hash(module), "core": core_hash},
         "config": settings,
         "data": asdict(text.card) if text else None,
     }
@@ -275,7 +292,11 @@ def _data_hashes(trainer: Trainer) -> dict[str, Any]:
 
 
 def _hash_initial_weights(module: LightningModule) -> str:
-    """Hash the module's weights, or those that it will get if it is built as shapes alone."""
+    """Hash the weights that the module begins with.
+
+    A large network may have no weights in memory yet. Its `weights_source.deferred` then yields the
+    weights that it will be given.
+    """
     weights_source = getattr(module, "weights_source", None)
     deferred = getattr(weights_source, "deferred", None)
     named_weights = deferred() if deferred else module.named_parameters()
@@ -294,22 +315,32 @@ def _hash_split(text: TextOnDisk) -> str:
 
 
 def _hash_first_batches(state: RunState) -> str | None:
-    """Hash the first steps' windows, however they are divided among batches and processes."""
-    stream = state.stream
+    """Hash the input tokens of the run's first steps, to show whether two runs read in one order.
+
+    The hash is the same however a step is divided among batches and processes. Return None if the
+    user's own loader or dataset makes the batches, since those may differ from what is read here.
+    """
+    stream = state.stream  # the run's view of its training loader
     if not (isinstance(stream, StepStream) and stream.gives_our_windows):
         return None
+
+    # The sampler must know where each step begins before it can draw. This plan has no
+    # augmentation, and training replaces it with the real plan before it reads a batch.
     stream.sampler.plan(state.length.windows_before)
-    indices = stream.sampler.at(0, HASHED_STEPS * state.length.windows_per_step)
+    window_count = HASHED_STEPS * state.length.windows_per_step
+    indices = stream.sampler.at(position=0, count=window_count)
+    windows = stream.loader.dataset.__getitems__(indices)  # all in one call, as a loader reads
+
     digest = hashlib.sha256()
-    for inputs, _ in stream.loader.dataset.__getitems__(indices):
+    for inputs, _targets in windows:
         digest.update(inputs.numpy().astype("<i8").tobytes())  # the same bytes on any machine
     return digest.hexdigest()
 
 
 def _git_commit() -> str | None:
-    """Return the commit of this source if it is a checkout, or else that of the current folder.
+    """Return the git commit of steadygpt's checkout, or else that of the current folder.
 
-    It ends in `-dirty` if there are edits that are not committed.
+    It ends in `-dirty` if there are edits that are not committed. It is None if git cannot tell.
     """
     folder = files.ROOT if (files.ROOT / ".git").exists() else Path.cwd()
     # With every tag excluded, `describe` gives the commit's whole hash.

@@ -1,4 +1,7 @@
-"""The rows of the printed plan that only a resumed or branched run has."""
+"""The rows of the printed plan that only a resumed or branched run has.
+
+A branch is a new run that goes on from another run's checkpoint.
+"""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -30,7 +33,7 @@ def _schedule_changes(schedule: Any, checkpoint: Checkpoint, last_step: int) -> 
     lines = []
     stored = checkpoint.ours["schedule"]
     assert stored is not None
-    stored_schedule = type(schedule)(**stored)
+    stored_schedule = type(schedule)(**stored)  # as it was when the checkpoint was saved
     old_rate = stored_schedule.factor(checkpoint.step) * stored["peak_lr"]
     new_rate = schedule.factor(checkpoint.step) * schedule.peak_lr
     if not math.isclose(old_rate, new_rate):

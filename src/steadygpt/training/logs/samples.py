@@ -43,11 +43,11 @@ class TextSamples(Callback):
         text = text_of(module.trainer)
         if tokenizer is None or not hasattr(module, "language_model"):
             return None
-        if self.prompt is not None or text is None:
+        if self.prompt is not None or text is None:  # the user's own data suggests no prompt
             prompt = self.prompt or ""
             tokenizer.encode(prompt)  # refuses what the tokenizer cannot spell
             return prompt
-        kind = text.corpus.example_kind
+        kind = text.corpus.example_kind  # like chats, or None for running text
         if kind:
             return kind.sample_prompt
 
@@ -70,7 +70,7 @@ class TextSamples(Callback):
         kind = text.corpus.example_kind if text else None
         options = {"temperature": self.temperature, "seed": run_seed()}
         with stopwatch.during("sampling"):
-            if kind:
+            if kind:  # examples, like chats, have their own form of a prompt and its answer
                 return printable(kind.sample(model, prompt, self.max_new_tokens, **options))
             return printable(prompt + model.generate(prompt, self.max_new_tokens, **options))
 

@@ -46,6 +46,7 @@ class StepLog:
         self.unread: deque[_UnreadStep] = deque()
         self.untimed_steps = 0
         self.timed_at = 0.0  # when steps were last timed, or 0 until the first step is done
+        # What has been timed since the speed was last logged.
         self._unreported_steps = 0
         self._unreported_seconds = 0.0
         self._seconds: deque[float] = deque(maxlen=REMEMBERED_STEPS)
@@ -80,7 +81,10 @@ class StepLog:
         self.timed_at = now
 
     def take_unreported(self) -> tuple[int, float]:
-        """Return the steps that were timed since the last call, and their seconds."""
+        """Return the steps that were timed since the last call, and their seconds.
+
+        The logged speed is worked out from these.
+        """
         unreported = self._unreported_steps, self._unreported_seconds
         self._unreported_steps = 0
         self._unreported_seconds = 0.0
@@ -104,7 +108,10 @@ def log_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:
 
 
 def offer_to_callbacks(trainer: Trainer, scalars: dict[str, float]) -> None:
-    """Put a callback's figures where a monitor looks."""
+    """Put a callback's figures into `trainer.callback_metrics`, without logging them.
+
+    Early stopping, checkpoints and schedulers look there for the metric that they monitor.
+    """
     offered = not_logged(trainer, scalars)
     values = tensor(list(offered.values())).unbind()  # quicker than making a tensor of each
     trainer.callback_metrics.update(zip(offered, values, strict=True))

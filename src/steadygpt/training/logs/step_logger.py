@@ -1,4 +1,8 @@
-"""Logging each step's learning rate and speed, and stopping a run that has diverged."""
+"""Logging each step's learning rate and speed, and stopping a run that has diverged.
+
+On a GPU the host queues work and may run some steps ahead. So a step's figures are first queued on
+the device, and read later, since reading waits for the GPU.
+"""
 
 import math
 import time
@@ -30,7 +34,8 @@ class StepLogger(Callback):
 
     def __init__(self) -> None:
         self.steps = StepLog()
-        self.lr_scale = 1.0  # that a callback applies after the rate has been read here
+        # Recovery from a blow-up scales the rate after it has been read here, and says so by this.
+        self.lr_scale = 1.0
         self._batch_losses: list[Tensor] = []  # each one's share of the step that is under way
         self._lr = math.nan
         self._grad_norm = torch.zeros(())  # if it is computed here
@@ -39,7 +44,7 @@ class StepLogger(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Begin an empty log, and look up once what each step will need."""
         self._state = state_of(trainer)
-        self._feeder = require(trainer, Steps)
+        self._steps_callback = require(trainer, Steps)
         self._step = trainer.global_step
         self._scaler = loss_scaler(trainer)
         self._batch_losses = []
@@ -63,7 +68,7 @@ class StepLogger(Callback):
         """Restore the metrics after a resume, and free the last step's gradients."""
         if self._epoch_totals.metric_states:
             self._epoch_totals.restore_metrics(trainer, pl_module)
-        if self._feeder.begins_step:  # Lightning would keep them through the forward pass
+        if self._steps_callback.begins_step:  # Lightning would keep them through the forward pass
             free_gradients(trainer.optimizers[0])
 
     def on_before_backward(
@@ -73,12 +78,13 @@ class StepLogger(Callback):
         share = loss.detach().reshape(()).float()
         if self._scaler:  # undo fp16's scaling, without waiting for the GPU to tell the scale
             share = share / self._scaler.scale(torch.ones_like(share))
-        self._batch_losses.append(share * self._feeder.loss_weight)
+        self._batch_losses.append(share * self._steps_callback.loss_weight)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         """Note the step's learning rate, and its gradient's norm unless the module logs that."""
+        # Groups may have different rates. The one that is logged is the group at `peak_lr`.
         groups = optimizer.param_groups
         groups_at_peak_lr = (group for group in groups if group.get("initial_lr") == self._peak_lr)
         shown_group = next(groups_at_peak_lr, groups[0])
@@ -88,7 +94,11 @@ class StepLogger(Callback):
             self._grad_norm = distributed.full_tensor(torch.nn.utils.get_total_norm(gradients))
 
     def metrics_before_update(self, trainer: Trainer) -> StepMetrics | None:
-        """Return the figures of the step that is under way, which waits for the device."""
+        """Return the figures of the step that is under way, or None if the step has no loss.
+
+        Recovery judges a step by these before the weights change. Reading them waits for the
+        device.
+        """
         step = trainer.global_step + 1
         self._queue_step(trainer, step)
         self.steps.read()
@@ -102,7 +112,7 @@ class StepLogger(Callback):
         trained_loss = distributed.mean(torch.stack(self._batch_losses).sum())
         self._batch_losses = []
 
-        # What the module has logged itself comes first.
+        # A value that the module has logged itself is preferred to ours.
         metrics = trainer.callback_metrics
         logged_names = loop.names_logged(trainer)
         train_loss = metrics["train_loss"] if "train_loss" in logged_names else trained_loss
@@ -141,6 +151,7 @@ class StepLogger(Callback):
         """Tell whether the host may begin the next step without waiting for this one's figures."""
         if not self._host_runs_ahead:
             return False
+        # The first step is always waited for, since the timing of the others starts at its end.
         has_timed_first_step = bool(self.steps.timed_at)
         return has_timed_first_step and len(self.steps.unread) < MOST_UNREAD_STEPS
 
@@ -155,7 +166,7 @@ class StepLogger(Callback):
         return scalars
 
     def _speed_scalars(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        """Work out the speed since it was last logged."""
+        """Work out the speed since it was last logged, by the names under which it is logged."""
         length = self._state.length
         steps, seconds = self.steps.take_unreported()
         windows = length.windows_before(self._step) - length.windows_before(self._step - steps)
@@ -167,6 +178,7 @@ class StepLogger(Callback):
     # Around the steps
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Read and time the steps so far, so that the validation is not counted among them."""
         self.steps.catch_up()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -177,7 +189,8 @@ class StepLogger(Callback):
             offer_to_callbacks(trainer, self._step_scalars())
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        free_gradients(trainer.optimizers[0])  # before the last save, a sharded run's peak
+        """Free the gradients before the last save, which is a sharded run's peak of memory."""
+        free_gradients(trainer.optimizers[0])
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: Any) -> None:
         self._epoch_totals.save(trainer, module, checkpoint)

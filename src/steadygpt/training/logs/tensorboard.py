@@ -22,7 +22,7 @@ from steadygpt.training.loop import name_version
 def keep_loggers_inside(run: RunFolder, loggers: Iterable[Any]) -> None:
     """Move the folder of any logger that would write beside the runs into this run's folder.
 
-    Lightning's loggers name their folders `version_N` too, so such a one would pass for a run.
+    Lightning's loggers name their folders `version_N` too, and such a folder would pass for a run.
     """
     for logger in loggers:
         root = getattr(logger, "root_dir", None)
@@ -48,6 +48,7 @@ def date_event_files_before_now(run: RunFolder) -> None:
     require_in_place(run.path)
     ten_digits = "[0-9]" * 10
     newest_first = sorted(run.path.glob(f"{EVENTS}.{ten_digits}.*"), reverse=True)
+    # Going back in time, each file must be dated at least a second before the file after it.
     next_files_second = int(time.time())
     for file in newest_first:
         stamp, _, rest = file.name.removeprefix(f"{EVENTS}.").partition(".")
@@ -66,7 +67,11 @@ def tensorboard_writers(trainer: Trainer) -> list[SummaryWriter]:
 
 
 def log_launch(trainer: Trainer, settings: dict[str, Any]) -> None:
-    """Log the settings and the dashboard, and supersede what was logged after this step."""
+    """Log the settings and the dashboard as training starts or resumes.
+
+    A killed run may have logged steps past its checkpoint. Those are trained again, so TensorBoard
+    is told to hide what it has for them.
+    """
     values: dict[str, float | str] = {}
     for key, value in flatten(settings).items():
         if isinstance(value, bool | int | float):

@@ -1,4 +1,8 @@
-"""Telling the stopwatch what the loop is doing, for `timing.json`."""
+"""Telling the stopwatch what the loop is doing, for `timing.json`.
+
+The stopwatch counts all time under one category or another, like "forward" or "data". A launch is
+one start or resume of a run.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -50,7 +54,10 @@ class Timekeeper(Callback):
             stopwatch.use(CudaClock())
 
     def _next_steps_epoch(self) -> int:
-        """Return the epoch, from 1, in which the next step begins. Late epochs share one number."""
+        """Return the epoch, from 1, in which the next step begins.
+
+        All epochs after `EPOCHS_APART` get the same number, and so share one entry in the file.
+        """
         return min(self._state.length.epoch_after(self._step), EPOCHS_APART) + 1
 
     def _switch_within_step(self, category: str) -> None:
@@ -86,7 +93,7 @@ class Timekeeper(Callback):
         epoch.steps += trainer.global_step - self._step
         self._step = trainer.global_step
         if self._next_steps_epoch() != epoch.number:
-            epoch.add(stopwatch.take())
+            epoch.add(stopwatch.take())  # the seconds since they were last taken
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -107,5 +114,5 @@ def write_timing(trainer: Trainer) -> None:
     launch.tokens_per_step = state.tokens_per_step(trainer.global_step)
     launch.epochs[-1].add(stopwatch.take())
     launch.step_seconds = require(trainer, StepLogger).steps.step_seconds()
-    with suppress(OSError):  # these figures are not worth a run
+    with suppress(OSError):  # a run must not fail for the sake of these figures
         write_launches(state.folder, keeper.launches)

@@ -29,10 +29,11 @@ def sharded_under_zero(kind: type[Optimizer], module: LightningModule) -> Callab
 
 
 def build_own(make: Callable[..., Optimizer], groups: list[Group], peak_lr: float) -> Optimizer:
-    """Build the user's optimizer, which keeps its own weight decay.
+    """Build the user's optimizer with `make`. It keeps its own weight decay.
 
-    A class takes our learning rates. A function, like `partial(SGD, lr=0.1)`, brings a rate of its
-    own, and ours are scaled so that this stands in the place of `peak_lr`.
+    If `make` is a class, it takes our learning rates. A function, like `partial(SGD, lr=0.1)`,
+    brings a rate of its own. Each group's rate is then scaled, so that the user's rate takes the
+    place of `peak_lr`.
     """
     optimizer = make([{"lr": peak_lr} | group for group in groups])
     users_lr = optimizer.defaults.get("lr")
@@ -46,7 +47,10 @@ def build_own(make: Callable[..., Optimizer], groups: list[Group], peak_lr: floa
 def build_muon(
     module: LightningModule, groups: list[Group], fused: bool, momentum_steps: int
 ) -> Optimizer:
-    """Build Muon for the hidden matrices and AdamW for the rest, as one optimizer."""
+    """Build Muon for the hidden matrices and AdamW for the rest, as one optimizer.
+
+    `momentum_steps` is the length of the momentum's warmup.
+    """
     from steadygpt.training.optimizers import muon_recipe
     from steadygpt.training.optimizers.muon import MuonAdamW
 

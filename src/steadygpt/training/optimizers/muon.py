@@ -60,11 +60,13 @@ def _quintic_factor(gram: Tensor) -> Tensor:
     return factor
 
 
-def _orthogonalize_alike(matrices: list[Tensor], bf16: bool) -> list[Tensor]:
+def _orthogonalize_same_shape(matrices: list[Tensor], bf16: bool) -> list[Tensor]:
     """Orthogonalize matrices of one shape, or of its transpose, in one batch."""
+    # Tall matrices are transposed on the way in and out, since `orthogonalize` takes wide ones.
     are_tall = [x.size(0) > x.size(1) for x in matrices]
     wide = [x.T if is_tall else x for x, is_tall in zip(matrices, are_tall, strict=True)]
     batch = torch.stack(wide)  # (count, rows, columns)
+    # Use bf16 where it is wanted and the device has it, or else the cheaper form in fp32.
     if (batch.is_cuda or bf16) and has_bf16(batch.device):
         batch = orthogonalize(batch.bfloat16())
     elif batch.size(2) > GRAM_FROM_WIDTH * batch.size(1):
@@ -82,7 +84,7 @@ def _orthogonalize_all(matrices: list[Tensor], bf16: bool) -> list[Tensor]:
         indices_by_shape[wide_shape].append(index)
     results: dict[int, Tensor] = {}
     for indices in indices_by_shape.values():
-        orthogonal = _orthogonalize_alike([matrices[index] for index in indices], bf16)
+        orthogonal = _orthogonalize_same_shape([matrices[index] for index in indices], bf16)
         results.update(zip(indices, orthogonal, strict=True))
     return [results[index] for index in range(len(matrices))]
 
@@ -187,7 +189,10 @@ class MuonAdamW(torch.optim.Optimizer):
             self._apply_update(p, [next(updates) for _ in range(count)], group)
 
     def _direction(self, p: Tensor, group: dict[str, Any]) -> Sequence[Tensor]:
-        """Update a weight's momentum, and return Nesterov's direction, cut into its matrices."""
+        """Update a weight's momentum, and return Nesterov's direction, cut into its matrices.
+
+        The matrices are those that are orthogonalized apart: each of a stack, or of `split_rows`.
+        """
         assert p.grad is not None
         momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - group["momentum"])
         direction = full_tensor(p.grad.lerp(momentum, group["momentum"]))
@@ -213,6 +218,7 @@ class MuonAdamW(torch.optim.Optimizer):
         """Apply NorMuon to each matrix of a weight's update, and keep the rows' running sizes."""
         stored = self.state[p]["mean_square"]
         mean_square = full_tensor(stored)
+        # Each matrix gets a view of its own rows' sizes, which `_normalize_neurons` updates.
         views = mean_square.view(-1, 1).split([len(part) for part in parts])
         parts = [_normalize_neurons(part, view) for part, view in zip(parts, views, strict=True)]
         if is_sharded(p):  # only the gathered copy has been updated

@@ -29,7 +29,10 @@ def mark_groups(groups: list[Group], module: LightningModule) -> list[Group]:
 
 
 def _split_hidden_group(hidden: Group, module: LightningModule) -> list[Group]:
-    """Give groups of their own to the weights that are not one plain matrix each."""
+    """Split the group of hidden weights, so that Muon knows the matrices within each weight.
+
+    Joined queries, keys and values get a group of their own, and so do convolutions' filters.
+    """
     settings = module.hparams
     special = []
 

@@ -18,9 +18,10 @@ from steadygpt.training.resume.optimizer_state import Entry, settings_as_text
 def apply_changed_settings(
     trainer: Trainer, checkpoint: dict[str, Any], new_entries: list[Entry]
 ) -> None:
-    """Write into a checkpoint, before Lightning loads it, each setting that is now otherwise.
+    """Write each changed setting into a checkpoint, before Lightning loads it.
 
-    `new_entries` are those of the optimizer and the schedulers that have just been built.
+    Loading would otherwise bring back the old value. `new_entries` are those of the optimizer and
+    the schedulers that have just been built.
     """
     saved_groups = []
     for optimizer_state in checkpoint["optimizer_states"]:
@@ -39,20 +40,24 @@ def apply_changed_settings(
     for config, saved in zip(trainer.lr_scheduler_configs, saved_schedulers, strict=True):
         scheduler = config.scheduler
         if type(scheduler) is LambdaLR:
-            step = saved["last_epoch"]
+            step = saved["last_epoch"]  # torch's name for a scheduler's count of steps
             for group, factor in zip(saved_groups, scheduler.lr_lambdas, strict=False):
                 group["lr"] = group["initial_lr"] * factor(step)
 
 
 def _parameter_counts(entries: list[Entry]) -> list[int]:
+    """Count each entry's parameters, by which two optimizers are compared. A scheduler has none."""
     return [len(entry.get("params", ())) for entry in entries]
 
 
 def _settings_as_first_built(
     checkpoint: dict[str, Any], new_entries: list[Entry]
 ) -> list[dict[str, str]]:
-    """Return the settings that each entry was built with, by the launch that saved it."""
-    recorded = checkpoint[OUR_KEY].get("configured")
+    """Return the settings that each entry was built with, when the checkpoint's training began.
+
+    The saved entries cannot tell that, since training changes values like the learning rate.
+    """
+    recorded = checkpoint[OUR_KEY].get("configured")  # by `OptimizerState`
     if not recorded:  # then every setting counts as changed
         return [{}] * len(new_entries)
 
@@ -66,7 +71,7 @@ def _settings_as_first_built(
 
 
 def _update_entry(saved: Entry, old_settings: dict[str, str], new: Entry) -> None:
-    """Copy into a saved entry each setting that is configured otherwise than it was."""
+    """Copy into the `saved` entry each setting of `new` that differs from `old_settings`."""
     changes = {}
     for name, text in settings_as_text(new).items():
         if text != old_settings.get(name):

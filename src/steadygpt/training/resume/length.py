@@ -2,6 +2,8 @@
 
 The data's epochs follow one another with no gap. The Trainer's settings that speak of epochs and
 batches are translated here. A window is one row of a batch, and `step` counts finished steps.
+
+Lightning runs the whole plan as one long epoch. A stated value is the one that the user gave.
 """
 
 import math
@@ -41,7 +43,8 @@ class RunLength:
     batch_size: int  # as the settings state it, each process takes `accumulation` of these a step
     accumulation: int
     processes: int
-    sizes: tuple[tuple[int, int], ...] = ()  # where a callback changes that: a step and its windows
+    # Each change that a callback makes to a step's size: its first step, and the windows in a step.
+    sizes: tuple[tuple[int, int], ...] = ()
 
     @property
     def windows_per_step(self) -> int:
@@ -99,6 +102,7 @@ class RunLength:
 
     def validates_at(self, step: int) -> bool:
         """Tell whether a validation is due once `step` steps are done."""
+        # The step that has just ended decides, even if a new phase begins after it.
         phase_of_last_step = self._phase_after(max(0, step - 1))
         return self._windows_since_validation(phase_of_last_step, step) == 0
 
@@ -125,7 +129,7 @@ class RunLength:
         earlier_sizes = tuple((start, windows) for start, windows in self.sizes if start < step)
         unchanged = replace(self, sizes=earlier_sizes)
         if unchanged.accumulation_after(step) == accumulation:
-            return unchanged
+            return unchanged  # that accumulation holds already, so no new phase is needed
         windows_per_step = accumulation * self.batch_size * self.processes
         return replace(self, sizes=(*earlier_sizes, (step, windows_per_step)))
 
@@ -157,7 +161,11 @@ def _steps_to_read(windows: float | Fraction, phase: Phase) -> int:
 
 
 def divide_step(windows: int, processes: int, largest_batch: int) -> tuple[int, int]:
-    """Divide a step's windows evenly, and return the largest batch size and its accumulation."""
+    """Divide a step's windows evenly, and return the largest batch size and its accumulation.
+
+    The step is shared by the processes, and each share is cut into equal batches of at most
+    `largest_batch`.
+    """
     per_process, left_over = divmod(windows, processes)
     if left_over:
         raise UserError(
@@ -175,7 +183,7 @@ def plan_length(
     """Plan a run's steps from the Trainer's settings.
 
     Args:
-        windows: Those of one pass over the data, or None for a stream of unknown length.
+        windows: The windows in one pass over the data, or None if the loader has no length.
         batch_size: The training loader's.
         windows_per_step: A size that each step must have, over all processes. The batch size and
             the accumulation are then derived from it. Settings that count batches still go by the
@@ -217,6 +225,7 @@ def _windows_per_epoch(stated: Limits, windows_in_data: int | None, windows_per_
     """Count an epoch's windows: the data's, as far as `limit_train_batches` allows."""
     limit = stated.limit_train_batches
     if isinstance(limit, int):  # a number of batches
+        # The user counted batches of the stated size, however a step is divided now.
         allowed = limit * windows_per_step // stated.accumulate_grad_batches
         return min(windows_in_data, allowed) if windows_in_data else allowed
     if windows_in_data is not None:  # the limit is a share of the data

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from steadygpt.support.terminal import stop_signals
 from steadygpt.support.timing import Clock, stopwatch
 
-# A burst ends after so many batches, or after so long.
+# A burst is batches that are read in a row. It ends after so many batches, or after so long.
 _BURST_BATCHES = 16
 _BURST_SECONDS = 0.005
 
@@ -21,7 +21,11 @@ END = object()  # what `next` is told to return after a loader's last batch
 
 
 def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) -> Iterator[Any]:
-    """Read these lists of indices from `dataset`, with the loader's workers and collation."""
+    """Read these lists of indices from `dataset`, with the loader's workers and collation.
+
+    `batches` has one list of indices for each batch. The user's loader is copied, and stays as it
+    is.
+    """
     changed = copy(loader)
     vars(changed).update(  # a DataLoader refuses to have these set
         dataset=dataset,
@@ -37,7 +41,10 @@ def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) 
 
 
 def read(loader: Iterable[Any]) -> Iterator[Any]:
-    """Make one pass over a loader, timed. Any workers outlive a signal, and end with the pass."""
+    """Make one pass over a loader, and count the waits for it as time spent on data.
+
+    Any workers end with the pass, and not on a signal that stops the run.
+    """
     if isinstance(loader, DataLoader) and loader.num_workers:
         from steadygpt.training.resume.workers import read_with_workers
 
@@ -61,7 +68,8 @@ def _read_without_workers(loader: Iterable[Any]) -> Iterator[Any]:
 def signals_held_back() -> Iterator[None]:
     """Delay the signals that stop a run until the block has ended.
 
-    A worker that is started in it inherits this, so none ends it before it can ignore them.
+    A worker that is started in the block inherits the delay, so no signal can end the worker before
+    it has set itself to ignore them.
     """
     if not hasattr(signal, "pthread_sigmask"):  # Windows
         yield
@@ -92,7 +100,7 @@ def in_bursts(batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def copied_ahead(batches: Iterator[list[Tensor]], device: torch.device) -> Iterator[list[Tensor]]:
-    """Copy each batch to the GPU on a stream of its own, while the batch before is computed."""
+    """Copy each batch to the GPU on a separate CUDA stream, while the batch before is computed."""
     copy_stream = torch.cuda.Stream(device)
     compute_stream = torch.cuda.current_stream(device)
 
@@ -103,7 +111,7 @@ def copied_ahead(batches: Iterator[list[Tensor]], device: torch.device) -> Itera
 
     batch = start_next_copy()
     while batch:
-        compute_stream.wait_stream(copy_stream)
+        compute_stream.wait_stream(copy_stream)  # this batch must have arrived before it is used
         for tensor in batch:
             tensor.record_stream(compute_stream)  # or its memory could be reused while it is read
         next_batch = start_next_copy()

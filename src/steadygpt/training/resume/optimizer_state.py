@@ -15,8 +15,9 @@ from steadygpt.training.callbacks import require_logged
 Entry = dict[str, Any]  # an optimizer's parameter group, or a scheduler's state
 
 _NOT_SETTINGS = ("params", "last_epoch", "_step_count", "_last_lr")  # the other keys of an entry
-# Under Muon, a resumed run keeps these settings as they were when it began: those that fix the
-# recipe, but for the two that the optimizer's own stored state answers for.
+# Under Muon, a resumed run keeps these settings as they were when it began. They are the model's
+# training settings that may not change on a resume, except the two that the optimizer's own stored
+# state answers for.
 _KEPT_ON_RESUMING = [
     key.removeprefix("model.")
     for key, rule in RULES.items()
@@ -30,7 +31,11 @@ log = logging.getLogger(__name__)
 
 
 def settings_as_text(entry: Mapping[str, Any]) -> dict[str, str]:
-    """Return an entry's settings as text, which any checkpoint can hold and which compares."""
+    """Return the settings of a parameter group or a scheduler, each as its `repr`.
+
+    A resume compares these to find what has changed. Text can be saved and compared whatever the
+    value is.
+    """
     return {name: repr(value) for name, value in entry.items() if name not in _NOT_SETTINGS}
 
 
@@ -55,7 +60,7 @@ class OptimizerState(Callback):
         settings = pl_module.hparams
         if not (self._checkpoint and settings.get("optimizer") == "muon"):
             return
-        # The command line refuses such a change, but under the user's own Trainer nothing has.
+        # The command line refuses a change of these settings, but a user's own Trainer does not.
         saved = checkpoint.get("hyper_parameters", {})
         for name in _KEPT_ON_RESUMING:
             if name in saved and settings.get(name) != saved[name]:
@@ -68,6 +73,7 @@ class OptimizerState(Callback):
         for optimizer in trainer.optimizers:
             entries += optimizer.param_groups
         entries += [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+        # Noted before any saved state is loaded, so that these are the settings as configured.
         self._configured = [settings_as_text(entry) for entry in entries]
         self._trainable_at_start = {n: p.requires_grad for n, p in pl_module.named_parameters()}
 

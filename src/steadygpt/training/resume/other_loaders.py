@@ -2,6 +2,9 @@
 
 For a DataLoader with one of torch's plain samplers, the batch at any position is computed. Any
 other loader is asked for its state, and one that has none is read again from its start.
+
+A stream gives a loader's batches without end, from any step on. A window is one row of a batch, and
+a position is the number of windows that the run has read before.
 """
 
 import logging
@@ -27,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def stream_of_other_loader(loader: Any, trainer: Trainer) -> Stream:
-    """Choose the stream that needs no state if the loader's order is known, or else the other."""
+    """Choose `EpochStream` if the loader's order can be computed, and else `IteratedStream`."""
     is_plain_loader = type(loader) is DataLoader and reads_by_index(loader) and loader.batch_size
     if is_plain_loader and _takes_each_item_once(loader.sampler, len(loader.dataset)):
         return EpochStream(loader)
@@ -45,6 +48,7 @@ class EpochStream(AddressedStream):
     """Torch's order of epochs and batches, with a shuffle that follows from the run's seed."""
 
     def __init__(self, loader: Any) -> None:
+        """Work out the size of an epoch, and refuse a dataset that makes no batch."""
         super().__init__(loader)
         if loader.drop_last:
             self.batches_per_epoch = self.size // self.batch_size
@@ -64,7 +68,7 @@ class EpochStream(AddressedStream):
         """Return the indices of the batch at that position. An epoch's last batch may be short."""
         epoch, first = divmod(position, self.batches_per_epoch * batch_size)
         indices = np.arange(first, min(first + batch_size, self.size))
-        if self.shuffles:  # in an order of each epoch's own
+        if self.shuffles:  # the offset gives each epoch an order of its own
             indices = shuffled(indices + epoch * self.size, self.size, self.seed)
         return indices.tolist()
 
@@ -73,6 +77,7 @@ class IteratedStream(Stream):
     """A stream that iterates the loader pass after pass, and saves any state that it has."""
 
     def __init__(self, loader: Any, trainer: Trainer) -> None:
+        """Find out what holds the loader's state, who shares its batches, and how long it is."""
         self.loader = loader
         self.passes_done = 0
         self.batches_in_pass = 0
@@ -109,7 +114,7 @@ class IteratedStream(Stream):
         }
 
     def _load_state(self, state: dict[str, Any]) -> None:
-        """Put the loader and our counts back to where `state` has found them."""
+        """Put the loader and our counts of its batches back to what `state()` has saved."""
         self.stateful.load_state_dict(state["own"])
         self.passes_done = state["passes"]
         self.batches_in_pass = state["taken"]
@@ -118,11 +123,16 @@ class IteratedStream(Stream):
     def batches(
         self, trainer: Trainer, length: RunLength, skipped: int, state: Any
     ) -> Iterator[Any]:
-        """Find the current step's place by the saved state, or else by reading up to it."""
+        """Return this process's batches from the current step on.
+
+        The step's place in the loader is found by the saved `state`, or else by reading up to it.
+        `skipped` is the windows that the run has left out so far.
+        """
         windows_done = length.windows_before(trainer.global_step) + skipped
         batches_to_drop = windows_done // (length.batch_size * trainer.world_size)
         if state and self.stateful is not None:
             self._load_state(state)
+            # The state has brought the loader this far, so only skipped batches are left to drop.
             batches_to_drop -= self.batches_in_run // self.sharing_processes
         elif batches_to_drop:
             log.info(
@@ -143,6 +153,7 @@ class IteratedStream(Stream):
         # Processes that share a loader must draw alike, so they all count as rank 0.
         rank = trainer.global_rank // self.sharing_processes
         while True:
+            # To overfit, every pass repeats the first.
             epoch = 0 if trainer.overfit_batches else self.passes_done  # type: ignore[attr-defined]
             _set_epoch(self.loader, epoch)
             batches_left = None
@@ -165,7 +176,7 @@ class IteratedStream(Stream):
             self.batches_in_pass = 0
 
     def _batches_per_pass(self, trainer: Trainer, length: RunLength) -> int | None:
-        """Count the batches after which `limit_train_batches` ends a pass, if it sets a limit."""
+        """Count the batches after which `limit_train_batches` ends a pass. None is no limit."""
         limit = stated_limits(trainer).limit_train_batches  # a number of batches, or a share
         if not (isinstance(limit, int) or limit < 1):
             return None

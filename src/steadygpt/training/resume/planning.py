@@ -1,4 +1,9 @@
-"""Planning a run's steps from its loader, its Trainer and any checkpoint that it resumes."""
+"""Planning a run's steps from its loader, its Trainer and any checkpoint that it resumes.
+
+A window is one row of a batch. The stream is the training loader, as batches that can be entered at
+any step. The text is the data of a `TextDataModule`, and is None for data of the user's own.
+`state.resumed` holds our entries of the resumed checkpoint, and is empty for a new run.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -31,6 +36,7 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
         _require_suited_to_text(text, module, stream)
 
     length = plan_length(trainer, stream.windows, stream.batch_size, _step_size(trainer, stream))
+    # A resumed run keeps the changes that callbacks have made to the size of its steps.
     length = replace(length, sizes=tuple(state.resumed.get("step_sizes", ())))
     length = _with_scheduled_accumulation(length, trainer)
     state.planned = length
@@ -50,6 +56,7 @@ def _require_resumable(trainer: Trainer, module: LightningModule) -> None:
             "Leave automatic_optimization on, and give one optimizer several parameter groups."
         )
     state = state_of(trainer)
+    # A run that has neither a folder nor a checkpoint of ours promises no resume.
     is_stored_run = bool(state.settings or state.folder or state.resumed)
     if is_stored_run and find(trainer, StochasticWeightAveraging) is not None:
         raise UserError(
@@ -60,9 +67,11 @@ def _require_resumable(trainer: Trainer, module: LightningModule) -> None:
 
 
 def _require_suited_to_text(text: TextOnDisk, module: LightningModule, stream: Stream) -> None:
-    """Refuse a module that takes other items than the text's, or a loader that cannot mix it."""
+    """Refuse a module or a loader that does not fit the text."""
+    # An example has one side, or two if the loss compares a pair of sequences.
     if text.card.example_sides != sides_taken_by(module):
         raise example_kind(MODULE_WITH_SIDES).refusal_of_module(text.card, module)
+    # Only our sampler can change the weights of a mixture's sources during the run.
     if text.weight_changes and not stream.has_weight_changes:
         raise UserError(
             "data.weight_changes needs a training loader whose sampler is a StepSampler of the "
@@ -83,15 +92,23 @@ def _with_scheduled_accumulation(length: RunLength, trainer: Trainer) -> RunLeng
 
 
 def _tokens_per_window(text: TextOnDisk | None, module: LightningModule) -> float:
-    """Return the mean number of tokens in a training window, or 1 if nothing tells it."""
+    """Return the mean number of tokens in a training window, or 1 if nothing tells it.
+
+    Counts of tokens, and the speed in tokens per second, are worked out from this.
+    """
     if not text:
         return getattr(module.hparams, "context_length", 1)
+    # A window of running text is full. A window with an example, like a chat, may be shorter.
     examples = text.corpus.example_windows("train", text.context_length)
     return examples.mean_tokens if examples else text.context_length
 
 
 def _step_size(trainer: Trainer, stream: Stream) -> int | None:
-    """Return a step's windows over all processes, or None if the accumulation decides them."""
+    """Return the number of windows that a step must have, over all processes.
+
+    `data.global_batch_size` or a resumed run fixes that number. None means that nothing does, and
+    the size follows from the batch size and the accumulation.
+    """
     text = text_of(trainer)
     global_batch_size = text.settings.global_batch_size if text else None
     accumulation = loop.stated_limits(trainer).accumulate_grad_batches
@@ -123,9 +140,11 @@ def _step_size(trainer: Trainer, stream: Stream) -> int | None:
 def _resumed_step_size(
     trainer: Trainer, windows_per_process: int, smallest_step: int
 ) -> int | None:
-    """Return a resumed run's own step size, if at most its number of processes has changed.
+    """Return the step size that a resumed run keeps on any number of processes, or else None.
 
-    The accumulation then makes up for that change, where the step can be divided so.
+    The accumulation then makes up for another number of processes. That works only if the user's
+    batch size times accumulation (`windows_per_process`) is as before, no callback has changed the
+    size, and the size is a multiple of `smallest_step`. A new run gets None.
     """
     resumed = state_of(trainer).resumed
     if windows_per_process != resumed.get("windows_per_process") or resumed.get("step_sizes"):

@@ -1,4 +1,8 @@
-"""Opening the folder of a run that `fit` resumes, or finding that the run has ended."""
+"""Opening the folder of a run that `fit` resumes, or finding that the run has ended.
+
+A branch is a new run that goes on from another run's checkpoint. `checkpoint.ours` is steadygpt's
+own entries in a checkpoint, and `held` keeps the folder's lock until the command ends.
+"""
 
 import logging
 import math
@@ -49,7 +53,7 @@ def reopen_folder(run: "Run", checkpoint: Checkpoint, held: ExitStack) -> RunFol
     is_new = folder is None
     if folder is None:
         folder = opening.new_folder(run, held)
-    elif run.checkpoints_kept:
+    elif run.checkpoints_kept:  # check the disk's room, as `new_folder` does for a new run
         reusable_bytes = resuming.reusable_bytes(folder, checkpoint)
         count = opening.full_checkpoints(run)
         require_room(folder.path, opening.checkpoint_bytes(run), count, reusable_bytes)
@@ -65,7 +69,7 @@ def plan_branch(trainer: Trainer, parent: Checkpoint) -> None:
 
 
 def _warn_of_surprises(run: "Run", folder: RunFolder) -> None:
-    """Say if the core has been edited since, or if the user has named another place for the run."""
+    """Warn if the core's source has been edited, or if `default_root_dir` will be ignored."""
     notice = core_edit(folder)
     if notice:
         log.warning(notice)
@@ -87,10 +91,12 @@ def _has_ended(run: "Run", checkpoint: Checkpoint, folder: RunFolder | None) -> 
     if not ending:
         return False
 
+    # Say which of the command's wishes have had no effect.
     for change in run.start.changes:
         print(display.printable(f"Not applied, since nothing was trained: {change}"))
     if run.start.request.get("name") != checkpoint.ours.get("request", {}).get("name"):
         print("Not applied, since nothing was trained: --name")
+    # An add-on may still have work to do after training, if the settings are the run's own.
     if folder and not run.start.changes:
         for addon in seams.addons_with(SeesEndedRun):
             addon.on_found_ended(run, folder, ending["step"])

@@ -1,4 +1,9 @@
-"""Resuming in a run's folder: finding that it has ended, rewinding it, and branching from it."""
+"""Resuming in a run's folder: finding that it has ended, rewinding it, and branching from it.
+
+The record is the run's `run.json`. A branch is a new run that goes on from another run's
+checkpoint. A pruned run has ended and has had its `last.ckpt` removed, so its checkpoints may be
+older than its end.
+"""
 
 import logging
 from collections.abc import Callable
@@ -39,6 +44,8 @@ def ending_of(
 ) -> dict[str, Any] | None:
     """Return how a run has ended, and say so, if today's settings leave it nothing to train.
 
+    The result is the record's entries on the run's progress, or None if there are steps left.
+
     Args:
         steps: The run's length, as it is planned now.
         patience: That of early stopping, as it is set now.
@@ -75,6 +82,7 @@ def ending_of(
 
     best_file = checkpoint.top_k[0] if checkpoint.top_k else None
     ending = progress_of(status, step, steps, checkpoint.ours["best"], best_file)
+    # Finish what a kill has left undone, unless the folder has newer checkpoints than this one.
     if folder and _lacks_ending(record, steps) and not later_files(folder, checkpoint):
         finish_interrupted_save(folder, checkpoint)
         if not record:
@@ -89,6 +97,7 @@ def _lacks_ending(record: dict[str, Any], planned_steps: int) -> bool:
     if not record:
         return True
     is_unfinished = record.get("status") in ("running", "failed")
+    # A run that was planned for another length was stopped on its way, and did not end here.
     return is_unfinished and record["planned_steps"] == planned_steps
 
 
@@ -98,20 +107,26 @@ def _is_replaced(checkpoint: Checkpoint) -> bool:
     An earlier writer may still have been saving, or another run may have taken the folder's path.
     """
     on_disk = read_checkpoint(checkpoint.path, verify=False)
+    # The probe is a few of the network's logits, so it tells one set of weights from another.
     has_other_weights = on_disk.ours.get("probe") != checkpoint.ours.get("probe")
     return on_disk.step != checkpoint.step or has_other_weights
 
 
 def reusable_bytes(folder: RunFolder, checkpoint: Checkpoint) -> int:
-    """Add up the sizes of the run's files that new checkpoints will replace."""
+    """Add up the sizes of the run's files that new checkpoints will replace.
+
+    The check of the disk's room counts these as free. Later checkpoints are set aside and stay on
+    the disk, so they do not count.
+    """
     files = {folder.last, *folder.top_k()} - set(later_files(folder, checkpoint))
     return sum(file.stat().st_size for file in files if file.exists())
 
 
 def rewind(folder: RunFolder, checkpoint: Checkpoint, is_new: bool) -> None:
-    """Make a folder's checkpoints what they were when this one was saved.
+    """Make a folder's checkpoints what they were when `checkpoint` was saved.
 
-    Later ones are set aside. A folder that `is_new` gets the best ones that are still at hand.
+    Later checkpoints are set aside. `is_new` says that the checkpoint comes from elsewhere. The
+    folder then gets copies of the best checkpoints that lie beside it.
     """
     if is_new:
         log.info("The checkpoint is in no run folder, so the run goes on in a new one.")
@@ -135,7 +150,10 @@ def check_branch(parent: Checkpoint, steps: int) -> None:
 
 
 def start_branch(checkpoint: dict[str, Any], parent: dict[str, Any]) -> None:
-    """Change the parent's checkpoint as it is loaded: a branch has its own best and patience."""
+    """Clear the best scores and the early-stopping count from a checkpoint that a branch loads.
+
+    A branch has its own. `parent` is the run, the file and the step that it records as its origin.
+    """
     for key in (TOP_K_STATE, EARLY_STOPPING_STATE):
         checkpoint["callbacks"].pop(key, None)
     checkpoint[OUR_KEY].update(parent=parent, best={})
@@ -155,7 +173,7 @@ class FolderKeeper(Callback):
         if stage == "fit":
             stopwatch.start()
             self._held.callback(stopwatch.stop)
-            self._held.enter_context(lossy_output())
+            self._held.enter_context(lossy_output())  # a failure to print must not end the run
             distributed.from_first(self._take_lock)
 
     def _take_lock(self) -> None:
@@ -165,6 +183,7 @@ class FolderKeeper(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Note the checkpoint that is resumed, for `_prepare_folder`."""
         if loop.is_resuming(trainer):
             self._resumed = Checkpoint(Path(str(trainer.ckpt_path)), checkpoint).without_tensors()
 

@@ -12,7 +12,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 CPU = torch.device("cpu")
 
-# A step's place begins with its number. Any other begins with a negative one, like these.
+# A place is some numbers that name a moment of the run. In a step, the first is the step's number.
+# Elsewhere the first is negative, like these, so that no two moments get the same seed.
 READING_DATA = -2
 ENDING_EPOCH = -3
 STARTING_EPOCH = -4
@@ -40,7 +41,10 @@ def reseed(device: torch.device, *place: int) -> None:
 
 @contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
-    """Put every generator that `reseed` sets back as it was, after the block."""
+    """Put every generator that `reseed` sets back as it was, after the block.
+
+    A check or a trial runs in this, so that its draws do not change the run's.
+    """
     devices = [] if device.type == "cpu" else [device]
     with isolate_rng(include_cuda=False), torch.random.fork_rng(devices, device_type=device.type):
         yield

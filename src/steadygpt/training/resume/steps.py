@@ -1,4 +1,9 @@
-"""Exact resume: a step's batches and random draws follow from the seed and the step's number."""
+"""Exact resume: a step's batches and random draws follow from the seed and the step's number.
+
+The plan (`state.length`) is the number and the sizes of the run's steps. A window is one row of a
+batch. The stream is the training loader, as batches that can be entered at any step. A finder is
+Lightning's `BatchSizeFinder` or `LearningRateFinder`, which makes trial runs before training.
+"""
 
 import logging
 import math
@@ -80,9 +85,10 @@ class Steps(Callback):
         self._forget_steps()
         self.epoch = state_of(trainer).length.epoch_after(trainer.global_step)
         self.loss_weight = 1.0
-        if not trainer.global_step:
+        if not trainer.global_step:  # a new run has skipped no windows yet
             self.passed_over = 0
         loop.replace_train_loader(trainer, lambda: _RunLoader(self, trainer))
+        # The settings that any finders will change. `on_fit_start` notes what they have found.
         names = (loop.tuned_setting(trainer, callback) for callback in callbacks_of(trainer))
         self._names_to_tune = [name for name in names if name]
 
@@ -106,11 +112,13 @@ class Steps(Callback):
         for callback in callbacks_of(trainer):
             if type(callback).__module__.startswith("steadygpt."):
                 loop.skip_empty_hooks(callback)
-        if not loss_scaler(trainer):
+        if not loss_scaler(trainer):  # only fp16 has one
             loop.allow_clipping(trainer.optimizers[0])
 
-        # `dry_run` says why. Where the step may not be given a blank batch, any loss will do that
-        # reaches every weight. Two processes add up alike in any order.
+        # DDP's first pass adds up gradients in another order than later ones, which changes the
+        # rounding among three or more processes. So that pass is spent on a dry run.
+        # `NetworkChecks` makes it if the module may get a blank batch. Otherwise it is made here,
+        # with a loss that only has to reach every weight.
         needs_dry_run = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 2
         if needs_dry_run and not takes_blank_batch(trainer):
             weights = [weight for weight in pl_module.parameters() if weight.requires_grad]
@@ -148,6 +156,7 @@ class Steps(Callback):
         batches = stream.batches(trainer, state.length, skipped_windows, loader_state)
         self._tokens_read = 0
         self._windows_read = 0
+        # The plan and the accumulation that Lightning has been given.
         self._imposed_size = (state.length, state.length.accumulation)
         if state.resumed:
             self._reenter_epoch(trainer)
@@ -158,16 +167,17 @@ class Steps(Callback):
             if not is_finders_trial:
                 if not self._advance_to_epoch(trainer, state.length.epoch_after(step)):
                     return
-                self._fix_size(trainer)
+                self._settle_step_size(trainer)
 
-            # Changes of weights and the end of augmenting fall on other windows under a new plan.
+            # A mixture's weights change, and augmenting ends, at given steps. Under a new plan
+            # those steps begin at other windows, so the stream is entered again.
             depends_on_plan = stream.has_weight_changes or stream.augmented_share
             if depends_on_plan and state.length != length_in_stream:
                 length_in_stream = state.length
                 batches = stream.batches(trainer, state.length, skipped_windows, loader_state)
 
             batches_of_step = islice(batches, trainer.accumulate_grad_batches)
-            if stream.scores_every_token:  # they weigh alike, and the stream has no state
+            if stream.scores_every_token:  # so the batches need no weights, and no state is saved
                 yield from batches_of_step
             else:
                 yield from self._weighted_batches(trainer, stream, batches_of_step)
@@ -175,7 +185,11 @@ class Steps(Callback):
     def _weighted_batches(
         self, trainer: Trainer, stream: Stream, batches_of_step: Iterator[Any]
     ) -> Iterator[Any]:
-        """Read a whole step's batches ahead, and yield each with `loss_weight` set for it."""
+        """Read a whole step's batches ahead, and yield each with `loss_weight` set for it.
+
+        Padding leaves batches with different numbers of scored tokens. Each weight depends on the
+        whole step's count.
+        """
         # The loader is then a step ahead, so a checkpoint may need its state from either side.
         step = trainer.global_step
         state_before = stream.state()
@@ -187,7 +201,10 @@ class Steps(Callback):
             yield batch
 
     def _loss_weights(self, trainer: Trainer, batches: list[Any]) -> list[float]:
-        """Weigh a step's batches, so that the mean of their mean losses is the mean over tokens."""
+        """Weigh a step's batches, so that the mean of their mean losses is the mean over tokens.
+
+        This also updates the run's `tokens_per_window`, if the dataset is the user's own.
+        """
         scored_by_batch = [int(scored_count(batch)) for batch in batches]
         input_tokens = sum(_count_input_tokens(batch) for batch in batches)
 
@@ -202,6 +219,7 @@ class Steps(Callback):
         if not (state.stream and state.stream.gives_our_windows):
             state.tokens_per_window = self._tokens_read / self._windows_read
 
+        # Each batch's scored tokens, divided by the mean of the step's batches.
         return [scored * step_batches / max(1, step_scored) for scored in scored_by_batch]
 
     # The data's epochs
@@ -234,13 +252,16 @@ class Steps(Callback):
     # A step's size, which a callback may change through `trainer.accumulate_grad_batches`
 
     def _defer_size_change(self, trainer: Trainer) -> None:
-        """Undo a change of the accumulation within a step, and keep it for the next step."""
+        """Undo a change of the accumulation within a step, and keep it for the next step.
+
+        Lightning finds a step's end by the accumulation, so that must not change within a step.
+        """
         if self._accumulation and trainer.accumulate_grad_batches != self._accumulation:
             self._deferred_accumulation = trainer.accumulate_grad_batches
             trainer.accumulate_grad_batches = self._accumulation
 
     def _length_as_asked(self, trainer: Trainer) -> RunLength:
-        """Return the plan with the accumulation that a callback last asked for, from now on."""
+        """Return the plan, changed from this step on to the accumulation last asked for."""
         asked = trainer.accumulate_grad_batches
         if asked == self._accumulation and self._deferred_accumulation:  # no newer wish has come
             asked = self._deferred_accumulation
@@ -250,7 +271,7 @@ class Steps(Callback):
             return length
         return length.with_accumulation(step, asked)
 
-    def _fix_size(self, trainer: Trainer) -> None:
+    def _settle_step_size(self, trainer: Trainer) -> None:
         """Settle the size of the step that begins now, and tell Lightning if that has changed."""
         state = state_of(trainer)
         step = trainer.global_step
@@ -270,9 +291,10 @@ class Steps(Callback):
             loop.validate_after_this_step(trainer, length.validates_at(step + 1))
 
     def _plan_pending_size(self, trainer: Trainer) -> None:
-        """Put a size into the plan that was asked for during the step that has just ended.
+        """Put into the plan any step size that a callback asked for during the step just ended.
 
-        A checkpoint needs that, since a resumed run would not be asked for it again.
+        Normally the next step's start does that. A checkpoint that is saved before then needs it
+        now, since a resumed run would not be asked for that size again.
         """
         state = state_of(trainer)
         has_changed = self._accumulation not in (None, trainer.accumulate_grad_batches)
@@ -340,17 +362,18 @@ class Steps(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Take up a resumed run's place, and rewrite the counters that Lightning loads next."""
+        """Go on from a checkpoint's place, and rewrite the counters that Lightning loads next."""
         path = Path(str(trainer.ckpt_path))
         text = text_of(trainer)
+        # A validation or a test takes only the way to read the text, to score the run's own split.
         if text and trainer.state.fn != "fit" and OUR_KEY in checkpoint:
-            text.resume_from(Checkpoint(path, checkpoint).ours)  # so it scores the run's own split
+            text.resume_from(Checkpoint(path, checkpoint).ours)
         if not loop.is_resuming(trainer):
             return
         from steadygpt.training.resume import taking_up
 
         loaded = Checkpoint(path, checkpoint)
-        if self.branch_of:
+        if self.branch_of:  # this is a new run that goes on from another run's checkpoint
             from steadygpt.training.resume.resuming import start_branch
 
             start_branch(checkpoint, self.branch_of)
@@ -372,7 +395,8 @@ class _RunLoader:
     """The loader that Lightning is given: every batch of the run, from the current step on."""
 
     def __init__(self, steps: Steps, trainer: Trainer) -> None:
-        if steps not in callbacks_of(trainer):  # a finder has put them aside, and tries a size
+        # A finder takes the callbacks out during its trials, and may have changed the batch size.
+        if steps not in callbacks_of(trainer):
             _plan(trainer)
         self.steps = steps
         self.trainer = trainer
@@ -408,7 +432,7 @@ def takes_blank_batch(trainer: Trainer) -> bool:
     """
     if overrides(trainer.lightning_module, "training_step"):
         return False
-    if not text_of(trainer):
+    if not text_of(trainer):  # with data of the user's own, there are no text batches to change
         return True
     stream = state_of(trainer).stream
     return bool(stream and stream.gives_our_windows)

@@ -2,6 +2,9 @@
 
 A DataLoader with a `StepSampler` is asked for the batch at a position, and so has no state to save.
 `other_loaders.py` has the streams for every other kind of loader.
+
+A window is one row of a batch. A position is the number of windows that the run has read before,
+over all processes.
 """
 
 import hashlib
@@ -51,7 +54,7 @@ class Stream:
         return None
 
     def fingerprint(self) -> str | None:
-        """Describe the dataset, so that a resume can tell another from it, if that is cheap."""
+        """Describe the dataset, so that a resume can refuse another. None if that is costly."""
         return None
 
 
@@ -90,6 +93,7 @@ class _SeededDataset(Dataset[Any]):
         return len(self.dataset)
 
     def __getitems__(self, indices: _BatchIndices) -> Any:
+        """Read one batch's items. A DataLoader passes on the very list that holds the position."""
         reseed(CPU, READING_DATA, indices.position)
         return _read_items(self.dataset, indices)
 
@@ -132,7 +136,10 @@ class AddressedStream(Stream):
         return read_batches(self.loader, _SeededDataset(self.loader.dataset), batch_indices())
 
     def fingerprint(self) -> str | None:
-        """Describe the dataset by its size and a hash of some items, if these read alike twice."""
+        """Describe the dataset by its size and a hash of some items.
+
+        If the items differ between two readings, the hash is left out, and `caveat` is set.
+        """
         sample_hash = self._hash_sample()
         if self._hash_sample() == sample_hash:
             return f"{self.size:,} items, {sample_hash}"
@@ -144,7 +151,7 @@ class AddressedStream(Stream):
 
     def _hash_sample(self) -> str:
         """Hash the tensors of a batch of the first, the middle and the last item."""
-        reseed(CPU, READING_DATA)
+        reseed(CPU, READING_DATA)  # so that a dataset with seeded random draws reads alike
         items = _read_items(self.loader.dataset, [0, self.size // 2, self.size - 1])
         batch = self.loader.collate_fn(items)
         digest = hashlib.sha256()
@@ -158,6 +165,7 @@ class StepStream(AddressedStream):
     takes_any_batch_size = True
 
     def __init__(self, loader: Any) -> None:
+        """Check that the sampler fits the dataset, and note what is known of the batches."""
         super().__init__(loader)
         self.sampler: StepSampler = loader.sampler
         if self.sampler.size != self.size:
@@ -173,6 +181,7 @@ class StepStream(AddressedStream):
         # A subclass of the loader or of the dataset, or another collation, may change the batches.
         is_plain_loader = type(loader) is DataLoader and loader.collate_fn is default_collate
         self.gives_our_windows = is_plain_loader and type(loader.dataset) is TrainingWindows
+        # Examples, like chats, have padding or other targets that are not scored.
         self.scores_every_token = self.gives_our_windows and not loader.dataset.examples
 
     def indices_at(self, position: int, batch_size: int) -> list[int]:
@@ -181,7 +190,9 @@ class StepStream(AddressedStream):
     def batches(
         self, trainer: Trainer, length: RunLength, skipped: int, state: Any
     ) -> Iterator[Any]:
-        """Tell the sampler where each step begins, and read ahead if the batches are our own."""
+        """Return this process's batches from the current step on. Our own are read ahead."""
+        # The sampler counts in positions. Tell it where each step begins, and at which step the
+        # text is no longer augmented.
         first_plain_step = state_of(trainer).first_plain_step(trainer)
         self.sampler.plan(lambda step: length.windows_before(step) + skipped, first_plain_step)
         batches = super().batches(trainer, length, skipped, state)
@@ -191,5 +202,5 @@ class StepStream(AddressedStream):
         return copied_ahead(batches, device) if device.type == "cuda" else in_bursts(batches)
 
     def fingerprint(self) -> str | None:
-        """Describe a dataset of the user's own. Our text has a hash of its own."""
+        """Describe a dataset of the user's own. None for our text, whose tokens are hashed."""
         return None if self.gives_our_windows else super().fingerprint()

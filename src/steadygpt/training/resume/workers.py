@@ -42,7 +42,7 @@ def read_with_workers(loader: DataLoader[Any]) -> Iterator[Any]:
             traceback.clear_frames(error.__traceback__)  # they would keep the iterator alive
         raise
     finally:
-        if any(worker.exitcode for worker in workers):
+        if any(worker.exitcode for worker in workers):  # a worker has died
             _abandoned.append(batches)
         del batches  # torch asks the workers of a dropped iterator to stop, and waits for them
         stop_workers(workers)
@@ -52,7 +52,10 @@ def read_with_workers(loader: DataLoader[Any]) -> Iterator[Any]:
 
 @contextmanager
 def _noting_workers(loader: DataLoader[Any]) -> Iterator[list[BaseProcess]]:
-    """Yield a list that gains each worker which the loader starts within the block."""
+    """Yield a list that gains each worker which the loader starts within the block.
+
+    The list is for `stop_workers`. A DataLoader does not say which processes it has started.
+    """
     # Each pass starts new workers, as that of a resumed run must. A DataLoader refuses `setattr`.
     vars(loader)["persistent_workers"] = False
     users_context = loader.multiprocessing_context
@@ -110,7 +113,7 @@ def stop_workers(workers: list[BaseProcess]) -> None:
 
 @contextmanager
 def _deaths_unreported() -> Iterator[None]:
-    """Set aside torch's handler of SIGCHLD, which raises when a worker is killed."""
+    """Turn off torch's handler of SIGCHLD for the block. It would raise when we kill a worker."""
     is_main_thread = threading.current_thread() is threading.main_thread()
     if not (hasattr(signal, "SIGCHLD") and is_main_thread):  # then no handler can be set
         yield

@@ -1,4 +1,8 @@
-"""Keeping the scores of the latest validation and of the best."""
+"""Keeping the scores of the latest validation and of the best.
+
+A mixture is a text of several sources, like two files with weights. A `GPTModule` adds up its loss,
+perplexity and bits per byte in the metrics `held_out_scores`.
+"""
 
 import math
 from collections.abc import Mapping
@@ -42,7 +46,7 @@ class Scores(Callback):
         self._sources: SourceSums | None = None
 
     def of_step(self, step: int) -> dict[str, float]:
-        """Return the scores of the weights after that step, if they are the latest."""
+        """Return the scores of the weights after that step. Empty unless the latest are of it."""
         return self.latest if self.latest_step == step else {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -62,18 +66,20 @@ class Scores(Callback):
         self._returned_loss.reset()
         step_method = "test_step" if trainer.testing else "validation_step"
         self._is_users_step = overrides(pl_module, step_method)
-        self._has_metrics = is_gpt_module(pl_module)  # which has `held_out_scores`
+        self._has_held_out_scores = is_gpt_module(pl_module)
         self._sources = None if trainer.testing else _begin_source_sums(trainer)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, *args: Any
     ) -> None:
-        """Have the batch count by its scored tokens, and note how many the metrics have seen."""
-        if self._has_metrics:
+        """Prepare the scoring of a batch: weigh it by its scored tokens, and mask any repeat."""
+        if self._has_held_out_scores:
             if batch_idx == 0:  # each of several loaders is scored apart
                 pl_module.held_out_scores.reset()
+            # At the batch's end, this count shows whether the module's step has scored it.
             self._updates_before_batch = pl_module.held_out_scores["loss"].update_count
-        if is_pair(batch):
+        if is_pair(batch):  # of inputs and targets
+            # Masking replaces the targets, which a list allows. A user's step gets its batch as is.
             if isinstance(batch, list) and not self._is_users_step:
                 _mask_repeated_item(held_out_loader(trainer), batch, batch_idx)
             loop.weigh_logged_means(trainer, int(scored_count(batch)))
@@ -89,10 +95,11 @@ class Scores(Callback):
             self._returned_loss.update(summed_loss, tokens)
 
         # Only inputs and targets of the shape (batch, time) have next tokens to score.
-        if not (self._has_metrics and is_pair(batch) and batch[0].ndim == 2):
+        if not (self._has_held_out_scores and is_pair(batch) and batch[0].ndim == 2):
             return
         is_scored = pl_module.held_out_scores["loss"].update_count != self._updates_before_batch
-        if is_scored:  # though a step of the user's own may return any other loss
+        # Find the batch's cross-entropy, for the sums by source.
+        if is_scored:  # a step of the user's own may return another loss than that
             cross_entropy = None if self._is_users_step else returned_loss
         elif getattr(pl_module.network, "may_look_ahead", False):
             return  # such a network sees the next token, so that score would mean nothing
@@ -117,9 +124,10 @@ class Scores(Callback):
     def _scores_not_logged(self, trainer: Trainer, module: Any) -> dict[str, float]:
         """Compute those of the loss, the perplexity and bits per byte that `self.log` lacks."""
         prefix = "test_" if trainer.testing else "val_"
+        # With several loaders, the module's metrics hold only the last loader's scores.
         has_one_loader = not isinstance(held_out_loader(trainer), list | tuple | Mapping)
         metrics = {}
-        if self._has_metrics and has_one_loader:
+        if self._has_held_out_scores and has_one_loader:
             metrics = module.held_out_scores.named(prefix)
         if self._returned_loss.update_called:
             metrics[prefix + "loss"] = self._returned_loss
@@ -176,7 +184,7 @@ class Scores(Callback):
 
 
 def _begin_source_sums(trainer: Trainer) -> "SourceSums | None":
-    """Begin adding up each source's loss, if the validation reads our own mixture of them."""
+    """Begin adding up each source's loss. None unless the validation reads our own mixture."""
     text = text_of(trainer)
     dataset = getattr(trainer.val_dataloaders, "dataset", None)
     if not (text and isinstance(dataset, ScoringWindows) and len(text.card.sources) > 1):
@@ -195,6 +203,7 @@ def _mask_repeated_item(loader: Any, batch: list[Tensor], batch_idx: int) -> Non
     if not isinstance(sampler, DistributedSampler):
         return
     targets = batch[1]
+    # Only a batch's last item can be such a repeat. It is one if its index lies past the dataset.
     rounds_dealt = batch_idx * (loader.batch_size or 0) + len(targets)
     last_items_index = (rounds_dealt - 1) * sampler.num_replicas + sampler.rank
     if last_items_index >= len(sampler.dataset):  # type: ignore[arg-type]

@@ -113,7 +113,10 @@ class TextScores(MetricCollection):
 
 
 def copy_state(metric: Metric) -> dict[str, Any]:
-    """Copy what a metric has added up to the CPU. Its `state_dict` leaves that out."""
+    """Copy what a metric has added up to the CPU. Its `state_dict` leaves that out.
+
+    A checkpoint needs the copy to resume within an epoch.
+    """
     return apply_to_collection(
         metric.metric_state, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True)
     )
@@ -128,7 +131,7 @@ def restore_state(metric: Metric, state: dict[str, Any]) -> None:
 
 @contextmanager
 def keeping_metrics(module: nn.Module) -> Iterator[None]:
-    """Undo what the block adds to the module's metrics, as a step that is only tried does."""
+    """Undo what the block adds to the module's metrics, so that a trial step leaves no trace."""
     metrics = [child for child in module.modules() if isinstance(child, Metric)]
     states = [copy_state(metric) for metric in metrics]
     try:

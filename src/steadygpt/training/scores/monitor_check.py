@@ -9,7 +9,8 @@ from steadygpt.training.checkpoints.keeping import TopK
 from steadygpt.training.overrides import has_hook
 from steadygpt.training.stopping import ResumableEarlyStopping
 
-# What these log is not seen in one batch of validation and one step.
+# The check sees one batch of validation and one step. What these hooks log, and these metrics,
+# may appear only later, so a run that depends on them is not checked.
 _LATE_HOOKS = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_end")
 _LATE_METRICS = ("tokens_per_second", "utilization")
 

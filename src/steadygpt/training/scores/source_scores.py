@@ -1,4 +1,8 @@
-"""How the validation loss of each source in a mixture is named in the logs and in `run.json`."""
+"""How the validation loss of each source in a mixture is named in the logs and in `run.json`.
+
+A mixture is a text of several sources, like two files with weights. The card describes the text and
+its sources. A tag is the name under which a curve is logged.
+"""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +25,10 @@ def tags_of(card: DataCard) -> dict[int, str]:
 
 
 def by_source(card: DataCard, scores: Mapping[str, float]) -> list[dict[str, Any]]:
-    """List each source's share of a validation's scores, as `run.json` has them."""
+    """List each source's validation scores, as `run.json` has them under `val_by_source`.
+
+    `scores` is what one validation has logged. A source with no validation text is left out.
+    """
     tags = tags_of(card)
     entries = []
     for index, tag in tags.items():
@@ -44,7 +51,11 @@ def by_source(card: DataCard, scores: Mapping[str, float]) -> list[dict[str, Any
 
 
 def _bits_per_byte(source: SourceCard, nats_per_token: float | None) -> float | None:
-    """Convert a source's validation loss, unless cutting has left its scored bytes unknown."""
+    """Convert a source's validation loss to bits per byte.
+
+    Return None if there is no loss, or if examples were cut short, which leaves the number of
+    scored bytes unknown.
+    """
     if not nats_per_token or source.has_cut_examples:
         return None
     amount = source.parts["val"]

@@ -1,4 +1,8 @@
-"""Adding up the validation loss of each source in a mixture, from validation's own batches."""
+"""Adding up the validation loss of each source in a mixture, from validation's own batches.
+
+A mixture is a text of several sources, like two files with weights. A window is one row of a batch,
+and nats are the unit of the cross-entropy.
+"""
 
 from typing import Any
 
@@ -33,7 +37,8 @@ class SourceSums:
     def of(cls, trainer: Trainer, card: DataCard) -> "SourceSums | None":
         """Begin the sums for a validation, or return None if it has no sources to tell apart.
 
-        That takes our own sampler, whose order is known, and a module with `nats`.
+        Telling them apart takes our own sampler, whose order is known, one sequence in each window
+        (not a pair to compare), and a module whose `nats` sums a batch's cross-entropy.
         """
         loader: Any = trainer.val_dataloaders
         has_our_order = isinstance(getattr(loader, "sampler", None), ScoringSampler)
@@ -56,6 +61,7 @@ class SourceSums:
         sources = self._sources_in(first_window, first_window + windows_per_round)
 
         inputs, targets = batch  # each (batch, time)
+        # A batch from one source, whose loss is known, needs no further pass.
         if len(sources) == 1 and mean_loss is not None:
             tokens = int((targets >= 0).sum())
             self._add_to_source(sources[0], float(mean_loss) * tokens, targets)
@@ -65,7 +71,7 @@ class SourceSums:
         source_of_target = self._source_of_each(targets, first_window)
         module: Any = trainer.lightning_module
         for source in sources:
-            if source in self._tags:
+            if source in self._tags:  # else it has no validation text
                 masked = targets.where(source_of_target == source, PADDING)
                 with trainer.precision_plugin.val_step_context():
                     self._add_to_source(source, float(module.nats((inputs, masked))), masked)
@@ -87,6 +93,7 @@ class SourceSums:
         return torch.from_numpy(sources).to(targets.device)
 
     def _add_to_source(self, source: int, nats: float, targets: Tensor) -> None:
+        """Add a summed cross-entropy to a source, with the count of its targets that are scored."""
         tokens = int((targets >= 0).sum())
         if tokens:
             self._sums[source] += torch.tensor([nats, tokens], dtype=torch.float64)
