@@ -39,6 +39,10 @@ NEEDING = {
         [*FIRST, "--data.chat_template=plain"],
         [*FIRST, f"--data.path={TEXTS / 'ferry_chats.jsonl'}"],
     ],
+    "documents": [
+        [*FIRST, f"--data.path={ROOT / 'tests/fixtures/v3_documents/papers' / name}"]
+        for name in ("inbox.mbox", "leaflet.pdf", "old.zip")
+    ],
     "export": [["export", "last", "--output=exported"]],
     "legacy": [["generate", str(ROOT / "tests/fixtures/v3/muon")]],
     "lora": [[*FIRST, "--model.lora_rank=2"], [*FIRST, "--config=lora.yaml"]],

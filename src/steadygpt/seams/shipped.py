@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from steadygpt import seams
+from steadygpt.seams import shipped_files
 
 Stored = Mapping[str, Any]  # what a checkpoint holds under `steadygpt`
 
@@ -27,6 +28,13 @@ class Shipped(NamedTuple):
 def _has_chats(stored: Stored) -> bool:
     parts = (stored.get("data") or {}).get("parts", {})
     return any(amount.get("chats") for amount in parts.values())
+
+
+def _has_documents(stored: Stored) -> bool:
+    """Tell whether the add-on `documents` has opened any of a run's files."""
+    sources = (stored.get("data") or {}).get("sources", [])
+    kinds = set(shipped_files.KINDS)
+    return any(kinds & set(source.get("opened_files", {})) for source in sources)
 
 
 def _has_small_text_recipe(stored: Stored) -> bool:
@@ -57,6 +65,7 @@ SHIPPED = {
         has_trained=_has_chats,
         is_needed_to_score=True,
     ),
+    "documents": Shipped(has_trained=_has_documents),
     "export": Shipped(commands=("export",)),
     "lora": Shipped(
         settings={"model.lora_rank": None, "model.lora_alpha": None, "model.lora_tokens": None},
@@ -64,6 +73,7 @@ SHIPPED = {
         has_trained=lambda stored: stored.get("lora"),
         is_needed_to_score=True,
     ),
+    "pretrained": Shipped(has_trained=lambda stored: stored.get("family"), is_needed_to_score=True),
     "recovery": Shipped(
         settings={
             "recovery.enabled": False,
