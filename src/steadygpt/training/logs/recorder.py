@@ -328,7 +328,7 @@ def _hash_first_batches(state: RunState) -> str | None:
     # augmentation, and training replaces it with the real plan before it reads a batch.
     stream.sampler.plan(state.length.windows_before)
     window_count = HASHED_STEPS * state.length.windows_per_step
-    indices = stream.sampler.at(position=0, count=window_count)
+    indices = stream.sampler.at(0, window_count)  # from the start of the run
     windows = stream.loader.dataset.__getitems__(indices)  # all in one call, as a loader reads
 
     digest = hashlib.sha256()
