@@ -7,12 +7,14 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, STORY, peer, posix_only
+from tests.skipping import EVERY_ADDON
 
 pytestmark = pytest.mark.skipif(
     not (ROOT / "benchmarks").is_dir(), reason="benchmarks/ was deleted"
 )
 
 
+@pytest.mark.needs_addon(*EVERY_ADDON)
 @posix_only
 @pytest.mark.slow
 def test_it_prints_every_row_and_goes_on_after_one_that_fails():

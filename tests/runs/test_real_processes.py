@@ -281,6 +281,7 @@ def fit_as_nobody():
     Run._open_folder = open_folder
 
 
+@pytest.mark.needs_addon("recovery")
 @pytest.mark.slow
 def test_a_short_soak(tmp_path):
     from tests.support.soak import soak

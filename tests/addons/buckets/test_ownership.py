@@ -231,6 +231,7 @@ def test_reading_leaves_a_run_that_was_not_uploaded_and_resuming_sends_it(world)
     assert identity(world.bucket()[f"{world.run}/checkpoints/set_aside_1/last.ckpt"]) == theirs
 
 
+@pytest.mark.needs_addon("legacy")
 @pytest.mark.slow
 @posix_only
 def test_a_second_machine_keeps_what_was_set_aside_with_its_shards(world):

@@ -129,6 +129,7 @@ def test_a_short_fine_tune_keeps_a_long_context_and_a_low_rate(flops, tokens):
     assert recipe["trainer.max_steps"] * recipe.tokens_per_step <= 2 * tokens + 2048
 
 
+@pytest.mark.needs_addon("verdict")
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [30_000, 60_000])  # all of the held-out text, and only its start
 def test_budget_fine_tunes_of_one_base_give_one_score_before_tuning(project, story, size):

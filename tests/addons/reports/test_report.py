@@ -78,6 +78,7 @@ def test_compiling_is_named(project, delay, monkeypatch):
     assert found["first_epoch_cause"] == "compiling" and found["seconds"]["first_step"] < 100
 
 
+@pytest.mark.needs_addon("verdict")
 def test_every_moment_is_in_one_category_and_one_epoch(project, monkeypatch):
     ticks = iter(range(10**6))
     monkeypatch.setattr(Clock, "mark", lambda self: next(ticks))

@@ -34,6 +34,7 @@ def write_runs(project, count):
         (project.run(number) / "run.json").write_text(json.dumps(record))
 
 
+@pytest.mark.needs_addon("verdict")
 @pytest.mark.usefixtures("time_for_the_verdict")
 @pytest.mark.parametrize("count", [1, 15, 50])
 def test_it_is_readable_and_answers_the_mouse(project, mine, browser, count):  # noqa: F811

@@ -14,11 +14,12 @@ import steadygpt
 DELETED = ("buckets", "budget", "recovery", "review", "verdict")
 
 
+@pytest.mark.needs_addon("verdict")
 @pytest.mark.slow
 def test_a_run_with_a_verdict_and_recovery_is_still_reported(steady, unbroken, tmp_path):
     package = shutil.copytree(Path(steadygpt.__file__).parent, tmp_path / "src/steadygpt")
     for name in DELETED:
-        shutil.rmtree(package / "addons" / name)
+        shutil.rmtree(package / "addons" / name, ignore_errors=True)
 
     def output_without_them(*arguments):
         command = [sys.executable, "-m", "steadygpt", *map(str, arguments)]
