@@ -127,12 +127,14 @@ class NetworkChecks(Callback):
         """
         shape = (state_of(trainer).length.batch_size, _context_length(trainer, module))
         blank = torch.zeros(shape, dtype=torch.int64, device=module.device)
+        # It is looked up now, since `dry_run` puts the lambda below in its place.
+        training_step = module.training_step
         # A `training_step` takes the batch, and may take its index.
-        argument_count = len(signature(module.training_step).parameters)
+        argument_count = len(signature(training_step).parameters)
         arguments = ([blank, blank], 0)[:argument_count]
         with stopwatch.during("compiling" if self._fast_paths.compiled else "first_step"):
             self._fast_paths.begin_step(module.network)
-            dry_run(trainer, lambda: module.training_step(*arguments))
+            dry_run(trainer, lambda: training_step(*arguments))
             self._fast_paths.end_step(module.network)
 
     def on_train_batch_start(
