@@ -284,13 +284,13 @@ def head_losses() -> dict:
     return {key: 1000 * statistics.median(values) for key, values in seconds.items()}
 
 
-def preparing(path: str, tokenizer: str) -> dict:
+def preparing(path: str, tokenizer: str, *val_paths: str) -> dict:
     """The data step without Lightning's 300 MB, which would hide any growth."""
     from steadygpt.data.preparing import prepare_corpus
     from steadygpt.data.settings import TextSettings
 
     began = time.perf_counter()
-    corpus = prepare_corpus(TextSettings((path,)), tokenizer)
+    corpus = prepare_corpus(TextSettings((path,), val_paths=val_paths), tokenizer)
     seconds = time.perf_counter() - began
     size = sum(part.bytes for part in corpus.card.parts.values())
     (corpus.folder.parents[2] / "tokenizer.json").write_text(corpus.tokenizer.definition, "utf-8")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pypdfium2
 
+from benchmarks import ROOT
 from benchmarks.measuring import Figures, column, contender, in_turn, print_table, ratio
 from steadygpt.data.reading.opening import opener_for
 from steadygpt.seams.files import FileToOpen
@@ -32,7 +33,7 @@ PEERS = {
     ".mbox": ("mblaze", _MBLAZE),
     "": ("w3m", _W3M),  # a wiki dump
 }
-LEAST_TEXT_BYTES = 10**6  # in the smaller of the two inputs that are timed
+LEAST_TEXT_BYTES = 3 * 10**6  # in the smaller of the two inputs that are timed
 
 
 def agreement(options: Namespace) -> None:
@@ -51,7 +52,7 @@ def agreement(options: Namespace) -> None:
 
 
 def documents(options: Namespace) -> None:
-    """Prepare each of `--texts`, repeated to about a megabyte of text and to ten times that."""
+    """Prepare each of `--texts`, repeated to about 3 MB of text and to ten times that."""
     rows = []
     for file in options.texts:
         copies = 1 + LEAST_TEXT_BYTES // len(_text_of(file))
@@ -97,5 +98,6 @@ def _repeated(file: Path, copies: int, folder: Path) -> Path:
 
 
 def _prepare(path: Path) -> Figures:
+    """Validate on another text, since training would lose all its copies of a held-out part."""
     with tempfile.TemporaryDirectory() as cache:
-        return contender("preparing", path, "bytes", STEADYGPT_CACHE=cache)
+        return contender("preparing", path, "bytes", ROOT / "LICENSE", STEADYGPT_CACHE=cache)

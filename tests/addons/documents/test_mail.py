@@ -29,6 +29,14 @@ def test_each_mail_has_its_own_encoding(text, how):
     assert documents_in(write("Inbox", box)) == [text, SECOND + "\n"]
 
 
+@pytest.mark.parametrize(
+    ("sound", "sloppy"), [(b"base64\n", b"Base64 \n"), (b"A header\n", b"A header\nthat goes on\n")]
+)
+def test_a_sloppy_header_does_not_leave_the_text_in_base64(sound, sloppy):
+    box = mailbox(mail(FIRST, cte="base64")).replace(sound, sloppy)
+    assert documents_in(write("a.mbox", box)) == [FIRST + "\n"]
+
+
 def test_an_unknown_encoding_is_inferred():
     box = mailbox(mail(RUSSIAN * 3, cte="8bit", charset="cp1251")).replace(b"cp1251", b"x-none")
     assert documents_in(write("a.mbox", box)) == [RUSSIAN * 3]

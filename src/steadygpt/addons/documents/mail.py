@@ -2,6 +2,7 @@
 
 import email
 import io
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from email.message import Message
@@ -20,6 +21,7 @@ from steadygpt.seams.shipped_files import HEADER_NAME, MAIL_SEPARATOR, is_utf16
 from steadygpt.support import display
 
 _LEFT_OUT = "read as mail, without headers, attachments and quoted replies"
+_TRANSFER_ENCODING = "Content-Transfer-Encoding"
 # Mail programs name these character sets, and write their larger successors.
 _SUCCESSORS = {"iso-8859-1": "cp1252", "gb2312": "gb18030", "ks_c_5601-1987": "cp949"}
 
@@ -49,8 +51,8 @@ def _raw_mails(file: FileToOpen) -> Iterator[bytes]:
         opened.seek(0)
         text = io.TextIOWrapper(opened, "utf-16" if is_wide else "latin-1", "replace")
         for mail in _mails_in(text, file.label):
-            raw_mail = mail.encode("utf-8" if is_wide else "latin-1")
-            yield _without_apples_frame(raw_mail.lstrip())
+            mended = _with_whole_headers(_without_apples_frame(mail.lstrip("\n ")))
+            yield mended.encode("utf-8" if is_wide else "latin-1")
 
 
 def _mails_in(text: TextIO, label: str) -> Iterator[str]:
@@ -78,13 +80,26 @@ def _mails_in(text: TextIO, label: str) -> Iterator[str]:
     yield mail.getvalue()
 
 
-def _without_apples_frame(raw_mail: bytes) -> bytes:
+def _without_apples_frame(mail: str) -> str:
     """Take a mail out of an .emlx file, which has its length before it and its flags after it."""
-    first_line, _, rest = raw_mail.partition(b"\n")
+    first_line, _, rest = mail.partition("\n")
     if not first_line.strip().isdigit():
-        return raw_mail
-    mail, flags, _ = rest.rpartition(b"<?xml")
-    return mail if flags else rest
+        return mail
+    before_flags, flags, _ = rest.rpartition("<?xml")
+    return before_flags if flags else rest
+
+
+def _with_whole_headers(mail: str) -> str:
+    """Indent each wrapped line among the headers, where `email` would else begin the body."""
+    if not HEADER_NAME.match(mail):
+        return mail
+    headers, empty_line, body = mail.partition("\n\n")
+    lines = headers.split("\n")
+    last_header = max(number for number, line in enumerate(lines) if HEADER_NAME.match(line))
+    for number in range(last_header):
+        if not (HEADER_NAME.match(lines[number]) or lines[number].startswith((" ", "\t"))):
+            lines[number] = " " + lines[number]
+    return "\n".join(lines) + empty_line + body
 
 
 # The text of one mail
@@ -128,6 +143,10 @@ def _plain_text(part: Message, file: FileToOpen) -> str:
 
 def _decoded(part: Message, file: FileToOpen) -> str:
     """Decode a part in the first encoding that fits: UTF-8, its own, the user's, or chardet's."""
+    # `email` would leave base64 as it is if anything followed that word, even a space.
+    transfer = re.search(r"[\w-]+", str(part.get(_TRANSFER_ENCODING, "")))
+    if transfer:
+        part.replace_header(_TRANSFER_ENCODING, transfer[0])
     content = cast(bytes, part.get_payload(decode=True))
     declared = part.get_content_charset("us-ascii")
     encodings = [_SUCCESSORS.get(declared, declared), file.encoding or "utf-8"]
