@@ -44,7 +44,7 @@ SUITES = USUAL | {
             nanochat_peer.nanochat,
         ),
         *(documents.agreement, documents.documents),
-        *(tuning.lora, tuning.habit, tuning.preference, tuning.tools),
+        *(tuning.lora, tuning.lora_family, tuning.habit, tuning.preference, tuning.tools),
     )
 }
 

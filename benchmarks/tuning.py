@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import sys
 import tempfile
 from argparse import Namespace
@@ -49,13 +50,13 @@ def _rows(are_pairs: bool) -> list[dict]:
     return rows
 
 
-def lora(options: Namespace) -> None:
+def _beside_trl(base: str, title: str, rounds: int, with_pairs: bool = True) -> None:
     """Both take one epoch of the same rows, so they score the same tokens."""
     table = []
-    for label, config, batch in (
-        ("Chats", "finetune_chat", BATCH),
-        ("Pairs", "preference", BATCH // 2),
-    ):
+    cases = [("Chats", "finetune_chat", BATCH)]
+    if with_pairs:
+        cases.append(("Pairs", "preference", BATCH // 2))
+    for label, config, batch in cases:
         with tempfile.TemporaryDirectory() as folder:
             lines = [json.dumps(row) + "\n" for row in _rows(label == "Pairs")]
             train, val = Path(folder, "rows.jsonl"), Path(folder, "held_out.jsonl")
@@ -63,17 +64,35 @@ def lora(options: Namespace) -> None:
             val.write_text("".join(lines[-batch:]))
             flags = f"--data.path={train} --data.val_path={val} --data.batch_size={batch} "
             flags += f"--model.lora_rank={RANK} --trainer.max_epochs=1 --sample.max_new_tokens=0"
-            flags += " --trainer.precision=32-true"
-            theirs = "trl_epoch", BASE, RANK, batch, train
+            flags += f" --trainer.precision=32-true --model.init_from={base}"
+            theirs = "trl_epoch", base, RANK, batch, train
             field = {
                 "ours": lambda _, c=config, f=flags: fit(c, *f.split(), read=_epoch),
                 "TRL": lambda _, arguments=theirs: contender(*arguments),
             }
-            ours, trl = in_turn(field, options.rounds).values()
+            ours, trl = in_turn(field, rounds).values()
         table.append([label, column(ours, "scored_per_second", 0), ratio(trl, ours, "step")])
         table[-1] += [column(ours, "peak_gb"), ratio(ours, trl, "peak_gb")]
     headings = ["Data", "Scored tokens a second", "Ours / TRL's", "Peak GB", "Our memory / TRL's"]
-    print_table("An epoch with LoRA", headings, table)
+    print_table(title, headings, table)
+
+
+def lora(options: Namespace) -> None:
+    """A Llama, which our GPT computes."""
+    _beside_trl(BASE, "An epoch with LoRA", options.rounds)
+
+
+def lora_family(options: Namespace) -> None:
+    """A SmolLM3, which transformers computes, with SmolLM2's sizes, weights and tokenizer."""
+    from huggingface_hub import hf_hub_download
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(hf_hub_download(BASE, name), folder)
+        config = Path(folder, "config.json")
+        family = {"model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"]}
+        config.write_text(json.dumps(json.loads(config.read_text()) | family))
+        _beside_trl(folder, "An epoch of a SmolLM3 with LoRA", options.rounds, with_pairs=False)
 
 
 def _tuned(root: str, config: str, *flags: str) -> tuple[Path, str]:

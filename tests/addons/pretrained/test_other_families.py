@@ -140,9 +140,8 @@ def test_it_is_tuned_on_preferences(project, more):
     pairs = "--data.path", write_rows("pairs.jsonl", rows), "--data.context_length=64"
     flags = tuning("gemma2", *pairs, "--model=steadygpt.PreferenceModule", more)
     project.fit(*flags).ok()
-    project.interrupt(3, *flags)
-    project.steady("fit", "--config", project.config, *flags, "--auto_resume").ok()
-    assert differences(project.run(0), project.run(1)) == []
+    project.fit(*flags, "--ckpt_path", min(project.top_k()), "--branch").ok()
+    assert_close(project.weights(1), project.weights(0), atol=0, rtol=0)
     project.steady("chat", project.run(), "--prompt=Hello", "--max_new_tokens=3").ok()
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from steadygpt import load, seams
+from tests.support.families import tiny_model
 
 REFUSAL = "needs the add-on pretrained: put back the folder src/steadygpt/addons/pretrained."
 
@@ -70,3 +71,11 @@ def test_a_fine_tune_resumes_and_generates(bases, project, steady, delete_addon)
     resumed = project.weights(1)
     assert all(weight.equal(resumed[name]) for name, weight in project.weights(0).items())
     steady("generate", project.run(1), "--max_new_tokens=2").ok()
+
+
+def test_a_run_of_another_family_is_refused(project, steady, delete_addon):
+    base = tiny_model("mistral", Path("base"))
+    project.fit("--model.init_from", base, "--trainer.max_steps=4").ok()
+    delete_addon()
+    for result in (steady("generate", project.run()), project.resume("--trainer.max_steps=5")):
+        assert len(result.refused(REFUSAL).err.splitlines()) == 1

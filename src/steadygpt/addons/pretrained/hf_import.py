@@ -202,7 +202,9 @@ class HuggingFaceModel:
         """Have transformers convert the files' weights to the names that its model has."""
         from steadygpt.addons.pretrained import hf_models
 
-        model = hf_models.loaded_model(hf_models.config_of(family), self._stored_tensors, self.name)
+        config = hf_models.config_of(family)
+        is_multimodal = "text_config" in self.config
+        model = hf_models.loaded_model(config, self._stored_tensors, self.name, is_multimodal)
         del self._stored_tensors  # any that transformers has copied need not be held twice
         hf_models.require_causal(model, self.name)
         return model.state_dict(prefix="model.")

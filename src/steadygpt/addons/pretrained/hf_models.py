@@ -119,12 +119,17 @@ def _without_code(value: Any) -> Any:
 def model_class(config: Config) -> Any:
     """Return transformers' class that predicts the next token for a config, or None."""
     causal_models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) in causal_models:
-        return causal_models[type(config)]
-    # A multimodal model around a causal one, like Mistral 3, reads plain text too.
-    if type(config.get_text_config()) in causal_models:
+    causal_class = causal_models.get(type(config), None)
+    text_kind = type(config.get_text_config())
+    # A multimodal model reads plain text too. It is built whole if it has no class for text alone,
+    # like Mistral 3, or if its text model has no config that can stand alone, like Mllama.
+    if causal_class is None:
+        is_built_whole = text_kind in causal_models
+    else:
+        is_built_whole = causal_class.config_class is text_kind and text_kind not in causal_models
+    if is_built_whole:
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-    return None
+    return causal_class
 
 
 def family_of(config: Config, name: str) -> Family:
@@ -169,7 +174,7 @@ def config_of(family: Family) -> Config:
 def blocks_of(model: Model) -> list[nn.Module]:
     """List the blocks of the text model, which are the members of its outermost lists."""
     blocks: list[nn.Module] = []
-    unseen = [model.get_decoder()]
+    unseen = [model.base_model.get_decoder()]
     while unseen:
         layer = unseen.pop(0)
         if isinstance(layer, nn.ModuleList):
@@ -191,10 +196,13 @@ def blank_model(family: Family) -> Model:
     return model
 
 
-def loaded_model(config: Config, tensors: Mapping[str, Tensor], name: str) -> Model:
+def loaded_model(
+    config: Config, tensors: Mapping[str, Tensor], name: str, is_multimodal: bool = False
+) -> Model:
     """Build a model around the tensors of its files, or refuse them if they do not fit.
 
-    It shares their memory and keeps their type, unless they have several types.
+    It shares their memory and keeps their type, unless they have several types. The files of a
+    multimodal model may have whole parts, like that for images, which its text model lacks.
     """
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     with refusing_failure(name):
@@ -207,7 +215,12 @@ def loaded_model(config: Config, tensors: Mapping[str, Tensor], name: str) -> Mo
             ignore_mismatched_sizes=True,  # so that they are reported, and refused below
             output_loading_info=True,
         )
-    misfits = [*report["missing_keys"], *report["unexpected_keys"]]
+    unused = list(report["unexpected_keys"])
+    if is_multimodal:
+        unused = [
+            weight_name for weight_name in unused if hasattr(model, weight_name.split(".")[0])
+        ]
+    misfits = [*report["missing_keys"], *unused]
     misfits += [weight_name for weight_name, *_ in report["mismatched_keys"]]
     if misfits:
         raise mismatch(name, min(misfits))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from inspect import signature
 from typing import Any
 
 import torch
@@ -67,6 +68,14 @@ class Head:
         return F.cross_entropy(self(features).float(), targets, reduction="sum")
 
 
+@dataclass
+class _Cache:
+    """What a model has kept of the tokens that it has read."""
+
+    length: int = 0
+    inputs: dict[str, Any] = field(default_factory=dict)  # by which it goes on from there
+
+
 class TransformersNetwork(FamilyNetwork):
     """Any causal language model of transformers, which is in `model`."""
 
@@ -79,7 +88,7 @@ class TransformersNetwork(FamilyNetwork):
         if text_config is not self.model.config:
             # Text never reaches the parts for images and sound, so they stay as they are.
             self.model.requires_grad_(False)
-            self.model.get_decoder().requires_grad_(True)
+            self.model.base_model.get_decoder().requires_grad_(True)
             self.head_layer.requires_grad_(True)
         self.balancing_share = 0.0  # of the experts' auxiliary loss
         if getattr(text_config, "output_router_logits", False):
@@ -112,8 +121,8 @@ class TransformersNetwork(FamilyNetwork):
     def linear_layers(self) -> list[nn.Module]:
         """List the blocks' linear layers, but for those that would not use an adapter.
 
-        Those are the ones whose weight their owner reads directly, as Mamba does, and routers
-        that return more than their product.
+        Those are the ones whose weight their owner reads directly, as Mamba does, and those
+        that return something else than the plain product, as some routers do.
         """
         outputs = self._outputs_by_layer()
         layers: list[nn.Module] = []
@@ -122,7 +131,7 @@ class TransformersNetwork(FamilyNetwork):
                 if not isinstance(layer, nn.Linear | Conv1D):
                     continue
                 # An expert that got no token of the trial has not run at all.
-                is_called = owner not in outputs or isinstance(outputs.get(layer), Tensor)
+                is_called = owner not in outputs or _is_product(layer, outputs.get(layer))
                 # Mamba's kernel for GPUs reads this weight directly too, so PEFT refuses it.
                 is_in_kernel = name == "out_proj" and hasattr(owner, "A_log")
                 if is_called and not is_in_kernel:
@@ -136,7 +145,7 @@ class TransformersNetwork(FamilyNetwork):
                 f"transformers cannot recompute the blocks of a {self.shape.name} model. "
                 "Leave model.activation_checkpointing out."
             )
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.activation_checkpointing_enable()
 
     # Computing
 
@@ -165,13 +174,19 @@ class TransformersNetwork(FamilyNetwork):
         return nats + self.balancing_share * imbalance * is_scored.sum()  # it is a mean
 
     def new_caches(self) -> list[Any]:
-        """Return a place for the arguments by which the model goes on from earlier tokens."""
-        return [{}]
+        return [_Cache()]
 
     def next_logits(self, tokens: Tensor, caches: list[Any]) -> Tensor:
         """Read `tokens` after the cached ones, and return the last logits (batch, vocab_size)."""
-        features, output = self._run_up_to_head(tokens, use_cache=True, **caches[0])
-        caches[0] = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+        cache = caches[0]
+        inputs = dict(cache.inputs)
+        end = cache.length + tokens.size(1)
+        if "position_ids" in signature(self.model.forward).parameters:  # else some count from 0
+            positions = torch.arange(cache.length, end, device=tokens.device)
+            inputs["position_ids"] = positions.expand_as(tokens)
+        features, output = self._run_up_to_head(tokens, use_cache=True, **inputs)
+        cache.inputs = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+        cache.length = end
         return self.head(features[:, -1])
 
     def _run(self, tokens: Tensor, use_cache: bool = False, **inputs: Any) -> Any:
@@ -231,6 +246,12 @@ class TransformersNetwork(FamilyNetwork):
                 hooks.enter_context(layer.register_forward_hook(note))
             self(self._trial_tokens())
         return outputs
+
+
+def _is_product(layer: nn.Linear | Conv1D, output: Any) -> bool:
+    """Tell by its shape whether a linear layer's output is the product with its whole weight."""
+    width = layer.out_features if isinstance(layer, nn.Linear) else layer.nf
+    return isinstance(output, Tensor) and output.size(-1) == width
 
 
 @contextmanager
