@@ -20,7 +20,10 @@ def starting_weights(base: StoredModel, shape: Architecture) -> dict[str, Tensor
 
 
 def starting_weights_for(network: FamilyNetwork, base: StoredModel) -> dict[str, Tensor]:
-    """Do the same for a model of another family, where any weight may have a row for each token."""
+    """Return the base's weights for a model of another family, with a row for each new token.
+
+    Families name their weights differently, so those with a row for each token are found by size.
+    """
     weights = dict(base.weights)
     vocab_size = network.shape.vocab_size
     for name, wanted in network.state_dict().items():

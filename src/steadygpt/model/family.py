@@ -1,4 +1,7 @@
-"""A model of another family than the GPT's, which an add-on computes: its sizes and its network."""
+"""A model of another family than the GPT's, like a Gemma or a Mamba: its sizes and its network.
+
+The base trains and stores such a model through these two classes. An add-on computes it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -25,7 +28,7 @@ class Family:
     n_layers: int
     emb_dim: int
     tie_weights: bool
-    block_weights: int  # in the matrices of one block, on average
+    block_weights: int  # the parameters of one block, on average
 
     def as_settings(self) -> dict[str, Any]:
         """Return those `model.*` settings that it has too. The others say nothing about it."""
@@ -69,7 +72,8 @@ class FamilyNetwork(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def token_embedding(self) -> nn.Module: ...
+    def token_embedding(self) -> nn.Module:
+        """The layer that looks up the tokens."""
 
     @property
     @abstractmethod
@@ -82,19 +86,24 @@ class FamilyNetwork(nn.Module, ABC):
         """What turns `features` into logits."""
 
     @abstractmethod
-    def features(self, tokens: Tensor) -> Tensor: ...
+    def features(self, tokens: Tensor) -> Tensor:
+        """Turn tokens (batch, time) into what `head` reads (batch, time, width)."""
 
     @abstractmethod
-    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor: ...
+    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """Sum the cross-entropy over the targets, without holding all the logits."""
 
     @abstractmethod
-    def new_caches(self) -> list[Any]: ...
+    def new_caches(self) -> list[Any]:
+        """Return empty caches, for `next_logits` to fill."""
 
     @abstractmethod
-    def next_logits(self, tokens: Tensor, caches: list[Any]) -> Tensor: ...
+    def next_logits(self, tokens: Tensor, caches: list[Any]) -> Tensor:
+        """Read `tokens` after the cached ones, and return the last logits (batch, vocab_size)."""
 
     @abstractmethod
-    def checkpoint_activations(self) -> None: ...
+    def checkpoint_activations(self) -> None:
+        """Recompute each block in the backward pass, in place of keeping what it computed."""
 
     @abstractmethod
     def linear_layers(self) -> list[nn.Module]:

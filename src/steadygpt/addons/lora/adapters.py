@@ -6,7 +6,6 @@ As in PEFT, the queries, keys and values of a Llama each have an A and a B of th
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -192,7 +191,10 @@ def _adapt_gpt(gpt: GPT, lora: Lora) -> None:
 
 
 def _adapt_family(network: FamilyNetwork, lora: Lora) -> None:
-    """Do the same for a model of another family, whose layers have classes of their own."""
+    """Turn the layers of a model that transformers computes into layers with adapters.
+
+    Each family has layer classes of its own, so the adapted classes are made here.
+    """
     layer: Any
     for layer in network.linear_layers():
         layer.__class__ = _class_from(LinearAdapter, type(layer))
@@ -210,7 +212,6 @@ def _adapt_family(network: FamilyNetwork, lora: Lora) -> None:
     _add_token_rows(embedding, head, network.shape.tie_weights, lora.tokens)
 
 
-@cache
 def _class_from(outer: type, inner: type) -> Any:
     """Make the class of a layer that runs `outer`'s `forward`, which calls that of `inner`."""
     return type(f"{outer.__name__}{inner.__name__}", (outer, inner), {})
@@ -285,7 +286,10 @@ def merged(weights: Mapping[str, Tensor], shape: Architecture, lora: Lora) -> di
 
 @torch.no_grad()
 def merged_family(weights: Mapping[str, Tensor], family: Family, lora: Lora) -> dict[str, Tensor]:
-    """Do the same for a model of another family. Only its layers tell how their weights lie."""
+    """Add the adapters to the frozen weights of a model that transformers computes.
+
+    The network is built for this, since only a layer's class tells if its weight is transposed.
+    """
     network = family.build()
     adapt(network, lora)
     network.load_state_dict(weights)

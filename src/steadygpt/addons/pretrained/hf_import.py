@@ -289,6 +289,7 @@ class HuggingFaceModel:
 
 
 def _checksum(tensor: torch.Tensor) -> int:
+    """Sum up a tensor's bytes, so that a remembered probe is never that of other weights."""
     return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)
 
 

@@ -1,7 +1,8 @@
 """Having transformers read a config and build a model. It runs no foreign code and fetches nothing.
 
 transformers is never given a model's name or folder. It gets a config that we have cleaned, and
-tensors that we have read from safetensors files.
+tensors that we have read from safetensors files. A `Family` is our record of such a model: its
+config as text, which a checkpoint stores, and its main sizes.
 """
 
 import json
@@ -119,7 +120,7 @@ def _without_code(value: Any) -> Any:
 def model_class(config: Config) -> Any:
     """Return transformers' class that predicts the next token for a config, or None."""
     causal_models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    causal_class = causal_models.get(type(config), None)
+    causal_class: Any = causal_models.get(type(config), None)
     text_kind = type(config.get_text_config())
     # A multimodal model reads plain text too. It is built whole if it has no class for text alone,
     # like Mistral 3, or if its text model has no config that can stand alone, like Mllama.

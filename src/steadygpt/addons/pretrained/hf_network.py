@@ -1,4 +1,8 @@
-"""transformers' own model, as a network that trains, scores and generates like our GPT."""
+"""transformers' own model, as a network that trains, scores and generates like our GPT.
+
+To save memory, the model is run without its last layer, the head. That gives the features, from
+which the logits are then computed for a few tokens at a time.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -49,6 +53,7 @@ class Head:
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """Sum the cross-entropy of features (n, width), for a slice of the rows at a time."""
+        # `head_loss` reads only the weight, so it would miss a bias, a cap or an adapter.
         is_plain = type(self.layer) is nn.Linear and self.layer.bias is None and self.cap is None
         if is_plain:
             return head_loss(features * self.scale, self.weight, targets)
@@ -95,7 +100,7 @@ class TransformersNetwork(FamilyNetwork):
             self.balancing_share = getattr(text_config, "router_aux_loss_coef", 0.0)
         with hf_models.refusing_failure(f"The {family.name} model"):
             self._head = self._measured_head()
-        self.stock_parts = list_parts(self)
+        self.stock_parts = list_parts(self)  # so that a later change by the user shows
 
     # Its parts
 
@@ -169,9 +174,9 @@ class TransformersNetwork(FamilyNetwork):
         features, output = self._run_up_to_head(tokens, attention_mask=is_text.long())
         nats = self.head.loss(features.flatten(0, 1), targets.flatten())
         imbalance = getattr(output, "aux_loss", None)
-        if imbalance is None:
+        if imbalance is None:  # its config asks for one, and it has no layer with experts
             return nats
-        return nats + self.balancing_share * imbalance * is_scored.sum()  # it is a mean
+        return nats + self.balancing_share * imbalance * is_scored.sum()  # as a sum, like `nats`
 
     def new_caches(self) -> list[Any]:
         return [_Cache()]
@@ -200,6 +205,7 @@ class TransformersNetwork(FamilyNetwork):
         taken = []
 
         def take_features(features: Tensor) -> Tensor:
+            """Keep the head's input, and give the model one row of logits to finish with."""
             taken.append(features)
             return features.new_zeros(len(features), 1, self.shape.vocab_size)
 
@@ -220,6 +226,7 @@ class TransformersNetwork(FamilyNetwork):
         """
         scores = torch.linspace(-100, 100, _TRIED_TOKENS * self.shape.vocab_size, device="cpu")
         scores = scores.view(1, _TRIED_TOKENS, -1)
+        # These two show the scale and the cap. All the others then test what has been found.
         scores[0, 0, 0] = _FAINT_LOGIT
         scores[0, 0, 1] = _HUGE_LOGIT
         with evaluating(self), _computing_as(self.head_layer, lambda _: scores.clone()):

@@ -85,11 +85,12 @@ def _computes_the_same(stated: Config, ours: Config) -> bool:
     A number that ours lacks might be a length, and act only on a longer text than is tried. So
     transformers must not read it at all.
     """
+    # The trial itself judges a key that is only on or off, and `_read_modern` the rope scaling.
     more_than_switches = {key for key, value in vars(stated).items() if value and value is not True}
     unknown_keys = more_than_switches - vars(ours).keys() - set(ROPE_SCALING)
     tokens = torch.arange(min(_TRIED_TOKENS, ours.max_position_embeddings)).unsqueeze(0)
     read_keys = set()
-    read_attribute = type(stated).__getattribute__
+    read_attribute: Any = type(stated).__getattribute__
 
     def note_reading(config: Config, key: str) -> Any:
         read_keys.add(key)
@@ -121,6 +122,7 @@ def _miniature(config: Config) -> Model:
         tiny.n_inner = 8
     else:
         usual_head_size = config.hidden_size // config.num_attention_heads
+        # The heads keep their size, on which RoPE depends.
         tiny.head_dim = getattr(config, "head_dim", None) or usual_head_size
         tiny.hidden_size = 4
         tiny.intermediate_size = 8
