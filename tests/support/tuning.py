@@ -156,11 +156,12 @@ def tuned(tmp_path_factory, bases, steady, session_cache):
 
     def make(family):
         if family not in made:
-            made[family] = Project(tmp_path_factory.mktemp("tuned"), steady)
-            made[family].fit(
+            project = Project(tmp_path_factory.mktemp("tuned"), steady)
+            project.fit(
                 *tuning(bases[family], "--model.lora_rank=4", "--trainer.max_steps=48")
             ).ok()
-            put_probe(best_checkpoint(made[family].run()))
+            put_probe(best_checkpoint(project.run()))
+            made[family] = project  # only now, since the fit may have skipped the test
         return made[family].run()
 
     return make
