@@ -227,7 +227,8 @@ class ReadingSettings:
     """Patterns as in `.gitignore`, for the files of a folder or a glob that are not to be read.
     One that begins with `!` brings back a file that git ignores."""
     text_field: str = text_setting("text")
-    """The field or column of JSON, CSV or Parquet records that holds the text."""
+    """The field or column of JSON, CSV or Parquet records that holds the text, or a path into
+    nested records, like `tweet.full_text` or `messages[].text`."""
     ignore_fields: list[str] | None = text_setting(None, is_hashed=False)
     """Fields of a chat's row or message to leave out. Any other that has no place is refused.
     With `split` among them, that column gives no sets."""
@@ -263,7 +264,7 @@ class DataSettings(ReadingSettings):
 
     path: str | list[str] = source_setting("")
     """A file, folder, glob or URL, or a list of these. End an http URL in `#sha256=HEX` to pin
-    it."""
+    it. A dataset of the hub is `hf://datasets/OWNER/NAME`."""
     val_path: str | list[str] | None = source_setting(None)
     """Validate on this source, or list of sources, in place of `val_fraction`."""
     test_path: str | list[str] | None = source_setting(None)

@@ -63,6 +63,7 @@ class SourceCard:
     val_unlikeness: float = 0.0  # how far a held-out end is from the rest, from 0 to 1
     cut_chats: int = 0  # that are longer than a window
     test_only: bool = False
+    revision: str = ""  # of a dataset of the hub, on which a resumed run goes on
     opened_files: dict[str, int] = field(default_factory=dict)  # by add-ons, like {"PDF": 3}
     libraries: dict[str, str] = field(default_factory=dict)  # the version of each that read them
 

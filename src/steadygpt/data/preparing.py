@@ -65,7 +65,8 @@ def prepare_corpus(
     if isinstance(tokenizer, str) and tokenizer not in vocabularies.LEARNED:
         tokenizer = vocabularies.named_tokenizer(tokenizer)
     try:
-        sources = [reader.find(name, settings, also_from) for name in settings.all_paths]
+        uses = zip(settings.all_paths, settings.part_of_each_source, strict=True)
+        sources = [reader.find(name, settings, also_from, part) for name, part in uses]
         divisions = reader.divide(sources, settings)
         token_sources = _token_sources(divisions, settings, tokenizer)
         entry = CacheEntry(divisions, settings, reader, tokenizer, bpe_vocab_size, conventions)
@@ -93,6 +94,7 @@ def _add_uncached_notes(card: DataCard, sources: list[Source], settings: TextSet
     for source_card, source in zip(card.sources, sources, strict=True):
         cached_name = source_card.name
         source_card.name = source.name
+        source_card.revision = source.revision
         source_card.notes = [
             note.replace(cached_name, source.name, 1) for note in source_card.notes
         ]

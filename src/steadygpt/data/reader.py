@@ -30,6 +30,7 @@ from steadygpt.data.splitting.split_source import Splits, SplitSource, distinct
 from steadygpt.data.tokens.streaming import encode_stream
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
+from steadygpt.seams.datasets import Dataset, dataset_named
 from steadygpt.seams.examples import ExampleKind, example_kind
 from steadygpt.support.display import counted
 
@@ -46,14 +47,27 @@ class Reader:
     listed: str | None = field(default=None, repr=False)  # ids of the files that a run began with
     # The versions of the libraries that read a run's documents, where others are installed now.
     earlier_libraries: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)
+    revisions: tuple[str, ...] = field(default=(), repr=False, kw_only=True)  # of its datasets
 
-    def find(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
-        """Find a source's files, without any that have come since the run began."""
+    def find(
+        self, name: str, settings: TextSettings, also_from: Path | None, part: Part | None = None
+    ) -> Source:
+        """Find a source's files, without any that have come since the run began.
+
+        `part` is the set that the source is named for, as by `data.val_path`.
+        """
+        dataset = self.open_dataset(name)
+        if dataset:
+            return dataset.fetch(settings, part)
         source = self.list_files(name, settings, also_from)
         listed_ids = set((self.listed or "").split())
         if not listed_ids:
             return source
         return source.with_only(lambda file: id_of(file) in listed_ids)
+
+    def open_dataset(self, name: str) -> Dataset | None:
+        """Open the dataset of the hub that a name stands for, if it does, as the run found it."""
+        return dataset_named(name, self.revisions)
 
     def list_files(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
         """Find all the files that a source's name stands for now."""

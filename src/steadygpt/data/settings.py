@@ -33,6 +33,7 @@ class TextSettings(ReadingSettings):
     test_paths: tuple[str, ...] = ()
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
     example_forms: Forms = FORMS  # the fields by which a row is known as an example
+    reads_nested_text: bool = True  # by a path, which the reader of an earlier release turns off
 
     @property
     def all_paths(self) -> tuple[str, ...]:
@@ -70,6 +71,7 @@ class TextSettings(ReadingSettings):
         """Return the settings as the cache knows them, with only the number of each set's paths."""
         values: dict[str, Any] = IN_CACHE_KEYS | asdict(self)
         del values["example_forms"]  # they are there already, under their stored name
+        del values["reads_nested_text"]  # the reader's own name tells that
         for name in ("paths", "val_paths", "test_paths"):
             values[name] = len(values[name])
         return values

@@ -85,9 +85,11 @@ class FirstReleases(ThirdRelease):
         """List all of a source's files, even the by-products that 0.3 left out."""
         return locate(name, also_from, partial(listing.collect, skips_runs=self.skips_runs))
 
-    def find(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
+    def find(
+        self, name: str, settings: TextSettings, also_from: Path | None, part: Part | None = None
+    ) -> Source:
         """Find a source, without the files that were written after the run had listed them."""
-        source = super().find(name, settings, also_from)
+        source = super().find(name, settings, also_from, part)
         listed_ns = self.listed_ns
         if not listed_ns:
             return source
@@ -159,6 +161,7 @@ class FirstReleases(ThirdRelease):
         """Return the settings under which today's code reads a file's rows by the old rules."""
         settings = replace(
             settings,
+            reads_nested_text=False,
             strip_gutenberg=False,  # `_between_markers` does that instead
             is_field_typed=self.is_field_typed,
             example_forms=_CHAT_FORMS if self.version > 1 else (),

@@ -32,6 +32,9 @@ _NAME_IN_KEYS = (
 class ThirdRelease(Reader):
     """Today's reader, with each step that has changed since 0.3 put back as it was."""
 
+    def open_dataset(self, name: str) -> None:
+        """A dataset of the hub was read as a folder in remote storage."""
+
     def list_files(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
         """List a source's files, with no regard to `.gitignore` or `data.exclude`."""
         return locate(name, also_from, listing.collect).without_by_products()
@@ -56,6 +59,7 @@ class ThirdRelease(Reader):
         self, path: Path, label: str, settings: TextSettings, kind: Format, note: Note
     ) -> FileFormat:
         """Find a file's format as today, but have its rows read as 0.3 read them."""
+        settings = replace(settings, reads_nested_text=False)
         file_format = inspect_raw_file(path, label, settings, kind, note)
         return _File(**vars(file_format))
 

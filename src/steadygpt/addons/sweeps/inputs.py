@@ -18,6 +18,7 @@ from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import read_best
 from steadygpt.runs.locating import fetched
 from steadygpt.runs.own_imports import own_files
+from steadygpt.seams.datasets import dataset_named
 
 _TEXT_KEYS = ("data.path", "data.val_path", "data.test_path")
 _MODEL_KEYS = ("model.init_from", "data.tokenizer")
@@ -95,6 +96,9 @@ def _content_hash(name: str, exclude: str | list[str] | None = None) -> str:
 
     The names in a folder count too, since they may make a file the validation or the test set.
     """
+    dataset = dataset_named(name)
+    if dataset:  # its revision tells its content, so it need not be fetched
+        return dataset.revision
     source = find_source(name, exclude=exclude)
     file_names = [str(file) for file in source.files] if source.is_collection else []
     return cache.key(fingerprint(source, suffix_of), file_names)

@@ -11,6 +11,10 @@ from steadygpt.seams.shipped_examples import first_fields_in
 
 HEADER_CHARS = 4096  # at a file's start, in which a column's name is looked for
 JSON = (".json", ".jsonl")
+# What an export may put before its JSON to make it a script, like `window.YTD.tweets.part0 = `.
+JSON_IN_SCRIPT = re.compile(
+    r'\A[\s\ufeff]*(?:(?:var|let|const) [\w$]+|[\w$]+(?:\.[\w$]+)+) *=\s*(?=\[\s*\]|[\[\s]*\{\s*")'
+)
 _CELL_EDGE = re.compile(r'[,;\t|\r\n"]')  # a delimiter, a line end or a quotation mark
 _MARKUP_CHARS = 999  # at a file's start, in which a web page shows itself
 _PARQUET_MAGIC = b"PAR1\x15"
@@ -46,10 +50,11 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
     """
     suffix = suffix_of(path)
     head = head_of(file)
-    if suffix == ".json":
+    if suffix == ".json" or (settings.reads_nested_text and _is_json_in_script(file, head)):
         from steadygpt.data.reading.records import require_records
 
         require_records(file, label, settings)
+        return "jsonl"
     if suffix in JSON:
         return "jsonl"
     is_web_page = suffix.startswith(".htm") or HTML.match(head[:_MARKUP_CHARS])
@@ -65,6 +70,15 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
     if suffix in (".csv", ".tsv") or _is_table(head, settings):
         return "csv"
     return "text"
+
+
+def _is_json_in_script(file: TextIO, head: str) -> bool:
+    """Tell whether a file is a script that holds records and no program."""
+    if not JSON_IN_SCRIPT.match(head):
+        return False
+    from steadygpt.data.reading.records import is_only_data
+
+    return is_only_data(file)
 
 
 def _is_table(head: str, settings: TextSettings) -> bool:

@@ -8,8 +8,18 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from steadygpt.data.reading import nested
 from steadygpt.data.reading.decoding import Note, NotText, head_of
 from steadygpt.data.reading.documents import Records
+from steadygpt.data.reading.formats import HEADER_CHARS, JSON_IN_SCRIPT
+from steadygpt.data.reading.text_survey import (
+    PROSE,
+    TextPlace,
+    advice,
+    advised,
+    flag_for,
+    text_places,
+)
 from steadygpt.data.settings import SPLIT_COLUMN, TextSettings
 from steadygpt.errors import UserError
 from steadygpt.seams.shipped_examples import FORMS, FORMS_IN_WORDS, has_form
@@ -18,8 +28,6 @@ MAX_RECORD_CHARS = 64 * 2**20
 MAX_JSON_DEPTH = 100
 BLANK = "\ufeff\x1a \t\n\xa0"  # what editors leave on a line that looks empty
 SAMPLED_RECORDS = 100  # in which the field with the text is looked for
-# Two words in a row, like "a cat", or eight characters of a script that has no spaces.
-PROSE = re.compile(r"[^\W\d]\W{0,3}\s\W{0,3}[^\W\d]{2}|[\u0e00-\u10ff\u3040-\u9fff]{8}")
 # Up to three words that are no sentence, like `body` or `review text`.
 COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w-]+){0,2}(?<!\.)")
 _AS_IT_IS = "To train on the file as it stands, set data.format to text"
@@ -34,29 +42,108 @@ class NoSuchField(UserError):
     """A record lacks the field that should hold its text."""
 
 
+class TextElsewhere(NotText):
+    """A JSON file has text, but not in the field that is read."""
+
+    def __init__(self, label: str, field: str, sample: list[Any], places: list[TextPlace]) -> None:
+        UserError.__init__(self, f"{label}: {_no_text_at(field, sample)}. {advice(places)}")
+        # A folder's notice names only the kind. Metadata, with its few sentences, gets no advice.
+        self.kind = "JSON without text records"
+        if len(sample) > 1 or places[0].has_many_texts:
+            self.kind = f"JSON that needs {flag_for(advised(places))}"
+
+
 def with_text_field(
     records: Records, label: str, settings: TextSettings, note: Note
 ) -> tuple[Records, TextSettings]:
-    """Return the records again, and settings whose `text_field` is the one to read.
+    """Return the records with any nested text drawn out, and settings with the field to read.
 
     If none is stated and the first records lack the default one, it is their only field of text.
     """
-    if settings.is_field_stated:
-        return records, settings
     first_records = list(islice(records, SAMPLED_RECORDS))
-    rows = [record for _, record in first_records if isinstance(record, dict)]
+    records = chain(first_records, records)
+    sample = [record for _, record in first_records]
+    if settings.reads_nested_text:
+        _require_text_in_reach(sample, label, settings)
+    is_stated = settings.is_field_stated
+    if not is_stated:
+        settings = _with_inferred_field(sample, label, settings, note)
+    if not settings.reads_nested_text:
+        return records, settings
+
+    path = nested.path_for(sample, settings.text_field)
+    if path:
+        return nested.texts_at(path, records, settings, note), settings
+    if not is_stated:
+        records = nested.refusing_unread_text(records, label, settings.text_field, note)
+    return nested.with_lists_joined(records, settings.text_field, note), settings
+
+
+def _require_text_in_reach(sample: list[Any], label: str, settings: TextSettings) -> None:
+    """Refuse first records whose text is nested where it is not read, and give the path to it."""
+    field = settings.text_field
+    path = nested.path_for(sample, field)
+    needs_no_field = any(isinstance(row, str) or _is_example(row, settings) for row in sample)
+    if needs_no_field or nested.gives_text(sample, label, field) or (path and path.has_condition):
+        return
+    places = text_places(sample)
+    # For a flat table the names of its columns are advice enough, unless a path has missed them.
+    is_flat = all(_holds_strings(sample, place) for place in advised(places))
+    if not places or (is_flat and not path):
+        return
+
+    message = f"{label}: {_no_text_at(field, sample)}. {advice(places)}"
+    if nested.lacks_roles(sample[0]) or _has_prompt(_fields_in(sample)):
+        message += f"\nThat reads it as plain text. {FORMS_IN_WORDS} A message needs a 'role'."
+    raise UserError(message)
+
+
+def _no_text_at(field: str, sample: list[Any]) -> str:
+    """Say that these records have no text at a path, or that they lack a field."""
+    names = _fields_in(sample)
+    if field in names or nested.path_for(sample, field):
+        return f"there is no text at {field!r}"
+    return _lacking(field, names)
+
+
+def _fields_in(sample: list[Any]) -> list[str]:
+    rows = [record for record in sample if isinstance(record, dict)]
+    return list(dict.fromkeys(chain.from_iterable(rows)))
+
+
+def _holds_strings(sample: list[Any], place: TextPlace) -> bool:
+    """Tell whether a place is a field of the records themselves, and none has a list there."""
+    if place.is_nested:
+        return False
+    values = [row.get(place.route[0]) for row in sample if isinstance(row, dict)]
+    return not any(isinstance(value, list) for value in values)
+
+
+def _is_example(record: Any, settings: TextSettings) -> bool:
+    """Tell whether a record is an example. An export's `messages` are none, unless one says so."""
+    if not (isinstance(record, dict) and settings.takes_as_example(record)):
+        return False
+    is_export = settings.reads_nested_text and nested.lacks_roles(record)
+    return bool(settings.wants_examples) or not is_export
+
+
+def _with_inferred_field(
+    sample: list[Any], label: str, settings: TextSettings, note: Note
+) -> TextSettings:
+    """Return the settings with the records' one field of text, if they lack the default one."""
+    rows = [record for record in sample if isinstance(record, dict)]
     can_be_read = any(settings.text_field in row or settings.takes_as_example(row) for row in rows)
-    if rows and not can_be_read:
-        field = _only_text_field(rows, label, settings.text_field)
-        others = _listed(name for name in rows[0] if name != field) or "no other"
-        note(f"read from its one field of text, {field!r} (left out: {others})")
-        settings = replace(settings, text_field=field)
-    return chain(first_records, records), settings
+    if can_be_read or not rows:
+        return settings
+    field = _only_text_field(rows, label, settings.text_field)
+    others = _listed(name for name in rows[0] if name != field) or "no other"
+    note(f"read from its one field of text, {field!r} (left out: {others})")
+    return replace(settings, text_field=field)
 
 
 def _only_text_field(rows: list[dict[str, Any]], label: str, default: str) -> str:
     """Return the one field of these rows that holds text, or refuse them if that is in doubt."""
-    names = list(dict.fromkeys(chain.from_iterable(rows)))
+    names = _fields_in(rows)
     # The default in other capitals comes first. Then fields with sentences, beside which those
     # of single words are taken for ids and labels.
     candidates = (
@@ -113,13 +200,15 @@ def text_of(place: str, record: Any, field: str) -> str:
 
 def no_such_field(field: str, fields: Iterable[str]) -> str:
     """Return the message that `field` is not among a record's `fields`, with what to do."""
-    names = _listed(islice(fields, _SHOWN_FIELDS)) or "none"
-    message = (
-        f"there is no field {field!r} (found: {names}). Name the text's with --data.text_field."
-    )
+    message = f"{_lacking(field, fields)}. Name the text's with --data.text_field."
     if _has_prompt(fields):
         message += f" {FORMS_IN_WORDS}"
     return message
+
+
+def _lacking(field: str, fields: Iterable[str]) -> str:
+    names = _listed(islice(fields, _SHOWN_FIELDS)) or "none"
+    return f"there is no field {field!r} (found: {names})"
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
@@ -127,8 +216,15 @@ def lines_of(file: TextIO) -> Iterator[str]:
     return iter(lambda: file.readline(MAX_RECORD_CHARS + 1), "")
 
 
-def json_records(file: TextIO, label: str) -> Records:
-    """Yield a record for each line, or for each item of one array, which is read whole."""
+def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Records:
+    """Yield a record for each line, or for each item of one array, which is read whole.
+
+    With `takes_any_whole`, the file may also be one object of many lines, or a script that only
+    assigns an array or an object.
+    """
+    if takes_any_whole and _is_one_value(head_of(file)):
+        yield from _records_of_whole(file, label)
+        return
     place = label
     has_seen_record = False
     try:
@@ -149,7 +245,39 @@ def json_records(file: TextIO, label: str) -> Records:
         raise UserError(f"{place}: {error}") from None
 
 
-def _parse(text: str) -> Any:
+def _is_one_value(head: str) -> bool:
+    """Tell whether a file begins with an assignment, or with an object of several lines."""
+    first_line, line_end, _ = head.lstrip(BLANK).partition("\n")
+    is_left_open = first_line.rstrip().endswith(("{", "[", ",")) and bool(line_end)
+    return bool(JSON_IN_SCRIPT.match(head)) or (first_line.startswith("{") and is_left_open)
+
+
+def _records_of_whole(file: TextIO, label: str) -> Records:
+    """Yield the items of the array that a whole file is, or else its one object."""
+    text = JSON_IN_SCRIPT.sub("", file.read(MAX_RECORD_CHARS + HEADER_CHARS), count=1)
+    try:
+        value = _parse(text.lstrip("\ufeff").rstrip(f";{BLANK}"), is_whole_file=True)
+    except ValueError as error:
+        raise UserError(f"{label}: {error}") from None
+    for number, record in enumerate(value if isinstance(value, list) else [value], 1):
+        yield f"{label}, record {number}", record
+
+
+def is_only_data(file: TextIO) -> bool:
+    """Tell whether a script that assigns JSON does nothing else. It may be cut off."""
+    text = JSON_IN_SCRIPT.sub("", file.read(MAX_RECORD_CHARS), count=1).rstrip(f";{BLANK}")
+    file.seek(0)
+    try:
+        _, end = json.JSONDecoder(strict=False).raw_decode(text)
+    except json.JSONDecodeError as error:
+        is_at_end = error.pos > len(text) - len("false")  # an error points at its word's start
+        return is_at_end or error.msg.startswith("Unterminated string")
+    except RecursionError:
+        return False
+    return end == len(text)
+
+
+def _parse(text: str, is_whole_file: bool = False) -> Any:
     """Parse JSON, or raise a ValueError with a remedy if it is damaged, too long or too deep."""
     if len(text) > MAX_RECORD_CHARS:
         raise ValueError(
@@ -164,6 +292,8 @@ def _parse(text: str) -> Any:
         remedy = "Each line must be one whole JSON object: fix or remove this one."
         if text.lstrip().startswith("["):
             remedy = "The array is damaged: fix it."
+        elif is_whole_file:
+            remedy = "Fix it, or write each object on one line."
         raise ValueError(
             f"not valid JSON ({error.msg}, {line}column {error.colno}). {remedy}"
         ) from None
@@ -212,29 +342,51 @@ def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     Such a file may be a folder's metadata, which is then skipped.
     """
     is_array = _begins_an_array(file)
+    # One object with fields like `input` and `output` is more likely a config than an example.
+    may_be_example = not _is_one_value(head_of(file))
+    sample = _sample_of(file, label) if settings.reads_nested_text else []
+    if nested.gives_text(sample, label, settings.text_field):
+        return
     try:
-        for place, record in islice(json_records(file, label), 1):
+        for place, record in islice(json_records(file, label, settings.reads_nested_text), 1):
             has_more = is_array or bool(file.readline(1).strip())
             may_infer_field = has_more and not settings.is_field_stated
-            if isinstance(record, dict) and (may_infer_field or settings.takes_as_example(record)):
+            is_example = may_be_example and _is_example(record, settings)
+            if is_example or (may_infer_field and isinstance(record, dict)):
                 return
             text_of(place, record, settings.text_field)  # raises if it has no text
     except UserError as error:
         file.seek(0)
         text = file.read(MAX_RECORD_CHARS)
-        kind, remedy = _diagnose_json(text, error)
-        refusal = NotText(label, kind, remedy)
+        places = text_places(sample)
+        refusal: NotText
+        if places:
+            refusal = TextElsewhere(label, settings.text_field, sample, places)
+        else:
+            refusal = NotText(label, *_diagnose_json(text, error))
         known_fields = (settings.text_field, *(form[0] for form in FORMS))
         if is_array and any(f'"{field}"' in text for field in known_fields):
             raise UserError(str(refusal)) from None  # so a folder does not go on without its texts
         raise refusal from None
 
 
+def _sample_of(file: TextIO, label: str) -> list[Any]:
+    """Return a JSON file's first records, or none if it is damaged."""
+    try:
+        records = json_records(file, label, takes_any_whole=True)
+        return [record for _, record in islice(records, SAMPLED_RECORDS)]
+    except UserError:
+        return []
+    finally:
+        file.seek(0)
+
+
 def _diagnose_json(text: str, error: UserError) -> tuple[str, str]:
     """Return what kind of file this unreadable JSON is, and the cause or the remedy."""
     cause = f"At {error}".rstrip(".")
     try:
-        value, _ = json.JSONDecoder(strict=False).raw_decode(text.lstrip(BLANK))
+        start = JSON_IN_SCRIPT.sub("", text, count=1).lstrip(BLANK)
+        value, _ = json.JSONDecoder(strict=False).raw_decode(start)
     except (ValueError, RecursionError):
         kind = "damaged JSON" if len(text) < MAX_RECORD_CHARS else "JSON over the limit"
         return kind, cause
@@ -258,7 +410,7 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
             table = pyarrow.parquet.ParquetFile(
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-            columns = _columns_to_read(table.schema_arrow.names, label, settings)
+            columns = _columns_to_read(table, label, settings)
             batches = table.iter_batches(batch_size=256, columns=columns)
             rows = chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, row in enumerate(rows, 1):
@@ -270,17 +422,24 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
             ) from None
 
 
-def _columns_to_read(names: list[str], label: str, settings: TextSettings) -> list[str]:
+def _columns_to_read(table: Any, label: str, settings: TextSettings) -> list[str]:
     """Choose among a Parquet file's columns, or refuse it if it lacks the stated one.
 
     Plain text needs only its own column and `split`. For examples, or to infer the text's
-    column, all are read.
+    column, all are read. So are those with nested text, unless a column is stated.
     """
+    names = list(table.schema_arrow.names)
     field = settings.text_field
+    nested_strings = [
+        leaf.path
+        for leaf in table.schema
+        if leaf.path != leaf.name and leaf.logical_type.type == "STRING"
+    ]
     if field not in names:
-        if settings.is_field_stated and not settings.takes_as_example(names):
+        if settings.is_field_stated and not (settings.takes_as_example(names) or nested_strings):
             raise UserError(f"{label}: {no_such_field(field, names)}")
         return names
     if has_form(names, settings.example_forms):
         return names
-    return [name for name in names if name == field or name.lower() == SPLIT_COLUMN]
+    columns = [name for name in names if name == field or name.lower() == SPLIT_COLUMN]
+    return columns if settings.is_field_stated else columns + nested_strings

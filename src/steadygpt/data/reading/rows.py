@@ -22,7 +22,7 @@ def rows_in(file: FileFormat, path: Path, label: str, note: Note) -> Records:
         return
     with decoding.open_text(path, label, file.encoding) as text:
         if file.kind in ("json", "jsonl"):
-            yield from records.json_records(text, label)
+            yield from records.json_records(text, label, file.settings.reads_nested_text)
             return
         delimiters = "\t" if file.kind == "tsv" else tables.DELIMITERS
         table, field = tables.find_table(decoding.head_of(text), file.settings, delimiters)

@@ -6,13 +6,15 @@ import os
 import re
 import time
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from steadygpt.data import cache
+from steadygpt.data.settings import Part
 from steadygpt.errors import UserError
+from steadygpt.seams.datasets import dataset_like
 from steadygpt.seams.files import has_archive_name
 from steadygpt.seams.storage import storage_for
 from steadygpt.support import files
@@ -54,6 +56,9 @@ class Source:
     used_patterns: frozenset[str] = frozenset()  # of `data.exclude`
     # Each folder in the cache that holds an archive's files, with that archive's label.
     archives: dict[Path, str] = field(default_factory=dict)
+    # Of a dataset of the hub: each file's set, and the word by which it is opened again as it is.
+    declared_sets: Mapping[Path, Part] | None = None
+    revision: str = ""
 
     def label(self, file: Path) -> str:
         """Return what a message calls one of these files."""
@@ -231,6 +236,8 @@ def _no_match(name: str, path: Path) -> UserError:
     hint = "Check data.path."
     if similar:
         hint = f"Did you mean {quoted(str(path.with_name(similar[0])))}?"
+    elif dataset_like(name):
+        hint = f"If you mean the hub's dataset, write {dataset_like(name)}"
     return UserError(f"No file or folder matches {name} (looking from {Path.cwd()}). {hint}")
 
 

@@ -13,10 +13,10 @@ from steadygpt.data.reading.formats import HEADER_CHARS
 from steadygpt.data.reading.records import (
     BLANK,
     MAX_RECORD_CHARS,
-    PROSE,
     lines_of,
     no_such_field,
 )
+from steadygpt.data.reading.text_survey import PROSE
 from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
 from steadygpt.seams.shipped_examples import WHOLE_EXAMPLES, first_fields_in

@@ -63,9 +63,10 @@ class Division:
         files_by_use: dict[str, list[Path]] = {}
         for file, reason in self.left_out.items():
             files_by_use.setdefault(reason, []).append(file)
+        why = "as its dataset has it" if self.source.declared_sets else "by its name"
         for part in HELD_OUT:
             if part in parts_with_text and not self.only:
-                files_by_use[f"the {SET_NAMES[part]} set, by its name"] = list(self.files(part))
+                files_by_use[f"the {SET_NAMES[part]} set, {why}"] = list(self.files(part))
         not_held_out = "read like the other files, and not held out by its name"
         files_by_use[not_held_out] = list(self.despite_names)
 
@@ -119,17 +120,23 @@ def divide(
 
 
 def _guess_by_names(sources: list[Source]) -> list["Guesses"]:
-    """Guess from their names which files are held out. A file alone is always trained on."""
-    if len(sources) == 1 and len(sources[0].files) == 1:
-        return [{}]
+    """Guess from their names which files are held out, unless their dataset declares that.
+
+    A file alone is always trained on.
+    """
+    undeclared = [source for source in sources if not source.declared_sets]
+    if sum(len(source.files) for source in undeclared) < 2:
+        return [{} for _ in sources]
     from steadygpt.data.splitting.named_parts import guess_sets
 
-    return guess_sets(sources)
+    guesses = iter(guess_sets(undeclared))
+    return [{} if source.declared_sets else next(guesses) for source in sources]
 
 
 def _held_out_files(source: Source, guesses: "Guesses", stated_files: NamedParts) -> NamedParts:
-    """Return the source's files that are surely held out: by their names, or as the user stated."""
+    """Return the source's files that are surely held out: by their names, or as is stated."""
     named = {file: guess.part for file, guess in guesses.items() if guess.is_sure}
+    named |= {file: part for file, part in (source.declared_sets or {}).items() if part in HELD_OUT}
     if stated_files:  # resolving every path is slow
         for file in source.files:
             stated_part = stated_files.get(file.resolve())

@@ -49,6 +49,10 @@ def _readers_of(stored: Extras, settings: TextSettings) -> list[Reader]:
     earlier_libraries = _replaced_libraries(stored)
     if earlier_libraries:
         readers.insert(0, Reader(earlier_libraries=earlier_libraries))
+    # A dataset of the hub is read as it was, whatever has been pushed to it since.
+    sources = (stored.get("data") or {}).get("sources", [])
+    revisions = tuple(source["revision"] for source in sources if source.get("revision"))
+    readers = [replace(reader, revisions=revisions) for reader in readers]
     # A folder may have gained files since, like the run's own log. So first try only those it had.
     listed = stored.get("listed_files")
     if listed:

@@ -1,0 +1,69 @@
+"""Choosing the shards that hold as much text as `data.max_train_bytes` asks for."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from steadygpt.addons.datasets.hub import Snapshot
+from steadygpt.data import cache
+from steadygpt.data.reading.decoding import NotText
+from steadygpt.data.reading.documents import inspect_file
+from steadygpt.data.settings import Format, TextSettings
+from steadygpt.support.files import write_text
+
+SPARE_TEXT = 1.1  # the other shards may hold less text for their size than the first does
+
+
+def shards_for(
+    snapshot: Snapshot, paths: list[str], wanted_bytes: float, settings: TextSettings, kind: Format
+) -> list[str]:
+    """Return the fewest evenly spread shards that are likely to hold this much text.
+
+    A file's size says little of its text, since it may be packed, or have other columns. So the
+    first shard is fetched and measured, and stands for the others.
+    """
+    wanted_bytes *= SPARE_TEXT
+    first_text_bytes = _text_bytes(snapshot, paths[0], math.ceil(wanted_bytes), settings, kind)
+    if not first_text_bytes:  # nothing is known of the others then
+        return paths
+    wanted_file_bytes = snapshot.sizes[paths[0]] * wanted_bytes / first_text_bytes
+    fewest = math.ceil(wanted_file_bytes / max(snapshot.sizes[path] for path in paths))
+    for count in range(fewest, len(paths)):
+        spread = [paths[index * len(paths) // count] for index in range(count)]
+        if sum(snapshot.sizes[path] for path in spread) >= wanted_file_bytes:
+            return spread
+    return paths
+
+
+def _text_bytes(
+    snapshot: Snapshot, path: str, enough_bytes: int, settings: TextSettings, kind: Format
+) -> int:
+    """Measure the text in a shard, and remember that, since every launch of the run asks."""
+    key = cache.key(snapshot.commit, path, enough_bytes, settings.for_cache_key(), kind)
+    remembered = cache.entry("downloads", f"{key}.bytes")
+    with suppress(OSError, ValueError):
+        return int(remembered.read_text())
+    label = snapshot.url_of(path)
+    text_bytes = _count_text(snapshot.fetch(path), label, enough_bytes, settings, kind)
+    write_text(remembered, str(text_bytes))
+    return text_bytes
+
+
+def _count_text(
+    file: Path, label: str, enough_bytes: int, settings: TextSettings, kind: Format
+) -> int:
+    """Count a file's bytes of text, until there are enough. Tokens, or an archive, count as 0."""
+    if kind == "tokens":
+        return 0
+    text_bytes = 0
+    with suppress(NotText):
+        file_format = inspect_file(file, label, settings, kind, _unheard)
+        for piece in filter(None, file_format.documents(file, label, _unheard, None)):
+            text_bytes += len(piece.encode())
+            if text_bytes >= enough_bytes:
+                break
+    return text_bytes
+
+
+def _unheard(note: str) -> None:
+    """The file's notes are taken when it is read."""

@@ -1,0 +1,118 @@
+"""Records whose text is nested: reading it by a path, or refusing them with the path to it.
+
+A *sample* is a file's first records. An *example* is a record that an add-on reads, like a chat.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from steadygpt.data.reading.decoding import Note
+from steadygpt.data.reading.documents import Records
+from steadygpt.data.reading.field_paths import FieldPath, joined
+from steadygpt.data.reading.text_survey import TextPlace, advice, advised, text_places
+from steadygpt.data.settings import TextSettings
+from steadygpt.errors import UserError
+from steadygpt.seams.shipped_examples import WHOLE_EXAMPLES, has_form
+from steadygpt.support.display import quoted
+
+_BATCH_RECORDS = 100  # that are surveyed together
+
+
+def path_for(sample: list[Any], field: str) -> FieldPath | None:
+    """Return `field` as a path, or None if it is a field's own name, which may hold a dot."""
+    is_name = field.isidentifier() or any(field in row for row in sample if isinstance(row, dict))
+    path = FieldPath(field)
+    return path if not is_name and path.is_valid else None
+
+
+def gives_text(sample: list[Any], label: str, field: str) -> bool:
+    """Tell whether a field or a path gives any text in these records."""
+    path = path_for(sample, field)
+    if path:
+        return any(path.text_in(label, record, _unheard) for record in sample)
+    values = [record.get(field) for record in sample if isinstance(record, dict)]
+    return bool(joined(values, _unheard))
+
+
+def _unheard(note: str) -> None:
+    """The notes are taken when the records are read."""
+
+
+def texts_at(path: FieldPath, records: Records, settings: TextSettings, note: Note) -> Records:
+    """Replace each record with the text that a path reaches in it. An example stays as it is."""
+    for place, record in records:
+        is_example = isinstance(record, dict) and settings.takes_as_example(record)
+        yield place, record if is_example else path.text_in(place, record, note)
+
+
+def with_lists_joined(records: Records, field: str, note: Note) -> Records:
+    """Join up each record's field where it holds its text in pieces, like a list of paragraphs."""
+    for place, record in records:
+        value = record.get(field) if isinstance(record, dict) else None
+        if isinstance(value, list | dict):
+            text = joined([value], note)
+            if text or not value:  # a value with other things in it is left to be refused
+                record[field] = text
+        yield place, record
+
+
+def lacks_roles(record: Any) -> bool:
+    """Tell whether a record has a field like `messages`, in which no message is a chat's turn.
+
+    A chat program's export is like that. It is nested text, and no chat to tune on.
+    """
+    if not isinstance(record, dict):
+        return False
+    messages = []
+    for name, value in record.items():
+        if name.lower() in WHOLE_EXAMPLES and isinstance(value, list):
+            messages += value
+    if not messages or not all(isinstance(message, dict) for message in messages):
+        return False
+    fields = {name.lower() for message in messages for name in message}
+    return "role" not in fields and not ("from" in fields and fields & {"value", "content"})
+
+
+def refusing_unread_text(records: Records, label: str, field: str, note: Note) -> Records:
+    """Pass the records on, unless much of their text is nested beside the field that is read."""
+    surveyed_fields: set[str] = set()
+    for batch in _batches(records):
+        # The fields of an example are checked by its own kind.
+        rows = [row for _, row in batch if isinstance(row, dict) and field in row]
+        rows = [row for row in rows if not has_form(row) or lacks_roles(row)]
+        nesting_fields = _nesting_fields(rows)
+        if not nesting_fields <= surveyed_fields:  # the first replies may come late in a file
+            surveyed_fields |= nesting_fields
+            _check_unread_text(text_places(rows), label, field, note)
+        yield from batch
+
+
+def _batches(records: Records) -> Iterator[list[tuple[str, Any]]]:
+    return iter(lambda: list(islice(records, _BATCH_RECORDS)), [])
+
+
+def _nesting_fields(rows: list[dict[str, Any]]) -> set[str]:
+    """Name the fields that hold a list or an object with something in it."""
+    names = set()
+    for row in rows:
+        names |= {name for name, value in row.items() if value and isinstance(value, list | dict)}
+    return names
+
+
+def _check_unread_text(places: list[TextPlace], label: str, field: str, note: Note) -> None:
+    """Refuse records with replies, a list of much further text, or more text than `field` has.
+
+    Less text in a nested object is likely to be metadata, and gets a notice.
+    """
+    own = next((place for place in places if place.route == (field,)), TextPlace((field,), 0))
+    deeper = [place for place in advised(places) if place.is_nested and place is not own]
+    has_more_texts = own.links or any(place.has_many_texts for place in deeper)
+    if has_more_texts or sum(place.chars for place in deeper) > own.chars:
+        raise UserError(
+            f"{label}: the field {field!r} holds only a part of the text, and more is nested. "
+            f"{advice(places, field)}\n"
+            f"To read that field alone, state it: --data.text_field {quoted(field)}"
+        )
+    if deeper:
+        note(f"read from {field!r} alone, though there is more text at {deeper[0].path}")

@@ -1,0 +1,272 @@
+"""Finding where the text of nested records lies, so that a refusal can give the path to it.
+
+A *route* is the steps from a record to a value in it. A *place* is a route that holds prose,
+together with any deeper routes that hold more of the same, like replies.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from steadygpt.data.reading.field_paths import as_one_text
+from steadygpt.data.splitting.named_parts import parts_in
+from steadygpt.support.display import quoted
+
+# Two words in a row, like "a cat", or eight characters of a script that has no spaces.
+PROSE = re.compile(r"[^\W\d]\W{0,3}\s\W{0,3}[^\W\d]{2}|[\u0e00-\u10ff\u3040-\u9fff]{8}")
+ADVISED_SHARE = 0.1  # of the text, from which a place is part of the advised path
+NAMED_SHARE = 0.02  # from which it is at least named
+_COPIED_SHARE = 0.9  # of a route's text that another has too, from which it counts as a copy
+_MOST_PLACES = 5  # in one message
+_DIGIT = re.compile(r"\d")
+_PLAIN_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)  # any other needs quotation marks in a path
+
+
+class Each(Enum):
+    """A step to many values, as a path spells it."""
+
+    ITEM = "[]"  # of a list
+    VALUE = "*"  # of an object whose keys are ids
+
+
+Route = tuple[str | Each, ...]  # the steps from a record to a value. A string is a field's name
+
+
+@dataclass
+class TextPlace:
+    """One place at which records hold text, like `messages[].text`."""
+
+    route: Route
+    chars: int
+    position: int = 0  # among the places, in the order in which the records have them
+    # Where such texts hold more of their kind, like replies: the routes from one to the next,
+    # and how many steps of `route` lead to the first.
+    links: list[Route] = field(default_factory=list)
+    root_steps: int = 0
+
+    @property
+    def is_nested(self) -> bool:
+        return len(self.route) > 1 or bool(self.links)
+
+    @property
+    def has_many_texts(self) -> bool:
+        """Whether one record can have any number of texts here."""
+        return bool(self.links) or any(isinstance(step, Each) for step in self.route)
+
+    @property
+    def path(self) -> str:
+        """The place as `data.text_field` names it."""
+        if not self.links:
+            return _spelled(self.route)
+        root = _spelled(self.route[: self.root_steps])
+        links = _listed([_spelled(link).removesuffix(Each.ITEM.value) for link in self.links])
+        to_text = _spelled((Each.ITEM, *self.route[self.root_steps :]))
+        return f"tree({root}, &{links}){to_text}"
+
+    def absorb(self, deeper: "TextPlace") -> bool:
+        """Take in a place that is this one further down, as `replies[].text` is `text`.
+
+        Return False, and change nothing, if it is some other place.
+        """
+        # The deeper route is ours with a link put in. The first link fixes where that is.
+        splits = [self.root_steps] if self.links else reversed(range(len(self.route)))
+        for root_steps in splits:
+            link = _between(deeper.route, self.route[:root_steps], self.route[root_steps:])
+            if link:
+                self.root_steps = root_steps
+                self.chars += deeper.chars
+                self._add_link(link)
+                return True
+        return False
+
+    def _add_link(self, route: Route) -> None:
+        """Add what is left of a route once the known links have been followed, if anything is."""
+        for link in self.links:
+            if route[: len(link)] == link:
+                self._add_link(route[len(link) :])
+                return
+        if route:
+            self.links.append(route)
+
+
+def _between(route: Route, start: Route, end: Route) -> Route:
+    """Return the steps that a route has between this start and this end, if it has both."""
+    if route[: len(start)] != start or route[-len(end) :] != end:
+        return ()
+    return route[len(start) : -len(end)]
+
+
+def _spelled(route: Route) -> str:
+    """Write a route as a path, like `messages[].text`."""
+    path = ""
+    for step in route:
+        if step is Each.ITEM:
+            path += step.value
+        elif step is Each.VALUE:
+            path += f".{step.value}"
+        elif _PLAIN_NAME.fullmatch(step):
+            path += f".{step}"
+        else:
+            path += f".{json.dumps(step, ensure_ascii=False)}"
+    return path.removeprefix(".") or "@"  # which is the record itself
+
+
+def _listed(paths: list[str]) -> str:
+    return paths[0] if len(paths) == 1 else f"[{', '.join(paths)}]"
+
+
+def text_places(records: list[Any]) -> list[TextPlace]:
+    """Return the places at which these records hold prose, the one with the most first."""
+    tally = _Tally()
+    for record in records:
+        tally.add(record, (), {})
+    places: list[TextPlace] = []
+    routes = _without_held_out(tally.routes_without_copies())
+    positions = {route: position for position, route in enumerate(routes)}
+    for route in sorted(routes, key=len):
+        place = TextPlace(route, tally.chars[route], positions[route])
+        if not any(shallower.absorb(place) for shallower in places):
+            places.append(place)
+    return sorted(places, key=lambda place: place.chars, reverse=True)
+
+
+def _without_held_out(routes: list[Route]) -> list[Route]:
+    """Leave out the routes that begin with a field like `test`, if one begins with `train`."""
+    parts = {route: parts_in(str(route[0])) if route else set() for route in routes}
+    if {"train"} not in parts.values():
+        return routes
+    return [route for route in routes if parts[route] <= {"train"}]
+
+
+class _Tally:
+    """Counts the prose on each route, and how much of it repeats a text further up."""
+
+    def __init__(self) -> None:
+        self.chars: Counter[Route] = Counter()  # without white space
+        self._repeated_chars: dict[Route, Counter[Route]] = defaultdict(Counter)  # by the original
+        self._seen: set[tuple[Route, str]] = set()
+
+    def add(self, value: Any, route: Route, above: dict[Route, str]) -> None:
+        """Count a value and all in it. `above` has the texts of the objects that it lies in."""
+        text = as_one_text(value)
+        if text is not None:
+            self._add_text(text, route, above)
+        elif isinstance(value, list):
+            for item in value:
+                # A path that ends at a list reads the texts in it.
+                is_text = isinstance(item, str) and route
+                self.add(item, route if is_text else (*route, Each.ITEM), above)
+        elif isinstance(value, dict):
+            self._add_object(value, route, above)
+
+    def _add_object(self, value: dict[str, Any], route: Route, above: dict[Route, str]) -> None:
+        """Count an object's own texts, and then what lies below them."""
+        own_texts = {}
+        containers = []
+        for child_route, child in _children(value, route):
+            text = as_one_text(child)
+            if text is None:
+                containers.append((child_route, child))
+            else:
+                self._add_text(text, child_route, above)
+                own_texts[child_route] = text
+        for child_route, child in containers:
+            self.add(child, child_route, above | own_texts)
+
+    def _add_text(self, text: str, route: Route, above: dict[Route, str]) -> None:
+        """Count a text if it is prose. One that recurs, like an author's name, counts once."""
+        is_mostly_digits = 3 * len(_DIGIT.findall(text)) > len(text)  # like a date
+        if is_mostly_digits or not PROSE.search(text) or (route, text) in self._seen:
+            return
+        self._seen.add((route, text))
+        chars = len("".join(text.split()))
+        self.chars[route] += chars
+        for original_route, original in reversed(above.items()):
+            if text in original:
+                self._repeated_chars[route][original_route] += chars
+                return
+
+    def routes_without_copies(self) -> list[Route]:
+        """List the routes. Of two with the same text, keep the outer, unless the inner has more.
+
+        Exports often hold a message twice: as one string, and below it as a list of pieces.
+        """
+        copies = set()
+        for route, by_original in self._repeated_chars.items():
+            ((original, repeated_chars),) = by_original.most_common(1)
+            has_more = self.chars[route] > max(self.chars[original], by_original.total())
+            if has_more and repeated_chars >= _COPIED_SHARE * self.chars[original]:
+                copies.add(original)
+            elif by_original.total() >= _COPIED_SHARE * self.chars[route]:
+                copies.add(route)
+        return [route for route in self.chars if route not in copies]
+
+
+def _children(value: dict[str, Any], route: Route) -> Iterator[tuple[Route, Any]]:
+    """Yield an object's values, each with its route."""
+    has_ids = _is_keyed_by_ids(value)
+    for name, child in value.items():
+        yield (*route, Each.VALUE if has_ids else name), child
+
+
+def _is_keyed_by_ids(value: dict[str, Any]) -> bool:
+    """Tell whether an object is a collection of like things, and its keys no names of fields."""
+    has_one_type = len({type(child) for child in value.values()}) == 1
+    if not has_one_type or any(parts_in(name) for name in value):  # like `train` beside `test`
+        return False
+    # Most of the keys have a digit, or else all the values are objects with the same fields.
+    if 2 * sum(bool(_DIGIT.search(name)) for name in value) > len(value):
+        return True
+    shapes = {_fields_of(child) for child in value.values()}
+    return len(value) > 1 and len(shapes) == 1 and all(shapes)
+
+
+def _fields_of(value: Any) -> frozenset[str]:
+    """Return the fields of an object, or of the first in a list. Any other value has none."""
+    if isinstance(value, list) and value:
+        return _fields_of(value[0])
+    return frozenset(value) if isinstance(value, dict) else frozenset()
+
+
+def advised(places: list[TextPlace], own_field: str | None = None) -> list[TextPlace]:
+    """Return the places with much of the text, and that of `own_field`, in the records' order."""
+    total_chars = sum(place.chars for place in places)
+    chosen = places[:1]
+    for place in places[1:]:
+        if place.chars >= ADVISED_SHARE * total_chars or place.route == (own_field,):
+            chosen.append(place)
+    return sorted(chosen, key=lambda place: place.position)
+
+
+def flag_for(places: list[TextPlace]) -> str:
+    """Return the flag that reads the text at these places.
+
+    The fields of one object are read together, as in `turns[].[question, answer]`, and so in order.
+    """
+    by_object: dict[Route, list[TextPlace]] = defaultdict(list)
+    for place in places:
+        is_field = len(place.route) > 1 and isinstance(place.route[-1], str) and not place.links
+        by_object[place.route[:-1] if is_field else place.route].append(place)
+    paths = []
+    for route, siblings in by_object.items():
+        if len(siblings) > 1 and all(place.route[:-1] == route for place in siblings):
+            names = [_spelled(place.route[-1:]) for place in siblings]
+            paths.append(f"{_spelled(route)}.{_listed(names)}")
+        else:
+            paths += [place.path for place in siblings]
+    return f"--data.text_field {quoted(_listed(paths))}"
+
+
+def advice(places: list[TextPlace], own_field: str | None = None) -> str:
+    """Say where the text lies, and end with the flag that reads it."""
+    total_chars = sum(place.chars for place in places)
+    named = [place for place in places[1:] if place.chars >= NAMED_SHARE * total_chars]
+    where = places[0].path
+    if named:
+        shown = [places[0], *named][:_MOST_PLACES]
+        where = ", ".join(f"{place.path} ({place.chars / total_chars:.0%})" for place in shown)
+    return f"Its text lies at {where}. To read it, add {flag_for(advised(places, own_field))}"

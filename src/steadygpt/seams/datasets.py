@@ -1,0 +1,56 @@
+"""The seam that opens a dataset of the hub, which says for itself what its files and sets are."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Protocol
+
+from steadygpt import seams
+
+if TYPE_CHECKING:
+    from steadygpt.data.reading.sources import Source
+    from steadygpt.data.settings import Part, TextSettings
+
+DATASETS_URL = "hf://datasets/"
+
+
+class Dataset(Protocol):
+    """One revision of a dataset. Opening it fetches none of its text.
+
+    `part` is the set that it is named for, as by `data.val_path`. It is None for `data.path`.
+    """
+
+    @property
+    def revision(self) -> str:
+        """A word that names the dataset and its content, by which it can be opened again."""
+
+    def file_sizes(self, settings: "TextSettings", part: "Part | None") -> dict[str, int]:
+        """Return the bytes of each file that could be read, by its name."""
+
+    def fetch(self, settings: "TextSettings", part: "Part | None") -> "Source":
+        """Fetch the files that will be read with these settings."""
+
+
+class OpensDatasets(Protocol):
+    def open_dataset(self, name: str, revisions: Collection[str]) -> Dataset:
+        """Open the dataset of this URL, as it was if one of `revisions` is its own."""
+
+    def dataset_like(self, path: str) -> str | None:
+        """Return the URL that a missing path may have meant. Nothing may be sent anywhere."""
+
+
+def is_dataset(name: str) -> bool:
+    return name.lower().startswith(DATASETS_URL)
+
+
+def dataset_named(name: str, revisions: Collection[str] = ()) -> Dataset | None:
+    """Open the dataset that a source's name stands for, or return None for any other source."""
+    if not is_dataset(name):
+        return None
+    for addon in seams.addons_with(OpensDatasets):
+        return addon.open_dataset(name, revisions)
+    raise seams.refusal("datasets", name)
+
+
+def dataset_like(path: str) -> str | None:
+    """Return the URL of the dataset that a missing path may have meant, if it looks like one."""
+    urls = (addon.dataset_like(path) for addon in seams.addons_with(OpensDatasets))
+    return next(filter(None, urls), None)
