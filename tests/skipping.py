@@ -8,8 +8,8 @@ from steadygpt import seams
 from steadygpt.seams.shipped import SHIPPED
 
 EVERY_ADDON = (  # that is shipped
-    *("buckets", "budget", "chat", "documents", "export", "legacy", "lora", "pretrained"),
-    *("recovery", "reports", "review", "small_text", "sweeps", "verdict"),
+    *("buckets", "budget", "chat", "datasets", "documents", "export", "legacy", "lora"),
+    *("pretrained", "recovery", "reports", "review", "small_text", "sweeps", "verdict"),
 )
 # Noted before any test can pretend that an add-on is gone. One that lacks another does not work.
 WORKING = frozenset(seams.working())
