@@ -48,7 +48,11 @@ class Interrupted(SystemExit):
 
 
 class NeedsOwnProcess(Exception):
-    """Lightning starts a job's other processes by running this program again from its start."""
+    """A command would start a job of several processes, where its caller does not allow that.
+
+    Lightning starts the other processes by running this program again from its start. So the caller
+    catches this, and runs the command in a new process.
+    """
 
 
 def agreed(error: SteadyError) -> SteadyError:
@@ -58,14 +62,20 @@ def agreed(error: SteadyError) -> SteadyError:
 
 
 def require_at_least(minimum: float, group: str, **settings: float | None) -> None:
-    """Refuse any of the named settings that is given and is not `minimum` or more."""
+    """Refuse any of the named settings that is below `minimum`. None passes.
+
+    `group`, like "model." or "--", goes before the setting's name in the message.
+    """
     for name, value in settings.items():
         if value is not None and not value >= minimum:  # written so that NaN is refused too
             raise UserError(f"{group}{name} is {value}. Set it to {minimum} or more.")
 
 
 def describe_failure(error: Exception) -> str:
-    """Say in a few words what was raised, to follow "it": "raised KeyError: 'loss'"."""
+    """Describe an exception in a few words, like "raised KeyError: 'loss'".
+
+    The caller puts a subject before them, as in a message on why a check could not be made.
+    """
     first_line = str(error).strip().partition("\n")[0]
     shortened = first_line[:120].rstrip(".")
     return f"raised {type(error).__name__}: {shortened}"

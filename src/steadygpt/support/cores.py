@@ -24,7 +24,7 @@ def sharing_cores() -> Iterator[None]:
     """Stop torch's threads from spinning whenever the machine is busy, during this block."""
     ended = threading.Event()
     schedstat = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
-    if torch.get_num_threads() > 1:
+    if torch.get_num_threads() > 1:  # a single thread has no others to spin for
         threading.Thread(target=_watch, args=(schedstat, ended), daemon=True).start()
     try:
         yield
@@ -33,7 +33,11 @@ def sharing_cores() -> Iterator[None]:
 
 
 def _watch(schedstat: Path, ended: threading.Event) -> None:
-    """Until `ended`, hold a sleeping team whenever the training thread queues for a core."""
+    """Until `ended`, hold a sleeping team whenever the training thread queues for a core.
+
+    `schedstat` is the file in which Linux counts that thread's waiting. The team is taken above
+    `BUSY_SHARE` and let go only below `IDLE_SHARE`, so that it does not come and go at each poll.
+    """
     release_team = None  # an event, while a team is held
     with suppress(OSError, ValueError, IndexError):  # only Linux keeps this count
         last_queued_seconds = _queued_seconds(schedstat)
@@ -61,6 +65,9 @@ def _queued_seconds(schedstat: Path) -> float:
 
 
 def _hold_team(release: threading.Event) -> None:
-    """Have OpenMP start a team of threads for this thread, and keep it asleep until `release`."""
+    """Have OpenMP start a team of threads for this thread, and keep it asleep until `release`.
+
+    The team does no work. Its threads only outnumber the cores, which stops OpenMP's spinning.
+    """
     torch.zeros(torch.get_num_threads() * 2**16).add_(1)  # large enough to need every thread
     release.wait()

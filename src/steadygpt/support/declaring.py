@@ -64,11 +64,15 @@ class Rule:
         bounds = self._bounds_met_by(value)
         if not all(bounds.values()):
             raise UserError(f"{key} is {value}. Set it to a number {' and '.join(bounds)}.")
+        # Without a limit of its own, a whole number still has the general one of `check_limits`.
         name = key.rpartition(".")[2]
         check_limits("", {key: value}, limits={name: self.limit} if self.limit else {})
 
     def _bounds_met_by(self, value: float) -> dict[str, bool]:
-        """Return each bound in words, and whether the value meets it. NaN meets none."""
+        """Return each bound in words, and whether the value meets it. NaN meets none.
+
+        `check` joins the words into its message, like "above 0 and at most 1".
+        """
         bounds = {}
         if self.least is not None:
             bounds[f"of {self.least} or more"] = value >= self.least
@@ -83,7 +87,12 @@ class Rule:
 
 
 def setting(default: Any, *unless: Unless, is_hashed: bool = True, **rule: Any) -> Any:
-    """Return a dataclass field with a `Rule`. The string below the field is its help."""
+    """Return a dataclass field with a `Rule`. The string below the field is its help.
+
+    `rule` has the fields of `Rule`, and `unless` the cases in which the setting has no effect. A
+    setting that may be a list or a dict needs `is_hashed=False`, or its dataclass could not be
+    hashed.
+    """
     return field(default=default, hash=is_hashed, metadata={"rule": Rule(unless=unless, **rule)})
 
 
@@ -104,7 +113,10 @@ def rule_of(declared: "Field[Any]") -> Rule:
 
 
 def check_values(group: str, settings: Any) -> None:
-    """Check each field of a dataclass against its rule, and any choices that its type lists."""
+    """Check each field of a dataclass against its rule, and any choices that its type lists.
+
+    `group`, like "model", goes before each field's name in a message.
+    """
     for declared in fields(settings):
         key = f"{group}.{declared.name}"
         value = getattr(settings, declared.name)

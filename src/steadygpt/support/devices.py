@@ -41,12 +41,18 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def has_quick_bf16() -> bool:
-    """Tell whether this CPU has x86's bf16 instructions. On Arm's, no gain has been measured."""
+    """Tell whether training in bf16 is quicker on this CPU, so that it may be the default.
+
+    That takes x86's bf16 instructions. With Arm's, no gain has been measured.
+    """
     return any(_cpu_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 def limit_kernel_caches() -> None:
-    """Cap the CPU's bf16 kernels, one for each shape. Batches of all lengths fill a gigabyte."""
+    """Cap the caches in which torch keeps a bf16 CPU kernel for each shape of tensor.
+
+    Without a cap, batches of many different lengths fill a gigabyte with kernels.
+    """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")  # each is read when its cache is first used
 
@@ -59,7 +65,11 @@ def device_name(device: torch.device) -> str:
 
 
 def memory_bytes(device: torch.device) -> int | None:
-    """Return a card's memory, or the machine's up to a container's limit, if it can be read."""
+    """Return the size of a CUDA card's memory, or for any other device the machine's.
+
+    In a container, its limit counts if that is lower. Return None if neither can be read, as on
+    Windows.
+    """
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = []
@@ -72,7 +82,7 @@ def memory_bytes(device: torch.device) -> int | None:
 
 def peak_host_bytes() -> int:
     """Return the most memory that this process has held. Windows has no such count."""
-    import resource
+    import resource  # here, since Windows lacks the module
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in KiB
@@ -117,10 +127,11 @@ def cuda_starts() -> bool:
 
 
 def usable_gpu() -> torch.device | None:
-    """Return the kind of GPU on which torch can compute here, if there is one."""
+    """Return the kind of GPU on which torch can compute here, or None if there is none."""
     if cuda_starts():
         return torch.device("cuda") if _has_code_for_the_card() else None
     gpu = torch.accelerator.current_accelerator(check_available=True)  # like Apple's
+    # torch may still name CUDA here, although that has just failed to start.
     return None if gpu is None or gpu.type == "cuda" else gpu
 
 
@@ -130,7 +141,7 @@ def gpu_count() -> int:
 
 
 def default_device() -> torch.device:
-    """Return the device that `auto` means."""
+    """Return the device that `auto` means: a usable GPU that is not known to err, or the CPU."""
     gpu = usable_gpu()
     return CPU if gpu is None or _mps_fault(gpu) else gpu
 
@@ -158,7 +169,7 @@ def choose_device(name: str, setting: str = "--device") -> torch.device:
             f"There is no device {name} here: torch {torch.__version__} finds no such GPU. "
             f"Set {setting} to {choices}."
         )
-    if fault:
+    if fault:  # the user has asked for this GPU, so it is used all the same
         log.warning(fault)
     return gpu if name == "gpu" else torch.device(name)
 
@@ -175,7 +186,10 @@ def _mps_fault(gpu: torch.device) -> str | None:
 
 
 def unusable_gpu() -> str | None:
-    """Give the cause and the remedy, if there is an NVIDIA card that torch cannot use."""
+    """Give the cause and the remedy, if there is an NVIDIA card that torch cannot use.
+
+    Return None if the card works, if there is none, or if the user has hidden it on purpose.
+    """
     if cuda_starts():
         if _has_code_for_the_card():
             return None
@@ -194,7 +208,7 @@ def unusable_gpu() -> str | None:
 
 def _has_code_for_the_card() -> bool:
     """Tell whether this build of torch has kernels that the CUDA card can run."""
-    if torch.version.hip:
+    if torch.version.hip:  # an AMD card, to which NVIDIA's capabilities do not apply
         return True
     major, minor = torch.cuda.get_device_capability()
     for architecture in torch.cuda.get_arch_list():  # like sm_86, sm_90a or compute_120
@@ -208,7 +222,11 @@ def _has_code_for_the_card() -> bool:
 
 
 def _ask_the_driver() -> tuple[str, int, float] | None:
-    """Return the first card's name, the driver's major version and the card's capability."""
+    """Return the first card's name, the driver's major version and the card's capability.
+
+    It asks `nvidia-smi`, which works where torch cannot start CUDA. None means that no card is
+    listed.
+    """
     query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
     with suppress(OSError, subprocess.SubprocessError, ValueError):
         answer = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True)

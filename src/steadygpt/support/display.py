@@ -32,11 +32,16 @@ def markdown(text: str) -> str:
     """Escape text so that Markdown finds no emphasis, HTML, link, cell border or @mention in it."""
     one_line = " ".join(text.split())
     escaped = _MARKUP.sub(lambda match: "\\" + match[0], one_line)
+    # An empty HTML comment after the @ shows as nothing, and breaks up a mention.
     return printable(escaped.replace("@", "@<!-- -->"))
 
 
 def valid_unicode(text: str) -> str:
-    """Decode as UTF-8 the bytes that Python leaves in an argument under another locale."""
+    """Return text from the command line or a file's name in a form that UTF-8 can encode.
+
+    Python keeps the bytes that the locale cannot decode as lone surrogates, on which a tokenizer or
+    a writer would fail. Those bytes are decoded as UTF-8, and any that are invalid are replaced.
+    """
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
@@ -66,12 +71,15 @@ def seconds(count: float, digits: int = 3) -> str:
 
 
 def _time_unit(seconds: float) -> str:
-    """Choose the largest unit that fits. Minutes, hours and days must fit twice, as in "90 s"."""
+    """Choose the largest unit of which `seconds` is at least one.
+
+    Minutes, hours and days begin at two, so that 90 seconds are "90 s" and not "1.5 min".
+    """
     for unit, unit_seconds in _UNIT_SECONDS.items():
         least = 2 * unit_seconds if unit_seconds > 1 else unit_seconds
         if seconds >= least:
             return unit
-    return "ns" if seconds else "s"
+    return "ns" if seconds else "s"  # zero is "0 s"
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
@@ -86,7 +94,10 @@ def first_and_more(names: Sequence[str]) -> str:
 
 
 def short(path: Path) -> str:
-    """Write a path from the current folder, if it lies inside it. For a remote file, its URL."""
+    """Write a path for a message: relative if it lies in the current folder, and else absolute.
+
+    The cache's copy of a file in a remote storage is written as that file's URL.
+    """
     place = Place.of(path)
     if place.is_storage:
         return printable(str(place))
@@ -97,13 +108,17 @@ def short(path: Path) -> str:
 
 
 def command(*arguments: str | Path, module: str | None = None) -> str:
-    """Write a line that the user can paste: steadygpt as they started it, or another module."""
+    """Write a command line that the user can paste, with these arguments.
+
+    It runs steadygpt in the way that the user started it, or with `module`, like "pip", that module
+    in this Python.
+    """
     words = [short(word) if isinstance(word, Path) else printable(word) for word in arguments]
     is_activated = os.environ.get("VIRTUAL_ENV") == sys.prefix
     python = "python" if is_activated else short(Path(sys.executable))
     if module:
         program = [python, "-m", module]
-    elif Path(sys.argv[0]).parts[-2:] == ("src", "cli.py"):
+    elif Path(sys.argv[0]).parts[-2:] == ("src", "cli.py"):  # started as `python -m src.cli`
         program = [python, "-m", "src.cli"]
     else:
         program = ["steadygpt"]
@@ -137,7 +152,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> str:
     """Lay out rows in aligned columns, under the headings if there are any."""
     cells_by_line = []
     for cells in (headings, *rows):
-        if cells:
+        if cells:  # empty headings get no line
             cells_by_line.append([printable(cell or "") for cell in cells])
     widths = [max(map(len, column)) for column in zip(*cells_by_line, strict=True)]
     lines = ["   ".join(map(str.ljust, cells, widths)).rstrip() for cells in cells_by_line]

@@ -43,7 +43,10 @@ def _words(name: str) -> set[str]:
 
 
 def recognize(name: str) -> Gpu | None:
-    """Find a GPU by its name as typed, or as the driver gives it: "NVIDIA H100 80GB HBM3"."""
+    """Find a GPU by its name as typed, or as the driver gives it: "NVIDIA H100 80GB HBM3".
+
+    Return None for a GPU that the table lacks. Its peak speed is then not known.
+    """
     words = _words(name)
     if words & _OTHER_MODELS:
         return None

@@ -42,7 +42,10 @@ _held_folders: list[_HeldFolder] = []
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """Remember which folder the path leads to, for as long as this process has its lock."""
+    """Remember which folder the path leads to, for as long as this process has its lock.
+
+    Within the block, `is_in_place` notices if that folder is moved or replaced.
+    """
     spellings = frozenset({folder, folder.absolute(), folder.resolve()})
     held = _HeldFolder(spellings, os.stat(folder))
     _held_folders.append(held)
@@ -53,8 +56,12 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 def is_in_place(path: Path) -> bool:
-    """Return False if `path` lay in a locked folder, and now leads elsewhere or nowhere."""
-    # The latest first, since it may have taken an earlier one's path.
+    """Tell whether it is safe to write to `path`, because its locked folder has not moved.
+
+    A path outside every locked folder is always safe.
+    """
+    # Only the latest folder that holds the path decides, since it may have taken an earlier one's
+    # place.
     for held in _held_folders[::-1]:
         if any(path.is_relative_to(spelling) for spelling in held.spellings):
             return held.is_in_place()

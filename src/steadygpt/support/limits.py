@@ -17,13 +17,17 @@ LIMITS = {
 }
 ANY_OTHER = 10**15  # the limit of any other whole number
 MOST_DIGITS = 300  # of any number, which a float can just hold
-_NOT_SIZES = ("seed", "split_seed", "seed_everything", "unique_tokens")
+_NOT_SIZES = ("seed", "split_seed", "seed_everything", "unique_tokens")  # these have no limit
 
 
 def check_limits(
     group: str, settings: Mapping[str, object], limits: Mapping[str, int] = LIMITS
 ) -> None:
-    """Refuse a whole number over its limit. `group`, like "model." or "--", begins its name."""
+    """Refuse a whole number over its limit, as a slip of the keyboard would give.
+
+    `limits` is keyed by the last part of a setting's dotted name. `group`, like "model." or "--",
+    goes before that name in the message.
+    """
     for key, value in settings.items():
         name = key.rpartition(".")[2]
         limit = limits.get(name, ANY_OTHER)

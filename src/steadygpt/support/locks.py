@@ -34,6 +34,7 @@ def _acquire_lease(path: Path, timeout: float) -> BaseFileLock:
         on_compromise=_exit_if_taken_over,
         thread_local=False,
     )
+    # Try briefly first, so that a free lease is taken without the message below.
     with suppress(Timeout):
         lease.acquire(0.1)
         return lease
@@ -42,7 +43,7 @@ def _acquire_lease(path: Path, timeout: float) -> BaseFileLock:
     log.info(
         "Waiting up to %.0f s to see whether the holder of %s is running.", LEASE_SECONDS, path
     )
-    if timeout >= 0:
+    if timeout >= 0:  # a negative timeout already waits for ever
         timeout += 1.2 * LEASE_SECONDS
     lease.acquire(timeout)
     return lease
@@ -51,7 +52,8 @@ def _acquire_lease(path: Path, timeout: float) -> BaseFileLock:
 def _exit_if_taken_over(lost: LeaseCompromise) -> None:
     """End this process at once if it was frozen for so long that another has taken its lease.
 
-    It must write nothing more, and the saves that it has made are whole.
+    filelock calls this when a lease is in doubt. The other process now owns the files, so this
+    process must write nothing more, not even a last checkpoint. Its earlier saves are whole.
     """
     if lost.reason in ("owner-changed", "evicted"):
         log.error("Another process has taken over %s, so this one ends.", lost.lock_file)

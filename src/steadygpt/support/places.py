@@ -1,4 +1,8 @@
-"""A path or a URL, as one value that prints and saves without its secrets."""
+"""A path or a URL, as one value that prints and saves without its secrets.
+
+A storage is a remote file system that is not http, like an S3 bucket. Its files are worked on
+through a local "copy" in the cache. A pin is the `#sha256=HEX` at the end of an http URL.
+"""
 
 import re
 import urllib.parse
@@ -100,7 +104,7 @@ class Place:
 
     @property
     def has_secrets(self) -> bool:
-        """Whether saving it would drop a part of it."""
+        """Whether it holds credentials or a query, which the `saved` form leaves out."""
         return self.saved.lower() != self.typed.lower()
 
     @property
@@ -111,7 +115,10 @@ class Place:
         return PureWindowsPath(self.typed).name or "."  # which splits at either kind of slash
 
     def path(self, section: str = REMOTE) -> Path:
-        """Return the local path, or for a storage's URL that of its copy. Nothing is fetched."""
+        """Return the local path, or for a storage's URL that of its copy. Nothing is fetched.
+
+        `section` is the folder of the cache that holds the copy.
+        """
         if not self.scheme:
             return Path(self.typed).expanduser()
         if self.scheme == "file":
@@ -125,7 +132,11 @@ class Place:
         return self._path_of_copy(section)
 
     def _path_of_copy(self, section: str) -> Path:
-        """Map a storage's URL into a section of the cache: s3://a/b to SECTION/s3%3A%2F%2Fa/b."""
+        """Map a storage's URL into a section of the cache: s3://a/b to SECTION/s3%3A%2F%2Fa/b.
+
+        `Place.of` reads the URL back from that path. So the URL must hold no secret, and must not
+        lead out of its bucket's folder.
+        """
         if self.has_secrets:
             raise UserError(
                 f"The URL of {self} holds a password or a query. Leave that out, and give "
@@ -150,7 +161,10 @@ class Place:
 
 
 def is_copy(path: Path) -> bool:
-    """Tell whether a path is the cache's copy of something in a remote storage."""
+    """Tell whether a path is the cache's copy of something in a remote storage.
+
+    Such a path stands for a URL, so it need not exist until its files have been fetched.
+    """
     return Place.of(path).is_storage
 
 
@@ -176,6 +190,7 @@ def is_secret(name: str, value: object) -> bool:
         return False
     if _SECRET_NAME.fullmatch(snake_case):
         return True
+    # Any other `..._key` is a secret unless its value reads as a field's name, like "text".
     return snake_case.endswith("_key") and not _NAME_OF_A_FIELD.fullmatch(value)
 
 

@@ -25,16 +25,20 @@ def _number(variable: str, default: int = 0) -> int:
 
 
 def is_in_slurm_shell() -> bool:
-    """Tell whether this is an interactive SLURM job with several tasks, which nothing starts.
+    """Tell whether this is an interactive SLURM job that has been granted several tasks.
 
-    The job's name shows that it is interactive, by Lightning's rule.
+    A command typed there runs as one process, so it must not wait for the other tasks. The job's
+    name shows that it is interactive, by Lightning's rule.
     """
     is_interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
     return is_interactive and _number("SLURM_NTASKS") > 1
 
 
 def outside_launch() -> OutsideLaunch | None:
-    """Return this process's place in its job, if torchrun or SLURM has started it."""
+    """Return this process's place in a job that torchrun or SLURM has started.
+
+    Return None for a single process, and for the processes that `fit` starts itself.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         per_machine = _number("LOCAL_WORLD_SIZE", 1)
         return OutsideLaunch(
@@ -75,4 +79,5 @@ def is_first() -> bool:
 def parent() -> int | None:
     """Return the process id of the `fit` that started this process, if one did."""
     process_id = _number(PARENT)
+    # The starting process sets the variable in its own environment, and so finds its own id there.
     return process_id if process_id not in (0, os.getpid()) else None

@@ -52,7 +52,8 @@ def keep_freed_memory() -> None:
     """
     if sys.platform != "linux":
         return
-    # Large tensors would fragment the heap. With huge pages it is cheap to map each one afresh.
+    # Keeping large tensors would fragment the heap, so those are still mapped afresh. Where the
+    # system has huge pages that is cheap, so have torch use them, and keep only smaller blocks.
     largest_kept_bytes = 32 * _MEBIBYTE
     with suppress(OSError), open("/sys/kernel/mm/transparent_hugepage/enabled") as huge_pages:
         if "[never]" not in huge_pages.read():
@@ -72,8 +73,8 @@ def import_lightning() -> None:
     from lightning_utilities.core import imports
 
     # torchmetrics asks these two whether a library is installed. While it is imported, they say no.
-    stock_requirement_cache = imports.RequirementCache
-    stock_package_available = imports.package_available
+    real_requirement_cache = imports.RequirementCache
+    real_package_available = imports.package_available
 
     class WithoutExtras(imports.RequirementCache):
         def __bool__(self) -> bool:
@@ -81,19 +82,20 @@ def import_lightning() -> None:
             return not is_hidden and super().__bool__()
 
     def is_available(name: str) -> bool:
-        return name not in _NOT_FOR_TORCHMETRICS and stock_package_available(name)
+        return name not in _NOT_FOR_TORCHMETRICS and real_package_available(name)
 
     imports.RequirementCache = WithoutExtras  # type: ignore[misc]
     imports.package_available = is_available  # type: ignore[assignment]
     try:
         import torchmetrics  # noqa: F401
     finally:
-        imports.RequirementCache = stock_requirement_cache  # type: ignore[misc]
-        imports.package_available = stock_package_available
+        imports.RequirementCache = real_requirement_cache  # type: ignore[misc]
+        imports.package_available = real_package_available
 
     from lightning.fabric.utilities import cloud_io
 
-    # It would import each cloud's library to ask whether a local folder is in that cloud.
+    # Lightning would import each cloud's library to ask whether a local folder is in that cloud.
+    # Have it ask only the libraries that are imported already.
     cloud_io.module_available = sys.modules.__contains__  # type: ignore[assignment]
 
 
@@ -109,6 +111,7 @@ def exit_without_teardown() -> None:
         open_files = [file for file in files if not file.closed]
         for file in open_files:  # the teardown itself may close a file below its buffer
             file.flush()
+        # Each open text file lies on a binary one, so the binary files are all that need counting.
         binary_files = [file for file in open_files if not isinstance(file, io.TextIOWrapper)]
         if all(file.fileno() in (0, 1, 2) for file in binary_files):
             os._exit(0)

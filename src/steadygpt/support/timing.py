@@ -46,7 +46,7 @@ class Spread:
         )
 
     def plus(self, other: "Spread", times: float) -> "Spread":
-        """Add a multiple of another spread to this one."""
+        """Return this spread plus `times` the other, as to sum a step from its batches."""
         return Spread(
             median=self.median + times * other.median,
             low=self.low + times * other.low,
@@ -145,7 +145,11 @@ class Stopwatch:
         return category
 
     def start(self, seconds_ago: float = 0.0) -> None:
-        """Start from zero in the category of start-up, unless it is running already."""
+        """Start from zero in the category of start-up, unless it is running already.
+
+        `seconds_ago` is time that has passed before this call and counts too, like Python's own
+        start.
+        """
         if self._marks:
             return
         self._clock = Clock()
@@ -154,7 +158,10 @@ class Stopwatch:
         self._began = time.perf_counter() - seconds_ago
 
     def elapsed(self) -> float:
-        """Return the seconds since it was started. If it is not running, a usual start-up's."""
+        """Return the seconds since it was started, which count against a run's budget of time.
+
+        If it is not running, return the seconds of a usual start-up as an estimate.
+        """
         return time.perf_counter() - self._began if self._marks else _USUAL_STARTUP_SECONDS
 
     def stop(self) -> None:
@@ -166,7 +173,7 @@ class Stopwatch:
         """Count the time from now on under this category."""
         if self._marks:
             self._marks.append((category, self._clock.mark()))
-            if len(self._marks) > _MOST_UNREAD_MARKS:
+            if len(self._marks) > _MOST_UNREAD_MARKS:  # so that the list stays small
                 self._add_up_to_now()
 
     @contextmanager
@@ -181,7 +188,10 @@ class Stopwatch:
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        """Leave a block's time out of `elapsed`, by which a budget is spent."""
+        """Leave a block's time out of `elapsed`, so that a download does not use up a time budget.
+
+        The categories still count that time.
+        """
         began = time.perf_counter()
         try:
             yield
@@ -190,7 +200,10 @@ class Stopwatch:
                 self._began += time.perf_counter() - began
 
     def use(self, clock: Clock) -> None:
-        """Go on with another clock. The marks of the old one are read first."""
+        """Go on with another clock, like a GPU's once training is on the GPU.
+
+        Marks of two clocks cannot be compared, so those of the old clock are added up first.
+        """
         if self._marks:
             self._add_up_to_now()
             self._clock = clock
@@ -205,6 +218,7 @@ class Stopwatch:
         return seconds
 
     def _add_up_to_now(self) -> None:
+        """Add up all time until now, and go on in the same category."""
         self._marks.append((self._category, self._clock.mark()))
         self._add_up_marks()
 

@@ -21,23 +21,26 @@ class Export(Addon, NotesBase, SeesEnding):
     commands = {"export": Command("command", "Write a model for transformers or llama.cpp")}
 
     def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
-        """Have a fine-tune store its base's name on the hub and its licence, for the model card."""
+        """Have a fine-tune store its base's name on the hub and its licence, for the model card.
+
+        The base is the model that the run is tuned from. It may be gone by the time of the export.
+        """
         from steadygpt.addons.export.origin import NOTE, origin_as_base
 
         return {NOTE: origin_as_base(base)._asdict()}
 
     def on_ended(self, run: "Run", folder: "RunFolder", closing: Closing) -> None:
-        """Offer the command that exports this run, if it can be exported."""
+        """Add the command that exports this run to the last lines of `fit`, if one would work."""
         from steadygpt.support import display
         from steadygpt.training.overrides import is_stock_module
         from steadygpt.training.text.on_disk import tokenizer_of
 
         tokenizer, _ = tokenizer_of(run.module)
         if tokenizer is None or not folder.last.exists():
-            return
+            return  # an export needs both a tokenizer and a checkpoint
         options = ["--format", "hf", "--output", f"{folder.path.name}_hf"]
         network = run.settings["model"].get("network")
-        if network:
+        if network:  # the user's own class, which `export` imports only if it is named
             class_name = network["class_path"] if isinstance(network, dict) else network
             options += ["--network", class_name]
         elif not is_stock_module(run.module):

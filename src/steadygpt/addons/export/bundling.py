@@ -5,6 +5,7 @@ Lightning, is not needed to load them. Imports of libraries stay as they are.
 
 A module is "bundled" if it is the user's or ours. Starting from the class, each name is "taken":
 the top-level statements that bind it are copied, and the names that those use are taken in turn.
+A module's "copy" is its file in the export, which has only those statements and their imports.
 """
 
 import ast
@@ -27,7 +28,8 @@ _DEFINITIONS = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 _IMPORTS = ast.Import | ast.ImportFrom
 # In the condition of an `if` whose body does not run on import, like `__name__ == "__main__"`.
 _NOT_RUN_ON_IMPORT = re.compile("__main__|TYPE_CHECKING")
-# Our network imports these inside functions only so that a run without them starts sooner.
+# Our network imports these inside functions only so that a run without them starts sooner. Unlike
+# our other such imports, they go into an export.
 _LATE_IMPORTS = ("steadygpt.model.kernels.blocks", "steadygpt.model.kernels.head_loss")
 
 
@@ -51,7 +53,10 @@ def _parse(module: str) -> list[ast.stmt]:
 
 
 def _globals_read_in(scope: symtable.SymbolTable) -> set[str]:
-    """Return the names that a scope, or one inside it, may read from its module."""
+    """Return the names that a scope, or one inside it, may read from its module.
+
+    These are what a copied statement needs from its module, so each of them must be taken too.
+    """
     # A function's local name is never the module's. But a class may read the module's name before
     # it sets its own, as in `size = size`.
     is_function = isinstance(scope, symtable.Function)
@@ -70,19 +75,23 @@ def _imported_as(alias: ast.alias) -> str:
 
 
 def _bound_by(statement: ast.stmt | ast.ExceptHandler) -> set[str]:
-    """Return the module's names that a top-level statement sets, or sets a part of."""
+    """Return the module's names that a top-level statement sets, or sets a part of.
+
+    `Bundle.take` copies each statement that binds a needed name, like both `SIZES = {}` and a later
+    `SIZES["small"] = 64`.
+    """
     if isinstance(statement, _DEFINITIONS):
         return {statement.name}
     if isinstance(statement, _IMPORTS):
         return {_imported_as(alias) for alias in statement.names}
     if isinstance(statement, ast.If) and _NOT_RUN_ON_IMPORT.search(ast.unparse(statement.test)):
-        return set()
+        return set()  # an import of the module does not run its body
 
     names = set()
     for child in ast.iter_child_nodes(statement):
         if isinstance(child, ast.stmt | ast.ExceptHandler):  # in the body of an `if` or a `try`
             names |= _bound_by(child)
-        elif isinstance(getattr(child, "ctx", None), ast.Store):
+        elif isinstance(getattr(child, "ctx", None), ast.Store):  # the target of an assignment
             names |= _names_in_target(child)
     return names
 
@@ -119,7 +128,7 @@ class Bundle:
             self.take(cls.__module__, cls.__name__)
         while self._to_follow:
             module, statement = self._to_follow.pop()
-            _Rewriter(self, module, statement).visit(statement)
+            _Rewriter(self, module, statement).visit(statement)  # which may queue more
 
     @property
     def files(self) -> dict[str, str]:
@@ -137,7 +146,10 @@ class Bundle:
 
     @property
     def originals(self) -> dict[str, list[ast.stmt]]:
-        """The statements that were copied, as they stand in each file, by that file's path."""
+        """The copied statements before their rewriting, by the path of their file.
+
+        The scan for keys reads these, so that it can name the user's own file and line.
+        """
         by_path = {}
         for module, copied in self._copied.items():
             statements = self._statements_of(module)
@@ -145,7 +157,10 @@ class Bundle:
         return by_path
 
     def take(self, module: str, name: str) -> None:
-        """Add all that gives `name` its value in `module` to that module's copy."""
+        """Copy every statement that gives `name` its value in `module`.
+
+        The copied statements are queued in `_to_follow`, so that the names they use are taken too.
+        """
         if (module, name) in self._taken:
             return
         if not hasattr(sys.modules[module], name):  # it is a local name, or a built-in one
@@ -153,6 +168,7 @@ class Bundle:
         self._taken.add((module, name))
 
         statements = self._statements_of(module)
+        # Such a module's annotations may name what is not imported, so they must stay unevaluated.
         if any(getattr(statement, "module", "") == "__future__" for statement in statements):
             self._imports[module].add("from __future__ import annotations")
 
@@ -181,15 +197,18 @@ class Bundle:
                 continue
             if isinstance(statement, ast.ImportFrom):
                 self._link(module, name, _imported_from(statement, module), alias.name)
-            elif not _is_bundled(alias.name):  # for a bundled one, see `link_attribute`
+            elif not _is_bundled(alias.name):  # a bundled module is imported by attribute
                 self.note_library(alias.name)
                 self._imports[module].add(ast.unparse(ast.Import([alias])))
 
     def _link(self, module: str, name: str, home: str, name_at_home: str) -> None:
-        """Add `from HOME import NAME_AT_HOME as NAME` to the module's copy, and take that name."""
+        """Add `from HOME import NAME_AT_HOME as NAME` to the module's copy.
+
+        If `home` is bundled, the import points at its copy, and the name is taken into that copy.
+        """
         if _is_bundled(home):
             if isinstance(getattr(sys.modules[home], name_at_home, None), ModuleType):
-                return  # see `link_attribute`
+                return  # of a submodule, `link_attribute` imports each attribute that is used
             self.take(home, name_at_home)
             source = f".{flat_name(home)}"
         else:
@@ -208,14 +227,20 @@ class Bundle:
         return plain_name
 
     def note_library(self, module: str) -> None:
-        """Count the module's package among the needed libraries, unless it comes with Python."""
+        """Count the module's package among the needed libraries, unless it comes with Python.
+
+        The export's README lists them, so that its receiver knows what to install.
+        """
         package = module.partition(".")[0]
         if package not in sys.stdlib_module_names:
             self.libraries.add(package)
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Takes what one copied statement uses into the bundle, and points the statement at it."""
+    """Walks one copied statement, and takes each name that it uses into the bundle.
+
+    It also rewrites the statement's references to bundled modules, so that they lead to the copies.
+    """
 
     def __init__(self, bundle: Bundle, module: str, statement: ast.stmt) -> None:
         self.bundle = bundle
@@ -237,7 +262,7 @@ class _Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def _bundled_module(self, node: ast.expr) -> ModuleType | None:
-        """Return the bundled module that an expression like `my.layers` names, if it names one."""
+        """Return the bundled module that an expression like `my.layers` names, or else None."""
         value = None
         if isinstance(node, ast.Name) and node.id in self.globals:
             value = vars(sys.modules[self.module]).get(node.id)
@@ -250,7 +275,8 @@ class _Rewriter(ast.NodeTransformer):
         """Point an import inside a function at the copy of its module, and take its names."""
         home = _imported_from(node, self.module)
         if self.module.startswith("steadygpt.") and _is_bundled(home) and home not in _LATE_IMPORTS:
-            # Our other imports inside functions are for kernels that only training takes.
+            # Apart from `_LATE_IMPORTS`, what our network imports inside a function is a kernel
+            # that only training uses. It is left out, and the import becomes an error.
             return ast.parse("raise ImportError('An export has no training kernels.')").body[0]
 
         with suppress(ImportError):

@@ -34,10 +34,11 @@ class Cautions:
 
 
 def check_model(stored: StoredModel, network: str | None) -> Cautions:
-    """Have the add-on verdict check the model, or else say that it was not checked.
+    """Ask the add-on verdict whether the model recites its text. Without it, say so.
 
-    The lineage names the training sets, so that a fine-tune of the export can be checked on them
-    too. An export without one counts as a model of unknown text, like a downloaded one.
+    `network` is the class from `--network`. The lineage is a file that names the model's training
+    sets, so that a fine-tune of the export can be checked on them too. An export without that file
+    counts as a model of unknown text, like a downloaded model.
     """
     if not seams.has_addon("verdict"):
         return Cautions([_NOT_CHECKED])

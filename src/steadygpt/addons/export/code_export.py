@@ -1,4 +1,9 @@
-"""A transformers folder that brings its own code, for a network that no stock class expresses."""
+"""A transformers folder that brings its own code, for a network that no stock class expresses.
+
+That is a network of the user's own which transformers does not have. A subclass of the GPT "takes a
+shape", an `Architecture`, and any other class takes a vocabulary size and a context length. A
+bundle is the source that the class needs. A probe is a sample of a network's logits.
+"""
 
 import os
 from dataclasses import asdict
@@ -40,7 +45,7 @@ def write_with_code(
     """Write the folder for the network of this class, and return what to tell the user."""
     network_class = _exportable_class(checkpoint, class_name)
     network = build_own(checkpoint, network_class)
-    require_itself(checkpoint, network)
+    require_itself(checkpoint, network)  # it must give the logits that the checkpoint recorded
     context_length = context_length_of(checkpoint, network_class)
     _refuse_local_paths(class_name, network_arguments(checkpoint))
     logit_count = _count_logits(network)
@@ -82,7 +87,10 @@ def _exportable_class(checkpoint: Checkpoint, class_name: str) -> type:
 
 
 def _refuse_local_paths(class_name: str, arguments: dict[str, Any]) -> None:
-    """Refuse a network that takes the absolute path of something on this machine."""
+    """Refuse a network that takes the absolute path of something on this machine.
+
+    Its arguments go into `config.json`, and the export's receiver would not have that file.
+    """
     for key, value in arguments.items():
         if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):
             raise UserError(
@@ -92,7 +100,10 @@ def _refuse_local_paths(class_name: str, arguments: dict[str, Any]) -> None:
 
 
 def _count_logits(network: nn.Module) -> int:
-    """Run the network on one token, to see how many logits it gives."""
+    """Run the network on one token, to see how many logits it gives.
+
+    That is the export's `vocab_size`, which a user's network need not state anywhere.
+    """
     return forward_of(network)(torch.zeros(1, 1, dtype=torch.long)).size(-1)
 
 
@@ -141,7 +152,10 @@ def _write_code(network_class: type, folder: Path) -> set[str]:
 
 
 def _builder_source(network_class: type, imported: list[type]) -> str:
-    """Return the module whose `build_network` makes the network from `config.json`'s entries."""
+    """Return the source of `build_network`, which makes the network from `config.json`'s entries.
+
+    `imported` are the classes that it needs: the network's, and `Architecture` if that takes one.
+    """
     if takes_shape(network_class):
         sizes = "Architecture(**shape)"
     else:
@@ -153,7 +167,11 @@ def _builder_source(network_class: type, imported: list[type]) -> str:
 
 
 def _modeling_source(bundled_modules: list[str]) -> str:
-    """Return the module that transformers loads: our template, and an import of each other one."""
+    """Return the source of the module that transformers loads.
+
+    It is our template, followed by an import of each bundled module. transformers copies a model's
+    code into its cache, and takes only the files that it sees imported.
+    """
     template = Path(__file__).with_name(f"{_MODELING}.py.txt").read_text("utf-8")
     lines = ["\n\n# transformers copies only the files that this one imports like this."]
     lines += [f"from .{module} import __name__ as _" for module in bundled_modules]
@@ -184,7 +202,11 @@ def _all_tensors(network: nn.Module) -> Weights:
 
 
 def _shared_tensors(network: nn.Module) -> dict[str, str]:
-    """Map each further name of a tensor to its first, as a tied head's to the embedding's."""
+    """Map each further name of a tensor to its first, as a tied head's to the embedding's.
+
+    safetensors stores a tensor only once. The map goes into `config.json`, so that loading can fill
+    the other names.
+    """
     first_names: dict[int, str] = {}  # by the tensor's id
     shared = {}
     for name, tensor in _all_tensors(network).items():
@@ -195,7 +217,10 @@ def _shared_tensors(network: nn.Module) -> dict[str, str]:
 
 
 def _write_weights(network: nn.Module, folder: Path, dtype: WeightType) -> Weights:
-    """Write each tensor once, and return all as they are read back, by the network's names."""
+    """Write the network's tensors, with a shared one only once and the buffers unrounded.
+
+    Return them as they are read back, under every name that the network has for them.
+    """
     shared = _shared_tensors(network)
     tensors = {_PREFIX + name: tensor.detach() for name, tensor in _all_tensors(network).items()}
     distinct = {name: tensor for name, tensor in tensors.items() if name not in shared}
@@ -223,7 +248,10 @@ def _losses_with(network: nn.Module, weights: Weights) -> Losses:
 
 
 def _try_elsewhere(class_name: str, folder: Path, probe: Probe) -> None:
-    """Refuse a folder that does not give the network's logits in a clean environment."""
+    """Run the folder's code in a clean process, and refuse it unless it gives the probe's logits.
+
+    This catches a class that leans on something which the bundle lacks, like a data file.
+    """
     try:
         if probe.accepts(partial(logits_elsewhere, folder)):
             return

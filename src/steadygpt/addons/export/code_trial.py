@@ -56,7 +56,11 @@ class TrialFailed(Exception):
 
 
 def logits_elsewhere(folder: Path, tokens: Tensor) -> Tensor:
-    """Return the logits that the folder gives without the user's files and environment."""
+    """Run the exported folder's network on these tokens in a clean process. Return its logits.
+
+    The process has neither steadygpt nor the user's files and variables, so code that leans on any
+    of them fails here, with `TrialFailed`, and not later for the export's receiver.
+    """
     library_paths = [os.path.abspath(entry) for entry in sys.path if not is_users_path(Path(entry))]
     variables = {name: os.environ[name] for name in os.environ if _KEPT_VARIABLES.fullmatch(name)}
     # -I keeps Python's path to what is given here, and -B leaves no __pycache__ in the export.

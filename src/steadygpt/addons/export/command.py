@@ -1,4 +1,8 @@
-"""`export`: write a model for another program."""
+"""`export`: write a model for another program.
+
+A base is the model that a run was tuned from. A stock network is one that transformers has, and an
+"own" network is a class of the user's. A model has a `family` if it is no GPT, like a Gemma.
+"""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -72,7 +76,7 @@ def export(
 
     stored = open_model(model)
     _refuse_replacing_the_source(stored, target, output)
-    if format == "gguf" and stored.family and not is_own(stored):
+    if format == "gguf" and stored.family and not is_own(stored):  # `_form_for` refuses an own one
         raise _left_to_llama_cpp(stored.family.name, model, target, dtype)
     form = _form_for(format, stored, network)
     scorer = Scorer(stored, dtype, held_out_of(stored, network))
@@ -81,7 +85,7 @@ def export(
     try:
         with destination.scratch_beside(target, output) as scratch:
             report = _write(format, form, scratch, scorer, target)
-            cautions = check_model(stored, network)
+            cautions = check_model(stored, network)  # above all, whether it recites its text
             if format == "gguf":
                 size_bytes = _size_of_files(scratch)
                 exported_names = [target.name]
@@ -103,7 +107,10 @@ def export(
 
 
 def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed: str) -> None:
-    """Refuse a target that holds the model, or the base that its adapters need."""
+    """Refuse a target that holds the model, or the base that its adapters need.
+
+    `--overwrite` would replace them. `typed` is `--output` as the user wrote it.
+    """
     sources = [stored.path]
     if isinstance(stored, Checkpoint) and stored.has_adapters:
         sources += base_paths(stored)
@@ -115,7 +122,11 @@ def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed: str) 
 
 
 def _left_to_llama_cpp(family_name: str, model: str, target: Path, dtype: WeightType) -> UserError:
-    """Return the refusal of a GGUF file that only llama.cpp's converter writes, with the steps."""
+    """Return the refusal of `--format gguf` for a model that is no GPT.
+
+    The message has the two commands that do make the file: an export as a folder, and then
+    llama.cpp's converter.
+    """
     folder = target.with_name(f"{target.stem}_hf")
     export_folder = display.command(
         "export", str(Place(model)), "--format", "hf", "--output", folder
@@ -197,13 +208,17 @@ def _print_next_steps(stored: StoredModel, model: str, upload: str) -> None:
 
 
 def _lacks_licence(stored: StoredModel) -> bool:
-    """Tell whether the model comes from another, whose licence the export does not state."""
+    """Tell whether the model has a base whose licence is unknown, so the user must look it up."""
+    # A model that is only converted, and not trained here, counts as the export's base.
     has_base = base_name(stored) or not isinstance(stored, Checkpoint)
     return bool(has_base) and not origin_of(stored).licence
 
 
 def _text_has_left_the_cache(stored: StoredModel) -> bool:
-    """Tell whether the cache lacks the tokens of the model's run, and `prepare` could make them."""
+    """Tell whether the cache lacks the tokens of the model's run, and `prepare` could make them.
+
+    Without those tokens the export was neither scored nor checked for reciting its text.
+    """
     card = stored.ours.get("data") if isinstance(stored, Checkpoint) else None
     if not (card and is_from_text(card)):
         return False

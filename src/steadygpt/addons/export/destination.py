@@ -1,7 +1,9 @@
-"""Where an export goes. It takes its name whole, and removes only what an export has written.
+"""Where an export goes. It appears only when complete, and removes only an earlier export.
 
-Each kind of export carries a hash of itself, by which a later one knows that it is unedited and may
-be replaced. Anything else that is in the way is set aside.
+An export is written in a scratch folder, and then moved to the target, which is `--output`. Each
+kind of export carries a hash of itself, by which a later export knows that it is unedited and may
+be replaced. In a GGUF file, the hash is the value of a header key of ours, the "mark". Anything
+else that is in the way is "set aside": moved to a free name beside the target.
 """
 
 import hashlib
@@ -75,6 +77,7 @@ def _belongs_to_a_run(path: Path) -> bool:
 
 
 def _is_gguf_or_empty(file: Path) -> bool:
+    """Tell whether `--overwrite` may take this file's place, by its first bytes."""
     return file.is_file() and _header(file)[:4] in (b"GGUF", b"")
 
 
@@ -87,10 +90,12 @@ def _header(file: Path) -> bytes:
 def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
     """Yield an empty folder beside the target, while keeping other exports from that target.
 
-    What a killed export leaves is in plain sight, and the next one to that name removes it.
+    It is beside the target so that a rename can move its files there. What a killed export leaves
+    is in plain sight, and the next export to that name removes it. `typed` is `--output` as the
+    user wrote it.
     """
     folder = target.with_name(f"{target.name}.unfinished-export")
-    new_parents = [parent for parent in folder.parents if not parent.exists()]
+    new_parents = [parent for parent in folder.parents if not parent.exists()]  # to tidy away
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = locks.acquire(folder / "lock", timeout=0)
@@ -103,7 +108,7 @@ def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
 
     scratch = folder / "files"
     try:
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)  # what a killed export has left
         scratch.mkdir()
         yield scratch
     finally:
@@ -120,7 +125,10 @@ def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
 
 
 def put_file(new: Path, target: Path) -> None:
-    """Write its hash into a GGUF file, and move it to the target."""
+    """Write a new GGUF file's hash into its mark, and move the file to the target.
+
+    A file that is there is replaced if it is an unedited export, and otherwise set aside.
+    """
     with new.open("r+b") as opened:
         digest = _gguf_digest(new)
         opened.seek(_digest_offset(new))
@@ -159,7 +167,10 @@ def _gguf_digest(file: Path) -> bytes:
 
 
 def put_text(text: str, scratch: Path, target: Path) -> Path:
-    """Write a text file with its hash as the last line, and return its path."""
+    """Write a text file with its hash as the last line, and return its path.
+
+    A file that is there is replaced if its own hash still holds, and otherwise set aside.
+    """
     body = text.encode("utf-8", "surrogateescape")
     new = scratch / target.name
     new.write_bytes(body + _hash_line(body))
@@ -171,6 +182,7 @@ def put_text(text: str, scratch: Path, target: Path) -> Path:
 
 
 def _hash_line(body: bytes) -> bytes:
+    """Return the last line of a Modelfile: a comment with the hash of all before it."""
     return f"# {hashlib.sha256(body).hexdigest()}\n".encode()
 
 
@@ -188,10 +200,14 @@ def _is_unedited_text(file: Path) -> bool:
 
 
 def put_folder(new: Path, target: Path) -> list[str]:
-    """Make the files in `new` the target's model, with their hashes. Return all of their names."""
+    """Move the files in `new` to the target folder, with a manifest of their hashes.
+
+    Return the names of all of them, the manifest's too.
+    """
     hashes = {file.name: file_sha256(file) for file in sorted(new.iterdir())}
     (new / EXPORT_MANIFEST).write_text(json.dumps(hashes, indent=2))
     names = [EXPORT_MANIFEST, *hashes]
+    # A killed export may have left the target under its temporary name.
     if target.exists() or _while_replaced(target).exists():
         _replace_model(new, names, target)
     else:
@@ -200,12 +216,18 @@ def put_folder(new: Path, target: Path) -> list[str]:
 
 
 def _while_replaced(target: Path) -> Path:
-    """Return a folder's name while its files change, so that it is never seen with some of each."""
+    """Return the temporary name that the target folder has while its files are replaced.
+
+    So nothing can load the target while it holds some old files and some new.
+    """
     return target.with_name(f"{target.name}.half-replaced")
 
 
 def _replace_model(new: Path, new_names: list[str], target: Path) -> None:
-    """Move the new files into an existing folder, whose unrelated files stay."""
+    """Move the new files into an existing folder, whose unrelated files stay.
+
+    The moves are listed first and then made together, so that a failure undoes them all.
+    """
     changing = _while_replaced(target)
     moves = []
     if target.exists():
@@ -218,6 +240,7 @@ def _replace_model(new: Path, new_names: list[str], target: Path) -> None:
     exported = _unedited_exported_files(old)
     moves += [(changing / name, new / "replaced" / name) for name in sorted(exported)]
 
+    # Of the user's own files, only those that would clash with the new model are set aside.
     others = sorted({entry.name for entry in old.iterdir()} - exported)
     in_the_way = [name for name in others if _is_in_the_way(name, new_names)]
     aside = _free_name_aside(target)
@@ -244,7 +267,10 @@ def _is_in_the_way(name: str, new_names: Collection[str]) -> bool:
 
 
 def _unedited_exported_files(folder: Path) -> set[str]:
-    """Return the names of the files that are still as an export wrote them."""
+    """Return the names of the files that are still as an export wrote them.
+
+    Only these may be deleted. A folder without a readable manifest has none.
+    """
     try:
         hashes = dict(json.loads((folder / EXPORT_MANIFEST).read_bytes()))
     except (OSError, ValueError, TypeError):

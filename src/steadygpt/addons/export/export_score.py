@@ -1,6 +1,10 @@
 """Scoring an export's weights as they are written, and refusing a type that undoes the tuning.
 
 The rounded weights are computed with in fp32, so the figure is the same on any machine.
+
+The base is the model that a fine-tune began with, and the tuning is its change since. A small
+change can vanish in rounding. A window is one stretch of tokens that the model reads at once. A set
+of preferences has pairs of windows, with a chosen and a rejected answer.
 """
 
 import logging
@@ -54,14 +58,18 @@ class HeldOut:
 
 
 def held_out_of(stored: StoredModel, network: str | None) -> HeldOut | None:
-    """Return the validation set of the model's run, if the cache has it and it can be read."""
+    """Return the validation set of the model's run, on which the export is scored.
+
+    Return None if the model is from no run, or the set has left the cache, cannot be read, or is
+    empty. `network` is the class from `--network`.
+    """
     if not isinstance(stored, Checkpoint):
         return None
-    card = stored.ours.get("data")
+    card = stored.ours.get("data")  # the checkpoint's record of the data that it was trained on
     corpus = cached_corpus(card["tokens_sha256"], stored.tokenizer) if card else None
     if not corpus:
         return None
-    if corpus.card.has_examples and not can_read_examples():
+    if corpus.card.has_examples and not can_read_examples():  # chats need their add-on
         log.warning("%s", seams.refusal("chat", "Scoring the export on its chats"))
         return None
 
@@ -80,9 +88,10 @@ class Scorer:
     held_out: HeldOut | None
 
     def describe(self, trained: Weights, written: Weights, losses_with: LossesWith) -> list[str]:
-        """Score the written weights, and return the sentences for the card and the terminal.
+        """Score the written weights, and return the sentences for the README and the terminal.
 
-        If rounding has undone most of a fine-tune, refuse the type.
+        `trained` are the weights before rounding, and `written` are those read back from the
+        export. If rounding has undone most of a fine-tune, refuse the type.
         """
         if not isinstance(self.stored, Checkpoint):
             return ["This export was not scored, since the model has no held-out text."]
@@ -105,14 +114,18 @@ class Scorer:
                 base_nats = sample.nats(losses_with(base), "Scoring its base")
                 kept_share = sample.share_of_gain(base_nats, trained_nats, nats)
 
-        if not is_rounded:
+        if not is_rounded:  # these are the run's very weights, so its own scores hold too
             return sentences + _run_figures(self.stored)
         if base and kept_share is None:  # the scores do not tell, so compare the weights
             kept_share = _share_of_change(base, trained, written)
         return sentences + self._judge_kept_tuning(self.stored, kept_share)
 
     def _judge_kept_tuning(self, checkpoint: Checkpoint, kept_share: float | None) -> list[str]:
-        """Refuse the type if under half of the tuning is left. Else return any word of caution."""
+        """Refuse the type if under half of the tuning is left. Else return any word of caution.
+
+        `kept_share` is the share of the tuning that outlasts rounding. It is None if the model has
+        no base, or the base's weights are not at hand.
+        """
         if kept_share is None:
             unchecked = (
                 "The weights that it began with were not at hand, "
@@ -134,7 +147,10 @@ class Scorer:
 
 
 class _Sample:
-    """The windows of a validation set that are scored: all, or as many as are quick."""
+    """The windows of a validation set that are scored: all, or as many as take a few seconds.
+
+    They are drawn once, so that each set of weights is scored on the very same tokens.
+    """
 
     def __init__(self, held_out: HeldOut, parameter_count: int) -> None:
         self.corpus = held_out.corpus
@@ -177,7 +193,10 @@ class _Sample:
         return torch.cat(batch_nats).double()
 
     def score(self, nats: Tensor) -> Score:
-        """Sum up the tokens' losses. Of pairs, take only the chosen answers."""
+        """Turn the tokens' losses into a loss, a perplexity and bits per byte.
+
+        Rejected answers are left out, since the model is not meant to predict them.
+        """
         targets = self.targets[~self.is_rejected]
         byte_count: Any = max(1, self.corpus.bytes_in("val", targets.numpy()))
         return Score.from_sums(float(nats[~self.is_rejected].sum()), len(targets), byte_count)
@@ -196,11 +215,12 @@ class _Sample:
     def share_of_gain(
         self, base_nats: Tensor, trained_nats: Tensor, written_nats: Tensor
     ) -> float | None:
-        """Return the share of the tuning's gain that the export keeps, if that gain is clear.
+        """Return the share of the tuning's gain in loss that the export keeps.
 
-        For pairs, the gain is in how much likelier the chosen answers are than the rejected ones.
+        Return None if that gain is too small to tell from noise. For pairs, the gain is in how much
+        likelier the chosen answers are than the rejected answers.
         """
-        signs = torch.where(self.is_rejected, -1, 1)
+        signs = torch.where(self.is_rejected, -1, 1)  # a rejected answer gains as its loss rises
         trained_gains = signs * (base_nats - trained_nats)
         written_gains = signs * (base_nats - written_nats)
         standard_error = trained_gains.std(correction=0) * math.sqrt(len(trained_gains))  # of sum
@@ -209,7 +229,10 @@ class _Sample:
 
 
 def _is_of_rejected_answer(targets: Tensor) -> Tensor:
-    """Flag the second side of each pair in a batch (pairs, 2, time). Other batches have none."""
+    """Flag the targets that belong to a rejected answer.
+
+    That is the second side of each pair in a batch (pairs, 2, time). A batch (rows, time) has none.
+    """
     flags = torch.zeros_like(targets, dtype=torch.bool)
     if targets.ndim == 3:
         flags[:, 1] = True
@@ -217,13 +240,15 @@ def _is_of_rejected_answer(targets: Tensor) -> Tensor:
 
 
 def _share_of_change(base: Weights, trained: Weights, written: Weights) -> float:
-    """Return how far the written weights have come, along the way from the base's to the tuned.
+    """Return the share of the tuning's change of the weights that is left after rounding.
 
-    That is the projection of their change onto the tuning's: 0 at the base, and 1 at the tuned.
+    It projects `written - base` onto `trained - base`, so it is 0 at the base and 1 at the trained
+    weights. It stands in for `share_of_gain` where the scores do not tell.
     """
     dot_product = 0.0
     squared_length = 0.0
     for name, weight in trained.items():
+        # For a weight that the base lacks, `base` holds the trained tensor itself.
         is_tuned = weight.is_floating_point() and base[name] is not weight
         if is_tuned:
             start = base[name].float()
@@ -234,7 +259,10 @@ def _share_of_change(base: Weights, trained: Weights, written: Weights) -> float
 
 
 def _run_figures(checkpoint: Checkpoint) -> list[str]:
-    """Give what the run itself measured, which holds for weights that are not rounded."""
+    """Return a sentence with the run's own validation scores, or none if it has no scores.
+
+    They hold only for an export whose weights are not rounded.
+    """
     formats = {
         "val_loss": "loss {:.4f}",
         "val_perplexity": "perplexity {:.2f}",

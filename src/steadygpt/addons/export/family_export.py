@@ -28,20 +28,22 @@ _TRICKY_TEXT = "It's 12345 o'clock,  said   Zoë.\n\n\tCafe\u0301 川 🙂 x=1;"
 def write_family(
     stored: StoredModel, family: Family, folder: Path, scorer: Scorer, title: str
 ) -> list[str]:
-    """Write the folder, and return what to tell the user."""
+    """Write a model of this family as a folder for transformers. Return what to tell the user."""
     trained = stored.weights
     hf_export.write_tokenizer(stored, folder, family.context_length)
     _save(family.build(trained), folder, scorer.dtype)
     generation = generation_config(stored, family.vocab_size, family.context_length)
     hf_export.write_json(folder / "generation_config.json", generation)
 
-    # transformers must read the same tensors from the files, and with the unrounded ones compute
-    # the model's logits from the written config.
+    # Check that transformers reads the trained tensors back from the files, up to rounding.
     config = hf_models.read_config(hf_export.read_json(folder / "config.json"), "the export")
     written = _read_weights(config, folder)
     check_tensors(written.items(), trained, scorer.dtype)
+
+    # Check that the written config, with the unrounded weights, gives the logits that a checkpoint
+    # has recorded.
     network = hf_models.family_of(config, "the export").build(trained)
-    require_itself(stored, network)  # which compares with the logits that a checkpoint recorded
+    require_itself(stored, network)
     result = scorer.describe(trained, written, partial(family_losses, network))
 
     about = (
@@ -61,7 +63,8 @@ def _save(network: FamilyNetwork, folder: Path, dtype: WeightType) -> None:
     model = network.model
     for weight in model.parameters():
         weight.data = weight.data.to(hf_export.DTYPES[dtype])
-    # transformers refuses to save some sampling settings. `write_family` writes that file anew.
+    # transformers refuses to save some sampling settings, so it is given none. `write_family` then
+    # writes the real generation_config.json.
     model.generation_config = transformers.GenerationConfig()
     with hf_models.quiet_and_offline():
         model.save_pretrained(folder)
@@ -70,7 +73,10 @@ def _save(network: FamilyNetwork, folder: Path, dtype: WeightType) -> None:
 
 
 def _read_weights(config: hf_models.Config, folder: Path) -> Weights:
-    """Have transformers read the saved weights, and return them by the network's names."""
+    """Have transformers read the saved weights, and return them by the network's names.
+
+    The names in the files may differ from those in memory, and only transformers maps them.
+    """
     tensors: Weights = {}
     for file in folder.glob("*.safetensors"):
         tensors |= load_file(file)
@@ -85,7 +91,10 @@ def family_losses(network: FamilyNetwork, weights: Weights) -> Losses:
 
 
 def auto_class_name(family: Family) -> str:
-    """Name the class that loads such a model, for the card. Mistral 3 needs the one for images."""
+    """Name the class of transformers that loads this family, for the example in the README.
+
+    Most are plain language models. One that also reads images, like Mistral 3, needs another class.
+    """
     is_causal = type(hf_models.config_of(family)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return "AutoModelForCausalLM" if is_causal else "AutoModelForImageTextToText"
 
@@ -105,7 +114,8 @@ def _usage(stored: StoredModel, family: Family, title: str) -> str:
 def _notes_on_tokenizer(stored: StoredModel, folder: Path) -> list[str]:
     """Say how to load the tokenizer, if `AutoTokenizer` would read text as other ids.
 
-    For some families it splits text in their usual way, whatever `tokenizer.json` says.
+    For some families it splits text in their usual way, whatever `tokenizer.json` says. The list is
+    empty if it reads a tricky text as we do.
     """
     with hf_models.refusing_failure(f"the tokenizer of {stored.name}"):
         loaded = transformers.AutoTokenizer.from_pretrained(

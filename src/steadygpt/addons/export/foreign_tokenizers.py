@@ -2,6 +2,7 @@
 
 llama.cpp, and transformers for a Qwen2, take only the vocabulary from a tokenizer. How text is
 split into words is built into them, so they suit only the tokenizers that split it their way.
+A `spec` is the parsed content of a `tokenizer.json`.
 """
 
 import re
@@ -24,10 +25,14 @@ _LATER_WORD = re.compile(r"(?<=\W)\w")
 
 
 def is_qwens(spec: dict[str, Any]) -> bool:
-    """Tell whether this is the tokenizer that transformers builds for any Qwen2."""
+    """Tell whether this is the tokenizer that transformers builds for any Qwen2.
+
+    A model with any other tokenizer must not be exported as a Qwen2, or its text would be misread.
+    """
     steps = _splitting_steps(spec)
     if len(steps) != 2:
         return False
+    # Each step must have at least these entries, which `<=` on the items tests.
     into_words = {"pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False}
     into_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
     return (
@@ -51,7 +56,10 @@ def llama_cpp_pre_tokenizer(spec: dict[str, Any]) -> str:
 
 
 def _two_step_name(spec: dict[str, Any]) -> str | None:
-    """Return llama.cpp's name for a tokenizer that splits words and then takes their bytes."""
+    """Return llama.cpp's name for a tokenizer that splits words and then takes their bytes.
+
+    Return None if the tokenizer is of another kind, or splits words in a way that llama.cpp lacks.
+    """
     steps = _splitting_steps(spec)
     if len(steps) != 2 or spec.get("normalizer") not in (None, {"type": "NFC"}):
         return None
@@ -81,13 +89,15 @@ def check_added_tokens_for_llama_cpp(added_tokens: list[dict[str, Any]]) -> None
             raise _other_ids(f"the added token {added['content']!r} has {' and '.join(options)}")
 
     # Two may overlap, as "New York" and "York Minster" do in "New York Minster". The tokenizer then
-    # takes the first, and llama.cpp the longer.
+    # takes the first, and llama.cpp the longer. So look for a second token that begins with the
+    # last words of a first, and is at least as long.
     texts = sorted(added["content"] for added in added_tokens)
     for first in texts:
         for word in _LATER_WORD.finditer(first):
             for second in _longer_texts_beginning_with(first[word.start() :], texts):
-                is_longer = len(second.encode()) >= len(first.encode())
-                if is_longer and not second.startswith(first):
+                is_as_long = len(second.encode()) >= len(first.encode())
+                # Of two that begin at the same place, both programs take the longer.
+                if is_as_long and not second.startswith(first):
                     raise _other_ids(f"the added tokens {first!r} and {second!r} can overlap")
 
 

@@ -1,4 +1,8 @@
-"""Writing a GGUF file that llama.cpp runs."""
+"""Writing a GGUF file that llama.cpp runs.
+
+The shape is the GPT's sizes and options. A "modern" shape is like a Llama's, with RoPE and RMSNorm,
+and any other is like GPT-2's.
+"""
 
 import json
 import logging
@@ -53,7 +57,8 @@ def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> l
     _refuse_what_gguf_lacks(shape, stored.tokenizer)
     matrix_type, file_type = _TYPES[scorer.dtype]
 
-    # The header. The mark comes first, since `destination` looks for it in the first bytes.
+    # The header. Our mark will hold the file's hash, by which a later export knows its own files.
+    # It comes first, since `destination` looks for it in the first bytes.
     writer = gguf.GGUFWriter(path, model_type(shape))
     writer.add_string(GGUF_MARK, UNSEALED)
     writer.add_name(title)
@@ -69,7 +74,8 @@ def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> l
     rounded = _add_tensors(writer, tensors, matrix_type)
     check_tensors(rounded.items(), tensors, scorer.dtype)
 
-    # The score goes into the header, so it is taken from the very numbers that will follow that.
+    # The score goes into the header, so the rounded tensors are scored before they are written.
+    # They lack the rows that pad the vocabulary, so the trained weights are cut to match.
     by_hf_name = {hf_name: rounded[gguf_name] for hf_name, gguf_name in gguf_names.items()}
     written = from_transformers(by_hf_name, shape, keep_layout=_has_our_layout(shape))
     unpadded = {name: weight[: len(written[name])] for name, weight in trained.items()}
@@ -97,14 +103,19 @@ def _refuse_what_gguf_lacks(shape: Architecture, tokenizer: Tokenizer) -> None:
 
 
 def _has_our_layout(shape: Architecture) -> bool:
-    """Tell whether llama.cpp lays out this family's matrices as we do, and not as transformers."""
+    """Tell whether llama.cpp lays out this family's matrices as we do, and not as transformers.
+
+    transformers transposes GPT-2's matrices, and orders the rows of Q and K in another way for
+    RoPE. llama.cpp follows it only for Qwen.
+    """
     return not model_type(shape).startswith("qwen")
 
 
 def _as_gguf_tensors(stored: StoredModel, trained: Weights) -> tuple[dict[str, str], Weights]:
-    """Return GGUF's names by those of transformers, and the unrounded tensors by GGUF's names.
+    """Convert the trained weights to GGUF's names and layout, without rounding them.
 
-    The weights are first checked in the form of transformers, from which GGUF's is derived.
+    Return a map from transformers' names to GGUF's, and the tensors by GGUF's names. The logits are
+    checked on the way, in transformers, since llama.cpp is not at hand to run the file.
     """
     shape = stored.architecture
     weights = to_transformers(trained, shape)
@@ -137,7 +148,10 @@ def _rope_frequencies(shape: Architecture) -> Tensor:
 
 
 def _add_tensors(writer: gguf.GGUFWriter, tensors: Weights, matrix_type: TensorType) -> Weights:
-    """Round and add each tensor. Return the numbers that they then stand for."""
+    """Round each tensor to its type, and hand it to the writer.
+
+    Return the rounded values as floats, as llama.cpp will read them, for checking and scoring.
+    """
     rounded = {}
     unquantized_count = 0
     for name, weight in tensors.items():
@@ -163,7 +177,7 @@ def _read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
 
 
 def _add_origin(writer: gguf.GGUFWriter, origin: Origin) -> None:
-    """Add the base and its licence to the header, as far as they are known."""
+    """Name the hub model that this one comes from, and its licence, as far as they are known."""
     if origin.hub_name:
         writer.add_base_model_count(1)
         writer.add_base_model_repo_url(0, f"{HUB_URL}/{origin.hub_name}")
@@ -191,7 +205,10 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Architecture) -> None:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start_token: int) -> None:
-    """Add the vocabulary and the merges to the header, unless llama.cpp would misread them."""
+    """Add the vocabulary and the merges to the header. Refuse any that llama.cpp would misread.
+
+    `start_token` is the token that an empty prompt stands for.
+    """
     spec = json.loads(tokenizer.definition)
     check_added_tokens_for_llama_cpp(spec["added_tokens"])
 
@@ -211,6 +228,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start_token: i
     writer.add_token_list(texts)
     writer.add_token_types(types)
     writer.add_token_merges(merge_pairs(spec) or [_IDLE_MERGE])
+    # `opening` has the tokens that go before every text, like Llama's BOS. It may be empty.
     writer.add_bos_token_id(tokenizer.opening[0] if tokenizer.opening else start_token)
     writer.add_add_bos_token(bool(tokenizer.opening))
 

@@ -1,7 +1,9 @@
 """Translating a model's chat template into the Go template that Ollama takes.
 
 The model's template is not parsed. It is rendered on short chats whose texts are stand-ins, and the
-Go template is put together from the gaps: the text that it has put between those.
+Go template is put together from the gaps: the text that it has put between the stand-ins.
+The head is all that comes before the first message's text, like a system message and the tools.
+"Go" is short for source in Go's template language, and an action is its `{{ ... }}`.
 """
 
 import json
@@ -51,7 +53,7 @@ def go_template(tokenizer: Tokenizer) -> str:
         between={("user", "assistant"): to_answer, ("assistant", "user"): to_user},
         at_end={"user": ending},
     )
-    calls = _calls_if_expressible(tokenizer, gaps)
+    calls = _calls_if_expressible(tokenizer, gaps)  # which adds to `gaps` those of tools' results
     heads = _heads(tokenizer, has_tools=bool(calls))
 
     # Find the first message with which the model's template can open, and write what precedes it.
@@ -70,6 +72,7 @@ def go_template(tokenizer: Tokenizer) -> str:
     is_shown = 'and (ne .Role "system") (or $last (eq .Role $first))'
     template += _for_each(".Messages", _if(is_shown, message))
 
+    # End with the text that asks for the answer.
     for role, gap in gaps.at_end.items():
         template += _if(f'eq $last "{role}"', _literal(gap))
     return template
@@ -78,7 +81,8 @@ def go_template(tokenizer: Tokenizer) -> str:
 def _gaps_in(tokenizer: Tokenizer, chat: list[Any], **variables: Any) -> list[str]:
     """Render a chat of stand-ins, and return the text before, between and after them.
 
-    An entry of `chat` is a role, or `_TWO_CALLS`. The variable `tools` is a list of `_TOOL`.
+    An entry of `chat` is a role, or `_TWO_CALLS`. `variables` go to the model's template, and their
+    `tools` is a list of `_TOOL`. Raise a `UserError` if the template does not take such a chat.
     """
     messages = []
     stand_in_count = len(variables.get("tools", ()))
@@ -109,7 +113,7 @@ def _heads(tokenizer: Tokenizer, has_tools: bool) -> dict[str, str]:
     heads = {"user": _head(tokenizer, "user", has_tools)}
     other_roles = ["assistant", "tool"] if has_tools else ["assistant"]
     for role in other_roles:
-        with suppress(UserError):  # a first message of this role is then left out too
+        with suppress(UserError):  # if it cannot open a chat, the Go skips such a first message
             heads[role] = _head(tokenizer, role, has_tools)
     return heads
 
@@ -131,6 +135,7 @@ def _head_with_tools(tokenizer: Tokenizer, role: str) -> str:
     chat = _OPENINGS[role]
     tools = [_TOOL, _TOOL]
     before_tools, between_tools, after_tools, *_ = _gaps_in(tokenizer, chat, tools=tools)
+    # `$n` is the tool's index, so the separator goes before each tool but the first.
     one_tool = _if("$n", _literal(between_tools)) + _action("json $tool")
     tool_list = _for_each("$n, $tool := .Tools", one_tool)
     without_system = _literal(before_tools) + tool_list + _literal(after_tools)
@@ -146,7 +151,10 @@ def _head_with_tools(tokenizer: Tokenizer, role: str) -> str:
 
 
 def _calls_if_expressible(tokenizer: Tokenizer, gaps: _Gaps) -> str:
-    """Return the Go for an answer's calls, or "" if the template has none that Ollama can write."""
+    """Return the Go for an answer's calls of tools, and extend `gaps` as `_calls` does.
+
+    Return "" if the template has no tools, or writes them in a way that Ollama cannot.
+    """
     try:
         _head_with_tools(tokenizer, "user")  # it raises unless the tools can be listed
         return _calls(tokenizer, gaps)
@@ -160,7 +168,11 @@ def _calls_if_expressible(tokenizer: Tokenizer, gaps: _Gaps) -> str:
 
 
 def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
-    """Return the Go for an answer's calls, and add the gaps around their results to `gaps`."""
+    """Return the Go for an answer's calls, and add the gaps around their results to `gaps`.
+
+    It renders an answer with two calls, which shows what opens, closes and separates a call. Raise
+    a `UserError` if the calls have no such regular form.
+    """
     to_first_result = ["user", _TWO_CALLS, "tool"]
     (
         _,  # before the user's text

@@ -1,4 +1,8 @@
-"""Writing a folder that transformers loads with no custom code."""
+"""Writing a folder that transformers loads with no custom code.
+
+The shape is the GPT's sizes and options, and a family is a `model_type` of transformers, like
+"llama". The other writers of folders share the helpers from `losses_in_blocks` on.
+"""
 
 import json
 from collections.abc import Collection
@@ -33,7 +37,11 @@ DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 def write_hf(
     stored: StoredModel, folder: Path, scorer: Scorer, title: str, activation: str | None
 ) -> list[str]:
-    """Write the folder, and return what to tell the user."""
+    """Write a GPT as a folder for transformers, and return what to tell the user.
+
+    `title` names the model in its README. `activation` is transformers' name for the network's
+    activation, or None for the family's usual one.
+    """
     shape = stored.architecture
     trained = stored.weights
     generation = generation_config(stored, shape.vocab_size, shape.context_length)
@@ -47,6 +55,7 @@ def write_hf(
 
     write_json(folder / "generation_config.json", generation)
     write_tokenizer(stored, folder, shape.context_length)
+    # Score the weights as they come back from the file, rounded to `--dtype`.
     written = write_weights(weights, folder / WEIGHTS, scorer.dtype)
     by_our_name = from_transformers(written, shape)
     rounded = {name: by_our_name[name] for name in trained}  # without the added biases of zero
@@ -78,7 +87,10 @@ def _family_and_weights(stored: StoredModel, trained: Weights) -> tuple[str, Wei
 
 
 def stock_losses(shape: Architecture, activation: str | None = None) -> LossesWith:
-    """Return the way to score weights as the stock network of transformers would."""
+    """Return the function by which a `Scorer` scores a GPT's weights in transformers' own model.
+
+    The scorer calls it with each set of weights that it compares, like the rounded and the trained.
+    """
     config = to_config(shape, activation=activation)
 
     def losses_with(weights: Weights) -> Losses:
@@ -96,7 +108,11 @@ def stock_losses(shape: Architecture, activation: str | None = None) -> LossesWi
 def losses_in_blocks(
     features_of: Forward, head: Forward, tokens: Tensor, targets: Tensor
 ) -> Tensor:
-    """Return the nats of each target that is not negative, without holding all the logits."""
+    """Return the loss in nats of each scored target. A negative target is not scored.
+
+    `features_of` runs the network up to its `head`. The head takes a block of tokens at a time,
+    since the logits of a whole batch would take much memory.
+    """
     is_scored = targets >= 0
     with quiet_and_offline():
         features = features_of(tokens)[is_scored]  # (scored tokens, width)
@@ -120,7 +136,9 @@ def start_and_end_ids(generation: dict[str, Any]) -> dict[str, Any]:
 
 def write_tokenizer(stored: StoredModel, folder: Path, context_length: int) -> None:
     """Write `tokenizer.json`, and `tokenizer_config.json` with any chat template."""
-    is_trained_here = isinstance(stored, Checkpoint)  # a converted model keeps its own ways
+    # Some tokenizers append a token to each text, which our training never does. For a model that
+    # was trained here, `tokenizer_files` takes that step out.
+    is_trained_here = isinstance(stored, Checkpoint)
     for name, content in tokenizer_files(stored.tokenizer, context_length, is_trained_here).items():
         write_json(folder / name, content)
 
@@ -138,7 +156,8 @@ def write_weights(
 ) -> Weights:
     """Write a safetensors file, check it, and return its tensors as they are read back.
 
-    Integers, and the tensors named in `unrounded`, keep their type. Call `write_tokenizer` first.
+    Integers, and the tensors named in `unrounded`, keep their type. Call `write_tokenizer` first,
+    since this file takes its permissions from `tokenizer.json`.
     """
     # safetensors takes only contiguous tensors that share no memory.
     copies = {}
@@ -156,5 +175,8 @@ def write_weights(
 
 
 def share_like_its_neighbours(path: Path) -> None:
-    """Give a safetensors file, which is made for its owner alone, the tokenizer's permissions."""
+    """Give a safetensors file the permissions of the `tokenizer.json` beside it.
+
+    safetensors makes a file that only its owner can read, whatever the umask is.
+    """
     path.chmod(path.with_name("tokenizer.json").stat().st_mode)

@@ -49,7 +49,10 @@ class _TokenDetector(RegexBasedDetector):
 
 
 def find_keys(statements: Mapping[str, list[ast.stmt]]) -> list[Finding]:
-    """Find the lines that seem to hold a key, among these statements of each file."""
+    """Find the lines that seem to hold a key, among these statements of each file.
+
+    `statements` has the statements that are to be exported, by the path of their file.
+    """
     findings = set()
     # These settings lack the filter that would send a key to its provider to verify it.
     with default_settings() as settings:
@@ -69,6 +72,7 @@ def _holds_key(detectors: list[BasePlugin], name: str, text: str) -> bool:
     """Tell whether any detector finds a key in a string that stands under this name."""
     # A key may also be one word of a header, or one field of a URL's query.
     long_words = [word for word in _WORD_BORDER.split(text) if _UNBROKEN_RUN.search(word)]
+    # Each becomes a line of the form that the scanner knows. `fromkeys` drops repeats.
     lines = [f'{name} = "{value}"' for value in dict.fromkeys([text, *long_words])]
     for detector in detectors:
         for line in lines:
@@ -86,7 +90,10 @@ def _is_harmless(detector: BasePlugin, value: str) -> bool:
 
 
 def _reads_as_name(value: str) -> bool:
-    """Tell whether a string is made of words, as the name of a class or of a hub model is."""
+    """Tell whether a string is made of words, as the name of a class or of a hub model is.
+
+    A long name can look random enough to the entropy detector, and would be reported as a key.
+    """
     letters_in_words = sum(len(word) for word in _CAPITALIZED_WORD.findall(value))
     return letters_in_words > len(value) / 2 or not _UNBROKEN_RUN.search(value)
 
@@ -98,9 +105,10 @@ def _is_allowed(file: str, string: ast.Constant) -> bool:
 
 
 def _named_strings(body: list[ast.stmt]) -> Iterator[tuple[str, ast.Constant]]:
-    """Yield each string with the name or string before it in its statement.
+    """Yield (name, string) for each string in these statements.
 
-    That is a variable, an argument, a dict's key, or the first argument of `os.getenv`.
+    The name is the word before the string: a variable, an argument, a dict's key, or the first
+    argument of `os.getenv`. It is "" if there is none.
     """
     for node in ast.walk(ast.Module(body, type_ignores=[])):
         if not isinstance(node, ast.stmt):
@@ -112,12 +120,19 @@ def _named_strings(body: list[ast.stmt]) -> Iterator[tuple[str, ast.Constant]]:
 
 
 def _as_variable(text: str) -> str:
-    """Return a name as a variable would spell it, and "" for a text that is no name."""
+    """Return a name as a variable would spell it, and "" for a text that is no name.
+
+    The scanner looks for names like `api_key`, so the header `X-Api-Key` becomes `X_Api_Key`.
+    """
     return text.replace("-", "_") if _NAME.fullmatch(text) else ""
 
 
 def _words_in(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield the names and strings of a statement, without those of the statements inside it."""
+    """Yield the names and strings of a statement, without those of the statements inside it.
+
+    `_named_strings` visits each inner statement by itself. Type annotations like `str` are skipped,
+    since they stand between a variable and its value.
+    """
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.stmt):
             continue
@@ -128,7 +143,7 @@ def _words_in(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _position(word: Any) -> tuple[int, int]:
-    """Return the line and the column at which a name or a string stands."""
+    """Return the line and the column of a name or a string, to sort them into reading order."""
     if isinstance(word, ast.Attribute):
         # The node of `self.password` begins at `self`, so take its last letter.
         return word.end_lineno or 0, (word.end_col_offset or 0) - 1

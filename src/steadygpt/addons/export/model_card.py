@@ -15,7 +15,7 @@ from steadygpt.support.display import markdown, printable
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place, scrubbed
 
-_MAY_NAME_THE_HUB = ("init_from", "tokenizer")  # settings
+_MAY_NAME_THE_HUB = ("init_from", "tokenizer")  # settings whose slash may be a hub name's
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")  # like openai-community/gpt2
 _RECIPE_FROM_TRAINER = (
     "max_steps",
@@ -36,7 +36,11 @@ def write_card(
     result: list[str],
     library: str = "transformers",
 ) -> None:
-    """Write the README. `usage` is a few lines of Python, and `result` has the export's score."""
+    """Write the model card: the README that the Hugging Face hub shows and indexes.
+
+    `about` says what the model is, `usage` is a few lines of Python, and `result` has the sentences
+    on the export's score. `library` is the one that loads the folder.
+    """
     sections = [
         _header(origin_of(stored), library),
         f"# {markdown(title)}",
@@ -56,7 +60,8 @@ def write_card(
 def _header(origin: Origin, library: str) -> str:
     """Return the YAML by which the hub lists a model. What is not known is left out."""
     header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation"}
-    # An adapter fits only the very model that it was trained on.
+    # LoRA adapters fit only the very model that they were trained on, so their card names no
+    # earlier ancestor.
     if origin.hub_name and (origin.is_direct or library != "peft"):
         header["base_model"] = origin.hub_name
     header |= origin.licence
@@ -65,7 +70,10 @@ def _header(origin: Origin, library: str) -> str:
 
 
 def pipeline_usage(stored: StoredModel, title: str, context_length: int, options: str = "") -> str:
-    """Return the Python that writes some text with the exported folder."""
+    """Return the README's example: Python that generates some text with the exported folder.
+
+    `options` is source text for further arguments of `pipeline`, and begins with a comma.
+    """
     prompt = '"The"'
     if stored.tokenizer.conventions.chat_template:
         prompt = '[{"role": "user", "content": "Hello"}]'
@@ -80,11 +88,12 @@ def _training_sections(checkpoint: Checkpoint) -> list[str]:
     """Return the paragraphs on how the model was trained: for how long, on what, and how."""
     sections = [f"It was trained with steadygpt for {checkpoint.step:,} steps."]
 
+    # `ours` is what steadygpt adds to a checkpoint. Its data card describes the training text.
     stored_card = checkpoint.ours["data"]
     if stored_card:
         card = DataCard.from_dict(stored_card)
         for source in card.sources:
-            source.name = Place(source.name).published
+            source.name = Place(source.name).published  # without folders or secrets
         sections += ["## Data", _code_block(card.describe())]
 
     settings = checkpoint.ours.get("settings")
@@ -99,7 +108,8 @@ def _training_sections(checkpoint: Checkpoint) -> list[str]:
 def _without_folders(value: Any, working_dir: str, setting: object = "") -> Any:
     """Return a setting's value with each path cut to its last name, and unset entries left out.
 
-    Any text may be a path, also a dict's key. `working_dir` is where the run began.
+    Any text may be a path, also a dict's key. `working_dir` is where the run began. `setting` is
+    the key that the value stands under, which tells whether it may be a hub name, to be kept whole.
     """
     if isinstance(value, dict):
         return {
@@ -117,9 +127,10 @@ def _without_folders(value: Any, working_dir: str, setting: object = "") -> Any:
 
 
 def _published_model(name: str, working_dir: str = "") -> str:
-    """Return a hub name as it is, and a path or a URL as it may be published.
+    """Return a model's name for the README: a hub name whole, and a path without its folders.
 
-    `owner/model` is a hub name, unless there is a folder `owner` here or where the run began.
+    `owner/model` may be either. It counts as a path if `owner` is the usual folder of runs, or
+    exists here or in `working_dir`, where the run began.
     """
     owner = name.partition("/")[0]
     is_path = (

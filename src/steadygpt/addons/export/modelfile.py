@@ -16,7 +16,10 @@ _LONGEST_CONTEXT = 4096  # Ollama sets memory aside for the whole context
 
 
 def modelfile(tokenizer: Tokenizer, gguf_name: str, context_length: int) -> str:
-    """Return the Modelfile's text. Raise a `UserError` if it cannot have the chat template."""
+    """Return the text of the Modelfile, from which `ollama create` sets up the GGUF file.
+
+    Raise a `UserError` if the model's chat template cannot be translated for Ollama.
+    """
     lines = [HEADING, f'FROM "./{gguf_name}"', f'TEMPLATE """{_template(tokenizer)}"""']
     for token in end_tokens(tokenizer):
         lines.append(f'PARAMETER stop "{tokenizer.decode([token])}"')
@@ -31,7 +34,10 @@ def modelfile(tokenizer: Tokenizer, gguf_name: str, context_length: int) -> str:
 
 
 def _template(tokenizer: Tokenizer) -> str:
-    """Return the model's chat template in Go's language. Without one, a prompt stays as it is."""
+    """Return the model's chat template as a Go template, which is what Ollama takes.
+
+    A model without a chat template gets the user's prompt unchanged.
+    """
     if not tokenizer.conventions.chat_template:
         return "{{ .Prompt }}"
     seams.require_addon("chat", "Translating its chat template")

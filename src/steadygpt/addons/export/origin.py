@@ -42,23 +42,24 @@ _UNKNOWN = Origin(None, {}, is_direct=False)
 
 
 def origin_of(model: StoredModel) -> Origin:
-    """Return the origin that an export of this model states."""
+    """Return the origin that an export of this model states in its card or its GGUF header."""
     if not isinstance(model, Checkpoint):  # it is only converted, and so is the export's own base
         return origin_as_base(model)
+    # `ours` is what steadygpt adds to Lightning's checkpoint.
     note = model.ours.get("request", {}).get(NOTE)
     origin = Origin(**note) if note else _origin_without_note(model)
     if origin.hub_name and not origin.licence:  # the hub may have been out of reach then
-        return origin._replace(licence=_of_hub_model(origin.hub_name).licence)
+        return origin._replace(licence=_origin_from_hub(origin.hub_name).licence)
     return origin
 
 
 def origin_as_base(base: StoredModel) -> Origin:
     """Return the origin of a model that is made from `base`."""
-    if isinstance(base, Checkpoint):
+    if isinstance(base, Checkpoint):  # a run passes on its own origin, at one remove
         return origin_of(base)._replace(is_direct=False)
     if base.path.is_dir():
-        return _of_folder(base.path)
-    return _of_hub_model(base.name)
+        return _origin_from_folder(base.path)
+    return _origin_from_hub(base.name)
 
 
 def _origin_without_note(checkpoint: Checkpoint) -> Origin:
@@ -69,18 +70,21 @@ def _origin_without_note(checkpoint: Checkpoint) -> Origin:
     name = base_name(checkpoint)
     if not name:
         return _UNKNOWN
-    paths = base_paths(checkpoint)
+    paths = base_paths(checkpoint)  # where the base is found on this machine
     if paths:
-        return _of_folder(paths[0])
+        return _origin_from_folder(paths[0])
     # The name of a folder that is gone may look like the hub's, and must not be sent there.
     if is_hub_name(name) and hub.is_fetched(name, "config.json"):
-        return _of_hub_model(name)
+        return _origin_from_hub(name)
     return _UNKNOWN
 
 
-def _of_hub_model(name: str) -> Origin:
-    """Read the card of a model on the hub. If that is out of reach, its licence is not known."""
-    hub_name = BARE_NAMES.get(name, name)
+def _origin_from_hub(name: str) -> Origin:
+    """Return the origin that a hub model gives: its name, and the licence in its card.
+
+    If the card is out of reach, the licence is empty.
+    """
+    hub_name = BARE_NAMES.get(name, name)  # "gpt2" gets its owner
     card = None
     with suppress(UserError):
         card = hub.fetch(name, "README.md", remedy="", retries=False)
@@ -88,11 +92,11 @@ def _of_hub_model(name: str) -> Origin:
     return Origin(hub_name, _licence_in(header, hub_name), is_direct=True)
 
 
-def _of_folder(folder: Path) -> Origin:
-    """Read the card in a model's folder.
+def _origin_from_folder(folder: Path) -> Origin:
+    """Return the origin that a model in a local folder gives, by the folder's card.
 
-    Its `base_model` is taken only from an export of ours. A downloaded card does not say which
-    model it belongs to, and the base of that model must not get the credit in its place.
+    The card's `base_model` is taken only from an export of ours. A downloaded card does not say
+    which hub model it belongs to, and that model's own base must not get the credit instead.
     """
     header = _header_of(folder / "README.md")
     stated_base = header.get("base_model")
@@ -113,8 +117,9 @@ def _header_of(card: Path) -> dict[str, Any]:
 
 
 def _licence_in(header: dict[str, Any], hub_name: str | None) -> Licence:
-    """Take the licence out of a card's header, without any path or secret.
+    """Take the licence out of a card's header. The result is empty if the header names none.
 
+    The export's card repeats it in public, so a local path or a URL's secret must not pass.
     `hub_name` is the repository that the card came from. Without it, a link to a file is dropped.
     """
     licence = {}

@@ -1,4 +1,9 @@
-"""Writing a run's LoRA adapters for PEFT, once they are seen to fit the base that they name."""
+"""Writing a run's LoRA adapters for PEFT, once they are seen to fit the base that they name.
+
+The base is the model that the run was tuned from. The run holds the base's weights unchanged, as
+`frozen`. A `Layout` has both the base and the adapters under transformers' names. A shape is a
+network's sizes and options: an `Architecture` for our GPT, and a `Family` for any other model.
+"""
 
 import json
 import re
@@ -23,9 +28,7 @@ from steadygpt.addons.lora.adapters import Lora, is_adapter
 from steadygpt.addons.pretrained import hf_models
 from steadygpt.addons.pretrained.hf_config import to_config
 from steadygpt.addons.pretrained.hf_conventions import generation_config
-from steadygpt.addons.pretrained.hf_format import (
-    Weights,
-)
+from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.errors import UserError
 from steadygpt.inference.loading import open_model
 from steadygpt.model.family import Family, Shape
@@ -72,7 +75,7 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
     base = _checked_base(checkpoint, lora, frozen, layout)
     adapters = _lora_matrices(layout) | _token_rows(stored, lora, layout)
 
-    # The config is checked as it is read back from its file.
+    # Apply the adapters as PEFT would by the written config, and check for the run's own logits.
     write_json(folder / "adapter_config.json", _adapter_config(lora, layout, base.name))
     config = read_json(folder / "adapter_config.json")
     layout.check_logits(_all_adapted(layout.base, adapters, config))
@@ -124,7 +127,10 @@ def _lora_matrices(layout: Layout) -> Weights:
 
 
 def _token_rows(stored: Weights, lora: Lora, layout: Layout) -> Weights:
-    """Return the trained rows of the tokens in `model.lora_tokens`, under PEFT's names."""
+    """Return the trained rows of the tokens in `model.lora_tokens`, under PEFT's names.
+
+    The run stores an offset for each such row, and PEFT wants the whole row.
+    """
     if not lora.tokens:
         return {}
     rows = {}
@@ -154,13 +160,18 @@ def _adapter_config(lora: Lora, layout: Layout, base: str | None) -> dict[str, A
 
 
 def _all_adapted(base: Weights, adapters: Weights, config: dict[str, Any]) -> Weights:
+    """Return the base's weights with the adapters merged in, to check and score the export."""
     return {name: _adapted(name, base[name], adapters, config) for name in base}
 
 
 def _adapted(name: str, weight: Tensor, adapters: Weights, config: dict[str, Any]) -> Tensor:
-    """Return one weight of the base as it acts once PEFT has put these adapters on it."""
+    """Return one weight of the base as it acts once PEFT has put these adapters on it.
+
+    It follows PEFT's rules and reads only what is exported, so that a fault in the export shows in
+    the logits. PEFT itself need not be installed.
+    """
     layer, _, kind = name.rpartition(".")
-    if kind != "weight":
+    if kind != "weight":  # like a bias, which no adapter changes
         return weight
     module = _peft_module(layer)
     if any(module.endswith(f".{target}") for target in config["target_modules"]):
@@ -184,7 +195,7 @@ def _checked_base(
 ) -> _PublishedBase:
     """Check that the adapters fit the base that the run names, and say how to refer to it."""
     name = base_name(checkpoint)
-    if not name:
+    if not name:  # the run has not recorded its base, so there is nothing to check
         return _PublishedBase(None, _LOAD_THE_BASE)
     base = _open_base(name, checkpoint, frozen)
     vocab_size = _shape_of(checkpoint).vocab_size
@@ -204,7 +215,11 @@ def _checked_base(
 
 
 def _published(name: str, base: StoredModel) -> _PublishedBase:
-    """Say how the export refers to this base, which the run knows as `name`."""
+    """Return the base's name for the export, with any advice on how to load the base.
+
+    `name` is the run's `model.init_from`. PEFT finds only a hub model by itself. A local base is
+    named without its folders, which are private.
+    """
     published = Place(name).published
     if isinstance(base, Checkpoint):
         return _PublishedBase(published, f"Export {Place(name)} with --format hf. {_LOAD_THE_BASE}")
@@ -220,7 +235,10 @@ def _shape_of(model: StoredModel) -> Shape:
 
 
 def _open_base(name: str, checkpoint: Checkpoint, frozen: Weights) -> StoredModel:
-    """Open the model of this name that has the run's frozen weights, or refuse the export."""
+    """Open the model of this name that has the run's frozen weights, or refuse the export.
+
+    The adapters are of use only on those very weights, and the name may lead to others by now.
+    """
     fault = "has changed since the run began"
     details = ""
     places = [str(path) for path in base_paths(checkpoint)] or [name]
@@ -250,9 +268,12 @@ def _is_base(base: StoredModel, checkpoint: Checkpoint, frozen: Weights) -> bool
 
 
 def _computes_alike(base_shape: Shape, run_shape: Shape) -> bool:
-    """Compare two shapes. The run may have its own dropout, a longer context, and more tokens."""
+    """Tell whether the base and the run have the same network, apart from the weights.
+
+    A run of the GPT may have its own dropout, its own context length, and more tokens.
+    """
     if isinstance(base_shape, Family) and isinstance(run_shape, Family):
-        return _stated_keys(base_shape) == _stated_keys(run_shape)
+        return _normalized_config(base_shape) == _normalized_config(run_shape)
     if isinstance(base_shape, Family) or isinstance(run_shape, Family):
         return False
     as_trained = replace(
@@ -264,14 +285,20 @@ def _computes_alike(base_shape: Shape, run_shape: Shape) -> bool:
     return to_config(as_trained) == to_config(run_shape)
 
 
-def _stated_keys(family: Family) -> dict[str, Any]:
-    """Read a family's config anew, since another version of transformers may have written it."""
+def _normalized_config(family: Family) -> dict[str, Any]:
+    """Return a family's config as the installed transformers reads it, for comparing.
+
+    The stored texts of equal configs may differ, if two versions of transformers wrote them.
+    """
     config = hf_models.read_config(json.loads(family.config), family.name)
     return config.to_dict()
 
 
 def _is_same(of_base: Tensor, frozen: Tensor) -> bool:
-    """Compare up to fp32's rounding, since a base that is a LoRA run itself is merged anew."""
+    """Tell whether a weight of the base equals the run's frozen one, up to fp32's rounding.
+
+    A base that is itself a LoRA run is merged anew when it is opened, so its last bits may differ.
+    """
     if of_base.shape != frozen.shape:
         return False
     return of_base.to(frozen.dtype).allclose(frozen, rtol=1e-6, atol=1e-7)

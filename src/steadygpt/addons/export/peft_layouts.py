@@ -39,17 +39,20 @@ class Layout(NamedTuple):
     base: Weights  # a tied head is left out
     matrices: dict[str, tuple[Tensor, Tensor]]  # by layer: A (rank, inputs) and B (outputs, rank)
     name_in_config: Callable[[str], str]  # the ending by which PEFT's config lists a layer
-    is_transposed: bool  # whether they store their matrices as (inputs, outputs)
-    token_layers: dict[str, str]  # by our name, for each layer with a row for each token
-    has_other_token_rows: bool  # whether more weights have one, like a bias of the head
+    is_transposed: bool  # whether the adapted layers store their matrices as (inputs, outputs)
+    token_layers: dict[str, str]  # the embedding and any untied head: our name to transformers'
+    has_other_token_rows: bool  # whether another weight has a row a token, like the head's bias
     auto_class: str  # the class of transformers that loads the base
     as_network_has: Callable[[Weights], Weights]  # converts weights like `base` back
     check_logits: Callable[[Weights], None]  # refuses such weights unless they are the run's model
-    losses_with: LossesWith
+    losses_with: LossesWith  # scores weights that have the network's own names
 
 
 def layout_of_gpt(checkpoint: Checkpoint, frozen: Weights) -> Layout:
-    """Lay out a run of our GPT, whose layers transformers names and divides in its own way."""
+    """Return the `Layout` of a LoRA run of our GPT.
+
+    transformers has other names for its layers, and in a Llama it keeps Q, K and V apart.
+    """
     shape = checkpoint.architecture
     hf_names = transformers_names(shape)
     matrices = _gpt_matrices(checkpoint.stored_weights, shape)
@@ -83,14 +86,18 @@ def _gpt_matrices(stored: Weights, shape: Architecture) -> dict[str, tuple[Tenso
             name = f"{part}.weight"
             if name not in hf_names:
                 raise UserError(f"PEFT knows no layer like {part}. Use --format hf.")
-            if shape.modern:  # B's rows go in the order of their matrix's, which RoPE changes
+            # With RoPE, transformers orders the rows of Q and K in another way. B's must follow.
+            if shape.modern:
                 b = permute(name, b, shape, to_theirs=True)
             matrices[hf_names[name].removesuffix(".weight")] = (a, b)
     return matrices
 
 
 def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) -> Layout:
-    """Lay out a run of another family, whose network has transformers' names behind a prefix."""
+    """Return the `Layout` of a LoRA run of another family, like a Gemma.
+
+    Its network holds transformers' own model, so the names only lose a prefix.
+    """
     network = family.build()  # without adapters, and with weights of zero until it is checked
     stored = checkpoint.stored_weights
     adapted = [name.removesuffix(".lora_a") for name in stored if name.endswith(".lora_a")]
@@ -101,12 +108,13 @@ def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) ->
         name.removesuffix(".lora_rows") for name in stored if name.endswith(".lora_rows")
     ]
 
-    # A tied weight has several names, of which the first stands for all.
+    # A tied weight has several names. `base` holds it only under the first, so map each to that.
     tensors = network.state_dict(keep_vars=True)
     first_by_id: dict[int, str] = {}
     first_names = {name: first_by_id.setdefault(id(tensors[name]), name) for name in tensors}
 
     def as_network_has(weights: Weights) -> Weights:
+        """Return the network's `state_dict`, with a tied weight under each of its names."""
         return {name: weights[_hf_name(first)] for name, first in first_names.items()}
 
     def check(weights: Weights) -> None:
@@ -129,7 +137,10 @@ def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) ->
 
 
 def _has_other_token_rows(network: FamilyNetwork) -> bool:
-    """Tell whether any weight has a row for each token, but for the embedding and the head."""
+    """Tell whether a weight other than the embedding and the head has a row for each token.
+
+    PEFT cannot add rows to such a weight, so a run with new tokens cannot be exported for it.
+    """
     usual_ids = {id(network.token_embedding.weight), id(network.head_layer.weight)}
     others = [weight for weight in network.parameters() if id(weight) not in usual_ids]
     return any(weight.shape[:1] == (network.shape.vocab_size,) for weight in others)

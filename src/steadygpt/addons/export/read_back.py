@@ -21,10 +21,10 @@ _SMALLEST_MAGNITUDE = 2**-9  # below it, f16 and the scales of q8_0 have fewer d
 def check_logits(stored: StoredModel, config: dict[str, Any], weights: Weights) -> None:
     """Refuse a model that gives other logits in transformers, with this config and these weights.
 
-    A checkpoint without a probe of its logits can show only that it has that network's weights and
-    no others.
+    A checkpoint's probe is a sample of the logits that it gave when it was saved. Without a probe,
+    it is enough that the weights fit transformers' model, with none missing or left over.
     """
-    with suppress(UserError):  # the weights do not fit
+    with suppress(UserError):  # weights that do not fit get the refusal below too
         forward = in_transformers.forward_of_model(in_transformers.build(config, weights))
         if not stored.probe or stored.probe.accepts(forward):
             return
@@ -43,7 +43,7 @@ def check_tensors(
     unconfirmed = dict(exact)
     for name, tensor in written:
         if name not in unconfirmed or not _matches(name, tensor, unconfirmed[name], dtype):
-            break
+            break  # what is still unconfirmed is reported below
         del unconfirmed[name]
     if unconfirmed:
         raise RunError(
@@ -53,7 +53,11 @@ def check_tensors(
 
 
 def _matches(name: str, written: Tensor, exact: Tensor, dtype: WeightType) -> bool:
-    """Tell whether `written` is `exact` rounded to `dtype`. Refuse numbers too large for that."""
+    """Tell whether `written` is `exact` rounded to `dtype`.
+
+    If numbers have overflowed that type, raise a `UserError`, since another `--dtype` mends that.
+    `name` is the tensor's, for that message.
+    """
     if written.shape != exact.shape:
         return False
     if torch.equal(written.to(exact.dtype), exact):  # as for integers, and for masks of -inf

@@ -1,4 +1,9 @@
-"""Telling whether a user's changed GPT is one that transformers has, so that it needs no code."""
+"""Telling whether a user's changed GPT is one that transformers has, so that it needs no code.
+
+A stock network is our GPT with no part changed, but perhaps for an activation that a config of
+transformers can name. Its shape is its sizes and options. A probe is a sample of a network's logits
+for some fixed tokens.
+"""
 
 from dataclasses import asdict
 from typing import NamedTuple
@@ -26,9 +31,12 @@ class StockForm(NamedTuple):
 
 
 def as_stock(stored: StoredModel, network: Network) -> StockForm | None:
-    """Return the stock network that gives this network's logits, or None if there is none."""
+    """Return the stock network that gives this network's logits, or None if there is none.
+
+    `network` is the user's class, from `--network`. A stock form needs no code in the export.
+    """
     checkpoint = require_own(stored)
-    if not checkpoint.has_shape:
+    if not checkpoint.has_shape:  # the network is no subclass of the GPT
         return None
     activation = _matching_activation(checkpoint, network)
     if activation is None:
@@ -36,18 +44,21 @@ def as_stock(stored: StoredModel, network: Network) -> StockForm | None:
 
     # A checkpoint that states its `architecture` counts as one of the stock GPT.
     shape = checkpoint.base_architecture
-    extras = checkpoint.ours | {"architecture": asdict(shape)}
-    stock = Checkpoint(checkpoint.path, checkpoint.contents | {OUR_KEY: extras})
+    our_entries = checkpoint.ours | {"architecture": asdict(shape)}
+    stock = Checkpoint(checkpoint.path, checkpoint.contents | {OUR_KEY: our_entries})
     is_usual = to_config(shape, activation=activation) == to_config(shape)
     return StockForm(stock, None if is_usual else activation)
 
 
 def _matching_activation(checkpoint: Checkpoint, network: Network) -> str | None:
-    """Try the stock network with each activation, and name the one that gives these logits."""
+    """Name the activation with which the stock network gives the user's network's logits.
+
+    Return None if there is none, which means that the network differs in more than that.
+    """
     shape = checkpoint.base_architecture
     built = build_own(checkpoint, network)
     if any(getattr(layer, "window", None) for layer in built.modules()):
-        return None  # the probe may be too short to show that attention has a window
+        return None  # attention has a sliding window, which a short probe would not show
     end_of_text = checkpoint.tokenizer.end_of_text
     probe = Probe.take(
         forward_of(built), shape.vocab_size, shape.context_length, end_of_text=end_of_text
@@ -57,7 +68,7 @@ def _matching_activation(checkpoint: Checkpoint, network: Network) -> str | None
         weights = to_transformers(checkpoint.weights, shape)
     except RuntimeError:  # Q or K cannot be cut into the shape's heads
         return None
-    gaps = {}
+    gaps = {}  # by activation: how far its logits are from the probe's
     for name in _ACTIVATIONS:
         try:
             model = in_transformers.build(to_config(shape, activation=name), weights)

@@ -1,4 +1,8 @@
-"""Finding the base: the model that a fine-tune started from."""
+"""Finding the base: the model that a fine-tune started from.
+
+An export needs the base to credit it, and to measure how much of the tuning outlasts rounding. A
+checkpoint's `ours` is what steadygpt adds to Lightning's entries, like the run's settings.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,16 +25,20 @@ from steadygpt.support.places import Place
 
 
 def base_name(stored: StoredModel) -> str | None:
-    """Return the run's `model.init_from`. A run under a user's own Trainer does not record it."""
+    """Return the base's name as the run had it in `model.init_from`, or None if there is none.
+
+    A run under a user's own Trainer does not record it.
+    """
     if not isinstance(stored, Checkpoint):
         return None
     return stored.ours.get("settings", {}).get("model", {}).get("init_from")
 
 
 def base_paths(stored: StoredModel) -> list[Path]:
-    """Return the local paths at which something has the base's name.
+    """Return the local files or folders that may be the base. For a hub model there are none.
 
-    A relative path starts where the run began, or here if the two have moved together.
+    A relative name is looked up from where the run began, and from the current folder, in case the
+    run and its base have moved together.
     """
     name = base_name(stored)
     if not (isinstance(stored, Checkpoint) and name and Place(name).is_local):
@@ -64,7 +72,7 @@ def weights_before_tuning(checkpoint: Checkpoint, trained: Weights) -> Weights |
 
 
 def _base_weights(checkpoint: Checkpoint) -> Weights | None:
-    """Return the base's weights, if they are still those that the run began with."""
+    """Return the base's weights, or None if the base is gone or has changed since the run began."""
     with suppress(UserError, ValueError):  # it is damaged, or its path is no name for the hub
         for base in _models_named_as_base(checkpoint):
             if _began_with(checkpoint, base):
@@ -77,6 +85,7 @@ def _models_named_as_base(checkpoint: Checkpoint) -> Iterator[StoredModel]:
     name = base_name(checkpoint)
     if not (name and Place(name).is_local):
         return
+    # A name that is no path may be a run's name, which `model_path` looks up.
     for path in base_paths(checkpoint) or [Path(model_path(name))]:
         if path.exists():
             yield open_model(path)
@@ -85,7 +94,11 @@ def _models_named_as_base(checkpoint: Checkpoint) -> Iterator[StoredModel]:
 
 
 def _began_with(checkpoint: Checkpoint, base: StoredModel) -> bool:
-    """Tell whether `base` gives the hash that the run took of its weights before the first step."""
+    """Tell whether the run began with the weights of `base`, and not others of the same name.
+
+    The run hashed its weights before the first step. So prepare the base's weights as the run did,
+    with rows for any new tokens, and hash them in the same order.
+    """
     network: GPT | FamilyNetwork
     if checkpoint.family:
         network = checkpoint.family.build()

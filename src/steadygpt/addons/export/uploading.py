@@ -12,7 +12,10 @@ _LONGEST_NAME = 96  # the hub's limit
 
 
 def upload_command(target: Path, exported_names: list[str]) -> str:
-    """Return the `hf upload` that makes a private repository of an exported file or folder."""
+    """Return the `hf upload` that makes a private repository of an exported file or folder.
+
+    `exported_names` are the files that the export has written. Only they are to be uploaded.
+    """
     words = ["hf", "upload", _repository_name(target), _as_argument(target), "--private"]
     # `--overwrite` leaves the user's other files in a folder, and those are not for the hub.
     if target.is_dir() and {entry.name for entry in target.iterdir()} - set(exported_names):
@@ -21,9 +24,13 @@ def upload_command(target: Path, exported_names: list[str]) -> str:
 
 
 def _repository_name(target: Path) -> str:
-    """Make a name that the hub takes. Without an owner, it goes under the user's own account."""
+    """Turn the export's name into one that the hub takes for a repository.
+
+    It has no `owner/`, so the hub puts it under the user's own account.
+    """
     title = target.name if target.is_dir() else target.stem
     words = [word.strip(".-") for word in _NOT_IN_A_NAME.split(title)]
+    # The hub refuses a name that ends in .git, or has a dot or a dash at either end.
     name = "-".join(filter(None, words))[:_LONGEST_NAME].removesuffix(".git")
     return name.strip(".-") or "model"
 

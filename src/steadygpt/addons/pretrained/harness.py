@@ -33,7 +33,8 @@ class Tasks:
             if not Path(name).expanduser().is_file():
                 raise UserError(f"There is no task file at {name}. Check --tasks.")
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
-        self._manager = TaskManager(include_defaults=bool(built_in))  # which takes seconds to list
+        # Listing the harness's own tasks takes seconds, so that is done only if one is wanted.
+        self._manager = TaskManager(include_defaults=bool(built_in))
         self._names = [str(Path(name).expanduser()) for name in files]
         for name in built_in:
             self._names += self._matching(name)
@@ -54,7 +55,11 @@ class Tasks:
     def score(
         self, model: LanguageModel, model_options: dict[str, Any], task_options: dict[str, Any]
     ) -> Scores:
-        """Run all the tasks on a model. The options are HFLM's and the harness's, like `limit`."""
+        """Run all the tasks on a model, and return each task's scores.
+
+        `model_options` go to lm-eval's model class, like `batch_size`. `task_options` go to its
+        `simple_evaluate`, like `limit`.
+        """
         options = {"tasks": self._names, "task_manager": self._manager, "log_samples": False}
         with (
             _explaining("lm-evaluation-harness failed", "It may not suit this model."),

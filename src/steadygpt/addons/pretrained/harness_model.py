@@ -89,13 +89,20 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         return _interleave(fitting_scores, other_scores, fits)
 
     def _choose_batch_size(self, requests: Any) -> None:
-        """Score short texts several at a time, unless the user has stated a batch size."""
+        """Set HFLM's batch size to as many of the longest request as fit a batch's tokens.
+
+        HFLM's own default is one request at a time. A `batch_size` in `--model_args` is left as it
+        is.
+        """
         if "batch_size" not in self._options:
             longest = max(len(context) + len(rest) for _, context, rest in requests)
             self.batch_size_per_gpu = max(1, TOKENS_PER_BATCH // longest)
 
     def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:
-        """Answer each request. For an answer that may fill the context, the window slides."""
+        """Generate an answer to each request.
+
+        HFLM refuses a request whose answer may fill the whole context. Those go to `_sliding`.
+        """
         if "batch_size" not in self._options:
             self.batch_size_per_gpu = 1  # since padding would count against a task's max_length
         fits = [self._longest_answer(request) < self.max_length for request in requests]
@@ -105,6 +112,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         return _interleave(fitting_answers, other_answers, fits)
 
     def _longest_answer(self, request: Any) -> int:
+        """Return the most tokens that the task allows the answer to this request."""
         _prompt, generation_kwargs = request.args
         return normalize_gen_kwargs(generation_kwargs, self.max_gen_toks)["max_gen_toks"]
 
@@ -120,7 +128,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
 
 
 def _split(requests: list[Any], fits: list[bool]) -> tuple[list[Any], list[Any]]:
-    """Return the requests that fit, and the others."""
+    """Return the requests that HFLM can take, for which `fits` is true, and then the others."""
     fitting = [request for request, fit in zip(requests, fits, strict=True) if fit]
     others = [request for request, fit in zip(requests, fits, strict=True) if not fit]
     return fitting, others
@@ -134,7 +142,11 @@ def _interleave(of_fitting: list[Any], of_others: list[Any], fits: list[bool]) -
 
 
 def _transformers_form(model: LanguageModel) -> Any:
-    """Return transformers' own model of this network, or else the network in a wrapper."""
+    """Return the network as a model of transformers, for HFLM to run.
+
+    transformers' own class is preferred, since it generates with a cache. A network that has no
+    such class, or does not give its logits there, is wrapped in `_AnyNetwork`.
+    """
     network = model.network
     if not is_stock(network):
         return _AnyNetwork(model)
@@ -146,9 +158,9 @@ def _transformers_form(model: LanguageModel) -> Any:
 
 
 def _gpt_converted(model: LanguageModel) -> Any | None:
-    """Put a GPT's weights into transformers' model, and return that if it gives the same logits.
+    """Return transformers' own model with this GPT's weights.
 
-    It does not if the source of our GPT has been edited.
+    Return None if that model gives other logits, as when the source of our GPT has been edited.
     """
     network = model.network
     assert isinstance(network, GPT)
@@ -175,7 +187,10 @@ def _generation_config(model: LanguageModel) -> Any:
 
 @torch.no_grad()
 def _count_logits(model: LanguageModel) -> int:
-    """Run the network on one token, to see how many logits it gives."""
+    """Run the network on one token, to see how many logits it gives.
+
+    That is the `vocab_size` for transformers, which a user's network need not state anywhere.
+    """
     return forward_of(model.network)(torch.zeros(1, 1, dtype=torch.long)).size(-1)
 
 
@@ -193,7 +208,7 @@ class _AnyNetwork(transformers.PreTrainedModel, transformers.GenerationMixin):
         self.config.vocab_size = _count_logits(model)  # for beam search
 
     def tie_weights(self, *args: Any, **kwargs: Any) -> None:
-        """Leave the network as it is. HFLM calls this."""
+        """Do nothing. HFLM calls this on any model, but the network has tied its own weights."""
 
     def generate(self, *args: Any, **options: Any) -> Any:
         """Generate without a cache, although HFLM asks for one."""
@@ -202,14 +217,17 @@ class _AnyNetwork(transformers.PreTrainedModel, transformers.GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
     ) -> dict[str, Any]:
-        """Pass the whole text so far, and always a mask, which tells `forward` that it writes."""
+        """Return the arguments of `forward` for the next token: the whole text so far, and a mask.
+
+        There is always a mask, since that is how `forward` tells generating from scoring.
+        """
         if attention_mask is None:
             attention_mask = torch.ones_like(input_ids)
         return {"input_ids": input_ids, "attention_mask": attention_mask}
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
         """Return the logits of every position, or when generating those of the last alone."""
-        if attention_mask is None:
+        if attention_mask is None:  # HFLM scores without a mask, and generating always has one
             return CausalLMOutput(logits=self.network(input_ids))
         # The network takes no mask, so each text is read by itself, without its padding.
         last_logits = []

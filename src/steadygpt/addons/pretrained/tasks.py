@@ -14,7 +14,11 @@ from steadygpt.support.display import table
 def score_tasks(
     models: Iterator[LanguageModel], task_names: list[str], options: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
-    """Run the tasks on each model in turn, and return the harness's results for each."""
+    """Run the tasks on each model in turn, and return the harness's results for each.
+
+    `models` builds each model as it is asked for. `options` are the flags of `evaluate` that were
+    given for tasks, like `limit` and `model_args`.
+    """
     try:
         from steadygpt.addons.pretrained.harness import Tasks
         from steadygpt.addons.pretrained.harness_model import model_options
@@ -23,12 +27,12 @@ def score_tasks(
             '--tasks needs lm-evaluation-harness. Run: pip install "lm-eval[hf]"'
         ) from None
     task_options = dict(options)
-    of_model = model_options(task_options.pop("model_args", ""))
+    hflm_options = model_options(task_options.pop("model_args", ""))
     rows = []
     with redirect_stdout(sys.stderr):  # the harness prints as it goes
         tasks = Tasks(task_names)
         for model in models:
-            rows.append({"results": tasks.score(model, of_model, task_options)})
+            rows.append({"results": tasks.score(model, hflm_options, task_options)})
             del model  # before the next is built, so that only one is in memory
     return rows
 
