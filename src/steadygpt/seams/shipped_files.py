@@ -121,4 +121,7 @@ def _has_mail_headers(text: str) -> bool:
         return False
     lines = text.partition("\n\n")[0].lower().split("\n")
     names = {line.partition(":")[0] for line in lines}
-    return "from" in names and not names.isdisjoint(_HEADERS_OF_PROGRAMS)
+    has_address = any("@" in line for line in lines)
+    is_saved_page = "from: <saved by blink>" in lines  # as Chrome writes a page with its pictures
+    has_sender = "from" in names and (has_address or is_saved_page)
+    return has_sender and not names.isdisjoint(_HEADERS_OF_PROGRAMS)

@@ -155,6 +155,7 @@ def test_a_web_page_gives_what_a_browser_shows_without_navigation(encoding):
         '<p align="center">A logo</p>\n\n# A README\n',
         "A page begins with <html>.\n",
         "<doc>A note</doc>\n",
+        "from: the mill\nreceived: on Monday\n\nsacks: 4\n",
     ],
 )
 def test_text_that_only_resembles_a_document_stays_as_it_is(text):
