@@ -1,4 +1,9 @@
-"""`evaluate`: score one model or several, on any text or on tasks."""
+"""`evaluate`: score one model or several, on any text or on tasks.
+
+A spool is one source's documents, read and cleaned into a temporary file, so that each model can go
+through them again. An "own" network is a class of the user's, which `--network` names. A window is
+the stretch of tokens that a model reads at once.
+"""
 
 import logging
 import os
@@ -123,11 +128,15 @@ def evaluate(
 
 
 def _given(**flags: Any) -> dict[str, Any]:
+    """Return the flags that the user has given. None stands for one that was left out."""
     return {name: value for name, value in flags.items() if value is not None}
 
 
 def _refuse_flags(flags: dict[str, Any], meant_for: str) -> None:
-    """Refuse the first of these flags, which belong to the other kind of scoring."""
+    """Refuse any flag that was given for the other kind of scoring, where it would do nothing.
+
+    `meant_for` is the flag that chooses that other kind: `--text` or `--tasks`.
+    """
     if flags:
         raise UserError(f"--{next(iter(flags))} is for {meant_for}. Leave it out.")
 
@@ -154,7 +163,11 @@ class _OpenedModels:
             scoring_window(context_length_of(stored, network), context_length, stride)
 
     def build_each(self) -> Iterator[LanguageModel]:
-        """Build one model after another. Each leaves `stored`, so that only one is in memory."""
+        """Build one model after another, as each is asked for.
+
+        Each is removed from `stored` as it is built, so that its weights are freed once it is
+        scored. So this can be gone through only once.
+        """
         for network in self._networks:
             yield build(self.stored.pop(0), self._device, network)
 
@@ -164,7 +177,10 @@ class _OpenedModels:
 
 
 def _network_of_each(models: list[StoredModel], given: list[str]) -> list[str | None]:
-    """Deal the classes of `--network` out to the runs that have a network of the user's own."""
+    """Return the class of `--network` for each model, or None for a model that gets none.
+
+    The classes go, in order, to the runs with a network of the user's own. One class serves all.
+    """
     own_count = sum(1 for model in models if is_own(model))
     if given and not own_count:
         raise UserError("None of the models has a network of your own. Leave --network out.")
@@ -201,14 +217,17 @@ def _evaluate_tasks(
     as_json: bool,
 ) -> None:
     """Score each model on the tasks, which may have commas between them, and print the scores."""
+    # Refuse a model that the options do not suit before any is scored.
     for index, name in enumerate(models.names):
         scorer.check_for_tasks(models.stored[index], name, options)
 
     def with_stated_window(model: LanguageModel) -> LanguageModel:
+        """Apply any `--context_length`, since the tasks take their window from the model."""
         model.context_length = models.context_length or model.context_length
         return model
 
     task_names = [name.strip() for name in ",".join(tasks).split(",") if name.strip()]
+    # Unlike a generator's loop, `map` keeps no reference to a model that it has handed out.
     built = map(with_stated_window, models.build_each())
     rows = models.with_names(scorer.score_tasks(built, task_names, options))
     if as_json:
@@ -226,6 +245,7 @@ def _evaluate_text(models: _OpenedModels, settings: TextSettings, as_json: bool)
     try:
         with _spooled(settings) as spools:
             built = models.build_each()
+            # `next(built)` gives no model a name, so each is freed before the next is built.
             scores = [
                 _score_text(next(built), spools, checks, models.stride, models.context_length)
                 for checks in checks_by_model
@@ -246,6 +266,7 @@ def _evaluate_text(models: _OpenedModels, settings: TextSettings, as_json: bool)
 
 
 def _text_checks(stored: StoredModel) -> list[TextCheck]:
+    """Return the add-ons' checks for this model. Each adds its own figures to the score."""
     return [addon.text_check(stored) for addon in seams.addons_with(QualifiesScores)]
 
 
@@ -265,7 +286,7 @@ def _score_text(
 
 
 def _whole_text(spools: list[Spool]) -> Pieces:
-    """Read every document of every source, from the beginning."""
+    """Yield the text of every document of every source, in pieces. Each call starts anew."""
     for spool in spools:
         yield from spool.read([(document.start, document.end)] for document in spool.index())
 
@@ -289,7 +310,10 @@ def _text_table(rows: list[Row]) -> str:
 
 
 def _sources_in(text: str) -> tuple[str, ...]:
-    """Read `--text` as a list if it is written like `[a, b]`, and otherwise as one source."""
+    """Read `--text` as a list if it is written like `[a, b]`, and otherwise as one source.
+
+    A file whose name really has that form is one source, and so is a glob that is no valid YAML.
+    """
     if text.startswith("[") and text.endswith("]") and not os.path.exists(text):
         with suppress(yaml.YAMLError):
             return tuple(map(str, yaml.load(text, yaml.BaseLoader)))
@@ -298,8 +322,12 @@ def _sources_in(text: str) -> tuple[str, ...]:
 
 @contextmanager
 def _spooled(settings: TextSettings) -> Iterator[list[Spool]]:
-    """Read each source's text into a temporary folder, since this text is not to be cached."""
-    text_format = settings.format_of(0)
+    """Read each source of `--text` into a spool, and yield the spools.
+
+    They lie in a temporary folder, since this text is not to be cached. Token files, and examples
+    like chats, are refused: `validate` scores those.
+    """
+    text_format = settings.format_of(0)  # `--format` is the same for every source
     sources = [find_source(name) for name in settings.paths]
     if any(holds_tokens(source, text_format) for source in sources):
         raise UserError("evaluate reads text. To score tokens, use validate with --data.val_path.")
@@ -321,7 +349,7 @@ def _spooled(settings: TextSettings) -> Iterator[list[Spool]]:
 
 
 def _log_what_was_left_out(spools: list[Spool], settings: TextSettings) -> None:
-    """Pass on the readers' notices, name any flag that had no effect, and count skipped files."""
+    """Log the notices from reading the text, any flag that had no effect, and the skipped files."""
     notices = []
     skipped_files = 0
     for spool in spools:
@@ -335,6 +363,9 @@ def _log_what_was_left_out(spools: list[Spool], settings: TextSettings) -> None:
 
 
 def _with_our_flags(message: str) -> str:
-    """Reword a reader's message, which names the settings of `fit`, for this command's flags."""
+    """Reword a message from the code that reads text, so that it names this command's flags.
+
+    That code names the settings of `fit`. So `data.encoding` becomes `--encoding`.
+    """
     message = _SETTING_OF_FIT.sub(r"--\2", message)
     return message.replace("Check data.path", "Check --text")
