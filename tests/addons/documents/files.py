@@ -12,6 +12,10 @@ FIRST = "The baker weighed *two* sacks of flour & a bowl of crème fraîche."
 SECOND = "1. Her son_in_law counted the [cold] loaves."
 # Validation text of its own, so that all of the file under test is training text.
 OTHER_TEXT = "Nobody came down to the ferry until the fog had lifted off the water. " * 3
+# The marks of a .docx with a password: the old container's first bytes, and the name of its part.
+LOCKED_WORD = (
+    bytes.fromhex("d0cf11e0a1b11ae1") + bytes(504) + "EncryptedPackage".encode("utf-16-le")
+)
 
 
 def corpus_from(path, **settings):

@@ -91,6 +91,7 @@ def test_a_long_pdf_has_each_page_once_and_split_words_joined():
         ("secret.pdf", files.pdf([FIRST], is_locked=True), "locked"),
         ("half.pdf", files.pdf([FIRST])[:150], "damaged"),
         ("half.pdf.gz", gzip.compress(files.pdf([FIRST]))[:-40], "damaged"),
+        ("secret.docx", files.LOCKED_WORD, "locked"),
         ("half.docx", files.word(FIRST)[:500], "damaged"),
         ("half.epub", files.epub(FIRST)[:300], "damaged"),
         ("pictures.docx", files.word(), "scanned or empty"),

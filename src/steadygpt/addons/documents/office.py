@@ -13,6 +13,7 @@ from steadygpt.addons.documents.limits import PastLimit, damaged, locked, whole_
 from steadygpt.data.reading.decoding import NotText, clean_text
 from steadygpt.seams.files import Documents, FileToOpen
 
+_ENCRYPTED_PART = "EncryptedPackage".encode("utf-16-le")  # as a locked .docx names its content
 _SOFT_HYPHEN = "\xad"  # shown only where a line breaks
 
 
@@ -40,6 +41,9 @@ def _parse(file: FileToOpen) -> anydoc.Document:
         excess = f"is past a document's limit of unpacked size or nesting ({error})"
         raise PastLimit(file.label, excess, "Save it as plain text") from None
     except anydoc.ConvertError:
+        # anydoc does not know a .docx with a password for one, since it is no zip file.
+        if _ENCRYPTED_PART in content:
+            raise locked(file.label) from None
         raise damaged(file.label) from None
 
 
