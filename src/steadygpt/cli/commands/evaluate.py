@@ -22,9 +22,9 @@ import yaml
 
 from steadygpt import seams
 from steadygpt.data.idle_settings import idle_settings
+from steadygpt.data.reader import Reader
 from steadygpt.data.reading.documents import Pieces
 from steadygpt.data.reading.pretokenized import holds_tokens
-from steadygpt.data.reading.sources import find_source
 from steadygpt.data.reading.spool import Cleaner, Spool
 from steadygpt.data.settings import DEFAULT_FIELD, Format, TextSettings
 from steadygpt.errors import UserError, require_at_least
@@ -328,7 +328,8 @@ def _spooled(settings: TextSettings) -> Iterator[list[Spool]]:
     like chats, are refused: `validate` scores those.
     """
     text_format = settings.format_of(0)  # `--format` is the same for every source
-    sources = [find_source(name) for name in settings.paths]
+    # Of a dataset that declares its own sets, this takes the test set.
+    sources = [Reader().find(name, settings, None, "test") for name in settings.paths]
     if any(holds_tokens(source, text_format) for source in sources):
         raise UserError("evaluate reads text. To score tokens, use validate with --data.val_path.")
     with TemporaryDirectory() as folder, closing(Cleaner(settings, Path(folder))) as cleaner:
