@@ -39,6 +39,7 @@ NEEDING = {
         [*FIRST, "--data.chat_template=plain"],
         [*FIRST, f"--data.path={TEXTS / 'ferry_chats.jsonl'}"],
     ],
+    "datasets": [[*FIRST, "--data.path=hf://datasets/owner/name"]],
     "documents": [
         [*FIRST, f"--data.path={ROOT / 'tests/fixtures/v3_documents/papers' / name}"]
         for name in ("inbox.mbox", "leaflet.pdf", "old.zip")
