@@ -8,10 +8,12 @@ from steadygpt.addons.budget.machine import Machine
 from steadygpt.addons.budget.recipe import Recipe, TrainingText
 from steadygpt.data.card import DataCard
 from steadygpt.data.reading.pretokenized import holds_tokens
-from steadygpt.data.reading.sources import Source, find_source
+from steadygpt.data.reading.sources import find_source
+from steadygpt.data.settings import TextSettings
 from steadygpt.data.tokens.vocabularies import MIN_BPE_VOCAB
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
+from steadygpt.seams.datasets import dataset_named, is_dataset
 from steadygpt.support import display
 from steadygpt.training.text.on_disk import TextOnDisk
 
@@ -23,6 +25,7 @@ _ASSUMED_BYTES_PER_TOKEN = 4
 _ASSUMED_HELD_OUT_SHARE = 0.002
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".parquet")
 _COMPRESSION_RATIO = 3
+_TOKEN_SUFFIXES = (".bin", ".npy")
 
 # It builds the command's text with these further settings, by their dotted keys.
 MakeData = Callable[[dict[str, Any]], TextOnDisk]
@@ -102,20 +105,21 @@ def _choose_preparation(
     reading = data.reading
     source_bytes = []  # of the training sources, and then of the held-out ones
     untokenized_bytes = []  # the same, but 0 for a source that holds tokens already
-    for index, name in enumerate(reading.all_paths):
-        source = find_source(name, exclude=reading.exclude)
-        is_text = not holds_tokens(source, reading.format_of(index))
-        size_bytes = text_bytes(source, is_text)
+    read_bytes = 0  # of the training text that is read whole, even for a sample
+    for index, part in enumerate(reading.part_of_each_source):
+        size_bytes, is_text = text_bytes(reading, index)
         source_bytes.append(size_bytes)
         untokenized_bytes.append(size_bytes if is_text else 0)
+        if is_text and not part and not is_dataset(reading.all_paths[index]):
+            read_bytes += size_bytes
     training_count = len(reading.paths)
     training_bytes = source_bytes[:training_count]
     training_text_bytes = sum(untokenized_bytes[:training_count])
     held_out_text_bytes = sum(untokenized_bytes[training_count:])
 
-    # Even for a sample, all training text is read, and all held-out text is tokenized.
+    # Even for a sample, all held-out text is tokenized.
     tokenized_per_second = TOKENIZED_BYTES * machine.cores
-    _require_time("data.path", training_text_bytes, READ_BYTES, seconds)
+    _require_time("data.path", read_bytes, READ_BYTES, seconds)
     _require_time("data.val_path", held_out_text_bytes, tokenized_per_second, seconds)
     # Half of the time goes to learning the vocabulary.
     affordable_bytes = TOKENIZING_SHARE * seconds * tokenized_per_second / 2
@@ -144,15 +148,27 @@ def _require_time(setting: str, size_bytes: int, bytes_per_second: float, second
         )
 
 
-def text_bytes(source: Source, is_text: bool) -> int:
-    """Estimate the bytes of text in a source from the sizes of its files."""
+def text_bytes(reading: TextSettings, index: int) -> tuple[int, bool]:
+    """Estimate a source's bytes of text from the sizes of its files, and tell if it is text.
+
+    A dataset of the hub is not fetched for this.
+    """
+    name = reading.all_paths[index]
+    dataset = dataset_named(name)
+    if dataset:
+        sizes = dataset.file_sizes(reading, reading.part_of_each_source[index])
+        is_text = not all(file.endswith(_TOKEN_SUFFIXES) for file in sizes)
+    else:
+        source = find_source(name, exclude=reading.exclude)
+        sizes = {str(file): file.stat().st_size for file in source.files}
+        is_text = not holds_tokens(source, reading.format_of(index))
     total_bytes = 0
-    for file in source.files:
-        ratio = _COMPRESSION_RATIO if file.suffix in _COMPRESSED_SUFFIXES else 1
-        total_bytes += file.stat().st_size * ratio
+    for file, size_bytes in sizes.items():
+        ratio = _COMPRESSION_RATIO if file.endswith(_COMPRESSED_SUFFIXES) else 1
+        total_bytes += size_bytes * ratio
     if not is_text:
         total_bytes *= 2  # a token takes about half the bytes of its text
-    return max(1, total_bytes)
+    return max(1, total_bytes), is_text
 
 
 def _keep_proportions(recipe: Recipe, card: DataCard, source_bytes: list[int]) -> None:

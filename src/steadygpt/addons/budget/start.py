@@ -18,7 +18,6 @@ from steadygpt.addons.budget.recipe import BYTES_PER_TOKEN, FLOPS_PER_WEIGHT, Cu
 from steadygpt.addons.pretrained import hub
 from steadygpt.addons.pretrained.hf_import import WEIGHTS, HuggingFaceModel
 from steadygpt.addons.verdict.ngram import kneser_ney_bits
-from steadygpt.data.reading.sources import find_source
 from steadygpt.data.splitting.copies import WINDOW
 from steadygpt.errors import UserError
 from steadygpt.inference.loading import build
@@ -134,8 +133,7 @@ def _training_text(make_data: MakeData) -> bytes:
 
 def _whole_bytes(data: TextOnDisk) -> int:
     """Estimate the size of all the training text, from its files."""
-    sources = [find_source(name, exclude=data.reading.exclude) for name in data.reading.paths]
-    return sum(text_bytes(source, is_text=True) for source in sources)
+    return sum(text_bytes(data.reading, index)[0] for index in range(len(data.reading.paths)))
 
 
 def _affordable_tokens(budget: Budget, machine: Machine) -> dict[Candidate, float]:
