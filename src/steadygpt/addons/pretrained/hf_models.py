@@ -44,10 +44,15 @@ _MOST_CAUSE_CHARS = 200
 @contextmanager
 def quiet_and_offline() -> Iterator[None]:
     """Keep transformers from logging, from fetching kernels, and from moving the run's draws."""
+    with quiet(), patch.dict(os.environ, USE_HUB_KERNELS="NO"), torch.random.fork_rng(devices=[]):
+        yield
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep transformers' warnings and progress bars out of the command's output."""
     logging = transformers.utils.logging
     with ExitStack() as undo:
-        undo.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="NO"))
-        undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity_error()
         if logging.is_progress_bar_enabled():

@@ -189,7 +189,10 @@ class TransformersNetwork(FamilyNetwork):
         if "position_ids" in signature(self.model.forward).parameters:  # else some count from 0
             positions = torch.arange(cache.length, end, device=tokens.device)
             inputs["position_ids"] = positions.expand_as(tokens)
-        features, output = self._run_up_to_head(tokens, use_cache=True, **inputs)
+        # transformers would warn of quicker kernels amid the text that is being written, and a
+        # compiled block would be compiled anew for each layer's cache.
+        with hf_models.quiet(), torch.compiler.set_stance("force_eager"):
+            features, output = self._run_up_to_head(tokens, use_cache=True, **inputs)
         cache.inputs = {name: value for name, value in output.items() if name in _CACHE_NAMES}
         cache.length = end
         return self.head(features[:, -1])
