@@ -77,6 +77,7 @@ def _choices_in(url: str, fragment: str) -> dict[str, str]:
     choices = {}
     for stated in filter(None, re.split("[&#]", fragment)):
         choice = _CHOICE.fullmatch(stated)
+        # Group 1 is `config` or `split`. Each may be stated once.
         if not choice or choice[1] in choices:
             raise UserError(
                 f"{url} ends in {stated!r}, which chooses nothing. End it in #config=NAME, "
@@ -87,7 +88,11 @@ def _choices_in(url: str, fragment: str) -> dict[str, str]:
 
 
 def url_for_path(path: str) -> str | None:
-    """Return the URL for a path like OWNER/NAME, unless it is more like a mistyped local one."""
+    """Return the URL for a path like OWNER/NAME, unless it is more like a mistyped local one.
+
+    It is offered as a hint when no local file matches the path. A path with a file's suffix, or in
+    a folder that exists, is taken for a local one and gives None.
+    """
     name = path.removeprefix("datasets/") if path.count("/") == 2 else path
     if not re.fullmatch(_OWNER_AND_NAME, name, re.ASCII) or _FILE_SUFFIX.search(name):
         return None

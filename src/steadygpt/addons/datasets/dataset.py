@@ -1,6 +1,10 @@
 """A dataset of the hub as a source: which of its files a run reads, and fetching those.
 
 A *part* or *set* is training, validation or test. A *split* is the dataset's own group of files.
+
+A *shard* is one of the many files of a split. The *card* is the dataset's README. An argument
+`part` is the set that the whole source is named for, as by `data.val_path`, or None for
+`data.path`.
 """
 
 import logging
@@ -58,11 +62,16 @@ class HubDataset(Dataset):
     """`seams/datasets.py` says what each public method is for."""
 
     def __init__(self, url: str, revisions: Collection[str]) -> None:
+        """Find the commit to read, and its splits.
+
+        `revisions` are those that a resumed run has stored. With none for this URL, the newest
+        commit is read.
+        """
         self._url = url
         self._address = address = Address.of(url)
         # A revision is like OWNER/NAME@v2=COMMIT, so it pins only a URL that asks for the same.
         self._asked_for = f"{address.repository}@{address.revision}"
-        commits = dict(word.rsplit("=", 1) for word in revisions)
+        commits = dict(revision.rsplit("=", 1) for revision in revisions)
         if self._asked_for in commits:
             self._snapshot = Snapshot(address.repository, commits[self._asked_for])
         else:
@@ -71,6 +80,7 @@ class HubDataset(Dataset):
 
     @property
     def revision(self) -> str:
+        """The name that a run stores to open this very commit again: OWNER/NAME@REVISION=COMMIT."""
         return f"{self._asked_for}={self._snapshot.commit}"
 
     def file_sizes(self, settings: TextSettings, part: Part | None) -> dict[str, int]:
@@ -86,6 +96,7 @@ class HubDataset(Dataset):
             self._url,
             tuple(copies.values()),
             left_out=dict(+left_out),  # without the reasons that no file has
+            # It is a single file only if the URL names that very file.
             is_collection=self._address.inside not in copies,
             used_patterns=used_patterns,
             declared_sets={copy: sets[path] for path, copy in copies.items()},
@@ -99,13 +110,14 @@ class HubDataset(Dataset):
         )
 
     def _choose(self, settings: TextSettings, part: Part | None) -> _Choice:
-        """Give each file its set, but for those that the URL or the settings leave out."""
+        """Decide which files may be read, and give each its set. Count the others by the reason."""
         splits = self._layout.splits
         roles = roles_of(list(splits), self._address, part)
         sets: dict[str, Part] = {}
         for split, role in roles.items():  # training comes first, so a shared file is held out
             sets |= dict.fromkeys(splits[split], role)
 
+        # Count the files of the splits that are not used.
         left_out: Counter[str] = Counter()
         for split in sorted(splits.keys() - roles.keys()):
             reason = "it names no split" if split == UNNAMED else f"of the split {split}"
@@ -128,17 +140,20 @@ class HubDataset(Dataset):
         return _Choice(sets, left_out, frozenset(skipping.used_patterns))
 
     def _is_excluded(self, path: str, skipping: Skipping) -> bool:
-        """Tell whether `data.exclude` matches a file or one of its folders, below the named one."""
+        """Tell whether `data.exclude` matches a file, or any folder that the file lies in.
+
+        The patterns are relative to the folder that the URL names.
+        """
         names = PurePosixPath(path.removeprefix(f"{self._address.inside}/")).parts
         depths = range(1, len(names) + 1)
-        return any(skipping.reason(names[:depth], depth < len(names)) for depth in depths)
+        return any(skipping.reason(names[:depth], is_folder=depth < len(names)) for depth in depths)
 
     def _unneeded_shards(self, sets: dict[str, Part], settings: TextSettings) -> set[str]:
         """Return the training files that a sample of `data.max_train_bytes` can do without."""
         training = [path for path, role in sets.items() if role == "train"]
         if not settings.max_train_bytes or len(training) < 2:
             return set()
-        # A held-out set that no file gives is split off the training files.
+        # A held-out set that no file gives is split off the training files, so more is needed.
         given = {*sets.values(), *settings.part_of_each_source}
         split_off = settings.fractions([part for part in HELD_OUT if part not in given])
         wanted_bytes = settings.max_train_bytes / float(1 - sum(split_off))
@@ -164,7 +179,7 @@ class HubDataset(Dataset):
         return {path: snapshot.fetch(path) for path in paths}
 
     def _remarks(self) -> tuple[str, ...]:
-        """Name the commit, and any of the card's options for reading, which are not followed."""
+        """Return notices that name the commit, and any options of the card that are ignored."""
         remarks = [f"{self._url}: read at the revision {self._snapshot.commit}."]
         options = ", ".join(self._layout.unused_options)
         if options:
@@ -177,7 +192,7 @@ def _exclude_patterns(settings: TextSettings) -> list[str]:
 
 
 def _with_archives_unpacked(source: FetchedFiles, exclude: list[str]) -> Source:
-    """Put each archive's members in its place, and in its set."""
+    """Replace each archive among the files by its members, which get the archive's set."""
     top = Path(os.path.commonpath([file.parent for file in source.files]))
     unpacked = with_archives_as_folders(replace(source, is_collection=True), top, exclude)
     set_by_url = {source.label(file): part for file, part in (source.declared_sets or {}).items()}

@@ -1,4 +1,7 @@
-"""What we ask the hub about a dataset. Each answer is kept, so a fetched one opens offline."""
+"""What we ask the hub about a dataset. Each answer is kept, so a fetched one opens offline.
+
+The *card* is the dataset's README, whose YAML header may list its files.
+"""
 
 import json
 import logging
@@ -79,6 +82,7 @@ class Snapshot:
             raise self.damaged_card() from None
 
     def damaged_card(self) -> UserError:
+        """Return the refusal of a card whose header cannot be understood."""
         url = DATASETS_URL + self.repository
         return UserError(
             f"The header of the card of {url} is not valid, so it does not tell the dataset's "

@@ -55,6 +55,7 @@ def layout_of(snapshot: Snapshot, address: Address) -> Layout:
         raise
     except (AttributeError, KeyError, TypeError, ValueError):  # the YAML has another shape
         raise snapshot.damaged_card() from None
+    # A key that does not locate files is an option for reading them, which is not followed.
     return Layout(splits, sorted(config.keys() - _KEYS_OF_FILES))
 
 
@@ -66,6 +67,7 @@ def some_of(names: list[str]) -> str:
 
 def _chosen_config(declared: list[dict[str, Any]], address: Address) -> dict[str, Any]:
     """Return the config that the URL names, or else the card's default."""
+    # A card that declares no config has one with all the files.
     configs = {str(config["config_name"]): config for config in declared} or {"default": {}}
     if address.config in configs:
         return configs[address.config]
@@ -94,6 +96,7 @@ def _splits_of(config: dict[str, Any], paths: list[str], address: Address) -> Sp
             )
         return _splits_by_name(files)
 
+    # An entry is like {split: test, path: "test/*"}, or a bare pattern of training files.
     splits: Splits = {}
     for entry in _as_list(declared):
         is_split = isinstance(entry, dict)
@@ -142,13 +145,17 @@ def _data_among(paths: list[str]) -> list[str]:
 
 
 def _is_about_the_data(path: PurePosixPath) -> bool:
+    """Tell whether a file is hidden, or is metadata, a README, a licence or a script."""
     is_hidden = any(name.startswith((".", "__")) for name in path.parts)
     is_description = path.name in _METADATA or FRONT_MATTER.fullmatch(path.name)
     return bool(is_hidden or is_description or _SCRIPT.search(path.name))
 
 
 def _splits_by_name(paths: list[str]) -> Splits:
-    """Sort files into splits by their names. Those that name none train, unless others do."""
+    """Sort files into splits by their names.
+
+    Files that name no split are the training split, unless other files are named for training.
+    """
     splits: Splits = defaultdict(list)
     for path in paths:
         splits[_split_named_by(path)].append(path)
@@ -158,7 +165,7 @@ def _splits_by_name(paths: list[str]) -> Splits:
 
 
 def _split_named_by(path: str) -> str:
-    """Return the split that a file's folders name, or else that its own name does."""
+    """Return the split that a file's folders or its own name speak of, or else `UNNAMED`."""
     shard = _SHARD.fullmatch(path)
     if shard:
         return shard["split"]

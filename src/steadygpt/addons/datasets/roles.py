@@ -15,16 +15,17 @@ from steadygpt.errors import UserError
 
 
 def roles_of(splits: list[str], address: Address, part: Part | None) -> dict[str, Part]:
-    """Return the set that each split is used as. One that is not used is not among them.
+    """Map each split that is used to its set. Unused splits are left out.
 
-    A source that is named for one `part` is all that set. For `data.path`, the held-out splits
-    come with the training split.
+    `part` is the set that the whole source is named for, as by `data.val_path`. With None, for
+    `data.path`, the dataset's held-out splits come along with its training split.
     """
     splits = [split for split in splits if split != UNNAMED]
     chosen = _stated_splits(splits, address) or _likely_splits(splits, address, part)
     roles: dict[str, Part] = dict.fromkeys(chosen, part or "train")
     # A user who trains on a split like `test` has left the dataset's own division behind.
-    if part or _splits_for("train", chosen) != chosen:
+    trains_on_other_split = _splits_for("train", chosen) != chosen
+    if part or trains_on_other_split:
         return roles
     # Beside train_sft, the test set is test_sft, and not test_gen too.
     endings = {split.partition("_")[2] for split in chosen}
@@ -70,6 +71,7 @@ def _likely_splits(splits: list[str], address: Address, part: Part | None) -> li
 
 
 def _which_split(trouble: str, splits: list[str], example: str, address: Address) -> UserError:
+    """Return a refusal that lists the splits, and shows the URL that chooses `example`."""
     return UserError(
         f"{replace(address, split='')} {trouble}. Its splits are: {some_of(splits)}. "
         f"Name the one to read, as in {replace(address, split=example).to_type}"

@@ -1,4 +1,7 @@
-"""Choosing the shards that hold as much text as `data.max_train_bytes` asks for."""
+"""Choosing the shards that hold as much text as `data.max_train_bytes` asks for.
+
+A *shard* is one of the many files that a dataset's training split is stored in.
+"""
 
 import math
 from contextlib import suppress
@@ -24,9 +27,10 @@ def shards_for(
     """
     wanted_bytes *= SPARE_TEXT
     first_text_bytes = _text_bytes(snapshot, paths[0], math.ceil(wanted_bytes), settings, kind)
-    if not first_text_bytes:  # nothing is known of the others then
+    if not first_text_bytes:  # it gives no measure for the others, so all are fetched
         return paths
     wanted_file_bytes = snapshot.sizes[paths[0]] * wanted_bytes / first_text_bytes
+    # Start at the count that the largest shards would need, and add one until they suffice.
     fewest = math.ceil(wanted_file_bytes / max(snapshot.sizes[path] for path in paths))
     for count in range(fewest, len(paths)):
         spread = [paths[index * len(paths) // count] for index in range(count)]
@@ -38,7 +42,10 @@ def shards_for(
 def _text_bytes(
     snapshot: Snapshot, path: str, enough_bytes: int, settings: TextSettings, kind: Format
 ) -> int:
-    """Measure the text in a shard, and remember that, since every launch of the run asks."""
+    """Count a shard's bytes of text, up to about `enough_bytes`.
+
+    The count is kept in the cache, since each start and each resumption of the run needs it.
+    """
     key = cache.key(snapshot.commit, path, enough_bytes, settings.for_cache_key(), kind)
     remembered = cache.entry("downloads", f"{key}.bytes")
     with suppress(OSError, ValueError):
@@ -66,4 +73,4 @@ def _count_text(
 
 
 def _unheard(note: str) -> None:
-    """The file's notes are taken when it is read."""
+    """Drop a note on the file. The same note is made again when the file is read for training."""

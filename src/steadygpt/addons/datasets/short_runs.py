@@ -28,7 +28,9 @@ def limit_text(request: "Request") -> None:
     """
     config = request.config
     key = "data.max_train_bytes"
+    # The user has set it, or an add-on that chooses by criteria, like a budget, is in charge.
     is_chosen = key in request.stated or any(request.criteria.values())
+    # A resumed run keeps its text, and without `max_steps` the run's length is not known.
     if is_chosen or request.checkpoint or not request.takes(key) or config.trainer.max_steps < 1:
         return
     most_bytes = max(FEWEST_BYTES, BYTES_PER_TOKEN * _most_tokens(request))
@@ -56,4 +58,5 @@ def _most_tokens(request: "Request") -> int:
         devices = max(1, torch.cuda.device_count())
     micro_batches = trainer.accumulate_grad_batches * devices * trainer.num_nodes
     sequences = data.global_batch_size or data.batch_size * micro_batches
+    # A context that is not stated is fitted to the text later, so assume a long one.
     return int(trainer.max_steps * sequences * (data.context_length or LONGEST_FITTED))

@@ -23,7 +23,10 @@ _READERS = {
 
 class Documents(Addon, OpensFiles, OpensArchives):
     def opener(self, path: Path, start: bytes) -> Opener | None:
-        """Return what reads this kind of file. Its library is imported only now."""
+        """Return what reads this kind of file, or None if it is no kind of document here.
+
+        `start` is the file's first bytes. The reader's library is imported only now.
+        """
         kind = kinds.kind_of(path, start)
         if kind is None or kind not in _READERS:
             return None
@@ -34,6 +37,7 @@ class Documents(Addon, OpensFiles, OpensArchives):
         return kinds.is_named_archive(path)
 
     def is_archive(self, path: Path, start: bytes) -> bool:
+        """Tell whether a file with these first bytes is an archive to read as a folder."""
         return kinds.kind_of(path, start) == kinds.ARCHIVE
 
     def unpack(self, archive: Path, label: str, folder: Path) -> SkippedMembers:

@@ -1,6 +1,8 @@
 """Unpacking a zip or tar file, and those inside it, within limits and into one folder only.
 
 Only plain files are written, never a link, and each under a name that cannot leave the folder.
+
+A *member* is a file in an archive. A `label` is what messages call the archive.
 """
 
 import bz2
@@ -53,6 +55,7 @@ class _Unpacking:
     """The unpacking of one archive. Those inside it count towards the same limit."""
 
     def __init__(self, archive: Path, label: str, top: Path) -> None:
+        """Set the limit by the archive's size. `top` is the folder that all is unpacked into."""
         self.skipped: SkippedMembers = defaultdict(list)
         self._label = label
         self._top = top
@@ -77,7 +80,7 @@ class _Unpacking:
                     shutil.copyfileobj(content, file, BLOCK)
                 if is_named_archive(path):
                     inner_archives.add(path)
-        except (PastLimit, NotText):  # they are ValueErrors too
+        except (PastLimit, NotText):  # as ValueErrors, they would be taken for damage below
             raise
         except _DAMAGE:
             raise limits.damaged(self._label, "archive") from None
@@ -93,9 +96,11 @@ class _Unpacking:
 
     def _unpack_in_place(self, path: Path, depth: int) -> None:
         """Replace an archive by a folder of its files, or skip it if it cannot be read."""
+        # Only its name has said that it is an archive.
         if kind_of(path, start_of(path, self._label)) != ARCHIVE:
             return
-        packed = path.rename(self._top.with_name(f"packed_{depth}"))  # beside the folder
+        # Move it out of the top folder, so that the folder of its files can take its name.
+        packed = path.rename(self._top.with_name(f"packed_{depth}"))
         try:
             self.unpack(packed, path, depth)
         except NotText as error:
@@ -106,8 +111,9 @@ class _Unpacking:
     def _zip_members(self, archive: Path, folder: Path) -> Iterator[tuple[Path, IO[bytes]]]:
         """Yield where each file of a zip goes, and its content."""
         with zipfile.ZipFile(archive) as opened:
+            # A name that ends in a slash, or is empty, is a folder's.
             members = [member for member in opened.infolist() if member.filename[-1:] not in "/\\"]
-            # `zipfile` reads no more of a member than the size that is stated for it.
+            # The stated sizes can be trusted, since `zipfile` reads no more of a member than that.
             for member in members:
                 self._count(member.file_size)
             if any(member.flag_bits & _ZIP_IS_ENCRYPTED for member in members):
@@ -146,14 +152,14 @@ class _Unpacking:
     def _open_tar_stream(self, archive: Path, stack: ExitStack) -> IO[bytes]:
         """Open a tar for its bytes, whether gzip, zstd, xz, bzip2 or nothing has packed it."""
         start = start_of(archive, self._label)
-        if start.startswith(b"\xfd7zXZ"):
+        if start.startswith(b"\xfd7zXZ"):  # how xz begins
             return stack.enter_context(lzma.open(archive))
-        if re.match(rb"BZh\d1AY", start):
+        if re.match(rb"BZh\d1AY", start):  # how bzip2 begins
             return stack.enter_context(bz2.open(archive))
         return stack.enter_context(open_unpacked(archive, self._label))
 
     def _count(self, size_bytes: int) -> None:
-        """Add a member's stated size to the total, before it is read."""
+        """Add a member's stated size to the total, and refuse an archive that is past its limit."""
         self._unpacked_bytes += _HEADER_BYTES + max(size_bytes, 0)
         if self._unpacked_bytes > self._most_bytes:
             limit = display.size(self._most_bytes)
@@ -173,11 +179,16 @@ class _Unpacking:
         return folder.joinpath(*(step if step.strip(". ") else "__" for step in steps))
 
     def _skip(self, path: Path, reason: str) -> None:
+        """Record a member that is not unpacked, so that a notice can name it."""
         self.skipped[reason].append(path.relative_to(self._top).as_posix())
 
 
 class _ShortReads:
-    """A tar's bytes. `tarfile` reads a header in one piece, so a huge one would fill the memory."""
+    """A tar's stream that refuses huge reads.
+
+    `tarfile` reads a header in one piece, so a header that claims a huge size would fill the
+    memory.
+    """
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream

@@ -25,10 +25,12 @@ class PastLimit(UserError):
 
 
 def damaged(label: str, what: str = "document") -> NotText:
+    """Return the refusal of a broken file. Among a folder's files, it is skipped."""
     return NotText(label, f"a damaged or incomplete {what}", "Fetch or save it again")
 
 
 def locked(label: str, what: str = "document") -> NotText:
+    """Return the refusal of an encrypted file. Among a folder's files, it is skipped."""
     return NotText(label, f"a locked {what}", "Save a copy without its password or protection")
 
 

@@ -27,7 +27,10 @@ _SUCCESSORS = {"iso-8859-1": "cp1252", "gb2312": "gb18030", "ks_c_5601-1987": "c
 
 
 def read(file: FileToOpen) -> Documents:
-    """Yield each mail's own text. One without any is an empty document, which the card counts."""
+    """Yield what the sender of each mail wrote, as one document.
+
+    A mail without such text gives an empty document, so that the data card counts it as dropped.
+    """
     file.note(_LEFT_OUT)
     for raw_mail in _raw_mails(file):
         try:
@@ -56,15 +59,17 @@ def _raw_mails(file: FileToOpen) -> Iterator[bytes]:
 
 
 def _mails_in(text: TextIO, label: str) -> Iterator[str]:
-    """Cut at each line like "From ann@example.org Mon Jun  1 09:00:00 2020" before a header.
+    """Yield each mail of a mailbox, without the line that separates it from the one before.
 
-    Python's `mailbox` cannot read a packed file, and cuts at any sentence that begins with "From".
+    A separator is a line like "From ann@example.org Mon Jun  1 09:00:00 2020" with a header below
+    it. Python's `mailbox` cannot read a packed file, and cuts at any sentence that begins with
+    "From".
     """
     most_bytes = limits.MOST_DOCUMENT_BYTES
     lines = iter(lambda: text.readline(most_bytes + 1), "")
     first_line = next(lines, "").removeprefix("\xef\xbb\xbf")  # UTF-8's byte order mark
     mail = io.StringIO()
-    has_content = False
+    has_content = False  # until there is, a separator ends no mail
     for line, next_line in pairwise(chain([first_line], lines, [""])):
         if MAIL_SEPARATOR.match(line) and HEADER_NAME.match(next_line):
             if has_content:
@@ -81,7 +86,10 @@ def _mails_in(text: TextIO, label: str) -> Iterator[str]:
 
 
 def _without_apples_frame(mail: str) -> str:
-    """Take a mail out of an .emlx file, which has its length before it and its flags after it."""
+    """Take a mail out of Apple Mail's .emlx format. Any other mail is returned as it is.
+
+    That format has the mail's length on the first line, and its flags in XML at the end.
+    """
     first_line, _, rest = mail.partition("\n")
     if not first_line.strip().isdigit():
         return mail
@@ -90,7 +98,10 @@ def _without_apples_frame(mail: str) -> str:
 
 
 def _with_whole_headers(mail: str) -> str:
-    """Indent each wrapped line among the headers, where `email` would else begin the body."""
+    """Indent the second line of any header that was wrapped without an indent.
+
+    `email` would take such a line for the start of the body, with all later headers in it.
+    """
     if not HEADER_NAME.match(mail):
         return mail
     headers, empty_line, body = mail.partition("\n\n")
@@ -118,6 +129,7 @@ def _texts_in(part: Message, file: FileToOpen) -> list[str]:
         return [text.getvalue()]
     if part.get_content_maintype() != "multipart":
         return []
+    # It claims to have parts, but `email` has found no boundary between them.
     if not part.is_multipart():
         file.note("a damaged mail, whose parts cannot be told apart, was left out")
         return []
@@ -142,15 +154,19 @@ def _plain_text(part: Message, file: FileToOpen) -> str:
 
 
 def _decoded(part: Message, file: FileToOpen) -> str:
-    """Decode a part in the first encoding that fits: UTF-8, its own, the user's, or chardet's."""
-    # `email` would leave base64 as it is if anything followed that word, even a space.
+    """Decode a part's bytes in the first encoding that fits.
+
+    The order is UTF-8, the encoding that the part declares, `data.encoding`, and chardet's guess.
+    """
+    # Cut the header to its first word: `email` does not decode "base64 " with anything after it.
     transfer = re.search(r"[\w-]+", str(part.get(_TRANSFER_ENCODING, "")))
     if transfer:
         part.replace_header(_TRANSFER_ENCODING, transfer[0])
     content = cast(bytes, part.get_payload(decode=True))
     declared = part.get_content_charset("us-ascii")
     encodings = [_SUCCESSORS.get(declared, declared), file.encoding or "utf-8"]
-    if not content.isascii():  # ASCII is valid UTF-8 even where it spells Japanese
+    # ISO 2022 spells Japanese in ASCII bytes, which UTF-8 would accept and leave garbled.
+    if not content.isascii():
         encodings.insert(0, "utf-8")
     for encoding in encodings:
         with suppress(ValueError, LookupError):
@@ -161,7 +177,7 @@ def _decoded(part: Message, file: FileToOpen) -> str:
 
 
 def _cleaned(text: str) -> str:
-    """Give line feeds to a text, and drop the zeros and half characters that it may have."""
+    """Normalize a text and its line ends, and drop any NULs and halves of surrogate pairs."""
     return clean_text(text.replace("\0", "").encode(errors="ignore").decode())
 
 
@@ -169,7 +185,11 @@ class _MailText(PageText):
     """Turns a mail in HTML into text, with a line ">" in place of each quoted mail."""
 
     def leaves_out(self, tag: str, attributes: Attributes) -> bool:
-        """Leave out <blockquote type="cite"> too, and one of a class like "gmail_quote"."""
+        """Tell whether an element is left out, and write ">" if it is a quoted mail.
+
+        Such a <blockquote> has type="cite", or a class like "gmail_quote". By the ">", `own_text`
+        later finds and drops the line that introduces the quotation.
+        """
         is_marked = attributes.get("type") == "cite" or "quote" in attributes.get("class", "")
         if tag == "blockquote" and is_marked:
             self.widen_gap("\n")

@@ -32,7 +32,8 @@ def read(file: FileToOpen) -> Documents:
 
 def _parse(file: FileToOpen) -> anydoc.Document:
     """Parse the file, or say why that cannot be done."""
-    content = whole_bytes(file).removeprefix(codecs.BOM_UTF8).lstrip()  # as before an RTF's start
+    # An RTF may have a byte order mark or white space before the start that tells its format.
+    content = whole_bytes(file).removeprefix(codecs.BOM_UTF8).lstrip()
     try:
         return anydoc.to_document(content)
     except anydoc.EncryptedError:
@@ -41,7 +42,7 @@ def _parse(file: FileToOpen) -> anydoc.Document:
         excess = f"is past a document's limit of unpacked size or nesting ({error})"
         raise PastLimit(file.label, excess, "Save it as plain text") from None
     except anydoc.ConvertError:
-        # anydoc does not know a .docx with a password for one, since it is no zip file.
+        # A .docx with a password is no zip file, so anydoc reports it as broken, not as locked.
         if _ENCRYPTED_PART in content:
             raise locked(file.label) from None
         raise damaged(file.label) from None

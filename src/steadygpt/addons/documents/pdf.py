@@ -55,6 +55,7 @@ def _text_of(file: FileToOpen) -> Iterator[str]:
 
 def _pages(file: FileToOpen) -> Iterator[str | None]:
     """Yield each page's text, or None for a page that shows something but gives no text."""
+    # PDFium reads a plain file from the disk. One in gzip or zstd is unpacked into memory.
     with open_unpacked(file.path, file.label) as unpacked, file.path.open("rb") as stored:
         is_packed = unpacked.read(4) != stored.read(4)
     content = whole_bytes(file) if is_packed else file.path
@@ -85,6 +86,7 @@ def _page_text(document: pdfium.PdfDocument, number: int) -> str | None:
         return None
     text = text.replace("\r\n", "\n").translate(_SPELLING).strip()
     readable, unknown_count = _UNKNOWN_GLYPHS.subn("", text)
+    # A page that draws something has lost its text if it gives none, or too many unknown glyphs.
     if is_blank or (text and unknown_count <= _MOST_UNKNOWN_SHARE * len(text)):
         return readable
     return None

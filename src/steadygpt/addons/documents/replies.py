@@ -1,6 +1,7 @@
 """Taking out of a mail's text what its sender has only quoted or attached.
 
-A quoted mail is a copy of another document, which may be held out.
+A quotation repeats another mail. If that mail is held out for validation, the quotation would
+train the model on it.
 """
 
 import re
@@ -44,8 +45,9 @@ def own_text(text: str) -> str:
     for line in lines:
         if not _is_quoted(line):
             own_lines.append(line.rstrip())
-            is_after_quotation = is_after_quotation and not line.strip()
-        elif not is_after_quotation:
+            if line.strip():  # a blank line does not end a quotation
+                is_after_quotation = False
+        elif not is_after_quotation:  # a quotation begins, and one empty line takes its place
             _drop_introduction(own_lines)
             own_lines.append("")
             is_after_quotation = True
@@ -53,15 +55,20 @@ def own_text(text: str) -> str:
 
 
 def unwrapped(text: str, drops_space: bool) -> str:
-    """Join the lines of a mail in `format=flowed`, where a closing space continues a line."""
+    """Join the lines of a mail in `format=flowed`, where a closing space continues a line.
+
+    `drops_space` is the mail's `delsp=yes`: that space is only a mark, and no part of the text.
+    """
     pieces = []
     is_continued = False
     for line in text.split("\n"):
         is_quoted = line.startswith(">")
+        # A quoted line must begin its own line, or it would not be known as quoted later.
         if is_continued and is_quoted:
             pieces.append("\n")
+        # "-- " is the line above a signature.
         is_continued = line.endswith(" ") and line != "-- " and not is_quoted
-        line = line.removeprefix(" ")  # the format adds one before a line's own
+        line = line.removeprefix(" ")  # the format pads some lines with a leading space
         if is_continued:
             pieces.append(line.removesuffix(" ") if drops_space else line)
         else:
@@ -83,14 +90,17 @@ def _above_unmarked_quotation(lines: list[str]) -> list[str]:
     while index < len(lines):
         line = lines[index]
         if _begins_headers(lines, index):
+            # Drop the rule above the headers, and skip the headers themselves.
             while own_lines and (not own_lines[-1].strip() or _RULE.fullmatch(own_lines[-1])):
                 own_lines.pop()
             while index < len(lines) and lines[index].strip() and not _is_quoted(lines[index]):
                 index += 1
+            # All that follows is the earlier mail, unless ">" marks its lines.
             if not _is_quotation_next(lines, index):
                 break
             continue
-        # With no text above the introduction, the sender's own must be somewhere below.
+        # "On ... wrote:" begins an earlier mail too, but only below some text of the sender's.
+        # With none above it, the sender's text must be somewhere below.
         is_introduction = _ENGLISH_INTRODUCTION.fullmatch(line) and any(map(str.strip, own_lines))
         if is_introduction and not _is_quotation_next(lines, index + 1):
             break
@@ -126,7 +136,7 @@ def _drop_introduction(own_lines: list[str]) -> None:
         return
     last_line = own_lines[-1]
     line_before = own_lines[-2] if len(own_lines) > 1 else ""
-    # It begins with its date, so a last line without one is the rest of the line before.
+    # An introduction begins with its date. If only the line before has one, it takes two lines.
     is_wrapped = bool(_DATE.search(line_before)) and not _DATE.search(last_line)
     is_wrapped = is_wrapped and not line_before.endswith((".", "!", "?"))
     line_count = 2 if is_wrapped else 1

@@ -2,6 +2,8 @@
 
 lxml reports each tag and each run of text as it reads, so a page of any length needs little memory.
 Nothing is left out by a guess: only what the page itself marks as hidden or as navigation.
+
+A *gap* is the white space that is due between two texts: a space, a tab, or one or two line ends.
 """
 
 import re
@@ -79,7 +81,7 @@ class PageText:
         etree.parse(_InUtf8(html), parser)
 
     def start(self, tag: str, attributes: Attributes) -> None:
-        """Enter an element."""
+        """Enter an element: record what holds for its text, and part it from the text before."""
         if len(self._open_elements) > MOST_HTML_LEVELS:
             excess = f"has HTML that is nested past the limit of {MOST_HTML_LEVELS:,} levels"
             raise PastLimit(self._label, excess, "Save it as plain text")
@@ -98,7 +100,7 @@ class PageText:
             self.widen_gap(_GAPS.get(tag, ""))
 
     def end(self, tag: str) -> None:
-        """Leave an element."""
+        """Leave an element, and part it from the text that follows."""
         if not self._open_elements.pop().is_left_out:
             self.widen_gap(_GAPS.get(tag, ""))
 
@@ -135,6 +137,7 @@ class PageText:
         return is_hidden or has_hiding_style or attributes.get("role") in _ROLES_AROUND_TEXT
 
     def widen_gap(self, gap: str) -> None:
+        """Have at least this gap written before the next text. Gaps that meet do not add up."""
         if gap:
             self._gap = max(self._gap, gap, key=_GAPS_BY_WIDTH.index)
 
@@ -147,9 +150,12 @@ class PageText:
         self._has_text = True
 
     def _write_preformatted(self, text: str) -> None:
-        """Write text with its own spaces. Line ends at its edges join the gaps there."""
+        """Write the text of an element like <pre>, with its spaces and its lines.
+
+        Line ends are written as gaps, so those at its edges merge with the element's own gap.
+        """
         for number, line in enumerate(text.replace("\r", "").split("\n")):
-            if number:
+            if number:  # a line end came before, and a second one makes an empty line
                 self.widen_gap("\n\n" if self._gap == "\n" else "\n")
             self.write(line)
 

@@ -30,7 +30,11 @@ def read(file: FileToOpen) -> Documents:
 
 
 def _articles(dump: TextIO) -> Iterator[str]:
-    """Yield all that stands between any two of the tags, so that a missing one loses no text."""
+    """Yield the text between each <doc> or </doc> and the next such tag.
+
+    Both tags end a text, so a missing tag loses none. Between two articles the text is empty, and
+    the caller drops it.
+    """
     lines: list[str] = []
     for raw_line in dump:
         line = raw_line.lstrip("\ufeff")
@@ -40,6 +44,7 @@ def _articles(dump: TextIO) -> Iterator[str]:
             lines = []
             line = line[opening.end() :]
         before_end, end, _ = line.rpartition(_ARTICLE_END)
+        # The tag counts only at the end of a line.
         if end and line.rstrip().endswith(end):
             yield "".join([*lines, before_end])
             lines = []

@@ -1,4 +1,8 @@
-"""From a file's bytes to clean text: unpacked, decoded, with line feeds and composed accents."""
+"""From a file's bytes to clean text: unpacked, decoded, with line feeds and composed accents.
+
+A *wide* encoding is UTF-16 or UTF-32. A *code page* is an older one, like cp1252. A `label` is what
+messages call the file.
+"""
 
 import codecs
 import gzip
@@ -107,7 +111,7 @@ def start_of(path: Path, label: str) -> bytes:
 
 
 def head_of(file: TextIO) -> str:
-    """Return the first block, without a byte order mark. The file is left at its start."""
+    """Return the first block of text, without a byte order mark, and rewind the file."""
     file.seek(0)
     head = file.read(BLOCK).lstrip("\ufeff")
     file.seek(0)
@@ -122,7 +126,10 @@ def read_text(path: Path, label: str, note: Note, most: int = -1) -> str:
 
 
 def normalize(text: str) -> str:
-    """Compose each letter with its accents, and drop byte order marks, as `cat` leaves inside."""
+    """Compose each letter with its accents, and drop byte order marks.
+
+    Such marks stand inside a text where files were joined, as by `cat`.
+    """
     return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
 
 
@@ -158,7 +165,10 @@ class _Evidence(NamedTuple):
 
     @property
     def breaks_off_as_utf8(self) -> bool:
-        """Whether it begins with a plain line in UTF-8, and stops being valid later."""
+        """Whether it begins with a plain line in UTF-8, and stops being valid later.
+
+        Such a file is damaged text, whatever chardet or the user says of a wide encoding.
+        """
         return bool(self.bad_utf8_at and _FIRST_LINE.match(self.sample[: self.bad_utf8_at]))
 
 
@@ -202,7 +212,8 @@ def _stated_for_this_file(stated: str | None, evidence: _Evidence) -> str | None
     if name in WIDE:
         name += "-le"  # a file without a byte order mark, as Windows orders it
 
-    # A folder of wide files may also hold others. In those, over one byte in 20 is a space.
+    # A folder of wide files may also hold narrow ones, for which the setting is not meant. Those
+    # show by their spaces: over one byte in 20.
     has_narrow_words = 20 * evidence.sample.count(b" ") > len(evidence.sample)
     if name.startswith(WIDE) and evidence.detected and has_narrow_words:
         return None
@@ -231,6 +242,7 @@ def _choose_encoding(evidence: _Evidence, stated: str | None, label: str, settin
     elif stated and detected:
         return stated
 
+    # It seems binary. If its whole sample is valid UTF-8, it is rather text with late damage.
     if not detected and (bad_utf8_at or 0) < SAMPLE:
         if evidence.breaks_off_as_utf8:
             kind = f"binary from byte offset {bad_utf8_at} on"
@@ -245,7 +257,10 @@ def _choose_encoding(evidence: _Evidence, stated: str | None, label: str, settin
 
 
 def _may_be_wrong(encoding: str, stated: str | None, sample: bytes) -> bool:
-    """Tell whether the encoding is a guess, or is stated for what looks like damaged UTF-8."""
+    """Tell whether the encoding is a guess, or is stated for what looks like damaged UTF-8.
+
+    The user then gets a note with an excerpt, by which to check it.
+    """
     if encoding in _CERTAIN:
         return False
     if encoding != stated:
@@ -295,6 +310,7 @@ def detect(sample: bytes, label: str) -> str | None:
     if not encoding and media_type != "application/octet-stream":
         raise NotText(label, f"a binary file ({media_type})")
 
+    # Zeros among bytes beyond ASCII mean a binary file, or UTF-16 that chardet has missed.
     is_unicode = (encoding or "").lower().startswith("utf")
     if b"\0" in sample and not sample.isascii() and not is_unicode:
         return _utf16_by_line_ends(sample)
@@ -302,7 +318,7 @@ def detect(sample: bytes, label: str) -> str | None:
 
 
 def _refuse_known_kinds(sample: bytes, media_type: str, label: str) -> None:
-    """Refuse a document, an archive or an image by its name, with what to do about it."""
+    """Refuse a document, an archive or an image, and say what it is and what to do about it."""
     for pattern, (kind, remedy) in _KINDS_BY_MEDIA_TYPE.items():
         if re.search(pattern, media_type):
             raise NotText(label, kind, remedy)
@@ -331,6 +347,7 @@ def _is_damaged_utf8(sample: bytes, code_page: str) -> bool:
     # another valid character takes its place first.
     as_utf8 = sample.replace("\ufffd".encode(), "é".encode()).decode("utf-8", "replace")
     beyond_ascii = "".join(char for char in as_utf8 if not char.isascii())
+    # Several valid characters before the first broken one are no accident.
     if beyond_ascii.find("\ufffd") >= _VALID_START:
         return True
 

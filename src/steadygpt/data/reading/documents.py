@@ -2,6 +2,9 @@
 
 A reader yields a document as any number of pieces of text and then `END`, so that a document of
 any length passes through in little memory.
+
+An *example* is a row that an add-on reads and that stays whole in training, like a chat. Its *kind*
+is that add-on's code for it. A `Note` takes remarks on the file for the user.
 """
 
 import re
@@ -34,11 +37,14 @@ class FileFormat:
     kind: Format
     encoding: str
     settings: TextSettings
-    is_one_text: bool = False  # so it is cut, however many documents it holds
+    is_one_text: bool = False  # so it is split by position, and not document by document
     opener: Opener | None = field(default=None, kw_only=True)  # of an add-on, as for a PDF
 
     def documents(self, path: Path, label: str, note: Note, select: Select | None) -> Pieces:
-        """Yield the file's documents. `label` names it in messages."""
+        """Yield the file's documents: from an add-on's opener, from plain text, or from rows.
+
+        `label` names the file in messages. `select` picks the rows to read, and None reads all.
+        """
         if self.opener:
             for text in self.opener.read(FileToOpen(path, label, self.settings.encoding, note)):
                 yield from self.of_text(text, note)
@@ -81,13 +87,17 @@ class FileFormat:
         return _separate(self._stripped([clean_text(text)], note))
 
     def check_first_rows(self, rows: list[dict[str, Any]], label: str) -> None:
-        """Refuse the file if these, its first rows with an example's fields, have two readings."""
+        """Refuse the file if it is in doubt how its rows are meant, as examples or as text.
+
+        `rows` are those of its first rows that have an example's fields. Nothing is checked if the
+        user has chosen plain text.
+        """
         is_plain_by_choice = self.settings.is_field_stated or self.settings.wants_examples is False
         if self.settings.wants_examples or not is_plain_by_choice:
             self.example_kind(label).check_first_rows(self, label, rows)
 
     def example_kind(self, label: str) -> ExampleKind:
-        """Return the kind that reads the rows which are examples."""
+        """Return the kind that reads this file's examples. Refuse the file if no add-on has one."""
         return example_kind(f"{label}, whose rows have the fields of {EXAMPLE_FORMAT},")
 
 
@@ -97,12 +107,16 @@ Inspect = Callable[[Path, str, TextSettings, Format, Note], FileFormat]
 def inspect_file(
     path: Path, label: str, settings: TextSettings, kind: Format, note: Note
 ) -> FileFormat:
-    """Find out how a file is read: by an add-on that opens its kind, or else as it is."""
+    """Find out how a file is read: by an add-on that opens its kind, or else as it is.
+
+    `kind` is the stated `data.format`, which may be `auto`.
+    """
     opener = opener_for(path, label) if kind in OPENING_FORMATS else None
     if opener:
         return FileFormat("text" if kind == "auto" else kind, "", settings, opener=opener)
+    # The user asks for an RTF's source, which `find_encoding` would refuse as a document.
     if kind == "text" and kind_of(path, decoding.start_of(path, label)) == RTF:
-        return FileFormat(kind, "latin-1", settings, is_one_text=True)  # its source is ASCII
+        return FileFormat(kind, "latin-1", settings, is_one_text=True)  # RTF is written in ASCII
     return inspect_raw_file(path, label, settings, kind, note)
 
 
@@ -143,7 +157,8 @@ def _separate(blocks: Iterable[str]) -> Pieces:
 def example_in(document: str) -> Example | None:
     """Return the example that a document stands for, or None if it is plain text.
 
-    No plain document begins with the end-of-text marker, since that would have ended it.
+    An example is passed on as a string that begins with the end-of-text marker. No plain document
+    begins so, since the marker would have ended it.
     """
     return example_kind().example_in(document) if document.startswith(END_OF_TEXT) else None
 

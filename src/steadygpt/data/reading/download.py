@@ -69,9 +69,10 @@ def download(place: Place) -> Path:
 
 
 def pinned(place: Place) -> str:
-    """Return an address for saving: without its secrets, and pinned to its download if it had any.
+    """Return the address that a run may save: without any password or query.
 
-    Such an address can no longer be fetched, but by its pin it still finds the file in the cache.
+    Without those secrets the address may no longer be fetched. So it is pinned to the download's
+    hash, and the file is put into the cache under that pin, where a resumed run finds it.
     """
     if not (place.is_http and place.has_secrets):
         return place.saved
@@ -126,12 +127,16 @@ class _Failure(NamedTuple):
 
 
 def _fetch(place: Place, file: Path, decode: bool) -> bool:
-    """Download a URL into `file`, with retries. Return whether the server stated an encoding."""
+    """Download a URL into `file`, with retries. Return whether the server stated an encoding.
+
+    With `decode`, a Content-Encoding like gzip is undone. Without it, the bytes are saved as sent.
+    """
     import httpx  # slow to import
 
     pauses = list(RETRY_PAUSES)
     while True:
         try:
+            # This only checks the URL, and raises ValueError if it is not valid.
             urllib.parse.urlsplit(place.typed)  # httpx would take a stray [ for part of the host
             with httpx.stream(
                 "GET",
@@ -194,7 +199,7 @@ def _save(response: "httpx.Response", place: Place, target: Path, decode: bool) 
         head = file.read(_HEAD_BYTES)
 
     if not head:
-        raise EOFError("the answer is empty")
+        raise EOFError("the answer is empty")  # `_fetch` tries again
     # A server that calls it text is believed. Any other may have sent a page without saying so.
     if not media_type.startswith("text/") and HTML.match(head.decode(errors="ignore")):
         raise UserError(f"{place} {_WEB_PAGE}")

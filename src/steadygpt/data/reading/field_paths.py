@@ -24,7 +24,11 @@ class _Functions(functions.Functions):
 
     @functions.signature({"types": []}, {"types": ["expref"]})
     def _func_tree(self, start: Any, link: Any) -> list[dict[str, Any]]:
-        """List each object of `start`, and after it all that `link` leads to, depth first."""
+        """List each object of `start`, and after it all that `link` leads to, depth first.
+
+        This is `tree(start, &link)` in a path, as in `tree(comments, &replies)[].text`. The library
+        finds it by the prefix `_func_`.
+        """
         nodes = []
         if isinstance(start, list):
             for item in start:
@@ -46,7 +50,7 @@ class FieldPath:
 
     @property
     def is_valid(self) -> bool:
-        """Whether it can be a path, unlike the name `full text`."""
+        """Whether it parses as a path. A column's name like `full text` does not."""
         try:
             return bool(self._expression)
         except exceptions.JMESPathError:
@@ -70,7 +74,10 @@ class FieldPath:
         return jmespath.compile(mended)
 
     def text_in(self, place: str, record: Any, note: Note) -> str:
-        """Return all the texts that the path reaches in a record, as one document."""
+        """Return all the texts that the path reaches in a record, as one document.
+
+        `place` names the record in an error, like "a.jsonl, line 3".
+        """
         try:
             reached = self._expression.search(record, _OPTIONS)
         except (exceptions.JMESPathError, TypeError, RecursionError) as error:
@@ -78,6 +85,8 @@ class FieldPath:
             raise UserError(
                 f"{place}: the path {self.path!r} fails here ({cause}). Check data.text_field."
             ) from None
+        # A list that the path has gathered holds separate texts. A list that the record itself
+        # holds may be one formatted text, so it is passed on whole.
         is_gathered = isinstance(reached, list) and _GATHERS.search(self.path)
         return joined(reached if is_gathered else [reached], note)
 

@@ -50,6 +50,7 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
     """
     suffix = suffix_of(path)
     head = head_of(file)
+    # Such a file may be mere metadata, which `require_records` refuses as no text.
     if suffix == ".json" or (settings.reads_nested_text and _is_json_in_script(file, head)):
         from steadygpt.data.reading.records import require_records
 
@@ -88,6 +89,7 @@ def _is_table(head: str, settings: TextSettings) -> bool:
         return False
     from steadygpt.data.reading.tables import find_table
 
+    # `field` is the column that would be read: the text's, or the first of an example like a chat.
     table, field = find_table(head, settings)
     # Any text is a table of one column, so that counts only under the name that the user stated.
     is_stated_column = settings.is_field_stated and head.startswith(f"{field}\n")
@@ -96,7 +98,11 @@ def _is_table(head: str, settings: TextSettings) -> bool:
 
 
 def _may_name_a_column(start: str, settings: TextSettings) -> bool:
-    """Tell whether the name of a column that we read stands alone, and not inside a sentence."""
+    """Tell whether a file's start may have a header with a column that would be read.
+
+    This quick look spares most plain texts the parsing as a table. A name counts if it fills a cell
+    alone, or anywhere if the user has stated it.
+    """
     if settings.is_field_stated and settings.text_field in start:
         return True
     cells = {cell.strip() for cell in _CELL_EDGE.split(normalize(start))}

@@ -77,7 +77,7 @@ def _span_to_drop(text: str, marker: re.Match[str]) -> tuple[int, int]:
         return _header_start(text, marker.start()), marker.end()
     if marker["end"]:
         return marker.start(), _licence_end(text, marker.end())
-    return marker.span()
+    return marker.span()  # a line like "End of the Project Gutenberg EBook" goes alone
 
 
 def _header_start(text: str, marker_start: int) -> int:

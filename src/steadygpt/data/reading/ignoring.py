@@ -27,6 +27,7 @@ class _Pattern:
         # A closing slash means "folders only". `matches` sees to that, so pathspec is not told.
         self._is_for_folders = line.rstrip().endswith("/")
         text = line.rstrip().removesuffix("/") if self._is_for_folders else line
+        # pathspec gives no pattern for an empty line, so that is passed as a comment.
         (self._compiled,) = GitIgnoreSpec.from_lines([text or "#"]).patterns
         self.leaves_out = self._compiled.include  # False after a "!", and None for a comment
         self._is_for_any_depth = "/" not in text
@@ -41,7 +42,7 @@ class _Pattern:
             return False
         if self._is_for_all_below:
             return True
-        # pathspec also matches all that lies inside a matched folder.
+        # pathspec also matches all that lies inside a matched folder, which does not count here.
         parent = path.rpartition("/")[0]
         matches_parent = parent and self._compiled.match_file(parent + "/")
         return not matches_parent
@@ -71,7 +72,7 @@ class GitRules:
     """The ignore files of the folder `top` and of the folders in it."""
 
     def __init__(self, top: Path, reads_top: bool = True) -> None:
-        """Read the ignore files as needed, and without `reads_top` only those of subfolders."""
+        """Read nothing yet. Without `reads_top`, only the ignore files of subfolders count."""
         self.top = top
         self._patterns: dict[Names, list[_Pattern]] = {}  # by folder, once they have been read
         if not reads_top:
@@ -95,9 +96,11 @@ class GitRules:
 
 
 def git_rules_for(folder: Path) -> Iterable[GitRules]:
-    """Yield the rules that apply in a folder, and then fewer, for when those leave no file.
+    """Yield ever laxer rules for a folder. The caller takes the first that leave any text.
 
-    A user who names an ignored folder means it, as when `data/` or `data/*` is ignored.
+    They are those of the checkout around the folder, those from the folder down, and those of its
+    subfolders alone. A user who names an ignored folder means it, as when `data/` or `data/*` is
+    ignored.
     """
     folder = folder.resolve()
     checkout = next(filter(is_checkout, (folder, *folder.parents)), None)
@@ -121,7 +124,11 @@ class Skipping:
     def __init__(
         self, folder: Path, exclude: Sequence[str], git: GitRules | None, route: Names = ()
     ) -> None:
-        """`route` leads from the named folder to an archive, if `folder` holds that one's files."""
+        """Compile the patterns of `data.exclude`. With no `git`, no ignore file counts.
+
+        If `folder` holds an archive's files, `route` is the archive's path from the folder that the
+        user named. The patterns see it in front of each path.
+        """
         self._route = route
         self._git = git
         self._folder_in_checkout = folder.resolve().relative_to(git.top).parts if git else ()
@@ -134,8 +141,8 @@ class Skipping:
             ) from None
 
     @property
-    def ignores_any_name(self) -> bool:
-        """Whether git ignores all in the folder that it is not told to keep, as with `data/*`."""
+    def git_ignores_every_name(self) -> bool:
+        """Whether a wildcard like `data/*` ignores every file here that no `!` line brings back."""
         unlikely_name = "\ufffd"  # only a wildcard matches it
         return self._is_ignored_by_git((unlikely_name,), is_folder=False)
 
@@ -144,7 +151,7 @@ class Skipping:
         path = (*self._route, *names)
         matching = [pattern for pattern in self._excludes if pattern.matches(path, is_folder)]
         self.used_patterns.update(pattern.line for pattern in matching)
-        if matching:
+        if matching:  # the last one decides, and with a "!" it keeps the path
             return EXCLUDED if matching[-1].leaves_out else None
         if self._is_ignored_by_git(names, is_folder):
             return IGNORED

@@ -44,6 +44,7 @@ class NearDuplicates:
         signature = _signature_of(words)
         band_hashes = [_hash_of(band) for band in signature.reshape(BANDS, BAND_SIZE)]
 
+        # Compare it with the earlier documents that have one of its bands.
         candidates = self._database.execute(
             "SELECT signature FROM signatures WHERE rowid IN "
             f"(SELECT document FROM bands WHERE band IN ({','.join('?' * BANDS)}))",

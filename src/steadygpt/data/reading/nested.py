@@ -1,6 +1,8 @@
 """Records whose text is nested: reading it by a path, or refusing them with the path to it.
 
 A *sample* is a file's first records. An *example* is a record that an add-on reads, like a chat.
+
+A *path* is JMESPath, like `messages[].text`. A `TextPlace` is where in the records prose was found.
 """
 
 from collections.abc import Iterator
@@ -20,7 +22,10 @@ _BATCH_RECORDS = 100  # that are surveyed together
 
 
 def path_for(sample: list[Any], field: str) -> FieldPath | None:
-    """Return `field` as a path, or None if it is a field's own name, which may hold a dot."""
+    """Return `field` as a path, or None if it is to be read as a plain field's name.
+
+    A name with a dot is plain too, if one of the sampled records has such a field.
+    """
     is_name = field.isidentifier() or any(field in row for row in sample if isinstance(row, dict))
     path = FieldPath(field)
     return path if not is_name and path.is_valid else None
@@ -36,7 +41,7 @@ def gives_text(sample: list[Any], label: str, field: str) -> bool:
 
 
 def _unheard(note: str) -> None:
-    """The notes are taken when the records are read."""
+    """Drop a note. The same note is made again when the records are read for training."""
 
 
 def texts_at(path: FieldPath, records: Records, settings: TextSettings, note: Note) -> Records:
@@ -58,9 +63,9 @@ def with_lists_joined(records: Records, field: str, note: Note) -> Records:
 
 
 def lacks_roles(record: Any) -> bool:
-    """Tell whether a record has a field like `messages`, in which no message is a chat's turn.
+    """Tell whether a record has a list like `messages` whose items do not have a chat's roles.
 
-    A chat program's export is like that. It is nested text, and no chat to tune on.
+    A messenger's export is like that. It is read as nested text, and not as a chat to tune on.
     """
     if not isinstance(record, dict):
         return False
@@ -71,11 +76,15 @@ def lacks_roles(record: Any) -> bool:
     if not messages or not all(isinstance(message, dict) for message in messages):
         return False
     fields = {name.lower() for message in messages for name in message}
+    # A turn is {role, content}, or ShareGPT's {from, value}.
     return "role" not in fields and not ("from" in fields and fields & {"value", "content"})
 
 
 def refusing_unread_text(records: Records, label: str, field: str, note: Note) -> Records:
-    """Pass the records on, unless much of their text is nested beside the field that is read."""
+    """Pass the records on, but refuse them if reading only `field` would miss much nested text.
+
+    That keeps a forum's posts from being read without their replies, unnoticed.
+    """
     surveyed_fields: set[str] = set()
     for batch in _batches(records):
         # The fields of an example are checked by its own kind.
@@ -105,10 +114,13 @@ def _check_unread_text(places: list[TextPlace], label: str, field: str, note: No
 
     Less text in a nested object is likely to be metadata, and gets a notice.
     """
-    own = next((place for place in places if place.route == (field,)), TextPlace((field,), 0))
-    deeper = [place for place in advised(places) if place.is_nested and place is not own]
-    has_more_texts = own.links or any(place.has_many_texts for place in deeper)
-    if has_more_texts or sum(place.chars for place in deeper) > own.chars:
+    read_place = next(
+        (place for place in places if place.route == (field,)), TextPlace((field,), 0)
+    )
+    # `advised` keeps the places with much text. `links` lead to more of the same, like replies.
+    deeper = [place for place in advised(places) if place.is_nested and place is not read_place]
+    has_more_texts = read_place.links or any(place.has_many_texts for place in deeper)
+    if has_more_texts or sum(place.chars for place in deeper) > read_place.chars:
         raise UserError(
             f"{label}: the field {field!r} holds only a part of the text, and more is nested. "
             f"{advice(places, field)}\n"

@@ -26,12 +26,13 @@ class NeedsAddon(NotText):
 
 
 def opener_for(path: Path, label: str) -> Opener | None:
-    """Return what gives a file's text, or None if the base reads the file itself."""
+    """Return what gives a file's text, or None if it needs no add-on, like plain text."""
     start = start_of(path, label)
     for addon in seams.addons_with(OpensFiles):
         opener = addon.opener(path, start)
         if opener:
             return opener
+    # With the add-on deleted, a file like a PDF is refused with the add-on's name.
     if not seams.has_addon(shipped_files.ADDON_NAME):
         kind = shipped_files.kind_of(path, start)
         if kind:
@@ -47,7 +48,11 @@ class Openings(NamedTuple):
 
 
 def openings_of(files: tuple[Path, ...], contents: object) -> Openings:
-    """Look at the start of each file, unless these `contents` were looked at before."""
+    """Find which of these files the add-ons open, and with which libraries.
+
+    That changes the text, so it is part of the corpus's key in the cache. The answer is remembered
+    under `contents`, the files' fingerprint, so they are opened only once.
+    """
     addons = [type(addon).__module__ for addon in seams.addons_with(OpensFiles)]
     memo = cache.entry("fingerprints", cache.key(contents, [file.name for file in files], addons))
     with suppress(OSError, ValueError, TypeError):

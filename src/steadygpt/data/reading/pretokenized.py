@@ -49,4 +49,5 @@ def token_files(source: Source) -> tuple[Path, ...]:
 
 
 def _without_companions(source: Source) -> tuple[Path, ...]:
+    """Return a source's files without those that nanoGPT keeps beside its tokens."""
     return tuple(file for file in source.files if not _COMPANION.fullmatch(file.name))

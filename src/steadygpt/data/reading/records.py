@@ -1,4 +1,9 @@
-"""The texts of the records in JSON and Parquet files."""
+"""The texts of the records in JSON and Parquet files.
+
+A *sample* is a file's first records. An *example* is a record that an add-on reads whole, like a
+chat. A *path* is JMESPath, like `messages[].text`. A `TextPlace` is where in the records prose was
+found, while a string `place` names one record in messages.
+"""
 
 import json
 import re
@@ -46,6 +51,7 @@ class TextElsewhere(NotText):
     """A JSON file has text, but not in the field that is read."""
 
     def __init__(self, label: str, field: str, sample: list[Any], places: list[TextPlace]) -> None:
+        """Word the refusal with the path to the text, in place of `NotText`'s own sentence."""
         UserError.__init__(self, f"{label}: {_no_text_at(field, sample)}. {advice(places)}")
         # A folder's notice names only the kind. Metadata, with its few sentences, gets no advice.
         self.kind = "JSON without text records"
@@ -58,7 +64,8 @@ def with_text_field(
 ) -> tuple[Records, TextSettings]:
     """Return the records with any nested text drawn out, and settings with the field to read.
 
-    If none is stated and the first records lack the default one, it is their only field of text.
+    If the user has stated no field and the first records lack the default one, their only field of
+    text is read.
     """
     first_records = list(islice(records, SAMPLED_RECORDS))
     records = chain(first_records, records)
@@ -68,7 +75,7 @@ def with_text_field(
     is_stated = settings.is_field_stated
     if not is_stated:
         settings = _with_inferred_field(sample, label, settings, note)
-    if not settings.reads_nested_text:
+    if not settings.reads_nested_text:  # for a run of an earlier release
         return records, settings
 
     path = nested.path_for(sample, settings.text_field)
@@ -84,10 +91,11 @@ def _require_text_in_reach(sample: list[Any], label: str, settings: TextSettings
     field = settings.text_field
     path = nested.path_for(sample, field)
     needs_no_field = any(isinstance(row, str) or _is_example(row, settings) for row in sample)
+    # A path with a condition may well match none of the first records.
     if needs_no_field or nested.gives_text(sample, label, field) or (path and path.has_condition):
         return
     places = text_places(sample)
-    # For a flat table the names of its columns are advice enough, unless a path has missed them.
+    # Flat records are left to later steps, which infer the field or list the columns.
     is_flat = all(_holds_strings(sample, place) for place in advised(places))
     if not places or (is_flat and not path):
         return
@@ -112,7 +120,7 @@ def _fields_in(sample: list[Any]) -> list[str]:
 
 
 def _holds_strings(sample: list[Any], place: TextPlace) -> bool:
-    """Tell whether a place is a field of the records themselves, and none has a list there."""
+    """Tell whether a place is a top-level field that holds no list, like a table's column."""
     if place.is_nested:
         return False
     values = [row.get(place.route[0]) for row in sample if isinstance(row, dict)]
@@ -120,7 +128,10 @@ def _holds_strings(sample: list[Any], place: TextPlace) -> bool:
 
 
 def _is_example(record: Any, settings: TextSettings) -> bool:
-    """Tell whether a record is an example. An export's `messages` are none, unless one says so."""
+    """Tell whether a record is read as an example.
+
+    A messenger's export has `messages` without roles. It counts only if the user asks for examples.
+    """
     if not (isinstance(record, dict) and settings.takes_as_example(record)):
         return False
     is_export = settings.reads_nested_text and nested.lacks_roles(record)
@@ -175,6 +186,7 @@ def _holds(rows: list[dict[str, Any]], field: str, pattern: re.Pattern[str]) -> 
 
 
 def _has_prompt(fields: Iterable[str]) -> bool:
+    """Tell whether a field is named like a prompt, so that the records may be meant as chats."""
     return any(name.lower() in _PROMPT_FIELDS for name in fields)
 
 
@@ -230,6 +242,7 @@ def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Rec
     try:
         for line_number, line in enumerate(lines_of(file), 1):
             line = line.lstrip("\ufeff \t")
+            # A file that begins with a bracket is one array, so the rest of it is read at once.
             if line.startswith("[") and not has_seen_record:
                 place = label
                 blank_lines = "\n" * (line_number - 1)  # so that an error names the true line
@@ -246,7 +259,10 @@ def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Rec
 
 
 def _is_one_value(head: str) -> bool:
-    """Tell whether a file begins with an assignment, or with an object of several lines."""
+    """Tell whether a file begins with an assignment, or with an object of several lines.
+
+    Such a file must be parsed whole, and not line by line.
+    """
     first_line, line_end, _ = head.lstrip(BLANK).partition("\n")
     is_left_open = first_line.rstrip().endswith(("{", "[", ",")) and bool(line_end)
     return bool(JSON_IN_SCRIPT.match(head)) or (first_line.startswith("{") and is_left_open)
@@ -264,7 +280,11 @@ def _records_of_whole(file: TextIO, label: str) -> Records:
 
 
 def is_only_data(file: TextIO) -> bool:
-    """Tell whether a script that assigns JSON does nothing else. It may be cut off."""
+    """Tell whether a script like `var posts = [...]` holds nothing but that JSON.
+
+    JSON that breaks off at the end counts too, since the file may be cut or longer than what is
+    read.
+    """
     text = JSON_IN_SCRIPT.sub("", file.read(MAX_RECORD_CHARS), count=1).rstrip(f";{BLANK}")
     file.seek(0)
     try:
@@ -348,6 +368,7 @@ def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     if nested.gives_text(sample, label, settings.text_field):
         return
     try:
+        # Judge by the first record alone. Among several, its field of text can be inferred later.
         for place, record in islice(json_records(file, label, settings.reads_nested_text), 1):
             has_more = is_array or bool(file.readline(1).strip())
             may_infer_field = has_more and not settings.is_field_stated
@@ -364,14 +385,16 @@ def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
             refusal = TextElsewhere(label, settings.text_field, sample, places)
         else:
             refusal = NotText(label, *_diagnose_json(text, error))
+        # An array that names a field of text or of an example is data, and no metadata. A folder
+        # would skip `NotText` and go on without these texts, so it gets a plain error.
         known_fields = (settings.text_field, *(form[0] for form in FORMS))
         if is_array and any(f'"{field}"' in text for field in known_fields):
-            raise UserError(str(refusal)) from None  # so a folder does not go on without its texts
+            raise UserError(str(refusal)) from None
         raise refusal from None
 
 
 def _sample_of(file: TextIO, label: str) -> list[Any]:
-    """Return a JSON file's first records, or none if it is damaged."""
+    """Return a JSON file's first records, or none if it is damaged, and rewind the file."""
     try:
         records = json_records(file, label, takes_any_whole=True)
         return [record for _, record in islice(records, SAMPLED_RECORDS)]
@@ -392,6 +415,7 @@ def _diagnose_json(text: str, error: UserError) -> tuple[str, str]:
         return kind, cause
     if not isinstance(value, dict):
         return "JSON without text records", cause
+    # It is an object, which may be a wrapper around the records.
     remedy = "Save the records as one array, or one a line, with nothing around them"
     if isinstance(error, NoSuchField):
         remedy += f". {cause}"
@@ -430,6 +454,7 @@ def _columns_to_read(table: Any, label: str, settings: TextSettings) -> list[str
     """
     names = list(table.schema_arrow.names)
     field = settings.text_field
+    # The columns of strings inside lists or structs, like `replies.list.element.text`.
     nested_strings = [
         leaf.path
         for leaf in table.schema

@@ -1,4 +1,8 @@
-"""From the rows of a JSON, CSV or Parquet file to documents, each plain text or an example."""
+"""From the rows of a JSON, CSV or Parquet file to documents, each plain text or an example.
+
+An *example* is a row that an add-on reads whole, like a chat. Its *kind* is that add-on's code for
+it, and a *form* is the fields by which it is known. A row's *place* names it in messages.
+"""
 
 import re
 from itertools import chain, islice
@@ -53,7 +57,11 @@ def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -
 
 
 def _may_be_meant_as_example(row: dict[str, Any], settings: TextSettings) -> bool:
-    """Tell whether a plain row is one among wanted examples, or has an example's fields unasked."""
+    """Tell whether the user may be surprised that this row is read as plain text.
+
+    That is so if they asked for examples, or if they chose nothing and the row has an example's
+    fields. The add-on then notes or refuses the row.
+    """
     if settings.wants_examples is None:
         return not settings.is_field_stated and has_form(row)
     return settings.wants_examples

@@ -1,4 +1,8 @@
-"""From what the user named (a file, folder, glob or URL) to files in a fixed order."""
+"""From what the user named (a file, folder, glob or URL) to files in a fixed order.
+
+A *source* is one such name with its files. A *collection* is a source that lists its files, like a
+folder, a glob or an archive.
+"""
 
 import difflib
 import glob
@@ -34,7 +38,7 @@ IGNORED = "ignored by git"
 LOCK_FILE = "a lock file"
 BY_PRODUCT = "a report, an export, a lock or a backup"
 
-# Like README.md or LICENSE.
+# The name of a file that describes a folder, like README.md or LICENSE.
 FRONT_MATTER = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?", re.IGNORECASE)
 # How a web page begins: any comments or declarations, and then a tag like <html>.
 HTML = re.compile(r"[\s\ufeff]*(<[?!][^>]*>\s*)*<(!doctype html|html|head|body)\b", re.IGNORECASE)
@@ -64,6 +68,7 @@ class Source:
         """Return what a message calls one of these files."""
         if not self.is_collection:
             return self.name
+        # An archive's member is named by the archive, and not by its copy in the cache.
         for folder in file.parents if self.archives else ():
             if folder in self.archives:
                 return f"{self.archives[folder]}/{file.relative_to(folder).as_posix()}"
@@ -82,7 +87,7 @@ class Source:
         return lines
 
     def with_only(self, is_listed: Callable[[Path], bool]) -> "Source":
-        """Leave out the files that have come since a run began, which it has not listed."""
+        """Keep only the files that a resumed run began with, as `is_listed` tells them."""
         return self._keeping(tuple(filter(is_listed, self.files)), NEWER_THAN_THE_RUN)
 
     def without_by_products(self) -> "Source":
@@ -105,12 +110,16 @@ def _is_by_product(file: Path) -> bool:
             return b"steadygpt" in opened.read(1000)  # those that we write say so at the top
     manifest = file.with_name(EXPORT_MANIFEST)
     if manifest.exists():
+        # An export lists each file that it wrote in its manifest.
         return file == manifest or f'"{file.name}"' in manifest.read_text(errors="replace")
     return bool(_EDITORS_FILE.fullmatch(file.name))
 
 
 def file_ids(sources: list[Source]) -> str:
-    """List the ids of all files that folders and globs have brought, with spaces between."""
+    """List the ids of all files that folders and globs have brought, with spaces between.
+
+    A checkpoint stores them, so that a resumed run can leave out files that have come since.
+    """
     ids = []
     for source in sources:
         if source.is_collection:
@@ -143,10 +152,14 @@ Collect = Callable[[str, list[Path], Path], Source]
 def find_source(
     name: str, also_from: Path | None = None, exclude: str | Sequence[str] | None = None
 ) -> Source:
-    """Find the files of a source, without those that `exclude` matches. An archive is a folder."""
+    """Find the files of a source, without those that `exclude` matches. An archive is a folder.
+
+    A relative name is also tried from `also_from`, the folder in which a resumed run began.
+    """
     patterns = [exclude] if isinstance(exclude, str) else list(exclude or [])
 
     def collect(name: str, paths: list[Path], top: Path) -> Source:
+        """List the files of a folder or a glob, with each archive replaced by its members."""
         from steadygpt.data.reading.walking import collect_files
 
         source = collect_files(name, paths, top, patterns)
@@ -165,12 +178,18 @@ def find_source(
 
 
 def _may_be_archive(file: Path) -> bool:
-    """Tell by its name whether an add-on should be asked. A download may have no suffix."""
+    """Tell by a file's name whether it is worth checking for an archive.
+
+    A file without a suffix is, since a download may have none.
+    """
     return has_archive_name(file) or not file.suffix
 
 
 def _inside_archive(name: str, also_from: Path | None, patterns: list[str]) -> Source | None:
-    """Find a source whose path leads through a local archive, like `books.zip/novels`."""
+    """Find a source whose path leads through a local archive, like `books.zip/novels`.
+
+    Return None for any other path, and for one that matches nothing in the archive.
+    """
     place = Place(name)
     if not (place.is_local and any(map(has_archive_name, place.path().parents))):
         return None
@@ -195,6 +214,7 @@ def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
 
     storage = storage_for(place.path()) if place.is_storage else None
     if storage:
+        # Remote files are copied into the cache, where `top` is the named file or folder.
         top, copies = storage.fetch_text(place.path())
         if not copies:
             raise UserError(f"No file matches {name}. Check data.path.")
@@ -211,7 +231,10 @@ def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
 
 
 def local_source(name: str, path: Path, base: Path, collect: Collect) -> Source | None:
-    """Look for `path` from the folder `base`: as a file, as a folder, and then as a glob."""
+    """Look for `path` from the folder `base`: as a file, as a folder, and then as a glob.
+
+    Return None if nothing matches. `name` is the path as the user typed it.
+    """
     full_path = base / path
     if full_path.is_file():
         return Source(name, (full_path,))
@@ -274,9 +297,10 @@ def fingerprint(source: Source, suffix_of: Callable[[Path], str]) -> str:
     ]
     memo = cache.entry("fingerprints", cache.key(listing, suffixes))
     remembered = memo.read_text(errors="replace") if memo.exists() else ""
-    if len(remembered) == _KEY_LENGTH:
+    if len(remembered) == _KEY_LENGTH:  # else it is missing or cut
         return remembered
 
+    # A file that was just written may change again with the same times. Its hash is not kept.
     is_settled = all(time.time_ns() - stat.st_ctime_ns > SETTLED_NS for stat in stats)
     contents = []
     with progress("Checking", sum(stat.st_size for stat in stats)) as bar:

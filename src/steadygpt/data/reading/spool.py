@@ -1,4 +1,8 @@
-"""One source's documents, cleaned and held in scratch files so that they can be read again."""
+"""One source's documents, cleaned and held in scratch files so that they can be read again.
+
+Those files are the *spool*. An *example* is a row that an add-on reads whole, like a chat. It is
+stored as one document. *Held-out* text is that of the validation and test sets.
+"""
 
 import codecs
 import hashlib
@@ -61,6 +65,8 @@ class Cleaner:
         """Return why a document is dropped, or None if it is kept.
 
         `start` is its first `JUDGED_CHARS`, while `chars` and `digest` cover all of it.
+
+        A kept document is remembered, so that later copies of it are dropped.
         """
         settings = self.settings
         is_whole = chars == len(start)
@@ -140,7 +146,10 @@ class Spool:
         select: Select | None = None,
         inspect: Inspect = inspect_file,
     ) -> None:
-        """Read the source's files in the `stated` format, into scratch files named like `path`."""
+        """Read the source's files in the `stated` format, into scratch files named like `path`.
+
+        `select` picks the rows to read, and None reads all. `inspect` finds out each file's format.
+        """
         self.source = source
         self.path = path
         self._text_path = path.with_suffix(".text")
@@ -206,6 +215,8 @@ class Spool:
         self, pieces: Pieces, text: BinaryIO, index: BinaryIO, cleaner: Cleaner, seed: int
     ) -> None:
         """Write a file's documents to the spool, and index those that cleaning keeps."""
+        # A document's hash finds its duplicates and chooses its set, so it begins with the split's
+        # seed.
         seeded = hashlib.sha256(f"{seed} ".encode())
         draft = _Draft(seeded.copy())
         for piece in pieces:
@@ -215,6 +226,7 @@ class Spool:
                 continue
             encoded = piece.encode()
             draft.size_bytes += text.write(encoded)
+            # An example always comes as one piece.
             draft.example = example_in(piece)
             if draft.example:  # it is judged by what it says, and not by how it is stored
                 self.has_examples = True
@@ -238,6 +250,7 @@ class Spool:
             text.seek(self.bytes)  # the next document is written over it
             return
 
+        # Examples with the same `held_out_by` get the same bucket, and so land in the same set.
         if example and example.held_out_by:
             digest = hashlib.sha256(f"{seed} {example.held_out_by}".encode()).digest()
         bucket = int.from_bytes(digest[:2])  # two bytes give one of the `BUCKETS`
@@ -265,7 +278,10 @@ class Spool:
         raise UserError(f"{self.source.name} is empty or has no text to train on{detail}. {remedy}")
 
     def take_notes_of(self, other: "Spool") -> None:
-        """Take over the notes and losses of a spool that is not used, so that they are shown."""
+        """Take over the notes and losses of another spool.
+
+        A spool that has no document left is not used, and the data card would else not say why.
+        """
         self.skipped += other.skipped
         self.dropped += other.dropped
         for message, labels in other._notes.items():
@@ -294,7 +310,10 @@ class Spool:
         return map(Document._make, read_rows(self._index_path, _DOCUMENT))
 
     def keep_only(self, documents: Iterable[Document], reason: str) -> None:
-        """Drop the other documents from the index. Their text stays where it is."""
+        """Rewrite the index with only these documents, and count the others as dropped.
+
+        The dropped documents' bytes stay in the spool, so no offset changes.
+        """
         draft = self._index_path.with_suffix(".index_draft")
         kept_count = 0
         with draft.open("wb") as index:
@@ -318,13 +337,16 @@ class Spool:
                 yield END
 
     def bytes_at(self, start: int, count: int) -> bytes:
-        """Read up to `count` bytes, but none of a dropped document behind the last kept one."""
+        """Read up to `count` bytes from the offset `start`, and stop at the last document's end.
+
+        The file may go on with the bytes of a document that was dropped.
+        """
         with self.open() as file:
             file.seek(start)
             return file.read(max(0, min(count, self.bytes - start)))
 
     def whole_character(self, offset: int) -> int:
-        """Return the offset, or if that is inside a character, the next character's."""
+        """Move a byte offset forward to the start of a character, so that a cut splits none."""
         following = self.bytes_at(offset, 4)  # no character is longer
         rest_of_character = len(following) - len(following.lstrip(_CONTINUATION))
         return offset + rest_of_character

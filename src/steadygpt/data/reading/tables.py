@@ -1,4 +1,8 @@
-"""CSV and TSV, as spreadsheets and programs save them."""
+"""CSV and TSV, as spreadsheets and programs save them.
+
+`head` is a file's first block of text, and `field` is the name of the column to read. An *example*
+is a row that an add-on reads whole, like a chat.
+"""
 
 import csv
 import io
@@ -59,7 +63,11 @@ def _names(row: list[str]) -> list[str]:
 def find_table(
     head: str, settings: TextSettings, delimiters: str = DELIMITERS
 ) -> tuple[Table, str]:
-    """Return the table, and the column that shows its header: the text's, or an example's."""
+    """Work out a table's layout from its start, and return it with the column to read.
+
+    That column is the first of an example's, like `prompt`, if the rows are examples. Otherwise it
+    is `data.text_field`, which the table may lack.
+    """
     # A column like `messages` holds examples only if its cells say who speaks.
     names_speakers = "role" in head or "from" in head
     for field in dict.fromkeys(first_fields_in(head[:HEADER_CHARS])):
@@ -73,6 +81,7 @@ def find_table(
 
 def _table_with(head: str, field: str, delimiters: str) -> Table:
     """Choose the delimiter that gives a header with the field, or else the most regular rows."""
+    # Python's own limit for a cell is too low for a long document. This holds for all readers.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     best_table = Table(",", header=[], is_regular=False)
     best_fit = _Fit(has_field=False, regularity=0.0, tie_break=0)
@@ -82,6 +91,7 @@ def _table_with(head: str, field: str, delimiters: str) -> Table:
             continue
         header_index = _header_among(rows, field)
         header = rows[header_index]
+        # A delimiter that does not occur in the header is not this file's.
         if len(header) == 1 and delimiter != _NO_DELIMITER:
             continue
 
@@ -117,6 +127,7 @@ def _header_among(rows: list[list[str]], field: str) -> int:
             return rows_with_field[0]
         return 0
 
+    # The header is the first row that fills as many cells as a usual row does.
     median_filled = sorted(filled_cells)[(len(rows) - 1) // 2]
     full_width = max(2, median_filled)
     first_full = next(index for index, count in enumerate(filled_cells) if count >= full_width)
@@ -181,7 +192,11 @@ def _check_columns(columns: list[str], label: str, field: str, settings: TextSet
 
 
 def _reader_options(file: TextIO, table: Table, note: Note) -> dict[str, Any]:
-    """Return the options of `csv.reader`. Spreadsheets quote cells in TSV, but programs do not."""
+    """Return the options of `csv.reader` for this table.
+
+    Spreadsheets quote the cells of a TSV, but programs often do not. So a TSV is read through
+    first, to see whether its quotation marks enclose cells.
+    """
     options: dict[str, Any] = {"delimiter": table.delimiter, "strict": True}
     if table.delimiter != "\t":
         return options
@@ -205,9 +220,10 @@ def _read_past_header(file: TextIO, label: str, table: Table) -> tuple[str, int]
 
 
 def _filled_up(row: list[str], columns: list[str], field: str) -> list[str]:
-    """Fill a short row up with empty cells, unless it is the broken-off rest of the row above.
+    """Fill a short row up with empty cells, or refuse it as damaged.
 
-    It is taken for that if it begins with words and stops before the text's column.
+    A row that begins with prose and stops before the text's column is refused. It is likely the
+    rest of a cell above, whose line end was not quoted.
     """
     if field not in columns[: len(row)] and PROSE.search(row[0]):
         raise csv.Error(f"it has {len(row)} of the header's {len(columns)} cells")
@@ -221,9 +237,10 @@ def is_header(row: list[str], columns: list[str]) -> bool:
 
 
 def _has_bare_quotes(file: TextIO, column_count: int) -> bool:
-    """Tell whether a TSV file has quotation marks that enclose no cell, all in whole rows.
+    """Tell whether a TSV file uses quotation marks as plain text, and rewind it.
 
-    A quoted cell with a line end in it leaves such marks too, but in lines that are part of a row.
+    It does if some marks enclose no cell, and each line with such marks is a whole row. A quoted
+    cell with a line end in it leaves such marks too, but in lines that are only part of a row.
     """
     widths = set()  # in cells, of the lines with such marks
     for line in lines_of(file):

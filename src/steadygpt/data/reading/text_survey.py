@@ -2,6 +2,9 @@
 
 A *route* is the steps from a record to a value in it. A *place* is a route that holds prose,
 together with any deeper routes that hold more of the same, like replies.
+
+A *path* spells a place for `data.text_field`, like `messages[].text`. A *link* is the steps from an
+object to more objects of its kind, like `replies[]`.
 """
 
 import json
@@ -62,6 +65,7 @@ class TextPlace:
         """The place as `data.text_field` names it."""
         if not self.links:
             return _spelled(self.route)
+        # Like `tree(comments[], &replies)[].text`, where `tree` follows the links to any depth.
         root = _spelled(self.route[: self.root_steps])
         links = _listed([_spelled(link).removesuffix(Each.ITEM.value) for link in self.links])
         to_text = _spelled((Each.ITEM, *self.route[self.root_steps :]))
@@ -84,7 +88,11 @@ class TextPlace:
         return False
 
     def _add_link(self, route: Route) -> None:
-        """Add what is left of a route once the known links have been followed, if anything is."""
+        """Record a new link, without any start that known links already cover.
+
+        With `replies[]` known, `replies[].replies[]` adds nothing, since `tree` follows a link
+        repeatedly.
+        """
         for link in self.links:
             if route[: len(link)] == link:
                 self._add_link(route[len(link) :])
@@ -94,7 +102,7 @@ class TextPlace:
 
 
 def _between(route: Route, start: Route, end: Route) -> Route:
-    """Return the steps that a route has between this start and this end, if it has both."""
+    """Return the steps of a route between this start and this end, or () if it lacks either."""
     if route[: len(start)] != start or route[-len(end) :] != end:
         return ()
     return route[len(start) : -len(end)]
@@ -116,6 +124,7 @@ def _spelled(route: Route) -> str:
 
 
 def _listed(paths: list[str]) -> str:
+    """Join paths into one that reads them all, like `[title, body]`."""
     return paths[0] if len(paths) == 1 else f"[{', '.join(paths)}]"
 
 
@@ -127,6 +136,7 @@ def text_places(records: list[Any]) -> list[TextPlace]:
     places: list[TextPlace] = []
     routes = _without_held_out(tally.routes_without_copies())
     positions = {route: position for position, route in enumerate(routes)}
+    # Shallow routes come first, so that each can take in its deeper repeats, like replies.
     for route in sorted(routes, key=len):
         place = TextPlace(route, tally.chars[route], positions[route])
         if not any(shallower.absorb(place) for shallower in places):
@@ -135,7 +145,10 @@ def text_places(records: list[Any]) -> list[TextPlace]:
 
 
 def _without_held_out(routes: list[Route]) -> list[Route]:
-    """Leave out the routes that begin with a field like `test`, if one begins with `train`."""
+    """Leave out the routes that begin with a field like `test`, if one begins with `train`.
+
+    The advice must not lead the user to train on a file's own test set.
+    """
     parts = {route: parts_in(str(route[0])) if route else set() for route in routes}
     if {"train"} not in parts.values():
         return routes
@@ -185,15 +198,17 @@ class _Tally:
         self._seen.add((route, text))
         chars = len("".join(text.split()))
         self.chars[route] += chars
+        # Record if it is part of a text above it, the nearest first, for `routes_without_copies`.
         for original_route, original in reversed(above.items()):
             if text in original:
                 self._repeated_chars[route][original_route] += chars
                 return
 
     def routes_without_copies(self) -> list[Route]:
-        """List the routes. Of two with the same text, keep the outer, unless the inner has more.
+        """List the routes with prose, with only one of any two that hold the same text.
 
-        Exports often hold a message twice: as one string, and below it as a list of pieces.
+        Exports often hold a message twice: as one string, and below it as a list of pieces. The
+        outer route is kept, unless the inner one has all its text and more.
         """
         copies = set()
         for route, by_original in self._repeated_chars.items():
@@ -207,7 +222,7 @@ class _Tally:
 
 
 def _children(value: dict[str, Any], route: Route) -> Iterator[tuple[Route, Any]]:
-    """Yield an object's values, each with its route."""
+    """Yield an object's values with their routes. Keys that are ids all become the step `*`."""
     has_ids = _is_keyed_by_ids(value)
     for name, child in value.items():
         yield (*route, Each.VALUE if has_ids else name), child
@@ -233,7 +248,11 @@ def _fields_of(value: Any) -> frozenset[str]:
 
 
 def advised(places: list[TextPlace], own_field: str | None = None) -> list[TextPlace]:
-    """Return the places with much of the text, and that of `own_field`, in the records' order."""
+    """Return the places that the advice tells the user to read, in the records' order.
+
+    They are the largest, any with much of the text, and `own_field`, which is the field read so
+    far. `places` has the largest first.
+    """
     total_chars = sum(place.chars for place in places)
     chosen = places[:1]
     for place in places[1:]:
@@ -247,6 +266,7 @@ def flag_for(places: list[TextPlace]) -> str:
 
     The fields of one object are read together, as in `turns[].[question, answer]`, and so in order.
     """
+    # Group the places that are fields of the same object. Any other place stands alone.
     by_object: dict[Route, list[TextPlace]] = defaultdict(list)
     for place in places:
         is_field = len(place.route) > 1 and isinstance(place.route[-1], str) and not place.links

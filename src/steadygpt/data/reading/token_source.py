@@ -1,4 +1,8 @@
-"""Reading the user's own files of tokens where they are, without a copy in the cache."""
+"""Reading the user's own files of tokens where they are, without a copy in the cache.
+
+A *part* is the training, validation or test set. A `Division` says which part each file is in. A
+source's *card* is its entry in the summary of the data.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -91,6 +95,7 @@ def _headerless_layout(head: bytes, size_bytes: int, label: str, tokenizer: Toke
             f"{label} has no header, so its ids are taken for uint16, but they or the tokenizer "
             "need a wider type. Write it as uint16, or with llm.c's header for uint32."
         )
+    # An archive of even size would else pass for ids.
     if head.startswith(_ARCHIVE_MAGICS):
         raise UserError(f"{label} is an archive. Unpack it, or save its ids with numpy's save.")
     return _Layout(np.dtype("<u2"), 0, size_bytes // 2)
@@ -104,6 +109,7 @@ class TokenSource:
     """
 
     def __init__(self, division: Division, settings: TextSettings, tokenizer: Tokenizer) -> None:
+        """Read the files' headers, and work out which range of the tokens each part gets."""
         self.source = division.source
         self.tokenizer = tokenizer
         self.division = division

@@ -1,4 +1,8 @@
-"""Reading an archive as a folder: an add-on unpacks it into the cache, where it is listed."""
+"""Reading an archive as a folder: an add-on unpacks it into the cache, where it is listed.
+
+A *member* is a file in an archive. A *route* is an archive's path from the folder that the user
+named, which the patterns of `exclude` see in front of its members' paths.
+"""
 
 import json
 import os
@@ -44,7 +48,7 @@ def with_archives_as_folders(source: Source, top: Path, exclude: Sequence[str]) 
             if has_archive_name(file):
                 route = file.parts[len(top.parts) :]
                 members = _members(file, source.label(file), exclude, route)
-        except NotText as error:
+        except NotText as error:  # a damaged or locked archive is skipped, and named in a notice
             members = Source(source.name, (), {error.kind: 1}, noted={error.kind: [file]})
         parts.append(members or Source(source.name, (file,)))
 
@@ -56,7 +60,10 @@ def with_archives_as_folders(source: Source, top: Path, exclude: Sequence[str]) 
 
 
 def find_in_archive(name: str, path: Path, base: Path, exclude: Sequence[str]) -> Source | None:
-    """Find what a path like `books.zip/novels` names, looking from the folder `base`."""
+    """Find what a path like `books.zip/novels` names, looking from the folder `base`.
+
+    Return None if the path leads through no archive, or matches nothing in it.
+    """
     for archive in path.parents:
         if not (has_archive_name(archive) and (base / archive).is_file()):
             continue
@@ -75,6 +82,7 @@ def _members(archive: Path, label: str, exclude: Sequence[str], route: Names) ->
         return None
     folder = unpacked.folder
     members = collect_files(label, [folder], folder, exclude, route)
+    # A source without files carries what the unpacking left out, and the archive's label.
     skipped = Source(
         label,
         files=(),
@@ -89,11 +97,11 @@ def _members(archive: Path, label: str, exclude: Sequence[str], route: Names) ->
 
 def _joined(source: Source, others: list[Source]) -> Source:
     """Add the files of other sources to a source, with all that those have left out."""
-    files = []
+    files: list[Path] = []
     left_out: Counter[str] = Counter()
-    noted = defaultdict(list)
+    noted: dict[str, list[Path]] = defaultdict(list)
     used_patterns: set[str] = set()
-    archives = {}
+    archives: dict[Path, str] = {}
     for part in (source, *others):
         files += part.files
         left_out.update(part.left_out)
@@ -112,7 +120,10 @@ def _joined(source: Source, others: list[Source]) -> Source:
 
 
 def _unpack(archive: Path, label: str) -> _Unpacked | None:
-    """Return the cache's copy of an archive's files, which is made unless it is there and whole."""
+    """Return the cache's copy of an archive's files, and make it first if need be.
+
+    Return None if no add-on takes the file for an archive.
+    """
     start = start_of(archive, label)
     addons = seams.addons_with(OpensArchives)
     unpacker = next((addon for addon in addons if addon.is_archive(archive, start)), None)
@@ -140,7 +151,7 @@ def _unpack(archive: Path, label: str) -> _Unpacked | None:
 
 
 def _whole_entry(entry: Path) -> _Unpacked | None:
-    """Open an entry, unless it is missing or has lost any of its files or bytes."""
+    """Open an unpacked archive in the cache. Return None if it is missing or incomplete."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((entry / _MANIFEST).read_bytes())
         if manifest["size"] == _size_of(entry / _FILES):
@@ -149,7 +160,10 @@ def _whole_entry(entry: Path) -> _Unpacked | None:
 
 
 def _size_of(folder: Path) -> dict[str, int]:
-    """Count the files below a folder, and their bytes."""
+    """Count the files below a folder, and their bytes.
+
+    The manifest records both, so that a copy that has lost files is noticed.
+    """
     size = {"files": 0, "bytes": 0}
     for parent, _, names in os.walk(folder):
         size["files"] += len(names)

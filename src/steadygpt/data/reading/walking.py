@@ -29,8 +29,9 @@ def collect_files(
 ) -> Source:
     """Make a source of the files in and below `paths`, which lie in the folder `top`.
 
-    If these are an archive's files, `route_to_archive` leads to it from the folder that the user
-    named. It is empty if they named the archive. Only one on such a route may have no files.
+    If these are an archive's files, `route_to_archive` is the archive's path from the folder that
+    the user named. It is empty if they named the archive itself. A source without files is refused,
+    except for an archive inside a named folder, which may have other text.
     """
     # A copy of remote storage or of an archive lies in the cache, where no checkout's rules apply.
     rule_sets: Iterable[GitRules | None]
@@ -38,13 +39,13 @@ def collect_files(
         rule_sets = [GitRules(top.resolve()), None]
     else:
         rule_sets = [None] if Place(name).is_storage else git_rules_for(top)
-    # Where git ignores all the text, the user means it all the same, so fewer rules are tried.
-    # Of a whole checkout, they mean what git tracks.
+    # A user who names a folder whose text git ignores wants that text, so the walk is repeated
+    # with laxer rules. But a user who names a whole checkout wants only what git tracks.
     is_whole_checkout = (paths == [top] or "**" in name) and is_checkout(top)
     for git_rules in rule_sets:
         walk = _Walk(top, Skipping(top, exclude, git_rules, route_to_archive or ()))
         walk.visit(paths)
-        if is_whole_checkout or not walk.git_ignores_all_text():
+        if is_whole_checkout or not walk.has_lost_all_text_to_git():
             break
 
     if not walk.files and not route_to_archive:
@@ -94,7 +95,7 @@ class _Walk:
             path = pending.pop()
             if path.is_dir():
                 pending += self._enter(path)
-            elif self._is_open(path.parent) and self._admit(path, is_folder=False):
+            elif self._may_look_into(path.parent) and self._admit(path, is_folder=False):
                 if path.is_file():
                     self.files.add(path)
                 elif not path.exists():
@@ -102,7 +103,7 @@ class _Walk:
 
     def _enter(self, folder: Path) -> list[Path]:
         """Return a folder's visible children, last first, or none if it is skipped or was seen."""
-        if not self._is_open(folder) or folder.resolve() in self._entered:
+        if not self._may_look_into(folder) or folder.resolve() in self._entered:
             return []
         self._entered.add(folder.resolve())
         children = []
@@ -113,16 +114,17 @@ class _Walk:
                 children.append(child)
         return children
 
-    def _is_open(self, folder: Path) -> bool:
-        """Tell whether neither this folder nor any between it and `top` is skipped.
+    def _may_look_into(self, folder: Path) -> bool:
+        """Tell whether the walk may look into this folder.
 
-        Those above it are asked too, since a glob may reach into a skipped folder.
+        The folders between it and `top` are checked too, since a glob may reach into a skipped
+        folder.
         """
         if len(folder.parts) <= self._top_depth:
             return True
         if folder not in self._may_enter:
             self._may_enter[folder] = (
-                self._is_open(folder.parent)
+                self._may_look_into(folder.parent)
                 and not is_our_output(folder)
                 and self._admit(folder, is_folder=True)
             )
@@ -135,11 +137,13 @@ class _Walk:
             self.skipped[reason].add(path)
         return not reason
 
-    def git_ignores_all_text(self) -> bool:
-        """Tell whether git's rules have left no file, or only the README of an ignored folder."""
+    def has_lost_all_text_to_git(self) -> bool:
+        """Tell whether git's rules have left nothing to train on, so that laxer ones are needed."""
         if not self.skipped[IGNORED]:
             return False
         if not self.files:
             return True
+        # A data folder is often ignored but for its README: `data/*`, and then `!data/README.md`.
+        # The user has not named that folder for its README or its licence.
         has_only_readme = all(FRONT_MATTER.fullmatch(file.name) for file in self.files)
-        return has_only_readme and self.skipping.ignores_any_name
+        return has_only_readme and self.skipping.git_ignores_every_name
