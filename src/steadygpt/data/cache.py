@@ -45,7 +45,11 @@ def file_sha256(path: Path) -> str:
 
 @contextmanager
 def building(name: str) -> Iterator[Path]:
-    """Hold the lock called `name`, and lend an empty scratch folder on the cache's filesystem."""
+    """Hold the lock called `name`, and lend an empty scratch folder on the cache's filesystem.
+
+    The lock keeps two processes from building the same entry. What is built in the folder can be
+    renamed into the cache in one step, and the folder is removed afterwards.
+    """
     scratch = entry("scratch", name)
     with ExitStack() as cleanup:
         try:

@@ -1,4 +1,9 @@
-"""Where a corpus and its learned tokenizer lie in the cache."""
+"""Where a corpus and its learned tokenizer lie in the cache.
+
+A `Division` is one source, with the set that each of its files is in. *Conventions* are how a model
+expects its text to be framed, like a chat template. An *example* is a row that stays whole, like a
+chat.
+"""
 
 from pathlib import Path
 
@@ -28,6 +33,7 @@ class CacheEntry:
         bpe_vocab_size: int,
         conventions: Conventions | None,
     ) -> None:
+        """Hash the sources' files, and name the entry by them and by how they are read."""
         self.divisions = divisions
         self.settings = settings
         self.reader = reader
@@ -46,9 +52,10 @@ class CacheEntry:
         return cache.entry("tokenizers", f"{name}.json")
 
     def examples_marker(self) -> Path:
-        """Return the file that says, before the text is read, that it has examples.
+        """Return the empty file whose presence says that this text has examples.
 
-        The entry's name depends on that, since examples change the tokenizer.
+        Examples change the tokenizer, and the tokenizer names the tokens' folder. The marker lets
+        `open` find that folder without reading the text.
         """
         return cache.entry("tokenizers", f"{self.key}.{EXAMPLE_FORMAT}")
 
@@ -81,4 +88,5 @@ class CacheEntry:
         corpus = Corpus.open(self.folder(tokenizer), tokenizer)
         if corpus is None or corpus.card.tokenizer_sha256 != tokenizer.sha256:
             return None
+        # If the marker and the corpus disagree, the entry is damaged.
         return corpus if corpus.card.has_examples == has_examples else None

@@ -10,7 +10,7 @@ from steadygpt.support.files import cache_section
 
 
 def cached_corpus(tokens_sha256: str, tokenizer: Tokenizer) -> Corpus | None:
-    """Open the corpus whose tokens have this hash, if the cache holds all of it.
+    """Open the corpus whose tokens have this hash, or return None unless it is all in the cache.
 
     Only the cache is searched, since a checkpoint is not trusted to name files or URLs to read.
     """
@@ -30,9 +30,10 @@ def cached_corpus(tokens_sha256: str, tokenizer: Tokenizer) -> Corpus | None:
 
 
 def is_from_text(card: dict[str, Any] | None) -> bool:
-    """Tell whether the cache could hold all of this data card's tokens.
+    """Tell whether all sources on a stored data card were text, and none files of tokens.
 
-    Files of tokens are not copied into it.
+    Only then can `cached_corpus` find the corpus, since files of tokens are not copied into the
+    cache.
     """
     if not card:
         return False

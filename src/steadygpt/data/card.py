@@ -1,4 +1,9 @@
-"""The data card: what a corpus holds, and what is amiss with it."""
+"""The data card: what a corpus holds, and what is amiss with it.
+
+A *part* is the training, validation or test set. An *example* is a row that stays whole, like a
+chat. A *window* is one sequence that the model is given. A token is *scored* if it counts in the
+loss.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,7 +38,7 @@ class Amount:
         return bool(self.chats)
 
     def lose(self, size_bytes: int) -> None:
-        """Count bytes of the text that the tokens do not decode to."""
+        """Count bytes of the text that the tokens do not decode to, up to all that it has."""
         self.lost_bytes = min(self.lost_bytes + size_bytes, self.bytes)
 
     def describe(self) -> str:
@@ -131,7 +136,7 @@ class DataCard:
 
     @property
     def example_sides(self) -> int:
-        """The sequences in a window: 2 where the loss compares two, and is no cross-entropy."""
+        """The sequences in one training item: 2 for a chosen and a rejected answer, and else 1."""
         return 2 if any(amount.pairs for amount in self.parts.values()) else 1
 
     @property
@@ -150,7 +155,11 @@ class DataCard:
         return versions
 
     def upgrades_since(self, earlier: "DataCard") -> str | None:
-        """Say which libraries' other versions may be why the tokens are not the earlier ones."""
+        """Return a message that blames upgraded libraries for a changed text, and says what to do.
+
+        `earlier` is the card of the run that is resumed. Return None if each library that read its
+        files, like a PDF reader, still has the same version.
+        """
         versions = self.libraries
         changed = {
             name: version

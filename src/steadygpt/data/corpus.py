@@ -1,4 +1,9 @@
-"""A prepared corpus in the cache: its tokens, its tokenizer, its data card and its manifest."""
+"""A prepared corpus in the cache: its tokens, its tokenizer, its data card and its manifest.
+
+A *part* is the training, validation or test set. The *card* is the summary of what the corpus
+holds. An *example* is a row that stays whole, like a chat, and its *kind* is the add-on's code for
+it. A *window* is one sequence that the model is given.
+"""
 
 import hashlib
 import json
@@ -57,7 +62,10 @@ class Corpus:
         return self.folder / f"{name}.bin"
 
     def hold_open(self, token_sources: Mapping[int, "TokenSource"]) -> None:
-        """Open the files of each part, so that `held` and `masks` can be read."""
+        """Open the files of each part, so that `held` and `masks` can be read.
+
+        `token_sources` are the sources that are the user's own files of tokens, by their numbers.
+        """
         for part in PARTS:
             self.held[part] = self._open_tokens(part, token_sources)
             if f"{part}_mask" in self.hashes:
@@ -66,7 +74,7 @@ class Corpus:
     def _open_tokens(self, part: Part, token_sources: Mapping[int, "TokenSource"]) -> TokenChain:
         """Chain a part's sources in their order, from the cache or from the user's token files."""
         file = TokenFile(self.file(part), self.tokenizer.dtype, self.hashes[part])
-        if not token_sources:
+        if not token_sources:  # so the cache's file is the whole part
             count = sum(source.parts[part].tokens for source in self.card.sources)
             return TokenChain([Segment(file, 0, count)])
         segments = []
@@ -98,13 +106,19 @@ class Corpus:
         return self.find_kind() if self.card.has_examples else None
 
     def example_windows(self, part: Part, length: int) -> ExampleWindows | None:
-        """Return a part with a window for each example, or None if all is plain text."""
+        """Return a part laid out in windows of `length` tokens, with each example in its own.
+
+        Return None if the corpus is all plain text. A layout is made once, and then kept.
+        """
         if self.masks and (part, length) not in self._windows:
             self._windows[part, length] = self.find_kind().windows(self, part, length)
         return self._windows.get((part, length))
 
     def are_scored(self, part: Part, starts: Tokens, length: int) -> NDArray[np.bool_]:
-        """Tell for each passage of `length` tokens whether it is learned, unlike a prompt."""
+        """Tell for each passage of `length` tokens from `starts` whether the model learns it.
+
+        All plain text is learned. Of an example only the answers are, and not the prompts.
+        """
         scored = np.ones(len(starts), bool)
         source_start = 0  # where the source begins in the part
         for number, source in enumerate(self.card.sources):
@@ -123,6 +137,7 @@ class Corpus:
         """Fill in the card's totals, each source's share of training, and the tokens' hash."""
         card = self.card
         for part in PARTS:
+            # Sum each field of `Amount` over the sources.
             amounts = [astuple(source.parts[part]) for source in card.sources]
             field_totals = [sum(counts) for counts in zip(*amounts, strict=True)]
             card.parts[part] = Amount(*field_totals)
@@ -131,7 +146,10 @@ class Corpus:
         card.tokens_sha256 = self._hash_of_tokens()
 
     def _hash_of_tokens(self) -> str:
-        """Return one hash for all tokens and masks, made from the hashes of their files."""
+        """Return one hash for all tokens and masks, made from the hashes of their files.
+
+        A checkpoint stores it, and a resumed run must find the same.
+        """
         hashed = "".join(self.hashes[part] + self.hashes.get(f"{part}_mask", "") for part in PARTS)
         if self.in_place:  # the hashes of the user's files do not say how those were split
             token_counts = []
@@ -147,7 +165,7 @@ class Corpus:
         return self.held[part].read([start], count)[0]
 
     def bytes_in(self, part: Part, tokens: Tokens) -> float:
-        """Return the bytes of text that some of this part's tokens stand for."""
+        """Return the bytes of text that some of this part's tokens stand for, for bits per byte."""
         if part not in self._byte_scales:
             self._byte_scales[part] = self._measure_byte_scale(part)
         return int(self.tokenizer.token_bytes[tokens].sum()) * self._byte_scales[part]
@@ -170,7 +188,10 @@ class Corpus:
         return text_bytes / summed_bytes if summed_bytes else 1.0
 
     def start_token(self) -> int:
-        """Choose the token to generate from when there is no prompt: one that was trained on."""
+        """Choose the token to generate from when there is no prompt: one that was trained on.
+
+        A model that is trained further keeps the start token that it came with.
+        """
         inherited = self.tokenizer.conventions.start_token
         if inherited is not None:
             return inherited
@@ -217,7 +238,10 @@ class Corpus:
 
 
 def _is_whole(path: Path, recorded: dict[str, Any]) -> bool:
-    """Tell whether a file is still as the manifest has recorded it."""
+    """Tell whether a file is still as the manifest has recorded it.
+
+    A large file is trusted if its size and time are unchanged, since hashing it is slow.
+    """
     stat = path.stat()
     if stat.st_size != recorded["size"]:
         return False

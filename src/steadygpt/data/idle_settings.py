@@ -1,4 +1,7 @@
-"""Notices for the settings that the user has stated, but that had no effect on this text."""
+"""Notices for the settings that the user has stated, but that had no effect on this text.
+
+An *example* is a row that an add-on reads whole, like a chat.
+"""
 
 from steadygpt import seams
 from steadygpt.data.reading.sources import Source
@@ -25,6 +28,7 @@ def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data."
     if EXAMPLE_FORMAT not in kinds:
         notices += [no_examples_for(prefix + name) for name in _settings_for_examples(settings)]
 
+    # The class's own attributes are the defaults.
     changed = [name for name in _FOR_TEXT if getattr(settings, name) != getattr(TextSettings, name)]
     if changed and "tokens" in kinds:
         effect = "No effect on the tokens" if len(kinds) > 1 else "No effect"

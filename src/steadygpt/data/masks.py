@@ -1,4 +1,9 @@
-"""The mask that lies beside the tokens of a source with examples, with one byte for each token."""
+"""The mask that lies beside the tokens of a source with examples, with one byte for each token.
+
+An *example* is a row that stays whole, like a chat. A token is *scored* if it counts in the loss,
+as an answer's does and a prompt's does not. A preference pair has two *sides*: the chosen answer,
+and then the rejected one.
+"""
 
 from typing import NamedTuple
 
@@ -49,7 +54,10 @@ def bounds_in(mask: TokenChain) -> Bounds:
 
 
 def are_learned(mask: TokenChain, starts: Indices, length: int) -> NDArray[np.bool_]:
-    """Tell for each passage of `length` tokens whether it is all scored, and on a first side."""
+    """Tell for each passage of `length` tokens from `starts` whether the model learns all of it.
+
+    It does if the passage lies within one run of scored tokens, and not on a second side.
+    """
     bounds = bounds_in(mask)
     # A passage before the first scored run gets the index -1, and so the end 0.
     scored_run = np.searchsorted(bounds.scored_starts, starts, "right") - 1

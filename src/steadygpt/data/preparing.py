@@ -1,4 +1,10 @@
-"""The one path from files to a corpus: read, clean, split, learn a tokenizer, encode, cache."""
+"""The one path from files to a corpus: read, clean, split, learn a tokenizer, encode, cache.
+
+A *part* is the training, validation or test set. A `Division` is one source, with the part that
+each of its files is in. `Splits` has the cleaned text for each source and part, and a *spool* is
+the scratch file that holds it. The *card* is the summary of what the corpus holds. An *example* is
+a row that stays whole, like a chat.
+"""
 
 import hashlib
 import math
@@ -79,6 +85,7 @@ def prepare_corpus(
             corpus = entry.open() or _build(entry, token_sources, scratch)
 
     corpus.hold_open(token_sources)
+    # The cache stores none of the following.
     corpus.file_ids = file_ids(sources)
     corpus.find_kind = reader.example_kind
     corpus.text_sha256 = hashlib.sha256(repr(entry.contents).encode()).hexdigest()
@@ -102,6 +109,7 @@ def _add_uncached_notes(card: DataCard, sources: list[Source], settings: TextSet
         source_card.skipped_files |= source.left_out
         if source.archives:
             source_card.opened_files[ARCHIVE] = len(source.archives)
+    # Notices on the settings belong to no one source, so they go with the first.
     kinds = {source_card.format for source_card in card.sources}
     card.sources[0].notes += idle_settings(settings, kinds)
     card.sources[0].notes += idle_patterns(settings, sources)
@@ -137,6 +145,7 @@ def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Co
         for number, division in enumerate(entry.divisions)
         if not division.token_files
     }
+    # A range is (start, end), and that of training starts at 0.
     trains_on_tokens = any(source.ranges["train"][1] for source in token_sources.values())
     splits = reader.split(texts, settings, scratch, trains_on_tokens)
 
@@ -209,13 +218,17 @@ def _learn(kind: str, splits: Splits, vocab_size: int, seed: int) -> Tokenizer:
     if kind == "char":  # from all parts: a character with no token could not be scored
         all_texts = chain.from_iterable(_texts_of(splits, part) for part in PARTS)
         return vocabularies.character_tokenizer(all_texts)
+    # `bpe` learns from the training text alone.
     training = [by_part["train"] for by_part in splits.values()]
     total_bytes = math.ceil(sum(split.spool.bytes * split.train_share for split in training))
     return vocabularies.learn_bpe(_texts_of(splits, "train"), total_bytes, vocab_size, seed)
 
 
 def _texts_of(splits: Splits, part: Part) -> Iterator[str]:
-    """Yield a part's text in pieces, source after source. An example gives what it says."""
+    """Yield a part's text in pieces, source after source, for a tokenizer to learn from.
+
+    An example gives its words, and not the form in which it is stored.
+    """
     for by_part in splits.values():
         split = by_part[part]
         if split.spool.has_examples:
@@ -301,7 +314,7 @@ def _encode_part(
                 report_bytes(stored_bytes)
             else:
                 for ids, text_bytes in reader.encode_text(tokenizer, pieces, amount):
-                    if not amount.tokens:
+                    if not amount.tokens:  # the source's first block
                         amount.tokens = write_tokens(np.array(prefix, ids.dtype))
                     amount.tokens += write_tokens(ids)
                     report_bytes(text_bytes)

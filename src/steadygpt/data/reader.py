@@ -1,6 +1,11 @@
 """The steps from a source's name to its split text and its tokens.
 
 A run that an earlier release stored has a reader of its own, which replaces whole steps.
+
+A *part* is the training, validation or test set, and the last two are *held out*. A `Division` is
+one source, with the part that each of its files is in. A `Spool` is cleaned text in a scratch file.
+A `SplitSource` is a spool that is divided between parts. An *example* is a row that stays whole,
+like a chat.
 """
 
 import sqlite3
@@ -66,7 +71,10 @@ class Reader:
         return source.with_only(lambda file: id_of(file) in listed_ids)
 
     def open_dataset(self, name: str) -> Dataset | None:
-        """Open the dataset of the hub that a name stands for, if it does, as the run found it."""
+        """Open the hub's dataset of this name, or return None for any other source.
+
+        A resumed run gets the revision that it began with.
+        """
         return dataset_named(name, self.revisions)
 
     def list_files(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
@@ -79,7 +87,11 @@ class Reader:
         return with_token_files(divisions, settings)
 
     def cache_key(self, contents: Any, divisions: list[Division], settings: TextSettings) -> str:
-        """Name this reading of these contents. No other reader has the same name for them."""
+        """Return the name under which the cache keeps this reading of the sources.
+
+        `contents` has a fingerprint of each source. The key includes this reader's `repr`, so that
+        another release's reader has an entry of its own.
+        """
         named_sets = []
         names_in_notes = []
         for division in divisions:
@@ -92,7 +104,11 @@ class Reader:
     def _openings_for_key(
         self, contents: Any, divisions: list[Division], settings: TextSettings
     ) -> list[object]:
-        """List which files the add-ons open, and the versions of the libraries that do it."""
+        """List which files the add-ons open, and the versions of the libraries that do it.
+
+        A resumed run's earlier versions stand in for the installed ones, so that its entry is
+        found.
+        """
         parts: list[object] = []
         for number, division in enumerate(divisions):
             if division.token_files or settings.format_of(number) not in OPENING_FORMATS:
@@ -111,10 +127,12 @@ class Reader:
         if self.earlier_libraries:  # their text can only come from the cache
             raise UserError("The libraries that read this run's text are no longer installed.")
         spools, held_out_rows = _spool(texts, settings, scratch, known_rows={})
-        # Training files are read last, so held-out rows in them need a second reading.
+        # A column `split` may hold out rows of the training files. Those files are read last, so
+        # all is read a second time, now with these rows known.
         if any(part not in texts[number].stated for number, part in held_out_rows):
             spools, held_out_rows = _spool(texts, settings, scratch, known_rows=held_out_rows)
 
+        # Split the text. First drop from training the documents that a held-out file has too.
         splits = arrange(_with_wholly_held_out(texts, spools), spools, SplitSource)
         with closing(sqlite3.connect(scratch / "keys.sqlite")) as database:
             database.execute("PRAGMA journal_mode = OFF")
@@ -168,10 +186,12 @@ def _is_readable(file: Path, settings: TextSettings) -> bool:
 def _spool(
     texts: dict[int, Division], settings: TextSettings, scratch: Path, known_rows: HeldOutRows
 ) -> tuple[Spools, HeldOutRows]:
-    """Read each part's files, and the training files that are known to have rows of it.
+    """Read and clean each source's text, into one spool for each part.
 
-    Held-out text comes first, so that it is training's copy of a duplicate that goes. Beside
-    the spools, return the held-out rows that were met in training files.
+    Also return the rows of training files that the column `split` holds out. A second call gets
+    these as `known_rows`, and reads their files for the held-out part too.
+
+    Held-out text is read first, so that of two duplicates the one in training is dropped.
     """
     spools: Spools = {number: {} for number in texts}
     held_out_rows: HeldOutRows = {}
@@ -198,12 +218,13 @@ class _RowSelector:
     def __init__(self, division: Division, part: Part, settings: TextSettings) -> None:
         self.division = division
         self.part = part
+        # A column `split` that holds the text, or that the user ignores, says nothing of sets.
         other_uses = [settings.text_field, *(settings.ignore_fields or ())]
         self.ignores_column = any(name.lower() == SPLIT_COLUMN for name in other_uses)
         self.other_rows: dict[Part, Counter[Path]] = defaultdict(Counter)
 
     def __call__(self, file: Path, rows: Records, note: Note) -> Records:
-        """Yield the file's rows that are in the part, by its name and the column `split`."""
+        """Yield the file's rows that are in this part, by its name and the column `split`."""
         if self.ignores_column:
             yield from rows
             return
@@ -217,9 +238,10 @@ class _RowSelector:
 
 
 def _with_wholly_held_out(texts: dict[int, Division], spools: Spools) -> dict[int, Division]:
-    """Tell every division of the parts that a source with only held-out rows gives.
+    """Return the divisions, with the parts of any wholly held-out source added to `elsewhere`.
 
-    Such a source stands in for those parts' fractions of every source.
+    Such a source has turned out to have no training text. It is then the held-out set for all
+    sources, so no fraction is split off the others.
     """
     given_parts: set[Part] = set()
     for by_part in spools.values():
@@ -236,7 +258,10 @@ def arrange(
     spools: Spools,
     make_split: Callable[[Spool, list[Part]], SplitSource],
 ) -> Splits:
-    """Give each part its own text if it has any, and otherwise a share of the training files."""
+    """Give each part its own text if it has any, and otherwise a share of the training files.
+
+    `make_split` takes a spool, and the parts that it is to be divided between.
+    """
     splits: Splits = {}
     for number, division in texts.items():
         spool_of = spools[number]

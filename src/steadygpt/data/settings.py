@@ -1,4 +1,9 @@
-"""The settings that decide which text is trained on, and how it is split."""
+"""The settings that decide which text is trained on, and how it is split.
+
+A *source* is one file, folder, glob or URL that the user names. A *part* is the training,
+validation or test set. An *example* is a record that an add-on reads whole, like a chat, where
+plain text is taken from one field. A *form* is the fields by which an example is known.
+"""
 
 import codecs
 import json
@@ -33,7 +38,7 @@ class TextSettings(ReadingSettings):
     test_paths: tuple[str, ...] = ()
     is_field_typed: bool = False  # the user has stated `text_field`, if only as its default
     example_forms: Forms = FORMS  # the fields by which a row is known as an example
-    reads_nested_text: bool = True  # by a path, which the reader of an earlier release turns off
+    reads_nested_text: bool = True  # off for runs of earlier releases, which read flat fields only
 
     @property
     def all_paths(self) -> tuple[str, ...]:
@@ -54,10 +59,13 @@ class TextSettings(ReadingSettings):
 
     @cached_property
     def wants_examples(self) -> bool | None:
-        """Whether the user has asked for examples or for plain text. None if for neither."""
-        for addon in seams.addons_with(BringsExamples):
-            return addon.wants_examples(self)
-        return None
+        """Whether the user has asked to read records as examples (True) or as plain text (False).
+
+        None means that they have not said, so each record's fields decide. The setting belongs to
+        the add-on that reads examples, like `data.chats`, so without that add-on this is None too.
+        """
+        addon = next(iter(seams.addons_with(BringsExamples)), None)
+        return None if addon is None else addon.wants_examples(self)
 
     def takes_as_example(self, fields: Collection[str]) -> bool:
         """Tell whether a record with these fields is read as an example, and not as plain text."""
@@ -68,18 +76,25 @@ class TextSettings(ReadingSettings):
         return is_wanted and has_form(fields, self.example_forms)
 
     def for_cache_key(self) -> dict[str, Any]:
-        """Return the settings as the cache knows them, with only the number of each set's paths."""
+        """Return the settings as they go into the name of a corpus in the cache.
+
+        The paths are only counted, since the cache knows a source by its content and not by its
+        name.
+        """
+        # `IN_CACHE_KEYS` has the defaults of the chat settings, so a key is the same without the
+        # add-on.
         values: dict[str, Any] = IN_CACHE_KEYS | asdict(self)
-        del values["example_forms"]  # they are there already, under their stored name
-        del values["reads_nested_text"]  # the reader's own name tells that
+        del values["example_forms"]  # `IN_CACHE_KEYS` has them, as `chat_forms`
+        del values["reads_nested_text"]  # the key also names the reader, which decides this
         for name in ("paths", "val_paths", "test_paths"):
             values[name] = len(values[name])
         return values
 
     def fractions(self, parts: Collection[Part]) -> tuple[Fraction, Fraction]:
-        """Return the shares for validation and test of a text that these parts divide.
+        """Return the shares of a text that go to validation and to test.
 
-        They are exact, since int(n * (1 - 0.1)) in floats falls one short for some n.
+        `parts` are those that the text is split between, and any other gets 0. The shares are
+        exact, since int(n * (1 - 0.1)) in floats falls one short for some n.
         """
         val = self.val_fraction if "val" in parts else 0
         test = self.test_fraction if "test" in parts else 0
@@ -112,7 +127,7 @@ class TextSettings(ReadingSettings):
 
 
 def ignoring(*names: str) -> str:
-    """Return the flag that leaves these fields out."""
+    """Return the flag that leaves these fields out, for a message to offer as a remedy."""
     value = names[0] if len(names) == 1 else json.dumps(names, ensure_ascii=False)
     return f"--data.ignore_fields+ {display.quoted(value)}"
 
@@ -132,6 +147,7 @@ def check_weights(
     may_rest = bool(changes)
     for name, phase in phases.items():
         are_numbers = all(0 <= weight < math.inf for weight in phase)
+        # A weight of 0 is allowed only if the weights change, and never for all sources at once.
         are_enough = any(phase) and (may_rest or all(phase))
         if not (len(phase) == sources and are_numbers and are_enough):
             rule = "of 0 or more for each source" if may_rest else "above 0 for each source"

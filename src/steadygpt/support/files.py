@@ -1,6 +1,7 @@
 """Local files: changing one safely, and finding one that the user names or that is shipped.
 
-Change a run's files through these functions, which refuse once its folder has been moved.
+Change a run's files through these functions. Each calls `require_in_place`, which stops a run whose
+folder has been moved, so that nothing is written to the old path.
 """
 
 import os
@@ -58,7 +59,7 @@ def write_text(path: Path, text: str) -> None:
 def atomic_copy(source: Path, path: Path) -> None:
     """Replace `path` with a copy of `source`, in one step.
 
-    It is not a link, through which a program that overwrites one name would overwrite both.
+    A hard link would be quicker, but a program that overwrites one name would overwrite both.
     """
     with _replacing(path) as partial:
         _copy(source, partial)
@@ -116,7 +117,10 @@ def remove(path: Path) -> None:
 
 
 def _retry_while_in_use(change: Callable[[], object]) -> None:
-    """Call `change`, and on Windows call it again for as long as a reader may be in its way."""
+    """Call `change`, and on Windows retry it while another program has the file open.
+
+    Elsewhere the wait is 0, so the first error is raised.
+    """
     deadline = time.monotonic() + SECONDS_TO_WAIT_FOR_READERS
     while True:
         try:
@@ -135,7 +139,10 @@ def make_folder(path: Path) -> None:
 
 
 def stamp(file: Path | int) -> str:
-    """Return the size and time of a file, by path or descriptor, as a text that shows a change."""
+    """Return a file's size and time as a text, which is compared later to notice a change.
+
+    `file` is a path, or an open file's descriptor.
+    """
     stat = os.stat(file)
     return f"{stat.st_size} {stat.st_mtime_ns}"
 
@@ -154,7 +161,10 @@ def cache_section(section: str) -> Path:
 
 
 def locate(name: str) -> Path:
-    """Return the path that a name means: the user's own file, or else a shipped `configs/...`."""
+    """Return the path that a name means: the user's own file, or else a shipped `configs/...`.
+
+    If neither exists, the path is returned as it was typed, for the caller to refuse.
+    """
     try:
         os.fsencode(name)
     except UnicodeEncodeError:  # a name from a config file, which the locale cannot spell
@@ -175,18 +185,22 @@ def locate(name: str) -> Path:
 
 
 def is_users_path(path: Path) -> bool:
-    """Tell whether a path is neither Python's, nor steadygpt's, nor among installed packages."""
+    """Tell whether a path holds the user's own code, which a run records and an export bundles.
+
+    That is any path outside Python's own library, steadygpt and the installed packages.
+    """
     path = path.resolve()
 
     def lies_in(folder: str | Path) -> bool:
         return path.is_relative_to(Path(folder).resolve())
 
-    # The usual places come first and need no folder listed, since each start asks of many modules.
+    # Each start asks this of many modules, so the places that need no listing are checked first.
     usual_places = (str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages())
     if any(lies_in(folder) for folder in usual_places):
         return False
+    # Packages may be installed into any folder on the path. pip leaves a .dist-info beside each.
     for folder in sys.path:
-        if lies_in(folder) and any(Path(folder).glob("*.dist-info")):  # which pip leaves
+        if lies_in(folder) and any(Path(folder).glob("*.dist-info")):
             return False
     return True
 

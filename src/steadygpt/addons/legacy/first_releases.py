@@ -1,4 +1,9 @@
-"""How releases 0.1 and 0.2 read text."""
+"""How releases 0.1 and 0.2 read text.
+
+A run that they began must get the same tokens when it is resumed. *Version 1* and *version 2* are
+the rules of 0.1 and of 0.2. A `Division` says which set each of a source's files is in. An
+*example* is a chat, and its *kind* is the code that reads and encodes it.
+"""
 
 import csv
 import re
@@ -31,7 +36,8 @@ from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
 from steadygpt.seams.examples import ExampleKind
 
-# For each version of the rules, how a run may have been read without its checkpoint saying so.
+# For each version of the rules, the options with which a run may have been read though its
+# checkpoint does not say so. Each is tried, until one gives the run's tokens.
 UNRECORDED: dict[int, list[dict[str, Any]]] = {
     1: [{}, {"uses_chardet": True}, {"skips_runs": False}],
     2: [{}, {"is_field_typed": True}],
@@ -151,7 +157,9 @@ class FirstReleases(ThirdRelease):
             with decoding.open_text(path, label, encoding) as file:
                 kind = self._recognize(file, path, label, settings)
 
-        if self.version == 1:  # which went by the suffix, whatever format was stated
+        # A file without records is split as one text. Version 1 told records by the suffix alone,
+        # whatever format was stated.
+        if self.version == 1:
             has_records = formats.suffix_of(path) in formats.JSON or path.suffix == ".parquet"
         else:
             has_records = kind != "text"
@@ -172,7 +180,7 @@ class FirstReleases(ThirdRelease):
         return settings
 
     def _recognize(self, file: TextIO, path: Path, label: str, settings: TextSettings) -> Format:
-        """Return a text file's format. Version 1 went by the suffix, and version 2 looked too."""
+        """Return a text file's format: in version 1 by its suffix, and in 2 by its start too."""
         suffix = formats.suffix_of(path)
         if suffix == ".json" and not self._begins_with_text(file, settings):
             raise NotText(label, "JSON without text records")

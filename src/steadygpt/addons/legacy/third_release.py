@@ -1,4 +1,9 @@
-"""How release 0.3 read text."""
+"""How release 0.3 read text.
+
+A run that 0.3 began must get the same tokens when it is resumed. A *part* is the training,
+validation or test set, and a `Division` says which part each of a source's files is in. An *example
+kind* is the code that reads and encodes chats.
+"""
 
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -33,7 +38,7 @@ class ThirdRelease(Reader):
     """Today's reader, with each step that has changed since 0.3 put back as it was."""
 
     def open_dataset(self, name: str) -> None:
-        """A dataset of the hub was read as a folder in remote storage."""
+        """Open no dataset, since 0.3 read one of the hub as a folder in remote storage."""
 
     def list_files(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
         """List a source's files, with no regard to `.gitignore` or `data.exclude`."""
@@ -66,7 +71,7 @@ class ThirdRelease(Reader):
     def spool(self, texts: dict[int, Division], settings: TextSettings, scratch: Path) -> Spools:
         """Clean each source's files into one temporary file for each part.
 
-        The held-out files come first, so that of two duplicates it is theirs that stays.
+        The held-out files are read first, so that of two duplicates the one in training is dropped.
         """
         parts: tuple[Part, ...] = (*HELD_OUT, "train")
         spools: Spools = {number: {} for number in texts}

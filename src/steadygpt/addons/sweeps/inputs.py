@@ -1,4 +1,8 @@
-"""What a trial reads besides its settings: text, models and code. If any changes, it runs anew."""
+"""What a trial reads besides its settings: text, models and code. If any changes, it runs anew.
+
+A *trial* is one run of a sweep. `STOCK_KEYS` are the settings of steadygpt's own model and data
+classes, as opposed to those of a user's own.
+"""
 
 import os
 import sys
@@ -45,11 +49,12 @@ def input_hashes(settings: dict[str, Any]) -> list[str]:
 
 
 def _model_hash(name: str) -> str:
-    """Hash a model's files, or for a run its best checkpoint.
+    """Hash a model's or a tokenizer's files, or for a run its best checkpoint.
 
-    A name on the hub needs no hash, since what the hub has once answered for it is kept.
+    A name that is no path, like one on the hub, gives "". It needs no hash, since the hub's first
+    answer for it is kept.
     """
-    path = fetched(name, "one")
+    path = fetched(name, "one")  # of a remote run, one checkpoint is enough
     is_run_folder = (path / "checkpoints").is_dir()
     if is_run_folder:
         path = read_best(path, verify=False).path
@@ -132,12 +137,15 @@ class _Snapshot(NamedTuple):
 
     hashes: list[str]
     configs: list[str]  # the text of each
-    # Of the code and the configs. They betray an edit that a trial read before it was undone.
+    # Of the code and the configs. They show an edit that was undone, which a trial may have read.
     modified_times_ns: dict[Path, int]
 
 
 def watch_inputs(settings: dict[str, Any], arguments: list[str]) -> Callable[[], bool]:
-    """Return a function that tells whether all that a trial reads is still as it is now."""
+    """Return a function that tells whether all that a trial reads is still as it is now.
+
+    `arguments` is the trial's command line, which names its config files.
+    """
     at_start = _snapshot(settings, arguments)
 
     def is_unchanged() -> bool:

@@ -1,4 +1,9 @@
-"""One source's files, by the set that each is in."""
+"""One source's files, by the set that each is in.
+
+A *source* is one file, folder, glob or URL that the user names. A *part* or *set* is training,
+validation or test, and the last two are *held out*. A part is *stated* if `data.val_path` or
+`data.test_path` gives it.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -38,7 +43,10 @@ class Division:
         return self.only or self.named.get(file, "train")
 
     def files(self, part: Part) -> tuple[Path, ...]:
-        """Return the files to read for a part. There are none if another source is stated as it."""
+        """Return this source's files to read for a part.
+
+        A source of `data.path` gives none to a stated part, which its own sources make up alone.
+        """
         if part in self.stated and not self.only:
             return ()
         return tuple(file for file in self.source.files if self.part_of(file) == part)
@@ -59,7 +67,10 @@ class Division:
         }
 
     def notes(self, parts_with_text: Collection[Part]) -> list[str]:
-        """Return a sentence on each use to which files were put whose names speak of a set."""
+        """Return notices on the files whose names speak of a set, and on what became of them.
+
+        `parts_with_text` are the parts for which this source has text of their own.
+        """
         files_by_use: dict[str, list[Path]] = {}
         for file, reason in self.left_out.items():
             files_by_use.setdefault(reason, []).append(file)
@@ -81,9 +92,10 @@ class Division:
 def divide(
     sources: list[Source], settings: TextSettings, is_readable: Callable[[Path], bool]
 ) -> list[Division]:
-    """Sort the files into sets, or stop at a name with two readings.
+    """Sort each source's files into sets. Refuse a name that leaves a file's set in doubt.
 
-    A source that is all one held-out part stands in for that part's fraction of every source.
+    A source that is all held out takes the place of that part's fraction of every source.
+    `is_readable` keeps a file like `test.png` from raising a doubt.
     """
     training = []
     held_out = []
@@ -100,6 +112,8 @@ def divide(
     elsewhere = set(stated)
     for source, guesses in zip(training, _guess_by_names(training), strict=True):
         named = _held_out_files(source, guesses, stated_files)
+        # These files' names only hint at a held-out set. Unless that is refused, they are trained
+        # on.
         unsettled = {
             file: guess
             for file, guess in guesses.items()
@@ -109,7 +123,7 @@ def divide(
             from steadygpt.data.splitting.named_parts import refuse_doubt
 
             refuse_doubt(source, unsettled, stated)
-        if len(named) == len(source.files):
+        if len(named) == len(source.files):  # the whole source is held out
             elsewhere.update(named.values())
         divisions.append(Division(source, named, despite_names=tuple(unsettled)))
 
@@ -120,9 +134,10 @@ def divide(
 
 
 def _guess_by_names(sources: list[Source]) -> list["Guesses"]:
-    """Guess from their names which files are held out, unless their dataset declares that.
+    """Guess from their names which files of each source are held out.
 
-    A file alone is always trained on.
+    A dataset that declares its own sets gets no guesses. Nor does a lone file, which is always
+    trained on.
     """
     undeclared = [source for source in sources if not source.declared_sets]
     if sum(len(source.files) for source in undeclared) < 2:

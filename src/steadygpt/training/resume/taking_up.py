@@ -1,4 +1,10 @@
-"""Taking up a checkpoint's run: what it keeps for the planning, and what it must find the same."""
+"""Taking up a checkpoint's run: restoring what the planning needs, and refusing other data.
+
+*Findings* are the values that Lightning's finders set, like a batch size or a learning rate.
+`state.resumed` is steadygpt's own entry in the checkpoint, and `state.changed` names the settings
+that the user has changed for this resumption. A *window* is one training sequence, and the *card*
+is the summary of the run's text.
+"""
 
 import logging
 from pathlib import Path
@@ -29,7 +35,7 @@ def require_optimizer(checkpoint: Checkpoint) -> None:
 
 def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoint) -> None:
     """Give the run its checkpoint's seed, findings and text, before its steps are planned."""
-    stored = checkpoint.ours
+    stored = checkpoint.ours  # what steadygpt has stored beside Lightning's own state
     refuse_run_of_deleted_addon(stored)
     if not pruned_ending(checkpoint):  # a pruned run may have nothing left to train
         require_optimizer(checkpoint)
@@ -46,14 +52,18 @@ def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoin
     if text:
         text.resume_from(stored)
 
-    # A change of the steps' size stretched the schedule, and no setting says so.
+    # When the batch size changed during the run, the end of the learning rate's decay moved. Only
+    # the checkpoint records that, so take it from there, unless the user has set a new decay.
     if stored.get("step_sizes") and stored["schedule"] and "decay_steps" not in state.changed:
         changes = module.hparams["decay_changes"] or dict(stored["schedule"]["changes"])
         module.hparams["decay_changes"] = changes or None
 
 
 def _restore_findings(trainer: Trainer, module: LightningModule) -> None:
-    """Set what Lightning's finders found for the run, like its batch size, and remove them."""
+    """Set the values that Lightning's finders found for the run, and remove the finders.
+
+    If they searched again, the run could go on with other values than it began with.
+    """
     trainer.callbacks = [  # type: ignore[attr-defined]
         callback for callback in callbacks_of(trainer) if not isinstance(callback, loop.FINDERS)
     ]
@@ -63,7 +73,7 @@ def _restore_findings(trainer: Trainer, module: LightningModule) -> None:
 
 
 def findings_kept(state: RunState) -> dict[str, Any]:
-    """Return what Lightning's finders set in the resumed run, but for what is now stated anew."""
+    """Return what Lightning's finders set in the resumed run, unless the user has changed it."""
     findings = state.resumed.get("tuned", {})
     return {name: value for name, value in findings.items() if name not in state.changed}
 
@@ -80,12 +90,14 @@ def refuse_other_data(trainer: Trainer, path: Path) -> None:
     assert state.stream is not None
     stored_fingerprint = state.resumed.get("dataset")
     fingerprint = state.stream.fingerprint()
+    # Only a run on `TextDataModule` has a card.
     is_other_kind_of_data = bool(stored_card) != bool(text)
     if stored_fingerprint != fingerprint or is_other_kind_of_data:
         change = f"{stored_fingerprint or 'other data'} -> {fingerprint or 'other data'}"
         raise cannot_resume(f"the dataset is not the run's own: {change}.", path)
 
     _require_same_step_size(state, path)
+    # A loader with a state of its own has stored one for each process.
     loader_states = state.resumed.get("loader_states", [])
     if loader_states and len(loader_states) != trainer.world_size:
         raise cannot_resume("its loader's state is for another number of processes.", path)
@@ -114,7 +126,11 @@ def _require_same_tokens(stored_card: dict[str, Any], card: DataCard, path: Path
 
 
 def _require_same_step_size(state: RunState, path: Path) -> None:
-    """Refuse steps of another size, and batches into which a later size cannot be divided."""
+    """Refuse to resume with another number of sequences in a step.
+
+    A run whose step size has changed on the way has further sizes. The batches of all processes
+    together must divide each of them too.
+    """
     length = state.length
     stored_size = state.resumed["windows_per_step"]
     windows_at_once = length.batch_size * length.processes

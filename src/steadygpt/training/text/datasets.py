@@ -1,4 +1,10 @@
-"""The text's windows as torch datasets, and the samplers that go through them."""
+"""The text's windows as torch datasets, and the samplers that go through them.
+
+A *window* is one sequence of `context_length` tokens that the model is given. An *example* is a row
+that gets a window of its own, like a chat. A preference pair has two *sides*, the chosen and the
+rejected answer, and all else has one. A `WindowOrder` says at which token each window of an epoch
+starts, and `Phases` chains such orders where the sources' weights change.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -64,6 +70,7 @@ class _Windows(Dataset[Item]):
                 if 1 < tokens_left <= width:
                     rows[row, side, :tokens_left] = read([start], width + 1)[0]
 
+        # Trim the columns in which no row has a scored token. Full rows of plain text have none.
         may_end_in_padding = self.examples or len(full_rows) < len(starts)
         if trims and may_end_in_padding:
             scored_columns = np.flatnonzero((rows >= 0).any(axis=(0, 1)))
@@ -77,7 +84,8 @@ class _Windows(Dataset[Item]):
         inputs = token_ids[..., :-1]
         targets = np.where(rows < 0, PADDING, rows)[..., 1:]
         if self.opening:
-            # In plain text it replaces the first input, so that the targets stay as they are.
+            # The model expects its opening token first. It replaces the first input of plain text,
+            # so that the targets stay as they are. An example begins with an unscored token.
             is_plain_text = rows[..., 0] >= 0
             inputs[is_plain_text, 0] = self.opening
         return list(zip(torch.from_numpy(inputs), torch.from_numpy(targets), strict=True))
@@ -120,7 +128,7 @@ class TrainingWindows(_Windows):
         rows = self._read_rows(starts, self.context_length, trims)
         for row, window in zip(rows, indices, strict=True):
             if self.augmentation and window.seed:
-                # That gives more tokens. The row keeps its length, and so loses its end.
+                # Augmentation cuts the text into more tokens, so the row loses its end.
                 row[:] = self.augmentation(row, window.seed)[: len(row)]
         return self._as_items(rows)
 
@@ -133,7 +141,10 @@ class ScoringWindows(_Windows):
         self._bytes_in = partial(corpus.bytes_in, part)
 
     def scored_bytes(self, targets: Tensor) -> float:
-        """Count the bytes of text that these targets stand for, without the padding."""
+        """Count the bytes of text that these targets stand for, without the padding.
+
+        Bits per byte divides the loss by them.
+        """
         if self.sides > 1:  # sides are compared with each other, and not predicted
             return 0
         return self._bytes_in(targets[targets >= 0].cpu().numpy())
@@ -153,6 +164,7 @@ class ScoringWindows(_Windows):
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         """Read a whole batch for the DataLoader. A window past the end is all padding."""
         starts = [index * self.context_length for index in indices]
+        # If the whole batch lies at the text's end, read no more columns than are left.
         most_targets_left = len(self.tokens) - 1 - min(starts)
         width = min(self.context_length, max(1, most_targets_left))
         return self._as_items(self._read_rows(starts, width, trims=True))
@@ -183,12 +195,15 @@ class _DividingSampler(DistributedSampler[int]):
 
 
 class ScoringSampler(_DividingSampler):
-    """Goes through a dataset in order. All processes take as many items, since FSDP would hang."""
+    """Goes through a dataset in order.
+
+    All processes take the same number of items, since FSDP would hang if one finished early.
+    """
 
     def __iter__(self) -> Iterator[int]:
         """Yield this process's indices. Those past the end are masked when they are scored."""
         indices = self._indices_of_process()
-        if isinstance(self.dataset, ScoringWindows):  # which gives padding there
+        if isinstance(self.dataset, ScoringWindows):  # it gives padding past its end
             return iter(indices)
         return (index % len(self.dataset) for index in indices)
 
@@ -200,6 +215,7 @@ class StepSampler(_DividingSampler):
     """
 
     def __init__(self, dataset: Any, shuffle: bool = True, seed: int = 0) -> None:
+        """Shuffle by `seed`. The dataset is `TrainingWindows`, or any of the user's own."""
         super().__init__(dataset)
         self.shuffle = shuffle
         self.seed = seed
@@ -230,6 +246,8 @@ class StepSampler(_DividingSampler):
         """Turn the steps at which the weights change, and augmentation ends, into positions.
 
         Only the run knows at which position each step begins, and says so by `position_of`.
+
+        `first_plain_step` is the first step without augmentation.
         """
         self._augmented_until = position_of(first_plain_step) if first_plain_step else 0
         orders_by_position = {}
@@ -238,10 +256,13 @@ class StepSampler(_DividingSampler):
             orders_by_position[position] = order
         self._phases = Phases(orders_by_position) if orders_by_position else None
         self._step_size = position_of(1) - position_of(0)
-        self._drawn = self._drawn[:0]  # it followed another plan
+        self._drawn = self._drawn[:0]  # what was drawn ahead may be out of date
 
     def at(self, position: int, count: int) -> list[int]:
-        """Return the `count` items from this position on."""
+        """Return the `count` items from this position on.
+
+        They are plain indices for a user's own dataset, and `Window`s for ours.
+        """
         offset = position - self._drawn_from
         is_drawn = offset >= 0 and offset + count <= len(self._drawn)
         if not is_drawn:
@@ -255,6 +276,7 @@ class StepSampler(_DividingSampler):
 
     def _draw(self, positions: Indices) -> Indices:
         """Return the item at each position, or for our windows, the token at which it starts."""
+        # Examples differ in length, so they are ordered such that each step needs little padding.
         if self._phases and self.dataset.examples and self._step_size > 1:
             examples: ExampleWindows = self.dataset.examples
             return examples.draw(self._phases, positions, self._step_size, self.size, self.seed)

@@ -1,4 +1,11 @@
-"""The tokens behind `TextDataModule`, and what may be asked of any run's data."""
+"""The tokens behind `TextDataModule`, and what may be asked of any run's data.
+
+A *window* is one sequence of `context_length` tokens that the model is given. An *example* is a row
+that gets a window of its own, like a chat, and its *kind* is the add-on's code for it.
+*Conventions* are how a model expects its text to be framed, like its opening tokens and its chat
+template. The *card* is the summary of what the corpus holds. `Extras` is steadygpt's own entry in a
+checkpoint.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -57,7 +64,11 @@ class TextOnDisk:
     def __init__(
         self, settings: DataSettings, stated: Mapping[str, Any], split: Callable[[], SplitPoints]
     ) -> None:
-        """Check the settings, and read nothing yet. `stated` has those that the user gave."""
+        """Check the settings, and read nothing yet.
+
+        `stated` has the settings that the user gave. `split` is called for the split points only
+        when the text is read.
+        """
         self.settings = settings
         self._split = split
         self._stated_names = {name for name, value in stated.items() if value is not None}
@@ -78,7 +89,7 @@ class TextOnDisk:
         self.has_corpus = True  # a command that only plans may do without
         self.longest_fitted = LONGEST_FITTED  # of a context that is fitted to the examples
         if settings.context_length:
-            self.context_length = settings.context_length  # in place of the cached property
+            self.context_length = settings.context_length  # overrides the cached property
 
     # The corpus
 
@@ -111,12 +122,16 @@ class TextOnDisk:
             return corpus_as_stored(self.resumed, self.reading, prepare)
 
     def _tokenizer_or_name(self) -> str | Tokenizer:
-        """Return the tokenizer if a checkpoint holds it, and else the name to find it by."""
+        """Return the tokenizer if a checkpoint holds it, and else the name to find or learn it by.
+
+        That checkpoint is the resumed run's, or one that `data.tokenizer` names.
+        """
         tokenizer: str | Tokenizer = self.tokenizer_name
         path = fetched(self.tokenizer_name, "one")
         if Place(self.tokenizer_name).scheme:  # a URL, of which `path` is the local copy
             tokenizer = str(path)
 
+        # A checkpoint is a zip file, whatever its name.
         names_a_run = path.suffix == ".ckpt" or is_zipfile(path) or (path / "checkpoints").is_dir()
         if names_a_run:
             tokenizer = read_best(path, verify=False).tokenizer
@@ -136,7 +151,11 @@ class TextOnDisk:
         return self.corpus.tokenizer.vocab_size
 
     def vocab_size_if_absent(self) -> int | None:
-        """Return the size to plan with if the text is absent, or None if it can be measured."""
+        """Return the vocabulary's size to assume if the text is not on this machine, or else None.
+
+        That lets a command plan a run without its text. With None, the caller reads the text for
+        the true size.
+        """
         try:
             for path in self.reading.paths:
                 if Place(path).is_local:
@@ -151,7 +170,11 @@ class TextOnDisk:
 
     @property
     def card(self) -> DataCard:
-        """The corpus's card, with what the weights and the window's length make of the sources."""
+        """The corpus's card, completed with what depends on this run's settings.
+
+        That is each source's share by `data.weights`, and notes on cut examples or on idle
+        settings.
+        """
         # Copies, so that the corpus's own card stays as it is.
         sources = [replace(source, notes=[*source.notes]) for source in self.corpus.card.sources]
         weights = self.settings.weights or ()
@@ -170,14 +193,18 @@ class TextOnDisk:
         names = []
         for addon in seams.addons_with(BringsExamples):
             names += addon.settings_for_examples(self.settings)
-        # Reading the text has already noted those that it was given.
+        # The settings that `self.reading` has too got their notice when the text was read.
         unnoted = [name for name in names if not hasattr(self.reading, name)]
         return [no_examples_for(f"data.{name}") for name in unnoted]
 
     # Following a model that is trained on, or a run that is resumed
 
     def inherit(self, conventions: Conventions, shape: Shape | None = None) -> None:
-        """Frame the text as the model that is trained on expects it."""
+        """Take on the conventions of the model that is trained further, and its limit of length.
+
+        `shape` is that model's architecture. New conventions may change the tokens, so the corpus
+        is then prepared again.
+        """
         if shape:
             self.longest_fitted = shape.positions_for(LONGEST_FITTED)
         if conventions != self.inherited:
@@ -193,7 +220,11 @@ class TextOnDisk:
 
     @property
     def new_tokens(self) -> list[int]:
-        """The tokens that frame an example, if the inherited model has not learned to end one."""
+        """The tokens that frame an example, if the inherited model has never learned them.
+
+        That is so if the examples end in other tokens than the model's own. LoRA must then train
+        these tokens' embeddings too. Otherwise the list is empty.
+        """
         tokenizer = self.corpus.tokenizer
         kind = self.corpus.example_kind
         has_new_ending = tokenizer.conventions.end_tokens != self.conventions.end_tokens
@@ -233,12 +264,18 @@ class TextOnDisk:
 
     @cached_property
     def context_length(self) -> int:
-        """The tokens in a window, where `data.context_length` does not state them."""
+        """The tokens in a window: fitted to any examples, and else `TEXT_CONTEXT`.
+
+        A stated `data.context_length` takes this property's place in `__init__`.
+        """
         fitted = self.context_for_examples() if self.has_corpus else 0
         return fitted or TEXT_CONTEXT
 
     def context_for_examples(self) -> int:
-        """Return a length that holds the longest example, as far as the model allows, or else 0."""
+        """Return a length that holds the longest example, as far as the model allows.
+
+        Return 0 if the text has no examples.
+        """
         longest = 0
         for part in PARTS:
             windows = self.corpus.example_windows(part, self.longest_fitted)
@@ -248,7 +285,10 @@ class TextOnDisk:
         return min(rounded_up, self.longest_fitted)
 
     def window_order(self, weights: list[float] | None = None) -> WindowOrder:
-        """Lay out an epoch's training windows, unshuffled. Refuse a source that is too short."""
+        """Lay out an epoch's training windows, unshuffled. Refuse a source that is too short.
+
+        `weights` are those of a later phase of the run, and by default `data.weights`.
+        """
         weights = weights or self.settings.weights
         sources = [source for source in self.corpus.card.sources if source.is_for_training]
         sizes = [source.parts["train"].tokens for source in sources]
@@ -367,7 +407,11 @@ def _with_split(reading: TextSettings, split: SplitPoints) -> TextSettings:
 def _sources_without_window(
     sources: list[SourceCard], sizes: list[int], order: WindowOrder
 ) -> list[SourceCard]:
-    """Return the first source that is too short for a window, or all if together they are."""
+    """Return the sources to blame if the text does not fill a window, and else none.
+
+    That is the first source that is too short alone, or all if they are too short together.
+    """
+    # `order.windows` has a count for each source, or one count for all of them together.
     has_count_for_each_source = len(order.windows) > 1
     if has_count_for_each_source:
         for source, size, window_count in zip(sources, sizes, order.windows, strict=True):
@@ -409,7 +453,11 @@ def batch_size_of(trainer: Trainer) -> int:
 
 
 def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
-    """Return a module's tokenizer, if it has one, and the token that an empty prompt stands for."""
+    """Return a module's tokenizer or None, and the token to generate from without a prompt.
+
+    The tokenizer is that of the run's text, or else of the user's own data module, or else of the
+    model that the weights came from.
+    """
     trainer = trainer_of(module)
     text = text_of(trainer) if trainer else None
     if text:
@@ -425,7 +473,7 @@ def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
     if source and source.conventions:
         return tokenizer.with_conventions(source.conventions), source.conventions.start_token
 
-    # A tokenizer that had no end-of-text token has been given one, which the network lacks.
+    # `Tokenizer` adds an end-of-text token if there is none. The network then has no row for it.
     network_vocab_size = module.hparams.get("vocab_size", tokenizer.vocab_size)
     start_token = tokenizer.end_of_text if tokenizer.end_of_text < network_vocab_size else 0
     return tokenizer, start_token

@@ -1,4 +1,8 @@
-"""Showing training windows as text, with what is scored between ⟦ and ⟧."""
+"""Showing training windows as text, with what is scored between ⟦ and ⟧.
+
+A *window* is one sequence that the model is given, and a token is *scored* if it counts in the
+loss. A preference pair has two *sides*, the chosen and the rejected answer. All else has one.
+"""
 
 from itertools import groupby
 
@@ -16,6 +20,7 @@ def preview(corpus: Corpus, windows: ScoringWindows, number: int) -> str:
         _with_scored_marked(corpus.tokenizer, input_row, target_row)
         for input_row, target_row in zip(input_rows, target_rows, strict=True)
     ]
+    # The add-on that reads examples, like chats, knows how to show their sides together.
     kind = corpus.example_kind
     return kind.join_sides(sides) if kind else sides[0]
 

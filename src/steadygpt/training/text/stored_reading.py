@@ -1,4 +1,8 @@
-"""Reading a stored run's text as that run read it: by its release's rules, and from its files."""
+"""Reading a stored run's text as that run read it: by its release's rules, and from its files.
+
+A `Reader` is one set of rules for turning files into tokens. `stored` is steadygpt's own entry in
+the run's checkpoint. Its `reader` is set only if an earlier release began the run.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,7 +38,10 @@ def corpus_as_stored(
 
 
 def had_shuffled_windows(stored: Extras) -> bool:
-    """Tell whether the run's dataset shuffled its windows itself, as today's does not."""
+    """Tell whether an earlier release shuffled this run's windows in the dataset itself.
+
+    Today only the sampler shuffles. A resumed run must keep the order that it began with.
+    """
     return bool(stored.get("reader")) and _earlier_rules().had_shuffled_windows(stored)
 
 
@@ -61,7 +68,10 @@ def _readers_of(stored: Extras, settings: TextSettings) -> list[Reader]:
 
 
 def _replaced_libraries(stored: Extras) -> dict[str, str]:
-    """Return the version of each library that read the run's text, if another is installed now."""
+    """Return the libraries that read the run's files, like PDFs, and have changed since.
+
+    Each comes with the version that the run had.
+    """
     stored_card = stored.get("data")
     versions = DataCard.from_dict(stored_card).libraries if stored_card else {}
     replaced = {}
@@ -74,6 +84,7 @@ def _replaced_libraries(stored: Extras) -> dict[str, str]:
 
 def _earlier_rules() -> HasEarlierReaders:
     """Return the add-on that has the earlier releases' readers, or refuse the run."""
-    for addon in seams.addons_with(HasEarlierReaders):
-        return addon
-    raise seams.refusal("legacy", "This run, which an earlier release began,")
+    addon = next(iter(seams.addons_with(HasEarlierReaders)), None)
+    if addon is None:
+        raise seams.refusal("legacy", "This run, which an earlier release began,")
+    return addon
