@@ -14,7 +14,7 @@ from fsspec.utils import glob_translate
 
 from steadygpt.addons.datasets.address import Address
 from steadygpt.addons.datasets.hub import Snapshot
-from steadygpt.data.reading.sources import FRONT_MATTER
+from steadygpt.data.reading.sources import README_OR_LICENCE
 from steadygpt.errors import UserError
 
 Splits = dict[str, list[str]]  # the paths of each split's files, by its name
@@ -147,7 +147,7 @@ def _data_among(paths: list[str]) -> list[str]:
 def _is_about_the_data(path: PurePosixPath) -> bool:
     """Tell whether a file is hidden, or is metadata, a README, a licence or a script."""
     is_hidden = any(name.startswith((".", "__")) for name in path.parts)
-    is_description = path.name in _METADATA or FRONT_MATTER.fullmatch(path.name)
+    is_description = path.name in _METADATA or README_OR_LICENCE.fullmatch(path.name)
     return bool(is_hidden or is_description or _SCRIPT.search(path.name))
 
 

@@ -39,7 +39,7 @@ LOCK_FILE = "a lock file"
 BY_PRODUCT = "a report, an export, a lock or a backup"
 
 # The name of a file that describes a folder, like README.md or LICENSE.
-FRONT_MATTER = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?", re.IGNORECASE)
+README_OR_LICENCE = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?", re.IGNORECASE)
 # How a web page begins: any comments or declarations, and then a tag like <html>.
 HTML = re.compile(r"[\s\ufeff]*(<[?!][^>]*>\s*)*<(!doctype html|html|head|body)\b", re.IGNORECASE)
 # An editor's lock or backup, like ~$a.docx, a.txt~, #a.txt# or a.bak.

@@ -8,9 +8,9 @@ from steadygpt.data.reading.ignoring import GitRules, Names, Skipping, git_rules
 from steadygpt.data.reading.sources import (
     BROKEN_LINK,
     EXCLUDED,
-    FRONT_MATTER,
     HIDDEN,
     IGNORED,
+    README_OR_LICENCE,
     Source,
     is_our_output,
     sort_key,
@@ -145,5 +145,5 @@ class _Walk:
             return True
         # A data folder is often ignored but for its README: `data/*`, and then `!data/README.md`.
         # The user has not named that folder for its README or its licence.
-        has_only_readme = all(FRONT_MATTER.fullmatch(file.name) for file in self.files)
+        has_only_readme = all(README_OR_LICENCE.fullmatch(file.name) for file in self.files)
         return has_only_readme and self.skipping.git_ignores_every_name

@@ -16,7 +16,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from steadygpt.data.reading.sources import FRONT_MATTER, Source
+from steadygpt.data.reading.sources import README_OR_LICENCE, Source
 from steadygpt.data.settings import Part
 from steadygpt.data.splitting.division import SET_NAMES
 from steadygpt.errors import UserError
@@ -125,7 +125,7 @@ def guess_sets(sources: list[Source]) -> list[Guesses]:
             guess = _surest_on(route, guess_by_route)
             if guess.part != "train":
                 guesses[file] = guess
-            if not FRONT_MATTER.fullmatch(file.name):  # a README is no training set
+            if not README_OR_LICENCE.fullmatch(file.name):  # a README is no training set
                 parts_with_text.add(guess.part)
         guesses_by_source.append(guesses)
     if len(parts_with_text) == 1:  # like `test.txt` alone, which is meant to be trained on
@@ -219,7 +219,9 @@ class _Folder:
     def __init__(self, names: set[str], is_top: bool, is_source_tree: bool) -> None:
         self.is_top = is_top
         self.is_source_tree = is_source_tree
-        texts = [name for name in names if not (_CODE.search(name) or FRONT_MATTER.fullmatch(name))]
+        texts = [
+            name for name in names if not (_CODE.search(name) or README_OR_LICENCE.fullmatch(name))
+        ]
         spellings = _twins_in_one_word(texts)
         self.names = [_parse(text, spellings.get(text, text)) for text in texts]
 
