@@ -1,4 +1,10 @@
-"""Building the data module and the module from a command's settings."""
+"""Building the data module and the module from a command's settings.
+
+`text` is our data module's text, and is None for any other data module. `settings.start` has what
+the command line has found out, with the settings to be `stored` for the run. A deferred network is
+built as shapes alone, and gets its weights later. Examples are texts like chats, of which each is
+one sequence, and the context is fitted to the longest.
+"""
 
 import inspect
 from contextlib import suppress
@@ -32,29 +38,35 @@ def build_data(settings: Settings) -> Any:
 
 
 def _adapt_text(text: TextOnDisk, settings: Settings) -> None:
-    """Have the text read as the resumed run read it, or framed as the tuned model expects it."""
+    """Tell the text what it takes over from a checkpoint, or from the model that is tuned.
+
+    With a checkpoint, it is read as that run read it. In a new run, it gets the special tokens and
+    the chat template of the model of `init_from`.
+    """
     start = settings.start
     longest_context = settings.model.get("max_context_length")
     if start.checkpoint:
         text.resume_from(start.checkpoint.ours)
-        if start.scores_other_text and longest_context:  # whose examples may be longer
+        # Another text than the run's own may have longer examples, so its context may grow.
+        if start.scores_other_text and longest_context:
             text.longest_fitted = longest_context
             text.context_length = max(text.context_length, text.context_for_examples())
     else:
         text.longest_fitted = longest_context or text.longest_fitted
         text.inherit(start.conventions, start.base_shape)
         text.reading = replace(text.reading, is_field_typed=start.is_field_typed)
-    if start.may_lack_text:
+    if start.may_lack_text:  # a vocabulary size is assumed only for a text that is not here
         text.has_corpus = text.vocab_size_if_absent() is None
 
 
 def _store_context_length(text: TextOnDisk, settings: Settings) -> None:
-    """Write the windows' length into the run's stored settings, since the text may decide it."""
+    """Write the context's length into the run's stored settings, since the text may decide it."""
     stored = settings.start.stored
     base_shape = settings.start.base_shape
-    if "context_length" not in stored["data"]:
+    if "context_length" not in stored["data"]:  # the user's class does not take it
         return
     stored["data"]["context_length"] = text.context_length
+    # A tuned model gets more positions if that context is longer than its own.
     if base_shape and "max_context_length" in stored["model"]:
         stored["model"]["max_context_length"] = base_shape.positions_for(text.context_length)
 
@@ -74,6 +86,7 @@ def build_module(
 
     text = text_in(data)
     if text and text.has_corpus:
+        # LoRA must know which tokens the text adds to the model, to train their rows.
         for addon in seams.addons_with(AddsAdapters):
             from_text = addon.settings_from_text(arguments, text)
             arguments |= from_text
@@ -83,15 +96,16 @@ def build_module(
     is_sharded = hasattr(trainer.strategy, "shard")
     with deferring_weights(0 if is_sharded else LARGE_NETWORK_PARAMETERS):
         module = _build_if_safe_to_defer(module_class, arguments)
-    return module or module_class(**arguments)
+    return module or module_class(**arguments)  # if that was not safe, with all its weights
 
 
 def _build_if_safe_to_defer(
     module_class: type, arguments: dict[str, Any]
 ) -> LightningModule | None:
-    """Build a `GPTModule`, or return None if the user's code may need weights that are deferred.
+    """Build a `GPTModule` inside `deferring_weights`, if nothing needs its weights that early.
 
-    The random state is then as it was, so that building it again gives the same network.
+    Return None if the user's code may need them. The random state is then as it was before the
+    call, so that building the module again gives the same network.
     """
     may_use_weights = (
         not is_gpt_module(module_class)
@@ -105,7 +119,7 @@ def _build_if_safe_to_defer(
     random_state = torch.get_rng_state()
     with suppress(RuntimeError, NotImplementedError):  # an edit has read a weight that has no value
         module = module_class(**arguments)
-        if not module.weights_source.deferred:
+        if not module.weights_source.deferred:  # it has its weights after all, as a small one does
             return module
         from steadygpt.training.network.edits import copies_weights, sets_weights
 
@@ -126,7 +140,10 @@ def _sizes_taken_by(module_class: type) -> list[str]:
 
 
 def _size_from_data(name: str, settings: Settings, data: Any, trainer: Trainer) -> int:
-    """Return one of `SIZES` as the data module has it, or refuse one that does not say."""
+    """Return one of `SIZES` as the data module has it, or refuse one that does not say.
+
+    A checkpoint's vocabulary size comes first, and a text that is not here has an assumed one.
+    """
     if name == "vocab_size":
         checkpoint = settings.start.checkpoint
         if checkpoint and checkpoint.has_shape:  # an imported model's vocabulary may be padded

@@ -1,4 +1,7 @@
-"""What a launch begins with, besides its settings."""
+"""What a launch begins with, besides its settings.
+
+A launch is one start of a command. A run that is resumed has several.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +43,10 @@ class Start:
 
     @property
     def may_scale_loss(self) -> bool:
-        """Whether fp16's loss scaling may skip steps in this launch, or did in an earlier one."""
+        """Whether fp16's loss scaling may skip steps in this launch, or did in an earlier one.
+
+        Only such a launch needs the callback that counts the skipped steps.
+        """
         has_skipped = self.checkpoint and self.checkpoint.callback_state("SkippedSteps")
         has_plugin = self.stored["trainer"].get("plugins")  # which may bring a scaler of its own
         return bool(str(self.precision) in ("16", "16-mixed") or has_plugin or has_skipped)

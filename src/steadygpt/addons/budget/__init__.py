@@ -38,7 +38,10 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         return {"budget": Option(("fit", "review"), meaning)}
 
     def criteria(self, request: "Request") -> dict[str, str | None]:
-        """Return the budget in one spelling, so that 2m and 120s are the same experiment."""
+        """Return the budget in one spelling, so that 2m and 120s are the same experiment.
+
+        The run records it, and `--auto_resume` compares it. It is None without `--budget`.
+        """
         if not request.config.get("budget"):
             return {"budget": None}
         from steadygpt.addons.budget.budget import Budget
@@ -46,7 +49,10 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         return {"budget": str(Budget.parse(request.config.budget))}
 
     def choose_base_model(self, request: "Request", device: "torch.device | None") -> str | None:
-        """Weigh open models against training from scratch, for this text and budget."""
+        """Weigh open models against training from scratch, for this text and budget.
+
+        Return the name of the model to start from, or None for scratch.
+        """
         from steadygpt.addons.budget.budgeting import choose_init_from
 
         return choose_init_from(request, device)
@@ -71,6 +77,7 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
     def callbacks(self, settings: "Settings") -> "list[Callback]":
         """Return `Pace`, if the run's length is to follow the clock."""
         plan = settings.start.choices.get("budget")
+        # There is no deadline for a budget of FLOPs, or for a run whose length is stated.
         if not (plan and plan.deadline and settings.start.keeps_a_run):
             return []
         from steadygpt.addons.budget.pace import Pace
@@ -82,7 +89,9 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         plan = run.start.choices.get("budget")
         if not plan:
             return []
-        if not plan.recipe.was_cached:  # the run found it there only because the planner wrote it
+        # The run has found its tokens in the cache, but perhaps only because the planner has just
+        # put them there. It must not then report them as cached.
+        if not plan.recipe.was_cached:
             run.data.text.corpus.from_cache = False
         return [("Budget", plan.describe())]
 

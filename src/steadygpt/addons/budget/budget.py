@@ -34,7 +34,7 @@ class Budget:
     def parse(cls, typed: str) -> "Budget":
         """Read a time like `1h30m` or FLOPs like `2e15`, or refuse what is neither."""
         text = re.sub(r"\s", "", str(typed).lower())
-        is_time = text and not _TIME.sub("", text)  # nothing is left besides its parts
+        is_time = text and not _TIME.sub("", text)  # it has only parts like `1h` and `30m`
         flops_match = _FLOPS.fullmatch(text)
         if is_time:
             parts = _TIME.findall(text)
@@ -62,8 +62,9 @@ class BudgetPlan:
 
     budget: Budget
     recipe: Recipe
-    validation_seconds: float = 0.0  # as expected, for one
-    deadline: float | None = None  # by the stopwatch, if the run's length follows the clock
+    validation_seconds: float = 0.0  # that one validation is expected to take
+    # When training must end, by the command's stopwatch. None if the run's length is fixed.
+    deadline: float | None = None
 
     def describe(self) -> str:
         """Return a table of the main choices with their reasons, and then any remarks."""

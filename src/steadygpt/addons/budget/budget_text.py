@@ -1,4 +1,10 @@
-"""Choosing how much of the text a budget can prepare, and measuring it."""
+"""Choosing how much of the text a budget can prepare, and measuring it.
+
+The recipe holds the run's settings, stated or chosen. A source is one path or data set of the text.
+A sample is the part of a large source that gets tokenized, up to `data.max_train_bytes`. The card
+has the counts of the tokenized text. Examples are texts like chats, of which each is one training
+sequence (a window).
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -52,11 +58,16 @@ def measure_text(
     machine: Machine,
     base: Architecture | None,
 ) -> MeasuredText:
-    """Choose how the text is prepared, with these seconds and FLOPs left, and prepare it."""
+    """Choose how the text is prepared, with these seconds and FLOPs left, and prepare it.
+
+    Return its sizes. `base` is the shape of the model that is tuned, or None for a run from
+    scratch.
+    """
     stated_data = make_data({})
+    # A plan for another machine may give `plan.unique_tokens` in place of a text that is not here.
     stated_tokens = machine.fact("unique_tokens")
     if stated_tokens and not machine.device and stated_data.vocab_size_if_absent():
-        return _assume_text(recipe, flops, make_data, stated_tokens)  # it is not at hand
+        return _assume_text(recipe, flops, make_data, stated_tokens)
 
     source_bytes = _choose_preparation(recipe, seconds, flops, stated_data, machine, base)
     data = make_data(recipe.chosen)
@@ -64,16 +75,17 @@ def measure_text(
     recipe.was_cached = data.corpus.from_cache
     if len(source_bytes) > 1 and "data.max_train_bytes" in recipe.chosen:
         _keep_proportions(recipe, card, source_bytes)
+    # BPE dropout and the sampled softmax are chosen only for plain text, and a BPE with merges.
     recipe.has_own_bpe &= not card.has_examples and card.vocab_size > MIN_BPE_VOCAB
 
     train = card.parts["train"]
     val = card.parts["val"]
     if card.has_examples:
         _choose_context_for_examples(recipe, data)
-        # With the padding, so that epochs count right.
+        # Each example counts as a whole context, as a step's tokens do, so epochs come out right.
         train_tokens = sum(data.window_order().windows) * data.context_length
     else:
-        data.check_text("val")
+        data.check_text("val")  # which refuses a set that is too short
         train_tokens = train.tokens
     return MeasuredText(
         TrainingText(train.bytes, max(2, train_tokens), data.vocab_size),
@@ -82,7 +94,10 @@ def measure_text(
 
 
 def _assume_text(recipe: Recipe, flops: float, make_data: MakeData, tokens: float) -> MeasuredText:
-    """Return the likely sizes of a text of which a plan states only the number of tokens."""
+    """Return the likely sizes of a text that is not here, from its stated number of tokens.
+
+    The split and the vocabulary are chosen for those sizes.
+    """
     size_bytes = _ASSUMED_BYTES_PER_TOKEN * tokens
     is_bpe = make_data({}).tokenizer_name == "bpe"
     rules.choose_text(recipe, flops, size_bytes, is_bpe, weights=None)
@@ -106,7 +121,7 @@ def _choose_preparation(
     source_bytes = []  # of the training sources, and then of the held-out ones
     untokenized_bytes = []  # the same, but 0 for a source that holds tokens already
     read_bytes = 0  # of the training text that is read whole, even for a sample
-    for index, part in enumerate(reading.part_of_each_source):
+    for index, part in enumerate(reading.part_of_each_source):  # None for a training source
         size_bytes, is_text = text_bytes(reading, index)
         source_bytes.append(size_bytes)
         untokenized_bytes.append(size_bytes if is_text else 0)
@@ -138,7 +153,10 @@ def _choose_preparation(
 
 
 def _require_time(setting: str, size_bytes: int, bytes_per_second: float, seconds: float) -> None:
-    """Refuse a text whose preparation would take over half of the seconds that are left."""
+    """Refuse a text whose preparation would take over half of the seconds that are left.
+
+    `setting` names the text in the message.
+    """
     needed_seconds = size_bytes / bytes_per_second
     if needed_seconds > max(1, seconds / 2):
         raise UserError(
@@ -149,9 +167,10 @@ def _require_time(setting: str, size_bytes: int, bytes_per_second: float, second
 
 
 def text_bytes(reading: TextSettings, index: int) -> tuple[int, bool]:
-    """Estimate a source's bytes of text from the sizes of its files, and tell if it is text.
+    """Estimate a source's bytes of text from its files' sizes, and tell whether they hold text.
 
-    A dataset of the hub is not fetched for this.
+    The other kind of file holds tokens. `index` is the source's place in `reading.all_paths`. A
+    dataset of the hub is not fetched for this.
     """
     name = reading.all_paths[index]
     dataset = dataset_named(name)
@@ -172,13 +191,18 @@ def text_bytes(reading: TextSettings, index: int) -> tuple[int, bool]:
 
 
 def _keep_proportions(recipe: Recipe, card: DataCard, source_bytes: list[int]) -> None:
-    """Weigh each source by its whole size, since sampling shortens the long ones alone."""
+    """Choose `data.weights`, so that each source has the share that its whole text would have.
+
+    By default the shares follow the prepared tokens, and a sample shortens only the long sources.
+    `source_bytes` are the training sources' whole sizes.
+    """
     whole_tokens = []
+    # The card lists any held-out sources last, and `zip` leaves them out.
     for source, size_bytes in zip(card.sources, source_bytes, strict=False):
         train = source.parts["train"]
         tokens: float = max(1, train.tokens)
         is_cut = source.format != "tokens" and train.bytes > 0.9 * recipe["data.max_train_bytes"]
-        if is_cut:
+        if is_cut:  # scale the sample's tokens up to the whole source
             whole_bytes = size_bytes - source.parts["val"].bytes - source.parts["test"].bytes
             tokens *= max(1, whole_bytes / train.bytes)
         whole_tokens.append(tokens)
@@ -187,7 +211,10 @@ def _keep_proportions(recipe: Recipe, card: DataCard, source_bytes: list[int]) -
 
 
 def _choose_context_for_examples(recipe: Recipe, data: TextOnDisk) -> None:
-    """Take the context that fits the longest chat, up to the longest that the model allows."""
+    """Take the context that fits the longest chat, up to the longest that the model allows.
+
+    `data` works that length out itself, within the limit of its `longest_fitted`.
+    """
     data.longest_fitted = recipe["model.max_context_length"] or data.longest_fitted
     is_cut = any(source.has_cut_examples for source in data.card.sources)
     why = "longer chats are cut" if is_cut else "the longest chat fits"

@@ -1,4 +1,9 @@
-"""What the command line tells the planner of a `--budget`, and what it takes back."""
+"""What the command line tells the planner of a `--budget`, and what it takes back.
+
+The request is the parsed command line: its `config`, the keys that the user has stated, and the
+classes to use. `base` is the shape of the model of `init_from`, and `conventions` are that model's
+special tokens and chat template. `device` is None in a plan for a GPU that is not here.
+"""
 
 from functools import partial
 from typing import Any
@@ -44,8 +49,9 @@ def spend_budget(
     stated = _fixed_settings(request, has_base=base is not None)
     planner = Planner(budget, stated, _machine_of(request, device), base, request.is_stock)
     plan = planner.plan(partial(_data_with, request, conventions, base))
+    # Keeping a deadline means stretching our schedule, so a run with another schedule has none.
     has_own_schedule = overrides(request.classes["model"], "configure_optimizers")
-    if has_own_schedule or "model.decay_changes" not in config:  # so it cannot be stretched
+    if has_own_schedule or "model.decay_changes" not in config:
         plan.deadline = None
     for key, value in plan.recipe.chosen.items():
         if key in config:  # a user's class may lack it
@@ -86,7 +92,11 @@ def _budget_of(request: Request) -> Budget:
 
 
 def _fixed_settings(request: Request, has_base: bool) -> dict[str, Any]:
-    """Return the settings that the plan must keep: the stated ones, and a base model's own."""
+    """Return the settings that the plan must keep: the stated ones, and a base model's own.
+
+    The tokenizer is always kept, and with a base model so are the network's sizes and its dropout.
+    A value that only says "none" or "no limit" is left for the plan to choose.
+    """
     config = request.config
     keys = [key for key in request.stated | {"data.tokenizer"} if key in config]
     if has_base:
@@ -114,7 +124,11 @@ def _machine_of(request: Request, device: torch.device | None) -> Machine:
 def _data_with(
     request: Request, conventions: Conventions, base: Shape | None, chosen: dict[str, Any]
 ) -> TextOnDisk:
-    """Build the request's text, with those of the `chosen` settings that its data module takes."""
+    """Build the request's text, with the `chosen` settings in place of the config's.
+
+    The planner calls this to try its choices out. Settings that the data module does not take are
+    passed over.
+    """
     arguments = class_arguments(request.config.data)
     for name in arguments:
         if f"data.{name}" in chosen:

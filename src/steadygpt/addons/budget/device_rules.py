@@ -1,4 +1,8 @@
-"""Fitting a recipe to the device: whether to compile, what fits in memory, and a step's time."""
+"""Fitting a recipe to the device: whether to compile, what fits in memory, and a step's time.
+
+A recipe holds the run's settings: those that the user has stated, and those chosen so far. A shape
+holds the network's sizes. `machine.device` is None in a plan for a GPU that is not here.
+"""
 
 import math
 from dataclasses import asdict
@@ -39,7 +43,7 @@ def choose_compiling(
         is_too_wide = machine.is_cpu and shape.emb_dim > MAX_CPU_WIDTH  # it would gain nothing
         pays = budget.seconds >= cost.repaid_from_seconds and not is_too_wide
         compiles = pays and not (device and obstacle(device))
-    else:
+    else:  # FLOPs go by the rule of `auto`, and a plan for a GPU elsewhere always compiles
         compiles = not device or should_compile("auto", device, flops, shape.emb_dim)
     if compiles:
         why = "the run is long enough to repay it"
@@ -54,7 +58,8 @@ def choose_batch_size(
 ) -> None:
     """Choose the largest micro-batch that divides a process's part of a step and fits in memory.
 
-    It also divides any `scored_windows`, so that those fill whole batches.
+    `scored_windows` is how many sequences a shortened validation scores, or None if it is not
+    shortened. The micro-batch divides that number too, so that they fill whole batches.
     """
     largest = max(1, recipe["data.global_batch_size"] // machine.processes // recipe.accumulation)
     if scored_windows:
@@ -66,7 +71,10 @@ def choose_batch_size(
 
 
 def _fits(recipe: Recipe, shape: Architecture, machine: Machine, batch_size: int) -> bool:
-    """Tell whether such a micro-batch fits in memory with room to spare, by review's estimate."""
+    """Tell whether a micro-batch of this size fits in memory with room to spare.
+
+    The estimate is the review add-on's, for one process with nothing sharded (ZeRO stage 0).
+    """
     is_fp32 = compute_dtype(machine.precision(shape.emb_dim)).itemsize > 2
     engine = Engine(
         shape,
@@ -90,10 +98,14 @@ def _fits(recipe: Recipe, shape: Architecture, machine: Machine, batch_size: int
 
 
 def time_a_step(recipe: Recipe, shape: Shape, machine: Machine, seconds: float) -> float:
-    """Build the recipe's module, train it for about `seconds`, and return a step's median time."""
+    """Build the recipe's module, train it for about `seconds`, and return a step's median time.
+
+    The planner gets the machine's true speed from this. The module has random weights, is given
+    only the settings that change a step's time, and is thrown away.
+    """
     assert machine.device
     settings = asdict(shape)
-    if isinstance(shape, Family):
+    if isinstance(shape, Family):  # a model of transformers, and not our GPT
         settings = {"family": settings, "vocab_size": shape.vocab_size}
     settings["context_length"] = recipe["data.context_length"]
     settings["dropout"] = recipe["model.dropout"] or 0.0

@@ -1,4 +1,8 @@
-"""The rules for tuning a trained model: AdamW at a low rate, for a few epochs."""
+"""The rules for tuning a trained model: AdamW at a low rate, for a few epochs.
+
+The recipe holds the run's settings. Its `choose` sets one unless the user has stated it, and
+returns the value that holds. A window is one training sequence.
+"""
 
 import math
 
@@ -30,7 +34,11 @@ WIDEST_MLP = 2**20  # the limit of `model.mlp_dim`
 
 
 def similar_gpt(family: Family) -> Architecture:
-    """Return a GPT with the sizes of a model of another family, for the rules to reckon with."""
+    """Return a GPT with the sizes of a model of another family, like Gemma or Mamba.
+
+    The rules can count FLOPs and memory only for a GPT. This one is never built: its MLP is just
+    made wide enough for a block to have as many weights as the model's.
+    """
     width = family.emb_dim
     heads = max(1, width // (2 * USUAL_HEAD_SIZE))  # few, so that the MLP can make up the rest
     attention_weights = 4 * width * heads * USUAL_HEAD_SIZE
@@ -55,8 +63,13 @@ def fine_tuning(
     processes: int = 1,
     with_overhead: bool = False,
 ) -> None:
-    """Choose the batches, the length and the optimizer for tuning a model of this shape."""
+    """Choose the batches, the length and the optimizer for tuning a model of this shape.
+
+    `with_overhead` also counts the optimizer's and the loop's time in a step's cost, as a budget of
+    time must.
+    """
     epochs = LORA_EPOCHS if recipe["model.lora_rank"] else FINE_TUNING_EPOCHS
+    # A first estimate of the run's tokens, in which 256 stands in for the context.
     estimated_tokens = min(flops / shape.training_flops_per_token(256), epochs * text_tokens)
     _choose_context(recipe, shape, text_tokens)
     _choose_step_size(recipe, estimated_tokens, processes)

@@ -42,7 +42,10 @@ class Machine:
 
     @property
     def cores(self) -> int:
-        """The cores that can tokenize the text."""
+        """The cores that can tokenize the text. They are counted only if the plan may go by them.
+
+        Otherwise the number is assumed, so that every process arrives at the same plan.
+        """
         if self.can_be_timed:
             return torch.get_num_threads()
         return self.processes if self.is_cpu else USUAL_CORES
@@ -62,23 +65,34 @@ class Machine:
         return self.processes * gpu.flops * (self.fact("utilization") or USUAL_UTILIZATION)
 
     def _speed_by_products(self, device: torch.device, width: int) -> float:
-        """Estimate the speed of training from the time of a matrix product, in its precision."""
+        """Estimate training's FLOPs a second, by timing a matrix product in the run's precision.
+
+        `width` is the network's, which decides that precision.
+        """
         size = 256 if self.is_cpu else 4096
         matrix = torch.ones(size, size, device=device, dtype=compute_dtype(self.precision(width)))
         timing = measure(
             partial(torch.mm, matrix, matrix), partial(wait_for, device), TIMED_PRODUCTS
         )
-        # The quick ones count, since the first may have to wake idle cores.
+        # A product takes 2 x size^3 FLOPs. The quick timings count, since the first products may
+        # have to wake idle cores.
         return SHARE_OF_PRODUCT_RATE * 2 * size**3 / timing.low
 
     def _gpu(self) -> gpus.Gpu | None:
-        """Look up the GPU that is here, or else the one that `plan.gpu` names."""
+        """Look up the GPU that is here, or else the one that `plan.gpu` names.
+
+        None means that the GPU here is not in our table. Without one here, `gpus.named` refuses an
+        unknown name and quotes it, so the stand-in for a missing name says what to state.
+        """
         if self.device:
             return gpus.recognize(device_name(self.device))
         return gpus.named(self.fact("gpu") or "(none: state plan.gpu)")
 
     def memory(self) -> float:
-        """Return the bytes of memory that each process has for itself."""
+        """Return the bytes of memory that each process has for itself.
+
+        A stated size comes first, then the table's for a GPU that is not here, then a measured one.
+        """
         gpu = None if self.device else self._gpu()
         stated_gb = self.fact("device_memory_gb")
         if stated_gb:

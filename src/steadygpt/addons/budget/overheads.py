@@ -1,4 +1,9 @@
-"""What a run does besides training: validating, saving and the verdict, and how much of each."""
+"""What a run does besides training: validating, saving and the verdict, and how much of each.
+
+The verdict judges the model once training has ended. The recipe holds the run's settings, stated or
+chosen, and a shape holds the network's sizes. A window is one sequence, and `flops` are those that
+the run has for training.
+"""
 
 import math
 
@@ -54,7 +59,7 @@ def choose_saving(recipe: Recipe, shape: Architecture, budget_seconds: float) ->
 
 
 def _scoring_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
-    """Return what scoring one token costs, in FLOPs at the speed of training."""
+    """Return what scoring one token costs, as the FLOPs that training would do in that time."""
     flops = _forward_flops(recipe, shape)
     if recipe.counts_cpu_time:
         flops += shape.vocab_size * SOFTMAX_FLOPS
@@ -75,9 +80,13 @@ def _tokens_per_window(recipe: Recipe, held_out: HeldOut) -> float:
 def short_validation(
     recipe: Recipe, shape: Architecture, budget: Budget, held_out: HeldOut, machine: Machine
 ) -> int | None:
-    """Return the windows that a fine-tune scores, if its budget is too short for all of them."""
+    """Return how many windows a fine-tune scores, if its budget is too short for all of them.
+
+    None means that its validation need not be shortened.
+    """
     speed = NOMINAL_FLOPS_PER_SECOND["cpu" if machine.is_cpu else "gpu"]
     budget_flops = budget.flops or (budget.seconds or 0) * speed * machine.processes
+    # Even a usual validation scores only about `VALIDATION_BYTES` of the text.
     scored_tokens = held_out.tokens * min(1, rules.VALIDATION_BYTES / max(1, held_out.bytes))
     validation_flops = scored_tokens * _forward_flops(recipe, shape)
     is_short_already = scored_tokens <= 2 * SHORT_VALIDATION_TOKENS
@@ -97,7 +106,7 @@ def choose_scored_text(
 ) -> float:
     """Limit what a validation scores, if all would take too long. Return the FLOPs of scoring.
 
-    `short_windows` are those of `short_validation`.
+    `short_windows` is the answer of `short_validation`: a number of windows to score, or None.
     """
     whole_flops = held_out.tokens * _scoring_flops(recipe, shape, machine)
     windows_per_batch = recipe["data.batch_size"] * machine.processes
@@ -111,7 +120,7 @@ def choose_scored_text(
     if short_windows:
         limit = math.ceil(short_windows / windows_per_batch)
         share = limit * share_per_batch
-    elif recipe["data.val_path"] and is_too_long:  # any other held-out text has the size we chose
+    elif recipe["data.val_path"] and is_too_long:  # a split of our own is small already
         share_of_two_steps = min(1.0, rules.rounded(2 * recipe.tokens_per_step / held_out.tokens))
         share = max(usual_share, share_of_two_steps)
         limit = share
@@ -127,6 +136,7 @@ def choose_scored_text(
 def choose_validations(recipe: Recipe, flops: float, validation_flops: float) -> int:
     """Choose how often to validate and to log. Return how many validations fall in the run."""
     steps = recipe["trainer.max_steps"]
+    # `validation_flops` is the cost of one validation.
     affordable = int(VALIDATING_SHARE * flops / (validation_flops + FIXED_VALIDATION_FLOPS))
     count = min(max(1, affordable), MOST_VALIDATIONS)
     if "trainer.check_val_every_n_epoch" not in recipe.stated:
@@ -146,18 +156,22 @@ def choose_validations(recipe: Recipe, flops: float, validation_flops: float) ->
 
 
 def reciting_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
-    """Return what the verdict's check for reciting costs."""
+    """Return the FLOPs of the verdict's check of whether the model recites its training text."""
     if not seams.has_addon("verdict"):
         return 0.0
     from steadygpt.addons.verdict.recitation import tokens_to_check
 
     trained_tokens = recipe["trainer.max_steps"] * recipe.tokens_per_step
+    # A forward pass takes 2 FLOPs for each weight and token.
     checked_tokens = tokens_to_check(2 * rules.weights_of(shape), trained_tokens)
     return checked_tokens * _scoring_flops(recipe, shape, machine)
 
 
 def verdict_seconds(run_seconds: float) -> float:
-    """Return the time for those parts of the verdict that go by the clock, after such a run."""
+    """Return the seconds to set aside for the verdict, after a run of `run_seconds`.
+
+    They are for its parts that stop by the clock, like the baseline. `reciting_flops` has the rest.
+    """
     if not seams.has_addon("verdict"):
         return 0.0
     from steadygpt.addons.verdict.judging import allowance

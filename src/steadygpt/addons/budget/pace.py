@@ -32,7 +32,9 @@ class Pace(Callback):
 
     def __init__(self, plan: BudgetPlan) -> None:
         assert plan.deadline is not None
-        self.deadline = plan.deadline - verdict_seconds(plan.deadline)  # by the stopwatch
+        # The verdict follows training, so its time is set aside. The stopwatch is the command's
+        # clock.
+        self.deadline = plan.deadline - verdict_seconds(plan.deadline)
         self.validation_seconds = plan.validation_seconds  # as planned, until one has been timed
         self.most_steps = plan.recipe.most_steps
         self._checks_left = list(CHECKED_AT)
@@ -43,6 +45,7 @@ class Pace(Callback):
         self._validation_began: float | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Forget any lap, since the steps may go on from a checkpoint."""
         self._last_step = trainer.global_step
         self._lap_step = 0
 
@@ -50,7 +53,10 @@ class Pace(Callback):
         self._validation_began = time.perf_counter()
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        """Time a validation that has just ended, with its sample and saves, apart from the lap."""
+        """Note how long a validation that has just ended took, with its sample and saves.
+
+        The lap's start moves on by as much, so that a lap times training steps alone.
+        """
         if self._validation_began:
             self.validation_seconds = time.perf_counter() - self._validation_began
             self._lap_began += self.validation_seconds
@@ -69,7 +75,10 @@ class Pace(Callback):
             self._check(trainer, pl_module)
 
     def _is_check_due(self, trainer: Trainer) -> bool:
-        """Tell whether the next check is reached, with steps both to time and left to change."""
+        """Tell whether the run has reached the next share of `CHECKED_AT`.
+
+        A check also needs two steps in the lap to time, and two steps ahead to change.
+        """
         if not self._checks_left:
             return False
         step = trainer.global_step
@@ -78,7 +87,8 @@ class Pace(Callback):
         return is_reached and self._lap_step + 2 <= step < planned_steps - 1
 
     def _begin_lap(self, trainer: Trainer) -> None:
-        require(trainer, StepLogger).steps.catch_up()  # which waits for the device
+        """Start timing the steps from this one on."""
+        require(trainer, StepLogger).steps.catch_up()  # wait until the device has done its steps
         self._lap_step = trainer.global_step
         self._lap_began = time.perf_counter()
 
@@ -89,8 +99,10 @@ class Pace(Callback):
         lap_steps = step - self._lap_step
         lap_began = self._lap_began
         self._begin_lap(trainer)
-        step_seconds = (self._lap_began - lap_began) / lap_steps
+        lap_ended = self._lap_began  # where the new lap begins
+        step_seconds = (lap_ended - lap_began) / lap_steps
 
+        # Count the steps that fit into the time that the remaining validations leave.
         all_validations = math.ceil(length.steps / length.validate_every)
         validations_left = all_validations - (step - 1) // length.validate_every
         seconds_left = self.deadline - stopwatch.elapsed()
@@ -100,7 +112,7 @@ class Pace(Callback):
         is_off = abs(wanted_steps - length.steps) * step_seconds > TOLERATED * self.deadline
         # Each process has its own clock, so the first one decides for all.
         steps = distributed.from_first(lambda: wanted_steps if is_off else length.steps)
-        if steps != length.steps and steps > step + 1:
+        if steps != length.steps and steps > step + 1:  # a new end must be two steps ahead
             self._replan(trainer, module, steps)
 
     def _replan(self, trainer: Trainer, module: Any, steps: int) -> None:
@@ -109,9 +121,11 @@ class Pace(Callback):
         state = state_of(trainer)
         state.change_length(trainer, replace(state.length, max_steps=steps))
         loop.restate_max_steps(trainer, steps)
+        # The schedule has noted the step at which its end moved. Stored, that repeats the run.
         changes = {str(first_step): end for first_step, end in module.lr_schedule.changes}
         state.change_settings(trainer, {"trainer.max_steps": steps, "model.decay_changes": changes})
-        # The average has had its turn in this step, and a checkpoint of it must hold the new plan.
+        # `WeightAverage` has already run in this step, and would learn of the new length only in
+        # the next. A checkpoint of this step must hold its new first step too.
         average = find(trainer, WeightAverage)
         if average:
             average.follow_length(trainer, trainer.global_step)

@@ -1,4 +1,9 @@
-"""Planning a run for a budget: what is left for training, once all else has been paid for."""
+"""Planning a run for a budget: what is left for training, once all else has been paid for.
+
+The recipe holds the run's settings: those that the user has stated, and those that the rules
+choose. A draft is one pass over the rules. A shape holds a network's sizes, and a family is a model
+that transformers computes in place of our GPT.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -35,8 +40,9 @@ class _Draft(NamedTuple):
 class Planner:
     """Chooses the settings that the user has not stated, for one budget on one machine.
 
-    `base` is the shape of the model of `init_from`. Unless the classes are ours (`is_stock`), they
-    get no setting that needs our head or our loader.
+    `base` is the shape of the model of `init_from`, or None from scratch. `is_stock` says that the
+    user has changed neither the module, the network nor the data module. Only then may the plan
+    choose settings that need our head or our loader.
     """
 
     def __init__(
@@ -60,7 +66,10 @@ class Planner:
         self.flops_per_second = 0.0  # of training. It stays 0 for a budget in FLOPs
 
     def plan(self, make_data: MakeData) -> BudgetPlan:
-        """Prepare the text, and choose the run's settings."""
+        """Prepare the text, and choose the run's settings.
+
+        `make_data` builds the command's text with further settings.
+        """
         recipe = self.recipe
         budget_seconds = self.budget.seconds
         seconds_left = math.inf
@@ -82,7 +91,8 @@ class Planner:
         self._remark_on_length(draft.shape)
         self._remark_on_evidence(draft.shape)
         self._inform_review()
-        if recipe.accumulation != 1:  # which says the same, together with the batch size
+        # A stated accumulation and the batch size already decide a step's size.
+        if recipe.accumulation != 1:
             recipe.reasons.pop("data.global_batch_size")
             recipe.chosen.pop("data.global_batch_size", None)
         return plan
@@ -99,7 +109,8 @@ class Planner:
     def _expected_speed(self, budget_seconds: float) -> float:
         """Estimate the FLOPs a second, before there is a network to time.
 
-        The speed depends on the precision, that on the width, and the width on the speed.
+        The speed depends on the precision, the precision on the width, and the width on the speed.
+        To break the circle, a narrow network's speed decides whether the budget affords a wide one.
         """
         if self.base:
             return self.machine.flops_per_second(self.base.emb_dim)
@@ -109,7 +120,10 @@ class Planner:
         return narrow_speed
 
     def _flops_left(self, overhead_seconds: float = 0.0) -> float:
-        """Return the FLOPs that are left for training, after the time so far and this overhead."""
+        """Return the FLOPs that are left for training, after the time so far and this overhead.
+
+        A twentieth of the budget is always left, so that even a budget that is used up gets a plan.
+        """
         budget_seconds = self.budget.seconds
         if not budget_seconds:
             return self.budget.flops or 0.0
@@ -121,13 +135,20 @@ class Planner:
         return self.flops_per_second * max(budget_seconds / 20, seconds_left)
 
     def _choose_for(self, text: MeasuredText) -> _Draft:
-        """Choose the settings by the expected speed, and again by a timed step if that is quick."""
+        """Choose the settings by the expected speed, and again by a timed step if that is quick.
+
+        Each draft begins anew from the settings that preparing the text has chosen.
+        """
         recipe = self.recipe
         chosen_for_text = recipe.chosen
         reasons_for_text = recipe.reasons
 
         def draft_twice() -> _Draft:
-            """Draft a run, and then another one with the first one's overhead set aside."""
+            """Draft a run, and then another one with the first one's overhead set aside.
+
+            The overhead depends on the network, which depends on the FLOPs that the overhead
+            leaves.
+            """
             overhead_seconds = 0.0
             for _ in range(2):
                 recipe.chosen = dict(chosen_for_text)
@@ -188,7 +209,9 @@ class Planner:
     def _measured_speed(self, shape: Architecture) -> float | None:
         """Time a step of the drafted run, and return its FLOPs a second.
 
-        None if that would take too much of the budget. The first real steps will then tell `Pace`.
+        Return None for a budget of FLOPs, or if timing is not possible or would take too much of
+        the budget. The `Pace` callback then corrects the length of a timed run from its first
+        steps.
         """
         recipe = self.recipe
         budget_seconds = self.budget.seconds
@@ -214,11 +237,15 @@ class Planner:
         return [key for key in _KEYS_FIXING_THE_LENGTH if key in self.recipe.stated]
 
     def _choose_deadline(self, shape: Architecture, budget_seconds: float) -> float | None:
-        """Return the stopwatch's time at which training must end. None if its length is fixed."""
+        """Return the stopwatch's time at which training must end. None if its length is fixed.
+
+        With a deadline, the `Pace` callback moves the run's end as it goes.
+        """
         recipe = self.recipe
         has_our_schedule = isinstance(recipe["model.schedule"], str)  # which can be stretched
         if self._stated_lengths or not has_our_schedule:
             return None
+        # Pin the schedule's first end, since `Pace` will change `trainer.max_steps`.
         recipe.choose("model.decay_steps", recipe["trainer.max_steps"])
         # The last checkpoint is written twice, as the best and as the last.
         deadline = budget_seconds - ENDING_SECONDS - overheads.saving_seconds(recipe, shape)
@@ -250,7 +277,9 @@ class Planner:
     def _remark_on_evidence(self, shape: Architecture) -> None:
         """Say so if the plan lies outside what the rules were measured on."""
         recipe = self.recipe
-        run_flops = recipe["trainer.max_steps"] * rules.step_flops(recipe, shape, False)
+        run_flops = recipe["trainer.max_steps"] * rules.step_flops(
+            recipe, shape, with_overhead=False
+        )
         if self.base:
             recipe.remarks.append(
                 "These values for fine-tuning rest on a few trials and on custom."
@@ -262,7 +291,10 @@ class Planner:
             )
 
     def _inform_review(self) -> None:
-        """Set `plan.*`, so that the review assumes what we did, and accepts the sizes we chose."""
+        """Set `plan.*`, so that the review add-on assumes what we did, and accepts our sizes.
+
+        A sentence under a check's name is the reason for which that check is waived.
+        """
         recipe = self.recipe
         if not self.machine.device:
             recipe.choose("plan.utilization", USUAL_UTILIZATION)

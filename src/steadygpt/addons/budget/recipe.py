@@ -3,6 +3,10 @@
 Each curve passes through a few points, and is a straight line between them on log scales. The small
 points are fitted to `python -m benchmarks rules`. The large ones are nanochat's at depth 12 and
 beyond, and for repeated text those of qlabs-eng/slowrun.
+
+A recipe is a run's settings. A setting is stated if the user gave it, and chosen if a rule did. A
+shape is a network's `Architecture`, a window is one training sequence, and a source is one of the
+texts of `data.path`. A sample is the part of a large text that gets tokenized.
 """
 
 import math
@@ -48,6 +52,7 @@ BYTES_PER_TOKEN = 3  # a guess, until the text has been tokenized
 VALIDATION_BYTES = 200_000
 FEWEST_SAMPLED_BYTES = 1.5e6
 FEWEST_STEPS = 10
+_ENDLESS_BYTES = 1e30  # a text too large to limit anything
 # To train a weight on a token. It is 6 for the weight itself, and about 1 more for attention.
 FLOPS_PER_WEIGHT = 7
 WIDTHS = (32, 48, 64, 80, 96, 112, 128, 160, *range(192, 768, 64), *range(768, 8193, 128))
@@ -101,8 +106,11 @@ class Recipe:
     most_steps: int = 0  # beyond which the text has nothing more to give
 
     def choose(self, key: str, value: Any, reason: str = "") -> Any:
-        """Give a setting this value, unless it is stated or chosen. Return the value that holds."""
-        if key in self.chosen:  # as when measuring the text has settled it
+        """Give a setting this value, unless it is stated or chosen. Return the value that holds.
+
+        A `reason` puts the setting into the plan's printed table.
+        """
+        if key in self.chosen:  # the first choice holds, like a context fitted to the chats
             return self[key]
         if key not in self.stated:
             self.chosen[key] = value
@@ -115,8 +123,11 @@ class Recipe:
         return self.stated[key] if key in self.stated else self.chosen.get(key)
 
     def shape(self, vocab_size: int, **changes: Any) -> Architecture:
-        """Return the network that the settings so far describe, with these changes."""
-        values = {size.name: self[f"model.{size.name}"] for size in fields(Architecture)}
+        """Return the network that the settings so far describe, with these changes.
+
+        Its context length is a placeholder, since the context is chosen after the network.
+        """
+        values = {entry.name: self[f"model.{entry.name}"] for entry in fields(Architecture)}
         values |= {"vocab_size": vocab_size, "context_length": 1} | changes
         return Architecture(**{name: value for name, value in values.items() if value is not None})
 
@@ -169,8 +180,9 @@ def choose_text(
 ) -> None:
     """Choose what must be settled before tokenizing: the split, the vocabulary and any sample.
 
-    `weights` is the network's likely size, and None takes the whole text. `sizes` are the bytes of
-    each source of a mixture, and `affordable` those that there is time to tokenize.
+    `weights` is how many weights the network is likely to have, which tells how much text the run
+    can read. With None, no sample is taken. `sizes` are the bytes of each source, and `affordable`
+    is how many bytes there is time to tokenize.
     """
     if not recipe["data.val_path"]:
         share = rounded(min(0.1, max(0.002, VALIDATION_BYTES / text_bytes)))
@@ -180,7 +192,7 @@ def choose_text(
     if is_bpe:
         _choose_vocabulary(recipe, flops, text_bytes)
     if weights:
-        trained_bytes = BYTES_PER_TOKEN * flops / (6 * weights)
+        trained_bytes = BYTES_PER_TOKEN * flops / (6 * weights)  # 6 FLOPs a weight and token
         _choose_sample(recipe, trained_bytes, sizes or [text_bytes], affordable)
 
 
@@ -206,12 +218,13 @@ def _choose_sample(
     """Limit the bytes that are taken from each source, if one has far more than the run reads."""
     # More than the model will read, since the text may be denser or the machine quicker.
     limit_bytes = max(1.4 * trained_bytes, FEWEST_SAMPLED_BYTES)
-    # The limit is the same for each source, so it is what the one that is read the most needs.
+    # One limit holds for all sources, so it must suit the largest share that any source has at any
+    # time of the run. Without stated weights, the shares follow the sizes.
     mixtures = [recipe["data.weights"] or source_bytes]
     mixtures += (recipe["data.weight_changes"] or {}).values()
     limit_bytes *= max(max(weights) / sum(weights) for weights in mixtures)
     limit_bytes = min(limit_bytes, _limit_for_total(source_bytes, affordable_bytes))
-    if max(source_bytes) > 1.5 * limit_bytes:
+    if max(source_bytes) > 1.5 * limit_bytes:  # a text that is only a little longer is taken whole
         why = "an even sample, since the run cannot read more, and tokenizing takes time"
         recipe.choose("data.max_train_bytes", int(rounded(limit_bytes)), why)
 
@@ -226,6 +239,7 @@ def _limit_for_total(source_bytes: Sequence[float], total_bytes: float) -> float
     for whole_count, size_bytes in enumerate(sorted(source_bytes)):
         limits.append((total_bytes - whole_bytes) / (len(source_bytes) - whole_count))
         whole_bytes += size_bytes
+    # Taking a source whole raises the others' limit just when that source is below the limit.
     return max(limits)
 
 
@@ -236,15 +250,20 @@ def pretraining(
     processes: int = 1,
     with_overhead: bool = False,
 ) -> Architecture:
-    """Choose the network, the batches, the length and the optimizer of a run from scratch."""
+    """Choose the network, the batches, the length and the optimizer of a run from scratch.
+
+    Return the network's shape. `with_overhead` also counts the optimizer's and the loop's time in a
+    step's cost, as a budget of time must.
+    """
     text_bytes, text_tokens, vocab_size = text
     scored_vocab_size = _choose_sampled_softmax(recipe, flops, vocab_size)
     # Where we have taken a sample, the text has more than enough, and does not limit the network.
     is_sampled = recipe["data.max_train_bytes"] and "data.max_train_bytes" not in recipe.stated
-    limiting_bytes = 1e30 if is_sampled else text_bytes
+    limiting_bytes = _ENDLESS_BYTES if is_sampled else text_bytes
     _choose_network(recipe, flops, limiting_bytes, text_tokens, scored_vocab_size)
 
     # The context and the batch follow from a first estimate of the tokens that the run trains on.
+    # A context of 64 stands in until then.
     flops_per_token = recipe.shape(scored_vocab_size).training_flops_per_token(64)
     most_epochs = recipe.stated.get("trainer.max_epochs") or MOST_EPOCHS
     estimated_tokens = min(flops / flops_per_token, most_epochs * text_tokens)
@@ -264,12 +283,17 @@ def pretraining(
 
 
 def _choose_sampled_softmax(recipe: Recipe, flops: float, vocab_size: int) -> int:
-    """Sample the softmax where that pays. Return the vocabulary size that would cost as much."""
+    """Turn the sampled softmax on where it saves time.
+
+    Return the vocabulary size by which to size the network. A sampled head costs only as much as a
+    plain head of the usual size.
+    """
     usual_size = along(VOCABULARY, flops)
     share = rounded(SAMPLED_SHARE * usual_size / vocab_size)
     if recipe.counts_cpu_time and recipe.has_own_bpe and share < 0.6:
         why = "the head scores a sample of the tokens, which saves time"
-        if recipe.choose("model.sampled_softmax", share, why):
+        is_on = recipe.choose("model.sampled_softmax", share, why)  # the user may have stated null
+        if is_on:
             return min(vocab_size, round(usual_size))
     return vocab_size
 
@@ -301,7 +325,10 @@ def _choose_network(
 def _best_weights(
     recipe: Recipe, flops: float, text_bytes: float, text_tokens: float
 ) -> tuple[float, str]:
-    """Return how many weights the network should have, and the words that say what decides it."""
+    """Return how many weights the network should have, and what decides that.
+
+    The words begin the reason that is printed beside `model.emb_dim`.
+    """
     keys_of_length = ("trainer.max_steps", "data.context_length", "data.batch_size")
     if all(recipe.stated.get(key) for key in keys_of_length):  # only the size is left to fit
         tokens = math.prod(recipe.stated[key] for key in keys_of_length)
@@ -341,6 +368,7 @@ def _heads_for(recipe: Recipe, width: int) -> int:
 
 def _choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: int) -> None:
     """Choose the context, and the sequences in a step, for a run of about this many tokens."""
+    # However short the text is, it should hold about eight windows.
     context: Any = min(power_of_two(along(CONTEXT, tokens)), power_of_two(text_tokens / 8))
     context = min(max(context, 16), recipe["model.max_context_length"] or math.inf)
     why = "a longer context would pay off only in a longer run"
@@ -353,6 +381,7 @@ def _choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: 
         why = "follows from data.batch_size"
     else:
         usual_tokens = max(512, along(BATCH_TOKENS, tokens))
+        # With the steps stated, only a step's size is left to use up the tokens.
         step_tokens = tokens / stated_steps if stated_steps else usual_tokens
         windows_per_process = max(1, round(step_tokens / context / processes))
         if windows_per_process >= 32 and not stated_steps:
@@ -365,7 +394,11 @@ def _choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: 
 def choose_length(
     recipe: Recipe, flops: float, flops_per_step: float, text_tokens: int, most_epochs: float
 ) -> int:
-    """Choose as many steps as the FLOPs pay for, up to `most_epochs`. Return the run's steps."""
+    """Choose as many steps as the FLOPs pay for, up to `most_epochs`. Return the run's steps.
+
+    The steps of `most_epochs` are also noted in `recipe.most_steps`, so that a run which is
+    lengthened to use its time stays within them.
+    """
     recipe.most_steps = max(FEWEST_STEPS, round(most_epochs * text_tokens / recipe.tokens_per_step))
     steps = max(1, round(flops / flops_per_step))
     why = "as many as fit"
@@ -380,7 +413,10 @@ def choose_length(
 
 
 def _choose_rates(recipe: Recipe, tokens: float, epochs: float) -> float:
-    """Choose the learning rates and Muon's momentum for a run of these tokens. Return the peak."""
+    """Choose the learning rates and Muon's momentum, for a run on this many tokens.
+
+    Return the peak learning rate.
+    """
     if recipe["model.optimizer"] == "muon":
         is_long = tokens / recipe.tokens_per_step > 400  # steps
         recipe.choose("model.muon_momentum", 0.95 if is_long else 0.85)
@@ -402,6 +438,7 @@ def choose_schedule(recipe: Recipe, peak_lr: float, warmup: float, floor: float)
     if schedule in ("wsd", "cosine"):
         recipe.choose("model.min_lr", rounded(floor * peak_lr))
     if isinstance(schedule, str):  # a scheduler's class does its own warmup
+        # The warmup's share may come to less than a step. The int 1 then means one step.
         is_under_a_step = 2 < recipe["trainer.max_steps"] < 1 / warmup
         recipe.choose("model.warmup", 1 if is_under_a_step else warmup)
     recipe.choose("early_stopping.patience", None)  # the decay is to reach its end
@@ -412,7 +449,8 @@ def _choose_regularization(recipe: Recipe, tokens: float, epochs: float) -> None
     stale_epochs = epochs  # what the repeats count as, towards the weight decay
     if recipe.has_own_bpe and epochs > 0.8:
         share = rounded(along(BPE_DROPOUT, epochs))
-        if recipe.choose("data.bpe_dropout", share, "repeated text is cut into other tokens"):
+        is_on = recipe.choose("data.bpe_dropout", share, "repeated text is cut into other tokens")
+        if is_on:  # the user may have stated 0
             stale_epochs *= FRESH_BY_BPE_DROPOUT
 
     if isinstance(recipe["model.optimizer"], str):  # an optimizer's class has its own arguments

@@ -1,7 +1,9 @@
 """`--model.init_from auto`: the start that promises the best model of this text in the budget.
 
-Each open model that this machine can tune is scored on a sample of the training text. Training from
-scratch is judged by the counting baseline, on the same sample.
+A start is either an open model (a candidate) or random weights (scratch). Each candidate that this
+machine can tune is scored on a sample: some pieces of the training text. Scratch is judged by the
+counting baseline, an n-gram model of the rest of the text, on the same sample. To weigh a start is
+to predict its loss after training.
 """
 
 import logging
@@ -34,7 +36,7 @@ class Candidate:
     name: str
     parameters: float
     download_bytes: float
-    is_fallback: bool = False  # weighed only if no other is
+    is_fallback: bool = False  # weighed only if no other candidate could be
 
 
 CANDIDATES = (
@@ -88,6 +90,7 @@ def choose_start(
 ) -> str | None:
     """Return the model that promises the lowest loss, or None to train from scratch. Say why."""
     text = _training_text(make_data)
+    # A text that comes near the limit may have been cut, and then its files tell its size.
     is_whole_text = len(text) < 0.9 * COUNTED_BYTES
     whole_bytes = len(text) if is_whole_text else _whole_bytes(make_data({}))
     budget_flops = budget.flops or (budget.seconds or 0) * machine.flops_per_second(0)
@@ -114,7 +117,10 @@ def choose_start(
 
 
 def _training_text(make_data: MakeData) -> bytes:
-    """Return the training text, or an even sample of a large one. Refuse what cannot be weighed."""
+    """Return the training text, or an even part of a large one.
+
+    Chats, token files and a very short text are refused, since no start can be weighed on them.
+    """
     corpus = make_data({"data.tokenizer": "bytes", "data.max_train_bytes": COUNTED_BYTES}).corpus
     has_token_files = any(source.format == "tokens" for source in corpus.card.sources)
     if corpus.card.has_examples or has_token_files:
@@ -133,11 +139,15 @@ def _training_text(make_data: MakeData) -> bytes:
 
 def _whole_bytes(data: TextOnDisk) -> int:
     """Estimate the size of all the training text, from its files."""
-    return sum(text_bytes(data.reading, index)[0] for index in range(len(data.reading.paths)))
+    estimates = [text_bytes(data.reading, index) for index in range(len(data.reading.paths))]
+    return sum(size_bytes for size_bytes, _is_text in estimates)
 
 
 def _affordable_tokens(budget: Budget, machine: Machine) -> dict[Candidate, float]:
-    """Return how many tokens the budget could tune each candidate on."""
+    """Return how many tokens the budget could tune each candidate on.
+
+    The number is negative where loading and saving the candidate would outlast the budget.
+    """
     if not budget.seconds:
         tokens_times_weights = (budget.flops or 0) / FLOPS_PER_WEIGHT
         return {model: tokens_times_weights / model.parameters for model in CANDIDATES}
@@ -161,7 +171,10 @@ def _obstacle(candidate: Candidate, affordable_tokens: float, machine: Machine) 
 
 
 def _piece_count(obstacles: dict[Candidate, str | None], budget_flops: float) -> int:
-    """Return how many pieces the models can be scored on, for a small share of the budget."""
+    """Return how many pieces the models can be scored on, for a small share of the budget.
+
+    `obstacles` has every candidate. Those with None will be scored, and so count towards the cost.
+    """
     scored_parameters = sum(
         candidate.parameters
         for candidate, obstacle in obstacles.items()
@@ -176,7 +189,8 @@ def _piece_count(obstacles: dict[Candidate, str | None], budget_flops: float) ->
 def _hold_out(text: bytes, count: int) -> tuple[list[bytes], bytes]:
     """Cut `count` evenly spaced pieces out of a text. Return them, and the text without them.
 
-    Their surroundings and their copies go too, since real held-out text has neither in training.
+    The baseline learns from the rest, and must not have seen the pieces. So a margin around each
+    piece is taken out too, and any copy of it elsewhere in the text.
     """
     spacing = max(1, len(text) // count)
     piece_bytes = min(PIECE_BYTES, max(1, spacing // 8))
@@ -191,6 +205,7 @@ def _hold_out(text: bytes, count: int) -> tuple[list[bytes], bytes]:
     kept_parts.append(text[kept_from:])
 
     rest = b"".join(kept_parts)
+    # Delete the copies: any stretch of `WINDOW` bytes that a piece has too.
     for piece in pieces:
         for start in range(0, len(piece) - WINDOW + 1, WINDOW):
             rest = rest.replace(piece[start : start + WINDOW], b"")
@@ -200,15 +215,19 @@ def _hold_out(text: bytes, count: int) -> tuple[list[bytes], bytes]:
 def _weigh_scratch(
     sample: list[bytes], rest: bytes, budget_flops: float, whole_bytes: int
 ) -> _Prospect:
-    """Predict the loss from scratch, as a share of the counting baseline's on the sample."""
+    """Predict the loss from scratch, as a share of the counting baseline's on the sample.
+
+    The baseline learns from `rest`, the text without the sample.
+    """
     joined_pieces = b"\xff".join(sample)  # with a byte that no UTF-8 text holds
     baseline_bits = kneser_ney_bits(rest, joined_pieces) / sum(map(len, sample))
+    # Whichever is scarcer, the compute or the text, sets the loss.
     share = max(along(BY_COMPUTE, budget_flops), along(BY_TEXT, whole_bytes))
     return _Prospect(None, expected_bits=baseline_bits * share)
 
 
 def _download(candidate: Candidate) -> str | None:
-    """Fetch a candidate's weights and tokenizer. Return the reason, if they are not to be had."""
+    """Fetch a candidate's weights and tokenizer. Return None, or the reason why that failed."""
     is_cached = hub.is_fetched(candidate.name, WEIGHTS)
     if not is_cached:
         size = display.size(candidate.download_bytes)
@@ -217,7 +236,7 @@ def _download(candidate: Candidate) -> str | None:
         )
     try:
         with nullcontext() if is_cached else stopwatch.uncounted():
-            hub.fetch(candidate.name, WEIGHTS, "", retries=False)
+            hub.fetch(candidate.name, WEIGHTS, remedy="", retries=False)
             _ = HuggingFaceModel(candidate.name).tokenizer  # reading it fetches it
     except UserError:
         return "it is not in the cache, and the hub does not give it"
@@ -239,6 +258,7 @@ def _weigh(
     candidate: Candidate, score: Score, affordable_tokens: float, whole_bytes: int
 ) -> _Prospect:
     """Predict a model's loss after tuning, from its score before and the tokens it will get."""
+    # Tuning reads the text only so often. The score tells this model's tokens for each byte.
     readable_tokens = FINE_TUNING_EPOCHS * whole_bytes * score.tokens / score.bytes
     tuned_tokens = min(affordable_tokens, readable_tokens)
     gain = min(GAIN_PER_DOUBLING * math.log2(1 + tuned_tokens / FIRST_TOKENS), MOST_GAIN)
@@ -251,7 +271,7 @@ def _has_weighed_a_model(prospects: list[_Prospect]) -> bool:
 
 
 def _announce_best(prospects: list[_Prospect], budget: Budget, sample_bytes: int) -> str | None:
-    """Print what each start promises, and return the best one's model."""
+    """Print what each start promises. Return the best one's model, or None for scratch."""
     rows = [prospect.as_row() for prospect in prospects]
     table = display.table(["start", "before tuning", f"expected after {budget}"], rows)
     expected_bits = {
@@ -259,7 +279,7 @@ def _announce_best(prospects: list[_Prospect], budget: Budget, sample_bytes: int
         for prospect in prospects
         if prospect.expected_bits is not None
     }
-    if not expected_bits:
+    if not expected_bits:  # no model could be weighed, and LoRA has ruled out scratch
         raise UserError(f"No model can be tuned here. Leave model.lora_rank out.\n{table}")
     best = min(expected_bits, key=lambda model: expected_bits[model])
     if _has_weighed_a_model(prospects):

@@ -89,8 +89,8 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
 
     def settings_from_text(self, settings: ModelSettings, text: "TextOnDisk") -> dict[str, Any]:
         """Let the tokens that are new to the model train, unless `lora_tokens` is stated."""
-        is_open = settings.get("lora_rank") and settings.get("lora_tokens", ()) is None
-        return {"lora_tokens": text.new_tokens} if is_open and text.new_tokens else {}
+        are_tokens_unstated = settings.get("lora_rank") and settings.get("lora_tokens", ()) is None
+        return {"lora_tokens": text.new_tokens} if are_tokens_unstated and text.new_tokens else {}
 
     def change_network(self, network: "GPT | FamilyNetwork", settings: ModelSettings) -> None:
         if settings["lora_rank"]:
@@ -127,11 +127,13 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
     # In checkpoints
 
     def describe(self, settings: ModelSettings) -> dict[str, Any]:
+        """Return the adapters' sizes, as a checkpoint stores them."""
         from steadygpt.addons.lora.adapters import Lora
 
         return {"lora": asdict(Lora.from_settings(settings))}
 
     def settings_of(self, checkpoint: "Checkpoint") -> dict[str, Any]:
+        """Return the `model.lora_*` that a checkpoint has stored. It is empty without adapters."""
         stored = checkpoint.ours.get("lora") or {}
         return {f"lora_{name}": value for name, value in stored.items()}
 
@@ -143,6 +145,7 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
         return without_frozen(weights, frozen_names, checkpoints)
 
     def merged(self, weights: Weights, checkpoint: "Checkpoint") -> dict[str, "Tensor"]:
+        """Return a checkpoint's weights with the adapters added in, for a network that has none."""
         from steadygpt.addons.lora.adapters import Lora, merged, merged_family
 
         if checkpoint.family:

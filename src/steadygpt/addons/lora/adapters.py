@@ -1,6 +1,8 @@
 """LoRA (Hu et al., arXiv 2106.09685): a block's matrix W is frozen, and acts as W + scale B A.
 
 As in PEFT, the queries, keys and values of a Llama each have an A and a B of their own.
+
+A family is a model that transformers runs, in place of our GPT. A shape holds a GPT's sizes.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,7 +40,7 @@ class Lora:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Lora":
-        """Read those of a checkpoint that has adapters."""
+        """Read the sizes from a checkpoint that has adapters."""
         return cls(**checkpoint.ours["lora"] or {})
 
     @property
@@ -52,7 +54,10 @@ def is_adapter(weight_name: str) -> bool:
 
 
 def output_rows(layer_name: str, shape: Architecture, outputs: int) -> list[int]:
-    """Divide a layer's outputs among its adapters: three for a Llama's `qkv`, and else one."""
+    """Return how many of a layer's outputs each of its adapters has.
+
+    A Llama's fused `qkv` has three adapters, and any other layer has one.
+    """
     return shape.qkv_rows if shape.modern and layer_name.endswith(".qkv") else [outputs]
 
 
@@ -60,7 +65,10 @@ def output_rows(layer_name: str, shape: Architecture, outputs: int) -> list[int]
 
 
 class LinearAdapter(nn.Module):
-    """Put before the class of a frozen linear layer, it adds scale * B A x to the output."""
+    """A mixin that adds scale * B A x to the output of a frozen linear layer.
+
+    It comes first among the base classes, so its `super().forward` is the layer's own.
+    """
 
     adapter_weights = ("lora_a", "lora_b")
 
@@ -105,11 +113,15 @@ class LoraEmbedding(nn.Embedding):
             return super().forward(ids)
         is_token = ids.unsqueeze(-1) == ids.new_tensor(self.tokens)  # (batch, time, tokens)
         x = super().forward(ids)
+        # Multiplying by these one-hot rows picks each such token's offset, and 0 for any other.
         return x + (is_token.to(x.dtype) @ self.lora_rows).to(x.dtype)
 
 
 class HeadAdapter(nn.Module):
-    """Put before the class of a frozen head, it gives a few tokens' rows a trained offset."""
+    """A mixin that gives a few tokens' rows of a frozen head a trained offset.
+
+    It comes first among the base classes, so its `super().forward` is the head's own.
+    """
 
     adapter_weights = ("lora_rows",)
     adapter_vectors = ("lora_rows",)
@@ -135,7 +147,8 @@ class LoraHead(HeadAdapter, kernels.Head):
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """Sum the cross-entropy from the logits, since the fused loss would miss the offsets."""
-        if features.is_cpu:  # a GPU would have to wait for the count
+        # Unscored tokens need no logits. A GPU keeps them, or it would wait for their count.
+        if features.is_cpu:
             is_scored = targets >= 0
             features = features[is_scored]
             targets = targets[is_scored]
@@ -172,13 +185,16 @@ def adapt(network: GPT | FamilyNetwork, lora: Lora) -> None:
         _adapt_gpt(network, lora)
     else:
         _adapt_family(network, lora)
-    if not network.token_embedding.weight.is_meta:
+    if not network.token_embedding.weight.is_meta:  # else they get values with the other weights
         for name, weight in initial_adapters(network):
             network.get_parameter(name).data.copy_(weight)
 
 
 def _adapt_gpt(gpt: GPT, lora: Lora) -> None:
-    """Turn the GPT's layers into those with adapters."""
+    """Turn the GPT's layers into those with adapters.
+
+    Each layer's class is swapped in place, so that its weights keep their names.
+    """
     for name, layer in gpt.blocks.named_modules():
         if type(layer) in (nn.Linear, kernels.Linear):
             layer.__class__ = LoraLinear
@@ -223,7 +239,10 @@ def _as_matrix(layer: Any) -> Tensor:
 
 
 def _add_matrices(layer: Any, inputs: int, rows: list[int], lora: Lora) -> None:
-    """Give a `LinearAdapter` its A and B, which have no values yet."""
+    """Give a `LinearAdapter` its A and B, which have no values yet.
+
+    `inputs` is the layer's input width, and `rows` has the number of outputs of each adapter.
+    """
     layer.lora_scale = lora.scale
     layer.lora_outputs = rows
     layer.lora_a = nn.Parameter(layer.weight.new_empty(len(rows) * lora.rank, inputs))
@@ -241,7 +260,7 @@ def _add_token_rows(embedding: Any, head: Any, is_tied: bool, tokens: Sequence[i
 
 def initial_adapters(network: GPT | FamilyNetwork) -> Iterator[tuple[str, Tensor]]:
     """Yield each adapter's first value. Only A is not zero, so the network starts as it was."""
-    generator = torch.Generator().manual_seed(network.seed + 1)
+    generator = torch.Generator().manual_seed(network.seed + 1)  # not the weights' own draws
     for name, parameter in network.named_parameters():
         if not is_adapter(name):
             continue
@@ -274,7 +293,7 @@ def merged(weights: Mapping[str, Tensor], shape: Architecture, lora: Lora) -> di
     for name, adapters in adapters_in(weights, shape):
         change = torch.cat([b.float() @ a.float() for a, b in adapters])
         plain[f"{name}.weight"] = change.mul_(lora.scale).add_(plain[f"{name}.weight"])
-    for name in ("token_embedding", "head"):
+    for name in ("token_embedding", "head"):  # the offsets of `lora.tokens`, if there are any
         rows = weights.get(f"{name}.lora_rows")
         if rows is not None:
             tokens = torch.tensor(lora.tokens, device=rows.device)

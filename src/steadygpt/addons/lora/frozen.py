@@ -1,4 +1,8 @@
-"""The weights that LoRA has frozen. A run stores them once, in a shard for all its checkpoints."""
+"""The weights that LoRA has frozen. A run stores them once, in a shard for all its checkpoints.
+
+The shard is a file in a folder beside the checkpoints. Each checkpoint holds placeholders for those
+weights, and an index that says where each lies in the shard.
+"""
 
 import hashlib
 import io
@@ -42,8 +46,13 @@ def without_frozen(
 
 
 def _content_digest(frozen: Mapping[str, Tensor]) -> str:
-    """Name the shard by its content, so that a weight which has changed is stored again."""
-    sums = [(name, each.shape, each.dtype, _checksum(each)) for name, each in frozen.items()]
+    """Return the name of the shard's folder, which is a digest of its weights.
+
+    So the same weights are stored once, and are stored again if one of them has changed.
+    """
+    sums = [
+        (name, weight.shape, weight.dtype, _checksum(weight)) for name, weight in frozen.items()
+    ]
     return hashlib.sha256(repr(sums).encode()).hexdigest()[:12]
 
 
@@ -78,7 +87,10 @@ def _write_shard(frozen: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
 
 
 def _append(weight: Tensor, file: IO[bytes]) -> dict[str, Any]:
-    """Write a weight at the end of the shard, as one chunk, and return its entry of the index."""
+    """Write a weight at the end of the shard, as one chunk, and return its entry of the index.
+
+    The entry has the form of a sharded checkpoint's, where a tensor is several chunks of rows.
+    """
     buffer = io.BytesIO()
     torch.save(packing.packed(weight), buffer)
     offset = file.tell()

@@ -15,7 +15,7 @@ CLASSES = {
 
 
 def model_type(shape: Architecture) -> str:
-    """Name the family of transformers that has this shape."""
+    """Return transformers' `model_type` for a GPT of this shape."""
     if not shape.modern:
         return "gpt2"
     if shape.qk_norm:
@@ -28,7 +28,8 @@ def to_config(
 ) -> dict[str, Any]:
     """Write a shape as a `config.json`, with another activation if one is given.
 
-    `kind` overrides its `model_type`: a Qwen2 may be stated as a `llama` with biases.
+    `kind` is the `model_type` to write, in place of the one that follows from the shape. A shape
+    with QKV biases, for one, may be a `llama` as well as a `qwen2`.
     """
     kind = kind or model_type(shape)
     config: dict[str, Any] = {

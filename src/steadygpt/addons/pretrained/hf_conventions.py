@@ -15,7 +15,10 @@ SHORT_CONTEXT = 512
 def generation_config(
     model: StoredModel | LanguageModel, logit_count: int, context_length: int
 ) -> dict[str, Any]:
-    """Return `generation_config.json`: the model's sampling settings, with its special tokens."""
+    """Return `generation_config.json`: the model's sampling settings, with its special tokens.
+
+    `logit_count` is the number of rows in the model's head, which may exceed the tokenizer's size.
+    """
     tokenizer = model.tokenizer
     end_ids = end_tokens(tokenizer)
     generation: dict[str, Any] = {"pad_token_id": end_ids[0], **tokenizer.conventions.generation}
@@ -38,8 +41,9 @@ def tokenizer_files(
 ) -> dict[str, dict[str, Any]]:
     """Return the content of `tokenizer.json` and `tokenizer_config.json`, by those names.
 
-    A `tokenizer.json` may put a token after each text, which we never do. `reads_as_we_do` takes
-    that step out, unless the same step also adds the token that opens a text, like Llama's BOS.
+    A `tokenizer.json` may have a post-processor that puts a token after each text, which steadygpt
+    never does. `reads_as_we_do` takes the post-processor out. It stays if it also adds the token
+    that opens a text, like Llama's BOS.
     """
     definition = json.loads(tokenizer.definition)
     definition["truncation"] = None

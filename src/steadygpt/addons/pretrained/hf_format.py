@@ -2,6 +2,9 @@
 
 Its GPT-2 stores each matrix transposed. Its Llama and Qwen, which we call modern, keep Q, K and V
 apart, and RoPE there pairs the two halves of a head, where ours pairs neighbours.
+
+"Our" names and layout are those of steadygpt's GPT, and "their" are transformers'. The layout is
+the order of a weight's rows and columns.
 """
 
 from collections.abc import Mapping
@@ -60,7 +63,11 @@ def transformers_names(shape: Architecture) -> dict[str, str]:
 def _layer_names(
     root: str, blocks: str, outer: dict[str, str], in_block: dict[str, str], n_layers: int
 ) -> dict[str, str]:
-    """Map each layer's full name to transformers', like "blocks.0.mlp.up" to ROOT.BLOCKS.0.NAME."""
+    """Map each of our layers' full names to transformers'.
+
+    For a Llama, `root` is "model" and `blocks` is "layers". So "blocks.0.mlp.up" maps to
+    "model.layers.0.mlp.up_proj".
+    """
     layers = {our_name: f"{root}.{their_name}" for our_name, their_name in outer.items()}
     layers["head"] = "lm_head"
     for index in range(n_layers):
@@ -70,7 +77,10 @@ def _layer_names(
 
 
 def permute(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> Tensor:
-    """Lay out the weight of our name `name` as transformers does, or bring it back from that."""
+    """Convert a weight to transformers' layout, or from it if `to_theirs` is false.
+
+    `name` is our name for the weight, in both directions.
+    """
     if not shape.modern:
         is_block_matrix = name.startswith("blocks.") and weight.ndim == 2
         return weight.T if is_block_matrix else weight
@@ -91,7 +101,7 @@ def to_transformers(
     A weight that transformers does not know keeps its name.
     """
     weights = dict(weights)
-    if shape.tie_weights:
+    if shape.tie_weights:  # transformers stores only the embedding
         weights.pop("head.weight", None)
     for attention in _attention_layers(shape):
         if shape.modern:
@@ -150,7 +160,10 @@ def _attention_layers(shape: Architecture) -> list[str]:
 
 
 def _split_qkv(weights: Weights, attention: str, shape: Architecture) -> None:
-    """Replace one block's fused `qkv` by `q`, `k` and `v`. One of another size is left as it is."""
+    """Replace one block's fused `qkv` in `weights` by `q`, `k` and `v`.
+
+    `attention` is the layer's name. A `qkv` whose size does not fit the shape is left as it is.
+    """
     kinds = ("weight", "bias") if shape.qkv_bias else ("weight",)
     for kind in kinds:
         fused_name = f"{attention}.qkv.{kind}"

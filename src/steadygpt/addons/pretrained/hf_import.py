@@ -1,4 +1,9 @@
-"""A model in a Hugging Face folder or on the hub, as our GPT or as transformers' own model."""
+"""A model in a Hugging Face folder or on the hub, as our GPT or as transformers' own model.
+
+A model is run as our GPT if that computes it exactly. Any other is a `Family`, which transformers
+runs. A shape holds a network's sizes. A model's conventions are its special tokens, its chat
+template and its sampling settings.
+"""
 
 import zlib
 from contextlib import suppress
@@ -93,10 +98,14 @@ class HuggingFaceModel:
 
     @property
     def base_architecture(self) -> Architecture:
+        """The same as `architecture`. The two differ only for a checkpoint of a changed GPT."""
         return self.architecture
 
     def _exact_architecture(self) -> Architecture | None:
-        """Return the shape of the GPT that computes this model exactly, if there is one."""
+        """Return the shape of the GPT that computes this model exactly, or None if no GPT does.
+
+        The answer is cached, since asking means importing transformers.
+        """
 
         def ask_transformers() -> dict[str, Any] | None:
             from steadygpt.addons.pretrained.hf_models import read_config
@@ -109,7 +118,8 @@ class HuggingFaceModel:
         if not sizes:
             return None
         shape = Architecture(**sizes)
-        # A Llama with `attention_bias` has one on each attention's output too, which our GPT lacks.
+        # A Llama with `attention_bias` has a bias on each attention's output too. Our GPT lacks
+        # that bias, so it fits only if the files hold it as zeros.
         if self.config["model_type"] == "llama" and shape.qkv_bias:
             tensors = self._stored_tensors
             biases = [tensors[name] for name in tensors if name.endswith(_OUTPUT_BIAS)]
@@ -118,6 +128,7 @@ class HuggingFaceModel:
         return shape
 
     def _read_family(self) -> Family:
+        """Describe a model that our GPT cannot compute, so that transformers can build it."""
         from steadygpt.addons.pretrained.hf_models import family_of, read_config
 
         return family_of(read_config(self.config, self.name), self.name)
@@ -148,7 +159,10 @@ class HuggingFaceModel:
         special_tokens = _special_tokens(tokenizer, settings)
 
         def ids_of(name: str) -> list[int]:
-            """List the ids that any file gives a token like "eos_token", the tokenizer's first."""
+            """List the ids that the files give a token like "eos_token", without repeats.
+
+            The tokenizer's id comes first. Ids outside the vocabulary are dropped.
+            """
             stated = [tokenizer.id_of(special_tokens.get(name))]
             for config in (generation_config, self.config, self.config.get("text_config") or {}):
                 value = config.get(f"{name}_id")
@@ -207,12 +221,12 @@ class HuggingFaceModel:
         model = hf_models.loaded_model(config, self._stored_tensors, self.name, is_multimodal)
         del self._stored_tensors  # any that transformers has copied need not be held twice
         hf_models.require_causal(model, self.name)
-        return model.state_dict(prefix="model.")
+        return model.state_dict(prefix="model.")  # our network holds it as `model`
 
     def _gpt_weights(self) -> Weights:
         """Convert the files' weights to our GPT's names and layout."""
         stored = self._stored_tensors
-        if self.architecture.qkv_bias:  # any on the output are zero
+        if self.architecture.qkv_bias:  # drop the output biases, which are known to be zero
             stored = {name: stored[name] for name in stored if not name.endswith(_OUTPUT_BIAS)}
         try:
             weights = from_transformers(stored, self.architecture)
@@ -234,7 +248,7 @@ class HuggingFaceModel:
 
     def _weight_files(self) -> list[Path]:
         """Return the one file of weights, or else the shards that the index lists."""
-        # If the index is in the hub's cache, the hub is not asked for a single file.
+        # Try the single file first, unless an index in the hub's cache shows that there are shards.
         if self.path.is_dir() or not hub.is_fetched(self.name, WEIGHTS_INDEX):
             with suppress(hub.NoSuchFile):
                 return [self.files.file(WEIGHTS)]
@@ -250,7 +264,7 @@ class HuggingFaceModel:
         return [self.files.file(Path(shard).name) for shard in shards]
 
     def _check_against_config(self, weights: Weights) -> None:
-        """Refuse weights whose names or shapes are not those of the network that it states."""
+        """Refuse weights whose names or shapes are not those of the GPT that the config states."""
         with torch.device("meta"):
             expected = GPT(self.architecture).state_dict()
         for name in sorted(weights.keys() | expected.keys()):
@@ -264,9 +278,10 @@ class HuggingFaceModel:
 
     @cached_property
     def probe(self) -> Probe | None:
-        """The logits that transformers gives for these weights, if our GPT is to compute them.
+        """A record of the logits that transformers gives for these weights, on a few tokens.
 
-        So a GPT whose source has been edited cannot pass for this model.
+        Our GPT is checked against it once loaded, so a GPT whose source has been edited cannot pass
+        for this model. It is None for a model that transformers runs itself.
         """
         if self.family:
             return None

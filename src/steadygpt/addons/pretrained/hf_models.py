@@ -43,7 +43,7 @@ _MOST_CAUSE_CHARS = 200
 
 @contextmanager
 def quiet_and_offline() -> Iterator[None]:
-    """Keep transformers from logging, from fetching kernels, and from moving the run's draws."""
+    """Keep transformers from logging, from fetching kernels, and from changing the random state."""
     with quiet(), patch.dict(os.environ, USE_HUB_KERNELS="NO"), torch.random.fork_rng(devices=[]):
         yield
 
@@ -81,7 +81,10 @@ def refusing_failure(name: str) -> Iterator[None]:
 
 
 def read_config(stated: Mapping[str, Any], name: str) -> Config:
-    """Read the contents of a `config.json`, or refuse one that is no built-in language model's."""
+    """Read the contents of a `config.json`, or refuse one that is no built-in language model's.
+
+    `stated` is the parsed file, and `name` is what messages call the model.
+    """
     kind = stated.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise UserError(
@@ -94,11 +97,11 @@ def read_config(stated: Mapping[str, Any], name: str) -> Config:
             f"{name} is quantized (quantization_config), and steadygpt computes with whole "
             "weights. Name the model that it was made from."
         )
-    # Only a file gets all of transformers' reading, such as that of Infinity in JSON.
+    # It goes through a file, since transformers does some decoding only there, as of Infinity.
     with refusing_failure(name), tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_without_code(stated)))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    config.name_or_path = ""
+    config.name_or_path = ""  # or it would name the temporary folder
     if config.is_encoder_decoder or not model_class(config):
         raise UserError(
             f"{name} has model_type {kind}, which is no causal language model. "
@@ -110,7 +113,10 @@ def read_config(stated: Mapping[str, Any], name: str) -> Config:
 
 
 def _without_code(value: Any) -> Any:
-    """Copy a config without the keys that name code, at any depth."""
+    """Copy a config without the keys that name code, at any depth.
+
+    So a config cannot make transformers fetch or run anything.
+    """
     if isinstance(value, list):
         return [_without_code(item) for item in value]
     if not isinstance(value, Mapping):
@@ -126,20 +132,24 @@ def model_class(config: Config) -> Any:
     """Return transformers' class that predicts the next token for a config, or None."""
     causal_models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     causal_class: Any = causal_models.get(type(config), None)
-    text_kind = type(config.get_text_config())
+    text_config_class = type(config.get_text_config())
     # A multimodal model reads plain text too. It is built whole if it has no class for text alone,
     # like Mistral 3, or if its text model has no config that can stand alone, like Mllama.
     if causal_class is None:
-        is_built_whole = text_kind in causal_models
+        is_built_whole = text_config_class in causal_models
     else:
-        is_built_whole = causal_class.config_class is text_kind and text_kind not in causal_models
+        takes_text_config = causal_class.config_class is text_config_class
+        is_built_whole = takes_text_config and text_config_class not in causal_models
     if is_built_whole:
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     return causal_class
 
 
 def family_of(config: Config, name: str) -> Family:
-    """Describe a config's model, by building it as shapes alone."""
+    """Return the `Family` of a config's model.
+
+    The model is built on the meta device, which takes no memory, to count its blocks and weights.
+    """
     with refusing_failure(name), torch.device("meta"):
         model = model_class(config)._from_config(config, dtype=torch.float32)
         embedding = model.get_input_embeddings().weight
@@ -164,7 +174,10 @@ def family_of(config: Config, name: str) -> Family:
 
 
 def config_of(family: Family) -> Config:
-    """Read a family's config, with its vocabulary as large as it has become."""
+    """Read a family's stored config, and give it the family's vocabulary size.
+
+    That size may have grown since the config was stored, as when chats add tokens.
+    """
     config = read_config(json.loads(family.config), f"The {family.name} model")
     text_config = config.get_text_config()
     stated_size = text_config.vocab_size
@@ -178,7 +191,11 @@ def config_of(family: Family) -> Config:
 
 
 def blocks_of(model: Model) -> list[nn.Module]:
-    """List the blocks of the text model, which are the members of its outermost lists."""
+    """List the blocks of the text model.
+
+    Each family names them in its own way. So the layers are searched from the top, and the members
+    of each outermost `ModuleList` count as blocks.
+    """
     blocks: list[nn.Module] = []
     unseen = [model.base_model.get_decoder()]
     while unseen:
@@ -191,7 +208,10 @@ def blocks_of(model: Model) -> list[nn.Module]:
 
 
 def blank_model(family: Family) -> Model:
-    """Build a family's model in fp32 with weights of zero, which is quicker than drawing them."""
+    """Build a family's model in fp32 with weights of zero, which is quicker than drawing them.
+
+    The caller loads the real weights into it.
+    """
     config = config_of(family)
     with refusing_failure(f"The {family.name} model"):
         with no_init_weights(), torch.device("cpu"):
@@ -207,8 +227,9 @@ def loaded_model(
 ) -> Model:
     """Build a model around the tensors of its files, or refuse them if they do not fit.
 
-    It shares their memory and keeps their type, unless they have several types. The files of a
-    multimodal model may have whole parts, like that for images, which its text model lacks.
+    The model shares the tensors' memory and keeps their dtype. If they have several dtypes, it is
+    fp32. `is_multimodal` lets the files have whole parts that the model lacks, like that for
+    images.
     """
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     with refusing_failure(name):
@@ -222,7 +243,7 @@ def loaded_model(
             output_loading_info=True,
         )
     unused = list(report["unexpected_keys"])
-    if is_multimodal:
+    if is_multimodal:  # only a leftover in a part that the model has is a misfit
         unused = [
             weight_name for weight_name in unused if hasattr(model, weight_name.split(".")[0])
         ]
@@ -241,6 +262,7 @@ def loaded_model(
 def require_causal(model: Model, name: str) -> None:
     """Refuse a model whose first logits depend on a later token, as those of a BERT do."""
     with refusing_failure(name):
+        # Two rows that share their first two tokens must get the same logits there.
         tokens = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]], device="cpu")
         logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits.float()
     first, second = logits[:, :2].nan_to_num(posinf=0, neginf=0)
@@ -252,6 +274,8 @@ def require_causal(model: Model, name: str) -> None:
 
 
 class _AsFp32(nn.Module):
+    """A parametrization that casts a weight to fp32 each time that it is read."""
+
     def forward(self, weight: Tensor) -> Tensor:
         return weight.float()
 
@@ -261,5 +285,6 @@ def computing_in_fp32(model: Model) -> Model:
     for layer in list(model.modules()):
         for weight_name, weight in list(layer.named_parameters(recurse=False)):
             if weight.dtype != torch.float32:
+                # `unsafe` lets the parametrization change the dtype.
                 register_parametrization(layer, weight_name, _AsFp32(), unsafe=True)
     return model

@@ -2,6 +2,9 @@
 
 To save memory, the model is run without its last layer, the head. That gives the features, from
 which the logits are then computed for a few tokens at a time.
+
+A `Family` holds such a model's config and main sizes. An adapter is LoRA's trained addition to a
+frozen layer. A trial runs the model on a few tokens, to find out how it is put together.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,6 +44,7 @@ class Head:
 
     @property
     def weight(self) -> Any:
+        """The layer's weight, or None for the head that does nothing."""
         return getattr(self.layer, "weight", None)
 
     def __call__(self, features: Tensor) -> Tensor:
@@ -87,11 +91,11 @@ class TransformersNetwork(FamilyNetwork):
     def __init__(self, family: Family) -> None:
         super().__init__()
         self.shape = family
-        self.seed = int(torch.randint(2**62, (), device="cpu"))
+        self.seed = int(torch.randint(2**62, (), device="cpu"))  # for adapters' first weights
         self.model = hf_models.blank_model(family)
         text_config = self.model.config.get_text_config()
-        if text_config is not self.model.config:
-            # Text never reaches the parts for images and sound, so they stay as they are.
+        if text_config is not self.model.config:  # it is multimodal
+            # Text never reaches the parts for images and sound, so they are frozen.
             self.model.requires_grad_(False)
             self.model.base_model.get_decoder().requires_grad_(True)
             self.head_layer.requires_grad_(True)
@@ -118,28 +122,35 @@ class TransformersNetwork(FamilyNetwork):
 
     @property
     def head(self) -> Head:
-        """The head that has been measured. Where none could be, the features are the logits."""
+        """The model's head, with the scale and the cap that `_measured_head` has found.
+
+        If it found none, or the layer has been replaced since, the head does nothing. The model
+        then runs whole, and its logits serve as the features.
+        """
         if self._head and self._head.layer is self.head_layer:
             return self._head
         return Head(nn.Identity())
 
     def linear_layers(self) -> list[nn.Module]:
-        """List the blocks' linear layers, but for those that would not use an adapter.
+        """List the blocks' linear layers to which LoRA can add an adapter.
 
-        Those are the ones whose weight their owner reads directly, as Mamba does, and those
-        that return something else than the plain product, as some routers do.
+        An adapter acts in its layer's `forward`, and adds to the plain product. So two kinds of
+        layer are left out: one that is never called, because its parent reads the weight directly,
+        as in Mamba, and one that returns something else, like some routers.
         """
         outputs = self._outputs_by_layer()
         layers: list[nn.Module] = []
-        for owner in nn.ModuleList(self.blocks).modules():
-            for name, layer in owner.named_children():
+        for parent in nn.ModuleList(self.blocks).modules():
+            for name, layer in parent.named_children():
                 if not isinstance(layer, nn.Linear | Conv1D):
                     continue
-                # An expert that got no token of the trial has not run at all.
-                is_called = owner not in outputs or _is_product(layer, outputs.get(layer))
-                # Mamba's kernel for GPUs reads this weight directly too, so PEFT refuses it.
-                is_in_kernel = name == "out_proj" and hasattr(owner, "A_log")
-                if is_called and not is_in_kernel:
+                # An expert that got no token of the trial has not run, and its layers are trusted.
+                has_parent_run = parent in outputs
+                is_usable = not has_parent_run or _is_product(layer, outputs.get(layer))
+                # A Mamba mixer, known by its `A_log`, calls `out_proj` on a CPU. But its kernel for
+                # GPUs reads that weight directly, so PEFT refuses the layer.
+                is_in_kernel = name == "out_proj" and hasattr(parent, "A_log")
+                if is_usable and not is_in_kernel:
                     layers.append(layer)
         return layers
 
@@ -169,7 +180,7 @@ class TransformersNetwork(FamilyNetwork):
             return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
         # The padding after a row's last scored token must not count in the experts' load.
         is_scored = targets >= 0
-        is_text = is_scored.flip(1).cumsum(1).flip(1) > 0
+        is_text = is_scored.flip(1).cumsum(1).flip(1) > 0  # up to the last scored token
         is_text[:, 0] = True  # so that a batch without scored tokens has a finite loss
         features, output = self._run_up_to_head(tokens, attention_mask=is_text.long())
         nats = self.head.loss(features.flatten(0, 1), targets.flatten())
@@ -179,6 +190,7 @@ class TransformersNetwork(FamilyNetwork):
         return nats + self.balancing_share * imbalance * is_scored.sum()  # as a sum, like `nats`
 
     def new_caches(self) -> list[Any]:
+        """Return a list of one empty cache, which holds the state of the whole model."""
         return [_Cache()]
 
     def next_logits(self, tokens: Tensor, caches: list[Any]) -> Tensor:
@@ -186,7 +198,8 @@ class TransformersNetwork(FamilyNetwork):
         cache = caches[0]
         inputs = dict(cache.inputs)
         end = cache.length + tokens.size(1)
-        if "position_ids" in signature(self.model.forward).parameters:  # else some count from 0
+        # Without positions, some families would count from 0 again, despite the cache.
+        if "position_ids" in signature(self.model.forward).parameters:
             positions = torch.arange(cache.length, end, device=tokens.device)
             inputs["position_ids"] = positions.expand_as(tokens)
         # transformers would warn of quicker kernels amid the text that is being written, and a
@@ -201,8 +214,12 @@ class TransformersNetwork(FamilyNetwork):
         return self.model(input_ids=tokens, use_cache=use_cache, return_dict=True, **inputs)
 
     def _run_up_to_head(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
-        """Run the model without its head. Return the features, and the model's other outputs."""
-        if self.head.weight is None:
+        """Run the model without its head. Return the features, and the model's other outputs.
+
+        No family has a way to stop before its head. So the head is replaced for this pass by a
+        function that keeps its input.
+        """
+        if self.head.weight is None:  # no head could be split off, so the features are the logits
             output = self._run(tokens, **inputs)
             return output.logits, output
         taken = []
@@ -212,7 +229,7 @@ class TransformersNetwork(FamilyNetwork):
             taken.append(features)
             return features.new_zeros(len(features), 1, self.shape.vocab_size)
 
-        with _computing_as(self.head_layer, take_features):
+        with _replacing_forward(self.head_layer, take_features):
             output = self._run(tokens, **inputs)
         return taken[0], output
 
@@ -223,16 +240,17 @@ class TransformersNetwork(FamilyNetwork):
 
     @torch.no_grad()
     def _measured_head(self) -> Head | None:
-        """Find what the model does to its last layer's output, by giving it a made-up one.
+        """Find how the model turns its last layer's output into logits, so that `Head` can do so.
 
-        None unless that is a scaling and a soft cap, and no more.
+        The layer is made to return made-up scores, which are compared with the logits. Return None
+        if the model does more to them than a scaling and a soft cap.
         """
         scores = torch.linspace(-100, 100, _TRIED_TOKENS * self.shape.vocab_size, device="cpu")
         scores = scores.view(1, _TRIED_TOKENS, -1)
         # These two show the scale and the cap. All the others then test what has been found.
         scores[0, 0, 0] = _FAINT_LOGIT
         scores[0, 0, 1] = _HUGE_LOGIT
-        with evaluating(self), _computing_as(self.head_layer, lambda _: scores.clone()):
+        with evaluating(self), _replacing_forward(self.head_layer, lambda _: scores.clone()):
             logits = self(self._trial_tokens())
         if logits.shape != scores.shape:
             return None
@@ -245,30 +263,38 @@ class TransformersNetwork(FamilyNetwork):
 
     @torch.no_grad()
     def _outputs_by_layer(self) -> dict[nn.Module, Any]:
-        """Run the model, and return the output of each layer that it calls."""
+        """Run the model on a few tokens, and return the output of each layer that was called.
+
+        From this, `linear_layers` tells which layers can take an adapter. A layer that is missing
+        from the result has never had its `forward` called.
+        """
         outputs: dict[nn.Module, Any] = {}
 
-        def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+        def record_output(layer: nn.Module, inputs: Any, output: Any) -> None:
             outputs[layer] = output
 
+        # Each layer gets a hook for this one pass. Leaving the stack removes them all.
         with ExitStack() as hooks, hf_models.quiet_and_offline(), evaluating(self):
             for layer in self.model.modules():
-                hooks.enter_context(layer.register_forward_hook(note))
+                hooks.enter_context(layer.register_forward_hook(record_output))
             self(self._trial_tokens())
         return outputs
 
 
 def _is_product(layer: nn.Linear | Conv1D, output: Any) -> bool:
-    """Tell by its shape whether a linear layer's output is the product with its whole weight."""
-    width = layer.out_features if isinstance(layer, nn.Linear) else layer.nf
+    """Tell by its shape whether a linear layer's output is the product with its whole weight.
+
+    `output` is None for a layer that was never called, and that is no product.
+    """
+    width = layer.out_features if isinstance(layer, nn.Linear) else layer.nf  # Conv1D's outputs
     return isinstance(output, Tensor) and output.size(-1) == width
 
 
 @contextmanager
-def _computing_as(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Replace a layer's computation for a block."""
+def _replacing_forward(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Have a layer run `forward` in place of its own, inside the `with` block."""
     layer.forward = forward
     try:
         yield
     finally:
-        del layer.forward
+        del layer.forward  # which uncovers the method of its class

@@ -31,7 +31,10 @@ class Repository:
         self._is_offline = False
 
     def file(self, filename: str, retries: bool = True) -> Path:
-        """Return the local path of a file that the model must have, and fetch it if need be."""
+        """Return the local path of a file that the model must have, and fetch it if need be.
+
+        Without `retries`, a hub that is out of reach is given up on at once.
+        """
         if not self.folder.is_dir():
             return fetch(self.name, filename, self._remedy, retries)
         if not (self.folder / filename).is_file():
@@ -41,8 +44,9 @@ class Repository:
     def optional_file(self, filename: str, must_know: bool = True) -> Path | None:
         """Return the local path of a file that a model may lack, or None if this one lacks it.
 
-        While the hub cannot be reached, a file that was never asked for may or may not exist.
-        With `must_know` that is refused. Without it, the model is taken to lack the file.
+        While the hub cannot be reached, a file that was never asked for may or may not exist. With
+        `must_know`, that doubt raises `Unreachable`. Without it, the model is taken to lack the
+        file.
         """
         try:
             if not self._is_offline or is_fetched(self.name, filename):
@@ -52,6 +56,7 @@ class Repository:
             return None
         except Unreachable:
             self._is_offline = True  # so that the hub is waited for only once
+        # Only a hub that is out of reach leads here.
         if must_know and not self._is_known_absent(filename):
             raise Unreachable(
                 f"The {filename} of {self.name} could not be fetched, since the Hugging Face hub "
@@ -70,14 +75,18 @@ class Repository:
                 self._absence_mark(filename).touch()
 
     def _is_known_absent(self, filename: str) -> bool:
-        """Tell whether the hub has said before that it lacks this file, which is not fetched."""
+        """Tell whether the hub has said before that it lacks this file.
+
+        It is asked only of a file that has not been fetched, so any cached answer is a no.
+        """
         return bool(_cached_answer(self.name, filename)) or self._absence_mark(filename).exists()
 
     def _absence_mark(self, filename: str) -> Path:
+        """Return the path of the empty file by which our cache notes that the hub lacks a file."""
         return cache.entry("downloads", f"{cache.key(self.name, filename)}.absent")
 
     def read_json(self, file: Path | None) -> dict[str, Any]:
-        """Parse one of its files. One that it lacks, given as None, reads as empty."""
+        """Parse a JSON file of the model. None, for a file that it lacks, reads as empty."""
         if file is None:
             return {}
         try:
@@ -105,7 +114,10 @@ def is_fetched(name: str, filename: str) -> bool:
 
 
 def fetch(name: str, filename: str, remedy: str, retries: bool = True) -> Path:
-    """Return the local path of one file of the repository `name`, or say why there is none."""
+    """Return the local path of one file of the repository `name`, and download it if need be.
+
+    Raise `NoSuchFile` or `Unreachable` if there is none, with `remedy` as the last sentence.
+    """
     not_a_name = UserError(f"{name} is neither a path here nor a hub name. {remedy}")
     if not is_hub_name(name):
         raise not_a_name
@@ -136,7 +148,10 @@ def fetch(name: str, filename: str, remedy: str, retries: bool = True) -> Path:
 
 
 def _download(name: str, filename: str, retries: bool) -> Path | None:
-    """Download a file, unless the hub has answered for it before. None if it had no such file."""
+    """Return a file's path in the hub's cache, and download the file if the hub was never asked.
+
+    None means that the cache remembers that the hub has no such file.
+    """
     import huggingface_hub
     from huggingface_hub.errors import RemoteEntryNotFoundError
 

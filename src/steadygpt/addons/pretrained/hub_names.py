@@ -43,6 +43,7 @@ def is_hub_name(name: str) -> bool:
     if not _OWNER_AND_NAME.fullmatch(name):
         return False
     owner, model = name.split("/")
+    # It looks like a path: into the folder of the runs or another folder here, or to a run's file.
     if owner == LOGS or os.path.isdir(owner) or _LOCAL_NAME.fullmatch(model):
         return False
     # The folder's name may be mistyped, as in `modls/mine` where `models/mine` exists.

@@ -21,20 +21,24 @@ _TRIED_VOCABULARY = 16
 
 
 def exact_architecture(config: Config) -> Architecture | None:
-    """Return the shape of the GPT that computes this config's model, or None if none does."""
+    """Return the shape of the GPT that computes this config's model, or None if none does.
+
+    A model with such a shape runs as our GPT. Any other runs as transformers' own model.
+    """
     if config.model_type not in CLASSES:
         return None
     try:
         shape = _read_gpt2(config) if config.model_type == "gpt2" else _read_modern(config)
-        ours = to_config(shape, config.model_type) if shape else None
+        our_config = to_config(shape, config.model_type) if shape else None
     except (UserError, KeyError):  # our GPT cannot have these sizes, or a scaling lacks a number
         return None
-    if ours and _computes_the_same(config, hf_models.read_config(ours, "our GPT")):
+    if our_config and _computes_the_same(config, hf_models.read_config(our_config, "our GPT")):
         return shape
     return None
 
 
 def _read_gpt2(config: Config) -> Architecture:
+    """Read a GPT-2's config as our GPT's shape."""
     return Architecture(
         vocab_size=config.vocab_size,
         context_length=config.n_positions,
@@ -50,7 +54,11 @@ def _read_gpt2(config: Config) -> Architecture:
 
 
 def _read_modern(config: Config) -> Architecture | None:
-    """Read a Llama or a Qwen. None if it differs from our GPT late in a text, past any trial."""
+    """Read a Llama's or a Qwen's config as our GPT's shape.
+
+    Return None for a sliding window, or a RoPE scaling other than Llama 3's. Our GPT has neither,
+    and the trial on a few tokens would not show the difference.
+    """
     config.standardize_rope_params()  # as building the model would
     rope = config.rope_parameters
     is_scaled = rope["rope_type"] == "llama3"
@@ -80,14 +88,17 @@ def _read_modern(config: Config) -> Architecture | None:
 
 @torch.no_grad()
 def _computes_the_same(stated: Config, ours: Config) -> bool:
-    """Compare the logits of two configs, in tiny models with the same random weights.
+    """Tell whether two configs give the same logits, in tiny models with the same random weights.
 
-    A number that ours lacks might be a length, and act only on a longer text than is tried. So
-    transformers must not read it at all.
+    `stated` is the model's own config, and `ours` is the one written from our GPT's shape.
+
+    A value that only `stated` has might be a length, which acts only on a longer text than is
+    tried. So each key that transformers reads is noted, and reading such a value counts as a
+    difference.
     """
-    # The trial itself judges a key that is only on or off, and `_read_modern` the rope scaling.
-    more_than_switches = {key for key, value in vars(stated).items() if value and value is not True}
-    unknown_keys = more_than_switches - vars(ours).keys() - set(ROPE_SCALING)
+    # Flags are exempt, since the logits show their effect. `_read_modern` has checked the scaling.
+    keys_with_values = {key for key, value in vars(stated).items() if value and value is not True}
+    unknown_keys = keys_with_values - vars(ours).keys() - set(ROPE_SCALING)
     tokens = torch.arange(min(_TRIED_TOKENS, ours.max_position_embeddings)).unsqueeze(0)
     read_keys = set()
     read_attribute: Any = type(stated).__getattribute__
@@ -113,7 +124,10 @@ def _computes_the_same(stated: Config, ours: Config) -> bool:
 
 
 def _miniature(config: Config) -> Model:
-    """Build a config's model in fp64, with few tokens and narrow layers."""
+    """Build a config's model in fp64, with few tokens and narrow layers.
+
+    It is cheap to run, and precise enough to show any difference in what is computed.
+    """
     tiny = deepcopy(config)
     tiny.vocab_size = _TRIED_VOCABULARY
     tiny.pad_token_id = None  # which would lie outside that vocabulary

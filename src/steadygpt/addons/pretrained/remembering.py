@@ -13,7 +13,11 @@ from steadygpt.support.files import write_text
 
 
 def remembered(question: list[Any], ask: Callable[[], Any]) -> Any:
-    """Return the JSON value that `ask` gives, which depends on nothing but the `question`."""
+    """Return what `ask` gives, from the cache if it has been asked before.
+
+    `question` is the cache's key, so it must hold all that the answer depends on. The answer must
+    be a JSON value.
+    """
     name = f"{cache.key(question, version('transformers'), __version__)}.json"
     with suppress(OSError, UserError, ValueError):  # it has not been asked, or the file is damaged
         return json.loads(cache.entry("downloads", name).read_bytes())

@@ -2,6 +2,9 @@
 
 The files beside a `tokenizer.json` add to it. They are applied in transformers' order of
 precedence, so that a text gets the ids that it gets there.
+
+A definition is the text of a `tokenizer.json`, and a spec is that text parsed. The settings are
+those of `tokenizer_config.json`.
 """
 
 import json
@@ -49,6 +52,7 @@ def tokenizer_of(name: str) -> Tokenizer:
         if path.name == "merges.txt":
             model = tokenizers.models.BPE.from_file(str(path.with_name("vocab.json")), str(path))
             definition = byte_level_tokenizer(model).to_str()
+            # As in transformers' GPT-2, which makes end-of-text a special token by this default.
             settings = {"unk_token": END_OF_TEXT} | settings
         else:
             definition = path.read_bytes().decode("utf-8-sig")
@@ -59,23 +63,23 @@ def tokenizer_of(name: str) -> Tokenizer:
 
 
 def _without_tokens_past_model(definition: str, files: Repository) -> str:
-    """Drop the added tokens that the model has no row for.
+    """Drop the added tokens whose ids lie beyond the model's embedding.
 
-    Gemma 3's models for text alone come with the tokenizer of those for images, which has one more.
+    Gemma 3's text models come with the tokenizer of its image models, which has one more token.
     """
     vocab_size = files.read_json(files.optional_file("config.json")).get("vocab_size")
     if not isinstance(vocab_size, int):  # a multimodal model states it only for its text model
         return definition
     spec = json.loads(definition)
     known_tokens = [token for token in spec["added_tokens"] if token["id"] < vocab_size]
-    if known_tokens == spec["added_tokens"]:
+    if known_tokens == spec["added_tokens"]:  # the very same text keeps its place in the cache
         return definition
     return json.dumps(spec | {"added_tokens": known_tokens})
 
 
 def _main_file(files: Repository) -> Path:
     """Return the `tokenizer.json`, or the `merges.txt` of a folder in GPT-2's older form."""
-    if not files.folder.is_dir():
+    if not files.folder.is_dir():  # it is a name of the hub
         return files.file("tokenizer.json")
     whole = files.folder / "tokenizer.json"
     merges = files.folder / "merges.txt"
@@ -90,6 +94,7 @@ def read_settings(files: Repository, must_know: bool) -> Settings:
     settings = files.read_json(files.optional_file("tokenizer_config.json", must_know))
     is_older_form = "added_tokens_decoder" not in settings
     if is_older_form:
+        # Once the end token is known, the two other files may be done without.
         must_know = must_know and "eos_token" not in settings
         settings |= files.read_json(files.optional_file("special_tokens_map.json", must_know))
         added_ids = files.read_json(files.optional_file("added_tokens.json", must_know))
@@ -133,7 +138,10 @@ def _special_tokens(settings: Settings) -> list[Any]:
 
 
 def _text_of(token: Any) -> Any:
-    """Return the text of a token, or of each in a list. One may be {"content": "<s>", ...}."""
+    """Return the text of a token, or the texts of a list of tokens.
+
+    A token is stated as its text, or as a dict like {"content": "<s>", "lstrip": false}.
+    """
     if isinstance(token, list):
         return [_text_of(item) for item in token]
     return token["content"] if isinstance(token, dict) else token
@@ -149,15 +157,17 @@ def _with_settings(definition: str, settings: Settings) -> str:
     byte_level_step = _byte_level_step(spec)
     wants_prefix_space = settings.get("add_prefix_space")
 
-    # A Llama 3, which is byte-level, may state this class wrongly.
+    # transformers' LlamaTokenizer replaces the file's steps by SentencePiece's. A Llama 3 may state
+    # that class too, but is byte-level and keeps its own.
     if class_name == "LlamaTokenizer" and not byte_level_step:
         spec |= _sentencepiece_steps(wants_prefix_space is not False, bool(settings.get("legacy")))
         spec["model"] |= {"byte_fallback": True, "fuse_unk": True}
         definition = json.dumps(spec)
     elif byte_level_step and class_name not in _CLASSES_TAKING_IT_AS_SAVED:
+        # In these classes the setting overrules the file. None, for unstated, equals neither value.
         opposite_of_saved = not byte_level_step["add_prefix_space"]
         if wants_prefix_space == opposite_of_saved:
-            byte_level_step["add_prefix_space"] = wants_prefix_space
+            byte_level_step["add_prefix_space"] = wants_prefix_space  # a part of `spec`
             definition = json.dumps(spec)
 
     new_tokens = _tokens_to_add(spec, settings)

@@ -1,4 +1,9 @@
-"""The whole plan of one of our own runs: its outline, and all else that the checks ask about."""
+"""Describing one of our own runs as a `Plan`, the record of facts that the review checks.
+
+`with_outline` fills in the run's outline, and this file adds all else that the checks ask about. A
+review may be of a text that is not on this machine, of which `plan.unique_tokens` states the size.
+The card has the counts of a prepared text, and a window is one training sequence.
+"""
 
 import sys
 from dataclasses import replace
@@ -38,7 +43,8 @@ def plan_of(run: Run) -> Plan:
         tokens_per_window = run.state.tokens_per_window
     else:
         _add_absent_text(plan, run.data)
-        length = run.state.planned = _length_without_text(plan, run)
+        length = _length_without_text(plan, run)
+        run.state.planned = length  # since no loader is there to plan the steps from
         tokens_per_window = run.data.context_length
 
     plan = with_outline(plan, run, length)
@@ -86,7 +92,10 @@ def _length_without_text(plan: Plan, run: Run) -> RunLength:
 
 
 def _add_network(plan: Plan, run: Run) -> None:
-    """Fill in the network's sizes. One of the user's own tells only its first embedding's width."""
+    """Fill in the network's sizes.
+
+    Of a network of the user's own, only the width is known: that of its first embedding.
+    """
     plan.vocab_size = run.module.hparams["vocab_size"]
     plan.init_from = run.settings["model"].get("init_from")
     network = run.module.network
@@ -144,7 +153,11 @@ def count_unseen_tokens(corpus: Corpus) -> int:
 
 
 def check_memory_alone(plan: Plan, device: torch.device) -> Finding:
-    """Check that one process's batch fits, unsharded, on a device here, so that it can be timed."""
+    """Check that one process's batch fits on this device, with nothing sharded.
+
+    Timing a step needs that: it runs here in a single process, whatever hardware the plan is for.
+    The user's reasons for waiving checks do not count.
+    """
     alone = replace(plan, nodes=1, devices_per_node=1, zero_stage=0, reasons={})
     if device.type == "cpu":
         alone.precision = "fp32"

@@ -47,7 +47,10 @@ class SmallTextDataSettings:
 
 
 def may_relate_tokens(settings: ModelSettings) -> bool:
-    """Tell whether `model.related_tokens` is on, or is left to the vocabulary's size."""
+    """Tell whether `model.related_tokens` is on, or is `auto` under Muon.
+
+    With `auto`, the vocabulary's size decides later, once there is a tokenizer.
+    """
     related = settings.get("related_tokens")
     return related is True or (related == "auto" and settings.get("optimizer") == "muon")
 
@@ -73,7 +76,7 @@ class SmallText(Addon, AugmentsText, ChangesNetwork, AddsCallbacks, AddsCallback
             sample_softmax_of(network, settings["sampled_softmax"])
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
-        """Add its callbacks to a run that may use any of the three."""
+        """Return the callbacks, if the run may use any of the add-on's three methods."""
         is_estimated = settings.model.get("sampled_softmax")
         is_augmented = settings.data.get("bpe_dropout")
         is_used = is_estimated or is_augmented or may_relate_tokens(settings.model)

@@ -28,6 +28,7 @@ class BpeDropout:
     def __call__(self, tokens: Indices, seed: tuple[int, ...]) -> Indices:
         """Split each token at the rate, and then each new part, until a round splits none."""
         generator = np.random.default_rng(seed)
+        # Each token gets one chance to be split. After a round, only the new parts are untried.
         is_untried = np.ones(len(tokens), bool)
         while True:
             has_parts = self.parts[tokens, 0] > NO_PART
@@ -43,12 +44,15 @@ class BpeDropout:
 
 
 def _merged_from(tokenizer: Tokenizer) -> Indices:
-    """Return each token's left and right part, by its first merge, or `NO_PART` twice."""
+    """Return the two tokens that each token was merged from, as (vocab_size, 2).
+
+    A token that no merge makes, or a special one, has `NO_PART` twice.
+    """
     spec = json.loads(tokenizer.definition)
     vocab = spec["model"]["vocab"]
     merges = merge_pairs(spec) if "merges" in spec["model"] else []
     parts = np.full((tokenizer.vocab_size, 2), NO_PART)
-    for merge in reversed(merges):
+    for merge in reversed(merges):  # so that the first merge which makes a token is the one kept
         left, _, right = merge.partition(" ")
         if {left, right, left + right} <= vocab.keys():
             parts[vocab[left + right]] = vocab[left], vocab[right]

@@ -15,12 +15,16 @@ class NoEffectNotices(Callback):
     """Both depend on the user's loader and loss, so only the run itself shows whether they act."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """Warn if the loader's windows do not go through BPE dropout."""
+        """Warn if the loader's windows do not go through BPE dropout.
+
+        Also note whether to watch the first step for the sampled softmax.
+        """
         is_first = trainer.is_global_zero
         self._awaits_sampling = is_first and bool(pl_module.hparams.get("sampled_softmax"))
         text = text_of(trainer)
         stream = state_of(trainer).stream
         asks_for_dropout = text and vars(text.settings)["bpe_dropout"]
+        # The stream describes the training loader. Its share is that of the run with BPE dropout.
         if is_first and asks_for_dropout and not (stream and stream.augmented_share):
             log.warning(
                 "No effect, since it needs plain text, a BPE tokenizer and a StepSampler: "
@@ -28,7 +32,7 @@ class NoEffectNotices(Callback):
             )
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
-        """Warn after the first step if its loss has gone around the sampled softmax."""
+        """Warn after the first step if its loss has not called the sampled softmax."""
         if not self._awaits_sampling:
             return
         self._awaits_sampling = False

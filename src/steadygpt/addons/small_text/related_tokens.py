@@ -31,10 +31,15 @@ class Relatives:
     """Groups of tokens that are spelled alike. Each token is in one group of each kind."""
 
     def __init__(self, spellings: Sequence[Sequence[Hashable]], device: torch.device) -> None:
-        """Number the groups. `spellings` has each token's key for each kind of group."""
+        """Number the groups, and index them for `share`.
+
+        `spellings` has a list of keys for each token, one for each kind of group, like its first
+        letter and its first two. Tokens with the same key of a kind form a group.
+        """
         numbers: dict[Hashable, int] = {}  # by the kind and the key
         rows = []
         for keys in spellings:
+            # `enumerate` pairs each key with its kind. A pair that is new gets the next number.
             rows.append([numbers.setdefault(group, len(numbers)) for group in enumerate(keys)])
         self.groups = torch.tensor(rows, device=device)  # (tokens, kinds)
 
@@ -47,6 +52,8 @@ class Relatives:
 
     def share(self, gradient: Tensor) -> Tensor:
         """Compute what each row of a gradient (rows, emb_dim) gets from its token's groups."""
+        # Sum the gradients of each group's tokens, and then the weighted sums of each token's
+        # groups.
         group_sums = F.embedding_bag(self.members, gradient, self.firsts, mode="sum")
         shared = F.embedding_bag(self.groups, group_sums.mul_(self.weights), mode="sum")
         padding_rows = len(gradient) - len(shared)  # which are no tokens, and get nothing
@@ -81,12 +88,18 @@ class RelatedTokens(Callback):
 
 
 def _keys(text: str, affixes: list[str]) -> list[str]:
-    """List what makes a token's groups: its affixes, and its word without case or spaces."""
+    """List what makes a token's groups: its affixes, and its word without case or spaces.
+
+    `affixes` are the token's first or last one, two and three letters.
+    """
     return [*affixes, text.strip().lower()]
 
 
 def _tokenizer_to_relate(module: Any) -> Tokenizer | None:
-    """Return the module's tokenizer if its tokens are to be related. Refuse a wish that fails."""
+    """Return the module's tokenizer if its tokens are to share gradients, and else None.
+
+    If that cannot be done, `related_tokens: true` is refused, and `auto` does without.
+    """
     if not (is_gpt_module(module) and may_relate_tokens(module.hparams)):
         return None
     is_demanded = module.hparams["related_tokens"] is True

@@ -18,7 +18,9 @@ SAMPLED_VOCAB_MULTIPLE = 128
 def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float) -> Tensor:
     """Estimate `head_loss` from the batch's targets and a random share of the other tokens.
 
-    Each of those stands for 1 / share, so the softmax's denominator is right on average.
+    Each sampled token stands for 1 / share tokens, so the softmax's denominator is right on
+    average. `features` are (n, dim), the head's `weight` is (vocab, dim), and `targets` are (n,),
+    with a negative one not scored.
     """
     # Draw the tokens. A target is always among them.
     chances = torch.full((len(weight),), share, device=weight.device)  # (vocab,)
@@ -41,7 +43,10 @@ def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float
 
 @dataclass
 class SampledSoftmax:
-    """A head's `estimated_loss`. It notes that it was called, since a changed loss may not."""
+    """A head's `estimated_loss`, which the head calls in training in place of the exact loss.
+
+    A loss of the user's own may never call it. `was_called` lets the run warn of that.
+    """
 
     share: float
     was_called: bool = False

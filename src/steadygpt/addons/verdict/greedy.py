@@ -2,6 +2,8 @@
 
 Greedy writing goes on with a text for as long as the likeliest next token is the true one. So one
 forward pass over the text shows all that the model would recite of it, and nothing is sampled.
+
+An excerpt is a stretch of that text. It is cut into windows that fit the model's context.
 """
 
 from collections.abc import Iterator
@@ -54,7 +56,11 @@ def right_tokens(model: LanguageModel, excerpts: list[Excerpt]) -> list[Flags]:
 
 
 def _cut_into_windows(model: LanguageModel, excerpt: Excerpt, number: int) -> Iterator[_Window]:
-    """Yield windows that predict each token but the first once. They overlap by a lead-in."""
+    """Cut an excerpt into windows that together predict each token but the first, once.
+
+    A window begins with the last tokens of the one before, its lead-in, so that its first new token
+    has some context. `number` is the excerpt's place in the caller's list.
+    """
     lead_in = min(LEAD_IN_TOKENS, model.context_length // 2)
     start = 0
     first_predicted = 1
@@ -62,7 +68,7 @@ def _cut_into_windows(model: LanguageModel, excerpt: Excerpt, number: int) -> It
         end = min(start + model.context_length, len(excerpt.tokens) - 1)
         inputs = torch.tensor(excerpt.tokens[start:end].tolist())
         if model.tokenizer.opening and not excerpt.is_chat:
-            inputs[0] = model.tokenizer.opening[0]  # like Llama's BOS, as in training
+            inputs[0] = model.tokenizer.opening[0]  # as in training, it begins with the BOS
         yield _Window(number, inputs, np.arange(first_predicted, end + 1))
         first_predicted = end + 1
         start = end - lead_in
@@ -81,12 +87,16 @@ def _predict(model: LanguageModel, windows: list[_Window]) -> list[tuple[_Window
             likeliest = _likeliest(model.network, inputs.to(device), model.tokenizer.vocab_size)
             for window, row in zip(batch, likeliest.cpu().numpy(), strict=True):
                 end = len(window.inputs)  # the rest of the row is padding
+                # The outputs before those of its positions belong to the lead-in.
                 predictions.append((window, row[end - len(window.positions) : end]))
     return predictions
 
 
 def _likeliest(network: nn.Module, inputs: Tensor, vocab_size: int) -> Tensor:
-    """Return the likeliest next token, (batch, time), for inputs (batch, time)."""
+    """Return the likeliest next token, (batch, time), for inputs (batch, time).
+
+    Logits beyond `vocab_size` are padding, and are never chosen.
+    """
     is_sharded = hasattr(network, "reshard")  # its weights are gathered only in its `forward`
     if is_sharded or not splits_at_head(network):
         return network(inputs)[..., :vocab_size].argmax(-1)

@@ -1,4 +1,10 @@
-"""Measuring whether a run's model is any good, in a small share of the run's time."""
+"""Measuring whether a run's model is any good, in a small share of the run's time.
+
+The verdict holds the model's best validation against a baseline, which is an n-gram model of the
+same text. It also says how much training text the model recites, and how much held-out text it had
+seen. A base is the model that a fine-tune began from. A launch is one start of the command, of
+which a resumed run has several. A window is one scored sequence.
+"""
 
 import math
 import time
@@ -92,7 +98,7 @@ def judge(run: "Run", outcome: Outcome) -> Verdict:
     """Measure the model of a run that has ended.
 
     Every process must call this, since under FSDP each has only a part of the weights. Only the
-    first one's verdict is whole.
+    first process's verdict is whole. `verdict.left_out` gets the reason for each missing part.
     """
     verdict = Verdict(bits_per_byte=outcome.best.get("val_bits_per_byte"))
     text = text_of(run.trainer)
@@ -119,6 +125,8 @@ def _leaving_out_on_failure(verdict: Verdict, part: str) -> Iterator[None]:
 
 def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome) -> None:
     """Check how much of its training text the run's model recites."""
+    # A run that ended in an earlier launch has only its checkpoint, from which nothing but our own
+    # network can be built. A run that has just trained has its module.
     if outcome.checkpoint and outcome.checkpoint.is_stock:
         from steadygpt.inference.loading import build
 
@@ -135,17 +143,24 @@ def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Out
     recitation = measure_recitation(model, text.corpus, token_count)
     # Whoever turns the samples off wants none of the text to be shown.
     verdict.add_recitation(recitation, may_quote=bool(run.settings["sample"]["max_new_tokens"]))
-    # A best checkpoint's weights are put back when `fit` ends.
+    # The model that was checked is the best one if that is also the last, or if it has a
+    # checkpoint, whose weights are put back when `fit` ends.
     verdict.checked_best = outcome.best.get("step") == outcome.step or outcome.has_best_checkpoint
 
 
 def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome) -> None:
-    """Add what the best validation is held against: leaks, the start, and the baseline."""
+    """Add to the verdict what the best validation's score is compared with.
+
+    Those are the held-out text that the model may have seen, a fine-tune's score before it began,
+    and the baseline's score on the same windows.
+    """
     epochs = [epoch for launch in outcome.launches for epoch in launch.epochs]
-    seconds = allowance(sum(sum(epoch.seconds.values()) for epoch in epochs))
+    run_seconds = sum(sum(epoch.seconds.values()) for epoch in epochs)
+    seconds = allowance(run_seconds)
     deadline = time.perf_counter() + seconds
 
-    # A resume may have turned validation off. The earlier ones then count as whole.
+    # A resume may have turned validation off, so that it scores no windows. The earlier
+    # validations are then taken to have scored all.
     all_windows = len(text.scoring_windows("val"))
     windows = scored_windows(run.trainer, text) or all_windows
     verdict.scored_share = windows / all_windows
@@ -156,10 +171,11 @@ def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Ou
 
         with _leaving_out_on_failure(verdict, "base"):
             add_seen_by_base(verdict, run, text, seconds / 3)
-    else:
+    else:  # from scratch, there is no base that could have seen any text
         verdict.seen_by_base = 0.0
         verdict.base_recites = False
 
+    # A run on preference pairs is judged by the loss of its chosen answers.
     verdict.chosen_loss = outcome.best.get("val_chosen_loss")
     verdict.initial_chosen_loss = outcome.best.get("val_initial_chosen_loss")
     if verdict.bits_per_byte is None:

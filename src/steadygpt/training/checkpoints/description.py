@@ -1,6 +1,9 @@
 """What a checkpoint says of its model, so that it can be used with nothing else.
 
-With it comes a probe of the logits, and a network that does not give them is refused.
+The description is in `extras`, the checkpoint's entry under `OUR_KEY`. It has a probe: a record of
+the logits that the model gives for a few tokens. A network that loads the weights and gives other
+logits is another model, and is refused. A stock module is ours, with nothing overridden or
+replaced.
 """
 
 import hashlib
@@ -52,7 +55,8 @@ class Description(Callback):
     """Describes the model in each checkpoint, and checks a loaded one against its description."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._code = code_hash(pl_module, with_helpers=True)  # now, since a file may be edited
+        """Hash the user's code now, since its files may be edited while the run trains."""
+        self._code = code_hash(pl_module, with_helpers=True)
         self._probe_to_check: Probe | None = None
 
     def on_save_checkpoint(
@@ -114,6 +118,7 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
             checkpoint[OUR_KEY] |= addon.describe(module.hparams)
     _describe_data(module.trainer, extras)
     _describe_progress(module, extras)
+    # A probe of the module would not fit the averaged weights that such a checkpoint holds.
     probe = None if _AVERAGING_KEY in checkpoint else _take_probe(module)
     extras["probe"] = asdict(probe) if probe else None
 
@@ -123,7 +128,10 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
 
 
 def describe_if_missing(module: LightningModule, checkpoint: dict[str, Any]) -> None:
-    """Describe the module where no `Description` has, as in a save of the weights alone."""
+    """Describe the module in a checkpoint, unless the `Description` callback has done so.
+
+    Lightning calls no callback when it saves the weights alone, so the module calls this itself.
+    """
     if "format_version" not in checkpoint.get(OUR_KEY, {}):
         describe(module, checkpoint)
 
@@ -134,6 +142,7 @@ def _require_finite(module: LightningModule) -> None:
     if logger:
         logger.steps.catch_up()  # which checks the steps whose numbers it has not read yet
     # A finite gradient can still make an update overflow.
+    # A sum is finite only if all of a weight's values are.
     is_finite = all(local_shard(weight.detach()).sum().isfinite() for weight in module.parameters())
     if distributed.in_any(not is_finite):
         raise Diverged("weights", module.trainer.global_step)
@@ -159,7 +168,7 @@ def _describe_data(trainer: Trainer, extras: "Extras") -> None:
 def _describe_progress(module: Any, extras: "Extras") -> None:
     """Add the schedule of the learning rate, the best scores so far, and those of this step."""
     trainer = module.trainer
-    horizon = state_of(trainer).horizon
+    horizon = state_of(trainer).horizon  # the steps that the run began with, or 0
     extras["schedule"] = None
     if horizon and hasattr(module, "plan_schedule"):
         extras["schedule"] = asdict(module.plan_schedule(0, horizon))
@@ -169,7 +178,11 @@ def _describe_progress(module: Any, extras: "Extras") -> None:
 
 
 def _take_probe(module: LightningModule) -> Probe | None:
-    """Take a probe, or return None if the module does not give the same logits each time."""
+    """Record the module's logits for a few tokens, as the checkpoint's probe.
+
+    Return None if that fails, or if a module of the user's own gives other logits a second time.
+    Such a probe would refuse the right network.
+    """
     text = text_of(module.trainer)
     sizes: Any = text or module.hparams
     end_of_text = text.corpus.tokenizer.end_of_text if text else None
@@ -186,7 +199,9 @@ def _take_probe(module: LightningModule) -> Probe | None:
 
 
 def take_description(module: Any, checkpoint: dict[str, Any]) -> None:
-    """Complete a checkpoint that Lightning is loading, with any weights that are stored beside it.
+    """Give a checkpoint that Lightning is loading any frozen weights that are stored beside it.
+
+    A LoRA run stores those once for all its checkpoints.
 
     `load_from_checkpoint` has no Trainer, and so no `Description`. There this also gives the module
     its tokenizer, and has the probe checked.
@@ -225,7 +240,8 @@ def _may_have_state(module: LightningModule) -> bool:
 def code_hash(module: LightningModule, with_helpers: bool = False) -> str | None:
     """Hash the files that define the user's own module and layers, which git may not know.
 
-    `with_helpers` adds the files that those import, and ours that the layers build on. Returns None
+    A checkpoint and `run.json` record it, to tell later whether the code has been edited.
+    `with_helpers` adds the files that those import, and ours that the layers build on. Return None
     if the user has no such class, or if the hash could miss an edit.
     """
     class_files = _files_of_classes(module)
@@ -265,7 +281,11 @@ def _files_imported_by(files: set[str]) -> set[str]:
 
 
 def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings without secrets, and without objects that a weights-only load refuses."""
+    """Return the settings in a form that is safe to store.
+
+    Paths become strings, and secrets are scrubbed. Any other object is dropped, since `torch.load`
+    with `weights_only` would refuse the whole checkpoint for it.
+    """
     plain = {}
     for name, value in settings.items():
         if isinstance(value, PurePath):

@@ -1,4 +1,8 @@
-"""Whether a run is compiled, which other fast paths it takes, and setting a network up for them."""
+"""Whether a run is compiled, which other fast paths it takes, and setting a network up for them.
+
+A fast path is a quicker way to compute the same numbers. `FastPaths` lists them. A trial before
+training compares each with the plain way, and leaves out any that differs.
+"""
 
 import importlib.util
 import os
@@ -112,7 +116,10 @@ class FastPaths:
         return {"taken": self.taken, "left_out": dict(self.left_out)}
 
     def resuming(self, recorded: Mapping[str, Any]) -> "FastPaths":
-        """Keep only the paths that the resumed run had, and note those that it loses here."""
+        """Return the paths for a resumed run: those that it had before and that also work here.
+
+        `recorded` is its checkpoint's `as_recorded`. A path that it loses is listed in `left_out`.
+        """
         known_here = {*self.taken, *self.left_out}
         lost = set(recorded["taken"]) - known_here
         reasons = dict.fromkeys(lost, "it does not apply here") | recorded["left_out"]
@@ -128,7 +135,8 @@ class FastPaths:
             # Stated here too, since the backward pass is compiled later, on another thread.
             compile_options["options"] = {"deterministic": True}
         if not isinstance(network, GPT):
-            # The loss of a model of another family goes around its `forward`.
+            # Any other network can only be compiled. For a model of transformers that means its
+            # blocks, since its loss does not call the network's `forward`.
             parts = network.blocks if isinstance(network, FamilyNetwork) else [network]
             if self.compiled:
                 for part in parts:
@@ -137,7 +145,8 @@ class FastPaths:
 
         if isinstance(network.head, kernels.Head):
             network.head.one_pass = self.one_pass_loss
-        # An earlier call, which may have turned cuDNN on, has given each block its own `forward`.
+        # An earlier call may have turned cuDNN on, which must then be undone. Such a call shows by
+        # the `forward` that it has set on each block.
         was_set_up = any("forward" in vars(block) for block in network.blocks)
         if not (self.cudnn_attention or self.compiled or was_set_up):
             return
@@ -173,6 +182,7 @@ def available(
     """Return the paths that this process could take, before any trial.
 
     With `fast_gpu` at `auto` only CUDA has any, and `true` also gives those that a CPU can run.
+    `has_one_shape` says that all batches have the same size and length.
     """
     device = trainer.strategy.root_device
     is_cuda = device.type == "cuda"
@@ -189,7 +199,8 @@ def available(
     has_triton = can_launch_kernels and importlib.util.find_spec("triton") is not None
     # cuDNN plans its attention anew for each shape, in about a second, so batches must have one.
     suits_cudnn = has_one_shape and dtype.itemsize == 2
-    # FSDP gathers the weights anew for each batch. A step of one batch casts them once anyway.
+    # Casting once a step needs weights that stay, and FSDP gathers them anew for each batch. It
+    # gains nothing in a step of one batch.
     keeps_weights = not isinstance(trainer.strategy, ModelParallelStrategy)
     casts_often = trainer.precision.endswith("mixed") and trainer.accumulate_grad_batches > 1
     return FastPaths(

@@ -1,4 +1,8 @@
-"""Choosing a run's fast paths: those that every process has, and has tried before training."""
+"""Choosing a run's fast paths: those that every process has, and has tried before training.
+
+A fast path is a quicker way to compute the same numbers, like another attention kernel. The plain
+paths are the usual ways. A fault is the reason for which a path is left out.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +18,10 @@ from steadygpt.training.text.on_disk import batch_size_of, text_of
 
 
 def proved_paths(module: Any, compiled: bool) -> FastPaths:
-    """Return the fast paths that every process has, and has seen to agree with the plain ones."""
+    """Return the fast paths that every process has, and has seen to agree with the plain ones.
+
+    `compiled` says whether the run compiles its network. The paths that fail are in `left_out`.
+    """
     trainer = module.trainer
     has_one_shape = validation_shape(trainer) is not None
     wanted = available(module.network, trainer, compiled, module.hparams["fast_gpu"], has_one_shape)
@@ -53,7 +60,11 @@ def _find_faults(module: Any, wanted: FastPaths) -> dict[str, str]:
 
 
 def validation_shape(trainer: Trainer) -> tuple[int, int] | None:
-    """Return the (batch, time) of the validation batches, or None where it may vary."""
+    """Return the (batch, time) of the validation batches, or None where it may vary.
+
+    Compiled validation and cuDNN's attention pay only for a single shape. It may vary with chats,
+    and with any data of the user's own.
+    """
     text = text_of(trainer)
     if not text or text.card.has_examples:
         return None

@@ -1,4 +1,8 @@
-"""Whether a module takes the fused loss, which never holds all the logits."""
+"""Whether a module takes the fused loss, which never holds all the logits.
+
+It goes from the network's features straight to the cross-entropy. The plain loss computes the
+logits first, and the user may have edited that.
+"""
 
 import logging
 from collections.abc import Callable
@@ -20,9 +24,10 @@ log = logging.getLogger(__name__)
 
 
 def is_worth_fusing(module: Any) -> bool:
-    """Tell whether the network is a GPT with a large vocabulary, or one that estimates its loss.
+    """Tell whether the network gains from the fused loss, or needs it.
 
-    A model of another family always is, since its `loss` also has any loss of its experts.
+    A GPT gains if its vocabulary is large. A head with a sampled softmax (`estimated_loss`) acts
+    only through it. So does any loss of the experts, in a model that transformers runs.
     """
     if isinstance(module.network, FamilyNetwork):
         return True
@@ -33,7 +38,10 @@ def is_worth_fusing(module: Any) -> bool:
 
 
 def may_fuse_loss(module: Any, *losses: Loss) -> bool:
-    """Tell whether the fused loss is worth taking, and gives what the plain `losses` do."""
+    """Tell whether the fused loss is worth taking, and gives what the plain `losses` do.
+
+    `losses` are the module's methods that have both a fused branch and plain lines.
+    """
     if not is_worth_fusing(module):
         return False
     from steadygpt.training.devices.fused_trial import agrees_with_plain_lines

@@ -1,7 +1,11 @@
 """The trial that lets a module take the fused loss.
 
-Each function that has a fused branch runs on one batch, by that branch and by its plain lines. The
-two must make the same calls to torch and give the same numbers, or the run takes the plain lines.
+The fused loss gets the cross-entropy from the features and the head, without holding all the
+logits. The module's loss has a branch that takes it, and plain lines that compute the logits first.
+The user may edit the plain lines, and the fused branch would then ignore the edit.
+
+So each such function runs on one batch in both ways. The two must make the same calls to torch and
+give the same numbers, or the run takes the plain lines.
 """
 
 from copy import deepcopy
@@ -41,12 +45,13 @@ def agrees_with_plain_lines(module: Any, loss: Loss) -> bool:
         try:
             reseed(CPU, SEED_PLACE)
             gpt = module.network
-            if not isinstance(gpt, GPT):  # it has tried its own head, so any GPT tries the lines
+            # A model of transformers has checked its own head. A tiny GPT will do for the lines.
+            if not isinstance(gpt, GPT):
                 gpt = miniature(Architecture(vocab_size=32, context_length=TRIED_POSITIONS))
             batch = _trial_batch(gpt.shape.vocab_size)
             network = _stand_in(gpt)
             return _has_same_calls(loss, network, batch) and _has_same_numbers(loss, network, batch)
-        except Exception:  # an edit needs more than the trial has, and the plain lines are right
+        except Exception:  # an edit needs more than the trial has. The plain lines are always safe
             return False
 
 
@@ -119,7 +124,7 @@ def _has_same_numbers(loss: Loss, network: Any, batch: Any) -> bool:
 
 
 def _trial_batch(vocab_size: int) -> tuple[Tensor, Tensor]:
-    """Draw two rows of tokens, each with a target that is not scored."""
+    """Draw random inputs and targets, each (2, time). In each row, one target is not scored."""
     inputs, targets = torch.randint(vocab_size, (2, 2, TRIED_POSITIONS))
     targets[:, 1] = PADDING
     return inputs, targets

@@ -101,7 +101,10 @@ class ScoringInFp32(MixedPrecision):
 
 
 def device_here(accelerator: Any) -> torch.device | None:
-    """Return the device that `trainer.accelerator` means on this machine, if it has one."""
+    """Return the device that `trainer.accelerator` means on this machine, if it has one.
+
+    None means that it names a GPU that is not here, or an accelerator that we do not know.
+    """
     gpu = usable_gpu()
     if accelerator == "cpu":
         return CPU
@@ -137,7 +140,10 @@ def describe_hardware(trainer: Trainer) -> str:
 def speed_scalars(
     trainer: Trainer, network: nn.Module, tokens_per_second: float, context_length: int
 ) -> dict[str, float]:
-    """Return the speed to log, and on GPUs also the share of their peak FLOPs that it uses."""
+    """Return the speed to log, and on GPUs also the share of their peak FLOPs that it uses.
+
+    The result is empty if there is no speed to report.
+    """
     if not tokens_per_second:
         return {}
     scalars = {"tokens_per_second": tokens_per_second}

@@ -1,6 +1,8 @@
 """The trial before training: one batch goes through the fast paths and through the plain ones.
 
 It runs on a stand-in for the network, so the run's weights and gradients are never touched.
+
+A fast path is a quicker way to compute the same numbers, like another attention kernel.
 """
 
 from copy import deepcopy
@@ -44,6 +46,10 @@ class PathComparison:
     def __init__(
         self, module: Any, plain: FastPaths, validation_shape: tuple[int, int] | None
     ) -> None:
+        """Build the stand-in, set the tolerance, and run the batch through the `plain` paths.
+
+        `validation_shape` is the batches' (batch, time), or None if they vary.
+        """
         trainer = module.trainer
         self.device = trainer.strategy.root_device
         self.precision = trainer.precision_plugin
@@ -51,8 +57,8 @@ class PathComparison:
 
         # Where the run's batches vary in shape, one whole window stands for them.
         self.validation_shape = validation_shape or (1, module.hparams["context_length"])
-        plan = state_of(trainer).planned
-        self.train_batch_size = plan.batch_size if plan and validation_shape else 1
+        length = state_of(trainer).planned  # the run's steps and their batches
+        self.train_batch_size = length.batch_size if length and validation_shape else 1
 
         dtype = compute_dtype(trainer.precision)
         if self.device.type == "cuda" and dtype == torch.float32:
@@ -63,7 +69,7 @@ class PathComparison:
 
     def faults(self, wanted: FastPaths) -> dict[str, str]:
         """Return the reason for each of the wanted paths that fails or gives other numbers."""
-        if not self._fault_of(wanted):  # all at once, as they will run
+        if not self._fault_of(wanted):  # first all at once, as they will run, which usually passes
             return {}
         # Add them one at a time, each to the earlier ones that have passed.
         faults: dict[str, str] = {}
@@ -141,7 +147,7 @@ def _stand_in(module: Any) -> GPT:
             network = GPT(replace(module.network.shape, n_layers=1))
         for addon in seams.addons_with(ChangesNetwork):
             addon.change_network(network, module.hparams)
-        network.head.estimated_loss = None  # which draws at random
+        network.head.estimated_loss = None  # a sampled softmax would give another loss each time
     else:
         network = deepcopy(module.network)
     _turn_off_dropout(network)
@@ -156,7 +162,7 @@ def _turn_off_dropout(network: GPT) -> None:
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
         elif isinstance(getattr(layer, "dropout", None), float):
-            vars(layer)["dropout"] = 0.0
+            vars(layer)["dropout"] = 0.0  # a rate that is kept as a number, as attention's is
 
 
 def _randomize_weights(network: GPT) -> None:

@@ -20,13 +20,14 @@ class SkippedSteps(Callback):
         self._scale_before_step: float | None = None
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the count. A run that has never used fp16 stores nothing."""
         return {"count": self.count} if self._scaler or self.count else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.count = state_dict["count"]
 
     def as_recorded(self) -> dict[str, Any]:
-        """Give its entries of `run.json`."""
+        """Give the callback's entries of `run.json`."""
         return {"skipped_steps": self.count}
 
     def describe(self, steps: int) -> str:
@@ -50,16 +51,17 @@ class SkippedSteps(Callback):
             self.count += 1
             if scale < LOWEST_SCALE:
                 raise self._failure(trainer, "No loss scale has helped.")
-        if trainer.should_stop:  # before the last checkpoint, which would say that it has finished
-            self._require_most_steps(trainer)
+        # At the last step, fail before the checkpoint that would say that the run has finished.
+        if trainer.should_stop:
+            self._fail_if_most_were_skipped(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check the count again, since early stopping ends a run only after its last batch."""
         if self._scaler:
-            self._require_most_steps(trainer)
+            self._fail_if_most_were_skipped(trainer)
 
-    def _require_most_steps(self, trainer: Trainer) -> None:
-        """Fail a run that has skipped more than half of its steps, unless it is only a trial."""
+    def _fail_if_most_were_skipped(self, trainer: Trainer) -> None:
+        """Fail a run that has skipped over half of its steps, unless it is a `fast_dev_run`."""
         is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
         if self.count > trainer.global_step / 2 and not is_trial:
             raise self._failure(trainer, "A few are usual while the loss scale settles.")

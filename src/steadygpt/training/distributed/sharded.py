@@ -51,7 +51,11 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
         Strategy.setup_environment(self)
 
     def shard(self, module: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Shard a `GPTModule`'s network. One on the meta device gets its shards of `weights`."""
+        """Shard a `GPTModule`'s network.
+
+        A GPT that was built on the meta device then gets memory for its shards alone, and fills
+        them from `weights`. For any other network, `weights` is not read.
+        """
         _require_all_parameters_in_network(module)
         network = module.network
         if isinstance(network, FSDPModule):
@@ -66,7 +70,7 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
                 fully_shard(block, mesh=self.device_mesh)
         fully_shard(network, mesh=self.device_mesh)
 
-        if not isinstance(network, GPT | FamilyNetwork):
+        if not isinstance(network, GPT | FamilyNetwork):  # the user's own is run only by `forward`
             return
         for method in ("loss", "next_logits"):  # these too must gather the weights, like `forward`
             register_fsdp_forward_method(network, method)
@@ -100,7 +104,8 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
     def _for_checkpoint(self, value: Any) -> Any:
         """Gather a sharded tensor into the first process's host memory. The others get None.
 
-        A plain value stays as it is, and so does any value if each process writes its own shards.
+        A value that is not sharded is returned as it is. So is every value if each process writes
+        its own shards to disk.
         """
         if not is_sharded(value) or writes_shards(self):
             return value
@@ -110,7 +115,7 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Collect the weights for a checkpoint, one tensor at a time."""
         assert self.model is not None
-        store_of(self).wait()  # or the last save's copy would be held beside this one
+        store_of(self).wait()  # for the last save to end, so that two copies are never held
         self.reshard()
         tensors = self.model.state_dict(keep_vars=True)
         # Tied weights are one tensor under two names, and are gathered once so that they stay so.
@@ -171,7 +176,7 @@ def _require_all_parameters_in_network(module: nn.Module) -> None:
 
 def _local_copy(saved: Any, parameter: Tensor) -> Any:
     """Copy a value of the optimizer's state. A tensor is sharded in the way its parameter is."""
-    if getattr(saved, "ndim", 0) == 0:
+    if getattr(saved, "ndim", 0) == 0:  # a single number, like the step, which every process holds
         return deepcopy(whole(saved))
     return shard_like(parameter, saved).clone()
 

@@ -1,4 +1,10 @@
-"""What `fit` prints before and after training: the plan, the result and what to do next."""
+"""What `fit` prints before and after training: the plan, the result and what to do next.
+
+`text` is our data module's text, and is None for any other data module. Its card has its counts. An
+example is a text like a chat, which is one sequence, and its kind knows how to show it. A window is
+one training sequence, and a phase is a stretch of steps of one size. The stream describes the
+training loader. A stock network is ours, with no part replaced.
+"""
 
 import logging
 import textwrap
@@ -155,7 +161,7 @@ def _describe_devices(run: "Run", is_compiled: bool) -> str:
     if isinstance(trainer.strategy, ParallelStrategy):
         strategy = settings["strategy"]
         if not isinstance(strategy, str) or strategy == "auto":
-            strategy = "ddp"
+            strategy = "ddp"  # the default, and what a Strategy object is shown as
         machines = counted(trainer.num_nodes, "machine")
         lines.append(f"{strategy} over {trainer.world_size} of these, on {machines}")
     if trainer.strategy.root_device.type != "cpu" and settings["deterministic"] is not True:
@@ -251,13 +257,14 @@ def _describe_steps(run: "Run") -> str:
 def _followed_schedule(run: "Run") -> Any:
     """Return the module's `Schedule` if the optimizer really follows it, and else None.
 
-    The user may have named other classes, or written a `configure_optimizers` that ignores it.
+    The plan describes a schedule only then. The user may have named other classes, or written a
+    `configure_optimizers` that ignores it.
     """
     schedule = getattr(run.module, "lr_schedule", None)
     configs = run.trainer.lr_scheduler_configs
     if not schedule or not configs:
         return None
-    if "optimizer" in run.module.classes or "schedule" in run.module.classes:
+    if "optimizer" in run.module.classes or "schedule" in run.module.classes:  # the user's own
         return None
     has_its_factor = schedule.factor in getattr(configs[0].scheduler, "lr_lambdas", ())
     has_its_peak = run.trainer.optimizers[0].defaults.get("lr") == schedule.peak_lr
@@ -302,7 +309,7 @@ def _describe_schedule(schedule: Any) -> str:
 
 def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted) -> None:
     """Say that a signal or the time limit has stopped the run, and how to resume it."""
-    is_time_up = not interruption.exit_status
+    is_time_up = not interruption.exit_status  # a signal's is never 0
     cause = "trainer.max_time is up" if is_time_up else "Interrupted"
     is_saved = folder.last.exists()
     outcome = "and saved" if is_saved else "with no checkpoint"
@@ -315,7 +322,10 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
 
 
 def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) -> None:
-    """Print how the run ended, its best scores, a sample, and the commands to try next."""
+    """Print how the run ended, its best scores, a sample, and the commands to try next.
+
+    `closing` has the rows that add-ons add. `record` is the run's progress, as in `run.json`.
+    """
     record = require(run.trainer, Recorder).progress
     print(f"\n{_describe_ending(run, record)}")
 
@@ -357,7 +367,10 @@ def _describe_ending(run: "Run", record: dict[str, Any]) -> str:
 
 
 def _flags_to_train_on(run: "Run", record: dict[str, Any]) -> list[str]:
-    """Return the flags that lift whatever ended the run. A finished run gets twice the steps."""
+    """Return the flags with which a resumed run goes on past whatever ended it.
+
+    A finished run gets twice the steps, and one that stopped early loses its limit of patience.
+    """
     flags = []
     if record["status"] == "finished":
         doubled_steps = str(2 * record["step"])
@@ -409,7 +422,10 @@ def _print_command_to_try(run: "Run", folder: RunFolder) -> None:
 
 
 def _network_flags(run: "Run") -> list[str]:
-    """Return the flag that names a class of the user's own, since a checkpoint names no code."""
+    """Return the `--network` flag that a command needs to load this run, if it needs one.
+
+    A checkpoint never names code to import, so the user's class must be named each time.
+    """
     settings = run.settings["model"]
     network = settings.get("network")
     if network:
@@ -417,4 +433,5 @@ def _network_flags(run: "Run") -> list[str]:
         return ["--network", class_path]
     if is_stock_module(run.module):
         return []
+    # The module itself is the user's subclass, or ours with a part replaced.
     return ["--network", settings["class_path"] or "steadygpt.GPTModule"]

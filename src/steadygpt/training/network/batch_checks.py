@@ -19,7 +19,7 @@ CONFIDENT_LOGIT = 5.0  # of the token that a stand-in predicts, where all others
 
 def require_known_tokens(batch: list[Tensor], vocab_size: int) -> None:
     """Refuse a batch with a token id that the embedding has no row for."""
-    largest = max(int(half.max()) for half in batch)
+    largest = max(int(ids.max()) for ids in batch)  # of the inputs and the targets
     if largest >= vocab_size:
         raise UserError(
             f"The first batch holds the token {largest}, and the vocabulary has {vocab_size}. "
@@ -32,7 +32,7 @@ def require_shifted_targets(module: Any, batch: Any) -> None:
     if getattr(module.network, "may_look_ahead", False):  # its task is not the next token
         return
     repeats_inputs = _repeats_inputs(batch)
-    if not distributed.in_any(repeats_inputs):
+    if not distributed.in_any(repeats_inputs):  # all processes must run the steps below, or none
         return
     # A step that shifts the targets itself scores the next token better than a copy of the input.
     try:
@@ -53,7 +53,11 @@ def require_shifted_targets(module: Any, batch: Any) -> None:
 
 
 def _repeats_inputs(batch: Any) -> bool:
-    """Tell whether a tensor of ids in a tuple or a dict equals another, wherever it is scored."""
+    """Tell whether a batch seems to have targets that equal its inputs.
+
+    The user's batch may be any tuple or dict, so each pair of its integer tensors is compared.
+    Negative targets are not scored, and do not count.
+    """
     if not isinstance(batch, Mapping | list | tuple):
         return False
     parts = batch.values() if isinstance(batch, Mapping) else batch
@@ -67,9 +71,10 @@ def _repeats_inputs(batch: Any) -> bool:
 
 
 def _loss_if_predicting(module: Any, batch: Any, ahead: int) -> float:
-    """Return the training loss if the network predicted the input token so many places ahead.
+    """Return the loss of the module's `training_step`, if its network only repeated its input.
 
-    A hook replaces the network's logits, and the step leaves no trace in the run.
+    With `ahead` 0 each position predicts its own token, and with 1 the next token. A hook replaces
+    the network's logits by those. The step leaves no trace in the run.
     """
 
     def replace_logits(network: Any, arguments: Any, logits: Tensor) -> Tensor:
@@ -78,7 +83,7 @@ def _loss_if_predicting(module: Any, batch: Any, ahead: int) -> float:
         return torch.zeros_like(logits).scatter(-1, predicted, CONFIDENT_LOGIT)
 
     fuses_loss = module.fuses_loss
-    module.fuses_loss = False  # which would go around the network's `forward`
+    module.fuses_loss = False  # the fused loss would go around `forward`, and so the hook
     try:
         with (
             module.network.register_forward_hook(replace_logits),

@@ -1,4 +1,10 @@
-"""Building the module's network from its settings, and preparing it for the devices."""
+"""Building the module's network from its settings, and preparing it for the devices.
+
+`settings` are the module's `model.*`, and a shape holds a network's sizes. `own` is the user's
+class of `model.network`, or None for the built-in GPT. A deferred network is built on the meta
+device, as shapes alone, and gets its memory and weights later. So a large one can be checked and
+sharded first. Adapters are LoRA's trained additions to frozen weights.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -51,12 +57,18 @@ def deferring_weights(fewest_parameters: float) -> Iterator[None]:
 
 
 def is_deferred(shape: Architecture) -> bool:
-    """Tell whether the built-in network of this shape is to be built without its weights."""
+    """Tell whether a built-in network of this shape is large enough to be deferred.
+
+    `deferring_weights` sets that size, and outside its block no network is.
+    """
     return shape.matrix_weights >= _deferred_from.get()
 
 
 def architecture_from(settings: Mapping[str, Any]) -> Architecture:
-    """Return the shape that `model.*` describes. It may have more positions than a window."""
+    """Return the shape that `model.*` describes.
+
+    `max_context_length` may give it more positions than the training sequences have tokens.
+    """
     values = {field.name: settings[field.name] for field in fields(Architecture)}
     values["context_length"] = settings["max_context_length"] or settings["context_length"]
     return Architecture(**values)
@@ -80,16 +92,16 @@ def check_network_settings(settings: Mapping[str, Any], own: Any, is_new_run: bo
 def check_shape_settings(settings: Mapping[str, Any], own: Any) -> None:
     """Refuse sizes that do not fit together, if a new GPT is to be built from them."""
     if not settings["init_from"] and (not own or takes_shape(own)):
-        architecture_from(settings)
+        architecture_from(settings)  # an `Architecture` checks its sizes as it is made
 
 
 @dataclass
 class WeightsSource:
     """Where a network's first weights come from."""
 
-    tokenizer: str | None = None  # the definition of that of the model of `init_from`
-    conventions: Conventions | None = None  # of that model too
-    deferred: Weights | None = None  # gives them, while the network is on the meta device
+    tokenizer: str | None = None  # the `tokenizer.json` of the model of `init_from`, as text
+    conventions: Conventions | None = None  # that model's special tokens and chat template
+    deferred: Weights | None = None  # gives the weights, while the network is on the meta device
     check: Callable[[nn.Module], None] | None = None  # to call once the network has them
 
 
@@ -98,7 +110,9 @@ def build_network(
 ) -> tuple[Any, WeightsSource]:
     """Build the network that the settings describe, or the user's `own`, with any adapters.
 
-    A model of another `family` is built without its weights, for a checkpoint to fill them in.
+    `family` describes a model that transformers runs, as a checkpoint has stored it. Such a model
+    is built without its weights, for the checkpoint to fill them in. `settings` are updated with
+    the sizes of any model of `init_from`.
     """
     check_network_settings(settings, own)
     network: GPT | FamilyNetwork
@@ -113,7 +127,7 @@ def build_network(
             network = Family(**family).build()
             source = WeightsSource()
         else:
-            network, source = _build_afresh(architecture_from(settings), own)
+            network, source = _build_from_scratch(architecture_from(settings), own)
         if isinstance(network, FamilyNetwork):
             settings["family"] = asdict(network.shape)
         for addon in seams.addons_with(ChangesNetwork):
@@ -130,13 +144,20 @@ def build_network(
     return network, source
 
 
-def _build_afresh(shape: Architecture, subclass: type[GPT] | None) -> tuple[GPT, WeightsSource]:
-    """Build a GPT with random weights, which a large stock one draws only later."""
-    if subclass:
+def _build_from_scratch(
+    shape: Architecture, subclass: type[GPT] | None
+) -> tuple[GPT, WeightsSource]:
+    """Build a new GPT, or the user's subclass of it, to be trained from random weights.
+
+    A large built-in GPT is deferred: it comes back without weights, together with a source that
+    draws them later. Any other has its weights already, and its source is empty.
+    """
+    if subclass:  # never deferred, since its `__init__` may set weights in its own way
         return subclass(shape), WeightsSource()
     if is_deferred(shape):
         from steadygpt.model.deferred import can_defer, initial_weights
 
+        # It cannot if `gpt.py` has been edited to set other weights than `initial_weights` draws.
         if can_defer(shape):
             with torch.device("meta"):
                 gpt = GPT(shape)
@@ -145,7 +166,11 @@ def _build_afresh(shape: Architecture, subclass: type[GPT] | None) -> tuple[GPT,
 
 
 def _with_adapters(gpt: GPT, frozen_weights: Weights) -> Weights:
-    """Extend a deferred network's first weights by those of its adapters."""
+    """Return a source of a deferred network's first weights that has its adapters' too.
+
+    `frozen_weights` gives the plain GPT's. If it draws values for the adapters as well, those give
+    way to the ones that their add-on draws.
+    """
 
     def all_weights() -> Iterator[tuple[str, Tensor]]:
         """Yield the frozen weights, and then the adapters', each with its name."""
@@ -160,7 +185,11 @@ def _with_adapters(gpt: GPT, frozen_weights: Weights) -> Weights:
 
 
 def prepare_network(module: Any) -> None:
-    """Set up recomputing, compile the network and shard it, in that order."""
+    """Make a built network ready for its devices. `configure_model` calls this.
+
+    It sets up activation checkpointing, takes the fast paths, and shards the network, in that
+    order. A deferred network gets its weights at the end.
+    """
     trainer = trainer_of(module)
     can_recompute = isinstance(module.network, GPT | FamilyNetwork)
     if module.hparams["activation_checkpointing"] and can_recompute:
@@ -168,7 +197,7 @@ def prepare_network(module: Any) -> None:
     if trainer and trainer.state.fn == "fit":
         _take_fast_paths(module, trainer)
 
-    shard = getattr(trainer.strategy, "shard", None) if trainer else None
+    shard = getattr(trainer.strategy, "shard", None) if trainer else None  # only FSDP has it
     if not shard:
         materialize(module)
         return
@@ -179,11 +208,16 @@ def prepare_network(module: Any) -> None:
 
 
 def _take_fast_paths(module: Any, trainer: Trainer) -> None:
-    """Try which fast paths are sound on this device, and apply them. Compiling is one of them."""
+    """Try which fast paths are sound on this device, and apply them. Compiling is one of them.
+
+    A fast path is a quicker way to compute the same numbers.
+    """
     state = state_of(trainer)
-    if state.fast_paths and state.resumed:  # a callback has gone back, and they are still applied
+    # A callback that goes back to a checkpoint fits again, and the paths are still applied.
+    if state.fast_paths and state.resumed:
         return
-    note_flops(module.network, module.hparams["context_length"])  # before it is sharded
+    # Count the network's FLOPs for later use, while it is not yet sharded.
+    note_flops(module.network, module.hparams["context_length"])
     is_compiled = wants_compiling(module)
     with stopwatch.during("compiling" if is_compiled else "building"):
         state.fast_paths = proved_paths(module, is_compiled)
@@ -210,7 +244,10 @@ def _check_first_weights(module: Any) -> None:
 
 
 def language_model_of(module: Any) -> LanguageModel:
-    """Join a module's network with the tokenizer of its data, or else of its checkpoint."""
+    """Join a module's network with its tokenizer, as a model that generates and scores text.
+
+    The tokenizer is that of the module's data, or else of its checkpoint.
+    """
     tokenizer, start_token = tokenizer_of(module)
     if tokenizer is None:
         raise UserError(
@@ -231,20 +268,21 @@ def wants_compiling(module: Any) -> bool:
 
 
 def _flops_to_speed_up(module: Any) -> float:
-    """Estimate the work of the whole run, or return 0 if compiling would not speed it up.
+    """Estimate the FLOPs of the whole run, by which `auto` decides whether to compile.
 
-    It goes by the length that the run began with, so that a lengthened one goes on as it was.
+    Return 0 if compiling would not speed the run up. The estimate goes by the steps that the run
+    began with (`horizon`), so that a lengthened run makes the same choice as before.
     """
     state = state_of(module.trainer)
     text = text_of(module.trainer)
     # Only plain text has batches of one shape. Each other shape would be compiled anew.
     if not state.planned or not text or text.card.has_examples:
         return 0.0
-    if isinstance(module.network, FamilyNetwork):  # we know neither that it can be, nor the gain
+    if isinstance(module.network, FamilyNetwork):  # it may not compile, or gain nothing
         return 0.0
     windows = state.length.windows_before(module.hparams["decay_steps"] or state.horizon)
     token_flops = flops_per_token(module.network, text.context_length)
-    if fits_formula(module.network):
-        # The rule of thumb, since a stored run must make the choice that it made by it before.
+    if fits_formula(module.network):  # it has the usual GPT's matrices
+        # Stored runs chose by this rule of thumb, and must choose the same when they resume.
         token_flops = 6 * count_parameters(module)
     return windows * text.context_length * token_flops

@@ -1,4 +1,8 @@
-"""Refusing a network that looks ahead: it reads what it is to predict, so its loss is false."""
+"""Refusing a network that looks ahead: it reads what it is to predict, so its loss is false.
+
+A leak is a logit that changes with a later token. The functions here pass one around as the words
+that describe it, and None means that there is none.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -42,6 +46,7 @@ def require_causal(
                 raise
             except Exception as error:  # if the network is at fault, its first step will say so
                 reason_not_made = describe_failure(error)
+            # A leak in any process is refused in all of them, so that none waits for the others.
             for leak_in_process in distributed.gather(leak):
                 if leak_in_process:
                     raise agreed(_not_causal(leak_in_process, training))
@@ -62,7 +67,10 @@ def _not_causal(leak: str, training: bool) -> UserError:
 def _leak_in_either_precision(
     module: nn.Module, vocab_size: int, length: int, training: bool, precision: Precision
 ) -> str | None:
-    """Look for a leak in full precision, or in the run's precision if the module needs that."""
+    """Look for a leak in full precision, or in the run's precision if the module needs that.
+
+    `precision` gives the context of the run's precision.
+    """
     try:  # without autocast, whose rounding would hide a faint leak
         return _find_leak(_RepeatablePass(module, vocab_size, training, nullcontext), length)
     except RuntimeError:  # some kernels take nothing but 16 bits
@@ -70,7 +78,10 @@ def _leak_in_either_precision(
 
 
 class _RepeatablePass(nn.Module):
-    """The module held in one mode, with the same random draws in each forward pass."""
+    """The module held in one mode, with the same random draws in each forward pass.
+
+    So dropout is the same in two passes, and their logits can be compared.
+    """
 
     def __init__(
         self,
@@ -116,7 +127,10 @@ class _RepeatablePass(nn.Module):
 
 
 def _find_leak(module: _RepeatablePass, length: int) -> str | None:
-    """Replace a sequence's tokens from several positions on, and say where earlier logits moved."""
+    """Look for a leak, by replacing a random sequence's tokens from several positions on.
+
+    Return the words for the earliest cut at which the logits before it move, or None.
+    """
     forward = forward_of(module)
     vocab_size = module.vocab_size
     generator = torch.Generator().manual_seed(0)
@@ -128,7 +142,8 @@ def _find_leak(module: _RepeatablePass, length: int) -> str | None:
     noise = float((forward(tokens) - logits).abs().max())
     logit_size = float(logits.abs().max().clamp(max=LARGEST_LOGIT))
 
-    # Cut early, where one token counts the most, on and off the edge of a chunk, and late.
+    # Cut early, where one token counts the most, and late. The two cuts in the middle lie on and
+    # off a boundary, for a network that works through the sequence in chunks.
     cuts = sorted({1, 2, length // 2, length // 2 + 1, length - 1} - {0})
     first_leak = None
     for cut in cuts:  # all of them, since under FSDP every process must make the same passes
@@ -142,7 +157,10 @@ def _find_leak(module: _RepeatablePass, length: int) -> str | None:
 
 @contextmanager
 def _without_faint_weights(module: nn.Module) -> Iterator[None]:
-    """Give the weights that start at or near zero random values for a while, as training would."""
+    """Give the weights that are at or near zero random values, inside the `with` block.
+
+    A layer that starts at zero passes nothing on, so its leak would show only after some training.
+    """
     originals = []  # each faint weight, with a copy of its values
     for parameter in module.parameters():
         if not parameter.requires_grad:

@@ -1,6 +1,8 @@
 """Telling whether an edit of `GPTModule.__init__` uses the network's weights.
 
-If it does, the network cannot be built as shapes alone, since the edit would be lost.
+A large network is deferred: it is built on the meta device, as shapes alone, and gets its weights
+later. An edit that copies or sets the weights would be lost then, so such a module is built in
+full.
 """
 
 import math
@@ -15,7 +17,10 @@ from steadygpt.training.network.building import deferring_weights
 
 
 def copies_weights(module: LightningModule) -> bool:
-    """Tell whether anything beside a deferred network is on the meta device, as a copy would be."""
+    """Tell whether the module holds a copy of its deferred network's weights.
+
+    Such a copy, like a frozen teacher, shows as a tensor on the meta device outside the network.
+    """
     # Walk through all that the module holds, but for the network itself.
     visited_ids = {id(module.network)}
     to_visit: list[Any] = [module]
@@ -36,7 +41,11 @@ def copies_weights(module: LightningModule) -> bool:
 
 
 def sets_weights(module_class: type) -> bool:
-    """Build a tiny module, and tell whether its `__init__` changes, adds or freezes weights."""
+    """Build a tiny module, and tell whether its `__init__` changes, adds or freezes weights.
+
+    The tiny one has real weights, so it shows what the deferred one cannot. If it cannot be built,
+    the answer is the safe one: yes.
+    """
     try:
         with torch.random.fork_rng(devices=[]), deferring_weights(math.inf):
             tiny = module_class(vocab_size=32, context_length=8, n_layers=2, n_heads=1, emb_dim=8)

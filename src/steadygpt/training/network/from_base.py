@@ -1,4 +1,8 @@
-"""Building a network with the shape and the weights of the base model, `model.init_from`."""
+"""Building a network with the shape and the weights of the base model, `model.init_from`.
+
+A shape holds a network's sizes. A base of another family is one that transformers runs, in place of
+our GPT. A window is one training sequence.
+"""
 
 import logging
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -26,7 +30,11 @@ log = logging.getLogger(__name__)
 def build_from_base(
     settings: MutableMapping[str, Any], subclass: type[GPT] | None
 ) -> tuple[GPT | FamilyNetwork, WeightsSource]:
-    """Build the base's network, or the user's subclass of the GPT. Note its shape in `settings`."""
+    """Build the base's network, or the user's subclass of the GPT, with the base's weights.
+
+    `settings` are the module's, and are changed to hold the base's sizes. A large GPT is returned
+    as shapes alone, and the `WeightsSource` then reads its weights later.
+    """
     base = open_model(settings["init_from"])
     source = WeightsSource()
     if base.has_tokenizer:
@@ -35,6 +43,7 @@ def build_from_base(
     if base.family and not subclass:
         return _build_family(base, _fitted_to_run(base.family, base, settings), settings), source
 
+    # `architecture` refuses a base that was trained as a changed GPT, which only a subclass takes.
     shape = base.base_architecture if subclass else base.architecture
     shape = replace(_fitted_to_run(shape, base, settings), dropout=settings["dropout"])
 
@@ -55,6 +64,7 @@ def build_from_base(
     weights = _weights_for(gpt, base, shape)
     if is_deferred(shape):
         source.deferred = weights
+        # `require_itself` refuses a network that does not give the base's recorded logits.
         source.check = partial(require_itself, base)
     else:
         gpt.materialize(weights())
@@ -73,12 +83,12 @@ def _build_family(
 
     network = family.build()
     network.load_state_dict(starting_weights_for(network, base))
-    require_itself(base, network)
+    require_itself(base, network)  # it must give the base's recorded logits
     return network
 
 
 def _fitted_to_run(shape: AnyShape, base: StoredModel, settings: Mapping[str, Any]) -> AnyShape:
-    """Give the base's shape room for the run's tokens and for its windows."""
+    """Return the base's shape, grown to hold the run's vocabulary and context."""
     # The data may add a few tokens to the base's. Any more mean another tokenizer, which is refused
     # when the network is checked.
     vocab_size = settings["vocab_size"]
@@ -94,7 +104,10 @@ def _fitted_to_run(shape: AnyShape, base: StoredModel, settings: Mapping[str, An
 
 
 def _weights_for(gpt: GPT, base: StoredModel, shape: Architecture) -> Weights:
-    """Return a function that reads the base's weights, and refuses them if they do not fit."""
+    """Return a function that reads the base's weights, and refuses them if they do not fit.
+
+    It is a function so that a large network's weights are read only when it gets its memory.
+    """
     # These are noted now, since an add-on may add weights to the GPT before the function is called.
     parameter_names = [name for name, _ in gpt.named_parameters()]
     wanted_shapes = {name: weight.shape for name, weight in gpt.state_dict().items()}
@@ -125,6 +138,9 @@ def _load_matching_weights(gpt: GPT, stored: Mapping[str, Tensor]) -> None:
 
 
 def _warn_of(weight_names: list[str], fate: str) -> None:
-    """Say what becomes of these weights, if there are any, and name the first three."""
+    """Say what becomes of these weights, if there are any, and name the first three.
+
+    `fate` is the message's verb phrase, like "start afresh".
+    """
     if weight_names:
         log.warning("%d weights %s, like %s.", len(weight_names), fate, ", ".join(weight_names[:3]))

@@ -1,4 +1,9 @@
-"""Trying the network before the first step, and keeping its fast paths up to date in each."""
+"""Trying the network before the first step, and keeping its fast paths up to date in each.
+
+A fast path is a quicker way to compute the same numbers, like a compiled block or another kernel.
+The stock GPT is ours, with nothing subclassed or replaced. A launch is one start of the command, of
+which a resumed run has several.
+"""
 
 import logging
 from inspect import signature
@@ -48,13 +53,14 @@ class NetworkChecks(Callback):
         self.not_made = dict(state_dict["not_made"])
 
     def as_recorded(self) -> dict[str, Any]:
-        """Give its entries of `run.json`."""
+        """Give the callback's entries of `run.json`."""
         return {"checks_not_made": self.not_made}
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         """Keep torch from choosing cuDNN's attention, and refuse data of another tokenizer."""
         # On an H100 torch takes cuDNN's attention by itself, for any shape. The GPT takes it only
         # as a fast path, and another network only for batches of one shape.
+        # `validation_shape` is None if the batches vary, and `shape_of` if the network is no GPT.
         is_left_to_torch = validation_shape(trainer) and not shape_of(pl_module.network)
         if torch.backends.cuda.cudnn_sdp_enabled() and not is_left_to_torch:
             torch.backends.cuda.enable_cudnn_sdp(False)
@@ -78,7 +84,10 @@ class NetworkChecks(Callback):
             checkpoint.setdefault(OUR_KEY, {})["fast_paths"] = fast_paths.as_recorded()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        """Give a resumed run its own fast paths, unless `fast_gpu` itself has been changed."""
+        """Keep a resumed run to the fast paths that it had, so that its numbers go on the same.
+
+        If the user has changed `model.fast_gpu`, the run takes those that this launch has proved.
+        """
         state = state_of(trainer)
         proved = state.fast_paths  # by this launch's trial
         recorded = checkpoint.get(OUR_KEY, {}).get("fast_paths")
@@ -92,12 +101,14 @@ class NetworkChecks(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Refuse a network that is unprepared or looks ahead, and warn of what is left out."""
         fast_paths = state_of(trainer).fast_paths
+        # Our `configure_model` sets the fast paths, so None means that it has not run.
         if fast_paths is None and _needs_preparing(trainer, pl_module):
             raise UserError(
                 "The network has not been compiled or sharded. "
                 "End your configure_model with super().configure_model()."
             )
-        # A checkpoint's probe shows that its network is the one that was tried before.
+        # A resumed network was tried when its run began. Its checkpoint's recorded logits show
+        # that it is still the same.
         if not loop.is_resuming(trainer):
             reason = _try_network(trainer, pl_module)
             self.not_made = {"causality": reason} if reason else {}
@@ -113,9 +124,10 @@ class NetworkChecks(Callback):
         state = state_of(trainer)
         self._fast_paths = state.fast_paths or FastPaths()
         self._steps = require(trainer, Steps)
-        # Our own windows need no check.
+        # Only the batches of the user's own loader need checking.
         self._has_checked_batch = bool(state.stream and state.stream.gives_our_windows)
-        # Three or more processes need it to add up their gradients alike, as `dry_run` explains.
+        # A step on zeros compiles the network. Three or more processes need one too, to add up
+        # their gradients in the same order after a resume, as `dry_run` explains.
         needs_blank_step = self._fast_paths.compiled or trainer.world_size > 2
         if needs_blank_step and takes_blank_batch(trainer):
             self._run_blank_step(trainer, pl_module)
@@ -158,10 +170,10 @@ class NetworkChecks(Callback):
 
 
 def _require_same_tokenizer(text: TextOnDisk, module: Any) -> None:
-    """Refuse a text whose tokens would mean something else to the network, or be too many."""
+    """Refuse a text whose token ids would mean something else to the network, or be too many."""
     expected = module.weights_source.tokenizer  # a definition, if the weights come with one
     kind = text.corpus.example_kind
-    if expected and kind:  # examples may have added the tokens that frame them
+    if expected and kind:  # examples like chats may add tokens, which is no other tokenizer
         inherited = Tokenizer(expected).with_conventions(text.conventions)
         expected = kind.tokenizer_for(inherited).definition
     is_another = expected is not None and expected != text.corpus.tokenizer.definition
@@ -185,9 +197,10 @@ def _context_length(trainer: Trainer, module: Any) -> int:
 
 
 def _try_network(trainer: Trainer, module: Any) -> str | None:
-    """Refuse a network that looks ahead, or give the reason why it could not be tried.
+    """Refuse a network that looks ahead. Return the reason if the check could not be made.
 
-    The stock GPT is tried too, since its source may have been edited.
+    None means that the network has passed, or is not meant to predict the next token. The stock GPT
+    is tried too, since its source may have been edited.
     """
     network = module.network
     may_have_other_task = overrides(module, "training_step") and not shape_of(network)
@@ -196,7 +209,7 @@ def _try_network(trainer: Trainer, module: Any) -> str | None:
     text = text_of(trainer)
     vocab_size = text.vocab_size if text else module.hparams["vocab_size"]
     length = _context_length(trainer, module)
-    if is_stock_module(module):  # which takes a shorter sequence too
+    if is_stock_module(module):  # it takes any length, so a large one gets a cheap, short trial
         tried_size = TRIED_SIZE.get(trainer.strategy.root_device.type, TRIED_SIZE["cpu"])
         parameter_count = sum(weight.numel() for weight in network.parameters())
         affordable_tokens = int(tried_size / parameter_count)

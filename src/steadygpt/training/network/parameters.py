@@ -18,7 +18,10 @@ def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Return the parameters that never change, with a tied one under each of its names."""
+    """Return the parameters that adapters like LoRA have frozen, by name.
+
+    A tied parameter is there under each of its names.
+    """
     trained = set(trained_parameters(module).values())
     parameters = module.named_parameters(remove_duplicate=False)
     return {name: weight for name, weight in parameters if weight not in trained}
