@@ -202,7 +202,7 @@ def test_early_stopping(project, edited):
 
 
 def test_weights_that_the_module_sets_stay(project, edited):
-    built = 'build_network(self.hparams, given["network"])'
+    built = 'build_network(self.hparams, given["network"], family)'
     more = "\n        self.network.head.weight.data.zero_()"
     edited("module.py", built, built + more)
     assert values(project.run(), "train_loss")[0] == pytest.approx(math.log(257))

@@ -56,7 +56,7 @@ def deferring_weights(fewest_parameters: float) -> Iterator[None]:
         _deferred_from.reset(token)
 
 
-def is_deferred(shape: Architecture) -> bool:
+def is_large_enough_to_defer(shape: Architecture) -> bool:
     """Tell whether a built-in network of this shape is large enough to be deferred.
 
     `deferring_weights` sets that size, and outside its block no network is.
@@ -154,7 +154,7 @@ def _build_from_scratch(
     """
     if subclass:  # never deferred, since its `__init__` may set weights in its own way
         return subclass(shape), WeightsSource()
-    if is_deferred(shape):
+    if is_large_enough_to_defer(shape):
         from steadygpt.model.deferred import can_defer, initial_weights
 
         # It cannot if `gpt.py` has been edited to set other weights than `initial_weights` draws.

@@ -20,7 +20,7 @@ from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.seams.examples import MOST_FRAMING_TOKENS
 from steadygpt.seams.models import StoredModel
-from steadygpt.training.network.building import Weights, WeightsSource, is_deferred
+from steadygpt.training.network.building import Weights, WeightsSource, is_large_enough_to_defer
 
 AnyShape = TypeVar("AnyShape", Architecture, Family)
 
@@ -62,7 +62,7 @@ def build_from_base(
     with torch.device("meta"):
         gpt = GPT(shape)
     weights = _weights_for(gpt, base, shape)
-    if is_deferred(shape):
+    if is_large_enough_to_defer(shape):
         source.deferred = weights
         # `require_itself` refuses a network that does not give the base's recorded logits.
         source.check = partial(require_itself, base)
