@@ -62,8 +62,9 @@ class TextDataModule(LightningDataModule):
 
         The cache's lock lets every process do this, so there is no `prepare_data`.
         """
+        # A model that is fine-tuned brings its own special tokens and chat template.
         if self.trainer:
-            self.text.frame_for(self.trainer.lightning_module)  # as a tuned model expects it
+            self.text.frame_for(self.trainer.lightning_module)
         self.text.check_text("test" if stage == "test" else "val")
 
     # The loaders
@@ -75,6 +76,7 @@ class TextDataModule(LightningDataModule):
         A step may span two epochs, so no batch is short and no item is dropped. An example,
         like a chat, is an item of its own, and its batch is as wide as the longest one in it.
         """
+        # A window is one sequence of the text: `context_length` inputs, with their targets.
         windows = self.text.training_windows()
         is_for_cuda = bool(self.trainer and self.trainer.strategy.root_device.type == "cuda")
         return DataLoader(

@@ -126,8 +126,10 @@ def optional_callbacks(settings: Settings) -> list[Callback]:
     """List the callbacks that a setting asks for. A default run neither has nor loads them."""
     start = settings.start
     callbacks: list[Callback] = []
+    # A metric that the user names may never be logged, so check for it early.
     if {settings.checkpoint.monitor, settings.early_stopping.monitor} != {"val_loss"}:
         callbacks.append(MonitorCheck())
+    # Under fp16, the loss scaler skips each step whose gradients have overflowed.
     if start.may_scale_loss:
         from steadygpt.training.devices.skipped_steps import SkippedSteps
 
@@ -144,7 +146,7 @@ def optional_callbacks(settings: Settings) -> list[Callback]:
 
 
 def callbacks_of_addons(settings: Settings) -> list[Callback]:
-    """List those that the folders in `addons/` ask for, in the order of the folders' names."""
+    """List the callbacks that the folders in `addons/` ask for, by the order of their names."""
     callbacks: list[Callback] = []
     for addon in seams.addons_with(AddsCallbacks):
         callbacks += addon.callbacks(settings)

@@ -92,7 +92,14 @@ class GPTModule(LightningModule):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
 
     def logits_at(self, tokens: Tensor, where: Tensor) -> Tensor:
-        """Compute `self(tokens)[where]` for a loss of your own, in less memory if it can."""
+        """Compute only the logits (marked, vocab_size) that the mask `where` (batch, time) marks.
+
+        This equals `self(tokens)[where]`. It is for a subclass whose loss needs only some
+        positions, like the answers in preference training, and saves memory by running the head on
+        those alone.
+        """
+        # `fuses_loss` is set only if the logits are `head(features(tokens))`. Under FSDP the head
+        # cannot be called apart, since only the network's own methods gather its weights.
         if self.fuses_loss and not distributed.is_sharded_network(self.network):
             return self.network.head(self.network.features(tokens)[where])
         return self(tokens)[where]
@@ -100,6 +107,7 @@ class GPTModule(LightningModule):
     # The steps
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        """Return a micro-batch's loss, and add it to the metric that is logged for the step."""
         loss = self.loss(batch)
         self.train_loss.update(loss, tokens=scored_count(batch))
         return loss
@@ -111,6 +119,7 @@ class GPTModule(LightningModule):
             self.train_loss.reset()
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Score a batch of the validation set, and log the metrics of the whole set."""
         loss = self.score(batch)  # which updates the metrics
         scores = self.held_out_scores  # Lightning computes and resets them after the last batch
         self.log("val_loss", scores["loss"], prog_bar=True)
@@ -120,6 +129,7 @@ class GPTModule(LightningModule):
         return loss
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Score a batch of the test set, and log the same metrics under the prefix `test_`."""
         loss = self.score(batch)
         self.log_dict(self.held_out_scores.named("test_"))
         return loss
@@ -139,6 +149,7 @@ class GPTModule(LightningModule):
     # The optimizer, the schedule and clipping
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        """Build the optimizer, and the scheduler that sets its learning rate at each step."""
         steps, first_planned_steps = planned_steps(self.trainer)  # which a resume may have changed
         self.lr_schedule = self.plan_schedule(steps, first_planned_steps)
         optimizer = self.build_optimizer(optimizers.can_fuse(self), self.lr_schedule.horizon)
@@ -153,7 +164,10 @@ class GPTModule(LightningModule):
         }
 
     def build_optimizer(self, fused: bool, horizon: int) -> Optimizer:
-        """Build AdamW, unless `model.optimizer` names Muon or a class."""
+        """Build AdamW, unless `model.optimizer` names Muon or a class.
+
+        `fused` asks for torch's fused update. `horizon` is the step at which the decay ends.
+        """
         settings = self.hparams
         groups = optim.parameter_groups(self, settings)
         if "optimizer" in self.classes:
@@ -171,7 +185,11 @@ class GPTModule(LightningModule):
         )
 
     def plan_schedule(self, steps: int, earlier_horizon: int | None = None) -> optim.Schedule:
-        """Plan the rates of a run. A resumed one keeps its horizon, so that no rate jumps."""
+        """Plan the learning rates of a run of `steps`.
+
+        `earlier_horizon` is the length that the run began with. The decay still ends there if a
+        resume changes the length, so that no rate jumps.
+        """
         return optim.Schedule.from_settings(self.hparams, steps, earlier_horizon)
 
     def configure_gradient_clipping(
@@ -212,11 +230,15 @@ class GPTModule(LightningModule):
     def configure_model(self) -> None:
         """Try the fused loss. Then compile and shard the network, if the settings ask for that."""
         if self.fuses_loss is None:
+            # The fused loss computes the head and the cross-entropy without holding all logits.
             self.fuses_loss = may_fuse_loss(self, GPTModule.loss, GPTModule.nats)
         prepare_network(self)
 
     def configure_callbacks(self) -> list[Callback]:
-        """Give a Trainer of your own the callbacks for exact resuming, which `fit.py` lists."""
+        """Give a Trainer of your own the callbacks for exact resuming, which `fit.py` lists.
+
+        They are put straight into the Trainer's list, so none is returned.
+        """
         if not state_of(self.trainer).settings:  # so `fit.py` has not built it
             from steadygpt.training.guarantees import complete_callbacks
 
@@ -224,9 +246,9 @@ class GPTModule(LightningModule):
         return []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the architecture, the tokenizer and a probe of the logits."""
+        """Add the architecture, the tokenizer and a probe: the logits of a few fixed tokens."""
         description.describe_if_missing(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Take the tokenizer, and refuse a network that does not give the probe's logits."""
+        """Take the tokenizer, and refuse a network that does not give the saved logits."""
         description.take_description(self, checkpoint)

@@ -55,6 +55,7 @@ class Schedule:
 
     def factor(self, step: int) -> float:
         """Return what LambdaLR multiplies each group's peak rate by."""
+        # This is `step` itself, unless `changes` has stretched or squeezed the schedule.
         planned_step = stretching.as_first_planned(step, self.horizon, self.changes)
         return self.rate(planned_step) / self.peak_lr
 
@@ -67,7 +68,11 @@ class Schedule:
     def from_settings(
         cls, settings: Settings, steps: int, earlier_horizon: int | None
     ) -> "Schedule":
-        """Plan the rates of a run of `steps`, and refuse a plan that would waste some."""
+        """Plan the rates of a run of `steps`, and refuse a plan that would waste some.
+
+        The decay ends at `model.decay_steps`, or else at `earlier_horizon`, the length that the run
+        had when it began.
+        """
         horizon = settings["decay_steps"] or earlier_horizon or steps
         peak_lr = settings["peak_lr"]
         if not isinstance(settings.get("schedule"), str):  # the user's own scheduler sets the rates
@@ -98,6 +103,7 @@ class Schedule:
 
 def warmup_steps(warmup: float, horizon: int) -> int:
     """Count the steps of a warmup that is given in steps, or below 1 as a share of the run."""
+    # The 1e-9 keeps a product like 0.29 * 100 = 28.999... from being rounded down.
     return int(warmup) if warmup >= 1 else int(warmup * horizon + 1e-9)
 
 
@@ -107,6 +113,7 @@ def parameter_groups(module: nn.Module, settings: Settings) -> list[dict[str, An
     A group names a rate or a weight decay only where that differs from the optimizer's own.
     """
     rates = {"embedding": settings["embedding_lr"], "head": settings["head_lr"]}
+    # Muon trains only the hidden matrices. AdamW trains the others, and needs rates of its own.
     if settings.get("optimizer") == "muon":
         usual = {"embedding": MUON_EMBEDDING_LR, "head": MUON_HEAD_LR}
         rates = {kind: usual[kind] if rate is None else rate for kind, rate in rates.items()}
@@ -132,6 +139,7 @@ def _parameters_by_kind(module: nn.Module) -> dict[str, list[nn.Parameter]]:
     linears = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
     head = getattr(network, "head", linears[-1] if linears else None)
     embeddings = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
+    # The adapters' weights that train like a bias, though they are matrices.
     like_vectors = adapter_names(module, listed_in="adapter_vectors")
     kinds: dict[str, list[nn.Parameter]] = {"hidden": [], "embedding": [], "head": [], "vector": []}
     for name, parameter in trained_parameters(module).items():

@@ -50,12 +50,17 @@ Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parque
 
 
 def _is_not(key: str, value: str, reason: str = "") -> Unless:
+    """Make the case "a setting has no effect unless the setting `key` is `value`".
+
+    The case's test is given all the settings by dotted key. A missing key counts as `value`.
+    """
     return Unless(
         reason or f"{key} is not {value}", lambda s: str(s.get(key, value)).lower() != value
     )
 
 
 def _is_class(key: str) -> Unless:
+    """Make the case "a setting has no effect if `key` names a class", and not a choice of ours."""
     return Unless(f"{key} is a class", lambda s: not isinstance(s.get(key, ""), str))
 
 
@@ -190,6 +195,7 @@ class ModelSettings(NetworkSettings):
     training. `true` tries them on any device, and `false` takes none."""
 
     def __post_init__(self) -> None:
+        """Refuse values that are out of range, or that contradict each other."""
         super().__post_init__()
         _require_name_or_class("model.optimizer", self.optimizer, "adamw", "muon")
         _require_name_or_class("model.schedule", self.schedule, "cosine", "wsd", "constant")
@@ -249,6 +255,7 @@ class ReadingSettings:
     """Tokenize and train on only this much of each source, evenly sampled."""
 
     def __post_init__(self) -> None:
+        """Refuse values that are out of range, or held-out shares that leave no training text."""
         check_values("data", self)
         if not self.test_fraction < 1 - self.val_fraction:
             raise UserError(
@@ -465,5 +472,6 @@ def _require_name_or_class(key: str, value: object, *names: str) -> None:
 
 
 def _require_steps_or_fraction(key: str, value: float) -> None:
+    """Refuse a length like 2.5, which is neither whole steps nor a share of the run."""
     if value >= 1 and value % 1 != 0:
         raise UserError(f"{key} is {value}. Give whole steps, or a fraction below 1.")

@@ -34,12 +34,14 @@ def main() -> None:
     command = arguments[0] if arguments else None
     status = None
     if command == "fit":
-        stopwatch.start(time.process_time())  # Python's own start was all computing
+        # Count Python's own start too. It never waits, so its CPU time is its duration.
+        stopwatch.start(time.process_time())
     _let_streams_take_any_text()
     if command == "fit":
-        terminal.lose_output_for_good()
+        terminal.lose_output_for_good()  # a closed terminal must not end the run
         is_wrapped = sys.orig_argv[-len(arguments) :] != arguments  # another program calls `main`
         if not is_wrapped:
+            # After a success, skip the half second that Python takes to free torch.
             atexit.register(lambda: startup.exit_without_teardown() if status == 0 else None)
     if command in COMMANDS:
         _import_command(command)
@@ -109,16 +111,18 @@ def _is_reported_by_another_process(error: SteadyError) -> bool:
         return False
     # The processes of an outside launcher each read the command, and so each meets its mistakes.
     is_met_by_all = isinstance(error, UserError) and not ranks.parent()
+    # An `agreed` error is raised in every process. A lost peer only follows from another's failure.
     return is_met_by_all or error.agreed or isinstance(error, PeerLost)
 
 
 def _let_streams_take_any_text() -> None:
     """Keep a character that the locale lacks from ending a run when it is printed."""
     for stream in (sys.stdout, sys.stderr):
-        if not isinstance(stream, io.TextIOWrapper):
+        if not isinstance(stream, io.TextIOWrapper):  # only that kind can be reconfigured
             continue
         if stream.encoding.lower() in ("ascii", "ansi_x3.4-1968"):
-            # A file's name then goes out as the bytes that it came in as.
+            # ASCII usually means that no locale is set. With `surrogateescape`, a file's name
+            # goes out as the bytes that it came in as.
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
         else:
             stream.reconfigure(errors="backslashreplace")
@@ -128,11 +132,11 @@ def _import_command(name: str) -> None:
     """Import all that a command needs, as quickly as it can be done."""
     # A signal exits at once: an import can swallow an exception, and there is nothing to tidy yet.
     _on_stop_signals(lambda number, frame: os._exit(128 + number))
-    startup.keep_freed_memory()
-    with startup.long_lived_imports():
+    startup.keep_freed_memory()  # tunes the allocator, before torch is loaded
+    with startup.long_lived_imports():  # without the garbage collector
         if COMMANDS[name].uses_lightning:
             startup.import_lightning()
-        function_of(name)
+        function_of(name)  # which imports the command's module
 
 
 def _on_stop_signals(handler: Callable[[int, Any], None]) -> None:

@@ -31,14 +31,19 @@ class _AmountType:
 def call_with_arguments(
     function: Callable[..., None], name: str, arguments: list[str], has_limits: bool = True
 ) -> None:
-    """Parse the arguments of the command `name`, and call its function with them."""
+    """Parse the arguments of the command `name`, and call its function with them.
+
+    With `has_limits`, absurdly large numbers are refused. `cost` turns that off, since it only
+    calculates.
+    """
     parser = parser_for(function, name)
     with short_errors(parser, arguments):
         parsed = parser.parse_args(arguments).as_dict()
+    # What was not given is left out, so that the function's own default holds.
     values = {key: value for key, value in parsed.items() if value is not None}
     if has_limits:
         check_limits("--", values)
-    note_repeats(arguments, ["--text"])
+    note_repeats(arguments, ["--text"])  # warns that only the last one counts
     # The fields of a dataclass were flags of their own, and become one argument again.
     for parameter, hint in get_type_hints(function).items():
         if _is_dataclass_type(hint):
@@ -93,8 +98,8 @@ def _flag_options(hint: Any, default: Any) -> dict[str, Any]:
     if default is inspect.Parameter.empty:
         options["required"] = True
     elif hint in _LIST_TYPES:
-        options["default"] = None
-    elif hint is not bool:
+        options["default"] = None  # argparse would append to a default list, not replace it
+    elif hint is not bool:  # `store_true` has its own default
         options["default"] = default
     return options
 
@@ -114,7 +119,7 @@ def _type_options(hint: Any) -> dict[str, Any]:
     if hint is bool:
         return {"action": "store_true"}
     if hint in _TEXT_TYPES or hint in _LIST_TYPES:
-        return {}
+        return {}  # with no type, the word stays as it was typed
     if hint in _AMOUNT_TYPES:
         return {"type": _AmountType()}
     return {"type": hint}

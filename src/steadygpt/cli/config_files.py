@@ -39,7 +39,11 @@ Argument = str | ConfigFile
 
 
 def expand_configs(arguments: list[str]) -> list[Argument]:
-    """Read each config, and bring LightningCLI's ways to name a class into one flat form."""
+    """Replace each `--config FILE` among a command's words by the file that it names, read.
+
+    LightningCLI has several ways to name a class and its arguments. All become one flat form,
+    `--model.class_path=my.Module --model.dropout`, so that later code knows only that.
+    """
     expanded: list[Argument] = []
     words = list(arguments)
     while words:
@@ -51,7 +55,7 @@ def expand_configs(arguments: list[str]) -> list[Argument]:
             if not value:
                 raise UserError("--config needs a file, as in --config configs/gpt_small.yaml.")
             mapping = read_mapping(value)
-            if mapping:
+            if mapping:  # an empty file says nothing
                 expanded.append(ConfigFile(value, _flatten_classes(mapping)))
         elif flag in ("--model", "--data") and is_class_path(value):
             expanded.append(f"{flag}.class_path={value}")
@@ -66,7 +70,7 @@ def expand_configs(arguments: list[str]) -> list[Argument]:
 def is_class_path(text: object) -> bool:
     """Tell a dotted name like `my.Module` from a file's name and from any other value."""
     names = str(text).split(".")
-    # A name of over 200 characters could make the system raise an error.
+    # The name is cut, since asking for a file with a very long name raises an error.
     is_file = names[-1] in ("yaml", "yml", "json") or Path(str(text)[:200]).is_file()
     return len(names) > 1 and all(name.isidentifier() for name in names) and not is_file
 
@@ -113,6 +117,7 @@ def read_mapping(name: str) -> yaml.MappingNode | None:
 
 def _read_config_text(name: str) -> str:
     """Return a config's text, in whatever encoding it was saved, or say why there is none."""
+    # A URL is fetched first. "none" asks for no checkpoints, in case it lies in a remote run.
     path = files.locate(name) if Place(name).is_local else fetched(name, "none")
     if not path.is_file():
         shipped = sorted(f"configs/{file.name}" for file in files.ROOT.glob("configs/*.yaml"))
@@ -197,6 +202,7 @@ def _check_keys(mapping: yaml.MappingNode, prefix: str, name: str) -> None:
 
 
 def place_of(node: yaml.Node, file_name: str) -> str:
+    """Say where a node stands, for a message: "my.yaml, line 3"."""
     return f"{file_name}, line {node.start_mark.line + 1}"
 
 

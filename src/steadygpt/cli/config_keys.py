@@ -30,7 +30,8 @@ def inline_configs(
 ) -> list[str]:
     """Return the arguments as words for the parser, with each config as its checked text.
 
-    The `optional` keys are dropped with a warning if a class of the user's does not take them.
+    The `optional` keys are the settings of our own module and data module. A config may have them
+    although a class of the user's does not take them, and they are then dropped with a warning.
     """
     words = []
     for argument in arguments:
@@ -71,25 +72,30 @@ class _ConfigCheck:
             (key, value) for key, value in mapping.value if value.value or key.value not in groups
         ]
         text = yaml.serialize(mapping)  # in ASCII: the parser first tries it as a file's name
+        # Parse it once by itself, so that the error of a wrong value can name this file.
         with short_errors(self.parser, [], place=f"{self.config.name}: "):
             self.parser.parse_string(text, defaults=False, _skip_validation=True)
         return text
 
     def _check_mapping(self, mapping: yaml.MappingNode, prefix: str) -> None:
-        """Check each entry under the dotted `prefix`, and leave only those for the parser."""
+        """Check each entry under the dotted `prefix`, and remove any that can be ignored."""
         for key_node, value in list(mapping.value):
             key = f"{prefix}{key_node.value}"
             place = place_of(key_node, self.config.name)
             if key in self.seen_keys:  # once with dots and once nested
                 raise given_twice(key, place)
             self.seen_keys.add(key)
+            # Put today's name in place of a value that an earlier release called otherwise.
             value.value = self.renamed_values.get((key, str(value.value)), value.value)
             is_merge = key_node.value == "<<"  # of another mapping, which the parser resolves
             if not is_merge and not self._is_for_parser(key, value, place):
                 mapping.value.remove((key_node, value))
 
     def _is_for_parser(self, key: str, value: yaml.Node, place: str) -> bool:
-        """Tell whether the parser is to get this entry, or refuse the entry."""
+        """Tell whether the parser is to get this entry. False means that it can be ignored.
+
+        A group is checked entry by entry. Any other unknown key is refused.
+        """
         is_group = any(known.startswith(f"{key}.") for known in self.known_keys)
         if is_group and isinstance(value, yaml.MappingNode):
             self._check_mapping(value, f"{key}.")
@@ -102,6 +108,8 @@ class _ConfigCheck:
 
     def _refuse_unless_ignorable(self, key: str, value: yaml.Node, place: str) -> None:
         """Refuse an entry that the parser does not know, unless the run can do without it."""
+        # A run's `config.yaml` lists the settings of an add-on that has been deleted since. They do
+        # no harm if they are idle: off, or at their defaults.
         if deleted_addon_of(key):
             if isinstance(value, yaml.MappingNode):  # a group, whose entries must each be idle
                 self._check_mapping(value, f"{key}.")

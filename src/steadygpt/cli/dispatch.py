@@ -1,4 +1,7 @@
-"""The commands, and importing and running one of them alone."""
+"""The table of commands, and running one of them without importing the others.
+
+The *base* is steadygpt without its add-ons, each of which may bring further commands.
+"""
 
 import difflib
 import importlib
@@ -20,9 +23,10 @@ from steadygpt.seams.shipped import refuse_deleted_command
 from steadygpt.support.display import printable
 from steadygpt.support.places import redacted
 
+# Makes the entry of a command that takes a run's settings, like `--model.n_layers`.
 _with_settings = partial(Command, parses_itself=True, uses_lightning=True)
 
-# Those of the base, each in that file of `commands/`.
+# The first argument of each entry names the file in `commands/` that has its function.
 _BASE_COMMANDS = {
     "fit": _with_settings("fit", "Train a model, or resume a run"),
     "validate": _with_settings("scoring", "Score a checkpoint on the validation set"),
@@ -56,7 +60,7 @@ OUTCOME_FILE = "STEADYGPT_OUTCOME_FILE"
 def function_of(name: str) -> Callable[..., Any]:
     """Import the function of a command, or refuse a name that is none."""
     if name not in COMMANDS:
-        refuse_deleted_command(name)
+        refuse_deleted_command(name)  # if a deleted add-on had it, this says which
         similar = difflib.get_close_matches("fit" if name == "train" else name, COMMANDS, n=1)
         hint = f"Did you mean {similar[0]}?" if similar else f"Choose from: {', '.join(COMMANDS)}."
         raise UserError(f"There is no command {name}. {hint}")
@@ -66,6 +70,7 @@ def function_of(name: str) -> Callable[..., Any]:
 def execute(arguments: list[str], is_silent: bool = False, may_launch: bool = True) -> Any:
     """Call a command's function, and return its result: for `fit`, a `RunResult`.
 
+    `is_silent` drops all output but errors, as in a job's processes other than the first.
     Without `may_launch`, a command that would start other processes raises `NeedsOwnProcess`.
     """
     name, *words = arguments
@@ -135,7 +140,7 @@ def run(command: str | Sequence[str]) -> Any:
     try:
         return _execute_here_or_apart(arguments or [""])
     except Interrupted as interruption:
-        if interruption.exit_status:
+        if interruption.exit_status:  # a signal stopped it. After `max_time` the status is 0
             raise KeyboardInterrupt from None
         return interruption.result
     except SystemExit as ending:  # after --help
@@ -145,7 +150,10 @@ def run(command: str | Sequence[str]) -> Any:
 
 
 def _execute_here_or_apart(arguments: list[str]) -> Any:
-    """Run a command in this process, or in one of its own if it has to start further ones."""
+    """Run a command in this process, or in a child process if it has to start further ones.
+
+    A job starts those by running its own script again, which a notebook cannot do.
+    """
     with suppress(NeedsOwnProcess):
         return execute(arguments, may_launch=False)
     from steadygpt.cli.own_process import run_in_own_process
@@ -157,7 +165,7 @@ def _split(command: str) -> list[str]:
     """Split a command into words as a shell does. On Windows a backslash is part of a path."""
     words = shlex.shlex(command, posix=True)
     words.whitespace_split = True
-    words.commenters = ""
+    words.commenters = ""  # a `#` may be part of a value, like a URL's #sha256=
     if os.name == "nt":
         words.escape = ""
     return list(words)

@@ -1,4 +1,8 @@
-"""A command that goes on from a checkpoint: which one that is, and the settings that it brings."""
+"""A command that goes on from a checkpoint: which one that is, and the settings that it brings.
+
+A *request* is the parsed command. A *launch* is one start of a run, which may be resumed many
+times. A *branch* is a new run that goes on from another run's checkpoint.
+"""
 
 from copy import deepcopy
 from pathlib import Path
@@ -36,14 +40,15 @@ def checkpoint_for(request: Request) -> Checkpoint | None:
     writes_to_run = is_fit and not request.is_branch
     checkpoint = find_checkpoint(ckpt_path, request.root, latest=is_fit, writes=writes_to_run)
     refuse_run_of_deleted_addon(checkpoint.ours, trains=is_fit)
-    return checkpoint.without_tensors()
+    return checkpoint.without_tensors()  # the settings need none, and the file must not stay mapped
 
 
 def _path_to_auto_resume(request: Request) -> str | None:
-    """Return the path of the run that this same command has begun before, if it has.
+    """Return what `--auto_resume` goes on from, or None to start a new run.
 
-    The run is known by its `--name`, or else by its settings. If it is a branch, it is resumed,
-    and the request no longer asks for a new branch.
+    That is the run which this same command has begun before, known by its `--name` or else by its
+    settings. If that run is a branch, this also clears `request.is_branch`, so that the branch is
+    resumed and no second one is made.
     """
     ckpt_path = request.config.ckpt_path
     run_name = request.config.get("name")
@@ -53,19 +58,20 @@ def _path_to_auto_resume(request: Request) -> str | None:
             branch = holder_of(run_name, root)
         else:
             branch = _experiment_of(request).branch_in(root, ckpt_path)
-        if not branch:
+        if not branch:  # this is the first launch, so branch off from the named checkpoint
             return ckpt_path
         request.is_branch = False
         return str(branch.path)
     if ckpt_path in (None, "last"):
         run = holder_of(run_name, root) if run_name else _experiment_of(request).run_in(root)
         return str(run.path) if run else None
+    # The named checkpoint may be one that only an earlier launch would have written.
     return ckpt_path if _exists(ckpt_path, root) else None
 
 
 def _experiment_of(request: Request) -> Experiment:
-    """Describe what the command asks for, in the terms in which a run has stored it."""
-    expand_model_names(request)
+    """Describe what the command asks for, to be compared with what each earlier run has stored."""
+    expand_model_names(request)  # a run has stored a model's path, and not a name like `best`
     settings = flatten(request.settings())
     return Experiment(
         settings=scrubbed(settings),
@@ -77,7 +83,7 @@ def _experiment_of(request: Request) -> Experiment:
 
 def _exists(ckpt_path: str, root: Path) -> bool:
     """Tell whether `--ckpt_path` names a run or a file that is there."""
-    if ckpt_path in OF_THE_NEWEST:
+    if ckpt_path in OF_THE_NEWEST:  # `last` or `best`
         return RunFolder.newest(root) is not None
     return bool(run_called(ckpt_path, root)) or fetched(ckpt_path, "one").exists()
 
@@ -92,7 +98,9 @@ def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
     keys_of_own_classes = [
         key for key in keys if key.startswith(("model.", "data.")) and key not in STOCK_KEYS
     ]
+    # A checkpoint may come from anyone, so this leaves out each setting that could name code.
     saved = restorable_settings(checkpoint, keys, keys_of_own_classes, unstated, training=is_fit)
+    # Warn of the saved settings that today's source lacks, or refuse to resume without them.
     check_lost_settings(checkpoint, given, is_resumed=is_fit and not request.is_branch)
 
     # Even a checkpoint that has no settings knows the defaults by which its text was read.
@@ -102,7 +110,11 @@ def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
 
 
 def changes_since(request: Request, checkpoint: Checkpoint, stored: dict[str, Any]) -> list[Change]:
-    """List how the settings differ from the checkpoint's, and refuse what the run cannot take."""
+    """List how the settings differ from the checkpoint's, and refuse what the run cannot take.
+
+    `stored` has the settings that this launch will store. A new `model.decay_steps` also clears the
+    old `model.decay_changes`, both there and in the request's config.
+    """
     saved = request.saved_settings
     old_model = saved.get("model", {})
     new_model = stored["model"]
@@ -118,7 +130,11 @@ def changes_since(request: Request, checkpoint: Checkpoint, stored: dict[str, An
 
 
 def implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the settings by which a launch takes its weights and tokenizer from the checkpoint."""
+    """Return the settings by which a launch takes its weights and tokenizer from the checkpoint.
+
+    They replace `model.init_from` and the like, so that a resume does not need the model or the
+    tokenizer that the run began with.
+    """
     implied: dict[str, Any] = {"model.init_from": None}
     if checkpoint.has_tokenizer:
         implied["data.tokenizer"] = str(checkpoint.path)
@@ -128,7 +144,11 @@ def implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def request_so_far(checkpoint: Checkpoint, changed: list[Change]) -> dict[str, Any]:
-    """Return what the run's earlier commands asked for, with the keys that this one changes."""
+    """Return the record of what the run's commands have asked for, with this one's changes.
+
+    It lists under "stated" the keys that any command has given, and under "changed" those that a
+    resume has changed. `--auto_resume` recognizes the run by it.
+    """
     asked_for = dict(checkpoint.ours.get("request", {}))
     changed_keys = [change.key for change in changed]
     for kind in ("stated", "changed"):

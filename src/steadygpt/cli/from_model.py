@@ -1,4 +1,10 @@
-"""A command that takes a stored model: its shape and tokenizer hold, whatever the config says."""
+"""A command that takes a stored model: its shape and tokenizer hold, whatever the config says.
+
+The stored model is either a checkpoint that is resumed or scored, or the *base*: the model of
+`model.init_from`, which a fine-tune starts from. Its *shape* is its sizes and options. It has a
+*family* if transformers computes it, like a Gemma, and not our GPT. To *adopt* it is to write its
+settings over those of the config.
+"""
 
 import logging
 from typing import Any
@@ -28,14 +34,15 @@ def adopt_model(request: Request, device: torch.device | None) -> StoredModel | 
         config.model.init_from = _choose_base_model(request, device)
     init_from = config.get("model.init_from")
     if request.checkpoint:
-        # On a resume, the config may still hold what `init_from` overrode when the run began.
+        # A plain resume has its model's settings already. But a fine-tune's config file may still
+        # state sizes that the base overrode, and a scoring command is not checked for changes.
         if init_from or request.command != "fit":
             _adopt_checkpoint(request, request.checkpoint)
         return None
     if not init_from:
         return None
     base = open_model(init_from)
-    if not request.has_other_network:
+    if not request.has_other_network:  # a network that is no GPT takes none of these settings
         _adopt_base(request, base, init_from)
     return base
 
@@ -56,7 +63,8 @@ def _adopt_checkpoint(request: Request, checkpoint: Checkpoint) -> None:
         return
     tokenizer = request.saved_settings.get("data", {}).get("tokenizer")
     adopted = _settings_of(checkpoint, tokenizer or str(checkpoint.path))
-    if checkpoint.has_adapters and "settings" not in checkpoint.ours:  # a user's Trainer saved it
+    # Saved by a user's own Trainer, it has no settings. Work out those of its adapters.
+    if checkpoint.has_adapters and "settings" not in checkpoint.ours:
         for addon in seams.addons_with(AddsAdapters):
             for name, value in addon.settings_of(checkpoint).items():
                 adopted[f"model.{name}"] = value
@@ -98,7 +106,10 @@ def _warn_of_gpt_settings(request: Request, family: Family, adopted: dict[str, A
 
 
 def _settings_of(model: StoredModel, tokenizer: str) -> dict[str, Any]:
-    """Return the settings that a model's weights depend on, by their dotted keys."""
+    """Return the settings that a model's weights depend on, by their dotted keys.
+
+    `tokenizer` is the name or path by which `data.tokenizer` finds the model's tokenizer.
+    """
     if model.family:
         sizes = model.family.as_settings()
     else:
@@ -110,7 +121,10 @@ def _settings_of(model: StoredModel, tokenizer: str) -> dict[str, Any]:
 def _write_settings(
     request: Request, model: StoredModel, adopted: dict[str, Any], announce: bool
 ) -> None:
-    """Put a model's settings into the config. `announce` names the stated ones that are lost."""
+    """Put the `adopted` settings of a model into the config, by their dotted keys.
+
+    With `announce`, tell the user which of the stated values they replace.
+    """
     config = request.config
     stated = request.stated
     replaced = []
@@ -122,13 +136,14 @@ def _write_settings(
         config[key] = value
     if announce and replaced:
         log.info("The model's own settings replace yours: %s.", "; ".join(replaced))
+    # The network keeps the base's positions, and gets more for a longer context if it can.
     if config.get("model.init_from") and request.takes("model.max_context_length"):
         context_length = config.get("data.context_length") or 0
         config.model.max_context_length = base_shape_of(model).positions_for(context_length)
 
 
 def notes_on(base: StoredModel) -> dict[str, Any]:
-    """Collect what the add-ons know of the model of `init_from`, which may be gone later."""
+    """Collect what the add-ons want the run to store about its base, which may be gone later."""
     notes: dict[str, Any] = {}
     for addon in seams.addons_with(NotesBase):
         notes |= addon.notes_on_base(base)

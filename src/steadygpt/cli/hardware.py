@@ -11,22 +11,26 @@ from steadygpt.training.trainer import CPU_PROCESSES, SHARDED, asks_for_several
 
 
 def settle_device(config: Namespace, command: str) -> torch.device | None:
-    """Choose `trainer.accelerator`, and return its device. None if this machine lacks it."""
+    """Choose `trainer.accelerator`, write it into the config, and return its device.
+
+    Return None if this machine lacks that device.
+    """
     trainer = config.trainer
     if command != "prepare":  # which runs no network
         has_several_processes = asks_for_several(trainer.as_dict())
         trainer.accelerator = choose_accelerator(trainer.accelerator, has_several_processes)
-    limit_kernel_caches()
+    limit_kernel_caches()  # must come before torch runs its first bf16 kernel on a CPU
     return device_here(trainer.accelerator)
 
 
 def precision_of(request: Request, device: torch.device | None, width: int) -> str:
     """Return the stated precision, or else the quickest safe one for a network of this width."""
     trainer = request.config.trainer
+    # A run is being planned for hardware that is not here, and so cannot be examined.
     if request.assumed_hardware and not device:
         return trainer.precision or request.assumed_hardware.precision
     if not _may_use_bf16_on_cpu(request):
-        width = 0  # a CPU takes bf16 only for a wide network
+        width = 0  # a CPU takes bf16 only for a wide network, so this rules it out
     return choose_precision(trainer.accelerator, trainer.precision, width)
 
 
@@ -34,8 +38,8 @@ def _may_use_bf16_on_cpu(request: Request) -> bool:
     """Tell whether we may choose bf16 on a CPU, where the user has stated no precision."""
     trainer = request.config.trainer
     if not request.is_stock or trainer.plugins or trainer.strategy in SHARDED:
-        return False  # such code may not run under a CPU's autocast
-    launch = ranks.outside_launch()
+        return False  # the user's code, a plugin or sharding may not run under a CPU's autocast
+    launch = ranks.outside_launch()  # by torchrun or SLURM
     machines = launch.machines if launch else trainer.num_nodes
     if machines != 1:
         return False  # the others may have other CPUs
@@ -47,8 +51,11 @@ def _may_use_bf16_on_cpu(request: Request) -> bool:
 def processes_of(
     config: Namespace, device: torch.device | None, auto_devices: int | None = None
 ) -> int:
-    """Count the job's processes, on all its machines."""
-    launch = ranks.outside_launch()
+    """Count the job's processes, on all its machines.
+
+    `auto_devices` is what `trainer.devices: auto` stands for on hardware that is only planned for.
+    """
+    launch = ranks.outside_launch()  # by torchrun or SLURM
     if launch:
         return launch.per_machine * launch.machines
     return devices_per_node(config, device, auto_devices) * config.trainer.num_nodes
@@ -57,7 +64,10 @@ def processes_of(
 def devices_per_node(
     config: Namespace, device: torch.device | None, auto_devices: int | None = None
 ) -> int:
-    """Count `trainer.devices`. `auto` means `auto_devices` if given, or else what is here."""
+    """Count the processes on each machine that `trainer.devices` asks for.
+
+    `auto` means `auto_devices` if that is given, or else what this machine has.
+    """
     devices = config.trainer.devices
     if str(devices) in ("auto", "-1"):
         return auto_devices or _devices_here(device, config.trainer.strategy)
@@ -68,8 +78,8 @@ def devices_per_node(
 
 def _devices_here(device: torch.device | None, strategy: object) -> int:
     """Count the processes that `trainer.devices: auto` starts on this machine."""
-    if not device:
+    if not device:  # it is not on this machine, so there is nothing to count
         return 1
-    if device.type == "cpu":
+    if device.type == "cpu":  # one process uses all cores, unless a strategy asks for several
         return 1 if strategy == "auto" else CPU_PROCESSES
     return gpu_count()

@@ -27,8 +27,9 @@ def run_in_own_process(arguments: list[str]) -> Any:
         child = _start_child(arguments, outcome_file)
         with child, _passing_signals_to(child):
             _relay_output(child)
-        if not outcome_file.exists():
-            if child.returncode - 128 in stop_signals():  # a signal came while it was starting
+        if not outcome_file.exists():  # the child died before it could call `hand_over`
+            # A signal during its imports makes it exit with 128 plus the signal's number.
+            if child.returncode - 128 in stop_signals():
                 raise KeyboardInterrupt
             raise RunError(f"The job ended with status {child.returncode}. See its output.")
         result, error_message, status = pickle.loads(outcome_file.read_bytes())
@@ -36,7 +37,7 @@ def run_in_own_process(arguments: list[str]) -> Any:
         raise UserError(error_message)
     if error_message:
         raise RunError(error_message)
-    if status:
+    if status:  # a failure without a message is a stop by a signal
         raise KeyboardInterrupt
     return result
 
@@ -77,6 +78,7 @@ def _relay_output(child: "subprocess.Popen[str]") -> None:
 
 
 def _copy_lines(source: Iterable[str], target: TextIO) -> None:
+    """Print each line to `target`. A failure is ignored, so that the child's pipe still drains."""
     for line in source:
         print(line, end="", file=LossyStream(target), flush=True)
 

@@ -19,7 +19,10 @@ _FLAG_WITH_SEVERAL_WORDS = re.compile(r"(--[\w.]+)[=\0]((?:[^\s\0-][^\s\0]*(?:\0
 
 
 def explain(error: ArgumentError, parser: ArgumentParser, arguments: list[str], place: str) -> str:
-    """Return the message for a parser's error: an unknown flag if there is one, or a bad value."""
+    """Return the message for a parser's error: an unknown flag if there is one, or a bad value.
+
+    `place` begins the message about a bad value, like "my.yaml: ".
+    """
     keys = known_keys(parser)
     unknown_flag = _first_unknown_flag(arguments, keys)
     if unknown_flag is not None:
@@ -29,7 +32,10 @@ def explain(error: ArgumentError, parser: ArgumentParser, arguments: list[str], 
 
 
 def no_such_setting(key: str, keys: list[str], prog: str) -> str:
-    """Say that a key is none of `keys`, with the nearest of them or the add-on that it needs."""
+    """Say that a key is none of `keys`, with the nearest of them or the add-on that it needs.
+
+    `prog` is the command, like "steadygpt fit".
+    """
     addon = deleted_addon_of(key)
     if addon:
         return str(seams.refusal(addon, key if "." in key else f"--{key}"))
@@ -81,7 +87,11 @@ def _shortened(complaint: str) -> str:
 
 
 def _gist_of_union_complaint(lines: list[str]) -> list[str]:
-    """Keep the heading, the reason for which each type refused the value, and the value once."""
+    """Shorten jsonargparse's complaint about a value that fits no type of a union.
+
+    It has a line that begins with "- " for each type, and repeats the value many times. Keep the
+    heading, each type's reason, and the value once.
+    """
     reasons = []
     for line in lines:
         if not line.startswith("- "):
@@ -94,8 +104,12 @@ def _gist_of_union_complaint(lines: list[str]) -> list[str]:
 
 
 def _hint_on_quotes(error: ArgumentError, arguments: list[str]) -> str:
-    """Show how to quote a value with spaces, if the shell has split one into stray words."""
-    stray_words = str(error).partition("nrecognized arguments: ")[2].split()  # with U or u
+    """Show how to quote a value with spaces, if the shell has split one into stray words.
+
+    Return "" if that is not what the error is about.
+    """
+    # The first letter of "unrecognized" is left out, since it may be a capital or not.
+    stray_words = str(error).partition("nrecognized arguments: ")[2].split()
     for flag, value in _FLAG_WITH_SEVERAL_WORDS.findall("\0".join(arguments)):
         words = value.strip("\0").split("\0")
         if words[-1] in stray_words:

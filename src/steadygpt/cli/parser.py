@@ -73,7 +73,11 @@ def _class_of_group(arguments: list[Argument], group: str) -> type:
 
 
 def gpt_class_in(arguments: list[Argument]) -> Any:
-    """Return the class of `model.network` if it is a `GPT`, which takes our network's settings."""
+    """Return the class of `model.network` if it is a `GPT` that is built from our settings.
+
+    Settings like `model.n_layers` then still apply. None means the built-in GPT, or a network that
+    gets only the vocabulary's size and the context length.
+    """
     name = stated_class(arguments, "model.network")
     if not name:
         return None
@@ -91,6 +95,11 @@ def settings_parser(
     """Build the parser of a command that takes a run's settings.
 
     A class of the user's own takes flat arguments, like `--model.width`, just as ours do.
+
+    Args:
+        description: The command's docstring: a summary, an empty line and an example.
+        has_gpt_class: Whether `model.network` names a subclass of `GPT`.
+        with_help: Whether to read the settings' docstrings, which only `--help` needs.
     """
     set_parsing_settings(docstring_parse_attribute_docstrings=with_help)  # which takes a while
     summary, _, example = description.partition("\n\n")
@@ -103,7 +112,7 @@ def settings_parser(
     parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
     _add_model_and_data(parser, classes, has_gpt_class)
     for group, kind in GROUPS.items():
-        if group not in classes:
+        if group not in classes:  # `model` and `data` have just been added
             parser.add_class_arguments(kind, group)
     _add_options(parser, command)
     return parser
@@ -122,6 +131,7 @@ def _add_model_and_data(
         parser.add_argument(f"--{group}.class_path", type=str | None, help=meaning)
     if has_gpt_class:
         parser.add_argument("--model.network", type=Callable[[Architecture], GPT] | None)
+    # A data module of the user's may not know these sizes, so they can be stated.
     if not issubclass(classes["data"], TextDataModule):
         for name in SIZES:
             meaning = f"If the data module has no attribute `{name}`."

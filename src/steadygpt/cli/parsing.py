@@ -36,6 +36,7 @@ def short_errors(parser: ArgumentParser, arguments: list[str], place: str = "") 
     `place` begins the message, like "my.yaml: ". A number that is too long to parse is refused
     before the parser sees it.
     """
+    # The message names the flag before the number. The first word has none, so it gets a stand-in.
     for previous_word, word in pairwise(["An argument", *arguments]):
         if _OVERLONG_NUMBER.fullmatch(word):
             flag = word.partition("=")[0] if "=" in word else previous_word

@@ -1,4 +1,9 @@
-"""What a command asks for. Flags beat config files, which beat the settings in a checkpoint."""
+"""What a command asks for. Flags beat config files, which beat the settings in a checkpoint.
+
+The command's *arguments* are its words, with each config file read. A setting is *stated* if they
+give it a value. The *config* is what the parser makes of them, with all the defaults. `STOCK` has
+our own module and data module, which a class of the user's can replace.
+"""
 
 import io
 import secrets
@@ -73,7 +78,10 @@ class Request:
 
     @property
     def criteria(self) -> dict[str, str | None]:
-        """What the add-ons are asked to choose the settings by, under their options' names."""
+        """What an add-on is asked to choose the settings by, like the value of `--budget`.
+
+        The keys are the options' names. The run records them, for `--auto_resume` to compare.
+        """
         criteria = {}
         for addon in seams.addons_with(ChoosesSettings):
             criteria.update(addon.criteria(self))
@@ -91,7 +99,11 @@ class Request:
 
     @property
     def is_stock(self) -> bool:
-        """Whether the module, the network and the data module are ours, or add nothing to ours."""
+        """Whether the run has no code of the user's in its module, its network or its data module.
+
+        Some automatic choices, like bf16 on a CPU, are safe only then. A subclass that overrides
+        nothing counts as ours.
+        """
         if self.has_other_network:
             return False
         if not all(issubclass(self.classes[group], stock) for group, stock in STOCK.items()):
@@ -110,6 +122,7 @@ class Request:
     def settings(self) -> dict[str, Any]:
         """Return the settings as `config.yaml` has them."""
         settings = self._as_plain_values(self.config)
+        # This `lr` is only the optimizer class's default. Saved, it would count as stated.
         if leaves_lr_to_us(self.arguments, self.config):
             del settings["model"]["optimizer"]["init_args"]["lr"]
         return settings
@@ -127,7 +140,8 @@ class Request:
 def read_request(command: str, typed: list[str], description: str = "") -> Request:
     """Parse a command's words, over the settings of any checkpoint that they name.
 
-    After `--help` or `--print_config`, it prints and exits.
+    The words are parsed twice: first to find the checkpoint, and then over its settings. After
+    `--help` or `--print_config`, it prints and exits. `description` is for the help.
     """
     quieten_lightning()
     arguments = expand_configs(typed)
@@ -158,7 +172,7 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
 
             request.config = parser.parse_args(words, saved_config(request, request.checkpoint))
         elif prints_config:
-            parser.parse_args(words)
+            parser.parse_args(words)  # which prints the config, and exits
 
     expand_model_names(request)
     _check_request(request)
@@ -185,7 +199,10 @@ def _find_checkpoint(request: Request) -> None:
 
 
 def _check_request(request: Request) -> None:
-    """Refuse a model that does not exist and a number beyond its limit. Warn of a lost source."""
+    """Refuse a model that does not exist and a number beyond its limit.
+
+    Warn too if a flag like `--data.path` is repeated, since only its last source is read.
+    """
     models = stated_models(request)
     # A checkpoint has its own weights and tokenizer, and a user's class may know more names.
     if models and not request.checkpoint and request.classes == STOCK:
@@ -193,14 +210,17 @@ def _check_request(request: Request) -> None:
 
         for key, name in models.items():
             require_model(name, request.root, _TOKENIZER_HINT if key == "data.tokenizer" else "")
-    # Our own `model.*` and `data.*` are checked by their rules.
+    # Our own `model.*` and `data.*` are left out, since their rules in `settings.py` check them.
     check_limits("", {key: value for key, value in request.config.items() if key not in STOCK_KEYS})
     words = [argument for argument in request.arguments if isinstance(argument, str)]
     note_repeats(words, [f"--{key}" for key in TEXT_KEYS])
 
 
 def stated_models(request: Request) -> dict[str, str]:
-    """Return the models that `model.init_from` and `data.tokenizer` are stated to be, by key."""
+    """Return the names of the models that the user gives as `model.init_from` or as tokenizer.
+
+    The keys are the two settings' own. A keyword like `auto` or `bpe` names no model.
+    """
     keywords = ("auto", "bytes", *LEARNED)  # these name no model
     models: dict[str, str] = {}
     for key in ("model.init_from", "data.tokenizer"):
@@ -212,7 +232,10 @@ def stated_models(request: Request) -> dict[str, str]:
 
 
 def expand_model_names(request: Request) -> None:
-    """Replace a run's name, `last` or `best` by its path, since the word may soon mean another."""
+    """Replace a model's name in the config by its path: a run's name, `last` or `best`.
+
+    The run stores these settings, and by the time it is resumed the name may mean another run.
+    """
     models = stated_models(request)
     if not models:
         return
@@ -220,7 +243,8 @@ def expand_model_names(request: Request) -> None:
 
     saved = flatten(request.saved_settings)
     for key, name in models.items():
-        if name == saved.get(key):  # it stays, whatever has taken that name since the run began
+        # A resumed run keeps what it has stored, even if a newer run has taken that name.
+        if name == saved.get(key):
             continue
         path = model_path(name, request.root)
         request.config[key] = path
@@ -232,7 +256,11 @@ def expand_model_names(request: Request) -> None:
 
 
 def seed_of(request: Request) -> int:
-    """Return the run's seed. `true` and `false` draw one, since resuming needs a seed."""
+    """Return the run's seed.
+
+    For `seed_everything: true` or `false` one is drawn, since exact resuming needs a seed. A
+    resumed run keeps the one that it drew.
+    """
     seed = request.config.seed_everything
     if isinstance(seed, bool):
         # A process that `fit` has started takes its parent's.

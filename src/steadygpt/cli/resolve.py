@@ -1,4 +1,9 @@
-"""From what a command asks for to the settings of its run. Only an add-on reads text here."""
+"""From what a command asks for to the settings of its run. Only an add-on reads text here.
+
+A *request* is the parsed command, whose `config` is completed here in place. A *launch* is one
+start of a run, which may be resumed many times. The *base* is the model of `model.init_from`, which
+a fine-tune starts from. Its *conventions* are its special tokens and its chat template.
+"""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -47,9 +52,12 @@ def seed_run(request: Request) -> None:
 
 
 def settle(request: Request) -> Start:
-    """Complete `request.config`, and make every check that needs no data."""
+    """Complete `request.config`, and make every check that needs no data.
+
+    Return what this launch starts with besides the settings: its device, any checkpoint, and more.
+    """
     config = request.config
-    assumed = request.assumed_hardware
+    assumed = request.assumed_hardware  # set by a command that only plans a run
     device = assumed.device if assumed else settle_device(config, request.command)
 
     # A stored model brings its own shape, and the add-ons may choose what is still open.
@@ -90,7 +98,11 @@ def settle(request: Request) -> Start:
 
 
 def _adopt_model(request: Request, device: torch.device | None) -> "StoredModel | None":
-    """Take over a stored model's settings. Return that of `init_from`, if the run starts there."""
+    """Write the sizes and the tokenizer of a checkpoint, or of the base, into the config.
+
+    Return the base if this launch starts from it, and else None. A command that scores is refused
+    if it has neither.
+    """
     base = None
     if request.checkpoint or request.config.get("model.init_from"):
         from steadygpt.cli.from_model import adopt_model
@@ -102,7 +114,7 @@ def _adopt_model(request: Request, device: torch.device | None) -> "StoredModel 
 
 
 def _conventions_of(base: "StoredModel | None") -> Conventions:
-    """Return how the model of `init_from` expects its text to be framed."""
+    """Return the base's special tokens and chat template, or the defaults if there is no base."""
     if not (base and base.has_tokenizer):
         return Conventions()
     from steadygpt.inference.loading import conventions_of
@@ -111,7 +123,11 @@ def _conventions_of(base: "StoredModel | None") -> Conventions:
 
 
 def _scores_other_text(request: Request) -> bool:
-    """Tell whether a model is scored on a stated text, with no context stated for that text."""
+    """Tell whether a model is scored on a stated text, with no context stated for that text.
+
+    That text's chats may be longer than those that the run trained on, so the data may then use the
+    network's whole context.
+    """
     stated = request.stated
     has_context = "data.context_length" in stated and request.config.get("data.context_length")
     has_text = any(key in stated for key in TEXT_KEYS)
@@ -127,7 +143,11 @@ def _default_to_trained_context(request: Request) -> None:
 
 
 def _check_stored_settings(request: Request, stored: dict[str, Any]) -> list[Change]:
-    """Refuse settings that lack a secret, or that a resumed run cannot take. Return its changes."""
+    """Check the settings that the run will store, and return how a resume has changed them.
+
+    A secret is never saved, so a setting that had one must be given again. A change that a resumed
+    run cannot take is refused too.
+    """
     is_fit = request.command == "fit"
     needed_groups = ("model", "data", "trainer") if is_fit else ("model", "data")
     refuse_removed_secrets({group: stored[group] for group in needed_groups})
@@ -141,6 +161,7 @@ def _check_stored_settings(request: Request, stored: dict[str, Any]) -> list[Cha
 def _apply_implied_settings(request: Request) -> None:
     """Put into the config what this launch runs with, and the run does not store."""
     config = request.config
+    # An optimizer class with no stated `lr` gets `model.peak_lr`, and not its own default.
     if setting_checks.leaves_lr_to_us(request.arguments, config):
         config.model.optimizer.init_args.lr = config.model.peak_lr
     implied: dict[str, Any] = {}
@@ -151,7 +172,7 @@ def _apply_implied_settings(request: Request) -> None:
 
         implied |= implied_settings(request.checkpoint)
     for key, value in implied.items():
-        if request.takes(key):
+        if request.takes(key):  # a class of the user's may lack the setting
             config[key] = value
 
 
@@ -175,7 +196,11 @@ def _saves_checkpoints(request: Request) -> bool:
 def _asked_for(
     request: Request, stored: dict[str, Any], changed: list[Change], base: "StoredModel | None"
 ) -> dict[str, Any]:
-    """Return what the run has been asked for over its life, by which `--auto_resume` knows it."""
+    """Return what the run has been asked for over its life, by which `--auto_resume` knows it.
+
+    It has the keys that were stated, criteria like `--budget`, any `--name`, and what the add-ons
+    note about the base. Each checkpoint stores it.
+    """
     asked_for: dict[str, Any]
     if request.checkpoint and not request.is_branch:
         from steadygpt.cli.from_checkpoint import request_so_far
@@ -204,7 +229,8 @@ def instantiate(request: Request, start: Start) -> Settings:
     trainer = class_arguments(built.trainer)
     trainer["callbacks"] = as_list(trainer["callbacks"])
     addon_groups = {name: built[name] for name in groups_of_addons()}
-    base_groups = GROUPS.keys() - request.classes.keys() - addon_groups.keys()
+    # What is left are the groups like `checkpoint` and `sample`, each a field of `Settings`.
+    other_groups = GROUPS.keys() - request.classes.keys() - addon_groups.keys()
     return Settings(
         config.seed_everything,
         module_class=request.classes["model"],
@@ -214,7 +240,7 @@ def instantiate(request: Request, start: Start) -> Settings:
         trainer=trainer,
         start=start,
         addon_groups=addon_groups,
-        **{name: built[name] for name in base_groups},
+        **{name: built[name] for name in other_groups},
     )
 
 

@@ -35,7 +35,11 @@ def leaves_lr_to_us(arguments: list[Argument], config: Namespace) -> bool:
 def refuse_mistakes(
     config: Namespace, gpt_class: type | None, is_new_fit: bool, has_checkpoint: bool
 ) -> None:
-    """Make now the checks that building the module would make once the text has been read."""
+    """Make now the checks that building the module would make once the text has been read.
+
+    `gpt_class` is the subclass of `GPT` that `model.network` names, if any. `is_new_fit` says that
+    a run is being started, and not resumed or scored.
+    """
     clip_key = "trainer.gradient_clip_val"
     RULES[clip_key].check(clip_key, config[clip_key])
 
@@ -53,21 +57,24 @@ def refuse_mistakes(
     ModelSettings(**values)  # which checks them
     own_network = gpt_class or model["network"]
     check_network_settings(model, own_network, is_new_fit)
-    if not has_checkpoint:  # whose model may be of a family that these sizes do not describe
+    if not has_checkpoint:  # a checkpoint may hold another kind of model than these sizes describe
         check_shape_settings(model, own_network)
     if is_new_fit and config.trainer.max_steps > 0 and isinstance(model["schedule"], str):
-        Schedule.from_settings(model, 0, config.trainer.max_steps)  # the warmup must fit
+        # The schedule is built only for its check that the warmup fits into the run.
+        Schedule.from_settings(model, 0, config.trainer.max_steps)
 
 
 def warn_of_unused_settings(config: Namespace, gpt_class: type | None, defaults: Namespace) -> None:
     """Name each changed setting that another one leaves without effect, with the reason."""
     # A setting that a user's class does not take is missing here, and so is never the reason.
     settings = flatten(config.as_dict())
+    # This is no setting, but the case `OWN_NETWORK` of `settings.py` reads it like one.
     settings["replaces_gpt"] = config.get("model.network") and not gpt_class
     keys_by_reason: dict[str, list[str]] = {}
     for key, rule in RULES.items():
         if not rule.unless or config.get(key) == defaults.get(key):
             continue
+        # `rule.unless` lists the cases in which the setting has no effect.
         reason = next((case.reason for case in rule.unless if case.holds(settings)), None)
         if reason:
             keys_by_reason.setdefault(reason, []).append(key)

@@ -1,4 +1,8 @@
-"""`--help` for the commands that take a run's settings. The parser's own has every torch class."""
+"""The short `--help` of the commands that take a run's settings.
+
+The parser's own help is too long to read, since it lists every torch class that a setting could
+name. `--help all` prints that.
+"""
 
 import argparse
 import textwrap
@@ -63,6 +67,7 @@ def short_help(parser: argparse.ArgumentParser) -> str:
 def _sections(keys: list[str]) -> dict[str, list[str]]:
     """Sort the keys under the titles of the help's sections, in the order of printing."""
     sections = {"Common settings": [key for key in COMMON if key in keys]}
+    # These come first, in this order. Any other group follows as it is met.
     sections |= {title: [] for title in ("Other options", "data", "model", "trainer")}
     for key in keys:
         if key not in COMMON:
@@ -75,8 +80,10 @@ def _is_shown(action: argparse.Action) -> bool:
     """Tell whether the short help lists this argument."""
     if action.dest in _RESTATED:
         return True
+    # Besides `--help`, a setting that takes a class has one, like `--model.optimizer.help`.
     is_help = action.dest == "help" or action.dest.endswith(".help")
     is_left_out = action.dest.startswith(("trainer", *_IN_LONG_HELP_ONLY))
+    # jsonargparse adds a flag for each group, like `--model`, that reads the group from a file.
     is_whole_group = (action.help or "").startswith("Path to a configuration file")
     return not (is_help or is_left_out or is_whole_group)
 

@@ -21,7 +21,10 @@ def stated_class(arguments: list[Argument], key: str) -> str | None:
 
 
 def stated_keys(arguments: list[Argument]) -> set[str]:
-    """Return the stated keys as `group.name`, also where an argument names something below that."""
+    """Return the stated keys, cut to `group.name`.
+
+    So `--model.optimizer.init_args.lr` counts as stating `model.optimizer`.
+    """
     keys = set()
     for stated_key, _ in _entries_of_arguments(arguments):
         key = re.split("[=+]", stated_key.lstrip("-"))[0]  # `key+` appends to a list
@@ -30,13 +33,19 @@ def stated_keys(arguments: list[Argument]) -> set[str]:
 
 
 def is_typed(arguments: list[Argument], key: str) -> bool:
-    """Tell whether the user has chosen this key's value, in a flag or in a config of their own."""
+    """Tell whether the user has chosen this key's value, in a flag or in a config of their own.
+
+    A run's `config.yaml` does not count, since it lists every setting, chosen or not.
+    """
     own_arguments = [argument for argument in arguments if not _is_config_of_a_run(argument)]
     return stated_value(own_arguments, key) is not None
 
 
 def _is_config_of_a_run(argument: Argument) -> bool:
-    """Recognize a run's `config.yaml`, which lists every setting, by one that nobody writes."""
+    """Tell whether an argument is the `config.yaml` that a run has written.
+
+    That file lists every setting. So it has `trainer.barebones`, which nobody writes by hand.
+    """
     is_config = isinstance(argument, ConfigFile)
     return is_config and stated_value([argument], "trainer.barebones") is not None
 

@@ -1,4 +1,8 @@
-"""The weights that a run starts from: those of a fine-tune's base, and their hash."""
+"""The weights that a run starts from: those of a fine-tune's base, and their hash.
+
+The *base* is the stored model of `model.init_from`. A fine-tune may have more tokens than its base,
+since a chat template can add some.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -33,10 +37,11 @@ def starting_weights_for(network: FamilyNetwork, base: StoredModel) -> dict[str,
 
 
 def _with_new_rows(weight: Tensor, vocab_size: int, base: StoredModel) -> Tensor:
-    """Extend a weight (vocab, ...) to this many tokens.
+    """Extend a weight (vocab, ...) to `vocab_size` rows, for the tokens of a chat template.
 
-    A chat template's new token starts as the mean of the others, which disturbs the least.
-    The last ends an answer, and starts as the end of a text, so that the model soon learns to stop.
+    A new row starts as the mean of the old ones, which disturbs the model least. The last new token
+    is the one that ends an answer. Its row starts as that of end-of-text, so that the model soon
+    learns to stop.
     """
     new_tokens = vocab_size - len(weight)
     if new_tokens <= 0:
@@ -49,7 +54,10 @@ def _with_new_rows(weight: Tensor, vocab_size: int, base: StoredModel) -> Tensor
 
 
 def weights_hash(weights: Iterable[Tensor]) -> str:
-    """Return the SHA-256 of these weights' values in fp32, in this order."""
+    """Return the SHA-256 of these weights' values in fp32, in this order.
+
+    A run records it for its first weights, so that an export can recognize the run's base.
+    """
     digest = hashlib.sha256()
     for weight in weights:
         digest.update(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)

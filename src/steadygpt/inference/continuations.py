@@ -1,4 +1,8 @@
-"""How likely a model finds given continuations of given contexts, as multiple choice asks."""
+"""How likely a model finds given continuations of given contexts, as multiple choice asks.
+
+A *window* is the tokens of one forward pass. The *opening* is what the model expects at the start
+of any text, like a BOS token.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -28,9 +32,11 @@ def continuation_scores(
     context_length: int,
     opening: Sequence[int] = (),
 ) -> list[tuple[float, bool]]:
-    """Score each (context, continuation): its log-probability, and if greedy choice writes it.
+    """Score each (context, continuation) of token ids.
 
-    A context loses its start where it must. A longer continuation is scored a window at a time.
+    Return the continuation's log-probability, and whether greedy decoding would write exactly it. A
+    context that does not fit loses its start. A continuation that is longer than the model's
+    context is scored a window at a time.
     """
     windows = _windows(pairs, context_length, opening)
     log_probabilities = [0.0] * len(pairs)
@@ -75,7 +81,7 @@ def _score_batch(network: nn.Module, batch: list[_Window]) -> list[tuple[float, 
     tokens = tokens.to(device)  # (batch, time + 1)
     inputs = tokens[:, :-1]
 
-    # A stock network's head runs on the scored positions alone, which saves most of the logits.
+    # An unchanged network's head runs on the scored positions alone, which saves memory.
     if is_stock(network) and splits_at_head(network):
         outputs = network.features(inputs)  # (batch, time, width)
         head: Callable[[Tensor], Tensor] = network.head

@@ -1,4 +1,8 @@
-"""Continuing a sequence of tokens: choosing each next one, and ending at a stop string."""
+"""Continuing a sequence of tokens: choosing each next one, and ending at a stop string.
+
+The *window* is the tokens that the model reads: the latest ones, up to its context length. The
+*opening* is what the model expects at the start of any text, like a BOS token.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -120,7 +124,10 @@ def _shortened(tokens: Tensor, length: int, opening_length: int) -> Tensor:
 
 
 def _only_allowing(logits: Tensor, allowed: Sequence[int]) -> Tensor:
-    """Rule out every token of the logits (batch, vocab) that is not among the allowed ones."""
+    """Rule out every token of the logits (batch, vocab) that is not among the allowed ones.
+
+    This makes the first new token begin with the whitespace that the prompt ended in.
+    """
     vocab_size = logits.size(1)
     is_barred = torch.ones(vocab_size, dtype=torch.bool)
     is_barred[[token for token in allowed if token < vocab_size]] = False
@@ -150,8 +157,9 @@ class _Predictor:
         caching = self._caching
         if caching is None:
             return self._network(window.to(self._device))[:, -1]
-        if self._caches:
+        if self._caches:  # they hold all but the newest token
             return caching.next_logits(window[:, -1:].to(self._device), self._caches)
+        # At the start, or after the window has slid, read it whole into new caches.
         self._caches = caching.new_caches()
         return caching.next_logits(window.to(self._device), self._caches)
 
@@ -159,9 +167,10 @@ class _Predictor:
         self._caches = None
 
     def _try_cache_for(self, length: int) -> None:
-        """Try the cache on a window of at least this length, and give it up if it fails.
+        """Check that the cache gives the right logits at this length, and else stop using it.
 
-        The trial stays only a little ahead of the text, so a short text never pays for a long one.
+        It may not, if the user has edited the network. Each trial covers twice the length so far,
+        so that trials are few and a short text never pays for a long one.
         """
         if self._caching is None or length <= self._tried_length:
             return
@@ -181,7 +190,11 @@ class StopStrings:
         self._held_back = ""
 
     def push(self, text: str, is_last: bool = False) -> str:
-        """Take the next piece, and return the text that is now known to lie before any stop."""
+        """Take the next piece, and return the text that is now known to lie before any stop.
+
+        An end that may be the beginning of a stop string is held back until the next piece, or
+        until `is_last`.
+        """
         text = self._held_back + text
         self._held_back = ""
         stop_indices = [text.index(stop) for stop in self.stops if stop in text]

@@ -79,7 +79,11 @@ class LanguageModel:
         stop: str | Sequence[str],
         seed: int | None,
     ) -> Iterator[list[str]]:
-        """Yield the next piece of each sample. Mistakes are raised now, and not at the first."""
+        """Return an iterator that gives, at each step, the next piece of text of every sample.
+
+        This is no generator itself, so that a wrong argument is refused at the call, and not when
+        the first piece is asked for.
+        """
         start = encode_prompt(self.tokenizer, prompt, self.context_length)
         start.ids = self._opened(start.ids)
         return self._continue(start, max_new_tokens, samples, sampling, stop, seed)
@@ -103,7 +107,7 @@ class LanguageModel:
 
         The options are those of `stream`. By default they are the model's own, if it has any.
         """
-        defaults = self.tokenizer.conventions.generation
+        defaults = self.tokenizer.conventions.generation  # what the model's makers recommend
         names = [field.name for field in fields(Sampling)]
         options = {name: defaults[name] for name in names if defaults.get(name)}
         options |= {name: value for name, value in sampling.items() if value is not None}
@@ -119,7 +123,10 @@ class LanguageModel:
         return (piece for (piece,) in steps if piece)
 
     def _opened(self, ids: list[int]) -> list[int]:
-        """Put the model's opening tokens before a prompt's, and never return none at all."""
+        """Put the tokens that the model expects first, like a BOS, before a prompt's.
+
+        If that still leaves no token, return the start token, since the network needs an input.
+        """
         return [*self.tokenizer.opening, *ids] or [self.start_token]
 
     def _continue(
@@ -137,6 +144,7 @@ class LanguageModel:
         check_limits("--", {"max_new_tokens": max_new_tokens, "num_samples": samples})
         texts = [_SampleText(self.tokenizer, start, stop) for _ in range(samples)]
         opening = list(self.tokenizer.opening)
+        # Opening tokens, like a BOS, stay when the window slides. A chat's prompt may lack them.
         begins_with_opening = start.ids[: len(opening)] == opening
         steps = continue_tokens(
             self.network,

@@ -1,4 +1,9 @@
-"""Opening any MODEL, and building it: a run, a checkpoint, or what an add-on opens."""
+"""Opening any MODEL, and building it: a run, a checkpoint, or what an add-on opens.
+
+*Opening* finds a model and reads what describes it, which gives a `StoredModel`. *Building* makes
+its network. An *own* network is one that needs a class of the user's. A *probe* is a few logits
+that a checkpoint has stored, by which a rebuilt network is checked.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,13 +41,13 @@ def open_model(model: str | Path) -> StoredModel:
     from steadygpt.runs.names import model_path, require_model
 
     model = str(model) if isinstance(model, Path) else model_path(model)
-    path = fetched(model, "one")
+    path = fetched(model, "one")  # of a remote run, only one checkpoint is fetched
     if path.exists():
         name = str(path)
     elif Place(model).scheme:
         raise UserError(f"There is no model at {Place(model)}. Check the address.")
-    else:
-        require_model(model)
+    else:  # it may still be a name on the hub
+        require_model(model)  # refuses a name that can be no model's
         name = model
     for addon in seams.addons_with(OpensModels):
         if addon.knows_model(name):
@@ -91,7 +96,11 @@ def require_own(stored: StoredModel) -> Checkpoint:
 
 
 def context_length_of(stored: StoredModel, own_network: Network | None = None) -> int:
-    """Return the most tokens that the model reads at once, without building it."""
+    """Return the most tokens that the model reads at once, without building it.
+
+    `own_network` is the class that `--network` names, if any. Unless that is a GPT or of a known
+    family, the length is the one that the run trained with.
+    """
     if not own_network:
         return stored.context_length
     checkpoint = require_own(stored)
@@ -113,7 +122,10 @@ def conventions_of(base: StoredModel) -> Conventions:
 
 
 def require_itself(stored: StoredModel, network: nn.Module) -> None:
-    """Refuse a network that does not give the logits of the stored model's probe."""
+    """Refuse a network that does not give the logits of the stored model's probe.
+
+    Other logits mean that the network's code has been edited since it was trained.
+    """
     if stored.probe and not stored.probe.accepts_network(network):
         from steadygpt.runs.finding_code import OTHER_LOGITS
 

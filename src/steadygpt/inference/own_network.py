@@ -20,12 +20,14 @@ _MOST_CAUSE_CHARS = 300  # torch lists every weight that does not fit
 def build_own(checkpoint: Checkpoint, network: str | Callable[..., nn.Module]) -> nn.Module:
     """Build a network or a LightningModule with the run's arguments, and load its weights."""
     make = class_for(checkpoint, network)
+    # A class gets the run's `init_args`. A function that builds the network brings its own.
     arguments = network_arguments(checkpoint) if isinstance(make, type) else {}
     is_module = hasattr(make, "training_step")  # a LightningModule, which may have more weights
     weights = whole(checkpoint.contents["state_dict"]) if is_module else checkpoint.weights
     try:
         if is_module:
             built = make(**_module_arguments(checkpoint, make))
+            # A Trainer would call this, and a module may make its layers only there.
             built.configure_model()  # type: ignore[operator]
         elif takes_shape(make):  # a subclass of the GPT
             built = make(checkpoint.base_architecture, **arguments)
@@ -46,9 +48,10 @@ def build_own(checkpoint: Checkpoint, network: str | Callable[..., nn.Module]) -
 def class_for(
     checkpoint: Checkpoint, network: str | Callable[..., nn.Module]
 ) -> Callable[..., nn.Module]:
-    """Import the class, if it is given by name. If that fails, say where its code is kept.
+    """Import the network's class if it is given by name, and else return it as it is.
 
-    The kept copy is only offered, since running it is the user's choice.
+    A run keeps a copy of the user's code. If the import fails, the error says where that lies. The
+    copy is never imported unasked, since running it is the user's choice.
     """
     if not isinstance(network, str):
         return network
@@ -60,6 +63,7 @@ def class_for(
 
 
 def _way_to_its_code(checkpoint: Checkpoint) -> str:
+    """Return the advice on how to get back the source that the run was trained with."""
     return how_to_restore(checkpoint.ours, RunFolder.holding(checkpoint.path))
 
 
@@ -87,7 +91,7 @@ def _module_arguments(checkpoint: Checkpoint, module_class: Any) -> dict[str, An
     """
     saved = hyperparameters(checkpoint)
     settings = checkpoint.ours.get("settings", {}).get("model")
-    if settings is None:
+    if settings is None:  # the user's own Trainer saved it
         names = list(saved)
         values = saved
     else:

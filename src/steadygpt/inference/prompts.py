@@ -25,7 +25,7 @@ class Prompt:
 
 
 def end_tokens(tokenizer: Tokenizer) -> list[int]:
-    """Return the tokens that end the model's text, as other programs are to be told."""
+    """Return the tokens at which generation ends, for an export to tell other programs."""
     return list(tokenizer.conventions.end_tokens) or [tokenizer.end_of_text]
 
 
@@ -33,12 +33,13 @@ def encode_prompt(tokenizer: Tokenizer, text: str, context_length: int) -> Promp
     """Encode a prompt. Of a long one only the end is encoded: the window, and a little more."""
     wanted_tokens = context_length + _SPARE_TOKENS
     char_count = _CHARS_PER_TOKEN * wanted_tokens
-    while True:
+    while True:  # take ever more of the end, until it gives enough tokens or is the whole text
         ending = normalize(text[-char_count:])
         ids = tokenizer.encode(ending)
         if len(ids) >= wanted_tokens or char_count >= len(text):
             break
         char_count *= 2
+    # Whitespace at the end may belong to the next token. See `Prompt`.
     if ending[-1:].isspace():
         with suppress(UserError):  # a char tokenizer may lack the letter that is tried
             return _with_pending_whitespace(tokenizer, ending) or Prompt(ids)
@@ -68,7 +69,11 @@ def _with_pending_whitespace(tokenizer: Tokenizer, text: str) -> Prompt | None:
 def encode_pair(
     tokenizer: Tokenizer, context: str, continuation: str
 ) -> tuple[list[int], list[int]]:
-    """Encode both as one text, and divide its tokens. One that spans both is the continuation's."""
+    """Return the tokens of a context and of its continuation, as they are in the joined text.
+
+    Encoded apart, they could be cut otherwise than the model has ever seen. A token that spans both
+    goes to the continuation.
+    """
     whole_ids = tokenizer.encode(normalize(context + continuation))
     context_ids = tokenizer.encode(normalize(context))
     shared = 0

@@ -1,4 +1,8 @@
-"""The loss of a text of any length, with each token scored once."""
+"""The loss of a text of any length, with each token scored once.
+
+A *window* is the tokens of one forward pass, and the *stride* is the distance between two windows'
+starts. The *opening* is what the model expects at the start of any text, like a BOS.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -49,7 +53,10 @@ class _Window(NamedTuple):
 
 
 def scoring_window(limit: int, context_length: int | None, stride: int | None) -> tuple[int, int]:
-    """Return the context and the stride for a model that reads `limit` tokens, or refuse them."""
+    """Return the context and the stride for a model that reads `limit` tokens, or refuse them.
+
+    A `context_length` of None means `limit`, and a `stride` of None means the context.
+    """
     require_at_least(1, "--", stride=stride, context_length=context_length)
     context_length = context_length or limit
     stride = stride or context_length
@@ -85,6 +92,7 @@ def summed_nats(
         tokens = torch.from_numpy(np.stack([window.tokens for window in batch])).to(device)
         inputs = tokens[:, :-1].clone()  # (batch, time)
         targets = tokens[:, 1:].clone()
+        # Leave out the targets that an earlier window has scored.
         for row, window in enumerate(batch):
             targets[row, : -window.new_targets] = PADDING
         if opening:

@@ -31,9 +31,9 @@ class _CountedText:
         self.lost_bytes = 0  # which the tokenizer cannot spell
 
     def blocks(self) -> Iterator[Tokens]:
-        """Yield the model's opening tokens, and then the text's."""
+        """Yield the model's opening tokens and then the text's, and keep the counts up to date."""
         tokenizer = self._tokenizer
-        yield np.array(tokenizer.opening, np.int64)
+        yield np.array(tokenizer.opening, np.int64)  # like a BOS token. It may be empty
         for ids, byte_count in encode_stream(tokenizer, self._pieces, self._note_lost):
             if not self.token_count and not tokenizer.opening:
                 # Nothing comes before the first token, so it is not scored.
@@ -46,7 +46,7 @@ class _CountedText:
         self.lost_bytes += byte_count
 
     def bytes_in(self, token_count: int) -> int:
-        """Estimate the bytes that so many tokens stand for, from the text so far."""
+        """Estimate the bytes that so many tokens stand for, to move the progress bar by them."""
         return token_count * self.byte_count // self.token_count
 
 
@@ -57,7 +57,11 @@ def score_text(
     stride: int | None,
     context_length: int | None,
 ) -> Score:
-    """Score a text, or refuse one that is too short, or of which the tokenizer loses too much."""
+    """Score a text, or refuse one that is too short, or of which the tokenizer loses too much.
+
+    `pieces` is the text as it is read, and `total_bytes` is only for the progress bar. A `stride`
+    or a `context_length` of None means the model's whole context.
+    """
     context_length, stride = scoring_window(model.context_length, context_length, stride)
     text = _CountedText(model.tokenizer, pieces)
     with progress("Scoring", total_bytes) as bar:

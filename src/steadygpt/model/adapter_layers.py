@@ -19,7 +19,11 @@ def has_adapters(network: nn.Module) -> bool:
 
 
 def adapter_names(network: nn.Module, listed_in: str = "adapter_weights") -> set[str]:
-    """Return the full names of the weights that the network's layers list in that attribute."""
+    """Return the full names of the adapters' weights, as `named_parameters` gives them.
+
+    `listed_in` is the class attribute to read: `adapter_weights` for all of them, or
+    `adapter_vectors` for those that train like a bias.
+    """
     names = set()
     for layer_name, layer in network.named_modules():
         for weight_name in getattr(type(layer), listed_in, ()):

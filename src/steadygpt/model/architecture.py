@@ -120,7 +120,7 @@ class Architecture(NetworkSettings):
         return self.n_layers * self.block_weights + tables * self.vocab_size * self.emb_dim
 
     def positions_for(self, window: int) -> int:
-        """Return how many positions the network has when it trains on at `window` tokens.
+        """Return the network's context length, if it is to train on sequences of `window` tokens.
 
         Rotary positions have no weights, so they can grow. GPT-2's learned ones cannot.
         """
@@ -129,6 +129,7 @@ class Architecture(NetworkSettings):
     def training_flops_per_token(self, context_length: int) -> int:
         """Count the FLOPs of both passes, as PaLM does (arXiv 2204.02311, appendix B)."""
         multiplied_weights = self.n_layers * self.block_weights + self.emb_dim * self.vocab_size
+        # A weight costs 2 FLOPs forward and 4 backward. Attention has two such products.
         attention_flops = 12 * self.n_layers * self.n_heads * self.head_size * context_length
         return 6 * multiplied_weights + attention_flops
 

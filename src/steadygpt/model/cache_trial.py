@@ -1,6 +1,7 @@
 """Whether a network gives the same logits with its KV cache as without.
 
-A GPT's cache keeps keys and values alone, so it fails a block that looks back in any other way.
+A GPT's cache keeps only keys and values. So it gives wrong logits if the user has added a part that
+looks back in another way, like a convolution. Generation then does without the cache.
 """
 
 from functools import lru_cache
@@ -19,6 +20,7 @@ SINGLE_STEPS = 2  # how many of the last tokens go through the cache one at a ti
 
 def cache_holds(network: GPT | FamilyNetwork, length: int) -> bool:
     """Tell whether the cache is right for texts of up to `length` tokens, with these weights."""
+    # For a GPT with no part replaced, a tiny one answers as well and much sooner.
     if isinstance(network, GPT) and is_stock(network) and _holds_in_miniature(network.shape):
         return True
     return _gives_same_logits(network, length)
@@ -60,6 +62,7 @@ def _gives_same_logits(network: GPT | FamilyNetwork, length: int) -> bool:
 
     cached = finite_logits(cached)
     expected = finite_logits(expected)
+    # The tolerance grows with the logits, but not with the huge ones that only bar a token.
     tolerance = rounding_of(network) * expected.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).norm()
     return bool((cached - expected).norm() <= tolerance)
 

@@ -1,4 +1,8 @@
-"""The first weights of a GPT that was built as shapes alone, on the meta device."""
+"""The first weights of a GPT that was built as shapes alone, on the meta device.
+
+A large GPT is *deferred*: it is built with no memory for its weights, and gets them later, so that
+under FSDP no process ever holds them all. They must equal those of an ordinary build.
+"""
 
 from collections.abc import Iterator
 
@@ -52,14 +56,17 @@ def can_defer(shape: Architecture) -> bool:
     It cannot once `gpt.py` has been edited to set weights or buffers, or to hold other matrices.
     """
     try:
-        gpt = miniature(shape)
+        gpt = miniature(shape)  # a tiny GPT with the same parts, built for real
     except Exception:  # an edit may fit only the real widths
         return False
     return has_initial_weights(gpt) and fits_formula(gpt)
 
 
 def has_initial_weights(gpt: GPT) -> bool:
-    """Tell whether `initial_weights` gives all that this GPT holds, bit for bit."""
+    """Tell whether `initial_weights` gives all that this newly built GPT holds, bit for bit.
+
+    If not, edited code has set some weights itself, and a deferred build would lose them.
+    """
     expected = dict(initial_weights(gpt))
     for name, weight in gpt.named_parameters():
         if name not in expected or not torch.equal(weight, expected[name].to(weight.dtype)):

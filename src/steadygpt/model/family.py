@@ -1,6 +1,7 @@
 """A model of another family than the GPT's, like a Gemma or a Mamba: its sizes and its network.
 
-The base trains and stores such a model through these two classes. An add-on computes it.
+steadygpt trains and stores such a model through these two classes. The add-on `pretrained` computes
+it, with transformers.
 """
 
 from abc import ABC, abstractmethod
@@ -31,11 +32,14 @@ class Family:
     block_weights: int  # the parameters of one block, on average
 
     def as_settings(self) -> dict[str, Any]:
-        """Return those `model.*` settings that it has too. The others say nothing about it."""
+        """Return the `model.*` settings that such a model has in common with the GPT."""
         return {"n_layers": self.n_layers, "emb_dim": self.emb_dim, "tie_weights": self.tie_weights}
 
     def positions_for(self, window: int) -> int:
-        """Return how many positions the network has when it trains on at `window` tokens."""
+        """Return the network's context length, if it is to train on sequences of `window` tokens.
+
+        Only a model without a limit on its positions can grow to fit them.
+        """
         return self.context_length if self.has_position_limit else max(self.context_length, window)
 
     def build(self, weights: Mapping[str, Tensor] | None = None) -> "FamilyNetwork":

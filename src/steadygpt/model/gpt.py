@@ -128,6 +128,7 @@ class Attention(nn.Module):
         initialize(self.output, is_output=True)
 
     def extra_repr(self) -> str:
+        """Show the window when printed. `is_stock` also sees a changed window by it."""
         return f"window={self.window}"
 
     def forward(
@@ -140,7 +141,7 @@ class Attention(nn.Module):
         """Let each position of x (batch, time, emb_dim) read from itself and the earlier ones."""
         # Each of the three is (batch, time, heads, head_dim).
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)
-        if added_values is not None:
+        if added_values is not None:  # only a subclass passes any, through `GPT.run_block`
             v = v + added_values.reshape_as(v).type_as(v)
         if self.q_norm is not None and self.k_norm is not None:
             q = self.q_norm(q).type_as(v)
@@ -202,6 +203,7 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, rope: Tensor | None, cache: KVCache | None, **for_attention: Tensor
     ) -> Tensor:
+        """Update the residual stream x (batch, time, emb_dim). Keywords go on to the attention."""
         rate = self.dropout if self.training else 0.0
         x = x + dropout(self.attention(self.attention_norm(x), rope, cache, **for_attention), rate)
         return x + dropout(self.mlp(self.mlp_norm(x)), rate)
@@ -271,7 +273,8 @@ class GPT(nn.Module):
 
         To change what is trained on, edit `GPTModule.loss`.
         """
-        has_fused_head = "loss" in vars(type(self.head))  # which a head of your own lacks
+        # A head of your own has no fused `loss`. One that it only inherits would miss its changes.
+        has_fused_head = "loss" in vars(type(self.head))
         if has_fused_head and kernels.is_head_of_features(self):
             # `forward` has not been changed, so this is the same without holding all the logits.
             return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
@@ -297,7 +300,10 @@ class GPT(nn.Module):
     # Weights
 
     def materialize(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Take fp32 copies of these weights, on the CPU. It may have been on the meta device."""
+        """Replace all the weights by fp32 copies of these, on the CPU.
+
+        That also gives memory to a network that was built on the meta device, as shapes alone.
+        """
         is_tied = self.shape.tie_weights
         copies = {
             name: weight.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)

@@ -56,7 +56,11 @@ def _count_per_token(network: nn.Module, length: int) -> float:
 def _grouped_product_flops(
     input_shape: torch.Size, *_: object, out_shape: torch.Size, **options: object
 ) -> int:
-    """Count the product that takes each row through its own expert, which torch's counter lacks."""
+    """Count the FLOPs of `_grouped_mm`, for which torch's counter has no formula.
+
+    A mixture of experts uses that product to take each row through its own expert. The counter
+    calls this with the shapes of the operation's arguments and of its result.
+    """
     return 2 * input_shape[-1] * out_shape.numel()
 
 

@@ -1,6 +1,7 @@
-"""A few of a network's logits for fixed tokens, by which it is recognised when it is built again.
+"""A *probe*: a few of a network's logits for fixed tokens, which a checkpoint stores.
 
-Weights mean nothing without the code that they were trained with, and that code may be edited.
+Weights mean nothing without the code that they were trained with, and that code may be edited. So a
+network that is built again must give the probe's logits, or it is refused.
 """
 
 import sys
@@ -61,7 +62,11 @@ class Probe:
         return cls(tokens, columns, logits, rounding, cudnn_tf32=False)
 
     def gap(self, forward: Forward) -> float:
-        """Measure the root-mean-square error at the worst position, relative to the logits."""
+        """Measure how far the logits of `forward` are from the probe's.
+
+        The measure is the root-mean-square error at the worst position, relative to the logits'
+        size.
+        """
         expected = torch.tensor(self.logits, device="cpu")
         errors = _kept_logits(forward, self.tokens, self.columns) - expected
         worst_squared_error = errors.square().mean(1).max()
@@ -75,6 +80,7 @@ class Probe:
     def accepts_network(self, network: nn.Module) -> bool:
         """Tell whether the network gives the probe's logits, up to its weights' rounding."""
         rounding = rounding_of(network)
+        # An older probe was taken with these layers in TF32, and so is less exact.
         if self.cudnn_tf32 and any(isinstance(layer, CUDNN_LAYERS) for layer in network.modules()):
             rounding = max(rounding, ROUNDING[torch.float16])  # TF32 has the digits of fp16
         return self.accepts(forward_of(network), rounding)
@@ -105,7 +111,10 @@ def rounding_of(network: nn.Module) -> float:
 
 
 def forward_of(network: nn.Module) -> Forward:
-    """Give the network's forward pass for a check. One that its device refuses runs on the CPU."""
+    """Return a function from tokens to the network's logits, for taking or checking a probe.
+
+    It runs in evaluation mode and at full precision. If the device fails, it runs on the CPU.
+    """
 
     def forward(tokens: Tensor) -> Tensor:
         """Compute the logits on the network's device, or else on the CPU."""
@@ -113,7 +122,7 @@ def forward_of(network: nn.Module) -> Forward:
             try:
                 return network(tokens.to(device))
             except RuntimeError:  # it has too little memory, or no kernel for this mode or type
-                if device.type == "cpu" or is_sharded(network):
+                if device.type == "cpu" or is_sharded(network):  # there is no other way to try
                     raise
             # Copies stand in for the weights, since moving those would undo DDP's hooks.
             tensors = [*network.named_parameters(), *network.named_buffers()]

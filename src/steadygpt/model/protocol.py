@@ -1,7 +1,8 @@
 """What may be asked of a network, with a plain fallback for any module from tokens to logits.
 
-A network is the stock GPT, a changed GPT (a subclass, or one with other parts), a model of another
-family, or anything else.
+A network is the *stock* GPT (as `gpt.py` builds it), a *changed* GPT (a subclass, or one with other
+parts), a model of another *family* (like a Gemma, which transformers computes), or anything else.
+Its *shape* is the sizes and options that it is built from.
 """
 
 import inspect
@@ -69,7 +70,10 @@ def shape_of(network: nn.Module) -> Architecture | None:
 
 
 def splits_at_head(network: nn.Module) -> TypeGuard[GPT | FamilyNetwork]:
-    """Tell whether the logits are `head(features(tokens))`, so that the two may run apart."""
+    """Tell whether the logits are `head(features(tokens))`, so that the two may run apart.
+
+    A caller that needs only some positions' logits can then run the head on those alone.
+    """
     if isinstance(network, FamilyNetwork):
         return True
     return isinstance(network, GPT) and is_head_of_features(network)
@@ -87,7 +91,10 @@ def takes_shape(network: Any) -> bool:
 
 
 def miniature(shape: Architecture) -> GPT:
-    """Build a tiny GPT with the same parts, on which to try what the source of `gpt.py` does."""
+    """Build a tiny GPT with the same parts, on which to try what the source of `gpt.py` does.
+
+    The user may have edited that file. A trial on the real network could be slow, or not fit.
+    """
     tiny_shape = replace(
         shape,
         vocab_size=32,
@@ -120,7 +127,11 @@ def _stock_parts(shape: Architecture) -> list[Any]:
 
 
 def list_parts(network: nn.Module) -> list[Any]:
-    """List a network's weights and layers, without any adapters, which merge into the weights."""
+    """List the names and sizes of a network's weights, and the classes and options of its layers.
+
+    `is_stock` compares two such lists to see whether a part has been added or replaced. Adapters
+    are left out, since they merge into the weights.
+    """
     adapters = adapter_names(network)
     parts: list[Any] = []
     for name, weight in network.named_parameters():
@@ -136,7 +147,8 @@ def _is_patched(layer: nn.Module) -> bool:
     forward = vars(layer).get("forward")
     if forward is None:
         return False
-    # Compiling and recomputing set one too, which names its `block` and computes the same.
+    # Compiling and recomputing set a `forward` too, which computes the same as before. That one is
+    # known by its attribute `block`, which is this layer.
     return getattr(forward, "block", None) is not layer
 
 

@@ -46,9 +46,13 @@ def flops_per_token(network: nn.Module, context_length: int) -> float:
 
 
 def note_flops(network: nn.Module, context_length: int) -> None:
-    """Work out the FLOPs of the network as it is now, and keep them for `flops_per_token`."""
+    """Work out the FLOPs of the network as it is now, and keep them for `flops_per_token`.
+
+    A run calls this before it shards the network, which can then no longer be measured.
+    """
     shape = shape_of(network)
     if shape and fits_formula(network):
+        # The formula is a line in the context length, so two points give it.
         fixed = shape.training_flops_per_token(context_length=0)
         per_position = shape.training_flops_per_token(context_length=1) - fixed
         _noted_flops[network] = TokenFlops(fixed, per_position)
@@ -61,7 +65,8 @@ def note_flops(network: nn.Module, context_length: int) -> None:
 def fits_formula(network: nn.Module) -> bool:
     """Tell whether the sizes that `Architecture` computes are true of this network.
 
-    They are of the stock GPT, unless an edit of `gpt.py` has given its blocks other matrices.
+    They are true of the built-in GPT with no part replaced, unless an edit of `gpt.py` has given
+    its blocks other matrices. So this counts the weights of those matrices.
     """
     shape = shape_of(network)
     if shape is None or not is_stock(network):

@@ -1,4 +1,10 @@
-"""A run's checkpoints: what one holds, and reading it without running any code."""
+"""A run's checkpoints: what one holds, and reading it without running any code.
+
+A *stock* network is one that steadygpt builds with no class of the user's. A *changed* GPT is a
+subclass, or has other parts. A *family* is a kind of model that transformers computes, like Gemma.
+*Shards* are tensors that lie in a folder beside the checkpoint's file. The *top-k* files are the
+checkpoints that are kept for their good scores.
+"""
 
 import pickle
 import re
@@ -51,6 +57,7 @@ class Checkpoint:
     contents: dict[str, Any]
 
     def __post_init__(self) -> None:
+        """Update the contents in memory if an earlier release wrote them. That takes an add-on."""
         if self.ours.get("format_version", FORMAT_VERSION) < FORMAT_VERSION:
             seams.require_addon("legacy", f"{self.name}, which an earlier release wrote,")
             for addon in seams.addons_with(MigratesFormats):
@@ -77,7 +84,8 @@ class Checkpoint:
         if not index:
             return None
         checkpoints = self.path.parent
-        if checkpoints.name.startswith(SET_ASIDE):  # it has left its shards where they were
+        # A file that was moved into a `set_aside_*` subfolder has left its shards where they were.
+        if checkpoints.name.startswith(SET_ASIDE):
             checkpoints = checkpoints.parent
         return checkpoints / SHARDS / Path(index["folder"]).name
 
@@ -99,7 +107,10 @@ class Checkpoint:
 
     @property
     def has_shape(self) -> bool:
-        """Whether it holds a GPT or a model of another family, stock or changed."""
+        """Whether its network is a GPT or a model of another family, be it stock or changed.
+
+        Only then does `base_shape` know its sizes. Any other network of the user's has none.
+        """
         return self.ours["base_architecture"] is not None or "family" in self.ours
 
     @property
@@ -158,10 +169,12 @@ class Checkpoint:
 
     @property
     def start_token(self) -> int:
+        """The token that generation starts from when the prompt is empty."""
         return self.ours["start_token"]
 
     @property
     def has_adapters(self) -> bool:
+        """Whether it was trained with LoRA, whose added weights lie beside the frozen ones."""
         return bool(self.ours.get("lora"))
 
     @property
@@ -188,7 +201,7 @@ class Checkpoint:
     @property
     def stored_weights(self) -> dict[str, Tensor]:
         """The network's weights as they were saved, without the module's other tensors."""
-        state_dict = whole(self.contents["state_dict"])
+        state_dict = whole(self.contents["state_dict"])  # with any shards read
         return {
             name.removeprefix("network."): weight
             for name, weight in state_dict.items()
@@ -283,12 +296,16 @@ def _with_any_shards(checkpoint: Checkpoint, verify: bool) -> Checkpoint:
 
 
 def read_frozen_weights(contents: dict[str, Any], path: Path | None) -> None:
-    """Fill in the frozen weights, which lie apart, in a checkpoint that Lightning has loaded."""
+    """Put a LoRA run's frozen weights back into `contents`, which Lightning has loaded.
+
+    Such a run stores them once, as shards, and its checkpoints hold placeholders that Lightning
+    cannot load into a network. `path` is the checkpoint's file, or None if that is not known.
+    """
     index = contents.get(OUR_KEY, {}).get("shards", {})
-    if "frozen_in" not in index:
+    if "frozen_in" not in index:  # no frozen weights lie apart
         return
     has_placeholders = any(type(value) is dict for value in contents["state_dict"].values())
-    if not has_placeholders:  # our own reader has been here
+    if not has_placeholders:  # `read_checkpoint` has replaced them already
         return
     if path is None:
         # Look where they were saved, as if for a file in that run's folder of checkpoints.
@@ -307,7 +324,7 @@ def remove_unused_shards(checkpoints: Path) -> None:
     except UserError:  # a file that cannot be read may name any of them
         return
     for folder in set((checkpoints / SHARDS).iterdir()) - used:
-        is_named_by_us = re.fullmatch("[0-9a-f]{12}", folder.name)
+        is_named_by_us = re.fullmatch("[0-9a-f]{12}", folder.name)  # any other is the user's
         if is_named_by_us:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -316,9 +333,13 @@ def remove_unused_shards(checkpoints: Path) -> None:
 
 
 def newest_good(run: RunFolder, other_than: Path | None = None) -> Checkpoint | None:
-    """Return the run's latest checkpoint that is whole and can be resumed, if it has one."""
+    """Return the run's latest checkpoint that is whole and can be resumed, if it has one.
+
+    `other_than` is a file that is known to be damaged.
+    """
     # Verifying is slow, so the steps are read first, and the files then verified newest first.
     steps = {}
+    # `run.good` is the checkpoint that is kept for a diverged run to go back to.
     for path in (run.last, *run.top_k(), run.good):
         if other_than and path.name == other_than.name:
             continue
@@ -337,7 +358,7 @@ def read_latest(run: RunFolder) -> Checkpoint:
     top_k = run.top_k()
     if not top_k:
         return read_checkpoint(run.last)
-    newest = top_k[0]
+    newest = top_k[0]  # they are sorted by step, from the latest down
     if not run.last.exists():
         return read_checkpoint(newest)
     last = read_checkpoint(run.last)

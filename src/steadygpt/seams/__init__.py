@@ -1,7 +1,8 @@
 """How the base finds the add-ons, and calls them without importing any.
 
-An add-on is a folder in `addons/` whose `__init__.py` defines `ADDON`. Each seam is a small
-protocol in this package, and the base asks for the add-ons that inherit it:
+The *base* is steadygpt without its add-ons. An *add-on* is a folder in `addons/` whose
+`__init__.py` defines `ADDON`, and which the user may delete. A *seam* is a small protocol in this
+package, and the base asks for the add-ons that inherit it:
 
     for addon in seams.addons_with(AddsCallbacks):
         callbacks += addon.callbacks(settings)
@@ -32,7 +33,10 @@ def _found() -> dict[str, Addon]:
 
 
 def _deleted_for(name: str) -> str | None:
-    """Name the deleted add-on that keeps this one from working: itself, or one that it needs."""
+    """Name the deleted add-on that keeps this one from working: itself, or one that it needs.
+
+    Return None if the add-on works.
+    """
     if name not in _found():
         return name
     deleted = (_deleted_for(needed) for needed in _found()[name].needs)
@@ -56,7 +60,10 @@ def addons_with(seam: type[Seam]) -> list[Seam]:
 
 
 def hints_on(trouble: str) -> list[str]:
-    """Return the sentences in which the working add-ons offer help with a trouble."""
+    """Return the sentences in which the working add-ons offer help with a trouble.
+
+    `trouble` is a word like "diverged" or "time_up". The base adds them to its own message.
+    """
     return [addon.hints[trouble] for addon in working().values() if trouble in addon.hints]
 
 
@@ -66,12 +73,12 @@ def module_in(addon_name: str, module: str) -> str:
 
 
 def has_addon(name: str) -> bool:
-    """Tell an add-on whether it can import another, which it names under `uses`."""
+    """Tell whether the add-on `name` works. An add-on asks this before it imports another."""
     return name in working()
 
 
 def refusal(name: str, what: str) -> UserError:
-    """Return the sentence that refuses `what`, like a flag, for want of the add-on `name`."""
+    """Return the error that refuses `what`, like a flag, for want of the add-on `name`."""
     deleted = _deleted_for(name)
     wanted = name if deleted == name else f"{name}, and that needs the add-on {deleted}"
     return UserError(

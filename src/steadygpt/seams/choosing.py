@@ -27,9 +27,10 @@ class AddsOptions(Protocol):
 
 class ChoosesSettings(Protocol):
     def criteria(self, request: "Request") -> dict[str, str | None]:
-        """Return what it is asked to choose by, under its option's name, or None under that name.
+        """Return what the add-on is asked to choose by, like `{"budget": "10m"}`.
 
-        The run records this, and to `--auto_resume` other criteria mean another experiment.
+        The value is None if the option was not given. The run records this, and to `--auto_resume`
+        other criteria mean another experiment.
         """
 
     def choose_settings(

@@ -42,15 +42,19 @@ def is_dataset(name: str) -> bool:
 
 
 def dataset_named(name: str, revisions: Collection[str] = ()) -> Dataset | None:
-    """Open the dataset that a source's name stands for, or return None for any other source."""
+    """Open the dataset that a source's name stands for, or return None for any other source.
+
+    `revisions` are those that a resumed run has recorded, so that it reads the same text again.
+    """
     if not is_dataset(name):
         return None
-    for addon in seams.addons_with(OpensDatasets):
-        return addon.open_dataset(name, revisions)
-    raise seams.refusal("datasets", name)
+    addons = seams.addons_with(OpensDatasets)
+    if not addons:
+        raise seams.refusal("datasets", name)
+    return addons[0].open_dataset(name, revisions)
 
 
 def dataset_like(path: str) -> str | None:
-    """Return the URL of the dataset that a missing path may have meant, if it looks like one."""
+    """Return the URL of the dataset that a missing path may have meant, for an error's hint."""
     urls = (addon.dataset_like(path) for addon in seams.addons_with(OpensDatasets))
     return next(filter(None, urls), None)

@@ -1,7 +1,11 @@
 """The seam of a kind of example: how its rows are read, encoded, batched and shown.
 
 Plain text is one stream of tokens, which is cut anywhere. An example is a row that stays whole, in
-a window of its own, with a mask that says which of its tokens are scored.
+a window of its own, with a mask that says which of its tokens are scored. A chat is one.
+
+A *seam* is a protocol that an add-on implements. A *window* is one sequence of a batch. A *part* is
+the training, validation or test set, and a *card* describes a prepared text. A preference has two
+*sides*, one with each answer, and any other example has one.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -67,17 +71,22 @@ def can_read_examples() -> bool:
 
 
 def example_kind(needed_by: str = f"Text with {EXAMPLE_FORMAT}") -> "ExampleKind":
-    """Return the kind that reads the rows which are examples, or refuse what needs it."""
-    for addon in seams.addons_with(BringsExamples):
-        return addon.example_kind()
-    raise seams.refusal("chat", needed_by)
+    """Return what reads, encodes and batches examples.
+
+    If its add-on has been deleted, refuse. `needed_by` is what that message says needs it.
+    """
+    addons = seams.addons_with(BringsExamples)
+    if not addons:
+        raise seams.refusal("chat", needed_by)
+    return addons[0].example_kind()
 
 
 def message_encoder(needed_by: str) -> AnswersMessages:
     """Return the add-on that turns messages into a prompt, or refuse what needs it."""
-    for addon in seams.addons_with(AnswersMessages):
-        return addon
-    raise seams.refusal("chat", needed_by)
+    addons = seams.addons_with(AnswersMessages)
+    if not addons:
+        raise seams.refusal("chat", needed_by)
+    return addons[0]
 
 
 # What such an add-on hands to the base
@@ -180,14 +189,18 @@ class Linker(Protocol):
     """Finds the examples that must lie on one side of the split."""
 
     def add(self, example: Any) -> bytes:
-        """Note an example, and return a key that those share which always belong together."""
+        """Note an example, and return its key. Examples with one key always stay together."""
 
     @property
     def distinct(self) -> int:
         """The number of different keys so far."""
 
     def join(self, held_out_sets: int) -> tuple[dict[bytes, bytes], set[bytes]]:
-        """Return the group of each key that has joined another, and the groups that must train."""
+        """Join the keys of related examples into groups, each of which goes into one set.
+
+        Return the group of each key that has joined another, and the groups that must train, since
+        other groups teach what they ask. `held_out_sets` is how many sets are to be split off.
+        """
 
 
 class ExampleWindows(Protocol):

@@ -41,12 +41,15 @@ class AddsAdapters(Protocol):
         """Return the entries that a checkpoint of a network with adapters needs."""
 
     def settings_of(self, checkpoint: "Checkpoint") -> dict[str, Any]:
-        """Return the `model.*` settings that those entries stand for."""
+        """Return the `model.*` settings that a checkpoint's entries from `describe` stand for."""
 
     def without_frozen(
         self, weights: Weights, frozen_names: Collection[str], checkpoints: Path
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Store the frozen weights once. Return the rest, and the index of that shard."""
+        """Store the frozen weights once for the run, and not in each of its checkpoints.
+
+        Return the weights with a placeholder for each frozen one, and the index that finds those.
+        """
 
     def merged(self, weights: Weights, checkpoint: "Checkpoint") -> dict[str, "Tensor"]:
         """Return the weights of a plain network that computes what the checkpoint's does."""

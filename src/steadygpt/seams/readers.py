@@ -1,4 +1,9 @@
-"""The seam of earlier readers: an add-on reads text by the rules that a stored run began with."""
+"""The seam of earlier readers: an add-on reads text by the rules that a stored run began with.
+
+A *reader* is one release's rules for turning files into text. A resumed run must get the same
+tokens as before, even if those rules have changed since. `stored` is what steadygpt has added to
+the run's checkpoint.
+"""
 
 from typing import TYPE_CHECKING, Protocol
 
@@ -11,7 +16,10 @@ class HasEarlierReaders(Protocol):
     """It is asked only about a checkpoint that names a `reader`. Today's runs name none."""
 
     def earlier_readers(self, stored: "Extras") -> "list[Reader]":
-        """Return those that may have made the run's tokens. The last is also for a changed text."""
+        """Return the readers that may have made the run's tokens.
+
+        The last of them also reads a text that has changed.
+        """
 
     def had_shuffled_windows(self, stored: "Extras") -> bool:
         """Tell whether the run's dataset shuffled its windows itself, and not only its sampler."""

@@ -1,7 +1,7 @@
-"""How the base knows the shipped kind of example, chats, also once its add-on has been deleted.
+"""How steadygpt recognizes chats, even when the add-on that reads them has been deleted.
 
-A row with these fields is then refused, and not trained on as plain text. And a corpus keeps its
-name in the cache.
+A row of a chat is then refused, and not trained on as plain text. And a cached corpus keeps its
+key. An *example* is such a row, which stays whole. A *form* is a set of fields that marks one.
 """
 
 import re
@@ -39,7 +39,11 @@ def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
 
 
 def first_fields_in(text: str) -> list[str]:
-    """Find the words that could name a form's first field, as the text spells them."""
+    """Find the words that could name a form's first field, as the text spells them.
+
+    The text is the start of a file. A table's header is looked for by these words, as by the name
+    of the text's column.
+    """
     return re.findall("|".join(form[0] for form in FORMS), text, re.IGNORECASE)
 
 

@@ -1,6 +1,7 @@
-"""How the files that the add-on `documents` opens are known.
+"""Recognizing the files that the add-on `documents` opens: PDFs, web pages, archives and more.
 
-The base knows them too, so that without the add-on it refuses them, and never reads them raw.
+This lies outside the add-on so that, if the add-on is deleted, such a file is refused and never
+read as plain text. `start` is always the file's first bytes.
 """
 
 import codecs
@@ -60,6 +61,8 @@ def kind_of(path: Path, start: bytes) -> str | None:
         return _kind_of_zip(path, suffix, start)
     if start.startswith(_OLD_OFFICE_MAGIC):
         return WORD if suffix in _WORD_SUFFIXES else None
+    # A packed tar is known by its name. A plain one has "ustar" in its header, and also zero bytes,
+    # which a text with that word lacks.
     is_tar_in_xz_or_bzip2 = start.startswith((b"\xfd7zXZ", b"BZh")) and is_named_archive(path)
     if is_tar_in_xz_or_bzip2 or (start[_TAR_MAGIC] == b"ustar" and b"\0" in start):
         return ARCHIVE
@@ -77,7 +80,10 @@ def is_utf16(start: bytes) -> bool:
 
 
 def _kind_of_zip(path: Path, suffix: str, start: bytes) -> str | None:
-    """Tell a document from an archive. Other zip files, like checkpoints, are neither."""
+    """Tell which document a zip file is, or that it is an archive of other files.
+
+    Return None for any other zip file, like a checkpoint or a spreadsheet.
+    """
     if suffix in _ZIPS_BY_SUFFIX:
         return _ZIPS_BY_SUFFIX[suffix]
     if _OPEN_DOCUMENT_TYPE in start[:100]:
@@ -85,7 +91,7 @@ def _kind_of_zip(path: Path, suffix: str, start: bytes) -> str | None:
     try:
         with zipfile.ZipFile(path) as archive:
             names = set(archive.namelist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):  # unpacking will say so
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):  # unpacking will report that
         names = set()
     for member, kind in _ZIPS_BY_MEMBER.items():
         if member in names:

@@ -1,7 +1,8 @@
 """The seam that opens a storage's URL, like s3://bucket/runs.
 
-The base works only on local files. `Place.path` gives each such URL a path in the cache, its
-*copy*, and a `Storage` keeps that copy in step with what the URL names.
+A *seam* is a protocol that an add-on implements. The *base*, which is steadygpt without add-ons,
+works only on local files. `Place.path` gives each such URL a path in the cache, its *copy*, and a
+`Storage` keeps that copy in step with what the URL names.
 """
 
 from collections.abc import Callable
@@ -61,7 +62,7 @@ class OpensStorage(Protocol):
 
 def storage_for(path: Path) -> Storage | None:
     """Return the storage of which `path` is a copy, or None for an ordinary local path."""
-    place = Place.of(path)
+    place = Place.of(path)  # the URL, if the path is a copy
     if not place.is_storage:
         return None
     addons = seams.addons_with(OpensStorage)

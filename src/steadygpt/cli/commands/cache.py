@@ -71,7 +71,8 @@ def _section_sizes() -> dict[str, int]:
 
 def clear_cache() -> None:
     """Remove what steadygpt put in the cache's folder, other than work in progress."""
-    # The copy of a remote run may hold checkpoints that exist nowhere else.
+    # A run in a bucket is written to a local copy first. While that has the marker file `UNSENT`,
+    # it may hold checkpoints that exist nowhere else.
     unsent_runs = [
         Path(folder) for folder, _, names in os.walk(cache_section(REMOTE)) if UNSENT in names
     ]

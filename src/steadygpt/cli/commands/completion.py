@@ -24,15 +24,15 @@ def _copy_arguments(source: argparse.ArgumentParser, target: argparse.ArgumentPa
             copy = target.add_argument(*action.option_strings)
         else:
             copy = target.add_argument(action.dest, nargs="*")
-        vars(copy)["complete"] = shtab.FILE
+        vars(copy)["complete"] = shtab.FILE  # the attribute that shtab reads
 
 
 def _parsers_of(name: str) -> dict[str, list[argparse.ArgumentParser]]:
     """Return a command's parsers: its own under "", and those of each of its subcommands."""
     command = COMMANDS[name]
-    if command.parsers:
+    if command.parsers:  # the name of a function in its module that returns them
         return getattr(importlib.import_module(command.module), command.parsers)()
-    if command.parses_itself:
+    if command.parses_itself:  # it takes a run's settings, like `fit`
         return {"": [settings_parser(name)]}
     return {"": [parser_for(function_of(name), name)]}
 

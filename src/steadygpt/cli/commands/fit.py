@@ -19,8 +19,10 @@ def fit(arguments: list[str], may_launch: bool = True) -> Run:
     """
     stopwatch.start()
     try:
+        # For the run's duration: torch's deterministic mode is put back afterwards, a failure to
+        # print is ignored, and torch's threads yield when the machine is busy.
         with restoring_determinism(), lossy_output(), sharing_cores():
-            with explaining_failures(None):
+            with explaining_failures(None):  # None, since the run has no folder yet
                 request = read_request("fit", arguments, fit.__doc__ or "")
                 run = core.build(resolve(request, may_launch))
             try:

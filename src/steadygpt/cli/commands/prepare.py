@@ -1,4 +1,8 @@
-"""`prepare`: the data step of `fit`, alone."""
+"""`prepare`: the data step of `fit`, alone.
+
+A *data card* describes a prepared text: its sources, its sizes and the hash of its tokens. A
+*window* is one training sequence.
+"""
 
 import json
 import logging
@@ -24,7 +28,7 @@ def prepare(arguments: list[str]) -> None:
     require_at_least(0, "--", show=request.config.show)
     text = build_data(resolve(request)).text  # the data alone: the network may not even fit here
     text.check_text("val")
-    window_count = sum(text.window_order().windows)
+    window_count = sum(text.window_order().windows)  # in an epoch, over all the sources
     _require_tokens_of_run(text)
     for warning in text.card.warnings():
         log.warning(warning)
@@ -38,9 +42,10 @@ def prepare(arguments: list[str]) -> None:
 def _require_tokens_of_run(text: TextOnDisk) -> None:
     """Refuse a text that gives other tokens than the run of `--ckpt_path` had, if one is named."""
     tokens_hash = text.card.tokens_sha256
-    stored_card = text.resumed.get("data") or {}
+    stored_card = text.resumed.get("data") or {}  # empty without a checkpoint, and then it passes
     if stored_card.get("tokens_sha256", tokens_hash) == tokens_hash:
         return
+    # Blame an upgraded library, like a PDF reader, if there is one.
     remedy = text.card.upgrades_since(DataCard.from_dict(stored_card)) or (
         "Restore its files and settings, name a true copy with --data.path, or leave --ckpt_path "
         "out to prepare another text."

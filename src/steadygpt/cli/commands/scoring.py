@@ -80,7 +80,7 @@ def _score(request: Request, may_launch: bool) -> None:
         log.warning(warning)
     _call_trainer(run, request.command, verbose=False)
 
-    scores = require(run.trainer, Scores).latest
+    scores = require(run.trainer, Scores).latest  # from the callback that has kept them
     if request.config.json:
         print(json.dumps(scores))
         return
@@ -95,7 +95,7 @@ def _part_read_by(command: str) -> Part:
 
 
 def _call_trainer(run: Run, command: str, **options: Any) -> Any:
-    """Call the Trainer's `validate`, `test` or `predict`, once it is seen to have data."""
+    """Call the Trainer's `validate`, `test` or `predict`, or refuse if there is no data for it."""
     text = text_of(run.trainer)
     if text:
         text.check_text(_part_read_by(command))
@@ -105,6 +105,7 @@ def _call_trainer(run: Run, command: str, **options: Any) -> Any:
             raise UserError(f"{command} needs a {loader}. Add one to your data module.")
 
     method = getattr(run.trainer, command)
+    # Known failures become messages, and `joined` starts any other processes of the job.
     with explaining_failures(None, run.checkpoint), joined(run.trainer):
         return method(run.module, datamodule=run.data, ckpt_path=run.ckpt_path, **options)
 
@@ -119,10 +120,10 @@ def _warnings(run: Run, part: Part) -> list[str]:
         warnings.append(f"trainer.{setting} is {limit}. To score the whole set, set it to 1.0.")
 
     text = text_of(run.trainer)
-    if not text:
+    if not text:  # the user's own data module, of which no more is known
         return warnings
-    text.check_text(part)
-    # Of the text that the run trained on, `fit` has given the warnings already.
+    text.check_text(part)  # refuses a set that is missing, before it is examined
+    # A data card describes a text, with its flaws. `fit` has told of those of the run's own text.
     stored_card = text.resumed.get("data")
     trained_tokens_hash = DataCard.from_dict(stored_card).tokens_sha256 if stored_card else None
     if not stored_card or trained_tokens_hash != text.card.tokens_sha256:

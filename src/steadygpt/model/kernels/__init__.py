@@ -27,9 +27,9 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         """Compute `x @ weight.T + bias`."""
         cast_weight = self._cast_for_training()
-        if cast_weight is not None:
+        if cast_weight is not None:  # saves autocast from casting the weight in each micro-batch
             return F.linear(x, gpu.with_gradient_to(self.weight, cast_weight), self.bias)
-        if cpu.is_bound_by_reading(x, self.weight):
+        if cpu.is_bound_by_reading(x, self.weight):  # a few rows, as in generation
             return cpu.linear_on_all_cores(x, self.weight, self.bias)
         return F.linear(x, self.weight, self.bias)
 
@@ -56,7 +56,10 @@ class Head(Linear):
 
 
 def is_head_of_features(network: nn.Module) -> bool:
-    """Tell whether `forward` is `head(features(tokens))` and no more, so the two may run apart."""
+    """Tell whether `forward` is `head(features(tokens))` and no more, so the two may run apart.
+
+    The fused loss and cached generation go around `forward`, and would miss an edit to it.
+    """
     return _only_calls_head(type(network).forward)
 
 
@@ -102,7 +105,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """Apply RoPE: rotate each pair of x (batch, time, heads, head_dim) by its position's angle."""
     pairs = x.unflatten(-1, (-1, 2))  # (batch, time, heads, head_dim / 2, 2)
-    if cpu.takes(rope) and x.itemsize <= rope.itemsize:  # fp64 would lose digits that way
+    if cpu.takes(rope) and x.itemsize <= rope.itemsize:  # that way is in fp32, too coarse for fp64
         return cpu.rotate(pairs.float(), rope).flatten(-2).type_as(x)
     a, b = pairs.unbind(-1)
     cos, sin = rope.unbind(-1)
@@ -141,7 +144,7 @@ def causal_attention(
 
     if dropout_rate and is_causal and cpu.takes(q):
         return cpu.causal_attention_with_dropout(q, k, v, dropout_rate)
-    if dropout_rate and gpu.refuses_dropout(q, k, v):
+    if dropout_rate and gpu.refuses_dropout(q, k, v):  # on Apple's GPU
         if mask is None:
             mask = _causal_mask(queries, keys, q.device)
         return gpu.attention_with_dropout(q, k, v, mask, dropout_rate)

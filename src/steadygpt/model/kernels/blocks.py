@@ -1,4 +1,7 @@
-"""Changing how a block runs, from outside it: compiled, recomputed, or with cuDNN's attention."""
+"""Changing how a block runs, from outside it: compiled, recomputed, or with cuDNN's attention.
+
+Each such block gets a `_Runner` in place of its `forward`, and the runner holds the switches.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -50,6 +53,7 @@ class _Runner:
         run = self.compiled or _run_block
         if not (self.recomputed and block.training):
             return run(block, x, rope, self.cudnn, keywords)
+        # torch's `checkpoint` drops the activations, and runs the block again in the backward pass.
         options: dict[str, Any] = {"context_fn": _same_draws_on_mps} if x.is_mps else {}
         return checkpoint(run, block, x, rope, self.cudnn, keywords, use_reentrant=False, **options)
 
@@ -102,7 +106,8 @@ def compile_blocks(
 ) -> None:
     """Compile the blocks with these options of `torch.compile`. They all share the compiled code.
 
-    In evaluation, only batches of `validation_shape` take it.
+    Outside training, only batches of `validation_shape` (batch, time) run compiled, since each
+    further shape would be compiled anew.
     """
     options = {"dynamic": False} | options
     compiled = torch.compile(_run_block, **options)

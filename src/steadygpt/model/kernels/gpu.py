@@ -41,7 +41,10 @@ def refuses_dropout(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def attention_with_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rate: float) -> Tensor:
-    """Compute attention step by step. `mask` (queries, keys) marks what each query may see."""
+    """Compute attention step by step. `mask` (queries, keys) marks what each query may see.
+
+    This stands in for torch's attention where `refuses_dropout` holds.
+    """
     _, heads, _, head_dim = q.shape
     group_size = heads // k.size(1)  # the query heads that share one key and value head
     k = k.repeat_interleave(group_size, dim=1)
@@ -66,5 +69,8 @@ class _EarlierCast(torch.autograd.Function):
 
 
 def with_gradient_to(weight: Tensor, cast: Tensor) -> Tensor:
-    """Return an earlier cast of `weight`, through which the gradient flows as through a new one."""
+    """Return `cast`, a 16-bit copy of `weight`, such that its gradient flows on to `weight`.
+
+    A linear layer can so reuse one copy for many passes, where autocast would cast it in each.
+    """
     return _EarlierCast.apply(cast, weight)

@@ -37,7 +37,7 @@ def head_loss(
 
     Args:
         rows: For how many tokens at a time the logits are held. By default it suits the device.
-        vocab_multiple: To a multiple of what the vocabulary is padded. Likewise.
+        vocab_multiple: The vocabulary is padded to a multiple of this. By default, only on CUDA.
         cast_weight: The weight in autocast's type, if that is at hand.
         one_pass: Whether to take the Triton kernel for the cross-entropy.
     """
@@ -50,7 +50,7 @@ def head_loss(
     if features.is_cpu:
         is_scored = targets >= 0
         if not is_scored.all():
-            is_scored[0] = True  # so that one row is left
+            is_scored[0] = True  # never leave zero rows. An unscored one still adds nothing
             features = features[is_scored]
             targets = targets[is_scored]
 
@@ -100,7 +100,7 @@ def _cross_entropy(
     probabilities = torch.softmax(precise, 1, out=precise)
     losses = gap_to_top - probabilities.amax(1, keepdim=True).log()
     if not with_gradients:
-        return losses, logits
+        return losses, logits  # the second is only a placeholder, which the caller ignores
 
     # The gradient at the logits is the probabilities, less one at the target.
     grad_logits = probabilities.scatter_(1, targets, probabilities.gather(1, targets) - 1)
