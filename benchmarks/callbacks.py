@@ -33,7 +33,7 @@ class BadStretch(Callback):
         from steadygpt.training.state import state_of
 
         windows_per_step = state_of(trainer).length.windows_per_step
-        passed_over = require(trainer, Steps).passed_over // windows_per_step
+        passed_over = require(trainer, Steps).skipped_windows // windows_per_step
         if trainer.global_step + passed_over in BAD_STEPS:
             for tokens in batch:
                 tokens.fill_(1)

@@ -17,7 +17,7 @@ class Troubled(GPTModule):
 
     def training_step(self, batch, batch_idx=0):
         windows_per_step = state_of(self.trainer).length.windows_per_step
-        passed_over = require(self.trainer, Steps).passed_over // windows_per_step
+        passed_over = require(self.trainer, Steps).skipped_windows // windows_per_step
         place = (self.global_step + 1 + passed_over) % self.period
         factor = {10: 9, 14: math.nan, **dict.fromkeys(range(20, 24), 9)}.get(place, 1)
         return self.loss(batch) * (factor if self.trainer.is_global_zero else 1)

@@ -39,7 +39,7 @@ def checkpoint_for(request: Request) -> Checkpoint | None:
     is_fit = request.command == "fit"
     writes_to_run = is_fit and not request.is_branch
     checkpoint = find_checkpoint(ckpt_path, request.root, latest=is_fit, writes=writes_to_run)
-    refuse_run_of_deleted_addon(checkpoint.ours, trains=is_fit)
+    refuse_run_of_deleted_addon(checkpoint.extras, trains=is_fit)
     return checkpoint.without_tensors()  # the settings need none, and the file must not stay mapped
 
 
@@ -104,7 +104,7 @@ def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
     check_lost_settings(checkpoint, given, is_resumed=is_fit and not request.is_branch)
 
     # Even a checkpoint that has no settings knows the defaults by which its text was read.
-    data_defaults = flatten({"data": checkpoint.ours["data_defaults"]})
+    data_defaults = flatten({"data": checkpoint.extras["data_defaults"]})
     saved = {key: value for key, value in data_defaults.items() if key in keys} | saved
     return request.parser.parse_object(deepcopy(saved))  # it changes lists in place
 
@@ -149,7 +149,7 @@ def request_so_far(checkpoint: Checkpoint, changed: list[Change]) -> dict[str, A
     It lists under "stated" the keys that any command has given, and under "changed" those that a
     resume has changed. `--auto_resume` recognizes the run by it.
     """
-    asked_for = dict(checkpoint.ours.get("request", {}))
+    asked_for = dict(checkpoint.extras.get("request", {}))
     changed_keys = [change.key for change in changed]
     for kind in ("stated", "changed"):
         keys = sorted({*asked_for.get(kind, ()), *changed_keys})

@@ -64,7 +64,7 @@ def _adopt_checkpoint(request: Request, checkpoint: Checkpoint) -> None:
     tokenizer = request.saved_settings.get("data", {}).get("tokenizer")
     adopted = _settings_of(checkpoint, tokenizer or str(checkpoint.path))
     # Saved by a user's own Trainer, it has no settings. Work out those of its adapters.
-    if checkpoint.has_adapters and "settings" not in checkpoint.ours:
+    if checkpoint.has_adapters and "settings" not in checkpoint.extras:
         for addon in seams.addons_with(AddsAdapters):
             for name, value in addon.settings_of(checkpoint).items():
                 adopted[f"model.{name}"] = value

@@ -44,7 +44,7 @@ def _may_use_bf16_on_cpu(request: Request) -> bool:
     if machines != 1:
         return False  # the others may have other CPUs
     if request.checkpoint:  # a run that began in fp32 goes on in it
-        return request.checkpoint.ours.get("precision") == "bf16-mixed"
+        return request.checkpoint.extras.get("precision") == "bf16-mixed"
     return True
 
 

@@ -74,7 +74,7 @@ class Request:
     @property
     def saved_settings(self) -> dict[str, Any]:
         """The settings in the checkpoint, by group. Empty if there is none, or if it has none."""
-        return self.checkpoint.ours.get("settings", {}) if self.checkpoint else {}
+        return self.checkpoint.extras.get("settings", {}) if self.checkpoint else {}
 
     @property
     def criteria(self) -> dict[str, str | None]:

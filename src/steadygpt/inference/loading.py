@@ -136,7 +136,7 @@ def other_network(stored: StoredModel, sign: str) -> UserError:
     """Return the refusal of a network that is not the stored one. `sign` says how that shows."""
     from steadygpt.runs.finding_code import another_model
 
-    extras = stored.ours if isinstance(stored, Checkpoint) else {}
+    extras = stored.extras if isinstance(stored, Checkpoint) else {}
     return another_model(stored.name, extras, stored.path, sign)
 
 

@@ -64,18 +64,18 @@ def class_for(
 
 def _way_to_its_code(checkpoint: Checkpoint) -> str:
     """Return the advice on how to get back the source that the run was trained with."""
-    return how_to_restore(checkpoint.ours, RunFolder.holding(checkpoint.path))
+    return how_to_restore(checkpoint.extras, RunFolder.holding(checkpoint.path))
 
 
 def network_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the `init_args` that the run's settings gave to `model.network`."""
-    network = checkpoint.ours.get("settings", {}).get("model", {}).get("network")
+    network = checkpoint.extras.get("settings", {}).get("model", {}).get("network")
     return network.get("init_args", {}) if isinstance(network, dict) else {}
 
 
 def hyperparameters(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the saved hyperparameters, with the two sizes that a user's module may not save."""
-    data_settings = checkpoint.ours.get("settings", {}).get("data", {})
+    data_settings = checkpoint.extras.get("settings", {}).get("data", {})
     sizes = {
         "vocab_size": checkpoint.tokenizer.vocab_size,
         "context_length": data_settings.get("context_length"),
@@ -90,7 +90,7 @@ def _module_arguments(checkpoint: Checkpoint, module_class: Any) -> dict[str, An
     hyperparameters. One that names a class is left out, since we import none unasked.
     """
     saved = hyperparameters(checkpoint)
-    settings = checkpoint.ours.get("settings", {}).get("model")
+    settings = checkpoint.extras.get("settings", {}).get("model")
     if settings is None:  # the user's own Trainer saved it
         names = list(saved)
         values = saved

@@ -58,13 +58,13 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         """Update the contents in memory if an earlier release wrote them. That takes an add-on."""
-        if self.ours.get("format_version", FORMAT_VERSION) < FORMAT_VERSION:
+        if self.extras.get("format_version", FORMAT_VERSION) < FORMAT_VERSION:
             seams.require_addon("legacy", f"{self.name}, which an earlier release wrote,")
             for addon in seams.addons_with(MigratesFormats):
-                addon.migrate_checkpoint(self.ours, self.contents.get("hyper_parameters", {}))
+                addon.migrate_checkpoint(self.extras, self.contents.get("hyper_parameters", {}))
 
     @property
-    def ours(self) -> "Extras":
+    def extras(self) -> "Extras":
         """What steadygpt has added to Lightning's own entries."""
         return self.contents[OUR_KEY]
 
@@ -80,7 +80,7 @@ class Checkpoint:
     @property
     def shard_folder(self) -> Path | None:
         """The folder of the tensors that lie outside the file, if any do."""
-        index = self.ours.get("shards")
+        index = self.extras.get("shards")
         if not index:
             return None
         checkpoints = self.path.parent
@@ -92,17 +92,17 @@ class Checkpoint:
     @property
     def holds_gpt(self) -> bool:
         """Whether it holds the stock GPT."""
-        return self.ours["architecture"] is not None
+        return self.extras["architecture"] is not None
 
     @property
     def is_stock(self) -> bool:
         """Whether its network can be built without any class of the user's."""
-        return self.holds_gpt or self.ours.get("is_stock_family", False)
+        return self.holds_gpt or self.extras.get("is_stock_family", False)
 
     @property
     def family(self) -> Family | None:
         """What its model is, if that is of another family than the GPT's."""
-        stored = self.ours.get("family")
+        stored = self.extras.get("family")
         return Family(**stored) if stored else None
 
     @property
@@ -111,7 +111,7 @@ class Checkpoint:
 
         Only then does `base_shape` know its sizes. Any other network of the user's has none.
         """
-        return self.ours["base_architecture"] is not None or "family" in self.ours
+        return self.extras["base_architecture"] is not None or "family" in self.extras
 
     @property
     def base_shape(self) -> Shape:
@@ -121,7 +121,7 @@ class Checkpoint:
     @property
     def architecture(self) -> Architecture:
         """The stock GPT's shape. Any other network is refused, as it would be built wrongly."""
-        if self.ours["base_architecture"] and not self.holds_gpt:
+        if self.extras["base_architecture"] and not self.holds_gpt:
             raise UserError(
                 f"{self.path} holds a changed GPT: a network of your own, which is not built "
                 "unasked. Name its class, or its module's, with --network. For init_from, name "
@@ -134,7 +134,7 @@ class Checkpoint:
         """The shape of the GPT, stock or changed. A network of another kind is refused."""
         if self.family and self.is_stock:
             raise not_a_gpt(self.name, self.family.name)
-        shape = self.ours["base_architecture"]
+        shape = self.extras["base_architecture"]
         if not shape:
             raise UserError(
                 f"{self.path} holds a network of your own, whose code is never imported for you. "
@@ -148,34 +148,34 @@ class Checkpoint:
             raise UserError(
                 f"The network here is not the one of {self.name}: it has no setting "
                 f"{min(unknown)}. Use the source that it was trained with.\n"
-                f"{how_to_restore(self.ours, RunFolder.holding(self.path))}"
+                f"{how_to_restore(self.extras, RunFolder.holding(self.path))}"
             )
         return Architecture(**shape)
 
     @property
     def has_tokenizer(self) -> bool:
-        return bool(self.ours["tokenizer"])
+        return bool(self.extras["tokenizer"])
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer that it was trained with. A checkpoint without one is refused."""
-        definition = self.ours["tokenizer"]
+        definition = self.extras["tokenizer"]
         if not definition:
             raise UserError(
                 f"{self.path} holds no tokenizer, since its data had none. Give the data module "
                 "a `tokenizer` attribute, and resume the run for one more step."
             )
-        return Tokenizer(definition).with_conventions(Conventions(**self.ours["conventions"]))
+        return Tokenizer(definition).with_conventions(Conventions(**self.extras["conventions"]))
 
     @property
     def start_token(self) -> int:
         """The token that generation starts from when the prompt is empty."""
-        return self.ours["start_token"]
+        return self.extras["start_token"]
 
     @property
     def has_adapters(self) -> bool:
         """Whether it was trained with LoRA, whose added weights lie beside the frozen ones."""
-        return bool(self.ours.get("lora"))
+        return bool(self.extras.get("lora"))
 
     @property
     def name(self) -> str:
@@ -185,7 +185,7 @@ class Checkpoint:
     @property
     def probe(self) -> Probe | None:
         """The logits that it recorded, by which a network shows that it is the same."""
-        stored = self.ours.get("probe")
+        stored = self.extras.get("probe")
         return Probe(**stored) if stored else None
 
     @property

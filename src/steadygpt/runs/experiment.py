@@ -99,14 +99,14 @@ class Experiment:
 
     def _differences(self, checkpoint: Checkpoint) -> list[Change]:
         """List the ways in which a checkpoint's run is another experiment than this."""
-        asked_for = checkpoint.ours.get("request", {})
+        asked_for = checkpoint.extras.get("request", {})
         differences = []
         # First what add-ons were asked to choose settings by, like a time budget. Then the
         # settings.
         for name, criterion in self.criteria.items():
             if criterion and asked_for.get(name, criterion) != criterion:
                 differences.append(Change(name, asked_for[name], criterion))
-        saved = self.defaults | flatten(checkpoint.ours.get("settings", {}))
+        saved = self.defaults | flatten(checkpoint.extras.get("settings", {}))
         for key in self._compared_keys(set(asked_for.get("stated", ()))):
             if not is_same(saved.get(key), self.settings[key]):
                 differences.append(Change(key, saved.get(key), self.settings[key]))
@@ -153,7 +153,7 @@ def _with_branches_last(runs: Runs) -> Runs:
     """Yield the runs that are no branches, and then those that are."""
     branches = []
     for run, checkpoint in runs:
-        if checkpoint.ours.get("parent"):
+        if checkpoint.extras.get("parent"):
             branches.append((run, checkpoint))
         else:
             yield run, checkpoint
@@ -166,7 +166,7 @@ def _newest_branches(root: Path) -> Runs:
     The newest such run is the parent that `last` meant when those branches were made.
     """
     for run, checkpoint in _runs_in(root):
-        if not checkpoint.ours.get("parent"):
+        if not checkpoint.extras.get("parent"):
             return
         yield run, checkpoint
 
@@ -174,6 +174,6 @@ def _newest_branches(root: Path) -> Runs:
 def _branches_of(parent_name: str, root: Path) -> Runs:
     """Yield the branches that began from the run or the checkpoint of this full name."""
     for run, checkpoint in _runs_in(root):
-        parent = checkpoint.ours.get("parent")
+        parent = checkpoint.extras.get("parent")
         if parent and parent_name in (parent["run"], parent["checkpoint"]):
             yield run, checkpoint

@@ -31,7 +31,7 @@ def with_final_limits(checkpoint: Checkpoint) -> Checkpoint:
     record = pruned_ending(checkpoint)
     if not record:
         return checkpoint
-    settings = checkpoint.ours.get("settings", {})
+    settings = checkpoint.extras.get("settings", {})
     for group, names in _LIMITS.items():
         final_values = record["config"].get(group, {})
         limits = {name: final_values[name] for name in names if name in final_values}

@@ -43,7 +43,7 @@ def restorable_settings(
     if not training:
         left_out += _KEYS_OF_PROCESSES  # scoring takes one process by default
     restorable = {}
-    for key, value in flatten(checkpoint.ours.get("settings", {})).items():
+    for key, value in flatten(checkpoint.extras.get("settings", {})).items():
         if key not in known_keys or key in left_out:
             continue
         may_name_class = key in CLASS_KEYS or key in own_keys
@@ -68,10 +68,10 @@ def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resume
     A resume is refused if the user had stated such a setting and it affects the experiment. `given`
     has each of today's settings, by its dotted key.
     """
-    saved = flatten(scrubbed(checkpoint.ours.get("settings", {})))
+    saved = flatten(scrubbed(checkpoint.extras.get("settings", {})))
     if any(saved.get(key) != given.get(key) for key in ("model.class_path", "data.class_path")):
         return  # another class has other settings, and the change of class is reported anyway
-    stated = checkpoint.ours.get("request", {}).get("stated", ())
+    stated = checkpoint.extras.get("request", {}).get("stated", ())
     lost = []
     needed = []
     for key, value in saved.items():
@@ -82,7 +82,7 @@ def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resume
         if key in stated and on_resume(key) is not OnResume.FREE:
             needed.append(description)
     if needed and is_resumed:
-        restore = how_to_restore(checkpoint.ours, RunFolder.holding(checkpoint.path))
+        restore = how_to_restore(checkpoint.extras, RunFolder.holding(checkpoint.path))
         raise UserError(
             f"Cannot resume, since the run was trained with {', '.join(needed)}, and the source "
             "has no such setting now. To go on without it in a new run, add --branch. "

@@ -40,7 +40,7 @@ def finish_interrupted_save(run: RunFolder, resumed: Checkpoint) -> None:
         was_cut_off = not run.last.exists() or _step_of(run.last) < resumed.step
         if was_cut_off:
             for path in run.top_k():  # "retired" lists the files that this save displaced
-                if path.name in resumed.ours.get("retired", ()):
+                if path.name in resumed.extras.get("retired", ()):
                     path.unlink()
     atomic_copy(resumed.path, run.last)
 

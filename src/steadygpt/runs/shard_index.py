@@ -102,7 +102,7 @@ def with_shards(checkpoint: Checkpoint, folder: Path, verify: bool) -> Checkpoin
     The result holds a `StoredTensor`, which is read on demand, for each tensor in the shards.
     `verify` checks their bytes now.
     """
-    index = checkpoint.ours["shards"]
+    index = checkpoint.extras["shards"]
     storage = storage_for(folder)
     if storage and not _has_all_files(folder, index):
         storage.fetch_folder(folder)

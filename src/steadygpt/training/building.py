@@ -46,7 +46,7 @@ def _adapt_text(text: TextOnDisk, settings: Settings) -> None:
     start = settings.start
     longest_context = settings.model.get("max_context_length")
     if start.checkpoint:
-        text.resume_from(start.checkpoint.ours)
+        text.resume_from(start.checkpoint.extras)
         # Another text than the run's own may have longer examples, so its context may grow.
         if start.scores_other_text and longest_context:
             text.longest_fitted = longest_context

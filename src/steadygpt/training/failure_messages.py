@@ -97,6 +97,6 @@ def _how_to_resume(run: RunFolder) -> str:
     good = newest_good(run)
     if good is None:
         return "No checkpoint had been saved yet."
-    saved_settings = good.ours.get("settings", {})
+    saved_settings = good.extras.get("settings", {})
     command = resume_command(good.path, saved_settings)
     return f"The last good checkpoint is from step {good.step}. Resume with: {command}"

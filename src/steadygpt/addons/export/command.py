@@ -219,7 +219,7 @@ def _text_has_left_the_cache(stored: StoredModel) -> bool:
 
     Without those tokens the export was neither scored nor checked for reciting its text.
     """
-    card = stored.ours.get("data") if isinstance(stored, Checkpoint) else None
+    card = stored.extras.get("data") if isinstance(stored, Checkpoint) else None
     if not (card and is_from_text(card)):
         return False
     return not cached_corpus(card["tokens_sha256"], stored.tokenizer)

@@ -65,7 +65,7 @@ def held_out_of(stored: StoredModel, network: str | None) -> HeldOut | None:
     """
     if not isinstance(stored, Checkpoint):
         return None
-    card = stored.ours.get("data")  # the checkpoint's record of the data that it was trained on
+    card = stored.extras.get("data")  # the checkpoint's record of the data that it was trained on
     corpus = cached_corpus(card["tokens_sha256"], stored.tokenizer) if card else None
     if not corpus:
         return None
@@ -268,7 +268,7 @@ def _run_figures(checkpoint: Checkpoint) -> list[str]:
         "val_perplexity": "perplexity {:.2f}",
         "val_bits_per_byte": "{:.4f} bits per byte",
     }
-    scores = checkpoint.ours["scores"]
+    scores = checkpoint.extras["scores"]
     if "val_perplexity" not in scores:  # as for preferences, whose loss is no cross-entropy
         formats["val_loss"] = "a training objective of {:.4f}"
     figures = [text.format(scores[name]) for name, text in formats.items() if name in scores]
@@ -276,7 +276,7 @@ def _run_figures(checkpoint: Checkpoint) -> list[str]:
         return []
 
     # To Lightning, the float 1.0 means all batches, and the integer 1 a single one.
-    limit = checkpoint.ours.get("settings", {}).get("trainer", {}).get("limit_val_batches")
+    limit = checkpoint.extras.get("settings", {}).get("trainer", {}).get("limit_val_batches")
     is_whole_set = limit is None or (isinstance(limit, float) and limit == 1)
     where = "the validation set" if is_whole_set else "the start of the validation set"
     return [f"Its run measured {', '.join(figures)} on {where}."]

@@ -88,19 +88,19 @@ def _training_sections(checkpoint: Checkpoint) -> list[str]:
     """Return the paragraphs on how the model was trained: for how long, on what, and how."""
     sections = [f"It was trained with steadygpt for {checkpoint.step:,} steps."]
 
-    # `ours` is what steadygpt adds to a checkpoint. Its data card describes the training text.
-    stored_card = checkpoint.ours["data"]
+    # `extras` is what steadygpt adds to a checkpoint. Its data card describes the training text.
+    stored_card = checkpoint.extras["data"]
     if stored_card:
         card = DataCard.from_dict(stored_card)
         for source in card.sources:
             source.name = Place(source.name).published  # without folders or secrets
         sections += ["## Data", _code_block(card.describe())]
 
-    settings = checkpoint.ours.get("settings")
+    settings = checkpoint.extras.get("settings")
     if settings:
         recipe = {key: settings.get(key) for key in ("seed_everything", "model", "data")}
         recipe["trainer"] = {key: settings["trainer"].get(key) for key in _RECIPE_FROM_TRAINER}
-        public = _without_folders(scrubbed(recipe), checkpoint.ours.get("working_dir", ""))
+        public = _without_folders(scrubbed(recipe), checkpoint.extras.get("working_dir", ""))
         sections += ["## Recipe", _code_block(yaml.safe_dump(public, sort_keys=False))]
     return sections
 

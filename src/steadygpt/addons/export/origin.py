@@ -45,8 +45,8 @@ def origin_of(model: StoredModel) -> Origin:
     """Return the origin that an export of this model states in its card or its GGUF header."""
     if not isinstance(model, Checkpoint):  # it is only converted, and so is the export's own base
         return origin_as_base(model)
-    # `ours` is what steadygpt adds to Lightning's checkpoint.
-    note = model.ours.get("request", {}).get(NOTE)
+    # `extras` is what steadygpt adds to Lightning's checkpoint.
+    note = model.extras.get("request", {}).get(NOTE)
     origin = Origin(**note) if note else _origin_without_note(model)
     if origin.hub_name and not origin.licence:  # the hub may have been out of reach then
         return origin._replace(licence=_origin_from_hub(origin.hub_name).licence)

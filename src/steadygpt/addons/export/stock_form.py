@@ -44,7 +44,7 @@ def as_stock(stored: StoredModel, network: Network) -> StockForm | None:
 
     # A checkpoint that states its `architecture` counts as one of the stock GPT.
     shape = checkpoint.base_architecture
-    our_entries = checkpoint.ours | {"architecture": asdict(shape)}
+    our_entries = checkpoint.extras | {"architecture": asdict(shape)}
     stock = Checkpoint(checkpoint.path, checkpoint.contents | {OUR_KEY: our_entries})
     is_usual = to_config(shape, activation=activation) == to_config(shape)
     return StockForm(stock, None if is_usual else activation)

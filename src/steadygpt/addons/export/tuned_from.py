@@ -1,7 +1,7 @@
 """Finding the base: the model that a fine-tune started from.
 
 An export needs the base to credit it, and to measure how much of the tuning outlasts rounding. A
-checkpoint's `ours` is what steadygpt adds to Lightning's entries, like the run's settings.
+checkpoint's `extras` is what steadygpt adds to Lightning's entries, like the run's settings.
 """
 
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def base_name(stored: StoredModel) -> str | None:
     """
     if not isinstance(stored, Checkpoint):
         return None
-    return stored.ours.get("settings", {}).get("model", {}).get("init_from")
+    return stored.extras.get("settings", {}).get("model", {}).get("init_from")
 
 
 def base_paths(stored: StoredModel) -> list[Path]:
@@ -44,7 +44,7 @@ def base_paths(stored: StoredModel) -> list[Path]:
     if not (isinstance(stored, Checkpoint) and name and Place(name).is_local):
         return []
     path = Place(name).path()
-    from_the_run = Path(stored.ours.get("working_dir", ""), path).resolve()
+    from_the_run = Path(stored.extras.get("working_dir", ""), path).resolve()
     from_here = path.resolve()
     distinct = dict.fromkeys([from_the_run, from_here])
     return [candidate for candidate in distinct if candidate.exists()]
@@ -110,5 +110,5 @@ def _began_with(checkpoint: Checkpoint, base: StoredModel) -> bool:
     names = [name for name, _ in network.named_parameters()]
     if not all(name in weights for name in names):
         return False
-    recorded_hash = checkpoint.ours.get("initial_weights_sha256")
+    recorded_hash = checkpoint.extras.get("initial_weights_sha256")
     return weights_hash(weights[name] for name in names) == recorded_hash

@@ -134,7 +134,7 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
 
     def settings_of(self, checkpoint: "Checkpoint") -> dict[str, Any]:
         """Return the `model.lora_*` that a checkpoint has stored. It is empty without adapters."""
-        stored = checkpoint.ours.get("lora") or {}
+        stored = checkpoint.extras.get("lora") or {}
         return {f"lora_{name}": value for name, value in stored.items()}
 
     def without_frozen(

@@ -41,7 +41,7 @@ class Lora:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Lora":
         """Read the sizes from a checkpoint that has adapters."""
-        return cls(**checkpoint.ours["lora"] or {})
+        return cls(**checkpoint.extras["lora"] or {})
 
     @property
     def scale(self) -> float:

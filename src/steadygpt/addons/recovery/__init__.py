@@ -91,8 +91,8 @@ def _needs_callback(start: "Start", is_enabled: bool) -> bool:
     a learning rate that was lowered must stay lowered. A command that keeps no run folder, like
     `validate`, never needs it.
     """
-    # `ours` holds what steadygpt adds to Lightning's checkpoint.
-    was_enabled_earlier = start.checkpoint is not None and "recovery" in start.checkpoint.ours
+    # `extras` holds what steadygpt adds to Lightning's checkpoint.
+    was_enabled_earlier = start.checkpoint is not None and "recovery" in start.checkpoint.extras
     return start.keeps_a_run and (is_enabled or was_enabled_earlier)
 
 

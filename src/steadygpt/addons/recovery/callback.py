@@ -8,7 +8,7 @@ not finite or stays far too high. `good.ckpt` is the latest checkpoint from befo
 An *event* records one skip, one going back, or giving up.
 
 `settings.window` is a number of recent steps. Elsewhere, a *window* is one training sequence.
-`checkpoint.ours`, under `OUR_KEY`, is what steadygpt adds to Lightning's checkpoint.
+`checkpoint.extras`, under `OUR_KEY`, is what steadygpt adds to Lightning's checkpoint.
 """
 
 import math
@@ -82,7 +82,7 @@ class Recovery(Callback):
         if self.settings.enabled and not run.callback(LastCheckpoint):
             raise UserError("recovery needs checkpoints. Leave trainer.enable_checkpointing on.")
         self._starts_branch = run.start.is_branch
-        stored = run.checkpoint.ours.get("recovery", {}) if run.checkpoint else {}
+        stored = run.checkpoint.extras.get("recovery", {}) if run.checkpoint else {}
         self.events = [Event(**event) for event in stored.get("events", ())]
 
     def summary_rows(self) -> list[Row]:
@@ -130,7 +130,7 @@ class Recovery(Callback):
             self.events = [Event(**event) for event in stored.get("events", ())]
             self._has_updated = stored.get("has_updated", True)
         else:  # `go_back` has chosen this checkpoint, and the data since then is to be skipped
-            require(trainer, Steps).passed_over = self._windows_to_skip
+            require(trainer, Steps).skipped_windows = self._windows_to_skip
             self._windows_to_skip = None
             self._has_updated = False
         if self._starts_branch:
@@ -279,7 +279,7 @@ class Recovery(Callback):
         # Skip the data up to the blow-up, on top of what earlier tries have skipped.
         length = self._state.length
         windows_since_good = length.windows_before(step) - length.windows_before(good.step)
-        self._windows_to_skip = self._steps.passed_over + windows_since_good
+        self._windows_to_skip = self._steps.skipped_windows + windows_since_good
         distributed.from_first(lambda: self._remove_top_k_after(good.step))
         return good.without_tensors()
 

@@ -142,5 +142,5 @@ def _possible_base_paths(run: RunFolder, projects: set[Path]) -> set[Path]:
         with suppress(UserError):
             checkpoint = read_checkpoint(file, verify=False)
             # Each checkpoint notes the working directory of the process that saved it.
-            working_dirs.add(Path(checkpoint.ours.get("working_dir", "")))
+            working_dirs.add(Path(checkpoint.extras.get("working_dir", "")))
     return {(working_dir / Place(init_from).path()).resolve() for working_dir in working_dirs}

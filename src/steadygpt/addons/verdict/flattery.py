@@ -66,7 +66,7 @@ class TrainedShare:
     def __init__(self, model: StoredModel) -> None:
         """Note what the model was trained on, so that its checkpoint need not stay in memory."""
         # Only a checkpoint of ours describes its run, with its data and settings.
-        stored = model.ours if isinstance(model, Checkpoint) else {}
+        stored = model.extras if isinstance(model, Checkpoint) else {}
         self._card = stored.get("data")
         self._is_tuned = bool(stored.get("settings", {}).get("model", {}).get("init_from"))
         self._training_sets = lineage_of(model)["training_sets"]

@@ -7,7 +7,7 @@ A lineage is published with an export, so it holds no text:
     recitation: what the check of these very weights found, in words
 
 A base is the model that a fine-tune began from. To recite is to write training text word for word.
-A stored model is a checkpoint or a Hugging Face folder. A checkpoint's `ours` is our description of
+A stored model is a checkpoint or a Hugging Face folder. A checkpoint's `extras` is our description of
 its run, in which the card, `data`, describes the training text.
 """
 
@@ -95,7 +95,7 @@ def _training_set_of(model: StoredModel) -> str | None:
 
     It is None for any other model, and for a run with data of the user's own.
     """
-    card = model.ours.get("data") if isinstance(model, Checkpoint) else None
+    card = model.extras.get("data") if isinstance(model, Checkpoint) else None
     return card["tokens_sha256"] if card else None
 
 
@@ -103,11 +103,13 @@ def _inherited_lineage(model: StoredModel) -> Lineage:
     """Return the lineage that a run began with, or that an exported folder holds."""
     if not isinstance(model, Checkpoint):
         return in_current_form(_read_lineage_file(model))
-    stored_base = model.ours.get("request", {}).get("base")
+    stored_base = model.extras.get("request", {}).get("base")
     if stored_base:
         return in_current_form(stored_base)
     # Under a Trainer of the user's own, only the module's hyperparameters are stored.
-    settings = model.ours.get("settings", {}).get("model") or model.contents.get("hyper_parameters")
+    settings = model.extras.get("settings", {}).get("model") or model.contents.get(
+        "hyper_parameters"
+    )
     has_unknown_base = settings and settings.get("init_from")
     return in_current_form({}) if has_unknown_base else _FROM_SCRATCH
 
@@ -213,7 +215,7 @@ def _check_sets(
 
 def _may_quote(model: StoredModel) -> bool:
     """Tell whether recited text may be shown. A run forbids that by turning its samples off."""
-    settings = model.ours.get("settings", {}) if isinstance(model, Checkpoint) else {}
+    settings = model.extras.get("settings", {}) if isinstance(model, Checkpoint) else {}
     return settings.get("sample", {}).get("max_new_tokens") != 0
 
 
@@ -259,7 +261,7 @@ def _cautions_on_reciting(model: StoredModel, lineage: Lineage) -> list[str]:
 def _cautions_on_score(model: StoredModel) -> list[str]:
     """Say what may flatter the score of the model's run."""
     verdict = Verdict.of(_record_of(model)) or Verdict()
-    card = model.ours.get("data") if isinstance(model, Checkpoint) else None
+    card = model.extras.get("data") if isinstance(model, Checkpoint) else None
     if card:
         verdict.add_overlap(DataCard.from_dict(card))
     doubts = verdict.doubts()

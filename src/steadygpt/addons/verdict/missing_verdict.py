@@ -19,7 +19,7 @@ def add_missing_verdict(run: "Run", folder: RunFolder, step: int) -> None:
     has_ended = record.get("status") in ENDED and record["step"] == step
     if not has_ended or not run.checkpoint or record.get("verdict"):
         return
-    stored = run.checkpoint.ours  # our description of the run, with its scores
+    stored = run.checkpoint.extras  # our description of the run, with its scores
     outcome = Outcome(
         step,
         best=stored["best"],

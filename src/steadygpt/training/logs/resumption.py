@@ -22,7 +22,7 @@ def print_resumption(run: "Run", checkpoint: Checkpoint, schedule: Any) -> None:
     label = "Branching" if run.start.is_branch else "Resuming"
     print(row(label, f"from step {checkpoint.step:,} of {display.short(checkpoint.path)}"))
     lines = [str(change) for change in run.start.changes]
-    if schedule and checkpoint.ours["schedule"]:
+    if schedule and checkpoint.extras["schedule"]:
         lines += _schedule_changes(schedule, checkpoint, run.state.length.steps)
     if lines:
         print(row("Changed", "\n".join(lines)))
@@ -31,7 +31,7 @@ def print_resumption(run: "Run", checkpoint: Checkpoint, schedule: Any) -> None:
 def _schedule_changes(schedule: Any, checkpoint: Checkpoint, last_step: int) -> list[str]:
     """Say if the learning rate jumps at the resume, or if the decay does not end with the run."""
     lines = []
-    stored = checkpoint.ours["schedule"]
+    stored = checkpoint.extras["schedule"]
     assert stored is not None
     stored_schedule = type(schedule)(**stored)  # as it was when the checkpoint was saved
     old_rate = stored_schedule.factor(checkpoint.step) * stored["peak_lr"]

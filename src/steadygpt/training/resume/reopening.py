@@ -1,6 +1,6 @@
 """Opening the folder of a run that `fit` resumes, or finding that the run has ended.
 
-A branch is a new run that goes on from another run's checkpoint. `checkpoint.ours` is steadygpt's
+A branch is a new run that goes on from another run's checkpoint. `checkpoint.extras` is steadygpt's
 own entries in a checkpoint, and `held` keeps the folder's lock until the command ends.
 """
 
@@ -94,7 +94,7 @@ def _has_ended(run: "Run", checkpoint: Checkpoint, folder: RunFolder | None) -> 
     # Say which of the command's wishes have had no effect.
     for change in run.start.changes:
         print(display.printable(f"Not applied, since nothing was trained: {change}"))
-    if run.start.request.get("name") != checkpoint.ours.get("request", {}).get("name"):
+    if run.start.request.get("name") != checkpoint.extras.get("request", {}).get("name"):
         print("Not applied, since nothing was trained: --name")
     # An add-on may still have work to do after training, if the settings are the run's own.
     if folder and not run.start.changes:
@@ -106,7 +106,7 @@ def _has_ended(run: "Run", checkpoint: Checkpoint, folder: RunFolder | None) -> 
 
 def _facts_from_checkpoint(run: "Run", checkpoint: Checkpoint) -> dict[str, Any]:
     """Collect the facts for `run.json` again, for a run that has ended and has lost that file."""
-    stored = checkpoint.ours
+    stored = checkpoint.extras
     facts = facts_of(run.trainer, run.module, run.settings)
     facts["hashes"]["initial_weights"] = stored.get("initial_weights_sha256")
     facts["parent"] = stored.get("parent")

@@ -81,7 +81,7 @@ def ending_of(
         return None
 
     best_file = checkpoint.top_k[0] if checkpoint.top_k else None
-    ending = progress_of(status, step, steps, checkpoint.ours["best"], best_file)
+    ending = progress_of(status, step, steps, checkpoint.extras["best"], best_file)
     # Finish what a kill has left undone, unless the folder has newer checkpoints than this one.
     if folder and _lacks_ending(record, steps) and not later_files(folder, checkpoint):
         finish_interrupted_save(folder, checkpoint)
@@ -108,7 +108,7 @@ def _is_replaced(checkpoint: Checkpoint) -> bool:
     """
     on_disk = read_checkpoint(checkpoint.path, verify=False)
     # The probe is a few of the network's logits, so it tells one set of weights from another.
-    has_other_weights = on_disk.ours.get("probe") != checkpoint.ours.get("probe")
+    has_other_weights = on_disk.extras.get("probe") != checkpoint.extras.get("probe")
     return on_disk.step != checkpoint.step or has_other_weights
 
 

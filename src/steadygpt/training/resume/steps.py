@@ -52,7 +52,9 @@ class Steps(Callback):
 
         # The place in the run
         self.epoch = 0
-        self.passed_over = 0  # the windows that a callback has had the run skip, after a blow-up
+        self.skipped_windows = (
+            0  # the windows that a callback has had the run skip, after a blow-up
+        )
         self.tuned: dict[str, Any] = {}  # what Lightning's finders have set
         self.fingerprint: str | None = None  # of a dataset of the user's own
 
@@ -86,7 +88,7 @@ class Steps(Callback):
         self.epoch = state_of(trainer).length.epoch_after(trainer.global_step)
         self.loss_weight = 1.0
         if not trainer.global_step:  # a new run has skipped no windows yet
-            self.passed_over = 0
+            self.skipped_windows = 0
         loop.replace_train_loader(trainer, lambda: _RunLoader(self, trainer))
         # The settings that any finders will change. `on_fit_start` notes what they have found.
         names = (loop.tuned_setting(trainer, callback) for callback in callbacks_of(trainer))
@@ -150,7 +152,7 @@ class Steps(Callback):
         is_finders_trial = self not in callbacks_of(trainer)  # a finder puts the callbacks aside
 
         # Enter the stream at the current step.
-        skipped_windows = self.passed_over
+        skipped_windows = self.skipped_windows
         saved_states = state.resumed.get("loader_states")
         loader_state = saved_states[trainer.global_rank] if saved_states else None
         batches = stream.batches(trainer, state.length, skipped_windows, loader_state)
@@ -351,7 +353,7 @@ class Steps(Callback):
         extras["seed"] = run_seed()
         extras["tuned"] = self.tuned
         extras["dataset"] = self.fingerprint
-        extras["passed_over_sequences"] = self.passed_over
+        extras["passed_over_sequences"] = self.skipped_windows
 
         loader_state = self._loader_states.get(step)
         if loader_state is not None:
@@ -367,7 +369,7 @@ class Steps(Callback):
         text = text_of(trainer)
         # A validation or a test takes only the way to read the text, to score the run's own split.
         if text and trainer.state.fn != "fit" and OUR_KEY in checkpoint:
-            text.resume_from(Checkpoint(path, checkpoint).ours)
+            text.resume_from(Checkpoint(path, checkpoint).extras)
         if not loop.is_resuming(trainer):
             return
         from steadygpt.training.resume import taking_up
@@ -386,8 +388,8 @@ class Steps(Callback):
 
         state = state_of(trainer)
         self.tuned = taking_up.findings_kept(state)
-        self.passed_over = loaded.ours.get("passed_over_sequences", 0)
-        self.epoch = loaded.ours.get("epoch", state.length.epoch_after(loaded.step))
+        self.skipped_windows = loaded.extras.get("passed_over_sequences", 0)
+        self.epoch = loaded.extras.get("epoch", state.length.epoch_after(loaded.step))
         loop.restate_progress(checkpoint, state.length.accumulation, self.epoch)
 
 

@@ -35,7 +35,7 @@ def require_optimizer(checkpoint: Checkpoint) -> None:
 
 def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoint) -> None:
     """Give the run its checkpoint's seed, findings and text, before its steps are planned."""
-    stored = checkpoint.ours  # what steadygpt has stored beside Lightning's own state
+    stored = checkpoint.extras  # what steadygpt has stored beside Lightning's own state
     refuse_run_of_deleted_addon(stored)
     if not pruned_ending(checkpoint):  # a pruned run may have nothing left to train
         require_optimizer(checkpoint)
