@@ -22,7 +22,7 @@ PEAK_LR, MIN_LR, WARMUP_SHARE = 6e-4, 6e-5, 0.05  # nanoGPT's rates, with gpt2_1
 VALIDATION_BATCHES = 20
 
 
-def extras(arguments: list[str], killed_at: int | None = None) -> dict:
+def ours(arguments: list[str], killed_at: int | None = None) -> dict:
     """The real command. With `killed_at`, SIGKILL ends it inside that step."""
     from steadygpt import cli
 

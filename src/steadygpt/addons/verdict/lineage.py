@@ -7,7 +7,7 @@ A lineage is published with an export, so it holds no text:
     recitation: what the check of these very weights found, in words
 
 A base is the model that a fine-tune began from. To recite is to write training text word for word.
-A stored model is a checkpoint or a Hugging Face folder. A checkpoint's `extras` is our description of
+A stored model is a checkpoint or a Hugging Face folder. A checkpoint's `extras` describe
 its run, in which the card, `data`, describes the training text.
 """
 
