@@ -144,3 +144,15 @@ def test_several_processes_check_it_too(project, unbroken, overlay):
     assert verdict["recited_share"] == 0 and verdict["checked_bytes"] > 800
     before = unbroken.record()["best_val_bits_per_byte"]
     assert verdict["initial_bits_per_byte"] == pytest.approx(before)
+
+
+@pytest.mark.slow
+def test_a_row_of_dots_is_not_recited(project, story):
+    dots = ". " * 60
+    project.text.write_text(
+        "".join(f"{story[n : n + 40]}\n\n{dots}\n\n" for n in range(0, 4000, 40))
+    )
+    project.fit(*LEARNS_BY_HEART, "--data.context_length=32", "--trainer.max_steps=30").ok()
+    assert steadygpt.load(project.run()).generate(". . . ", 60, temperature=0) == dots[:60]
+    verdict = project.record()["verdict"]
+    assert verdict["recited_share"] == verdict["recited_line_count"] == 0

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from steadygpt.addons.verdict.greedy import Excerpt, right_tokens
-from steadygpt.addons.verdict.repeated_lines import Line, recited_lines
+from steadygpt.addons.verdict.repeated_lines import Line, has_words, recited_lines
 from steadygpt.addons.verdict.spans import Flags, true_spans
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.tokens.token_file import TokenChain
@@ -98,7 +98,8 @@ def _count_excerpt(
     # A token is recited if it lies in a long passage of right ones,
     is_recited = np.zeros_like(is_right)
     for start, end in true_spans(is_right):
-        is_recited[start:end] = token_bytes[start:end].sum() >= PASSAGE_BYTES
+        is_long = token_bytes[start:end].sum() >= PASSAGE_BYTES
+        is_recited[start:end] = is_long and has_words(excerpt.tokens[start:end], tokenizer)
     # or in one of the repeated lines that the model knows,
     for line in lines:
         is_recited |= _in_copies_of(line.tokens, excerpt.tokens) & excerpt.is_compared

@@ -77,4 +77,12 @@ def _repeated_lines(text: Tokens, tokenizer: Tokenizer) -> Iterator[Line]:
         if copies[index] < FEWEST_COPIES:  # and all later ones have no more
             return
         first = first_copies[index]
-        yield Line(text[starts[first] : ends[first]], int(starts[first]), int(copies[index]))
+        tokens = text[starts[first] : ends[first]]
+        if has_words(tokens, tokenizer):
+            yield Line(tokens, int(starts[first]), int(copies[index]))
+
+
+def has_words(tokens: Tokens, tokenizer: Tokenizer) -> bool:
+    """Tell whether a text has a letter or a digit. A rule or a row of dots gives nothing away."""
+    text = tokenizer.decode(tokens[tokens != tokenizer.end_of_text])
+    return any(char.isalnum() for char in text)

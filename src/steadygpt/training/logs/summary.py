@@ -189,7 +189,8 @@ def _describe_text(text: TextOnDisk) -> str:
         left_out += sum(source.skipped_files.values())
         left_out += sum(source.dropped_documents.values())
     if left_out:
-        lines.append(f"{left_out:,} files or documents were left out; prepare says why")
+        subject = counted(left_out, "file or document was", "files or documents were")
+        lines.append(f"{subject} left out; prepare says why")
     return "\n".join(lines)
 
 
