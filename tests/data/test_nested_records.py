@@ -269,3 +269,46 @@ def test_a_program_stays_text_and_a_cut_export_is_refused():
     Path("tweets.js").write_text(whole[:-300])
     with pytest.raises(UserError, match="damaged"):
         corpus_of("tweets.js", text_field="tweet.full_text")
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("field", ["text", "body"])
+@pytest.mark.parametrize("position", [0, 7, 110])
+def test_the_advice_for_a_record_without_the_field_drops_and_counts_it(
+    steady, name, field, position
+):
+    records = [{field: message} for message in MESSAGES]
+    records.insert(position, {"size": 3})
+    assert advice_for(saved(name, records)) == field
+    arguments = "--data.path", name, "--data.text_field", field, "--data.tokenizer=bytes"
+    card = steady(*PREPARE, *arguments).json()
+    assert card["tokens_sha256"] == tokens_of([message] for message in MESSAGES)
+    assert card["sources"][0]["dropped_documents"] == {"empty": 1}
+    assert f"records without the field '{field}' are dropped" in card["sources"][0]["notes"][0]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_stated_field_may_come_late_but_must_come(name):
+    saved(name, [{"size": 3}] * 150 + [{"body": message} for message in MESSAGES])
+    assert corpus_of(name, text_field="body").card.sources[0].dropped_documents == {"empty": 150}
+    with pytest.raises(UserError, match="no field 'bdoy'"):
+        corpus_of(name, text_field="bdoy")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "notice"),
+    [
+        ("<p>{}</p>".format, "read with its markup"),
+        (lambda text: text.encode().decode("latin-1"), "misread before it was saved"),
+        (lambda text: f"“{text}".encode().decode("cp1252"), "misread before it was saved"),
+    ],
+)
+def test_markup_or_garbling_in_many_texts_gets_a_notice_and_stays(spoil, notice):
+    texts = [spoil(message) for message in MESSAGES]
+    nested = saved("a.json", {"posts": [{"content": text} for text in texts]})
+    corpus = corpus_of(nested, text_field="posts[].content")
+    assert texts[0] in text_of(corpus, "train")
+    assert notice in str(corpus.card.warnings())
+    assert notice in str(corpus_of(write_jsonl("many.jsonl", texts)).card.warnings())
+    few = write_jsonl("few.jsonl", texts[:2] + MESSAGES)
+    assert notice not in str(corpus_of(few).card.warnings())

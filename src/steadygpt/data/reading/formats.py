@@ -15,6 +15,7 @@ JSON = (".json", ".jsonl")
 JSON_IN_SCRIPT = re.compile(
     r'\A[\s\ufeff]*(?:(?:var|let|const) [\w$]+|[\w$]+(?:\.[\w$]+)+) *=\s*(?=\[\s*\]|[\[\s]*\{\s*")'
 )
+WITH_MARKUP = "read with its markup; to train on its text alone, convert it first"  # a notice
 _CELL_EDGE = re.compile(r'[,;\t|\r\n"]')  # a delimiter, a line end or a quotation mark
 _MARKUP_CHARS = 999  # at a file's start, in which a web page shows itself
 _PARQUET_MAGIC = b"PAR1\x15"
@@ -61,7 +62,7 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
     is_web_page = suffix.startswith(".htm") or HTML.match(head[:_MARKUP_CHARS])
     is_notebook = suffix == ".ipynb" or _NOTEBOOK.match(head)
     if is_web_page or is_notebook:
-        note("read with its markup; to train on its text alone, convert it first")
+        note(WITH_MARKUP)
         return "text"
     if head.lstrip().startswith(("{", "[")):
         from steadygpt.data.reading.records import first_json

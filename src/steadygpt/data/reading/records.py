@@ -28,11 +28,13 @@ from steadygpt.data.reading.text_survey import (
 from steadygpt.data.settings import SPLIT_COLUMN, TextSettings
 from steadygpt.errors import UserError
 from steadygpt.seams.shipped_examples import FORMS, FORMS_IN_WORDS, has_form
+from steadygpt.support.display import quoted
 
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_JSON_DEPTH = 100
 BLANK = "\ufeff\x1a \t\n\xa0"  # what editors leave on a line that looks empty
 SAMPLED_RECORDS = 100  # in which the field with the text is looked for
+SEARCHED_RECORDS = 100_000  # in which a stated field must occur, so that a typo is refused soon
 # Up to three words that are no sentence, like `body` or `review text`.
 COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w-]+){0,2}(?<!\.)")
 _AS_IT_IS = "To train on the file as it stands, set data.format to text"
@@ -210,6 +212,54 @@ def text_of(place: str, record: Any, field: str) -> str:
     return text or ""  # a null is an empty document, which is counted and dropped
 
 
+class RowTexts:
+    """Gives the text of each of a file's records, of which some may lack the field.
+
+    Such a record, like a message that is only a picture, is dropped if the user has stated the
+    field. Otherwise it is refused, since its text may be in another field.
+    """
+
+    def __init__(self, field: str, is_stated: bool, sample: list[Any], note: Note) -> None:
+        self._field = field
+        self._is_stated = is_stated
+        self._note = note
+        self._is_field_found = field in _fields_in(sample)
+        self._lacking_count = 0
+        self._first_refusal: NoSuchField | None = None
+
+    def text_of(self, place: str, record: Any) -> str:
+        """Return a record's text. That of a dropped record is empty, so the data card counts it."""
+        if not isinstance(record, dict):
+            return text_of(place, record, self._field)
+        if self._field in record:
+            self._is_field_found = True
+            return text_of(place, record, self._field)
+
+        if not self._is_stated:
+            raise self._refusal(place, record)
+        self._first_refusal = self._first_refusal or self._refusal(place, record)
+        self._lacking_count += 1
+        if self._lacking_count == SEARCHED_RECORDS:
+            self.require_field()
+        self._note(f"records without the field {self._field!r} are dropped, and counted as empty")
+        return ""
+
+    def require_field(self) -> None:
+        """Refuse the file if its records so far have all lacked the field, as after a typo."""
+        if self._first_refusal and not self._is_field_found:
+            raise self._first_refusal
+
+    def _refusal(self, place: str, record: dict[str, Any]) -> NoSuchField:
+        """Word the refusal of a record that lacks the field, by whether others have it."""
+        if not self._is_field_found:
+            return NoSuchField(f"{place}: {no_such_field(self._field, record)}")
+        forms = f" {FORMS_IN_WORDS}" if _has_prompt(record) else ""
+        return NoSuchField(
+            f"{place}: {_lacking(self._field, record)}, though other records have it.{forms}\n"
+            f"To drop the records without it, add --data.text_field {quoted(self._field)}"
+        )
+
+
 def no_such_field(field: str, fields: Iterable[str]) -> str:
     """Return the message that `field` is not among a record's `fields`, with what to do."""
     message = f"{_lacking(field, fields)}. Name the text's with --data.text_field."
@@ -367,6 +417,8 @@ def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     sample = _sample_of(file, label) if settings.reads_nested_text else []
     if nested.gives_text(sample, label, settings.text_field):
         return
+    if len(sample) == SAMPLED_RECORDS and _has_stated_field_later(file, label, settings):
+        return
     try:
         # Judge by the first record alone. Among several, its field of text can be inferred later.
         for place, record in islice(json_records(file, label, settings.reads_nested_text), 1):
@@ -391,6 +443,20 @@ def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
         if is_array and any(f'"{field}"' in text for field in known_fields):
             raise UserError(str(refusal)) from None
         raise refusal from None
+
+
+def _has_stated_field_later(file: TextIO, label: str, settings: TextSettings) -> bool:
+    """Tell whether the user has stated a field that has text in a record past the sample."""
+    if not settings.is_field_stated:
+        return False
+    field = settings.text_field
+    try:
+        records = islice(json_records(file, label, takes_any_whole=True), SEARCHED_RECORDS)
+        return any(isinstance(row, dict) and isinstance(row.get(field), str) for _, row in records)
+    except UserError:
+        return False
+    finally:
+        file.seek(0)
 
 
 def _sample_of(file: TextIO, label: str) -> list[Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from steadygpt.data.reading import decoding, records, tables
 from steadygpt.data.reading.decoding import Note
 from steadygpt.data.reading.documents import END, FileFormat, Pieces, Records
+from steadygpt.data.reading.field_faults import FieldFaults
 from steadygpt.data.settings import TextSettings
 from steadygpt.seams.examples import can_read_examples
 from steadygpt.seams.shipped_examples import has_form
@@ -37,10 +38,14 @@ def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -
     """Yield the documents of a file's rows. Examples and plain rows may be mixed."""
     rows, settings = records.with_text_field(rows, label, file.settings, note)
     first_rows = list(islice(rows, records.SAMPLED_RECORDS))
-    like_examples = [row for _, row in first_rows if isinstance(row, dict) and has_form(row)]
+    sample = [row for _, row in first_rows]
+    like_examples = [row for row in sample if isinstance(row, dict) and has_form(row)]
     if like_examples:
         file.check_first_rows(like_examples, label)
 
+    # `settings` may name an inferred field, while the file's own tell what the user has stated.
+    texts = records.RowTexts(settings.text_field, file.settings.is_field_stated, sample, note)
+    faults = FieldFaults()
     kind = None  # of the examples, once the first has been met
     for place, row in chain(first_rows, rows):
         if isinstance(row, dict):
@@ -52,8 +57,11 @@ def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -
                 continue
             if _may_be_meant_as_example(row, settings) and can_read_examples():
                 file.example_kind(label).check_plain_row(file, place, row, note)
-        text = records.text_of(place, row, settings.text_field)
+        text = texts.text_of(place, row)
+        faults.count(text)
         yield from file.of_field(_without_surrogates(text, note), note)
+    texts.require_field()
+    faults.report(note)
 
 
 def _may_be_meant_as_example(row: dict[str, Any], settings: TextSettings) -> bool:
