@@ -192,3 +192,20 @@ def test_evaluate_scores_a_documents_text(steady, unbroken):
 def test_a_folder_of_plain_text_names_no_library():
     source = corpus_from(write("a.txt", FIRST)).card.sources[0]
     assert not source.libraries and not source.opened_files
+
+
+def test_a_word_file_keeps_its_unbreakable_hyphens_and_loses_its_hidden_text():
+    runs = (
+        "<w:r><w:t>well</w:t><w:noBreakHyphen/><w:t>known</w:t></w:r>"
+        "<w:r><w:rPr><w:vanish/></w:rPr><w:t>secret</w:t><w:noBreakHyphen/></w:r>"
+        '<w:r><w:rPr><w:vanish w:val="0"/></w:rPr><w:t>, and shown</w:t></w:r>'
+    )
+    hidden_mark = "<w:pPr><w:rPr><w:vanish/></w:rPr></w:pPr>"  # which hides no run
+    content = files.word(FIRST, more=f"<w:p>{hidden_mark}{runs}</w:p>")
+    assert documents_in(write("a.docx", content)) == [f"{FIRST}\n\nwell-known, and shown\n"]
+
+
+def test_the_format_text_calls_no_document_an_archive():
+    write("a.odt", files.zipped({"content.xml": "<a/>"}))
+    with pytest.raises(UserError, match=r"an OpenDocument file.*data.format auto"):
+        documents_in("a.odt", format="text")

@@ -6,6 +6,7 @@ from steadygpt.seams.files import FileToOpen
 from steadygpt.support import display
 
 MOST_DOCUMENT_BYTES = 256 * 10**6  # of what is read into memory whole: a document, or one mail
+MOST_UNPACKED_DOCUMENT_BYTES = 512 * 2**20  # the limit that anydoc sets for what it unpacks
 MOST_HTML_LEVELS = 5000  # old pages leave thousands of tags open
 
 # An archive, with those inside it, may unpack to a multiple of its own size. Text packs about

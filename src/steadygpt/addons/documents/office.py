@@ -5,10 +5,13 @@ blocks. `to_document` works on this machine alone.
 """
 
 import codecs
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 
 import anydoc
 
+from steadygpt.addons.documents import word
 from steadygpt.addons.documents.limits import PastLimit, damaged, locked, whole_bytes
 from steadygpt.data.reading.decoding import NotText, clean_text
 from steadygpt.seams.files import Documents, FileToOpen
@@ -35,13 +38,15 @@ def _parse(file: FileToOpen) -> anydoc.Document:
     # An RTF may have a byte order mark or white space before the start that tells its format.
     content = whole_bytes(file).removeprefix(codecs.BOM_UTF8).lstrip()
     try:
-        return anydoc.to_document(content)
+        document = anydoc.to_document(content)  # first, since it checks the file and its limits
+        amended = word.as_shown(content)
+        return anydoc.to_document(amended) if amended else document
     except anydoc.EncryptedError:
         raise locked(file.label) from None
-    except anydoc.ResourceLimitError as error:
+    except (anydoc.ResourceLimitError, zipfile.LargeZipFile) as error:
         excess = f"is past a document's limit of unpacked size or nesting ({error})"
         raise PastLimit(file.label, excess, "Save it as plain text") from None
-    except anydoc.ConvertError:
+    except (anydoc.ConvertError, zipfile.BadZipFile, zlib.error):
         # A .docx with a password is no zip file, so anydoc reports it as broken, not as locked.
         if _ENCRYPTED_PART in content:
             raise locked(file.label) from None

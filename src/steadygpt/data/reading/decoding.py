@@ -43,10 +43,10 @@ _ZSTD_SKIPPED_FRAME = b"\x2a\x4d\x18"  # after one byte that varies
 
 # What a file is and what to do about it, by a pattern for the media type that chardet gives.
 _SAVE_AS_TEXT = "Save it as plain text"
-_OPEN_IT = "For its text, read it with data.format auto"
+OPEN_IT = "For its text, read it with data.format auto"
 _KINDS_BY_MEDIA_TYPE = {
-    "pdf": ("a PDF", _OPEN_IT),
-    "wordprocessing": ("a Word document", _OPEN_IT),
+    "pdf": ("a PDF", OPEN_IT),
+    "wordprocessing": ("a Word document", OPEN_IT),
     "spreadsheet": ("a spreadsheet", "Save it as CSV"),
     "document|epub": ("an e-book or Office document", _SAVE_AS_TEXT),
     "zip|-xz|-7z|-tar|rar$": ("an archive", "Unpack it"),

@@ -22,12 +22,20 @@ from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
 from steadygpt.seams.examples import Example, ExampleKind, example_kind
 from steadygpt.seams.files import FileToOpen, Opener
 from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
-from steadygpt.seams.shipped_files import RTF, kind_of
+from steadygpt.seams.shipped_files import EPUB, OPEN_DOCUMENT, PDF, RTF, WORD, kind_of
 
 END = None  # stands after a document's last piece
 Pieces = Iterator[str | None]
 Records = Iterator[tuple[str, Any]]  # each row after its place, like "a.csv, line 3"
 Select = Callable[[Path, Records, Note], Records]  # which of a file's rows to read
+
+# The kinds of document that have no raw text, and what a message calls each.
+_BINARY_DOCUMENTS = {
+    PDF: "a PDF",
+    WORD: "a Word document",
+    EPUB: "an e-book",
+    OPEN_DOCUMENT: "an OpenDocument file",
+}
 
 
 @dataclass(frozen=True)
@@ -114,8 +122,14 @@ def inspect_file(
     opener = opener_for(path, label) if kind in OPENING_FORMATS else None
     if opener:
         return FileFormat("text" if kind == "auto" else kind, "", settings, opener=opener)
+    if kind in OPENING_FORMATS:
+        return inspect_raw_file(path, label, settings, kind, note)
+
+    document_kind = kind_of(path, decoding.start_of(path, label))
+    if document_kind in _BINARY_DOCUMENTS:
+        raise NotText(label, _BINARY_DOCUMENTS[document_kind], decoding.OPEN_IT)
     # The user asks for an RTF's source, which `find_encoding` would refuse as a document.
-    if kind == "text" and kind_of(path, decoding.start_of(path, label)) == RTF:
+    if kind == "text" and document_kind == RTF:
         return FileFormat(kind, "latin-1", settings, is_one_text=True)  # RTF is written in ASCII
     return inspect_raw_file(path, label, settings, kind, note)
 

@@ -1,0 +1,65 @@
+"""Amending a .docx where anydoc would read it otherwise than Word shows it.
+
+anydoc drops a non-breaking hyphen, which joins two words into one, and it keeps hidden text.
+
+A *part* is a file inside the .docx, which is a zip. A *run* is some text with one formatting.
+"""
+
+import io
+import re
+import zipfile
+
+from lxml import etree
+
+from steadygpt.addons.documents import limits
+from steadygpt.seams.shipped_files import ZIP_MAGIC
+
+# The parts with text, like word/document.xml and word/footnotes.xml.
+_TEXT_PART = re.compile(r"word/(document\d*|footnotes|endnotes)\.xml")
+_MISREAD_TAG = re.compile(rb"[<:](noBreakHyphen|vanish)[\s/>]")  # like <w:vanish/>
+_OFF = ("0", "false", "off")  # as in <w:vanish w:val="0"/>, which shows the run
+# These stay in a hidden run, since a field like a link may begin there and end in another run.
+_FIELD_MARKS = ("fldChar", "instrText")
+
+
+def as_shown(content: bytes) -> bytes | None:
+    """Return the file with plain hyphens and without hidden text, or None if it needs no change."""
+    if not content.startswith(ZIP_MAGIC):
+        return None
+    with zipfile.ZipFile(io.BytesIO(content)) as original:
+        parts = _xml_parts(original)
+    misread = [name for name in parts if _TEXT_PART.fullmatch(name)]
+    misread = [name for name in misread if _MISREAD_TAG.search(parts[name])]
+    if not misread:
+        return None
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as amended:
+        for name, xml in parts.items():
+            amended.writestr(name, _amended(xml) if name in misread else xml)
+    return packed.getvalue()
+
+
+def _xml_parts(document: zipfile.ZipFile) -> dict[str, bytes]:
+    """Unpack a Word file's XML, and not its pictures. Another kind of zip gives nothing."""
+    parts = [part for part in document.infolist() if part.filename.endswith((".xml", ".rels"))]
+    if not any(_TEXT_PART.fullmatch(part.filename) for part in parts):
+        return {}
+    if sum(part.file_size for part in parts) > limits.MOST_UNPACKED_DOCUMENT_BYTES:
+        raise zipfile.LargeZipFile("too much XML")
+    return {part.filename: document.read(part) for part in parts}
+
+
+def _amended(xml: bytes) -> bytes:
+    """Write each non-breaking hyphen of a part as text, and empty each hidden run."""
+    parser = etree.XMLParser(resolve_entities=False, huge_tree=True, recover=True)
+    root = etree.fromstring(xml, parser)
+    word = f"{{{etree.QName(root).namespace}}}"  # what "w:" stands for
+    for hyphen in list(root.iter(f"{word}noBreakHyphen")):
+        hyphen.tag = f"{word}t"
+        hyphen.text = "-"
+    field_marks = [word + name for name in _FIELD_MARKS]
+    for run in list(root.iter(f"{word}r")):
+        hiding = run.find(f"{word}rPr/{word}vanish")
+        if hiding is not None and hiding.get(f"{word}val") not in _OFF:
+            run[:] = [child for child in run if child.tag in field_marks]
+    return bytes(etree.tostring(root))
