@@ -4,7 +4,15 @@ import gzip
 
 import pytest
 
-from tests.addons.documents.files import FIRST, SECOND, documents_in, mail, mailbox, write
+from tests.addons.documents.files import (
+    FIRST,
+    SECOND,
+    documents_in,
+    mail,
+    mailbox,
+    notices_of,
+    write,
+)
 
 RUSSIAN = "Пекарь взвесил два мешка муки, а его сын пересчитал буханки.\n"
 
@@ -65,6 +73,23 @@ def test_a_maildir_and_apples_files_are_mails():
     message = bytes(mail(SECOND))
     write("in/mail.emlx", b"%d\n%s<?xml version='1.0'?><plist/>" % (len(message), message))
     assert documents_in("in") == [FIRST + "\n", SECOND + "\n"]
+
+
+def test_a_maildir_gives_only_mails_and_names_its_hidden_folders():
+    write("in/cur/1.host", bytes(mail(FIRST)))
+    write("in/.Sent/cur/2.host", bytes(mail(SECOND)))
+    write("in/dovecot-uidlist", "3 V1591002000 N2\n1 :1.host\n")
+    write("in/subscriptions", "Sent\n")
+    assert documents_in("in") == [FIRST + "\n"]
+    assert ".Sent: skipped, as a hidden folder of mail. To read one, name it" in notices_of("in")
+    assert documents_in("in/.Sent") == [SECOND + "\n"]
+
+
+def test_spaces_after_a_soft_line_break_split_no_word():
+    text = f"{FIRST} {FIRST} {FIRST}\n"
+    box = mailbox(mail(text, cte="quoted-printable"))
+    assert b"=\n" in box
+    assert documents_in(write("a.mbox", box.replace(b"=\n", b"= \t\n"))) == [text]
 
 
 def test_attachments_and_other_forms_of_the_text_are_left_out():

@@ -162,6 +162,8 @@ def _decoded(part: Message, file: FileToOpen) -> str:
     transfer = re.search(r"[\w-]+", str(part.get(_TRANSFER_ENCODING, "")))
     if transfer:
         part.replace_header(_TRANSFER_ENCODING, transfer[0])
+        if transfer[0].lower() == "quoted-printable":
+            _unpad_soft_breaks(part)
     content = cast(bytes, part.get_payload(decode=True))
     declared = part.get_content_charset("us-ascii")
     encodings = [_SUCCESSORS.get(declared, declared), file.encoding or "utf-8"]
@@ -174,6 +176,16 @@ def _decoded(part: Message, file: FileToOpen) -> str:
     file.note("a mail does not name its true encoding, so that was inferred")
     inferred = chardet.detect(content, prefer_superset=True)["encoding"] or "utf-8"
     return _cleaned(content.decode(inferred, "replace"))
+
+
+def _unpad_soft_breaks(part: Message) -> None:
+    """Drop any spaces after the "=" that continues a line of quoted-printable.
+
+    The format allows them, but `email` would then leave the "=" and the line end inside a word.
+    """
+    encoded = str(part.get_payload())
+    if encoded.isascii():  # as the format demands. Other bytes would not survive being set again
+        part.set_payload(re.sub(r"=[ \t]+\n", "=\n", encoded))
 
 
 def _cleaned(text: str) -> str:

@@ -32,6 +32,8 @@ SETTLED_NS = 2 * 10**9
 # Why a file was left out of a source.
 NEWER_THAN_THE_RUN = "written since the run began"
 HIDDEN = "hidden"
+HIDDEN_MAIL = "a hidden folder of mail"
+OF_MAIL_SERVER = "a mail server's own file"
 BROKEN_LINK = "a broken link"
 EXCLUDED = "matched by data.exclude"
 IGNORED = "ignored by git"
@@ -81,6 +83,8 @@ class Source:
             why = reason
             if reason == IGNORED:
                 why = "git does. A pattern with ! in data.exclude brings a file back"
+            elif reason == HIDDEN_MAIL:
+                why += ". To read one, name it in data.path"
             if paths:
                 labels = [self.label(path) for path in paths]
                 lines.append(f"{first_and_more(labels)}: skipped, as {why}.")

@@ -1,5 +1,7 @@
 """Listing the files of a folder or a glob as git would, in a fixed order."""
 
+import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,7 +11,9 @@ from steadygpt.data.reading.sources import (
     BROKEN_LINK,
     EXCLUDED,
     HIDDEN,
+    HIDDEN_MAIL,
     IGNORED,
+    OF_MAIL_SERVER,
     README_OR_LICENCE,
     Source,
     is_our_output,
@@ -18,6 +22,9 @@ from steadygpt.data.reading.sources import (
 from steadygpt.errors import UserError
 from steadygpt.support.display import first_and_more
 from steadygpt.support.places import Place
+
+# What a server keeps in a Maildir beside the mails, like dovecot-uidlist or subscriptions.
+_MAIL_SERVERS_FILE = re.compile(r"dovecot[.-].*|courier\w+|subscriptions|maildir(folder|size)")
 
 
 def collect_files(
@@ -50,9 +57,8 @@ def collect_files(
 
     if not walk.files and not route_to_archive:
         raise _no_files(name, walk.skipped)
-    noted = {
-        reason: sorted(walk.skipped[reason], key=sort_key) for reason in (BROKEN_LINK, IGNORED)
-    }
+    noted_reasons = (BROKEN_LINK, IGNORED, HIDDEN_MAIL)
+    noted = {reason: sorted(walk.skipped[reason], key=sort_key) for reason in noted_reasons}
     return Source(
         name,
         tuple(sorted(walk.files, key=sort_key)),
@@ -73,8 +79,16 @@ def _no_files(name: str, skipped: dict[str, set[Path]]) -> UserError:
             f"{name} holds no files, other than ignored ones: git ignores {ignored}. "
             "To train on such a file or folder, name it itself in data.path."
         )
+    if skipped[HIDDEN_MAIL]:
+        folders = first_and_more([str(path) for path in sorted(skipped[HIDDEN_MAIL], key=sort_key)])
+        return UserError(f"{name} has mail only in hidden folders: {folders}. Name one of those.")
     others = "broken links" if skipped[BROKEN_LINK] else "hidden ones, ignored ones and runs"
     return UserError(f"{name} holds no files, other than {others}. Check data.path.")
+
+
+def _is_maildir(folder: Path) -> bool:
+    """Tell whether a folder has the subfolder in which a Maildir keeps the mails that were seen."""
+    return os.path.isdir(folder / "cur")  # which is False too where that may not be looked at
 
 
 class _Walk:
@@ -109,7 +123,10 @@ class _Walk:
         children = []
         for child in sorted(folder.iterdir(), key=sort_key, reverse=True):
             if child.name.startswith("."):
-                self.skipped[HIDDEN].add(child)
+                # A Maildir hides folders like .Sent, but also .Trash, so the user must choose.
+                self.skipped[HIDDEN_MAIL if _is_maildir(child) else HIDDEN].add(child)
+            elif _MAIL_SERVERS_FILE.fullmatch(child.name) and _is_maildir(folder):
+                self.skipped[OF_MAIL_SERVER].add(child)
             else:
                 children.append(child)
         return children
