@@ -71,6 +71,8 @@ class SourceCard:
     revision: str = ""  # of a dataset of the hub, on which a resumed run goes on
     opened_files: dict[str, int] = field(default_factory=dict)  # by add-ons, like {"PDF": 3}
     libraries: dict[str, str] = field(default_factory=dict)  # the version of each that read them
+    # Of its training text, what `data.max_train_bytes` has left. None where that was not counted.
+    sampled_share: float | None = None
 
     @property
     def is_for_training(self) -> bool:

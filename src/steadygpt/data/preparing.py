@@ -275,6 +275,7 @@ def _source_card(division: Division, by_part: dict[Part, SplitSource]) -> Source
         test_only=division.only == "test",
         opened_files=dict(Counter(opener.kind for opener in openers.values())),
         libraries=installed_versions(libraries),
+        sampled_share=training.train_share,
     )
 
 

@@ -26,6 +26,7 @@ class Opener(NamedTuple):
     read: Callable[[FileToOpen], Documents]  # raises `NotText` for a file that a folder may skip
     # The packages whose versions decide the text. The cache and a resumed run follow them.
     libraries: tuple[str, ...] = ()
+    reads_in_order: bool = False  # so a file's start can be read alone, as a mailbox's can
 
 
 class OpensFiles(Protocol):

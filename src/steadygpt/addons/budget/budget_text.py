@@ -12,26 +12,20 @@ from typing import Any, NamedTuple
 from steadygpt.addons.budget import recipe as rules
 from steadygpt.addons.budget.machine import Machine
 from steadygpt.addons.budget.recipe import Recipe, TrainingText
-from steadygpt.data.card import DataCard
-from steadygpt.data.reading.pretokenized import holds_tokens
-from steadygpt.data.reading.sources import find_source
+from steadygpt.addons.budget.source_sizes import SourceSize, TooSlowToRead, size_of_source
+from steadygpt.data.card import DataCard, SourceCard
 from steadygpt.data.settings import TextSettings
 from steadygpt.data.tokens.vocabularies import MIN_BPE_VOCAB
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import Architecture
-from steadygpt.seams.datasets import dataset_named, is_dataset
 from steadygpt.support import display
 from steadygpt.training.text.on_disk import TextOnDisk
 
-READ_BYTES = 2e8  # in a second, by one core
 TOKENIZED_BYTES = 1e6  # in a second, by each core. Learning a vocabulary takes as long again
 TOKENIZING_SHARE = 0.15  # of the time that is left
 # What is assumed of a text that is not at hand.
 _ASSUMED_BYTES_PER_TOKEN = 4
 _ASSUMED_HELD_OUT_SHARE = 0.002
-_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".parquet")
-_COMPRESSION_RATIO = 3
-_TOKEN_SUFFIXES = (".bin", ".npy")
 
 # It builds the command's text with these further settings, by their dotted keys.
 MakeData = Callable[[dict[str, Any]], TextOnDisk]
@@ -117,25 +111,11 @@ def _choose_preparation(
     base: Architecture | None,
 ) -> list[int]:
     """Choose the split, the vocabulary and any sample. Return each training source's bytes."""
-    reading = data.reading
-    source_bytes = []  # of the training sources, and then of the held-out ones
-    untokenized_bytes = []  # the same, but 0 for a source that holds tokens already
-    read_bytes = 0  # of the training text that is read whole, even for a sample
-    for index, part in enumerate(reading.part_of_each_source):  # None for a training source
-        size_bytes, is_text = text_bytes(reading, index)
-        source_bytes.append(size_bytes)
-        untokenized_bytes.append(size_bytes if is_text else 0)
-        if is_text and not part and not is_dataset(reading.all_paths[index]):
-            read_bytes += size_bytes
-    training_count = len(reading.paths)
-    training_bytes = source_bytes[:training_count]
-    training_text_bytes = sum(untokenized_bytes[:training_count])
-    held_out_text_bytes = sum(untokenized_bytes[training_count:])
-
-    # Even for a sample, all held-out text is tokenized.
+    sizes = measure_sources(data.reading, seconds, machine)
+    training = sizes[: len(data.reading.paths)]
+    training_bytes = [size.text_bytes for size in training]
+    has_text = any(size.holds_text for size in training)
     tokenized_per_second = TOKENIZED_BYTES * machine.cores
-    _require_time("data.path", read_bytes, READ_BYTES, seconds)
-    _require_time("data.val_path", held_out_text_bytes, tokenized_per_second, seconds)
     # Half of the time goes to learning the vocabulary.
     affordable_bytes = TOKENIZING_SHARE * seconds * tokenized_per_second / 2
 
@@ -145,69 +125,86 @@ def _choose_preparation(
         flops,
         sum(training_bytes),
         is_bpe=data.tokenizer_name == "bpe",
-        weights=likely_weights if training_text_bytes else None,  # token files are taken whole
+        weights=likely_weights if has_text else None,  # token files are taken whole
         sizes=training_bytes,
         affordable=max(affordable_bytes, rules.VALIDATION_BYTES),
     )
     return training_bytes
 
 
-def _require_time(setting: str, size_bytes: int, bytes_per_second: float, seconds: float) -> None:
-    """Refuse a text whose preparation would take over half of the seconds that are left.
+def measure_sources(reading: TextSettings, seconds: float, machine: Machine) -> list[SourceSize]:
+    """Measure the training sources, and then the held-out ones.
 
-    `setting` names the text in the message.
+    Refuse them if preparing either would take over half of the `seconds` that are left.
     """
-    needed_seconds = size_bytes / bytes_per_second
-    if needed_seconds > max(1, seconds / 2):
+    most_seconds = max(1, seconds / 2)
+    # Several processes must all refuse or all go on, so none of them asks its own clock.
+    clock_limit = most_seconds if machine.can_be_timed else None
+    try:
+        indexes = range(len(reading.all_paths))
+        sizes = [size_of_source(reading, index, clock_limit) for index in indexes]
+    except TooSlowToRead as slow_file:
         raise UserError(
-            f"{setting} holds {display.size(size_bytes)}, and preparing that takes about "
-            f"{display.seconds(needed_seconds)}, which is most of the budget. Name a part of it, "
-            f"like {display.size(bytes_per_second * seconds / 10)}, or raise --budget."
-        )
+            f"Reading {slow_file} takes over {display.seconds(most_seconds)}, which is most of the "
+            "budget. Use a part of it, or raise --budget."
+        ) from None
 
+    def require_time(setting: str, size_bytes: int, needed_seconds: float) -> None:
+        """Refuse the text of this setting if it needs too long, and say how much would fit."""
+        if needed_seconds > most_seconds:
+            fitting_bytes = size_bytes / needed_seconds * seconds / 10
+            raise UserError(
+                f"{setting} holds {display.size(size_bytes)}, and preparing that takes about "
+                f"{display.seconds(needed_seconds)}, which is most of the budget. "
+                f"Name a part of it, like {display.size(fitting_bytes)}, or raise --budget."
+            )
 
-def text_bytes(reading: TextSettings, index: int) -> tuple[int, bool]:
-    """Estimate a source's bytes of text from its files' sizes, and tell whether they hold text.
-
-    The other kind of file holds tokens. `index` is the source's place in `reading.all_paths`. A
-    dataset of the hub is not fetched for this.
-    """
-    name = reading.all_paths[index]
-    dataset = dataset_named(name)
-    if dataset:
-        sizes = dataset.file_sizes(reading, reading.part_of_each_source[index])
-        is_text = not all(file.endswith(_TOKEN_SUFFIXES) for file in sizes)
-    else:
-        source = find_source(name, exclude=reading.exclude)
-        sizes = {str(file): file.stat().st_size for file in source.files}
-        is_text = not holds_tokens(source, reading.format_of(index))
-    total_bytes = 0
-    for file, size_bytes in sizes.items():
-        ratio = _COMPRESSION_RATIO if file.endswith(_COMPRESSED_SUFFIXES) else 1
-        total_bytes += size_bytes * ratio
-    if not is_text:
-        total_bytes *= 2  # a token takes about half the bytes of its text
-    return max(1, total_bytes), is_text
+    # Even for a sample, all training text is read, and all held-out text is tokenized too.
+    training = sizes[: len(reading.paths)]
+    read_seconds = sum(size.read_seconds for size in training)
+    require_time("data.path", sum(size.read_bytes for size in training), read_seconds)
+    held_out = [size for size in sizes[len(reading.paths) :] if size.holds_text]
+    tokenizing_seconds = sum(size.text_bytes for size in held_out) / TOKENIZED_BYTES / machine.cores
+    require_time(
+        "data.val_path",
+        sum(size.read_bytes or size.text_bytes for size in held_out),
+        max(tokenizing_seconds, sum(size.read_seconds for size in held_out)),
+    )
+    return sizes
 
 
 def _keep_proportions(recipe: Recipe, card: DataCard, source_bytes: list[int]) -> None:
     """Choose `data.weights`, so that each source has the share that its whole text would have.
 
     By default the shares follow the prepared tokens, and a sample shortens only the long sources.
-    `source_bytes` are the training sources' whole sizes.
+    `source_bytes` are the training sources' estimated sizes.
     """
     whole_tokens = []
     # The card lists any held-out sources last, and `zip` leaves them out.
     for source, size_bytes in zip(card.sources, source_bytes, strict=False):
         train = source.parts["train"]
         tokens: float = max(1, train.tokens)
-        is_cut = source.format != "tokens" and train.bytes > 0.9 * recipe["data.max_train_bytes"]
-        if is_cut:  # scale the sample's tokens up to the whole source
-            whole_bytes = size_bytes - source.parts["val"].bytes - source.parts["test"].bytes
-            tokens *= max(1, whole_bytes / train.bytes)
+        whole_bytes = _unsampled_bytes(source, recipe["data.max_train_bytes"], size_bytes)
+        tokens *= max(1, whole_bytes / max(1, train.bytes))
         whole_tokens.append(tokens)
     shares = [float(f"{tokens / sum(whole_tokens):.3g}") for tokens in whole_tokens]
     recipe.choose("data.weights", shares, "the sources' shares of the whole text")
+
+
+def _unsampled_bytes(source: SourceCard, most_bytes: int, estimated_bytes: int) -> float:
+    """Return the bytes of training text that a source had, before it was cut to `most_bytes`.
+
+    The reading has counted them, unless it left a dataset's files unfetched, or an earlier release
+    cached it. Only then does `estimated_bytes`, the whole source's size, stand in.
+    """
+    train_bytes = source.parts["train"].bytes
+    may_lack_files = source.revision and source.skipped_files
+    if source.sampled_share and not may_lack_files:
+        return most_bytes / source.sampled_share if source.sampled_share < 1 else train_bytes
+    is_cut = source.format != "tokens" and train_bytes > 0.9 * most_bytes
+    if not is_cut:
+        return train_bytes
+    return estimated_bytes - source.parts["val"].bytes - source.parts["test"].bytes
 
 
 def _choose_context_for_examples(recipe: Recipe, data: TextOnDisk) -> None:

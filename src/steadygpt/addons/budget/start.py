@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from steadygpt.addons.budget.budget import Budget
-from steadygpt.addons.budget.budget_text import MakeData, text_bytes
+from steadygpt.addons.budget.budget_text import MakeData, measure_sources
 from steadygpt.addons.budget.fine_tuning import FINE_TUNING_EPOCHS
 from steadygpt.addons.budget.machine import Machine
 from steadygpt.addons.budget.recipe import BYTES_PER_TOKEN, FLOPS_PER_WEIGHT, Curve, along
@@ -26,7 +26,6 @@ from steadygpt.inference.loading import build
 from steadygpt.inference.scoring import Score
 from steadygpt.support import display
 from steadygpt.support.timing import stopwatch
-from steadygpt.training.text.on_disk import TextOnDisk
 
 
 @dataclass(frozen=True)
@@ -89,10 +88,13 @@ def choose_start(
     budget: Budget, make_data: MakeData, machine: Machine, may_be_scratch: bool
 ) -> str | None:
     """Return the model that promises the lowest loss, or None to train from scratch. Say why."""
+    reading = make_data({}).reading
+    sizes = measure_sources(reading, budget.seconds or math.inf, machine)
+    estimated_bytes = sum(size.text_bytes for size in sizes[: len(reading.paths)])
     text = _training_text(make_data)
     # A text that comes near the limit may have been cut, and then its files tell its size.
     is_whole_text = len(text) < 0.9 * COUNTED_BYTES
-    whole_bytes = len(text) if is_whole_text else _whole_bytes(make_data({}))
+    whole_bytes = len(text) if is_whole_text else estimated_bytes
     budget_flops = budget.flops or (budget.seconds or 0) * machine.flops_per_second(0)
     affordable_tokens = _affordable_tokens(budget, machine)
     obstacles = {
@@ -135,12 +137,6 @@ def _training_text(make_data: MakeData) -> bytes:
             "on. Use a longer text, or name a model as model.init_from."
         )
     return text
-
-
-def _whole_bytes(data: TextOnDisk) -> int:
-    """Estimate the size of all the training text, from its files."""
-    estimates = [text_bytes(data.reading, index) for index in range(len(data.reading.paths))]
-    return sum(size_bytes for size_bytes, _is_text in estimates)
 
 
 def _affordable_tokens(budget: Budget, machine: Machine) -> dict[Candidate, float]:

@@ -19,6 +19,7 @@ _READERS = {
     kinds.MAILBOX: ("mail", ("chardet", "lxml")),
     kinds.MAIL: ("mail", ("chardet", "lxml")),
 }
+_READ_IN_ORDER = (kinds.MAILBOX, kinds.WIKI_DUMP)
 
 
 class Documents(Addon, OpensFiles, OpensArchives):
@@ -31,7 +32,8 @@ class Documents(Addon, OpensFiles, OpensArchives):
         if kind is None or kind not in _READERS:
             return None
         module, libraries = _READERS[kind]
-        return Opener(kind, importlib.import_module(f"{__name__}.{module}").read, libraries)
+        read = importlib.import_module(f"{__name__}.{module}").read
+        return Opener(kind, read, libraries, reads_in_order=kind in _READ_IN_ORDER)
 
     def has_archive_name(self, path: Path) -> bool:
         return kinds.is_named_archive(path)
