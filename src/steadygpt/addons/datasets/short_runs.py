@@ -28,11 +28,15 @@ def limit_text(request: "Request") -> None:
     """
     config = request.config
     key = "data.max_train_bytes"
-    # The user has set it, or an add-on that chooses by criteria, like a budget, is in charge.
-    is_chosen = key in request.stated or any(request.criteria.values())
-    # A resumed run keeps its text, and without `max_steps` the run's length is not known.
-    if is_chosen or request.checkpoint or not request.takes(key) or config.trainer.max_steps < 1:
-        return
+    if key in request.stated or any(request.criteria.values()):
+        return  # the user has set the limit, or an add-on like budget chooses the settings
+    if request.checkpoint:
+        return  # a resumed run keeps its text
+    if not request.takes(key):
+        return  # the user's own data class lacks this setting
+    if config.trainer.max_steps < 1:
+        return  # the run's length is not known
+
     most_bytes = max(FEWEST_BYTES, BYTES_PER_TOKEN * _most_tokens(request))
     paths = tuple(map(str, as_list(config.data.path)))
     for url in filter(is_dataset, paths):
@@ -56,7 +60,8 @@ def _most_tokens(request: "Request") -> int:
     devices = trainer.devices
     if not isinstance(devices, int) or devices < 1:  # a list, or all that there are
         devices = max(1, torch.cuda.device_count())
-    micro_batches = trainer.accumulate_grad_batches * devices * trainer.num_nodes
-    sequences = data.global_batch_size or data.batch_size * micro_batches
+    micro_batches_per_step = trainer.accumulate_grad_batches * devices * trainer.num_nodes
+    sequences_per_step = data.global_batch_size or data.batch_size * micro_batches_per_step
     # A context that is not stated is fitted to the text later, so assume a long one.
-    return int(trainer.max_steps * sequences * (data.context_length or LONGEST_FITTED))
+    tokens_per_sequence = data.context_length or LONGEST_FITTED
+    return int(trainer.max_steps * sequences_per_step * tokens_per_sequence)

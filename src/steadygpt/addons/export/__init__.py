@@ -44,7 +44,7 @@ class Export(Addon, NotesBase, SeesEnding):
             class_name = network["class_path"] if isinstance(network, dict) else network
             options += ["--network", class_name]
         elif not is_stock_module(run.module):
-            return  # its module changes the network, and that needs steadygpt to run
+            return  # the user's LightningModule changes the network, which `export` refuses
         closing.commands.append(("Export", display.command("export", folder.path, *options)))
 
 

@@ -57,8 +57,8 @@ def _globals_read_in(scope: symtable.SymbolTable) -> set[str]:
 
     These are what a copied statement needs from its module, so each of them must be taken too.
     """
-    # A function's local name is never the module's. But a class may read the module's name before
-    # it sets its own, as in `size = size`.
+    # In a function, only names marked global come from the module. In a class body any name may,
+    # even one that the class assigns: `size = size` reads the module's `size`.
     is_function = isinstance(scope, symtable.Function)
     names = set()
     for symbol in scope.get_symbols():
@@ -100,7 +100,7 @@ def _names_in_target(target: ast.AST) -> set[str]:
     """Return the names in what is assigned to, like `SIZES` for `SIZES["small"] = 64`."""
     names = {node.id for node in ast.walk(target) if isinstance(node, ast.Name)}
     if isinstance(target, ast.Attribute | ast.Subscript):
-        # What is set in Python's own modules, like `os.environ[...]`, is no part of a network.
+        # Leave out standard modules, or using `os` would copy every `os.environ[...] = ...` too.
         names -= sys.stdlib_module_names
     return names
 
@@ -137,7 +137,7 @@ class Bundle:
         return {flat_name(module): self._source_of(module) for module in modules}
 
     def _source_of(self, module: str) -> str:
-        """Return a module's copy: its imports, and then its statements in their first order."""
+        """Return a module's copy: its imports, and then its statements in their original order."""
         # An import from `__future__` must come first.
         imports = sorted(self._imports[module], key=lambda line: "__future__" not in line)
         copied = self._copied[module]
@@ -168,7 +168,8 @@ class Bundle:
         self._taken.add((module, name))
 
         statements = self._statements_of(module)
-        # Such a module's annotations may name what is not imported, so they must stay unevaluated.
+        # Keep a `from __future__` import. Without it Python would evaluate the annotations, which
+        # may use names that are imported only for type checking.
         if any(getattr(statement, "module", "") == "__future__" for statement in statements):
             self._imports[module].add("from __future__ import annotations")
 
@@ -186,9 +187,9 @@ class Bundle:
 
         if not is_bound:  # it came by `import *` or `__getattr__`, so ask the value for its module
             value = getattr(sys.modules[module], name)
-            home = getattr(value, "__module__", module)
-            if home != module:
-                self._link(module, name, home, value.__name__)
+            source_module = getattr(value, "__module__", module)
+            if source_module != module:
+                self._link(module, name, source_module, value.__name__)
 
     def _take_import(self, module: str, name: str, statement: ast.Import | ast.ImportFrom) -> None:
         """Add to the module's copy the part of an import statement that binds `name`."""
@@ -197,33 +198,36 @@ class Bundle:
                 continue
             if isinstance(statement, ast.ImportFrom):
                 self._link(module, name, _imported_from(statement, module), alias.name)
-            elif not _is_bundled(alias.name):  # a bundled module is imported by attribute
+            elif not _is_bundled(alias.name):
+                # Only a library is imported whole. For `import my_file`, `link_attribute` imports
+                # each `my_file.name` that the code uses.
                 self.note_library(alias.name)
                 self._imports[module].add(ast.unparse(ast.Import([alias])))
 
-    def _link(self, module: str, name: str, home: str, name_at_home: str) -> None:
-        """Add `from HOME import NAME_AT_HOME as NAME` to the module's copy.
+    def _link(self, module: str, name: str, source_module: str, source_name: str) -> None:
+        """Add `from SOURCE_MODULE import SOURCE_NAME as NAME` to the copy of `module`.
 
-        If `home` is bundled, the import points at its copy, and the name is taken into that copy.
+        If the source module is the user's or ours, its definition of the name is copied too, and
+        the import points at that copy.
         """
-        if _is_bundled(home):
-            if isinstance(getattr(sys.modules[home], name_at_home, None), ModuleType):
-                return  # of a submodule, `link_attribute` imports each attribute that is used
-            self.take(home, name_at_home)
-            source = f".{flat_name(home)}"
+        if _is_bundled(source_module):
+            if isinstance(getattr(sys.modules[source_module], source_name, None), ModuleType):
+                return  # a submodule: `link_attribute` imports each of its names that is used
+            self.take(source_module, source_name)
+            import_path = f".{flat_name(source_module)}"
         else:
-            self.note_library(home)
-            source = home
-        renaming = "" if name == name_at_home else f" as {name}"
-        self._imports[module].add(f"from {source} import {name_at_home}{renaming}")
+            self.note_library(source_module)
+            import_path = source_module
+        renaming = "" if name == source_name else f" as {name}"
+        self._imports[module].add(f"from {import_path} import {source_name}{renaming}")
 
-    def link_attribute(self, module: str, home: str, attribute: str) -> str:
-        """Import `home.attribute` into the module's copy under a plain name, and return that.
+    def link_attribute(self, module: str, source_module: str, attribute: str) -> str:
+        """Import `source_module.attribute` into the copy of `module`, and return its name there.
 
-        The copies are flat, so a bundled module is never imported whole.
+        The export has no packages, so `my.layers.Block` must become `my_layers_Block`.
         """
-        plain_name = f"{home.replace('.', '_')}_{attribute}"
-        self._link(module, plain_name, home, attribute)
+        plain_name = f"{source_module.replace('.', '_')}_{attribute}"
+        self._link(module, plain_name, source_module, attribute)
         return plain_name
 
     def note_library(self, module: str) -> None:
@@ -255,9 +259,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         """Replace the attribute of a bundled module, like `kernels.Linear`, by a plain name."""
-        home = self._bundled_module(node.value)
-        if home and hasattr(home, node.attr):
-            name = self.bundle.link_attribute(self.module, home.__name__, node.attr)
+        source_module = self._bundled_module(node.value)
+        if source_module and hasattr(source_module, node.attr):
+            name = self.bundle.link_attribute(self.module, source_module.__name__, node.attr)
             return ast.Name(name, node.ctx)
         return self.generic_visit(node)
 
@@ -273,20 +277,23 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
         """Point an import inside a function at the copy of its module, and take its names."""
-        home = _imported_from(node, self.module)
-        if self.module.startswith("steadygpt.") and _is_bundled(home) and home not in _LATE_IMPORTS:
+        source_module = _imported_from(node, self.module)
+        is_in_our_code = self.module.startswith("steadygpt.")
+        if is_in_our_code and _is_bundled(source_module) and source_module not in _LATE_IMPORTS:
             # Apart from `_LATE_IMPORTS`, what our network imports inside a function is a kernel
             # that only training uses. It is left out, and the import becomes an error.
             return ast.parse("raise ImportError('An export has no training kernels.')").body[0]
 
+        # `_is_bundled` looks in `sys.modules`, so import the module first. A module that fails to
+        # import counts as a library, and its import statement stays as it is.
         with suppress(ImportError):
-            importlib.import_module(home)  # only an imported module shows whose it is
-        if not _is_bundled(home):
-            self.bundle.note_library(home)
+            importlib.import_module(source_module)
+        if not _is_bundled(source_module):
+            self.bundle.note_library(source_module)
             return node
         for alias in node.names:
-            self.bundle.take(home, alias.name)
-        return ast.ImportFrom(flat_name(home), node.names, level=1)
+            self.bundle.take(source_module, alias.name)
+        return ast.ImportFrom(flat_name(source_module), node.names, level=1)
 
     def visit_Import(self, node: ast.Import) -> ast.AST:
         """Note the libraries that a function imports."""

@@ -34,16 +34,17 @@ class Cautions:
 
 
 def check_model(stored: StoredModel, network: str | None) -> Cautions:
-    """Ask the add-on verdict whether the model recites its text. Without it, say so.
+    """Check whether the model recites its training text, and return the cautions for the user.
 
-    `network` is the class from `--network`. The lineage is a file that names the model's training
-    sets, so that a fine-tune of the export can be checked on them too. An export without that file
-    counts as a model of unknown text, like a downloaded model.
+    The check needs the add-on verdict. Without that add-on, the caution says that no check was
+    made. `network` is the class from `--network`.
     """
     if not seams.has_addon("verdict"):
         return Cautions([_NOT_CHECKED])
     from steadygpt.addons.verdict.lineage import LINEAGE, cautions, checked_lineage
 
+    # The lineage lists the model's training sets. It is exported as a file, so that a later
+    # fine-tune of the export can be checked for reciting those sets too.
     lineage = checked_lineage(stored, network)
     json_files = {LINEAGE: lineage} if lineage["training_sets"] else {}
     return Cautions(cautions(stored, lineage), json_files)

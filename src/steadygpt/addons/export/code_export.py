@@ -42,7 +42,7 @@ _PREFIX = "network."  # of each tensor's name in the file
 def write_with_code(
     checkpoint: Checkpoint, class_name: str, folder: Path, scorer: Scorer, title: str
 ) -> list[str]:
-    """Write the folder for the network of this class, and return what to tell the user."""
+    """Write a folder with the network's weights and source, and return what to tell the user."""
     network_class = _exportable_class(checkpoint, class_name)
     network = build_own(checkpoint, network_class)
     require_itself(checkpoint, network)  # it must give the logits that the checkpoint recorded
@@ -59,11 +59,14 @@ def write_with_code(
     hf_export.write_json(folder / "generation_config.json", generation)
     hf_export.write_tokenizer(checkpoint, folder, context_length)
 
-    # The folder must give elsewhere what the network gives here with the rounded weights.
+    # Keep the exact weights for scoring, since the network takes the rounded weights next.
     trained = {name: tensor.detach().clone() for name, tensor in _all_tensors(network).items()}
     written = _write_weights(network, folder, scorer.dtype)
     _load_parameters(network, written)
-    _try_elsewhere(class_name, folder, Probe.take(forward_of(network), logit_count, context_length))
+
+    # In a clean process, the exported code must give the logits that the network gives here.
+    expected_logits = Probe.take(forward_of(network), logit_count, context_length)
+    _try_elsewhere(class_name, folder, expected_logits)
     result = scorer.describe(trained, written, partial(_losses_with, network))
 
     needs = f"It needs {', '.join(sorted({'torch', 'transformers', *libraries}))}."
@@ -154,7 +157,7 @@ def _write_code(network_class: type, folder: Path) -> set[str]:
 def _builder_source(network_class: type, imported: list[type]) -> str:
     """Return the source of `build_network`, which makes the network from `config.json`'s entries.
 
-    `imported` are the classes that it needs: the network's, and `Architecture` if that takes one.
+    `imported` are the classes to import: the network's class, and for a GPT `Architecture` too.
     """
     if takes_shape(network_class):
         sizes = "Architecture(**shape)"
@@ -196,13 +199,14 @@ def _refuse_keys(network_class: type, bundle: Bundle) -> None:
 def _all_tensors(network: nn.Module) -> Weights:
     """Return the network's weights and all of its buffers.
 
-    A checkpoint leaves some buffers out, but transformers would not fill those.
+    `state_dict` omits non-persistent buffers. The export must store those too, because
+    transformers does not recompute them on loading.
     """
     return dict(network.named_buffers(remove_duplicate=False)) | network.state_dict(keep_vars=True)
 
 
 def _shared_tensors(network: nn.Module) -> dict[str, str]:
-    """Map each further name of a tensor to its first, as a tied head's to the embedding's.
+    """Map each alias of a tensor to the tensor's first name, like a tied head to the embedding.
 
     safetensors stores a tensor only once. The map goes into `config.json`, so that loading can fill
     the other names.
@@ -248,9 +252,10 @@ def _losses_with(network: nn.Module, weights: Weights) -> Losses:
 
 
 def _try_elsewhere(class_name: str, folder: Path, probe: Probe) -> None:
-    """Run the folder's code in a clean process, and refuse it unless it gives the probe's logits.
+    """Run the exported code in a clean process, and raise unless it gives the expected logits.
 
-    This catches a class that leans on something which the bundle lacks, like a data file.
+    `probe` holds sample tokens with the expected logits. The trial catches a class that depends on
+    something outside the export, like a data file.
     """
     try:
         if probe.accepts(partial(logits_elsewhere, folder)):

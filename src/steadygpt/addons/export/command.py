@@ -76,8 +76,9 @@ def export(
 
     stored = open_model(model)
     _refuse_replacing_the_source(stored, target, output)
-    if format == "gguf" and stored.family and not is_own(stored):  # `_form_for` refuses an own one
-        raise _left_to_llama_cpp(stored.family.name, model, target, dtype)
+    # We write GGUF only for a GPT. If the user has changed the network, `_form_for` refuses it.
+    if format == "gguf" and stored.family and not is_own(stored):
+        raise _use_converter_error(stored.family.name, model, target, dtype)
     form = _form_for(format, stored, network)
     scorer = Scorer(stored, dtype, held_out_of(stored, network))
 
@@ -103,13 +104,19 @@ def export(
     print(display.printable(f"Wrote {output} ({display.size(size_bytes)})."))
     for sentence in (*report, *cautions.sentences):
         print(display.printable(sentence))
-    _print_next_steps(stored, model, upload_command(target, exported_names))
+    if _lacks_licence(stored):
+        print("The licence of its base is not known. Look it up before you share the model.")
+    upload = upload_command(target, exported_names)
+    print(f"To put it on the Hugging Face hub, in a new private repository, run: {upload}")
+    if _text_has_left_the_cache(stored):  # so the export was not scored, nor checked for reciting
+        refill_cache = display.command("prepare", "--ckpt_path", model)
+        print(f"To check it, put its text into the cache, and export again: {refill_cache}")
 
 
-def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed: str) -> None:
-    """Refuse a target that holds the model, or the base that its adapters need.
+def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed_output: str) -> None:
+    """Refuse a target that contains the model being exported, or a LoRA model's base.
 
-    `--overwrite` would replace them. `typed` is `--output` as the user wrote it.
+    With `--overwrite`, the export could replace those files.
     """
     sources = [stored.path]
     if isinstance(stored, Checkpoint) and stored.has_adapters:
@@ -117,11 +124,13 @@ def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed: str) 
     for source in sources:
         if source.exists() and source.resolve().is_relative_to(target):
             raise UserError(
-                f"{typed} holds the model itself, or its base. Choose another --output."
+                f"{typed_output} holds the model itself, or its base. Choose another --output."
             )
 
 
-def _left_to_llama_cpp(family_name: str, model: str, target: Path, dtype: WeightType) -> UserError:
+def _use_converter_error(
+    family_name: str, typed_model: str, target: Path, dtype: WeightType
+) -> UserError:
     """Return the refusal of `--format gguf` for a model that is no GPT.
 
     The message has the two commands that do make the file: an export as a folder, and then
@@ -129,7 +138,7 @@ def _left_to_llama_cpp(family_name: str, model: str, target: Path, dtype: Weight
     """
     folder = target.with_name(f"{target.stem}_hf")
     export_folder = display.command(
-        "export", str(Place(model)), "--format", "hf", "--output", folder
+        "export", str(Place(typed_model)), "--format", "hf", "--output", folder
     )
     options = ["--outfile", display.short(target), "--outtype", dtype]
     convert = display.quoted(
@@ -145,10 +154,11 @@ def _left_to_llama_cpp(family_name: str, model: str, target: Path, dtype: Weight
 def _form_for(format: Format, stored: StoredModel, network: str | None) -> _Form:
     """Choose how to write the model, and refuse a network that this format cannot express.
 
-    A network of the user's own becomes a stock one if it can. Otherwise it brings its code.
+    `network` is the user's class, from `--network`. If a class of transformers gives the same
+    logits, the model is written for that class. Otherwise the export includes the user's code.
     """
     if stored.family and (network or is_own(stored)):
-        require_own(stored)  # which refuses a needless --network
+        require_own(stored)  # raises if --network was given for an unchanged model
         raise UserError(
             f"{stored.name} holds a {stored.family.name} model that your own module has changed, "
             "and transformers would not compute that. Run it with generate and --network."
@@ -197,21 +207,11 @@ def _write_modelfile(stored: StoredModel, scratch: Path, gguf: Path) -> str:
     return f"For Ollama, run: ollama create NAME -f {display.quoted(display.short(file))}"
 
 
-def _print_next_steps(stored: StoredModel, model: str, upload: str) -> None:
-    """Print how to publish the export, and what to see to first. `model` is as it was typed."""
-    if _lacks_licence(stored):
-        print("The licence of its base is not known. Look it up before you share the model.")
-    print(f"To put it on the Hugging Face hub, in a new private repository, run: {upload}")
-    if _text_has_left_the_cache(stored):
-        restore = display.command("prepare", "--ckpt_path", model)
-        print(f"To check it, put its text into the cache, and export again: {restore}")
-
-
 def _lacks_licence(stored: StoredModel) -> bool:
     """Tell whether the model has a base whose licence is unknown, so the user must look it up."""
-    # A model that is only converted, and not trained here, counts as the export's base.
-    has_base = base_name(stored) or not isinstance(stored, Checkpoint)
-    return bool(has_base) and not origin_of(stored).licence
+    is_fine_tune = bool(base_name(stored))
+    is_only_converted = not isinstance(stored, Checkpoint)  # then the model itself is the base
+    return (is_fine_tune or is_only_converted) and not origin_of(stored).licence
 
 
 def _text_has_left_the_cache(stored: StoredModel) -> bool:
@@ -219,7 +219,7 @@ def _text_has_left_the_cache(stored: StoredModel) -> bool:
 
     Without those tokens the export was neither scored nor checked for reciting its text.
     """
-    card = stored.extras.get("data") if isinstance(stored, Checkpoint) else None
-    if not (card and is_from_text(card)):
-        return False
-    return not cached_corpus(card["tokens_sha256"], stored.tokenizer)
+    data_card = stored.extras.get("data") if isinstance(stored, Checkpoint) else None
+    if not (data_card and is_from_text(data_card)):
+        return False  # no data is recorded, or the run read token files, which are never cached
+    return not cached_corpus(data_card["tokens_sha256"], stored.tokenizer)

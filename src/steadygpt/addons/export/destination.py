@@ -50,11 +50,11 @@ _RUN_FILES = ("run.json", "*.ckpt", "checkpoints/*.ckpt")
 log = logging.getLogger(__name__)
 
 
-def check_target(target: Path, typed: str, is_folder: bool, overwrite: bool) -> None:
-    """Refuse an `--output` that this export may not take. `typed` is how the user wrote it."""
+def check_target(target: Path, typed_output: str, is_folder: bool, overwrite: bool) -> None:
+    """Refuse an `--output` that this export may not write to."""
 
     def refusal(reason: str) -> UserError:
-        return UserError(f"{typed} {reason}. Choose another --output.")
+        return UserError(f"{typed_output} {reason}. Choose another --output.")
 
     if _belongs_to_a_run(target):
         raise refusal("is the place of a run or its checkpoints, which no export replaces")
@@ -68,7 +68,9 @@ def check_target(target: Path, typed: str, is_folder: bool, overwrite: bool) -> 
         raise refusal("is not an earlier export, and --overwrite replaces nothing else")
     is_empty_folder = is_folder and not any(target.iterdir())
     if not (overwrite or is_empty_folder):
-        raise UserError(f"{typed} exists already. Choose another --output, or add --overwrite.")
+        raise UserError(
+            f"{typed_output} exists already. Choose another --output, or add --overwrite."
+        )
 
 
 def _belongs_to_a_run(path: Path) -> bool:
@@ -77,7 +79,7 @@ def _belongs_to_a_run(path: Path) -> bool:
 
 
 def _is_gguf_or_empty(file: Path) -> bool:
-    """Tell whether `--overwrite` may take this file's place, by its first bytes."""
+    """Tell whether this is a GGUF file or an empty file, the only files `--overwrite` accepts."""
     return file.is_file() and _header(file)[:4] in (b"GGUF", b"")
 
 
@@ -87,12 +89,11 @@ def _header(file: Path) -> bytes:
 
 
 @contextmanager
-def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
-    """Yield an empty folder beside the target, while keeping other exports from that target.
+def scratch_beside(target: Path, typed_output: str) -> Iterator[Path]:
+    """Yield an empty folder beside the target, and lock the target against other exports.
 
-    It is beside the target so that a rename can move its files there. What a killed export leaves
-    is in plain sight, and the next export to that name removes it. `typed` is `--output` as the
-    user wrote it.
+    Being beside the target, the finished files can be moved there by a rename. If an export is
+    killed, the next export to the same target removes the leftover folder.
     """
     folder = target.with_name(f"{target.name}.unfinished-export")
     new_parents = [parent for parent in folder.parents if not parent.exists()]  # to tidy away
@@ -100,10 +101,10 @@ def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         lock = locks.acquire(folder / "lock", timeout=0)
     except Timeout:
-        raise UserError(f"Another export is writing {typed}. Wait for it.") from None
+        raise UserError(f"Another export is writing {typed_output}. Wait for it.") from None
     except OSError as error:
         raise UserError(
-            f"Cannot write {typed} ({error.strerror}). Choose another --output."
+            f"Cannot write {typed_output} ({error.strerror}). Choose another --output."
         ) from None
 
     scratch = folder / "files"
@@ -114,7 +115,9 @@ def scratch_beside(target: Path, typed: str) -> Iterator[Path]:
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         lock.release()
-        with suppress(OSError):  # the first folder that is not empty ends the tidying
+        # Remove the folders that we created. `rmdir` raises at the first folder that is not empty,
+        # like the parent of a finished export, and that folder and its parents must stay.
+        with suppress(OSError):
             for file in folder.glob("lock*"):
                 file.unlink()
             for created in (folder, *new_parents):
@@ -145,21 +148,25 @@ def put_file(new: Path, target: Path) -> None:
 def _may_replace_gguf(file: Path) -> bool:
     """Tell whether the file is missing, empty, or still as an export wrote it.
 
-    The mark alone would not show that, since tools like llama-quantize copy it into their files.
+    An export stores its own hash in its header. The hash is recomputed here, because tools like
+    llama-quantize copy the header into a changed file.
     """
     header = _header(file) if file.exists() else b""
     return not header or _gguf_digest(file) in header
 
 
 def _digest_offset(file: Path) -> int:
-    """Return the place in a GGUF file at which the value of our mark begins."""
-    return _header(file).find(GGUF_MARK.encode()) + len(GGUF_MARK) + _TYPE_AND_LENGTH_BYTES
+    """Return the byte offset at which a GGUF export stores its own hash, under `GGUF_MARK`."""
+    key_start = _header(file).find(GGUF_MARK.encode())
+    key_end = key_start + len(GGUF_MARK)
+    return key_end + _TYPE_AND_LENGTH_BYTES
 
 
 def _gguf_digest(file: Path) -> bytes:
-    """Return the SHA-256, in hex, of all that follows the value of our mark."""
+    """Return the SHA-256, in hex, of all the bytes after the hash that the file stores."""
     with file.open("rb") as opened:
-        opened.seek(_digest_offset(file) + len(UNSEALED))
+        stored_hash_end = _digest_offset(file) + len(UNSEALED)
+        opened.seek(stored_hash_end)
         return hashlib.file_digest(opened, "sha256").hexdigest().encode()
 
 
@@ -169,7 +176,8 @@ def _gguf_digest(file: Path) -> bytes:
 def put_text(text: str, scratch: Path, target: Path) -> Path:
     """Write a text file with its hash as the last line, and return its path.
 
-    A file that is there is replaced if its own hash still holds, and otherwise set aside.
+    The hash lets a later export tell whether the user has edited the file. An unedited file at the
+    target is replaced, and any other is renamed and kept.
     """
     body = text.encode("utf-8", "surrogateescape")
     new = scratch / target.name
@@ -207,15 +215,15 @@ def put_folder(new: Path, target: Path) -> list[str]:
     hashes = {file.name: file_sha256(file) for file in sorted(new.iterdir())}
     (new / EXPORT_MANIFEST).write_text(json.dumps(hashes, indent=2))
     names = [EXPORT_MANIFEST, *hashes]
-    # A killed export may have left the target under its temporary name.
-    if target.exists() or _while_replaced(target).exists():
+    # An export that was killed midway may have left the target renamed to NAME.half-replaced.
+    if target.exists() or _temporary_name(target).exists():
         _replace_model(new, names, target)
     else:
         new.rename(target)
     return names
 
 
-def _while_replaced(target: Path) -> Path:
+def _temporary_name(target: Path) -> Path:
     """Return the temporary name that the target folder has while its files are replaced.
 
     So nothing can load the target while it holds some old files and some new.
@@ -228,31 +236,32 @@ def _replace_model(new: Path, new_names: list[str], target: Path) -> None:
 
     The moves are listed first and then made together, so that a failure undoes them all.
     """
-    changing = _while_replaced(target)
+    # The folder has a temporary name during the change, so that nothing loads a mix of files.
+    renamed_target = _temporary_name(target)
     moves = []
     if target.exists():
         old = target
-        moves.append((target, changing))
+        moves.append((target, renamed_target))
     else:
-        old = changing  # a killed export has left it
+        old = renamed_target  # a killed export has already renamed the folder
 
     # An earlier export's files go into the scratch folder, and are removed with that.
     exported = _unedited_exported_files(old)
-    moves += [(changing / name, new / "replaced" / name) for name in sorted(exported)]
+    moves += [(renamed_target / name, new / "replaced" / name) for name in sorted(exported)]
 
     # Of the user's own files, only those that would clash with the new model are set aside.
     others = sorted({entry.name for entry in old.iterdir()} - exported)
     in_the_way = [name for name in others if _is_in_the_way(name, new_names)]
     aside = _free_name_aside(target)
-    moves += [(changing / name, aside / name) for name in in_the_way]
+    moves += [(renamed_target / name, aside / name) for name in in_the_way]
 
-    moves += [(new / name, changing / name) for name in new_names]
-    moves.append((changing, target))
+    moves += [(new / name, renamed_target / name) for name in new_names]
+    moves.append((renamed_target, target))
     try:
         _move_all(moves)
     finally:
         with suppress(OSError):
-            aside.rmdir()  # it is empty if the moves were undone
+            aside.rmdir()  # succeeds only if undone moves have left the folder empty
     if in_the_way:
         log.info("Set aside %s in %s.", display.first_and_more(in_the_way), display.short(aside))
 

@@ -98,25 +98,25 @@ class Scorer:
         is_rounded = self.dtype != "f32"
         base = weights_before_tuning(self.stored, trained) if is_rounded else None
         sentences = ["This export was not scored, since its validation set was not at hand."]
-        kept_share = None  # of the tuning
+        kept_share = None  # the share of the fine-tuning's effect that survives the rounding
 
         # Score a sample with the written weights. If they are rounded, score it with the trained
         # ones and the base's too, to see what the rounding has cost.
         if self.held_out:
             sample = _Sample(self.held_out, sum(weight.numel() for weight in trained.values()))
-            nats = sample.nats(losses_with(written), "Scoring the export")
-            sentences = [f"As written, in {self.dtype}: {sample.figures(nats)}."]
+            written_nats = sample.nats(losses_with(written), "Scoring the export")
+            sentences = [f"As written, in {self.dtype}: {sample.figures(written_nats)}."]
             if is_rounded:
                 trained_nats = sample.nats(losses_with(trained), "Scoring the checkpoint")
-                cost = sample.score(nats).loss - sample.score(trained_nats).loss
+                cost = sample.score(written_nats).loss - sample.score(trained_nats).loss
                 sentences.append(f"Rounding to {self.dtype} has changed the loss by {cost:+z.4f}.")
             if base:
                 base_nats = sample.nats(losses_with(base), "Scoring its base")
-                kept_share = sample.share_of_gain(base_nats, trained_nats, nats)
+                kept_share = sample.share_of_gain(base_nats, trained_nats, written_nats)
 
         if not is_rounded:  # these are the run's very weights, so its own scores hold too
             return sentences + _run_figures(self.stored)
-        if base and kept_share is None:  # the scores do not tell, so compare the weights
+        if base and kept_share is None:  # no scores, or too noisy ones: compare the weights instead
             kept_share = _share_of_change(base, trained, written)
         return sentences + self._judge_kept_tuning(self.stored, kept_share)
 
@@ -155,11 +155,13 @@ class _Sample:
     def __init__(self, held_out: HeldOut, parameter_count: int) -> None:
         self.corpus = held_out.corpus
         self.windows = held_out.windows
-        affordable_tokens = SCORING_FLOPS / (2 * parameter_count)  # 2 FLOPs a weight and token
-        wanted_tokens = min(max(FEWEST_TOKENS, affordable_tokens), MOST_TOKENS)
+        flops_per_token = 2 * parameter_count  # a multiplication and an addition for each weight
+        affordable_tokens = SCORING_FLOPS / flops_per_token
+        wanted_tokens = max(FEWEST_TOKENS, affordable_tokens)
+        wanted_tokens = min(wanted_tokens, MOST_TOKENS)
         self.batches = list(self._draw(wanted_tokens))
 
-        # Each has an entry for each scored token, in the order of `nats`.
+        # `targets` and `is_rejected` have one entry per scored token. A negative target is skipped.
         all_targets = [targets for _, targets in self.batches]
         self.targets = torch.cat([targets[targets >= 0] for targets in all_targets])
         self.is_rejected = torch.cat(
@@ -168,7 +170,8 @@ class _Sample:
 
     def _draw(self, wanted_tokens: float) -> Iterator[Batch]:
         """Yield batches from all over the set, until they hold that many tokens."""
-        # The start of a shuffled order. No more windows than tokens can be needed.
+        # Compute only the start of a shuffled order. Each window has at least one token, so
+        # `MOST_TOKENS` windows are always enough.
         window_count = len(self.windows)
         places = np.arange(min(window_count, MOST_TOKENS))
         order = shuffled(places, window_count, seed=0).tolist()
@@ -206,7 +209,8 @@ class _Sample:
         score = self.score(nats)
         is_whole_set = sum(len(inputs) for inputs, _ in self.batches) == len(self.windows)
         amount = f"all {score.tokens:,}" if is_whole_set else f"a sample of {score.tokens:,}"
-        answers = "'s chosen answers" if self.corpus.card.example_sides == 2 else ""
+        has_preference_pairs = self.corpus.card.example_sides == 2
+        answers = "'s chosen answers" if has_preference_pairs else ""
         return (
             f"loss {score.loss:.4f}, perplexity {score.perplexity:.2f}, {score.bits_per_byte:.4f} "
             f"bits per byte on {amount} scored tokens of the validation set{answers}"
@@ -217,21 +221,24 @@ class _Sample:
     ) -> float | None:
         """Return the share of the tuning's gain in loss that the export keeps.
 
-        Return None if that gain is too small to tell from noise. For pairs, the gain is in how much
-        likelier the chosen answers are than the rejected answers.
+        That is (base loss - written loss) / (base loss - trained loss). Each argument has one loss
+        per scored token. Return None if the tuning's gain is too small to tell from noise.
         """
-        signs = torch.where(self.is_rejected, -1, 1)  # a rejected answer gains as its loss rises
+        # Preference tuning aims to raise the loss of rejected answers, so a rise there is a gain.
+        signs = torch.where(self.is_rejected, -1, 1)
         trained_gains = signs * (base_nats - trained_nats)
         written_gains = signs * (base_nats - written_nats)
-        standard_error = trained_gains.std(correction=0) * math.sqrt(len(trained_gains))  # of sum
-        is_clear = trained_gains.sum() > CLEAR_GAIN * standard_error
+        # The sum of n independent gains has a standard error of std * sqrt(n).
+        standard_error_of_sum = trained_gains.std(correction=0) * math.sqrt(len(trained_gains))
+        is_clear = trained_gains.sum() > CLEAR_GAIN * standard_error_of_sum
         return float(written_gains.sum() / trained_gains.sum()) if is_clear else None
 
 
 def _is_of_rejected_answer(targets: Tensor) -> Tensor:
     """Flag the targets that belong to a rejected answer.
 
-    That is the second side of each pair in a batch (pairs, 2, time). A batch (rows, time) has none.
+    A batch of preferences is (pairs, 2, time), with the chosen answer at index 0 of the middle axis
+    and the rejected answer at index 1. An ordinary batch is (rows, time), and gets no flags.
     """
     flags = torch.zeros_like(targets, dtype=torch.bool)
     if targets.ndim == 3:
@@ -242,8 +249,8 @@ def _is_of_rejected_answer(targets: Tensor) -> Tensor:
 def _share_of_change(base: Weights, trained: Weights, written: Weights) -> float:
     """Return the share of the tuning's change of the weights that is left after rounding.
 
-    It projects `written - base` onto `trained - base`, so it is 0 at the base and 1 at the trained
-    weights. It stands in for `share_of_gain` where the scores do not tell.
+    With change = trained - base, the share is dot(written - base, change) / dot(change, change). It
+    is 0 if rounding has restored the base's weights, and 1 if it has kept the trained weights.
     """
     dot_product = 0.0
     squared_length = 0.0
@@ -251,9 +258,10 @@ def _share_of_change(base: Weights, trained: Weights, written: Weights) -> float
         # For a weight that the base lacks, `base` holds the trained tensor itself.
         is_tuned = weight.is_floating_point() and base[name] is not weight
         if is_tuned:
-            start = base[name].float()
-            change = weight - start
-            dot_product += float(((written[name] - start) * change).sum())
+            base_weight = base[name].float()
+            change = weight - base_weight
+            written_change = written[name] - base_weight
+            dot_product += float((written_change * change).sum())
             squared_length += float(change.square().sum())
     return dot_product / squared_length if squared_length else 1.0
 
@@ -261,7 +269,7 @@ def _share_of_change(base: Weights, trained: Weights, written: Weights) -> float
 def _run_figures(checkpoint: Checkpoint) -> list[str]:
     """Return a sentence with the run's own validation scores, or none if it has no scores.
 
-    They hold only for an export whose weights are not rounded.
+    The run measured its scores with unrounded weights, so only an f32 export may quote them.
     """
     formats = {
         "val_loss": "loss {:.4f}",

@@ -114,8 +114,8 @@ def _usage(stored: StoredModel, family: Family, title: str) -> str:
 def _notes_on_tokenizer(stored: StoredModel, folder: Path) -> list[str]:
     """Say how to load the tokenizer, if `AutoTokenizer` would read text as other ids.
 
-    For some families it splits text in their usual way, whatever `tokenizer.json` says. The list is
-    empty if it reads a tricky text as we do.
+    For some model families, `AutoTokenizer` ignores how `tokenizer.json` splits text. To find out,
+    encode a tricky text with both tokenizers. Return no notes if the ids agree.
     """
     with hf_models.refusing_failure(f"the tokenizer of {stored.name}"):
         loaded = transformers.AutoTokenizer.from_pretrained(

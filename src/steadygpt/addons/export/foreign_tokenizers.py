@@ -32,12 +32,13 @@ def is_qwens(spec: dict[str, Any]) -> bool:
     steps = _splitting_steps(spec)
     if len(steps) != 2:
         return False
-    # Each step must have at least these entries, which `<=` on the items tests.
+    word_step, byte_step = steps
+    # Each step must have at least these entries. On `items()`, `<=` means "is a subset of".
     into_words = {"pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False}
     into_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
     return (
-        into_words.items() <= steps[0].items()
-        and into_bytes.items() <= steps[1].items()
+        into_words.items() <= word_step.items()
+        and into_bytes.items() <= byte_step.items()
         and spec.get("normalizer") == {"type": "NFC"}
         and not spec["model"].get("ignore_merges")
     )
@@ -65,7 +66,8 @@ def _two_step_name(spec: dict[str, Any]) -> str | None:
         return None
     word_step, byte_step = steps
 
-    # Apart from how it splits words, it must be a BPE over bytes like GPT-2's.
+    # Apart from its word splitting, the tokenizer must be a byte-level BPE like GPT-2's. To test
+    # that, swap in GPT-2's word splitting.
     with_gpt2_words = spec | {"pre_tokenizer": byte_step | {"use_regex": True}, "normalizer": None}
     if not is_plain_byte_level(with_gpt2_words):
         return None
@@ -94,7 +96,8 @@ def check_added_tokens_for_llama_cpp(added_tokens: list[dict[str, Any]]) -> None
     texts = sorted(added["content"] for added in added_tokens)
     for first in texts:
         for word in _LATER_WORD.finditer(first):
-            for second in _longer_texts_beginning_with(first[word.start() :], texts):
+            last_words = first[word.start() :]
+            for second in _longer_texts_beginning_with(last_words, texts):
                 is_as_long = len(second.encode()) >= len(first.encode())
                 # Of two that begin at the same place, both programs take the longer.
                 if is_as_long and not second.startswith(first):
@@ -102,7 +105,7 @@ def check_added_tokens_for_llama_cpp(added_tokens: list[dict[str, Any]]) -> None
 
 
 def _longer_texts_beginning_with(prefix: str, sorted_texts: list[str]) -> list[str]:
-    """Return the texts that go on from `prefix`. In sorted order they come right after it."""
+    """Return the texts that start with `prefix` and are longer. They sort right after `prefix`."""
     start = bisect_right(sorted_texts, prefix)
     end = start
     while end < len(sorted_texts) and sorted_texts[end].startswith(prefix):

@@ -57,8 +57,8 @@ def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> l
     _refuse_what_gguf_lacks(shape, stored.tokenizer)
     matrix_type, file_type = _TYPES[scorer.dtype]
 
-    # The header. Our mark will hold the file's hash, by which a later export knows its own files.
-    # It comes first, since `destination` looks for it in the first bytes.
+    # The header starts with a placeholder for the file's hash. `destination.put_file` finds it in
+    # the first bytes and fills it in, so that a later export can tell whether the file was edited.
     writer = gguf.GGUFWriter(path, model_type(shape))
     writer.add_string(GGUF_MARK, UNSEALED)
     writer.add_name(title)
@@ -75,9 +75,9 @@ def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> l
     check_tensors(rounded.items(), tensors, scorer.dtype)
 
     # The score goes into the header, so the rounded tensors are scored before they are written.
-    # They lack the rows that pad the vocabulary, so the trained weights are cut to match.
     by_hf_name = {hf_name: rounded[gguf_name] for hf_name, gguf_name in gguf_names.items()}
     written = from_transformers(by_hf_name, shape, keep_layout=_has_our_layout(shape))
+    # GGUF drops the rows that pad the vocabulary, so cut the trained weights to match.
     unpadded = {name: weight[: len(written[name])] for name, weight in trained.items()}
     unpadded_shape = replace(shape, vocab_size=stored.tokenizer.vocab_size)
     result = scorer.describe(unpadded, written, stock_losses(unpadded_shape))
@@ -106,7 +106,7 @@ def _has_our_layout(shape: Architecture) -> bool:
     """Tell whether llama.cpp lays out this family's matrices as we do, and not as transformers.
 
     transformers transposes GPT-2's matrices, and orders the rows of Q and K in another way for
-    RoPE. llama.cpp follows it only for Qwen.
+    RoPE. llama.cpp uses transformers' layout only for Qwen.
     """
     return not model_type(shape).startswith("qwen")
 
@@ -124,7 +124,7 @@ def _as_gguf_tensors(stored: StoredModel, trained: Weights) -> tuple[dict[str, s
         weights = to_transformers(trained, shape, keep_layout=True)
 
     tensors = {}
-    if shape.rope_scaling:  # GGUF stores it as what each of RoPE's frequencies is divided by
+    if shape.rope_scaling:  # GGUF stores the scaling as one divisor per RoPE frequency
         unscaled = _rope_frequencies(replace(shape, rope_scaling=None))
         tensors["rope_freqs.weight"] = unscaled / _rope_frequencies(shape)
 
@@ -235,9 +235,9 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start_token: i
 
 def _add_conventions(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     """Add the end tokens, the padding, any chat template and the sampling settings."""
-    # The header has three places for a token at which llama.cpp stops.
-    end_places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add_end, token in zip(end_places, end_tokens(tokenizer), strict=False):
+    # The header has three fields for stop tokens, so only the first three end tokens are stored.
+    end_token_setters = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add_end, token in zip(end_token_setters, end_tokens(tokenizer), strict=False):
         add_end(token)
 
     generation = tokenizer.conventions.generation

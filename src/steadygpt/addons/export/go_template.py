@@ -46,14 +46,15 @@ class _Gaps:
 def go_template(tokenizer: Tokenizer) -> str:
     """Return the Go template that writes a chat as the tokenizer's own template does.
 
-    In it, `$first` is the role of the first message that is shown, and `$last` of the latest.
+    A gap is the fixed text that the model's template puts between two messages. In the Go template,
+    `$first` is the role of the first message written, and `$last` the role of the latest one.
     """
     _, to_answer, to_user, ending = _gaps_in(tokenizer, ["user", "assistant", "user"])
     gaps = _Gaps(
         between={("user", "assistant"): to_answer, ("assistant", "user"): to_user},
         at_end={"user": ending},
     )
-    calls = _calls_if_expressible(tokenizer, gaps)  # which adds to `gaps` those of tools' results
+    calls = _calls_if_expressible(tokenizer, gaps)  # also adds the gaps around tool results
     heads = _heads(tokenizer, has_tools=bool(calls))
 
     # Find the first message with which the model's template can open, and write what precedes it.
@@ -64,7 +65,7 @@ def go_template(tokenizer: Tokenizer) -> str:
     for role, head in heads.items():
         template += _if(f'eq $first "{role}"', head)
 
-    # From that message on, write each behind its gap. The system message is part of the head.
+    # From that message on, write each message after its gap. The system message is in the head.
     message = ""
     for (last_role, role), gap in gaps.between.items():
         message += _if(f'and (eq $last "{last_role}") (eq .Role "{role}")', _literal(gap))
@@ -106,23 +107,28 @@ def _gaps_in(tokenizer: Tokenizer, chat: list[Any], **variables: Any) -> list[st
 
 
 def _heads(tokenizer: Tokenizer, has_tools: bool) -> dict[str, str]:
-    """Return the head for each role with which the model's template can open.
+    """Return the Go code for the text before a chat's first message, by that message's role.
 
     Ollama drops the oldest messages of a long chat one by one, so any role may come first.
     """
     heads = {"user": _head(tokenizer, "user", has_tools)}
     other_roles = ["assistant", "tool"] if has_tools else ["assistant"]
     for role in other_roles:
-        with suppress(UserError):  # if it cannot open a chat, the Go skips such a first message
+        # `_head` raises if the model's template cannot start with this role. The role then gets no
+        # head, and the Go template skips such messages at the start of a chat.
+        with suppress(UserError):
             heads[role] = _head(tokenizer, role, has_tools)
     return heads
 
 
 def _head(tokenizer: Tokenizer, role: str, has_tools: bool) -> str:
-    """Return the Go for the head of a chat that opens with this role, with any system message."""
+    """Return the Go code for the text before the first message, if that message has this role.
+
+    The code chooses among variants of that text: plain, with a system message, and with tools.
+    """
     chat = _OPENINGS[role]
     head = _literal(_gaps_in(tokenizer, chat)[0])
-    with suppress(UserError):  # the template may take no system message
+    with suppress(UserError):  # `_gaps_in` raises if the template takes no system message
         before_system, after_system, *_ = _gaps_in(tokenizer, ["system", *chat])
         head = _if(".System", _system_message(before_system, after_system), otherwise=head)
     if has_tools:
@@ -151,7 +157,7 @@ def _head_with_tools(tokenizer: Tokenizer, role: str) -> str:
 
 
 def _calls_if_expressible(tokenizer: Tokenizer, gaps: _Gaps) -> str:
-    """Return the Go for an answer's calls of tools, and extend `gaps` as `_calls` does.
+    """Return the Go code for an answer's tool calls, and add the text around results to `gaps`.
 
     Return "" if the template has no tools, or writes them in a way that Ollama cannot.
     """
@@ -168,12 +174,13 @@ def _calls_if_expressible(tokenizer: Tokenizer, gaps: _Gaps) -> str:
 
 
 def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
-    """Return the Go for an answer's calls, and add the gaps around their results to `gaps`.
+    """Return the Go code for an answer's tool calls, and add the text around results to `gaps`.
 
     It renders an answer with two calls, which shows what opens, closes and separates a call. Raise
     a `UserError` if the calls have no such regular form.
     """
-    to_first_result = ["user", _TWO_CALLS, "tool"]
+    # Each `to_x` below is the text that the model's template puts just before x.
+    chat_with_result = ["user", _TWO_CALLS, "tool"]
     (
         _,  # before the user's text
         to_first_call,
@@ -184,8 +191,8 @@ def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
         between_results,
         to_answer,
         *_,
-    ) = _gaps_in(tokenizer, [*to_first_result, "tool", "assistant", "user"])
-    ending_after_result = _gaps_in(tokenizer, to_first_result)[-1]
+    ) = _gaps_in(tokenizer, [*chat_with_result, "tool", "assistant", "user"])
+    ending_after_result = _gaps_in(tokenizer, chat_with_result)[-1]
 
     # The first call follows the opening of an answer. What is left of that gap opens a call.
     answer_opening = gaps.between["user", "assistant"]
@@ -206,10 +213,11 @@ def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
     gaps.between["tool", "assistant"] = to_answer
     gaps.at_end["tool"] = ending_after_result
     with suppress(UserError):  # the template may want an answer after each result
-        gaps.between["tool", "user"] = _gaps_in(tokenizer, [*to_first_result, "user"])[-2]
+        gaps.between["tool", "user"] = _gaps_in(tokenizer, [*chat_with_result, "user"])[-2]
 
-    # Ollama finds a call in the model's text by the plain text that opens one here, so the opening
-    # is no `_literal`. `$apart` is set once any text or call has come before.
+    # `call_opening` stays plain text, not a `_literal`, because Ollama reads it from the template
+    # to recognize calls in the model's output. `$apart` is set once text or a call has been
+    # written, and then the next call needs the separator.
     call = _if("$apart", _literal(separator))
     call += call_opening + _action(".Function.Name")
     call += name_to_arguments + _action(".Function.Arguments")
@@ -232,7 +240,8 @@ def _literal(text: str) -> str:
     if not text:
         return ""
     quoted = json.dumps(text, ensure_ascii=False)
-    return _action(quoted.replace('\\"', "\\x22"))  # quotes in a row would end the TEMPLATE
+    # Write each inner quotation mark as \x22, since three in a row end the Modelfile's TEMPLATE.
+    return _action(quoted.replace('\\"', "\\x22"))
 
 
 def _if(condition: str, then: str, otherwise: str = "") -> str:

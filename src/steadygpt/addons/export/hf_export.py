@@ -79,8 +79,8 @@ def _family_and_weights(stored: StoredModel, trained: Weights) -> tuple[str, Wei
     if family != "qwen2" or is_qwens(json.loads(stored.tokenizer.definition)):
         return family, weights
 
-    # transformers gives a Qwen2 the tokenizer of Qwen, whatever tokenizer.json says. A Llama with
-    # attention biases computes the same, but wants a bias on the attention's output too.
+    # transformers would load a Qwen2 with Qwen's tokenizer, and this model has another. So write it
+    # as a Llama with attention biases, which computes the same once o_proj has a bias of zero.
     for layer in range(shape.n_layers):
         weights[f"model.layers.{layer}.self_attn.o_proj.bias"] = torch.zeros(shape.emb_dim)
     return "llama", weights

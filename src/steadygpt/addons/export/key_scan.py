@@ -20,7 +20,7 @@ from detect_secrets.settings import default_settings, get_plugins
 ALLOWING_COMMENT = "# pragma: allowlist secret"  # the scanner's own
 # The scanner's 4.5 bits misses a third of random keys of 32 characters.
 _ENTROPY_LIMIT_BITS = 4.2
-_UNBROKEN_RUN = re.compile("[A-Za-z0-9]{16}")  # which a random key has, and few names do
+_LONG_ALPHANUMERIC_RUN = re.compile("[A-Za-z0-9]{16}")  # which a random key has, and few names do
 _CAPITALIZED_WORD = re.compile("[A-Z][a-z]{3,}")  # like "Model"
 _WORD_BORDER = re.compile(r"[\s?&=\"']")  # as in "Bearer KEY" and "?user=me&key=KEY"
 _NAME = re.compile(r"[\w.-]+")  # like api_key, or X-Api-Key
@@ -54,7 +54,7 @@ def find_keys(statements: Mapping[str, list[ast.stmt]]) -> list[Finding]:
     `statements` has the statements that are to be exported, by the path of their file.
     """
     findings = set()
-    # These settings lack the filter that would send a key to its provider to verify it.
+    # The default settings stay offline: they never send a key to its provider for verification.
     with default_settings() as settings:
         settings.disable_plugins("IPPublicDetector")  # an address is no key
         settings.configure_plugins(
@@ -71,9 +71,10 @@ def find_keys(statements: Mapping[str, list[ast.stmt]]) -> list[Finding]:
 def _holds_key(detectors: list[BasePlugin], name: str, text: str) -> bool:
     """Tell whether any detector finds a key in a string that stands under this name."""
     # A key may also be one word of a header, or one field of a URL's query.
-    long_words = [word for word in _WORD_BORDER.split(text) if _UNBROKEN_RUN.search(word)]
-    # Each becomes a line of the form that the scanner knows. `fromkeys` drops repeats.
-    lines = [f'{name} = "{value}"' for value in dict.fromkeys([text, *long_words])]
+    long_words = [word for word in _WORD_BORDER.split(text) if _LONG_ALPHANUMERIC_RUN.search(word)]
+    candidates = dict.fromkeys([text, *long_words])  # without repeats
+    # The detectors recognize a password only in an assignment, so write each candidate as one.
+    lines = [f'{name} = "{value}"' for value in candidates]
     for detector in detectors:
         for line in lines:
             for secret in detector.analyze_line(filename="export.py", line=line):
@@ -95,7 +96,9 @@ def _reads_as_name(value: str) -> bool:
     A long name can look random enough to the entropy detector, and would be reported as a key.
     """
     letters_in_words = sum(len(word) for word in _CAPITALIZED_WORD.findall(value))
-    return letters_in_words > len(value) / 2 or not _UNBROKEN_RUN.search(value)
+    is_mostly_words = letters_in_words > len(value) / 2  # like "AutoModelForCausalLM"
+    has_only_short_runs = not _LONG_ALPHANUMERIC_RUN.search(value)  # like "openai-community/gpt2"
+    return is_mostly_words or has_only_short_runs
 
 
 def _is_allowed(file: str, string: ast.Constant) -> bool:

@@ -17,6 +17,7 @@ from steadygpt.support.places import Place, scrubbed
 
 _MAY_NAME_THE_HUB = ("init_from", "tokenizer")  # settings whose slash may be a hub name's
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")  # like openai-community/gpt2
+_EXAMPLE_TOKENS = 50  # the most that the README's example generates
 _RECIPE_FROM_TRAINER = (
     "max_steps",
     "max_epochs",
@@ -60,9 +61,10 @@ def write_card(
 def _header(origin: Origin, library: str) -> str:
     """Return the YAML by which the hub lists a model. What is not known is left out."""
     header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation"}
-    # LoRA adapters fit only the very model that they were trained on, so their card names no
-    # earlier ancestor.
-    if origin.hub_name and (origin.is_direct or library != "peft"):
+    # A full model may name any ancestor on the hub as its base. LoRA adapters may name only the
+    # model that they were trained on directly, since they fit no other.
+    may_name_base = origin.is_direct or library != "peft"
+    if origin.hub_name and may_name_base:
         header["base_model"] = origin.hub_name
     header |= origin.licence
     header["tags"] = ["steadygpt"]
@@ -77,10 +79,11 @@ def pipeline_usage(stored: StoredModel, title: str, context_length: int, options
     prompt = '"The"'
     if stored.tokenizer.conventions.chat_template:
         prompt = '[{"role": "user", "content": "Hello"}]'
+    new_tokens = min(_EXAMPLE_TOKENS, context_length // 2)  # leave room for the prompt
     return (
         "from transformers import pipeline\n\n"
         f'write = pipeline("text-generation", {title!r}{options})\n'
-        f"print(write({prompt}, max_new_tokens={min(50, context_length // 2)}))"
+        f"print(write({prompt}, max_new_tokens={new_tokens}))"
     )
 
 
@@ -108,8 +111,9 @@ def _training_sections(checkpoint: Checkpoint) -> list[str]:
 def _without_folders(value: Any, working_dir: str, setting: object = "") -> Any:
     """Return a setting's value with each path cut to its last name, and unset entries left out.
 
-    Any text may be a path, also a dict's key. `working_dir` is where the run began. `setting` is
-    the key that the value stands under, which tells whether it may be a hub name, to be kept whole.
+    The README is public, so "/home/me/data/a.txt" becomes "a.txt", in a dict's keys too. `setting`
+    is the value's key: under `init_from` or `tokenizer`, a hub name like "owner/model" stays whole.
+    `working_dir` is where the run began, and helps to tell such a name from a relative path.
     """
     if isinstance(value, dict):
         return {

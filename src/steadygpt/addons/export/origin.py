@@ -43,19 +43,20 @@ _UNKNOWN = Origin(None, {}, is_direct=False)
 
 def origin_of(model: StoredModel) -> Origin:
     """Return the origin that an export of this model states in its card or its GGUF header."""
-    if not isinstance(model, Checkpoint):  # it is only converted, and so is the export's own base
+    if not isinstance(model, Checkpoint):  # not trained here, so the model itself is the base
         return origin_as_base(model)
     # `extras` is what steadygpt adds to Lightning's checkpoint.
-    note = model.extras.get("request", {}).get(NOTE)
+    note = model.extras.get("request", {}).get(NOTE)  # the origin, as stored when the run began
     origin = Origin(**note) if note else _origin_without_note(model)
-    if origin.hub_name and not origin.licence:  # the hub may have been out of reach then
+    if origin.hub_name and not origin.licence:
+        # The hub may have been unreachable when the run began, so ask for the licence again.
         return origin._replace(licence=_origin_from_hub(origin.hub_name).licence)
     return origin
 
 
 def origin_as_base(base: StoredModel) -> Origin:
     """Return the origin of a model that is made from `base`."""
-    if isinstance(base, Checkpoint):  # a run passes on its own origin, at one remove
+    if isinstance(base, Checkpoint):  # a run: the new model inherits the run's origin
         return origin_of(base)._replace(is_direct=False)
     if base.path.is_dir():
         return _origin_from_folder(base.path)
@@ -73,7 +74,8 @@ def _origin_without_note(checkpoint: Checkpoint) -> Origin:
     paths = base_paths(checkpoint)  # where the base is found on this machine
     if paths:
         return _origin_from_folder(paths[0])
-    # The name of a folder that is gone may look like the hub's, and must not be sent there.
+    # Ask the hub only about a model that is in its cache. A deleted local folder like "work/secret"
+    # looks like a hub name too, and its name must not be sent out.
     if is_hub_name(name) and hub.is_fetched(name, "config.json"):
         return _origin_from_hub(name)
     return _UNKNOWN
@@ -95,8 +97,8 @@ def _origin_from_hub(name: str) -> Origin:
 def _origin_from_folder(folder: Path) -> Origin:
     """Return the origin that a model in a local folder gives, by the folder's card.
 
-    The card's `base_model` is taken only from an export of ours. A downloaded card does not say
-    which hub model it belongs to, and that model's own base must not get the credit instead.
+    The card's `base_model` is used only if we exported the folder. In a downloaded model's card,
+    `base_model` names that model's parent, which would get the credit in place of the model.
     """
     header = _header_of(folder / "README.md")
     stated_base = header.get("base_model")

@@ -55,7 +55,7 @@ class _PublishedBase(NamedTuple):
 def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: str) -> list[str]:
     """Write the adapters, and return what to tell the user.
 
-    The tokenizer goes along, since it may have gained a chat template.
+    The tokenizer is written too, since the run may have added a chat template to it.
     """
     if not (isinstance(checkpoint, Checkpoint) and checkpoint.has_adapters):
         raise UserError(
@@ -63,8 +63,8 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
             "Use --format hf, or train with model.lora_rank."
         )
     lora = Lora.of(checkpoint)
-    stored = checkpoint.stored_weights
-    frozen = {name: weight for name, weight in stored.items() if not is_adapter(name)}
+    stored_weights = checkpoint.stored_weights  # the base's frozen weights, and the adapters
+    frozen = {name: weight for name, weight in stored_weights.items() if not is_adapter(name)}
     family = checkpoint.family
     shape = family or checkpoint.architecture
     layout = (
@@ -73,7 +73,7 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
         else layout_of_gpt(checkpoint, frozen)
     )
     base = _checked_base(checkpoint, lora, frozen, layout)
-    adapters = _lora_matrices(layout) | _token_rows(stored, lora, layout)
+    adapters = _lora_matrices(layout) | _token_rows(stored_weights, lora, layout)
 
     # Apply the adapters as PEFT would by the written config, and check for the run's own logits.
     write_json(folder / "adapter_config.json", _adapter_config(lora, layout, base.name))
@@ -177,9 +177,12 @@ def _adapted(name: str, weight: Tensor, adapters: Weights, config: dict[str, Any
     if any(module.endswith(f".{target}") for target in config["target_modules"]):
         a = adapters[f"{module}.lora_A.weight"].float()  # (rank, inputs)
         b = adapters[f"{module}.lora_B.weight"].float()  # (outputs, rank)
-        change = b @ a * (config["lora_alpha"] / config["r"])
-        return weight + (change.T if config["fan_in_fan_out"] else change)
+        scale = config["lora_alpha"] / config["r"]  # LoRA adds B @ A * alpha / rank
+        change = b @ a * scale
+        is_transposed = config["fan_in_fan_out"]  # the weight is (inputs, outputs), as in GPT-2
+        return weight + (change.T if is_transposed else change)
 
+    # In the embedding and the head, the rows of the trained tokens replace the base's rows.
     for target, tokens in config.get("trainable_token_indices", {}).items():
         if module.endswith(f".{target}"):
             rows = adapters[f"{module}.{_TOKEN_ROWS}"].float()  # (tokens, emb_dim)
@@ -239,7 +242,7 @@ def _open_base(name: str, checkpoint: Checkpoint, frozen: Weights) -> StoredMode
 
     The adapters are of use only on those very weights, and the name may lead to others by now.
     """
-    fault = "has changed since the run began"
+    fault = "has changed since the run began"  # for the refusal, unless opening the base fails
     details = ""
     places = [str(path) for path in base_paths(checkpoint)] or [name]
     for place in places:
@@ -263,7 +266,7 @@ def _is_base(base: StoredModel, checkpoint: Checkpoint, frozen: Weights) -> bool
     weights = base.weights
     if weights.keys() != frozen.keys():
         return False
-    # Any rows that the run has added are left out.
+    # The run may have added rows for new tokens, so compare only the rows that the base has.
     return all(_is_same(weight, frozen[name][: len(weight)]) for name, weight in weights.items())
 
 

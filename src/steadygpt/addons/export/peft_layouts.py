@@ -78,7 +78,8 @@ def _gpt_matrices(stored: Weights, shape: Architecture) -> dict[str, tuple[Tenso
     hf_names = transformers_names(shape)
     matrices = {}
     for layer, adapters in adapters_in(stored, shape):
-        # Our fused layer of Q, K and V has three adapters where transformers has three layers.
+        # Where transformers keeps Q, K and V apart, our fused layer "...qkv" has three adapters.
+        # They go to the layers "...q", "...k" and "...v".
         parts = [layer]
         if len(adapters) > 1:
             parts = [layer.removesuffix("qkv") + letter for letter in "qkv"]
@@ -100,18 +101,21 @@ def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) ->
     """
     network = family.build()  # without adapters, and with weights of zero until it is checked
     stored = checkpoint.stored_weights
-    adapted = [name.removesuffix(".lora_a") for name in stored if name.endswith(".lora_a")]
+    adapted_layers = [name.removesuffix(".lora_a") for name in stored if name.endswith(".lora_a")]
     matrices = {
-        _hf_name(layer): (stored[f"{layer}.lora_a"], stored[f"{layer}.lora_b"]) for layer in adapted
+        _hf_name(layer): (stored[f"{layer}.lora_a"], stored[f"{layer}.lora_b"])
+        for layer in adapted_layers
     }
     token_layers = [
         name.removesuffix(".lora_rows") for name in stored if name.endswith(".lora_rows")
     ]
 
-    # A tied weight has several names. `base` holds it only under the first, so map each to that.
+    # A tied weight has several names, and `Layout.base` holds it only under its first name.
     tensors = network.state_dict(keep_vars=True)
-    first_by_id: dict[int, str] = {}
-    first_names = {name: first_by_id.setdefault(id(tensors[name]), name) for name in tensors}
+    first_name_by_id: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        first_name_by_id.setdefault(id(tensor), name)
+    first_names = {name: first_name_by_id[id(tensor)] for name, tensor in tensors.items()}
 
     def as_network_has(weights: Weights) -> Weights:
         """Return the network's `state_dict`, with a tied weight under each of its names."""
@@ -126,7 +130,9 @@ def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) ->
         base={_hf_name(name): frozen[name] for name in first_names.values()},
         matrices=matrices,
         name_in_config=lambda layer: layer,  # in full, since a vision tower has the same endings
-        is_transposed=any(isinstance(network.get_submodule(layer), Conv1D) for layer in adapted),
+        is_transposed=any(
+            isinstance(network.get_submodule(layer), Conv1D) for layer in adapted_layers
+        ),
         token_layers={layer: _hf_name(layer) for layer in token_layers},
         has_other_token_rows=_has_other_token_rows(network),
         auto_class=auto_class_name(family),

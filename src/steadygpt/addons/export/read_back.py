@@ -14,7 +14,7 @@ from steadygpt.seams.models import StoredModel
 
 WeightType = Literal["f32", "f16", "bf16", "q8_0"]
 # Twice what each type may round, relative to a tensor's largest number.
-_ROUNDING = {"f32": 0.0, "f16": 2**-10, "bf16": 2**-7, "q8_0": 2**-7}
+_RELATIVE_TOLERANCE = {"f32": 0.0, "f16": 2**-10, "bf16": 2**-7, "q8_0": 2**-7}
 _SMALLEST_MAGNITUDE = 2**-9  # below it, f16 and the scales of q8_0 have fewer digits
 
 
@@ -24,7 +24,8 @@ def check_logits(stored: StoredModel, config: dict[str, Any], weights: Weights) 
     A checkpoint's probe is a sample of the logits that it gave when it was saved. Without a probe,
     it is enough that the weights fit transformers' model, with none missing or left over.
     """
-    with suppress(UserError):  # weights that do not fit get the refusal below too
+    # `build` raises if the weights do not fit the config. That ends in the same refusal below.
+    with suppress(UserError):
         forward = in_transformers.forward_of_model(in_transformers.build(config, weights))
         if not stored.probe or stored.probe.accepts(forward):
             return
@@ -64,11 +65,13 @@ def _matches(name: str, written: Tensor, exact: Tensor, dtype: WeightType) -> bo
         return True
 
     expected = exact.float()
-    magnitude = max(float(expected.max()), -float(expected.min()), _SMALLEST_MAGNITUDE)
+    largest_absolute = max(float(expected.max()), -float(expected.min()))
+    magnitude = max(largest_absolute, _SMALLEST_MAGNITUDE)  # tiny numbers round more coarsely
     if dtype in ("f16", "q8_0") and not written.isfinite().all():
         raise UserError(
             f"{name} holds numbers up to {magnitude:.3g}, which {dtype} cannot. "
             "Use --dtype bf16 or f32."
         )
     largest_error = (written - expected).abs_().max()
-    return bool(largest_error <= _ROUNDING[dtype] * magnitude)
+    allowed_error = _RELATIVE_TOLERANCE[dtype] * magnitude
+    return bool(largest_error <= allowed_error)

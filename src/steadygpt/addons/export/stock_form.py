@@ -20,7 +20,7 @@ from steadygpt.seams.models import StoredModel
 
 # By transformers' names.
 _ACTIVATIONS = ("gelu_new", "silu", "gelu", "relu", "relu2", "leaky_relu", "mish", "tanh")
-_ROUNDING_HERE = 1e-5  # the most that two computations of the same logits differ on one machine
+_LOGIT_TOLERANCE = 1e-5  # the most that two computations of the same logits differ on one machine
 
 
 class StockForm(NamedTuple):
@@ -42,7 +42,7 @@ def as_stock(stored: StoredModel, network: Network) -> StockForm | None:
     if activation is None:
         return None
 
-    # A checkpoint that states its `architecture` counts as one of the stock GPT.
+    # Add `architecture` to a copy of the checkpoint, which makes it load as the built-in GPT.
     shape = checkpoint.base_architecture
     our_entries = checkpoint.extras | {"architecture": asdict(shape)}
     stock = Checkpoint(checkpoint.path, checkpoint.contents | {OUR_KEY: our_entries})
@@ -68,12 +68,12 @@ def _matching_activation(checkpoint: Checkpoint, network: Network) -> str | None
         weights = to_transformers(checkpoint.weights, shape)
     except RuntimeError:  # Q or K cannot be cut into the shape's heads
         return None
-    gaps = {}  # by activation: how far its logits are from the probe's
+    logit_gaps = {}  # by activation: how far transformers' logits are from the user's network's
     for name in _ACTIVATIONS:
         try:
             model = in_transformers.build(to_config(shape, activation=name), weights)
         except UserError:  # a weight is missing, is left over, or has another shape
             return None
-        gaps[name] = probe.gap(in_transformers.forward_of_model(model))
-    closest = min(gaps, key=gaps.__getitem__)
-    return closest if gaps[closest] < _ROUNDING_HERE else None
+        logit_gaps[name] = probe.gap(in_transformers.forward_of_model(model))
+    closest = min(logit_gaps, key=logit_gaps.__getitem__)
+    return closest if logit_gaps[closest] < _LOGIT_TOLERANCE else None

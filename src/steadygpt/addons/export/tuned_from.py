@@ -67,13 +67,17 @@ def weights_before_tuning(checkpoint: Checkpoint, trained: Weights) -> Weights |
             weights[name] = before
         elif before.ndim == after.ndim and before.shape[1:] == after.shape[1:]:
             # Only the count of rows differs, as with another vocabulary or context.
-            weights[name] = torch.cat([before[: len(after)], after[len(before) :]])
+            rows_from_base = before[: len(after)]
+            added_rows = after[len(before) :]
+            weights[name] = torch.cat([rows_from_base, added_rows])
     return weights
 
 
 def _base_weights(checkpoint: Checkpoint) -> Weights | None:
     """Return the base's weights, or None if the base is gone or has changed since the run began."""
-    with suppress(UserError, ValueError):  # it is damaged, or its path is no name for the hub
+    # Opening a damaged base raises `UserError`, and looking up a path in the hub's cache may raise
+    # `ValueError`. Either way the export goes on without the base.
+    with suppress(UserError, ValueError):
         for base in _models_named_as_base(checkpoint):
             if _began_with(checkpoint, base):
                 return base.weights
@@ -84,12 +88,13 @@ def _models_named_as_base(checkpoint: Checkpoint) -> Iterator[StoredModel]:
     """Open each local folder, run or cached hub model of the base's name. Download nothing."""
     name = base_name(checkpoint)
     if not (name and Place(name).is_local):
-        return
+        return  # no base, or a URL. A hub name has the form of a local path, so it passes
     # A name that is no path may be a run's name, which `model_path` looks up.
     for path in base_paths(checkpoint) or [Path(model_path(name))]:
         if path.exists():
             yield open_model(path)
-    if any(hub.is_fetched(name, file) for file in (WEIGHTS, f"{WEIGHTS}.index.json")):
+    weight_files = (WEIGHTS, f"{WEIGHTS}.index.json")  # a single file, or the index of shards
+    if any(hub.is_fetched(name, file) for file in weight_files):
         yield open_model(name)
 
 

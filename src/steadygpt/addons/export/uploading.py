@@ -18,7 +18,7 @@ def upload_command(target: Path, exported_names: list[str]) -> str:
     """
     words = ["hf", "upload", _repository_name(target), _as_argument(target), "--private"]
     # `--overwrite` leaves the user's other files in a folder, and those are not for the hub.
-    if target.is_dir() and {entry.name for entry in target.iterdir()} - set(exported_names):
+    if target.is_dir() and any(entry.name not in exported_names for entry in target.iterdir()):
         words += [f"--include={glob.escape(name)}" for name in exported_names]
     return display.quoted(*words)
 
@@ -30,9 +30,10 @@ def _repository_name(target: Path) -> str:
     """
     title = target.name if target.is_dir() else target.stem
     words = [word.strip(".-") for word in _NOT_IN_A_NAME.split(title)]
+    name = "-".join(word for word in words if word)[:_LONGEST_NAME]
     # The hub refuses a name that ends in .git, or has a dot or a dash at either end.
-    name = "-".join(filter(None, words))[:_LONGEST_NAME].removesuffix(".git")
-    return name.strip(".-") or "model"
+    name = name.removesuffix(".git").strip(".-")
+    return name or "model"
 
 
 def _as_argument(path: Path) -> str:

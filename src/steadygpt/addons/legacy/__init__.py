@@ -54,7 +54,8 @@ class Legacy(Addon, MigratesFormats, HasEarlierReaders):
         dataset in a loader of its own, the resumed run's dataset must shuffle too, to keep the
         order.
         """
-        return stored["reader"]["version"] < 3 and bool(stored.get("dataset"))
+        is_before_release_0_3 = stored["reader"]["version"] < 3
+        return is_before_release_0_3 and bool(stored.get("dataset"))
 
 
 ADDON = Legacy()

@@ -36,6 +36,8 @@ from steadygpt.data.tokens.windows import Indices
 from steadygpt.errors import UserError
 from steadygpt.seams.examples import Record
 
+_DIGEST_BYTES = 16  # the part of a SHA-256 that 0.3 compared
+
 # Release 0.3
 
 
@@ -73,10 +75,12 @@ class _LabelsByName(RowReader):
 def copy_keys(document: str, canonical: Callable[[bytes], bytes]) -> list[tuple[bytes, bool]]:
     """Return the digests by which 0.3 found a stored chat to be a copy of a held-out one.
 
-    There is a digest of the messages up to each answer, so that a chat which only goes on from
-    another is a copy too. A pair also has one of its prompt. Each comes with a flag that is true
-    for the last answer and for a pair's prompt: two chats match only on a digest that one of them
-    flags. `canonical` takes out what the comparison ignores, like white space.
+    Each entry is (digest, is_whole). There is a digest of the messages up to each answer, so that a
+    chat which continues another chat is a copy too. A preference pair also has a digest of its
+    prompt. `is_whole` is true for the last answer and for a pair's prompt. Two chats match if they
+    share a digest that is whole in at least one of them.
+
+    `canonical` removes what the comparison ignores, like white space.
     """
     chat = Chat.from_document(document)
     last_answer = chat.answers[-1]
@@ -87,9 +91,9 @@ def copy_keys(document: str, canonical: Callable[[bytes], bytes]) -> list[tuple[
         digest.update(canonical(message_text.encode(errors="replace")))
         ends_prompt_of_pair = bool(chat.rejected) and number == chat.prompt_messages - 1
         if ends_prompt_of_pair:
-            keys.append((digest.digest()[:16], True))
+            keys.append((digest.digest()[:_DIGEST_BYTES], True))
         elif message["role"] == "assistant":
-            keys.append((digest.digest()[:16], number == last_answer))
+            keys.append((digest.digest()[:_DIGEST_BYTES], number == last_answer))
     return keys
 
 
@@ -106,7 +110,10 @@ class SecondReleaseChats(ChatKind):
     """Chats as 0.2 read, encoded and cut them."""
 
     def check_plain_row(self, file: FileFormat, place: str, row: Record, note: Note) -> None:
-        """Give today's note, but refuse no lone message."""
+        """Check a plain-text row only if the run does not want chats.
+
+        If it does, today's check refuses a row that is a single message, which 0.2 accepted.
+        """
         if not file.settings.wants_examples:
             super().check_plain_row(file, place, row, note)
 
@@ -134,19 +141,23 @@ class SecondReleaseChats(ChatKind):
 
     def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
         """Find a source's windows, and cut an answer that does not fit its window."""
-        starts, kinds, answer_starts, answer_ends = bounds_in(mask)
-        sizes = np.diff(starts, append=len(mask))
-        # Each chat needs the tokens up to the end of its last answer.
-        ends = np.concatenate([[0], answer_ends])  # the 0 stands for no answer at all
-        last_answers = np.searchsorted(ends, starts + sizes, "right") - 1
-        needed = ends[last_answers] - starts
+        # Starts and ends are token positions in the source. `length` is a window's tokens.
+        chat_starts, kinds, answer_starts, answer_ends = bounds_in(mask)
+        chat_tokens = np.diff(chat_starts, append=len(mask))
+        chat_ends = chat_starts + chat_tokens
 
-        # It is kept if its first answer begins within the window.
-        first_answers = np.searchsorted(answer_starts, starts)
-        first_answer_starts = np.append(answer_starts, len(mask))[first_answers]
-        is_kept = first_answer_starts - starts < length
-        fitting = np.where(is_kept, np.minimum(needed, length), 0)
-        return windows_of(starts, kinds, sizes, needed, fitting, length)
+        # Each chat needs the tokens up to the end of its last answer.
+        padded_answer_ends = np.concatenate([[0], answer_ends])  # the 0 stands for no answer at all
+        last_answer_indices = np.searchsorted(padded_answer_ends, chat_ends, "right") - 1
+        needed_tokens = padded_answer_ends[last_answer_indices] - chat_starts
+
+        # A chat is kept if its first answer begins within the window.
+        first_answer_indices = np.searchsorted(answer_starts, chat_starts)
+        first_answer_starts = np.append(answer_starts, len(mask))[first_answer_indices]
+        tokens_before_answer = first_answer_starts - chat_starts
+        is_kept = tokens_before_answer < length
+        kept_tokens = np.where(is_kept, np.minimum(needed_tokens, length), 0)
+        return windows_of(chat_starts, kinds, chat_tokens, needed_tokens, kept_tokens, length)
 
 
 def _old_chat(place: str, record: Record) -> Chat:
@@ -167,7 +178,10 @@ def _old_chat(place: str, record: Record) -> Chat:
 
 
 def _old_turns(place: str, row: Record) -> tuple[list[Message], list[Message]]:
-    """Return the prompt's messages and the rest, from a row in one of the three forms."""
+    """Return a row's messages as (the prompt's, the rest).
+
+    The row has `messages`, or `prompt` and `completion`, or `instruction` and `output`.
+    """
     if row.get("messages"):
         return [], _old_messages(row["messages"], place)
     if "prompt" in row and "completion" in row:
@@ -179,7 +193,10 @@ def _old_turns(place: str, row: Record) -> tuple[list[Message], list[Message]]:
 
 
 def _old_messages(field: Any, place: str, role_of_text: str = "") -> list[Message]:
-    """Read a field as a list of messages, or if it is plain text, as one with `role_of_text`."""
+    """Return the messages in a row's field, which holds a list of messages or that list as text.
+
+    If `role_of_text` is given, the field may also be plain text: one message with that role.
+    """
     value = _parse_list(field)
     has_roles = isinstance(value, list) and any(
         isinstance(item, dict) and "role" in item for item in value
@@ -220,7 +237,8 @@ def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
         answered = render(tokenizer, chat.messages[: number + 1], to_be_answered=False, **variables)
         start = len(prompt)
         end = len(answered)
-        # Where the template rewrites earlier turns, the answer was searched for.
+        # Some templates rewrite earlier turns, so that the whole text does not begin with these
+        # shorter renderings. Then search the text for the answer, and for the end token after it.
         if not text.startswith(prompt):
             answer = chat.messages[number]["content"].strip()
             _, previous_end = spans[-1] if spans else (0, 0)

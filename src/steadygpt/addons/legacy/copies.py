@@ -42,6 +42,7 @@ ANCHORS = 1 << 18  # held-out windows that are looked for: every one, or so many
 _BLOCK_BYTES = 1 << 17
 _OVERLAP_BYTES = 2 * LONGEST_BOILERPLATE  # a training block begins with the end of the one before
 _BLOCK_LINES = 1 << 14
+_DIGEST_BYTES = 16  # the part of a SHA-256 that is compared
 _NO_MORE_COPIES = (1 << 62, 1 << 62)  # a span beyond any text
 
 _IGNORED = b" \t\n\v\f\r\"'-"
@@ -58,7 +59,7 @@ Key = tuple[bytes, bool]
 def remove_copies(splits: list[OldSplit], scratch: Path, has_other_training: bool) -> None:
     """Remove the copies from all sources, and refuse if at most 1% of the training text is left.
 
-    There is no refusal if the run `has_other_training`, which is token files.
+    `has_other_training` says that the run also trains on token files. Then nothing is refused.
     """
     bytes_before = sum(split.sizes["train"] for split in splits)
     if sum(split.spool.documents for split in splits) > 1:
@@ -103,8 +104,8 @@ def _documents_not_held(
 
     The table `held` has the keys of the held-out documents. The copies are counted as dropped.
     """
-    # Two documents with one digest match only if either lies whole in its part. If a cut runs
-    # through both, they are left to `_remove_passages`.
+    # Equal digests count as a copy only if at least one of the two documents lies wholly in one
+    # part. If both are divided between parts, `_remove_passages` deals with their shared text.
     query = "SELECT 1 FROM held WHERE key = ? AND (is_whole OR ?)"
     for spans, keys in _documents_with_keys(split, part):
         if any(database.execute(query, key).fetchone() for key in keys):
@@ -114,7 +115,10 @@ def _documents_not_held(
 
 
 def _documents_with_keys(split: OldSplit, part: Part) -> Iterator[tuple[list[Span], list[Key]]]:
-    """Yield each document's spans in the part, and its keys. Only a chat has more than one key."""
+    """Yield each document's spans in the part, and the keys by which copies are recognized.
+
+    A key is (digest, is_whole). A plain document has one key, and a chat has one for each answer.
+    """
     with split.spool.open() as file:
         for document, spans in split.documents(part):
             size_bytes = document.end - document.start
@@ -132,7 +136,7 @@ def _documents_with_keys(split: OldSplit, part: Part) -> Iterator[tuple[list[Spa
             for offset in range(0, size_bytes, _BLOCK_BYTES):
                 block = file.read(min(_BLOCK_BYTES, size_bytes - offset))
                 digest.update(_canonical(block))
-            yield spans, [(digest.digest()[:16], split.is_undivided(document))]
+            yield spans, [(digest.digest()[:_DIGEST_BYTES], split.is_undivided(document))]
 
 
 # Lines
@@ -156,14 +160,15 @@ def _remove_lines(splits: list[OldSplit]) -> None:
     times_in_training = np.zeros(len(held_hashes.hashes), np.int64)
     for split in texts:
         for lines in _line_blocks(split, "train"):
-            _, members = held_hashes.find(lines.hashes)
-            np.add.at(times_in_training, members, 1)
-    is_copy = (times_in_training > 0) & (times_in_training <= MOST_COPIES)  # for each member
+            _, held_indices = held_hashes.find(lines.hashes)
+            np.add.at(times_in_training, held_indices, 1)
+    # A held-out line that occurs in training very often is boilerplate, and no copy.
+    is_copy = (times_in_training > 0) & (times_in_training <= MOST_COPIES)
 
     # Any two texts share some lines. Only a large share shows that one was drawn from the other.
     line_bytes = held_out.spans[:, 1] - held_out.spans[:, 0]
-    _, member_of_line = held_hashes.find(held_out.hashes)
-    copied_bytes = line_bytes[is_copy[member_of_line]].sum()
+    _, held_index_of_line = held_hashes.find(held_out.hashes)
+    copied_bytes = line_bytes[is_copy[held_index_of_line]].sum()
     if copied_bytes <= LINES_BY_CHANCE * line_bytes.sum():
         return
     for split in texts:
@@ -185,10 +190,13 @@ def _lines_of_held_out_files(splits: list[OldSplit]) -> _Lines | None:
 
 
 def _copied_lines(split: OldSplit, held_hashes: HashSet, is_copy: np.ndarray) -> Iterator[Span]:
-    """Yield the positions of the training lines that match a held-out line for which `is_copy`."""
+    """Yield the start and end of each training line that is a copy of a held-out line.
+
+    `is_copy` has a flag for each hash in `held_hashes`. Lines with an unflagged hash stay.
+    """
     for lines in _line_blocks(split, "train"):
-        matching_lines, members = held_hashes.find(lines.hashes)
-        copied_lines = matching_lines[is_copy[members]]
+        matching_lines, held_indices = held_hashes.find(lines.hashes)
+        copied_lines = matching_lines[is_copy[held_indices]]
         yield from map(tuple, lines.spans[copied_lines].tolist())
 
 
@@ -202,16 +210,17 @@ def _line_blocks(split: OldSplit, part: Part) -> Iterator[_Lines]:
 
 def _hashed_lines(split: OldSplit, part: Part) -> Iterator[tuple[int, int, int]]:
     """Yield the hash, start and end of each line of the part that has any canonical text."""
-    position = 0
+    position_in_part = 0
     with split.spool.open() as file:
-        for start, end in chain.from_iterable(split.spans(part)):
-            file.seek(start)
-            end_position = position + end - start
-            while line := file.readline(min(end_position - position, _BLOCK_BYTES)):
+        for start_in_spool, end_in_spool in chain.from_iterable(split.spans(part)):
+            file.seek(start_in_spool)
+            span_end_in_part = position_in_part + end_in_spool - start_in_spool
+            # No read goes past the span's end, and a very long line comes in pieces.
+            while line := file.readline(min(span_end_in_part - position_in_part, _BLOCK_BYTES)):
                 text = _canonical(line)
                 if text:
-                    yield hash(text), position, position + len(line)
-                position += len(line)
+                    yield hash(text), position_in_part, position_in_part + len(line)
+                position_in_part += len(line)
 
 
 # Long passages
@@ -222,7 +231,7 @@ def _remove_passages(splits: list[OldSplit]) -> None:
     held_out_bytes = 0
     for split in splits:
         held_out_bytes += sum(split.sizes[part] for part in HELD_OUT)
-    stride = math.ceil(held_out_bytes / ANCHORS)
+    stride = math.ceil(held_out_bytes / ANCHORS)  # so that about `ANCHORS` windows at most are kept
     anchor_hashes = _held_out_windows(splits, stride)
     if not any(len(hashes) for hashes in anchor_hashes):
         return
@@ -255,18 +264,22 @@ class _PassageSearch:
         self._times_in_training = np.zeros(len(anchors.hashes), np.int64)  # of each anchor
 
     def count_anchors(self, split: OldSplit) -> set[int]:
-        """Count the anchors in training text, and return the offsets of blocks with long runs."""
+        """Count how often each anchor occurs in this source's training text.
+
+        Return the offsets of the blocks that may hold a copy, which `copies_in` then reads again.
+        """
         suspect_offsets = set()
         for offset, block in _blocks(split, "train", _OVERLAP_BYTES):
-            places, anchors = self._anchors.find(_window_hashes(block))
-            if len(places) == 0:
+            window_starts, anchors = self._anchors.find(_window_hashes(block))
+            if len(window_starts) == 0:
                 continue
             # A window that lies within the overlap has been counted with the block before.
-            overlap = len(_canonical(block[:_OVERLAP_BYTES])) if offset else 0
-            is_new = places + WINDOW > overlap
+            canonical_overlap = len(_canonical(block[:_OVERLAP_BYTES])) if offset else 0
+            window_ends = window_starts + WINDOW  # in the block's canonical bytes, like the starts
+            is_new = window_ends > canonical_overlap
             np.add.at(self._times_in_training, anchors[is_new], 1)
             # Which anchors are boilerplate is not known yet, so take them all for rare.
-            if self._long_runs(places, is_rare=np.ones(len(places), bool)):
+            if self._long_runs(window_starts, is_rare=np.ones(len(window_starts), bool)):
                 suspect_offsets.add(offset)
         return suspect_offsets
 
@@ -275,35 +288,37 @@ class _PassageSearch:
         for offset, block in _blocks(split, "train", _OVERLAP_BYTES):
             if offset not in suspect_offsets:
                 continue
-            places, anchors = self._anchors.find(_window_hashes(block))
+            window_starts, anchors = self._anchors.find(_window_hashes(block))
             is_rare = self._times_in_training[anchors] <= MOST_COPIES
 
-            # Places count canonical bytes, so find the position in the part of each such byte.
+            # A run counts the block's canonical bytes, so map each such byte to the whole part.
             all_bytes = np.frombuffer(_with_plain_spaces(block), np.uint8)
             is_canonical = ~np.isin(all_bytes, list(_IGNORED))
-            positions = offset + np.flatnonzero(is_canonical)
-            for start, end in self._long_runs(places, is_rare):
-                yield int(positions[start]), int(positions[end - 1]) + 1
+            position_in_part = offset + np.flatnonzero(is_canonical)
+            for run_start, run_end in self._long_runs(window_starts, is_rare):
+                last_byte = int(position_in_part[run_end - 1])
+                yield int(position_in_part[run_start]), last_byte + 1
 
-    def _long_runs(self, places: Indices, is_rare: np.ndarray) -> list[Span]:
-        """Return the unbroken runs of the anchors at these places that are long enough for copies.
+    def _long_runs(self, window_starts: Indices, is_rare: np.ndarray) -> list[Span]:
+        """Join neighbouring matched windows into runs, and return the runs that count as copies.
 
-        A run must have `SHORTEST_COPY` bytes of rare anchors, or be too long for boilerplate.
+        All positions count a block's canonical bytes. A run is a copy if rare windows cover
+        `SHORTEST_COPY` bytes of it, or if it is too long to be boilerplate.
         """
-        if len(places) < 2:
+        if len(window_starts) < 2:
             return []
         # A run begins at the first anchor, and wherever the gap is wider than the stride.
-        gaps = np.diff(places, prepend=-self._stride - 1)
+        gaps = np.diff(window_starts, prepend=-self._stride - 1)
         begins_run = gaps > self._stride
-        run_firsts = np.flatnonzero(begins_run)
-        starts = places[run_firsts]
-        ends = np.maximum.reduceat(places, run_firsts) + WINDOW
+        first_window_indices = np.flatnonzero(begins_run)
+        run_starts = window_starts[first_window_indices]
+        run_ends = np.maximum.reduceat(window_starts, first_window_indices) + WINDOW
 
         # A run's first window counts whole. Each later one that is rare adds the bytes it advances.
         added_bytes = np.where(is_rare & ~begins_run, gaps, 0)
-        rare_bytes = WINDOW + np.add.reduceat(added_bytes, run_firsts)
-        is_copy = (rare_bytes >= SHORTEST_COPY) | (ends - starts > LONGEST_BOILERPLATE)
-        return list(zip(starts[is_copy].tolist(), ends[is_copy].tolist(), strict=True))
+        rare_bytes = WINDOW + np.add.reduceat(added_bytes, first_window_indices)
+        is_copy = (rare_bytes >= SHORTEST_COPY) | (run_ends - run_starts > LONGEST_BOILERPLATE)
+        return list(zip(run_starts[is_copy].tolist(), run_ends[is_copy].tolist(), strict=True))
 
 
 def _blocks(split: OldSplit, part: Part, overlap: int) -> Iterator[tuple[int, bytes]]:
@@ -324,7 +339,8 @@ def _searched_pieces(split: OldSplit, part: Part) -> Iterator[bytes]:
 
     Of a chat that is only its answers, padded with spaces to the size of the stored chat.
     """
-    # This opens each example, and differs between the parts, so that no copy runs across two.
+    # The fence byte opens each chat. It differs between training and held-out text, so that a
+    # matching passage cannot run from one chat into the next.
     fence = b"\0" if part == "train" else b"\1"
     with split.spool.open() as file:
         for start, end in chain.from_iterable(split.spans(part)):
@@ -340,6 +356,7 @@ def _searched_pieces(split: OldSplit, part: Part) -> Iterator[bytes]:
                 from steadygpt.addons.legacy.chats import answers_of
 
                 text = answers_of(text)
+            # Keep the stored size, so that positions in the part stay valid.
             yield (fence + text.encode()).ljust(size_bytes)[:size_bytes]
 
 
@@ -352,7 +369,10 @@ def _window_hashes(block: bytes) -> np.ndarray:
 
 
 def _remove_spans(split: OldSplit, copies: Iterator[Span], what: str) -> None:
-    """Cut these positions out of the training text, and say how much of `what` has gone."""
+    """Cut the copies out of the training text, and tell the user how many bytes have gone.
+
+    `what` is "lines" or "passages", for that notice.
+    """
     bytes_before = split.sizes["train"]
     split.keep("train", _documents_without(split, copies))
     removed_bytes = bytes_before - split.sizes["train"]
@@ -394,22 +414,32 @@ class _Cutter:
         self._position = 0  # in the part, after the spans so far
 
     def cut(self, start: int, end: int) -> list[Span]:
-        """Return the pieces of the next span that lie around its copies. Some may be empty."""
-        shift = start - self._position  # from a position in the part to an offset in the spool
+        """Return what is left of the next training span once the copies are cut out.
+
+        The span and the returned pieces are byte offsets in the spool, while the copies are
+        positions in the training part. Some pieces may be empty.
+        """
+        part_to_spool = start - self._position
         self._position += end - start
-        whole_character = self._spool.whole_character
+        span_end_in_part = self._position
+        whole_character = self._spool.whole_character  # moves a cut that would split a character
 
         pieces = []
+        piece_start = start
         while True:
-            copy_start, copy_end = self._copy
-            if copy_start >= self._position:  # it lies in a later span
+            copy_start_in_part, copy_end_in_part = self._copy
+            if copy_start_in_part >= span_end_in_part:  # the copy lies in a later span
                 break
-            pieces.append((start, whole_character(max(start, copy_start + shift))))
-            start = whole_character(min(max(start, copy_end + shift), end))
-            if copy_end > self._position:  # it goes on in the next span
+            # Cut only where the copy overlaps the rest of this span.
+            cut_start = max(piece_start, copy_start_in_part + part_to_spool)
+            cut_end = max(piece_start, copy_end_in_part + part_to_spool)
+            cut_end = min(cut_end, end)
+            pieces.append((piece_start, whole_character(cut_start)))
+            piece_start = whole_character(cut_end)
+            if copy_end_in_part > span_end_in_part:  # the copy goes on in the next span
                 break
             self._copy = next(self._copies, _NO_MORE_COPIES)
-        pieces.append((start, end))
+        pieces.append((piece_start, end))
         return pieces
 
 

@@ -39,6 +39,7 @@ def encoding_by_version_one(
         uses_chardet: Whether release 0.2 applied these rules, with the detector that it had.
     """
     head = decoding.sample_of(path, label, is_legacy=False)
+    # The Unicode encoding that the first bytes show, if any. It overrides the user's setting.
     evident = _unicode_by_chardet(head, label) if uses_chardet else _marked_or_wide(head)
     if stated:
         stated = codecs.lookup(stated).name
@@ -68,9 +69,9 @@ def encoding_by_version_two(path: Path, label: str, stated: str | None, note: No
     """
     try:
         return decoding.find_encoding(path, label, stated, note)
-    except NotText:  # a kind of `UserError`, but one that version 2 raised too
+    except NotText:  # version 2 raised this too, so keep it from the `UserError` clause below
         raise
-    except UserError:
+    except UserError:  # damaged UTF-8
         guess = decoding.detect(decoding.sample_of(path, label, is_legacy=True), label)
         return decoding.find_encoding(path, label, guess, note)
 
@@ -89,7 +90,7 @@ def _noted_code_page(
         guess = "cp1252"  # the one code page that 0.1 inferred for Latin letters
 
     def rank(encoding: str) -> tuple[bool, bool]:
-        """Put first the one noted for this very file, and then those that agree with the guess."""
+        """Sort first the encoding noted for this file, then any that decode like the guess."""
         is_for_another_file = noted_encodings[encoding] != label
         differs_from_guess = sample.decode(encoding, "replace") != sample.decode(guess, "replace")
         return is_for_another_file, differs_from_guess
@@ -107,8 +108,8 @@ def _looks_latin(sample: bytes) -> bool:
     In Latin script only the accented letters lie outside ASCII, and in other scripts all do.
     """
     lines = b"".join(line for line in sample.splitlines(keepends=True) if not line.isascii())
-    high_bytes = sum(1 for byte in lines if byte > 127)
-    return 4 * high_bytes < len(lines)
+    non_ascii_bytes = sum(1 for byte in lines if byte > 127)
+    return non_ascii_bytes < len(lines) / 4
 
 
 def _decodes_whole(path: Path, label: str, encoding: str) -> bool:
@@ -132,10 +133,11 @@ def _marked_or_wide(head: bytes) -> str | None:
     for encoding in (*_WIDE, "utf-8"):
         if head.startswith("\ufeff".encode(encoding)):
             return encoding
-    if b"\0" not in head:  # which any ASCII character has in a wide encoding
+    if b"\0" not in head:  # in UTF-16 and UTF-32, every ASCII character has a zero byte
         return None
 
-    # The best one gives the most characters that are ASCII or Chinese punctuation.
+    # Choose the encoding that gives the most plain characters: ASCII, or Chinese punctuation. Over
+    # 1% of the characters must be plain.
     plain_chars: dict[str, int] = {}
     for encoding in _WIDE:
         try:

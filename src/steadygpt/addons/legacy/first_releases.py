@@ -104,13 +104,14 @@ class FirstReleases(ThirdRelease):
     def divide(self, sources: list[Source], settings: TextSettings) -> list[Division]:
         """Hold out the sources of `data.val_path`, and token files with `val` in their names.
 
-        No other name gave a file to a set.
+        Unlike today, the name of a text file never put that file into a set.
         """
+        # The sets for which the user has given files.
         stated: frozenset[Part] = frozenset(["val"] if settings.val_paths else [])
         divisions = []
         for number, source in enumerate(sources):
             token_files = self._token_files(source, settings.format_of(number))
-            is_of_val_path = number >= len(settings.paths)
+            is_of_val_path = number >= len(settings.paths)  # the sources of `data.path` come first
             val_files = [file for file in token_files if _VALIDATION.search(file.name)]
             named: NamedParts = {}
             if not is_of_val_path and len(val_files) < len(token_files):  # some are left to train
@@ -157,8 +158,8 @@ class FirstReleases(ThirdRelease):
             with decoding.open_text(path, label, encoding) as file:
                 kind = self._recognize(file, path, label, settings)
 
-        # A file without records is split as one text. Version 1 told records by the suffix alone,
-        # whatever format was stated.
+        # A file without records is split as one text. In version 1 only the file's suffix decided
+        # whether it has records, whatever format the user had stated.
         if self.version == 1:
             has_records = formats.suffix_of(path) in formats.JSON or path.suffix == ".parquet"
         else:
@@ -203,12 +204,12 @@ class FirstReleases(ThirdRelease):
 
     def _begins_with_text(self, file: TextIO, settings: TextSettings) -> bool:
         """Tell whether a JSON file's first record, if it has any, can be read as text or a chat."""
-        try:
+        try:  # `json_records` raises for bad JSON, and `text_of` for a record without text
             for place, record in islice(records.json_records(file, ""), 1):
                 if not isinstance(record, dict):  # version 2 took a bare string for a document
                     return isinstance(record, str) and self.version > 1
                 if not settings.takes_as_example(record):
-                    records.text_of(place, record, settings.text_field)  # raises if it has none
+                    records.text_of(place, record, settings.text_field)
         except UserError:
             return False
         return True
@@ -238,7 +239,7 @@ class _File(FileFormat):
     trim: Callable[[Iterable[str], str, Note], Iterable[str]] = _all_lines
 
     def documents(self, path: Path, label: str, note: Note, select: Select | None) -> Pieces:
-        """Yield the file's documents as today, but trim plain text by the old rule first."""
+        """Yield the file's documents as today, but cut Gutenberg's boilerplate the old way."""
         if self.kind not in ("text", "lines") or self.trim is _all_lines:
             yield from super().documents(path, label, note, select)
             return
@@ -264,13 +265,13 @@ class _File(FileFormat):
         return _old_chats()
 
     def of_field(self, text: str, note: Note) -> Pieces:
-        """Trim the text of a record's field by the old rule, and then read it as today."""
+        """Read a record's text as today, after cutting Gutenberg's boilerplate the old way."""
         kept_lines = self.trim(text.splitlines(keepends=True), text, note)
         return super().of_field("".join(kept_lines), note)
 
 
 def _old_chats() -> ExampleKind:
-    """Return how chats were read then, or refuse the run if the add-on chat is deleted."""
+    """Return 0.2's way of reading chats, or refuse the run if the add-on chat is deleted."""
     seams.require_addon("chat", "This run")
     from steadygpt.addons.legacy.chats import SecondReleaseChats
 
@@ -280,7 +281,8 @@ def _old_chats() -> ExampleKind:
 def _table_rows(file: TextIO, label: str, table: tables.Table) -> Records:
     """Yield a table's rows by the old rules, which let more pass than today's.
 
-    Bare quotation marks were taken to enclose cells, and a row that broke off was filled up.
+    Quotation marks enclosed a cell, except in a tab-separated file that did not parse that way. A
+    row with too few cells was padded with empty cells.
     """
     options: dict[str, Any] = {"delimiter": table.delimiter, "strict": True}
     if table.delimiter == "\t" and not tables.parses(file, options):
@@ -290,7 +292,8 @@ def _table_rows(file: TextIO, label: str, table: tables.Table) -> Records:
     columns = table.columns
     header_line = _read_through_header(file, table)
     spaced_delimiters = header_line.count(f"{table.delimiter} ")
-    is_spaced = len(columns) > 1 and spaced_delimiters >= len(columns) - 1
+    header_delimiters = len(columns) - 1
+    is_spaced = header_delimiters > 0 and spaced_delimiters >= header_delimiters
 
     try:
         for cells in csv.reader(records.lines_of(file), skipinitialspace=is_spaced, **options):
@@ -308,7 +311,8 @@ def _read_through_header(file: TextIO, table: tables.Table) -> str:
     line = ""
     for line in records.lines_of(file):
         cells = next(csv.reader([line], delimiter=table.delimiter, skipinitialspace=True), [])
-        if replace(table, header=cells).columns == table.columns:
+        columns_if_header = replace(table, header=cells).columns
+        if columns_if_header == table.columns:
             break
     return line
 

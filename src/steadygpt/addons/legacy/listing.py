@@ -24,8 +24,8 @@ def collect(name: str, paths: list[Path], named: Path, skips_runs: bool = True) 
     @functools.cache
     def is_in_our_output(folder: Path) -> bool:
         """Tell whether we wrote this folder, or any between it and the one that the user named."""
-        is_root = folder == folder.parent
-        if folder == named or is_root:
+        is_filesystem_root = folder == folder.parent
+        if folder == named or is_filesystem_root:
             return False
         return is_our_output(folder) or is_in_our_output(folder.parent)
 

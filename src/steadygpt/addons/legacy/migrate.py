@@ -32,7 +32,7 @@ def migrate_checkpoint(extras: Any, hyperparameters: dict[str, Any]) -> None:
 
     The format version stays as it was stored, and a second call changes nothing.
     """
-    version = extras.get("format_version", 4)
+    version = extras.get("format_version", 4)  # without a version, nothing is migrated
     was_migrated = "data_defaults" in extras  # which `_to_version_three` adds
     if version < 3 and not was_migrated:
         _to_version_three(extras, hyperparameters)
@@ -102,7 +102,8 @@ def migrate_record(record: dict[str, Any]) -> None:
     if isinstance(record.get("data"), dict):
         record["data"].pop("reading_version", None)
     _migrate_settings(record["config"])
-    # All steps had one size. Any will do, since only the proportions of the sizes are used.
+    # Each entry is [first step, size]. An old run had one size throughout, and 1 can stand for it,
+    # since only the ratios between sizes are used.
     record.setdefault("step_sizes", [[0, 1]])
     # An earlier release said only in the error's words that a run had diverged.
     error = str(record.get("error"))
