@@ -39,9 +39,11 @@ def main() -> None:
     _let_streams_take_any_text()
     if command == "fit":
         terminal.lose_output_for_good()  # a closed terminal must not end the run
-        is_wrapped = sys.orig_argv[-len(arguments) :] != arguments  # another program calls `main`
-        if not is_wrapped:
-            # After a success, skip the half second that Python takes to free torch.
+        # If Python was started with other arguments, then another program has called `main`.
+        is_own_process = sys.orig_argv[-len(arguments) :] == arguments
+        if is_own_process:
+            # After a success, skip the half second that Python takes to free torch. The lambda
+            # reads `status` at the exit, once the command has set it.
             atexit.register(lambda: startup.exit_without_teardown() if status == 0 else None)
     if command in COMMANDS:
         _import_command(command)
@@ -51,7 +53,7 @@ def main() -> None:
     _on_stop_signals(_raise_interrupted)
     try:
         status = run(arguments)
-        _on_stop_signals(lambda number, frame: None)  # it is over, and the status is settled
+        _on_stop_signals(lambda number, frame: None)  # ignore signals once the command has ended
         sys.stdout.flush()
     except BrokenPipeError:  # as in `steadygpt generate | head`
         # Python flushes the stream again at its exit, which must not fail too.
@@ -106,13 +108,14 @@ def _help() -> str:
 
 
 def _is_reported_by_another_process(error: SteadyError) -> bool:
-    """Tell whether this process can keep quiet about an error, so that it is printed only once."""
-    if ranks.is_first_on_machine():
+    """Tell whether another process of the job prints this error, so that this one need not."""
+    if ranks.is_first_on_machine():  # the process that does the printing
         return False
-    # The processes of an outside launcher each read the command, and so each meets its mistakes.
-    is_met_by_all = isinstance(error, UserError) and not ranks.parent()
-    # An `agreed` error is raised in every process. A lost peer only follows from another's failure.
-    return is_met_by_all or error.agreed or isinstance(error, PeerLost)
+    # Under torchrun or SLURM every process parses the command, and so raises the same `UserError`.
+    is_mistake_of_all = isinstance(error, UserError) and not ranks.parent()
+    is_raised_in_all = error.agreed
+    follows_from_other_failure = isinstance(error, PeerLost)
+    return is_mistake_of_all or is_raised_in_all or follows_from_other_failure
 
 
 def _let_streams_take_any_text() -> None:

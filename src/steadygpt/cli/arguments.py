@@ -44,11 +44,12 @@ def call_with_arguments(
     if has_limits:
         check_limits("--", values)
     note_repeats(arguments, ["--text"])  # warns that only the last one counts
-    # The fields of a dataclass were flags of their own, and become one argument again.
+    # A parameter that is a dataclass was parsed as one flag for each field. Build it from those.
     for parameter, hint in get_type_hints(function).items():
         if _is_dataclass_type(hint):
-            given = [field.name for field in fields(hint) if field.name in values]
-            values[parameter] = hint(**{field: values.pop(field) for field in given})
+            given_fields = [field.name for field in fields(hint) if field.name in values]
+            field_values = {field: values.pop(field) for field in given_fields}
+            values[parameter] = hint(**field_values)
     function(**values)
 
 

@@ -39,31 +39,36 @@ Argument = str | ConfigFile
 
 
 def expand_configs(arguments: list[str]) -> list[Argument]:
-    """Replace each `--config FILE` among a command's words by the file that it names, read.
+    """Replace each `--config FILE` among a command's words by a `ConfigFile` with its parsed YAML.
 
-    LightningCLI has several ways to name a class and its arguments. All become one flat form,
-    `--model.class_path=my.Module --model.dropout`, so that later code knows only that.
+    This also rewrites LightningCLI's ways to name a class, so that later code meets only one form:
+    `--model my.Module` becomes `--model.class_path=my.Module`, and `--model.init_args.dropout`
+    becomes `--model.dropout`. The keys in the files are rewritten likewise.
     """
     expanded: list[Argument] = []
-    words = list(arguments)
-    while words:
-        word = words.pop(0)
+    remaining_words = list(arguments)
+    while remaining_words:
+        word = remaining_words.pop(0)
         flag, equals, value = word.partition("=")
-        if not equals and words:
-            value = words[0]
-        if flag in ("--config", "-c"):
+        value_is_next_word = not equals and bool(remaining_words)  # `--flag value`
+        if value_is_next_word:
+            value = remaining_words[0]
+
+        is_config = flag in ("--config", "-c")
+        names_class = flag in ("--model", "--data") and is_class_path(value)
+        if value_is_next_word and (is_config or names_class):
+            remaining_words.pop(0)  # the flag and its value become one argument
+
+        if is_config:
             if not value:
                 raise UserError("--config needs a file, as in --config configs/gpt_small.yaml.")
             mapping = read_mapping(value)
-            if mapping:  # an empty file says nothing
+            if mapping:  # None for an empty file
                 expanded.append(ConfigFile(value, _flatten_classes(mapping)))
-        elif flag in ("--model", "--data") and is_class_path(value):
+        elif names_class:
             expanded.append(f"{flag}.class_path={value}")
-        else:  # `--model.init_args.dropout` becomes `--model.dropout`
+        else:  # any other word is kept, without an `.init_args` after `--model` or `--data`
             expanded.append(re.sub(r"^(--(?:model|data))\.init_args\.", r"\1.", word))
-            continue
-        if not equals:
-            words.pop(0)  # the value, which has been used
     return expanded
 
 
@@ -76,7 +81,11 @@ def is_class_path(text: object) -> bool:
 
 
 def _flatten_classes(mapping: yaml.MappingNode) -> yaml.MappingNode:
-    """Rewrite `model` and `data`, so that any `class_path` stands beside the class's arguments."""
+    """Bring a config's `model` and `data` entries into the flat form that the parser takes.
+
+    `model: my.Module` becomes `model: {class_path: my.Module}`, and `model: {init_args: {x: 1}}`
+    becomes `model: {x: 1}`. The mapping is changed in place, and returned.
+    """
     for index, (key, value) in enumerate(mapping.value):
         if key.value not in ("model", "data"):
             continue
@@ -117,7 +126,7 @@ def read_mapping(name: str) -> yaml.MappingNode | None:
 
 def _read_config_text(name: str) -> str:
     """Return a config's text, in whatever encoding it was saved, or say why there is none."""
-    # A URL is fetched first. "none" asks for no checkpoints, in case it lies in a remote run.
+    # A URL is downloaded first. If it points into a remote run, "none" skips the run's checkpoints.
     path = files.locate(name) if Place(name).is_local else fetched(name, "none")
     if not path.is_file():
         shipped = sorted(f"configs/{file.name}" for file in files.ROOT.glob("configs/*.yaml"))
@@ -138,8 +147,9 @@ def _with_plain_whitespace(text: str) -> str:
     """Replace the tabs and no-break spaces of editors and web pages, where YAML forbids them."""
     lines = []
     for line in io.StringIO(text):
-        content = line.lstrip(" \t\xa0")
+        content = line.lstrip(" \t\xa0")  # \xa0 is the no-break space
         indent = line.removesuffix(content).replace("\xa0", " ").replace("\t", "  ")
+        # Within the line, replace them only after a colon and before a comment.
         content = content.replace(":\t", ": ").replace(":\xa0", ": ").replace("\t#", " #")
         lines.append(indent + content.rstrip(" \t\xa0\n") + "\n")
     return "".join(lines)
@@ -190,7 +200,10 @@ def _check_nodes(mapping: yaml.MappingNode, name: str) -> None:
 
 
 def _check_keys(mapping: yaml.MappingNode, prefix: str, name: str) -> None:
-    """Refuse a key that is no plain name, or that the mapping has twice."""
+    """Refuse a key that is a list or a mapping, or that this mapping has twice.
+
+    The mapping's dotted `prefix`, like "model.", and the file's `name` are for the messages.
+    """
     seen = set()
     for key, _ in mapping.value:
         place = place_of(key, name)

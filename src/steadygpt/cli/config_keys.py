@@ -26,17 +26,21 @@ log = logging.getLogger(__name__)
 
 
 def inline_configs(
-    arguments: list[Argument], parser: ArgumentParser, optional: Container[str]
+    arguments: list[Argument], parser: ArgumentParser, builtin_keys: Container[str]
 ) -> list[str]:
-    """Return the arguments as words for the parser, with each config as its checked text.
+    """Turn a command's arguments into the list of strings that `parser.parse_args` takes.
 
-    The `optional` keys are the settings of our own module and data module. A config may have them
-    although a class of the user's does not take them, and they are then dropped with a warning.
+    Each config file is checked, and becomes `--config=<its YAML text>`. The parser gets the text
+    and not the path, because the YAML has been cleaned up since it was read from the file.
+
+    `builtin_keys` are the settings of `GPTModule` and `TextDataModule`. If the user's own class
+    lacks such a setting, a config that sets it gives a warning and not an error.
     """
     words = []
     for argument in arguments:
         if isinstance(argument, ConfigFile):
-            words.append(f"--config={_ConfigCheck(argument, parser, optional).checked_text()}")
+            yaml_text = _ConfigCheck(argument, parser, builtin_keys).checked_text()
+            words.append(f"--config={yaml_text}")
         else:
             words.append(argument)
     return words
@@ -45,14 +49,15 @@ def inline_configs(
 class _ConfigCheck:
     """Walks through one config. It refuses unknown keys, and removes those that can be ignored."""
 
-    def __init__(self, config: ConfigFile, parser: ArgumentParser, optional: Container[str]):
+    def __init__(self, config: ConfigFile, parser: ArgumentParser, builtin_keys: Container[str]):
         self.config = config
         self.parser = parser
-        self.optional_keys = optional
+        self.builtin_keys = builtin_keys  # the settings of `GPTModule` and `TextDataModule`
         self.known_keys = known_keys(parser)
         self.seen_keys: set[str] = set()
-        self.untaken_keys: list[str] = []  # the optional ones that the user's class lacks
-        # What the `config.yaml` of an earlier release's run may hold.
+        self.keys_class_lacks: list[str] = []  # built-in settings that the user's class lacks
+        # The `config.yaml` of an earlier release's run may have settings that are gone (each maps
+        # to the reason), and values that were renamed (each key and old value maps to the new).
         self.removed_settings: dict[str, str] = {}
         self.renamed_values: dict[tuple[str, str], str] = {}
         for addon in seams.addons_with(MigratesFormats):
@@ -60,41 +65,55 @@ class _ConfigCheck:
             self.renamed_values.update(addon.renamed_values)
 
     def checked_text(self) -> str:
-        """Return the config as YAML that the parser has accepted."""
+        """Check the config's keys and values, and return its YAML without the ignorable entries."""
         mapping = self.config.mapping
         self._check_mapping(mapping, "")
-        if self.untaken_keys:
-            listed = ", ".join(self.untaken_keys)
+        if self.keys_class_lacks:
+            listed = ", ".join(self.keys_class_lacks)
             log.warning("No effect, since your class does not take them: %s.", listed)
-        # A group with nothing under it, like a lone `trainer:`, says nothing.
+        # Drop each group with nothing under it, like a lone `trainer:`.
         groups = {key.partition(".")[0] for key in self.known_keys if "." in key}
-        mapping.value = [
-            (key, value) for key, value in mapping.value if value.value or key.value not in groups
-        ]
-        text = yaml.serialize(mapping)  # in ASCII: the parser first tries it as a file's name
+        nonempty_entries = []
+        for key_node, value_node in mapping.value:
+            is_empty_group = key_node.value in groups and not value_node.value
+            if not is_empty_group:
+                nonempty_entries.append((key_node, value_node))
+        mapping.value = nonempty_entries
+
+        # The text is pure ASCII, which matters since the parser first tries it as a file's name.
+        text = yaml.serialize(mapping)
         # Parse it once by itself, so that the error of a wrong value can name this file.
         with short_errors(self.parser, [], place=f"{self.config.name}: "):
             self.parser.parse_string(text, defaults=False, _skip_validation=True)
         return text
 
     def _check_mapping(self, mapping: yaml.MappingNode, prefix: str) -> None:
-        """Check each entry under the dotted `prefix`, and remove any that can be ignored."""
-        for key_node, value in list(mapping.value):
+        """Check each entry of a YAML mapping, and remove in place those that can be ignored.
+
+        `prefix` is the mapping's place in the config: "" at the top, or else like "model.".
+        """
+        for key_node, value_node in list(mapping.value):
             key = f"{prefix}{key_node.value}"
             place = place_of(key_node, self.config.name)
-            if key in self.seen_keys:  # once with dots and once nested
+            if key in self.seen_keys:  # as `model.dropout:`, and again as `dropout:` under `model:`
                 raise given_twice(key, place)
             self.seen_keys.add(key)
-            # Put today's name in place of a value that an earlier release called otherwise.
-            value.value = self.renamed_values.get((key, str(value.value)), value.value)
-            is_merge = key_node.value == "<<"  # of another mapping, which the parser resolves
-            if not is_merge and not self._is_for_parser(key, value, place):
-                mapping.value.remove((key_node, value))
 
-    def _is_for_parser(self, key: str, value: yaml.Node, place: str) -> bool:
-        """Tell whether the parser is to get this entry. False means that it can be ignored.
+            # Update a value that has been renamed since an earlier release wrote this config.
+            key_and_value = (key, str(value_node.value))
+            if key_and_value in self.renamed_values:
+                value_node.value = self.renamed_values[key_and_value]
 
-        A group is checked entry by entry. Any other unknown key is refused.
+            if key_node.value == "<<":  # YAML's merge key, which the parser resolves
+                continue
+            if not self._check_entry(key, value_node, place):
+                mapping.value.remove((key_node, value_node))
+
+    def _check_entry(self, key: str, value: yaml.Node, place: str) -> bool:
+        """Check one entry of the config. Return True to keep it, or False to drop it.
+
+        A known setting is kept. So is a group like `model:`, once its own entries are checked. An
+        unknown key is dropped if it is harmless, and otherwise raises a `UserError`.
         """
         is_group = any(known.startswith(f"{key}.") for known in self.known_keys)
         if is_group and isinstance(value, yaml.MappingNode):
@@ -116,15 +135,18 @@ class _ConfigCheck:
                 return
             if is_idle_without_addon(key, yaml.safe_load(yaml.serialize(value))):
                 return
+        # `fit --print_config` writes `branch: false` and the like, which other commands lack.
         if (key, value.value) in _UNSET_OPTIONS_OF_FIT:
             return
+        # A setting of an earlier release is worth a warning only if it has a value.
         if key in self.removed_settings:
             if not value.tag.endswith(":null"):
                 reason = self.removed_settings[key]
                 log.warning("%s: %s has no effect, since %s.", place, key, reason)
             return
-        if key in self.optional_keys and key not in _SIZES_FROM_THE_DATA:
-            self.untaken_keys.append(key)
+        # The user's class lacks a built-in setting. `checked_text` warns of all such keys at once.
+        if key in self.builtin_keys and key not in _SIZES_FROM_THE_DATA:
+            self.keys_class_lacks.append(key)
             return
         from steadygpt.cli.parse_errors import no_such_setting
 

@@ -121,7 +121,7 @@ class _DeviceNoticesOnce(logging.Filter):
         self._shown: set[str] = set()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        """Pass any notice but one about the device that has been shown before."""
+        """Return False, which drops the record, if it repeats a notice about the device."""
         if record.name != "steadygpt.support.devices":
             return True
         is_new = record.getMessage() not in self._shown
@@ -152,9 +152,10 @@ def run(command: str | Sequence[str]) -> Any:
 def _execute_here_or_apart(arguments: list[str]) -> Any:
     """Run a command in this process, or in a child process if it has to start further ones.
 
-    A job starts those by running its own script again, which a notebook cannot do.
+    A job of several processes starts them by running its main script again. A notebook has no such
+    script, so the job then runs under `python -m steadygpt`.
     """
-    with suppress(NeedsOwnProcess):
+    with suppress(NeedsOwnProcess):  # raised before any work, so the child starts afresh
         return execute(arguments, may_launch=False)
     from steadygpt.cli.own_process import run_in_own_process
 

@@ -44,28 +44,29 @@ def checkpoint_for(request: Request) -> Checkpoint | None:
 
 
 def _path_to_auto_resume(request: Request) -> str | None:
-    """Return what `--auto_resume` goes on from, or None to start a new run.
+    """Return the run or checkpoint that `--auto_resume` continues, or None to start a new run.
 
-    That is the run which this same command has begun before, known by its `--name` or else by its
-    settings. If that run is a branch, this also clears `request.is_branch`, so that the branch is
-    resumed and no second one is made.
+    `--auto_resume` lets the same command be repeated: the first launch starts a run, and each later
+    launch resumes that run. The run is found by its `--name`, or else by its settings.
+
+    Side effect: this clears `request.is_branch` if an earlier launch has made the branch already.
     """
     ckpt_path = request.config.ckpt_path
     run_name = request.config.get("name")
     root = request.root
     if request.is_branch:
         if run_name:
-            branch = holder_of(run_name, root)
+            earlier_branch = holder_of(run_name, root)
         else:
-            branch = _experiment_of(request).branch_in(root, ckpt_path)
-        if not branch:  # this is the first launch, so branch off from the named checkpoint
+            earlier_branch = _experiment_of(request).branch_in(root, ckpt_path)
+        if not earlier_branch:  # this is the first launch, so branch off from the named checkpoint
             return ckpt_path
-        request.is_branch = False
-        return str(branch.path)
+        request.is_branch = False  # resume that branch, and make no second one
+        return str(earlier_branch.path)
     if ckpt_path in (None, "last"):
         run = holder_of(run_name, root) if run_name else _experiment_of(request).run_in(root)
         return str(run.path) if run else None
-    # The named checkpoint may be one that only an earlier launch would have written.
+    # On the first launch the named checkpoint does not exist yet, and a new run starts.
     return ckpt_path if _exists(ckpt_path, root) else None
 
 
@@ -85,28 +86,36 @@ def _exists(ckpt_path: str, root: Path) -> bool:
     """Tell whether `--ckpt_path` names a run or a file that is there."""
     if ckpt_path in OF_THE_NEWEST:  # `last` or `best`
         return RunFolder.newest(root) is not None
-    return bool(run_called(ckpt_path, root)) or fetched(ckpt_path, "one").exists()
+    if run_called(ckpt_path, root):  # a run's `--name`
+        return True
+    return fetched(ckpt_path, "one").exists()  # a path, or a URL that is downloaded first
 
 
 def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
-    """Return the checkpoint's settings as a config, over which the command's words are parsed."""
+    """Return the checkpoint's settings as a config, to serve as the command's defaults.
+
+    The caller parses the flags and config files on top of it, so that those win.
+    """
     is_fit = request.command == "fit"
     defaults = flatten(request.defaults())
-    given = flatten(request.settings())
-    unstated = {key: value for key, value in defaults.items() if given[key] == value}
-    keys = known_keys(request.parser)
-    keys_of_own_classes = [
-        key for key in keys if key.startswith(("model.", "data.")) and key not in STOCK_KEYS
+    requested = flatten(request.settings())
+    left_at_default = {key: value for key, value in defaults.items() if requested[key] == value}
+    parser_keys = known_keys(request.parser)
+    keys_of_user_classes = [
+        key for key in parser_keys if key.startswith(("model.", "data.")) and key not in STOCK_KEYS
     ]
     # A checkpoint may come from anyone, so this leaves out each setting that could name code.
-    saved = restorable_settings(checkpoint, keys, keys_of_own_classes, unstated, training=is_fit)
+    saved = restorable_settings(
+        checkpoint, parser_keys, keys_of_user_classes, left_at_default, training=is_fit
+    )
     # Warn of the saved settings that today's source lacks, or refuse to resume without them.
-    check_lost_settings(checkpoint, given, is_resumed=is_fit and not request.is_branch)
+    check_lost_settings(checkpoint, requested, is_resumed=is_fit and not request.is_branch)
 
-    # Even a checkpoint that has no settings knows the defaults by which its text was read.
+    # Where the checkpoint has no `data.*` setting, use the default by which its text was read.
     data_defaults = flatten({"data": checkpoint.extras["data_defaults"]})
-    saved = {key: value for key, value in data_defaults.items() if key in keys} | saved
-    return request.parser.parse_object(deepcopy(saved))  # it changes lists in place
+    known_data_defaults = {key: value for key, value in data_defaults.items() if key in parser_keys}
+    settings = deepcopy(known_data_defaults | saved)  # the parser changes lists in place
+    return request.parser.parse_object(settings)
 
 
 def changes_since(request: Request, checkpoint: Checkpoint, stored: dict[str, Any]) -> list[Change]:
@@ -118,10 +127,11 @@ def changes_since(request: Request, checkpoint: Checkpoint, stored: dict[str, An
     saved = request.saved_settings
     old_model = saved.get("model", {})
     new_model = stored["model"]
-    # The schedule was stretched towards its old end, which means nothing for a new one.
+    # `decay_changes` records how `--budget` has moved the end of the learning rate's decay. If the
+    # user now sets a new end and leaves that record as it was, the record is stale.
     has_new_end = new_model.get("decay_steps") != old_model.get("decay_steps")
-    keeps_stretching = new_model.get("decay_changes") == (old_model.get("decay_changes") or {})
-    if has_new_end and keeps_stretching:
+    has_old_record = new_model.get("decay_changes") == (old_model.get("decay_changes") or {})
+    if has_new_end and has_old_record:
         new_model["decay_changes"] = None
         request.config.model.decay_changes = None
     changed = changes(scrubbed(saved), scrubbed(stored), request.defaults())
@@ -144,15 +154,16 @@ def implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def request_so_far(checkpoint: Checkpoint, changed: list[Change]) -> dict[str, Any]:
-    """Return the record of what the run's commands have asked for, with this one's changes.
+    """Return the checkpoint's record of the user's request, updated with this resume's changes.
 
-    It lists under "stated" the keys that any command has given, and under "changed" those that a
-    resume has changed. `--auto_resume` recognizes the run by it.
+    `--auto_resume` recognizes a run by this record. Its list "stated" has the settings that the
+    user has ever given, and its list "changed" has the settings that a resume has changed. Each
+    setting in `changed` is added to both lists.
     """
-    asked_for = dict(checkpoint.extras.get("request", {}))
+    record = dict(checkpoint.extras.get("request", {}))
     changed_keys = [change.key for change in changed]
-    for kind in ("stated", "changed"):
-        keys = sorted({*asked_for.get(kind, ()), *changed_keys})
+    for list_name in ("stated", "changed"):
+        keys = sorted({*record.get(list_name, ()), *changed_keys})
         if keys:
-            asked_for[kind] = keys
-    return asked_for
+            record[list_name] = keys
+    return record

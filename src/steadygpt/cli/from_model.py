@@ -34,9 +34,10 @@ def adopt_model(request: Request, device: torch.device | None) -> StoredModel | 
         config.model.init_from = _choose_base_model(request, device)
     init_from = config.get("model.init_from")
     if request.checkpoint:
-        # A plain resume has its model's settings already. But a fine-tune's config file may still
-        # state sizes that the base overrode, and a scoring command is not checked for changes.
-        if init_from or request.command != "fit":
+        # A plain resume has the checkpoint's settings already. Two cases must overwrite the config:
+        is_fine_tune = bool(init_from)  # its config file may state sizes that the base overrode
+        only_scores = request.command != "fit"  # nothing else checks its sizes against the model's
+        if is_fine_tune or only_scores:
             _adopt_checkpoint(request, request.checkpoint)
         return None
     if not init_from:
@@ -63,19 +64,20 @@ def _adopt_checkpoint(request: Request, checkpoint: Checkpoint) -> None:
         return
     tokenizer = request.saved_settings.get("data", {}).get("tokenizer")
     adopted = _settings_of(checkpoint, tokenizer or str(checkpoint.path))
-    # Saved by a user's own Trainer, it has no settings. Work out those of its adapters.
+    # A checkpoint from a user's own Trainer stores no settings. If it has adapters, like LoRA's,
+    # their add-on works out the adapters' settings from the checkpoint.
     if checkpoint.has_adapters and "settings" not in checkpoint.extras:
         for addon in seams.addons_with(AddsAdapters):
             for name, value in addon.settings_of(checkpoint).items():
                 adopted[f"model.{name}"] = value
-    # A resumed run has told of the replaced settings when it began.
+    # A resumed `fit` stays quiet, since its first launch has logged the replaced settings.
     _write_settings(request, checkpoint, adopted, announce=request.command != "fit")
 
 
 def _adopt_base(request: Request, base: StoredModel, name: str) -> None:
     """Take the shape and tokenizer of `model.init_from`, and its dropout unless one is stated."""
     adopted = _settings_of(base, tokenizer=name)
-    if base.family:
+    if base.family:  # a model like Gemma, whose dropout is in its own config.json
         _warn_of_gpt_settings(request, base.family, adopted)
         _write_settings(request, base, adopted, announce=True)
         return
@@ -121,22 +123,24 @@ def _settings_of(model: StoredModel, tokenizer: str) -> dict[str, Any]:
 def _write_settings(
     request: Request, model: StoredModel, adopted: dict[str, Any], announce: bool
 ) -> None:
-    """Put the `adopted` settings of a model into the config, by their dotted keys.
+    """Overwrite the config with `adopted`, the stored model's settings by their dotted keys.
 
-    With `announce`, tell the user which of the stated values they replace.
+    With `announce`, log each value of the user's that is overwritten. For a fine-tune, this also
+    sets `model.max_context_length` from the stored `model`.
     """
     config = request.config
     stated = request.stated
     replaced = []
     for key, value in adopted.items():
-        if not request.takes(key):
+        if not request.takes(key):  # a class of the user's may lack the setting
             continue
         if key in stated and config[key] != value:
             replaced.append(str(Change(key, config[key], value)))
         config[key] = value
     if announce and replaced:
         log.info("The model's own settings replace yours: %s.", "; ".join(replaced))
-    # The network keeps the base's positions, and gets more for a longer context if it can.
+    # A fine-tune keeps the stored model's context length. It grows to `data.context_length` only
+    # if the model's kind of positions allows that, as rotary ones do.
     if config.get("model.init_from") and request.takes("model.max_context_length"):
         context_length = config.get("data.context_length") or 0
         config.model.max_context_length = base_shape_of(model).positions_for(context_length)

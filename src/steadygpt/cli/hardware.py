@@ -42,7 +42,7 @@ def _may_use_bf16_on_cpu(request: Request) -> bool:
     launch = ranks.outside_launch()  # by torchrun or SLURM
     machines = launch.machines if launch else trainer.num_nodes
     if machines != 1:
-        return False  # the others may have other CPUs
+        return False  # the other machines' CPUs may differ from this one's
     if request.checkpoint:  # a run that began in fp32 goes on in it
         return request.checkpoint.extras.get("precision") == "bf16-mixed"
     return True
@@ -78,7 +78,7 @@ def devices_per_node(
 
 def _devices_here(device: torch.device | None, strategy: object) -> int:
     """Count the processes that `trainer.devices: auto` starts on this machine."""
-    if not device:  # it is not on this machine, so there is nothing to count
+    if not device:  # the chosen accelerator is not on this machine
         return 1
     if device.type == "cpu":  # one process uses all cores, unless a strategy asks for several
         return 1 if strategy == "auto" else CPU_PROCESSES

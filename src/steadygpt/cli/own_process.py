@@ -29,7 +29,8 @@ def run_in_own_process(arguments: list[str]) -> Any:
             _relay_output(child)
         if not outcome_file.exists():  # the child died before it could call `hand_over`
             # A signal during its imports makes it exit with 128 plus the signal's number.
-            if child.returncode - 128 in stop_signals():
+            signal_number = child.returncode - 128
+            if signal_number in stop_signals():
                 raise KeyboardInterrupt
             raise RunError(f"The job ended with status {child.returncode}. See its output.")
         result, error_message, status = pickle.loads(outcome_file.read_bytes())

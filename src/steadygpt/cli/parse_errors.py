@@ -67,7 +67,7 @@ def _first_unknown_flag(arguments: list[str], keys: list[str]) -> str | None:
     """Return the first flag, without its dashes, that is neither a key nor a group of keys."""
     groups = {key.partition(".")[0] for key in keys}
     known = {*keys, *groups, "help", "print_config"}
-    # What lies below a setting is an argument of the class that it names.
+    # A flag below a setting, like `--model.optimizer.momentum`, is an argument of a class.
     class_prefixes = tuple(f"{key}." for key in keys)
     flags = [word[2:].partition("=")[0] for word in arguments if word.startswith("--")]
     for flag in flags:
@@ -96,11 +96,14 @@ def _gist_of_union_complaint(lines: list[str]) -> list[str]:
     for line in lines:
         if not line.startswith("- "):
             continue
-        reason = line.removeprefix("- ").rpartition("class: ")[2]
-        if "NoneType" not in reason:  # that the value is not null helps nobody
-            reasons.append(reason.partition(". Got value")[0].rstrip(".") + ".")
-    values = [line for line in lines if line.startswith("Given value:") and "(" not in line]
-    return [lines[0], *reasons, *values[-1:]]
+        reason = line.removeprefix("- ").rpartition("class: ")[2]  # what follows any "class: "
+        if "NoneType" in reason:  # "the value is not null" would help nobody
+            continue
+        reason_without_value = reason.partition(". Got value")[0]
+        reasons.append(reason_without_value.rstrip(".") + ".")
+    heading = lines[0]
+    value_lines = [line for line in lines if line.startswith("Given value:") and "(" not in line]
+    return [heading, *reasons, *value_lines[-1:]]
 
 
 def _hint_on_quotes(error: ArgumentError, arguments: list[str]) -> str:
@@ -110,8 +113,10 @@ def _hint_on_quotes(error: ArgumentError, arguments: list[str]) -> str:
     """
     # The first letter of "unrecognized" is left out, since it may be a capital or not.
     stray_words = str(error).partition("nrecognized arguments: ")[2].split()
-    for flag, value in _FLAG_WITH_SEVERAL_WORDS.findall("\0".join(arguments)):
-        words = value.strip("\0").split("\0")
+    # Look for a flag with several words after it, like `--sample.prompt Once upon`. The arguments
+    # are joined by \0 for the regex, since no argument can contain that character.
+    for flag, joined_words in _FLAG_WITH_SEVERAL_WORDS.findall("\0".join(arguments)):
+        words = joined_words.strip("\0").split("\0")
         if words[-1] in stray_words:
             whole_value = quoted(scrubbed(" ".join(words)))
             return f"\nA value with spaces needs quotes: {flag} {whole_value}"

@@ -49,7 +49,10 @@ def classes_in(arguments: list[Argument], command: str) -> dict[str, Any]:
 
 
 def _check_classes_of_model(arguments: list[Argument]) -> None:
-    """Import each class that a `model.*` setting names. The parser would not say why one fails."""
+    """Refuse a network, optimizer or schedule class that cannot be imported.
+
+    The parser would refuse it too, but without the reason. A network must also be an `nn.Module`.
+    """
     for key in ("model.network", "model.optimizer", "model.schedule"):
         name = stated_class(arguments, key)
         if not name:
@@ -121,8 +124,13 @@ def settings_parser(
 def _add_model_and_data(
     parser: ArgumentParser, classes: dict[str, Any], has_gpt_class: bool
 ) -> None:
-    """Add the arguments of the module's class and of the data's."""
-    skipped: dict[str, Any] = {"model": {*SIZES, "family"}}  # from the data, or a checkpoint
+    """Add a `--model.*` or `--data.*` flag for each argument of the two classes' constructors.
+
+    `classes` has the module's class under "model", and the data module's under "data".
+    `has_gpt_class` says that `model.network` names a subclass of `GPT`.
+    """
+    # These arguments get no flag: the data gives the sizes, and a stored model gives the family.
+    skipped: dict[str, Any] = {"model": {*SIZES, "family"}}
     if has_gpt_class:
         skipped["model"].add("network")  # it is added below, with a type that fits a `GPT`
     for group, kind in classes.items():

@@ -52,7 +52,8 @@ def short_errors(parser: ArgumentParser, arguments: list[str], place: str = "") 
 def note_repeats(arguments: list[str], flags: Iterable[str]) -> None:
     """Warn if one of these flags is given several values, since only the last one counts.
 
-    It is for flags that name a source, where a second one looks as if it were added to the first.
+    A user who writes `--data.path a --data.path b` expects both texts to be read. So the warning
+    shows how to write them as one list.
     """
     words = []
     for argument in arguments:  # `--flag=value` becomes two words

@@ -122,7 +122,8 @@ class Request:
     def settings(self) -> dict[str, Any]:
         """Return the settings as `config.yaml` has them."""
         settings = self._as_plain_values(self.config)
-        # This `lr` is only the optimizer class's default. Saved, it would count as stated.
+        # Drop an `lr` that the parser has filled in from the optimizer class's default. If it were
+        # saved, a resume would take it for the user's choice, and use it over `model.peak_lr`.
         if leaves_lr_to_us(self.arguments, self.config):
             del settings["model"]["optimizer"]["init_args"]["lr"]
         return settings
@@ -149,7 +150,7 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
     gpt_class = gpt_class_in(arguments)
     asks_for_help = "-h" in typed or "--help" in typed
     parser = settings_parser(command, description, classes, bool(gpt_class), asks_for_help)
-    words = inline_configs(arguments, parser, STOCK_KEYS)
+    words = inline_configs(arguments, parser, STOCK_KEYS)  # each config as `--config=<YAML text>`
     if asks_for_help:
         from steadygpt.cli.settings_help import short_help
 
@@ -160,10 +161,12 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
     # The first parse only finds the checkpoint, so it must not print the config yet.
     quiet_words = [word for word in words if not word.startswith("--print_config")]
     prints_config = quiet_words != words
-    with short_errors(parser, words), _printing_no_secrets() if prints_config else nullcontext():
+    hiding_secrets = _printing_no_secrets() if prints_config else nullcontext()
+    with short_errors(parser, words), hiding_secrets:
         request.config = parser.parse_args(quiet_words)
         _find_checkpoint(request)
-        # An add-on's module may have settings of its own, and so needs another parser.
+        # If the checkpoint was trained with an add-on's module class, start over with that class,
+        # since the parser must know the class's own settings.
         saved_module = request.saved_settings.get("model", {}).get("class_path")
         if saved_module in MODULES_OF_ADDONS and not request.config.model.class_path:
             return read_request(command, [f"--model={saved_module}", *typed], description)
@@ -217,11 +220,12 @@ def _check_request(request: Request) -> None:
 
 
 def stated_models(request: Request) -> dict[str, str]:
-    """Return the names of the models that the user gives as `model.init_from` or as tokenizer.
+    """Return the stored models that the user has named, like {"model.init_from": "best"}.
 
-    The keys are the two settings' own. A keyword like `auto` or `bpe` names no model.
+    Two settings can name a model: `model.init_from` and `data.tokenizer`. A setting is left out if
+    its value is a keyword, like `auto` or `bpe`.
     """
-    keywords = ("auto", "bytes", *LEARNED)  # these name no model
+    keywords = ("auto", "bytes", *LEARNED)
     models: dict[str, str] = {}
     for key in ("model.init_from", "data.tokenizer"):
         if key in request.stated and request.takes(key):
@@ -248,7 +252,8 @@ def expand_model_names(request: Request) -> None:
             continue
         path = model_path(name, request.root)
         request.config[key] = path
-        if name in OF_THE_NEWEST and path != name and request.config.auto_resume:
+        means_newest_run = name in OF_THE_NEWEST and path != name  # `last` or `best`
+        if means_newest_run and request.config.auto_resume:
             raise UserError(
                 f"{key} is {name}, which will mean this run itself when --auto_resume repeats the "
                 f"command. Set it to {display.quoted(path)}."
@@ -263,7 +268,7 @@ def seed_of(request: Request) -> int:
     """
     seed = request.config.seed_everything
     if isinstance(seed, bool):
-        # A process that `fit` has started takes its parent's.
+        # All processes of a job need the same seed, so a child process takes its parent's.
         drawn_seed = run_seed() if ranks.parent() else secrets.randbits(31)
         return request.saved_settings.get("seed_everything", drawn_seed)
     if not 0 <= seed < 2**32:

@@ -87,7 +87,7 @@ def settle(request: Request) -> Start:
         checkpoint=request.checkpoint,
         changes=changed,
         is_branch=request.is_branch,
-        request=_asked_for(request, stored, changed, base),
+        request=_request_record(request, stored, changed, base),
         choices=choices,
         max_seconds=max_seconds(config.trainer.max_time),
         conventions=conventions,
@@ -123,15 +123,15 @@ def _conventions_of(base: "StoredModel | None") -> Conventions:
 
 
 def _scores_other_text(request: Request) -> bool:
-    """Tell whether a model is scored on a stated text, with no context stated for that text.
+    """Tell whether the user scores a model on a text of their choice, with no context length given.
 
-    That text's chats may be longer than those that the run trained on, so the data may then use the
-    network's whole context.
+    The data module may then use the network's whole context, and not just the length that the run
+    trained with, since the new text may have longer chats.
     """
     stated = request.stated
-    has_context = "data.context_length" in stated and request.config.get("data.context_length")
-    has_text = any(key in stated for key in TEXT_KEYS)
-    return request.command in SCORING and has_text and not has_context
+    states_context = "data.context_length" in stated and request.config.get("data.context_length")
+    states_text = any(key in stated for key in TEXT_KEYS)
+    return request.command in SCORING and states_text and not states_context
 
 
 def _default_to_trained_context(request: Request) -> None:
@@ -159,7 +159,11 @@ def _check_stored_settings(request: Request, stored: dict[str, Any]) -> list[Cha
 
 
 def _apply_implied_settings(request: Request) -> None:
-    """Put into the config what this launch runs with, and the run does not store."""
+    """Override some settings in the config for this launch only.
+
+    `settle` calls this after it has copied the settings that the run stores, so these overrides
+    never reach `config.yaml`.
+    """
     config = request.config
     # An optimizer class with no stated `lr` gets `model.peak_lr`, and not its own default.
     if setting_checks.leaves_lr_to_us(request.arguments, config):
@@ -170,6 +174,7 @@ def _apply_implied_settings(request: Request) -> None:
     if request.checkpoint:
         from steadygpt.cli.from_checkpoint import implied_settings
 
+        # Take the weights and the tokenizer from the checkpoint, and not from their first source.
         implied |= implied_settings(request.checkpoint)
     for key, value in implied.items():
         if request.takes(key):  # a class of the user's may lack the setting
@@ -193,29 +198,30 @@ def _saves_checkpoints(request: Request) -> bool:
     return request.command not in SCORING and not is_off
 
 
-def _asked_for(
+def _request_record(
     request: Request, stored: dict[str, Any], changed: list[Change], base: "StoredModel | None"
 ) -> dict[str, Any]:
-    """Return what the run has been asked for over its life, by which `--auto_resume` knows it.
+    """Build the record of the user's request, which each checkpoint stores.
 
-    It has the keys that were stated, criteria like `--budget`, any `--name`, and what the add-ons
-    note about the base. Each checkpoint stores it.
+    `--auto_resume` recognizes the run by this record. It has the keys of the stated settings,
+    options like `--budget`, any `--name`, and the add-ons' notes on the base model. A resume
+    updates the checkpoint's record, while a new run or a branch starts a new record.
     """
-    asked_for: dict[str, Any]
+    record: dict[str, Any]
     if request.checkpoint and not request.is_branch:
         from steadygpt.cli.from_checkpoint import request_so_far
 
-        asked_for = request_so_far(request.checkpoint, changed)
+        record = request_so_far(request.checkpoint, changed)
     else:
         stated_settings = request.stated & flatten(stored).keys()
-        asked_for = {"stated": sorted(stated_settings), **request.criteria}
+        record = {"stated": sorted(stated_settings), **request.criteria}
     if request.config.get("name"):
-        asked_for["name"] = request.config.name
+        record["name"] = request.config.name
     if base:
         from steadygpt.cli.from_model import notes_on
 
-        asked_for |= notes_on(base)
-    return asked_for
+        record |= notes_on(base)
+    return record
 
 
 def instantiate(request: Request, start: Start) -> Settings:

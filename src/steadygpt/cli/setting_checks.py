@@ -19,14 +19,15 @@ log = logging.getLogger(__name__)
 
 
 def leaves_lr_to_us(arguments: list[Argument], config: Namespace) -> bool:
-    """Tell whether `model.optimizer` is a class whose `lr` the parser has merely filled in.
+    """Tell whether the user has named an optimizer class, but has given it no `lr`.
 
-    Such an optimizer gets `model.peak_lr`, and not its class's default.
+    The parser then fills in the class's default `lr`, and `model.peak_lr` must replace that.
     """
     key = "model.optimizer.init_args.lr"
     is_stated = stated_value(arguments, key, "model.optimizer.lr") is not None
     if is_stated or key not in config or "model.peak_lr" not in config:
         return False
+    # An `lr` other than the class's default was chosen too, as by the run that is being resumed.
     optimizer_class = import_class(config.model.optimizer.class_path)
     lr_parameter = inspect.signature(optimizer_class).parameters.get("lr")
     return lr_parameter is None or config[key] == lr_parameter.default
@@ -35,7 +36,9 @@ def leaves_lr_to_us(arguments: list[Argument], config: Namespace) -> bool:
 def refuse_mistakes(
     config: Namespace, gpt_class: type | None, is_new_fit: bool, has_checkpoint: bool
 ) -> None:
-    """Make now the checks that building the module would make once the text has been read.
+    """Refuse bad `model.*` settings and a bad gradient clip now, before the slow reading of text.
+
+    Building the module checks its settings too, but that happens only after the text is read.
 
     `gpt_class` is the subclass of `GPT` that `model.network` names, if any. `is_new_fit` says that
     a run is being started, and not resumed or scored.
@@ -47,8 +50,9 @@ def refuse_mistakes(
     model = vars(config.model) | {"vocab_size": 1, "context_length": 1}
     names = [field.name for field in fields(ModelSettings)]
     is_our_module = config.model.class_path in (None, *MODULES_OF_ADDONS)
-    if not is_our_module or not model.keys() >= set(names):
-        return  # it may read its settings another way, so it checks them when it is built
+    has_all_settings = all(name in model for name in names)
+    if not (is_our_module and has_all_settings):
+        return  # such a module may use its settings in another way, so it must check them itself
 
     values = {name: model[name] for name in names}
     for name in ("optimizer", "schedule"):
@@ -68,7 +72,7 @@ def warn_of_unused_settings(config: Namespace, gpt_class: type | None, defaults:
     """Name each changed setting that another one leaves without effect, with the reason."""
     # A setting that a user's class does not take is missing here, and so is never the reason.
     settings = flatten(config.as_dict())
-    # This is no setting, but the case `OWN_NETWORK` of `settings.py` reads it like one.
+    # Add a pseudo-setting for the rules to read: does the user's network replace the GPT?
     settings["replaces_gpt"] = config.get("model.network") and not gpt_class
     keys_by_reason: dict[str, list[str]] = {}
     for key, rule in RULES.items():

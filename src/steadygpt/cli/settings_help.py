@@ -59,7 +59,9 @@ def short_help(parser: argparse.ArgumentParser) -> str:
     for title, keys in _sections(list(actions)).items():
         lines += ["", f"{title}:"]
         lines += [_entry(actions[key]) for key in keys]
-    left_out = ", ".join(["types", *(f"{prefix}*" for prefix in _IN_LONG_HELP_ONLY)])
+    # The last line says what only `--help all` shows: the settings' types, and some whole groups.
+    hidden_groups = [f"{prefix}*" for prefix in _IN_LONG_HELP_ONLY]
+    left_out = ", ".join(["types", *hidden_groups])
     rest = f"For {left_out} and the rest of Lightning's trainer.*, run: {parser.prog} --help all"
     return "\n".join([*lines, "", rest])
 
@@ -78,7 +80,7 @@ def _sections(keys: list[str]) -> dict[str, list[str]]:
 
 def _is_shown(action: argparse.Action) -> bool:
     """Tell whether the short help lists this argument."""
-    if action.dest in _RESTATED:
+    if action.dest in _RESTATED:  # it has a help text of ours, as a few `trainer.*` settings do
         return True
     # Besides `--help`, a setting that takes a class has one, like `--model.optimizer.help`.
     is_help = action.dest == "help" or action.dest.endswith(".help")

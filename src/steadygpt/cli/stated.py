@@ -28,7 +28,8 @@ def stated_keys(arguments: list[Argument]) -> set[str]:
     keys = set()
     for stated_key, _ in _entries_of_arguments(arguments):
         key = re.split("[=+]", stated_key.lstrip("-"))[0]  # `key+` appends to a list
-        keys.add(".".join(key.split(".")[:2]))
+        group_and_name = key.split(".")[:2]
+        keys.add(".".join(group_and_name))
     return keys
 
 
@@ -52,7 +53,8 @@ def _is_config_of_a_run(argument: Argument) -> bool:
 
 def _entries_of_arguments(arguments: list[Argument]) -> Iterator[tuple[str, object]]:
     """Yield each dotted key that a flag or a config states, with its value, in their order."""
-    for argument, next_argument in zip(arguments, [*arguments[1:], ""], strict=False):
+    next_arguments = [*arguments[1:], ""]  # in `--key value`, the value is the next argument
+    for argument, next_argument in zip(arguments, next_arguments, strict=False):
         if isinstance(argument, ConfigFile):
             yield from _entries_of_mapping(argument.mapping)
         elif argument.startswith("--"):

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def key(*parts: Any) -> str:
-    """Return a name for whatever depends on exactly these JSON values."""
+    """Hash JSON values into a cache key of 32 hex digits. Equal values give the same key."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -53,7 +53,8 @@ def building(name: str) -> Iterator[Path]:
     scratch = entry("scratch", name)
     with ExitStack() as cleanup:
         try:
-            cleanup.callback(_wait_for_lock(name).release)
+            lock = _wait_for_lock(name)
+            cleanup.callback(lock.release)
             _make_empty_folder(scratch)
         except OSError as error:
             raise _unwritable(error) from None
@@ -90,7 +91,7 @@ def _make_empty_folder(folder: Path) -> None:
 
 
 def _unwritable(error: OSError) -> UserError:
-    """Return the refusal of a cache folder in which `error` was met."""
+    """Turn an `OSError` from writing to the cache into a `UserError` that says what to do."""
     remedy = "Free some room, or set" if error.errno in _DISK_FULL else "Set"
     return UserError(
         f"The cache folder {cache_root()} cannot be written ({error.strerror}). "

@@ -52,10 +52,10 @@ class CacheEntry:
         return cache.entry("tokenizers", f"{name}.json")
 
     def examples_marker(self) -> Path:
-        """Return the empty file whose presence says that this text has examples.
+        """Return the path of an empty file that exists only if this text has examples, like chats.
 
-        Examples change the tokenizer, and the tokenizer names the tokens' folder. The marker lets
-        `open` find that folder without reading the text.
+        A text with examples is encoded with an adapted tokenizer, whose hash is part of the name of
+        the tokens' folder. This file tells `open` to adapt the tokenizer, without reading the text.
         """
         return cache.entry("tokenizers", f"{self.key}.{EXAMPLE_FORMAT}")
 

@@ -15,16 +15,18 @@ def cached_corpus(tokens_sha256: str, tokenizer: Tokenizer) -> Corpus | None:
     Only the cache is searched, since a checkpoint is not trusted to name files or URLs to read.
     """
     for manifest in cache_section("tokens").glob(f"*/{MANIFEST}"):
-        with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged entry is skipped
-            # The tokenizers are not compared: an export or a chat template rewrites one, but
-            # keeps its ids.
+        # Reading a damaged manifest, or opening a missing file of tokens, raises. Skip that entry.
+        with suppress(OSError, ValueError, KeyError, TypeError):
             entry = json.loads(manifest.read_bytes())
+            # Compare the tokens' hash, and not the tokenizer's. An export or a chat template
+            # rewrites the tokenizer's file, while its token ids stay the same.
             has_these_tokens = entry["card"]["tokens_sha256"] == tokens_sha256
             if not (has_these_tokens and entry["dtype"] == tokenizer.dtype.str):
                 continue
             corpus = Corpus.open(manifest.parent, tokenizer)
-            if corpus and not corpus.in_place:  # tokens in place lie in the user's own files
-                corpus.hold_open({})
+            # `in_place` lists the user's own files of tokens, which are outside the cache.
+            if corpus and not corpus.in_place:
+                corpus.hold_open(token_sources={})
                 return corpus
     return None
 

@@ -72,23 +72,33 @@ class Corpus:
                 self.masks[part] = self._open_masks(part)
 
     def _open_tokens(self, part: Part, token_sources: Mapping[int, "TokenSource"]) -> TokenChain:
-        """Chain a part's sources in their order, from the cache or from the user's token files."""
-        file = TokenFile(self.file(part), self.tokenizer.dtype, self.hashes[part])
-        if not token_sources:  # so the cache's file is the whole part
-            count = sum(source.parts[part].tokens for source in self.card.sources)
-            return TokenChain([Segment(file, 0, count)])
+        """Open a part's tokens as one sequence, with the sources in their order.
+
+        The sources that were text lie back to back in one file of the cache. `token_sources` are
+        the other sources, by their numbers: the user's own files of tokens, which stay in place.
+        """
+        cache_file = TokenFile(self.file(part), self.tokenizer.dtype, self.hashes[part])
+        if not token_sources:
+            token_count = sum(source.parts[part].tokens for source in self.card.sources)
+            return TokenChain([Segment(cache_file, 0, token_count)])
         segments = []
-        start = 0  # where the next source of text begins in the file
+        start_in_cache_file = 0
         for number, source in enumerate(self.card.sources):
             if number in token_sources:
-                segments += token_sources[number].segments(part, self.in_place[str(number)])
+                file_hashes = self.in_place[str(number)]
+                segments += token_sources[number].segments(part, file_hashes)
             else:
-                segments.append(Segment(file, start, source.parts[part].tokens))
-                start += source.parts[part].tokens
+                token_count = source.parts[part].tokens
+                segments.append(Segment(cache_file, start_in_cache_file, token_count))
+                start_in_cache_file += token_count
         return TokenChain(segments)
 
     def _open_masks(self, part: Part) -> dict[int, TokenChain]:
-        """Return a part's mask for each source with examples, by the source's number."""
+        """Open a part's masks, which have a byte for each token that says whether it is scored.
+
+        Only a source with examples has a mask, and those masks lie back to back in one file. The
+        result has each mask under its source's number.
+        """
         name = f"{part}_mask"
         file = TokenFile(self.file(name), np.dtype(np.uint8), self.hashes[name])
         masks = {}
@@ -115,22 +125,24 @@ class Corpus:
         return self._windows.get((part, length))
 
     def are_scored(self, part: Part, starts: Tokens, length: int) -> NDArray[np.bool_]:
-        """Tell for each passage of `length` tokens from `starts` whether the model learns it.
+        """Tell for each passage whether all of its tokens count in the loss.
 
-        All plain text is learned. Of an example only the answers are, and not the prompts.
+        Passage i is the `length` tokens from position `starts[i]` of the part. All plain text
+        counts. In an example, like a chat, the answers count and the prompts do not.
         """
         scored = np.ones(len(starts), bool)
-        source_start = 0  # where the source begins in the part
+        source_start_in_part = 0
         for number, source in enumerate(self.card.sources):
             mask = self.masks.get(part, {}).get(number)
-            if mask:
+            if mask:  # only a source with examples has a mask
                 from steadygpt.data.masks import are_learned
 
-                source_end = source_start + len(mask)
-                inside = np.flatnonzero((source_start <= starts) & (starts < source_end))
-                starts_in_source = starts[inside].astype(np.int64) - source_start
-                scored[inside] = are_learned(mask, starts_in_source, length)
-            source_start += source.parts[part].tokens
+                source_end_in_part = source_start_in_part + len(mask)
+                is_in_source = (source_start_in_part <= starts) & (starts < source_end_in_part)
+                passage_indices = np.flatnonzero(is_in_source)
+                starts_in_source = starts[passage_indices].astype(np.int64) - source_start_in_part
+                scored[passage_indices] = are_learned(mask, starts_in_source, length)
+            source_start_in_part += source.parts[part].tokens
         return scored
 
     def add_up(self) -> None:
@@ -165,16 +177,22 @@ class Corpus:
         return self.held[part].read([start], count)[0]
 
     def bytes_in(self, part: Part, tokens: Tokens) -> float:
-        """Return the bytes of text that some of this part's tokens stand for, for bits per byte."""
+        """Estimate how many bytes of text `tokens` stand for: the divisor of bits per byte.
+
+        `tokens` are taken from `part`. Their sizes are summed, and then scaled so that the whole
+        part would come out at its true size, since a decoder may add or drop spaces.
+        """
         if part not in self._byte_scales:
             self._byte_scales[part] = self._measure_byte_scale(part)
-        return int(self.tokenizer.token_bytes[tokens].sum()) * self._byte_scales[part]
+        summed_token_bytes = int(self.tokenizer.token_bytes[tokens].sum())
+        return summed_token_bytes * self._byte_scales[part]
 
     def _measure_byte_scale(self, part: Part) -> float:
-        """Return the bytes of a part's text, divided by the summed sizes of its tokens.
+        """Return the factor that corrects summed token sizes to bytes of text, for bits per byte.
 
-        The two differ where a decoder adds or drops spaces. Both leave out the part's first
-        token, which is never predicted.
+        The factor is the bytes of the part's text over the summed sizes of all its tokens. It is
+        not 1 if the decoder adds or drops spaces. Both counts leave out the part's first token,
+        since that token is never predicted.
         """
         amount = self.card.parts[part]
         if amount.has_examples:  # their bytes were counted from their tokens
@@ -184,13 +202,15 @@ class Corpus:
             block = self.tokens(part, start, _BLOCK_TOKENS)
             summed_bytes += int(self.tokenizer.token_bytes[block].sum())
         first_token_bytes = len(self.tokenizer.decode(self.tokens(part, count=1)).encode())
-        text_bytes = max(1, amount.bytes - amount.lost_bytes - first_token_bytes)
+        encoded_bytes = amount.bytes - amount.lost_bytes  # less what the tokenizer cannot spell
+        text_bytes = max(1, encoded_bytes - first_token_bytes)
         return text_bytes / summed_bytes if summed_bytes else 1.0
 
     def start_token(self) -> int:
-        """Choose the token to generate from when there is no prompt: one that was trained on.
+        """Choose the token that generation starts from when there is no prompt.
 
-        A model that is trained further keeps the start token that it came with.
+        It must be a token that the model has seen in training. In order of preference: the start
+        token of a fine-tune's base model, end-of-text, a line end, or the text's first token.
         """
         inherited = self.tokenizer.conventions.start_token
         if inherited is not None:
@@ -199,7 +219,7 @@ class Corpus:
             return self.tokenizer.end_of_text
         # One document has no end-of-text token in it, so a line end is the next best.
         opening = self.tokens("train", count=_OPENING_TOKENS).tolist()
-        for token in dict.fromkeys(opening):
+        for token in dict.fromkeys(opening):  # each distinct token, in order
             if self.tokenizer.decode([token]).endswith("\n"):
                 return int(token)
         return int(opening[0])
@@ -233,7 +253,7 @@ class Corpus:
             corpus.hashes = {name: files[name]["sha256"] for name in files}
             is_whole = all(_is_whole(corpus.file(name), files[name]) for name in files)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            return None
+            return None  # a file is missing, or the manifest is not JSON of the expected form
         return corpus if is_whole else None
 
 

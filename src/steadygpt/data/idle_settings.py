@@ -28,7 +28,7 @@ def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data."
     if EXAMPLE_FORMAT not in kinds:
         notices += [no_examples_for(prefix + name) for name in _settings_for_examples(settings)]
 
-    # The class's own attributes are the defaults.
+    # Cleaning and splitting do nothing to files of tokens. `TextSettings.<name>` is the default.
     changed = [name for name in _FOR_TEXT if getattr(settings, name) != getattr(TextSettings, name)]
     if changed and "tokens" in kinds:
         effect = "No effect on the tokens" if len(kinds) > 1 else "No effect"
@@ -42,7 +42,7 @@ def _settings_for_examples(settings: TextSettings) -> list[str]:
     names = []
     for addon in seams.addons_with(BringsExamples):
         names += addon.settings_for_examples(settings)
-    # Plain records heed `ignore_fields` too, but only for the column `split`.
+    # `ignore_fields: [split]` works on plain records too. Any other field matters only to examples.
     if any(name.lower() != SPLIT_COLUMN for name in settings.ignore_fields or ()):
         names.append("ignore_fields")
     return sorted(names)

@@ -35,33 +35,49 @@ class Bounds(NamedTuple):
 
 
 def bounds_in(mask: TokenChain) -> Bounds:
-    """Find a mask's bounds, reading it in blocks."""
-    starts = []
+    """Find where each sequence in a mask begins, and where each run of scored tokens lies.
+
+    All positions count from the mask's start. The mask may be large, so it is read in blocks.
+    """
+    sequence_starts = []
     kinds = []
-    edges = []  # where a scored run begins or ends, in turn
-    was_scored = np.zeros(1, bool)  # the last token of the block before
-    for offset in range(0, len(mask), _BLOCK_TOKENS):
-        block = mask.read([offset], _BLOCK_TOKENS)[0]
-        firsts = np.flatnonzero(block >= FIRST_OF_EXAMPLE)
-        starts.append(offset + firsts)
-        kinds.append(block[firsts])
-        edges.append(offset + np.flatnonzero(np.diff(block == SCORED, prepend=was_scored)))
-        was_scored = block[-1:] == SCORED
-    if was_scored[0]:  # the last run ends with the mask
+    edges = []  # the positions at which "is scored" flips: a run's start, its end, the next start
+    previous_is_scored = np.zeros(1, bool)  # of the token just before the block
+    for block_start in range(0, len(mask), _BLOCK_TOKENS):
+        block = mask.read([block_start], _BLOCK_TOKENS)[0]
+        starts_in_block = np.flatnonzero(block >= FIRST_OF_EXAMPLE)  # any `FIRST_OF_*` value
+        sequence_starts.append(block_start + starts_in_block)
+        kinds.append(block[starts_in_block])
+
+        differs_from_previous = np.diff(block == SCORED, prepend=previous_is_scored)
+        edges.append(block_start + np.flatnonzero(differs_from_previous))
+        previous_is_scored = block[-1:] == SCORED
+    if previous_is_scored[0]:  # the last run ends with the mask
         edges.append(np.array([len(mask)]))
     all_edges = np.concatenate(edges)
-    return Bounds(np.concatenate(starts), np.concatenate(kinds), all_edges[::2], all_edges[1::2])
+    return Bounds(
+        starts=np.concatenate(sequence_starts),
+        kinds=np.concatenate(kinds),
+        scored_starts=all_edges[::2],
+        scored_ends=all_edges[1::2],
+    )
 
 
 def are_learned(mask: TokenChain, starts: Indices, length: int) -> NDArray[np.bool_]:
     """Tell for each passage of `length` tokens from `starts` whether the model learns all of it.
 
-    It does if the passage lies within one run of scored tokens, and not on a second side.
+    A passage is learned if it lies within one run of scored tokens, unless it is in the rejected
+    answer of a preference pair. `starts` are positions in the mask.
     """
     bounds = bounds_in(mask)
-    # A passage before the first scored run gets the index -1, and so the end 0.
-    scored_run = np.searchsorted(bounds.scored_starts, starts, "right") - 1
-    scored_until = np.append(bounds.scored_ends, 0)[scored_run]
-    sequence = np.searchsorted(bounds.starts, starts, "right") - 1
-    is_second_side = bounds.kinds[sequence] == FIRST_OF_SECOND_SIDE
-    return (starts + length <= scored_until) & ~is_second_side
+
+    # Find the last scored run that begins at or before each passage. If there is none, the index
+    # is -1, which picks the appended end of 0, so that the passage fails the test.
+    run_indices = np.searchsorted(bounds.scored_starts, starts, "right") - 1
+    run_ends = np.append(bounds.scored_ends, 0)[run_indices]
+    is_within_run = starts + length <= run_ends
+
+    # Likewise, find the sequence that each passage begins in.
+    sequence_indices = np.searchsorted(bounds.starts, starts, "right") - 1
+    is_rejected_answer = bounds.kinds[sequence_indices] == FIRST_OF_SECOND_SIDE
+    return is_within_run & ~is_rejected_answer

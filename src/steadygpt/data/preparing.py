@@ -71,12 +71,12 @@ def prepare_corpus(
     if isinstance(tokenizer, str) and tokenizer not in vocabularies.LEARNED:
         tokenizer = vocabularies.named_tokenizer(tokenizer)
     try:
-        uses = zip(settings.all_paths, settings.part_of_each_source, strict=True)
-        sources = [reader.find(name, settings, also_from, part) for name, part in uses]
+        paths_and_parts = zip(settings.all_paths, settings.part_of_each_source, strict=True)
+        sources = [reader.find(name, settings, also_from, part) for name, part in paths_and_parts]
         divisions = reader.divide(sources, settings)
         token_sources = _token_sources(divisions, settings, tokenizer)
         entry = CacheEntry(divisions, settings, reader, tokenizer, bpe_vocab_size, conventions)
-    except PermissionError as error:
+    except PermissionError as error:  # from listing, opening or hashing the sources' files
         raise UserError(f"{error.filename} may not be read. Change its permissions.") from None
 
     corpus = entry.open()
@@ -94,9 +94,11 @@ def prepare_corpus(
 
 
 def _add_uncached_notes(card: DataCard, sources: list[Source], settings: TextSettings) -> None:
-    """Put into a card what the cache cannot know: today's names, and what had no effect.
+    """Update a data card from the cache with the facts of this command.
 
-    The same text may have been cached under another name, or beside other left-out files.
+    The cache finds a text by its contents alone. So the cached card may have been written when the
+    source had another name, or when other files were skipped. This sets the current names and
+    skipped files, and adds notices of the settings that had no effect.
     """
     for source_card, source in zip(card.sources, sources, strict=True):
         cached_name = source_card.name
@@ -145,8 +147,8 @@ def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Co
         for number, division in enumerate(entry.divisions)
         if not division.token_files
     }
-    # A range is (start, end), and that of training starts at 0.
-    trains_on_tokens = any(source.ranges["train"][1] for source in token_sources.values())
+    train_ranges = [source.ranges["train"] for source in token_sources.values()]
+    trains_on_tokens = any(end != start for start, end in train_ranges)
     splits = reader.split(texts, settings, scratch, trains_on_tokens)
 
     # Encode them, and count what they give.
@@ -201,9 +203,13 @@ def _empty_corpus(
 
 
 def _tokenizer_for(entry: CacheEntry, splits: Splits) -> Tokenizer:
-    """Return the tokenizer to encode with, and cache what `entry.open` needs to find it again."""
+    """Return the tokenizer to encode with: learned if need be, and adapted to any examples.
+
+    This also writes to the cache the learned tokenizer, and a marker file if the text has examples.
+    From those, a later `entry.open` rebuilds the same tokenizer without reading the text.
+    """
     tokenizer = entry.tokenizer
-    if isinstance(tokenizer, str):
+    if isinstance(tokenizer, str):  # `char` or `bpe`
         tokenizer = _learn(tokenizer, splits, entry.bpe_vocab_size, entry.settings.split_seed)
         write_text(entry.learned_file(), tokenizer.definition)
     tokenizer = tokenizer.with_conventions(entry.conventions)
@@ -219,15 +225,15 @@ def _learn(kind: str, splits: Splits, vocab_size: int, seed: int) -> Tokenizer:
         all_texts = chain.from_iterable(_texts_of(splits, part) for part in PARTS)
         return vocabularies.character_tokenizer(all_texts)
     # `bpe` learns from the training text alone.
-    training = [by_part["train"] for by_part in splits.values()]
-    total_bytes = math.ceil(sum(split.spool.bytes * split.train_share for split in training))
-    return vocabularies.learn_bpe(_texts_of(splits, "train"), total_bytes, vocab_size, seed)
+    train_splits = [by_part["train"] for by_part in splits.values()]
+    train_bytes = math.ceil(sum(split.spool.bytes * split.train_share for split in train_splits))
+    return vocabularies.learn_bpe(_texts_of(splits, "train"), train_bytes, vocab_size, seed)
 
 
 def _texts_of(splits: Splits, part: Part) -> Iterator[str]:
     """Yield a part's text in pieces, source after source, for a tokenizer to learn from.
 
-    An example gives its words, and not the form in which it is stored.
+    Of an example, like a chat, only the plain text is yielded, and not its stored structure.
     """
     for by_part in splits.values():
         split = by_part[part]
@@ -235,7 +241,7 @@ def _texts_of(splits: Splits, part: Part) -> Iterator[str]:
             for document in whole_documents(split.read(part)):
                 yield document if isinstance(document, str) else document.text
         else:
-            yield from filter(None, split.read(part))
+            yield from filter(None, split.read(part))  # without the marks between documents
 
 
 def _source_card(division: Division, by_part: dict[Part, SplitSource]) -> SourceCard:
@@ -302,13 +308,16 @@ def _encode_part(
         if corpus.card.has_examples:
             write_mask = stack.enter_context(_writing(corpus, f"{part}_mask"))
 
-        prefix = tokenizer.opening  # what is written ahead of a source of plain text
+        # A source of plain text begins with the tokenizer's opening tokens, like Llama's BOS. After
+        # an earlier source, an end-of-text token comes first, to end that source's last document.
+        prefix = tokenizer.opening
         for number, by_part in splits.items():
             source_card = corpus.card.sources[number]
-            amount = source_card.parts[part]
+            amount = source_card.parts[part]  # the card's counts, which are filled in here
             pieces = by_part[part].read(part)
             if source_card.has_examples:
-                stored_bytes = amount.bytes  # encoding replaces them with the scored bytes
+                # Keep the size for the progress bar: `encode` overwrites it with the scored bytes.
+                stored_bytes = amount.bytes
                 for ids, mask in reader.example_kind().encode(settings, tokenizer, pieces, amount):
                     amount.tokens += write_tokens(ids)
                     write_mask(mask)
@@ -319,7 +328,7 @@ def _encode_part(
                         amount.tokens = write_tokens(np.array(prefix, ids.dtype))
                     amount.tokens += write_tokens(ids)
                     report_bytes(text_bytes)
-            if amount.tokens:  # the next source must end this one's last document
+            if amount.tokens:
                 prefix = [tokenizer.end_of_text, *tokenizer.opening]
 
 

@@ -49,7 +49,8 @@ def _plot_scores(figure: Figure, groups: list[Group], shown_values: dict[str, li
 
 def _plot_score_by_setting(axes: Axes, groups: list[Group], key: str, values: list[str]) -> None:
     """Plot the score against one setting, with a line for each combination of the others."""
-    # Numbers stand at their values, joined by lines. Names have no order, so they are not joined.
+    # If all values are numbers, each is its own x, and lines join the points. If `float` fails,
+    # the values are names: those stand evenly spaced, and are not joined since they have no order.
     axes.margins(x=0.15)
     try:
         x_by_value = {value: float(value) for value in values}
@@ -81,7 +82,7 @@ def _plot_score_by_setting(axes: Axes, groups: list[Group], key: str, values: li
 def _plot_line(
     axes: Axes, points: list[tuple[float, Group]], label: str, color: str, line_style: str
 ) -> None:
-    """Plot each group at its x: its mean with a bar of one deviation, and a dot for each seed."""
+    """Plot each (x, group): its mean score, an error bar of one std, and a dot for each seed."""
     scored = [(x, group) for x, group in points if group.scores]
     axes.errorbar(
         x=[x for x, _ in scored],
@@ -96,7 +97,8 @@ def _plot_line(
     for x, group in scored:
         axes.plot([x] * len(group.scores), group.scores, ".", color=color, alpha=0.5)
 
-    # A diverged trial has no score, so its cross stands on the top edge, which is y = 1 here.
+    # A diverged trial has no score, so mark it by a cross on the plot's top edge. Under the x
+    # axis's transform, y runs from 0 at the bottom to 1 at the top.
     for x, group in points:
         if group.diverged_count:
             axes.plot(x, 1, "x", color=color, transform=axes.get_xaxis_transform(), clip_on=False)
@@ -109,7 +111,7 @@ def _plot_scaling(figure: Figure, scaling: Scaling, score_name: str) -> None:
     measured_flops, measured_scores = zip(*scaling.points, strict=True)
     all_flops = [*measured_flops, scaling.flops]
     curve_flops = np.geomspace(min(all_flops), max(all_flops))
-    curve_scores = scaling.floor + scaling.scale * curve_flops**-scaling.exponent
+    curve_scores = scaling.floor + scaling.scale * curve_flops ** (-scaling.exponent)
     axes.plot(curve_flops, curve_scores, "--", label="fitted")
     axes.plot(measured_flops, measured_scores, "o", label="measured")
 
@@ -123,7 +125,8 @@ def _plot_scaling(figure: Figure, scaling: Scaling, score_name: str) -> None:
 def _loss_chart(groups: list[Group]) -> Chart:
     """Chart each trial's loss in its group's colour.
 
-    It is the validation loss if any trial has three or more of them, and else the training loss.
+    The chart shows the validation loss if any trial has validated often enough to give a curve,
+    which is three times. Otherwise it shows the training loss.
     """
     tag = "train_loss"
     for group in groups:

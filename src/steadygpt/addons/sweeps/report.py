@@ -93,7 +93,9 @@ def ranking_table(results: Results) -> Table:
 
 def _gap_cell(group: Group, best: Group | None) -> str:
     """Say how far a group is behind the best, like "+0.0123 within the noise"."""
-    if best is None or group is best or not (group.mean and best.mean):
+    if best is None or group is best:  # there is no best if the groups cannot be ranked
+        return ""
+    if not (group.mean and best.mean):  # a group whose trials all diverged has no mean
         return ""
     gap = f"{group.mean - best.mean:+.4f}"
     is_close = is_within_noise(best, group)

@@ -18,10 +18,12 @@ _SIZE_SETTINGS = (
     "trainer.max_steps",
     "trainer.max_epochs",
 )
-_FEWEST_SIZES = 3  # the curve has three parameters
+_CURVE_PARAMETERS = 3  # the floor, the scale and the exponent
+_FEWEST_SIZES = _CURVE_PARAMETERS
 _LEAST_FLOPS_RATIO = 3  # of the largest size to the smallest
 _LEAST_NOISE = 0.005  # of the score: no curve is trusted to lie closer to the runs than this
 _FLOORS_TRIED = 200
+_HIGHEST_FLOOR_SHARE = 0.98  # of the best score. Below 1, so that log(score - floor) is finite
 _RANDOM_CURVES = 1000
 
 # Published fits have about this exponent: those of arXiv 2404.10102 give 0.18. A few small runs
@@ -66,7 +68,9 @@ def fit_scaling(ranked_groups: list[Group], target_flops: float | None) -> Scali
     frontier = _frontier(ranked_groups)
     if len(frontier) < _FEWEST_SIZES:
         return None
-    if frontier[-1].flops < _LEAST_FLOPS_RATIO * frontier[0].flops:
+    smallest = frontier[0]
+    largest = frontier[-1]
+    if largest.flops < _LEAST_FLOPS_RATIO * smallest.flops:  # too narrow a range to extrapolate
         return None
     flops = np.array([group.flops for group in frontier], float)
     scores = np.array([group.mean for group in frontier], float)
@@ -77,9 +81,10 @@ def fit_scaling(ranked_groups: list[Group], target_flops: float | None) -> Scali
 
 
 def _frontier(ranked_groups: list[Group]) -> list[Group]:
-    """Return the best group of each size, by rising FLOPs, if it beats every smaller one.
+    """Return the groups that the curve is fitted to, in order of rising FLOPs.
 
-    The curve is fitted to these groups alone, since it describes the best score for the FLOPs.
+    The curve describes the best score that some FLOPs can buy. So this takes the best group of each
+    size, and drops any group that scores no better than a cheaper group. Lower scores are better.
     """
     best_by_size: dict[tuple[str, ...], Group] = {}
     for group in ranked_groups:
@@ -103,16 +108,17 @@ def scaling_curve(
     is, so a curve is fitted for each of many floors, and each counts by how well it fits.
     """
     # For a given floor, log(score - floor) is a straight line in log(FLOPs).
-    floors = np.linspace(0, 0.98 * scores.min(), _FLOORS_TRIED)
+    floors = np.linspace(0, _HIGHEST_FLOOR_SHARE * scores.min(), _FLOORS_TRIED)
     lines = np.array([_fit_line(flops, scores, noise, floor) for floor in floors])
     slopes, intercepts = lines.T  # each (floors,)
 
     # Weigh each floor by how far its curve misses the points, in units of their noise.
     log_heights = intercepts[:, None] + slopes[:, None] * np.log(flops)  # (floors, points)
     fitted_scores = floors[:, None] + np.exp(log_heights)
-    weights, variance_factor = _weigh_curves((fitted_scores - scores) / noise, exponents=-slopes)
+    misses = (fitted_scores - scores) / noise
+    weights, variance_factor = _weigh_curves(misses, exponents=-slopes)
 
-    # The curve that is reported is that of the median floor.
+    # Report the curve of the weighted median floor, where the weights add up to half their total.
     median_index = int(np.searchsorted(np.cumsum(weights), weights.sum() / 2))
     floor = float(floors[median_index])
     exponent = -float(slopes[median_index])
@@ -123,9 +129,12 @@ def scaling_curve(
     rng = np.random.default_rng(0)
     predictions = []
     for random_floor in rng.choice(floors, _RANDOM_CURVES, p=weights / weights.sum()):
-        jitter = rng.normal(0, math.sqrt(variance_factor) * noise / (scores - random_floor))
+        score_std = math.sqrt(variance_factor) * noise
+        log_height_std = score_std / (scores - random_floor)  # since d log(h) = dh / h
+        jitter = rng.normal(0, log_height_std)
         line = _fit_line(flops, scores, noise, random_floor, jitter)
-        predictions.append(random_floor + math.exp(np.polyval(line, math.log(target_flops))))
+        log_height_at_target = np.polyval(line, math.log(target_flops))
+        predictions.append(random_floor + math.exp(log_height_at_target))
     low, high = np.quantile(predictions, [0.05, 0.95]).tolist()
 
     # Widen the interval for each tenfold by which the target exceeds the largest measured run.
@@ -143,20 +152,25 @@ def scaling_curve(
 
 
 def _weigh_curves(misses: np.ndarray, exponents: np.ndarray) -> tuple[np.ndarray, float]:
-    """Return each curve's likelihood, and the factor by which the noise's variance seems too low.
+    """Weigh candidate curves by how well they fit the points, and how usual their exponents are.
 
-    `misses` is (curves, points), in units of each point's noise. `exponents` is (curves,).
+    `misses` is (curves, points): each fitted score minus the measured one, over that point's noise.
+    `exponents` is (curves,). Return the weights, of which the best is 1, and a factor of at least 1
+    by which to multiply the noise's variance.
     """
     chi_squared = (misses**2).sum(axis=1)
 
-    # If even the best curve fits badly, the noise is larger than it seemed.
-    degrees_of_freedom = max(1, misses.shape[1] - _FEWEST_SIZES)
+    # A good fit has a chi-squared of about its degrees of freedom: the points minus the curve's
+    # parameters. If even the best curve has more, the noise was underestimated by that ratio.
+    point_count = misses.shape[1]
+    degrees_of_freedom = max(1, point_count - _CURVE_PARAMETERS)
     variance_factor = max(1, chi_squared.min() / degrees_of_freedom)
 
-    # An unusual exponent counts against a curve too.
+    # A Gaussian prior on the exponent adds its squared z-score to each curve's cost.
     exponent_penalty = ((exponents - _USUAL_EXPONENT) / _USUAL_EXPONENT_STD) ** 2
-    chi_squared = chi_squared / variance_factor + exponent_penalty
-    return np.exp((chi_squared.min() - chi_squared) / 2), variance_factor
+    costs = chi_squared / variance_factor + exponent_penalty
+    weights = np.exp((costs.min() - costs) / 2)  # exp(-cost / 2), relative to the best curve
+    return weights, variance_factor
 
 
 def _fit_line(
@@ -166,10 +180,12 @@ def _fit_line(
     floor: float,
     jitter: np.ndarray | float = 0.0,
 ) -> np.ndarray:
-    """Return the slope and the intercept of log(score - floor) + jitter against log(FLOPs).
+    """Fit the scaling curve for one given `floor`, and return its slope and its intercept.
 
-    `jitter` is random noise for each point, with which `scaling_curve` finds its interval.
+    In logarithms the curve is a line: log(score - floor) = intercept + slope x log(FLOPs).
+    `jitter` is added to the left side. Refits with random jitter give the prediction's interval.
     """
     heights = scores - floor
-    # A point's weight is one over the noise of its logarithm, which is noise / height.
-    return np.polyfit(np.log(flops), np.log(heights) + jitter, deg=1, w=heights / noise)
+    # `polyfit` wants each weight as 1 / std, and the std of log(height) is noise / height.
+    weights = heights / noise
+    return np.polyfit(np.log(flops), np.log(heights) + jitter, deg=1, w=weights)

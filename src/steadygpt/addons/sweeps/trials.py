@@ -72,11 +72,12 @@ class Trial:
 
     @property
     def was_altered(self) -> bool:
-        """Whether someone has gone on with it by hand, under other settings or other source."""
+        """Whether someone has resumed this trial by hand, with other settings or source code."""
         record = read_record(self.run)
-        recorded_core = record.get("hashes", {}).get("core")
-        current_core, _ = core_code()  # the hash of steadygpt's model and training source
-        if recorded_core not in (None, current_core):
+        # The "core" is the hash of steadygpt's model and training source.
+        recorded_core = record.get("hashes", {}).get("core")  # None if the trial has not begun
+        current_core, _ = core_code()
+        if recorded_core is not None and recorded_core != current_core:
             return True
         return any(record.get(key) for key in _SIGNS_OF_ALTERATION)
 
@@ -96,7 +97,8 @@ class Trial:
     def set_aside(self) -> Path:
         """Rename its folder to the next free `set_aside_N`, so that the trial runs anew.
 
-        This is for a trial that may have read something else than its folder is named for.
+        The folder's name is a hash of the trial's settings and inputs. If those were changed on the
+        way, a later sweep must not take the result for theirs. Return the folder's new path.
         """
         number = 1
         while self.root.with_name(f"set_aside_{number}").exists():
@@ -131,19 +133,24 @@ def slots(
 ) -> list[Slot]:
     """Divide the machine into slots, each of which runs one trial at a time.
 
-    Unless `jobs` gives their number, each of a trial's `processes` gets one GPU or one core.
-    A trial with a budget in seconds has its device to itself, as `fit` would.
+    A slot is the environment variables that give a trial its threads and its GPUs.
+
+    Args:
+        processes: The number of processes in one trial.
+        trials: The number of trials, and so the most slots that are of use.
+        jobs: The number of slots, from `--jobs`. None gives each process one GPU or one core.
+        is_timed: Whether the budget is in seconds. Trials may then not share a device.
     """
     cores = torch.get_num_threads()
     if device.type != "cpu":
-        most_jobs = max(1, gpu_count() // processes)
+        jobs_without_sharing = max(1, gpu_count() // processes)
     elif is_timed:
-        most_jobs = 1
+        jobs_without_sharing = 1
     else:
-        most_jobs = max(1, cores // processes)
+        jobs_without_sharing = max(1, cores // processes)
 
-    jobs = min(trials, jobs or most_jobs)
-    if is_timed and jobs > most_jobs:
+    jobs = min(trials, jobs or jobs_without_sharing)
+    if is_timed and jobs > jobs_without_sharing:
         raise UserError(
             f"With --jobs {jobs}, trials would share a device, and get less done in their time "
             "than fit does. Leave --jobs out, or give the budget in FLOPs, like 1e12."
@@ -164,8 +171,9 @@ def _gpus_for(job: int, processes: int) -> str:
     count = gpu_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpu_ids = visible.split(",") if visible else [str(index) for index in range(count)]
-    first = job * processes
-    return ",".join(gpu_ids[(first + rank) % count] for rank in range(processes))
+    first_index = job * processes
+    indices = [(first_index + rank) % count for rank in range(processes)]
+    return ",".join(gpu_ids[index] for index in indices)
 
 
 # Running the trials
@@ -202,12 +210,13 @@ def run_trials(trials: list[Trial], free_slots: list[Slot]) -> None:
             time.sleep(_POLL_SECONDS)
             exited_jobs = [job for job in jobs if job.process.poll() is not None]
             for job in exited_jobs:
-                # Check before the job leaves `jobs`, so that `_stop` sets its trial aside too.
+                # If this raises, the job must still be in `jobs`, for `_stop` to set it aside.
                 _require_unchanged_inputs(job.trial)
                 jobs.remove(job)
                 free_slots.append(job.slot)
                 _require_result(job.trial, job.process.returncode)
-                _log_result(job.trial, len(trials) - len(waiting) - len(jobs), len(trials))
+                done_count = len(trials) - len(waiting) - len(jobs)
+                _log_result(job.trial, done_count, len(trials))
     finally:
         _stop(jobs)
 

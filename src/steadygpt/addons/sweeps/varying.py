@@ -67,7 +67,8 @@ def _split_values(listed: str) -> list[str]:
 def _refuse_comma_in_secret(key: str, values: list[str]) -> None:
     """Refuse two values that may be one URL, cut at a comma inside its password or query.
 
-    The second half would not be known as a secret, and would be shown.
+    `--vary` splits at commas, so `https://me:pass,word@host` becomes two values. Nothing would
+    recognize `word@host` as part of a password, and the report would show it.
     """
     for value, next_value in pairwise(values):
         # A URL or an existing path is a whole value, and no second half.
@@ -102,7 +103,7 @@ def without_secrets(key: str, typed: str) -> str:
         return REMOVED
     is_list_or_mapping = typed.startswith(("[", "{"))
     if is_list_or_mapping:
-        with suppress(yaml.YAMLError):
+        with suppress(yaml.YAMLError):  # if `safe_load` fails, it is treated as plain text below
             value = yaml.safe_load(typed)
             public_value = scrubbed(value)
             if public_value != value:  # without a secret, it keeps the spelling that was typed
@@ -149,8 +150,9 @@ def arguments_for(
 ) -> list[str]:
     """Return the arguments of `fit` for one combination: the shared ones, and its own values.
 
-    The arguments of a varied class must follow that class, so they go last. They are left out
-    where the combination has no such class.
+    Take `--vary model.optimizer=adamw,torch.optim.SGD` with `--model.optimizer.momentum 0.9`. For
+    SGD the momentum goes last, since the parser needs a class before that class's arguments. For
+    adamw it is left out. A flag that none of `all_combinations` can use is refused.
     """
     varied_flags = [f"--{key}={value}" for key, value in combination.items()]
     plain_settings = []
@@ -159,7 +161,8 @@ def arguments_for(
         key = words[0][2:].partition("=")[0]  # from --KEY or --KEY=VALUE
         if all(_is_unused_argument(key, other) for other in all_combinations):
             raise UserError(f"No group of this sweep has a class that takes {key}. Leave it out.")
-        if not _varied_parent_value(key, combination):
+        is_below_varied_setting = bool(_varied_parent_value(key, combination))
+        if not is_below_varied_setting:
             plain_settings += words
         elif not _is_unused_argument(key, combination):
             class_arguments += words
@@ -188,11 +191,13 @@ def _varied_parent_value(key: str, combination: Combination) -> str | None:
 
 
 def _is_unused_argument(key: str, combination: Combination) -> bool:
-    """Tell whether `key` is a class's argument, in a combination that has no such class.
+    """Tell whether `key` is an argument of a varied setting whose value here takes no arguments.
 
-    A class has a dotted path. What is built in, like null or adamw, takes no arguments.
+    For example, `model.optimizer.momentum` is unused where `model.optimizer` is `adamw`, and used
+    where it is `torch.optim.SGD`. Only a class takes arguments.
     """
     parent_value = _varied_parent_value(key, combination)
     if not parent_value:
         return False
-    return "." not in parent_value
+    parent_is_class = "." in parent_value  # a dotted path, unlike the built-in `adamw` or `null`
+    return not parent_is_class

@@ -92,11 +92,15 @@ def clear_cache() -> None:
 
 
 def _remove_all_but(path: Path, spared: list[Path]) -> None:
-    """Remove a file or a folder, but leave the `spared` folders and the way to them."""
+    """Remove a file or a folder tree, except for the `spared` folders and their parent folders."""
     if not path.is_dir():
         path.unlink(missing_ok=True)
-    elif not any(folder.is_relative_to(path) for folder in spared):
+        return
+    if path in spared:
+        return
+    contains_spared = any(folder.is_relative_to(path) for folder in spared)
+    if not contains_spared:
         shutil.rmtree(path, ignore_errors=True)
-    elif path not in spared:
+    else:
         for child in path.iterdir():
             _remove_all_but(child, spared)

@@ -17,7 +17,8 @@ def _copy_arguments(source: argparse.ArgumentParser, target: argparse.ArgumentPa
     Each that takes a value is completed with the names of files.
     """
     for action in source._actions:
-        if action.option_strings and action.nargs == 0:
+        is_switch = action.option_strings and action.nargs == 0  # a flag without a value
+        if is_switch:
             target.add_argument(*action.option_strings, action="store_true")
             continue
         if action.option_strings:
@@ -28,10 +29,14 @@ def _copy_arguments(source: argparse.ArgumentParser, target: argparse.ArgumentPa
 
 
 def _parsers_of(name: str) -> dict[str, list[argparse.ArgumentParser]]:
-    """Return a command's parsers: its own under "", and those of each of its subcommands."""
+    """Return the parsers whose flags the shell should complete for the command `name`.
+
+    The keys are the names of its subcommands. The key "" stands for the command itself.
+    """
     command = COMMANDS[name]
-    if command.parsers:  # the name of a function in its module that returns them
-        return getattr(importlib.import_module(command.module), command.parsers)()
+    if command.parsers:  # the command lists its parsers itself, in a function of this name
+        list_parsers = getattr(importlib.import_module(command.module), command.parsers)
+        return list_parsers()
     if command.parses_itself:  # it takes a run's settings, like `fit`
         return {"": [settings_parser(name)]}
     return {"": [parser_for(function_of(name), name)]}

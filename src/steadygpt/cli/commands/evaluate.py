@@ -159,14 +159,14 @@ class _OpenedModels:
         self._device = device
         self._networks = _network_of_each(self.stored, own_networks)
         for stored, network in zip(self.stored, self._networks, strict=True):
-            # This refuses a window that is longer than the model's.
+            # Called only for its check: it refuses a window that is longer than the model's.
             scoring_window(context_length_of(stored, network), context_length, stride)
 
     def build_each(self) -> Iterator[LanguageModel]:
-        """Build one model after another, as each is asked for.
+        """Yield the models one at a time, building each only when the caller asks for it.
 
-        Each is removed from `stored` as it is built, so that its weights are freed once it is
-        scored. So this can be gone through only once.
+        This empties `self.stored` as it goes, so that a model's weights are freed once the model
+        is scored. Call it only once.
         """
         for network in self._networks:
             yield build(self.stored.pop(0), self._device, network)
@@ -177,19 +177,20 @@ class _OpenedModels:
 
 
 def _network_of_each(models: list[StoredModel], given: list[str]) -> list[str | None]:
-    """Return the class of `--network` for each model, or None for a model that gets none.
+    """Match the classes `given` as `--network` to the models, and return one entry for each model.
 
-    The classes go, in order, to the runs with a network of the user's own. One class serves all.
+    Only a run that trained a network of the user's own gets a class. Any other model gets None.
+    The user gives either a single class for all such runs, or one for each, in their order.
     """
-    own_count = sum(1 for model in models if is_own(model))
-    if given and not own_count:
+    own_run_count = sum(1 for model in models if is_own(model))
+    if given and not own_run_count:
         raise UserError("None of the models has a network of your own. Leave --network out.")
-    if len(given) not in (0, 1, own_count):
+    if len(given) not in (0, 1, own_run_count):
         raise UserError(
-            f"--network is given {len(given)} times, for {counted(own_count, 'run')} with a "
+            f"--network is given {len(given)} times, for {counted(own_run_count, 'run')} with a "
             "network of your own. Give it once for all, or once for each."
         )
-    classes = cycle(given)
+    classes = cycle(given)  # repeats a single class, and yields nothing if none is given
     return [next(classes, None) if is_own(model) else None for model in models]
 
 
@@ -245,13 +246,13 @@ def _evaluate_text(models: _OpenedModels, settings: TextSettings, as_json: bool)
     try:
         with _spooled(settings) as spools:
             built = models.build_each()
-            # `next(built)` gives no model a name, so each is freed before the next is built.
+            # No variable holds a model, so each model is freed before the next one is built.
             scores = [
                 _score_text(next(built), spools, checks, models.stride, models.context_length)
                 for checks in checks_by_model
             ]
     except UserError as error:
-        raise UserError(_with_our_flags(str(error))) from None
+        raise UserError(_with_evaluate_flags(str(error))) from None
 
     rows = models.with_names(scores)
     if as_json:
@@ -288,7 +289,9 @@ def _score_text(
 def _whole_text(spools: list[Spool]) -> Pieces:
     """Yield the text of every document of every source, in pieces. Each call starts anew."""
     for spool in spools:
-        yield from spool.read([(document.start, document.end)] for document in spool.index())
+        # `read` takes a list of (start, end) ranges for each document. Here it is the whole of it.
+        ranges_by_document = ([(document.start, document.end)] for document in spool.index())
+        yield from spool.read(ranges_by_document)
 
 
 def _text_table(rows: list[Row]) -> str:
@@ -358,12 +361,12 @@ def _log_what_was_left_out(spools: list[Spool], settings: TextSettings) -> None:
         skipped_files += spool.skipped.total() + sum(spool.source.left_out.values())
     notices += idle_settings(settings, {spool.kind for spool in spools}, "--")
     for notice in notices:
-        log.warning(_with_our_flags(notice))
+        log.warning(_with_evaluate_flags(notice))
     if skipped_files:
         log.info("Skipped %d file(s) that are hidden or are not text.", skipped_files)
 
 
-def _with_our_flags(message: str) -> str:
+def _with_evaluate_flags(message: str) -> str:
     """Reword a message from the code that reads text, so that it names this command's flags.
 
     That code names the settings of `fit`. So `data.encoding` becomes `--encoding`.

@@ -112,7 +112,10 @@ def typed_stops(stops: list[str]) -> list[str]:
 
 
 def for_each_line(what: str, answer: Callable[[str], None], skip_blank: bool = False) -> None:
-    """Call `answer` with each line of standard input. On a terminal, ask for each as a `what`."""
+    """Call `answer` with each line of standard input, until the input ends.
+
+    On a terminal, the user is first told what to type. `what` is the word for it, like "prompt".
+    """
     on_terminal = sys.stdin.isatty()
     if on_terminal:
         log.info("Type a %s and press Enter. Ctrl-D or Ctrl-C ends.", what)
@@ -126,7 +129,7 @@ def for_each_line(what: str, answer: Callable[[str], None], skip_blank: bool = F
             continue
         try:
             answer(valid_unicode(line.rstrip("\r\n")))
-        except UserError as error:  # a character that the tokenizer lacks need not end the talk
+        except UserError as error:  # like a character that the tokenizer lacks: go on reading
             log.warning(error)
 
 

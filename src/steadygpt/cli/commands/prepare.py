@@ -40,10 +40,11 @@ def prepare(arguments: list[str]) -> None:
 
 
 def _require_tokens_of_run(text: TextOnDisk) -> None:
-    """Refuse a text that gives other tokens than the run of `--ckpt_path` had, if one is named."""
-    tokens_hash = text.card.tokens_sha256
-    stored_card = text.resumed.get("data") or {}  # empty without a checkpoint, and then it passes
-    if stored_card.get("tokens_sha256", tokens_hash) == tokens_hash:
+    """With `--ckpt_path`, refuse a text whose tokens differ from those that the run trained on."""
+    stored_card = text.resumed.get("data") or {}  # the checkpoint's data card, if there is one
+    if "tokens_sha256" not in stored_card:
+        return
+    if stored_card["tokens_sha256"] == text.card.tokens_sha256:
         return
     # Blame an upgraded library, like a PDF reader, if there is one.
     remedy = text.card.upgrades_since(DataCard.from_dict(stored_card)) or (

@@ -123,10 +123,12 @@ def _warnings(run: Run, part: Part) -> list[str]:
     if not text:  # the user's own data module, of which no more is known
         return warnings
     text.check_text(part)  # refuses a set that is missing, before it is examined
-    # A data card describes a text, with its flaws. `fit` has told of those of the run's own text.
-    stored_card = text.resumed.get("data")
-    trained_tokens_hash = DataCard.from_dict(stored_card).tokens_sha256 if stored_card else None
-    if not stored_card or trained_tokens_hash != text.card.tokens_sha256:
+    # Warn of the text's flaws only if it is new to the run. Otherwise `fit` has warned already.
+    stored_card = text.resumed.get("data")  # the checkpoint's summary of the text it trained on
+    is_text_of_run = (
+        stored_card and DataCard.from_dict(stored_card).tokens_sha256 == text.card.tokens_sha256
+    )
+    if not is_text_of_run:
         warnings += text.card.warnings()
     for addon in seams.addons_with(QualifiesScores):
         warnings += addon.doubts_on(run, part)
@@ -138,9 +140,9 @@ def _require_room_for_logits(run: Run) -> None:
     text = text_of(run.trainer)
     if not text or overrides(run.module, "predict_step"):  # the size of its output is not known
         return
-    batches = len(run.data.val_dataloader())
+    all_batches = len(run.data.val_dataloader())
     limit = run.trainer.limit_predict_batches  # a number of batches, or a fraction of them
-    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    batches = min(all_batches, limit) if isinstance(limit, int) else int(all_batches * limit)
     tokens = batches * run.data.batch_size * text.context_length
     size_bytes = tokens * text.vocab_size * BYTES_PER_LOGIT
 
