@@ -92,43 +92,47 @@ class Reader:
         `contents` has a fingerprint of each source. The key includes this reader's `repr`, so that
         another release's reader has an entry of its own.
         """
+        # A fingerprint has only the suffix of a name. Add what the rest decides: the sets, and the
+        # names that the stored notices quote.
         named_sets = []
         names_in_notes = []
         for division in divisions:
             named_sets.append([division.named.get(file) for file in division.source.files])
             names_in_notes.append([file.name for file in division.despite_names])
         openings = self._openings_for_key(contents, divisions, settings)
-        stated = settings.for_cache_key()
-        return cache.key(contents, stated, named_sets, names_in_notes, openings, repr(self))
+        key_settings = settings.for_cache_key()
+        return cache.key(contents, key_settings, named_sets, names_in_notes, openings, repr(self))
 
     def _openings_for_key(
         self, contents: Any, divisions: list[Division], settings: TextSettings
     ) -> list[object]:
         """List which files the add-ons open, and the versions of the libraries that do it.
 
-        A resumed run's earlier versions stand in for the installed ones, so that its entry is
-        found.
+        Both go into the cache key, since another version may extract other text from a PDF, say.
+        A resumed run lists the versions that it began with, and so finds its old cache entry.
         """
-        parts: list[object] = []
+        key_items: list[object] = []
         for number, division in enumerate(divisions):
             if division.token_files or settings.format_of(number) not in OPENING_FORMATS:
                 continue
             openings = openings_of(division.source.files, contents[number])
             versions = installed_versions(openings.libraries)
-            for name in versions.keys() & self.earlier_libraries:
-                versions[name] = self.earlier_libraries[name]
-            parts.append([openings.kinds, versions])
-        return parts
+            for library in versions.keys() & self.earlier_libraries:
+                versions[library] = self.earlier_libraries[library]
+            key_items.append([openings.kinds, versions])
+        return key_items
 
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
         """Read, clean and split the text. `has_tokens` says whether token files train too."""
-        if self.earlier_libraries:  # their text can only come from the cache
+        # The run's text is not in the cache, and the installed versions might extract other text.
+        if self.earlier_libraries:
             raise UserError("The libraries that read this run's text are no longer installed.")
         spools, held_out_rows = _spool(texts, settings, scratch, known_rows={})
-        # A column `split` may hold out rows of the training files. Those files are read last, so
-        # all is read a second time, now with these rows known.
+        # A column `split` may hold out rows of the training files. That shows only after the
+        # held-out parts are written, so read everything again. Rows for a part that `data.val_path`
+        # or `data.test_path` gives are dropped, and need no second reading.
         if any(part not in texts[number].stated for number, part in held_out_rows):
             spools, held_out_rows = _spool(texts, settings, scratch, known_rows=held_out_rows)
 
@@ -172,11 +176,11 @@ def with_token_files(divisions: list[Division], settings: TextSettings) -> list[
 
 
 def _is_readable(file: Path, settings: TextSettings) -> bool:
-    """Tell whether a file is text or tokens, unlike `test.png`."""
+    """Tell whether a file is text or tokens. A file like `test.png` cannot be a held-out set."""
     if is_tokens(file):
         return True
     try:
-        # Its notes are dropped here, since they are taken when it is read.
+        # Drop the notes for the user here. The real reading of the file collects them again.
         inspect_file(file, str(file), settings, "auto", note=lambda _: None)
     except NotText:
         return False
@@ -196,16 +200,18 @@ def _spool(
     spools: Spools = {number: {} for number in texts}
     held_out_rows: HeldOutRows = {}
     with closing(Cleaner(settings, scratch)) as cleaner:
-        for part in (*HELD_OUT, PARTS[0]):
+        training: Part = "train"
+        for part in (*HELD_OUT, training):
             for number, division in texts.items():
                 files = division.files(part)
+                # Add the training files with rows for this part, unless a setting gives the part.
                 if part not in division.stated:
                     files += tuple(known_rows.get((number, part), ()))
                 source = replace(division.source, files=files)
                 selector = _RowSelector(division, part, settings)
                 path = scratch / f"{number}_{part}"
-                kind = settings.format_of(number)
-                spools[number][part] = Spool(source, settings, kind, cleaner, path, selector)
+                file_format = settings.format_of(number)
+                spools[number][part] = Spool(source, settings, file_format, cleaner, path, selector)
                 if part == "train":
                     for other_part, by_file in selector.other_rows.items():
                         held_out_rows[number, other_part] = by_file
@@ -238,10 +244,10 @@ class _RowSelector:
 
 
 def _with_wholly_held_out(texts: dict[int, Division], spools: Spools) -> dict[int, Division]:
-    """Return the divisions, with the parts of any wholly held-out source added to `elsewhere`.
+    """Return the divisions, told of the parts that a source without any training text supplies.
 
-    Such a source has turned out to have no training text. It is then the held-out set for all
-    sources, so no fraction is split off the others.
+    If one source is all test rows, say, it is the test set of the whole corpus. "test" is then
+    added to each division's `elsewhere`, so that no test fraction is split off any source.
     """
     given_parts: set[Part] = set()
     for by_part in spools.values():
@@ -266,7 +272,7 @@ def arrange(
     for number, division in texts.items():
         spool_of = spools[number]
         parts_with_text = [part for part in PARTS if spool_of[part].documents]
-        if not parts_with_text:  # refuse the source, with what became of its files
+        if not parts_with_text:  # `require_text` raises, and says why the files gave no text
             for part in PARTS:
                 if spool_of[part].source.files:
                     spool_of[part].require_text()
@@ -276,7 +282,7 @@ def arrange(
         for part in HELD_OUT:
             if part in parts_with_text:
                 splits[number][part] = make_split(spool_of[part], [part])
-            else:  # its files may have turned out not to be text, like `test.png`
+            else:  # the empty spool is dropped, so keep its notes, as on a skipped `test.png`
                 training.spool.take_notes_of(spool_of[part])
     return splits
 

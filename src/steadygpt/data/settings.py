@@ -81,8 +81,8 @@ class TextSettings(ReadingSettings):
         The paths are only counted, since the cache knows a source by its content and not by its
         name.
         """
-        # `IN_CACHE_KEYS` has the defaults of the chat settings, so a key is the same without the
-        # add-on.
+        # Start from the defaults of the chat add-on's settings, so that a key stays the same
+        # whether or not that add-on is installed.
         values: dict[str, Any] = IN_CACHE_KEYS | asdict(self)
         del values["example_forms"]  # `IN_CACHE_KEYS` has them, as `chat_forms`
         del values["reads_nested_text"]  # the key also names the reader, which decides this
@@ -102,7 +102,9 @@ class TextSettings(ReadingSettings):
 
     def format_of(self, source: int) -> Format:
         """Return the stated format of the source with this place in `all_paths`."""
-        return self.formats[source if len(self.formats) > 1 else 0]
+        if len(self.formats) == 1:  # one format for all sources
+            return self.formats[0]
+        return self.formats[source]
 
     def __post_init__(self) -> None:
         """Refuse a wrong number of formats, a missing source and an unknown encoding."""
@@ -135,22 +137,22 @@ def ignoring(*names: str) -> str:
 def check_weights(
     weights: list[float] | None, changes: dict[int, list[float]], sources: int
 ) -> None:
-    """Refuse weights of the sources that cannot be sampled by.
+    """Refuse invalid sampling weights. `sources` is the number of sources, each with one weight.
 
-    `weights` hold from the start, and each of `changes` from its step on. A source may rest in
-    one such phase, as long as it has a weight in another.
+    `weights` apply from the start, and `changes` maps a step to the weights from that step on. A
+    source may have the weight 0 in some of these phases, but not in all.
     """
     phases = {"data.weights": [1.0] * sources if weights is None else weights}
     for step, changed in changes.items():
         phases[f"data.weight_changes at step {step}"] = changed
 
-    may_rest = bool(changes)
+    allows_zero = bool(changes)
     for name, phase in phases.items():
-        are_numbers = all(0 <= weight < math.inf for weight in phase)
+        are_in_range = all(0 <= weight < math.inf for weight in phase)
         # A weight of 0 is allowed only if the weights change, and never for all sources at once.
-        are_enough = any(phase) and (may_rest or all(phase))
-        if not (len(phase) == sources and are_numbers and are_enough):
-            rule = "of 0 or more for each source" if may_rest else "above 0 for each source"
+        are_zeros_allowed = any(phase) and (allows_zero or all(phase))
+        if not (len(phase) == sources and are_in_range and are_zeros_allowed):
+            rule = "of 0 or more for each source" if allows_zero else "above 0 for each source"
             raise UserError(
                 f"{name} is {phase} and data.path names {sources} "
                 f"source(s). Give one weight {rule}, or leave it out."

@@ -47,7 +47,8 @@ def _with_new_rows(weight: Tensor, vocab_size: int, base: StoredModel) -> Tensor
     if new_tokens <= 0:
         return weight
     old_rows = weight.float()
-    rows = torch.cat([old_rows, old_rows.mean(0).expand(new_tokens, *weight.shape[1:])])
+    new_rows = old_rows.mean(0).expand(new_tokens, *weight.shape[1:])
+    rows = torch.cat([old_rows, new_rows])
     if base.has_tokenizer and base.tokenizer.end_of_text < len(old_rows):
         rows[-1] = old_rows[base.tokenizer.end_of_text]
     return rows

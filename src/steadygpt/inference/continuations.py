@@ -58,8 +58,9 @@ def _windows(
     for pair_index, (context, continuation) in enumerate(pairs):
         for start in range(0, len(continuation), context_length):
             scored = continuation[start : start + context_length]
-            tokens = [*context, *continuation[:start], *scored][-(context_length + 1) :]
-            if opening:  # the model expects it first, also where the context has lost its start
+            tokens_so_far = [*context, *continuation[:start], *scored]
+            tokens = tokens_so_far[-(context_length + 1) :]
+            if opening:  # put back the BOS, which the line above may have cut off
                 tokens[0] = opening[0]
             windows.append(_Window(pair_index, tokens, len(scored)))
     return windows

@@ -61,7 +61,7 @@ class Sampling:
         vocab_size = logits.size(1)
         logits, candidates = logits.topk(min(self.top_k or vocab_size, vocab_size))
         probabilities = logits.softmax(dim=1)
-        # Drop each of those once the likelier ones have reached `top_p` without it.
+        # Drop a token if the likelier tokens already add up to `top_p`.
         probability_before = probabilities.cumsum(dim=1) - probabilities
         probabilities[probability_before >= self.top_p] = 0
         return candidates.gather(1, torch.multinomial(probabilities, 1, generator=generator))
@@ -70,6 +70,7 @@ class Sampling:
         """Lower the logit of each token that has occurred, as in CTRL (arXiv 1909.05858)."""
         penalty = self.repetition_penalty
         repeated = logits.gather(1, earlier)
+        # Dividing would raise a negative logit, so that one is multiplied.
         penalized = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
         return logits.scatter(1, earlier, penalized)
 
@@ -111,12 +112,17 @@ def continue_tokens(
         yield tokens.flatten().tolist()
         window = torch.cat([window, tokens], dim=1)
         if window.size(1) > context_length:
-            window = _shortened(window, max(1, int(context_length * KEPT_SHARE)), len(opening))
+            # Dropping old tokens voids the cache, so drop many at once and not one at each step.
+            kept_length = max(1, int(context_length * KEPT_SHARE))
+            window = _shortened(window, kept_length, len(opening))
             predictor.clear_cache()
 
 
 def _shortened(tokens: Tensor, length: int, opening_length: int) -> Tensor:
-    """Cut tokens (batch, time) down to `length`: the opening, if it fits, and then the latest."""
+    """Cut tokens (batch, time) down to `length` by dropping the oldest.
+
+    The first `opening_length` tokens, like a BOS, stay, unless they would take up all the room.
+    """
     if tokens.size(1) <= length or opening_length >= length:
         return tokens[:, -length:]
     latest_length = length - opening_length
@@ -145,38 +151,39 @@ class _Predictor:
         self._network = network
         self._device = next(network.parameters()).device
         self._context_length = context_length
-        self._caching: GPT | FamilyNetwork | None = None  # the network, while it uses its cache
+        self._caching_network: GPT | FamilyNetwork | None = None  # None if no cache is used
         if use_cache and isinstance(network, GPT | FamilyNetwork):
-            self._caching = network
+            self._caching_network = network
         self._caches: list[Any] | None = None
         self._tried_length = 0
 
     def next_logits(self, window: Tensor) -> Tensor:
         """Return the logits (batch, vocab) of the token that follows the window (batch, time)."""
         self._try_cache_for(window.size(1))
-        caching = self._caching
-        if caching is None:
+        caching_network = self._caching_network
+        if caching_network is None:
             return self._network(window.to(self._device))[:, -1]
         if self._caches:  # they hold all but the newest token
-            return caching.next_logits(window[:, -1:].to(self._device), self._caches)
+            return caching_network.next_logits(window[:, -1:].to(self._device), self._caches)
         # At the start, or after the window has slid, read it whole into new caches.
-        self._caches = caching.new_caches()
-        return caching.next_logits(window.to(self._device), self._caches)
+        self._caches = caching_network.new_caches()
+        return caching_network.next_logits(window.to(self._device), self._caches)
 
     def clear_cache(self) -> None:
         self._caches = None
 
     def _try_cache_for(self, length: int) -> None:
-        """Check that the cache gives the right logits at this length, and else stop using it.
+        """Stop using the key-value cache if it gives wrong logits at this length.
 
-        It may not, if the user has edited the network. Each trial covers twice the length so far,
-        so that trials are few and a short text never pays for a long one.
+        That can happen if the user has edited the network. Each trial covers twice the length so
+        far, so that trials are few and a short text never pays for a long trial.
         """
-        if self._caching is None or length <= self._tried_length:
+        if self._caching_network is None or length <= self._tried_length:
             return
-        self._tried_length = min(max(2 * length, FIRST_TRIED_LENGTH), self._context_length)
-        if not cache_holds(self._caching, self._tried_length):
-            self._caching = None
+        trial_length = max(2 * length, FIRST_TRIED_LENGTH)
+        self._tried_length = min(trial_length, self._context_length)
+        if not cache_holds(self._caching_network, self._tried_length):
+            self._caching_network = None
 
 
 class StopStrings:

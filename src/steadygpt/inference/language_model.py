@@ -85,7 +85,7 @@ class LanguageModel:
         the first piece is asked for.
         """
         start = encode_prompt(self.tokenizer, prompt, self.context_length)
-        start.ids = self._opened(start.ids)
+        start.ids = self._with_opening(start.ids)
         return self._continue(start, max_new_tokens, samples, sampling, stop, seed)
 
     def chat(
@@ -116,13 +116,13 @@ class LanguageModel:
 
         # The messages leave up to a quarter of the context free for the answer.
         answer_tokens = min(max_new_tokens, self.context_length // 4)
-        room = self.context_length - answer_tokens
-        encoder = message_encoder("LanguageModel.chat")
-        start = encoder.encode_messages(self.tokenizer, messages, room)
+        most_prompt_tokens = self.context_length - answer_tokens
+        encoder = message_encoder("LanguageModel.chat")  # the add-on that applies chat templates
+        start = encoder.encode_messages(self.tokenizer, messages, most_prompt_tokens)
         steps = self._continue(start, max_new_tokens, 1, Sampling(**options), stop, seed)
         return (piece for (piece,) in steps if piece)
 
-    def _opened(self, ids: list[int]) -> list[int]:
+    def _with_opening(self, ids: list[int]) -> list[int]:
         """Put the tokens that the model expects first, like a BOS, before a prompt's.
 
         If that still leaves no token, return the start token, since the network needs an input.
@@ -198,7 +198,7 @@ class LanguageModel:
         encoded = []
         for context, continuation in pairs:
             context_ids, continuation_ids = encode_pair(self.tokenizer, context, continuation)
-            encoded.append((self._opened(context_ids), continuation_ids))
+            encoded.append((self._with_opening(context_ids), continuation_ids))
         opening = self.tokenizer.opening
         with self._evaluating():
             scores = continuation_scores(self.network, encoded, self.context_length, opening)

@@ -122,7 +122,7 @@ def conventions_of(base: StoredModel) -> Conventions:
 
 
 def require_itself(stored: StoredModel, network: nn.Module) -> None:
-    """Refuse a network that does not give the logits of the stored model's probe.
+    """Refuse a rebuilt network that does not give the sample logits (`probe`) saved with the model.
 
     Other logits mean that the network's code has been edited since it was trained.
     """
@@ -154,5 +154,8 @@ def _refusing_misfit(stored: StoredModel) -> Iterator[None]:
 
 
 def is_misfit(error: BaseException) -> bool:
-    """Tell by its words whether `load_state_dict` raised this. torch has no class for that."""
+    """Tell whether this is `load_state_dict`'s error for weights that do not fit the network.
+
+    torch raises a plain `RuntimeError`, so only the message shows it.
+    """
     return isinstance(error, RuntimeError) and "in loading state_dict" in str(error)

@@ -19,23 +19,23 @@ _MOST_CAUSE_CHARS = 300  # torch lists every weight that does not fit
 
 def build_own(checkpoint: Checkpoint, network: str | Callable[..., nn.Module]) -> nn.Module:
     """Build a network or a LightningModule with the run's arguments, and load its weights."""
-    make = class_for(checkpoint, network)
+    factory = class_for(checkpoint, network)
     # A class gets the run's `init_args`. A function that builds the network brings its own.
-    arguments = network_arguments(checkpoint) if isinstance(make, type) else {}
-    is_module = hasattr(make, "training_step")  # a LightningModule, which may have more weights
+    arguments = network_arguments(checkpoint) if isinstance(factory, type) else {}
+    is_module = hasattr(factory, "training_step")  # a LightningModule, which may have more weights
     weights = whole(checkpoint.contents["state_dict"]) if is_module else checkpoint.weights
     try:
         if is_module:
-            built = make(**_module_arguments(checkpoint, make))
+            built = factory(**_module_arguments(checkpoint, factory))
             # A Trainer would call this, and a module may make its layers only there.
             built.configure_model()  # type: ignore[operator]
-        elif takes_shape(make):  # a subclass of the GPT
-            built = make(checkpoint.base_architecture, **arguments)
+        elif takes_shape(factory):  # a subclass of the GPT
+            built = factory(checkpoint.base_architecture, **arguments)
         else:
             sizes = hyperparameters(checkpoint)
-            built = make(sizes["vocab_size"], sizes["context_length"], **arguments)
+            built = factory(sizes["vocab_size"], sizes["context_length"], **arguments)
         built.load_state_dict(weights)
-    except (TypeError, RuntimeError) as error:
+    except (TypeError, RuntimeError) as error:  # from wrong arguments, or weights that do not fit
         cause = " ".join(str(error).split())[:_MOST_CAUSE_CHARS].rstrip(".")
         raise UserError(
             f"That network does not fit {checkpoint.path}: {cause}. "
@@ -50,8 +50,8 @@ def class_for(
 ) -> Callable[..., nn.Module]:
     """Import the network's class if it is given by name, and else return it as it is.
 
-    A run keeps a copy of the user's code. If the import fails, the error says where that lies. The
-    copy is never imported unasked, since running it is the user's choice.
+    If the import fails, the error says where the run keeps its copy of the user's code. That copy
+    is never imported automatically, since running it is the user's choice.
     """
     if not isinstance(network, str):
         return network
@@ -86,8 +86,8 @@ def hyperparameters(checkpoint: Checkpoint) -> dict[str, Any]:
 def _module_arguments(checkpoint: Checkpoint, module_class: Any) -> dict[str, Any]:
     """Return the arguments with which to build the run's LightningModule again.
 
-    They are those that the command line gave it, or under the user's own Trainer all of its
-    hyperparameters. One that names a class is left out, since we import none unasked.
+    These are the run's `model.*` settings and its sizes, or all saved hyperparameters if the user's
+    own Trainer ran it. A setting that names a class is left out, since importing it would run code.
     """
     saved = hyperparameters(checkpoint)
     settings = checkpoint.extras.get("settings", {}).get("model")

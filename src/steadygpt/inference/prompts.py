@@ -30,7 +30,7 @@ def end_tokens(tokenizer: Tokenizer) -> list[int]:
 
 
 def encode_prompt(tokenizer: Tokenizer, text: str, context_length: int) -> Prompt:
-    """Encode a prompt. Of a long one only the end is encoded: the window, and a little more."""
+    """Encode a prompt. Of a long prompt, only a little more than the model can read is encoded."""
     wanted_tokens = context_length + _SPARE_TOKENS
     char_count = _CHARS_PER_TOKEN * wanted_tokens
     while True:  # take ever more of the end, until it gives enough tokens or is the whole text
@@ -39,9 +39,11 @@ def encode_prompt(tokenizer: Tokenizer, text: str, context_length: int) -> Promp
         if len(ids) >= wanted_tokens or char_count >= len(text):
             break
         char_count *= 2
-    # Whitespace at the end may belong to the next token. See `Prompt`.
+    # Whitespace at the end may belong to the next token, as the space in " door" does.
     if ending[-1:].isspace():
-        with suppress(UserError):  # a char tokenizer may lack the letter that is tried
+        # The helper encodes an added "a", which raises if a char tokenizer lacks that letter. Such
+        # a tokenizer joins no whitespace to a word, so the plain ids are right.
+        with suppress(UserError):
             return _with_pending_whitespace(tokenizer, ending) or Prompt(ids)
     return Prompt(ids)
 
@@ -49,13 +51,14 @@ def encode_prompt(tokenizer: Tokenizer, text: str, context_length: int) -> Promp
 def _with_pending_whitespace(tokenizer: Tokenizer, text: str) -> Prompt | None:
     """Encode a text that ends in whitespace as it would be encoded if a word followed.
 
-    Return None if holding its whitespace back would leave the model no choice of a next token.
+    "the " becomes the token "the" with a pending " ", and the model must go on with a token like
+    " door". Return None if that fails, or if only one token begins with the pending text.
     """
     # Add the word "a". Then take off tokens until it and at least one more character are gone.
     ids = tokenizer.encode(f"{text}a")
     token_texts = tokenizer.token_texts
     removed = ""
-    while ids and len(removed) < 2:
+    while ids and len(removed) <= len("a"):
         removed = token_texts[ids.pop()] + removed
     pending = removed[:-1]  # without the "a"
     if not pending or not text.endswith(pending):  # the tokenizer has lost the whitespace
@@ -71,8 +74,8 @@ def encode_pair(
 ) -> tuple[list[int], list[int]]:
     """Return the tokens of a context and of its continuation, as they are in the joined text.
 
-    Encoded apart, they could be cut otherwise than the model has ever seen. A token that spans both
-    goes to the continuation.
+    Encoding the two apart could give a sequence of tokens that the model has never seen. A token
+    that spans the border goes to the continuation.
     """
     whole_ids = tokenizer.encode(normalize(context + continuation))
     context_ids = tokenizer.encode(normalize(context))

@@ -50,23 +50,25 @@ def choose_documents(
     """
     sizes, total_size = _measure(leaders, split.spool.has_examples)
     shares = split.held_out_shares(settings)
-    smallest_first = sorted(np.flatnonzero(sizes).tolist(), key=sizes.__getitem__)
+    used_buckets = np.flatnonzero(sizes).tolist()
+    smallest_first = sorted(used_buckets, key=sizes.__getitem__)
 
-    # The largest bucket is kept for training. Where some documents must train anyway, it is
-    # kept only if the others are enough for the held-out parts.
-    some_must_train = sizes.sum() < total_size
-    needed_buckets = len(shares) if some_must_train else 0
-    if len(smallest_first) > needed_buckets:
-        smallest_first.remove(max(smallest_first, key=sizes.__getitem__))
+    # Reserve the largest bucket, so that training is never empty. If some documents must train
+    # anyway, reserve it only if a bucket is left for each held-out part.
+    some_must_train = sizes.sum() < total_size  # such documents count in the total alone
+    buckets_to_leave = len(shares) if some_must_train else 0
+    if len(smallest_first) > buckets_to_leave:
+        largest = max(smallest_first, key=sizes.__getitem__)
+        smallest_first.remove(largest)
 
     held_out: dict[int, Part] = {}
     parts_to_fill = list(shares)
     while parts_to_fill:
         part = parts_to_fill.pop()  # test before validation
         free = [bucket for bucket in smallest_first if bucket not in held_out]
-        candidates = free[len(parts_to_fill) :]  # a small one is kept back for each later part
-        # Going by the buckets' numbers, which are hashes, makes the choice a random one.
-        chosen = _fill(sorted(candidates, reverse=True), sizes, shares[part] * total_size)
+        candidates = free[len(parts_to_fill) :]  # leave a small bucket for each later part
+        in_random_order = sorted(candidates, reverse=True)  # a bucket's number is a hash
+        chosen = _fill(in_random_order, sizes, target_size=shares[part] * total_size)
         if must_hold and not chosen:
             chosen = candidates[:1]
         held_out |= dict.fromkeys(chosen, part)
@@ -78,13 +80,13 @@ def choose_documents(
 def _measure(leaders: Iterable[tuple[Document, int]], has_examples: bool) -> tuple[_Sizes, int]:
     """Return the size of each bucket, and the size of all the text.
 
-    A document that must train is in no bucket's size, but is in the total. Sizes are in characters.
-    But examples, like chats, count one each: a long one is cut to the context, so its size is not
-    its worth.
+    Sizes are in characters. But examples, like chats, count 1 each, since training cuts a long
+    example to the context length. `leaders` has each group's first document and its member count.
     """
     sizes = np.zeros(BUCKETS, np.int64)
     total_size = 0
-    for document, members in leaders:  # one that must train has 0 members
+    for document, members in leaders:
+        # A document that must train comes with 0 members: it adds to the total, but to no bucket.
         size = 1 if has_examples else document.chars
         sizes[document.bucket] += members * size
         total_size += max(1, members) * size
@@ -94,8 +96,8 @@ def _measure(leaders: Iterable[tuple[Document, int]], has_examples: bool) -> tup
 def _fill(buckets: list[int], sizes: _Sizes, target_size: Fraction) -> list[int]:
     """Choose buckets whose sizes add up to about `target_size`.
 
-    Each is taken in turn if it brings the total no further from the target. That is so if it is at
-    most twice the size that is still missing.
+    A bucket is taken unless it leaves the total further from the target than before. With 10 still
+    missing, a bucket of up to 20 is taken. The missing size is kept doubled, to stay an integer.
     """
     chosen = []
     twice_missing = int(2 * target_size)
@@ -125,7 +127,8 @@ def _notices(
     for part, share in split.held_out_shares(settings).items():
         part_size = sum(sizes[bucket] for bucket in held_out if held_out[bucket] == part)
         reached = part_size / total_size
-        if not LEAST_FAIR_SHARE <= reached / float(share) <= MOST_FAIR_SHARE:
+        reached_over_asked = reached / float(share)
+        if not LEAST_FAIR_SHARE <= reached_over_asked <= MOST_FAIR_SHARE:
             notices.append(
                 f"{spool.source.name}: data.{part}_fraction is {float(share):g}, but the nearest "
                 f"that whole documents come is {reached:.2g}. Set {_setting_to_suggest(spool)}, "
@@ -139,8 +142,9 @@ def hold_out_something(
 ) -> None:
     """Make sure that no held-out part stays empty because all groups are too large for it.
 
-    The source with the most documents then gives a group all the same, or else the next source
-    does. `rules` has the rule of each of `splits`, and is changed in place.
+    While a part is empty, the sources choose their documents again, this time accepting a group
+    that is too large. The source with the most documents goes first. `rules` has the rule of each
+    of `splits`, and is changed in place.
     """
     sources = [source for source, split in enumerate(splits) if split.method == "documents"]
     sources.sort(key=lambda source: splits[source].spool.documents, reverse=True)

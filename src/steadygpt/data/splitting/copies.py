@@ -7,8 +7,7 @@ A window is `WINDOW` bytes that count. The hashes of held-out windows are the an
 looked for among all windows of training. A copy shows as an unbroken run of them.
 
 A split is one source's text with the spans of it that each part (train, val or test) has. An
-example is a row that stays whole, like a chat. A place is an index among a block's bytes that
-count.
+example is a row that stays whole, like a chat. The canonical text is the bytes that count.
 """
 
 import math
@@ -46,8 +45,8 @@ _LOWER_CASE = bytes(range(256)).lower()  # a table for `bytes.translate`
 def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool) -> None:
     """Cut held-out lines and long passages out of the plain text that is trained on.
 
-    Refuse the text if that leaves a hundredth or less, unless the run `has_other_training`, which
-    is token files.
+    Refuse the text if next to nothing is left of it, unless token files are trained on too, which
+    is what `has_other_training` says.
     """
     bytes_before = sum(split.sizes["train"] for split in splits)
     # Lines are compared only with files that the user has named as held out.
@@ -58,7 +57,8 @@ def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool
     _remove_passages([split for split in splits if split.spool.has_plain_text])
 
     bytes_left = sum(split.sizes["train"] for split in splits)
-    if bytes_left <= bytes_before / 100 and not has_other_training:
+    is_nearly_all_gone = bytes_left <= bytes_before / 100
+    if is_nearly_all_gone and not has_other_training:
         names = ", ".join(dict.fromkeys(split.spool.source.name for split in splits))
         raise UserError(
             f"{names}: nothing is left to train on, since all the text is held out or is a copy "
@@ -70,11 +70,13 @@ def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool
 def _remove_passages(splits: list[SplitSource]) -> None:
     """Cut the long passages that are also held out from training, in two passes over it.
 
-    The first counts the anchors, since only all of training tells a copy from boilerplate.
-    The second looks again at the few blocks that had a run of them.
+    Short windows of the held-out text are hashed, as "anchors". The first pass counts each anchor
+    in all of training, since a frequent anchor is boilerplate and may stay. The second pass reads
+    the suspect blocks, which had many anchors in a row, and cuts out the copies.
     """
     held_out_bytes = sum(split.sizes["val"] + split.sizes["test"] for split in splits)
-    stride = max(1, math.ceil(held_out_bytes / ANCHORS))  # 0 bytes, if only examples are held out
+    # Space the anchors so that there are about `ANCHORS` at most. There may be no held-out bytes.
+    stride = max(1, math.ceil(held_out_bytes / ANCHORS))
     anchor_hashes = _held_out_windows(splits, stride)
     if not len(anchor_hashes):
         return
@@ -108,60 +110,70 @@ class _Search:
         self._counts = np.zeros(len(anchors.hashes), np.int64)
 
     def count_anchors(self, split: SplitSource) -> set[int]:
-        """Count the anchors in a split's training text.
+        """Count how often each anchor (a hashed held-out window) is in a split's training text.
 
-        Return the offsets of the blocks that hold a copy, unless it proves to be boilerplate.
+        Return the offsets of the suspect blocks, which have enough anchors in a row to hold a copy.
         """
         suspects = set()
         for offset, block in _blocks(split, "train", _CARRY_BYTES):
-            places, anchors = self._anchors.find(_window_hashes(block))
-            if not len(places):
+            window_starts, anchor_indices = self._anchors.find(_window_hashes(block))
+            if not len(window_starts):
                 continue
-            # A window that ends in the carried bytes was counted with the block before.
-            carried = len(canonical(block[:_CARRY_BYTES])) if offset else 0
-            np.add.at(self._counts, anchors[places + WINDOW > carried], 1)
+            # A block repeats the end of the block before, whose windows are counted already.
+            repeated_length = len(canonical(block[:_CARRY_BYTES])) if offset else 0
+            is_new = window_starts + WINDOW > repeated_length
+            np.add.at(self._counts, anchor_indices[is_new], 1)
             # Which anchors are boilerplate is not known yet, so take them all for rare.
-            if self._long_runs(places, is_rare=np.ones(len(places), bool)):
+            if self._copied_runs(window_starts, is_rare=np.ones(len(window_starts), bool)):
                 suspects.add(offset)
         return suspects
 
     def copies_in(self, split: SplitSource, suspects: set[int]) -> Iterator[Span]:
         """Yield the start and the end of each copy in the blocks at the offsets `suspects`.
 
-        Both count the bytes of the training spans, end to end. Call this only after `count_anchors`
-        has seen every split.
+        Both are byte offsets in the training text, with its spans laid end to end. Call this only
+        after `count_anchors` has seen every split, since the counts tell what is boilerplate.
         """
         for offset, block in _blocks(split, "train", _CARRY_BYTES):
             if offset not in suspects:
                 continue
-            places, anchors = self._anchors.find(_window_hashes(block))
-            is_rare = self._counts[anchors] <= MOST_COPIES
-            # Runs are in bytes that count, so find where each of those lies among all bytes.
-            values = np.frombuffer(_with_plain_spaces(block), np.uint8)
-            positions = offset + np.flatnonzero(~np.isin(values, list(_IGNORED)))
-            for start, end in self._long_runs(places, is_rare):
-                yield int(positions[start]), int(positions[end - 1]) + 1
+            window_starts, anchor_indices = self._anchors.find(_window_hashes(block))
+            is_rare = self._counts[anchor_indices] <= MOST_COPIES
+            # Runs are measured in the canonical text, which lacks white space and quotation marks.
+            # Find the offset that each canonical byte has in the real text.
+            block_bytes = np.frombuffer(_with_plain_spaces(block), np.uint8)
+            is_ignored = np.isin(block_bytes, list(_IGNORED))
+            real_offsets = offset + np.flatnonzero(~is_ignored)
+            for canonical_start, canonical_end in self._copied_runs(window_starts, is_rare):
+                last_byte = int(real_offsets[canonical_end - 1])
+                yield int(real_offsets[canonical_start]), last_byte + 1
 
-    def _long_runs(self, places: Indices, is_rare: NDArray[np.bool_]) -> list[Span]:
-        """Return the unbroken runs among the anchors at these places that are copies.
+    def _copied_runs(self, window_starts: Indices, is_rare: NDArray[np.bool_]) -> list[Span]:
+        """Join neighbouring matches into runs, and return the spans of the runs that are copies.
 
-        A run is a copy if its rare anchors cover `SHORTEST_COPY` bytes, or if it is too long for
-        boilerplate. `is_rare` says for each anchor that training has it too seldom for boilerplate.
+        A match is a training window that is also held out. `window_starts` has the sorted start of
+        each match, and `is_rare` is false for a match that is frequent enough to be boilerplate.
+        A run is a copy if its rare matches cover `SHORTEST_COPY` bytes, or if it is too long to be
+        boilerplate.
         """
-        if len(places) < 2:
+        if len(window_starts) < 2:  # one window is shorter than any copy
             return []
-        # A run begins at the first anchor, and after each gap of more than the stride.
-        gaps = np.diff(places, prepend=-self._stride - 1)
-        begins_run = gaps > self._stride
-        first_anchors = np.flatnonzero(begins_run)
-        starts = places[first_anchors]
-        ends = np.maximum.reduceat(places, first_anchors) + WINDOW
+        # Within a copy, matches are at most a stride apart. So a wider gap begins a new run.
+        far_before_first = -self._stride - 1  # makes the first match begin a run
+        gap_before = np.diff(window_starts, prepend=far_before_first)
+        begins_run = gap_before > self._stride
+        first_match_indices = np.flatnonzero(begins_run)
 
-        # A run's first anchor covers a window, and each later one adds its gap.
-        rare_gaps = np.where(is_rare & ~begins_run, gaps, 0)
-        rare_bytes = WINDOW + np.add.reduceat(rare_gaps, first_anchors)
-        is_copy = (rare_bytes >= SHORTEST_COPY) | (ends - starts > LONGEST_BOILERPLATE)
-        return list(zip(starts[is_copy].tolist(), ends[is_copy].tolist(), strict=True))
+        # `reduceat` gives one value for each run.
+        run_starts = window_starts[first_match_indices]
+        run_ends = np.maximum.reduceat(window_starts, first_match_indices) + WINDOW
+        # A run's first match covers a window. Each later rare match adds the gap before it.
+        added_bytes = np.where(is_rare & ~begins_run, gap_before, 0)
+        rare_bytes = WINDOW + np.add.reduceat(added_bytes, first_match_indices)
+
+        is_too_long_for_boilerplate = run_ends - run_starts > LONGEST_BOILERPLATE
+        is_copy = (rare_bytes >= SHORTEST_COPY) | is_too_long_for_boilerplate
+        return list(zip(run_starts[is_copy].tolist(), run_ends[is_copy].tolist(), strict=True))
 
 
 def _blocks(split: SplitSource, part: Part, carry_bytes: int) -> Iterator[tuple[int, bytes]]:
@@ -183,8 +195,9 @@ def _blocks(split: SplitSource, part: Part, carry_bytes: int) -> Iterator[tuple[
 
 
 def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
-    """Yield the part's bytes. An example is blanked, so that no copy runs into it."""
-    # In training, zeros break a run. In held-out text, spaces give no anchors.
+    """Yield the part's bytes, with each example (like a chat) overwritten, as it is never cut."""
+    # In training, zeros match no text, so a copy ends before them. In held-out text, spaces are
+    # ignored, so nothing of the example is searched for.
     blank = b"\0" if part == "train" else b" "
     example_mark = END_OF_TEXT.encode()  # a stored example begins with it, and no plain text does
     with split.spool.open() as file:
@@ -199,7 +212,7 @@ def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
 
 
 def _window_hashes(block: bytes) -> Hashes:
-    """Hash the window that starts at each of a block's bytes that count."""
+    """Hash every `WINDOW` consecutive bytes of the block's canonical text."""
     return PassageHashes(np.frombuffer(canonical(block), np.uint8)).of_length(WINDOW)
 
 

@@ -32,23 +32,26 @@ def cut_out_of_training(split: SplitSource, copies: Iterator[Span], kind: str) -
 def _training_without(split: SplitSource, copies: Iterator[Span]) -> Iterator[list[Span]]:
     """Yield the spans that are left of each training document once the copies are cut out.
 
-    A document with nothing left is not yielded, and is counted as dropped.
+    The spans are offsets in the spool's file. The copies are sorted offsets in the training text,
+    which is all the spans laid end to end. A document with nothing left is counted as dropped.
     """
     spool = split.spool
-    position = 0  # the end of the current span, counted as the copies are
+    span_end_in_text = 0
     copy_start, copy_end = next(copies, _NO_MORE_COPIES)
     for spans in split.spans("train"):
         kept_spans = []
         for start, end in spans:
-            to_spool = start - position  # turns a copy's offset into one in the spool
-            position += end - start
-            # Keep the text before each copy that begins by the span's end, and go on behind it.
-            while copy_start < position:
-                cut_start = max(start, copy_start + to_spool)
-                cut_end = min(max(start, copy_end + to_spool), end)
+            span_start_in_text = span_end_in_text
+            span_end_in_text += end - start
+            text_to_spool = start - span_start_in_text  # add this to convert an offset
+            # Keep the text before each copy that reaches this span, and move `start` past the copy.
+            while copy_start < span_end_in_text:
+                cut_start = max(start, copy_start + text_to_spool)
+                copy_end_in_spool = max(start, copy_end + text_to_spool)
+                cut_end = min(copy_end_in_spool, end)
                 kept_spans.append((start, spool.whole_character(cut_start)))
                 start = spool.whole_character(cut_end)
-                if copy_end > position:  # this copy runs on into the next span
+                if copy_end > span_end_in_text:  # this copy runs on into the next span
                     break
                 copy_start, copy_end = next(copies, _NO_MORE_COPIES)
             kept_spans.append((start, end))

@@ -45,9 +45,10 @@ class Division:
     def files(self, part: Part) -> tuple[Path, ...]:
         """Return this source's files to read for a part.
 
-        A source of `data.path` gives none to a stated part, which its own sources make up alone.
+        If `data.test_path` is set, say, a `test.txt` under `data.path` is not read at all.
         """
-        if part in self.stated and not self.only:
+        is_of_data_path = not self.only
+        if is_of_data_path and part in self.stated:
             return ()
         return tuple(file for file in self.source.files if self.part_of(file) == part)
 
@@ -94,8 +95,8 @@ def divide(
 ) -> list[Division]:
     """Sort each source's files into sets. Refuse a name that leaves a file's set in doubt.
 
-    A source that is all held out takes the place of that part's fraction of every source.
-    `is_readable` keeps a file like `test.png` from raising a doubt.
+    If a whole source is the test set, say, no test fraction is split off any other source.
+    `is_readable` tells whether a file is text or tokens, so that `test.png` is never refused.
     """
     training = []
     held_out = []
@@ -109,11 +110,11 @@ def divide(
     stated = frozenset(part for part in settings.part_of_each_source if part)
 
     divisions = []
-    elsewhere = set(stated)
+    given_parts = set(stated)  # the parts that some source gives whole
     for source, guesses in zip(training, _guess_by_names(training), strict=True):
         named = _held_out_files(source, guesses, stated_files)
-        # These files' names only hint at a held-out set. Unless that is refused, they are trained
-        # on.
+        # Names like `Turing test.txt` only hint at a held-out set. Such files are trained on,
+        # unless `refuse_doubt` asks the user to decide.
         unsettled = {
             file: guess
             for file, guess in guesses.items()
@@ -124,11 +125,11 @@ def divide(
 
             refuse_doubt(source, unsettled, stated)
         if len(named) == len(source.files):  # the whole source is held out
-            elsewhere.update(named.values())
+            given_parts.update(named.values())
         divisions.append(Division(source, named, despite_names=tuple(unsettled)))
 
     return [
-        replace(division, elsewhere=frozenset(elsewhere), stated=stated)
+        replace(division, elsewhere=frozenset(given_parts), stated=stated)
         for division in divisions + held_out
     ]
 
@@ -149,7 +150,11 @@ def _guess_by_names(sources: list[Source]) -> list["Guesses"]:
 
 
 def _held_out_files(source: Source, guesses: "Guesses", stated_files: NamedParts) -> NamedParts:
-    """Return the source's files that are surely held out: by their names, or as is stated."""
+    """Return the source's files that are surely held out, each with its set.
+
+    A file's name counts least, then its dataset's own split. `stated_files`, which are the resolved
+    paths of `data.val_path` and `data.test_path`, override both.
+    """
     named = {file: guess.part for file, guess in guesses.items() if guess.is_sure}
     named |= {file: part for file, part in (source.declared_sets or {}).items() if part in HELD_OUT}
     if stated_files:  # resolving every path is slow

@@ -60,13 +60,18 @@ def find_links(splits: list[SplitSource], database: sqlite3.Connection, held_out
 def _add_with_linked_examples(
     splits: list[SplitSource], database: sqlite3.Connection, held_out_sets: int
 ) -> None:
-    """Add all documents, with one key for the examples that their kind says belong together."""
+    """Fill the table `documents`, with one key for related examples, like chats with one prompt.
+
+    Documents that share a key end up on the same side of the split.
+    """
     linker = example_kind().linker(database)
     _add_documents(splits, database, linker.add)
 
     most_parts = max(len(split.parts) for split in splits)
-    if 0 < linker.distinct < most_parts:
-        # With one prompt for all, as in "Write a poem.", only the answers can be held out.
+    has_too_few_prompts = 0 < linker.distinct < most_parts
+    if has_too_few_prompts:
+        # If every prompt is "Write a poem.", grouping by prompt leaves nothing to hold out. Start
+        # again, and group only the examples whose whole text is equal.
         database.execute("DELETE FROM documents")
         _add_documents(splits, database, key_of_example)
         return

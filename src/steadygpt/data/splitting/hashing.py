@@ -38,7 +38,8 @@ class PassageHashes:
 
     def __init__(self, values: NDArray[Any]) -> None:
         """Work out the running sums, in place, since this runs over the whole corpus."""
-        rounded_count = 1 << len(values).bit_length()  # to a power of two, so that few are cached
+        # Round up to a power of two, so that `_powers` caches only a few tables.
+        rounded_count = 1 << len(values).bit_length()
         powers, self._inverse_powers = _powers(rounded_count)
         self._sums = np.zeros(len(values) + 1, np.uint64)
         terms = self._sums[1:]
@@ -48,11 +49,13 @@ class PassageHashes:
         np.cumsum(terms, out=terms)
 
     def between(self, starts: Indices, ends: Indices) -> Hashes:
-        """Hash the passage from each start up to its end."""
+        """Hash `values[start:end]` for each start and end."""
+        # The difference sums the passage's terms. The inverse power cancels where it starts.
         return (self._sums[ends] - self._sums[starts]) * self._inverse_powers[starts]
 
     def of_length(self, length: int) -> Hashes:
         """Hash the passage of this length at every place, giving (len(values) - length + 1,)."""
+        # This is `between` for all starts at once, with slices in place of arrays of indices.
         hashes = self._sums[length:] - self._sums[:-length]
         hashes *= self._inverse_powers[: len(hashes)]
         return hashes
@@ -70,15 +73,17 @@ class HashSet:
     def find(self, hashes: Hashes) -> tuple[Indices, Indices]:
         """Look many hashes up at once, and return two arrays with an entry for each that is found.
 
-        The first has its index in `hashes`. The second has its index in the sorted `self.hashes`,
-        by which callers keep a count or a flag for each member. Equal members share the first's.
+        The first array has indices into `hashes`. The second has the matching indices into the
+        sorted `self.hashes`, and always the first index where that holds a hash several times.
         """
-        # Only a hash whose two slots are both set can be in the set.
-        places = np.flatnonzero(self._filter.take(_first_slots(hashes)))
-        places = places[self._filter.take(_second_slots(hashes[places]))]
-        members = np.searchsorted(self.hashes, hashes[places]).clip(max=len(self.hashes) - 1)
-        is_found = self.hashes[members] == hashes[places]
-        return places[is_found], members[is_found]
+        # Only a hash whose two slots in the Bloom filter are both set can be in the set.
+        candidates = np.flatnonzero(self._filter.take(_first_slots(hashes)))
+        candidates = candidates[self._filter.take(_second_slots(hashes[candidates]))]
+        # Check those by binary search. A hash above all of the set's would land past its end.
+        last_index = len(self.hashes) - 1
+        indices_in_set = np.searchsorted(self.hashes, hashes[candidates]).clip(max=last_index)
+        is_found = self.hashes[indices_in_set] == hashes[candidates]
+        return candidates[is_found], indices_in_set[is_found]
 
 
 def _first_slots(hashes: Hashes) -> Indices:

@@ -44,7 +44,7 @@ class Links:
         database.execute(_LINKS_TABLE)
         has_several_documents = sum(split.spool.documents for split in splits) > 1
         is_any_divided = any(len(split.parts) > 1 for split in splits)
-        # Otherwise no two documents could land on different sides, and the table stays empty.
+        # Groups matter only if two documents can land in different sets.
         if has_several_documents and is_any_divided:
             from steadygpt.data.splitting.grouping import find_links
 
@@ -70,10 +70,10 @@ class Links:
                 yield document, None
 
     def leaders(self, source: int) -> Iterator[tuple[Document, int]]:
-        """Yield each document that follows no other, with the size of the group that it leads.
+        """Yield the documents that a split rule places, each with the size of its group.
 
-        A rule weighs a document by that number, since the whole group goes where it goes. It is 1
-        for a document in no group. Every document that must train is yielded too, with 0.
+        Of a group only the first document is yielded, since the other members go where it goes. A
+        document in no group has the size 1. A document that must train has the size 0.
         """
         for document, leader in self.documents(source):
             if not leader:

@@ -69,9 +69,10 @@ class _Lines(NamedTuple):
 
 
 def remove_named_lines(splits: list[SplitSource]) -> None:
-    """Cut the lines of named held-out files out of training, if they were drawn from it.
+    """Cut out of training the lines that the user's held-out files also have.
 
-    That is assumed where training has more of them than chance would give.
+    This is done only if the held-out files seem to be sampled from the training text, which shows
+    in more shared lines than chance would give.
     """
     blocks: list[_Lines] = []
     for split in splits:
@@ -90,8 +91,8 @@ def remove_named_lines(splits: list[SplitSource]) -> None:
 
     # Any two texts share some lines. Only a large share shows that one was drawn from the other.
     line_bytes = spans[:, 1] - spans[:, 0]
-    _, members = held_out.find(hashes)
-    copied_bytes = line_bytes[is_copy[members]].sum()
+    _, indices_in_set = held_out.find(hashes)
+    copied_bytes = line_bytes[is_copy[indices_in_set]].sum()
     if copied_bytes > LINES_BY_CHANCE * line_bytes.sum():
         for split in splits:
             cut_out_of_training(split, _copied_lines(split, held_out, is_copy), "lines")
@@ -102,8 +103,8 @@ def _count_in_training(held_out: HashSet, splits: list[SplitSource]) -> Indices:
     counts = np.zeros(len(held_out.hashes), np.int64)
     for split in splits:
         for block in _line_blocks(split, "train"):
-            _, members = held_out.find(block.hashes)
-            np.add.at(counts, members, 1)
+            _, indices_in_set = held_out.find(block.hashes)
+            np.add.at(counts, indices_in_set, 1)
     return counts
 
 
@@ -115,9 +116,9 @@ def _copied_lines(
     `is_copy` has a flag for each of `held_out.hashes`, which is false for boilerplate.
     """
     for block in _line_blocks(split, "train"):
-        places, members = held_out.find(block.hashes)
-        copied_places = places[is_copy[members]]
-        yield from map(tuple, block.spans[copied_places].tolist())
+        line_indices, indices_in_set = held_out.find(block.hashes)
+        copied_line_indices = line_indices[is_copy[indices_in_set]]
+        yield from map(tuple, block.spans[copied_line_indices].tolist())
 
 
 def _line_blocks(split: SplitSource, part: Part) -> Iterator[_Lines]:
@@ -129,14 +130,18 @@ def _line_blocks(split: SplitSource, part: Part) -> Iterator[_Lines]:
 
 
 def _lines(split: SplitSource, part: Part) -> Iterator[tuple[int, int, int]]:
-    """Yield the hash, the start and the end of each line that is not blank."""
-    position = 0  # in the part's spans, end to end
+    """Yield the hash, the start and the end of each line that is not blank.
+
+    The start and the end are offsets in the part's text, which is its spans laid end to end.
+    """
+    offset_in_text = 0
     with split.spool.open() as file:
-        for start, end in split.all_spans(part):
-            file.seek(start)
-            span_end = position + end - start
-            while line := file.readline(min(span_end - position, BLOCK_BYTES)):
+        for start_in_file, end_in_file in split.all_spans(part):
+            file.seek(start_in_file)
+            span_end_in_text = offset_in_text + end_in_file - start_in_file
+            # Never read past the span's end, and read an enormous line in pieces.
+            while line := file.readline(min(span_end_in_text - offset_in_text, BLOCK_BYTES)):
                 text = canonical(line)  # without white space, quotation marks and case
                 if text:
-                    yield hash(text), position, position + len(line)
-                position += len(line)
+                    yield hash(text), offset_in_text, offset_in_text + len(line)
+                offset_in_text += len(line)

@@ -30,24 +30,31 @@ _PARTS: dict[str, Part] = {
     **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
 }
-_EVERYDAY = {"testing", "validation", "evaluation", "eval", "dev"}  # also the titles of pages
+_ALSO_PAGE_TITLES = {
+    "testing",
+    "validation",
+    "evaluation",
+    "eval",
+    "dev",
+}  # also the titles of pages
 _ONLY_BESIDE_TRAIN = {"testing", "evaluation", "eval", "dev"}  # too common to name a set alone
 _OF_EITHER_SET = {"holdout", "heldout"}  # they may mean validation or test
 _FILLERS = {"set", "data", "dataset", "split", "text", "file", "corpus", "of"}  # they say nothing
 _JOINED = re.compile(f"({'|'.join(_PARTS)})({'|'.join(_FILLERS - {'of'})})")  # like `testdata`
 # The suffixes of source code and its configs, like `.py` and `.yaml`.
-_CODE = re.compile(
+_CODE_SUFFIX = re.compile(
     r"\.(py[ix]?|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|cu|go|rs|java|kt|scala|swift|rb|php|pl|lua|r"
     r"|hs|sh|bat|sql|css|toml|ya?ml|ini|cfg)$",
     re.IGNORECASE,
 )
-_PAGES = {".md", ".mdx", ".markdown", ".rst", ".adoc", ".org", ".tex", ".html", ".htm"}
-_TOKENS = {".bin", ".npy"}
-_RECORDS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
-_PACKED = re.compile(r"\.(gz|gzip|zstd?)$")  # the suffix of a compressed file
+_PAGE_SUFFIXES = {".md", ".mdx", ".markdown", ".rst", ".adoc", ".org", ".tex", ".html", ".htm"}
+_TOKEN_SUFFIXES = {".bin", ".npy"}
+_RECORD_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+_COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zstd?)$")  # the suffix of a compressed file
 _MANY_CODE_FILES = 10
 _LEAST_CODE_SHARE = 0.1  # of the bytes
-_TITLE_AMONG = 4  # with this many other files for each, names like `the_acid_test.txt` are titles
+# With this many other files for each, names like `the_acid_test.txt` are titles.
+_PLAIN_NAMES_PER_TITLE = 4
 
 
 class Reading(Enum):
@@ -151,7 +158,8 @@ def _guess_every_name(routes: Iterable[Route], is_source_tree: bool) -> dict[Rou
 def _surest_on(route: Route, guess_by_route: dict[Route, Guess]) -> Guess:
     """Return the guess that decides a file's set: the surest for its own name or a folder's.
 
-    Among equally sure ones the outermost wins. A file with no guess on its route is for training.
+    `route` is the path's names, like ("data", "test", "a.txt"). Among equally sure guesses the
+    outermost folder's wins. A file with no guess on its route is for training.
     """
     outermost_first = [route[:depth] for depth in range(1, len(route) + 1)]
     guesses = [guess_by_route[step] for step in outermost_first if step in guess_by_route]
@@ -163,7 +171,7 @@ def _is_source_tree(files: list[Path]) -> bool:
 
     In a program, a name like `test/` means no held-out set.
     """
-    code_files = [file for file in files if _CODE.search(file.name)]
+    code_files = [file for file in files if _CODE_SUFFIX.search(file.name)]
     is_mostly_code = 2 * len(code_files) > len(files)
     if len(code_files) < _MANY_CODE_FILES and not is_mostly_code:
         return False
@@ -172,10 +180,10 @@ def _is_source_tree(files: list[Path]) -> bool:
 
 
 def _routes(source: Source, is_alone: bool) -> dict[Path, Route]:
-    """Return each file's route. The folders that all the source's files share become one name.
+    """Return the names on each file's path, with only the last of the folders that all files share.
 
-    That name is the innermost shared folder's, which tells sources apart in `[data/train,
-    data/test]`. It is blank if the source `is_alone`.
+    `corpus/test/a/1.txt` beside `corpus/test/b/2.txt` gives ("test", "a", "1.txt"). That first name
+    tells sources apart, as in `[corpus/train, corpus/test]`. It is blank for the only source.
     """
     full_routes = {file: Path(source.label(file)).parts for file in source.files}
     if not source.is_collection:  # a single file, and not a folder or a glob
@@ -220,19 +228,22 @@ class _Folder:
         self.is_top = is_top
         self.is_source_tree = is_source_tree
         texts = [
-            name for name in names if not (_CODE.search(name) or README_OR_LICENCE.fullmatch(name))
+            name
+            for name in names
+            if not (_CODE_SUFFIX.search(name) or README_OR_LICENCE.fullmatch(name))
         ]
         spellings = _twins_in_one_word(texts)
         self.names = [_parse(text, spellings.get(text, text)) for text in texts]
 
         training = [name for name in self.names if name.part == "train"]
         self.has_bare_train = any(name.is_bare for name in training)
-        # The other words of the names that say `train`, and of those that name no set.
+        # A name has a twin if its other words are in one of these: `wiki.test.raw` has a train twin
+        # in `wiki.train.raw`, and a plain twin in `wiki.raw`.
         self.train_twins = {name.rest for name in training}
         self.plain_twins = {name.rest for name in self.names if not name.word}
         # For each suffix, how many names speak of a set, and how many do not.
-        self.marked = Counter(name.suffix for name in self.names if name.word)
-        self.unmarked = Counter(name.suffix for name in self.names if not name.word)
+        self.set_names_by_suffix = Counter(name.suffix for name in self.names if name.word)
+        self.plain_names_by_suffix = Counter(name.suffix for name in self.names if not name.word)
 
     def guesses(self) -> dict[str, Guess]:
         """Return a guess for each name that speaks of a set."""
@@ -256,15 +267,21 @@ class _Folder:
         # It is surely a title only among many plain names, and with no sign of a dataset.
         has_twin = name.rest in self.train_twins or name.rest in self.plain_twins
         is_like_a_set = has_twin or name.is_bare or name.word in _OF_EITHER_SET
-        is_in_dataset = self.has_bare_train or name.suffix in _RECORDS | _TOKENS
-        is_among_many = self.unmarked[name.suffix] >= _TITLE_AMONG * self.marked[name.suffix]
+        is_in_dataset = self.has_bare_train or name.suffix in _RECORD_SUFFIXES | _TOKEN_SUFFIXES
+        plain_names = self.plain_names_by_suffix[name.suffix]
+        set_names = self.set_names_by_suffix[name.suffix]
+        is_among_many = plain_names >= _PLAIN_NAMES_PER_TITLE * set_names
         if is_among_many and not (is_like_a_set or is_in_dataset):
             return Reading.A_TITLE
         return Reading.EITHER
 
     def _is_a_set(self, name: _Name) -> bool:
-        """Tell whether a name with a held-out word has no other reading than that set."""
-        plain_neighbours = self.unmarked[name.suffix]  # of its own kind, that name no set
+        """Tell whether a name with a word like `test` surely means a held-out set.
+
+        A bare name says nothing else, like `test.txt`. A plain name has no word for a set. Twins
+        differ only in that word, like `wiki.train.raw` and `wiki.test.raw`.
+        """
+        plain_neighbours = self.plain_names_by_suffix[name.suffix]
         has_train_twin = name.rest in self.train_twins
         has_no_spaces = " " not in name.text  # unlike most titles
         is_beside_train = has_train_twin or (
@@ -279,19 +296,22 @@ class _Folder:
             return False
 
         # The kind of folder or of file may settle it.
-        if self.is_source_tree:
+        if self.is_source_tree:  # only as in code that is sorted into just `train/` and `test/`
             return self.is_top and not plain_neighbours
-        if name.suffix in _TOKENS:
+        if name.suffix in _TOKEN_SUFFIXES:
             return True
-        if name.suffix in _RECORDS:  # tales.jsonl and tales_test.jsonl, but no "Blood test.csv"
+        if (
+            name.suffix in _RECORD_SUFFIXES
+        ):  # tales.jsonl and tales_test.jsonl, but no "Blood test.csv"
             has_plain_twin = name.rest in self.plain_twins and has_no_spaces
             return is_beside_train or is_bare_at_top or has_plain_twin
 
         # For other text and for folders, the neighbours decide.
         if not plain_neighbours:  # wiki.train.raw and wiki.test.raw
-            return is_beside_train or (is_bare_at_top and name.suffix not in _PAGES)
-        is_outnumbered = plain_neighbours > self.marked[name.suffix]
-        if name.suffix in _PAGES or name.word in _EVERYDAY or is_outnumbered:
+            return is_beside_train or (is_bare_at_top and name.suffix not in _PAGE_SUFFIXES)
+        is_outnumbered = plain_neighbours > self.set_names_by_suffix[name.suffix]
+        may_be_page = name.suffix in _PAGE_SUFFIXES or name.word in _ALSO_PAGE_TITLES
+        if may_be_page or is_outnumbered:
             return False
         return is_bare_at_top or has_train_twin  # corpus.txt and test.txt
 
@@ -320,7 +340,7 @@ def _parse(name: str, spelling: str) -> _Name:
     words = _words(spelling)
     set_word = next((word for word in _PARTS if word in words), None)
     other_words = tuple(word for word in words if word != set_word)
-    suffix = Path(_PACKED.sub("", name.lower())).suffix
+    suffix = Path(_COMPRESSED_SUFFIX.sub("", name.lower())).suffix
     if suffix[1:] == set_word:  # as in `wiki.test`
         suffix = ""
     return _Name(name, set_word, other_words, suffix)

@@ -38,7 +38,10 @@ class Rule(Protocol):
 
 @dataclass
 class ByOffset:
-    """The rule by which training, validation and test take turns between these byte offsets."""
+    """The rule that cuts the text at these byte offsets.
+
+    The pieces go in turn to training, validation, test, training again, and so on.
+    """
 
     bounds: list[int]
 
@@ -117,7 +120,8 @@ def _like_leader(spool: Spool, document: Document, leader: Leader, rules: list[R
     def in_document(leader_offset: int) -> int:
         """Return the offset that lies as far through the document, whose length may differ."""
         share = Fraction(leader_offset - leader.start, leader.end - leader.start)
-        return spool.whole_character(document.start + int(share * (document.end - document.start)))
+        document_bytes = document.end - document.start
+        return spool.whole_character(document.start + int(share * document_bytes))
 
     placed: Placed = {}
     for part, spans in leader_placed.items():
@@ -157,10 +161,13 @@ def _cut_off_the_end(
     If the user has asked for a cut, an unlike end is held out all the same, with a notice.
     """
     spool = split.spool
-    val, test = settings.fractions(split.parts)
-    chars = sum(document.chars * members for document, members in links.leaders(source))
-    val_start = _offset_of(spool, links.leaders(source), int(chars * (1 - val - test)))
-    test_start = _offset_of(spool, links.leaders(source), int(chars * (1 - test)))
+    val_share, test_share = settings.fractions(split.parts)
+    # Equal documents go where the first of them goes, so the first counts for all of them.
+    total_chars = sum(document.chars * members for document, members in links.leaders(source))
+    chars_before_val = int(total_chars * (1 - val_share - test_share))
+    chars_before_test = int(total_chars * (1 - test_share))
+    val_start = _byte_offset_after(spool, links.leaders(source), chars_before_val)
+    test_start = _byte_offset_after(spool, links.leaders(source), chars_before_test)
 
     gap = unlikeness(spool, val_start, test_start)
     if gap > UNLIKE:
@@ -173,7 +180,7 @@ def _cut_off_the_end(
     return ByOffset([0, val_start, test_start, spool.bytes])
 
 
-def _offset_of(spool: Spool, leaders: Iterable[tuple[Document, int]], chars: int) -> int:
+def _byte_offset_after(spool: Spool, leaders: Iterable[tuple[Document, int]], chars: int) -> int:
     """Return the byte offset after so many characters.
 
     A leader's characters count once for each member of its group, since those go where it goes.
@@ -182,7 +189,8 @@ def _offset_of(spool: Spool, leaders: Iterable[tuple[Document, int]], chars: int
     for document, members in leaders:
         group_chars = document.chars * members
         if chars_left < group_chars:
-            return spool.byte_offset(chars_left // members, document.start)
+            chars_into_document = chars_left // members
+            return spool.byte_offset(chars_into_document, document.start)
         chars_left -= group_chars
     return spool.bytes
 
@@ -190,20 +198,25 @@ def _offset_of(spool: Spool, leaders: Iterable[tuple[Document, int]], chars: int
 def interleaved_bounds(spool: Spool, val: Fraction, test: Fraction) -> list[int]:
     """Return the byte offsets between which training, validation and test take turns.
 
-    `val` and `test` are their shares of the text. A bound moves to the next line end if that is
-    near.
+    The text is divided into equal rounds, in which each of the three parts has one turn. `val` and
+    `test` are the shares of the text to hold out.
     """
     held_out_bytes = spool.bytes * (val or test)  # validation's, or without that the test set's
-    rounds = min(max(held_out_bytes // SHORTEST_TURN_BYTES, FEWEST_ROUNDS), MOST_ROUNDS)
-    turn_bytes = int(held_out_bytes / rounds)
-    turn_ends = (1 - val - test, 1 - test, 1)  # of training, validation and test, within a round
+    rounds_of_shortest_turns = held_out_bytes // SHORTEST_TURN_BYTES
+    rounds = min(max(rounds_of_shortest_turns, FEWEST_ROUNDS), MOST_ROUNDS)
+    held_out_turn_bytes = int(held_out_bytes / rounds)
+    # Where the turns of training, validation and test end, as shares of a round.
+    turn_ends = (1 - val - test, 1 - test, 1)
 
     bounds = [0]
     for round_number in range(rounds):
         for turn_end in turn_ends:
-            offset = int(spool.bytes * (round_number + turn_end) / rounds)
-            line_end = spool.bytes_at(offset, turn_bytes).find(b"\n")
-            if line_end >= 0:
-                offset += line_end + 1
+            rounds_passed = round_number + turn_end
+            offset = int(spool.bytes * rounds_passed / rounds)
+            # Move on to the next line's start, if that is within a held-out turn's length.
+            bytes_to_newline = spool.bytes_at(offset, held_out_turn_bytes).find(b"\n")
+            if bytes_to_newline >= 0:
+                offset += bytes_to_newline + 1
+            # The previous bound may have moved past this one, and the bounds must stay sorted.
             bounds.append(max(bounds[-1], spool.whole_character(offset)))
     return bounds

@@ -28,10 +28,10 @@ def rows_with_parts(
             yield place, row, file_part
             continue
         cell_part = _part_in_cell(place, row.pop(column))
-        yield place, row, _settle(division, file, place, file_part, cell_part, note)
+        yield place, row, _part_of_row(division, file, place, file_part, cell_part, note)
 
 
-def _settle(
+def _part_of_row(
     division: Division, file: Path, place: str, file_part: Part, cell_part: Part | None, note: Note
 ) -> Part:
     """Return the part of a row, given what its file's name and its own cell say.

@@ -47,7 +47,7 @@ class SplitSource:
         return {part: share for part, share in shares if share}
 
     def spans(self, part: Part) -> Iterator[list[Span]]:
-        """Yield what the part has of each of its documents."""
+        """Yield a list for each of the part's documents: the byte spans that the part has of it."""
         rows = read_rows(self._file(part), _SPAN_ROW)
         document_number = itemgetter(0)
         for _, document_rows in groupby(rows, document_number):
@@ -104,26 +104,26 @@ class SplitSource:
             self.keep("train", self.sampled(self.spans("train")))
 
     def sampled(self, documents: Iterable[list[Span]]) -> Iterator[list[Span]]:
-        """Yield what `train_share` leaves of each document, which may be nothing.
+        """Keep `train_share` of the text, in evenly spread passages. Yield each document's spans.
 
-        Each passage earns an allowance of that share of its bytes. A passage is kept, and paid
-        for, whenever the allowance is not negative. An example is always one passage.
+        With a share of 0.25, every fourth passage is kept. An example, like a chat, is one passage.
         """
         whole_character = self.spool.whole_character
-        allowance_bytes = 0.0
+        owed_bytes = 0.0  # the share of the bytes seen so far, less the bytes kept so far
         for spans in documents:
             kept_spans = []
-            for start, end in spans:
-                passage_bytes = end - start if self.spool.has_examples else SAMPLED_BYTES
-                for low in range(start, end, passage_bytes):
-                    high = min(low + passage_bytes, end)
-                    if allowance_bytes >= 0:
-                        allowance_bytes -= high - low
+            for span_start, span_end in spans:
+                step_bytes = span_end - span_start if self.spool.has_examples else SAMPLED_BYTES
+                for start in range(span_start, span_end, step_bytes):
+                    end = min(start + step_bytes, span_end)
+                    passage_bytes = end - start
+                    if owed_bytes >= 0:
+                        owed_bytes -= passage_bytes
                         # Only a cut inside the span can fall inside a character.
-                        kept_start = low if low == start else whole_character(low)
-                        kept_end = high if high == end else whole_character(high)
+                        kept_start = start if start == span_start else whole_character(start)
+                        kept_end = end if end == span_end else whole_character(end)
                         kept_spans.append((kept_start, kept_end))
-                    allowance_bytes += self.train_share * (high - low)
+                    owed_bytes += self.train_share * passage_bytes
             yield kept_spans
 
     def _file(self, part: Part) -> Path:

@@ -36,12 +36,15 @@ def unlikeness(spool: Spool, val_start: int, test_start: int) -> float:
 def _gap(spool: Spool, train_end: int, start: int, end: int) -> float:
     """Measure how far the text from `start` to `end` is from the training text, beyond chance.
 
-    Both their runs of three bytes are compared and their lines' first characters, which give a
-    sorted list away. The larger gap counts. Too little text gives 0.
+    Two frequencies are compared: of byte triples, and of the lines' first characters, which reveal
+    a sorted list. The larger gap counts. Too little text gives 0.
     """
     held_out = _passages(spool, start, end, PASSAGES)
-    training = _passages(spool, 0, train_end, 2 * len(held_out))
-    if len(held_out) < FEWEST_PASSAGES or len(training) < 2 * len(held_out):
+    # Training gives two samples of that size: a reference, and a control that shows how far text of
+    # the same kind is from the reference by chance.
+    wanted_passages = 2 * len(held_out)
+    training = _passages(spool, 0, train_end, wanted_passages)
+    if len(held_out) < FEWEST_PASSAGES or len(training) < wanted_passages:
         return 0.0
     triple_gap = _divergence_beyond_chance(
         held_out=_matches(_TRIPLE, held_out),
@@ -51,7 +54,8 @@ def _gap(spool: Spool, train_end: int, start: int, end: int) -> float:
 
     # A passage has few line starts, so these take a larger sample of the training text.
     held_out_starts = _matches(_LINE_START, held_out)
-    training_starts = _matches(_LINE_START, _passages(spool, 0, train_end, 8 * len(held_out)))
+    more_training = _passages(spool, 0, train_end, most=8 * len(held_out))
+    training_starts = _matches(_LINE_START, more_training)
     line_count = len(held_out_starts)
     # Line starts need enough lines, and training needs as many for both control and reference.
     if not FEWEST_LINES <= line_count <= len(training_starts) / 2:
@@ -97,7 +101,11 @@ def _divergence_beyond_chance(
 
 
 def _divergence(first: Counter[bytes], second: Counter[bytes]) -> float:
-    """Return the Jensen-Shannon divergence of two samples in bits, from 0 to 1."""
+    """Return the Jensen-Shannon divergence of two samples in bits, from 0 to 1.
+
+    With the items' shares p and q, and their mean m, that is
+    (sum(p * log2(p / m)) + sum(q * log2(q / m))) / 2.
+    """
     items = list(first | second)
     counts = np.array([[first[item] for item in items], [second[item] for item in items]])
     shares = counts / counts.sum(axis=1, keepdims=True)  # (2, items)

@@ -28,11 +28,13 @@ _UNKNOWN = -1  # in the table of characters
 def fast_encoder(spec: Spec, plain: Encoder) -> Encoder:
     """Return the quickest encoder that gives the same ids as `plain`, the library's own."""
     vocab = spec["model"].get("vocab")
-    # The quick ones know no added token. The caller cuts the text at each end-of-text.
+    # The quick encoders cannot match added tokens. End-of-text alone is no obstacle, since the
+    # caller has already cut the text at each end-of-text.
     if [token["content"] for token in spec["added_tokens"]] != [END_OF_TEXT]:
         return plain
     if is_plain_byte_level(spec):
-        if not spec["model"]["merges"] and all(symbol in vocab for symbol in byte_symbols()):
+        has_every_byte = all(symbol in vocab for symbol in byte_symbols())
+        if has_every_byte and not spec["model"]["merges"]:
             return _byte_encoder(vocab)
         if _has_gpt2_vocabulary(spec):
             from steadygpt.data.tokens.gpt2_encoder import gpt2_encoder
@@ -66,7 +68,7 @@ def character_encoder(vocab: dict[str, int]) -> Encoder:
     def encode(text: str) -> NDArray[Any]:
         """Encode one text. In UTF-32, each four bytes are a character's code point."""
         ids = id_of_code_point[np.frombuffer(text.encode("utf-32-le"), np.uint32)]
-        if len(ids) and ids.min() == _UNKNOWN:
+        if len(ids) and ids.min() == _UNKNOWN:  # which is below every real id
             raise UserError(
                 f"The character {text[int(ids.argmin())]!r} is not in this char tokenizer, which "
                 "knows only those of its own corpus. Leave it out, or train with bytes or bpe."

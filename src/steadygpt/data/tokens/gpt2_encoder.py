@@ -38,7 +38,7 @@ def gpt2_encoder(vocab: dict[str, int], plain: Encoder) -> Encoder:
             return plain([text])[0]
         try:
             return encoding.encode_to_numpy(text, disallowed_special=())
-        except ValueError:  # its regular expressions give up on a million spaces
+        except ValueError:  # tiktoken's regex gives up on extreme text, like a million spaces
             return plain([text])[0]
 
     def encode_group(texts: list[str]) -> list[NDArray[Any]]:
@@ -48,7 +48,8 @@ def gpt2_encoder(vocab: dict[str, int], plain: Encoder) -> Encoder:
         """Encode the texts in groups, on all cores."""
         if len(texts) < _FEWEST_TEXTS_FOR_THREADS:
             return encode_group(texts)
-        group_size = math.ceil(len(texts) / (_GROUPS_PER_CORE * (os.cpu_count() or 1)))
+        group_count = _GROUPS_PER_CORE * (os.cpu_count() or 1)
+        group_size = math.ceil(len(texts) / group_count)
         groups = [texts[start : start + group_size] for start in range(0, len(texts), group_size)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return list(chain.from_iterable(pool.map(encode_group, groups)))

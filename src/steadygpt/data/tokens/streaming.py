@@ -112,9 +112,10 @@ def _chunks(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[_Chunk]:
         text += piece
         while len(text) > 2 * CHUNK_CHARS:
             cut = _cut_at_word_end(tokenizer, text) or _cut_in_word(tokenizer, text)
-            if cut is None:  # more text may bring one
+            if cut is None:  # try again once the next piece is added
                 break
             yield _Chunk(text[: cut.position], lead_in_tokens, starts_document)
+            # The next chunk repeats a little text before the cut, whose tokens are dropped later.
             text = text[cut.position - cut.lead_in_chars :]
             lead_in_tokens = cut.lead_in_tokens
             starts_document = False
@@ -152,22 +153,26 @@ def _cut_in_word(tokenizer: Tokenizer, text: str) -> _Cut | None:
     sample = text[:sample_chars]
     sample_ids, offsets = tokenizer.encode_with_offsets([sample])[0]
     token_starts = offsets[:, 0].tolist()
-    last = bisect_right(token_starts, sample_chars * 3 // 4)
-    # Try the last few token starts up to that point, the latest first.
-    for position in reversed(token_starts[max(1, last - _TRIED_TOKEN_STARTS) : last]):
+    latest_position = sample_chars * 3 // 4
+    # Try the last few token starts up to that position, the latest first.
+    end_index = bisect_right(token_starts, latest_position)
+    first_index = max(1, end_index - _TRIED_TOKEN_STARTS)  # a cut before token 0 cuts nothing off
+    for position in reversed(token_starts[first_index:end_index]):
         ids_before = tokenizer.encode_batch([sample[:position]])[0]
-        if position and _starts_with(sample_ids, ids_before):
-            cut = _with_lead_in(tokenizer, sample, position, sample_ids[len(ids_before) :])
+        # A cut is safe if the text on both sides keeps the ids that it has in the uncut sample.
+        if position > 0 and _starts_with(sample_ids, ids_before):
+            ids_after = sample_ids[len(ids_before) :]
+            cut = _with_lead_in(tokenizer, sample, position, ids_after)
             if cut:
                 return cut
     return None
 
 
 def _with_lead_in(tokenizer: Tokenizer, text: str, position: int, ids_after: Tokens) -> _Cut | None:
-    """Find the shortest lead-in behind which the text after the cut encodes to `ids_after`.
+    """Return a cut at `position` with the shortest lead-in that works, or None if none does.
 
-    `ids_after` are the ids that the uncut text has from `position` on. Return None if no lead-in
-    shorter than `MARGIN` gives them, so that the text cannot be cut there.
+    The lead-in is text before the cut that is encoded again with the next chunk. It works if the
+    text after the cut then gets `ids_after`, the ids that it has in the uncut text.
     """
     for lead_in_chars in range(min(position, MARGIN)):
         ids = tokenizer.encode_batch([text[position - lead_in_chars :]])[0]

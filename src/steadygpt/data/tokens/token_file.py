@@ -66,12 +66,12 @@ class TokenFile:
                     _read_at(descriptor, self.header + start * token_bytes, length * token_bytes)
                     for start in starts
                 ]
-                # After the reading, so that a change during it is seen too.
+                # Check after reading, so that a change during the read is seen too.
                 is_unchanged = self._is_unchanged(descriptor)
             finally:
                 if not self.is_ours:
                     os.close(descriptor)
-        except OSError:  # another machine has removed it
+        except OSError:  # opening or reading fails if the file is gone, as on a shared disk
             is_unchanged = False
         if not is_unchanged:
             raise self._changed_error()
@@ -139,7 +139,8 @@ class TokenChain:
 
         If the last start is nearer than that to the chain's end, the rows are shorter.
         """
-        length = max(0, min(length, len(self) - max(starts)))
+        tokens_after_last_start = len(self) - max(starts)
+        length = max(0, min(length, tokens_after_last_start))
         if len(self.segments) == 1:  # the usual case, in which one call reads all rows
             segment = self.segments[0]
             return segment.file.read([segment.start + start for start in starts], length)
@@ -151,8 +152,10 @@ class TokenChain:
         while start < end:
             index = bisect_right(self._offsets, start) - 1
             segment = self.segments[index]
-            start_in_file = segment.start + start - self._offsets[index]
-            count = min(end, self._offsets[index + 1]) - start
+            start_in_segment = start - self._offsets[index]
+            start_in_file = segment.start + start_in_segment
+            segment_end_in_chain = self._offsets[index + 1]
+            count = min(end, segment_end_in_chain) - start
             pieces.append(segment.file.read([start_in_file], count)[0])
             start += count
         return np.concatenate(pieces)

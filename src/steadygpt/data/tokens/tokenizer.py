@@ -76,7 +76,7 @@ class Tokenizer:
         self._library = library
         self._is_byte_level = _decodes_bytes(library.decoder)
         if self._is_byte_level:
-            _decode_added_tokens_as_text(library, self._added_tokens.values())
+            _decode_added_tokens_as_text(library, self._added_text_tokens.values())
 
     # What it is
 
@@ -147,8 +147,8 @@ class Tokenizer:
         return self._library.token_to_id(token) if token else None
 
     @cached_property
-    def _added_tokens(self) -> dict[int, tokenizers.AddedToken]:
-        """The added tokens that stand for their own text, by id."""
+    def _added_text_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        """The added tokens by id, without the few whose id decodes to raw bytes instead."""
         return {
             token: added
             for token, added in self._library.get_added_tokens_decoder().items()
@@ -156,17 +156,18 @@ class Tokenizer:
         }
 
     def _stands_for_bytes(self, added: tokenizers.AddedToken) -> bool:
-        """Tell whether an added token shares its id with a byte-level token that is spelled alike.
+        """Tell whether an added token's id must decode to raw bytes, and not to the token's text.
 
-        The added token "é" is spelled like the symbol of the byte E9, with which 関 begins, and so
-        gets that symbol's id. Such an id goes on standing for the bytes.
+        A byte-level vocabulary spells the byte E9 as "é". If "é" is also an added token, the two
+        share one id. That id must still decode to E9, or 関 (E9 96 A2) would be broken.
         """
         text = added.content
         if not self._is_byte_level or added.special or text.isascii():
             return False
         is_in_vocabulary = self._library.model.token_to_id(text) is not None
-        # Bytes that no UTF-8 has never come from a text, so their id is free to mean the token.
-        return is_in_vocabulary and _SYMBOLS_OUTSIDE_UTF8.isdisjoint(text)
+        # Some bytes, like FC ("ü"), cannot occur in UTF-8. Their id can only mean the added token.
+        can_occur_in_utf8 = _SYMBOLS_OUTSIDE_UTF8.isdisjoint(text)
+        return is_in_vocabulary and can_occur_in_utf8
 
     # Encoding
 
@@ -256,7 +257,7 @@ class Tokenizer:
                 bytes_of[token] = symbols_to_bytes(self._library.id_to_token(token) or "")
             else:
                 bytes_of[token] = self.token_texts[token].encode()
-        for token, added in self._added_tokens.items():
+        for token, added in self._added_text_tokens.items():
             bytes_of[token] = b"\xff" if added.special else added.content.encode()
         return b"".join(map(bytes_of.__getitem__, ids.tolist()))
 
@@ -281,7 +282,7 @@ class Tokenizer:
             sizes = [len(self._library.id_to_token(i) or "") for i in range(self.vocab_size)]
         else:  # a token for a lone byte decodes to the replacement character, and counts as one
             sizes = [len(text.replace(_REPLACEMENT, "?").encode()) for text in self.token_texts]
-        for token, added in self._added_tokens.items():
+        for token, added in self._added_text_tokens.items():
             sizes[token] = 0 if added.special else len(added.content.encode())
         return np.array(sizes)
 
@@ -291,9 +292,9 @@ class Tokenizer:
         spec = json.loads(self.definition)
         if spec.get("normalizer") not in (None, {"type": "NFC"}):
             return True  # it may drop case or accents
-        if len(self._added_tokens) < len(spec["added_tokens"]):
-            return True  # an added token decodes as other text: see `_stands_for_bytes`
-        if any(added.lstrip or added.rstrip for added in self._added_tokens.values()):
+        if len(self._added_text_tokens) < len(spec["added_tokens"]):
+            return True  # some added token, like "é", decodes to a raw byte and not to its text
+        if any(added.lstrip or added.rstrip for added in self._added_text_tokens.values()):
             return True  # such a token swallows the white space beside it
         if self._is_byte_level:
             return not all(symbol in spec["model"]["vocab"] for symbol in byte_symbols())
@@ -325,15 +326,16 @@ def _decode_added_tokens_as_text(
 ) -> None:
     """Make a byte-level tokenizer decode an added token like "Brötchen" as that text.
 
-    The library takes the ö for the symbol of one byte, unless the token also has a character that
-    stands for none. So such a token is marked before the bytes are decoded, and the mark then goes.
+    The library's decoder reads each character as the symbol of one byte, which garbles the ö. But
+    it leaves a token alone that has any character which is not such a symbol. So the new decoder
+    puts a mark of such characters before the token, decodes, and removes the mark.
     """
     symbols = set(byte_symbols())
     texts = [added.content for added in added_tokens]
     misread = sorted(text for text in texts if not text.isascii() and set(text) <= symbols)
     if not misread:
         return
-    # It matches the empty start of a token that is one of them, like \A(?=(?:Brötchen|Käse)\z).
+    # This matches the empty start of a misread token, like \A(?=(?:Brötchen|Käse)\z).
     start_of_misread = tokenizers.Regex(rf"\A(?=(?:{'|'.join(map(re.escape, misread))})\z)")
     library.decoder = decoders.Sequence(
         [
@@ -353,7 +355,7 @@ class StreamDecoder:
 
     def __init__(self, tokenizer: Tokenizer, after: list[int], shown: str = "") -> None:
         self._tokenizer = tokenizer
-        self._shown = shown
+        self._already_shown = shown
         # Some decoders treat the start of a text specially, so a token is decoded behind others.
         self._stream = DecodeStream(after[-_STREAM_CONTEXT_TOKENS:], skip_special_tokens=False)
         self._pending: list[int] = []  # the tokens that have given no text yet
@@ -363,16 +365,20 @@ class StreamDecoder:
         self._pending.append(token)
         try:
             text = self._stream.step(self._tokenizer._library, token)
-        except Exception:  # a stray byte has spoilt a character that is out already
+        except Exception:
+            # The library raises if a stray byte changes text that it has already returned. Show a
+            # replacement character, and start afresh.
             self._stream = DecodeStream(skip_special_tokens=False)
             text = _REPLACEMENT
         if not text:
             return ""
-        text = text.removeprefix(self._shown)
-        self._shown = ""
+        # The first new token may repeat the prompt's last whitespace, which the user has seen.
+        text = text.removeprefix(self._already_shown)
+        self._already_shown = ""
         self._pending = []
         return text
 
     def finish(self) -> str:
         """Return the text of the tokens that are still pending, without a last broken character."""
-        return self._tokenizer.decode(self._pending).removeprefix(self._shown).rstrip(_REPLACEMENT)
+        text = self._tokenizer.decode(self._pending)
+        return text.removeprefix(self._already_shown).rstrip(_REPLACEMENT)

@@ -46,8 +46,8 @@ def named_tokenizer(name: str) -> Tokenizer:
         tokenizer = addon.open_tokenizer(name)
         if tokenizer:
             return tokenizer
-    # No add-on has opened it. If the add-on for Hugging Face's files is missing, say that. A
-    # folder's other files may change the ids, so its tokenizer.json is not read alone instead.
+    # No add-on has opened the name. If the add-on for Hugging Face's files is missing, say so.
+    # Reading just a folder's tokenizer.json would be unsafe: its other files may change the ids.
     seams.require_addon("pretrained", f"{name}, as a Hugging Face folder or a name of the hub,")
     raise UserError(f"{name} is neither a path here nor a hub name. {OFFLINE_CHOICES}")
 
@@ -57,7 +57,8 @@ def _read_tokenizer_json(path: Path) -> Tokenizer:
     require_tokenizer_file(path)
     with reading_tokenizer(path):
         definition = path.read_bytes().decode("utf-8-sig")
-        if "added_tokens" not in json.loads(definition):  # the library would let that pass
+        # Our code needs this key, which the library takes as optional. The `with` words the error.
+        if "added_tokens" not in json.loads(definition):
             raise KeyError("added_tokens")
         return Tokenizer(definition)
 
@@ -140,8 +141,8 @@ def _has_combining_marks(sample: list[str]) -> bool:
 def _with_enormous_words_cut(sample: list[str]) -> Iterator[str]:
     """Yield the sample with each enormous word cut into short pieces, so that learning is quick.
 
-    Each merge goes through every word that holds its pair, which in DNA is the whole text. The
-    pieces are thinned out evenly to about `_MOST_CHARS_OF_ENORMOUS_WORDS` in all.
+    For each merge, the BPE trainer scans every word that has the pair, and a DNA file is all one
+    word. Only evenly spaced pieces are kept, about `_MOST_CHARS_OF_ENORMOUS_WORDS` in all.
     """
     enormous_chars = 0
     for text in sample:

@@ -26,7 +26,9 @@ _GOLDEN_RATIO = 0.618  # the fractional parts of its multiples lie far from one 
 
 def count_windows(tokens: int, context_length: int, stride: int) -> int:
     """Count the windows in a text. Each is `context_length` inputs and one more, last, target."""
-    return max(0, (tokens - context_length - 1) // stride + 1)
+    window_tokens = context_length + 1
+    latest_start = tokens - window_tokens
+    return max(0, latest_start // stride + 1)
 
 
 def shuffled(positions: Indices, count: int, seed: int) -> Indices:
@@ -39,9 +41,10 @@ def shuffled(positions: Indices, count: int, seed: int) -> Indices:
     scrambled_seed = _scramble(np.full_like(epochs, (seed + 1) % 2**64))
     epoch_keys = _scramble(scrambled_seed + epochs)
 
-    # What is permuted are all the numbers of an even count of bits, which may exceed the items.
-    # A result that is too large is permuted again, which leaves a permutation of the items.
-    half_bits = np.uint64(max(2, ((count - 1).bit_length() + 1) // 2))
+    # `_feistel` permutes all numbers of an even count of bits, like 0 to 255 for 100 items. A
+    # result of `count` or more is permuted again until it fits, which still draws each item once.
+    item_bits = (count - 1).bit_length()
+    half_bits = np.uint64(max(2, (item_bits + 1) // 2))  # half of the bits, rounded up
     pending = np.arange(len(items))
     while len(pending):
         items[pending] = _feistel(items[pending], epoch_keys[pending], half_bits)
@@ -59,7 +62,9 @@ def _feistel(values: _Words, keys: _Words, half_bits: np.uint64) -> _Words:
     left = values >> half_bits
     right = values & half_mask
     for round_number in range(_FEISTEL_ROUNDS):
-        hashed = _scramble(keys + right * np.uint64(_FEISTEL_ROUNDS) + np.uint64(round_number))
+        # One number for each pair of a right half and a round, so that each round hashes anew.
+        right_and_round = right * np.uint64(_FEISTEL_ROUNDS) + np.uint64(round_number)
+        hashed = _scramble(keys + right_and_round)
         mixed = left ^ (hashed & half_mask)
         left = right
         right = mixed
@@ -120,20 +125,21 @@ class WindowOrder:
         self._plan_period(weights)
 
     def _plan_period(self, weights: Sequence[float]) -> None:
-        """Decide which source each slot of a period draws from. Every period is alike.
+        """Lay out the repeating pattern, of about `MIX_PERIOD` slots, in which sources take turns.
 
         Each source's draws are spread evenly, so that any part of a run keeps the weights.
         """
         shares = np.divide(weights, sum(weights))
         rounded_draws = np.round(shares * MIX_PERIOD)
-        # A source with any weight at all is drawn at least once in a period.
-        self._draws_per_period = np.maximum(shares > 0, rounded_draws).astype(np.int64)
+        fewest_draws = np.where(shares > 0, 1, 0)  # a tiny weight must not round to no draws
+        self._draws_per_period = np.maximum(fewest_draws, rounded_draws).astype(np.int64)
 
         # List every draw of a period: its source, and its number among that source's draws.
         sources = np.repeat(np.arange(len(weights)), self._draws_per_period)
         numbers = np.concatenate([np.arange(count) for count in self._draws_per_period])
         # Draw n of a source's m is due when (n + 0.5) / m of the period has passed.
-        by_time = np.argsort((numbers + 0.5) / self._draws_per_period[sources], kind="stable")
+        due_times = (numbers + 0.5) / self._draws_per_period[sources]
+        by_time = np.argsort(due_times, kind="stable")
         self._slot_sources = sources[by_time]
         self._slot_draw_numbers = numbers[by_time]
 
@@ -148,20 +154,24 @@ class WindowOrder:
 
         `Phases` hands the counts to the next phase, so that each source goes on where it was.
         """
-        periods, slots = divmod(positions, len(self._slot_sources))
+        # The sources take turns in a pattern that repeats every period.
+        whole_periods, slots_left_over = divmod(positions, len(self._slot_sources))
+        in_whole_periods = whole_periods * self._draws_per_period
         source_count = len(self._draws_per_period)
-        in_last_period = np.bincount(self._slot_sources[:slots], minlength=source_count)
-        return self.drawn_earlier + periods * self._draws_per_period + in_last_period
+        in_last_period = np.bincount(self._slot_sources[:slots_left_over], minlength=source_count)
+        return self.drawn_earlier + in_whole_periods + in_last_period
 
     def starts(self, positions: Indices) -> Indices:
         """Return the index in the token array at which the window of each position starts."""
+        # The sources take turns in a pattern that repeats every period. A slot is a place in it.
         periods, slots = np.divmod(positions, len(self._slot_sources))
         starts = np.empty_like(positions)
         for source in range(len(self.windows)):
             is_source = self._slot_sources[slots] == source
             # How many windows this source has given before each of these positions.
-            draws = periods[is_source] * self._draws_per_period[source]
-            draws += self._slot_draw_numbers[slots[is_source]] + self.drawn_earlier[source]
+            in_earlier_periods = periods[is_source] * self._draws_per_period[source]
+            in_this_period = self._slot_draw_numbers[slots[is_source]]
+            draws = self.drawn_earlier[source] + in_earlier_periods + in_this_period
             starts[is_source] = self.offsets[source] + self._starts_in_source(source, draws)
         return starts
 
@@ -183,7 +193,7 @@ class WindowOrder:
             return starts
         # Move all windows of an epoch by one share of the stride, which differs in each epoch.
         epochs = draws // window_count
-        share_of_stride = epochs * _GOLDEN_RATIO % 1
+        share_of_stride = (epochs * _GOLDEN_RATIO) % 1  # 0, 0.618, 0.236, ...: evenly spread
         shifts = (share_of_stride * stride).astype(np.int64)
         last_start = (window_count - 1) * stride  # the last window has no room to move
         return np.minimum(starts + shifts, last_start)
@@ -194,14 +204,16 @@ class Phases:
 
     def __init__(self, orders: dict[int, WindowOrder]) -> None:
         """Take each phase's order by the position at which it begins. The first begins at 0."""
-        self.firsts = sorted(orders)
+        self.firsts = sorted(orders)  # the first position of each phase
         self.orders = [orders[first] for first in self.firsts]
-        for first, next_first in pairwise(self.firsts):
-            earlier = orders[first]
-            later = orders[next_first]
-            # An order without weights has joined the sources into one, so its counts do not fit.
-            if len(earlier.windows) == len(later.windows):
-                later.drawn_earlier = earlier.drawn(next_first - first)
+        # Tell each phase how many windows each source has given, so that the source goes on there.
+        for earlier_start, later_start in pairwise(self.firsts):
+            earlier = orders[earlier_start]
+            later = orders[later_start]
+            # An order without weights joins all sources into one, and has no count for each.
+            have_same_sources = len(earlier.windows) == len(later.windows)
+            if have_same_sources:
+                later.drawn_earlier = earlier.drawn(later_start - earlier_start)
 
     def starts(self, positions: Indices) -> Indices:
         """Return where the window of each position starts, by the order of its phase."""
