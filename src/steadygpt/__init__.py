@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from steadygpt.training.logs.samples import TextSamples
     from steadygpt.training.stopping import CleanStop, ResumableEarlyStopping
 
-_HOMES = {
+_MODULE_OF_NAME = {
     "AtomicCheckpointIO": "steadygpt.training.checkpoints.saving",
     "CleanStop": "steadygpt.training.stopping",
     "GPT": "steadygpt.model.gpt",
@@ -67,16 +67,17 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `steadygpt --help` does not wait for torch."""
-    if name not in _HOMES:
-        refuse_deleted_public_name(name)
+    if name not in _MODULE_OF_NAME:
+        refuse_deleted_public_name(name)  # explains a name whose add-on has been deleted
         raise AttributeError(f"module 'steadygpt' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF_NAME[name]), name)
 
 
 def _add_names_of_addons() -> None:
+    """Export each add-on's public names too, like `steadygpt.PreferenceModule`."""
     for addon_name, addon in seams.working().items():
         for name, module in addon.public_names.items():
-            _HOMES[name] = seams.module_in(addon_name, module)
+            _MODULE_OF_NAME[name] = seams.module_in(addon_name, module)
             __all__.append(name)
 
 

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 def read(run: Path) -> Lease:
     """Read the run's lease from the storage. A missing or damaged one is empty."""
     with remote.opened(run / LEASE) as (storage, name):
-        # Either guard leaves this block early, and then the empty lease is returned.
+        # A missing file, or invalid JSON (a ValueError), falls through to `return {}`.
         with remote.maybe_missing(storage, name), suppress(ValueError):
             return json.loads(storage.cat_file(name))
         return {}
@@ -73,6 +73,7 @@ def is_held(run: Path) -> bool:
     if not lease.get("held"):
         return False
     age_seconds = time.time() - lease["renewed"]
+    # A live writer renews the lease several times within LEASE_SECONDS, so twice that is generous.
     return age_seconds < 2 * locks.LEASE_SECONDS
 
 
@@ -86,8 +87,9 @@ def claim(run: Path) -> bool:
         with remote.opened(run) as (storage, name):
             remote.make_folder(storage, name)
         return write(run, held=True, mode="create")
-    except UserError:
-        if os.listdir(run) == [COPY_ID]:  # a wrong URL must not leave an empty run behind
+    except UserError:  # the storage cannot be used, perhaps because the URL is wrong
+        is_copy_empty = os.listdir(run) == [COPY_ID]
+        if is_copy_empty:  # leave no empty run behind in the cache
             shutil.rmtree(run)
         raise
 
@@ -113,11 +115,12 @@ def _give_copy_new_id(run: Path) -> None:
 
 
 def _wait_until_free(run: Path, lease: Lease) -> None:
-    """Watch another's lease for as long as one lasts, and refuse if it is renewed meanwhile.
+    """Wait until another writer's lease has run out, and refuse if that writer is still alive.
 
-    Clocks differ between machines, so the time in the lease cannot tell whether it has run out.
+    Clocks differ between machines, so the timestamp in the lease cannot tell its age. Instead, this
+    polls the lease for `LEASE_SECONDS`, within which a live writer would renew it.
     """
-    if not lease.get("held") or _holder_has_ended_here(lease):
+    if not lease.get("held") or _is_holder_a_dead_local_process(lease):
         return
     wait_seconds = locks.LEASE_SECONDS
     log.info("Waiting %.0f s to see whether %s still writes this run.", wait_seconds, lease["host"])
@@ -126,14 +129,15 @@ def _wait_until_free(run: Path, lease: Lease) -> None:
     while latest == lease and time.monotonic() < deadline:
         time.sleep(wait_seconds / _LOOKS_WHILE_WAITING)
         latest = read(run)
-    if latest != lease and latest.get("held"):
+    was_renewed = latest != lease and latest.get("held")
+    if was_renewed:
         raise UserError(
             f"Another process is writing {short(run)}, on {latest['host']}. "
             "Stop it or wait for it, or start a new run."
         )
 
 
-def _holder_has_ended_here(lease: Lease) -> bool:
+def _is_holder_a_dead_local_process(lease: Lease) -> bool:
     """Tell whether the holder was a process of this machine, and no longer exists.
 
     Such a lease can be taken over without waiting. False also means that it cannot be told.

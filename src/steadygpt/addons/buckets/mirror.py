@@ -39,7 +39,7 @@ def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
 
     `checkpoints` is "none", "all", or "one": the checkpoint that `path` names, or else the best.
     """
-    unsent_run = remote.unsent_run(path)
+    unsent_run = remote.unsent_run(path)  # the run around `path`, if it has work to upload
     if unsent_run:
         if path.exists() and _is_copy_ahead(unsent_run, _remote_files(unsent_run)):
             return path  # the copy is newer than anything that could be fetched
@@ -52,15 +52,15 @@ def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
         remote_files = _remote_files(run)
         _drop_stale(run, remote_files)
 
-        # First the named file and the run's small files, since run.json says which is the best.
+        # Fetch `path` itself and the run's top-level files. Its run.json names the best checkpoint.
         first_files = [file for file in remote_files if file == path or file.parent == run]
         remote.fetch({file: remote_files[file] for file in first_files})
         if checkpoints == "none":
             return path
 
-        named = _best_checkpoint(run) if path == run else path
-        if checkpoints == "one" and named in remote_files:
-            wanted = [named]
+        checkpoint = _best_checkpoint(run) if path == run else path
+        if checkpoints == "one" and checkpoint in remote_files:
+            wanted = [checkpoint]
         else:
             # All were asked for, or the one that was named is not there.
             wanted = [file for file in remote_files if layout.is_live_checkpoint(run, file)]
@@ -69,14 +69,15 @@ def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
 
 
 def fetch_to_train(path: Path) -> None:
-    """Pull the run that `path` belongs to, unless a process of this machine is writing it.
+    """Update the local copy of the run that `path` belongs to, so that training can resume.
 
-    A run that is being written is left as it is. `cache.building` serves only as a lock here.
+    If a process of this machine is writing the run, the copy is the newest and is left alone.
     """
     run = remote.unsent_run(path) or _run_of(path)
-    with suppress(Timeout), cache.building(cache.key("pull", str(run))):
+    one_fetch_at_a_time = cache.building(cache.key("pull", str(run)))  # used only as a lock
+    with suppress(Timeout), one_fetch_at_a_time:
         if (run / layout.LOCK).exists():
-            # This raises Timeout if the lock is held, and then the copy is the newest already.
+            # If a writer holds the run's lock, this raises Timeout, which skips the pull.
             locks.acquire(run / layout.LOCK, timeout=0).release()
         pull(run)
 
@@ -90,9 +91,9 @@ def pull(run: Path) -> None:
     if _is_copy_ahead(run, remote_files):
         (run / UNSENT).touch()  # so that no later fetch replaces its files
         _go_on_from_copy(run, remote_files)
-    elif (run / UNSENT).exists():
+    elif (run / UNSENT).exists():  # the storage is ahead, but the copy has work to preserve
         _go_on_from_storage(run, remote_files)
-    else:
+    else:  # the copy is only a cache
         _drop_stale(run, remote_files)
         remote.fetch(remote_files)
 
@@ -134,7 +135,8 @@ def _remote_files(run: Path) -> Listing:
 def is_run_state(run: Path, path: Path) -> bool:
     """Tell whether training itself replaces or removes this file.
 
-    Such files belong to one line of training, so those of the two sides must not be mixed.
+    If two machines have both trained on, such files must all come from one machine. For example,
+    one machine's `run.json` would name checkpoints that the other machine never wrote.
     """
     return layout.is_live_checkpoint(run, path) or layout.is_record(run, path)
 
@@ -142,9 +144,11 @@ def is_run_state(run: Path, path: Path) -> bool:
 def _is_synced(run: Path, path: Path) -> bool:
     """Tell whether a file of a run is sent and fetched."""
     names = path.relative_to(run).parts
-    if names[:1] == (layout.CODE,):  # an earlier release's copy of source, which may hold secrets
+    is_source_code = names[:1] == (layout.CODE,)  # earlier releases saved it in the run
+    if is_source_code:  # it may hold secrets
         return False
-    # Locks and half-written files are hidden. So is the index of torch's shards, which is sent.
+    # Skip hidden files, like locks and half-written files. The exception is `.metadata`, which is
+    # torch's index of a sharded checkpoint.
     return not any(name.startswith(".") and name != ".metadata" for name in names)
 
 
@@ -157,6 +161,7 @@ def _run_of(path: Path) -> Path:
 
 def _best_checkpoint(run: Path) -> Path:
     """Return the checkpoint that `run.json` calls the best, or `run` itself if it names none."""
+    # The file may be missing or damaged, or its best checkpoint may be absent or null.
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads((run / RECORD).read_bytes())
         return run / record["best_checkpoint"]
@@ -182,12 +187,13 @@ def _is_copy_ahead(run: Path, remote_files: Listing) -> bool:
     """Tell whether the local copy has later work than the storage, going by `last.ckpt`."""
     last = run / CHECKPOINTS / LAST
     is_unsent = (run / UNSENT).exists()
-    has_changed_there = last in remote_files and remote.has_changed_there(last, remote_files[last])
-    if not has_changed_there:
+    is_remote_last_new = last in remote_files and remote.has_changed_there(last, remote_files[last])
+    if not is_remote_last_new:
         return is_unsent  # the storage has stood still, so any unsent work is the later
 
-    # The storage has another last.ckpt. That is the later one, unless this copy has trained on too,
-    # or nobody else has had the lease, in which case it was put there by hand and may be old.
+    # A new remote last.ckpt is usually the later one. The steps are compared in two cases:
+    # 1. This copy has trained on too.
+    # 2. This copy held the lease last. Then the remote file was put there by hand, and may be old.
     has_trained_on = is_unsent and remote.has_changed_here(last)
     may_be_ahead = has_trained_on or (last.exists() and lease.names_this_copy(run, lease.read(run)))
     if not may_be_ahead:
@@ -206,9 +212,10 @@ def _step_of(checkpoint: Path) -> int:
 
 
 def _go_on_from_copy(run: Path, remote_files: Listing) -> None:
-    """Take the storage's new files into a copy that is ahead, and set aside those that clash.
+    """Merge the storage's new files into a local copy that has the later work.
 
-    What is set aside here reaches the storage with the next upload, so nothing is lost there.
+    A remote file that clashes with the local work is downloaded into a `set_aside_N` folder. The
+    next upload sends that folder too, so overwriting the remote file loses nothing.
     """
     changed_there = {
         path: info for path, info in remote_files.items() if remote.has_changed_there(path, info)
@@ -217,13 +224,14 @@ def _go_on_from_copy(run: Path, remote_files: Listing) -> None:
     has_forked = run / CHECKPOINTS / LAST in changed_there  # both sides have trained on
     for path, info in changed_there.items():
         with remote.temporary_download(path) as download:
-            # A file clashes if both sides changed it, or it is from the storage's line of training.
-            clashes = remote.has_changed_here(path) or (has_forked and is_run_state(run, path))
+            is_from_older_fork = has_forked and is_run_state(run, path)
+            clashes = remote.has_changed_here(path) or is_from_older_fork
             if not clashes or _has_same_bytes(path, download):
                 remote.adopt(download, path, info)
                 continue
-            # A record is worth keeping only beside the checkpoints that it describes.
-            if has_forked or not layout.is_record(run, path):
+            # A record, like run.json, is worth keeping only beside a fork's checkpoints.
+            is_worth_keeping = has_forked or not layout.is_record(run, path)
+            if is_worth_keeping:
                 _set_aside(download, path, aside)
             # Note the remote version as seen, so that an upload may replace it.
             remote.Synced(here="", there=[remote.version_there(info)]).write(path)
@@ -232,17 +240,19 @@ def _go_on_from_copy(run: Path, remote_files: Listing) -> None:
 
 
 def _go_on_from_storage(run: Path, remote_files: Listing) -> None:
-    """Bring a copy with older unsent work into line with the storage, and set that work aside."""
+    """Replace the copy's files by the storage's later ones, and keep the copy's unsent work.
+
+    Unsent files that would be in the way are moved into a `set_aside_N` folder.
+    """
     unsent = _unsent_files(run, remote_files)
     aside = layout.next_set_aside(run, remote_files)
-    has_forked = any(layout.is_live_checkpoint(run, path) for path in unsent)
-    # Clear away the unsent files that belong to the older training, or that the storage also has.
+    has_unsent_checkpoints = any(layout.is_live_checkpoint(run, path) for path in unsent)
     for path in unsent:
-        # A record is worth keeping only beside the checkpoints that it describes.
-        if layout.is_record(run, path) and not has_forked:
+        # A record, like run.json, is worth keeping only beside the checkpoints that it describes.
+        if layout.is_record(run, path) and not has_unsent_checkpoints:
             path.unlink()
         elif path in remote_files or is_run_state(run, path):
-            _set_aside(path, path, aside)
+            _set_aside(path, path_in_run=path, aside=aside)
 
     # `remote.fetch` replaces nothing in a copy that is marked as unsent, so stale files go first.
     for path in local_files(run):
@@ -286,7 +296,8 @@ def _set_aside(file: Path, path_in_run: Path, aside: Path) -> None:
     `file` is a temporary download.
     """
     name = path_in_run.name
-    # Each side may have had a `set_aside_1` of its own, whose files must keep apart from others.
+    # Both sides may have a `set_aside_1/last.ckpt`. It becomes `set_aside_1-last.ckpt`, so that
+    # it cannot overwrite a `last.ckpt` that is set aside with it.
     if path_in_run.parent.name.startswith(layout.SET_ASIDE):
         name = f"{path_in_run.parent.name}-{name}"
     aside.mkdir(parents=True, exist_ok=True)

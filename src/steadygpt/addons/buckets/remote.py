@@ -71,10 +71,11 @@ def maybe_missing(storage: Any, name: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         pass
     except PermissionError:
-        # To keys that are limited to a prefix, S3 says "forbidden" of a file that is not there.
-        # A listing tells the two apart.
+        # If the credentials cover only a prefix, S3 answers "forbidden" for a missing file too.
+        # So list the file's name to see whether the file exists.
         folder, _, file_name = name.rpartition("/")
-        if not is_object_store(storage) or storage.find(folder, prefix=file_name):
+        is_missing = is_object_store(storage) and not storage.find(folder, prefix=file_name)
+        if not is_missing:
             raise
 
 
@@ -98,16 +99,23 @@ def listing(path: Path, pattern: str = "") -> Listing:
     """
     infos: dict[str, Info] = {}  # by each file's name in the storage
     with opened(path) as (storage, name), maybe_missing(storage, name):
-        # Without a pattern, `name` is the only match, and `_find` tells if it is a file or a
-        # folder.
-        matches = storage.glob(f"{name}/{pattern}", detail=True) if pattern else {name: {}}
-        for match, info in matches.items():
-            if info.get("type") == "file":
-                infos[match] = info
-            else:
-                infos |= _find(storage, match)
+        if not pattern:
+            infos = _find(storage, name)
+        else:
+            for match, info in storage.glob(f"{name}/{pattern}", detail=True).items():
+                if info.get("type") == "file":
+                    infos[match] = info
+                else:  # a folder that matches brings all the files below it
+                    infos |= _find(storage, match)
 
-    # Turn each remote name into the path of its copy, which must lie inside `path`.
+    return _by_local_path(infos, path, name)
+
+
+def _by_local_path(infos: dict[str, Info], path: Path, name: str) -> Listing:
+    """Key remote files by the paths of their copies, and drop any that would lie outside `path`.
+
+    `name` is the storage's name for `path`. So the file `NAME/a/b.txt` gets `PATH/a/b.txt`.
+    """
     files = {}
     for file_name, info in infos.items():
         below_name = file_name.lstrip("/").removeprefix(name.lstrip("/"))  # like "/a/b.txt"
@@ -170,7 +178,7 @@ class Synced:
     @classmethod
     def read(cls, path: Path) -> "Synced":
         """Read what is noted for a copy. If nothing is, both sides count as changed."""
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError, TypeError):  # the note is missing or damaged
             return cls(**json.loads(_note_of(path).read_bytes()))
         return cls()
 
@@ -187,7 +195,7 @@ def _note_of(path: Path) -> Path:
 
 
 def forget(path: Path) -> None:
-    """Drop the note that this file was ever sent or fetched, once the file has been removed."""
+    """Delete the `Synced` note of a removed file, so that the file counts as never synced."""
     _note_of(path).unlink(missing_ok=True)
 
 

@@ -12,6 +12,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,16 @@ from steadygpt.support.display import short
 from steadygpt.support.files import PARTIAL_SUFFIX, stamp
 
 log = logging.getLogger(__name__)
+
+
+class _Rank(IntEnum):
+    """The kinds of file in a run, in the order in which they are uploaded."""
+
+    OTHER = 0  # like shards, and checkpoints that were set aside
+    GOOD = 1
+    TOP_K = 2
+    LAST = 3
+    RECORD = 4
 
 
 class Sender:
@@ -40,28 +51,30 @@ class Sender:
 
     def send(self, snapshot: Path) -> None:
         """Upload the snapshot's new files, and remove the remote ones that the run has pruned."""
-        files = {}  # by `path`, the file in the snapshot
+        snapshot_files = {}  # from a file's path in the run to its path in the snapshot
         for file in sorted(mirror.local_files(snapshot), key=_upload_order):
-            files[self.run / file.relative_to(snapshot)] = file
+            snapshot_files[self.run / file.relative_to(snapshot)] = file
         remote_files = remote.listing(self.run)
-        only_remote = [path for path in remote_files if path not in files]
+        only_remote = [path for path in remote_files if path not in snapshot_files]
         pruned = [path for path in only_remote if self._may_remove(path, remote_files)]
 
-        # `last.ckpt` is often a copy of a top-k file, which need not travel twice.
-        arrived_top_k: dict[str, Path] = {}  # by the file's stamp
-        for path, file in files.items():
+        # `last.ckpt` is often the same file as a top-k checkpoint, with the same stamp (size and
+        # time). The storage can then copy that remote twin, which saves a second upload.
+        remote_top_k_by_stamp: dict[str, Path] = {}
+        for path, file in snapshot_files.items():
             if path == self.run / layout.CHECKPOINTS / layout.LAST:
-                # As in a local save, displaced top-k files go before `last.ckpt` is written.
+                # As in a local save, pruned top-k files are removed before `last.ckpt` is written.
                 self._remove([old for old in pruned if _is_top_k(old)])
-            version = stamp(file)
-            is_new = path not in remote_files or version != self._synced[path].here
-            if is_new:
-                has_arrived = self._put(file, path, remote_files, arrived_top_k.get(version))
+            file_stamp = stamp(file)
+            needs_upload = path not in remote_files or file_stamp != self._synced[path].here
+            if needs_upload:
+                twin = remote_top_k_by_stamp.get(file_stamp)
+                has_arrived = self._put(file, path, remote_files, twin)
                 if not has_arrived:  # the lease is lost
                     return
-            # The storage now has this file's very bytes, so `last.ckpt` may be copied from it.
-            if _is_top_k(path) and (is_new or self._is_known(path, remote_files)):
-                arrived_top_k[version] = path
+            # A remote top-k file can be a twin only if it is sure to have the local file's bytes.
+            if _is_top_k(path) and (needs_upload or self._is_known(path, remote_files)):
+                remote_top_k_by_stamp[file_stamp] = path
         self._remove(pruned)
 
     def _put(self, file: Path, path: Path, remote_files: Listing, twin: Path | None) -> bool:
@@ -69,7 +82,7 @@ class Sender:
 
         `twin` is a remote file with the same bytes, which an object store can copy by itself.
         """
-        # Under another name first, since not every storage replaces a file in one step.
+        # Upload under a temporary name, since not every storage replaces a file atomically.
         partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
         with remote.opened(self.run) as (storage, run_name):
 
@@ -94,7 +107,8 @@ class Sender:
                     _rename(storage, name_of(path), name_of(aside))
                     remote_files[aside] = in_the_way[path]  # so that its folder counts as taken
                     log.info("Someone else's %s was moved to %s.", path.name, short(aside))
-                # After a kill from here on, either version may be there.
+                # A kill during the rename leaves the old remote version or the new one. Note both
+                # as this copy's, so that the next upload takes neither for someone else's.
                 self._note(path, here="", there=in_the_way | remote.listing(partial))
             _rename(storage, name_of(partial), name_of(path))
         self._note(path, here=stamp(file), there=remote.listing(path))
@@ -105,7 +119,7 @@ class Sender:
         return remote.version_there(remote_files[path]) in self._synced[path].there
 
     def _note(self, path: Path, here: str, there: Listing) -> None:
-        """Record a file's versions, in memory and on disk, so that a later upload knows its own.
+        """Record a file's versions, in memory and on disk, for later uploads to compare with.
 
         `here` is the stamp of the local file that was sent, or empty during an upload. `there`
         lists the remote versions that count as this copy's.
@@ -139,29 +153,30 @@ class Sender:
 
 
 def _is_top_k(path: Path) -> bool:
+    """Tell whether a file is a checkpoint kept for its score. Only those are named by step."""
     return layout.step_in_name(path) is not None
 
 
 def _upload_order(file: Path) -> tuple[int, int]:
-    """Return a key to sort by, under which no file arrives before one that it relies on.
+    """Return the sort key (rank, step), so that no file arrives before a file that it relies on.
 
-    The order is: all else (like shards and what was set aside), `good.ckpt`, the top-k files by
-    their steps, `last.ckpt`, and `run.json`.
+    For example, `run.json` names checkpoints, so it is uploaded last.
     """
-    if file.parent.name.startswith(layout.SET_ASIDE):
-        return 0, 0
+    if file.parent.name.startswith(layout.SET_ASIDE):  # even if it is called `last.ckpt`
+        return _Rank.OTHER, 0
     step = layout.step_in_name(file)
     if step is not None:
-        return 2, step
-    ranks = {layout.GOOD: 1, layout.LAST: 3, layout.RECORD: 4}
-    return ranks.get(file.name, 0), 0
+        return _Rank.TOP_K, step
+    ranks = {layout.GOOD: _Rank.GOOD, layout.LAST: _Rank.LAST, layout.RECORD: _Rank.RECORD}
+    return ranks.get(file.name, _Rank.OTHER), 0
 
 
 def _rename(storage: Any, source: str, target: str) -> None:
     """Rename a remote file, and replace any that is there."""
     from fsspec import AbstractFileSystem
 
-    # fsspec's general `mv` would take brackets in a name for a pattern.
+    # fsspec's general `mv` would take brackets in a name for a pattern. So `mv` is used only if the
+    # filesystem overrides it. An object store cannot rename, so it always copies and deletes.
     has_own_move = type(storage).mv is not AbstractFileSystem.mv
     if has_own_move and not remote.is_object_store(storage):
         storage.mv(source, target)

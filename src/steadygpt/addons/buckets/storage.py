@@ -27,16 +27,16 @@ class FsspecStorage(Storage):
 
     def fetch_text(self, path: Path) -> tuple[Path, list[Path]]:
         """Fetch a file, folder or glob. Return its path up to any wildcard, and its files."""
-        # A name may hold brackets, so it is taken for a glob only if nothing is called so.
-        top = path
-        listing = remote.listing(top)
+        # Try the path literally first, since a real name like `notes[1].txt` looks like a glob.
+        base_path = path
+        listing = remote.listing(base_path)
         if not listing:
-            top, pattern = split_pattern(path)
-            listing = remote.listing(top, pattern) if pattern else {}
-        texts = {file: info for file, info in listing.items() if _may_be_text(file, top)}
-        if texts:
-            remote.fetch(texts)
-        return top, list(texts)
+            base_path, pattern = split_pattern(path)
+            listing = remote.listing(base_path, pattern) if pattern else {}
+        text_files = {file: info for file, info in listing.items() if _may_be_text(file, base_path)}
+        if text_files:
+            remote.fetch(text_files)
+        return base_path, list(text_files)
 
     def children(self, folder: Path) -> list[Path]:
         return remote.children(folder)
@@ -64,10 +64,10 @@ class FsspecStorage(Storage):
         uploads.send_soon(run)
 
 
-def _may_be_text(file: Path, top: Path) -> bool:
-    """Tell whether a file below `top` is neither hidden nor part of a run.
+def _may_be_text(file: Path, base_path: Path) -> bool:
+    """Tell whether a file below `base_path` is neither hidden nor part of a run.
 
     A folder of texts may also hold `lightning_logs`, which must not be fetched as training text.
     """
-    names = file.relative_to(top).parts
+    names = file.relative_to(base_path).parts
     return not any(name.startswith(".") or name == LOGS for name in names)

@@ -47,7 +47,8 @@ def uploading(run: Path, stop_signal: StopSignal) -> Iterator[None]:
     signal that asks to stop, and such a signal cuts that wait short.
     """
     lease.take(run)
-    if mirror.has_new_checkpoints(run):  # the last writer has saved since this one looked
+    # The previous writer may have saved again since this process fetched the run.
+    if mirror.has_new_checkpoints(run):
         mirror.pull(run)
     uploader = _Uploader(run)
     _uploaders[run] = uploader
@@ -109,12 +110,16 @@ class _Uploader:
             shutil.rmtree(outdated, ignore_errors=True)
 
     def _take_snapshot(self) -> Path:
-        """Put the run's files into a new folder, since training replaces them as they are sent."""
+        """Link or copy the run's files into a new folder, and return that folder.
+
+        Training replaces files while an upload is under way. The snapshot stays as it is.
+        """
         snapshot = Path(tempfile.mkdtemp(dir=self.run / OUTBOX))
         for path in mirror.local_files(self.run):
             target = snapshot / path.relative_to(self.run)
             target.parent.mkdir(parents=True, exist_ok=True)
-            # A link would change with a file that is appended to, like the live TensorBoard log.
+            # A hard link would grow with a file that is appended to, like the live TensorBoard log.
+            # So top-level files are copied, except the finished logs from before a resume.
             may_grow = path.parent == self.run and path.name not in self._earlier_event_files
             with suppress(FileNotFoundError):  # removed since it was listed
                 if may_grow:
@@ -144,10 +149,10 @@ class _Uploader:
             lease.write(self.run, held=False)
 
     def _wait_until_sent(self, stop_signal: StopSignal, stopped_by: int | None) -> None:
-        """Wait for the last snapshot. Raise on a signal, or if the storage fails for too long.
+        """Wait until the last snapshot is sent. Raise on a signal, or if uploads fail for too long.
 
-        The caller holds `_condition`. `stop_signal` returns the number of any new signal, and
-        `stopped_by` is that of the signal that has ended training.
+        The caller holds `_condition`. `stop_signal()` returns the number of a signal that arrives
+        during this wait. `stopped_by` is the number of the signal that ended training, if any did.
         """
         began = time.monotonic()
         signal_deadline = math.inf
@@ -159,8 +164,8 @@ class _Uploader:
                 log.info("Waiting for the upload to %s.", short(self.run))
                 has_told_user = True
 
-            # A new signal ends the wait. The one that ended training does so only if the storage
-            # fails, so that a stopped run still sends its last save.
+            # A new signal ends the wait after a short grace period. The signal that ended training
+            # counts only while uploads fail, since a stopped run should still send its last save.
             failing_since = self._failing_since
             signal_number = stop_signal()
             if not signal_number and failing_since:
@@ -192,7 +197,8 @@ class _Uploader:
 
     def _holds_lease(self) -> bool:
         """Ask the storage whether the lease still names this copy. Once lost, it stays lost."""
-        if not is_in_place(self.run):  # the id by which the lease knows this copy has moved too
+        # If the copy's folder was moved away, the file with the copy's id is gone too.
+        if not is_in_place(self.run):
             return False
         if self._has_lost_lease:
             return False
@@ -228,11 +234,12 @@ class _Uploader:
             if self._failing_since:
                 # The longer the storage has been away, the longer the pause.
                 failing_seconds = time.monotonic() - self._failing_since
-                pause_seconds = max(SHORTEST_PAUSE_SECONDS, failing_seconds / 2)
-                self._closed.wait(min(LONGEST_PAUSE_SECONDS, pause_seconds))
+                backoff_seconds = max(SHORTEST_PAUSE_SECONDS, failing_seconds / 2)
+                pause_seconds = min(LONGEST_PAUSE_SECONDS, backoff_seconds)
+                self._closed.wait(pause_seconds)  # a sleep that closing cuts short
 
     def _next_snapshot(self) -> Path | None:
-        """Wait for a snapshot and take it off the queue. Return None once this is closed."""
+        """Wait for a snapshot and take it off the queue. Return None on shutdown."""
         with self._condition:
             self._condition.wait_for(lambda: self._queued or self._closed.is_set())
             if self._closed.is_set():
@@ -243,7 +250,7 @@ class _Uploader:
             return snapshot
 
     def _try_to_send(self, snapshot: Path) -> None:
-        """Send a snapshot. Note and tell when uploads begin to fail, and when they work again.
+        """Send a snapshot. Warn once when uploads begin to fail, and once when they recover.
 
         The caller learns the outcome from `_failing_since`, which is None after a success.
         """

@@ -58,10 +58,7 @@ class Chats(Addon, BringsExamples, AnswersMessages):
         return cast(ChatReadingSettings, settings).chats
 
     def settings_for_examples(self, settings: "ReadingSettings") -> list[str]:
-        """Name the settings that are set, and that would have no effect without chats.
-
-        "Examples" is the package's word for rows that stay whole, which here are chats.
-        """
+        """List the chat-only settings that the user has set, which do nothing for plain text."""
         names = ("chats", "special_tokens", "chat_template")
         return [name for name in names if getattr(settings, name, None)]
 

@@ -44,6 +44,7 @@ def render_examples(tokenizer: Tokenizer, chat: Chat, style: Style) -> list[Exam
     """Render a chat as the fewest examples in which each answer follows its own prompt."""
     messages = [_styled(message, style) for message in chat.messages]
     variables = chat.variables | {"tools": chat.tools, "day": tokenizer.conventions.chat_date}
+    # The rendered text, split at any {% generation %} tags of the template.
     pieces = marked_pieces(tokenizer, messages, add_generation_prompt=False, **variables)
     whole_text = "".join(pieces)
 
@@ -56,22 +57,24 @@ def render_examples(tokenizer: Tokenizer, chat: Chat, style: Style) -> list[Exam
         span_of_message = dict(zip(assistant_turns, marked_spans(pieces), strict=True))
         return [Example(whole_text, [span_of_message[index] for index in chat.answers])]
 
-    # Otherwise, render the chat up to each answer, from the last to the first. An answer shares
-    # the example of the later ones if that begins with the very same text.
+    # Otherwise, render the chat up to each answer, from the last answer to the first. If that text
+    # is a prefix of the example at hand, the answer is scored there. If not, it gets a new example.
     render_answer = _render_with_thinking if style.keeps_thinking else _render_through_answer
     examples = [Example(whole_text, [])]
     for index in reversed(chat.answers):
-        text, start = render_answer(tokenizer, messages[:index], messages[index], variables)
+        text, answer_start = render_answer(tokenizer, messages[:index], messages[index], variables)
         if not examples[-1].text.startswith(text):
             examples.append(Example(text, []))
-        examples[-1].spans.append((start, len(text)))
+        examples[-1].spans.append((answer_start, len(text)))
     return [example for example in reversed(examples) if example.spans]
 
 
 def marked_spans(pieces: list[str]) -> list[Span]:
-    """Return where every second piece, which is an answer, lies once the pieces are joined."""
+    """Return the answers' spans in the joined pieces, which alternate: other text, answer, ..."""
     piece_ends = list(accumulate(map(len, pieces)))
-    return list(zip(piece_ends[::2], piece_ends[1::2], strict=False))
+    answer_starts = piece_ends[::2]  # an answer starts where the other text ends
+    answer_ends = piece_ends[1::2]
+    return list(zip(answer_starts, answer_ends, strict=False))
 
 
 def common_prefix_length(first: str, second: str) -> int:
@@ -85,37 +88,45 @@ def common_prefix_length(first: str, second: str) -> int:
 def _render_through_answer(
     tokenizer: Tokenizer, earlier: list[Message], answer: Message, variables: dict[str, Any]
 ) -> tuple[str, int]:
-    """Return the chat's text up to the end of this answer, and where the model's part begins."""
+    """Return the chat's text up to the end of this answer, and the answer's start in that text.
+
+    Usually the text is the prompt plus the answer, so the answer starts where the prompt ends.
+    """
     prompt = render(tokenizer, earlier, to_be_answered=True, **variables)
     text = render(tokenizer, [*earlier, answer], to_be_answered=False, **variables)
-    start = len(prompt)
+    answer_start = len(prompt)
 
     if not text.startswith(prompt):
-        # The prompt may only open the answer in another way, with <think> for example. The model's
-        # part then begins where they differ. A stand-in answer rules out a match by chance.
-        stand_in = {"role": "assistant", "content": STAND_IN}
-        probe = render(tokenizer, [*earlier, stand_in], to_be_answered=False, **variables)
-        start = min(common_prefix_length(prompt, probe), common_prefix_length(prompt, text))
+        # The prompt may end in something that the text lacks, like <think>. The answer then starts
+        # where the two differ. The answer's first characters could match the prompt by chance, so
+        # the prompt is compared with a chat that has a dummy answer too.
+        dummy_answer = {"role": "assistant", "content": STAND_IN}
+        dummy_text = render(tokenizer, [*earlier, dummy_answer], to_be_answered=False, **variables)
+        shared_with_dummy = common_prefix_length(prompt, dummy_text)
+        shared_with_text = common_prefix_length(prompt, text)
+        answer_start = min(shared_with_dummy, shared_with_text)
 
-        # If they differ sooner, the template rewrites earlier turns once an answer follows.
-        # Then cut the answer out, and put it behind the real prompt.
+        # Some templates write the earlier turns differently once an answer follows. In that case,
+        # cut the answer out of the text, and append it to the real prompt.
         earlier_text = render(tokenizer, earlier, to_be_answered=False, **variables)
-        if start < len(earlier_text):
-            before_answer, _, _ = probe.partition(STAND_IN)
-            text = prompt + text[common_prefix_length(before_answer, text) :]
-            start = len(prompt)
+        rewrites_earlier_turns = answer_start < len(earlier_text)
+        if rewrites_earlier_turns:
+            rewritten_prompt, _, _ = dummy_text.partition(STAND_IN)
+            answer_text = text[common_prefix_length(rewritten_prompt, text) :]
+            text = prompt + answer_text
+            answer_start = len(prompt)
 
     # Without a special token at its end, an answer would not teach the model to stop.
-    if not tokenizer.special_names.search(text, start):
+    if not tokenizer.special_names.search(text, answer_start):
         end_tokens = tokenizer.conventions.end_tokens or [tokenizer.end_of_text]
         text += tokenizer.decode(end_tokens[:1])
-    return text, start
+    return text, answer_start
 
 
 def _render_with_thinking(
     tokenizer: Tokenizer, earlier: list[Message], answer: Message, variables: dict[str, Any]
 ) -> tuple[str, int]:
-    """Do as `_render_through_answer`, but keep the reasoning in the answer's text.
+    """Return the chat's text through this answer with its reasoning, and the answer's start.
 
     Some templates drop all of an answer up to its </think>. So the tag is disguised while the
     template runs, and restored afterwards.
@@ -129,7 +140,10 @@ def _render_with_thinking(
 
 
 def _styled(message: Message, style: Style) -> Message:
-    """Return a message in this style, with its reasoning under every name that templates use."""
+    """Rewrite a message's reasoning and tool calls into the form that a template expects.
+
+    Templates look for the reasoning under different keys, so it is copied to all of those keys.
+    """
     if REASONING in message:
         message = message | dict.fromkeys(REASONING_KEYS, message[REASONING])
     calls = message.get("tool_calls")
@@ -137,8 +151,8 @@ def _styled(message: Message, style: Style) -> Message:
         return message
     if style.has_text_arguments:
         calls = [_with_text_arguments(call) for call in calls]
-    no_content = None if style.has_null_content else ""
-    return message | {"content": message["content"] or no_content, "tool_calls": calls}
+    empty_content = None if style.has_null_content else ""
+    return message | {"content": message["content"] or empty_content, "tool_calls": calls}
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -47,9 +47,13 @@ _STRUCK_OUT = re.compile("<s>((?!</s>).)*</s>\\s*$", re.DOTALL)
 def encode_chats(
     tokenizer: Tokenizer, chats: Sequence[Chat], means_special_tokens: bool = False
 ) -> list[list[Encoded]]:
-    """Return each chat's examples. A pair has two: the chosen one and the rejected one."""
+    """Render and encode each chat's examples. A pair has two: the chosen and the rejected one.
+
+    With `means_special_tokens`, a name like `<|im_end|>` in a message is encoded as that token.
+    """
     writer = ExampleWriter(tokenizer, means_special_tokens)
     end_tokens = [*tokenizer.conventions.end_tokens, tokenizer.end_of_text]
+    # A row's answer may already end in one of these. They are removed: the template adds one.
     end_names = tuple(tokenizer.decode([token]) for token in end_tokens) + _USUAL_ENDS
 
     examples_by_chat = []
@@ -58,7 +62,7 @@ def encode_chats(
         rejected = [_without_end_tokens(message, end_names) for message in chat.rejected]
         examples = writer.examples(replace(chat, messages=messages, rejected=rejected))
         if chat.rejected:
-            examples = _behind_one_prompt(*examples)
+            examples = _with_same_answer_start(*examples)
         examples_by_chat.append(examples)
     return encode_examples(tokenizer, examples_by_chat)
 
@@ -77,7 +81,7 @@ class ExampleWriter:
         self._styles: dict[str, Style] = {}  # by a chat's outline
 
     def examples(self, chat: Chat) -> list[Example]:
-        """Render a chat, or each side of a pair. An error names the chat's place."""
+        """Render a chat, or each side of a pair. An error names the chat's file and line."""
         try:
             examples = self._render_side(chat)
             if chat.rejected:
@@ -87,7 +91,8 @@ class ExampleWriter:
                         "the template rewrites earlier turns, so each side of a pair can have "
                         "only one answer. Move the others into the prompt."
                     )
-            # A char tokenizer must know every character. The mark `AS_TEXT` is never encoded.
+            # Refuse characters that a char tokenizer lacks. `AS_TEXT` is only an internal marker
+            # inside special tokens' names, and is never encoded.
             for example in examples:
                 self.tokenizer.refuse_unknown(example.text.replace(AS_TEXT, ""))
         except UserError as error:
@@ -111,8 +116,8 @@ class ExampleWriter:
     def _style_for(self, chat: Chat) -> Style:
         """Find the form in which the template must be handed this chat so that it drops nothing.
 
-        That takes trial renderings. So it is found once for each outline, which is a chat's
-        structure without its texts.
+        Finding the style takes several trial renderings. So the style is cached by the chat's
+        outline, which is the chat with a placeholder for each text.
         """
         outline = Outline(chat)
         key = outline.chat.as_document()
@@ -145,10 +150,13 @@ def tokens_in_spans(offsets: Tokens, spans: list[Span]) -> NDArray[np.bool_]:
 
     `offsets` is (tokens, 2): the characters at which each token begins and ends.
     """
-    span_starts, span_ends = np.sort(np.array(spans).reshape(-1, 2), axis=0).T
+    span_bounds = np.array(spans).reshape(-1, 2)  # (spans, 2)
+    span_starts = np.sort(span_bounds[:, 0])
+    span_ends = np.sort(span_bounds[:, 1])
     token_starts = offsets[:, 0]
     token_ends = offsets[:, 1]
-    # A token touches a span if more spans begin before its end than have ended by its start.
+    # For each token, count the spans that begin before the token's end, and the spans that have
+    # ended by the token's start. A span that is only in the first count overlaps the token.
     spans_begun = np.searchsorted(span_starts, token_ends)
     spans_ended = np.searchsorted(span_ends, token_starts, "right")
     return spans_begun > spans_ended
@@ -161,27 +169,29 @@ def _without_end_tokens(message: Message, end_names: tuple[str, ...]) -> Message
     content = message["content"]
     while content.rstrip().endswith(end_names):
         stripped = content.rstrip()
-        end_name = max((name for name in end_names if stripped.endswith(name)), key=len)
-        is_html = end_name == "</s>" and _STRUCK_OUT.search(content)
-        # An empty name would be taken off for ever.
+        matching_names = [name for name in end_names if stripped.endswith(name)]
+        end_name = max(matching_names, key=len)
+        is_html = end_name == "</s>" and _STRUCK_OUT.search(content)  # like "<s>ten</s>"
+        # A token may decode to "", and removing "" would loop for ever.
         if not end_name or is_html:
             break
         content = stripped.removesuffix(end_name)
     return message | {"content": content}
 
 
-def _behind_one_prompt(chosen: Example, rejected: Example) -> list[Example]:
+def _with_same_answer_start(chosen: Example, rejected: Example) -> list[Example]:
     """Make the scored text of both sides of a pair begin at the same character, as TRL does.
 
-    A prompt may open `<think>`, which only an answer with reasoning goes on from. The prompt then
-    ends where the two sides part, so that they are compared as answers to the same.
+    The two starts can differ if the prompt ends in `<think>` and only one answer has reasoning. The
+    earlier start is used for both sides, so that they are compared as answers to the same prompt.
     """
     chosen_start, _ = min(chosen.spans)
     rejected_start, _ = min(rejected.spans)
-    start = min(chosen_start, rejected_start, common_prefix_length(chosen.text, rejected.text))
+    first_difference = common_prefix_length(chosen.text, rejected.text)
+    common_start = min(chosen_start, rejected_start, first_difference)
     sides = []
     for side in (chosen, rejected):
         first_span, *later_spans = sorted(side.spans)
         _, first_end = first_span
-        sides.append(Example(side.text, [(start, first_end), *later_spans]))
+        sides.append(Example(side.text, [(common_start, first_end), *later_spans]))
     return sides

@@ -37,9 +37,10 @@ def encode_masked(
     The source may have plain documents among its chats, and each is one example. `amount` is the
     tally that the corpus keeps of this text.
     """
-    amount.bytes = 0  # counted anew, of the scored tokens only
+    amount.bytes = 0  # from here on it counts only the bytes of scored tokens
     documents = whole_documents(pieces)
     while batch := list(islice(documents, _BATCH_DOCUMENTS)):
+        # Encode the batch's chats in one call. The loop below takes the results in order.
         chats = [document for document in batch if isinstance(document, Chat)]
         encoded_chats = iter(encode(tokenizer, chats))
         for document in batch:

@@ -31,11 +31,14 @@ class _Asked(NamedTuple):
 
 
 def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
-    """Measure both shares, or return None if the validation set has no chats."""
+    """Measure the shares of validation questions and answers that the training chats have too.
+
+    Return None if the validation set has no chats.
+    """
     # Only the validation set's digests are held in memory.
     val_chats: list[_Asked] = []
     times_in_val: Counter[bytes] = Counter()  # of each question
-    unseen_answers: Counter[bytes] = Counter()
+    unseen_answers: Counter[bytes] = Counter()  # validation answers not yet found in training
     for chat in _chats_in(splits, "val"):
         asked = _asked_in(chat)
         val_chats.append(asked)
@@ -57,20 +60,22 @@ def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
         for key in _answer_keys(chat):
             del unseen_answers[key]  # a Counter ignores a missing key
 
-    # A chat overlaps if training asks all the same, or any one question that is no stock phrase.
-    seen_questions = {
-        key
-        for key, times in times_in_training.items()
-        if not is_stock_phrase(times + times_in_val[key], chat_count)
-    }
+    # Shared questions count as overlap, except very frequent ones like "Hello".
+    seen_questions = set()
+    for key, training_count in times_in_training.items():
+        if not is_stock_phrase(training_count + times_in_val[key], chat_count):
+            seen_questions.add(key)
+
+    # A chat overlaps if a training chat asks exactly the same, or if it has a seen question.
     overlapping_chats = [
         asked
         for asked in val_chats
         if asked.chat_key not in unseen_chats or asked.question_keys & seen_questions
     ]
+    seen_answer_count = answer_count - unseen_answers.total()
     return ChatOverlap(
         questions=len(overlapping_chats) / len(val_chats),
-        answers=(answer_count - unseen_answers.total()) / answer_count,
+        answers=seen_answer_count / answer_count,
     )
 
 
@@ -83,7 +88,9 @@ def _chats_in(splits: list[SplitSource], part: Part) -> Iterator[Chat]:
 
 
 def _asked_in(chat: Chat) -> _Asked:
-    return _Asked(key_of_questions(chat), {key_of(question) for question in chat.questions})
+    """Digest the user's messages in a chat, both all together and one by one."""
+    question_keys = {key_of(question) for question in chat.questions}
+    return _Asked(chat_key=key_of_questions(chat), question_keys=question_keys)
 
 
 def _answer_keys(chat: Chat) -> Iterator[bytes]:

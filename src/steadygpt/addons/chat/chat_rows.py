@@ -36,6 +36,10 @@ from steadygpt.seams.shipped_examples import ANSWERS, FORMS_IN_WORDS, PROMPTS, W
 _MARKS = ("weight", "label", "kto_tag", "train", "loss")
 _MARK_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
+# How much of a row an error may quote.
+_MOST_NAMES_SHOWN = 12
+_MOST_CHARS_SHOWN = 40
+
 
 class Turns(NamedTuple):
     """A row's messages, in the groups that are treated differently."""
@@ -59,7 +63,7 @@ def refuse_chats_beside_text(label: str, rows: list[Row], kind: str) -> None:
     Reading only `text` would silently lose the chats. `label` names the file, and `kind` is its
     format.
     """
-    reader = RowReader(kind, ())
+    reader = RowReader(kind, ignored=())
     rows_with_more = [row for row in rows if reader.has_more_than_text(row)]
     if len(rows_with_more) > len(rows) / 2:
         names = _quoted_names(rows[0])
@@ -76,9 +80,9 @@ def checked_messages(messages: Sequence[Message]) -> list[Message]:
 
     A malformed message raises a `UserError`.
     """
-    reader = MessageReader("json", ignored=_MARKS)
+    reader = MessageReader("json", ignored=_MARKS)  # fields like `weight` matter only in training
     try:
-        # None stands for no messages at all, so that they are refused too.
+        # The reader accepts an empty list but refuses None, and a prompt needs a message.
         return reader.messages(list(messages) or None, "messages")
     except ValueError as error:
         raise UserError(str(error)) from None
@@ -94,14 +98,16 @@ class RowReader(MessageReader):
             record = {name: without_nulls(value) for name, value in record.items()}
         row = self.fields(record)
 
-        # An ignored rejected answer is still read, since it shows where the prompt ends.
+        # The user may ignore `rejected`, to tune on the chosen answer alone. The rejected answer
+        # is put back for now, since the prompt ends where the two sides begin to differ.
         ignored_answers = self._ignored_rejected_answers(record)
         was_pair = bool(ignored_answers)
         if was_pair and "chosen" in row:
             row["rejected"] = ignored_answers[0]
         self._unpack_openai_pair(row)
 
-        # OpenAI's rows wrap each tool already, except in their older field `functions`.
+        # A bare tool is a function without the wrapper {"type": "function", "function": ...}.
+        # OpenAI's rows, which have `messages`, wrap their tools except in the old `functions`.
         may_be_bare = "messages" not in row or "functions" in record
         tools = _tools(take(row, "tools", "functions"), may_be_bare)
         turns = self._take_turns(row)
@@ -131,7 +137,7 @@ class RowReader(MessageReader):
     def has_more_than_text(self, record: Row) -> bool:
         """Tell whether a row holds a chat that its `text` does not repeat.
 
-        A row that cannot be read as a chat, or has no answer, does not.
+        The result is False for a row that cannot be read as a chat, or that has no answer.
         """
         try:
             row = self.fields(record)
@@ -151,24 +157,25 @@ class RowReader(MessageReader):
 
     def _left_over(self, row: Row, messages: list[Message]) -> list[str]:
         """Return the names of the fields whose content would be lost, in a row and its messages."""
-        # Of a message's fields, only those named like labels are judged here.
-        # The others go to the template, which must have a place for them.
+        # A message's other fields go to the template, which is checked later for dropping them.
+        # That check skips names like `id` or `source`, so fields with such names are checked here.
         fields = list(row.items())
         for message in messages:
             fields += [(name, message[name]) for name in message if LABEL_NAMES.fullmatch(name)]
 
-        names = []
+        lost_names = []
         for name, value in fields:
             if is_empty(value) or self.is_label(name, value):
                 continue
-            if name not in names and not _repeats_chat(name, value, messages):
-                names.append(name)
-        return names
+            if name not in lost_names and not _repeats_chat(name, value, messages):
+                lost_names.append(name)
+        return lost_names
 
     def _ignored_rejected_answers(self, record: Row) -> list[Any]:
-        """Return [the row's `rejected`] if the user ignores that field, and otherwise [].
+        """Return the row's rejected answer in a list, if the user ignores the field `rejected`.
 
-        `record` is the row as it came, since `fields` leaves the ignored ones out.
+        Otherwise the list is empty. The caller needs even an ignored answer, to find where the
+        prompt ends. `record` is the raw row, which still has its ignored fields.
         """
         if "rejected" not in self.ignored:
             return []
@@ -205,9 +212,9 @@ class RowReader(MessageReader):
         # Two fields, like `prompt` and `completion`.
         answer_field = _first_among(ANSWERS, row)
         if prompt_field and answer_field:
-            is_listed = are_messages(self._from_cell(row[prompt_field]))
+            is_prompt_a_list = are_messages(self._from_cell(row[prompt_field]))
             prompt = self._take_prompt(row, prompt_field)
-            answer = self._answer(row.pop(answer_field), answer_field, may_be_listed=is_listed)
+            answer = self._answer(row.pop(answer_field), answer_field, is_prompt_a_list)
             return Turns(prompt, answer, [])
 
         # A chat without messages is no error. It is dropped later, and counted.
@@ -219,7 +226,11 @@ class RowReader(MessageReader):
         raise ValueError(f"this row has {names}, among chats. {FORMS_IN_WORDS}")
 
     def _take_pair(self, row: Row, chat_field: str | None, prompt_field: str | None) -> Turns:
-        """Take `chosen` and `rejected` out of a row, with the prompt that they both answer."""
+        """Take `chosen` and `rejected` out of a row, with the prompt that they both answer.
+
+        Either both sides are whole chats that begin with the prompt, or the prompt is in the row's
+        `chat_field` (like `messages`) or `prompt_field` (like `prompt`), which are None if absent.
+        """
         chosen = self._answer(_unpack_turns(row.pop("chosen")), "chosen", may_be_listed=True)
         rejected = self._answer(_unpack_turns(row.pop("rejected")), "rejected", may_be_listed=True)
         if prompt_field:
@@ -228,7 +239,7 @@ class RowReader(MessageReader):
         sides_hold_prompt = chosen[0]["role"] != "assistant"
         if sides_hold_prompt:
             turns = _split_at_difference(chosen, rejected)
-            # Other fields may repeat the chosen chat or the prompt, and are then used up.
+            # Drop fields that only repeat the chosen chat or the prompt, or they would be refused.
             if chat_field and self.messages(row[chat_field], chat_field) == chosen:
                 del row[chat_field]
             if prompt_field and self._holds_messages(row, prompt_field, turns.prompt):
@@ -250,7 +261,7 @@ class RowReader(MessageReader):
     def _take_prompt(self, row: Row, field: str) -> list[Message]:
         """Take a prompt out of a row: a list of messages, or text that the user says.
 
-        Text is followed by the row's `input` and `context`, which it works on.
+        The row's `input` and `context` are appended to a text, like Alpaca's to its instruction.
         """
         value = row.pop(field)
         if are_messages(self._from_cell(value)):
@@ -264,8 +275,8 @@ class RowReader(MessageReader):
     def _answer(self, value: Any, field: str, may_be_listed: bool) -> list[Message]:
         """Read an answer: a list of messages, a single message, or text that the assistant says.
 
-        A table's cell is parsed only if it `may_be_listed`. So behind a prompt that is plain text,
-        text that looks like messages stays text.
+        With `may_be_listed`, a CSV cell like '[{"role": ...}]' is parsed as messages. Without it,
+        that cell stays text, as it should when the row's prompt is plain text too.
         """
         messages = self._from_cell(value) if may_be_listed else value
         if isinstance(messages, dict):
@@ -286,11 +297,15 @@ def _first_among(names: Iterable[str], row: Row) -> str | None:
 
 def _quoted_names(row: Row) -> str:
     """List a row's first field names for an error, short enough whatever the row holds."""
-    return ", ".join(repr(name[:40]) for name in list(row)[:12])
+    first_names = list(row)[:_MOST_NAMES_SHOWN]
+    return ", ".join(repr(name[:_MOST_CHARS_SHOWN]) for name in first_names)
 
 
 def _unpack_turns(value: Any) -> Any:
-    """Return the messages that a pair's field spells as JSON or as a transcript, or its value."""
+    """Parse a pair's field into messages, if it is JSON or a "Human: ... Assistant: ..." text.
+
+    Any other value is returned as it is.
+    """
     messages = parsed(value)
     if are_messages(messages):
         return messages
@@ -310,9 +325,10 @@ def _split_at_difference(chosen: list[Message], rejected: list[Message]) -> Turn
 
 
 def _split_transcript_prompt(row: Row, prompt_field: str) -> None:
-    """Turn a prompt into messages, if it is a transcript that breaks off in the assistant's turn.
+    """Turn a prompt like "Human: Why? Assistant: Well," into messages, in place.
 
-    Each answer finishes that turn, so what the assistant has said of it moves to the answers.
+    The row's answers finish the last turn, so its words ("Well,") move to the start of each
+    answer. Any other kind of prompt is left alone.
     """
     turns = transcript_turns(row[prompt_field])
     if not turns or turns[-1]["role"] != "Assistant":
@@ -331,10 +347,11 @@ def _split_transcript_prompt(row: Row, prompt_field: str) -> None:
 def _with_history(turns: Turns, value: Any) -> Turns:
     """Put the exchanges of a row's `history` before its turns."""
     history = _history_messages(value)
-    # With a pair, or a prompt of several messages, the history only lengthens the prompt.
+    # With a pair, or a prompt of several messages, the history joins the prompt and is not scored.
     if turns.rejected or len(turns.prompt) > 1:
         return turns._replace(prompt=history + turns.prompt)
-    if history:  # before a single question, its answers are learned too, as in LLaMA-Factory
+    # Otherwise the history's answers are scored too, as in LLaMA-Factory.
+    if history:
         return turns._replace(prompt=[], rest=history + turns.prompt + turns.rest)
     return turns
 
@@ -371,7 +388,7 @@ def _with_system_message(turns: Turns, value: Any) -> Turns:
 
 
 def _add_reasoning(messages: list[Message], value: Any) -> None:
-    """Give the reasoning that a row has as a field of its own to its last message."""
+    """Attach `value`, the reasoning in a row's own field, to the row's last message."""
     reasoning = text_of(value, "the reasoning")
     if not reasoning or not messages:
         return
@@ -397,7 +414,10 @@ def _tools(value: Any, may_be_bare: bool) -> list[Any] | None:
 
 
 def _answers_marked_as_bad(row: Row, chat: Chat) -> list[int]:
-    """Take the marks out of a row and its messages, and return the answers that they rule out."""
+    """Return the indices of the answers that a mark like `weight: 0` excludes from the loss.
+
+    A mark on the row applies to all its answers. The marks are removed from the row and messages.
+    """
     is_row_good = _take_marks(row)
     # The rejected messages come last, only to have their marks removed too.
     is_message_good = [_take_marks(message) for message in chat.messages + chat.rejected]
@@ -414,7 +434,8 @@ def _take_marks(fields: Row) -> bool:
         says_good = _MARK_VALUES.get(str(mark).strip().lower())
         if says_good is None:
             raise ValueError(
-                f"{name!r} is {str(mark)[:40]!r}. It is true or 1 for what is to be learned, "
+                f"{name!r} is {str(mark)[:_MOST_CHARS_SHOWN]!r}. "
+                "It is true or 1 for what is to be learned, "
                 f"and false or 0 for what is not. If it means something else, "
                 f"add {ignoring(name)}"
             )
@@ -455,9 +476,10 @@ def _repeats_chat(name: str, value: Any, messages: list[Message]) -> bool:
 
 
 def _repeats_turns(text: str, messages: list[Message]) -> bool:
-    """Tell whether a text has each question and answer, as Alpaca's `text` has its row again.
+    """Tell whether a text contains each question and answer, as the field `text` does in Alpaca.
 
-    Only first paragraphs are compared, since the text may put a heading before a row's `input`.
+    Only each message's first paragraph is looked for. A question may be joined from the fields
+    `instruction` and `input`, and the text may have a heading between those two.
     """
     for message in messages:
         first_paragraph, _, _ = message["content"].strip().partition("\n\n")

@@ -56,6 +56,7 @@ _GENERATION_TAG = re.compile(r"(?P<open>\{%[-+]?\s*)(?P<end>end)?generation(?P<c
 # Two markers, which are random so that no chat can hold them.
 _ANSWER_MARK = secrets.token_hex(8)  # written before and after what those tags enclose
 AS_TEXT = secrets.token_hex(8)  # put inside a special token's name that is not to be that token
+_MOST_CAUSE_CHARS = 300  # of a template's own error, as quoted in a message
 
 
 # Rendering
@@ -89,13 +90,15 @@ def marked_pieces(tokenizer: Tokenizer, messages: Sequence[Message], **variables
     template = require_template(tokenizer)
     day = variables.pop("day", None)
     now = datetime.fromisoformat(day) if day else datetime.now()
+    # Give the template the variables that it would get from transformers.
     variables = {"tools": None, "documents": None} | variables
     variables |= tokenizer.conventions.special_tokens
     variables["strftime_now"] = now.strftime
     try:
         text = str(_compile(template).render(messages=messages, **variables))
     except Exception as error:  # a template can raise anything
-        cause = " ".join(str(error).split())[:300].rstrip(".")
+        on_one_line = " ".join(str(error).split())
+        cause = on_one_line[:_MOST_CAUSE_CHARS].rstrip(".")
         raise UserError(
             f"The model's chat template refuses this chat ({cause}). Change it to fit, or add "
             "--data.chat_template plain."
@@ -123,6 +126,7 @@ def _compile(template: str) -> Any:
     )
     jinja.globals["raise_exception"] = raise_exception
     jinja.filters["tojson"] = to_json
+    # Jinja has no {% generation %} tag. It becomes this filter, which marks an answer's ends.
     jinja.filters["answer"] = lambda text: f"{_ANSWER_MARK}{text}{_ANSWER_MARK}"
     return jinja.from_string(_GENERATION_TAG.sub(_as_filter_tag, template))
 
@@ -156,7 +160,7 @@ def as_text(tokenizer: Tokenizer, value: Any) -> Any:
 
 
 def _disguise(match: re.Match[str]) -> str:
-    """Put `AS_TEXT` behind the first character of a special token's name."""
+    """Break up a special token's name with the marker `AS_TEXT`, so that it no longer matches."""
     name = match.group()
     return name[0] + AS_TEXT + name[1:]
 
@@ -174,7 +178,11 @@ def encode_rendered(tokenizer: Tokenizer, texts: list[str]) -> list[tuple[Tokens
 
 
 def _encode_with_disguised_names(tokenizer: Tokenizer, text: str) -> tuple[Tokens, Tokens]:
-    """Encode the template's special tokens as such, and the names that are disguised as text."""
+    """Return the ids and offsets of a text in which `AS_TEXT` breaks up some special tokens' names.
+
+    An intact name becomes its special token. A broken name is encoded as ordinary text, without the
+    marker.
+    """
     all_ids = []
     all_offsets = []
     piece_start = 0
@@ -182,14 +190,17 @@ def _encode_with_disguised_names(tokenizer: Tokenizer, text: str) -> tuple[Token
     for index, piece in enumerate(tokenizer.special_names.split(text)):
         is_special_token = index % 2 == 1
         parts = piece.split(AS_TEXT)
-        plain = "".join(parts)
-        [(ids, offsets)] = tokenizer.encode_with_offsets([plain], spells_out=not is_special_token)
+        unmarked = "".join(parts)
+        [(ids, offsets_in_unmarked)] = tokenizer.encode_with_offsets(
+            [unmarked], spells_out=not is_special_token
+        )
 
-        # The offsets must count in `text`, so add the length of the markers before each.
-        marker_places = np.cumsum([len(part) for part in parts[:-1]])
-        markers_before = np.searchsorted(marker_places, offsets)
+        # Shift each offset by the markers that were removed before it.
+        markers_in_unmarked = np.cumsum([len(part) for part in parts[:-1]])
+        markers_before = np.searchsorted(markers_in_unmarked, offsets_in_unmarked)
+        offsets_in_piece = offsets_in_unmarked + len(AS_TEXT) * markers_before
         all_ids.append(ids)
-        all_offsets.append(piece_start + offsets + len(AS_TEXT) * markers_before)
+        all_offsets.append(piece_start + offsets_in_piece)
         piece_start += len(piece)
     return np.concatenate(all_ids), np.concatenate(all_offsets)
 
@@ -205,11 +216,13 @@ def ready_for_chats(tokenizer: Tokenizer) -> Tokenizer:
     """
     template = tokenizer.conventions.chat_template
     if not template:
-        template = tokenizer.decode(tokenizer.opening) + PLAIN
+        opening_text = tokenizer.decode(tokenizer.opening)  # like the BOS token's name
+        template = opening_text + PLAIN
     if template.endswith(PLAIN):
         tokenizer = tokenizer.with_special_tokens([TURN_START, TURN_END])
 
-    # Some templates write today's date. A run keeps its first, so that it resumes on its tokens.
+    # Some templates write today's date. The date is fixed once and stored, so that a run that is
+    # resumed on a later day still gets the same tokens.
     today = date.today().isoformat() if "strftime_now" in template else None
     chat_date = tokenizer.conventions.chat_date or today
     conventions = replace(tokenizer.conventions, chat_template=template, chat_date=chat_date)

@@ -46,10 +46,11 @@ class SourceWindows:
         return self.layout[:, :, 1]
 
     def read(self, window: int, side: int) -> Indices:
-        """Return one side of a window without padding, with unscored ids as their complements."""
-        start, size = self.layout[window, side].tolist()
-        ids = self.tokens.read([self.first_token + start], size)[0].astype(np.int64)
-        is_scored = self.mask.read([start], size)[0] == SCORED
+        """Return one side of a window without padding. An unscored id is given as `~id`."""
+        start_in_source, size = self.layout[window, side].tolist()
+        start_in_chain = self.first_token + start_in_source
+        ids = self.tokens.read([start_in_chain], size)[0].astype(np.int64)
+        is_scored = self.mask.read([start_in_source], size)[0] == SCORED
         is_scored[0] = False  # nothing in the window comes before it
         return np.where(is_scored, ids, ~ids)
 
@@ -78,6 +79,7 @@ class ChatWindows:
         self.tokens = tokens
         self.counts = counts
         self.length = length
+        # Where each source begins among the stored tokens, which have no padding.
         self._stored_starts = list(accumulate(counts, initial=0))
 
         self.chats: dict[int, SourceWindows] = {}  # by the source's number
@@ -87,6 +89,7 @@ class ChatWindows:
                 first_token = self._stored_starts[source]
                 self.chats[source] = SourceWindows(tokens, first_token, mask, layout, cuts)
 
+        # Each source's tokens, and where the source begins, once its windows are padded.
         self.sizes = [length * self._window_count(source) for source in range(len(counts))]
         self._padded_starts = list(accumulate(self.sizes, initial=0))
 
@@ -124,11 +127,15 @@ class ChatWindows:
     def draw(
         self, phases: Phases, positions: Indices, step_size: int, epoch_size: int, seed: int
     ) -> Indices:
-        """Return where the next training windows start, so ordered that each step pads little.
+        """Return the token offsets of the next training windows, grouped so that steps pad little.
 
-        `positions` are consecutive counts of the windows drawn before, and `phases` gives the order
-        without regard to padding. Both sizes are in windows. The result runs on to the end of a
-        pool of steps, so it may be longer than `positions`.
+        Args:
+            phases: The order of the windows before they are grouped by length.
+            positions: Consecutive places in the training order, like 64, 65, 66. The result runs on
+                to the end of a pool of steps, so it may have more entries.
+            step_size: The windows in one optimizer step.
+            epoch_size: The windows in one epoch.
+            seed: For shuffling the steps of a pool.
         """
         pools = Pools(phases, self.widths, step_size, epoch_size, seed)
         return pools.draw(int(positions[0]), len(positions))
@@ -140,44 +147,53 @@ class ChatWindows:
         """
         widths = np.full_like(starts, self.length)  # plain text fills its windows
         for source, windows in self.chats.items():
-            indices = (starts - self._padded_starts[source]) // self.length
-            is_in_source = (indices >= 0) & (indices < len(windows))
-            widths[is_in_source] = windows.token_counts[indices[is_in_source]].max(1)
+            window_indices = (starts - self._padded_starts[source]) // self.length
+            is_in_source = (window_indices >= 0) & (window_indices < len(windows))
+            tokens_by_side = windows.token_counts[window_indices[is_in_source]]  # (windows, sides)
+            widths[is_in_source] = tokens_by_side.max(1)
         return widths
 
     def read(self, starts: list[int], length: int, side: int = 0) -> Indices:
-        """Return (starts, length) padded tokens from these positions, or fewer at the very end."""
-        length = max(0, min(length, len(self) - max(starts)))
-        rows = np.full((len(starts), length), PAD, np.int64)
-        for row, start in zip(rows, starts, strict=True):
+        """Return a row of `length` padded tokens for each start, or shorter rows at the very end.
+
+        A row need not line up with a window: `length` is a row's, and `self.length` a window's.
+        """
+        tokens_left = len(self) - max(starts)
+        row_length = max(0, min(length, tokens_left))
+        rows = np.full((len(starts), row_length), PAD, np.int64)
+        for row, row_start in zip(rows, starts, strict=True):
             # Copy in each window that the row overlaps. The rest of the row stays padding.
-            first_window_start = start - start % self.length
-            for window_start in range(first_window_start, start + length, self.length):
-                tokens_before_row = max(0, start - window_start)
-                column = max(0, window_start - start)
-                is_last_column = column == length - 1
-                ids = self._read_window(window_start, side, is_last_column)[tokens_before_row:]
-                row[column : column + len(ids)] = ids[: length - column]
+            first_window_start = row_start - row_start % self.length
+            for window_start in range(first_window_start, row_start + row_length, self.length):
+                start_in_window = max(0, row_start - window_start)
+                start_in_row = max(0, window_start - row_start)
+                room_in_row = row_length - start_in_row
+                window = self._read_window(window_start, side, is_only_a_target=room_in_row == 1)
+                ids = window[start_in_window:][:room_in_row]
+                row[start_in_row : start_in_row + len(ids)] = ids
         return rows
 
-    def _read_window(self, position: int, side: int, is_only_a_target: bool) -> Indices:
-        """Return the window that starts at this position, without its padding.
+    def _read_window(self, padded_start: int, side: int, is_only_a_target: bool) -> Indices:
+        """Return the ids of the window at `padded_start`, without padding. Unscored ids are `~id`.
 
-        With `is_only_a_target`, the caller wants just its first token, as the last target of the
-        window before. If that token is not scored, nothing is read, and padding does as well.
+        With `is_only_a_target`, the caller needs only the window's first token, as the last target
+        of the previous window. An unscored target is as good as padding, so it is not even read.
         """
-        source = bisect_right(self._padded_starts, position) - 1
-        offset = position - self._padded_starts[source]
+        source = bisect_right(self._padded_starts, padded_start) - 1
+        start_in_source = padded_start - self._padded_starts[source]
         is_past_end = source == len(self.sizes)
-        # Only within a plain text does a window go on from the one before.
-        begins_unscored = source in self.chats or offset == 0
+        # Nothing predicts the first token of a chat, or the very first token of a plain text.
+        begins_unscored = source in self.chats or start_in_source == 0
         if is_past_end or (is_only_a_target and begins_unscored):
             return np.empty(0, np.int64)
         if source in self.chats:
-            return self.chats[source].read(offset // self.length, side)
+            window_index = start_in_source // self.length
+            return self.chats[source].read(window_index, side)
 
-        count = min(self.length, self.counts[source] - offset)
-        ids = self.tokens.read([self._stored_starts[source] + offset], count)[0].astype(np.int64)
-        if begins_unscored:  # the source's first token, which nothing predicts
+        # Plain text is padded only at its end, so the offset holds for the stored tokens too.
+        stored_start = self._stored_starts[source] + start_in_source
+        token_count = min(self.length, self.counts[source] - start_in_source)
+        ids = self.tokens.read([stored_start], token_count)[0].astype(np.int64)
+        if begins_unscored:
             ids[0] = ~ids[0]
         return ids

@@ -45,10 +45,10 @@ class Chat:
 
     @property
     def held_out_by(self) -> str | None:
-        """The text whose hash chooses a pair's set: its prompt.
+        """The text whose hash decides whether a pair goes to training, validation or test.
 
-        So all pairs for one prompt are in the same set. It is None for other chats, which go by
-        their whole text.
+        It is the pair's prompt, so all pairs for one prompt land in the same set. It is None for a
+        chat that is no pair, whose whole text is hashed instead.
         """
         return ascii(self.pair_prompt) if self.pair_prompt else None
 
@@ -60,7 +60,7 @@ class Chat:
 
     @property
     def answers(self) -> list[int]:
-        """The indices of the scored messages: the assistant's after the prompt, unless marked."""
+        """The indices of the assistant's messages after the prompt, except those marked as bad."""
         first = max(1, self.prompt_messages)  # the very first message answers nothing
         return [
             index
@@ -88,6 +88,7 @@ class Chat:
         if not answers:
             return "marked as bad" if self.unscored else "no answer"
 
+        # Some answer must have content, and so must some message that is not an answer.
         filled = {index for index, message in enumerate(self.messages) if _says_something(message)}
         filled_answers = filled & answers
         filled_prompts = filled - answers
@@ -104,8 +105,8 @@ class Chat:
     def as_document(self) -> str:
         """Write the chat as a string, to be stored among a source's plain documents.
 
-        It is JSON behind the end-of-text marker. No plain document can begin with that marker,
-        since the marker would have ended it.
+        The string is the end-of-text marker followed by JSON. Plain documents are split at that
+        marker and never begin with it, so the marker tells a chat from a plain document.
         """
         fields = {
             name: value for name, value in vars(self).items() if value or name in _ALWAYS_WRITTEN

@@ -54,9 +54,9 @@ def chat(
     # This refuses a bad value before the time is spent on loading the model.
     Sampling(**{name: value for name, value in sampling.items() if value is not None})
 
-    stored = open_model(model)
-    require_template(stored.tokenizer, model)
-    loaded = build(stored, choose_device(device), network)
+    stored_model = open_model(model)
+    require_template(stored_model.tokenizer, model)
+    language_model = build(stored_model, choose_device(device), network)
 
     history: list[Message] = []
     if system is not None:
@@ -67,7 +67,7 @@ def chat(
         question = {"role": "user", "content": text}
         options: dict[str, Any] = {"stop": typed_stops(stop), "seed": seed} | sampling
         pieces = []
-        for piece in loaded.stream_chat([*history, question], max_new_tokens, **options):
+        for piece in language_model.stream_chat([*history, question], max_new_tokens, **options):
             print(printable(piece), end="", flush=True)
             pieces.append(piece)
         print(flush=True)

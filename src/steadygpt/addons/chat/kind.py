@@ -53,8 +53,9 @@ class ChatKind:
     def check_first_rows(self, file: FileFormat, label: str, rows: list[Record]) -> None:
         """Refuse a file whose first rows show that reading it would silently lose text.
 
-        That is so if a field `source` holds text to work on, or if the rows have a chat beside a
-        `text` that does not repeat it. `label` names the file.
+        There are two cases. A field `source`, which is dropped as metadata, may hold real text,
+        like a phrase to translate. Or the rows may have a chat and a different `text`, of which
+        only one would be read. `label` is the file's name in errors.
         """
         settings = file.settings
         chats = [row for row in rows if settings.takes_as_example(row)]
@@ -65,9 +66,10 @@ class ChatKind:
             refuse_chats_beside_text(label, with_text, file.kind)
 
     def check_plain_row(self, file: FileFormat, place: str, row: Record, note: Note) -> None:
-        """Check a row that is read as plain text, but looks like a chat or is expected to be one.
+        """Warn of, or refuse, a row that is about to be read as plain text but may be a chat.
 
-        Unless `data.chats` is true, tell the user of that setting. If it is, refuse a lone message.
+        If `data.chats` is not true, tell the user of that setting. If it is true, refuse a row that
+        is a single message, like {"role": "user", ...}.
         """
         if not file.settings.wants_examples:
             note("read as plain text; to train on its answers alone, set data.chats to true")
@@ -117,7 +119,8 @@ class ChatKind:
 
     def complete_card(self, card: DataCard, splits: Splits) -> None:
         """Refuse pairs among other rows, and measure what validation shares with training."""
-        if card.example_sides == 2:  # the corpus has pairs
+        has_pairs = card.example_sides == 2
+        if has_pairs:
             _require_only_pairs(card)
         overlap = chat_overlap(distinct(splits))
         if overlap:
@@ -128,8 +131,10 @@ class ChatKind:
 
     def windows(self, corpus: Corpus, part: Part, length: int) -> ChatWindows:
         """Lay out one part of the corpus in windows of `length` tokens, one for each chat."""
-        counts = [source.parts[part].tokens for source in corpus.card.sources]
-        return ChatWindows(corpus.held[part], counts, corpus.masks[part], length, self.examples_in)
+        stored_tokens = corpus.held[part]
+        token_counts = [source.parts[part].tokens for source in corpus.card.sources]
+        masks = corpus.masks[part]
+        return ChatWindows(stored_tokens, token_counts, masks, length, self.examples_in)
 
     def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
         """Find a source's windows. It is a method so that the add-on legacy can override it."""
@@ -137,11 +142,12 @@ class ChatKind:
 
     def require_windows(self, corpus: Corpus, part: Part, length: int) -> None:
         """Refuse a source in which no answer ends within a window."""
-        for number, source_windows in _windows_of(corpus, part, length).chats.items():
+        windows_by_source = _windows_of(corpus, part, length).chats
+        for source_index, source_windows in windows_by_source.items():
             if len(source_windows) == 0:
-                longest = _cuts_of(corpus, number, length).longest
+                longest = _cuts_of(corpus, source_index, length).longest
                 raise UserError(
-                    f"{corpus.card.sources[number].name}: no answer in its {part} set ends "
+                    f"{corpus.card.sources[source_index].name}: no answer in its {part} set ends "
                     f"within a sequence of {length} tokens. "
                     f"Raise data.context_length: the longest chat has {longest}."
                 )
@@ -152,7 +158,8 @@ class ChatKind:
         Either the data has pairs and the module takes none, or the module needs pairs and gets
         none.
         """
-        if card.example_sides == 2:
+        has_pairs = card.example_sides == 2
+        if has_pairs:
             return UserError(
                 "These rows have a chosen and a rejected answer. Train on them with --config "
                 "configs/preference.yaml, or give your module the attribute takes_pairs = True. To "
@@ -216,7 +223,7 @@ def _windows_of(corpus: Corpus, part: Part, length: int) -> ChatWindows:
 
 
 def _cuts_of(corpus: Corpus, source: int, length: int) -> Cuts:
-    """Add up what windows of this length do to one source's chats, in all its parts."""
+    """Count one source's chats that are too long for `length` tokens, over train, val and test."""
     cuts = Cuts()
     for part in PARTS:
         by_source = _windows_of(corpus, part, length).chats

@@ -25,6 +25,7 @@ from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 
 _ANY_ID = "abcdefghi"  # Mistral's templates accept only ids of nine characters
+_UNCHECKED = "unchecked"  # replaces a text that the template is free to drop
 _WRITTEN_BY_PLAIN = ("content", "tool_calls", "<think>", "tools", REASONING)
 
 
@@ -64,14 +65,16 @@ class Outline:
         return lost
 
     def _message(self, index: int, message: Message) -> Message:
-        """Return a message with the same keys, and stand-ins for its texts."""
+        """Return a message with the same keys, and a stand-in (a placeholder) for each text."""
         outlined = {}
         for key, value in message.items():
-            # These only tie a result to its call, as their order does too, so they may be lost.
+            # The template may drop a field like `tool_call_id`, and a tool result's `name`. The
+            # order of the results already tells which call each belongs to.
             is_id = LABEL_NAMES.fullmatch(key) or (key == "name" and message["role"] == "tool")
             if key == "role" or not value:
                 outlined[key] = value
             elif key == "content" and END_OF_THINKING in value and message["role"] == "assistant":
+                # The reasoning is inside the content, and a template may drop just that part.
                 thought = self._stand_in_for_reasoning("<think>", index)
                 answer = self._stand_in("content", index)
                 outlined[key] = f"<think>\n{thought}\n{END_OF_THINKING}\n\n{answer}"
@@ -100,21 +103,23 @@ class Outline:
         return [{"type": "function", "function": function}]
 
     def _stand_in_for_reasoning(self, name: str, index: int) -> str:
-        """Return a stand-in that must come out only if its message is a scored answer.
+        """Return a placeholder for the reasoning of the message at `index`.
 
-        When a model is used, it does not see its earlier reasoning either.
+        The template must keep the reasoning of a scored answer. It may drop other reasoning, as a
+        model does not see its earlier reasoning during generation either.
         """
         if index not in self._answers:
-            return "unchecked"
+            return _UNCHECKED
         return self._stand_in(name, index)
 
     def _stand_in(self, name: str, index: int | None) -> str:
-        """Return a new stand-in for a field of the message at `index`, and note the field.
+        """Return a unique placeholder for a field, and record that the template must write it.
 
-        A message after the last answer gets a text that is not noted, so the template may drop it.
+        `index` is that of the field's message, or None for the chat's tools.
         """
-        if index is not None and index > self._last_answer:  # nothing is learned from it
-            return "unchecked"
+        # Nothing is learned from a message after the last answer, so the template may drop it.
+        if index is not None and index > self._last_answer:
+            return _UNCHECKED
         stand_in = STAND_IN.format(len(self.fields))
         # A speaker's name is written before the answer, so it is not scored.
         is_scored = index in self._answers and name != "name"

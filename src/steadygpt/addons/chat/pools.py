@@ -29,7 +29,10 @@ class Pools:
     seed: int
 
     def draw(self, first: int, count: int) -> Indices:
-        """Return where the windows from position `first` on start: `count` of them, or more."""
+        """Return the token offsets of the windows to train on, from position `first` on.
+
+        The result runs to the end of a pool, so it may have more than `count` windows.
+        """
         drawn = []
         position = first
         while position < first + count:
@@ -38,32 +41,49 @@ class Pools:
         return np.concatenate(drawn)
 
     def _rest_of_pool(self, position: int) -> Indices:
-        """Return where the windows start, from this position to the end of its pool.
+        """Return the token offsets of the windows from this position to the end of its pool.
 
         A step that spans two epochs or mixtures is in no pool, and keeps its plain order.
+        All the bounds here are positions, which count the windows drawn.
         """
         # Find the range around the position that has one epoch and one mixture.
-        epoch_start = position - position % self.epoch_size
-        bounds = [epoch_start, epoch_start + self.epoch_size, *self.phases.firsts]
+        epoch_start = _round_down(position, self.epoch_size)
+        epoch_end = epoch_start + self.epoch_size
+        mixture_starts = self.phases.firsts
+        bounds = [epoch_start, epoch_end, *mixture_starts]
         range_start = max(bound for bound in bounds if bound <= position)
         range_end = min(bound for bound in bounds if bound > position)
 
         # Only the whole steps in that range are pooled.
-        pooled_from = math.ceil(range_start / self.step_size) * self.step_size
-        pooled_until = range_end // self.step_size * self.step_size
+        pooled_from = _round_up(range_start, self.step_size)
+        pooled_until = _round_down(range_end, self.step_size)
         if not pooled_from <= position < pooled_until:
-            step_end = position - position % self.step_size + self.step_size
-            return self.phases.starts(np.arange(position, min(range_end, step_end)))
+            step_end = _round_down(position, self.step_size) + self.step_size
+            unpooled_positions = np.arange(position, min(range_end, step_end))
+            return self.phases.starts(unpooled_positions)
 
         pool_size = STEPS_IN_A_POOL * self.step_size
-        pool_start = position - (position - pooled_from) % pool_size
+        index_in_pool = (position - pooled_from) % pool_size
+        pool_start = position - index_in_pool
         pool_end = min(pool_start + pool_size, pooled_until)
-        return self._pool(pool_start, pool_end)[position - pool_start :]
+        return self._pool(pool_start, pool_end)[index_in_pool:]
 
-    def _pool(self, first: int, end: int) -> Indices:
-        """Return the starts of one pool's windows, in the order in which they are trained on."""
-        starts = self.phases.starts(np.arange(first, end))
-        by_width = starts[np.argsort(self.widths(starts), kind="stable")]
+    def _pool(self, first_position: int, end_position: int) -> Indices:
+        """Return the token offsets of one pool's windows, in the order of training.
+
+        Sorting by width gives each step windows of like length. Then whole steps are shuffled.
+        """
+        token_offsets = self.phases.starts(np.arange(first_position, end_position))
+        by_width = token_offsets[np.argsort(self.widths(token_offsets), kind="stable")]
         steps = by_width.reshape(-1, self.step_size)  # (steps, windows)
-        order = shuffled(np.arange(len(steps)), len(steps), self.seed + first)
-        return steps[order].ravel()
+        pool_seed = self.seed + first_position
+        step_order = shuffled(np.arange(len(steps)), len(steps), pool_seed)
+        return steps[step_order].ravel()
+
+
+def _round_down(number: int, multiple: int) -> int:
+    return number // multiple * multiple
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple

@@ -28,6 +28,7 @@ REJECTED = 1
 
 # The key of a pair without tokens. Such pairs fill up batches, so that all processes get as many.
 EMPTY_PAIR = ""
+_KEY_HEX_DIGITS = 20  # of any other pair's key
 
 
 class PreferenceModule(GPTModule):
@@ -71,7 +72,8 @@ class PreferenceModule(GPTModule):
         margins = margins[has_tokens]
 
         self._keep_for_log(margins, likelihoods, reference, is_scored)
-        return -F.logsigmoid(margins).sum() / max(1, len(margins))
+        pair_count = max(1, len(margins))  # a batch of only empty pairs has the loss 0
+        return -F.logsigmoid(margins).sum() / pair_count
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         return self.training_step(batch)
@@ -110,7 +112,7 @@ class PreferenceModule(GPTModule):
         return torch.tensor(scores, device=inputs.device)
 
     def on_fit_start(self) -> None:
-        """Score every pair before the first step, while the weights are still the reference."""
+        """Score every pair with the initial weights, which the DPO loss compares against."""
         # LoRA needs no stored scores, and a resumed run has them from its checkpoint.
         if self.hparams.get("lora_rank") or self.references:
             return
@@ -124,7 +126,10 @@ class PreferenceModule(GPTModule):
     on_test_start = on_fit_start
 
     def _store_references(self, part: str) -> None:
-        """Score this process's share of a set's pairs, in the precision of that set's steps."""
+        """Store the current weights' scores of this process's pairs in "train", "val" or "test".
+
+        They are computed in the same precision as that set's steps, to be comparable with those.
+        """
         plugin = self.trainer.precision_plugin
         precision = plugin.train_step_context if part == "train" else plugin.val_step_context
         datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -139,7 +144,7 @@ class PreferenceModule(GPTModule):
             self.references.update(zip(keys, scores, strict=True))
 
     def _gather_references(self) -> None:
-        """Give every process the scores of all, since it may draw any pair in training."""
+        """Merge all processes' stored scores, since any process may draw any pair in training."""
         shares: list[Any] = [None] * self.trainer.world_size
         torch.distributed.all_gather_object(shares, self.references)
         self.references = {}
@@ -148,7 +153,7 @@ class PreferenceModule(GPTModule):
 
     @torch.no_grad()
     def _score_without_dropout(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """Return the log-likelihoods in evaluation mode, so that a pair always gets the same."""
+        """Return the log-likelihoods in evaluation mode, so that they are repeatable."""
         was_training = self.network.training
         self.network.eval()
         scores = self.log_likelihoods(inputs, targets)
@@ -170,7 +175,11 @@ class PreferenceModule(GPTModule):
     def _keep_for_log(
         self, margins: Tensor, likelihoods: Tensor, reference: Tensor, is_scored: Tensor
     ) -> None:
-        """Keep what `log_rewards` needs of one batch: its margins, and its chosen answers' loss."""
+        """Keep one batch's margins and its chosen answers' summed loss, for `log_rewards`.
+
+        `likelihoods` and `reference` are (pairs, 2) log-likelihoods, under the current and the
+        initial weights. `margins` is (pairs,), and `is_scored` is (pairs, 2, time).
+        """
         self.margins.append(margins.detach())
         chosen_nats = -likelihoods[:, CHOSEN].sum()
         initial_nats = -reference[:, CHOSEN].sum()
@@ -178,7 +187,7 @@ class PreferenceModule(GPTModule):
         self.chosen_sums.append(torch.stack([chosen_nats, initial_nats, chosen_tokens]).detach())
 
     def log_rewards(self, prefix: str) -> None:
-        """Log the means over all batches since the last call, in all processes.
+        """Log the mean reward margin, accuracy and chosen loss of all batches since the last call.
 
         `prefix` begins each metric's name: "val_", "test_", or "" in training.
         """
@@ -228,12 +237,12 @@ def _keys_of_pairs(inputs: Tensor, targets: Tensor) -> list[str]:
             keys.append(EMPTY_PAIR)
         else:
             digest = hashlib.sha256(repr([chosen, rejected]).encode())
-            keys.append(digest.hexdigest()[:20])
+            keys.append(digest.hexdigest()[:_KEY_HEX_DIGITS])
     return keys
 
 
 def _without_padding(inputs: list[int], targets: list[int]) -> tuple[list[int], list[int]]:
-    """Cut one sequence's inputs and targets off after its last scored token."""
+    """Cut one sequence's inputs and targets off after its last scored (non-negative) target."""
     end = len(targets)
     while end > 0 and targets[end - 1] < 0:
         end -= 1

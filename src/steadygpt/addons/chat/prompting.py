@@ -22,15 +22,17 @@ def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], room: int) ->
     system = chat[:1] if chat[0]["role"] == "system" else []
     turns = chat[len(system) :]
 
-    # Try all the turns, and then those from each later message of the user's on.
-    # If not even the last fits, it is used as it is.
+    # Drop the oldest turns until the rest fits, and always cut just before a user's message.
+    # If even the shortest candidate is too long, the loop ends with that candidate.
     later_questions = [index for index in range(1, len(turns)) if turns[index]["role"] == "user"]
-    for left_out in (0, *later_questions):
-        text = render(tokenizer, system + turns[left_out:])
-        tokenizer.refuse_unknown(text.replace(AS_TEXT, ""))
+    for dropped_count in (0, *later_questions):
+        text = render(tokenizer, system + turns[dropped_count:])
+        tokenizer.refuse_unknown(text.replace(AS_TEXT, ""))  # characters that a char model lacks
         [(ids, _)] = encode_rendered(tokenizer, [text])
         if len(ids) <= room:
             break
-    if left_out:
-        log.info("The context is full, so the model does not see the first %d messages.", left_out)
+    if dropped_count:
+        log.info(
+            "The context is full, so the model does not see the first %d messages.", dropped_count
+        )
     return Prompt(ids.tolist())

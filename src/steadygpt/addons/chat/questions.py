@@ -33,9 +33,14 @@ def key_of_questions(chat: Chat) -> bytes:
 
 
 def is_stock_phrase(times: int, chat_count: int) -> bool:
-    """Tell whether a message that `times` of all the chats have is a greeting or the like."""
-    few_times = min(FEW_TIMES, chat_count // 2)
-    return times > max(_largest_group(chat_count), few_times)
+    """Tell whether a message is so frequent that it is a set phrase, like "Hello" or "Go on".
+
+    `times` of the `chat_count` chats have the message. It is no leak if both training and
+    validation have such a phrase.
+    """
+    limit_in_large_set = _largest_group(chat_count)
+    limit_in_small_set = min(FEW_TIMES, chat_count // 2)
+    return times > max(limit_in_large_set, limit_in_small_set)
 
 
 def _largest_group(chat_count: int) -> int:
@@ -66,12 +71,13 @@ class Questions:
         self._parents: dict[bytes, bytes] = {}  # for each key that is no root, the key it joined
 
     def add(self, chat: Chat) -> bytes:
-        """Note a chat, and return the key of its questions."""
+        """Record a chat's questions for `join`, and return the digest that identifies the chat."""
         chat_key = key_of_questions(chat)
         self._sizes[chat_key] = self._sizes.get(chat_key, 0) + 1
 
         message_keys = [key_of(question) for question in chat.questions]
         distinct_keys = dict.fromkeys(message_keys)  # a message that a chat repeats counts once
+        # The columns are (message, chat, is_last).
         rows = [(key, chat_key, key == message_keys[-1]) for key in distinct_keys]
         self._database.executemany("INSERT INTO messages VALUES (?, ?, ?)", rows)
         return chat_key
@@ -84,26 +90,32 @@ class Questions:
     def join(self, held_out_sets: int) -> tuple[dict[bytes, bytes], set[bytes]]:
         """Join the chats that share a message into groups, as far as those stay small.
 
-        Return the root of each key that has joined another, and the roots of the groups that must
-        train. A group must train if other groups teach what it asks: if it shares all its messages
-        with them, or a rare one. `held_out_sets` is the number of sets that are to be split off.
+        A group goes whole into training or into one of the `held_out_sets` (validation and test).
+        It is known by its root, which is the key of one of its chats.
+
+        Returns:
+            The root of each chat that has joined another chat's group, by the chat's key.
+            The roots of the groups that must not be held out, since others teach what they ask.
         """
         chat_count = sum(self._sizes.values())
-        unjoined_messages = []
-        sharing_rare_messages = []  # for each unjoined message that is rare, the groups with it
+        unjoined_messages = []  # shared messages that would have made a group too large
+        roots_by_rare_message = []  # for each of those that is no set phrase, the groups with it
         for message in self._shared_messages():
             roots = sorted({self._root(key) for key in message.chat_keys})
-            size = sum(self._sizes[root] for root in roots)
-            if len(roots) == 1 or size <= _most_joined_by(message, chat_count):
-                self._merge(roots, size)
+            joined_size = sum(self._sizes[root] for root in roots)
+            if len(roots) == 1 or joined_size <= _most_joined_by(message, chat_count):
+                self._merge(roots, joined_size)
                 continue
             unjoined_messages.append(message.key)
             if not is_stock_phrase(message.times, chat_count):
-                sharing_rare_messages.append(roots)
+                roots_by_rare_message.append(roots)
 
-        taught_elsewhere = [self._chats_asking_only(unjoined_messages), *sharing_rare_messages]
+        # Holding a chat out would leak if other groups have all its messages, or a rare one.
+        without_own_question = self._chats_asking_only(unjoined_messages)
+        taught_elsewhere = [without_own_question, *roots_by_rare_message]
         must_train = self._groups_to_train(taught_elsewhere, held_out_sets, chat_count)
-        return {key: self._root(key) for key in self._parents}, must_train
+        root_by_key = {key: self._root(key) for key in self._parents}
+        return root_by_key, must_train
 
     def _merge(self, roots: list[bytes], size: int) -> None:
         """Make one group of `size` chats out of these groups, under the first one's root."""
@@ -123,8 +135,9 @@ class Questions:
     ) -> set[bytes]:
         """Return the roots of the groups that must not be held out.
 
-        Ideally those are the groups of all chats in `key_lists`. If that leaves too little for the
-        held-out sets, only some of the lists are taken, and failing that none.
+        Each list in `key_lists` has chats whose questions other groups teach too. Ideally all those
+        chats train. If too few chats would remain to hold out, only some of the lists train. If
+        even that leaves too few, the result is empty.
         """
         all_groups: set[bytes] = set()
         for keys in key_lists:
@@ -143,15 +156,18 @@ class Questions:
         A group of over `LARGEST_SHARE` of the chats is too large for that, and does not count.
         """
         all_roots = self._sizes.keys() - self._parents.keys()
-        largest = max(1, LARGEST_SHARE * chat_count)
-        other_sizes = [self._sizes[root] for root in all_roots - must_train]
-        sizes = [size for size in other_sizes if size <= largest]
-        return len(sizes) >= held_out_sets and sum(sizes) >= SMALLEST_HELD_OUT * chat_count
+        free_sizes = [self._sizes[root] for root in all_roots - must_train]
+        largest_usable_size = max(1, LARGEST_SHARE * chat_count)
+        usable_sizes = [size for size in free_sizes if size <= largest_usable_size]
+        has_group_for_each_set = len(usable_sizes) >= held_out_sets
+        has_enough_chats = sum(usable_sizes) >= SMALLEST_HELD_OUT * chat_count
+        return has_group_for_each_set and has_enough_chats
 
     def _groups_that_fit(self, key_lists: list[list[bytes]], most_chats: float) -> set[bytes]:
-        """Return the roots of the groups of as many lists as fit into `most_chats` chats in all.
+        """Pick groups for training, with at most `most_chats` chats in all. Return their roots.
 
-        The lists of chats are taken in turn, each whole or not at all.
+        Each list in `key_lists` names some chats. Going through the lists in order, all the groups
+        of a list's chats are picked if they still fit, and otherwise that list is skipped.
         """
         groups: set[bytes] = set()
         room = most_chats
@@ -168,6 +184,7 @@ class Questions:
 
         Last questions come before the others, and rare messages before frequent ones.
         """
+        # The inner query finds the messages that occur in at least two different chats.
         rows = self._database.execute(
             """
             SELECT DISTINCT message, is_mostly_last, times, chat FROM messages JOIN (
@@ -177,7 +194,8 @@ class Questions:
             ORDER BY is_mostly_last DESC, times, message
             """
         )
-        # There is one row for each message and chat. Only the last column differs for a message.
+        # There is one row for each message and chat. Grouping by all columns but the last, `chat`,
+        # gathers the chats of each message.
         for (key, is_mostly_last, times), message_rows in groupby(rows, lambda row: row[:-1]):
             chat_keys = [chat_key for *_, chat_key in message_rows]
             yield _SharedMessage(key, bool(is_mostly_last), times, chat_keys)
@@ -201,7 +219,8 @@ def _most_joined_by(message: _SharedMessage, chat_count: int) -> int:
 
     In a small set, a message that is mostly its chats' last question may join a few more.
     """
-    largest = _largest_group(chat_count)
+    usual_limit = _largest_group(chat_count)
     if message.is_mostly_last:
-        return max(largest, min(SMALL_GROUP, chat_count // 2))
-    return largest
+        limit_in_small_set = min(SMALL_GROUP, chat_count // 2)
+        return max(usual_limit, limit_in_small_set)
+    return usual_limit

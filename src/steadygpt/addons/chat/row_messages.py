@@ -93,7 +93,8 @@ class MessageReader:
         if speaker == "function_call" and not calls:  # ShareGPT writes a call as the content
             calls = parsed(content)
             content = ""
-        # The content may be null, but not missing. Parquet cannot tell the two apart.
+        # A null content is allowed, and a missing one is refused. In Parquet rows the null keys
+        # have been dropped already, so a missing content is taken for null there.
         has_content_key = self.kind == "parquet" or "content" in all_fields or "value" in all_fields
         if content is None and not calls and not has_content_key:
             raise ValueError(f"{name} has no 'content'. {_AS_MESSAGES}")
@@ -160,16 +161,17 @@ def _tool_call(call: Any, message_name: str) -> Row:
 
 
 def _in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """Sort each run of tool results into the order of the calls in the message before it.
+    """Sort consecutive tool results into the order of the calls in the message before them.
 
-    Most templates write no ids, so only its place ties a result to its call.
+    Most templates write no ids, so the model can match a result to its call only by their order.
     """
     ordered: list[Message] = []
     for are_results, group in groupby(messages, lambda message: "tool_call_id" in message):
-        run = list(group)
-        calls = ordered[-1].get("tool_calls", ()) if ordered else ()
-        call_ids = [call.get("id") for call in calls]
-        if are_results and all(result["tool_call_id"] in call_ids for result in run):
-            run.sort(key=lambda result: call_ids.index(result["tool_call_id"]))
-        ordered += run
+        consecutive = list(group)
+        preceding_calls = ordered[-1].get("tool_calls", ()) if ordered else ()
+        call_ids = [call.get("id") for call in preceding_calls]
+        # If any result names an unknown call, the results keep their order.
+        if are_results and all(result["tool_call_id"] in call_ids for result in consecutive):
+            consecutive.sort(key=lambda result: call_ids.index(result["tool_call_id"]))
+        ordered += consecutive
     return ordered

@@ -18,18 +18,19 @@ def is_empty(value: Any) -> bool:
 
 
 def take(fields: Row, *names: str) -> Any:
-    """Remove and return a field that may go by any of these names. The first filled one counts.
+    """Pop a field that may go by any of these names, or return None if the row has none of them.
 
-    The others are removed if they are empty or say the same. One that says something else stays,
-    so that it is refused later as left over. Return None if the row has none of the names.
+    The first non-empty field gives the value. Fields that are empty or equal to it are removed too.
+    A field with a different value stays in the row, so that it is refused later and not lost.
     """
-    present = [name for name in names if name in fields]
-    if not present:
+    present_names = [name for name in names if name in fields]
+    if not present_names:
         return None
-    filled = [name for name in present if not is_empty(fields[name])]
-    value = fields[filled[0] if filled else present[0]]
-    for name in present:
-        if name not in filled or fields[name] == value:
+    filled_names = [name for name in present_names if not is_empty(fields[name])]
+    chosen_name = filled_names[0] if filled_names else present_names[0]
+    value = fields[chosen_name]
+    for name in present_names:
+        if name not in filled_names or fields[name] == value:
             del fields[name]
     return value
 

@@ -50,7 +50,7 @@ def join_sides(sides: list[str]) -> str:
 
 
 def shortened(example: str) -> str:
-    """Wrap an example's lines, and leave out the middle of each side that is long."""
+    """Wrap and shorten a chat for printing. Each side of a pair is shortened separately."""
     shown = []
     for side in _BEFORE_REJECTED.split(example, maxsplit=1):
         lines = []

@@ -35,8 +35,9 @@ _FEWEST_SOURCES = 4  # with fewer distinct values, nothing shows that they are n
 def refuse_text_in_source(label: str, rows: list[dict[str, Any]], ignored: Collection[str]) -> None:
     """Refuse rows whose field `source` holds text to work on, like a phrase to translate.
 
-    Such values may each be too short to show as prose, so the rows are judged together. A true
-    label is shared by many rows, or is an id, a path or a URL. The argument `label` names the file.
+    Usually `source` says where a row came from, and is dropped. Such values repeat over many rows,
+    or are ids, paths or URLs. So if most rows have different words there, the field is real text.
+    `label` is the file's name in the error.
     """
     if "source" in map(str.lower, ignored):
         return

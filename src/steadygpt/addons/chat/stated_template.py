@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def with_template(conventions: Conventions, name: str) -> Conventions:
     """Return the conventions with the template in the file `name`, or with the `plain` one."""
-    if name == "plain":  # which is what a model without a template gets
+    if name == "plain":  # None leads to the plain template, as for a model that has no template
         return replace(conventions, chat_template=None)
     file = fetched(name, checkpoints="none")  # a URL is downloaded first
     if not file.is_file():

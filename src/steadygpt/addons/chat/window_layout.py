@@ -41,9 +41,10 @@ def examples_in(mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
     """Lay out a source in windows of `length`. A chat ends with its last answer that fits."""
     starts, kinds, _, answer_ends = bounds_in(mask)
     sizes = np.diff(starts, append=len(mask))
-    needed = tokens_to_last_answer(starts, sizes, answer_ends)
-    fitting = tokens_to_last_answer(starts, np.minimum(sizes, length), answer_ends)
-    return windows_of(starts, kinds, sizes, needed, fitting, length)
+    # Each example's tokens through its last answer, and through the last answer that fits a window.
+    needed_tokens = tokens_to_last_answer(starts, sizes, answer_ends)
+    fitting_tokens = tokens_to_last_answer(starts, np.minimum(sizes, length), answer_ends)
+    return windows_of(starts, kinds, sizes, needed_tokens, fitting_tokens, length)
 
 
 def tokens_to_last_answer(starts: Indices, limits: Indices, answer_ends: Indices) -> Indices:
@@ -52,9 +53,10 @@ def tokens_to_last_answer(starts: Indices, limits: Indices, answer_ends: Indices
     `starts` and `limits` have an entry for each example, and a limit is a number of tokens.
     `answer_ends` are positions in the source. Where no answer fits, the count is zero or negative.
     """
-    ends = np.concatenate([[0], answer_ends])  # the 0 stands for no answer at all
-    last_answer = np.searchsorted(ends, starts + limits, "right") - 1
-    return ends[last_answer] - starts
+    candidate_ends = np.concatenate([[0], answer_ends])  # the 0 stands for no answer at all
+    latest_allowed_ends = starts + limits
+    last_fitting_index = np.searchsorted(candidate_ends, latest_allowed_ends, "right") - 1
+    return candidate_ends[last_fitting_index] - starts
 
 
 def windows_of(
@@ -66,8 +68,9 @@ def windows_of(
         starts: Where each example begins in the source.
         kinds: The mask's value there, like `FIRST_OF_TEXT`.
         sizes: Each example's tokens.
-        needed: Its tokens up to the end of its last answer.
-        fitting: Its tokens that are kept in a window.
+        needed: Each example's tokens up to the end of its last answer.
+        fitting: Each example's tokens up to the end of the last answer that fits a window. It is
+            zero or negative if no answer fits.
         length: The tokens of a window.
     """
     is_text = kinds == FIRST_OF_TEXT
@@ -88,6 +91,7 @@ def windows_of(
         longest=int(chat_needed.max(initial=0)),
     )
 
+    # The layout is (windows, sides, 2), with each window's start and number of tokens.
     chat_windows = np.stack([chat_starts, chat_fitting], -1)[is_kept]
     text_windows = _windows_of_documents(starts[is_text], sizes[is_text], length)
     return np.concatenate([chat_windows, text_windows.reshape(-1, sides, 2)]), cuts
@@ -96,7 +100,8 @@ def windows_of(
 def _windows_of_documents(starts: Indices, sizes: Indices, length: int) -> Indices:
     """Cover plain documents with as many windows as they need. Return each one's start and size.
 
-    A window's first token is not scored, so they overlap by one, and each token is scored once.
+    A window's first token is not scored. So consecutive windows overlap by one token, and that
+    token is scored in the earlier window.
     """
     stride = max(1, length - 1)
     windows = []

@@ -23,13 +23,14 @@ class Datasets(Addon, OpensDatasets, ChoosesSettings):
         return url_for_path(path)
 
     def criteria(self, request: "Request") -> dict[str, str | None]:
-        """Return none: this add-on has no option, like a budget, to choose settings by."""
+        """Return no criteria: this add-on has no option, like a budget, to choose settings by."""
         return {}
 
     def choose_settings(self, request: "Request", *base_model: Any) -> dict[str, Any]:
         """Limit how much of a dataset a short run fetches.
 
-        `limit_text` sets that in the request's config itself, so nothing is returned.
+        `limit_text` writes the limit into `request.config`. The result would be data for the add-on
+        to keep for later, and this add-on needs none.
         """
         if DATASETS_URL in str(request.config.get("data.path")):
             from steadygpt.addons.datasets.short_runs import limit_text

@@ -19,7 +19,7 @@ _ADDRESS = re.compile(
     r"(#(?P<choices>.*))?",
     re.ASCII,
 )
-_CHOICE = re.compile(r"(config|split)=(.+)")
+_CHOICE = re.compile(r"(?P<key>config|split)=(?P<value>.+)")
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")  # like .txt, and unlike the end of `dolma-v1.7`
 
 
@@ -77,13 +77,12 @@ def _choices_in(url: str, fragment: str) -> dict[str, str]:
     choices = {}
     for stated in filter(None, re.split("[&#]", fragment)):
         choice = _CHOICE.fullmatch(stated)
-        # Group 1 is `config` or `split`. Each may be stated once.
-        if not choice or choice[1] in choices:
+        if not choice or choice["key"] in choices:  # each key may be stated only once
             raise UserError(
                 f"{url} ends in {stated!r}, which chooses nothing. End it in #config=NAME, "
                 "#split=NAME or #config=NAME&split=NAME. A revision is written as NAME@REVISION."
             )
-        choices[choice[1]] = choice[2]
+        choices[choice["key"]] = choice["value"]
     return choices
 
 
@@ -93,7 +92,9 @@ def url_for_path(path: str) -> str | None:
     It is offered as a hint when no local file matches the path. A path with a file's suffix, or in
     a folder that exists, is taken for a local one and gives None.
     """
+    # Both OWNER/NAME and datasets/OWNER/NAME are accepted.
     name = path.removeprefix("datasets/") if path.count("/") == 2 else path
-    if not re.fullmatch(_OWNER_AND_NAME, name, re.ASCII) or _FILE_SUFFIX.search(name):
+    if not re.fullmatch(_OWNER_AND_NAME, name, re.ASCII):
         return None
-    return None if os.path.isdir(os.path.dirname(path)) else DATASETS_URL + name
+    looks_local = _FILE_SUFFIX.search(name) or os.path.isdir(os.path.dirname(path))
+    return None if looks_local else DATASETS_URL + name

@@ -68,8 +68,10 @@ class HubDataset(Dataset):
         commit is read.
         """
         self._url = url
-        self._address = address = Address.of(url)
-        # A revision is like OWNER/NAME@v2=COMMIT, so it pins only a URL that asks for the same.
+        address = Address.of(url)
+        self._address = address
+        # A stored revision is like "OWNER/NAME@v2=COMMIT". Its commit is used only if this URL asks
+        # for the same "OWNER/NAME@v2".
         self._asked_for = f"{address.repository}@{address.revision}"
         commits = dict(revision.rsplit("=", 1) for revision in revisions)
         if self._asked_for in commits:
@@ -92,29 +94,34 @@ class HubDataset(Dataset):
         unneeded = self._unneeded_shards(sets, settings)
         left_out[NOT_NEEDED] = len(unneeded)
         copies = self._download([path for path in sets if path not in unneeded])
+        left_out_counts = {reason: count for reason, count in left_out.items() if count > 0}
+        names_one_file = self._address.inside in copies
         source = FetchedFiles(
             self._url,
             tuple(copies.values()),
-            left_out=dict(+left_out),  # without the reasons that no file has
-            # It is a single file only if the URL names that very file.
-            is_collection=self._address.inside not in copies,
+            left_out=left_out_counts,
+            is_collection=not names_one_file,
             used_patterns=used_patterns,
             declared_sets={copy: sets[path] for path, copy in copies.items()},
             revision=self.revision,
             urls={copy: self._snapshot.url_of(path) for path, copy in copies.items()},
             remarks=self._remarks(),
         )
-        has_archives = any(map(has_archive_name, source.files))
-        return (
-            _with_archives_unpacked(source, _exclude_patterns(settings)) if has_archives else source
-        )
+        if any(map(has_archive_name, source.files)):
+            return _with_archives_unpacked(source, _exclude_patterns(settings))
+        return source
 
     def _choose(self, settings: TextSettings, part: Part | None) -> _Choice:
-        """Decide which files may be read, and give each its set. Count the others by the reason."""
+        """Assign each file to train, val or test, and count the files left out by the reason.
+
+        `part` is "val" or "test" if the URL is in `data.val_path` or `data.test_path`, and None if
+        it is in `data.path`.
+        """
         splits = self._layout.splits
         roles = roles_of(list(splits), self._address, part)
         sets: dict[str, Part] = {}
-        for split, role in roles.items():  # training comes first, so a shared file is held out
+        # The training splits come first, so a file that is in a held-out split too is held out.
+        for split, role in roles.items():
             sets |= dict.fromkeys(splits[split], role)
 
         # Count the files of the splits that are not used.
@@ -122,8 +129,10 @@ class HubDataset(Dataset):
         for split in sorted(splits.keys() - roles.keys()):
             reason = "it names no split" if split == UNNAMED else f"of the split {split}"
             left_out[reason] = len(set(splits[split]) - sets.keys())
+
+        # Drop the files that `data.exclude` matches. Also drop the dataset's own validation or test
+        # files if the user gives that set in `data.val_path` or `data.test_path`.
         skipping = Skipping(Path(), _exclude_patterns(settings), git=None)
-        # In data.path, a held-out split gives way to data.val_path or data.test_path.
         stated_parts = [] if part else settings.part_of_each_source
         for path, role in list(sets.items()):
             if role in stated_parts:
@@ -132,7 +141,8 @@ class HubDataset(Dataset):
             elif self._is_excluded(path, skipping):
                 left_out[EXCLUDED] += 1
                 del sets[path]
-        if (part or "train") not in sets.values():
+        required_part = part or "train"
+        if required_part not in sets.values():
             raise UserError(
                 f"{self._url} has no file left to read, since each is held out or is matched by "
                 "data.exclude. Check its patterns, or name the files by their path in the dataset."
@@ -145,8 +155,10 @@ class HubDataset(Dataset):
         The patterns are relative to the folder that the URL names.
         """
         names = PurePosixPath(path.removeprefix(f"{self._address.inside}/")).parts
-        depths = range(1, len(names) + 1)
-        return any(skipping.reason(names[:depth], is_folder=depth < len(names)) for depth in depths)
+        for depth in range(1, len(names) + 1):  # like a, a/b, and then a/b/c.txt
+            if skipping.reason(names[:depth], is_folder=depth < len(names)):
+                return True
+        return False
 
     def _unneeded_shards(self, sets: dict[str, Part], settings: TextSettings) -> set[str]:
         """Return the training files that a sample of `data.max_train_bytes` can do without."""
@@ -154,16 +166,16 @@ class HubDataset(Dataset):
         if not settings.max_train_bytes or len(training) < 2:
             return set()
         # A held-out set that no file gives is split off the training files, so more is needed.
-        given = {*sets.values(), *settings.part_of_each_source}
-        split_off = settings.fractions([part for part in HELD_OUT if part not in given])
-        wanted_bytes = settings.max_train_bytes / float(1 - sum(split_off))
-        kind = settings.format_of(settings.paths.index(self._url))
-        return set(training) - set(
-            shards_for(self._snapshot, training, wanted_bytes, settings, kind)
-        )
+        given_parts = {*sets.values(), *settings.part_of_each_source}
+        missing_parts = [part for part in HELD_OUT if part not in given_parts]
+        held_out_share = sum(settings.fractions(missing_parts))
+        wanted_bytes = settings.max_train_bytes / float(1 - held_out_share)
+        file_format = settings.format_of(settings.paths.index(self._url))
+        needed = shards_for(self._snapshot, training, wanted_bytes, settings, file_format)
+        return set(training) - set(needed)
 
     def _download(self, paths: list[str]) -> dict[str, Path]:
-        """Return the local copy of each file. Refuse to fetch more than a download may be."""
+        """Return the local copy of each file. Refuse if the download exceeds the size limit."""
         snapshot = self._snapshot
         missing = [path for path in paths if not snapshot.local_copy(path)]
         missing_bytes = sum(snapshot.sizes[path] for path in missing)
@@ -188,20 +200,24 @@ class HubDataset(Dataset):
 
 
 def _exclude_patterns(settings: TextSettings) -> list[str]:
-    return [settings.exclude] if isinstance(settings.exclude, str) else settings.exclude or []
+    """Return `data.exclude` as a list, since it may be one pattern, several or None."""
+    if isinstance(settings.exclude, str):
+        return [settings.exclude]
+    return settings.exclude or []
 
 
 def _with_archives_unpacked(source: FetchedFiles, exclude: list[str]) -> Source:
-    """Replace each archive among the files by its members, which get the archive's set."""
-    top = Path(os.path.commonpath([file.parent for file in source.files]))
-    unpacked = with_archives_as_folders(replace(source, is_collection=True), top, exclude)
+    """Replace each archive by its members, and put them in the archive's set (train, val, test)."""
+    common_folder = Path(os.path.commonpath([file.parent for file in source.files]))
+    unpacked = with_archives_as_folders(replace(source, is_collection=True), common_folder, exclude)
     set_by_url = {source.label(file): part for file, part in (source.declared_sets or {}).items()}
     if set(set_by_url.values()) == {"train"}:
-        # The held-out sets may lie inside, so the members' names decide, as in a folder.
+        # An archive may hold files like `test.txt`. With no sets declared, the files' names decide.
         return replace(unpacked, declared_sets=None)
     sets = {}
     for file in unpacked.files:
-        label = unpacked.label(file)  # that of a member is its archive's URL, and then its path
+        # A member's label is like ARCHIVE_URL/a.txt. Any other file's label is its own URL.
+        label = unpacked.label(file)
         sets[file] = next(
             part for url, part in set_by_url.items() if f"{label}/".startswith(f"{url}/")
         )

@@ -25,6 +25,7 @@ from steadygpt.support.places import redacted
 
 CARD = "README.md"
 TIMEOUT_SECONDS = 30.0
+_MOST_CAUSE_CHARS = 200  # of a library's error, as quoted in a message
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +43,10 @@ class Snapshot:
 
     @classmethod
     def newest(cls, repository: str, revision: str) -> "Snapshot":
-        """Find the commit of a branch or a tag. Offline, take the one that it last had."""
+        """Find the commit of a branch or a tag. Offline, use the commit that was last found."""
         last_answer = cache.entry("downloads", f"{cache.key(repository, revision)}.commit")
         try:
-            with _explaining(repository, revision):
+            with _explaining_errors(repository, revision):
                 info = huggingface_hub.HfApi().dataset_info(
                     repository, revision=revision or None, timeout=TIMEOUT_SECONDS
                 )
@@ -61,9 +62,9 @@ class Snapshot:
     def sizes(self) -> dict[str, int]:
         """The bytes of every file, by its path in the repository, in the order of the paths."""
         listing = cache.entry("downloads", f"{cache.key(self.repository, self.commit)}.files")
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):  # the cached listing may be missing or damaged
             return dict(json.loads(listing.read_bytes()))
-        with _explaining(self.repository, self.commit):
+        with _explaining_errors(self.repository, self.commit):
             entries = huggingface_hub.HfApi().list_repo_tree(
                 self.repository, repo_type="dataset", revision=self.commit, recursive=True
             )
@@ -101,7 +102,7 @@ class Snapshot:
 
     def fetch(self, path: str) -> Path:
         """Return a file's local copy, and download it first if there is none."""
-        with _explaining(self.repository, self.commit):
+        with _explaining_errors(self.repository, self.commit):
             copy = huggingface_hub.hf_hub_download(
                 self.repository, path, revision=self.commit, repo_type="dataset"
             )
@@ -109,7 +110,7 @@ class Snapshot:
 
 
 @contextmanager
-def _explaining(repository: str, revision: str) -> Iterator[None]:
+def _explaining_errors(repository: str, revision: str) -> Iterator[None]:
     """Turn a failed request into a short message with its remedy."""
     url = DATASETS_URL + repository
     try:
@@ -126,12 +127,15 @@ def _explaining(repository: str, revision: str) -> Iterator[None]:
             "the dataset is private."
         ) from None
     except Exception as error:  # each version of the hub's HTTP client has its own errors
+        # An error of the operating system has a `strerror`, like "No space left on device".
+        # Unless it is about the connection, it comes from writing the download to disk.
         if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError):
             raise RunError(
                 f"{url} cannot be saved in {huggingface_hub.constants.HF_HUB_CACHE} "
                 f"({error.strerror}). Set HF_HUB_CACHE to a folder that has room for it."
             ) from None
-        cause = redacted(str(error).strip().partition("\n")[0])[:200] or type(error).__name__
+        first_line, _, _ = str(error).strip().partition("\n")
+        cause = redacted(first_line)[:_MOST_CAUSE_CHARS] or type(error).__name__
         raise Unreachable(
             f"{url} could not be fetched: you are offline, or the hub does not answer ({cause}). "
             "Try again, which keeps the files that have arrived."

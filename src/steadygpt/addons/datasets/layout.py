@@ -55,14 +55,16 @@ def layout_of(snapshot: Snapshot, address: Address) -> Layout:
         raise
     except (AttributeError, KeyError, TypeError, ValueError):  # the YAML has another shape
         raise snapshot.damaged_card() from None
-    # A key that does not locate files is an option for reading them, which is not followed.
-    return Layout(splits, sorted(config.keys() - _KEYS_OF_FILES))
+    # The config's other keys are reading options, like `sep`. They are ignored, with a notice.
+    unused_options = sorted(config.keys() - _KEYS_OF_FILES)
+    return Layout(splits, unused_options)
 
 
 def some_of(names: list[str]) -> str:
     """List names for a message, and count those that do not fit."""
     listed = ", ".join(names[:_MOST_NAMES]) or "none"
-    return listed if len(names) <= _MOST_NAMES else f"{listed} and {len(names) - _MOST_NAMES} more"
+    unlisted_count = len(names) - _MOST_NAMES
+    return f"{listed} and {unlisted_count} more" if unlisted_count > 0 else listed
 
 
 def _chosen_config(declared: list[dict[str, Any]], address: Address) -> dict[str, Any]:
@@ -99,9 +101,11 @@ def _splits_of(config: dict[str, Any], paths: list[str], address: Address) -> Sp
     # An entry is like {split: test, path: "test/*"}, or a bare pattern of training files.
     splits: Splits = {}
     for entry in _as_list(declared):
-        is_split = isinstance(entry, dict)
-        files = splits.setdefault(str(entry["split"]) if is_split else "train", [])
-        for pattern in _as_list(entry["path"] if is_split else entry):
+        names_split = isinstance(entry, dict)
+        split = str(entry["split"]) if names_split else "train"
+        patterns = _as_list(entry["path"] if names_split else entry)
+        files = splits.setdefault(split, [])
+        for pattern in patterns:
             matches = _matching(paths, str(folder / pattern))
             if not matches:
                 raise UserError(
@@ -109,6 +113,7 @@ def _splits_of(config: dict[str, Any], paths: list[str], address: Address) -> Sp
                     f"such file. Name its files yourself, as in '{address.location}/data/*'."
                 )
             files += matches
+    # Several patterns may match the same file, so drop the duplicates.
     return {name: list(dict.fromkeys(files)) for name, files in splits.items()}
 
 
@@ -117,7 +122,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _named_files(paths: list[str], address: Address) -> list[str]:
-    """Return the files that a path in the repository stands for, as a file, folder or glob."""
+    """Return those of the repository's `paths` that the URL names as a folder, file or glob."""
     in_folder = [path for path in paths if path.startswith(f"{address.inside}/")]
     files = _data_among(in_folder) or _matching(paths, address.inside)
     if not files:
@@ -134,14 +139,19 @@ def _matching(paths: list[str], pattern: str) -> list[str]:
     if pattern in paths:
         return [pattern]
     # Older cards have `**.csv`, for which fsspec wants `**/*.csv`.
-    regex = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
+    fsspec_pattern = re.sub(r"\*\*(?=[^/])", "**/*", pattern)
+    regex = re.compile(glob_translate(fsspec_pattern))
     return _data_among([path for path in paths if regex.match(path)])
 
 
 def _data_among(paths: list[str]) -> list[str]:
-    """Return the records, texts and archives among these, or else all that are not metadata."""
+    """Return the paths that hold data, leaving out metadata like READMEs and scripts.
+
+    If any path has a known data suffix, like .parquet, only such paths count.
+    """
     candidates = [path for path in paths if not _is_about_the_data(PurePosixPath(path))]
-    return [path for path in candidates if _DATA_FILE.search(path)] or candidates
+    with_data_suffix = [path for path in candidates if _DATA_FILE.search(path)]
+    return with_data_suffix or candidates
 
 
 def _is_about_the_data(path: PurePosixPath) -> bool:
@@ -165,13 +175,13 @@ def _splits_by_name(paths: list[str]) -> Splits:
 
 
 def _split_named_by(path: str) -> str:
-    """Return the split that a file's folders or its own name speak of, or else `UNNAMED`."""
+    """Return the split that a path names, like "validation" for dev/a.txt, or else `UNNAMED`."""
     shard = _SHARD.fullmatch(path)
     if shard:
         return shard["split"]
     for name in path.split("/"):
         words = set(re.split(r"[-._ 0-9]", name.lower()))
-        for split, its_words in _WORDS_OF_SPLITS.items():
-            if words & its_words:
+        for split, split_words in _WORDS_OF_SPLITS.items():
+            if words & split_words:
                 return split
     return UNNAMED

@@ -23,17 +23,25 @@ def roles_of(splits: list[str], address: Address, part: Part | None) -> dict[str
     splits = [split for split in splits if split != UNNAMED]
     chosen = _stated_splits(splits, address) or _likely_splits(splits, address, part)
     roles: dict[str, Part] = dict.fromkeys(chosen, part or "train")
-    # A user who trains on a split like `test` has left the dataset's own division behind.
+    # If the user trains on a split like `test`, the dataset's held-out splits are not added.
     trains_on_other_split = _splits_for("train", chosen) != chosen
     if part or trains_on_other_split:
         return roles
-    # Beside train_sft, the test set is test_sft, and not test_gen too.
-    endings = {split.partition("_")[2] for split in chosen}
+
+    # Add the validation and test splits, and prefer those with the training split's suffix.
+    # For example, train_sft gets test_sft, and not test_gen too.
+    training_suffixes = {_suffix_of(split) for split in chosen}
     for held_out in HELD_OUT:
         candidates = _splits_for(held_out, splits)
-        twins = [split for split in candidates if split.partition("_")[2] in endings]
-        roles |= dict.fromkeys(twins or candidates, held_out)
+        with_same_suffix = [split for split in candidates if _suffix_of(split) in training_suffixes]
+        roles |= dict.fromkeys(with_same_suffix or candidates, held_out)
     return roles
+
+
+def _suffix_of(split: str) -> str:
+    """Return what follows the first underscore: "sft" for `train_sft`, and "" for `train`."""
+    _, _, suffix = split.partition("_")
+    return suffix
 
 
 def _splits_for(part: Part, splits: list[str]) -> list[str]:
@@ -51,14 +59,20 @@ def _stated_splits(splits: list[str], address: Address) -> list[str]:
 
 
 def _likely_splits(splits: list[str], address: Address, part: Part | None) -> list[str]:
-    """Return the splits that a URL means if it names none. Refuse it if that is in doubt."""
-    # A lone split is the one meant, but a test set trains only if the user has named its files.
+    """Choose the splits to read for a URL without `#split=`, or refuse if the choice is unclear.
+
+    `part` is "val" or "test" for a URL in `data.val_path` or `data.test_path`, and otherwise None.
+    """
+    # A lone split is taken at once if the URL names its files, or if its name is neutral, like
+    # `news`. A lone split called `test` must not become the training set unasked.
     if len(splits) == 1 and (address.inside or not parts_in(splits[0])):
         return splits
     if part:
         candidates = _splits_for(part, splits)
-        if candidates or len(splits) == 1:
-            return candidates or splits
+        if candidates:
+            return candidates
+        if len(splits) == 1:
+            return splits
         raise _which_split(f"has no {SET_NAMES[part]} set", splits, splits[-1], address)
 
     candidates = _splits_for("train", splits)

@@ -25,17 +25,20 @@ def shards_for(
     A file's size says little of its text, since it may be packed, or have other columns. So the
     first shard is fetched and measured, and stands for the others.
     """
-    wanted_bytes *= SPARE_TEXT
-    first_text_bytes = _text_bytes(snapshot, paths[0], math.ceil(wanted_bytes), settings, kind)
+    wanted_text_bytes = wanted_bytes * SPARE_TEXT
+    first_text_bytes = _text_bytes(snapshot, paths[0], math.ceil(wanted_text_bytes), settings, kind)
     if not first_text_bytes:  # it gives no measure for the others, so all are fetched
         return paths
-    wanted_file_bytes = snapshot.sizes[paths[0]] * wanted_bytes / first_text_bytes
+    first_file_bytes = snapshot.sizes[paths[0]]
+    wanted_file_bytes = first_file_bytes * wanted_text_bytes / first_text_bytes
+
     # Start at the count that the largest shards would need, and add one until they suffice.
-    fewest = math.ceil(wanted_file_bytes / max(snapshot.sizes[path] for path in paths))
-    for count in range(fewest, len(paths)):
-        spread = [paths[index * len(paths) // count] for index in range(count)]
-        if sum(snapshot.sizes[path] for path in spread) >= wanted_file_bytes:
-            return spread
+    largest_file_bytes = max(snapshot.sizes[path] for path in paths)
+    fewest_shards = math.ceil(wanted_file_bytes / largest_file_bytes)
+    for count in range(fewest_shards, len(paths)):
+        evenly_spread = [paths[index * len(paths) // count] for index in range(count)]
+        if sum(snapshot.sizes[path] for path in evenly_spread) >= wanted_file_bytes:
+            return evenly_spread
     return paths
 
 
@@ -48,7 +51,7 @@ def _text_bytes(
     """
     key = cache.key(snapshot.commit, path, enough_bytes, settings.for_cache_key(), kind)
     remembered = cache.entry("downloads", f"{key}.bytes")
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):  # if the cached count is missing or damaged, count again
         return int(remembered.read_text())
     label = snapshot.url_of(path)
     text_bytes = _count_text(snapshot.fetch(path), label, enough_bytes, settings, kind)
@@ -63,14 +66,15 @@ def _count_text(
     if kind == "tokens":
         return 0
     text_bytes = 0
-    with suppress(NotText):
-        file_format = inspect_file(file, label, settings, kind, _unheard)
-        for piece in filter(None, file_format.documents(file, label, _unheard, None)):
+    with suppress(NotText):  # raised for a file that is not text, like an archive
+        file_format = inspect_file(file, label, settings, kind, _ignore_note)
+        pieces = file_format.documents(file, label, _ignore_note, None)
+        for piece in filter(None, pieces):  # skips the marker between documents
             text_bytes += len(piece.encode())
             if text_bytes >= enough_bytes:
                 break
     return text_bytes
 
 
-def _unheard(note: str) -> None:
+def _ignore_note(note: str) -> None:
     """Drop a note on the file. The same note is made again when the file is read for training."""
