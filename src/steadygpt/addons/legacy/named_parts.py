@@ -43,31 +43,35 @@ def divide(training: list[Source], validation: list[Source]) -> list[Division]:
     If a source is all held out, like `test.txt`, it is that set for the whole corpus. No share of
     the other sources is then split off for the same set.
     """
-    stated: frozenset[Part] = frozenset(["val"] if validation else [])
+    stated_parts: frozenset[Part] = frozenset(["val"] if validation else [])  # by `data.val_path`
     val_files: set[Path] = set()
     for source in validation:
         val_files.update(file.resolve() for file in source.files)
 
-    given_parts = set(stated)
-    named_by_source = list(zip(training, named_parts(training), strict=True))
-    for source, named in named_by_source:
+    # The held-out sets that have a whole source to themselves.
+    parts_with_own_source = set(stated_parts)
+    sources_and_held_out = list(zip(training, named_parts(training), strict=True))
+    for source, held_out_files in sources_and_held_out:
         for file in source.files:
-            if val_files and file.resolve() in val_files:  # both settings name it
-                named[file] = "val"
-        is_all_held_out = len(named) == len(source.files)
+            if val_files and file.resolve() in val_files:  # both settings name this file
+                held_out_files[file] = "val"
+        is_all_held_out = len(held_out_files) == len(source.files)
         if is_all_held_out:
-            given_parts.update(named.values())
+            parts_with_own_source.update(held_out_files.values())
 
-    elsewhere = frozenset(given_parts)
-    divisions = [Division(source, named, elsewhere, stated) for source, named in named_by_source]
-    divisions += [Division(source, {}, elsewhere, stated, only="val") for source in validation]
+    parts_elsewhere = frozenset(parts_with_own_source)
+    divisions = []
+    for source, held_out_files in sources_and_held_out:
+        divisions.append(Division(source, held_out_files, parts_elsewhere, stated_parts))
+    for source in validation:
+        divisions.append(Division(source, {}, parts_elsewhere, stated_parts, only="val"))
     return divisions
 
 
 def named_parts(sources: list[Source]) -> list[NamedParts]:
-    """Return for each source the files that their names hold out, each with its part.
+    """Map the held-out files of each source to "val" or "test", going by their names.
 
-    Sources count as neighbours in one folder, as in `[train.txt, test.txt]`.
+    The sources' own names are compared too, as if they lay in one folder: `[train.txt, test.txt]`.
     """
     routes_by_source = [_routes(source, is_alone=len(sources) == 1) for source in sources]
     marked = _marked_routes(routes_by_source)
@@ -84,9 +88,10 @@ def named_parts(sources: list[Source]) -> list[NamedParts]:
 
 
 def _routes(source: Source, is_alone: bool) -> dict[Path, Route]:
-    """Return each file's route, without the folders above the one that holds the whole source.
+    """Return the names that lead to each file, from the deepest folder that all the files share.
 
-    That folder's name is blank if the source `is_alone`, since it then sets nothing apart.
+    For `data/wiki/a.txt` and `data/wiki/test/b.txt`, the second route is ("wiki", "test", "b.txt").
+    If this is the only source (`is_alone`), "wiki" becomes "", since every file is in that folder.
     """
     full_routes = {file: Path(source.label(file)).parts for file in source.files}
     if not source.is_collection:  # a single file, and not a folder or a glob
@@ -113,7 +118,8 @@ def _marked_routes(routes_by_source: list[dict[Path, Route]]) -> dict[Route, Par
     is_source_tree = _is_source_tree(routes_by_source)
     marked = {}
     for folder, names in names_in_folder.items():
-        is_top = len(folder) < 2  # these are the sources, or lie right in one
+        # The route () holds the sources themselves, and a route like ("wiki",) is one source.
+        is_top = len(folder) < 2
         # Deep inside a program's code, a name like `test` means no held-out set.
         if is_top or not is_source_tree:
             for name, part in _parts_among(names, is_top, is_source_tree).items():
@@ -129,7 +135,8 @@ def _is_source_tree(routes_by_source: list[dict[Path, Route]]) -> bool:
         files += list(routes)
         names += [route[-1] for route in routes.values()]
     code_names = [name for name in names if _CODE.search(name)]
-    has_many_code_files = len(code_names) >= _MANY_CODE_FILES or 2 * len(code_names) > len(names)
+    is_mostly_code = 2 * len(code_names) > len(names)
+    has_many_code_files = len(code_names) >= _MANY_CODE_FILES or is_mostly_code
     if not has_many_code_files:
         return False
     size_bytes = {file: file.stat().st_size for file in files}
@@ -138,7 +145,10 @@ def _is_source_tree(routes_by_source: list[dict[Path, Route]]) -> bool:
 
 
 def _part_of(route: Route, marked: dict[Route, Part]) -> Part:
-    """Return a file's part: that of the outermost marked name on its route, or else training."""
+    """Return a file's part, which the outermost marked folder or name on its route decides.
+
+    So `test/train.txt` is in the test set if both names are marked. With no mark, it is "train".
+    """
     for depth in range(1, len(route) + 1):
         if route[:depth] in marked:
             return marked[route[:depth]]
@@ -146,10 +156,15 @@ def _part_of(route: Route, marked: dict[Route, Part]) -> Part:
 
 
 def _parts_among(names: set[str], is_top: bool, is_source_tree: bool) -> dict[str, Part]:
-    """Return the part of each name in one folder whose mark really means a part of a dataset.
+    """Pick the names in one folder that stand for a dataset's train, val or test set.
 
-    `is_top` says that the names are the sources or lie right in one. `is_source_tree` says that the
-    sources are a program's code.
+    A word like "test" in a name is its mark, and the other words are its stem. A mark alone proves
+    nothing, as in `the_acid_test.txt`, so each name is judged by the names beside it.
+
+    Args:
+        names: The files and folders in the folder.
+        is_top: The names are the sources themselves, or lie directly in a source.
+        is_source_tree: The sources are a program's code.
     """
     # Split each name into its mark and its stem: wiki.test.raw has "test" and ("wiki", "raw").
     marks: dict[str, str] = {}
@@ -172,11 +187,11 @@ def _parts_among(names: set[str], is_top: bool, is_source_tree: bool) -> dict[st
         """Tell whether the names around this one show that its mark means a part of a dataset."""
         if stems[name] in training_stems:  # wiki.train.raw and wiki.test.raw
             return True
-        if is_source_tree:
+        if is_source_tree:  # among code, the weaker signs below do not count
             return False
         if training_stems and is_mostly_marked and " " not in name:
             return True  # train.csv and test_hard.jsonl, but no book's title
-        if marks[name] in _ONLY_BESIDE_TRAIN:
+        if marks[name] in _ONLY_BESIDE_TRAIN:  # like "dev", which often means something else
             return False
         without_suffixes, _, _ = name.partition(".")
         is_only_mark = set(_words(without_suffixes)) - _FILLERS == {marks[name]}
@@ -191,5 +206,5 @@ def _parts_among(names: set[str], is_top: bool, is_source_tree: bool) -> dict[st
 
 def _words(name: str) -> list[str]:
     """Split a name into lower-case words: "myTest_2.txt" gives "my", "test" and "txt"."""
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
-    return re.findall(r"[^\W\d_]+", spaced.lower())
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)  # "myTest" becomes "my Test"
+    return re.findall(r"[^\W\d_]+", spaced.lower())  # each run of letters

@@ -25,11 +25,11 @@ def old_readers(rules: dict[str, Any], listed_ns: int | None) -> list[Reader]:
     if rules["version"] == 3:
         return [ThirdRelease()]
     as_recorded = FirstReleases(**rules)
-    # Try each guess at what was not recorded: first without the files that are newer than the
-    # run's listing, then with all.
+    # `UNRECORDED` has guesses at the options that this version left out of its checkpoints. They
+    # are tried first on the files that existed at `listed_ns`, and then on all files (None).
     listing_times = [None] if listed_ns is None else [listed_ns, None]
     variants = [
-        replace(as_recorded, listed_ns=listing_time, **unrecorded)
-        for listing_time, unrecorded in product(listing_times, UNRECORDED[rules["version"]])
+        replace(as_recorded, listed_ns=listing_time, **guess)
+        for listing_time, guess in product(listing_times, UNRECORDED[rules["version"]])
     ]
     return [*variants, as_recorded]

@@ -36,7 +36,7 @@ class OldSplit(SplitSource):
         """Divide the source at once, and record the spans of each part."""
         super().__init__(spool, parts)
         self._choose_bounds(settings)
-        if settings.max_train_bytes:
+        if settings.max_train_bytes:  # then only a sample of the training text is used
             train_bytes = 0
             for _, spans in self._spans_before_sampling("train"):
                 train_bytes += sum(end - start for start, end in spans)
@@ -47,31 +47,35 @@ class OldSplit(SplitSource):
     def _choose_bounds(self, settings: TextSettings) -> None:
         """Set the method of dividing and its bounds, by the settings and by what the source is."""
         spool = self.spool
-        val, test = settings.fractions(self.parts)
-        has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
-        by_documents = settings.split == "documents" or (settings.split == "auto" and has_many)
+        val_share, test_share = settings.fractions(self.parts)
+        has_many_documents = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
+        auto_picks_documents = settings.split == "auto" and has_many_documents
+        by_documents = settings.split == "documents" or auto_picks_documents
+        holds_nothing_out = len(self.parts) == 1 or not (val_share or test_share)
 
-        if len(self.parts) == 1 or not (val or test) or not spool.documents:
-            # The first of its parts gets all the text, and the other two get empty ranges.
-            first_part = min(PARTS.index(part) for part in self.parts)
+        if holds_nothing_out or not spool.documents:
+            # One part gets all the text: [0, n, n, n] for train, and [0, 0, n, n] for val.
+            part_index = min(PARTS.index(part) for part in self.parts)
+            bounds_before_text = [0] * (part_index + 1)
+            bounds_after_text = [spool.bytes] * (len(PARTS) - part_index)
             self.method = "none"
-            self._bounds = [0] * (first_part + 1) + [spool.bytes] * (len(PARTS) - first_part)
+            self._bounds = bounds_before_text + bounds_after_text
         elif spool.has_examples or by_documents:
             self.method = "documents"
-            self._bounds = self._bucket_bounds(val, test)
+            self._bounds = self._bucket_bounds(val_share, test_share)
             if settings.split in ("cut", "interleaved"):
                 self.notices.append(
                     f"{spool.source.name}: chats are held out whole, so data.split has no effect."
                 )
         elif settings.split == "interleaved":
             self.method = "interleaved"
-            self._bounds = interleaved_bounds(spool, val, test)
-        else:
-            val_start = spool.byte_offset(int(spool.chars * (1 - val - test)))
-            test_start = spool.byte_offset(int(spool.chars * (1 - test)))
+            self._bounds = interleaved_bounds(spool, val_share, test_share)
+        else:  # hold out the end of the text: first validation, then test
+            val_start_byte = spool.byte_offset(int(spool.chars * (1 - val_share - test_share)))
+            test_start_byte = spool.byte_offset(int(spool.chars * (1 - test_share)))
             self.method = "cut"
-            self._bounds = [0, val_start, test_start, spool.bytes]
-            self.unlikeness = unlikeness(spool, val_start, test_start)
+            self._bounds = [0, val_start_byte, test_start_byte, spool.bytes]
+            self.unlikeness = unlikeness(spool, val_start_byte, test_start_byte)
             self.mend_an_unlike_end(settings)
 
     def mend_an_unlike_end(self, settings: TextSettings) -> None:
@@ -93,10 +97,10 @@ class OldSplit(SplitSource):
             self.notices.append(f"{notice}, and data.split cut holds out that end.")
 
     def _bucket_bounds(self, val: Fraction, test: Fraction) -> list[int]:
-        """Return the buckets at which to divide, so that each part comes nearest to its share.
+        """Return the four bounds between which the hash buckets go to train, val and test.
 
-        Shares are of the characters. But chats count one each: a long one is cut to the context,
-        so its size is not its worth.
+        `val` and `test` are the wanted shares of the characters, which are met as nearly as whole
+        buckets allow. For chats they are shares of the count, since a long chat is truncated.
         """
         sizes = np.zeros(BUCKETS, np.int64)
         for document in self.spool.index():
@@ -115,21 +119,25 @@ class OldSplit(SplitSource):
         # The share of the source that lies before each used bucket, and then 1 for the end.
         share_before = np.concatenate([[0], np.cumsum(sizes[used_buckets])]) / sizes.sum()
 
-        def nearest_start(share: Fraction, lowest: int, highest: int) -> int:
-            """Return the index of the used bucket that begins nearest this share, clipped."""
+        def index_nearest(share: Fraction, lowest: int, highest: int) -> int:
+            """Find the index in `used_buckets` with about this share of the source before it."""
             index = np.abs(share_before - float(share)).argmin()
             return int(np.clip(index, lowest, highest))
 
-        test_start = nearest_start(
+        # Choose where each held-out set begins. The limits leave the other parts their buckets.
+        test_index = index_nearest(
             1 - test, lowest=1 + fewest_for_val, highest=len(used_buckets) - fewest_for_test
         )
-        val_start = test_start
+        val_index = test_index
         if val:
-            val_start = nearest_start(1 - test - val, lowest=1, highest=test_start - 1)
-        self._note_if_far("val_fraction", val, share_before[test_start] - share_before[val_start])
-        self._note_if_far("test_fraction", test, 1 - share_before[test_start])
-        buckets = [*used_buckets.tolist(), BUCKETS]
-        return [0, buckets[val_start], buckets[test_start], BUCKETS]
+            val_index = index_nearest(1 - test - val, lowest=1, highest=test_index - 1)
+
+        actual_val_share = share_before[test_index] - share_before[val_index]
+        actual_test_share = 1 - share_before[test_index]
+        self._note_if_far("val_fraction", val, actual_val_share)
+        self._note_if_far("test_fraction", test, actual_test_share)
+        buckets = [*used_buckets.tolist(), BUCKETS]  # an empty test set begins at the very end
+        return [0, buckets[val_index], buckets[test_index], BUCKETS]
 
     def _note_if_far(self, setting: str, asked: Fraction, share: float) -> None:
         """Tell the user if whole documents give a set a share that is far from the one asked."""
@@ -146,9 +154,9 @@ class OldSplit(SplitSource):
         return "data.val_path" if self.spool.has_examples else "data.split to cut"
 
     def documents(self, part: Part) -> Iterator[tuple[Document, list[Span]]]:
-        """Yield each document with the spans that the part got of it, before copies were removed.
+        """Yield each document of a part, with the byte spans of it that belong to that part.
 
-        Of the training text, that is the sample which `data.max_train_bytes` leaves.
+        Training is thinned to `data.max_train_bytes`. Copies of held-out text are still included.
         """
         documents = self._spans_before_sampling(part)
         if part != "train" or self.train_share == 1:
@@ -166,7 +174,9 @@ class OldSplit(SplitSource):
         """
         if self.method == "documents":
             return True
-        return bisect_right(self._bounds, document.start) == bisect_left(self._bounds, document.end)
+        range_of_first_byte = bisect_right(self._bounds, document.start)
+        range_of_last_byte = bisect_left(self._bounds, document.end)  # `end` is exclusive
+        return range_of_first_byte == range_of_last_byte
 
     def _spans_before_sampling(self, part: Part) -> Iterator[tuple[Document, list[Span]]]:
         """Yield each document that reaches into the part's ranges, with its spans within them."""
@@ -179,6 +189,7 @@ class OldSplit(SplitSource):
                 if first_bucket <= document.bucket < end_bucket:
                     yield document, [(document.start, document.end)]
                 continue
+            # The ranges are in bytes here, so take the document's overlap with each.
             spans = [
                 (max(document.start, start), min(document.end, end))
                 for start, end in ranges
@@ -188,7 +199,10 @@ class OldSplit(SplitSource):
                 yield document, spans
 
     def _ranges_of(self, part: Part) -> list[tuple[int, int]]:
-        """Return the part's ranges: every third one between the bounds, without the empty ones."""
+        """Return the part's non-empty (start, end) ranges, in buckets or bytes as the bounds are.
+
+        Train, val and test take turns: with bounds [a, b, c, d, e], train has (a, b) and (d, e).
+        """
         first = PARTS.index(part)
         starts = self._bounds[first :: len(PARTS)]
         ends = self._bounds[first + 1 :: len(PARTS)]

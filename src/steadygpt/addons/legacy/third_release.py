@@ -38,7 +38,7 @@ class ThirdRelease(Reader):
     """Today's reader, with each step that has changed since 0.3 put back as it was."""
 
     def open_dataset(self, name: str) -> None:
-        """Open no dataset, since 0.3 read one of the hub as a folder in remote storage."""
+        """Return None, so that a Hugging Face dataset is read as a remote folder, as in 0.3."""
 
     def list_files(self, name: str, settings: TextSettings, also_from: Path | None) -> Source:
         """List a source's files, with no regard to `.gitignore` or `data.exclude`."""
@@ -46,6 +46,7 @@ class ThirdRelease(Reader):
 
     def divide(self, sources: list[Source], settings: TextSettings) -> list[Division]:
         """Give files to the held-out sets by their names, and by `data.val_path`."""
+        # `sources` has those of `data.path` first, and then those of `data.val_path`.
         training = sources[: len(settings.paths)]
         validation = sources[len(settings.paths) :]
         return with_token_files(named_parts.divide(training, validation), settings)
@@ -72,6 +73,7 @@ class ThirdRelease(Reader):
         """Clean each source's files into one temporary file for each part.
 
         The held-out files are read first, so that of two duplicates the one in training is dropped.
+        `texts` and the result are keyed by each source's number.
         """
         parts: tuple[Part, ...] = (*HELD_OUT, "train")
         spools: Spools = {number: {} for number in texts}
@@ -111,7 +113,7 @@ class _File(FileFormat):
 
 
 def _old_chats() -> ExampleKind:
-    """Return how chats were read then, or refuse the run if the add-on chat is deleted."""
+    """Return 0.3's reader of chats. Refuse the run if the `chat` add-on has been deleted."""
     seams.require_addon("chat", "This run")
     from steadygpt.addons.legacy.chats import ThirdReleaseChats
 

@@ -88,7 +88,11 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
             )
 
     def settings_from_text(self, settings: ModelSettings, text: "TextOnDisk") -> dict[str, Any]:
-        """Let the tokens that are new to the model train, unless `lora_tokens` is stated."""
+        """Default `lora_tokens` to the tokens that a chat template adds to the model.
+
+        LoRA freezes the embedding, so those tokens would otherwise stay untrained.
+        """
+        # The default () tells a module without this setting from one that has left it at None.
         are_tokens_unstated = settings.get("lora_rank") and settings.get("lora_tokens", ()) is None
         return {"lora_tokens": text.new_tokens} if are_tokens_unstated and text.new_tokens else {}
 
@@ -133,7 +137,7 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
         return {"lora": asdict(Lora.from_settings(settings))}
 
     def settings_of(self, checkpoint: "Checkpoint") -> dict[str, Any]:
-        """Return the `model.lora_*` that a checkpoint has stored. It is empty without adapters."""
+        """Return the `model.lora_*` settings that a checkpoint has stored, or {} without LoRA."""
         stored = checkpoint.extras.get("lora") or {}
         return {f"lora_{name}": value for name, value in stored.items()}
 

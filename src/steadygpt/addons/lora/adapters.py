@@ -86,10 +86,11 @@ class LinearAdapter(nn.Module):
             return y.unflatten(0, x.shape[:-1])
         b: Tensor = self.lora_b
         if len(self.lora_outputs) > 1:
-            # Each adapter's B meets only its own A: (outputs, adapters x rank).
-            b = torch.block_diag(*b.split(self.lora_outputs))
-        # In place, since a second tensor of this size would cost more than the thin product does.
-        y = y.addmm_(F.linear(flat, self.lora_a), b.T.to(y.dtype), alpha=self.lora_scale)
+            # Q, K and V each have an adapter. On a block diagonal, each B reads only its own A.
+            b = torch.block_diag(*b.split(self.lora_outputs))  # (outputs, adapters x rank)
+        low_rank = F.linear(flat, self.lora_a)  # A x: (tokens, adapters x rank)
+        # y += scale * B (A x). In place, since a second tensor of y's size would cost more time.
+        y = y.addmm_(low_rank, b.T.to(y.dtype), alpha=self.lora_scale)
         return y.unflatten(0, x.shape[:-1])
 
 
@@ -111,10 +112,11 @@ class LoraEmbedding(nn.Embedding):
         """Turn ids (batch, time) into embeddings (batch, time, emb_dim)."""
         if self.is_off:
             return super().forward(ids)
-        is_token = ids.unsqueeze(-1) == ids.new_tensor(self.tokens)  # (batch, time, tokens)
-        x = super().forward(ids)
-        # Multiplying by these one-hot rows picks each such token's offset, and 0 for any other.
-        return x + (is_token.to(x.dtype) @ self.lora_rows).to(x.dtype)
+        # (batch, time, tokens): one-hot where the id is in `self.tokens`, and else all zero.
+        one_hot = ids.unsqueeze(-1) == ids.new_tensor(self.tokens)
+        embeddings = super().forward(ids)
+        offsets = one_hot.to(embeddings.dtype) @ self.lora_rows  # (batch, time, emb_dim)
+        return embeddings + offsets.to(embeddings.dtype)
 
 
 class HeadAdapter(nn.Module):
@@ -136,18 +138,20 @@ class HeadAdapter(nn.Module):
         logits = super().forward(x)
         if self.is_off:
             return logits
-        offsets = self.owner[0].lora_rows
-        assert isinstance(offsets, Tensor)
-        columns = torch.tensor(self.tokens, device=x.device)
-        return logits.index_add_(-1, columns, F.linear(x, offsets).to(logits.dtype))
+        row_offsets = self.owner[0].lora_rows  # (tokens, emb_dim); a tied embedding holds them
+        assert isinstance(row_offsets, Tensor)
+        token_ids = torch.tensor(self.tokens, device=x.device)
+        logit_offsets = F.linear(x, row_offsets).to(logits.dtype)  # (..., tokens)
+        return logits.index_add_(-1, token_ids, logit_offsets)
 
 
 class LoraHead(HeadAdapter, kernels.Head):
-    """The GPT's head, with such offsets."""
+    """The GPT's frozen head, in which a few tokens' rows gain a trained offset."""
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """Sum the cross-entropy from the logits, since the fused loss would miss the offsets."""
-        # Unscored tokens need no logits. A GPU keeps them, or it would wait for their count.
+        # On a CPU, drop the ignored targets to save computing their logits. On a GPU, a boolean
+        # index would force a slow synchronization.
         if features.is_cpu:
             is_scored = targets >= 0
             features = features[is_scored]
@@ -157,7 +161,7 @@ class LoraHead(HeadAdapter, kernels.Head):
 
 @contextmanager
 def adapters_off(network: nn.Module) -> Iterator[None]:
-    """Let the network compute as it did before it was tuned."""
+    """Switch off all adapters inside the block, so that the network is the base model again."""
     layers = [
         layer
         for layer in network.modules()
@@ -185,7 +189,8 @@ def adapt(network: GPT | FamilyNetwork, lora: Lora) -> None:
         _adapt_gpt(network, lora)
     else:
         _adapt_family(network, lora)
-    if not network.token_embedding.weight.is_meta:  # else they get values with the other weights
+    # On the meta device, the adapters get their values later, along with the other weights.
+    if not network.token_embedding.weight.is_meta:
         for name, weight in initial_adapters(network):
             network.get_parameter(name).data.copy_(weight)
 
@@ -223,7 +228,9 @@ def _adapt_family(network: FamilyNetwork, lora: Lora) -> None:
     head.__class__ = _class_from(HeadAdapter, type(head))
     if type(embedding) is nn.Embedding:
         embedding.__class__ = LoraEmbedding
-    else:  # Gemma's scales the rows that it has looked up, and so must scale their offsets too
+    else:
+        # Gemma's embedding class scales its output. That class goes outermost, so that the offsets
+        # are scaled too.
         embedding.__class__ = _class_from(type(embedding), LoraEmbedding)
     _add_token_rows(embedding, head, network.shape.tie_weights, lora.tokens)
 
@@ -253,20 +260,26 @@ def _add_token_rows(embedding: Any, head: Any, is_tied: bool, tokens: Sequence[i
     """Give these tokens offsets in the embedding and the head. A tied pair shares them."""
     embedding.tokens = tokens
     head.tokens = tokens
-    head.owner = (embedding if is_tied else head,)
-    for layer in {embedding, *head.owner}:
+    head.owner = (embedding if is_tied else head,)  # in a tuple, so that it is no submodule
+    layers_with_offsets = [embedding] if is_tied else [embedding, head]
+    for layer in layers_with_offsets:
         layer.lora_rows = nn.Parameter(layer.weight.new_empty(len(tokens), layer.weight.size(1)))
 
 
 def initial_adapters(network: GPT | FamilyNetwork) -> Iterator[tuple[str, Tensor]]:
-    """Yield each adapter's first value. Only A is not zero, so the network starts as it was."""
-    generator = torch.Generator().manual_seed(network.seed + 1)  # not the weights' own draws
+    """Yield the name and the initial value of each adapter weight.
+
+    A is random. B and the token offsets are zero, so the adapters change nothing at first.
+    """
+    # The base weights use `network.seed`, so the next seed gives independent random numbers.
+    generator = torch.Generator().manual_seed(network.seed + 1)
     for name, parameter in network.named_parameters():
         if not is_adapter(name):
             continue
         weight = torch.zeros(parameter.shape, device="cpu")
         if name.endswith("lora_a"):
-            bound = parameter.size(1) ** -0.5  # as torch starts a linear layer
+            fan_in = parameter.size(1)
+            bound = fan_in**-0.5  # as torch initializes a linear layer
             weight.uniform_(-bound, bound, generator=generator)
         yield name, weight
 
@@ -282,7 +295,9 @@ def adapters_in(
     for layer in layers:
         stacked_a = weights[f"{layer}.lora_a"]
         stacked_b = weights[f"{layer}.lora_b"]
-        each_b = stacked_b.split(output_rows(layer, shape, len(stacked_b)))
+        # A fused `qkv` stores its three adapters stacked by rows. Any other layer has just one.
+        rows_per_adapter = output_rows(layer, shape, len(stacked_b))
+        each_b = stacked_b.split(rows_per_adapter)
         each_a = stacked_a.chunk(len(each_b))
         yield layer, list(zip(each_a, each_b, strict=True))
 
@@ -291,6 +306,7 @@ def merged(weights: Mapping[str, Tensor], shape: Architecture, lora: Lora) -> di
     """Add the adapters to the frozen weights, for a plain network that computes the same."""
     plain = {name: weight for name, weight in weights.items() if not is_adapter(name)}
     for name, adapters in adapters_in(weights, shape):
+        # W + scale * B A, where the adapters of a fused layer each give some of the rows.
         change = torch.cat([b.float() @ a.float() for a, b in adapters])
         plain[f"{name}.weight"] = change.mul_(lora.scale).add_(plain[f"{name}.weight"])
     for name in ("token_embedding", "head"):  # the offsets of `lora.tokens`, if there are any

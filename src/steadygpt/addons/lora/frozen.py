@@ -8,7 +8,6 @@ import hashlib
 import io
 import json
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,10 +32,11 @@ def without_frozen(
     """
     frozen = {name: weight for name, weight in weights.items() if name in frozen_names}
     folder = checkpoints / SHARDS / _content_digest(frozen)
+    places_in_shard = _stored_index(folder) or _write_shard(frozen, folder)
     index = {
         "folder": folder.name,
-        "tensors": _stored_index(folder) or _write_shard(frozen, folder),
-        "frozen_in": str(folder.absolute()),  # for a loader that is not told the file's place
+        "tensors": places_in_shard,
+        "frozen_in": str(folder.absolute()),  # for a loader without the checkpoint's path
     }
     remaining = {
         name: shard_index.placeholder(name) if name in frozen else weight
@@ -58,17 +58,19 @@ def _content_digest(frozen: Mapping[str, Tensor]) -> str:
 
 def _checksum(weight: Tensor) -> int:
     """Add up a weight's bits as integers, which is exact and far quicker than a hash."""
-    integer = _INTEGER_OF_SIZE[weight.element_size()]
-    return int(weight.detach().contiguous().view(integer).sum(dtype=integer))
+    integer_dtype = _INTEGER_OF_SIZE[weight.element_size()]
+    as_integers = weight.detach().contiguous().view(integer_dtype)
+    return int(as_integers.sum(dtype=integer_dtype))
 
 
 def _stored_index(folder: Path) -> dict[str, Any] | None:
     """Return where each tensor lies in the folder's shard. None unless the shard is there whole."""
-    with suppress(OSError, ValueError, KeyError):
-        stored = json.loads((folder / _INDEX_FILE).read_bytes())
-        if (folder / _WEIGHTS_FILE).stat().st_size == stored["size"]:
-            return stored["tensors"]
-    return None
+    try:
+        index = json.loads((folder / _INDEX_FILE).read_bytes())
+        is_whole = (folder / _WEIGHTS_FILE).stat().st_size == index["size"]
+        return index["tensors"] if is_whole else None
+    except (OSError, ValueError, KeyError):  # a file is missing, or the index is damaged
+        return None  # the caller then writes the shard
 
 
 def _write_shard(frozen: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class NewTokensCheck(Callback):
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         """Refuse a module that has adapters, and has not been told which tokens are new."""
         settings = pl_module.hparams
+        # The default () tells a module without this setting from one that has left it at None.
         are_tokens_unstated = settings.get("lora_rank") and settings.get("lora_tokens", ()) is None
         text = text_of(trainer)
         if are_tokens_unstated and text and text.new_tokens:

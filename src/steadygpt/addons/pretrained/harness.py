@@ -27,6 +27,7 @@ class Tasks:
     """
 
     def __init__(self, names: list[str]) -> None:
+        """Load the tasks of `--tasks`. Each is a YAML file, or a built-in name or pattern."""
         files = [name for name in names if name.endswith((".yaml", ".yml"))]
         built_in = [name for name in names if name not in files]
         for name in files:
@@ -78,5 +79,6 @@ def _explaining(what: str, remedy: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # a task's own code and its data can raise anything
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:_MOST_CAUSE_CHARS]
+        on_one_line = " ".join(f"{type(error).__name__}: {error}".split())
+        cause = on_one_line[:_MOST_CAUSE_CHARS]
         raise UserError(f"{what} ({cause}). Check the task and its data. {remedy}") from None

@@ -58,10 +58,11 @@ class HarnessModel(HFLM):  # type: ignore[misc]
     """
 
     def __init__(self, model: LanguageModel, **options: Any) -> None:
+        """Hand the model and its tokenizer to HFLM. `options` are those of `--model_args`."""
         self._language_model = model
         self._options = options
-        # HFLM reads the tokenizer as from an export. With no config.json beside it, transformers
-        # does not put a family's own way of splitting text in the place of tokenizer.json's.
+        # HFLM loads the tokenizer from a folder. The folder gets no config.json, since with one
+        # transformers might replace tokenizer.json's rules by those of the model's family.
         files = tokenizer_files(model.tokenizer, model.context_length, reads_as_we_do=True)
         with TemporaryDirectory() as folder:
             for name, content in files.items():
@@ -89,19 +90,21 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         return _interleave(fitting_scores, other_scores, fits)
 
     def _choose_batch_size(self, requests: Any) -> None:
-        """Set HFLM's batch size to as many of the longest request as fit a batch's tokens.
+        """Set HFLM's batch size so that a padded batch has about `TOKENS_PER_BATCH` tokens.
 
         HFLM's own default is one request at a time. A `batch_size` in `--model_args` is left as it
         is.
         """
         if "batch_size" not in self._options:
-            longest = max(len(context) + len(rest) for _, context, rest in requests)
-            self.batch_size_per_gpu = max(1, TOKENS_PER_BATCH // longest)
+            lengths = [len(context) + len(continuation) for _, context, continuation in requests]
+            requests_per_batch = TOKENS_PER_BATCH // max(lengths)
+            self.batch_size_per_gpu = max(1, requests_per_batch)
 
     def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:
         """Generate an answer to each request.
 
-        HFLM refuses a request whose answer may fill the whole context. Those go to `_sliding`.
+        HFLM refuses a request whose answer may fill the whole context. Such requests go to a
+        second HFLM, which slides its window along the text.
         """
         if "batch_size" not in self._options:
             self.batch_size_per_gpu = 1  # since padding would count against a task's max_length
@@ -148,13 +151,13 @@ def _transformers_form(model: LanguageModel) -> Any:
     such class, or does not give its logits there, is wrapped in `_AnyNetwork`.
     """
     network = model.network
-    if not is_stock(network):
+    if not is_stock(network):  # the user has changed it, or written it
         return _AnyNetwork(model)
-    stock = network.model if isinstance(network, TransformersNetwork) else _gpt_converted(model)
-    if stock is None:
+    hf_model = network.model if isinstance(network, TransformersNetwork) else _gpt_converted(model)
+    if hf_model is None:
         return _AnyNetwork(model)
-    stock.generation_config = _generation_config(model)
-    return stock
+    hf_model.generation_config = _generation_config(model)
+    return hf_model
 
 
 def _gpt_converted(model: LanguageModel) -> Any | None:
@@ -167,16 +170,16 @@ def _gpt_converted(model: LanguageModel) -> Any | None:
     shape = network.shape
     weights = to_transformers(network.state_dict(), shape)
     try:
-        stock = in_transformers.build(to_config(shape), weights)
-    except UserError:  # it has other weights
+        hf_model = in_transformers.build(to_config(shape), weights)
+    except UserError:  # the weights' names or shapes do not fit transformers' class
         return None
-    stock.to(next(network.parameters()).device)
+    hf_model.to(next(network.parameters()).device)
     end_of_text = model.tokenizer.end_of_text
     # A probe is a sample of the network's logits for fixed tokens.
     probe = Probe.take(
         forward_of(network), shape.vocab_size, model.context_length, end_of_text=end_of_text
     )
-    return stock if probe.accepts(in_transformers.forward_of_model(stock)) else None
+    return hf_model if probe.accepts(in_transformers.forward_of_model(hf_model)) else None
 
 
 def _generation_config(model: LanguageModel) -> Any:

@@ -26,10 +26,10 @@ def model_type(shape: Architecture) -> str:
 def to_config(
     shape: Architecture, kind: str | None = None, activation: str | None = None
 ) -> dict[str, Any]:
-    """Write a shape as a `config.json`, with another activation if one is given.
+    """Return the `config.json` that describes a GPT of this shape to transformers.
 
-    `kind` is the `model_type` to write, in place of the one that follows from the shape. A shape
-    with QKV biases, for one, may be a `llama` as well as a `qwen2`.
+    `activation` replaces the family's usual one. `kind` replaces the `model_type` that follows from
+    the shape: for example, a shape with QKV biases is a `qwen2`, but can be written as a `llama`.
     """
     kind = kind or model_type(shape)
     config: dict[str, Any] = {

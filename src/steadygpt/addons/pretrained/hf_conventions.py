@@ -24,12 +24,13 @@ def generation_config(
     generation: dict[str, Any] = {"pad_token_id": end_ids[0], **tokenizer.conventions.generation}
     generation["bos_token_id"] = model.start_token
     generation["eos_token_id"] = end_ids if len(end_ids) > 1 else end_ids[0]
-    if context_length < SHORT_CONTEXT:
+    if context_length < SHORT_CONTEXT:  # transformers' default of 256 new tokens might overrun it
         generation.setdefault("max_length", context_length)
 
-    # The rows beyond the tokenizer are padding, and transformers would sample them.
-    inherited = generation.pop("suppress_tokens", None) or ()
-    suppressed = [token for token in inherited if token < tokenizer.vocab_size]
+    # The head's rows beyond the tokenizer are padding, so forbid transformers to sample those ids.
+    # They replace any such ids in the model's own list.
+    stated_ids = generation.pop("suppress_tokens", None) or ()
+    suppressed = [token for token in stated_ids if token < tokenizer.vocab_size]
     suppressed += range(tokenizer.vocab_size, logit_count)
     if suppressed:
         generation["suppress_tokens"] = suppressed
@@ -41,9 +42,9 @@ def tokenizer_files(
 ) -> dict[str, dict[str, Any]]:
     """Return the content of `tokenizer.json` and `tokenizer_config.json`, by those names.
 
-    A `tokenizer.json` may have a post-processor that puts a token after each text, which steadygpt
-    never does. `reads_as_we_do` takes the post-processor out. It stays if it also adds the token
-    that opens a text, like Llama's BOS.
+    With `reads_as_we_do`, transformers is to encode a text as steadygpt does, with no token added
+    after it. So the post-processor, which adds such tokens, is removed. The exception is a
+    tokenizer that needs its post-processor to put a token before each text, like Llama's BOS.
     """
     definition = json.loads(tokenizer.definition)
     definition["truncation"] = None

@@ -81,15 +81,17 @@ def permute(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> 
 
     `name` is our name for the weight, in both directions.
     """
-    if not shape.modern:
+    if not shape.modern:  # transformers' GPT-2 stores each matrix of a block transposed
         is_block_matrix = name.startswith("blocks.") and weight.ndim == 2
         return weight.T if is_block_matrix else weight
     layer = name.rpartition(".")[0]
-    if not layer.endswith(_ROTATED):
+    if not layer.endswith(_ROTATED):  # only the layers that feed RoPE differ
         return weight
-    # A head's rows are (pairs, 2) for us, and (2, pairs) for transformers.
+    # RoPE rotates a head's rows in pairs (x, y). Our order is x0 y0 x1 y1, and theirs x0 x1 y0 y1.
+    # So view each head's rows as a grid, and transpose the grid.
     pairs = shape.head_size // 2
-    by_head = weight.unflatten(0, (-1, pairs, 2) if to_theirs else (-1, 2, pairs))
+    grid = (pairs, 2) if to_theirs else (2, pairs)
+    by_head = weight.unflatten(0, (-1, *grid))
     return by_head.transpose(1, 2).flatten(0, 2)
 
 
@@ -131,7 +133,7 @@ def from_transformers(
 
     weights = {}
     for name, weight in stored.items():
-        if name.endswith(_NOT_WEIGHTS):
+        if name.endswith(_NOT_WEIGHTS):  # a buffer that older versions of transformers saved
             continue
         if name in our_names and not keep_layout:
             weight = permute(our_names[name], weight, shape, to_theirs=False)

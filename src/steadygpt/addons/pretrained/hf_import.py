@@ -67,6 +67,7 @@ class HuggingFaceModel:
     has_tokenizer = True
 
     def __init__(self, name: str) -> None:
+        """Read the config, and decide whether our GPT or transformers will run the model."""
         self.name = name
         self.path = Path(name)
         self.files = hub.Repository(name, "Check the name, or name a local folder or run.")
@@ -78,9 +79,9 @@ class HuggingFaceModel:
         self.config = self.files.read_json(self.files.file("config.json"))
         self._gpt_shape = self._exact_architecture()
         self.family = None if self._gpt_shape else self._read_family()
-        shape = self.family or self.architecture
-        self.context_length = shape.context_length
-        self._vocab_size = shape.vocab_size
+        sizes = self.family or self.architecture
+        self.context_length = sizes.context_length
+        self._vocab_size = sizes.vocab_size
 
     def build_network(self) -> nn.Module:
         if self.family:
@@ -167,9 +168,11 @@ class HuggingFaceModel:
             for config in (generation_config, self.config, self.config.get("text_config") or {}):
                 value = config.get(f"{name}_id")
                 stated += value if isinstance(value, list) else [value]
-            valid = [i for i in stated if isinstance(i, int) and 0 <= i < tokenizer.vocab_size]
-            return list(dict.fromkeys(valid))
+            ids = [value for value in stated if isinstance(value, int)]
+            valid_ids = [token_id for token_id in ids if 0 <= token_id < tokenizer.vocab_size]
+            return list(dict.fromkeys(valid_ids))
 
+        # Keep the sampling settings, like `temperature`, and leave out the file's other keys.
         generation = {
             key: value
             for key, value in generation_config.items()
@@ -194,6 +197,7 @@ class HuggingFaceModel:
         if isinstance(template, list):  # there are several, each with a name
             by_name = {entry["name"]: entry["template"] for entry in template}
             template = by_name.get("default")
+        # Offline, an unknown file is an error only if the settings have no template to use instead.
         file = self.files.optional_file("chat_template.jinja", must_know=not template)
         return file.read_text("utf-8-sig", "replace") if file else template
 
@@ -219,14 +223,15 @@ class HuggingFaceModel:
         config = hf_models.config_of(family)
         is_multimodal = "text_config" in self.config
         model = hf_models.loaded_model(config, self._stored_tensors, self.name, is_multimodal)
-        del self._stored_tensors  # any that transformers has copied need not be held twice
+        del self._stored_tensors  # clear this cached property, so that no weight is held twice
         hf_models.require_causal(model, self.name)
         return model.state_dict(prefix="model.")  # our network holds it as `model`
 
     def _gpt_weights(self) -> Weights:
         """Convert the files' weights to our GPT's names and layout."""
         stored = self._stored_tensors
-        if self.architecture.qkv_bias:  # drop the output biases, which are known to be zero
+        # Our GPT has no `o_proj.bias`. `_exact_architecture` has checked that a Llama's are zero.
+        if self.architecture.qkv_bias:
             stored = {name: stored[name] for name in stored if not name.endswith(_OUTPUT_BIAS)}
         try:
             weights = from_transformers(stored, self.architecture)
@@ -250,7 +255,7 @@ class HuggingFaceModel:
         """Return the one file of weights, or else the shards that the index lists."""
         # Try the single file first, unless an index in the hub's cache shows that there are shards.
         if self.path.is_dir() or not hub.is_fetched(self.name, WEIGHTS_INDEX):
-            with suppress(hub.NoSuchFile):
+            with suppress(hub.NoSuchFile):  # then the model may have shards, which are tried next
                 return [self.files.file(WEIGHTS)]
         try:
             index = self.files.read_json(self.files.file(WEIGHTS_INDEX))
@@ -260,7 +265,7 @@ class HuggingFaceModel:
                 "save the model again with transformers' save_pretrained."
             ) from None
         shards = sorted(set(index.get("weight_map", {}).values()))
-        # Only a shard's last name is used, so that no index leads out of the model's folder.
+        # Drop any folders from a shard's path, so that an index cannot point outside the model.
         return [self.files.file(Path(shard).name) for shard in shards]
 
     def _check_against_config(self, weights: Weights) -> None:
@@ -273,8 +278,10 @@ class HuggingFaceModel:
                 raise mismatch(self.name, name)
         head = weights["head.weight"]
         embedding = weights["token_embedding.weight"]
-        if self.architecture.tie_weights and head is not embedding and not head.equal(embedding):
-            raise mismatch(self.name, "a head that is said to be tied")
+        if self.architecture.tie_weights:
+            are_equal = head is embedding or head.equal(embedding)
+            if not are_equal:
+                raise mismatch(self.name, "a head that is said to be tied")
 
     @cached_property
     def probe(self) -> Probe | None:
@@ -299,12 +306,13 @@ class HuggingFaceModel:
                 probe = Probe.take(lambda tokens: model(tokens).logits, shape.vocab_size, length)
             return asdict(probe)
 
+        # The probe is cached, with the config and the weights' checksums as its key.
         checksums = {name: _checksum(tensor) for name, tensor in self._stored_tensors.items()}
         return Probe(**remembered(["probe", self.config, checksums], ask_transformers))
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    """Sum up a tensor's bytes, so that a remembered probe is never that of other weights."""
+    """Return the CRC-32 of a tensor's bytes, for a cache key that changes with the weights."""
     return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)
 
 

@@ -70,7 +70,8 @@ def refusing_failure(name: str) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # each family has its own checks, with its own kinds of error
-        cause = " ".join(str(error).split())[:_MOST_CAUSE_CHARS].rstrip(".")
+        on_one_line = " ".join(str(error).split())
+        cause = on_one_line[:_MOST_CAUSE_CHARS].rstrip(".")
         raise UserError(
             f"transformers {transformers.__version__} cannot build {name} "
             f"({type(error).__name__}: {cause}). Check its config.json, or upgrade transformers."
@@ -81,7 +82,7 @@ def refusing_failure(name: str) -> Iterator[None]:
 
 
 def read_config(stated: Mapping[str, Any], name: str) -> Config:
-    """Read the contents of a `config.json`, or refuse one that is no built-in language model's.
+    """Turn a `config.json` into transformers' config, if that has such a language model built in.
 
     `stated` is the parsed file, and `name` is what messages call the model.
     """
@@ -97,7 +98,7 @@ def read_config(stated: Mapping[str, Any], name: str) -> Config:
             f"{name} is quantized (quantization_config), and steadygpt computes with whole "
             "weights. Name the model that it was made from."
         )
-    # It goes through a file, since transformers does some decoding only there, as of Infinity.
+    # Go through a file, since transformers decodes values like Infinity only when it reads one.
     with refusing_failure(name), tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_without_code(stated)))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -107,9 +108,10 @@ def read_config(stated: Mapping[str, Any], name: str) -> Config:
             f"{name} has model_type {kind}, which is no causal language model. "
             "Name one that predicts the next token, like HuggingFaceTB/SmolLM2-135M."
         )
-    # As in `AutoModelForCausalLM`, some multimodal models stand for their text model alone.
+    # For some multimodal models, the causal class is only the text model and takes only its config.
     text_config = config.get_text_config()
-    return text_config if model_class(config).config_class is type(text_config) else config
+    takes_text_config = model_class(config).config_class is type(text_config)
+    return text_config if takes_text_config else config
 
 
 def _without_code(value: Any) -> Any:
@@ -129,18 +131,23 @@ def _without_code(value: Any) -> Any:
 
 
 def model_class(config: Config) -> Any:
-    """Return transformers' class that predicts the next token for a config, or None."""
-    causal_models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    causal_class: Any = causal_models.get(type(config), None)
+    """Return transformers' class that predicts the next token for a config, or None.
+
+    That is usually the config's causal class. Two kinds of multimodal model get the class for
+    images and text instead, which reads plain text too.
+    """
+    causal_classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING  # by the class of the config
+    causal_class: Any = causal_classes.get(type(config), None)
     text_config_class = type(config.get_text_config())
-    # A multimodal model reads plain text too. It is built whole if it has no class for text alone,
-    # like Mistral 3, or if its text model has no config that can stand alone, like Mllama.
+    can_text_config_stand_alone = text_config_class in causal_classes
     if causal_class is None:
-        is_built_whole = text_config_class in causal_models
+        # Like Mistral 3: it has no causal class of its own, but it holds a causal text model.
+        needs_multimodal_class = can_text_config_stand_alone
     else:
+        # Like Mllama: its causal class takes only the text config, which cannot stand alone.
         takes_text_config = causal_class.config_class is text_config_class
-        is_built_whole = takes_text_config and text_config_class not in causal_models
-    if is_built_whole:
+        needs_multimodal_class = takes_text_config and not can_text_config_stand_alone
+    if needs_multimodal_class:
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     return causal_class
 
@@ -155,9 +162,10 @@ def family_of(config: Config, name: str) -> Family:
         embedding = model.get_input_embeddings().weight
         head = model.get_output_embeddings().weight
         blocks = blocks_of(model)
-    block_weights = sum(weight.numel() for weight in nn.ModuleList(blocks).parameters())
+    weights_in_blocks = sum(weight.numel() for weight in nn.ModuleList(blocks).parameters())
+    weights_per_block = weights_in_blocks // max(1, len(blocks))
     text_config = config.get_text_config()
-    # MPT names its limit in its own way, and some that have none state -1.
+    # The longest context. MPT calls it `max_seq_len`, and some models without a limit state -1.
     limit = getattr(text_config, "max_position_embeddings", getattr(text_config, "max_seq_len", 0))
     has_limit = bool(limit and limit > 0)
     return Family(
@@ -169,7 +177,7 @@ def family_of(config: Config, name: str) -> Family:
         n_layers=len(blocks),
         emb_dim=getattr(text_config, "hidden_size", embedding.size(1)),
         tie_weights=head is embedding,
-        block_weights=block_weights // max(1, len(blocks)),
+        block_weights=weights_per_block,
     )
 
 
@@ -182,7 +190,8 @@ def config_of(family: Family) -> Config:
     text_config = config.get_text_config()
     stated_size = text_config.vocab_size
     for key, value in text_config.to_dict().items():
-        if key.startswith("vocab_size") and value == stated_size:  # Gemma 4 has two tables
+        # Gemma 4 has a second embedding table, whose `vocab_size...` key must grow as well.
+        if key.startswith("vocab_size") and value == stated_size:
             setattr(text_config, key, family.vocab_size)
     return config
 
@@ -242,16 +251,17 @@ def loaded_model(
             ignore_mismatched_sizes=True,  # so that they are reported, and refused below
             output_loading_info=True,
         )
-    unused = list(report["unexpected_keys"])
-    if is_multimodal:  # only a leftover in a part that the model has is a misfit
-        unused = [
-            weight_name for weight_name in unused if hasattr(model, weight_name.split(".")[0])
-        ]
-    misfits = [*report["missing_keys"], *unused]
-    misfits += [weight_name for weight_name, *_ in report["mismatched_keys"]]
-    if misfits:
-        raise mismatch(name, min(misfits))
-    # transformers unties a head that differs from the embedding, where a rebuilt model would not.
+    unused_names = list(report["unexpected_keys"])
+    if is_multimodal:
+        # Ignore a weight like "vision_tower.x" if the model has no "vision_tower" at all.
+        unused_names = [key for key in unused_names if hasattr(model, key.split(".")[0])]
+    misshapen_names = [key for key, *_ in report["mismatched_keys"]]
+    misfit_names = [*report["missing_keys"], *unused_names, *misshapen_names]
+    if misfit_names:
+        raise mismatch(name, min(misfit_names))
+
+    # If the config ties two weights but the files differ on them, transformers unties them. Refuse
+    # that, since a model that is later rebuilt from the config would tie them again.
     for tied, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
         if model.get_parameter_or_buffer(tied) is not model.get_parameter_or_buffer(source):
             raise mismatch(name, "a head that is said to be tied")
@@ -265,8 +275,10 @@ def require_causal(model: Model, name: str) -> None:
         # Two rows that share their first two tokens must get the same logits there.
         tokens = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]], device="cpu")
         logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits.float()
-    first, second = logits[:, :2].nan_to_num(posinf=0, neginf=0)
-    if (first - second).norm() > rounding_of(model) * first.norm():
+    shared_logits = logits[:, :2].nan_to_num(posinf=0, neginf=0)  # (2 rows, 2 tokens, vocabulary)
+    first_row, second_row = shared_logits
+    tolerance = rounding_of(model) * first_row.norm()
+    if (first_row - second_row).norm() > tolerance:
         raise UserError(
             f"{name} is no causal language model: it reads the tokens that it is to predict. "
             "Name one that predicts the next token, like HuggingFaceTB/SmolLM2-135M."

@@ -30,8 +30,8 @@ from steadygpt.model.protocol import list_parts
 # The names under which a model returns its cache, and takes it back.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _TRIED_TOKENS = 4
-_FAINT_LOGIT = 2.0**-10  # no cap bends it
-_HUGE_LOGIT = 2.0**40  # any cap flattens it
+_FAINT_LOGIT = 2.0**-10  # so small that a soft cap leaves it unchanged
+_HUGE_LOGIT = 2.0**40  # so large that a soft cap turns it into the cap's own value
 
 
 @dataclass(frozen=True)
@@ -44,33 +44,38 @@ class Head:
 
     @property
     def weight(self) -> Any:
-        """The layer's weight, or None for the head that does nothing."""
+        """The layer's weight. It is None for `nn.Identity`, which passes logits through."""
         return getattr(self.layer, "weight", None)
 
     def __call__(self, features: Tensor) -> Tensor:
         return self.finish(self.layer(features))
 
     def finish(self, scores: Tensor) -> Tensor:
-        """Turn the layer's output into logits."""
+        """Turn the layer's output into logits: scale it, then cap it by cap * tanh(x / cap)."""
         logits = scores if self.scale == 1 else scores * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """Sum the cross-entropy of features (n, width), for a slice of the rows at a time."""
-        # `head_loss` reads only the weight, so it would miss a bias, a cap or an adapter.
+        # The fused `head_loss` reads only the weight, so it would miss a bias, a cap or an adapter.
         is_plain = type(self.layer) is nn.Linear and self.layer.bias is None and self.cap is None
         if is_plain:
             return head_loss(features * self.scale, self.weight, targets)
-        if features.is_cpu:  # a GPU would have to wait for the count of the scored tokens
+        # On a CPU, drop the ignored targets. On a GPU, a boolean index would force a slow sync.
+        if features.is_cpu:
             is_scored = targets >= 0
             features = features[is_scored]
             targets = targets[is_scored]
         if self.weight is None:  # the features are the logits
             return self._summed_loss(features, targets)
         # Each slice's logits are dropped, and computed again in the backward pass.
-        rows = rows_of_logits(len(self.weight), features.is_cpu)
-        slices = zip(features.split(rows), targets.split(rows), strict=True)
-        losses = [checkpoint(self._summed_loss, *part, use_reentrant=False) for part in slices]
+        vocab_size = len(self.weight)
+        rows_per_slice = rows_of_logits(vocab_size, features.is_cpu)
+        slices = zip(features.split(rows_per_slice), targets.split(rows_per_slice), strict=True)
+        losses = [
+            checkpoint(self._summed_loss, slice_features, slice_targets, use_reentrant=False)
+            for slice_features, slice_targets in slices
+        ]
         return torch.stack(losses).sum()
 
     def _summed_loss(self, features: Tensor, targets: Tensor) -> Tensor:
@@ -82,13 +87,14 @@ class _Cache:
     """What a model has kept of the tokens that it has read."""
 
     length: int = 0
-    inputs: dict[str, Any] = field(default_factory=dict)  # by which it goes on from there
+    inputs: dict[str, Any] = field(default_factory=dict)  # like `past_key_values`, for next time
 
 
 class TransformersNetwork(FamilyNetwork):
     """Any causal language model of transformers, which is in `model`."""
 
     def __init__(self, family: Family) -> None:
+        """Build the family's model with weights of zero, and find out how its head works."""
         super().__init__()
         self.shape = family
         self.seed = int(torch.randint(2**62, (), device="cpu"))  # for adapters' first weights
@@ -99,12 +105,14 @@ class TransformersNetwork(FamilyNetwork):
             self.model.requires_grad_(False)
             self.model.base_model.get_decoder().requires_grad_(True)
             self.head_layer.requires_grad_(True)
-        self.balancing_share = 0.0  # of the experts' auxiliary loss
+        # A mixture of experts may add a loss that balances the experts' load. This is its weight.
+        self.balancing_share = 0.0
         if getattr(text_config, "output_router_logits", False):
             self.balancing_share = getattr(text_config, "router_aux_loss_coef", 0.0)
         with hf_models.refusing_failure(f"The {family.name} model"):
             self._head = self._measured_head()
-        self.stock_parts = list_parts(self)  # so that a later change by the user shows
+        # Record the layers as built, so that `is_stock` can tell if the user changes any.
+        self.stock_parts = list_parts(self)
 
     # Its parts
 
@@ -122,10 +130,10 @@ class TransformersNetwork(FamilyNetwork):
 
     @property
     def head(self) -> Head:
-        """The model's head, with the scale and the cap that `_measured_head` has found.
+        """The function from `features` to logits: the last layer, with its scale and soft cap.
 
-        If it found none, or the layer has been replaced since, the head does nothing. The model
-        then runs whole, and its logits serve as the features.
+        It is the identity if the model does more than that to its logits, or if the last layer has
+        been replaced. The model then runs whole, and `features` returns the logits themselves.
         """
         if self._head and self._head.layer is self.head_layer:
             return self._head
@@ -134,9 +142,9 @@ class TransformersNetwork(FamilyNetwork):
     def linear_layers(self) -> list[nn.Module]:
         """List the blocks' linear layers to which LoRA can add an adapter.
 
-        An adapter acts in its layer's `forward`, and adds to the plain product. So two kinds of
-        layer are left out: one that is never called, because its parent reads the weight directly,
-        as in Mamba, and one that returns something else, like some routers.
+        An adapter adds to what its layer's `forward` returns. So a test pass weeds out two kinds of
+        layer: one that is never called, because its parent reads the weight directly (as in Mamba),
+        and one that returns something other than its output features (as some routers do).
         """
         outputs = self._outputs_by_layer()
         layers: list[nn.Module] = []
@@ -144,9 +152,10 @@ class TransformersNetwork(FamilyNetwork):
             for name, layer in parent.named_children():
                 if not isinstance(layer, nn.Linear | Conv1D):
                     continue
-                # An expert that got no token of the trial has not run, and its layers are trusted.
-                has_parent_run = parent in outputs
-                is_usable = not has_parent_run or _is_product(layer, outputs.get(layer))
+                # A parent that did not run, like an expert that got no token, cannot be checked.
+                # Its layers are assumed to be usable.
+                is_untested = parent not in outputs
+                is_usable = is_untested or _returns_all_features(layer, outputs.get(layer))
                 # A Mamba mixer, known by its `A_log`, calls `out_proj` on a CPU. But its kernel for
                 # GPUs reads that weight directly, so PEFT refuses the layer.
                 is_in_kernel = name == "out_proj" and hasattr(parent, "A_log")
@@ -176,18 +185,21 @@ class TransformersNetwork(FamilyNetwork):
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """Sum the cross-entropy over the targets. In training, add any loss of the experts."""
-        if not (self.balancing_share and self.training):
+        adds_balancing_loss = self.balancing_share and self.training
+        if not adds_balancing_loss:
             return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
         # The padding after a row's last scored token must not count in the experts' load.
         is_scored = targets >= 0
-        is_text = is_scored.flip(1).cumsum(1).flip(1) > 0  # up to the last scored token
+        scored_from_here_on = is_scored.flip(1).cumsum(1).flip(1)  # a count, (batch, time)
+        is_text = scored_from_here_on > 0
         is_text[:, 0] = True  # so that a batch without scored tokens has a finite loss
         features, output = self._run_up_to_head(tokens, attention_mask=is_text.long())
-        nats = self.head.loss(features.flatten(0, 1), targets.flatten())
-        imbalance = getattr(output, "aux_loss", None)
-        if imbalance is None:  # its config asks for one, and it has no layer with experts
-            return nats
-        return nats + self.balancing_share * imbalance * is_scored.sum()  # as a sum, like `nats`
+        summed_loss = self.head.loss(features.flatten(0, 1), targets.flatten())
+        balancing_loss = getattr(output, "aux_loss", None)
+        if balancing_loss is None:  # the config asks for this loss, but no layer has experts
+            return summed_loss
+        # The balancing loss is a mean, so multiply it by the number of tokens to make it a sum too.
+        return summed_loss + self.balancing_share * balancing_loss * is_scored.sum()
 
     def new_caches(self) -> list[Any]:
         """Return a list of one empty cache, which holds the state of the whole model."""
@@ -197,17 +209,18 @@ class TransformersNetwork(FamilyNetwork):
         """Read `tokens` after the cached ones, and return the last logits (batch, vocab_size)."""
         cache = caches[0]
         inputs = dict(cache.inputs)
-        end = cache.length + tokens.size(1)
+        new_length = cache.length + tokens.size(1)
         # Without positions, some families would count from 0 again, despite the cache.
         if "position_ids" in signature(self.model.forward).parameters:
-            positions = torch.arange(cache.length, end, device=tokens.device)
+            positions = torch.arange(cache.length, new_length, device=tokens.device)
             inputs["position_ids"] = positions.expand_as(tokens)
-        # transformers would warn of quicker kernels amid the text that is being written, and a
+        # Quiet, or transformers' warnings would be printed amid the generated text. Eager, or a
         # compiled block would be compiled anew for each layer's cache.
         with hf_models.quiet(), torch.compiler.set_stance("force_eager"):
             features, output = self._run_up_to_head(tokens, use_cache=True, **inputs)
+        # The model returns its updated cache under the name by which the next call takes it.
         cache.inputs = {name: value for name, value in output.items() if name in _CACHE_NAMES}
-        cache.length = end
+        cache.length = new_length
         return self.head(features[:, -1])
 
     def _run(self, tokens: Tensor, use_cache: bool = False, **inputs: Any) -> Any:
@@ -225,7 +238,7 @@ class TransformersNetwork(FamilyNetwork):
         taken = []
 
         def take_features(features: Tensor) -> Tensor:
-            """Keep the head's input, and give the model one row of logits to finish with."""
+            """Keep the head's input. Return dummy logits for one position, which cost little."""
             taken.append(features)
             return features.new_zeros(len(features), 1, self.shape.vocab_size)
 
@@ -240,24 +253,27 @@ class TransformersNetwork(FamilyNetwork):
 
     @torch.no_grad()
     def _measured_head(self) -> Head | None:
-        """Find how the model turns its last layer's output into logits, so that `Head` can do so.
+        """Measure the scale and the soft cap that the model applies after its last layer.
 
-        The layer is made to return made-up scores, which are compared with the logits. Return None
-        if the model does more to them than a scaling and a soft cap.
+        The layer is made to return made-up scores, and the model's logits show what it did to them.
+        Return None unless logits = cap * tanh(scale * scores / cap), or just scale * scores.
         """
         scores = torch.linspace(-100, 100, _TRIED_TOKENS * self.shape.vocab_size, device="cpu")
         scores = scores.view(1, _TRIED_TOKENS, -1)
-        # These two show the scale and the cap. All the others then test what has been found.
-        scores[0, 0, 0] = _FAINT_LOGIT
-        scores[0, 0, 1] = _HUGE_LOGIT
+        scores[0, 0, 0] = _FAINT_LOGIT  # too small for a cap to change, so it shows the scale
+        scores[0, 0, 1] = _HUGE_LOGIT  # comes out as the cap, if there is one
         with evaluating(self), _replacing_forward(self.head_layer, lambda _: scores.clone()):
             logits = self(self._trial_tokens())
-        if logits.shape != scores.shape:
+        if logits.shape != scores.shape:  # the model drops or adds logits
             return None
+
         scale = float(logits[0, 0, 0]) / _FAINT_LOGIT
-        largest = float(logits[0, 0, 1])
-        is_capped = 0 < largest < scale * _HUGE_LOGIT / 2
-        head = Head(self.head_layer, scale, largest if is_capped else None)
+        huge_as_returned = float(logits[0, 0, 1])
+        huge_if_uncapped = scale * _HUGE_LOGIT
+        is_capped = 0 < huge_as_returned < huge_if_uncapped / 2  # far lower than rounding explains
+        head = Head(self.head_layer, scale, cap=huge_as_returned if is_capped else None)
+
+        # Check this scale and cap against all the other scores.
         is_exact = scale > 0 and torch.allclose(head.finish(scores), logits, rtol=1e-6, atol=1e-6)
         return head if is_exact else None
 
@@ -281,13 +297,17 @@ class TransformersNetwork(FamilyNetwork):
         return outputs
 
 
-def _is_product(layer: nn.Linear | Conv1D, output: Any) -> bool:
-    """Tell by its shape whether a linear layer's output is the product with its whole weight.
+def _returns_all_features(layer: nn.Linear | Conv1D, output: Any) -> bool:
+    """Tell whether a linear layer returned one tensor with all its output features.
 
-    `output` is None for a layer that was never called, and that is no product.
+    LoRA adds a tensor of that width to the layer's output, so only such a layer can be adapted.
+    `output` is what the layer returned in a test pass, or None if the layer was never called.
     """
-    width = layer.out_features if isinstance(layer, nn.Linear) else layer.nf  # Conv1D's outputs
-    return isinstance(output, Tensor) and output.size(-1) == width
+    if not isinstance(output, Tensor):  # the layer was not called, or returned e.g. a tuple
+        return False
+    # transformers' `Conv1D` is a linear layer too, and calls its number of output features `nf`.
+    out_features = layer.out_features if isinstance(layer, nn.Linear) else layer.nf
+    return output.size(-1) == out_features
 
 
 @contextmanager

@@ -44,9 +44,8 @@ class Repository:
     def optional_file(self, filename: str, must_know: bool = True) -> Path | None:
         """Return the local path of a file that a model may lack, or None if this one lacks it.
 
-        While the hub cannot be reached, a file that was never asked for may or may not exist. With
-        `must_know`, that doubt raises `Unreachable`. Without it, the model is taken to lack the
-        file.
+        Offline, there may be no telling whether the hub has the file. With `must_know`, that raises
+        `Unreachable`. Without `must_know`, the result is None.
         """
         try:
             if not self._is_offline or is_fetched(self.name, filename):
@@ -75,11 +74,10 @@ class Repository:
                 self._absence_mark(filename).touch()
 
     def _is_known_absent(self, filename: str) -> bool:
-        """Tell whether the hub has said before that it lacks this file.
-
-        It is asked only of a file that has not been fetched, so any cached answer is a no.
-        """
-        return bool(_cached_answer(self.name, filename)) or self._absence_mark(filename).exists()
+        """Tell whether the hub has said before that it lacks this file, which is not cached."""
+        # The hub's cache has no path for this file, so any answer there means "no such file".
+        is_absent_in_hub_cache = bool(_cached_answer(self.name, filename))
+        return is_absent_in_hub_cache or self._absence_mark(filename).exists()
 
     def _absence_mark(self, filename: str) -> Path:
         """Return the path of the empty file by which our cache notes that the hub lacks a file."""
@@ -158,11 +156,11 @@ def _download(name: str, filename: str, retries: bool) -> Path | None:
     answer = _cached_answer(name, filename)
     if isinstance(answer, str):
         return Path(answer)
-    if answer is not None:
+    if answer is not None:  # the cache's mark for "no such file"
         return None
     if not retries:
-        # Offline, this request fails at once, where the download would try for 20 seconds.
-        # A 404 is left for the download to meet, since only the download remembers it.
+        # Ask for the metadata first: offline that raises at once, while the download would retry
+        # for 20 seconds. A 404 is ignored here, so that the download gets it too and caches it.
         with suppress(RemoteEntryNotFoundError):
             huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, filename))
     return Path(huggingface_hub.hf_hub_download(name, filename))

@@ -37,7 +37,10 @@ _LOCAL_NAME = re.compile(r"version_\d+|checkpoints|.*\.(ckpt|json|safetensors|bi
 
 
 def is_hub_name(name: str) -> bool:
-    """Tell whether a name that is no path here may be sent to the hub. A mistyped path may not."""
+    """Tell whether a name that does not exist on disk may be looked up on the hub.
+
+    A name that looks like a mistyped local path is kept from the hub, since it may be private.
+    """
     if name in BARE_NAMES:
         return True
     if not _OWNER_AND_NAME.fullmatch(name):
@@ -48,4 +51,5 @@ def is_hub_name(name: str) -> bool:
         return False
     # The folder's name may be mistyped, as in `modls/mine` where `models/mine` exists.
     similar_path = nearest_path(Path(name))
-    return similar_path is None or similar_path.name != model
+    is_mistyped_path = similar_path is not None and similar_path.name == model
+    return not is_mistyped_path

@@ -15,7 +15,7 @@ from steadygpt.model.probe import Forward, evaluating
 def build(config: dict[str, Any], weights: Weights) -> hf_models.Model:
     """Build the model of a `config.json` to compute in fp32. The weights have transformers' names.
 
-    A `UserError` means that one is missing, is left over, or has another shape.
+    A `UserError` means that a weight is missing, is left over, or has another shape.
     """
     name = "the model"
     model = hf_models.loaded_model(hf_models.read_config(config, name), weights, name)

@@ -32,6 +32,7 @@ def exact_architecture(config: Config) -> Architecture | None:
         our_config = to_config(shape, config.model_type) if shape else None
     except (UserError, KeyError):  # our GPT cannot have these sizes, or a scaling lacks a number
         return None
+    # The shape holds only the keys that we know, so check that it still gives the same model.
     if our_config and _computes_the_same(config, hf_models.read_config(our_config, "our GPT")):
         return shape
     return None
@@ -62,8 +63,10 @@ def _read_modern(config: Config) -> Architecture | None:
     config.standardize_rope_params()  # as building the model would
     rope = config.rope_parameters
     is_scaled = rope["rope_type"] == "llama3"
-    has_window = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
-    if has_window or not (is_scaled or rope["rope_type"] == "default"):
+    is_known_rope = is_scaled or rope["rope_type"] == "default"
+    layer_types = getattr(config, "layer_types", None) or ()
+    has_sliding_window = any(layer_type != "full_attention" for layer_type in layer_types)
+    if has_sliding_window or not is_known_rope:
         return None
     kind = config.model_type
     return Architecture(
@@ -92,11 +95,11 @@ def _computes_the_same(stated: Config, ours: Config) -> bool:
 
     `stated` is the model's own config, and `ours` is the one written from our GPT's shape.
 
-    A value that only `stated` has might be a length, which acts only on a longer text than is
-    tried. So each key that transformers reads is noted, and reading such a value counts as a
-    difference.
+    Equal logits on a few tokens are not enough: a setting like a window's length acts only on
+    longer texts. So the answer is also no if the model reads a setting that only `stated` has.
     """
-    # Flags are exempt, since the logits show their effect. `_read_modern` has checked the scaling.
+    # The settings that only `stated` has. Flags are exempt, since the logits show their effect,
+    # and so is RoPE's scaling, which `_read_modern` has checked.
     keys_with_values = {key for key, value in vars(stated).items() if value and value is not True}
     unknown_keys = keys_with_values - vars(ours).keys() - set(ROPE_SCALING)
     tokens = torch.arange(min(_TRIED_TOKENS, ours.max_position_embeddings)).unsqueeze(0)
@@ -104,23 +107,25 @@ def _computes_the_same(stated: Config, ours: Config) -> bool:
     read_attribute: Any = type(stated).__getattribute__
 
     def note_reading(config: Config, key: str) -> Any:
+        """Stand in for the config's `__getattribute__`, and record which key was read."""
         read_keys.add(key)
         return read_attribute(config, key)
 
     with hf_models.quiet_and_offline(), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
-        expected = _miniature(ours)
-        for weight in expected.parameters():
+        our_model = _miniature(ours)
+        for weight in our_model.parameters():
             weight.normal_(std=0.5)
         try:
             with patch.object(type(stated), "__getattribute__", note_reading):
-                model = _miniature(stated)
-                model.load_state_dict(expected.state_dict())
-                logits = model(tokens, use_cache=True, return_dict=True).logits
-        except Exception:  # it has other weights, or needs other inputs
+                stated_model = _miniature(stated)
+                stated_model.load_state_dict(our_model.state_dict())
+                logits = stated_model(tokens, use_cache=True, return_dict=True).logits
+        except Exception:  # the stated model does not take our weights, or fails on plain tokens
             return False
-        is_same = torch.allclose(logits, expected(tokens).logits, rtol=1e-9, atol=1e-9)
-    return is_same and not unknown_keys & read_keys
+        is_same = torch.allclose(logits, our_model(tokens).logits, rtol=1e-9, atol=1e-9)
+    reads_unknown_key = bool(unknown_keys & read_keys)
+    return is_same and not reads_unknown_key
 
 
 def _miniature(config: Config) -> Model:

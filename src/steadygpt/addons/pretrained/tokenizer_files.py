@@ -57,7 +57,7 @@ def tokenizer_of(name: str) -> Tokenizer:
         else:
             definition = path.read_bytes().decode("utf-8-sig")
         definition = _with_settings(definition, settings)
-        if "image_token" in named_tokens(settings):
+        if "image_token" in named_tokens(settings):  # a text model may have no row for that token
             definition = _without_tokens_past_model(definition, files)
         return Tokenizer(definition)
 
@@ -72,7 +72,7 @@ def _without_tokens_past_model(definition: str, files: Repository) -> str:
         return definition
     spec = json.loads(definition)
     known_tokens = [token for token in spec["added_tokens"] if token["id"] < vocab_size]
-    if known_tokens == spec["added_tokens"]:  # the very same text keeps its place in the cache
+    if known_tokens == spec["added_tokens"]:  # unchanged text keeps its cache key
         return definition
     return json.dumps(spec | {"added_tokens": known_tokens})
 
@@ -94,7 +94,7 @@ def read_settings(files: Repository, must_know: bool) -> Settings:
     settings = files.read_json(files.optional_file("tokenizer_config.json", must_know))
     is_older_form = "added_tokens_decoder" not in settings
     if is_older_form:
-        # Once the end token is known, the two other files may be done without.
+        # If the end token is known already, go on even if the two other files cannot be fetched.
         must_know = must_know and "eos_token" not in settings
         settings |= files.read_json(files.optional_file("special_tokens_map.json", must_know))
         added_ids = files.read_json(files.optional_file("added_tokens.json", must_know))
@@ -150,7 +150,7 @@ def _text_of(token: Any) -> Any:
 def _with_settings(definition: str, settings: Settings) -> str:
     """Apply the settings to the text of a `tokenizer.json`.
 
-    If they change nothing, the text stays as it is, and so keeps its place in the cache.
+    If they change nothing, the very same text is returned, since cache keys are made from it.
     """
     spec = json.loads(definition)
     class_name = str(settings.get("tokenizer_class")).removesuffix("Fast")
@@ -160,11 +160,12 @@ def _with_settings(definition: str, settings: Settings) -> str:
     # transformers' LlamaTokenizer replaces the file's steps by SentencePiece's. A Llama 3 may state
     # that class too, but is byte-level and keeps its own.
     if class_name == "LlamaTokenizer" and not byte_level_step:
-        spec |= _sentencepiece_steps(wants_prefix_space is not False, bool(settings.get("legacy")))
+        has_prefix_space = wants_prefix_space is not False  # unstated means yes
+        spec |= _sentencepiece_steps(has_prefix_space, is_legacy=bool(settings.get("legacy")))
         spec["model"] |= {"byte_fallback": True, "fuse_unk": True}
         definition = json.dumps(spec)
     elif byte_level_step and class_name not in _CLASSES_TAKING_IT_AS_SAVED:
-        # In these classes the setting overrules the file. None, for unstated, equals neither value.
+        # Here `add_prefix_space` in the settings overrules tokenizer.json, if it is stated at all.
         opposite_of_saved = not byte_level_step["add_prefix_space"]
         if wants_prefix_space == opposite_of_saved:
             byte_level_step["add_prefix_space"] = wants_prefix_space  # a part of `spec`
@@ -219,13 +220,18 @@ def _tokens_to_add(spec: Spec, settings: Settings) -> list[dict[str, Any]]:
     """
     saved = {token["content"]: token for token in spec["added_tokens"]}
 
-    # First come those that the settings give an id, in the older form or in the newer.
-    older_form = settings.get("added_tokens", {})
-    by_id = {i: token for i, token in older_form.items() if token["content"] not in saved}
+    # First come the tokens with a stated id: from `added_tokens.json`, or from its newer form.
+    from_older_file = settings.get("added_tokens", {})
+    by_id = {
+        token_id: token
+        for token_id, token in from_older_file.items()
+        if token["content"] not in saved
+    }
     by_id |= settings.get("added_tokens_decoder", {})
-    wanted = {by_id[i]["content"]: by_id[i] for i in sorted(by_id, key=int)}
+    in_id_order = [by_id[token_id] for token_id in sorted(by_id, key=int)]
+    wanted = {token["content"]: token for token in in_id_order}
 
-    # Then come the special tokens that they only name.
+    # Then come the special tokens that the settings name without an id.
     for token in _special_tokens(settings):
         stated = token if isinstance(token, dict) else {"content": token}
         if stated["content"] not in saved:
@@ -234,7 +240,8 @@ def _tokens_to_add(spec: Spec, settings: Settings) -> list[dict[str, Any]]:
     to_add = []
     for text, token in wanted.items():
         options = {key: token[key] for key in _TOKEN_OPTIONS if key in token}
-        is_saved_alike = options.items() <= saved.get(text, {}).items()
+        saved_options = saved.get(text, {})
+        is_saved_alike = options.items() <= saved_options.items()  # a subset test
         if not is_saved_alike:
             to_add.append(options)
     return to_add

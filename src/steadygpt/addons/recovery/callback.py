@@ -68,8 +68,8 @@ class Recovery(Callback):
         self.events: list[Event] = []
         self._recent: deque[_Figures] = deque(maxlen=settings.window)
         self._best_loss = math.inf
-        self._bad_steps = 0  # in a row, whose loss was far above the best
-        self._has_updated = True  # since it last went back
+        self._steps_far_above_best = 0  # in a row, up to now
+        self._has_updated = True  # whether any update has been applied since the last going back
         self._step_batches: list[Any] = []
         self._windows_to_skip: int | None = None  # in the whole run; set while it goes back
         self._starts_branch = False  # a new run, from another run's checkpoint
@@ -108,7 +108,7 @@ class Recovery(Callback):
             "events": [asdict(event) for event in self.events],
             "recent": [tuple(figures) for figures in self._recent],
             "best": self._best_loss,
-            "bad_steps": self._bad_steps,
+            "bad_steps": self._steps_far_above_best,
             "has_updated": self._has_updated,
         }
 
@@ -125,7 +125,7 @@ class Recovery(Callback):
         self._recent.clear()
         self._recent.extend(_Figures(*figures) for figures in stored.get("recent", ()))
         self._best_loss = stored.get("best", math.inf)
-        self._bad_steps = stored.get("bad_steps", 0)
+        self._steps_far_above_best = stored.get("bad_steps", 0)
         if self._windows_to_skip is None:  # an ordinary resume
             self.events = [Event(**event) for event in stored.get("events", ())]
             self._has_updated = stored.get("has_updated", True)
@@ -133,7 +133,7 @@ class Recovery(Callback):
             require(trainer, Steps).skipped_windows = self._windows_to_skip
             self._windows_to_skip = None
             self._has_updated = False
-        if self._starts_branch:
+        if self._starts_branch:  # a new run from another run's checkpoint
             self._starts_branch = False
             for event in self.events:
                 event.batch = None  # the file with the batch's text stays in the parent's folder
@@ -145,6 +145,7 @@ class Recovery(Callback):
         self.folder = self._state.folder
         self._steps = require(trainer, Steps)
         self._step_logger = require(trainer, StepLogger)
+        # Rank 0 looks for the file, and tells the other ranks.
         self._has_good_checkpoint = distributed.from_first(self.folder.good.exists)
         optimizer = trainer.optimizers[0]
         if self.settings.enabled:
@@ -160,7 +161,7 @@ class Recovery(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        """Renew `good.ckpt` if the run stands well, and keep the step's batches.
+        """Save `good.ckpt` at the start and after each good validation, and keep this batch.
 
         `_record` writes out the batches' text if this step turns out to be a spike or a blow-up.
         """
@@ -179,17 +180,22 @@ class Recovery(Callback):
     def _has_just_validated_well(self, trainer: Trainer) -> bool:
         """Tell whether these weights were validated, with a loss that is not far above the best.
 
-        Only a validation counts, since the other saves depend on clocks and signals.
+        `good.ckpt` is renewed only then. Validations come at fixed steps, unlike saves by the clock
+        or on a signal, so a repeated run goes back to the same step.
         """
         step = trainer.global_step
-        if not self._state.length.validates_at(step) or self._bad_steps:
+        if not self._state.length.validates_at(step) or self._steps_far_above_best:
             return False
         scores = require(trainer, Scores)
         best_val_loss = scores.best.get("val_loss", math.inf)
-        return scores.of_step(step).get("val_loss", 0) <= best_val_loss + self.settings.margin
+        val_loss = scores.of_step(step).get("val_loss", 0)  # without a validation loss, it passes
+        return val_loss <= best_val_loss + self.settings.margin
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Remove `good.ckpt`, but only after the last save, which may yet find a blow-up."""
+        """Make the run's final save, and then remove `good.ckpt`.
+
+        The save comes first, since it may find non-finite weights, and the run must then go back.
+        """
         if self._has_good_checkpoint:
             require(trainer, LastCheckpoint).save_at_the_end(trainer)
             trainer.strategy.remove_checkpoint(self.folder.good)
@@ -208,21 +214,25 @@ class Recovery(Callback):
         figures = _Figures(metrics.trained_loss, metrics.grad_norm)
 
         is_far_above = figures.loss > self._best_loss + self.settings.margin
-        self._bad_steps = self._bad_steps + 1 if is_far_above else 0
-        if self._bad_steps >= self.settings.patience:
+        if is_far_above:
+            self._steps_far_above_best += 1
+        else:
+            self._steps_far_above_best = 0
+        if self._steps_far_above_best >= self.settings.patience:
             reason = f"the loss has been far above its best for {self.settings.patience} steps"
             losses = f"{figures.loss:.3g} to {self._best_loss:.3g}"
             raise Diverged("loss", metrics.step, f"{reason} ({losses})")
 
         spike = self._describe_spike(figures)
         if spike:
-            free_gradients(trainer.optimizers[0])  # an optimizer leaves out what has no gradient
+            free_gradients(trainer.optimizers[0])  # so that the optimizer's step does nothing
             self._record(trainer, Event(metrics.step, "skipped", spike, lr_scale=self.lr_scale))
         else:
             self._has_updated = True
 
         # A mild spike counts as recent, so that a lasting change of level is soon accepted.
-        if not (spike and is_far_above) and math.isfinite(figures.grad_norm):
+        is_severe_spike = spike and is_far_above
+        if not is_severe_spike and math.isfinite(figures.grad_norm):
             self._recent.append(figures)
             latest = list(self._recent)[-STEPS_IN_THE_BEST:]
             mean_loss = sum(step.loss for step in latest) / len(latest)
@@ -233,15 +243,20 @@ class Recovery(Callback):
 
         None means no spike, or too few recent steps to tell.
         """
-        if 2 * len(self._recent) < self.settings.window:
+        is_window_half_full = 2 * len(self._recent) >= self.settings.window
+        if not is_window_half_full:
             return None
-        recent = np.array(self._recent)  # (steps, 2)
+        recent = np.array(
+            self._recent
+        )  # (steps, 2), with columns for the loss and the gradient norm
         means = recent.mean(0)
         deviations = recent.std(0)
         kinds = [("loss", LEAST_LOSS_FACTOR), ("gradient norm", LEAST_GRADIENT_FACTOR)]
         for column, (name, least_factor) in enumerate(kinds):
             mean = means[column]
-            limit = max(mean + self.settings.deviations * deviations[column], least_factor * mean)
+            limit_by_deviation = mean + self.settings.deviations * deviations[column]
+            limit_by_factor = least_factor * mean  # for even values, whose deviation is tiny
+            limit = max(limit_by_deviation, limit_by_factor)
             if limit < figures[column] < math.inf:  # an infinite one is a blow-up
                 return f"the {name} is {figures[column]:.3g}, and has lately been {mean:.3g}"
         return None
@@ -262,13 +277,15 @@ class Recovery(Callback):
         good = read_checkpoint(self.folder.good)
         step, reason = _repeatable_step_and_reason(blow_up)
 
-        # Count the earlier returns from troubles that lie beyond this same `good.ckpt`.
-        tries = sum(event.action == "went_back" and event.step > good.step for event in self.events)
+        # Count how often the run has gone back without getting a newer `good.ckpt` since.
+        events_since_good = [event for event in self.events if event.step > good.step]
+        tries = sum(event.action == "went_back" for event in events_since_good)
         if tries >= self.settings.max_tries:
             self._record(trainer, Event(step, "gave_up", reason, lr_scale=self.lr_scale))
             raise agreed(self._giving_up(step, reason, tries))
 
-        # With no update since the last try, the data is to blame, and not the rate.
+        # A repeated blow-up lowers the learning rate. But if no update was applied since the last
+        # try, the rate cannot be the cause, and skipping the data is enough.
         lr_scale = self.lr_scale
         if tries and self._has_updated:
             lr_scale *= self.settings.lr_factor
@@ -300,11 +317,12 @@ class Recovery(Callback):
 
     def _record(self, trainer: Trainer, event: Event) -> None:
         """Note and print an event, and write the text of its step's batches into the run folder."""
-        own_text = "".join(_text_of(trainer, batch) for batch in self._step_batches)
-        text_of_all_ranks = "".join(distributed.gather(own_text))
-        file = self.folder.batches / f"{len(self.events) + 1}-step={event.step}.txt"
+        text_of_this_rank = "".join(_text_of(trainer, batch) for batch in self._step_batches)
+        text_of_all_ranks = "".join(distributed.gather(text_of_this_rank))
+        event_number = len(self.events) + 1
+        file = self.folder.batches / f"{event_number}-step={event.step}.txt"
         event.batch = file.relative_to(self.folder.path).as_posix()
-        line = event.describe(self.lr_scale)
+        line = event.describe(self.lr_scale)  # before the append, so this is the earlier scale
         self.events.append(event)
         if trainer.is_global_zero:
             with suppress(OSError):  # failing to write the text must not end the run
@@ -316,12 +334,13 @@ class Recovery(Callback):
 
 
 def _repeatable_step_and_reason(blow_up: Diverged) -> tuple[int, str]:
-    """Return a blow-up's step and reason, such that they do not depend on when a save came.
+    """Return a blow-up's step and reason, the same whichever check happened to find it.
 
-    A save finds weights that are not finite one step sooner than the loss does. Saves depend on
-    the clock, so both cases get the loss's step, and the run skips the same data either way.
+    Non-finite weights are found by a save at step N, or else by the loss at step N + 1. Saves
+    depend on the clock, so both cases are reported as N + 1, and the run skips the same data.
     """
-    if not (blow_up.is_non_finite and blow_up.what in ("loss", "weights")):
+    is_non_finite_loss_or_weights = blow_up.is_non_finite and blow_up.what in ("loss", "weights")
+    if not is_non_finite_loss_or_weights:
         return blow_up.step, blow_up.reason
     step = blow_up.step + 1 if blow_up.what == "weights" else blow_up.step
     return step, "non-finite loss or weights"
@@ -335,7 +354,9 @@ def _text_of(trainer: Trainer, batch: Any) -> str:
     tokenizer, _ = tokenizer_of(trainer.lightning_module)
     if tokenizer is None or not is_pair(batch):
         return f"{batch}\n"
-    return "".join(f"{tokenizer.decode(row)}\n{'-' * 40}\n" for row in batch[0].tolist())
+    inputs = batch[0]
+    dashes = "-" * 40
+    return "".join(f"{tokenizer.decode(row)}\n{dashes}\n" for row in inputs.tolist())
 
 
 def _scale_rates(optimizer: Optimizer, scale: float) -> None:

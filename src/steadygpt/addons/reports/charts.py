@@ -23,6 +23,10 @@ Style = Literal["plain", "pale", "dots", "dashed", "star", "bar"]
 _MOST_POINTS = 600  # of a line
 _LONGEST_SOURCE_LABEL = 30  # characters
 _LOG_SCALE_ABOVE_NORM = 30
+_PALETTE_HUES = 10  # of matplotlib's tab20
+# A cropped y axis runs from this multiple of the lowest value to this multiple of the first values.
+_BOTTOM_OVER_LOWEST = 0.9
+_TOP_OVER_START = 1.5
 # What steadygpt logs itself. Any other tag is the user's own.
 _BUILT_IN_PREFIXES = (BY_SOURCE, GRADIENT_BY_LAYER, UPDATE_BY_LAYER)
 _BUILT_IN_TAGS = {
@@ -80,11 +84,12 @@ def charts_of(runs: list[History]) -> dict[str, list[Chart]]:
 
 def color_of(index: int, count: int) -> str:
     """Return the colour of one of `count` lines, so that no two of them are alike."""
-    if count > 20:  # more than the palette has, so spread them over a rainbow
+    if count > 2 * _PALETTE_HUES:  # more than the palette has, so spread them over a rainbow
         return to_hex(matplotlib.colormaps["turbo"](index / (count - 1)))
-    # tab20 has ten hues, each first dark and then pale. Use up the dark ones first.
-    shade, hue = divmod(index, 10)
-    return to_hex(matplotlib.colormaps["tab20"](2 * hue + shade))
+    # tab20 lists each hue twice, dark and then pale. Use up the dark colours first.
+    shade, hue = divmod(index, _PALETTE_HUES)  # shade 0 is dark, and 1 is pale
+    index_in_palette = 2 * hue + shade
+    return to_hex(matplotlib.colormaps["tab20"](index_in_palette))
 
 
 def cropped_range(series: list[list[float]]) -> tuple[float, float] | None:
@@ -96,12 +101,13 @@ def cropped_range(series: list[list[float]]) -> tuple[float, float] | None:
     series = [values for values in series if values]
     if not series:
         return None
-    top = 1.5 * median(values[0] for values in series)
+    usual_start = median(values[0] for values in series)
+    top = _TOP_OVER_START * usual_start
     highest = max(max(values) for values in series)
-    if highest <= 2 * top:
+    if highest <= 2 * top:  # cropping would not even halve the axis
         return None
     lowest = min(min(values) for values in series)
-    return 0.9 * lowest, top
+    return _BOTTOM_OVER_LOWEST * lowest, top
 
 
 def line_of(run: History, tag: str, label: str, color: str, style: Style = "plain") -> Line:
@@ -120,7 +126,8 @@ def _thinned(curve: Curve) -> Curve:
     """
     steps = sorted(step for step, value in curve.items() if math.isfinite(value))
     if len(steps) > _MOST_POINTS:
-        chunk_size = 2 * len(steps) // _MOST_POINTS + 1
+        most_chunks = _MOST_POINTS // 2  # since each chunk keeps two points
+        chunk_size = len(steps) // most_chunks + 1
         kept_steps = {steps[0], steps[-1]}
         for start in range(0, len(steps), chunk_size):
             chunk = steps[start : start + chunk_size]
@@ -266,7 +273,8 @@ def _time_chart(runs: list[History]) -> Chart:
 def _seconds_by_epoch(run: History) -> dict[str, Seconds]:
     """Add up the seconds of each epoch. A resume within an epoch records it in several parts.
 
-    The epochs after `EPOCHS_APART` are left out, since they were only recorded as one sum.
+    Only the first `EPOCHS_APART` epochs are timed one by one. The later epochs share one sum, and
+    are left out.
     """
     numbers = sorted({epoch.number for epoch in run.epochs if epoch.number <= EPOCHS_APART})
     seconds_by_epoch = {}

@@ -97,12 +97,12 @@ def _differences_table(known_differences: list[Difference]) -> str:
 
 
 def _code_places(run_a: History, run_b: History) -> list[str]:
-    """Say where the kept copies of each run's code are, for the kinds of code that differ.
+    """List the folders that hold each run's saved source code, where the runs' code differs.
 
     The user can then diff those folders. The list is empty if both runs had the same code.
     """
     lines = []
-    for copies_of in (_core_copies, _own_code_copies):
+    for copies_of in (_core_copies, _own_code_copies):  # steadygpt's code, then the user's
         copies_a = copies_of(run_a)
         copies_b = copies_of(run_b)
         if copies_a != copies_b:
@@ -112,7 +112,7 @@ def _code_places(run_a: History, run_b: History) -> list[str]:
 
 
 def _core_copies(run: History) -> list[str]:
-    """Name the copy of each version of steadygpt's core that has trained the run."""
+    """Name the folders with the saved source of each version of steadygpt that trained the run."""
     names = list(run.record.get("earlier_cores") or ())  # from before a resume with edited code
     latest_hash = run.record["hashes"].get("core")
     if latest_hash:
@@ -121,7 +121,7 @@ def _core_copies(run: History) -> list[str]:
 
 
 def _own_code_copies(run: History) -> list[str]:
-    """Name the copy of the user's own classes, if the run had any."""
+    """Name the folder with the saved source of the user's own classes, if the run had any."""
     name = copy_names(run.record).get("own")
     return [name] if name else []
 
@@ -169,7 +169,7 @@ def _describe_curves(pairs: list[_LossPair], has_known_cause: bool) -> str:
 
 
 def _describe_speeds(run_a: History, run_b: History) -> str:
-    """Give both runs' speeds, and say whether they differ by more than one run's steps do."""
+    """Give both runs' speeds, and say whether the gap exceeds the noise from step to step."""
     speed_a = run_a.tokens_per_second
     speed_b = run_b.tokens_per_second
     if not (speed_a and speed_b):

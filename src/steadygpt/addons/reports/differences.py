@@ -93,9 +93,10 @@ class Difference:
 
 
 def differences(run_a: History, run_b: History) -> list[Difference]:
-    """List what differs between two runs: the likeliest causes first, and last what they explain.
+    """List what differs between two runs: the likeliest causes first, then their consequences.
 
-    A setting that only one run has is left out. It came with another version, which is listed.
+    A setting that only one run has is left out: the runs then used different versions of
+    steadygpt, and that difference is listed.
     """
     facts_a = _facts(run_a)
     facts_b = _facts(run_b)
@@ -110,7 +111,9 @@ def differences(run_a: History, run_b: History) -> list[Difference]:
     causes = []
     consequences = []
     for key in keys:
-        explaining_keys = [other for other in keys if other in _FOLLOWS_FROM.get(key, ())]
+        # For example, other initial weights are only a consequence if the seed differs too.
+        possible_causes = _FOLLOWS_FROM.get(key, ())
+        explaining_keys = [other for other in keys if other in possible_causes]
         if explaining_keys:
             consequences.append(Difference(key, facts_a[key], facts_b[key], explaining_keys[0]))
         else:
@@ -164,7 +167,7 @@ def _is_only_renamed(key: str, unequal_keys: list[str]) -> bool:
 
 def _likelihood_rank(key: str) -> int:
     """Return a key's place among the likely causes, or its group's. Unlisted keys come last."""
-    group = key.partition(".")[0] + "."
+    group = key.partition(".")[0] + "."  # "model." for "model.peak_lr"
     for name in (key, group):
         if name in _LIKELIEST_FIRST:
             return _LIKELIEST_FIRST.index(name)

@@ -65,17 +65,19 @@ def explain_first_epoch(launch: Launch) -> Explanation:
     if any(epoch.steps for epoch in later_epochs):
         usual = _seconds_at_later_pace(first_epoch.steps, later_epochs)
         comparison = (
-            f"The first epoch took {_in_all(spent)}, "
-            f"against {_in_all(usual)} for as many later steps"
+            f"The first epoch took {_format_total(spent)}, "
+            f"against {_format_total(usual)} for as many later steps"
         )
     else:
         usual = _seconds_without_one_time_costs(spent, launch)
         steps = display.counted(first_epoch.steps, "step")
         comparison = (
             f"The first launch ended within one epoch, after {steps}. "
-            f"It took {_in_all(spent)}, of which {_in_all(usual)} is the usual cost of a step"
+            f"It took {_format_total(spent)}, "
+            f"of which {_format_total(usual)} is the usual cost of a step"
         )
-    if sum(spent.values()) <= _SLOWER_FROM_RATIO * sum(usual.values()):
+    was_about_usual = sum(spent.values()) <= _SLOWER_FROM_RATIO * sum(usual.values())
+    if was_about_usual:
         return Explanation(None, f"{comparison}, so it was not slower.")
 
     # Name the category that took the most extra time, and up to two more.
@@ -98,7 +100,8 @@ def _seconds_at_later_pace(steps: int, later_epochs: list[Epoch]) -> Seconds:
     per_step = {category: seconds / later_steps for category, seconds in later_seconds.items()}
     usual = {category: seconds * steps for category, seconds in per_step.items()}
 
-    # The stopwatch books the computing of the very first step under `first_step`.
+    # The very first step's forward, backward and optimizer time is booked under `first_step`. So
+    # move one step's worth there, to make the categories comparable with the real first epoch's.
     for category in _COMPUTE:
         usual[category] = per_step[category] * (steps - 1)
     usual["first_step"] = sum(per_step[category] for category in _COMPUTE)
@@ -111,12 +114,12 @@ def _seconds_without_one_time_costs(spent: Seconds, launch: Launch) -> Seconds:
     That is the time `spent` in the epoch, less what comes only once per launch.
     """
     usual = spent | dict.fromkeys(_ONCE_PER_LAUNCH, 0.0)
-    if launch.step_seconds:  # the first step is a step too, so only its excess comes once
+    if launch.step_seconds:  # of the first step's time, a median step's worth is a usual cost
         usual["first_step"] = min(spent["first_step"], launch.step_seconds.median)
     return usual
 
 
-def _in_all(seconds: Seconds) -> str:
+def _format_total(seconds: Seconds) -> str:
     """Format the sum of all categories as a duration."""
     return display.seconds(sum(seconds.values()))
 

@@ -70,21 +70,24 @@ class History:
     def tokens_after(self, step: int) -> int:
         """Return how many tokens had been trained on after this step.
 
-        The size of a step may have changed during the run, so the run's tokens are shared out by
-        the sequences that had been seen.
+        The batch size may have changed during the run, so tokens are not proportional to steps.
+        They are proportional to the sequences that had been seen.
         """
         last_step = max(1, self.record["step"])
         total_tokens = last_step * self.record["tokens_per_step"]
-        return total_tokens * self._sequences_after(step) // self._sequences_after(last_step)
+        total_sequences = self._sequences_after(last_step)
+        return total_tokens * self._sequences_after(step) // total_sequences
 
     def _sequences_after(self, step: int) -> int:
         """Count the sequences in all steps up to this one."""
         # The run has a phase for each size of step, as (its first step, sequences in a step).
         phases = self.record["step_sizes"]
-        phase_ends = [first_step for first_step, _ in phases[1:]] + [step]
+        # A phase ends where the next begins. The last phase is counted up to `step`.
+        end_steps = [first_step for first_step, _ in phases[1:]] + [step]
         sequences = 0
-        for (first_step, sequences_per_step), end in zip(phases, phase_ends, strict=True):
-            steps_in_phase = max(0, min(step, end) - first_step)
+        for (first_step, sequences_per_step), end_step in zip(phases, end_steps, strict=True):
+            counted_until = min(step, end_step)
+            steps_in_phase = max(0, counted_until - first_step)  # 0 if the phase begins later
             sequences += sequences_per_step * steps_in_phase
         return sequences
 
@@ -109,8 +112,8 @@ def read_history(name: str) -> History:
 
 
 def _run_at(path: Path) -> RunFolder:
-    """Return the run of a checkpoint or of a `run.json`. Any other path is taken as its folder."""
-    # A remote checkpoint has not been fetched, so its path in the cache is no file.
+    """Return the run that holds this checkpoint or `run.json`, or else the run in this folder."""
+    # `is_copy` means that the path stands for a URL. Such a checkpoint has not been downloaded.
     may_be_checkpoint = path.is_file() or is_copy(path)
     if may_be_checkpoint:
         run = RunFolder.holding(path)

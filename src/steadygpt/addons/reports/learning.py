@@ -23,11 +23,19 @@ _USUAL_ADAMW_RATE_TIMES_WIDTH = 0.4
 # loss below 1 nat it is a share of 1 nat, and so is a spike's rise.
 _SETBACK_RISE = 0.1
 _FEWEST_LOSSES_FOR_A_TREND = 10
+_SETBACK_LOOKBACK_WINDOWS = 4  # the rise is measured from the low of this many tenths before it
+# A stall: the loss falls late by this share of itself, and early by under this share of that fall.
+_STALL_LEAST_LATE_FALL = 0.05
+_STALL_MOST_EARLY_FALL = 0.25
 # A spike rises by this share of the losses around it, and by this many times their usual change.
 _SPIKE_RISE = 0.15
 _SPIKE_DEVIATIONS = 8
+_SPIKE_NEIGHBOURS = 5  # on each side, with which a loss is compared
+_FEWEST_LOSSES_BEFORE_A_SPIKE = 3
 # A run is still improving if its training loss falls by this share in its second half.
 _STILL_FALLING = 0.03
+_CLOSE_VAL_RATIO = 1.03  # a validation loss below this multiple of the training loss keeps up
+_FEW_EPOCHS = 2  # with fewer, the model has hardly seen any text twice
 # Clipping is a fault if it cuts this share of the logged steps.
 _MOSTLY_CLIPPED = 0.9
 _FEWEST_GRADIENT_NORMS = 5
@@ -51,7 +59,7 @@ def faults(run: History) -> list[Fault]:
         _rate_too_high(run, train_losses),
         _overfitting(train_losses, val_losses),
     ]
-    if not any(candidates):  # any of those would explain these two as well
+    if not any(candidates):  # a graver fault would explain the next two as well
         candidates.append(_spike(train_losses))
         candidates.append(_still_improving(run, train_losses, val_losses))
     candidates.append(_clipping(run))
@@ -123,7 +131,7 @@ def _worse_than_chance(run: History, train_losses: Curve, val_losses: Curve) -> 
         return None
     last_step = max(losses)
     last_loss = losses[last_step]
-    chance_loss = math.log(vocab_size)
+    chance_loss = math.log(vocab_size)  # the cross-entropy of a uniform guess
     if math.isnan(last_loss) or last_loss <= chance_loss:
         return None
 
@@ -135,7 +143,9 @@ def _worse_than_chance(run: History, train_losses: Curve, val_losses: Curve) -> 
     if train_losses:
         first_train_loss = train_losses[min(train_losses)]
         last_train_loss = train_losses[max(train_losses)]
-        if last_train_loss > max(chance_loss, (1 + _SETBACK_RISE) * first_train_loss):
+        well_above_start = (1 + _SETBACK_RISE) * first_train_loss
+        has_blown_up = last_train_loss > max(chance_loss, well_above_start)
+        if has_blown_up:
             text += f" The training loss rose from {first_train_loss:.2f}, so lower model.peak_lr."
         elif last_train_loss < chance_loss:
             text += f" On its training text, the model gets {last_train_loss:.2f}."
@@ -151,7 +161,8 @@ def _rate_too_high(run: History, train_losses: Curve) -> Fault | None:
         step = run.record["step"]
         return _rate_fault(step, f"the run diverged at step {step:,}")
 
-    # Normalization hides a rate far above the usual: the loss falls, but to a worse level.
+    # Thanks to the norm layers, a far too high rate need not diverge: the loss falls, but to a
+    # worse level. So the rate itself is checked.
     ratio = _peak_over_usual_rate(run)
     if ratio > _EXCESSIVE_RATE_RATIO and not _beats_its_baseline(run):
         rates = run.logged.curves["lr"]
@@ -161,17 +172,18 @@ def _rate_too_high(run: History, train_losses: Curve) -> Fault | None:
 
     if len(train_losses) < _FEWEST_LOSSES_FOR_A_TREND:
         return None
-    if _tuning_has_helped(run):  # then its small batches are only noisy
+    if _tuning_has_helped(run):  # then a rise or a stall is only the noise of small batches
         return None
 
     setback_step = _first_setback(train_losses)
     if setback_step is not None:
-        if _follows_weight_change(run, setback_step, train_losses):
+        if _follows_change_of_mix(run, setback_step, train_losses):  # the texts are the cause
             return None
         return _rate_fault(setback_step, f"the loss rose at step {setback_step:,} and stayed up")
 
     if _has_stalled(train_losses):
-        step = max(train_losses) // 10  # where `_has_stalled` begins to look
+        last_step = max(train_losses)
+        step = last_step // 10  # a stall is measured from a tenth of the run on
         sign = f"the loss stalled from step {step:,} on, and fell only with the learning rate"
         return _rate_fault(step, sign)
     return None
@@ -194,7 +206,7 @@ def _peak_over_usual_rate(run: History) -> float:
     optimizer = settings.get("model.optimizer")
     if optimizer == "muon":
         usual_rate = _USUAL_MUON_RATE
-    elif optimizer == "adamw":
+    elif optimizer == "adamw":  # its usual rate is inversely proportional to the model's width
         usual_rate = _USUAL_ADAMW_RATE_TIMES_WIDTH / settings.get("model.emb_dim", 1)
     else:
         return 0.0
@@ -202,21 +214,27 @@ def _peak_over_usual_rate(run: History) -> float:
 
 
 def _first_setback(train_losses: Curve) -> int | None:
-    """Find the first step from which the loss stays well above its recent low for a long time."""
+    """Find the first step at which the loss rises well above its recent low, and stays there.
+
+    It must stay there for a tenth of the run. None means that there is no such step.
+    """
     steps = list(train_losses)
     losses = list(train_losses.values())
     window = max(3, len(losses) // 10)  # a tenth of the run, in logged losses
 
     # The level to compare with is smoothed, by a median of three, so that no lucky batch sets it.
     smoothed = [median(losses[max(0, index - 2) : index + 1]) for index in range(len(losses))]
-    recent_lows = _running_minima(smoothed, 4 * window)
+    # At each index, these hold the lowest value of a range that ends at that index.
+    lookback_lows = _running_minima(smoothed, _SETBACK_LOOKBACK_WINDOWS * window)
     window_lows = _running_minima(losses, window)
 
-    for start in range(1, len(losses) - window):
-        low_before = recent_lows[start - 1]
-        low_after = window_lows[start + window - 1]  # of the window that begins at `start`
-        if low_after - low_before > _SETBACK_RISE * max(1, low_before):
-            return steps[start]
+    for start_index in range(1, len(losses) - window):
+        last_index = start_index + window - 1
+        low_before_window = lookback_lows[start_index - 1]
+        low_in_window = window_lows[last_index]
+        least_rise = _SETBACK_RISE * max(1, low_before_window)  # a loss below 1 nat counts as 1
+        if low_in_window - low_before_window > least_rise:
+            return steps[start_index]
     return None
 
 
@@ -236,7 +254,7 @@ def _running_minima(values: list[float], window: int) -> list[float]:
     return minima
 
 
-def _follows_weight_change(run: History, step: int, train_losses: Curve) -> bool:
+def _follows_change_of_mix(run: History, step: int, train_losses: Curve) -> bool:
     """Tell whether the mix of training texts changed within two logged steps before `step`.
 
     Another mixture of texts explains another level of the loss.
@@ -244,7 +262,8 @@ def _follows_weight_change(run: History, step: int, train_losses: Curve) -> bool
     first_logged, second_logged, *_ = train_losses  # its keys, which are steps
     logging_interval = second_logged - first_logged
     change_steps = run.settings.get("data.weight_changes") or {}
-    return any(0 <= step - int(change) <= 2 * logging_interval for change in change_steps)
+    steps_since_changes = [step - int(change_step) for change_step in change_steps]
+    return any(0 <= steps_since <= 2 * logging_interval for steps_since in steps_since_changes)
 
 
 def _has_stalled(train_losses: Curve) -> bool:
@@ -258,7 +277,9 @@ def _has_stalled(train_losses: Curve) -> bool:
     final_loss = _mean_between(train_losses, 0.9, 1.0)
     early_fall = early_loss - middle_loss
     late_fall = middle_loss - final_loss
-    return late_fall > 0.05 * middle_loss and early_fall < 0.25 * late_fall
+    fell_well_late = late_fall > _STALL_LEAST_LATE_FALL * middle_loss
+    hardly_fell_early = early_fall < _STALL_MOST_EARLY_FALL * late_fall
+    return fell_well_late and hardly_fell_early
 
 
 # The other faults
@@ -277,7 +298,9 @@ def _overfitting(train_losses: Curve, val_losses: Curve) -> Fault | None:
     train_until_best = [loss for step, loss in train_losses.items() if step <= best_step]
     if not train_until_best:
         return None
-    train_has_fallen = mean(list(train_losses.values())[-3:]) < mean(train_until_best[-3:])
+    train_loss_at_best = mean(train_until_best[-3:])
+    train_loss_at_end = mean(list(train_losses.values())[-3:])
+    train_has_fallen = train_loss_at_end < train_loss_at_best
     if not (val_has_risen and train_has_fallen):
         return None
 
@@ -298,11 +321,17 @@ def _spike(train_losses: Curve) -> Fault | None:
     usual_change = median(changes) if changes else 0
 
     # A spike needs some losses before it to rise from, and one after it to come down to.
-    for index in range(3, len(losses) - 1):
-        level_before = median(losses[max(0, index - 5) : index])
-        lowest_after = min(losses[index + 1 : index + 6])
-        rise = losses[index] - max(level_before, lowest_after)
-        least_rise = max(_SPIKE_RISE * max(1, level_before), _SPIKE_DEVIATIONS * usual_change)
+    for index in range(_FEWEST_LOSSES_BEFORE_A_SPIKE, len(losses) - 1):
+        losses_before = losses[max(0, index - _SPIKE_NEIGHBOURS) : index]
+        losses_after = losses[index + 1 : index + 1 + _SPIKE_NEIGHBOURS]
+        level_before = median(losses_before)
+        level_around = max(level_before, min(losses_after))  # so a lasting rise is no spike
+        rise = losses[index] - level_around
+
+        # The rise must be large both for this level of loss and for this run's noise.
+        least_for_level = _SPIKE_RISE * max(1, level_before)  # a loss below 1 nat counts as 1
+        least_for_noise = _SPIKE_DEVIATIONS * usual_change
+        least_rise = max(least_for_level, least_for_noise)
         if rise > least_rise:
             text = (
                 f"The loss spiked at step {steps[index]:,}, "
@@ -321,21 +350,22 @@ def _still_improving(run: History, train_losses: Curve, val_losses: Curve) -> Fa
     """Report a finished run whose losses were still falling, with room to fall further.
 
     The learning rate's decay always brings a gain at the end, so a falling loss is not enough. The
-    model must also not have begun to fit its text.
+    run must also show no sign of overfitting.
     """
     record = run.record
     if record["status"] != "finished" or len(val_losses) < 2:  # one validation shows no trend
         return None
-    last_validation = max(val_losses)
-    if _step_of_lowest(val_losses) != last_validation:
+    last_val_step = max(val_losses)
+    if _step_of_lowest(val_losses) != last_val_step:  # the model was better earlier
         return None
 
+    # Compare the mean loss from 30% to 60% of the run with the mean of its last 20%.
     middle_loss = _mean_between(train_losses, 0.3, 0.6)
     final_loss = _mean_between(train_losses, 0.8, 1.0)
     is_falling = middle_loss - final_loss > _STILL_FALLING * middle_loss
-    # There is room if the text is still fresh, or validation is within 3% of the training loss.
-    val_keeps_up = val_losses[last_validation] < 1.03 * final_loss
-    has_room = _epochs_trained(run) < 2 or val_keeps_up
+    val_keeps_up = val_losses[last_val_step] < _CLOSE_VAL_RATIO * final_loss
+    is_text_fresh = _epochs_trained(run) < _FEW_EPOCHS
+    has_room = is_text_fresh or val_keeps_up
     if not (is_falling and has_room):
         return None
 
@@ -367,7 +397,9 @@ def _clipping(run: History) -> Fault | None:
     """Report a clipping limit that lies far below the gradient's usual norm."""
     norms = run.logged.curves.get("grad_norm", {})
     limit = clip_norm(run)
-    if len(norms) < _FEWEST_GRADIENT_NORMS or not limit or _tuning_has_helped(run):
+    if len(norms) < _FEWEST_GRADIENT_NORMS or not limit:
+        return None
+    if _tuning_has_helped(run):  # a fine-tune that beat its base model needs no such advice
         return None
 
     clipped_steps = [step for step, norm in norms.items() if norm > limit]
