@@ -24,6 +24,7 @@ _WIDTH_INCHES = {"loss": 9, "rate": 4.5, "grad_norm": 4.5, "time": 9, "layers": 
 _CHART_HEIGHT_INCHES = 3.6
 
 _LEGEND_ENTRIES_PER_COLUMN = 14
+_MOST_LEGEND_ENTRIES_IN_MEDIUM_FONT = 8
 _LEGEND_CHARACTERS_PER_INCH = 8
 _LEGEND_SYMBOL_CHARACTERS = 4  # the room that an entry's coloured line takes
 
@@ -72,7 +73,10 @@ def png(plot: Callable[[Figure], None], width_inches: float, height_inches: floa
 
 
 def _label_log_axis_plainly(axis: Axis) -> None:
-    """Give a logarithmic axis plain numbers. matplotlib's own labels are TeX, which is off."""
+    """Label a logarithmic axis with plain numbers, like 0.01.
+
+    matplotlib's default labels are TeX, which the reports' style would print as raw text.
+    """
     if axis.get_scale() != "log":
         return
     axis.set_minor_formatter(NullFormatter())
@@ -91,9 +95,10 @@ def _plot_side_by_side(figure: Figure, charts: list[Chart]) -> None:
         return
 
     # Give the legend as many columns as fit.
-    longest_label = max(len(label) for label in legend_entries)
+    longest_label_characters = max(len(label) for label in legend_entries)
+    entry_characters = longest_label_characters + _LEGEND_SYMBOL_CHARACTERS
     row_characters = _LEGEND_CHARACTERS_PER_INCH * figure.get_figwidth()
-    columns = max(1, int(row_characters / (longest_label + _LEGEND_SYMBOL_CHARACTERS)))
+    columns = max(1, int(row_characters / entry_characters))
     figure.legend(
         legend_entries.values(),
         legend_entries.keys(),
@@ -115,7 +120,8 @@ def _plot_chart(axes: Axes, chart: Chart) -> dict[str, Any]:
         else:
             (artist,) = axes.plot(line.x, line.y, color=line.color, **_LINE_STYLES[line.style])
 
-        # Where there are several runs, each gets just one entry, with its letter.
+        # `run_index` is set only where several runs are compared. The legend then has one entry
+        # for each run, labelled with the run's letter.
         if line.run_index is None:
             legend_entries[line.label] = artist
         elif line.style in ("plain", "dots"):
@@ -131,5 +137,5 @@ def legend_beside(axes: Axes) -> None:
     if not labels:
         return
     columns = math.ceil(len(labels) / _LEGEND_ENTRIES_PER_COLUMN)
-    font_size = "small" if len(labels) > 8 else "medium"
+    font_size = "small" if len(labels) > _MOST_LEGEND_ENTRIES_IN_MEDIUM_FONT else "medium"
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, fontsize=font_size)

@@ -5,7 +5,6 @@ started from with `model.init_from`. A *project* is a folder that holds `lightni
 """
 
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from steadygpt.errors import UserError
@@ -29,20 +28,21 @@ def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> No
 
     base_models = _base_models_near(runs)
     spare_by_run = {run: _spare_checkpoints(run, only_best, base_models) for run in runs}
-    sizes: dict[Path, int] = {}
+    bytes_by_file: dict[Path, int] = {}
     for files in spare_by_run.values():
-        sizes |= {file: _size_bytes(file) for file in files}
-    if not sizes:
+        bytes_by_file |= {file: _size_bytes(file) for file in files}
+    if not bytes_by_file:
         print("There is nothing to prune.")
         return
 
-    rows = [[display.short(file), display.size(size)] for file, size in sizes.items()]
+    rows = [[display.short(file), display.size(size)] for file, size in bytes_by_file.items()]
     print(display.table([], rows))
-    amount = f"{display.counted(len(sizes), 'checkpoint')} ({display.size(sum(sizes.values()))})"
+    total_size = display.size(sum(bytes_by_file.values()))
+    amount = f"{display.counted(len(bytes_by_file), 'checkpoint')} ({total_size})"
     if not (is_confirmed or _ask_to_remove(amount)):
         return
 
-    # Look again, since a run may have begun while the question waited.
+    # While the user was deciding, a new run may have started from one of the shown checkpoints.
     base_models = _base_models_near(runs)
     for run, shown_files in spare_by_run.items():
         if shown_files:
@@ -51,7 +51,7 @@ def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> No
 
 
 def _size_bytes(file: Path) -> int:
-    """Return a file's size, or 0 if its run has just replaced it."""
+    """Return a file's size, or 0 if the file has been removed since it was listed."""
     return file.stat().st_size if file.exists() else 0
 
 
@@ -67,7 +67,10 @@ def _ask_to_remove(amount: str) -> bool:
 def _remove_if_still_spare(
     run: RunFolder, shown_files: list[Path], only_best: bool, base_models: set[Path]
 ) -> None:
-    """Lock the run, and remove those of the shown checkpoints that it still does not need."""
+    """Lock the run, and remove each checkpoint that the user was shown and that is still spare.
+
+    The run may have been resumed while the user was deciding, so its files are checked again.
+    """
     with run.writing():
         # These two raise an error if a checkpoint that is to stay is damaged.
         read_best(run.path)
@@ -79,28 +82,32 @@ def _remove_if_still_spare(
 
 
 def _spare_checkpoints(run: RunFolder, only_best: bool, base_models: set[Path]) -> list[Path]:
-    """List the run's checkpoints that may go: never its best, and never another run's base."""
+    """List the run's checkpoints that may be removed.
+
+    The best checkpoint always stays, and so do `base_models`, which other runs were started from.
+    The last checkpoint stays too, unless the run has ended and `only_best` is set.
+    """
     record = read_record(run)
     has_ended = record.get("status") in ENDED
     is_interrupted = record.get("status") == "interrupted"
     if not (has_ended or is_interrupted):
-        return []  # a run that has not stopped may be ahead of its record
+        return []  # it may still be training, and have a newer best than its record names
     best = run.path / (record.get("best_checkpoint") or "")
     if not (best.is_file() and run.last.exists()):
-        return []  # with either of the two gone, the others may be all that is left
+        return []  # without the best or the last, the other checkpoints may be the only backup
 
     spare = [file for file in run.top_k() if file != best]
     if has_ended:
-        spare.append(run.good)  # only a run that trains on can go back to it
+        spare.append(run.good)  # the checkpoint to rewind to, needed only during training
         if only_best:
             spare.append(run.last)
     return [file for file in spare if file.exists() and file.resolve() not in base_models]
 
 
 def _base_models_near(runs: list[RunFolder]) -> set[Path]:
-    """Find the models that these runs, and the others of their projects, were started from.
+    """Find the checkpoints that any run in these runs' projects was started from.
 
-    A LoRA run's adapters are of no use without that very file.
+    Pruning must keep them, since a LoRA run's adapters are useless without their base model.
     """
     projects = {_project_of(run) for run in runs}
     folders_of_runs = {run.path.resolve().parent for run in runs}
@@ -119,18 +126,20 @@ def _base_models_near(runs: list[RunFolder]) -> set[Path]:
 def _project_of(run: RunFolder) -> Path:
     """Return the folder that holds the outermost `lightning_logs` above a run.
 
-    A sweep's trial has an inner one too. Outside any, it is the folder two levels above the run.
+    A sweep's trial lies in two nested `lightning_logs`, hence the outermost. For a run outside any
+    `lightning_logs`, the run's parent folder takes that place.
     """
     run_path = run.path.resolve()
     log_folders = [parent for parent in run_path.parents if parent.name == LOGS]
-    outermost = log_folders[-1] if log_folders else run_path.parent
-    return outermost.parent
+    outermost_log_folder = log_folders[-1] if log_folders else run_path.parent
+    return outermost_log_folder.parent
 
 
 def _possible_base_paths(run: RunFolder, projects: set[Path]) -> set[Path]:
     """Return every local path that the run's `model.init_from` may stand for.
 
-    A relative path starts where the run was launched, or in its project if that has moved.
+    The setting may be a relative path, so it is resolved against each likely working directory:
+    the current one, the `projects`, and those from which the run was started or resumed.
     """
     model_settings = read_record(run).get("config", {}).get("model", {})
     init_from = model_settings.get("init_from")
@@ -139,8 +148,10 @@ def _possible_base_paths(run: RunFolder, projects: set[Path]) -> set[Path]:
 
     working_dirs = {Path(), *projects}
     for file in (run.last, *run.top_k()):  # a resume may have been launched elsewhere
-        with suppress(UserError):
+        try:
             checkpoint = read_checkpoint(file, verify=False)
-            # Each checkpoint notes the working directory of the process that saved it.
-            working_dirs.add(Path(checkpoint.extras.get("working_dir", "")))
+        except UserError:  # a missing or damaged checkpoint tells no directory
+            continue
+        # Each checkpoint notes the working directory of the process that saved it.
+        working_dirs.add(Path(checkpoint.extras.get("working_dir", "")))
     return {(working_dir / Place(init_from).path()).resolve() for working_dir in working_dirs}

@@ -19,7 +19,7 @@ class Table(NamedTuple):
 def ranking_table(runs: list[History], *, facts_in_one_cell: bool = False) -> Table:
     """Make a table of the runs, the best first, with the facts that set them apart.
 
-    Each fact has a column of its own, unless all are to share one cell, which a page can wrap.
+    Each fact gets a column. With `facts_in_one_cell`, they share one column, for an HTML page.
     """
     score_heading, scores = _best_scores(runs)
     facts = distinguishing_facts(runs)
@@ -46,10 +46,10 @@ def best_first(runs: list[History]) -> list[int]:
 
 
 def _best_scores(runs: list[History]) -> tuple[str, list[float | None]]:
-    """Return a heading for the score by which runs are ranked, and each run's best.
+    """Return the name of the score that ranks the runs, and each run's best value of that score.
 
-    That is bits per byte, which compares across tokenizers. Data of the user's own has no bytes,
-    so there it is the loss.
+    The score is bits per byte, which compares across tokenizers. If no run has it, as with a user's
+    own data module, the score is the validation loss.
     """
     bits_per_byte = [run.record.get("best_val_bits_per_byte") for run in runs]
     if any(bits_per_byte):
@@ -73,21 +73,25 @@ def ranking_caveat(runs: list[History]) -> str:
 def _all_agree(runs: list[History], describe: Callable[[History], object]) -> bool:
     """Tell whether `describe` gives the same value for all runs.
 
-    Values are compared by `repr`, since a limit of 1 (one batch) is not a limit of 1.0 (all).
+    Values are compared by `repr`, to tell 1 from 1.0. For `trainer.limit_val_batches`, 1 means one
+    batch and 1.0 means all batches.
     """
     return len({repr(describe(run)) for run in runs}) == 1
 
 
 def _held_out_by_split(run: History) -> object:
-    """Identify a run's validation text by the hash of all its text, and how that was split."""
+    """Return a key that is equal for runs that split the same text in the same way.
+
+    Such runs have the same validation text, so they can be ranked.
+    """
     splits = [(source["split"], source["parts"]["val"]["bytes"]) for source in run.sources]
     return run.record["hashes"].get("text"), splits
 
 
 def _held_out_by_val_path(run: History) -> object:
-    """Identify a run's validation text by its `data.val_path`, whatever it was trained on.
+    """Return a key that is equal for runs with the same `data.val_path`, which can be ranked.
 
-    A run without one gives its own folder, so that it agrees with no other run.
+    For a run without that setting, the key is the run's folder, which equals no other run's key.
     """
     val_sources = [source for source in run.sources if source["validation_only"]]
     if not val_sources:
@@ -96,9 +100,9 @@ def _held_out_by_val_path(run: History) -> object:
 
 
 def _validated_extent(run: History) -> object:
-    """Identify how much of its validation text a run has scored.
+    """Return a key that is equal for runs that score the same amount of their validation text.
 
-    Runs whose results here differ were scored on different parts of it, and cannot be ranked.
+    Runs with different keys were scored on different parts of the text, and cannot be ranked.
     """
     settings = run.settings
     limit = settings.get("trainer.limit_val_batches") or 1.0

@@ -111,8 +111,8 @@ def findings(runs: list[History]) -> list[Entry]:
 
 
 def time_sentences(run: History) -> list[str]:
-    """Explain the time of the run's first epoch, and that of its later steps."""
-    if not run.launches:
+    """Explain where the time went, first in the run's first epoch and then in its later steps."""
+    if not run.launches:  # each start or resume of the run is a launch, with its recorded times
         return ["No times are recorded yet. They are written at each validation and at any stop."]
     return [explain_first_epoch(run.launches[0]).text, explain_steady_state(run.epochs).text]
 
@@ -201,13 +201,15 @@ def _title(runs: list[History], index: int) -> str:
 
 
 def _samples_over_time(run: History) -> list[Entry]:
-    """Pick evenly spaced samples of one run's writing, from its last back to its first."""
+    """Pick evenly spaced samples of the text that a run generated in training, newest first."""
     samples = run.logged.samples
     steps = sorted(samples, reverse=True)
     if len(steps) > _MOST_SAMPLES:
         last_index = len(steps) - 1
-        # Spread the picks evenly from index 0 to `last_index`, so that both ends are kept.
-        steps = [steps[pick * last_index // (_MOST_SAMPLES - 1)] for pick in range(_MOST_SAMPLES)]
+        last_pick = _MOST_SAMPLES - 1
+        # Map the picks 0..last_pick evenly onto 0..last_index, so that both ends are kept.
+        picked_indices = [pick * last_index // last_pick for pick in range(_MOST_SAMPLES)]
+        steps = [steps[index] for index in picked_indices]
     return [Entry(f"Step {step:,}", samples[step].strip()) for step in steps]
 
 
@@ -217,7 +219,8 @@ def _last_samples(runs: list[History], indices: list[int]) -> list[Entry]:
     for index in indices:
         samples = runs[index].logged.samples
         if samples:
-            entries.append(Entry(_title(runs, index), samples[max(samples)].strip()))
+            last_step = max(samples)
+            entries.append(Entry(_title(runs, index), samples[last_step].strip()))
     return entries
 
 

@@ -74,19 +74,22 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
 def _runs_meant_by(name: str) -> list[str]:
     """Expand a folder of runs into the runs in it. Any other name is returned as it is."""
     place = Place(name)
-    # `OF_THE_NEWEST` is "last" and "best". `fetched` gives a local path, with no checkpoints.
-    is_name_of_run = name in OF_THE_NEWEST or run_called(name, takes="runs")
-    if place.is_http or is_name_of_run or is_run(fetched(name, "none")):
+    is_keyword = name in OF_THE_NEWEST  # "last" or "best"
+    is_name_of_run = is_keyword or run_called(name, takes="runs")
+    # `fetched` returns a local path, for which it downloads a remote folder's small files.
+    if place.is_http or is_name_of_run or is_run(fetched(name, checkpoints="none")):
         return [name]
     runs_inside = [str(Place.of(run.path)) for run in runs_under(place.path())]
-    return runs_inside or [name]  # with none inside, reading it will say what is wrong
+    return runs_inside or [name]  # for a folder without runs, `read_history` raises the error
 
 
 def _read_for_report(name: str) -> History:
-    """Read a run without any secret that an older release kept, and with its true status."""
+    """Read a run's history, and make its record fit to be shown."""
     history = read_history(name)
+    # A record from an older release may hold a secret, like a token in a URL.
     history.record = scrubbed(history.record)
-    history.record["status"] = status_of(history.run, history.record)  # it may have been killed
+    # A run that was killed could not update the status in its record.
+    history.record["status"] = status_of(history.run, history.record)
     return history
 
 

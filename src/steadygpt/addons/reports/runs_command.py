@@ -108,7 +108,7 @@ def _last_written(run: RunFolder) -> str:
 
 
 def _size_bytes(folder: Path) -> int:
-    """Add up the sizes of the files in a folder, but for any that a live run has just replaced."""
+    """Add up the sizes of a folder's files. A run that is training may remove one meanwhile."""
     files = [path for path in folder.rglob("*") if path.is_file()]
     return sum(file.stat().st_size for file in files if file.exists())
 
@@ -127,11 +127,11 @@ def _table_row(run: _ListedRun) -> list[str]:
 
 
 def _score_cell(run: _ListedRun) -> str:
-    """Format a run's best bits per byte, or its best loss if its data has no bytes."""
+    """Format a run's best bits per byte, or else its best loss, as for a user's own data module."""
     if run.best_val_bits_per_byte:
         score = f"{run.best_val_bits_per_byte:.4f}"
-        is_partial = run.scored_share and run.scored_share < 1  # of the held-out text
-        return f"{score} (on a part)" if is_partial else score
+        is_partly_scored = run.scored_share and run.scored_share < 1  # a share of the held-out text
+        return f"{score} (on a part)" if is_partly_scored else score
     if run.best_val_loss:
         return f"loss {run.best_val_loss:.4f}"
     return ""

@@ -91,7 +91,7 @@ class Review(Addon, SeesPlan):
 
         if not (is_gpt_module(run.module) and text_of(run.trainer)):
             return []
-        return [("Review", display.wrapped(challenge)) for challenge in review_before_fit(run)]
+        return [("Review", display.wrapped(warning)) for warning in review_before_fit(run)]
 
 
 ADDON = Review()

@@ -4,8 +4,7 @@ It makes the checks that need no pass over the tokens, and that a user can act o
 Every run pays for it, so what only some runs need is imported where they need it.
 
 A *plan* is what is known of the run, and its *outline* is the part that is quick to gather:
-network, steps and devices. A *challenge* is a warning, which the user can answer with a reason
-under `plan:`.
+network, steps and devices. The user can silence a check's warning with a reason under `plan:`.
 """
 
 from steadygpt.addons.review.finding import Check, run_check
@@ -21,7 +20,7 @@ SMALLEST_MEASURED_PARAMETERS = 70e6
 
 
 def review_before_fit(run: Run) -> list[str]:
-    """Refuse a run that cannot work, and return the challenges to a new run's plan."""
+    """Check a run before it trains: refuse one that cannot work, and return any warnings."""
     plan = Plan()
     # Begin with the facts and reasons that the config states under `plan:`, if it has any.
     if any(value is not None for value in run.settings["plan"].values()):
@@ -37,13 +36,14 @@ def review_before_fit(run: Run) -> list[str]:
         from steadygpt.addons.review.memory_check import memory
 
         checks.insert(0, memory)
-    if (plan.parameters or 0) >= SMALLEST_MEASURED_PARAMETERS:
+    do_scaling_laws_apply = (plan.parameters or 0) >= SMALLEST_MEASURED_PARAMETERS
+    if do_scaling_laws_apply:
         from steadygpt.addons.review import data_checks, of_run
 
         plan = of_run.plan_of(run)  # these checks need more than the outline
         checks += [data_checks.tokens_per_parameter, data_checks.tokenizer]
 
-    challenges = []
+    warnings = []
     for check in checks:
         finding = run_check(check, plan)
         if finding.status == "fail":
@@ -52,5 +52,5 @@ def review_before_fit(run: Run) -> list[str]:
                 "review shows the working. If there is more memory, state plan.device_memory_gb."
             )
         if finding.status == "warn":
-            challenges.append(f"{finding.message} {finding.remedy}")
-    return [] if run.checkpoint else challenges  # a resumed run has had them already
+            warnings.append(f"{finding.message} {finding.remedy}")
+    return [] if run.checkpoint else warnings  # a resumed run showed them when it first started

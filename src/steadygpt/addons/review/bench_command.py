@@ -88,7 +88,7 @@ def bench(*, config: list[str] | None = None, json: bool = False) -> None:
 
 
 def measure_devices(devices: list[Device]) -> list[Measured]:
-    """Measure products on the CPU, which comes first, and compare each GPU with it."""
+    """Time matrix products on each device, and compare each GPU with the CPU, `devices[0]`."""
     cpu, *gpus = devices
     on_cpu = _measure_products(cpu)
     measurements = [on_cpu]
@@ -112,7 +112,8 @@ def _add_training_step(
 ) -> None:
     """Time one batch of the run on the device, and note the time in `measured`.
 
-    No time is noted if the batch does not fit, or if the timing would beat the device's peak.
+    No time is noted if the batch does not fit into the memory. Nor is a time that implies more
+    FLOP/s than the device's peak, since such a timing must be faulty.
     """
     if check_memory_alone(plan, device).status != "ok":
         return
@@ -127,17 +128,20 @@ def _add_training_step(
 def rates(measurements: list[Measured]) -> dict[str, Any]:
     """Return the best rates of the CPU and of the first GPU, as `cost --bench` takes them."""
     cpu, *gpus = measurements
-    cpu_flops = device_bench.fp32_flops_by_size(cpu.products)
-    gpu_flops = device_bench.fp32_flops_by_size(gpus[0].products) if gpus else {}
+    cpu_rate_by_size = device_bench.fp32_flops_by_size(cpu.products)
+    gpu_rate_by_size = device_bench.fp32_flops_by_size(gpus[0].products) if gpus else {}
     link_rate = None
     launch_seconds = None
-    if gpu_flops:
+    if gpu_rate_by_size:
         link_rate = _best_median(gpus[0].transfer_bytes_per_s)
-        smallest_size = min(gpu_flops)  # whose product takes next to nothing beyond its launch
-        launch_seconds = device_bench.product_flops(smallest_size) / gpu_flops[smallest_size].median
+        # The smallest product has next to no arithmetic, so its time is that of a kernel launch.
+        smallest_size = min(gpu_rate_by_size)
+        operations = device_bench.product_flops(smallest_size)
+        operations_per_second = gpu_rate_by_size[smallest_size].median
+        launch_seconds = operations / operations_per_second
     return {
-        "cpu_flops": _best_median(cpu_flops),
-        "gpu_flops": _best_median(gpu_flops),
+        "cpu_flops": _best_median(cpu_rate_by_size),
+        "gpu_flops": _best_median(gpu_rate_by_size),
         "link_bytes_per_s": link_rate,
         "launch_seconds": launch_seconds,
     }
@@ -172,7 +176,8 @@ def describe(measured: Measured) -> str:
         row("Device", f"{measured.device} ({measured.name})"),
         row("GFLOP/s", _products_table(measured.products)),
     ]
-    if not all(product.flops for product in measured.products):  # None marks a faulty timing
+    has_faulty_timing = any(product.flops is None for product in measured.products)
+    if has_faulty_timing:
         peak = _in_billions(measured.peak_flops or 0)
         fault = f"Some came out above its peak of {peak} GFLOP/s: the work was not waited for."
         lines.append(row("Faulty", fault))
@@ -226,11 +231,12 @@ def _describe_step(measured: Measured, cpu: Measured, step_flops: float) -> str:
 
 def _in_billions(value: float) -> str:
     """Write a rate in units of 1e9, with about three digits: 1.23, 12.3 or 123."""
-    if value >= 1e11:
-        return f"{value / 1e9:,.0f}"
-    if value >= 1e10:
-        return f"{value / 1e9:,.1f}"
-    return f"{value / 1e9:,.2f}"
+    billions = value / 1e9
+    if value >= 100e9:
+        return f"{billions:,.0f}"
+    if value >= 10e9:
+        return f"{billions:,.1f}"
+    return f"{billions:,.2f}"
 
 
 def _three_digits(value: float) -> str:

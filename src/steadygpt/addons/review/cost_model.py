@@ -59,7 +59,10 @@ class Rates:
             self._fallbacks |= {"gpu_flops": gpus.named(self.gpu).flops, "bytes_per_number": 2}
 
     def get(self, name: str) -> float:
-        """Return a figure by its flag's name, and refuse one that is unknown or out of range."""
+        """Return a rate by its flag's name, like "gpu_flops", and refuse a missing or invalid one.
+
+        Without the flag, the rate comes from `--gpu`, else from `--bench`, else from the defaults.
+        """
         value = getattr(self, name)
         if value is None:
             value = self._fallbacks.get(name)
@@ -79,7 +82,7 @@ class Rates:
 
 
 def _read_measured_rates(file_name: str) -> dict[str, float]:
-    """Read the rates that `bench --json` has measured, without those that it could not."""
+    """Read the rates from a file that `bench --json` wrote. Unmeasured rates are left out."""
     file = Path(file_name).expanduser()
     if not file.is_file():
         raise UserError(f"There is no file {file_name}. Save bench --json to it.")
@@ -145,18 +148,20 @@ def _compare_product(rates: Rates, size: float) -> tuple[Results, Working]:
 
     Both inputs are sent to the GPU, and the result stays there.
     """
-    return _compare_devices(rates, flops=2 * size**3, numbers_sent=2 * size**2)
+    flops = 2 * size**3  # each of the size^2 results takes `size` multiplications and additions
+    numbers_in_both_inputs = 2 * size**2
+    return _compare_devices(rates, flops, numbers_in_both_inputs)
 
 
 def _break_even_size(rates: Rates) -> float | None:
     """Find the matrix size from which the GPU wins with the transfer counted, if it ever does."""
     if rates.get("gpu_flops") <= rates.get("cpu_flops"):
         return None
-    # Bisect on a logarithmic scale.
+    # Bisect on a logarithmic scale, between bounds far beyond any real size.
     losing_size = 1e-9
     winning_size = 1e15
     for _ in range(100):
-        size = (losing_size * winning_size) ** 0.5
+        size = (losing_size * winning_size) ** 0.5  # the geometric mean
         results, _working = _compare_product(rates, size)
         if results["speedup_with_transfer"] > 1:
             winning_size = size
@@ -179,19 +184,24 @@ def matmul(*, size: Amount, rates: Rates) -> None:
     # Computing grows as n^3 and the transfer as n^2, so at large sizes only the FLOP/s count.
     gpu_flops = rates.get("gpu_flops")
     ceiling = gpu_flops / rates.get("cpu_flops")
-    # At this size, the transfer takes as long as the GPU's computing.
+    # The transfer takes as long as the GPU's computing at the size n that solves
+    # 2 n^2 x bytes_per_number / link_bytes_per_s = 2 n^3 / gpu_flops.
     balanced_size = rates.get("bytes_per_number") * gpu_flops / rates.get("link_bytes_per_s")
     results["break_even_size"] = break_even
     results["ceiling"] = ceiling
     results["transfer_equals_compute_at"] = balanced_size
 
-    even = f"CPU = GPU + transfer at n = {break_even:,.1f}" if break_even else "at no size"
-    limit = f"transfer / compute = {balanced_size:,.0f} / n, so the gain tends to {ceiling:.1f}x"
+    break_even_text = "at no size"
+    if break_even:
+        break_even_text = f"CPU = GPU + transfer at n = {break_even:,.1f}"
+    ceiling_text = (
+        f"transfer / compute = {balanced_size:,.0f} / n, so the gain tends to {ceiling:.1f}x"
+    )
     working = [
         ("Work", f"2 x {size:,.0f}^3 = {2 * size**3:.4g} FLOPs, on 2 x {size:,.0f}^2 numbers"),
         *comparison,
-        ("Break-even", even),
-        ("Ceiling", limit),
+        ("Break-even", break_even_text),
+        ("Ceiling", ceiling_text),
     ]
     rates.show(results, working)
 
@@ -213,7 +223,8 @@ def elementwise(*, elements: Amount, rates: Rates) -> None:
 def ring_bytes(tensor_bytes: float, devices: float) -> float:
     """Return what each device sends in one ring all-reduce of a tensor.
 
-    It sends all but its own share twice: once to add up the shares, and once to hand them round.
+    The tensor is cut into one chunk for each device. Each device sends `devices - 1` chunks while
+    the chunks are summed, and as many again while the sums are handed round.
     """
     return 2 * (devices - 1) / devices * tensor_bytes
 
@@ -242,12 +253,13 @@ def allreduce(
     link_rate = rates.get("link_bytes_per_s")
     gradient_bytes = parameters * number_bytes
     sent_bytes = ring_bytes(gradient_bytes, devices)
+    limit_bytes = 2 * gradient_bytes  # what `sent_bytes` tends to with ever more devices
     seconds = sent_bytes / link_rate
     results = {
         "batch_per_device": batch_per_device,
         "gradient_bytes": gradient_bytes,
         "bytes_per_device": sent_bytes,
-        "limit_bytes_per_device": 2 * gradient_bytes,
+        "limit_bytes_per_device": limit_bytes,
         "seconds": seconds,
     }
 
@@ -256,7 +268,7 @@ def allreduce(
     working += [
         ("Gradient", f"{parameters:,.0f} x {number_bytes:g} bytes = {gradient}"),
         ("Each sends", f"2 x ({devices:g} - 1) / {devices:g} of that = {sent} a step"),
-        ("Limit", f"{display.size(2 * gradient_bytes)} with many devices, whatever the batch"),
+        ("Limit", f"{display.size(limit_bytes)} with many devices, whatever the batch"),
         ("Time", f"{sent} / {link_rate:.4g} bytes/s = {display.seconds(seconds)}"),
     ]
     rates.show(results, working)
@@ -275,15 +287,15 @@ def transfer(
         compute_seconds: What the epoch takes without its transfer.
     """
     try:
-        sample_numbers = math.prod(amount(side) for side in shape.lower().split("x"))
+        sample_elements = math.prod(amount(side) for side in shape.lower().split("x"))
     except ValueError:
         raise UserError(f"--shape is {shape}. Write it like 3x224x224.") from None
     number_bytes = rates.get("bytes_per_number")
     link_rate = rates.get("link_bytes_per_s")
-    sent_bytes = samples * sample_numbers * number_bytes
+    sent_bytes = samples * sample_elements * number_bytes
     transfer_seconds = sent_bytes / link_rate
     results = {"bytes": sent_bytes, "transfer_seconds": transfer_seconds}
-    product = f"{samples:,.0f} x {sample_numbers:,.0f} x {number_bytes:g}"
+    product = f"{samples:,.0f} x {sample_elements:,.0f} x {number_bytes:g}"
     quotient = f"{sent_bytes:.4g} / {link_rate:.4g} bytes/s"
     working = [
         ("Data", f"{product} = {sent_bytes:.4g} bytes ({sent_bytes / 2**30:,.1f} GiB)"),

@@ -38,8 +38,9 @@ def data(plan: Plan, finding: Finding) -> None:
     elif None in plan.sources.values():  # the values are the sources' shares of the mix
         finding.unstated("each source's share")
     else:
-        total = sum(share or 0 for share in plan.sources.values()) or 1
-        mix = [f"{name} {(share or 0) / total:.0%}" for name, share in plan.sources.items()]
+        shares = {name: share or 0 for name, share in plan.sources.items()}
+        total = sum(shares.values()) or 1  # all shares may be 0
+        mix = [f"{name} {share / total:.0%}" for name, share in shares.items()]
         finding.ok(f"The mix is {', '.join(mix)}.")
 
 
@@ -76,12 +77,14 @@ def tokenizer(plan: Plan, finding: Finding) -> None:
     matrices = 1 if plan.tie_weights else 2  # the embedding and the head
     embedding_parameters = matrices * matrix_parameters
     embedding_share = embedding_parameters / plan.parameters
-    # The head multiplies. An embedding of its own is only looked up, and takes no FLOPs.
+    # FLOPs go with the parameters that are multiplied. An untied embedding is only looked up.
     looked_up_parameters = 0 if plan.tie_weights else matrix_parameters
+    # The head counts in any case, even if a plan file states too few parameters to hold it.
     multiplied_parameters = max(plan.parameters - looked_up_parameters, matrix_parameters)
+    head_flops_share = matrix_parameters / multiplied_parameters
     message = (
         f"A vocabulary of {plan.vocab_size:,} takes {embedding_share:.0%} of the parameters and "
-        f"about {matrix_parameters / multiplied_parameters:.0%} of the FLOPs."
+        f"about {head_flops_share:.0%} of the FLOPs."
     )
 
     product = f"{matrices} x {plan.vocab_size:,} x {plan.emb_dim:,}"
@@ -106,7 +109,10 @@ def tokenizer(plan: Plan, finding: Finding) -> None:
 def _vocabulary_problems(
     plan: Plan, finding: Finding, vocab_size: int, embedding_share: float
 ) -> list[str]:
-    """List the signs of too large a vocabulary, and show the working for them in the finding."""
+    """List the signs of too large a vocabulary, and add their calculations to the finding.
+
+    `embedding_share` is the share of the model's parameters in the embedding and the head.
+    """
     problems = []
     if embedding_share > LARGEST_EMBEDDING_SHARE:
         problems.append("The embeddings are most of the model.")
@@ -129,11 +135,14 @@ def _vocabulary_problems(
 def effective_tokens(tokens: float, unique_tokens: float) -> float:
     """Return what training on `tokens` is worth in fresh ones. Each repeat teaches less.
 
-    `unique_tokens` is the text's size. This is the formula of Muennighoff et al., arXiv 2305.16264.
+    `unique_tokens` is the text's size. By Muennighoff et al., arXiv 2305.16264, R repeats of a text
+    are worth W (1 - exp(-R / W)) epochs of fresh text, where W is `REPEATS_WORTH`.
     """
-    repeats = max(0.0, tokens / unique_tokens - 1)
+    epochs = tokens / unique_tokens
+    repeats = max(0.0, epochs - 1)
     repeats_as_fresh_epochs = REPEATS_WORTH * (1 - math.exp(-repeats / REPEATS_WORTH))
-    return min(tokens, unique_tokens) * (1 + repeats_as_fresh_epochs)
+    first_epoch_tokens = min(tokens, unique_tokens)  # a run may end within its first epoch
+    return first_epoch_tokens * (1 + repeats_as_fresh_epochs)
 
 
 def tokens_per_parameter(plan: Plan, finding: Finding) -> None:
@@ -158,8 +167,9 @@ def tokens_per_parameter(plan: Plan, finding: Finding) -> None:
         finding.ok("The rule is for training from scratch, and this is fine-tuning.")
         return
     _judge_ratio(finding, fresh_tokens, plan.parameters, epochs)
-    # Either the model, or the model that would suit these tokens, is smaller than any fitted.
-    if min(plan.parameters, fresh_tokens / IDEAL_RATIO) < SMALLEST_FITTED_PARAMETERS:
+    # The rule was fitted on large models only.
+    ideal_parameters = fresh_tokens / IDEAL_RATIO
+    if min(plan.parameters, ideal_parameters) < SMALLEST_FITTED_PARAMETERS:
         finding.show("below 400M parameters the rule is extrapolated")
 
 

@@ -38,7 +38,7 @@ class Device:
         self.name = device_name(device)
         is_cuda = device.type == "cuda"
         gpu = gpus.recognize(self.name) if is_cuda else None
-        self.peak_flops = gpu.flops if gpu else None  # no type is faster than its 16-bit one
+        self.peak_flops = gpu.flops if gpu else None  # for 16 bits, so it bounds every dtype
         self.types = ["float32", "bfloat16", "float16"]
         if is_cuda and not has_bf16(device):
             self.types.remove("bfloat16")
@@ -56,7 +56,7 @@ class Device:
         inputs_device = torch.device("cpu") if sent else self.device
         left, right = torch.randn(2, size, size).to(inputs_device, getattr(torch, dtype))
         result = torch.empty_like(left, device=self.device)
-        # A tensor on the wrong device would have another device timed than the one that is named.
+        # Check where the tensors are, or the time could be reported for the wrong device.
         require_on(inputs_device, "a matrix", (left, right))
         require_on(self.device, "the product", (result,))
         if sent:
@@ -110,6 +110,7 @@ def measure_products(device: Device) -> list[Product]:
         for size in SIZES:
             seconds = device.time(device.product(size, dtype))
             flops = seconds.rate(product_flops(size))
+            # A rate above the device's peak is a faulty timing, which is recorded as None.
             is_possible = flops.median <= (device.peak_flops or math.inf)
             products.append(Product(size, dtype, flops if is_possible else None))
             next_size_seconds = 8 * seconds.median  # twice the side is eight times the work
@@ -143,7 +144,10 @@ def fp32_flops_by_size(products: list[Product]) -> dict[int, Spread]:
 
 
 def measure_gains(gpu: Device, on_gpu: list[Product], on_cpu: list[Product]) -> list[Gain]:
-    """Compare a GPU with the CPU at each size that both did, also timing it with the transfer."""
+    """Work out a GPU's speed-up over the CPU, for each matrix size that both were timed at.
+
+    The GPU is also timed anew at each size, now with the transfer of the matrices included.
+    """
     cpu_flops_by_size = fp32_flops_by_size(on_cpu)
     gains = []
     for size, gpu_flops in fp32_flops_by_size(on_gpu).items():
@@ -157,17 +161,19 @@ def measure_gains(gpu: Device, on_gpu: list[Product], on_cpu: list[Product]) -> 
 
 
 def break_even_size(gains: list[Gain]) -> float | None:
-    """Find the size from which on the GPU wins with the transfer counted, if it does in the end.
+    """Find the matrix size above which the GPU beats the CPU, with the transfer counted.
 
     `gains` go from the smallest size to the largest. None means that the GPU loses at the largest.
     """
     if not gains or gains[-1].speedup_with_transfer.median < 1:
         return None
-    # Go down to the largest size at which it loses, and interpolate on logarithmic scales.
+    # Find the largest size at which the GPU loses. The answer lies between it and the next size.
     for larger, smaller in pairwise(reversed(gains)):
         if smaller.speedup_with_transfer.median < 1:
-            log_losing = math.log(smaller.speedup_with_transfer.median)
-            log_winning = math.log(larger.speedup_with_transfer.median)
-            share_of_the_way = log_losing / (log_losing - log_winning)
-            return smaller.size * (larger.size / smaller.size) ** share_of_the_way
+            # Take log(speed-up) as linear in log(size), and find where it crosses 0.
+            log_losing_speedup = math.log(smaller.speedup_with_transfer.median)  # below 0
+            log_winning_speedup = math.log(larger.speedup_with_transfer.median)
+            share_of_the_way = log_losing_speedup / (log_losing_speedup - log_winning_speedup)
+            size_ratio = larger.size / smaller.size
+            return smaller.size * size_ratio**share_of_the_way
     return gains[0].size  # it wins at every size

@@ -10,7 +10,7 @@ from typing import Literal
 
 from steadygpt.addons.review.plan import Plan
 
-# `warn` is a challenge, which a reason can answer. `fail` will not run.
+# The user's reason can excuse a `warn`. A plan with a `fail` cannot run.
 Status = Literal["ok", "unstated", "warn", "fail"]
 _MILDEST_FIRST: tuple[Status, ...] = ("ok", "unstated", "warn", "fail")
 
@@ -25,11 +25,15 @@ class Finding:
     message: str = ""
     working: list[str] = field(default_factory=list)  # the lines of its calculation
     remedy: str = ""
-    reason: str | None = None  # the user's, if it has answered a challenge
+    reason: str | None = None  # the user's reason, if that is what made the status ok
 
     def add(self, status: Status, message: str, remedy: str = "") -> None:
-        """Add a message and its remedy: in front if it is the gravest so far, or else behind."""
-        if _MILDEST_FIRST.index(status) > _MILDEST_FIRST.index(self.status):
+        """Add a message and its remedy to the finding.
+
+        A message with a worse status than any so far goes first, and sets the finding's status.
+        """
+        is_worst_so_far = _MILDEST_FIRST.index(status) > _MILDEST_FIRST.index(self.status)
+        if is_worst_so_far:
             self.status = status
             self.message = f"{message} {self.message}".strip()
             self.remedy = f"{remedy} {self.remedy}".strip()

@@ -46,7 +46,9 @@ def _show_gradient_traffic(plan: Plan, finding: Finding, replicas: int) -> None:
     if not plan.parameters or replicas == 1:
         return
     gradient_bytes = bytes_per_parameter(plan).gradient * plan.parameters / plan.model_parallel
-    factor = 1.5 if plan.zero_stage == 3 else 1  # that stage gathers the weights twice as well
+    # An all-reduce passes the data round twice. ZeRO stage 3 does so three times: once for the
+    # gradients, and twice to gather the weights.
+    factor = 1.5 if plan.zero_stage == 3 else 1
     sent_bytes = factor * ring_bytes(gradient_bytes, replicas)
     finding.show(
         f"each sends {factor:g} x 2 x {replicas - 1} / {replicas} x {size(gradient_bytes)} of "
@@ -56,16 +58,19 @@ def _show_gradient_traffic(plan: Plan, finding: Finding, replicas: int) -> None:
 
 def _show_tensor_traffic(plan: Plan, finding: Finding, replicas: int) -> None:
     """Show what each device sends in a step to join the layers that tensor parallelism splits."""
-    tensor = plan.tensor_parallel or 1
-    pipeline = plan.pipeline_parallel or 1
-    if tensor == 1:
+    tensor_devices = plan.tensor_parallel or 1
+    pipeline_stages = plan.pipeline_parallel or 1
+    if tensor_devices == 1:
         return
     if not (plan.layers and plan.emb_dim and plan.global_batch_size and plan.context_length):
         return
-    # The residual stream of one replica's batch, in 16 bits. A layer all-reduces it after
-    # attention and after the MLP, both forward and backward.
-    stream_bytes = 2 * plan.global_batch_size / replicas * plan.context_length * plan.emb_dim
-    sent_bytes = 4 * plan.layers / pipeline * ring_bytes(stream_bytes, tensor)
+    # What is sent is the residual stream of one replica's batch: (batch, context, emb_dim).
+    number_bytes = 2  # 16 bits
+    replica_batch_size = plan.global_batch_size / replicas
+    stream_bytes = number_bytes * replica_batch_size * plan.context_length * plan.emb_dim
+    all_reduces_per_layer = 4  # after attention and after the MLP, both forward and backward
+    all_reduces_per_device = all_reduces_per_layer * plan.layers / pipeline_stages
+    sent_bytes = all_reduces_per_device * ring_bytes(stream_bytes, tensor_devices)
     finding.show(
         f"and 4 all-reduces of {size(stream_bytes)} for each layer = {size(sent_bytes)} a step"
     )

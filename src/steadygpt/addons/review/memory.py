@@ -12,7 +12,8 @@ from typing import NamedTuple
 from steadygpt.addons.review.plan import Engine, Plan
 from steadygpt.model.architecture import Architecture, rows_of_logits
 
-FP32 = 4  # bytes
+FP32_BYTES = 4
+HALF_BYTES = 2  # of a number in bf16 or fp16
 CPU_PROCESS_BYTES = 0.39e9  # Python and torch, as measured
 CUDA_CONTEXT_BYTES = 1e9  # a guess
 
@@ -30,7 +31,7 @@ class Memory:
 
     @property
     def states(self) -> float:
-        """The part that no smaller batch would lessen."""
+        """The bytes of weights, gradients and optimizer state, which no batch size changes."""
         return self.weights + self.gradients + self.optimizer
 
     @property
@@ -45,16 +46,16 @@ class ParameterBytes(NamedTuple):
 
 
 def bytes_per_parameter(plan: Plan) -> ParameterBytes:
-    """Return what one parameter takes at the plan's precision.
-
-    The three numbers are for the weight, its gradient, and the optimizer's state.
-    """
-    if plan.master_weights is False and plan.precision != "fp32":  # there is no fp32 copy
-        # In steadygpt the two moments have the weights' 16 bits. Elsewhere, fp32 is assumed.
-        return ParameterBytes(2, 2, 4 if plan.engine else 8)
-    if plan.engine or plan.precision == "fp32":  # autocast leaves weights and gradients in fp32
-        return ParameterBytes(4, 4, 8)
-    return ParameterBytes(2, 2, 12)  # the ZeRO paper counts the fp32 copy with the optimizer
+    """Return the bytes that one parameter takes in training, at the plan's precision."""
+    is_steadygpt = plan.engine is not None
+    has_only_16_bit_weights = plan.master_weights is False and plan.precision != "fp32"
+    if has_only_16_bit_weights:
+        # steadygpt keeps Adam's two moments in 16 bits too. Other trainers are taken to use fp32.
+        return ParameterBytes(weight=2, gradient=2, optimizer=4 if is_steadygpt else 8)
+    if is_steadygpt or plan.precision == "fp32":  # autocast leaves weights and gradients in fp32
+        return ParameterBytes(weight=4, gradient=4, optimizer=8)
+    # Mixed precision as in the ZeRO paper, which counts the weight's fp32 copy with the optimizer.
+    return ParameterBytes(weight=2, gradient=2, optimizer=12)
 
 
 def count_shards(plan: Plan) -> int:
@@ -91,15 +92,21 @@ def _estimate_for_any_trainer(plan: Plan, states: Memory) -> Memory:
     if not (plan.layers and plan.emb_dim and plan.context_length and plan.batch_size):
         return states
     tokens = plan.batch_size * plan.context_length / (plan.tensor_parallel or 1)
-    layer_bytes = 34 * plan.emb_dim  # for each token, in 16 bits
+
+    # The bytes kept for one token, in 16 bits. The factors 34 and 5 are the paper's.
+    layer_bytes = 34 * plan.emb_dim
     if plan.flash_attention is False:  # attention's scores are kept too
-        heads = max(1, plan.emb_dim // 128)  # a plan does not state them, so assume a usual size
+        usual_head_size = 128  # a plan file does not state the number of heads
+        heads = max(1, plan.emb_dim // usual_head_size)
         layer_bytes += 5 * heads * plan.context_length
     token_bytes = plan.layers * layer_bytes
     if plan.activation_checkpointing:  # each layer's input, and the one layer being recomputed
-        token_bytes = plan.layers * 2 * plan.emb_dim + layer_bytes
-    activations = tokens * token_bytes * (2 if plan.precision == "fp32" else 1)
-    return replace(states, activations=activations, logits=FP32 * tokens * (plan.vocab_size or 0))
+        token_bytes = plan.layers * HALF_BYTES * plan.emb_dim + layer_bytes
+
+    precision_factor = 2 if plan.precision == "fp32" else 1  # fp32 takes twice the bytes
+    activation_bytes = tokens * token_bytes * precision_factor
+    logits_bytes = FP32_BYTES * tokens * (plan.vocab_size or 0)
+    return replace(states, activations=activation_bytes, logits=logits_bytes)
 
 
 def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, states: Memory) -> Memory:
@@ -115,16 +122,17 @@ def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, states: Memo
         overhead=CPU_PROCESS_BYTES if engine.on_cpu else CUDA_CONTEXT_BYTES,
     )
     shape = engine.shape
-    if shape is None:  # nothing tells what a network of the user's own keeps
+    if shape is None:  # a user's own network, whose activations are unknown
         return states
     assert plan.parameters and plan.batch_size and plan.context_length
 
-    optimizer = states.optimizer
-    if engine.muon:  # the blocks' matrices have one moment, and not two
-        optimizer *= 1 - shape.n_layers * shape.block_weights / 2 / plan.parameters
+    optimizer_bytes = states.optimizer
+    if engine.muon:  # for the blocks' matrices, Muon keeps one moment where AdamW keeps two
+        muon_share = shape.n_layers * shape.block_weights / plan.parameters
+        optimizer_bytes *= 1 - muon_share / 2
     if engine.averages:  # the running mean is one more copy of the trained weights
-        optimizer += engine.trained_share * states.weights
-    states = replace(states, optimizer=optimizer)
+        optimizer_bytes += engine.trained_share * states.weights
+    states = replace(states, optimizer=optimizer_bytes)
 
     tokens = plan.batch_size * plan.context_length
     return replace(
@@ -138,69 +146,90 @@ def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, states: Memo
 def _activations_per_token(plan: Plan, engine: Engine, shape: Architecture) -> float:
     """Return the bytes that our GPT keeps of each token for the backward pass."""
     # Count the numbers that one block keeps for one token.
-    queries = shape.n_heads * shape.head_size
-    keys = shape.kv_heads * shape.head_size
-    numbers = 4 * shape.emb_dim + 2 * queries + 2 * keys  # around the two norms, QKV and its result
-    numbers += (4 if shape.modern else 2) * shape.hidden_dim  # SwiGLU, or GELU
-    if shape.modern:  # RoPE
-        numbers += queries + keys
-    if shape.qk_norm:
-        numbers += queries + keys
+    query_width = shape.n_heads * shape.head_size
+    key_width = shape.kv_heads * shape.head_size
+    numbers = 4 * shape.emb_dim  # the input and the output of both norms
+    numbers += 2 * query_width  # the queries, and attention's output
+    numbers += 2 * key_width  # the keys and the values
+    mlp_tensors = 4 if shape.modern else 2  # for SwiGLU, or for GELU
+    numbers += mlp_tensors * shape.hidden_dim
+    if shape.modern:  # the queries and keys again, rotated by RoPE
+        numbers += query_width + key_width
+    if shape.qk_norm:  # the queries and keys again, normalized
+        numbers += query_width + key_width
     if shape.dropout:  # the masks after attention and after the MLP
         numbers += 2 * shape.emb_dim
 
-    number_bytes = FP32 if plan.precision == "fp32" else 2
+    number_bytes = FP32_BYTES if plan.precision == "fp32" else HALF_BYTES
     block_bytes = number_bytes * numbers
-    block_bytes += (FP32 - number_bytes) * 2 * shape.emb_dim  # the residual stream stays fp32
-    if engine.on_mps or (engine.on_cpu and shape.dropout):  # attention is not fused there
+    # The inputs of both norms are the residual stream, which stays in fp32 at any precision.
+    residual_numbers = 2 * shape.emb_dim
+    block_bytes += (FP32_BYTES - number_bytes) * residual_numbers
+    keeps_attention_scores = engine.on_mps or (engine.on_cpu and shape.dropout)  # no fused kernel
+    if keeps_attention_scores:
+        scores = shape.n_heads * (plan.context_length or 0)
         copies = 3 if shape.dropout else 1  # the scores, their dropout mask and the product
-        block_bytes += FP32 * copies * shape.n_heads * (plan.context_length or 0)
+        block_bytes += FP32_BYTES * copies * scores
 
-    # The backward pass works on about half a block more.
+    backward_bytes = 0.5 * block_bytes  # the backward pass works on about half a block more
     if plan.activation_checkpointing:  # each block's input, and the one block being recomputed
-        return shape.n_layers * FP32 * shape.emb_dim + 1.5 * block_bytes
-    return shape.n_layers * block_bytes + 0.5 * block_bytes
+        block_inputs_bytes = shape.n_layers * FP32_BYTES * shape.emb_dim
+        return block_inputs_bytes + block_bytes + backward_bytes
+    return shape.n_layers * block_bytes + backward_bytes
 
 
 def _logits_bytes(plan: Plan, engine: Engine, vocab_size: int, tokens: int) -> int:
-    """Return what the loss holds: every token's logits, or a fused loss's few rows at a time.
+    """Return the bytes of logits that are in memory at once, for a batch of `tokens` tokens.
 
-    The fused loss computes the head and the cross-entropy together, in chunks of tokens.
+    The plain loss holds every token's logits. The fused loss computes the head and the
+    cross-entropy together, and holds the logits of only one chunk of tokens.
     """
     if engine.on_mps or not engine.fuses_loss:
-        return tokens * vocab_size * 3 * FP32  # the log-probabilities, and two gradients
-    rows = min(tokens, rows_of_logits(vocab_size, engine.on_cpu))
-    return rows * vocab_size * (4 if plan.precision == "fp32" else 8)  # with the 16-bit copies
+        tensors = 3  # the log-probabilities, and two gradients
+        return tokens * vocab_size * tensors * FP32_BYTES
+    chunk_tokens = min(tokens, rows_of_logits(vocab_size, engine.on_cpu))
+    bytes_per_logit = 4 if plan.precision == "fp32" else 8  # fp32, plus any 16-bit copies
+    return chunk_tokens * vocab_size * bytes_per_logit
 
 
 def _overhead_bytes(
     plan: Plan, engine: Engine, shape: Architecture, stage: int, states: Memory
 ) -> float:
-    """Add the buffers that come and go within a step to what the libraries take.
+    """Return the bytes that the libraries take, plus those of a step's temporary buffers.
 
-    `states.overhead` is the libraries' part. `stage` is the ZeRO stage, of which 3 is FSDP.
+    `states.overhead` is the libraries' part. `stage` is the ZeRO stage.
     """
-    head_bytes = FP32 * shape.vocab_size * shape.emb_dim
-    blocks_bytes = FP32 * shape.n_layers * shape.block_weights
+    is_fsdp = stage == 3
+    head_bytes = FP32_BYTES * shape.vocab_size * shape.emb_dim
+    all_blocks_bytes = FP32_BYTES * shape.n_layers * shape.block_weights
     overhead = states.overhead
-    if plan.precision != "fp32" and plan.master_weights:  # autocast's 16-bit copies of the weights
-        # They take half of fp32's bytes. Under FSDP, about one layer's exist at a time.
-        overhead += (blocks_bytes + head_bytes) / 2 / (shape.n_layers if stage == 3 else 1)
-    if shape.tie_weights and engine.trained_share == 1:  # two gradients, before they are added
+
+    is_mixed_precision = plan.precision != "fp32" and plan.master_weights
+    if is_mixed_precision:
+        # Autocast copies the weights in 16 bits. Under FSDP, about one layer's exist at a time.
+        copies_bytes = (all_blocks_bytes + head_bytes) / 2
+        overhead += copies_bytes / shape.n_layers if is_fsdp else copies_bytes
+    if shape.tie_weights and engine.trained_share == 1:
+        # The tied matrix gets a gradient as embedding and one as head, before the two are added.
         overhead += 2 * head_bytes
 
-    if plan.replicas > 1 and stage == 3:
+    is_accumulating = engine.accumulation > 1
+    if plan.replicas > 1 and is_fsdp:
         # FSDP gathers the embedding, the head and two blocks, and holds their gradients too.
-        gathered = (1 if shape.tie_weights else 2) * head_bytes + 2 * blocks_bytes / shape.n_layers
-        # While a step accumulates, the gradients are not sent, and so are not sharded yet.
-        whole_gradients = FP32 * engine.trained_share * (plan.parameters or 0)
-        overhead += 2 * gathered + (whole_gradients if engine.accumulation > 1 else 0)
-    elif plan.replicas > 1 and engine.accumulation > 1:
+        vocab_matrices = 1 if shape.tie_weights else 2
+        two_blocks_bytes = 2 * all_blocks_bytes / shape.n_layers
+        gathered_bytes = vocab_matrices * head_bytes + two_blocks_bytes
+        fsdp_bytes = 2 * gathered_bytes
+        if is_accumulating:  # all gradients stay unsharded until the step's last micro-batch
+            fsdp_bytes += FP32_BYTES * engine.trained_share * (plan.parameters or 0)
+        overhead += fsdp_bytes
+    elif plan.replicas > 1 and is_accumulating:
         overhead += states.gradients  # DDP's buckets, beside the gradients that accumulate
 
-    if engine.muon:  # copies of the matrices, while it orthogonalizes them
+    if engine.muon:
+        working_copies = 2.5  # of the blocks' matrices, while Muon orthogonalizes their updates
         shards = count_shards(plan) if stage else 1
-        overhead += 2.5 * engine.trained_share * blocks_bytes / shards
-    if engine.saves_in_background and engine.on_cpu:  # the copy that is being written
+        overhead += working_copies * engine.trained_share * all_blocks_bytes / shards
+    if engine.saves_in_background and engine.on_cpu:  # the checkpoint's copy that is being written
         overhead += engine.trained_share * states.weights + states.optimizer
     return overhead

@@ -45,9 +45,10 @@ def memory(plan: Plan, finding: Finding) -> None:
     finding.ok(message)
     if plan.replicas > 1:
         finding.ok(f"The least sharding that fits is {fitting[0]}.")
-    # If the activations are unknown and half the memory is taken, ask for what would tell them.
-    activations_could_tip_it = needed.activations is None and needed.total > limit_bytes / 2
-    if activations_could_tip_it and not plan.engine:
+    # Unknown activations could still overflow a device that is over half full without them. So
+    # ask a plan file for the sizes from which they are estimated.
+    activations_could_overflow = needed.activations is None and needed.total > limit_bytes / 2
+    if activations_could_overflow and not plan.engine:
         finding.unstated(*plan.missing("layers", "emb_dim", "context_length", "batch_size"))
 
 
@@ -61,11 +62,12 @@ def _report_shortage(
 ) -> None:
     """Report a plan that needs more memory than a device has, with a remedy.
 
-    It fails if the shortage is certain, and gets a warning if the estimate may be off. If facts
-    that the plan leaves out could make it fit, it is only asked for those.
+    A certain shortage is a failure, and one within the estimate's error is a warning. `message`
+    states both sizes. `fitting_shardings` names the shardings that would fit, the least first.
     """
+    # A plan that does not state its devices or its sharding may still fit, so only ask for those.
     missing = plan.missing("devices_per_node", "zero_stage")
-    may_yet_fit = fitting_shardings or not plan.devices  # depending on what is not stated
+    may_yet_fit = fitting_shardings or not plan.devices
     if missing and may_yet_fit:
         finding.ok(message)
         finding.unstated(*missing)
@@ -77,6 +79,7 @@ def _report_shortage(
         remedy = "Lower the batch on each device and accumulate, or recompute the activations."
     else:
         remedy = "No sharding fits on these devices. Use more of them, or a smaller model."
+    # The states (weights, gradients and optimizer) are counted, and the rest is only estimated.
     is_certain = needed.states > limit_bytes or needed.total > ESTIMATE_ERROR * limit_bytes
     finding.add("fail" if is_certain else "warn", message, remedy)
 

@@ -33,7 +33,10 @@ _TOKENS_AT_ONCE = 2**24  # so that a large corpus is not read into memory whole
 
 
 def plan_of(run: Run) -> Plan:
-    """State a run of a `GPTModule` on a `TextDataModule` as a plan."""
+    """Gather the facts that the review checks, from a run of a `GPTModule` on a `TextDataModule`.
+
+    If the run's steps are not planned yet, they are planned here and noted in `run.state`.
+    """
     plan = stated_plan(run)
     if run.data.text.has_corpus:
         _add_measured_text(plan, run.data)
@@ -48,7 +51,8 @@ def plan_of(run: Run) -> Plan:
         tokens_per_window = run.data.context_length
 
     plan = with_outline(plan, run, length)
-    plan.tokens = round(length.windows_before(length.steps) * tokens_per_window)
+    trained_windows = length.windows_before(length.steps)  # a window is one training sequence
+    plan.tokens = round(trained_windows * tokens_per_window)
     plan.global_batch_size = length.windows_per_step
     plan.gradient_clip = run.trainer.gradient_clip_val
     _add_network(plan, run)
@@ -59,7 +63,7 @@ def plan_of(run: Run) -> Plan:
 
 
 def _add_measured_text(plan: Plan, data: TextDataModule) -> None:
-    """Fill in the sources and the sizes of the sets, from the prepared corpus's card."""
+    """Fill in the sources and the sizes of the sets, as counted when the text was prepared."""
     data.text.check_text("val")
     card = data.text.card
     plan.sources = {source.name: source.share for source in card.sources if source.is_for_training}
@@ -77,24 +81,26 @@ def _add_absent_text(plan: Plan, data: TextDataModule) -> None:
     reading = data.text.reading
     names = [f"{Place(path)} (not at hand, so not measured)" for path in reading.paths]
     plan.sources = dict(zip_longest(names, data.settings.weights or []))
-    # Nothing tells the size of a set that has files of its own.
+    # A set's size is known only if it is split off the training text, not read from other files.
     plan.val_tokens = None if reading.val_paths else reading.val_fraction * plan.unique_tokens
     plan.test_tokens = None if reading.test_paths else reading.test_fraction * plan.unique_tokens
 
 
 def _length_without_text(plan: Plan, run: Run) -> RunLength:
-    """Plan the run's steps for a corpus of `plan.unique_tokens`."""
+    """Plan the steps of a run whose text is not on this machine, from the text's stated size."""
     assert plan.unique_tokens
     data = run.data
     stride = data.settings.stride or data.context_length
-    windows = int(plan.unique_tokens // stride)
-    return plan_length(run.trainer, windows, data.batch_size, data.settings.global_batch_size)
+    windows_per_epoch = int(plan.unique_tokens // stride)
+    return plan_length(
+        run.trainer, windows_per_epoch, data.batch_size, data.settings.global_batch_size
+    )
 
 
 def _add_network(plan: Plan, run: Run) -> None:
     """Fill in the network's sizes.
 
-    Of a network of the user's own, only the width is known: that of its first embedding.
+    For a user's own network, the depth is unknown, and the width is read off its first embedding.
     """
     plan.vocab_size = run.module.hparams["vocab_size"]
     plan.init_from = run.settings["model"].get("init_from")
@@ -125,13 +131,14 @@ def _add_validation(plan: Plan, run: Run, length: RunLength) -> None:
     limit = run.trainer.limit_val_batches  # a number of batches, or a share of them
     plan.validate_every = length.validate_every if limit != 0 else 0
     if isinstance(limit, int):
-        most_tokens = limit * run.data.batch_size * run.data.context_length * run.trainer.world_size
+        batch_tokens = run.data.batch_size * run.data.context_length
+        most_tokens = limit * batch_tokens * run.trainer.world_size  # the limit is per process
         plan.val_tokens = min(plan.val_tokens or most_tokens, most_tokens)
     elif plan.val_tokens:
         plan.val_tokens *= limit
 
     stopping = run.callback(EarlyStopping)
-    if stopping and stopping.patience < sys.maxsize:  # which stands for a patience of null
+    if stopping and stopping.patience < sys.maxsize:  # sys.maxsize means never to stop early
         plan.patience = stopping.patience
 
 
@@ -140,7 +147,7 @@ def _add_saving(plan: Plan, run: Run) -> None:
     last = run.callback(LastCheckpoint)
     if last and last.every_n_seconds:
         plan.checkpoint_minutes = last.every_n_seconds / 60
-    if run.start.device:
+    if run.start.device:  # None if the plan is for a GPU that this machine lacks
         plan.disk_gb = free_bytes(run.root) / 1e9
 
 

@@ -25,9 +25,10 @@ from steadygpt.training.trainer import SHARDED
 
 
 def with_outline(stated: Plan, run: Run, length: RunLength) -> Plan:
-    """Return the plan that the user stated, with the outline of the run added."""
+    """Return a copy of the user's `stated` plan, with the run's network, steps and devices."""
     strategy = run.settings["trainer"]["strategy"]
     precision = str(run.start.precision)  # Lightning's name, like "bf16-mixed"
+    number_format = precision.partition("-")[0]  # like "bf16", "16" or "32"
     plan = replace(
         stated,
         parameters=count_parameters(run.module),
@@ -38,7 +39,7 @@ def with_outline(stated: Plan, run: Run, length: RunLength) -> Plan:
         nodes=run.trainer.num_nodes,
         devices_per_node=run.trainer.num_devices,
         zero_stage=_zero_stage(strategy),
-        precision={"bf16": "bf16", "16": "fp16"}.get(precision.partition("-")[0], "fp32"),
+        precision={"bf16": "bf16", "16": "fp16"}.get(number_format, "fp32"),
         loss_scaling=precision in ("16", "16-mixed"),
         master_weights=not precision.endswith("16-true"),
         checkpoints_kept=run.checkpoints_kept,
@@ -61,10 +62,16 @@ def _zero_stage(strategy: object) -> int:
 
 
 def _engine_of(run: Run, length: RunLength) -> Engine:
-    """Describe how the run trains, on a GPU with bf16 until `on_device` says otherwise."""
+    """Gather the details of the run's training that the estimates of memory and time need.
+
+    The device is taken to be a GPU with bf16. `on_device` corrects that for a real device.
+    """
     module = run.module
-    parameters = count_parameters(module)
-    trained = set(model_parameters(module)) & set(trained_parameters(module).values())
+    model_count = count_parameters(module)
+    trained_weights = set(model_parameters(module)) & set(trained_parameters(module).values())
+    trained_count = sum(weight.numel() for weight in trained_weights)
+    # The module may also hold weights that are not the model's, like a teacher's.
+    module_count = sum(weight.numel() for weight in module.parameters())
     return Engine(
         shape=shape_of(module.network),
         on_cpu=False,
@@ -73,9 +80,8 @@ def _engine_of(run: Run, length: RunLength) -> Engine:
         accumulation=length.accumulation,
         within_machine=run.settings["trainer"]["strategy"] == "fsdp2_hybrid",
         averages=weight_average_of(run.trainer) is not None,
-        trained_share=sum(weight.numel() for weight in trained) / parameters,
-        # The module may hold weights that are not the model's, like a teacher's.
-        extra_weights_share=sum(weight.numel() for weight in module.parameters()) / parameters - 1,
+        trained_share=trained_count / model_count,
+        extra_weights_share=module_count / model_count - 1,
         fuses_loss=is_worth_fusing(module),
         flops_per_token=flops_per_token(module.network, run.data.context_length),
     )
@@ -87,8 +93,12 @@ def _add_schedule(plan: Plan, run: Run, length: RunLength) -> None:
     # The horizon is the length that the run began with, which a resume may have changed.
     decay_steps = hparams["decay_steps"] or run.state.horizon or length.steps
     plan.warmup_steps = warmup_steps(hparams["warmup"], decay_steps)
-    changes = hparams.get("decay_changes")  # from a step on, a new end. The latest one holds
-    plan.decay_steps = changes[max(changes, key=int)] if changes else decay_steps
+    plan.decay_steps = decay_steps
+    # The decay's end may have been moved during the run. The latest change holds.
+    new_end_by_step = hparams.get("decay_changes")
+    if new_end_by_step:
+        latest_change = max(new_end_by_step, key=int)  # keys that have been through JSON are text
+        plan.decay_steps = new_end_by_step[latest_change]
 
 
 def on_device(plan: Plan, device: torch.device) -> Plan:
@@ -110,8 +120,8 @@ def _with_background_saves(plan: Plan, background: bool | str) -> Plan:
     """Mark the plan as saving in the background, if the run would do so.
 
     Such a save holds a copy of the checkpoint in memory, which the estimate must count.
-    `background` is the setting `checkpoint.background`. With "auto", the copy must fit and be large
-    enough to pay.
+    `background` is the setting `checkpoint.background`. "auto" saves in the background only if the
+    copy fits into memory, and the checkpoint is large enough for that to save time.
     """
     assert plan.engine
     if not (background and plan.checkpoints_kept):
@@ -120,6 +130,8 @@ def _with_background_saves(plan: Plan, background: bool | str) -> Plan:
     if background != "auto":
         return with_copy
     needed = estimate(with_copy, plan.zero_stage or 0)
-    fits = needed.total <= LARGEST_SHARE_OF_MEMORY * (plan.device_memory_gb or 0) * 1e9
-    is_worth_it = needed.weights + needed.optimizer >= SMALLEST_IN_BACKGROUND
-    return with_copy if fits and is_worth_it else plan
+    allowed_bytes = LARGEST_SHARE_OF_MEMORY * (plan.device_memory_gb or 0) * 1e9
+    checkpoint_bytes = needed.weights + needed.optimizer
+    fits = needed.total <= allowed_bytes
+    is_large_enough = checkpoint_bytes >= SMALLEST_IN_BACKGROUND
+    return with_copy if fits and is_large_enough else plan

@@ -50,11 +50,13 @@ def _refuse_unknown_classes(request: Request) -> None:
 def _planned_device(config: Namespace) -> torch.device | None:
     """Return the device that the config is for, or None if that is not on this machine."""
     if config.trainer.accelerator == "auto" and not config.plan.gpu:
-        return settle_device(config, "fit")
-    limit_kernel_caches()  # as `settle_device` does, which is not called on this path
-    if config.plan.gpu:
+        return settle_device(config, "fit")  # the device that `fit` would choose
+    # The user has named the hardware. `fit` would refuse it if absent, but a review goes on. Of
+    # `settle_device`, only this step is needed, which must precede a CPU's first bf16 kernel.
+    limit_kernel_caches()
+    if config.plan.gpu:  # like H100, to be reviewed in place of this machine
         return None
-    return device_here(config.trainer.accelerator)  # None if absent, where `fit` would refuse
+    return device_here(config.trainer.accelerator)
 
 
 def _gpu_precision(config: Namespace) -> str:
@@ -69,7 +71,10 @@ def _gpu_precision(config: Namespace) -> str:
 
 
 def _put_trainer_on_cpu(config: Namespace, device: torch.device | None) -> None:
-    """Give the Trainer a CPU process for each planned device, since it only has to count steps."""
+    """Set the config's Trainer to run on the CPU, with one process for each planned device.
+
+    The planned GPUs may be absent. This Trainer never trains, and only serves to count the steps.
+    """
     trainer = config.trainer
     trainer.devices = devices_per_node(config, device, config.plan.devices_per_node)
     trainer.accelerator = "cpu"

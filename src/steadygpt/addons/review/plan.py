@@ -128,7 +128,8 @@ class Plan:
     def total_steps(self) -> int | None:
         """The run's length: as stated, or else worked out from its tokens."""
         if not self.steps and self.tokens and self.global_batch_size and self.context_length:
-            return max(1, round(self.tokens / self.global_batch_size / self.context_length))
+            steps = self.tokens / self.global_batch_size / self.context_length
+            return max(1, round(steps))
         return self.steps
 
     def missing(self, *keys: str) -> list[str]:

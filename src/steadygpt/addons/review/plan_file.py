@@ -30,7 +30,8 @@ def _keys_of_a_plan_file() -> dict[str, Any]:
     for field in fields(Plan):
         if field.name == "reasons":
             break
-        keys[field.name] = get_args(field.type)[0]
+        stated_type, _none = get_args(field.type)
+        keys[field.name] = stated_type
     return keys
 
 
@@ -105,7 +106,8 @@ def _as_typed(node: yaml.Node, file_name: str) -> Any:
     YAML itself would read 010 as 8, and 1:30 as 90.
     """
     if isinstance(node, yaml.MappingNode):
-        with suppress(yaml.YAMLError):  # apply any `<<:`. A bad one stays, as an unknown key
+        # Apply YAML's merge key, `<<:`. A malformed merge is left to the checks of keys and values.
+        with suppress(yaml.YAMLError):
             yaml.constructor.SafeConstructor().flatten_mapping(node)
         return {key.value: _as_typed(value, file_name) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
@@ -159,7 +161,10 @@ def _unknown_key(key: str, known_keys: list[str], place: str) -> UserError:
 
 
 def read_value(key: str, typed: Any, place: str) -> Any:
-    """Convert what was typed for a key to that key's type. A refusal begins with `place`."""
+    """Convert the value that the user typed for a plan's key to that key's type.
+
+    `place` begins the error message and says where the value stood, like "plan." or "my.yaml: ".
+    """
     try:
         return _parse_value(key, typed)
     except ValueError:
@@ -211,7 +216,8 @@ def _parse_sources(typed: Any) -> dict[str, float | None]:
         return {str(name): None for name in names}
     shares: dict[str, float | None] = {}
     for name, share in typed.items():
-        text = str(share).removesuffix("%")  # only their proportions count
+        # Shares are relative to their sum, so 80% may be read as 80. A blank share is None.
+        text = str(share).removesuffix("%")
         shares[str(name)] = None if text == "None" else amount(text)
     return shares
 
@@ -226,7 +232,10 @@ def _parse_precision(typed: object) -> str:
 
 
 def _parse_yes_or_no(typed: object) -> bool:
-    """Read a clear yes or a clear no. A method's name counts as yes, unless it is put in doubt."""
+    """Read a yes or a no, and raise ValueError for anything unclear.
+
+    A method's name counts as yes, as in "dedup: MinHash". "MinHash, maybe later" is unclear.
+    """
     text = str(typed).lower().strip()
     if _NO.fullmatch(text):
         return False

@@ -18,6 +18,7 @@ SAVED_WEIGHT_BYTES = 4  # in fp32
 SAVED_OPTIMIZER_BYTES = 8  # two moments
 DISK_BYTES_PER_SECOND = 0.5e9  # for each node, where the plan does not say
 TOLERATED_LOST_SHARE = 0.03  # of the time, to saving and redoing
+TOLERATED_TIMES_LEAST_LOSS = 1.5  # an interval that loses more is clearly worse than the best
 FEWEST_VAL_TOKENS = 10_000  # a token's loss varies by about 2.5 nats, so this leaves 0.025
 
 
@@ -90,9 +91,11 @@ def _check_interval(plan: Plan, finding: Finding) -> None:
     if not save_seconds:
         finding.unstated("save_seconds")
         return
-    usual_hours = DEVICE_HOURS_BETWEEN_FAILURES / (plan.devices or 1)
-    seconds_between_failures = 3600 * (plan.hours_between_failures or usual_hours)
-    interval = 60 * plan.checkpoint_minutes
+    # Where the plan states no failure rate, Llama 3's is scaled to the plan's number of devices.
+    assumed_hours_between_failures = DEVICE_HOURS_BETWEEN_FAILURES / (plan.devices or 1)
+    hours_between_failures = plan.hours_between_failures or assumed_hours_between_failures
+    seconds_between_failures = 3600 * hours_between_failures
+    interval = 60 * plan.checkpoint_minutes  # in seconds, like `best_interval`
     best_interval = math.sqrt(2 * save_seconds * seconds_between_failures)  # Young's formula
 
     assumed_speed = "" if plan.save_seconds else ", at 0.5 GB/s"
@@ -109,8 +112,9 @@ def _check_interval(plan: Plan, finding: Finding) -> None:
         f"With a save every {seconds(interval)}, a failure loses about {seconds(interval / 2)}."
         f" Saving and redoing take {lost:.1%} of the time."
     )
-    # Warn only if the loss is notable, and the best interval would do clearly better.
-    if lost > max(TOLERATED_LOST_SHARE, 1.5 * least_lost):
+    is_notable = lost > TOLERATED_LOST_SHARE
+    is_far_from_best = lost > TOLERATED_TIMES_LEAST_LOSS * least_lost
+    if is_notable and is_far_from_best:
         finding.warn(message, f"Save every {seconds(best_interval)}, which takes {least_lost:.1%}.")
     else:
         finding.ok(message)
@@ -124,7 +128,7 @@ def _assumed_save_seconds(plan: Plan) -> float:
 
 
 def _lost_share(interval: float, save_seconds: float, seconds_between_failures: float) -> float:
-    """Return the share of the time that goes to saving every `interval` seconds, and to redoing."""
+    """Return the share of time lost to saving every `interval` seconds, and to redoing steps."""
     saving = save_seconds / interval
     redoing = interval / 2 / seconds_between_failures  # a failure loses half an interval on average
     return min(1.0, saving + redoing)
@@ -160,8 +164,10 @@ def _check_number_of_validations(plan: Plan, finding: Finding) -> None:
         finding.warn("It validates only at the end.", "Validate several times over the run.")
     else:
         finding.ok(f"It validates {count:,} times.")
-    # The first validation is always a new best, and at the last one the run ends anyway.
-    if plan.patience is not None and plan.patience >= count - 1:
+    # Patience counts the validations without a new best. The first validation is always a new
+    # best, and at the last one the run ends anyway.
+    validations_after_first = count - 1
+    if plan.patience is not None and plan.patience >= validations_after_first:
         finding.warn(
             f"A patience of {plan.patience} can never stop it early.",
             "Lower the patience or turn it off, or validate more often.",

@@ -27,7 +27,7 @@ class Review:
 
     @property
     def is_reviewable(self) -> bool:
-        """Whether any check had facts to go on. A reason alone is no fact."""
+        """Whether the plan states enough for at least one check, not counting excused checks."""
         return any(finding.status != "unstated" and not finding.reason for finding in self.findings)
 
     @property
@@ -107,5 +107,5 @@ def as_markdown(review: Review) -> str:
 
 
 def _as_cell(*lines: str) -> str:
-    """Join lines for a table's cell, escaped so that a plan's words cannot end it or be HTML."""
+    """Join lines into one Markdown cell, escaping any `|` or HTML in the user's text."""
     return "<br>".join(markdown(line) for line in lines if line)

@@ -65,7 +65,8 @@ def _add_time(resources: Resources, plan: Plan) -> None:
         )
     elif resources.flops and gpu and plan.utilization:
         devices = plan.devices or 1
-        resources.seconds = resources.flops / (devices * gpu.flops * plan.utilization)
+        flops_per_second = devices * gpu.flops * plan.utilization
+        resources.seconds = resources.flops / flops_per_second
         resources.step_seconds = resources.seconds / steps if steps else None
         line = (
             f"{seconds(resources.seconds)} = FLOPs / ({devices} x {gpu.name} at "

@@ -19,13 +19,14 @@ _PATH_LINE = re.compile(r"^ +path: (\S+)", re.MULTILINE)
 
 
 def stated_plan(run: Run) -> Plan:
-    """Begin a plan with the run's `plan.*` settings."""
+    """Return a plan that holds only the facts and the reasons in the run's `plan.*` settings."""
     plan = Plan()
     shipped_configs = [file.read_text("utf-8") for file in (ROOT / "configs").glob("*.yaml")]
     for key, value in run.settings["plan"].items():
         if value is None:
             continue
-        if key not in CHECKS:  # a fact, like `gpu`. A check's name holds a reason
+        is_fact = key not in CHECKS  # like `gpu`. A key that names a check holds a reason
+        if is_fact:
             setattr(plan, key, read_value(key, value, "plan."))
         elif _reason_applies(key, value, shipped_configs, run.data.text.reading.paths):
             plan.reasons[key] = value
@@ -48,9 +49,10 @@ def _reason_applies(
 
 
 def _is_text_of(config: str, text_paths: tuple[str, ...]) -> bool:
-    """Tell whether the paths are the text that a shipped config names, or a copy of it.
+    """Tell whether a run trains on the text that a shipped config names, or on a copy of it.
 
-    `config` is the YAML file's content. A copy under another name is known by its SHA-256.
+    `config` is the content of that YAML file, and `text_paths` is the run's `data.path`. A copy
+    under another name is recognized by its SHA-256.
     """
     path_line = _PATH_LINE.search(config)
     if len(text_paths) > 1 or not path_line:

@@ -36,9 +36,10 @@ def time_step(
     inputs, targets = _made_up_batch(module.hparams, batch_size, device)
     require_on(device, "a weight or a batch", (inputs, *copy.network.parameters()))
     dtype = compute_dtype(precision)
+    is_16_bit = dtype.itemsize == 2
 
     def micro_batch() -> None:
-        with torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2):  # for 16 bits
+        with torch.autocast(device.type, dtype, enabled=is_16_bit):
             loss = copy.loss((inputs, targets))
         loss.backward()
 
@@ -50,11 +51,11 @@ def time_step(
         optimizer.step()
         optimizer.zero_grad()
 
-    # One step tells how many fit into the time.
+    # Time a single step first, to learn how many repeats fit into `seconds`.
     wait = partial(wait_for, device)
     one_step = measure(micro_batch_and_update, wait, repeats=1, warmups=1)
-    repeats = round(seconds / one_step.median)
-    repeats = min(max(repeats, _FEWEST_REPEATS), _MOST_REPEATS)
+    fitting_repeats = round(seconds / one_step.median)
+    repeats = min(max(fitting_repeats, _FEWEST_REPEATS), _MOST_REPEATS)
 
     with_update = measure(micro_batch_and_update, wait, repeats, warmups=1)
     if accumulation == 1:
@@ -94,9 +95,10 @@ def _gentle_optimizer(module: Any, device: torch.device, precision: str) -> torc
 def _made_up_batch(hparams: Any, batch_size: int, device: torch.device) -> torch.Tensor:
     """Draw inputs and targets, as one tensor of (2, batch_size, context_length).
 
-    Low ids are the most frequent, by Zipf's law as in real text, since a sampled softmax takes
-    longer for more kinds of target.
+    The ids follow Zipf's law, as in real text: id k has a chance of about 1 / (k + 1), up to a
+    factor. Uniform ids would give a batch more distinct targets, which slows a sampled softmax.
     """
-    exponents = torch.rand((2, batch_size, hparams["context_length"]))
-    tokens = hparams["vocab_size"] ** exponents - 1  # uniform in log(id + 1)
-    return tokens.long().to(device)
+    exponents = torch.rand((2, batch_size, hparams["context_length"]))  # uniform from 0 to 1
+    ranks = hparams["vocab_size"] ** exponents  # log-uniform from 1 to vocab_size
+    token_ids = (ranks - 1).long()
+    return token_ids.to(device)

@@ -77,13 +77,13 @@ class SmallText(Addon, AugmentsText, ChangesNetwork, AddsCallbacks, AddsCallback
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
         """Return the callbacks, if the run may use any of the add-on's three methods."""
-        is_estimated = settings.model.get("sampled_softmax")
-        is_augmented = settings.data.get("bpe_dropout")
-        is_used = is_estimated or is_augmented or may_relate_tokens(settings.model)
+        samples_softmax = settings.model.get("sampled_softmax")
+        has_bpe_dropout = settings.data.get("bpe_dropout")
+        is_used = samples_softmax or has_bpe_dropout or may_relate_tokens(settings.model)
         return self.callbacks_for_own_trainer() if is_used else []
 
     def callbacks_for_own_trainer(self) -> "list[Callback]":
-        """Return both callbacks, each of which looks at the module's settings for itself."""
+        """Return the add-on's callbacks. Each does nothing unless its setting is on."""
         from steadygpt.addons.small_text.notices import NoEffectNotices
         from steadygpt.addons.small_text.related_tokens import RelatedTokens
 

@@ -26,7 +26,10 @@ class BpeDropout:
         self.has_merges = bool(self.parts.max() > NO_PART)
 
     def __call__(self, tokens: Indices, seed: tuple[int, ...]) -> Indices:
-        """Split each token at the rate, and then each new part, until a round splits none."""
+        """Split each token with a chance of `rate` into the two tokens that it was merged from.
+
+        The new parts may be split in turn, until a round splits no token.
+        """
         generator = np.random.default_rng(seed)
         # Each token gets one chance to be split. After a round, only the new parts are untried.
         is_untried = np.ones(len(tokens), bool)
@@ -35,12 +38,14 @@ class BpeDropout:
             is_split = is_untried & has_parts & (generator.random(len(tokens)) < self.rate)
             if not is_split.any():
                 return tokens
-            # Make room by doubling each such token, and put its two parts there.
-            parts = self.parts[tokens[is_split]].ravel()
+            new_parts = self.parts[tokens[is_split]].ravel()
+            # Double each split token to make room, and overwrite the pair with the token's parts:
+            # [a, bc, d] becomes [a, bc, bc, d], and then [a, b, c, d].
             copies = np.where(is_split, 2, 1)
             tokens = np.repeat(tokens, copies)
-            is_untried = np.repeat(is_split, copies)
-            tokens[is_untried] = parts
+            is_new_part = np.repeat(is_split, copies)
+            tokens[is_new_part] = new_parts
+            is_untried = is_new_part
 
 
 def _merged_from(tokenizer: Tokenizer) -> Indices:

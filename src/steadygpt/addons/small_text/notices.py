@@ -12,20 +12,23 @@ log = logging.getLogger(__name__)
 
 
 class NoEffectNotices(Callback):
-    """Both depend on the user's loader and loss, so only the run itself shows whether they act."""
+    """Warns if BPE dropout or the sampled softmax is turned on, and has no effect.
+
+    A user's own loader or loss may bypass them, which shows only once the run has started.
+    """
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Warn if the loader's windows do not go through BPE dropout.
 
         Also note whether to watch the first step for the sampled softmax.
         """
-        is_first = trainer.is_global_zero
-        self._awaits_sampling = is_first and bool(pl_module.hparams.get("sampled_softmax"))
+        is_rank_zero = trainer.is_global_zero  # only one process warns
+        self._must_check_softmax = is_rank_zero and bool(pl_module.hparams.get("sampled_softmax"))
         text = text_of(trainer)
-        stream = state_of(trainer).stream
         asks_for_dropout = text and vars(text.settings)["bpe_dropout"]
-        # The stream describes the training loader. Its share is that of the run with BPE dropout.
-        if is_first and asks_for_dropout and not (stream and stream.augmented_share):
+        stream = state_of(trainer).stream  # describes the training loader
+        loader_applies_dropout = stream and stream.augmented_share
+        if is_rank_zero and asks_for_dropout and not loader_applies_dropout:
             log.warning(
                 "No effect, since it needs plain text, a BPE tokenizer and a StepSampler: "
                 "data.bpe_dropout."
@@ -33,9 +36,10 @@ class NoEffectNotices(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         """Warn after the first step if its loss has not called the sampled softmax."""
-        if not self._awaits_sampling:
+        if not self._must_check_softmax:
             return
-        self._awaits_sampling = False
-        estimates = [getattr(layer, "estimated_loss", None) for layer in pl_module.modules()]
-        if not any(estimate and estimate.was_called for estimate in estimates):
+        self._must_check_softmax = False
+        # The sampled softmax is installed as the head's `estimated_loss`.
+        softmaxes = [getattr(layer, "estimated_loss", None) for layer in pl_module.modules()]
+        if not any(softmax and softmax.was_called for softmax in softmaxes):
             log.warning("No effect, since your loss takes all logits: model.sampled_softmax.")

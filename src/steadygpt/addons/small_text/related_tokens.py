@@ -36,32 +36,42 @@ class Relatives:
         `spellings` has a list of keys for each token, one for each kind of group, like its first
         letter and its first two. Tokens with the same key of a kind form a group.
         """
-        numbers: dict[Hashable, int] = {}  # by the kind and the key
-        rows = []
+        id_by_group: dict[Hashable, int] = {}  # a group is a pair of a kind and a key
+        ids_by_token = []
         for keys in spellings:
-            # `enumerate` pairs each key with its kind. A pair that is new gets the next number.
-            rows.append([numbers.setdefault(group, len(numbers)) for group in enumerate(keys)])
-        self.groups = torch.tensor(rows, device=device)  # (tokens, kinds)
+            # `enumerate` pairs each key with its kind. A group that is new gets the next id.
+            group_ids = [id_by_group.setdefault(pair, len(id_by_group)) for pair in enumerate(keys)]
+            ids_by_token.append(group_ids)
+        self.group_ids = torch.tensor(ids_by_token, device=device)  # (tokens, kinds)
 
-        # For `embedding_bag`: the tokens, group by group, and where each group's begin.
-        kinds = self.groups.size(1)
-        sizes = self.groups.flatten().bincount()
-        self.members = self.groups.flatten().argsort(stable=True) // kinds
-        self.firsts = sizes.cumsum(0) - sizes
-        self.weights = STRENGTH / kinds / sizes.unsqueeze(1) ** SIZE_EXPONENT  # (groups, 1)
+        # `embedding_bag` needs one list of all groups' tokens, and each group's offset in it.
+        kinds = self.group_ids.size(1)
+        flat_group_ids = self.group_ids.flatten()  # entry i belongs to token i // kinds
+        group_sizes = flat_group_ids.bincount()
+        self.tokens_by_group = flat_group_ids.argsort(stable=True) // kinds
+        self.group_offsets = group_sizes.cumsum(0) - group_sizes
+
+        # A token's groups divide the strength among them, and a large group's sum is damped.
+        damping = group_sizes.unsqueeze(1) ** SIZE_EXPONENT
+        self.group_weights = STRENGTH / kinds / damping  # (groups, 1)
 
     def share(self, gradient: Tensor) -> Tensor:
-        """Compute what each row of a gradient (rows, emb_dim) gets from its token's groups."""
-        # Sum the gradients of each group's tokens, and then the weighted sums of each token's
-        # groups.
-        group_sums = F.embedding_bag(self.members, gradient, self.firsts, mode="sum")
-        shared = F.embedding_bag(self.groups, group_sums.mul_(self.weights), mode="sum")
-        padding_rows = len(gradient) - len(shared)  # which are no tokens, and get nothing
+        """Return what to add to each token's gradient: a weighted sum of its groups' gradients.
+
+        `gradient` is that of the embedding or the head, (rows, emb_dim), and so is the result.
+        """
+        # For each group, sum the gradients of its tokens: (groups, emb_dim).
+        group_sums = F.embedding_bag(self.tokens_by_group, gradient, self.group_offsets, mode="sum")
+        group_sums.mul_(self.group_weights)
+        # For each token, add up the sums of its groups: (tokens, emb_dim).
+        shared = F.embedding_bag(self.group_ids, group_sums, mode="sum")
+        # The matrix may have more rows than there are tokens. Those rows get zeros.
+        padding_rows = len(gradient) - len(shared)
         return F.pad(shared, (0, 0, 0, padding_rows)) if padding_rows else shared
 
 
 class RelatedTokens(Callback):
-    """For `model.related_tokens`. The gradient is logged and clipped before it is shared."""
+    """Shares gradients among tokens that are spelled alike, after logging and clipping."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Group the tokens, and have their gradients shared just before each update."""
@@ -71,8 +81,9 @@ class RelatedTokens(Callback):
             return
         gpt = pl_module.network
         texts = tokenizer.token_texts[: gpt.shape.vocab_size]
-        beginnings = [_keys(text, [text[:n] for n in SHARED_LETTERS]) for text in texts]
-        endings = [_keys(text, [text[-n:] for n in SHARED_LETTERS]) for text in texts]
+        # The head groups tokens by how they begin, and the embedding by how they end.
+        beginnings = [_group_keys(text, [text[:n] for n in SHARED_LETTERS]) for text in texts]
+        endings = [_group_keys(text, [text[-n:] for n in SHARED_LETTERS]) for text in texts]
         for layer, spellings in ((gpt.head, beginnings), (gpt.token_embedding, endings)):
             weight = getattr(layer, "weight", None)  # a head of the user's own may have none
             if weight is not None:
@@ -80,17 +91,20 @@ class RelatedTokens(Callback):
         before_update(trainer.optimizers[0], self._share_gradients)
 
     def _share_gradients(self) -> None:
-        """Add the relatives' share to each table's gradient. Under FSDP that needs all its rows."""
+        """Add to each token's gradient, in the head and the embedding, a share of related ones."""
         for weight, relatives in self._tables:
             if weight.grad is not None:
-                shared = shard_like(weight, relatives.share(full_tensor(weight.grad)))
+                # Under FSDP, related tokens lie in other shards. So gather the whole gradient, and
+                # shard the result again. Without FSDP, those calls change nothing.
+                whole_gradient = full_tensor(weight.grad)
+                shared = shard_like(weight, relatives.share(whole_gradient))
                 local_shard(weight.grad).add_(local_shard(shared))
 
 
-def _keys(text: str, affixes: list[str]) -> list[str]:
-    """List what makes a token's groups: its affixes, and its word without case or spaces.
+def _group_keys(text: str, affixes: list[str]) -> list[str]:
+    """List a token's keys. Tokens that have a key in common share their gradients.
 
-    `affixes` are the token's first or last one, two and three letters.
+    The keys are the `affixes` and the bare word. For "Cats" in the head: "C", "Ca", "Cat", "cats".
     """
     return [*affixes, text.strip().lower()]
 
@@ -98,7 +112,8 @@ def _keys(text: str, affixes: list[str]) -> list[str]:
 def _tokenizer_to_relate(module: Any) -> Tokenizer | None:
     """Return the module's tokenizer if its tokens are to share gradients, and else None.
 
-    If that cannot be done, `related_tokens: true` is refused, and `auto` does without.
+    If the module does not allow sharing, `related_tokens: true` raises an error, and `auto` gives
+    None. `auto` also gives None outside the cases in which sharing was measured to help.
     """
     if not (is_gpt_module(module) and may_relate_tokens(module.hparams)):
         return None
@@ -112,5 +127,5 @@ def _tokenizer_to_relate(module: Any) -> Tokenizer | None:
                 "Leave it out."
             )
         return None
-    is_measured = tokenizer.vocab_size in MEASURED_VOCABULARIES and not gpt.shape.tie_weights
-    return tokenizer if is_demanded or is_measured else None
+    is_known_to_help = tokenizer.vocab_size in MEASURED_VOCABULARIES and not gpt.shape.tie_weights
+    return tokenizer if is_demanded or is_known_to_help else None

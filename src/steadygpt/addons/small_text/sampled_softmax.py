@@ -11,8 +11,7 @@ from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.model.kernels.head_loss import head_loss
 
-# A CPU builds a bf16 kernel for each new shape, so a sampled vocabulary takes few sizes.
-SAMPLED_VOCAB_MULTIPLE = 128
+SAMPLED_VOCAB_MULTIPLE = 128  # under autocast, the sampled head's rows are padded to a multiple
 
 
 def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float) -> Tensor:
@@ -22,23 +21,26 @@ def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float
     average. `features` are (n, dim), the head's `weight` is (vocab, dim), and `targets` are (n,),
     with a negative one not scored.
     """
-    # Draw the tokens. A target is always among them.
+    # Draw the tokens to keep. Every target is kept.
+    is_scored = targets >= 0
     chances = torch.full((len(weight),), share, device=weight.device)  # (vocab,)
-    chances[targets[targets >= 0]] = 1
+    chances[targets[is_scored]] = 1
     is_kept = torch.rand_like(chances) < chances
     kept_tokens = is_kept.nonzero().squeeze(1)
 
-    # Number the targets by their places among the kept tokens.
-    places = is_kept.cumsum(0) - 1
-    targets = torch.where(targets >= 0, places[targets.clamp(min=0)], targets)
+    # Turn each target from an id in the vocabulary into an index among the kept tokens.
+    kept_index_by_id = is_kept.cumsum(0) - 1  # (vocab,)
+    target_indices = torch.where(is_scored, kept_index_by_id[targets.clamp(min=0)], targets)
 
-    # One more feature, which is always 1, adds log(1 / chance) to each token's logit.
+    # Add log(1 / chance) to each kept token's logit. `head_loss` takes no bias, so the correction
+    # is an extra column of the head, which meets an extra feature that is always 1.
     corrections = -chances[kept_tokens, None].log().to(weight)
     head = torch.cat([weight.index_select(0, kept_tokens), corrections], 1)  # (kept, dim + 1)
-    features = F.pad(features, (0, 1), value=1)
+    features = F.pad(features, (0, 1), value=1)  # (n, dim + 1)
 
+    # In 16 bits, a CPU builds a kernel for each new shape, so the head is padded to few sizes.
     multiple = SAMPLED_VOCAB_MULTIPLE if torch.is_autocast_enabled(weight.device.type) else None
-    return head_loss(features, head, targets, vocab_multiple=multiple)
+    return head_loss(features, head, target_indices, vocab_multiple=multiple)
 
 
 @dataclass

@@ -134,10 +134,11 @@ def _check_trial_count(varied: dict[str, list[str]], seeds: int) -> None:
 def _read_groups(plan: SweepPlan) -> list[Group]:
     """Read the ended trials from their folders, and choose the score by which they compare.
 
-    That is bits per byte, which compares across tokenizers, or the loss if no trial has any.
+    The score is bits per byte, which compares across tokenizers. If no trial has it, as with a
+    user's own data module, the score is the validation loss.
     """
     runs_by_group = []
-    has_bits_per_byte = False  # data of the user's own has no bytes
+    has_bits_per_byte = False
     for planned in plan.groups:
         runs = [read_history(str(trial.run.path)) for trial in planned.trials]
         runs_by_group.append(runs)

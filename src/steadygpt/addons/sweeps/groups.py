@@ -15,6 +15,8 @@ from steadygpt.support.display import counted
 
 # Student's t at 97.5%, on both sides, for 1 to 6 degrees of freedom.
 _CRITICAL_T = (25.45, 6.21, 4.18, 3.50, 3.16, 2.97)
+_CRITICAL_Z = 2.24  # the same for the normal distribution, which t tends to
+_T_EXCESS = 4.2  # such that z + excess / degrees of freedom continues the table
 
 
 @dataclass
@@ -66,32 +68,36 @@ def ranked(groups: list[Group]) -> list[Group]:
 
 
 def is_within_noise(first: Group, second: Group) -> bool | None:
-    """Tell whether chance may explain the gap between two means. None if seeds are too few.
+    """Tell whether chance may explain the gap between two groups' mean scores.
 
-    Two t-tests share a confidence of 95%, and either may find the gap real. Groups have the same
-    seeds. Where a seed's luck carries over, the paired test sees a gap that Welch's misses, and
-    where it does not, Welch's has twice the degrees of freedom.
+    None means that a group has fewer than two scores, so its noise is unknown.
+
+    The gap is real if either of two t-tests finds it so. Each is made at 97.5%, for 95% together.
+    The paired test is the sharper one if a seed that is lucky in one group is lucky in the other.
+    Otherwise Welch's test is, since it has twice the degrees of freedom.
     """
     if first.std is None or second.std is None or first.mean is None or second.mean is None:
         return None
 
-    # Welch's test, from the squared standard error of each mean.
+    # Welch's test. The variance of a mean is its squared standard error.
     first_count = len(first.scores)
     second_count = len(second.scores)
-    first_error = first.std**2 / first_count
-    second_error = second.std**2 / second_count
-    squared_error = first_error + second_error
-    if not squared_error:  # the seeds made no difference, so any gap is real
+    first_mean_variance = first.std**2 / first_count
+    second_mean_variance = second.std**2 / second_count
+    gap_variance = first_mean_variance + second_mean_variance
+    if not gap_variance:  # the seeds made no difference, so any gap is real
         return first.mean == second.mean
-    degrees_of_freedom = squared_error**2 / (
-        first_error**2 / (first_count - 1) + second_error**2 / (second_count - 1)
-    )
-    margin = _noise_margin(squared_error, degrees_of_freedom)
+    # The Welch-Satterthwaite equation gives the degrees of freedom.
+    first_term = first_mean_variance**2 / (first_count - 1)
+    second_term = second_mean_variance**2 / (second_count - 1)
+    degrees_of_freedom = gap_variance**2 / (first_term + second_term)
+    margin = _noise_margin(gap_variance, degrees_of_freedom)
 
     # The paired test, which needs a score for every seed in both groups.
     if first_count == len(first.runs) == second_count == len(second.runs):
         gaps = [a - b for a, b in zip(first.scores, second.scores, strict=True)]
-        paired_margin = _noise_margin(variance(gaps) / len(gaps), len(gaps) - 1)
+        mean_gap_variance = variance(gaps) / len(gaps)
+        paired_margin = _noise_margin(mean_gap_variance, degrees_of_freedom=len(gaps) - 1)
         margin = min(margin, paired_margin)  # a gap is real if either test finds it so
     return abs(first.mean - second.mean) <= margin
 
@@ -99,12 +105,13 @@ def is_within_noise(first: Group, second: Group) -> bool | None:
 def _noise_margin(squared_error: float, degrees_of_freedom: float) -> float:
     """Return the largest gap that a t-test puts down to chance: critical t x standard error."""
     if degrees_of_freedom > len(_CRITICAL_T):
-        # This continues the table, and tends to the normal distribution's 2.24.
-        critical_t = 2.24 + 4.2 / degrees_of_freedom
+        # Beyond the table, approximate t by the normal distribution's value and a fading excess.
+        critical_t = _CRITICAL_Z + _T_EXCESS / degrees_of_freedom
     else:
         tabulated_degrees = range(1, len(_CRITICAL_T) + 1)
         critical_t = float(np.interp(degrees_of_freedom, tabulated_degrees, _CRITICAL_T))
-    return critical_t * math.sqrt(squared_error)
+    standard_error = math.sqrt(squared_error)
+    return critical_t * standard_error
 
 
 def verdict(ranked_groups: list[Group]) -> str:

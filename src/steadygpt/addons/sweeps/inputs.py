@@ -34,7 +34,8 @@ _MODEL_KEYS = ("model.init_from", "data.tokenizer")
 def input_hashes(settings: dict[str, Any]) -> list[str]:
     """Hash each text, model and source file that a trial with these settings reads.
 
-    The settings are by their dotted keys, and have their secrets, so that URLs can be opened.
+    The hashes go into the name of the trial's folder, so a changed input makes the trial run anew.
+    `settings` has dotted keys, like "data.path", and keeps its secrets so that URLs can be opened.
     """
     hashes = []
     for key, value in settings.items():
@@ -51,10 +52,10 @@ def input_hashes(settings: dict[str, Any]) -> list[str]:
 def _model_hash(name: str) -> str:
     """Hash a model's or a tokenizer's files, or for a run its best checkpoint.
 
-    A name that is no path, like one on the hub, gives "". It needs no hash, since the hub's first
-    answer for it is kept.
+    A name that is not a path, like a model's on the hub, gives "". Such a model cannot change,
+    since the version that was downloaded first stays in the cache.
     """
-    path = fetched(name, "one")  # of a remote run, one checkpoint is enough
+    path = fetched(name, checkpoints="one")  # of a remote run, one checkpoint is enough
     is_run_folder = (path / "checkpoints").is_dir()
     if is_run_folder:
         path = read_best(path, verify=False).path
@@ -75,10 +76,14 @@ def _text_hashes(value: Any, settings: dict[str, Any]) -> list[str]:
 
 
 def _is_for_own_class(key: str, value: Any) -> bool:
-    """Tell whether a setting holds arguments for a model or data class of the user's own."""
-    is_class_with_arguments = isinstance(value, dict)
-    is_own = key not in STOCK_KEYS or is_class_with_arguments
-    return is_own and key.startswith(("model.", "data."))
+    """Tell whether a setting holds arguments for a user's own model or data class.
+
+    Such arguments may name files, which must then be hashed too.
+    """
+    is_model_or_data = key.startswith(("model.", "data."))
+    is_unknown_to_steadygpt = key not in STOCK_KEYS
+    is_class_with_arguments = isinstance(value, dict)  # like {class_path: ..., init_args: ...}
+    return is_model_or_data and (is_unknown_to_steadygpt or is_class_with_arguments)
 
 
 def _argument_hashes(value: Any) -> list[str]:
@@ -91,7 +96,7 @@ def _argument_hashes(value: Any) -> list[str]:
             continue
         try:
             hashes.append(_content_hash(name))
-        except UserError:  # it is nothing that we can read, so the class may mean something else
+        except UserError:  # unreadable as text, so the argument may not be meant as a path
             continue
     return hashes
 
@@ -110,7 +115,10 @@ def _content_hash(name: str, exclude: str | list[str] | None = None) -> str:
 
 
 def _source_files(settings: dict[str, Any]) -> set[Path]:
-    """Return steadygpt's source files, which may be edited, and those of the user's own classes."""
+    """List the code that a trial runs: steadygpt's source files, and those of the user's classes.
+
+    An edit to any of these files could change the trial's result.
+    """
     # A class is named like my_module.MyClass, and parsing the settings has imported its module.
     possible_modules = {text.rpartition(".")[0] for text in _strings_in(settings)}
     own_modules = possible_modules & sys.modules.keys()
@@ -142,8 +150,9 @@ class _Snapshot(NamedTuple):
 
 
 def watch_inputs(settings: dict[str, Any], arguments: list[str]) -> Callable[[], bool]:
-    """Return a function that tells whether all that a trial reads is still as it is now.
+    """Record a trial's inputs now, and return a function that tells whether they are unchanged.
 
+    The sweep uses it to notice a text, a config or code that is edited while the trials run.
     `arguments` is the trial's command line, which names its config files.
     """
     at_start = _snapshot(settings, arguments)

@@ -81,7 +81,8 @@ def plan_sweep(fit_arguments: list[str], varied: dict[str, list[str]], seeds: in
     gets.
     """
     combinations = varying.combinations_of(varied)
-    names = {key: varying.display_names(key, values) for key, values in varied.items()}
+    # For each setting, how each of its values is shown: without any secret.
+    shown_values = {key: varying.display_names(key, values) for key, values in varied.items()}
     folder_name = _sweep_folder_name(fit_arguments, list(varied))
 
     groups: list[PlannedGroup] = []
@@ -91,7 +92,9 @@ def plan_sweep(fit_arguments: list[str], varied: dict[str, list[str]], seeds: in
         fit = _check_fit(varying.arguments_for(combination, fit_arguments, combinations))
         if not groups:  # the root cannot be varied, so the first group's holds for all
             folder = fit.root / LOGS / folder_name
-        shown_settings = {key: names[key].get(value, value) for key, value in combination.items()}
+        shown_settings = {
+            key: shown_values[key].get(value, value) for key, value in combination.items()
+        }
         groups.append(_plan_group(fit, shown_settings, folder, seeds))
         processes = max(processes, processes_of(fit.request.config, fit.device))
         is_timed = is_timed or fit.is_timed
@@ -129,7 +132,8 @@ def _check_fit(arguments: list[str]) -> _CheckedFit:
     request = read_request("fit", arguments)
     config = request.config
 
-    # Give models by their paths. A trial has a root of its own, where no run is found by name.
+    # The user may give a model by a run's name. A trial has a root folder of its own, in which that
+    # name would not be found, so the trial gets the model's path.
     model_flags = [f"--{key}={path}" for key, path in stated_models(request).items()]
 
     # `true` and `false` ask for a random seed, which would differ each time that the sweep is run.
@@ -138,8 +142,8 @@ def _check_fit(arguments: list[str]) -> _CheckedFit:
 
     is_timed = False
     if config.get("budget"):
-        # The budget has not chosen its settings yet, so the checks would hold the stated values
-        # against defaults that will not apply.
+        # The budget chooses some settings only when the trial starts. `settle` is skipped, since
+        # it would check the user's values against defaults that the budget will replace.
         is_timed = bool(parse_budget(config.budget, "--budget").seconds)
         settings = request.settings()
         device = settle_device(config, "fit")
@@ -157,15 +161,23 @@ def _check_fit(arguments: list[str]) -> _CheckedFit:
 def _plan_group(
     fit: _CheckedFit, shown_settings: Combination, sweep_folder: Path, seeds: int
 ) -> PlannedGroup:
-    """Plan one group's trials, in a folder that is named by all that they depend on."""
+    """Plan a trial for each seed of one combination of settings.
+
+    The name of the group's folder has a hash of its settings and inputs. So a repeated sweep finds
+    its earlier trials, unless a setting or an input has changed.
+    """
     config = fit.request.config
     # The real values are needed to find and hash the files that the trials will read.
     config_yaml = fit.request.parser.dump(config, skip_validation=True)
     settings_with_secrets = flatten(yaml.safe_load(config_yaml))
 
     # The seed is left out of the hash, since each seed has a folder inside the group's.
-    hashed = scrubbed(fit.settings) | {"budget": config.get("budget"), "seed_everything": None}
-    digest = cache.key(hashed, input_hashes(settings_with_secrets), shown_settings)[:_HASH_LENGTH]
+    hashed_settings = scrubbed(fit.settings) | {
+        "budget": config.get("budget"),
+        "seed_everything": None,
+    }
+    full_digest = cache.key(hashed_settings, input_hashes(settings_with_secrets), shown_settings)
+    digest = full_digest[:_HASH_LENGTH]
     name = varying.folder_name_of(shown_settings)
     group_folder = sweep_folder / (f"{name}_{digest}" if name else digest)
 
