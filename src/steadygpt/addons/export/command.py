@@ -106,11 +106,14 @@ def export(
         print(display.printable(sentence))
     if _lacks_licence(stored):
         print("The licence of its base is not known. Look it up before you share the model.")
+    if _text_has_left_the_cache(stored):
+        refill_cache = display.command("prepare", "--ckpt_path", model)
+        print(
+            "To have the export scored, and checked for reciting, put its text into the cache "
+            f"and export again: {refill_cache}"
+        )
     upload = upload_command(target, exported_names)
     print(f"To put it on the Hugging Face hub, in a new private repository, run: {upload}")
-    if _text_has_left_the_cache(stored):  # so the export was not scored, nor checked for reciting
-        refill_cache = display.command("prepare", "--ckpt_path", model)
-        print(f"To check it, put its text into the cache, and export again: {refill_cache}")
 
 
 def _refuse_replacing_the_source(stored: StoredModel, target: Path, typed_output: str) -> None:
