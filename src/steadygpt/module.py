@@ -44,9 +44,10 @@ class GPTModule(LightningModule):
     ) -> None:
         super().__init__()
         given = vars(ModelSettings(**settings))  # checked, and with the defaults
-        # A checkpoint names no code, so an optimizer, schedule or network class is kept apart.
+        # The hyperparameters go into checkpoints, which must name no code. So a class that is given
+        # for the optimizer, the schedule or the network is kept here instead.
         self.classes = {name: value for name, value in given.items() if callable(value)}
-        # So is `init_from`, whose URL may hold a secret. `build_network` reads it and clears it.
+        # `init_from` is not saved: its URL may hold a secret. `build_network` reads and clears it.
         self.save_hyperparameters(ignore=[*self.classes, "init_from", "family"])
         self.hparams.update({name: given[name] for name in given if name not in self.classes})
         self.hparams.update(vocab_size=vocab_size, context_length=context_length)
@@ -69,8 +70,9 @@ class GPTModule(LightningModule):
     def loss(self, batch: Batch) -> Tensor:
         """Compute the loss that is trained on: the mean cross-entropy of the scored tokens.
 
-        The fused branch saves memory above 1,024 tokens of vocabulary, and may be an estimate.
-        It is taken only if a trial has matched the plain lines, so an edit to them turns it off.
+        The fused loss saves memory for a vocabulary of over 1,024 tokens, and may be an estimate.
+        `fuses_loss` is set only if a trial at the start gets the same loss from both branches. So
+        if you edit the plain computation below, the fused loss turns itself off.
         """
         inputs, targets = inputs_and_targets(batch)
         tokens = scored_count(batch).clamp(min=1)  # a batch with none has a loss of 0
@@ -150,7 +152,8 @@ class GPTModule(LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         """Build the optimizer, and the scheduler that sets its learning rate at each step."""
-        steps, first_planned_steps = planned_steps(self.trainer)  # which a resume may have changed
+        # The run's length now, and its length when it began. A resume may have changed the length.
+        steps, first_planned_steps = planned_steps(self.trainer)
         self.lr_schedule = self.plan_schedule(steps, first_planned_steps)
         optimizer = self.build_optimizer(optimizers.can_fuse(self), self.lr_schedule.horizon)
         if "schedule" in self.classes:
@@ -212,14 +215,17 @@ class GPTModule(LightningModule):
             return
         if gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
-        elif not norm.is_cpu or norm > gradient_clip_val:  # asking a GPU would wait for it
+        elif not norm.is_cpu or norm > gradient_clip_val:
+            # Clipping leaves a small norm as it is. A CPU skips that work. On a GPU, comparing the
+            # norm would wait for the device, so the call is always made.
             torch.nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, norm)
 
     def _waits_to_clip(self) -> bool:
         """Tell whether `model.clip_after_warmup` leaves this step unclipped."""
         if not self.hparams["clip_after_warmup"]:
             return False
-        return self.global_step < self.plan_schedule(*planned_steps(self.trainer)).warmup_steps
+        schedule = self.plan_schedule(*planned_steps(self.trainer))
+        return self.global_step < schedule.warmup_steps
 
     # What stands beside the recipe
 
@@ -237,12 +243,14 @@ class GPTModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """Give a Trainer of your own the callbacks for exact resuming, which `fit.py` lists.
 
-        They are put straight into the Trainer's list, so none is returned.
+        Some of these callbacks must run first, and Lightning puts returned callbacks last. So they
+        are inserted straight into the Trainer's list, and none is returned.
         """
-        if not state_of(self.trainer).settings:  # so `fit.py` has not built it
+        is_users_trainer = not state_of(self.trainer).settings  # ours has the run's settings
+        if is_users_trainer:
             from steadygpt.training.guarantees import complete_callbacks
 
-            complete_callbacks(self.trainer)  # some must come first, and returned ones come last
+            complete_callbacks(self.trainer)
         return []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

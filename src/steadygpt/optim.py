@@ -61,22 +61,25 @@ class Schedule:
 
     @property
     def end(self) -> int:
-        """The step at which the decay ends: the horizon, or where the last change has moved it."""
-        return self.changes[-1][1] if self.changes else self.horizon
+        """The step at which the decay ends. It is `horizon`, unless the run's length changed."""
+        if not self.changes:
+            return self.horizon
+        _, latest_end = self.changes[-1]  # each change is (its first step, the decay's new end)
+        return latest_end
 
     @classmethod
     def from_settings(
         cls, settings: Settings, steps: int, earlier_horizon: int | None
     ) -> "Schedule":
-        """Plan the rates of a run of `steps`, and refuse a plan that would waste some.
+        """Plan the learning rates of a run of `steps`. Refuse a plan that would waste steps.
 
-        The decay ends at `model.decay_steps`, or else at `earlier_horizon`, the length that the run
-        had when it began.
+        The decay ends at `model.decay_steps`, if that is set. Otherwise it ends at the length that
+        the run began with: `earlier_horizon` for a resumed run, and `steps` for a new run.
         """
         horizon = settings["decay_steps"] or earlier_horizon or steps
         peak_lr = settings["peak_lr"]
         if not isinstance(settings.get("schedule"), str):  # the user's own scheduler sets the rates
-            return cls(peak_lr, peak_lr, peak_lr, 0, horizon, "constant")
+            return cls(peak_lr, peak_lr, peak_lr, warmup_steps=0, horizon=horizon, decay="constant")
         schedule = cls(
             initial_lr=settings["initial_lr"],
             peak_lr=peak_lr,
@@ -102,9 +105,11 @@ class Schedule:
 
 
 def warmup_steps(warmup: float, horizon: int) -> int:
-    """Count the steps of a warmup that is given in steps, or below 1 as a share of the run."""
+    """Count the warmup's steps. `warmup` is a number of steps, or below 1 a share of `horizon`."""
+    if warmup >= 1:
+        return int(warmup)
     # The 1e-9 keeps a product like 0.29 * 100 = 28.999... from being rounded down.
-    return int(warmup) if warmup >= 1 else int(warmup * horizon + 1e-9)
+    return int(warmup * horizon + 1e-9)
 
 
 def parameter_groups(module: nn.Module, settings: Settings) -> list[dict[str, Any]]:
@@ -115,8 +120,8 @@ def parameter_groups(module: nn.Module, settings: Settings) -> list[dict[str, An
     rates = {"embedding": settings["embedding_lr"], "head": settings["head_lr"]}
     # Muon trains only the hidden matrices. AdamW trains the others, and needs rates of its own.
     if settings.get("optimizer") == "muon":
-        usual = {"embedding": MUON_EMBEDDING_LR, "head": MUON_HEAD_LR}
-        rates = {kind: usual[kind] if rate is None else rate for kind, rate in rates.items()}
+        defaults = {"embedding": MUON_EMBEDDING_LR, "head": MUON_HEAD_LR}
+        rates = {kind: defaults[kind] if rate is None else rate for kind, rate in rates.items()}
         rates["vector"] = rates["head"]
     groups = []
     for kind, parameters in _parameters_by_kind(module).items():
@@ -131,14 +136,15 @@ def parameter_groups(module: nn.Module, settings: Settings) -> list[dict[str, An
 
 
 def _parameters_by_kind(module: nn.Module) -> dict[str, list[nn.Parameter]]:
-    """Sort the trained parameters by their kind.
+    """Sort the trained parameters into the kinds that can have their own rate or weight decay.
 
-    The head is the network's `head`, or else its last linear layer. A tied matrix is a head.
+    The head is the network's `head`, or else its last linear layer. A matrix that the head shares
+    with the embedding counts as the head's.
     """
     network = getattr(module, "network", module)
     linears = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
     head = getattr(network, "head", linears[-1] if linears else None)
-    embeddings = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
+    embedding_ids = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
     # The adapters' weights that train like a bias, though they are matrices.
     like_vectors = adapter_names(module, listed_in="adapter_vectors")
     kinds: dict[str, list[nn.Parameter]] = {"hidden": [], "embedding": [], "head": [], "vector": []}
@@ -147,6 +153,8 @@ def _parameters_by_kind(module: nn.Module) -> dict[str, list[nn.Parameter]]:
             kinds["vector"].append(parameter)
         elif parameter is getattr(head, "weight", None):
             kinds["head"].append(parameter)
+        elif id(parameter) in embedding_ids:
+            kinds["embedding"].append(parameter)
         else:
-            kinds["embedding" if id(parameter) in embeddings else "hidden"].append(parameter)
+            kinds["hidden"].append(parameter)
     return kinds

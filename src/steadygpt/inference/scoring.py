@@ -40,8 +40,9 @@ class Score:
     def from_sums(cls, nats: float, tokens: int, byte_count: int) -> "Score":
         """Make the score from the summed loss, and the tokens and bytes that it covers."""
         loss = nats / tokens
-        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
-        bits_per_byte = nats / byte_count / math.log(2)
+        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))  # capped, so that it cannot overflow
+        nats_per_byte = nats / byte_count
+        bits_per_byte = nats_per_byte / math.log(2)
         return cls(loss, perplexity, bits_per_byte, tokens, byte_count)
 
 
@@ -81,8 +82,8 @@ def summed_nats(
 ) -> tuple[float, int]:
     """Score a text that comes in blocks. Return the summed loss, and the tokens that it covers.
 
-    `advance` is told how many tokens each batch has scored. A model's opening token takes the place
-    of each window's first input, and is never scored.
+    `advance` is called with the number of tokens that each batch has scored, to show progress.
+    `opening` is what the model expects at the start of any text, like a BOS token. It may be empty.
     """
     device = next(network.parameters()).device
     batch_size = max(1, TOKENS_PER_BATCH // context_length)
@@ -92,12 +93,14 @@ def summed_nats(
         tokens = torch.from_numpy(np.stack([window.tokens for window in batch])).to(device)
         inputs = tokens[:, :-1].clone()  # (batch, time)
         targets = tokens[:, 1:].clone()
-        # Leave out the targets that an earlier window has scored.
+        # Windows may overlap. Score only each window's last targets, which are new.
         for row, window in enumerate(batch):
             targets[row, : -window.new_targets] = PADDING
         if opening:
-            inputs[:, 0] = opening[0]
-            targets[targets == opening[0]] = PADDING
+            # Every window must start as a text does. That token is not text, so it is not scored.
+            opening_token = opening[0]
+            inputs[:, 0] = opening_token
+            targets[targets == opening_token] = PADDING
         total_nats += summed_loss(network, inputs, targets).item()
         scored_tokens = int((targets != PADDING).sum())
         total_tokens += scored_tokens
@@ -107,18 +110,19 @@ def summed_nats(
 
 def _windows(blocks: Iterable[Tokens], context_length: int, stride: int) -> Iterator[_Window]:
     """Slide a window over the text by `stride` tokens. Only the last may be shorter."""
-    window_length = context_length + 1
-    pending = np.empty(0, np.int64)
-    # How many of the first pending tokens serve only as context. A text's first is never a target.
-    context_only = 1
+    window_length = context_length + 1  # the inputs, and one more token as the last target
+    pending = np.empty(0, np.int64)  # the tokens from the next window's start on
+    # So many tokens at the start of `pending` are read but not scored. At first that is the text's
+    # first token, which nothing predicts. Later it is the overlap with the previous window.
+    context_tokens = 1
     for block in blocks:
         pending = np.concatenate([pending, block])
         while len(pending) >= window_length:
-            yield _Window(pending[:window_length], window_length - context_only)
+            yield _Window(pending[:window_length], new_targets=window_length - context_tokens)
             pending = pending[stride:]
-            context_only = window_length - stride
-    if len(pending) > context_only:
-        yield _Window(pending, len(pending) - context_only)
+            context_tokens = window_length - stride
+    if len(pending) > context_tokens:
+        yield _Window(pending, new_targets=len(pending) - context_tokens)
 
 
 def _batches(windows: Iterator[_Window], batch_size: int) -> Iterator[list[_Window]]:

@@ -27,17 +27,19 @@ class _CountedText:
         self._tokenizer = tokenizer
         self._pieces = pieces
         self.token_count = 0
-        self.byte_count = 0  # but for those of a first token that is not scored
-        self.lost_bytes = 0  # which the tokenizer cannot spell
+        self.byte_count = 0  # the text's bytes, less those of an unscored first token
+        self.lost_bytes = 0  # the bytes that the tokenizer cannot encode
 
     def blocks(self) -> Iterator[Tokens]:
         """Yield the model's opening tokens and then the text's, and keep the counts up to date."""
         tokenizer = self._tokenizer
         yield np.array(tokenizer.opening, np.int64)  # like a BOS token. It may be empty
         for ids, byte_count in encode_stream(tokenizer, self._pieces, self._note_lost):
-            if not self.token_count and not tokenizer.opening:
-                # Nothing comes before the first token, so it is not scored.
-                self.byte_count -= len(tokenizer.decode(ids[:1]).encode())
+            is_first_block = self.token_count == 0
+            if is_first_block and not tokenizer.opening:
+                # Nothing predicts the first token, so it is not scored and its bytes do not count.
+                first_token_bytes = len(tokenizer.decode(ids[:1]).encode())
+                self.byte_count -= first_token_bytes
             self.byte_count += byte_count
             self.token_count += len(ids)
             yield ids
@@ -77,6 +79,7 @@ def score_text(
         raise UserError(
             f"The text has {text.token_count} token(s), and scoring needs 2. Use a longer one."
         )
+    # Bytes that the tokenizer cannot encode are not scored. A few get a warning, and many an error.
     if text.lost_bytes > MOST_LOST * text.byte_count:
         lost_share = min(1, text.lost_bytes / max(1, text.byte_count))
         raise UserError(lost_text(lost_share))

@@ -10,6 +10,8 @@ from steadygpt.support.limits import check_limits
 # The keys of `rope_scaling`, as transformers names them. It is Llama 3's way to a longer context.
 ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
+_MLP_WIDTH_MULTIPLE = 32  # SwiGLU's default width is rounded up to a multiple of this
+
 
 @dataclass(frozen=True)
 class Architecture(NetworkSettings):
@@ -37,7 +39,8 @@ class Architecture(NetworkSettings):
 
     def _check_gpt2(self) -> None:
         """Refuse the settings that only the modern architecture has."""
-        if self.qk_norm or self.head_dim or self.rope_scaling or self.kv_heads != self.n_heads:
+        shares_kv_heads = self.kv_heads != self.n_heads
+        if self.qk_norm or self.head_dim or self.rope_scaling or shares_kv_heads:
             modern_settings = ("qk_norm", "head_dim", "rope_scaling", "n_kv_heads")
             name = next(name for name in modern_settings if getattr(self, name))
             raise UserError(
@@ -101,23 +104,28 @@ class Architecture(NetworkSettings):
         if self.mlp_dim:
             return self.mlp_dim
         if self.modern:
-            # SwiGLU has three matrices, so at 8/3 it has as many weights as GELU's two have at 4.
-            return 32 * math.ceil(8 * self.emb_dim / (3 * 32))  # rounded up to a multiple of 32
+            # GPT-2's MLP has 2 matrices of width 4 * emb_dim. SwiGLU has 3, so a width of
+            # 8/3 * emb_dim gives it the same number of weights.
+            exact_width = 8 * self.emb_dim / 3
+            return _MLP_WIDTH_MULTIPLE * math.ceil(exact_width / _MLP_WIDTH_MULTIPLE)
         return 4 * self.emb_dim
 
     @property
     def block_weights(self) -> int:
         """The number of weights in one block's matrices."""
-        # The query and output projections cover every head, and those for keys and values fewer.
-        attention_rows = 2 * (self.n_heads + self.kv_heads) * self.head_size
-        mlp_matrices = 3 if self.modern else 2
-        return self.emb_dim * (attention_rows + mlp_matrices * self.hidden_dim)
+        # Each of these matrices has `emb_dim` as one of its two sizes.
+        query_and_output_weights = 2 * self.emb_dim * self.n_heads * self.head_size
+        key_and_value_weights = 2 * self.emb_dim * self.kv_heads * self.head_size
+        mlp_matrices = 3 if self.modern else 2  # SwiGLU also has a gate
+        mlp_weights = mlp_matrices * self.emb_dim * self.hidden_dim
+        return query_and_output_weights + key_and_value_weights + mlp_weights
 
     @property
     def matrix_weights(self) -> int:
         """The number of weights in the blocks, the token embedding and the head: nearly all."""
-        tables = 1 if self.tie_weights else 2
-        return self.n_layers * self.block_weights + tables * self.vocab_size * self.emb_dim
+        embedding_weights = self.vocab_size * self.emb_dim
+        head_weights = 0 if self.tie_weights else embedding_weights
+        return self.n_layers * self.block_weights + embedding_weights + head_weights
 
     def positions_for(self, window: int) -> int:
         """Return the network's context length, if it is to train on sequences of `window` tokens.
@@ -127,18 +135,25 @@ class Architecture(NetworkSettings):
         return max(self.context_length, window) if self.modern else self.context_length
 
     def training_flops_per_token(self, context_length: int) -> int:
-        """Count the FLOPs of both passes, as PaLM does (arXiv 2204.02311, appendix B)."""
-        multiplied_weights = self.n_layers * self.block_weights + self.emb_dim * self.vocab_size
-        # A weight costs 2 FLOPs forward and 4 backward. Attention has two such products.
-        attention_flops = 12 * self.n_layers * self.n_heads * self.head_size * context_length
-        return 6 * multiplied_weights + attention_flops
+        """Count a token's FLOPs, forward and backward, as in PaLM (arXiv 2204.02311, app. B)."""
+        flops_per_multiply_add = 6  # 2 in the forward pass, and 4 in the backward pass
+        # A token meets each weight of the blocks and the head once. The embedding is a lookup.
+        head_weights = self.emb_dim * self.vocab_size
+        weight_multiply_adds = self.n_layers * self.block_weights + head_weights
+        # Attention has two products over the context: queries @ keys, and scores @ values.
+        attention_width = self.n_heads * self.head_size
+        attention_multiply_adds = 2 * self.n_layers * attention_width * context_length
+        return flops_per_multiply_add * (weight_multiply_adds + attention_multiply_adds)
 
 
 def rows_of_logits(vocab_size: int, on_cpu: bool) -> int:
-    """Return for how many tokens at a time the fused loss computes the logits."""
+    """Return how many tokens' logits the fused loss computes at a time, one row for each token.
+
+    The fused loss saves memory by never holding the logits of a whole batch.
+    """
     # Few enough for a CPU's cache, and enough to keep a GPU busy.
     logits_at_once = 2**19 if on_cpu else 2**28
-    # Each slice of rows reads the whole head and its gradient, which fewer rows would not repay.
+    # Each slice of rows reads the whole head and its gradient, so very small slices are slow.
     fewest_rows = 256
     return max(fewest_rows, logits_at_once // vocab_size)
 

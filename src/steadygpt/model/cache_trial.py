@@ -16,6 +16,7 @@ from steadygpt.model.probe import LARGEST_LOGIT, evaluating, finite_logits, roun
 from steadygpt.model.protocol import is_stock, miniature, splits_at_head
 
 SINGLE_STEPS = 2  # how many of the last tokens go through the cache one at a time
+_NOISE_STD = 0.1  # of the noise that is added to a tiny GPT's weights
 
 
 def cache_holds(network: GPT | FamilyNetwork, length: int) -> bool:
@@ -28,16 +29,19 @@ def cache_holds(network: GPT | FamilyNetwork, length: int) -> bool:
 
 @lru_cache(maxsize=8)
 def _holds_in_miniature(shape: Architecture) -> bool:
-    """Try the cache on a tiny GPT, which shows an edit of `gpt.py` at next to no cost."""
+    """Tell whether the cache gives the right logits in a tiny GPT with the same parts as `shape`.
+
+    This is a cheap test of whether a user's edit of `gpt.py` has broken the cache.
+    """
     try:
         gpt = miniature(shape)
-    except Exception:  # an edit may fit only the real widths
+    except Exception:  # edited code may work only at the real sizes, so the real GPT is tried next
         return False
-    # Add noise to the weights, so that a part that starts at zero counts too.
+    # Add noise to the weights. A layer whose weights start at zero would not affect the logits.
     generator = torch.Generator().manual_seed(0)
     for weight in gpt.parameters():
         noise = torch.randn(weight.shape, generator=generator, device="cpu")
-        weight.data.add_(noise, alpha=0.1)
+        weight.data.add_(noise, alpha=_NOISE_STD)
     return _gives_same_logits(gpt, gpt.shape.context_length)
 
 
@@ -57,13 +61,15 @@ def _gives_same_logits(network: GPT | FamilyNetwork, length: int) -> bool:
         try:
             cached = torch.cat([network.next_logits(piece, caches) for piece in pieces])
             expected = _last_logits(network, tokens, len(pieces))
-        except Exception:  # like a `forward` that takes no caches
+        except Exception:  # for example, the user's `forward` may not accept caches
             return False
 
     cached = finite_logits(cached)
     expected = finite_logits(expected)
-    # The tolerance grows with the logits, but not with the huge ones that only bar a token.
-    tolerance = rounding_of(network) * expected.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).norm()
+    # The tolerance is relative to the logits' size. A huge logit that only forbids a token is
+    # clamped, or it would hide any error.
+    logits_size = expected.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).norm()
+    tolerance = rounding_of(network) * logits_size
     return bool((cached - expected).norm() <= tolerance)
 
 

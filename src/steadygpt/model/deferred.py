@@ -40,8 +40,12 @@ def initial_weights(gpt: GPT) -> Iterator[tuple[str, Tensor]]:
 
 
 def _empty_like(layer: nn.Linear | nn.Embedding) -> nn.Linear | nn.Embedding:
-    """Make a plain layer of the same size on the CPU. `layer` may be sharded, or have adapters."""
-    with torch.device("meta"):  # so that torch draws no weights of its own
+    """Make a plain layer on the CPU with uninitialized weights of the same sizes as `layer`'s.
+
+    The first weights are drawn into this copy, since `layer` may be sharded or have adapters.
+    """
+    # Build a 1 x 1 layer on the meta device, where torch draws no weights. Then swap its tensors.
+    with torch.device("meta"):
         empty = nn.Linear(1, 1, bias=False) if isinstance(layer, nn.Linear) else nn.Embedding(1, 1)
     for name in ("weight", "bias"):
         parameter = getattr(layer, name, None)
@@ -51,13 +55,14 @@ def _empty_like(layer: nn.Linear | nn.Embedding) -> nn.Linear | nn.Embedding:
 
 
 def can_defer(shape: Architecture) -> bool:
-    """Tell whether a GPT can be built as shapes alone, and get its weights later.
+    """Tell whether a GPT can be built without memory for its weights, and get the weights later.
 
-    It cannot once `gpt.py` has been edited to set weights or buffers, or to hold other matrices.
+    It cannot if the user has edited `gpt.py` to set weights or buffers (`has_initial_weights`), or
+    to give the blocks other matrices than `shape` counts (`fits_formula`).
     """
     try:
         gpt = miniature(shape)  # a tiny GPT with the same parts, built for real
-    except Exception:  # an edit may fit only the real widths
+    except Exception:  # edited code may work only at the real sizes
         return False
     return has_initial_weights(gpt) and fits_formula(gpt)
 

@@ -31,9 +31,9 @@ class KVCache:
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Add (batch, kv_heads, new, head_dim) and return everything held so far."""
-        batch, heads, new, head_dim = keys.shape
-        start = self.length
-        self.length += new
+        batch, heads, new_tokens, head_dim = keys.shape
+        start = self.length  # the position of the first new token
+        self.length += new_tokens
         if self._buffer is None or self.length > self._buffer.size(3):
             capacity = min(2 * self.length, self.max_length)  # doubling keeps the copies few
             grown = values.new_empty(2, batch, heads, capacity, head_dim)
@@ -59,7 +59,8 @@ class Initializer:
     def __call__(self, layer: Layer, is_output: bool = False, is_head: bool = False) -> Layer:
         """Draw the layer's weights in place, and return the layer.
 
-        An output layer is one that writes to the residual stream. `is_head` marks a tied embedding.
+        `is_output` marks a layer whose result is added to the residual stream. `is_head` marks an
+        embedding that is tied to the head, and so starts as a linear layer does.
         """
         shape = self.shape
         generator = self.generator
@@ -76,7 +77,9 @@ class Initializer:
                 weight.normal_(generator=generator)  # nn.Embedding's own rule
             elif name == "bias":
                 weight.zero_()
-            else:  # GPT-2's rule: the sum of all blocks' outputs keeps its size at any depth
+            else:
+                # GPT-2's rule: a std of 0.02. Each block adds two outputs to the residual stream,
+                # so output layers are scaled down, for the sum to keep its size at any depth.
                 additions = 2 * shape.n_layers if is_output else 1
                 weight.normal_(std=0.02 / math.sqrt(additions), generator=generator)
             parameter.data.copy_(weight)
@@ -90,16 +93,19 @@ def make_norm(shape: Architecture) -> nn.Module:
 
 def rope_frequencies(shape: Architecture) -> Tensor:
     """Compute the angle by which each pair of a head turns per position: (head_dim / 2,)."""
-    pairs = torch.arange(0, shape.head_size, 2, dtype=torch.float32)
-    frequencies = shape.rope_theta ** (-pairs / shape.head_size)
+    # RoPE rotates a head's numbers in pairs. Pair i has the frequency theta ** (-2i / head_dim).
+    pair_starts = torch.arange(0, shape.head_size, 2, dtype=torch.float32)
+    frequencies = shape.rope_theta ** (-pair_starts / shape.head_size)
     if not shape.rope_scaling:
         return frequencies
-    # Llama 3's scaling goes by how often a pair turns within the context that it first trained on.
-    # Below `low` turns it is slowed by the factor, above `high` it stays, and between it is a mix.
-    factor, low, high, first_context = (shape.rope_scaling[name] for name in ROPE_SCALING)
-    turns = first_context * frequencies / (2 * math.pi)
-    unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
-    return frequencies * (unscaled_share + (1 - unscaled_share) / factor)
+    # Llama 3's scaling counts each pair's full turns within the model's original context length.
+    # A pair with under `low` turns is slowed by `factor`, and one with over `high` is unchanged.
+    # A pair in between gets a linear mix of the two.
+    factor, low, high, original_context = (shape.rope_scaling[name] for name in ROPE_SCALING)
+    turns = original_context * frequencies / (2 * math.pi)
+    unchanged_share = ((turns - low) / (high - low)).clamp(0, 1)
+    slowed_share = 1 - unchanged_share
+    return frequencies * (unchanged_share + slowed_share / factor)
 
 
 def rope_table(length: int, shape: Architecture) -> Tensor:
@@ -128,7 +134,7 @@ class Attention(nn.Module):
         initialize(self.output, is_output=True)
 
     def extra_repr(self) -> str:
-        """Show the window when printed. `is_stock` also sees a changed window by it."""
+        """Show the window when printed. `is_stock` compares this text to notice a new window."""
         return f"window={self.window}"
 
     def forward(
@@ -273,7 +279,8 @@ class GPT(nn.Module):
 
         To change what is trained on, edit `GPTModule.loss`.
         """
-        # A head of your own has no fused `loss`. One that it only inherits would miss its changes.
+        # Use the head's `loss` only if the head's own class defines it. An inherited `loss` would
+        # bypass whatever the subclass has changed in `forward`.
         has_fused_head = "loss" in vars(type(self.head))
         if has_fused_head and kernels.is_head_of_features(self):
             # `forward` has not been changed, so this is the same without holding all the logits.
@@ -313,7 +320,7 @@ class GPT(nn.Module):
         if is_tied:
             copies["head.weight"] = copies["token_embedding.weight"]
         self.load_state_dict(copies, assign=True)
-        if is_tied:  # assigning has made two parameters of the one tensor
+        if is_tied:  # `assign=True` has given each layer its own Parameter, so tie them again
             self.token_embedding.weight = self.head.weight
         self.reset_buffers()
 

@@ -20,7 +20,7 @@ def measure_flops(network: nn.Module, context_length: int) -> TokenFlops:
     A network that cannot be run here gets the usual estimate, of 6 FLOPs for each weight.
     """
     estimate = TokenFlops(fixed=6.0 * count_parameters(network), per_position=0.0)
-    if is_sharded(network):  # its pass would wait for processes that may not be making it
+    if is_sharded(network):  # a forward pass would hang unless every other process ran one too
         return estimate
 
     length = min(context_length, MEASURED_TOKENS)
@@ -29,18 +29,20 @@ def measure_flops(network: nn.Module, context_length: int) -> TokenFlops:
         with torch.random.fork_rng(devices=[]):
             flops_at_half = _count_per_token(network, half_length)
             flops_at_length = _count_per_token(network, length)
-    except Exception:  # it may take other input than tokens, or only whole contexts
+    except Exception:  # the network may need other input than tokens, or a whole context
         return estimate
 
-    # What a token costs more in the longer sequence is attention's, and grows with the context.
-    per_position = max(0.0, flops_at_length - flops_at_half) / (length - half_length)
-    return TokenFlops(fixed=flops_at_length - per_position * length, per_position=per_position)
+    # Fit FLOPs = fixed + per_position * length. The slope is the cost of attention.
+    extra_flops = max(0.0, flops_at_length - flops_at_half)
+    per_position = extra_flops / (length - half_length)
+    fixed = flops_at_length - per_position * length
+    return TokenFlops(fixed, per_position)
 
 
 @torch.no_grad()
 def _count_per_token(network: nn.Module, length: int) -> float:
-    """Count the FLOPs of the matrix products that training on `length` tokens takes for each."""
-    # The ids must fit into every embedding table, since any of them may be the tokens'.
+    """Count the training FLOPs per token in a sequence of `length`. Only matrix products count."""
+    # It is unknown which embedding looks up the tokens, so use ids that fit the smallest table.
     embeddings = [layer for layer in network.modules() if isinstance(layer, nn.Embedding)]
     id_limit = min((len(embedding.weight) for embedding in embeddings), default=2)
     tokens = torch.arange(length).unsqueeze(0) % id_limit
@@ -49,8 +51,9 @@ def _count_per_token(network: nn.Module, length: int) -> float:
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
     with evaluating(network) as device, _without_fused_kernels(), counter:
         network(tokens.to(device))
-    # The backward pass takes twice as many as the forward pass.
-    return 3 * counter.get_total_flops() / length
+    forward_flops = counter.get_total_flops()
+    backward_flops = 2 * forward_flops
+    return (forward_flops + backward_flops) / length
 
 
 def _grouped_product_flops(
@@ -61,7 +64,8 @@ def _grouped_product_flops(
     A mixture of experts uses that product to take each row through its own expert. The counter
     calls this with the shapes of the operation's arguments and of its result.
     """
-    return 2 * input_shape[-1] * out_shape.numel()
+    multiply_adds = input_shape[-1] * out_shape.numel()  # one dot product for each output number
+    return 2 * multiply_adds
 
 
 @contextmanager

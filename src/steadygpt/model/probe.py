@@ -54,9 +54,11 @@ class Probe:
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(vocab_size, (length,), generator=generator, device="cpu").tolist()
         if end_of_text is not None:
-            # An edit may act only where a document ends, so one ends at an early kept position.
-            positions = _spread_evenly(length, KEPT_POSITIONS)
-            tokens[positions[len(positions) // 8]] = end_of_text
+            # An edit to the network may have an effect only at or after the end of a document. So
+            # end a document early, at one of the positions whose logits the probe keeps.
+            kept_positions = _spread_evenly(length, KEPT_POSITIONS)
+            early_position = kept_positions[len(kept_positions) // 8]  # an eighth of the way in
+            tokens[early_position] = end_of_text
         columns = _spread_evenly(vocab_size, KEPT_COLUMNS)
         logits = _kept_logits(forward, tokens, columns).tolist()
         return cls(tokens, columns, logits, rounding, cudnn_tf32=False)
@@ -74,21 +76,30 @@ class Probe:
         return float((worst_squared_error / squared_size).sqrt())
 
     def accepts(self, forward: Forward, rounding: float = FP32_ROUNDING) -> bool:
-        """Tell whether `forward` gives the probe's logits, up to the coarser side's rounding."""
+        """Tell whether `forward` gives the probe's logits, apart from rounding errors.
+
+        `rounding` is the relative error to expect from `forward`. The probe has such an error too,
+        and the larger of the two is allowed.
+        """
         return self.gap(forward) <= max(self.rounding, rounding)
 
     def accepts_network(self, network: nn.Module) -> bool:
         """Tell whether the network gives the probe's logits, up to its weights' rounding."""
         rounding = rounding_of(network)
-        # An older probe was taken with these layers in TF32, and so is less exact.
+        # An older probe was taken while cuDNN ran convolutions and RNNs in TF32, so is less exact.
         if self.cudnn_tf32 and any(isinstance(layer, CUDNN_LAYERS) for layer in network.modules()):
             rounding = max(rounding, ROUNDING[torch.float16])  # TF32 has the digits of fp16
         return self.accepts(forward_of(network), rounding)
 
 
 def _spread_evenly(count: int, most: int) -> list[int]:
-    """Pick up to `most` evenly spaced indices below `count`, of which the last is `count - 1`."""
-    return sorted({(count * (n + 1) - 1) // most for n in range(most)})
+    """Split `range(count)` into `most` equal parts, and return the last index of each part.
+
+    For a count of 8 and 4 parts, that is [1, 3, 5, 7]. With more parts than indices, it is every
+    index once. A probe picks in this way the positions and the columns whose logits it keeps.
+    """
+    last_indices = {(count * part_number - 1) // most for part_number in range(1, most + 1)}
+    return sorted(last_indices)
 
 
 @torch.no_grad()
@@ -121,10 +132,10 @@ def forward_of(network: nn.Module) -> Forward:
         with evaluating(network) as device:
             try:
                 return network(tokens.to(device))
-            except RuntimeError:  # it has too little memory, or no kernel for this mode or type
+            except RuntimeError:  # the device is out of memory, or lacks a kernel for this type
                 if device.type == "cpu" or is_sharded(network):  # there is no other way to try
                     raise
-            # Copies stand in for the weights, since moving those would undo DDP's hooks.
+            # Run on CPU copies of the weights. Moving the network itself would undo DDP's hooks.
             tensors = [*network.named_parameters(), *network.named_buffers()]
             copies = {name: tensor.detach().cpu() for name, tensor in tensors}
             return functional_call(network, copies, (tokens,))
@@ -179,16 +190,21 @@ def _full_precision(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """Compute fp32 products, convolutions and recurrences in full, whichever switch was set."""
+    """Run the block with fp32 at full precision, and not as the quicker and coarser TF32.
+
+    torch has an older switch for this and several newer ones, and the user may have set any.
+    """
     backends: Any = torch.backends
     cudnn = backends.cudnn
     mkldnn = backends.mkldnn
-    # A switch that is not set follows the more general ones. So those are changed first: one that
-    # follows them then needs no change, and still follows them afterwards.
+    # An unset switch inherits from a more general switch, so the general switches come first. The
+    # unset switch then reads "ieee" without being set, and still inherits after the block.
     switches = [backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul]
     switches += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
     with ExitStack() as undo:
-        with suppress(RuntimeError):  # torch's older switch cannot be read once a newer one is set
+        # Reading the older switch raises once a newer switch has been set. That is harmless, since
+        # the loop below sets the newer switches.
+        with suppress(RuntimeError):
             matmul_precision = torch.get_float32_matmul_precision()
             if matmul_precision != "highest":
                 undo.callback(torch.set_float32_matmul_precision, matmul_precision)

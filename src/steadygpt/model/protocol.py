@@ -35,14 +35,18 @@ def is_pair(batch: Any) -> bool:
 
 
 def scored_count(batch: Any) -> Tensor:
-    """Count what a batch's loss is the mean over, which is usually its scored tokens."""
-    if not is_pair(batch):  # nothing is known of it, so all such batches weigh the same
+    """Count the items over which a batch's loss is averaged. These are usually its scored tokens.
+
+    The count is the batch's weight when the losses of several batches are combined.
+    """
+    if not is_pair(batch):  # a batch of an unknown form, so each such batch gets the same weight
         return torch.tensor(1)
     _, targets = batch
     is_scored = targets >= 0  # a target of -100 is not scored
     if is_scored.ndim == 3:
-        # (batch, 2, time): the loss compares two sequences, so each such pair counts once.
-        return is_scored.flatten(1).any(1).sum()
+        # The targets are (batch, 2, time) for a loss that compares two sequences. Count the pairs.
+        is_pair_scored = is_scored.flatten(1).any(1)  # (batch,)
+        return is_pair_scored.sum()
     return is_scored.sum()
 
 
@@ -103,7 +107,8 @@ def miniature(shape: Architecture) -> GPT:
         head_dim=None,
         mlp_dim=16,
     )
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):  # the run's draws do not move
+    # `fork_rng` restores the random state afterwards, so that the run's own draws are unaffected.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         return GPT(tiny_shape)
 
@@ -147,9 +152,10 @@ def _is_patched(layer: nn.Module) -> bool:
     forward = vars(layer).get("forward")
     if forward is None:
         return False
-    # Compiling and recomputing set a `forward` too, which computes the same as before. That one is
-    # known by its attribute `block`, which is this layer.
-    return getattr(forward, "block", None) is not layer
+    # To compile or recompute a block, steadygpt also replaces its `forward`, by a runner that gives
+    # the same results. A runner's attribute `block` is the layer that it runs.
+    is_our_runner = getattr(forward, "block", None) is layer
+    return not is_our_runner
 
 
 def _original_class(layer: nn.Module) -> type:

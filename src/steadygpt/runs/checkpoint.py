@@ -91,7 +91,7 @@ class Checkpoint:
 
     @property
     def holds_gpt(self) -> bool:
-        """Whether it holds the stock GPT."""
+        """Whether it holds the built-in GPT, with no part changed."""
         return self.extras["architecture"] is not None
 
     @property
@@ -120,8 +120,12 @@ class Checkpoint:
 
     @property
     def architecture(self) -> Architecture:
-        """The stock GPT's shape. Any other network is refused, as it would be built wrongly."""
-        if self.extras["base_architecture"] and not self.holds_gpt:
+        """The sizes and options of the built-in GPT that this checkpoint holds.
+
+        Any other network is refused, since a `GPT` built from these would be the wrong network.
+        """
+        is_changed_gpt = self.extras["base_architecture"] and not self.holds_gpt
+        if is_changed_gpt:
             raise UserError(
                 f"{self.path} holds a changed GPT: a network of your own, which is not built "
                 "unasked. Name its class, or its module's, with --network. For init_from, name "
@@ -236,7 +240,8 @@ class Checkpoint:
         """The names of the top-k files, best first, as the list stood when this was saved."""
         state = self.callback_state(TOP_K_STATE)
         scores = state.get("scores", {})
-        ranked = sorted(scores, key=scores.get, reverse=state.get("mode") == "max")
+        higher_is_better = state.get("mode") == "max"
+        ranked = sorted(scores, key=scores.get, reverse=higher_is_better)
         return [Path(name).name for name in ranked]
 
 
@@ -261,7 +266,11 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
 
 
 def read_without_advice(path: Path, verify: bool) -> Checkpoint:
-    """Read a checkpoint, or refuse it without the slow search for a good one."""
+    """Read a checkpoint, or refuse one that is missing, damaged or unsafe to load.
+
+    Unlike `read_checkpoint`, this does not search the run for a good checkpoint to suggest in the
+    refusal, which is slow. `verify` checks every byte against the file's own CRCs.
+    """
     name = display.short(path)
     if not path.is_file():
         raise UserError(f"There is no checkpoint at {name}. Check the path, or the run's name.")
@@ -308,23 +317,29 @@ def read_frozen_weights(contents: dict[str, Any], path: Path | None) -> None:
     if not has_placeholders:  # `read_checkpoint` has replaced them already
         return
     if path is None:
-        # Look where they were saved, as if for a file in that run's folder of checkpoints.
-        path = Path(index["frozen_in"]).parent.with_name("the checkpoint")
+        # Shards are looked for beside the checkpoint's file. So make up a file in the folder where
+        # the checkpoint was saved. Its name appears only in messages.
+        saved_shards = Path(index["frozen_in"]).parent  # RUN/checkpoints/shards
+        path = saved_shards.with_name("the checkpoint")
     checkpoint = _with_any_shards(Checkpoint(path, contents), verify=True)
     contents["state_dict"] = whole(checkpoint.contents["state_dict"])
 
 
 def remove_unused_shards(checkpoints: Path) -> None:
-    """Remove each folder of shards that no checkpoint names, not even one that was set aside."""
+    """Remove each folder of shards (tensors stored outside a checkpoint's file) that is unused.
+
+    A checkpoint that has been moved to a `set_aside_*` subfolder still uses its shards.
+    """
     if not (checkpoints / SHARDS).is_dir():
         return
     files = [*checkpoints.glob("*.ckpt"), *checkpoints.glob(f"{SET_ASIDE}*/*.ckpt")]
     try:
         used = {read_without_advice(file, verify=False).shard_folder for file in files}
-    except UserError:  # a file that cannot be read may name any of them
+    except UserError:  # an unreadable checkpoint may use any folder, so remove nothing
         return
     for folder in set((checkpoints / SHARDS).iterdir()) - used:
-        is_named_by_us = re.fullmatch("[0-9a-f]{12}", folder.name)  # any other is the user's
+        # We name these folders with 12 hex digits. A folder with another name is the user's.
+        is_named_by_us = re.fullmatch("[0-9a-f]{12}", folder.name)
         if is_named_by_us:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -343,18 +358,23 @@ def newest_good(run: RunFolder, other_than: Path | None = None) -> Checkpoint | 
     for path in (run.last, *run.top_k(), run.good):
         if other_than and path.name == other_than.name:
             continue
-        with suppress(UserError):
+        with suppress(UserError):  # skip a file that is missing or unreadable
             checkpoint = read_without_advice(path, verify=False)
             if checkpoint.can_resume:
                 steps[path] = checkpoint.step
-    for path in sorted(steps, key=lambda path: -steps[path]):
-        with suppress(UserError):
+    newest_first = sorted(steps, key=lambda path: -steps[path])
+    for path in newest_first:
+        with suppress(UserError):  # if the file fails to verify, try the next older file
             return read_without_advice(path, verify=True)
     return None
 
 
 def read_latest(run: RunFolder) -> Checkpoint:
-    """Read `last.ckpt`, or the newest top-k file if a kill came between saving the two."""
+    """Read the run's latest checkpoint, which is normally `last.ckpt`.
+
+    A save writes the top-k file (a checkpoint kept for its score) before it writes `last.ckpt`. So
+    if the run was killed between the two, the newest top-k file is the later checkpoint.
+    """
     top_k = run.top_k()
     if not top_k:
         return read_checkpoint(run.last)
@@ -362,14 +382,18 @@ def read_latest(run: RunFolder) -> Checkpoint:
     if not run.last.exists():
         return read_checkpoint(newest)
     last = read_checkpoint(run.last)
-    if (step_in_name(newest) or 0) <= last.step:
+    newest_step = step_in_name(newest) or 0
+    if newest_step <= last.step:
         return last
     later = read_checkpoint(newest)
     return later if later.can_resume else last
 
 
 def read_best(path: Path, verify: bool = True) -> Checkpoint:
-    """Read the checkpoint at `path`, or a run folder's best: the last, if it has no other."""
+    """Read the checkpoint file at `path`, or the best checkpoint of the run folder at `path`.
+
+    For a run that has kept no best checkpoint, this reads the latest.
+    """
     if not path.is_dir():
         return read_checkpoint(path, verify)
     run = RunFolder(path)
@@ -379,10 +403,11 @@ def read_best(path: Path, verify: bool = True) -> Checkpoint:
         hint = f"Did you mean {display.short(newest.path)}?" if newest else "Train one with fit."
         raise UserError(f"{path} is not a run folder with a checkpoint. {hint}")
 
-    recorded_best = run.checkpoints / Path(read_record(run).get("best_checkpoint") or "").name
+    best_in_record = read_record(run).get("best_checkpoint") or ""
+    recorded_best = run.checkpoints / Path(best_in_record).name
     if recorded_best.is_file():
         return read_checkpoint(recorded_best, verify)
-    # The record is damaged or behind, but each checkpoint holds the ranking too.
+    # run.json is damaged or out of date, but each checkpoint also lists the best files in order.
     latest = read_latest(run)
     for name in latest.top_k:
         if (run.checkpoints / name).is_file():

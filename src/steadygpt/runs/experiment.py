@@ -51,9 +51,14 @@ class Experiment:
         return any(self.criteria.values())
 
     def run_in(self, root: Path) -> RunFolder | None:
-        """Return the newest run that is this experiment. A run comes before its branches."""
-        if not self.is_chosen and not any(_tells_experiments_apart(key) for key in self.stated):
-            return RunFolder.newest(root)  # nothing tells one from another
+        """Return the newest run with this command's settings, for `--auto_resume` to continue.
+
+        A run that started afresh is preferred to a branch from another run's checkpoint. None means
+        that no run matches.
+        """
+        states_an_experiment = any(_tells_experiments_apart(key) for key in self.stated)
+        if not (self.is_chosen or states_an_experiment):
+            return RunFolder.newest(root)  # the command asks for nothing, so any run matches
         return self._first_match(_with_branches_last(_runs_in(root)))
 
     def branch_in(self, root: Path, ckpt_path: str) -> RunFolder | None:
@@ -61,7 +66,8 @@ class Experiment:
 
         The parent is matched by its name, since its files may be gone.
         """
-        # `last`, `best` and a download do not name a lasting parent, so try the newest branches.
+        # `last`, `best` and an http(s) URL cannot be matched with the parent that a branch has
+        # recorded. For these, try the newest branches.
         if ckpt_path in OF_THE_NEWEST or Place(ckpt_path).is_http:
             return self._first_match(_newest_branches(root))
         named_run = run_called(ckpt_path, root)
@@ -71,8 +77,9 @@ class Experiment:
     def _first_match(self, runs: Runs) -> RunFolder | None:
         """Return the first run with this experiment's settings, or log why there is none.
 
-        A run that differs only in what resuming checks for itself, like the path of its text, is
-        taken if no run matches exactly.
+        If no run matches exactly, the first near match is returned. A near match differs only in
+        settings that a resume checks by their effect. For example, the text's path may differ,
+        since a resume checks that the tokens are the same.
         """
         near_match = None
         mismatches = []
@@ -101,11 +108,12 @@ class Experiment:
         """List the ways in which a checkpoint's run is another experiment than this."""
         asked_for = checkpoint.extras.get("request", {})
         differences = []
-        # First what add-ons were asked to choose settings by, like a time budget. Then the
-        # settings.
+        # Compare the criteria by which add-ons choose settings, like a time budget. A criterion
+        # that the run did not record counts as equal.
         for name, criterion in self.criteria.items():
             if criterion and asked_for.get(name, criterion) != criterion:
                 differences.append(Change(name, asked_for[name], criterion))
+        # Compare the settings themselves.
         saved = self.defaults | flatten(checkpoint.extras.get("settings", {}))
         for key in self._compared_keys(set(asked_for.get("stated", ()))):
             if not is_same(saved.get(key), self.settings[key]):
@@ -120,15 +128,15 @@ class Experiment:
         """
         keys = (self.stated | stated_by_run) & self.settings.keys()
         null_keys = {key for key in keys if self.settings[key] is None}
-        keys -= null_keys & _KEYS_FROM_THE_TEXT
+        keys -= null_keys & _KEYS_FROM_THE_TEXT  # a run derives these from its text
         init_from = self.settings.get("model.init_from")
         if init_from:
-            keys -= _KEYS_FROM_THE_BASE
-        if init_from == "auto" and "model.init_from" in stated_by_run:  # it has stored its choice
-            keys.discard("model.init_from")
+            keys -= _KEYS_FROM_THE_BASE  # a run takes these from the model that it starts from
+        if init_from == "auto" and "model.init_from" in stated_by_run:
+            keys.discard("model.init_from")  # the run has saved the model that "auto" chose
         if isinstance(self.settings["seed_everything"], bool):  # then the seed is random
             keys.discard("seed_everything")
-        if self.is_chosen:  # the add-on fills in what is null, and the average follows the length
+        if self.is_chosen:  # an add-on fills in the null settings, and may set `averaging.last`
             keys -= null_keys & self.stated
             keys.discard("averaging.last")
         return sorted(key for key in keys if _tells_experiments_apart(key))
@@ -143,14 +151,15 @@ def _runs_in(root: Path) -> Runs:
     """Yield each run, the newest first, with one of its checkpoints. Looking changes no run."""
     for run in RunFolder.all_in(root):
         # Of a remote run, one checkpoint is fetched. A local run's path comes back as it is.
-        local_run = RunFolder(fetched(run.last, "one").parent.parent)
+        local_last = fetched(run.last, "one")  # RUN/checkpoints/last.ckpt
+        local_run = RunFolder(local_last.parent.parent)
         files = (local_run.last, *local_run.top_k(), local_run.good)
         file = next(file for file in files if file.exists())
         yield run, read_checkpoint(file, verify=False).without_tensors()
 
 
 def _with_branches_last(runs: Runs) -> Runs:
-    """Yield the runs that are no branches, and then those that are."""
+    """Yield the runs that started afresh, and then those that branched from another run."""
     branches = []
     for run, checkpoint in runs:
         if checkpoint.extras.get("parent"):
@@ -161,9 +170,9 @@ def _with_branches_last(runs: Runs) -> Runs:
 
 
 def _newest_branches(root: Path) -> Runs:
-    """Yield the branches that are newer than every run that is not a branch.
+    """Yield branches from the newest down, and stop at the first run that is not a branch.
 
-    The newest such run is the parent that `last` meant when those branches were made.
+    That run is the parent that `--ckpt_path last` meant when the newer branches were made.
     """
     for run, checkpoint in _runs_in(root):
         if not checkpoint.extras.get("parent"):

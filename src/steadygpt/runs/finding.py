@@ -31,7 +31,7 @@ def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -
             )
         latest = ckpt_path == "last"
     path = _local_path(ckpt_path, root, latest=latest, writes=writes)
-    # `last.ckpt` stands for its run too, which has other checkpoints if that one is damaged.
+    # `last.ckpt` means the run's latest checkpoint. After a kill, that may be another file.
     is_last_of_run = path.name == LAST and path.exists()
     run = RunFolder.holding(path) if is_last_of_run else RunFolder(path)
     if latest and run and (run.last.exists() or run.top_k()):
@@ -45,14 +45,14 @@ def _local_path(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -> Pa
     named_run = run_called(ckpt_path, root)
     place = named_run.path if named_run else ckpt_path
     if writes:
-        path = pulled(place)
+        path = pulled(place)  # the whole run, since training goes on in its folder
     elif latest:
-        path = fetched(place, "all")  # of its checkpoints, in case the last one is damaged
+        path = fetched(place, checkpoints="all")  # in case the last checkpoint is damaged
     else:
-        path = fetched(place, "one")
+        path = fetched(place, checkpoints="one")
     if not os.path.exists(path):
         hint = did_you_mean(ckpt_path, root)
-        if hint:  # without one, reading the path says what is wrong
+        if hint:  # with no hint to add, the caller's attempt to read the path raises the error
             raise UserError(f"There is no checkpoint at {Place(ckpt_path)}. {hint.rstrip()}")
     return path
 

@@ -35,7 +35,10 @@ def copy_names(stored: Mapping[str, Any]) -> dict[str, str]:
 
 
 def place_of(name: str, run: RunFolder | None) -> str:
-    """Say where the copy of that name is, in words that can follow "It is in"."""
+    """Say where a kept copy of source code lies, for a message. `name` is like core_3f9a0c12be47.
+
+    The result is the copy's path, or, if the copy is not on this machine, a phrase that says so.
+    """
     folders = [code_root()]
     if run:
         folders.append(run.code)  # where an earlier release kept its copies

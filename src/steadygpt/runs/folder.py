@@ -128,7 +128,7 @@ class RunFolder:
         return any(layout.is_live_checkpoint(self.path, file) for file in files)
 
     def top_k(self) -> list[Path]:
-        """List the best checkpoints, named by their step and score. The highest step is first."""
+        """List the checkpoints that are kept for their good scores, from the latest step down."""
         steps_and_files = []
         for path in self.checkpoints.glob("*.ckpt"):
             step = layout.step_in_name(path)
@@ -139,14 +139,15 @@ class RunFolder:
     def write_config(self, stated: dict[str, Any]) -> None:
         """Write the settings to `config.yaml`, from which the run can be launched again."""
         settings = deepcopy(stated)
-        settings["trainer"]["max_time"] = None  # it was for one launch, and must not end the next
+        settings["trainer"]["max_time"] = None  # a time limit applies to one start or resume only
         write_text(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
     @contextmanager
     def writing(self, stop_signal: StopSignal = lambda: None) -> Iterator[None]:
-        """Be the run's only writer. The system frees the lock however the process ends.
+        """Lock the run against other writers for the block, and delete any half-written files.
 
-        On leaving, a remote run waits for its uploads, unless `stop_signal` reports a signal.
+        The system frees the lock even if the process is killed. At the block's end, a remote run
+        waits for its uploads, unless `stop_signal` reports a signal.
         """
         storage = storage_for(self.path)
         lock = self._take_lock()

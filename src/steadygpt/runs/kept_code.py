@@ -71,7 +71,7 @@ def _own_name(sources: Sources) -> str:
 
 
 def _write_copy(folder: Path, sources: Sources) -> None:
-    """Write each file that is missing, or that someone has edited in the copy."""
+    """Write the source files into `folder`, skipping any that are there with the same contents."""
     # Only the user may read it, since source may hold keys.
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -86,10 +86,10 @@ def _write_copy(folder: Path, sources: Sources) -> None:
 
 
 def earlier_cores(record: dict[str, Any]) -> list[str] | None:
-    """Name the cores other than today's that have trained the record's run. None if there are none.
+    """List the earlier versions of the core that trained a run, or return None if there are none.
 
-    The new record keeps this list, so that a comparison shows that the run's code changed on the
-    way.
+    The core is steadygpt's source files that users may edit, and `record` is the run's `run.json`.
+    A resumed run records this list, so that comparing runs shows that its code changed midway.
     """
     names = set(record.get("earlier_cores") or ())
     recorded_digest = record.get("hashes", {}).get("core")

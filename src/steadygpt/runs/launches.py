@@ -56,7 +56,7 @@ def read_launches(run: RunFolder) -> list[Launch]:
     try:
         entries = read_versioned(run.timing, FORMAT_VERSION).get("launches", [])
         return [_launch_from(entry) for entry in entries]
-    except (KeyError, TypeError, AttributeError):
+    except (KeyError, TypeError, AttributeError):  # an entry has the wrong keys or types
         return []
 
 
@@ -72,7 +72,8 @@ def _launch_from(entry: dict[str, Any]) -> Launch:
 def _with_late_epochs_summed(epochs: list[Epoch]) -> list[Epoch]:
     """Keep the first `EPOCHS_APART` epochs as they are, and add up the rest into one.
 
-    This holds a file that lists more epochs to the same form as a file that is written now.
+    A run sums its late epochs in this way as it trains, so that `timing.json` stays small. A file
+    that lists every epoch is brought to the same form when it is read.
     """
     early = []
     late = Epoch(EPOCHS_APART + 1)

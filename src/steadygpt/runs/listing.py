@@ -32,11 +32,11 @@ def runs_under(folder: Path) -> list[RunFolder]:
 
 
 def _runs_directly_in(folder: Path) -> list[RunFolder]:
-    """List the subfolders that are runs. Of remote ones, all but the checkpoints is fetched."""
+    """List the subfolders that are runs. A remote run is fetched, without its checkpoints."""
     storage = storage_for(folder)
     if storage:
         urls = [str(Place.of(child)) for child in storage.children(folder)]
-        children = [fetched(url, "none") for url in urls]
+        children = [fetched(url, checkpoints="none") for url in urls]
     else:
         children = list(folder.glob("*"))
     children.sort(key=lambda path: (len(path.name), path.name))  # version_9 before version_10
@@ -60,8 +60,11 @@ def _is_being_written(run: RunFolder) -> bool:
     if storage:
         return storage.is_being_written(run.path)
     try:
-        if any(run.path.glob(f"{layout.LOCK}*")):  # else trying would create the lock's file
+        # With no lock file there is no writer, and trying the lock would create the file.
+        if any(run.path.glob(f"{layout.LOCK}*")):
             locks.acquire(run.path / layout.LOCK, timeout=0).release()
-    except (Timeout, OSError):  # another user's lock cannot be tried, so the record is believed
+    except Timeout:  # another process holds the lock
+        return True
+    except OSError:  # we may not open another user's lock, so assume that the run is being written
         return True
     return False

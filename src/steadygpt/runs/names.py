@@ -78,19 +78,20 @@ def require_model(name: str, root: Path = HERE, remedy: str = "") -> None:
     place = Place(name)
     if place.scheme:
         return
-    with suppress(OSError):  # too long for a path
+    with suppress(OSError):  # `exists` raises for a name that is too long to be a path
         if place.path().exists():
             return
     if any(addon.knows_model(name) for addon in seams.addons_with(OpensModels)):
         return
 
-    # The name is refused. If it may be a name of the hub, and the add-on for those is missing, say
-    # that instead.
+    # The name is unknown. It could be a Hugging Face model, which only the add-on `pretrained`
+    # knows. In that case, if the add-on is missing, `require_addon` raises a more useful error.
     suggestion = did_you_mean(name, root, "model")
     owner = Path(name).parent  # if the name is read as OWNER/NAME
     is_owner_a_folder = len(owner.parts) == 1 and os.path.isdir(owner)
     is_plainly_path = len(owner.parts) > 1 or owner.name == LOGS or _is_spelled_as_path(name)
-    if not (is_plainly_path or is_owner_a_folder or suggestion):
+    may_be_hub_model = not (is_plainly_path or is_owner_a_folder or suggestion)
+    if may_be_hub_model:
         what = f"There is no model at {place}, and a name of the Hugging Face hub"
         seams.require_addon("pretrained", what)
     remedy = remedy or (
@@ -103,7 +104,10 @@ def require_model(name: str, root: Path = HERE, remedy: str = "") -> None:
 
 
 def did_you_mean(name: str, root: Path = HERE, takes: Takes = "run") -> str:
-    """Return "Did you mean X? " for the nearest name or path, or "" if none is near."""
+    """Suggest the run, model or path that a mistyped name is closest to, as "Did you mean X? ".
+
+    Return "" if nothing is close. `takes` is what the command can open, and limits the suggestions.
+    """
     if Place(name).scheme:
         return ""
     candidates = list(OF_THE_NEWEST)
@@ -165,10 +169,11 @@ def _is_spelled_as_path(name: str) -> bool:
 def _is_path_to_open(name: str, takes: Takes) -> bool:
     """Tell whether the name, as a path, leads to something that the command could open.
 
-    A folder of texts that has a run's name is no second meaning.
+    Only such a path makes a run's name ambiguous. A folder of texts with the same name does not.
+    `takes` is what the command accepts: a "run", also a folder of "runs", or also a "model".
     """
     path = Place(name).path()
-    with suppress(OSError):  # too long for a path
+    with suppress(OSError):  # the checks below raise for a name that is too long to be a path
         if path.is_file() or is_run(path) or (path / CHECKPOINTS).exists():
             return True
         if takes == "model":
@@ -193,8 +198,8 @@ def _runs_called(name: str, root: Path) -> list[RunFolder]:
     runs = runs_under(root / LOGS)
     by_folder = [run for run in runs if run.path.name == name]
     by_name = [run for run in runs if _record_of(run).get("name") == name]
-    # A run that ended before any checkpoint gives up its name. If every run of this name did, the
-    # name still finds the last of them.
+    # Prefer the runs that have a checkpoint or are still running. If every run of this name ended
+    # without a checkpoint, take the newest.
     holders = [run for run in by_name if _holds_its_name(run)] or by_name[-1:]
     return _distinct(by_folder + holders)
 
@@ -213,10 +218,11 @@ def _holds_its_name(run: RunFolder) -> bool:
 def _training_folder(run: RunFolder) -> RunFolder:
     """Return the folder in which a run trains.
 
-    A remote run has two local copies, for reading and for training. A local run has only its
-    folder.
+    A remote run has two local copies, one for reading and one for training, and `run` may be
+    either. A local run has only one folder, which is returned as it is.
     """
-    return RunFolder(Place.of(run.path).path())
+    place = Place.of(run.path)  # for either copy of a remote run, this is the run's URL
+    return RunFolder(place.path())  # a URL's `path` is the copy for training
 
 
 def _distinct(runs: Iterable[RunFolder]) -> list[RunFolder]:
@@ -226,7 +232,7 @@ def _distinct(runs: Iterable[RunFolder]) -> list[RunFolder]:
 
 
 def _record_of(run: RunFolder) -> dict[str, Any]:
-    """Read the run's record, or take it as empty if a later version has written it."""
+    """Read the run's `run.json`. Return {} if its format is too new for this steadygpt to read."""
     with suppress(UserError):
         return read_record(run)
     return {}
@@ -235,8 +241,10 @@ def _record_of(run: RunFolder) -> dict[str, Any]:
 def _model_path_in(run: RunFolder, name: str) -> str:
     """Return the path of the run's `last.ckpt` for the name `last`, and else that of the run."""
     is_remote = Place.of(run.path).is_storage
-    has_last = is_remote or run.last.exists()  # pruning may have left the best alone
-    return str(Place.of(run.last if name == "last" and has_last else run.path))
+    # Pruning may have deleted `last.ckpt`. A remote run is assumed to have it, without a fetch.
+    has_last = is_remote or run.last.exists()
+    path = run.last if name == "last" and has_last else run.path
+    return str(Place.of(path))  # for a remote run, this is the URL
 
 
 def _refuse_two_meanings(

@@ -25,8 +25,9 @@ def own_files(modules: Iterable[str]) -> dict[Path, Path]:
     deepest_first = sorted(folders, key=lambda folder: -len(folder.parts))
     import_paths = {}
     for file in files:
-        home = next(filter(file.is_relative_to, deepest_first), file.parent)
-        import_paths[file] = file.relative_to(home)
+        containing_folders = (folder for folder in deepest_first if file.is_relative_to(folder))
+        import_root = next(containing_folders, file.parent)
+        import_paths[file] = file.relative_to(import_root)
     return import_paths
 
 
@@ -38,7 +39,8 @@ def _add_with_imports(module: str, folders: list[Path], files: set[Path]) -> Non
         if file in files or not file.is_file() or file.is_relative_to(_PACKAGE):
             continue
         files.add(file)
-        with suppress(SyntaxError):  # Python will tell, if the file is ever imported
+        # `_imports_of` raises for a file that does not parse. Keep the file, but follow no imports.
+        with suppress(SyntaxError):
             for imported, search_folders in _imports_of(file, folders):
                 _add_with_imports(imported, search_folders, files)
 
@@ -60,9 +62,11 @@ def _imports_of(file: Path, folders: list[Path]) -> Iterator[tuple[str, list[Pat
             for alias in node.names:
                 yield alias.name, folders
         elif isinstance(node, ast.ImportFrom):
-            # Each dot of a relative import leads one folder up from the file.
-            dots = node.level
-            search_folders = list(file.parents)[dots - 1 : dots] if dots else folders
+            search_folders = folders
+            if node.level:
+                # A relative import: one dot means the file's folder, two its parent, and so on.
+                # The slice is empty if the dots lead above the root.
+                search_folders = list(file.parents)[node.level - 1 : node.level]
             # In `from a import b`, b may be a module too, so the name to look for is a.b.
             prefix = f"{node.module}." if node.module else ""
             for alias in node.names:

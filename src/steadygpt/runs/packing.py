@@ -38,7 +38,12 @@ def _in_fewest_bits(weight: Tensor) -> Tensor:
 
 
 def unpacked(stored: dict[str, Any], shape: tuple[int, ...]) -> Tensor:
-    """Restore the weight that `packed` was given."""
+    """Restore a weight of this shape from what `packed` returned for it.
+
+    `stored["planes"]` is compressed. It holds every number's first byte, then every number's second
+    byte, and so on. The numbers were stored in the type `stored["as"]`, which may be narrower than
+    the weight's own.
+    """
     narrow_dtype = stored["as"]
     size_bytes = math.prod(shape) * narrow_dtype.itemsize
     compressed = stored["planes"].numpy().tobytes()

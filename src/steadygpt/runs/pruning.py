@@ -14,7 +14,11 @@ _LIMITS = {"trainer": ("max_steps", "max_epochs"), "early_stopping": ("patience"
 
 
 def pruned_ending(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    """Return the record of the checkpoint's run, if that has ended and has no `last.ckpt`."""
+    """Return the `run.json` of the checkpoint's run, if the run has ended and has been pruned.
+
+    Pruning deletes `last.ckpt`, so only `run.json` then knows how far the run came. For any other
+    run, return None.
+    """
     run = RunFolder.holding(checkpoint.path)
     if not run or run.last.exists():
         return None
@@ -25,8 +29,9 @@ def pruned_ending(checkpoint: Checkpoint) -> dict[str, Any] | None:
 def with_final_limits(checkpoint: Checkpoint) -> Checkpoint:
     """Put the limits with which a pruned run ended into its checkpoint's settings, in place.
 
-    The checkpoint is from an earlier step, and its own limits may be out of date. A checkpoint of
-    any other run is returned as it is.
+    The limits are `max_steps`, `max_epochs` and the patience. Pruning has deleted the run's last
+    checkpoint, and the limits may have changed since this earlier checkpoint was saved. If the run
+    has not been pruned, the checkpoint is returned unchanged.
     """
     record = pruned_ending(checkpoint)
     if not record:

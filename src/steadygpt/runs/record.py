@@ -53,8 +53,8 @@ def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
 def read_record(run: RunFolder) -> dict[str, Any]:
     """Read `run.json`. It is empty if missing or damaged, and resuming the run writes it again."""
     record = read_versioned(run.record, FORMAT_VERSION)
-    for kind, keys in _KEYS_BY_TYPE.items():
-        if not all(isinstance(record.get(key), kind) for key in keys):
+    for expected_type, keys in _KEYS_BY_TYPE.items():
+        if not all(isinstance(record.get(key), expected_type) for key in keys):
             return {}
     if "step_sizes" not in record:  # so it is from a release before 0.3
         for addon in seams.addons_with(MigratesFormats):
@@ -65,7 +65,8 @@ def read_record(run: RunFolder) -> dict[str, Any]:
 def _has_whole_parts(record: dict[str, Any]) -> bool:
     """Tell whether the nested parts of a record are undamaged.
 
-    Each part is used once, as its readers will use it, and an error shows damage.
+    Each part is parsed or formatted here just as later code will do it. The results are thrown
+    away: a call that raises shows that its part has missing keys or wrong types.
     """
     try:
         if record["data"] is not None:

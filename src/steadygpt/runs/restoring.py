@@ -52,7 +52,8 @@ def restorable_settings(
             continue
         # The value names code, and is left out. Refuse if a default would silently take its place.
         is_needed = training or not key.startswith(_PREFIXES_FOR_TRAINING_ALONE)
-        if is_needed and key in unstated and unstated[key] != value:
+        gets_another_default = key in unstated and unstated[key] != value
+        if is_needed and gets_another_default:
             run = RunFolder.holding(checkpoint.path)
             config = display.short(run.config) if run else "RUN/config.yaml"
             raise UserError(
@@ -71,11 +72,13 @@ def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resume
     saved = flatten(scrubbed(checkpoint.extras.get("settings", {})))
     if any(saved.get(key) != given.get(key) for key in ("model.class_path", "data.class_path")):
         return  # another class has other settings, and the change of class is reported anyway
-    stated = checkpoint.extras.get("request", {}).get("stated", ())
+    stated = checkpoint.extras.get("request", {}).get("stated", ())  # by the run's own command
     lost = []
-    needed = []
+    needed = []  # the lost settings without which the run would be another experiment
     for key, value in saved.items():
-        if key in given or key in NOT_SAVED or is_idle_without_addon(key, value):
+        if key in given or key in NOT_SAVED:
+            continue
+        if is_idle_without_addon(key, value):  # a deleted add-on's setting that was never used
             continue
         description = f"{key} ({display.as_typed(value)})"
         lost.append(description)
@@ -135,11 +138,11 @@ def refuse_fixed_changes(changed: list[Change], checkpoint: Path, step: int) -> 
 
 
 def _is_fixed(change: Change, step: int) -> bool:
-    """Tell whether a run that has reached this step cannot take the change."""
+    """Tell whether this change of a setting is forbidden when a run resumes at `step`."""
     if change.key == "data.weight_changes":  # only its entries for later steps may change
         return _entries_before(step, change.old) != _entries_before(step, change.new)
     are_classes = isinstance(change.old, dict) and isinstance(change.new, dict)
-    if change.key == "model.optimizer" and are_classes:  # its arguments may change
+    if change.key == "model.optimizer" and are_classes:  # the class is fixed, but not its arguments
         return change.old.get("class_path") != change.new.get("class_path")
     return on_resume(change.key) is OnResume.FIXED
 

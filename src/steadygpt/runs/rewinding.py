@@ -29,20 +29,34 @@ def later_files(run: RunFolder, resumed: Checkpoint) -> list[Path]:
     return later
 
 
-def finish_interrupted_save(run: RunFolder, resumed: Checkpoint) -> None:
-    """Make `resumed` the run's `last.ckpt`, and do any pruning that a kill has cut off.
+def make_last_checkpoint(run: RunFolder, resumed: Checkpoint) -> None:
+    """Copy `resumed` to the run's `last.ckpt`, and delete any files that its save left behind.
 
-    A save writes the top-k file, removes those that it displaces, and then writes `last.ckpt`.
+    `resumed` is another file than `last.ckpt` in two cases: the user has gone back to an earlier
+    checkpoint, or the run was killed in the middle of a save. Only the kill leaves files behind.
     """
     if resumed.path.absolute() == run.last.absolute():
         return
-    with suppress(UserError):  # a damaged last.ckpt does not show that the save was cut off
-        was_cut_off = not run.last.exists() or _step_of(run.last) < resumed.step
-        if was_cut_off:
-            for path in run.top_k():  # "retired" lists the files that this save displaced
-                if path.name in resumed.extras.get("retired", ()):
-                    path.unlink()
+    if _was_save_interrupted(run, resumed):
+        # The save would have deleted the checkpoints that `resumed` pushed out of the best k.
+        displaced_names = resumed.extras.get("retired", ())
+        for path in run.top_k():
+            if path.name in displaced_names:
+                path.unlink()
     atomic_copy(resumed.path, run.last)
+
+
+def _was_save_interrupted(run: RunFolder, resumed: Checkpoint) -> bool:
+    """Tell whether the run was killed after it wrote `resumed`, but before that save was complete.
+
+    A save ends by writing `last.ckpt`, so after such a kill `last.ckpt` is missing or older.
+    """
+    if not run.last.exists():
+        return True
+    try:
+        return _step_of(run.last) < resumed.step
+    except UserError:  # `last.ckpt` is unreadable, so its step is unknown
+        return False
 
 
 def bring_top_k(run: RunFolder, resumed: Checkpoint) -> None:
@@ -53,13 +67,13 @@ def bring_top_k(run: RunFolder, resumed: Checkpoint) -> None:
     """
     for name in resumed.top_k:
         step = step_in_name(Path(name))
-        # The checkpoint may itself be on its list, under another name.
+        # `resumed` may itself be one of the top-k files, though the user has renamed it.
         source = resumed.path if step == resumed.step else resumed.path.with_name(name)
         if step is None or not source.is_file():
             continue
-        with suppress(UserError):  # a damaged one stays behind
+        with suppress(UserError):  # reading a damaged file raises, and that file is not copied
             shard_folder = read_without_advice(source, verify=False).shard_folder
-            if shard_folder:
+            if shard_folder:  # some of its tensors lie outside the file, and must come along
                 target = run.checkpoints / SHARDS / shard_folder.name
                 shutil.copytree(shard_folder, target, copy_function=link_or_copy)
             atomic_copy(source, run.checkpoints / name)

@@ -52,9 +52,10 @@ NOT_SAVED = (
 
 
 def _modules_of_addons() -> tuple[str, ...]:
-    """Return the class paths of the add-ons' LightningModules, which are known by their names.
+    """Return the class paths of the add-ons' LightningModules, which a checkpoint may name safely.
 
-    A deleted add-on's modules count too, since importing such a module says which add-on it needs.
+    They are recognized by a name that ends in "Module", so nothing is imported. A deleted add-on's
+    modules are listed too, since importing one gives an error that names the missing add-on.
     """
     names: list[str] = []
     for addon in seams.working().values():
@@ -122,11 +123,16 @@ def resume_command(checkpoint: Path, settings: dict[str, Any], *more: str) -> st
 
 
 def is_harmless(value: Any) -> bool:
-    """Tell whether a saved value can be taken on trust, since it names no code but known code."""
+    """Tell whether a setting's value from a checkpoint is safe to use without asking the user.
+
+    A checkpoint may come from anyone, and a class that a setting names is imported and called. So
+    a value is safe only if it names no class, or a class that we know.
+    """
     if isinstance(value, list):
         return all(is_harmless(item) for item in value)
-    if isinstance(value, dict):  # a class with its arguments. `dict_kwargs` would go unchecked
-        return str(value.get("class_path")) in _HARMLESS_CLASSES and "dict_kwargs" not in value
+    if isinstance(value, dict):  # a class with its arguments
+        is_known_class = str(value.get("class_path")) in _HARMLESS_CLASSES
+        return is_known_class and "dict_kwargs" not in value  # the parser does not check those
     if isinstance(value, str):  # a plain word like "auto", and not a class or a file that names one
         is_word = bool(re.fullmatch("[a-z0-9_]+", value)) and not Path(value).is_file()
         return is_word or value in (REMOVED, *MODULES_OF_ADDONS)

@@ -17,8 +17,8 @@ NETWORK_SETTINGS = tuple(field.name for field in fields(NetworkSettings) if fiel
 def declared(kind: Decides | OnResume) -> tuple[str, ...]:
     """Return the keys of the settings that are declared with this `kind`.
 
-    A setting declares both what it decides and what a change of it does on resuming. `kind` is
-    either.
+    `kind` is either what a setting decides (a `Decides`), or what a change of the setting does when
+    a run resumes (an `OnResume`).
     """
     return tuple(key for key, rule in RULES.items() if kind in (rule.decides, rule.resume))
 
@@ -63,7 +63,11 @@ def flatten(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def cannot_resume(reason: str, checkpoint: Path, first: str = "") -> UserError:
-    """Return the error that refuses a resume. `first` is what to do before trying again."""
+    """Return the error that refuses a resume.
+
+    `first` is a step to take before trying again. It goes into the middle of a sentence, so it
+    reads like "undo any change to its text and ".
+    """
     return UserError(
         f"Cannot resume, since {reason}\n"
         f"To go on with the run's own settings, {first}pass --ckpt_path alone. To start a new run "

@@ -25,11 +25,13 @@ _SHARDED_PARTS = (("state_dict",), ("optimizer_states",), ("callbacks", "averagi
 
 
 def _map_tensors(value: Any, keys: tuple[Any, ...], replace: Callable[[Any, str], Any]) -> Any:
-    """Copy `value`, with `replace` applied to each tensor or placeholder of the sharded parts.
+    """Copy a nested checkpoint, and call `replace` on each tensor that belongs in the shards.
 
-    `keys` lead from the top of the checkpoint to `value`. `replace` gets them joined by dots.
+    Saving uses this to swap tensors for placeholders, and reading to swap the placeholders back.
+    `keys` is the path from the top of the checkpoint to `value`, like ("optimizer_states", 0).
+    `replace` gets the tensor or placeholder, and its path joined by dots.
     """
-    # Either the keys lead into such a part, or they are on the way to one.
+    # Go on only if one path is a prefix of the other: `value` lies in a sharded part, or holds one.
     may_hold_shards = any(keys[: len(part)] == part[: len(keys)] for part in _SHARDED_PARTS)
     if not may_hold_shards:
         return value
@@ -56,7 +58,7 @@ def take_tensors(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
     tensors = {}
 
     def take(tensor: Tensor, key: str) -> dict[str, str]:
-        if not tensor.is_meta:  # one on `meta` is another rank's to write
+        if not tensor.is_meta:  # a meta tensor has no data here, and another rank writes it
             tensors[key] = tensor.detach()
         return placeholder(key)
 
@@ -108,7 +110,8 @@ def with_shards(checkpoint: Checkpoint, folder: Path, verify: bool) -> Checkpoin
         storage.fetch_folder(folder)
     has_frozen_weights = "frozen_in" in index
     try:
-        # Frozen weights are easily left behind, and that must show even without `verify`.
+        # A user who copies a LoRA checkpoint easily forgets the folder of its frozen weights. So
+        # check for those files even without `verify`. The `except` below words the error.
         if has_frozen_weights and not _has_all_files(folder, index):
             raise FileNotFoundError
         contents = with_stored_tensors(checkpoint.contents, folder, index, verify)
@@ -141,7 +144,7 @@ def with_stored_tensors(
 
     def connect(value: Any, _key: str) -> StoredTensor | Tensor:
         """Return the stored tensor that a placeholder stands for."""
-        if isinstance(value, Tensor):  # where only frozen weights lie apart, the rest are in place
+        if isinstance(value, Tensor):  # with LoRA, all but the frozen weights are in the file
             return value
         tensor = StoredTensor(folder, index["tensors"][value[_PLACEHOLDER]])
         if verify:

@@ -49,7 +49,8 @@ class Head(Linear):
         """Compute `F.cross_entropy(self(features), targets, reduction="sum")` in less memory."""
         from steadygpt.model.kernels.head_loss import head_loss
 
-        if self.estimated_loss and self.training and torch.is_grad_enabled():
+        is_training_pass = self.training and torch.is_grad_enabled()
+        if self.estimated_loss and is_training_pass:  # validation always gets the exact loss
             return self.estimated_loss(features, self.weight, targets)
         cast = self._cast_for_training()
         return head_loss(features, self.weight, targets, cast_weight=cast, one_pass=self.one_pass)
@@ -67,7 +68,9 @@ def is_head_of_features(network: nn.Module) -> bool:
 def _only_calls_head(forward: Any) -> bool:
     """Tell whether a network's `forward` only passes its features to its head.
 
-    It gets markers in place of tensors, so any other step raises or changes the result.
+    `forward` is called on a fake network, with plain objects in place of tensors. The fake can only
+    turn `tokens` into `features`, and `features` into `logits`. So a `forward` that does anything
+    more raises an error, or returns something other than `logits`.
     """
     tokens = object()
     features = object()
@@ -105,7 +108,8 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """Apply RoPE: rotate each pair of x (batch, time, heads, head_dim) by its position's angle."""
     pairs = x.unflatten(-1, (-1, 2))  # (batch, time, heads, head_dim / 2, 2)
-    if cpu.takes(rope) and x.itemsize <= rope.itemsize:  # that way is in fp32, too coarse for fp64
+    # The CPU's quicker kernel computes in fp32, so it must not get an x in fp64.
+    if cpu.takes(rope) and x.itemsize <= rope.itemsize:
         return cpu.rotate(pairs.float(), rope).flatten(-2).type_as(x)
     a, b = pairs.unbind(-1)
     cos, sin = rope.unbind(-1)
@@ -121,14 +125,15 @@ def causal_attention(
     With a `window`, a query sees only that many keys, its own included.
     """
     if q.is_cpu and torch.is_autocast_enabled("cpu"):
-        with torch.autocast("cpu", enabled=False):  # its backward pass is twice as quick in fp32
+        # On a CPU, attention's backward pass is twice as quick in fp32 as in 16 bits.
+        with torch.autocast("cpu", enabled=False):
             mixed = causal_attention(q.float(), k.float(), v.float(), dropout_rate, window)
             return mixed.type_as(q)
 
     queries = q.size(2)
     if window is not None:
         require_at_least(1, "attention.", window=window)
-        seen_keys = queries + window - 1  # no query sees an earlier one
+        seen_keys = queries + window - 1  # older keys lie outside every query's window
         k = k[:, :, -seen_keys:]
         v = v[:, :, -seen_keys:]
     keys = k.size(2)
@@ -137,7 +142,9 @@ def causal_attention(
     # align the first query with the first key. One query alone sees every key.
     mask = None
     if window is not None and window < keys:
-        mask = _causal_mask(queries, keys, q.device).triu(keys - queries - window + 1)
+        first_query_position = keys - queries
+        oldest_key_of_first_query = first_query_position - window + 1
+        mask = _causal_mask(queries, keys, q.device).triu(oldest_key_of_first_query)
     elif 1 < queries < keys:
         mask = _causal_mask(queries, keys, q.device)
     is_causal = mask is None and queries == keys
@@ -162,4 +169,5 @@ def causal_attention(
 
 def _causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
     """Mark the keys that each query may see, where the queries are those of the last tokens."""
-    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    first_query_position = keys - queries
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(first_query_position)

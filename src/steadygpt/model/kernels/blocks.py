@@ -27,7 +27,8 @@ def _run_block(
     """Call the `forward` of the block's class, without a cache. This is what gets compiled."""
     if not cudnn:
         return type(block).forward(block, x, rope, None, **keywords)
-    # Inside the compiled function, so that the compiler's cache tells the two choices apart.
+    # The backend is chosen inside the compiled function, so that the compiler caches separate code
+    # with cuDNN and without it.
     with sdpa_kernel(CUDNN_FIRST, set_priority=True):
         return type(block).forward(block, x, rope, None, **keywords)
 
@@ -51,7 +52,8 @@ class _Runner:
             return type(block).forward(block, x, rope, cache, **keywords)
 
         run = self.compiled or _run_block
-        if not (self.recomputed and block.training):
+        keeps_activations = not (self.recomputed and block.training)
+        if keeps_activations:
             return run(block, x, rope, self.cudnn, keywords)
         # torch's `checkpoint` drops the activations, and runs the block again in the backward pass.
         options: dict[str, Any] = {"context_fn": _same_draws_on_mps} if x.is_mps else {}
@@ -66,10 +68,11 @@ def _runner_of(block: nn.Module) -> _Runner:
 
 
 def _same_draws_on_mps() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """Return the contexts for a block's first run and its second, which make both draw the same.
+    """Make a recomputed block on Apple's GPU draw the same dropout masks as in its forward pass.
 
-    torch replays the random state of CUDA and the CPU, but not Apple's. The recomputed block would
-    draw other dropout masks, and its gradients would be wrong.
+    With other masks the gradients would be wrong, and torch's `checkpoint` replays the random state
+    only for CUDA and the CPU. This is a `context_fn` for `checkpoint`: it returns one context
+    manager for the forward pass, and one for the recomputation.
     """
     state_before_forward = torch.mps.get_rng_state()
 

@@ -16,23 +16,30 @@ MANY_WEIGHTS = 2**18
 
 
 def takes(x: Tensor) -> bool:
-    """Tell whether the ways of this file apply. The compiler fuses the plain operations itself."""
+    """Tell whether this file's kernels apply to x: it is in fp32 on a CPU, and is not compiled.
+
+    Compiled code is better off with torch's plain operations, which the compiler fuses.
+    """
     return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     """Apply dropout with 16 random bits for each element, where torch draws 64.
 
-    Drawing them is what costs the most.
+    Drawing random bits is the slowest part of dropout.
     """
-    # Each random int64 is four int16, which are uniform from -DROPOUT_LEVELS / 2 up.
-    draws = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+    # Give each element a random int16, its "level". One random int64 supplies four levels.
+    draw_count = math.ceil(x.numel() / 4)
+    lowest_int64 = -(2**63)  # from here up, so that all 64 bits are random
+    draws = torch.empty(draw_count, dtype=torch.int64).random_(lowest_int64, None)
     levels = draws.view(torch.int16)[: x.numel()].view(x.shape)
 
-    # An element is dropped if it has drawn one of the lowest levels.
-    dropped_levels = min(round(rate * DROPOUT_LEVELS), DROPOUT_LEVELS - 1)
-    lowest_kept_level = dropped_levels - DROPOUT_LEVELS // 2
-    scale = DROPOUT_LEVELS / (DROPOUT_LEVELS - dropped_levels)  # which keeps the mean
+    # An element is dropped if its level is among the lowest `rate` of all levels.
+    dropped_levels = min(round(rate * DROPOUT_LEVELS), DROPOUT_LEVELS - 1)  # keep at least one
+    kept_levels = DROPOUT_LEVELS - dropped_levels
+    lowest_level = -(DROPOUT_LEVELS // 2)  # an int16 is signed
+    lowest_kept_level = lowest_level + dropped_levels
+    scale = DROPOUT_LEVELS / kept_levels  # so that the mean of x stays the same
     mask = levels.float().ge_(lowest_kept_level).mul_(scale)
     return x * mask
 
@@ -48,14 +55,18 @@ def causal_attention_with_dropout(q: Tensor, k: Tensor, v: Tensor, rate: float) 
         k = k.repeat_interleave(group_size, dim=1)
         v = v.repeat_interleave(group_size, dim=1)
     future_mask = q.new_full((length, length), -torch.inf).triu_(1)  # -inf for each later key
-    # future_mask + q @ k.T / sqrt(head_dim), as (batch * heads, time, time)
-    scores = torch.baddbmm(future_mask, (q * head_dim**-0.5).flatten(0, 1), k.flatten(0, 1).mT)
+    # scores = future_mask + q @ k.T / sqrt(head_dim). `baddbmm` takes a single batch dimension.
+    scaled_q = (q * head_dim**-0.5).flatten(0, 1)  # (batch * heads, time, head_dim)
+    scores = torch.baddbmm(future_mask, scaled_q, k.flatten(0, 1).mT)  # (batch * heads, time, time)
     weights = dropout(scores.softmax(-1), rate)
     return (weights @ v.flatten(0, 1)).unflatten(0, (-1, heads))
 
 
 def rotate(pairs: Tensor, rope: Tensor) -> Tensor:
-    """Rotate pairs (..., 2) by one complex product, in place of seven strided operations."""
+    """Rotate each pair (a, b) of `pairs` (..., 2) by the (cos, sin) that `rope` has for it.
+
+    That is one complex product, (a + ib) * (cos + i sin), in place of seven strided operations.
+    """
     return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rope))
 
 
@@ -67,24 +78,40 @@ class RMSNorm(torch.autograd.Function):
         """Compute `x / sqrt(mean(x²) + eps) * weight` over the last dimension."""
         x = x.contiguous()
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = norm.square_().div_(x.size(-1)).add_(eps).rsqrt_()  # (..., 1)
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        mean_square = norm.square_().div_(x.size(-1))
+        inverse_rms = mean_square.add_(eps).rsqrt_()  # (..., 1)
+        ctx.save_for_backward(x, weight, inverse_rms)
+        return (x * inverse_rms).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        """Compute the gradients of x and the weight with LayerNorm's fused kernel."""
-        x, weight, scale = ctx.saved_tensors
+        """Compute the gradients of x and the weight, by borrowing LayerNorm's fused kernel.
+
+        With g = grad * weight, n = x * inverse_rms, and means over the last dimension:
+
+            RMSNorm needs      grad_x = inverse_rms * (g - n * mean(g * n))
+            the kernel gives   grad_x = inverse_rms * (g - n * mean(g * n) - mean(g))
+
+        So `inverse_rms * mean(g)` is added to the kernel's grad_x. Its grad_weight is right as is.
+        """
+        x, weight, inverse_rms = ctx.saved_tensors
         grad = grad.contiguous()
-        # RMSNorm is a LayerNorm without a bias, whose mean is taken to be zero.
-        mean = torch.zeros_like(scale)
-        wanted_gradients = [True, ctx.needs_input_grad[1], False]  # x, the weight, the bias
+        _, weight_needs_grad, _ = ctx.needs_input_grad  # for x, the weight and eps
+
+        # LayerNorm normalizes x to (x - mean) * rstd, which is n for these two arguments.
+        mean = torch.zeros_like(inverse_rms)
+        rstd = inverse_rms
+        bias = None
+        wanted_gradients = [True, weight_needs_grad, False]  # of x, the weight and the bias
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, mean, scale, weight, None, wanted_gradients
+            grad, x, weight.shape, mean, rstd, weight, bias, wanted_gradients
         )
-        # The kernel also subtracts the gradient's own mean. RMSNorm does not, so add it back.
-        grad_sum = (grad @ weight).unsqueeze_(-1).mul_(scale)  # (..., 1)
-        return grad_x.add_(grad_sum, alpha=1 / x.size(-1)), grad_weight, None
+
+        # Add inverse_rms * mean(g), where mean(g) = sum(g) / width.
+        width = x.size(-1)
+        sum_of_g = (grad @ weight).unsqueeze_(-1)  # (..., 1)
+        grad_x.add_(sum_of_g.mul_(inverse_rms), alpha=1 / width)
+        return grad_x, grad_weight, None
 
 
 @cache
@@ -97,11 +124,15 @@ def reads_with_one_core() -> bool:
 
 
 def is_bound_by_reading(x: Tensor, weight: Tensor) -> bool:
-    """Tell whether a linear layer would wait for one core to read its weight, as in generation."""
+    """Tell whether `linear_on_all_cores` would be quicker than `F.linear` for this input.
+
+    With a few rows of input and a large weight, as in generation, most of the time goes into
+    reading the weight from memory. On some CPUs torch leaves all that reading to one core.
+    """
     return (
         not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         and x.is_cpu
-        and x.numel() <= FEW_ROWS * weight.size(1)
+        and x.numel() <= FEW_ROWS * weight.size(1)  # x has at most FEW_ROWS rows
         and weight.numel() >= MANY_WEIGHTS
         and reads_with_one_core()
     )
@@ -109,15 +140,16 @@ def is_bound_by_reading(x: Tensor, weight: Tensor) -> bool:
 
 def linear_on_all_cores(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `F.linear` as a batched product, in which each core reads a slice of the weight."""
-    outputs, inputs = weight.shape
+    out_features, in_features = weight.shape
     threads = torch.get_num_threads()
-    outputs_per_thread = outputs // threads
-    sliced_outputs = threads * outputs_per_thread
+    features_per_thread = out_features // threads
+    sliced_features = threads * features_per_thread
 
-    columns = x.reshape(-1, inputs).T  # (inputs, rows)
-    slices = weight[:sliced_outputs].view(threads, outputs_per_thread, inputs)
-    y = torch.bmm(slices, columns.expand(threads, -1, -1)).flatten(0, 1)  # (sliced_outputs, rows)
-    if sliced_outputs < outputs:  # the few that do not divide among the threads
-        y = torch.cat([y, weight[sliced_outputs:] @ columns])
-    y = y.T.contiguous().view(*x.shape[:-1], outputs)
+    # Compute the transposed result, y.T = weight @ x.T, with one slice of the weight per thread.
+    x_t = x.reshape(-1, in_features).T  # (in_features, rows)
+    slices = weight[:sliced_features].view(threads, features_per_thread, in_features)
+    y_t = torch.bmm(slices, x_t.expand(threads, -1, -1)).flatten(0, 1)  # (sliced_features, rows)
+    if sliced_features < out_features:  # the remainder, which does not divide among the threads
+        y_t = torch.cat([y_t, weight[sliced_features:] @ x_t])
+    y = y_t.T.contiguous().view(*x.shape[:-1], out_features)
     return y if bias is None else y.add_(bias)

@@ -22,8 +22,9 @@ def _has_flash_attention(device: torch.device) -> bool:
 def needs_equal_heads(q: Tensor, mask: Tensor | None) -> bool:
     """Tell whether shared keys and values must be repeated, to keep attention's memory linear.
 
-    Of CUDA's fused kernels, flash attention takes groups, and the memory-efficient one does not.
-    Given groups where flash cannot run, torch would hold every (time, time) matrix of scores.
+    Several query heads may share one key and value head. Flash attention accepts that, but CUDA's
+    memory-efficient kernel does not. So where flash attention cannot run, torch would fall back to
+    plain attention, which holds every (time, time) matrix of scores.
     """
     if not q.is_cuda:
         return False
@@ -35,9 +36,12 @@ def needs_equal_heads(q: Tensor, mask: Tensor | None) -> bool:
 def refuses_dropout(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Tell whether torch would take Apple's fused attention, which has no dropout.
 
-    It does where no gradient is needed, as in a frozen block of a network that trains.
+    torch takes that kernel if no gradient is needed, as in a frozen block of a network that trains.
     """
-    return q.is_mps and not (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
+    if not q.is_mps:
+        return False
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    return not needs_gradient
 
 
 def attention_with_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rate: float) -> Tensor:
@@ -59,6 +63,7 @@ class _EarlierCast(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, cast: Tensor, weight: Tensor) -> Tensor:
+        """Return `cast` unchanged. `weight` is an argument only so that it gets the gradient."""
         ctx.dtype = weight.dtype
         return cast.view_as(cast)
 

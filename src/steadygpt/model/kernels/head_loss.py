@@ -5,6 +5,7 @@ the cross-entropy is known as soon as a slice's logits are, so each slice is use
 its buffer is reused. Negative targets mark padding and add nothing.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -43,14 +44,15 @@ def head_loss(
     """
     if features.is_mps:  # Apple's GPU takes plain operations alone
         logits = F.linear(features, weight).float()
-        return F.cross_entropy(logits, targets.where(targets >= 0, -100), reduction="sum")
+        targets = targets.where(targets >= 0, -100)  # torch ignores only a target of -100
+        return F.cross_entropy(logits, targets, reduction="sum")
 
-    # Leave out the tokens that are not scored, like the questions of a chat. A GPU would have to
-    # wait for their count, and would meet ever new shapes.
+    # Save work by dropping the tokens that are not scored, like the questions of a chat. Only a CPU
+    # does so. On a GPU, counting them would stall the queue, and each batch would have a new shape.
     if features.is_cpu:
         is_scored = targets >= 0
         if not is_scored.all():
-            is_scored[0] = True  # never leave zero rows. An unscored one still adds nothing
+            is_scored[0] = True  # keep at least one row. If it is unscored, it adds no loss
             features = features[is_scored]
             targets = targets[is_scored]
 
@@ -60,7 +62,8 @@ def head_loss(
         from steadygpt.model.kernels import triton_loss  # Triton may not be installed
 
         cross_entropy = triton_loss.cross_entropy
-        # With no fp32 copy there is room for more rows, and the next power of two fills its tiles.
+        # This kernel makes no fp32 copy of the logits, so more rows fit. Go up to the next power of
+        # two, which fills the GPU's tiles.
         default_rows = 2 ** default_rows.bit_length()
     rows = rows or default_rows
 
@@ -73,7 +76,11 @@ def head_loss(
 def _working_copy(
     weight: Tensor, cast_weight: Tensor | None, device_type: str, vocab_multiple: int | None
 ) -> Tensor:
-    """Return the weight as the products take it: in autocast's type, and padded with zero rows."""
+    """Return the head's weight, ready to multiply: in autocast's type, and padded with zero rows.
+
+    The rows are padded to a multiple of `vocab_multiple`, since tensor cores want aligned sizes.
+    `cast_weight` is a 16-bit copy of the weight, if the caller has one already.
+    """
     dtype = weight.dtype
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
@@ -82,14 +89,18 @@ def _working_copy(
 
     if not vocab_multiple:
         vocab_multiple = GPU_VOCAB_MULTIPLE if device_type == "cuda" else 1
-    missing_rows = -len(head) % vocab_multiple  # up to the next multiple
+    padded_rows = math.ceil(len(head) / vocab_multiple) * vocab_multiple
+    missing_rows = padded_rows - len(head)
     return F.pad(head, (0, 0, 0, missing_rows)) if missing_rows else head
 
 
 def _cross_entropy(
     logits: Tensor, targets: Tensor, vocab_size: int, with_gradients: bool
 ) -> tuple[Tensor, Tensor]:
-    """Compute each row's loss and the gradient at its logits. This is a `CrossEntropy` in torch."""
+    """Compute each row's loss (rows, 1), and the gradient at its logits, in plain torch.
+
+    `logits` is (rows, padded vocabulary), and may be overwritten. `targets` is (rows, 1).
+    """
     precise = logits.to(torch.promote_types(logits.dtype, torch.float32))  # in fp32 at least
     if vocab_size < precise.size(1):
         precise[:, vocab_size:] = -torch.inf  # the padding gets no probability
@@ -110,14 +121,16 @@ def _cross_entropy(
 def _head_gradient(grad_logits: Tensor, x: Tensor) -> Tensor:
     """Compute grad_logits (rows, vocabulary).T @ x (rows, dim), without overflowing fp16.
 
-    This sum over the rows comes before the mean and the loss scale, so no scale can keep it finite.
+    The product sums over all the rows, so it can exceed the largest number of fp16. Lowering the
+    loss scale would not help, since that scale and the mean over tokens are applied only later.
     """
     if x.dtype != torch.float16:
         return grad_logits.T @ x
-    # No gradient of a logit is larger than 1, so no number of the result is larger than this.
-    bound = x.abs().sum(0, dtype=torch.float32).max()
-    # Scale down by a power of two, which changes no digit, and scale up again in fp32.
-    divisor = (bound / FP16_SAFE_SUM).log2().ceil().clamp(min=0).exp2()
+    # Each logit's gradient lies between -1 and 1, so the sums of |x| bound the result.
+    largest_result = x.abs().sum(0, dtype=torch.float32).max()
+    # Halve x until that bound is safe, which changes no digit. Then scale the result back in fp32.
+    halvings = (largest_result / FP16_SAFE_SUM).log2().ceil().clamp(min=0)
+    divisor = halvings.exp2()
     return (grad_logits.T @ (x / divisor)).float().mul_(divisor)
 
 
@@ -129,7 +142,7 @@ class _HeadLoss(torch.autograd.Function):
         ctx: Any,
         features: Tensor,  # (n, dim)
         weight: Tensor,  # (vocabulary, dim), which gets the gradient
-        head: Tensor,  # the weight as the products take it: cast and padded
+        head: Tensor,  # the copy of `weight` that is multiplied: cast and padded
         targets: Tensor,  # (n,)
         rows: int,
         cross_entropy: CrossEntropy,
@@ -143,6 +156,7 @@ class _HeadLoss(torch.autograd.Function):
         logits_buffer = inputs.new_empty(min(rows, len(inputs)), len(head))
         losses = inputs.new_empty(len(inputs), 1, dtype=sum_dtype)
         grad_head: Tensor | None = None
+        is_weight_frozen = not ctx.needs_input_grad[1]
         if with_gradients:
             inputs = inputs * is_scored  # so that padding adds nothing to the head's gradient
             grad_inputs = torch.empty_like(inputs)
@@ -157,12 +171,12 @@ class _HeadLoss(torch.autograd.Function):
             if not with_gradients:
                 continue
             torch.mm(grad_logits, head, out=grad_inputs[part])
-            if not ctx.needs_input_grad[1]:  # the weight is frozen
+            if is_weight_frozen:
                 continue
             # Add this slice's share of the head's gradient.
             if grad_head is None:
                 grad_head = _head_gradient(grad_logits, x).to(sum_dtype)
-            elif head.dtype == sum_dtype:  # in place, without a product of the head's size
+            elif head.dtype == sum_dtype:  # no cast is needed, so add in place and save memory
                 grad_head.addmm_(grad_logits.T, x)
             else:
                 grad_head.add_(_head_gradient(grad_logits, x))

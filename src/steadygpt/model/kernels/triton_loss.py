@@ -56,7 +56,11 @@ def softmax_kernel(
 
 
 def launch_settings(vocab_size: int, columns: int, with_gradients: bool) -> dict[str, int]:
-    """Choose the kernel's constants and its number of warps, for rows of `columns` logits."""
+    """Choose the kernel's constants and its number of warps, for rows of `columns` logits.
+
+    `columns` is the vocabulary's size after padding. The kernel reads a row `BLOCK` logits at a
+    time, and Triton needs that to be a power of two.
+    """
     block = min(MAX_BLOCK, triton.next_power_of_2(columns))
     return {
         "VOCAB_SIZE": vocab_size,
@@ -79,4 +83,5 @@ def cross_entropy(
     settings = launch_settings(vocab_size, logits.size(1), with_gradients)
     grid = (len(logits),)  # one program for each row
     softmax_kernel[grid](logits, targets, log_sums, **settings)
-    return log_sums - target_logits, logits
+    losses = log_sums - target_logits  # -log p(target) = log(sum(exp(logits))) - the target's logit
+    return losses, logits

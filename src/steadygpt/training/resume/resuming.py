@@ -24,7 +24,7 @@ from steadygpt.runs.checkpoint import (
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.pruning import pruned_ending
 from steadygpt.runs.record import Status, progress_of, read_record, write_record
-from steadygpt.runs.rewinding import bring_top_k, finish_interrupted_save, later_files
+from steadygpt.runs.rewinding import bring_top_k, later_files, make_last_checkpoint
 from steadygpt.support import display
 from steadygpt.support.terminal import lossy_output
 from steadygpt.support.timing import stopwatch
@@ -84,7 +84,7 @@ def ending_of(
     ending = progress_of(status, step, steps, checkpoint.extras["best"], best_file)
     # Finish what a kill has left undone, unless the folder has newer checkpoints than this one.
     if folder and _lacks_ending(record, steps) and not later_files(folder, checkpoint):
-        finish_interrupted_save(folder, checkpoint)
+        make_last_checkpoint(folder, checkpoint)
         if not record:
             log.info("Wrote %s again, from the checkpoint.", display.short(folder.record))
         write_record(folder, (record or facts()) | ending)
@@ -136,7 +136,7 @@ def rewind(folder: RunFolder, checkpoint: Checkpoint, is_new: bool) -> None:
     if later:
         new_place = display.short(folder.set_aside(later))
         log.info("Moved %s to %s.", display.counted(len(later), "later checkpoint"), new_place)
-    finish_interrupted_save(folder, checkpoint)
+    make_last_checkpoint(folder, checkpoint)
 
 
 def check_branch(parent: Checkpoint, steps: int) -> None:
