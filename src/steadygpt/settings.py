@@ -9,7 +9,7 @@ its folder, and they join these.
 # ruff: noqa: RUF009
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -50,17 +50,23 @@ Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parque
 
 
 def _is_not(key: str, value: str, reason: str = "") -> Unless:
-    """Make the case "a setting has no effect unless the setting `key` is `value`".
+    """Make the condition "`key` is not `value`", under which another setting has no effect.
 
-    The case's test is given all the settings by dotted key. A missing key counts as `value`.
+    For example, `model.muon_momentum` has no effect if `model.optimizer` is not "muon".
     """
-    return Unless(
-        reason or f"{key} is not {value}", lambda s: str(s.get(key, value)).lower() != value
-    )
+
+    def differs(settings: Mapping[str, Any]) -> bool:
+        actual = settings.get(key, value)  # a missing key counts as `value`
+        return str(actual).lower() != value
+
+    return Unless(reason or f"{key} is not {value}", differs)
 
 
 def _is_class(key: str) -> Unless:
-    """Make the case "a setting has no effect if `key` names a class", and not a choice of ours."""
+    """Make the condition "`key` is a class", under which another setting has no effect.
+
+    For example, `model.betas` has no effect if `model.optimizer` is a class and not a plain name.
+    """
     return Unless(f"{key} is a class", lambda s: not isinstance(s.get(key, ""), str))
 
 
@@ -200,10 +206,11 @@ class ModelSettings(NetworkSettings):
         _require_name_or_class("model.optimizer", self.optimizer, "adamw", "muon")
         _require_name_or_class("model.schedule", self.schedule, "cosine", "wsd", "constant")
         _require_steps_or_fraction("model.warmup", self.warmup)
-        if any(not 0 <= int(step) < end for step, end in (self.decay_changes or {}).items()):
-            raise UserError("In model.decay_changes, each end must lie after its step.")
-        lower_rates = {"initial_lr": self.initial_lr}
-        if self.schedule in ("cosine", "wsd"):
+        for from_step, end_step in (self.decay_changes or {}).items():
+            if not 0 <= int(from_step) < end_step:
+                raise UserError("In model.decay_changes, each end must lie after its step.")
+        lower_rates = {"initial_lr": self.initial_lr}  # the rates that must not exceed the peak
+        if self.schedule in ("cosine", "wsd"):  # only these schedules decay to `min_lr`
             lower_rates["min_lr"] = self.min_lr
         for name, rate in lower_rates.items():
             if rate > self.peak_lr:
@@ -431,15 +438,15 @@ GROUPS: dict[str, Any] = {
 
 
 def _rules_of_fields() -> dict[str, Rule]:
-    """Collect each field's rule, with the cases in which an add-on leaves it without effect."""
-    rules = {
-        f"{group}.{declared.name}": rule_of(declared)
-        for group, kind in GROUPS.items()
-        for declared in fields(kind)
-    }
+    """Collect each setting's `Rule` (its bounds, and what a resume allows) by its dotted key."""
+    rules = {}
+    for group, settings_class in GROUPS.items():
+        for field in fields(settings_class):
+            rules[f"{group}.{field.name}"] = rule_of(field)
+    # A rule's `unless` lists when the setting has no effect. An add-on may add such a condition.
     for addon in seams.working().values():
-        for key, case in addon.overrules.items():
-            rules[key] = replace(rules[key], unless=(*rules[key].unless, case))
+        for key, condition in addon.overrules.items():
+            rules[key] = replace(rules[key], unless=(*rules[key].unless, condition))
     return rules
 
 

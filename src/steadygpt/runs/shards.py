@@ -18,7 +18,7 @@ class StoredTensor:
     """A tensor on the disk, cut along its first dimension into chunks."""
 
     def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
-        """`entry` is the tensor's in the checkpoint's index of shards."""
+        """`entry` is this tensor's record in the checkpoint's index: its shape and its chunks."""
         self.folder = folder
         self.shape = tuple(entry["shape"])
         self.ndim = len(self.shape)
@@ -30,16 +30,17 @@ class StoredTensor:
             return self._load(self.chunks[0])
         if rows is None:
             rows = range(self.shape[0])
-        # Of each chunk that overlaps the wanted rows, take the overlap.
         pieces = []
         for chunk in self.chunks:
-            first_row = chunk["row"]
-            if first_row < rows.stop and rows.start < first_row + chunk["rows"]:
-                start = max(0, rows.start - first_row)
-                pieces.append(self._load(chunk)[start : rows.stop - first_row])
+            chunk_rows = range(chunk["row"], chunk["row"] + chunk["rows"])  # in the whole tensor
+            has_wanted_rows = chunk_rows.start < rows.stop and rows.start < chunk_rows.stop
+            if has_wanted_rows:
+                start_in_chunk = max(0, rows.start - chunk_rows.start)
+                stop_in_chunk = rows.stop - chunk_rows.start  # may lie past the chunk's end
+                pieces.append(self._load(chunk)[start_in_chunk:stop_in_chunk])
         if len(pieces) == 1:
             return pieces[0]
-        if not pieces:  # a rank may have no rows, and still needs the dtype and the other sizes
+        if not pieces:  # a process that holds no rows gets an empty tensor of the right kind
             pieces.append(self._load(self.chunks[0])[:0])
         return torch.cat(pieces)
 

@@ -28,25 +28,29 @@ _FOLDER = Path(__file__).parents[1] / "addons"
 @cache
 def _found() -> dict[str, Addon]:
     """Import each add-on's `__init__.py`, in the order of the folders' names."""
-    names = sorted(each.name for each in pkgutil.iter_modules([str(_FOLDER)]) if each.ispkg)
+    modules = pkgutil.iter_modules([str(_FOLDER)])
+    names = sorted(module.name for module in modules if module.ispkg)
     return {name: importlib.import_module(f"{_PACKAGE}.{name}").ADDON for name in names}
 
 
-def _deleted_for(name: str) -> str | None:
-    """Name the deleted add-on that keeps this one from working: itself, or one that it needs.
+def _deleted_dependency(name: str) -> str | None:
+    """Find the deleted folder that keeps the add-on `name` from working, or None if it works.
 
-    Return None if the add-on works.
+    That is `name` itself, or an add-on that `name` needs, directly or through another add-on.
     """
     if name not in _found():
         return name
-    deleted = (_deleted_for(needed) for needed in _found()[name].needs)
-    return next(filter(None, deleted), None)
+    for needed in _found()[name].needs:
+        deleted = _deleted_dependency(needed)
+        if deleted:
+            return deleted
+    return None
 
 
 @cache
 def working() -> dict[str, Addon]:
     """Return the add-ons that are there and have all that they need, by their folders' names."""
-    return {name: addon for name, addon in _found().items() if not _deleted_for(name)}
+    return {name: addon for name, addon in _found().items() if not _deleted_dependency(name)}
 
 
 def lacking_another() -> dict[str, Addon]:
@@ -62,7 +66,7 @@ def addons_with(seam: type[Seam]) -> list[Seam]:
 def hints_on(trouble: str) -> list[str]:
     """Return the sentences in which the working add-ons offer help with a trouble.
 
-    `trouble` is a word like "diverged" or "time_up". The base adds them to its own message.
+    `trouble` is a word like "diverged" or "time_up". The caller adds the sentences to its message.
     """
     return [addon.hints[trouble] for addon in working().values() if trouble in addon.hints]
 
@@ -78,8 +82,8 @@ def has_addon(name: str) -> bool:
 
 
 def refusal(name: str, what: str) -> UserError:
-    """Return the error that refuses `what`, like a flag, for want of the add-on `name`."""
-    deleted = _deleted_for(name)
+    """Make the error which says that `what`, like a flag, needs the missing add-on `name`."""
+    deleted = _deleted_dependency(name)  # `name` itself, or an add-on that it needs
     wanted = name if deleted == name else f"{name}, and that needs the add-on {deleted}"
     return UserError(
         f"{what} needs the add-on {wanted}: put back the folder src/steadygpt/addons/{deleted}."

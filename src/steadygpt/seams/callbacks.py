@@ -25,12 +25,15 @@ class AddsCallbacks(Protocol):
 
 class AddsCallbacksToOwnTrainer(Protocol):
     def callbacks_for_own_trainer(self) -> "list[Callback]":
-        """Return those that its `model.*` settings need under a Trainer that the user builds."""
+        """Return the callbacks that the add-on needs when the user builds the Trainer."""
 
 
 class SeesPlan(Protocol):
     def on_planned(self, run: "Run") -> list[Row]:
-        """Return its rows of the printed plan, or refuse the run, which has no folder yet."""
+        """Return the add-on's rows of the summary that `fit` prints before training.
+
+        The add-on may raise to refuse the run. No folder has been made for the run yet.
+        """
 
 
 @dataclass
@@ -50,7 +53,10 @@ class SeesEnding(Protocol):
 
 class SeesEndedRun(Protocol):
     def on_found_ended(self, run: "Run", folder: "RunFolder", step: int) -> None:
-        """Make up for an `on_ended` that a kill may have cut off, as a finished run is resumed."""
+        """Finish the work of `on_ended`, in case the process was killed during that call.
+
+        This is called when the user resumes a run that has already trained to its end.
+        """
 
 
 # For a callback to have

@@ -29,8 +29,8 @@ class ChoosesSettings(Protocol):
     def criteria(self, request: "Request") -> dict[str, str | None]:
         """Return what the add-on is asked to choose by, like `{"budget": "10m"}`.
 
-        The value is None if the option was not given. The run records this, and to `--auto_resume`
-        other criteria mean another experiment.
+        The value is None if the option was not given. The run records its criteria, and
+        `--auto_resume` resumes only a run whose criteria are the same.
         """
 
     def choose_settings(
@@ -42,8 +42,8 @@ class ChoosesSettings(Protocol):
     ) -> dict[str, Any]:
         """Fill in `request.config`, which is then checked, stored and frozen.
 
-        The last two arguments describe the model of `init_from`. Return what the add-on wants to
-        find in `Start.choices` later.
+        `base_shape` and `conventions` describe the model that is fine-tuned (`init_from`). The
+        returned dict is kept in `Start.choices`, for the add-on to read later.
         """
 
 

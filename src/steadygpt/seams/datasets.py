@@ -31,7 +31,10 @@ class Dataset(Protocol):
 
 class OpensDatasets(Protocol):
     def open_dataset(self, name: str, revisions: Collection[str]) -> Dataset:
-        """Open the dataset of this URL, as it was if one of `revisions` is its own."""
+        """Open the dataset at the URL `name`.
+
+        If `revisions` lists a revision of this dataset, open that revision.
+        """
 
     def dataset_like(self, path: str) -> str | None:
         """Return the URL that a missing path may have meant. Nothing may be sent anywhere."""
@@ -44,7 +47,7 @@ def is_dataset(name: str) -> bool:
 def dataset_named(name: str, revisions: Collection[str] = ()) -> Dataset | None:
     """Open the dataset that a source's name stands for, or return None for any other source.
 
-    `revisions` are those that a resumed run has recorded, so that it reads the same text again.
+    A resumed run passes the `revisions` that it has recorded, to read the same text again.
     """
     if not is_dataset(name):
         return None

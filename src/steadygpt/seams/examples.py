@@ -73,7 +73,7 @@ def can_read_examples() -> bool:
 def example_kind(needed_by: str = f"Text with {EXAMPLE_FORMAT}") -> "ExampleKind":
     """Return what reads, encodes and batches examples.
 
-    If its add-on has been deleted, refuse. `needed_by` is what that message says needs it.
+    If the add-on `chat` has been deleted, raise "`needed_by` needs the add-on chat".
     """
     addons = seams.addons_with(BringsExamples)
     if not addons:
@@ -82,7 +82,10 @@ def example_kind(needed_by: str = f"Text with {EXAMPLE_FORMAT}") -> "ExampleKind
 
 
 def message_encoder(needed_by: str) -> AnswersMessages:
-    """Return the add-on that turns messages into a prompt, or refuse what needs it."""
+    """Return the add-on that turns messages into a prompt.
+
+    If the add-on `chat` has been deleted, raise "`needed_by` needs the add-on chat".
+    """
     addons = seams.addons_with(AnswersMessages)
     if not addons:
         raise seams.refusal("chat", needed_by)
@@ -96,10 +99,13 @@ class ExampleKind(Protocol):
     # Reading
 
     def check_first_rows(self, file: "FileFormat", label: str, rows: list[Record]) -> None:
-        """Refuse a file whose first rows with an example's fields have two readings."""
+        """Refuse a file if its first rows have an example's fields, but are ambiguous."""
 
     def check_plain_row(self, file: "FileFormat", place: str, row: Record, note: "Note") -> None:
-        """Note or refuse a plain row that has an example's fields, or where those are wanted."""
+        """Check a row that is about to be read as plain text.
+
+        Note or refuse the row if it has an example's fields, or if the user asked for examples.
+        """
 
     def read_row(self, file: "FileFormat", place: str, row: Record) -> str:
         """Return the row as a document. It begins with `END_OF_TEXT`, as no plain one can."""
@@ -225,9 +231,15 @@ class ExampleWindows(Protocol):
         """Count the tokens, with their padding."""
 
     def read(self, starts: list[int], length: int, side: int = 0) -> "Indices":
-        """Return (starts, length) tokens. One that is not scored is given as its complement."""
+        """Read `length` tokens at each start, as an array of shape (len(starts), length).
+
+        A token that is not scored is given as `~token`, which is negative.
+        """
 
     def draw(
         self, phases: "Phases", positions: "Indices", step_size: int, epoch_size: int, seed: int
     ) -> "Indices":
-        """Return where the windows at these positions start, so ordered that steps pad little."""
+        """Return the start of the window at each of these positions in the training order.
+
+        That order is chosen so that the windows of one step need little padding.
+        """

@@ -31,35 +31,38 @@ def joined_by_addons(group: str) -> Callable[[Group], Group]:
 
         def check_all(settings: Any) -> None:
             """Run our checks of the values, and then each add-on's."""
-            for part in (base_class, *addon_classes):
-                if hasattr(part, "__post_init__"):
-                    part.__post_init__(settings)
+            for settings_class in (base_class, *addon_classes):
+                if hasattr(settings_class, "__post_init__"):
+                    settings_class.__post_init__(settings)
 
         members = {"__module__": base_class.__module__, "__doc__": base_class.__doc__}
         # A dataclass lists the fields of its last base first.
         bases: tuple[type, ...] = (*reversed(addon_classes), base_class)
         joined = type(base_class.__name__, bases, members | {"__post_init__": check_all})
-        return _knowing_deleted_fields(dataclass(frozen=True, kw_only=True)(joined), group)
+        joined_dataclass: Any = dataclass(frozen=True, kw_only=True)(joined)
+        return _accepting_deleted_fields(joined_dataclass, group)
 
     return join
 
 
-def _knowing_deleted_fields(kind: Any, group: str) -> Any:
+def _accepting_deleted_fields(settings_class: Any, group: str) -> Any:
     """Make a dataclass accept the fields of a deleted add-on, as long as they are off.
 
-    A checkpoint stores every setting, so it could otherwise not be loaded once an add-on is gone.
-    Such a field is dropped, and one that is in use is refused.
+    A checkpoint stores every setting, and must still load after an add-on has been deleted.
     """
-    dataclass_init = kind.__init__
+    dataclass_init = settings_class.__init__
 
     @wraps(dataclass_init)
     def init(self: Any, **values: Any) -> None:
-        # What is left of the unknown names is passed on, to be refused as by any dataclass.
-        unknown = {name: values.pop(name) for name in values.keys() - kind.__dataclass_fields__}
-        dataclass_init(self, **values, **without_deleted_settings(JOINED_GROUPS[group], unknown))
+        """Drop a deleted add-on's fields that are off, refuse any that is on, and initialize."""
+        unknown_names = values.keys() - settings_class.__dataclass_fields__
+        unknown = {name: values.pop(name) for name in unknown_names}
+        # A name that belongs to no add-on, like a typo, is passed on for the dataclass to refuse.
+        still_unknown = without_deleted_settings(JOINED_GROUPS[group], unknown)
+        dataclass_init(self, **values, **still_unknown)
 
-    kind.__init__ = init
-    return kind
+    settings_class.__init__ = init
+    return settings_class
 
 
 def groups_of_addons() -> dict[str, type]:

@@ -66,7 +66,7 @@ class StoredModel(Protocol):
 
     @property
     def base_architecture(self) -> "Architecture":
-        """The same, and for a subclass of the GPT the shape that the subclass was given."""
+        """Like `architecture`, but a subclass of the GPT has it too: the shape it was given."""
 
     @property
     def weights(self) -> "dict[str, Tensor]":
@@ -84,7 +84,7 @@ class OpensModels(Protocol):
     """For an add-on that opens models or tokenizers from elsewhere than our runs."""
 
     def knows_model(self, name: str) -> bool:
-        """Tell whether it opens this path, or this name that is no path. Nothing is fetched."""
+        """Tell whether the add-on can open this path or hub name. Nothing is fetched."""
 
     def open_model(self, name: str) -> StoredModel:
         """Open a model that it knows, or refuse it with a `UserError`."""
@@ -93,7 +93,7 @@ class OpensModels(Protocol):
         """Open the tokenizer of a folder or a name, or return None if it knows no such one."""
 
     def short_names(self) -> Mapping[str, Meaning]:
-        """Return its names that a run could have too, like `gpt2`, each with its meaning."""
+        """Return the add-on's model names that could also be a run's name, like `gpt2`."""
 
 
 class NotesBase(Protocol):

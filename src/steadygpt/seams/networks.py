@@ -32,7 +32,7 @@ class AddsAdapters(Protocol):
         """Refuse settings that cannot work, before the text is read."""
 
     def settings_from_text(self, settings: ModelSettings, text: "TextOnDisk") -> dict[str, Any]:
-        """Return those of its settings that were left open, and that the text decides."""
+        """Return values, worked out from the text, for the settings that the user left open."""
 
     def first_weights(self, gpt: "GPT") -> Iterator[tuple[str, "Tensor"]]:
         """Yield its weights' first values, for a GPT that was built on the meta device."""
@@ -48,7 +48,8 @@ class AddsAdapters(Protocol):
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Store the frozen weights once for the run, and not in each of its checkpoints.
 
-        Return the weights with a placeholder for each frozen one, and the index that finds those.
+        Return `weights` with a placeholder for each frozen weight, and an index that says where
+        the frozen weights are stored.
         """
 
     def merged(self, weights: Weights, checkpoint: "Checkpoint") -> dict[str, "Tensor"]:

@@ -18,7 +18,7 @@ class HasEarlierReaders(Protocol):
     def earlier_readers(self, stored: "Extras") -> "list[Reader]":
         """Return the readers that may have made the run's tokens.
 
-        The last of them also reads a text that has changed.
+        If the run's text has changed since, the last reader in the list reads it.
         """
 
     def had_shuffled_windows(self, stored: "Extras") -> bool:

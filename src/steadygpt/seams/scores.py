@@ -34,4 +34,4 @@ class QualifiesScores(Protocol):
         """Say why the score that `validate` or `test` is about to give may flatter the model."""
 
     def text_check(self, model: "StoredModel") -> TextCheck:
-        """Prepare its part in `evaluate --text`."""
+        """Return the add-on's extra measurements of this model for `evaluate --text`."""

@@ -20,14 +20,15 @@ class Shipped(NamedTuple):
     # The default of each setting or option. `plan.` is a whole group, which changes no run.
     settings: Mapping[str, Any] = {}
     public_names: tuple[str, ...] = ()
-    # Whether a stored run would train on otherwise without it.
-    has_trained: Callable[[Stored], object] = lambda stored: False
-    is_needed_to_score: bool = False  # such a run, and not only to train it on
+    # Whether a stored run was trained with the add-on, and so needs it to train further.
+    is_used_by: Callable[[Stored], object] = lambda stored: False
+    is_needed_to_score: bool = False  # whether even scoring such a run needs the add-on
 
 
 def _has_chats(stored: Stored) -> bool:
-    parts = (stored.get("data") or {}).get("parts", {})
-    return any(amount.get("chats") for amount in parts.values())
+    """Tell whether a run's training, validation or test set has any chats."""
+    counts_by_set = (stored.get("data") or {}).get("parts", {})
+    return any(counts.get("chats") for counts in counts_by_set.values())
 
 
 def _has_documents(stored: Stored) -> bool:
@@ -38,17 +39,19 @@ def _has_documents(stored: Stored) -> bool:
 
 
 def _has_small_text_recipe(stored: Stored) -> bool:
-    """Tell whether a run has BPE dropout, the sampled softmax or related tokens."""
+    """Tell whether a run uses any of the three settings of the add-on `small_text`."""
     model = stored.get("settings", {}).get("model", {})
     data = stored.get("settings", {}).get("data", {})
     shape = stored.get("base_architecture") or {}
-    auto_relates_tokens = (
-        model.get("optimizer") == "muon"
-        and 512 <= shape.get("vocab_size", 0) <= 16_384
-        and not (shape.get("tie_weights") or model.get("lora_rank"))
-    )
-    related = model.get("related_tokens")
-    relates_tokens = auto_relates_tokens if related == "auto" else related
+    relates_tokens = model.get("related_tokens")
+    if relates_tokens == "auto":
+        # The add-on's own rule for `auto` is repeated here, since the add-on may be deleted.
+        relates_tokens = (
+            model.get("optimizer") == "muon"
+            and 512 <= shape.get("vocab_size", 0) <= 16_384
+            and not shape.get("tie_weights")
+            and not model.get("lora_rank")
+        )
     return bool(relates_tokens or model.get("sampled_softmax") or data.get("bpe_dropout"))
 
 
@@ -62,18 +65,18 @@ SHIPPED = {
             "data.chat_template": None,
         },
         public_names=("PreferenceModule",),
-        has_trained=_has_chats,
+        is_used_by=_has_chats,
         is_needed_to_score=True,
     ),
-    "documents": Shipped(has_trained=_has_documents),
+    "documents": Shipped(is_used_by=_has_documents),
     "export": Shipped(commands=("export",)),
     "lora": Shipped(
         settings={"model.lora_rank": None, "model.lora_alpha": None, "model.lora_tokens": None},
         public_names=("adapters_off",),
-        has_trained=lambda stored: stored.get("lora"),
+        is_used_by=lambda stored: stored.get("lora"),
         is_needed_to_score=True,
     ),
-    "pretrained": Shipped(has_trained=lambda stored: stored.get("family"), is_needed_to_score=True),
+    "pretrained": Shipped(is_used_by=lambda stored: stored.get("family"), is_needed_to_score=True),
     "recovery": Shipped(
         settings={
             "recovery.enabled": False,
@@ -84,7 +87,7 @@ SHIPPED = {
             "recovery.lr_factor": 0.5,
             "recovery.max_tries": 8,
         },
-        has_trained=lambda stored: "recovery" in stored,
+        is_used_by=lambda stored: "recovery" in stored,
     ),
     "reports": Shipped(commands=("runs", "report", "compare")),
     "review": Shipped(commands=("review", "bench", "cost"), settings={"plan.": None}),
@@ -94,52 +97,60 @@ SHIPPED = {
             "model.sampled_softmax": None,
             "data.bpe_dropout": 0.0,
         },
-        has_trained=_has_small_text_recipe,
+        is_used_by=_has_small_text_recipe,
     ),
     "sweeps": Shipped(commands=("sweep",)),
 }
 
 
 def _not_working() -> dict[str, Shipped]:
-    """Return what each add-on would bring that has been deleted, or that needs a deleted one."""
+    """Return the commands, settings and public names of each add-on that does not work.
+
+    An add-on does not work if it has been deleted, or if it needs a deleted add-on.
+    """
     absent = {name: entry for name, entry in SHIPPED.items() if not seams.has_addon(name)}
+    # An add-on that is still there may have no entry in `SHIPPED`, so read what it declares.
     for name, addon in seams.lacking_another().items():
-        defaults = {
-            f"{group}.{field.name}": field.default
-            for group, kind in addon.settings.items()
-            for field in fields(kind)
-        }
+        defaults: dict[str, Any] = {}
+        for group, settings_class in addon.settings.items():
+            defaults |= {f"{group}.{field.name}": field.default for field in fields(settings_class)}
         absent.setdefault(name, Shipped(tuple(addon.commands), defaults, tuple(addon.public_names)))
     return absent
 
 
 def refuse_deleted_command(command: str) -> None:
+    """If this command belongs to a deleted add-on, raise an error that names the add-on."""
     for name, entry in _not_working().items():
         if command in entry.commands:
             raise seams.refusal(name, f"The command {command}")
 
 
 def refuse_deleted_public_name(public_name: str) -> None:
+    """If `steadygpt.NAME` belongs to a deleted add-on, raise an error that names the add-on."""
     for name, entry in _not_working().items():
         if public_name in entry.public_names:
             raise seams.refusal(name, f"steadygpt.{public_name}")
 
 
 def refuse_run_of_deleted_addon(stored: Stored, trains: bool = True) -> None:
-    """Refuse a stored run that would be trained on, or scored, otherwise than it has been."""
+    """Refuse a stored run that was trained with an add-on which has since been deleted.
+
+    `trains` is False for a command that only scores the run. Scoring needs fewer of the add-ons.
+    """
     for name, entry in _not_working().items():
-        if (trains or entry.is_needed_to_score) and entry.has_trained(stored):
+        is_needed = trains or entry.is_needed_to_score
+        if is_needed and entry.is_used_by(stored):
             raise seams.refusal(name, "This run")
 
 
 def deleted_addon_of(key: str) -> str | None:
     """Name the deleted add-on that has this dotted key, or this group of keys."""
     group = key.partition(".")[0]
+    # Add-ons only add keys to these two groups. Any other group, like `recovery`, has one owner.
+    is_shared_group = group in ("model", "data")
     for name, entry in _not_working().items():
-        has_group = group not in ("model", "data") and any(
-            known.startswith(f"{group}.") for known in entry.settings
-        )
-        if key in entry.settings or has_group:
+        has_keys_in_group = any(known.startswith(f"{group}.") for known in entry.settings)
+        if key in entry.settings or (has_keys_in_group and not is_shared_group):
             return name
     return None
 
@@ -147,24 +158,28 @@ def deleted_addon_of(key: str) -> str | None:
 def is_idle_without_addon(key: str, value: Any) -> bool:
     """Tell whether this is a deleted add-on's setting that is off, or at its default.
 
-    A run's `config.yaml` lists every setting, so such a one is no wish of the user's.
+    Callers ignore such a setting. It is there only because a run's `config.yaml` lists them all.
     """
     name = deleted_addon_of(key)
     if name is None:
         return False
     defaults = _not_working()[name].settings
-    is_note = f"{key.partition('.')[0]}." in defaults
-    return is_note or not value or value == defaults.get(key)
+    group = key.partition(".")[0]
+    group_changes_no_run = f"{group}." in defaults  # such a group is listed whole, like "plan."
+    return group_changes_no_run or not value or value == defaults.get(key)
 
 
 def without_deleted_settings(group: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out the idle settings of deleted add-ons, and refuse their others."""
-    kept = {}
+    """Return a group's values without the settings that belong to deleted add-ons.
+
+    Raise if such a setting is in use: neither off nor at its default.
+    """
+    remaining = {}
     for field, value in values.items():
         key = f"{group}.{field}"
-        name = deleted_addon_of(key)
-        if name is None:
-            kept[field] = value
+        deleted_addon = deleted_addon_of(key)
+        if deleted_addon is None:
+            remaining[field] = value
         elif not is_idle_without_addon(key, value):
-            raise seams.refusal(name, key)
-    return kept
+            raise seams.refusal(deleted_addon, key)
+    return remaining

@@ -33,18 +33,18 @@ IN_CACHE_KEYS = {"chat_forms": FORMS, "chats": None, "special_tokens": False}
 
 
 def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
-    """Tell whether the fields include one of the forms, whatever their capitals."""
+    """Tell whether a row has all the fields of some form, like "prompt" and "completion"."""
     names = {name.lower() for name in fields}
     return any(names.issuperset(form) for form in forms)
 
 
 def first_fields_in(text: str) -> list[str]:
-    """Find the words that could name a form's first field, as the text spells them.
+    """Find the names of a chat's fields, like "Prompt" or "messages", in the start of a file.
 
-    The text is the start of a file. A table's header is looked for by these words, as by the name
-    of the text's column.
+    The caller uses these names to recognize a table's header row, so they keep their capitals.
     """
-    return re.findall("|".join(form[0] for form in FORMS), text, re.IGNORECASE)
+    first_fields = [form[0] for form in FORMS]  # like "prompt" of ("prompt", "completion")
+    return re.findall("|".join(first_fields), text, re.IGNORECASE)
 
 
 def sides_taken_by(module: object) -> int:

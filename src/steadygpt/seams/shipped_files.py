@@ -53,7 +53,7 @@ _HEADERS_OF_PROGRAMS = {"message-id", "received", "mime-version", "return-path",
 
 def kind_of(path: Path, start: bytes) -> str | None:
     """Name the kind of a file by its first bytes and its name. Return None for any other file."""
-    suffix = Path(_ADDED_TO_NAME.sub("", path.name.lower())).suffix
+    suffix = Path(_ADDED_TO_NAME.sub("", path.name.lower())).suffix  # ".html" of "a.html (1).gz"
     is_named_pdf = suffix == ".pdf" and b"%PDF-" in start[:_PDF_HEADER_BYTES]
     if is_named_pdf or start.startswith(b"%PDF-"):
         return PDF
@@ -61,10 +61,11 @@ def kind_of(path: Path, start: bytes) -> str | None:
         return _kind_of_zip(path, suffix, start)
     if start.startswith(_OLD_OFFICE_MAGIC):
         return WORD if suffix in _WORD_SUFFIXES else None
-    # A packed tar is known by its name. A plain one has "ustar" in its header, and also zero bytes,
-    # which a text with that word lacks.
+    # Compression hides a tar's header, so the file's name decides.
     is_tar_in_xz_or_bzip2 = start.startswith((b"\xfd7zXZ", b"BZh")) and is_named_archive(path)
-    if is_tar_in_xz_or_bzip2 or (start[_TAR_MAGIC] == b"ustar" and b"\0" in start):
+    # A text could have "ustar" at that place by chance, but would have no zero bytes.
+    is_plain_tar = start[_TAR_MAGIC] == b"ustar" and b"\0" in start
+    if is_tar_in_xz_or_bzip2 or is_plain_tar:
         return ARCHIVE
     if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{\\rtf"):
         return RTF
@@ -86,14 +87,14 @@ def _kind_of_zip(path: Path, suffix: str, start: bytes) -> str | None:
     """
     if suffix in _ZIPS_BY_SUFFIX:
         return _ZIPS_BY_SUFFIX[suffix]
-    if _OPEN_DOCUMENT_TYPE in start[:100]:
+    if _OPEN_DOCUMENT_TYPE in start[:100]:  # the format puts its MIME type at the very start
         return OPEN_DOCUMENT
     try:
         with zipfile.ZipFile(path) as archive:
             names = set(archive.namelist())
     except (zipfile.BadZipFile, ValueError, NotImplementedError):  # unpacking will report that
         names = set()
-    for member, kind in _ZIPS_BY_MEMBER.items():
+    for member, kind in _ZIPS_BY_MEMBER.items():  # a member that only one kind of document has
         if member in names:
             return kind
     is_of_office = "[Content_Types].xml" in names  # like a spreadsheet
@@ -108,6 +109,7 @@ def _as_text(start: bytes) -> str:
 
 def _kind_of_text(suffix: str, text: str) -> str | None:
     """Recognise a mailbox, a mail, a wiki dump or a web page."""
+    # A mailbox begins with a line like "From ann@example.org DATE", and then a mail's header.
     separator = MAIL_SEPARATOR.match(text)
     if separator and HEADER_NAME.match(text, separator.end()):
         return MAILBOX
@@ -125,9 +127,11 @@ def _has_mail_headers(text: str) -> bool:
     """Tell whether a text begins with headers that a mail program wrote, unlike a memo's."""
     if not HEADER_NAME.match(text):
         return False
-    lines = text.partition("\n\n")[0].lower().split("\n")
+    header_block = text.partition("\n\n")[0]  # an empty line ends the headers
+    lines = header_block.lower().split("\n")
     names = {line.partition(":")[0] for line in lines}
     has_address = any("@" in line for line in lines)
     is_saved_page = "from: <saved by blink>" in lines  # as Chrome writes a page with its pictures
     has_sender = "from" in names and (has_address or is_saved_page)
-    return has_sender and not names.isdisjoint(_HEADERS_OF_PROGRAMS)
+    has_program_header = bool(names & _HEADERS_OF_PROGRAMS)  # like Message-ID
+    return has_sender and has_program_header

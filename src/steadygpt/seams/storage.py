@@ -25,7 +25,7 @@ class Storage(Protocol):
         """Fetch a run, a model or a file, and return where it can be read."""
 
     def fetch_to_train(self, path: Path) -> None:
-        """Fetch the whole run that `path` belongs to, and keep any work that was not sent."""
+        """Fetch the whole run that `path` belongs to. Keep local work that is not uploaded yet."""
 
     def fetch_folder(self, folder: Path) -> None:
         """Fetch every file below a folder."""
@@ -40,24 +40,27 @@ class Storage(Protocol):
         """Add up the sizes of the files below a folder."""
 
     def has_checkpoint(self, run: Path) -> bool:
-        """Tell whether a run has a checkpoint, in the storage or among its unsent work."""
+        """Tell whether a run has a checkpoint, in the storage or waiting here to be uploaded."""
 
     def claim(self, run: Path) -> bool:
         """Claim the folder of a new run. Return False if another machine was first."""
 
     def writing(self, run: Path, stop_signal: StopSignal) -> AbstractContextManager[None]:
-        """Be the run's only writer, and on leaving wait until all is sent, or for a signal."""
+        """Make this process the run's only writer during a `with` block.
+
+        Leaving the block waits until every file is uploaded, or until a signal asks to stop.
+        """
 
     def is_being_written(self, run: Path) -> bool:
         """Tell whether a process on any machine is writing the run."""
 
     def send_soon(self, run: Path) -> None:
-        """Send the run that is being written as it is now, while training goes on."""
+        """Upload the run's present files in the background, while training goes on."""
 
 
 class OpensStorage(Protocol):
     def storage(self) -> Storage:
-        """Return what opens every URL that is neither http nor file."""
+        """Return the one `Storage` that serves all URLs other than http and file URLs."""
 
 
 def storage_for(path: Path) -> Storage | None:

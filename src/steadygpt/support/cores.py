@@ -33,26 +33,28 @@ def sharing_cores() -> Iterator[None]:
 
 
 def _watch(schedstat: Path, ended: threading.Event) -> None:
-    """Until `ended`, hold a sleeping team whenever the training thread queues for a core.
+    """Until `ended`, keep extra sleeping threads whenever the machine is busy.
 
-    `schedstat` is the file in which Linux counts that thread's waiting. The team is taken above
-    `BUSY_SHARE` and let go only below `IDLE_SHARE`, so that it does not come and go at each poll.
+    OpenMP stops spinning once its threads outnumber the cores. The machine is busy if the training
+    thread often waits for a core, which Linux counts in the file `schedstat`. There are two
+    thresholds, so that the extra threads do not come and go at each poll.
     """
-    release_team = None  # an event, while a team is held
-    with suppress(OSError, ValueError, IndexError):  # only Linux keeps this count
+    release_team = None  # while the extra threads exist, the event that ends them
+    # `_queued_seconds` raises where there is no such file. OpenMP is then left as it is.
+    with suppress(OSError, ValueError, IndexError):
         last_queued_seconds = _queued_seconds(schedstat)
         last_time = time.monotonic()
         while not ended.wait(POLL_SECONDS):
             queued_seconds = _queued_seconds(schedstat)
             now = time.monotonic()
-            share = (queued_seconds - last_queued_seconds) / (now - last_time)
+            queued_share = (queued_seconds - last_queued_seconds) / (now - last_time)
             last_queued_seconds = queued_seconds
             last_time = now
 
-            if share > BUSY_SHARE and not release_team:
+            if queued_share > BUSY_SHARE and not release_team:
                 release_team = threading.Event()
                 threading.Thread(target=_hold_team, args=(release_team,), daemon=True).start()
-            elif share < IDLE_SHARE and release_team:
+            elif queued_share < IDLE_SHARE and release_team:
                 release_team.set()
                 release_team = None
     if release_team:
@@ -60,8 +62,9 @@ def _watch(schedstat: Path, ended: threading.Event) -> None:
 
 
 def _queued_seconds(schedstat: Path) -> float:
-    """Return how long a thread has waited for a core so far. Linux counts it in nanoseconds."""
-    return int(schedstat.read_text().split()[1]) / 1e9
+    """Return how long a thread has waited for a core so far, from Linux's `schedstat` file."""
+    queued_nanoseconds = int(schedstat.read_text().split()[1])  # the file's second number
+    return queued_nanoseconds / 1e9
 
 
 def _hold_team(release: threading.Event) -> None:

@@ -61,7 +61,7 @@ class Rule:
                 self.check(key, item)
         if not isinstance(value, int | float):
             return
-        bounds = self._bounds_met_by(value)
+        bounds = self._bounds_met_by(value)  # like {"above 0": True, "at most 1": False}
         if not all(bounds.values()):
             raise UserError(f"{key} is {value}. Set it to a number {' and '.join(bounds)}.")
         # Without a limit of its own, a whole number still has the general one of `check_limits`.
@@ -89,9 +89,9 @@ class Rule:
 def setting(default: Any, *unless: Unless, is_hashed: bool = True, **rule: Any) -> Any:
     """Return a dataclass field with a `Rule`. The string below the field is its help.
 
-    `rule` has the fields of `Rule`, and `unless` the cases in which the setting has no effect. A
-    setting that may be a list or a dict needs `is_hashed=False`, or its dataclass could not be
-    hashed.
+    `unless` lists the conditions under which the setting has no effect. The other keywords go to
+    `Rule`, like `least=1`. Pass `is_hashed=False` if the value may be a list or a dict, so that the
+    dataclass stays hashable.
     """
     return field(default=default, hash=is_hashed, metadata={"rule": Rule(unless=unless, **rule)})
 
@@ -134,4 +134,4 @@ def _choices_in(hint: Any) -> list[str]:
     choices = []
     for member in get_args(hint):
         choices += _choices_in(member)
-    return list(dict.fromkeys(choices))
+    return list(dict.fromkeys(choices))  # without repeats

@@ -37,7 +37,9 @@ def has_bf16(device: torch.device) -> bool:
     """Tell whether the device computes in bf16 without emulating it."""
     if device.type == "cpu":
         return any(flag for name, flag in _cpu_capabilities().items() if "bf16" in name)
-    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return True  # assumed of any other GPU, like Apple's
 
 
 def has_quick_bf16() -> bool:
@@ -73,9 +75,9 @@ def memory_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = []
-    with suppress(AttributeError, ValueError, OSError):
+    with suppress(AttributeError, ValueError, OSError):  # Windows has no `sysconf`
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with suppress(ValueError, OSError):
+    with suppress(ValueError, OSError):  # without a limit, the file is missing or says "max"
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits, default=None)
 
@@ -111,17 +113,18 @@ def require_on(device: torch.device, what: str, tensors: Iterable[Tensor]) -> No
 def cuda_starts() -> bool:
     """Try to start CUDA, and make `torch.cuda.is_available()` give the same answer from now on.
 
-    Once Lightning is imported, that function only asks NVML, which lists a card under any driver.
-    Lightning and torch then start CUDA to save its random state, even in a run on the CPU.
+    Once Lightning is imported, `is_available()` only asks the driver's NVML library, and says yes
+    even if the driver is too old for CUDA to start. Even a run on the CPU would then fail, when
+    Lightning or torch starts CUDA to save its random state.
     """
-    with warnings.catch_warnings(action="ignore"):  # torch's own, which has no remedy
+    with warnings.catch_warnings(action="ignore"):  # torch's warning names no remedy
         if not torch.cuda.is_available():
             return False
         try:
             torch.cuda.init()
         except RuntimeError:
-            os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"
-            torch.cuda.is_available()  # it warns the first time
+            os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"  # ask CUDA itself from now on
+            torch.cuda.is_available()  # only the first call warns, so make it while that is hidden
             return False
     return True
 
@@ -147,15 +150,16 @@ def default_device() -> torch.device:
 
 
 def choose_device(name: str, setting: str = "--device") -> torch.device:
-    """Return the device that the user named, and say why `auto` passes over a GPU.
+    """Return the device for a name like "auto", "cpu", "gpu" or "cuda:1", or refuse the name.
 
-    `gpu` means whichever kind is here. `setting` is where the user gave the name.
+    `setting` is the flag in which the user gave the name, for the messages.
     """
-    gpu = usable_gpu()  # also for the CPU, so that no library starts a CUDA that cannot start
+    # Called even for "cpu": it marks a broken CUDA as unavailable, so that no library starts it.
+    gpu = usable_gpu()
     if name == "cpu":
         return CPU
 
-    # The fault is that of a GPU that may err, or else the reason that no GPU can be used.
+    # A message if Apple's GPU may give wrong results, or if torch cannot use the NVIDIA card.
     fault = _mps_fault(gpu) if gpu else unusable_gpu()
     if name == "auto":
         if fault:
@@ -163,7 +167,7 @@ def choose_device(name: str, setting: str = "--device") -> torch.device:
         return default_device()
     if fault and not gpu:
         raise UserError(f"{setting} is {name}. {fault}")
-    if not (gpu and re.fullmatch(rf"gpu|{gpu.type}(:\d+)?", name)):  # like gpu, cuda or cuda:1
+    if not gpu or not re.fullmatch(rf"gpu|{gpu.type}(:\d+)?", name):  # like gpu, cuda or cuda:1
         choices = f"auto, cpu or {gpu.type}" if gpu else "auto or cpu"
         raise UserError(
             f"There is no device {name} here: torch {torch.__version__} finds no such GPU. "
@@ -213,8 +217,8 @@ def _has_code_for_the_card() -> bool:
     major, minor = torch.cuda.get_device_capability()
     for architecture in torch.cuda.get_arch_list():  # like sm_86, sm_90a or compute_120
         kind, _, number = architecture.partition("_")
-        built_major, built_minor = divmod(int(number.rstrip("af")), 10)
-        # Machine code runs within its generation, and portable code on every later GPU too.
+        built_major, built_minor = divmod(int(number.rstrip("af")), 10)  # "90a" is 9.0
+        # "sm" code runs only on cards of the same major version, and "compute" on later ones too.
         suits_generation = kind == "compute" or built_major == major
         if suits_generation and (built_major, built_minor) <= (major, minor):
             return True
@@ -228,6 +232,7 @@ def _ask_the_driver() -> tuple[str, int, float] | None:
     listed.
     """
     query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
+    # `nvidia-smi` may be missing, may fail, or may print something else. Each means no card.
     with suppress(OSError, subprocess.SubprocessError, ValueError):
         answer = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True)
         first_line = answer.stdout.partition("\n")[0]  # like "Tesla T4, 535.104.05, 7.5"

@@ -76,8 +76,8 @@ def _time_unit(seconds: float) -> str:
     Minutes, hours and days begin at two, so that 90 seconds are "90 s" and not "1.5 min".
     """
     for unit, unit_seconds in _UNIT_SECONDS.items():
-        least = 2 * unit_seconds if unit_seconds > 1 else unit_seconds
-        if seconds >= least:
+        least_count = 2 if unit in ("days", "h", "min") else 1
+        if seconds >= least_count * unit_seconds:
             return unit
     return "ns" if seconds else "s"  # zero is "0 s"
 
@@ -110,8 +110,8 @@ def short(path: Path) -> str:
 def command(*arguments: str | Path, module: str | None = None) -> str:
     """Write a command line that the user can paste, with these arguments.
 
-    It runs steadygpt in the way that the user started it, or with `module`, like "pip", that module
-    in this Python.
+    The command starts steadygpt in the way that the user started it. With a `module` like "pip",
+    the command is `python -m pip ...` instead, for the Python that is running now.
     """
     words = [short(word) if isinstance(word, Path) else printable(word) for word in arguments]
     is_activated = os.environ.get("VIRTUAL_ENV") == sys.prefix
@@ -154,8 +154,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> str:
     for cells in (headings, *rows):
         if cells:  # empty headings get no line
             cells_by_line.append([printable(cell or "") for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*cells_by_line, strict=True)]
-    lines = ["   ".join(map(str.ljust, cells, widths)).rstrip() for cells in cells_by_line]
+    columns = zip(*cells_by_line, strict=True)
+    widths = [max(map(len, column)) for column in columns]
+    lines = []
+    for line_cells in cells_by_line:
+        padded = [cell.ljust(width) for cell, width in zip(line_cells, widths, strict=True)]
+        lines.append("   ".join(padded).rstrip())
     return "\n".join(lines)
 
 
@@ -189,7 +193,8 @@ def amount(typed: object) -> Amount:
 def brief(count: float) -> str:
     """Write a number in three digits and a suffix, like "124M"."""
     for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if 0.9995 * unit <= count < 1e15:  # 999,500 rounds to 1M, and not to 1000k
+        least_for_suffix = 0.9995 * unit  # so that 999,500 is "1M", and not "1e+03k"
+        if least_for_suffix <= count < 1e15:  # from 1,000T on there is no suffix
             return f"{count / unit:.3g}{suffix}"
     return f"{count:.3g}"
 

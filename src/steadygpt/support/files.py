@@ -74,7 +74,10 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 def _copy(source: str | Path, target: str | Path) -> None:
-    """Copy a file through to the disk, and keep its times, so that it keeps its `stamp`."""
+    """Copy a file and sync the copy to the disk.
+
+    The copy gets the source's times, since `stamp` notices a changed file by its size and time.
+    """
     shutil.copyfile(source, target)
     with open(target, "rb+") as file:
         os.fsync(file.fileno())
@@ -86,14 +89,14 @@ def _copy(source: str | Path, target: str | Path) -> None:
 def _replacing(path: Path) -> Iterator[Path]:
     """Yield a hidden path to write to, and rename it to `path` if the block succeeds.
 
-    It lies beside `path`, since a rename is atomic only within one filesystem.
+    The hidden file lies beside `path`, since a rename is atomic only within one filesystem.
     """
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
-    require_in_place(path)
+    require_in_place(path)  # raises if the run's folder has been moved
     try:
         yield partial
-        # `move` checks the folder again. If that moves after the check, `partial` moves with it,
-        # and nothing is replaced.
+        # `move` checks the folder again. If the folder is moved even after that check, `partial`
+        # goes with the folder, so the rename fails and replaces nothing.
         move(partial, path)
     finally:
         partial.unlink(missing_ok=True)
@@ -167,7 +170,8 @@ def locate(name: str) -> Path:
     """
     try:
         os.fsencode(name)
-    except UnicodeEncodeError:  # a name from a config file, which the locale cannot spell
+    except UnicodeEncodeError:
+        # A config file can hold letters that the locale lacks. Look for the name's UTF-8 bytes.
         name = os.fsdecode(name.encode("utf-8", "surrogateescape"))
     path = Path(name).expanduser()
     if path.exists():
@@ -198,7 +202,7 @@ def is_users_path(path: Path) -> bool:
     usual_places = (str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages())
     if any(lies_in(folder) for folder in usual_places):
         return False
-    # Packages may be installed into any folder on the path. pip leaves a .dist-info beside each.
+    # Any other folder on `sys.path` holds installed packages if pip has left a .dist-info there.
     for folder in sys.path:
         if lies_in(folder) and any(Path(folder).glob("*.dist-info")):
             return False

@@ -48,10 +48,14 @@ def recognize(name: str) -> Gpu | None:
     Return None for a GPU that the table lacks. Its peak speed is then not known.
     """
     words = _words(name)
-    if words & _OTHER_MODELS:
+    if words & _OTHER_MODELS:  # a variant with other figures, like "Ti" or "Laptop"
         return None
-    # "4090" will do for an RTX-4090. Of the matches A100 and A100-40GB, the longer is meant.
-    matches = [gpu for gpu in GPUS.values() if words.issuperset(_words(gpu.name) - {"rtx"})]
+    matches = []
+    for gpu in GPUS.values():
+        needed_words = _words(gpu.name) - {"rtx"}  # "4090" alone will do for an RTX-4090
+        if words.issuperset(needed_words):
+            matches.append(gpu)
+    # If both A100 and A100-40GB match, the longer name is meant.
     return max(matches, key=lambda gpu: len(gpu.name), default=None)
 
 

@@ -33,7 +33,7 @@ class _HeldFolder:
             return all(os.path.samestat(os.stat(path), self.identity) for path in self.spellings)
         except (FileNotFoundError, NotADirectoryError):
             return False
-        except OSError:  # a passing fault of the disk, which a write will meet for itself
+        except OSError:  # a disk error is no sign of a move. If it lasts, the write reports it
             return True
 
 
@@ -60,8 +60,7 @@ def is_in_place(path: Path) -> bool:
 
     A path outside every locked folder is always safe.
     """
-    # Only the latest folder that holds the path decides, since it may have taken an earlier one's
-    # place.
+    # Newest first: a folder that was locked later may stand at the path of an earlier, moved one.
     for held in _held_folders[::-1]:
         if any(path.is_relative_to(spelling) for spelling in held.spellings):
             return held.is_in_place()

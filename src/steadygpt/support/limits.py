@@ -34,5 +34,5 @@ def check_limits(
         if name == "devices" and str(value).isdecimal():  # Lightning takes it as text too
             value = int(str(value))
         if isinstance(value, int) and value > limit and name not in _NOT_SIZES:
-            shown = f"{value:,}" if value < 10**30 else "enormous"
+            shown = f"{value:,}" if value < 10**30 else "enormous"  # keeps the message short
             raise UserError(f"{group}{key} is {shown}, over the limit of {limit:,}. Lower it.")

@@ -23,6 +23,7 @@ def acquire(path: Path, timeout: float) -> BaseFileLock:
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
+    # The error says that this filesystem has no `flock`.
     return _acquire_lease(path, timeout)
 
 
@@ -39,12 +40,12 @@ def _acquire_lease(path: Path, timeout: float) -> BaseFileLock:
         lease.acquire(0.1)
         return lease
 
-    # Its holder may have been killed, which shows only once the lease has run out.
+    # The lease is held. If its holder has been killed, that shows only once the lease runs out.
     log.info(
         "Waiting up to %.0f s to see whether the holder of %s is running.", LEASE_SECONDS, path
     )
     if timeout >= 0:  # a negative timeout already waits for ever
-        timeout += 1.2 * LEASE_SECONDS
+        timeout += 1.2 * LEASE_SECONDS  # a whole lease, and a margin
     lease.acquire(timeout)
     return lease
 

@@ -86,11 +86,14 @@ class Place:
 
     def _without_secrets(self, address: str) -> str:
         """Cut the credentials and the query from the part of this URL that follows its scheme."""
-        credentials = None if _HOST_WITH_PORT.match(address) else _USER_AND_PASSWORD.match(address)
+        credentials = None
+        if not _HOST_WITH_PORT.match(address):  # the colon of example.org:8080 starts no password
+            credentials = _USER_AND_PASSWORD.match(address)
         if self.is_http and not credentials:
             credentials = _USER.match(address)  # over http, a user's name alone may be a token
         if credentials:
             address = address[credentials.end() :]
+        # In a storage's URL a lone ? is a wildcard, so there a query must begin like ?name=.
         query_start = "[?#]" if self.is_http else _QUERY_OF_STORAGE
         return re.split(query_start, address)[0]
 
@@ -112,7 +115,7 @@ class Place:
         """The form for files that other people get, in which a path keeps only its last name."""
         if not self.is_local:
             return str(self)
-        return PureWindowsPath(self.typed).name or "."  # which splits at either kind of slash
+        return PureWindowsPath(self.typed).name or "."  # a Windows path splits at both / and \
 
     def path(self, section: str = REMOTE) -> Path:
         """Return the local path, or for a storage's URL that of its copy. Nothing is fetched.
@@ -151,10 +154,14 @@ class Place:
 
     @classmethod
     def of(cls, path: Path) -> "Place":
-        """Reverse `path`: give a copy in the cache as its URL, and any other path as it is."""
+        """Return the place that a local path stands for. This undoes `Place.path`.
+
+        The cache's copy of a remote file gives that file's URL. Any other path gives itself.
+        """
         for section in (REMOTE, REMOTE_FOR_READING):
             copies = cache_section(section).absolute()
             if copies in path.absolute().parents:
+                # The first folder is the quoted start of the URL, like s3%3A%2F%2Fbucket.
                 bucket_folder, *inside = path.absolute().relative_to(copies).parts
                 return cls("/".join([urllib.parse.unquote(bucket_folder), *inside]))
         return cls(str(path))

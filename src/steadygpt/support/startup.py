@@ -52,17 +52,18 @@ def keep_freed_memory() -> None:
     """
     if sys.platform != "linux":
         return
-    # Keeping large tensors would fragment the heap, so those are still mapped afresh. Where the
-    # system has huge pages that is cheap, so have torch use them, and keep only smaller blocks.
+    # Keeping larger blocks would fragment the heap, so they still get fresh pages each time.
     largest_kept_bytes = 32 * _MEBIBYTE
+    # Huge pages make fresh memory cheap, so have torch use huge pages, and keep less. `open` raises
+    # on a system without them.
     with suppress(OSError), open("/sys/kernel/mm/transparent_hugepage/enabled") as huge_pages:
         if "[never]" not in huge_pages.read():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
             largest_kept_bytes = 4 * _MEBIBYTE
-    with suppress(OSError, AttributeError):  # not glibc
+    with suppress(OSError, AttributeError):  # a C library other than glibc may lack `mallopt`
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, largest_kept_bytes)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * _MEBIBYTE)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * _MEBIBYTE)  # the most free memory to hold on to
 
 
 def import_lightning() -> None:
@@ -72,12 +73,14 @@ def import_lightning() -> None:
     """
     from lightning_utilities.core import imports
 
-    # torchmetrics asks these two whether a library is installed. While it is imported, they say no.
+    # torchmetrics calls these two helpers to find optional libraries. During its import, replace
+    # the helpers with versions that report the unwanted libraries as not installed.
     real_requirement_cache = imports.RequirementCache
     real_package_available = imports.package_available
 
     class WithoutExtras(imports.RequirementCache):
         def __bool__(self) -> bool:
+            """Tell whether the library is installed, but say no for one that we hide."""
             is_hidden = (self.requirement or "").startswith(_NOT_FOR_TORCHMETRICS)
             return not is_hidden and super().__bool__()
 
@@ -102,18 +105,19 @@ def import_lightning() -> None:
 def exit_without_teardown() -> None:
     """Flush all files and end the process at once, since freeing torch takes half a second.
 
-    It is for `atexit`, to come last. While any file but the standard streams is open, Python exits
-    as usual, since closing that file may still write to it.
+    This is the last `atexit` handler to run. If any file but the standard streams is still open,
+    it returns and Python exits as usual, since closing that file may still write to it.
     """
     gc.unfreeze()  # or `get_objects` would miss what was opened during the imports
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):  # if `flush` or `fileno` fails, Python exits as usual
         files = [item for item in gc.get_objects() if type(item) in _BUFFERED_FILES]
         open_files = [file for file in files if not file.closed]
-        for file in open_files:  # the teardown itself may close a file below its buffer
+        for file in open_files:  # also for a usual exit, which may close a file before its buffer
             file.flush()
-        # Each open text file lies on a binary one, so the binary files are all that need counting.
+        # A text file wraps a binary file, so checking the binary files covers both kinds.
         binary_files = [file for file in open_files if not isinstance(file, io.TextIOWrapper)]
-        if all(file.fileno() in (0, 1, 2) for file in binary_files):
+        only_standard_streams = all(file.fileno() in (0, 1, 2) for file in binary_files)
+        if only_standard_streams:
             os._exit(0)
 
 

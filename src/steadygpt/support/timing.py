@@ -86,10 +86,11 @@ def measure(
         return (clock() - began) / calls
 
     # The warm-up also shows how many calls make a sample that is long enough.
-    quickest_seconds = min(seconds_per_call(1) for _ in range(max(1, warmups)))
-    calls = int(SHORTEST_SAMPLE_SECONDS / max(quickest_seconds, 1e-9))
-    calls = max(1, min(MOST_CALLS_IN_A_SAMPLE, calls))
-    return Spread.of(seconds_per_call(calls) for _ in range(repeats))
+    warmup_seconds = [seconds_per_call(1) for _ in range(max(1, warmups))]
+    quickest_seconds = max(min(warmup_seconds), 1e-9)  # a coarse clock may have measured 0
+    calls_needed = max(1, int(SHORTEST_SAMPLE_SECONDS / quickest_seconds))
+    calls_per_sample = min(calls_needed, MOST_CALLS_IN_A_SAMPLE)
+    return Spread.of(seconds_per_call(calls_per_sample) for _ in range(repeats))
 
 
 # Each category's key in `run.json`, and its name in a report.
@@ -139,6 +140,10 @@ class Stopwatch:
         self._began = 0.0
 
     @property
+    def _is_running(self) -> bool:
+        return bool(self._marks)
+
+    @property
     def _category(self) -> str:
         """The category that is being timed."""
         category, _ = self._marks[-1]
@@ -150,7 +155,7 @@ class Stopwatch:
         `seconds_ago` is time that has passed before this call and counts too, like Python's own
         start.
         """
-        if self._marks:
+        if self._is_running:
             return
         self._clock = Clock()
         self._seconds = defaultdict(float)
@@ -162,24 +167,24 @@ class Stopwatch:
 
         If it is not running, return the seconds of a usual start-up as an estimate.
         """
-        return time.perf_counter() - self._began if self._marks else _USUAL_STARTUP_SECONDS
+        return time.perf_counter() - self._began if self._is_running else _USUAL_STARTUP_SECONDS
 
     def stop(self) -> None:
-        """Stop timing. What was timed up to the last switch can still be taken."""
+        """Stop timing. `take` still returns the seconds that were timed up to the last switch."""
         self._add_up_marks()
         self._marks = []
 
     def switch(self, category: str) -> None:
         """Count the time from now on under this category."""
-        if self._marks:
+        if self._is_running:
             self._marks.append((category, self._clock.mark()))
-            if len(self._marks) > _MOST_UNREAD_MARKS:  # so that the list stays small
+            if len(self._marks) > _MOST_UNREAD_MARKS:  # turn the marks into totals, to save memory
                 self._add_up_to_now()
 
     @contextmanager
     def during(self, category: str) -> Iterator[None]:
         """Count a block under this category, and then go back to the one before."""
-        previous = self._category if self._marks else category
+        previous = self._category if self._is_running else category
         self.switch(category)
         try:
             yield
@@ -196,22 +201,22 @@ class Stopwatch:
         try:
             yield
         finally:
-            if self._marks:
-                self._began += time.perf_counter() - began
+            if self._is_running:
+                self._began += time.perf_counter() - began  # as if it had started that much later
 
     def use(self, clock: Clock) -> None:
         """Go on with another clock, like a GPU's once training is on the GPU.
 
         Marks of two clocks cannot be compared, so those of the old clock are added up first.
         """
-        if self._marks:
+        if self._is_running:
             self._add_up_to_now()
             self._clock = clock
             self._marks = [(self._category, clock.mark())]
 
     def take(self) -> dict[str, float]:
         """Return the seconds in each category since this was last called."""
-        if self._marks:
+        if self._is_running:
             self._add_up_to_now()
         seconds = dict(self._seconds)
         self._seconds = defaultdict(float)

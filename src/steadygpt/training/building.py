@@ -40,23 +40,26 @@ def build_data(settings: Settings) -> Any:
 def _adapt_text(text: TextOnDisk, settings: Settings) -> None:
     """Tell the text what it takes over from a checkpoint, or from the model that is tuned.
 
-    With a checkpoint, it is read as that run read it. In a new run, it gets the special tokens and
-    the chat template of the model of `init_from`.
+    With a checkpoint, the text is read by the rules of the stored run. In a new run, the text gets
+    the special tokens and the chat template of the model of `init_from`.
     """
     start = settings.start
+    # The context is fitted to the longest chat, up to the limit `text.longest_fitted`.
     longest_context = settings.model.get("max_context_length")
     if start.checkpoint:
         text.resume_from(start.checkpoint.extras)
-        # Another text than the run's own may have longer examples, so its context may grow.
+        # A new text to score may have longer chats than the run's own, so let the context grow.
         if start.scores_other_text and longest_context:
             text.longest_fitted = longest_context
             text.context_length = max(text.context_length, text.context_for_examples())
     else:
         text.longest_fitted = longest_context or text.longest_fitted
         text.inherit(start.conventions, start.base_shape)
+        # A `data.text_field` that the user typed counts as a choice, even if it is the default.
         text.reading = replace(text.reading, is_field_typed=start.is_field_typed)
-    if start.may_lack_text:  # a vocabulary size is assumed only for a text that is not here
-        text.has_corpus = text.vocab_size_if_absent() is None
+    if start.may_lack_text:  # a command that only plans a run can do without the text's files
+        assumed_vocab_size = text.vocab_size_if_absent()  # None means that the text is to be read
+        text.has_corpus = assumed_vocab_size is None
 
 
 def _store_context_length(text: TextOnDisk, settings: Settings) -> None:
@@ -66,7 +69,7 @@ def _store_context_length(text: TextOnDisk, settings: Settings) -> None:
     if "context_length" not in stored["data"]:  # the user's class does not take it
         return
     stored["data"]["context_length"] = text.context_length
-    # A tuned model gets more positions if that context is longer than its own.
+    # A model that is fine-tuned (`base_shape`) gets more positions if the context needs them.
     if base_shape and "max_context_length" in stored["model"]:
         stored["model"]["max_context_length"] = base_shape.positions_for(text.context_length)
 
@@ -77,11 +80,12 @@ def build_module(
     """Build the module from `model.*`, with the sizes and any settings that the data decides."""
     module_class = settings.module_class
     arguments = dict(settings.model)
+    # Pass `vocab_size` and `context_length` only if the class takes them. A stated value wins.
     stated_sizes = {name: arguments.pop(name, None) for name in SIZES}
     for name in _sizes_taken_by(module_class):
         arguments[name] = stated_sizes[name] or _size_from_data(name, settings, data, trainer)
     checkpoint = settings.start.checkpoint
-    if checkpoint and checkpoint.family:
+    if checkpoint and checkpoint.family:  # the shape of a network that is not our GPT
         arguments["family"] = asdict(checkpoint.family)
 
     text = text_in(data)
@@ -92,20 +96,23 @@ def build_module(
             arguments |= from_text
             settings.start.stored["model"] |= from_text
 
-    # As shapes alone, a large network takes no memory until it has been checked and is sharded.
+    # Build a large or sharded network without its weights, so that it takes no memory until the
+    # run has been checked. If the user's code needs the weights at once, build it with them.
     is_sharded = hasattr(trainer.strategy, "shard")
-    with deferring_weights(0 if is_sharded else LARGE_NETWORK_PARAMETERS):
+    fewest_parameters_to_defer = 0 if is_sharded else LARGE_NETWORK_PARAMETERS
+    with deferring_weights(fewest_parameters_to_defer):
         module = _build_if_safe_to_defer(module_class, arguments)
-    return module or module_class(**arguments)  # if that was not safe, with all its weights
+    return module or module_class(**arguments)
 
 
 def _build_if_safe_to_defer(
     module_class: type, arguments: dict[str, Any]
 ) -> LightningModule | None:
-    """Build a `GPTModule` inside `deferring_weights`, if nothing needs its weights that early.
+    """Build a `GPTModule` whose weights are made later, or return None if that is not safe.
 
-    Return None if the user's code may need them. The random state is then as it was before the
-    call, so that building the module again gives the same network.
+    The caller is inside `deferring_weights`, where a large network's tensors have no values. That
+    is not safe if the user's code may read or set them. With None, the random state is restored, so
+    that the caller can build the same network with its weights.
     """
     may_use_weights = (
         not is_gpt_module(module_class)
@@ -117,9 +124,10 @@ def _build_if_safe_to_defer(
         return None
     # The user may also have edited `GPTModule` itself, which only building it shows.
     random_state = torch.get_rng_state()
-    with suppress(RuntimeError, NotImplementedError):  # an edit has read a weight that has no value
+    # `module_class(...)` raises if such an edit reads a weight that has no value yet.
+    with suppress(RuntimeError, NotImplementedError):
         module = module_class(**arguments)
-        if not module.weights_source.deferred:  # it has its weights after all, as a small one does
+        if not module.weights_source.deferred:  # a small network gets its weights at once
             return module
         from steadygpt.training.network.edits import copies_weights, sets_weights
 
@@ -130,7 +138,7 @@ def _build_if_safe_to_defer(
 
 
 def _sizes_taken_by(module_class: type) -> list[str]:
-    """Name those of `SIZES` that a module's class takes, itself or through its `**kwargs`."""
+    """Return which of `vocab_size` and `context_length` the class's `__init__` accepts."""
     parameters = inspect.signature(module_class).parameters
     if all(name in parameters for name in SIZES):
         return list(SIZES)
@@ -140,19 +148,17 @@ def _sizes_taken_by(module_class: type) -> list[str]:
 
 
 def _size_from_data(name: str, settings: Settings, data: Any, trainer: Trainer) -> int:
-    """Return one of `SIZES` as the data module has it, or refuse one that does not say.
-
-    A checkpoint's vocabulary size comes first, and a text that is not here has an assumed one.
-    """
+    """Return the data's `vocab_size` or `context_length`, or raise if the data module lacks it."""
     if name == "vocab_size":
         checkpoint = settings.start.checkpoint
-        if checkpoint and checkpoint.has_shape:  # an imported model's vocabulary may be padded
+        # A checkpoint's size comes first, since an imported model may have a padded vocabulary.
+        if checkpoint and checkpoint.has_shape:
             return checkpoint.base_shape.vocab_size
         text: Any = text_in(data)
-        if text and not text.has_corpus:
+        if text and not text.has_corpus:  # a run is being planned without its text
             return text.vocab_size_if_absent()
 
-    # A data module of the user's own may know it only once it is set up.
+    # A data module of the user's own may know the size only after its `setup`.
     if getattr(data, name, None) is None and name not in data.hparams:
         data.trainer = trainer
         data.prepare_data()

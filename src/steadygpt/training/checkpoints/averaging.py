@@ -21,13 +21,14 @@ class WeightAverage(Callback):
     """The mean of the last steps' weights, as the final model. See `AveragingSettings`."""
 
     def __init__(self, last: int | float = AveragingSettings.last) -> None:
-        AveragingSettings(last)  # which checks it
+        """Average the `last` so many steps, or below 1 that fraction of the run."""
+        AveragingSettings(last)  # raises if `last` is not valid
         self.last = last
         # The mean so far. After the last step it changes places with the trained weights, which
         # are kept so that a longer run goes on from them.
         self._weights: list[Tensor] = []
-        self._swapped = False  # whether the module holds the mean
-        self._first_step = 0  # whose weights are in the mean
+        self._module_holds_mean = False
+        self._first_step = 0  # the first step whose weights go into the mean
         self._count = 0  # of the steps in the mean so far
         self._run_steps = 0  # the run's length, for which the first step was chosen
 
@@ -36,11 +37,11 @@ class WeightAverage(Callback):
         return "averaging"
 
     def first_step(self, steps: int) -> int:
-        """Return the first step whose weights count, in a run of `steps`."""
+        """Return the first step that is averaged in a run of `steps`, counting from 1."""
         is_fraction = self.last < 1
         # The 1e-9 keeps 0.07 * 100, which is 7.000000000000001, from being rounded up to 8.
-        count = math.ceil(self.last * steps - 1e-9) if is_fraction else int(self.last)
-        return max(1, steps - count + 1)
+        averaged_steps = math.ceil(self.last * steps - 1e-9) if is_fraction else int(self.last)
+        return max(1, steps - averaged_steps + 1)
 
     def follow_length(self, trainer: Trainer, done: int) -> None:
         """Move the mean's first step if the run's length has changed, after `done` steps.
@@ -52,20 +53,22 @@ class WeightAverage(Callback):
         if steps == self._run_steps:
             return
         planned_first = self.first_step(steps)
-        # A mean that has begun keeps its first step, and no mean can begin in the past.
-        first = self._first_step if self._count else max(planned_first, done + 1)
-        if first != planned_first:
+        earliest_possible = done + 1  # the weights of earlier steps are gone
+        is_averaging = self._count > 0  # then the mean keeps its first step
+        actual_first = self._first_step if is_averaging else max(planned_first, earliest_possible)
+        if actual_first != planned_first:
             # Record the `last` that gives this first step, so that the config repeats the run.
-            self.last = steps - first + 1
+            self.last = steps - actual_first + 1
             state.change_settings(trainer, {"averaging.last": self.last})
         self._run_steps = steps
-        self._first_step = first
+        self._first_step = actual_first
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Bring any weights from a checkpoint to the sharding, device and type of the module's."""
+        """Note the run's length and parameters, and move a checkpoint's mean to their device."""
         self._run_steps = state_of(trainer).length.steps
         self._strategy = trainer.strategy
         self._parameters: list[Tensor] = list(trained_parameters(pl_module).values())
+        # `_weights` is empty unless a checkpoint has filled it, hence `strict=False`.
         self._weights = [
             shard_like(parameter, weight).to(parameter.device, parameter.dtype).clone()
             for parameter, weight in zip(self._parameters, self._weights, strict=False)
@@ -75,8 +78,8 @@ class WeightAverage(Callback):
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         """Set the mean up at the first batch of a `fit`, and then follow the run's length.
 
-        The mean is not set up earlier, since a resumed run first saves its checkpoint again,
-        unchanged.
+        `_begin` may change the module's weights, so it waits until here. In `on_train_start`, a
+        resumed run saves its checkpoint again, and that save must hold the weights as they were.
         """
         if self._has_begun:
             self.follow_length(trainer, trainer.global_step)
@@ -85,11 +88,12 @@ class WeightAverage(Callback):
             self._begin(trainer)
 
     def _begin(self, trainer: Trainer) -> None:
-        """Go on with a checkpoint's mean if it fits this launch's plan, or else plan a new one."""
+        """Continue the mean from a checkpoint if it still fits the run, or else start a new one."""
         self._run_steps = state_of(trainer).length.steps
         planned_first = self.first_step(self._run_steps)
         done = trainer.global_step
-        if self._swapped:  # the run had finished, and now goes on from its trained weights
+        # A finished run left the mean in the module. To train on, put the trained weights back.
+        if self._module_holds_mean:
             self._swap()
 
         # No step can be taken out of a mean, so one that began too early is of no use.
@@ -107,8 +111,9 @@ class WeightAverage(Callback):
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        """Add the weights to the mean if this batch has ended the next step that counts."""
-        if trainer.global_step == self._first_step + self._count:
+        """Add the weights to the mean, once after each optimizer step that is averaged."""
+        next_step_to_add = self._first_step + self._count
+        if trainer.global_step == next_step_to_add:
             self._add_to_mean(trainer)
         self.follow_length(trainer, trainer.global_step)
 
@@ -124,12 +129,12 @@ class WeightAverage(Callback):
 
     @torch.no_grad()
     def _swap(self) -> None:
-        """Exchange the module's weights with the ones that are held here."""
+        """Exchange the trained weights and the mean. The module holds one, and this the other."""
         for parameter, weight in zip(self._parameters, self._weights, strict=True):
             before = parameter.detach().clone()
             parameter.copy_(weight)
             weight.copy_(before)
-        self._swapped = not self._swapped
+        self._module_holds_mean = not self._module_holds_mean
 
     def _for_saving(self, weight: Tensor) -> Tensor | None:
         """Return a weight in the form in which the checkpoint stores it.
@@ -143,21 +148,24 @@ class WeightAverage(Callback):
         return host_copy(gathered) if self._strategy.is_global_zero else None
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the weights that the module does not hold, under a key that says which they are."""
+        """Save the mean so far, or the trained weights once the module itself holds the mean."""
         if not self._weights:
             return {}
         weights = [self._for_saving(weight) for weight in self._weights]
-        key = "trained_weights" if self._swapped else "mean"
+        key = "trained_weights" if self._module_holds_mean else "mean"
         return {"first_step": self._first_step, "count": self._count, key: weights}
 
     def on_load_checkpoint(self, trainer: Trainer, *args: Any) -> None:
-        """Forget the mean, since a checkpoint from before it began has no state to replace it."""
+        """Forget the mean, in case the checkpoint is from before the averaging began.
+
+        Such a checkpoint has no state of ours, so Lightning will not call `load_state_dict`.
+        """
         self._weights = []
-        self._swapped = False
+        self._module_holds_mean = False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the mean so far, or the trained weights of a run that has ended on the mean."""
         self._first_step = state_dict["first_step"]
         self._count = state_dict["count"]
-        self._swapped = "trained_weights" in state_dict
-        self._weights = state_dict["trained_weights" if self._swapped else "mean"]
+        self._module_holds_mean = "trained_weights" in state_dict
+        self._weights = state_dict["trained_weights" if self._module_holds_mean else "mean"]

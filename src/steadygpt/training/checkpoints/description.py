@@ -68,27 +68,32 @@ class Description(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Keep the checkpoint's probe, to check it once the weights are loaded."""
+        """Keep the checkpoint's probe (its recorded logits) for `on_fit_start` to check.
+
+        The check must wait until Lightning has loaded the weights and moved them to the device.
+        """
         extras = checkpoint.get(OUR_KEY, {})
         if not extras.get("probe"):
             return
-        # The logits of the user's own code may depend on what a hook has yet to set, like a
-        # temperature for each epoch. So such code is trusted for as long as it is not edited.
+        # A user's module may fail the probe only because a hook has yet to set some state, like a
+        # temperature for each epoch. So skip the check if that module's code has not been edited.
         is_unedited = self._code is not None and extras.get("code") == self._code
         if is_unedited and _may_have_state(pl_module):
             return
         self._probe_to_check = Probe(**extras["probe"])
-        self._kept_code = {"kept_code": extras.get("kept_code")}  # for the refusal to point to
+        # If the check fails, the error points to the run's saved copy of the user's code.
+        self._kept_code = {"kept_code": extras.get("kept_code")}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Refuse a network that fails the probe, now that its weights are on their device."""
+        """Refuse a loaded network whose logits differ from those that the checkpoint recorded."""
         probe = self._probe_to_check
         self._probe_to_check = None
         if probe and distributed.in_any(not probe.accepts_network(pl_module)):
             from steadygpt.runs.finding_code import another_model
 
             path = Path(str(trainer.ckpt_path))
-            raise agreed(another_model(display.short(path), self._kept_code, path))
+            error = another_model(display.short(path), self._kept_code, path)
+            raise agreed(error)  # every process raises it, and only the first prints it
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
 
@@ -103,7 +108,8 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     extras["format_version"] = FORMAT_VERSION
     extras["precision"] = module.trainer.precision
 
-    # Any GPT has a base architecture, but only the stock one can be built from that alone.
+    # Every GPT, a subclass too, records its shape as `base_architecture`. `architecture` is set
+    # only for our unmodified ("stock") module, which can be rebuilt from that shape alone.
     network = getattr(module, "network", module)
     shape = shape_of(network)
     extras["base_architecture"] = asdict(shape) if shape else None
@@ -118,7 +124,8 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
             checkpoint[OUR_KEY] |= addon.describe(module.hparams)
     _describe_data(module.trainer, extras)
     _describe_progress(module, extras)
-    # A probe of the module would not fit the averaged weights that such a checkpoint holds.
+    # Under Lightning's WeightAveraging, the checkpoint holds other weights than the module does.
+    # The module's logits (the probe) would then not match the saved weights.
     probe = None if _AVERAGING_KEY in checkpoint else _take_probe(module)
     extras["probe"] = asdict(probe) if probe else None
 
@@ -140,9 +147,8 @@ def _require_finite(module: LightningModule) -> None:
     """Raise `Diverged` if a loss, a gradient or a weight is not finite, so that none is saved."""
     logger = find(module.trainer, StepLogger)
     if logger:
-        logger.steps.catch_up()  # which checks the steps whose numbers it has not read yet
-    # A finite gradient can still make an update overflow.
-    # A sum is finite only if all of a weight's values are.
+        logger.steps.catch_up()  # checks the losses and gradients of the steps not yet logged
+    # Check the weights too, since an update can overflow. One NaN or inf shows in a tensor's sum.
     is_finite = all(local_shard(weight.detach()).sum().isfinite() for weight in module.parameters())
     if distributed.in_any(not is_finite):
         raise Diverged("weights", module.trainer.global_step)
@@ -161,6 +167,7 @@ def _describe_data(trainer: Trainer, extras: "Extras") -> None:
     text = text_of(trainer)
     extras["data"] = asdict(text.card) if text else None
     extras["listed_files"] = text.corpus.file_ids if text else None
+    # Only a run that an earlier release began names a reader: that release's rules for text.
     extras["reader"] = text.resumed.get("reader") if text else None
     extras["data_defaults"] = text.settings_kept_on_resuming if text else {}
 
@@ -168,10 +175,11 @@ def _describe_data(trainer: Trainer, extras: "Extras") -> None:
 def _describe_progress(module: Any, extras: "Extras") -> None:
     """Add the schedule of the learning rate, the best scores so far, and those of this step."""
     trainer = module.trainer
-    horizon = state_of(trainer).horizon  # the steps that the run began with, or 0
+    original_steps = state_of(trainer).horizon  # the length that the run began with, or 0
     extras["schedule"] = None
-    if horizon and hasattr(module, "plan_schedule"):
-        extras["schedule"] = asdict(module.plan_schedule(0, horizon))
+    if original_steps and hasattr(module, "plan_schedule"):
+        # The second argument sets the schedule's length, so the first, today's length, can be 0.
+        extras["schedule"] = asdict(module.plan_schedule(0, original_steps))
     scores = find(trainer, Scores) or Scores()
     extras["best"] = scores.best
     extras["scores"] = scores.of_step(trainer.global_step)
@@ -184,11 +192,12 @@ def _take_probe(module: LightningModule) -> Probe | None:
     Such a probe would refuse the right network.
     """
     text = text_of(module.trainer)
-    sizes: Any = text or module.hparams
+    sizes: Any = text or module.hparams  # either has `vocab_size` and `context_length`
     end_of_text = text.corpus.tokenizer.end_of_text if text else None
     forward = forward_of(module)
-    with suppress(Exception), keeping_random_state(module.device):  # a check never fails a run
-        rounding = rounding_of(module)
+    # A user's `forward` may raise anything. The checkpoint is then saved without a probe.
+    with suppress(Exception), keeping_random_state(module.device):
+        rounding = rounding_of(module)  # the relative error to allow in the logits
         probe = Probe.take(forward, sizes.vocab_size, sizes.context_length, rounding, end_of_text)
         if is_stock_module(module) or probe.accepts(forward):
             return probe
@@ -199,12 +208,11 @@ def _take_probe(module: LightningModule) -> Probe | None:
 
 
 def take_description(module: Any, checkpoint: dict[str, Any]) -> None:
-    """Give a checkpoint that Lightning is loading any frozen weights that are stored beside it.
+    """Prepare a checkpoint, and the module, just before Lightning loads the weights.
 
-    A LoRA run stores those once for all its checkpoints.
-
-    `load_from_checkpoint` has no Trainer, and so no `Description`. There this also gives the module
-    its tokenizer, and has the probe checked.
+    A LoRA run stores its frozen weights in a separate file, so add them to the checkpoint. Under
+    a Trainer, the callbacks do the rest. `load_from_checkpoint` has no Trainer, so there also give
+    the module its tokenizer, and arrange to check the loaded network's logits (the probe).
     """
     trainer = trainer_of(module)
     if trainer:
@@ -219,7 +227,8 @@ def take_description(module: Any, checkpoint: dict[str, Any]) -> None:
         module.weights_source.conventions = Conventions(**conventions)
 
     def check_probe(*_: Any) -> None:
-        hook.remove()  # it is for this load alone
+        """Refuse the loaded network if its logits differ from those in the checkpoint."""
+        hook.remove()  # a later `load_state_dict` must not be checked against this checkpoint
         if extras.get("probe") and not Probe(**extras["probe"]).accepts_network(module):
             from steadygpt.runs.finding_code import another_model
 
@@ -241,10 +250,11 @@ def code_hash(module: LightningModule, with_helpers: bool = False) -> str | None
     """Hash the files that define the user's own module and layers, which git may not know.
 
     A checkpoint and `run.json` record it, to tell later whether the code has been edited.
-    `with_helpers` adds the files that those import, and ours that the layers build on. Return None
-    if the user has no such class, or if the hash could miss an edit.
+    `with_helpers` also hashes the files that the user's files import, and the files of
+    `steadygpt.model` that define a layer. Return None if the user has no class of their own, or if
+    the hash could miss an edit.
     """
-    class_files = _files_of_classes(module)
+    class_files = _files_of_classes(module)  # by import name, like "torch.nn.modules.linear"
     files = {name for name in class_files if name.partition(".")[0] not in _LIBRARIES}
     if not files:
         return None
@@ -256,7 +266,7 @@ def code_hash(module: LightningModule, with_helpers: bool = False) -> str | None
 
     digest = hashlib.sha256()
     for name in sorted(files):
-        with suppress(KeyError, OSError, TypeError):  # a notebook has no file
+        with suppress(KeyError, OSError, TypeError):  # skip a module that has no source to read
             digest.update(inspect.getsource(sys.modules[name]).encode())
     return digest.hexdigest()
 
@@ -270,7 +280,10 @@ def _files_of_classes(module: LightningModule) -> set[str]:
 
 
 def _files_imported_by(files: set[str]) -> set[str]:
-    """Return the import names of the files that the globals of these files come from."""
+    """Return the import names of all that these files import, as their globals show it.
+
+    `code_hash` needs them, since an edit to an imported helper can change the model too.
+    """
     names = set()
     for name in files:
         for value in vars(sys.modules[name]).values():

@@ -44,7 +44,7 @@ class TopK(ModelCheckpoint):
         weights_only: bool = CheckpointSettings.weights_only,
     ) -> None:
         self.weights_only = weights_only
-        self.sign = 1 if mode == "min" else -1  # so that the lowest product is best
+        self.sign = 1 if mode == "min" else -1  # in either mode, the lowest `sign * score` is best
         super().__init__(
             dirpath,
             filename=top_k_template(monitor),
@@ -56,7 +56,8 @@ class TopK(ModelCheckpoint):
             save_on_train_epoch_end=False,
             enable_version_counter=False,
         )
-        # The file of the latest validation, if it wrote one with all that a resume needs.
+        # The file that the latest validation saved, if a run can resume from it. `LastCheckpoint`
+        # copies that file instead of saving again.
         self.just_saved: str | None = None
         self._surplus: set[str] = set()  # files that a resume with a lower k has yet to remove
         self._files_before_save: set[str] = set()
@@ -71,8 +72,8 @@ class TopK(ModelCheckpoint):
         folder = state_of(trainer).folder
         if self.dirpath is None and folder:
             self.dirpath = str(folder.checkpoints.resolve())
-        # Lightning's setup is needed only for its default. Given a folder, it would just import
-        # every storage library to list that folder, so it is skipped.
+        # Call Lightning's `setup` only to get its default folder. If the folder is known, that call
+        # would do nothing but import every storage library and list the folder.
         if self.dirpath is None:
             super().setup(trainer, pl_module, stage)
 
@@ -84,13 +85,13 @@ class TopK(ModelCheckpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Rebuild Lightning's list from the best k of the stored files that are in the folder."""
         folder = Path(str(self.dirpath))
-        scores = {
-            str(folder / Path(name).name): score for name, score in state_dict["scores"].items()
-        }
+        scores = {}  # by each file's path in today's folder, since the run may have been moved
+        for name, score in state_dict["scores"].items():
+            scores[str(folder / Path(name).name)] = score
         present = [path for path in scores if Path(path).is_file()]
-        ranked = sorted(present, key=lambda path: self.sign * scores[path])
+        ranked = sorted(present, key=lambda path: self.sign * scores[path])  # the best first
         top_k = ranked if self.save_top_k < 0 else ranked[: self.save_top_k]  # -1 keeps all
-        self._surplus = set(ranked) - set(top_k)
+        self._surplus = set(ranked) - set(top_k)  # if k was lowered. A validation removes them
 
         # Fill in the fields by which ModelCheckpoint knows its best and its worst file.
         self.best_k_models = {path: torch.tensor(scores[path]) for path in scores if path in top_k}
@@ -111,16 +112,18 @@ class TopK(ModelCheckpoint):
         if self.save_top_k:
             require_logged(trainer.callback_metrics, "checkpoint.monitor", str(self.monitor))
         self._files_before_save = set(self.best_k_models) | self._surplus
-        self._is_saving = True
+        self._is_saving = True  # tells `on_save_checkpoint` that this save is a top-k file
         try:
             with runs_own_save(trainer):
                 super().on_validation_end(trainer, pl_module)
         finally:
             self._is_saving = False
         new_files = set(self.best_k_models) - self._files_before_save
-        self.just_saved = new_files.pop() if new_files and not self.weights_only else None
+        can_copy_to_last = new_files and not self.weights_only  # `last.ckpt` needs the full state
+        self.just_saved = new_files.pop() if can_copy_to_last else None
 
-        # Lightning spares the file that it resumed from, and knows nothing of a lowered k.
+        # Lightning removes most displaced files itself. It misses the file that the run resumed
+        # from, and the files that became surplus when a resume lowered `save_top_k`.
         for path in self._displaced_files():
             trainer.strategy.remove_checkpoint(path)
         self._surplus = set()
@@ -135,7 +138,7 @@ class TopK(ModelCheckpoint):
         """Note in a top-k file which files it displaces, and slim it for `weights_only`."""
         if not self._is_saving:
             return
-        # With these names a resume can finish the pruning, if a kill comes before it.
+        # If the process is killed before it removes these files, a resume removes them by name.
         retired = sorted(Path(path).name for path in self._displaced_files())
         checkpoint.setdefault(OUR_KEY, {})["retired"] = retired
         if self.weights_only:  # Lightning's own way would leave out the settings and the tokenizer
@@ -149,9 +152,9 @@ class TopK(ModelCheckpoint):
         if not best_path:
             return
         weights = read_checkpoint(Path(best_path), verify=False).contents["state_dict"]
-        is_sharded = hasattr(trainer.strategy, "shard")  # then each rank reads only its own rows
+        is_sharded = hasattr(trainer.strategy, "shard")  # then the strategy reads each rank's rows
         if not is_sharded:
-            # Frozen weights are taken from the model. Reading them again would be a peak of memory.
+            # The model has its frozen weights already. Reading a second copy would waste memory.
             # `whole` reads any tensors that are stored in files beside the checkpoint.
             weights = whole(weights | frozen_parameters(pl_module))
         trainer.strategy.load_model_state_dict({"state_dict": weights})
@@ -203,7 +206,7 @@ class LastCheckpoint(Checkpoint):
         if self._has_saved(trainer.global_step, trainer.current_epoch):
             return
         store = store_of(trainer.strategy)
-        # Under a CheckpointIO of the user's, every save must go through that.
+        # A copy would bypass a CheckpointIO of the user's own, so copy only under ours.
         may_copy = store is trainer.strategy.checkpoint_io
         with runs_own_save(trainer):
             if same_as and may_copy:
@@ -229,7 +232,7 @@ class LastCheckpoint(Checkpoint):
         store_of(trainer.strategy).wait()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Start counting afresh, and save at once where the run could not be resumed rightly."""
+        """Look up the other callbacks, reset the save intervals, and make any first save."""
         self._steps = require(trainer, Steps)
         self._top_k = find(trainer, TopK)
         self._store = store_of(trainer.strategy)
@@ -239,8 +242,8 @@ class LastCheckpoint(Checkpoint):
         hook_owners = (pl_module, *callbacks_of(trainer))
         self._has_epoch_hook = any(has_hook(owner, "on_train_epoch_end") for owner in hook_owners)
 
-        # A resumed run may have new settings, which the file must hold. And a top-k file that has
-        # only weights must never be a run's only checkpoint.
+        # Save before the first step in two cases. A resumed run may have new settings to record.
+        # And if the top-k files hold only weights, the run needs a file that it can resume from.
         top_k_cannot_resume = self._top_k and self._top_k.weights_only
         if loop.is_resuming(trainer) or top_k_cannot_resume:
             self.save(trainer)
@@ -256,9 +259,10 @@ class LastCheckpoint(Checkpoint):
         step = trainer.global_step
         if self.every_n_train_steps and step % self.every_n_train_steps == 0:
             return True
-        # A file from the very end of the epoch before is saved anew. Its resume would call the
-        # user's `on_train_epoch_end` for an epoch of which it has seen no batch.
-        if self._has_epoch_hook and self._has_saved(step, trainer.current_epoch - 1):
+        # Resuming from the very end of an epoch would call the user's `on_train_epoch_end` before
+        # any batch has run. So replace such a checkpoint with one from the start of the new epoch.
+        saved_at_end_of_previous_epoch = self._has_saved(step, trainer.current_epoch - 1)
+        if self._has_epoch_hook and saved_at_end_of_previous_epoch:
             return True
         if not self.every_n_seconds:
             return False
@@ -277,5 +281,5 @@ class LastCheckpoint(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         """Let a save that is under way reach the disk."""
-        with suppress(RunError):  # the first failure is the one to tell
+        with suppress(RunError):  # a failed save must not hide the exception that ended the run
             store_of(trainer.strategy).wait()

@@ -114,20 +114,21 @@ class AtomicCheckpointIO(CheckpointIO):
 
         With `auto`, that is done if it saves time and the copy fits into memory.
         """
-        if not self.is_runs_own:
+        if not self.is_runs_own:  # a user's `trainer.save_checkpoint` must be done when it returns
             return False
         if self.background != "auto":
             return bool(self.background)
 
         copy_bytes = sum(distributed.local_shard(tensor).nbytes for tensor in _tensors_in(contents))
         machine_bytes = memory_bytes(CPU)
-        # Nothing is gained after the last step or for a small file, and unknown memory is not
-        # risked.
-        if self.is_ending or copy_bytes < SMALLEST_IN_BACKGROUND or not machine_bytes:
+        saves_time = not self.is_ending and copy_bytes >= SMALLEST_IN_BACKGROUND
+        if not saves_time or not machine_bytes:  # the machine's memory may be unknown
             return False
-        # The peak so far includes any earlier copy, so only the excess over that one adds to it.
-        peak_bytes = peak_host_bytes() + max(0, copy_bytes - self._largest_copy_bytes)
-        if peak_bytes * self.processes_here > LARGEST_SHARE_OF_MEMORY * machine_bytes:
+        # The process's peak so far includes the largest earlier copy. Only a larger copy raises it.
+        growth_bytes = max(0, copy_bytes - self._largest_copy_bytes)
+        process_peak_bytes = peak_host_bytes() + growth_bytes
+        machine_peak_bytes = process_peak_bytes * self.processes_here
+        if machine_peak_bytes > LARGEST_SHARE_OF_MEMORY * machine_bytes:
             return False
         self._largest_copy_bytes = max(copy_bytes, self._largest_copy_bytes)
         return True
@@ -146,7 +147,7 @@ class AtomicCheckpointIO(CheckpointIO):
             write_checkpoint(checkpoint, path)
 
     def copy_checkpoint(self, source: str | Path, path: Path) -> None:
-        """Give a checkpoint a second name, once the saves before it are done."""
+        """Copy the checkpoint `source` to `path`, once the earlier saves are done."""
 
         def copy() -> None:
             """Copy the file, and remove any shards that only the replaced one used."""
@@ -172,14 +173,14 @@ class AtomicCheckpointIO(CheckpointIO):
     ) -> dict[str, Any]:
         """Read a checkpoint onto the CPU, with any shards joined. This never runs stored code."""
         self.wait()
-        # Forked processes hand their bare weights back in a file that is no checkpoint of ours.
+        # Skip our checks for the temporary file in which forked processes return bare weights.
         if Path(path).name != loop.HANDED_BACK:
             checkpoint = read_checkpoint(Path(path))  # which refuses a damaged or foreign file
             if checkpoint.shard_folder:  # its tensors lie in other files, which `whole` reads
                 from steadygpt.runs import shards
 
                 return shards.whole(deepcopy(checkpoint.contents))
-        # Read, and not memory-mapped: the optimizer adopts the tensors, and the file gets replaced.
+        # Do not memory-map: the optimizer keeps these tensors, and a later save replaces the file.
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
@@ -261,17 +262,18 @@ def _tensors_in(collection: Any) -> list[Tensor]:
 def copy_to_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Copy a checkpoint to the CPU, so that training cannot change it while it is written.
 
-    Tied weights stay one tensor.
+    Tensors that view the same memory, like tied weights, get one copy between them.
     """
-    copies: dict[Any, Tensor] = {}  # by the memory that the original views
-    memo = {}  # by the original's id. `deepcopy` takes these in place of making its own
+    copy_by_view: dict[Any, Tensor] = {}
+    copy_by_id = {}
     for tensor in _tensors_in(checkpoint):
         view = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-        if view not in copies:
-            is_copied = distributed.is_host_copy(tensor)  # like a tensor gathered from shards
-            copies[view] = tensor if is_copied else distributed.host_copy(tensor)
-        memo[id(tensor)] = copies[view]
-    return deepcopy(checkpoint, memo)
+        if view not in copy_by_view:
+            is_copy_already = distributed.is_host_copy(tensor)  # like a tensor gathered from shards
+            copy_by_view[view] = tensor if is_copy_already else distributed.host_copy(tensor)
+        copy_by_id[id(tensor)] = copy_by_view[view]
+    # `deepcopy` takes each tensor from its memo, and copies everything else itself.
+    return deepcopy(checkpoint, memo=copy_by_id)
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
@@ -283,7 +285,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
             file.flush()
             _require_loadable(file.name)
     except (OSError, RuntimeError) as error:
-        # torch reports a failed write as "unexpected pos", while it handles the real error.
+        # When a write fails, torch raises a RuntimeError whose context is the real OSError.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
@@ -329,11 +331,12 @@ def free_bytes(folder: Path) -> int:
 def require_room(folder: Path, checkpoint_bytes: int, files: int, already_held: int = 0) -> None:
     """Refuse a run whose `files` checkpoints, and the one being written, would not fit.
 
-    `already_held` is the bytes of the run's present checkpoints, whose room the new ones reuse.
+    `already_held` is the bytes of the run's present checkpoints, whose room the new ones reuse. A
+    negative value asks for that much more room, as for LoRA's frozen weights.
     """
     available_bytes = free_bytes(folder)
     total_bytes = checkpoint_bytes * (files + 1)
-    # However much is held, a new checkpoint is written before an old one is removed.
+    # Room for one checkpoint is always needed, since a new file is written before an old one goes.
     needed_bytes = max(checkpoint_bytes, total_bytes - already_held)
     if available_bytes < needed_bytes:
         raise UserError(

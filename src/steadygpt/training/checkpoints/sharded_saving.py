@@ -25,21 +25,22 @@ from steadygpt.training.checkpoints.saving import (
 def save_shards(store: AtomicCheckpointIO, checkpoint: dict[str, Any], path: Path) -> None:
     """Write this process's shards, now or in the background. Every process must call it.
 
-    The checkpoint counts only once the first process has written the file at `path`. That holds
-    all but the large tensors, and says which shards hold those.
+    The large tensors go into shard files. Everything else goes into the file at `path`, with an
+    index of the shards. The first process writes that file last, which completes the checkpoint.
     """
     store.wait()
     without_tensors, tensors = shard_index.take_tensors(checkpoint)
-    folder = path.parent / SHARDS / distributed.from_first(lambda: _new_shard_folder(path))
+    folder_name = distributed.from_first(lambda: _new_shard_folder(path))  # made by one process
+    folder = path.parent / SHARDS / folder_name
     writer = dcp.FileSystemWriter(folder)
-    # Or each process would make the folder again at its old path, if the run's had moved.
+    # Keep the writer from making folders. If the run has been moved, it would remake the old path.
     writer.fs.mkdir = lambda path: None  # type: ignore[method-assign]
     if not store.shard_group:
-        # A group of its own, since its messages would mix with those of the next step.
+        # Saving gets its own process group, so its messages cannot mix with the next step's.
         store.shard_group = torch.distributed.new_group(backend="gloo")
     options = {"storage_writer": writer, "process_group": store.shard_group}
     is_first = distributed.rank() == 0
-    without_tensors = copy_to_host(without_tensors)  # the next step must not change what is left
+    without_tensors = copy_to_host(without_tensors)  # so that the next step cannot change it
 
     def write_index_after(finish_shards: Callable[[], Any]) -> None:
         """Get the shards written, and then write the file that names them."""
