@@ -10,7 +10,7 @@ from steadygpt.seams.files import Opener, OpensArchives, OpensFiles, SkippedMemb
 # For each kind of file: the module here whose `read` gives its text, and the libraries behind it.
 _READERS = {
     kinds.PDF: ("pdf", ("pypdfium2",)),
-    kinds.WORD: ("office", ("firecrawl-anydoc",)),
+    kinds.WORD: ("office", ("firecrawl-anydoc", "lxml")),
     kinds.EPUB: ("office", ("firecrawl-anydoc",)),
     kinds.OPEN_DOCUMENT: ("office", ("firecrawl-anydoc",)),
     kinds.RTF: ("office", ("firecrawl-anydoc",)),
