@@ -34,7 +34,8 @@ class Budget:
     def parse(cls, typed: str) -> "Budget":
         """Read a time like `1h30m` or FLOPs like `2e15`, or refuse what is neither."""
         text = re.sub(r"\s", "", str(typed).lower())
-        is_time = text and not _TIME.sub("", text)  # it has only parts like `1h` and `30m`
+        leftover = _TIME.sub("", text)  # without the parts like `1h` and `30m`
+        is_time = text and not leftover
         flops_match = _FLOPS.fullmatch(text)
         if is_time:
             parts = _TIME.findall(text)

@@ -76,7 +76,8 @@ def measure_text(
     val = card.parts["val"]
     if card.has_examples:
         _choose_context_for_examples(recipe, data)
-        # Each example counts as a whole context, as a step's tokens do, so epochs come out right.
+        # The rules count each window of a step as a full context. Each example is counted so
+        # too, however short it is, or the number of epochs would come out wrong.
         train_tokens = sum(data.window_order().windows) * data.context_length
     else:
         data.check_text("val")  # which refuses a set that is too short
@@ -112,12 +113,13 @@ def _choose_preparation(
 ) -> list[int]:
     """Choose the split, the vocabulary and any sample. Return each training source's bytes."""
     sizes = measure_sources(data.reading, seconds, machine)
-    training = sizes[: len(data.reading.paths)]
+    training = sizes[: len(data.reading.paths)]  # the held-out sources come after these
     training_bytes = [size.text_bytes for size in training]
     has_text = any(size.holds_text for size in training)
     tokenized_per_second = TOKENIZED_BYTES * machine.cores
-    # Half of the time goes to learning the vocabulary.
-    affordable_bytes = TOKENIZING_SHARE * seconds * tokenized_per_second / 2
+    preparing_seconds = TOKENIZING_SHARE * seconds
+    tokenizing_seconds = preparing_seconds / 2  # the other half goes to learning the vocabulary
+    affordable_bytes = tokenizing_seconds * tokenized_per_second
 
     likely_weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
     rules.choose_text(
@@ -138,7 +140,7 @@ def measure_sources(reading: TextSettings, seconds: float, machine: Machine) -> 
     Refuse them if preparing either would take over half of the `seconds` that are left.
     """
     most_seconds = max(1, seconds / 2)
-    # Several processes must all refuse or all go on, so none of them asks its own clock.
+    # With several processes the reading is not timed, since they must all decide alike.
     clock_limit = most_seconds if machine.can_be_timed else None
     try:
         indexes = range(len(reading.all_paths))
@@ -152,24 +154,25 @@ def measure_sources(reading: TextSettings, seconds: float, machine: Machine) -> 
     def require_time(setting: str, size_bytes: int, needed_seconds: float) -> None:
         """Refuse the text of this setting if it needs too long, and say how much would fit."""
         if needed_seconds > most_seconds:
-            fitting_bytes = size_bytes / needed_seconds * seconds / 10
+            bytes_per_second = size_bytes / needed_seconds
+            fitting_bytes = bytes_per_second * seconds / 10  # what a tenth of the time prepares
             raise UserError(
                 f"{setting} holds {display.size(size_bytes)}, and preparing that takes about "
                 f"{display.seconds(needed_seconds)}, which is most of the budget. "
                 f"Name a part of it, like {display.size(fitting_bytes)}, or raise --budget."
             )
 
-    # Even for a sample, all training text is read, and all held-out text is tokenized too.
+    # All training text is read, even if only a sample of it is tokenized.
     training = sizes[: len(reading.paths)]
-    read_seconds = sum(size.read_seconds for size in training)
-    require_time("data.path", sum(size.read_bytes for size in training), read_seconds)
+    training_bytes = sum(size.read_bytes for size in training)
+    require_time("data.path", training_bytes, sum(size.read_seconds for size in training))
+
+    # All held-out text is both read and tokenized. The slower of the two counts.
     held_out = [size for size in sizes[len(reading.paths) :] if size.holds_text]
+    held_out_bytes = sum(size.read_bytes or size.text_bytes for size in held_out)
+    reading_seconds = sum(size.read_seconds for size in held_out)
     tokenizing_seconds = sum(size.text_bytes for size in held_out) / TOKENIZED_BYTES / machine.cores
-    require_time(
-        "data.val_path",
-        sum(size.read_bytes or size.text_bytes for size in held_out),
-        max(tokenizing_seconds, sum(size.read_seconds for size in held_out)),
-    )
+    require_time("data.val_path", held_out_bytes, max(tokenizing_seconds, reading_seconds))
     return sizes
 
 
@@ -183,10 +186,10 @@ def _keep_proportions(recipe: Recipe, card: DataCard, source_bytes: list[int]) -
     # The card lists any held-out sources last, and `zip` leaves them out.
     for source, size_bytes in zip(card.sources, source_bytes, strict=False):
         train = source.parts["train"]
-        tokens: float = max(1, train.tokens)
         whole_bytes = _unsampled_bytes(source, recipe["data.max_train_bytes"], size_bytes)
-        tokens *= max(1, whole_bytes / max(1, train.bytes))
-        whole_tokens.append(tokens)
+        whole_to_sample_ratio = max(1, whole_bytes / max(1, train.bytes))
+        sample_tokens = max(1, train.tokens)
+        whole_tokens.append(sample_tokens * whole_to_sample_ratio)
     shares = [float(f"{tokens / sum(whole_tokens):.3g}") for tokens in whole_tokens]
     recipe.choose("data.weights", shares, "the sources' shares of the whole text")
 
@@ -194,13 +197,15 @@ def _keep_proportions(recipe: Recipe, card: DataCard, source_bytes: list[int]) -
 def _unsampled_bytes(source: SourceCard, most_bytes: int, estimated_bytes: int) -> float:
     """Return the bytes of training text that a source had, before it was cut to `most_bytes`.
 
-    The reading has counted them, unless it left a dataset's files unfetched, or an earlier release
-    cached it. Only then does `estimated_bytes`, the whole source's size, stand in.
+    `estimated_bytes` is the source's size, held-out text included, as estimated before reading it.
     """
     train_bytes = source.parts["train"].bytes
-    may_lack_files = source.revision and source.skipped_files
+    # The card usually says which share of the text the sample is. An earlier release did not store
+    # that share, and it does not cover the files of a dataset that were never fetched.
+    may_lack_files = source.revision and source.skipped_files  # only a dataset has a revision
     if source.sampled_share and not may_lack_files:
         return most_bytes / source.sampled_share if source.sampled_share < 1 else train_bytes
+    # Otherwise a text that comes near the limit is taken to have been cut.
     is_cut = source.format != "tokens" and train_bytes > 0.9 * most_bytes
     if not is_cut:
         return train_bytes
@@ -208,10 +213,8 @@ def _unsampled_bytes(source: SourceCard, most_bytes: int, estimated_bytes: int) 
 
 
 def _choose_context_for_examples(recipe: Recipe, data: TextOnDisk) -> None:
-    """Take the context that fits the longest chat, up to the longest that the model allows.
-
-    `data` works that length out itself, within the limit of its `longest_fitted`.
-    """
+    """Take the context that fits the longest chat, up to the longest that the model allows."""
+    # `data.context_length` below is the length that fits the chats, at most `longest_fitted`.
     data.longest_fitted = recipe["model.max_context_length"] or data.longest_fitted
     is_cut = any(source.has_cut_examples for source in data.card.sources)
     why = "longer chats are cut" if is_cut else "the longest chat fits"

@@ -26,7 +26,7 @@ from steadygpt.runs.settings import NETWORK_SETTINGS
 from steadygpt.training.overrides import overrides
 from steadygpt.training.text.on_disk import TextOnDisk
 
-# For these, a stated null is a choice. For any other it leaves the choice open.
+# For these settings, a stated null means "off". For any other, it lets the plan choose.
 _MAY_BE_NULL = (
     "data.max_train_bytes",
     "early_stopping.patience",
@@ -49,9 +49,10 @@ def spend_budget(
     stated = _fixed_settings(request, has_base=base is not None)
     planner = Planner(budget, stated, _machine_of(request, device), base, request.is_stock)
     plan = planner.plan(partial(_data_with, request, conventions, base))
-    # Keeping a deadline means stretching our schedule, so a run with another schedule has none.
-    has_own_schedule = overrides(request.classes["model"], "configure_optimizers")
-    if has_own_schedule or "model.decay_changes" not in config:
+    # A deadline is kept by stretching our learning-rate schedule through `model.decay_changes`.
+    # A user's module that builds its own schedule, or lacks that setting, gets no deadline.
+    has_users_schedule = overrides(request.classes["model"], "configure_optimizers")
+    if has_users_schedule or "model.decay_changes" not in config:
         plan.deadline = None
     for key, value in plan.recipe.chosen.items():
         if key in config:  # a user's class may lack it
@@ -104,8 +105,9 @@ def _fixed_settings(request: Request, has_base: bool) -> dict[str, Any]:
     fixed = {}
     for key in keys:
         value = config[key]
-        is_open = value == -1 or (value is None and key not in _MAY_BE_NULL)  # -1 is "no limit"
-        if not is_open:
+        means_no_limit = value == -1
+        means_unset = value is None and key not in _MAY_BE_NULL  # for those, null means "off"
+        if not (means_no_limit or means_unset):
             fixed[key] = value
     return fixed
 

@@ -42,9 +42,12 @@ def choose_compiling(
     if budget.seconds:
         is_too_wide = machine.is_cpu and shape.emb_dim > MAX_CPU_WIDTH  # it would gain nothing
         pays = budget.seconds >= cost.repaid_from_seconds and not is_too_wide
-        compiles = pays and not (device and obstacle(device))
-    else:  # FLOPs go by the rule of `auto`, and a plan for a GPU elsewhere always compiles
-        compiles = not device or should_compile("auto", device, flops, shape.emb_dim)
+        cannot_compile_here = device and obstacle(device)
+        compiles = pays and not cannot_compile_here
+    elif device:  # a budget of FLOPs decides as `model.compile auto` does
+        compiles = should_compile("auto", device, flops, shape.emb_dim)
+    else:  # a budget of FLOPs, planned for a GPU that is not here
+        compiles = True
     if compiles:
         why = "the run is long enough to repay it"
     else:
@@ -61,7 +64,8 @@ def choose_batch_size(
     `scored_windows` is how many sequences a shortened validation scores, or None if it is not
     shortened. The micro-batch divides that number too, so that they fill whole batches.
     """
-    largest = max(1, recipe["data.global_batch_size"] // machine.processes // recipe.accumulation)
+    windows_per_process = recipe["data.global_batch_size"] // machine.processes
+    largest = max(1, windows_per_process // recipe.accumulation)
     if scored_windows:
         largest = math.gcd(largest, scored_windows)
     divisors = (size for size in range(largest, 0, -1) if largest % size == 0)

@@ -29,6 +29,8 @@ MOST_RATE_TIMES_WIDTH = 0.08
 LORA_EPOCHS = 3
 LORA_RATE_TIMES_WIDTH = 0.8
 
+FEWEST_STEP_TOKENS = 64
+MOST_STEP_TOKENS = 2**16
 USUAL_HEAD_SIZE = 64
 WIDEST_MLP = 2**20  # the limit of `model.mlp_dim`
 
@@ -41,8 +43,9 @@ def similar_gpt(family: Family) -> Architecture:
     """
     width = family.emb_dim
     heads = max(1, width // (2 * USUAL_HEAD_SIZE))  # few, so that the MLP can make up the rest
-    attention_weights = 4 * width * heads * USUAL_HEAD_SIZE
-    mlp_dim = (family.block_weights - attention_weights) // (3 * width)
+    attention_weights = 4 * width * heads * USUAL_HEAD_SIZE  # query, key, value and output
+    mlp_weights = family.block_weights - attention_weights
+    mlp_dim = mlp_weights // (3 * width)  # a gated MLP has three matrices of width x mlp_dim
     return Architecture(
         architecture="modern",
         vocab_size=family.vocab_size,
@@ -69,8 +72,10 @@ def fine_tuning(
     time must.
     """
     epochs = LORA_EPOCHS if recipe["model.lora_rank"] else FINE_TUNING_EPOCHS
-    # A first estimate of the run's tokens, in which 256 stands in for the context.
-    estimated_tokens = min(flops / shape.training_flops_per_token(256), epochs * text_tokens)
+    # The size of a step follows from a first estimate of the run's tokens.
+    placeholder_context = 256
+    affordable_tokens = flops / shape.training_flops_per_token(placeholder_context)
+    estimated_tokens = min(affordable_tokens, epochs * text_tokens)
     _choose_context(recipe, shape, text_tokens)
     _choose_step_size(recipe, estimated_tokens, processes)
     recipe.choose("model.optimizer", "adamw")
@@ -85,10 +90,13 @@ def _choose_context(recipe: Recipe, shape: Architecture, text_tokens: int) -> No
 
     The budget plays no part, so all fine-tunes of a model on a text are scored in the same windows.
     """
-    # A short text must still give the fewest steps, and four windows.
-    for_fewest_steps = max(64, FINE_TUNING_EPOCHS * text_tokens / FEWEST_STEPS)
-    by_text = power_of_two(min(for_fewest_steps, text_tokens / 4))
-    context = min(shape.context_length, USUAL_CONTEXT, by_text)
+    # A short text shortens the context, so that the run still has `FEWEST_STEPS` steps of one
+    # window each, and the text holds four windows.
+    run_tokens = FINE_TUNING_EPOCHS * text_tokens
+    context_for_fewest_steps = max(64, run_tokens / FEWEST_STEPS)
+    context_for_four_windows = text_tokens / 4
+    context_by_text = power_of_two(min(context_for_fewest_steps, context_for_four_windows))
+    context = min(shape.context_length, USUAL_CONTEXT, context_by_text)
     recipe.choose("data.context_length", context, "as long as the model and the text allow")
 
 
@@ -97,9 +105,12 @@ def _choose_step_size(recipe: Recipe, tokens: float, processes: int) -> None:
     stated_steps = recipe.stated.get("trainer.max_steps")
     if stated_steps:
         step_tokens = tokens / stated_steps
-    else:  # a short run takes fewer steps, so that each still holds a whole context
-        step_tokens = max(tokens / USUAL_STEPS, min(USUAL_CONTEXT, tokens / FEWEST_STEPS))
-    step_tokens = min(max(step_tokens, 64), 2**16)
+    else:
+        # A short run takes fewer than the usual steps, so that each still holds a usual context.
+        # It never takes fewer than `FEWEST_STEPS` for that.
+        smallest_useful_step = min(USUAL_CONTEXT, tokens / FEWEST_STEPS)
+        step_tokens = max(tokens / USUAL_STEPS, smallest_useful_step)
+    step_tokens = min(max(step_tokens, FEWEST_STEP_TOKENS), MOST_STEP_TOKENS)
     context = recipe["data.context_length"]
     fitted_batch_size = max(1, round(step_tokens / context / processes))
     batch_size = recipe.stated.get("data.batch_size") or fitted_batch_size

@@ -42,9 +42,10 @@ class Machine:
 
     @property
     def cores(self) -> int:
-        """The cores that can tokenize the text. They are counted only if the plan may go by them.
+        """The number of cores that tokenize the text.
 
-        Otherwise the number is assumed, so that every process arrives at the same plan.
+        A single process counts this machine's cores. Several processes assume a number, so that
+        they all arrive at the same plan, and so does a plan for a GPU that is not here.
         """
         if self.can_be_timed:
             return torch.get_num_threads()
@@ -74,18 +75,19 @@ class Machine:
         timing = measure(
             partial(torch.mm, matrix, matrix), partial(wait_for, device), TIMED_PRODUCTS
         )
-        # A product takes 2 x size^3 FLOPs. The quick timings count, since the first products may
-        # have to wake idle cores.
-        return SHARE_OF_PRODUCT_RATE * 2 * size**3 / timing.low
+        flops_per_product = 2 * size**3
+        quick_seconds = timing.low  # the lower quartile, as the first products may wake idle cores
+        return SHARE_OF_PRODUCT_RATE * flops_per_product / quick_seconds
 
     def _gpu(self) -> gpus.Gpu | None:
         """Look up the GPU that is here, or else the one that `plan.gpu` names.
 
-        None means that the GPU here is not in our table. Without one here, `gpus.named` refuses an
-        unknown name and quotes it, so the stand-in for a missing name says what to state.
+        Return None if the GPU that is here is not in our table.
         """
         if self.device:
             return gpus.recognize(device_name(self.device))
+        # `gpus.named` refuses an unknown name and quotes it. Without `plan.gpu`, its error thus
+        # tells the user what to state.
         return gpus.named(self.fact("gpu") or "(none: state plan.gpu)")
 
     def memory(self) -> float:

@@ -51,9 +51,13 @@ def pause_seconds(recipe: Recipe, shape: Architecture, machine: Machine) -> floa
 
 
 def choose_saving(recipe: Recipe, shape: Architecture, budget_seconds: float) -> None:
-    """Choose how often `last.ckpt` is saved, so that neither a kill nor the saving costs much."""
-    affordable_interval = round(saving_seconds(recipe, shape) / MOST_SAVING_SHARE)
-    interval = max(FEWEST_UNSAVED_SECONDS, affordable_interval, UNSAVED_SHARE * budget_seconds)
+    """Choose how often `last.ckpt` is saved.
+
+    Saving seldom loses more work if the process is killed, and saving often takes time itself.
+    """
+    interval_for_cheap_saves = round(saving_seconds(recipe, shape) / MOST_SAVING_SHARE)
+    tolerable_loss_seconds = UNSAVED_SHARE * budget_seconds
+    interval = max(FEWEST_UNSAVED_SECONDS, interval_for_cheap_saves, tolerable_loss_seconds)
     why = "so that a kill costs little of the run"
     recipe.choose("checkpoint.every_n_seconds", min(interval, MOST_UNSAVED_SECONDS), why)
 
@@ -87,10 +91,12 @@ def short_validation(
     speed = NOMINAL_FLOPS_PER_SECOND["cpu" if machine.is_cpu else "gpu"]
     budget_flops = budget.flops or (budget.seconds or 0) * speed * machine.processes
     # Even a usual validation scores only about `VALIDATION_BYTES` of the text.
-    scored_tokens = held_out.tokens * min(1, rules.VALIDATION_BYTES / max(1, held_out.bytes))
+    usual_share = min(1, rules.VALIDATION_BYTES / max(1, held_out.bytes))
+    scored_tokens = held_out.tokens * usual_share
     validation_flops = scored_tokens * _forward_flops(recipe, shape)
     is_short_already = scored_tokens <= 2 * SHORT_VALIDATION_TOKENS
-    if is_short_already or validation_flops <= LONGEST_VALIDATION_SHARE * budget_flops:
+    is_affordable = validation_flops <= LONGEST_VALIDATION_SHARE * budget_flops
+    if is_short_already or is_affordable:
         return None
     windows = SHORT_VALIDATION_TOKENS / _tokens_per_window(recipe, held_out)
     return rules.power_of_two(max(1, windows))
@@ -106,7 +112,8 @@ def choose_scored_text(
 ) -> float:
     """Limit what a validation scores, if all would take too long. Return the FLOPs of scoring.
 
-    `short_windows` is the answer of `short_validation`: a number of windows to score, or None.
+    `short_windows` is how many windows a fine-tune with a short budget scores, or None for any
+    other run. A share below is a share of the held-out text.
     """
     whole_flops = held_out.tokens * _scoring_flops(recipe, shape, machine)
     windows_per_batch = recipe["data.batch_size"] * machine.processes
@@ -114,15 +121,17 @@ def choose_scored_text(
     share_per_batch = tokens_per_batch / max(1, held_out.tokens)
     # Whatever the budget, the same text is scored, so that the scores of a sweep compare.
     usual_share = rules.rounded(rules.VALIDATION_BYTES / max(1, held_out.bytes))
-    is_too_long = usual_share < 0.5 and whole_flops > 2 * VALIDATING_SHARE * flops
+    is_far_larger_than_usual = usual_share < 0.5
+    is_far_over_allowance = whole_flops > 2 * VALIDATING_SHARE * flops
+    is_too_long = is_far_larger_than_usual and is_far_over_allowance
 
     limit: float  # as Lightning reads it: an int counts batches, and a float is a share
     if short_windows:
         limit = math.ceil(short_windows / windows_per_batch)
         share = limit * share_per_batch
-    elif recipe["data.val_path"] and is_too_long:  # a split of our own is small already
+    elif recipe["data.val_path"] and is_too_long:  # a split of `data.path` is small already
         share_of_two_steps = min(1.0, rules.rounded(2 * recipe.tokens_per_step / held_out.tokens))
-        share = max(usual_share, share_of_two_steps)
+        share = max(usual_share, share_of_two_steps)  # at least two steps' worth of tokens
         limit = share
     else:
         return whole_flops
@@ -134,25 +143,32 @@ def choose_scored_text(
 
 
 def choose_validations(recipe: Recipe, flops: float, validation_flops: float) -> int:
-    """Choose how often to validate and to log. Return how many validations fall in the run."""
+    """Choose how often to validate and to log. Return how many validations fall in the run.
+
+    `flops` are those of all training, and `validation_flops` those of scoring and pausing once.
+    """
     steps = recipe["trainer.max_steps"]
-    # `validation_flops` is the cost of one validation.
-    affordable = int(VALIDATING_SHARE * flops / (validation_flops + FIXED_VALIDATION_FLOPS))
-    count = min(max(1, affordable), MOST_VALIDATIONS)
+    flops_per_validation = validation_flops + FIXED_VALIDATION_FLOPS
+    affordable_count = int(VALIDATING_SHARE * flops / flops_per_validation)
+    count = min(max(1, affordable_count), MOST_VALIDATIONS)
     if "trainer.check_val_every_n_epoch" not in recipe.stated:
-        # The last interval is the shorter, so a run that turns out a little longer has no more.
-        interval_steps = math.ceil(steps / (count - 0.5))
+        # The run ends halfway through its last interval. So it can grow a little, to use its time,
+        # without needing one more validation.
+        intervals_in_run = count - 0.5
+        interval_steps = math.ceil(steps / intervals_in_run)
         if count > 1:
             why = f"{count} validations, so that they take little of the time"
         else:
             why = "longer than the run, so it validates only at its end"
         recipe.choose("trainer.val_check_interval", interval_steps * recipe.accumulation, why)
-    recipe.choose("trainer.log_every_n_steps", min(10, max(1, steps // 50)))
+    interval_for_fifty_logs = max(1, steps // 50)
+    recipe.choose("trainer.log_every_n_steps", min(10, interval_for_fifty_logs))
 
     interval_batches = recipe["trainer.val_check_interval"]
     if not isinstance(interval_batches, int):  # the user validates by epochs, which go uncounted
         return 0
-    return math.ceil(steps / (interval_batches / recipe.accumulation))
+    steps_per_validation = interval_batches / recipe.accumulation
+    return math.ceil(steps / steps_per_validation)
 
 
 def reciting_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
@@ -162,15 +178,16 @@ def reciting_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> flo
     from steadygpt.addons.verdict.recitation import tokens_to_check
 
     trained_tokens = recipe["trainer.max_steps"] * recipe.tokens_per_step
-    # A forward pass takes 2 FLOPs for each weight and token.
-    checked_tokens = tokens_to_check(2 * rules.weights_of(shape), trained_tokens)
+    forward_flops_per_token = 2 * rules.weights_of(shape)
+    checked_tokens = tokens_to_check(forward_flops_per_token, trained_tokens)
     return checked_tokens * _scoring_flops(recipe, shape, machine)
 
 
 def verdict_seconds(run_seconds: float) -> float:
     """Return the seconds to set aside for the verdict, after a run of `run_seconds`.
 
-    They are for its parts that stop by the clock, like the baseline. `reciting_flops` has the rest.
+    This covers the verdict's work that has a time limit, like its n-gram baseline. The check for
+    reciting has no time limit, and is counted by `reciting_flops`.
     """
     if not seams.has_addon("verdict"):
         return 0.0

@@ -39,15 +39,15 @@ class Pace(Callback):
         self.most_steps = plan.recipe.most_steps
         self._checks_left = list(CHECKED_AT)
         self._last_step = 0
-        # A lap is the steps since the last check. Step 0 means that none has begun.
-        self._lap_step = 0
+        # A lap is the steps since the last check, which are timed together.
+        self._lap_first_step = 0  # 0 until a lap has begun
         self._lap_began = 0.0
         self._validation_began: float | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Forget any lap, since the steps may go on from a checkpoint."""
         self._last_step = trainer.global_step
-        self._lap_step = 0
+        self._lap_first_step = 0
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validation_began = time.perf_counter()
@@ -63,12 +63,12 @@ class Pace(Callback):
             self._validation_began = None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        """Begin the first lap, or end one at a check and fit the run's length to its speed."""
+        """Check the run's pace, if a check is due. A lap is the timed steps between two checks."""
         step = trainer.global_step
         if step == self._last_step:  # gradients are still accumulating
             return
         self._last_step = step
-        if not self._lap_step:  # the first step is slower than the rest, so no lap holds it
+        if not self._lap_first_step:  # timing begins after the first step, which is slow
             self._begin_lap(trainer)
         elif self._is_check_due(trainer):
             del self._checks_left[0]
@@ -84,19 +84,21 @@ class Pace(Callback):
         step = trainer.global_step
         planned_steps = state_of(trainer).length.steps
         is_reached = step >= self._checks_left[0] * planned_steps
-        return is_reached and self._lap_step + 2 <= step < planned_steps - 1
+        lap_steps = step - self._lap_first_step
+        steps_ahead = planned_steps - step
+        return is_reached and lap_steps >= 2 and steps_ahead >= 2
 
     def _begin_lap(self, trainer: Trainer) -> None:
         """Start timing the steps from this one on."""
         require(trainer, StepLogger).steps.catch_up()  # wait until the device has done its steps
-        self._lap_step = trainer.global_step
+        self._lap_first_step = trainer.global_step
         self._lap_began = time.perf_counter()
 
     def _check(self, trainer: Trainer, module: Any) -> None:
         """End the lap, and replan if the run would miss its deadline at that lap's speed."""
         step = trainer.global_step
         length = state_of(trainer).length
-        lap_steps = step - self._lap_step
+        lap_steps = step - self._lap_first_step
         lap_began = self._lap_began
         self._begin_lap(trainer)
         lap_ended = self._lap_began  # where the new lap begins
@@ -104,15 +106,18 @@ class Pace(Callback):
 
         # Count the steps that fit into the time that the remaining validations leave.
         all_validations = math.ceil(length.steps / length.validate_every)
-        validations_left = all_validations - (step - 1) // length.validate_every
+        validations_done = (step - 1) // length.validate_every  # this step's is still to come
+        validations_left = all_validations - validations_done
         seconds_left = self.deadline - stopwatch.elapsed()
         seconds_left -= validations_left * self.validation_seconds
-        steps_that_fit = step + int(seconds_left / step_seconds)
-        wanted_steps = min(max(step + 2, steps_that_fit), self.most_steps)
-        is_off = abs(wanted_steps - length.steps) * step_seconds > TOLERATED * self.deadline
+        end_step_by_clock = step + int(seconds_left / step_seconds)
+        earliest_end_step = step + 2
+        wanted_steps = min(max(earliest_end_step, end_step_by_clock), self.most_steps)
+        seconds_off = abs(wanted_steps - length.steps) * step_seconds
+        is_off = seconds_off > TOLERATED * self.deadline
         # Each process has its own clock, so the first one decides for all.
         steps = distributed.from_first(lambda: wanted_steps if is_off else length.steps)
-        if steps != length.steps and steps > step + 1:  # a new end must be two steps ahead
+        if steps != length.steps and steps >= earliest_end_step:
             self._replan(trainer, module, steps)
 
     def _replan(self, trainer: Trainer, module: Any, steps: int) -> None:
@@ -121,11 +126,12 @@ class Pace(Callback):
         state = state_of(trainer)
         state.change_length(trainer, replace(state.length, max_steps=steps))
         loop.restate_max_steps(trainer, steps)
-        # The schedule has noted the step at which its end moved. Stored, that repeats the run.
+        # The schedule lists each step at which its end has moved, with the new end. With that list
+        # in the settings, the run can be repeated exactly without a clock.
         changes = {str(first_step): end for first_step, end in module.lr_schedule.changes}
         state.change_settings(trainer, {"trainer.max_steps": steps, "model.decay_changes": changes})
-        # `WeightAverage` has already run in this step, and would learn of the new length only in
-        # the next. A checkpoint of this step must hold its new first step too.
+        # The step from which weights are averaged depends on the run's length. `WeightAverage` has
+        # already run in this step, so it is told now, or this step's checkpoint would be stale.
         average = find(trainer, WeightAverage)
         if average:
             average.follow_length(trainer, trainer.global_step)

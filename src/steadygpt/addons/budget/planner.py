@@ -80,6 +80,7 @@ class Planner:
         text = measure_text(
             recipe, seconds_left, self._flops_left(), make_data, self.machine, self.base
         )
+        # BPE dropout and the sampled softmax need our own loader and head.
         recipe.has_own_bpe &= self.is_stock
 
         draft = self._choose_for(text)
@@ -91,7 +92,8 @@ class Planner:
         self._remark_on_length(draft.shape)
         self._remark_on_evidence(draft.shape)
         self._inform_review()
-        # A stated accumulation and the batch size already decide a step's size.
+        # With a stated accumulation, `data.batch_size` already decides a step's size. So the run
+        # does not get `data.global_batch_size` as well.
         if recipe.accumulation != 1:
             recipe.reasons.pop("data.global_batch_size")
             recipe.chosen.pop("data.global_batch_size", None)
@@ -114,8 +116,9 @@ class Planner:
         """
         if self.base:
             return self.machine.flops_per_second(self.base.emb_dim)
-        narrow_speed = self.machine.flops_per_second(0)
-        if narrow_speed * budget_seconds > WIDE_FROM_FLOPS:
+        narrow_speed = self.machine.flops_per_second(width=0)
+        affords_wide_network = narrow_speed * budget_seconds > WIDE_FROM_FLOPS
+        if affords_wide_network:
             return self.machine.flops_per_second(BF16_CPU_WIDTH)
         return narrow_speed
 
@@ -130,7 +133,7 @@ class Planner:
         if self.machine.can_be_timed:
             spent_seconds = stopwatch.elapsed()
         else:
-            spent_seconds = min(10, budget_seconds / 2)  # a usual start
+            spent_seconds = min(10, budget_seconds / 2)  # what starting usually takes
         seconds_left = budget_seconds - spent_seconds - overhead_seconds - ENDING_SECONDS
         return self.flops_per_second * max(budget_seconds / 20, seconds_left)
 
@@ -168,16 +171,20 @@ class Planner:
         """Apply the rules once, for a run that trains with this many FLOPs."""
         recipe = self.recipe
         machine = self.machine
-        is_timed = bool(self.budget.seconds)
+        has_time_budget = bool(self.budget.seconds)
         scored_windows = None
         if self.base:
             shape = self.base
-            fine_tuning(recipe, flops, shape, text.training.tokens, machine.processes, is_timed)
+            fine_tuning(
+                recipe, flops, shape, text.training.tokens, machine.processes, has_time_budget
+            )
             scored_windows = overheads.short_validation(
                 recipe, shape, self.budget, text.held_out, machine
             )
         else:
-            shape = rules.pretraining(recipe, flops, text.training, machine.processes, is_timed)
+            shape = rules.pretraining(
+                recipe, flops, text.training, machine.processes, has_time_budget
+            )
         if self.family:
             recipe.choose("model.compile", False, "its gain on this family is not known")
             compiling_seconds = 0.0
@@ -192,16 +199,16 @@ class Planner:
             recipe, shape, flops, text.held_out, machine, scored_windows
         )
         pause_flops = self.flops_per_second * overheads.pause_seconds(recipe, shape, machine)
-        sample_flops = 200 * rules.weights_of(shape)  # to write a hundred tokens
+        sample_flops = 200 * rules.weights_of(shape)  # 100 tokens, at 2 FLOPs for each weight
         validation_flops = scoring_flops + max(pause_flops, sample_flops)
         validations = overheads.choose_validations(recipe, flops, validation_flops)
 
         measuring_flops = validations * validation_flops
         measuring_flops += overheads.reciting_flops(recipe, shape, machine)
-        if self.base and seams.has_addon("verdict"):  # which scores a model before it is tuned
+        if self.base and seams.has_addon("verdict"):  # the verdict also scores the untuned model
             measuring_flops += scoring_flops
         overhead_seconds = 0.0
-        if is_timed:
+        if has_time_budget:
             overhead_seconds = compiling_seconds + measuring_flops / self.flops_per_second
         overhead_seconds += overheads.saving_seconds(recipe, shape)
         return _Draft(shape, validation_flops, overhead_seconds)
@@ -245,13 +252,16 @@ class Planner:
         has_our_schedule = isinstance(recipe["model.schedule"], str)  # which can be stretched
         if self._stated_lengths or not has_our_schedule:
             return None
-        # Pin the schedule's first end, since `Pace` will change `trainer.max_steps`.
+        # `Pace` will change `trainer.max_steps`, so record where the schedule ended at first.
         recipe.choose("model.decay_steps", recipe["trainer.max_steps"])
-        # The last checkpoint is written twice, as the best and as the last.
-        deadline = budget_seconds - ENDING_SECONDS - overheads.saving_seconds(recipe, shape)
-        # The check for reciting has large batches, so it runs at full speed whatever a step's size.
+        # The final model is saved twice, as the best and as the last checkpoint. The last
+        # validation's time covers only one save.
+        extra_save_seconds = overheads.saving_seconds(recipe, shape)
+        # After training, the verdict checks whether the model recites its text. That check has
+        # large batches, so it runs at the machine's full speed.
         full_speed = self.machine.flops_per_second(shape.emb_dim)
-        return deadline - overheads.reciting_flops(recipe, shape, self.machine) / full_speed
+        reciting_seconds = overheads.reciting_flops(recipe, shape, self.machine) / full_speed
+        return budget_seconds - ENDING_SECONDS - extra_save_seconds - reciting_seconds
 
     def _remark_on_length(self, shape: Architecture) -> None:
         """Say so if the run will miss its budget by much, or can hardly train within it."""
@@ -260,8 +270,10 @@ class Planner:
         steps = recipe["trainer.max_steps"]
         run_flops = steps * rules.step_flops(recipe, shape, with_overhead=bool(budget_seconds))
         used_share = run_flops / self._flops_left()
+        is_near_budget = 0.8 < used_share < 1.1
+        # Starting and planning may have taken over three quarters of the time.
         is_nearly_used_up = budget_seconds and budget_seconds < 1.3 * stopwatch.elapsed()
-        if self._stated_lengths and not 0.8 < used_share < 1.1:
+        if self._stated_lengths and not is_near_budget:
             recipe.remarks.append(
                 f"With {self._stated_lengths[0]} as stated, the run takes about {used_share:.0%} "
                 "of the budget. Leave that out to use all of it, and no more."
@@ -291,9 +303,10 @@ class Planner:
             )
 
     def _inform_review(self) -> None:
-        """Set `plan.*`, so that the review add-on assumes what we did, and accepts our sizes.
+        """Set `plan.*`, so that the review add-on agrees with this plan.
 
-        A sentence under a check's name is the reason for which that check is waived.
+        The review gets the GPU utilization that the plan assumed. If the budget chose all sizes,
+        the review's two checks of the sizes are waived, by setting `plan.CHECK` to a reason.
         """
         recipe = self.recipe
         if not self.machine.device:

@@ -36,13 +36,9 @@ CONTEXT: Curve = {1e5: 16, 4e5: 56, 1.6e6: 128, 1.3e9: 2048, 1e10: 2048}
 BATCH_TOKENS: Curve = {1e5: 768, 1.5e6: 2200, 1.3e9: 2**19, 1.3e10: 2**19 * 10**0.383}
 MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.023, 1.3e9: 0.02, 1e10: 0.02}
 HEAD_LR: Curve = {1e5: 0.026, 1.6e6: 0.011, 1.3e9: 0.006, 1e10: 0.006}
-# By the epochs.
+# By the epochs. BPE dropout cuts the text into other tokens each time that the text is read.
 WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.7, 21: 2.5, 42: 2.5}
-# Muon's weights remember about 1 / (rate x decay) steps. Where an epoch has few steps, the curve
-# is raised, so that from this many epochs on they remember only about one epoch.
-FORGETTING_FROM_EPOCHS = 6
 BPE_DROPOUT: Curve = {1: 0.05, 3.6: 0.1, 9: 0.25, 13: 0.3, 26: 0.3}
-FRESH_BY_BPE_DROPOUT = 0.8  # with it, an epoch counts as this much towards the weight decay
 HEAD_LR_BY_EPOCHS: Curve = {1: 1, 13: 0.41, 26: 0.22, 52: 0.2}  # a factor
 # Beyond the usual epochs, a larger model gains more, until it is as large as the text can bear.
 USUAL_EPOCHS = 13
@@ -61,11 +57,15 @@ WIDTHS = (32, 48, 64, 80, 96, 112, 128, 160, *range(192, 768, 64), *range(768, 8
 def along(curve: Curve, x: float) -> float:
     """Return the curve's value at `x`. Beyond its ends, a curve keeps its slope."""
     points = sorted(curve)
-    upper_index = min(max(bisect(points, x), 1), len(points) - 1)
-    low = points[upper_index - 1]
-    high = points[upper_index]
-    share_of_the_way = math.log(x / low) / math.log(high / low)  # on a log scale
-    return curve[low] * (curve[high] / curve[low]) ** share_of_the_way
+    # Take the two points around `x`. For an `x` beyond either end, take the two at that end.
+    upper_index = bisect(points, x)
+    upper_index = min(max(upper_index, 1), len(points) - 1)
+    lower_x = points[upper_index - 1]
+    upper_x = points[upper_index]
+    # Interpolate between the two on log scales.
+    share_of_the_way = math.log(x / lower_x) / math.log(upper_x / lower_x)
+    value_ratio = curve[upper_x] / curve[lower_x]
+    return curve[lower_x] * value_ratio**share_of_the_way
 
 
 def power_of_two(x: float) -> int:
@@ -156,17 +156,22 @@ def step_flops(recipe: Recipe, shape: Architecture, with_overhead: bool) -> floa
     flops = tokens * shape.training_flops_per_token(recipe["data.context_length"])
     if not with_overhead:
         return flops
+    # A sampled softmax scores the step's target tokens, and only a share of the other tokens.
     sampled_share = recipe["model.sampled_softmax"]
-    if sampled_share:  # the head scores the step's targets, and only that share of other tokens
-        distinct_targets = 3 * tokens**0.73  # by Heaps' law
+    if sampled_share:
+        distinct_targets = 3 * tokens**0.73  # Heaps' law, for the distinct tokens in a text
         other_tokens = max(0, shape.vocab_size - distinct_targets)
-        flops -= 6 * tokens * shape.emb_dim * other_tokens * (1 - sampled_share)
-    if recipe["model.optimizer"] == "muon":  # it orthogonalizes each layer's matrices
-        flops += 240 * shape.n_layers * shape.emb_dim**3
-    if recipe.counts_cpu_time:  # updating the embedding and the head takes time too
-        flops += 1000 * shape.vocab_size * shape.emb_dim
-    loop_flops = 1.5e8 * (1 + shape.n_layers / 2)
-    return flops + loop_flops
+        flops_per_head_row = 6 * tokens * shape.emb_dim  # 6 FLOPs for each weight and token
+        saved_flops = flops_per_head_row * other_tokens * (1 - sampled_share)
+        flops -= saved_flops
+    if recipe["model.optimizer"] == "muon":
+        orthogonalizing_flops = 240 * shape.n_layers * shape.emb_dim**3
+        flops += orthogonalizing_flops
+    if recipe.counts_cpu_time:
+        embedding_and_head_update_flops = 1000 * shape.vocab_size * shape.emb_dim
+        flops += embedding_and_head_update_flops
+    training_loop_flops = 1.5e8 * (1 + shape.n_layers / 2)
+    return flops + training_loop_flops
 
 
 def choose_text(
@@ -185,9 +190,7 @@ def choose_text(
     is how many bytes there is time to tokenize.
     """
     if not recipe["data.val_path"]:
-        share = rounded(min(0.1, max(0.002, VALIDATION_BYTES / text_bytes)))
-        why = f"about {size(share * text_bytes)} is enough to validate on" if share < 0.1 else ""
-        recipe.choose("data.val_fraction", share, why)
+        _choose_val_fraction(recipe, text_bytes)
     recipe.has_own_bpe = is_bpe and recipe.has_small_text
     if is_bpe:
         _choose_vocabulary(recipe, flops, text_bytes)
@@ -196,50 +199,76 @@ def choose_text(
         _choose_sample(recipe, trained_bytes, sizes or [text_bytes], affordable)
 
 
+def _choose_val_fraction(recipe: Recipe, text_bytes: float) -> None:
+    """Hold out about `VALIDATION_BYTES`, but between 0.2% and 10% of the text."""
+    least_share = 0.002
+    most_share = 0.1
+    wanted_share = VALIDATION_BYTES / text_bytes
+    share = rounded(min(most_share, max(least_share, wanted_share)))
+    why = f"about {size(share * text_bytes)} is enough to validate on" if share < most_share else ""
+    recipe.choose("data.val_fraction", share, why)
+
+
 def _choose_vocabulary(recipe: Recipe, flops: float, text_bytes: float) -> None:
     """Choose the largest vocabulary that both the compute and the text can bear."""
-    by_compute = along(VOCABULARY, flops)
-    if recipe.counts_cpu_time and recipe.has_small_text:  # a sampled softmax makes it cheaper
-        by_compute = max(by_compute, min(SAMPLED_GROWTH * by_compute, MOST_SAMPLED_VOCABULARY))
-    by_text = along(MOST_VOCABULARY, text_bytes)
-    if by_text < by_compute:
+    size_by_compute = along(VOCABULARY, flops)
+    will_sample_softmax = recipe.counts_cpu_time and recipe.has_small_text
+    if will_sample_softmax:  # the head then scores only some tokens, so more are affordable
+        size_with_sampling = min(SAMPLED_GROWTH * size_by_compute, MOST_SAMPLED_VOCABULARY)
+        size_by_compute = max(size_by_compute, size_with_sampling)
+    size_by_text = along(MOST_VOCABULARY, text_bytes)
+    if size_by_text < size_by_compute:
         why = "a larger one would have rare tokens in this text"
     else:
         why = "a larger one would take too much of the compute"
-    # It is rounded only a little, or the loss would jump between two nearly equal budgets.
-    vocab_size = min(by_compute, by_text)
-    unit = power_of_two(vocab_size / 8)
-    recipe.choose("data.bpe_vocab_size", max(512, round(vocab_size / unit) * unit), why)
+    exact_size = min(size_by_compute, size_by_text)
+    # Coarser rounding would make the loss jump between two nearly equal budgets.
+    rounding_unit = power_of_two(exact_size / 8)
+    round_size = round(exact_size / rounding_unit) * rounding_unit
+    recipe.choose("data.bpe_vocab_size", max(512, round_size), why)
 
 
 def _choose_sample(
     recipe: Recipe, trained_bytes: float, source_bytes: Sequence[float], affordable_bytes: float
 ) -> None:
-    """Limit the bytes that are taken from each source, if one has far more than the run reads."""
-    # More than the model will read, since the text may be denser or the machine quicker.
-    limit_bytes = max(1.4 * trained_bytes, FEWEST_SAMPLED_BYTES)
-    # One limit holds for all sources, so it must suit the largest share that any source has at any
-    # time of the run. Without stated weights, the shares follow the sizes.
-    mixtures = [recipe["data.weights"] or source_bytes]
-    mixtures += (recipe["data.weight_changes"] or {}).values()
-    limit_bytes *= max(max(weights) / sum(weights) for weights in mixtures)
-    limit_bytes = min(limit_bytes, _limit_for_total(source_bytes, affordable_bytes))
+    """Choose `data.max_train_bytes`, if a source has far more text than the run will read.
+
+    That one limit applies to each source. `trained_bytes` is how much the run is expected to read
+    in all, and `affordable_bytes` is how much there is time to tokenize.
+    """
+    safety_factor = 1.4  # a token may hold more bytes than guessed, or the machine be quicker
+    needed_bytes = max(safety_factor * trained_bytes, FEWEST_SAMPLED_BYTES)
+
+    # The limit must cover the largest share that any source has at any time of the run. Without
+    # stated weights, the shares follow the sources' sizes.
+    first_mixture = recipe["data.weights"] or source_bytes
+    later_mixtures = (recipe["data.weight_changes"] or {}).values()
+    mixtures = [first_mixture, *later_mixtures]
+    largest_share = max(max(weights) / sum(weights) for weights in mixtures)
+
+    affordable_limit = _limit_for_total(source_bytes, affordable_bytes)
+    limit_bytes = min(needed_bytes * largest_share, affordable_limit)
     if max(source_bytes) > 1.5 * limit_bytes:  # a text that is only a little longer is taken whole
         why = "an even sample, since the run cannot read more, and tokenizing takes time"
         recipe.choose("data.max_train_bytes", int(rounded(limit_bytes)), why)
 
 
 def _limit_for_total(source_bytes: Sequence[float], total_bytes: float) -> float:
-    """Return the limit for each source at which they all add up to `total_bytes`.
+    """Return the size to cut each source to, so that together the sources have `total_bytes`.
 
-    Short sources are taken whole, and the others share what is left.
+    Short sources are taken whole, and the others share what is left. For sources of 1, 10 and 10 MB
+    and a total of 9 MB, the limit is 4 MB.
     """
-    limits = []  # if none is taken whole, if the shortest one is, and so on
+    # Work out the limit with no source taken whole, then with the shortest one, and so on.
+    limits = []
     whole_bytes = 0.0
     for whole_count, size_bytes in enumerate(sorted(source_bytes)):
-        limits.append((total_bytes - whole_bytes) / (len(source_bytes) - whole_count))
+        bytes_left = total_bytes - whole_bytes
+        cut_count = len(source_bytes) - whole_count
+        limits.append(bytes_left / cut_count)
         whole_bytes += size_bytes
-    # Taking a source whole raises the others' limit just when that source is below the limit.
+    # The limits rise while the sources taken whole are below the limit, and then fall. So the
+    # highest is the right one.
     return max(limits)
 
 
@@ -263,10 +292,11 @@ def pretraining(
     _choose_network(recipe, flops, limiting_bytes, text_tokens, scored_vocab_size)
 
     # The context and the batch follow from a first estimate of the tokens that the run trains on.
-    # A context of 64 stands in until then.
-    flops_per_token = recipe.shape(scored_vocab_size).training_flops_per_token(64)
+    placeholder_context = 64
+    flops_per_token = recipe.shape(scored_vocab_size).training_flops_per_token(placeholder_context)
+    affordable_tokens = flops / flops_per_token
     most_epochs = recipe.stated.get("trainer.max_epochs") or MOST_EPOCHS
-    estimated_tokens = min(flops / flops_per_token, most_epochs * text_tokens)
+    estimated_tokens = min(affordable_tokens, most_epochs * text_tokens)
     _choose_windows(recipe, estimated_tokens, text_tokens, processes)
 
     shape = recipe.shape(vocab_size)
@@ -278,7 +308,11 @@ def pretraining(
     peak_lr = _choose_rates(recipe, trained_tokens, epochs)
     choose_schedule(recipe, peak_lr, warmup=0.03, floor=0.1)
     recipe.choose("averaging.last", 0.2)
-    _choose_regularization(recipe, trained_tokens, epochs)
+    has_bpe_dropout = _choose_bpe_dropout(recipe, epochs)
+    if isinstance(recipe["model.optimizer"], str):  # an optimizer's class has its own arguments
+        recipe.choose("model.betas", (0.8, 0.95))
+        _choose_weight_decay(recipe, trained_tokens, epochs, has_bpe_dropout)
+    _choose_dropout(recipe, epochs)
     return shape
 
 
@@ -288,9 +322,11 @@ def _choose_sampled_softmax(recipe: Recipe, flops: float, vocab_size: int) -> in
     Return the vocabulary size by which to size the network. A sampled head costs only as much as a
     plain head of the usual size.
     """
-    usual_size = along(VOCABULARY, flops)
-    share = rounded(SAMPLED_SHARE * usual_size / vocab_size)
-    if recipe.counts_cpu_time and recipe.has_own_bpe and share < 0.6:
+    usual_size = along(VOCABULARY, flops)  # for a run of this compute with a plain softmax
+    sampled_tokens = SAMPLED_SHARE * usual_size
+    share = rounded(sampled_tokens / vocab_size)
+    saves_enough = share < 0.6
+    if recipe.counts_cpu_time and recipe.has_own_bpe and saves_enough:
         why = "the head scores a sample of the tokens, which saves time"
         is_on = recipe.choose("model.sampled_softmax", share, why)  # the user may have stated null
         if is_on:
@@ -311,9 +347,10 @@ def _choose_network(
         shape = recipe.shape(vocab_size, **_sizes_for(recipe, width))
         return abs(math.log(weights_of(shape) / target_weights))
 
-    # A head's size must be even, so stated heads allow only the multiples of this.
-    unit = 2 * (recipe.stated.get("model.n_heads") or recipe.stated.get("model.n_kv_heads") or 1)
-    widths = [math.ceil(width / unit) * unit for width in WIDTHS]
+    # A head's size must be even, so the width is rounded up to a multiple of twice the heads.
+    stated_heads = recipe.stated.get("model.n_heads") or recipe.stated.get("model.n_kv_heads")
+    width_unit = 2 * (stated_heads or 1)
+    widths = [math.ceil(width / width_unit) * width_unit for width in WIDTHS]
     best_width = recipe.stated.get("model.emb_dim") or min(widths, key=distance_from_target)
     sizes = _sizes_for(recipe, best_width)
     why += f" about {brief(target_weights)} parameters, besides the embedding"
@@ -325,27 +362,32 @@ def _choose_network(
 def _best_weights(
     recipe: Recipe, flops: float, text_bytes: float, text_tokens: float
 ) -> tuple[float, str]:
-    """Return how many weights the network should have, and what decides that.
+    """Return how many weights the network should have, and a phrase that says what decides that.
 
-    The words begin the reason that is printed beside `model.emb_dim`.
+    The phrase, like "this text supports", begins the reason printed beside `model.emb_dim`.
     """
     keys_of_length = ("trainer.max_steps", "data.context_length", "data.batch_size")
-    if all(recipe.stated.get(key) for key in keys_of_length):  # only the size is left to fit
-        tokens = math.prod(recipe.stated[key] for key in keys_of_length)
-        return flops / FLOPS_PER_WEIGHT / tokens, "this compute trains best"
-    # Compute that would only add epochs goes into a larger model.
-    for_usual_epochs = flops / (FLOPS_PER_WEIGHT * 0.85 * USUAL_EPOCHS * text_tokens)
-    by_compute = max(along(PARAMETERS, flops), for_usual_epochs)
-    by_text = along(MOST_PARAMETERS, text_bytes)
-    if by_text < by_compute:
-        return by_text, "this text supports"
-    return by_compute, "this compute trains best"
+    if all(recipe.stated.get(key) for key in keys_of_length):
+        # The run's tokens are fixed, so the size follows from flops = k * weights * tokens.
+        trained_tokens = math.prod(recipe.stated[key] for key in keys_of_length)
+        return flops / FLOPS_PER_WEIGHT / trained_tokens, "this compute trains best"
+
+    # On a short text, the curve's network would train for many epochs. The network is then made
+    # large enough to use up the compute in a little under the usual epochs.
+    usual_run_flops_per_weight = FLOPS_PER_WEIGHT * 0.85 * USUAL_EPOCHS * text_tokens
+    weights_for_usual_epochs = flops / usual_run_flops_per_weight
+    weights_by_compute = max(along(PARAMETERS, flops), weights_for_usual_epochs)
+    weights_by_text = along(MOST_PARAMETERS, text_bytes)
+    if weights_by_text < weights_by_compute:
+        return weights_by_text, "this text supports"
+    return weights_by_compute, "this compute trains best"
 
 
 def _sizes_for(recipe: Recipe, width: int) -> dict[str, int]:
     """Return the layers and the heads that go with this width, or the stated ones."""
+    width_per_layer = 64
     extra_layers = 1.05 if width < 512 else 0  # a narrow network does better with one more
-    layers = recipe.stated.get("model.n_layers") or round(width / 64 + extra_layers)
+    layers = recipe.stated.get("model.n_layers") or round(width / width_per_layer + extra_layers)
     heads = recipe.stated.get("model.n_heads") or _heads_for(recipe, width)
     return {"emb_dim": width, "n_layers": max(1, layers), "n_heads": heads}
 
@@ -368,9 +410,12 @@ def _heads_for(recipe: Recipe, width: int) -> int:
 
 def _choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: int) -> None:
     """Choose the context, and the sequences in a step, for a run of about this many tokens."""
-    # However short the text is, it should hold about eight windows.
-    context: Any = min(power_of_two(along(CONTEXT, tokens)), power_of_two(text_tokens / 8))
-    context = min(max(context, 16), recipe["model.max_context_length"] or math.inf)
+    context_by_run = power_of_two(along(CONTEXT, tokens))
+    context_by_text = power_of_two(text_tokens / 8)  # a short text should still hold eight windows
+    shortest_context = 16
+    longest_context = recipe["model.max_context_length"] or math.inf
+    context: Any = min(context_by_run, context_by_text)
+    context = min(max(context, shortest_context), longest_context)
     why = "a longer context would pay off only in a longer run"
     context = recipe.choose("data.context_length", context, why)
 
@@ -380,9 +425,9 @@ def _choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: 
         windows = stated_batch_size * processes
         why = "follows from data.batch_size"
     else:
-        usual_tokens = max(512, along(BATCH_TOKENS, tokens))
+        usual_step_tokens = max(512, along(BATCH_TOKENS, tokens))
         # With the steps stated, only a step's size is left to use up the tokens.
-        step_tokens = tokens / stated_steps if stated_steps else usual_tokens
+        step_tokens = tokens / stated_steps if stated_steps else usual_step_tokens
         windows_per_process = max(1, round(step_tokens / context / processes))
         if windows_per_process >= 32 and not stated_steps:
             windows_per_process = power_of_two(windows_per_process)
@@ -399,12 +444,14 @@ def choose_length(
     The steps of `most_epochs` are also noted in `recipe.most_steps`, so that a run which is
     lengthened to use its time stays within them.
     """
-    recipe.most_steps = max(FEWEST_STEPS, round(most_epochs * text_tokens / recipe.tokens_per_step))
+    most_tokens = most_epochs * text_tokens
+    recipe.most_steps = max(FEWEST_STEPS, round(most_tokens / recipe.tokens_per_step))
     steps = max(1, round(flops / flops_per_step))
     why = "as many as fit"
     stated_epochs = recipe.stated.get("trainer.max_epochs")
     if stated_epochs:
-        steps = math.ceil(stated_epochs * text_tokens / recipe.tokens_per_step)
+        stated_tokens = stated_epochs * text_tokens
+        steps = math.ceil(stated_tokens / recipe.tokens_per_step)
         why = "trainer.max_epochs"
     elif steps > recipe.most_steps:
         steps = recipe.most_steps
@@ -418,13 +465,18 @@ def _choose_rates(recipe: Recipe, tokens: float, epochs: float) -> float:
     Return the peak learning rate.
     """
     if recipe["model.optimizer"] == "muon":
-        is_long = tokens / recipe.tokens_per_step > 400  # steps
+        steps = tokens / recipe.tokens_per_step
+        is_long = steps > 400
         recipe.choose("model.muon_momentum", 0.95 if is_long else 0.85)
         recipe.choose("model.muon_momentum_warmup", 0.3 if is_long else 0)
-        head_lr = along(HEAD_LR, max(tokens, 1e5)) * along(HEAD_LR_BY_EPOCHS, max(1.0, epochs))
+        # A run that is shorter than a curve's first point gets that point's rate.
+        curve_tokens = max(tokens, 1e5)
+        curve_epochs = max(1.0, epochs)
+        head_lr = along(HEAD_LR, curve_tokens) * along(HEAD_LR_BY_EPOCHS, curve_epochs)
         recipe.choose("model.head_lr", rounded(head_lr), "lower for longer runs and repeated text")
-        recipe.choose("model.embedding_lr", 0.1 if epochs < 2 and tokens < 1e8 else 0.05)
-        peak_lr = along(MUON_LR, max(tokens, 1e5))
+        is_small_with_few_repeats = epochs < 2 and tokens < 1e8
+        recipe.choose("model.embedding_lr", 0.1 if is_small_with_few_repeats else 0.05)
+        peak_lr = along(MUON_LR, curve_tokens)
     else:
         peak_lr = 0.4 / recipe["model.emb_dim"]  # AdamW's best rate falls with the width
     return recipe.choose("model.peak_lr", rounded(peak_lr), "a shorter run can take a higher one")
@@ -438,34 +490,62 @@ def choose_schedule(recipe: Recipe, peak_lr: float, warmup: float, floor: float)
     if schedule in ("wsd", "cosine"):
         recipe.choose("model.min_lr", rounded(floor * peak_lr))
     if isinstance(schedule, str):  # a scheduler's class does its own warmup
-        # The warmup's share may come to less than a step. The int 1 then means one step.
-        is_under_a_step = 2 < recipe["trainer.max_steps"] < 1 / warmup
+        # `model.warmup` takes a float as a share of the run, and an int as a number of steps. A run
+        # so short that the share is under one step gets one step, if it has over two in all.
+        run_steps_for_one_warmup_step = 1 / warmup
+        is_under_a_step = 2 < recipe["trainer.max_steps"] < run_steps_for_one_warmup_step
         recipe.choose("model.warmup", 1 if is_under_a_step else warmup)
-    recipe.choose("early_stopping.patience", None)  # the decay is to reach its end
+    recipe.choose("early_stopping.patience", None)  # so that the rate's decay is completed
 
 
-def _choose_regularization(recipe: Recipe, tokens: float, epochs: float) -> None:
-    """Choose BPE dropout, weight decay and dropout, which all grow with the epochs."""
-    stale_epochs = epochs  # what the repeats count as, towards the weight decay
-    if recipe.has_own_bpe and epochs > 0.8:
-        share = rounded(along(BPE_DROPOUT, epochs))
-        is_on = recipe.choose("data.bpe_dropout", share, "repeated text is cut into other tokens")
-        if is_on:  # the user may have stated 0
-            stale_epochs *= FRESH_BY_BPE_DROPOUT
+def _choose_bpe_dropout(recipe: Recipe, epochs: float) -> bool:
+    """Choose BPE dropout for a run of about an epoch or more. Return whether it is then on.
 
-    if isinstance(recipe["model.optimizer"], str):  # an optimizer's class has its own arguments
-        recipe.choose("model.betas", (0.8, 0.95))
-        decay = along(WEIGHT_DECAY, stale_epochs)
-        if recipe["model.optimizer"] == "muon":
-            # The decay at which the weights remember one epoch, phased in over the first epochs.
-            forgetting = epochs / (recipe["model.peak_lr"] * tokens / recipe.tokens_per_step)
-            forgetting *= min(1, epochs / FORGETTING_FROM_EPOCHS) ** 2
-            decay = max(decay, min(forgetting, max(WEIGHT_DECAY.values())))
-        if epochs > 1:
-            why = f"the text is read {epochs:,.1f} times, and each repeat calls for more"
-        else:
-            why = "little, since no text is read twice"
-        recipe.choose("model.weight_decay", rounded(decay), why)
+    BPE dropout cuts the text into other tokens each time, so the model overfits less on repeats.
+    """
+    reads_most_of_the_text = epochs > 0.8
+    if not (recipe.has_own_bpe and reads_most_of_the_text):
+        return False
+    rate = rounded(along(BPE_DROPOUT, epochs))
+    rate = recipe.choose("data.bpe_dropout", rate, "repeated text is cut into other tokens")
+    return bool(rate)  # the user may have stated 0
 
+
+def _choose_weight_decay(
+    recipe: Recipe, trained_tokens: float, epochs: float, has_bpe_dropout: bool
+) -> None:
+    """Choose the weight decay. The more often the run reads its text, the more decay it needs."""
+    # With BPE dropout no epoch repeats the tokens exactly, so each counts as 0.8 of an epoch.
+    effective_epochs = epochs * 0.8 if has_bpe_dropout else epochs
+    decay = along(WEIGHT_DECAY, effective_epochs)
+    if recipe["model.optimizer"] == "muon":
+        decay = max(decay, _least_muon_decay(recipe, trained_tokens, epochs))
+    if epochs > 1:
+        why = f"the text is read {epochs:,.1f} times, and each repeat calls for more"
+    else:
+        why = "little, since no text is read twice"
+    recipe.choose("model.weight_decay", rounded(decay), why)
+
+
+def _least_muon_decay(recipe: Recipe, trained_tokens: float, epochs: float) -> float:
+    """Return the weight decay at which an update fades from the weights in about one epoch.
+
+    Each step shrinks the weights by lr * decay, so an update lasts about 1 / (lr * decay) steps.
+    An epoch has steps / epochs steps. The two are equal at decay = epochs / (lr * steps).
+
+    Where an epoch has few steps, this is more than the `WEIGHT_DECAY` curve gives.
+    """
+    lr_times_steps = recipe["model.peak_lr"] * trained_tokens / recipe.tokens_per_step
+    one_epoch_decay = epochs / lr_times_steps
+    # A run of few epochs overfits less, and gets only a share of that decay.
+    full_from_epochs = 6
+    share = min(1, epochs / full_from_epochs) ** 2
+    highest_on_curve = max(WEIGHT_DECAY.values())
+    return min(one_epoch_decay * share, highest_on_curve)
+
+
+def _choose_dropout(recipe: Recipe, epochs: float) -> None:
+    """Turn the network's dropout on only for a run that goes well past the usual epochs."""
+    has_many_epochs = epochs > 1.2 * USUAL_EPOCHS
     why = f"weight decay alone does better, up to about {USUAL_EPOCHS} epochs"
-    recipe.choose("model.dropout", 0.1 if epochs > 1.2 * USUAL_EPOCHS else 0.0, why)
+    recipe.choose("model.dropout", 0.1 if has_many_epochs else 0.0, why)

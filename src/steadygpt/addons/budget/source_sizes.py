@@ -96,12 +96,16 @@ def _unpacked_bytes(name: str, size_bytes: int) -> int:
 
 
 def _size_of_tokens(size_bytes: int) -> SourceSize:
-    """Return the size of the text behind files of tokens, which take about half its bytes."""
+    """Estimate the text behind token files of this size. Text takes about twice their bytes."""
     return SourceSize(max(1, 2 * size_bytes), holds_text=False)
 
 
 def _by_kind(sizes: dict[Path, int]) -> list[dict[Path, int]]:
-    """Group files with their sizes by suffix, so that a few texts among many photos are probed."""
+    """Group the files that are not empty by suffix. Each group maps its files to their bytes.
+
+    Each group is probed apart, so a few texts among many photos are not missed. Beyond the
+    `MOST_KINDS` largest groups, the rest are merged into one.
+    """
     by_suffix: dict[str, dict[Path, int]] = defaultdict(dict)
     for file, size_bytes in sizes.items():
         if size_bytes:
@@ -123,7 +127,10 @@ class _Probe(NamedTuple):
 
 
 def _measure_kind(sizes: dict[Path, int], prober: "_Prober") -> tuple[float, float]:
-    """Return the bytes of text in some files of one kind, and the seconds of reading them."""
+    """Estimate the bytes of text in all files of one kind, and the seconds of reading them.
+
+    A few of the files are probed (read in whole or in part), and the results are scaled up.
+    """
     probes = _probe_some(sizes, prober)
     text_bytes = {}
     seconds = {}
@@ -131,14 +138,15 @@ def _measure_kind(sizes: dict[Path, int], prober: "_Prober") -> tuple[float, flo
         if probe.is_plain:
             text_bytes[file] = float(sizes[file])
             seconds[file] = sizes[file] / PLAIN_BYTES_PER_SECOND
-        else:
+        else:  # scale up from the share that was read to the whole file
             text_bytes[file] = probe.text_bytes / probe.share
             seconds[file] = probe.seconds / probe.share
 
     # The files that were not probed are like the mean of those that were, byte for byte.
     other_bytes = sum(size_bytes for file, size_bytes in sizes.items() if file not in probes)
     text_per_byte = fmean(text_bytes[file] / sizes[file] for file in probes)
-    timed_files = list(probes)[1:] or list(probes)  # the first has also paid for loading code
+    # The first file's time includes importing its reader, so it counts only if it is alone.
+    timed_files = list(probes)[1:] or list(probes)
     seconds_per_byte = fmean(seconds[file] / sizes[file] for file in timed_files)
     return (
         sum(text_bytes.values()) + other_bytes * text_per_byte,
@@ -147,7 +155,9 @@ def _measure_kind(sizes: dict[Path, int], prober: "_Prober") -> tuple[float, flo
 
 
 def _probe_some(sizes: dict[Path, int], prober: "_Prober") -> dict[Path, _Probe]:
-    """Probe files of one kind up to the limits. A file's chance to be next follows its size."""
+    """Probe files of one kind in a random order, until enough has been read to judge the rest."""
+    # Sorting by an exponential draw, with the size as its rate, is a weighted shuffle: a file's
+    # chance to come next is in proportion to its size.
     draws = random.Random(0)
     drawn_files = sorted(sizes, key=lambda file: draws.expovariate(sizes[file]))
     probes = {}
@@ -181,19 +191,23 @@ class _Prober:
     most_seconds: float | None
 
     def probe(self, file: Path) -> _Probe:
-        """Read the file's start if that can be read alone, and otherwise all of it."""
+        """Measure a file's text, from its start if that can be read alone, or else from all of it.
+
+        Any of the readers may refuse the file. That is no error here, where only sizes matter.
+        """
         label = self.source.label(file)
         try:
             opener = opener_for(file, label) if self.stated in OPENING_FORMATS else None
             if is_parquet(file):
                 return self._probe_rows(file, label)
+            # An opener is an add-on's reader. A mailbox's can read a start, and a PDF's cannot.
             can_be_cut = not opener or opener.reads_in_order
-            of_start = self._probe_start(file, label) if can_be_cut else None
-            return of_start or self._read(file, label)
-        except NotText:  # which the run skips or refuses
+            start_probe = self._probe_start(file, label) if can_be_cut else None
+            return start_probe or self._read(file, label)
+        except NotText:  # the run will skip or refuse the file, so it gives no text
             return _Probe(0, 0.0)
         except (UserError, PermissionError):  # the run's own reading will say what is wrong
-            return _PLAIN
+            return _PLAIN  # until then, the file counts by its size
 
     def _probe_start(self, file: Path, label: str) -> _Probe | None:
         """Read ever longer copies of the file's start, until one has enough text.
@@ -208,7 +222,7 @@ class _Prober:
                 return None
             try:
                 probe = self._read(copy, label, share)
-            except NotText:  # which only the whole file can confirm
+            except NotText:  # the whole file may still have text, so the caller reads it
                 return None
             except UserError:  # the cut may have broken one of the first records
                 continue
@@ -220,7 +234,8 @@ class _Prober:
         """Read ever more of a Parquet file's first rows, until they have enough text."""
         for row_count in START_ROWS:
             probe = self._read(file, label, select=_first_rows(row_count))
-            from pyarrow.parquet import read_metadata  # only now, as reading refuses its absence
+            # This follows `_read`, which raises a helpful error if pyarrow is not installed.
+            from pyarrow.parquet import read_metadata
 
             share = min(1.0, row_count / max(1, read_metadata(file).num_rows))
             if share == 1 or probe.text_bytes >= ENOUGH_TEXT_BYTES / 2:
@@ -230,8 +245,9 @@ class _Prober:
     def _read(
         self, file: Path, label: str, share: float = 1.0, select: Select | None = None
     ) -> _Probe:
-        """Count and time the text of a file, which may be a copy of this `share` of another.
+        """Read a file's text, count its bytes and time that. A plain text file is left unread.
 
+        With a `share` under 1, `file` is a copy of that share of a longer file, from its start.
         `select` picks the rows to read, and None reads all.
         """
         file_format = inspect_file(file, label, self.reading, self.stated, _drop_note)
@@ -245,7 +261,9 @@ class _Prober:
                 if self.most_seconds and time.perf_counter() - began > self.most_seconds:
                     raise TooSlowToRead(label)
         except UserError:
-            if share == 1 or not text_bytes:  # else the cut has only broken the last record
+            # A copy may end inside a record. The records before that one are still a fair probe.
+            is_cut_in_last_record = share != 1 and text_bytes > 0
+            if not is_cut_in_last_record:
                 raise
         return _Probe(text_bytes, time.perf_counter() - began, share)
 
@@ -259,13 +277,15 @@ def _first_rows(count: int) -> Select:
 
 
 def _copy_start(file: Path, label: str, size_bytes: int, copy: Path) -> float | None:
-    """Write about so many of a file's first bytes to `copy`, unpacked, and up to a record's end.
+    """Unpack about the first `size_bytes` of a file into `copy`, ending on a whole record.
 
-    Return their share of the file, or None if the file is hardly longer, and is best read whole.
+    Return the share of the file that was copied. If that would be over half, copy nothing and
+    return None, since the file is then best read whole.
     """
     with open_unpacked(file, label) as unpacked:
         start = unpacked.read(size_bytes)
-        if b"\0" not in start:  # in UTF-16, a line feed's byte is only half a character
+        may_be_utf16 = b"\0" in start
+        if not may_be_utf16:  # in UTF-16, reading up to the byte "\n" would split a character
             start += _rest_of_record(unpacked, start)
         # This is the place in the file on disk, which for a packed file is not `len(start)`.
         stored_bytes = os.lseek(unpacked.fileno(), 0, os.SEEK_CUR)
@@ -277,7 +297,11 @@ def _copy_start(file: Path, label: str, size_bytes: int, copy: Path) -> float | 
 
 
 def _rest_of_record(file: BinaryIO, start: bytes) -> bytes:
-    """Read on to a line's end outside any quoted cell of a table, or as far again as `start`."""
+    """Read on from `start`, the bytes read so far, to the end of the record that they end in.
+
+    A record ends with a line, unless a quoted cell of a CSV file is still open, as an odd number of
+    quotes shows. The search gives up after about as many bytes as `start` has.
+    """
     rest = bytearray()
     quote_count = start.count(b'"')
     while len(rest) < len(start):

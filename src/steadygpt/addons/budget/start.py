@@ -46,7 +46,7 @@ CANDIDATES = (
 )
 FEWEST_TUNED_TOKENS = 4000  # that the budget must afford
 # For each parameter, to weigh, load, check, validate and save a model. A GPU does only some sooner.
-OVERHEAD_SECONDS = {"cpu": 2.8e-7, "gpu": 1e-7}
+OVERHEAD_SECONDS_PER_PARAMETER = {"cpu": 2.8e-7, "gpu": 1e-7}
 USUAL_WIDTH = 768  # of such a model, which decides its precision
 BYTES_PER_PARAMETER = 32  # with AdamW's state, a copy for saving, and the activations
 FEWEST_BYTES = 1000
@@ -57,8 +57,8 @@ FEWEST_PIECES = 4
 MOST_PIECES = 32
 SCORING_SHARE = 0.02  # of the budget's FLOPs
 # Our loss from scratch over the baseline's: by the run's FLOPs, and at best for a text's bytes.
-BY_COMPUTE: Curve = {5e11: 0.99, 1e13: 0.91, 1e15: 0.75, 1e18: 0.55, 1e20: 0.5}
-BY_TEXT: Curve = {1e4: 0.95, 1e5: 0.9, 1e6: 0.87, 1e8: 0.62, 1e10: 0.5, 1e12: 0.45}
+LOSS_RATIO_BY_FLOPS: Curve = {5e11: 0.99, 1e13: 0.91, 1e15: 0.75, 1e18: 0.55, 1e20: 0.5}
+LOSS_RATIO_BY_TEXT_BYTES: Curve = {1e4: 0.95, 1e5: 0.9, 1e6: 0.87, 1e8: 0.62, 1e10: 0.5, 1e12: 0.45}
 # What tuning gains, as a share of the loss.
 GAIN_PER_DOUBLING = 0.025  # of the tuned tokens
 FIRST_TOKENS = 2000  # which give the first such gain
@@ -92,10 +92,10 @@ def choose_start(
     sizes = measure_sources(reading, budget.seconds or math.inf, machine)
     estimated_bytes = sum(size.text_bytes for size in sizes[: len(reading.paths)])
     text = _training_text(make_data)
-    # A text that comes near the limit may have been cut, and then its files tell its size.
+    # `text` is cut to about `COUNTED_BYTES`. If it comes near that, the estimate gives the size.
     is_whole_text = len(text) < 0.9 * COUNTED_BYTES
     whole_bytes = len(text) if is_whole_text else estimated_bytes
-    budget_flops = budget.flops or (budget.seconds or 0) * machine.flops_per_second(0)
+    budget_flops = budget.flops or (budget.seconds or 0) * machine.flops_per_second(width=0)
     affordable_tokens = _affordable_tokens(budget, machine)
     obstacles = {
         candidate: _obstacle(candidate, tokens, machine)
@@ -144,16 +144,18 @@ def _affordable_tokens(budget: Budget, machine: Machine) -> dict[Candidate, floa
 
     The number is negative where loading and saving the candidate would outlast the budget.
     """
+    # Training takes flops = FLOPS_PER_WEIGHT * weights * tokens, which is solved for the tokens.
     if not budget.seconds:
         tokens_times_weights = (budget.flops or 0) / FLOPS_PER_WEIGHT
-        return {model: tokens_times_weights / model.parameters for model in CANDIDATES}
+        return {candidate: tokens_times_weights / candidate.parameters for candidate in CANDIDATES}
     flops_per_second = machine.flops_per_second(USUAL_WIDTH)
-    overhead_per_weight = OVERHEAD_SECONDS["cpu" if machine.is_cpu else "gpu"]
+    overhead_per_weight = OVERHEAD_SECONDS_PER_PARAMETER["cpu" if machine.is_cpu else "gpu"]
     seconds_left = budget.seconds - (stopwatch.elapsed() if machine.can_be_timed else 0)
     tokens = {}
     for candidate in CANDIDATES:
-        seconds_per_weight = seconds_left / candidate.parameters - overhead_per_weight
-        tokens[candidate] = flops_per_second * seconds_per_weight / FLOPS_PER_WEIGHT
+        training_seconds_per_weight = seconds_left / candidate.parameters - overhead_per_weight
+        budget_flops_per_weight = flops_per_second * training_seconds_per_weight
+        tokens[candidate] = budget_flops_per_weight / FLOPS_PER_WEIGHT
     return tokens
 
 
@@ -167,9 +169,10 @@ def _obstacle(candidate: Candidate, affordable_tokens: float, machine: Machine) 
 
 
 def _piece_count(obstacles: dict[Candidate, str | None], budget_flops: float) -> int:
-    """Return how many pieces the models can be scored on, for a small share of the budget.
+    """Return how many pieces of text to score the models on, for a small share of the budget.
 
-    `obstacles` has every candidate. Those with None will be scored, and so count towards the cost.
+    `obstacles` says for each candidate why it cannot be tuned, or None if it can. Only those that
+    can are scored, and a fallback seldom is.
     """
     scored_parameters = sum(
         candidate.parameters
@@ -189,22 +192,25 @@ def _hold_out(text: bytes, count: int) -> tuple[list[bytes], bytes]:
     piece is taken out too, and any copy of it elsewhere in the text.
     """
     spacing = max(1, len(text) // count)
+    # Of a short text, the pieces take at most an eighth, and their margins a tenth.
     piece_bytes = min(PIECE_BYTES, max(1, spacing // 8))
     margin_bytes = min(20_000, spacing // 20)
     pieces = []
     kept_parts = []
     kept_from = 0
-    for start in range(spacing // 2, len(text), spacing)[:count]:
+    piece_starts = range(spacing // 2, len(text), spacing)[:count]
+    for start in piece_starts:
         pieces.append(text[start : start + piece_bytes])
         kept_parts.append(text[kept_from : start - margin_bytes])
         kept_from = start + piece_bytes + margin_bytes
     kept_parts.append(text[kept_from:])
 
     rest = b"".join(kept_parts)
-    # Delete the copies: any stretch of `WINDOW` bytes that a piece has too.
+    # Delete the copies: cut each piece into chunks of `WINDOW` bytes, and remove each chunk.
     for piece in pieces:
-        for start in range(0, len(piece) - WINDOW + 1, WINDOW):
-            rest = rest.replace(piece[start : start + WINDOW], b"")
+        for start_in_piece in range(0, len(piece) - WINDOW + 1, WINDOW):
+            chunk = piece[start_in_piece : start_in_piece + WINDOW]
+            rest = rest.replace(chunk, b"")
     return pieces, rest
 
 
@@ -216,10 +222,12 @@ def _weigh_scratch(
     The baseline learns from `rest`, the text without the sample.
     """
     joined_pieces = b"\xff".join(sample)  # with a byte that no UTF-8 text holds
-    baseline_bits = kneser_ney_bits(rest, joined_pieces) / sum(map(len, sample))
-    # Whichever is scarcer, the compute or the text, sets the loss.
-    share = max(along(BY_COMPUTE, budget_flops), along(BY_TEXT, whole_bytes))
-    return _Prospect(None, expected_bits=baseline_bits * share)
+    baseline_bits_per_byte = kneser_ney_bits(rest, joined_pieces) / sum(map(len, sample))
+    # Whichever is scarcer, the compute or the text, sets our loss over the baseline's.
+    ratio_by_compute = along(LOSS_RATIO_BY_FLOPS, budget_flops)
+    ratio_by_text = along(LOSS_RATIO_BY_TEXT_BYTES, whole_bytes)
+    loss_ratio = max(ratio_by_compute, ratio_by_text)
+    return _Prospect(None, expected_bits=baseline_bits_per_byte * loss_ratio)
 
 
 def _download(candidate: Candidate) -> str | None:
@@ -233,8 +241,8 @@ def _download(candidate: Candidate) -> str | None:
     try:
         with nullcontext() if is_cached else stopwatch.uncounted():
             hub.fetch(candidate.name, WEIGHTS, remedy="", retries=False)
-            _ = HuggingFaceModel(candidate.name).tokenizer  # reading it fetches it
-    except UserError:
+            _ = HuggingFaceModel(candidate.name).tokenizer  # this property fetches the tokenizer
+    except UserError:  # either fetch has failed, and the run can still start another way
         return "it is not in the cache, and the hub does not give it"
     return None
 
@@ -254,10 +262,13 @@ def _weigh(
     candidate: Candidate, score: Score, affordable_tokens: float, whole_bytes: int
 ) -> _Prospect:
     """Predict a model's loss after tuning, from its score before and the tokens it will get."""
-    # Tuning reads the text only so often. The score tells this model's tokens for each byte.
-    readable_tokens = FINE_TUNING_EPOCHS * whole_bytes * score.tokens / score.bytes
+    # Tuning ends after `FINE_TUNING_EPOCHS`, even if the budget affords more tokens.
+    readable_bytes = FINE_TUNING_EPOCHS * whole_bytes
+    readable_tokens = readable_bytes * score.tokens / score.bytes  # by this model's tokenizer
     tuned_tokens = min(affordable_tokens, readable_tokens)
-    gain = min(GAIN_PER_DOUBLING * math.log2(1 + tuned_tokens / FIRST_TOKENS), MOST_GAIN)
+    # Each doubling of the tuned tokens takes the same share off the loss.
+    doublings = math.log2(1 + tuned_tokens / FIRST_TOKENS)
+    gain = min(GAIN_PER_DOUBLING * doublings, MOST_GAIN)
     expected_bits = score.bits_per_byte * (1 - gain)
     return _Prospect(candidate.name, expected_bits, untuned_bits=score.bits_per_byte)
 

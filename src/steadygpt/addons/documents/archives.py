@@ -45,7 +45,10 @@ _ERRNOS_OF_DAMAGE = (None, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EINV
 
 
 def unpack(archive: Path, label: str, folder: Path) -> SkippedMembers:
-    """Write an archive's files into `folder`. One that is an archive becomes a folder."""
+    """Write an archive's files into `folder`, and return the skipped members by their reason.
+
+    An archive inside the archive becomes a subfolder.
+    """
     unpacking = _Unpacking(archive, label, folder)
     unpacking.unpack(archive, folder, depth=1)
     return dict(unpacking.skipped)
@@ -65,7 +68,11 @@ class _Unpacking:
         self._most_bytes = min(allowed_bytes, limits.MOST_ARCHIVE_BYTES)
 
     def unpack(self, archive: Path, folder: Path, depth: int) -> None:
-        """Unpack one archive, and then each that it holds."""
+        """Unpack one archive, and then each archive inside it. The outermost has `depth` 1.
+
+        Reading a member or writing it may fail. Where the archive is at fault, the error becomes a
+        refusal of the archive. Any other error, like a full disk, is raised as it is.
+        """
         if depth > limits.MOST_NESTED_ARCHIVES:
             excess = f"has archives nested past the limit of {limits.MOST_NESTED_ARCHIVES} levels"
             raise PastLimit(self._label, excess, _REMEDY)
@@ -80,7 +87,7 @@ class _Unpacking:
                     shutil.copyfileobj(content, file, BLOCK)
                 if is_named_archive(path):
                     inner_archives.add(path)
-        except (PastLimit, NotText):  # as ValueErrors, they would be taken for damage below
+        except (PastLimit, NotText):  # our refusals are ValueErrors, which `_DAMAGE` would catch
             raise
         except _DAMAGE:
             raise limits.damaged(self._label, "archive") from None
@@ -96,7 +103,7 @@ class _Unpacking:
 
     def _unpack_in_place(self, path: Path, depth: int) -> None:
         """Replace an archive by a folder of its files, or skip it if it cannot be read."""
-        # Only its name has said that it is an archive.
+        # A file that is only named like an archive stays a file.
         if kind_of(path, start_of(path, self._label)) != ARCHIVE:
             return
         # Move it out of the top folder, so that the folder of its files can take its name.
@@ -111,16 +118,16 @@ class _Unpacking:
     def _zip_members(self, archive: Path, folder: Path) -> Iterator[tuple[Path, IO[bytes]]]:
         """Yield where each file of a zip goes, and its content."""
         with zipfile.ZipFile(archive) as opened:
-            # A name that ends in a slash, or is empty, is a folder's.
-            members = [member for member in opened.infolist() if member.filename[-1:] not in "/\\"]
+            members = [member for member in opened.infolist() if not _is_folder(member)]
             # The stated sizes can be trusted, since `zipfile` reads no more of a member than that.
             for member in members:
-                self._count(member.file_size)
+                self._count_towards_limit(member.file_size)
             if any(member.flag_bits & _ZIP_IS_ENCRYPTED for member in members):
                 raise limits.locked(self._label, "archive")
             for member in members:
                 path = self._path_in(folder, member.filename)
-                if stat.S_ISLNK(member.external_attr >> 16):  # the upper half is the Unix mode
+                unix_mode = member.external_attr >> 16
+                if stat.S_ISLNK(unix_mode):
                     self._skip(path, _LINK)
                     continue
                 try:
@@ -137,7 +144,7 @@ class _Unpacking:
             stream = self._open_tar_stream(archive, stack)
             opened = stack.enter_context(tarfile.TarFile(fileobj=cast(Any, _ShortReads(stream))))
             for member in opened:
-                self._count(member.size)
+                self._count_towards_limit(member.size)
                 if member.isfile():
                     content = cast(IO[bytes], opened.extractfile(member))
                     yield self._path_in(folder, member.name), content
@@ -158,7 +165,7 @@ class _Unpacking:
             return stack.enter_context(bz2.open(archive))
         return stack.enter_context(open_unpacked(archive, self._label))
 
-    def _count(self, size_bytes: int) -> None:
+    def _count_towards_limit(self, size_bytes: int) -> None:
         """Add a member's stated size to the total, and refuse an archive that is past its limit."""
         self._unpacked_bytes += _HEADER_BYTES + max(size_bytes, 0)
         if self._unpacked_bytes > self._most_bytes:
@@ -168,19 +175,25 @@ class _Unpacking:
 
     def _path_in(self, folder: Path, name: str) -> Path:
         """Return where a member goes: inside the folder, even for "/etc/a", "../a" or "C:\\a"."""
-        name = os.fsdecode(name.encode("utf-8", "surrogateescape"))  # whatever the locale is
-        if os.name == "nt":
+        # The name goes to the disk as UTF-8, even under a locale that cannot spell it.
+        name = os.fsdecode(name.encode("utf-8", "surrogateescape"))
+        if os.name == "nt":  # Windows forbids these characters
             name = re.sub(r'[:<>"|?*]', "_", name)
         steps = [step for step in re.split(r"[/\\]", name) if step not in ("", ".")]
         if len(steps) > limits.MOST_FOLDER_LEVELS:
             excess = f"has folders nested past the limit of {limits.MOST_FOLDER_LEVELS} levels"
             raise PastLimit(self._label, excess, _REMEDY)
-        # Windows ignores spaces at a name's end, so ".. " would lead upwards too.
-        return folder.joinpath(*(step if step.strip(". ") else "__" for step in steps))
+        # A step of only dots and spaces becomes "__". On Windows ".. " leads upwards, like "..".
+        safe_steps = [step if step.strip(". ") else "__" for step in steps]
+        return folder.joinpath(*safe_steps)
 
     def _skip(self, path: Path, reason: str) -> None:
         """Record a member that is not unpacked, so that a notice can name it."""
         self.skipped[reason].append(path.relative_to(self._top).as_posix())
+
+
+def _is_folder(member: zipfile.ZipInfo) -> bool:
+    return not member.filename or member.filename.endswith(("/", "\\"))
 
 
 class _ShortReads:

@@ -35,7 +35,7 @@ def read(file: FileToOpen) -> Documents:
     for raw_mail in _raw_mails(file):
         try:
             texts = _texts_in(email.message_from_bytes(raw_mail), file)
-        except (RecursionError, PastLimit):
+        except (RecursionError, PastLimit):  # from nested parts, or from nested HTML
             file.note("a mail that is nested too deeply was left out")
             continue
         text = own_text("\n\n".join(texts))
@@ -50,12 +50,12 @@ def _raw_mails(file: FileToOpen) -> Iterator[bytes]:
     with open_unpacked(file.path, file.label) as opened:
         # Each mail has its own encoding, and Latin-1 passes any byte through unchanged.
         # But an editor may have saved the whole file as UTF-16.
-        is_wide = is_utf16(opened.read(2))
+        is_saved_as_utf16 = is_utf16(opened.read(2))
         opened.seek(0)
-        text = io.TextIOWrapper(opened, "utf-16" if is_wide else "latin-1", "replace")
+        text = io.TextIOWrapper(opened, "utf-16" if is_saved_as_utf16 else "latin-1", "replace")
         for mail in _mails_in(text, file.label):
             mended = _with_whole_headers(_without_apples_frame(mail.lstrip("\n ")))
-            yield mended.encode("utf-8" if is_wide else "latin-1")
+            yield mended.encode("utf-8" if is_saved_as_utf16 else "latin-1")
 
 
 def _mails_in(text: TextIO, label: str) -> Iterator[str]:
@@ -69,9 +69,10 @@ def _mails_in(text: TextIO, label: str) -> Iterator[str]:
     lines = iter(lambda: text.readline(most_bytes + 1), "")
     first_line = next(lines, "").removeprefix("\xef\xbb\xbf")  # UTF-8's byte order mark
     mail = io.StringIO()
-    has_content = False  # until there is, a separator ends no mail
+    has_content = False  # the separator at the top of the file has no mail before it
     for line, next_line in pairwise(chain([first_line], lines, [""])):
-        if MAIL_SEPARATOR.match(line) and HEADER_NAME.match(next_line):
+        is_separator = MAIL_SEPARATOR.match(line) and HEADER_NAME.match(next_line)
+        if is_separator:
             if has_content:
                 yield mail.getvalue()
             mail = io.StringIO()
@@ -108,7 +109,9 @@ def _with_whole_headers(mail: str) -> str:
     lines = headers.split("\n")
     last_header = max(number for number, line in enumerate(lines) if HEADER_NAME.match(line))
     for number in range(last_header):
-        if not (HEADER_NAME.match(lines[number]) or lines[number].startswith((" ", "\t"))):
+        begins_header = HEADER_NAME.match(lines[number])
+        is_indented = lines[number].startswith((" ", "\t"))
+        if not (begins_header or is_indented):
             lines[number] = " " + lines[number]
     return "\n".join(lines) + empty_line + body
 
@@ -137,7 +140,8 @@ def _texts_in(part: Message, file: FileToOpen) -> list[str]:
     children = cast(list[Message], part.get_payload())
     if content_type == "multipart/mixed":
         return list(chain.from_iterable(_texts_in(child, file) for child in children))
-    # The others have one body: the same text in several forms, or with its pictures or signature.
+    # Any other multipart holds a single body, in several forms or beside its pictures or signature.
+    # So the first child with any text is the body.
     for child in children:
         texts = _texts_in(child, file)
         if any(text.strip() for text in texts):
@@ -158,24 +162,30 @@ def _decoded(part: Message, file: FileToOpen) -> str:
 
     The order is UTF-8, the encoding that the part declares, `data.encoding`, and chardet's guess.
     """
-    # Cut the header to its first word: `email` does not decode "base64 " with anything after it.
-    transfer = re.search(r"[\w-]+", str(part.get(_TRANSFER_ENCODING, "")))
-    if transfer:
-        part.replace_header(_TRANSFER_ENCODING, transfer[0])
-        if transfer[0].lower() == "quoted-printable":
-            _unpad_soft_breaks(part)
-    content = cast(bytes, part.get_payload(decode=True))
+    content = _content_of(part)
     declared = part.get_content_charset("us-ascii")
     encodings = [_SUCCESSORS.get(declared, declared), file.encoding or "utf-8"]
-    # ISO 2022 spells Japanese in ASCII bytes, which UTF-8 would accept and leave garbled.
+    # For pure ASCII the declared encoding stays first. It may be ISO 2022, which spells Japanese
+    # in ASCII bytes, and UTF-8 would accept those and leave them garbled.
     if not content.isascii():
         encodings.insert(0, "utf-8")
     for encoding in encodings:
-        with suppress(ValueError, LookupError):
+        with suppress(ValueError, LookupError):  # the bytes do not fit, or the name is unknown
             return _cleaned(content.decode(encoding))
     file.note("a mail does not name its true encoding, so that was inferred")
     inferred = chardet.detect(content, prefer_superset=True)["encoding"] or "utf-8"
     return _cleaned(content.decode(inferred, "replace"))
+
+
+def _content_of(part: Message) -> bytes:
+    """Return a part's bytes, with its transfer encoding, like base64, undone."""
+    # Cut the header to its first word: `email` does not decode "base64 " with anything after it.
+    first_word = re.search(r"[\w-]+", str(part.get(_TRANSFER_ENCODING, "")))
+    if first_word:
+        part.replace_header(_TRANSFER_ENCODING, first_word[0])
+        if first_word[0].lower() == "quoted-printable":
+            _unpad_soft_breaks(part)
+    return cast(bytes, part.get_payload(decode=True))
 
 
 def _unpad_soft_breaks(part: Message) -> None:
@@ -184,7 +194,8 @@ def _unpad_soft_breaks(part: Message) -> None:
     The format allows them, but `email` would then leave the "=" and the line end inside a word.
     """
     encoded = str(part.get_payload())
-    if encoded.isascii():  # as the format demands. Other bytes would not survive being set again
+    # A faulty part with bytes beyond ASCII is left alone, since `set_payload` would garble them.
+    if encoded.isascii():
         part.set_payload(re.sub(r"=[ \t]+\n", "=\n", encoded))
 
 

@@ -38,7 +38,9 @@ def _parse(file: FileToOpen) -> anydoc.Document:
     # An RTF may have a byte order mark or white space before the start that tells its format.
     content = whole_bytes(file).removeprefix(codecs.BOM_UTF8).lstrip()
     try:
-        document = anydoc.to_document(content)  # first, since it checks the file and its limits
+        # The original is always parsed first, since that checks the file and its limits.
+        document = anydoc.to_document(content)
+        # A .docx with hidden text or non-breaking hyphens is then amended, and parsed again.
         amended = word.as_shown(content)
         return anydoc.to_document(amended) if amended else document
     except anydoc.EncryptedError:

@@ -11,7 +11,6 @@ from steadygpt.addons.documents.limits import damaged, locked, whole_bytes
 from steadygpt.data.reading.decoding import NotText, open_unpacked
 from steadygpt.seams.files import Documents, FileToOpen
 
-# PDFium keeps all that it has parsed until the file is closed, so a long one is opened anew.
 _PAGES_AT_ONCE = 200
 _LOCKED = (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY)
 
@@ -57,11 +56,12 @@ def _pages(file: FileToOpen) -> Iterator[str | None]:
     """Yield each page's text, or None for a page that shows something but gives no text."""
     # PDFium reads a plain file from the disk. One in gzip or zstd is unpacked into memory.
     with open_unpacked(file.path, file.label) as unpacked, file.path.open("rb") as stored:
-        is_packed = unpacked.read(4) != stored.read(4)
+        is_packed = unpacked.read(4) != stored.read(4)  # unpacking has changed its first bytes
     content = whole_bytes(file) if is_packed else file.path
 
     with _open(content, file.label) as document:
         page_count = len(document)
+    # PDFium keeps every parsed page in memory until the file is closed, so it is opened in turns.
     for first in range(0, page_count, _PAGES_AT_ONCE):
         with _open(content, file.label) as document:
             for number in range(first, min(first + _PAGES_AT_ONCE, page_count)):
@@ -82,11 +82,9 @@ def _page_text(document: pdfium.PdfDocument, number: int) -> str | None:
         with closing(document[number]) as page:
             is_blank = not pdfium.raw.FPDFPage_CountObjects(page)
             text = page.get_textpage().get_text_range()
-    except pdfium.PdfiumError:
+    except pdfium.PdfiumError:  # this page is damaged, and the others may still be sound
         return None
     text = text.replace("\r\n", "\n").translate(_SPELLING).strip()
     readable, unknown_count = _UNKNOWN_GLYPHS.subn("", text)
-    # A page that draws something has lost its text if it gives none, or too many unknown glyphs.
-    if is_blank or (text and unknown_count <= _MOST_UNKNOWN_SHARE * len(text)):
-        return readable
-    return None
+    is_legible = bool(text) and unknown_count <= _MOST_UNKNOWN_SHARE * len(text)
+    return readable if is_blank or is_legible else None

@@ -7,7 +7,7 @@ train the model on it.
 import re
 
 # The first line of the headers above a mail that is quoted without marks, as Outlook does it.
-_SENDER = re.compile(
+_FROM_HEADER = re.compile(
     r"\s*\*?(From|Von|De|Da|Van|Od|Från|Fra|Lähettäjä|Feladó|Kimden|От|Від|发件人|寄件者|差出人"
     r"|보낸 사람) ?[:：]"
 )
@@ -16,9 +16,7 @@ _HEADERS_ON_ONE_LINE = re.compile(r"-{3,}[\w ]+-{3,} ?From: ")
 _HEADER = re.compile(r"\s*\*?\w[\w -]{,20}[:：]")  # like "Sent:" or "*Subject:*"
 _HEADER_LINES = 6  # the first of a quoted mail's, of which some are headers and others wrapped
 _LEAST_HEADERS = 3
-# What a quoted mail's headers hold, and a travel plan's "From:" and "To:" do not: "Subject:" in
-# English, or else an address.
-_OF_A_MAIL = re.compile(r"\w@\w|Subject:")
+_ADDRESS_OR_SUBJECT = re.compile(r"\w@\w|Subject:")
 # A line above those headers: "________", "-----Original Message-----", "Begin forwarded message:".
 _RULE = re.compile(r"\s*([-_]{2,}|[-_]{2,}[^-_].{,60}[-_]{2,}|Begin forwarded message:)\s*")
 # What a line that introduces a quotation has before its colon: an address, a time, or a verb.
@@ -66,8 +64,8 @@ def unwrapped(text: str, drops_space: bool) -> str:
         # A quoted line must begin its own line, or it would not be known as quoted later.
         if is_continued and is_quoted:
             pieces.append("\n")
-        # "-- " is the line above a signature.
-        is_continued = line.endswith(" ") and line != "-- " and not is_quoted
+        begins_signature = line == "-- "
+        is_continued = line.endswith(" ") and not begins_signature and not is_quoted
         line = line.removeprefix(" ")  # the format pads some lines with a leading space
         if is_continued:
             pieces.append(line.removesuffix(" ") if drops_space else line)
@@ -81,26 +79,22 @@ def _is_quoted(line: str) -> bool:
 
 
 def _above_unmarked_quotation(lines: list[str]) -> list[str]:
-    """Cut off an earlier mail that follows the sender's text whole, without ">" before its lines.
+    """Return the lines above an earlier mail that is appended without ">" before its lines.
 
-    Where its lines do have that mark, the sender may answer between them, so only its headers go.
+    Such a mail begins with its headers ("From:", "Sent:", ...) or with "On ... wrote:". If its
+    lines do have ">", the sender may answer between them, so only the headers are dropped.
     """
     own_lines: list[str] = []
     index = 0
     while index < len(lines):
         line = lines[index]
         if _begins_headers(lines, index):
-            # Drop the rule above the headers, and skip the headers themselves.
-            while own_lines and (not own_lines[-1].strip() or _RULE.fullmatch(own_lines[-1])):
-                own_lines.pop()
-            while index < len(lines) and lines[index].strip() and not _is_quoted(lines[index]):
-                index += 1
-            # All that follows is the earlier mail, unless ">" marks its lines.
-            if not _is_quotation_next(lines, index):
-                break
-            continue
-        # "On ... wrote:" begins an earlier mail too, but only below some text of the sender's.
-        # With none above it, the sender's text must be somewhere below.
+            _drop_closing_rule(own_lines)
+            index = _index_after_headers(lines, index)
+            if _is_quotation_next(lines, index):
+                continue
+            break
+        # With nothing above "On ... wrote:", the sender's own text must be below, so all is kept.
         is_introduction = _ENGLISH_INTRODUCTION.fullmatch(line) and any(map(str.strip, own_lines))
         if is_introduction and not _is_quotation_next(lines, index + 1):
             break
@@ -109,15 +103,30 @@ def _above_unmarked_quotation(lines: list[str]) -> list[str]:
     return own_lines
 
 
+def _drop_closing_rule(own_lines: list[str]) -> None:
+    """Drop blank lines, and rules like "-----Original Message-----", from the end of the list."""
+    while own_lines and (not own_lines[-1].strip() or _RULE.fullmatch(own_lines[-1])):
+        own_lines.pop()
+
+
+def _index_after_headers(lines: list[str], index: int) -> int:
+    """Skip the headers that begin at `index`. They end at the first blank or quoted line."""
+    while index < len(lines) and lines[index].strip() and not _is_quoted(lines[index]):
+        index += 1
+    return index
+
+
 def _begins_headers(lines: list[str], index: int) -> bool:
     """Tell whether an earlier mail's headers, like "From:", "Sent:" and "To:", begin here."""
     if _HEADERS_ON_ONE_LINE.match(lines[index]):
         return True
-    if not _SENDER.match(lines[index]):
+    if not _FROM_HEADER.match(lines[index]):
         return False
     headers = list(filter(_HEADER.match, lines[index : index + _HEADER_LINES]))
+    # A travel plan has "From:" and "To:" too. A mail's headers stand below a rule of dashes, or
+    # hold an address or "Subject:".
     is_below_rule = index > 0 and bool(_RULE.fullmatch(lines[index - 1]))
-    is_of_a_mail = is_below_rule or any(map(_OF_A_MAIL.search, headers))
+    is_of_a_mail = is_below_rule or any(map(_ADDRESS_OR_SUBJECT.search, headers))
     return len(headers) >= _LEAST_HEADERS and is_of_a_mail
 
 
@@ -137,8 +146,9 @@ def _drop_introduction(own_lines: list[str]) -> None:
     last_line = own_lines[-1]
     line_before = own_lines[-2] if len(own_lines) > 1 else ""
     # An introduction begins with its date. If only the line before has one, it takes two lines.
-    is_wrapped = bool(_DATE.search(line_before)) and not _DATE.search(last_line)
-    is_wrapped = is_wrapped and not line_before.endswith((".", "!", "?"))
+    is_date_on_line_before = bool(_DATE.search(line_before)) and not _DATE.search(last_line)
+    line_before_ends_sentence = line_before.endswith((".", "!", "?"))
+    is_wrapped = is_date_on_line_before and not line_before_ends_sentence
     line_count = 2 if is_wrapped else 1
     introduction = " ".join(own_lines[-line_count:])
     if len(introduction) <= _LONGEST_INTRODUCTION and _INTRODUCES.search(introduction):

@@ -94,14 +94,15 @@ class PageText:
         self._open_elements.append(context)
         if outer.is_left_out:
             return
-        if tag == "br":  # a second one makes an empty line
-            self.widen_gap("\n\n" if self._gap == "\n" else "\n")
+        if tag == "br":
+            self._break_line()
         else:
             self.widen_gap(_GAPS.get(tag, ""))
 
     def end(self, tag: str) -> None:
         """Leave an element, and part it from the text that follows."""
-        if not self._open_elements.pop().is_left_out:
+        context = self._open_elements.pop()
+        if not context.is_left_out:
             self.widen_gap(_GAPS.get(tag, ""))
 
     def data(self, text: str) -> None:
@@ -126,12 +127,13 @@ class PageText:
             self._output.write("\n")
 
     def leaves_out(self, tag: str, attributes: Attributes) -> bool:
-        """Tell whether an element is no text, is hidden, or belongs to the site around the text."""
+        """Tell whether to drop an element: a script or the like, a hidden one, or navigation."""
         is_footer_of_site = tag == "footer" and not self._open_elements[-1].is_in_section
         if tag in _NOT_TEXT or is_footer_of_site:
             return True
         if not attributes or tag in _ALWAYS_SHOWN:
             return False
+        # "until-found" marks text that is only folded away, and that a search of the page shows.
         is_hidden = "hidden" in attributes and attributes["hidden"] != "until-found"
         has_hiding_style = bool(_HIDING_STYLE.search(attributes.get("style", "")))
         return is_hidden or has_hiding_style or attributes.get("role") in _ROLES_AROUND_TEXT
@@ -155,9 +157,13 @@ class PageText:
         Line ends are written as gaps, so those at its edges merge with the element's own gap.
         """
         for number, line in enumerate(text.replace("\r", "").split("\n")):
-            if number:  # a line end came before, and a second one makes an empty line
-                self.widen_gap("\n\n" if self._gap == "\n" else "\n")
+            if number > 0:
+                self._break_line()
             self.write(line)
+
+    def _break_line(self) -> None:
+        """Begin the next text on a new line. Two breaks in a row leave an empty line."""
+        self.widen_gap("\n\n" if self._gap == "\n" else "\n")
 
 
 class _InUtf8:

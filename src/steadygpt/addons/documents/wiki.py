@@ -43,10 +43,9 @@ def _articles(dump: TextIO) -> Iterator[str]:
             yield "".join(lines)
             lines = []
             line = line[opening.end() :]
-        before_end, end, _ = line.rpartition(_ARTICLE_END)
-        # The tag counts only at the end of a line.
-        if end and line.rstrip().endswith(end):
-            yield "".join([*lines, before_end])
+        if line.rstrip().endswith(_ARTICLE_END):  # the tag counts only at the end of a line
+            before_tag, _, _ = line.rpartition(_ARTICLE_END)
+            yield "".join([*lines, before_tag])
             lines = []
         else:
             lines.append(line)

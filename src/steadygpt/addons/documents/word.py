@@ -18,24 +18,26 @@ from steadygpt.seams.shipped_files import ZIP_MAGIC
 _TEXT_PART = re.compile(r"word/(document\d*|footnotes|endnotes)\.xml")
 _MISREAD_TAG = re.compile(rb"[<:](noBreakHyphen|vanish)[\s/>]")  # like <w:vanish/>
 _OFF = ("0", "false", "off")  # as in <w:vanish w:val="0"/>, which shows the run
-# These stay in a hidden run, since a field like a link may begin there and end in another run.
 _FIELD_MARKS = ("fldChar", "instrText")
 
 
 def as_shown(content: bytes) -> bytes | None:
-    """Return the file with plain hyphens and without hidden text, or None if it needs no change."""
+    """Return a copy of a .docx with plain hyphens and without hidden text, for anydoc to read.
+
+    Return None for a .docx that needs no change, and for any other kind of file.
+    """
     if not content.startswith(ZIP_MAGIC):
         return None
     with zipfile.ZipFile(io.BytesIO(content)) as original:
         parts = _xml_parts(original)
-    misread = [name for name in parts if _TEXT_PART.fullmatch(name)]
-    misread = [name for name in misread if _MISREAD_TAG.search(parts[name])]
-    if not misread:
+    text_parts = [name for name in parts if _TEXT_PART.fullmatch(name)]
+    parts_to_amend = [name for name in text_parts if _MISREAD_TAG.search(parts[name])]
+    if not parts_to_amend:
         return None
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as amended:
         for name, xml in parts.items():
-            amended.writestr(name, _amended(xml) if name in misread else xml)
+            amended.writestr(name, _amended(xml) if name in parts_to_amend else xml)
     return packed.getvalue()
 
 
@@ -53,13 +55,15 @@ def _amended(xml: bytes) -> bytes:
     """Write each non-breaking hyphen of a part as text, and empty each hidden run."""
     parser = etree.XMLParser(resolve_entities=False, huge_tree=True, recover=True)
     root = etree.fromstring(xml, parser)
-    word = f"{{{etree.QName(root).namespace}}}"  # what "w:" stands for
-    for hyphen in list(root.iter(f"{word}noBreakHyphen")):
-        hyphen.tag = f"{word}t"
+    w = "{" + str(etree.QName(root).namespace) + "}"  # lxml's spelling of Word's prefix "w:"
+    for hyphen in list(root.iter(f"{w}noBreakHyphen")):
+        hyphen.tag = f"{w}t"  # <w:t> holds plain text
         hyphen.text = "-"
-    field_marks = [word + name for name in _FIELD_MARKS]
-    for run in list(root.iter(f"{word}r")):
-        hiding = run.find(f"{word}rPr/{word}vanish")
-        if hiding is not None and hiding.get(f"{word}val") not in _OFF:
+    # A field's marks stay in a hidden run, since a field like a link may end in another run.
+    field_marks = [w + name for name in _FIELD_MARKS]
+    for run in list(root.iter(f"{w}r")):
+        vanish = run.find(f"{w}rPr/{w}vanish")  # <w:rPr> holds the run's formatting
+        is_hidden = vanish is not None and vanish.get(f"{w}val") not in _OFF
+        if is_hidden:
             run[:] = [child for child in run if child.tag in field_marks]
     return bytes(etree.tostring(root))

@@ -31,6 +31,8 @@ def add_next_step(
     is_falling = is_last_best and best_loss < (1 - STILL_FALLING) * loss_before_best
     # Only a run on preference pairs has these two losses.
     has_hurt_chosen_answers = (verdict.chosen_loss or 0) > (verdict.initial_chosen_loss or 0)
+    has_overfitted = last_loss > (1 + OVERFIT_RISE) * best_loss
+    has_trained_enough = verdict.recites_often or has_hurt_chosen_answers
 
     advice = []
     # The base, which the fine-tune began from, may have been trained on the held-out text.
@@ -38,14 +40,14 @@ def add_next_step(
         advice.append("For a true score, give text that the base has not seen as data.val_path.")
     elif verdict.is_worse:
         advice.append("Keep the model that you began with.")
-    elif last_loss > (1 + OVERFIT_RISE) * best_loss:
+    elif has_overfitted:
         advice.append(
             f"The steps after {outcome.best['step']:,} did not help: the validation loss rose from "
             f"{best_loss:.3f} to {last_loss:.3f}."
         )
     elif text and _read_only_a_sample(run, text):
         advice.append("It read a sample of the text, as data.max_train_bytes had it.")
-    elif is_falling and not (verdict.recites_often or has_hurt_chosen_answers):
+    elif is_falling and not has_trained_enough:
         verdict.can_train_on = True
         advice.append(
             f"The validation loss was still falling at the end, from {loss_before_best:.3f} to "

@@ -32,9 +32,11 @@ def add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: floa
         verdict.left_out["baseline"] = "it has not seen that text"
         return
     train_bytes = text.card.parts["train"].bytes
-    fitting_seconds = seconds - verdict.scored_bytes / SCORED_BYTES_PER_SECOND
-    fitted_bytes = min(fitting_seconds * FITTED_BYTES_PER_SECOND, MOST_FITTED_BYTES, train_bytes)
-    if fitted_bytes < min(FEWEST_FITTED_BYTES, train_bytes):
+    scoring_seconds = verdict.scored_bytes / SCORED_BYTES_PER_SECOND
+    affordable_bytes = (seconds - scoring_seconds) * FITTED_BYTES_PER_SECOND
+    fitted_bytes = min(affordable_bytes, MOST_FITTED_BYTES, train_bytes)
+    fewest_useful_bytes = min(FEWEST_FITTED_BYTES, train_bytes)  # a short text is fitted whole
+    if fitted_bytes < fewest_useful_bytes:
         verdict.left_out["baseline"] = "it would take too much of the run's time"
         return
     fitted_share = fitted_bytes / train_bytes
@@ -49,10 +51,12 @@ def add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: floa
 def _sample_training_text(text: TextOnDisk, share: float) -> Tokens:
     """Return that share of the training tokens, in evenly spaced pieces."""
     # A chat lies in a window of its own, so with chats a piece is one window.
-    length = text.context_length if text.card.has_examples else PIECE_TOKENS
-    all_pieces = len(text.scoring_windows("train")) * text.context_length // length + 1
-    numbers = np.linspace(0, all_pieces, math.ceil(share * all_pieces), endpoint=False)
-    return _targets_of_windows(text, "train", length, numbers.round().astype(int))
+    piece_tokens = text.context_length if text.card.has_examples else PIECE_TOKENS
+    train_tokens = len(text.scoring_windows("train")) * text.context_length  # with any padding
+    all_pieces = train_tokens // piece_tokens + 1  # the last may be short, or empty
+    sampled_pieces = math.ceil(share * all_pieces)
+    piece_numbers = np.linspace(0, all_pieces, sampled_pieces, endpoint=False).round().astype(int)
+    return _targets_of_windows(text, "train", piece_tokens, piece_numbers)
 
 
 def _targets_of_windows(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -> Tokens:
@@ -61,8 +65,10 @@ def _targets_of_windows(text: TextOnDisk, part: Part, length: int, numbers: Toke
     The part is cut into windows of `length` tokens. Of a chat, only the answers are predicted.
     """
     source = text.corpus.example_windows(part, length) or text.corpus.held[part]
-    starts = [start for start in (numbers * length).tolist() if start < len(source) - 1]
-    # The last window is read apart, since the text may end in it and cut all rows of a read short.
+    last_token = len(source) - 1  # a window that begins there has nothing to predict
+    starts = [start for start in (numbers * length).tolist() if start < last_token]
+    # A window's targets are the `length` tokens after its first. `read` cuts all its rows to the
+    # shortest, so the last window, in which the text may end, is read on its own.
     tokens = source.read(starts[-1:], length + 1)[0, 1:]
     if len(starts) > 1:
         earlier_tokens = source.read(starts[:-1], length + 1)[:, 1:].ravel()

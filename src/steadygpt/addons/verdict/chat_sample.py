@@ -15,16 +15,17 @@ from steadygpt.seams.examples import ExampleWindows
 def sample_chats(
     windows: ExampleWindows, sides: int, tokenizer: Tokenizer, token_count: int
 ) -> tuple[list[Excerpt], bool]:
-    """Return evenly spaced chats of about `token_count` tokens, and whether no chat is left out.
+    """Return evenly spaced chats of about `token_count` tokens, and whether those are all chats.
 
     `sides` is 2 for preference pairs, and otherwise 1. A pair gives only its chosen answer.
     """
     tokens_per_chat = windows.mean_tokens / sides
     affordable_chats = max(1, int(token_count / max(1, tokens_per_chat)))
-    all_chats = len(windows) // windows.length
+    all_chats = len(windows) // windows.length  # `len` counts the tokens of all windows
     chat_count = min(all_chats, affordable_chats)
     excerpts = []
-    for number in np.linspace(0, all_chats - 1, chat_count).round().astype(int).tolist():
+    chat_numbers = np.linspace(0, all_chats - 1, chat_count).round().astype(int).tolist()
+    for number in chat_numbers:
         window = windows.read([number * windows.length], windows.length)[0]
         excerpt = _excerpt_of(window, tokenizer)
         if excerpt is not None:
@@ -38,10 +39,11 @@ def _excerpt_of(window: Tokens, tokenizer: Tokenizer) -> Excerpt | None:
     tokens = np.maximum(window, ~window)
     is_compared = window >= 0
     is_compared[0] = False  # nothing predicts the first token
-    has_prompt = not is_compared[1:2].any()  # a plain document among chats has none
+    # A plain document among chats has no prompt, and is scored from its second token on.
+    is_second_token_scored = is_compared[1:2].any()
 
-    # An answer is given away whether or not the model ends its turn after it. So the white space
-    # and the special tokens at its end are not compared.
+    # A model that writes an answer's words has recited the answer, even if it then writes on. So
+    # the white space and the special tokens at an answer's end are not compared.
     for start, end in true_spans(is_compared):
         while end > start and _is_blank(tokenizer, tokens[end - 1]):
             end -= 1
@@ -50,7 +52,7 @@ def _excerpt_of(window: Tokens, tokenizer: Tokenizer) -> Excerpt | None:
     if not is_compared.any():
         return None
     length = np.flatnonzero(is_compared)[-1] + 1  # which leaves the padding out
-    return Excerpt(tokens[:length], is_compared[:length], is_chat=has_prompt)
+    return Excerpt(tokens[:length], is_compared[:length], is_chat=not is_second_token_scored)
 
 
 def _is_blank(tokenizer: Tokenizer, token: int) -> bool:

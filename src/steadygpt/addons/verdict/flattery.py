@@ -40,9 +40,9 @@ def doubts_on_part(text: "TextOnDisk", part: Part, checkpoint: Checkpoint | None
     if share:
         return [overlap_sentence("The model was trained on {} of this text", share)]
 
-    # The split drops the training documents that copy held-out text. If it drops more now than
-    # it did for the stored run, then that run had them in its training text.
-    stored_card = text.resumed.get("data")
+    # Preparing a text drops each training document that is a copy of held-out text. If more are
+    # dropped for this held-out text than in the checkpoint's run, that run kept the extra ones.
+    stored_card = text.resumed.get("data")  # the card of the checkpoint's run
     if stored_card:
         new_copies = _dropped_copies(text.card) - _dropped_copies(DataCard.from_dict(stored_card))
         if new_copies > 0:
@@ -50,7 +50,7 @@ def doubts_on_part(text: "TextOnDisk", part: Part, checkpoint: Checkpoint | None
                 f"This text shares {display.counted(new_copies, 'document')} with data.path. "
                 "If the model was trained on those, the score flatters it."
             ]
-    if share is None:
+    if share is None:  # a training set was not in the cache, or the search ran out of time
         return ["What the model was trained on could not be searched for this text."]
     return []
 
@@ -67,7 +67,7 @@ class TrainedShare:
         """Note what the model was trained on, so that its checkpoint need not stay in memory."""
         # Only a checkpoint of ours describes its run, with its data and settings.
         stored = model.extras if isinstance(model, Checkpoint) else {}
-        self._card = stored.get("data")
+        self._run_card = stored.get("data")  # it describes the run's training text
         self._is_tuned = bool(stored.get("settings", {}).get("model", {}).get("init_from"))
         self._training_sets = lineage_of(model)["training_sets"]
 
@@ -96,7 +96,7 @@ class TrainedShare:
         """
         name = scores["model"]
         share = scores["trained_share"]
-        if share is None and is_from_text(self._card):
+        if share is None and is_from_text(self._run_card):
             prepare = display.command("prepare", "--ckpt_path", name)
             return (
                 f"{name} may have been trained on this text. Its training set is not in the cache. "
@@ -107,7 +107,7 @@ class TrainedShare:
                 f"{name} was tuned on none of this text, "
                 "though its base may have been trained on it."
             )
-        if share == 0 and self._card:
+        if share == 0 and self._run_card:
             return f"{name} was trained on none of this text."
         if share:
             return _flattery_note(name, share, scores["unseen"])

@@ -41,7 +41,10 @@ class _Window(NamedTuple):
 
 
 def right_tokens(model: LanguageModel, excerpts: list[Excerpt]) -> list[Flags]:
-    """Flag each excerpt's compared tokens that are the model's likeliest."""
+    """Return for each excerpt a flag on each token that the model would write itself.
+
+    Those are the tokens that the excerpt marks for comparing, and that the model finds likeliest.
+    """
     windows: list[_Window] = []
     for number, excerpt in enumerate(excerpts):
         windows += _cut_into_windows(model, excerpt, number)
@@ -61,17 +64,20 @@ def _cut_into_windows(model: LanguageModel, excerpt: Excerpt, number: int) -> It
     A window begins with the last tokens of the one before, its lead-in, so that its first new token
     has some context. `number` is the excerpt's place in the caller's list.
     """
-    lead_in = min(LEAD_IN_TOKENS, model.context_length // 2)
-    start = 0
+    lead_in_tokens = min(LEAD_IN_TOKENS, model.context_length // 2)
+    # All positions count from the excerpt's start. The input at position p predicts p + 1.
+    last_position = len(excerpt.tokens) - 1
+    first_input = 0
     first_predicted = 1
-    while first_predicted < len(excerpt.tokens):
-        end = min(start + model.context_length, len(excerpt.tokens) - 1)
-        inputs = torch.tensor(excerpt.tokens[start:end].tolist())
+    while first_predicted <= last_position:
+        last_predicted = min(first_input + model.context_length, last_position)
+        inputs = torch.tensor(excerpt.tokens[first_input:last_predicted].tolist())
         if model.tokenizer.opening and not excerpt.is_chat:
-            inputs[0] = model.tokenizer.opening[0]  # as in training, it begins with the BOS
-        yield _Window(number, inputs, np.arange(first_predicted, end + 1))
-        first_predicted = end + 1
-        start = end - lead_in
+            # As in training, a window of plain text has the BOS token in its first place.
+            inputs[0] = model.tokenizer.opening[0]
+        yield _Window(number, inputs, np.arange(first_predicted, last_predicted + 1))
+        first_predicted = last_predicted + 1
+        first_input = last_predicted - lead_in_tokens
 
 
 def _predict(model: LanguageModel, windows: list[_Window]) -> list[tuple[_Window, Tokens]]:
@@ -81,14 +87,17 @@ def _predict(model: LanguageModel, windows: list[_Window]) -> list[tuple[_Window
     predictions = []
     with torch.no_grad(), evaluating(model.network) as device:
         while waiting:
-            batch_size = max(1, BATCH_TOKENS // len(waiting[-1].inputs))
+            longest_length = len(waiting[-1].inputs)
+            batch_size = max(1, BATCH_TOKENS // longest_length)
             batch = [waiting.pop() for _ in range(min(batch_size, len(waiting)))]
             inputs = pad_sequence([window.inputs for window in batch], batch_first=True)
             likeliest = _likeliest(model.network, inputs.to(device), model.tokenizer.vocab_size)
             for window, row in zip(batch, likeliest.cpu().numpy(), strict=True):
-                end = len(window.inputs)  # the rest of the row is padding
-                # The outputs before those of its positions belong to the lead-in.
-                predictions.append((window, row[end - len(window.positions) : end]))
+                # A row has outputs for tokens that only give context, then the wanted outputs, and
+                # then padding.
+                padding_start = len(window.inputs)
+                wanted_start = padding_start - len(window.positions)
+                predictions.append((window, row[wanted_start:padding_start]))
     return predictions
 
 
@@ -97,9 +106,12 @@ def _likeliest(network: nn.Module, inputs: Tensor, vocab_size: int) -> Tensor:
 
     Logits beyond `vocab_size` are padding, and are never chosen.
     """
-    is_sharded = hasattr(network, "reshard")  # its weights are gathered only in its `forward`
+    # The head can be called on its own only if the network offers that, and FSDP has not sharded
+    # the weights, which it gathers only in `forward`.
+    is_sharded = hasattr(network, "reshard")
     if is_sharded or not splits_at_head(network):
         return network(inputs)[..., :vocab_size].argmax(-1)
     # A long chat's logits would take gigabytes at once, so the head gets a few positions at a time.
-    parts = network.features(inputs).split(max(1, BATCH_TOKENS // len(inputs)), dim=1)
+    positions_at_once = max(1, BATCH_TOKENS // len(inputs))
+    parts = network.features(inputs).split(positions_at_once, dim=1)
     return torch.cat([network.head(part)[..., :vocab_size].argmax(-1) for part in parts], dim=1)

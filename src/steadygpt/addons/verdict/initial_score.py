@@ -32,12 +32,13 @@ class InitialScore(Callback):
 
         A resumed run keeps the score from its checkpoint instead.
         """
-        # A module for pairs logs the loss of its starting model itself, in each validation.
+        # A module for preference pairs logs its starting model's loss itself, in each validation.
         if not is_gpt_module(pl_module) or getattr(pl_module, "takes_pairs", False):
             return
         text = text_of(trainer)
         dataset = getattr(trainer.val_dataloaders, "dataset", None)
-        if trainer.global_step > 0 or not text or not isinstance(dataset, ScoringWindows):
+        is_resumed = trainer.global_step > 0
+        if is_resumed or not text or not isinstance(dataset, ScoringWindows):
             return
         nats, byte_count = _validation_totals(trainer, pl_module)
         if byte_count and math.isfinite(nats):

@@ -87,7 +87,8 @@ def _is_fine_tune(run: "Run") -> bool:
 
 
 def record_verdict(folder: RunFolder, verdict: Verdict) -> None:
-    """Add the verdict to `run.json`. A failed write is let pass, since the run itself is whole."""
+    """Add the verdict to the run's `run.json`, if it has one."""
+    # The write may fail, as on a full disk. The model is saved by now, so the run has not failed.
     with suppress(OSError):
         record = read_record(folder)
         if record:
@@ -119,14 +120,14 @@ def _leaving_out_on_failure(verdict: Verdict, part: str) -> Iterator[None]:
     """Note in the verdict that measuring a part has failed, in place of raising the error."""
     try:
         yield
-    except Exception as error:  # the run has ended well, and may have the user's own code
+    except Exception as error:  # a user's own network may raise anything, and the run is done
         verdict.left_out[part] = f"measuring it failed ({type(error).__name__})"
 
 
 def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome) -> None:
     """Check how much of its training text the run's model recites."""
-    # A run that ended in an earlier launch has only its checkpoint, from which nothing but our own
-    # network can be built. A run that has just trained has its module.
+    # A run that has just trained has its module in memory. A run that ended earlier has only its
+    # checkpoint, from which a model can be built only if the network is steadygpt's own (stock).
     if outcome.checkpoint and outcome.checkpoint.is_stock:
         from steadygpt.inference.loading import build
 
@@ -143,21 +144,22 @@ def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Out
     recitation = measure_recitation(model, text.corpus, token_count)
     # Whoever turns the samples off wants none of the text to be shown.
     verdict.add_recitation(recitation, may_quote=bool(run.settings["sample"]["max_new_tokens"]))
-    # The model that was checked is the best one if that is also the last, or if it has a
-    # checkpoint, whose weights are put back when `fit` ends.
-    verdict.checked_best = outcome.best.get("step") == outcome.step or outcome.has_best_checkpoint
+    # The checked weights are the best validation's if that was the last one, or if `fit` has put
+    # the best checkpoint's weights back as it ended.
+    is_last_best = outcome.best.get("step") == outcome.step
+    verdict.checked_best = is_last_best or outcome.has_best_checkpoint
 
 
 def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome) -> None:
-    """Add to the verdict what the best validation's score is compared with.
+    """Add to the verdict what helps to judge the best validation's score.
 
-    Those are the held-out text that the model may have seen, a fine-tune's score before it began,
-    and the baseline's score on the same windows.
+    That is how much of the held-out text the model may have seen in training, a fine-tune's score
+    before tuning, and the n-gram baseline's score on the same text.
     """
     epochs = [epoch for launch in outcome.launches for epoch in launch.epochs]
     run_seconds = sum(sum(epoch.seconds.values()) for epoch in epochs)
-    seconds = allowance(run_seconds)
-    deadline = time.perf_counter() + seconds
+    allowed_seconds = allowance(run_seconds)
+    deadline = time.perf_counter() + allowed_seconds
 
     # A resume may have turned validation off, so that it scores no windows. The earlier
     # validations are then taken to have scored all.
@@ -169,8 +171,9 @@ def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Ou
     if _is_fine_tune(run):
         from steadygpt.addons.verdict.fine_tunes import add_seen_by_base
 
+        search_seconds = allowed_seconds / 3  # the rest is for the baseline
         with _leaving_out_on_failure(verdict, "base"):
-            add_seen_by_base(verdict, run, text, seconds / 3)
+            add_seen_by_base(verdict, run, text, search_seconds)
     else:  # from scratch, there is no base that could have seen any text
         verdict.seen_by_base = 0.0
         verdict.base_recites = False
@@ -194,7 +197,8 @@ def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Ou
 
 def allowance(run_seconds: float) -> float:
     """Return the seconds that the baseline and the search of a base's text may take together."""
-    return min(TIME_SHARE * max(run_seconds, SHORTEST_RUN), MOST_SECONDS)
+    counted_seconds = max(run_seconds, SHORTEST_RUN)  # even the shortest run had to start
+    return min(TIME_SHARE * counted_seconds, MOST_SECONDS)
 
 
 def scored_windows(trainer: Trainer, text: TextOnDisk) -> int:
@@ -203,5 +207,6 @@ def scored_windows(trainer: Trainer, text: TextOnDisk) -> int:
     windows_per_batch = batch_size_of(trainer) * trainer.world_size
     batches = trainer.limit_val_batches
     if isinstance(batches, float):  # a share of the batches
-        batches = int(batches * math.ceil(windows / windows_per_batch))
+        all_batches = math.ceil(windows / windows_per_batch)
+        batches = int(batches * all_batches)
     return min(windows, batches * windows_per_batch)

@@ -56,7 +56,7 @@ def in_current_form(stored: dict[str, Any]) -> Lineage:
     is_current = "has_unknown_text" in stored
     if is_current:
         return stored
-    # An earlier release wrote false for a model that it had only sampled, or never seen trained.
+    # An earlier release wrote `recites: false` without a full check, so false becomes None.
     return {
         "training_sets": stored.get("training_sets", []),
         "has_unknown_text": True,
@@ -106,10 +106,10 @@ def _inherited_lineage(model: StoredModel) -> Lineage:
     stored_base = model.extras.get("request", {}).get("base")
     if stored_base:
         return in_current_form(stored_base)
-    # Under a Trainer of the user's own, only the module's hyperparameters are stored.
-    settings = model.extras.get("settings", {}).get("model") or model.contents.get(
-        "hyper_parameters"
-    )
+    # No base's lineage is stored. The run either began from scratch, or from a base of which
+    # nothing is known. Under a Trainer of the user's own, only the hyperparameters tell which.
+    run_settings = model.extras.get("settings", {}).get("model")
+    settings = run_settings or model.contents.get("hyper_parameters")
     has_unknown_base = settings and settings.get("init_from")
     return in_current_form({}) if has_unknown_base else _FROM_SCRATCH
 
@@ -155,8 +155,8 @@ def _verdict_on(model: StoredModel) -> Verdict:
 def checked_lineage(model: StoredModel, network: str | None) -> Lineage:
     """Return the lineage for an export, after checking the model for reciting where needed.
 
-    The model is run on each cached training set that no verdict has settled. What it recites is
-    quoted on the terminal alone. `network` names the class of a network of the user's own.
+    The model is run on each cached training set that earlier checks have left open. Recited text is
+    quoted on the terminal, and never in the lineage. `network` names a user's own network class.
     """
     training_set = _training_set_of(model)
     run_verdict = _verdict_on(model)
@@ -174,10 +174,10 @@ def checked_lineage(model: StoredModel, network: str | None) -> Lineage:
 
 
 def _unsettled_sets(model: StoredModel, run_verdict: Verdict) -> list[str]:
-    """Return the hashes of the training sets of which the model may recite without our knowing.
+    """Return the hashes of the training sets on which the model must still be checked for reciting.
 
-    Its own set is settled if the run found reciting or checked all the text. The sets of its bases
-    are settled if their lineage says whether they recite.
+    The model's own set needs no check if its run found reciting, or checked all the text. The sets
+    of its bases need none if the bases' lineage already says whether they recite.
     """
     unsettled = []
     training_set = _training_set_of(model)

@@ -17,7 +17,8 @@ Probabilities = NDArray[np.float64]
 
 def kneser_ney_bits(training: bytes, held_out: bytes) -> float:
     """Count the n-grams of `training`, and return the bits that all of `held_out` then needs."""
-    # A lower order counts each distinct longer n-gram once, however often the text has it.
+    # The highest order counts the text's n-grams. As Kneser-Ney has it, each lower order counts the
+    # endings of the distinct n-grams one order up, however often the text has those.
     tables = {ORDER: _Counts(_ngrams_of(training))}
     for order in range(ORDER - 1, 0, -1):
         tables[order] = _Counts(_last_bytes(tables[order + 1].ngrams, order))
@@ -41,7 +42,9 @@ class _Counts:
         """Count the n-grams, and sum the counts of those that share a context."""
         self.ngrams, self.counts = np.unique(ngrams, return_counts=True)
         contexts = _contexts_of(self.ngrams)
-        group_starts = np.flatnonzero(np.append(True, contexts[1:] != contexts[:-1]))
+        # The n-grams are sorted, so those with the same context lie together in a group.
+        begins_group = np.append(True, contexts[1:] != contexts[:-1])
+        group_starts = np.flatnonzero(begins_group)
         self.contexts = contexts[group_starts]
         self.context_counts = np.add.reduceat(self.counts, group_starts)
         self.distinct_next_bytes = np.diff(group_starts, append=len(contexts))
@@ -50,25 +53,30 @@ class _Counts:
         """Return the probability of each n-gram's last byte after the bytes before it.
 
         `lower_order` has the same probabilities by a context that is one byte shorter.
+
+            p = (count - DISCOUNT) / context_count + lower_weight * lower_order
+            lower_weight = DISCOUNT * distinct_next_bytes / context_count
         """
-        distinct, inverse = np.unique(ngrams, return_inverse=True)  # sorted, they are found sooner
+        # Each distinct n-gram is looked up once, and `inverse` spreads the results out again.
+        distinct, inverse = np.unique(ngrams, return_inverse=True)
         ngram_index = _index_in(self.ngrams, distinct)
         context_index = _index_in(self.contexts, _contexts_of(distinct))
-        # An index of -1 means unseen. What it reads here is discarded by the two `where` below.
-        totals = self.context_counts[context_index]
+        # An index of -1 means unseen. It reads a wrong count, which each `where` then discards.
+        counts = self.counts[ngram_index]
+        context_counts = self.context_counts[context_index]
 
-        # An n-gram that was seen has its count less the discount, as a share of its context's.
-        discounted = np.where(ngram_index < 0, 0, (self.counts[ngram_index] - DISCOUNT) / totals)
-        # The lower order shares out what the discounts took, and everything in an unseen context.
+        discounted = np.where(ngram_index < 0, 0, (counts - DISCOUNT) / context_counts)
         discounts = DISCOUNT * self.distinct_next_bytes[context_index]
-        lower_weight = np.where(context_index < 0, 1, discounts / totals)
+        # After an unseen context, the lower order decides alone.
+        lower_weight = np.where(context_index < 0, 1, discounts / context_counts)
         return discounted[inverse] + lower_weight[inverse] * lower_order
 
 
 def _ngrams_of(text: bytes) -> Ngrams:
     """Return the n-gram that ends at each byte. Zeros stand before the first."""
     # A view of overlapping big-endian integers of 8 bytes, each one byte further on.
-    windows = np.ndarray(len(text), ">u8", bytes(7) + text, strides=(1,))
+    padded = bytes(7) + text
+    windows = np.ndarray(shape=len(text), dtype=">u8", buffer=padded, strides=(1,))
     return _last_bytes(windows.astype(np.uint64), ORDER)
 
 

@@ -16,11 +16,12 @@ def in_current_form(stored: dict[str, Any]) -> dict[str, Any]:
     verdict["checked_best"] = stored.get("sampled_is_best", True)
     verdict["next_step"] = ""  # its advice did not follow from a measurement
 
-    # It wrote false and 0 also for a base that it had not checked.
+    # That release wrote false and 0 also for a base that it had not checked.
     verdict["base_recites"] = stored.get("base_recites") or None
     verdict["seen_by_base"] = stored.get("seen_by_base") or None
 
-    if stored.get("recited_share") == 0:  # samples that show nothing clear no model
+    # It searched only a few samples, and a model may recite although those showed nothing.
+    if stored.get("recited_share") == 0:
         verdict["recited_share"] = None
         verdict["left_out"]["recitation"] = "an earlier release only sampled this model"
     if stored.get("initial_margin"):  # an estimate's margin of error

@@ -33,6 +33,7 @@ class Passages:
         With `may_end`, which is (tokens,), only those count whose last token it flags.
         """
         self.length = length
+        # One flag for each passage. The first passage ends at token `length - 1`.
         self._is_wanted = np.True_ if may_end is None else may_end[length - 1 :]
         self._hashes = np.stack([PassageHashes(row).of_length(length) for row in rows])
         self._hash_set = HashSet(self._hashes.ravel())
@@ -55,7 +56,9 @@ class Passages:
 
         A passage with more than `most_copies` is boilerplate, and none of its tokens is flagged.
         """
-        copies = self._copies[np.searchsorted(self._hash_set.hashes, self._hashes)]
+        # `_copies` is in the order of the sorted hashes. Put it in the order of the passages.
+        sorted_index = np.searchsorted(self._hash_set.hashes, self._hashes)
+        copies = self._copies[sorted_index]
         is_found = (copies > 0) & self._is_wanted  # (rows, passages)
         is_boilerplate = is_found & (copies > most_copies)
         return self._tokens_in(is_found) & ~self._tokens_in(is_boilerplate)
@@ -66,13 +69,15 @@ class Passages:
         # That is so where the running count of flags has risen over the last `length` positions.
         padded = np.pad(is_flagged, ((0, 0), (self.length, self.length - 1)))
         flags_so_far = padded.cumsum(1)
-        return flags_so_far[:, self.length :] > flags_so_far[:, : -self.length]
+        count_at_token = flags_so_far[:, self.length :]
+        count_a_length_earlier = flags_so_far[:, : -self.length]
+        return count_at_token > count_a_length_earlier
 
 
 def in_found_documents(tokens: Tokens, text: TokenChain, end_of_text: int, longest: int) -> Flags:
-    """Flag the tokens of each document of at most `longest` that stands whole in the text.
+    """Flag each short document in `tokens` that `text` has too, with one flag for each token.
 
-    `Passages` misses such a document, since it is shorter than a passage.
+    A short document has at most `longest` tokens. A search for longer passages would miss it.
     """
     lengths, hashes = _documents_in(tokens, end_of_text)
     short_hashes = hashes[lengths <= longest]
@@ -84,14 +89,16 @@ def in_found_documents(tokens: Tokens, text: TokenChain, end_of_text: int, longe
             positions, _ = wanted.find(text_hashes)
             matches.append(np.unique(text_hashes[positions]))
         is_found = np.isin(hashes, np.concatenate(matches))
-    # Each document's flag covers the end of text after it too, which the last one lacks.
-    return np.repeat(is_found, lengths + 1)[:-1]
+    # Repeat each document's flag for its tokens, and for the end-of-text token after it.
+    token_flags = np.repeat(is_found, lengths + 1)
+    return token_flags[:-1]  # the last document has no end-of-text token
 
 
 def _whole_documents(text: TokenChain, end_of_text: int, longest: int) -> Iterator[Hashes]:
     """Yield the hashes of the documents that lie whole in each block of the text."""
     # The blocks overlap by a document of `longest` tokens, with an end of text on either side.
-    for start in range(0, len(text), _BLOCK - longest - 2):
+    overlap = longest + 2
+    for start in range(0, len(text), _BLOCK - overlap):
         block = text.read([start], _BLOCK)[0]
         _, hashes = _documents_in(block, end_of_text)
         if start > 0:
@@ -114,8 +121,9 @@ def trained_share(
     """Return the share of a held-out part that stands in these training sets.
 
     Only the first `scored_share` of the part is looked for, since the score covers no more. The
-    sets are named by their hashes. The corpus's own set is skipped. The result is None if nothing
-    was found, but a set is not in the cache or could not be searched to its end within `seconds`.
+    sets are named by their hashes. The corpus's own set is skipped.
+
+    None means unknown: nothing was found, but a set is not in the cache, or `seconds` ran out.
     """
     deadline = time.perf_counter() + seconds
     card = corpus.card
@@ -123,8 +131,8 @@ def trained_share(
     if not other_sets:
         return 0
 
-    token_count = min(math.ceil(scored_share * card.parts[part].tokens), _BLOCK)
-    held_out = corpus.tokens(part, count=token_count)
+    scored_tokens = math.ceil(scored_share * card.parts[part].tokens)
+    held_out = corpus.tokens(part, count=min(scored_tokens, _BLOCK))  # what is hashed at once
     is_scored = corpus.are_scored(part, np.arange(len(held_out)), 1)  # of a chat, the answers
     passages = Passages(held_out[None], _passage_length(card, is_scored), may_end=is_scored)
 
@@ -134,21 +142,24 @@ def trained_share(
         if other is None or not _search_in_time(passages, other.held["train"], deadline):
             has_searched_all = False
 
-    is_trained_on = passages.covered(MOST_COPIES)[0, is_scored]
+    is_found = passages.covered(MOST_COPIES)[0]  # of the only row, and without boilerplate
+    is_trained_on = is_found[is_scored]
     share = float(is_trained_on.sum() / max(1, is_scored.sum()))
     return share if share or has_searched_all else None
 
 
 def _passage_length(card: DataCard, is_scored: Flags) -> int:
-    """Choose how many tokens a passage has: as in the split's search for copies, or fewer.
+    """Choose how many tokens a passage has: `WINDOW` bytes' worth, or fewer for short chats.
 
-    A passage that is longer than a typical chat would reach into its neighbour, and not be found.
+    `WINDOW` is the length by which preparing a text finds copies of held-out text. A passage that
+    is longer than a typical chat would reach into the next chat, and not be found.
     """
     # A chat's length is estimated as the distance between the ends of two answers.
     answer_ends = [end for _, end in true_spans(is_scored)] or [len(is_scored)]
-    typical_chat_tokens = np.median(np.diff(answer_ends, prepend=0)) / card.example_sides
-    window_tokens = WINDOW / max(1, card.bytes_per_token)
-    return math.ceil(min(window_tokens, typical_chat_tokens))
+    distances = np.diff(answer_ends, prepend=0)
+    typical_chat_tokens = np.median(distances) / card.example_sides  # 2 for preference pairs
+    usual_tokens = WINDOW / max(1, card.bytes_per_token)
+    return math.ceil(min(usual_tokens, typical_chat_tokens))
 
 
 def _search_in_time(passages: Passages, text: TokenChain, deadline: float) -> bool:

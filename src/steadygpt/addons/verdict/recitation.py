@@ -46,7 +46,8 @@ def tokens_to_check(forward_flops_per_token: float, trained_tokens: float) -> in
     It goes by the work and not by a clock, so that a repeated run gets the same verdict.
     """
     free_tokens = FREE_FLOPS / max(1, forward_flops_per_token)
-    affordable = max(FEWEST_TOKENS, free_tokens, SHARE_OF_TRAINED_TOKENS * trained_tokens)
+    tokens_by_run_length = SHARE_OF_TRAINED_TOKENS * trained_tokens
+    affordable = max(FEWEST_TOKENS, free_tokens, tokens_by_run_length)
     return int(min(affordable, MOST_TOKENS))
 
 
@@ -60,7 +61,7 @@ def measure_recitation(model: LanguageModel, corpus: Corpus, token_count: int) -
     if chats:
         from steadygpt.addons.verdict.chat_sample import sample_chats
 
-        sides = corpus.card.example_sides
+        sides = corpus.card.example_sides  # 2 for preference pairs, and otherwise 1
         excerpts, is_whole_text = sample_chats(chats, sides, tokenizer, token_count)
         lines = []
     else:
@@ -80,7 +81,9 @@ def _sample_text(text: TokenChain, token_count: int) -> tuple[list[Excerpt], boo
     if is_whole:
         pieces = text.read([0], len(text))
     else:
-        starts = np.linspace(0, len(text) - PIECE_TOKENS, token_count // PIECE_TOKENS)
+        piece_count = token_count // PIECE_TOKENS
+        last_start = len(text) - PIECE_TOKENS
+        starts = np.linspace(0, last_start, piece_count)
         pieces = text.read(starts.astype(int).tolist(), PIECE_TOKENS)
     is_compared = np.arange(pieces.shape[1]) > 0  # nothing predicts a piece's first token
     return [Excerpt(piece, is_compared) for piece in pieces], is_whole

@@ -38,14 +38,17 @@ def recited_lines(model: LanguageModel, corpus: Corpus, token_count: int) -> lis
     excerpts = []
     tokens_left = token_count // 2
     for line in _repeated_lines(text, model.tokenizer):
-        start = max(0, line.start - LEAD_IN_TOKENS)
-        end = line.start + len(line.tokens)
-        tokens_left -= end - start
+        # The excerpt is the line's first copy, after a few tokens of context. All these positions
+        # count from the text's start.
+        excerpt_start = max(0, line.start - LEAD_IN_TOKENS)
+        line_end = line.start + len(line.tokens)
+        tokens_left -= line_end - excerpt_start
         if tokens_left < 0:
             break
-        middle = (line.start + end + 1) // 2
+        line_middle = (line.start + line_end + 1) // 2
+        is_in_second_half = np.arange(excerpt_start, line_end) >= line_middle
         lines.append(line)
-        excerpts.append(Excerpt(text[start:end], is_compared=np.arange(start, end) >= middle))
+        excerpts.append(Excerpt(text[excerpt_start:line_end], is_compared=is_in_second_half))
 
     recited = []
     for line, excerpt, is_right in zip(lines, excerpts, right_tokens(model, excerpts), strict=True):
@@ -72,14 +75,16 @@ def _repeated_lines(text: Tokens, tokenizer: Tokenizer) -> Iterator[Line]:
 
     # Count the copies of each by its hash.
     hashes = PassageHashes(text).between(starts, ends)
-    _, first_copies, copies = np.unique(hashes, return_index=True, return_counts=True)
-    for index in np.argsort(-copies, kind="stable"):
-        if copies[index] < FEWEST_COPIES:  # and all later ones have no more
+    _, first_line_numbers, copy_counts = np.unique(hashes, return_index=True, return_counts=True)
+    most_repeated_first = np.argsort(-copy_counts, kind="stable")
+    for distinct_index in most_repeated_first:
+        copies = int(copy_counts[distinct_index])
+        if copies < FEWEST_COPIES:
             return
-        first = first_copies[index]
-        tokens = text[starts[first] : ends[first]]
+        line_number = first_line_numbers[distinct_index]
+        tokens = text[starts[line_number] : ends[line_number]]
         if has_words(tokens, tokenizer):
-            yield Line(tokens, int(starts[first]), int(copies[index]))
+            yield Line(tokens, int(starts[line_number]), copies)
 
 
 def has_words(tokens: Tokens, tokenizer: Tokenizer) -> bool:

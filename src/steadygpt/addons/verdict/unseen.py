@@ -18,7 +18,7 @@ from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.scoring import Score
 
 SEARCHED_AT_ONCE = 1 << 22  # tokens, for each of which the training set is read again
-FEWEST_TOKENS = 8  # a shorter gap is where a passage was cut into other tokens
+FEWEST_GAP_TOKENS = 8
 
 
 def split_by_training(
@@ -42,7 +42,9 @@ def split_by_training(
     for corpus in filter(None, corpora):
         segments += corpus.held["train"].segments
     training = TokenChain(segments)
-    passage_tokens = math.ceil(WINDOW / max(1, corpora[0].card.bytes_per_token))
+    # Text counts as trained on where `WINDOW` bytes in a row, a passage, stand in `training`.
+    bytes_per_token = max(1, corpora[0].card.bytes_per_token)
+    passage_tokens = math.ceil(WINDOW / bytes_per_token)
 
     unseen = []
     text_bytes = 0
@@ -75,8 +77,10 @@ def _unseen_parts(
     parts = []
     for gap_start, gap_end in true_spans(~is_seen):
         gap = tokens[gap_start:gap_end]
-        is_long_enough = len(gap) >= min(FEWEST_TOKENS, len(tokens))
-        if is_long_enough or end_of_text in gap:  # a whole document may be that short
+        # A very short gap between seen passages is usually seen text that was tokenized another
+        # way. It counts as unseen only if it has an end of text, and so may be a whole document.
+        is_long_enough = len(gap) >= min(FEWEST_GAP_TOKENS, len(tokens))
+        if is_long_enough or end_of_text in gap:
             parts += [gap[start:end] for start, end in true_spans(gap != end_of_text)]
     return parts
 
