@@ -45,7 +45,7 @@ def _class_of(owner: object) -> Any:
 
 
 def overridden(owner: object) -> frozenset[str]:
-    """Return the methods and attributes that subclasses of the core define."""
+    """Return the names of the methods and attributes that the user's subclasses define."""
     return _names_defined(_class_of(owner), with_core=False)
 
 
@@ -67,8 +67,8 @@ def has_hook(owner: object, hook: str) -> bool:
 def _forwards_to_network(forward: Callable[..., Any]) -> bool:
     """Tell whether a module's `forward` only calls its network.
 
-    `forward` is tried on a stand-in for the module, with markers in place of tensors. Anything else
-    that it does with them raises or changes the result.
+    `forward` is called on a fake module, with plain objects in place of tensors. A `forward` that
+    does more than `return self.network(tokens)` either raises or returns another object.
     """
     tokens = object()
     logits = object()

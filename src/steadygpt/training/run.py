@@ -86,7 +86,7 @@ class Run:
         # The names of the changed settings, without their groups: `peak_lr` for `model.peak_lr`.
         self.state.changed = {change.key.partition(".")[2] for change in start.changes}
 
-        # As `trainer.fit` will, so that the run can be planned and checked before it begins.
+        # Link the three objects now, as `trainer.fit` does later, since planning needs the links.
         module.trainer = trainer
         data.trainer = trainer
         trainer.datamodule = data  # type: ignore[attr-defined]
@@ -107,8 +107,9 @@ class Run:
     def checkpoints_kept(self) -> int:
         """The most checkpoints that the run has at any one time: the best ones, and the last."""
         top_k = self.callback(ModelCheckpoint)
-        with_last = self.state.length.checkpoint_files(top_k.save_top_k if top_k else 0)
-        return with_last if self.callback(LastCheckpoint) else with_last - 1
+        best_and_last = self.state.length.checkpoint_files(top_k.save_top_k if top_k else 0)
+        saves_last = self.callback(LastCheckpoint) is not None
+        return best_and_last if saves_last else best_and_last - 1
 
     # Before training
 
@@ -125,8 +126,9 @@ class Run:
         is_remote = any(storage_for(path) for path in (self.root, self.ckpt_path) if path)
         is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
 
-        # Our text is safe to prepare in any number of processes, so its mistakes show at once.
-        # Other data is prepared by Lightning's rule, which needs the processes to be joined.
+        # A plain `TextDataModule` can be prepared by all processes at once. So it is planned before
+        # they are joined, and a mistake shows early. Other data waits until they are joined, since
+        # only one process may call its `prepare_data`.
         prepares_itself = has_hook(self.data, "prepare_data") or overrides(self.data, "setup")
         is_planned_ahead = text_of(trainer) is not None and not prepares_itself
         require(trainer, Steps).is_planned_ahead = is_planned_ahead
@@ -168,7 +170,8 @@ class Run:
 
                 plan_branch(trainer, self.checkpoint)
 
-        # These are called only for their refusals: of a schedule, of compiling, and of a prompt.
+        # The results below are discarded. Each call raises if its settings are wrong: those of the
+        # schedule, of compiling, and of the samples' prompt.
         if is_gpt_module(module):
             if not overrides(module, "configure_optimizers"):
                 module.plan_schedule(length.steps, self.state.horizon)
@@ -213,7 +216,7 @@ class Run:
         self.checkpoint = None
         self.state.resumed = {}
         self.has_steps_left = True
-        # The plan may have come from that checkpoint, so `Steps` must make it again.
+        # The plan may rest on the checkpoint that was just dropped, so `Steps` must plan again.
         require(self.trainer, Steps).is_planned_ahead = False
         with explaining_failures(None):
             yield
@@ -224,7 +227,10 @@ class Run:
     def _training_in(
         self, folder: RunFolder, build_logger: Callable[[RunFolder], Logger]
     ) -> Iterator[None]:
-        """Point the logger and the callbacks at the folder, and then say how the block ended."""
+        """Set up logging into the run's folder, let the block train, and report how it ended.
+
+        Afterwards `self.result` holds the outcome, also if the run was interrupted or has failed.
+        """
         trainer = self.trainer
         with explaining_failures(folder, self.checkpoint):
             require_shared(folder)
@@ -258,8 +264,8 @@ class Run:
     def attempt(self) -> Iterator[None]:
         """Let the block call `trainer.fit` once. The caller repeats this while `has_steps_left`.
 
-        If the loss diverges, a callback may choose an earlier checkpoint for the next attempt.
-        Going back to it is resuming, so it gives the same bits as a kill at that moment would.
+        If the loss diverges, a `GoesBack` callback may choose an earlier checkpoint. The error is
+        then swallowed, and the next attempt resumes from that checkpoint like any other resume.
         """
         trainer = self.trainer
         has_gone_back = self.checkpoint is not self.start.checkpoint

@@ -47,6 +47,7 @@ class Start:
 
         Only such a launch needs the callback that counts the skipped steps.
         """
+        is_fp16 = str(self.precision) in ("16", "16-mixed")
         has_skipped = self.checkpoint and self.checkpoint.callback_state("SkippedSteps")
         has_plugin = self.stored["trainer"].get("plugins")  # which may bring a scaler of its own
-        return bool(str(self.precision) in ("16", "16-mixed") or has_plugin or has_skipped)
+        return bool(is_fp16 or has_plugin or has_skipped)

@@ -59,7 +59,8 @@ class RunState:
     def tokens_per_step(self, step: int) -> int:
         """Return the mean number of tokens in a step, over the run's first `step` steps."""
         steps = max(1, step)  # before any step is done, the first step's size serves
-        return round(self.length.windows_before(steps) * self.tokens_per_window / steps)
+        tokens_read = self.length.windows_before(steps) * self.tokens_per_window
+        return round(tokens_read / steps)
 
     def sizes_until(self, step: int) -> dict[str, Any]:
         """Return the entries of `run.json` that say how large the steps have been so far.
@@ -72,28 +73,40 @@ class RunState:
         return {"tokens_per_step": self.tokens_per_step(step), "step_sizes": step_sizes}
 
     def first_plain_step(self, trainer: Trainer) -> int:
-        """Return the step at which augmenting the training text ends, or 0 if there is none."""
+        """Return the first step that trains on the text without augmentation.
+
+        Augmentation lasts for a share of the run. The result is 0 if the text is never augmented.
+        """
         augmented_share = self.stream.augmented_share if self.stream else 0
         if not augmented_share:
             return 0
-        # The share is of the schedule, so stretching moves this step unless the step is past. If
-        # there is no schedule, or an unstretched one outlasts the run, the share is of the run.
+        # Measure the share along the learning-rate schedule, so that it follows any stretching.
         schedule = getattr(trainer.lightning_module, "lr_schedule", None)
-        if schedule and (schedule.changes or schedule.end <= self.length.steps):
-            return stretching.first_step_past(augmented_share, schedule.horizon, schedule.changes)
+        if schedule:
+            is_stretched = bool(schedule.changes)
+            if is_stretched or schedule.end <= self.length.steps:
+                return stretching.first_step_past(
+                    augmented_share, schedule.horizon, schedule.changes
+                )
+        # There is no schedule, or the run stops before its end. Measure along the run itself.
         return math.ceil(augmented_share * self.length.steps)
 
     def change_length(self, trainer: Trainer, length: RunLength) -> None:
         """Give the run another length while it trains.
 
-        A decay that was to end with the run is stretched, so that it still does.
+        If the learning rate's decay was to end at the old last step, it is stretched or squeezed to
+        end at the new last step.
         """
         old_steps = self.length.steps
         self.planned = length
         module = trainer.lightning_module
         schedule = getattr(module, "lr_schedule", None)
-        if length.steps == old_steps or not schedule or schedule.end != old_steps:
+        if length.steps == old_steps or not schedule:
             return
+        decay_ended_with_run = schedule.end == old_steps
+        if not decay_ended_with_run:
+            return
+        # `changes` maps the step of each change to the step at which the decay then ends.
         # A run that has gone back to an earlier checkpoint forgets the changes after that step.
         step = trainer.global_step
         changes = {first_step: end for first_step, end in schedule.changes if first_step < step}

@@ -31,6 +31,8 @@ _NO_PATIENCE_LIMIT = sys.maxsize  # Lightning wants a number
 _NO_REASON = -1
 _OUT_OF_TIME = 0
 
+_STDERR_DESCRIPTOR = 2
+
 log = logging.getLogger(__name__)
 
 
@@ -74,7 +76,7 @@ class ResumableEarlyStopping(EarlyStopping):
         self.best_score = torch.tensor(state_dict["best_score"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Switch off for a run that is meant to overfit, and stop one with no patience left."""
+        """Disable early stopping under `overfit_batches`. Stop a run that has no patience left."""
         is_on = self.patience < _NO_PATIENCE_LIMIT
         if is_on and trainer.overfit_batches and self.monitor == "val_loss":  # type: ignore[attr-defined]
             log.info("Early stopping is off, since trainer.overfit_batches is meant to overfit.")
@@ -83,10 +85,10 @@ class ResumableEarlyStopping(EarlyStopping):
             trainer.should_stop = True
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Run Lightning's check. The metric may be missing only if there is no patience limit.
+        """Run Lightning's early-stopping check, after a validation during training.
 
-        A run with no patience limit is still checked, which keeps its count and best score up to
-        date.
+        With a patience limit, a missing metric is an error. Without a limit the check never stops
+        the run, but keeps the count and the best score, in case a resume sets a limit.
         """
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
@@ -99,8 +101,8 @@ class ResumableEarlyStopping(EarlyStopping):
 def _print_from_handler(line: bytes) -> None:
     """Write a line to stderr in the first process. `print` is not safe in a signal handler."""
     if ranks.is_first():
-        with suppress(OSError):
-            os.write(2, b"\n" + line + b"\n")
+        with suppress(OSError):  # the terminal may be gone, as after SIGHUP
+            os.write(_STDERR_DESCRIPTOR, b"\n" + line + b"\n")
 
 
 class CleanStop(Callback):
@@ -137,14 +139,15 @@ class CleanStop(Callback):
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
                 replaced = signal.signal(number, self._handle_signal)
-                # This is called again within `fit`, and the handler from before both is kept.
+                # On a second call, keep the original handler that the first call has noted.
                 self._earlier_handlers.setdefault(number, replaced)
 
     @contextmanager
     def taking_signals(self) -> Iterator[None]:
-        """Handle the signals for a whole block, which covers the time around `trainer.fit` too.
+        """Install our signal handlers for the block, and restore the original handlers afterwards.
 
-        For the handlers that are set within `trainer.fit`, Lightning puts the earlier ones back.
+        This protects the work before and after `trainer.fit`. Under a user's own Trainer, the
+        handlers are set only within `fit`, and Lightning restores the originals.
         """
         self._take_signals()
         try:
@@ -155,7 +158,7 @@ class CleanStop(Callback):
                 signal.signal(number, handler)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Have our handlers of signals set in place of those that Lightning is about to set."""
+        """Arrange for our signal handlers to replace the ones that Lightning is about to set."""
         self._training_has_ended = False
         self._steps = require(trainer, Steps)
         loop.take_over_sigterm(trainer, self._take_signals)
@@ -178,7 +181,8 @@ class CleanStop(Callback):
         if last_checkpoint:
             last_checkpoint.save(trainer)
         store_of(trainer.strategy).wait()  # for a save in the background
-        self.signal_number = None  # it has been acted on, and must not end the wait for uploads
+        # Forget the handled signal, or it would also cut short the wait for uploads at exit.
+        self.signal_number = None
         raise Interrupted(int(reason), agreed=True)
 
     def _reason_to_stop(self) -> int:

@@ -50,9 +50,10 @@ def as_list(value: Any) -> list[Any]:
 
 
 def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
-    """Return the Trainer's arguments. `stated` has those of `fit.py`, which win over `trainer.*`.
+    """Build the Trainer's arguments, and set torch's global switches to match them.
 
-    What belongs to a run's folder is left out, and the run adds it once every check has passed.
+    `stated` has the arguments that `fit.py` passes, which win over the `trainer.*` settings. The
+    run's own logger is left out, since it needs the run's folder, which is made after all checks.
     """
     _note_overridden(settings, stated)
     options = settings.trainer | stated
@@ -62,7 +63,7 @@ def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
     is_cpu = device is not None and device.type == "cpu"
     is_sharded = options["strategy"] in SHARDED  # that strategy takes no other precision plugin
     if options["precision"] == "bf16-mixed" and is_cpu and not is_sharded:
-        plugins.append(ScoringInFp32())
+        plugins.append(ScoringInFp32())  # trains in bf16, and validates in fp32
         options["precision"] = None  # the plugin states it, and Lightning refuses to get both
 
     loggers = as_list(options["logger"]) if settings.start.command == "fit" else []
@@ -102,7 +103,8 @@ def _without_unused_callbacks(
     unused: list[type] = []
     if start.command != "fit" or options["fast_dev_run"]:  # so there is no run folder
         unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder, MonitorCheck]
-    if options["barebones"]:  # Lightning then refuses any `Checkpoint`, so the run adds it later
+    # `Recorder` is a `Checkpoint`, which a barebones Trainer refuses. The run adds it later.
+    if options["barebones"]:
         unused.append(Recorder)
     if not start.saves_checkpoints:
         unused += [TopK, LastCheckpoint]
@@ -140,9 +142,10 @@ def _set_torch_switches(is_deterministic: bool, device: torch.device | None) -> 
         # A debugging aid that would write every new buffer, the logits included, once more.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device and device.type == "cuda":
-        # TF32, unless the user has turned it off. By torch's older switch, which Lightning reads.
-        is_turned_off = torch.backends.cuda.matmul.fp32_precision == "ieee"
-        torch.set_float32_matmul_precision("highest" if is_turned_off else "high")
+        # Allow TF32 ("high"), unless the user has turned it off with torch's newer switch. Set it
+        # through the older switch, since Lightning reads that one.
+        user_refused_tf32 = torch.backends.cuda.matmul.fp32_precision == "ieee"
+        torch.set_float32_matmul_precision("highest" if user_refused_tf32 else "high")
 
 
 def _process_options(options: dict[str, Any], plugins: list[Any]) -> dict[str, Any]:
@@ -171,7 +174,7 @@ def _process_options(options: dict[str, Any], plugins: list[Any]) -> dict[str, A
 
     has_several_processes = machines > 1 or (isinstance(devices, int) and devices > 1)
     if strategy == "auto" and has_several_processes:
-        strategy = "ddp"  # from a notebook, `steadygpt.run` starts it in a process of its own
+        strategy = "ddp"  # even in a notebook, where `steadygpt.run` trains in a subprocess
     process_options = {
         "devices": devices,
         "num_nodes": machines,
@@ -195,8 +198,9 @@ def _launch_to_join(options: dict[str, Any]) -> ranks.OutsideLaunch | None:
         return None
     is_slurm_without_srun = launch.launcher == "SLURM" and "SLURM_STEP_ID" not in os.environ
     if is_slurm_without_srun:
-        if options["strategy"] == "auto" and options["devices"] == options["num_nodes"] == 1:
-            return None  # a batch script that holds several tasks, and runs this one alone
+        asks_for_one_process = options["devices"] == options["num_nodes"] == 1
+        if options["strategy"] == "auto" and asks_for_one_process:
+            return None  # the job has reserved several tasks, but this command runs alone
         log.warning("SLURM gave this job several tasks. Start them with srun, or it will wait.")
     return launch
 
@@ -225,7 +229,7 @@ def _built_strategy(strategy: Any) -> Any:
 
 @contextmanager
 def explaining_refusals() -> Iterator[None]:
-    """Report what Lightning refuses as it builds a Trainer as the user's mistake."""
+    """Wrap the building of a Trainer, and turn Lightning's errors about settings into UserError."""
     try:
         yield
     except (MisconfigurationException, ValueError, TypeError) as error:
@@ -268,9 +272,10 @@ def asks_for_several(options: dict[str, Any]) -> bool:
 
 
 def starts_processes(options: dict[str, Any]) -> bool:
-    """Tell whether this process would start others. Under a launcher, they have been started.
+    """Tell whether training with these options would make this process start further processes.
 
-    The others would run this whole program again, so a caller that must not be rerun asks first.
+    Each of those would run the whole program again, so a caller that must not be rerun asks first.
+    The answer is no if torchrun, SLURM or a parent process has started all processes already.
     """
     devices = options["devices"]
     asks_for_one = devices == 1 or (isinstance(devices, list) and len(devices) <= 1)

@@ -11,7 +11,7 @@ from steadygpt.model.gpt import Attention
 from steadygpt.training.loop import trainer_of
 from steadygpt.training.optimizers import Group
 
-MOMENTUM_RISE = 0.1  # over the momentum's warmup
+MOMENTUM_RISE = 0.1  # the momentum starts this far below its setting, and rises during the warmup
 
 
 def mark_groups(groups: list[Group], module: LightningModule) -> list[Group]:
@@ -34,14 +34,17 @@ def _split_hidden_group(hidden: Group, module: LightningModule) -> list[Group]:
     Joined queries, keys and values get a group of their own, and so do convolutions' filters.
     """
     settings = module.hparams
-    special = []
+    special_groups = []
 
     # Attention's queries, keys and values are three matrices in one weight.
     attentions = [layer for layer in module.modules() if isinstance(layer, Attention)]
     if settings["muon_split_qkv"] and attentions and not has_adapters(module):
         qkv = [layer.qkv.weight for layer in attentions]
-        heights = [heads * attentions[0].head_dim for heads in attentions[0].heads]
-        special.append(hidden | {"name": "qkv", "params": qkv, "split_rows": heights})
+        first = attentions[0]  # its `heads` counts the heads of the queries, keys and values
+        rows_per_matrix = [head_count * first.head_dim for head_count in first.heads]
+        special_groups.append(
+            hidden | {"name": "qkv", "params": qkv, "split_rows": rows_per_matrix}
+        )
 
     # By its shape alone, a convolution's weight could be taken for a stack of matrices.
     in_convolutions: set[Any] = set()
@@ -50,13 +53,15 @@ def _split_hidden_group(hidden: Group, module: LightningModule) -> list[Group]:
             in_convolutions.update(layer.parameters())
     filters = [weight for weight in hidden["params"] if weight in in_convolutions]
     if filters:
-        special.append(hidden | {"name": "convolution", "params": filters, "convolution": True})
+        special_groups.append(
+            hidden | {"name": "convolution", "params": filters, "convolution": True}
+        )
 
     set_apart: set[Any] = set()
-    for group in special:
+    for group in special_groups:
         set_apart.update(group["params"])
     plain = [weight for weight in hidden["params"] if weight not in set_apart]
-    return [hidden | {"params": plain}, *special]
+    return [hidden | {"params": plain}, *special_groups]
 
 
 def adjust_before_each_step(
@@ -66,9 +71,13 @@ def adjust_before_each_step(
     settings = module.hparams
 
     def adjust(optimizer: Optimizer, *args: Any) -> None:
-        """Set the groups for this step. The momentum starts lower, as early gradients age fast."""
-        warmup_left = max(0.0, 1 - module.global_step / warmup_steps) if warmup_steps else 0
-        momentum = max(0.0, settings["muon_momentum"] - MOMENTUM_RISE * warmup_left)
+        """Set each group's momentum and precision for the coming step.
+
+        The momentum rises linearly during the warmup, since early gradients go out of date quickly.
+        """
+        share_done = module.global_step / warmup_steps if warmup_steps else 1
+        share_left = max(0.0, 1 - share_done)
+        momentum = max(0.0, settings["muon_momentum"] - MOMENTUM_RISE * share_left)
         trainer = trainer_of(module)
         for group in optimizer.param_groups:
             group["momentum"] = momentum

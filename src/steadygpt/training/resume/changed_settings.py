@@ -61,22 +61,32 @@ def _settings_as_first_built(
     if not recorded:  # then every setting counts as changed
         return [{}] * len(new_entries)
 
-    # A group that was added during training has no record. It gets today's settings, so that it
-    # counts as unchanged, and goes on as it was saved.
+    # Both lists hold the parameter groups first, and then the schedulers.
     scheduler_count = len(checkpoint["lr_schedulers"])
     group_count = len(new_entries) - scheduler_count
-    recorded_groups = len(recorded) - scheduler_count
-    added = [settings_as_text(group) for group in new_entries[recorded_groups:group_count]]
-    return [*recorded[:recorded_groups], *added, *recorded[recorded_groups:]]
+    recorded_group_count = len(recorded) - scheduler_count
+    recorded_groups = recorded[:recorded_group_count]
+    recorded_schedulers = recorded[recorded_group_count:]
+
+    # A group that was added during training has no record. Use its current settings, so that the
+    # group counts as unchanged and keeps its saved values.
+    added_groups = new_entries[recorded_group_count:group_count]
+    added_settings = [settings_as_text(group) for group in added_groups]
+    return [*recorded_groups, *added_settings, *recorded_schedulers]
 
 
 def _update_entry(saved: Entry, old_settings: dict[str, str], new: Entry) -> None:
-    """Copy into the `saved` entry each setting of `new` that differs from `old_settings`."""
+    """Update a checkpoint's entry with the settings that the user has changed since it was built.
+
+    `old_settings` has the `repr` of each setting as the `saved` entry was first built. `new` is the
+    same entry, built from the current settings.
+    """
     changes = {}
     for name, text in settings_as_text(new).items():
         if text != old_settings.get(name):
             changes[name] = new[name]
     if saved.get("initial_lr") and "initial_lr" in new:
-        # Scale the current rate like the peak, so that it keeps its place in the schedule.
-        changes["lr"] = saved["lr"] * (new["initial_lr"] / saved["initial_lr"])
+        # `initial_lr` is the peak rate. If the peak has doubled, the current rate doubles too.
+        peak_ratio = new["initial_lr"] / saved["initial_lr"]
+        changes["lr"] = saved["lr"] * peak_ratio
     saved.update(changes)

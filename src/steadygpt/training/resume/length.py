@@ -29,7 +29,8 @@ class Phase(NamedTuple):
 
     def windows_at(self, step: int) -> int:
         """Count the windows that the whole run has read after a step of this phase."""
-        return self.windows_before + (step - self.first_step) * self.windows_per_step
+        steps_in_phase = step - self.first_step
+        return self.windows_before + steps_in_phase * self.windows_per_step
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,13 @@ class RunLength:
     def phases(self) -> list[Phase]:
         """The run's phases in order: the stated size of a step, and one for each change of it."""
         phases = [Phase(0, self.windows_per_step, windows_before=0, unvalidated_windows=0)]
-        for step, windows_per_step in self.sizes:
+        for first_step, windows_per_step in self.sizes:
             previous = phases[-1]
-            if previous.first_step == step:  # it is replaced before it has had a step
+            if previous.first_step == first_step:  # the previous phase would have no steps
                 phases.pop()
-            unvalidated = self._windows_since_validation(previous, step)
-            phases.append(Phase(step, windows_per_step, previous.windows_at(step), unvalidated))
+            windows_before = previous.windows_at(first_step)
+            unvalidated_windows = self._windows_since_validation(previous, first_step)
+            phases.append(Phase(first_step, windows_per_step, windows_before, unvalidated_windows))
         return phases
 
     @cached_property
@@ -81,7 +83,7 @@ class RunLength:
     def epochs(self) -> float:
         return self.windows_before(self.steps) / self.windows_per_epoch
 
-    def _phase_after(self, step: int) -> Phase:
+    def _phase_of_next_step(self, step: int) -> Phase:
         """Return the phase of the step that follows `step` finished ones."""
         phases_begun = bisect_right(self.phases, step, key=lambda phase: phase.first_step)
         return self.phases[phases_begun - 1]
@@ -90,35 +92,40 @@ class RunLength:
         """Count the windows that have been read since the last validation, at a step of `phase`."""
         steps_in_phase = step - phase.first_step
 
-        # The phase's first validation comes early, by the windows that the phase before left over.
-        steps_to_first = _steps_to_read(self.validation_windows - phase.unvalidated_windows, phase)
-        if steps_in_phase < steps_to_first:
+        # Windows from the end of the previous phase count towards this phase's first validation.
+        windows_to_first_validation = self.validation_windows - phase.unvalidated_windows
+        steps_to_first_validation = _steps_to_read(windows_to_first_validation, phase)
+        if steps_in_phase < steps_to_first_validation:
             return phase.unvalidated_windows + steps_in_phase * phase.windows_per_step
 
-        # From there on they come at an even interval.
+        # After the first validation, the others follow at a fixed interval.
         interval_steps = _steps_to_read(self.validation_windows, phase)
-        steps_since = (steps_in_phase - steps_to_first) % interval_steps
-        return steps_since * phase.windows_per_step
+        steps_since_validation = (steps_in_phase - steps_to_first_validation) % interval_steps
+        return steps_since_validation * phase.windows_per_step
 
     def validates_at(self, step: int) -> bool:
         """Tell whether a validation is due once `step` steps are done."""
         # The step that has just ended decides, even if a new phase begins after it.
-        phase_of_last_step = self._phase_after(max(0, step - 1))
+        phase_of_last_step = self._phase_of_next_step(max(0, step - 1))
         return self._windows_since_validation(phase_of_last_step, step) == 0
 
     def accumulation_after(self, step: int) -> int:
         """Count the batches that each process takes for the next step."""
-        return self._phase_after(step).windows_per_step // (self.batch_size * self.processes)
+        windows_in_step = self._phase_of_next_step(step).windows_per_step
+        windows_at_once = self.batch_size * self.processes  # one batch in every process
+        return windows_in_step // windows_at_once
 
     def windows_before(self, step: int) -> int:
         """Count the windows that the first `step` steps read, in all processes."""
-        return self._phase_after(step).windows_at(step)
+        return self._phase_of_next_step(step).windows_at(step)
 
     def steps_for(self, windows: int) -> int:
         """Count the fewest steps that read so many windows."""
         phases_begun = [phase for phase in self.phases if phase.windows_before <= windows]
-        last = phases_begun[-1]
-        return last.first_step + math.ceil((windows - last.windows_before) / last.windows_per_step)
+        last_phase = phases_begun[-1]
+        windows_in_phase = windows - last_phase.windows_before
+        steps_in_phase = math.ceil(windows_in_phase / last_phase.windows_per_step)
+        return last_phase.first_step + steps_in_phase
 
     def epoch_after(self, step: int) -> int:
         """Return the epoch, counted from 0, in which the next step begins."""
@@ -138,18 +145,19 @@ class RunLength:
         validations = math.ceil(self.steps / self.validate_every)
         keeps_all = top_k < 0
         best_files = validations if keeps_all else min(top_k, validations)
-        return best_files + 1
+        return best_files + 1  # for `last.ckpt`
 
     def as_limits(self, validates: bool) -> Limits:
         """Return the Trainer's settings for running this plan as one long epoch.
 
-        A run with no validation gets Lightning's defaults, so that its callbacks act at the ends
-        of epochs.
+        If the run never validates, the two validation settings get Lightning's defaults. Callbacks
+        that go by those settings then act at the end of each epoch.
         """
+        batches_per_validation = self.validate_every * self.accumulation
         return Limits(
             max_steps=self.steps,
             accumulate_grad_batches=self.accumulation,
-            val_check_interval=self.validate_every * self.accumulation if validates else 1.0,
+            val_check_interval=batches_per_validation if validates else 1.0,
             check_val_every_n_epoch=None if validates else 1,
             limit_train_batches=1.0,
         )
@@ -161,16 +169,17 @@ def _steps_to_read(windows: float | Fraction, phase: Phase) -> int:
 
 
 def divide_step(windows: int, processes: int, largest_batch: int) -> tuple[int, int]:
-    """Divide a step's windows evenly, and return the largest batch size and its accumulation.
+    """Split a step's windows into equal batches, and return the batch size and the accumulation.
 
-    The step is shared by the processes, and each share is cut into equal batches of at most
-    `largest_batch`.
+    The batch size is the largest that divides a process's share, up to `largest_batch`. So 96
+    windows on 2 processes, with at most 32 in a batch, give 2 batches of 24 in each process.
     """
     per_process, left_over = divmod(windows, processes)
     if left_over:
+        next_multiple = windows - left_over + processes
         raise UserError(
             f"data.global_batch_size ({windows}) cannot be shared by {processes} processes. "
-            f"Set it to a multiple of {processes}, like {windows - left_over + processes}."
+            f"Set it to a multiple of {processes}, like {next_multiple}."
         )
     sizes = range(1, min(per_process, largest_batch) + 1)
     batch_size = max(size for size in sizes if per_process % size == 0)
@@ -203,7 +212,7 @@ def plan_length(
     # An epoch's size.
     windows_per_epoch = _windows_per_epoch(stated, windows, windows_per_step)
     overfits = trainer.overfit_batches  # type: ignore[attr-defined]
-    if overfits:  # whole batches, so that each comes back as it was
+    if overfits:  # round down to whole batches, so that every epoch has the same batches
         windows_per_epoch -= windows_per_epoch % batch_size
     if windows_per_epoch < 1:
         name = "overfit_batches" if overfits else "limit_train_batches"
@@ -226,8 +235,9 @@ def _windows_per_epoch(stated: Limits, windows_in_data: int | None, windows_per_
     limit = stated.limit_train_batches
     if isinstance(limit, int):  # a number of batches
         # The user counted batches of the stated size, however a step is divided now.
-        allowed = limit * windows_per_step // stated.accumulate_grad_batches
-        return min(windows_in_data, allowed) if windows_in_data else allowed
+        # Such a batch is one step's windows, divided by the stated accumulation.
+        limit_in_windows = limit * windows_per_step // stated.accumulate_grad_batches
+        return min(windows_in_data, limit_in_windows) if windows_in_data else limit_in_windows
     if windows_in_data is not None:  # the limit is a share of the data
         return int(windows_in_data * limit)
     if stated.max_steps > 0 and limit == 1:  # the data has no end, so the whole run is one epoch
@@ -241,7 +251,10 @@ def _windows_per_epoch(stated: Limits, windows_in_data: int | None, windows_per_
 def _run_limits(
     trainer: Trainer, stated: Limits, windows_per_epoch: int
 ) -> tuple[int | None, int | None]:
-    """Return the most steps and the most windows. None is no limit, for which Lightning has -1."""
+    """Return `max_steps`, and `max_epochs` converted to windows. Refuse an endless or empty run.
+
+    Lightning marks an unset limit with -1, which becomes None here.
+    """
     max_steps = stated.max_steps if stated.max_steps >= 0 else None
     max_epochs = stated_epochs(trainer)
     max_windows = None
@@ -270,9 +283,11 @@ def _validation_windows(
             "trainer.check_val_every_n_epoch and trainer.val_check_interval both say when to "
             "validate. Set one of them to null."
         )
-    if isinstance(interval, int):  # a number of batches, where a float is a share of an epoch
-        return Fraction(interval * windows_per_step, stated.accumulate_grad_batches)
-    return interval * every_n_epochs * windows_per_epoch
+    if isinstance(interval, int):  # a number of batches
+        steps_per_validation = Fraction(interval, stated.accumulate_grad_batches)
+        return steps_per_validation * windows_per_step
+    epochs_per_validation = interval * every_n_epochs  # a float is a share of an epoch
+    return epochs_per_validation * windows_per_epoch
 
 
 def _refuse_what_cannot_apply(trainer: Trainer, stated: Limits) -> None:

@@ -26,24 +26,24 @@ def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) 
     `batches` has one list of indices for each batch. The user's loader is copied, and stays as it
     is.
     """
-    changed = copy(loader)
-    vars(changed).update(  # a DataLoader refuses to have these set
+    loader_copy = copy(loader)
+    vars(loader_copy).update(  # a DataLoader raises if its dataset or sampler is assigned
         dataset=dataset,
         batch_sampler=batches,
-        generator=torch.Generator(),  # or each start would draw from the global one
+        generator=torch.Generator(),  # else `iter` would draw from torch's global generator
         in_order=True,
     )
     if loader.num_workers:
         from steadygpt.training.resume.workers import make_workers_ignore_signals
 
-        make_workers_ignore_signals(changed)
-    return read(changed)
+        make_workers_ignore_signals(loader_copy)
+    return read(loader_copy)
 
 
 def read(loader: Iterable[Any]) -> Iterator[Any]:
     """Make one pass over a loader, and count the waits for it as time spent on data.
 
-    Any workers end with the pass, and not on a signal that stops the run.
+    If the loader has worker processes, they are stopped when the pass ends.
     """
     if isinstance(loader, DataLoader) and loader.num_workers:
         from steadygpt.training.resume.workers import read_with_workers
@@ -54,7 +54,8 @@ def read(loader: Iterable[Any]) -> Iterator[Any]:
 
 def _read_without_workers(loader: Iterable[Any]) -> Iterator[Any]:
     """Yield a loader's batches, and count the wait for each as time spent on data."""
-    with stopwatch.during("data"), signals_held_back():  # it may start processes of its own
+    # A custom loader may start processes in `iter`, and Ctrl-C must not kill those as they start.
+    with stopwatch.during("data"), signals_held_back():
         batches = iter(loader)
     while True:
         with stopwatch.during("data"):
@@ -84,8 +85,9 @@ def signals_held_back() -> Iterator[None]:
 def in_bursts(batches: Iterator[Any]) -> Iterator[Any]:
     """Read several batches in a row, and then hand them out one by one.
 
-    A step empties the CPU's caches, so one batch alone takes several times as long to read. A slow
-    batch ends its burst, so that the wait is timed at the step that it belongs to.
+    A training step empties the CPU's caches, which makes the next read several times slower.
+    Reading in bursts pays that cost once for many batches. A burst also has a time limit, so that a
+    slow loader's waits are not all charged to one step.
     """
     clock = Clock()
     burst = []
@@ -105,7 +107,8 @@ def copied_ahead(batches: Iterator[list[Tensor]], device: torch.device) -> Itera
     compute_stream = torch.cuda.current_stream(device)
 
     def start_next_copy() -> list[Tensor]:
-        batch = next(batches, [])  # which is empty after the last
+        """Start copying the next batch to the GPU. Return an empty list if no batch is left."""
+        batch = next(batches, [])
         with torch.cuda.stream(copy_stream):
             return [tensor.to(device, non_blocking=True) for tensor in batch]
 

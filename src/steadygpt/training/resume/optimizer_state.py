@@ -18,7 +18,7 @@ _NOT_SETTINGS = ("params", "last_epoch", "_step_count", "_last_lr")  # the other
 # Under Muon, a resumed run keeps these settings as they were when it began. They are the model's
 # training settings that may not change on a resume, except the two that the optimizer's own stored
 # state answers for.
-_KEPT_ON_RESUMING = [
+_FIXED_UNDER_MUON = [
     key.removeprefix("model.")
     for key, rule in RULES.items()
     if (rule.decides, rule.resume) == (Decides.RECIPE, OnResume.FIXED)
@@ -55,20 +55,27 @@ class OptimizerState(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Hold a resumed checkpoint for `on_fit_start`, and undo changes that Muon cannot take."""
+        """Keep a resumed checkpoint until `on_fit_start`, when the optimizer has been built.
+
+        A Muon run also gets back the saved value of each setting that may not change on a resume.
+        """
         self._checkpoint = checkpoint if loop.is_resuming(trainer) else None
         settings = pl_module.hparams
         if not (self._checkpoint and settings.get("optimizer") == "muon"):
             return
         # The command line refuses a change of these settings, but a user's own Trainer does not.
         saved = checkpoint.get("hyper_parameters", {})
-        for name in _KEPT_ON_RESUMING:
+        for name in _FIXED_UNDER_MUON:
             if name in saved and settings.get(name) != saved[name]:
                 log.warning("The run keeps %s=%s, as it was begun.", name, saved[name])
                 settings[name] = saved[name]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Note how the optimizer has been built, and amend any state that Lightning will load."""
+        """Record the optimizer's settings, and write any changed ones into a resumed checkpoint.
+
+        Lightning loads the optimizer's state from that checkpoint after this hook. The hook also
+        takes over the stepping of any ReduceLROnPlateau.
+        """
         entries: list[Entry] = []
         for optimizer in trainer.optimizers:
             entries += optimizer.param_groups
@@ -106,7 +113,7 @@ class OptimizerState(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Save how the optimizer was built, and which parameters were frozen or unfrozen since."""
-        switched = {}
+        switched = {}  # `requires_grad` by name, for each parameter where it has changed
         for name, parameter in pl_module.named_parameters():
             was_trainable = self._trainable_at_start.get(name, parameter.requires_grad)
             if parameter.requires_grad != was_trainable:

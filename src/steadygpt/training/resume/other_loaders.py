@@ -66,10 +66,14 @@ class EpochStream(AddressedStream):
 
     def indices_at(self, position: int, batch_size: int) -> list[int]:
         """Return the indices of the batch at that position. An epoch's last batch may be short."""
-        epoch, first = divmod(position, self.batches_per_epoch * batch_size)
-        indices = np.arange(first, min(first + batch_size, self.size))
-        if self.shuffles:  # the offset gives each epoch an order of its own
-            indices = shuffled(indices + epoch * self.size, self.size, self.seed)
+        windows_per_epoch = self.batches_per_epoch * batch_size
+        epoch, start_in_epoch = divmod(position, windows_per_epoch)
+        end_in_epoch = min(start_in_epoch + batch_size, self.size)
+        indices = np.arange(start_in_epoch, end_in_epoch)
+        if self.shuffles:
+            # `shuffled` counts items from the run's start, and gives each epoch a new order.
+            items_before_epoch = epoch * self.size
+            indices = shuffled(indices + items_before_epoch, self.size, self.seed)
         return indices.tolist()
 
 
@@ -90,17 +94,19 @@ class IteratedStream(Stream):
                 "start, and is exact only if it gives the same batches each time."
             )
 
-        # If every process's loader gives the same batches, they take those in turn. As in
-        # Lightning, an IterableDataset must give each process its own share.
+        # A loader is shared if it gives the same batches in every process, so that the processes
+        # must take turns. As in Lightning, an IterableDataset has to split its data by itself.
         is_shared = reads_by_index(loader) and not isinstance(loader.sampler, DistributedSampler)
         self.sharing_processes = trainer.world_size if is_shared else 1
 
         self.batch_size = _batch_size_of(loader)
         try:
-            windows_in_all_loaders = len(loader) * self.batch_size * trainer.world_size
-            self.windows = windows_in_all_loaders // self.sharing_processes
-        except (TypeError, NotImplementedError):  # it has no length
+            batches_per_pass = len(loader)
+        except (TypeError, NotImplementedError):  # the loader has no length
             self.windows = None
+        else:
+            windows_in_all_loaders = batches_per_pass * self.batch_size * trainer.world_size
+            self.windows = windows_in_all_loaders // self.sharing_processes
 
     def state(self) -> Any:
         """Return the loader's own state with our counts of its batches, or None if it has none."""
@@ -129,20 +135,23 @@ class IteratedStream(Stream):
         `skipped` is the windows that the run has left out so far.
         """
         windows_done = length.windows_before(trainer.global_step) + skipped
-        batches_to_drop = windows_done // (length.batch_size * trainer.world_size)
+        windows_per_round = length.batch_size * trainer.world_size  # one batch in every process
+        batches_to_drop = windows_done // windows_per_round
         if state and self.stateful is not None:
             self._load_state(state)
-            # The state has brought the loader this far, so only skipped batches are left to drop.
-            batches_to_drop -= self.batches_in_run // self.sharing_processes
+            # Loading the state has moved the loader on. Only skipped batches are left to drop.
+            batches_passed_by_state = self.batches_in_run // self.sharing_processes
+            batches_to_drop -= batches_passed_by_state
         elif batches_to_drop:
             log.info(
                 "Reading the loader's first %d batches again, to find the place.", batches_to_drop
             )
 
-        # Each process reads a whole round of one batch for each, and keeps its own. So the loader's
-        # state after a step is the same in all. Zipping an iterator with itself makes the rounds.
+        # If two processes share a loader, both read the rounds (0, 1), (2, 3), ... and each keeps
+        # one batch of every round. The loader's state after a step is then the same in both.
         all_batches = self._endless_batches(trainer, length)
-        rounds = zip(*[all_batches] * self.sharing_processes, strict=True)
+        same_iterator_repeated = [all_batches] * self.sharing_processes
+        rounds = zip(*same_iterator_repeated, strict=True)
         turn = trainer.global_rank % self.sharing_processes
         local_batches = (batches[turn] for batches in rounds)
         return islice(local_batches, batches_to_drop, None)
@@ -151,7 +160,7 @@ class IteratedStream(Stream):
         """Yield the loader's batches pass after pass, with the generators seeded for each."""
         batches_per_pass = self._batches_per_pass(trainer, length)
         # Processes that share a loader must draw alike, so they all count as rank 0.
-        rank = trainer.global_rank // self.sharing_processes
+        rank = 0 if self.sharing_processes > 1 else trainer.global_rank
         while True:
             # To overfit, every pass repeats the first.
             epoch = 0 if trainer.overfit_batches else self.passes_done  # type: ignore[attr-defined]
@@ -178,10 +187,13 @@ class IteratedStream(Stream):
     def _batches_per_pass(self, trainer: Trainer, length: RunLength) -> int | None:
         """Count the batches after which `limit_train_batches` ends a pass. None is no limit."""
         limit = stated_limits(trainer).limit_train_batches  # a number of batches, or a share
-        if not (isinstance(limit, int) or limit < 1):
+        is_limited = isinstance(limit, int) or limit < 1
+        if not is_limited:
             return None
+        # Every process that shares a loader reads the whole epoch, and not only its own batches.
         windows_in_all_loaders = length.windows_per_epoch * self.sharing_processes
-        return windows_in_all_loaders // (self.batch_size * trainer.world_size)
+        windows_per_loader = windows_in_all_loaders // trainer.world_size
+        return windows_per_loader // self.batch_size
 
 
 def _find_stateful(loader: Any) -> Any:

@@ -35,7 +35,8 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     if text:
         _require_suited_to_text(text, module, stream)
 
-    length = plan_length(trainer, stream.windows, stream.batch_size, _step_size(trainer, stream))
+    windows_per_step = _required_step_size(trainer, stream)
+    length = plan_length(trainer, stream.windows, stream.batch_size, windows_per_step)
     # A resumed run keeps the changes that callbacks have made to the size of its steps.
     length = replace(length, sizes=tuple(state.resumed.get("step_sizes", ())))
     length = _with_scheduled_accumulation(length, trainer)
@@ -85,9 +86,10 @@ def _with_scheduled_accumulation(length: RunLength, trainer: Trainer) -> RunLeng
     if not scheduler:
         return length
     for epoch, accumulation in sorted(scheduler.scheduling.items()):
-        step = length.steps_for(epoch * length.windows_per_epoch)
-        if step >= state_of(trainer).resumed_step:  # the checkpoint has the earlier ones
-            length = length.with_accumulation(step, accumulation)
+        epochs_first_step = length.steps_for(epoch * length.windows_per_epoch)
+        # A resumed run has taken the changes before its checkpoint from that checkpoint.
+        if epochs_first_step >= state_of(trainer).resumed_step:
+            length = length.with_accumulation(epochs_first_step, accumulation)
     return length
 
 
@@ -103,7 +105,7 @@ def _tokens_per_window(text: TextOnDisk | None, module: LightningModule) -> floa
     return examples.mean_tokens if examples else text.context_length
 
 
-def _step_size(trainer: Trainer, stream: Stream) -> int | None:
+def _required_step_size(trainer: Trainer, stream: Stream) -> int | None:
     """Return the number of windows that a step must have, over all processes.
 
     `data.global_batch_size` or a resumed run fixes that number. None means that nothing does, and
@@ -123,7 +125,8 @@ def _step_size(trainer: Trainer, stream: Stream) -> int | None:
     smallest_batch = 1 if stream.takes_any_batch_size else stream.batch_size
     smallest_step = trainer.world_size * smallest_batch  # any step is a multiple of this
     if not global_batch_size:
-        return _resumed_step_size(trainer, stream.batch_size * accumulation, smallest_step)
+        windows_per_process = stream.batch_size * accumulation
+        return _resumed_step_size(trainer, windows_per_process, smallest_step)
     if accumulation != 1:
         raise UserError(
             "data.global_batch_size decides the accumulation. "
@@ -140,14 +143,18 @@ def _step_size(trainer: Trainer, stream: Stream) -> int | None:
 def _resumed_step_size(
     trainer: Trainer, windows_per_process: int, smallest_step: int
 ) -> int | None:
-    """Return the step size that a resumed run keeps on any number of processes, or else None.
+    """Return the checkpoint's windows per step, or None if the run is new or cannot keep that size.
 
-    The accumulation then makes up for another number of processes. That works only if the user's
-    batch size times accumulation (`windows_per_process`) is as before, no callback has changed the
-    size, and the size is a multiple of `smallest_step`. A new run gets None.
+    Keeping the size lets a run from 4 GPUs resume on 2, with twice the accumulation.
+
+    Args:
+        windows_per_process: The user's batch size times the user's accumulation.
+        smallest_step: The windows in a step must be a multiple of this.
     """
-    resumed = state_of(trainer).resumed
-    if windows_per_process != resumed.get("windows_per_process") or resumed.get("step_sizes"):
+    resumed = state_of(trainer).resumed  # empty for a new run
+    has_same_batch_settings = windows_per_process == resumed.get("windows_per_process")
+    was_resized_by_callback = bool(resumed.get("step_sizes"))
+    if not has_same_batch_settings or was_resized_by_callback:
         return None
     windows_per_step = resumed["windows_per_step"]
     return windows_per_step if windows_per_step % smallest_step == 0 else None

@@ -47,7 +47,7 @@ def reopen_folder(run: "Run", checkpoint: Checkpoint, held: ExitStack) -> RunFol
     if folder:
         opening.lock(run, folder, held)
         _warn_of_surprises(run, folder)
-    if _has_ended(run, checkpoint, folder):
+    if _report_if_ended(run, checkpoint, folder):
         return None
 
     is_new = folder is None
@@ -74,6 +74,7 @@ def _warn_of_surprises(run: "Run", folder: RunFolder) -> None:
     if notice:
         log.warning(notice)
     is_root_stated = run.settings["trainer"]["default_root_dir"]
+    # `run.root` is that setting as a path.
     if is_root_stated and not folder.path.resolve().is_relative_to(run.root.resolve()):
         log.warning(
             "A run resumes in its own folder, so trainer.default_root_dir has no effect. "
@@ -82,19 +83,20 @@ def _warn_of_surprises(run: "Run", folder: RunFolder) -> None:
         )
 
 
-def _has_ended(run: "Run", checkpoint: Checkpoint, folder: RunFolder | None) -> bool:
-    """Tell whether the run has nothing left to train. If so, say that, and set `run.result`."""
+def _report_if_ended(run: "Run", checkpoint: Checkpoint, folder: RunFolder | None) -> bool:
+    """If the run has nothing left to train, tell the user, set `run.result` and return True."""
     early_stopping = run.callback(ResumableEarlyStopping)
     patience = early_stopping.patience if early_stopping else math.inf
-    lost_facts = partial(_facts_from_checkpoint, run, checkpoint)
-    ending = resuming.ending_of(checkpoint, folder, run.state.length.steps, patience, lost_facts)
+    rebuild_facts = partial(_facts_from_checkpoint, run, checkpoint)  # if `run.json` is lost
+    ending = resuming.ending_of(checkpoint, folder, run.state.length.steps, patience, rebuild_facts)
     if not ending:
         return False
 
-    # Say which of the command's wishes have had no effect.
+    # List the changed settings, and any new `--name`, that have had no effect.
     for change in run.start.changes:
         print(display.printable(f"Not applied, since nothing was trained: {change}"))
-    if run.start.request.get("name") != checkpoint.extras.get("request", {}).get("name"):
+    stored_name = checkpoint.extras.get("request", {}).get("name")
+    if run.start.request.get("name") != stored_name:
         print("Not applied, since nothing was trained: --name")
     # An add-on may still have work to do after training, if the settings are the run's own.
     if folder and not run.start.changes:

@@ -42,13 +42,14 @@ def ending_of(
     patience: float,
     facts: Callable[[], dict[str, Any]],
 ) -> dict[str, Any] | None:
-    """Return how a run has ended, and say so, if today's settings leave it nothing to train.
+    """Find out whether a resumed run has ended already. Return None if it has steps left to train.
 
-    The result is the record's entries on the run's progress, or None if there are steps left.
+    Otherwise print why it has ended, repair a `run.json` that a kill left out of date, and return
+    that file's entries on the run's progress.
 
     Args:
         steps: The run's length, as it is planned now.
-        patience: That of early stopping, as it is set now.
+        patience: The patience of early stopping, as it is set now.
         facts: Makes the rest of `run.json`, in case that has been lost.
     """
     record = read_record(folder) if folder else {}
@@ -60,7 +61,7 @@ def ending_of(
     waited = checkpoint.callback_state(EARLY_STOPPING_STATE).get("wait_count", 0)
     if folder and pruned_ending(checkpoint):  # with last.ckpt gone, only the record knows
         step = record["step"]
-        if record["status"] == "early_stopped":
+        if record["status"] == "early_stopped":  # so it had waited for its whole patience
             waited = record["config"].get("early_stopping", {}).get("patience") or waited
 
     status: Status
@@ -93,7 +94,10 @@ def ending_of(
 
 
 def _lacks_ending(record: dict[str, Any], planned_steps: int) -> bool:
-    """Tell whether the record is lost, or a kill came between the last save and its update."""
+    """Tell whether `run.json` must be rewritten to say that the run has ended.
+
+    Either the file is lost, or the run was killed after its last save and before updating the file.
+    """
     if not record:
         return True
     is_unfinished = record.get("status") in ("running", "failed")
@@ -102,9 +106,10 @@ def _lacks_ending(record: dict[str, Any], planned_steps: int) -> bool:
 
 
 def _is_replaced(checkpoint: Checkpoint) -> bool:
-    """Tell whether the file is no longer the one that was read before the run's lock was taken.
+    """Tell whether the checkpoint's file has been overwritten since it was read.
 
-    An earlier writer may still have been saving, or another run may have taken the folder's path.
+    The file is read before the run's folder is locked. In between, another process may have saved
+    a newer checkpoint, or another run may have taken the folder's path.
     """
     on_disk = read_checkpoint(checkpoint.path, verify=False)
     # The probe is a few of the network's logits, so it tells one set of weights from another.
@@ -125,8 +130,8 @@ def reusable_bytes(folder: RunFolder, checkpoint: Checkpoint) -> int:
 def rewind(folder: RunFolder, checkpoint: Checkpoint, is_new: bool) -> None:
     """Make a folder's checkpoints what they were when `checkpoint` was saved.
 
-    Later checkpoints are set aside. `is_new` says that the checkpoint comes from elsewhere. The
-    folder then gets copies of the best checkpoints that lie beside it.
+    Later checkpoints are set aside. `is_new` says that the folder was just made for a checkpoint
+    from elsewhere. The best checkpoints from that other place are then copied into the folder.
     """
     if is_new:
         log.info("The checkpoint is in no run folder, so the run goes on in a new one.")
@@ -152,7 +157,8 @@ def check_branch(parent: Checkpoint, steps: int) -> None:
 def start_branch(checkpoint: dict[str, Any], parent: dict[str, Any]) -> None:
     """Clear the best scores and the early-stopping count from a checkpoint that a branch loads.
 
-    A branch has its own. `parent` is the run, the file and the step that it records as its origin.
+    A branch is a new run, so it ranks only its own validations. `parent` names the run, the file
+    and the step that the branch starts from, and is stored as its origin.
     """
     for key in (TOP_K_STATE, EARLY_STOPPING_STATE):
         checkpoint["callbacks"].pop(key, None)

@@ -18,6 +18,8 @@ READING_DATA = -2
 ENDING_EPOCH = -3
 STARTING_EPOCH = -4
 
+_SEED_BYTES = 7  # 56 bits, within the 64 that torch takes
+
 
 def run_seed() -> int:
     """Return the seed that `seed_everything` was given, or 0."""
@@ -29,10 +31,11 @@ def reseed(device: torch.device, *place: int) -> None:
 
     A place is any numbers that name it, like a step and a batch.
     """
-    digest = hashlib.blake2b(repr((run_seed(), *place)).encode(), digest_size=7).digest()
+    seed_and_place = repr((run_seed(), *place)).encode()
+    digest = hashlib.blake2b(seed_and_place, digest_size=_SEED_BYTES).digest()
     seed = int.from_bytes(digest)
     random.seed(seed)
-    np.random.seed(seed % 2**32)  # it takes no larger one
+    np.random.seed(seed % 2**32)  # numpy takes only seeds of 32 bits
     # Not torch.manual_seed, which visits every kind of device and is slow to do so.
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":

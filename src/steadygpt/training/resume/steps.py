@@ -52,23 +52,22 @@ class Steps(Callback):
 
         # The place in the run
         self.epoch = 0
-        self.skipped_windows = (
-            0  # the windows that a callback has had the run skip, after a blow-up
-        )
+        self.skipped_windows = 0  # left out by a callback, after the loss blew up
         self.tuned: dict[str, Any] = {}  # what Lightning's finders have set
         self.fingerprint: str | None = None  # of a dataset of the user's own
 
         # The current batch
         self.begins_step = True  # no gradient is half gathered, and any due validation is done
         self.loss_weight = 1.0
-        self._forget_steps()
+        self._reset_step_state()
 
-    def _forget_steps(self) -> None:
+    def _reset_step_state(self) -> None:
         """Clear what is known of the step under way, before a `trainer.fit` begins."""
-        self._loader_states: dict[int, Any] = {}  # before and after it, by the finished steps
-        self._sized_at_step = -1  # `global_step` when its size was fixed
-        self._accumulation: int | None = None  # that size, in batches
-        self._deferred_accumulation: int | None = None  # one that must wait for the next step
+        # The loader's state before and after the current step, keyed by `global_step`.
+        self._loader_states: dict[int, Any] = {}
+        self._sized_at_step = -1  # `global_step` when the current step's size was fixed
+        self._accumulation: int | None = None  # the batches in the current step
+        self._deferred_accumulation: int | None = None  # requested in mid-step, for the next step
 
     # Before and after training
 
@@ -77,14 +76,14 @@ class Steps(Callback):
         loop.impose_limits(trainer, state_of(trainer).length.as_limits(trainer.enable_validation))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Plan the run unless the command has, and put our loader in the place of the user's."""
+        """Prepare a `fit`: plan the steps, set the Trainer's limits, and wrap the user's loader."""
         loop.log_by_optimizer_step(trainer)
         if stage != "fit":
             return
-        if not self.is_planned_ahead:
+        if not self.is_planned_ahead:  # the command line plans before it calls `trainer.fit`
             _plan(trainer)
         self._impose_plan(trainer)
-        self._forget_steps()
+        self._reset_step_state()
         self.epoch = state_of(trainer).length.epoch_after(trainer.global_step)
         self.loss_weight = 1.0
         if not trainer.global_step:  # a new run has skipped no windows yet
@@ -95,7 +94,10 @@ class Steps(Callback):
         self._names_to_tune = [name for name in names if name]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Plan again with what any finder has just found, and take the dataset's fingerprint."""
+        """Plan again if a batch-size or learning-rate finder has run, and fingerprint the dataset.
+
+        Checkpoints store the fingerprint, so that a resume can refuse another dataset.
+        """
         if any(isinstance(callback, loop.FINDERS) for callback in callbacks_of(trainer)):
             self.tuned = {name: lightning_getattr(pl_module, name) for name in self._names_to_tune}
             _plan(trainer)
@@ -113,14 +115,15 @@ class Steps(Callback):
         loop.before_each_batch(trainer, lambda: self._defer_size_change(trainer))
         for callback in callbacks_of(trainer):
             if type(callback).__module__.startswith("steadygpt."):
-                loop.skip_empty_hooks(callback)
-        if not loss_scaler(trainer):  # only fp16 has one
+                loop.skip_empty_hooks(callback)  # saves Lightning's overhead on every batch
+        # Lightning refuses to clip with a fused optimizer, which is unsafe only under fp16 scaling.
+        if not loss_scaler(trainer):
             loop.allow_clipping(trainer.optimizers[0])
 
-        # DDP's first pass adds up gradients in another order than later ones, which changes the
-        # rounding among three or more processes. So that pass is spent on a dry run.
-        # `NetworkChecks` makes it if the module may get a blank batch. Otherwise it is made here,
-        # with a loss that only has to reach every weight.
+        # With three or more processes, DDP rounds its first backward pass differently from later
+        # passes, so a resumed run would not be exact. A dry run uses up that first pass.
+        # If the module takes a blank batch, `NetworkChecks` makes the dry run. Otherwise any loss
+        # that depends on every weight will do.
         needs_dry_run = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 2
         if needs_dry_run and not takes_blank_batch(trainer):
             weights = [weight for weight in pl_module.parameters() if weight.requires_grad]
@@ -142,9 +145,10 @@ class Steps(Callback):
     def batches(self, trainer: Trainer) -> Iterator[Any]:
         """Yield this process's batches, one step's after another, from the current step on.
 
-        Lightning asks for a step's first batch when the step before is done, so epochs end and
-        sizes change here. It is a generator, since Lightning may call `iter` before it has restored
-        the step.
+        Lightning asks for a step's first batch right after the previous step. So this is also where
+        an epoch is ended, and where the next step's size is fixed.
+
+        This must be a generator: Lightning may call `iter` before it has restored `global_step`.
         """
         state = state_of(trainer)
         stream = state.stream
@@ -171,8 +175,8 @@ class Steps(Callback):
                     return
                 self._settle_step_size(trainer)
 
-            # A mixture's weights change, and augmenting ends, at given steps. Under a new plan
-            # those steps begin at other windows, so the stream is entered again.
+            # The stream has worked out at which window the sources' weights change, or augmentation
+            # ends. A new step size moves those windows, so the stream must then be started again.
             depends_on_plan = stream.has_weight_changes or stream.augmented_share
             if depends_on_plan and state.length != length_in_stream:
                 length_in_stream = state.length
@@ -192,7 +196,7 @@ class Steps(Callback):
         Padding leaves batches with different numbers of scored tokens. Each weight depends on the
         whole step's count.
         """
-        # The loader is then a step ahead, so a checkpoint may need its state from either side.
+        # A checkpoint may be saved before or after this step, so keep the loader's state for both.
         step = trainer.global_step
         state_before = stream.state()
         batches = list(batches_of_step)
@@ -221,13 +225,17 @@ class Steps(Callback):
         if not (state.stream and state.stream.gives_our_windows):
             state.tokens_per_window = self._tokens_read / self._windows_read
 
-        # Each batch's scored tokens, divided by the mean of the step's batches.
+        # weight = scored / (step_scored / step_batches), so a batch of average size gets 1.
         return [scored * step_batches / max(1, step_scored) for scored in scored_by_batch]
 
     # The data's epochs
 
     def _advance_to_epoch(self, trainer: Trainer, epoch: int) -> bool:
-        """End each epoch before this one and start the next. Return False if a callback stops."""
+        """Call the epoch-end and epoch-start hooks until `epoch` has begun.
+
+        Lightning sees one long epoch, and so does not call them itself. Return False if a callback
+        stops the run at an epoch's end.
+        """
         while self.epoch < epoch:
             reseed(trainer.strategy.root_device, ENDING_EPOCH, self.epoch)
             loop.end_epoch(trainer)
@@ -242,9 +250,10 @@ class Steps(Callback):
         loop.start_epoch(trainer, self.epoch, callbacks)
 
     def _reenter_epoch(self, trainer: Trainer) -> None:
-        """Call `on_train_epoch_start` again after a resume, since what it had set up is gone.
+        """After a resume, restore the accumulation and call `on_train_epoch_start` again.
 
-        A callback that saves its state has that back already, and is left out.
+        Whatever those hooks set up for the epoch was lost with the old process. A callback with a
+        `state_dict` is not called, since the checkpoint has restored that callback already.
         """
         length = state_of(trainer).length
         trainer.accumulate_grad_batches = length.accumulation_after(trainer.global_step)
@@ -262,60 +271,66 @@ class Steps(Callback):
             self._deferred_accumulation = trainer.accumulate_grad_batches
             trainer.accumulate_grad_batches = self._accumulation
 
-    def _length_as_asked(self, trainer: Trainer) -> RunLength:
-        """Return the plan, changed from this step on to the accumulation last asked for."""
-        asked = trainer.accumulate_grad_batches
-        if asked == self._accumulation and self._deferred_accumulation:  # no newer wish has come
-            asked = self._deferred_accumulation
+    def _plan_with_requested_accumulation(self, trainer: Trainer) -> RunLength:
+        """Return the plan in which the latest requested accumulation holds from this step on.
+
+        A callback makes a request by setting `trainer.accumulate_grad_batches`. A request made in
+        mid-step was undone, and waits in `_deferred_accumulation`.
+        """
+        requested = trainer.accumulate_grad_batches
+        has_newer_request = requested != self._accumulation
+        if self._deferred_accumulation and not has_newer_request:
+            requested = self._deferred_accumulation
         length = state_of(trainer).length
         step = trainer.global_step
-        if asked == length.accumulation_after(step):
+        if requested == length.accumulation_after(step):
             return length
-        return length.with_accumulation(step, asked)
+        return length.with_accumulation(step, requested)
 
     def _settle_step_size(self, trainer: Trainer) -> None:
         """Settle the size of the step that begins now, and tell Lightning if that has changed."""
         state = state_of(trainer)
         step = trainer.global_step
-        state.change_length(trainer, self._length_as_asked(trainer))
+        state.change_length(trainer, self._plan_with_requested_accumulation(trainer))
         length = state.length
         accumulation = length.accumulation_after(step)
         self._accumulation = accumulation
         self._deferred_accumulation = None
         self._sized_at_step = step
 
-        if self._imposed_size != (length, accumulation):
+        if self._imposed_size != (length, accumulation):  # what Lightning was last told
             self._imposed_size = (length, accumulation)
             loop.resize_steps(trainer, accumulation, length.steps)
             loop.show_epochs(trainer, math.ceil(length.epochs))
-        # Among steps of several sizes, Lightning's fixed interval would validate at wrong ones.
+        # Lightning validates every so many batches, which is wrong once the step size has changed.
         if length.sizes and trainer.enable_validation:
             loop.validate_after_this_step(trainer, length.validates_at(step + 1))
 
     def _plan_pending_size(self, trainer: Trainer) -> None:
         """Put into the plan any step size that a callback asked for during the step just ended.
 
-        Normally the next step's start does that. A checkpoint that is saved before then needs it
-        now, since a resumed run would not be asked for that size again.
+        Normally the plan is updated when the next step begins. But a checkpoint is saved before
+        that, and must hold the new size: after a resume, the callback will not ask again.
         """
         state = state_of(trainer)
         has_changed = self._accumulation not in (None, trainer.accumulate_grad_batches)
         is_pending = self._deferred_accumulation or has_changed
         is_before_next_step = self._sized_at_step < trainer.global_step < state.length.steps
         if is_pending and is_before_next_step:
-            state.change_length(trainer, self._length_as_asked(trainer))
+            state.change_length(trainer, self._plan_with_requested_accumulation(trainer))
 
     # Training
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        """Seed the batch's random draws, like dropout's, from its step and its place in that."""
-        loop.count_logged_steps(trainer)
+        """Note whether this batch begins a step, and seed its random draws, like dropout's."""
+        loop.count_logged_steps(trainer)  # corrects a counter that a resume may leave too high
         self._defer_size_change(trainer)
         index_in_step = batch_idx % trainer.accumulate_grad_batches
         self.begins_step = index_in_step == 0
-        # Counted over all processes, so that a batch draws alike whichever of them gets it.
+        # Number the step's batches across all processes. A batch then gets the same seed on any
+        # number of processes.
         place_in_step = index_in_step * trainer.world_size + trainer.global_rank
         reseed(trainer.strategy.root_device, trainer.global_step, place_in_step)
 
@@ -367,7 +382,7 @@ class Steps(Callback):
         """Go on from a checkpoint's place, and rewrite the counters that Lightning loads next."""
         path = Path(str(trainer.ckpt_path))
         text = text_of(trainer)
-        # A validation or a test takes only the way to read the text, to score the run's own split.
+        # `validate` and `test` must split and tokenize the text as the checkpoint's run did.
         if text and trainer.state.fn != "fit" and OUR_KEY in checkpoint:
             text.resume_from(Checkpoint(path, checkpoint).extras)
         if not loop.is_resuming(trainer):
@@ -397,8 +412,9 @@ class _RunLoader:
     """The loader that Lightning is given: every batch of the run, from the current step on."""
 
     def __init__(self, steps: Steps, trainer: Trainer) -> None:
-        # A finder takes the callbacks out during its trials, and may have changed the batch size.
-        if steps not in callbacks_of(trainer):
+        """Plan again if this loader is for a finder's trial, which may change the batch size."""
+        is_finders_trial = steps not in callbacks_of(trainer)  # a finder removes the callbacks
+        if is_finders_trial:
             _plan(trainer)
         self.steps = steps
         self.trainer = trainer
@@ -407,7 +423,8 @@ class _RunLoader:
         self.dataset = range(self.state.length.windows_per_epoch)
 
     def __len__(self) -> int:
-        steps = max(self.state.length.steps, self.trainer.max_steps)  # a finder sets its own
+        """Count the run's batches. A finder's trial may set `max_steps` above the planned steps."""
+        steps = max(self.state.length.steps, self.trainer.max_steps)
         return steps * self.trainer.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[Any]:
@@ -429,8 +446,9 @@ def _plan(trainer: Trainer) -> None:
 def takes_blank_batch(trainer: Trainer) -> bool:
     """Tell whether a dry run may call the module's step with a blank batch of our making.
 
-    A `training_step` of the user's own must see only real batches. And if the user's loader changes
-    the text's batches, ours would not be like them.
+    The answer is no if the user has written `training_step`, which must see only real batches. It
+    is also no if the user's loader alters the text's batches, since a blank batch would then differ
+    from the real ones.
     """
     if overrides(trainer.lightning_module, "training_step"):
         return False
@@ -443,8 +461,9 @@ def takes_blank_batch(trainer: Trainer) -> bool:
 def dry_run(trainer: Trainer, loss: Callable[[], Any]) -> None:
     """Make a forward and backward pass that leaves no trace in buffers, metrics or gradients.
 
-    DDP regroups the gradients once, after its first pass, which changes the order in which three or
-    more processes add them up. A resumed run's first step would round unlike an unbroken run's.
+    DDP regroups the gradients after its first pass, which changes the order in which three or more
+    processes add them up. Without a dry run, the first step after a resume would be such a first
+    pass, and would round differently from the same step of an uninterrupted run.
     """
     module = trainer.lightning_module
     saved_buffers = [buffer.clone() for buffer in module.buffers()]

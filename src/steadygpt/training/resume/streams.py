@@ -93,7 +93,10 @@ class _SeededDataset(Dataset[Any]):
         return len(self.dataset)
 
     def __getitems__(self, indices: _BatchIndices) -> Any:
-        """Read one batch's items. A DataLoader passes on the very list that holds the position."""
+        """Seed the random generators from the batch's position, and then read the batch's items.
+
+        A DataLoader passes its batch sampler's list on unchanged, so `position` is still there.
+        """
         reseed(CPU, READING_DATA, indices.position)
         return _read_items(self.dataset, indices)
 
@@ -120,13 +123,13 @@ class AddressedStream(Stream):
         self, trainer: Trainer, length: RunLength, skipped: int, state: Any
     ) -> Iterator[Any]:
         """Read the batches from the current step on. The processes take them in turn."""
-        step_start = length.windows_before(trainer.global_step) + skipped
-        first_position = step_start + trainer.global_rank * length.batch_size
-        stride = length.batch_size * trainer.world_size
+        position_of_step = length.windows_before(trainer.global_step) + skipped
+        first_position = position_of_step + trainer.global_rank * length.batch_size
+        windows_per_round = length.batch_size * trainer.world_size  # one batch in every process
 
         def batch_indices() -> Iterator[_BatchIndices]:
             """Yield the indices of each of this process's batches, without end."""
-            for position in count(first_position, stride):
+            for position in count(first_position, windows_per_round):
                 if trainer.overfit_batches:  # type: ignore[attr-defined]
                     position %= length.windows_per_epoch  # every epoch repeats the first
                 indices = _BatchIndices(self.indices_at(position, length.batch_size))
@@ -138,7 +141,8 @@ class AddressedStream(Stream):
     def fingerprint(self) -> str | None:
         """Describe the dataset by its size and a hash of some items.
 
-        If the items differ between two readings, the hash is left out, and `caveat` is set.
+        A resume compares this text, to refuse another dataset. The items are read twice. If the two
+        hashes differ, the dataset is not repeatable: the hash is left out, and `caveat` is set.
         """
         sample_hash = self._hash_sample()
         if self._hash_sample() == sample_hash:
@@ -155,7 +159,11 @@ class AddressedStream(Stream):
         items = _read_items(self.loader.dataset, [0, self.size // 2, self.size - 1])
         batch = self.loader.collate_fn(items)
         digest = hashlib.sha256()
-        apply_to_collection(batch, Tensor, lambda x: digest.update(repr(x.tolist()).encode()))
+
+        def add_to_digest(tensor: Tensor) -> None:
+            digest.update(repr(tensor.tolist()).encode())
+
+        apply_to_collection(batch, Tensor, add_to_digest)
         return digest.hexdigest()[:12]
 
 
@@ -190,7 +198,10 @@ class StepStream(AddressedStream):
     def batches(
         self, trainer: Trainer, length: RunLength, skipped: int, state: Any
     ) -> Iterator[Any]:
-        """Return this process's batches from the current step on. Our own are read ahead."""
+        """Return this process's batches from the current step on.
+
+        Batches of the unchanged `TrainingWindows` are read or copied ahead of the step, for speed.
+        """
         # The sampler counts in positions. Tell it where each step begins, and at which step the
         # text is no longer augmented.
         first_plain_step = state_of(trainer).first_plain_step(trainer)

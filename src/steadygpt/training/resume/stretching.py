@@ -21,18 +21,22 @@ def changes_from(decay_changes: Mapping[Any, int] | None) -> Changes:
 def as_first_planned(step: int, horizon: int, changes: Changes) -> float:
     """Convert a real step to the matching step of the schedule as it was first planned.
 
-    The learning rate is read from the first plan at that step, which may be a fraction.
+    The learning rate is looked up at the result. Say that the decay was to end at step 100 (the
+    `horizon`), and at step 50 its end moved to 150. Real step 100 is then planned step 75.
     """
-    last_change_step = 0
-    place_at_change = 0.0  # which that step has in the first plan
-    pace = 1.0  # the planned steps that each real one has covered since then
-    for first_step, end in changes:
-        if first_step < step:
-            place_at_change += (first_step - last_change_step) * pace
-            # What is left of the first plan is spread over the steps up to the new end.
-            pace = (horizon - place_at_change) / (end - first_step)
-            last_change_step = first_step
-    return place_at_change + (step - last_change_step) * pace
+    # The latest change so far, as a real step and as a planned step.
+    real_at_change = 0
+    planned_at_change = 0.0
+    planned_per_real_step = 1.0
+    for change_step, new_end in changes:
+        if change_step < step:
+            planned_at_change += (change_step - real_at_change) * planned_per_real_step
+            real_at_change = change_step
+            # The rest of the first plan is spread over the real steps up to the new end.
+            planned_steps_left = horizon - planned_at_change
+            real_steps_left = new_end - change_step
+            planned_per_real_step = planned_steps_left / real_steps_left
+    return planned_at_change + (step - real_at_change) * planned_per_real_step
 
 
 def first_step_past(share: float, horizon: int, changes: Changes) -> int:
@@ -40,10 +44,11 @@ def first_step_past(share: float, horizon: int, changes: Changes) -> int:
 
     Augmentation of the text ends at such a share, which stretching moves to another step.
     """
-    end = horizon
+    real_end = horizon
     if changes:
-        _, end = changes[-1]
-    # Progress only grows with the step, so a binary search finds the first.
+        _, real_end = changes[-1]
+    planned_target = share * horizon
+    # The planned step grows with the real step, so a binary search finds the first to reach it.
     return bisect_left(
-        range(end), share * horizon, key=lambda step: as_first_planned(step, horizon, changes)
+        range(real_end), planned_target, key=lambda step: as_first_planned(step, horizon, changes)
     )

@@ -37,7 +37,9 @@ def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoin
     """Give the run its checkpoint's seed, findings and text, before its steps are planned."""
     stored = checkpoint.extras  # what steadygpt has stored beside Lightning's own state
     refuse_run_of_deleted_addon(stored)
-    if not pruned_ending(checkpoint):  # a pruned run may have nothing left to train
+    # A run that has ended and was pruned may hold only weights. That is refused later, and only if
+    # the run turns out to have steps left.
+    if not pruned_ending(checkpoint):
         require_optimizer(checkpoint)
     state = state_of(trainer)
     state.resumed = stored
@@ -55,7 +57,8 @@ def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoin
     # When the batch size changed during the run, the end of the learning rate's decay moved. Only
     # the checkpoint records that, so take it from there, unless the user has set a new decay.
     if stored.get("step_sizes") and stored["schedule"] and "decay_steps" not in state.changed:
-        changes = module.hparams["decay_changes"] or dict(stored["schedule"]["changes"])
+        stated_changes = module.hparams["decay_changes"]
+        changes = stated_changes or dict(stored["schedule"]["changes"])
         module.hparams["decay_changes"] = changes or None
 
 
@@ -73,7 +76,10 @@ def _restore_findings(trainer: Trainer, module: LightningModule) -> None:
 
 
 def findings_kept(state: RunState) -> dict[str, Any]:
-    """Return what Lightning's finders set in the resumed run, unless the user has changed it."""
+    """Return the batch size or learning rate that Lightning's finders chose for the resumed run.
+
+    The values are keyed by setting. A setting that the user has now changed is left out.
+    """
     findings = state.resumed.get("tuned", {})
     return {name: value for name, value in findings.items() if name not in state.changed}
 
@@ -128,12 +134,12 @@ def _require_same_tokens(stored_card: dict[str, Any], card: DataCard, path: Path
 def _require_same_step_size(state: RunState, path: Path) -> None:
     """Refuse to resume with another number of sequences in a step.
 
-    A run whose step size has changed on the way has further sizes. The batches of all processes
-    together must divide each of them too.
+    If a callback changed the step size during the run, `length.sizes` holds the later sizes. Each
+    of those must be a whole number of batches in every process.
     """
     length = state.length
     stored_size = state.resumed["windows_per_step"]
-    windows_at_once = length.batch_size * length.processes
+    windows_at_once = length.batch_size * length.processes  # one batch in every process
     is_divisible = all(size % windows_at_once == 0 for _, size in length.sizes)
     if stored_size != length.windows_per_step or not is_divisible:
         raise cannot_resume(

@@ -27,8 +27,9 @@ def read_with_workers(loader: DataLoader[Any]) -> Iterator[Any]:
     """Yield a loader's batches, timed, and end its workers however the pass ends."""
     with stopwatch.during("data"), signals_held_back(), _noting_workers(loader) as workers:
         batches = iter(loader)
-    # At exit, Python would send a leftover worker SIGTERM and wait for it for ever. One is left if
-    # the pass is still open, or an error from a signal handler has cut its end short.
+    # The `finally` below may never finish: the generator may stay open, or a signal handler may
+    # raise in it. At exit, Python would then wait for ever on workers that ignore its SIGTERM. So
+    # register a kill for each worker, to run at exit.
     kills_at_exit = [Finalize(None, worker.kill, exitpriority=0) for worker in workers]
     try:
         while True:
@@ -39,10 +40,12 @@ def read_with_workers(loader: DataLoader[Any]) -> Iterator[Any]:
             yield batch
     except Exception as error:
         if workers:
-            traceback.clear_frames(error.__traceback__)  # they would keep the iterator alive
+            # The traceback's frames refer to the iterator, and would defeat the `del` below.
+            traceback.clear_frames(error.__traceback__)
         raise
     finally:
-        if any(worker.exitcode for worker in workers):  # a worker has died
+        # If a worker has died, torch's shutdown could hang. Keeping the iterator prevents it.
+        if any(worker.exitcode for worker in workers):
             _abandoned.append(batches)
         del batches  # torch asks the workers of a dropped iterator to stop, and waits for them
         stop_workers(workers)
@@ -56,7 +59,8 @@ def _noting_workers(loader: DataLoader[Any]) -> Iterator[list[BaseProcess]]:
 
     The list is for `stop_workers`. A DataLoader does not say which processes it has started.
     """
-    # Each pass starts new workers, as that of a resumed run must. A DataLoader refuses `setattr`.
+    # A resumed run starts with new workers, so every pass does, and both behave alike.
+    # A DataLoader raises if this attribute is assigned in the usual way.
     vars(loader)["persistent_workers"] = False
     users_context = loader.multiprocessing_context
     noting_context = _WorkerContext(users_context or multiprocessing.get_context())
@@ -88,7 +92,10 @@ class _WorkerContext(BaseContext):
 
 
 class _LockFreeEvent:
-    """Tells the workers to stop. One that is killed could hold a usual event's lock for ever."""
+    """Replaces the `multiprocessing.Event` with which torch tells its workers to stop.
+
+    That class takes a lock, and a worker that is killed while it holds the lock never releases it.
+    """
 
     def __init__(self) -> None:
         self.flag = multiprocessing.RawValue("b", 0)  # a byte of shared memory
@@ -101,7 +108,7 @@ class _LockFreeEvent:
 
 
 def stop_workers(workers: list[BaseProcess]) -> None:
-    """Kill the workers that are still alive. Torch's last resort is SIGTERM, which they ignore."""
+    """Kill the workers that are still alive. Torch only sends SIGTERM, which our workers ignore."""
     alive = [worker for worker in workers if worker.is_alive()]
     if not alive:
         return

@@ -46,7 +46,7 @@ class Scores(Callback):
         self._sources: SourceSums | None = None
 
     def of_step(self, step: int) -> dict[str, float]:
-        """Return the scores of the weights after that step. Empty unless the latest are of it."""
+        """Return the latest validation's scores if it ran at `step`, and else an empty dict."""
         return self.latest if self.latest_step == step else {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -72,14 +72,15 @@ class Scores(Callback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, *args: Any
     ) -> None:
-        """Prepare the scoring of a batch: weigh it by its scored tokens, and mask any repeat."""
+        """Have the batch count by its scored tokens, and leave any duplicated item unscored."""
         if self._has_held_out_scores:
             if batch_idx == 0:  # each of several loaders is scored apart
                 pl_module.held_out_scores.reset()
             # At the batch's end, this count shows whether the module's step has scored it.
             self._updates_before_batch = pl_module.held_out_scores["loss"].update_count
         if is_pair(batch):  # of inputs and targets
-            # Masking replaces the targets, which a list allows. A user's step gets its batch as is.
+            # A sampler may repeat an item so that all processes get as many. Masking the repeat
+            # edits the batch, which is possible only in a list, and not done to a user's own step.
             if isinstance(batch, list) and not self._is_users_step:
                 _mask_repeated_item(held_out_loader(trainer), batch, batch_idx)
             loop.weigh_logged_means(trainer, int(scored_count(batch)))
@@ -91,15 +92,17 @@ class Scores(Callback):
         returned_loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(returned_loss, Tensor) and returned_loss.numel() == 1:
             tokens = int(scored_count(batch))
-            summed_loss = float(returned_loss) * tokens if tokens else 0.0  # it may be NaN then
+            # With no scored tokens, the returned mean may be NaN.
+            summed_loss = float(returned_loss) * tokens if tokens else 0.0
             self._returned_loss.update(summed_loss, tokens)
 
         # Only inputs and targets of the shape (batch, time) have next tokens to score.
         if not (self._has_held_out_scores and is_pair(batch) and batch[0].ndim == 2):
             return
-        is_scored = pl_module.held_out_scores["loss"].update_count != self._updates_before_batch
-        # Find the batch's cross-entropy, for the sums by source.
-        if is_scored:  # a step of the user's own may return another loss than that
+        updates_after_batch = pl_module.held_out_scores["loss"].update_count
+        step_has_scored = updates_after_batch != self._updates_before_batch
+        # Find the batch's cross-entropy, for the sums by source. None means that it is unknown.
+        if step_has_scored:  # a user's own step may return some other kind of loss
             cross_entropy = None if self._is_users_step else returned_loss
         elif getattr(pl_module.network, "may_look_ahead", False):
             return  # such a network sees the next token, so that score would mean nothing
@@ -113,16 +116,17 @@ class Scores(Callback):
         """Compute the scores that the module has not logged, and put them where a monitor looks."""
         self.latest = self._scores_not_logged(trainer, pl_module)
         hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
-        if trainer.state.fn != "fit" and not has_hook(pl_module, hook):  # which may log them next
-            # Log them, so that `trainer.validate` returns them. Every process has the same values,
-            # which a maximum leaves as they are and a mean could round.
+        module_may_log_them = has_hook(pl_module, hook)  # the module's hook runs after this one
+        if trainer.state.fn != "fit" and not module_may_log_them:
+            # `trainer.validate` returns only what is logged. All processes have the same values, so
+            # "max" keeps the values exact, where a mean could round them.
             pl_module.log_dict(self.latest, batch_size=1, sync_dist=True, reduce_fx="max")
         if self._sources:
             self.latest |= self._sources.losses()
         offer_to_callbacks(trainer, self.latest)
 
     def _scores_not_logged(self, trainer: Trainer, module: Any) -> dict[str, float]:
-        """Compute those of the loss, the perplexity and bits per byte that `self.log` lacks."""
+        """Compute the loss, perplexity and bits per byte, except any that the module has logged."""
         prefix = "test_" if trainer.testing else "val_"
         # With several loaders, the module's metrics hold only the last loader's scores.
         has_one_loader = not isinstance(held_out_loader(trainer), list | tuple | Mapping)
@@ -135,7 +139,10 @@ class Scores(Callback):
         return {name: float(metrics[name].compute()) for name in metrics if name not in logged}
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Log our scores, and keep them with the module's as the latest, and perhaps the best."""
+        """Log this callback's scores, and merge them with the module's into `latest`.
+
+        During `fit`, also raise `Diverged` if the loss is not finite, and update `best`.
+        """
         if trainer.sanity_checking:
             return
         log_scalars(trainer, self.latest)
@@ -152,8 +159,10 @@ class Scores(Callback):
     def _logged_scores(self, trainer: Trainer) -> dict[str, float]:
         """Return what this validation has logged, and the monitored metric."""
         metrics = trainer.callback_metrics  # during `fit`, training's are among them
-        is_fit = trainer.state.fn == "fit"
-        names = loop.names_logged(trainer) | {self.monitor} if is_fit else set(metrics)
+        if trainer.state.fn == "fit":
+            names = loop.names_logged(trainer) | {self.monitor}
+        else:
+            names = set(metrics)
         return {name: float(value) for name, value in metrics.items() if name in names}
 
     def _keep_if_best(self) -> None:
@@ -161,6 +170,7 @@ class Scores(Callback):
         if self.monitor not in self.latest:
             return
         previous = self.best
+        # `_sign` is -1 if a higher score is better, so the lower signed score always wins.
         to_beat = self._sign * previous[self.monitor] if self.monitor in previous else math.inf
         if self._sign * self.latest[self.monitor] < to_beat:
             self.best = {"step": self.latest_step, **self.latest}
@@ -195,18 +205,20 @@ def _begin_source_sums(trainer: Trainer) -> "SourceSums | None":
 
 
 def _mask_repeated_item(loader: Any, batch: list[Tensor], batch_idx: int) -> None:
-    """Leave unscored the item with which a DistributedSampler evens out the processes' shares.
+    """Mask the targets of a duplicate item that a DistributedSampler has added as padding.
 
-    It deals the items out in turn, and fills the last round with some of the first ones again.
+    For 5 items on 2 processes, the sampler gives out (0, 2, 4) and (1, 3, 0). Without the mask,
+    item 0 would be scored twice.
     """
     sampler: Any = getattr(loader, "sampler", None)
     if not isinstance(sampler, DistributedSampler):
         return
     targets = batch[1]
-    # Only a batch's last item can be such a repeat. It is one if its index lies past the dataset.
-    rounds_dealt = batch_idx * (loader.batch_size or 0) + len(targets)
-    last_items_index = (rounds_dealt - 1) * sampler.num_replicas + sampler.rank
-    if last_items_index >= len(sampler.dataset):  # type: ignore[arg-type]
+    # Only the batch's last item can be a duplicate. Find its place in the sampler's whole order.
+    items_before_batch = batch_idx * (loader.batch_size or 0)
+    place_in_process = items_before_batch + len(targets) - 1
+    place_in_all_processes = place_in_process * sampler.num_replicas + sampler.rank
+    if place_in_all_processes >= len(sampler.dataset):  # type: ignore[arg-type]
         masked = targets.long().clone()
         masked[-1] = PADDING
         batch[1] = masked

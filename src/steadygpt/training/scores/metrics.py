@@ -45,7 +45,7 @@ class Ratio(Metric):
         return ratio
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        """Leave the sums as they are when the module is cast or moved, which calls this."""
+        """Do nothing, so that `module.to(...)` changes neither the sums' dtype nor their device."""
         return self
 
 
@@ -59,7 +59,10 @@ class StepLoss(Ratio):
         super().update(loss.detach().float() * tokens, tokens)
 
     def reset(self) -> None:
-        """Set the sums to zero on the CPU. `Metric.reset` alone would send zeros to their GPU."""
+        """Set the sums to zero without a transfer to the GPU.
+
+        `Metric.reset` copies zeros to the device that each sum is on, so put the sums on the CPU.
+        """
         zero = torch.zeros(())
         self.total = zero
         self.count = zero
@@ -80,7 +83,7 @@ class Perplexity(NatsPerUnit):
 
 class BitsPerByte(NatsPerUnit):
     def convert(self, ratio: Tensor) -> Tensor:
-        return ratio / math.log(2)
+        return ratio / math.log(2)  # one bit is ln 2 nats
 
 
 class TextScores(MetricCollection):
@@ -113,9 +116,9 @@ class TextScores(MetricCollection):
 
 
 def copy_state(metric: Metric) -> dict[str, Any]:
-    """Copy what a metric has added up to the CPU. Its `state_dict` leaves that out.
+    """Return a CPU copy of a metric's running sums.
 
-    A checkpoint needs the copy to resume within an epoch.
+    A checkpoint needs the sums to resume within an epoch, and `state_dict` leaves them out.
     """
     return apply_to_collection(
         metric.metric_state, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True)

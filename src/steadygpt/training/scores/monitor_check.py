@@ -22,7 +22,11 @@ class MonitorCheck(Callback):
         self._validation_names: list[str] | None = None  # from the sanity check to the first step
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Ask for a sanity check, unless a hook of the user's may log the metric only later."""
+        """Turn on Lightning's sanity check, whose one validation batch shows the metrics' names.
+
+        If the user has a hook that logs at the end of an epoch or a validation, the names would be
+        incomplete, so nothing is checked.
+        """
         owners = [pl_module, *callbacks_of(trainer)]
         self._sees_all_names = not any(_has_late_hook(owner) for owner in owners)
         if self._sees_all_names:
@@ -32,7 +36,7 @@ class MonitorCheck(Callback):
         """Note the names that the sanity check has logged."""
         if not (trainer.sanity_checking and self._sees_all_names):
             return
-        # Of several loaders, Lightning's sanity check gives callbacks no names.
+        # With several validation loaders, the sanity check does not fill `callback_metrics`.
         if len(trainer.num_sanity_val_batches) == 1:
             self._validation_names = list(trainer.callback_metrics)
 

@@ -14,7 +14,10 @@ from steadygpt.support.display import printable, valid_unicode
 
 
 def tags_of(card: DataCard) -> dict[int, str]:
-    """Name the logged loss of each source that has validation text, by the source's index."""
+    """Map each source's index to the name under which its validation loss is logged.
+
+    A source with no validation text is left out. Two sources of one name are told apart by number.
+    """
     names = [printable(valid_unicode(source.name)).strip("/") for source in card.sources]
     tags = {}
     for index, name in enumerate(names):
@@ -59,5 +62,7 @@ def _bits_per_byte(source: SourceCard, nats_per_token: float | None) -> float | 
     if not nats_per_token or source.has_cut_examples:
         return None
     amount = source.parts["val"]
-    tokens_per_byte = amount.scored_tokens / max(1, amount.bytes - amount.lost_bytes)
-    return nats_per_token * tokens_per_byte / math.log(2)
+    scored_bytes = amount.bytes - amount.lost_bytes
+    tokens_per_byte = amount.scored_tokens / max(1, scored_bytes)
+    nats_per_byte = nats_per_token * tokens_per_byte
+    return nats_per_byte / math.log(2)  # one bit is ln 2 nats

@@ -37,8 +37,10 @@ class SourceSums:
     def of(cls, trainer: Trainer, card: DataCard) -> "SourceSums | None":
         """Begin the sums for a validation, or return None if it has no sources to tell apart.
 
-        Telling them apart takes our own sampler, whose order is known, one sequence in each window
-        (not a pair to compare), and a module whose `nats` sums a batch's cross-entropy.
+        Finding each token's source needs three things:
+        - a `ScoringSampler`, so that the order of the windows is known;
+        - one sequence in each window, and not a preference pair;
+        - a module with the method `nats`, which sums a batch's cross-entropy.
         """
         loader: Any = trainer.val_dataloaders
         has_our_order = isinstance(getattr(loader, "sampler", None), ScoringSampler)
@@ -50,12 +52,14 @@ class SourceSums:
         return None
 
     def add(self, trainer: Trainer, batch: Any, mean_loss: Tensor | None) -> None:
-        """Add the next batch, whose mean cross-entropy may be known already.
+        """Add the next validation batch's cross-entropy to the sums of the sources that it covers.
 
-        All processes make the same passes, since under FSDP each has a part of the weights. So the
-        sources are those of all processes' batches together.
+        `mean_loss` is the batch's mean cross-entropy, or None if that is unknown.
+
+        Under FSDP, every process must make the same number of forward passes. So each process goes
+        through the sources of all processes' batches, and not only those of its own batch.
         """
-        windows_per_round = self._batch_size * distributed.world_size()
+        windows_per_round = self._batch_size * distributed.world_size()  # a batch in each process
         first_window = self._batches_seen * windows_per_round
         self._batches_seen += 1
         sources = self._sources_in(first_window, first_window + windows_per_round)
@@ -78,17 +82,24 @@ class SourceSums:
 
     def _sources_in(self, first_window: int, end_window: int) -> range:
         """Return the indices of the sources that the targets of these windows come from."""
-        first_target = first_window * self._context_length + 1  # a target is the next token
-        last_target = min(end_window * self._context_length, self._source_ends[-1] - 1)
-        first, last = np.searchsorted(self._source_ends, (first_target, last_target), "right")
-        return range(first, last + 1)
+        # Positions are in the tokens of all sources, end to end. A target is an input's next token.
+        last_position_in_text = self._source_ends[-1] - 1
+        first_position = first_window * self._context_length + 1
+        last_position = min(end_window * self._context_length, last_position_in_text)
+        # A position's source is the number of sources that end at or before it.
+        positions = (first_position, last_position)
+        first_source, last_source = np.searchsorted(self._source_ends, positions, "right")
+        return range(first_source, last_source + 1)
 
     def _source_of_each(self, targets: Tensor, first_window: int) -> Tensor:
         """Find the source's index for each of this process's targets (batch, time)."""
-        # The processes take the windows in turn.
-        offsets = distributed.rank() + distributed.world_size() * np.arange(len(targets))
-        window_starts = (first_window + offsets) * self._context_length  # (batch,)
-        positions = window_starts[:, None] + 1 + np.arange(targets.size(1))  # (batch, time)
+        # The processes take the windows in turn: rank 1 of 2 has `first_window` + 1, + 3, + 5, ...
+        window_offsets = distributed.rank() + distributed.world_size() * np.arange(len(targets))
+        window_indices = first_window + window_offsets  # (batch,)
+        # Positions are in the tokens of all sources, end to end. A target is an input's next token.
+        first_target_positions = window_indices * self._context_length + 1  # (batch,)
+        positions = first_target_positions[:, None] + np.arange(targets.size(1))  # (batch, time)
+        # A position's source is the number of sources that end at or before it.
         sources = np.searchsorted(self._source_ends, positions, "right")
         return torch.from_numpy(sources).to(targets.device)
 

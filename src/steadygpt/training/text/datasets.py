@@ -53,24 +53,25 @@ class _Windows(Dataset[Item]):
         self.sides = corpus.card.example_sides  # the sequences in an item; 1 for plain text
 
     def _read_rows(self, starts: list[int], width: int, trims: bool) -> Indices:
-        """Read (starts, width + 1) tokens, or (starts, sides, width + 1) with several sides.
+        """Read a row of `width + 1` tokens from each start, padded past the end of the text.
 
-        Past the end of the text is padding. With `trims`, the rows end at the last token that any
-        of them scores.
+        The result is (rows, width + 1), or (rows, sides, width + 1) for preference pairs. Unscored
+        tokens are negative. `trims` drops the last columns if no row has a scored token there.
         """
         rows = np.full((len(starts), self.sides, width + 1), PAD, np.int64)
+        # The indices of the rows that lie wholly within the text. They are read in one call.
         full_rows = [row for row, start in enumerate(starts) if start + width < len(self.tokens)]
         for side in range(self.sides):
             read = partial(self.examples.read, side=side) if self.examples else self.tokens.read
             if full_rows:
                 rows[full_rows, side] = read([starts[row] for row in full_rows], width + 1)
-            # A row that runs past the end gets what is left, if that holds a target.
+            # A row that runs past the end gets the tokens left, if they make an input and a target.
             for row, start in enumerate(starts):
                 tokens_left = len(self.tokens) - start
                 if 1 < tokens_left <= width:
                     rows[row, side, :tokens_left] = read([start], width + 1)[0]
 
-        # Trim the columns in which no row has a scored token. Full rows of plain text have none.
+        # Full rows of plain text are scored to their end, and so need no trimming.
         may_end_in_padding = self.examples or len(full_rows) < len(starts)
         if trims and may_end_in_padding:
             scored_columns = np.flatnonzero((rows >= 0).any(axis=(0, 1)))
@@ -80,12 +81,13 @@ class _Windows(Dataset[Item]):
 
     def _as_items(self, rows: Indices) -> list[Item]:
         """Turn each row into its inputs and its targets, which are one token apart."""
-        token_ids = np.maximum(rows, ~rows)  # undoes the complement
+        # An unscored token is stored as `~id`, which is negative. The maximum is the id either way.
+        token_ids = np.maximum(rows, ~rows)
         inputs = token_ids[..., :-1]
         targets = np.where(rows < 0, PADDING, rows)[..., 1:]
         if self.opening:
-            # The model expects its opening token first. It replaces the first input of plain text,
-            # so that the targets stay as they are. An example begins with an unscored token.
+            # The model expects an opening token, like BOS. Overwrite the first input of each row of
+            # plain text with it. A row that begins with an unscored token is an example or padding.
             is_plain_text = rows[..., 0] >= 0
             inputs[is_plain_text, 0] = self.opening
         return list(zip(torch.from_numpy(inputs), torch.from_numpy(targets), strict=True))
@@ -106,6 +108,7 @@ class TrainingWindows(_Windows):
         self.augmentation = augmentation
 
     def __len__(self) -> int:
+        """Count an epoch's windows over all sources, by the order that holds from step 0."""
         return sum(self.orders[0].windows)
 
     def __getitem__(self, index: int) -> Item:
@@ -119,7 +122,11 @@ class TrainingWindows(_Windows):
         return self._read(indices, trims=True)
 
     def _read(self, indices: Sequence[Any], trims: bool) -> list[Item]:
-        """Read the `Window`s that a `StepSampler` gives, or any other sampler's plain numbers."""
+        """Read the training windows at these indices, and augment those that carry a seed.
+
+        A `StepSampler` gives `Window`s, which know the token at which they start. Any other sampler
+        gives plain numbers, whose starts are looked up in the run's first order.
+        """
         if not isinstance(indices[0], Window):
             starts = self.orders[0].starts(np.array(indices, np.int64)).tolist()
             return self._as_items(self._read_rows(starts, self.context_length, trims))
@@ -128,7 +135,7 @@ class TrainingWindows(_Windows):
         rows = self._read_rows(starts, self.context_length, trims)
         for row, window in zip(rows, indices, strict=True):
             if self.augmentation and window.seed:
-                # Augmentation cuts the text into more tokens, so the row loses its end.
+                # Augmentation splits the same text into more tokens. Cut that to the row's length.
                 row[:] = self.augmentation(row, window.seed)[: len(row)]
         return self._as_items(rows)
 
@@ -190,8 +197,12 @@ class _DividingSampler(DistributedSampler[int]):
         return math.ceil(len(self.dataset) / self.num_replicas)
 
     def _indices_of_process(self) -> range:
-        """Return every n-th index. All processes get as many, so the last may be past the end."""
-        return range(self.rank, len(self) * self.num_replicas, self.num_replicas)
+        """Return this process's indices: rank 1 of 2 gets 1, 3, 5 and so on.
+
+        Every process gets the same number of indices, so the last may lie past the dataset's end.
+        """
+        padded_size = len(self) * self.num_replicas
+        return range(self.rank, padded_size, self.num_replicas)
 
 
 class ScoringSampler(_DividingSampler):
@@ -243,11 +254,13 @@ class StepSampler(_DividingSampler):
         return len(self._orders) > 1
 
     def plan(self, position_of: Callable[[int], int], first_plain_step: int = 0) -> None:
-        """Turn the steps at which the weights change, and augmentation ends, into positions.
+        """Work out at which positions the sources' weights change, and augmentation ends.
 
-        Only the run knows at which position each step begins, and says so by `position_of`.
+        The settings give both as steps, but this sampler counts positions: items drawn so far.
 
-        `first_plain_step` is the first step without augmentation.
+        Args:
+            position_of: Returns the position at which a step begins.
+            first_plain_step: The first step without augmentation, or 0 if none is augmented.
         """
         self._augmented_until = position_of(first_plain_step) if first_plain_step else 0
         orders_by_position = {}
@@ -261,7 +274,8 @@ class StepSampler(_DividingSampler):
     def at(self, position: int, count: int) -> list[int]:
         """Return the `count` items from this position on.
 
-        They are plain indices for a user's own dataset, and `Window`s for ours.
+        They are plain indices for a user's own dataset, and `Window`s for `TrainingWindows`.
+        Shuffling has a fixed cost per call, so thousands of items are drawn ahead and cached.
         """
         offset = position - self._drawn_from
         is_drawn = offset >= 0 and offset + count <= len(self._drawn)
@@ -270,12 +284,16 @@ class StepSampler(_DividingSampler):
             self._drawn = self._draw(position + np.arange(_DRAWN_AT_ONCE + count))
             offset = 0
         drawn = self._drawn[offset : offset + count].tolist()
-        if not self._phases:
+        if not self._phases:  # only `TrainingWindows` has phases
             return drawn
         return [self._window(place, start) for place, start in enumerate(drawn, position)]
 
     def _draw(self, positions: Indices) -> Indices:
-        """Return the item at each position, or for our windows, the token at which it starts."""
+        """Return what is drawn at each position of the endless order.
+
+        For `TrainingWindows`, the only dataset with `_phases`, that is the token at which a window
+        starts. For any other dataset it is an item's index.
+        """
         # Examples differ in length, so they are ordered such that each step needs little padding.
         if self._phases and self.dataset.examples and self._step_size > 1:
             examples: ExampleWindows = self.dataset.examples
@@ -288,9 +306,11 @@ class StepSampler(_DividingSampler):
 
     def _window(self, position: int, start: int) -> Window:
         """Make the index of the window that was drawn at `position`, and starts at that token."""
-        # A dataset that wraps ours sees only this number, so it must be a valid index.
-        number = min(start // self._orders[0].strides[0], self.size - 1)
-        window = Window(number)
+        # `TrainingWindows` reads from `window.start`. But a user's dataset that wraps it sees only
+        # the integer, so make that a valid index close to the start.
+        tokens_between_windows = self._orders[0].strides[0]
+        index = min(start // tokens_between_windows, self.size - 1)
+        window = Window(index)
         window.start = start
         if position < self._augmented_until:
             window.seed = (self.seed, position)
@@ -299,4 +319,5 @@ class StepSampler(_DividingSampler):
     def __iter__(self) -> Iterator[int]:
         """Yield this process's items of the current epoch, for a loop that is not ours."""
         indices = self._indices_of_process()
-        return (self.at(self.epoch * self.size + index, 1)[0] for index in indices)
+        positions = (self.epoch * self.size + index for index in indices)
+        return (self.at(position, count=1)[0] for position in positions)

@@ -127,7 +127,7 @@ class TextOnDisk:
         That checkpoint is the resumed run's, or one that `data.tokenizer` names.
         """
         tokenizer: str | Tokenizer = self.tokenizer_name
-        path = fetched(self.tokenizer_name, "one")
+        path = fetched(self.tokenizer_name, checkpoints="one")  # downloads it if it is a URL
         if Place(self.tokenizer_name).scheme:  # a URL, of which `path` is the local copy
             tokenizer = str(path)
 
@@ -151,16 +151,16 @@ class TextOnDisk:
         return self.corpus.tokenizer.vocab_size
 
     def vocab_size_if_absent(self) -> int | None:
-        """Return the vocabulary's size to assume if the text is not on this machine, or else None.
+        """Estimate the vocabulary's size from the settings, if the text's files are missing here.
 
-        That lets a command plan a run without its text. With None, the caller reads the text for
-        the true size.
+        This lets a command plan a run for another machine. Return None if the files are present,
+        since the caller can then read the true size from the text.
         """
         try:
             for path in self.reading.paths:
                 if Place(path).is_local:
                     find_source(path, exclude=self.reading.exclude)
-        except UserError:  # the files are not there
+        except UserError:  # `find_source` did not find the files
             if self.tokenizer_name == "char":
                 raise  # only the text tells how many characters it has
             if self.tokenizer_name == "bpe":
@@ -193,7 +193,7 @@ class TextOnDisk:
         names = []
         for addon in seams.addons_with(BringsExamples):
             names += addon.settings_for_examples(self.settings)
-        # The settings that `self.reading` has too got their notice when the text was read.
+        # Skip the settings that are part of `self.reading`: reading the text has noted those.
         unnoted = [name for name in names if not hasattr(self.reading, name)]
         return [no_examples_for(f"data.{name}") for name in unnoted]
 
@@ -220,10 +220,10 @@ class TextOnDisk:
 
     @property
     def new_tokens(self) -> list[int]:
-        """The tokens that frame an example, if the inherited model has never learned them.
+        """The special tokens around each example that are new to the model being fine-tuned.
 
-        That is so if the examples end in other tokens than the model's own. LoRA must then train
-        these tokens' embeddings too. Otherwise the list is empty.
+        LoRA must train their embeddings too. The tokens count as new if the examples end with other
+        tokens than the model's own end tokens. Otherwise the list is empty.
         """
         tokenizer = self.corpus.tokenizer
         kind = self.corpus.example_kind
@@ -237,12 +237,12 @@ class TextOnDisk:
         self.resumed = resumed
         self.inherit(Conventions(**resumed["conventions"]))
 
-        # The run's own values hold, but for those that the user has now stated.
+        # Start from the current values, and take the checkpoint's for each that the user left out.
         values: dict[str, Any] = self.settings_kept_on_resuming
         for name, value in resumed["data_defaults"].items():
             if name not in self._stated_names:
                 values[name] = value
-        self.shift_windows = values.pop("shift_windows")
+        self.shift_windows = values.pop("shift_windows")  # the rest are settings of `reading`
         reading = replace(self.reading, **values)
         if reading != self.reading:
             self.reading = reading
@@ -250,9 +250,9 @@ class TextOnDisk:
 
     @property
     def settings_kept_on_resuming(self) -> dict[str, bool]:
-        """The values that a checkpoint must hold, since the run's saved settings do not tell them.
+        """The data options that a checkpoint stores as `data_defaults`, for `resume_from`.
 
-        A user's own Trainer saves no settings at all.
+        The run's saved settings do not show these values, and a user's own Trainer saves none.
         """
         return {
             "shift_windows": self.shift_windows,
@@ -301,11 +301,18 @@ class TextOnDisk:
 
         stride = self.settings.stride or self.context_length
         order = WindowOrder(
-            sizes, self.context_length, stride, None, weights, self.shift_windows, example_sources
+            sizes,
+            self.context_length,
+            stride,
+            seed=None,  # the sampler shuffles
+            weights=weights,
+            shift=self.shift_windows,
+            packed=example_sources,
         )
         if weights and 0 in sizes:
+            empty_source = sources[sizes.index(0)]
             raise UserError(
-                f"{sources[sizes.index(0)].name} has a weight, but none of its text is left to "
+                f"{empty_source.name} has a weight, but none of its text is left to "
                 "train on. Leave out data.weights, or move it from data.path to data.val_path."
             )
         short_sources = _sources_without_window(sources, sizes, order)
@@ -361,7 +368,7 @@ class TextOnDisk:
         self._require_example_windows(part)
         token_count = self.corpus.card.parts[part].tokens
         if token_count < 2:
-            self.window_order()  # if the whole text is too short, this says that instead
+            self.window_order()  # raises a more helpful error if the training text is short too
             raise UserError(
                 f"The {part} set has {token_count} token(s), and scoring needs 2 or more. "
                 f"Use a longer text, or raise data.{part}_fraction."
@@ -407,15 +414,16 @@ def _with_split(reading: TextSettings, split: SplitPoints) -> TextSettings:
 def _sources_without_window(
     sources: list[SourceCard], sizes: list[int], order: WindowOrder
 ) -> list[SourceCard]:
-    """Return the sources to blame if the text does not fill a window, and else none.
+    """Return the sources to name in the error for a text that is too short. Empty if all is well.
 
-    That is the first source that is too short alone, or all if they are too short together.
+    If windows are cut from each source separately, that is the first source too short for one
+    window. If the sources are joined into one text, and that is too short, it is all of them.
     """
     # `order.windows` has a count for each source, or one count for all of them together.
     has_count_for_each_source = len(order.windows) > 1
     if has_count_for_each_source:
         for source, size, window_count in zip(sources, sizes, order.windows, strict=True):
-            if size and not window_count:  # one that is wholly held out is not short
+            if size and not window_count:  # size 0 means that the source is wholly held out
                 return [source]
     return [] if any(order.windows) else sources
 
@@ -473,7 +481,8 @@ def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
     if source and source.conventions:
         return tokenizer.with_conventions(source.conventions), source.conventions.start_token
 
-    # `Tokenizer` adds an end-of-text token if there is none. The network then has no row for it.
+    # Start from the end-of-text token, if the network has an embedding for it. It has none if
+    # `Tokenizer` had to add that token to the user's vocabulary.
     network_vocab_size = module.hparams.get("vocab_size", tokenizer.vocab_size)
     start_token = tokenizer.end_of_text if tokenizer.end_of_text < network_vocab_size else 0
     return tokenizer, start_token
@@ -485,9 +494,9 @@ def _tokenizer_in(data: object) -> Tokenizer | None:
     That may be a name like `bytes`, or an object of the library tokenizers or of transformers.
     """
     given: Any = getattr(data, "tokenizer", None)
-    given = getattr(given, "backend_tokenizer", given)  # transformers wraps one of tokenizers
+    given = getattr(given, "backend_tokenizer", given)  # unwrap a `transformers` tokenizer
     if isinstance(given, str) and given not in LEARNED:
         return named_tokenizer(given)
-    if hasattr(given, "to_str"):
+    if hasattr(given, "to_str"):  # a `tokenizers.Tokenizer`, which this turns into JSON
         return Tokenizer(given.to_str())
     return None

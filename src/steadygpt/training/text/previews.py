@@ -26,12 +26,17 @@ def preview(corpus: Corpus, windows: ScoringWindows, number: int) -> str:
 
 
 def _with_scored_marked(tokenizer: Tokenizer, inputs: list[int], targets: list[int]) -> str:
-    """Decode a sequence up to its last scored token. A negative target is not scored."""
+    """Decode a sequence up to its last scored token, with each scored stretch between ⟦ and ⟧.
+
+    A negative target is not scored.
+    """
     scored_places = [place for place, target in enumerate(targets) if target >= 0]
     end = scored_places[-1] + 1 if scored_places else 0
 
-    # The last target is no input, and the first input is no target.
-    tokens = [*inputs[:end], *targets[end - 1 : end]]
+    # The targets are the inputs shifted by one: the text "a b c" has inputs "a b", targets "b c".
+    # So the text is the inputs plus the last target, and its first token is never scored.
+    last_target = targets[end - 1 : end]  # empty if nothing is scored
+    tokens = [*inputs[:end], *last_target]
     are_scored = [False, *(target >= 0 for target in targets[:end])]
 
     pieces = []

@@ -30,7 +30,7 @@ def corpus_as_stored(
     stored_hash = (stored.get("data") or {}).get("tokens_sha256")
     *likelier_readers, last_reader = _readers_of(stored, settings)
     for reader in likelier_readers:
-        with suppress(UserError):
+        with suppress(UserError):  # `prepare` may refuse the text with one reader and not the next
             corpus = prepare(reader)
             if corpus.card.tokens_sha256 == stored_hash:
                 return corpus
@@ -46,21 +46,21 @@ def had_shuffled_windows(stored: Extras) -> bool:
 
 
 def _readers_of(stored: Extras, settings: TextSettings) -> list[Reader]:
-    """Return the readers to try, the likeliest first."""
+    """List the readers that may give a stored run's tokens again, the likeliest first."""
     readers = [Reader()]
     # An old run that is scored with settings which its release lacked is read by today's rules.
     has_newer_settings = settings.test_paths or settings.exclude
     if stored.get("reader") and not has_newer_settings:
         readers = _earlier_rules().earlier_readers(stored)
-    # After an upgrade, the cache may still hold what the run's own libraries made of its documents.
+    # If a library like the PDF reader was upgraded, first try the old version's cached output.
     earlier_libraries = _replaced_libraries(stored)
     if earlier_libraries:
         readers.insert(0, Reader(earlier_libraries=earlier_libraries))
-    # A dataset of the hub is read as it was, whatever has been pushed to it since.
+    # Pin each dataset from the hub to the revision that the run read.
     sources = (stored.get("data") or {}).get("sources", [])
     revisions = tuple(source["revision"] for source in sources if source.get("revision"))
     readers = [replace(reader, revisions=revisions) for reader in readers]
-    # A folder may have gained files since, like the run's own log. So first try only those it had.
+    # A folder may have gained files, like the run's own log. First try the files listed back then.
     listed = stored.get("listed_files")
     if listed:
         return [replace(reader, listed=listed) for reader in readers] + readers
@@ -68,15 +68,15 @@ def _readers_of(stored: Extras, settings: TextSettings) -> list[Reader]:
 
 
 def _replaced_libraries(stored: Extras) -> dict[str, str]:
-    """Return the libraries that read the run's files, like PDFs, and have changed since.
+    """Find the file-reading libraries, like the one for PDFs, whose version differs from the run's.
 
-    Each comes with the version that the run had.
+    The result maps each library's name to the version that the run had.
     """
     stored_card = stored.get("data")
     versions = DataCard.from_dict(stored_card).libraries if stored_card else {}
     replaced = {}
     for name, version in versions.items():
-        with suppress(PackageNotFoundError):  # it has gone with its add-on
+        with suppress(PackageNotFoundError):  # skip a library that is no longer installed
             if installed_versions([name]) != {name: version}:
                 replaced[name] = version
     return replaced
