@@ -38,7 +38,7 @@ class Amount:
         return bool(self.chats)
 
     def lose(self, size_bytes: int) -> None:
-        """Count bytes of the text that the tokens do not decode to, up to all that it has."""
+        """Add to `lost_bytes`, the text that the tokenizer cannot give back. Cap it at `bytes`."""
         self.lost_bytes = min(self.lost_bytes + size_bytes, self.bytes)
 
     def describe(self) -> str:
@@ -86,6 +86,7 @@ class SourceCard:
 
     @property
     def has_cut_examples(self) -> bool:
+        """Whether any example, like a chat, was cut short because it is longer than a window."""
         return bool(self.cut_chats)
 
     @property
@@ -162,16 +163,17 @@ class DataCard:
         `earlier` is the card of the run that is resumed. Return None if each library that read its
         files, like a PDF reader, still has the same version.
         """
-        versions = self.libraries
-        changed = {
-            name: version
-            for name, version in earlier.libraries.items()
-            if versions.get(name, version) != version
-        }
+        new_versions = self.libraries
+        old_versions = earlier.libraries
+        changed = [
+            name
+            for name in old_versions
+            if name in new_versions and new_versions[name] != old_versions[name]
+        ]
         if not changed:
             return None
-        installed = " or ".join(f"{name} {versions[name]}" for name in changed)
-        pins = " ".join(f"{name}=={version}" for name, version in changed.items())
+        installed = " or ".join(f"{name} {new_versions[name]}" for name in changed)
+        pins = " ".join(f"{name}=={old_versions[name]}" for name in changed)
         return (
             f"Unless its files or settings have changed, {installed} reads them differently from "
             f"the version that the run began with. To go back to that, run: pip install {pins}"
@@ -213,7 +215,7 @@ class DataCard:
 
 
 def _with_amounts(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return a stored card's fields, with an `Amount` for each of its parts."""
+    """Return a stored card's fields, with each dict under `parts` turned into an `Amount`."""
     parts = {part: Amount(**amount) for part, amount in stored["parts"].items()}
     return stored | {"parts": parts}
 

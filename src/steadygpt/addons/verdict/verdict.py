@@ -73,12 +73,15 @@ class Verdict:
 
         if not record.get("verdict"):
             return None
-        stored = in_current_form(record["verdict"])
+        stored = in_current_form(record["verdict"])  # an earlier release may have written it
         names = {attribute.name for attribute in fields(cls)}
         return cls(**{name: value for name, value in stored.items() if name in names})
 
     def add_recitation(self, recitation: "Recitation", may_quote: bool) -> None:
-        """Take in what `measure_recitation` found, and its text only if that may be quoted."""
+        """Copy in the measurements of how much training text the model writes word for word.
+
+        The recited text itself may be private, so it is copied only with `may_quote`.
+        """
         self.recited_share = recitation.recited_bytes / max(1, recitation.checked_bytes)
         self.checked_bytes = recitation.checked_bytes
         self.checked_whole_text = recitation.is_whole_text
@@ -97,9 +100,14 @@ class Verdict:
 
     @property
     def is_worse(self) -> bool:
-        """Whether tuning did harm: by the chosen answers' loss after DPO, and else by the score."""
+        """Whether fine-tuning has made the model worse than it was before.
+
+        Preference tuning (DPO) is judged by the loss on the chosen answers, which may rise a little
+        without harm. Any other tuning is judged by bits per byte.
+        """
         if self.chosen_loss and self.initial_chosen_loss:
-            return self.chosen_loss > (1 + HARMFUL_RISE) * self.initial_chosen_loss
+            highest_harmless_loss = (1 + HARMFUL_RISE) * self.initial_chosen_loss
+            return self.chosen_loss > highest_harmless_loss
         if self.bits_per_byte and self.initial_bits_per_byte:
             return self.bits_per_byte > self.initial_bits_per_byte
         return False
@@ -117,6 +125,7 @@ class Verdict:
 
     @property
     def is_flattered_by_base(self) -> bool:
+        """Whether the base model was trained on enough held-out text to improve the score."""
         return (self.seen_by_base or 0) >= FLATTERS_FROM
 
     def describe(self) -> str:
@@ -172,7 +181,8 @@ class Verdict:
         text = "the training text"
         if self.baseline_fitted_share < 1:
             text = f"{percent(self.baseline_fitted_share)} of {text}"
-        gap = f"{abs(1 - self.bits_per_byte / baseline):.0%}"
+        relative_gap = abs(1 - self.bits_per_byte / baseline)
+        gap = f"{relative_gap:.0%}"
         direction = "better" if self.bits_per_byte < baseline else "worse"
         comparison = "as good as" if gap == "0%" else f"{gap} {direction} than"
         return f"That is {comparison} counting n-grams in {text}, which needs {baseline:.3f}."
@@ -192,7 +202,10 @@ class Verdict:
         return doubts
 
     def recitation(self) -> str:
-        """Say what it recited, and of how much. This quotes nothing, so it may be published."""
+        """Say how much training text the model wrote word for word, and how much was checked.
+
+        The sentence quotes none of the text, so it may be published.
+        """
         if self.recited_share is None:
             return ""
         subject = "It" if self.checked_best else "The last checkpoint"
@@ -202,7 +215,8 @@ class Verdict:
         else:
             checked = f"{extent} {display.size(self.checked_bytes)} of the training text"
 
-        if self.recites or self.sampled_bytes:
+        is_from_earlier_release = bool(self.sampled_bytes)  # which measured in another way
+        if self.recites or is_from_earlier_release:
             from steadygpt.addons.verdict.recited_text import what_it_recites
 
             return f"{subject} {what_it_recites(self, checked)}."

@@ -36,6 +36,12 @@ _ZEROS = re.compile("\0.?\0")
 _FIRST_LINE = re.compile(rb"[^\0-\x08\x0e-\x1f]{16,}\n")
 _VALID_START = 5  # characters beyond ASCII; no code page begins with so many that are valid UTF-8
 _MOST_COMBINING_MARKS = 1000  # on one letter
+_BYTES_PER_SPACE = 20  # prose in a one-byte encoding has a space more often than this
+_BROKEN_PER_CHANCE_VALID = 20  # Latin code pages, read as UTF-8: 1 valid character to 20 broken
+_LEGACY_SAMPLE_BYTES = 4 * SAMPLE  # for a file that is not valid UTF-8
+_UNFILTERED_BYTES = SAMPLE // 4  # at that sample's start, where lines in ASCII are kept too
+_EXCERPT_CHARS = 70
+_EXCERPT_LEAD_CHARS = 30  # before the character that an excerpt is meant to show
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -99,7 +105,11 @@ def open_text(path: Path, label: str, encoding: str) -> Iterator[TextIO]:
 
 
 def start_of(path: Path, label: str) -> bytes:
-    """Return a file's first bytes, unpacked. Any damage is left for its reader to report."""
+    """Return a file's first bytes, unpacked, by which its kind is recognized.
+
+    A damaged gzip or zstd file gives the bytes before the damage. The error is raised later, when
+    the whole file is read.
+    """
     start = b""
     with suppress(DamagedPacking), open_unpacked(path, label) as file:
         while len(start) < SAMPLE:
@@ -126,9 +136,9 @@ def read_text(path: Path, label: str, note: Note, most: int = -1) -> str:
 
 
 def normalize(text: str) -> str:
-    """Compose each letter with its accents, and drop byte order marks.
+    """Compose each letter with its accents (NFC), and drop all byte order marks.
 
-    Such marks stand inside a text where files were joined, as by `cat`.
+    A byte order mark can stand in the middle of a text where files were joined, as by `cat`.
     """
     return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
 
@@ -139,17 +149,21 @@ def clean_text(text: str) -> str:
 
 
 def normalized_blocks(blocks: Iterable[str]) -> Iterator[str]:
-    """Normalize a text that comes in blocks, which may part a letter from its accent."""
+    """Normalize a text that comes in blocks.
+
+    A block may end between a letter and its accent. So each block's last letter, with its accents
+    so far, is held back and normalized again together with the next block.
+    """
     pending = ""
     for block in blocks:
         text = normalize(pending + block)
-        # Hold back the last letter and its marks, which may yet combine with what follows.
-        cut = max(len(text) - 1, 0)
-        earliest_cut = max(len(text) - _MOST_COMBINING_MARKS, 0)
-        while cut > earliest_cut and unicodedata.combining(text[cut]):
-            cut -= 1
-        pending = text[cut:]
-        yield text[:cut]
+        # Step back from the last character, over any accents, to their letter.
+        last_letter_index = max(len(text) - 1, 0)
+        lowest_index = max(len(text) - _MOST_COMBINING_MARKS, 0)
+        while last_letter_index > lowest_index and unicodedata.combining(text[last_letter_index]):
+            last_letter_index -= 1
+        pending = text[last_letter_index:]
+        yield text[:last_letter_index]
     yield pending
 
 
@@ -165,11 +179,14 @@ class _Evidence(NamedTuple):
 
     @property
     def breaks_off_as_utf8(self) -> bool:
-        """Whether it begins with a plain line in UTF-8, and stops being valid later.
+        """Whether the file begins with a plain line of UTF-8, and has an invalid byte later.
 
-        Such a file is damaged text, whatever chardet or the user says of a wide encoding.
+        Such a file is damaged UTF-8, even if chardet or the user takes it for UTF-16 or UTF-32.
         """
-        return bool(self.bad_utf8_at and _FIRST_LINE.match(self.sample[: self.bad_utf8_at]))
+        if not self.bad_utf8_at:  # all of it is valid, or not even its first byte
+            return False
+        valid_start = self.sample[: self.bad_utf8_at]
+        return bool(_FIRST_LINE.match(valid_start))
 
 
 def find_encoding(
@@ -177,8 +194,9 @@ def find_encoding(
 ) -> str:
     """Return an encoding in which the whole file is valid, or refuse the file.
 
-    `stated` is the user's, and is taken only for a file that needs one. `setting` is where they can
-    state it, or "" if they cannot. `note` is told of an encoding that may be wrong.
+    `stated` is the encoding that the user gave. A file that is clearly UTF-8, or has a byte order
+    mark, ignores it. `setting` is the flag that messages suggest for stating an encoding, or "" if
+    there is no such flag. `note` gets a warning if the result may be wrong.
     """
     bad_offset = first_bad_byte(path, label, "utf-8")
     sample = sample_of(path, label, is_legacy=bad_offset is not None)
@@ -212,10 +230,11 @@ def _stated_for_this_file(stated: str | None, evidence: _Evidence) -> str | None
     if name in WIDE:
         name += "-le"  # a file without a byte order mark, as Windows orders it
 
-    # A folder of wide files may also hold narrow ones, for which the setting is not meant. Those
-    # show by their spaces: over one byte in 20.
-    has_narrow_words = 20 * evidence.sample.count(b" ") > len(evidence.sample)
-    if name.startswith(WIDE) and evidence.detected and has_narrow_words:
+    # A folder of UTF-16 files may also hold files in UTF-8 or a code page, for which the setting is
+    # not meant. In those files a larger share of the bytes are spaces.
+    space_count = evidence.sample.count(b" ")
+    has_many_spaces = space_count * _BYTES_PER_SPACE > len(evidence.sample)
+    if name.startswith(WIDE) and evidence.detected and has_many_spaces:
         return None
     return name
 
@@ -224,46 +243,49 @@ def _choose_encoding(evidence: _Evidence, stated: str | None, label: str, settin
     """Choose among UTF-8, the stated encoding and the detected one. Refuse a binary file."""
     bad_utf8_at, sample, detected = evidence
 
-    # A wide file, or one with a byte order mark, shows what it is.
-    if detected and detected.startswith((*WIDE, "utf-8-sig")) and not evidence.breaks_off_as_utf8:
+    # 1. Trust chardet on UTF-16, UTF-32 and byte order marks.
+    is_wide_or_marked = detected and detected.startswith((*WIDE, "utf-8-sig"))
+    if detected and is_wide_or_marked and not evidence.breaks_off_as_utf8:
         return detected
 
-    # So does valid UTF-8, unless it is an encoding that uses ASCII alone. Of those, only ISO 2022
-    # has escapes that plain text would not hold by chance.
+    # 2. Valid UTF-8 is UTF-8. The exceptions are encodings that use only ASCII bytes, like UTF-7.
+    # The user must state those, except for ISO 2022, whose escapes do not occur by chance.
     if detected and bad_utf8_at is None:
         if stated and stated.startswith(_SHIFTING):
             return stated
         return detected if detected.startswith("iso2022") else "utf-8"
 
-    # Otherwise the user's word holds, for any file that it can fit. A wide one may seem binary.
+    # 3. Take the stated encoding. Only UTF-16 or UTF-32 can fit a file that seems binary.
     if stated and stated.startswith(WIDE):
         if not evidence.breaks_off_as_utf8:
             return stated
     elif stated and detected:
         return stated
 
-    # It seems binary. If its whole sample is valid UTF-8, it is rather text with late damage.
-    if not detected and (bad_utf8_at or 0) < SAMPLE:
+    # 4. Refuse a file that seems binary, unless it is text that is damaged far from its start.
+    is_damaged_late = bad_utf8_at is not None and bad_utf8_at >= SAMPLE
+    if not detected and not is_damaged_late:
         if evidence.breaks_off_as_utf8:
             kind = f"binary from byte offset {bad_utf8_at} on"
             raise NotText(label, kind, "Cut it there, or save it again")
         remedy = f"If it is UTF-16, add {setting} utf-16-le" if setting else "Save it as UTF-8"
         raise NotText(label, "a binary file", remedy)
 
-    # What is left is in a code page, or is damaged UTF-8, which the caller will refuse.
+    # 5. The file is in a code page, or is damaged UTF-8. The caller refuses it in the second case.
     if not detected or detected.startswith(("utf", "ascii")):
         return "utf-8"
     return "utf-8" if _is_damaged_utf8(sample, detected) else detected
 
 
 def _may_be_wrong(encoding: str, stated: str | None, sample: bytes) -> bool:
-    """Tell whether the encoding is a guess, or is stated for what looks like damaged UTF-8.
+    """Tell whether the user should be shown an excerpt, to confirm the chosen encoding.
 
-    The user then gets a note with an excerpt, by which to check it.
+    That is so if the encoding was guessed, or if the user stated a code page for a file that looks
+    like damaged UTF-8.
     """
     if encoding in _CERTAIN:
         return False
-    if encoding != stated:
+    if encoding != stated:  # so it was guessed
         return True
     if encoding.startswith(WIDE) or sample.isascii():
         return False
@@ -271,10 +293,10 @@ def _may_be_wrong(encoding: str, stated: str | None, sample: bytes) -> bool:
 
 
 def sample_of(path: Path, label: str, is_legacy: bool) -> bytes:
-    """Return the bytes by which to judge a file's encoding, which are mostly its first.
+    """Return the bytes by which to judge a file's encoding: usually its first bytes.
 
-    A legacy file is one that is not valid UTF-8. Its lines beyond ASCII tell the most, so after a
-    short start only those are taken.
+    `is_legacy` says that the file is not valid UTF-8. Lines in ASCII do not tell one code page from
+    another, so after a short start such a file's sample takes only the other lines.
     """
     with open_unpacked(path, label) as file:
         head = file.read(SAMPLE)
@@ -282,11 +304,11 @@ def sample_of(path: Path, label: str, is_legacy: bool) -> bytes:
             return head
         file.seek(0)
         sample = file.readline(BLOCK)
-        while len(sample) < 4 * SAMPLE:
+        while len(sample) < _LEGACY_SAMPLE_BYTES:
             line = file.readline(BLOCK)
             if not line:
                 break
-            is_near_start = len(sample) <= SAMPLE // 4
+            is_near_start = len(sample) <= _UNFILTERED_BYTES
             if is_near_start or not line.isascii():
                 sample += line
     return sample
@@ -300,9 +322,10 @@ def detect(sample: bytes, label: str) -> str | None:
     import chardet
 
     eras = chardet.EncodingEra.ALL & ~chardet.EncodingEra.MAINFRAME
-    subsets = ("shift_jis", "shift_jis_2004")  # files come from Windows, whose cp932 differs
+    # Japanese files mostly come from Windows, so make chardet choose its variant, cp932.
+    other_shift_jis = ("shift_jis", "shift_jis_2004")
     guess = chardet.detect(
-        sample, encoding_era=eras, prefer_superset=True, exclude_encodings=subsets
+        sample, encoding_era=eras, prefer_superset=True, exclude_encodings=other_shift_jis
     )
     encoding = guess["encoding"]
     media_type = guess["mime_type"] or ""
@@ -343,19 +366,21 @@ def _utf16_by_line_ends(sample: bytes) -> str | None:
 
 def _is_damaged_utf8(sample: bytes, code_page: str) -> bool:
     """Tell whether what seems to be in this code page is rather UTF-8 with some broken bytes."""
-    # Decoding marks each broken place with U+FFFD. One that is written in the file is valid, so
-    # another valid character takes its place first.
-    as_utf8 = sample.replace("\ufffd".encode(), "é".encode()).decode("utf-8", "replace")
+    # Decoding puts U+FFFD for broken bytes. A U+FFFD that the file itself holds would be counted
+    # as broken, so first swap it for some other valid character.
+    without_ufffd = sample.replace("\ufffd".encode(), "é".encode())
+    as_utf8 = without_ufffd.decode("utf-8", "replace")
     beyond_ascii = "".join(char for char in as_utf8 if not char.isascii())
-    # Several valid characters before the first broken one are no accident.
-    if beyond_ascii.find("\ufffd") >= _VALID_START:
+    valid_before_first_broken = beyond_ascii.find("\ufffd")
+    if valid_before_first_broken >= _VALID_START:  # too many to be an accident
         return True
 
-    # The bytes of other scripts are often valid UTF-8 by chance, and accented letters hardly ever.
+    # Otherwise it is UTF-8 if it has as many valid characters as chance could give, or more. Bytes
+    # of other scripts often form valid UTF-8 by chance, and accented Latin letters hardly ever.
     broken_count = beyond_ascii.count("\ufffd")
     valid_count = len(beyond_ascii) - broken_count
     is_latin = len("é".encode(code_page, "ignore")) == 1
-    valid_by_chance = broken_count / 20 if is_latin else broken_count
+    valid_by_chance = broken_count / _BROKEN_PER_CHANCE_VALID if is_latin else broken_count
     return valid_count >= valid_by_chance
 
 
@@ -364,14 +389,15 @@ def _excerpt(text: str) -> str:
     lines = text.splitlines() or [""]
     line = next((line for line in lines if not line.isascii()), lines[0])
     column = next((column for column, char in enumerate(line) if not char.isascii()), 0)
-    start = max(0, column - 30)
-    return line[start : start + 70]
+    start = max(0, column - _EXCERPT_LEAD_CHARS)
+    return line[start : start + _EXCERPT_CHARS]
 
 
 def first_bad_byte(path: Path, label: str, encoding: str, zeros: bool = True) -> int | None:
     """Return the offset of the first byte that is not valid in this encoding, or None.
 
-    With `zeros`, two NUL characters close together count as not valid too.
+    With `zeros`, two NUL characters close together also count as invalid. They are the sign of a
+    zeroed tail, or of UTF-16 that was appended to UTF-8.
     """
     decoder = codecs.getincrementaldecoder(encoding)()
     bytes_read = 0
@@ -382,15 +408,17 @@ def first_bad_byte(path: Path, label: str, encoding: str, zeros: bool = True) ->
             try:
                 text = decoder.decode(block, final=not block)
             except UnicodeDecodeError as error:
-                # `error.object` ends where the reading stands, and may begin in an earlier block.
-                return bytes_read - len(error.object) + error.start
+                # `error.object` is this block, after any bytes left over from the block before.
+                object_offset = bytes_read - len(error.object)
+                return object_offset + error.start
 
             match = _ZEROS.search(text) if zeros and "\0" in text else None
             if match:
-                # Count back over the bytes that the decoder still holds, and the text from there.
+                # The match is in characters. Count back in bytes from where the decoded text ends.
                 undecoded_bytes = len(decoder.getstate()[0])
-                mark_bytes = len("".encode(encoding))  # encoding may add a byte order mark
-                rest_bytes = len(text[match.start() :].encode(encoding)) - mark_bytes
-                return bytes_read - undecoded_bytes - rest_bytes
+                text_end_offset = bytes_read - undecoded_bytes
+                mark_bytes = len("".encode(encoding))  # `encode` may add a byte order mark
+                bytes_from_match = len(text[match.start() :].encode(encoding)) - mark_bytes
+                return text_end_offset - bytes_from_match
             if not block:
                 return None

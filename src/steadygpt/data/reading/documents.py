@@ -71,12 +71,12 @@ class FileFormat:
 
     def of_text(self, blocks: Iterable[str], note: Note) -> Pieces:
         """Yield the documents in a plain text, which comes in blocks."""
-        blocks = self._stripped(normalized_blocks(blocks), note)
+        blocks = self._without_gutenberg(normalized_blocks(blocks), note)
         if self.kind == "lines":  # each line is a document
             blocks = (re.sub("\n+", END_OF_TEXT, block) for block in blocks)
-        return _separate(blocks)
+        return _split_at_end_of_text(blocks)
 
-    def _stripped(self, blocks: Iterable[str], note: Note) -> Iterable[str]:
+    def _without_gutenberg(self, blocks: Iterable[str], note: Note) -> Iterable[str]:
         """Take out Project Gutenberg's header and licence, if the settings ask for that."""
         if self.settings.strip_gutenberg:
             return gutenberg.without_gutenberg(blocks, note)
@@ -92,13 +92,13 @@ class FileFormat:
 
     def of_field(self, text: str, note: Note) -> Pieces:
         """Yield the documents in one row's text."""
-        return _separate(self._stripped([clean_text(text)], note))
+        return _split_at_end_of_text(self._without_gutenberg([clean_text(text)], note))
 
     def check_first_rows(self, rows: list[dict[str, Any]], label: str) -> None:
-        """Refuse the file if it is in doubt how its rows are meant, as examples or as text.
+        """Refuse the file if it is unclear whether its rows are examples, like chats, or text.
 
-        `rows` are those of its first rows that have an example's fields. Nothing is checked if the
-        user has chosen plain text.
+        `rows` are the file's first rows that have an example's fields. The add-on that reads
+        examples does the check, unless the user has chosen plain text.
         """
         is_plain_by_choice = self.settings.is_field_stated or self.settings.wants_examples is False
         if self.settings.wants_examples or not is_plain_by_choice:
@@ -106,7 +106,8 @@ class FileFormat:
 
     def example_kind(self, label: str) -> ExampleKind:
         """Return the kind that reads this file's examples. Refuse the file if no add-on has one."""
-        return example_kind(f"{label}, whose rows have the fields of {EXAMPLE_FORMAT},")
+        subject_of_refusal = f"{label}, whose rows have the fields of {EXAMPLE_FORMAT},"
+        return example_kind(subject_of_refusal)
 
 
 Inspect = Callable[[Path, str, TextSettings, Format, Note], FileFormat]
@@ -119,12 +120,13 @@ def inspect_file(
 
     `kind` is the stated `data.format`, which may be `auto`.
     """
-    opener = opener_for(path, label) if kind in OPENING_FORMATS else None
-    if opener:
-        return FileFormat("text" if kind == "auto" else kind, "", settings, opener=opener)
-    if kind in OPENING_FORMATS:
+    if kind in OPENING_FORMATS:  # only `auto` and `lines` let an add-on open the file
+        opener = opener_for(path, label)
+        if opener:
+            return FileFormat("text" if kind == "auto" else kind, "", settings, opener=opener)
         return inspect_raw_file(path, label, settings, kind, note)
 
+    # Any other format reads the file's own bytes, which makes no sense for a PDF or the like.
     document_kind = kind_of(path, decoding.start_of(path, label))
     if document_kind in _BINARY_DOCUMENTS:
         raise NotText(label, _BINARY_DOCUMENTS[document_kind], decoding.OPEN_IT)
@@ -149,8 +151,11 @@ def inspect_raw_file(
     return FileFormat(kind, encoding, settings, is_one_text=kind == "text")
 
 
-def _separate(blocks: Iterable[str]) -> Pieces:
-    """Cut a text into documents at each literal end-of-text marker, wherever that stands."""
+def _split_at_end_of_text(blocks: Iterable[str]) -> Pieces:
+    """Cut a text into documents at each literal `<|endoftext|>`, and yield `END` after each.
+
+    A long document is yielded in several pieces, so that it need not fit in memory.
+    """
     pending = ""  # the text after the last marker, that has not been yielded yet
     has_seen_marker = False
     for block in blocks:
@@ -159,20 +164,23 @@ def _separate(blocks: Iterable[str]) -> Pieces:
             has_seen_marker = True
             yield text
             yield END
-        if len(pending) > BLOCK // 2:  # pass on all but what could be the start of a marker
-            yield pending[: -len(END_OF_TEXT)]
-            pending = pending[-len(END_OF_TEXT) :]
-    # A closing marker begins no further document. An empty text is one, so that it is counted.
+        if len(pending) > BLOCK // 2:
+            # Hold back the tail, which may be the start of a marker that the next block completes.
+            tail_chars = len(END_OF_TEXT)
+            yield pending[:-tail_chars]
+            pending = pending[-tail_chars:]
+    # No document follows a marker at the very end. But an empty file gives one empty document, so
+    # that it is counted as dropped.
     if pending or not has_seen_marker:
         yield pending
         yield END
 
 
 def example_in(document: str) -> Example | None:
-    """Return the example that a document stands for, or None if it is plain text.
+    """Return the example, like a chat, that a document encodes. Return None for plain text.
 
-    An example is passed on as a string that begins with the end-of-text marker. No plain document
-    begins so, since the marker would have ended it.
+    An example travels among the documents as a string that begins with the end-of-text marker.
+    Plain text is split at that marker, so a plain document never contains it.
     """
     return example_kind().example_in(document) if document.startswith(END_OF_TEXT) else None
 
@@ -191,4 +199,4 @@ def whole_documents(pieces: Pieces) -> Iterator[Example | str]:
 
 def text_documents(text: str) -> Pieces:
     """Yield the documents in a string, read as a file's text would be."""
-    return _separate([clean_text(text)])
+    return _split_at_end_of_text([clean_text(text)])

@@ -23,6 +23,7 @@ MAX_BYTES = 200 * 10**9
 TIMEOUT_SECONDS = 30.0
 RETRY_PAUSES = (0.5, 2.0)  # the seconds before the second try, and before the third
 LONGEST_PAUSE_SECONDS = 60.0  # that a server may ask for
+_LONGEST_SHOWN_WAIT_SECONDS = 1e9  # a Retry-After with endless digits would else be infinity
 
 _SUFFIXES = re.compile(r"(\.\w{1,8}){0,2}$")  # up to two, like .jsonl.gz
 _HEAD_BYTES = 999  # enough to tell a web page by
@@ -48,18 +49,19 @@ def download(place: Place) -> Path:
     target = _cached_file(place)
     stamp_file = target.with_name(f"{target.name}.size")
 
-    def is_whole() -> bool:
+    def is_cached() -> bool:
         """Tell whether the file still has the size and time with which it was downloaded."""
         if not (target.exists() and target.stat().st_size and stamp_file.exists()):
             return False
         return stamp_file.read_text(errors="replace") == stamp(target)
 
-    if is_whole():
+    if is_cached():
         return target
     with cache.building(target.name) as scratch:
-        if is_whole():  # another process has fetched it while this one waited for the lock
+        if is_cached():  # another process has fetched it while this one waited for the lock
             return target
-        # A copied cache has new times, and a pin can vouch for the file without the network.
+        # Copying a cache changes its files' times. If the file still has the hash that the URL
+        # pins, it needs only a new stamp, and no download.
         matches_pin = target.exists() and cache.file_sha256(target) == place.pin
         if not matches_pin:
             _fetch_and_verify(place, scratch / "file")
@@ -69,10 +71,11 @@ def download(place: Place) -> Path:
 
 
 def pinned(place: Place) -> str:
-    """Return the address that a run may save: without any password or query.
+    """Return the address for a run's saved settings, without any password or query.
 
-    Without those secrets the address may no longer be fetched. So it is pinned to the download's
-    hash, and the file is put into the cache under that pin, where a resumed run finds it.
+    Without those secrets a resumed run may be unable to download the file. So the address gets
+    `#sha256=` and the file's hash, and the file is also cached under that hash, where the resumed
+    run finds it.
     """
     if not (place.is_http and place.has_secrets):
         return place.saved
@@ -88,14 +91,17 @@ def pinned(place: Place) -> str:
 
 
 def _cached_file(place: Place) -> Path:
-    """Return the cache's path for a URL: its pin or a hash of it, and then its suffixes.
+    """Return the cache's path for a URL, like `downloads/HASH.jsonl.gz`.
 
-    The suffixes tell the format. The rest of the file's name need not be legal on this system.
+    HASH is the `#sha256=` pin, or else a hash of the URL. The suffixes are kept, since they tell
+    the format. The rest of the file's name is dropped, since it may be illegal on this system.
     """
     host_and_path = str(place).partition("://")[2]
-    suffixes = _SUFFIXES.search(host_and_path.partition("/")[2])
-    name = place.pin or cache.key(place.typed.partition("#")[0])
-    return cache.entry("downloads", name + (suffixes[0] if suffixes else ""))
+    url_path = host_and_path.partition("/")[2]
+    suffixes = _SUFFIXES.search(url_path)
+    url_without_fragment = place.typed.partition("#")[0]
+    stem = place.pin or cache.key(url_without_fragment)
+    return cache.entry("downloads", stem + (suffixes[0] if suffixes else ""))
 
 
 def _fetch_and_verify(place: Place, file: Path) -> None:
@@ -108,7 +114,8 @@ def _fetch_and_verify(place: Place, file: Path) -> None:
     if digest == place.pin:
         return
     if was_encoded:
-        # Some servers state a .gz file's gzip as an encoding, and the pin is of the packed file.
+        # Some servers send a .gz file with `Content-Encoding: gzip`, so it was unpacked above. The
+        # pin may be the hash of the packed file, so try again without unpacking.
         _fetch(place, file, decode=False)
         if cache.file_sha256(file) == place.pin:
             return
@@ -122,7 +129,7 @@ class _Failure(NamedTuple):
     """Why one try of a download failed."""
 
     reason: str
-    may_pass: bool = True  # whether another try is worth making
+    is_temporary: bool = True  # whether another try is worth making
     wait_seconds: float = 0.0  # that the server asks for
 
 
@@ -149,16 +156,18 @@ def _fetch(place: Place, file: Path, decode: bool) -> bool:
                     _save(response, place, file, decode)
                     return "Content-Encoding" in response.headers
             failure = _failure_of(response)
-        except UserError:
+        except UserError:  # `_save` has refused the content, and a retry would not help
             raise
         except (httpx.InvalidURL, ValueError):
-            failure = _Failure("it is not a valid URL", may_pass=False)
+            failure = _Failure("it is not a valid URL", is_temporary=False)
         except httpx.RemoteProtocolError:
             failure = _Failure("the connection closed before the end")
         except (httpx.RequestError, ssl.SSLError, EOFError) as error:
             failure = _Failure(str(error) or type(error).__name__)
 
-        tries_again = failure.may_pass and pauses and failure.wait_seconds <= LONGEST_PAUSE_SECONDS
+        tries_again = (
+            failure.is_temporary and pauses and failure.wait_seconds <= LONGEST_PAUSE_SECONDS
+        )
         if not tries_again:
             raise UserError(
                 f"Could not download {place}: {failure.reason}. Check the address and your "
@@ -170,13 +179,13 @@ def _fetch(place: Place, file: Path, decode: bool) -> bool:
 def _failure_of(response: "httpx.Response") -> _Failure:
     """Describe an answer whose status is not success."""
     reason = f"HTTP {response.status_code} {response.reason_phrase}"
-    may_pass = response.is_server_error or response.status_code in _TRY_LATER
+    is_temporary = response.is_server_error or response.status_code in _TRY_LATER
     retry_after = response.headers.get("Retry-After", "")
     if not retry_after.isdecimal():
-        return _Failure(reason, may_pass)
-    wait_seconds = min(float(retry_after), 1e9)  # endless digits would give infinity
+        return _Failure(reason, is_temporary)
+    wait_seconds = min(float(retry_after), _LONGEST_SHOWN_WAIT_SECONDS)
     reason += f", and the server asks for a wait of {display.seconds(wait_seconds)}"
-    return _Failure(reason, may_pass, wait_seconds)
+    return _Failure(reason, is_temporary, wait_seconds)
 
 
 def _save(response: "httpx.Response", place: Place, target: Path, decode: bool) -> None:
@@ -200,6 +209,6 @@ def _save(response: "httpx.Response", place: Place, target: Path, decode: bool) 
 
     if not head:
         raise EOFError("the answer is empty")  # `_fetch` tries again
-    # A server that calls it text is believed. Any other may have sent a page without saying so.
+    # Trust a media type like text/plain. Under any other type, look for HTML in the content.
     if not media_type.startswith("text/") and HTML.match(head.decode(errors="ignore")):
         raise UserError(f"{place} {_WEB_PAGE}")

@@ -23,32 +23,36 @@ class FieldFaults:
     """Counts the faulty texts of one file."""
 
     def __init__(self) -> None:
-        self._texts = 0
-        self._with_markup = 0
-        self._beyond_ascii = 0  # only these can be garbled
-        self._garbled = 0
+        self._text_count = 0
+        self._markup_count = 0
+        self._non_ascii_count = 0  # only these can be garbled
+        self._garbled_count = 0
 
     def count(self, text: str) -> None:
         """Count one record's text, and any fault that it has."""
         if text:
-            self._texts += 1
+            self._text_count += 1
         if "<" in text and _TAG.search(text):
-            self._with_markup += 1
+            self._markup_count += 1
         if not text.isascii():
-            self._beyond_ascii += 1
+            self._non_ascii_count += 1
             if _is_misread_utf8(text):
-                self._garbled += 1
+                self._garbled_count += 1
 
     def report(self, note: Note) -> None:
         """Note each fault that many of the texts have."""
-        if self._with_markup > _NOTICED_SHARE * self._texts:
+        if self._markup_count > _NOTICED_SHARE * self._text_count:
             note(WITH_MARKUP)
-        if self._garbled > _NOTICED_SHARE * self._beyond_ascii:
+        if self._garbled_count > _NOTICED_SHARE * self._non_ascii_count:
             note(_GARBLED)
 
 
 def _is_misread_utf8(text: str) -> bool:
-    """Tell whether a text's bytes in a Western code page are valid UTF-8: hardly by chance."""
+    """Tell whether a text is UTF-8 that was decoded with a Western code page, like "Ã©" for "é".
+
+    Undoing that mistake succeeds for such a text. For a correct text with accents, either `encode`
+    or `decode` nearly always raises.
+    """
     for code_page in ("latin-1", "cp1252"):
         with suppress(UnicodeError):
             text.encode(code_page).decode("utf-8")

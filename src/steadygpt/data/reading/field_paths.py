@@ -24,10 +24,11 @@ class _Functions(functions.Functions):
 
     @functions.signature({"types": []}, {"types": ["expref"]})
     def _func_tree(self, start: Any, link: Any) -> list[dict[str, Any]]:
-        """List each object of `start`, and after it all that `link` leads to, depth first.
+        """Flatten a tree into a list of its objects, depth first.
 
-        This is `tree(start, &link)` in a path, as in `tree(comments, &replies)[].text`. The library
-        finds it by the prefix `_func_`.
+        A path calls this as in `tree(comments, &replies)[].text`: `start` is then the comments, and
+        `link` is the expression `replies`, which leads from an object to its children. jmespath
+        finds the method by its prefix `_func_`.
         """
         nodes = []
         if isinstance(start, list):
@@ -63,10 +64,10 @@ class FieldPath:
 
     @cached_property
     def _expression(self) -> Any:
-        """The compiled path.
+        """The compiled path, with each `.*.` rewritten as `.*[].`, except inside quotation marks.
 
-        The library applies only one name after `.*` to each value, and so finds nothing at
-        `a.*.b.c`. After `.*[]` it applies them all.
+        This works around jmespath, which applies only one name after `.*` to each value, and so
+        finds nothing at `a.*.b.c`. It does find `a.*[].b.c`.
         """
         mended = _QUOTED_OR_WILDCARD.sub(
             lambda match: ".*[]" if match["wildcard"] else match[0], self.path
@@ -85,8 +86,8 @@ class FieldPath:
             raise UserError(
                 f"{place}: the path {self.path!r} fails here ({cause}). Check data.text_field."
             ) from None
-        # A list that the path has gathered holds separate texts. A list that the record itself
-        # holds may be one formatted text, so it is passed on whole.
+        # A path like `messages[].text` gathers separate texts. A path like `a.b` gives one value.
+        # If that value is a list, it may be the pieces of a single formatted text.
         is_gathered = isinstance(reached, list) and _GATHERS.search(self.path)
         return joined(reached if is_gathered else [reached], note)
 
@@ -123,7 +124,9 @@ def as_one_text(value: Any) -> str | None:
     if not isinstance(value, list) or {type(piece) for piece in value} != {str, dict}:
         return None
     pieces = [_text_of_piece(piece) for piece in value]
-    return None if None in pieces else "".join(filter(None, pieces))
+    if None in pieces:  # an object has no text, so the list is something else
+        return None
+    return "".join(filter(None, pieces))
 
 
 def _text_of_piece(piece: Any) -> str | None:

@@ -51,7 +51,7 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
     """
     suffix = suffix_of(path)
     head = head_of(file)
-    # Such a file may be mere metadata, which `require_records` refuses as no text.
+    # A .json file or a script may hold only metadata. Then `require_records` raises `NotText`.
     if suffix == ".json" or (settings.reads_nested_text and _is_json_in_script(file, head)):
         from steadygpt.data.reading.records import require_records
 
@@ -75,7 +75,7 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
 
 
 def _is_json_in_script(file: TextIO, head: str) -> bool:
-    """Tell whether a file is a script that holds records and no program."""
+    """Tell whether a file only assigns JSON to a variable, like `var posts = [...]`."""
     if not JSON_IN_SCRIPT.match(head):
         return False
     from steadygpt.data.reading.records import is_only_data
@@ -92,19 +92,21 @@ def _is_table(head: str, settings: TextSettings) -> bool:
 
     # `field` is the column that would be read: the text's, or the first of an example like a chat.
     table, field = find_table(head, settings)
-    # Any text is a table of one column, so that counts only under the name that the user stated.
+    # Any text parses as one column. So one column counts only if the user has stated its name.
     is_stated_column = settings.is_field_stated and head.startswith(f"{field}\n")
     has_columns = len(table.header) > 1 or is_stated_column
-    return table.is_regular and has_columns and (field in table.columns or has_header)
+    has_column_names = field in table.columns or has_header
+    return table.is_regular and has_columns and has_column_names
 
 
 def _may_name_a_column(start: str, settings: TextSettings) -> bool:
-    """Tell whether a file's start may have a header with a column that would be read.
+    """Tell whether a file's start mentions a column that would be read, like `text` or `prompt`.
 
-    This quick look spares most plain texts the parsing as a table. A name counts if it fills a cell
-    alone, or anywhere if the user has stated it.
+    This quick test saves parsing most plain texts as tables. The name must fill a cell alone,
+    unless the user has stated it with `data.text_field`.
     """
     if settings.is_field_stated and settings.text_field in start:
         return True
     cells = {cell.strip() for cell in _CELL_EDGE.split(normalize(start))}
-    return not cells.isdisjoint([settings.text_field, *first_fields_in(start)])
+    example_columns = first_fields_in(start)  # like `prompt` or `messages`
+    return any(name in cells for name in [settings.text_field, *example_columns])

@@ -13,7 +13,7 @@ from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
 
 DROPPED = "Project Gutenberg's header and licence were dropped"
 REACH = 30_000  # characters; the licence has about 19,000, and the longest headers 16,000
-_SHORT_HEADER = 3_000  # characters
+_SHORT_HEADER_CHARS = 3_000  # a header without a title line is dropped only if it is shorter
 _FLAGS = re.IGNORECASE | re.MULTILINE
 
 # The book's title and the closing stars. A long title goes on in a second line.
@@ -56,12 +56,12 @@ def without_gutenberg(blocks: Iterable[str], note: Note) -> Iterator[str]:
             pending = pending[cut_end:]
             marker = _first_marker(pending)
 
-        # Hold back what may still turn out to be a header, and pass on the rest.
-        next_marker_from = marker.start() if marker else len(pending)
-        settled = next_marker_from - REACH
-        if settled > 0:
-            yield pending[:settled]
-            pending = pending[settled:]
+        # A header may begin up to `REACH` characters before its marker. Pass on the earlier text.
+        earliest_marker_start = marker.start() if marker else len(pending)
+        earliest_header_start = earliest_marker_start - REACH
+        if earliest_header_start > 0:
+            yield pending[:earliest_header_start]
+            pending = pending[earliest_header_start:]
     yield pending
 
 
@@ -81,27 +81,30 @@ def _span_to_drop(text: str, marker: re.Match[str]) -> tuple[int, int]:
 
 
 def _header_start(text: str, marker_start: int) -> int:
-    """Return where the header before a start marker begins.
+    """Return the index at which the header before a "*** START OF" marker begins.
 
-    That is at its title line. Without one, it is at the start of the document if that is near.
+    The header begins at its title line, like "The Project Gutenberg eBook of Emma". Without a
+    title, it begins at the document's start if that is near. Otherwise there is no header, and the
+    result is `marker_start`.
     """
-    separator = text.rfind(END_OF_TEXT, 0, marker_start)
-    document_start = 0 if separator < 0 else separator + len(END_OF_TEXT)
-    earliest = max(marker_start - REACH, document_start)
-    title = _TITLE.search(text[earliest:marker_start])
+    separator_index = text.rfind(END_OF_TEXT, 0, marker_start)
+    document_start = 0 if separator_index < 0 else separator_index + len(END_OF_TEXT)
+    search_start = max(marker_start - REACH, document_start)
+    title = _TITLE.search(text[search_start:marker_start])
     if title:
-        return earliest + title.start()
-    return earliest if marker_start - earliest < _SHORT_HEADER else marker_start
+        return search_start + title.start()
+    is_document_start_near = marker_start - search_start < _SHORT_HEADER_CHARS
+    return search_start if is_document_start_near else marker_start
 
 
 def _licence_end(text: str, marker_end: int) -> int:
     """Return where the licence after an end marker ends."""
-    latest = marker_end + REACH
-    closing = _LICENCE_END.search(text, marker_end, latest)
+    search_end = marker_end + REACH
+    closing = _LICENCE_END.search(text, marker_end, search_end)
     if closing:
         return closing.end()
-    if len(text) <= latest:  # the file ends within a licence's length
+    if len(text) <= search_end:  # the file ends within a licence's length
         return len(text)
     # Other text follows, so go no further than the last paragraph that names Gutenberg.
-    mentions = _MENTION.finditer(text, marker_end, latest)
+    mentions = _MENTION.finditer(text, marker_end, search_end)
     return max((mention.end() for mention in mentions), default=marker_end)

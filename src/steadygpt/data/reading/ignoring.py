@@ -24,7 +24,7 @@ class _Pattern:
         from pathspec import GitIgnoreSpec
 
         self.line = line
-        # A closing slash means "folders only". `matches` sees to that, so pathspec is not told.
+        # A closing slash means "folders only". `matches` checks that, so remove the slash.
         self._is_for_folders = line.rstrip().endswith("/")
         text = line.rstrip().removesuffix("/") if self._is_for_folders else line
         # pathspec gives no pattern for an empty line, so that is passed as a comment.
@@ -34,13 +34,16 @@ class _Pattern:
         self._is_for_all_below = text.rstrip().endswith(("/**", "**/*"))
 
     def matches(self, names: Names, is_folder: bool) -> bool:
-        """Tell whether the line names this very path, and not just a folder that holds it."""
+        """Tell whether the pattern matches this path itself, and not only a folder above it.
+
+        `names` is the path from the ignore file's folder, like ("notes", "a.txt").
+        """
         if self._is_for_folders and not is_folder:
             return False
         path = names[-1] if self._is_for_any_depth else "/".join(names)
         if not self._compiled.match_file(path):
             return False
-        if self._is_for_all_below:
+        if self._is_for_all_below:  # like `data/**`
             return True
         # pathspec also matches all that lies inside a matched folder, which does not count here.
         parent = path.rpartition("/")[0]
@@ -51,20 +54,24 @@ class _Pattern:
 def _patterns_in(file: Path) -> list[_Pattern]:
     """Read an ignore file. As git does, skip one that is unreadable, and a line that is wrong."""
     patterns = []
-    with suppress(OSError):
+    with suppress(OSError):  # most folders have no such file
         for line in file.read_text("utf-8-sig", "surrogateescape").split("\n"):
-            with suppress(ValueError, re.error):
+            with suppress(ValueError, re.error):  # the line is no valid pattern
                 patterns.append(_Pattern(line))
+    # `leaves_out` is None for comments and blank lines.
     return [pattern for pattern in patterns if pattern.leaves_out is not None]
 
 
 def _local_excludes(checkout: Path) -> list[_Pattern]:
     """Read the patterns of a checkout's `.git/info/exclude`."""
     git = checkout / ".git"
+    # In a submodule or a linked work tree, `.git` is a file that names git's real folder. For a
+    # work tree, `commondir` there names the main repository's folder. For a submodule that second
+    # `read_text` raises, and `git` is already right.
     with suppress(OSError, ValueError):
-        if git.is_file():  # in a linked work tree or a submodule, it names git's real folder
+        if git.is_file():
             git = checkout / git.read_text("utf-8").removeprefix("gitdir:").strip()
-            git /= (git / "commondir").read_text("utf-8").strip()  # only a work tree has this
+            git /= (git / "commondir").read_text("utf-8").strip()
     return _patterns_in(git / "info" / "exclude")
 
 
@@ -79,11 +86,13 @@ class GitRules:
             self._patterns[()] = []
 
     def ignores(self, names: Names, is_folder: bool) -> bool:
-        """Tell whether git ignores this path, given that it keeps the folder that holds it."""
+        """Tell whether git ignores this path from `top`. The caller checks the folders above it."""
         # The nearest ignore file decides, and in it the last line that matches.
         for depth in reversed(range(len(names))):
-            for pattern in reversed(self._patterns_of(names[:depth])):
-                if pattern.matches(names[depth:], is_folder):
+            folder = names[:depth]
+            path_in_folder = names[depth:]
+            for pattern in reversed(self._patterns_of(folder)):
+                if pattern.matches(path_in_folder, is_folder):
                     return bool(pattern.leaves_out)
         return False
 
@@ -96,21 +105,23 @@ class GitRules:
 
 
 def git_rules_for(folder: Path) -> Iterable[GitRules]:
-    """Yield ever laxer rules for a folder. The caller takes the first that leave any text.
+    """Yield up to three sets of ignore rules for a folder, the strictest first.
 
-    They are those of the checkout around the folder, those from the folder down, and those of its
-    subfolders alone. A user who names an ignored folder means it, as when `data/` or `data/*` is
-    ignored.
+    A user who names a folder wants its text, even if git ignores `data/` or `data/*`. So the caller
+    tries each set in turn, until one leaves some text.
     """
     folder = folder.resolve()
     checkout = next(filter(is_checkout, (folder, *folder.parents)), None)
+    # 1. All rules of the checkout around the folder, unless they ignore the folder itself.
     if checkout and checkout != folder:
         rules = GitRules(checkout)
         names = folder.relative_to(checkout).parts
         folders_on_the_way = [names[: depth + 1] for depth in range(len(names))]
         if not any(rules.ignores(step, is_folder=True) for step in folders_on_the_way):
             yield rules
+    # 2. The ignore files in the folder and its subfolders.
     yield GitRules(folder)
+    # 3. The ignore files in its subfolders alone.
     yield GitRules(folder, reads_top=False)
 
 

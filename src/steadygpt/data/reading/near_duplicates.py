@@ -44,7 +44,8 @@ class NearDuplicates:
         signature = _signature_of(words)
         band_hashes = [_hash_of(band) for band in signature.reshape(BANDS, BAND_SIZE)]
 
-        # Compare it with the earlier documents that have one of its bands.
+        # A band is a slice of a signature. Only an earlier document with an equal band is likely
+        # to be similar, so only those documents are compared.
         candidates = self._database.execute(
             "SELECT signature FROM signatures WHERE rowid IN "
             f"(SELECT document FROM bands WHERE band IN ({','.join('?' * BANDS)}))",
@@ -55,6 +56,7 @@ class NearDuplicates:
             if similarity >= NEAR_SIMILARITY:
                 return True
 
+        # The text is new, so store its signature and its bands.
         added = self._database.execute("INSERT INTO signatures VALUES (?)", (signature.tobytes(),))
         rows = [(band_hash, added.lastrowid) for band_hash in band_hashes]
         self._database.executemany("INSERT OR IGNORE INTO bands VALUES (?, ?)", rows)
@@ -62,10 +64,11 @@ class NearDuplicates:
 
 
 def _signature_of(words: list[str]) -> NDArray[np.uint32]:
-    """Return the (BANDS * BAND_SIZE,) MinHash of all runs of words. A shorter text is one run."""
-    starts = range(max(1, len(words) - SHINGLE_WORDS + 1))
+    """Return the MinHash of a text's overlapping runs of words, as (BANDS * BAND_SIZE,) numbers."""
+    run_count = max(1, len(words) - SHINGLE_WORDS + 1)  # a very short text is one run
+    runs = [" ".join(words[start : start + SHINGLE_WORDS]) for start in range(run_count)]
     minhash = RMinHash(num_perm=BANDS * BAND_SIZE, seed=0)
-    minhash.update([" ".join(words[start : start + SHINGLE_WORDS]) for start in starts])
+    minhash.update(runs)
     return np.array(minhash.digest(), np.uint32)
 
 

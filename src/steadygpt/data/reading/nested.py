@@ -22,9 +22,9 @@ _BATCH_RECORDS = 100  # that are surveyed together
 
 
 def path_for(sample: list[Any], field: str) -> FieldPath | None:
-    """Return `field` as a path, or None if it is to be read as a plain field's name.
+    """Return `data.text_field` as a JMESPath, or None if it is the plain name of a field.
 
-    A name with a dot is plain too, if one of the sampled records has such a field.
+    A value like `meta.text` is a plain name too, if a record in `sample` has a field called so.
     """
     is_name = field.isidentifier() or any(field in row for row in sample if isinstance(row, dict))
     path = FieldPath(field)
@@ -35,12 +35,12 @@ def gives_text(sample: list[Any], label: str, field: str) -> bool:
     """Tell whether a field or a path gives any text in these records."""
     path = path_for(sample, field)
     if path:
-        return any(path.text_in(label, record, _unheard) for record in sample)
+        return any(path.text_in(label, record, _drop_note) for record in sample)
     values = [record.get(field) for record in sample if isinstance(record, dict)]
-    return bool(joined(values, _unheard))
+    return bool(joined(values, _drop_note))
 
 
-def _unheard(note: str) -> None:
+def _drop_note(note: str) -> None:
     """Drop a note. The same note is made again when the records are read for training."""
 
 
@@ -57,7 +57,8 @@ def with_lists_joined(records: Records, field: str, note: Note) -> Records:
         value = record.get(field) if isinstance(record, dict) else None
         if isinstance(value, list | dict):
             text = joined([value], note)
-            if text or not value:  # a value with other things in it is left to be refused
+            # A value with content but no text, like [1, 2], stays, so that it is refused later.
+            if text or not value:
                 record[field] = text
         yield place, record
 
@@ -77,7 +78,9 @@ def lacks_roles(record: Any) -> bool:
         return False
     fields = {name.lower() for message in messages for name in message}
     # A turn is {role, content}, or ShareGPT's {from, value}.
-    return "role" not in fields and not ("from" in fields and fields & {"value", "content"})
+    is_sharegpt = "from" in fields and bool(fields & {"value", "content"})
+    has_roles = "role" in fields or is_sharegpt
+    return not has_roles
 
 
 def refusing_unread_text(records: Records, label: str, field: str, note: Note) -> Records:
@@ -87,17 +90,19 @@ def refusing_unread_text(records: Records, label: str, field: str, note: Note) -
     """
     surveyed_fields: set[str] = set()
     for batch in _batches(records):
-        # The fields of an example are checked by its own kind.
         rows = [row for _, row in batch if isinstance(row, dict) and field in row]
+        # Leave out examples, like chats. The add-on that reads them checks their fields.
         rows = [row for row in rows if not has_form(row) or lacks_roles(row)]
         nesting_fields = _nesting_fields(rows)
-        if not nesting_fields <= surveyed_fields:  # the first replies may come late in a file
+        # Survey again whenever a new field has nested content: the first replies may come late.
+        if nesting_fields - surveyed_fields:
             surveyed_fields |= nesting_fields
             _check_unread_text(text_places(rows), label, field, note)
         yield from batch
 
 
 def _batches(records: Records) -> Iterator[list[tuple[str, Any]]]:
+    """Yield the records in lists of up to `_BATCH_RECORDS`."""
     return iter(lambda: list(islice(records, _BATCH_RECORDS)), [])
 
 
@@ -110,21 +115,23 @@ def _nesting_fields(rows: list[dict[str, Any]]) -> set[str]:
 
 
 def _check_unread_text(places: list[TextPlace], label: str, field: str, note: Note) -> None:
-    """Refuse records with replies, a list of much further text, or more text than `field` has.
+    """Refuse the records if reading only `field` would miss much of their text.
 
-    Less text in a nested object is likely to be metadata, and gets a notice.
+    `places` are all the places at which the records hold prose. The records are refused if they
+    have replies, a nested list of texts, or more nested text than `field` has. A smaller nested
+    text is probably metadata, and only gets a notice.
     """
-    read_place = next(
-        (place for place in places if place.route == (field,)), TextPlace((field,), 0)
-    )
+    no_prose = TextPlace((field,), chars=0)
+    read_place = next((place for place in places if place.route == (field,)), no_prose)
     # `advised` keeps the places with much text. `links` lead to more of the same, like replies.
-    deeper = [place for place in advised(places) if place.is_nested and place is not read_place]
-    has_more_texts = read_place.links or any(place.has_many_texts for place in deeper)
-    if has_more_texts or sum(place.chars for place in deeper) > read_place.chars:
+    unread = [place for place in advised(places) if place.is_nested and place is not read_place]
+    has_more_texts = read_place.links or any(place.has_many_texts for place in unread)
+    unread_chars = sum(place.chars for place in unread)
+    if has_more_texts or unread_chars > read_place.chars:
         raise UserError(
             f"{label}: the field {field!r} holds only a part of the text, and more is nested. "
             f"{advice(places, field)}\n"
             f"To read that field alone, state it: --data.text_field {quoted(field)}"
         )
-    if deeper:
-        note(f"read from {field!r} alone, though there is more text at {deeper[0].path}")
+    if unread:
+        note(f"read from {field!r} alone, though there is more text at {unread[0].path}")

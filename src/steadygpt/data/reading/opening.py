@@ -21,6 +21,7 @@ class NeedsAddon(NotText):
     """A file that a deleted add-on would open. In a folder it is skipped and named."""
 
     def __init__(self, label: str, kind: str) -> None:
+        # Bypass `NotText.__init__`, whose sentence would not name the add-on.
         UserError.__init__(self, str(seams.refusal(shipped_files.ADDON_NAME, f"{label} ({kind})")))
         self.kind = f"a file that needs the add-on {shipped_files.ADDON_NAME} ({kind})"
 
@@ -48,14 +49,15 @@ class Openings(NamedTuple):
 
 
 def openings_of(files: tuple[Path, ...], contents: object) -> Openings:
-    """Find which of these files the add-ons open, and with which libraries.
+    """Find which of these files the add-ons open, like PDFs, and with which libraries.
 
-    That changes the text, so it is part of the corpus's key in the cache. The answer is remembered
-    under `contents`, the files' fingerprint, so they are opened only once.
+    The extracted text depends on both, so the result goes into the corpus's cache key. The result
+    is itself cached, so that each file is inspected only once. `contents` is the files'
+    fingerprint, for the key of that cache.
     """
     addons = [type(addon).__module__ for addon in seams.addons_with(OpensFiles)]
     memo = cache.entry("fingerprints", cache.key(contents, [file.name for file in files], addons))
-    with suppress(OSError, ValueError, TypeError):
+    with suppress(OSError, ValueError, TypeError):  # a missing or damaged memo is made anew below
         return Openings(*json.loads(memo.read_bytes()))
 
     kinds = {}
@@ -70,7 +72,7 @@ def openings_of(files: tuple[Path, ...], contents: object) -> Openings:
             kinds[str(number)] = opener.kind
             libraries.update(opener.libraries)
     openings = Openings(kinds, sorted(libraries))
-    with suppress(OSError):  # a cache that is full or read-only may still hold the tokens
+    with suppress(OSError):  # the memo only saves time, so a full or read-only cache is no error
         write_text(memo, json.dumps(openings))
     return openings
 

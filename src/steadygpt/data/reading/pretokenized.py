@@ -24,7 +24,7 @@ def first_bytes(file: Path) -> bytes:
 
 
 def is_tokens(file: Path) -> bool:
-    """Tell whether a file is a shard, an array, or a `.bin` file that holds no text."""
+    """Tell whether a file holds token ids: an llm.c shard, a NumPy array or a binary `.bin`."""
     head = first_bytes(file)
     if head.startswith((*SHARD_MAGICS, NUMPY_MAGIC)):
         return True
@@ -34,7 +34,10 @@ def is_tokens(file: Path) -> bool:
 
 
 def holds_tokens(source: Source, stated: Format) -> bool:
-    """Tell whether a source is read as tokens: if `data.format` says so, or all its files are."""
+    """Tell whether a source is read as token ids, and not as text.
+
+    `stated` is `data.format`. If that is `auto`, all the source's files must be files of tokens.
+    """
     if stated != "auto":
         return stated == "tokens"
     files = _without_companions(source)

@@ -43,6 +43,7 @@ _LETTER = re.compile(r"[^\W\d_]")  # of any script
 _PROMPT_FIELDS = {"prompt", "instruction", "question", "conversations"}
 _SHOWN_FIELDS = 12  # in a message
 _SHOWN_NAME_CHARS = 40
+_SHOWN_CAUSE_CHARS = 200  # of a library's error
 
 
 class NoSuchField(UserError):
@@ -55,7 +56,8 @@ class TextElsewhere(NotText):
     def __init__(self, label: str, field: str, sample: list[Any], places: list[TextPlace]) -> None:
         """Word the refusal with the path to the text, in place of `NotText`'s own sentence."""
         UserError.__init__(self, f"{label}: {_no_text_at(field, sample)}. {advice(places)}")
-        # A folder's notice names only the kind. Metadata, with its few sentences, gets no advice.
+        # If the file is skipped in a folder, the notice shows only `kind`. So `kind` names the flag
+        # to add, except for a single record with few texts, which is probably metadata.
         self.kind = "JSON without text records"
         if len(sample) > 1 or places[0].has_many_texts:
             self.kind = f"JSON that needs {flag_for(advised(places))}"
@@ -64,16 +66,17 @@ class TextElsewhere(NotText):
 def with_text_field(
     records: Records, label: str, settings: TextSettings, note: Note
 ) -> tuple[Records, TextSettings]:
-    """Return the records with any nested text drawn out, and settings with the field to read.
+    """Decide where each record's text is, and return the records and the settings to read them.
 
-    If the user has stated no field and the first records lack the default one, their only field of
-    text is read.
+    If `data.text_field` is a path like `messages[].text`, each record is replaced by the text at
+    that path. If the user has stated no field and the first records lack the default field, the
+    returned settings name the records' only field of text.
     """
     first_records = list(islice(records, SAMPLED_RECORDS))
     records = chain(first_records, records)
     sample = [record for _, record in first_records]
     if settings.reads_nested_text:
-        _require_text_in_reach(sample, label, settings)
+        _refuse_if_text_is_elsewhere(sample, label, settings)
     is_stated = settings.is_field_stated
     if not is_stated:
         settings = _with_inferred_field(sample, label, settings, note)
@@ -88,17 +91,21 @@ def with_text_field(
     return nested.with_lists_joined(records, settings.text_field, note), settings
 
 
-def _require_text_in_reach(sample: list[Any], label: str, settings: TextSettings) -> None:
-    """Refuse first records whose text is nested where it is not read, and give the path to it."""
+def _refuse_if_text_is_elsewhere(sample: list[Any], label: str, settings: TextSettings) -> None:
+    """Refuse a file whose first records have no text at `data.text_field`, but nested elsewhere.
+
+    The message gives the path that does reach the text.
+    """
     field = settings.text_field
     path = nested.path_for(sample, field)
     needs_no_field = any(isinstance(row, str) or _is_example(row, settings) for row in sample)
-    # A path with a condition may well match none of the first records.
-    if needs_no_field or nested.gives_text(sample, label, field) or (path and path.has_condition):
+    if needs_no_field or nested.gives_text(sample, label, field):
+        return
+    if path and path.has_condition:  # it may well match none of the first records
         return
     places = text_places(sample)
     # Flat records are left to later steps, which infer the field or list the columns.
-    is_flat = all(_holds_strings(sample, place) for place in advised(places))
+    is_flat = all(_is_flat_column(sample, place) for place in advised(places))
     if not places or (is_flat and not path):
         return
 
@@ -117,11 +124,12 @@ def _no_text_at(field: str, sample: list[Any]) -> str:
 
 
 def _fields_in(sample: list[Any]) -> list[str]:
+    """List the names of all fields in these records, each once, in order of appearance."""
     rows = [record for record in sample if isinstance(record, dict)]
     return list(dict.fromkeys(chain.from_iterable(rows)))
 
 
-def _holds_strings(sample: list[Any], place: TextPlace) -> bool:
+def _is_flat_column(sample: list[Any], place: TextPlace) -> bool:
     """Tell whether a place is a top-level field that holds no list, like a table's column."""
     if place.is_nested:
         return False
@@ -130,9 +138,10 @@ def _holds_strings(sample: list[Any], place: TextPlace) -> bool:
 
 
 def _is_example(record: Any, settings: TextSettings) -> bool:
-    """Tell whether a record is read as an example.
+    """Tell whether a record is read as an example, like a chat, and not as plain text.
 
-    A messenger's export has `messages` without roles. It counts only if the user asks for examples.
+    A messenger's export looks like a chat, but its `messages` have no roles. Such a record is an
+    example only if the user has asked for examples.
     """
     if not (isinstance(record, dict) and settings.takes_as_example(record)):
         return False
@@ -155,14 +164,17 @@ def _with_inferred_field(
 
 
 def _only_text_field(rows: list[dict[str, Any]], label: str, default: str) -> str:
-    """Return the one field of these rows that holds text, or refuse them if that is in doubt."""
+    """Infer which field holds the text, for rows that lack the `default` field.
+
+    Raise if no field has words, or if the choice is in any doubt.
+    """
     names = _fields_in(rows)
-    # The default in other capitals comes first. Then fields with sentences, beside which those
-    # of single words are taken for ids and labels.
+    # Prefer the default name in other capitals, like `Text`, and then fields with sentences. Fields
+    # with single words come last, since they are usually ids or labels.
     candidates = (
         [name for name in names if name.lower() == default]
-        or [name for name in names if _holds(rows, name, PROSE)]
-        or [name for name in names if _holds(rows, name, _LETTER)]
+        or [name for name in names if _any_row_matches(rows, name, PROSE)]
+        or [name for name in names if _any_row_matches(rows, name, _LETTER)]
     )
     remedy = f"{no_such_field(default, names)} {_AS_IT_IS}"
     if not candidates:
@@ -178,7 +190,7 @@ def _only_text_field(rows: list[dict[str, Any]], label: str, default: str) -> st
     return field
 
 
-def _holds(rows: list[dict[str, Any]], field: str, pattern: re.Pattern[str]) -> bool:
+def _any_row_matches(rows: list[dict[str, Any]], field: str, pattern: re.Pattern[str]) -> bool:
     """Tell whether any row has the pattern in this field, also inside a list or an object."""
     for row in rows:
         value = row.get(field)
@@ -237,9 +249,10 @@ class RowTexts:
 
         if not self._is_stated:
             raise self._refusal(place, record)
+        # Drop the record. Keep its refusal, to raise if no record turns out to have the field.
         self._first_refusal = self._first_refusal or self._refusal(place, record)
         self._lacking_count += 1
-        if self._lacking_count == SEARCHED_RECORDS:
+        if self._lacking_count == SEARCHED_RECORDS:  # do not read a huge file to find a typo
             self.require_field()
         self._note(f"records without the field {self._field!r} are dropped, and counted as empty")
         return ""
@@ -250,7 +263,7 @@ class RowTexts:
             raise self._first_refusal
 
     def _refusal(self, place: str, record: dict[str, Any]) -> NoSuchField:
-        """Word the refusal of a record that lacks the field, by whether others have it."""
+        """Return the error for a record without the field. Its advice differs if others have it."""
         if not self._is_field_found:
             return NoSuchField(f"{place}: {no_such_field(self._field, record)}")
         forms = f" {FORMS_IN_WORDS}" if _has_prompt(record) else ""
@@ -269,6 +282,7 @@ def no_such_field(field: str, fields: Iterable[str]) -> str:
 
 
 def _lacking(field: str, fields: Iterable[str]) -> str:
+    """Say that `field` is missing, and list the first of the `fields` that are there."""
     names = _listed(islice(fields, _SHOWN_FIELDS)) or "none"
     return f"there is no field {field!r} (found: {names})"
 
@@ -279,15 +293,15 @@ def lines_of(file: TextIO) -> Iterator[str]:
 
 
 def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Records:
-    """Yield a record for each line, or for each item of one array, which is read whole.
+    """Yield each record of a JSON Lines file or a JSON array, as (place for messages, record).
 
-    With `takes_any_whole`, the file may also be one object of many lines, or a script that only
-    assigns an array or an object.
+    With `takes_any_whole`, two more layouts are accepted: one object that spans many lines, and a
+    script like `var posts = [...]`.
     """
     if takes_any_whole and _is_one_value(head_of(file)):
         yield from _records_of_whole(file, label)
         return
-    place = label
+    place = label  # what an error names
     has_seen_record = False
     try:
         for line_number, line in enumerate(lines_of(file), 1):
@@ -301,10 +315,11 @@ def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Rec
                     yield f"{label}, record {item_number}", item
                 continue
             place = f"{label}, line {line_number}"
-            if line.strip("\x1a \t\n\xa0"):
+            is_blank = not line.strip("\x1a \t\n\xa0")
+            if not is_blank:
                 yield place, _parse(line)
                 has_seen_record = True
-    except ValueError as error:
+    except ValueError as error:  # from `_parse`
         raise UserError(f"{place}: {error}") from None
 
 
@@ -320,7 +335,9 @@ def _is_one_value(head: str) -> bool:
 
 def _records_of_whole(file: TextIO, label: str) -> Records:
     """Yield the items of the array that a whole file is, or else its one object."""
-    text = JSON_IN_SCRIPT.sub("", file.read(MAX_RECORD_CHARS + HEADER_CHARS), count=1)
+    # Read past the limit, with room for a script's `var posts =`, so that `_parse` sees any excess.
+    text = file.read(MAX_RECORD_CHARS + HEADER_CHARS)
+    text = JSON_IN_SCRIPT.sub("", text, count=1)  # without that assignment
     try:
         value = _parse(text.lstrip("\ufeff").rstrip(f";{BLANK}"), is_whole_file=True)
     except ValueError as error:
@@ -340,7 +357,9 @@ def is_only_data(file: TextIO) -> bool:
     try:
         _, end = json.JSONDecoder(strict=False).raw_decode(text)
     except json.JSONDecodeError as error:
-        is_at_end = error.pos > len(text) - len("false")  # an error points at its word's start
+        # For a text that is cut inside a word, like `fals`, the error points at the word's start.
+        chars_after_error = len(text) - error.pos
+        is_at_end = chars_after_error < len("false")
         return is_at_end or error.msg.startswith("Unterminated string")
     except RecursionError:
         return False
@@ -369,8 +388,9 @@ def _parse(text: str, is_whole_file: bool = False) -> Any:
         ) from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    # Counting brackets is quick, and spares nearly all records the walk.
-    if text.count("{") + text.count("[") > MAX_JSON_DEPTH and _is_too_deep(record):
+    # A record with few brackets cannot be deep, so nearly all records skip the slower check.
+    bracket_count = text.count("{") + text.count("[")
+    if bracket_count > MAX_JSON_DEPTH and _is_too_deep(record):
         raise ValueError(_TOO_DEEP)
     return record
 
@@ -407,9 +427,9 @@ def first_json(file: TextIO) -> Any:
 
 
 def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
-    """Raise `NotText` unless a `.json` file begins with a record that can be read.
+    """Raise `NotText` unless a `.json` file has records with text to read.
 
-    Such a file may be a folder's metadata, which is then skipped.
+    In a folder, a `.json` file is often only metadata, and `NotText` makes the reader skip it.
     """
     is_array = _begins_an_array(file)
     # One object with fields like `input` and `output` is more likely a config than an example.
@@ -420,33 +440,45 @@ def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     if len(sample) == SAMPLED_RECORDS and _has_stated_field_later(file, label, settings):
         return
     try:
-        # Judge by the first record alone. Among several, its field of text can be inferred later.
+        # Judge by the first record. If more follow, the field with the text can be inferred later.
         for place, record in islice(json_records(file, label, settings.reads_nested_text), 1):
-            has_more = is_array or bool(file.readline(1).strip())
-            may_infer_field = has_more and not settings.is_field_stated
+            has_more_records = is_array or bool(file.readline(1).strip())
+            may_infer_field = has_more_records and not settings.is_field_stated
             is_example = may_be_example and _is_example(record, settings)
             if is_example or (may_infer_field and isinstance(record, dict)):
                 return
             text_of(place, record, settings.text_field)  # raises if it has no text
     except UserError as error:
-        file.seek(0)
-        text = file.read(MAX_RECORD_CHARS)
-        places = text_places(sample)
-        refusal: NotText
-        if places:
-            refusal = TextElsewhere(label, settings.text_field, sample, places)
-        else:
-            refusal = NotText(label, *_diagnose_json(text, error))
-        # An array that names a field of text or of an example is data, and no metadata. A folder
-        # would skip `NotText` and go on without these texts, so it gets a plain error.
-        known_fields = (settings.text_field, *(form[0] for form in FORMS))
-        if is_array and any(f'"{field}"' in text for field in known_fields):
-            raise UserError(str(refusal)) from None
-        raise refusal from None
+        raise _refusal_of_json(file, label, settings.text_field, sample, is_array, error) from None
+
+
+def _refusal_of_json(
+    file: TextIO, label: str, field: str, sample: list[Any], is_array: bool, error: UserError
+) -> UserError:
+    """Return the error for a `.json` file whose first record has failed to read with `error`.
+
+    That is mostly a `NotText`, which skips the file in a folder. But an array that mentions `field`
+    or a field like `prompt` is surely data, so it gets a plain `UserError`, which stops the run.
+    """
+    file.seek(0)
+    text = file.read(MAX_RECORD_CHARS)
+    places = text_places(sample)
+    refusal: NotText
+    if places:
+        refusal = TextElsewhere(label, field, sample, places)
+    else:
+        refusal = NotText(label, *_diagnose_json(text, error))
+
+    example_fields = [form[0] for form in FORMS]
+    is_data = is_array and any(f'"{name}"' in text for name in [field, *example_fields])
+    return UserError(str(refusal)) if is_data else refusal
 
 
 def _has_stated_field_later(file: TextIO, label: str, settings: TextSettings) -> bool:
-    """Tell whether the user has stated a field that has text in a record past the sample."""
+    """Tell whether the user has stated a field, and a longer search finds a record with it.
+
+    The field may be so rare that the first records all lack it. The file is rewound afterwards.
+    """
     if not settings.is_field_stated:
         return False
     field = settings.text_field
@@ -471,7 +503,10 @@ def _sample_of(file: TextIO, label: str) -> list[Any]:
 
 
 def _diagnose_json(text: str, error: UserError) -> tuple[str, str]:
-    """Return what kind of file this unreadable JSON is, and the cause or the remedy."""
+    """Return the `kind` and the `remedy` of a `NotText`, for JSON that failed with `error`.
+
+    The text is parsed again, to tell damaged JSON from valid JSON that has no records of text.
+    """
     cause = f"At {error}".rstrip(".")
     try:
         start = JSON_IN_SCRIPT.sub("", text, count=1).lstrip(BLANK)
@@ -506,18 +541,14 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
             for number, row in enumerate(rows, 1):
                 yield f"{label}, row {number}", row
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            cause = " ".join(str(error).split())[:200]
+            cause = " ".join(str(error).split())[:_SHOWN_CAUSE_CHARS]
             raise UserError(
                 f"{label} is damaged or is not Parquet ({cause}). Fetch it again."
             ) from None
 
 
 def _columns_to_read(table: Any, label: str, settings: TextSettings) -> list[str]:
-    """Choose among a Parquet file's columns, or refuse it if it lacks the stated one.
-
-    Plain text needs only its own column and `split`. For examples, or to infer the text's
-    column, all are read. So are those with nested text, unless a column is stated.
-    """
+    """Choose the columns of a Parquet file to load, or refuse it if it lacks the stated column."""
     names = list(table.schema_arrow.names)
     field = settings.text_field
     # The columns of strings inside lists or structs, like `replies.list.element.text`.
@@ -527,10 +558,13 @@ def _columns_to_read(table: Any, label: str, settings: TextSettings) -> list[str
         if leaf.path != leaf.name and leaf.logical_type.type == "STRING"
     ]
     if field not in names:
-        if settings.is_field_stated and not (settings.takes_as_example(names) or nested_strings):
+        may_have_other_text = settings.takes_as_example(names) or nested_strings
+        if settings.is_field_stated and not may_have_other_text:
             raise UserError(f"{label}: {no_such_field(field, names)}")
+        return names  # the text may be in any column
+    if has_form(names, settings.example_forms):  # the rows may be examples, like chats
         return names
-    if has_form(names, settings.example_forms):
-        return names
+    # Plain text needs only its own column and `split`. Unless the user has chosen the column, the
+    # nested strings are loaded too, for the check that no replies or the like are left unread.
     columns = [name for name in names if name == field or name.lower() == SPLIT_COLUMN]
     return columns if settings.is_field_stated else columns + nested_strings

@@ -39,20 +39,21 @@ def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -
     rows, settings = records.with_text_field(rows, label, file.settings, note)
     first_rows = list(islice(rows, records.SAMPLED_RECORDS))
     sample = [row for _, row in first_rows]
-    like_examples = [row for row in sample if isinstance(row, dict) and has_form(row)]
-    if like_examples:
-        file.check_first_rows(like_examples, label)
+    rows_with_example_fields = [row for row in sample if isinstance(row, dict) and has_form(row)]
+    if rows_with_example_fields:
+        file.check_first_rows(rows_with_example_fields, label)
 
-    # `settings` may name an inferred field, while the file's own tell what the user has stated.
+    # An inferred field would look stated in `settings`, so ask `file.settings` if the user gave it.
     texts = records.RowTexts(settings.text_field, file.settings.is_field_stated, sample, note)
     faults = FieldFaults()
-    kind = None  # of the examples, once the first has been met
+    example_reader = None  # the add-on's code, once the first example has been met
     for place, row in chain(first_rows, rows):
         if isinstance(row, dict):
             # Among examples, a row without text is a damaged example, and is refused as one.
-            if settings.takes_as_example(row) or (kind and settings.text_field not in row):
-                kind = kind or file.example_kind(label)
-                yield kind.read_row(file, place, row)
+            is_damaged_example = example_reader is not None and settings.text_field not in row
+            if settings.takes_as_example(row) or is_damaged_example:
+                example_reader = example_reader or file.example_kind(label)
+                yield example_reader.read_row(file, place, row)
                 yield END
                 continue
             if _may_be_meant_as_example(row, settings) and can_read_examples():
@@ -60,7 +61,7 @@ def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -
         text = texts.text_of(place, row)
         faults.count(text)
         yield from file.of_field(_without_surrogates(text, note), note)
-    texts.require_field()
+    texts.require_field()  # raises if no row had the field
     faults.report(note)
 
 

@@ -47,6 +47,7 @@ HTML = re.compile(r"[\s\ufeff]*(<[?!][^>]*>\s*)*<(!doctype html|html|head|body)\
 # An editor's lock or backup, like ~$a.docx, a.txt~, #a.txt# or a.bak.
 _EDITORS_FILE = re.compile(r"~\$.*|.*~|#.*#|.*\.bak", re.IGNORECASE)
 _KEY_LENGTH = 32  # of what `cache.key` returns
+_FILE_ID_LENGTH = 10  # short, since a checkpoint stores an id for each file
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,14 @@ class Source:
         if not self.is_collection:
             return self.name
         # An archive's member is named by the archive, and not by its copy in the cache.
-        for folder in file.parents if self.archives else ():
-            if folder in self.archives:
-                return f"{self.archives[folder]}/{file.relative_to(folder).as_posix()}"
+        if self.archives:
+            for folder in file.parents:
+                if folder in self.archives:
+                    return f"{self.archives[folder]}/{file.relative_to(folder).as_posix()}"
         return str(Place.of(file))
 
     def notices(self) -> list[str]:
-        """Return a line for each reason in `noted`, which names the files that it has skipped."""
+        """Return a line like "a.txt: skipped, as a broken link." for each reason in `noted`."""
         lines = []
         for reason, paths in self.noted.items():
             why = reason
@@ -111,7 +113,8 @@ def _is_by_product(file: Path) -> bool:
     """Tell whether `report`, `export` or an editor has left this file."""
     if file.name == "report.html" or file.suffix == ".Modelfile":
         with file.open("rb") as opened:
-            return b"steadygpt" in opened.read(1000)  # those that we write say so at the top
+            head = opened.read(1000)
+        return b"steadygpt" in head  # a user's own file of that name does not say so
     manifest = file.with_name(EXPORT_MANIFEST)
     if manifest.exists():
         # An export lists each file that it wrote in its manifest.
@@ -132,13 +135,17 @@ def file_ids(sources: list[Source]) -> str:
 
 
 def id_of(file: Path) -> str:
-    """Hash a file's name and size, which are the same on any machine, unlike its time."""
-    return cache.key(_portable_name(os.fsencode(file.name)), file.stat().st_size)[:10]
+    """Return a short id by which a resumed run recognizes a file: a hash of its name and size.
+
+    The file's time and folder are left out, since they differ from one machine to another.
+    """
+    return cache.key(_portable_name(os.fsencode(file.name)), file.stat().st_size)[:_FILE_ID_LENGTH]
 
 
 def sort_key(path: Path) -> list[tuple[str, bytes]]:
     """Order paths by code point, whatever the locale, the separator, or the form of accents."""
     raw_names = [os.fsencode(name) for name in path.parts]
+    # The raw bytes break a tie between names that differ only in the form of their accents.
     return [(_portable_name(raw), raw) for raw in raw_names]
 
 
@@ -182,9 +189,9 @@ def find_source(
 
 
 def _may_be_archive(file: Path) -> bool:
-    """Tell by a file's name whether it is worth checking for an archive.
+    """Tell by a file's name whether its content should be checked for being an archive.
 
-    A file without a suffix is, since a download may have none.
+    A name without any suffix qualifies too, since a downloaded archive may have no suffix.
     """
     return has_archive_name(file) or not file.suffix
 
@@ -277,9 +284,10 @@ def split_pattern(path: Path) -> tuple[Path, str]:
 
 
 def is_our_output(folder: Path) -> bool:
-    """Tell whether a folder is a run, holds runs, or is the cache, and so is never read as text.
+    """Tell whether steadygpt writes this folder: a run, the folder of runs, or the cache.
 
-    A run's own files would change its text, and it could not be resumed.
+    Such a folder is never read as text. Otherwise a run inside its own data folder would change its
+    training text with each file that it writes, and could not be resumed.
     """
     is_run = (folder / "run.json").is_file() and (folder / "checkpoints").is_dir()
     return is_run or folder.name == LOGS or folder.absolute() == files.cache_root().absolute()
@@ -301,10 +309,11 @@ def fingerprint(source: Source, suffix_of: Callable[[Path], str]) -> str:
     ]
     memo = cache.entry("fingerprints", cache.key(listing, suffixes))
     remembered = memo.read_text(errors="replace") if memo.exists() else ""
-    if len(remembered) == _KEY_LENGTH:  # else it is missing or cut
+    if len(remembered) == _KEY_LENGTH:  # a shorter memo is missing or was cut off
         return remembered
 
-    # A file that was just written may change again with the same times. Its hash is not kept.
+    # File times are coarse, so a file that was just written can change again and keep its times.
+    # The hash is remembered only if all files are older than that.
     is_settled = all(time.time_ns() - stat.st_ctime_ns > SETTLED_NS for stat in stats)
     contents = []
     with progress("Checking", sum(stat.st_size for stat in stats)) as bar:
@@ -313,6 +322,6 @@ def fingerprint(source: Source, suffix_of: Callable[[Path], str]) -> str:
             bar.update(stat.st_size)
     digest = cache.key(contents)
     if is_settled:
-        with suppress(OSError):  # a cache that is full or read-only may still hold the tokens
+        with suppress(OSError):  # the memo only saves time, so a read-only cache is no error
             write_text(memo, digest)
     return digest

@@ -32,6 +32,7 @@ JUDGED_CHARS = 1 << 20
 BUCKETS = 1 << 16  # into which documents are hashed, to be held out whole
 _DOCUMENT = struct.Struct("<QQQH")  # a `Document`, as a row of the index
 _ROWS_AT_ONCE = 4096
+_DIGEST_BYTES = 16  # of a document's SHA-256, which are enough to find its duplicates
 _CONTINUATION = bytes(range(0x80, 0xC0))  # the bytes of UTF-8 that begin no character
 # Letters, digits and white space. Combining marks are letters in Indic scripts, Thai and Arabic,
 # though \w leaves them out.
@@ -64,9 +65,9 @@ class Cleaner:
     def reason_to_drop(self, start: str, chars: int, digest: bytes) -> str | None:
         """Return why a document is dropped, or None if it is kept.
 
-        `start` is its first `JUDGED_CHARS`, while `chars` and `digest` cover all of it.
-
-        A kept document is remembered, so that later copies of it are dropped.
+        `start` is the document's first `JUDGED_CHARS` characters. `chars` is its whole length, and
+        `digest` is a hash of its whole text. A kept document is remembered, so that later copies
+        are dropped.
         """
         settings = self.settings
         is_whole = chars == len(start)
@@ -81,6 +82,7 @@ class Cleaner:
             return "repeated lines"
         if settings.dedup == "none":
             return None
+        # The insert changes no row if the digest is already there.
         is_new = self._seen.execute("INSERT OR IGNORE INTO exact VALUES (?)", (digest,)).rowcount
         if not is_new:
             return "exact duplicate"
@@ -175,19 +177,19 @@ class Spool:
     def _fill(self, settings: TextSettings, stated: Format, cleaner: Cleaner) -> None:
         """Read all files into the spool. Of a folder or a glob, skip those that are not text."""
         with (
-            self._text_path.open("wb") as text,
-            self._index_path.open("wb") as index,
+            self._text_path.open("wb") as text_file,
+            self._index_path.open("wb") as index_file,
             progress("Reading", len(self.source.files), " files") as bar,
         ):
             for file in self.source.files:
                 try:
                     pieces = self._read(file, settings, stated)
-                    self._add(pieces, text, index, cleaner, settings.split_seed)
+                    self._add(pieces, text_file, index_file, cleaner, settings.split_seed)
                     self.files.add(file)
                 except NotText as error:
                     if not self.source.is_collection:
                         raise
-                    text.seek(self.bytes)  # any unfinished document is written over
+                    text_file.seek(self.bytes)  # any unfinished document is written over
                     self.skipped[error.kind] += 1
                     self._notes[f"skipped, as {error.kind}"].append(self.source.label(file))
                 bar.update()
@@ -212,20 +214,20 @@ class Spool:
             raise UserError(f"{label} may not be read. Change its permissions.") from None
 
     def _add(
-        self, pieces: Pieces, text: BinaryIO, index: BinaryIO, cleaner: Cleaner, seed: int
+        self, pieces: Pieces, text_file: BinaryIO, index_file: BinaryIO, cleaner: Cleaner, seed: int
     ) -> None:
         """Write a file's documents to the spool, and index those that cleaning keeps."""
-        # A document's hash finds its duplicates and chooses its set, so it begins with the split's
-        # seed.
+        # A document's hash finds its duplicates, and also decides whether it is held out. The hash
+        # begins with the split's seed, so that another seed holds out other documents.
         seeded = hashlib.sha256(f"{seed} ".encode())
         draft = _Draft(seeded.copy())
         for piece in pieces:
             if piece is END:
-                self._end_document(draft, text, index, cleaner, seed)
+                self._end_document(draft, text_file, index_file, cleaner, seed)
                 draft = _Draft(seeded.copy())
                 continue
             encoded = piece.encode()
-            draft.size_bytes += text.write(encoded)
+            draft.size_bytes += text_file.write(encoded)
             # An example always comes as one piece.
             draft.example = example_in(piece)
             if draft.example:  # it is judged by what it says, and not by how it is stored
@@ -234,27 +236,30 @@ class Spool:
                 encoded = piece.encode()
             draft.digest.update(encoded)
             draft.chars += len(piece)
-            draft.start += piece[: JUDGED_CHARS - len(draft.start)]
+            room_chars = JUDGED_CHARS - len(draft.start)
+            draft.start += piece[:room_chars]
 
     def _end_document(
-        self, draft: _Draft, text: BinaryIO, index: BinaryIO, cleaner: Cleaner, seed: int
+        self, draft: _Draft, text_file: BinaryIO, index_file: BinaryIO, cleaner: Cleaner, seed: int
     ) -> None:
         """Drop the document that has just been written, or add it to the index."""
         example = draft.example
-        digest = draft.digest.digest()[:16]
+        digest = draft.digest.digest()[:_DIGEST_BYTES]
         reason = example.reason_to_drop if example else None
         if not reason:
             reason = cleaner.reason_to_drop(draft.start, draft.chars, digest)
         if reason:
             self.dropped[reason] += 1
-            text.seek(self.bytes)  # the next document is written over it
+            text_file.seek(self.bytes)  # the next document is written over it
             return
 
         # Examples with the same `held_out_by` get the same bucket, and so land in the same set.
         if example and example.held_out_by:
             digest = hashlib.sha256(f"{seed} {example.held_out_by}".encode()).digest()
         bucket = int.from_bytes(digest[:2])  # two bytes give one of the `BUCKETS`
-        index.write(_DOCUMENT.pack(self.bytes, self.bytes + draft.size_bytes, draft.chars, bucket))
+        start_byte = self.bytes
+        end_byte = start_byte + draft.size_bytes
+        index_file.write(_DOCUMENT.pack(start_byte, end_byte, draft.chars, bucket))
         if not example:
             self.has_plain_text = True
         self.documents += 1
@@ -278,9 +283,10 @@ class Spool:
         raise UserError(f"{self.source.name} is empty or has no text to train on{detail}. {remedy}")
 
     def take_notes_of(self, other: "Spool") -> None:
-        """Take over the notes and losses of another spool.
+        """Add another spool's notes, skipped files and dropped documents to this spool's.
 
-        A spool that has no document left is not used, and the data card would else not say why.
+        The caller discards a held-out spool that has no documents. This keeps the reasons for the
+        data card.
         """
         self.skipped += other.skipped
         self.dropped += other.dropped
@@ -314,13 +320,13 @@ class Spool:
 
         The dropped documents' bytes stay in the spool, so no offset changes.
         """
-        draft = self._index_path.with_suffix(".index_draft")
+        new_index_path = self._index_path.with_suffix(".index_draft")
         kept_count = 0
-        with draft.open("wb") as index:
+        with new_index_path.open("wb") as index:
             for document in documents:
                 index.write(_DOCUMENT.pack(*document))
                 kept_count += 1
-        draft.replace(self._index_path)
+        new_index_path.replace(self._index_path)
         if kept_count < self.documents:
             self.dropped[reason] += self.documents - kept_count
         self.documents = kept_count
@@ -339,24 +345,26 @@ class Spool:
     def bytes_at(self, start: int, count: int) -> bytes:
         """Read up to `count` bytes from the offset `start`, and stop at the last document's end.
 
-        The file may go on with the bytes of a document that was dropped.
+        Beyond that end, the file may still hold the bytes of a dropped document.
         """
         with self.open() as file:
             file.seek(start)
-            return file.read(max(0, min(count, self.bytes - start)))
+            bytes_left = max(0, self.bytes - start)
+            return file.read(min(max(0, count), bytes_left))
 
     def whole_character(self, offset: int) -> int:
         """Move a byte offset forward to the start of a character, so that a cut splits none."""
-        following = self.bytes_at(offset, 4)  # no character is longer
-        rest_of_character = len(following) - len(following.lstrip(_CONTINUATION))
-        return offset + rest_of_character
+        next_bytes = self.bytes_at(offset, 4)  # the length of the longest character in UTF-8
+        from_next_character = next_bytes.lstrip(_CONTINUATION)
+        continuation_count = len(next_bytes) - len(from_next_character)
+        return offset + continuation_count
 
     def byte_offset(self, char_offset: int, start: int = 0) -> int:
-        """Return the byte offset that lies so many characters after the byte offset `start`."""
+        """Return the byte offset that lies `char_offset` characters after the byte `start`."""
         offset = start
         chars_left = char_offset
         to_the_end = [(start, self.bytes)]
-        for piece in filter(None, self.read([to_the_end])):
+        for piece in filter(None, self.read([to_the_end])):  # without the closing `END`
             if chars_left <= len(piece):
                 return offset + len(piece[:chars_left].encode())
             offset += len(piece.encode())

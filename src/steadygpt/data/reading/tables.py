@@ -68,9 +68,11 @@ def find_table(
     That column is the first of an example's, like `prompt`, if the rows are examples. Otherwise it
     is `data.text_field`, which the table may lack.
     """
-    # A column like `messages` holds examples only if its cells say who speaks.
+    # First try each word near the start that could name an example's column, like `prompt`.
+    example_fields = dict.fromkeys(first_fields_in(head[:HEADER_CHARS]))
     names_speakers = "role" in head or "from" in head
-    for field in dict.fromkeys(first_fields_in(head[:HEADER_CHARS])):
+    for field in example_fields:
+        # A column like `messages` holds whole chats only if its cells say who speaks.
         if field.lower() in WHOLE_EXAMPLES and not names_speakers:
             continue
         table = _table_with(head, field, delimiters)
@@ -80,8 +82,12 @@ def find_table(
 
 
 def _table_with(head: str, field: str, delimiters: str) -> Table:
-    """Choose the delimiter that gives a header with the field, or else the most regular rows."""
-    # Python's own limit for a cell is too low for a long document. This holds for all readers.
+    """Try each delimiter on a file's start, and return the layout that fits best.
+
+    A layout whose header has the column `field` wins. Among equals, the layout with the most rows
+    as wide as its header wins.
+    """
+    # Python's own limit for a cell is too low for a long document. The limit is process-wide.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     best_table = Table(",", header=[], is_regular=False)
     best_fit = _Fit(has_field=False, regularity=0.0, tie_break=0)
@@ -97,12 +103,15 @@ def _table_with(head: str, field: str, delimiters: str) -> Table:
 
         are_as_wide = [len(row) == len(header) for row in rows[header_index + 1 :]]
         table = Table(delimiter, header, is_regular=bool(are_as_wide) and all(are_as_wide))
-        if len(header) > 1:  # the header counts as one of the rows
-            regularity = (1 + are_as_wide.count(True)) / (1 + len(are_as_wide))
+        if len(header) > 1:
+            fitting_rows = 1 + are_as_wide.count(True)  # the header counts as one
+            all_rows = 1 + len(are_as_wide)
+            regularity = fitting_rows / all_rows
         else:
             regularity = _ONE_COLUMN_REGULARITY
         has_field = field in table.columns
-        fit = _Fit(has_field, regularity, header_index if has_field else len(header))
+        tie_break = header_index if has_field else len(header)
+        fit = _Fit(has_field, regularity, tie_break)
         if fit > best_fit:
             best_fit = fit
             best_table = table
@@ -114,7 +123,7 @@ def _first_rows(head: str, delimiter: str) -> list[list[str]]:
     reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
     rows = list(islice(filter(_has_text, reader), _ROWS_TO_LOOK_AT))
     if len(rows) > 2:
-        rows.pop()  # the start may end in the middle of it
+        rows.pop()  # `head` may end in the middle of the last row
     return rows
 
 
@@ -127,14 +136,19 @@ def _header_among(rows: list[list[str]], field: str) -> int:
             return rows_with_field[0]
         return 0
 
-    # The header is the first row that fills as many cells as a usual row does.
-    median_filled = sorted(filled_cells)[(len(rows) - 1) // 2]
-    full_width = max(2, median_filled)
-    first_full = next(index for index, count in enumerate(filled_cells) if count >= full_width)
-    for index in rows_with_field:  # a header with unnamed columns may stand above that row
-        if index <= first_full and filled_cells[index] > 1:
+    # The header is the first full row, which fills at least as many cells as the median row.
+    median_index = (len(rows) - 1) // 2
+    median_filled = sorted(filled_cells)[median_index]
+    full_width = max(2, median_filled)  # one cell alone is a title
+    first_full_index = next(
+        index for index, count in enumerate(filled_cells) if count >= full_width
+    )
+    # But a header with unnamed columns is not full. So prefer an earlier row that names the field,
+    # unless that row is a title of one cell.
+    for index in rows_with_field:
+        if index <= first_full_index and filled_cells[index] > 1:
             return index
-    return first_full
+    return first_full_index
 
 
 def _count_filled(row: list[str]) -> int:
@@ -156,13 +170,15 @@ def table_records(
     header_line, header_line_number = _read_past_header(file, label, table)
     # A header like `id, text` shows that a space follows each delimiter.
     spaced_delimiters = header_line.count(f"{table.delimiter} ")
-    is_spaced = len(columns) > 1 and spaced_delimiters >= len(columns) - 1
+    header_delimiters = len(columns) - 1
+    is_spaced = header_delimiters > 0 and spaced_delimiters >= header_delimiters
 
     reader = csv.reader(lines_of(file), skipinitialspace=is_spaced, **options)
     line_number = header_line_number + 1  # on which the next row begins
     try:
         for row in reader:
-            if _has_text(row[len(columns) :]):
+            surplus_cells = row[len(columns) :]
+            if _has_text(surplus_cells):
                 raise csv.Error(f"it has {len(row)} cells, and the header has {len(columns)}")
             repeats_header = len(row) > 1 and is_header(row, columns)
             if _has_text(row) and not repeats_header:
@@ -225,7 +241,8 @@ def _filled_up(row: list[str], columns: list[str], field: str) -> list[str]:
     A row that begins with prose and stops before the text's column is refused. It is likely the
     rest of a cell above, whose line end was not quoted.
     """
-    if field not in columns[: len(row)] and PROSE.search(row[0]):
+    stops_before_text = field not in columns[: len(row)]
+    if stops_before_text and PROSE.search(row[0]):
         raise csv.Error(f"it has {len(row)} of the header's {len(columns)} cells")
     return row + [""] * (len(columns) - len(row))
 
@@ -237,12 +254,13 @@ def is_header(row: list[str], columns: list[str]) -> bool:
 
 
 def _has_bare_quotes(file: TextIO, column_count: int) -> bool:
-    """Tell whether a TSV file uses quotation marks as plain text, and rewind it.
+    """Tell whether a TSV has quotation marks as plain text, like `a 5" disk`, and rewind it.
 
-    It does if some marks enclose no cell, and each line with such marks is a whole row. A quoted
-    cell with a line end in it leaves such marks too, but in lines that are only part of a row.
+    This looks at the lines with a stray mark, which does not enclose a whole cell. A properly
+    quoted cell that spans lines also leaves stray marks, but in lines with too few cells. So the
+    marks are plain text if there are such lines, and each has all `column_count` cells.
     """
-    widths = set()  # in cells, of the lines with such marks
+    widths = set()  # in cells, of the lines with a stray mark
     for line in lines_of(file):
         if '"' in line:
             cells = line.strip("\ufeff\n").split("\t")

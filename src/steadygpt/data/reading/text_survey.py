@@ -72,14 +72,18 @@ class TextPlace:
         return f"tree({root}, &{links}){to_text}"
 
     def absorb(self, deeper: "TextPlace") -> bool:
-        """Take in a place that is this one further down, as `replies[].text` is `text`.
+        """Merge a deeper place into this place, if it holds the same kind of text further down.
 
-        Return False, and change nothing, if it is some other place.
+        For example, `posts[].text` absorbs `posts[].replies[].text`. The deeper route is this route
+        with the link `replies[]` inserted after the root `posts[]`. Return False, and change
+        nothing, if the deeper route is not of that form.
         """
-        # The deeper route is ours with a link put in. The first link fixes where that is.
-        splits = [self.root_steps] if self.links else reversed(range(len(self.route)))
-        for root_steps in splits:
-            link = _between(deeper.route, self.route[:root_steps], self.route[root_steps:])
+        # All links must be inserted at the same step. For the first link, try every step.
+        root_lengths = [self.root_steps] if self.links else reversed(range(len(self.route)))
+        for root_steps in root_lengths:
+            root = self.route[:root_steps]
+            root_to_text = self.route[root_steps:]
+            link = _between(deeper.route, root, root_to_text)
             if link:
                 self.root_steps = root_steps
                 self.chars += deeper.chars
@@ -120,7 +124,7 @@ def _spelled(route: Route) -> str:
             path += f".{step}"
         else:
             path += f".{json.dumps(step, ensure_ascii=False)}"
-    return path.removeprefix(".") or "@"  # which is the record itself
+    return path.removeprefix(".") or "@"  # JMESPath's name for the record itself
 
 
 def _listed(paths: list[str]) -> str:
@@ -149,10 +153,11 @@ def _without_held_out(routes: list[Route]) -> list[Route]:
 
     The advice must not lead the user to train on a file's own test set.
     """
-    parts = {route: parts_in(str(route[0])) if route else set() for route in routes}
-    if {"train"} not in parts.values():
+    # `parts_in` gives the sets that a name stands for, like {"train"} for `train_sft`.
+    sets_by_route = {route: parts_in(str(route[0])) if route else set() for route in routes}
+    if {"train"} not in sets_by_route.values():
         return routes
-    return [route for route in routes if parts[route] <= {"train"}]
+    return [route for route in routes if sets_by_route[route] <= {"train"}]
 
 
 class _Tally:
@@ -164,15 +169,19 @@ class _Tally:
         self._seen: set[tuple[Route, str]] = set()
 
     def add(self, value: Any, route: Route, above: dict[Route, str]) -> None:
-        """Count a value and all in it. `above` has the texts of the objects that it lies in."""
+        """Count the prose in a JSON value, which lies at `route` in its record.
+
+        `above` has the texts of the enclosing objects by their routes, for finding copies.
+        """
         text = as_one_text(value)
         if text is not None:
             self._add_text(text, route, above)
         elif isinstance(value, list):
             for item in value:
-                # A path that ends at a list reads the texts in it.
-                is_text = isinstance(item, str) and route
-                self.add(item, route if is_text else (*route, Each.ITEM), above)
+                # The path `paragraphs` already reads the strings in that list, without a `[]`.
+                is_string_in_field = isinstance(item, str) and bool(route)
+                item_route = route if is_string_in_field else (*route, Each.ITEM)
+                self.add(item, item_route, above)
         elif isinstance(value, dict):
             self._add_object(value, route, above)
 
@@ -192,13 +201,14 @@ class _Tally:
 
     def _add_text(self, text: str, route: Route, above: dict[Route, str]) -> None:
         """Count a text if it is prose. One that recurs, like an author's name, counts once."""
-        is_mostly_digits = 3 * len(_DIGIT.findall(text)) > len(text)  # like a date
-        if is_mostly_digits or not PROSE.search(text) or (route, text) in self._seen:
+        digit_count = len(_DIGIT.findall(text))
+        is_over_a_third_digits = 3 * digit_count > len(text)  # like a date
+        if is_over_a_third_digits or not PROSE.search(text) or (route, text) in self._seen:
             return
         self._seen.add((route, text))
         chars = len("".join(text.split()))
         self.chars[route] += chars
-        # Record if it is part of a text above it, the nearest first, for `routes_without_copies`.
+        # If an enclosing object's text contains this text, count it as a repeat of the nearest one.
         for original_route, original in reversed(above.items()):
             if text in original:
                 self._repeated_chars[route][original_route] += chars
@@ -211,13 +221,20 @@ class _Tally:
         outer route is kept, unless the inner one has all its text and more.
         """
         copies = set()
-        for route, by_original in self._repeated_chars.items():
-            ((original, repeated_chars),) = by_original.most_common(1)
-            has_more = self.chars[route] > max(self.chars[original], by_original.total())
-            if has_more and repeated_chars >= _COPIED_SHARE * self.chars[original]:
-                copies.add(original)
-            elif by_original.total() >= _COPIED_SHARE * self.chars[route]:
-                copies.add(route)
+        for inner, repeats_by_outer in self._repeated_chars.items():
+            # Compare the inner route with the outer route that it repeats most.
+            outer, shared_chars = repeats_by_outer.most_common(1)[0]
+            inner_chars = self.chars[inner]
+            outer_chars = self.chars[outer]
+            all_repeated_chars = repeats_by_outer.total()
+
+            inner_covers_outer = shared_chars >= _COPIED_SHARE * outer_chars
+            inner_has_more = inner_chars > outer_chars and inner_chars > all_repeated_chars
+            inner_only_repeats = all_repeated_chars >= _COPIED_SHARE * inner_chars
+            if inner_covers_outer and inner_has_more:
+                copies.add(outer)
+            elif inner_only_repeats:
+                copies.add(inner)
         return [route for route in self.chars if route not in copies]
 
 
@@ -229,15 +246,17 @@ def _children(value: dict[str, Any], route: Route) -> Iterator[tuple[Route, Any]
 
 
 def _is_keyed_by_ids(value: dict[str, Any]) -> bool:
-    """Tell whether an object is a collection of like things, and its keys no names of fields."""
+    """Tell whether an object's keys are ids, as in {"a1": {...}, "b2": {...}}, and not fields."""
     has_one_type = len({type(child) for child in value.values()}) == 1
-    if not has_one_type or any(parts_in(name) for name in value):  # like `train` beside `test`
+    names_a_set = any(parts_in(name) for name in value)  # like `train` or `test`
+    if not has_one_type or names_a_set:
         return False
-    # Most of the keys have a digit, or else all the values are objects with the same fields.
-    if 2 * sum(bool(_DIGIT.search(name)) for name in value) > len(value):
+    keys_with_digits = [name for name in value if _DIGIT.search(name)]
+    if len(keys_with_digits) > len(value) / 2:
         return True
-    shapes = {_fields_of(child) for child in value.values()}
-    return len(value) > 1 and len(shapes) == 1 and all(shapes)
+    # Other keys are ids if there are several, and all their values are objects with equal fields.
+    field_sets = {_fields_of(child) for child in value.values()}
+    return len(value) > 1 and len(field_sets) == 1 and frozenset() not in field_sets
 
 
 def _fields_of(value: Any) -> frozenset[str]:
@@ -247,16 +266,16 @@ def _fields_of(value: Any) -> frozenset[str]:
     return frozenset(value) if isinstance(value, dict) else frozenset()
 
 
-def advised(places: list[TextPlace], own_field: str | None = None) -> list[TextPlace]:
-    """Return the places that the advice tells the user to read, in the records' order.
+def advised(places: list[TextPlace], current_field: str | None = None) -> list[TextPlace]:
+    """Choose the places that the user is advised to read, and return them in the records' order.
 
-    They are the largest, any with much of the text, and `own_field`, which is the field read so
-    far. `places` has the largest first.
+    `places` is sorted with the most text first. That first place is always chosen. So is any place
+    with `ADVISED_SHARE` of the text, and `current_field`, the field that is read so far.
     """
     total_chars = sum(place.chars for place in places)
     chosen = places[:1]
     for place in places[1:]:
-        if place.chars >= ADVISED_SHARE * total_chars or place.route == (own_field,):
+        if place.chars >= ADVISED_SHARE * total_chars or place.route == (current_field,):
             chosen.append(place)
     return sorted(chosen, key=lambda place: place.position)
 
@@ -273,7 +292,8 @@ def flag_for(places: list[TextPlace]) -> str:
         by_object[place.route[:-1] if is_field else place.route].append(place)
     paths = []
     for route, siblings in by_object.items():
-        if len(siblings) > 1 and all(place.route[:-1] == route for place in siblings):
+        are_all_fields = all(place.route[:-1] == route for place in siblings)
+        if len(siblings) > 1 and are_all_fields:
             names = [_spelled(place.route[-1:]) for place in siblings]
             paths.append(f"{_spelled(route)}.{_listed(names)}")
         else:
@@ -281,7 +301,7 @@ def flag_for(places: list[TextPlace]) -> str:
     return f"--data.text_field {quoted(_listed(paths))}"
 
 
-def advice(places: list[TextPlace], own_field: str | None = None) -> str:
+def advice(places: list[TextPlace], current_field: str | None = None) -> str:
     """Say where the text lies, and end with the flag that reads it."""
     total_chars = sum(place.chars for place in places)
     named = [place for place in places[1:] if place.chars >= NAMED_SHARE * total_chars]
@@ -289,4 +309,4 @@ def advice(places: list[TextPlace], own_field: str | None = None) -> str:
     if named:
         shown = [places[0], *named][:_MOST_PLACES]
         where = ", ".join(f"{place.path} ({place.chars / total_chars:.0%})" for place in shown)
-    return f"Its text lies at {where}. To read it, add {flag_for(advised(places, own_field))}"
+    return f"Its text lies at {where}. To read it, add {flag_for(advised(places, current_field))}"

@@ -67,7 +67,8 @@ def _array_layout(file: Path, label: str) -> _Layout:
 def _shard_layout(head: bytes, size_bytes: int, label: str) -> _Layout:
     """Return the layout of a shard of llm.c, whose size must be the one that its header states."""
     # A file that ends within its header is padded here, and refused below as cut.
-    magic, version, token_count = np.frombuffer(head.ljust(12, b"\0"), "<u4", count=3).tolist()
+    padded_head = head.ljust(SHARD_HEADER_BYTES, b"\0")
+    magic, version, token_count = np.frombuffer(padded_head, "<u4", count=3).tolist()
     if size_bytes >= SHARD_HEADER_BYTES and (magic, version) not in SHARD_TYPES:
         raise UserError(f"{label} is a shard of version {version}, and 1 and 7 are known.")
     dtype = np.dtype(SHARD_TYPES.get((magic, version), "<u2"))
@@ -82,7 +83,10 @@ def _shard_layout(head: bytes, size_bytes: int, label: str) -> _Layout:
 
 
 def _headerless_layout(head: bytes, size_bytes: int, label: str, tokenizer: Tokenizer) -> _Layout:
-    """Return the layout of a file of bare uint16, as nanoGPT writes, unless it is another thing."""
+    """Return the layout of a file of bare uint16 ids, as nanoGPT writes them.
+
+    No header confirms that format, so refuse a file that shows signs of being something else.
+    """
     if size_bytes == 0 or size_bytes % 2 != 0:
         raise UserError(
             f"{label} is cut: it has {size_bytes:,} bytes, and a token takes 2. Write it again."
@@ -128,7 +132,9 @@ class TokenSource:
                 parts_with_files.append(part)
         self.notes = division.notes(parts_with_files)
 
-        val_fraction, test_fraction = settings.fractions(division.parts_to_split(parts_with_files))
+        # A held-out part without files of its own is cut from the training tokens.
+        parts_to_cut = division.parts_to_split(parts_with_files)
+        val_fraction, test_fraction = settings.fractions(parts_to_cut)
         is_cut = (val_fraction or test_fraction) and token_counts["train"]
         self.method = "cut" if is_cut else "none"
         self.ranges = _ranges(token_counts, val_fraction, test_fraction)
@@ -137,16 +143,19 @@ class TokenSource:
         """Return the piece of each file that belongs to a part. `hashes` has one for each file."""
         part_start, part_end = self.ranges[part]
         segments = []
-        file_start = 0  # the place of its first token, among those of all files
+        # Each start and end counts tokens through all files, laid end to end.
+        file_start = 0
         for file, sha256 in zip(self.files, hashes, strict=True):
             layout = self.layouts[file]
-            start = max(part_start, file_start)
-            end = min(part_end, file_start + layout.token_count)
-            if start < end:
+            file_end = file_start + layout.token_count
+            overlap_start = max(part_start, file_start)
+            overlap_end = min(part_end, file_end)
+            if overlap_start < overlap_end:
                 path = file.absolute()
                 tokens = TokenFile(path, layout.dtype, sha256, layout.header_bytes, is_ours=False)
-                segments.append(Segment(tokens, start - file_start, end - start))
-            file_start += layout.token_count
+                start_in_file = overlap_start - file_start
+                segments.append(Segment(tokens, start_in_file, count=overlap_end - overlap_start))
+            file_start = file_end
         return segments
 
     def describe(self) -> tuple[SourceCard, list[str]]:
@@ -192,21 +201,25 @@ class TokenSource:
     def _count(self, segment: Segment, amount: Amount) -> None:
         """Add a segment's tokens, documents and bytes to `amount`, and refuse an unknown id."""
         tokenizer = self.tokenizer
-        end = segment.start + segment.count
-        for start in range(segment.start, end, _TOKENS_AT_ONCE):
-            ids = segment.file.read([start], min(_TOKENS_AT_ONCE, end - start))[0]
+        segment_end = segment.start + segment.count
+        for block_start in range(segment.start, segment_end, _TOKENS_AT_ONCE):
+            block_tokens = min(_TOKENS_AT_ONCE, segment_end - block_start)
+            ids = segment.file.read([block_start], block_tokens)[0]
             if ids.max() >= tokenizer.vocab_size or ids.min() < 0:
                 is_unknown = (ids >= tokenizer.vocab_size) | (ids < 0)
-                place = int(is_unknown.argmax())
+                index_in_block = int(is_unknown.argmax())
+                label = self.source.label(segment.file.path)
+                index_in_file = block_start + index_in_block
                 raise UserError(
-                    f"{self.source.label(segment.file.path)} has the id {ids[place]:,} at token "
-                    f"{start + place:,}, and the tokenizer has {tokenizer.vocab_size:,}. "
+                    f"{label} has the id {ids[index_in_block]:,} at token "
+                    f"{index_in_file:,}, and the tokenizer has {tokenizer.vocab_size:,}. "
                     "Set data.tokenizer to the one that made the file."
                 )
             count_by_id = np.bincount(ids.astype(np.int64), minlength=tokenizer.vocab_size)
             amount.documents += int(count_by_id[tokenizer.end_of_text])
-            if not amount.tokens and ids[0] != tokenizer.end_of_text:
-                amount.documents += 1  # the first has no separator before it
+            is_first_block = not amount.tokens
+            if is_first_block and ids[0] != tokenizer.end_of_text:
+                amount.documents += 1  # the first document has no separator before it
             amount.bytes += int(count_by_id @ tokenizer.token_bytes)
             amount.tokens += len(ids)
 
@@ -214,7 +227,11 @@ class TokenSource:
 def _ranges(
     token_counts: dict[Part, int], val_fraction: Fraction, test_fraction: Fraction
 ) -> dict[Part, tuple[int, int]]:
-    """Return where each part starts and ends, given how many tokens its own files have."""
+    """Return each part's (start, end), in tokens through all files laid end to end.
+
+    The training files come first, then the validation files, then the test files. `token_counts`
+    has the number of tokens in each part's own files.
+    """
     # Cut the fractions from the end of the training files.
     train_files_end = token_counts["train"]
     val_start = int(train_files_end * (1 - val_fraction - test_fraction))
@@ -225,7 +242,7 @@ def _ranges(
         "test": (test_start, train_files_end),
     }
 
-    # A part that has files of its own is those instead.
+    # A held-out part that has its own files takes the range of those files instead.
     val_files_end = train_files_end + token_counts["val"]
     if token_counts["val"]:
         ranges["val"] = (train_files_end, val_files_end)

@@ -35,13 +35,16 @@ class _Unpacked(NamedTuple):
 
 
 def archive_as_folder(source: Source, exclude: Sequence[str]) -> Source:
-    """Return the members of a source that is one archive, and any other file as it is."""
+    """Turn a source that is one archive into a source of the files in it.
+
+    If the source's file is no archive, return the source unchanged.
+    """
     return _members(source.files[0], source.name, exclude, route=()) or source
 
 
 def with_archives_as_folders(source: Source, top: Path, exclude: Sequence[str]) -> Source:
-    """Put each archive's members in its place, among the files that were found in `top`."""
-    parts = []
+    """Replace each archive among a folder's files with the files in it. `top` is the folder."""
+    source_per_file = []
     for file in source.files:
         members = None
         try:
@@ -49,10 +52,12 @@ def with_archives_as_folders(source: Source, top: Path, exclude: Sequence[str]) 
                 route = file.parts[len(top.parts) :]
                 members = _members(file, source.label(file), exclude, route)
         except NotText as error:  # a damaged or locked archive is skipped, and named in a notice
-            members = Source(source.name, (), {error.kind: 1}, noted={error.kind: [file]})
-        parts.append(members or Source(source.name, (file,)))
+            members = Source(
+                source.name, files=(), left_out={error.kind: 1}, noted={error.kind: [file]}
+            )
+        source_per_file.append(members or Source(source.name, (file,)))
 
-    joined = _joined(replace(source, files=()), parts)
+    joined = _joined(replace(source, files=()), source_per_file)
     if not joined.files:
         reasons = "; ".join(joined.left_out) or "empty archives"
         raise UserError(f"{source.name} holds no files to read ({reasons}). Check data.path.")
@@ -129,15 +134,16 @@ def _unpack(archive: Path, label: str) -> _Unpacked | None:
     unpacker = next((addon for addon in addons if addon.is_archive(archive, start)), None)
     if unpacker is None:
         return None
-    # Two equal archives get a copy each, since a member is known by its path.
+    # The key has the archive's path too. Two equal archives must not share a folder, since a
+    # member's path in the cache is what tells which archive it came from.
     content = fingerprint(Source(label, (archive,)), suffix_of=lambda file: "")
     entry = cache.entry(UNPACKED, cache.key(content, str(archive.resolve())))
-    unpacked = _whole_entry(entry)
+    unpacked = _open_if_complete(entry)
     if unpacked:
         return unpacked
 
     with cache.building(entry.name) as scratch:
-        unpacked = _whole_entry(entry)  # another process may have made it meanwhile
+        unpacked = _open_if_complete(entry)  # another process may have made it meanwhile
         if unpacked:
             return unpacked
         draft = scratch / "entry"
@@ -150,8 +156,9 @@ def _unpack(archive: Path, label: str) -> _Unpacked | None:
     return _Unpacked(entry / _FILES, skipped)
 
 
-def _whole_entry(entry: Path) -> _Unpacked | None:
+def _open_if_complete(entry: Path) -> _Unpacked | None:
     """Open an unpacked archive in the cache. Return None if it is missing or incomplete."""
+    # A missing or damaged manifest raises one of these, and the caller then unpacks again.
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((entry / _MANIFEST).read_bytes())
         if manifest["size"] == _size_of(entry / _FILES):

@@ -36,16 +36,19 @@ def collect_files(
 ) -> Source:
     """Make a source of the files in and below `paths`, which lie in the folder `top`.
 
-    If these are an archive's files, `route_to_archive` is the archive's path from the folder that
-    the user named. It is empty if they named the archive itself. A source without files is refused,
-    except for an archive inside a named folder, which may have other text.
+    `route_to_archive` is None unless these are an unpacked archive's files. Then it is the
+    archive's path inside the folder that the user named, or () if the user named the archive
+    itself.
     """
     # A copy of remote storage or of an archive lies in the cache, where no checkout's rules apply.
     rule_sets: Iterable[GitRules | None]
     if route_to_archive is not None:
-        rule_sets = [GitRules(top.resolve()), None]
+        rule_sets = [GitRules(top.resolve()), None]  # the archive's own ignore files, then none
+    elif Place(name).is_storage:
+        rule_sets = [None]
     else:
-        rule_sets = [None] if Place(name).is_storage else git_rules_for(top)
+        rule_sets = git_rules_for(top)
+
     # A user who names a folder whose text git ignores wants that text, so the walk is repeated
     # with laxer rules. But a user who names a whole checkout wants only what git tracks.
     is_whole_checkout = (paths == [top] or "**" in name) and is_checkout(top)
@@ -55,7 +58,9 @@ def collect_files(
         if is_whole_checkout or not walk.has_lost_all_text_to_git():
             break
 
-    if not walk.files and not route_to_archive:
+    # An archive inside a folder may be empty, since the folder may have other text.
+    is_archive_in_folder = bool(route_to_archive)
+    if not walk.files and not is_archive_in_folder:
         raise _no_files(name, walk.skipped)
     noted_reasons = (BROKEN_LINK, IGNORED, HIDDEN_MAIL)
     noted = {reason: sorted(walk.skipped[reason], key=sort_key) for reason in noted_reasons}
@@ -88,7 +93,7 @@ def _no_files(name: str, skipped: dict[str, set[Path]]) -> UserError:
 
 def _is_maildir(folder: Path) -> bool:
     """Tell whether a folder has the subfolder in which a Maildir keeps the mails that were seen."""
-    return os.path.isdir(folder / "cur")  # which is False too where that may not be looked at
+    return os.path.isdir(folder / "cur")  # unlike `Path.is_dir`, never raises a PermissionError
 
 
 class _Walk:
@@ -116,7 +121,11 @@ class _Walk:
                     self.skipped[BROKEN_LINK].add(path)
 
     def _enter(self, folder: Path) -> list[Path]:
-        """Return a folder's visible children, last first, or none if it is skipped or was seen."""
+        """Return a folder's children in reverse order, to push on the stack of paths to visit.
+
+        Hidden children and a mail server's own files go into `skipped` instead. A folder that is
+        skipped, or was entered before, gives no children.
+        """
         if not self._may_look_into(folder) or folder.resolve() in self._entered:
             return []
         self._entered.add(folder.resolve())

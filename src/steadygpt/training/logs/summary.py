@@ -212,19 +212,21 @@ def _describe_length(run: "Run") -> str:
     processes = run.trainer.world_size
     lines = [_describe_steps(run)]
 
+    # A step is divided if it takes several batches, by gradient accumulation or over processes.
     is_step_divided = length.batch_size != length.phases[0].windows_per_step
     if text_of(run.trainer) and is_step_divided:
-        division = f"each step is {length.accumulation_after(0)} x {length.batch_size} sequences"
+        batches_per_process = length.accumulation_after(0)
+        division = f"each step is {batches_per_process} x {length.batch_size} sequences"
         if processes > 1:
             division += f" in each of {processes} processes"
         lines.append(division)
 
-    for phase in length.phases[1:]:
+    for phase in length.phases[1:]:  # each later phase changes the size of a step
         if phase.first_step < length.steps:
             size = counted(phase.windows_per_step, "sequence")
             lines.append(f"after step {phase.first_step:,}, a step has {size}")
 
-    has_both_limits = length.max_steps and length.max_windows
+    has_both_limits = length.max_steps and length.max_windows  # the second is from `max_epochs`
     if has_both_limits:
         ends_by_steps = length.steps == length.max_steps
         earlier = "max_steps" if ends_by_steps else "max_epochs"
@@ -239,7 +241,8 @@ def _describe_steps(run: "Run") -> str:
     text = text_of(run.trainer)
     windows_per_step = length.phases[0].windows_per_step
     if not text:
-        step_size = counted(windows_per_step // length.batch_size, "batch", "batches")
+        batches_per_step = windows_per_step // length.batch_size
+        step_size = counted(batches_per_step, "batch", "batches")
     elif text.card.has_examples:
         step_size = f"{windows_per_step} x at most {text.context_length} tokens"
     else:
@@ -267,10 +270,12 @@ def _followed_schedule(run: "Run") -> Any:
         return None
     if "optimizer" in run.module.classes or "schedule" in run.module.classes:  # the user's own
         return None
-    has_its_factor = schedule.factor in getattr(configs[0].scheduler, "lr_lambdas", ())
-    has_its_peak = run.trainer.optimizers[0].defaults.get("lr") == schedule.peak_lr
+    # A scheduler that follows it is a `LambdaLR` that multiplies `peak_lr` by `factor(step)`.
+    lr_lambdas = getattr(configs[0].scheduler, "lr_lambdas", ())
+    uses_factor = schedule.factor in lr_lambdas
+    uses_peak_lr = run.trainer.optimizers[0].defaults.get("lr") == schedule.peak_lr
     moves_each_step = configs[0].interval == "step"
-    return schedule if has_its_factor and has_its_peak and moves_each_step else None
+    return schedule if uses_factor and uses_peak_lr and moves_each_step else None
 
 
 def _describe_rates(run: "Run") -> str:
@@ -310,14 +315,15 @@ def _describe_schedule(schedule: Any) -> str:
 
 def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted) -> None:
     """Say that a signal or the time limit has stopped the run, and how to resume it."""
-    is_time_up = not interruption.exit_status  # a signal's is never 0
+    is_time_up = not interruption.exit_status  # a stop by a signal has a status other than 0
     cause = "trainer.max_time is up" if is_time_up else "Interrupted"
     is_saved = folder.last.exists()
     outcome = "and saved" if is_saved else "with no checkpoint"
     print(f"\n{cause} at step {run.trainer.global_step:,}, {outcome}.")
     if is_saved:
         print(row("Resume", resume_command(folder.last, run.settings)))
-    if is_time_up and not run.start.choices:  # else an add-on has already chosen the settings
+    # Hints on choosing settings are of no use if an add-on, like budget, has chosen them.
+    if is_time_up and not run.start.choices:
         for hint in seams.hints_on("time_up"):
             print(hint)
 
@@ -368,9 +374,9 @@ def _describe_ending(run: "Run", record: dict[str, Any]) -> str:
 
 
 def _flags_to_train_on(run: "Run", record: dict[str, Any]) -> list[str]:
-    """Return the flags with which a resumed run goes on past whatever ended it.
+    """Return the flags that let a resumed run continue past the limit that ended it.
 
-    A finished run gets twice the steps, and one that stopped early loses its limit of patience.
+    A finished run gets twice the steps. A run that stopped early gets early stopping turned off.
     """
     flags = []
     if record["status"] == "finished":
@@ -378,7 +384,8 @@ def _flags_to_train_on(run: "Run", record: dict[str, Any]) -> list[str]:
         flags += ["--trainer.max_steps", doubled_steps]
         if "decay_steps" in run.settings["model"]:
             flags += ["--model.decay_steps", doubled_steps]
-        if (run.trainer.max_epochs or -1) > 0:
+        has_epoch_limit = (run.trainer.max_epochs or 0) > 0  # None and -1 mean no limit
+        if has_epoch_limit:
             flags += ["--trainer.max_epochs", "-1"]
     stopping = run.callback(ResumableEarlyStopping)
     if stopping and stopping.exhausted:
@@ -400,7 +407,9 @@ def _print_best(run: "Run", folder: RunFolder, record: dict[str, Any]) -> None:
 def _describe_best_scores(run: "Run") -> str:
     """Word the scores of the best validation, beginning with the one that is monitored."""
     scores = require(run.trainer, Scores)
-    formats = {scores.monitor: scores.monitor + " {:.4f}"}  # unless a better wording follows
+    # A format for each metric's name. The lines below may replace the monitored metric's format,
+    # and it still stays first.
+    formats = {scores.monitor: scores.monitor + " {:.4f}"}
     formats["val_loss"] = "validation loss {:.4f}"
     formats["val_bits_per_byte"] = "{:.4f} bits per byte"
     kind = _example_kind(run)
