@@ -34,7 +34,9 @@ def raise_explained(error: Exception, run: RunFolder | None, loaded: Checkpoint 
     `run` is the run's folder, if one is open. `loaded` is the checkpoint that the Trainer was to
     load.
     """
-    if is_misfit(error):  # a checkpoint's weights do not fit the network
+    if is_misfit(error):
+        # A checkpoint's weights do not fit the network. Both errors say so, and the first can
+        # also describe the checkpoint.
         if loaded:
             raise other_network(loaded, OTHER_WEIGHTS) from None
         raise another_model("the checkpoint", {}, sign=OTHER_WEIGHTS) from None

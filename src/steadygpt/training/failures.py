@@ -40,7 +40,8 @@ def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None)
     threading.excepthook = hide_disk_errors
     try:
         yield
-        if run:  # its last writes, like that of the timings, fail quietly if it has been moved
+        # The run's last writes, like `timing.json`, fail quietly, so a late move shows only here.
+        if run:
             require_in_place(run.path)
     except FolderMoved:
         raise  # with no word on resuming, since the old path may hold another run

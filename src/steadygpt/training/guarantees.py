@@ -61,7 +61,7 @@ def _with_resume_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
 
 
 def _callbacks_of_addons() -> list[Callback]:
-    """List the callbacks that the add-ons need, for their settings of a module or its text."""
+    """List the callbacks that make the add-ons' settings work in a Trainer that the user built."""
     callbacks: list[Callback] = []
     for addon in seams.addons_with(AddsCallbacksToOwnTrainer):
         callbacks += addon.callbacks_for_own_trainer()
@@ -73,7 +73,8 @@ def complete_callbacks(trainer: Trainer) -> None:
     is_built_by_fit = bool(state_of(trainer).settings)  # no other Trainer has stored settings
     if is_built_by_fit:
         return
-    if not find(trainer, Steps):  # else `guarantees` or an earlier call has added them
+    has_resume_callbacks = find(trainer, Steps)  # from `guarantees`, or from an earlier call
+    if not has_resume_callbacks:
         trainer.callbacks = _with_resume_callbacks(callbacks_of(trainer))  # type: ignore[attr-defined]
     if not find(trainer, NetworkChecks):
         callbacks = callbacks_of(trainer)
@@ -90,7 +91,8 @@ def guarantees(
     """
     from steadygpt.training.resume.resuming import FolderKeeper  # here, so that `fit` skips it
 
-    cuda_starts()  # or Lightning would try to start a CUDA that cannot, even for a run on the CPU
+    # Called for its side effect: Lightning must not try to start a broken CUDA, even for a CPU run.
+    cuda_starts()
     run = RunFolder(pulled(folder).absolute())  # a remote run is fetched first
     saving = CheckpointSettings(**checkpoint)
     if saving.sharded:
@@ -121,6 +123,7 @@ def guarantees(
 
 def _default_callbacks(users_callbacks: list[Callback]) -> list[Callback]:
     """Make our callbacks for samples, stopping and progress, except kinds that the user has."""
+    # Each key is a base class to look for, and its value is our class to add if none is found.
     default_by_kind = {TextSamples: TextSamples, CleanStop: CleanStop, ProgressBar: Progress}
     defaults: list[Callback] = []
     for kind, default in default_by_kind.items():

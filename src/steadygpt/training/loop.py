@@ -76,7 +76,10 @@ def restate_max_steps(trainer: Trainer, steps: int) -> None:
 
 
 def show_epochs(trainer: Trainer, epochs: int) -> None:
-    """Tell progress bars the run's epochs. Nothing stops by them inside the one long epoch."""
+    """Set `max_epochs` for progress bars to show, and keep the user's value for `restore`.
+
+    This does not end the run, since Lightning sees the whole run as one long epoch.
+    """
     _stated_epochs.setdefault(trainer, trainer.max_epochs)
     trainer.fit_loop.max_epochs = epochs
 
@@ -92,6 +95,7 @@ def restore(trainer: Trainer) -> None:
     if trainer in _stated_limits:
         impose_limits(trainer, _stated_limits[trainer])
         del _stated_limits[trainer]
+    # Undo `replace_train_loader`, `log_by_optimizer_step` and `before_each_batch`.
     vars(trainer.fit_loop._data_source).pop("dataloader", None)
     vars(trainer._logger_connector).pop("log_metrics", None)
     vars(trainer.strategy).pop("on_train_batch_start", None)
@@ -137,27 +141,28 @@ def _batch_progress(batches_done: int) -> dict[str, Any]:
 
 
 def restate_progress(checkpoint: dict[str, Any], accumulation: int, epoch: int) -> None:
-    """Make the saved counters say "between two steps, with any validation done".
+    """Rewrite Lightning's counters in a loaded checkpoint, so that it resumes at a step's start.
 
-    That is true of each of our checkpoints, whichever hook saved it, and it still holds when the
-    batch has been divided another way.
+    The saved counters depend on which hook saved the checkpoint, and on the batches per step of
+    that time. `accumulation` is the batches per step of the resumed run.
     """
     saved = checkpoint["loops"]["fit_loop"]
     step = checkpoint["global_step"]
+    batches_done = step * accumulation
     optimizer_key = "epoch_loop.automatic_optimization.optim_progress"  # it holds `global_step`
     checkpoint["loops"]["fit_loop"] = {
         "epoch_progress": _epoch_progress(epoch),
-        "epoch_loop.batch_progress": _batch_progress(step * accumulation),
+        "epoch_loop.batch_progress": _batch_progress(batches_done),
         "epoch_loop.state_dict": {"_batches_that_stepped": step},
         optimizer_key: saved[optimizer_key],
     }
 
 
 def resize_steps(trainer: Trainer, accumulation: int, steps: int) -> None:
-    """Change the batches in a step, and the steps in the run. Call it between two steps.
+    """Set the batches per step (`accumulation`) and the run's `steps`. Call it between two steps.
 
-    Lightning finds a step's end by its count of batches, so it must then count as if every earlier
-    step had had this many too.
+    Lightning ends a step when its batch count is a multiple of `accumulation`. So that count is
+    reset, as if every earlier step had had `accumulation` batches too.
     """
     fit_loop = trainer.fit_loop
     batches_done = trainer.global_step * accumulation
@@ -172,14 +177,13 @@ def resize_steps(trainer: Trainer, accumulation: int, steps: int) -> None:
 
 
 def validate_after_this_step(trainer: Trainer, is_due: bool) -> None:
-    """Make Lightning validate after the step that begins now, or keep it from that.
+    """Make Lightning validate after the step that begins now if `is_due`, and otherwise not.
 
-    It validates whenever its count of batches is a multiple of `val_check_batch`.
-
-    A value of one more than the count at the step's end cannot be reached within the step.
+    Lightning validates whenever its batch count is a multiple of `val_check_batch`.
     """
     batches_after_step = (trainer.global_step + 1) * trainer.accumulate_grad_batches
-    trainer.val_check_batch = batches_after_step if is_due else batches_after_step + 1
+    beyond_this_step = batches_after_step + 1
+    trainer.val_check_batch = batches_after_step if is_due else beyond_this_step
 
 
 # Hooks
@@ -207,7 +211,7 @@ def end_epoch(trainer: Trainer) -> None:
     call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
     connector.on_epoch_end()
 
-    # The schedulers that step once in an epoch, and then the metrics that are logged so.
+    # Step the per-epoch schedulers, and then log the per-epoch metrics.
     trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
     trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
     connector.update_train_epoch_metrics()
@@ -274,7 +278,7 @@ def take_over_sigterm(trainer: Trainer, set_our_handlers: Callable[[], None]) ->
 
 
 def log_by_optimizer_step(trainer: Trainer) -> None:
-    """Put `self.log` on our axis, where the first update is step 1. Lightning's begins at 0."""
+    """Make `self.log` number the first update as step 1, like our curves. Lightning would say 0."""
     connector = trainer._logger_connector
 
     def log_metrics(metrics: dict[str, Any], step: int | None = None) -> None:
@@ -286,9 +290,10 @@ def log_by_optimizer_step(trainer: Trainer) -> None:
 
 
 def weigh_logged_means(trainer: Trainer, tokens: int) -> None:
-    """Count this held-out batch by its scored tokens, in each mean that states no `batch_size`.
+    """Weight the current evaluation batch by its scored `tokens` in the means of `self.log`.
 
-    Lightning would count its rows, of which a padded one holds fewer tokens.
+    Lightning would weight it by its number of rows, though a padded row holds fewer tokens. A
+    `self.log` call that passes its own `batch_size` keeps that weight.
     """
     assert trainer._results is not None
     trainer._results.batch_size = tokens
@@ -319,9 +324,9 @@ def as_step(trainer: Trainer, loss: Callable[[], Any]) -> Any:
 
 
 def count_logged_steps(trainer: Trainer) -> None:
-    """Set the count by which Lightning picks the steps to log to the number of finished steps.
+    """Reset the step counter that Lightning compares with `log_every_n_steps`.
 
-    Some resumes leave that count one too high, and other steps would then be logged.
+    Some resumes leave the counter one too high, which would shift the logged steps by one.
     """
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
 
@@ -329,11 +334,16 @@ def count_logged_steps(trainer: Trainer) -> None:
 def names_logged(trainer: Trainer) -> set[str]:
     """Return the names that `self.log` has given a value in the loop that is running.
 
-    One that is logged both by step and by epoch is left out: it is "forked" into two other names.
+    Our callbacks use this to tell the module's own metrics from the values that they supply.
     """
-    results = (trainer._results or {}).values()
-    # A result that `has_reset` has had no value since Lightning last cleared it.
-    return {result.meta.name for result in results if not (result.has_reset or result.meta.forked)}
+    names = set()
+    for result in (trainer._results or {}).values():
+        has_value = not result.has_reset
+        # "loss" logged both by step and by epoch is renamed to "loss_step" and "loss_epoch".
+        is_renamed = result.meta.forked
+        if has_value and not is_renamed:
+            names.add(result.meta.name)
+    return names
 
 
 def epoch_sums(trainer: Trainer) -> dict[str, tuple[float, int]]:
@@ -360,9 +370,10 @@ def epoch_metrics(trainer: Trainer) -> list[str]:
 
 
 def add_epoch_sums(trainer: Trainer, saved_sums: dict[str, tuple[float, int]]) -> None:
-    """Add what `epoch_sums` returned before a resume to what has been logged since.
+    """Merge the epoch's sums from before a resume into Lightning's running sums.
 
-    Each that is added is removed from `saved_sums`. The rest wait until they are logged again.
+    Lightning has a running sum only for a name that has been logged since the resume. Each merged
+    name is removed from `saved_sums`, and the other names stay there for a later call.
     """
     results = trainer.fit_loop.epoch_loop._results
     for key in saved_sums.keys() & results.keys():
@@ -382,7 +393,8 @@ def add_epoch_sums(trainer: Trainer, saved_sums: dict[str, tuple[float, int]]) -
 def allow_clipping(optimizer: Optimizer) -> None:
     """Let `self.clip_gradients` take a fused optimizer, in a run that scales no loss.
 
-    Lightning refuses one under any mixed precision, since under fp16 it would unscale too late.
+    Under fp16 a fused optimizer unscales the gradients too late for clipping. For that reason
+    Lightning refuses to clip under any mixed precision, even bf16, which has no loss scaling.
     """
     if getattr(optimizer, "_step_supports_amp_scaling", False):
         # Lightning recognizes a fused optimizer by this flag.
@@ -394,8 +406,8 @@ def allow_clipping(optimizer: Optimizer) -> None:
 
 def name_version(logger: Any, version: str) -> None:
     """Choose the folder of a logger that has been built, unless its user has named one."""
-    # None means unnamed. A logger that lacks the attribute has no such folder, and is left alone.
-    if getattr(logger, "_version", "") is None:
+    has_unnamed_folder = hasattr(logger, "_version") and logger._version is None
+    if has_unnamed_folder:
         logger._version = version
 
 
@@ -414,7 +426,9 @@ def tuned_setting(trainer: Trainer, finder: Callback) -> str | None:
     """
     if isinstance(finder, BatchSizeFinder):
         return finder._batch_arg_name
-    if not (isinstance(finder, LearningRateFinder) and finder._update_attr):
+    if not isinstance(finder, LearningRateFinder):
+        return None
+    if not finder._update_attr:  # the finder only suggests a rate
         return None
     # If the user has named no attribute, take the first of the usual names that the module has.
     if not finder._attr_name:

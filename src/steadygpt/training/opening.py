@@ -53,10 +53,13 @@ def open_folder(run: "Run", held: ExitStack) -> RunFolder | None:
 def new_folder(run: "Run", held: ExitStack) -> RunFolder:
     """Make the next `version_N`, and lock it."""
     if run.checkpoints_kept:
-        # Any frozen weights are stored once, for all the checkpoints. The last argument is room
-        # that the run holds already, so a negative amount asks for that much more.
-        frozen_bytes = sum(weight.nbytes for weight in set(frozen_parameters(run.module).values()))
-        require_room(run.root, checkpoint_bytes(run), full_checkpoints(run), -frozen_bytes)
+        # Weights that LoRA has frozen are stored once, beside the checkpoints.
+        frozen_weights = set(frozen_parameters(run.module).values())  # a tied weight counts once
+        frozen_bytes = sum(weight.nbytes for weight in frozen_weights)
+        # `require_room` subtracts `already_held` from the need, so a negative amount adds to it.
+        require_room(
+            run.root, checkpoint_bytes(run), full_checkpoints(run), already_held=-frozen_bytes
+        )
     folder = RunFolder.create(run.root)
     lock(run, folder, held)
     return folder
@@ -68,25 +71,32 @@ def lock(run: "Run", folder: RunFolder, held: ExitStack) -> None:
     On closing, a remote folder waits for its uploads. A signal that stops the run ends that wait.
     """
     clean_stop = run.callback(CleanStop)
-    held.enter_context(folder.writing(lambda: clean_stop.signal_number if clean_stop else None))
+
+    def received_stop_signal() -> int | None:
+        return clean_stop.signal_number if clean_stop else None
+
+    held.enter_context(folder.writing(received_stop_signal))
 
 
 def checkpoint_bytes(run: "Run") -> int:
     """Estimate the most bytes that one checkpoint takes, for the check of the disk's room."""
     weight_bytes = sum(weight.nbytes for weight in trained_parameters(run.module).values())
-    # A run that averages its weights saves the average too.
-    copies = COPIES_OF_A_WEIGHT + 1 if weight_average_of(run.trainer) else COPIES_OF_A_WEIGHT
+    copies = COPIES_OF_A_WEIGHT  # the weight, and the optimizer's two moments
+    if weight_average_of(run.trainer):
+        copies += 1  # the averaged weight
     text = text_of(run.trainer)
     tokenizer_bytes = len(text.corpus.tokenizer.definition.encode()) if text else 0
     return copies * weight_bytes + tokenizer_bytes + OTHER_CHECKPOINT_BYTES
 
 
 def full_checkpoints(run: "Run") -> int:
-    """Count how many checkpoints of the full size would fill the same room as the run's files."""
+    """Return the disk space that the run's checkpoints need, in units of one full checkpoint."""
     count = run.checkpoints_kept
     top_k = run.callback(TopK)
-    if top_k and top_k.weights_only:  # all but the last are then without the optimizer's state
-        count = 1 + math.ceil((count - 1) / COPIES_OF_A_WEIGHT)
+    if top_k and top_k.weights_only:
+        # Only last.ckpt is full. The others lack the optimizer's state, and are a third as large.
+        weights_only_files = count - 1
+        count = 1 + math.ceil(weights_only_files / COPIES_OF_A_WEIGHT)
     if run.callback(GoesBack):  # recovery from a blow-up keeps one more checkpoint
         count += 1
     return count
@@ -98,8 +108,8 @@ def require_shared(folder: RunFolder) -> None:
     deadline = time.monotonic() + SHARED_DISK_DELAY_SECONDS
     while not folder.config.exists() and time.monotonic() < deadline:
         time.sleep(0.5)
-        with suppress(OSError):
-            os.listdir(folder.path.parent)  # which makes NFS look again
+        with suppress(OSError):  # the parent folder may not be visible yet either
+            os.listdir(folder.path.parent)  # makes NFS refresh its cached listing
     if distributed.in_any(not folder.config.exists()):
         # A run in remote storage trains in a local copy, which lies in the cache.
         setting = "STEADYGPT_CACHE" if is_copy(folder.path) else "trainer.default_root_dir"

@@ -116,20 +116,26 @@ class FastPaths:
         return {"taken": self.taken, "left_out": dict(self.left_out)}
 
     def resuming(self, recorded: Mapping[str, Any]) -> "FastPaths":
-        """Return the paths for a resumed run: those that it had before and that also work here.
+        """Keep only the paths that a resumed run also took before, so that it computes alike.
 
-        `recorded` is its checkpoint's `as_recorded`. A path that it loses is listed in `left_out`.
+        `self` has the paths that work on this machine, and `recorded` is the checkpoint's
+        `as_recorded`. A recorded path that does not work here is listed in `left_out`.
         """
-        known_here = {*self.taken, *self.left_out}
-        lost = set(recorded["taken"]) - known_here
-        reasons = dict.fromkeys(lost, "it does not apply here") | recorded["left_out"]
-        return self.only(recorded["taken"]).without(reasons)
+        taken_before = recorded["taken"]
+        # A path in `self.left_out` has failed here, and already has a reason.
+        offered_here = {*self.taken, *self.left_out}
+        no_longer_offered = set(taken_before) - offered_here
+        new_reasons = dict.fromkeys(no_longer_offered, "it does not apply here")
+        return self.only(taken_before).without(new_reasons | recorded["left_out"])
 
     def describe(self) -> str:
         return ", ".join(PATHS[name] for name in self.taken)
 
     def apply(self, network: nn.Module, validation_shape: tuple[int, int] | None) -> None:
-        """Set the network up for these paths. `validation_shape` is None if batches vary."""
+        """Choose the network's kernels and compile it, as these paths say.
+
+        `validation_shape` is the validation batches' (batch, time), or None if their shapes vary.
+        """
         compile_options: dict[str, Any] = {}
         if torch.are_deterministic_algorithms_enabled():
             # Stated here too, since the backward pass is compiled later, on another thread.
@@ -145,17 +151,18 @@ class FastPaths:
 
         if isinstance(network.head, kernels.Head):
             network.head.one_pass = self.one_pass_loss
-        # An earlier call may have turned cuDNN on, which must then be undone. Such a call shows by
-        # the `forward` that it has set on each block.
-        was_set_up = any("forward" in vars(block) for block in network.blocks)
-        if not (self.cudnn_attention or self.compiled or was_set_up):
+        # An earlier `apply` may have replaced each block's `forward` to turn cuDNN's attention on.
+        # Then `prefer_cudnn` must run again, to turn it off.
+        has_replaced_forward = any("forward" in vars(block) for block in network.blocks)
+        must_change_blocks = self.cudnn_attention or self.compiled or has_replaced_forward
+        if not must_change_blocks:
             return
         from steadygpt.model.kernels.blocks import compile_blocks, prefer_cudnn
 
         prefer_cudnn(network.blocks, self.cudnn_attention)
         if self.compiled:
-            if not validation_shape:  # as with chats. The compiler then finds the sizes that vary
-                compile_options["dynamic"] = None
+            if not validation_shape:  # the batches vary in shape, as chats do
+                compile_options["dynamic"] = None  # torch then detects which dimensions vary
             compiled_shape = validation_shape if self.compiled_validation else None
             compile_blocks(network.blocks, compile_options, compiled_shape)
 
@@ -197,18 +204,19 @@ def available(
     dtype = compute_dtype(trainer.precision)
     can_launch_kernels = is_interpreted or (is_cuda and obstacle(device) is None)
     has_triton = can_launch_kernels and importlib.util.find_spec("triton") is not None
-    # cuDNN plans its attention anew for each shape, in about a second, so batches must have one.
-    suits_cudnn = has_one_shape and dtype.itemsize == 2
-    # Casting once a step needs weights that stay, and FSDP gathers them anew for each batch. It
-    # gains nothing in a step of one batch.
-    keeps_weights = not isinstance(trainer.strategy, ModelParallelStrategy)
-    casts_often = trainer.precision.endswith("mixed") and trainer.accumulate_grad_batches > 1
+    is_16_bit = dtype.itemsize == 2
+    # cuDNN takes about a second to plan for each new batch shape, so the shape must be fixed.
+    suits_cudnn = has_one_shape and is_16_bit
+    # Autocast casts the weights for each batch, so one cast a step pays if a step has several.
+    repeats_casts = trainer.precision.endswith("mixed") and trainer.accumulate_grad_batches > 1
+    # FSDP gathers the weights anew for each batch, so a cast cannot be kept for the step.
+    is_fsdp = isinstance(trainer.strategy, ModelParallelStrategy)
     return FastPaths(
         compiled,
         compiled_validation=compiled,
         one_pass_loss=has_triton and dtype != torch.float64,  # the kernel computes in fp32
         cudnn_attention=suits_cudnn and _prefers_cudnn(device),
-        cast_once=dtype if casts_often and keeps_weights else None,
+        cast_once=dtype if repeats_casts and not is_fsdp else None,
         host_ahead=True,
     )
 
@@ -216,7 +224,7 @@ def available(
 def _prefers_cudnn(device: torch.device) -> bool:
     """Tell whether cuDNN's attention is right and the quickest here.
 
-    Its backward pass does not repeat its bits, so a deterministic run does without.
+    Its gradients differ slightly from call to call, so a deterministic run never uses it.
     """
     return (
         device.type == "cuda"

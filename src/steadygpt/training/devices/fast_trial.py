@@ -32,7 +32,9 @@ def proved_paths(module: Any, compiled: bool) -> FastPaths:
     # All processes must take the same paths, so what one lacks or finds wrong is left out in all.
     reports = distributed.gather((wanted.taken, faults))
     paths_by_process = [set(paths) for paths, _ in reports]
-    for name in set.union(*paths_by_process) - set.intersection(*paths_by_process):
+    in_some_process = set.union(*paths_by_process)
+    in_every_process = set.intersection(*paths_by_process)
+    for name in in_some_process - in_every_process:
         faults[name] = "not every process has it"
     for _, process_faults in reports:
         faults = faults | process_faults
@@ -49,10 +51,13 @@ def _find_faults(module: Any, wanted: FastPaths) -> dict[str, str]:
 
     shape = validation_shape(module.trainer)
     with keeping_random_state(module.trainer.strategy.root_device):
+        plain = FastPaths(compiled=wanted.compiled)
         try:
-            plain = FastPaths(wanted.compiled)
-            faults = PathComparison(module, plain, shape).faults(wanted.only(names))
-        except Exception as error:  # like a changed GPT that fits only once it is sharded
+            comparison = PathComparison(module, plain, shape)  # runs a batch on the plain paths
+            faults = comparison.faults(wanted.only(names))
+        except Exception as error:
+            # The plain batch has failed, so no path can be checked. That happens to an edited GPT
+            # that fits in memory only once it is sharded.
             faults = dict.fromkeys(names, f"the plain path {describe_failure(error)}")
     if wanted.compiled:
         torch.compiler.reset()  # forget the code that was compiled for the trial
@@ -62,8 +67,8 @@ def _find_faults(module: Any, wanted: FastPaths) -> dict[str, str]:
 def validation_shape(trainer: Trainer) -> tuple[int, int] | None:
     """Return the (batch, time) of the validation batches, or None where it may vary.
 
-    Compiled validation and cuDNN's attention pay only for a single shape. It may vary with chats,
-    and with any data of the user's own.
+    Compiled validation and cuDNN's attention pay only if all batches have the same shape. Examples
+    like chats differ in length, and the shapes of the user's own data are unknown.
     """
     text = text_of(trainer)
     if not text or text.card.has_examples:

@@ -26,15 +26,16 @@ log = logging.getLogger(__name__)
 def is_worth_fusing(module: Any) -> bool:
     """Tell whether the network gains from the fused loss, or needs it.
 
-    A GPT gains if its vocabulary is large. A head with a sampled softmax (`estimated_loss`) acts
-    only through it. So does any loss of the experts, in a model that transformers runs.
+    The fused loss saves the memory of the logits, which matters with a large vocabulary.
     """
-    if isinstance(module.network, FamilyNetwork):
-        return True
+    if isinstance(module.network, FamilyNetwork):  # a model that transformers runs
+        return True  # only the fused loss includes any loss of its experts
     if not isinstance(module.network, GPT):
         return False
-    is_large = module.network.shape.vocab_size > LARGEST_PLAIN_VOCABULARY
-    return is_large or bool(getattr(module.network.head, "estimated_loss", None))
+    has_large_vocabulary = module.network.shape.vocab_size > LARGEST_PLAIN_VOCABULARY
+    # Only the fused loss calls a head's sampled softmax.
+    has_sampled_softmax = bool(getattr(module.network.head, "estimated_loss", None))
+    return has_large_vocabulary or has_sampled_softmax
 
 
 def may_fuse_loss(module: Any, *losses: Loss) -> bool:
@@ -46,7 +47,8 @@ def may_fuse_loss(module: Any, *losses: Loss) -> bool:
         return False
     from steadygpt.training.devices.fused_trial import agrees_with_plain_lines
 
-    # The fused loss goes around the `forward` of both the module and the network.
+    # The fused loss calls neither the module's `forward` nor the network's, so it would miss an
+    # edit of either.
     network = module.network
     has_plain_forwards = tokens_to_logits(module) is network and splits_at_head(network)
     if has_plain_forwards and all(agrees_with_plain_lines(module, loss) for loss in losses):

@@ -32,7 +32,7 @@ FEATURE_WIDTH = 8
 # The size of the features in each of the batch's two rows. Some edits, like a cap, show only on
 # large logits, and some only on small ones.
 FEATURE_SCALES = (0.3, 5.0)
-ROUNDING = 2e-5  # relative to the norm of a loss or a gradient
+TOLERANCE = 2e-5  # for rounding, relative to the norm of a loss or a gradient
 SEED_PLACE = -6  # no step has this number, so the trial's draws are its own
 
 
@@ -45,13 +45,16 @@ def agrees_with_plain_lines(module: Any, loss: Loss) -> bool:
         try:
             reseed(CPU, SEED_PLACE)
             gpt = module.network
-            # A model of transformers has checked its own head. A tiny GPT will do for the lines.
+            # A model of transformers has had its head checked already. That leaves the code of
+            # `loss` to check, for which a tiny GPT is enough.
             if not isinstance(gpt, GPT):
                 gpt = miniature(Architecture(vocab_size=32, context_length=TRIED_POSITIONS))
             batch = _trial_batch(gpt.shape.vocab_size)
             network = _stand_in(gpt)
             return _has_same_calls(loss, network, batch) and _has_same_numbers(loss, network, batch)
-        except Exception:  # an edit needs more than the trial has. The plain lines are always safe
+        except Exception:
+            # An edited `loss` may use something that the stand-in lacks. False is the safe answer,
+            # since the run then takes the plain lines.
             return False
 
 
@@ -95,9 +98,10 @@ class _CallRecorder(TorchFunctionMode):
 
 
 def _has_same_calls(loss: Loss, network: Any, batch: Any) -> bool:
-    """Tell whether both branches make the same calls to torch, once the fused one is spelled out.
+    """Tell whether the plain and the fused branch of `loss` make the same calls to torch.
 
-    This finds an edit that acts only on other batches, like an ignored token or a high cap.
+    For the comparison, `_SpelledOut` replaces the fused kernel by an ordinary cross-entropy. This
+    finds an edit that the trial batch's numbers would not show, like an `ignore_index`.
     """
     with _CallRecorder() as plain:
         loss(_BareModule(network, fuses_loss=False), batch)
@@ -120,12 +124,13 @@ def _has_same_numbers(loss: Loss, network: Any, batch: Any) -> bool:
     plain_results = loss_and_gradients(fuses_loss=False)
     fused_results = loss_and_gradients(fuses_loss=True)
     pairs = zip(plain_results, fused_results, strict=True)
-    return all((plain - fused).norm() <= ROUNDING * plain.norm() for plain, fused in pairs)
+    return all((plain - fused).norm() <= TOLERANCE * plain.norm() for plain, fused in pairs)
 
 
 def _trial_batch(vocab_size: int) -> tuple[Tensor, Tensor]:
     """Draw random inputs and targets, each (2, time). In each row, one target is not scored."""
-    inputs, targets = torch.randint(vocab_size, (2, 2, TRIED_POSITIONS))
+    rows = len(FEATURE_SCALES)
+    inputs, targets = torch.randint(vocab_size, (2, rows, TRIED_POSITIONS))
     targets[:, 1] = PADDING
     return inputs, targets
 
@@ -139,12 +144,14 @@ def _stand_in(network: GPT) -> Any:
     memo = {id(tensor): tensor for tensor in chain(network.parameters(), network.buffers())}
     stand_in: Any = deepcopy(network, memo)
 
-    scales = torch.tensor(FEATURE_SCALES).view(2, 1, 1)
-    features = scales * torch.randn(2, TRIED_POSITIONS, FEATURE_WIDTH)
+    # `features` normally runs the blocks. Here it returns a row of small and a row of large values.
+    rows = len(FEATURE_SCALES)
+    scales = torch.tensor(FEATURE_SCALES).view(rows, 1, 1)
+    features = scales * torch.randn(rows, TRIED_POSITIONS, FEATURE_WIDTH)
     stand_in.fixed_features = nn.Parameter(features)
     stand_in.features = lambda *args: stand_in.fixed_features
 
     head_weight = torch.randn(network.shape.vocab_size, FEATURE_WIDTH)
     stand_in.head.weight = nn.Parameter(head_weight)
-    stand_in.head.estimated_loss = None  # an estimate would never match
+    stand_in.head.estimated_loss = None  # a sampled softmax would never equal the plain loss
     return stand_in

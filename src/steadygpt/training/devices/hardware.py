@@ -39,14 +39,15 @@ def choose_accelerator(accelerator: Any, several_processes: bool) -> Any:
     """
     if accelerator not in ("auto", "cpu", "gpu", "cuda", "mps"):
         return accelerator  # Lightning knows it, or refuses it
-    device = choose_device(accelerator, "trainer.accelerator")  # which may refuse it
+    device = choose_device(accelerator, "trainer.accelerator")  # raises if that GPU is missing
     if accelerator != "auto":
         return accelerator
     if device.type == "mps" and several_processes:
         log.info("Apple's GPU serves only one process, so the processes run on the CPU.")
         return "cpu"
     lightning_finds_a_gpu = torch.cuda.device_count() or torch.backends.mps.is_available()
-    return "cpu" if device.type == "cpu" and lightning_finds_a_gpu else "auto"
+    has_only_unusable_gpu = lightning_finds_a_gpu and device.type == "cpu"
+    return "cpu" if has_only_unusable_gpu else "auto"
 
 
 def choose_precision(accelerator: Any, asked: Any, width: int = 0) -> Any:
@@ -163,16 +164,18 @@ def loss_scaler(trainer: Trainer) -> Any:
 @cache
 def peak_flops(device: torch.device, precision: str) -> float:
     """Return the most FLOPs a second that the device can do in this precision."""
-    # The table of GPUs has their dense peak in 16 bits.
     dtype = compute_dtype(precision)
-    gpu = gpus.recognize(device_name(device)) if dtype.itemsize == 2 else None
+    # The table of known GPUs lists only their peak in 16 bits.
+    is_16_bit = dtype.itemsize == 2
+    gpu = gpus.recognize(device_name(device)) if is_16_bit else None
     if gpu:
         return gpu.flops
-    # Otherwise time a large product. Its own generator leaves the run's draws alone.
+    # Otherwise time a large matrix product. A new generator leaves the run's random state alone.
     size = 4096 if device.type == "cuda" else 1024
     matrix = torch.randn(size, size, generator=torch.Generator()).to(device, dtype)
     seconds = measure(partial(torch.mm, matrix, matrix), partial(wait_for, device))
-    return 2 * size**3 / seconds.median
+    product_flops = 2 * size**3  # each of the size^2 entries takes `size` multiplications and adds
+    return product_flops / seconds.median
 
 
 def compute_dtype(precision: str) -> torch.dtype:

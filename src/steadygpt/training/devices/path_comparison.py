@@ -28,6 +28,11 @@ from steadygpt.training.state import state_of
 # How far two right kernels may differ in a weight's gradient, relative to its norm.
 ROUNDING = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 1e-4, torch.float64: 1e-9}
 SEED_PLACE = -5  # no step has this number, so the trial's draws are its own
+# A gradient with less than this share of the largest gradient's norm may be nothing but rounding.
+NEGLIGIBLE_NORM_SHARE = 1e-3
+UNSCORED_TARGET_SPACING = 7
+ADAPTER_NOISE_STD = 0.02
+VECTOR_NOISE_STD = 0.1
 
 
 class _Outcome(NamedTuple):
@@ -55,10 +60,10 @@ class PathComparison:
         self.precision = trainer.precision_plugin
         self.network = self.precision.convert_module(_stand_in(module).to(self.device))
 
-        # Where the run's batches vary in shape, one whole window stands for them.
+        # If the run's batches vary in shape, the trial takes a single sequence of full length.
         self.validation_shape = validation_shape or (1, module.hparams["context_length"])
-        length = state_of(trainer).planned  # the run's steps and their batches
-        self.train_batch_size = length.batch_size if length and validation_shape else 1
+        run_plan = state_of(trainer).planned
+        self.train_batch_size = run_plan.batch_size if run_plan and validation_shape else 1
 
         dtype = compute_dtype(trainer.precision)
         if self.device.type == "cuda" and dtype == torch.float32:
@@ -69,15 +74,17 @@ class PathComparison:
 
     def faults(self, wanted: FastPaths) -> dict[str, str]:
         """Return the reason for each of the wanted paths that fails or gives other numbers."""
-        if not self._fault_of(wanted):  # first all at once, as they will run, which usually passes
+        if self._fault_of(wanted) is None:  # the usual case: all paths together are right
             return {}
-        # Add them one at a time, each to the earlier ones that have passed.
+        # To find the culprits, try each path together with the paths that have passed so far.
         faults: dict[str, str] = {}
-        for count, name in enumerate(wanted.taken, 1):
-            paths = wanted.only(wanted.taken[:count]).without(faults)
-            fault = self._fault_of(paths)
+        passed: list[str] = []
+        for name in wanted.taken:
+            fault = self._fault_of(wanted.only([*passed, name]))
             if fault:
                 faults[name] = fault
+            else:
+                passed.append(name)
         return faults
 
     def _fault_of(self, paths: FastPaths) -> str | None:
@@ -87,26 +94,41 @@ class PathComparison:
         except Exception as error:  # a kernel or its compiler may raise anything
             return f"it {describe_failure(error)}"
 
-        # A loss is a sum over many tokens, whose errors cancel, so it gets a tenth of the room.
-        plain_losses, plain_gradients = self.expected
-        loss_gap = float(((outcome.losses - plain_losses) / plain_losses).abs().max())
-        if not loss_gap <= self.tolerance / 10:  # written so that NaN fails too
-            return f"its loss is off by {100 * loss_gap:.2g}%"
+        return self._loss_fault(outcome.losses) or self._gradient_fault(outcome.gradients)
 
+    def _loss_fault(self, losses: Tensor) -> str | None:
+        """Say how far the losses are from the plain paths', or return None if within rounding."""
+        plain_losses = self.expected.losses
+        relative_errors = (losses - plain_losses) / plain_losses
+        worst_error = float(relative_errors.abs().max())
+        # A loss sums over many tokens, whose rounding errors cancel, so its tolerance is tighter.
+        loss_tolerance = self.tolerance / 10
+        if worst_error <= loss_tolerance:  # false for NaN
+            return None
+        return f"its loss is off by {100 * worst_error:.2g}%"
+
+    def _gradient_fault(self, gradients: dict[str, Tensor]) -> str | None:
+        """Describe the first gradient that differs from the plain paths' by more than rounding."""
+        plain_gradients = self.expected.gradients
         norms = {name: float(gradient.norm()) for name, gradient in plain_gradients.items()}
-        least_norm = 1e-3 * max(norms.values(), default=0)  # a smaller one may be all rounding
+        # Each error is relative to its gradient's norm. A tiny gradient may be all rounding, so
+        # that norm has a floor.
+        norm_floor = NEGLIGIBLE_NORM_SHARE * max(norms.values(), default=0)
         for name, plain_gradient in plain_gradients.items():
-            norm = max(norms[name], least_norm)
-            error_norm = float((outcome.gradients[name] - plain_gradient).norm())
-            if not error_norm <= self.tolerance * norm:
-                return f"its gradient of {name} is off by {100 * error_norm / (norm or 1):.3g}%"
+            reference_norm = max(norms[name], norm_floor)
+            error_norm = float((gradients[name] - plain_gradient).norm())
+            is_close = error_norm <= self.tolerance * reference_norm  # false for NaN
+            if not is_close:
+                error_percent = 100 * error_norm / (reference_norm or 1)
+                return f"its gradient of {name} is off by {error_percent:.3g}%"
         return None
 
     def _run_batch(self, paths: FastPaths) -> _Outcome:
         """Take one training batch and one validation batch through these paths."""
         network = self.network
         if paths.compiled:
-            torch.compiler.reset()  # it keeps only a few versions of a function, and then gives up
+            # Clear the earlier trials' code, since torch stops compiling after a few versions.
+            torch.compiler.reset()
         paths.apply(network, self.validation_shape)
 
         paths.begin_step(network)
@@ -134,15 +156,15 @@ class PathComparison:
         _, length = self.validation_shape
         vocab_size = network.shape.vocab_size
         tokens, targets = torch.randint(vocab_size, (2, batch_size, length), device="cpu")
-        targets[:, 1::7] = PADDING  # some are not scored, as in chats
+        targets[:, 1::UNSCORED_TARGET_SPACING] = PADDING  # chats have unscored targets too
         with self.precision.forward_context():
             return network.loss(tokens.to(self.device), targets.to(self.device))
 
 
 def _stand_in(module: Any) -> GPT:
-    """Build a network that runs the same code as the module's, and can be changed freely."""
+    """Build the network for the trial: it runs the same code as the module's, on other weights."""
     reseed(CPU, SEED_PLACE)
-    if is_stock(module.network):  # its blocks are all alike, so one is enough
+    if is_stock(module.network):  # our unchanged GPT, whose blocks are all alike
         with torch.device("cpu"):
             network = GPT(replace(module.network.shape, n_layers=1))
         for addon in seams.addons_with(ChangesNetwork):
@@ -166,7 +188,7 @@ def _turn_off_dropout(network: GPT) -> None:
 
 
 def _randomize_weights(network: GPT) -> None:
-    """Give the network weights at which every part counts.
+    """Fill the weights with random values, so that every layer affects the loss.
 
     An output projection or an adapter that starts at zero would hide a wrong attention.
     """
@@ -174,9 +196,9 @@ def _randomize_weights(network: GPT) -> None:
     for name, weight in network.named_parameters():
         noise = torch.randn(weight.shape, device="cpu").to(weight.device)
         if name in adapters:
-            weight.data.add_(noise, alpha=0.02)
+            weight.data.add_(noise, alpha=ADAPTER_NOISE_STD)
         elif weight.ndim > 1:  # a matrix, scaled so that it keeps the size of its input
             fan_in = weight[0].numel()
             weight.data.copy_(noise * fan_in**-0.5)
         else:  # a norm's scale, or a bias
-            weight.data.add_(noise, alpha=0.1)
+            weight.data.add_(noise, alpha=VECTOR_NOISE_STD)

@@ -62,8 +62,9 @@ class SkippedSteps(Callback):
 
     def _fail_if_most_were_skipped(self, trainer: Trainer) -> None:
         """Fail a run that has skipped over half of its steps, unless it is a `fast_dev_run`."""
-        is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
-        if self.count > trainer.global_step / 2 and not is_trial:
+        is_dev_run = trainer.fast_dev_run  # type: ignore[attr-defined]
+        has_skipped_most = self.count > trainer.global_step / 2
+        if has_skipped_most and not is_dev_run:
             raise self._failure(trainer, "A few are usual while the loss scale settles.")
 
     def _failure(self, trainer: Trainer, remark: str) -> Exception:

@@ -82,7 +82,8 @@ def mean(tensor: Tensor) -> Tensor:
 def gather_tensors(tensor: Tensor, group: Any = None) -> list[Tensor]:
     """Return every process's tensor, in the order of their ranks.
 
-    torchmetrics calls this, with a `group`. Its own way cannot send a CPU tensor between GPUs.
+    Our metrics give this to torchmetrics, whose own gathering cannot send a CPU tensor in a job on
+    GPUs. `group` is ignored, and is here only because torchmetrics passes it.
     """
     sent = _copy_for_sending(tensor)
     received = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
@@ -100,9 +101,10 @@ def gather(value: T) -> list[T]:
 
 
 def allow_slow_waits() -> None:
-    """Make a process group in which the others can wait for days.
+    """Make a process group with a timeout of days, for `from_first` and `wait_for_all`.
 
-    A download or an upload by the first process may outlast the usual timeout of a collective.
+    The other processes wait in it while the first process downloads or uploads, which may outlast
+    the usual timeout.
     """
     global _slow_group
     _slow_group = dist.new_group(backend="gloo", timeout=SLOWEST_WAIT)
@@ -151,8 +153,8 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def is_sharded_network(network: Any) -> bool:
-    """Tell whether FSDP holds it, so that its weights are gathered only in its own methods."""
-    return hasattr(network, "reshard")
+    """Tell whether FSDP has sharded the network. Its whole weights then exist only during calls."""
+    return hasattr(network, "reshard")  # a method that FSDP adds
 
 
 def full_tensor(tensor: Any) -> Tensor:
@@ -166,7 +168,7 @@ def local_shard(tensor: Any) -> Tensor:
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    """Copy a tensor to the CPU, and note that, so that a background save need not copy it again."""
+    """Copy a tensor to the CPU, and mark the copy so that a background save need not repeat it."""
     copy = tensor.detach().to("cpu", copy=True)
     _host_copies[copy] = True
     return copy
@@ -190,11 +192,14 @@ def shard_like(like: Any, tensor: Tensor | StoredTensor) -> Tensor:
     if not isinstance(tensor, StoredTensor):
         return distribute_tensor(tensor, mesh, like.placements, src_data_rank=None)
 
-    # Read only this process's rows. FSDP cuts the rows over the mesh's last dimension.
-    rows_per_shard = math.ceil(tensor.shape[0] / mesh.size(mesh.ndim - 1))
-    first_row = mesh.get_coordinate()[-1] * rows_per_shard
+    # The tensor is still on disk, so read only this process's rows. The mesh is the grid of
+    # processes, and FSDP divides the rows among the processes along its last dimension.
+    shard_count = mesh.size(mesh.ndim - 1)
+    shard_index = mesh.get_coordinate()[-1]
+    rows_per_shard = math.ceil(tensor.shape[0] / shard_count)
+    first_row = shard_index * rows_per_shard
     shard = tensor.read(range(first_row, first_row + rows_per_shard)).to(like.device)
-    layout = torch.empty(tensor.shape, device="meta")  # the whole tensor's, in no memory
+    layout = torch.empty(tensor.shape, device="meta")  # gives the whole tensor's shape and strides
     return DTensor.from_local(
         shard, mesh, like.placements, shape=layout.shape, stride=layout.stride()
     )

@@ -36,10 +36,13 @@ def joined(trainer: Trainer, transfers: bool = False) -> Iterator[None]:
         yield
     except (SteadyError, Interrupted) as ending:
         if not ending.agreed:
-            raise  # in this process alone: the others learn of it when this one is gone
+            # Only this process has the error, so the others would never come to `leave`.
+            raise
         process_group.leave(trainer)
-        if ranks.parent():  # the first process has started this one, and reports for all
-            sys.exit(0)  # on any other status, Lightning would kill the parent as it reports
+        if ranks.parent():
+            # The parent process prints the error for all. Lightning would kill the parent before
+            # that if a child exited with a status other than 0.
+            sys.exit(0)
         raise
     process_group.leave(trainer)
 

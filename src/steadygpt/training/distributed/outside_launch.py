@@ -17,7 +17,9 @@ def devices_of(launch: OutsideLaunch, stated_devices: Any, stated_machines: int)
     is_full_list = isinstance(stated_devices, list) and len(stated_devices) == launch.per_machine
     devices = stated_devices if is_full_list else launch.per_machine
     # One device and one machine are the defaults, and so contradict nothing.
-    if stated_devices not in (1, "auto", devices) or stated_machines not in (1, launch.machines):
+    devices_agree = stated_devices in (1, "auto", devices)
+    machines_agree = stated_machines in (1, launch.machines)
+    if not (devices_agree and machines_agree):
         log.warning(
             "%s started %d process(es) on each of %d machine(s), and that holds over "
             "trainer.devices and trainer.num_nodes.",

@@ -49,7 +49,7 @@ def _prepare_environment(trainer: Trainer, cluster: Any) -> None:
     """Set the environment variables that the processes started from here will inherit."""
     starts_others = not cluster.creates_processes_externally
 
-    # Where they meet: at an address if there are several machines, and else in a file.
+    # The processes find each other at MASTER_ADDR on several machines, and else through a file.
     if isinstance(cluster, LightningEnvironment) and trainer.num_nodes > 1:
         if "MASTER_ADDR" not in os.environ:
             raise UserError(
@@ -62,16 +62,21 @@ def _prepare_environment(trainer: Trainer, cluster: Any) -> None:
     if starts_others:
         os.environ[ranks.PARENT] = str(os.getpid())
 
-    # They share the machine's cores.
+    # Divide the machine's cores among its processes, unless the user has chosen the threads.
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // trainer.num_devices))
+        threads_per_process = torch.get_num_threads() // trainer.num_devices
+        torch.set_num_threads(max(1, threads_per_process))
         os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 
 def _exit_with_parent(parent_pid: int) -> None:
-    """End this process once its parent is gone, for which NCCL would wait half an hour."""
-    # Only on POSIX does an orphan get a new parent.
-    while os.getppid() == parent_pid or os.name != "posix":
+    """Watch the parent from a thread, and end this process once the parent has died.
+
+    NCCL would otherwise wait half an hour for the dead process.
+    """
+    # An orphan gets a new parent id, but only on POSIX. Elsewhere this loop never ends.
+    can_detect_death = os.name == "posix"
+    while os.getppid() == parent_pid or not can_detect_death:
         time.sleep(0.5)
     os._exit(1)
 
@@ -111,13 +116,14 @@ def _keep_gloo_on_loopback() -> None:
 def _announcing_long_wait(trainer: Trainer) -> Iterator[None]:
     """Say so if the block waits long for the other processes, and let a signal end the wait.
 
-    torch waits outside Python, where no signal handler of ours would run, and says nothing.
+    torch waits silently in C++ code, where Python's signal handlers never run. So the stop signals
+    get their default action, which ends the process. That is safe, as the run has no files yet.
     """
     message = _waiting_message(trainer)
     notice = threading.Timer(QUIET_WAIT_SECONDS, lambda: print(message, file=sys.stderr))
     earlier_handlers = {}
-    if threading.current_thread() is threading.main_thread():  # no other may set a handler
-        for number in stop_signals():  # nothing is written yet, so they may simply end the process
+    if threading.current_thread() is threading.main_thread():  # only it may set handlers
+        for number in stop_signals():
             earlier_handlers[number] = signal.signal(number, signal.SIG_DFL)
     notice.start()
     try:
@@ -148,7 +154,8 @@ def _waiting_message(trainer: Trainer) -> str:
 
 def leave(trainer: Trainer) -> None:
     """Leave the process group together, and wait for the processes that this one has started."""
-    distributed.wait_for_all()  # a launcher ends all processes as soon as one has failed
+    # No process may exit early: on a failure status, a launcher would kill the others at once.
+    distributed.wait_for_all()
     dist.destroy_process_group()
     for child in getattr(trainer.strategy.launcher, "procs", []):
         child.wait()

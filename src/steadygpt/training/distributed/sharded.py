@@ -118,10 +118,10 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
         store_of(self).wait()  # for the last save to end, so that two copies are never held
         self.reshard()
         tensors = self.model.state_dict(keep_vars=True)
-        # Tied weights are one tensor under two names, and are gathered once so that they stay so.
+        # Tied weights are one tensor under two names. Gathering each tensor once keeps them tied.
         by_id = {id(tensor): tensor for tensor in tensors.values()}
-        gathered = {key: self._for_checkpoint(tensor) for key, tensor in by_id.items()}
-        return {name: gathered[id(tensor)] for name, tensor in tensors.items()}
+        gathered_by_id = {key: self._for_checkpoint(tensor) for key, tensor in by_id.items()}
+        return {name: gathered_by_id[id(tensor)] for name, tensor in tensors.items()}
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """Collect the optimizer's state for a checkpoint, in the same order in every process."""
@@ -175,7 +175,10 @@ def _require_all_parameters_in_network(module: nn.Module) -> None:
 
 
 def _local_copy(saved: Any, parameter: Tensor) -> Any:
-    """Copy a value of the optimizer's state. A tensor is sharded in the way its parameter is."""
+    """Copy this process's part of a saved optimizer value, like a parameter's `exp_avg`.
+
+    A tensor is sharded like its parameter. Copying frees it from the memory-mapped checkpoint.
+    """
     if getattr(saved, "ndim", 0) == 0:  # a single number, like the step, which every process holds
         return deepcopy(whole(saved))
     return shard_like(parameter, saved).clone()

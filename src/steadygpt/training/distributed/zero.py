@@ -38,6 +38,7 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
 
     @property
     def _has_zero_optimizer(self) -> bool:
+        """Whether the optimizer is ZeRO's wrapper, which holds the real optimizer as `optim`."""
         return hasattr(self.optimizers[0], "optim")
 
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -52,8 +53,10 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
     def _local_parameters(self) -> dict[int, Tensor]:
         """Return the parameters that this process owns, by their indices in a checkpoint."""
         optimizer: Any = self.optimizers[0]
-        indices = {id(parameter): index for index, parameter in enumerate(parameters_of(optimizer))}
-        return {indices[id(parameter)]: parameter for parameter in parameters_of(optimizer.optim)}
+        all_parameters = parameters_of(optimizer)
+        owned_parameters = parameters_of(optimizer.optim)  # ZeRO's inner optimizer has only these
+        index_by_id = {id(parameter): index for index, parameter in enumerate(all_parameters)}
+        return {index_by_id[id(parameter)]: parameter for parameter in owned_parameters}
 
     # Saving
 
@@ -75,7 +78,8 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
                 local_tensors[index, name] = tensor
         local_layouts = {key: _Layout(t.shape, t.dtype) for key, t in local_tensors.items()}
 
-        # All go through all lists in the same order, so that each send meets its receive.
+        # Every process walks through every owner's list in the same order, so that each send meets
+        # its receive.
         state: dict[int, dict[str, Tensor]] = {}
         for owner, layouts in enumerate(distributed.gather(local_layouts)):
             for (index, name), layout in layouts.items():
@@ -83,13 +87,14 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
                 if tensor is not None:
                     state.setdefault(index, {})[name] = tensor
         # The base class gives the parameter groups, without ZeRO's own gathering of the state.
-        return torch.optim.Optimizer.state_dict(optimizer) | {"state": dict(sorted(state.items()))}
+        with_groups = torch.optim.Optimizer.state_dict(optimizer)
+        return with_groups | {"state": dict(sorted(state.items()))}
 
     def _tensor_for_shards(self, tensor: Any, owner: int, layout: _Layout) -> Tensor | None:
-        """Return the tensor in the process that owns and writes it, and a stand-in elsewhere.
+        """Return this process's entry for a tensor of a sharded checkpoint. Nothing is sent.
 
-        `owner` is that process's rank, and `tensor` is None in the others. The stand-in has no
-        memory.
+        The process of rank `owner` writes the tensor itself. In every other process `tensor` is
+        None, and the entry is a placeholder that has only the shape.
         """
         if self.global_rank == owner:
             return tensor
@@ -98,8 +103,8 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
     def _tensor_for_one_file(self, tensor: Any, owner: int, layout: _Layout) -> Tensor | None:
         """Send a tensor from the process that owns it to the first, which writes the file.
 
-        `owner` is that process's rank, and `tensor` is None in the others. All but the first return
-        None.
+        Only the process of rank `owner` passes a `tensor`. Rank 0 returns the tensor, and every
+        other rank returns None.
         """
         if self.global_rank != 0:
             if self.global_rank == owner:
@@ -132,6 +137,7 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
             optimizer.load_state_dict(deepcopy(whole(saved)))  # or the file would stay mapped
             return
         for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            # A saved group's "params" are only indices, so the real parameters stay.
             group.update(saved_group | {"params": group["params"]})
 
         # The local optimizer numbers its own parameters from 0.

@@ -15,20 +15,23 @@ class EpochTotals:
     def __init__(self) -> None:
         self.sums: dict[str, tuple[float, int]] = {}  # of plain numbers, with their weights
         self.metric_states: dict[str, dict[str, Any]] = {}  # of torchmetrics objects, by name
-        self._epoch = 0  # that they belong to
+        self._epoch = 0  # the epoch in which the sums and states were saved
 
     def save(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         """Put every process's totals for this epoch into a checkpoint.
 
         That includes totals from before a resume that Lightning has not been given back yet.
         """
-        waiting_sums = self.sums if self._epoch == trainer.current_epoch else {}
-        names = loop.epoch_metrics(trainer)
+        is_resumed_epoch = self._epoch == trainer.current_epoch
+        unrestored_sums = self.sums if is_resumed_epoch else {}
+        unrestored_states = self.metric_states
+
+        metric_names = loop.epoch_metrics(trainer)  # of the module's torchmetrics objects
         children = module.named_modules()
-        states = {name: copy_state(child) for name, child in children if name in names}
+        live_states = {name: copy_state(child) for name, child in children if name in metric_names}
         totals = {
-            "epoch_sums": waiting_sums | loop.epoch_sums(trainer),
-            "metric_states": states | self.metric_states,
+            "epoch_sums": unrestored_sums | loop.epoch_sums(trainer),
+            "metric_states": live_states | unrestored_states,
         }
         for key, local_totals in totals.items():
             # Every process must take part, even one that has no totals.
@@ -63,7 +66,10 @@ class EpochTotals:
 
 
 def _local_entry(trainer: Trainer, by_process: list[dict[str, Any]] | None) -> dict[str, Any]:
-    """Return this process's entry of what a checkpoint holds for each, if the run resumes it."""
+    """Pick this process's totals from a checkpoint's list, which has an entry for each rank.
+
+    The result is empty if nothing was saved, or if the checkpoint is not loaded for a resume.
+    """
     if not (by_process and loop.is_resuming(trainer)):
         return {}
     if trainer.global_rank >= len(by_process):  # the run goes on with more processes

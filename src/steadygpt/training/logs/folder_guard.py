@@ -30,7 +30,8 @@ class FolderGuard(Callback):
             return
         for writer in tensorboard_writers(trainer):
             # TensorBoard's thread opens its file by path for each event, and offers no hook.
-            # Another version may have other private names. `_check` then still stops the run.
+            # The private attributes below may be missing in another version of TensorBoard. The
+            # file then stays unwrapped, and `_check` still stops the run.
             with suppress(AttributeError):
                 events: Any = writer._get_file_writer().event_writer
                 records = events._async_writer._writer
@@ -54,12 +55,13 @@ class FolderGuard(Callback):
         folder = state_of(trainer).folder
         if not folder or is_in_place(folder.path):
             return
-        with suppress(RunError):  # let any save in the background end, which it does by failing
+        # Wait for any background save. It raises RunError, since its folder is gone too.
+        with suppress(RunError):
             store_of(trainer.strategy).wait()
         for writer in tensorboard_writers(trainer):
             writer.close()
         trainer.loggers = []  # or Lightning would have each write what it has gathered
-        require(trainer, Recorder).progress = {}  # there is no run.json left to update
+        require(trainer, Recorder).progress = {}  # with no progress, it writes no run.json
 
 
 class _EventFile:

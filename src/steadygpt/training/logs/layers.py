@@ -29,7 +29,8 @@ class LayerSizes(Callback):
         self, trainer: Trainer, pl_module: LightningModule, *_: Any
     ) -> None:
         """Measure the gradients before clipping, and copy the weights, if this step is logged."""
-        if (trainer.global_step + 1) % self.every_n_steps != 0:
+        current_step = trainer.global_step + 1  # `global_step` counts only finished steps
+        if current_step % self.every_n_steps != 0:
             return
         grads = {name: p.grad for name, p in pl_module.named_parameters() if p.grad is not None}
         self._gradient_norms = _norms_by_layer(grads.items())
@@ -60,7 +61,8 @@ def _norms_by_layer(named_tensors: Iterable[tuple[str, Tensor]]) -> dict[str, fl
     """
     summed_squares: dict[str, float] = defaultdict(float)
     for name, tensor in named_tensors:
-        match = _LAYER.match(name.removeprefix("network."))
+        match = _LAYER.match(name.removeprefix("network."))  # "blocks.3" of "blocks.3.mlp.weight"
         layer = match[0] if match else name
-        summed_squares[layer] += float(full_tensor(tensor.float().square().sum()))
+        squared_norm = tensor.float().square().sum()
+        summed_squares[layer] += float(full_tensor(squared_norm))  # over all shards, under FSDP
     return {layer: summed**0.5 for layer, summed in summed_squares.items()}

@@ -77,8 +77,10 @@ class Progress(ProgressBar):
         start = self._first_step_end
         if start is None or step <= start.step:
             return "?"
-        seconds_per_step = (time.monotonic() - start.seconds) / (step - start.step)
-        return duration(seconds_per_step * (self._state.length.steps - step))
+        elapsed_seconds = time.monotonic() - start.seconds
+        seconds_per_step = elapsed_seconds / (step - start.step)
+        steps_left = self._state.length.steps - step
+        return duration(seconds_per_step * steps_left)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         """Redraw the bar if that is due. With no bar, print a row after a long silence."""
@@ -110,7 +112,8 @@ class Progress(ProgressBar):
         latest = self._logger.steps.latest
         if latest:
             length = self._state.length
-            epochs = length.windows_before(step) / length.windows_per_epoch
+            sequences_read = length.windows_before(step)  # a window is one training sequence
+            epochs = sequences_read / length.windows_per_epoch
             cells = [str(step), f"{epochs:.2f}", f"{latest.train_loss:.4f}"]
             for name in ("val_loss", "val_bits_per_byte"):
                 cells.append(f"{val_scores[name]:.4f}" if name in val_scores else "")

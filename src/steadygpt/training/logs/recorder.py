@@ -74,9 +74,10 @@ class Recorder(Checkpoint):
         self._parent: dict[str, Any] | None = None  # the run that this one has branched from
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Read the source before anyone can edit it, and hash a new run's first weights.
+        """Find the run's folder, read the run's source code, and hash a new run's first weights.
 
-        The hash is taken here, before a strategy shards the weights or casts them.
+        This hook is early enough: the user has had no time to edit the source files, and no
+        strategy has sharded or cast the weights.
         """
         self._state = state_of(trainer)
         assert self._state.folder is not None
@@ -90,13 +91,16 @@ class Recorder(Checkpoint):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Take over what only the run's first launch could know."""
+        """On a resume, recover the hash of the initial weights and the run's parent run."""
         if loop.is_resuming(trainer):
             self._initial_weights_hash = checkpoint[OUR_KEY].get("initial_weights_sha256")
             self._parent = checkpoint[OUR_KEY].get("parent")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Record the launch, now that any checkpoint has accepted its code and its settings."""
+        """Write this launch's settings, source code and facts, and mark the run as running.
+
+        An earlier hook would be too soon: a resume that is refused must leave the old record.
+        """
         settings = _settings_as_run(trainer, self.overridden)
         log_launch(trainer, settings)
         if trainer.is_global_zero:
@@ -124,7 +128,8 @@ class Recorder(Checkpoint):
         tokens.
         """
         earlier_hash = earlier_record.get("hashes", {}).get("network_code")
-        is_edited = earlier_hash not in (None, self._facts["hashes"]["network_code"])
+        current_hash = self._facts["hashes"]["network_code"]
+        is_edited = earlier_hash is not None and earlier_hash != current_hash
         if is_edited and not self._state.resumed.get("probe"):
             log.warning(
                 "Your code has been edited since this run last trained, and its checkpoint "
@@ -148,7 +153,8 @@ class Recorder(Checkpoint):
         if not self.progress:
             return  # training never began, so the earlier record still holds
         write_timing(trainer)
-        with suppress(OSError):  # a full disk may be the very cause
+        # Writing the record fails on a full disk. That must not hide the run's own exception.
+        with suppress(OSError):
             if isinstance(exception, Interrupted | KeyboardInterrupt):
                 self._write(trainer, "interrupted")
             elif self.progress["status"] == "running":
@@ -207,9 +213,9 @@ class Recorder(Checkpoint):
 
 
 def record_giving_up(trainer: Trainer, error: Exception) -> None:
-    """Put into the record the error with which a run ends, after it has tried to recover.
+    """Write to `run.json` why recovery from blow-ups has given up.
 
-    The record names the last blow-up by then. This replaces it with the reason for giving up.
+    `error` replaces the record's error, which until now describes only the last blow-up.
     """
     folder = state_of(trainer).folder
     if not (folder and trainer.is_global_zero):
@@ -307,10 +313,10 @@ def _hash_split(text: TextOnDisk) -> str:
     """Hash which text went to training, validation and test, whatever the tokenizer."""
     splits = []
     for source in text.card.sources:
-        # The seed says which documents were drawn. Any other way to split needs none.
-        method = text.reading.split_seed if source.split == "documents" else source.split
+        # A random split by documents is identified by its seed, and any other split by its name.
+        split_id = text.reading.split_seed if source.split == "documents" else source.split
         part_sizes = [(amount.documents, amount.bytes) for amount in source.parts.values()]
-        splits.append((method, part_sizes))
+        splits.append((split_id, part_sizes))
     return hashlib.sha256(repr((text.corpus.text_sha256, splits)).encode()).hexdigest()
 
 
@@ -324,8 +330,8 @@ def _hash_first_batches(state: RunState) -> str | None:
     if not (isinstance(stream, StepStream) and stream.gives_our_windows):
         return None
 
-    # The sampler must know where each step begins before it can draw. This plan has no
-    # augmentation, and training replaces it with the real plan before it reads a batch.
+    # The sampler can draw only once `plan` has told it where each step begins. This call leaves
+    # out augmentation, which is harmless: training calls `plan` again before it reads a batch.
     stream.sampler.plan(state.length.windows_before)
     window_count = HASHED_STEPS * state.length.windows_per_step
     indices = stream.sampler.at(0, window_count)  # from the start of the run

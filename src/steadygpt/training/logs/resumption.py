@@ -34,12 +34,14 @@ def _schedule_changes(schedule: Any, checkpoint: Checkpoint, last_step: int) -> 
     stored = checkpoint.extras["schedule"]
     assert stored is not None
     stored_schedule = type(schedule)(**stored)  # as it was when the checkpoint was saved
+    # `factor` gives a step's learning rate as a fraction of the peak.
     old_rate = stored_schedule.factor(checkpoint.step) * stored["peak_lr"]
     new_rate = schedule.factor(checkpoint.step) * schedule.peak_lr
     if not math.isclose(old_rate, new_rate):
         lines.append(f"the learning rate of the next step: {old_rate:.3g} -> {new_rate:.3g}")
 
-    if last_step != schedule.end and schedule.decay != "constant":
+    has_decay = schedule.decay != "constant"
+    if has_decay and schedule.end != last_step:
         ending = f"the decay still ends at step {schedule.end:,}"
         if last_step > schedule.end:
             ending += f", and stays at {schedule.min_lr:g} after it"

@@ -77,25 +77,29 @@ class TextSamples(Callback):
     def of_best(self, trainer: Trainer, module: Any) -> str:
         """Return a sample of the best weights, which the module holds once the run has ended.
 
-        The latest sample serves if it is of those weights, since a large model takes seconds.
+        Generating takes seconds with a large model. So the last step's sample is reused if the
+        last step was also the best.
         """
-        is_of_last_step = self._latest_step == trainer.global_step
-        if is_of_last_step and require(trainer, Scores).best.get("step") == trainer.global_step:
+        last_step = trainer.global_step
+        has_sampled_last_step = self._latest_step == last_step
+        if has_sampled_last_step and require(trainer, Scores).best.get("step") == last_step:
             return self._latest_sample
         return self.write(module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Write a sample to TensorBoard, if the run logs there."""
         writers = tensorboard_writers(trainer)
-        # Every process generates it, since under FSDP each has only a part of the weights.
-        if not distributed.in_any(writers) or trainer.sanity_checking:
+        # Only the first process has writers. Yet every process must generate, since under FSDP
+        # each holds only a part of the weights.
+        logs_to_tensorboard = distributed.in_any(writers)
+        if not logs_to_tensorboard or trainer.sanity_checking:
             return
         sample = self.write(pl_module)
         if not sample:
             return
         self._latest_sample = sample
         self._latest_step = trainer.global_step
-        # TensorBoard reads Markdown, and shows indented lines as they are. Empty ones count too.
-        block = textwrap.indent(sample, SAMPLE_INDENT, lambda line: True)
+        # Indent every line, even an empty one, so that TensorBoard's Markdown shows it verbatim.
+        block = textwrap.indent(sample, SAMPLE_INDENT, predicate=lambda line: True)
         for writer in writers:
             writer.add_text(SAMPLE_TAG, block, trainer.global_step)

@@ -72,9 +72,12 @@ class StepLog:
         if not self.untimed_steps:
             return
         now = time.perf_counter()
-        if self.timed_at:  # the steps since then share the time evenly
+        has_start_time = bool(self.timed_at)  # false at the first step, which only starts the clock
+        if has_start_time:
+            # Several steps may have ended since the last timing. Each gets their mean time.
             seconds = now - self.timed_at
-            self._seconds += [seconds / self.untimed_steps] * self.untimed_steps
+            seconds_per_step = seconds / self.untimed_steps
+            self._seconds += [seconds_per_step] * self.untimed_steps
             self._unreported_steps += self.untimed_steps
             self._unreported_seconds += seconds
         self.untimed_steps = 0
@@ -96,7 +99,7 @@ class StepLog:
 
 
 def not_logged(trainer: Trainer, scalars: dict[str, float]) -> dict[str, float]:
-    """Leave out the names that `self.log` has been given, since the module's own values win."""
+    """Drop each scalar whose name the module logs itself, so that the module's value is kept."""
     logged = loop.names_logged(trainer)
     return {name: value for name, value in scalars.items() if name not in logged}
 

@@ -34,7 +34,8 @@ class StepLogger(Callback):
 
     def __init__(self) -> None:
         self.steps = StepLog()
-        # Recovery from a blow-up scales the rate after it has been read here, and says so by this.
+        # Recovery from a blow-up scales the learning rate after this callback has read it.
+        # Recovery puts its factor here, so that the logged rate is the true one.
         self.lr_scale = 1.0
         self._batch_losses: list[Tensor] = []  # each one's share of the step that is under way
         self._lr = math.nan
@@ -56,8 +57,8 @@ class StepLogger(Callback):
         schedule = getattr(pl_module, "lr_schedule", None)
         self._peak_lr = getattr(schedule, "peak_lr", None)
 
-        # Our module logs the norm as it clips. It is computed here too until that has been seen,
-        # since an edited module may not do so.
+        # `GPTModule` logs `grad_norm` as it clips, unless the user has edited that out. So this
+        # callback computes the norm too, until `_queue_step` sees that the module has logged it.
         has_our_clipping = not overrides(pl_module, "configure_gradient_clipping")
         self._trusts_logged_norm = is_gpt_module(pl_module) and has_our_clipping
         self._computes_norm = True
@@ -68,16 +69,23 @@ class StepLogger(Callback):
         """Restore the metrics after a resume, and free the last step's gradients."""
         if self._epoch_totals.metric_states:
             self._epoch_totals.restore_metrics(trainer, pl_module)
-        if self._steps_callback.begins_step:  # Lightning would keep them through the forward pass
+        # Lightning frees the old gradients only after the forward pass, which costs memory.
+        if self._steps_callback.begins_step:
             free_gradients(trainer.optimizers[0])
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        """Note the batch's share of the step's loss. Lightning has divided it by the batches."""
+        """Note this batch's share of the step's loss. `_queue_step` adds the shares up.
+
+        Lightning has already divided `loss` by the number of batches in a step. `loss_weight`
+        corrects that for batches that have more or fewer scored tokens than the others.
+        """
         share = loss.detach().reshape(()).float()
-        if self._scaler:  # undo fp16's scaling, without waiting for the GPU to tell the scale
-            share = share / self._scaler.scale(torch.ones_like(share))
+        if self._scaler:
+            # Undo fp16's loss scaling. Scaling a 1 gives the scale without waiting for the GPU.
+            loss_scale = self._scaler.scale(torch.ones_like(share))
+            share = share / loss_scale
         self._batch_losses.append(share * self._steps_callback.loss_weight)
 
     def on_before_optimizer_step(
@@ -106,8 +114,12 @@ class StepLogger(Callback):
         return latest if latest and latest.step == step else None
 
     def _queue_step(self, trainer: Trainer, step: int) -> None:
-        """Queue the step's figures. Its trained loss and norm are the same in all processes."""
-        if not self._batch_losses:  # they are queued already, or `training_step` has returned None
+        """Add the step's losses and gradient norm to `self.steps`, without waiting for the device.
+
+        `trained_loss` is what was backpropagated, averaged over the processes. `train_loss` is the
+        loss to show, which differs only if the module logs its own.
+        """
+        if not self._batch_losses:  # the step is queued already, or `training_step` returned None
             return
         trained_loss = distributed.mean(torch.stack(self._batch_losses).sum())
         self._batch_losses = []
@@ -117,7 +129,7 @@ class StepLogger(Callback):
         logged_names = loop.names_logged(trainer)
         train_loss = metrics["train_loss"] if "train_loss" in logged_names else trained_loss
         if self._trusts_logged_norm and "grad_norm" in logged_names:
-            self._computes_norm = False
+            self._computes_norm = False  # from now on, the module's norm is enough
         grad_norm = self._grad_norm if self._computes_norm else metrics["grad_norm"]
 
         # They go into one tensor, so that one transfer from the device reads them all.
@@ -130,7 +142,7 @@ class StepLogger(Callback):
             self._epoch_totals.add_sums(trainer)
         step = trainer.global_step
         if step == self._step:
-            return  # still accumulating
+            return  # no step has ended: the batches are still accumulating
         self._step = step
         self._queue_step(trainer, step)
         self.steps.untimed_steps += 1
@@ -138,8 +150,9 @@ class StepLogger(Callback):
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_last = step >= self._state.length.steps
         is_logged = interval and (step % interval == 0 or is_last)
-        if is_logged or is_last or not self._may_leave_unread():
-            self.steps.catch_up()
+        must_read_now = is_logged or is_last or not self._may_leave_unread()
+        if must_read_now:
+            self.steps.catch_up()  # waits for the device
             offer_to_callbacks(trainer, self._step_scalars())
         if is_logged and self.steps.latest:
             speed = self._speed_scalars(trainer, pl_module)
@@ -168,9 +181,12 @@ class StepLogger(Callback):
     def _speed_scalars(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         """Work out the speed since it was last logged, by the names under which it is logged."""
         length = self._state.length
-        steps, seconds = self.steps.take_unreported()
-        windows = length.windows_before(self._step) - length.windows_before(self._step - steps)
-        tokens_per_second = windows * self._state.tokens_per_window / seconds if seconds else 0
+        step_count, seconds = self.steps.take_unreported()
+        start_step = self._step - step_count
+        # A window is one training sequence. Steps may differ in how many they read.
+        windows = length.windows_before(self._step) - length.windows_before(start_step)
+        tokens = windows * self._state.tokens_per_window
+        tokens_per_second = tokens / seconds if seconds else 0
         network = getattr(module, "network", module)
         context_length = module.hparams.get("context_length", 1)
         return speed_scalars(trainer, network, tokens_per_second, context_length)
@@ -182,8 +198,11 @@ class StepLogger(Callback):
         self.steps.catch_up()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Leave the validation out of the steps' times, and offer the step's figures again."""
-        if self.steps.timed_at:
+        """Restart the step clock, and put the last step's figures into `callback_metrics` again.
+
+        Callbacks that act after a validation, like early stopping, may monitor those figures.
+        """
+        if self.steps.timed_at:  # the clock is running, and must not count the validation
             self.steps.timed_at = time.perf_counter()
         if trainer.state.fn == "fit":
             offer_to_callbacks(trainer, self._step_scalars())

@@ -42,20 +42,21 @@ def _unused_name(folder: Path, stem: str) -> str:
 def date_event_files_before_now(run: RunFolder) -> None:
     """Rename the run's event files where needed, so that a new one sorts behind them all.
 
-    TensorBoard reads them in the order of their names, which hold the second of their making, and
-    clocks differ between machines. A name is like `events.out.tfevents.1700000000.host.123.0`.
+    TensorBoard reads the files in the order of their names, which hold a timestamp in seconds:
+    `events.out.tfevents.1700000000.host.123.0`. Another machine's clock may have been ahead.
     """
     require_in_place(run.path)
     ten_digits = "[0-9]" * 10
     newest_first = sorted(run.path.glob(f"{EVENTS}.{ten_digits}.*"), reverse=True)
     # Going back in time, each file must be dated at least a second before the file after it.
-    next_files_second = int(time.time())
+    latest_allowed = int(time.time()) - 1
     for file in newest_first:
-        stamp, _, rest = file.name.removeprefix(f"{EVENTS}.").partition(".")
-        second = min(int(stamp), next_files_second - 1)
-        if second != int(stamp):
-            file.rename(file.with_name(f"{EVENTS}.{second:010}.{rest}"))
-        next_files_second = second
+        digits, _, rest = file.name.removeprefix(f"{EVENTS}.").partition(".")
+        timestamp = int(digits)
+        if timestamp > latest_allowed:
+            timestamp = latest_allowed
+            file.rename(file.with_name(f"{EVENTS}.{timestamp:010}.{rest}"))
+        latest_allowed = timestamp - 1
 
 
 def tensorboard_writers(trainer: Trainer) -> list[SummaryWriter]:

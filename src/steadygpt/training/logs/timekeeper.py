@@ -56,9 +56,11 @@ class Timekeeper(Callback):
     def _next_steps_epoch(self) -> int:
         """Return the epoch, from 1, in which the next step begins.
 
-        All epochs after `EPOCHS_APART` get the same number, and so share one entry in the file.
+        Only the first `EPOCHS_APART` epochs are told apart. All later epochs get the same number
+        and share one entry, so that `timing.json` stays small.
         """
-        return min(self._state.length.epoch_after(self._step), EPOCHS_APART) + 1
+        finished_epochs = self._state.length.epoch_after(self._step)
+        return min(finished_epochs, EPOCHS_APART) + 1
 
     def _switch_within_step(self, category: str) -> None:
         """Switch the stopwatch. A launch's first step is slower, and is counted apart."""
@@ -72,7 +74,11 @@ class Timekeeper(Callback):
         self._switch_within_step("forward")
 
     def _begin_epoch(self) -> None:
-        """Open the next epoch's record, and share out the seconds since the last step."""
+        """Open the next epoch's record.
+
+        Of the time since the last step, the wait for data belongs to the new epoch. The rest, like
+        a validation, belongs to the old epoch.
+        """
         seconds = stopwatch.take()  # by category
         data_seconds = seconds.pop("data", 0.0)  # the wait for the new epoch's first batch
         self._launch.epochs[-1].add(seconds)
@@ -92,7 +98,8 @@ class Timekeeper(Callback):
         epoch = self._launch.epochs[-1]
         epoch.steps += trainer.global_step - self._step
         self._step = trainer.global_step
-        if self._next_steps_epoch() != epoch.number:
+        has_epoch_ended = self._next_steps_epoch() != epoch.number
+        if has_epoch_ended:
             epoch.add(stopwatch.take())  # the seconds since they were last taken
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

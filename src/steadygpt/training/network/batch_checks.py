@@ -34,12 +34,13 @@ def require_shifted_targets(module: Any, batch: Any) -> None:
     repeats_inputs = _repeats_inputs(batch)
     if not distributed.in_any(repeats_inputs):  # all processes must run the steps below, or none
         return
-    # A step that shifts the targets itself scores the next token better than a copy of the input.
+    # Find out whether `training_step` shifts the targets, by giving it two made-up predictions.
+    # Without a shift, predicting the input token itself gets the lower loss.
     try:
         loss_of_copying = _loss_if_predicting(module, batch, ahead=0)
         loss_of_next_token = _loss_if_predicting(module, batch, ahead=1)
         rewards_copying = loss_of_copying < loss_of_next_token
-    except Exception:  # the step may need more of the network than its logits
+    except Exception:  # a user's step may not run on made-up logits, and then nothing is proved
         rewards_copying = False
     if distributed.in_any(repeats_inputs and rewards_copying):
         raise agreed(
@@ -71,10 +72,10 @@ def _repeats_inputs(batch: Any) -> bool:
 
 
 def _loss_if_predicting(module: Any, batch: Any, ahead: int) -> float:
-    """Return the loss of the module's `training_step`, if its network only repeated its input.
+    """Run `training_step` with made-up logits in place of the network's, and return the loss.
 
-    With `ahead` 0 each position predicts its own token, and with 1 the next token. A hook replaces
-    the network's logits by those. The step leaves no trace in the run.
+    With `ahead` 0 the logits predict each position's own input token, and with 1 the next token.
+    The random state, the metrics and the logs stay as they were.
     """
 
     def replace_logits(network: Any, arguments: Any, logits: Tensor) -> Tensor:
@@ -83,7 +84,7 @@ def _loss_if_predicting(module: Any, batch: Any, ahead: int) -> float:
         return torch.zeros_like(logits).scatter(-1, predicted, CONFIDENT_LOGIT)
 
     fuses_loss = module.fuses_loss
-    module.fuses_loss = False  # the fused loss would go around `forward`, and so the hook
+    module.fuses_loss = False  # the fused loss never calls `forward`, so the hook would not run
     try:
         with (
             module.network.register_forward_hook(replace_logits),

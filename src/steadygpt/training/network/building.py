@@ -91,7 +91,10 @@ def check_network_settings(settings: Mapping[str, Any], own: Any, is_new_run: bo
 
 def check_shape_settings(settings: Mapping[str, Any], own: Any) -> None:
     """Refuse sizes that do not fit together, if a new GPT is to be built from them."""
-    if not settings["init_from"] and (not own or takes_shape(own)):
+    if settings["init_from"]:  # the sizes come from that model
+        return
+    is_gpt = not own or takes_shape(own)  # `own` is the user's network class, if any
+    if is_gpt:
         architecture_from(settings)  # an `Architecture` checks its sizes as it is made
 
 
@@ -157,7 +160,8 @@ def _build_from_scratch(
     if is_large_enough_to_defer(shape):
         from steadygpt.model.deferred import can_defer, initial_weights
 
-        # It cannot if `gpt.py` has been edited to set other weights than `initial_weights` draws.
+        # `can_defer` is false if an edited `gpt.py` starts from other weights than
+        # `initial_weights` would draw.
         if can_defer(shape):
             with torch.device("meta"):
                 gpt = GPT(shape)
@@ -166,10 +170,10 @@ def _build_from_scratch(
 
 
 def _with_adapters(gpt: GPT, frozen_weights: Weights) -> Weights:
-    """Return a source of a deferred network's first weights that has its adapters' too.
+    """Extend a deferred GPT's source of initial weights with the weights of its LoRA adapters.
 
-    `frozen_weights` gives the plain GPT's. If it draws values for the adapters as well, those give
-    way to the ones that their add-on draws.
+    Only the adapters' add-on knows how to initialize them, so any value that `frozen_weights`
+    yields for an adapter is dropped.
     """
 
     def all_weights() -> Iterator[tuple[str, Tensor]]:
@@ -204,7 +208,7 @@ def prepare_network(module: Any) -> None:
     deferred = module.weights_source.deferred
     with stopwatch.during("building"):
         shard(module, deferred() if deferred else ())
-    _check_first_weights(module)
+    _end_deferral(module)
 
 
 def _take_fast_paths(module: Any, trainer: Trainer) -> None:
@@ -213,7 +217,7 @@ def _take_fast_paths(module: Any, trainer: Trainer) -> None:
     A fast path is a quicker way to compute the same numbers.
     """
     state = state_of(trainer)
-    # A callback that goes back to a checkpoint fits again, and the paths are still applied.
+    # A rewind to a checkpoint calls `fit` again, on a network that already has its fast paths.
     if state.fast_paths and state.resumed:
         return
     # Count the network's FLOPs for later use, while it is not yet sharded.
@@ -230,11 +234,14 @@ def materialize(module: Any) -> None:
     if deferred:
         with stopwatch.during("building"):
             module.network.materialize(deferred())
-        _check_first_weights(module)
+        _end_deferral(module)
 
 
-def _check_first_weights(module: Any) -> None:
-    """Note that the network now has its weights, and make the check that waited for them."""
+def _end_deferral(module: Any) -> None:
+    """Mark the network as having its real weights, and run any check that had to wait for them.
+
+    For a model of `init_from`, that check compares the network's logits with the recorded ones.
+    """
     source = module.weights_source
     check = source.check
     source.check = None
@@ -276,13 +283,18 @@ def _flops_to_speed_up(module: Any) -> float:
     state = state_of(module.trainer)
     text = text_of(module.trainer)
     # Only plain text has batches of one shape. Each other shape would be compiled anew.
-    if not state.planned or not text or text.card.has_examples:
+    if not text or text.card.has_examples:
+        return 0.0
+    if not state.planned:  # the run's length is unknown
         return 0.0
     if isinstance(module.network, FamilyNetwork):  # it may not compile, or gain nothing
         return 0.0
-    windows = state.length.windows_before(module.hparams["decay_steps"] or state.horizon)
+    steps = module.hparams["decay_steps"] or state.horizon
+    sequences = state.length.windows_before(steps)
+    tokens = sequences * text.context_length
     token_flops = flops_per_token(module.network, text.context_length)
     if fits_formula(module.network):  # it has the usual GPT's matrices
-        # Stored runs chose by this rule of thumb, and must choose the same when they resume.
+        # The rule of thumb: each parameter costs 2 FLOPs forward and 4 backward. Saved runs decided
+        # by this rule, and must decide the same when they resume.
         token_flops = 6 * count_parameters(module)
-    return windows * text.context_length * token_flops
+    return tokens * token_flops

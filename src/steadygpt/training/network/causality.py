@@ -19,6 +19,8 @@ from steadygpt.training import distributed
 from steadygpt.training.resume.seeding import keeping_random_state, reseed
 
 FAINT = 1e-3  # a weight that is smaller throughout would hide a leak behind it
+VECTOR_STD = 0.3  # of the random values that replace a faint bias or scale
+SAFETY_FACTOR = 4  # a logit must move by this many times its expected error to count as a leak
 SEED_PLACE = -1  # no step has this number, so the check's draws are its own
 
 Precision = Callable[[], AbstractContextManager[Any]]  # gives a context like autocast
@@ -98,26 +100,31 @@ class _RepeatablePass(nn.Module):
         self.rounding = 1e-4  # the relative error to expect in the logits
 
     def _widen_rounding(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        """Allow for the rounding of a layer's output type. This is a hook on every layer."""
+        """Raise `self.rounding` if a layer computes in a coarse type, like bf16.
+
+        This is a forward hook on every layer. It keeps such rounding from passing for a leak.
+        """
         if isinstance(output, Tensor) and output.is_floating_point():
-            self.rounding = max(self.rounding, 4 * torch.finfo(output.dtype).eps)
+            layer_rounding = SAFETY_FACTOR * torch.finfo(output.dtype).eps
+            self.rounding = max(self.rounding, layer_rounding)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Turn tokens (1, time) into logits (time, vocabulary). Refuse output of another shape."""
         for layer in self.module.modules():
-            # BatchNorm keeps to its running statistics. Those of a real batch tell next to nothing
-            # of one token, but those of this single sequence would look like a leak.
+            # BatchNorm stays in evaluation mode. In training mode it would average over this one
+            # sequence, which looks like a leak. In a real batch, one token barely moves the mean.
             layer.training = self.in_training and not isinstance(layer, _BatchNorm)
         reseed(tokens.device, SEED_PLACE)
         with torch.no_grad(), self.precision(), register_module_forward_hook(self._widen_rounding):
             logits = self.module(tokens)
 
         shape = tuple(logits.shape) if isinstance(logits, Tensor) else None
-        # It may have more columns than the vocabulary has tokens, as padding.
+        # The logits may be padded to more columns than the vocabulary has tokens.
         if shape and shape[:-1] == tokens.shape and shape[-1] >= self.vocab_size:
             return finite_logits(logits[0])
         if self.in_training:
-            # It may give more to its own training_step, like an auxiliary loss. Zeros let it pass.
+            # In training a network may return more than logits, like an auxiliary loss. Such output
+            # cannot be checked, so return constant logits, which show no leak.
             return tokens.new_zeros(tokens.size(1), 1, dtype=torch.float32)
         output = f"a tensor of shape {shape}" if shape else f"a {type(logits).__name__}"
         raise UserError(
@@ -127,9 +134,9 @@ class _RepeatablePass(nn.Module):
 
 
 def _find_leak(module: _RepeatablePass, length: int) -> str | None:
-    """Look for a leak, by replacing a random sequence's tokens from several positions on.
+    """Change a random sequence's tokens from a cut onward, and see if any earlier logit moves.
 
-    Return the words for the earliest cut at which the logits before it move, or None.
+    Several cuts are tried. Return a description of the earliest leak, or None if there is none.
     """
     forward = forward_of(module)
     vocab_size = module.vocab_size
@@ -138,18 +145,22 @@ def _find_leak(module: _RepeatablePass, length: int) -> str | None:
     other_tokens = (tokens + shifts.clamp(min=1)) % vocab_size  # which differ at every position
 
     logits = forward(tokens)  # (time, vocabulary)
-    # Some kernels do not repeat their bits, which a second pass over the same tokens shows.
+    # Some kernels are not deterministic. A second pass over the same tokens measures that noise.
     noise = float((forward(tokens) - logits).abs().max())
+    # Rounding grows with the largest logit. A huge logit only bans a token, so the size is capped.
     logit_size = float(logits.abs().max().clamp(max=LARGEST_LOGIT))
 
     # Cut early, where one token counts the most, and late. The two cuts in the middle lie on and
     # off a boundary, for a network that works through the sequence in chunks.
-    cuts = sorted({1, 2, length // 2, length // 2 + 1, length - 1} - {0})
+    middle = length // 2
+    cuts = sorted({1, 2, middle, middle + 1, length - 1} - {0})
     first_leak = None
     for cut in cuts:  # all of them, since under FSDP every process must make the same passes
-        changed_logits = forward(torch.cat([tokens[:, :cut], other_tokens[:, cut:]], dim=1))
-        tolerance = 4 * noise + module.rounding * logits[:cut].abs().clamp(min=logit_size)
-        has_moved = ((changed_logits - logits)[:cut].abs() > tolerance).any()
+        changed_tokens = torch.cat([tokens[:, :cut], other_tokens[:, cut:]], dim=1)
+        movement = (forward(changed_tokens) - logits)[:cut].abs()  # (cut, vocabulary)
+        rounding_error = module.rounding * logits[:cut].abs().clamp(min=logit_size)
+        tolerance = SAFETY_FACTOR * noise + rounding_error
+        has_moved = (movement > tolerance).any()
         if has_moved and first_leak is None:
             first_leak = f"the tokens from position {cut} on change an earlier logit"
     return first_leak
@@ -172,8 +183,11 @@ def _without_faint_weights(module: nn.Module) -> Iterator[None]:
     generator = torch.Generator().manual_seed(0)
     try:
         for weight, _ in originals:
-            # A matrix is scaled so that it keeps the size of its input.
-            std = weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.3
+            if weight.ndim > 1:  # a matrix, scaled so that its output is as large as its input
+                fan_in = weight[0].numel()
+                std = fan_in**-0.5
+            else:
+                std = VECTOR_STD
             weight.copy_(std * torch.randn(weight.shape, generator=generator, device="cpu"))
         yield
     finally:

@@ -43,11 +43,12 @@ def copies_weights(module: LightningModule) -> bool:
 def sets_weights(module_class: type) -> bool:
     """Build a tiny module, and tell whether its `__init__` changes, adds or freezes weights.
 
-    The tiny one has real weights, so it shows what the deferred one cannot. If it cannot be built,
-    the answer is the safe one: yes.
+    A deferred network has no values that could show such an edit, but the tiny network has. If the
+    tiny module cannot be built, return True, so that the real module is built in full.
     """
+    never_deferring = deferring_weights(fewest_parameters=math.inf)
     try:
-        with torch.random.fork_rng(devices=[]), deferring_weights(math.inf):
+        with torch.random.fork_rng(devices=[]), never_deferring:
             tiny = module_class(vocab_size=32, context_length=8, n_layers=2, n_heads=1, emb_dim=8)
     except Exception:  # an edit may fit only the real sizes
         return True

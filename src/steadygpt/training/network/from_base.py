@@ -41,14 +41,16 @@ def build_from_base(
         source.tokenizer = base.tokenizer.definition
         source.conventions = conventions_of(base)
     if base.family and not subclass:
-        return _build_family(base, _fitted_to_run(base.family, base, settings), settings), source
+        family = _fitted_to_run(base.family, base, settings)
+        return _build_family(base, family, settings), source
 
-    # `architecture` refuses a base that was trained as a changed GPT, which only a subclass takes.
+    # Both properties give the base's shape. `architecture` also refuses a base that was trained as
+    # an edited GPT, since only the user's subclass can load such a base.
     shape = base.base_architecture if subclass else base.architecture
     shape = replace(_fitted_to_run(shape, base, settings), dropout=settings["dropout"])
 
     # From here on the settings describe the network, and the base is not needed to build it again.
-    window_length = settings["context_length"]
+    window_length = settings["context_length"]  # the run's, which the next line overwrites
     settings.update(asdict(shape))
     settings["context_length"] = window_length
     settings["max_context_length"] = shape.context_length
@@ -89,12 +91,15 @@ def _build_family(
 
 def _fitted_to_run(shape: AnyShape, base: StoredModel, settings: Mapping[str, Any]) -> AnyShape:
     """Return the base's shape, grown to hold the run's vocabulary and context."""
-    # The data may add a few tokens to the base's. Any more mean another tokenizer, which is refused
-    # when the network is checked.
-    vocab_size = settings["vocab_size"]
-    if base.has_tokenizer and vocab_size <= base.tokenizer.vocab_size + MOST_FRAMING_TOKENS:
-        shape = replace(shape, vocab_size=max(shape.vocab_size, vocab_size))
+    if base.has_tokenizer:
+        # Data like chats may add a few special tokens to the base's tokenizer. A larger vocabulary
+        # means another tokenizer, which `NetworkChecks` refuses later.
+        run_vocab_size = settings["vocab_size"]
+        added_tokens = run_vocab_size - base.tokenizer.vocab_size
+        if added_tokens <= MOST_FRAMING_TOKENS:
+            shape = replace(shape, vocab_size=max(shape.vocab_size, run_vocab_size))
 
+    # Rotary positions can grow to the run's context. Learned positions stay as many as they are.
     positions = shape.positions_for(settings["context_length"])
     if positions > shape.context_length:
         log.info(

@@ -30,7 +30,7 @@ from steadygpt.training.text.on_disk import TextOnDisk, text_of
 
 # The parameters times the tokens that a trial pass of the stock GPT may cost, by the device's type.
 # Any other network is tried on its whole context.
-TRIED_SIZE = {"cpu": 1e8, "cuda": 1e11}
+TRIAL_COST_LIMITS = {"cpu": 1e8, "cuda": 1e11}
 FEWEST_TRIED_TOKENS = 8
 
 log = logging.getLogger(__name__)
@@ -58,10 +58,11 @@ class NetworkChecks(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         """Keep torch from choosing cuDNN's attention, and refuse data of another tokenizer."""
-        # On an H100 torch takes cuDNN's attention by itself, for any shape. The GPT takes it only
-        # as a fast path, and another network only for batches of one shape.
-        # `validation_shape` is None if the batches vary, and `shape_of` if the network is no GPT.
-        is_left_to_torch = validation_shape(trainer) and not shape_of(pl_module.network)
+        # On an H100 torch chooses cuDNN's attention by itself, which is slow if batch shapes vary.
+        # The GPT turns cuDNN on for itself, as a fast path, and only once that has been tried.
+        has_one_batch_shape = validation_shape(trainer) is not None
+        is_gpt = bool(shape_of(pl_module.network))
+        is_left_to_torch = has_one_batch_shape and not is_gpt
         if torch.backends.cuda.cudnn_sdp_enabled() and not is_left_to_torch:
             torch.backends.cuda.enable_cudnn_sdp(False)
             self._has_turned_cudnn_off = True
@@ -93,7 +94,8 @@ class NetworkChecks(Callback):
         recorded = checkpoint.get(OUR_KEY, {}).get("fast_paths")
         setting = pl_module.hparams["fast_gpu"]
         stored_setting = checkpoint.get("hyper_parameters", {}).get("fast_gpu", setting)
-        if loop.is_resuming(trainer) and recorded and proved and stored_setting == setting:
+        is_same_setting = stored_setting == setting
+        if loop.is_resuming(trainer) and is_same_setting and recorded and proved:
             state.fast_paths = proved.resuming(recorded)
             if state.fast_paths.taken != proved.taken:
                 state.fast_paths.apply(pl_module.network, validation_shape(trainer))
@@ -126,8 +128,8 @@ class NetworkChecks(Callback):
         self._steps = require(trainer, Steps)
         # Only the batches of the user's own loader need checking.
         self._has_checked_batch = bool(state.stream and state.stream.gives_our_windows)
-        # A step on zeros compiles the network. Three or more processes need one too, to add up
-        # their gradients in the same order after a resume, as `dry_run` explains.
+        # A step on zeros compiles the network. It also settles the order in which DDP adds up the
+        # gradients, which an exact resume needs with three or more processes (see `dry_run`).
         needs_blank_step = self._fast_paths.compiled or trainer.world_size > 2
         if needs_blank_step and takes_blank_batch(trainer):
             self._run_blank_step(trainer, pl_module)
@@ -142,8 +144,10 @@ class NetworkChecks(Callback):
         # It is looked up now, since `dry_run` puts the lambda below in its place.
         training_step = module.training_step
         # A `training_step` takes the batch, and may take its index.
+        batch = [blank, blank]  # inputs and targets
+        batch_index = 0
         argument_count = len(signature(training_step).parameters)
-        arguments = ([blank, blank], 0)[:argument_count]
+        arguments = (batch, batch_index)[:argument_count]
         with stopwatch.during("compiling" if self._fast_paths.compiled else "first_step"):
             self._fast_paths.begin_step(module.network)
             dry_run(trainer, lambda: training_step(*arguments))
@@ -171,13 +175,16 @@ class NetworkChecks(Callback):
 
 def _require_same_tokenizer(text: TextOnDisk, module: Any) -> None:
     """Refuse a text whose token ids would mean something else to the network, or be too many."""
-    expected = module.weights_source.tokenizer  # a definition, if the weights come with one
+    # Tokenizers are compared by their JSON. Only a model of `init_from` brings a tokenizer.
+    expected_json = module.weights_source.tokenizer
     kind = text.corpus.example_kind
-    if expected and kind:  # examples like chats may add tokens, which is no other tokenizer
-        inherited = Tokenizer(expected).with_conventions(text.conventions)
-        expected = kind.tokenizer_for(inherited).definition
-    is_another = expected is not None and expected != text.corpus.tokenizer.definition
-    if is_another or text.vocab_size > module.hparams["vocab_size"]:
+    if expected_json and kind:
+        # Examples like chats may add special tokens to the data's tokenizer. Add them here too.
+        base_tokenizer = Tokenizer(expected_json).with_conventions(text.conventions)
+        expected_json = kind.tokenizer_for(base_tokenizer).definition
+    is_different = expected_json is not None and expected_json != text.corpus.tokenizer.definition
+    has_too_many_tokens = text.vocab_size > module.hparams["vocab_size"]
+    if is_different or has_too_many_tokens:
         raise UserError(
             "The data's tokenizer is not the network's. Pass `vocab_size=data.vocab_size`, "
             "and with `init_from` give the data module the same name as its `tokenizer`."
@@ -203,15 +210,21 @@ def _try_network(trainer: Trainer, module: Any) -> str | None:
     is tried too, since its source may have been edited.
     """
     network = module.network
-    may_have_other_task = overrides(module, "training_step") and not shape_of(network)
+    is_gpt = bool(shape_of(network))
+    may_have_other_task = overrides(module, "training_step") and not is_gpt
     if may_have_other_task or getattr(network, "may_look_ahead", False):
         return None
     text = text_of(trainer)
     vocab_size = text.vocab_size if text else module.hparams["vocab_size"]
     length = _context_length(trainer, module)
-    if is_stock_module(module):  # it takes any length, so a large one gets a cheap, short trial
-        tried_size = TRIED_SIZE.get(trainer.strategy.root_device.type, TRIED_SIZE["cpu"])
+    if is_stock_module(module):
+        # Our GPT takes any length, so a large GPT is tried on a short sequence to save time. A pass
+        # costs its parameters times its tokens.
+        cost_limit = TRIAL_COST_LIMITS.get(
+            trainer.strategy.root_device.type, TRIAL_COST_LIMITS["cpu"]
+        )
         parameter_count = sum(weight.numel() for weight in network.parameters())
-        affordable_tokens = int(tried_size / parameter_count)
-        length = min(length, max(affordable_tokens, FEWEST_TRIED_TOKENS))
+        affordable_tokens = int(cost_limit / parameter_count)
+        short_length = max(affordable_tokens, FEWEST_TRIED_TOKENS)
+        length = min(length, short_length)
     return require_causal(module, vocab_size, length, trainer.precision_plugin.forward_context)

@@ -14,7 +14,10 @@ Group = dict[str, Any]  # a parameter group, as `optim.parameter_groups` makes t
 
 
 def can_fuse(module: LightningModule) -> bool:
-    """Tell whether a fused optimizer fits. Under fp16 it would unscale too late for clipping."""
+    """Tell whether the run may use torch's fused optimizer kernel.
+
+    Under fp16 it may not, since that kernel unscales the gradients only after they are clipped.
+    """
     return module.device.type in ("cpu", "cuda") and loss_scaler(module.trainer) is None
 
 
@@ -74,7 +77,10 @@ def before_update(optimizer: Optimizer, action: Callable[[], None]) -> None:
     """
 
     def extend_closure(_: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Add the action to the step's closure, or take it now if the step has none."""
+        """Add the action to the step's closure, or call the action now if there is no closure.
+
+        This is a pre-step hook: it returns new arguments for `step`, or None to keep the old ones.
+        """
         closure = kwargs.get("closure")
         if closure is None:
             action()

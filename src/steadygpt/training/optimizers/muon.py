@@ -24,11 +24,22 @@ C = 2.0315
 ROUNDS = 5
 NEURON_BETA = 0.95  # the decay rate of NorMuon's running mean
 GRAM_FROM_WIDTH = 1.5  # columns for each row, from which the Gram form takes fewer operations
+# These guard against dividing by zero: by a norm, and by a squared norm.
+NORM_EPSILON = 1e-12
+SQUARE_EPSILON = 1e-20
+
+
+def _with_unit_norm(x: Tensor) -> Tensor:
+    """Scale each matrix to norm 1. Its singular values are then at most 1, as the rounds need."""
+    return x / (torch.linalg.matrix_norm(x, keepdim=True) + NORM_EPSILON)
 
 
 def orthogonalize(x: Tensor) -> Tensor:
-    """Bring the singular values of each wide matrix in x (count, rows, columns) near to one."""
-    x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-12)
+    """Bring the singular values of each wide matrix in x (count, rows, columns) near to one.
+
+    This is the Newton-Schulz iteration. With G = x @ x.T, a round is x <- (A I + B G + C G^2) @ x.
+    """
+    x = _with_unit_norm(x)
     for _ in range(ROUNDS):
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)  # B gram + C gram^2
@@ -39,15 +50,16 @@ def orthogonalize(x: Tensor) -> Tensor:
 def orthogonalize_by_gram(x: Tensor) -> Tensor:
     """Compute what `orthogonalize` does, with the rounds done on the small square x @ x.T.
 
-    Each round multiplies x by a factor that follows from that square alone. So the factors are
-    multiplied up first, and the wide x is touched only at the end. It needs fp32.
+    A round is x <- F @ x, where the symmetric factor F depends only on the Gram matrix G = x @ x.T.
+    The next G is therefore F @ G @ F. So all the factors can be multiplied together first, and the
+    wide x is multiplied only once. This form needs fp32.
     """
-    x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-12)
+    x = _with_unit_norm(x)
     gram = x @ x.mT  # (count, rows, rows)
     factor = _quintic_factor(gram)
     product = factor
     for _ in range(ROUNDS - 1):
-        gram = factor @ gram @ factor  # that of x after the rounds so far
+        gram = factor @ gram @ factor  # the Gram matrix of x after the rounds so far
         factor = _quintic_factor(gram)
         product = factor @ product
     return product @ x
@@ -55,8 +67,8 @@ def orthogonalize_by_gram(x: Tensor) -> Tensor:
 
 def _quintic_factor(gram: Tensor) -> Tensor:
     """Compute A I + B gram + C gram^2, by which one round multiplies x."""
-    factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
-    factor.diagonal(dim1=1, dim2=2).add_(A)
+    factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)  # B gram + C gram^2
+    factor.diagonal(dim1=1, dim2=2).add_(A)  # + A I
     return factor
 
 
@@ -66,10 +78,11 @@ def _orthogonalize_same_shape(matrices: list[Tensor], bf16: bool) -> list[Tensor
     are_tall = [x.size(0) > x.size(1) for x in matrices]
     wide = [x.T if is_tall else x for x, is_tall in zip(matrices, are_tall, strict=True)]
     batch = torch.stack(wide)  # (count, rows, columns)
-    # Use bf16 where it is wanted and the device has it, or else the cheaper form in fp32.
-    if (batch.is_cuda or bf16) and has_bf16(batch.device):
+    _, rows, columns = batch.shape
+    wants_bf16 = batch.is_cuda or bf16  # `bf16` asks for it on other devices too
+    if wants_bf16 and has_bf16(batch.device):
         batch = orthogonalize(batch.bfloat16())
-    elif batch.size(2) > GRAM_FROM_WIDTH * batch.size(1):
+    elif columns > GRAM_FROM_WIDTH * rows:  # so wide that the Gram form is cheaper
         batch = orthogonalize_by_gram(batch.float())
     else:
         batch = orthogonalize(batch.float())
@@ -90,23 +103,31 @@ def _orthogonalize_all(matrices: list[Tensor], bf16: bool) -> list[Tensor]:
 
 
 def _shape_scale(matrix: Tensor) -> float:
-    """Return the factor on a matrix's step: above 1 for a tall one, with more outputs to move."""
-    return max(1.0, matrix.size(0) / matrix.size(1)) ** 0.5
+    """Return the factor on a matrix's update: sqrt(rows / columns) if it is tall, and else 1.
+
+    An orthogonal matrix has rows of norm 1 if it is wide, but shorter rows if it is tall. The
+    factor makes up for that, so that each output moves as far whatever the shape.
+    """
+    rows_per_column = matrix.size(0) / matrix.size(1)
+    return max(1.0, rows_per_column) ** 0.5
 
 
 def _normalize_neurons(update: Tensor, mean_square: Tensor) -> Tensor:
-    """Divide each row of an update by its running size, and keep the size of the whole.
+    """Do NorMuon's step: even out the norms of an update's rows, and keep its total norm.
 
-    `update` is (rows, columns), and `mean_square` (rows, 1) is updated in place.
+    `update` is (rows, columns), with a row for each neuron. `mean_square` (rows, 1) is the running
+    mean of each row's squared norm, and is updated in place.
     """
     row_norms = torch.linalg.vector_norm(update, dim=1, keepdim=True, dtype=torch.float32)
-    squares = row_norms.square()
-    mean_square.lerp_(squares.type_as(mean_square), 1 - NEURON_BETA)
-    row_scales = mean_square.add(1e-20).rsqrt()
+    row_squares = row_norms.square()
+    # mean_square <- beta * mean_square + (1 - beta) * row_squares
+    mean_square.lerp_(row_squares.type_as(mean_square), 1 - NEURON_BETA)
+    row_scales = mean_square.add(SQUARE_EPSILON).rsqrt()  # 1 / sqrt(mean_square)
 
     # One more factor brings the whole update back to the norm that it had.
-    scaled_square = (squares * row_scales**2).sum().add(1e-20)
-    correction = (squares.sum() / scaled_square).sqrt()
+    squared_norm_before = row_squares.sum()
+    squared_norm_after = (row_squares * row_scales**2).sum().add(SQUARE_EPSILON)
+    correction = (squared_norm_before / squared_norm_after).sqrt()
     return update * (row_scales * correction)
 
 
@@ -162,7 +183,8 @@ class MuonAdamW(torch.optim.Optimizer):
         for p in params:
             if not self.state[p]:
                 self._init_muon_state(p, group)
-        if is_sharded(params[0]):  # under FSDP every process gathers the weight, so one at a time
+        if is_sharded(params[0]):
+            # Under FSDP each update is gathered in full. One weight at a time saves memory.
             for p in params:
                 self._update_together([p], group)
         else:
@@ -172,40 +194,49 @@ class MuonAdamW(torch.optim.Optimizer):
         """Begin a weight's momentum at zero, and for NorMuon the running size of each row."""
         self.state[p]["momentum"] = torch.zeros_like(p)
         if group["neuron_norm"]:
+            # A convolution has a row for each output. Any other weight is (..., rows, columns).
             rows_shape = p.shape[:1] if group.get("convolution") else p.shape[:-1]
             zeros = full_tensor(p).new_zeros(*rows_shape, 1)
             self.state[p]["mean_square"] = shard_like(p, zeros)
 
     def _update_together(self, params: list[Any], group: dict[str, Any]) -> None:
-        """Orthogonalize the matrices of all these weights at once, and give each its own back."""
+        """Take a Muon step for these weights, with their matrices orthogonalized in batches.
+
+        One weight may hold several matrices, like a stack of experts.
+        """
         matrices: list[Tensor] = []
-        matrix_counts = []  # of each weight
+        matrix_counts = []  # how many of `matrices` belong to each weight
         for p in params:
             parts = self._direction(p, group)
             matrices += parts
             matrix_counts.append(len(parts))
         updates = iter(_orthogonalize_all(matrices, group.get("bf16", False)))
         for p, count in zip(params, matrix_counts, strict=True):
-            self._apply_update(p, [next(updates) for _ in range(count)], group)
+            updates_of_weight = [next(updates) for _ in range(count)]
+            self._apply_update(p, updates_of_weight, group)
 
     def _direction(self, p: Tensor, group: dict[str, Any]) -> Sequence[Tensor]:
         """Update a weight's momentum, and return Nesterov's direction, cut into its matrices.
 
-        The matrices are those that are orthogonalized apart: each of a stack, or of `split_rows`.
+        Each matrix is orthogonalized separately. A stack of experts gives a matrix for each expert,
+        and a group's `split_rows` lists the heights at which to cut a fused weight.
         """
         assert p.grad is not None
-        momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - group["momentum"])
-        direction = full_tensor(p.grad.lerp(momentum, group["momentum"]))
+        beta = group["momentum"]
+        momentum = self.state[p]["momentum"]
+        momentum.lerp_(p.grad, 1 - beta)  # beta * momentum + (1 - beta) * grad
+        direction = full_tensor(p.grad.lerp(momentum, beta))  # the same mix again, as Nesterov's
         if group.get("convolution"):
             return [direction.flatten(1)]  # (outputs, all else)
         all_rows = direction.flatten(0, -2)  # a stack's matrices, one above the other
-        return all_rows.split(group["split_rows"] or p.size(-2))
+        matrix_heights = group["split_rows"] or p.size(-2)
+        return all_rows.split(matrix_heights)
 
     def _apply_update(self, p: Tensor, parts: list[Tensor], group: dict[str, Any]) -> None:
         """Decay a weight, and subtract the update that its orthogonalized matrices make up."""
         if group["neuron_norm"]:
             parts = self._with_even_rows(p, parts)
-        if len(parts) == 1:  # scaling the rate saves a pass over the matrix
+        if len(parts) == 1:  # put the shape's factor into the rate, to save a pass over the matrix
             update = parts[0]
             rate = group["lr"] * _shape_scale(update)
         else:
@@ -216,10 +247,11 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def _with_even_rows(self, p: Tensor, parts: list[Tensor]) -> list[Tensor]:
         """Apply NorMuon to each matrix of a weight's update, and keep the rows' running sizes."""
-        stored = self.state[p]["mean_square"]
-        mean_square = full_tensor(stored)
-        # Each matrix gets a view of its own rows' sizes, which `_normalize_neurons` updates.
-        views = mean_square.view(-1, 1).split([len(part) for part in parts])
+        stored = self.state[p]["mean_square"]  # a running mean of each row's squared norm
+        mean_square = full_tensor(stored)  # `stored` itself, or under FSDP a gathered copy
+        # `_normalize_neurons` updates `mean_square` in place, through a view of each matrix's rows.
+        matrix_heights = [len(part) for part in parts]
+        views = mean_square.view(-1, 1).split(matrix_heights)
         parts = [_normalize_neurons(part, view) for part, view in zip(parts, views, strict=True)]
         if is_sharded(p):  # only the gathered copy has been updated
             stored.copy_(shard_like(p, mean_square))
