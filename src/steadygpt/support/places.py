@@ -167,7 +167,7 @@ class Place:
         return cls(str(path))
 
 
-def is_copy(path: Path) -> bool:
+def stands_for_url(path: Path) -> bool:
     """Tell whether a path is the cache's copy of something in a remote storage.
 
     Such a path stands for a URL, so it need not exist until its files have been fetched.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from steadygpt.errors import UserError, agreed
 from steadygpt.runs.folder import RunFolder
 from steadygpt.seams.callbacks import GoesBack
-from steadygpt.support.places import is_copy
+from steadygpt.support.places import stands_for_url
 from steadygpt.training import distributed
 from steadygpt.training.checkpoints.keeping import TopK
 from steadygpt.training.checkpoints.saving import require_room
@@ -112,6 +112,6 @@ def require_shared(folder: RunFolder) -> None:
             os.listdir(folder.path.parent)  # makes NFS refresh its cached listing
     if distributed.in_any(not folder.config.exists()):
         # A run in remote storage trains in a local copy, which lies in the cache.
-        setting = "STEADYGPT_CACHE" if is_copy(folder.path) else "trainer.default_root_dir"
+        setting = "STEADYGPT_CACHE" if stands_for_url(folder.path) else "trainer.default_root_dir"
         remedy = f"Set {setting} to a folder that they share."
         raise agreed(UserError(f"Not every machine can see {folder.path}. {remedy}"))

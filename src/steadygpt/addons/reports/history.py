@@ -15,7 +15,7 @@ from steadygpt.runs.names import did_you_mean, run_called
 from steadygpt.runs.record import read_record
 from steadygpt.runs.settings import flatten
 from steadygpt.support import display
-from steadygpt.support.places import is_copy
+from steadygpt.support.places import stands_for_url
 from steadygpt.support.timing import Spread
 
 Curve = dict[int, float]  # by optimizer step
@@ -113,8 +113,8 @@ def read_history(name: str) -> History:
 
 def _run_at(path: Path) -> RunFolder:
     """Return the run that holds this checkpoint or `run.json`, or else the run in this folder."""
-    # `is_copy` means that the path stands for a URL. Such a checkpoint has not been downloaded.
-    may_be_checkpoint = path.is_file() or is_copy(path)
+    # `stands_for_url` means that the path stands for a URL. Such a checkpoint has not been downloaded.
+    may_be_checkpoint = path.is_file() or stands_for_url(path)
     if may_be_checkpoint:
         run = RunFolder.holding(path)
         if run:

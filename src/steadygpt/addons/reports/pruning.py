@@ -14,7 +14,7 @@ from steadygpt.runs.listing import runs_under
 from steadygpt.runs.record import ENDED, read_record
 from steadygpt.support import display
 from steadygpt.support.files import LOGS, remove
-from steadygpt.support.places import Place, is_copy
+from steadygpt.support.places import Place, stands_for_url
 
 
 def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> None:
@@ -23,7 +23,7 @@ def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> No
     With `only_best`, the last checkpoint of a run that has ended is spare too. `is_confirmed` is
     `--yes`.
     """
-    if any(is_copy(run.path) for run in runs):  # the cache's copy of a remote run
+    if any(stands_for_url(run.path) for run in runs):  # the cache's copy of a remote run
         raise UserError("--prune is for local runs. Use your storage's own tools there.")
 
     base_models = _base_models_near(runs)

@@ -12,7 +12,7 @@ from steadygpt.runs.names import did_you_mean, run_called
 from steadygpt.runs.record import read_record
 from steadygpt.seams.storage import storage_for
 from steadygpt.support import display
-from steadygpt.support.places import Place, is_copy
+from steadygpt.support.places import Place, stands_for_url
 
 _HEADINGS = ("name", "folder", "status", "date", "step", "bits/byte", "size")
 
@@ -76,7 +76,7 @@ def _folder_meant_by(name: str) -> Path:
     """Return the folder that a run's name, a path or a URL stands for, or refuse the name."""
     named_run = run_called(name, takes="runs")
     path = named_run.path if named_run else Place(name).path()
-    if not (path.is_dir() or is_copy(path)):  # a URL's path in the cache need not exist yet
+    if not (path.is_dir() or stands_for_url(path)):  # a URL's path in the cache need not exist yet
         hint = did_you_mean(name, takes="runs").rstrip() or "Check it."
         raise UserError(f"{Place(name)} is no folder, and no run's name. {hint}")
     return path
