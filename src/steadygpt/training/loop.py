@@ -59,7 +59,7 @@ def stated_limits(trainer: Trainer) -> Limits:
 
 def impose_limits(trainer: Trainer, limits: Limits) -> None:
     """Give the Trainer these limits, and keep the user's for `restore`."""
-    _stated_limits[trainer] = stated_limits(trainer)
+    _stated_limits[trainer] = stated_limits(trainer)  # still the user's, even on a second call
     for name, value in asdict(limits).items():
         # The Trainer's `max_steps` is a property that reads the loop's.
         owner = trainer.fit_loop.epoch_loop if name == "max_steps" else trainer
@@ -94,7 +94,7 @@ def restore(trainer: Trainer) -> None:
     trainer.fit_loop.max_epochs = _stated_epochs.pop(trainer, trainer.max_epochs)
     if trainer in _stated_limits:
         impose_limits(trainer, _stated_limits[trainer])
-        del _stated_limits[trainer]
+        del _stated_limits[trainer]  # only now, since `impose_limits` stores this entry again
     # Undo `replace_train_loader`, `log_by_optimizer_step` and `before_each_batch`.
     vars(trainer.fit_loop._data_source).pop("dataloader", None)
     vars(trainer._logger_connector).pop("log_metrics", None)
@@ -171,6 +171,7 @@ def resize_steps(trainer: Trainer, accumulation: int, steps: int) -> None:
     fit_loop.epoch_loop.max_steps = steps
     fit_loop.epoch_loop.batch_progress.load_state_dict(_batch_progress(batches_done))
     fit_loop.max_batches = batches_in_run
+    # The fetcher keeps its own count and length, by which it finds the last batch.
     assert fit_loop._data_fetcher is not None
     fit_loop._data_fetcher.fetched = batches_done
     fit_loop._data_fetcher.length = batches_in_run
@@ -406,6 +407,7 @@ def allow_clipping(optimizer: Optimizer) -> None:
 
 def name_version(logger: Any, version: str) -> None:
     """Choose the folder of a logger that has been built, unless its user has named one."""
+    # Lightning's loggers name their folder by `_version`, and pick a number while it is None.
     has_unnamed_folder = hasattr(logger, "_version") and logger._version is None
     if has_unnamed_folder:
         logger._version = version
@@ -422,7 +424,8 @@ def timeout_of(strategy: Any) -> timedelta | None:
 def tuned_setting(trainer: Trainer, finder: Callback) -> str | None:
     """Name the attribute that a finder will set, or return None for a callback that sets none.
 
-    A LearningRateFinder is also pointed at our `peak_lr`, a name that it would not look for.
+    This also sets a LearningRateFinder's attribute if the user has named none, since Lightning
+    would not look for our `peak_lr`. The result is "" if the module has none of the usual names.
     """
     if isinstance(finder, BatchSizeFinder):
         return finder._batch_arg_name
@@ -430,7 +433,7 @@ def tuned_setting(trainer: Trainer, finder: Callback) -> str | None:
         return None
     if not finder._update_attr:  # the finder only suggests a rate
         return None
-    # If the user has named no attribute, take the first of the usual names that the module has.
+    # Take the first of the usual names that the module has.
     if not finder._attr_name:
         names = ("lr", "learning_rate", "peak_lr")
         present = (name for name in names if lightning_hasattr(trainer.lightning_module, name))

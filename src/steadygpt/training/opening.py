@@ -91,7 +91,7 @@ def checkpoint_bytes(run: "Run") -> int:
 
 def full_checkpoints(run: "Run") -> int:
     """Return the disk space that the run's checkpoints need, in units of one full checkpoint."""
-    count = run.checkpoints_kept
+    count = run.checkpoints_kept  # the best ones, and last.ckpt
     top_k = run.callback(TopK)
     if top_k and top_k.weights_only:
         # Only last.ckpt is full. The others lack the optimizer's state, and are a third as large.

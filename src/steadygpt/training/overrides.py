@@ -88,7 +88,8 @@ def tokens_to_logits(module: nn.Module) -> nn.Module:
 
 def is_gpt_module(module: object) -> bool:
     """Tell whether this is a `GPTModule`, or such a class."""
-    return hasattr(module, "plan_schedule")  # not `isinstance`, as `training` never imports it
+    # This package must not import `GPTModule`, so the class is recognized by one of its methods.
+    return hasattr(module, "plan_schedule")
 
 
 def is_stock_module(module: nn.Module) -> bool:

@@ -123,6 +123,7 @@ class Run:
         already, the block runs with `has_steps_left` false.
         """
         trainer = self.trainer
+        # `storage_for` is None for a local path, and else the remote storage behind the path.
         is_remote = any(storage_for(path) for path in (self.root, self.ckpt_path) if path)
         is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
 
@@ -145,6 +146,7 @@ class Run:
                     materialize(self.module)
                 require_agreement(self._facts_to_agree_on())
                 folder = None if is_trial else self._open_folder(held)
+            # With no folder and no trial, the resumed run has ended already.
             if folder:
                 held.enter_context(self._training_in(folder, build_logger))
             elif is_trial:
@@ -268,7 +270,7 @@ class Run:
         then swallowed, and the next attempt resumes from that checkpoint like any other resume.
         """
         trainer = self.trainer
-        has_gone_back = self.checkpoint is not self.start.checkpoint
+        has_gone_back = self.checkpoint is not self.start.checkpoint  # set by the `except` below
         if has_gone_back and self.checkpoint and self.state.folder:
             from steadygpt.training.resume.taking_up import resume_from
 
@@ -286,7 +288,8 @@ class Run:
             try:
                 self.checkpoint = rescuer.go_back(trainer, blow_up)
             except RunError as error:
-                if error is not blow_up:  # `run.json` names the blow-up already
+                # The rescuer has given up. If it raised the blow-up itself, `run.json` has that.
+                if error is not blow_up:
                     record_giving_up(trainer, error)
                 raise
 

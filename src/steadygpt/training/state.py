@@ -80,7 +80,8 @@ class RunState:
         augmented_share = self.stream.augmented_share if self.stream else 0
         if not augmented_share:
             return 0
-        # Measure the share along the learning-rate schedule, so that it follows any stretching.
+        # Measure the share along the learning-rate schedule. If the run's length has changed on the
+        # way, the schedule was stretched (`changes`), and augmentation's end moves with it.
         schedule = getattr(trainer.lightning_module, "lr_schedule", None)
         if schedule:
             is_stretched = bool(schedule.changes)

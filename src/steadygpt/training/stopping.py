@@ -174,6 +174,7 @@ class CleanStop(Callback):
         """Save and stop between two steps, if any process has a reason to."""
         if not self._steps.begins_step:
             return
+        # `_NO_REASON` is the lowest value, so one process's reason stops them all.
         reason = distributed.highest(self._reason_to_stop())  # over all processes
         if reason == _NO_REASON:
             return
@@ -183,6 +184,7 @@ class CleanStop(Callback):
         store_of(trainer.strategy).wait()  # for a save in the background
         # Forget the handled signal, or it would also cut short the wait for uploads at exit.
         self.signal_number = None
+        # The number is the signal's, or 0 for the time limit. `agreed`: every process raises this.
         raise Interrupted(int(reason), agreed=True)
 
     def _reason_to_stop(self) -> int:

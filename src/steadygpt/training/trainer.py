@@ -43,7 +43,10 @@ log = logging.getLogger(__name__)
 
 
 def as_list(value: Any) -> list[Any]:
-    """Return a Trainer's argument as a list, where it may be one object, several, or a switch."""
+    """Return a Trainer's argument as a list, whether it is one object or several.
+
+    None, True and False name no object, and so give an empty list.
+    """
     if value is None or isinstance(value, bool):
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -127,6 +130,7 @@ def _with_checkpoint_io(plugins: list[Any], settings: Settings) -> list[Any]:
     checkpoint = settings.checkpoint
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         return [*plugins, AtomicCheckpointIO(checkpoint.background, checkpoint.sharded)]
+    # `background` counts only if the user has turned it on, and not if it is left to us.
     if checkpoint.sharded or checkpoint.background is True:
         raise UserError(
             "checkpoint.sharded and checkpoint.background need steadygpt's own CheckpointIO. "
@@ -139,7 +143,7 @@ def _set_torch_switches(is_deterministic: bool, device: torch.device | None) -> 
     """Set those of torch's global switches that the Trainer does not set itself."""
     if is_deterministic:  # Lightning sets torch's algorithms and cuBLAS's workspace
         torch.backends.cudnn.deterministic = True
-        # A debugging aid that would write every new buffer, the logits included, once more.
+        # Deterministic mode also fills each new buffer, as a debugging aid that only costs time.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device and device.type == "cuda":
         # Allow TF32 ("high"), unless the user has turned it off with torch's newer switch. Set it
@@ -279,6 +283,7 @@ def starts_processes(options: dict[str, Any]) -> bool:
     """
     devices = options["devices"]
     asks_for_one = devices == 1 or (isinstance(devices, list) and len(devices) <= 1)
+    # Unless `devices` says one, Lightning may start a process for each GPU.
     on_several_gpus = not asks_for_one and gpu_count() > 1
     is_started = ranks.outside_launch() or "LOCAL_RANK" in os.environ  # as Lightning sets it
     return (asks_for_several(options) or on_several_gpus) and not is_started

@@ -49,6 +49,7 @@ def _put_leading_settings_first(columns: Summary) -> None:
 
     TensorBoard sorts the columns by that mark, and then by name.
     """
+    # The table's description is a serialized protobuf inside the summary, so unpack and repack it.
     plugin_data = columns.value[0].metadata.plugin_data
     table = HParamsPluginData.FromString(plugin_data.content)
     for column in table.experiment.hparam_infos:

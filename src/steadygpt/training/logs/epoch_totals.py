@@ -20,8 +20,10 @@ class EpochTotals:
     def save(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         """Put every process's totals for this epoch into a checkpoint.
 
-        That includes totals from before a resume that Lightning has not been given back yet.
+        After a resume, some loaded totals may still wait here, since Lightning has not taken them
+        back yet. Those are saved again. Each saved entry is a list, with a dict for each rank.
         """
+        # Sums can outlast their epoch here. The states cannot: the first batch clears them.
         is_resumed_epoch = self._epoch == trainer.current_epoch
         unrestored_sums = self.sums if is_resumed_epoch else {}
         unrestored_states = self.metric_states

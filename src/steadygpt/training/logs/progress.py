@@ -108,7 +108,10 @@ class Progress(ProgressBar):
             self._print_row(trainer.global_step, require(trainer, Scores).latest)
 
     def _print_row(self, step: int, val_scores: dict[str, float]) -> None:
-        """Print a step's row of the table. The cell of a score that is not given stays empty."""
+        """Print a step's row of the table. The cell of a score that is not given stays empty.
+
+        Nothing is printed until a step's figures have been read from the device.
+        """
         latest = self._logger.steps.latest
         if latest:
             length = self._state.length

@@ -157,7 +157,7 @@ class Recorder(Checkpoint):
         with suppress(OSError):
             if isinstance(exception, Interrupted | KeyboardInterrupt):
                 self._write(trainer, "interrupted")
-            elif self.progress["status"] == "running":
+            elif self.progress["status"] == "running":  # a run that has ended keeps its status
                 self._write_failure(trainer, exception)
 
     def on_save_checkpoint(
@@ -193,7 +193,7 @@ class Recorder(Checkpoint):
 
         record = self.progress | self._facts | recorded_by_callbacks(trainer)
         store = store_of(trainer.strategy)
-        # These wait for any checkpoint that is still being saved in the background.
+        # `then` runs its function once any background save of a checkpoint has finished.
         store.then(lambda: write_record(self.run, record))
         store.then(self.run.send_if_remote)
 
@@ -235,7 +235,10 @@ def recorded_by_callbacks(trainer: Trainer) -> dict[str, Any]:
 
 
 def _settings_as_run(trainer: Trainer, overridden: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of the run's settings, with the Trainer's arguments that `fit.py` has set."""
+    """Return a copy of the run's settings, with the Trainer's arguments that `fit.py` has set.
+
+    A user's own Trainer has no stored settings, so `stated_settings` supplies them.
+    """
     settings = deepcopy(state_of(trainer).settings) or stated_settings(trainer)
     settings["trainer"] |= overridden
     return settings

@@ -62,12 +62,16 @@ class StepLog:
             metrics = StepMetrics(step, lr, *figures.tolist())
             if not math.isfinite(metrics.trained_loss):
                 raise Diverged("loss", step)
+            # Under fp16 an overflowed gradient is normal: the loss scaler skips that step.
             if not math.isfinite(metrics.grad_norm) and not self.skips_overflow:
                 raise Diverged("gradient", step)
             self.latest = metrics
 
     def catch_up(self) -> None:
-        """Read and time every step that has ended."""
+        """Read and time every step that has ended.
+
+        The time since the last call is shared equally among the steps that have ended since.
+        """
         self.read()
         if not self.untimed_steps:
             return

@@ -147,6 +147,7 @@ class StepLogger(Callback):
         self._queue_step(trainer, step)
         self.steps.untimed_steps += 1
 
+        # An interval of 0 turns logging off. Even then, the last step's figures are read.
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_last = step >= self._state.length.steps
         is_logged = interval and (step % interval == 0 or is_last)

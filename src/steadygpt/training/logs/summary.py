@@ -180,6 +180,7 @@ def _describe_text(text: TextOnDisk) -> str:
     kind = text.corpus.example_kind
     if kind:
         lines += kind.describe(text)
+    # Each change maps a step to the sources' new weights, in the order of `names`.
     for step, weights in sorted(text.weight_changes.items()):
         shares = ", ".join(f"{weight / sum(weights):.0%}" for weight in weights)
         lines.append(f"after step {step:,} their shares are {shares}")
@@ -283,6 +284,7 @@ def _describe_rates(run: "Run") -> str:
     optimizer = run.trainer.optimizers[0]
     name = type(getattr(optimizer, "optim", optimizer)).__name__  # ZeRO wraps the real one
     schedule = _followed_schedule(run)
+    # Our own schedule can be described in full. Any other scheduler is only named.
     if schedule:
         rates = f"{_OPTIMIZER_NAMES.get(name, name)}, {_describe_schedule(schedule)}"
     else:
@@ -331,9 +333,9 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
 def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) -> None:
     """Print how the run ended, its best scores, a sample, and the commands to try next.
 
-    `closing` has the rows that add-ons add. `record` is the run's progress, as in `run.json`.
+    `closing` has the add-ons' rows, each a label and its text, for several places in the summary.
     """
-    record = require(run.trainer, Recorder).progress
+    record = require(run.trainer, Recorder).progress  # the status and best step, as in `run.json`
     print(f"\n{_describe_ending(run, record)}")
 
     skipped = skipped_steps_of(run.trainer)
@@ -382,6 +384,7 @@ def _flags_to_train_on(run: "Run", record: dict[str, Any]) -> list[str]:
     if record["status"] == "finished":
         doubled_steps = str(2 * record["step"])
         flags += ["--trainer.max_steps", doubled_steps]
+        # A resumed run would keep the old end of its decay, so move that end too.
         if "decay_steps" in run.settings["model"]:
             flags += ["--model.decay_steps", doubled_steps]
         has_epoch_limit = (run.trainer.max_epochs or 0) > 0  # None and -1 mean no limit

@@ -73,6 +73,7 @@ def log_launch(trainer: Trainer, settings: dict[str, Any]) -> None:
     A killed run may have logged steps past its checkpoint. Those are trained again, so TensorBoard
     is told to hide what it has for them.
     """
+    # TensorBoard takes only numbers and text. The keys are dotted, like `model.peak_lr`.
     values: dict[str, float | str] = {}
     for key, value in flatten(settings).items():
         if isinstance(value, bool | int | float):

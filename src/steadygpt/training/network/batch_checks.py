@@ -63,6 +63,7 @@ def _repeats_inputs(batch: Any) -> bool:
         return False
     parts = batch.values() if isinstance(batch, Mapping) else batch
     ids = [part for part in parts if isinstance(part, Tensor) and not part.is_floating_point()]
+    # Either tensor of a pair may be the targets, so both orders are tried.
     for inputs, targets in permutations(ids, 2):
         is_scored = targets >= 0
         is_comparable = inputs.shape == targets.shape and is_scored.any()
@@ -79,6 +80,7 @@ def _loss_if_predicting(module: Any, batch: Any, ahead: int) -> float:
     """
 
     def replace_logits(network: Any, arguments: Any, logits: Tensor) -> Tensor:
+        # A forward hook's result replaces the network's output. `arguments` is the network's input.
         tokens = arguments[0].long()
         predicted = tokens.roll(-ahead, dims=-1).unsqueeze(-1)  # (batch, time, 1)
         return torch.zeros_like(logits).scatter(-1, predicted, CONFIDENT_LOGIT)

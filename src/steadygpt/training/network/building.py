@@ -79,7 +79,7 @@ def check_network_settings(settings: Mapping[str, Any], own: Any, is_new_run: bo
 
     `own` is the user's class of `model.network`, if there is one.
     """
-    is_gpt = not own or takes_shape(own)
+    is_gpt = not own or takes_shape(own)  # a subclass of the GPT that is built from a shape
     for addon in seams.addons_with(AddsAdapters):
         addon.check_settings(settings, is_gpt, is_new_run)
     if not is_gpt and (settings["init_from"] or settings["activation_checkpointing"]):
@@ -135,6 +135,7 @@ def build_network(
             settings["family"] = asdict(network.shape)
         for addon in seams.addons_with(ChangesNetwork):
             addon.change_network(network, settings)
+        # An add-on may have just added LoRA adapters, which the deferred weights must cover too.
         if source.deferred and isinstance(network, GPT) and has_adapters(network):
             source.deferred = _with_adapters(network, source.deferred)
 
@@ -207,7 +208,7 @@ def prepare_network(module: Any) -> None:
         return
     deferred = module.weights_source.deferred
     with stopwatch.during("building"):
-        shard(module, deferred() if deferred else ())
+        shard(module, deferred() if deferred else ())  # (name, weight) pairs to load into shards
     _end_deferral(module)
 
 
@@ -270,6 +271,7 @@ def wants_compiling(module: Any) -> bool:
     """Tell whether to compile the network: as `model.compile` says, or if that will pay."""
     settings = module.hparams
     device = module.trainer.strategy.root_device
+    # `shape_of` is None for a network that is no GPT, and the setting then gives the width.
     width = getattr(shape_of(module.network), "emb_dim", settings["emb_dim"])
     return should_compile(settings["compile"], device, _flops_to_speed_up(module), width)
 

@@ -141,6 +141,7 @@ def _find_leak(module: _RepeatablePass, length: int) -> str | None:
     forward = forward_of(module)
     vocab_size = module.vocab_size
     generator = torch.Generator().manual_seed(0)
+    # Two draws of shape (1, length): the sequence, and an offset by which to change each token.
     tokens, shifts = torch.randint(vocab_size, (2, 1, length), generator=generator, device="cpu")
     other_tokens = (tokens + shifts.clamp(min=1)) % vocab_size  # which differ at every position
 

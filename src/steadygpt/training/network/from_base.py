@@ -81,7 +81,7 @@ def _build_family(
     settings.update(family.as_settings())
     settings["vocab_size"] = family.vocab_size
     settings["max_context_length"] = family.context_length
-    settings["init_from"] = None
+    settings["init_from"] = None  # the settings now describe the network without the base
 
     network = family.build()
     network.load_state_dict(starting_weights_for(network, base))
@@ -96,6 +96,7 @@ def _fitted_to_run(shape: AnyShape, base: StoredModel, settings: Mapping[str, An
         # means another tokenizer, which `NetworkChecks` refuses later.
         run_vocab_size = settings["vocab_size"]
         added_tokens = run_vocab_size - base.tokenizer.vocab_size
+        # The base's embedding may have spare rows already, so it never shrinks.
         if added_tokens <= MOST_FRAMING_TOKENS:
             shape = replace(shape, vocab_size=max(shape.vocab_size, run_vocab_size))
 

@@ -60,8 +60,8 @@ class NetworkChecks(Callback):
         """Keep torch from choosing cuDNN's attention, and refuse data of another tokenizer."""
         # On an H100 torch chooses cuDNN's attention by itself, which is slow if batch shapes vary.
         # The GPT turns cuDNN on for itself, as a fast path, and only once that has been tried.
-        has_one_batch_shape = validation_shape(trainer) is not None
-        is_gpt = bool(shape_of(pl_module.network))
+        has_one_batch_shape = validation_shape(trainer) is not None  # true only of our plain text
+        is_gpt = bool(shape_of(pl_module.network))  # only a GPT or its subclass has a shape
         is_left_to_torch = has_one_batch_shape and not is_gpt
         if torch.backends.cuda.cudnn_sdp_enabled() and not is_left_to_torch:
             torch.backends.cuda.enable_cudnn_sdp(False)
@@ -96,7 +96,8 @@ class NetworkChecks(Callback):
         stored_setting = checkpoint.get("hyper_parameters", {}).get("fast_gpu", setting)
         is_same_setting = stored_setting == setting
         if loop.is_resuming(trainer) and is_same_setting and recorded and proved:
-            state.fast_paths = proved.resuming(recorded)
+            state.fast_paths = proved.resuming(recorded)  # the paths that both have
+            # The network is set up for all the proved paths, so set it up again for the fewer.
             if state.fast_paths.taken != proved.taken:
                 state.fast_paths.apply(pl_module.network, validation_shape(trainer))
 
@@ -167,6 +168,7 @@ class NetworkChecks(Callback):
                 batch_checks.require_known_tokens(batch, pl_module.hparams["vocab_size"])
             batch_checks.require_shifted_targets(pl_module, batch)
         if self._steps.begins_step:
+            # This casts the weights once for all the step's batches, if that fast path is taken.
             self._fast_paths.begin_step(pl_module.network)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
@@ -194,7 +196,7 @@ def _require_same_tokenizer(text: TextOnDisk, module: Any) -> None:
 def _needs_preparing(trainer: Trainer, module: Any) -> bool:
     """Tell whether the user has asked for something that only our `configure_model` does."""
     is_speed_asked = module.hparams["compile"] is True or module.hparams["fast_gpu"] is True
-    return is_speed_asked or hasattr(trainer.strategy, "shard")
+    return is_speed_asked or hasattr(trainer.strategy, "shard")  # only FSDP has that method
 
 
 def _context_length(trainer: Trainer, module: Any) -> int:
@@ -211,6 +213,7 @@ def _try_network(trainer: Trainer, module: Any) -> str | None:
     """
     network = module.network
     is_gpt = bool(shape_of(network))
+    # The user's own step on the user's own network may train for anything, like classification.
     may_have_other_task = overrides(module, "training_step") and not is_gpt
     if may_have_other_task or getattr(network, "may_look_ahead", False):
         return None

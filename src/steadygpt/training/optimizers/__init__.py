@@ -38,6 +38,7 @@ def build_own(make: Callable[..., Optimizer], groups: list[Group], peak_lr: floa
     brings a rate of its own. Each group's rate is then scaled, so that the user's rate takes the
     place of `peak_lr`.
     """
+    # A group that has a rate of its own keeps it, and the other groups get `peak_lr`.
     optimizer = make([{"lr": peak_lr} | group for group in groups])
     users_lr = optimizer.defaults.get("lr")
     is_class = isinstance(make, type)

@@ -197,7 +197,7 @@ class MuonAdamW(torch.optim.Optimizer):
             # A convolution has a row for each output. Any other weight is (..., rows, columns).
             rows_shape = p.shape[:1] if group.get("convolution") else p.shape[:-1]
             zeros = full_tensor(p).new_zeros(*rows_shape, 1)
-            self.state[p]["mean_square"] = shard_like(p, zeros)
+            self.state[p]["mean_square"] = shard_like(p, zeros)  # under FSDP, split as `p` is
 
     def _update_together(self, params: list[Any], group: dict[str, Any]) -> None:
         """Take a Muon step for these weights, with their matrices orthogonalized in batches.
@@ -225,15 +225,19 @@ class MuonAdamW(torch.optim.Optimizer):
         beta = group["momentum"]
         momentum = self.state[p]["momentum"]
         momentum.lerp_(p.grad, 1 - beta)  # beta * momentum + (1 - beta) * grad
-        direction = full_tensor(p.grad.lerp(momentum, beta))  # the same mix again, as Nesterov's
+        # Nesterov's direction: beta * momentum + (1 - beta) * grad, with the updated momentum.
+        direction = full_tensor(p.grad.lerp(momentum, beta))
         if group.get("convolution"):
             return [direction.flatten(1)]  # (outputs, all else)
         all_rows = direction.flatten(0, -2)  # a stack's matrices, one above the other
-        matrix_heights = group["split_rows"] or p.size(-2)
+        matrix_heights = group["split_rows"] or p.size(-2)  # a list, or one height for them all
         return all_rows.split(matrix_heights)
 
     def _apply_update(self, p: Tensor, parts: list[Tensor], group: dict[str, Any]) -> None:
-        """Decay a weight, and subtract the update that its orthogonalized matrices make up."""
+        """Decay a weight, and subtract the update that its orthogonalized matrices make up.
+
+        `parts` are those matrices, each (rows, columns). Joined by rows, they cover the weight.
+        """
         if group["neuron_norm"]:
             parts = self._with_even_rows(p, parts)
         if len(parts) == 1:  # put the shape's factor into the rate, to save a pass over the matrix

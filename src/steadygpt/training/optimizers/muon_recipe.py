@@ -36,7 +36,8 @@ def _split_hidden_group(hidden: Group, module: LightningModule) -> list[Group]:
     settings = module.hparams
     special_groups = []
 
-    # Attention's queries, keys and values are three matrices in one weight.
+    # Attention's queries, keys and values are three matrices in one weight. With LoRA adapters
+    # that weight is frozen, so the optimizer does not have it.
     attentions = [layer for layer in module.modules() if isinstance(layer, Attention)]
     if settings["muon_split_qkv"] and attentions and not has_adapters(module):
         qkv = [layer.qkv.weight for layer in attentions]

@@ -58,7 +58,10 @@ class RunLength:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        """The run's phases in order: the stated size of a step, and one for each change of it."""
+        """The run's phases in order: the stated size of a step, and one for each change of it.
+
+        `sizes` lists the changes in order, each as (first step, windows in a step).
+        """
         phases = [Phase(0, self.windows_per_step, windows_before=0, unvalidated_windows=0)]
         for first_step, windows_per_step in self.sizes:
             previous = phases[-1]
@@ -215,6 +218,7 @@ def plan_length(
     if overfits:  # round down to whole batches, so that every epoch has the same batches
         windows_per_epoch -= windows_per_epoch % batch_size
     if windows_per_epoch < 1:
+        # Lightning copies `overfit_batches` into `limit_train_batches`, so one value serves both.
         name = "overfit_batches" if overfits else "limit_train_batches"
         raise UserError(f"trainer.{name} ({stated.limit_train_batches}) leaves no batch. Raise it.")
 
@@ -240,7 +244,8 @@ def _windows_per_epoch(stated: Limits, windows_in_data: int | None, windows_per_
         return min(windows_in_data, limit_in_windows) if windows_in_data else limit_in_windows
     if windows_in_data is not None:  # the limit is a share of the data
         return int(windows_in_data * limit)
-    if stated.max_steps > 0 and limit == 1:  # the data has no end, so the whole run is one epoch
+    # The data has no length, and the share 1.0 sets no limit. So the whole run is one epoch.
+    if stated.max_steps > 0 and limit == 1:
         return stated.max_steps * windows_per_step
     raise UserError(
         "The training loader has no length, so its epochs cannot be counted. "
@@ -277,6 +282,7 @@ def _validation_windows(
     """Count the windows from one validation to the next."""
     interval = stated.val_check_interval
     every_n_epochs = stated.check_val_every_n_epoch or 1
+    # To Lightning the float 1.0 is one epoch, and the integer 1 is one batch.
     is_whole_epoch = isinstance(interval, float) and interval == 1
     if every_n_epochs > 1 and not is_whole_epoch:
         raise UserError(

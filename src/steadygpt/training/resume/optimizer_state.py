@@ -94,7 +94,8 @@ class OptimizerState(Callback):
             self._checkpoint = None
 
         # Lightning would step a ReduceLROnPlateau after the validation's checkpoint, and a resume
-        # would miss that step. So `on_validation_end` takes it.
+        # would miss that step. So give it an interval that Lightning ignores, and step it in
+        # `on_validation_end`.
         for config in trainer.lr_scheduler_configs:
             if config.reduce_on_plateau and trainer.enable_validation:
                 config.interval = _AT_VALIDATION

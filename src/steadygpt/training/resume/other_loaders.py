@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 def stream_of_other_loader(loader: Any, trainer: Trainer) -> Stream:
     """Choose `EpochStream` if the loader's order can be computed, and else `IteratedStream`."""
+    # `batch_size` is None if the loader has a batch sampler, or does not make batches.
     is_plain_loader = type(loader) is DataLoader and reads_by_index(loader) and loader.batch_size
     if is_plain_loader and _takes_each_item_once(loader.sampler, len(loader.dataset)):
         return EpochStream(loader)
@@ -149,10 +150,11 @@ class IteratedStream(Stream):
 
         # If two processes share a loader, both read the rounds (0, 1), (2, 3), ... and each keeps
         # one batch of every round. The loader's state after a step is then the same in both.
+        # Zipping one iterator with itself groups its consecutive items into those rounds.
         all_batches = self._endless_batches(trainer, length)
         same_iterator_repeated = [all_batches] * self.sharing_processes
         rounds = zip(*same_iterator_repeated, strict=True)
-        turn = trainer.global_rank % self.sharing_processes
+        turn = trainer.global_rank % self.sharing_processes  # 0 if the loader is not shared
         local_batches = (batches[turn] for batches in rounds)
         return islice(local_batches, batches_to_drop, None)
 
@@ -176,6 +178,7 @@ class IteratedStream(Stream):
                 yield batch
                 reseed(CPU, READING_DATA, epoch, self.batches_in_pass, rank)  # for the next one
 
+            # Without this, an empty or used-up loader would make the loop spin for ever.
             if not self.batches_in_pass:
                 raise RunError(
                     f"The training loader gave no batch in its pass {self.passes_done + 1}. Make "

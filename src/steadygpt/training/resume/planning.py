@@ -132,6 +132,7 @@ def _required_step_size(trainer: Trainer, stream: Stream) -> int | None:
             "data.global_batch_size decides the accumulation. "
             "Set trainer.accumulate_grad_batches to 1, or data.global_batch_size to null."
         )
+    # If the batch size is free, `divide_step` later checks that the processes can share the step.
     if global_batch_size % smallest_step and not stream.takes_any_batch_size:
         raise UserError(
             f"data.global_batch_size is {global_batch_size}, and your loader's batches come in "
@@ -154,6 +155,7 @@ def _resumed_step_size(
     resumed = state_of(trainer).resumed  # empty for a new run
     has_same_batch_settings = windows_per_process == resumed.get("windows_per_process")
     was_resized_by_callback = bool(resumed.get("step_sizes"))
+    # A new run stops here too, since it has no `windows_per_process` to match.
     if not has_same_batch_settings or was_resized_by_callback:
         return None
     windows_per_step = resumed["windows_per_step"]

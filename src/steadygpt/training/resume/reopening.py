@@ -43,7 +43,7 @@ def reopen_folder(run: "Run", checkpoint: Checkpoint, held: ExitStack) -> RunFol
 
     A checkpoint that lies in no run gets a new folder. Returns None if nothing is left to train.
     """
-    folder = RunFolder.holding(checkpoint.path)
+    folder = RunFolder.holding(checkpoint.path)  # None for a checkpoint copied out of its run
     if folder:
         opening.lock(run, folder, held)
         _warn_of_surprises(run, folder)
@@ -88,6 +88,7 @@ def _report_if_ended(run: "Run", checkpoint: Checkpoint, folder: RunFolder | Non
     early_stopping = run.callback(ResumableEarlyStopping)
     patience = early_stopping.patience if early_stopping else math.inf
     rebuild_facts = partial(_facts_from_checkpoint, run, checkpoint)  # if `run.json` is lost
+    # `ending_of` prints why the run has ended, and returns the progress entries of `run.json`.
     ending = resuming.ending_of(checkpoint, folder, run.state.length.steps, patience, rebuild_facts)
     if not ending:
         return False

@@ -59,7 +59,8 @@ def ending_of(
     # How far the run came, and for how many validations it had waited for a new best.
     step = checkpoint.step
     waited = checkpoint.callback_state(EARLY_STOPPING_STATE).get("wait_count", 0)
-    if folder and pruned_ending(checkpoint):  # with last.ckpt gone, only the record knows
+    # If the run has ended and its last.ckpt has been pruned, only the record knows how far it came.
+    if folder and pruned_ending(checkpoint):
         step = record["step"]
         if record["status"] == "early_stopped":  # so it had waited for its whole patience
             waited = record["config"].get("early_stopping", {}).get("patience") or waited
@@ -81,7 +82,7 @@ def ending_of(
             log.info("Its last checkpoint was pruned, so it goes on from step %d.", checkpoint.step)
         return None
 
-    best_file = checkpoint.top_k[0] if checkpoint.top_k else None
+    best_file = checkpoint.top_k[0] if checkpoint.top_k else None  # the list has the best first
     ending = progress_of(status, step, steps, checkpoint.extras["best"], best_file)
     # Finish what a kill has left undone, unless the folder has newer checkpoints than this one.
     if folder and _lacks_ending(record, steps) and not later_files(folder, checkpoint):
@@ -203,6 +204,7 @@ class FolderKeeper(Callback):
         resumes_here = resumed is not None and resumed.path.parent.samefile(folder.checkpoints)
         has_trained = trainer.global_step > 0  # in an earlier `fit` of this Trainer
         holds_a_run = folder.last.exists() or folder.top_k()
+        # Going on with the folder's own run is fine. Any other run would overwrite it.
         if holds_a_run and not (resumes_here or has_trained):
             raise UserError(
                 f"{display.short(folder.path)} holds a run already. To resume it, pass "

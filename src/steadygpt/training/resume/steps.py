@@ -166,13 +166,13 @@ class Steps(Callback):
         self._imposed_size = (state.length, state.length.accumulation)
         if state.resumed:
             self._reenter_epoch(trainer)
-        length_in_stream = state.length
+        length_in_stream = state.length  # the plan with which the stream was last started
 
         while True:
             step = trainer.global_step
             if not is_finders_trial:
                 if not self._advance_to_epoch(trainer, state.length.epoch_after(step)):
-                    return
+                    return  # a callback has stopped the run at an epoch's end
                 self._settle_step_size(trainer)
 
             # The stream has worked out at which window the sources' weights change, or augmentation
@@ -246,6 +246,7 @@ class Steps(Callback):
         return True
 
     def _start_epoch(self, trainer: Trainer, callbacks: list[Callback]) -> None:
+        """Call `on_train_epoch_start` of these callbacks and the module, with the epoch's seed."""
         reseed(trainer.strategy.root_device, STARTING_EPOCH, self.epoch)
         loop.start_epoch(trainer, self.epoch, callbacks)
 
@@ -303,7 +304,7 @@ class Steps(Callback):
             loop.resize_steps(trainer, accumulation, length.steps)
             loop.show_epochs(trainer, math.ceil(length.epochs))
         # Lightning validates every so many batches, which is wrong once the step size has changed.
-        if length.sizes and trainer.enable_validation:
+        if length.sizes and trainer.enable_validation:  # `sizes` lists the changes of size
             loop.validate_after_this_step(trainer, length.validates_at(step + 1))
 
     def _plan_pending_size(self, trainer: Trainer) -> None:
@@ -313,8 +314,10 @@ class Steps(Callback):
         that, and must hold the new size: after a resume, the callback will not ask again.
         """
         state = state_of(trainer)
+        # `_accumulation` is the size of the step just ended, or None if no step has begun.
         has_changed = self._accumulation not in (None, trainer.accumulate_grad_batches)
         is_pending = self._deferred_accumulation or has_changed
+        # The next step's size must still be open, and the run must have a next step.
         is_before_next_step = self._sized_at_step < trainer.global_step < state.length.steps
         if is_pending and is_before_next_step:
             state.change_length(trainer, self._plan_with_requested_accumulation(trainer))
@@ -370,6 +373,7 @@ class Steps(Callback):
         extras["dataset"] = self.fingerprint
         extras["passed_over_sequences"] = self.skipped_windows
 
+        # Only a loader with its own `state_dict` has a state. The checkpoint has one for each rank.
         loader_state = self._loader_states.get(step)
         if loader_state is not None:
             extras["loader_states"] = distributed.gather(loader_state)
@@ -475,11 +479,13 @@ def dry_run(trainer: Trainer, loss: Callable[[], Any]) -> None:
 
 
 def _saves_state(callback: Callback) -> bool:
+    """Tell whether the callback overrides `state_dict`, so that a checkpoint restores it."""
     return type(callback).state_dict is not Callback.state_dict
 
 
 def _count_input_tokens(batch: Any) -> int:
     """Count the elements of a batch's first tensor, which is taken for its inputs."""
     sizes: list[int] = []
+    # This visits each tensor in the batch, however it is nested in lists and dicts.
     apply_to_collection(batch, Tensor, lambda tensor: sizes.append(tensor.numel()))
     return sizes[0] if sizes else 0

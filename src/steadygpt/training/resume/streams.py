@@ -65,6 +65,7 @@ def stream_of(loader: Any, trainer: Trainer) -> Stream:
             "A run takes one training loader, and was given a collection. "
             "Join the datasets with torch's ConcatDataset, or in an IterableDataset."
         )
+    # `batch_size` is None if the loader has a batch sampler, or does not make batches.
     if reads_by_index(loader) and loader.batch_size and isinstance(loader.sampler, StepSampler):
         return StepStream(loader)
     from steadygpt.training.resume.other_loaders import stream_of_other_loader
@@ -122,7 +123,10 @@ class AddressedStream(Stream):
     def batches(
         self, trainer: Trainer, length: RunLength, skipped: int, state: Any
     ) -> Iterator[Any]:
-        """Read the batches from the current step on. The processes take them in turn."""
+        """Read the batches from the current step on. The processes take them in turn.
+
+        `skipped` is the windows that the run has left out so far. `state` is not needed here.
+        """
         position_of_step = length.windows_before(trainer.global_step) + skipped
         first_position = position_of_step + trainer.global_rank * length.batch_size
         windows_per_round = length.batch_size * trainer.world_size  # one batch in every process

@@ -58,6 +58,7 @@ def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoin
     # the checkpoint records that, so take it from there, unless the user has set a new decay.
     if stored.get("step_sizes") and stored["schedule"] and "decay_steps" not in state.changed:
         stated_changes = module.hparams["decay_changes"]
+        # Both map the step of a change to the step at which the decay then ends.
         changes = stated_changes or dict(stored["schedule"]["changes"])
         module.hparams["decay_changes"] = changes or None
 
@@ -92,7 +93,7 @@ def refuse_other_data(trainer: Trainer, path: Path) -> None:
     if stored_card and text:
         _require_same_tokens(stored_card, text.card, path)
 
-    # A dataset of the user's own is known by its fingerprint.
+    # A dataset of the user's own is known by its fingerprint. For our own text that is None.
     assert state.stream is not None
     stored_fingerprint = state.resumed.get("dataset")
     fingerprint = state.stream.fingerprint()
@@ -113,6 +114,7 @@ def _require_same_tokens(stored_card: dict[str, Any], card: DataCard, path: Path
     """Refuse a text or a split that gives other tokens, and show the old and the new."""
     if stored_card["tokens_sha256"] == card.tokens_sha256:
         return
+    # If a library that reads the files, like a PDF reader, was upgraded, this says what to do.
     upgrades = card.upgrades_since(DataCard.from_dict(stored_card))
     if upgrades:
         raise cannot_resume(

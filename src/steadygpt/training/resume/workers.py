@@ -45,7 +45,7 @@ def read_with_workers(loader: DataLoader[Any]) -> Iterator[Any]:
         raise
     finally:
         # If a worker has died, torch's shutdown could hang. Keeping the iterator prevents it.
-        if any(worker.exitcode for worker in workers):
+        if any(worker.exitcode for worker in workers):  # None while alive, 0 after a clean exit
             _abandoned.append(batches)
         del batches  # torch asks the workers of a dropped iterator to stop, and waits for them
         stop_workers(workers)

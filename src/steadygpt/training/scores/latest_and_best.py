@@ -79,8 +79,8 @@ class Scores(Callback):
             # At the batch's end, this count shows whether the module's step has scored it.
             self._updates_before_batch = pl_module.held_out_scores["loss"].update_count
         if is_pair(batch):  # of inputs and targets
-            # A sampler may repeat an item so that all processes get as many. Masking the repeat
-            # edits the batch, which is possible only in a list, and not done to a user's own step.
+            # A sampler may repeat an item, so that all processes get equally many. Masking the
+            # repeat replaces `batch[1]`, which needs a list. A user's own step gets no mask.
             if isinstance(batch, list) and not self._is_users_step:
                 _mask_repeated_item(held_out_loader(trainer), batch, batch_idx)
             loop.weigh_logged_means(trainer, int(scored_count(batch)))
@@ -133,6 +133,7 @@ class Scores(Callback):
         metrics = {}
         if self._has_held_out_scores and has_one_loader:
             metrics = module.held_out_scores.named(prefix)
+        # The mean of the losses that the step has returned wins over the module's own metric.
         if self._returned_loss.update_called:
             metrics[prefix + "loss"] = self._returned_loss
         logged = loop.names_logged(trainer)
@@ -160,6 +161,7 @@ class Scores(Callback):
         """Return what this validation has logged, and the monitored metric."""
         metrics = trainer.callback_metrics  # during `fit`, training's are among them
         if trainer.state.fn == "fit":
+            # `names_logged` covers only the running loop, and training may have logged the monitor.
             names = loop.names_logged(trainer) | {self.monitor}
         else:
             names = set(metrics)

@@ -96,7 +96,10 @@ class TextScores(MetricCollection):
         )
 
     def add(self, nats: Tensor, tokens: Tensor, byte_count: float | None) -> None:
-        """Add a batch's summed cross-entropy, with the tokens and bytes that it has scored."""
+        """Add a batch's summed cross-entropy, with the tokens and bytes that it has scored.
+
+        `byte_count` is None for data of the user's own, which then gets no bits per byte.
+        """
         summed = float(nats)
         token_count = float(tokens)
         self["loss"].update(summed, token_count)

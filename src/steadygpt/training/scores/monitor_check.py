@@ -42,6 +42,7 @@ class MonitorCheck(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         """Check once, after the first step, that validation or training logs each monitor."""
+        # The names are None if nothing can be checked, or once the check has been made.
         if self._validation_names is None or not trainer.global_step:
             return
         names = dict.fromkeys([*self._validation_names, *trainer.callback_metrics])  # each once
@@ -51,6 +52,7 @@ class MonitorCheck(Callback):
             "early_stopping.monitor": find(trainer, ResumableEarlyStopping),
         }
         for setting, callback in callback_by_setting.items():
+            # The speed is logged only every few steps, so it may be missing after the first.
             if callback and callback.monitor not in _LATE_METRICS:
                 require_logged(names, setting, callback.monitor)
 

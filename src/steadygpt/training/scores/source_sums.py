@@ -81,7 +81,11 @@ class SourceSums:
                     self._add_to_source(source, float(module.nats((inputs, masked))), masked)
 
     def _sources_in(self, first_window: int, end_window: int) -> range:
-        """Return the indices of the sources that the targets of these windows come from."""
+        """Return the indices of the sources that the targets of these windows come from.
+
+        `end_window` is one past the last window. Window n has its inputs from token
+        n * `context_length` on.
+        """
         # Positions are in the tokens of all sources, end to end. A target is an input's next token.
         last_position_in_text = self._source_ends[-1] - 1
         first_position = first_window * self._context_length + 1
@@ -107,11 +111,12 @@ class SourceSums:
         """Add a summed cross-entropy to a source, with the count of its targets that are scored."""
         tokens = int((targets >= 0).sum())
         if tokens:
+            # Each source's row is (summed cross-entropy, scored tokens).
             self._sums[source] += torch.tensor([nats, tokens], dtype=torch.float64)
 
     def losses(self) -> dict[str, float]:
         """Return the mean loss of each source that was scored, over all processes, by its tag."""
-        sums = self._sums
+        sums = self._sums  # (sources, 2): each source's summed cross-entropy and scored tokens
         if distributed.are_several():
             sums = torch.stack(distributed.gather_tensors(sums)).sum(0)
         losses = {}

@@ -45,7 +45,7 @@ class _Windows(Dataset[Item]):
     def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
         self.context_length = context_length
         self.examples = corpus.example_windows(part, context_length)  # None for plain text
-        self.tokens = self.examples or corpus.held[part]
+        self.tokens = self.examples or corpus.held[part]  # either has a length, and `read`
         self.sizes = [source.parts[part].tokens for source in corpus.card.sources]
         if self.examples:
             self.sizes = self.examples.sizes  # with their padding
@@ -80,7 +80,11 @@ class _Windows(Dataset[Item]):
         return rows if self.sides > 1 else rows[:, 0]
 
     def _as_items(self, rows: Indices) -> list[Item]:
-        """Turn each row into its inputs and its targets, which are one token apart."""
+        """Turn each row into its inputs and its targets, which are one token apart.
+
+        `rows` is (rows, width + 1), or (rows, sides, width + 1) for preference pairs. The target
+        of an unscored token becomes `PADDING`, which the loss ignores.
+        """
         # An unscored token is stored as `~id`, which is negative. The maximum is the id either way.
         token_ids = np.maximum(rows, ~rows)
         inputs = token_ids[..., :-1]
@@ -109,7 +113,7 @@ class TrainingWindows(_Windows):
 
     def __len__(self) -> int:
         """Count an epoch's windows over all sources, by the order that holds from step 0."""
-        return sum(self.orders[0].windows)
+        return sum(self.orders[0].windows)  # which has a count for each source
 
     def __getitem__(self, index: int) -> Item:
         """Read one window at its full width, so that any such items can be stacked."""
@@ -212,9 +216,13 @@ class ScoringSampler(_DividingSampler):
     """
 
     def __iter__(self) -> Iterator[int]:
-        """Yield this process's indices. Those past the end are masked when they are scored."""
+        """Yield this process's indices. An index past the end must not count in the scores.
+
+        `ScoringWindows` gives padding there. Any other dataset repeats an item, which `Scores`
+        masks.
+        """
         indices = self._indices_of_process()
-        if isinstance(self.dataset, ScoringWindows):  # it gives padding past its end
+        if isinstance(self.dataset, ScoringWindows):
             return iter(indices)
         return (index % len(self.dataset) for index in indices)
 
@@ -308,12 +316,12 @@ class StepSampler(_DividingSampler):
         """Make the index of the window that was drawn at `position`, and starts at that token."""
         # `TrainingWindows` reads from `window.start`. But a user's dataset that wraps it sees only
         # the integer, so make that a valid index close to the start.
-        tokens_between_windows = self._orders[0].strides[0]
+        tokens_between_windows = self._orders[0].strides[0]  # at step 0, in the first source
         index = min(start // tokens_between_windows, self.size - 1)
         window = Window(index)
         window.start = start
         if position < self._augmented_until:
-            window.seed = (self.seed, position)
+            window.seed = (self.seed, position)  # only a window with a seed is augmented
         return window
 
     def __iter__(self) -> Iterator[int]:

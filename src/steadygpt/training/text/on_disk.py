@@ -172,8 +172,8 @@ class TextOnDisk:
     def card(self) -> DataCard:
         """The corpus's card, completed with what depends on this run's settings.
 
-        That is each source's share by `data.weights`, and notes on cut examples or on idle
-        settings.
+        That is each source's share by `data.weights`, and notes on examples that are cut short, or
+        on settings that have no effect.
         """
         # Copies, so that the corpus's own card stays as it is.
         sources = [replace(source, notes=[*source.notes]) for source in self.corpus.card.sources]
@@ -185,6 +185,7 @@ class TextOnDisk:
         if kind:
             kind.note_cuts(self.corpus, sources, self.context_length)
         else:
+            # Only sources have notes, so the first source carries these for the whole text.
             sources[0].notes += self._notes_on_idle_settings()
         return replace(self.corpus.card, sources=sources)
 
@@ -227,11 +228,13 @@ class TextOnDisk:
         """
         tokenizer = self.corpus.tokenizer
         kind = self.corpus.example_kind
+        # The tokenizer has the conventions of the examples, and `self` has those of the model.
         has_new_ending = tokenizer.conventions.end_tokens != self.conventions.end_tokens
         return kind.framing_tokens(tokenizer) if kind and has_new_ending else []
 
     def resume_from(self, resumed: "Extras") -> None:
         """Read the text by the rules that the checkpoint's run began with."""
+        # `reader` is set if an earlier release began the run. Its rules may give other tokens.
         if resumed.get("reader") != self.resumed.get("reader"):
             self._forget_corpus()
         self.resumed = resumed
@@ -296,7 +299,7 @@ class TextOnDisk:
         examples = self.corpus.example_windows("train", self.context_length)
         if examples:
             self._require_example_windows("train")
-            sizes = examples.sizes[: len(sources)]  # with their padding
+            sizes = examples.sizes[: len(sources)]  # with padding. Held-out sources come last
             example_sources = examples.example_sources
 
         stride = self.settings.stride or self.context_length
@@ -309,6 +312,7 @@ class TextOnDisk:
             shift=self.shift_windows,
             packed=example_sources,
         )
+        # A source has the size 0 if all its text is held out, so nothing can be drawn from it.
         if weights and 0 in sizes:
             empty_source = sources[sizes.index(0)]
             raise UserError(
