@@ -117,6 +117,7 @@ def parameter_groups(module: nn.Module, settings: Settings) -> list[dict[str, An
 
     A group names a rate or a weight decay only where that differs from the optimizer's own.
     """
+    # A rate is None unless the user has set it.
     rates = {"embedding": settings["embedding_lr"], "head": settings["head_lr"]}
     # Muon trains only the hidden matrices. AdamW trains the others, and needs rates of its own.
     if settings.get("optimizer") == "muon":

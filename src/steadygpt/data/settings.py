@@ -150,8 +150,8 @@ def check_weights(
     for name, phase in phases.items():
         are_in_range = all(0 <= weight < math.inf for weight in phase)
         # A weight of 0 is allowed only if the weights change, and never for all sources at once.
-        are_zeros_allowed = any(phase) and (allows_zero or all(phase))
-        if not (len(phase) == sources and are_in_range and are_zeros_allowed):
+        are_zeros_valid = any(phase) and (allows_zero or all(phase))
+        if not (len(phase) == sources and are_in_range and are_zeros_valid):
             rule = "of 0 or more for each source" if allows_zero else "above 0 for each source"
             raise UserError(
                 f"{name} is {phase} and data.path names {sources} "

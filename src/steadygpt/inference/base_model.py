@@ -18,6 +18,7 @@ from steadygpt.seams.models import StoredModel
 def starting_weights(base: StoredModel, shape: Architecture) -> dict[str, Tensor]:
     """Return the base's weights, with a row added for each token that is new in `shape`."""
     weights = dict(base.weights)
+    # These are the weights with a row for each token. `&` keeps those that the base has.
     for name in {"token_embedding.weight", "head.weight"} & weights.keys():
         weights[name] = _with_new_rows(weights[name], shape.vocab_size, base)
     return weights

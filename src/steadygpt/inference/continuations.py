@@ -53,7 +53,12 @@ def continuation_scores(
 def _windows(
     pairs: Sequence[tuple[list[int], list[int]]], context_length: int, opening: Sequence[int]
 ) -> list[_Window]:
-    """Cut the pairs into windows of at most `context_length` inputs and one more target."""
+    """Cut the pairs into windows of at most `context_length` inputs and one more target.
+
+    Each pair is (context, continuation) as token ids. A window ends with up to `context_length`
+    tokens of the continuation, which are scored, behind as many earlier tokens as fit. `opening` is
+    what the model expects at the start of any text, and may be empty.
+    """
     windows = []
     for pair_index, (context, continuation) in enumerate(pairs):
         for start in range(0, len(continuation), context_length):
@@ -76,7 +81,11 @@ def _batches(windows: list[_Window]) -> Iterator[list[_Window]]:
 
 
 def _score_batch(network: nn.Module, batch: list[_Window]) -> list[tuple[float, bool]]:
-    """Return the nats of each window's scored tokens, and whether each was the likeliest."""
+    """Return two values for each window, about the continuation's tokens at its end.
+
+    They are the summed loss of those tokens in nats, and whether all of them were the model's
+    likeliest choice.
+    """
     device = next(network.parameters()).device
     tokens = pad_sequence([torch.tensor(window.tokens) for window in batch], batch_first=True)
     tokens = tokens.to(device)  # (batch, time + 1)

@@ -59,15 +59,18 @@ class Sampling:
 
         # Keep the `top_k` likeliest tokens, sorted from the likeliest down.
         vocab_size = logits.size(1)
-        logits, candidates = logits.topk(min(self.top_k or vocab_size, vocab_size))
+        logits, candidate_ids = logits.topk(min(self.top_k or vocab_size, vocab_size))
         probabilities = logits.softmax(dim=1)
         # Drop a token if the likelier tokens already add up to `top_p`.
         probability_before = probabilities.cumsum(dim=1) - probabilities
         probabilities[probability_before >= self.top_p] = 0
-        return candidates.gather(1, torch.multinomial(probabilities, 1, generator=generator))
+        return candidate_ids.gather(1, torch.multinomial(probabilities, 1, generator=generator))
 
     def _penalize_repeats(self, logits: Tensor, earlier: Tensor) -> Tensor:
-        """Lower the logit of each token that has occurred, as in CTRL (arXiv 1909.05858)."""
+        """Lower the logit of each token that has occurred, as in CTRL (arXiv 1909.05858).
+
+        `logits` is (batch, vocab), and `earlier` (batch, time) has the ids of the tokens so far.
+        """
         penalty = self.repetition_penalty
         repeated = logits.gather(1, earlier)
         # Dividing would raise a negative logit, so that one is multiplied.

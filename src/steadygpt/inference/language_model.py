@@ -67,6 +67,7 @@ class LanguageModel:
     ) -> Iterator[str]:
         """Yield what follows the prompt, in pieces as they are made."""
         sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
+        # The 1 is the number of samples, so each step is a list of one piece, which may be empty.
         steps = self.stream_batch(prompt, max_new_tokens, 1, sampling, stop, seed)
         return (piece for (piece,) in steps if piece)
 
@@ -119,6 +120,7 @@ class LanguageModel:
         most_prompt_tokens = self.context_length - answer_tokens
         encoder = message_encoder("LanguageModel.chat")  # the add-on that applies chat templates
         start = encoder.encode_messages(self.tokenizer, messages, most_prompt_tokens)
+        # The 1 is the number of samples, so each step is a list of one piece, which may be empty.
         steps = self._continue(start, max_new_tokens, 1, Sampling(**options), stop, seed)
         return (piece for (piece,) in steps if piece)
 
@@ -138,7 +140,11 @@ class LanguageModel:
         stop: str | Sequence[str],
         seed: int | None,
     ) -> Iterator[list[str]]:
-        """Check the arguments now, and return an iterator over each sample's next piece of text."""
+        """Check the arguments now, and return an iterator over each sample's next piece of text.
+
+        `start` is the encoded prompt. Each item of the iterator is a list with a string for each
+        sample.
+        """
         require_at_least(0, "--", max_new_tokens=max_new_tokens)
         require_at_least(1, "--", num_samples=samples)
         check_limits("--", {"max_new_tokens": max_new_tokens, "num_samples": samples})
@@ -176,6 +182,7 @@ class LanguageModel:
 
         With a `stride` below the context, each token is read behind more text, at more cost.
         """
+        # The None is `total_bytes`, which only the progress bar would use.
         return self.score_pieces(text_documents(text), None, stride, context_length)
 
     def score_pieces(
@@ -185,7 +192,10 @@ class LanguageModel:
         stride: int | None,
         context_length: int | None,
     ) -> "Score":
-        """Score a text that comes in pieces. `total_bytes` is only for the progress bar."""
+        """Score a text that comes in pieces. `total_bytes` is only for the progress bar.
+
+        `pieces` yields strings, with None after the last string of each document.
+        """
         from steadygpt.inference.text_score import score_text
 
         with self._evaluating():

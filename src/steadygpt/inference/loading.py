@@ -77,6 +77,7 @@ def build(
     else:
         with _refusing_misfit(stored):
             network = stored.build_network()
+    # This moves the network, and refuses it unless it gives the logits saved with the model.
     require_itself(stored, network.to(device))
     context_length = context_length_of(stored, own_network)
     return LanguageModel(network.eval(), stored.tokenizer, context_length, stored.start_token)

@@ -23,6 +23,7 @@ def build_own(checkpoint: Checkpoint, network: str | Callable[..., nn.Module]) -
     # A class gets the run's `init_args`. A function that builds the network brings its own.
     arguments = network_arguments(checkpoint) if isinstance(factory, type) else {}
     is_module = hasattr(factory, "training_step")  # a LightningModule, which may have more weights
+    # `whole` reads any tensors that lie outside the file. `weights` are the network's alone.
     weights = whole(checkpoint.contents["state_dict"]) if is_module else checkpoint.weights
     try:
         if is_module:
@@ -74,7 +75,11 @@ def network_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def hyperparameters(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the saved hyperparameters, with the two sizes that a user's module may not save."""
+    """Return the saved hyperparameters, always with `vocab_size` and `context_length`.
+
+    A user's module may not have saved those two. They then come from the checkpoint's tokenizer and
+    its data settings.
+    """
     data_settings = checkpoint.extras.get("settings", {}).get("data", {})
     sizes = {
         "vocab_size": checkpoint.tokenizer.vocab_size,
@@ -101,8 +106,10 @@ def _module_arguments(checkpoint: Checkpoint, module_class: Any) -> dict[str, An
         values = plain | saved
 
     parameters = inspect.signature(module_class).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    usable = values.keys() - {"class_path", "network"}
-    if not takes_any:
+    takes_any_keyword = any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+    )
+    usable = values.keys() - {"class_path", "network"}  # these two name classes
+    if not takes_any_keyword:
         usable &= parameters.keys()
     return {name: values[name] for name in names if name in usable}

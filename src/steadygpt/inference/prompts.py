@@ -79,9 +79,9 @@ def encode_pair(
     """
     whole_ids = tokenizer.encode(normalize(context + continuation))
     context_ids = tokenizer.encode(normalize(context))
-    shared = 0
+    shared_length = 0
     for in_whole, in_context in zip(whole_ids, context_ids, strict=False):
         if in_whole != in_context:
             break
-        shared += 1
-    return whole_ids[:shared], whole_ids[shared:]
+        shared_length += 1
+    return whole_ids[:shared_length], whole_ids[shared_length:]

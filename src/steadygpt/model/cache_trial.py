@@ -59,6 +59,7 @@ def _gives_same_logits(network: GPT | FamilyNetwork, length: int) -> bool:
         pieces = tokens.split(piece_lengths, dim=1)
         caches = network.new_caches()
         try:
+            # Both are (pieces, vocabulary): the logits after each piece's last token.
             cached = torch.cat([network.next_logits(piece, caches) for piece in pieces])
             expected = _last_logits(network, tokens, len(pieces))
         except Exception:  # for example, the user's `forward` may not accept caches

@@ -26,6 +26,7 @@ def initial_weights(gpt: GPT) -> Iterator[tuple[str, Tensor]]:
         if is_tied and layer_name == "head":  # its weight is the token embedding's
             continue
         if isinstance(layer, nn.Linear | nn.Embedding):
+            # `Initializer` draws the weights in place. These flags are those that `gpt.py` passes.
             real_layer = initialize(
                 _empty_like(layer),
                 is_output=layer_name.endswith(".output"),

@@ -144,7 +144,11 @@ class Attention(nn.Module):
         cache: KVCache | None,
         added_values: Tensor | None = None,  # (batch, time, kv_heads * head_dim)
     ) -> Tensor:
-        """Let each position of x (batch, time, emb_dim) read from itself and the earlier ones."""
+        """Let each position of x (batch, time, emb_dim) read from itself and the earlier ones.
+
+        `rope` has RoPE's cosines and sines for these positions, and is None for GPT-2. `cache` has
+        the keys and values of earlier tokens during generation, and gets those of x added.
+        """
         # Each of the three is (batch, time, heads, head_dim).
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)
         if added_values is not None:  # only a subclass passes any, through `GPT.run_block`
@@ -254,7 +258,10 @@ class GPT(nn.Module):
         return self.blocks[index](x, rope, cache)
 
     def features(self, tokens: Tensor, caches: list[KVCache] | None = None) -> Tensor:
-        """Turn tokens (batch, time) into what the head reads (batch, time, emb_dim)."""
+        """Turn tokens (batch, time) into what the head reads (batch, time, emb_dim).
+
+        With `caches`, one for each block, the tokens continue the text that the caches hold.
+        """
         start = caches[0].length if caches else 0
         end = start + tokens.size(1)
         if end > self.shape.context_length:

@@ -70,7 +70,10 @@ def _grouped_product_flops(
 
 @contextmanager
 def _without_fused_kernels() -> Iterator[None]:
-    """Turn off the CPU's fused attention, layers and LSTMs, whose products the counter misses."""
+    """Turn off the CPU's fused attention, layers and LSTMs, whose products the counter misses.
+
+    Each `undo.callback` records a switch's present value, and puts it back after the block.
+    """
     mha = torch.backends.mha
     mkldnn = torch.backends.mkldnn
     with ExitStack() as undo:

@@ -50,6 +50,7 @@ class Probe:
         end_of_text: int | None = None,
     ) -> "Probe":
         """Run `forward` on up to `length` random tokens, which are the same each time."""
+        # Shorten the sequence so that its logits (length, vocab_size) stay within `MOST_LOGITS`.
         length = max(1, min(length, MOST_TOKENS, MOST_LOGITS // vocab_size))
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(vocab_size, (length,), generator=generator, device="cpu").tolist()
@@ -104,7 +105,10 @@ def _spread_evenly(count: int, most: int) -> list[int]:
 
 @torch.no_grad()
 def _kept_logits(forward: Forward, tokens: list[int], columns: list[int]) -> Tensor:
-    """Run `forward`, and return the logits that a probe keeps: (kept positions, columns)."""
+    """Run `forward`, and return the logits that a probe keeps: (kept positions, columns).
+
+    `tokens` is the input sequence. `columns` are the ids whose logits are kept at each position.
+    """
     logits = forward(torch.tensor([tokens], device="cpu"))[0]  # (time, vocabulary)
     positions = _spread_evenly(len(tokens), KEPT_POSITIONS)
     rows = torch.stack([logits[position] for position in positions])

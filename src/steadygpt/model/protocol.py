@@ -160,6 +160,7 @@ def _is_patched(layer: nn.Module) -> bool:
 
 def _original_class(layer: nn.Module) -> type:
     """Return a layer's class as it was before FSDP or an adapter gave it a subclass."""
+    # `__mro__` lists the layer's own class first, and then its base classes in order.
     return next(
         kind
         for kind in type(layer).__mro__

@@ -20,9 +20,11 @@ _noted_flops: WeakKeyDictionary[nn.Module, TokenFlops] = WeakKeyDictionary()
 
 
 def model_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """List the parameters of the module's `network`, and any that train beside it.
+    """List the parameters that count towards the model's size.
 
-    So a frozen teacher does not count as a part of the model.
+    These are all the parameters of `module.network`, frozen or not, and any other trainable ones. A
+    frozen teacher beside the network is left out, and so are the frozen parameters of a module that
+    has no `network`.
     """
     network = getattr(module, "network", None)
     in_network = set(network.parameters()) if network is not None else set()

@@ -92,6 +92,7 @@ class Checkpoint:
     @property
     def holds_gpt(self) -> bool:
         """Whether it holds the built-in GPT, with no part changed."""
+        # A changed GPT stores its shape under `base_architecture` alone.
         return self.extras["architecture"] is not None
 
     @property
@@ -136,7 +137,7 @@ class Checkpoint:
     @property
     def base_architecture(self) -> Architecture:
         """The shape of the GPT, stock or changed. A network of another kind is refused."""
-        if self.family and self.is_stock:
+        if self.family and self.is_stock:  # a changed model of a family is refused further down
             raise not_a_gpt(self.name, self.family.name)
         shape = self.extras["base_architecture"]
         if not shape:
@@ -215,6 +216,7 @@ class Checkpoint:
     @property
     def context_length(self) -> int:
         """The most tokens that the stock network reads at once."""
+        # For a network of the user's that is of no family, `architecture` raises a `UserError`.
         return (self.family or self.architecture).context_length
 
     def build_network(self) -> nn.Module:
@@ -239,7 +241,7 @@ class Checkpoint:
     def top_k(self) -> list[str]:
         """The names of the top-k files, best first, as the list stood when this was saved."""
         state = self.callback_state(TOP_K_STATE)
-        scores = state.get("scores", {})
+        scores = state.get("scores", {})  # by file
         higher_is_better = state.get("mode") == "max"
         ranked = sorted(scores, key=scores.get, reverse=higher_is_better)
         return [Path(name).name for name in ranked]
@@ -256,7 +258,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
     try:
         return read_without_advice(path, verify)
     except DamagedCheckpoint as error:
-        run = RunFolder.holding(path)
+        run = RunFolder.holding(path)  # None for a file outside a run's `checkpoints` folder
         good = newest_good(run, other_than=path) if run else None
         if good:
             remedy = f"The newest good checkpoint is {good.name} (step {good.step})."
@@ -353,7 +355,7 @@ def newest_good(run: RunFolder, other_than: Path | None = None) -> Checkpoint | 
     `other_than` is a file that is known to be damaged.
     """
     # Verifying is slow, so the steps are read first, and the files then verified newest first.
-    steps = {}
+    step_by_path = {}
     # `run.good` is the checkpoint that is kept for a diverged run to go back to.
     for path in (run.last, *run.top_k(), run.good):
         if other_than and path.name == other_than.name:
@@ -361,8 +363,8 @@ def newest_good(run: RunFolder, other_than: Path | None = None) -> Checkpoint | 
         with suppress(UserError):  # skip a file that is missing or unreadable
             checkpoint = read_without_advice(path, verify=False)
             if checkpoint.can_resume:
-                steps[path] = checkpoint.step
-    newest_first = sorted(steps, key=lambda path: -steps[path])
+                step_by_path[path] = checkpoint.step
+    newest_first = sorted(step_by_path, key=lambda path: -step_by_path[path])
     for path in newest_first:
         with suppress(UserError):  # if the file fails to verify, try the next older file
             return read_without_advice(path, verify=True)
@@ -375,10 +377,10 @@ def read_latest(run: RunFolder) -> Checkpoint:
     A save writes the top-k file (a checkpoint kept for its score) before it writes `last.ckpt`. So
     if the run was killed between the two, the newest top-k file is the later checkpoint.
     """
-    top_k = run.top_k()
-    if not top_k:
+    top_k_files = run.top_k()
+    if not top_k_files:
         return read_checkpoint(run.last)
-    newest = top_k[0]  # they are sorted by step, from the latest down
+    newest = top_k_files[0]  # they are sorted by step, from the latest down
     if not run.last.exists():
         return read_checkpoint(newest)
     last = read_checkpoint(run.last)
@@ -404,6 +406,7 @@ def read_best(path: Path, verify: bool = True) -> Checkpoint:
         raise UserError(f"{path} is not a run folder with a checkpoint. {hint}")
 
     best_in_record = read_record(run).get("best_checkpoint") or ""
+    # With no name in the record this is the folder itself, which fails the check for a file.
     recorded_best = run.checkpoints / Path(best_in_record).name
     if recorded_best.is_file():
         return read_checkpoint(recorded_best, verify)

@@ -106,16 +106,17 @@ class Experiment:
 
     def _differences(self, checkpoint: Checkpoint) -> list[Change]:
         """List the ways in which a checkpoint's run is another experiment than this."""
-        asked_for = checkpoint.extras.get("request", {})
+        # What the run's own command asked for: its criteria, and under `stated` the keys it gave.
+        run_request = checkpoint.extras.get("request", {})
         differences = []
         # Compare the criteria by which add-ons choose settings, like a time budget. A criterion
         # that the run did not record counts as equal.
         for name, criterion in self.criteria.items():
-            if criterion and asked_for.get(name, criterion) != criterion:
-                differences.append(Change(name, asked_for[name], criterion))
+            if criterion and run_request.get(name, criterion) != criterion:
+                differences.append(Change(name, run_request[name], criterion))
         # Compare the settings themselves.
         saved = self.defaults | flatten(checkpoint.extras.get("settings", {}))
-        for key in self._compared_keys(set(asked_for.get("stated", ()))):
+        for key in self._compared_keys(set(run_request.get("stated", ()))):
             if not is_same(saved.get(key), self.settings[key]):
                 differences.append(Change(key, saved.get(key), self.settings[key]))
         return differences
@@ -143,7 +144,10 @@ class Experiment:
 
 
 def _tells_experiments_apart(key: str) -> bool:
-    """Tell whether another value of this setting makes another experiment."""
+    """Tell whether another value of this setting makes another experiment.
+
+    It does not for a setting that a resume may change freely, or that a run does not keep.
+    """
     return on_resume(key) not in (OnResume.FREE, OnResume.NOT_KEPT)
 
 
@@ -154,6 +158,7 @@ def _runs_in(root: Path) -> Runs:
         local_last = fetched(run.last, "one")  # RUN/checkpoints/last.ckpt
         local_run = RunFolder(local_last.parent.parent)
         files = (local_run.last, *local_run.top_k(), local_run.good)
+        # `all_in` yields only runs that have a checkpoint. Any one of the files will do.
         file = next(file for file in files if file.exists())
         yield run, read_checkpoint(file, verify=False).without_tensors()
 

@@ -22,7 +22,7 @@ def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -
     A run stands for its latest checkpoint if `latest` is true, and else for its best. `writes` says
     that the command will train on in that run's folder.
     """
-    if ckpt_path in OF_THE_NEWEST:
+    if ckpt_path in OF_THE_NEWEST:  # `last` or `best`, which both mean the newest run
         if not RunFolder.newest(root):
             raise UserError(
                 f"--ckpt_path {ckpt_path} found no run with a checkpoint in "
@@ -31,7 +31,9 @@ def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -
             )
         latest = ckpt_path == "last"
     path = _local_path(ckpt_path, root, latest=latest, writes=writes)
-    # `last.ckpt` means the run's latest checkpoint. After a kill, that may be another file.
+    # A path to `last.ckpt` stands for its run, whose latest checkpoint may be another file after a
+    # kill. `holding` gives None if the file lies in no run. Any other path is tried as a run's
+    # folder. If that path is a file, the check below finds no checkpoints in it.
     is_last_of_run = path.name == LAST and path.exists()
     run = RunFolder.holding(path) if is_last_of_run else RunFolder(path)
     if latest and run and (run.last.exists() or run.top_k()):
@@ -41,7 +43,11 @@ def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -
 
 
 def _local_path(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -> Path:
-    """Return where that run or file lies on this machine, once any remote one has been fetched."""
+    """Return where that run or file lies on this machine, once any remote one has been fetched.
+
+    `writes` says that the command will train on in the run's folder. `latest` says that it wants
+    the run's latest checkpoint, and not its best.
+    """
     named_run = run_called(ckpt_path, root)
     place = named_run.path if named_run else ckpt_path
     if writes:

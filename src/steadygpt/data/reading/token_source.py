@@ -71,6 +71,7 @@ def _shard_layout(head: bytes, size_bytes: int, label: str) -> _Layout:
     magic, version, token_count = np.frombuffer(padded_head, "<u4", count=3).tolist()
     if size_bytes >= SHARD_HEADER_BYTES and (magic, version) not in SHARD_TYPES:
         raise UserError(f"{label} is a shard of version {version}, and 1 and 7 are known.")
+    # The default type serves only a file that ends within its header.
     dtype = np.dtype(SHARD_TYPES.get((magic, version), "<u2"))
     expected_bytes = SHARD_HEADER_BYTES + token_count * dtype.itemsize
     if size_bytes != expected_bytes:
@@ -140,7 +141,10 @@ class TokenSource:
         self.ranges = _ranges(token_counts, val_fraction, test_fraction)
 
     def segments(self, part: Part, hashes: list[str]) -> list[Segment]:
-        """Return the piece of each file that belongs to a part. `hashes` has one for each file."""
+        """Return the piece of each file that belongs to a part (train, val or test).
+
+        `hashes` has the SHA-256 of each of `self.files`, by which a later change to a file shows.
+        """
         part_start, part_end = self.ranges[part]
         segments = []
         # Each start and end counts tokens through all files, laid end to end.
@@ -186,6 +190,7 @@ class TokenSource:
         # Ids do not tell which tokenizer made them, but the user can see that from their text.
         all_tokens = TokenChain(all_segments)
         if len(all_tokens) > 0:
+            # `read` takes a list of starts, and returns one row of tokens for each start.
             text = self.tokenizer.decode(all_tokens.read([0], _SHOWN_TOKENS)[0])
             card.notes.append(f"{self.source.name}: with this tokenizer it begins {text!r}.")
         return card, hashes
@@ -204,7 +209,7 @@ class TokenSource:
         segment_end = segment.start + segment.count
         for block_start in range(segment.start, segment_end, _TOKENS_AT_ONCE):
             block_tokens = min(_TOKENS_AT_ONCE, segment_end - block_start)
-            ids = segment.file.read([block_start], block_tokens)[0]
+            ids = segment.file.read([block_start], block_tokens)[0]  # one start gives one row
             if ids.max() >= tokenizer.vocab_size or ids.min() < 0:
                 is_unknown = (ids >= tokenizer.vocab_size) | (ids < 0)
                 index_in_block = int(is_unknown.argmax())
@@ -216,6 +221,7 @@ class TokenSource:
                     "Set data.tokenizer to the one that made the file."
                 )
             count_by_id = np.bincount(ids.astype(np.int64), minlength=tokenizer.vocab_size)
+            # Each end-of-text token counts as the start of a document.
             amount.documents += int(count_by_id[tokenizer.end_of_text])
             is_first_block = not amount.tokens
             if is_first_block and ids[0] != tokenizer.end_of_text:

@@ -81,7 +81,11 @@ def find_in_archive(name: str, path: Path, base: Path, exclude: Sequence[str]) -
 
 
 def _members(archive: Path, label: str, exclude: Sequence[str], route: Names) -> Source | None:
-    """List an archive's files as those of a folder. Return None if no add-on unpacks it."""
+    """List an archive's files as those of a folder. Return None if no add-on unpacks it.
+
+    `label` is the archive's name in messages. `route` is its path inside the folder that the user
+    named, for the patterns of `exclude`, or () if the user named the archive itself.
+    """
     unpacked = _unpack(archive, label)
     if unpacked is None:
         return None
@@ -107,13 +111,13 @@ def _joined(source: Source, others: list[Source]) -> Source:
     noted: dict[str, list[Path]] = defaultdict(list)
     used_patterns: set[str] = set()
     archives: dict[Path, str] = {}
-    for part in (source, *others):
-        files += part.files
-        left_out.update(part.left_out)
-        for reason, paths in part.noted.items():
+    for each_source in (source, *others):
+        files += each_source.files
+        left_out.update(each_source.left_out)
+        for reason, paths in each_source.noted.items():
             noted[reason] += paths
-        used_patterns |= part.used_patterns
-        archives |= part.archives
+        used_patterns |= each_source.used_patterns
+        archives |= each_source.archives
     return replace(
         source,
         files=tuple(files),
@@ -129,15 +133,15 @@ def _unpack(archive: Path, label: str) -> _Unpacked | None:
 
     Return None if no add-on takes the file for an archive.
     """
-    start = start_of(archive, label)
+    first_bytes = start_of(archive, label)
     addons = seams.addons_with(OpensArchives)
-    unpacker = next((addon for addon in addons if addon.is_archive(archive, start)), None)
+    unpacker = next((addon for addon in addons if addon.is_archive(archive, first_bytes)), None)
     if unpacker is None:
         return None
     # The key has the archive's path too. Two equal archives must not share a folder, since a
     # member's path in the cache is what tells which archive it came from.
-    content = fingerprint(Source(label, (archive,)), suffix_of=lambda file: "")
-    entry = cache.entry(UNPACKED, cache.key(content, str(archive.resolve())))
+    content_hash = fingerprint(Source(label, (archive,)), suffix_of=lambda file: "")
+    entry = cache.entry(UNPACKED, cache.key(content_hash, str(archive.resolve())))
     unpacked = _open_if_complete(entry)
     if unpacked:
         return unpacked

@@ -41,6 +41,7 @@ def collect_files(
     itself.
     """
     # A copy of remote storage or of an archive lies in the cache, where no checkout's rules apply.
+    # The sets of git's ignore rules are tried in order, the strictest first. None is no rules.
     rule_sets: Iterable[GitRules | None]
     if route_to_archive is not None:
         rule_sets = [GitRules(top.resolve()), None]  # the archive's own ignore files, then none
@@ -75,7 +76,10 @@ def collect_files(
 
 
 def _no_files(name: str, skipped: dict[str, set[Path]]) -> UserError:
-    """Return the refusal of a source that has no file left, which says what was skipped."""
+    """Return the refusal of a source that has no file left, which says what was skipped.
+
+    `skipped` has the paths by the reason for skipping them, and an empty set for any other reason.
+    """
     if skipped[EXCLUDED]:
         return UserError(f"data.exclude leaves no file of {name}. Check its patterns.")
     if skipped[IGNORED]:

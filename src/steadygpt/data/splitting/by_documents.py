@@ -30,7 +30,7 @@ _Sizes = NDArray[np.int64]  # (BUCKETS,): the characters or the examples in each
 class ByDocument:
     """The rule that holds out whole documents, by their hash buckets."""
 
-    held_out: dict[int, Part]  # the other buckets train
+    held_out: dict[int, Part]  # each held-out bucket's part. All other buckets are for training
 
     def place(self, document: Document | Leader) -> Placed:
         """Give the whole document to its bucket's part."""
@@ -53,8 +53,8 @@ def choose_documents(
     used_buckets = np.flatnonzero(sizes).tolist()
     smallest_first = sorted(used_buckets, key=sizes.__getitem__)
 
-    # Reserve the largest bucket, so that training is never empty. If some documents must train
-    # anyway, reserve it only if a bucket is left for each held-out part.
+    # Keep the largest bucket for training, so that training is never empty. If some documents are
+    # bound to training anyway, keep that bucket only if another is left for each held-out part.
     some_must_train = sizes.sum() < total_size  # such documents count in the total alone
     buckets_to_leave = len(shares) if some_must_train else 0
     if len(smallest_first) > buckets_to_leave:
@@ -66,7 +66,7 @@ def choose_documents(
     while parts_to_fill:
         part = parts_to_fill.pop()  # test before validation
         free = [bucket for bucket in smallest_first if bucket not in held_out]
-        candidates = free[len(parts_to_fill) :]  # leave a small bucket for each later part
+        candidates = free[len(parts_to_fill) :]  # the smallest are saved for the later parts
         in_random_order = sorted(candidates, reverse=True)  # a bucket's number is a hash
         chosen = _fill(in_random_order, sizes, target_size=shares[part] * total_size)
         if must_hold and not chosen:
@@ -115,7 +115,11 @@ def _notices(
     sizes: _Sizes,
     total_size: int,
 ) -> list[str]:
-    """Return notices where the split is not as asked: in its method, or in a part's share."""
+    """Return notices where the split is not as asked: in its method, or in a part's share.
+
+    `held_out` maps each held-out hash bucket to its part. `sizes` has the size of each bucket, in
+    the same unit as `total_size`.
+    """
     spool = split.spool
     notices = []
     if settings.split in ("cut", "interleaved"):

@@ -91,7 +91,11 @@ def _remove_passages(splits: list[SplitSource]) -> None:
 
 
 def _held_out_windows(splits: list[SplitSource], stride: int) -> Hashes:
-    """Return the hash of one in every `stride` windows of the held-out text."""
+    """Return the hash of one in every `stride` windows of the held-out text.
+
+    A window is `WINDOW` consecutive bytes, not counting white space and quotation marks. These
+    hashes are the anchors, which `_Search` looks for in the training text.
+    """
     hashes = [np.empty(0, np.uint64)]
     for split in splits:
         for part in HELD_OUT:
@@ -129,10 +133,11 @@ class _Search:
         return suspects
 
     def copies_in(self, split: SplitSource, suspects: set[int]) -> Iterator[Span]:
-        """Yield the start and the end of each copy in the blocks at the offsets `suspects`.
+        """Yield the start and the end of each copy of held-out text in a split's training text.
 
-        Both are byte offsets in the training text, with its spans laid end to end. Call this only
-        after `count_anchors` has seen every split, since the counts tell what is boilerplate.
+        Both are byte offsets in that text, with its spans laid end to end. `suspects` has the
+        offsets of the blocks to search, from `count_anchors`. That method must have seen every
+        split first, since its counts tell which passages are boilerplate.
         """
         for offset, block in _blocks(split, "train", _CARRY_BYTES):
             if offset not in suspects:

@@ -40,6 +40,7 @@ class Division:
 
     def part_of(self, file: Path) -> Part:
         """Return the set that one of the source's files is in."""
+        # `only` is set if the whole source is one held-out set. `named` has single held-out files.
         return self.only or self.named.get(file, "train")
 
     def files(self, part: Part) -> tuple[Path, ...]:
@@ -47,6 +48,8 @@ class Division:
 
         If `data.test_path` is set, say, a `test.txt` under `data.path` is not read at all.
         """
+        # `only` is the set of a source of `data.val_path` or `data.test_path`, and else None.
+        # `stated` has the sets that those two settings give.
         is_of_data_path = not self.only
         if is_of_data_path and part in self.stated:
             return ()
@@ -138,7 +141,8 @@ def _guess_by_names(sources: list[Source]) -> list["Guesses"]:
     """Guess from their names which files of each source are held out.
 
     A dataset that declares its own sets gets no guesses. Nor does a lone file, which is always
-    trained on.
+    trained on. The result has a dict for each source, from a file to the set that its name
+    suggests.
     """
     undeclared = [source for source in sources if not source.declared_sets]
     if sum(len(source.files) for source in undeclared) < 2:
@@ -152,8 +156,9 @@ def _guess_by_names(sources: list[Source]) -> list["Guesses"]:
 def _held_out_files(source: Source, guesses: "Guesses", stated_files: NamedParts) -> NamedParts:
     """Return the source's files that are surely held out, each with its set.
 
-    A file's name counts least, then its dataset's own split. `stated_files`, which are the resolved
-    paths of `data.val_path` and `data.test_path`, override both.
+    Three things can give a file's set, and a later one overrides an earlier one: a sure guess from
+    its name, its dataset's own split, and `stated_files`. The last has the resolved paths of
+    `data.val_path` and `data.test_path`.
     """
     named = {file: guess.part for file, guess in guesses.items() if guess.is_sure}
     named |= {file: part for file, part in (source.declared_sets or {}).items() if part in HELD_OUT}

@@ -39,6 +39,7 @@ def _what_counts(text: str) -> bytes:
     """Return a text in lower case, without its white space and quotation marks."""
     if not text.isascii():
         text = _WIDE_IGNORED.sub("", text).casefold()
+    # `translate` maps each byte by the first table, and deletes the bytes of the second.
     return text.encode(errors="replace").translate(_LOWER_CASE, _IGNORED)
 
 

@@ -65,9 +65,10 @@ def _add_with_linked_examples(
     Documents that share a key end up on the same side of the split.
     """
     linker = example_kind().linker(database)
-    _add_documents(splits, database, linker.add)
+    _add_documents(splits, database, linker.add)  # `add` notes an example, and returns its key
 
     most_parts = max(len(split.parts) for split in splits)
+    # Each part that a source is divided between needs a distinct prompt of its own.
     has_too_few_prompts = 0 < linker.distinct < most_parts
     if has_too_few_prompts:
         # If every prompt is "Write a poem.", grouping by prompt leaves nothing to hold out. Start
@@ -90,7 +91,11 @@ def _add_with_linked_examples(
 def _add_documents(
     splits: list[SplitSource], database: sqlite3.Connection, example_key: Callable[[Example], bytes]
 ) -> None:
-    """Add a row for every document. Plain ones share a key if their texts are equal."""
+    """Add a row to the table `documents` for every document, with its key.
+
+    Documents with one key stay on one side of the split. Plain documents share a key if their texts
+    are equal. `example_key` computes the key of an example, like a chat.
+    """
     for source, split in enumerate(splits):
         parts = " ".join(split.parts)
         rows = (

@@ -23,6 +23,7 @@ def _powers(count: int) -> tuple[Hashes, Hashes]:
     Each has `count` entries, modulo 2**64. Multiplying by a power of the inverse divides by that of
     the base.
     """
+    # `cumprod` gives base**1, base**2 and so on. uint64 wraps around, which is the modulo.
     powers = np.full(count, _BASE, np.uint64).cumprod()
     inverse_powers = np.full(count, pow(_BASE, -1, 2**64), np.uint64).cumprod()
     # The extra factor spreads even a passage's first value over the hash's high bits.

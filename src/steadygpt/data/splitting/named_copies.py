@@ -91,7 +91,7 @@ def remove_named_lines(splits: list[SplitSource]) -> None:
 
     # Any two texts share some lines. Only a large share shows that one was drawn from the other.
     line_bytes = spans[:, 1] - spans[:, 0]
-    _, indices_in_set = held_out.find(hashes)
+    _, indices_in_set = held_out.find(hashes)  # for each held-out line, its index in `is_copy`
     copied_bytes = line_bytes[is_copy[indices_in_set]].sum()
     if copied_bytes > LINES_BY_CHANCE * line_bytes.sum():
         for split in splits:
@@ -104,7 +104,7 @@ def _count_in_training(held_out: HashSet, splits: list[SplitSource]) -> Indices:
     for split in splits:
         for block in _line_blocks(split, "train"):
             _, indices_in_set = held_out.find(block.hashes)
-            np.add.at(counts, indices_in_set, 1)
+            np.add.at(counts, indices_in_set, 1)  # unlike +=, this counts a repeated index again
     return counts
 
 
@@ -122,10 +122,13 @@ def _copied_lines(
 
 
 def _line_blocks(split: SplitSource, part: Part) -> Iterator[_Lines]:
-    """Yield a part's lines as arrays, many at a time."""
+    """Yield a part's lines as arrays, many at a time.
+
+    The arrays hold the hash and the (start, end) of each line that is not blank.
+    """
     lines = _lines(split, part)
     while rows := list(islice(lines, _LINES_AT_ONCE)):
-        table = np.array(rows, np.int64)  # (lines, 3)
+        table = np.array(rows, np.int64)  # (lines, 3): the hash, the start and the end
         yield _Lines(hashes=table[:, 0].view(np.uint64), spans=table[:, 1:])
 
 

@@ -30,13 +30,7 @@ _PARTS: dict[str, Part] = {
     **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
 }
-_ALSO_PAGE_TITLES = {
-    "testing",
-    "validation",
-    "evaluation",
-    "eval",
-    "dev",
-}  # also the titles of pages
+_ALSO_PAGE_TITLES = {"testing", "validation", "evaluation", "eval", "dev"}  # as in a manual
 _ONLY_BESIDE_TRAIN = {"testing", "evaluation", "eval", "dev"}  # too common to name a set alone
 _OF_EITHER_SET = {"holdout", "heldout"}  # they may mean validation or test
 _FILLERS = {"set", "data", "dataset", "split", "text", "file", "corpus", "of"}  # they say nothing
@@ -141,7 +135,11 @@ def guess_sets(sources: list[Source]) -> list[Guesses]:
 
 
 def _guess_every_name(routes: Iterable[Route], is_source_tree: bool) -> dict[Route, Guess]:
-    """Guess the set of each file and folder on these routes whose name speaks of one."""
+    """Guess the set of each file and folder on these routes whose name speaks of one.
+
+    A route is a path as a tuple of names. The result is keyed by the route to that file or folder.
+    `is_source_tree` says that the files are a program's code, where `test/` is seldom a set.
+    """
     names_by_folder: dict[Route, set[str]] = defaultdict(set)
     for route in routes:
         for depth, name in enumerate(route):
@@ -227,13 +225,14 @@ class _Folder:
     def __init__(self, names: set[str], is_top: bool, is_source_tree: bool) -> None:
         self.is_top = is_top
         self.is_source_tree = is_source_tree
-        texts = [
+        # The name of a code file, a README or a licence never gives a set, so it is left out.
+        text_names = [
             name
             for name in names
             if not (_CODE_SUFFIX.search(name) or README_OR_LICENCE.fullmatch(name))
         ]
-        spellings = _twins_in_one_word(texts)
-        self.names = [_parse(text, spellings.get(text, text)) for text in texts]
+        spellings = _twins_in_one_word(text_names)
+        self.names = [_parse(name, spellings.get(name, name)) for name in text_names]
 
         training = [name for name in self.names if name.part == "train"]
         self.has_bare_train = any(name.is_bare for name in training)
@@ -250,6 +249,7 @@ class _Folder:
         guesses = {}
         for name in self.names:
             # A program has `test/` and `requirements-dev.txt`, and neither is a set.
+            # Only a twin for training, like `train/` beside `test/`, can make such a name a set.
             is_of_program = self.is_source_tree and name.rest not in self.train_twins
             if name.part and name.part != "train" and not is_of_program:
                 guesses[name.text] = Guess(name.part, self._reading(name))
@@ -261,7 +261,11 @@ class _Folder:
         return guesses
 
     def _reading(self, name: _Name) -> Reading:
-        """Decide whether a name with a held-out word is a set, a title, or may be either."""
+        """Decide whether a name with a held-out word is a set, a title, or may be either.
+
+        A bare name says nothing but its set, like `test.txt`. A plain name has no word for a set.
+        Twins differ only in that word, and `rest` is a name's other words.
+        """
         if self._is_a_set(name):
             return Reading.A_SET
         # It is surely a title only among many plain names, and with no sign of a dataset.
@@ -289,7 +293,7 @@ class _Folder:
         )
         is_bare_at_top = name.is_bare and self.is_top
 
-        # Some words are too vague.
+        # Some words are too vague: `holdout` may mean either set, and `dev` may mean no set at all.
         if name.word in _OF_EITHER_SET:
             return False
         if name.word in _ONLY_BESIDE_TRAIN and not is_beside_train:
@@ -300,9 +304,8 @@ class _Folder:
             return self.is_top and not plain_neighbours
         if name.suffix in _TOKEN_SUFFIXES:
             return True
-        if (
-            name.suffix in _RECORD_SUFFIXES
-        ):  # tales.jsonl and tales_test.jsonl, but no "Blood test.csv"
+        if name.suffix in _RECORD_SUFFIXES:
+            # `tales_test.jsonl` beside `tales.jsonl` is a set. "Blood test.csv" may be a title.
             has_plain_twin = name.rest in self.plain_twins and has_no_spaces
             return is_beside_train or is_bare_at_top or has_plain_twin
 
@@ -338,6 +341,7 @@ def _twins_in_one_word(names: list[str]) -> dict[str, str]:
 def _parse(name: str, spelling: str) -> _Name:
     """Take a name apart. Its words come from `spelling`, which `_twins_in_one_word` may change."""
     words = _words(spelling)
+    # If the name has several words for a set, the first in `_PARTS` wins: train, test, then val.
     set_word = next((word for word in _PARTS if word in words), None)
     other_words = tuple(word for word in words if word != set_word)
     suffix = Path(_COMPRESSED_SUFFIX.sub("", name.lower())).suffix

@@ -64,6 +64,7 @@ def _short_documents(block: _Block, passage_tokens: int) -> Hashes:
 
     A held-out document that short is sampled whole, so only a whole document can match it.
     """
+    # The boundaries are the end-of-text tokens' positions, with one more beyond each block end.
     starts = block.boundaries[:-1] + 1
     ends = block.boundaries[1:]
     is_short = ends - starts < passage_tokens

@@ -50,6 +50,7 @@ class ByOffset:
         placed: Placed = {}
         start = document.start
         while start < document.end:
+            # Turn n is the text from `bounds[n]` to `bounds[n + 1]`. Train, val and test alternate.
             turn = bisect_right(self.bounds, start) - 1
             end = min(self.bounds[turn + 1], document.end)
             part = PARTS[turn % len(PARTS)]
@@ -94,7 +95,11 @@ def divide_text(
 
 
 def _place_documents(split: SplitSource, source: int, rules: list[Rule], links: Links) -> None:
-    """Write one source's parts. A document goes by the source's rule, or follows its leader."""
+    """Write one source's parts. A document goes by the source's rule, or follows its leader.
+
+    `source` is the split's index in `rules`, which has the rule of every source. A leader is the
+    first of a group of documents that must stay together, and may lie in another source.
+    """
     with split.writing() as add:
         for document, leader in links.documents(source):
             if leader:
@@ -130,11 +135,14 @@ def _like_leader(spool: Spool, document: Document, leader: Leader, rules: list[R
 
 
 def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, source: int) -> Rule:
-    """Choose how to divide a source, and record the method and any notices in its split."""
+    """Choose how to divide a source, and record the method and any notices in its split.
+
+    `source` is the split's index in `links`, which knows the documents that must stay together.
+    """
     spool = split.spool
-    val, test = settings.fractions(split.parts)  # the shares to hold out
-    if not (val or test) or not spool.documents:
-        return ByOffset([0, spool.bytes])  # all of it trains
+    val_share, test_share = settings.fractions(split.parts)
+    if not (val_share or test_share) or not spool.documents:
+        return ByOffset([0, spool.bytes])  # all the text goes to training
 
     has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
     wants_documents = settings.split == "documents" or (settings.split == "auto" and has_many)
@@ -150,7 +158,7 @@ def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, sourc
             split.method = "cut"
             return rule
     split.method = "interleaved"
-    return ByOffset(interleaved_bounds(spool, val, test))
+    return ByOffset(interleaved_bounds(spool, val_share, test_share))
 
 
 def _cut_off_the_end(
@@ -169,7 +177,7 @@ def _cut_off_the_end(
     val_start = _byte_offset_after(spool, links.leaders(source), chars_before_val)
     test_start = _byte_offset_after(spool, links.leaders(source), chars_before_test)
 
-    gap = unlikeness(spool, val_start, test_start)
+    gap = unlikeness(spool, val_start, test_start)  # from 0 for alike to 1 for disjoint
     if gap > UNLIKE:
         notice = f"{spool.source.name}: its end is unlike the rest, as an index or a sorted list is"
         if settings.split != "cut":
@@ -181,9 +189,10 @@ def _cut_off_the_end(
 
 
 def _byte_offset_after(spool: Spool, leaders: Iterable[tuple[Document, int]], chars: int) -> int:
-    """Return the byte offset after so many characters.
+    """Return the byte offset in the spool that comes after `chars` characters.
 
-    A leader's characters count once for each member of its group, since those go where it goes.
+    `leaders` has the first document of each group of linked documents, with the group's size. A
+    leader's characters count once for each member, since the members go to the leader's part.
     """
     chars_left = chars
     for document, members in leaders:

@@ -43,6 +43,7 @@ class SplitSource:
 
     def held_out_shares(self, settings: TextSettings) -> dict[Part, Fraction]:
         """Return the share of each part that is to be split off this text."""
+        # `fractions` gives (val, test), with 0 for a part that this text does not supply.
         shares = zip(HELD_OUT, settings.fractions(self.parts), strict=True)
         return {part: share for part, share in shares if share}
 

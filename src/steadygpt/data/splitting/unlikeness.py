@@ -25,8 +25,8 @@ _LINE_START = re.compile(rb"\n([^\n][\x80-\xbf]*)")  # a line's first character,
 def unlikeness(spool: Spool, val_start: int, test_start: int) -> float:
     """Measure how far a cut's held-out end is from the rest: 0 is alike and 1 disjoint.
 
-    The text before the byte offset `val_start` trains. Validation's follows, and from `test_start`
-    on the test set's. The less alike of the two counts.
+    The training text ends at the byte offset `val_start`. The validation text follows, and the test
+    text begins at `test_start`. The result is the larger of the two held-out texts' gaps.
     """
     val_gap = _gap(spool, train_end=val_start, start=val_start, end=test_start)
     test_gap = _gap(spool, train_end=val_start, start=test_start, end=spool.bytes)

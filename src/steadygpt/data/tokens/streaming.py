@@ -71,13 +71,13 @@ def encode_stream(
         encoded = tokenizer.encode_batch(texts)
         if lose and tokenizer.may_lose_text:
             lose(tokenizer.lost_bytes(texts, encoded))
-        parts: list[Tokens] = []
+        id_arrays: list[Tokens] = []
         for chunk, ids in zip(batch, encoded, strict=True):
             if chunk.starts_document and not is_first_chunk:
-                parts.append(separator)
-            parts.append(ids[chunk.lead_in_tokens :])
+                id_arrays.append(separator)
+            id_arrays.append(ids[chunk.lead_in_tokens :])
             is_first_chunk = False
-        yield np.concatenate(parts).astype(tokenizer.dtype), bytes_read
+        yield np.concatenate(id_arrays).astype(tokenizer.dtype), bytes_read
         bytes_read = 0
 
 
@@ -97,7 +97,10 @@ def _batches(chunks: Iterator[_Chunk]) -> Iterator[list[_Chunk]]:
 
 
 def _chunks(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[_Chunk]:
-    """Gather the pieces into one chunk for each document, or into several for a long one."""
+    """Gather the pieces into one chunk for each document, or into several for a long one.
+
+    `pieces` are strings, with `END` after the last string of each document.
+    """
     # The chunk that is being gathered.
     text = ""
     lead_in_tokens = 0
@@ -133,11 +136,11 @@ def _cut_at_word_end(tokenizer: Tokenizer, text: str) -> _Cut | None:
             lead_in_chars = min(MARGIN, position)
             start = position - lead_in_chars
             # The cut is good if the text before it has the same ids with and without what follows.
-            before, across = tokenizer.encode_batch(
+            ids_before, ids_across = tokenizer.encode_batch(
                 [text[start:position], text[start : position + MARGIN]]
             )
-            if _starts_with(across, before):
-                return _Cut(position, lead_in_chars, len(before))
+            if _starts_with(ids_across, ids_before):
+                return _Cut(position, lead_in_chars, len(ids_before))
     return None
 
 
@@ -152,7 +155,7 @@ def _cut_in_word(tokenizer: Tokenizer, text: str) -> _Cut | None:
         return None
     sample = text[:sample_chars]
     sample_ids, offsets = tokenizer.encode_with_offsets([sample])[0]
-    token_starts = offsets[:, 0].tolist()
+    token_starts = offsets[:, 0].tolist()  # each token's first character in the sample
     latest_position = sample_chars * 3 // 4
     # Try the last few token starts up to that position, the latest first.
     end_index = bisect_right(token_starts, latest_position)

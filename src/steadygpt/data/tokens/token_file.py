@@ -49,6 +49,7 @@ class TokenFile:
             self._hold_open()
 
     def _open(self) -> int:
+        # Only Windows has `O_BINARY`, and without that flag it would translate line ends.
         return os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
 
     def _hold_open(self) -> None:

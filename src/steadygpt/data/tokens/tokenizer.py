@@ -291,12 +291,13 @@ class Tokenizer:
         """Whether some text may not come back from its ids, so that `lost_bytes` must count."""
         spec = json.loads(self.definition)
         if spec.get("normalizer") not in (None, {"type": "NFC"}):
-            return True  # it may drop case or accents
+            return True  # any normalizer but NFC may drop case or accents
         if len(self._added_text_tokens) < len(spec["added_tokens"]):
             return True  # some added token, like "é", decodes to a raw byte and not to its text
         if any(added.lstrip or added.rstrip for added in self._added_text_tokens.values()):
             return True  # such a token swallows the white space beside it
         if self._is_byte_level:
+            # A byte-level tokenizer loses only the bytes that its vocabulary lacks.
             return not all(symbol in spec["model"]["vocab"] for symbol in byte_symbols())
         return not is_by_character(spec)  # a char tokenizer refuses what it lacks
 
@@ -307,6 +308,7 @@ class Tokenizer:
         lost = 0
         for text, decoded in zip(texts, decoded_texts, strict=True):
             if text != decoded:
+                # Subtracting counters keeps only the characters that the text has more often.
                 missing = Counter(text) - Counter(decoded)
                 lost += sum(count * len(character.encode()) for character, count in missing.items())
         return lost

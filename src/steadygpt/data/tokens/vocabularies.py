@@ -38,6 +38,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     """Open a tokenizer by name: `bytes`, a `tokenizer.json`, or what an add-on can open."""
     if name == "bytes":
         vocab = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
+        # A BPE with an empty list of merges gives one token for each byte.
         return Tokenizer(byte_level_tokenizer(models.BPE(vocab, [])).to_str())
     path = Path(name).expanduser()
     if not path.is_dir() and (path.exists() or path.suffix == ".json"):
@@ -57,7 +58,8 @@ def _read_tokenizer_json(path: Path) -> Tokenizer:
     require_tokenizer_file(path)
     with reading_tokenizer(path):
         definition = path.read_bytes().decode("utf-8-sig")
-        # Our code needs this key, which the library takes as optional. The `with` words the error.
+        # Our code needs this key, which the library takes as optional. The `with` above turns
+        # the KeyError into a refusal of the file.
         if "added_tokens" not in json.loads(definition):
             raise KeyError("added_tokens")
         return Tokenizer(definition)

@@ -37,6 +37,7 @@ def shuffled(positions: Indices, count: int, seed: int) -> Indices:
     Each epoch of `count` positions draws every item once, in a new order. That order is computed
     for these positions alone, so no table of `count` entries is ever built.
     """
+    # Position p lies in epoch p // count, and is item p % count before the shuffle.
     epochs, items = (part.astype(np.uint64) for part in np.divmod(positions, count))
     scrambled_seed = _scramble(np.full_like(epochs, (seed + 1) % 2**64))
     epoch_keys = _scramble(scrambled_seed + epochs)
@@ -45,7 +46,7 @@ def shuffled(positions: Indices, count: int, seed: int) -> Indices:
     # result of `count` or more is permuted again until it fits, which still draws each item once.
     item_bits = (count - 1).bit_length()
     half_bits = np.uint64(max(2, (item_bits + 1) // 2))  # half of the bits, rounded up
-    pending = np.arange(len(items))
+    pending = np.arange(len(items))  # the indices of the items that are still to be permuted
     while len(pending):
         items[pending] = _feistel(items[pending], epoch_keys[pending], half_bits)
         pending = pending[items[pending] >= count]
@@ -183,12 +184,12 @@ class WindowOrder:
         """
         window_count = self.windows[source]
         stride = self.strides[source]
-        if self.seed is None:
-            windows = draws % max(1, window_count)
+        if self.seed is None:  # the text's own order, with no shuffle
+            window_indices = draws % max(1, window_count)
         else:
             source_seed = self.seed + (source << 32)  # above the 32 bits of the run's own seed
-            windows = shuffled(draws, window_count, source_seed)
-        starts = windows * stride
+            window_indices = shuffled(draws, window_count, source_seed)
+        starts = window_indices * stride
         if not self.shifts[source]:
             return starts
         # Move all windows of an epoch by one share of the stride, which differs in each epoch.
@@ -216,7 +217,11 @@ class Phases:
                 later.drawn_earlier = earlier.drawn(later_start - earlier_start)
 
     def starts(self, positions: Indices) -> Indices:
-        """Return where the window of each position starts, by the order of its phase."""
+        """Return where the window of each position starts, by the order of its phase.
+
+        A position counts the windows that the run has drawn. A phase is a stretch of the run with
+        fixed weights for the sources. Each result is an index into the token array.
+        """
         phases = np.searchsorted(self.firsts, positions, "right") - 1
         starts = np.empty_like(positions)
         for phase in np.unique(phases):

@@ -46,7 +46,11 @@ class Head(Linear):
     estimated_loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
-        """Compute `F.cross_entropy(self(features), targets, reduction="sum")` in less memory."""
+        """Compute `F.cross_entropy(self(features), targets, reduction="sum")` in less memory.
+
+        `features` is (tokens, emb_dim), and `targets` is (tokens,). A negative target is not
+        scored.
+        """
         from steadygpt.model.kernels.head_loss import head_loss
 
         is_training_pass = self.training and torch.is_grad_enabled()
@@ -93,7 +97,7 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         """Normalize x in the weight's type, also where autocast has made x 16 bits wide."""
         x = x.type_as(self.weight)
-        if cpu.takes(x):
+        if cpu.takes(x):  # in fp32 on a CPU, and not under the compiler
             return cpu.RMSNorm.apply(x, self.weight, self.eps)
         return super().forward(x)
 
@@ -102,13 +106,19 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     """Zero that share of x at random, and scale up the rest. Pass a rate of 0 to evaluate."""
     if rate == 0:
         return x
+    # `cpu.takes` holds for fp32 on a CPU, outside compiled code.
     return cpu.dropout(x, rate) if cpu.takes(x) else F.dropout(x, rate)
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """Apply RoPE: rotate each pair of x (batch, time, heads, head_dim) by its position's angle."""
+    """Apply RoPE: rotate each two neighbouring numbers of x by their position's angle.
+
+    `x` is (batch, time, heads, head_dim). `rope` is (time, 1, head_dim / 2, 2), and holds the
+    cosine and the sine of the angle for each position and pair.
+    """
     pairs = x.unflatten(-1, (-1, 2))  # (batch, time, heads, head_dim / 2, 2)
-    # The CPU's quicker kernel computes in fp32, so it must not get an x in fp64.
+    # `cpu.takes` holds only if `rope` is in fp32 on a CPU. So the size check lets an x of 16 or 32
+    # bits through to the quicker fp32 kernel, and keeps out an x in fp64, which would lose digits.
     if cpu.takes(rope) and x.itemsize <= rope.itemsize:
         return cpu.rotate(pairs.float(), rope).flatten(-2).type_as(x)
     a, b = pairs.unbind(-1)
@@ -149,7 +159,7 @@ def causal_attention(
         mask = _causal_mask(queries, keys, q.device)
     is_causal = mask is None and queries == keys
 
-    if dropout_rate and is_causal and cpu.takes(q):
+    if dropout_rate and is_causal and cpu.takes(q):  # in fp32 on a CPU, and not compiled
         return cpu.causal_attention_with_dropout(q, k, v, dropout_rate)
     if dropout_rate and gpu.refuses_dropout(q, k, v):  # on Apple's GPU
         if mask is None:
@@ -168,6 +178,9 @@ def causal_attention(
 
 
 def _causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
-    """Mark the keys that each query may see, where the queries are those of the last tokens."""
+    """Return a mask (queries, keys) that is True for the keys up to each query's own position.
+
+    The queries belong to the last tokens. With 2 queries and 5 keys, the first query sees 4 keys.
+    """
     first_query_position = keys - queries
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(first_query_position)

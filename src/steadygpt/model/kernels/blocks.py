@@ -24,7 +24,10 @@ CUDNN_FIRST = [
 def _run_block(
     block: nn.Module, x: Tensor, rope: Tensor | None, cudnn: bool, keywords: Any
 ) -> Tensor:
-    """Call the `forward` of the block's class, without a cache. This is what gets compiled."""
+    """Call the `forward` of the block's class, without a cache. This is what gets compiled.
+
+    `cudnn` says to prefer cuDNN's attention. The `None` in both calls is the block's cache.
+    """
     if not cudnn:
         return type(block).forward(block, x, rope, None, **keywords)
     # The backend is chosen inside the compiled function, so that the compiler caches separate code

@@ -40,6 +40,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     lowest_level = -(DROPOUT_LEVELS // 2)  # an int16 is signed
     lowest_kept_level = lowest_level + dropped_levels
     scale = DROPOUT_LEVELS / kept_levels  # so that the mean of x stays the same
+    # The mask is 0 for a dropped element, and `scale` for a kept one.
     mask = levels.float().ge_(lowest_kept_level).mul_(scale)
     return x * mask
 
@@ -47,7 +48,8 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 def causal_attention_with_dropout(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
     """Compute attention step by step, with the quicker `dropout` above.
 
-    The CPU's fused attention has no dropout, so torch too would take these steps.
+    The CPU's fused attention has no dropout, so torch too would take these steps. `q`, `k` and `v`
+    are (batch, heads, time, head_dim), and `k` and `v` may have fewer heads.
     """
     _, heads, length, head_dim = q.shape
     if k.size(1) != heads:  # give each query head its own copy of the shared keys and values

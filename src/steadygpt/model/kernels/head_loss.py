@@ -91,6 +91,7 @@ def _working_copy(
         vocab_multiple = GPU_VOCAB_MULTIPLE if device_type == "cuda" else 1
     padded_rows = math.ceil(len(head) / vocab_multiple) * vocab_multiple
     missing_rows = padded_rows - len(head)
+    # `F.pad` takes (left, right, top, bottom), so this adds rows at the bottom.
     return F.pad(head, (0, 0, 0, missing_rows)) if missing_rows else head
 
 
@@ -156,6 +157,7 @@ class _HeadLoss(torch.autograd.Function):
         logits_buffer = inputs.new_empty(min(rows, len(inputs)), len(head))
         losses = inputs.new_empty(len(inputs), 1, dtype=sum_dtype)
         grad_head: Tensor | None = None
+        # Input 1 of this function is `weight`.
         is_weight_frozen = not ctx.needs_input_grad[1]
         if with_gradients:
             inputs = inputs * is_scored  # so that padding adds nothing to the head's gradient
@@ -195,4 +197,5 @@ class _HeadLoss(torch.autograd.Function):
         ctx.gradients = None
         if grad_weight is not None:
             grad_weight.mul_(grad)
+        # One gradient for each argument of `forward`. Only `features` and `weight` have any.
         return grad_features.mul_(grad), grad_weight, None, None, None, None, None
