@@ -56,7 +56,7 @@ def _is_not(key: str, value: str, reason: str = "") -> Unless:
     """
 
     def differs(settings: Mapping[str, Any]) -> bool:
-        actual = settings.get(key, value)  # a missing key counts as `value`
+        actual = settings.get(key, value)  # if the key is missing, the condition is false
         return str(actual).lower() != value
 
     return Unless(reason or f"{key} is not {value}", differs)

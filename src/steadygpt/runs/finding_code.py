@@ -26,7 +26,8 @@ _COPY_NAME = re.compile(r"(core|own)_[0-9a-f]{12}")  # like core_3f9a0c12be47
 def copy_names(stored: Mapping[str, Any]) -> dict[str, str]:
     """Read the names of the `core` and `own` copies from a record, or a checkpoint's extras.
 
-    A run may come from anyone, so a name that could lead out of `code_root()` is left out.
+    The result is like {"core": "core_3f9a0c12be47"}, and is empty if the run records no copy. A run
+    may come from anyone, so a name that could lead out of `code_root()` is left out.
     """
     names = stored.get(KEPT_CODE)
     if not isinstance(names, dict):
@@ -103,6 +104,7 @@ def core_edit(run: RunFolder) -> str | None:
     """Return a notice if the core has been edited since the run last trained, or else None."""
     recorded_digest = read_record(run).get("hashes", {}).get("core")
     current_digest, _ = core_code()
+    # With no recorded hash there is nothing to compare.
     if recorded_digest in (None, current_digest):
         return None
     return (

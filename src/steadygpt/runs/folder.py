@@ -87,7 +87,7 @@ class RunFolder:
                     run.path.mkdir()
                 except FileExistsError:  # another process was first
                     continue
-                if storage and not storage.claim(run.path):  # another machine was first
+                if storage and not storage.claim(run.path):  # another machine has it in the bucket
                     continue
                 run.checkpoints.mkdir()
                 break
@@ -113,7 +113,7 @@ class RunFolder:
 
     @classmethod
     def holding(cls, checkpoint: Path) -> "RunFolder | None":
-        """Return the run that a checkpoint lies in, or None for one that was copied elsewhere."""
+        """Return the run of a file at RUN/checkpoints/FILE, or None for a file anywhere else."""
         folder = checkpoint.absolute().parent
         run = cls(Path(os.path.normpath(folder.parent)))
         is_run = run.record.exists() or run.timing.exists()

@@ -49,7 +49,7 @@ class LaunchCode:
         self._sources = {"core": core, "own": own}
 
     def keep(self) -> None:
-        """Write the copies that this machine lacks. A run goes on without them if it must."""
+        """Write the copies that this machine lacks. If that fails, only warn."""
         root = code_root()
         try:
             for kind, name in self.names.items():
@@ -75,6 +75,7 @@ def _write_copy(folder: Path, sources: Sources) -> None:
     # Only the user may read it, since source may hold keys.
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
+    # `place` is a relative path like nets/tiny.py, and `source` is that file's bytes.
     for place, source in sources.items():
         file = folder / place
         if file.is_file() and file.read_bytes() == source:

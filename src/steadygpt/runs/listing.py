@@ -25,7 +25,8 @@ def runs_under(folder: Path) -> list[RunFolder]:
     runs = _runs_directly_in(folder / LOGS) or _runs_directly_in(folder)
     if runs or storage:
         return runs
-    # It may be a sweep, which is always local, and has a project for each experiment and seed.
+    # No run was found, so the folder may be a sweep. A sweep is always local, and keeps its runs
+    # in EXPERIMENT/seed=N/lightning_logs.
     for trial in sorted(folder.glob("*/seed=*")):
         runs += runs_under(trial)
     return runs

@@ -54,7 +54,7 @@ def run_called(name: str, root: Path = HERE, takes: Takes = "run") -> RunFolder 
         other_meanings.append(_short_model_names()[name])
     _refuse_two_meanings(name, runs, other_meanings)
 
-    if name in OF_THE_NEWEST and not is_path:
+    if name in OF_THE_NEWEST and not is_path:  # `last` or `best`, and no path has that name
         if not runs:
             raise UserError(
                 f"{name} found no run with a checkpoint in {display.short(root / LOGS)}. "
@@ -88,6 +88,7 @@ def require_model(name: str, root: Path = HERE, remedy: str = "") -> None:
     # knows. In that case, if the add-on is missing, `require_addon` raises a more useful error.
     suggestion = did_you_mean(name, root, "model")
     owner = Path(name).parent  # if the name is read as OWNER/NAME
+    # A hub name has at most one slash. It is more likely a path if OWNER is a folder here.
     is_owner_a_folder = len(owner.parts) == 1 and os.path.isdir(owner)
     is_plainly_path = len(owner.parts) > 1 or owner.name == LOGS or _is_spelled_as_path(name)
     may_be_hub_model = not (is_plainly_path or is_owner_a_folder or suggestion)
@@ -211,7 +212,7 @@ def _holders_of(name: str, root: Path) -> list[RunFolder]:
 
 
 def _holds_its_name(run: RunFolder) -> bool:
-    """Tell whether a run keeps its name. One that ended before any checkpoint leaves it free."""
+    """Tell whether a run reserves its `--name`. A run that ended with no checkpoint does not."""
     return _training_folder(run).has_checkpoint() or status_of(run, _record_of(run)) == "running"
 
 
@@ -226,7 +227,10 @@ def _training_folder(run: RunFolder) -> RunFolder:
 
 
 def _distinct(runs: Iterable[RunFolder]) -> list[RunFolder]:
-    """List each run once. A link to a run is not a second run."""
+    """List each run once, so that a symbolic link to a run does not count as a second run.
+
+    A remote run is returned as its copy for training, even if its copy for reading was given.
+    """
     by_folder = {run.path.resolve(): _training_folder(run) for run in runs}
     return list(by_folder.values())
 

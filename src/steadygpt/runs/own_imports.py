@@ -21,7 +21,8 @@ def own_files(modules: Iterable[str]) -> dict[Path, Path]:
     for module in modules:
         _add_with_imports(module, folders, files)
 
-    # A file may lie below several folders of Python's path, and belongs to the nearest.
+    # A file may lie below several folders of Python's path, and belongs to the nearest. A relative
+    # import can reach a file below none of them, and such a file keeps only its name.
     deepest_first = sorted(folders, key=lambda folder: -len(folder.parts))
     import_paths = {}
     for file in files:

@@ -29,7 +29,10 @@ def packed(weight: Tensor) -> dict[str, Any]:
 
 
 def _in_fewest_bits(weight: Tensor) -> Tensor:
-    """Return the weight in 16 bits if no value changes by that, as with most base models."""
+    """Return the weight in a 16-bit type if that keeps every value exact, and else unchanged.
+
+    Most pretrained models are published in 16 bits, so their fp32 weights convert back exactly.
+    """
     for dtype in (torch.bfloat16, torch.float16):
         narrow = weight.to(dtype)
         if torch.equal(narrow.to(weight.dtype), weight):

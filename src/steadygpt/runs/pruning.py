@@ -20,7 +20,7 @@ def pruned_ending(checkpoint: Checkpoint) -> dict[str, Any] | None:
     run, return None.
     """
     run = RunFolder.holding(checkpoint.path)
-    if not run or run.last.exists():
+    if not run or run.last.exists():  # the file lies outside any run, or nothing was pruned
         return None
     record = read_record(run)
     return record if record.get("status") in ENDED else None

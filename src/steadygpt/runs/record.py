@@ -59,10 +59,10 @@ def read_record(run: RunFolder) -> dict[str, Any]:
     if "step_sizes" not in record:  # so it is from a release before 0.3
         for addon in seams.addons_with(MigratesFormats):
             addon.migrate_record(record)
-    return record if _has_whole_parts(record) else {}
+    return record if _has_valid_nested_parts(record) else {}
 
 
-def _has_whole_parts(record: dict[str, Any]) -> bool:
+def _has_valid_nested_parts(record: dict[str, Any]) -> bool:
     """Tell whether the nested parts of a record are undamaged.
 
     Each part is parsed or formatted here just as later code will do it. The results are thrown
@@ -77,15 +77,17 @@ def _has_whole_parts(record: dict[str, Any]) -> bool:
             from steadygpt.runs.events import Event  # most runs have none
 
             Event(**stored_event)
+        # Each entry is a step, and the number of sequences in a step from then on.
         step_sizes = record["step_sizes"]
-        has_step_sizes = bool(step_sizes) and all(
+        has_valid_step_sizes = bool(step_sizes) and all(
             first_step >= 0 and sequences > 0 for first_step, sequences in step_sizes
         )
     except (KeyError, TypeError, AttributeError, ValueError):
         return False
+    # A best loss must come with the step at which it was reached.
     lacks_best_step = record.get("best_val_loss") is not None and record.get("best_step") is None
-    has_hashes = all(isinstance(digest, str | None) for digest in record["hashes"].values())
-    return has_step_sizes and has_hashes and not lacks_best_step
+    has_valid_hashes = all(isinstance(digest, str | None) for digest in record["hashes"].values())
+    return has_valid_step_sizes and has_valid_hashes and not lacks_best_step
 
 
 def write_record(run: RunFolder, record: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from steadygpt.support.declaring import OnResume
 from steadygpt.support.places import Place, scrubbed
 
 _KEYS_OF_PROCESSES = ("trainer.strategy", "trainer.devices", "trainer.num_nodes")
-_PREFIXES_FOR_TRAINING_ALONE = ("trainer.", "model.optimizer", "model.schedule")
+_TRAINING_ONLY_PREFIXES = ("trainer.", "model.optimizer", "model.schedule")
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,9 @@ def restorable_settings(
         if not may_name_class or is_harmless(value):
             restorable[key] = value
             continue
-        # The value names code, and is left out. Refuse if a default would silently take its place.
-        is_needed = training or not key.startswith(_PREFIXES_FOR_TRAINING_ALONE)
+        # The value names code, and is left out. If the user has not stated this setting, its
+        # default would silently take its place. Refuse that, unless the command never uses it.
+        is_needed = training or not key.startswith(_TRAINING_ONLY_PREFIXES)
         gets_another_default = key in unstated and unstated[key] != value
         if is_needed and gets_another_default:
             run = RunFolder.holding(checkpoint.path)
@@ -72,7 +73,7 @@ def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resume
     saved = flatten(scrubbed(checkpoint.extras.get("settings", {})))
     if any(saved.get(key) != given.get(key) for key in ("model.class_path", "data.class_path")):
         return  # another class has other settings, and the change of class is reported anyway
-    stated = checkpoint.extras.get("request", {}).get("stated", ())  # by the run's own command
+    stated = checkpoint.extras.get("request", {}).get("stated", ())  # keys that the user had set
     lost = []
     needed = []  # the lost settings without which the run would be another experiment
     for key, value in saved.items():
@@ -96,7 +97,11 @@ def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resume
 
 
 def changes(old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any]) -> list[Change]:
-    """List the settings whose values differ between a stored run and a command."""
+    """List the settings whose values differ between a stored run and a command.
+
+    `old` has the run's settings, and `new` the command's. All three arguments are nested by group.
+    A setting that holds for one launch alone, like a time limit, never counts as changed.
+    """
     if not old:  # a user's own Trainer stores none
         return []
     # A run that is older than a setting ran as that setting's default does.
@@ -128,16 +133,16 @@ def _comparable(value: Any) -> Any:
 
 def refuse_fixed_changes(changed: list[Change], checkpoint: Path, step: int) -> None:
     """Refuse to resume at this step if a setting has changed that the run so far depends on."""
-    fixed = [change for change in changed if _is_fixed(change, step)]
-    if not fixed:
+    forbidden = [change for change in changed if _is_forbidden(change, step)]
+    if not forbidden:
         return
-    lines = ["these settings cannot change:", *map(str, fixed)]
-    if any(change.key == "data.weight_changes" for change in fixed):
+    lines = ["these settings cannot change:", *map(str, forbidden)]
+    if any(change.key == "data.weight_changes" for change in forbidden):
         lines.append(f"(keep its entries before step {step:,}; the later ones may change)")
     raise cannot_resume("\n  ".join(lines), checkpoint)
 
 
-def _is_fixed(change: Change, step: int) -> bool:
+def _is_forbidden(change: Change, step: int) -> bool:
     """Tell whether this change of a setting is forbidden when a run resumes at `step`."""
     if change.key == "data.weight_changes":  # only its entries for later steps may change
         return _entries_before(step, change.old) != _entries_before(step, change.new)
@@ -148,6 +153,9 @@ def _is_fixed(change: Change, step: int) -> bool:
 
 
 def _entries_before(step: int, weight_changes: Any) -> dict[int, Any]:
-    """Return the entries of `data.weight_changes` that have taken effect before this step."""
+    """Return the entries of `data.weight_changes` that have taken effect before this step.
+
+    That setting is None, or maps a step to the sources' weights from then on, like {800: [1, 3]}.
+    """
     by_step = {int(first_step): weights for first_step, weights in (weight_changes or {}).items()}
     return {first_step: weights for first_step, weights in by_step.items() if first_step < step}

@@ -69,7 +69,7 @@ def bring_top_k(run: RunFolder, resumed: Checkpoint) -> None:
         step = step_in_name(Path(name))
         # `resumed` may itself be one of the top-k files, though the user has renamed it.
         source = resumed.path if step == resumed.step else resumed.path.with_name(name)
-        if step is None or not source.is_file():
+        if step is None or not source.is_file():  # not a top-k file's name, or no such file
             continue
         with suppress(UserError):  # reading a damaged file raises, and that file is not copied
             shard_folder = read_without_advice(source, verify=False).shard_folder

@@ -71,7 +71,10 @@ MODULES_OF_ADDONS = _modules_of_addons()
 
 
 def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings as a run saves them. Call it once the run has downloaded its text."""
+    """Return the settings as a run saves them, with no password, key or secret part of a URL.
+
+    Call it after the text is downloaded, since a URL's secret is replaced by the download's hash.
+    """
     return scrubbed(_with_pins(settings))
 
 
@@ -88,7 +91,7 @@ def _with_pins(value: Any) -> Any:
         return value
     place = Place(value)
     if not place.is_http:
-        return place.saved
+        return place.saved  # a bucket's URL loses its secrets, and a plain string stays as it is
     from steadygpt.data.reading.download import pinned
 
     return pinned(place)
@@ -133,7 +136,8 @@ def is_harmless(value: Any) -> bool:
     if isinstance(value, dict):  # a class with its arguments
         is_known_class = str(value.get("class_path")) in _HARMLESS_CLASSES
         return is_known_class and "dict_kwargs" not in value  # the parser does not check those
-    if isinstance(value, str):  # a plain word like "auto", and not a class or a file that names one
+    if isinstance(value, str):
+        # A word like "auto" is safe, unless a file has that name: the file could name a class.
         is_word = bool(re.fullmatch("[a-z0-9_]+", value)) and not Path(value).is_file()
         return is_word or value in (REMOVED, *MODULES_OF_ADDONS)
     return value is None or isinstance(value, int | float)

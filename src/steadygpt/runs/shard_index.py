@@ -68,8 +68,8 @@ def take_tensors(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
 def index_of(metadata: Any, folder: Path) -> dict[str, Any]:
     """Turn what `torch.distributed.checkpoint.save` returns into an index of plain values.
 
-    `StoredTensor` reads by this index. It lists each tensor's shape, and where each of its chunks
-    lies.
+    `StoredTensor` reads by this index. It lists each tensor's shape and chunks. A chunk is `rows`
+    rows from `row` on, and is stored as `length` bytes at `offset` in `file`.
     """
     # Where each chunk's bytes lie, by its tensor's key and its offsets within that tensor.
     locations = {
@@ -106,6 +106,7 @@ def with_shards(checkpoint: Checkpoint, folder: Path, verify: bool) -> Checkpoin
     """
     index = checkpoint.extras["shards"]
     storage = storage_for(folder)
+    # A remote run's shards are fetched only if some are missing here.
     if storage and not _has_all_files(folder, index):
         storage.fetch_folder(folder)
     has_frozen_weights = "frozen_in" in index

@@ -55,6 +55,7 @@ class StoredTensor:
         stored = torch.load(self._bytes(chunk), map_location="cpu", weights_only=True)
         if isinstance(stored, Tensor):
             return stored
+        # Only LoRA's frozen weights are packed. Each is one chunk, and so has the whole shape.
         from steadygpt.runs.packing import unpacked
 
         return unpacked(stored, self.shape)
@@ -71,5 +72,5 @@ class StoredTensor:
 
 
 def whole(value: Any) -> Any:
-    """Return nested dicts and lists with each `StoredTensor` in them read."""
+    """Copy nested dicts and lists, with each `StoredTensor` replaced by its tensor from disk."""
     return apply_to_collection(value, StoredTensor, StoredTensor.read)

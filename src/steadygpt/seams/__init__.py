@@ -27,7 +27,7 @@ _FOLDER = Path(__file__).parents[1] / "addons"
 
 @cache
 def _found() -> dict[str, Addon]:
-    """Import each add-on's `__init__.py`, in the order of the folders' names."""
+    """Import every add-on that is present, and return each `ADDON` by its folder's name, sorted."""
     modules = pkgutil.iter_modules([str(_FOLDER)])
     names = sorted(module.name for module in modules if module.ispkg)
     return {name: importlib.import_module(f"{_PACKAGE}.{name}").ADDON for name in names}

@@ -37,7 +37,7 @@ class OpensDatasets(Protocol):
         """
 
     def dataset_like(self, path: str) -> str | None:
-        """Return the URL that a missing path may have meant. Nothing may be sent anywhere."""
+        """Return the dataset's URL that a missing path may have meant, without any network call."""
 
 
 def is_dataset(name: str) -> bool:
@@ -60,4 +60,4 @@ def dataset_named(name: str, revisions: Collection[str] = ()) -> Dataset | None:
 def dataset_like(path: str) -> str | None:
     """Return the URL of the dataset that a missing path may have meant, for an error's hint."""
     urls = (addon.dataset_like(path) for addon in seams.addons_with(OpensDatasets))
-    return next(filter(None, urls), None)
+    return next(filter(None, urls), None)  # the first add-on's guess, if any has a guess

@@ -66,7 +66,7 @@ class AnswersMessages(Protocol):
 
 
 def can_read_examples() -> bool:
-    """Tell whether an add-on brings a kind of example, without loading that."""
+    """Tell whether any add-on can read examples, like chats, without importing its reader."""
     return bool(seams.addons_with(BringsExamples))
 
 
@@ -119,7 +119,7 @@ class ExampleKind(Protocol):
     # Encoding
 
     def tokenizer_for(self, tokenizer: "Tokenizer") -> "Tokenizer":
-        """Return the tokenizer with the tokens and the conventions that frame an example."""
+        """Return the tokenizer, extended by any tokens and conventions that frame an example."""
 
     def framing_tokens(self, tokenizer: "Tokenizer") -> list[int]:
         """Return the special tokens with which such a tokenizer frames an example."""
@@ -127,7 +127,11 @@ class ExampleKind(Protocol):
     def encode(
         self, settings: "TextSettings", tokenizer: "Tokenizer", pieces: "Pieces", amount: "Amount"
     ) -> "Iterator[tuple[Tokens, Mask]]":
-        """Yield the tokens and masks of a source's documents, and count them into `amount`."""
+        """Yield the tokens and masks of a source's documents, and count them into `amount`.
+
+        `pieces` yields the text in blocks, with None after each document's last block. A mask says
+        which of the tokens are scored.
+        """
 
     def complete_card(self, card: "DataCard", splits: "Splits") -> None:
         """Add its own measurements to a new corpus's card, or refuse the corpus."""
@@ -135,7 +139,7 @@ class ExampleKind(Protocol):
     # Batching
 
     def windows(self, corpus: "Corpus", part: "Part", length: int) -> "ExampleWindows":
-        """Lay out a part in windows of `length` tokens. `Corpus.example_windows` keeps them."""
+        """Lay out a part in windows of `length` tokens. `Corpus.example_windows` caches them."""
 
     def require_windows(self, corpus: "Corpus", part: "Part", length: int) -> None:
         """Refuse a source that has no example which fits a window."""
@@ -204,8 +208,12 @@ class Linker(Protocol):
     def join(self, held_out_sets: int) -> tuple[dict[bytes, bytes], set[bytes]]:
         """Join the keys of related examples into groups, each of which goes into one set.
 
-        Return the group of each key that has joined another, and the groups that must train, since
-        other groups teach what they ask. `held_out_sets` is how many sets are to be split off.
+        A group is known by one of its keys. `held_out_sets` counts the validation and test sets.
+
+        Returns:
+            The group of each key that was joined to another key.
+            The groups that must stay in the training set. Their questions occur in other groups
+            too, so holding them out would leak.
         """
 
 
@@ -241,5 +249,7 @@ class ExampleWindows(Protocol):
     ) -> "Indices":
         """Return the start of the window at each of these positions in the training order.
 
-        That order is chosen so that the windows of one step need little padding.
+        `phases` gives the order before the windows are grouped by length, which is done so that a
+        step needs little padding. `step_size` and `epoch_size` count windows. The result may run
+        on past the last position.
         """

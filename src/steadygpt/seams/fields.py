@@ -68,8 +68,8 @@ def _accepting_deleted_fields(settings_class: Any, group: str) -> Any:
 def groups_of_addons() -> dict[str, type]:
     """Return the dataclass of each group that an add-on brings whole, like `recovery`."""
     return {
-        group: kind
+        group: settings_class
         for addon in seams.working().values()
-        for group, kind in addon.settings.items()
+        for group, settings_class in addon.settings.items()
         if group not in JOINED_GROUPS
     }

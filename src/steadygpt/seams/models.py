@@ -66,7 +66,7 @@ class StoredModel(Protocol):
 
     @property
     def base_architecture(self) -> "Architecture":
-        """Like `architecture`, but a subclass of the GPT has it too: the shape it was given."""
+        """The shape that its GPT was built with. Unlike `architecture`, a subclass has one too."""
 
     @property
     def weights(self) -> "dict[str, Tensor]":

@@ -35,7 +35,7 @@ class AddsAdapters(Protocol):
         """Return values, worked out from the text, for the settings that the user left open."""
 
     def first_weights(self, gpt: "GPT") -> Iterator[tuple[str, "Tensor"]]:
-        """Yield its weights' first values, for a GPT that was built on the meta device."""
+        """Yield each adapter weight's name and initial value, for a GPT on the meta device."""
 
     def describe(self, settings: ModelSettings) -> dict[str, Any]:
         """Return the entries that a checkpoint of a network with adapters needs."""

@@ -26,7 +26,7 @@ class TextCheck(Protocol):
         """Return more entries for the model's `scores` of this text."""
 
     def note(self, scores: Scores) -> str:
-        """Say in words what those entries mean, or nothing."""
+        """Explain the entries that `measure` added to `scores`, or return "" for no remark."""
 
 
 class QualifiesScores(Protocol):

@@ -144,9 +144,10 @@ def refuse_run_of_deleted_addon(stored: Stored, trains: bool = True) -> None:
 
 
 def deleted_addon_of(key: str) -> str | None:
-    """Name the deleted add-on that has this dotted key, or this group of keys."""
+    """Name the deleted add-on that has this dotted key or its group, or return None."""
     group = key.partition(".")[0]
-    # Add-ons only add keys to these two groups. Any other group, like `recovery`, has one owner.
+    # Several add-ons have keys in `model` and `data`, so there the exact key must match. Any other
+    # group, like `recovery`, belongs to one add-on, so the group's name is enough.
     is_shared_group = group in ("model", "data")
     for name, entry in _not_working().items():
         has_keys_in_group = any(known.startswith(f"{group}.") for known in entry.settings)

@@ -59,7 +59,7 @@ def kind_of(path: Path, start: bytes) -> str | None:
         return PDF
     if start.startswith(ZIP_MAGIC):
         return _kind_of_zip(path, suffix, start)
-    if start.startswith(_OLD_OFFICE_MAGIC):
+    if start.startswith(_OLD_OFFICE_MAGIC):  # old Excel and PowerPoint files begin alike
         return WORD if suffix in _WORD_SUFFIXES else None
     # Compression hides a tar's header, so the file's name decides.
     is_tar_in_xz_or_bzip2 = start.startswith((b"\xfd7zXZ", b"BZh")) and is_named_archive(path)
@@ -108,7 +108,10 @@ def _as_text(start: bytes) -> str:
 
 
 def _kind_of_text(suffix: str, text: str) -> str | None:
-    """Recognise a mailbox, a mail, a wiki dump or a web page."""
+    """Recognise a mailbox, a mail, a wiki dump or a web page.
+
+    `text` is the file's decoded start, and `suffix` is like ".html". None means none of those.
+    """
     # A mailbox begins with a line like "From ann@example.org DATE", and then a mail's header.
     separator = MAIL_SEPARATOR.match(text)
     if separator and HEADER_NAME.match(text, separator.end()):

@@ -44,7 +44,7 @@ def _watch(schedstat: Path, ended: threading.Event) -> None:
     with suppress(OSError, ValueError, IndexError):
         last_queued_seconds = _queued_seconds(schedstat)
         last_time = time.monotonic()
-        while not ended.wait(POLL_SECONDS):
+        while not ended.wait(POLL_SECONDS):  # sleeps, and is true once `ended` is set
             queued_seconds = _queued_seconds(schedstat)
             now = time.monotonic()
             queued_share = (queued_seconds - last_queued_seconds) / (now - last_time)

@@ -64,7 +64,8 @@ class Rule:
         bounds = self._bounds_met_by(value)  # like {"above 0": True, "at most 1": False}
         if not all(bounds.values()):
             raise UserError(f"{key} is {value}. Set it to a number {' and '.join(bounds)}.")
-        # Without a limit of its own, a whole number still has the general one of `check_limits`.
+        # `check_limits` looks a limit up by the key's last part, and has a general limit for any
+        # other whole number. Its first argument is a prefix for the key, which needs none here.
         name = key.rpartition(".")[2]
         check_limits("", {key: value}, limits={name: self.limit} if self.limit else {})
 

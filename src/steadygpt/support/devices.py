@@ -144,7 +144,10 @@ def gpu_count() -> int:
 
 
 def default_device() -> torch.device:
-    """Return the device that `auto` means: a usable GPU that is not known to err, or the CPU."""
+    """Return the device that `auto` means: a usable GPU if there is one, and else the CPU.
+
+    Apple's GPU is passed over under a version of torch that gives wrong results on it.
+    """
     gpu = usable_gpu()
     return CPU if gpu is None or _mps_fault(gpu) else gpu
 
@@ -165,7 +168,7 @@ def choose_device(name: str, setting: str = "--device") -> torch.device:
         if fault:
             log.warning("%s\nUntil then, the CPU does the work.", fault)
         return default_device()
-    if fault and not gpu:
+    if fault and not gpu:  # a GPU was asked for, and the NVIDIA card cannot be used
         raise UserError(f"{setting} is {name}. {fault}")
     if not gpu or not re.fullmatch(rf"gpu|{gpu.type}(:\d+)?", name):  # like gpu, cuda or cuda:1
         choices = f"auto, cpu or {gpu.type}" if gpu else "auto or cpu"
@@ -179,7 +182,7 @@ def choose_device(name: str, setting: str = "--device") -> torch.device:
 
 
 def _mps_fault(gpu: torch.device) -> str | None:
-    """Give the cause and the remedy, if this is Apple's GPU under a torch that errs on it."""
+    """Return a warning if this is Apple's GPU and torch is too old for it, and else None."""
     if gpu.type != "mps" or TorchVersion(torch.__version__) >= FIRST_TORCH_FOR_MPS:
         return None
     upgrade = display.command("install", f"torch>={FIRST_TORCH_FOR_MPS}", module="pip")

@@ -64,7 +64,10 @@ def duration(seconds: float) -> str:
 
 
 def seconds(count: float, digits: int = 3) -> str:
-    """Write seconds in the unit that suits them, from nanoseconds to days."""
+    """Write seconds in the unit that suits them, from nanoseconds to days.
+
+    `digits` counts significant digits. A value of 100 or more is written whole, and never "1e+03".
+    """
     unit = _time_unit(count)
     value = count / _UNIT_SECONDS[unit]
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.{digits}g} {unit}"

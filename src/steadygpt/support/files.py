@@ -142,7 +142,7 @@ def make_folder(path: Path) -> None:
 
 
 def stamp(file: Path | int) -> str:
-    """Return a file's size and time as a text, which is compared later to notice a change.
+    """Return a file's size and modification time as a string, to notice a later change.
 
     `file` is a path, or an open file's descriptor.
     """

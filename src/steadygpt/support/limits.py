@@ -17,7 +17,7 @@ LIMITS = {
 }
 ANY_OTHER = 10**15  # the limit of any other whole number
 MOST_DIGITS = 300  # of any number, which a float can just hold
-_NOT_SIZES = ("seed", "split_seed", "seed_everything", "unique_tokens")  # these have no limit
+_UNLIMITED = ("seed", "split_seed", "seed_everything", "unique_tokens")
 
 
 def check_limits(
@@ -33,6 +33,6 @@ def check_limits(
         limit = limits.get(name, ANY_OTHER)
         if name == "devices" and str(value).isdecimal():  # Lightning takes it as text too
             value = int(str(value))
-        if isinstance(value, int) and value > limit and name not in _NOT_SIZES:
+        if isinstance(value, int) and value > limit and name not in _UNLIMITED:
             shown = f"{value:,}" if value < 10**30 else "enormous"  # keeps the message short
             raise UserError(f"{group}{key} is {shown}, over the limit of {limit:,}. Lower it.")

@@ -80,7 +80,7 @@ class Place:
         start = url["start"].lower()
         # fsspec chains URLs, as in zip://a.txt::s3://bucket/a.zip, and each may hold secrets.
         outer, _, inner = url["rest"].partition("::")
-        if _URL.match(inner):
+        if _URL.match(inner):  # formatting `Place(inner)` removes the inner URL's secrets
             return f"{start}{self._without_secrets(outer)}::{Place(inner)}"
         return start + self._without_secrets(url["rest"])
 
@@ -202,9 +202,12 @@ def is_secret(name: str, value: object) -> bool:
 
 
 def scrubbed(settings: Any) -> Any:
-    """Copy nested settings for saving, with no secret in any URL, and each key or password gone."""
+    """Copy nested settings for saving, without their secrets.
+
+    Each URL loses its credentials and query. An API key, token or password becomes `REMOVED`.
+    """
     if isinstance(settings, str):
-        return Place(settings).saved
+        return Place(settings).saved  # a string that is no URL comes back unchanged
     if isinstance(settings, list):
         return [scrubbed(item) for item in settings]
     if not isinstance(settings, dict):

@@ -33,7 +33,7 @@ _BUFFERED_FILES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
 @contextmanager
 def long_lived_imports() -> Iterator[None]:
-    """Keep the garbage collector off what a block imports, also afterwards.
+    """Pause the garbage collector for the block, and then exempt all existing objects from it.
 
     Imports make a million objects that never die. Collecting among them costs over a second.
     """

@@ -33,7 +33,7 @@ class Spread:
         return cls(median, low, high, len(values))
 
     def rate(self, amount: float) -> "Spread":
-        """Divide `amount` by this, as to get FLOP/s from seconds. Low and high swap places."""
+        """Return `amount` per second, from a spread of seconds. The longest time gives `low`."""
         return Spread(amount / self.median, amount / self.high, amount / self.low, self.samples)
 
     def over(self, other: "Spread") -> "Spread":
@@ -46,7 +46,7 @@ class Spread:
         )
 
     def plus(self, other: "Spread", times: float) -> "Spread":
-        """Return this spread plus `times` the other, as to sum a step from its batches."""
+        """Return `self + times * other`, as when a step's time is summed from its batches."""
         return Spread(
             median=self.median + times * other.median,
             low=self.low + times * other.low,
@@ -72,8 +72,8 @@ def measure(
 ) -> Spread:
     """Measure the seconds that a call of `work` takes.
 
-    `wait` returns when the device has done all that is queued. A GPU takes its orders and returns
-    at once, so without `wait` only the launch would be timed.
+    `wait` returns when the device has done all that is queued. A call to a GPU returns before the
+    work is done, so without `wait` only the queueing would be timed.
     """
 
     def seconds_per_call(calls: int) -> float:
@@ -184,6 +184,7 @@ class Stopwatch:
     @contextmanager
     def during(self, category: str) -> Iterator[None]:
         """Count a block under this category, and then go back to the one before."""
+        # A stopped stopwatch has no category to go back to, and `switch` then does nothing.
         previous = self._category if self._is_running else category
         self.switch(category)
         try:

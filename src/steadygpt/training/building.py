@@ -131,6 +131,7 @@ def _build_if_safe_to_defer(
             return module
         from steadygpt.training.network.edits import copies_weights, sets_weights
 
+        # Deferring is safe unless `__init__` keeps a copy of the weights, or changes them.
         if not copies_weights(module) and not sets_weights(module_class):
             return module
     torch.set_rng_state(random_state)
@@ -140,7 +141,7 @@ def _build_if_safe_to_defer(
 def _sizes_taken_by(module_class: type) -> list[str]:
     """Return which of `vocab_size` and `context_length` the class's `__init__` accepts."""
     parameters = inspect.signature(module_class).parameters
-    if all(name in parameters for name in SIZES):
+    if all(name in parameters for name in SIZES):  # the usual case, which needs no parser
         return list(SIZES)
     # jsonargparse follows `**kwargs` to the parent classes.
     keys = ArgumentParser().add_class_arguments(module_class, "model", fail_untyped=False)
@@ -152,7 +153,7 @@ def _size_from_data(name: str, settings: Settings, data: Any, trainer: Trainer) 
     if name == "vocab_size":
         checkpoint = settings.start.checkpoint
         # A checkpoint's size comes first, since an imported model may have a padded vocabulary.
-        if checkpoint and checkpoint.has_shape:
+        if checkpoint and checkpoint.has_shape:  # it records its network's sizes
             return checkpoint.base_shape.vocab_size
         text: Any = text_in(data)
         if text and not text.has_corpus:  # a run is being planned without its text

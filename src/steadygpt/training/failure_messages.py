@@ -35,8 +35,8 @@ def raise_explained(error: Exception, run: RunFolder | None, loaded: Checkpoint 
     load.
     """
     if is_misfit(error):
-        # A checkpoint's weights do not fit the network. Both errors say so, and the first can
-        # also describe the checkpoint.
+        # A checkpoint's weights do not fit the network. Both errors below say so, but
+        # `other_network` needs the checkpoint, which it also describes.
         if loaded:
             raise other_network(loaded, OTHER_WEIGHTS) from None
         raise another_model("the checkpoint", {}, sign=OTHER_WEIGHTS) from None
@@ -71,7 +71,7 @@ def _cause_and_remedy(error: Exception, run: RunFolder | None) -> str | None:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    """Tell whether memory has run out. For the CPU's, torch raises a plain RuntimeError."""
+    """Tell whether memory has run out. On a CPU, only the text of torch's error shows that."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")

@@ -44,7 +44,8 @@ def _with_resume_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     finders = [callback for callback in callbacks if isinstance(callback, FINDERS)]
     savers = [callback for callback in callbacks if isinstance(callback, Checkpoint)]
     others = [callback for callback in callbacks if callback not in finders + savers]
-    # last.ckpt is saved after the others, since it holds the list of the best checkpoints.
+    # Move `LastCheckpoint` to the end (False sorts before True), since last.ckpt holds the list of
+    # the best checkpoints, which the other savers update.
     savers.sort(key=lambda saver: isinstance(saver, LastCheckpoint))
     return [
         *finders,

@@ -43,8 +43,8 @@ class WeightAverage(Callback):
         averaged_steps = math.ceil(self.last * steps - 1e-9) if is_fraction else int(self.last)
         return max(1, steps - averaged_steps + 1)
 
-    def follow_length(self, trainer: Trainer, done: int) -> None:
-        """Move the mean's first step if the run's length has changed, after `done` steps.
+    def follow_length(self, trainer: Trainer, steps_done: int) -> None:
+        """Move the mean's first step if the run's length has changed.
 
         A time budget, or a change of the steps' size, can change the length while the run trains.
         """
@@ -53,7 +53,7 @@ class WeightAverage(Callback):
         if steps == self._run_steps:
             return
         planned_first = self.first_step(steps)
-        earliest_possible = done + 1  # the weights of earlier steps are gone
+        earliest_possible = steps_done + 1  # the weights of earlier steps are gone
         is_averaging = self._count > 0  # then the mean keeps its first step
         actual_first = self._first_step if is_averaging else max(planned_first, earliest_possible)
         if actual_first != planned_first:
@@ -91,17 +91,18 @@ class WeightAverage(Callback):
         """Continue the mean from a checkpoint if it still fits the run, or else start a new one."""
         self._run_steps = state_of(trainer).length.steps
         planned_first = self.first_step(self._run_steps)
-        done = trainer.global_step
+        steps_done = trainer.global_step
         # A finished run left the mean in the module. To train on, put the trained weights back.
         if self._module_holds_mean:
             self._swap()
 
-        # No step can be taken out of a mean, so one that began too early is of no use.
-        can_go_on = self._weights and planned_first <= self._first_step <= done
+        # A stored mean goes on only if it began at the planned step or later, since no step can be
+        # taken out of a mean. A resume that lengthens the run moves the planned step later.
+        can_go_on = self._weights and planned_first <= self._first_step <= steps_done
         if not can_go_on:
             self._weights = []
             self._count = 0
-            self._first_step = max(planned_first, done + 1)
+            self._first_step = max(planned_first, steps_done + 1)
         if self._first_step != planned_first:
             log.info(
                 "The average begins at step %d, not %d, since the earlier weights are gone.",
@@ -113,6 +114,7 @@ class WeightAverage(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         """Add the weights to the mean, once after each optimizer step that is averaged."""
         next_step_to_add = self._first_step + self._count
+        # This hook runs after every batch, so under accumulation it sees a step several times.
         if trainer.global_step == next_step_to_add:
             self._add_to_mean(trainer)
         self.follow_length(trainer, trainer.global_step)

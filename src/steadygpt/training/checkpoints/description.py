@@ -178,7 +178,8 @@ def _describe_progress(module: Any, extras: "Extras") -> None:
     original_steps = state_of(trainer).horizon  # the length that the run began with, or 0
     extras["schedule"] = None
     if original_steps and hasattr(module, "plan_schedule"):
-        # The second argument sets the schedule's length, so the first, today's length, can be 0.
+        # The arguments are the run's current length and its original length. Only the original
+        # length shapes the schedule, so 0 stands in for the current length.
         extras["schedule"] = asdict(module.plan_schedule(0, original_steps))
     scores = find(trainer, Scores) or Scores()
     extras["best"] = scores.best
@@ -199,6 +200,7 @@ def _take_probe(module: LightningModule) -> Probe | None:
     with suppress(Exception), keeping_random_state(module.device):
         rounding = rounding_of(module)  # the relative error to allow in the logits
         probe = Probe.take(forward, sizes.vocab_size, sizes.context_length, rounding, end_of_text)
+        # Our unmodified module repeats its logits. Any other is run a second time to check that.
         if is_stock_module(module) or probe.accepts(forward):
             return probe
     return None
@@ -218,7 +220,7 @@ def take_description(module: Any, checkpoint: dict[str, Any]) -> None:
     if trainer:
         read_frozen_weights(checkpoint, Path(str(trainer.ckpt_path)))
         return
-    read_frozen_weights(checkpoint, None)
+    read_frozen_weights(checkpoint, None)  # without a Trainer, the file's path is not known
 
     extras = checkpoint.get(OUR_KEY, {})
     if extras.get("tokenizer"):
@@ -239,7 +241,11 @@ def take_description(module: Any, checkpoint: dict[str, Any]) -> None:
 
 
 def _may_have_state(module: LightningModule) -> bool:
-    """Tell whether the module's logits may depend on more than its weights."""
+    """Tell whether the module's logits may depend on more than its weights.
+
+    That is possible if the user has changed the network or `forward`, or restores state of their
+    own in `on_load_checkpoint`.
+    """
     return not is_stock_module(module) or overrides(module, "on_load_checkpoint")
 
 

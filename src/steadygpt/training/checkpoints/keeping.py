@@ -148,14 +148,14 @@ class TopK(ModelCheckpoint):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Load the best checkpoint's weights back into the model."""
-        best_path = distributed.from_first(lambda: self.best_model_path)
+        best_path = distributed.from_first(lambda: self.best_model_path)  # rank 0's, for all
         if not best_path:
             return
         weights = read_checkpoint(Path(best_path), verify=False).contents["state_dict"]
         is_sharded = hasattr(trainer.strategy, "shard")  # then the strategy reads each rank's rows
         if not is_sharded:
-            # The model has its frozen weights already. Reading a second copy would waste memory.
-            # `whole` reads any tensors that are stored in files beside the checkpoint.
+            # `whole` reads any tensors that are stored in files beside the checkpoint. The model's
+            # own frozen weights replace the stored ones first, so that those are not read again.
             weights = whole(weights | frozen_parameters(pl_module))
         trainer.strategy.load_model_state_dict({"state_dict": weights})
 
@@ -251,6 +251,7 @@ class LastCheckpoint(Checkpoint):
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         """Save between two steps, if a save is due."""
         self._store.check()  # raises if a save in the background has failed
+        # Never save at step 0, or between the batches that one step accumulates.
         if trainer.global_step and self._steps.begins_step and self._is_due(trainer):
             self.save(trainer)
 

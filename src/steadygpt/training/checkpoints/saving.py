@@ -121,6 +121,7 @@ class AtomicCheckpointIO(CheckpointIO):
 
         copy_bytes = sum(distributed.local_shard(tensor).nbytes for tensor in _tensors_in(contents))
         machine_bytes = memory_bytes(CPU)
+        # After the last step, there is no training for the write to overlap with.
         saves_time = not self.is_ending and copy_bytes >= SMALLEST_IN_BACKGROUND
         if not saves_time or not machine_bytes:  # the machine's memory may be unknown
             return False
@@ -294,7 +295,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def _prune_shards(checkpoints: Path) -> None:
-    """Remove the shards that no checkpoint in this folder names, unless the run has been moved."""
+    """Remove the shards that no checkpoint in this folder names. Raise if the run has moved."""
     require_in_place(checkpoints)
     remove_unused_shards(checkpoints)
 

@@ -43,7 +43,10 @@ def save_shards(store: AtomicCheckpointIO, checkpoint: dict[str, Any], path: Pat
     without_tensors = copy_to_host(without_tensors)  # so that the next step cannot change it
 
     def write_index_after(finish_shards: Callable[[], Any]) -> None:
-        """Get the shards written, and then write the file that names them."""
+        """Write the `.ckpt` file, with its index, once the shards are on the disk.
+
+        `finish_shards` writes the shards or waits for them, and returns torch's record of them.
+        """
         try:
             metadata = finish_shards()
         except dcp.CheckpointException as error:

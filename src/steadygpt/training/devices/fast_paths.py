@@ -51,7 +51,7 @@ PATHS = {
 
 def obstacle(device: torch.device) -> str | None:
     """Say why `torch.compile` cannot work on this device and machine, or return None if it can."""
-    if device.type not in REPAID_AFTER_FLOPS:
+    if device.type not in REPAID_AFTER_FLOPS:  # that is, neither the CPU nor CUDA
         return f"it is not supported on {device.type}"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < TRITON_CAPABILITY:
         return "this GPU is too old for Triton"
@@ -67,15 +67,19 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def should_compile(setting: Switch, device: torch.device, run_flops: float, width: int) -> bool:
-    """Decide by `model.compile`. With `auto`, a run is compiled if that can work and will repay."""
+    """Decide whether to compile, by `setting`, which is the value of `model.compile`.
+
+    With `auto`, compile if that works here and saves more time than it takes. `run_flops` is the
+    whole run's work, and `width` is the network's.
+    """
     if not setting:
         return False
-    if setting != "auto":
+    if setting != "auto":  # so it is true
         reason = obstacle(device)
         if reason:
             raise UserError(f"model.compile is true, but {reason}. Set model.compile to false.")
         return True
-    if device.type == "cpu" and width > MAX_CPU_WIDTH:
+    if device.type == "cpu" and width > MAX_CPU_WIDTH:  # mostly matrix products, which gain nothing
         return False
     is_long_enough = run_flops >= REPAID_AFTER_FLOPS.get(device.type, 0)
     return is_long_enough and obstacle(device) is None
@@ -105,7 +109,7 @@ class FastPaths:
         return replace(self, **turned_off)
 
     def without(self, reasons: Mapping[str, str]) -> "FastPaths":
-        """Return a copy in which these paths are off, and are listed in `left_out`."""
+        """Return a copy with some paths off and listed in `left_out`. `reasons` is by name."""
         all_reasons = {**self.left_out, **reasons}
         left_out = {name: all_reasons[name] for name in PATHS if name in all_reasons}
         remaining = [name for name in PATHS if name not in reasons]
@@ -119,7 +123,8 @@ class FastPaths:
         """Keep only the paths that a resumed run also took before, so that it computes alike.
 
         `self` has the paths that work on this machine, and `recorded` is the checkpoint's
-        `as_recorded`. A recorded path that does not work here is listed in `left_out`.
+        `as_recorded`. A recorded path that does not work here is listed in `left_out`. The paths
+        that the checkpoint had left out stay there, with their recorded reasons.
         """
         taken_before = recorded["taken"]
         # A path in `self.left_out` has failed here, and already has a reason.

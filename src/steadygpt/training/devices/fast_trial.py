@@ -30,6 +30,7 @@ def proved_paths(module: Any, compiled: bool) -> FastPaths:
     faults = _find_faults(module, wanted)
 
     # All processes must take the same paths, so what one lacks or finds wrong is left out in all.
+    # Each process reports the names of its paths, and its reason for each path that failed.
     reports = distributed.gather((wanted.taken, faults))
     paths_by_process = [set(paths) for paths, _ in reports]
     in_some_process = set.union(*paths_by_process)

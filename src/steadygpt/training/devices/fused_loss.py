@@ -48,7 +48,8 @@ def may_fuse_loss(module: Any, *losses: Loss) -> bool:
     from steadygpt.training.devices.fused_trial import agrees_with_plain_lines
 
     # The fused loss calls neither the module's `forward` nor the network's, so it would miss an
-    # edit of either.
+    # edit of either. So the module's must only call the network, and the network's must only be
+    # `head(features(tokens))`.
     network = module.network
     has_plain_forwards = tokens_to_logits(module) is network and splits_at_head(network)
     if has_plain_forwards and all(agrees_with_plain_lines(module, loss) for loss in losses):

@@ -43,7 +43,7 @@ def agrees_with_plain_lines(module: Any, loss: Loss) -> bool:
     """
     with keeping_random_state(CPU), torch.inference_mode(False), torch.enable_grad():
         try:
-            reseed(CPU, SEED_PLACE)
+            reseed(CPU, SEED_PLACE)  # so that the trial draws the same batch each time
             gpt = module.network
             # A model of transformers has had its head checked already. That leaves the code of
             # `loss` to check, for which a tiny GPT is enough.

@@ -55,7 +55,7 @@ def choose_precision(accelerator: Any, asked: Any, width: int = 0) -> Any:
 
     `width` is the GPT's `emb_dim`, or 0 for another network.
     """
-    device = device_here(accelerator)
+    device = device_here(accelerator)  # None if this machine lacks that accelerator
     device_type = device.type if device else None
     if asked is None:
         return _quickest_precision(device_type, width)
@@ -106,7 +106,7 @@ def device_here(accelerator: Any) -> torch.device | None:
 
     None means that it names a GPU that is not here, or an accelerator that we do not know.
     """
-    gpu = usable_gpu()
+    gpu = usable_gpu()  # even for "cpu", this marks a broken CUDA as unavailable
     if accelerator == "cpu":
         return CPU
     if accelerator == "auto":

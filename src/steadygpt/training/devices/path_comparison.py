@@ -62,7 +62,7 @@ class PathComparison:
 
         # If the run's batches vary in shape, the trial takes a single sequence of full length.
         self.validation_shape = validation_shape or (1, module.hparams["context_length"])
-        run_plan = state_of(trainer).planned
+        run_plan = state_of(trainer).planned  # None if the run has not been planned
         self.train_batch_size = run_plan.batch_size if run_plan and validation_shape else 1
 
         dtype = compute_dtype(trainer.precision)
@@ -151,10 +151,11 @@ class PathComparison:
         )
 
     def _loss(self, network: GPT, batch_size: int) -> Tensor:
-        """Compute the loss of a batch of random tokens, which are the same in each call."""
+        """Compute the loss of `batch_size` random sequences, which are the same in each call."""
         reseed(self.device, SEED_PLACE)
         _, length = self.validation_shape
         vocab_size = network.shape.vocab_size
+        # Two tensors of (batch, time), drawn in one call.
         tokens, targets = torch.randint(vocab_size, (2, batch_size, length), device="cpu")
         targets[:, 1::UNSCORED_TARGET_SPACING] = PADDING  # chats have unscored targets too
         with self.precision.forward_context():

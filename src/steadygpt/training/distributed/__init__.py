@@ -133,7 +133,7 @@ def from_first(work: Callable[[], T], is_slow: bool = False) -> T:
             result = work()
         except SteadyError as raised:
             error = agreed(raised)
-    outcome = [result, error]
+    outcome = [result, error]  # the broadcast overwrites this with the first process's values
     dist.broadcast_object_list(outcome, group=_slow_group if is_slow else None)
     result, error = outcome
     if error:

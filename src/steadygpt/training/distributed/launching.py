@@ -23,7 +23,7 @@ def joined(trainer: Trainer, transfers: bool = False) -> Iterator[None]:
     `trainer.fit` would do this itself, too late for the processes to agree on a run folder.
     With `transfers`, they can wait for a long download or upload by the first process.
     """
-    if not isinstance(trainer.strategy, ParallelStrategy):
+    if not isinstance(trainer.strategy, ParallelStrategy):  # a single process
         yield
         return
     from steadygpt.training.distributed import process_group
@@ -39,7 +39,7 @@ def joined(trainer: Trainer, transfers: bool = False) -> Iterator[None]:
             # Only this process has the error, so the others would never come to `leave`.
             raise
         process_group.leave(trainer)
-        if ranks.parent():
+        if ranks.parent():  # this is a child process, which `fit` has started
             # The parent process prints the error for all. Lightning would kill the parent before
             # that if a child exited with a status other than 0.
             sys.exit(0)

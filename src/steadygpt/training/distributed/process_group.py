@@ -40,7 +40,7 @@ def start_processes(trainer: Trainer) -> None:
             strategy.launcher.launch(lambda: None, trainer=trainer)
         except ValueError as error:
             raise UserError(f"Lightning refuses the launch: {error}") from None
-    parent_pid = ranks.parent()
+    parent_pid = ranks.parent()  # None, unless our first process has started this one
     if parent_pid:
         threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
 
@@ -90,7 +90,7 @@ def join(trainer: Trainer) -> None:
 
     options: dict[str, Any] = {"rank": trainer.global_rank, "world_size": trainer.world_size}
     meeting_file = os.environ.get(MEETING_FILE)
-    if meeting_file:
+    if meeting_file:  # all processes are on this machine, and find each other through that file
         options["store"] = dist.FileStore(meeting_file, trainer.world_size)
         _keep_gloo_on_loopback()
     else:

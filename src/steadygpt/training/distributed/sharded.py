@@ -91,8 +91,8 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        """Send no gradients within the block, which Lightning opens while a step accumulates."""
-        outermost = self._units()[0]
+        """Keep gradients local in the block. Lightning uses it for all but a step's last batch."""
+        outermost = self._units()[0]  # a setting on it reaches the units inside it too
         outermost.set_requires_gradient_sync(False)
         try:
             yield

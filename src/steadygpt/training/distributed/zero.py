@@ -140,7 +140,8 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
             # A saved group's "params" are only indices, so the real parameters stay.
             group.update(saved_group | {"params": group["params"]})
 
-        # The local optimizer numbers its own parameters from 0.
+        # The checkpoint numbers all parameters, and the local optimizer numbers only its own.
+        # `_local_parameters` has the checkpoint's numbers as its keys, in the local order.
         state = {}
         for local_index, saved_index in enumerate(self._local_parameters()):
             if saved_index in saved["state"]:
