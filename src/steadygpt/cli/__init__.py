@@ -111,7 +111,8 @@ def _is_reported_by_another_process(error: SteadyError) -> bool:
     """Tell whether another process of the job prints this error, so that this one need not."""
     if ranks.is_first_on_machine():  # the process that does the printing
         return False
-    # Under torchrun or SLURM every process parses the command, and so raises the same `UserError`.
+    # Under torchrun or SLURM, where no steadygpt process is the parent, every process parses the
+    # command, and so raises the same `UserError`.
     is_mistake_of_all = isinstance(error, UserError) and not ranks.parent()
     is_raised_in_all = error.agreed
     follows_from_other_failure = isinstance(error, PeerLost)

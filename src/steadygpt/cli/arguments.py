@@ -42,7 +42,7 @@ def call_with_arguments(
     # What was not given is left out, so that the function's own default holds.
     values = {key: value for key, value in parsed.items() if value is not None}
     if has_limits:
-        check_limits("--", values)
+        check_limits("--", values)  # a message puts "--" before the name
     note_repeats(arguments, ["--text"])  # warns that only the last one counts
     # A parameter that is a dataclass was parsed as one flag for each field. Build it from those.
     for parameter, hint in get_type_hints(function).items():
@@ -83,6 +83,7 @@ def _add_parameters(parser: ArgumentParser, function: Callable[..., Any]) -> Non
         hint = hints[name]
         if _is_dataclass_type(hint):
             _add_parameters(parser, hint)
+        # `function` is a dataclass in the recursive call above, and its parameters are its fields.
         elif parameter.kind is parameter.KEYWORD_ONLY or is_dataclass(function):
             options = _flag_options(hint, parameter.default)
             parser.add_argument(f"--{name}", help=help_texts[name], **options)

@@ -86,19 +86,23 @@ def _flatten_classes(mapping: yaml.MappingNode) -> yaml.MappingNode:
     `model: my.Module` becomes `model: {class_path: my.Module}`, and `model: {init_args: {x: 1}}`
     becomes `model: {x: 1}`. The mapping is changed in place, and returned.
     """
-    for index, (key, value) in enumerate(mapping.value):
+    for index, (key, value) in enumerate(mapping.value):  # a list of (key node, value node)
         if key.value not in ("model", "data"):
             continue
         if isinstance(value, yaml.MappingNode):
             _lift_init_args(value)
         elif is_class_path(value.value):  # `model: my.Module`
+            # The new key borrows the old key's tag (a string) and line, for error messages.
             class_key = yaml.ScalarNode(key.tag, "class_path", key.start_mark)
             mapping.value[index] = (key, yaml.MappingNode(mapping.tag, [(class_key, value)]))
     return mapping
 
 
 def _lift_init_args(group: yaml.MappingNode) -> None:
-    """Move the entries under a group's `init_args` up into the group itself."""
+    """Move the entries under `init_args` up into the `model` or `data` group, in place.
+
+    A mapping node's `value` is its list of (key node, value node).
+    """
     entries = []
     lifted_entries = []
     for key, value in group.value:
@@ -175,7 +179,8 @@ def _check_nodes(mapping: yaml.MappingNode, name: str) -> None:
     The walk is bounded, since aliases can make a few lines stand for billions of values, or for
     themselves.
     """
-    # Each node that is still to be checked, with the dotted key above it and its depth.
+    # Each node that is still to be checked, with the dotted key above it and its depth. The loop
+    # checks one node in each pass, so it runs out only if there are too many nodes.
     pending: list[tuple[yaml.Node, str, int]] = [(mapping, "", 0)]
     for _ in range(MAX_VALUES):
         if not pending:

@@ -106,10 +106,10 @@ class _ConfigCheck:
 
             if key_node.value == "<<":  # YAML's merge key, which the parser resolves
                 continue
-            if not self._check_entry(key, value_node, place):
+            if not self._should_keep_entry(key, value_node, place):
                 mapping.value.remove((key_node, value_node))
 
-    def _check_entry(self, key: str, value: yaml.Node, place: str) -> bool:
+    def _should_keep_entry(self, key: str, value: yaml.Node, place: str) -> bool:
         """Check one entry of the config. Return True to keep it, or False to drop it.
 
         A known setting is kept. So is a group like `model:`, once its own entries are checked. An
@@ -118,7 +118,7 @@ class _ConfigCheck:
         is_group = any(known.startswith(f"{key}.") for known in self.known_keys)
         if is_group and isinstance(value, yaml.MappingNode):
             self._check_mapping(value, f"{key}.")
-        elif is_group and value.value:
+        elif is_group and value.value:  # like `model: 3`. An empty `model:` is allowed
             raise UserError(f"{place}: {key} is a group. Put its settings under it, indented.")
         if is_group or key.rstrip("+") in self.known_keys:  # `key+` appends to a list
             return True
@@ -145,6 +145,7 @@ class _ConfigCheck:
                 log.warning("%s: %s has no effect, since %s.", place, key, reason)
             return
         # The user's class lacks a built-in setting. `checked_text` warns of all such keys at once.
+        # A size like `model.vocab_size` is unknown since the data decides it, so it is refused.
         if key in self.builtin_keys and key not in _SIZES_FROM_THE_DATA:
             self.keys_class_lacks.append(key)
             return

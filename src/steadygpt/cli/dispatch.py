@@ -61,6 +61,7 @@ def function_of(name: str) -> Callable[..., Any]:
     """Import the function of a command, or refuse a name that is none."""
     if name not in COMMANDS:
         refuse_deleted_command(name)  # if a deleted add-on had it, this says which
+        # `train` is what many would guess for `fit`, but is not spelled like it.
         similar = difflib.get_close_matches("fit" if name == "train" else name, COMMANDS, n=1)
         hint = f"Did you mean {similar[0]}?" if similar else f"Choose from: {', '.join(COMMANDS)}."
         raise UserError(f"There is no command {name}. {hint}")
@@ -79,7 +80,7 @@ def execute(arguments: list[str], is_silent: bool = False, may_launch: bool = Tr
         with _notices_on_stderr(is_silent), redirect_stdout(output):
             function = function_of(name)
             if name in FOR_SEVERAL_PROCESSES:
-                finished_run = function(words, may_launch)  # which only `fit` returns
+                finished_run = function(words, may_launch)  # None for `validate` and `test`
                 return getattr(finished_run, "result", None)
             if COMMANDS[name].parses_itself:
                 return function(words)

@@ -38,6 +38,7 @@ def checkpoint_for(request: Request) -> Checkpoint | None:
         return None
     is_fit = request.command == "fit"
     writes_to_run = is_fit and not request.is_branch
+    # Given a run's folder, `fit` takes the latest checkpoint, and other commands take the best.
     checkpoint = find_checkpoint(ckpt_path, request.root, latest=is_fit, writes=writes_to_run)
     refuse_run_of_deleted_addon(checkpoint.extras, trains=is_fit)
     return checkpoint.without_tensors()  # the settings need none, and the file must not stay mapped
@@ -88,7 +89,8 @@ def _exists(ckpt_path: str, root: Path) -> bool:
         return RunFolder.newest(root) is not None
     if run_called(ckpt_path, root):  # a run's `--name`
         return True
-    return fetched(ckpt_path, "one").exists()  # a path, or a URL that is downloaded first
+    # A path, or a URL that is downloaded first. Of a remote run, "one" checkpoint is enough.
+    return fetched(ckpt_path, "one").exists()
 
 
 def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:

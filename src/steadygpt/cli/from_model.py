@@ -94,7 +94,10 @@ def _adopt_base(request: Request, base: StoredModel, name: str) -> None:
 
 
 def _warn_of_gpt_settings(request: Request, family: Family, adopted: dict[str, Any]) -> None:
-    """Name the changed settings that only the GPT has, for a model of another family."""
+    """Warn of each changed setting that only our GPT reads, when the base is another family.
+
+    `adopted` has the settings that the base model overwrites. Those get a notice of their own.
+    """
     defaults = request.parser.get_defaults()
     keys = [f"model.{name}" for name in (*NETWORK_SETTINGS, "dropout")]
     changed = [key for key in keys if request.config.get(key) != defaults.get(key)]

@@ -24,7 +24,10 @@ def settle_device(config: Namespace, command: str) -> torch.device | None:
 
 
 def precision_of(request: Request, device: torch.device | None, width: int) -> str:
-    """Return the stated precision, or else the quickest safe one for a network of this width."""
+    """Return the stated precision, or else the quickest safe one for a network of this width.
+
+    `width` is `model.emb_dim`, or 0 if the module has no such setting.
+    """
     trainer = request.config.trainer
     # A run is being planned for hardware that is not here, and so cannot be examined.
     if request.assumed_hardware and not device:

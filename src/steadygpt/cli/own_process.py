@@ -51,7 +51,7 @@ def hand_over(result: object, error_message: str, status: int) -> None:
 
 def _start_child(arguments: list[str], outcome_file: Path) -> "subprocess.Popen[str]":
     """Start `steadygpt` with these arguments, able to import all that this process can."""
-    source_folder = str(Path(__file__).parents[2])
+    source_folder = str(Path(__file__).parents[2])  # the folder that holds `steadygpt`
     import_paths = [source_folder, *(path for path in sys.path if path)]
     environment = os.environ | {
         OUTCOME_FILE: str(outcome_file),

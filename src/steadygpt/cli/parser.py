@@ -38,7 +38,7 @@ def classes_in(arguments: list[Argument], command: str) -> dict[str, Any]:
     Importing runs code, so this takes the user's own words, and never a checkpoint's settings.
     """
     _check_classes_of_model(arguments)
-    classes = {group: _class_of_group(arguments, group) for group in STOCK}
+    classes = {group: _class_of_group(arguments, group) for group in STOCK}  # "model" and "data"
     data_class = classes["data"]
     if not issubclass(data_class, TextDataModule):
         if not overrides(data_class, "train_dataloader"):
@@ -85,6 +85,7 @@ def gpt_class_in(arguments: list[Argument]) -> Any:
     if not name:
         return None
     network_class = import_class(name)
+    # `takes_shape` is true for a subclass of `GPT` whose constructor takes an `Architecture`.
     return network_class if takes_shape(network_class) else None
 
 
@@ -101,6 +102,7 @@ def settings_parser(
 
     Args:
         description: The command's docstring: a summary, an empty line and an example.
+        classes: The module's class under "model", and the data module's under "data".
         has_gpt_class: Whether `model.network` names a subclass of `GPT`.
         with_help: Whether to read the settings' docstrings, which only `--help` needs.
     """

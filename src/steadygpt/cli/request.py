@@ -154,16 +154,17 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
     if asks_for_help:
         from steadygpt.cli.settings_help import short_help
 
+        # `--help all` asks for the parser's own, long help.
         print(parser.format_help() if words[-1] == "all" else short_help(parser))
         raise SystemExit(0)
 
     request = Request(command, arguments, classes, gpt_class, parser)
     # The first parse only finds the checkpoint, so it must not print the config yet.
-    quiet_words = [word for word in words if not word.startswith("--print_config")]
-    prints_config = quiet_words != words
+    words_without_print = [word for word in words if not word.startswith("--print_config")]
+    prints_config = words_without_print != words
     hiding_secrets = _printing_no_secrets() if prints_config else nullcontext()
     with short_errors(parser, words), hiding_secrets:
-        request.config = parser.parse_args(quiet_words)
+        request.config = parser.parse_args(words_without_print)
         _find_checkpoint(request)
         # If the checkpoint was trained with an add-on's module class, start over with that class,
         # since the parser must know the class's own settings.
@@ -195,9 +196,10 @@ def _find_checkpoint(request: Request) -> None:
     if config.get("name") is not None:
         from steadygpt.runs.names import check_name
 
-        resumed_run = None  # which may have that name already
+        # `check_name` refuses a name that another run has. The resumed run may keep its own name.
+        resumed_run = None
         if request.checkpoint and not request.is_branch:
-            resumed_run = RunFolder.holding(request.checkpoint.path)
+            resumed_run = RunFolder.holding(request.checkpoint.path)  # None if it is in no run
         check_name(config.name, request.root, resumed_run)
 
 
@@ -214,6 +216,7 @@ def _check_request(request: Request) -> None:
         for key, name in models.items():
             require_model(name, request.root, _TOKENIZER_HINT if key == "data.tokenizer" else "")
     # Our own `model.*` and `data.*` are left out, since their rules in `settings.py` check them.
+    # The keys are whole names already, so the prefix for messages is empty.
     check_limits("", {key: value for key, value in request.config.items() if key not in STOCK_KEYS})
     words = [argument for argument in request.arguments if isinstance(argument, str)]
     note_repeats(words, [f"--{key}" for key in TEXT_KEYS])
@@ -286,6 +289,7 @@ def _printing_no_secrets() -> Iterator[None]:
     finally:
         text = printed.getvalue()
         config = yaml.safe_load(text)
+        # `scrubbed` removes the secrets. Without any, the parser's own layout is kept.
         if scrubbed(config) != config:
             text = yaml.safe_dump(scrubbed(config))
         print(text, end="")

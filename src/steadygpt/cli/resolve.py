@@ -62,6 +62,7 @@ def settle(request: Request) -> Start:
 
     # A stored model brings its own shape, and the add-ons may choose what is still open.
     base = _adopt_model(request, device)
+    # The base's sizes: a `family` if it is a model like Gemma, and otherwise a GPT's architecture.
     base_shape = (base.family or base.base_architecture) if base else None
     conventions = _conventions_of(base)
     choices = {}
@@ -225,11 +226,15 @@ def _request_record(
 
 
 def instantiate(request: Request, start: Start) -> Settings:
-    """Build the objects that a settled config names, like a logger, and freeze the settings."""
+    """Build the objects that the config names, like a logger, and freeze the settings.
+
+    `settle` must have completed the config, and `start` is what it returned.
+    """
     config = request.config
     built = request.parser.instantiate(config)
     model = class_arguments(built.model)
-    if request.gpt_class:  # the module calls it with the shape, besides its own arguments
+    # Bind the arguments of the user's `GPT` subclass. The module supplies the sizes later.
+    if request.gpt_class:
         init_args = config.model.network.get("init_args", Namespace())
         model["network"] = partial(request.gpt_class, **vars(init_args))
     trainer = class_arguments(built.trainer)

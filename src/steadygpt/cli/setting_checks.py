@@ -25,6 +25,8 @@ def leaves_lr_to_us(arguments: list[Argument], config: Namespace) -> bool:
     """
     key = "model.optimizer.init_args.lr"
     is_stated = stated_value(arguments, key, "model.optimizer.lr") is not None
+    # A key is missing if no optimizer class with an `lr` is named, or if the user's module has no
+    # `peak_lr`.
     if is_stated or key not in config or "model.peak_lr" not in config:
         return False
     # An `lr` other than the class's default was chosen too, as by the run that is being resumed.
@@ -64,8 +66,9 @@ def refuse_mistakes(
     if not has_checkpoint:  # a checkpoint may hold another kind of model than these sizes describe
         check_shape_settings(model, own_network)
     if is_new_fit and config.trainer.max_steps > 0 and isinstance(model["schedule"], str):
-        # The schedule is built only for its check that the warmup fits into the run.
-        Schedule.from_settings(model, 0, config.trainer.max_steps)
+        # The schedule is built only for its check that the warmup fits into the run. A horizon is
+        # the step at which the decay ends.
+        Schedule.from_settings(model, steps=0, earlier_horizon=config.trainer.max_steps)
 
 
 def warn_of_unused_settings(config: Namespace, gpt_class: type | None, defaults: Namespace) -> None:

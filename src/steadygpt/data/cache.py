@@ -78,7 +78,7 @@ def _wait_for_lock(name: str) -> BaseFileLock:
         return locks.acquire(entry("locks", name), timeout=1)
     except Timeout:
         log.info("Waiting for another process that is preparing the same data.")
-        return locks.acquire(entry("locks", name), timeout=-1)
+        return locks.acquire(entry("locks", name), timeout=-1)  # waits for as long as it takes
 
 
 def _make_empty_folder(folder: Path) -> None:

@@ -40,6 +40,8 @@ class CacheEntry:
         self.tokenizer = tokenizer  # or the kind to learn from the text, like `bpe`
         self.bpe_vocab_size = bpe_vocab_size
         self.conventions = conventions or Conventions()
+        # For each source: a hash of its files' contents, and whether it is a folder, a glob or the
+        # like, whose files may be skipped.
         self.contents = [
             (fingerprint(division.source, formats.suffix_of), division.source.is_collection)
             for division in divisions
@@ -75,7 +77,7 @@ class CacheEntry:
     def open(self) -> Corpus | None:
         """Load the corpus. Return None if it or its tokenizer is missing or damaged."""
         tokenizer = self.tokenizer
-        if isinstance(tokenizer, str):
+        if isinstance(tokenizer, str):  # `char` or `bpe`, which was learned from the text
             try:
                 tokenizer = Tokenizer(self.learned_file().read_bytes().decode())
             except Exception:  # missing or damaged; the library raises nothing narrower

@@ -97,7 +97,7 @@ class SourceCard:
         return "test only" if self.test_only else "validation only"
 
     def describe(self) -> str:
-        """Return a line on the source, one for each kind of file opened, and one for each loss."""
+        """Return a line on the source, and lines on the files opened and on what was left out."""
         lines = [f"{self.name}: {counted(self.files, 'file')}, {self.use}, split: {self.split}"]
         for kind, count in self.opened_files.items():
             lines.append(f"opened {counted(count, 'file')}: {kind}")

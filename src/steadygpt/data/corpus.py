@@ -68,7 +68,7 @@ class Corpus:
         """
         for part in PARTS:
             self.held[part] = self._open_tokens(part, token_sources)
-            if f"{part}_mask" in self.hashes:
+            if f"{part}_mask" in self.hashes:  # only a corpus with examples has such a file
                 self.masks[part] = self._open_masks(part)
 
     def _open_tokens(self, part: Part, token_sources: Mapping[int, "TokenSource"]) -> TokenChain:
@@ -120,6 +120,7 @@ class Corpus:
 
         Return None if the corpus is all plain text. A layout is made once, and then kept.
         """
+        # Only a corpus with examples has masks.
         if self.masks and (part, length) not in self._windows:
             self._windows[part, length] = self.find_kind().windows(self, part, length)
         return self._windows.get((part, length))
@@ -163,7 +164,9 @@ class Corpus:
         A checkpoint stores it, and a resumed run must find the same.
         """
         hashed = "".join(self.hashes[part] + self.hashes.get(f"{part}_mask", "") for part in PARTS)
-        if self.in_place:  # the hashes of the user's files do not say how those were split
+        # `in_place` has the hashes of the user's own files of tokens. They do not say how those
+        # files were split, so each part's token count is hashed too.
+        if self.in_place:
             token_counts = []
             for source in self.card.sources:
                 token_counts.append([source.parts[part].tokens for part in PARTS])
@@ -251,13 +254,13 @@ class Corpus:
             card = DataCard.from_dict(manifest["card"])
             corpus = cls(folder, tokenizer, card, from_cache=True, in_place=manifest["in_place"])
             corpus.hashes = {name: files[name]["sha256"] for name in files}
-            is_whole = all(_is_whole(corpus.file(name), files[name]) for name in files)
+            is_undamaged = all(_is_undamaged(corpus.file(name), files[name]) for name in files)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None  # a file is missing, or the manifest is not JSON of the expected form
-        return corpus if is_whole else None
+        return corpus if is_undamaged else None
 
 
-def _is_whole(path: Path, recorded: dict[str, Any]) -> bool:
+def _is_undamaged(path: Path, recorded: dict[str, Any]) -> bool:
     """Tell whether a file is still as the manifest has recorded it.
 
     A large file is trusted if its size and time are unchanged, since hashing it is slow.

@@ -137,7 +137,10 @@ def _token_sources(
 
 
 def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Corpus:
-    """Build a corpus in the scratch folder, check it, and only then move it into the cache."""
+    """Build a corpus in the scratch folder, check it, and only then move it into the cache.
+
+    `token_sources` are the user's own files of tokens, by source number. They are not copied.
+    """
     settings = entry.settings
     reader = entry.reader
 
@@ -164,7 +167,7 @@ def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Co
         raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")
     corpus.hold_open(token_sources)
     card.val_overlap = overlap(corpus, "val")
-    reader.check(corpus)
+    reader.check(corpus)  # refuses held-out text that is largely in training too
 
     # Move it into the cache, over any damaged entry.
     corpus.held.clear()  # Windows cannot move a folder with open files
@@ -179,7 +182,11 @@ def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Co
 def _empty_corpus(
     entry: CacheEntry, splits: Splits, token_sources: _TokenSources, folder: Path
 ) -> Corpus:
-    """Make a corpus with its tokenizer and a card for each source, but no encoded text yet."""
+    """Make a corpus with its tokenizer and a card for each source, but no encoded text yet.
+
+    Each source's number is a key of `splits` if the source is text, and otherwise of
+    `token_sources`.
+    """
     tokenizer = _tokenizer_for(entry, splits)
     card = DataCard(
         sources=[],
@@ -241,18 +248,22 @@ def _texts_of(splits: Splits, part: Part) -> Iterator[str]:
             for document in whole_documents(split.read(part)):
                 yield document if isinstance(document, str) else document.text
         else:
-            yield from filter(None, split.read(part))  # without the marks between documents
+            yield from filter(None, split.read(part))  # without the None after each document
 
 
 def _source_card(division: Division, by_part: dict[Part, SplitSource]) -> SourceCard:
-    """Describe one source of text as it was read and split. Its tokens are counted later."""
+    """Describe one source of text as it was read and split. Its tokens are counted later.
+
+    `by_part` gives each part the text that it is read from. A part that is cut out of the training
+    files has the very same object as "train".
+    """
     training = by_part["train"]
     files: set[Path] = set()
     skipped = Counter(division.left_out.values())
     dropped: Counter[str] = Counter()
     notes: list[str] = []
     openers: dict[Path, Opener] = {}
-    for split in dict.fromkeys(by_part.values()):  # one split may give several parts
+    for split in dict.fromkeys(by_part.values()):  # each distinct object, once
         files |= split.spool.files
         openers |= split.spool.openers
         skipped += split.spool.skipped
@@ -301,7 +312,10 @@ def _encode_part(
     settings: TextSettings,
     report_bytes: Callable[[int], object],
 ) -> None:
-    """Write one part's tokens, source after source, and the masks of any examples."""
+    """Write one part's tokens, source after source, and the masks of any examples.
+
+    `report_bytes` advances the progress bar by that many bytes of text.
+    """
     tokenizer = corpus.tokenizer
     with ExitStack() as stack:
         write_tokens = stack.enter_context(_writing(corpus, part))

@@ -65,6 +65,7 @@ class Reader:
         if dataset:
             return dataset.fetch(settings, part)
         source = self.list_files(name, settings, also_from)
+        # `listed` has the ids of the files that a resumed run began with. A new run has none.
         listed_ids = set((self.listed or "").split())
         if not listed_ids:
             return source
@@ -92,8 +93,8 @@ class Reader:
         `contents` has a fingerprint of each source. The key includes this reader's `repr`, so that
         another release's reader has an entry of its own.
         """
-        # A fingerprint has only the suffix of a name. Add what the rest decides: the sets, and the
-        # names that the stored notices quote.
+        # A fingerprint covers a file's content and suffix, but not the rest of its name. So add the
+        # set that each name implies (`test.txt`), and the names that the cached notices quote.
         named_sets = []
         names_in_notes = []
         for division in divisions:
@@ -125,9 +126,14 @@ class Reader:
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
-        """Read, clean and split the text. `has_tokens` says whether token files train too."""
-        # The run's text is not in the cache, and the installed versions might extract other text.
-        if self.earlier_libraries:
+        """Read, clean and split the sources that are text.
+
+        `texts` has those sources by their numbers. `has_tokens` says that files of tokens give
+        training data too. The result has the text of each source and part.
+        """
+        # A resumed run gets here only if its text is not in the cache. Other versions of libraries,
+        # like a PDF reader, might then extract other text.
+        if self.earlier_libraries:  # which is set only if their versions have changed
             raise UserError("The libraries that read this run's text are no longer installed.")
         spools, held_out_rows = _spool(texts, settings, scratch, known_rows={})
         # A column `split` may hold out rows of the training files. That shows only after the
@@ -153,7 +159,10 @@ class Reader:
     def encode_text(
         self, tokenizer: Tokenizer, pieces: Pieces, amount: Amount
     ) -> Iterator[tuple[Tokens, int]]:
-        """Yield blocks of tokens with their bytes, and count the text that the tokens lose."""
+        """Yield each block of tokens with the bytes of text that were read for it.
+
+        Any text that the tokenizer cannot give back is added to `amount.lost_bytes`.
+        """
         return encode_stream(tokenizer, pieces, amount.lose)
 
     def example_kind(self) -> ExampleKind:
@@ -181,7 +190,7 @@ def _is_readable(file: Path, settings: TextSettings) -> bool:
         return True
     try:
         # Drop the notes for the user here. The real reading of the file collects them again.
-        inspect_file(file, str(file), settings, "auto", note=lambda _: None)
+        inspect_file(file, str(file), settings, kind="auto", note=lambda _: None)
     except NotText:
         return False
     return True
@@ -192,8 +201,9 @@ def _spool(
 ) -> tuple[Spools, HeldOutRows]:
     """Read and clean each source's text, into one spool for each part.
 
-    Also return the rows of training files that the column `split` holds out. A second call gets
-    these as `known_rows`, and reads their files for the held-out part too.
+    Also return how many rows of each training file the column `split` holds out, by source number
+    and part. A second call gets these counts as `known_rows`, and then reads those files for the
+    held-out part too.
 
     Held-out text is read first, so that of two duplicates the one in training is dropped.
     """

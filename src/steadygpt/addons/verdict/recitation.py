@@ -76,15 +76,18 @@ def measure_recitation(model: LanguageModel, corpus: Corpus, token_count: int) -
 
 
 def _sample_text(text: TokenChain, token_count: int) -> tuple[list[Excerpt], bool]:
-    """Return evenly spaced pieces of the text, and whether they are all of it."""
+    """Sample about `token_count` tokens in evenly spaced pieces. Also tell if that is all text.
+
+    A text that has no more than `token_count` tokens comes whole, as a single piece.
+    """
     is_whole = len(text) <= token_count
     if is_whole:
-        pieces = text.read([0], len(text))
+        pieces = text.read([0], len(text))  # (1, len(text))
     else:
         piece_count = token_count // PIECE_TOKENS
         last_start = len(text) - PIECE_TOKENS
         starts = np.linspace(0, last_start, piece_count)
-        pieces = text.read(starts.astype(int).tolist(), PIECE_TOKENS)
+        pieces = text.read(starts.astype(int).tolist(), PIECE_TOKENS)  # (piece_count, PIECE_TOKENS)
     is_compared = np.arange(pieces.shape[1]) > 0  # nothing predicts a piece's first token
     return [Excerpt(piece, is_compared) for piece in pieces], is_whole
 
@@ -94,7 +97,8 @@ def _count_excerpt(
 ) -> None:
     """Add one excerpt to the totals, given the tokens that the model got right in it.
 
-    `lines` are the repeated lines that the model is known to recite.
+    `is_right` has a flag for each token: true if the token is compared and was the model's
+    likeliest. `lines` are the repeated lines that the model is known to recite.
     """
     token_bytes = tokenizer.token_bytes[excerpt.tokens]
 
@@ -107,7 +111,7 @@ def _count_excerpt(
     for line in lines:
         is_recited |= _in_copies_of(line.tokens, excerpt.tokens) & excerpt.is_compared
     # or in an answer that is right as a whole, however short that is.
-    if excerpt.is_chat:
+    if excerpt.is_chat:  # in a chat, each span of compared tokens is one answer
         for start, end in true_spans(excerpt.is_compared):
             totals.checked_answers += 1
             if is_right[start:end].all():
@@ -123,7 +127,7 @@ def _count_excerpt(
 
 
 def _in_copies_of(line: Tokens, tokens: Tokens) -> Flags:
-    """Flag the tokens in each copy of the line."""
+    """Return a flag for each of `tokens`: true where it lies in a complete copy of `line`."""
     flags = np.zeros(len(tokens), bool)
     for start in np.flatnonzero(tokens == line[0]):
         if np.array_equal(tokens[start : start + len(line)], line):

@@ -47,7 +47,7 @@ def quote_recited(verdict: Verdict) -> list[str]:
     longest = verdict.longest_recited.strip()
     if longest and longest not in verdict.recited_lines:
         size = display.counted(len(longest), "character")
-        if "  " in longest:  # which the quotation shows as one space
+        if "  " in longest:  # the quotation collapses spaces, and so looks shorter than `size`
             size += " with its white space"
         quotations.append(f"The longest passage has {size}: {_quoted(longest)}")
     return quotations

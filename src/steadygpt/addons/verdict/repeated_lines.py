@@ -31,7 +31,8 @@ class Line(NamedTuple):
 def recited_lines(model: LanguageModel, corpus: Corpus, token_count: int) -> list[Line]:
     """Return the repeated lines that the model finishes, given their first half.
 
-    The most repeated are tried first, until half of `token_count` is used up.
+    `token_count` is how many tokens the run can afford to check. The most repeated lines are tried
+    first, until half of that is used up. Lines are looked for only in the training text's start.
     """
     text = corpus.tokens("train", count=SEARCHED_PER_CHECKED_TOKEN * token_count)
     lines = []
@@ -88,6 +89,9 @@ def _repeated_lines(text: Tokens, tokenizer: Tokenizer) -> Iterator[Line]:
 
 
 def has_words(tokens: Tokens, tokenizer: Tokenizer) -> bool:
-    """Tell whether a text has a letter or a digit. A rule or a row of dots gives nothing away."""
+    """Tell whether the tokens have a letter or a digit.
+
+    A text without any, like `-----`, is easy to predict, and so does not count as recited.
+    """
     text = tokenizer.decode(tokens[tokens != tokenizer.end_of_text])
     return any(char.isalnum() for char in text)

@@ -57,6 +57,7 @@ def split_by_training(
     if share == 0 or not unseen:
         return share, None
     try:
+        # None is the text's total size, which only a progress bar would use.
         score = model.score_pieces(_as_documents(tokenizer, unseen), None, stride, context_length)
     except UserError:  # the rest is only white space
         return share, None
@@ -66,11 +67,16 @@ def split_by_training(
 def _unseen_parts(
     tokens: Tokens, training: TokenChain, end_of_text: int, passage_tokens: int
 ) -> list[Tokens]:
-    """Return the parts of the tokens that are not in the training text, each within a document."""
+    """Return the parts of the tokens that are not in the training text, each within a document.
+
+    `tokens` are the documents being scored, with `end_of_text` between them. A passage is any
+    `passage_tokens` tokens in a row.
+    """
     # A token is seen if it lies in a passage, or in a whole short document, that training has.
+    # `Passages` works on rows of tokens, so this passes a single row, and later takes row 0.
     passages = Passages(tokens[None], min(passage_tokens, len(tokens)))
     for _ in passages.search(training):
-        pass  # there is no deadline, so the search runs to its end
+        pass  # the search is a generator, which marks the passages that it finds as it runs
     in_short_documents = in_found_documents(tokens, training, end_of_text, passage_tokens)
     is_seen = passages.covered()[0] | in_short_documents
 

@@ -93,7 +93,7 @@ class Verdict:
             self.recited_lines = dict(list(recitation.lines.items())[:QUOTED_LINES])
 
     def add_overlap(self, card: DataCard) -> None:
-        """Take in how much of the held-out text the training text has too."""
+        """Copy from the data card the shares of the held-out text that are also in training."""
         self.seen_in_training = card.val_overlap
         self.answers_in_training = card.val_answer_overlap
         self.questions_in_training = card.val_question_overlap

@@ -101,6 +101,7 @@ def evaluate(
     task_flags = _given(
         limit=limit,
         num_fewshot=num_fewshot,
+        # False is this switch's default, so it counts as not given.
         apply_chat_template=apply_chat_template or None,
         system_instruction=system_instruction,
         gen_kwargs=gen_kwargs,
@@ -195,7 +196,7 @@ def _network_of_each(models: list[StoredModel], given: list[str]) -> list[str | 
 
 
 def _print_json(rows: list[Row]) -> None:
-    """Print the first model's scores, and those of all models under `models`."""
+    """Print one JSON object: the first model's scores, and all models' scores under `models`."""
     print(dumps(rows[0] | {"models": rows}, default=float))
 
 
@@ -318,7 +319,7 @@ def _sources_in(text: str) -> tuple[str, ...]:
     A file whose name really has that form is one source, and so is a glob that is no valid YAML.
     """
     if text.startswith("[") and text.endswith("]") and not os.path.exists(text):
-        with suppress(yaml.YAMLError):
+        with suppress(yaml.YAMLError):  # `BaseLoader` leaves each item a string, even `1.10`
             return tuple(map(str, yaml.load(text, yaml.BaseLoader)))
     return (text,)
 
@@ -331,7 +332,8 @@ def _spooled(settings: TextSettings) -> Iterator[list[Spool]]:
     like chats, are refused: `validate` scores those.
     """
     text_format = settings.format_of(0)  # `--format` is the same for every source
-    # Of a dataset that declares its own sets, this takes the test set.
+    # None: there is no second folder to look from. "test": of a dataset that declares its own
+    # sets, take the test set.
     sources = [Reader().find(name, settings, None, "test") for name in settings.paths]
     if any(holds_tokens(source, text_format) for source in sources):
         raise UserError("evaluate reads text. To score tokens, use validate with --data.val_path.")
@@ -359,6 +361,7 @@ def _log_what_was_left_out(spools: list[Spool], settings: TextSettings) -> None:
     for spool in spools:
         notices += spool.notices() + spool.source.notices()
         skipped_files += spool.skipped.total() + sum(spool.source.left_out.values())
+    # "--" is the prefix by which these notices name a flag.
     notices += idle_settings(settings, {spool.kind for spool in spools}, "--")
     for notice in notices:
         log.warning(_with_evaluate_flags(notice))

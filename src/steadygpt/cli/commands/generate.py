@@ -97,7 +97,8 @@ def _read_prompt(name: str) -> str:
     """Read a file, or standard input for `-`, without the line end that editors and `echo` add."""
     try:
         content = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
-        # Finding the encoding may read the file twice, and a pipe can be read only once.
+        # Decode a temporary copy: finding the encoding reads a file several times, and a pipe can
+        # be read only once.
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder, "prompt")
             copy.write_bytes(content)

@@ -27,7 +27,7 @@ def prepare(arguments: list[str]) -> None:
     request = read_request("prepare", arguments, prepare.__doc__ or "")
     require_at_least(0, "--", show=request.config.show)
     text = build_data(resolve(request)).text  # the data alone: the network may not even fit here
-    text.check_text("val")
+    text.check_text("val")  # refuses a text whose validation set is missing
     window_count = sum(text.window_order().windows)  # in an epoch, over all the sources
     _require_tokens_of_run(text)
     for warning in text.card.warnings():

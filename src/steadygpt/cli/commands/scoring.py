@@ -105,7 +105,8 @@ def _call_trainer(run: Run, command: str, **options: Any) -> Any:
             raise UserError(f"{command} needs a {loader}. Add one to your data module.")
 
     method = getattr(run.trainer, command)
-    # Known failures become messages, and `joined` starts any other processes of the job.
+    # Known failures become messages. None stands for the run's folder, which scoring does not
+    # write to. `joined` starts any other processes of the job.
     with explaining_failures(None, run.checkpoint), joined(run.trainer):
         return method(run.module, datamodule=run.data, ckpt_path=run.ckpt_path, **options)
 
@@ -138,7 +139,8 @@ def _warnings(run: Run, part: Part) -> list[str]:
 def _require_room_for_logits(run: Run) -> None:
     """Refuse a `predict` whose logits would take more than half of the machine's memory."""
     text = text_of(run.trainer)
-    if not text or overrides(run.module, "predict_step"):  # the size of its output is not known
+    # With the user's own data module or `predict_step`, the size of the output is not known.
+    if not text or overrides(run.module, "predict_step"):
         return
     all_batches = len(run.data.val_dataloader())
     limit = run.trainer.limit_predict_batches  # a number of batches, or a fraction of them

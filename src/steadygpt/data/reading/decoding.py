@@ -113,6 +113,7 @@ def start_of(path: Path, label: str) -> bytes:
     start = b""
     with suppress(DamagedPacking), open_unpacked(path, label) as file:
         while len(start) < SAMPLE:
+            # `read1` gives what one step unpacks. `read` would lose it all at an error further on.
             piece = cast(io.BufferedIOBase, file).read1(SAMPLE - len(start))
             if not piece:
                 break
@@ -130,6 +131,7 @@ def head_of(file: TextIO) -> str:
 
 def read_text(path: Path, label: str, note: Note, most: int = -1) -> str:
     """Read a small file, like a config or a prompt, in any encoding and up to `most` characters."""
+    # No encoding is stated (None), and there is no flag by which to state one (`setting`).
     encoding = find_encoding(path, label, None, lambda what: note(f"{label}: {what}."), setting="")
     with open_text(path, label, encoding) as file:
         return normalize(file.read(most))
@@ -234,13 +236,18 @@ def _stated_for_this_file(stated: str | None, evidence: _Evidence) -> str | None
     # not meant. In those files a larger share of the bytes are spaces.
     space_count = evidence.sample.count(b" ")
     has_many_spaces = space_count * _BYTES_PER_SPACE > len(evidence.sample)
+    # `detected` is None for a file that seems binary, as UTF-16 may.
     if name.startswith(WIDE) and evidence.detected and has_many_spaces:
         return None
     return name
 
 
 def _choose_encoding(evidence: _Evidence, stated: str | None, label: str, setting: str) -> str:
-    """Choose among UTF-8, the stated encoding and the detected one. Refuse a binary file."""
+    """Choose among UTF-8, the stated encoding and the detected one. Refuse a binary file.
+
+    `detected` is chardet's guess, and None if the file seems binary. `bad_utf8_at` is the offset of
+    the first invalid byte, and None if the whole file is valid UTF-8.
+    """
     bad_utf8_at, sample, detected = evidence
 
     # 1. Trust chardet on UTF-16, UTF-32 and byte order marks.
@@ -330,6 +337,7 @@ def detect(sample: bytes, label: str) -> str | None:
     encoding = guess["encoding"]
     media_type = guess["mime_type"] or ""
     _refuse_known_kinds(sample, media_type, label)
+    # Refuse any other format that chardet can name. Unknown bytes may still be UTF-16.
     if not encoding and media_type != "application/octet-stream":
         raise NotText(label, f"a binary file ({media_type})")
 
@@ -379,6 +387,7 @@ def _is_damaged_utf8(sample: bytes, code_page: str) -> bool:
     # of other scripts often form valid UTF-8 by chance, and accented Latin letters hardly ever.
     broken_count = beyond_ascii.count("\ufffd")
     valid_count = len(beyond_ascii) - broken_count
+    # A Latin code page is one that has "é", as a single byte.
     is_latin = len("é".encode(code_page, "ignore")) == 1
     valid_by_chance = broken_count / _BROKEN_PER_CHANCE_VALID if is_latin else broken_count
     return valid_count >= valid_by_chance

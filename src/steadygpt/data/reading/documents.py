@@ -59,7 +59,7 @@ class FileFormat:
             return
         if self.kind in ("text", "lines"):
             with decoding.open_text(path, label, self.encoding) as file:
-                blocks = iter(lambda: file.read(BLOCK), "")
+                blocks = iter(lambda: file.read(BLOCK), "")  # reads until the file ends with ""
                 yield from self.of_text(blocks, note)
             return
         from steadygpt.data.reading.rows import documents_of_rows
@@ -100,6 +100,7 @@ class FileFormat:
         `rows` are the file's first rows that have an example's fields. The add-on that reads
         examples does the check, unless the user has chosen plain text.
         """
+        # `wants_examples` is None unless the user has chosen. If True, it beats a stated field.
         is_plain_by_choice = self.settings.is_field_stated or self.settings.wants_examples is False
         if self.settings.wants_examples or not is_plain_by_choice:
             self.example_kind(label).check_first_rows(self, label, rows)
@@ -123,6 +124,7 @@ def inspect_file(
     if kind in OPENING_FORMATS:  # only `auto` and `lines` let an add-on open the file
         opener = opener_for(path, label)
         if opener:
+            # The encoding is empty, since the opener gives text and not bytes.
             return FileFormat("text" if kind == "auto" else kind, "", settings, opener=opener)
         return inspect_raw_file(path, label, settings, kind, note)
 
@@ -143,7 +145,7 @@ def inspect_raw_file(
     if kind == "auto" and is_tokens(path):
         raise NotText(label, "a file of tokens, which data.format tokens would read")
     if kind == "parquet" or (kind == "auto" and formats.is_parquet(path)):
-        return FileFormat("parquet", "", settings)
+        return FileFormat("parquet", encoding="", settings=settings)
     encoding = decoding.find_encoding(path, label, settings.encoding, note)
     if kind == "auto":
         with decoding.open_text(path, label, encoding) as file:
@@ -186,7 +188,10 @@ def example_in(document: str) -> Example | None:
 
 
 def whole_documents(pieces: Pieces) -> Iterator[Example | str]:
-    """Yield each document in one piece: as an example, or as plain text."""
+    """Yield each document in one piece: as an example, or as plain text.
+
+    `pieces` has each document's text in any number of strings, and then `END`.
+    """
     gathered: list[str] = []
     for piece in pieces:
         if piece is END:

@@ -78,13 +78,14 @@ def pinned(place: Place) -> str:
     run finds it.
     """
     if not (place.is_http and place.has_secrets):
-        return place.saved
+        return place.saved  # the address without any secrets
     downloaded = _cached_file(place)
     if not downloaded.exists():
         return place.saved
+    # As a string, a `Place` has no password or query.
     public = Place(f"{place}#sha256={place.pin or cache.file_sha256(downloaded)}")
     public_file = _cached_file(public)
-    with cache.building(public_file.name):
+    with cache.building(public_file.name):  # only for its lock
         if not public_file.exists():
             link_or_copy(downloaded, public_file)
     return public.typed

@@ -16,7 +16,9 @@ BETWEEN_TEXTS = "\n\n"  # of one record, which is one document
 
 # Either something in quotation marks, or the wildcard in `mapping.*.message`.
 _QUOTED_OR_WILDCARD = re.compile(r"""(["'`])(?:\\.|[^\\])*?\1|(?P<wildcard>\.\*)(?=\.)""")
-_GATHERS = re.compile(r"[\[*(]")  # a path with one of these gives a list of all that it reaches
+_GATHERING_SYNTAX = re.compile(
+    r"[\[*(]"
+)  # a path with one of these gives a list of all that it reaches
 
 
 class _Functions(functions.Functions):
@@ -88,7 +90,7 @@ class FieldPath:
             ) from None
         # A path like `messages[].text` gathers separate texts. A path like `a.b` gives one value.
         # If that value is a list, it may be the pieces of a single formatted text.
-        is_gathered = isinstance(reached, list) and _GATHERS.search(self.path)
+        is_gathered = isinstance(reached, list) and _GATHERING_SYNTAX.search(self.path)
         return joined(reached if is_gathered else [reached], note)
 
 
@@ -121,6 +123,7 @@ def as_one_text(value: Any) -> str | None:
     """
     if isinstance(value, str):
         return value
+    # Both types must occur: a list of strings alone, or of objects alone, is separate texts.
     if not isinstance(value, list) or {type(piece) for piece in value} != {str, dict}:
         return None
     pieces = [_text_of_piece(piece) for piece in value]

@@ -67,6 +67,7 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
     if head.lstrip().startswith(("{", "[")):
         from steadygpt.data.reading.records import first_json
 
+        # `first_json` gives the first record, or None if the text only begins like JSON.
         if isinstance(first_json(file), dict | str):
             return "jsonl"
     if suffix in (".csv", ".tsv") or _is_table(head, settings):
@@ -96,6 +97,7 @@ def _is_table(head: str, settings: TextSettings) -> bool:
     is_stated_column = settings.is_field_stated and head.startswith(f"{field}\n")
     has_columns = len(table.header) > 1 or is_stated_column
     has_column_names = field in table.columns or has_header
+    # A table is regular if each row below the header has as many cells as the header.
     return table.is_regular and has_columns and has_column_names
 
 

@@ -43,7 +43,7 @@ _MENTION = re.compile(r"gutenberg.*\n?(?:.+\n)*", _FLAGS)
 def without_gutenberg(blocks: Iterable[str], note: Note) -> Iterator[str]:
     """Yield a text that comes in blocks, without the header and the licence of any e-book in it."""
     pending = ""
-    for block in chain(blocks, [None]):
+    for block in chain(blocks, [None]):  # None adds a last pass, once the text has ended
         has_ended = block is None
         pending += block or ""
 
@@ -72,7 +72,10 @@ def _first_marker(text: str) -> re.Match[str] | None:
 
 
 def _span_to_drop(text: str, marker: re.Match[str]) -> tuple[int, int]:
-    """Return the span of a marker, with the header before a start or the licence after an end."""
+    """Return the start and end of the text to drop at a marker, with the marker itself.
+
+    That is the header before a "*** START OF" marker, or the licence after an "*** END OF" marker.
+    """
     if marker["start"]:
         return _header_start(text, marker.start()), marker.end()
     if marker["end"]:

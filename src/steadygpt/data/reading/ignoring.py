@@ -158,7 +158,10 @@ class Skipping:
         return self._is_ignored_by_git((unlikely_name,), is_folder=False)
 
     def reason(self, names: Names, is_folder: bool) -> str | None:
-        """Say why a path is skipped, or return None. `data.exclude` has the last word."""
+        """Say why a path is skipped, or return None. `data.exclude` has the last word.
+
+        `names` is the path from the folder, like ("notes", "a.txt").
+        """
         path = (*self._route, *names)
         matching = [pattern for pattern in self._excludes if pattern.matches(path, is_folder)]
         self.used_patterns.update(pattern.line for pattern in matching)

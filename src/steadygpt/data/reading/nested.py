@@ -72,7 +72,7 @@ def lacks_roles(record: Any) -> bool:
         return False
     messages = []
     for name, value in record.items():
-        if name.lower() in WHOLE_EXAMPLES and isinstance(value, list):
+        if name.lower() in WHOLE_EXAMPLES and isinstance(value, list):  # a name like `messages`
             messages += value
     if not messages or not all(isinstance(message, dict) for message in messages):
         return False
@@ -91,7 +91,8 @@ def refusing_unread_text(records: Records, label: str, field: str, note: Note) -
     surveyed_fields: set[str] = set()
     for batch in _batches(records):
         rows = [row for _, row in batch if isinstance(row, dict) and field in row]
-        # Leave out examples, like chats. The add-on that reads them checks their fields.
+        # Leave out the rows that have an example's fields, since the add-on checks those. A row
+        # whose messages lack roles only looks like a chat, so it stays.
         rows = [row for row in rows if not has_form(row) or lacks_roles(row)]
         nesting_fields = _nesting_fields(rows)
         # Survey again whenever a new field has nested content: the first replies may come late.
@@ -103,6 +104,7 @@ def refusing_unread_text(records: Records, label: str, field: str, note: Note) -
 
 def _batches(records: Records) -> Iterator[list[tuple[str, Any]]]:
     """Yield the records in lists of up to `_BATCH_RECORDS`."""
+    # `iter` calls the lambda again and again, until that returns the empty list.
     return iter(lambda: list(islice(records, _BATCH_RECORDS)), [])
 
 

@@ -60,7 +60,7 @@ def openings_of(files: tuple[Path, ...], contents: object) -> Openings:
     with suppress(OSError, ValueError, TypeError):  # a missing or damaged memo is made anew below
         return Openings(*json.loads(memo.read_bytes()))
 
-    kinds = {}
+    kinds = {}  # like {"3": "PDF"}, keyed by the file's index as a string, as JSON needs
     libraries: set[str] = set()
     for number, file in enumerate(files):
         try:

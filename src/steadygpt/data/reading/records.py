@@ -103,8 +103,8 @@ def _refuse_if_text_is_elsewhere(sample: list[Any], label: str, settings: TextSe
         return
     if path and path.has_condition:  # it may well match none of the first records
         return
-    places = text_places(sample)
-    # Flat records are left to later steps, which infer the field or list the columns.
+    places = text_places(sample)  # where the records do have prose. Empty if they have none
+    # If the main texts are plain columns, later steps infer the field or list the columns.
     is_flat = all(_is_flat_column(sample, place) for place in advised(places))
     if not places or (is_flat and not path):
         return
@@ -183,7 +183,8 @@ def _only_text_field(rows: list[dict[str, Any]], label: str, default: str) -> st
     field = candidates[0]
     holds_strings = all(isinstance(row.get(field), str | None) for row in rows)
     may_be_examples = len(names) > 1 and _has_prompt(names)
-    # In a table without a header, the first row has been taken for one.
+    # In a table without a header, the first row's cells have become the names. They then look like
+    # sentences or numbers.
     has_header = COLUMN_NAME.fullmatch(field) and not any(name.isdigit() for name in names)
     if len(candidates) > 1 or may_be_examples or not holds_strings or not has_header:
         raise UserError(f"{label}: {remedy}.")
@@ -289,6 +290,7 @@ def _lacking(field: str, fields: Iterable[str]) -> str:
 
 def lines_of(file: TextIO) -> Iterator[str]:
     """Yield a file's lines. One over the limit is cut just past it, so as not to fill memory."""
+    # `iter` calls the lambda again and again, until that returns "" at the file's end.
     return iter(lambda: file.readline(MAX_RECORD_CHARS + 1), "")
 
 
@@ -298,7 +300,7 @@ def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Rec
     With `takes_any_whole`, two more layouts are accepted: one object that spans many lines, and a
     script like `var posts = [...]`.
     """
-    if takes_any_whole and _is_one_value(head_of(file)):
+    if takes_any_whole and _must_be_parsed_whole(head_of(file)):
         yield from _records_of_whole(file, label)
         return
     place = label  # what an error names
@@ -308,7 +310,7 @@ def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Rec
             line = line.lstrip("\ufeff \t")
             # A file that begins with a bracket is one array, so the rest of it is read at once.
             if line.startswith("[") and not has_seen_record:
-                place = label
+                place = label  # an error in the array gives its own line
                 blank_lines = "\n" * (line_number - 1)  # so that an error names the true line
                 items = _parse(blank_lines + line + file.read(MAX_RECORD_CHARS + 1))
                 for item_number, item in enumerate(items, 1):
@@ -323,7 +325,7 @@ def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Rec
         raise UserError(f"{place}: {error}") from None
 
 
-def _is_one_value(head: str) -> bool:
+def _must_be_parsed_whole(head: str) -> bool:
     """Tell whether a file begins with an assignment, or with an object of several lines.
 
     Such a file must be parsed whole, and not line by line.
@@ -433,10 +435,11 @@ def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     """
     is_array = _begins_an_array(file)
     # One object with fields like `input` and `output` is more likely a config than an example.
-    may_be_example = not _is_one_value(head_of(file))
+    may_be_example = not _must_be_parsed_whole(head_of(file))
     sample = _sample_of(file, label) if settings.reads_nested_text else []
     if nested.gives_text(sample, label, settings.text_field):
         return
+    # A full sample means that more records may follow.
     if len(sample) == SAMPLED_RECORDS and _has_stated_field_later(file, label, settings):
         return
     try:
@@ -464,12 +467,12 @@ def _refusal_of_json(
     text = file.read(MAX_RECORD_CHARS)
     places = text_places(sample)
     refusal: NotText
-    if places:
+    if places:  # the first records have prose, only not at `field`
         refusal = TextElsewhere(label, field, sample, places)
     else:
         refusal = NotText(label, *_diagnose_json(text, error))
 
-    example_fields = [form[0] for form in FORMS]
+    example_fields = [form[0] for form in FORMS]  # like `messages` and `prompt`
     is_data = is_array and any(f'"{name}"' in text for name in [field, *example_fields])
     return UserError(str(refusal)) if is_data else refusal
 

@@ -21,21 +21,27 @@ _SURROGATE = re.compile("[\ud800-\udfff]")  # half of a character, as a JSON esc
 
 
 def rows_in(file: FileFormat, path: Path, label: str, note: Note) -> Records:
-    """Yield a file's rows, each with its place."""
+    """Yield the rows of the file at `path`, each after its place, like "a.csv, line 3".
+
+    `file` says how the file is read: its format, its encoding and the settings.
+    """
     if file.kind == "parquet":
         yield from records.parquet_records(path, label, file.settings)
         return
-    with decoding.open_text(path, label, file.encoding) as text:
+    with decoding.open_text(path, label, file.encoding) as text_file:
         if file.kind in ("json", "jsonl"):
-            yield from records.json_records(text, label, file.settings.reads_nested_text)
+            yield from records.json_records(text_file, label, file.settings.reads_nested_text)
             return
         delimiters = "\t" if file.kind == "tsv" else tables.DELIMITERS
-        table, field = tables.find_table(decoding.head_of(text), file.settings, delimiters)
-        yield from tables.table_records(text, label, table, field, file.settings, note)
+        table, field = tables.find_table(decoding.head_of(text_file), file.settings, delimiters)
+        yield from tables.table_records(text_file, label, table, field, file.settings, note)
 
 
 def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -> Pieces:
-    """Yield the documents of a file's rows. Examples and plain rows may be mixed."""
+    """Yield the documents of a file's rows. Examples and plain rows may be mixed.
+
+    `file` says how the file is read. Each document comes as pieces of text, and then `END`.
+    """
     rows, settings = records.with_text_field(rows, label, file.settings, note)
     first_rows = list(islice(rows, records.SAMPLED_RECORDS))
     sample = [row for _, row in first_rows]

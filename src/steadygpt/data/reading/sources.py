@@ -84,6 +84,7 @@ class Source:
         for reason, paths in self.noted.items():
             why = reason
             if reason == IGNORED:
+                # The line then reads "skipped, as git does. A pattern ...".
                 why = "git does. A pattern with ! in data.exclude brings a file back"
             elif reason == HIDDEN_MAIL:
                 why += ". To read one, name it in data.path"
@@ -102,7 +103,10 @@ class Source:
         return self._keeping(texts, BY_PRODUCT) if self.is_collection else self
 
     def _keeping(self, remaining: tuple[Path, ...], reason: str) -> "Source":
-        """Keep only these files, and count the others under `reason`. If none remains, keep all."""
+        """Keep only the `remaining` files, and count the others as left out for `reason`.
+
+        If `remaining` is empty, all files are kept, so that a source never loses all its files.
+        """
         dropped = len(self.files) - len(remaining)
         if not remaining or not dropped:
             return self
@@ -181,6 +185,7 @@ def find_source(
         return with_archives_as_folders(source, top, patterns)
 
     source = _inside_archive(name, also_from, patterns) or locate(name, also_from, collect)
+    # A source that is no collection has exactly one file.
     if not source.is_collection and _may_be_archive(source.files[0]):
         from steadygpt.data.reading.unpacking import archive_as_folder
 
@@ -206,7 +211,7 @@ def _inside_archive(name: str, also_from: Path | None, patterns: list[str]) -> S
         return None
     from steadygpt.data.reading.unpacking import find_in_archive
 
-    source = find_in_archive(name, place.path(), Path(), patterns)
+    source = find_in_archive(name, place.path(), Path(), patterns)  # from the current folder
     if not source and also_from:
         source = find_in_archive(name, place.path(), also_from, patterns)
     return source
@@ -233,7 +238,7 @@ def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
         return Source(name, (top,)) if is_one_file else collect(name, copies, top)
 
     path = files.locate(str(place.path()))
-    source = local_source(name, path, Path(), collect)
+    source = local_source(name, path, Path(), collect)  # from the current folder
     if not source and also_from:
         source = local_source(name, path, also_from, collect)
     if not source:

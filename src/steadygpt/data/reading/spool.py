@@ -216,7 +216,10 @@ class Spool:
     def _add(
         self, pieces: Pieces, text_file: BinaryIO, index_file: BinaryIO, cleaner: Cleaner, seed: int
     ) -> None:
-        """Write a file's documents to the spool, and index those that cleaning keeps."""
+        """Write a file's documents to the spool, and index those that cleaning keeps.
+
+        `pieces` has each document's text in any number of strings, and then `END`.
+        """
         # A document's hash finds its duplicates, and also decides whether it is held out. The hash
         # begins with the split's seed, so that another seed holds out other documents.
         seeded = hashlib.sha256(f"{seed} ".encode())
@@ -242,7 +245,10 @@ class Spool:
     def _end_document(
         self, draft: _Draft, text_file: BinaryIO, index_file: BinaryIO, cleaner: Cleaner, seed: int
     ) -> None:
-        """Drop the document that has just been written, or add it to the index."""
+        """Drop the document that has just been written, or add it to the index.
+
+        Its bytes are already in `text_file`, after the `self.bytes` bytes of the kept documents.
+        """
         example = draft.example
         digest = draft.digest.digest()[:_DIGEST_BYTES]
         reason = example.reason_to_drop if example else None
@@ -253,7 +259,8 @@ class Spool:
             text_file.seek(self.bytes)  # the next document is written over it
             return
 
-        # Examples with the same `held_out_by` get the same bucket, and so land in the same set.
+        # A document's bucket decides later whether it is held out. Examples with the same key
+        # `held_out_by` get the same bucket, and so land in the same set.
         if example and example.held_out_by:
             digest = hashlib.sha256(f"{seed} {example.held_out_by}".encode()).digest()
         bucket = int.from_bytes(digest[:2])  # two bytes give one of the `BUCKETS`
@@ -332,7 +339,11 @@ class Spool:
         self.documents = kept_count
 
     def read(self, documents: Iterable[Iterable[Span]]) -> Pieces:
-        """Yield the text of documents that are each given as spans of bytes."""
+        """Yield the text of some documents in pieces, with `END` after each document.
+
+        Each of the `documents` is given as its (start, end) byte offsets in the spool: one span, or
+        several that are read in turn.
+        """
         decoder = codecs.getincrementaldecoder("utf-8")()  # a block may end inside a character
         with self.open() as file:
             for spans in documents:

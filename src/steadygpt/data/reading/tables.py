@@ -91,7 +91,7 @@ def _table_with(head: str, field: str, delimiters: str) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     best_table = Table(",", header=[], is_regular=False)
     best_fit = _Fit(has_field=False, regularity=0.0, tie_break=0)
-    for delimiter in delimiters + _NO_DELIMITER:
+    for delimiter in delimiters + _NO_DELIMITER:  # the last try reads the file as one column
         rows = _first_rows(head, delimiter)
         if not rows:
             continue
@@ -110,9 +110,11 @@ def _table_with(head: str, field: str, delimiters: str) -> Table:
         else:
             regularity = _ONE_COLUMN_REGULARITY
         has_field = field in table.columns
+        # With the field, prefer the later header, since an earlier row may be a title. Without it,
+        # prefer the wider header.
         tie_break = header_index if has_field else len(header)
         fit = _Fit(has_field, regularity, tie_break)
-        if fit > best_fit:
+        if fit > best_fit:  # as tuples, so each field only breaks a tie of those before it
             best_fit = fit
             best_table = table
     return best_table

@@ -136,11 +136,12 @@ def text_places(records: list[Any]) -> list[TextPlace]:
     """Return the places at which these records hold prose, the one with the most first."""
     tally = _Tally()
     for record in records:
-        tally.add(record, (), {})
+        tally.add(record, route=(), above={})
     places: list[TextPlace] = []
     routes = _without_held_out(tally.routes_without_copies())
     positions = {route: position for position, route in enumerate(routes)}
-    # Shallow routes come first, so that each can take in its deeper repeats, like replies.
+    # Shallow routes come first. `absorb` merges a deeper route with the same kind of text, like
+    # replies, into a shallower place, and returns whether it did.
     for route in sorted(routes, key=len):
         place = TextPlace(route, tally.chars[route], positions[route])
         if not any(shallower.absorb(place) for shallower in places):
@@ -157,6 +158,7 @@ def _without_held_out(routes: list[Route]) -> list[Route]:
     sets_by_route = {route: parts_in(str(route[0])) if route else set() for route in routes}
     if {"train"} not in sets_by_route.values():
         return routes
+    # An ordinary field stands for no set. The empty set passes this test, so such a route stays.
     return [route for route in routes if sets_by_route[route] <= {"train"}]
 
 
@@ -186,7 +188,11 @@ class _Tally:
             self._add_object(value, route, above)
 
     def _add_object(self, value: dict[str, Any], route: Route, above: dict[Route, str]) -> None:
-        """Count an object's own texts, and then what lies below them."""
+        """Count the strings in an object's own fields, and then the lists and objects in it.
+
+        `above` has the texts of the enclosing objects by their routes. This object's strings are
+        added to it for the deeper values, which may repeat them.
+        """
         own_texts = {}
         containers = []
         for child_route, child in _children(value, route):
@@ -200,7 +206,11 @@ class _Tally:
             self.add(child, child_route, above | own_texts)
 
     def _add_text(self, text: str, route: Route, above: dict[Route, str]) -> None:
-        """Count a text if it is prose. One that recurs, like an author's name, counts once."""
+        """Add a text's size to its route's count, if it is prose and is new on that route.
+
+        So a text that recurs, like an author's name, counts once. `above` has the texts of the
+        enclosing objects by their routes, the outermost first.
+        """
         digit_count = len(_DIGIT.findall(text))
         is_over_a_third_digits = 3 * digit_count > len(text)  # like a date
         if is_over_a_third_digits or not PROSE.search(text) or (route, text) in self._seen:
@@ -302,7 +312,11 @@ def flag_for(places: list[TextPlace]) -> str:
 
 
 def advice(places: list[TextPlace], current_field: str | None = None) -> str:
-    """Say where the text lies, and end with the flag that reads it."""
+    """Say where the text lies, and end with the flag that reads it.
+
+    `places` is sorted with the most text first, and is not empty. `current_field` is the field that
+    is read so far, which the advised flag then keeps.
+    """
     total_chars = sum(place.chars for place in places)
     named = [place for place in places[1:] if place.chars >= NAMED_SHARE * total_chars]
     where = places[0].path
